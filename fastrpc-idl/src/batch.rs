@@ -14,12 +14,16 @@ pub const PAGE_BYTES: usize = 4096;
 pub const MAX_BUFFERS: usize = 64;
 /// Most ops in a batch.
 pub const MAX_OPS: usize = 2048;
-/// Most inputs of an op.
-pub const MAX_INPUTS: usize = 3;
+/// Most tensors of an op.
+pub const MAX_OP_TENSORS: usize = 10;
 /// Most tensors in a batch.
-pub const MAX_TENSORS: usize = MAX_OPS * (MAX_INPUTS + 1);
-/// Words of parameters that an op carries.
-pub const PARAM_WORDS: usize = 27;
+pub const MAX_TENSORS: usize = 4 * MAX_OPS;
+/// Most words of parameters and constants in a batch.
+pub const MAX_WORDS: usize = 1 << 16;
+/// Most batches that are sent and not yet answered.
+pub const MAX_IN_FLIGHT: usize = 4;
+/// A [`TensorDesc::buffer`] that stands for [`Tables::words`].
+pub const WORDS_BUFFER: u32 = u32::MAX;
 
 /// A shared buffer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
@@ -31,17 +35,17 @@ pub struct BufferDesc {
     pub bytes: u32,
 }
 
-/// A tensor within a buffer. Dimension 0 is the row, and is contiguous.
+/// A tensor within a buffer. Dimension 0 is the row, and is contiguous unless the op has strides of its own.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct TensorDesc {
-    /// Index into [`Control::buffers`].
+    /// Index into [`Tables::buffers`].
     pub buffer: u32,
     /// Its first byte in the buffer.
     pub offset: u32,
     /// Bytes from there to past its last one. The DSP touches nothing outside.
     pub extent: u32,
-    /// A [`DataType`](crate::DataType). Quantised tensors are in tiles.
+    /// A [`DataType`](crate::DataType). Quantised weights are in tiles.
     pub data_type: u32,
     /// Elements along each dimension.
     pub shape: [u32; 4],
@@ -54,8 +58,14 @@ wire_enum! {
     Opcode {
         /// Weights times activations, with [`matmul::Params`](crate::matmul::Params).
         MulMat = 1,
-        /// The same, with a third input that picks the weight matrix for each row.
+        /// The same, with a last tensor that picks the weight matrix for each row.
         MulMatId = 2,
+        /// A [`Walk`](crate::walk::Walk).
+        Walk = 3,
+        /// Attention, with [`attention::Params`](crate::attention::Params).
+        Attention = 4,
+        /// The rows of tiled weights that I32 ids pick, in fp32. Its parameters are the threads, and the columns of a job.
+        TiledRows = 5,
     }
 }
 
@@ -65,14 +75,26 @@ wire_enum! {
 pub struct OpDesc {
     /// An [`Opcode`].
     pub opcode: u32,
-    /// Indices into [`Control::tensors`]. The opcode says how many count.
-    pub inputs: [u32; MAX_INPUTS],
-    /// Index of the result.
-    pub output: u32,
-    /// The opcode's parameter struct, padded with zeros.
-    pub params: [u32; PARAM_WORDS],
+    /// The start and the end of its entries in [`Tables::tensors`]. The opcode gives their order.
+    pub tensors: [u32; 2],
+    /// Where its parameters start in [`Tables::words`].
+    pub params: u32,
 }
-const_assert_eq!(size_of::<OpDesc>(), 128);
+
+/// The descriptors of one request.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Tables {
+    /// The buffers that it uses.
+    pub buffers: [BufferDesc; MAX_BUFFERS],
+    /// The tensors of one op after another.
+    pub tensors: [TensorDesc; MAX_TENSORS],
+    /// The ops, in order.
+    pub ops: [OpDesc; MAX_OPS],
+    /// Parameters and small constant tensors. Ops that are alike share them.
+    pub words: [u32; MAX_WORDS],
+}
+const_assert_eq!(size_of::<Tables>() % VECTOR_BYTES, 0);
 
 /// The DSP's sign of life, which it flushes as it works.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -89,19 +111,13 @@ pub struct Heartbeat {
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Control {
-    /// From the host.
-    pub buffers: [BufferDesc; MAX_BUFFERS],
-    /// From the host.
-    pub tensors: [TensorDesc; MAX_TENSORS],
-    /// From the host.
-    pub ops: [OpDesc; MAX_OPS],
+    /// From the host. A request uses the entry of its sequence number, modulo their count.
+    pub tables: [Tables; MAX_IN_FLIGHT],
     /// From the DSP, at any time.
     pub heartbeat: Heartbeat,
     /// From the DSP, if [`Request::trace`] is set.
     pub events: [[Event; TRACK_EVENTS]; TRACKS],
 }
-const_assert_eq!(offset_of!(Control, tensors) % VECTOR_BYTES, 0);
-const_assert_eq!(offset_of!(Control, ops) % VECTOR_BYTES, 0);
 const_assert_eq!(offset_of!(Control, heartbeat) % VECTOR_BYTES, 0);
 const_assert_eq!(offset_of!(Control, events) % VECTOR_BYTES, 0);
 const_assert_eq!(size_of::<[Event; TRACK_EVENTS]>() % VECTOR_BYTES, 0);
@@ -124,12 +140,14 @@ pub struct Request {
     pub command: u32,
     /// Comes back in the reply.
     pub sequence: u32,
-    /// Entries of [`Control::buffers`] in use.
+    /// Entries of [`Tables::buffers`] in use.
     pub buffers: u32,
-    /// Entries of [`Control::tensors`] in use.
+    /// Entries of [`Tables::tensors`] in use.
     pub tensors: u32,
-    /// Entries of [`Control::ops`] in use.
+    /// Entries of [`Tables::ops`] in use.
     pub ops: u32,
+    /// Entries of [`Tables::words`] in use.
+    pub words: u32,
     /// 1 to record events.
     pub trace: u32,
 }

@@ -36,7 +36,10 @@ data_types! {
     Q6_K = 14, "q6_K", 256, 210, Some(Q6_K);
     IQ4_NL = 20, "iq4_nl", 32, 18, Some(IQ4_NL);
     IQ4_XS = 23, "iq4_xs", 256, 136, Some(IQ4_NL);
+    I8 = 24, "i8", 1, 1, None;
+    I16 = 25, "i16", 1, 2, None;
     I32 = 26, "i32", 1, 4, None;
+    I64 = 27, "i64", 1, 8, None;
     BF16 = 30, "bf16", 1, 2, None;
     MXFP4 = 39, "mxfp4", 32, 17, Some(MXFP4);
     Q1_0 = 41, "q1_0", 128, 18, Some(Q1_0);

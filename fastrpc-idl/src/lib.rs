@@ -7,20 +7,23 @@
 //! [`PROTOCOL_VERSION`], which the host compares when it opens a library.
 #![no_std]
 
+pub mod attention;
 pub mod batch;
 mod data_type;
 mod fastdiv;
 pub mod matmul;
 pub mod methods;
+pub mod pointwise;
 mod tile;
 pub mod trace;
+pub mod walk;
 
 pub use data_type::DataType;
 pub use fastdiv::FastDiv;
 pub use tile::TileFormat;
 
 /// Raised whenever a layout or a meaning in this crate changes.
-pub const PROTOCOL_VERSION: u32 = 1;
+pub const PROTOCOL_VERSION: u32 = 2;
 
 /// Bytes in an HVX vector, and in the cache lines that two writers must not share.
 pub const VECTOR_BYTES: usize = 128;

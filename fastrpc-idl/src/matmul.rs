@@ -3,16 +3,21 @@
 //! A product is cut up in three ways. Its depth goes in *passes*; every pass after the first adds to the result. Within
 //! a pass, activation rows go in *chunks*, which are prepared once and then stay put. The weights stream past a chunk in
 //! *jobs* of a few stripes, dealt to the threads in turn.
+//!
+//! Up to three *targets*, each some weights and their result, can share the activations. Their jobs follow one another.
 
-use crate::batch::PARAM_WORDS;
-use crate::{DataType, FastDiv, TileFormat, VECTOR_BYTES};
+use crate::pointwise::Formula;
+use crate::{DataType, FastDiv, TileFormat, VECTOR_BYTES, wire_enum};
 use bytemuck::{Pod, Zeroable};
-use static_assertions::const_assert;
 
 /// Most activation rows in a chunk.
 pub const MAX_CHUNK_ROWS: usize = 1024;
+/// Most weight matrices that meet a chunk.
+pub const MAX_SEGMENTS: usize = 128;
 /// Most weight matrices that the ids of one product can choose from.
 pub const MAX_EXPERTS: usize = 4096;
+/// Most targets of a product.
+pub const MAX_TARGETS: usize = 3;
 /// Most buffers in one thread's pipeline.
 pub const MAX_DEPTH: usize = 4;
 /// Vectors of cached memory for quantised activations. They feed `vrmpy` from scalar registers, so VTCM will not do.
@@ -55,12 +60,27 @@ pub struct Blocking {
     pub prepare_rows: u32,
     /// Stripes in a job.
     pub stripes: u32,
-    /// Jobs that cover one weight matrix.
+    /// Jobs that cover one weight matrix of every target.
     pub jobs: FastDiv,
+    /// The first of those for each target. One that is not there, or is gated with the one before, has their count.
+    // Given `MAX_TARGETS` for the length, rustc 1.95 crashes on closures that update this struct.
+    pub starts: [u32; 3],
 }
 
-/// The parameters of `MulMat` and `MulMatId`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+wire_enum! {
+    /// What is done to the products before they are stored.
+    Epilogue {
+        /// Nothing.
+        None = 0,
+        /// The tensor after the targets is added. It has a row for each row of the result, or one for all.
+        Add = 1,
+        /// Two targets have one result, [`Params::gate`] of their products. A job has as many stripes of each.
+        Gate = 2,
+    }
+}
+
+/// The parameters of `MulMat` and `MulMatId`. Their tensors are the activations, then each target's weights and result.
+#[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
 #[repr(C)]
 pub struct Params {
     /// Used if present. Its results are fp16, so if one overflows, the product is done again on HVX.
@@ -69,8 +89,13 @@ pub struct Params {
     pub hvx: Blocking,
     /// How many consecutive slices of activations share a weight matrix, along dimensions 2 and 3.
     pub broadcast: [u32; 2],
+    /// How many targets there are.
+    pub targets: u32,
+    /// An [`Epilogue`].
+    pub epilogue: u32,
+    /// For [`Epilogue::Gate`].
+    pub gate: Formula,
 }
-const_assert!(size_of::<Params>() <= PARAM_WORDS * 4);
 
 /// Columns that the kernels for these weights take at a time. Anything narrower is padded with zeros in VTCM.
 pub const fn step_columns(weights: DataType) -> usize {
@@ -96,8 +121,8 @@ pub const fn stripe_bytes(weights: DataType, columns: usize) -> usize {
 /// Where a product keeps things, in vectors.
 ///
 /// VTCM holds `shared`, then one `thread` area after another. A thread's area is `private`, then its pipeline's slots.
-/// A slot holds activation rows while a chunk is prepared; afterwards `weights`, `results` and, if there are several
-/// passes, the results so far.
+/// A slot holds activation rows while a chunk is prepared; afterwards `weights`, `results` and as much again for the
+/// results so far, an addend or the two products of a gate.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Layout {
     /// Prepared activations in cached memory, out of [`QUANTISED_VECTORS`].
@@ -120,16 +145,16 @@ pub struct Layout {
 
 impl Layout {
     /// The layout for a product of `depth` columns.
-    pub fn new(engine: Engine, weights: DataType, depth: usize, blocking: &Blocking) -> Self {
+    pub fn new(engine: Engine, weights: DataType, depth: usize, epilogue: Epilogue, blocking: &Blocking) -> Self {
         let (columns, rows) = (blocking.columns as usize, blocking.rows as usize);
         let (cached, shared, private) = match (engine, weights.tiles()) {
             (Engine::Hvx, Some(tiles)) => (rows * (columns / 64) * tiles.activation_bytes(), 0, 0),
             (Engine::Hvx, None) => (0, rows * (columns / 32), 0),
             (Engine::Hmx, _) => (0, rows * (columns / 64) + rows + HMX_TILE_VECTORS, (columns + rows) / 2),
         };
-        let results = rows * blocking.stripes as usize;
+        let results = (rows * blocking.stripes as usize).next_multiple_of(4);
         let weights = blocking.stripes as usize * (stripe_bytes(weights, columns) / VECTOR_BYTES);
-        let job = weights + if depth > columns { 2 * results } else { results };
+        let job = weights + if depth > columns || epilogue != Epilogue::None { 2 * results } else { results };
         let slot = job.max(blocking.prepare_rows as usize * (columns / 32));
         let thread = (private + blocking.depth as usize * slot).next_multiple_of(HMX_TILE_VECTORS);
         Self {

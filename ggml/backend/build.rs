@@ -19,13 +19,25 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-env-changed={TREE_VARIABLE}");
     let tree = Tree::selected().map_err(|error| error.to_string())?;
     println!("cargo::rustc-env=BUILT_FOR_GGML={}", tree.version);
-    for input in ["include", "src/ggml-backend-impl.h", "CMakeLists.txt"] {
+    for input in ["include", "src/ggml-backend-impl.h", "src/ggml-impl.h", "CMakeLists.txt"] {
         println!("cargo::rerun-if-changed={}", tree.dir.join(input).display());
     }
-    // ggml exports its logger, but declares it in a header that drags in the compiler's SIMD headers.
-    let header = "#include \"ggml-backend-impl.h\"\nvoid ggml_log_internal(enum ggml_log_level, const char *, ...);";
+    // The logger and the graph's fields are declared in a header that drags in the compiler's SIMD headers.
+    let mut header = String::from(
+        "#include \"ggml-backend-impl.h\"\nvoid ggml_log_internal(enum ggml_log_level, const char *, ...);\n",
+    );
+    let internals = std::fs::read_to_string(tree.dir.join("src/ggml-impl.h"))?;
+    for (start, end) in [
+        ("\ntypedef uint32_t ggml_bitset_t", ";"),
+        ("\nstruct ggml_hash_set {", "\n};"),
+        ("\nenum ggml_cgraph_eval_order {", "\n};"),
+        ("\nstruct ggml_cgraph {", "\n};"),
+    ] {
+        let body = internals.split_once(start).and_then(|(_, rest)| rest.split_once(end));
+        header.extend([start, body.ok_or_else(|| format!("ggml-impl.h lacks `{}`", start.trim()))?.0, end]);
+    }
     bindgen::builder()
-        .header_contents("backend.h", header)
+        .header_contents("backend.h", &header)
         .clang_args(["include", "src"].map(|dir| format!("-I{}", tree.dir.join(dir).display())))
         .allowlist_item("(ggml|GGML)_.*")
         // It shares its name with an enum, whose constructor would clash with it.

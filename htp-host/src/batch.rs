@@ -1,9 +1,11 @@
 //! Binds plans to memory, and sends them in batches.
 
 use crate::link::{Link, Tables};
+use crate::plan::{Source, Step};
 use crate::tiling::Placement;
-use crate::{Buffer, Error, Operand, Phase, Plan, Tensor, Tiling};
-use fastrpc_idl::batch::{Command, MAX_BUFFERS, MAX_INPUTS, MAX_OPS, OpDesc, TensorDesc};
+use crate::{Buffer, DataType, Error, Operand, Plan, Tensor, Tiling};
+use fastrpc_idl::batch::{MAX_BUFFERS, MAX_OP_TENSORS, MAX_TENSORS, MAX_WORDS, OpDesc, TensorDesc, WORDS_BUFFER};
+use std::collections::HashMap;
 use std::sync::Arc;
 
 /// A plan, with the places of its tensors.
@@ -12,84 +14,79 @@ pub struct Task<'a> {
     pub plan: &'a Plan,
     /// In the order of the [`Op`](crate::Op)'s fields.
     pub inputs: Vec<Operand<'a>>,
-    /// Where the result goes. It must be flat, and apart from the inputs.
-    pub output: Operand<'a>,
+    /// Where the results go. They must be flat, and apart from the inputs. But an op that works on single elements or
+    /// rows may write exactly over an input of the result's layout.
+    pub outputs: Vec<Operand<'a>>,
 }
 
-/// What running some tasks took.
-#[derive(Clone, Debug, Default)]
-#[non_exhaustive]
-pub struct Report {
-    /// Round trips to the DSP.
-    pub batches: usize,
-    /// The DSP's own count of core cycles, from taking each batch to replying.
-    pub cycles: u64,
-    /// Products that HMX computed.
-    pub hmx_ops: usize,
-    /// Bytes of quantised weights that had to be tiled for this run, because they were not stored so.
-    pub repacked_bytes: usize,
-    /// With [`Options::trace`](crate::Options::trace), what each DSP thread did.
-    pub spans: Vec<Span>,
-    /// Spans for which the DSP had no room.
-    pub dropped_spans: usize,
+/// A session's own buffers. They grow to fit.
+#[derive(Default)]
+pub(crate) struct Scratch {
+    /// For what one step of a plan hands to the next.
+    steps: Option<Buffer>,
+    /// For weights that have to be tiled as they are used.
+    tiles: Option<Buffer>,
 }
 
-/// A stretch of one DSP thread's time.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub struct Span {
-    /// 0 to 7 are the HVX threads, and 8 is the HMX thread.
-    pub thread: usize,
-    /// What it was doing.
-    pub phase: Phase,
-    /// Progress within the op, such as a stripe's number.
-    pub detail: u16,
-    /// The low word of the cycle counter at the start.
-    pub start: u32,
-    /// Its length in cycles.
-    pub cycles: u32,
-}
-
-/// Runs `tasks`. Weights that are not in usable tiles go through `scratch`.
-pub(crate) fn run(link: &Arc<Link>, scratch: &mut Option<Buffer>, tasks: &[Task]) -> Result<Report, Error> {
-    tasks.iter().try_for_each(|task| validate(link, task))?;
-    let mut report = Report::default();
-    let mut batch = Batch::default();
-    for task in tasks.iter().filter(|task| !task.plan.output.is_empty()) {
-        // Only an op's first input, its weights, can be quantised.
-        let (tensor, operand) = (&task.plan.inputs[0], task.inputs[0]);
-        if let Some(placement) = place(tensor, &operand) {
-            if batch.is_full() {
-                std::mem::take(&mut batch).send(link, &mut report)?;
-            }
-            batch.push(task, operand.buffer, placement);
-        } else {
-            // The CPU is about to read these weights, so earlier tasks must have finished.
-            std::mem::take(&mut batch).send(link, &mut report)?;
-            let (buffer, placement) = repack(link, scratch, tensor, &operand)?;
-            report.repacked_bytes += placement.extent;
-            let mut alone = Batch::default();
-            alone.push(task, buffer, placement);
-            alone.send(link, &mut report)?;
-        }
+/// Makes `buffer` hold at least `bytes`.
+fn grow(link: &Arc<Link>, buffer: &mut Option<Buffer>, bytes: usize) -> Result<(), Error> {
+    if buffer.as_ref().map_or(0, Buffer::len) < bytes {
+        *buffer = None;
+        *buffer = Some(Buffer::new(link, bytes)?);
     }
-    batch.send(link, &mut report)?;
-    Ok(report)
+    Ok(())
+}
+
+/// Sends `tasks`, and does not wait for the last batches.
+pub(crate) fn submit(link: &Arc<Link>, scratch: &mut Scratch, tasks: &[Task]) -> Result<(), Error> {
+    tasks.iter().try_for_each(|task| validate(link, task))?;
+    let tasks = || tasks.iter().filter(|task| !task.plan.steps.is_empty());
+    let tile_bytes = |task| untiled(task).map(|(_, tiling)| tiling.bytes().next_multiple_of(128)).sum();
+    grow(link, &mut scratch.steps, tasks().map(|task| task.plan.scratch_bytes).max().unwrap_or(0))?;
+    grow(link, &mut scratch.tiles, tasks().map(tile_bytes).max().unwrap_or(0))?;
+
+    let mut batch = Batch::new(link);
+    for task in tasks() {
+        let mut inputs: Vec<_> = (task.plan.inputs.iter().zip(&task.inputs))
+            .map(|(&tensor, operand)| Bound {
+                tensor,
+                buffer: Some(operand.buffer),
+                placement: place(&tensor, operand),
+            })
+            .collect();
+        let mut offset = 0;
+        for (index, tiling) in untiled(task) {
+            // The CPU is about to read these weights, so earlier tasks must be on their way.
+            batch.send()?;
+            let buffer = scratch.tiles.as_ref().expect("it has grown");
+            let placement = repack(buffer, offset, tiling, &task.plan.inputs[index], &task.inputs[index])?;
+            link.note(|report| report.repacked_bytes += placement.extent);
+            inputs[index] = Bound { buffer: Some(buffer), placement, ..inputs[index] };
+            offset += tiling.bytes().next_multiple_of(128);
+        }
+        task.plan.steps.iter().try_for_each(|step| batch.push(task, step, &inputs, scratch.steps.as_ref()))?;
+    }
+    batch.send()
 }
 
 /// Checks that each operand is this session's, and holds the tensor that the plan expects.
 fn validate(link: &Arc<Link>, task: &Task) -> Result<(), Error> {
-    let invalid = |problem: String| Err(Error::Invalid(format!("{}: {problem}", task.plan)));
-    if task.inputs.len() != task.plan.inputs.len() {
-        return invalid(format!("it takes {} inputs, not {}", task.plan.inputs.len(), task.inputs.len()));
+    let (plan, invalid) = (task.plan, |problem: String| Err(Error::Invalid(format!("{}: {problem}", task.plan))));
+    for (role, expected, given) in [("inputs", &plan.inputs, &task.inputs), ("outputs", &plan.outputs, &task.outputs)] {
+        if expected.len() != given.len() {
+            return invalid(format!("it takes {} {role}, not {}", expected.len(), given.len()));
+        }
     }
-    let pairs = task.plan.inputs.iter().zip(&task.inputs).chain([(&task.plan.output, &task.output)]);
-    for (tensor, operand) in pairs {
+    let pairs = plan.inputs.iter().zip(&task.inputs).chain(plan.outputs.iter().zip(&task.outputs));
+    for (index, (tensor, operand)) in pairs.enumerate() {
         if !Arc::ptr_eq(&operand.buffer.link, link) {
             return invalid(format!("{tensor} is in another session's buffer"));
         }
         let stored = match operand.tiled {
             None => tensor.extent(),
+            Some(_) if !plan.steps.is_empty() && !plan.takes_tiles(index) => {
+                return invalid(format!("{tensor} is in tiles, which only weights may be"));
+            }
             Some((tiling, view_offset)) if tiling.holds(tensor, view_offset) => tiling.bytes(),
             Some((_, view_offset)) => return invalid(format!("{tensor} at {view_offset} is no view of its tiling")),
         };
@@ -101,27 +98,32 @@ fn validate(link: &Arc<Link>, task: &Task) -> Result<(), Error> {
     Ok(())
 }
 
-/// How the DSP can read an operand where it lies, if it can.
-fn place(tensor: &Tensor, operand: &Operand) -> Option<Placement> {
-    match operand.tiled {
-        Some((tiling, view_offset)) => tiling.place(operand.offset, tensor, view_offset),
-        None => tensor.data_type.tiles().is_none().then(|| Placement::flat(operand.offset, tensor)),
-    }
+/// Where an operand's tiles are, if it is whole stripes of some.
+fn tiles(tensor: &Tensor, operand: &Operand) -> Option<Placement> {
+    operand.tiled.and_then(|(tiling, view_offset)| tiling.place(operand.offset, tensor, view_offset))
 }
 
-/// Tiles an operand into `scratch`, which grows to fit.
-fn repack<'a>(
-    link: &Arc<Link>,
-    scratch: &'a mut Option<Buffer>,
+fn place(tensor: &Tensor, operand: &Operand) -> Placement {
+    tiles(tensor, operand).unwrap_or_else(|| Placement::flat(operand.offset, tensor))
+}
+
+/// The inputs that have yet to be put into tiles, each with the tiling for that.
+fn untiled<'a>(task: &'a Task) -> impl Iterator<Item = (usize, Tiling)> + 'a {
+    task.plan.inputs.iter().zip(&task.inputs).enumerate().filter_map(|(index, (tensor, operand))| {
+        let lacks_tiles =
+            tensor.data_type.tiles().is_some() && tiles(tensor, operand).is_none() && task.plan.takes_tiles(index);
+        lacks_tiles.then(|| Some((index, Tiling::of(&Tensor::contiguous(tensor.data_type, tensor.shape))?)))?
+    })
+}
+
+/// Tiles an operand into `buffer` at `offset`.
+fn repack(
+    buffer: &Buffer,
+    offset: usize,
+    tiling: Tiling,
     tensor: &Tensor,
     operand: &Operand,
-) -> Result<(&'a Buffer, Placement), Error> {
-    let packed = Tensor::contiguous(tensor.data_type, tensor.shape);
-    let tiling = Tiling::of(&packed).expect("the planner has seen that these weights have tiles");
-    let buffer = match scratch.take().filter(|buffer| buffer.len() >= tiling.bytes()) {
-        Some(buffer) => scratch.insert(buffer),
-        None => scratch.insert(Buffer::new(link, tiling.bytes())?),
-    };
+) -> Result<Placement, Error> {
     operand.buffer.read(|bytes| {
         let (mut source, mut untiled) = (&bytes[operand.offset..], Vec::new());
         if let Some((parent, view_offset)) = operand.tiled {
@@ -129,75 +131,112 @@ fn repack<'a>(
             parent.read(source, view_offset, &mut untiled)?;
             source = &untiled;
         }
-        buffer.write(|storage| tiling.gather(storage, tensor, source));
+        buffer.write(|storage| tiling.gather(&mut storage[offset..], tensor, source));
         Ok(())
     })?;
-    Ok((buffer, tiling.place(0, &packed, 0).expect("a whole tensor is a plain view of itself")))
+    let packed = Tensor::contiguous(tensor.data_type, tensor.shape);
+    Ok(tiling.place(offset, &packed, 0).expect("a whole tensor is a plain view of itself"))
 }
 
-/// Tasks that go to the DSP together.
-#[derive(Default)]
+/// A tensor in its place. Without a buffer, that is among the batch's words.
+#[derive(Clone, Copy)]
+struct Bound<'a> {
+    tensor: Tensor,
+    buffer: Option<&'a Buffer>,
+    placement: Placement,
+}
+
+impl<'a> Bound<'a> {
+    fn flat(tensor: Tensor, buffer: Option<&'a Buffer>, offset: usize) -> Self {
+        Self { tensor, buffer, placement: Placement::flat(offset, &tensor) }
+    }
+
+    fn bytes(len: usize, buffer: Option<&'a Buffer>, offset: usize) -> Self {
+        Self::flat(Tensor::contiguous(DataType::I8, [len, 1, 1, 1]), buffer, offset)
+    }
+}
+
+/// Steps that go to the DSP together.
 struct Batch<'a> {
+    link: &'a Link,
     tables: Tables,
     buffers: Vec<&'a Buffer>,
-    plans: Vec<&'a Plan>,
+    /// Where each list of words is in the table, by its address. Tasks with one plan thus share them.
+    words: HashMap<*const [u32], u32>,
 }
 
 impl<'a> Batch<'a> {
-    /// Whether another op might not fit.
-    fn is_full(&self) -> bool {
-        self.plans.len() == MAX_OPS || self.buffers.len() + MAX_INPUTS + 1 > MAX_BUFFERS
+    fn new(link: &'a Link) -> Self {
+        Self { link, tables: Tables::default(), buffers: Vec::new(), words: HashMap::new() }
     }
 
-    /// Adds a task whose first input is at `placement` in `buffer`.
-    fn push(&mut self, task: &Task<'a>, buffer: &'a Buffer, placement: Placement) {
+    /// Adds a step, after sending the others if it might not fit.
+    fn push(
+        &mut self,
+        task: &Task<'a>,
+        step: &'a Step,
+        inputs: &[Bound<'a>],
+        scratch: Option<&'a Buffer>,
+    ) -> Result<(), Error> {
         let plan = task.plan;
-        let mut inputs = [0; MAX_INPUTS];
-        inputs[0] = self.tensor(&plan.inputs[0], buffer, placement);
-        for (index, (tensor, operand)) in plan.inputs.iter().zip(&task.inputs).enumerate().skip(1) {
-            inputs[index] = self.tensor(tensor, operand.buffer, Placement::flat(operand.offset, tensor));
+        if self.tables.ops.len() >= self.link.batch_ops
+            || self.buffers.len() + MAX_OP_TENSORS > MAX_BUFFERS
+            || self.tables.tensors.len() + MAX_OP_TENSORS > MAX_TENSORS
+            || self.tables.words.len() + step.params.len() + plan.constants.len() > MAX_WORDS
+        {
+            self.send()?;
         }
-        let output = self.tensor(&plan.output, task.output.buffer, Placement::flat(task.output.offset, &plan.output));
-        self.tables.ops.push(OpDesc { opcode: plan.opcode as u32, inputs, output, params: plan.params });
-        self.plans.push(plan);
+        let first = self.tables.tensors.len() as u32;
+        for source in &step.tensors {
+            let bound = match *source {
+                Source::Input(index) | Source::Weights(index) => inputs[index],
+                Source::Output(index) => {
+                    Bound::flat(plan.outputs[index], Some(task.outputs[index].buffer), task.outputs[index].offset)
+                }
+                Source::Scratch => Bound::bytes(plan.scratch_bytes, scratch, 0),
+                Source::Constants => {
+                    Bound::bytes(4 * plan.constants.len(), None, 4 * self.words(&plan.constants) as usize)
+                }
+            };
+            self.tensor(bound);
+        }
+        let (tensors, params) = ([first, self.tables.tensors.len() as u32], self.words(&step.params));
+        self.tables.ops.push(OpDesc { opcode: step.opcode as u32, tensors, params });
+        self.tables.names.push(plan.name.clone());
+        Ok(())
     }
 
-    /// Adds a tensor's descriptor, and gives its index. What lies within a buffer fits in 32 bits.
-    fn tensor(&mut self, tensor: &Tensor, buffer: &'a Buffer, placement: Placement) -> u32 {
-        let index = self.buffers.iter().position(|&known| std::ptr::eq(known, buffer)).unwrap_or_else(|| {
-            self.buffers.push(buffer);
-            self.tables.buffers.push(buffer.desc());
-            self.buffers.len() - 1
+    fn words(&mut self, words: &'a [u32]) -> u32 {
+        *self.words.entry(words).or_insert_with(|| {
+            self.tables.words.extend(words);
+            (self.tables.words.len() - words.len()) as u32
+        })
+    }
+
+    /// Adds a tensor's descriptor. What lies within a buffer fits in 32 bits.
+    fn tensor(&mut self, Bound { tensor, buffer, placement }: Bound<'a>) {
+        let buffer = buffer.map_or(WORDS_BUFFER, |buffer| {
+            self.buffers.iter().position(|&known| std::ptr::eq(known, buffer)).unwrap_or_else(|| {
+                self.buffers.push(buffer);
+                self.tables.buffers.push(buffer.desc());
+                self.buffers.len() - 1
+            }) as u32
         });
         self.tables.tensors.push(TensorDesc {
-            buffer: index as u32,
+            buffer,
             offset: placement.offset as u32,
             extent: placement.extent as u32,
             data_type: tensor.data_type as u32,
             shape: tensor.shape.map(|size| size as u32),
             strides: placement.strides.map(|stride| stride as u32),
         });
-        self.tables.tensors.len() as u32 - 1
     }
 
-    fn send(self, link: &Link, report: &mut Report) -> Result<(), Error> {
-        if self.plans.is_empty() {
-            return Ok(());
-        }
-        let _access: Vec<_> = self.buffers.iter().map(|buffer| buffer.lock()).collect();
-        let place = |op: usize| self.plans.get(op).map_or("a batch".into(), |plan| plan.to_string());
-        let (reply, tracks) = link.request(Command::Run, &self.tables, &place)?;
-        report.batches += 1;
-        report.cycles += reply.cycles;
-        report.hmx_ops += reply.hmx_ops as usize;
-        for (thread, events) in tracks.into_iter().enumerate() {
-            report.dropped_spans += reply.events[thread] as usize - events.len();
-            report.spans.extend(events.into_iter().filter_map(|event| {
-                let phase = Phase::from_id(event.phase.into())?;
-                Some(Span { thread, phase, detail: event.detail, start: event.start, cycles: event.cycles })
-            }));
-        }
-        Ok(())
+    /// Sends what there is, and starts afresh.
+    fn send(&mut self) -> Result<(), Error> {
+        let Self { link, tables, buffers, .. } = std::mem::replace(self, Self::new(self.link));
+        let _access: Vec<_> = buffers.iter().map(|buffer| buffer.lock()).collect();
+        if tables.ops.is_empty() { Ok(()) } else { link.submit(tables) }
     }
 }
 
@@ -234,7 +273,7 @@ mod tests {
             session.run(&[Task {
                 plan,
                 inputs: vec![buffers[0].flat(0), buffers[1].flat(0)],
-                output: buffers[2].flat(0),
+                outputs: vec![buffers[2].flat(0)],
             }])
         };
 
@@ -246,7 +285,7 @@ mod tests {
                 (0..size_of::<Params>() / 4).flat_map(|word| [0, 1, 3, 96, 5000].map(|value| (word, value)))
             {
                 let mut bad = good.clone();
-                bad.params[word] = value;
+                bad.steps[0].params[word] = value;
                 match run(&bad) {
                     Ok(_) => {}
                     Err(Error::Dsp { message, .. }) => _ = places.insert(message.split(':').next().unwrap().to_owned()),

@@ -1,8 +1,8 @@
 //! Shared buffers, and the places in them that ops read and write.
 
-use crate::link::{Link, MAX_BYTES, Memory, Tables};
+use crate::link::{Link, MAX_BYTES, Memory};
 use crate::{Error, Tiling};
-use fastrpc_idl::batch::{BufferDesc, Command};
+use fastrpc_idl::batch::BufferDesc;
 use std::sync::{Arc, PoisonError, RwLock, RwLockWriteGuard};
 
 /// Page-aligned memory that both the CPU and one session's DSP can use. It starts as zeros.
@@ -11,7 +11,7 @@ pub struct Buffer {
     memory: Memory,
     pub(crate) link: Arc<Link>,
     len: usize,
-    /// Stands for the bytes. A running batch holds it for writing.
+    /// Stands for the bytes. It is held for writing while a batch is sent.
     access: RwLock<()>,
 }
 
@@ -41,6 +41,7 @@ impl Buffer {
     /// Lends out the bytes, once no op is using them.
     pub fn read<T>(&self, reader: impl FnOnce(&[u8]) -> T) -> T {
         let _access = self.access.read().unwrap_or_else(PoisonError::into_inner);
+        self.link.settle();
         // SAFETY: the allocation has `len` initialised bytes, and the lock keeps writers out.
         reader(unsafe { std::slice::from_raw_parts(self.as_ptr(), self.len) })
     }
@@ -48,6 +49,7 @@ impl Buffer {
     /// Lends out the bytes for changing, once nothing else is using them.
     pub fn write<T>(&self, writer: impl FnOnce(&mut [u8]) -> T) -> T {
         let _access = self.lock();
+        self.link.settle();
         // SAFETY: the allocation has `len` initialised bytes, and the lock keeps everyone else out.
         writer(unsafe { std::slice::from_raw_parts_mut(self.as_ptr(), self.len) })
     }
@@ -75,10 +77,9 @@ impl Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        let tables = Tables { buffers: vec![self.desc()], ..Tables::default() };
-        match self.link.request(Command::Unmap, &tables, &|_| "unmapping a buffer".into()) {
+        match self.link.unmap(self.desc()) {
             // Whoever met the loss has reported it.
-            Ok(_) | Err(Error::Lost(_)) => {}
+            Ok(()) | Err(Error::Lost(_)) => {}
             Err(error) => log::warn!("{error}"),
         }
     }

@@ -31,7 +31,8 @@ pub(crate) fn fault(session: &Session) -> Result<Option<String>, Error> {
         bytes[..x_at].copy_from_slice(bytemuck::cast_slice(&w));
         bytes[x_at..result_at].copy_from_slice(bytemuck::cast_slice(&x));
     });
-    let task = Task { plan: &plan, inputs: vec![buffer.flat(0), buffer.flat(x_at)], output: buffer.flat(result_at) };
+    let task =
+        Task { plan: &plan, inputs: vec![buffer.flat(0), buffer.flat(x_at)], outputs: vec![buffer.flat(result_at)] };
     match session.run(&[task]) {
         Ok(report) if report.hmx_ops == 1 => {}
         Ok(_) => return Ok(Some("its results overflowed".into())),

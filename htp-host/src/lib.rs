@@ -19,7 +19,7 @@
 //! x.write(|bytes| bytes.copy_from_slice(&row));
 //!
 //! let plan = session.device().plan(&Op::MulMat { weights, activations: vector, precise: false }, &vector)?;
-//! session.run(&[Task { plan: &plan, inputs: vec![w.tiled(0, tiling, 0), x.flat(0)], output: y.flat(0) }])?;
+//! session.run(&[Task { plan: &plan, inputs: vec![w.tiled(0, tiling, 0), x.flat(0)], outputs: vec![y.flat(0)] }])?;
 //! # Ok(()) }
 //! ```
 
@@ -31,18 +31,20 @@ mod hmx_test;
 mod link;
 mod options;
 mod plan;
+mod report;
 mod session;
 mod tensor;
 mod tiling;
 
-pub use batch::{Report, Span, Task};
+pub use batch::Task;
 pub use buffer::{Buffer, Operand};
 pub use driver::Driver;
 pub use error::Error;
 pub use fastrpc_idl::DataType;
 pub use fastrpc_idl::trace::Phase;
-pub use options::{Engines, Options};
-pub use plan::{Device, Op, Plan, Refusal};
+pub use options::{Engines, Options, parse_size};
+pub use plan::{Attention, Binary, Device, Finish, Norm, Op, Plan, Products, Refusal, Rope, RopeMode, Triangle, Unary};
+pub use report::{Report, Span};
 pub use session::Session;
 pub use tensor::Tensor;
 pub use tiling::Tiling;

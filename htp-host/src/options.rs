@@ -1,11 +1,13 @@
 //! The settings of a session.
 
 use crate::Error;
+use fastrpc_idl::batch::{MAX_IN_FLIGHT, MAX_OPS};
 use std::ffi::OsString;
+use std::num::NonZero;
 use std::path::PathBuf;
 use std::time::Duration;
 
-/// Which units may compute matrix products.
+/// Which units may compute matrix products, or attention.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Engines {
@@ -16,7 +18,7 @@ pub enum Engines {
     Hvx,
     /// HMX wherever it can, even where it is slower.
     Hmx,
-    /// None: every product is refused.
+    /// None: every such op is refused.
     None,
 }
 
@@ -36,6 +38,12 @@ pub struct Options {
     pub vtcm_bytes: u32,
     /// The choice of unit for matrix products.
     pub engines: Engines,
+    /// The choice of unit for attention.
+    pub attention_engines: Engines,
+    /// Most ops in a batch. No more than 2048 are ever sent.
+    pub batch_ops: usize,
+    /// Most batches that are sent and not yet answered. No more than four ever are.
+    pub batches_in_flight: usize,
     /// How long the DSP may show no progress before the session is given up.
     pub timeout: Duration,
     /// Whether each [`Report`](crate::Report) lists what the DSP's threads did.
@@ -51,6 +59,9 @@ impl Default for Options {
             hmx: true,
             vtcm_bytes: 0,
             engines: Engines::default(),
+            attention_engines: Engines::default(),
+            batch_ops: MAX_OPS,
+            batches_in_flight: MAX_IN_FLIGHT,
             timeout: Duration::from_secs(30),
             trace: false,
         }
@@ -80,24 +91,22 @@ impl Options {
 
 type Apply = fn(&mut Options, &str) -> Option<()>;
 
-const VARIABLES: [(&str, &str, Apply); 6] = [
+const VARIABLES: [(&str, &str, Apply); 9] = [
     ("ARCH", "a version such as 79 or v79", |options, text| {
         text.strip_prefix('v').unwrap_or(text).parse().ok().map(|arch| options.arch = Some(arch))
     }),
     ("NHVX", "a number of threads, or 0 for all", |options, text| text.parse().ok().map(|n| options.hvx_threads = n)),
     ("NHMX", "0 or 1", |options, text| text.parse::<u32>().ok().map(|units| options.hmx = units > 0)),
     ("VTCM_SIZE", "a size such as 512K or 4M, under 4G", |options, text| {
-        parse_size(text).map(|bytes| options.vtcm_bytes = bytes)
+        parse_size(text)?.try_into().ok().map(|bytes| options.vtcm_bytes = bytes)
     }),
-    ("MM_SELECT", "0 (CPU), 1 (HVX), 2 to 4 (the faster unit) or hmx", |options, text| {
-        options.engines = match text {
-            "0" => Engines::None,
-            "1" => Engines::Hvx,
-            "2" | "3" | "4" => Engines::Fastest,
-            "hmx" => Engines::Hmx,
-            _ => return None,
-        };
-        Some(())
+    ("MM_SELECT", ENGINES, |options, text| parse_engines(text).map(|engines| options.engines = engines)),
+    ("FA_SELECT", ENGINES, |options, text| parse_engines(text).map(|engines| options.attention_engines = engines)),
+    ("OPBATCH", "a positive number", |options, text| {
+        text.parse().ok().map(|n: NonZero<_>| options.batch_ops = n.get())
+    }),
+    ("OPQUEUE", "a positive number", |options, text| {
+        text.parse().ok().map(|n: NonZero<_>| options.batches_in_flight = n.get())
     }),
     ("TIMEOUT", "a positive number of seconds", |options, text| {
         let timeout = Duration::try_from_secs_f64(text.parse().ok()?).ok()?;
@@ -105,12 +114,24 @@ const VARIABLES: [(&str, &str, Apply); 6] = [
     }),
 ];
 
-/// A number with `K`, `M` or `G`. A bare number is in MiB.
-fn parse_size(text: &str) -> Option<u32> {
+const ENGINES: &str = "0 (CPU), 1 (HVX), 2 to 4 (the faster unit) or hmx";
+
+fn parse_engines(text: &str) -> Option<Engines> {
+    match text {
+        "0" => Some(Engines::None),
+        "1" => Some(Engines::Hvx),
+        "2" | "3" | "4" => Some(Engines::Fastest),
+        "hmx" => Some(Engines::Hmx),
+        _ => None,
+    }
+}
+
+/// The bytes in a variable that is a size: a number with `K`, `M` or `G`. A bare number is in MiB.
+pub fn parse_size(text: &str) -> Option<u64> {
     let units = [(['K', 'k'], 10), (['M', 'm'], 20), (['G', 'g'], 30)];
     let suffixed = units.into_iter().find_map(|(unit, shift)| Some((text.strip_suffix(unit)?, shift)));
     let (number, shift) = suffixed.unwrap_or((text, 20));
-    number.parse::<u32>().ok()?.checked_mul(1 << shift)
+    number.parse::<u64>().ok()?.checked_mul(1 << shift)
 }
 
 #[cfg(test)]

@@ -1,16 +1,16 @@
 //! Sessions. Those of one program share a DSP process, and take turns with its VTCM.
 
-use crate::batch::{self, Report, Task};
+use crate::batch::{self, Scratch, Task};
 use crate::link::Link;
-use crate::{Buffer, Device, Driver, Error, Options, hmx_test};
-use std::sync::{Arc, Mutex, PoisonError};
+use crate::{Buffer, Device, Driver, Error, Options, Report, hmx_test};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 /// A started DSP library. It closes when the session and all of its buffers are dropped.
 pub struct Session {
     pub(crate) link: Arc<Link>,
     device: Device,
-    /// Room for weights that have to be tiled as they are used. Holding it is the right to run.
-    scratch: Mutex<Option<Buffer>>,
+    /// Holding it is the right to run.
+    scratch: Mutex<Scratch>,
 }
 
 impl Session {
@@ -24,8 +24,9 @@ impl Session {
             hmx: started.granted_hmx != 0,
             vtcm_bytes: started.granted_vtcm_bytes as usize,
             engines: options.engines,
+            attention_engines: options.attention_engines,
         };
-        let mut session = Self { link: Arc::new(link), device, scratch: Mutex::new(None) };
+        let mut session = Self { link: Arc::new(link), device, scratch: Mutex::default() };
         if device.hmx
             && let Some(fault) = hmx_test::fault(&session)?
         {
@@ -54,6 +55,27 @@ impl Session {
     ///
     /// After an error, the outputs of the failed task and of those after it are unspecified.
     pub fn run(&self, tasks: &[Task]) -> Result<Report, Error> {
-        batch::run(&self.link, &mut self.scratch.lock().unwrap_or_else(PoisonError::into_inner), tasks)
+        let mut scratch = self.scratch();
+        let sent = batch::submit(&self.link, &mut scratch, tasks);
+        let report = self.link.finish();
+        // A failure in flight came first.
+        report.and_then(|report| sent.map(|()| report))
+    }
+
+    /// Starts tasks after those already submitted, and returns while the last of them are still running.
+    ///
+    /// Access to any of the session's buffers waits for them. Only [`wait`](Self::wait) says whether they succeeded.
+    pub fn submit(&self, tasks: &[Task]) -> Result<(), Error> {
+        batch::submit(&self.link, &mut self.scratch(), tasks)
+    }
+
+    /// Waits for all that was submitted. It reports on the work since the last report, or gives the first failure.
+    pub fn wait(&self) -> Result<Report, Error> {
+        let _turn = self.scratch();
+        self.link.finish()
+    }
+
+    fn scratch(&self) -> MutexGuard<'_, Scratch> {
+        self.scratch.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -30,8 +30,10 @@ impl Tensor {
         if self.is_empty() {
             return 0;
         }
-        let spans = (1..4).map(|dimension| (self.shape[dimension] - 1).saturating_mul(self.strides[dimension]));
-        spans.fold(self.row_bytes(), usize::saturating_add)
+        let mut counts = self.shape;
+        counts[0] = counts[0].div_ceil(self.data_type.block_columns());
+        let spans = counts.into_iter().zip(self.strides).map(|(count, stride)| (count - 1).saturating_mul(stride));
+        spans.fold(self.data_type.block_bytes(), usize::saturating_add)
     }
 
     pub(crate) fn row_bytes(&self) -> usize {

@@ -11,7 +11,7 @@ use crate::tensor::Tensor;
 use crate::{hmx, os};
 use bytemuck::Zeroable;
 use core::sync::atomic::Ordering::SeqCst;
-use fastrpc_idl::batch::{Command, Reply, Request};
+use fastrpc_idl::batch::{Command, MAX_OP_TENSORS, OpDesc, Reply, Request};
 use fastrpc_idl::matmul::QUANTISED_VECTORS;
 use fastrpc_idl::trace::Phase;
 
@@ -87,11 +87,15 @@ impl Dispatcher<'_> {
     fn run(&mut self, tables: &Tables, reply: &mut Reply, clock: &mut Clock) -> Result<(), Failure> {
         let (shared, probe) = (self.shared, self.worker.probe);
         let addresses = probe.span(Phase::Map, 0, || self.mappings.resolve(tables.buffers))?;
-        let tensor = |index: u32| {
-            let desc =
-                tables.tensors.get(index as usize).ok_or_else(|| failure!(Invalid, "there is no tensor {index}"))?;
-            // SAFETY: the buffers stay mapped until the next request.
-            unsafe { Tensor::new(desc, tables.buffers, &addresses) }
+        let run = |context: &mut Context, op: &OpDesc| {
+            let descs = &tables.tensors[op.tensors[0] as usize..op.tensors[1] as usize];
+            let mut tensors = heapless::Vec::<_, MAX_OP_TENSORS>::new();
+            for desc in descs {
+                // SAFETY: the buffers stay mapped until the next request.
+                let tensor = unsafe { Tensor::new(desc, tables, &addresses) }?;
+                tensors.push(tensor).map_err(|_| failure!(Invalid, "{} tensors are too many", descs.len()))?;
+            }
+            ops::run(context, op.opcode, &tables.words[op.params as usize..], &tensors)
         };
         // SAFETY: this is the one dispatcher, and both slices are out of use when this call returns.
         let (vtcm, cached) = unsafe {
@@ -103,7 +107,7 @@ impl Dispatcher<'_> {
             let mut context = Context { crew, vtcm, cached, hmx: hmx::Unit::of(&shared.vtcm), hmx_ops: 0 };
             tables.ops.iter().enumerate().try_for_each(|(index, op)| {
                 probe.beat(Some(index));
-                catch(|| probe.span(Phase::Op, index, || ops::run(&mut context, op, &tensor))).flatten()?;
+                catch(|| probe.span(Phase::Op, index, || run(&mut context, op))).flatten()?;
                 (reply.ops_done, reply.hmx_ops) = (index as u32 + 1, context.hmx_ops);
                 reply.cycles += clock.lap();
                 Ok(())

@@ -30,12 +30,13 @@ impl<'a> Unit<'a> {
     }
 }
 
-/// Rows of activation tiles times one stripe of weight tiles, by their addresses.
+/// Rows of activation tiles times stripes of weight tiles, by their addresses.
 struct Product {
     activations: usize,
     pitch: usize,
     weights: usize,
     depth: usize,
+    stripes: usize,
     results: usize,
     rows: usize,
 }
@@ -61,23 +62,26 @@ impl<'a> Desk<'a> {
         Self { unit, bias: address(bias), posted, closed, borrowed }
     }
 
-    /// Fills `results` with a tile for each row of activation tiles, `pitch` vectors apart, times the tiles of `weights`.
+    /// Fills `results` with a tile for each row of activation tiles, `pitch` vectors apart, times each of the `stripes`
+    /// of `weights`. The tiles of one row are together.
     pub fn multiply(
         &self,
         probe: Probe,
         activations: &[Vector],
         pitch: usize,
         weights: &[Vector],
+        stripes: usize,
         results: &mut [Vector],
     ) {
         let (depth, rows) = (weights.len() / HMX_TILE_VECTORS, results.len() / HMX_TILE_VECTORS);
+        let (depth, rows) = if stripes == 1 { (depth, rows) } else { (depth / stripes, rows / stripes) };
         assert!(
             rows > 0
                 && pitch.is_multiple_of(HMX_TILE_VECTORS)
-                && (rows - 1) * pitch + weights.len() <= activations.len()
+                && (rows - 1) * pitch + depth * HMX_TILE_VECTORS <= activations.len()
         );
         let (activations, weights, results) = (address(activations), address(weights), address(results));
-        let mut product = Product { activations, pitch: pitch * VECTOR_BYTES, weights, depth, results, rows };
+        let mut product = Product { activations, pitch: pitch * VECTOR_BYTES, weights, depth, stripes, results, rows };
         let posted = &self.posted[probe.track];
         os::sync();
         posted.store(&raw mut product, Release);
@@ -115,9 +119,10 @@ impl Product {
     /// The thread must have the lock, with the bias loaded and the accumulators clear; the operands must be in VTCM.
     unsafe fn compute(&self) {
         let tiles_in_page = |address: usize| (PAGE_BYTES - address % PAGE_BYTES) / TILE_BYTES;
-        for row in 0..self.rows {
+        let mut result = self.results;
+        for (row, stripe) in (0..self.rows).flat_map(|row| (0..self.stripes).map(move |stripe| (row, stripe))) {
             let (mut activations, mut weights, mut left) =
-                (self.activations + row * self.pitch, self.weights, self.depth);
+                (self.activations + row * self.pitch, self.weights + stripe * self.depth * TILE_BYTES, self.depth);
             while left > 0 {
                 let tiles = left.min(MAX_TILES).min(tiles_in_page(activations)).min(tiles_in_page(weights));
                 let bytes = tiles * TILE_BYTES;
@@ -133,7 +138,8 @@ impl Product {
                 (activations, weights, left) = (activations + bytes, weights + bytes, left - tiles);
             }
             // SAFETY: the caller's contract. `mxmem(r0,r1):after.hf = acc`, which also clears the accumulator.
-            unsafe { asm!(".word 0xa6e0e104", in("r0") self.results + row * TILE_BYTES, in("r1") 0, options(nostack)) };
+            unsafe { asm!(".word 0xa6e0e104", in("r0") result, in("r1") 0, options(nostack)) };
+            result += TILE_BYTES;
         }
         os::sync();
     }

@@ -5,7 +5,7 @@
 //! `unsafe` stays in those layers and in `os`; `ops` has none.
 #![no_std]
 #![cfg(target_arch = "hexagon")]
-#![feature(asm_experimental_arch, stdarch_hexagon)]
+#![feature(asm_experimental_arch, portable_simd, stdarch_hexagon)]
 
 mod dispatch;
 mod dma;
@@ -13,6 +13,7 @@ mod entry;
 mod failure;
 mod hmx;
 mod hvx;
+mod math;
 mod monitor;
 mod ops;
 mod os;

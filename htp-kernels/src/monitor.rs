@@ -4,7 +4,7 @@ use crate::failure::{Failure, failure};
 use crate::os::mapping::Mapping;
 use crate::os::{self, cache};
 use core::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
-use fastrpc_idl::batch::{BufferDesc, Control, OpDesc, PAGE_BYTES, Request, TensorDesc};
+use fastrpc_idl::batch::{BufferDesc, Control, MAX_IN_FLIGHT, OpDesc, PAGE_BYTES, Request, TensorDesc};
 use fastrpc_idl::trace::{Event, Phase, TRACK_EVENTS, TRACKS};
 
 /// The descriptors of a request.
@@ -12,6 +12,7 @@ pub struct Tables<'a> {
     pub buffers: &'a [BufferDesc],
     pub tensors: &'a [TensorDesc],
     pub ops: &'a [OpDesc],
+    pub words: &'a [u32],
 }
 
 pub struct Monitor {
@@ -33,7 +34,7 @@ impl Monitor {
     /// Begins a request, and gives its descriptors fresh from memory.
     ///
     /// # Safety
-    /// They must be out of use before the reply is sent, since the host then writes the next.
+    /// They must be out of use before the reply is sent, since the host then writes others there.
     pub unsafe fn begin(&self, request: &Request) -> Result<Tables<'_>, Failure> {
         fn fresh<T>(table: &[T], count: u32) -> Result<&[T], Failure> {
             let used =
@@ -44,13 +45,14 @@ impl Monitor {
         }
         self.tracing.store(request.trace != 0, Relaxed);
         self.counts.iter().for_each(|count| count.store(0, Relaxed));
-        let control = self.control();
-        // SAFETY: the block is mapped, and the host leaves these fields alone until it has the reply.
+        // SAFETY: the block is mapped, and the host leaves these tables alone until it has the reply.
         unsafe {
+            let tables = &(*self.control()).tables[request.sequence as usize % MAX_IN_FLIGHT];
             Ok(Tables {
-                buffers: fresh(&(*control).buffers, request.buffers)?,
-                tensors: fresh(&(*control).tensors, request.tensors)?,
-                ops: fresh(&(*control).ops, request.ops)?,
+                buffers: fresh(&tables.buffers, request.buffers)?,
+                tensors: fresh(&tables.tensors, request.tensors)?,
+                ops: fresh(&tables.ops, request.ops)?,
+                words: fresh(&tables.words, request.words)?,
             })
         }
     }

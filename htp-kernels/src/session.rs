@@ -15,7 +15,7 @@ use fastrpc_idl::matmul::QUANTISED_VECTORS;
 use fastrpc_idl::methods::{Start, StartStep, Started};
 use hexagon_sdk_sys::error::{AEE_ENOMEMORY, AEE_ENOSUCHMAP, on_dsp};
 
-const DISPATCHER_STACK: usize = 128 << 10;
+const DISPATCHER_STACK: usize = 192 << 10;
 const WORKER_STACK: usize = 64 << 10;
 
 /// What the threads use. The fields are released in this order.

@@ -1,10 +1,11 @@
 //! Tensors in shared memory.
 
 use crate::failure::{Failure, failure};
+use crate::monitor::Tables;
 use crate::os::cache;
 use core::marker::PhantomData;
 use fastrpc_idl::DataType;
-use fastrpc_idl::batch::{BufferDesc, TensorDesc};
+use fastrpc_idl::batch::{TensorDesc, WORDS_BUFFER};
 
 /// A mapped tensor. Every access is checked against its extent.
 pub struct Tensor<'a> {
@@ -19,18 +20,22 @@ pub struct Tensor<'a> {
 
 impl<'a> Tensor<'a> {
     /// # Safety
-    /// Each of `buffers` must be mapped at its entry of `addresses` for `'a`.
-    pub unsafe fn new(desc: &TensorDesc, buffers: &[BufferDesc], addresses: &'a [usize]) -> Result<Self, Failure> {
+    /// Each buffer of `tables` must be mapped at its entry of `addresses` for `'a`.
+    pub unsafe fn new(desc: &TensorDesc, tables: &Tables<'a>, addresses: &'a [usize]) -> Result<Self, Failure> {
         let TensorDesc { buffer, offset, extent, data_type, shape, strides } = *desc;
         let data_type = DataType::from_id(data_type).ok_or_else(|| failure!(Invalid, "unknown type {data_type}"))?;
-        if buffers.get(buffer as usize).is_none_or(|buffer| offset.saturating_add(extent) > buffer.bytes) {
+        let place = match buffer {
+            WORDS_BUFFER => Some((tables.words.as_ptr() as usize, size_of_val(tables.words) as u32)),
+            _ => tables.buffers.get(buffer as usize).map(|desc| (addresses[buffer as usize], desc.bytes)),
+        };
+        let Some((start, _)) = place.filter(|&(_, bytes)| offset.saturating_add(extent) <= bytes) else {
             return Err(failure!(Invalid, "{extent} bytes at {offset} are outside buffer {buffer}"));
-        }
+        };
         Ok(Self {
             data_type,
             shape: shape.map(|size| size as usize),
             strides: strides.map(|stride| stride as usize),
-            address: addresses[buffer as usize] + offset as usize,
+            address: start + offset as usize,
             extent: extent as usize,
             mapped: PhantomData,
         })
@@ -50,10 +55,21 @@ impl<'a> Tensor<'a> {
     }
 
     /// Lets the core read the tensor's current contents, which DMA or the host may have written behind its caches.
-    pub fn words(&self) -> impl Fn(usize) -> i32 {
+    pub fn words(&self) -> Words<'_> {
         // SAFETY: the extent is mapped.
         unsafe { cache::synchronise(self.address as *const u8, self.extent) };
+        Words(self)
+    }
+}
+
+/// A tensor that the scalar core may read.
+#[derive(Clone, Copy)]
+pub struct Words<'a>(&'a Tensor<'a>);
+
+impl Words<'_> {
+    #[inline]
+    pub fn at(self, offset: usize) -> i32 {
         // SAFETY: the four bytes are within the extent.
-        |offset| unsafe { (self.address(offset, 4) as *const i32).read_unaligned() }
+        unsafe { (self.0.address(offset, 4) as *const i32).read_unaligned() }
     }
 }

@@ -43,8 +43,6 @@ functions! {
     ggml_op_desc: fn(*const ggml_tensor) -> *const c_char;
     ggml_nbytes: fn(*const ggml_tensor) -> usize;
     ggml_is_contiguous: fn(*const ggml_tensor) -> bool;
-    ggml_graph_n_nodes: fn(*mut ggml_cgraph) -> c_int;
-    ggml_graph_nodes: fn(*mut ggml_cgraph) -> *mut *mut ggml_tensor;
     ggml_backend_buft_alloc_buffer: fn(ggml_backend_buffer_type_t, usize) -> ggml_backend_buffer_t;
     ggml_backend_cpu_buffer_type: fn() -> ggml_backend_buffer_type_t;
     ggml_backend_buft_is_host: fn(ggml_backend_buffer_type_t) -> bool;

@@ -60,8 +60,14 @@ pub trait Device: Send + Sync {
 
 /// A stream of work on a device.
 pub trait Backend: Send {
-    /// Computes the nodes, and returns when their results are in memory.
+    /// Computes the nodes. It may return early if access to their buffers waits for the results.
     fn compute(&mut self, graph: Graph) -> Result<()>;
+
+    /// Waits for what `compute` has left running. ggml has no way to hear of a failure here, so that is logged, and
+    /// fails the next graph.
+    fn synchronize(&mut self) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// What ggml sees of a [`Device`].
@@ -199,16 +205,25 @@ unsafe extern "C" fn supports_buft(device: ggml_backend_dev_t, buft: ggml_backen
     buft == entry.own_type || buft == entry.host_type || (entry.kind == Kind::Accelerator && is_host())
 }
 
+/// The context of one of ggml's backends.
+struct Opened {
+    backend: Box<dyn Backend>,
+    /// Whether work has failed after its `graph_compute` had returned.
+    failed: bool,
+}
+
 extern "C" fn init_backend(device: ggml_backend_dev_t, _parameters: *const c_char) -> ggml_backend_t {
     let entry = DeviceEntry::of(device);
     let Some(backend) = guard(&entry.name, "open", || entry.device.open()) else { return ptr::null_mut() };
     let iface = ggml_backend_i {
         get_name: Some(backend_name),
         free: Some(free_backend),
+        synchronize: Some(synchronize),
         graph_compute: Some(graph_compute),
         ..Default::default()
     };
-    let (guid, context) = ((&raw const entry.guid).cast_mut(), Box::into_raw(Box::new(backend)).cast());
+    let (guid, context) =
+        ((&raw const entry.guid).cast_mut(), Box::into_raw(Box::new(Opened { backend, failed: false })).cast());
     Box::into_raw(Box::new(ggml_backend { guid, iface, device, context }))
 }
 
@@ -219,23 +234,29 @@ unsafe extern "C" fn backend_name(backend: ggml_backend_t) -> *const c_char {
 
 unsafe extern "C" fn free_backend(backend: ggml_backend_t) {
     // SAFETY: ggml frees a backend once, and both boxes come from `init_backend`.
-    let (backend, raw) =
-        unsafe { (Box::from_raw((*backend).context.cast::<Box<dyn Backend>>()), Box::from_raw(backend)) };
+    let (backend, raw) = unsafe { (Box::from_raw((*backend).context.cast::<Opened>()), Box::from_raw(backend)) };
     guard(&DeviceEntry::of(raw.device).name, "close", move || {
         drop(backend);
         Ok(())
     });
 }
 
+unsafe extern "C" fn synchronize(backend: ggml_backend_t) {
+    // SAFETY: ggml passes a backend from `init_backend`, which one thread uses at a time.
+    let (device, opened) = unsafe { ((*backend).device, &mut *(*backend).context.cast::<Opened>()) };
+    opened.failed |= guard(&DeviceEntry::of(device).name, "compute", || opened.backend.synchronize()).is_none();
+}
+
 unsafe extern "C" fn graph_compute(backend: ggml_backend_t, graph: *mut ggml_cgraph) -> ggml_status {
     // SAFETY: ggml passes a live graph and a backend from `init_backend`, which one thread uses at a time.
-    let (device, backend, graph) =
-        unsafe { ((*backend).device, &mut *(*backend).context.cast::<Box<dyn Backend>>(), Graph::from_raw(graph)) };
+    let (device, opened, graph) =
+        unsafe { ((*backend).device, &mut *(*backend).context.cast::<Opened>(), Graph::from_raw(graph)) };
     let computed = guard(&DeviceEntry::of(device).name, "compute", || {
         let mut inputs = graph.nodes().flat_map(Tensor::sources);
         match inputs.find(|input| input.slot().is_some_and(|slot| slot.has_failed())) {
             Some(input) => Err(format!("an earlier access to the buffer that holds {input:?} failed").into()),
-            None => backend.compute(graph),
+            None if std::mem::take(&mut opened.failed) => Err("the graph before this one failed".into()),
+            None => opened.backend.compute(graph),
         }
     });
     computed.map_or(ggml_status::FAILED, |()| ggml_status::SUCCESS)

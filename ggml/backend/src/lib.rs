@@ -14,6 +14,7 @@
 mod api;
 mod buffer;
 mod device;
+mod graph;
 mod guard;
 mod logger;
 mod registry;
@@ -30,10 +31,11 @@ pub mod sys {
 pub use api::{BUILT_FOR_GGML, use_linked_ggml};
 pub use buffer::{Buffer, BufferType};
 pub use device::{Backend, Device, DeviceInfo, Kind, Refusal};
+pub use graph::Graph;
 pub use logger::log_to_ggml;
 pub use registry::{Registry, plugin_init};
 pub use sys::{ggml_op as Op, ggml_type as Type};
-pub use tensor::{Graph, Tensor};
+pub use tensor::Tensor;
 pub use watch::{Watcher, watch_graphs};
 
 /// Any failure of a backend. It is logged with its chain of causes.

@@ -1,8 +1,8 @@
-//! Views of ggml's tensors and graphs.
+//! Views of ggml's tensors.
 
 use crate::api::api;
 use crate::buffer::{Buffer, Slot};
-use crate::sys::{ggml_backend_buffer, ggml_backend_buffer_usage, ggml_cgraph, ggml_tensor};
+use crate::sys::{ggml_backend_buffer, ggml_backend_buffer_usage, ggml_tensor};
 use crate::{Op, Type};
 use std::any::Any;
 use std::borrow::Cow;
@@ -70,6 +70,11 @@ impl<'a> Tensor<'a> {
     /// The C struct, for what has no accessor.
     pub fn raw(self) -> &'a ggml_tensor {
         self.0
+    }
+
+    /// What tells it from every other tensor.
+    pub fn id(self) -> usize {
+        std::ptr::from_ref(self.0).addr()
     }
 
     /// The name that the program gave it, which may be empty.
@@ -212,31 +217,5 @@ impl<'a> Tensor<'a> {
 impl fmt::Debug for Tensor<'_> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "'{}' {} {:?}", self.name(), self.ty().name(), self.ne())
-    }
-}
-
-/// The part of a graph that ggml hands to one backend.
-#[derive(Clone, Copy)]
-pub struct Graph<'a>(&'a [*mut ggml_tensor]);
-
-impl<'a> Graph<'a> {
-    /// # Safety
-    /// The graph and its tensors must stay valid for `'a`.
-    pub(crate) unsafe fn from_raw(raw: *mut ggml_cgraph) -> Self {
-        // SAFETY: the caller's promise; the node array is read only if there are nodes.
-        Self(unsafe {
-            match (api().ggml_graph_n_nodes)(raw) {
-                ..=0 => &[],
-                count => std::slice::from_raw_parts((api().ggml_graph_nodes)(raw), count as usize),
-            }
-        })
-    }
-
-    /// The nodes that have something to compute, in order. Those on a branch that was not selected are left out.
-    pub fn nodes(self) -> impl Iterator<Item = Tensor<'a>> {
-        let selected = crate::sys::ggml_tensor_flag::COMPUTE.0 as i32;
-        // SAFETY: `from_raw` covers the nodes.
-        let nodes = self.0.iter().map(|&node| unsafe { Tensor::from_raw(node) });
-        nodes.filter(move |node| !node.is_noop() && node.elements() > 0 && node.0.flags & selected != 0)
     }
 }

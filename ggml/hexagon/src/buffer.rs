@@ -27,9 +27,8 @@ impl BufferType for SharedType {
         128
     }
 
-    /// Buffers are mapped whole into the DSP's 32-bit address space, where smaller ones fit more easily.
     fn max_size(&self) -> usize {
-        1 << 30
+        self.device.limits.buffer
     }
 
     fn is_host(&self) -> bool {
@@ -140,11 +139,12 @@ pub fn session_of(tensor: Tensor<'_>) -> Result<&Arc<Session>> {
     Ok(&buffer_of(tensor)?.session)
 }
 
-/// Where the DSP finds a tensor.
-pub fn operand(tensor: Tensor<'_>) -> Result<Operand<'_>> {
+/// Where the DSP finds a tensor, or the part of a flat one that starts `skipped` bytes in.
+pub fn operand(tensor: Tensor<'_>, skipped: usize) -> Result<Operand<'_>> {
     let (buffer, root) = (buffer_of(tensor)?, tensor.root());
-    Ok(match buffer.tile(root, false)? {
+    let tiling = if root.ty().block_len() > 1 { buffer.tile(root, false)? } else { None };
+    Ok(match tiling {
         Some(tiling) => buffer.memory.tiled(buffer.offset(root), tiling, tensor.view_offset()),
-        None => buffer.memory.flat(buffer.offset(tensor)),
+        None => buffer.memory.flat(buffer.offset(tensor) + skipped),
     })
 }

@@ -1,14 +1,16 @@
-//! The device `HTP0`, its session, and the computing of graphs.
+//! The device `HTP0`, and its session.
 
-use crate::buffer::{SharedType, operand, session_of};
+use crate::buffer::SharedType;
+use crate::settings::{Limits, Settings};
+use crate::stream::Stream;
 use crate::{Totals, node, verbose};
-use ggml_backend::{Backend, Device, DeviceInfo, Graph, Kind, Refusal, Result, Tensor};
-use htp_host::{Driver, Error, Options, Report, Session, Task};
+use ggml_backend::{Backend, Device, DeviceInfo, Kind, Refusal, Result, Tensor};
+use htp_host::{Driver, Error, Options, Session};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 /// One NPU. Its session is replaced if the DSP process is lost.
 pub struct Npu {
-    name: &'static str,
+    pub settings: Settings,
     driver: Driver,
     options: Options,
     state: Mutex<State>,
@@ -21,7 +23,8 @@ struct State {
 
 impl Npu {
     pub fn open(driver: Driver, options: Options) -> Result<Self, Error> {
-        let name = device_name(std::env::var("GGML_HEXAGON_DEVICES").unwrap_or_default().trim());
+        let settings = Settings::from_env()?;
+        let name = settings.name;
         let session = Session::open(driver.clone(), &options)?;
         let htp_host::Device { arch, threads, hvx_threads, hmx, vtcm_bytes, .. } = *session.device();
         log::info!("Hexagon Arch version v{arch}, DMA64 disabled");
@@ -31,7 +34,7 @@ impl Npu {
             vtcm_bytes >> 20
         );
         let state = Mutex::new(State { session: Arc::new(session), totals: Totals::default() });
-        Ok(Self { name, driver, options, state })
+        Ok(Self { settings, driver, options, state })
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -54,34 +57,22 @@ impl Npu {
         Ok(state.session.clone())
     }
 
-    fn record(&self, report: &Report) {
-        let totals = &mut self.state().totals;
-        totals.batches += report.batches as u64;
-        totals.hmx_ops += report.hmx_ops as u64;
-        totals.repacked_bytes += report.repacked_bytes as u64;
+    pub fn count(&self, add: impl FnOnce(&mut Totals)) {
+        add(&mut self.state().totals);
     }
-}
-
-/// The name that `GGML_HEXAGON_DEVICES` gives the first session of the first NPU, which is the only one offered.
-fn device_name(setting: &str) -> &'static str {
-    match setting {
-        "HTP0:0" => return "HTP0:0",
-        "" | "1" | "HTP0" => {}
-        _ => log::warn!("GGML_HEXAGON_DEVICES is {setting:?}, but the only device offered is HTP0"),
-    }
-    "HTP0"
 }
 
 /// ggml's hold on an [`Npu`]. ggml keeps devices for ever, so it must not keep the session open.
 #[derive(Clone)]
 pub struct HtpDevice {
     pub name: &'static str,
+    pub limits: Limits,
     npu: Weak<Npu>,
 }
 
 impl HtpDevice {
     pub fn new(npu: &Arc<Npu>) -> Self {
-        Self { name: npu.name, npu: Arc::downgrade(npu) }
+        Self { name: npu.settings.name, limits: npu.settings.limits, npu: Arc::downgrade(npu) }
     }
 
     fn npu(&self) -> Result<Arc<Npu>, &'static str> {
@@ -100,43 +91,25 @@ impl Device for HtpDevice {
             name: self.name.into(),
             description: "Hexagon".into(),
             kind: Kind::Gpu,
-            memory: 0,
+            memory: self.limits.reported,
             buffer_type: Some(Box::new(SharedType { device: self.clone(), is_host: false })),
-            host_buffer_type: Some(Box::new(SharedType { device: self.clone(), is_host: true })),
+            host_buffer_type: self
+                .limits
+                .host_buffers
+                .then(|| Box::new(SharedType { device: self.clone(), is_host: true }) as _),
         }
     }
 
     fn supports_op(&self, node: Tensor) -> Result<(), Refusal> {
-        let verdict = node::plan(self.npu()?.device(), node).map(drop);
-        verbose::op(self.name, "supports-op", node, if verdict.is_ok() { "yes" } else { "no" });
+        let npu = self.npu()?;
+        let verdict = npu.settings.admit(node).and_then(|()| node::plan(npu.device(), node)).map(drop);
+        if npu.settings.verbose {
+            verbose::op(self.name, "supports-op", node, if verdict.is_ok() { "yes" } else { "no" });
+        }
         verdict
     }
 
     fn open(&self) -> Result<Box<dyn Backend>> {
-        Ok(Box::new(Stream(self.npu()?)))
-    }
-}
-
-/// A graph runs on the session that owns its buffers, so a stream outlives the loss of one.
-struct Stream(Arc<Npu>);
-
-impl Backend for Stream {
-    fn compute(&mut self, graph: Graph) -> Result<()> {
-        let Some(first) = graph.nodes().next() else { return Ok(()) };
-        let session = session_of(first)?;
-        let mut plans = Vec::new();
-        for node in graph.nodes() {
-            let plan = node::plan(*session.device(), node)
-                .map_err(|refusal| format!("it was given {} {node:?}, which it declines: {refusal}", node.op_name()))?;
-            verbose::op(self.0.name, "execute-op", node, if plan.uses_hmx() { "hmx" } else { "hvx" });
-            plans.push(plan);
-        }
-        let mut tasks = Vec::new();
-        for (node, plan) in graph.nodes().zip(&plans) {
-            let inputs = node.sources().map(operand).collect::<Result<_>>()?;
-            tasks.push(Task { plan, inputs, output: operand(node)? });
-        }
-        self.0.record(&session.run(&tasks)?);
-        Ok(())
+        Ok(Box::new(Stream::new(self.npu()?)))
     }
 }

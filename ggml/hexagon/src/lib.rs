@@ -1,11 +1,14 @@
 //! The ggml backend `HTP`, for Qualcomm's Hexagon NPUs.
 //!
 //! It is a thin translation: `supports_op` is `htp-host`'s planner, a buffer is shared memory, and a graph is one run
-//! of planned tasks.
+//! of planned tasks, some of which stand for several nodes.
 
 mod buffer;
 mod device;
+mod fusion;
 mod node;
+mod settings;
+mod stream;
 mod verbose;
 
 use device::{HtpDevice, Npu};
@@ -29,12 +32,16 @@ pub struct Htp {
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
 pub struct Totals {
-    /// Round trips to the DSP.
+    /// Packets of ops that went to the DSP.
     pub batches: u64,
-    /// Products that HMX computed.
+    /// Ops that HMX computed.
     pub hmx_ops: u64,
     /// Bytes of quantised weights that were tiled as they were used, since they did not lie in a weights buffer.
     pub repacked_bytes: u64,
+    /// Nodes that were computed as part of another.
+    pub fused_nodes: u64,
+    /// Graphs that were planned, and not found unchanged from an earlier time.
+    pub planned_graphs: u64,
 }
 
 impl Htp {

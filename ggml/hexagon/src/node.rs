@@ -1,8 +1,12 @@
 //! ggml's nodes in the planner's terms.
 
-use ggml_backend::sys::ggml_prec;
+use ggml_backend::sys::{self, ggml_glu_op as Glu, ggml_prec, ggml_tri_type as Tri, ggml_unary_op as UnaryOp};
 use ggml_backend::{Op as GgmlOp, Refusal, Tensor};
-use htp_host::{DataType, Device, Op, Plan};
+use htp_host::{Attention, Binary, DataType, Device, Norm, Op, Plan, Rope, RopeMode, Triangle, Unary};
+
+const NO_KERNEL: Refusal = Refusal::Borrowed("the DSP library has no kernel for it");
+/// The slope of ggml's quick GELU.
+const QUICK: f32 = 1.702;
 
 /// A tensor's type, shape and strides.
 pub fn describe(tensor: Tensor) -> Result<htp_host::Tensor, Refusal> {
@@ -12,20 +16,292 @@ pub fn describe(tensor: Tensor) -> Result<htp_host::Tensor, Refusal> {
     Ok(htp_host::Tensor { data_type, shape: tensor.ne(), strides: tensor.nb() })
 }
 
-/// Plans a node. The plan's inputs are the node's sources, in their order.
+/// An input of an op: one of the node's sources, from so many bytes on.
+#[derive(Clone, Copy)]
+pub struct Input {
+    pub source: usize,
+    pub skipped: usize,
+}
+
+/// A node as an op.
+pub struct Translated {
+    pub op: Op,
+    /// In the op's order.
+    pub inputs: Vec<Input>,
+    pub result: htp_host::Tensor,
+}
+
+/// Plans a node alone.
 pub fn plan(device: Device, node: Tensor) -> Result<Plan, Refusal> {
-    let source = |index| describe(node.src(index).ok_or("an input is missing")?);
-    // Both ask for more range than fp16 has.
-    let asks = |param: usize| [ggml_prec::F32, ggml_prec::BF16].contains(&ggml_prec(node.op_params()[param] as _));
-    // Parameter 0 is about sums, and 3 about activations. Beside quantised weights those keep fp32's range on both engines,
-    // and HMX leaves them more bits than HVX, or the CPU, does.
-    let precise = || asks(0) || (asks(3) && source(0).is_ok_and(|weights| weights.data_type.tiles().is_none()));
-    let op = match node.op() {
-        GgmlOp::MUL_MAT => Op::MulMat { weights: source(0)?, activations: source(1)?, precise: precise() },
-        GgmlOp::MUL_MAT_ID => {
-            Op::MulMatId { weights: source(0)?, activations: source(1)?, ids: source(2)?, precise: precise() }
+    let Translated { op, inputs, result } = translate(node)?;
+    let plan = device.plan(&op, &result).map_err(|refusal| refusal.to_string())?;
+    let sources = inputs.iter().filter_map(|input| node.src(input.source)).enumerate();
+    for (index, tensor) in
+        sources.chain([(usize::MAX, node)]).filter(|(_, tensor)| tensor.is_weight() && tensor.ty().block_len() > 1)
+    {
+        match (tensor.is_host(), plan.takes_tiles(index)) {
+            (false, false) => return Err("its quantised operand is a weight, and so is stored in tiles".into()),
+            // The whole table would be tiled for each token. The CPU reads the few rows in place.
+            (true, true) if node.op() == GgmlOp::GET_ROWS => return Err("its table is in the CPU's memory".into()),
+            _ => {}
         }
-        _ => return Err("the DSP library has no kernel for it".into()),
-    };
-    device.plan(&op, &describe(node)?).map_err(|refusal| refusal.to_string().into())
+    }
+    Ok(plan)
+}
+
+pub fn translate(node: Tensor) -> Result<Translated, Refusal> {
+    let mut reader = Reader { node, inputs: Vec::new(), result: describe(node)? };
+    let op = reader.op()?;
+    Ok(Translated { op, inputs: reader.inputs, result: reader.result })
+}
+
+/// Reads a node, and notes its sources in the order in which they are asked for.
+struct Reader<'a> {
+    node: Tensor<'a>,
+    inputs: Vec<Input>,
+    result: htp_host::Tensor,
+}
+
+impl Reader<'_> {
+    fn peek(&self, source: usize) -> Result<htp_host::Tensor, Refusal> {
+        describe(self.node.src(source).ok_or("an input is missing")?)
+    }
+
+    fn take(&mut self, source: usize) -> Result<htp_host::Tensor, Refusal> {
+        self.inputs.push(Input { source, skipped: 0 });
+        self.peek(source)
+    }
+
+    fn optional(&mut self, source: usize) -> Result<Option<htp_host::Tensor>, Refusal> {
+        self.node.src(source).map(|_| self.take(source)).transpose()
+    }
+
+    fn int(&self, index: usize) -> i32 {
+        self.node.op_params()[index]
+    }
+
+    fn float(&self, index: usize) -> f32 {
+        f32::from_bits(self.int(index) as u32)
+    }
+
+    fn sizes<const N: usize>(&self, indices: [usize; N]) -> Result<[usize; N], Refusal> {
+        if indices.iter().any(|&index| self.int(index) < 0) {
+            return Err("a size is negative".into());
+        }
+        Ok(indices.map(|index| self.int(index) as usize))
+    }
+
+    fn op(&mut self) -> Result<Op, Refusal> {
+        let op = self.node.op();
+        if let Some(function) = self.unary() {
+            return Ok(Op::Unary { x: self.take(0)?, function });
+        }
+        Ok(match op {
+            GgmlOp::MUL_MAT => {
+                Op::MulMat { weights: self.take(0)?, activations: self.take(1)?, precise: self.precise() }
+            }
+            GgmlOp::MUL_MAT_ID => Op::MulMatId {
+                weights: self.take(0)?,
+                activations: self.take(1)?,
+                ids: self.take(2)?,
+                precise: self.precise(),
+            },
+            GgmlOp::FLASH_ATTN_EXT => Op::Attention {
+                queries: self.take(0)?,
+                keys: self.take(1)?,
+                values: self.take(2)?,
+                mask: self.optional(3)?,
+                sinks: self.optional(4)?,
+                scores: Attention { scale: self.float(0), max_bias: self.float(1), cap: self.float(2) },
+            },
+            GgmlOp::SOFT_MAX => Op::SoftMax {
+                x: self.take(0)?,
+                mask: self.optional(1)?,
+                sinks: self.optional(2)?,
+                scale: self.float(0),
+                max_bias: self.float(1),
+            },
+            GgmlOp::ROPE | GgmlOp::ROPE_BACK => {
+                Op::Rope { x: self.take(0)?, positions: self.take(1)?, factors: self.optional(2)?, rope: self.rope()? }
+            }
+            GgmlOp::ADD | GgmlOp::ADD1 => self.binary(Binary::Add)?,
+            GgmlOp::SUB => self.binary(Binary::Subtract)?,
+            GgmlOp::MUL => self.binary(Binary::Multiply)?,
+            GgmlOp::DIV => self.binary(Binary::Divide)?,
+            GgmlOp::GLU => self.gated()?,
+            GgmlOp::ADD_ID => Op::AddRows { x: self.take(0)?, rows: self.take(1)?, ids: self.take(2)? },
+            GgmlOp::FILL => Op::Fill { value: self.float(0) },
+            GgmlOp::DIAG => Op::Triangle { x: self.take(0)?, kept: Triangle::Diagonal },
+            GgmlOp::TRI => Op::Triangle { x: self.take(0)?, kept: self.triangle()? },
+            GgmlOp::NORM => self.norm(Norm::Layer)?,
+            GgmlOp::RMS_NORM => self.norm(Norm::Rms)?,
+            GgmlOp::L2_NORM => self.norm(Norm::L2)?,
+            // ggml's own sum asserts this, and without assertions reads the wrong elements.
+            GgmlOp::SUM if self.peek(0)?.strides[0] != self.result.strides[0] => {
+                return Err("its rows are not contiguous".into());
+            }
+            GgmlOp::SUM | GgmlOp::SUM_ROWS => Op::Sum { x: self.take(0)? },
+            GgmlOp::CUMSUM => Op::RunningSum { x: self.take(0)? },
+            GgmlOp::ARGMAX => Op::ArgMax { x: self.take(0)? },
+            GgmlOp::ARGSORT => Op::Sort { x: self.take(0)?, descending: self.int(0) != 0 },
+            GgmlOp::TOP_K => Op::Sort { x: self.take(0)?, descending: true },
+            GgmlOp::CPY | GgmlOp::CONT | GgmlOp::DUP => Op::Copy { x: self.take(0)? },
+            GgmlOp::REPEAT => Op::Repeat { x: self.take(0)? },
+            GgmlOp::CONCAT => Op::Concat { a: self.take(0)?, b: self.take(1)?, dimension: self.sizes([0])?[0] },
+            GgmlOp::PAD => Op::Pad { x: self.take(0)?, before: self.sizes([0, 2, 4, 6])?, circular: self.int(8) != 0 },
+            GgmlOp::ROLL => {
+                let shift =
+                    |dim: usize| (self.int(dim) as isize).rem_euclid(self.result.shape[dim].max(1) as isize) as usize;
+                Op::Pad { before: std::array::from_fn(shift), x: self.take(0)?, circular: true }
+            }
+            GgmlOp::GET_ROWS => Op::GetRows { rows: self.take(0)?, ids: self.take(1)? },
+            GgmlOp::SET_ROWS => Op::SetRows { rows: self.take(0)?, ids: self.take(1)? },
+            GgmlOp::IM2COL => self.patches()?,
+            GgmlOp::SSM_CONV => Op::Convolve { x: self.take(0)?, taps: self.take(1)? },
+            GgmlOp::SOLVE_TRI => Op::Solve { a: self.take(0)?, b: self.take(1)? },
+            GgmlOp::GATED_DELTA_NET => Op::DeltaNet {
+                queries: self.take(0)?,
+                keys: self.take(1)?,
+                values: self.take(2)?,
+                gate: self.take(3)?,
+                beta: self.take(4)?,
+                state: self.take(5)?,
+                snapshots: self.sizes([0])?[0],
+            },
+            _ => return Err(NO_KERNEL),
+        })
+    }
+
+    /// Parameter 0 is about sums, and 3 about activations. Beside quantised weights those keep fp32's range on both engines,
+    /// and HMX leaves them more bits than HVX, or the CPU, does.
+    fn precise(&self) -> bool {
+        // Both ask for more range than fp16 has.
+        let asks = |param: usize| [ggml_prec::F32, ggml_prec::BF16].contains(&ggml_prec(self.int(param) as _));
+        asks(0) || (asks(3) && self.peek(0).is_ok_and(|weights| weights.data_type.tiles().is_none()))
+    }
+
+    fn unary(&self) -> Option<Unary> {
+        Some(match (self.node.op(), UnaryOp(self.int(0) as _)) {
+            (GgmlOp::SCALE, _) => Unary::Affine { scale: self.float(0), bias: self.float(1) },
+            (GgmlOp::CLAMP, _) => Unary::Clamp { min: self.float(0), max: self.float(1) },
+            (GgmlOp::LEAKY_RELU, _) => Unary::LeakyRelu { slope: self.float(0) },
+            (GgmlOp::SQR, _) => Unary::Square,
+            (GgmlOp::SQRT, _) => Unary::Sqrt,
+            (GgmlOp::LOG, _) => Unary::Log,
+            (GgmlOp::UNARY, function) => match function {
+                UnaryOp::ABS => Unary::Abs,
+                UnaryOp::SGN => Unary::Sign,
+                UnaryOp::NEG => Unary::Negate,
+                UnaryOp::STEP => Unary::Step,
+                UnaryOp::TANH => Unary::Tanh,
+                UnaryOp::ELU => Unary::Elu,
+                UnaryOp::RELU => Unary::Clamp { min: 0.0, max: f32::INFINITY },
+                UnaryOp::SIGMOID => Unary::Sigmoid,
+                UnaryOp::GELU => Unary::Gelu,
+                UnaryOp::GELU_QUICK => Unary::Swish { slope: QUICK },
+                UnaryOp::GELU_ERF => Unary::GeluErf,
+                UnaryOp::SILU => Unary::Swish { slope: 1.0 },
+                UnaryOp::HARDSWISH => Unary::HardSwish,
+                UnaryOp::HARDSIGMOID => Unary::HardSigmoid,
+                UnaryOp::EXP => Unary::Exp,
+                UnaryOp::EXPM1 => Unary::Expm1,
+                UnaryOp::SOFTPLUS => Unary::Softplus,
+                UnaryOp::XIELU => Unary::Xielu {
+                    alpha_n: self.float(1),
+                    alpha_p: self.float(2),
+                    beta: self.float(3),
+                    epsilon: self.float(4),
+                },
+                UnaryOp::FLOOR => Unary::Floor,
+                UnaryOp::CEIL => Unary::Ceil,
+                UnaryOp::ROUND => Unary::Round,
+                UnaryOp::TRUNC => Unary::Trunc,
+                _ => return None,
+            },
+            _ => return None,
+        })
+    }
+
+    fn binary(&mut self, operation: Binary) -> Result<Op, Refusal> {
+        Ok(Op::Binary { a: self.take(0)?, b: self.take(1)?, operation })
+    }
+
+    fn gated(&mut self) -> Result<Op, Refusal> {
+        let operation = match Glu(self.int(0) as _) {
+            Glu::REGLU => Binary::Gated(Unary::Clamp { min: 0.0, max: f32::INFINITY }),
+            Glu::GEGLU => Binary::Gated(Unary::Gelu),
+            Glu::GEGLU_ERF => Binary::Gated(Unary::GeluErf),
+            Glu::GEGLU_QUICK => Binary::Gated(Unary::Swish { slope: QUICK }),
+            Glu::SWIGLU => Binary::Gated(Unary::Swish { slope: 1.0 }),
+            Glu::SWIGLU_OAI => Binary::ClampedSwish { slope: self.float(2), limit: self.float(3), bias: 1.0 },
+            // By name, since older versions of ggml lack it.
+            _ if self.node.op_name() == "SWIGLU_CLAMP" => {
+                Binary::ClampedSwish { slope: 1.0, limit: self.float(3), bias: 0.0 }
+            }
+            _ => return Err(NO_KERNEL),
+        };
+        if self.node.src(1).is_some() {
+            return self.binary(operation);
+        }
+        // The two halves of each row.
+        let half = htp_host::Tensor { shape: self.result.shape, ..self.peek(0)? };
+        let (second, swapped) = (half.shape[0] * half.strides[0], self.int(1) != 0);
+        self.inputs
+            .extend([swapped, !swapped].map(|is_second| Input { source: 0, skipped: usize::from(is_second) * second }));
+        Ok(Op::Binary { a: half, b: half, operation })
+    }
+
+    fn norm(&mut self, norm: Norm) -> Result<Op, Refusal> {
+        Ok(Op::Norm { x: self.take(0)?, weight: None, norm, epsilon: self.float(0) })
+    }
+
+    fn triangle(&self) -> Result<Triangle, Refusal> {
+        match Tri(self.int(0) as _) {
+            Tri::UPPER => Ok(Triangle::Upper),
+            Tri::UPPER_DIAG => Ok(Triangle::UpperAndDiagonal),
+            Tri::LOWER => Ok(Triangle::Lower),
+            Tri::LOWER_DIAG => Ok(Triangle::LowerAndDiagonal),
+            _ => Err(NO_KERNEL),
+        }
+    }
+
+    fn rope(&self) -> Result<Rope, Refusal> {
+        let ([columns, offset], sections) = (self.sizes([1, 15])?, || self.sizes([11, 12, 13, 14]));
+        let mode = match self.int(2) as u32 {
+            sys::GGML_ROPE_TYPE_NORMAL => RopeMode::Adjacent,
+            sys::GGML_ROPE_TYPE_NEOX => RopeMode::Halves,
+            sys::GGML_ROPE_TYPE_MROPE => RopeMode::Sections(sections()?),
+            sys::GGML_ROPE_TYPE_IMROPE => RopeMode::Interleaved(sections()?),
+            sys::GGML_ROPE_TYPE_VISION => RopeMode::Vision(sections()?),
+            _ => return Err(NO_KERNEL),
+        };
+        Ok(Rope {
+            mode,
+            offset,
+            columns,
+            base: self.float(5),
+            frequency_scale: self.float(6),
+            extrapolation: self.float(7),
+            original_context: self.int(4) as f32,
+            turns: [self.float(9), self.float(10)],
+            magnitude: self.float(8),
+            inverse: self.node.op() == GgmlOp::ROPE_BACK,
+        })
+    }
+
+    /// The first source gives only the kernel's size. A convolution in one dimension gets a second, of size 1.
+    fn patches(&mut self) -> Result<Op, Refusal> {
+        let (taps, mut images) = (self.node.src(0).ok_or("an input is missing")?.ne(), self.take(1)?);
+        let (mut kernel, mut stride, mut padding, mut dilation) =
+            ([taps[0], taps[1]], self.sizes([0, 1])?, self.sizes([2, 3])?, self.sizes([4, 5])?);
+        if self.int(6) == 0 {
+            (kernel[1], stride[1], padding[1], dilation[1]) = (1, 1, 0, 1);
+            for (tensor, dim) in [(&mut images, 1), (&mut self.result, 2)] {
+                tensor.shape[dim..].rotate_right(1);
+                tensor.strides[dim..].rotate_right(1);
+                tensor.shape[dim] = 1;
+            }
+        }
+        Ok(Op::Patches { images, kernel, stride, padding, dilation })
+    }
 }

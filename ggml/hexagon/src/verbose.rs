@@ -1,16 +1,9 @@
 //! The log lines that `GGML_HEXAGON_VERBOSE` turns on, with the fields of llama.cpp's own Hexagon backend.
 
 use ggml_backend::Tensor;
-use std::sync::LazyLock;
-
-static ENABLED: LazyLock<bool> =
-    LazyLock::new(|| std::env::var_os("GGML_HEXAGON_VERBOSE").is_some_and(|level| !level.is_empty() && level != "0"));
 
 /// Logs `<device> <event> <OP>|<names>|<dims>|<types>|<strides>|<buffers>|<outcome>` at debug level.
 pub fn op(device: &str, event: &str, node: Tensor, outcome: &str) {
-    if !*ENABLED {
-        return;
-    }
     let field = |show: fn(Tensor) -> String| {
         format!("{} -> {}", node.sources().map(show).collect::<Vec<_>>().join(" x "), show(node))
     };

@@ -2,37 +2,24 @@
 
 mod library;
 mod memory;
+mod requests;
 
 pub(crate) use memory::{MAX_BYTES, Memory};
+pub(crate) use requests::Tables;
 
 use crate::error::check;
 use crate::{Driver, Error, Options};
-use bytemuck::Zeroable;
-use fastrpc_idl::batch::{BufferDesc, Command, Control, OpDesc, Reply, Request, Status, TensorDesc};
+use fastrpc_idl::batch::{Control, MAX_IN_FLIGHT, MAX_OPS};
 use fastrpc_idl::methods::{Start, StartStep, Started, Stop};
-use fastrpc_idl::trace::{Event, TRACK_EVENTS};
-use hexagon_sdk_sys::error::{AEE_ECONNRESET, AEE_EEXPIRED, AEE_EINTERRUPTED, AEE_ENOSUCH, AEE_EWOULDBLOCK, normalize};
+use hexagon_sdk_sys::error::{AEE_ECONNRESET, AEE_EINTERRUPTED, AEE_ENOSUCH};
 use hexagon_sdk_sys::{Queue, host as sys};
 use library::Library;
+use requests::State;
 use std::ptr::null_mut;
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-/// How long one wait for a reply lasts before the heartbeat is looked at.
-const POLL: Duration = Duration::from_millis(200);
-
-/// The descriptors of one request.
-#[derive(Default)]
-pub(crate) struct Tables {
-    pub buffers: Vec<BufferDesc>,
-    pub tensors: Vec<TensorDesc>,
-    pub ops: Vec<OpDesc>,
-}
-
-/// A successful reply, with the events of each thread.
-pub(crate) type Answer = (Reply, Vec<Vec<Event>>);
-
-/// A running DSP library. Requests go one at a time.
+/// A running DSP library.
 pub(crate) struct Link {
     // Dropped in this order.
     control: Memory,
@@ -40,8 +27,11 @@ pub(crate) struct Link {
     queue: Queue,
     timeout: Duration,
     trace: bool,
-    /// The last sequence number, or the failure that ended the session.
-    state: Mutex<Result<u32, Error>>,
+    /// Most ops in a batch.
+    pub batch_ops: usize,
+    /// Most batches in flight.
+    depth: usize,
+    state: Mutex<State>,
 }
 
 // SAFETY: the queue may be used from any thread, and `state` makes them take turns.
@@ -60,8 +50,17 @@ impl Link {
             (library.driver.api.dspqueue_create)(library.domain, 0, 0, 0, None, None, null_mut(), &mut queue)
         };
         check(code, || "creating the packet queue".into())?;
-        let link =
-            Self { control, library, queue, timeout: options.timeout, trace: options.trace, state: Mutex::new(Ok(0)) };
+        let link = Self {
+            control,
+            library,
+            queue,
+            timeout: options.timeout,
+            trace: options.trace,
+            batch_ops: options.batch_ops.clamp(1, MAX_OPS),
+            // All batches write their events to one place.
+            depth: if options.trace { 1 } else { options.batches_in_flight.clamp(1, MAX_IN_FLIGHT) },
+            state: Mutex::default(),
+        };
         // SAFETY: the queue is open.
         check(unsafe { (link.library.driver.api.dspqueue_export)(queue, &mut id) }, || {
             "exporting the packet queue".into()
@@ -94,116 +93,32 @@ impl Link {
     /// Allocates memory that the DSP maps when a batch first names it.
     pub fn alloc(&self, bytes: usize) -> Result<Memory, Error> {
         let mut state = self.state();
-        state.clone().map_err(|cause| Error::Lost(Box::new(cause)))?;
+        state.check()?;
         let outcome = Memory::new(&self.library.driver, self.library.domain, bytes, sys::FASTRPC_MAP_FD_DELAYED);
         if let Err(error @ Error::Call { code: AEE_ENOSUCH | AEE_EINTERRUPTED | AEE_ECONNRESET, .. }) = &outcome {
-            *state = Err(error.clone());
+            state.lost = Some(error.clone());
         }
         outcome
     }
 
     /// Whether the DSP has died or stalled.
     pub fn is_lost(&self) -> bool {
-        self.state().is_err()
+        self.state().lost.is_some()
     }
 
-    fn state(&self) -> MutexGuard<'_, Result<u32, Error>> {
+    fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// Has the DSP carry out one request. `place` describes the op at an index, for errors.
-    pub fn request(&self, command: Command, tables: &Tables, place: &dyn Fn(usize) -> String) -> Result<Answer, Error> {
-        let mut state = self.state();
-        let sequence = state.clone().map_err(|cause| Error::Lost(Box::new(cause)))?.wrapping_add(1);
-        let control = self.control.ptr.cast::<Control>().as_ptr();
-        // SAFETY: the block is a `Control`. The lock is held and the DSP is idle, so nothing else touches these fields.
-        unsafe {
-            (&mut (*control).buffers)[..tables.buffers.len()].copy_from_slice(&tables.buffers);
-            (&mut (*control).tensors)[..tables.tensors.len()].copy_from_slice(&tables.tensors);
-            (&mut (*control).ops)[..tables.ops.len()].copy_from_slice(&tables.ops);
-        }
-        let request = Request {
-            command: command as u32,
-            sequence,
-            buffers: tables.buffers.len() as u32,
-            tensors: tables.tensors.len() as u32,
-            ops: tables.ops.len() as u32,
-            trace: self.trace.into(),
-        };
-        let outcome = self.exchange(&request, place);
-        *state = outcome.as_ref().map(|_| sequence).map_err(Error::clone);
-        let reply = outcome?;
-
-        if reply.status != Status::Ok as u32 {
-            let text = reply.message.get(..reply.message_bytes as usize).unwrap_or(&reply.message);
-            return Err(Error::Dsp {
-                place: place(reply.ops_done as usize),
-                message: String::from_utf8_lossy(text).into(),
-            });
-        }
-        // SAFETY: as above; the DSP flushed its events before replying.
-        let tracks = unsafe { &(*control).events }.iter().zip(reply.events);
-        Ok((reply, tracks.map(|(events, count)| events[..TRACK_EVENTS.min(count as usize)].to_vec()).collect()))
-    }
-
-    /// Sends a packet and waits for its reply for as long as the heartbeat moves.
-    fn exchange(&self, request: &Request, place: &dyn Fn(usize) -> String) -> Result<Reply, Error> {
-        let api = &self.library.driver.api;
-        let (bytes, poll_us) = (bytemuck::bytes_of(request), POLL.min(self.timeout).as_micros() as u32);
-        // SAFETY: the queue is open, and the message is live.
-        let code = unsafe {
-            (api.dspqueue_write)(self.queue, 0, 0, null_mut(), bytes.len() as u32, bytes.as_ptr(), 1_000_000)
-        };
-        check(code, || "sending work to the DSP".into())?;
-
-        let (mut beats, mut since) = (self.heartbeat().0, Instant::now());
-        loop {
-            let (mut reply, mut flags, mut buffers, mut length) = (Reply::zeroed(), 0, 0, 0);
-            let (room, message) = (size_of::<Reply>() as u32, (&raw mut reply).cast());
-            // SAFETY: the queue is open, and each pointer has the room that is stated.
-            let code = unsafe {
-                (api.dspqueue_read)(
-                    self.queue,
-                    &mut flags,
-                    0,
-                    &mut buffers,
-                    null_mut(),
-                    room,
-                    &mut length,
-                    message,
-                    poll_us,
-                )
-            };
-            let (now_beats, op) = self.heartbeat();
-            match normalize(code) {
-                0 if length == room && reply.sequence == request.sequence => return Ok(reply),
-                0 => return Err(Error::Dsp { place: place(op), message: "its reply is not to this request".into() }),
-                AEE_EEXPIRED | AEE_EWOULDBLOCK if now_beats != beats => (beats, since) = (now_beats, Instant::now()),
-                AEE_EEXPIRED | AEE_EWOULDBLOCK if since.elapsed() < self.timeout => {}
-                AEE_EEXPIRED | AEE_EWOULDBLOCK => {
-                    return Err(Error::Stalled { place: place(op), waited: self.timeout });
-                }
-                _ => return Err(Error::Call { action: format!("waiting for the DSP in {}", place(op)), code }),
-            }
-        }
-    }
-
-    /// The DSP's progress counter, and the op that it is in.
-    fn heartbeat(&self) -> (u32, usize) {
-        // SAFETY: the block is a `Control`. The DSP writes this field at any time, hence the volatile read.
-        let heartbeat =
-            unsafe { (&raw const (*self.control.ptr.cast::<Control>().as_ptr()).heartbeat).read_volatile() };
-        (heartbeat.beats, heartbeat.op as usize)
     }
 }
 
 impl Drop for Link {
     fn drop(&mut self) {
-        let state = self.state().clone();
-        match state {
-            Ok(_) => self.library.call(Stop {}).map_or_else(|error| log::warn!("{error}"), drop),
-            Err(Error::Stalled { .. }) => self.library.stuck = true,
-            Err(_) => {}
+        self.settle();
+        let lost = self.state().lost.clone();
+        match lost {
+            None => self.library.call(Stop {}).map_or_else(|error| log::warn!("{error}"), drop),
+            Some(Error::Stalled { .. }) => self.library.stuck = true,
+            Some(_) => {}
         }
         // SAFETY: the queue is open, and this is its last use.
         let code = unsafe { (self.library.driver.api.dspqueue_close)(self.queue) };

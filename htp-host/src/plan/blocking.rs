@@ -3,7 +3,8 @@
 use super::Device;
 use crate::{DataType, Tensor};
 use fastrpc_idl::matmul::{
-    Blocking, Engine, Layout, MAX_CHUNK_ROWS, MAX_DEPTH, QUANTISED_VECTORS, column_multiple, stripe_bytes,
+    Blocking, Engine, Epilogue, Layout, MAX_CHUNK_ROWS, MAX_DEPTH, MAX_TARGETS, QUANTISED_VECTORS, column_multiple,
+    stripe_bytes,
 };
 use fastrpc_idl::{FastDiv, TileFormat, VECTOR_BYTES};
 use std::iter::successors;
@@ -25,7 +26,11 @@ const CHUNK: f32 = 3000.0;
 
 /// The size of a product.
 pub(super) struct Work {
+    /// As if those of all targets were one tensor.
     pub weights: Tensor,
+    /// The stripes of each target that has a result of its own.
+    pub stripes: Vec<usize>,
+    pub epilogue: Epilogue,
     /// Weight matrices that are read.
     pub matrices: usize,
     /// Activation rows for each of them.
@@ -40,9 +45,13 @@ pub(super) fn cheapest(device: &Device, engine: Engine, work: &Work) -> Option<(
     let stripe_count = work.weights.shape[1].div_ceil(TileFormat::ROWS);
     let (multiple, row_multiple) = (column_multiple(data_type), engine.row_multiple());
     let prepare_rows = if engine == Engine::Hmx { 2 } else { 1 };
+    // A gate takes its two products whole, and from one job.
+    let together = if work.epilogue == Epilogue::Gate { 2 } else { 1 };
     let fits = |blocking: &Blocking| {
-        let layout = Layout::new(engine, data_type, depth, blocking);
-        layout.total <= device.vtcm_bytes / VECTOR_BYTES && layout.cached <= QUANTISED_VECTORS
+        let layout = Layout::new(engine, data_type, depth, work.epilogue, blocking);
+        layout.total <= device.vtcm_bytes / VECTOR_BYTES
+            && layout.cached <= QUANTISED_VECTORS
+            && (together == 1 || blocking.columns as usize >= depth)
     };
 
     // Passes set the order of additions, so their width must not depend on the number of rows. Take the widest that
@@ -56,8 +65,9 @@ pub(super) fn cheapest(device: &Device, engine: Engine, work: &Work) -> Option<(
             columns: columns as u32,
             rows: rows * row_multiple as u32,
             prepare_rows,
-            stripes: 1,
+            stripes: together as u32,
             jobs: FastDiv::new(1),
+            starts: [0; MAX_TARGETS],
         })
     });
     let base = candidates.find(fits)?;
@@ -65,21 +75,22 @@ pub(super) fn cheapest(device: &Device, engine: Engine, work: &Work) -> Option<(
     let all_rows = work.matrices * work.rows_each.next_multiple_of(row_multiple);
     let most_stripes = stripe_count.div_ceil(base.threads as usize).min(32);
     let shapes = halves(all_rows.div_ceil(all_rows.div_ceil(MAX_CHUNK_ROWS)), row_multiple)
-        .flat_map(|rows| halves(most_stripes, 1).map(move |stripes| (rows, stripes)))
-        .map(|(rows, stripes)| Blocking {
-            rows: rows as u32,
-            stripes: stripes as u32,
-            jobs: FastDiv::new(stripe_count.div_ceil(stripes) as u32),
-            ..base
+        .flat_map(|rows| halves(most_stripes, together).map(move |stripes| (rows, stripes)))
+        .map(|(rows, stripes)| {
+            let before = |target: usize| {
+                work.stripes.iter().take(target).map(|count| count.div_ceil(stripes / together) as u32).sum()
+            };
+            let (jobs, starts) = (FastDiv::new(before(MAX_TARGETS)), std::array::from_fn(before));
+            Blocking { rows: rows as u32, stripes: stripes as u32, jobs, starts, ..base }
         });
     let priced = shapes.filter(fits).map(|blocking| (blocking, cycles(device, engine, work, &blocking)));
     let (mut best, cycles) = priced.min_by(|a, b| a.1.total_cmp(&b.1))?;
 
     // Spend what VTCM is left on longer transfers of activations, then on keeping more weights in flight.
     let share = work.rows_each.min(best.rows as usize).div_ceil(2 * best.threads as usize).min(16);
-    let longer = halves(share, prepare_rows as usize).map(|rows| Blocking { prepare_rows: rows as u32, ..best });
+    let longer = halves(share, prepare_rows as usize).map(move |rows| Blocking { prepare_rows: rows as u32, ..best });
     best = longer.into_iter().find(fits).unwrap_or(best);
-    best = (best.depth..MAX_DEPTH as u32).rev().map(|depth| Blocking { depth, ..best }).find(fits).unwrap_or(best);
+    best = (best.depth..MAX_DEPTH as u32).rev().map(move |depth| Blocking { depth, ..best }).find(fits).unwrap_or(best);
     Some((best, cycles))
 }
 

@@ -1,61 +1,186 @@
 //! Which matrix products are accepted, and which engine gets them.
 
 use super::blocking::{Work, cheapest};
-use super::{Device, Plan, Refusal, check_rows, require};
+use super::{Binary, Device, Draft, Plan, Refusal, Source, check_rows, require};
 use crate::{Buffer, DataType, Engines, Tensor, Tiling};
 use bytemuck::Zeroable;
+use fastrpc_idl::TileFormat;
 use fastrpc_idl::batch::Opcode;
-use fastrpc_idl::matmul::{Blocking, Engine, MAX_EXPERTS, Params};
+use fastrpc_idl::matmul::{
+    Blocking, Engine, Epilogue, MAX_EXPERTS, MAX_SEGMENTS, MAX_TARGETS, Params, step_columns, stripe_bytes,
+};
+use fastrpc_idl::pointwise::Formula;
+
+/// Products that share their activations, which are then prepared once. See [`Device::plan_products`].
+#[derive(Clone, Debug, PartialEq)]
+pub struct Products {
+    /// One to three, as for [`Op::MulMat`](super::Op::MulMat). They may differ only in their rows, and then only if the
+    /// activations are a matrix.
+    pub weights: Vec<Tensor>,
+    /// The shared input.
+    pub activations: Tensor,
+    /// With these, the products are as for [`Op::MulMatId`](super::Op::MulMatId).
+    pub ids: Option<Tensor>,
+    /// What becomes of the products.
+    pub finish: Finish,
+    /// Asks for sums and results in fp32, which rules out HMX.
+    pub precise: bool,
+}
+
+/// What becomes of [`Products`].
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Finish {
+    /// Each is a result.
+    Store,
+    /// The one product, a matrix, is added to this F32 tensor of its shape, or to a single row.
+    Add(Tensor),
+    /// The one result is this function of the two products.
+    Combine(Binary),
+}
+
+impl Device {
+    /// Works out how to compute `products` into `results`. The plan's inputs are in the order of their fields.
+    pub fn plan_products(&self, products: &Products, results: &[Tensor]) -> Result<Plan, Refusal> {
+        let addend = if let Finish::Add(addend) = products.finish { Some(addend) } else { None };
+        let inputs = products.weights.iter().copied().chain([products.activations]).chain(products.ids).chain(addend);
+        self.draft("Products", inputs.collect(), results.to_vec(), |draft| lower(draft, products, results))
+    }
+}
 
 /// Plans [`Op::MulMat`](super::Op::MulMat).
 pub(super) fn dense(
-    device: &Device,
+    draft: &mut Draft,
     weights: Tensor,
     activations: Tensor,
     precise: bool,
     result: &Tensor,
-) -> Result<Plan, Refusal> {
-    let ([_, n, c, d], [_, m, a, b]) = (weights.shape, activations.shape);
-    check(device, &weights, &activations, result, [n, m, a, b])?;
-    let inputs = [weights, activations];
-    if result.is_empty() {
-        return Ok(Plan::new(Opcode::MulMat, &inputs, result, &Params::zeroed(), false));
-    }
-    require!(a.is_multiple_of(c) && b.is_multiple_of(d), "{weights} does not broadcast to {activations}");
-    let work = Work { weights, matrices: c * d, rows_each: m * (a / c) * (b / d), run: m };
-    let params = choose(device, &work, precise, [(a / c) as u32, (b / d) as u32])?;
-    Ok(Plan::new(Opcode::MulMat, &inputs, result, &params, params.hmx.threads != 0))
+) -> Result<(), Refusal> {
+    lower(
+        draft,
+        &Products { weights: vec![weights], activations, ids: None, finish: Finish::Store, precise },
+        &[*result],
+    )
 }
 
 /// Plans [`Op::MulMatId`](super::Op::MulMatId).
 pub(super) fn routed(
-    device: &Device,
+    draft: &mut Draft,
     weights: Tensor,
     activations: Tensor,
     ids: Tensor,
     precise: bool,
     result: &Tensor,
-) -> Result<Plan, Refusal> {
-    let ([_, n, experts, _], [used, tokens, ..]) = (weights.shape, ids.shape);
-    check(device, &weights, &activations, result, [n, used, tokens, 1])?;
-    let inputs = [weights, activations, ids];
-    if result.is_empty() {
-        return Ok(Plan::new(Opcode::MulMatId, &inputs, result, &Params::zeroed(), false));
+) -> Result<(), Refusal> {
+    lower(
+        draft,
+        &Products { weights: vec![weights], activations, ids: Some(ids), finish: Finish::Store, precise },
+        &[*result],
+    )
+}
+
+fn lower(draft: &mut Draft, products: &Products, results: &[Tensor]) -> Result<(), Refusal> {
+    let Products { ref weights, activations, ids, finish, precise } = *products;
+    let (count, [_, m, a, b]) = (weights.len(), activations.shape);
+    let (epilogue, gate, counts_fit) = match finish {
+        Finish::Store => {
+            (Epilogue::None, Formula::zeroed(), (1..=MAX_TARGETS).contains(&count) && results.len() == count)
+        }
+        Finish::Add(_) => (Epilogue::Add, Formula::zeroed(), count == 1 && results.len() == 1),
+        Finish::Combine(operation) => (Epilogue::Gate, operation.formula(), count == 2 && results.len() == 1),
+    };
+    require!(counts_fit, "{count} products cannot make {} results in this way", results.len());
+    let (first, is_matrix) = (weights[0], ids.is_none() && [a, b] == [1, 1]);
+    for (weights, result) in weights.iter().zip(results.iter().cycle()) {
+        let rows = ids.map_or([m, a, b], |ids| [ids.shape[0], ids.shape[1], 1]);
+        check(draft.device, weights, &activations, result, [weights.shape[1], rows[0], rows[1], rows[2]])?;
+        let alike = weights.data_type == first.data_type && weights.shape[2..] == first.shape[2..];
+        require!(alike && (is_matrix || *result == results[0]), "{weights} and {first} are not alike");
     }
-    check_rows("id", &ids)?;
+    if let Finish::Add(addend) = finish {
+        let fits = addend.shape == results[0].shape || addend.shape == [first.shape[1], 1, 1, 1];
+        require!(is_matrix && fits && addend.data_type == DataType::F32, "{addend} cannot be added to {}", results[0]);
+        check_rows("addend", &addend)?;
+    }
+
+    let [depth, _, c, d] = first.shape;
+    let (matrices, rows_each, run, broadcast) = match ids {
+        None => {
+            require!(a.is_multiple_of(c) && b.is_multiple_of(d), "{first} does not broadcast to {activations}");
+            (c * d, m * (a / c) * (b / d), m, [(a / c) as u32, (b / d) as u32])
+        }
+        Some(ids) => {
+            let [used, tokens, ..] = ids.shape;
+            check_ids(&ids)?;
+            require!(ids.shape[2..] == [1, 1] && d == 1, "{first} or {ids} has too many dimensions");
+            require!([a, b] == [tokens, 1] && used.is_multiple_of(m), "{activations} does not match {ids}");
+            require!((1..=MAX_EXPERTS).contains(&c), "{c} experts; 1 to {MAX_EXPERTS} are possible");
+            // The ids are not known yet, so assume that they spread evenly.
+            let matrices = c.min(used * tokens);
+            (matrices, (used * tokens).div_ceil(matrices), 1, [1, 1])
+        }
+    };
+    let stripes = |rows: usize| rows.div_ceil(TileFormat::ROWS);
+    let all_rows = weights.iter().map(|weights| stripes(weights.shape[1]) * TileFormat::ROWS).sum();
+    let work = Work {
+        weights: Tensor { shape: [depth, all_rows, c, d], ..first },
+        stripes: results.iter().map(|result| stripes(result.shape[0])).collect(),
+        epilogue,
+        matrices,
+        rows_each,
+        run,
+    };
+    let [hmx, hvx] = choose(draft, &work, precise)?;
+    draft.plan.hmx = hmx.threads != 0;
+    let rows = results[0].shape[1..].iter().product::<usize>();
+    draft.plan.reads_first =
+        !draft.plan.hmx && hvx.columns as usize >= depth && rows <= (hvx.rows as usize).min(MAX_SEGMENTS);
+
+    let targets = (0..count).flat_map(|index| [Source::Weights(index), Source::Output(index % results.len())]);
+    let tensors = [Source::Input(count)]
+        .into_iter()
+        .chain(targets)
+        .chain((count + 1..draft.plan.inputs.len()).map(Source::Input));
+    let params = Params { hmx, hvx, broadcast, targets: count as u32, epilogue: epilogue as u32, gate };
+    draft.step(if ids.is_some() { Opcode::MulMatId } else { Opcode::MulMat }, tensors.collect(), &params);
+    Ok(())
+}
+
+/// Plans [`Op::GetRows`](super::Op::GetRows) for quantised weights.
+pub(super) fn tiled_rows(draft: &mut Draft, weights: Tensor, ids: Tensor, result: &Tensor) -> Result<(), Refusal> {
+    check_weights(&weights)?;
+    check_ids(&ids)?;
+    check_rows("result", result)?;
+    require!(result.data_type == DataType::F32, "{} results", result.data_type);
+    let (data_type, device) = (weights.data_type, draft.device);
+    let step = step_columns(data_type);
+    let widths = (1..=weights.shape[0].min(1024).div_ceil(step)).rev().map(|steps| steps * step);
+    let threads_for = |width: usize| (device.vtcm_bytes / (2 * (stripe_bytes(data_type, width) + 4 * width))) as u32;
+    let width = widths.clone().find(|&width| threads_for(width) >= device.hvx_threads).unwrap_or(step);
+    let threads = threads_for(width).min(device.hvx_threads);
+    if threads == 0 {
+        return Err(draft.too_little_vtcm());
+    }
+    draft.step(
+        Opcode::TiledRows,
+        vec![Source::Weights(0), Source::Input(1), Source::Output(0)],
+        &[threads, width as u32],
+    );
+    Ok(())
+}
+
+fn check_ids(ids: &Tensor) -> Result<(), Refusal> {
     require!(ids.data_type == DataType::I32, "{} ids", ids.data_type);
     require!(ids.strides[1].is_multiple_of(4), "id rows are not aligned");
-    require!(ids.shape[2..] == [1, 1] && weights.shape[3] == 1, "{weights} or {ids} has too many dimensions");
-    require!(
-        activations.shape[2..] == [tokens, 1] && used.is_multiple_of(activations.shape[1]),
-        "{activations} does not match {ids}"
-    );
-    require!((1..=MAX_EXPERTS).contains(&experts), "{experts} experts; 1 to {MAX_EXPERTS} are possible");
-    // The ids are not known yet, so assume that they spread evenly.
-    let matrices = experts.min(used * tokens);
-    let work = Work { weights, matrices, rows_each: (used * tokens).div_ceil(matrices), run: 1 };
-    let params = choose(device, &work, precise, [1, 1])?;
-    Ok(Plan::new(Opcode::MulMatId, &inputs, result, &params, params.hmx.threads != 0))
+    check_rows("id", ids)
+}
+
+fn check_weights(weights: &Tensor) -> Result<(), Refusal> {
+    let tiled_bytes =
+        Tiling::of(&Tensor::contiguous(weights.data_type, weights.shape)).map_or(0, |tiling| tiling.bytes());
+    require!(tiled_bytes <= Buffer::MAX_BYTES, "the weights take 2 GiB or more in tiles");
+    require!(!weights.is_empty(), "the rows are empty");
+    check_rows("weight", weights)
 }
 
 fn check(
@@ -73,22 +198,18 @@ fn check(
     require!(result.data_type == F32, "{} results", result.data_type);
     require!(weights.shape[0] == activations.shape[0], "{weights} and {activations} differ in depth");
     require!(result.shape == result_shape, "the result is {result}, not {result_shape:?}");
-    require!(weights.shape[0] > 0 || result.is_empty(), "the rows are empty");
-    check_rows("weight", weights)?;
+    check_weights(weights)?;
     check_rows("activation", activations)?;
-    check_rows("result", result)?;
-    let tiled_bytes = Tiling::of(&Tensor::contiguous(data_type, weights.shape)).map_or(0, |tiling| tiling.bytes());
-    require!(tiled_bytes <= Buffer::MAX_BYTES, "the weights take 2 GiB or more in tiles");
-    Ok(())
+    check_rows("result", result)
 }
 
-fn choose(device: &Device, work: &Work, precise: bool, broadcast: [u32; 2]) -> Result<Params, Refusal> {
-    let Some((hvx, hvx_cycles)) = cheapest(device, Engine::Hvx, work) else {
-        return Err(Refusal(format!("{} KiB of VTCM is too little", device.vtcm_bytes >> 10)));
-    };
+/// The blockings for HMX and for HVX.
+fn choose(draft: &Draft, work: &Work, precise: bool) -> Result<[Blocking; 2], Refusal> {
+    let device = draft.device;
+    let (hvx, hvx_cycles) = cheapest(device, Engine::Hvx, work).ok_or_else(|| draft.too_little_vtcm())?;
     // F32 weights are kept for what is sensitive, such as routers. HMX would cut them to 11 bits.
     let allowed = device.hmx && device.engines != Engines::Hvx && !precise && work.weights.data_type != DataType::F32;
     let hmx = allowed.then(|| cheapest(device, Engine::Hmx, work)).flatten();
     let hmx = hmx.filter(|&(_, cycles)| cycles < hvx_cycles || device.engines == Engines::Hmx);
-    Ok(Params { hmx: hmx.map_or(Blocking::zeroed(), |(blocking, _)| blocking), hvx, broadcast })
+    Ok([hmx.map_or(Blocking::zeroed(), |(blocking, _)| blocking), hvx])
 }

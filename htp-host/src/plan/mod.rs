@@ -1,12 +1,35 @@
 //! The planner: shapes and device facts in, kernel parameters or a reason for refusal out. What it accepts runs.
 
+mod attention;
 mod blocking;
+mod copy;
 mod matmul;
+mod op;
+mod pointwise;
+mod recurrent;
+mod reduce;
+mod rope;
+mod sort;
+mod view;
+mod walk;
 
-use crate::{Buffer, Engines, Tensor};
+pub use attention::Attention;
+pub use matmul::{Finish, Products};
+pub use op::Op;
+pub use pointwise::{Binary, Triangle, Unary};
+pub use reduce::Norm;
+pub use rope::{Rope, RopeMode};
+
+use crate::{Buffer, DataType, Engines, Tensor};
 use bytemuck::Pod;
-use fastrpc_idl::batch::{Opcode, PARAM_WORDS};
+use fastrpc_idl::VECTOR_BYTES;
+use fastrpc_idl::batch::{MAX_WORDS, Opcode};
 use std::fmt;
+use std::sync::Arc;
+use view::View;
+
+/// Most scratch memory for one plan.
+const MAX_SCRATCH_BYTES: usize = 1 << 30;
 
 /// What a session has to work with.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,32 +47,8 @@ pub struct Device {
     pub vtcm_bytes: usize,
     /// The choice of unit for matrix products. Plans from a copy with another choice run on the same session.
     pub engines: Engines,
-}
-
-/// An operation, with the descriptions of its inputs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Op {
-    /// The dot product of every activation row with every weight row. The result is F32, `[n, m, a, b]`.
-    MulMat {
-        /// `[k, n, c, d]`, where `c` divides `a` and `d` divides `b`. Consecutive slices of activations share a matrix.
-        weights: Tensor,
-        /// `[k, m, a, b]`, F32 or F16.
-        activations: Tensor,
-        /// Asks for sums and results in fp32, which rules out HMX.
-        precise: bool,
-    },
-    /// The same, with the weight matrix of each row chosen by an id. The result is F32, `[n, used, tokens]`.
-    MulMatId {
-        /// `[k, n, experts]`.
-        weights: Tensor,
-        /// `[k, r, tokens]`, F32 or F16, where `r` divides `used`. Slot `i` of a token takes row `i % r`.
-        activations: Tensor,
-        /// `[used, tokens]`, I32.
-        ids: Tensor,
-        /// As for [`Op::MulMat`].
-        precise: bool,
-    },
+    /// The same for attention.
+    pub attention_engines: Engines,
 }
 
 /// Why an op cannot run on the DSP.
@@ -70,52 +69,161 @@ use require;
 /// An op that is ready to run on the session whose [`Device`] planned it, any number of times.
 #[derive(Clone, Debug)]
 pub struct Plan {
-    pub(crate) opcode: Opcode,
+    /// For messages. It outlives the plan while a batch is in flight.
+    pub(crate) name: Arc<str>,
     pub(crate) inputs: Vec<Tensor>,
-    pub(crate) output: Tensor,
-    pub(crate) params: [u32; PARAM_WORDS],
+    pub(crate) outputs: Vec<Tensor>,
+    pub(crate) steps: Vec<Step>,
+    /// The contents of [`Source::Constants`].
+    pub(crate) constants: Vec<u32>,
+    /// The size of [`Source::Scratch`].
+    pub(crate) scratch_bytes: usize,
     hmx: bool,
+    reads_first: bool,
+}
+
+/// One op of the DSP.
+#[derive(Clone, Debug)]
+pub(crate) struct Step {
+    pub opcode: Opcode,
+    pub tensors: Vec<Source>,
+    pub params: Vec<u32>,
+}
+
+/// Memory that a step uses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Source {
+    /// An input as its strides describe it.
+    Input(usize),
+    /// An input that is to be in tiles, if its type has them.
+    Weights(usize),
+    Output(usize),
+    /// Holds nothing from one plan to the next.
+    Scratch,
+    Constants,
 }
 
 impl Plan {
-    fn new(opcode: Opcode, inputs: &[Tensor], output: &Tensor, params: &impl Pod, hmx: bool) -> Self {
-        let mut words = [0; PARAM_WORDS];
-        bytemuck::bytes_of_mut(&mut words)[..size_of_val(params)].copy_from_slice(bytemuck::bytes_of(params));
-        Self { opcode, inputs: inputs.to_vec(), output: *output, params: words, hmx }
-    }
-
     /// Whether it multiplies on HMX.
     pub fn uses_hmx(&self) -> bool {
         self.hmx
+    }
+
+    /// Whether it is a product that has read all its activations before it writes. They may then share memory.
+    pub fn reads_first(&self) -> bool {
+        self.reads_first
+    }
+
+    /// Whether it reads an input as weights, which are fastest in a [`Tiling`](crate::Tiling). Others must be flat.
+    pub fn takes_tiles(&self, input: usize) -> bool {
+        self.steps.iter().any(|step| step.tensors.contains(&Source::Weights(input)))
     }
 }
 
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let inputs: Vec<_> = self.inputs.iter().map(Tensor::to_string).collect();
-        write!(f, "{:?} of {}", self.opcode, inputs.join(" and "))
+        f.write_str(&self.name)
+    }
+}
+
+/// A plan in the making.
+struct Draft<'a> {
+    device: &'a Device,
+    plan: Plan,
+}
+
+impl Draft<'_> {
+    fn step(&mut self, opcode: Opcode, tensors: Vec<Source>, params: &impl Pod) {
+        self.plan.steps.push(Step {
+            opcode,
+            tensors,
+            params: bytemuck::cast_slice(std::slice::from_ref(params)).to_vec(),
+        });
+    }
+
+    fn input(&self, index: usize) -> View {
+        View::of(Source::Input(index), &self.plan.inputs[index])
+    }
+
+    fn output(&self) -> View {
+        View::of(Source::Output(0), &self.plan.outputs[0])
+    }
+
+    /// Room for a tensor that only this plan's steps see.
+    fn scratch(&mut self, data_type: DataType, shape: &[usize]) -> Result<View, Refusal> {
+        let start = self.plan.scratch_bytes;
+        let bytes = shape.iter().fold(data_type.block_bytes(), |bytes, &size| bytes.saturating_mul(size));
+        require!(
+            start.saturating_add(bytes) <= MAX_SCRATCH_BYTES,
+            "it needs more than {} MiB of scratch",
+            MAX_SCRATCH_BYTES >> 20
+        );
+        self.plan.scratch_bytes = (start + bytes).next_multiple_of(VECTOR_BYTES);
+        Ok(View::packed(Source::Scratch, start, data_type, shape))
+    }
+
+    /// A tensor of words that travels with the batch.
+    fn constant(&mut self, words: impl IntoIterator<Item = u32>, shape: &[usize]) -> Result<View, Refusal> {
+        let (start, count) = (self.plan.constants.len(), shape.iter().product::<usize>());
+        require!(start + count <= MAX_WORDS / 4, "its table of {count} constants is too large");
+        self.plan.constants.extend(words);
+        Ok(View::packed(Source::Constants, 4 * start, DataType::F32, shape))
+    }
+
+    fn too_little_vtcm(&self) -> Refusal {
+        Refusal(format!("{} KiB of VTCM is too little", self.device.vtcm_bytes >> 10))
     }
 }
 
 impl Device {
     /// Works out how to compute `op` into a tensor described by `result`.
     pub fn plan(&self, op: &Op, result: &Tensor) -> Result<Plan, Refusal> {
-        match *op {
-            Op::MulMat { weights, activations, precise } => matmul::dense(self, weights, activations, precise, result),
-            Op::MulMatId { weights, activations, ids, precise } => {
-                matmul::routed(self, weights, activations, ids, precise, result)
-            }
+        self.draft(op.name(), op.inputs(), vec![*result], |draft| op.lower(draft, result))
+    }
+
+    /// Makes a plan whose steps `lower` adds, unless there is nothing to compute.
+    fn draft(
+        &self,
+        name: &str,
+        inputs: Vec<Tensor>,
+        outputs: Vec<Tensor>,
+        lower: impl FnOnce(&mut Draft) -> Result<(), Refusal>,
+    ) -> Result<Plan, Refusal> {
+        inputs.iter().chain(&outputs).try_for_each(check_size)?;
+        let names: Vec<_> = inputs.iter().map(Tensor::to_string).collect();
+        let name = if names.is_empty() { name.into() } else { format!("{name} of {}", names.join(" and ")).into() };
+        let plan = Plan {
+            name,
+            inputs,
+            outputs,
+            steps: Vec::new(),
+            constants: Vec::new(),
+            scratch_bytes: 0,
+            hmx: false,
+            reads_first: false,
+        };
+        let mut draft = Draft { device: self, plan };
+        if !draft.plan.outputs.iter().all(Tensor::is_empty) {
+            lower(&mut draft)?;
         }
+        let Plan { steps, constants, .. } = &draft.plan;
+        let words = constants.len() + steps.iter().map(|step| step.params.len()).sum::<usize>();
+        require!(words <= MAX_WORDS, "its {} steps are too many", steps.len());
+        Ok(draft.plan)
     }
 }
 
-/// What every tensor must satisfy for DMA to move its rows.
-fn check_rows(role: &str, tensor: &Tensor) -> Result<(), Refusal> {
+fn check_size(tensor: &Tensor) -> Result<(), Refusal> {
     let data_type = tensor.data_type;
-    require!(tensor.shape[0].is_multiple_of(data_type.block_columns()), "{role} rows are not whole {data_type} blocks");
-    require!(tensor.steps_by(0, data_type.block_bytes()), "{role} rows are not contiguous");
+    require!(tensor.shape[0].is_multiple_of(data_type.block_columns()), "rows of {tensor} are not whole blocks");
     // With a stride of 0, a tensor's extent says nothing of its size.
     let packed = Tensor::contiguous(data_type, tensor.shape);
-    require!(tensor.extent().max(packed.extent()) <= Buffer::MAX_BYTES, "{role} data is 2 GiB or more");
+    require!(tensor.extent().max(packed.extent()) <= Buffer::MAX_BYTES, "{tensor} is 2 GiB or more");
+    Ok(())
+}
+
+/// What a tensor must satisfy for DMA to move its rows whole.
+fn check_rows(role: &str, tensor: &Tensor) -> Result<(), Refusal> {
+    require!(tensor.steps_by(0, tensor.data_type.block_bytes()), "{role} rows are not contiguous");
     Ok(())
 }

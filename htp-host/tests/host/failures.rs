@@ -28,8 +28,11 @@ fn a_panic_names_its_place_and_the_session_lives() {
         let (w, x, y) =
             (small.upload(&case.weight_bytes), small.upload(&case.activation_bytes), small.upload(&[0; 1024]));
         for _ in 0..2 {
-            let outcome =
-                small.session.run(&[Task { plan: &plan, inputs: vec![w.flat(0), x.flat(0)], output: y.flat(0) }]);
+            let outcome = small.session.run(&[Task {
+                plan: &plan,
+                inputs: vec![w.flat(0), x.flat(0)],
+                outputs: vec![y.flat(0)],
+            }]);
             assert_says(outcome, &["MulMat of q8_0[4096, 256, 1, 1]", "panic at ", "pool.rs:"]);
             small.check(&case, Engines::Hvx);
         }
@@ -73,7 +76,7 @@ fn operands_that_do_not_fit_their_plan_are_refused() {
     let (rig, other, case) = (Rig::new(chip), Rig::new(chip), Case::plain(F32, 32, 32, 1));
     let plan = rig.session.device().plan(&case.op(), &case.result).unwrap();
     let (own, foreign) = (rig.session.alloc(8192).unwrap(), other.session.alloc(8192).unwrap());
-    let run = |inputs| rig.session.run(&[Task { plan: &plan, inputs, output: own.flat(8000) }]);
+    let run = |inputs| rig.session.run(&[Task { plan: &plan, inputs, outputs: vec![own.flat(8000)] }]);
     assert_says(run(vec![own.flat(0)]), &["takes 2 inputs"]);
     assert_says(run(vec![own.flat(4100), own.flat(0)]), &["needs 4096 bytes at 4100"]);
     assert_says(run(vec![own.flat(usize::MAX), own.flat(0)]), &["needs 4096 bytes"]);

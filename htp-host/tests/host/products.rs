@@ -213,7 +213,7 @@ fn a_long_chain_is_cut_into_batches() {
         let task = |op: usize| Task {
             plan: &plan,
             inputs: vec![weights.flat(0), rows[op % buffers].flat(0)],
-            output: rows[(op + 1) % buffers].flat(0),
+            outputs: vec![rows[(op + 1)] % buffers].flat(0),
         };
         assert_eq!(rig.session.run(&(0..ops).map(task).collect::<Vec<_>>()).unwrap().batches, batches);
         let last = rows[ops % buffers].read(bytemuck::pod_read_unaligned::<[f32; 4]>);
@@ -240,7 +240,8 @@ fn views_of_tiled_weights() {
 
         let plan = rig.session.device().plan(&case.op(), &case.result).unwrap();
         let (x, y) = (rig.upload(&case.activation_bytes), rig.session.alloc(case.result.extent()).unwrap());
-        let task = Task { plan: &plan, inputs: vec![stored.tiled(0, tiling, offset), x.flat(0)], output: y.flat(0) };
+        let task =
+            Task { plan: &plan, inputs: vec![stored.tiled(0, tiling, offset), x.flat(0)], outputs: vec![y.flat(0)] };
         assert_eq!(rig.session.run(&[task]).unwrap().repacked_bytes == 0, in_place);
         y.read(|bytes| assert_eq!(bytemuck::cast_slice::<_, f32>(bytes), expected));
     }

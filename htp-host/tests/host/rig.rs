@@ -73,7 +73,7 @@ impl Rig {
         inputs.extend((!case.ids.is_empty()).then(|| ids.flat(0)));
 
         let result = self.upload(&vec![0xa5; case.result.extent() + 256]);
-        let report = self.session.run(&[Task { plan: &plan, inputs, output: result.flat(128) }])?;
+        let report = self.session.run(&[Task { plan: &plan, inputs, outputs: vec![result.flat(128)] }])?;
         result.read(|bytes| {
             let (values, after) = bytes[128..].split_at(case.result.extent());
             assert!(bytes[..128].iter().chain(after).all(|&byte| byte == 0xa5), "{plan} wrote outside its result");

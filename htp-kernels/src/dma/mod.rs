@@ -7,5 +7,5 @@ mod queue;
 mod ring;
 
 pub use pipeline::{Stage, stream};
-pub use queue::{Queue, Rows, Transfers};
+pub use queue::{Direction, Lines, Queue, Rows, Transfers};
 pub use ring::Ring;

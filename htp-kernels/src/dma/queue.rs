@@ -19,6 +19,31 @@ pub struct Rows {
     pub pitch: usize,
 }
 
+/// Lines of a tensor and their place in a VTCM buffer, all in bytes.
+#[derive(Clone, Copy)]
+pub struct Lines {
+    pub offset: usize,
+    pub stride: usize,
+    pub bytes: usize,
+    pub count: usize,
+    pub at: usize,
+    pub pitch: usize,
+}
+
+impl Rows {
+    #[inline(always)]
+    fn of(self, tensor: &Tensor) -> Lines {
+        let Self { offset, bytes, count, at, pitch } = self;
+        Lines { offset, stride: tensor.strides[0], bytes, count, at: at * VECTOR_BYTES, pitch: pitch * VECTOR_BYTES }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Direction {
+    Fetch,
+    Store,
+}
+
 /// A buffer that DMA is working on.
 #[must_use = "every push needs its pop"]
 pub struct InFlight<'v> {
@@ -74,25 +99,30 @@ impl Transfers<'_> {
     /// Copies rows of a tensor into the buffer.
     #[inline(always)]
     pub fn fetch(&mut self, tensor: &Tensor, rows: Rows) {
-        let (outside, inside) = self.sides(tensor, rows);
-        // SAFETY: both sides are checked, and the buffer is out of reach until its pop.
-        unsafe { self.ring.copy(outside, inside, rows.bytes, rows.count) }
+        self.copy(Direction::Fetch, tensor, rows.of(tensor))
     }
 
     /// Copies rows of the buffer into a tensor.
     #[inline(always)]
     pub fn store(&mut self, tensor: &Tensor, rows: Rows) {
-        let (outside, inside) = self.sides(tensor, rows);
-        // SAFETY: as above.
-        unsafe { self.ring.copy(inside, outside, rows.bytes, rows.count) }
+        self.copy(Direction::Store, tensor, rows.of(tensor))
+    }
+
+    /// Copies lines with any stride. It is one function for all callers, to keep them small.
+    #[inline(never)]
+    pub fn lines(&mut self, direction: Direction, tensor: &Tensor, lines: Lines) {
+        self.copy(direction, tensor, lines)
     }
 
     #[inline(always)]
-    fn sides(&self, tensor: &Tensor, rows: Rows) -> (Side, Side) {
-        let span = |stride: usize| rows.count.saturating_sub(1) as u64 * stride as u64 + rows.bytes as u64;
-        let (at, pitch) = (rows.at * VECTOR_BYTES, rows.pitch * VECTOR_BYTES);
+    fn copy(&mut self, direction: Direction, tensor: &Tensor, lines: Lines) {
+        let Lines { offset, stride, bytes, count, at, pitch } = lines;
+        let span = |stride: usize| count.saturating_sub(1) as u64 * stride as u64 + bytes as u64;
         assert!(at as u64 + span(pitch) <= (self.buffer.len() * VECTOR_BYTES) as u64, "a transfer overruns its buffer");
-        let outside = Side { address: tensor.address(rows.offset, span(tensor.strides[0])), stride: tensor.strides[0] };
-        (outside, Side { address: self.buffer.cast::<Vector>() as usize + at, stride: pitch })
+        let outside = Side { address: tensor.address(offset, span(stride)), stride };
+        let inside = Side { address: self.buffer.cast::<Vector>() as usize + at, stride: pitch };
+        let (from, to) = if direction == Direction::Fetch { (outside, inside) } else { (inside, outside) };
+        // SAFETY: both sides are checked, and the buffer is out of reach until its pop.
+        unsafe { self.ring.copy(from, to, bytes, count) }
     }
 }

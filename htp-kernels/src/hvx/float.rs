@@ -7,7 +7,7 @@
 
 use super::{V, intrinsics, v};
 use core::arch::hexagon::v128::*;
-use core::ops::{Add, Mul};
+use core::ops::{Add, Mul, Sub};
 use half::{bf16, f16};
 
 /// 32 lanes of qf32: the result of arithmetic, before it is converted.
@@ -42,6 +42,11 @@ impl Add for V<f32> {
     intrinsics! { fn add(self, other: Self) -> Q = Q(q6_vqf32_vadd_vsfvsf(self.0, other.0)); }
 }
 
+impl Sub for V<f32> {
+    type Output = Q;
+    intrinsics! { fn sub(self, other: Self) -> Q = Q(q6_vqf32_vsub_vsfvsf(self.0, other.0)); }
+}
+
 impl Mul for V<f32> {
     type Output = Q;
     intrinsics! { fn mul(self, other: Self) -> Q = Q(q6_vqf32_vmpy_vsfvsf(self.0, other.0)); }
@@ -58,6 +63,12 @@ impl V<f32> {
     #[inline(always)]
     pub fn magnitude(self) -> V<i32> {
         self.cast() & V::<i32>::splat(i32::MAX)
+    }
+
+    /// The sum of all lanes, in every lane.
+    #[inline(always)]
+    pub fn spread_sum(self) -> Self {
+        [4, 8, 16, 32, 64].into_iter().fold(self, |sum, step| (sum + sum.rotate(step)).get())
     }
 
     /// The reciprocal of values in 1 ≤ x < 2, by Newton's method from the best straight line.

@@ -1,6 +1,7 @@
 //! Ways to reach vectors in memory that plain slices lack.
 
 use super::{V, Vector};
+use core::arch::hexagon::v128::{q6_vgather_armvh, q6_vgather_armvw};
 use fastrpc_idl::VECTOR_BYTES;
 
 /// A vector that starts with the `len` bytes at `offset`. With constant arguments it is one or two loads and a permute.
@@ -16,13 +17,45 @@ pub fn window(vectors: &[Vector], offset: usize, len: usize) -> Vector {
 
 /// Clears everything from the byte at `offset` on.
 pub fn zero_from(vectors: &mut [Vector], offset: usize) {
+    fill_from(vectors, offset, V::zero())
+}
+
+/// Sets everything from the byte at `offset` on to the bytes that `filler` has in the same places.
+#[inline(always)]
+pub fn fill_from(vectors: &mut [Vector], offset: usize, filler: Vector) {
     let (index, kept) = (offset / VECTOR_BYTES, offset % VECTOR_BYTES);
     if kept != 0 {
-        vectors[index] = vectors[index] & V::<u8>::splat(0xff).align(V::zero(), VECTOR_BYTES - kept);
+        vectors[index] = vectors[index].blend(filler, V::<u8>::splat(0xff).align(V::zero(), VECTOR_BYTES - kept));
     }
     for vector in &mut vectors[offset.div_ceil(VECTOR_BYTES)..] {
         // SAFETY: a plain store through a reference. It is volatile so as not to become `memset`, which is scalar.
-        unsafe { (vector as *mut Vector).write_volatile(V::zero()) }
+        unsafe { (vector as *mut Vector).write_volatile(filler) }
+    }
+}
+
+/// Copies as many vectors as both have.
+#[inline]
+pub fn copy(from: &[Vector], to: &mut [Vector]) {
+    for (from, to) in from.iter().zip(to) {
+        // SAFETY: a plain store through a reference. It is volatile so as not to become `memcpy`, which is scalar.
+        unsafe { (to as *mut Vector).write_volatile(*from) }
+    }
+}
+
+/// Fills each lane of `to` from its byte offset past `start` in `from`. Lanes are words, or halfwords if `T` is that size.
+///
+/// Both must be in VTCM. A lane whose offset is beyond `from` keeps what it had.
+#[inline(always)]
+pub fn gather<T>(to: &mut Vector, from: &[Vector], start: usize, offsets: V<T>) {
+    assert!(start < size_of_val(from));
+    let (base, last) = ((from.as_ptr() as usize + start) as i32, (size_of_val(from) - start - 1) as i32);
+    // SAFETY: the instruction reads nothing outside the region, and writes one vector.
+    unsafe {
+        if size_of::<T>() == 2 {
+            q6_vgather_armvh(&raw mut to.0, base, last, offsets.0)
+        } else {
+            q6_vgather_armvw(&raw mut to.0, base, last, offsets.0)
+        }
     }
 }
 

@@ -2,13 +2,16 @@
 //!
 //! A [`V`] has no way to reach a single lane, so a slice of them, as VTCM is handed out, offers vector access only.
 
+mod compare;
 mod float;
 mod memory;
 mod permutation;
+mod transpose;
 
 pub use float::Q;
-pub use memory::{doublewords, window, zero_from};
+pub use memory::{copy, doublewords, fill_from, gather, window, zero_from};
 pub use permutation::Permutation;
+pub use transpose::{transpose, transpose_words};
 
 use core::arch::hexagon::v128::*;
 use core::marker::PhantomData;
@@ -21,6 +24,16 @@ pub struct V<T>(HvxVector, PhantomData<T>);
 /// The type of vectors in memory.
 pub type Vector = V<u8>;
 static_assertions::const_assert!(size_of::<Vector>() == 128 && align_of::<Vector>() == 128);
+
+/// In each byte, the offset of its word.
+const WORD_OFFSETS: Vector = {
+    let (mut bytes, mut index) = ([0; 128], 0);
+    while index < 128 {
+        bytes[index] = index as u8 & !3;
+        index += 1;
+    }
+    V::from_bytes(bytes)
+};
 
 impl<T> Clone for V<T> {
     fn clone(&self) -> Self {
@@ -89,6 +102,8 @@ impl<T> V<T> {
         pub fn exchange(self, other: Self, bytes: usize) -> [Self; 2] = Self::halves(q6_w_vshuff_vvr(other.0, self.0, bytes as i32));
         /// Alternates the words of both, first from the lower halves and then from the upper.
         pub fn zip_words(self, other: Self) -> [Self; 2] = Self::halves(q6_w_vshuff_vvr(other.0, self.0, -4));
+        /// The same for halfwords.
+        pub fn zip_halfwords(self, other: Self) -> [Self; 2] = Self::halves(q6_w_vshuff_vvr(other.0, self.0, -2));
         /// The even words of both, and the odd ones.
         pub fn unzip_words(self, other: Self) -> [Self; 2] = Self::halves(q6_w_vdeal_vvr(other.0, self.0, -4));
         /// Alternates the bytes of its two halves.
@@ -97,6 +112,8 @@ impl<T> V<T> {
         pub fn shuffle_halfwords(self) -> Self = v(q6_vh_vshuff_vh(self.0));
         /// Swaps neighbouring pieces of `bytes`, a power of two.
         pub fn swap_pieces(self, bytes: u8) -> Self = v(q6_v_vdelta_vv(self.0, V::<u8>::splat(bytes).0));
+        /// One of its words in every lane.
+        pub fn spread(self, lane: usize) -> Self = v(q6_v_vdelta_vv(self.0, (WORD_OFFSETS ^ V::<i32>::splat(lane as i32 * 0x0404_0404).cast()).0));
     }
 
     /// The bits of `self` where `mask` is set, and those of `other` elsewhere.
@@ -120,6 +137,7 @@ operators! {
     impl<T> BitAnd::bitand for T = q6_v_vand_vv;
     impl<T> BitOr::bitor for T = q6_v_vor_vv;
     impl<T> BitXor::bitxor for T = q6_v_vxor_vv;
+    impl Add::add for i16 = q6_vh_vadd_vhvh;
     impl Sub::sub for i16 = q6_vh_vsub_vhvh;
     impl Add::add for i32 = q6_vw_vadd_vwvw;
     impl Sub::sub for i32 = q6_vw_vsub_vwvw;
@@ -148,6 +166,8 @@ impl V<u8> {
 
 impl V<i8> {
     intrinsics! {
+        /// The lower half of the lanes and the upper, sign-extended.
+        pub fn unpack(self) -> [V<i16>; 2] = V::halves(q6_wh_vunpack_vb(self.0));
         /// The sum of each word's four bytes.
         pub fn word_sums(self) -> V<i32> = v(q6_vw_vrmpy_vubvb(V::<u8>::splat(1).0, self.0));
     }
@@ -165,11 +185,54 @@ impl V<i16> {
     intrinsics! {
         pub fn splat(value: i16) -> Self = v(q6_vh_vsplat_r(value.into()));
         pub fn max(self, other: Self) -> Self = v(q6_vh_vmax_vhvh(self.0, other.0));
+        pub fn min_unsigned(self, other: Self) -> Self = v(q6_vuh_vmin_vuhvuh(self.0, other.0));
+        pub fn shift_left(self, bits: u32) -> Self = v(q6_vh_vasl_vhr(self.0, bits as i32));
+        /// Keeps the sign.
+        pub fn shift_right(self, bits: u32) -> Self = v(q6_vh_vasr_vhr(self.0, bits as i32));
+        pub fn shift_right_by(self, bits: Self) -> Self = v(q6_vh_vasr_vhvh(self.0, bits.0));
+        /// The product with a number that has 15 fraction bits, rounded.
+        pub fn times_fraction(self, fraction: Self) -> Self = v(q6_vh_vmpy_vhvh_s1_rnd_sat(self.0, fraction.0));
+        /// The lower half of the lanes and the upper, sign-extended.
+        pub fn unpack(self) -> [V<i32>; 2] = V::halves(q6_ww_vunpack_vh(self.0));
+        /// The low halfwords of `lower`, then those of `upper`.
+        pub fn pack(lower: V<i32>, upper: V<i32>) -> Self = v(q6_vh_vpacke_vwvw(upper.0, lower.0));
+        /// Saturates words into the even and the odd lanes.
+        pub fn saturate(even: V<i32>, odd: V<i32>) -> Self = v(q6_vh_vsat_vwvw(odd.0, even.0));
+        /// The low bytes of its lanes, twice over.
+        pub fn low_bytes(self) -> V<i8> = v(q6_vb_vpacke_vhvh(self.0, self.0));
+    }
+
+    /// The greatest of lanes that are not negative. It is as slow as [`first`](V::first).
+    #[inline]
+    pub fn greatest(self) -> u16 {
+        let words = self.cast::<i32>();
+        (words.max(words.shift_left(16)).spread_max(4).first() >> 16) as u16
     }
 }
 
 impl V<i32> {
+    /// Each lane's number.
+    pub const LANES: Self = {
+        let (mut bytes, mut lane) = ([0; 128], 0);
+        while lane < 32 {
+            bytes[4 * lane] = lane as u8;
+            lane += 1;
+        }
+        Self::from_bytes(bytes)
+    };
+
     intrinsics! {
+        pub fn min(self, other: Self) -> Self = v(q6_vw_vmin_vwvw(self.0, other.0));
+        pub fn abs(self) -> Self = v(q6_vw_vabs_vw_sat(self.0));
+        pub fn saturating_sub(self, other: Self) -> Self = v(q6_vw_vsub_vwvw_sat(self.0, other.0));
+        /// Shifts each lane by its own count, from −31 to 31. A negative one shifts left.
+        pub fn shift_right_by(self, bits: Self) -> Self = v(q6_vw_vasr_vwvw(self.0, bits.0));
+        /// The low word of the product.
+        pub fn wrapping_mul(self, other: Self) -> Self =
+            v(q6_vw_vmpyieacc_vwvwvuh(q6_vw_vmpyieo_vhvh(self.0, other.0), self.0, other.0));
+        /// The product with a number that has 31 fraction bits, rounded.
+        pub fn times_fraction(self, fraction: Self) -> Self =
+            v(q6_vw_vmpyoacc_vwvwvh_s1_rnd_sat_shift(q6_vw_vmpye_vwvuh(self.0, fraction.0), self.0, fraction.0));
         pub fn splat(value: i32) -> Self = v(q6_v_vsplat_r(value));
         pub fn max(self, other: Self) -> Self = v(q6_vw_vmax_vwvw(self.0, other.0));
         pub fn shift_left(self, bits: u32) -> Self = v(q6_vw_vasl_vwr(self.0, bits as i32));

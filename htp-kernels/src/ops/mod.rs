@@ -1,7 +1,11 @@
 //! The ops. The host has planned and checked each; a descriptor that lies can only end in a panic, which is reported.
 #![forbid(unsafe_code)]
 
+mod attention;
+mod convert;
 mod matmul;
+mod pointwise;
+mod walk;
 
 use crate::failure::{Failure, failure};
 use crate::hmx;
@@ -9,7 +13,7 @@ use crate::hvx::Vector;
 use crate::pool::Crew;
 use crate::tensor::Tensor;
 use bytemuck::Pod;
-use fastrpc_idl::batch::{OpDesc, Opcode};
+use fastrpc_idl::batch::Opcode;
 
 /// What an op has to work with. No memory keeps its contents from one op to the next.
 pub struct Context<'a, 'w> {
@@ -22,20 +26,18 @@ pub struct Context<'a, 'w> {
     pub hmx_ops: u32,
 }
 
-/// Runs one op. `tensor` finds a tensor of the batch by its index.
-pub fn run<'t>(
-    context: &mut Context,
-    op: &OpDesc,
-    tensor: &dyn Fn(u32) -> Result<Tensor<'t>, Failure>,
-) -> Result<(), Failure> {
-    let (input, output) = (|index: usize| tensor(op.inputs[index]), tensor(op.output)?);
-    match Opcode::from_id(op.opcode) {
-        Some(Opcode::MulMat) => matmul::run(context, params(op), &input(0)?, &input(1)?, None, &output),
-        Some(Opcode::MulMatId) => matmul::run(context, params(op), &input(0)?, &input(1)?, Some(&input(2)?), &output),
-        _ => Err(failure!(Invalid, "unknown opcode {}", op.opcode)),
+/// Runs one op, whose parameters are at the start of `words`.
+pub fn run(context: &mut Context, opcode: u32, words: &[u32], tensors: &[Tensor]) -> Result<(), Failure> {
+    match (Opcode::from_id(opcode), tensors) {
+        (Some(Opcode::MulMat), [x, rest @ ..]) => matmul::run(context, params(words), x, rest, None),
+        (Some(Opcode::MulMatId), [x, rest @ .., ids]) => matmul::run(context, params(words), x, rest, Some(ids)),
+        (Some(Opcode::Walk), _) => walk::run(context, params(words), tensors),
+        (Some(Opcode::Attention), _) => attention::run(context, params(words), tensors),
+        (Some(Opcode::TiledRows), [weights, ids, y]) => matmul::rows::run(context, *params(words), weights, ids, y),
+        _ => Err(failure!(Invalid, "opcode {opcode} with {} tensors is unknown", tensors.len())),
     }
 }
 
-fn params<P: Pod>(op: &OpDesc) -> &P {
-    bytemuck::from_bytes(&bytemuck::bytes_of(&op.params)[..size_of::<P>()])
+fn params<P: Pod>(words: &[u32]) -> &P {
+    bytemuck::from_bytes(&bytemuck::cast_slice(words)[..size_of::<P>()])
 }

@@ -3,23 +3,24 @@
 use super::Pass;
 use crate::failure::Failure;
 use core::ops::Range;
-use fastrpc_idl::matmul::MAX_CHUNK_ROWS;
+use fastrpc_idl::matmul::{MAX_CHUNK_ROWS, MAX_SEGMENTS};
 use heapless::Vec;
 
-const MAX_SEGMENTS: usize = 128;
-
-/// Consecutive rows of the activations, and of the result, by the offsets of their first.
+/// Consecutive rows of the activations, and of the results.
 #[derive(Clone, Copy)]
 pub struct Run {
+    /// The offset of the first.
     pub activations: usize,
-    pub result: usize,
+    /// The offset of their slice in a result, and the first's number there.
+    pub slice: usize,
+    pub first: usize,
     pub rows: usize,
 }
 
 /// The rows of a chunk that meet one weight matrix.
 pub struct Segment {
-    /// The matrix's offset in the weights.
-    pub matrix: usize,
+    /// The matrix's indices along dimensions 2 and 3.
+    pub matrix: [usize; 2],
     /// Where they start among the chunk's prepared rows.
     pub first_row: usize,
     pub rows: usize,
@@ -40,14 +41,15 @@ impl<'a> Chunk<'a> {
     /// Adds rows for a matrix. Whenever the chunk has no more room, it goes to `execute` and starts afresh.
     pub fn add(
         &mut self,
-        matrix: usize,
+        matrix: [usize; 2],
         mut run: Run,
         execute: &mut dyn FnMut(&Chunk) -> Result<(), Failure>,
     ) -> Result<(), Failure> {
         let (capacity, padding) = (self.pass.blocking.rows as usize, self.pass.engine.row_multiple() - 1);
         assert!((1..=MAX_CHUNK_ROWS).contains(&capacity), "a chunk cannot have {capacity} rows");
         while run.rows > 0 {
-            let continues = self.segments.last().is_some_and(|last| last.matrix == matrix);
+            let continues =
+                self.segments.last().is_some_and(|last| last.matrix[0] == matrix[0] && last.matrix[1] == matrix[1]);
             let end = self.segments.last().map_or(0, |last| last.first_row + last.rows);
             let first_row = if continues { end } else { (end + padding) & !padding };
             if first_row >= capacity || (!continues && self.segments.is_full()) {
@@ -88,7 +90,8 @@ impl<'a> Chunk<'a> {
     fn skip(&self, run: Run, rows: usize) -> Run {
         Run {
             activations: run.activations + rows * self.pass.activations.strides[0],
-            result: run.result + rows * self.pass.result.strides[0],
+            slice: run.slice,
+            first: run.first + rows,
             rows: run.rows - rows,
         }
     }

@@ -10,7 +10,7 @@ use super::formats::{Format, unroll, with_format};
 use super::order::Order;
 use super::{Pass, Product};
 use crate::hmx::Desk;
-use crate::hvx::{Q, V, Vector, fence};
+use crate::hvx::{Q, V, Vector, fence, transpose, transpose_words};
 use crate::monitor::Probe;
 use crate::staging::Scatter;
 use core::slice::Chunks;
@@ -105,7 +105,7 @@ pub fn multiply(
 ) -> Result<(), Overflow> {
     let expand: fn(&[Vector], &mut [Vector]) = match (pass.tiles, pass.weights.data_type) {
         (Some(format), _) => with_format!(format, F => expand_tiles::<F>),
-        (None, DataType::F16) => |rows, tiles| transpose(rows, tiles, |halves| halves),
+        (None, DataType::F16) => transpose_words,
         (None, DataType::BF16) => |rows, tiles| transpose(rows, tiles, narrow_bf16),
         (None, other) => panic!("HMX cannot take {other} weights"),
     };
@@ -121,26 +121,22 @@ pub fn multiply(
             return Err(Overflow);
         }
         probe.span(Phase::Expand, stripe, || expand(product.stripe(stripe), expanded));
-        probe.span(Phase::HmxCompute, stripe, || desk.multiply(probe, activations, pass.tile_pitch(), expanded, tiles));
+        probe.span(Phase::HmxCompute, stripe, || {
+            desk.multiply(probe, activations, pass.tile_pitch(), expanded, 1, tiles)
+        });
         probe.span(Phase::Output, stripe, || {
             let results = &mut product.results[stripe..];
             largest = largest.max(widen(tiles, &scales[..product.rows], results, product.stripes));
         });
     }
     // Depending on the firmware, an overflow gives infinity, NaN or the largest finite value.
-    if greatest(largest) < f16::MAX.to_bits() { Ok(()) } else { Err(Overflow) }
-}
-
-/// The greatest of some lanes that are not negative.
-fn greatest(magnitudes: V<i16>) -> u16 {
-    let words = magnitudes.cast::<i32>();
-    (words.max(words.shift_left(16)).spread_max(4).first() >> 16) as u16
+    if largest.greatest() < f16::MAX.to_bits() { Ok(()) } else { Err(Overflow) }
 }
 
 /// Whether the largest of some bf16 is zero, or is a normal fp16.
 fn fits_fp16(weights: &[Vector]) -> bool {
     let magnitudes = weights.iter().map(|weights| weights.cast() & V::<i16>::splat(i16::MAX));
-    let largest = greatest(magnitudes.fold(V::zero(), V::<i16>::max));
+    let largest = magnitudes.fold(V::zero(), V::<i16>::max).greatest();
     largest == 0 || ((127 - 14) << 7..(127 + 16) << 7).contains(&largest)
 }
 
@@ -189,27 +185,4 @@ fn expand_tiles<F: Format>(stripe: &[Vector], tiles: &mut [Vector]) {
 fn narrow_bf16(halves: Vector) -> Vector {
     let ([even, odd], one) = (halves.cast::<bf16>().widen(), V::<f32>::splat(1.0));
     Q::narrow(even * one, odd * one).cast()
-}
-
-/// Turns 32 plain rows of 16-bit weights into tiles: for each 64 columns, a transposition of 32 × 32 words.
-///
-/// Each of five rounds swaps one bit of the vector's number with the same bit of the word's. They go in two sweeps, as
-/// all 32 vectors would leave no register free.
-#[inline(always)]
-fn transpose(rows: &[Vector], tiles: &mut [Vector], to_f16: impl Fn(Vector) -> Vector) {
-    let pitch = rows.len() / 32;
-    for (column, pair) in tiles.as_chunks_mut::<32>().0.iter_mut().enumerate() {
-        for (eighth, vectors) in pair.as_chunks_mut::<8>().0.iter_mut().enumerate() {
-            let rows = &rows[8 * eighth * pitch + column..];
-            let [a, b, c, d, e, f, g, h] = [0, 1, 2, 3, 4, 5, 6, 7].map(|row| to_f16(rows[row * pitch]));
-            let (low, high) = (V::transpose([a, b, c, d], 4), V::transpose([e, f, g, h], 4));
-            for index in 0..4 {
-                [vectors[index], vectors[index + 4]] = low[index].exchange(high[index], 16);
-            }
-        }
-        for index in 0..8 {
-            let swapped = V::transpose([0, 8, 16, 24].map(|offset| pair[index + offset]), 32);
-            [pair[index], pair[index + 8], pair[index + 16], pair[index + 24]] = swapped;
-        }
-    }
 }

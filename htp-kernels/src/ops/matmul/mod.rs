@@ -11,6 +11,7 @@ mod matrix;
 mod order;
 mod quantised;
 mod route;
+pub mod rows;
 mod stages;
 
 use super::Context;
@@ -24,15 +25,19 @@ use crate::staging::Staging;
 use crate::tensor::Tensor;
 use chunk::Chunk;
 use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use fastrpc_idl::matmul::{Blocking, Engine, HMX_TILE_VECTORS, Layout, Params, step_columns, stripe_bytes};
+use fastrpc_idl::matmul::{Blocking, Engine, Epilogue, HMX_TILE_VECTORS, Layout, Params, step_columns, stripe_bytes};
 use fastrpc_idl::{TileFormat, VECTOR_BYTES};
 use stages::{Multiply, Prepare};
 
 /// One pass of a product: some of its columns, for all of its rows.
 struct Pass<'a> {
-    weights: &'a Tensor<'a>,
+    params: &'a Params,
     activations: &'a Tensor<'a>,
-    result: &'a Tensor<'a>,
+    /// Weights and results. All weights have the type and the depth of the first.
+    targets: &'a [[Tensor<'a>; 2]],
+    weights: &'a Tensor<'a>,
+    addend: Option<&'a Tensor<'a>>,
+    gated: bool,
     engine: Engine,
     blocking: &'a Blocking,
     layout: Layout,
@@ -91,24 +96,23 @@ impl<'a> Product<'a> {
 pub fn run(
     context: &mut Context,
     params: &Params,
-    weights: &Tensor,
     activations: &Tensor,
+    rest: &[Tensor],
     ids: Option<&Tensor>,
-    result: &Tensor,
 ) -> Result<(), Failure> {
     for (engine, blocking) in [(Engine::Hmx, &params.hmx), (Engine::Hvx, &params.hvx)] {
         if engine == Engine::Hmx && blocking.threads == 0 {
             continue;
         }
-        let (depth, overflowed) = (weights.shape[0], AtomicBool::new(false));
+        let (depth, overflowed) = (activations.shape[0], AtomicBool::new(false));
         for first_column in (0..depth).step_by(blocking.columns as usize) {
-            let pass = Pass::new([weights, activations, result], engine, blocking, first_column);
+            let pass = Pass::new(params, activations, rest, engine, blocking, first_column);
             let probe = context.crew.probe();
             let mut execute = |chunk: &Chunk| pass.execute(context, chunk, &overflowed);
             let mut chunk = Chunk::new(&pass);
             let add = |matrix, run| chunk.add(matrix, run, &mut execute);
             match ids {
-                None => route::dense(&pass, params.broadcast, add)?,
+                None => route::dense(&pass, add)?,
                 Some(ids) => route::by_ids(&pass, ids, probe, add)?,
             }
             execute(&chunk)?;
@@ -122,19 +126,30 @@ pub fn run(
 }
 
 impl<'a> Pass<'a> {
-    fn new(tensors: [&'a Tensor<'a>; 3], engine: Engine, blocking: &'a Blocking, first_column: usize) -> Self {
-        let [weights, activations, result] = tensors;
+    fn new(
+        params: &'a Params,
+        activations: &'a Tensor<'a>,
+        rest: &'a [Tensor<'a>],
+        engine: Engine,
+        blocking: &'a Blocking,
+        first_column: usize,
+    ) -> Self {
+        let (targets, addend) = rest.split_at(2 * params.targets as usize);
+        let (weights, epilogue) = (&targets[0], Epilogue::from_id(params.epilogue).expect("the epilogue is known"));
         let (data_type, depth) = (weights.data_type, weights.shape[0]);
         let (columns, step) = ((depth - first_column).min(blocking.columns as usize), step_columns(data_type));
         let (width, tiles) = ((columns + step - 1) & !(step - 1), data_type.tiles());
         let bytes = |columns| tiles.map_or(columns * data_type.block_bytes(), |tiles| tiles.stripe_bytes(columns));
         Self {
-            weights,
+            params,
             activations,
-            result,
+            targets: targets.as_chunks().0,
+            weights,
+            addend: addend.first(),
+            gated: epilogue == Epilogue::Gate,
             engine,
             blocking,
-            layout: Layout::new(engine, data_type, depth, blocking),
+            layout: Layout::new(engine, data_type, depth, epilogue, blocking),
             first_column,
             columns,
             width,

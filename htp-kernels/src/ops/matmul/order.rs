@@ -10,6 +10,8 @@ pub struct Order {
     pub bytes: Permutation,
     /// For HMX. It arranges the words of an activation tile, for the first and the second block of a pair.
     pub words: [Permutation; 2],
+    /// The way back: it puts the words of an unpacked row in the order of their columns.
+    pub natural: [Permutation; 2],
 }
 
 /// Unpacked vector `g` has columns `4g` to `4g + 3`.
@@ -37,17 +39,19 @@ impl Order {
             place += 1;
         }
 
-        let (mut bytes, mut words, mut place) = ([0; 128], [[0; 32]; 2], 0);
+        let (mut bytes, mut words, mut natural, mut place) = ([0; 128], [[0; 32]; 2], [[0; 32]; 2], 0);
         while place < 128 {
             let (block, column) = (place / 32, columns[place % 64]);
             bytes[place] = column / 4 * 16 + block as u8 * 4 + column % 4;
             // Widening a vector gives its even bytes and then its odd ones, which swaps the middle two of each word.
             words[block % 2][place % 32 / 4 * 4 + [0, 2, 1, 3][place % 4]] = column;
+            natural[block % 2][column as usize] = place as u8 % 32;
             place += 1;
         }
         Self {
             bytes: Permutation::of_bytes(bytes),
             words: [Permutation::of_words(words[0]), Permutation::of_words(words[1])],
+            natural: [Permutation::of_words(natural[0]), Permutation::of_words(natural[1])],
         }
     }
 }

@@ -6,7 +6,9 @@ use crate::dma::{Rows, Stage, Transfers};
 use crate::hmx::Desk;
 use crate::hvx::{Vector, zero_from};
 use crate::monitor::Probe;
+use crate::ops::pointwise;
 use crate::staging::{Scatter, Staged};
+use crate::tensor::Tensor;
 use core::ops::Range;
 use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use fastrpc_idl::matmul::Engine;
@@ -102,6 +104,8 @@ pub struct Multiply<'a> {
 /// Some stripes of a segment's matrix.
 pub struct Stripes<'a> {
     segment: &'a Segment,
+    /// The weights and the result. With a gate, the same stripes of the second target count too.
+    target: &'a [Tensor<'a>; 2],
     first: usize,
     count: usize,
     /// The weight rows that exist in them.
@@ -112,56 +116,70 @@ impl<'a> Multiply<'a> {
     /// The jobs of one of `threads` threads.
     pub fn jobs(&self, thread: usize, threads: usize) -> impl Iterator<Item = Stripes<'a>> + use<'a> {
         let (pass, segments) = (self.pass, &self.chunk.segments);
-        let stripes = pass.blocking.stripes as usize;
+        let (stripes, starts) = (pass.blocking.stripes as usize >> u32::from(pass.gated), pass.blocking.starts);
         (0..).map_while(move |round| {
             let (segment, job) = pass.blocking.jobs.div_rem((thread + round * threads) as u32);
-            let (segment, first) = (segments.get(segment as usize)?, job as usize * stripes);
-            let weight_rows = (pass.weights.shape[1] - first * STRIPE_ROWS).min(stripes * STRIPE_ROWS);
-            Some(Stripes { segment, first, count: weight_rows.div_ceil(STRIPE_ROWS), weight_rows })
+            let (segment, index) =
+                (segments.get(segment as usize)?, usize::from(job >= starts[1]) + usize::from(job >= starts[2]));
+            let (target, first) = (&pass.targets[index], (job - starts[index]) as usize * stripes);
+            let weight_rows = (target[0].shape[1] - first * STRIPE_ROWS).min(stripes * STRIPE_ROWS);
+            Some(Stripes { segment, target, first, count: weight_rows.div_ceil(STRIPE_ROWS), weight_rows })
         })
     }
 
     /// The transfers of a job's weights: whole stripes of tiles, or single rows of floats.
-    fn weight_rows(&self, job: &Stripes) -> Rows {
-        let Pass { weights, tiles, skipped_bytes, fetched_bytes, stripe_len, .. } = *self.pass;
+    #[inline(always)]
+    fn weight_rows(&self, job: &Stripes, weights: &Tensor) -> Rows {
+        let Pass { tiles, skipped_bytes, fetched_bytes, stripe_len, .. } = *self.pass;
         let (first, count, pitch) = match tiles {
             Some(_) => (job.first, job.count, stripe_len),
             None => (job.first * STRIPE_ROWS, job.weight_rows, stripe_len / STRIPE_ROWS),
         };
-        Rows {
-            offset: job.segment.matrix + weights.row([first, 0, 0]) + skipped_bytes,
-            bytes: fetched_bytes,
-            count,
-            at: 0,
-            pitch,
-        }
+        let offset = weights.row([first, job.segment.matrix[0], job.segment.matrix[1]]) + skipped_bytes;
+        Rows { offset, bytes: fetched_bytes, count, at: 0, pitch }
     }
 
-    /// Visits the transfers of a job's results, which start at vector `at` of the slot.
-    fn result_rows(&self, job: &Stripes, at: usize, mut visit: impl FnMut(Rows)) {
+    /// Visits the transfers of a job's part of `result`, which start at vector `at` of the slot.
+    #[inline(always)]
+    fn result_rows(&self, job: &Stripes, result: &Tensor, at: usize, mut visit: impl FnMut(Rows)) {
         self.chunk.for_runs(job.segment, 0..job.segment.rows, |position, run| {
-            let (offset, bytes) = (run.result + job.first * VECTOR_BYTES, job.weight_rows * 4);
+            let (offset, bytes) =
+                (run.slice + run.first * result.strides[0] + job.first * VECTOR_BYTES, job.weight_rows * 4);
             visit(Rows { offset, bytes, count: run.rows, at: at + position * job.count, pitch: job.count });
         });
     }
-}
 
-impl<'a> Stage for Multiply<'a> {
-    type Job = Stripes<'a>;
-
+    /// What the job's products are added to: the results so far, or in the first pass the addend.
     #[inline(always)]
-    fn fetch(&self, job: &Stripes, transfers: &mut Transfers) {
-        let Pass { weights, result, layout, first_column, .. } = self.pass;
-        transfers.fetch(weights, self.weight_rows(job));
-        if *first_column > 0 {
-            self.result_rows(job, layout.weights + layout.results, |rows| transfers.fetch(result, rows));
+    fn earlier(&self, job: &Stripes<'a>) -> Option<&'a Tensor<'a>> {
+        if self.pass.first_column > 0 { Some(&job.target[1]) } else { self.pass.addend }
+    }
+
+    /// Fetches what only some jobs need.
+    #[inline(never)]
+    fn fetch_extras(&self, job: &Stripes<'a>, transfers: &mut Transfers) {
+        let (layout, at) = (&self.pass.layout, self.pass.layout.weights + self.pass.layout.results);
+        match self.earlier(job) {
+            Some(bias) if self.is_bias(bias) => transfers.fetch(
+                bias,
+                Rows { offset: job.first * VECTOR_BYTES, bytes: job.weight_rows * 4, count: 1, at, pitch: 0 },
+            ),
+            Some(earlier) => self.result_rows(job, earlier, at, |rows| transfers.fetch(earlier, rows)),
+            None => {
+                let [up, _] = &self.pass.targets[1];
+                transfers.fetch(up, Rows { at: layout.weights / 2, ..self.weight_rows(job, up) });
+            }
         }
     }
 
-    fn compute(&mut self, job: &Stripes, slot: &mut [Vector], probe: Probe) {
-        let (pass, fetched) = (self.pass, self.weight_rows(job));
-        let (weights, rest) = slot.split_at_mut(pass.layout.weights);
-        let (results, so_far) = rest.split_at_mut(pass.layout.results);
+    fn is_bias(&self, earlier: &Tensor) -> bool {
+        self.pass.first_column == 0 && earlier.shape[1] == 1
+    }
+
+    /// Multiplies the stripes of one target.
+    #[inline(never)]
+    fn multiply(&mut self, job: &Stripes, weights: &mut [Vector], results: &mut [Vector], probe: Probe) {
+        let (pass, fetched) = (self.pass, self.weight_rows(job, self.pass.weights));
         let stripe_len = pass.stripe_len;
         let (weights, results) = (&mut weights[..job.count * stripe_len], &mut results[..job.segment.rows * job.count]);
 
@@ -193,14 +211,47 @@ impl<'a> Stage for Multiply<'a> {
             }
             (None, None) => probe.span(Phase::HvxCompute, job.first, || float::multiply(pass, product)),
         }
-        if pass.first_column > 0 {
-            for (result, so_far) in results.iter_mut().zip(so_far) {
-                *result = (result.cast::<f32>() + so_far.cast()).get().cast();
+    }
+}
+
+impl<'a> Stage for Multiply<'a> {
+    type Job = Stripes<'a>;
+
+    #[inline(always)]
+    fn fetch(&self, job: &Stripes<'a>, transfers: &mut Transfers) {
+        transfers.fetch(&job.target[0], self.weight_rows(job, &job.target[0]));
+        if self.pass.gated || self.earlier(job).is_some() {
+            self.fetch_extras(job, transfers);
+        }
+    }
+
+    #[inline(always)]
+    fn compute(&mut self, job: &Stripes<'a>, slot: &mut [Vector], probe: Probe) {
+        let (pass, len) = (self.pass, job.segment.rows * job.count);
+        let (weights, rest) = slot.split_at_mut(pass.layout.weights);
+        let (results, extras) = rest.split_at_mut(pass.layout.results);
+        if pass.gated {
+            let (len, (gate_weights, up_weights)) =
+                (len.next_multiple_of(2), weights.split_at_mut(pass.layout.weights / 2));
+            let (gate, up) = extras[..2 * len].split_at_mut(len);
+            self.multiply(job, gate_weights, gate, probe);
+            self.multiply(job, up_weights, up, probe);
+            return probe.span(Phase::Output, job.first, || {
+                pointwise::apply(&pass.params.gate, gate);
+                pointwise::combine(&pass.params.gate, gate, up, results);
+            });
+        }
+        self.multiply(job, weights, results, probe);
+        if let Some(earlier) = self.earlier(job) {
+            let period = if self.is_bias(earlier) { job.count } else { len };
+            for (result, term) in results[..len].iter_mut().zip(extras[..period].iter().cycle()) {
+                *result = (result.cast::<f32>() + term.cast()).get().cast();
             }
         }
     }
 
     fn store(&self, job: &Stripes, transfers: &mut Transfers) {
-        self.result_rows(job, self.pass.layout.weights, |rows| transfers.store(self.pass.result, rows));
+        let [_, result] = job.target;
+        self.result_rows(job, result, self.pass.layout.weights, |rows| transfers.store(result, rows));
     }
 }

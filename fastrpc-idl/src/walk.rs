@@ -1,0 +1,164 @@
+//! Walks: the data movement that most ops share.
+//!
+//! A walk covers a space of up to eight dimensions in *tiles* of some columns by some rows. Each operand is a *port* with
+//! a stride for every dimension, so broadcasts, permutations and slices are all the same thing. The DSP brings each tile's
+//! inputs into VTCM as rows of fp32, runs a [`Kernel`] on them, and sends the outputs back.
+
+use crate::pointwise::Formula;
+use crate::{FastDiv, wire_enum};
+use bytemuck::{Pod, Zeroable};
+
+/// Dimensions beyond the columns and the rows.
+pub const OUTER: usize = 6;
+/// Most ports that a kernel reads.
+pub const INPUTS: usize = 7;
+/// Most ports that it writes.
+pub const OUTPUTS: usize = 2;
+
+wire_enum! {
+    /// How a port's part of a tile gets to or from VTCM.
+    Access {
+        /// The port is not used.
+        Absent = 0,
+        /// A transfer of contiguous rows.
+        Rows = 1,
+        /// One element for each row, which fills it.
+        Splat = 2,
+        /// Rows with small gaps between their elements come whole, and are then picked from.
+        GatherRows = 3,
+        /// Columns come whole, and are then picked from.
+        GatherColumns = 4,
+        /// DMA moves single elements. It is slow, and serves what nothing else does.
+        Elements = 5,
+    }
+}
+
+/// One operand of a walk. Offsets and strides are in bytes, and wrap, so that a stride may be negative.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Port {
+    /// An [`Access`].
+    pub access: u32,
+    /// Which of the op's tensors it lies in.
+    pub tensor: u32,
+    /// Its [`DataType`](crate::DataType) in memory.
+    pub data_type: u32,
+    /// 1 if the kernel sees fp32 in place of that type.
+    pub converted: u32,
+    /// Of its first element.
+    pub offset: u32,
+    /// From one block of the type to the next.
+    pub column_stride: u32,
+    /// From one row to the next.
+    pub row_stride: u32,
+    /// Along the outer dimensions.
+    pub outer_strides: [u32; OUTER],
+    /// If not 0, each row also moves by this times its value in [`Walk::index`].
+    pub index_stride: u32,
+    /// If not 0, every tile has the port's first so many columns, and not the tile's own.
+    pub columns: u32,
+    /// The same for rows.
+    pub rows: u32,
+    /// Rows that it has beyond the tile's.
+    pub halo: u32,
+    /// Vectors from one row to the next in VTCM, an even number. 0 if one row serves for all.
+    pub pitch: u32,
+    /// Vectors of a slot that its rows take.
+    pub len: u32,
+    /// For a gather: the vectors after those that hold what is picked from, and the bytes from one line there to the next.
+    pub staging: [u32; 2],
+}
+
+wire_enum! {
+    /// What a walk does with each tile. Its ports are listed as inputs → outputs; `?` marks one that may be absent.
+    Kernel {
+        /// `a, b? → y` by [`Args::formula`].
+        Map = 0,
+        /// ` → y`, with the bits of word 0 in every lane.
+        Fill = 1,
+        /// `x → y`, zero unless the column less the row is from word 0 to word 1.
+        Band = 2,
+        /// `x, weight? → y = x / √max(c0 Σx² + c1, c2)`. If word 0 is set, one more sweep takes away the mean, `c0 Σx`.
+        Normalise = 3,
+        /// `x, mask?, slope?, sink? → y`, the softmax of `c0 x + slope mask`.
+        SoftMax = 4,
+        /// `x → Σx`.
+        Sum = 5,
+        /// `x →` its running sums.
+        RunningSum = 6,
+        /// `x →` the last column that has its greatest value.
+        ArgMax = 7,
+        /// `x, table, factors?, position, position?, position?, position? → y`; see [`rope`].
+        Rope = 8,
+        /// `x, taps → y`, where row `r` of `y` is the sum, over `t` below word 0, of tap `t` times row `r + t` of `x`.
+        Convolve = 9,
+        /// `b, a → x` with `a x = b`, where `a` is lower triangular.
+        Solve = 10,
+        /// `q, k, v, gate, beta, state → y, state`: the gated delta rule, with a row for each token and `c0` on `y`.
+        DeltaNet = 11,
+        /// `x → keys?, columns`, in rising order of the keys, which are the values in integer order XOR word 0.
+        /// Row `r` numbers its columns from word 1 plus `r` times word 2. Word 3 is the power of two to pad to.
+        Sort = 12,
+        /// `a, b → lower, upper?`. Each has two rows, sorted keys and their columns.
+        Merge = 13,
+    }
+}
+
+/// The table of [`Kernel::Rope`] has two rows. The first has each column's angle per position, in turns; the second
+/// these fields. Word 0 of the arguments is the distance between partners, and `c0` scales what is rotated.
+pub mod rope {
+    /// The byte offset of the column's frequency factor.
+    pub const FACTOR: i32 = 0xff_fffc;
+    /// Which position it follows.
+    pub const POSITION: i32 = 3;
+    /// It is the first of its pair.
+    pub const FIRST: i32 = 1 << 24;
+    /// It is the second. A column that is neither is copied.
+    pub const SECOND: i32 = 1 << 25;
+}
+
+/// What a kernel needs beyond its ports.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Args {
+    /// For [`Kernel::Map`].
+    pub formula: Formula,
+    /// `c0` to `c2`.
+    pub constants: [f32; 3],
+    /// Words 0 to 3.
+    pub words: [i32; 4],
+}
+
+/// The parameters of `Opcode::Walk`.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Walk {
+    /// A [`Kernel`].
+    pub kernel: u32,
+    /// Its arguments.
+    pub args: Args,
+    /// HVX threads.
+    pub threads: u32,
+    /// Slots in each thread's pipeline.
+    pub depth: u32,
+    /// Vectors in a slot.
+    pub slot: u32,
+    /// Vectors that each thread keeps for the kernel, from one tile to the next.
+    pub private: u32,
+    /// Columns and rows in all.
+    pub size: [u32; 2],
+    /// Columns and rows in a tile.
+    pub tile: [u32; 2],
+    /// How often one thread goes along each row, if it is wider than a tile. With 0, tiles are independent.
+    pub sweeps: u32,
+    /// The radices of a unit's number: tiles along a row (1 with sweeps), tiles down, and the outer sizes.
+    pub radices: [FastDiv; 2 + OUTER],
+    /// Units of work, which are dealt to the threads in turn.
+    pub units: u32,
+    /// The inputs, then the outputs. They lie in a slot in this order.
+    pub ports: [Port; INPUTS + OUTPUTS],
+    /// An I32 or I64 for each row, which the scalar core reads.
+    pub index: Port,
+    /// What every index must be less than.
+    pub index_limit: u32,
+}

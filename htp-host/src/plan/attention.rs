@@ -1,0 +1,146 @@
+//! Which attention is accepted, and how it is cut into units and blocks.
+
+use super::view::View;
+use super::{Draft, Refusal, Source, check_rows, require};
+use crate::{DataType, Engines, Tensor};
+use fastrpc_idl::attention::{Layout, MAX_ROWS, Params};
+use fastrpc_idl::batch::Opcode;
+use fastrpc_idl::matmul::HMX_TILE_VECTORS;
+use fastrpc_idl::{FastDiv, VECTOR_BYTES};
+use std::f32::consts::LOG2_E;
+
+/// Rows of a unit from which HMX is faster, though it computes 32 whatever their number.
+const HMX_ROWS: usize = 3;
+
+/// How attention makes its scores: `cap tanh(scale q·k / cap) + slope mask`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Attention {
+    /// What the dot products are multiplied by.
+    pub scale: f32,
+    /// The soft cap, or 0 for none.
+    pub cap: f32,
+    /// ALiBi's slopes fall from head to head, to `2^−max_bias`. With 0 all are 1.
+    pub max_bias: f32,
+}
+
+/// ALiBi's slope for each head. Heads beyond a power of two take the slopes between those of the others.
+pub(super) fn slopes(draft: &mut Draft, heads: usize, max_bias: f32) -> Result<View, Refusal> {
+    let base = 1 << heads.ilog2();
+    let steps = |head: usize| if head < base { head as f32 + 1.0 } else { (head - base) as f32 + 0.5 };
+    draft.constant((0..heads).map(|head| (-max_bias.max(0.0) * steps(head) / base as f32).exp2().to_bits()), &[heads])
+}
+
+#[allow(clippy::too_many_arguments)]
+pub(super) fn plan(
+    draft: &mut Draft,
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    mask: Option<Tensor>,
+    sinks: Option<Tensor>,
+    scores: Attention,
+    result: &Tensor,
+) -> Result<(), Refusal> {
+    use DataType::{F16, F32, Q8_0};
+    let ([depth, tokens, heads, sequences], positions) = (queries.shape, keys.shape[1]);
+    require!(draft.device.attention_engines != Engines::None, "attention is turned off (GGML_HEXAGON_FA_SELECT=0)");
+    require!(
+        queries.data_type == F32 && result.data_type == F32,
+        "{} queries or {} results",
+        queries.data_type,
+        result.data_type
+    );
+    require!(
+        result.shape == [values.shape[0], heads, tokens, sequences],
+        "{queries} and {values} do not make {result}"
+    );
+    for cache in [&keys, &values] {
+        require!(matches!(cache.data_type, F16 | Q8_0), "a {} cache", cache.data_type);
+        let shares = heads.is_multiple_of(cache.shape[2]) && sequences.is_multiple_of(cache.shape[3]);
+        require!(
+            shares && keys.shape[0] == depth && cache.shape[1] == positions && !cache.is_empty(),
+            "{cache} does not go with {queries}"
+        );
+    }
+    if let Some(mask) = mask {
+        let covers = mask.shape[0] >= positions && mask.shape[1] >= tokens && !mask.is_empty();
+        require!(mask.data_type == F16 && covers, "{mask} is no mask for {queries}");
+    }
+    require!(
+        sinks.is_none_or(|sinks| sinks.data_type == F32 && sinks.shape[0] >= heads),
+        "the sinks are not an F32 for each head"
+    );
+    // The slopes are scaled into fp16.
+    require!(scores.max_bias <= 16.0, "a greatest bias of {}; 16 is the limit", scores.max_bias);
+    draft.plan.inputs.iter().chain([result]).try_for_each(|tensor| check_rows("its", tensor))?;
+
+    slopes(draft, heads, scores.max_bias)?;
+    let divisor = |size: usize| FastDiv::new(size as u32);
+    let cap = scores.cap.abs() * LOG2_E;
+    let base = Params {
+        threads: 0,
+        hmx: 0,
+        tokens: 0,
+        heads: 0,
+        block: 0,
+        units: 0,
+        radices: [divisor(1); 2],
+        head_shares: [keys, values].map(|cache| divisor(heads / cache.shape[2])),
+        sequence_shares: [keys, values].map(|cache| divisor(sequences / cache.shape[3])),
+        mask_periods: [2, 3].map(|dim| divisor(mask.map_or(1, |mask| mask.shape[dim]))),
+        masked: mask.is_some().into(),
+        sinks: sinks.is_some().into(),
+        scale: scores.scale * LOG2_E,
+        cap: if cap == 0.0 { [0.0; 2] } else { [cap, 1.0 / cap] },
+    };
+    let params = cheapest(draft, base, &queries, &values).ok_or_else(|| draft.too_little_vtcm())?;
+    draft.plan.hmx = params.hmx != 0;
+    let tensors = [Source::Input(0), Source::Input(1), Source::Input(2), Source::Output(0), Source::Constants];
+    let tensors = tensors.into_iter().chain((3..draft.plan.inputs.len()).map(Source::Input)).collect();
+    draft.step(Opcode::Attention, tensors, &params);
+    Ok(())
+}
+
+/// Among the ways to cut the work that fit in VTCM, the one that a rough model finds fastest.
+fn cheapest(draft: &Draft, base: Params, queries: &Tensor, values: &Tensor) -> Option<Params> {
+    let (device, [depth, tokens, heads, sequences], [width, positions, ..]) =
+        (draft.device, queries.shape, values.shape);
+    let shared = |count: &usize| base.head_shares.iter().all(|share| (share.get() as usize).is_multiple_of(*count));
+    let halves = |most: usize| std::iter::successors(Some(most), |&count| (count > 1).then(|| count.div_ceil(2)));
+    let units = (1..=heads.min(MAX_ROWS)).filter(shared).flat_map(|group| {
+        let most = tokens.div_ceil(tokens.div_ceil(MAX_ROWS / group));
+        halves(most).map(move |count| (group, count))
+    });
+    let candidates =
+        units.flat_map(|unit| halves(positions.div_ceil(64).min(8)).map(move |groups| (unit, 64 * groups)));
+    let priced = candidates.filter_map(|((group, count), block)| {
+        let (rows, radices) = (group * count, [heads / group, tokens.div_ceil(count)]);
+        let hmx = match device.attention_engines {
+            Engines::Fastest => device.hmx && rows >= HMX_ROWS,
+            engines => device.hmx && engines == Engines::Hmx,
+        };
+        let units = radices[0] * radices[1] * sequences;
+        let mut params = Params {
+            hmx: hmx.into(),
+            tokens: count as u32,
+            heads: group as u32,
+            block: block as u32,
+            units: units as u32,
+            radices: radices.map(|radix| FastDiv::new(radix as u32)),
+            ..base
+        };
+        let room = (device.vtcm_bytes / VECTOR_BYTES).checked_sub(HMX_TILE_VECTORS)?;
+        let threads =
+            (room / Layout::new(&params, [depth, width]).thread()).min(device.hvx_threads as usize).min(units);
+        params.threads = threads as u32;
+
+        // Packets for one block, from counts of the kernels; then cycles, with DMA at its published rate.
+        let (vectors, pairs) = (block * (depth + width).div_ceil(64), rows.div_ceil(2));
+        let products = if hmx { 600 + 2 * pairs.next_multiple_of(16) * block / 32 } else { 3 * pairs * vectors };
+        let packets = 600 + 3 * vectors + products + pairs * (150 + block + width / 4);
+        let blocks = positions.div_ceil(block);
+        let transfers = units * blocks * (vectors * VECTOR_BYTES + 2 * count * block) / 28;
+        (threads > 0).then(|| (params, transfers.max(2 * packets * blocks * units.div_ceil(threads)) + 2 * packets))
+    });
+    priced.min_by_key(|&(_, cycles)| cycles).map(|(params, _)| params)
+}

@@ -1,0 +1,211 @@
+//! Ops that only move elements. Each is some copies between views.
+
+use super::pointwise::{check_floats, fill_view};
+use super::view::{Dim, NONE, UNIT, View};
+use super::walk::{Need, Port, Walker};
+use super::{Draft, Refusal, matmul, require};
+use crate::{DataType, Tensor};
+use fastrpc_idl::walk::Kernel;
+use std::ops::Range;
+
+/// Most copies that a circular pad may take.
+const MAX_PIECES: usize = 256;
+
+/// The ports of a copy. Within one type it moves bits, and blocks that are too large for a lane become bytes.
+fn ports(from: View, to: View) -> (Vec<usize>, [Port; 2]) {
+    let (data_type, size) = (to.data_type, to.data_type.block_bytes());
+    if from.data_type != data_type {
+        return (to.shape(), [from.port(), to.port()]);
+    }
+    let [from, to] = [from, to].map(|view| {
+        if size <= 4 {
+            return view;
+        }
+        let mut bytes = view.cast(DataType::I8);
+        bytes.dims[0].size /= data_type.block_columns();
+        if bytes.dims[0].stride == size as isize {
+            bytes.dims[0] = Dim { size: bytes.dims[0].size * size, stride: 1 };
+            bytes.dims.insert(1, UNIT);
+        } else {
+            bytes.dims.insert(0, Dim { size, stride: 1 });
+        }
+        bytes
+    });
+    (to.shape(), [from.port().raw(), to.port().raw()])
+}
+
+/// Copies a view that repeats over another.
+pub(super) fn copy(draft: &mut Draft, from: View, to: View) -> Result<(), Refusal> {
+    let (shape, [from, to]) = ports(from, to);
+    Walker::new(Kernel::Map, shape, [Need::Any; 2]).inputs([Some(from)]).output(0, to).add_to(draft)
+}
+
+pub(super) fn reshape(draft: &mut Draft, x: Tensor, result: &Tensor) -> Result<(), Refusal> {
+    let count = |tensor: &Tensor| tensor.shape.iter().product::<usize>();
+    require!(count(&x) == count(result), "{x} and {result} differ in size");
+    let (from, to) = (draft.input(0), draft.output());
+    let takes =
+        |view: &View, shape: [usize; 4]| view.is_packed() && shape[0].is_multiple_of(view.data_type.block_columns());
+    if x.shape == result.shape {
+        copy(draft, from, to)
+    } else if takes(&to, x.shape) {
+        copy(draft, from, to.reshaped(&x.shape))
+    } else if takes(&from, result.shape) {
+        copy(draft, from.reshaped(&result.shape), to)
+    } else {
+        let between =
+            draft.scratch(if x.data_type.block_columns() > 1 { DataType::F32 } else { x.data_type }, &x.shape)?;
+        copy(draft, from, between.clone())?;
+        copy(draft, between.reshaped(&result.shape), to)
+    }
+}
+
+fn check_same_type(draft: &Draft, result: &Tensor) -> Result<(), Refusal> {
+    require!(draft.plan.inputs.iter().all(|input| input.data_type == result.data_type), "the types differ");
+    Ok(())
+}
+
+pub(super) fn repeat(draft: &mut Draft, _: Tensor, result: &Tensor) -> Result<(), Refusal> {
+    check_same_type(draft, result)?;
+    copy(draft, draft.input(0), draft.output())
+}
+
+pub(super) fn concat(
+    draft: &mut Draft,
+    a: Tensor,
+    b: Tensor,
+    dimension: usize,
+    result: &Tensor,
+) -> Result<(), Refusal> {
+    check_same_type(draft, result)?;
+    let joins = |dim: usize| match dim == dimension {
+        true => a.shape[dim] + b.shape[dim] == result.shape[dim],
+        false => a.shape[dim] == result.shape[dim] && b.shape[dim] == result.shape[dim],
+    };
+    require!(dimension < 4 && (0..4).all(joins), "{a} and {b} do not make {result} along dimension {dimension}");
+    copy(draft, draft.input(0), draft.output().slice(dimension, 0..a.shape[dimension]))?;
+    copy(draft, draft.input(1), draft.output().slice(dimension, a.shape[dimension]..result.shape[dimension]))
+}
+
+pub(super) fn pad(
+    draft: &mut Draft,
+    x: Tensor,
+    before: [usize; 4],
+    circular: bool,
+    result: &Tensor,
+) -> Result<(), Refusal> {
+    check_floats(draft, &[])?;
+    if !circular {
+        require!(
+            (0..4).all(|dim| before[dim].saturating_add(x.shape[dim]) <= result.shape[dim]),
+            "{x} at {before:?} is outside {result}"
+        );
+        return surround(draft, draft.input(0), before, draft.output());
+    }
+    require!(!x.is_empty(), "an empty tensor cannot repeat");
+    let mut pieces = vec![(draft.input(0), draft.output())];
+    for dim in 0..4 {
+        let (size, mut runs, mut at) = (x.shape[dim], Vec::<(Range<usize>, usize)>::new(), 0);
+        while at < result.shape[dim] {
+            let start = (at + size - before[dim] % size) % size;
+            let len = (size - start).min(result.shape[dim] - at);
+            runs.push((start..start + len, at));
+            at += len;
+            require!(runs.len() * pieces.len() <= MAX_PIECES, "it wraps round in more than {MAX_PIECES} pieces");
+        }
+        let cut = |(from, to): &(View, View)| -> Vec<_> {
+            runs.iter().map(|(run, at)| (from.slice(dim, run.clone()), to.slice(dim, *at..at + run.len()))).collect()
+        };
+        pieces = pieces.iter().flat_map(cut).collect();
+    }
+    pieces.into_iter().try_for_each(|(from, to)| copy(draft, from, to))
+}
+
+/// Copies a view into the middle of another, and zeroes the rest.
+fn surround(draft: &mut Draft, from: View, before: [usize; 4], mut to: View) -> Result<(), Refusal> {
+    for dim in (0..4).rev() {
+        let inside = before[dim]..before[dim] + from.dim(dim).size;
+        fill_view(draft, 0, to.slice(dim, 0..inside.start))?;
+        fill_view(draft, 0, to.slice(dim, inside.end..to.dim(dim).size))?;
+        to = to.slice(dim, inside);
+    }
+    copy(draft, from, to)
+}
+
+pub(super) fn get_rows(draft: &mut Draft, rows: Tensor, ids: Tensor, result: &Tensor) -> Result<(), Refusal> {
+    let [count, a, b, _] = ids.shape;
+    require!(
+        result.shape == [rows.shape[0], count, a, b] && rows.shape[2..] == [a, b],
+        "{rows} and {ids} do not make {result}"
+    );
+    if rows.data_type.tiles().is_some() {
+        return matmul::tiled_rows(draft, rows, ids, result);
+    }
+    require!(rows.data_type.block_bytes() <= 4, "{} rows", rows.data_type);
+    let source = draft.input(0);
+    let (shape, [from, to]) = ports(source.pick([0, NONE, 2, 3]), draft.output());
+    let walker =
+        Walker::new(Kernel::Map, shape, [Need::Pieces, Need::Any]).inputs([Some(from.indexed(source.dim(1).stride))]);
+    walker.index(draft.input(1).pick([NONE, 0, 1, 2]), rows.shape[1]).output(0, to).add_to(draft)
+}
+
+pub(super) fn set_rows(draft: &mut Draft, rows: Tensor, _: Tensor, result: &Tensor) -> Result<(), Refusal> {
+    require!(
+        rows.shape[0] == result.shape[0] && rows.shape[2..] == result.shape[2..],
+        "{rows} are no rows of {result}"
+    );
+    require!(rows.data_type.block_bytes() <= 4, "{} rows", rows.data_type);
+    let target = draft.output();
+    let (_, [from, to]) = ports(draft.input(0), target.pick([0, NONE, 2, 3]));
+    let walker = Walker::new(Kernel::Map, rows.shape.into(), [Need::Pieces, Need::Any]).inputs([Some(from)]);
+    walker
+        .index(draft.input(1).pick([NONE, 0, 1, 2]), result.shape[1])
+        .output(0, to.indexed(target.dim(1).stride))
+        .add_to(draft)
+}
+
+/// The taps of a patch are too few to make a row. So each tap is first copied out for all patches, and that is transposed.
+pub(super) fn patches(
+    draft: &mut Draft,
+    images: Tensor,
+    kernel: [usize; 2],
+    stride: [usize; 2],
+    padding: [usize; 2],
+    dilation: [usize; 2],
+    result: &Tensor,
+) -> Result<(), Refusal> {
+    check_floats(draft, &[])?;
+    let ([taps, width, height, count], [_, _, channels, _]) = (result.shape, images.shape);
+    require!(
+        [kernel, stride, padding, dilation].as_flattened().iter().all(|&size| size < 1 << 24),
+        "a size is beyond 2^24"
+    );
+    let padded = [0, 1].map(|dim| images.shape[dim] + 2 * padding[dim]);
+    let fits = |dim: usize| (result.shape[1 + dim] - 1) * stride[dim] + (kernel[dim] - 1) * dilation[dim] < padded[dim];
+    require!(
+        Some(taps) == (kernel[0] * kernel[1]).checked_mul(channels) && count == images.shape[3] && fits(0) && fits(1),
+        "{result} are no patches of {images}"
+    );
+    require!(draft.output().is_packed(), "the result has gaps");
+    let mut source = draft.input(0);
+    if padding != [0, 0] {
+        let room = draft.scratch(result.data_type, &[padded[0], padded[1], channels, count])?;
+        surround(draft, source, [padding[0], padding[1], 0, 0], room.clone())?;
+        source = room;
+    }
+    let step =
+        |dim: usize, size: usize, by: [usize; 2]| Dim { size, stride: source.dim(dim).stride * by[dim] as isize };
+    let (across, down) = (step(0, width, stride), step(1, height, stride));
+    let by_tap = source.with([
+        across,
+        down,
+        step(0, kernel[0], dilation),
+        step(1, kernel[1], dilation),
+        source.dim(2),
+        source.dim(3),
+    ]);
+    let planes = draft.scratch(result.data_type, &by_tap.shape())?;
+    copy(draft, by_tap, planes.clone())?;
+    let patches = draft.output().reshaped(&[taps, width * height, count]);
+    copy(draft, planes.reshaped(&[width * height, taps, count]).pick([1, 0, 2]), patches)
+}

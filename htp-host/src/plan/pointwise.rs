@@ -1,0 +1,204 @@
+//! Ops that treat each element alone.
+
+use super::view::{NONE, View};
+use super::walk::{Need, Walker};
+use super::{Draft, Refusal, require};
+use crate::{DataType, Tensor};
+use fastrpc_idl::pointwise::{Combine, Formula, Function};
+use fastrpc_idl::walk::Kernel;
+
+/// A function of one value.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum Unary {
+    Abs,
+    Sign,
+    Negate,
+    /// 1 above zero, else 0.
+    Step,
+    /// `scale x + bias`.
+    Affine {
+        scale: f32,
+        bias: f32,
+    },
+    Clamp {
+        min: f32,
+        max: f32,
+    },
+    /// `x` above zero, else `slope x`.
+    LeakyRelu {
+        slope: f32,
+    },
+    Square,
+    Sqrt,
+    Log,
+    Exp,
+    Expm1,
+    Tanh,
+    Sigmoid,
+    Softplus,
+    /// `x sigmoid(slope x)`: SiLU with a slope of 1.
+    Swish {
+        slope: f32,
+    },
+    /// GELU by way of tanh.
+    Gelu,
+    GeluErf,
+    HardSigmoid,
+    HardSwish,
+    Elu,
+    /// `beta x`, plus `alpha_p x²` above zero, or else `alpha_n (expm1(min(x, epsilon)) − x)`.
+    Xielu {
+        alpha_n: f32,
+        alpha_p: f32,
+        beta: f32,
+        epsilon: f32,
+    },
+    Floor,
+    Ceil,
+    /// Halves go away from zero.
+    Round,
+    Trunc,
+}
+
+/// A function of two values, `a` and `b`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum Binary {
+    Add,
+    Subtract,
+    Multiply,
+    Divide,
+    /// A gated linear unit: this function of `a`, times `b`.
+    Gated(Unary),
+    /// `swish(min(a, limit)) (clamp(b, −limit, limit) + bias)`.
+    ClampedSwish {
+        slope: f32,
+        limit: f32,
+        bias: f32,
+    },
+}
+
+/// A part of a matrix.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum Triangle {
+    Upper,
+    UpperAndDiagonal,
+    Lower,
+    LowerAndDiagonal,
+    Diagonal,
+}
+
+impl Unary {
+    fn formula(self) -> Formula {
+        macro_rules! plain {
+            ($($name:ident)* ; $($pattern:pat => $special:expr,)*) => {
+                match self {
+                    $(Self::$name => (Function::$name, [0.0; 4]),)*
+                    $($pattern => $special,)*
+                }
+            };
+        }
+        let (function, parameters) = plain! {
+            Abs Sign Negate Step Square Sqrt Log Exp Expm1 Tanh Sigmoid Softplus Gelu GeluErf HardSigmoid HardSwish Elu
+            Floor Ceil Round Trunc;
+            Self::Affine { scale, bias } => (Function::Affine, [scale, bias, 0.0, 0.0]),
+            Self::Clamp { min, max } => (Function::Clamp, [min, max, 0.0, 0.0]),
+            Self::LeakyRelu { slope } => (Function::LeakyRelu, [slope, 0.0, 0.0, 0.0]),
+            Self::Swish { slope } => (Function::Swish, [slope, f32::INFINITY, 0.0, 0.0]),
+            Self::Xielu { alpha_n, alpha_p, beta, epsilon } => (Function::Xielu, [alpha_n, alpha_p, beta, epsilon]),
+        };
+        Formula { function: function as u32, combine: Combine::None as u32, parameters }
+    }
+}
+
+impl Binary {
+    pub(super) fn formula(self) -> Formula {
+        let plain =
+            |combine| Formula { function: Function::Identity as u32, combine: combine as u32, parameters: [0.0; 4] };
+        match self {
+            Self::Add => plain(Combine::Add),
+            Self::Subtract => plain(Combine::Subtract),
+            Self::Multiply => plain(Combine::Multiply),
+            Self::Divide => plain(Combine::Divide),
+            Self::Gated(function) => Formula { combine: Combine::Multiply as u32, ..function.formula() },
+            Self::ClampedSwish { slope, limit, bias } => Formula {
+                function: Function::Swish as u32,
+                parameters: [slope, limit, bias, 0.0],
+                ..plain(Combine::MultiplyClamped)
+            },
+        }
+    }
+}
+
+/// Refuses an op with a tensor that is not of floats, other than the inputs with these numbers.
+pub(super) fn check_floats(draft: &Draft, except: &[usize]) -> Result<(), Refusal> {
+    let inputs = draft.plan.inputs.iter().enumerate().filter(|(index, _)| !except.contains(index));
+    for tensor in inputs.map(|(_, tensor)| tensor).chain(&draft.plan.outputs) {
+        require!(
+            matches!(tensor.data_type, DataType::F32 | DataType::F16 | DataType::BF16),
+            "{} elements",
+            tensor.data_type
+        );
+    }
+    Ok(())
+}
+
+/// Applies a formula to views that repeat over `result`.
+pub(super) fn map(draft: &mut Draft, formula: Formula, a: View, b: Option<View>, result: View) -> Result<(), Refusal> {
+    let mut walker = Walker::new(Kernel::Map, result.shape(), [Need::Any; 2]);
+    walker.args.formula = formula;
+    walker.inputs([Some(a.port()), b.map(View::port)]).output(0, result).add_to(draft)
+}
+
+pub(super) fn unary(draft: &mut Draft, _: Tensor, function: Unary, _: &Tensor) -> Result<(), Refusal> {
+    check_floats(draft, &[])?;
+    map(draft, function.formula(), draft.input(0), None, draft.output())
+}
+
+pub(super) fn binary(draft: &mut Draft, _: Tensor, _: Tensor, operation: Binary, _: &Tensor) -> Result<(), Refusal> {
+    check_floats(draft, &[])?;
+    map(draft, operation.formula(), draft.input(0), Some(draft.input(1)), draft.output())
+}
+
+pub(super) fn add_rows(draft: &mut Draft, _: Tensor, rows: Tensor, _: Tensor, result: &Tensor) -> Result<(), Refusal> {
+    check_floats(draft, &[2])?;
+    let (picked, mut walker) =
+        (draft.input(1), Walker::new(Kernel::Map, result.shape.into(), [Need::Pieces, Need::Any]));
+    walker.args.formula = Binary::Add.formula();
+    let inputs = [draft.input(0).port(), picked.pick([0]).port().indexed(picked.dim(1).stride)];
+    walker
+        .inputs(inputs.map(Some))
+        .index(draft.input(2).pick([NONE, 0, 1]), rows.shape[1])
+        .output(0, draft.output())
+        .add_to(draft)
+}
+
+pub(super) fn fill(draft: &mut Draft, value: f32, _: &Tensor) -> Result<(), Refusal> {
+    check_floats(draft, &[])?;
+    fill_view(draft, value.to_bits() as i32, draft.output())
+}
+
+/// Sets every element to what the fp32 with these bits converts to.
+pub(super) fn fill_view(draft: &mut Draft, bits: i32, view: View) -> Result<(), Refusal> {
+    let mut walker = Walker::new(Kernel::Fill, view.shape(), [Need::Any; 2]);
+    walker.args.words[0] = bits;
+    walker.output(0, view).add_to(draft)
+}
+
+pub(super) fn triangle(draft: &mut Draft, _: Tensor, kept: Triangle, result: &Tensor) -> Result<(), Refusal> {
+    check_floats(draft, &[])?;
+    let mut walker = Walker::new(Kernel::Band, result.shape.into(), [Need::Pieces; 2]);
+    [walker.args.words[0], walker.args.words[1]] = match kept {
+        Triangle::Upper => [1, i32::MAX],
+        Triangle::UpperAndDiagonal => [0, i32::MAX],
+        Triangle::Lower => [i32::MIN, -1],
+        Triangle::LowerAndDiagonal => [i32::MIN, 0],
+        Triangle::Diagonal => [0, 0],
+    };
+    walker.inputs([Some(draft.input(0).port())]).output(0, draft.output()).add_to(draft)
+}

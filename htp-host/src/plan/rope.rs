@@ -1,0 +1,130 @@
+//! Rotary position embedding. Every mode comes down to a table that gives each column its frequency and its partner.
+
+use super::pointwise::check_floats;
+use super::view::NONE;
+use super::walk::{Need, Walker};
+use super::{Draft, Refusal, require};
+use crate::{DataType, Tensor};
+use fastrpc_idl::walk::Kernel;
+use fastrpc_idl::walk::rope::{FIRST, SECOND};
+use std::f64::consts::TAU;
+
+/// Which columns are partners, and which of a token's four positions each pair follows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum RopeMode {
+    /// Neighbours, with one position.
+    Adjacent,
+    /// The two halves of the rotated columns, with one position.
+    Halves,
+    /// Halves, with so many pairs for each position in turn.
+    Sections([usize; 4]),
+    /// Halves, with the first three positions alternating for so many pairs each.
+    Interleaved([usize; 4]),
+    /// As sections, but on twice [`Rope::columns`], and each section starts from the highest frequency.
+    Vision([usize; 4]),
+}
+
+/// The angles of a rotary embedding, with YaRN's stretching of the context.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Rope {
+    /// The pairing.
+    pub mode: RopeMode,
+    /// The first column that is rotated.
+    pub offset: usize,
+    /// How many are. The others are copied.
+    pub columns: usize,
+    /// Pair `i` turns by `base^(−2i / columns)` radians for each position.
+    pub base: f32,
+    /// What stretched frequencies are multiplied by.
+    pub frequency_scale: f32,
+    /// How much the high frequencies are spared that. 0 turns YaRN off.
+    pub extrapolation: f32,
+    /// The context that the model was trained on.
+    pub original_context: f32,
+    /// Pairs that turn more often than the first of these within it are spared, and less than the second are not.
+    pub turns: [f32; 2],
+    /// What the rotated columns are multiplied by, before YaRN's own factor.
+    pub magnitude: f32,
+    /// Whether to rotate backwards.
+    pub inverse: bool,
+}
+
+impl Rope {
+    /// The position that a pair follows, and how many steps its frequency is below the highest.
+    fn source(&self, pair: usize) -> (usize, usize) {
+        let (RopeMode::Sections(sections) | RopeMode::Interleaved(sections) | RopeMode::Vision(sections)) = self.mode
+        else {
+            return (0, pair);
+        };
+        let sector = pair % sections.iter().sum::<usize>();
+        if let RopeMode::Interleaved(_) = self.mode {
+            return (if sector < 3 * sections[sector % 3] { sector % 3 } else { 3 }, pair);
+        }
+        let start = |section: usize| sections[..section].iter().sum::<usize>();
+        let section = (1..4).rfind(|&section| sector >= start(section)).unwrap_or(0);
+        (section, if let RopeMode::Vision(_) = self.mode { sector - start(section) } else { pair })
+    }
+
+    /// A pair's angle for each position, in turns.
+    fn frequency(&self, pair: usize) -> f32 {
+        let (columns, base) = (self.columns as f64, f64::from(self.base));
+        let edge = |turns: f32| columns * (f64::from(self.original_context / turns) / TAU).ln() / (2.0 * base.ln());
+        let (low, high) = (edge(self.turns[0]).floor().max(0.0), edge(self.turns[1]).ceil().min(columns - 1.0));
+        let ramp = 1.0 - ((pair as f64 - low) / (high - low).max(0.001)).clamp(0.0, 1.0);
+        let spared = if self.extrapolation == 0.0 { 0.0 } else { ramp * f64::from(self.extrapolation) };
+        let stretch = f64::from(self.frequency_scale) * (1.0 - spared) + spared;
+        let turns = base.powf(-2.0 * self.source(pair).1 as f64 / columns) * stretch / TAU;
+        (if self.inverse { -turns } else { turns }) as f32
+    }
+}
+
+pub(super) fn plan(
+    draft: &mut Draft,
+    _: Tensor,
+    positions: Tensor,
+    factors: Option<Tensor>,
+    rope: Rope,
+    result: &Tensor,
+) -> Result<(), Refusal> {
+    check_floats(draft, &[1])?;
+    let [columns, _, tokens, _] = result.shape;
+    let (pairs, lists) = match rope.mode {
+        RopeMode::Adjacent | RopeMode::Halves => (rope.columns / 2, 1),
+        RopeMode::Sections(sections) | RopeMode::Interleaved(sections) | RopeMode::Vision(sections) => {
+            require!(sections != [0; 4] && sections.iter().all(|&size| size < 1 << 24), "sections {sections:?}");
+            (if let RopeMode::Vision(_) = rope.mode { rope.columns } else { rope.columns / 2 }, 4)
+        }
+    };
+    let end = pairs.saturating_mul(2).saturating_add(rope.offset);
+    require!(pairs > 0 && end <= columns, "{pairs} pairs from column {} are not within {columns}", rope.offset);
+    require!(
+        positions.data_type == DataType::I32 && positions.shape[0] >= lists * tokens,
+        "{positions} are no positions for {result}"
+    );
+    require!(factors.is_none_or(|factors| factors.shape[0] >= pairs), "there are fewer frequency factors than pairs");
+
+    let distance = if rope.mode == RopeMode::Adjacent { 1 } else { pairs };
+    let entry = |column: usize| match column.checked_sub(rope.offset).filter(|_| column < end) {
+        None => [0, 0],
+        Some(place) => {
+            let (pair, second) =
+                if distance == 1 { (place / 2, place % 2 == 1) } else { (place % pairs, place >= pairs) };
+            let fields = (4 * pair + rope.source(pair).0) as i32 | if second { SECOND } else { FIRST };
+            [rope.frequency(pair).to_bits(), fields as u32]
+        }
+    };
+    let words = (0..2).flat_map(|row| (0..columns).map(move |column| entry(column)[row]));
+    let table = draft.constant(words, &[columns, 2])?.port().own_rows();
+    let factors = factors.map(|_| draft.input(2).slice(0, 0..pairs).pick([0, NONE]).port().own_columns().own_rows());
+    let list = |index: usize| {
+        let list = draft.input(1).slice(0, index * tokens..(index + 1) * tokens);
+        Some(list.pick([NONE, NONE, 0]).port().raw().own_columns())
+    };
+
+    let mut walker = Walker::new(Kernel::Rope, result.shape.into(), [Need::Whole, Need::Pieces]);
+    let yarn = if rope.extrapolation == 0.0 { 1.0 } else { 1.0 - 0.1 * rope.frequency_scale.ln() };
+    (walker.args.words[0], walker.args.constants[0]) = (distance as i32, rope.magnitude * yarn);
+    let inputs = [Some(draft.input(0).port()), Some(table), factors].into_iter().chain((0..lists).map(list));
+    walker.inputs(inputs).output(0, draft.output()).add_to(draft)
+}

@@ -1,0 +1,81 @@
+//! Sorting. A long row is sorted in blocks, which then go through a network whose comparator is a merge of two blocks.
+
+use super::copy::copy;
+use super::pointwise::fill_view;
+use super::view::View;
+use super::walk::{Need, Port, Walker};
+use super::{Draft, Refusal, require};
+use crate::{DataType, Tensor};
+use fastrpc_idl::walk::Kernel;
+
+/// Columns in a block when sorting in full, and the fewest when few are kept. Smaller blocks sort in fewer rounds.
+const BLOCK: (usize, usize) = (4096, 512);
+/// Bytes of VTCM that a merge takes for each column of a block.
+const MERGE_BYTES: usize = 48;
+
+pub(super) fn plan(draft: &mut Draft, x: Tensor, descending: bool, result: &Tensor) -> Result<(), Refusal> {
+    require!(x.data_type == DataType::F32 && result.data_type == DataType::I32, "{x} into {result}");
+    let ([columns, a, b, c], kept) = (x.shape, result.shape[0]);
+    require!(kept <= columns && result.shape[1..] == [a, b, c], "{result} does not match the rows of {x}");
+    let most = (draft.device.vtcm_bytes / MERGE_BYTES + 1).next_power_of_two() / 2;
+    let block = kept.next_power_of_two().clamp(BLOCK.1, BLOCK.0).min(most).max(64);
+    let sort = |values: View, first: usize, step: usize, padded: usize| {
+        let mut walker =
+            Walker::new(Kernel::Sort, values.shape(), [Need::Whole, if step == 0 { Need::Any } else { Need::Pieces }]);
+        (walker.args.words, walker.private) =
+            ([-i32::from(descending), first as i32, step as i32, padded as i32], padded / 16);
+        walker.inputs([Some(values.port())])
+    };
+    let own = |view: View| view.port().raw().own_columns();
+    if columns <= block {
+        return sort(draft.input(0), 0, 0, columns.next_power_of_two().max(64))
+            .output(1, own(draft.output()))
+            .add_to(draft);
+    }
+
+    // Each block has a row of keys and a row of columns. Those that make up a power of two sort last.
+    let (whole, used) = (columns / block, columns.div_ceil(block));
+    let mut count = used.next_power_of_two();
+    let blocks = draft.scratch(DataType::I32, &[block, 2, count, a, b, c])?;
+    for (range, end) in
+        [(0..whole, whole * block), (whole..used, columns)].into_iter().filter(|(range, _)| !range.is_empty())
+    {
+        let plane = |plane: usize| own(blocks.slice(1, plane..plane + 1).slice(2, range.clone()).pick([0, 2, 3, 4, 5]));
+        let values = draft.input(0).slice(0, range.start * block..end).split(0, block);
+        sort(values, range.start * block, block, block).output(0, plane(0)).output(1, plane(1)).add_to(draft)?;
+    }
+    fill_view(draft, i32::MAX, blocks.slice(2, used..count).cast(DataType::F32))?;
+
+    if kept <= block {
+        // A tournament: only the lower block of each merge goes on.
+        while count > 1 {
+            merge(draft, blocks.slice(2, 0..count / 2), blocks.slice(2, count / 2..count), false)?;
+            count /= 2;
+        }
+    }
+    for level in 1..=count.ilog2() {
+        for round in (1..=level).rev() {
+            let (runs, half) = (blocks.split(2, 1 << round), 1 << (round - 1));
+            let upper = runs.slice(2, half..2 * half);
+            merge(draft, runs.slice(2, 0..half), if round == level { upper.reversed(2) } else { upper }, true)?;
+        }
+    }
+
+    let (sorted, whole) = (blocks.slice(1, 1..2), kept / block);
+    copy(
+        draft,
+        sorted.slice(2, 0..whole).pick([0, 2, 3, 4, 5]),
+        draft.output().slice(0, 0..whole * block).split(0, block),
+    )?;
+    let rest = sorted.slice(0, 0..kept % block).slice(2, whole..whole + 1).pick([0, 3, 4, 5]);
+    copy(draft, rest, draft.output().slice(0, whole * block..kept))
+}
+
+/// Leaves the lesser half of each two blocks in `lower`, and if `both`, the greater in `upper`.
+fn merge(draft: &mut Draft, lower: View, upper: View, both: bool) -> Result<(), Refusal> {
+    let mut walker = Walker::new(Kernel::Merge, lower.shape(), [Need::Whole; 2]);
+    walker.private = lower.dim(0).size / 8;
+    let [lower, upper] = [lower, upper].map(|view| Port::from(view).raw());
+    let walker = walker.inputs([Some(lower.clone()), Some(upper.clone())]).output(0, lower);
+    if both { walker.output(1, upper) } else { walker }.add_to(draft)
+}

@@ -1,0 +1,102 @@
+//! Views: strided parts of a plan's memory, with any number of dimensions.
+
+use super::Source;
+use crate::{DataType, Tensor};
+use std::ops::Range;
+
+/// One dimension. For the first of a quantised type, the stride is from block to block.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Dim {
+    pub size: usize,
+    pub stride: isize,
+}
+
+/// A dimension that is not there, and so broadcasts.
+pub(super) const UNIT: Dim = Dim { size: 1, stride: 0 };
+
+#[derive(Clone, Debug)]
+pub(super) struct View {
+    pub source: Source,
+    pub data_type: DataType,
+    pub offset: isize,
+    pub dims: Vec<Dim>,
+}
+
+impl View {
+    pub fn of(source: Source, tensor: &Tensor) -> Self {
+        let dims = tensor.shape.iter().zip(tensor.strides).map(|(&size, stride)| Dim { size, stride: stride as isize });
+        Self { source, data_type: tensor.data_type, offset: 0, dims: dims.collect() }
+    }
+
+    /// A view with no gaps.
+    pub fn packed(source: Source, offset: usize, data_type: DataType, shape: &[usize]) -> Self {
+        Self { source, data_type, offset: offset as isize, dims: Vec::new() }.reshaped(shape)
+    }
+
+    /// The elements from its first on, with no gaps, in another shape.
+    pub fn reshaped(&self, shape: &[usize]) -> Self {
+        let mut stride = self.data_type.block_bytes();
+        let dims = shape.iter().enumerate().map(|(index, &size)| {
+            let dim = Dim { size, stride: stride as isize };
+            stride *= if index == 0 { size / self.data_type.block_columns() } else { size };
+            dim
+        });
+        Self { dims: dims.collect(), ..*self }
+    }
+
+    pub fn shape(&self) -> Vec<usize> {
+        self.dims.iter().map(|dim| dim.size).collect()
+    }
+
+    pub fn is_packed(&self) -> bool {
+        self.dims.iter().zip(self.reshaped(&self.shape()).dims).all(|(dim, packed)| dim.size == 1 || *dim == packed)
+    }
+
+    pub fn dim(&self, index: usize) -> Dim {
+        self.dims.get(index).copied().unwrap_or(UNIT)
+    }
+
+    /// The same memory with other dimensions.
+    pub fn with(&self, dims: impl Into<Vec<Dim>>) -> Self {
+        Self { dims: dims.into(), ..*self }
+    }
+
+    /// The dimensions with these numbers. One that it lacks, such as [`NONE`], is a [`UNIT`].
+    pub fn pick<const N: usize>(&self, order: [usize; N]) -> Self {
+        self.with(order.map(|index| self.dim(index)))
+    }
+
+    /// Part of one dimension.
+    pub fn slice(&self, index: usize, range: Range<usize>) -> Self {
+        let mut view = self.clone();
+        let block = if index == 0 { self.data_type.block_columns() } else { 1 };
+        view.offset += (range.start / block) as isize * view.dims[index].stride;
+        view.dims[index].size = range.len();
+        view
+    }
+
+    /// Makes two dimensions of one, the first of them `inner` long. A dimension of 1 stays so in both.
+    pub fn split(&self, index: usize, inner: usize) -> Self {
+        let (mut view, Dim { size, stride }) = (self.clone(), self.dim(index));
+        let block = if index == 0 { self.data_type.block_columns() } else { 1 };
+        view.dims.resize(self.dims.len().max(index + 1), UNIT);
+        view.dims[index].size = size.min(inner);
+        view.dims.insert(index + 1, Dim { size: size.div_ceil(inner), stride: stride * (inner / block) as isize });
+        view
+    }
+
+    /// One dimension, last index first.
+    pub fn reversed(&self, index: usize) -> Self {
+        let mut view = self.slice(index, self.dims[index].size - 1..self.dims[index].size);
+        view.dims[index] = Dim { stride: -self.dims[index].stride, ..self.dims[index] };
+        view
+    }
+
+    /// The same bits as another type of the same size.
+    pub fn cast(&self, data_type: DataType) -> Self {
+        Self { data_type, ..self.clone() }
+    }
+}
+
+/// For [`View::pick`].
+pub(super) const NONE: usize = usize::MAX;

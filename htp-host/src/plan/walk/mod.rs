@@ -1,0 +1,142 @@
+//! Builds the steps that are walks. `space` arranges their dimensions, and `tiles` cuts them up to fit VTCM.
+
+mod space;
+mod tiles;
+
+use super::view::View;
+use super::{Draft, Refusal};
+use bytemuck::Zeroable;
+use fastrpc_idl::batch::Opcode;
+use fastrpc_idl::walk::{Args, INPUTS, Kernel};
+
+/// An operand of a walk.
+#[derive(Clone)]
+pub(super) struct Port {
+    view: View,
+    /// Whether the kernel sees the type's own bits, and not fp32.
+    raw: bool,
+    /// Whether every tile has all of the view's columns, or all of its rows, whatever the walk's are.
+    own: [bool; 2],
+    /// Rows that it has beyond the walk's.
+    halo: usize,
+    /// Its room in VTCM is for a multiple of so many rows.
+    row_multiple: usize,
+    /// How far it moves for each unit of a row's index.
+    index_stride: usize,
+}
+
+impl From<View> for Port {
+    fn from(view: View) -> Self {
+        Self { view, raw: false, own: [false; 2], halo: 0, row_multiple: 1, index_stride: 0 }
+    }
+}
+
+impl View {
+    pub(super) fn port(self) -> Port {
+        self.into()
+    }
+}
+
+impl Port {
+    pub fn raw(self) -> Self {
+        Self { raw: true, ..self }
+    }
+
+    pub fn own_columns(self) -> Self {
+        Self { own: [true, self.own[1]], ..self }
+    }
+
+    pub fn own_rows(self) -> Self {
+        Self { own: [self.own[0], true], ..self }
+    }
+
+    pub fn halo(mut self, rows: usize) -> Self {
+        self.view.dims[1].size -= rows;
+        Self { halo: rows, ..self }
+    }
+
+    pub fn room_for_squares(self) -> Self {
+        Self { row_multiple: 32, ..self }
+    }
+
+    pub fn indexed(self, index_stride: isize) -> Self {
+        Self { index_stride: index_stride as usize, ..self }
+    }
+}
+
+/// What a kernel needs of its tiles along the columns, or along the rows.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Need {
+    /// Nothing: any dimension will do, or several merged.
+    Any,
+    /// The dimension as it is given, in pieces of any size.
+    Pieces,
+    /// The dimension as it is given, so many times from start to end by one thread. For columns only.
+    Sweeps(u32),
+    /// All of the dimension at once.
+    Whole,
+}
+
+/// A walk in the making. The dimensions of its views broadcast against `shape` by repeating.
+pub(super) struct Walker {
+    kernel: Kernel,
+    pub args: Args,
+    shape: Vec<usize>,
+    needs: [Need; 2],
+    /// Each with its number among the walk's ports.
+    ports: Vec<(usize, Port)>,
+    /// The indices, and what they must be less than.
+    index: Option<(View, usize)>,
+    /// Vectors for the kernel's own use.
+    pub private: usize,
+}
+
+impl Walker {
+    pub fn new(kernel: Kernel, shape: Vec<usize>, needs: [Need; 2]) -> Self {
+        Self { kernel, args: Args::zeroed(), shape, needs, ports: Vec::new(), index: None, private: 2 }
+    }
+
+    /// Sets the inputs, in the kernel's order.
+    pub fn inputs(mut self, ports: impl IntoIterator<Item = Option<Port>>) -> Self {
+        self.ports.extend(ports.into_iter().enumerate().filter_map(|(number, port)| Some((number, port?))));
+        self
+    }
+
+    pub fn output(mut self, number: usize, port: impl Into<Port>) -> Self {
+        self.ports.push((INPUTS + number, port.into()));
+        self
+    }
+
+    /// Gives each row an index. The view's first dimension is 1.
+    pub fn index(self, indices: View, limit: usize) -> Self {
+        Self { index: Some((indices, limit)), ..self }
+    }
+
+    /// Adds the walk to a plan, unless it is empty.
+    pub fn add_to(mut self, draft: &mut Draft) -> Result<(), Refusal> {
+        if self.shape.contains(&0) {
+            return Ok(());
+        }
+        self.ports.sort_by_key(|&(number, _)| number);
+        self.check_types()?;
+        self.arrange()?;
+        let (walk, tensors) = self.cut(draft.device).ok_or_else(|| draft.too_little_vtcm())??;
+        draft.step(Opcode::Walk, tensors, &walk);
+        Ok(())
+    }
+
+    fn check_types(&self) -> Result<(), Refusal> {
+        use crate::DataType::{BF16, F16, F32, I32, Q8_0};
+        for (_, Port { view, raw, .. }) in &self.ports {
+            let data_type = view.data_type;
+            super::require!(*raw || matches!(data_type, F32 | F16 | BF16 | I32 | Q8_0), "{data_type} elements");
+            let whole_blocks =
+                view.dim(0).size == self.shape[0] && view.dim(0).stride == data_type.block_bytes() as isize;
+            super::require!(
+                data_type.block_columns() == 1 || whole_blocks,
+                "{data_type} rows that are repeated or have gaps"
+            );
+        }
+        Ok(())
+    }
+}

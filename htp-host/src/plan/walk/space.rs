@@ -1,0 +1,93 @@
+//! Arranges a walk's dimensions: as few as possible, with those first that make the longest transfers.
+
+use super::{Need, Walker};
+use crate::plan::view::{Dim, UNIT, View};
+use crate::plan::{Refusal, require};
+use fastrpc_idl::walk::OUTER;
+
+impl Walker {
+    /// Every view, with whether it has its own columns and rows.
+    fn views(&mut self) -> impl Iterator<Item = (&mut View, [bool; 2])> {
+        let index = self.index.iter_mut().map(|(view, _)| (view, [true, false]));
+        self.ports.iter_mut().map(|(_, port)| (&mut port.view, port.own)).chain(index)
+    }
+
+    /// Leaves every view with the walk's own dimensions, at least two of them, and a stride of 0 where it broadcasts.
+    pub(super) fn arrange(&mut self) -> Result<(), Refusal> {
+        let rank = self.views().map(|(view, _)| view.dims.len()).max().unwrap_or(0).max(self.shape.len()).max(2);
+        self.shape.resize(rank, 1);
+        self.views().for_each(|(view, _)| view.dims.resize(rank, UNIT));
+        if self.needs[0] == Need::Any && self.views().any(|(view, _)| view.data_type.block_columns() > 1) {
+            self.needs[0] = Need::Pieces;
+        }
+        let pinned = self.needs.iter().take_while(|&&need| need != Need::Any).count();
+        self.unroll_repeats(pinned)?;
+
+        let output = self.ports.last().expect("a walk has an output").1.view.clone();
+        let mut order: Vec<_> = (0..self.shape.len()).filter(|&dim| dim < pinned || self.shape[dim] > 1).collect();
+        order[pinned..].sort_by_key(|&dim| (output.dims[dim].stride == 0, output.dims[dim].stride.abs()));
+        self.reorder(&order);
+        for dim in (pinned + 1..self.shape.len()).rev() {
+            let size = self.shape[dim - 1];
+            if self.views().all(|(view, _)| view.dims[dim].stride == view.dims[dim - 1].stride * size as isize) {
+                self.shape[dim - 1] *= self.shape.remove(dim);
+                self.views().for_each(|(view, _)| _ = view.dims.remove(dim));
+            }
+        }
+
+        let mut order: Vec<_> = (0..self.shape.len().max(2)).collect();
+        if pinned < 2 && order.len() > 2 {
+            let rows = self.best_rows();
+            order[1..=rows].rotate_right(1);
+        }
+        self.reorder(&order);
+        require!(self.shape.len() <= 2 + OUTER, "its broadcast has more than {} dimensions", 2 + OUTER);
+        Ok(())
+    }
+
+    /// Splits each dimension along which a view repeats, so that it has a stride for each part.
+    fn unroll_repeats(&mut self, pinned: usize) -> Result<(), Refusal> {
+        let mut dim = 0;
+        while let Some(&size) = self.shape.get(dim) {
+            let follows = |own: [bool; 2]| own.get(dim) != Some(&true);
+            let periods: Vec<_> =
+                self.views().filter(|view| follows(view.1)).map(|(view, _)| view.dims[dim].size).collect();
+            let shortest = periods.iter().copied().filter(|&period| period != 1).min().unwrap_or(size);
+            let repeats =
+                |&period: &usize| period == 1 || (size.is_multiple_of(period) && period.is_multiple_of(shortest));
+            require!(
+                periods.iter().all(repeats) && (shortest == size || dim >= pinned),
+                "sizes {periods:?} do not broadcast to {size}"
+            );
+            if shortest < size {
+                self.shape.splice(dim..=dim, [shortest, size / shortest]);
+                for (view, own) in self.views() {
+                    *view = view.split(dim, if follows(own) { shortest } else { view.dims[dim].size });
+                }
+            }
+            for (view, _) in self.views().filter(|(view, own)| follows(*own) && view.dims[dim].size == 1) {
+                view.dims[dim].stride = 0;
+            }
+            dim += 1;
+        }
+        Ok(())
+    }
+
+    /// Keeps these dimensions. Any that does not exist has size 1.
+    fn reorder(&mut self, order: &[usize]) {
+        self.shape = order.iter().map(|&dim| self.shape.get(dim).copied().unwrap_or(1)).collect();
+        self.views().for_each(|(view, _)| view.dims = order.iter().map(|&dim| view.dim(dim)).collect());
+    }
+
+    /// The dimension along which a transposed input is contiguous; else the nearest of fair length, or the longest.
+    fn best_rows(&self) -> usize {
+        let dims = || 1..self.shape.len();
+        let transposed = self.ports.iter().find_map(|(_, port)| {
+            let (view, size) = (&port.view, port.view.data_type.block_bytes() as isize);
+            let is_near = |Dim { stride, .. }| stride == size;
+            (self.shape[0] > 1 && view.dims[0].stride > size).then(|| dims().find(|&dim| is_near(view.dims[dim])))?
+        });
+        let fair = || dims().find(|&dim| self.shape[dim] >= 16);
+        transposed.or_else(fair).or_else(|| dims().rev().max_by_key(|&dim| self.shape[dim])).unwrap_or(1)
+    }
+}

@@ -1,0 +1,55 @@
+//! What the DSP says of its work.
+
+use crate::Phase;
+use fastrpc_idl::batch::Reply;
+use fastrpc_idl::trace::Event;
+
+/// What running some tasks took.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Report {
+    /// Packets of ops that went to the DSP.
+    pub batches: usize,
+    /// The DSP's own count of core cycles, from taking each batch to replying.
+    pub cycles: u64,
+    /// Ops that HMX computed.
+    pub hmx_ops: usize,
+    /// Bytes of quantised weights that had to be tiled for this run, because they were not stored so.
+    pub repacked_bytes: usize,
+    /// With [`Options::trace`](crate::Options::trace), what each DSP thread did.
+    pub spans: Vec<Span>,
+    /// Spans for which the DSP had no room.
+    pub dropped_spans: usize,
+}
+
+/// A stretch of one DSP thread's time.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Span {
+    /// 0 to 7 are the HVX threads, and 8 is the HMX thread.
+    pub thread: usize,
+    /// What it was doing.
+    pub phase: Phase,
+    /// Progress within the op, such as a stripe's number.
+    pub detail: u16,
+    /// The low word of the cycle counter at the start.
+    pub start: u32,
+    /// Its length in cycles.
+    pub cycles: u32,
+}
+
+impl Report {
+    /// Adds a batch, with the events of each thread.
+    pub(crate) fn add<'a>(&mut self, reply: &Reply, tracks: impl Iterator<Item = &'a [Event]>) {
+        self.batches += 1;
+        self.cycles += reply.cycles;
+        self.hmx_ops += reply.hmx_ops as usize;
+        for (thread, events) in tracks.enumerate() {
+            self.dropped_spans += reply.events[thread] as usize - events.len();
+            self.spans.extend(events.iter().filter_map(|event| {
+                let phase = Phase::from_id(event.phase.into())?;
+                Some(Span { thread, phase, detail: event.detail, start: event.start, cycles: event.cycles })
+            }));
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! Comparison and selection. These go through `core::simd`, which lets the compiler keep the flags in predicates.
+
+use super::V;
+use core::mem::transmute;
+use core::simd::cmp::{SimdPartialEq, SimdPartialOrd};
+use core::simd::{Mask, Select, Simd};
+
+macro_rules! comparisons {
+    ($flags:ident, $lane:ty, $count:literal) => {
+        /// The outcome of a comparison, for each lane.
+        #[derive(Clone, Copy)]
+        pub struct $flags(Mask<$lane, $count>);
+
+        impl $flags {
+            #[inline(always)]
+            pub fn choose<T>(self, then: V<T>, otherwise: V<T>) -> V<T> {
+                let chosen = self.0.select(then.cast::<$lane>().lanes(), otherwise.cast::<$lane>().lanes());
+                // SAFETY: both are 128 bytes, and any bytes are valid.
+                unsafe { transmute::<Simd<$lane, $count>, V<$lane>>(chosen) }.cast()
+            }
+        }
+
+        impl V<$lane> {
+            #[inline(always)]
+            fn lanes(self) -> Simd<$lane, $count> {
+                // SAFETY: as above.
+                unsafe { transmute(self) }
+            }
+
+            #[inline(always)]
+            pub fn equals(self, other: Self) -> $flags {
+                $flags(self.lanes().simd_eq(other.lanes()))
+            }
+        }
+    };
+}
+
+comparisons!(WordFlags, i32, 32);
+comparisons!(HalfwordFlags, i16, 64);
+
+impl V<i32> {
+    #[inline(always)]
+    pub fn below(self, other: Self) -> WordFlags {
+        WordFlags(self.lanes().simd_lt(other.lanes()))
+    }
+}
+
+/// Floats are compared as integers, which gives the same on every version. −0 is below 0, and NaN beyond infinity.
+impl V<f32> {
+    /// Integers in the order of the values.
+    #[inline(always)]
+    pub fn rank(self) -> V<i32> {
+        let bits = self.cast::<i32>();
+        bits ^ (bits.shift_right(31) & V::<i32>::splat(i32::MAX))
+    }
+
+    #[inline(always)]
+    pub fn from_rank(rank: V<i32>) -> Self {
+        rank.cast::<f32>().rank().cast()
+    }
+
+    #[inline(always)]
+    pub fn below(self, other: Self) -> WordFlags {
+        self.rank().below(other.rank())
+    }
+
+    #[inline(always)]
+    pub fn is_positive(self) -> WordFlags {
+        V::<i32>::zero().below(self.cast())
+    }
+
+    #[inline(always)]
+    pub fn is_negative(self) -> WordFlags {
+        self.cast::<i32>().below(V::zero())
+    }
+
+    #[inline(always)]
+    pub fn is_zero(self) -> WordFlags {
+        self.magnitude().equals(V::zero())
+    }
+
+    #[inline(always)]
+    pub fn is_nan(self) -> WordFlags {
+        Self::splat(f32::INFINITY).cast::<i32>().below(self.magnitude())
+    }
+
+    #[inline(always)]
+    pub fn max(self, other: Self) -> Self {
+        self.below(other).choose(other, self)
+    }
+
+    #[inline(always)]
+    pub fn min(self, other: Self) -> Self {
+        other.below(self).choose(other, self)
+    }
+}

@@ -1,0 +1,271 @@
+//! Elementary functions of fp32 lanes.
+//!
+//! Polynomials are Chebyshev fits, evaluated in fixed point, and special values are picked out as integers. That makes
+//! them nearly the same before v79, where floats have no infinity or NaN, as after. Subnormals count as zero.
+//!
+//! Each worst error is relative to the true value, and is the greater of those on v73 and v79. The test
+//! `htp-host/tests/host/functions.rs` measures them on the simulator, and holds these comments to what it finds.
+
+use crate::ARCH;
+use crate::hvx::V;
+use core::f64::consts::{LN_2, LOG2_E};
+
+type F = V<f32>;
+type I = V<i32>;
+
+const EXPONENT: i32 = 0x7f80_0000;
+const FRACTION: i32 = 0x007f_ffff;
+const ONE: i32 = 127 << 23;
+
+#[inline(always)]
+pub fn float(value: f32) -> F {
+    F::splat(value)
+}
+
+#[inline(always)]
+pub fn int(value: i32) -> I {
+    I::splat(value)
+}
+
+/// Coefficients with 30 fraction bits.
+const fn fixed<const N: usize>(coefficients: [f64; N]) -> [i32; N] {
+    let (mut fixed, mut index) = ([0; N], 0);
+    while index < N {
+        fixed[index] = (coefficients[index] * (1 << 30) as f64) as i32;
+        index += 1;
+    }
+    fixed
+}
+
+/// A polynomial, lowest power first, of a number with 31 fraction bits. The value has 30.
+#[inline(always)]
+fn polynomial<const N: usize>(x: I, coefficients: [i32; N]) -> I {
+    let mut sum = int(coefficients[N - 1]);
+    for &coefficient in coefficients[..N - 1].iter().rev() {
+        sum = sum.times_fraction(x) + int(coefficient);
+    }
+    sum
+}
+
+/// `x` with `bits` fraction bits, saturated. It must be below 2^64.
+#[inline(always)]
+fn to_fixed(x: F, bits: i32) -> I {
+    (x.cast() + int(bits << 23)).cast::<f32>().truncate()
+}
+
+/// The way back, for a number that is not zero.
+#[inline(always)]
+fn from_fixed(x: I, bits: i32) -> F {
+    (x.to_f32().cast() - int(bits << 23)).cast()
+}
+
+#[inline(always)]
+pub fn abs(x: F) -> F {
+    x.magnitude().cast()
+}
+
+#[inline(always)]
+pub fn negate(x: F) -> F {
+    x ^ float(-0.0)
+}
+
+/// A magnitude with the sign of `x`.
+#[inline(always)]
+pub fn signed_as(magnitude: F, x: F) -> F {
+    magnitude | (x & float(-0.0))
+}
+
+/// `x` held between `−limit` and `limit`.
+#[inline(always)]
+fn within(x: F, limit: f32) -> F {
+    signed_as(x.magnitude().min(float(limit).cast()).cast(), x)
+}
+
+/// `result`, but NaN where `x` is.
+#[inline(always)]
+pub fn unless_nan(x: F, result: F) -> F {
+    x.is_nan().choose(x, result)
+}
+
+/// `a b`, and zero if either is. Before v79, zero times a large value is otherwise a small one.
+#[inline(always)]
+pub fn product(a: F, b: F) -> F {
+    let product = (a * b).get();
+    if ARCH >= 79 { product } else { a.magnitude().min(b.magnitude()).equals(V::zero()).choose(V::zero(), product) }
+}
+
+/// `1 / x`. Worst error: 1.
+#[inline(always)]
+pub fn reciprocal(x: F) -> F {
+    let exponent = x.cast() & int(EXPONENT);
+    let significand = ((x.cast() & int(FRACTION)) | int(ONE)).cast::<f32>().reciprocal_of_significand();
+    let magnitude = significand.cast() + (int(ONE) - exponent);
+    let magnitude = magnitude.below(int(1 << 23)).choose(V::zero(), magnitude);
+    unless_nan(x, signed_as(exponent.equals(V::zero()).choose(int(EXPONENT), magnitude).cast(), x))
+}
+
+/// `1 / √x` for a positive, finite `x`, by Newton's method from a guess that halves the exponent.
+#[inline(always)]
+pub fn reciprocal_sqrt(x: F) -> F {
+    let guess = (int(0x5f37_6000) - x.cast::<i32>().shift_right(1)).cast::<f32>();
+    (0..3).fold(guess, |y, _| {
+        let minus_half_y = (negate(y).cast() - int(1 << 23)).cast::<f32>();
+        (y * ((x * y).get() * minus_half_y + float(1.5)).get()).get()
+    })
+}
+
+/// `√x`. Worst error: 1.
+#[inline(always)]
+pub fn sqrt(x: F) -> F {
+    let root = x.magnitude().below(int(EXPONENT)).choose((x * reciprocal_sqrt(x)).get(), x);
+    x.magnitude().below(int(1 << 23)).choose(V::zero(), x.is_negative().choose(float(f32::NAN), root))
+}
+
+/// `eˣ`, where NaN counts as infinity of its sign.
+#[inline(always)]
+pub fn exp_of_number(x: F) -> F {
+    const POWER: [i32; 6] = fixed([0.6931471706, 0.2402272151, 0.0554959361, 0.0096524407, 0.0012689351, 0.0002082920]);
+    // The power of two, with 23 fraction bits. Its whole part is then in the place of a float's exponent.
+    let power = to_fixed(within(x, 100.0), 24).times_fraction(int((LOG2_E * (1 << 30) as f64) as i32));
+    let power = power.max(int(-ONE)).min(int(128 << 23));
+    let fraction = (power & int(FRACTION)).shift_left(8);
+    let significand = (polynomial(fraction, POWER).times_fraction(fraction) + int(64)).shift_right(7);
+    ((power & int(!FRACTION)) + int(ONE) + significand).cast()
+}
+
+/// `eˣ`. Worst error: 1.
+#[inline(always)]
+pub fn exp(x: F) -> F {
+    unless_nan(x, exp_of_number(x))
+}
+
+/// `eˣ − 1`. Worst error: 1.
+#[inline(always)]
+pub fn expm1(x: F) -> F {
+    const RATIO: [i32; 7] =
+        fixed([0.9999999999, 0.5000000426, 0.1666666775, 0.0416653039, 0.0083331171, 0.0013997784, 0.0001997950]);
+    let (power, near) = (exp(x), (x * from_fixed(polynomial(to_fixed(x, 31), RATIO), 30)).get());
+    let far = power.magnitude().below(float(1e9).cast()).choose((power - float(1.0)).get(), power);
+    x.magnitude().below(float(0.5).cast()).choose(near, far)
+}
+
+/// `ln x`. Worst error: 1.
+#[inline(always)]
+pub fn log(x: F) -> F {
+    #[rustfmt::skip]
+    const RATIO: [i32; 9] = fixed([
+        0.9999999742, -0.4999998695, 0.3333418499, -0.2500216259, 0.1995692372, -0.1656043195, 0.1494939799,
+        -0.1437948909, 0.0874585312,
+    ]);
+    // x = 2^power (1 + rest), with 1 + rest from √½ to √2. Below 1, a step of the bits is half as long.
+    let power = (x.cast() - float(core::f32::consts::FRAC_1_SQRT_2).cast::<i32>()).shift_right(23);
+    let steps = x.cast() - power.shift_left(23) - int(ONE);
+    let rest = (steps + steps.max(V::zero())).shift_left(7);
+    let ratio = from_fixed(polynomial(rest, RATIO), 61);
+    let near = rest.equals(V::zero()).choose(V::zero(), (rest.to_f32() * ratio).get());
+    let log = power.equals(V::zero()).choose(near, (power.to_f32() * float(LN_2 as f32) + near).get());
+    let log = x.is_negative().choose(float(f32::NAN), x.magnitude().below(int(EXPONENT)).choose(log, x));
+    x.magnitude().below(int(1 << 23)).choose(float(f32::NEG_INFINITY), log)
+}
+
+/// `1 / (1 + e⁻ˣ)`, where NaN counts as infinity.
+#[inline(always)]
+pub fn sigmoid_of_number(x: F) -> F {
+    let small = exp_of_number(x | float(-0.0));
+    let upper = (small + float(1.0)).get().reciprocal_of_significand();
+    x.is_negative().choose(product(small, upper), upper)
+}
+
+/// `1 / (1 + e⁻ˣ)`. Worst error: 1.
+#[inline(always)]
+pub fn sigmoid(x: F) -> F {
+    unless_nan(x, sigmoid_of_number(x))
+}
+
+/// `x sigmoid(slope x)`. With a slope of 1 it is SiLU. Worst error: 1.
+#[inline(always)]
+pub fn silu(x: F, slope: F) -> F {
+    gated(x, sigmoid_of_number((within(x, 1e30) * slope).get()))
+}
+
+/// `x` times a weight that is 1 for large `x`, and 0 for small.
+#[inline(always)]
+fn gated(x: F, weight: F) -> F {
+    x.magnitude().below(int(EXPONENT)).choose(product(x, weight), unless_nan(x, x.max(V::zero())))
+}
+
+/// `tanh x`. Worst error: 1.
+#[inline(always)]
+pub fn tanh(x: F) -> F {
+    let less = expm1(negate(abs((within(x, 20.0) * float(2.0)).get())));
+    unless_nan(x, signed_as(abs((less * (less + float(2.0)).get().reciprocal_of_significand()).get()), x))
+}
+
+/// `ln(1 + eˣ)`. Worst error: 1.
+#[inline(always)]
+pub fn softplus(x: F) -> F {
+    #[rustfmt::skip]
+    const RATIO: [i32; 9] = fixed([
+        0.9999999705, -0.4999950152, 0.3331927134, -0.2484436989, 0.1911143106, -0.1367476967, 0.0783616676,
+        -0.0295885071, 0.0052534577,
+    ]);
+    let small = exp_of_number(x | float(-0.0));
+    let tail = product(small, from_fixed(polynomial(to_fixed(small, 31), RATIO), 30));
+    unless_nan(x, x.is_positive().choose(x.below(float(20.0)).choose((x + tail).get(), x), tail))
+}
+
+/// GELU by way of tanh: `x sigmoid(√(8/π) (x + 0.044715 x³))`. Worst error: 1.
+#[inline(always)]
+pub fn gelu(x: F) -> F {
+    const SLOPE: f32 = 1.595_769_1;
+    let near = within(x, 20.0);
+    let slope = ((near * near).get() * float(0.044715 * SLOPE) + float(SLOPE)).get();
+    gated(x, sigmoid_of_number((near * slope).get()))
+}
+
+/// `x Φ(x)`. Worst error: 1.
+#[inline(always)]
+pub fn gelu_erf(x: F) -> F {
+    // Φ(−a) = t P(t) exp(−a² / 2), where t = 1 / (1 + a / 4).
+    #[rustfmt::skip]
+    const TAIL: [i32; 9] = fixed([
+        0.0998132102, 0.0982442123, 0.1057290669, 0.0250251055, 0.2206778077, -0.2336940317, 0.3209600057,
+        -0.1650315217, 0.0282761354,
+    ]);
+    let a = abs(within(x, 14.0));
+    let t = to_fixed(reciprocal((a * float(0.25) + float(1.0)).get()), 31);
+    let density = exp_of_number((a * (a * float(-0.5)).get()).get());
+    let tail = product(from_fixed(polynomial(t, TAIL).times_fraction(t), 30), density);
+    gated(x, x.is_negative().choose(tail, (float(1.0) - tail).get()))
+}
+
+/// An angle in turns as a fraction with 32 bits. Whole turns wrap away. It must be below 2^22.
+#[inline(always)]
+pub fn phase(turns: F) -> I {
+    let (bits, sign) = (turns.magnitude(), turns.cast::<i32>().shift_right(31));
+    let shift = (int(150 - 32) - bits.shift_right(23)).min(int(31));
+    let rounding = int(1).shift_right_by(int(1) - shift.max(V::zero()));
+    ((((bits & int(FRACTION)) | int(1 << 23)) + rounding).shift_right_by(shift) ^ sign) - sign
+}
+
+/// `scale` times the sine of such an angle. Worst error, relative to `scale`: 1.
+#[inline(always)]
+pub fn sine(phase: I, scale: F) -> F {
+    const RATIO: [i32; 6] =
+        fixed([1.5707963268, -0.6459640956, 0.0796926037, -0.0046816578, 0.0001602547, -0.0000034318]);
+    let folded = phase.abs().below(int(1 << 30)).choose(phase, int(i32::MIN) - phase);
+    let quarters = folded.min(int((1 << 30) - 1)).shift_left(1);
+    let sine = polynomial(quarters.times_fraction(quarters), RATIO).times_fraction(quarters);
+    (sine.to_f32() * (scale * float(1.0 / (1 << 30) as f32)).get()).get()
+}
+
+/// The fp16 nearest below `2ˣ`, for `x` from −32 to 0 with ten fraction bits. It is within 1.5e-3 while that is normal.
+#[inline(always)]
+pub fn exp2_to_half(x: V<i16>) -> V<half::f16> {
+    let short = V::<i16>::splat;
+    let (exponent, fraction) = (x.shift_right(10) + short(14), (x & short(0x3ff)).shift_left(5));
+    let ratio = (short(2378).times_fraction(fraction) + short(7650)).times_fraction(fraction) + short(22726);
+    let significand = ratio.times_fraction(x & short(0x3ff)) + short(0x400);
+    let normal = exponent.max(V::zero());
+    (normal.shift_left(10) + significand.shift_right_by((normal - exponent).min_unsigned(short(15)))).cast()
+}

@@ -1,0 +1,82 @@
+//! Products of tiles, read a pair of rows at a time in fp32.
+
+use crate::hmx::Desk;
+use crate::hvx::{Permutation, V, Vector};
+use crate::monitor::Probe;
+use fastrpc_idl::matmul::HMX_TILE_VECTORS as TILE;
+use fastrpc_idl::trace::Phase;
+use half::f16;
+
+/// Turns two neighbouring words, each a column of two rows, into a word for each row.
+static BY_ROWS: Permutation = {
+    let (mut source, mut byte) = ([0; 128], 0);
+    while byte < 128 {
+        source[byte] = (byte / 8 * 8 + [0, 1, 4, 5, 2, 3, 6, 7][byte % 8]) as u8;
+        byte += 1;
+    }
+    Permutation::of_bytes(source)
+};
+
+/// Where a pair of rows starts among rows of `tiles` tiles.
+#[inline(always)]
+pub fn pair_at(pair: usize, tiles: usize) -> usize {
+    pair / TILE * tiles * TILE + pair % TILE
+}
+
+/// `pairs` of rows of `depth` tiles, times an even number of `stripes` of that depth.
+pub struct Product<'a> {
+    pub rows: &'a [Vector],
+    pub pairs: usize,
+    pub depth: usize,
+    pub weights: &'a [Vector],
+    pub stripes: usize,
+}
+
+impl Product<'_> {
+    /// Computes all of it on HMX into `room`, and gives the tiles if every result is of less magnitude than `limit`.
+    pub fn on_hmx<'t>(&self, desk: &Desk, probe: Probe, room: &'t mut [Vector], limit: f16) -> Option<&'t [Vector]> {
+        let (tiles, pitch) = (&mut room[..self.pairs.div_ceil(TILE) * self.stripes * TILE], self.depth * TILE);
+        let weights = &self.weights[..self.stripes * pitch];
+        probe.span(Phase::HmxCompute, 0, || desk.multiply(probe, self.rows, pitch, weights, self.stripes, tiles));
+        let magnitudes = tiles.iter().map(|tile| tile.cast() & V::<i16>::splat(i16::MAX));
+        (magnitudes.fold(V::zero(), V::<i16>::max).greatest() < limit.to_bits()).then_some(tiles)
+    }
+
+    /// A pair of rows, as a vector of each for every stripe. It comes from HMX's `tiles`, or else is computed on HVX.
+    #[inline(always)]
+    pub fn pair(&self, tiles: Option<&[Vector]>, pair: usize, results: &mut [[Vector; 2]]) {
+        let results = &mut results[..self.stripes];
+        match tiles {
+            Some(tiles) => {
+                for (both, results) in tiles[pair_at(pair, self.stripes)..].iter().step_by(TILE).zip(results) {
+                    *results = both.cast::<f16>().widen().map(V::cast);
+                }
+            }
+            None => self.on_hvx(pair, results),
+        }
+    }
+
+    #[inline(never)]
+    fn on_hvx(&self, pair: usize, results: &mut [[Vector; 2]]) {
+        let (rows, pitch) = (&self.rows[pair_at(pair, self.depth)..], self.depth * TILE);
+        for (two, results) in results.as_chunks_mut::<2>().0.iter_mut().enumerate() {
+            let stripes = [0, 1].map(|stripe| &self.weights[(2 * two + stripe) * pitch..][..pitch]);
+            let mut sums = [[V::<f32>::zero(); 2]; 2];
+            for tile in 0..self.depth {
+                let words = BY_ROWS.apply(rows[tile * TILE]).cast::<f16>();
+                let [first, second] = stripes.map(|stripe| &stripe[tile * TILE..][..TILE]);
+                for (index, (first, second)) in first.iter().zip(second).enumerate() {
+                    let both = [words.spread(2 * index), words.spread(2 * index + 1)];
+                    let add = |sums: [V<f32>; 2], weights: &Vector| {
+                        [0, 1].map(|row| {
+                            let [even, odd] = weights.cast::<f16>().widening_mul(both[row]);
+                            (even + odd + sums[row]).get()
+                        })
+                    };
+                    sums = [add(sums[0], first), add(sums[1], second)];
+                }
+            }
+            *results = sums.map(|sums| sums.map(V::cast));
+        }
+    }
+}

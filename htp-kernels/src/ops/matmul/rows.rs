@@ -1,0 +1,105 @@
+//! Single rows of tiled weights, in fp32. A row's whole stripe is fetched, and one lane of it is unpacked.
+
+use super::formats::{Format, unroll, with_format};
+use crate::dma::{Rows, Stage, Transfers, stream};
+use crate::failure::Failure;
+use crate::hvx::{V, Vector};
+use crate::math::int;
+use crate::monitor::Probe;
+use crate::ops::Context;
+use crate::tensor::Tensor;
+use fastrpc_idl::trace::Phase;
+use fastrpc_idl::{TileFormat, VECTOR_BYTES};
+
+/// `width` is the columns of a job: whole steps.
+pub fn run(
+    context: &mut Context,
+    [threads, width]: [u32; 2],
+    weights: &Tensor,
+    ids: &Tensor,
+    result: &Tensor,
+) -> Result<(), Failure> {
+    let (threads, width, format) =
+        (threads as usize, width as usize, weights.data_type.tiles().expect("the weights are tiles"));
+    let words = context.crew.probe().span(Phase::Flush, 0, || ids.words());
+    let stripe_len = format.stripe_bytes(width) / VECTOR_BYTES;
+    let ([columns, rows, ..], slot_len) = (weights.shape, stripe_len + width / 32);
+    context.crew.run(threads, context.vtcm, 2 * slot_len, None, &|worker, area| {
+        let [count, inner, outer, _] = ids.shape;
+        let picks = (0..outer).flat_map(|b| (0..inner).flat_map(move |a| (0..count).map(move |index| (index, a, b))));
+        let jobs = picks.flat_map(|(index, a, b)| {
+            let id = words.at(ids.row([a, b, 0]) + 4 * index);
+            assert!((id as usize) < rows, "row {id} is asked for, but there are {rows}");
+            (0..columns).step_by(width).map(move |first| Job {
+                stripe: weights.row([id as usize / TileFormat::ROWS, a, b]) + format.stripe_bytes(first),
+                lane: id as usize % TileFormat::ROWS,
+                result: result.row([index, a, b]) + 4 * first,
+                columns: width.min(columns - first),
+            })
+        });
+        let jobs = jobs.skip(worker.probe.track).step_by(threads);
+        stream(worker, area, (2, slot_len), &mut Unpack { weights, result, format, stripe_len }, jobs);
+    })
+}
+
+/// Some columns of one row, with the offsets of their tiles and of their results.
+struct Job {
+    stripe: usize,
+    lane: usize,
+    result: usize,
+    columns: usize,
+}
+
+struct Unpack<'a> {
+    weights: &'a Tensor<'a>,
+    result: &'a Tensor<'a>,
+    format: TileFormat,
+    stripe_len: usize,
+}
+
+impl Stage for Unpack<'_> {
+    type Job = Job;
+
+    fn fetch(&self, job: &Job, transfers: &mut Transfers) {
+        let bytes = self.format.stripe_bytes(job.columns);
+        transfers.fetch(self.weights, Rows { offset: job.stripe, bytes, count: 1, at: 0, pitch: 0 });
+    }
+
+    fn compute(&mut self, job: &Job, slot: &mut [Vector], probe: Probe) {
+        let (stripe, row) = slot.split_at_mut(self.stripe_len);
+        let row = &mut row[..job.columns / 32];
+        probe.span(Phase::Expand, job.lane, || with_format!(self.format, F => unpack::<F>(stripe, job.lane, row)));
+    }
+
+    fn store(&self, job: &Job, transfers: &mut Transfers) {
+        transfers.store(
+            self.result,
+            Rows { offset: job.result, bytes: 4 * job.columns, count: 1, at: self.stripe_len, pitch: 0 },
+        );
+    }
+}
+
+#[inline(never)]
+fn unpack<F: Format>(stripe: &[Vector], lane: usize, row: &mut [Vector]) {
+    for (step, row) in stripe.chunks_exact(F::VECTORS).zip(row.chunks_mut(2 * F::PAIRS)) {
+        unroll!(block < 2 * F::PAIRS => if let Some(values) = row.get_mut(block) {
+            *values = F::ORDER.natural[block % 2].apply(unpack_block::<F>(step, block, lane).cast());
+        });
+    }
+}
+
+/// One row of a block, in the format's order.
+#[inline(always)]
+fn unpack_block<F: Format>(step: &[Vector], block: usize, lane: usize) -> V<f32> {
+    // Each word of the row enters at the top, and pushes the earlier ones down.
+    let words =
+        (0..8).fold(Vector::zero(), |words, index| words.align(F::codes(step, block, index).rotate(4 * lane), 4));
+    let [codes, _] = words.rotate(96).cast::<i8>().unpack()[0].unpack();
+    let (codes, mut weights) = (((codes & int(0xff)) - int(F::ZERO.into())).to_f32(), V::zero());
+    unroll!(group < F::GROUPS => {
+        let scales = F::scales(step, block, group);
+        let values = (codes * scales.scale.get().spread(lane) + scales.min.spread(lane)).get();
+        weights = V::<i32>::LANES.below(int(16 * group as i32)).choose(weights, values);
+    });
+    weights
+}

@@ -1,0 +1,108 @@
+//! The two halves of a [`Formula`], on whole pairs of vectors.
+
+use crate::hvx::{self, V, Vector};
+use crate::math::{self, abs, float, int, negate, product, signed_as, unless_nan};
+use fastrpc_idl::pointwise::{Combine, Formula, Function};
+
+type F = V<f32>;
+
+/// Replaces each value by its function's.
+pub fn apply(formula: &Formula, values: &mut [Vector]) {
+    let [p0, p1, p2, p3] = formula.parameters;
+    macro_rules! functions {
+        ($($name:ident: |$x:ident| $value:expr,)*) => {
+            match Function::from_id(formula.function) {
+                Some(Function::Identity) => {}
+                $(Some(Function::$name) => each(values, #[inline(always)] move |$x: F| $value),)*
+                _ => panic!("unknown function {}", formula.function),
+            }
+        };
+    }
+    functions! {
+        Abs: |x| abs(x),
+        Sign: |x| x.is_zero().choose(V::zero(), signed_as(float(1.0), x)),
+        Negate: |x| negate(x),
+        Step: |x| x.is_positive().choose(float(1.0), V::zero()),
+        Affine: |x| (product(x, float(p0)) + float(p1)).get(),
+        Clamp: |x| x.min(float(p1)).max(float(p0)),
+        LeakyRelu: |x| x.is_positive().choose(x, product(x, float(p0))),
+        Square: |x| (x * x).get(),
+        Sqrt: |x| math::sqrt(x),
+        Log: |x| math::log(x),
+        Exp: |x| math::exp(x),
+        Expm1: |x| math::expm1(x),
+        Tanh: |x| math::tanh(x),
+        Sigmoid: |x| math::sigmoid(x),
+        Softplus: |x| math::softplus(x),
+        Swish: |x| math::silu(unless_nan(x, x.min(float(p1))), float(p0)),
+        Gelu: |x| math::gelu(x),
+        GeluErf: |x| math::gelu_erf(x),
+        HardSigmoid: |x| hard_sigmoid(x),
+        HardSwish: |x| product(x, hard_sigmoid(x)),
+        Elu: |x| x.is_positive().choose(x, math::expm1(x)),
+        Xielu: |x| {
+            let lower = ((math::expm1(x.min(float(p3))) - x).get() * float(p0)).get();
+            (x * float(p2) + x.is_positive().choose(((x * x).get() * float(p1)).get(), lower)).get()
+        },
+        Floor: |x| whole(x, x.is_negative().choose(ceiling(abs(x)), abs(x).truncate())),
+        Ceil: |x| whole(x, x.is_negative().choose(abs(x).truncate(), ceiling(abs(x)))),
+        Round: |x| whole(x, ((x.magnitude() + int(1 << 23)).cast::<f32>().truncate() + int(1)).shift_right(1)),
+        Trunc: |x| whole(x, abs(x).truncate()),
+    }
+}
+
+/// Combines `values` with `others` into `results`, as far as the shortest goes.
+pub fn combine(formula: &Formula, values: &[Vector], others: &[Vector], results: &mut [Vector]) {
+    let [_, limit, bias, _] = formula.parameters;
+    macro_rules! combinations {
+        ($($name:ident: |$a:ident, $b:ident| $value:expr,)*) => {
+            match Combine::from_id(formula.combine) {
+                Some(Combine::None) => hvx::copy(values, results),
+                $(Some(Combine::$name) => both(values, others, results, #[inline(always)] move |$a: F, $b: F| $value),)*
+                _ => panic!("unknown combination {}", formula.combine),
+            }
+        };
+    }
+    combinations! {
+        Add: |a, b| (a + b).get(),
+        Subtract: |a, b| (a - b).get(),
+        Multiply: |a, b| product(a, b),
+        Divide: |a, b| product(a, math::reciprocal(b)),
+        MultiplyClamped: |a, b| product(a, (b.min(float(limit)).max(float(-limit)) + float(bias)).get()),
+    }
+}
+
+/// Two vectors go at once, so that each fills the other's stalls.
+#[inline(never)]
+fn each(values: &mut [Vector], function: impl Fn(F) -> F) {
+    for [a, b] in values.as_chunks_mut().0 {
+        (*a, *b) = (function(a.cast()).cast(), function(b.cast()).cast());
+    }
+}
+
+#[inline(never)]
+fn both(values: &[Vector], others: &[Vector], results: &mut [Vector], function: impl Fn(F, F) -> F) {
+    for (([a, b], [c, d]), result) in
+        values.as_chunks().0.iter().zip(others.as_chunks().0).zip(results.as_chunks_mut().0)
+    {
+        *result = [function(a.cast(), c.cast()).cast(), function(b.cast(), d.cast()).cast()];
+    }
+}
+
+#[inline(always)]
+fn hard_sigmoid(x: F) -> F {
+    (x * float(1.0 / 6.0) + float(0.5)).get().min(float(1.0)).max(V::zero())
+}
+
+/// A magnitude, rounded up.
+#[inline(always)]
+fn ceiling(magnitude: F) -> V<i32> {
+    let down = magnitude.truncate();
+    down.to_f32().cast::<i32>().below(magnitude.cast()).choose(down + int(1), down)
+}
+
+/// `x` with a whole `magnitude`, unless it is so large that it has no fraction.
+#[inline(always)]
+fn whole(x: F, magnitude: V<i32>) -> F {
+    x.magnitude().below(float((1 << 23) as f32).cast()).choose(signed_as(magnitude.to_f32(), x), x)
+}

@@ -1,0 +1,35 @@
+//! Kernels that treat each element alone.
+
+use super::Tile;
+use crate::hvx::{V, fill_from};
+use crate::math::int;
+use crate::ops::pointwise;
+
+pub(super) fn map(Tile { inputs: [a, b, ..], outputs: [y, _], at, args, .. }: Tile) {
+    // Padding is computed with the rest, since one long loop is faster than many short ones.
+    let whole = at.rows * y.pitch;
+    let a_len = if a.pitch == 0 { a.vectors.len() } else { at.rows * a.pitch };
+    pointwise::apply(&args.formula, &mut a.vectors[..a_len]);
+    if a.pitch == y.pitch && (b.pitch == y.pitch || !b.is_present()) {
+        return pointwise::combine(&args.formula, a.vectors, b.vectors, &mut y.vectors[..whole]);
+    }
+    for row in 0..at.rows {
+        let results = &mut y.vectors[row * y.pitch..][..y.pitch];
+        pointwise::combine(&args.formula, &a.vectors[row * a.pitch..], &b.vectors[row * b.pitch..], results);
+    }
+}
+
+pub(super) fn fill(Tile { outputs: [y, _], at, args, .. }: Tile) {
+    fill_from(&mut y.vectors[..at.rows * y.pitch], 0, int(args.words[0]).cast());
+}
+
+pub(super) fn band(Tile { inputs: [mut x, ..], outputs: [mut y, _], at, args, .. }: Tile) {
+    let (least, most) = (int(args.words[0]), int(args.words[1]));
+    for row in 0..at.rows {
+        let mut distance = V::<i32>::LANES + int(at.first_column as i32 - (at.first_row + row) as i32);
+        for (x, y) in x.row(row, at.len()).iter().zip(y.row(row, at.len())) {
+            *y = distance.max(least).min(most).equals(distance).choose(*x, V::zero());
+            distance = distance + int(32);
+        }
+    }
+}

@@ -1,0 +1,160 @@
+//! How a port's part of a tile travels, and how it is brought into rows of fp32 and back.
+
+use super::{Place, Walker};
+use crate::dma::{Direction, Lines, Transfers};
+use crate::hvx::{V, Vector, fill_from, gather};
+use crate::math::int;
+use crate::ops::convert;
+use fastrpc_idl::walk::{Access, Port};
+use fastrpc_idl::{DataType, VECTOR_BYTES};
+
+/// A port's part of a tile.
+struct Part {
+    data_type: DataType,
+    access: Access,
+    columns: usize,
+    rows: usize,
+    /// Vectors in each of its rows in VTCM.
+    pitch: usize,
+}
+
+impl Part {
+    #[inline(always)]
+    fn of(port: &Port, place: &Place) -> Self {
+        let rows = if port.rows == 0 { place.rows + port.halo as usize } else { port.rows as usize };
+        Self {
+            data_type: DataType::from_id(port.data_type).expect("a port's type is known"),
+            access: Access::from_id(port.access).expect("a port's access is known"),
+            columns: if port.columns == 0 { place.columns } else { port.columns as usize },
+            rows: if port.pitch == 0 { 1 } else { rows },
+            pitch: if port.pitch == 0 { port.len } else { port.pitch } as usize,
+        }
+    }
+
+    /// The first `len` vectors of each row.
+    #[inline(always)]
+    fn rows(&self, vectors: &mut [Vector], len: usize, mut visit: impl FnMut(usize, &mut [Vector])) {
+        (0..self.rows).for_each(|row| visit(row, &mut vectors[row * self.pitch..][..len]));
+    }
+}
+
+/// The offset of a port's part of a tile, whose columns come in blocks of `1 << shift`.
+#[inline(always)]
+fn start(port: &Port, place: &Place, shift: u32) -> usize {
+    let column = if port.columns == 0 { place.first_column as u32 >> shift } else { 0 };
+    let row = if port.rows == 0 { place.first_row as u32 } else { 0 };
+    let steps =
+        place.outer.into_iter().zip(port.outer_strides).chain([(column, port.column_stride), (row, port.row_stride)]);
+    steps.fold(port.offset, |offset, (index, stride)| offset.wrapping_add(index.wrapping_mul(stride))) as usize
+}
+
+impl Walker<'_> {
+    /// Moves a port's part of a tile, whose rows start at vector `at` of the slot.
+    pub(super) fn transfer_port(
+        &self,
+        direction: Direction,
+        port: &Port,
+        place: &Place,
+        at: usize,
+        transfers: &mut Transfers,
+    ) {
+        let (Part { data_type, access, columns, rows, pitch }, tensor) =
+            (Part::of(port, place), &self.tensors[port.tensor as usize]);
+        let (size, shift) = (data_type.block_bytes(), data_type.block_columns().ilog2());
+        let (column_stride, row_stride) = (port.column_stride as usize, port.row_stride as usize);
+        let mut send = |lines| transfers.lines(direction, tensor, lines);
+        let lines = Lines {
+            offset: start(port, place, shift),
+            stride: row_stride,
+            bytes: if access == Access::Splat { size } else { (columns >> shift) * size },
+            count: rows,
+            at: at * VECTOR_BYTES,
+            pitch: pitch * VECTOR_BYTES,
+        };
+        let picked =
+            |row: usize| if port.index_stride == 0 { 0 } else { self.index(place, row) * port.index_stride as usize };
+        match access {
+            Access::GatherRows | Access::GatherColumns => {
+                let (mut along, mut across) = ((columns, column_stride), (rows, row_stride));
+                if access == Access::GatherColumns {
+                    core::mem::swap(&mut along, &mut across);
+                }
+                let (bytes, (count, stride), pitch) =
+                    ((along.0 - 1) * along.1 + size, across, port.staging[1] as usize);
+                let (bytes, count) = if pitch == stride { ((count - 1) * stride + bytes, 1) } else { (bytes, count) };
+                send(Lines { stride, bytes, count, at: lines.at + port.len as usize * VECTOR_BYTES, pitch, ..lines });
+            }
+            Access::Elements => (0..rows).for_each(|row| {
+                let (offset, at) = (lines.offset + row * row_stride + picked(row), lines.at + row * lines.pitch);
+                send(Lines { offset, stride: column_stride, bytes: size, count: columns, at, pitch: size });
+            }),
+            _ if port.index_stride == 0 => send(lines),
+            _ => {
+                // Rows with consecutive indices go together.
+                let (mut row, index_stride) = (0, port.index_stride as usize);
+                while row < rows {
+                    let first = picked(row);
+                    let count = 1
+                        + (1..rows - row).take_while(|&next| picked(row + next) == first + next * index_stride).count();
+                    let (offset, at) = (lines.offset + row * row_stride + first, lines.at + row * lines.pitch);
+                    send(Lines { offset, stride: row_stride + index_stride, count, at, ..lines });
+                    row += count;
+                }
+            }
+        }
+    }
+
+    /// The index of one of a tile's rows.
+    #[inline(never)]
+    fn index(&self, place: &Place, row: usize) -> usize {
+        let (port, words, limit) = (&self.walk.index, self.words.expect("the walk has indices"), self.walk.index_limit);
+        let offset = start(port, place, 0) + row * port.row_stride as usize;
+        let low = words.at(offset);
+        let high = if port.data_type == DataType::I64 as u32 { words.at(offset + 4) } else { low >> 31 };
+        let index = i64::from(high) << 32 | i64::from(low as u32);
+        assert!(high == 0 && (low as u32) < limit, "row {index} is asked for, but there are {limit}");
+        low as usize
+    }
+}
+
+/// Finishes an input that DMA has brought.
+pub(super) fn arrive(port: &Port, place: &Place, vectors: &mut [Vector], staged: &[Vector]) {
+    if port.access == Access::Rows as u32 && port.converted == 0 {
+        return;
+    }
+    let part = Part::of(port, place);
+    let size = part.data_type.block_bytes();
+    let len = (part.columns * size).div_ceil(VECTOR_BYTES);
+    match part.access {
+        Access::Splat => part.rows(vectors, len, |_, row| {
+            let value = if size == 2 { row[0].zip_halfwords(row[0])[0] } else { row[0] };
+            fill_from(row, 0, value.spread(0));
+        }),
+        Access::GatherRows | Access::GatherColumns => {
+            let (row_step, column_step) = match part.access {
+                Access::GatherRows => (port.staging[1] as usize, port.column_stride as usize),
+                _ => (port.row_stride as usize, port.staging[1] as usize),
+            };
+            let offsets = V::<i32>::LANES.wrapping_mul(int(column_step as i32));
+            let halfword_offsets = V::<i16>::pack(offsets, offsets + int(32 * column_step as i32));
+            part.rows(vectors, len, |index, row| {
+                for (vector, to) in row.iter_mut().enumerate() {
+                    match size {
+                        2 => gather(to, staged, index * row_step + 64 * vector * column_step, halfword_offsets),
+                        _ => gather(to, staged, index * row_step + 32 * vector * column_step, offsets),
+                    }
+                }
+            });
+        }
+        _ => {}
+    }
+    if port.converted != 0 {
+        part.rows(vectors, part.columns.div_ceil(64) * 2, |_, row| convert::to_f32(part.data_type, row));
+    }
+}
+
+/// Converts an output for DMA to take.
+pub(super) fn leave(port: &Port, place: &Place, vectors: &mut [Vector]) {
+    let part = Part::of(port, place);
+    part.rows(vectors, part.columns.div_ceil(64) * 2, |_, row| convert::from_f32(part.data_type, row));
+}

@@ -1,0 +1,43 @@
+//! Rotary position embedding. A tile's rows are the heads of one token, so they share their angles.
+
+use super::Tile;
+use crate::hvx::{V, gather};
+use crate::math::{self, float, int};
+use fastrpc_idl::VECTOR_BYTES;
+use fastrpc_idl::walk::rope::{FACTOR, FIRST, POSITION, SECOND};
+
+pub(super) fn rope(Tile { inputs, outputs: [y, _], private, at, args }: Tile) {
+    let [x, table, factors, positions @ ..] = inputs;
+    let (scale, distance, len) = (float(args.constants[0]), 4 * args.words[0] as usize, at.columns.div_ceil(32));
+    for column in 0..len {
+        let (mut turns, fields) =
+            (table.vectors[column].cast::<f32>(), table.vectors[table.pitch + column].cast::<i32>());
+        if factors.is_present() {
+            gather(&mut private[0], factors.vectors, 0, fields & int(FACTOR));
+            turns = (turns * math::reciprocal(private[0].cast())).get();
+        }
+        let mut position = V::zero();
+        for (index, grid) in positions.iter().enumerate().filter(|(_, grid)| grid.is_present()) {
+            position = (fields & int(POSITION)).equals(int(index as i32)).choose(grid.first(0).cast(), position);
+        }
+        let phase = math::phase(turns).wrapping_mul(position);
+        let (sine, cosine) = (math::sine(phase, scale), math::sine(phase + int(1 << 30), scale));
+        let (first, copied) =
+            ((fields & int(FIRST)).equals(int(FIRST)), (fields & int(FIRST | SECOND)).equals(V::zero()));
+        let sine = first.choose(math::negate(sine), sine);
+
+        // A partner's vectors are held within the row. Lanes that would need others have no partner on that side.
+        let reach = |offset: isize| {
+            let index = offset.div_euclid(VECTOR_BYTES as isize);
+            ([index, index + 1].map(|index| index.clamp(0, len as isize - 1) as usize), offset as usize % VECTOR_BYTES)
+        };
+        let here = (column * VECTOR_BYTES) as isize;
+        let sides = [reach(here + distance as isize), reach(here - distance as isize)];
+        for row in 0..at.rows {
+            let x = &x.vectors[row * x.pitch..][..len];
+            let [above, below] = sides.map(|([low, high], shift)| x[low].align(x[high], shift).cast::<f32>());
+            let rotated = (x[column].cast() * cosine + first.choose(above, below) * sine).get();
+            y.vectors[row * y.pitch + column] = copied.choose(x[column], rotated.cast());
+        }
+    }
+}
