@@ -4,7 +4,7 @@
 //! a stride for every dimension, so broadcasts, permutations and slices are all the same thing. The DSP brings each tile's
 //! inputs into VTCM as rows of fp32, runs a [`Kernel`] on them, and sends the outputs back.
 
-use crate::pointwise::Formula;
+use crate::pointwise::{Combine, Formula, Function};
 use crate::{FastDiv, wire_enum};
 use bytemuck::{Pod, Zeroable};
 
@@ -161,4 +161,13 @@ pub struct Walk {
     pub index: Port,
     /// What every index must be less than.
     pub index_limit: u32,
+}
+
+impl Walk {
+    /// Whether its kernel passes values on without arithmetic.
+    pub fn only_moves(&self) -> bool {
+        let Formula { function, combine, .. } = self.args.formula;
+        let copies = function == Function::Identity as u32 && combine == Combine::None as u32;
+        (self.kernel == Kernel::Map as u32 && copies) || self.kernel == Kernel::Fill as u32
+    }
 }

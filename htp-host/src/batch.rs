@@ -47,21 +47,21 @@ pub(crate) fn submit(link: &Arc<Link>, scratch: &mut Scratch, tasks: &[Task]) ->
 
     let mut batch = Batch::new(link);
     for task in tasks() {
-        let mut inputs: Vec<_> = (task.plan.inputs.iter().zip(&task.inputs))
-            .map(|(&tensor, operand)| Bound {
-                tensor,
-                buffer: Some(operand.buffer),
-                placement: place(&tensor, operand),
-            })
+        let mut inputs: Vec<_> = task
+            .plan
+            .inputs
+            .iter()
+            .zip(&task.inputs)
+            .map(|(tensor, operand)| (operand.buffer, place(tensor, operand)))
             .collect();
         let mut offset = 0;
         for (index, tiling) in untiled(task) {
             // The CPU is about to read these weights, so earlier tasks must be on their way.
             batch.send()?;
             let buffer = scratch.tiles.as_ref().expect("it has grown");
-            let placement = repack(buffer, offset, tiling, &task.plan.inputs[index], &task.inputs[index])?;
-            link.note(|report| report.repacked_bytes += placement.extent);
-            inputs[index] = Bound { buffer: Some(buffer), placement, ..inputs[index] };
+            let placements = repack(buffer, offset, tiling, &task.plan.inputs[index], &task.inputs[index])?;
+            link.note(|report| report.repacked_bytes += placements[0].extent);
+            inputs[index] = (buffer, placements);
             offset += tiling.bytes().next_multiple_of(128);
         }
         task.plan.steps.iter().try_for_each(|step| batch.push(task, step, &inputs, scratch.steps.as_ref()))?;
@@ -98,13 +98,13 @@ fn validate(link: &Arc<Link>, task: &Task) -> Result<(), Error> {
     Ok(())
 }
 
-/// Where an operand's tiles are, if it is whole stripes of some.
-fn tiles(tensor: &Tensor, operand: &Operand) -> Option<Placement> {
+/// Where an operand's tiles and kept scales are, if it is whole stripes of some.
+fn tiles(tensor: &Tensor, operand: &Operand) -> Option<[Placement; 2]> {
     operand.tiled.and_then(|(tiling, view_offset)| tiling.place(operand.offset, tensor, view_offset))
 }
 
-fn place(tensor: &Tensor, operand: &Operand) -> Placement {
-    tiles(tensor, operand).unwrap_or_else(|| Placement::flat(operand.offset, tensor))
+fn place(tensor: &Tensor, operand: &Operand) -> [Placement; 2] {
+    tiles(tensor, operand).unwrap_or_else(|| [Placement::flat(operand.offset, tensor); 2])
 }
 
 /// The inputs that have yet to be put into tiles, each with the tiling for that.
@@ -123,7 +123,7 @@ fn repack(
     tiling: Tiling,
     tensor: &Tensor,
     operand: &Operand,
-) -> Result<Placement, Error> {
+) -> Result<[Placement; 2], Error> {
     operand.buffer.read(|bytes| {
         let (mut source, mut untiled) = (&bytes[operand.offset..], Vec::new());
         if let Some((parent, view_offset)) = operand.tiled {
@@ -175,7 +175,7 @@ impl<'a> Batch<'a> {
         &mut self,
         task: &Task<'a>,
         step: &'a Step,
-        inputs: &[Bound<'a>],
+        inputs: &[(&'a Buffer, [Placement; 2])],
         scratch: Option<&'a Buffer>,
     ) -> Result<(), Error> {
         let plan = task.plan;
@@ -189,7 +189,10 @@ impl<'a> Batch<'a> {
         let first = self.tables.tensors.len() as u32;
         for source in &step.tensors {
             let bound = match *source {
-                Source::Input(index) | Source::Weights(index) => inputs[index],
+                Source::Input(index) | Source::Weights(index) | Source::KeptScales(index) => {
+                    let ((buffer, placements), kept) = (inputs[index], matches!(source, Source::KeptScales(_)));
+                    Bound { tensor: plan.inputs[index], buffer: Some(buffer), placement: placements[usize::from(kept)] }
+                }
                 Source::Output(index) => {
                     Bound::flat(plan.outputs[index], Some(task.outputs[index].buffer), task.outputs[index].offset)
                 }

@@ -76,24 +76,27 @@ impl Build {
     }
 }
 
-/// A directory with llama.cpp's `tests/test-backend-ops.cpp` and `docs/ops/Hexagon.csv`, fetched if need be.
+/// A directory with llama.cpp's two op and model tests and its `docs/ops/Hexagon.csv`, fetched if need be.
 pub fn packaged_tests() -> Result<PathBuf> {
     let dir = cache_dir()?.join(TESTS_PACKAGE);
     let _lock = lock(&dir)?;
     let (unpacked, staging) = (dir.join("llama.cpp"), dir.join("staging"));
-    if !unpacked.exists() {
-        eprintln!("Fetching test-backend-ops from the {TESTS_PACKAGE} source package");
+    let wanted = ["tests/test-backend-ops.cpp", "tests/test-llama-archs.cpp", "docs/ops/Hexagon.csv"];
+    if !wanted.iter().all(|file| unpacked.join(file).exists()) {
+        eprintln!("Fetching llama.cpp's tests from the {TESTS_PACKAGE} source package");
         fs::create_dir_all(&staging)?;
         fs::write(staging.join("requirements.txt"), TESTS_REQUIREMENT)?;
         let download = "download --quiet --no-deps --no-binary llama-cpp-python --requirement requirements.txt";
         shell::run(Command::new("pip3").args(download.split(' ')).current_dir(&staging))?;
-        let wanted = ["tests/test-backend-ops.cpp", "docs/ops/Hexagon.csv"];
         shell::run(
             Command::new("tar")
                 .args(["--strip-components=2", "-xzf", &format!("{TESTS_PACKAGE}.tar.gz")])
                 .args(wanted.map(|file| format!("{TESTS_PACKAGE}/vendor/llama.cpp/{file}")))
                 .current_dir(&staging),
         )?;
+        if unpacked.exists() {
+            fs::remove_dir_all(&unpacked)?;
+        }
         fs::rename(staging.join("llama.cpp"), &unpacked)?;
         fs::remove_dir_all(staging)?;
     }

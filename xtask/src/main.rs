@@ -2,6 +2,7 @@
 //!
 //! Each subcommand is one module with an `Args` struct and a `run` function.
 
+mod archs;
 mod conformance;
 mod dsp;
 mod ggml;
@@ -18,6 +19,8 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
+    /// Run llama.cpp's `test-llama-archs`, which compares small random models with the CPU, on the Hexagon plug-in.
+    Archs(archs::Args),
     /// Run llama.cpp's `test-backend-ops` against a plug-in on its simulator, and count the cases per op.
     Conformance(conformance::Args),
     /// Build the DSP libraries into target/dsp, or lint them.
@@ -34,6 +37,7 @@ enum Task {
 
 fn main() -> anyhow::Result<()> {
     match Task::parse() {
+        Task::Archs(args) => archs::run(&args),
         Task::Conformance(args) => conformance::run(&args),
         Task::Dsp(args) => dsp::run(&args),
         Task::Models(args) => models::run(&args),

@@ -153,9 +153,9 @@ pub(super) fn tiled_rows(draft: &mut Draft, weights: Tensor, ids: Tensor, result
     check_rows("result", result)?;
     require!(result.data_type == DataType::F32, "{} results", result.data_type);
     let (data_type, device) = (weights.data_type, draft.device);
-    let step = step_columns(data_type);
+    let step = step_columns(data_type).max(data_type.block_columns());
     let widths = (1..=weights.shape[0].min(1024).div_ceil(step)).rev().map(|steps| steps * step);
-    let threads_for = |width: usize| (device.vtcm_bytes / (2 * (stripe_bytes(data_type, width) + 4 * width))) as u32;
+    let threads_for = |width: usize| (device.vtcm_bytes / (2 * (stripe_bytes(data_type, width) + 6 * width))) as u32;
     let width = widths.clone().find(|&width| threads_for(width) >= device.hvx_threads).unwrap_or(step);
     let threads = threads_for(width).min(device.hvx_threads);
     if threads == 0 {
@@ -163,7 +163,7 @@ pub(super) fn tiled_rows(draft: &mut Draft, weights: Tensor, ids: Tensor, result
     }
     draft.step(
         Opcode::TiledRows,
-        vec![Source::Weights(0), Source::Input(1), Source::Output(0)],
+        vec![Source::Weights(0), Source::KeptScales(0), Source::Input(1), Source::Output(0)],
         &[threads, width as u32],
     );
     Ok(())

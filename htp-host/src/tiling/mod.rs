@@ -116,8 +116,9 @@ impl Tiling {
         view.data_type == self.data_type && view_offset.saturating_add(view.extent()) <= self.flat_bytes()
     }
 
-    /// Where the DSP finds a view that it [holds](Self::holds), if that is whole stripes of storage at `offset`.
-    pub(crate) fn place(&self, offset: usize, view: &Tensor, view_offset: usize) -> Option<Placement> {
+    /// Where the DSP finds the tiles and the kept bytes of a view that it [holds](Self::holds), if that is whole stripes of
+    /// storage at `offset`.
+    pub(crate) fn place(&self, offset: usize, view: &Tensor, view_offset: usize) -> Option<[Placement; 2]> {
         let (row_bytes, matrix_bytes) = (self.row_bytes(), self.rows * self.row_bytes());
         let (first_matrix, within) = (view_offset / matrix_bytes, view_offset % matrix_bytes);
         let whole_stripes = view.shape[0] == self.columns
@@ -125,8 +126,8 @@ impl Tiling {
             && within.is_multiple_of(ROWS * row_bytes)
             && within / row_bytes + view.shape[1] <= self.rows
             && (2..4).all(|outer| view.shape[outer] == 1 || view.strides[outer].is_multiple_of(matrix_bytes));
-        whole_stripes.then(|| {
-            let (stripe, matrix) = (self.stripe_bytes(), self.rows.div_ceil(ROWS) * self.stripe_bytes());
+        let part = |offset: usize, stripe: usize| {
+            let matrix = self.rows.div_ceil(ROWS) * stripe;
             let outer = |dimension: usize| match view.shape[dimension] {
                 1 => 0,
                 _ => view.strides[dimension] / matrix_bytes * matrix,
@@ -137,7 +138,9 @@ impl Tiling {
                     + (2..4).map(|d| (view.shape[d] - 1) * outer(d)).sum::<usize>(),
                 strides: [stripe, outer(2), outer(3)],
             }
-        })
+        };
+        let kept_at = offset + self.stripes() * self.stripe_bytes();
+        whole_stripes.then(|| [part(offset, self.stripe_bytes()), part(kept_at, self.kept_bytes())])
     }
 
     /// Visits stripes in parallel, each with its tiles and its kept bytes.

@@ -121,7 +121,7 @@ fn narrow(row: &mut [Vector], convert: impl Fn(V<i32>) -> V<i32>) {
 
 /// The bits of fp32 for the fp16 in each word's low half.
 #[inline(always)]
-fn from_f16(halves: V<i32>) -> V<i32> {
+pub fn from_f16(halves: V<i32>) -> V<i32> {
     let magnitude = halves & int(0x7fff);
     let normal = magnitude.shift_left(13) + magnitude.below(int(0x7c00)).choose(int(112 << 23), int(224 << 23));
     let subnormal = (magnitude.to_f32().cast() - int(24 << 23)).max(V::zero());

@@ -33,7 +33,9 @@ pub fn run(context: &mut Context, opcode: u32, words: &[u32], tensors: &[Tensor]
         (Some(Opcode::MulMatId), [x, rest @ .., ids]) => matmul::run(context, params(words), x, rest, Some(ids)),
         (Some(Opcode::Walk), _) => walk::run(context, params(words), tensors),
         (Some(Opcode::Attention), _) => attention::run(context, params(words), tensors),
-        (Some(Opcode::TiledRows), [weights, ids, y]) => matmul::rows::run(context, *params(words), weights, ids, y),
+        (Some(Opcode::TiledRows), [tiles, kept, ids, y]) => {
+            matmul::rows::run(context, *params(words), [tiles, kept], ids, y)
+        }
         _ => Err(failure!(Invalid, "opcode {opcode} with {} tensors is unknown", tensors.len())),
     }
 }

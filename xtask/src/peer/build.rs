@@ -89,8 +89,8 @@ impl Workshop<'_> {
         self.program("measure", &[], &[])
     }
 
-    /// The program of `generate.cpp`.
-    pub fn generate(&self) -> Result<PathBuf> {
+    /// `libllama`, and the flag that finds its header.
+    pub fn llama(&self) -> Result<(PathBuf, String)> {
         let (src, include) = (self.tree.dir.with_file_name("src"), self.tree.dir.with_file_name("include"));
         ensure!(include.join("llama.h").exists(), "{} is not inside a llama.cpp tree", self.tree.dir.display());
         let include = format!("-I{}", include.display());
@@ -107,6 +107,12 @@ impl Workshop<'_> {
             let flags = [include.clone(), format!("-I{}", src.display()), format!("-I{}", scratch.display())];
             shell::run(self.host_link(&self.compile_for_host(&sources, &flags, scratch)?, output).arg("-shared"))
         })?;
+        Ok((library, include))
+    }
+
+    /// The program of `generate.cpp`.
+    pub fn generate(&self) -> Result<PathBuf> {
+        let (library, include) = self.llama()?;
         self.program("generate", &[include], &[library])
     }
 
@@ -118,7 +124,8 @@ impl Workshop<'_> {
         })
     }
 
-    fn compile_for_host(&self, sources: &[PathBuf], flags: &[String], scratch: &Path) -> Result<Vec<PathBuf>> {
+    /// Compiles C++ sources into objects in `scratch`.
+    pub fn compile_for_host(&self, sources: &[PathBuf], flags: &[String], scratch: &Path) -> Result<Vec<PathBuf>> {
         let compile = |source: &PathBuf| {
             let object = scratch.join(source.file_name().unwrap_or_default()).with_extension("o");
             let mut command = Command::new("clang++-22");
@@ -129,7 +136,8 @@ impl Workshop<'_> {
         sources.par_iter().map(compile).collect()
     }
 
-    fn host_link(&self, inputs: &[PathBuf], output: &Path) -> Command {
+    /// The command that links against the shared ggml.
+    pub fn host_link(&self, inputs: &[PathBuf], output: &Path) -> Command {
         let mut command = Command::new("clang++-22");
         command.args(inputs).arg("-o").arg(output).arg("-L").arg(&self.ggml.bin_dir);
         command.args(["-Xlinker", "-rpath", "-Xlinker"]).arg(&self.ggml.bin_dir).args([
@@ -173,7 +181,7 @@ fn compiler_helpers(scratch: &Path) -> Result<PathBuf> {
 }
 
 /// The cached `file` for these inputs. If there is none, `make` gets a scratch directory and the path to write.
-fn cached(kind: &str, inputs: impl Hash, file: &str, make: impl FnOnce(&Path, &Path) -> Result<()>) -> Result<PathBuf> {
+pub fn cached(kind: &str, inputs: impl Hash, file: &str, make: impl FnOnce(&Path, &Path) -> Result<()>) -> Result<PathBuf> {
     let mut hasher = DefaultHasher::new();
     inputs.hash(&mut hasher);
     let dir = ggml::cache_dir()?.join(format!("peer-{kind}-{:016x}", hasher.finish()));

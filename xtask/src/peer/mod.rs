@@ -1,7 +1,7 @@
 //! `cargo xtask peer`: llama.cpp's C Hexagon backend on the simulator, beside ours. See `docs/peer.md`.
 
 mod asm;
-mod build;
+pub mod build;
 mod idl;
 mod tables;
 

@@ -1,4 +1,7 @@
 //! Single rows of tiled weights, in fp32. A row's whole stripe is fetched, and one lane of it is unpacked.
+//!
+//! The tiles of Q4_K and Q5_K have their scales multiplied out into fp16. A scale and a minimum nearly cancel, which makes
+//! that rounding show in single weights, so here they come from the original bytes that are kept beside the tiles.
 
 use super::formats::{Format, unroll, with_format};
 use crate::dma::{Rows, Stage, Transfers, stream};
@@ -7,15 +10,16 @@ use crate::hvx::{V, Vector};
 use crate::math::int;
 use crate::monitor::Probe;
 use crate::ops::Context;
+use crate::ops::convert::from_f16;
 use crate::tensor::Tensor;
 use fastrpc_idl::trace::Phase;
-use fastrpc_idl::{TileFormat, VECTOR_BYTES};
+use fastrpc_idl::{DataType, TileFormat, VECTOR_BYTES};
 
 /// `width` is the columns of a job: whole steps.
 pub fn run(
     context: &mut Context,
     [threads, width]: [u32; 2],
-    weights: &Tensor,
+    [weights, kept]: [&Tensor; 2],
     ids: &Tensor,
     result: &Tensor,
 ) -> Result<(), Failure> {
@@ -23,7 +27,8 @@ pub fn run(
         (threads as usize, width as usize, weights.data_type.tiles().expect("the weights are tiles"));
     let words = context.crew.probe().span(Phase::Flush, 0, || ids.words());
     let stripe_len = format.stripe_bytes(width) / VECTOR_BYTES;
-    let ([columns, rows, ..], slot_len) = (weights.shape, stripe_len + width / 32);
+    let ([columns, rows, ..], slot_len) = (weights.shape, stripe_len + width / 64 + width / 32);
+    let kept = matches!(weights.data_type, DataType::Q4_K | DataType::Q5_K).then_some(kept);
     context.crew.run(threads, context.vtcm, 2 * slot_len, None, &|worker, area| {
         let [count, inner, outer, _] = ids.shape;
         let picks = (0..outer).flat_map(|b| (0..inner).flat_map(move |a| (0..count).map(move |index| (index, a, b))));
@@ -32,19 +37,27 @@ pub fn run(
             assert!((id as usize) < rows, "row {id} is asked for, but there are {rows}");
             (0..columns).step_by(width).map(move |first| Job {
                 stripe: weights.row([id as usize / TileFormat::ROWS, a, b]) + format.stripe_bytes(first),
+                kept: kept.map_or(0, |kept| kept.row([id as usize / TileFormat::ROWS, a, b]) + 2 * first),
                 lane: id as usize % TileFormat::ROWS,
                 result: result.row([index, a, b]) + 4 * first,
                 columns: width.min(columns - first),
             })
         });
         let jobs = jobs.skip(worker.probe.track).step_by(threads);
-        stream(worker, area, (2, slot_len), &mut Unpack { weights, result, format, stripe_len }, jobs);
+        stream(
+            worker,
+            area,
+            (2, slot_len),
+            &mut Unpack { weights, kept, result, format, stripe_len, results_at: stripe_len + width / 64 },
+            jobs,
+        );
     })
 }
 
-/// Some columns of one row, with the offsets of their tiles and of their results.
+/// Some columns of one row, with the offsets of their tiles, their kept bytes and their results.
 struct Job {
     stripe: usize,
+    kept: usize,
     lane: usize,
     result: usize,
     columns: usize,
@@ -52,9 +65,12 @@ struct Job {
 
 struct Unpack<'a> {
     weights: &'a Tensor<'a>,
+    /// Two bytes for each column of a stripe.
+    kept: Option<&'a Tensor<'a>>,
     result: &'a Tensor<'a>,
     format: TileFormat,
     stripe_len: usize,
+    results_at: usize,
 }
 
 impl Stage for Unpack<'_> {
@@ -63,34 +79,66 @@ impl Stage for Unpack<'_> {
     fn fetch(&self, job: &Job, transfers: &mut Transfers) {
         let bytes = self.format.stripe_bytes(job.columns);
         transfers.fetch(self.weights, Rows { offset: job.stripe, bytes, count: 1, at: 0, pitch: 0 });
+        if let Some(kept) = self.kept {
+            transfers.fetch(
+                kept,
+                Rows { offset: job.kept, bytes: 2 * job.columns, count: 1, at: self.stripe_len, pitch: 0 },
+            );
+        }
     }
 
     fn compute(&mut self, job: &Job, slot: &mut [Vector], probe: Probe) {
-        let (stripe, row) = slot.split_at_mut(self.stripe_len);
+        let (fetched, row) = slot.split_at_mut(self.results_at);
+        let (stripe, kept) = fetched.split_at(self.stripe_len);
         let row = &mut row[..job.columns / 32];
-        probe.span(Phase::Expand, job.lane, || with_format!(self.format, F => unpack::<F>(stripe, job.lane, row)));
+        probe.span(Phase::Expand, job.lane, || {
+            with_format!(self.format, F => unpack::<F>(stripe, job.lane, self.kept.is_none(), row));
+            if self.kept.is_some() {
+                apply_kept_scales(kept, job.lane, row);
+            }
+        });
     }
 
     fn store(&self, job: &Job, transfers: &mut Transfers) {
         transfers.store(
             self.result,
-            Rows { offset: job.result, bytes: 4 * job.columns, count: 1, at: self.stripe_len, pitch: 0 },
+            Rows { offset: job.result, bytes: 4 * job.columns, count: 1, at: self.results_at, pitch: 0 },
         );
     }
 }
 
+/// Turns codes into weights. Each 256 columns have sixteen kept bytes, each for 32 rows together.
+fn apply_kept_scales(kept: &[Vector], lane: usize, row: &mut [Vector]) {
+    for (kept, row) in kept.as_chunks::<4>().0.iter().zip(row.chunks_mut(8)) {
+        let byte = |index: usize| {
+            let word = kept[index / 4].cast::<i32>().spread(index % 4 * 8 + lane / 4);
+            word.shift_right(lane as u32 % 4 * 8) & int(0xff)
+        };
+        let [scale, min] = [0, 2].map(|index| from_f16(byte(index) | byte(index + 1).shift_left(8)).cast::<f32>());
+        for (group, values) in row.iter_mut().enumerate() {
+            let factor = |is_min: usize| {
+                let own = byte(4 + 4 * is_min + group % 4);
+                let low = byte(12 + group % 4).shift_right(4 * is_min as u32) & int(15);
+                if group < 4 { own & int(63) } else { low | own.shift_right(6).shift_left(4) }.to_f32()
+            };
+            *values = (((factor(0) * scale).get() * values.cast()).get() - (factor(1) * min).get()).get().cast();
+        }
+    }
+}
+
+/// Gives the weights if `scaled`, else their codes.
 #[inline(never)]
-fn unpack<F: Format>(stripe: &[Vector], lane: usize, row: &mut [Vector]) {
+fn unpack<F: Format>(stripe: &[Vector], lane: usize, scaled: bool, row: &mut [Vector]) {
     for (step, row) in stripe.chunks_exact(F::VECTORS).zip(row.chunks_mut(2 * F::PAIRS)) {
         unroll!(block < 2 * F::PAIRS => if let Some(values) = row.get_mut(block) {
-            *values = F::ORDER.natural[block % 2].apply(unpack_block::<F>(step, block, lane).cast());
+            *values = F::ORDER.natural[block % 2].apply(unpack_block::<F>(step, block, lane, scaled).cast());
         });
     }
 }
 
 /// One row of a block, in the format's order.
 #[inline(always)]
-fn unpack_block<F: Format>(step: &[Vector], block: usize, lane: usize) -> V<f32> {
+fn unpack_block<F: Format>(step: &[Vector], block: usize, lane: usize, scaled: bool) -> V<f32> {
     // Each word of the row enters at the top, and pushes the earlier ones down.
     let words =
         (0..8).fold(Vector::zero(), |words, index| words.align(F::codes(step, block, index).rotate(4 * lane), 4));
@@ -101,5 +149,5 @@ fn unpack_block<F: Format>(step: &[Vector], block: usize, lane: usize) -> V<f32>
         let values = (codes * scales.scale.get().spread(lane) + scales.min.spread(lane)).get();
         weights = V::<i32>::LANES.below(int(16 * group as i32)).choose(weights, values);
     });
-    weights
+    if scaled || !F::MINS { weights } else { codes }
 }

@@ -1,6 +1,7 @@
 //! How a port's part of a tile travels, and how it is brought into rows of fp32 and back.
 
 use super::{Place, Walker};
+use crate::ARCH;
 use crate::dma::{Direction, Lines, Transfers};
 use crate::hvx::{V, Vector, fill_from, gather};
 use crate::math::int;
@@ -154,7 +155,15 @@ pub(super) fn arrive(port: &Port, place: &Place, vectors: &mut [Vector], staged:
 }
 
 /// Converts an output for DMA to take.
-pub(super) fn leave(port: &Port, place: &Place, vectors: &mut [Vector]) {
+///
+/// Before v79, arithmetic misses an exact result by a few units in the last place. Sums and products of 16-bit floats are
+/// often exact ties, which would then all round the same way. So what was `computed` first loses those bits.
+pub(super) fn leave(port: &Port, place: &Place, computed: bool, vectors: &mut [Vector]) {
     let part = Part::of(port, place);
-    part.rows(vectors, part.columns.div_ceil(64) * 2, |_, row| convert::from_f32(part.data_type, row));
+    part.rows(vectors, part.columns.div_ceil(64) * 2, |_, row| {
+        if ARCH < 79 && computed {
+            row.iter_mut().for_each(|bits| *bits = bits.cast::<f32>().is_nan().choose(*bits, ((bits.cast() + int(8)) & int(!15)).cast()));
+        }
+        convert::from_f32(part.data_type, row)
+    });
 }
