@@ -13,6 +13,7 @@ mod cli {
 }
 mod hexagon {
     mod field_cases;
+    mod graphs;
     mod plugin;
     mod products;
     mod rig;

@@ -131,6 +131,14 @@ impl Context {
         Node::new(unsafe { ggml_permute(self.raw, source.0, axes[0], axes[1], axes[2], axes[3]) })
     }
 
+    /// Any other node.
+    ///
+    /// # Safety
+    /// `make` must return a tensor of the context that it is given, whose sources live as long.
+    pub unsafe fn node(&self, make: impl FnOnce(*mut ggml_context) -> *mut ggml_tensor) -> Node<'_> {
+        Node::new(make(self.raw))
+    }
+
     /// Gives memory to the tensors that have none. A context that this one has views of must come first.
     pub fn allocate(&self, backend: &Backend, role: Role) -> Result<()> {
         // SAFETY: both are live; the buffer is freed with the context.
@@ -175,6 +183,11 @@ pub struct Node<'a>(*mut ggml_tensor, PhantomData<&'a Context>);
 impl Node<'_> {
     fn new(raw: *mut ggml_tensor) -> Self {
         Self(raw, PhantomData)
+    }
+
+    /// For ggml's own functions.
+    pub fn as_ptr(self) -> *mut ggml_tensor {
+        self.0
     }
 
     /// Its description. Do not keep it across [`Context::allocate`] or [`Backend::compute`], which change it.

@@ -81,6 +81,8 @@ method! {
         vtcm_bytes: u32,
         /// The buffer that holds the session's [`Control`](crate::batch::Control) block.
         control_fd: u32,
+        /// The voltage corner to fix the clocks at, or 0 to leave them to the firmware.
+        corner: u64,
     }
     /// The outcome of [`Start`]. A failed call would return no outputs, so failure is told here.
     Started {

@@ -42,7 +42,7 @@ pub use driver::Driver;
 pub use error::Error;
 pub use fastrpc_idl::DataType;
 pub use fastrpc_idl::trace::Phase;
-pub use options::{Engines, Options, parse_size};
+pub use options::{Clocks, Engines, Options, parse_size};
 pub use plan::{Attention, Binary, Device, Finish, Norm, Op, Plan, Products, Refusal, Rope, RopeMode, Triangle, Unary};
 pub use report::{Report, Span};
 pub use session::Session;

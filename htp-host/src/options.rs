@@ -2,6 +2,7 @@
 
 use crate::Error;
 use fastrpc_idl::batch::{MAX_IN_FLIGHT, MAX_OPS};
+use hexagon_sdk_sys::dsp;
 use std::ffi::OsString;
 use std::num::NonZero;
 use std::path::PathBuf;
@@ -22,6 +23,32 @@ pub enum Engines {
     None,
 }
 
+/// How fast the DSP's core and bus run. The sessions of a process share the choice of the last to open.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Clocks {
+    /// Fixed at their highest.
+    #[default]
+    Highest,
+    /// Fixed at the turbo corner.
+    Turbo,
+    /// Fixed at about three quarters of that.
+    Balanced,
+    /// Scaled by the firmware, which may also put the DSP to sleep.
+    Scaled,
+}
+
+impl Clocks {
+    pub(crate) fn corner(self) -> u8 {
+        match self {
+            Self::Highest => dsp::HAP_DCVS_VCORNER_MAX,
+            Self::Turbo => dsp::HAP_DCVS_VCORNER_TURBO,
+            Self::Balanced => 4,
+            Self::Scaled => dsp::HAP_DCVS_VCORNER_DISABLE,
+        }
+    }
+}
+
 /// Settings for [`Session::open`](crate::Session::open). Start from the default and assign fields.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -34,6 +61,8 @@ pub struct Options {
     pub hvx_threads: u32,
     /// Whether to power HMX.
     pub hmx: bool,
+    /// How fast the DSP runs.
+    pub clocks: Clocks,
     /// Most VTCM to claim, or 0 for all.
     pub vtcm_bytes: u32,
     /// The choice of unit for matrix products.
@@ -57,6 +86,7 @@ impl Default for Options {
             arch: None,
             hvx_threads: 0,
             hmx: true,
+            clocks: Clocks::default(),
             vtcm_bytes: 0,
             engines: Engines::default(),
             attention_engines: Engines::default(),
@@ -91,7 +121,7 @@ impl Options {
 
 type Apply = fn(&mut Options, &str) -> Option<()>;
 
-const VARIABLES: [(&str, &str, Apply); 9] = [
+const VARIABLES: [(&str, &str, Apply); 10] = [
     ("ARCH", "a version such as 79 or v79", |options, text| {
         text.strip_prefix('v').unwrap_or(text).parse().ok().map(|arch| options.arch = Some(arch))
     }),
@@ -108,6 +138,20 @@ const VARIABLES: [(&str, &str, Apply); 9] = [
     ("OPQUEUE", "a positive number", |options, text| {
         text.parse().ok().map(|n: NonZero<_>| options.batches_in_flight = n.get())
     }),
+    (
+        "POWER_MODE",
+        "burst, [sustained_]high_performance, [low_]balanced, [low_|high_]power_saver or default",
+        |options, text| {
+            options.clocks = match text {
+                "burst" => Clocks::Highest,
+                "high_performance" | "sustained_high_performance" => Clocks::Turbo,
+                "balanced" | "low_balanced" => Clocks::Balanced,
+                "power_saver" | "low_power_saver" | "high_power_saver" | "default" => Clocks::Scaled,
+                _ => return None,
+            };
+            Some(())
+        },
+    ),
     ("TIMEOUT", "a positive number of seconds", |options, text| {
         let timeout = Duration::try_from_secs_f64(text.parse().ok()?).ok()?;
         (!timeout.is_zero()).then(|| options.timeout = timeout)

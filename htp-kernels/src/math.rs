@@ -3,11 +3,11 @@
 //! Polynomials are Chebyshev fits, evaluated in fixed point, and special values are picked out as integers. That makes
 //! them nearly the same before v79, where floats have no infinity or NaN, as after. Subnormals count as zero.
 //!
-//! Each worst error is relative to the true value, and is the greater of those on v73 and v79. The test
-//! `htp-host/tests/host/functions.rs` measures them on the simulator, and holds these comments to what it finds.
+//! Each worst error is relative to the true value, or to 1e-28 if that is more, and is the greater of those on v73 and v79.
+//! The test `htp-host/tests/host/functions.rs` measures them on the simulator, and holds these comments to it.
 
 use crate::ARCH;
-use crate::hvx::V;
+use crate::hvx::{Q, V};
 use core::f64::consts::{LN_2, LOG2_E};
 
 type F = V<f32>;
@@ -87,14 +87,21 @@ pub fn unless_nan(x: F, result: F) -> F {
     x.is_nan().choose(x, result)
 }
 
+/// The `result` of arithmetic on `a` and `b`. Before v79 an overflow gives the bits of a NaN, which this makes infinity.
+#[inline(always)]
+pub fn saturated(result: Q, a: F, b: F) -> F {
+    let (result, most) = (result.get(), a.magnitude().max(b.magnitude()).max(int(EXPONENT)));
+    if ARCH >= 79 { result } else { signed_as(result.magnitude().min(most).cast(), result) }
+}
+
 /// `a b`, and zero if either is. Before v79, zero times a large value is otherwise a small one.
 #[inline(always)]
 pub fn product(a: F, b: F) -> F {
-    let product = (a * b).get();
+    let product = saturated(a * b, a, b);
     if ARCH >= 79 { product } else { a.magnitude().min(b.magnitude()).equals(V::zero()).choose(V::zero(), product) }
 }
 
-/// `1 / x`. Worst error: 1.
+/// `1 / x`. Worst error: 3.4e-7.
 #[inline(always)]
 pub fn reciprocal(x: F) -> F {
     let exponent = x.cast() & int(EXPONENT);
@@ -114,7 +121,7 @@ pub fn reciprocal_sqrt(x: F) -> F {
     })
 }
 
-/// `√x`. Worst error: 1.
+/// `√x`. Worst error: 3.0e-7.
 #[inline(always)]
 pub fn sqrt(x: F) -> F {
     let root = x.magnitude().below(int(EXPONENT)).choose((x * reciprocal_sqrt(x)).get(), x);
@@ -133,13 +140,13 @@ pub fn exp_of_number(x: F) -> F {
     ((power & int(!FRACTION)) + int(ONE) + significand).cast()
 }
 
-/// `eˣ`. Worst error: 1.
+/// `eˣ`. Worst error: 1.4e-7.
 #[inline(always)]
 pub fn exp(x: F) -> F {
     unless_nan(x, exp_of_number(x))
 }
 
-/// `eˣ − 1`. Worst error: 1.
+/// `eˣ − 1`. Worst error: 4.2e-7.
 #[inline(always)]
 pub fn expm1(x: F) -> F {
     const RATIO: [i32; 7] =
@@ -149,7 +156,7 @@ pub fn expm1(x: F) -> F {
     x.magnitude().below(float(0.5).cast()).choose(near, far)
 }
 
-/// `ln x`. Worst error: 1.
+/// `ln x`. Worst error: 3.8e-7.
 #[inline(always)]
 pub fn log(x: F) -> F {
     #[rustfmt::skip]
@@ -176,13 +183,13 @@ pub fn sigmoid_of_number(x: F) -> F {
     x.is_negative().choose(product(small, upper), upper)
 }
 
-/// `1 / (1 + e⁻ˣ)`. Worst error: 1.
+/// `1 / (1 + e⁻ˣ)`. Worst error: 4.9e-7.
 #[inline(always)]
 pub fn sigmoid(x: F) -> F {
     unless_nan(x, sigmoid_of_number(x))
 }
 
-/// `x sigmoid(slope x)`. With a slope of 1 it is SiLU. Worst error: 1.
+/// `x sigmoid(slope x)`. With a slope of 1 it is SiLU. Worst error: 8.0e-6.
 #[inline(always)]
 pub fn silu(x: F, slope: F) -> F {
     gated(x, sigmoid_of_number((within(x, 1e30) * slope).get()))
@@ -191,17 +198,17 @@ pub fn silu(x: F, slope: F) -> F {
 /// `x` times a weight that is 1 for large `x`, and 0 for small.
 #[inline(always)]
 fn gated(x: F, weight: F) -> F {
-    x.magnitude().below(int(EXPONENT)).choose(product(x, weight), unless_nan(x, x.max(V::zero())))
+    x.magnitude().below(float(1e30).cast()).choose(product(x, weight), unless_nan(x, x.max(V::zero())))
 }
 
-/// `tanh x`. Worst error: 1.
+/// `tanh x`. Worst error: 8.0e-7.
 #[inline(always)]
 pub fn tanh(x: F) -> F {
     let less = expm1(negate(abs((within(x, 20.0) * float(2.0)).get())));
     unless_nan(x, signed_as(abs((less * (less + float(2.0)).get().reciprocal_of_significand()).get()), x))
 }
 
-/// `ln(1 + eˣ)`. Worst error: 1.
+/// `ln(1 + eˣ)`. Worst error: 2.3e-7.
 #[inline(always)]
 pub fn softplus(x: F) -> F {
     #[rustfmt::skip]
@@ -214,7 +221,7 @@ pub fn softplus(x: F) -> F {
     unless_nan(x, x.is_positive().choose(x.below(float(20.0)).choose((x + tail).get(), x), tail))
 }
 
-/// GELU by way of tanh: `x sigmoid(√(8/π) (x + 0.044715 x³))`. Worst error: 1.
+/// GELU by way of tanh: `x sigmoid(√(8/π) (x + 0.044715 x³))`. Worst error: 1.3e-5.
 #[inline(always)]
 pub fn gelu(x: F) -> F {
     const SLOPE: f32 = 1.595_769_1;
@@ -223,7 +230,7 @@ pub fn gelu(x: F) -> F {
     gated(x, sigmoid_of_number((near * slope).get()))
 }
 
-/// `x Φ(x)`. Worst error: 1.
+/// `x Φ(x)`. Worst error: 9.2e-6.
 #[inline(always)]
 pub fn gelu_erf(x: F) -> F {
     // Φ(−a) = t P(t) exp(−a² / 2), where t = 1 / (1 + a / 4).
@@ -248,7 +255,7 @@ pub fn phase(turns: F) -> I {
     ((((bits & int(FRACTION)) | int(1 << 23)) + rounding).shift_right_by(shift) ^ sign) - sign
 }
 
-/// `scale` times the sine of such an angle. Worst error, relative to `scale`: 1.
+/// `scale` times the sine of such an angle. Worst error, relative to `scale`: 1.6e-7.
 #[inline(always)]
 pub fn sine(phase: I, scale: F) -> F {
     const RATIO: [i32; 6] =
@@ -259,7 +266,7 @@ pub fn sine(phase: I, scale: F) -> F {
     (sine.to_f32() * (scale * float(1.0 / (1 << 30) as f32)).get()).get()
 }
 
-/// The fp16 nearest below `2ˣ`, for `x` from −32 to 0 with ten fraction bits. It is within 1.5e-3 while that is normal.
+/// `2ˣ` in fp16, for `x` from −32 to 0 with ten fraction bits. It is all in integers. Worst error, down to 2^−14: 1.
 #[inline(always)]
 pub fn exp2_to_half(x: V<i16>) -> V<half::f16> {
     let short = V::<i16>::splat;

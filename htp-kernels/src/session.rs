@@ -40,7 +40,7 @@ impl Session {
     /// On failure, whatever was claimed is released again.
     pub fn start(request: &Start) -> Result<(Self, Started), (StartStep, i32)> {
         let no_memory = (StartStep::Heap, on_dsp(AEE_ENOMEMORY));
-        let votes = Votes::cast(request.hmx != 0).map_err(|code| (StartStep::Power, code))?;
+        let votes = Votes::cast(request.hmx != 0, request.corner as u8).map_err(|code| (StartStep::Power, code))?;
         // A chip without HMX may accept the vote and refuse the reservation.
         let vtcm = Vtcm::reserve(request.vtcm_bytes, votes.hmx)
             .or_else(|code| if votes.hmx { Vtcm::reserve(request.vtcm_bytes, false) } else { Err(code) })

@@ -34,8 +34,13 @@ fn the_share_agrees_with_the_shapes_and_with_the_simulator() {
     let weight_macs = (tokens * LLAMA_WEIGHT_MACS) as f64;
     // Beyond the products, HVX multiplies by scales, and both units multiply the padding of the head's last tile.
     for (engines, counter, most) in [("1", "/counters/hvx_macs", 1.5), ("hmx", "/counters/hmx_macs", 1.2)] {
-        let report =
-            hexrock(&format!("check --target sim:v79 --tokens {tokens}")).env("GGML_HEXAGON_MM_SELECT", engines).json();
+        let check = |attention| {
+            let variables = [("GGML_HEXAGON_MM_SELECT", engines), ("GGML_HEXAGON_FA_SELECT", attention)];
+            hexrock(&format!("check --target sim:v79 --tokens {tokens}")).envs(variables).json()
+        };
+        let (report, whole) = (check("0"), check(engines));
+        assert_eq!(number(&whole, "/npu_macs"), weight_macs + (tokens * LLAMA_ATTENTION_MACS) as f64);
+        assert_eq!(whole["npu_mac_share"], 1.0);
         assert_eq!(number(&report, "/npu_macs"), weight_macs);
         let all = weight_macs + (tokens * LLAMA_ATTENTION_MACS) as f64;
         assert!((number(&report, "/npu_mac_share") - weight_macs / all).abs() < 1e-12, "{report:#}");
@@ -46,8 +51,9 @@ fn the_share_agrees_with_the_shapes_and_with_the_simulator() {
 
 #[test]
 fn it_fails_when_the_npu_did_none_of_the_work() {
-    let report = hexrock("check --target sim:v79 --tokens 8").env("GGML_HEXAGON_MM_SELECT", "0").json_with_status(1);
-    assert!(report["passed"] == false && report["npu_mac_share"] == 0.0 && report["counters"]["hvx_macs"] == 0);
+    let variables = [("GGML_HEXAGON_MM_SELECT", "0"), ("GGML_HEXAGON_FA_SELECT", "0")];
+    let report = hexrock("check --target sim:v79 --tokens 8").envs(variables).json_with_status(1);
+    assert!(report["passed"] == false && report["npu_mac_share"] == 0.0 && report["counters"]["hmx_macs"] == 0);
     let matmuls = report["cpu_ops"].as_array().unwrap().iter().find(|op| op["op"] == "MUL_MAT").unwrap();
     assert!(matmuls["reason"].as_str().unwrap().contains("GGML_HEXAGON_MM_SELECT=0"), "{matmuls}");
     assert_eq!(hexrock("check --target cpu --tokens 8").json_with_status(1)["mean_kl"], 0.0);

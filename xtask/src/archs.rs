@@ -21,7 +21,12 @@ pub struct Args {
     #[arg(long, value_delimiter = ',', default_value = "sim:v73,sim:v79")]
     target: Vec<String>,
     /// The architectures, by llama.cpp's names.
-    #[arg(short, long, value_delimiter = ',', default_value = "llama,qwen3,qwen3moe,qwen35,qwen35moe,gemma3,phi3,gpt-oss")]
+    #[arg(
+        short,
+        long,
+        value_delimiter = ',',
+        default_value = "llama,qwen3,qwen3moe,qwen35,qwen35moe,gemma3,phi3,gpt-oss"
+    )]
     arch: Vec<String>,
     /// For the models' weights.
     #[arg(long, default_value_t = 1)]
@@ -39,11 +44,14 @@ pub fn run(args: &Args) -> Result<()> {
         for arch in &args.arch {
             let mut command = Command::new(&program);
             command.env("GGML_BACKEND_PATH", &plugin.path).envs(plugin.environment.clone()).current_dir(&build.bin_dir);
-            let output = command.args(["-a", &format!("^{arch}$"), "-b", plugin.device, "-s", &args.seed.to_string()]).output()?;
+            let output = command
+                .args(["-a", &format!("^{arch}$"), "-b", plugin.device, "-s", &args.seed.to_string()])
+                .output()?;
             let rows = rows(&String::from_utf8_lossy(&output.stdout), arch);
             rows.iter().for_each(|[kind, verdict]| println!("| {target} | {arch} | {kind} | {verdict} |"));
             // The program counts a skip, and a device that is not there, as success.
-            if !output.status.success() || rows.is_empty() || !rows.iter().all(|[_, verdict]| verdict.starts_with("OK")) {
+            if !output.status.success() || rows.is_empty() || !rows.iter().all(|[_, verdict]| verdict.starts_with("OK"))
+            {
                 eprint!("{}", String::from_utf8_lossy(&output.stderr));
                 failures.push(format!("{arch} on {target}"));
             }
@@ -57,7 +65,8 @@ pub fn run(args: &Args) -> Result<()> {
 fn rows(output: &str, arch: &str) -> Vec<[String; 2]> {
     let plain = |cell: &str| {
         let mut pieces = cell.split('\x1b');
-        let text: String = pieces.next().into_iter().chain(pieces.filter_map(|piece| Some(piece.split_once('m')?.1))).collect();
+        let text: String =
+            pieces.next().into_iter().chain(pieces.filter_map(|piece| Some(piece.split_once('m')?.1))).collect();
         Vec::from_iter(text.split_whitespace()).join(" ")
     };
     let row = |line: &str| match &Vec::from_iter(line.split('|').map(plain))[..] {
@@ -80,8 +89,13 @@ fn program(workshop: &Workshop) -> Result<PathBuf> {
         let common = ["common.cpp", "log.cpp", "json.cpp"].map(|name| beside("common").join(name));
         let mut flags = vec![include, "-ffunction-sections".into(), "-fdata-sections".into()];
         flags.extend(["common", "vendor"].map(|dir| format!("-I{}", beside(dir).display())));
-        let objects = workshop.compile_for_host(&[&[test.clone()], &ours[..], &common[..]].concat(), &flags, scratch)?;
-        shell::run(workshop.host_link(&[objects, vec![library.clone()]].concat(), output).args(["-Wl,--gc-sections", "-pthread"]))
+        let objects =
+            workshop.compile_for_host(&[&[test.clone()], &ours[..], &common[..]].concat(), &flags, scratch)?;
+        shell::run(
+            workshop
+                .host_link(&[objects, vec![library.clone()]].concat(), output)
+                .args(["-Wl,--gc-sections", "-pthread"]),
+        )
     })
 }
 
@@ -89,7 +103,8 @@ fn program(workshop: &Workshop) -> Result<PathBuf> {
 mod tests {
     #[test]
     fn rows_are_read_without_their_colours() {
-        let table = "| qwen3|Hexagon| Dense|  \x1b[1;33mSKIP\x1b[0m  |x|\n|qwen3moe|Hexagon|MoE| \x1b[1;32mOK\x1b[0m (1e-9)|x|";
+        let table =
+            "| qwen3|Hexagon| Dense|  \x1b[1;33mSKIP\x1b[0m  |x|\n|qwen3moe|Hexagon|MoE| \x1b[1;32mOK\x1b[0m (1e-9)|x|";
         assert_eq!(super::rows(table, "qwen3"), [["Dense", "SKIP"]]);
         assert_eq!(super::rows(table, "qwen3moe"), [["MoE", "OK (1e-9)"]]);
     }

@@ -71,8 +71,15 @@ impl Npu for Hexagon {
     }
 
     fn counters(&self) -> Counters {
-        let ggml_hexagon::Totals { batches, hmx_ops, repacked_bytes, .. } = self.htp.totals();
-        let host = [("batches", batches), ("hmx_ops", hmx_ops), ("repacked_bytes", repacked_bytes)];
+        let ggml_hexagon::Totals { batches, hmx_ops, repacked_bytes, fused_nodes, planned_graphs, .. } =
+            self.htp.totals();
+        let host = [
+            ("batches", batches),
+            ("hmx_ops", hmx_ops),
+            ("repacked_bytes", repacked_bytes),
+            ("fused_nodes", fused_nodes),
+            ("planned_graphs", planned_graphs),
+        ];
         self.simulator.iter().flat_map(|simulator| simulator.stats().fields()).chain(host).collect()
     }
 

@@ -72,6 +72,7 @@ impl Link {
             hmx: options.hmx.into(),
             vtcm_bytes: options.vtcm_bytes,
             control_fd: link.control.desc.fd,
+            corner: options.clocks.corner().into(),
         })?;
         let action = match StartStep::from_id(started.failed_step) {
             None => return Ok((link, started)),

@@ -179,7 +179,7 @@ fn check_weights(weights: &Tensor) -> Result<(), Refusal> {
     let tiled_bytes =
         Tiling::of(&Tensor::contiguous(weights.data_type, weights.shape)).map_or(0, |tiling| tiling.bytes());
     require!(tiled_bytes <= Buffer::MAX_BYTES, "the weights take 2 GiB or more in tiles");
-    require!(!weights.is_empty(), "the rows are empty");
+    require!(!weights.is_empty(), "the weights are empty");
     check_rows("weight", weights)
 }
 

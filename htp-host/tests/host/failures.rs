@@ -97,7 +97,7 @@ fn refusals_give_their_reason() {
     assert_says(plan(weights, tensor(F32, [32, 1, 1, 1])), &["differ in depth"]);
     assert_says(plan(weights, Tensor { strides: [8, 512, 512, 512], ..row }), &["not contiguous"]);
     assert_says(plan(tensor(Q4_0, [64, 8, 2, 1]), tensor(F32, [64, 1, 3, 1])), &["does not broadcast"]);
-    assert_says(plan(tensor(Q4_0, [64, 8, 0, 1]), row), &["does not broadcast"]);
+    assert_says(plan(tensor(Q4_0, [64, 8, 0, 1]), row), &["empty"]);
     assert_says(plan(tensor(Q4_0, [64, usize::MAX, 1, 1]), row), &["2 GiB"]);
     assert!(plan(weights, tensor(F32, [64, 0, 1, 1])).is_ok());
 }

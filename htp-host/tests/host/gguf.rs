@@ -5,7 +5,7 @@ use htp_host::DataType::{self, *};
 
 /// Every type that weights can have.
 pub fn weight_types() -> impl Iterator<Item = DataType> {
-    DataType::ALL.iter().copied().filter(|&data_type| data_type != I32)
+    DataType::ALL.iter().copied().filter(|&data_type| ![I8, I16, I32, I64].contains(&data_type))
 }
 
 /// A seeded generator (SplitMix64).

@@ -1,7 +1,12 @@
 //! The host library and the shipped DSP libraries together, on the simulator with every hazard check on.
 
+mod attention;
+mod data;
 mod failures;
+mod flights;
+mod functions;
 mod gguf;
 mod products;
 mod rig;
 mod tiles;
+mod walks;

@@ -213,7 +213,7 @@ fn a_long_chain_is_cut_into_batches() {
         let task = |op: usize| Task {
             plan: &plan,
             inputs: vec![weights.flat(0), rows[op % buffers].flat(0)],
-            outputs: vec![rows[(op + 1)] % buffers].flat(0),
+            outputs: vec![rows[(op + 1) % buffers].flat(0)],
         };
         assert_eq!(rig.session.run(&(0..ops).map(task).collect::<Vec<_>>()).unwrap().batches, batches);
         let last = rows[ops % buffers].read(bytemuck::pod_read_unaligned::<[f32; 4]>);

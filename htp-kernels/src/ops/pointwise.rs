@@ -23,10 +23,10 @@ pub fn apply(formula: &Formula, values: &mut [Vector]) {
         Sign: |x| x.is_zero().choose(V::zero(), signed_as(float(1.0), x)),
         Negate: |x| negate(x),
         Step: |x| x.is_positive().choose(float(1.0), V::zero()),
-        Affine: |x| (product(x, float(p0)) + float(p1)).get(),
+        Affine: |x| math::saturated(product(x, float(p0)) + float(p1), x, x),
         Clamp: |x| x.min(float(p1)).max(float(p0)),
         LeakyRelu: |x| x.is_positive().choose(x, product(x, float(p0))),
-        Square: |x| (x * x).get(),
+        Square: |x| product(x, x),
         Sqrt: |x| math::sqrt(x),
         Log: |x| math::log(x),
         Exp: |x| math::exp(x),
@@ -64,8 +64,8 @@ pub fn combine(formula: &Formula, values: &[Vector], others: &[Vector], results:
         };
     }
     combinations! {
-        Add: |a, b| (a + b).get(),
-        Subtract: |a, b| (a - b).get(),
+        Add: |a, b| math::saturated(a + b, a, b),
+        Subtract: |a, b| math::saturated(a - b, a, b),
         Multiply: |a, b| product(a, b),
         Divide: |a, b| product(a, math::reciprocal(b)),
         MultiplyClamped: |a, b| product(a, (b.min(float(limit)).max(float(-limit)) + float(bias)).get()),

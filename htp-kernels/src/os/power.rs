@@ -13,10 +13,10 @@ fn vote(mut request: PowerRequest) -> Result<(), i32> {
     super::check(unsafe { dsp::HAP_power_set(SESSIONS.as_ptr().cast(), &mut request) })
 }
 
-/// Fixes the clocks at their highest, or hands them back to the firmware's scaling.
-fn clocks(highest: bool) -> Result<(), i32> {
-    let corners = Corners::fixed(if highest { dsp::HAP_DCVS_VCORNER_MAX } else { dsp::HAP_DCVS_VCORNER_DISABLE });
-    let (dcvs_enable, dcvs_option) = (u8::from(!highest), dsp::HAP_DCVS_V2_PERFORMANCE_MODE);
+/// Fixes the clocks at a corner, or with none hands them back to the firmware's scaling.
+fn clocks(corner: u8) -> Result<(), i32> {
+    let (corners, fixed) = (Corners::fixed(corner), corner != dsp::HAP_DCVS_VCORNER_DISABLE);
+    let (dcvs_enable, dcvs_option) = (u8::from(!fixed), dsp::HAP_DCVS_V2_PERFORMANCE_MODE);
     let newer = DcvsV3 {
         set_dcvs_enable: 1,
         dcvs_enable,
@@ -26,7 +26,7 @@ fn clocks(highest: bool) -> Result<(), i32> {
         set_bus_params: 1,
         bus: corners,
         set_sleep_disable: 1,
-        sleep_disable: highest.into(),
+        sleep_disable: fixed.into(),
         ..DcvsV3::default()
     };
     let older = DcvsV2 { dcvs_enable, dcvs_option, set_corners: 1, corners, ..DcvsV2::default() };
@@ -59,11 +59,11 @@ pub struct Votes {
 }
 
 impl Votes {
-    pub fn cast(want_hmx: bool) -> Result<Self, i32> {
+    pub fn cast(want_hmx: bool, corner: u8) -> Result<Self, i32> {
         alone(|| {
             // The class is a hint, and some firmware keeps HVX powered and refuses the vote. Only the clocks are vital.
             _ = vote(PowerRequest::app_type(dsp::HAP_POWER_COMPUTE_CLIENT_CLASS));
-            clocks(true)?;
+            clocks(corner)?;
             _ = vote(PowerRequest::hvx(true));
             let hmx = want_hmx && hmx(true).is_ok();
             SESSIONS.fetch_add(1, Relaxed);
@@ -82,7 +82,7 @@ impl Drop for Votes {
             }
             if SESSIONS.fetch_sub(1, Relaxed) == 1 {
                 _ = vote(PowerRequest::hvx(false));
-                _ = clocks(false);
+                _ = clocks(dsp::HAP_DCVS_VCORNER_DISABLE);
             }
         });
     }

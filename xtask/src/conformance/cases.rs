@@ -45,7 +45,23 @@ impl Case {
 
     /// A rough measure of its work: the product of the numbers in its shape parameters.
     fn size(&self) -> u64 {
-        const SHAPES: [&str; 15] = ["m", "n", "k", "bs", "nr", "n_mats", "ne", "ne_a", "ne_input", "ne_kernel", "hsk", "nh", "nr23", "kv", "nb"];
+        const SHAPES: [&str; 15] = [
+            "m",
+            "n",
+            "k",
+            "bs",
+            "nr",
+            "n_mats",
+            "ne",
+            "ne_a",
+            "ne_input",
+            "ne_kernel",
+            "hsk",
+            "nh",
+            "nr23",
+            "kv",
+            "nb",
+        ];
         let (mut key, mut size) = ("", 1u64);
         for field in self.name.split(['(', ',', ')']) {
             let value;

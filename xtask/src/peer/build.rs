@@ -181,7 +181,12 @@ fn compiler_helpers(scratch: &Path) -> Result<PathBuf> {
 }
 
 /// The cached `file` for these inputs. If there is none, `make` gets a scratch directory and the path to write.
-pub fn cached(kind: &str, inputs: impl Hash, file: &str, make: impl FnOnce(&Path, &Path) -> Result<()>) -> Result<PathBuf> {
+pub fn cached(
+    kind: &str,
+    inputs: impl Hash,
+    file: &str,
+    make: impl FnOnce(&Path, &Path) -> Result<()>,
+) -> Result<PathBuf> {
     let mut hasher = DefaultHasher::new();
     inputs.hash(&mut hasher);
     let dir = ggml::cache_dir()?.join(format!("peer-{kind}-{:016x}", hasher.finish()));

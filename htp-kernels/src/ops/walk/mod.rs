@@ -209,7 +209,9 @@ impl Stage for Walker<'_> {
         for port in walk.ports[INPUTS..].iter().rev() {
             end -= port.len as usize;
             if port.converted != 0 && self.is_final(port, place) {
-                probe.span(Phase::Output, place.first_row, || port::leave(port, place, !walk.only_moves(), &mut slot[end..]));
+                probe.span(Phase::Output, place.first_row, || {
+                    port::leave(port, place, !walk.only_moves(), &mut slot[end..])
+                });
             }
         }
     }

@@ -162,7 +162,9 @@ pub(super) fn leave(port: &Port, place: &Place, computed: bool, vectors: &mut [V
     let part = Part::of(port, place);
     part.rows(vectors, part.columns.div_ceil(64) * 2, |_, row| {
         if ARCH < 79 && computed {
-            row.iter_mut().for_each(|bits| *bits = bits.cast::<f32>().is_nan().choose(*bits, ((bits.cast() + int(8)) & int(!15)).cast()));
+            row.iter_mut().for_each(|bits| {
+                *bits = bits.cast::<f32>().is_nan().choose(*bits, ((bits.cast() + int(8)) & int(!15)).cast())
+            });
         }
         convert::from_f32(part.data_type, row)
     });

@@ -1,0 +1,241 @@
+//! Attention on both engines, against f64.
+
+use crate::data::{Data, indices};
+use crate::gguf::Random;
+use crate::rig::{Rig, chips, options};
+use hexagon_sim::{Config, Hazard};
+use htp_host::DataType::{F16, F32, Q8_0};
+use htp_host::{Attention, Engines, Op, Tensor};
+
+const ENGINES: [Engines; 2] = [Engines::Hvx, Engines::Hmx];
+
+struct Case {
+    queries: Data,
+    keys: Data,
+    values: Data,
+    mask: Option<Data>,
+    sinks: Option<Data>,
+    scores: Attention,
+}
+
+impl Case {
+    /// With no mask, and `group` query heads for each of two cached ones.
+    fn new(random: &mut Random, [width, tokens, group, positions]: [usize; 4]) -> Self {
+        let [keys, values] = [(); 2].map(|()| Data::of(F16, [width, positions, 2, 1], |_| random.unit()));
+        let queries = Data::of(F32, [width, tokens, 2 * group, 1], |_| 4.0 * random.unit());
+        Self {
+            queries,
+            keys,
+            values,
+            mask: None,
+            sinks: None,
+            scores: Attention { scale: (width as f32).powf(-0.5), cap: 0.0, max_bias: 0.0 },
+        }
+    }
+
+    /// Masks what `is_seen` denies, given a token and a position.
+    fn masked(self, is_seen: impl Fn(usize, usize) -> bool) -> Self {
+        let shape = [self.keys.tensor.shape[1], self.queries.tensor.shape[1], 1, 1];
+        Self {
+            mask: Some(Data::of(
+                F16,
+                shape,
+                |[position, token, ..]| if is_seen(token, position) { 0.0 } else { f32::NEG_INFINITY },
+            )),
+            ..self
+        }
+    }
+
+    fn result(&self) -> Tensor {
+        let [_, tokens, heads, sequences] = self.queries.tensor.shape;
+        Tensor::contiguous(F32, [self.values.tensor.shape[0], heads, tokens, sequences])
+    }
+
+    fn run(&self, rig: &Rig, engines: Engines) -> Vec<f64> {
+        let mut device = *rig.session.device();
+        device.attention_engines = engines;
+        let [queries, keys, values] = [&self.queries, &self.keys, &self.values].map(|data| data.tensor);
+        let [mask, sinks] = [&self.mask, &self.sinks].map(|data| data.as_ref().map(|data| data.tensor));
+        let op = Op::Attention { queries, keys, values, mask, sinks, scores: self.scores };
+        let inputs: Vec<_> =
+            [&self.queries, &self.keys, &self.values].into_iter().chain(&self.mask).chain(&self.sinks).collect();
+        let outcome = rig.try_compute(&device, op, &inputs, self.result());
+        let (result, report) =
+            outcome.unwrap_or_else(|error| panic!("{op:?}: {error}; {:?}", rig.simulator.last_fault()));
+        assert_eq!(report.hmx_ops, usize::from(engines == Engines::Hmx));
+        result.values()
+    }
+
+    fn reference(&self) -> Vec<f64> {
+        let ([depth, _, heads, _], [width, positions, cached, _]) =
+            (self.queries.tensor.shape, self.values.tensor.shape);
+        let [scale, cap, max_bias] = [self.scores.scale, self.scores.cap, self.scores.max_bias].map(f64::from);
+        let (keys, values, base) = (self.keys.values(), self.values.values(), 1 << heads.ilog2());
+        let [_, rows @ ..] = self.result().shape;
+        let row = |[_, head, token, sequence]: [usize; 4]| {
+            let query: Vec<_> = (0..depth).map(|column| self.queries.at([column, token, head, sequence])).collect();
+            let first = head / (heads / cached) * positions;
+            let power = if head < base { (head + 1) as f64 } else { (2 * (head - base) + 1) as f64 / 2.0 };
+            let scores = (0..positions).map(|position| {
+                let dot =
+                    scale * query.iter().zip(&keys[(first + position) * depth..]).map(|(q, k)| q * k).sum::<f64>();
+                let bias = self.mask.as_ref().map_or(0.0, |mask| mask.at([position, token, head, sequence]));
+                (if cap == 0.0 { dot } else { cap * (dot / cap).tanh() })
+                    + bias * (-max_bias * power / base as f64).exp2()
+            });
+            let scores: Vec<_> = scores.chain(self.sinks.as_ref().map(|sinks| sinks.at([head, 0, 0, 0]))).collect();
+            let top = scores.iter().copied().fold(-1e30, f64::max);
+            let weights: Vec<_> = scores.iter().map(|score| (score - top).exp()).collect();
+            let total = weights.iter().sum::<f64>().max(1e-30);
+            let column = |column| {
+                (0..positions)
+                    .map(|position| weights[position] * values[(first + position) * width + column])
+                    .sum::<f64>()
+            };
+            (0..width).map(|index| column(index) / total).collect::<Vec<_>>()
+        };
+        indices([1, rows[0], rows[1], rows[2]]).flat_map(row).collect()
+    }
+
+    /// Holds each row to within `tolerance` of its length. A row with nothing to attend to must be zeros.
+    #[track_caller]
+    fn check(&self, rig: &Rig, tolerance: f64) {
+        let (expected, width) = (self.reference(), self.values.tensor.shape[0]);
+        for engines in ENGINES {
+            for (row, (got, expected)) in self.run(rig, engines).chunks(width).zip(expected.chunks(width)).enumerate() {
+                let error = got.iter().zip(expected).map(|(a, b)| (a - b).powi(2)).sum::<f64>().sqrt();
+                let (length, chip) = (expected.iter().map(|x| x * x).sum::<f64>().sqrt(), rig.simulator.config().chip);
+                assert!(
+                    error <= tolerance * length,
+                    "{chip} {engines:?}: {error:e} of {length:e} in row {row} of {} by {}",
+                    self.queries.tensor,
+                    self.keys.tensor
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn any_shape_with_any_options() {
+    let mut random = Random(1);
+    for (chip, vtcm_bytes) in chips().flat_map(|chip| [(chip, 0), (chip, 256 << 10)]) {
+        let mut options = options();
+        options.vtcm_bytes = vtcm_bytes;
+        let rig = Rig::with(Config::new(chip), &options);
+        for round in 0..12 {
+            let shape @ [width, tokens, group, positions] = [
+                [32, 40, 64, 96, 128][random.below(5)],
+                1 + random.below(1 << (round % 6)),
+                1 + random.below(5),
+                1 + random.below(700),
+            ];
+            let mut case = Case::new(&mut random, shape);
+            case.queries = Data::of(F32, [width, tokens, 2 * group, 1 + round % 2], |_| 4.0 * random.unit());
+            let mask = [
+                positions,
+                tokens + random.below(3),
+                [1, 2, 2 * group][random.below(3)],
+                1 + round % 2 * random.below(2),
+            ];
+            case.mask = (round % 4 > 0).then(|| {
+                Data::of(F16, mask, |_| if random.below(4) == 0 { f32::NEG_INFINITY } else { 2.0 * random.unit() })
+            });
+            case.sinks = (random.below(2) == 0).then(|| Data::of(F32, [2 * group, 1, 1, 1], |_| 6.0 * random.unit()));
+            (case.scores.cap, case.scores.max_bias) = ([0.0, 2.0][random.below(2)], [0.0, 8.0][random.below(2)]);
+            for cache in [&mut case.keys, &mut case.values].into_iter().filter(|_| width % 32 == 0) {
+                if random.below(3) == 0 {
+                    let tensor = Tensor::contiguous(Q8_0, cache.tensor.shape);
+                    let scale = half::f16::from_f32(0.008).to_le_bytes();
+                    *cache = Data {
+                        tensor,
+                        bytes: (0..tensor.extent() / 34)
+                            .flat_map(|_| [&scale[..], &random.bytes(32)].concat())
+                            .collect(),
+                    };
+                }
+            }
+            case.check(&rig, 5e-3);
+        }
+    }
+}
+
+#[test]
+fn hmx_gives_the_same_bits_however_the_engines_interleave() {
+    let case = Case::new(&mut Random(2), [64, 70, 3, 700]).masked(|token, position| position <= 630 + token);
+    for chip in chips() {
+        let run = |seed| {
+            let mut config = Config::new(chip);
+            config.seed = seed;
+            case.run(&Rig::with(config, &options()), Engines::Hmx)
+        };
+        let first = run(0);
+        assert!((1..5).all(|seed| run(seed) == first), "{chip}");
+    }
+}
+
+/// v75 has no infinity, and v79 makes NaN of its differences.
+#[test]
+fn masked_blocks_and_rows_give_the_same_finite_answer_everywhere() {
+    let windows = [0..0, 0..1, 1199..1200, 600..640, 1030..1200, 0..1200, 63..65];
+    let is_seen =
+        |token: usize, position| windows[token].contains(&position) && (token != 5 || !(64..1100).contains(&position));
+    let case = Case::new(&mut Random(3), [64, 7, 2, 1200]).masked(is_seen);
+    let nothing = Case::new(&mut Random(3), [64, 2, 2, 600]).masked(|_, _| false);
+    let x = Data::of(F32, [1200, 7, 1, 1], |[column, ..]| (column % 7) as f32);
+    let mask = case.mask.as_ref().unwrap();
+    for rig in chips().map(Rig::new) {
+        case.check(&rig, 4e-3);
+        nothing.check(&rig, 0.0);
+        let op = Op::SoftMax { x: x.tensor, mask: Some(mask.tensor), sinks: None, scale: 1.0, max_bias: 0.0 };
+        let weights = rig.compute(op, &[&x, mask], x.tensor);
+        for at @ [position, token, ..] in indices(x.tensor.shape) {
+            let weight = weights.at(at);
+            assert!(
+                weight.is_finite() && (token == 0 || (weight > 1e-30) == is_seen(token, position)),
+                "{weight} at {at:?}"
+            );
+        }
+    }
+}
+
+/// The values have a large mean, so a sum that lost its small terms would show. One position outweighs each other by e^11.
+#[test]
+fn long_caches_do_not_drift() {
+    let mut random = Random(4);
+    for (positions, peak) in [(8192, 0), (32_768, 0), (32_768, 32_767)] {
+        let mut case = Case::new(&mut random, [64, 1, 2, positions]);
+        case.values = Data::new(
+            case.values.tensor,
+            |[_, position, ..]| if position == peak { -1.0 } else { 3.0 + random.unit() },
+        );
+        case.mask =
+            Some(Data::of(F16, [positions, 1, 1, 1], |[position, ..]| if position == peak { 11.0 } else { 0.0 }));
+        case.queries = Data::new(case.queries.tensor, |_| random.unit());
+        let reference = case.reference();
+        for (rig, engines) in chips().flat_map(|chip| ENGINES.map(|engines| (Rig::new(chip), engines))) {
+            let worst = case
+                .run(&rig, engines)
+                .iter()
+                .zip(&reference)
+                .map(|(a, b)| (a - b).abs())
+                .max_by(f64::total_cmp)
+                .unwrap();
+            assert!(worst < 4e-3, "{} {engines:?}: off by {worst} over {positions}", rig.simulator.config().chip);
+        }
+    }
+}
+
+/// fp16 would be too coarse for such scores, and too short for such sums.
+#[test]
+fn large_scores_and_values_keep_their_precision() {
+    let mut random = Random(5);
+    let mut case = Case::new(&mut random, [64, 20, 2, 300]);
+    case.keys = Data::new(case.keys.tensor, |[column, ..]| if column == 0 { 2000.0 } else { random.unit() });
+    case.values = Data::new(case.values.tensor, |_| 40_000.0 + 20_000.0 * random.unit());
+    for mut config in chips().map(Config::new) {
+        // HMX overflows here by design, and that result is thrown away.
+        config.warn_only.push(Hazard::HmxValue);
+        case.check(&Rig::with(config, &options()), 2e-3);
+    }
+}

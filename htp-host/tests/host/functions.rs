@@ -1,0 +1,232 @@
+//! The elementary functions against f64, on the floats of v73 and of v79.
+
+use crate::data::Data;
+use crate::gguf::Random;
+use crate::rig::{Rig, chips};
+use htp_host::{Attention, Binary, DataType, Engines, Op, Rope, RopeMode, Tensor, Unary};
+use std::f64::consts::{FRAC_1_SQRT_2, PI, TAU};
+
+const SOURCE: &str = include_str!("../../../htp-kernels/src/math.rs");
+
+/// The worst error that a function's doc comment states.
+fn documented(name: &str) -> f64 {
+    let before = SOURCE.split_once(&format!("pub fn {name}(")).unwrap_or_else(|| panic!("there is no {name}")).0;
+    let comment = before.rsplit_once("\n\n").unwrap().1;
+    let figure = comment.split_once("Worst error").and_then(|(_, rest)| rest.split_once(": "));
+    figure.unwrap_or_else(|| panic!("{name} states no error")).1.split(".\n").next().unwrap().parse().unwrap()
+}
+
+/// A stated error must be true, and where both kinds of floats were measured, no more than twice the truth.
+fn complaint(name: &str, worst: f64) -> Option<String> {
+    let (stated, complete) = (documented(name), chips().count() == 4);
+    (worst > stated || (complete && 2.0 * worst < stated))
+        .then(|| format!("{name} states {stated:.1e}, but errs by {worst:.2e}"))
+}
+
+/// Both signs of every exponent, more where the functions bend, and the special values.
+fn inputs() -> Vec<f32> {
+    let mut random = Random(5);
+    let mut values: Vec<_> =
+        (0..254 * 64).map(|n| f32::from_bits((1 + n / 64) << 23 | random.below(1 << 23) as u32)).collect();
+    values.extend((0..24_000).map(|n| random.unit().abs() * [1.0, 4.0, 16.0, 100.0][n % 4]));
+    values.extend([0.0, 0.5, 1.0, 2.0, 88.5, 88.8, 1e4, 1e30, f32::MIN_POSITIVE, f32::MAX, f32::INFINITY, f32::NAN]);
+    values.iter().flat_map(|&value| [value, -value]).collect()
+}
+
+fn sigmoid(x: f64) -> f64 {
+    1.0 / (1.0 + (-x).exp())
+}
+
+/// `x` times a weight, which is the limit for an infinite `x`.
+fn gated(x: f64, weight: f64) -> f64 {
+    if weight == 0.0 { 0.0 } else { x * weight }
+}
+
+#[test]
+fn each_function_errs_by_what_its_comment_says() {
+    type Reference = fn(f64) -> f64;
+    let functions: [(&str, Option<Unary>, Reference); 11] = [
+        ("reciprocal", None, f64::recip),
+        ("sqrt", Some(Unary::Sqrt), f64::sqrt),
+        ("exp", Some(Unary::Exp), f64::exp),
+        ("expm1", Some(Unary::Expm1), f64::exp_m1),
+        ("log", Some(Unary::Log), f64::ln),
+        ("sigmoid", Some(Unary::Sigmoid), sigmoid),
+        ("silu", Some(Unary::Swish { slope: 1.0 }), |x| gated(x, sigmoid(x))),
+        ("tanh", Some(Unary::Tanh), f64::tanh),
+        ("softplus", Some(Unary::Softplus), |x| if x > 100.0 { x } else { x.exp().ln_1p() }),
+        ("gelu", Some(Unary::Gelu), |x| gated(x, sigmoid((8.0 / PI).sqrt() * (x + 0.044715 * x.powi(3))))),
+        ("gelu_erf", Some(Unary::GeluErf), |x| gated(x, libm::erfc(-x * FRAC_1_SQRT_2) / 2.0)),
+    ];
+    let (rigs, inputs): (Vec<_>, _) = (chips().map(Rig::new).collect(), inputs());
+    let (x, one, mut complaints) = (Data::row(&inputs), Data::row(&[1.0]), Vec::new());
+    for (name, function, reference) in functions {
+        let mut worst = 0f64;
+        for rig in &rigs {
+            let y = match function {
+                Some(function) => rig.compute(Op::Unary { x: x.tensor, function }, &[&x], x.tensor),
+                None => rig.compute(
+                    Op::Binary { a: one.tensor, b: x.tensor, operation: Binary::Divide },
+                    &[&one, &x],
+                    x.tensor,
+                ),
+            };
+            let mut wrong = inputs.iter().zip(y.values()).filter(|&(&x, got)| {
+                let expected = reference(x.into());
+                if !(expected as f32).is_finite() {
+                    return if expected.is_nan() { !got.is_nan() } else { got != f64::from(expected as f32) };
+                }
+                // Near the subnormals, which count as zero, the error is relative to 1e-28.
+                let error = (got - expected).abs() / expected.abs().max(1e-28);
+                worst = worst.max(if error < 1e-3 { error } else { 0.0 });
+                error.is_nan() || error >= 1e-3
+            });
+            let (first, chip) = (Vec::from_iter(wrong.by_ref().take(4)), rig.simulator.config().chip);
+            complaints.extend((wrong.count() + first.len() > 0).then(|| format!("{name} on {chip} gives {first:?}")));
+        }
+        complaints.extend(complaint(name, worst));
+    }
+    assert!(complaints.is_empty(), "{complaints:#?}");
+}
+
+/// With one pair, the angle is the position in radians. Its error is that of the frequency, times the position; so the
+/// reference takes the frequency as it is rounded.
+#[test]
+fn the_sine_errs_by_what_its_comment_says() {
+    let (mut random, count) = (Random(6), 2000);
+    let positions =
+        Data::of(DataType::I32, [count, 1, 1, 1], |[n, ..]| (random.unit() * (1u32 << (n % 31)) as f32).round());
+    let x = Data::of(DataType::F32, [2, 1, count, 1], |[column, ..]| 1.0 - column as f32);
+    let rope = Rope {
+        mode: RopeMode::Adjacent,
+        offset: 0,
+        columns: 2,
+        base: 1e4,
+        frequency_scale: 1.0,
+        extrapolation: 0.0,
+        original_context: 0.0,
+        turns: [0.0; 2],
+        magnitude: 1.0,
+        inverse: false,
+    };
+    let errors = chips().flat_map(|chip| {
+        let op = Op::Rope { x: x.tensor, positions: positions.tensor, factors: None, rope };
+        let y = Rig::new(chip).compute(op, &[&x, &positions], x.tensor).values();
+        let angles =
+            positions.values().into_iter().map(|position| (position * f64::from(TAU.recip() as f32)).fract() * TAU);
+        angles.flat_map(|angle| [angle.cos(), angle.sin()]).zip(y).map(|(expected, got)| (expected - got).abs())
+    });
+    assert_eq!(complaint("sine", errors.max_by(f64::total_cmp).unwrap()), None);
+}
+
+#[test]
+fn silu_and_swiglu_are_right_far_from_zero() {
+    let x = Data::row(&[88.5, -88.5, 1e4, -1e4, 1e30, -1e30, 0.0]);
+    let (up, silu) = (Data::row(&[3.0, -2e5, 0.25, 1e30, -0.5, 1e8, 1e30]), Unary::Swish { slope: 1.0 });
+    for rig in chips().map(Rig::new) {
+        let expected = |index| x.at(index) * sigmoid(x.at(index));
+        rig.expect(Op::Unary { x: x.tensor, function: silu }, &[&x], x.tensor, 1e-6, expected);
+        let gated = Op::Binary { a: x.tensor, b: up.tensor, operation: Binary::Gated(silu) };
+        rig.expect(gated, &[&x, &up], x.tensor, 1e-6, |index| expected(index) * up.at(index));
+    }
+}
+
+#[test]
+fn sixteen_bit_floats_convert_exactly() {
+    let mut random = Random(7);
+    for (rig, data_type) in chips().flat_map(|chip| [DataType::F16, DataType::BF16].map(|ty| (Rig::new(chip), ty))) {
+        let mut all = Data::of(data_type, [1 << 16, 1, 1, 1], |_| 0.0);
+        all.bytes = (0..=u16::MAX).flat_map(u16::to_le_bytes).collect();
+        // Every value, the ties between neighbours, and what is just beside those.
+        let tie = if data_type == DataType::F16 { 1 << 12 } else { 1 << 15 };
+        let mut near =
+            |value: f64| f32::from_bits((value as f32).to_bits() | [0, tie - 1, tie, tie + 1][random.below(4)]);
+        let wide =
+            Data::row(&all.values().into_iter().flat_map(|value| [near(value), near(value * 1.5)]).collect::<Vec<_>>());
+        for (from, to) in [(&all, DataType::F32), (&wide, data_type)] {
+            let expected = Data::of(to, from.tensor.shape, |index| from.at(index) as f32);
+            let got = rig.compute(Op::Copy { x: from.tensor }, &[from], expected.tensor);
+            for (got, expected) in got.values().into_iter().zip(expected.values()) {
+                assert!(
+                    got.to_bits() == expected.to_bits() || (got.is_nan() && expected.is_nan()),
+                    "{got:e} for {expected:e} in {to}"
+                );
+            }
+        }
+    }
+}
+
+/// Before v79, exact results are a little off, which once broke every tie the same way.
+#[test]
+fn ties_of_sixteen_bit_arithmetic_go_to_even() {
+    let mut random = Random(8);
+    for (rig, data_type) in chips().flat_map(|chip| [DataType::F16, DataType::BF16].map(|ty| (Rig::new(chip), ty))) {
+        // With seven bits each, every sum and product is a tie or is far from one.
+        let [a, b] = [(); 2].map(|()| {
+            Data::of(data_type, [4000, 1, 1, 1], |_| {
+                (64 + random.below(64) as i32) as f32 * [-1.0, 0.125, 1.0 / 64.0][random.below(3)]
+            })
+        });
+        let operations: [(_, fn(f64, f64) -> f64); 3] =
+            [(Binary::Add, |a, b| a + b), (Binary::Subtract, |a, b| a - b), (Binary::Multiply, |a, b| a * b)];
+        for (operation, reference) in operations {
+            let expected = Data::new(a.tensor, |index| reference(a.at(index), b.at(index)) as f32);
+            // Where equal operands cancel, what is left of that error is all there is.
+            rig.expect(Op::Binary { a: a.tensor, b: b.tensor, operation }, &[&a, &b], a.tensor, 3e-5, |index| {
+                expected.at(index)
+            });
+        }
+    }
+}
+
+/// Masks are added and scaled. Before v79 infinity is only a large number, but it must stay one.
+#[test]
+fn overflow_never_gives_nan() {
+    let a = Data::row(&[f32::NEG_INFINITY, f32::NEG_INFINITY, f32::INFINITY, 3e38, -3e38]);
+    let b = Data::row(&[-3e38, 2.0, 3e38, 3e38, -3e38]);
+    let binary = |operation| Op::Binary { a: a.tensor, b: b.tensor, operation };
+    let doubled = Op::Unary { x: a.tensor, function: Unary::Affine { scale: 2.0, bias: 1.0 } };
+    for rig in chips().map(Rig::new) {
+        for (op, inputs, signs) in [
+            (binary(Binary::Add), &[&a, &b][..], [-1.0, -1.0, 1.0, 1.0, -1.0]),
+            (binary(Binary::Multiply), &[&a, &b], [1.0, -1.0, 1.0, 1.0, 1.0]),
+            (doubled, &[&a], [-1.0, -1.0, 1.0, 1.0, -1.0]),
+        ] {
+            let values = rig.compute(op, inputs, a.tensor).values();
+            assert!(values.iter().zip(signs).all(|(value, sign)| value * sign > 3.4e38), "{values:?} from {op:?}");
+        }
+    }
+}
+
+/// Of two positions with values 1 and 0, the first has every score in turn, and the second 0. The result is `w / (w + 1)`.
+#[test]
+fn attention_weights_err_by_what_their_comment_says() {
+    let count = 14 * 1024;
+    // Half way between steps, scaled by a key so that fp16 holds both parts exactly.
+    let queries =
+        Data::of(DataType::F32, [2, count, 1, 1], |[part, n, ..]| -[(n / 1024) as f32, (n % 1024) as f32 + 0.5][part]);
+    let keys =
+        Data::of(DataType::F16, [2, 2, 1, 1], |[part, position, ..]| [[1.0, 1.0 / 1024.0], [0.0; 2]][position][part]);
+    let values = Data::of(DataType::F16, [1, 2, 1, 1], |[_, position, ..]| 1.0 - position as f32);
+    let scores = Attention { scale: std::f32::consts::LN_2, cap: 0.0, max_bias: 0.0 };
+    let op = Op::Attention {
+        queries: queries.tensor,
+        keys: keys.tensor,
+        values: values.tensor,
+        mask: None,
+        sinks: None,
+        scores,
+    };
+    let errors = chips().flat_map(|chip| {
+        let rig = Rig::new(chip);
+        let mut device = *rig.session.device();
+        device.attention_engines = Engines::Hvx;
+        let result = Tensor::contiguous(DataType::F32, [1, 1, count, 1]);
+        let shares = rig.try_compute(&device, op, &[&queries, &keys, &values], result).unwrap().0.values();
+        shares
+            .into_iter()
+            .enumerate()
+            .map(|(n, share)| (share / (1.0 - share) * (n as f64 / 1024.0).exp2() - 1.0).abs())
+    });
+    assert_eq!(complaint("exp2_to_half", errors.max_by(f64::total_cmp).unwrap()), None);
+}
