@@ -266,7 +266,7 @@ pub fn sine(phase: I, scale: F) -> F {
     (sine.to_f32() * (scale * float(1.0 / (1 << 30) as f32)).get()).get()
 }
 
-/// `2ˣ` in fp16, for `x` from −32 to 0 with ten fraction bits. It is all in integers. Worst error, down to 2^−14: 1.
+/// `2ˣ` in fp16, for `x` from −32 to 0 with ten fraction bits. It is all in integers. Worst error, down to 2^−14: 4.8e-4.
 #[inline(always)]
 pub fn exp2_to_half(x: V<i16>) -> V<half::f16> {
     let short = V::<i16>::splat;

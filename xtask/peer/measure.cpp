@@ -2,6 +2,8 @@
 //
 //   measure PLUGIN TYPE K N TOKENS
 //   measure PLUGIN attention QUERIES POSITIONS
+//   measure PLUGIN layer TOKENS POSITIONS
+//   measure PLUGIN norm|add|swiglu|rope|softmax|store COLUMNS ROWS
 //
 // Prints JSON: the error against ggml's CPU backend, then the counters at three moments. Between the first two runs a graph
 // with one tiny product; between the last two, the same product and then the op. So the difference of the two spans is
@@ -15,6 +17,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <dlfcn.h>
+#include <numeric>
 #include <random>
 #include <string>
 #include <strings.h>
@@ -41,11 +44,16 @@ struct Case {
     ggml_backend_t backend;
     ggml_context *weights = ggml_init({1 << 20, nullptr, true}), *data = ggml_init({1 << 20, nullptr, true});
     ggml_tensor *tiny, *op;
+    // Whether matrices are scaled so that they keep the size of what they multiply.
+    bool unit_gain = false;
 
     Case(ggml_backend_t backend, const Args &args) : backend(backend) {
         tiny = matmul(GGML_TYPE_Q4_0, 128, 32, 1);
-        op = args[0] == "attention" ? attention(stoi(args.at(1)), stoi(args.at(2)))
-                                    : matmul(type_named(args[0]), stoi(args.at(1)), stoi(args.at(2)), stoi(args.at(3)));
+        const int a = stoi(args.at(1)), b = stoi(args.at(2));
+        if (args.size() > 3) op = matmul(type_named(args[0]), a, b, stoi(args[3]));
+        else if (args[0] == "attention") op = attention(a, b);
+        else if (args[0] == "layer") op = layer(a, b);
+        else op = small(args[0], a, b);
     }
 
     ggml_tensor *matmul(ggml_type type, int k, int n, int tokens) {
@@ -62,6 +70,50 @@ struct Case {
         return ggml_flash_attn_ext(data, q, k, v, mask, 1 / sqrtf(width), 0, 0);
     }
 
+    ggml_tensor *norm(ggml_tensor *x) {
+        return ggml_mul(data, ggml_rms_norm(data, x, 1e-5f), ggml_new_tensor_1d(weights, GGML_TYPE_F32, x->ne[0]));
+    }
+
+    // On heads of 64 columns.
+    ggml_tensor *rope(ggml_tensor *x) {
+        ggml_tensor *positions = ggml_new_tensor_1d(data, GGML_TYPE_I32, x->ne[1]);
+        return ggml_rope(data, ggml_reshape_3d(data, x, 64, x->ne[0] / 64, x->ne[1]), positions, 64, GGML_ROPE_TYPE_NORMAL);
+    }
+
+    // Writes the first rows of an F16 cache, and gives all of it.
+    ggml_tensor *store(ggml_tensor *x, int positions) {
+        ggml_tensor *cache = ggml_new_tensor_2d(data, GGML_TYPE_F16, x->ne[0], positions);
+        return ggml_set_rows(data, cache, x, ggml_new_tensor_1d(data, GGML_TYPE_I64, x->ne[1]));
+    }
+
+    ggml_tensor *small(const std::string &name, int columns, int rows) {
+        auto input = [&] { return ggml_new_tensor_2d(data, GGML_TYPE_F32, columns, rows); };
+        if (name == "norm") return norm(input());
+        if (name == "add") return ggml_add(data, input(), input());
+        if (name == "swiglu") return ggml_swiglu_split(data, input(), input());
+        if (name == "softmax") return ggml_soft_max(data, input());
+        if (name == "store") return store(input(), rows);
+        require(name == "rope" && columns % 64 == 0, "unknown op, or a rope that is not whole heads of 64");
+        return rope(input());
+    }
+
+    // One layer of Llama 3.2 1B in Q4_0.
+    ggml_tensor *layer(int tokens, int positions) {
+        require(tokens <= positions, "the tokens do not fit in the cache");
+        unit_gain = true;
+        auto project = [&](ggml_tensor *x, int n) { return ggml_mul_mat(data, ggml_new_tensor_2d(weights, GGML_TYPE_Q4_0, x->ne[0], n), x); };
+        auto by_head = [&](ggml_tensor *x) { return ggml_permute(data, ggml_reshape_3d(data, x, 64, 8, positions), 0, 2, 1, 3); };
+        ggml_tensor *input = ggml_new_tensor_2d(data, GGML_TYPE_F32, 2048, tokens), *x = norm(input);
+        ggml_tensor *q = ggml_permute(data, rope(project(x, 2048)), 0, 2, 1, 3);
+        ggml_tensor *k = by_head(store(ggml_reshape_2d(data, rope(project(x, 512)), 512, tokens), positions));
+        ggml_tensor *v = by_head(store(project(x, 512), positions)), *mask = ggml_new_tensor_2d(data, GGML_TYPE_F16, positions, tokens);
+        x = ggml_reshape_2d(data, ggml_flash_attn_ext(data, q, k, v, mask, 0.125f, 0, 0), 2048, tokens);
+        ggml_tensor *middle = ggml_add(data, project(x, 2048), input);
+        x = norm(middle);
+        ggml_tensor *gate = project(x, 8192), *up = project(x, 8192);
+        return ggml_add(data, project(ggml_swiglu_split(data, gate, up), 2048), middle);
+    }
+
     // Allocates as a model loader does, and gives every input the same values on every backend.
     void fill() {
         std::minstd_rand random;
@@ -72,9 +124,12 @@ struct Case {
             for (ggml_tensor *t = ggml_get_first_tensor(context); t; t = ggml_get_next_tensor(context, t)) {
                 if (t->op != GGML_OP_NONE) continue;
                 std::vector<float> values(ggml_nelements(t));
-                for (float &value : values) value = random() / float(random.max()) * 2 - 1;
+                const float scale = unit_gain && ggml_is_quantized(t->type) ? sqrtf(3.0f / t->ne[0]) : 1;
+                for (float &value : values) value = (random() / float(random.max()) * 2 - 1) * scale;
                 std::vector<char> bytes(ggml_nbytes(t));
-                ggml_quantize_chunk(t->type, values.data(), bytes.data(), 0, ggml_nrows(t), t->ne[0], nullptr);
+                if (t->type == GGML_TYPE_I32) std::iota((int32_t *) bytes.data(), (int32_t *) bytes.data() + values.size(), 0);
+                else if (t->type == GGML_TYPE_I64) std::iota((int64_t *) bytes.data(), (int64_t *) bytes.data() + values.size(), 0);
+                else ggml_quantize_chunk(t->type, values.data(), bytes.data(), 0, ggml_nrows(t), t->ne[0], nullptr);
                 ggml_backend_tensor_set(t, bytes.data(), 0, bytes.size());
             }
         }
@@ -87,6 +142,10 @@ struct Case {
         require(ggml_backend_graph_compute(backend, graph) == GGML_STATUS_SUCCESS, "the graph failed");
         std::vector<float> values(ggml_nelements(nodes.back()));
         ggml_backend_tensor_get(nodes.back(), values.data(), 0, ggml_nbytes(nodes.back()));
+        if (nodes.back()->type == GGML_TYPE_F16) {
+            const std::vector<float> halves = values;
+            ggml_fp16_to_fp32_row((const ggml_fp16_t *) halves.data(), values.data(), values.size());
+        }
         return values;
     }
 };

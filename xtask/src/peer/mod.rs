@@ -27,7 +27,7 @@ pub struct Args {
     /// The simulated Hexagon version.
     #[arg(long, value_name = "vNN", default_value = "v79", global = true)]
     arch: Arch,
-    /// Compare on this instead of the usual list: TYPE:K:N:TOKENS, or attention:QUERIES:POSITIONS. May be repeated.
+    /// Compare on this instead of the usual list: TYPE:K:N:TOKENS, or an op and two sizes as in that list. May be repeated.
     #[arg(long)]
     work: Vec<Work>,
     #[command(subcommand)]

@@ -10,11 +10,16 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 use std::str::FromStr;
 
-/// `test-backend-ops`' bound on the normalised squared error, for both ops.
+/// `test-backend-ops`' bound on the normalised squared error, for products and attention.
 const TOLERANCE: f64 = 5e-4;
 
 const USUAL: &str = "q4_0:4096:4096:1 q8_0:4096:4096:1 q4_0:2048:6144:1 q4_0:2048:2048:1 q4_0:576:1536:1 \
-    q4_0:2048:2048:2 q4_0:2048:2048:4 q4_0:2048:2048:8 q4_0:2048:2048:64 attention:1:4096";
+    q4_0:2048:2048:2 q4_0:2048:2048:4 q4_0:2048:2048:8 q4_0:2048:2048:64 attention:1:4096 attention:512:4096 \
+    norm:2048:1 norm:2048:512 add:2048:1 add:2048:512 swiglu:8192:1 swiglu:8192:512 rope:2048:1 rope:2048:512 \
+    store:512:1 store:512:512 softmax:4096:32 layer:1:512 layer:512:512";
+
+/// The work that is not a product. Attention and a layer take tokens and positions; the others, columns and rows.
+const OPS: [&str; 8] = ["attention", "layer", "norm", "add", "swiglu", "rope", "softmax", "store"];
 
 /// Microseconds on a Snapdragon 8 Elite; `docs/peer.md` gives the sources. The model is fitted to the first four only.
 const PUBLISHED: &[(&str, f64)] = &[
@@ -32,7 +37,7 @@ const PUBLISHED: &[(&str, f64)] = &[
 ];
 const FITTED: usize = 4;
 
-/// A matrix product or an attention op, as its fields joined by colons.
+/// A matrix product, another op or a layer, as its fields joined by colons.
 #[derive(Clone)]
 pub struct Work(String);
 
@@ -41,9 +46,9 @@ impl FromStr for Work {
 
     fn from_str(text: &str) -> Result<Self> {
         let sizes: Vec<_> = text.split(':').skip(1).map(|size| size.parse::<u32>()).collect();
-        let valid = sizes.len() == if text.starts_with("attention:") { 2 } else { 3 }
+        let valid = sizes.len() == if OPS.contains(&text.split(':').next().unwrap_or_default()) { 2 } else { 3 }
             && sizes.iter().all(|size| size.as_ref().is_ok_and(|size| (1..=1 << 20).contains(size)));
-        ensure!(valid, "expected TYPE:K:N:TOKENS or attention:QUERIES:POSITIONS, with sizes from 1 to 1048576");
+        ensure!(valid, "expected TYPE:K:N:TOKENS, or one of {OPS:?} and two sizes, all from 1 to 1048576");
         Ok(Self(text.into()))
     }
 }
