@@ -58,8 +58,8 @@ pub struct Layout {
     pub widths: [usize; 2],
 }
 
-/// Vectors of running statistics for each pair of rows: two maxima, two sums and the slopes.
-pub const STATISTICS: usize = 5;
+/// Vectors of running statistics for each pair of rows: two maxima, two sums, the slopes and two factors.
+pub const STATISTICS: usize = 7;
 
 impl Layout {
     /// The layout for keys and values of these widths.

@@ -38,7 +38,7 @@ wire_enum! {
         Sigmoid = 14,
         /// `ln(1 + eˣ)`.
         Softplus = 15,
-        /// `m sigmoid(p0 m)`, where `m` is the lesser of `x` and `p1`.
+        /// `m sigmoid(p0 m)`, where `m` is the lesser of `x` and `p1`. Both are positive.
         Swish = 16,
         /// GELU by way of tanh.
         Gelu = 17,

@@ -43,6 +43,8 @@ pub struct Port {
     pub tensor: u32,
     /// Its [`DataType`](crate::DataType) in memory.
     pub data_type: u32,
+    /// The bytes in a block of that type, and the logarithm of its columns.
+    pub block: [u32; 2],
     /// 1 if the kernel sees fp32 in place of that type.
     pub converted: u32,
     /// Of its first element.

@@ -8,7 +8,7 @@
 
 use crate::ARCH;
 use crate::hvx::{Q, V};
-use core::f64::consts::{LN_2, LOG2_E};
+use core::f64::consts::{FRAC_PI_2, LN_2, LOG2_E};
 
 type F = V<f32>;
 type I = V<i32>;
@@ -16,6 +16,8 @@ type I = V<i32>;
 const EXPONENT: i32 = 0x7f80_0000;
 const FRACTION: i32 = 0x007f_ffff;
 const ONE: i32 = 127 << 23;
+/// With 31 fraction bits.
+const HALF_LOG2_E: i32 = (LOG2_E * (1 << 30) as f64) as i32;
 
 #[inline(always)]
 pub fn float(value: f32) -> F {
@@ -128,16 +130,19 @@ pub fn sqrt(x: F) -> F {
     x.magnitude().below(int(1 << 23)).choose(V::zero(), x.is_negative().choose(float(f32::NAN), root))
 }
 
-/// `eˣ`, where NaN counts as infinity of its sign.
+/// `2^power`, for a power from −127 to 128 with 23 fraction bits. Its whole part is then in the place of an exponent.
 #[inline(always)]
-pub fn exp_of_number(x: F) -> F {
+fn exp2(power: I) -> F {
     const POWER: [i32; 6] = fixed([0.6931471706, 0.2402272151, 0.0554959361, 0.0096524407, 0.0012689351, 0.0002082920]);
-    // The power of two, with 23 fraction bits. Its whole part is then in the place of a float's exponent.
-    let power = to_fixed(within(x, 100.0), 24).times_fraction(int((LOG2_E * (1 << 30) as f64) as i32));
-    let power = power.max(int(-ONE)).min(int(128 << 23));
     let fraction = (power & int(FRACTION)).shift_left(8);
     let significand = (polynomial(fraction, POWER).times_fraction(fraction) + int(64)).shift_right(7);
     ((power & int(!FRACTION)) + int(ONE) + significand).cast()
+}
+
+/// `eˣ`, where NaN counts as infinity of its sign.
+#[inline(always)]
+pub fn exp_of_number(x: F) -> F {
+    exp2(to_fixed(within(x, 100.0), 24).times_fraction(int(HALF_LOG2_E)).max(int(-ONE)).min(int(128 << 23)))
 }
 
 /// `eˣ`. Worst error: 1.4e-7.
@@ -175,30 +180,28 @@ pub fn log(x: F) -> F {
     x.magnitude().below(int(1 << 23)).choose(float(f32::NEG_INFINITY), log)
 }
 
-/// `1 / (1 + e⁻ˣ)`, where NaN counts as infinity.
+/// `factor × sigmoid(±magnitude)`, with the sign of `x`. From 87 on it is `factor` or zero; `factor` has that sign too.
 #[inline(always)]
-pub fn sigmoid_of_number(x: F) -> F {
-    let small = exp_of_number(x | float(-0.0));
+fn logistic(x: F, magnitude: F, factor: F) -> F {
+    let small = exp2(to_fixed(magnitude, 24).times_fraction(int(-HALF_LOG2_E)));
     let upper = (small + float(1.0)).get().reciprocal_of_significand();
-    x.is_negative().choose(product(small, upper), upper)
+    let near = (x.is_negative().choose((factor * small).get(), factor) * upper).get();
+    let far = factor.cast::<i32>().max(V::zero()).cast();
+    unless_nan(x, magnitude.magnitude().below(float(87.0).cast()).choose(near, far))
 }
 
 /// `1 / (1 + e⁻ˣ)`. Worst error: 4.9e-7.
 #[inline(always)]
 pub fn sigmoid(x: F) -> F {
-    unless_nan(x, sigmoid_of_number(x))
+    abs(logistic(x, abs(x), signed_as(float(1.0), x)))
 }
 
-/// `x sigmoid(slope x)`. With a slope of 1 it is SiLU. Worst error: 8.0e-6.
+/// `m sigmoid(slope m)`, where `m` is the lesser of `x` and `limit`, and both parameters are positive. With a slope of 1
+/// it is SiLU. Worst error: 8.0e-6.
 #[inline(always)]
-pub fn silu(x: F, slope: F) -> F {
-    gated(x, sigmoid_of_number((within(x, 1e30) * slope).get()))
-}
-
-/// `x` times a weight that is 1 for large `x`, and 0 for small.
-#[inline(always)]
-fn gated(x: F, weight: F) -> F {
-    x.magnitude().below(float(1e30).cast()).choose(product(x, weight), unless_nan(x, x.max(V::zero())))
+pub fn silu(x: F, slope: F, limit: F) -> F {
+    let least = x.cast::<i32>().min(limit.cast()).cast();
+    logistic(x, (abs(least) * slope).get(), least)
 }
 
 /// `tanh x`. Worst error: 8.0e-7.
@@ -224,10 +227,10 @@ pub fn softplus(x: F) -> F {
 /// GELU by way of tanh: `x sigmoid(√(8/π) (x + 0.044715 x³))`. Worst error: 1.3e-5.
 #[inline(always)]
 pub fn gelu(x: F) -> F {
-    const SLOPE: f32 = 1.595_769_1;
+    const SLOPE: f32 = 1.595_769;
     let near = within(x, 20.0);
     let slope = ((near * near).get() * float(0.044715 * SLOPE) + float(SLOPE)).get();
-    gated(x, sigmoid_of_number((near * slope).get()))
+    logistic(x, (abs(near) * slope).get(), x)
 }
 
 /// `x Φ(x)`. Worst error: 9.2e-6.
@@ -243,7 +246,8 @@ pub fn gelu_erf(x: F) -> F {
     let t = to_fixed(reciprocal((a * float(0.25) + float(1.0)).get()), 31);
     let density = exp_of_number((a * (a * float(-0.5)).get()).get());
     let tail = product(from_fixed(polynomial(t, TAIL).times_fraction(t), 30), density);
-    gated(x, x.is_negative().choose(tail, (float(1.0) - tail).get()))
+    let near = product(x, x.is_negative().choose(tail, (float(1.0) - tail).get()));
+    x.magnitude().below(float(14.0).cast()).choose(near, unless_nan(x, x.max(V::zero())))
 }
 
 /// An angle in turns as a fraction with 32 bits. Whole turns wrap away. It must be below 2^22.
@@ -258,8 +262,7 @@ pub fn phase(turns: F) -> I {
 /// `scale` times the sine of such an angle. Worst error, relative to `scale`: 1.6e-7.
 #[inline(always)]
 pub fn sine(phase: I, scale: F) -> F {
-    const RATIO: [i32; 6] =
-        fixed([1.5707963268, -0.6459640956, 0.0796926037, -0.0046816578, 0.0001602547, -0.0000034318]);
+    const RATIO: [i32; 6] = fixed([FRAC_PI_2, -0.6459640956, 0.0796926037, -0.0046816578, 0.0001602547, -0.0000034318]);
     let folded = phase.abs().below(int(1 << 30)).choose(phase, int(i32::MIN) - phase);
     let quarters = folded.min(int((1 << 30) - 1)).shift_left(1);
     let sine = polynomial(quarters.times_fraction(quarters), RATIO).times_fraction(quarters);

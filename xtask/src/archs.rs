@@ -89,8 +89,11 @@ fn program(workshop: &Workshop) -> Result<PathBuf> {
         let common = ["common.cpp", "log.cpp", "json.cpp"].map(|name| beside("common").join(name));
         let mut flags = vec![include, "-ffunction-sections".into(), "-fdata-sections".into()];
         flags.extend(["common", "vendor"].map(|dir| format!("-I{}", beside(dir).display())));
-        let objects =
-            workshop.compile_for_host(&[&[test.clone()], &ours[..], &common[..]].concat(), &flags, scratch)?;
+        let objects = workshop.compile_for_host(
+            &[std::slice::from_ref(&test), &ours[..], &common[..]].concat(),
+            &flags,
+            scratch,
+        )?;
         shell::run(
             workshop
                 .host_link(&[objects, vec![library.clone()]].concat(), output)

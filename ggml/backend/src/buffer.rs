@@ -60,7 +60,8 @@ pub unsafe trait Buffer: Any + Send + Sync {
         Ok(())
     }
 
-    /// Drops whatever is kept about the tensors in it, as they are about to be laid out afresh or overwritten.
+    /// Drops whatever is kept about the tensors in it, as they are about to be laid out afresh or overwritten. It waits
+    /// for any work that still uses them.
     fn forget_tensors(&self) {}
 }
 

@@ -126,6 +126,7 @@ unsafe impl Buffer for Shared {
     }
 
     fn forget_tensors(&self) {
+        self.memory.write(|_| ());
         self.tiled().clear();
     }
 }

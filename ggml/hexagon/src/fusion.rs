@@ -7,6 +7,7 @@ use crate::node::{self, Translated, describe};
 use crate::settings::{Fusion, Settings};
 use ggml_backend::{Graph, Result, Tensor};
 use htp_host::{Binary, Device, Finish, Op, Plan, Products};
+use std::cell::RefCell;
 use std::sync::Arc;
 
 /// How many nodes ahead a product with the same input is looked for.
@@ -51,6 +52,9 @@ enum Work {
     Products(Products),
 }
 
+/// Work, its results and its plan.
+type Planned = (Work, Vec<htp_host::Tensor>, Arc<Plan>);
+
 struct Scheduler<'a> {
     device: Device,
     settings: &'a Settings,
@@ -59,7 +63,7 @@ struct Scheduler<'a> {
     ops: Vec<Translated>,
     scheduled: Vec<bool>,
     /// The layers of a model have the same few plans.
-    plans: std::cell::RefCell<Vec<(Work, Vec<htp_host::Tensor>, Arc<Plan>)>>,
+    plans: RefCell<Vec<Planned>>,
 }
 
 pub fn schedule(device: Device, settings: &Settings, graph: Graph, nodes: &[Tensor]) -> Result<Vec<Item>> {

@@ -136,8 +136,8 @@ fn cheapest(draft: &Draft, base: Params, queries: &Tensor, values: &Tensor) -> O
 
         // Packets for one block, from counts of the kernels; then cycles, with DMA at its published rate.
         let (vectors, pairs) = (block * (depth + width).div_ceil(64), rows.div_ceil(2));
-        let products = if hmx { 600 + 2 * pairs.next_multiple_of(16) * block / 32 } else { 3 * pairs * vectors };
-        let packets = 600 + 3 * vectors + products + pairs * (150 + block + width / 4);
+        let products = if hmx { 600 + pairs.next_multiple_of(16) * block / 32 } else { 7 * pairs * vectors };
+        let packets = 1000 + 3 * vectors + products + pairs * (130 + 5 * block / 8 + width / 8);
         let blocks = positions.div_ceil(block);
         let transfers = units * blocks * (vectors * VECTOR_BYTES + 2 * count * block) / 28;
         (threads > 0).then(|| (params, transfers.max(2 * packets * blocks * units.div_ceil(threads)) + 2 * packets))

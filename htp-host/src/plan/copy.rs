@@ -104,10 +104,10 @@ pub(super) fn pad(
     }
     require!(!x.is_empty(), "an empty tensor cannot repeat");
     let mut pieces = vec![(draft.input(0), draft.output())];
-    for dim in 0..4 {
+    for (dim, before) in before.into_iter().enumerate() {
         let (size, mut runs, mut at) = (x.shape[dim], Vec::<(Range<usize>, usize)>::new(), 0);
         while at < result.shape[dim] {
-            let start = (at + size - before[dim] % size) % size;
+            let start = (at + size - before % size) % size;
             let len = (size - start).min(result.shape[dim] - at);
             runs.push((start..start + len, at));
             at += len;

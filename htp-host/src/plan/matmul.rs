@@ -1,6 +1,7 @@
 //! Which matrix products are accepted, and which engine gets them.
 
 use super::blocking::{Work, cheapest};
+use super::pointwise::check_formula;
 use super::{Binary, Device, Draft, Plan, Refusal, Source, check_rows, require};
 use crate::{Buffer, DataType, Engines, Tensor, Tiling};
 use bytemuck::Zeroable;
@@ -90,6 +91,7 @@ fn lower(draft: &mut Draft, products: &Products, results: &[Tensor]) -> Result<(
         Finish::Combine(operation) => (Epilogue::Gate, operation.formula(), count == 2 && results.len() == 1),
     };
     require!(counts_fit, "{count} products cannot make {} results in this way", results.len());
+    check_formula(&gate)?;
     let (first, is_matrix) = (weights[0], ids.is_none() && [a, b] == [1, 1]);
     for (weights, result) in weights.iter().zip(results.iter().cycle()) {
         let rows = ids.map_or([m, a, b], |ids| [ids.shape[0], ids.shape[1], 1]);

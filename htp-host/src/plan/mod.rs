@@ -59,7 +59,8 @@ pub struct Refusal(String);
 /// Refuses, with a formatted reason, unless a condition holds.
 macro_rules! require {
     ($condition:expr, $($reason:tt)*) => {
-        if !$condition {
+        let holds: bool = $condition;
+        if !holds {
             return Err($crate::plan::Refusal(format!($($reason)*)));
         }
     };

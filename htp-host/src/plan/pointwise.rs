@@ -148,8 +148,18 @@ pub(super) fn check_floats(draft: &Draft, except: &[usize]) -> Result<(), Refusa
     Ok(())
 }
 
+pub(super) fn check_formula(formula: &Formula) -> Result<(), Refusal> {
+    let [slope, limit, ..] = formula.parameters;
+    require!(
+        formula.function != Function::Swish as u32 || (slope > 0.0 && limit > 0.0),
+        "a swish with slope {slope} and limit {limit}"
+    );
+    Ok(())
+}
+
 /// Applies a formula to views that repeat over `result`.
 pub(super) fn map(draft: &mut Draft, formula: Formula, a: View, b: Option<View>, result: View) -> Result<(), Refusal> {
+    check_formula(&formula)?;
     let mut walker = Walker::new(Kernel::Map, result.shape(), [Need::Any; 2]);
     walker.args.formula = formula;
     walker.inputs([Some(a.port()), b.map(View::port)]).output(0, result).add_to(draft)

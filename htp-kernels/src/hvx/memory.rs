@@ -15,6 +15,23 @@ pub fn window(vectors: &[Vector], offset: usize, len: usize) -> Vector {
     }
 }
 
+/// The first `count` of every `pitch`th vector. The bounds are checked once, which lets the compiler overlap the steps.
+#[inline(always)]
+pub fn strided(vectors: &[Vector], pitch: usize, count: usize) -> impl Iterator<Item = Vector> {
+    assert!(count == 0 || ((count - 1) as u64 * pitch as u64) < vectors.len() as u64);
+    // SAFETY: the last index was just checked.
+    (0..count).map(move |index| unsafe { *vectors.get_unchecked(index * pitch) })
+}
+
+/// The same, for writing. `pitch` must not be 0.
+#[inline(always)]
+pub fn strided_mut(vectors: &mut [Vector], pitch: usize, count: usize) -> impl Iterator<Item = &mut Vector> {
+    assert!(pitch > 0 && (count == 0 || ((count - 1) as u64 * pitch as u64) < vectors.len() as u64));
+    let first = vectors.as_mut_ptr();
+    // SAFETY: the last index was just checked, and all differ.
+    (0..count).map(move |index| unsafe { &mut *first.add(index * pitch) })
+}
+
 /// Clears everything from the byte at `offset` on.
 pub fn zero_from(vectors: &mut [Vector], offset: usize) {
     fill_from(vectors, offset, V::zero())

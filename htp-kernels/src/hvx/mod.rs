@@ -9,7 +9,7 @@ mod permutation;
 mod transpose;
 
 pub use float::Q;
-pub use memory::{copy, doublewords, fill_from, gather, window, zero_from};
+pub use memory::{copy, doublewords, fill_from, gather, strided, strided_mut, window, zero_from};
 pub use permutation::Permutation;
 pub use transpose::{transpose, transpose_words};
 
@@ -65,6 +65,20 @@ pub fn fence() {
     unsafe { core::arch::asm!("", options(nostack, preserves_flags)) }
 }
 
+/// Repeats a statement for `$index` from 0 to below a constant of at most 8, so that it is a constant in each copy.
+macro_rules! unroll {
+    ($index:ident < $count:expr => $body:expr) => {
+        unroll!($index, $count, $body, 0 1 2 3 4 5 6 7)
+    };
+    ($index:ident, $count:expr, $body:expr, $($value:literal)*) => {{$(
+        if const { $value < $count } {
+            let $index: usize = $value;
+            $body;
+        }
+    )*}};
+}
+pub(crate) use unroll;
+
 #[inline(always)]
 const fn v<T>(raw: HvxVector) -> V<T> {
     V(raw, PhantomData)
@@ -110,6 +124,8 @@ impl<T> V<T> {
         pub fn shuffle_bytes(self) -> Self = v(q6_vb_vshuff_vb(self.0));
         /// Alternates the halfwords of its two halves.
         pub fn shuffle_halfwords(self) -> Self = v(q6_vh_vshuff_vh(self.0));
+        /// The even halfwords, then the odd ones.
+        pub fn deal_halfwords(self) -> Self = v(q6_vh_vdeal_vh(self.0));
         /// Swaps neighbouring pieces of `bytes`, a power of two.
         pub fn swap_pieces(self, bytes: u8) -> Self = v(q6_v_vdelta_vv(self.0, V::<u8>::splat(bytes).0));
         /// One of its words in every lane.

@@ -9,10 +9,11 @@ use super::{V, Vector};
 #[inline(always)]
 pub fn transpose(rows: &[Vector], tiles: &mut [Vector], convert: impl Fn(Vector) -> Vector) {
     let pitch = rows.len() / 32;
-    for (column, pair) in tiles.as_chunks_mut::<32>().0.iter_mut().enumerate() {
+    for (column, pair) in tiles.as_chunks_mut::<32>().0.iter_mut().take(pitch).enumerate() {
         for (eighth, vectors) in pair.as_chunks_mut::<8>().0.iter_mut().enumerate() {
-            let rows = &rows[8 * eighth * pitch + column..];
-            let [a, b, c, d, e, f, g, h] = [0, 1, 2, 3, 4, 5, 6, 7].map(|row| convert(rows[row * pitch]));
+            // SAFETY: the row is below 32, and the column below the pitch. Checks would keep the loads apart.
+            let load = |row: usize| unsafe { *rows.get_unchecked((8 * eighth + row) * pitch + column) };
+            let [a, b, c, d, e, f, g, h] = [0, 1, 2, 3, 4, 5, 6, 7].map(|row| convert(load(row)));
             let (low, high) = (V::transpose([a, b, c, d], 4), V::transpose([e, f, g, h], 4));
             for index in 0..4 {
                 [vectors[index], vectors[index + 4]] = low[index].exchange(high[index], 16);

@@ -1,9 +1,10 @@
-//! Conversion of plain rows to and from fp32, in place. Floats convert by integer arithmetic, which is exact on every
-//! version and gives the CPU's bits.
+//! Conversion of plain rows to and from fp32, in place, with the CPU's bits. Before v79 only integer arithmetic gives those.
 
-use crate::hvx::{V, Vector, window};
+use crate::ARCH;
+use crate::hvx::{Q, V, Vector, window};
 use crate::math::{self, int};
 use fastrpc_idl::{DataType, VECTOR_BYTES};
+use half::f16;
 
 const Q8_BYTES: usize = DataType::Q8_0.block_bytes();
 
@@ -12,6 +13,12 @@ pub fn to_f32(data_type: DataType, row: &mut [Vector]) {
     match data_type {
         DataType::F32 => {}
         DataType::I32 => row.iter_mut().for_each(|vector| *vector = vector.cast::<i32>().to_f32().cast()),
+        DataType::F16 if ARCH >= 79 => {
+            for index in (0..row.len() / 2).rev() {
+                [row[2 * index], row[2 * index + 1]] =
+                    row[index].shuffle_halfwords().cast::<f16>().widen().map(V::cast);
+            }
+        }
         DataType::F16 => widen(row, from_f16),
         DataType::BF16 => widen(row, |halves| halves.shift_left(16)),
         DataType::Q8_0 => {
@@ -30,6 +37,12 @@ pub fn from_f32(data_type: DataType, row: &mut [Vector]) {
     match data_type {
         DataType::F32 => {}
         DataType::I32 => row.iter_mut().for_each(|vector| *vector = vector.cast::<f32>().truncate().cast()),
+        DataType::F16 if ARCH >= 79 => {
+            for index in 0..row.len() / 2 {
+                let [lower, upper] = [0, 1].map(|half| row[2 * index + half].cast() * math::float(1.0));
+                row[index] = Q::narrow(lower, upper).deal_halfwords().cast();
+            }
+        }
         DataType::F16 => narrow(row, to_f16),
         DataType::BF16 => narrow(row, |bits| {
             let rounded = (bits + int(0x7fff) + (bits.shift_right(16) & int(1))).shift_right(16);

@@ -1,7 +1,7 @@
 //! The two halves of a [`Formula`], on whole pairs of vectors.
 
-use crate::hvx::{self, V, Vector};
-use crate::math::{self, abs, float, int, negate, product, signed_as, unless_nan};
+use crate::hvx::{self, V, Vector, unroll};
+use crate::math::{self, abs, float, int, negate, product, signed_as};
 use fastrpc_idl::pointwise::{Combine, Formula, Function};
 
 type F = V<f32>;
@@ -10,10 +10,10 @@ type F = V<f32>;
 pub fn apply(formula: &Formula, values: &mut [Vector]) {
     let [p0, p1, p2, p3] = formula.parameters;
     macro_rules! functions {
-        ($($name:ident: |$x:ident| $value:expr,)*) => {
+        ($($name:ident $(* $ways:literal)?: |$x:ident| $value:expr,)*) => {
             match Function::from_id(formula.function) {
                 Some(Function::Identity) => {}
-                $(Some(Function::$name) => each(values, #[inline(always)] move |$x: F| $value),)*
+                $(Some(Function::$name) => each::<{ 2 $(* $ways / 2)? }>(values, #[inline(always)] move |$x: F| $value),)*
                 _ => panic!("unknown function {}", formula.function),
             }
         };
@@ -34,7 +34,7 @@ pub fn apply(formula: &Formula, values: &mut [Vector]) {
         Tanh: |x| math::tanh(x),
         Sigmoid: |x| math::sigmoid(x),
         Softplus: |x| math::softplus(x),
-        Swish: |x| math::silu(unless_nan(x, x.min(float(p1))), float(p0)),
+        Swish * 4: |x| math::silu(x, float(p0), float(p1)),
         Gelu: |x| math::gelu(x),
         GeluErf: |x| math::gelu_erf(x),
         HardSigmoid: |x| hard_sigmoid(x),
@@ -72,12 +72,20 @@ pub fn combine(formula: &Formula, values: &[Vector], others: &[Vector], results:
     }
 }
 
-/// Two vectors go at once, so that each fills the other's stalls.
+/// Several vectors go at once, so that together they fill the packets. SiLU gets four; GELU would then spill.
 #[inline(never)]
-fn each(values: &mut [Vector], function: impl Fn(F) -> F) {
-    for [a, b] in values.as_chunks_mut().0 {
-        (*a, *b) = (function(a.cast()).cast(), function(b.cast()).cast());
+fn each<const WAYS: usize>(values: &mut [Vector], function: impl Fn(F) -> F) {
+    let ((groups, rest), mut last) = (values.as_chunks_mut::<WAYS>(), [[V::zero(); WAYS]]);
+    let has_rest = WAYS > 2 && !rest.is_empty();
+    hvx::copy(rest, &mut last[0]);
+    for groups in [groups, &mut last].into_iter().take(core::hint::black_box(1 + usize::from(has_rest))) {
+        for group in groups {
+            let mut results = *group;
+            unroll!(way < WAYS => results[way] = function(results[way].cast()).cast());
+            *group = results;
+        }
     }
+    hvx::copy(&last[0], rest);
 }
 
 #[inline(never)]

@@ -36,6 +36,7 @@ fn start() -> Result<Simulator, String> {
     config.checks = switch("_CHECKS", true)?;
     config.echo_log = switch("_LOG", false)?;
     config.echo_faults = true;
+    config.profile = switch("_PROFILE", false)?;
     for name in setting::<String>("_WARN")?.iter().flat_map(|names| names.split(',')) {
         config.warn_only.push(name.trim().parse().map_err(|error| format!("HEXROCK_SIM_WARN: {error}"))?);
     }
@@ -78,11 +79,14 @@ fn report(simulator: &Simulator) -> String {
     Value::Object(report).to_string()
 }
 
-/// Prints the warnings and writes the statistics.
+/// Prints the warnings and the profile, and writes the statistics.
 extern "C" fn finish() {
     let Some(simulator) = simulator() else { return };
     for warning in simulator.warnings() {
         eprintln!("hexagon-sim: warning, {} times: {}", warning.count, warning.first);
+    }
+    for hotspot in simulator.profile().iter().take(20) {
+        eprintln!("hexagon-sim: {:>11} packets {:>11} cycles  {}", hotspot.packets, hotspot.cycles, hotspot.function);
     }
     if let Some(path) = std::env::var_os("HEXROCK_SIM_STATS").filter(|path| !path.is_empty())
         && let Err(error) = std::fs::write(&path, report(simulator) + "\n")

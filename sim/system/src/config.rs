@@ -95,6 +95,8 @@ pub struct Config {
     pub echo_log: bool,
     /// Whether each fault also goes to standard error.
     pub echo_faults: bool,
+    /// Whether to keep a [profile](crate::Simulator::profile).
+    pub profile: bool,
     /// The DSP runs inside the host's blocking calls. With this, it also runs once the host has made no call for that
     /// long, which a host that polls shared memory needs. Cycle counts can then depend on the host's pauses.
     pub run_unattended_after: Option<Duration>,
@@ -122,6 +124,7 @@ impl Config {
             search_path: Vec::new(),
             echo_log: false,
             echo_faults: false,
+            profile: false,
             run_unattended_after: None,
         }
     }

@@ -30,6 +30,7 @@ mod loader;
 mod machine;
 mod memory;
 mod process;
+mod profile;
 mod queue;
 mod report;
 mod scheduler;
@@ -43,6 +44,7 @@ use std::sync::Arc;
 
 pub use config::{Chip, Config};
 pub use hazard::{Hazard, Warning};
+pub use profile::Hotspot;
 pub use stats::{Rates, Stats};
 
 /// Why a simulator could not be made.
@@ -90,6 +92,11 @@ impl Simulator {
     /// The counters so far.
     pub fn stats(&self) -> Stats {
         self.device.lock().stats
+    }
+
+    /// With [`Config::profile`], what each function has cost so far, the busiest first.
+    pub fn profile(&self) -> Vec<Hotspot> {
+        self.device.lock().profile.hotspots()
     }
 
     /// The chip's clock and peak rates.

@@ -12,6 +12,7 @@ use crate::host::{Handle, Session};
 use crate::imports::Resource;
 use crate::memory::{Block, Vtcm};
 use crate::process::Process;
+use crate::profile::Profile;
 use crate::queue::Queue;
 use crate::report::Journal;
 use crate::thread::Thread;
@@ -33,6 +34,7 @@ pub(crate) struct Machine {
     pub config: Config,
     pub timing: Timing,
     pub stats: Stats,
+    pub profile: Profile,
     pub journal: Journal,
     pub npus: Vec<Npu>,
     pub processes: Slab<Process>,
@@ -84,6 +86,7 @@ impl Machine {
             random: config.seed,
             config,
             stats: Stats::default(),
+            profile: Profile::default(),
             journal: Journal::default(),
             processes: Slab::new(),
             threads: Slab::new(),

@@ -103,7 +103,8 @@ impl Machine {
         let (Some(mut cpu), Some(mut code)) = (thread.cpu.take(), self.processes[process].code.take()) else {
             unreachable!("a thread that is ready has registers, and its process has code");
         };
-        cpu.set_now(thread.clock.max(self.now));
+        let start = thread.clock.max(self.now);
+        cpu.set_now(start);
         let before = cpu.counters();
         let mut port = Port::new(self, id);
         let stop = cpu.run(&mut code, &mut port, budget);
@@ -121,6 +122,10 @@ impl Machine {
         self.stats.wait_packets += waited;
         self.stats.hvx_macs += after.hvx_macs - before.hvx_macs;
         let crowding = if vector_packets > 0 { self.crowding(id, vector_packets) } else { 0 };
+        if self.config.profile {
+            let packets = (after.packets - before.packets).saturating_sub(waited);
+            self.profile.add(&self.processes[process], pc, clock + crowding - start, packets);
+        }
         let thread = &mut self.threads[id];
         thread.cpu = Some(cpu);
         thread.clock = (clock + crowding).max(thread.held_until);

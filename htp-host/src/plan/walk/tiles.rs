@@ -9,8 +9,9 @@ use fastrpc_idl::walk::{self, Access, INPUTS, Walk};
 use fastrpc_idl::{FastDiv, VECTOR_BYTES};
 use std::iter::successors;
 
-/// Elements in a tile. Below the first, a tile's overhead outweighs its work; above the second, nothing is gained.
-const TILE_ELEMENTS: (usize, usize) = (512, 8192);
+/// Elements in a tile: the fewest that outweigh its overhead, the most for short work, whose pipeline must fill quickly,
+/// and the most for any.
+const TILE_ELEMENTS: [usize; 3] = [512, 8192, 32_768];
 /// The longest step that is gathered. Beyond it, DMA moves single elements as fast as it would the gaps.
 const MAX_GATHER_STEP: isize = 256;
 /// The longest line of a gather by columns, so that the offsets of 64 of them fit in a halfword.
@@ -33,7 +34,8 @@ impl Walker {
     /// Sizes of tile, from the best to the smallest.
     fn tiles(&self, threads: usize) -> impl Iterator<Item = [usize; 2]> {
         let (columns, rows, needs) = (self.shape[0], self.shape[1], self.needs);
-        let target = (self.shape.iter().product::<usize>() / (2 * threads)).clamp(TILE_ELEMENTS.0, TILE_ELEMENTS.1);
+        let share = self.shape.iter().product::<usize>() / threads;
+        let target = (share / 2).clamp(TILE_ELEMENTS[0], TILE_ELEMENTS[1]).max(share / 8).min(TILE_ELEMENTS[2]);
         let transposed = self.ports.iter().filter(|(number, port)| self.access(*number, port) == Access::GatherColumns);
         let most_rows = transposed.filter(|(_, port)| !port.own[1]).map(|(_, port)| line_rows(port)).min();
         let even = |size: usize, most: usize| size.div_ceil(size.div_ceil(most.max(1)));
@@ -50,7 +52,7 @@ impl Walker {
         successors(Some([first_columns, first_rows]), move |&[columns, rows]| match needs {
             [_, need] if rows > 1 && need != Need::Whole => Some([columns, rows.div_ceil(2)]),
             [need, _] if columns > 128 && need != Need::Whole => {
-                Some([width((columns / 2).min(TILE_ELEMENTS.1)), rows])
+                Some([width((columns / 2).min(TILE_ELEMENTS[1])), rows])
             }
             _ => None,
         })
@@ -86,6 +88,7 @@ impl Walker {
                 access: Access::Rows as u32,
                 tensor: tensor as u32,
                 data_type: view.data_type as u32,
+                block: [view.data_type.block_bytes() as u32, view.data_type.block_columns().ilog2()],
                 offset: view.offset as u32,
                 column_stride: view.dim(0).stride as u32,
                 row_stride: view.dim(1).stride as u32,

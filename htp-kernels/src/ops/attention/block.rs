@@ -1,9 +1,9 @@
 //! One block of one unit.
 
-use super::product::{Product, pair_at};
-use super::softmax::{self, MASKED, Statistics};
+use super::product::{Product, Tile, pair_at};
+use super::softmax::{self, MASKED, Statistics, UNIT};
 use super::{Job, Op, parts};
-use crate::hvx::{Q, V, Vector, fill_from, transpose_words, zero_from};
+use crate::hvx::{Q, V, Vector, fence, fill_from, strided, transpose_words, zero_from};
 use crate::math::{self, float};
 use crate::monitor::Probe;
 use crate::ops::convert;
@@ -57,17 +57,21 @@ pub(super) fn attend(op: &Op, job: &Job, private: &mut [Vector], slot: &mut [Vec
         let tiles = op.desk.and_then(|desk| scores.on_hmx(desk, probe, room, SCORE_LIMIT));
         probe.span(Phase::HvxCompute, 0, || {
             for (pair, statistics) in statistics[..pairs].iter_mut().enumerate() {
-                scores.pair(tiles, pair, pair_room);
                 let masks = owners(pair).map(|(head, token)| {
                     let row =
                         if op.mask.is_none() { 0 } else { token + if head_masks { head * job.tokens } else { 0 } };
                     &mask[row * mask_pitch..][live.clone()]
                 });
-                let weights = &mut weights[pair_at(pair, stripes)..];
-                let factors = softmax::advance(statistics, &mut pair_room[..stripes], masks, op.params.cap, weights);
-                for sums in &mut sums.as_chunks_mut::<2>().0[pair * value_tiles..][..value_tiles] {
-                    *sums = [0, 1].map(|row| math::product(sums[row].cast(), factors[row]).cast());
-                }
+                let row_of_tiles = pair / TILE * stripes..(pair / TILE + 1) * stripes;
+                let tiles = tiles.map(|tiles| &tiles[row_of_tiles.clone()]);
+                let (weights, room) = (&mut weights.as_chunks_mut().0[row_of_tiles], &mut pair_room[..stripes]);
+                let tops = match tiles {
+                    Some(tiles) if op.params.cap[0].to_bits() == 0 => {
+                        score_tiles(statistics, tiles, masks, room, (weights, pair))
+                    }
+                    _ => score_floats(op, &scores, statistics, tiles, masks, room, (weights, pair)),
+                };
+                softmax::weigh(statistics, tops, room, (weights, pair));
             }
             clear_spare_rows(weights, pairs, stripes);
         });
@@ -77,12 +81,14 @@ pub(super) fn attend(op: &Op, job: &Job, private: &mut [Vector], slot: &mut [Vec
         // Depending on the firmware, an overflow gives infinity, NaN or the largest finite value.
         let tiles = op.desk.and_then(|desk| mixed.on_hmx(desk, probe, room, f16::MAX));
         probe.span(Phase::HvxCompute, 1, || {
-            for pair in 0..pairs {
-                mixed.pair(tiles, pair, pair_room);
-                for (sum, term) in
-                    sums[2 * pair * value_tiles..][..2 * value_tiles].iter_mut().zip(pair_room.as_flattened())
-                {
-                    *sum = (sum.cast::<f32>() + term.cast()).get().cast();
+            for (pair, statistics) in statistics[..pairs].iter().enumerate() {
+                let sums = &mut sums.as_chunks_mut().0[pair * value_tiles..][..value_tiles];
+                if let Some(tiles) = tiles {
+                    let widen = |tile: &Tile| tile[pair % TILE].cast::<f16>().to_q();
+                    softmax::accumulate(statistics, &tiles[pair / TILE * value_tiles..], widen, sums);
+                } else {
+                    mixed.on_hvx(pair, pair_room);
+                    softmax::accumulate(statistics, pair_room, |rows| rows.map(|row| row.cast() * float(1.0)), sums);
                 }
             }
         });
@@ -90,6 +96,47 @@ pub(super) fn attend(op: &Op, job: &Job, private: &mut [Vector], slot: &mut [Vec
     if job.last {
         probe.span(Phase::Output, job.first_token, || finish(sums, statistics, rows, value_tiles, results));
     }
+}
+
+/// Scores a pair of rows straight from HMX's tiles.
+#[inline(never)]
+fn score_tiles(
+    statistics: &Statistics,
+    tiles: &[Tile],
+    masks: [&[Vector]; 2],
+    scores: &mut [[Vector; 2]],
+    weights: (&mut [Tile], usize),
+) -> [V<i32>; 2] {
+    let (unit, row) = (V::<i16>::splat(f16::from_f32_const(UNIT).to_bits() as i16).cast(), weights.1 % TILE);
+    let widen = |tiles: &&[Tile; 2], _: &_, stripe: usize| tiles[stripe][row].cast::<f16>().widening_mul(unit);
+    softmax::score(statistics, tiles.as_chunks().0.iter(), widen, masks, scores, weights)
+}
+
+/// The same by way of fp32, from HVX or through the soft cap.
+#[inline(never)]
+fn score_floats(
+    op: &Op,
+    product: &Product,
+    statistics: &Statistics,
+    tiles: Option<&[Tile]>,
+    masks: [&[Vector]; 2],
+    scores: &mut [[Vector; 2]],
+    weights: (&mut [Tile], usize),
+) -> [V<i32>; 2] {
+    match tiles {
+        Some(tiles) => {
+            for (to, tile) in scores.iter_mut().zip(tiles) {
+                *to = tile[weights.1 % TILE].cast::<f16>().widen().map(V::cast);
+                fence();
+            }
+        }
+        None => product.on_hvx(weights.1, scores),
+    }
+    if op.params.cap[0].to_bits() != 0 {
+        softmax::cap(scores, op.params.cap);
+    }
+    let widen = |(): &(), rows: &[[Vector; 2]; 2], stripe: usize| rows[stripe].map(|row| row.cast() * float(UNIT));
+    softmax::score(statistics, core::iter::repeat(()), widen, masks, scores, weights)
 }
 
 /// Scales rows of fp32 into tiles.
@@ -126,7 +173,8 @@ fn live_groups(op: &Op, job: &Job, mask: &mut [Vector], rows: usize) -> Range<us
         (0..rows).for_each(|row| fill_from(&mut mask[row * pitch..][..groups], 2 * job.positions, masked.cast()));
     }
     let is_live = |&group: &usize| {
-        let differences = (0..rows).fold(V::zero(), |bits, row| bits | (mask[row * pitch + group].cast() ^ masked));
+        let differences =
+            strided(&mask[group..], pitch, rows).fold(V::zero(), |bits, mask| bits | (mask.cast() ^ masked));
         differences.min_unsigned(V::<i16>::splat(1)).greatest() != 0
     };
     let Some(first) = (0..groups).find(is_live) else { return 0..0 };
@@ -149,11 +197,13 @@ fn clean<'a>(op: &Op, which: usize, rows: &'a mut [Vector], positions: Range<usi
 }
 
 /// Turns rows of `pitch` vectors into stripes that are `depth` tiles deep.
+#[inline(never)]
 fn tile_values(rows: &[Vector], pitch: usize, depth: usize, tiles: &mut [Vector]) {
     for column in 0..pitch {
         let (lower, upper) = tiles[2 * column * depth * TILE..][..2 * depth * TILE].split_at_mut(depth * TILE);
-        for (pair, (lower, upper)) in lower.iter_mut().zip(upper).enumerate() {
-            [*lower, *upper] = rows[2 * pair * pitch + column].zip_halfwords(rows[(2 * pair + 1) * pitch + column]);
+        let [even, odd] = [0, 1].map(|row| strided(&rows[row * pitch + column..], 2 * pitch, depth * TILE));
+        for ((lower, upper), (even, odd)) in lower.iter_mut().zip(upper).zip(even.zip(odd)) {
+            [*lower, *upper] = even.zip_halfwords(odd);
         }
     }
 }

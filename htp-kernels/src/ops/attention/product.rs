@@ -1,4 +1,4 @@
-//! Products of tiles, read a pair of rows at a time in fp32.
+//! Products of tiles, on either engine.
 
 use crate::hmx::Desk;
 use crate::hvx::{Permutation, V, Vector};
@@ -17,6 +17,9 @@ static BY_ROWS: Permutation = {
     Permutation::of_bytes(source)
 };
 
+/// 32 × 32 of fp16. Each vector is a pair of rows.
+pub type Tile = [Vector; TILE];
+
 /// Where a pair of rows starts among rows of `tiles` tiles.
 #[inline(always)]
 pub fn pair_at(pair: usize, tiles: usize) -> usize {
@@ -34,32 +37,19 @@ pub struct Product<'a> {
 
 impl Product<'_> {
     /// Computes all of it on HMX into `room`, and gives the tiles if every result is of less magnitude than `limit`.
-    pub fn on_hmx<'t>(&self, desk: &Desk, probe: Probe, room: &'t mut [Vector], limit: f16) -> Option<&'t [Vector]> {
+    pub fn on_hmx<'t>(&self, desk: &Desk, probe: Probe, room: &'t mut [Vector], limit: f16) -> Option<&'t [Tile]> {
         let (tiles, pitch) = (&mut room[..self.pairs.div_ceil(TILE) * self.stripes * TILE], self.depth * TILE);
         let weights = &self.weights[..self.stripes * pitch];
         probe.span(Phase::HmxCompute, 0, || desk.multiply(probe, self.rows, pitch, weights, self.stripes, tiles));
         let magnitudes = tiles.iter().map(|tile| tile.cast() & V::<i16>::splat(i16::MAX));
-        (magnitudes.fold(V::zero(), V::<i16>::max).greatest() < limit.to_bits()).then_some(tiles)
+        (magnitudes.fold(V::zero(), V::<i16>::max).greatest() < limit.to_bits()).then_some(tiles.as_chunks().0)
     }
 
-    /// A pair of rows, as a vector of each for every stripe. It comes from HMX's `tiles`, or else is computed on HVX.
-    #[inline(always)]
-    pub fn pair(&self, tiles: Option<&[Vector]>, pair: usize, results: &mut [[Vector; 2]]) {
-        let results = &mut results[..self.stripes];
-        match tiles {
-            Some(tiles) => {
-                for (both, results) in tiles[pair_at(pair, self.stripes)..].iter().step_by(TILE).zip(results) {
-                    *results = both.cast::<f16>().widen().map(V::cast);
-                }
-            }
-            None => self.on_hvx(pair, results),
-        }
-    }
-
+    /// Computes a pair of rows on HVX, as a vector of each in fp32 for every stripe.
     #[inline(never)]
-    fn on_hvx(&self, pair: usize, results: &mut [[Vector; 2]]) {
+    pub fn on_hvx(&self, pair: usize, results: &mut [[Vector; 2]]) {
         let (rows, pitch) = (&self.rows[pair_at(pair, self.depth)..], self.depth * TILE);
-        for (two, results) in results.as_chunks_mut::<2>().0.iter_mut().enumerate() {
+        for (two, results) in results[..self.stripes].as_chunks_mut::<2>().0.iter_mut().enumerate() {
             let stripes = [0, 1].map(|stripe| &self.weights[(2 * two + stripe) * pitch..][..pitch]);
             let mut sums = [[V::<f32>::zero(); 2]; 2];
             for tile in 0..self.depth {

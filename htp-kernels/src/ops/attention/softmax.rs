@@ -3,12 +3,14 @@
 //! Scores become integers, in 1024ths of ln 2. A row's running maximum is rounded up to a whole ln 2, so rescaling is by a
 //! power of two and adds no error however long the cache is. Sums are fp32, and add the very weights that meet the values.
 
-use crate::hvx::{V, Vector};
+use super::product::Tile;
+use crate::hvx::{Q, V, Vector, unroll};
 use crate::math::{self, float, int};
 use fastrpc_idl::attention::STATISTICS;
+use fastrpc_idl::matmul::HMX_TILE_VECTORS as TILE;
 use half::f16;
 
-const UNIT: f32 = 1024.0;
+pub const UNIT: f32 = 1024.0;
 /// Takes a score in natural units to an integer.
 const NATURAL: f32 = UNIT * core::f32::consts::LOG2_E;
 /// The maximum before any score.
@@ -16,19 +18,21 @@ const NONE: i32 = -1 << 30;
 /// −∞ in a mask.
 pub const MASKED: i16 = f16::NEG_INFINITY.to_bits() as i16;
 
-/// Both maxima, both sums lane by lane, and both slopes in the layout of a tile.
+/// Both maxima, both sums lane by lane, both slopes in the layout of a tile, and the last block's two factors.
 pub type Statistics = [Vector; STATISTICS];
 
 /// The statistics of two rows with these slopes and sinks, before any block.
 #[inline(always)]
 pub fn start(slopes: [V<f32>; 2], sinks: Option<[V<f32>; 2]>) -> Statistics {
-    let slopes = crate::hvx::Q::narrow(slopes[0] * float(NATURAL), slopes[1] * float(NATURAL)).cast();
-    let Some(sinks) = sinks else { return [int(NONE).cast(), int(NONE).cast(), V::zero(), V::zero(), slopes] };
+    let slopes = Q::narrow(slopes[0] * float(NATURAL), slopes[1] * float(NATURAL)).cast();
+    let Some(sinks) = sinks else {
+        return [int(NONE).cast(), int(NONE).cast(), V::zero(), V::zero(), slopes, V::zero(), V::zero()];
+    };
     let scores = sinks.map(|sink| (sink.max(float(-1e5)).min(float(1e5)) * float(NATURAL)).get().truncate());
     let tops = scores.map(round_up);
     let weights = math::exp2_to_half(V::<i16>::saturate(scores[0] - tops[0], scores[1] - tops[1])).widen();
     let sums = weights.map(|weight| (weight * float(1.0 / 32.0)).get().cast());
-    [tops[0].cast(), tops[1].cast(), sums[0], sums[1], slopes]
+    [tops[0].cast(), tops[1].cast(), sums[0], sums[1], slopes, V::zero(), V::zero()]
 }
 
 #[inline(always)]
@@ -36,51 +40,100 @@ fn round_up(score: V<i32>) -> V<i32> {
     (score.min(int(i32::MAX - 1023)) + int(1023)) & int(!1023)
 }
 
-/// Turns `scores` into `weights`, every 16th vector, and gives the factors by which each row's earlier sums shrink.
-#[inline(never)]
-pub fn advance(
-    statistics: &mut Statistics,
-    scores: &mut [[Vector; 2]],
+/// Makes the integer scores of two stripes at a time from their `products`, and leaves their masks in the place of the
+/// `weights` of this `pair`.
+#[inline(always)]
+pub fn score<T>(
+    statistics: &Statistics,
+    products: impl Iterator<Item = T>,
+    widen: impl Fn(&T, &[[Vector; 2]; 2], usize) -> [Q; 2],
     masks: [&[Vector]; 2],
-    [cap, inverse_cap]: [f32; 2],
-    weights: &mut [Vector],
-) -> [V<f32>; 2] {
-    if cap.to_bits() != 0 {
-        for score in scores.as_flattened_mut() {
-            *score = (math::tanh((score.cast() * float(inverse_cap)).get()) * float(cap)).get().cast();
-        }
-    }
-    let [even_top, odd_top, even_sum, odd_sum, slopes] = *statistics;
-    let earlier = [even_top.cast::<i32>(), odd_top.cast()];
-    let (mut tops, lowest) = (earlier, V::<i16>::splat(f16::MIN.to_bits() as i16));
-    let groups = scores.as_chunks_mut::<2>().0.iter_mut().zip(masks[0].iter().zip(masks[1]));
-    for ((scores, (even, odd)), weights) in groups.zip(weights.chunks_mut(32)) {
+    scores: &mut [[Vector; 2]],
+    (weights, pair): (&mut [Tile], usize),
+) -> [V<i32>; 2] {
+    let (mut tops, lowest) = ([statistics[0].cast(), statistics[1].cast()], V::<i16>::splat(f16::MIN.to_bits() as i16));
+    let (slopes, places) =
+        (statistics[4].cast(), scores.as_chunks_mut::<2>().0.iter_mut().zip(weights.as_chunks_mut::<2>().0));
+    for (((scores, weights), (even, odd)), products) in places.zip(masks[0].iter().zip(masks[1])).zip(products) {
         let masks = even.zip_halfwords(*odd);
-        for stripe in 0..2 {
-            // The weights' place keeps the mask until they are known.
-            weights[16 * stripe] = masks[stripe];
-            let biases = masks[stripe].cast::<i16>().min_unsigned(lowest).cast::<f16>().widening_mul(slopes.cast());
-            for row in 0..2 {
-                let score = (scores[stripe][row].cast() * float(UNIT) + biases[row]).get().truncate();
-                (scores[stripe][row], tops[row]) = (score.cast(), tops[row].max(score));
-            }
-        }
+        let both = [0, 1].map(
+            #[inline(always)]
+            |stripe| {
+                let biases = masks[stripe].cast::<i16>().min_unsigned(lowest).cast::<f16>().widening_mul(slopes);
+                let [even, odd] = widen(&products, scores, stripe);
+                [(even + biases[0]).get().truncate(), (odd + biases[1]).get().truncate()]
+            },
+        );
+        tops = [0, 1].map(|row| both[0][row].max(both[1][row]).max(tops[row]));
+        *scores = both.map(|rows| rows.map(V::cast));
+        [weights[0][pair % TILE], weights[1][pair % TILE]] = masks;
     }
+    tops
+}
+
+/// Applies the soft cap to products in fp32.
+#[inline(never)]
+pub fn cap(products: &mut [[Vector; 2]], [cap, inverse]: [f32; 2]) {
+    for product in products.as_flattened_mut() {
+        *product = (math::tanh((product.cast() * float(inverse)).get()) * float(cap)).get().cast();
+    }
+}
+
+/// Turns `scores`, whose greatest are among the lanes of `tops`, into `weights`.
+#[inline(never)]
+pub fn weigh(
+    statistics: &mut Statistics,
+    tops: [V<i32>; 2],
+    scores: &[[Vector; 2]],
+    (weights, pair): (&mut [Tile], usize),
+) {
     let tops = tops.map(|top| round_up(top.spread_max(4)));
     let factors = [0, 1].map(|row| {
-        let halvings = tops[row].saturating_sub(earlier[row]).shift_right(10);
+        let halvings = tops[row].saturating_sub(statistics[row].cast()).shift_right(10);
         (int(127) - halvings).max(V::zero()).shift_left(23).cast::<f32>()
     });
-    let mut sums = [(even_sum.cast() * factors[0]).get(), (odd_sum.cast() * factors[1]).get()];
-    for ([even, odd], weights) in scores.iter().zip(weights.iter_mut().step_by(16)) {
+    let mut sums = [0, 1].map(|row| (statistics[2 + row].cast() * factors[row]).get());
+    let weight = |[even, odd]: [Vector; 2], mask: Vector| {
         let gaps =
             V::<i16>::saturate(even.cast::<i32>().saturating_sub(tops[0]), odd.cast::<i32>().saturating_sub(tops[1]));
-        let both = weights.cast::<i16>().equals(V::<i16>::splat(MASKED)).choose(V::zero(), math::exp2_to_half(gaps));
-        let [even, odd] = both.to_q();
-        (*weights, sums) = (both.cast(), [(even + sums[0]).get(), (odd + sums[1]).get()]);
+        mask.cast::<i16>().equals(V::<i16>::splat(MASKED)).choose(V::zero(), math::exp2_to_half(gaps))
+    };
+    // Four stripes fill the packets better than two.
+    macro_rules! in_groups {
+        ($ways:literal, $scores:expr, $weights:expr) => {{
+            let ((scores, other_scores), (weights, other_weights)) = ($scores.as_chunks::<$ways>(), $weights.as_chunks_mut::<$ways>());
+            for (scores, weights) in scores.iter().zip(weights) {
+                let mut all = [V::<f16>::zero(); $ways];
+                unroll!(way < $ways => all[way] = weight(scores[way], weights[way][pair % TILE]));
+                unroll!(way < $ways => weights[way][pair % TILE] = all[way].cast());
+                unroll!(two < $ways / 2 => {
+                    let [first, second] = [all[2 * two].to_q(), all[2 * two + 1].to_q()];
+                    sums = [0, 1].map(|row| (first[row] + second[row] + sums[row]).get());
+                });
+            }
+            (other_scores, other_weights)
+        }};
     }
-    *statistics = [tops[0].cast(), tops[1].cast(), sums[0].cast(), sums[1].cast(), slopes];
-    factors
+    let (scores, weights) = in_groups!(4, scores, weights);
+    in_groups!(2, scores, weights);
+    [statistics[0], statistics[1]] = tops.map(V::cast);
+    [statistics[2], statistics[3]] = sums.map(V::cast);
+    [statistics[5], statistics[6]] = factors.map(V::cast);
+}
+
+/// Shrinks a pair's sums of values as far as its maxima have risen, and adds a block's.
+#[inline(always)]
+pub fn accumulate<T>(statistics: &Statistics, terms: &[T], widen: impl Fn(&T) -> [Q; 2], sums: &mut [[Vector; 2]]) {
+    let factors = [statistics[5].cast::<f32>(), statistics[6].cast()];
+    for (terms, sums) in terms.as_chunks::<2>().0.iter().zip(sums.as_chunks_mut::<2>().0) {
+        *sums = [0, 1].map(
+            #[inline(always)]
+            |stripe| {
+                let terms = widen(&terms[stripe]);
+                [0, 1].map(|row| (sums[stripe][row].cast() * factors[row] + terms[row]).get().cast())
+            },
+        );
+    }
 }
 
 /// What a row's sums of values are finally multiplied by. A row with nothing unmasked gives zeros.

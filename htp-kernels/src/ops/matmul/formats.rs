@@ -235,17 +235,3 @@ fn field(vector: Vector, width: u32, index: usize, to: u32) -> Vector {
         core::cmp::Ordering::Less => vector.cast::<i32>().shift_left(to - from).cast() & mask,
     }
 }
-
-/// Repeats a statement for `$index` from 0 to below a constant of at most 8, so that it is a constant in each copy.
-macro_rules! unroll {
-    ($index:ident < $count:expr => $body:expr) => {
-        unroll!($index, $count, $body, 0 1 2 3 4 5 6 7)
-    };
-    ($index:ident, $count:expr, $body:expr, $($value:literal)*) => {{$(
-        if const { $value < $count } {
-            let $index: usize = $value;
-            $body;
-        }
-    )*}};
-}
-pub(super) use unroll;

@@ -6,11 +6,11 @@
 //! fp16 has little range, so each activation row is scaled by a power of two that fixes the size of its largest value, and
 //! its results are scaled back. In a tile, each vector holds two rows (or two columns of weights) in alternate halfwords.
 
-use super::formats::{Format, unroll, with_format};
+use super::formats::{Format, with_format};
 use super::order::Order;
 use super::{Pass, Product};
 use crate::hmx::Desk;
-use crate::hvx::{Q, V, Vector, fence, transpose, transpose_words};
+use crate::hvx::{Q, V, Vector, fence, transpose, transpose_words, unroll};
 use crate::monitor::Probe;
 use crate::staging::Scatter;
 use core::slice::Chunks;

@@ -7,10 +7,10 @@
 //! A prepared row has one vector for each pair of blocks, which the scalar core reads as doublewords. For formats with
 //! 16-bit activations a second vector follows each, with what rounding left over, in 256ths.
 
-use super::formats::{Format, unroll, with_format};
+use super::formats::{Format, with_format};
 use super::order::Order;
 use super::{Kernel, Pass, Product};
-use crate::hvx::{Permutation, Q, V, Vector, doublewords, fence};
+use crate::hvx::{Permutation, Q, V, Vector, doublewords, fence, unroll};
 use crate::staging::Scatter;
 use core::slice::Chunks;
 use fastrpc_idl::TileFormat;

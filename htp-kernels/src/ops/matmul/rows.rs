@@ -3,10 +3,10 @@
 //! The tiles of Q4_K and Q5_K have their scales multiplied out into fp16. A scale and a minimum nearly cancel, which makes
 //! that rounding show in single weights, so here they come from the original bytes that are kept beside the tiles.
 
-use super::formats::{Format, unroll, with_format};
+use super::formats::{Format, with_format};
 use crate::dma::{Rows, Stage, Transfers, stream};
 use crate::failure::Failure;
-use crate::hvx::{V, Vector};
+use crate::hvx::{V, Vector, unroll};
 use crate::math::int;
 use crate::monitor::Probe;
 use crate::ops::Context;

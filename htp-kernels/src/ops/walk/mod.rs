@@ -51,8 +51,9 @@ struct Tile<'a> {
     args: &'a Args,
 }
 
-/// Where a tile is.
+/// Where a tile is. It is kept to six doublewords, which the compiler moves without calling `memcpy`.
 #[derive(Clone)]
+#[repr(align(8))]
 struct Place {
     first_column: usize,
     columns: usize,
@@ -60,7 +61,7 @@ struct Place {
     rows: usize,
     outer: [u32; OUTER],
     /// The sweeps that are made over this tile: all of them if it has whole rows, else one.
-    sweeps: Range<usize>,
+    sweeps: Range<u8>,
     /// Whether it has the last column.
     ends: bool,
 }
@@ -123,7 +124,7 @@ impl Places<'_> {
         }
         let [along, down, outer @ ..] = digits;
         let (first_column, first_row) = ((along * walk.tile[0]) as usize, down * walk.tile[1]);
-        let sweeps = if walk.size[0] > walk.tile[0] { 0..1 } else { 0..walk.sweeps as usize };
+        let sweeps = if walk.size[0] > walk.tile[0] { 0..1 } else { 0..walk.sweeps as u8 };
         let rows = walk.tile[1].min(walk.size[1] - first_row) as usize;
         Some(Place { first_column, columns: 0, first_row: first_row as usize, rows, outer, sweeps, ends: false })
     }
@@ -141,7 +142,7 @@ impl Iterator for Places<'_> {
         place.ends = place.columns == left;
         if walk.sweeps > 0 && !place.ends {
             self.rest = Some(Place { first_column: place.first_column + place.columns, ..place.clone() });
-        } else if place.sweeps.end < walk.sweeps as usize {
+        } else if place.sweeps.end < walk.sweeps as u8 {
             self.rest =
                 Some(Place { first_column: 0, sweeps: place.sweeps.end..place.sweeps.end + 1, ..place.clone() });
         }
@@ -161,7 +162,7 @@ struct Walker<'a> {
 impl Walker<'_> {
     /// Whether a tile has its final values for an output. One with columns of its own has them at the end of a row.
     fn is_final(&self, port: &Port, place: &Place) -> bool {
-        place.sweeps.end >= self.walk.sweeps as usize && (port.columns == 0 || place.ends)
+        place.sweeps.end >= self.walk.sweeps as u8 && (port.columns == 0 || place.ends)
     }
 
     fn transfer(&self, direction: Direction, place: &Place, transfers: &mut Transfers) {

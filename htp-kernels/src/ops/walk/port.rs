@@ -3,15 +3,14 @@
 use super::{Place, Walker};
 use crate::ARCH;
 use crate::dma::{Direction, Lines, Transfers};
-use crate::hvx::{V, Vector, fill_from, gather};
+use crate::hvx::{V, Vector, fill_from, gather, unroll};
 use crate::math::int;
 use crate::ops::convert;
-use fastrpc_idl::walk::{Access, Port};
+use fastrpc_idl::walk::{Access, OUTER, Port};
 use fastrpc_idl::{DataType, VECTOR_BYTES};
 
 /// A port's part of a tile.
 struct Part {
-    data_type: DataType,
     access: Access,
     columns: usize,
     rows: usize,
@@ -24,7 +23,6 @@ impl Part {
     fn of(port: &Port, place: &Place) -> Self {
         let rows = if port.rows == 0 { place.rows + port.halo as usize } else { port.rows as usize };
         Self {
-            data_type: DataType::from_id(port.data_type).expect("a port's type is known"),
             access: Access::from_id(port.access).expect("a port's access is known"),
             columns: if port.columns == 0 { place.columns } else { port.columns as usize },
             rows: if port.pitch == 0 { 1 } else { rows },
@@ -39,14 +37,21 @@ impl Part {
     }
 }
 
+fn data_type(port: &Port) -> DataType {
+    DataType::from_id(port.data_type).expect("a port's type is known")
+}
+
 /// The offset of a port's part of a tile, whose columns come in blocks of `1 << shift`.
 #[inline(always)]
 fn start(port: &Port, place: &Place, shift: u32) -> usize {
     let column = if port.columns == 0 { place.first_column as u32 >> shift } else { 0 };
     let row = if port.rows == 0 { place.first_row as u32 } else { 0 };
-    let steps =
-        place.outer.into_iter().zip(port.outer_strides).chain([(column, port.column_stride), (row, port.row_stride)]);
-    steps.fold(port.offset, |offset, (index, stride)| offset.wrapping_add(index.wrapping_mul(stride))) as usize
+    let mut offset = port
+        .offset
+        .wrapping_add(column.wrapping_mul(port.column_stride))
+        .wrapping_add(row.wrapping_mul(port.row_stride));
+    unroll!(dim < OUTER => offset = offset.wrapping_add(place.outer[dim].wrapping_mul(port.outer_strides[dim])));
+    offset as usize
 }
 
 impl Walker<'_> {
@@ -59,9 +64,9 @@ impl Walker<'_> {
         at: usize,
         transfers: &mut Transfers,
     ) {
-        let (Part { data_type, access, columns, rows, pitch }, tensor) =
+        let (Part { access, columns, rows, pitch }, tensor) =
             (Part::of(port, place), &self.tensors[port.tensor as usize]);
-        let (size, shift) = (data_type.block_bytes(), data_type.block_columns().ilog2());
+        let (size, shift) = (port.block[0] as usize, port.block[1]);
         let (column_stride, row_stride) = (port.column_stride as usize, port.row_stride as usize);
         let mut send = |lines| transfers.lines(direction, tensor, lines);
         let lines = Lines {
@@ -124,7 +129,7 @@ pub(super) fn arrive(port: &Port, place: &Place, vectors: &mut [Vector], staged:
         return;
     }
     let part = Part::of(port, place);
-    let size = part.data_type.block_bytes();
+    let size = port.block[0] as usize;
     let len = (part.columns * size).div_ceil(VECTOR_BYTES);
     match part.access {
         Access::Splat => part.rows(vectors, len, |_, row| {
@@ -150,7 +155,7 @@ pub(super) fn arrive(port: &Port, place: &Place, vectors: &mut [Vector], staged:
         _ => {}
     }
     if port.converted != 0 {
-        part.rows(vectors, part.columns.div_ceil(64) * 2, |_, row| convert::to_f32(part.data_type, row));
+        part.rows(vectors, part.columns.div_ceil(64) * 2, |_, row| convert::to_f32(data_type(port), row));
     }
 }
 
@@ -166,6 +171,6 @@ pub(super) fn leave(port: &Port, place: &Place, computed: bool, vectors: &mut [V
                 *bits = bits.cast::<f32>().is_nan().choose(*bits, ((bits.cast() + int(8)) & int(!15)).cast())
             });
         }
-        convert::from_f32(part.data_type, row)
+        convert::from_f32(data_type(port), row)
     });
 }

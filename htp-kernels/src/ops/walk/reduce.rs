@@ -35,7 +35,7 @@ fn update(values: &mut [Vector], function: impl Fn(F) -> F) {
 pub(super) fn normalise(Tile { inputs: [mut x, mut weight, ..], outputs: [mut y, _], private, at, args }: Tile) {
     let ([factor, epsilon, floor], centred) = (args.constants, args.words[0] != 0);
     let [sum, squares] = private.first_chunk_mut().expect("there is room for the sums");
-    let sweeps = |sweep: usize| at.sweeps.contains(&(sweep + usize::from(centred)));
+    let sweeps = |sweep: u8| at.sweeps.contains(&(sweep + u8::from(centred)));
     for row in 0..at.rows {
         let (x, y) = (x.row(row, at.len()), y.row(row, at.len()));
         if centred && at.sweeps.start == 0 {
@@ -56,8 +56,10 @@ pub(super) fn normalise(Tile { inputs: [mut x, mut weight, ..], outputs: [mut y,
         let scale =
             power.magnitude().below(float(f32::INFINITY).cast()).choose(math::reciprocal_sqrt(power), V::zero());
         if weight.is_present() {
-            for ((x, weight), y) in x.iter().zip(weight.row(row, at.len())).zip(y) {
-                *y = ((x.cast() * scale).get() * weight.cast()).get().cast();
+            for ((x, weight), y) in
+                x.as_chunks::<2>().0.iter().zip(weight.row(row, at.len()).as_chunks::<2>().0).zip(y.as_chunks_mut().0)
+            {
+                *y = [0, 1].map(|half| ((x[half].cast() * scale).get() * weight[half].cast()).get().cast());
             }
         } else {
             x.iter().zip(y).for_each(|(x, y)| *y = (x.cast() * scale).get().cast());

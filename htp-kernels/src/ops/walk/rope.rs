@@ -1,7 +1,7 @@
 //! Rotary position embedding. A tile's rows are the heads of one token, so they share their angles.
 
 use super::Tile;
-use crate::hvx::{V, gather};
+use crate::hvx::{V, gather, strided, strided_mut};
 use crate::math::{self, float, int};
 use fastrpc_idl::VECTOR_BYTES;
 use fastrpc_idl::walk::rope::{FACTOR, FIRST, POSITION, SECOND};
@@ -33,11 +33,12 @@ pub(super) fn rope(Tile { inputs, outputs: [y, _], private, at, args }: Tile) {
         };
         let here = (column * VECTOR_BYTES) as isize;
         let sides = [reach(here + distance as isize), reach(here - distance as isize)];
-        for row in 0..at.rows {
-            let x = &x.vectors[row * x.pitch..][..len];
-            let [above, below] = sides.map(|([low, high], shift)| x[low].align(x[high], shift).cast::<f32>());
-            let rotated = (x[column].cast() * cosine + first.choose(above, below) * sine).get();
-            y.vectors[row * y.pitch + column] = copied.choose(x[column], rotated.cast());
+        let down = |column: usize| strided(&x.vectors[column..], x.pitch, at.rows);
+        let [above, below] =
+            sides.map(|([low, high], shift)| down(low).zip(down(high)).map(move |(low, high)| low.align(high, shift)));
+        let results = strided_mut(&mut y.vectors[column..], y.pitch, at.rows);
+        for ((y, x), (above, below)) in results.zip(down(column)).zip(above.zip(below)) {
+            *y = copied.choose(x, (x.cast() * cosine + first.choose(above, below).cast() * sine).get().cast());
         }
     }
 }

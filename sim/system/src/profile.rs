@@ -1,0 +1,42 @@
+//! Where the threads spend their time, by function.
+//!
+//! It is sampled: each turn of a thread, some hundred cycles, counts for the function that it ends in.
+
+use crate::process::Process;
+use std::collections::HashMap;
+
+/// What all threads spent in one function, without its callees.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Hotspot {
+    /// Its name.
+    pub function: String,
+    /// Modelled cycles, with stalls and waiting.
+    pub cycles: u64,
+    /// Packets outside wait loops.
+    pub packets: u64,
+}
+
+/// By the functions' mangled names.
+#[derive(Default)]
+pub(crate) struct Profile(HashMap<String, [u64; 2]>);
+
+impl Profile {
+    pub fn add(&mut self, process: &Process, pc: u32, cycles: u64, packets: u64) {
+        let name = process.image_at(pc).and_then(|image| image.function_at(pc)).map_or("unnamed", |(_, name)| name);
+        let sums = self.0.entry(name.into()).or_default();
+        *sums = [sums[0] + cycles, sums[1] + packets];
+    }
+
+    /// The busiest first.
+    pub fn hotspots(&self) -> Vec<Hotspot> {
+        let hotspot = |(name, &[cycles, packets]): (&String, &[u64; 2])| Hotspot {
+            function: format!("{:#}", rustc_demangle::demangle(name)),
+            cycles,
+            packets,
+        };
+        let mut all: Vec<_> = self.0.iter().map(hotspot).collect();
+        all.sort_by(|a, b| (b.packets, &a.function).cmp(&(a.packets, &b.function)));
+        all
+    }
+}
