@@ -190,7 +190,7 @@ fn logistic(x: F, magnitude: F, factor: F) -> F {
     unless_nan(x, magnitude.magnitude().below(float(87.0).cast()).choose(near, far))
 }
 
-/// `1 / (1 + e⁻ˣ)`. Worst error: 4.9e-7.
+/// `1 / (1 + e⁻ˣ)`. Worst error: 5.2e-7.
 #[inline(always)]
 pub fn sigmoid(x: F) -> F {
     abs(logistic(x, abs(x), signed_as(float(1.0), x)))
