@@ -149,7 +149,7 @@ pub struct Request {
     pub ops: u32,
     /// Entries of [`Tables::words`] in use.
     pub words: u32,
-    /// 1 to record events.
+    /// A bit for each track that is to record events.
     pub trace: u32,
 }
 
@@ -184,7 +184,9 @@ pub struct Reply {
     pub hmx_ops: u32,
     /// Core cycles from taking the request to replying.
     pub cycles: u64,
-    /// Events that each thread had to record, which may be more than it had room for.
+    /// The same time by the chip's timer.
+    pub ticks: u32,
+    /// Events that each track had to record, which may be more than it had room for.
     pub events: [u32; TRACKS],
     /// Bytes of `message` in use.
     pub message_bytes: u32,

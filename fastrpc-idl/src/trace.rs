@@ -3,8 +3,14 @@
 use crate::{MAX_WORKERS, wire_enum};
 use bytemuck::{Pod, Zeroable};
 
-/// Threads that record events: the HVX workers, of which the first is the dispatcher, and then the HMX thread.
-pub const TRACKS: usize = MAX_WORKERS + 1;
+/// Lists of events: one for each HVX worker, of which the first is the dispatcher, the HMX thread's, and [`OPS_TRACK`].
+pub const TRACKS: usize = MAX_WORKERS + 2;
+
+/// The track with a [`Phase::Op`] for each op. They are apart so that other events cannot crowd them out.
+pub const OPS_TRACK: usize = TRACKS - 1;
+
+/// The rate of [`Reply::ticks`](crate::batch::Reply::ticks).
+pub const TICKS_PER_SECOND: f64 = 19.2e6;
 
 /// Events that one thread can record in one batch. Further ones are counted and dropped.
 pub const TRACK_EVENTS: usize = 8192;

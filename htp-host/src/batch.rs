@@ -40,13 +40,14 @@ fn grow(link: &Arc<Link>, buffer: &mut Option<Buffer>, bytes: usize) -> Result<(
 /// Sends `tasks`, and does not wait for the last batches.
 pub(crate) fn submit(link: &Arc<Link>, scratch: &mut Scratch, tasks: &[Task]) -> Result<(), Error> {
     tasks.iter().try_for_each(|task| validate(link, task))?;
-    let tasks = || tasks.iter().filter(|task| !task.plan.steps.is_empty());
+    let numbered = || tasks.iter().enumerate().filter(|(_, task)| !task.plan.steps.is_empty());
+    let tasks = || numbered().map(|(_, task)| task);
     let tile_bytes = |task| untiled(task).map(|(_, tiling)| tiling.bytes().next_multiple_of(128)).sum();
     grow(link, &mut scratch.steps, tasks().map(|task| task.plan.scratch_bytes).max().unwrap_or(0))?;
     grow(link, &mut scratch.tiles, tasks().map(tile_bytes).max().unwrap_or(0))?;
 
     let mut batch = Batch::new(link);
-    for task in tasks() {
+    for (number, task) in numbered() {
         let mut inputs: Vec<_> = task
             .plan
             .inputs
@@ -64,7 +65,10 @@ pub(crate) fn submit(link: &Arc<Link>, scratch: &mut Scratch, tasks: &[Task]) ->
             inputs[index] = (buffer, placements);
             offset += tiling.bytes().next_multiple_of(128);
         }
-        task.plan.steps.iter().try_for_each(|step| batch.push(task, step, &inputs, scratch.steps.as_ref()))?;
+        task.plan
+            .steps
+            .iter()
+            .try_for_each(|step| batch.push((number, task), step, &inputs, scratch.steps.as_ref()))?;
     }
     batch.send()
 }
@@ -173,7 +177,7 @@ impl<'a> Batch<'a> {
     /// Adds a step, after sending the others if it might not fit.
     fn push(
         &mut self,
-        task: &Task<'a>,
+        (number, task): (usize, &Task<'a>),
         step: &'a Step,
         inputs: &[(&'a Buffer, [Placement; 2])],
         scratch: Option<&'a Buffer>,
@@ -205,7 +209,7 @@ impl<'a> Batch<'a> {
         }
         let (tensors, params) = ([first, self.tables.tensors.len() as u32], self.words(&step.params));
         self.tables.ops.push(OpDesc { opcode: step.opcode as u32, tensors, params });
-        self.tables.names.push(plan.name.clone());
+        self.tables.tasks.push((number, plan.name.clone()));
         Ok(())
     }
 

@@ -49,6 +49,19 @@ impl Clocks {
     }
 }
 
+/// How closely the DSP's work is recorded. With any recording, one batch is in flight at a time.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Trace {
+    /// Not at all.
+    #[default]
+    Off,
+    /// The time of each task.
+    Tasks,
+    /// That, and what each thread did.
+    Threads,
+}
+
 /// Settings for [`Session::open`](crate::Session::open). Start from the default and assign fields.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -75,8 +88,8 @@ pub struct Options {
     pub batches_in_flight: usize,
     /// How long the DSP may show no progress before the session is given up.
     pub timeout: Duration,
-    /// Whether each [`Report`](crate::Report) lists what the DSP's threads did.
-    pub trace: bool,
+    /// What each [`Report`](crate::Report) lists.
+    pub trace: Trace,
 }
 
 impl Default for Options {
@@ -93,7 +106,7 @@ impl Default for Options {
             batch_ops: MAX_OPS,
             batches_in_flight: MAX_IN_FLIGHT,
             timeout: Duration::from_secs(30),
-            trace: false,
+            trace: Trace::default(),
         }
     }
 }
@@ -121,7 +134,7 @@ impl Options {
 
 type Apply = fn(&mut Options, &str) -> Option<()>;
 
-const VARIABLES: [(&str, &str, Apply); 10] = [
+const VARIABLES: [(&str, &str, Apply); 11] = [
     ("ARCH", "a version such as 79 or v79", |options, text| {
         text.strip_prefix('v').unwrap_or(text).parse().ok().map(|arch| options.arch = Some(arch))
     }),
@@ -152,6 +165,19 @@ const VARIABLES: [(&str, &str, Apply); 10] = [
             Some(())
         },
     ),
+    ("PROFILE", "0 to 3, or eight numbers of events", |options, text| {
+        options.trace = match text {
+            "0" => Trace::Off,
+            "1" => Trace::Tasks,
+            "3" => Trace::Threads,
+            _ if text == "2" || text.split(',').count() == 8 => {
+                log::warn!("GGML_HEXAGON_PROFILE asks for hardware counters, which this backend does not read");
+                Trace::Tasks
+            }
+            _ => return None,
+        };
+        Some(())
+    }),
     ("TIMEOUT", "a positive number of seconds", |options, text| {
         let timeout = Duration::try_from_secs_f64(text.parse().ok()?).ok()?;
         (!timeout.is_zero()).then(|| options.timeout = timeout)

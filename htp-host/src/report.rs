@@ -2,7 +2,7 @@
 
 use crate::Phase;
 use fastrpc_idl::batch::Reply;
-use fastrpc_idl::trace::Event;
+use fastrpc_idl::trace::{Event, OPS_TRACK, TICKS_PER_SECOND};
 
 /// What running some tasks took.
 #[derive(Clone, Debug, Default)]
@@ -12,14 +12,30 @@ pub struct Report {
     pub batches: usize,
     /// The DSP's own count of core cycles, from taking each batch to replying.
     pub cycles: u64,
+    /// The same time by the chip's timer.
+    pub seconds: f64,
     /// Ops that HMX computed.
     pub hmx_ops: usize,
     /// Bytes of quantised weights that had to be tiled for this run, because they were not stored so.
     pub repacked_bytes: usize,
-    /// With [`Options::trace`](crate::Options::trace), what each DSP thread did.
+    /// From [`Trace::Tasks`](crate::Trace::Tasks) on, the time of each task that had something to compute.
+    pub tasks: Vec<TaskTime>,
+    /// With [`Trace::Threads`](crate::Trace::Threads), what each DSP thread did.
     pub spans: Vec<Span>,
     /// Spans for which the DSP had no room.
     pub dropped_spans: usize,
+}
+
+/// The time of one task.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct TaskTime {
+    /// Its number among those that were submitted together.
+    pub task: usize,
+    /// The low word of the cycle counter at the start.
+    pub start: u32,
+    /// The cycles of all its steps.
+    pub cycles: u64,
 }
 
 /// A stretch of one DSP thread's time.
@@ -39,17 +55,32 @@ pub struct Span {
 }
 
 impl Report {
-    /// Adds a batch, with the events of each thread.
-    pub(crate) fn add<'a>(&mut self, reply: &Reply, tracks: impl Iterator<Item = &'a [Event]>) {
+    /// Adds a batch, with the events of each track and the task of each op.
+    pub(crate) fn add<'a>(
+        &mut self,
+        reply: &Reply,
+        tracks: impl Iterator<Item = &'a [Event]>,
+        mut tasks: impl Iterator<Item = usize>,
+    ) {
         self.batches += 1;
         self.cycles += reply.cycles;
+        self.seconds += f64::from(reply.ticks) / TICKS_PER_SECOND;
         self.hmx_ops += reply.hmx_ops as usize;
         for (thread, events) in tracks.enumerate() {
             self.dropped_spans += reply.events[thread] as usize - events.len();
-            self.spans.extend(events.iter().filter_map(|event| {
-                let phase = Phase::from_id(event.phase.into())?;
-                Some(Span { thread, phase, detail: event.detail, start: event.start, cycles: event.cycles })
-            }));
+            if thread != OPS_TRACK {
+                self.spans.extend(events.iter().filter_map(|event| {
+                    let phase = Phase::from_id(event.phase.into())?;
+                    Some(Span { thread, phase, detail: event.detail, start: event.start, cycles: event.cycles })
+                }));
+                continue;
+            }
+            for (event, task) in events.iter().zip(tasks.by_ref()) {
+                match self.tasks.last_mut().filter(|last| last.task == task) {
+                    Some(last) => last.cycles += u64::from(event.cycles),
+                    None => self.tasks.push(TaskTime { task, start: event.start, cycles: event.cycles.into() }),
+                }
+            }
         }
     }
 }

@@ -30,10 +30,24 @@ impl Tensor {
         if self.is_empty() {
             return 0;
         }
-        let mut counts = self.shape;
-        counts[0] = counts[0].div_ceil(self.data_type.block_columns());
-        let spans = counts.into_iter().zip(self.strides).map(|(count, stride)| (count - 1).saturating_mul(stride));
+        let spans =
+            self.counts().into_iter().zip(self.strides).map(|(count, stride)| (count - 1).saturating_mul(stride));
         spans.fold(self.data_type.block_bytes(), usize::saturating_add)
+    }
+
+    /// Whether each dimension steps past all that the shorter strides cover. Then no two elements share a byte.
+    pub(crate) fn is_nested(&self) -> bool {
+        let mut dims: Vec<_> = self.strides.into_iter().zip(self.counts()).filter(|&(_, count)| count > 1).collect();
+        dims.sort_unstable();
+        let cover =
+            |span: usize, (stride, count): (usize, usize)| (stride >= span).then(|| span + (count - 1) * stride);
+        self.is_empty() || dims.into_iter().try_fold(self.data_type.block_bytes(), cover).is_some()
+    }
+
+    /// The shape, with blocks along a row.
+    fn counts(&self) -> [usize; 4] {
+        let [columns, b, c, d] = self.shape;
+        [columns.div_ceil(self.data_type.block_columns()), b, c, d]
     }
 
     pub(crate) fn row_bytes(&self) -> usize {

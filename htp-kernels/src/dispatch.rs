@@ -2,7 +2,7 @@
 
 use crate::dma::Ring;
 use crate::failure::{Failure, catch, failure};
-use crate::monitor::Tables;
+use crate::monitor::{Probe, Tables};
 use crate::ops::{self, Context};
 use crate::os::mapping::Mappings;
 use crate::pool::{Crew, Worker};
@@ -13,7 +13,7 @@ use bytemuck::Zeroable;
 use core::sync::atomic::Ordering::SeqCst;
 use fastrpc_idl::batch::{Command, MAX_OP_TENSORS, OpDesc, Reply, Request};
 use fastrpc_idl::matmul::QUANTISED_VECTORS;
-use fastrpc_idl::trace::Phase;
+use fastrpc_idl::trace::{OPS_TRACK, Phase};
 
 /// How long VTCM is kept for a next batch.
 const LINGER_US: u32 = 10_000;
@@ -60,7 +60,7 @@ struct Dispatcher<'a> {
 impl Dispatcher<'_> {
     fn answer(&mut self, request: &Request) -> Reply {
         let mut reply = Reply { sequence: request.sequence, ..Reply::zeroed() };
-        let mut clock = Clock(os::cycles());
+        let (mut clock, start) = (Clock(os::cycles()), os::ticks());
         if let Err(failure) = catch(|| self.execute(request, &mut reply, &mut clock)).flatten() {
             reply.status = failure.status as u32;
             reply.message_bytes = failure.message().len() as u32;
@@ -68,6 +68,7 @@ impl Dispatcher<'_> {
         }
         reply.events = self.shared.monitor.finish();
         reply.cycles += clock.lap();
+        reply.ticks = os::ticks().wrapping_sub(start);
         reply
     }
 
@@ -107,7 +108,8 @@ impl Dispatcher<'_> {
             let mut context = Context { crew, vtcm, cached, hmx: hmx::Unit::of(&shared.vtcm), hmx_ops: 0 };
             tables.ops.iter().enumerate().try_for_each(|(index, op)| {
                 probe.beat(Some(index));
-                catch(|| probe.span(Phase::Op, index, || run(&mut context, op))).flatten()?;
+                catch(|| Probe::new(&shared.monitor, OPS_TRACK).span(Phase::Op, index, || run(&mut context, op)))
+                    .flatten()?;
                 (reply.ops_done, reply.hmx_ops) = (index as u32 + 1, context.hmx_ops);
                 reply.cycles += clock.lap();
                 Ok(())

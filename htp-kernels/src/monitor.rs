@@ -3,7 +3,7 @@
 use crate::failure::{Failure, failure};
 use crate::os::mapping::Mapping;
 use crate::os::{self, cache};
-use core::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use fastrpc_idl::batch::{BufferDesc, Control, MAX_IN_FLIGHT, OpDesc, PAGE_BYTES, Request, TensorDesc};
 use fastrpc_idl::trace::{Event, Phase, TRACK_EVENTS, TRACKS};
 
@@ -17,14 +17,15 @@ pub struct Tables<'a> {
 
 pub struct Monitor {
     mapping: Mapping,
-    tracing: AtomicBool,
+    /// A bit for each track.
+    tracing: AtomicU32,
     counts: [AtomicU32; TRACKS],
 }
 
 impl Monitor {
     pub fn new(fd: u32) -> Option<Self> {
         let mapping = Mapping::new(BufferDesc { fd, bytes: size_of::<Control>().next_multiple_of(PAGE_BYTES) as u32 })?;
-        Some(Self { mapping, tracing: AtomicBool::new(false), counts: Default::default() })
+        Some(Self { mapping, tracing: AtomicU32::new(0), counts: Default::default() })
     }
 
     fn control(&self) -> *mut Control {
@@ -43,7 +44,7 @@ impl Monitor {
             unsafe { cache::synchronise(used.as_ptr(), used.len()) };
             Ok(used)
         }
-        self.tracing.store(request.trace != 0, Relaxed);
+        self.tracing.store(request.trace, Relaxed);
         self.counts.iter().for_each(|count| count.store(0, Relaxed));
         // SAFETY: the block is mapped, and the host leaves these tables alone until it has the reply.
         unsafe {
@@ -91,7 +92,7 @@ impl<'a> Probe<'a> {
     pub fn span<T>(self, phase: Phase, detail: usize, body: impl FnOnce() -> T) -> T {
         let start = os::cycles();
         let value = body();
-        if self.monitor.tracing.load(Relaxed) {
+        if self.monitor.tracing.load(Relaxed) != 0 {
             self.record(Event {
                 phase: phase as u16,
                 detail: detail as u16,
@@ -104,6 +105,9 @@ impl<'a> Probe<'a> {
 
     #[cold]
     fn record(self, event: Event) {
+        if self.monitor.tracing.load(Relaxed) >> self.track & 1 == 0 {
+            return;
+        }
         let index = self.monitor.counts[self.track].fetch_add(1, Relaxed) as usize;
         if index < TRACK_EVENTS {
             // SAFETY: the entry is within this thread's track, and no other call has its index.

@@ -77,6 +77,26 @@ fn it_finds_its_dsp_library_and_logs_what_scripts_expect() {
 }
 
 #[test]
+fn profile_lines_have_the_fields_that_scripts_parse() {
+    let log = installed("v79", |_, command| _ = command.env("GGML_HEXAGON_PROFILE", "3"), multiply);
+    let cycles = |start: &str| {
+        let line = log.lines().find(|line| line.starts_with(start)).unwrap_or_else(|| panic!("no {start:?} in\n{log}"));
+        let fields: Vec<_> = line.split('|').collect();
+        let ["usec", usec, "cycles", cycles, "start", _, "mhz", mhz] = Vec::from_iter(fields[6].split(' '))[..] else {
+            panic!("{line}")
+        };
+        let [usec, cycles, mhz] = [usec, cycles, mhz].map(|number| number.parse::<f64>().unwrap());
+        assert!((2000.0..2200.0).contains(&mhz) && (usec - cycles / mhz).abs() < 0.6, "{line}");
+        cycles
+    };
+    assert!(cycles("ggml-hex: HTP0 profile-op MUL_MAT|") < cycles("ggml-hex: HTP0 profile-op OPBATCH|----|n-ops 1|"));
+    let events = |edge: &str| {
+        log.lines().filter(|line| line.contains("HTP0 trace-evt DMA: thread 0 info ") && line.contains(edge)).count()
+    };
+    assert!(events(" start ") > 0 && events(" start ") == events(" stop "), "{log}");
+}
+
+#[test]
 fn one_line_says_that_hmx_has_no_fp16() {
     let log = installed("v73-no-fp16-hmx", |_, _| {}, multiply);
     assert_eq!(log.lines().filter(|line| line.starts_with("ggml-hex: HMX failed")).count(), 1, "{log}");

@@ -5,7 +5,7 @@ use crate::settings::{Limits, Settings};
 use crate::stream::Stream;
 use crate::{Totals, node, verbose};
 use ggml_backend::{Backend, Device, DeviceInfo, Kind, Refusal, Result, Tensor};
-use htp_host::{Driver, Error, Options, Session};
+use htp_host::{Driver, Error, Options, Session, Trace};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 /// One NPU. Its session is replaced if the DSP process is lost.
@@ -43,6 +43,10 @@ impl Npu {
 
     pub fn device(&self) -> htp_host::Device {
         *self.state().session.device()
+    }
+
+    pub fn is_profiled(&self) -> bool {
+        self.options.trace != Trace::Off
     }
 
     pub fn totals(&self) -> Totals {

@@ -15,7 +15,7 @@ pub enum Fusion {
 }
 
 /// Variables of llama.cpp's own backend that have nothing to act on here.
-const WITHOUT_MEANING: [&str; 15] = [
+const WITHOUT_MEANING: [&str; 14] = [
     "AR_SCATTER",
     "AR_SELECT",
     "DMA64",
@@ -26,7 +26,6 @@ const WITHOUT_MEANING: [&str; 15] = [
     "OPPOLL",
     "OPSTAGE",
     "OPTRACE",
-    "PROFILE",
     "RT_REPACK",
     "SSM_SELECT",
     "USE_HMX",

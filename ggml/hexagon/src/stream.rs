@@ -5,7 +5,7 @@ use crate::device::Npu;
 use crate::fusion::{Item, Place, schedule};
 use crate::verbose;
 use ggml_backend::{Backend, Graph, Result, Tensor};
-use htp_host::{Report, Session, Task};
+use htp_host::{Plan, Report, Session, Task};
 use std::collections::HashMap;
 use std::sync::Arc;
 
@@ -35,6 +35,10 @@ fn signature(session: &Session, graph: Graph, nodes: &[Tensor]) -> Vec<usize> {
         }
     }
     words
+}
+
+fn engine(plan: &Plan) -> &'static str {
+    if plan.uses_hmx() { "hmx" } else { "hvx" }
 }
 
 impl Stream {
@@ -73,12 +77,20 @@ impl Backend for Stream {
         };
         for Item { plan, inputs, outputs, nodes: members } in items {
             for &member in members.iter().filter(|_| settings.verbose) {
-                verbose::op(settings.name, "execute-op", nodes[member], if plan.uses_hmx() { "hmx" } else { "hvx" });
+                verbose::op(settings.name, "execute-op", nodes[member], engine(plan));
             }
             tasks.push(Task { plan, inputs: operands(inputs)?, outputs: operands(outputs)? });
         }
         self.npu.count(|totals| totals.fused_nodes += (nodes.len() - items.len()) as u64);
 
+        if self.npu.is_profiled() {
+            let report = session.run(&tasks)?;
+            let task =
+                |task: usize| (items[task].nodes.iter().map(|&node| nodes[node]).collect(), engine(&items[task].plan));
+            verbose::profile(settings.name, &report, task);
+            self.record(&report);
+            return Ok(());
+        }
         self.busy = Some(session.clone());
         let sent = session.submit(&tasks);
         // The CPU uses host buffers in place, so nothing could make it wait.

@@ -1,20 +1,63 @@
-//! The log lines that `GGML_HEXAGON_VERBOSE` turns on, with the fields of llama.cpp's own Hexagon backend.
+//! The log lines that `GGML_HEXAGON_VERBOSE` and `GGML_HEXAGON_PROFILE` turn on, at debug level. They have the fields of
+//! llama.cpp's own Hexagon backend, since people's scripts parse them.
 
 use ggml_backend::Tensor;
+use htp_host::{Phase, Report};
 
-/// Logs `<device> <event> <OP>|<names>|<dims>|<types>|<strides>|<buffers>|<outcome>` at debug level.
-pub fn op(device: &str, event: &str, node: Tensor, outcome: &str) {
+/// `<names>|<dims>|<types>|<strides>|<buffers>`, in parts.
+fn fields(node: Tensor) -> [String; 5] {
     let field = |show: fn(Tensor) -> String| {
         format!("{} -> {}", node.sources().map(show).collect::<Vec<_>>().join(" x "), show(node))
     };
-    let fields = [
-        field(|tensor| tensor.name().into()),
+    [
+        field(|tensor| tensor.name().replace(|c: char| c == '|' || c.is_control(), "_")),
         field(|tensor| dimensions(tensor, tensor.ne())),
         field(|tensor| tensor.ty().name().into()),
         field(|tensor| dimensions(tensor, tensor.nb()) + if tensor.is_contiguous() { "" } else { "!" }),
         field(|tensor| tensor.buffer_name().unwrap_or("NONE".into()).into()),
-    ];
-    log::debug!("{device} {event} {}|{}|{outcome}", node.op_name(), fields.join("|"));
+    ]
+}
+
+/// Logs `<device> <event> <OP>|<names>|<dims>|<types>|<strides>|<buffers>|<outcome>`.
+pub fn op(device: &str, event: &str, node: Tensor, outcome: &str) {
+    log::debug!("{device} {event} {}|{}|{outcome}", node.op_name(), fields(node).join("|"));
+}
+
+/// Logs a graph's times. `task` gives the nodes of a task, the first of which describes it, and its engine.
+pub fn profile<'a>(device: &str, report: &Report, task: impl Fn(usize) -> (Vec<Tensor<'a>>, &'static str)) {
+    let Some(first) = report.tasks.first() else { return };
+    let mhz = report.cycles as f64 / (report.seconds * 1e6).max(1e-3);
+    let time =
+        |cycles: u64, start: u32| format!("usec {:.0} cycles {cycles} start {start} mhz {mhz:.1}", cycles as f64 / mhz);
+    let count = report.tasks.len();
+    log::debug!("{device} profile-op OPBATCH|----|n-ops {count}|----|----|----|{}", time(report.cycles, first.start));
+    for timed in &report.tasks {
+        let (nodes, engine) = task(timed.task);
+        let (ops, fields) =
+            (Vec::from_iter(nodes.iter().map(|node| node.op_name())).join("+"), fields(nodes[0])[..4].join("|"));
+        log::debug!("{device} profile-op {ops}|{fields}|{engine}|{}", time(timed.cycles, timed.start));
+    }
+    for span in &report.spans {
+        let event = match span.phase {
+            Phase::Dma => "DMA",
+            Phase::Prepare => "HVX_A_PREP",
+            Phase::Expand => "HVX_W_DEQUANT",
+            Phase::HmxCompute => "HMX_COMP",
+            Phase::Output => "HVX_O_PROC",
+            Phase::Flush => "L2FLUSH",
+            Phase::Map => "BUFF",
+            _ => "HVX_COMP",
+        };
+        for (edge, cycles) in [("start", span.start), ("stop", span.start.wrapping_add(span.cycles))] {
+            log::debug!("{device} trace-evt {event}: thread {} info {} {edge} {cycles}", span.thread, span.detail);
+        }
+    }
+    if report.dropped_spans > 0 {
+        log::warn!(
+            "{device} had no room for {} trace events; a smaller GGML_HEXAGON_OPBATCH keeps more",
+            report.dropped_spans
+        );
+    }
 }
 
 /// Two numbers for a matrix, else four.

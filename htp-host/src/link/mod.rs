@@ -8,9 +8,10 @@ pub(crate) use memory::{MAX_BYTES, Memory};
 pub(crate) use requests::Tables;
 
 use crate::error::check;
-use crate::{Driver, Error, Options};
+use crate::{Driver, Error, Options, Trace};
 use fastrpc_idl::batch::{Control, MAX_IN_FLIGHT, MAX_OPS};
 use fastrpc_idl::methods::{Start, StartStep, Started, Stop};
+use fastrpc_idl::trace::OPS_TRACK;
 use hexagon_sdk_sys::error::{AEE_ECONNRESET, AEE_EINTERRUPTED, AEE_ENOSUCH};
 use hexagon_sdk_sys::{Queue, host as sys};
 use library::Library;
@@ -26,7 +27,8 @@ pub(crate) struct Link {
     library: Library,
     queue: Queue,
     timeout: Duration,
-    trace: bool,
+    /// A bit for each track that records.
+    trace: u32,
     /// Most ops in a batch.
     pub batch_ops: usize,
     /// Most batches in flight.
@@ -55,10 +57,14 @@ impl Link {
             library,
             queue,
             timeout: options.timeout,
-            trace: options.trace,
+            trace: match options.trace {
+                Trace::Off => 0,
+                Trace::Tasks => 1 << OPS_TRACK,
+                Trace::Threads => u32::MAX,
+            },
             batch_ops: options.batch_ops.clamp(1, MAX_OPS),
             // All batches write their events to one place.
-            depth: if options.trace { 1 } else { options.batches_in_flight.clamp(1, MAX_IN_FLIGHT) },
+            depth: if options.trace != Trace::Off { 1 } else { options.batches_in_flight.clamp(1, MAX_IN_FLIGHT) },
             state: Mutex::default(),
         };
         // SAFETY: the queue is open.

@@ -22,18 +22,18 @@ pub(crate) struct Tables {
     pub tensors: Vec<TensorDesc>,
     pub ops: Vec<OpDesc>,
     pub words: Vec<u32>,
-    /// What to call each op in a message.
-    pub names: Vec<Arc<str>>,
+    /// For each op, its task's number among those submitted together, and what to call it in a message.
+    pub tasks: Vec<(usize, Arc<str>)>,
 }
 
 struct Flight {
     sequence: u32,
-    names: Vec<Arc<str>>,
+    tasks: Vec<(usize, Arc<str>)>,
 }
 
 impl Flight {
     fn place(&self, op: usize) -> String {
-        self.names.get(op).map_or("a batch", |name| name).into()
+        self.tasks.get(op).map_or("a batch", |(_, name)| name).into()
     }
 }
 
@@ -96,7 +96,8 @@ impl Link {
     pub fn unmap(&self, buffer: BufferDesc) -> Result<(), Error> {
         let state = &mut self.state();
         self.land(state, 0);
-        let tables = Tables { buffers: vec![buffer], names: vec!["unmapping a buffer".into()], ..Tables::default() };
+        let tables =
+            Tables { buffers: vec![buffer], tasks: vec![(0, "unmapping a buffer".into())], ..Tables::default() };
         let flight = self.send(state, Command::Unmap, tables)?;
         self.outcome(state, &flight).map(drop)
     }
@@ -121,7 +122,7 @@ impl Link {
             tensors: tables.tensors.len() as u32,
             ops: tables.ops.len() as u32,
             words: tables.words.len() as u32,
-            trace: self.trace.into(),
+            trace: self.trace,
         };
         let (api, bytes) = (&self.library.driver.api, bytemuck::bytes_of(&request));
         // SAFETY: the queue is open, and the message is live.
@@ -129,7 +130,7 @@ impl Link {
             (api.dspqueue_write)(self.queue, 0, 0, null_mut(), bytes.len() as u32, bytes.as_ptr(), 1_000_000)
         };
         state.vital(check(code, || "sending work to the DSP".into()))?;
-        Ok(Flight { sequence: request.sequence, names: tables.names })
+        Ok(Flight { sequence: request.sequence, tasks: tables.tasks })
     }
 
     /// Takes replies until at most `left` batches are in flight.
@@ -144,7 +145,11 @@ impl Link {
                         let events = (&raw const (*self.control()).events[index]).cast();
                         std::slice::from_raw_parts(events, TRACK_EVENTS.min(count as usize))
                     };
-                    state.report.add(&reply, reply.events.iter().enumerate().map(track));
+                    state.report.add(
+                        &reply,
+                        reply.events.iter().enumerate().map(track),
+                        flight.tasks.iter().map(|task| task.0),
+                    );
                 }
                 Err(error) => _ = state.failure.get_or_insert(error),
             }

@@ -67,7 +67,7 @@ pub(super) fn plan(
         require!(mask.data_type == F16 && covers, "{mask} is no mask for {queries}");
     }
     require!(
-        sinks.is_none_or(|sinks| sinks.data_type == F32 && sinks.shape[0] >= heads),
+        sinks.is_none_or(|sinks| sinks.data_type == F32 && sinks.shape[0] >= heads && !sinks.is_empty()),
         "the sinks are not an F32 for each head"
     );
     // The slopes are scaled into fp16.

@@ -133,9 +133,9 @@ fn surround(draft: &mut Draft, from: View, before: [usize; 4], mut to: View) -> 
 }
 
 pub(super) fn get_rows(draft: &mut Draft, rows: Tensor, ids: Tensor, result: &Tensor) -> Result<(), Refusal> {
-    let [count, a, b, _] = ids.shape;
+    let [count, a, b, lists] = ids.shape;
     require!(
-        result.shape == [rows.shape[0], count, a, b] && rows.shape[2..] == [a, b],
+        result.shape == [rows.shape[0], count, a, b] && lists == 1 && rows.shape[2..] == [a, b],
         "{rows} and {ids} do not make {result}"
     );
     if rows.data_type.tiles().is_some() {

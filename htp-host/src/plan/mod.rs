@@ -193,6 +193,7 @@ impl Device {
         lower: impl FnOnce(&mut Draft) -> Result<(), Refusal>,
     ) -> Result<Plan, Refusal> {
         inputs.iter().chain(&outputs).try_for_each(check_size)?;
+        require!(outputs.iter().all(Tensor::is_nested), "the result's elements may overlap");
         let names: Vec<_> = inputs.iter().map(Tensor::to_string).collect();
         let name = if names.is_empty() { name.into() } else { format!("{name} of {}", names.join(" and ")).into() };
         let plan = Plan {

@@ -233,7 +233,7 @@ ops! {
     SetRows = copy::set_rows {
         /// `[columns, n, a, b]`.
         rows: Tensor,
-        /// `[n, a, b]`, I32 or I64. It repeats.
+        /// `[n, a, b]`, I32 or I64. It repeats. Those of one matrix must differ.
         ids: Tensor,
     }
     /// The patches of a convolution. The result is `[kernel width × height × channels, width, height, images]`.

@@ -3,6 +3,7 @@
 use crate::data::Data;
 use crate::gguf::Random;
 use crate::rig::{Rig, chips};
+use crate::walks::ARITHMETIC;
 use htp_host::{Attention, Binary, DataType, Engines, Op, Rope, RopeMode, Tensor, Unary};
 use std::f64::consts::{FRAC_1_SQRT_2, PI, TAU};
 
@@ -167,9 +168,7 @@ fn ties_of_sixteen_bit_arithmetic_go_to_even() {
                 (64 + random.below(64) as i32) as f32 * [-1.0, 0.125, 1.0 / 64.0][random.below(3)]
             })
         });
-        let operations: [(_, fn(f64, f64) -> f64); 3] =
-            [(Binary::Add, |a, b| a + b), (Binary::Subtract, |a, b| a - b), (Binary::Multiply, |a, b| a * b)];
-        for (operation, reference) in operations {
+        for (operation, reference) in ARITHMETIC {
             let expected = Data::new(a.tensor, |index| reference(a.at(index), b.at(index)) as f32);
             // Where equal operands cancel, what is left of that error is all there is.
             rig.expect(Op::Binary { a: a.tensor, b: b.tensor, operation }, &[&a, &b], a.tensor, 3e-5, |index| {

@@ -1,5 +1,6 @@
 //! The host library and the shipped DSP libraries together, on the simulator with every hazard check on.
 
+mod acceptance;
 mod attention;
 mod data;
 mod failures;

@@ -250,7 +250,7 @@ fn views_of_tiled_weights() {
 #[test]
 fn every_thread_traces_its_work() {
     let mut options = options();
-    options.trace = true;
+    options.trace = htp_host::Trace::Threads;
     let rig = Rig::with(Config::new(chips().last().unwrap()), &options);
     let case = Case::plain(Q4_0, 256, 512, 40);
     let threads = |report: &htp_host::Report, phase| {
@@ -259,8 +259,12 @@ fn every_thread_traces_its_work() {
     };
     let workers = (1 << rig.session.device().hvx_threads) - 1;
     let ((_, hvx), (_, hmx)) = (rig.check(&case, Engines::Hvx), rig.check(&case, Engines::Hmx));
-    assert_eq!([Phase::Op, Phase::Prepare, Phase::HvxCompute].map(|phase| threads(&hvx, phase)), [1, workers, workers]);
+    assert_eq!([Phase::Prepare, Phase::HvxCompute].map(|phase| threads(&hvx, phase)), [workers, workers]);
     assert_eq!([Phase::Expand, Phase::HmxCompute].map(|phase| threads(&hmx, phase)), [workers, workers | 1 << 8]);
-    let op = hvx.spans.iter().find(|span| span.phase == Phase::Op).unwrap();
-    assert!(u64::from(op.cycles) <= hvx.cycles && hvx.dropped_spans == 0);
+    assert!(
+        matches!(hvx.tasks[..], [time] if (hvx.cycles / 2..hvx.cycles).contains(&time.cycles))
+            && hvx.dropped_spans == 0
+    );
+    let clock = hvx.cycles as f64 / hvx.seconds / rig.simulator.rates().clock_hz;
+    assert!((0.98..1.02).contains(&clock), "{clock}");
 }

@@ -8,7 +8,7 @@ use htp_host::DataType::{BF16, F16, F32, I32, I64};
 use htp_host::{Binary, Error, Norm, Op, Tensor};
 
 type Reference = fn(f64, f64) -> f64;
-const ARITHMETIC: [(Binary, Reference); 3] =
+pub const ARITHMETIC: [(Binary, Reference); 3] =
     [(Binary::Add, |a, b| a + b), (Binary::Subtract, |a, b| a - b), (Binary::Multiply, |a, b| a * b)];
 
 /// A session with so little VTCM that modest rows take several tiles.

@@ -36,6 +36,14 @@ pub fn cycles() -> u32 {
     low
 }
 
+/// The low word of the chip's timer, whose rate does not depend on the clock.
+pub fn ticks() -> u32 {
+    let low;
+    // SAFETY: reads a user register.
+    unsafe { asm!("{0} = c30", out(reg) low, options(nomem, nostack)) };
+    low
+}
+
 /// Lets the other hardware threads have the core for a moment.
 #[inline(always)]
 pub fn pause() {

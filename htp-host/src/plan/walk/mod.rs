@@ -4,7 +4,7 @@ mod space;
 mod tiles;
 
 use super::view::View;
-use super::{Draft, Refusal};
+use super::{Draft, Refusal, Source, require};
 use bytemuck::Zeroable;
 use fastrpc_idl::batch::Opcode;
 use fastrpc_idl::walk::{Args, INPUTS, Kernel};
@@ -118,6 +118,12 @@ impl Walker {
             return Ok(());
         }
         self.ports.sort_by_key(|&(number, _)| number);
+        for view in self.ports.iter().map(|(_, port)| &port.view).chain(self.index.iter().map(|(view, _)| view)) {
+            require!(
+                !matches!(view.source, Source::Input(index) if draft.plan.inputs[index].is_empty()),
+                "an input is empty"
+            );
+        }
         self.check_types()?;
         self.arrange()?;
         let (walk, tensors) = self.cut(draft.device).ok_or_else(|| draft.too_little_vtcm())??;
@@ -129,13 +135,10 @@ impl Walker {
         use crate::DataType::{BF16, F16, F32, I32, Q8_0};
         for (_, Port { view, raw, .. }) in &self.ports {
             let data_type = view.data_type;
-            super::require!(*raw || matches!(data_type, F32 | F16 | BF16 | I32 | Q8_0), "{data_type} elements");
+            require!(*raw || matches!(data_type, F32 | F16 | BF16 | I32 | Q8_0), "{data_type} elements");
             let whole_blocks =
                 view.dim(0).size == self.shape[0] && view.dim(0).stride == data_type.block_bytes() as isize;
-            super::require!(
-                data_type.block_columns() == 1 || whole_blocks,
-                "{data_type} rows that are repeated or have gaps"
-            );
+            require!(data_type.block_columns() == 1 || whole_blocks, "{data_type} rows that are repeated or have gaps");
         }
         Ok(())
     }
