@@ -9,6 +9,7 @@ use crate::plugin::Plugin;
 use anyhow::{Context, Result, ensure};
 use cases::{Case, Outcome};
 use ggml_source::Tree;
+use rayon::prelude::*;
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{BufRead, BufReader};
 use std::process::Stdio;
@@ -44,11 +45,17 @@ pub fn run(args: &Args) -> Result<()> {
     let declared =
         cases::declared_support(&std::fs::read_to_string(ggml::packaged_tests()?.join("docs/ops/Hexagon.csv"))?);
     let mut failures = Vec::new();
-    for (&(target, in_full), plugin) in targets.iter().zip(&plugins) {
-        let suite = Suite { build: &build, plugin, params: args.params.as_deref() };
-        let sampled = args.sample || !in_full;
-        let op = args.op.as_deref();
-        let cases = if sampled { suite.sample(op) } else { suite.run("test", op) }.context(target.to_owned())?;
+    let run = |(&(_, in_full), plugin): (&(&str, bool), &Plugin)| {
+        let (suite, op) = (Suite { build: &build, plugin, params: args.params.as_deref() }, args.op.as_deref());
+        if args.sample || !in_full { suite.sample(op) } else { suite.run("test", op) }
+    };
+    // A full run takes too much memory to have company.
+    let runs: Vec<_> = match args.sample {
+        true => targets.par_iter().zip(&plugins).map(run).collect(),
+        false => targets.iter().zip(&plugins).map(run).collect(),
+    };
+    for ((&(target, in_full), plugin), cases) in targets.iter().zip(&plugins).zip(runs) {
+        let (sampled, cases) = (args.sample || !in_full, cases.context(target.to_owned())?);
         println!("\n{target} (simulated), {}", if sampled { "a sample" } else { "in full" });
         // The C backend's counts are over all cases, so they stand only beside a run that has them all.
         let comparable = plugin.device == "HTP0" && !sampled && args.params.is_none();
