@@ -114,9 +114,7 @@ impl<T> V<T> {
         pub fn align(self, next: Self, bytes: usize) -> Self = v(q6_v_valign_vvr(next.0, self.0, bytes as i32));
         /// Cuts both into pieces of `bytes`, a power of two, and swaps the odd pieces of `self` with the even ones of `other`.
         pub fn exchange(self, other: Self, bytes: usize) -> [Self; 2] = Self::halves(q6_w_vshuff_vvr(other.0, self.0, bytes as i32));
-        /// Alternates the words of both, first from the lower halves and then from the upper.
-        pub fn zip_words(self, other: Self) -> [Self; 2] = Self::halves(q6_w_vshuff_vvr(other.0, self.0, -4));
-        /// The same for halfwords.
+        /// Alternates the halfwords of both, first from the lower halves and then from the upper.
         pub fn zip_halfwords(self, other: Self) -> [Self; 2] = Self::halves(q6_w_vshuff_vvr(other.0, self.0, -2));
         /// The even words of both, and the odd ones.
         pub fn unzip_words(self, other: Self) -> [Self; 2] = Self::halves(q6_w_vdeal_vvr(other.0, self.0, -4));

@@ -6,7 +6,7 @@ use crate::dma::{Rows, Stage, Transfers};
 use crate::hmx::Desk;
 use crate::hvx::{Vector, zero_from};
 use crate::monitor::Probe;
-use crate::ops::pointwise;
+use crate::ops::{convert, pointwise};
 use crate::staging::{Scatter, Staged};
 use crate::tensor::Tensor;
 use core::ops::Range;
@@ -14,7 +14,6 @@ use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use fastrpc_idl::matmul::Engine;
 use fastrpc_idl::trace::Phase;
 use fastrpc_idl::{DataType, TileFormat, VECTOR_BYTES};
-use half::f16;
 
 const STRIPE_ROWS: usize = TileFormat::ROWS;
 
@@ -65,7 +64,7 @@ impl<'a> Stage for Prepare<'a> {
             for row in fetched.chunks_mut(pitch) {
                 if pass.activations.data_type == DataType::F16 {
                     zero_from(&mut row[..pitch / 2], pass.columns * 2);
-                    widen_in_place(row);
+                    convert::to_f32(DataType::F16, row);
                 } else {
                     zero_from(row, pass.columns * 4);
                 }
@@ -79,14 +78,6 @@ impl<'a> Stage for Prepare<'a> {
                 (Engine::Hvx, None) => float::prepare(pass, fetched, first_row, self.prepared),
             }
         });
-    }
-}
-
-/// Turns the fp16 in the first half of a row into fp32.
-fn widen_in_place(row: &mut [Vector]) {
-    for index in (0..row.len() / 2).rev() {
-        let [even, odd] = row[index].cast::<f16>().widen();
-        [row[2 * index], row[2 * index + 1]] = even.cast().zip_words(odd.cast());
     }
 }
 
