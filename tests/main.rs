@@ -12,6 +12,7 @@ mod cli {
     mod run;
 }
 mod hexagon {
+    mod devices;
     mod field_cases;
     mod graphs;
     mod plugin;

@@ -6,7 +6,8 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use llama_cpp_2::context::{LlamaContext, params::LlamaContextParams};
 use llama_cpp_2::llama_backend::LlamaBackend;
 use llama_cpp_2::llama_batch::LlamaBatch;
-use llama_cpp_2::model::{LlamaChatMessage, LlamaModel, params::LlamaModelParams};
+use llama_cpp_2::model::params::{LlamaModelParams, LlamaSplitMode};
+use llama_cpp_2::model::{LlamaChatMessage, LlamaModel};
 use llama_cpp_2::token::LlamaToken;
 use std::num::NonZeroU32;
 use std::path::Path;
@@ -33,6 +34,19 @@ pub struct Args {
     /// Threads for what runs on the CPU [default: 1 beside a simulator, else half the cores, up to 8]
     #[arg(short, long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=256))]
     pub threads: Option<u32>,
+    /// How a model is divided among the devices of GGML_HEXAGON_DEVICES.
+    #[arg(long, value_name = "MODE", default_value = "layer")]
+    pub split_mode: SplitMode,
+}
+
+/// How llama.cpp divides a model among several devices.
+#[derive(Clone, Copy, Default, PartialEq, clap::ValueEnum)]
+pub enum SplitMode {
+    /// Each has some layers.
+    #[default]
+    Layer,
+    /// Each has a part of every layer, and their results are added up.
+    Tensor,
 }
 
 impl Args {
@@ -52,8 +66,11 @@ pub struct Model<'a> {
 
 impl<'a> Model<'a> {
     /// Loads a GGUF file. The target must have been [registered](Target::register).
-    pub fn load(path: &Path, target: &'a Target) -> Result<Self> {
-        let params = LlamaModelParams::default().with_n_gpu_layers(if target.is_npu() { 9999 } else { 0 });
+    pub fn load(path: &Path, target: &'a Target, split: SplitMode) -> Result<Self> {
+        let by_tensor = split == SplitMode::Tensor && target.is_npu();
+        let params = LlamaModelParams::default()
+            .with_split_mode(if by_tensor { LlamaSplitMode::Tensor } else { LlamaSplitMode::Layer })
+            .with_n_gpu_layers(if target.is_npu() { 9999 } else { 0 });
         let name = path.to_str().with_context(|| format!("llama.cpp cannot open {path:?}: the name is not UTF-8"))?;
         match LlamaModel::load_from_file(start()?, name, &params) {
             Ok(model) => {
@@ -72,6 +89,11 @@ impl<'a> Model<'a> {
                 Err(target.explain(anyhow!("cannot load the model {name}: {cause}")))
             }
         }
+    }
+
+    /// The bytes of all its tensors in the file.
+    pub fn bytes(&self) -> u64 {
+        self.model.size()
     }
 
     /// The longest sequence that it was trained on.
@@ -117,7 +139,7 @@ impl<'a> Model<'a> {
 
     /// Starts a sequence of at most `tokens` tokens, and a fresh count of what runs where.
     pub fn session(&self, tokens: usize, args: &Args) -> Result<Session<'_>> {
-        let Args { ubatch, threads } = args.resolved(self.target);
+        let Args { ubatch, threads, .. } = args.resolved(self.target);
         let (batch_len, threads) = (ubatch.min(tokens as u32), threads.unwrap_or(1) as i32);
         // Left to choose, llama.cpp picks its attention kernel by device, and `check` would measure that choice.
         let params = LlamaContextParams::default()

@@ -25,8 +25,6 @@ pub struct Params {
     pub heads: u32,
     /// Positions in a block: a multiple of 64.
     pub block: u32,
-    /// Units in all.
-    pub units: u32,
     /// The radices of a unit's number: units along the heads, then along the tokens. The rest is the sequence.
     pub radices: [FastDiv; 2],
     /// Query heads for each head of the keys, and of the values.

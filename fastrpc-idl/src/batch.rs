@@ -2,6 +2,7 @@
 //!
 //! The descriptors lie in a [`Control`] block in shared memory. The packets themselves are a [`Request`] and a [`Reply`].
 
+use crate::fence::Seat;
 use crate::trace::{Event, TRACK_EVENTS, TRACKS};
 use crate::{VECTOR_BYTES, wire_enum};
 use bytemuck::{Pod, Zeroable};
@@ -12,6 +13,8 @@ use static_assertions::const_assert_eq;
 pub const PAGE_BYTES: usize = 4096;
 /// Most buffers that one batch can name.
 pub const MAX_BUFFERS: usize = 64;
+/// Most buffers that stay mapped.
+pub const MAX_MAPPINGS: usize = 256;
 /// Most ops in a batch.
 pub const MAX_OPS: usize = 2048;
 /// Most tensors of an op.
@@ -67,6 +70,13 @@ wire_enum! {
         /// The rows of tiled weights that I32 ids pick, in fp32. Its tensors are the tiles, the scale bytes kept beside
         /// them, the ids and the result; its parameters the threads, and the columns of a job.
         TiledRows = 5,
+        /// The sum of F32 rows, which replaces each of them. Its parameters are the threads, the vectors in a unit, and
+        /// a bit for each row that counts.
+        Total = 6,
+        /// Waits for the other members of the batch's board. The start of its range is the barrier's number.
+        Barrier = 7,
+        /// Drops mappings. Its parameters are a [`BufferDesc`] for each unit.
+        Unmap = 8,
     }
 }
 
@@ -80,13 +90,15 @@ pub struct OpDesc {
     pub tensors: [u32; 2],
     /// Where its parameters start in [`Tables::words`].
     pub params: u32,
+    /// The start and the end of the units that this process computes. For a product they are stripes of its results.
+    pub units: [u32; 2],
 }
 
 /// The descriptors of one request.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Tables {
-    /// The buffers that it uses.
+    /// The buffers that it uses. Each is mapped when an op first needs it, and stays so.
     pub buffers: [BufferDesc; MAX_BUFFERS],
     /// The tensors of one op after another.
     pub tensors: [TensorDesc; MAX_TENSORS],
@@ -123,22 +135,10 @@ const_assert_eq!(offset_of!(Control, heartbeat) % VECTOR_BYTES, 0);
 const_assert_eq!(offset_of!(Control, events) % VECTOR_BYTES, 0);
 const_assert_eq!(size_of::<[Event; TRACK_EVENTS]>() % VECTOR_BYTES, 0);
 
-wire_enum! {
-    /// What a [`Request`] asks for.
-    Command {
-        /// Run the batch in the control block.
-        Run = 1,
-        /// Drop the mappings of the listed buffers, which the host is about to free.
-        Unmap = 2,
-    }
-}
-
 /// A packet from the host.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct Request {
-    /// A [`Command`].
-    pub command: u32,
     /// Comes back in the reply.
     pub sequence: u32,
     /// Entries of [`Tables::buffers`] in use.
@@ -151,6 +151,8 @@ pub struct Request {
     pub words: u32,
     /// A bit for each track that is to record events.
     pub trace: u32,
+    /// Where its barriers are.
+    pub seat: Seat,
 }
 
 wire_enum! {
@@ -164,6 +166,8 @@ wire_enum! {
         Resource = 2,
         /// The library panicked. The message names the file and line.
         Panic = 3,
+        /// Another member of the board failed, or did not come.
+        Peer = 4,
     }
 }
 
@@ -186,6 +190,10 @@ pub struct Reply {
     pub cycles: u64,
     /// The same time by the chip's timer.
     pub ticks: u32,
+    /// Pages that had to be mapped.
+    pub mapped_pages: u32,
+    /// If a mapping succeeded only after others were dropped, the pages that proved too many. Else 0.
+    pub refused_pages: u32,
     /// Events that each track had to record, which may be more than it had room for.
     pub events: [u32; TRACKS],
     /// Bytes of `message` in use.

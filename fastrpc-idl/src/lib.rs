@@ -11,6 +11,7 @@ pub mod attention;
 pub mod batch;
 mod data_type;
 mod fastdiv;
+pub mod fence;
 pub mod matmul;
 pub mod methods;
 pub mod pointwise;
@@ -23,7 +24,7 @@ pub use fastdiv::FastDiv;
 pub use tile::TileFormat;
 
 /// Raised whenever a layout or a meaning in this crate changes.
-pub const PROTOCOL_VERSION: u32 = 2;
+pub const PROTOCOL_VERSION: u32 = 3;
 
 /// Bytes in an HVX vector, and in the cache lines that two writers must not share.
 pub const VECTOR_BYTES: usize = 128;

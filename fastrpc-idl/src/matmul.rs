@@ -7,7 +7,7 @@
 //! Up to three *targets*, each some weights and their result, can share the activations. Their jobs follow one another.
 
 use crate::pointwise::Formula;
-use crate::{DataType, FastDiv, TileFormat, VECTOR_BYTES, wire_enum};
+use crate::{DataType, TileFormat, VECTOR_BYTES, wire_enum};
 use bytemuck::{Pod, Zeroable};
 
 /// Most activation rows in a chunk.
@@ -60,11 +60,6 @@ pub struct Blocking {
     pub prepare_rows: u32,
     /// Stripes in a job.
     pub stripes: u32,
-    /// Jobs that cover one weight matrix of every target.
-    pub jobs: FastDiv,
-    /// The first of those for each target. One that is not there, or is gated with the one before, has their count.
-    // Given `MAX_TARGETS` for the length, rustc 1.95 crashes on closures that update this struct.
-    pub starts: [u32; 3],
 }
 
 wire_enum! {

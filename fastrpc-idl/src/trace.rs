@@ -36,6 +36,8 @@ wire_enum! {
         Flush = 7,
         /// Mapping buffers.
         Map = 8,
+        /// Waiting at a barrier for other DSP processes.
+        Fence = 9,
     }
 }
 

@@ -153,10 +153,9 @@ pub struct Walk {
     pub tile: [u32; 2],
     /// How often one thread goes along each row, if it is wider than a tile. With 0, tiles are independent.
     pub sweeps: u32,
-    /// The radices of a unit's number: tiles along a row (1 with sweeps), tiles down, and the outer sizes.
+    /// Units of work are dealt to the threads in turn. These are the radices of a unit's number:
+    /// tiles along a row (1 with sweeps), tiles down, and the outer sizes.
     pub radices: [FastDiv; 2 + OUTER],
-    /// Units of work, which are dealt to the threads in turn.
-    pub units: u32,
     /// The inputs, then the outputs. They lie in a slot in this order.
     pub ports: [Port; INPUTS + OUTPUTS],
     /// An I32 or I64 for each row, which the scalar core reads.

@@ -103,6 +103,8 @@ pub const FASTRPC_MAP_FD_NOMAP: u32 = 16;
 pub const FASTRPC_THREAD_PARAMS: u32 = 1;
 /// Session request with [`UnsignedModule`]; before opening.
 pub const DSPRPC_CONTROL_UNSIGNED_MODULE: u32 = 2;
+/// Session request with the effective domain, an `i32`. It ends that DSP process; its handles must still be closed.
+pub const FASTRPC_REMOTE_PROCESS_KILL: u32 = 6;
 /// Session request with [`ReserveSession`].
 pub const FASTRPC_RESERVE_NEW_SESSION: u32 = 13;
 /// Session request with [`EffectiveDomain`].

@@ -1,15 +1,15 @@
 //! Shared buffers, and the places in them that ops read and write.
 
-use crate::link::{Link, MAX_BYTES, Memory};
+use crate::link::{MAX_BYTES, Memory};
+use crate::team::Team;
 use crate::{Error, Tiling};
-use fastrpc_idl::batch::BufferDesc;
 use std::sync::{Arc, PoisonError, RwLock, RwLockWriteGuard};
 
-/// Page-aligned memory that both the CPU and one session's DSP can use. It starts as zeros.
+/// Page-aligned memory that both the CPU and one session's DSP can use. It starts as zeros, and outlives a lost DSP.
 pub struct Buffer {
     // Dropped in this order: the memory must go while the session is open.
-    memory: Memory,
-    pub(crate) link: Arc<Link>,
+    pub(crate) memory: Memory,
+    team: Arc<Team>,
     len: usize,
     /// Stands for the bytes. It is held for writing while a batch is sent.
     access: RwLock<()>,
@@ -19,8 +19,8 @@ impl Buffer {
     /// The largest size.
     pub const MAX_BYTES: usize = MAX_BYTES;
 
-    pub(crate) fn new(link: &Arc<Link>, len: usize) -> Result<Self, Error> {
-        Ok(Self { memory: link.alloc(len)?, link: link.clone(), len, access: RwLock::new(()) })
+    pub(crate) fn new(team: &Arc<Team>, len: usize) -> Result<Self, Error> {
+        Ok(Self { memory: team.alloc(len)?, team: team.clone(), len, access: RwLock::new(()) })
     }
 
     /// Its size in bytes.
@@ -41,7 +41,7 @@ impl Buffer {
     /// Lends out the bytes, once no op is using them.
     pub fn read<T>(&self, reader: impl FnOnce(&[u8]) -> T) -> T {
         let _access = self.access.read().unwrap_or_else(PoisonError::into_inner);
-        self.link.settle();
+        self.team.settle();
         // SAFETY: the allocation has `len` initialised bytes, and the lock keeps writers out.
         reader(unsafe { std::slice::from_raw_parts(self.as_ptr(), self.len) })
     }
@@ -49,7 +49,7 @@ impl Buffer {
     /// Lends out the bytes for changing, once nothing else is using them.
     pub fn write<T>(&self, writer: impl FnOnce(&mut [u8]) -> T) -> T {
         let _access = self.lock();
-        self.link.settle();
+        self.team.settle();
         // SAFETY: the allocation has `len` initialised bytes, and the lock keeps everyone else out.
         writer(unsafe { std::slice::from_raw_parts_mut(self.as_ptr(), self.len) })
     }
@@ -70,18 +70,8 @@ impl Buffer {
         self.access.write().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(crate) fn desc(&self) -> BufferDesc {
-        self.memory.desc
-    }
-}
-
-impl Drop for Buffer {
-    fn drop(&mut self) {
-        match self.link.unmap(self.desc()) {
-            // Whoever met the loss has reported it.
-            Ok(()) | Err(Error::Lost(_)) => {}
-            Err(error) => log::warn!("{error}"),
-        }
+    pub(crate) fn belongs_to(&self, team: &Arc<Team>) -> bool {
+        Arc::ptr_eq(&self.team, team)
     }
 }
 

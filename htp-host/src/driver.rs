@@ -1,14 +1,29 @@
 //! `libcdsprpc`, found at run time.
 
-use crate::Error;
-use hexagon_sdk_sys::host::{self as sys, Capability, EffectiveDomain, GetUri, Latency, UnsignedModule};
+use crate::error::{check, insist};
+use crate::{Error, lock};
+use hexagon_sdk_sys::host::{
+    self as sys, Capability, EffectiveDomain, GetUri, Latency, ReserveSession, UnsignedModule,
+};
 use std::any::Any;
 use std::ffi::{CStr, CString, c_void};
 use std::mem::transmute;
 use std::ptr::NonNull;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
-const DOMAIN_NAME: &CStr = c"cdsp";
+/// A place for a DSP process: one of the driver's sessions on an NPU.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Domain {
+    pub npu: u32,
+    session: u32,
+    /// What the driver calls the effective domain.
+    pub id: i32,
+}
+
+/// The driver's name for an NPU. Open sources give the first two.
+fn domain_name(npu: u32) -> CString {
+    CString::new(if npu == 0 { "cdsp".into() } else { format!("cdsp{npu}") }).expect("it has no NUL")
+}
 
 macro_rules! entry_points {
     (required: $($required:ident)*; optional: $($optional:ident)*;) => {
@@ -46,6 +61,8 @@ entry_points! {
 #[derive(Clone)]
 pub struct Driver {
     pub(crate) api: Arc<Api>,
+    /// Sessions that were reserved and never opened. The driver takes one back only when its last handle closes.
+    unused: Arc<Mutex<Vec<Domain>>>,
     /// Keeps the functions callable.
     _owner: Arc<dyn Any + Send + Sync>,
 }
@@ -82,7 +99,7 @@ impl Driver {
     ) -> Result<Self, Error> {
         // SAFETY: the caller's contract.
         let api = unsafe { Api::resolve(&resolve) }?;
-        Ok(Self { api: Arc::new(api), _owner: Arc::new(resolve) })
+        Ok(Self { api: Arc::new(api), unused: Arc::default(), _owner: Arc::new(resolve) })
     }
 
     /// The chip's Hexagon version, such as 79. Opens no session.
@@ -96,7 +113,7 @@ impl Driver {
                 size_of_val(&query) as u32,
             )
         };
-        crate::error::check(code, || "asking for the DSP's version".into())?;
+        check(code, || "asking for the DSP's version".into())?;
         Ok((query.value >> 4 & 15) * 10 + (query.value & 15))
     }
 
@@ -107,35 +124,75 @@ impl Driver {
         unsafe { (self.api.remote_session_control)(request, (data as *mut T).cast(), size_of::<T>() as u32) }
     }
 
-    /// Readies the first session of the first NPU for an unsigned library, and gives its effective domain.
-    pub(crate) fn prepare_domain(&self) -> Result<i32, Error> {
-        let mut query = EffectiveDomain {
-            domain_name: DOMAIN_NAME.as_ptr(),
-            domain_name_len: DOMAIN_NAME.count_bytes() as u32,
-            session_id: 0,
-            effective_domain_id: 0,
-        };
-        // SAFETY: the request's own struct, with a static string.
-        let domain = match unsafe { self.session_control(sys::FASTRPC_GET_EFFECTIVE_DOMAIN_ID, &mut query) } {
-            0 => query.effective_domain_id as i32,
-            // Drivers that predate the request have one session, under the base id.
-            _ => sys::CDSP_DOMAIN_ID,
-        };
+    /// Readies a session of an NPU for an unsigned library: the first, or with `own` one that nobody uses.
+    pub(crate) fn prepare_domain(&self, npu: u32, own: bool) -> Result<Domain, Error> {
+        let domain = if own { self.reserve(npu)? } else { self.first_domain(npu)? };
         // SAFETY: the request's own struct.
         let code = unsafe {
-            self.session_control(sys::DSPRPC_CONTROL_UNSIGNED_MODULE, &mut UnsignedModule { domain, enable: 1 })
+            self.session_control(
+                sys::DSPRPC_CONTROL_UNSIGNED_MODULE,
+                &mut UnsignedModule { domain: domain.id, enable: 1 },
+            )
         };
-        crate::error::check(code, || "asking for an unsigned DSP process".into())?;
+        check(code, || format!("asking for an unsigned DSP process on NPU {npu}"))
+            .inspect_err(|_| self.put_back(domain))?;
         Ok(domain)
     }
 
-    /// Opens the library that `module` names in that session. The error is the driver's code.
-    pub(crate) fn open(&self, module: &CStr) -> Result<u64, i32> {
-        let mut uri = vec![0u8; module.count_bytes() + 128];
-        let mut query = GetUri {
-            domain_name: DOMAIN_NAME.as_ptr(),
-            domain_name_len: DOMAIN_NAME.count_bytes() as u32,
+    fn first_domain(&self, npu: u32) -> Result<Domain, Error> {
+        let name = domain_name(npu);
+        let (domain_name, domain_name_len) = (name.as_ptr(), name.count_bytes() as u32);
+        let mut query = EffectiveDomain { domain_name, domain_name_len, session_id: 0, effective_domain_id: 0 };
+        // SAFETY: the request's own struct, with a string that outlives the call.
+        let id = match (unsafe { self.session_control(sys::FASTRPC_GET_EFFECTIVE_DOMAIN_ID, &mut query) }, npu) {
+            (0, _) => query.effective_domain_id as i32,
+            // Drivers that predate the request have one session, under the base id.
+            (_, 0) => sys::CDSP_DOMAIN_ID,
+            (_, 1) => sys::CDSP1_DOMAIN_ID,
+            (code, _) => return Err(Error::Call { action: format!("finding NPU {npu}"), code }),
+        };
+        Ok(Domain { npu, session: 0, id })
+    }
+
+    fn reserve(&self, npu: u32) -> Result<Domain, Error> {
+        if let Some(domain) = lock(&self.unused).extract_if(.., |domain| domain.npu == npu).next() {
+            return Ok(domain);
+        }
+        let (name, label) = (domain_name(npu), c"hexrock");
+        let mut request = ReserveSession {
+            domain_name: name.as_ptr(),
+            domain_name_len: name.count_bytes() as u32,
+            session_name: label.as_ptr(),
+            session_name_len: label.count_bytes() as u32,
+            effective_domain_id: 0,
             session_id: 0,
+        };
+        // SAFETY: the request's own struct, with strings that outlive the call.
+        let code = unsafe { self.session_control(sys::FASTRPC_RESERVE_NEW_SESSION, &mut request) };
+        check(code, || format!("reserving another DSP process on NPU {npu}"))?;
+        Ok(Domain { npu, session: request.session_id, id: request.effective_domain_id as i32 })
+    }
+
+    /// Keeps a session in which nothing could be opened for the next attempt.
+    pub(crate) fn put_back(&self, domain: Domain) {
+        lock(&self.unused).extend((domain.session != 0).then_some(domain));
+    }
+
+    /// Ends the process of a session, and says whether it could.
+    pub(crate) fn kill(&self, mut domain: Domain) -> bool {
+        // SAFETY: the request takes the effective domain.
+        insist("ending the DSP process", || unsafe {
+            self.session_control(sys::FASTRPC_REMOTE_PROCESS_KILL, &mut domain.id)
+        })
+    }
+
+    /// Opens the library that `module` names in that session. The error is the driver's code.
+    pub(crate) fn open(&self, domain: Domain, module: &CStr) -> Result<u64, i32> {
+        let (mut uri, name) = (vec![0u8; module.count_bytes() + 128], domain_name(domain.npu));
+        let mut query = GetUri {
+            domain_name: name.as_ptr(),
+            domain_name_len: name.count_bytes() as u32,
+            session_id: domain.session,
             module_uri: module.as_ptr(),
             module_uri_len: module.count_bytes() as u32,
             uri: uri.as_mut_ptr().cast(),
@@ -145,7 +202,10 @@ impl Driver {
         let code = unsafe { self.session_control(sys::FASTRPC_GET_URI, &mut query) };
         let uri = match CStr::from_bytes_until_nul(&uri) {
             Ok(uri) if code == 0 => uri.to_owned(),
-            _ => CString::new([module.to_bytes(), b"&_dom=cdsp&_session=0"].concat()).expect("no part has a NUL"),
+            _ => {
+                let place = format!("&_dom={}&_session={}", name.to_string_lossy(), domain.session);
+                CString::new([module.to_bytes(), place.as_bytes()].concat()).expect("no part has a NUL")
+            }
         };
         let mut handle = 0;
         // SAFETY: a C string and a place for the handle.

@@ -1,6 +1,6 @@
 //! What can go wrong.
 
-use hexagon_sdk_sys::error::Code;
+use hexagon_sdk_sys::error::{AEE_ECONNRESET, AEE_EINTERRUPTED, AEE_ENOSUCH, Code};
 use std::time::Duration;
 
 /// A failure, with its cause and, where there is one, the remedy.
@@ -35,7 +35,7 @@ pub enum Error {
         /// The size asked for.
         bytes: usize,
         /// Why not.
-        reason: &'static str,
+        reason: String,
     },
     /// The DSP could not carry out a request. The session is still usable.
     #[error("the DSP failed in {place}: {message}")]
@@ -45,7 +45,15 @@ pub enum Error {
         /// The DSP library's own account.
         message: String,
     },
-    /// The DSP stopped showing progress. The session is lost, and should the DSP wake, the batch's outputs may still change.
+    /// The DSP gave up waiting for another that shares its work, or heard of that one's failure.
+    #[error("the DSP stopped in {place}: {message}")]
+    Peer {
+        /// The op, with its shapes.
+        place: String,
+        /// The DSP library's own account.
+        message: String,
+    },
+    /// The DSP stopped showing progress, and its process was ended. The session is lost.
     #[error(
         "the DSP showed no progress for {waited:?} in {place}; if it is only slow, raise GGML_HEXAGON_TIMEOUT (seconds)"
     )]
@@ -61,6 +69,24 @@ pub enum Error {
     /// The caller's arguments or settings make no sense.
     #[error("{0}")]
     Invalid(String),
+}
+
+impl Error {
+    /// Whether it means that the DSP process is gone.
+    pub(crate) fn is_fatal(&self) -> bool {
+        matches!(self, Self::Stalled { .. } | Self::Call { code: AEE_ENOSUCH | AEE_EINTERRUPTED | AEE_ECONNRESET, .. })
+    }
+
+    /// The first of some errors that does not merely follow from another, or else the first.
+    pub fn root(errors: impl IntoIterator<Item = Self>) -> Option<Self> {
+        errors.into_iter().min_by_key(|error| matches!(error, Self::Peer { .. }))
+    }
+}
+
+/// Makes a call whose failure would leak something, and makes it once more if need be. Says whether it succeeded.
+pub(crate) fn insist(action: &str, mut call: impl FnMut() -> i32) -> bool {
+    let outcome = check(if call() == 0 { 0 } else { call() }, || action.into());
+    outcome.inspect_err(|error| log::debug!("{error}")).is_ok()
 }
 
 /// Turns a FastRPC result code into a `Result`.

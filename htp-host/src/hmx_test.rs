@@ -13,9 +13,11 @@ fn value(seed: usize, index: usize) -> f32 {
 
 /// Multiplies two known matrices on HMX, and describes the first thing that is wrong.
 pub(crate) fn fault(session: &Session) -> Result<Option<String>, Error> {
-    let weights = Tensor::contiguous(DataType::F16, [DEPTH, SIDE, 1, 1]);
+    // Each NPU gets a stripe.
+    let npus = session.device().npus as usize;
+    let weights = Tensor::contiguous(DataType::F16, [DEPTH, SIDE * npus, 1, 1]);
     let activations = Tensor::contiguous(DataType::F32, [DEPTH, SIDE, 1, 1]);
-    let result = Tensor::contiguous(DataType::F32, [SIDE, SIDE, 1, 1]);
+    let result = Tensor::contiguous(DataType::F32, [SIDE * npus, SIDE, 1, 1]);
     let mut device = *session.device();
     device.engines = Engines::Hmx;
     let plan = match device.plan(&Op::MulMat { weights, activations, precise: false }, &result) {
@@ -23,7 +25,7 @@ pub(crate) fn fault(session: &Session) -> Result<Option<String>, Error> {
         _ => return Ok(Some("there is too little VTCM to run it".into())),
     };
 
-    let w: Vec<_> = (0..DEPTH * SIDE).map(|index| f16::from_f32(value(1, index))).collect();
+    let w: Vec<_> = (0..DEPTH * SIDE * npus).map(|index| f16::from_f32(value(1, index))).collect();
     let x: Vec<_> = (0..DEPTH * SIDE).map(|index| value(7777, index)).collect();
     let (x_at, result_at) = (weights.extent(), weights.extent() + activations.extent());
     let buffer = session.alloc(result_at + result.extent())?;
@@ -34,7 +36,7 @@ pub(crate) fn fault(session: &Session) -> Result<Option<String>, Error> {
     let task =
         Task { plan: &plan, inputs: vec![buffer.flat(0), buffer.flat(x_at)], outputs: vec![buffer.flat(result_at)] };
     match session.run(&[task]) {
-        Ok(report) if report.hmx_ops == 1 => {}
+        Ok(report) if report.hmx_ops == npus => {}
         Ok(_) => return Ok(Some("its results overflowed".into())),
         Err(Error::Dsp { message, .. }) => return Ok(Some(message)),
         Err(error) => return Err(error),

@@ -27,24 +27,33 @@ mod batch;
 mod buffer;
 mod driver;
 mod error;
+mod group;
 mod hmx_test;
 mod link;
 mod options;
 mod plan;
 mod report;
 mod session;
+mod task;
+mod team;
 mod tensor;
 mod tiling;
 
-pub use batch::Task;
 pub use buffer::{Buffer, Operand};
 pub use driver::Driver;
 pub use error::Error;
 pub use fastrpc_idl::DataType;
 pub use fastrpc_idl::trace::Phase;
+pub use group::{Group, Term};
 pub use options::{Clocks, Engines, Options, Trace, parse_size};
 pub use plan::{Attention, Binary, Device, Finish, Norm, Op, Plan, Products, Refusal, Rope, RopeMode, Triangle, Unary};
 pub use report::{Report, Span, TaskTime};
 pub use session::Session;
+pub use task::Task;
 pub use tensor::Tensor;
 pub use tiling::Tiling;
+
+/// Locks, whether or not a holder has panicked. No lock here guards a rule that a panic could break halfway.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

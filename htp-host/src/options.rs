@@ -68,6 +68,13 @@ pub enum Trace {
 pub struct Options {
     /// Where to look for `libggml-htp-vNN.so` before the driver's own search path.
     pub library_dirs: Vec<PathBuf>,
+    /// The NPUs to run on, numbered from 0. Several share the rows of each op.
+    pub npus: Vec<u32>,
+    /// Whether to start a DSP process, with an address space, of its own on each. An NPU has three to give out. Sessions
+    /// that do not ask share a fourth.
+    pub own_process: bool,
+    /// Most bytes of buffers to keep mapped on each. Less is used if the DSP turns out to have less room.
+    pub window_bytes: Option<u64>,
     /// Overrides the Hexagon version that the driver reports.
     pub arch: Option<u32>,
     /// Most HVX threads, or 0 for all.
@@ -86,7 +93,7 @@ pub struct Options {
     pub batch_ops: usize,
     /// Most batches that are sent and not yet answered. No more than four ever are.
     pub batches_in_flight: usize,
-    /// How long the DSP may show no progress before the session is given up.
+    /// How long the DSP may show no progress before the session is given up. Half of it bounds a wait for other NPUs.
     pub timeout: Duration,
     /// What each [`Report`](crate::Report) lists.
     pub trace: Trace,
@@ -96,6 +103,9 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             library_dirs: Vec::new(),
+            npus: vec![0],
+            own_process: false,
+            window_bytes: None,
             arch: None,
             hvx_threads: 0,
             hmx: true,
@@ -134,7 +144,7 @@ impl Options {
 
 type Apply = fn(&mut Options, &str) -> Option<()>;
 
-const VARIABLES: [(&str, &str, Apply); 11] = [
+const VARIABLES: [(&str, &str, Apply); 12] = [
     ("ARCH", "a version such as 79 or v79", |options, text| {
         text.strip_prefix('v').unwrap_or(text).parse().ok().map(|arch| options.arch = Some(arch))
     }),
@@ -142,6 +152,9 @@ const VARIABLES: [(&str, &str, Apply); 11] = [
     ("NHMX", "0 or 1", |options, text| text.parse::<u32>().ok().map(|units| options.hmx = units > 0)),
     ("VTCM_SIZE", "a size such as 512K or 4M, under 4G", |options, text| {
         parse_size(text)?.try_into().ok().map(|bytes| options.vtcm_bytes = bytes)
+    }),
+    ("VMEM", "a size such as 2G, or 0 for all that the DSP can map", |options, text| {
+        parse_size(text).map(|bytes| options.window_bytes = Some(if bytes == 0 { u64::MAX } else { bytes }))
     }),
     ("MM_SELECT", ENGINES, |options, text| parse_engines(text).map(|engines| options.engines = engines)),
     ("FA_SELECT", ENGINES, |options, text| parse_engines(text).map(|engines| options.attention_engines = engines)),

@@ -1,10 +1,10 @@
 //! What the DSP says of its work.
 
 use crate::Phase;
-use fastrpc_idl::batch::Reply;
+use fastrpc_idl::batch::{PAGE_BYTES, Reply};
 use fastrpc_idl::trace::{Event, OPS_TRACK, TICKS_PER_SECOND};
 
-/// What running some tasks took.
+/// What running some tasks took. On several NPUs, times are those of the slowest, and tasks are timed on the first.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Report {
@@ -14,8 +14,10 @@ pub struct Report {
     pub cycles: u64,
     /// The same time by the chip's timer.
     pub seconds: f64,
-    /// Ops that HMX computed.
+    /// Ops that HMX computed, on all NPUs.
     pub hmx_ops: usize,
+    /// Bytes that had to be mapped into the address space of a DSP.
+    pub mapped_bytes: u64,
     /// Bytes of quantised weights that had to be tiled for this run, because they were not stored so.
     pub repacked_bytes: usize,
     /// From [`Trace::Tasks`](crate::Trace::Tasks) on, the time of each task that had something to compute.
@@ -42,6 +44,8 @@ pub struct TaskTime {
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Span {
+    /// Which of the session's NPUs, counted from 0.
+    pub member: usize,
     /// 0 to 7 are the HVX threads, and 8 is the HMX thread.
     pub thread: usize,
     /// What it was doing.
@@ -55,6 +59,19 @@ pub struct Span {
 }
 
 impl Report {
+    /// Joins the reports of a session's NPUs.
+    pub(crate) fn side_by_side(reports: impl Iterator<Item = Self>) -> Self {
+        let join = |(_, mut all): (usize, Self), (member, other): (usize, Self)| {
+            (all.cycles, all.seconds) = (all.cycles.max(other.cycles), all.seconds.max(other.seconds));
+            all.hmx_ops += other.hmx_ops;
+            all.mapped_bytes += other.mapped_bytes;
+            all.spans.extend(other.spans.into_iter().map(|span| Span { member, ..span }));
+            all.dropped_spans += other.dropped_spans;
+            (0, all)
+        };
+        reports.enumerate().reduce(join).unwrap_or_default().1
+    }
+
     /// Adds a batch, with the events of each track and the task of each op.
     pub(crate) fn add<'a>(
         &mut self,
@@ -65,13 +82,21 @@ impl Report {
         self.batches += 1;
         self.cycles += reply.cycles;
         self.seconds += f64::from(reply.ticks) / TICKS_PER_SECOND;
+        self.mapped_bytes += u64::from(reply.mapped_pages) * PAGE_BYTES as u64;
         self.hmx_ops += reply.hmx_ops as usize;
         for (thread, events) in tracks.enumerate() {
             self.dropped_spans += reply.events[thread] as usize - events.len();
             if thread != OPS_TRACK {
                 self.spans.extend(events.iter().filter_map(|event| {
                     let phase = Phase::from_id(event.phase.into())?;
-                    Some(Span { thread, phase, detail: event.detail, start: event.start, cycles: event.cycles })
+                    Some(Span {
+                        member: 0,
+                        thread,
+                        phase,
+                        detail: event.detail,
+                        start: event.start,
+                        cycles: event.cycles,
+                    })
                 }));
                 continue;
             }

@@ -44,6 +44,14 @@ impl Tensor {
         self.is_empty() || dims.into_iter().try_fold(self.data_type.block_bytes(), cover).is_some()
     }
 
+    /// The strides of the dimensions that have more than one element.
+    pub(crate) fn long_strides(&self) -> Vec<isize> {
+        (0..4)
+            .filter(|&dimension| self.shape[dimension] > 1)
+            .map(|dimension| self.strides[dimension] as isize)
+            .collect()
+    }
+
     /// The shape, with blocks along a row.
     fn counts(&self) -> [usize; 4] {
         let [columns, b, c, d] = self.shape;

@@ -7,10 +7,12 @@
 #![cfg(target_arch = "hexagon")]
 #![feature(asm_experimental_arch, portable_simd, stdarch_hexagon)]
 
+mod batch;
 mod dispatch;
 mod dma;
 mod entry;
 mod failure;
+mod fence;
 mod hmx;
 mod hvx;
 mod math;

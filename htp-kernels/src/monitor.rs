@@ -92,6 +92,13 @@ impl<'a> Probe<'a> {
     pub fn span<T>(self, phase: Phase, detail: usize, body: impl FnOnce() -> T) -> T {
         let start = os::cycles();
         let value = body();
+        self.span_from(start, phase, detail);
+        value
+    }
+
+    /// The same for the time since the cycle counter stood at `start`.
+    #[inline(always)]
+    pub fn span_from(self, start: u32, phase: Phase, detail: usize) {
         if self.monitor.tracing.load(Relaxed) != 0 {
             self.record(Event {
                 phase: phase as u16,
@@ -100,7 +107,6 @@ impl<'a> Probe<'a> {
                 cycles: os::cycles().wrapping_sub(start),
             });
         }
-        value
     }
 
     #[cold]
@@ -116,15 +122,21 @@ impl<'a> Probe<'a> {
     }
 
     /// Tells the host that work advances, and in which op if that is new. The dispatcher speaks for all threads.
+    #[inline(always)]
     pub fn beat(self, op: Option<usize>) {
         if self.track == 0 {
-            // SAFETY: the block is mapped, and only this thread writes the field.
-            unsafe {
-                let heartbeat = &mut (*self.monitor.control()).heartbeat;
-                heartbeat.beats = heartbeat.beats.wrapping_add(1);
-                heartbeat.op = op.map_or(heartbeat.op, |op| op as u32);
-                cache::synchronise(&raw const *heartbeat as *const [u32; 2], 1);
-            }
+            self.publish(op);
+        }
+    }
+
+    #[inline(never)]
+    fn publish(self, op: Option<usize>) {
+        // SAFETY: the block is mapped, and only this thread writes the field.
+        unsafe {
+            let heartbeat = &mut (*self.monitor.control()).heartbeat;
+            heartbeat.beats = heartbeat.beats.wrapping_add(1);
+            heartbeat.op = op.map_or(heartbeat.op, |op| op as u32);
+            cache::synchronise(&raw const *heartbeat as *const [u32; 2], 1);
         }
     }
 }

@@ -20,13 +20,13 @@ pub struct Tensor<'a> {
 
 impl<'a> Tensor<'a> {
     /// # Safety
-    /// Each buffer of `tables` must be mapped at its entry of `addresses` for `'a`.
-    pub unsafe fn new(desc: &TensorDesc, tables: &Tables<'a>, addresses: &'a [usize]) -> Result<Self, Failure> {
+    /// The tensor's buffer must be mapped at `base` for `'a`, unless that is the batch's words.
+    pub unsafe fn new(desc: &TensorDesc, tables: &Tables<'a>, base: usize) -> Result<Self, Failure> {
         let TensorDesc { buffer, offset, extent, data_type, shape, strides } = *desc;
         let data_type = DataType::from_id(data_type).ok_or_else(|| failure!(Invalid, "unknown type {data_type}"))?;
         let place = match buffer {
             WORDS_BUFFER => Some((tables.words.as_ptr() as usize, size_of_val(tables.words) as u32)),
-            _ => tables.buffers.get(buffer as usize).map(|desc| (addresses[buffer as usize], desc.bytes)),
+            _ => tables.buffers.get(buffer as usize).map(|desc| (base, desc.bytes)),
         };
         let Some((start, _)) = place.filter(|&(_, bytes)| offset.saturating_add(extent) <= bytes) else {
             return Err(failure!(Invalid, "{extent} bytes at {offset} are outside buffer {buffer}"));
@@ -55,6 +55,7 @@ impl<'a> Tensor<'a> {
     }
 
     /// Lets the core read the tensor's current contents, which DMA or the host may have written behind its caches.
+    #[inline(never)]
     pub fn words(&self) -> Words<'_> {
         // SAFETY: the extent is mapped.
         unsafe { cache::synchronise(self.address as *const u8, self.extent) };

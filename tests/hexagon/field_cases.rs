@@ -1,17 +1,12 @@
 //! Inputs that have broken other Hexagon backends.
 
-use super::rig::{Rig, is_quantised, library_dir};
-use crate::support::ops::{assert_matches_cpu, evaluate};
+use super::rig::{Rig, is_quantised};
+use crate::support::ops::assert_matches_cpu;
 use crate::support::program::{Run, hexrock, number};
 use ggml_backend::Type;
-use ggml_hexagon::Htp;
-use hexagon_sim::{Chip, Config, Simulator};
-use hexrock::graph::{Backend, Role};
-use htp_host::{Driver, Engines, Options};
-use std::ffi::{c_int, c_void};
-use std::ptr::NonNull;
-use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use hexagon_sim::Chip;
+use hexrock::graph::Role;
+use htp_host::Engines;
 
 /// `plugin` has the log line that goes with it.
 #[test]
@@ -84,51 +79,4 @@ fn on_hvx_draft_tokens_verified_together_have_the_bits_of_single_ones() {
             assert!(tokens(0, 4).into_iter().map(f32::to_bits).eq(singly), "{} on {chip}", ty.name());
         }
     }
-}
-
-#[test]
-fn after_the_dsp_process_dies_the_same_backend_works_again() {
-    type Write = unsafe extern "C" fn(*mut c_void, u32, u32, *mut c_void, u32, *const u8, u32) -> c_int;
-    /// `AEE_ECONNRESET`, which the driver returns once the process is gone.
-    const RESET: c_int = 104;
-    static DEAD: AtomicBool = AtomicBool::new(false);
-    static WRITE: OnceLock<Write> = OnceLock::new();
-    unsafe extern "C" fn write(
-        queue: *mut c_void,
-        flags: u32,
-        count: u32,
-        buffers: *mut c_void,
-        len: u32,
-        message: *const u8,
-        timeout: u32,
-    ) -> c_int {
-        if DEAD.load(Relaxed) {
-            return RESET;
-        }
-        // SAFETY: the simulator's own function gets the arguments meant for it.
-        unsafe { WRITE.wait()(queue, flags, count, buffers, len, message, timeout) }
-    }
-
-    hexrock::llama::start().unwrap();
-    let simulator = Simulator::new(Config::new(Chip::V79)).unwrap();
-    let mut options = Options::default();
-    options.library_dirs.push(library_dir());
-    // SAFETY: `Write` is the type of `dspqueue_write`, and the driver keeps the simulator alive.
-    let driver = unsafe {
-        WRITE.get_or_init(|| std::mem::transmute(simulator.symbol("dspqueue_write").unwrap()));
-        Driver::from_resolver(move |name| match name {
-            "dspqueue_write" => NonNull::new(write as *mut c_void),
-            _ => simulator.symbol(name),
-        })
-    };
-    let htp = Htp::open(driver.unwrap(), options).unwrap();
-    // SAFETY: a registry's devices live as long as the process.
-    let backend = unsafe { Backend::open(htp.registry().devices()[0]) }.unwrap();
-    let attempt = || evaluate(&backend, Role::Weights, |graph| graph.product(Type::Q4_0, [256, 32, 1]));
-
-    DEAD.store(true, Relaxed);
-    let message = attempt().unwrap_err().to_string();
-    assert!(message.contains("HTP0 cannot compute") && message.contains("AEE_ECONNRESET"), "{message}");
-    DEAD.store(false, Relaxed);
-    assert_matches_cpu("reopened", &attempt().unwrap(), |graph| graph.product(Type::Q4_0, [256, 32, 1]));
 }

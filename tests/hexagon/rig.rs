@@ -26,7 +26,7 @@ impl Rig {
         let mut options = Options::default();
         options.engines = engines;
         options.library_dirs.push(library_dir());
-        let target = Target::new("sim:test", Hexagon::simulated(config, options).unwrap());
+        let target = Target::new("sim:test", Hexagon::simulated(config, options, &Default::default()).unwrap());
         Self { backend: target.backend().unwrap(), target, label }
     }
 

@@ -45,7 +45,7 @@ pub fn run(args: &Args) -> Result<()> {
             let mut command = Command::new(&program);
             command.env("GGML_BACKEND_PATH", &plugin.path).envs(plugin.environment.clone()).current_dir(&build.bin_dir);
             let output = command
-                .args(["-a", &format!("^{arch}$"), "-b", plugin.device, "-s", &args.seed.to_string()])
+                .args(["-a", &format!("^{arch}$"), "-b", &plugin.device, "-s", &args.seed.to_string()])
                 .output()?;
             let rows = rows(&String::from_utf8_lossy(&output.stdout), arch);
             rows.iter().for_each(|[kind, verdict]| println!("| {target} | {arch} | {kind} | {verdict} |"));

@@ -11,6 +11,7 @@ mod oracle;
 mod peer;
 mod plugin;
 mod rk3588;
+mod scale;
 mod shell;
 
 use clap::Parser;
@@ -33,6 +34,8 @@ enum Task {
     Peer(peer::Args),
     /// Run the RK3588's tests at full size, and its model checks.
     Rk3588(rk3588::Args),
+    /// Check the default model on several devices, and a model that is larger than the address window.
+    Scale(scale::Args),
 }
 
 fn main() -> anyhow::Result<()> {
@@ -44,5 +47,6 @@ fn main() -> anyhow::Result<()> {
         Task::Oracle(args) => oracle::run(&args),
         Task::Peer(args) => peer::run(&args),
         Task::Rk3588(args) => rk3588::run(&args),
+        Task::Scale(args) => scale::run(&args),
     }
 }

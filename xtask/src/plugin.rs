@@ -12,7 +12,7 @@ pub struct Plugin {
     /// The shared object, for `GGML_BACKEND_PATH`.
     pub path: PathBuf,
     /// The name of its ggml device.
-    pub device: &'static str,
+    pub device: String,
     /// The variables that put the simulator in the driver's place.
     pub environment: Vec<(&'static str, OsString)>,
 }
@@ -28,6 +28,16 @@ impl Plugin {
             _ => bail!("{target} is not a simulated target such as sim:v79"),
         }
     }
+
+    /// Makes a Hexagon device of so many NPUs.
+    pub fn on_npus(mut self, npus: u8) -> Self {
+        if npus > 1 && self.device == "HTP0" {
+            self.device = format!("HTP0[0-{}]", npus - 1);
+            let variables = [("GGML_HEXAGON_DEVICES", self.device.clone()), ("HEXROCK_SIM_NPUS", npus.to_string())];
+            self.environment.extend(variables.map(|(name, value)| (name, value.into())));
+        }
+        self
+    }
 }
 
 fn hexagon(dir: &Path, chip: &str) -> Result<Plugin> {
@@ -40,7 +50,7 @@ fn hexagon(dir: &Path, chip: &str) -> Result<Plugin> {
         Builder::new(&shell::workspace_root().join("htp-kernels"), &shell::release_dir().with_file_name("dsp"))?;
     builder.build(arch, &dir.join(arch.library_name()))?;
     let environment = vec![("LD_LIBRARY_PATH", driver_dir.into()), ("HEXROCK_SIM", chip.into())];
-    Ok(Plugin { path, device: "HTP0", environment })
+    Ok(Plugin { path, device: "HTP0".into(), environment })
 }
 
 /// The NPU is made to take every product that it can, decode included.
@@ -49,7 +59,7 @@ fn rk3588(dir: &Path, driver: &str) -> Result<Plugin> {
     build_libraries(&[("ggml-rknpu-plugin", &path), ("rknpu-sim-preload", &board)])?;
     let environment =
         vec![("LD_PRELOAD", board.into()), ("RKNPU_SIM_DRIVER", driver.into()), ("GGML_RKNPU_PLACEMENT", "npu".into())];
-    Ok(Plugin { path, device: "RKNPU", environment })
+    Ok(Plugin { path, device: "RKNPU".into(), environment })
 }
 
 /// Builds the shared object of each package, and copies it to the path beside the package's name.

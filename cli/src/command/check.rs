@@ -23,7 +23,7 @@ pub struct Args {
     /// The text to evaluate, in place of the built-in essay.
     #[arg(short, long, value_name = "TEXT_FILE")]
     file: Option<PathBuf>,
-    /// Tokens to compare [default: 512; 128 on sim:v73, sim:v75 and sim:v81, or with a smaller --ubatch]
+    /// Tokens to compare [default: 512; 128 on sim:v73, sim:v75 and sim:v81, on several simulated devices, or with a smaller --ubatch]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     tokens: Option<u32>,
     /// Let the CPU work on the file's weights expanded to F32, so that it does not round activations to 8 bits.
@@ -49,7 +49,7 @@ pub fn run(args: &Args, output: &mut Output) -> Result<()> {
     // llama.cpp uses any accelerator that it knows of, so the reference is finished before the target is registered.
     let cpu = Target::cpu()?;
     let expanded = args.exact.then(|| model::dequantised(&path)).transpose()?;
-    let model = Model::load(&expanded.as_ref().map_or(path.clone(), Staged::path), &cpu)?;
+    let model = Model::load(&expanded.as_ref().map_or(path.clone(), Staged::path), &cpu, batching.split_mode)?;
     let mut tokens = model.tokenise(&text);
     let available = tokens.len().min(model.context_limit());
     let usual =
@@ -72,7 +72,7 @@ pub fn run(args: &Args, output: &mut Output) -> Result<()> {
     drop((bar, model, expanded));
 
     target.register();
-    let model = Model::load(&path, &target)?;
+    let model = Model::load(&path, &target, batching.split_mode)?;
     let mut session = model.session(count, &batching)?;
     let (counters, mut divergences, mut agreeing) = (target.counters(), Vec::new(), 0);
     let bar = progress::steps(&format!("Evaluating on {}", target.name()), count);

@@ -39,7 +39,7 @@ pub fn run(args: &Args, output: &mut Output) -> Result<()> {
     let target = args.target.open()?;
     let path = args.model.path()?;
     target.register();
-    let model = Model::load(&path, &target)?;
+    let model = Model::load(&path, &target, args.batching.split_mode)?;
     let wants_chat = !args.raw && model.has_chat_template();
     let chat_tokens = wants_chat.then(|| model.tokenise_chat(&args.system, &prompt)).flatten();
     let chat = chat_tokens.is_some();
@@ -60,6 +60,7 @@ pub fn run(args: &Args, output: &mut Output) -> Result<()> {
     let (counters, started) = (target.counters(), Instant::now());
     let mut next = session.feed(&tokens)?;
     let prefill_seconds = started.elapsed().as_secs_f64();
+    let after_prefill = target.counters();
     if !chat {
         output.text(&prompt)?;
     }
@@ -95,10 +96,13 @@ pub fn run(args: &Args, output: &mut Output) -> Result<()> {
         "prompt": prompt,
         "chat": chat,
         "model": path.to_string_lossy(),
+        "model_bytes": model.bytes(),
         "prompt_tokens": tokens.len(),
         "generated_tokens": generated,
         "stop": stop,
         "prefill_wall_seconds": prefill_seconds,
+        "decode_steps": steps,
+        "decode_counters": target.spent_since(&after_prefill),
         "decode_wall_tokens_per_second": rate,
     }))?;
     output.fields(target.report(&counters))?;

@@ -5,11 +5,14 @@ mod convert;
 mod gguf;
 mod hub;
 mod quant;
+mod shape;
 
 use crate::command::say;
 use crate::files::{self, Staged};
+use crate::llama;
 use anyhow::{Context, Result, ensure};
 use quant::Quant;
+use shape::Shape;
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -49,20 +52,27 @@ impl Base {
 #[group(skip)]
 pub struct Args {
     /// A GGUF file. Without it, a small model is fetched, converted and cached.
-    #[arg(short, long, value_name = "GGUF", conflicts_with_all = ["quant", "base"])]
+    #[arg(short, long, value_name = "GGUF", conflicts_with_all = ["quant", "base", "shape"])]
     model: Option<PathBuf>,
-    /// The weight format of the fetched model.
+    /// The weight format of the fetched or generated model.
     #[arg(long, value_name = "TYPE", default_value = "q4_0", ignore_case = true)]
     quant: Quant,
     /// The model to fetch.
     #[arg(long, value_name = "NAME", default_value = "smollm2")]
     base: Base,
+    /// Generate a model of these dimensions, with random weights, in place of fetching one.
+    #[arg(long, value_name = "NAME", conflicts_with = "base")]
+    shape: Option<Shape>,
 }
 
 impl Args {
     /// The path of the chosen model, which is made first if need be.
     pub fn path(&self) -> Result<PathBuf> {
-        let path = self.model.clone().map_or_else(|| cached(self.base, self.quant), Ok)?;
+        let path = match (&self.model, self.shape) {
+            (Some(path), _) => path.clone(),
+            (None, Some(shape)) => generated(shape, self.quant)?,
+            (None, None) => cached(self.base, self.quant)?,
+        };
         let mut magic = Vec::new();
         let read = |path: &Path, magic| File::open(path)?.take(4).read_to_end(magic);
         read(&path, &mut magic).with_context(|| format!("cannot read the model {}", path.display()))?;
@@ -76,6 +86,19 @@ pub(crate) fn dequantised(path: &Path) -> Result<Staged> {
     let staged = Staged::new(&files::cache_dir("models")?)?;
     Quant::F32.make(path, &staged.path())?;
     Ok(staged)
+}
+
+/// The cached file of a shape with random weights.
+fn generated(shape: Shape, quant: Quant) -> Result<PathBuf> {
+    let dir = files::cache_dir("models")?;
+    let path = dir.join(format!("random-{}-{}.gguf", shape.name, quant.name));
+    if !path.exists() {
+        llama::start()?;
+        let staged = Staged::new(&dir)?;
+        shape.write(quant, staged.file()).with_context(|| format!("cannot generate {}", path.display()))?;
+        staged.publish(&path)?;
+    }
+    Ok(path)
 }
 
 /// The cached file of `base` in a format. All formats are made from the F16 one.

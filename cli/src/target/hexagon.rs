@@ -4,7 +4,7 @@ use super::{Args, Cost, Counters, Npu, Product, Tolerance};
 use crate::files;
 use anyhow::Result;
 use ggml_backend::Registry;
-use ggml_hexagon::Htp;
+use ggml_hexagon::{Devices, Htp};
 use hexagon_sim::{Chip, Config, Simulator};
 use htp_host::{DataType, Driver, Options};
 use std::sync::Arc;
@@ -12,23 +12,25 @@ use std::sync::Arc;
 /// Opens `htp`.
 pub(super) fn open_device(_: &str, _: &Args) -> Result<Box<dyn Npu>> {
     let options = Options::from_env()?;
-    Ok(Box::new(Hexagon { htp: open(Driver::load()?, options)?, simulator: None }))
+    Ok(Box::new(Hexagon { htp: open(Driver::load()?, options, &Devices::from_env()?)?, simulator: None }))
 }
 
 /// Opens `sim:vNN`.
 pub(super) fn open_simulator(name: &str, args: &Args) -> Result<Box<dyn Npu>> {
     let mut config = Config::new(name.trim_start_matches("sim:").parse()?);
     (config.seed, config.checks) = (args.seed, !args.no_checks);
-    Ok(Box::new(Hexagon::simulated(config, Options::from_env()?)?))
+    let devices = Devices::from_env()?;
+    config.npus = devices.npus();
+    Ok(Box::new(Hexagon::simulated(config, Options::from_env()?, &devices)?))
 }
 
-fn open(driver: Driver, mut options: Options) -> Result<Htp> {
+fn open(driver: Driver, mut options: Options, devices: &Devices) -> Result<Htp> {
     ggml_backend::log_to_ggml(ggml_hexagon::LOG_PREFIX);
     // A directory that the user has named is not quietly passed over for ours.
     if options.library_dirs.is_empty() {
         options.library_dirs.push(htp_libs::unpack(&files::cache_dir("dsp")?)?);
     }
-    Ok(Htp::open(driver, options)?)
+    Ok(Htp::open(driver, options, devices)?)
 }
 
 /// An open Hexagon NPU.
@@ -39,7 +41,7 @@ pub struct Hexagon {
 
 impl Hexagon {
     /// Powers up a simulated chip and opens it.
-    pub fn simulated(config: Config, options: Options) -> Result<Self> {
+    pub fn simulated(config: Config, options: Options, devices: &Devices) -> Result<Self> {
         crate::llama::start()?;
         let simulator = Arc::new(Simulator::new(config)?);
         let owner = simulator.clone();
@@ -47,8 +49,13 @@ impl Hexagon {
         let driver = unsafe { Driver::from_resolver(move |name| owner.symbol(name)) }?;
         // Several places are tried for the DSP library, so the last fault may not be the one that matters.
         let whole_log = || Some(simulator.log().join("\n  ")).filter(|log| !log.is_empty());
-        let htp = open(driver, options).map_err(|error| super::with_fault(error, whole_log()))?;
+        let htp = open(driver, options, devices).map_err(|error| super::with_fault(error, whole_log()))?;
         Ok(Self { htp, simulator: Some(simulator) })
+    }
+
+    /// The chip, if it is simulated.
+    pub fn simulator(&self) -> Option<Arc<Simulator>> {
+        self.simulator.clone()
     }
 }
 
@@ -58,20 +65,25 @@ impl Npu for Hexagon {
     }
 
     fn description(&self) -> String {
-        let htp_host::Device { arch, hvx_threads, hmx, vtcm_bytes, .. } = self.htp.device();
+        let devices = self.htp.devices();
+        let htp_host::Device { arch, npus, hvx_threads, hmx, vtcm_bytes, .. } = devices[0].1;
+        let names = Vec::from_iter(devices.iter().map(|device| device.0)).join(", ");
+        let names = if devices.len() == 1 && npus == 1 { String::new() } else { format!(", as {names}") };
         let (hmx, vtcm) = (if hmx { "HMX" } else { "no HMX" }, vtcm_bytes as f64 / f64::from(1 << 20));
         let checks = self.simulator.as_ref().map(|simulator| simulator.config().checks);
         let checks = checks.map_or("", |on| if on { "; hazard checks on" } else { "; hazard checks off" });
-        format!("Hexagon v{arch} with {hvx_threads} HVX threads, {hmx} and {vtcm} MiB of VTCM{checks}")
+        format!("Hexagon v{arch} with {hvx_threads} HVX threads, {hmx} and {vtcm} MiB of VTCM{names}{checks}")
     }
 
     fn tolerance(&self) -> Tolerance {
-        let full_length = self.simulator.as_ref().is_none_or(|simulator| simulator.config().chip == Chip::V79);
+        let is_plain = matches!(self.htp.devices()[..], [(_, htp_host::Device { npus: 1, .. })]);
+        let full_length =
+            self.simulator.as_ref().is_none_or(|simulator| is_plain && simulator.config().chip == Chip::V79);
         Tolerance { full_length, ..Tolerance::default() }
     }
 
     fn counters(&self) -> Counters {
-        let ggml_hexagon::Totals { batches, hmx_ops, repacked_bytes, fused_nodes, planned_graphs, .. } =
+        let ggml_hexagon::Totals { batches, hmx_ops, repacked_bytes, fused_nodes, planned_graphs, all_reduces, .. } =
             self.htp.totals();
         let host = [
             ("batches", batches),
@@ -79,6 +91,7 @@ impl Npu for Hexagon {
             ("repacked_bytes", repacked_bytes),
             ("fused_nodes", fused_nodes),
             ("planned_graphs", planned_graphs),
+            ("all_reduces", all_reduces),
         ];
         self.simulator.iter().flat_map(|simulator| simulator.stats().fields()).chain(host).collect()
     }
@@ -92,8 +105,9 @@ impl Npu for Hexagon {
             Some(format) => n.div_ceil(32) * (k / format.columns()) * format.bytes(),
             None => n * k * data_type.block_bytes(),
         };
-        let streaming = weight_bytes as f64 / rates.dma_bytes_per_cycle;
-        let multiplying = (k * n) as f64 * tokens as f64 / rates.hmx_macs_per_cycle;
+        let npus = f64::from(self.htp.devices()[0].1.npus);
+        let streaming = weight_bytes as f64 / rates.dma_bytes_per_cycle / npus;
+        let multiplying = (k * n) as f64 * tokens as f64 / rates.hmx_macs_per_cycle / npus;
         Some(Cost {
             cycles,
             modelled_seconds: rates.seconds(cycles),

@@ -4,7 +4,8 @@ use crate::api::api;
 use crate::buffer::TypeEntry;
 use crate::guard::{c_string, guard};
 use crate::sys::*;
-use crate::{BufferType, Graph, Op, Result, Tensor};
+use crate::{BufferType, Communicator, Graph, Op, Result, Tensor};
+use std::any::Any;
 use std::borrow::Cow;
 use std::ffi::{CString, c_char};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -59,7 +60,7 @@ pub trait Device: Send + Sync {
 }
 
 /// A stream of work on a device.
-pub trait Backend: Send {
+pub trait Backend: Any + Send {
     /// Computes the nodes. It may return early if access to their buffers waits for the results.
     fn compute(&mut self, graph: Graph) -> Result<()>;
 
@@ -67,6 +68,11 @@ pub trait Backend: Send {
     /// fails the next graph.
     fn synchronize(&mut self) -> Result<()> {
         Ok(())
+    }
+
+    /// Teams up with the streams among which llama.cpp will split tensors, if it can add up their results itself.
+    fn join(&mut self, _others: &mut [&mut dyn Backend]) -> Option<Box<dyn Communicator>> {
+        None
     }
 }
 
@@ -206,10 +212,24 @@ unsafe extern "C" fn supports_buft(device: ggml_backend_dev_t, buft: ggml_backen
 }
 
 /// The context of one of ggml's backends.
-struct Opened {
-    backend: Box<dyn Backend>,
+pub(crate) struct Opened {
+    pub backend: Box<dyn Backend>,
     /// Whether work has failed after its `graph_compute` had returned.
-    failed: bool,
+    pub failed: bool,
+}
+
+/// Taken once, so that it identifies our backends.
+static FREE_BACKEND: unsafe extern "C" fn(ggml_backend_t) = free_backend;
+
+impl Opened {
+    /// The context of a backend, if this wrapper made it.
+    ///
+    /// # Safety
+    /// The backend must be live, and in use by nothing else.
+    pub(crate) unsafe fn of<'a>(backend: ggml_backend_t) -> Option<&'a mut Self> {
+        // SAFETY: the caller's promise. A backend that `free_backend` frees has this context.
+        unsafe { ptr::fn_addr_eq((*backend).iface.free?, FREE_BACKEND).then(|| &mut *(*backend).context.cast()) }
+    }
 }
 
 extern "C" fn init_backend(device: ggml_backend_dev_t, _parameters: *const c_char) -> ggml_backend_t {
@@ -217,7 +237,7 @@ extern "C" fn init_backend(device: ggml_backend_dev_t, _parameters: *const c_cha
     let Some(backend) = guard(&entry.name, "open", || entry.device.open()) else { return ptr::null_mut() };
     let iface = ggml_backend_i {
         get_name: Some(backend_name),
-        free: Some(free_backend),
+        free: Some(FREE_BACKEND),
         synchronize: Some(synchronize),
         graph_compute: Some(graph_compute),
         ..Default::default()

@@ -1,7 +1,7 @@
 //! Views of ggml's graphs.
 
 use crate::Tensor;
-use crate::sys::{ggml_cgraph, ggml_tensor_flag};
+use crate::sys::ggml_cgraph;
 
 /// The part of a graph that ggml hands to one backend.
 #[derive(Clone, Copy)]
@@ -20,12 +20,12 @@ impl<'a> Graph<'a> {
         // SAFETY: `from_raw` covers the nodes, and the graph has so many.
         let nodes =
             (0..self.0.n_nodes as usize).map(move |index| unsafe { Tensor::from_raw(*self.0.nodes.add(index)) });
-        nodes.filter(|&node| !node.is_noop() && node.elements() > 0 && has(node, ggml_tensor_flag::COMPUTE))
+        nodes.filter(|&node| !node.is_noop() && node.elements() > 0 && node.is_computed())
     }
 
     /// Whether just one node of the whole graph reads a tensor, and the program does not. Then it need not be stored.
     pub fn is_private(self, tensor: Tensor) -> bool {
-        !has(tensor, ggml_tensor_flag::OUTPUT) && tensor.root().id() == tensor.id() && self.uses(tensor) == Some(1)
+        !tensor.is_output() && tensor.root().id() == tensor.id() && self.uses(tensor) == Some(1)
     }
 
     /// ggml counts uses in a hash table of addresses, with linear probing.
@@ -39,8 +39,4 @@ impl<'a> Graph<'a> {
             occupied.find(|&slot| std::ptr::eq(*table.keys.add(slot), address)).map(|slot| *self.0.use_counts.add(slot))
         }
     }
-}
-
-fn has(tensor: Tensor, flag: ggml_tensor_flag) -> bool {
-    tensor.raw().flags & flag.0 as i32 != 0
 }

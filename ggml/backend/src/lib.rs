@@ -13,6 +13,7 @@
 
 mod api;
 mod buffer;
+mod communicator;
 mod device;
 mod graph;
 mod guard;
@@ -30,6 +31,7 @@ pub mod sys {
 
 pub use api::{BUILT_FOR_GGML, use_linked_ggml};
 pub use buffer::{Buffer, BufferType};
+pub use communicator::Communicator;
 pub use device::{Backend, Device, DeviceInfo, Kind, Refusal};
 pub use graph::Graph;
 pub use logger::log_to_ggml;

@@ -31,7 +31,7 @@ impl Registry {
             get_name: Some(registry_name),
             get_device_count: Some(device_count),
             get_device: Some(device),
-            get_proc_address: None,
+            get_proc_address: Some(crate::communicator::find),
         };
         let api_version = GGML_BACKEND_API_VERSION as _;
         let raw = Box::into_raw(Box::new(ggml_backend_reg { api_version, iface, context: ptr::null_mut() }));

@@ -2,7 +2,7 @@
 
 use crate::api::api;
 use crate::buffer::{Buffer, Slot};
-use crate::sys::{ggml_backend_buffer, ggml_backend_buffer_usage, ggml_tensor};
+use crate::sys::{ggml_backend_buffer, ggml_backend_buffer_usage, ggml_tensor, ggml_tensor_flag};
 use crate::{Op, Type};
 use std::any::Any;
 use std::borrow::Cow;
@@ -134,6 +134,16 @@ impl<'a> Tensor<'a> {
     /// Whether it is a leaf or a view, which nothing computes.
     pub(crate) fn is_noop(self) -> bool {
         matches!(self.op(), Op::NONE | Op::VIEW | Op::RESHAPE | Op::PERMUTE | Op::TRANSPOSE)
+    }
+
+    /// Whether it is on a branch of the graph that was selected.
+    pub fn is_computed(self) -> bool {
+        self.0.flags & ggml_tensor_flag::COMPUTE.0 as i32 != 0
+    }
+
+    /// Whether the program has said that it will read it.
+    pub fn is_output(self) -> bool {
+        self.0.flags & ggml_tensor_flag::OUTPUT.0 as i32 != 0
     }
 
     /// The op's input number `index`.

@@ -6,12 +6,12 @@
 use crate::device::HtpDevice;
 use crate::node::describe;
 use ggml_backend::{Buffer, BufferType, Result, Tensor};
-use htp_host::{Operand, Session, Tiling};
+use htp_host::{Operand, Tiling};
 use std::collections::HashMap;
 use std::ptr::NonNull;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
-/// `HTP0`, or `HTP0-HOST`, which the CPU uses in place and which therefore never holds tiles.
+/// A device's own type, such as `HTP0`; or `HTP0-HOST`, which the CPU uses in place and which therefore never holds tiles.
 pub struct SharedType {
     pub device: HtpDevice,
     pub is_host: bool,
@@ -41,8 +41,9 @@ impl BufferType for SharedType {
     }
 
     fn alloc(&self, size: usize) -> Result<Box<dyn Buffer>> {
-        let session = self.device.session()?;
-        Ok(Box::new(Shared { memory: session.alloc(size)?, session, tiled: Mutex::default() }))
+        let npu = self.device.npu()?;
+        npu.revive()?;
+        Ok(Box::new(Shared { memory: npu.session.alloc(size)?, tiled: Mutex::default() }))
     }
 }
 
@@ -52,7 +53,6 @@ fn tiling_of(tensor: Tensor) -> Option<Tiling> {
 
 struct Shared {
     memory: htp_host::Buffer,
-    session: Arc<Session>,
     /// The tensors that are in tiles now, by their offsets.
     tiled: Mutex<HashMap<usize, Tiling>>,
 }
@@ -133,11 +133,6 @@ unsafe impl Buffer for Shared {
 
 fn buffer_of(tensor: Tensor<'_>) -> Result<&Shared> {
     Ok(tensor.buffer().ok_or_else(|| format!("{tensor:?} is not in one of its buffers"))?)
-}
-
-/// The session that owns a tensor's memory.
-pub fn session_of(tensor: Tensor<'_>) -> Result<&Arc<Session>> {
-    Ok(&buffer_of(tensor)?.session)
 }
 
 /// Where the DSP finds a tensor, or the part of a flat one that starts `skipped` bytes in.

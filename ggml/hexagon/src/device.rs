@@ -1,31 +1,34 @@
-//! The device `HTP0`, and its session.
+//! A ggml device, and its session.
 
 use crate::buffer::SharedType;
 use crate::settings::{Limits, Settings};
 use crate::stream::Stream;
 use crate::{Totals, node, verbose};
 use ggml_backend::{Backend, Device, DeviceInfo, Kind, Refusal, Result, Tensor};
-use htp_host::{Driver, Error, Options, Session, Trace};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use htp_host::{Driver, Error, Options, Report, Session, Trace};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 
-/// One NPU. Its session is replaced if the DSP process is lost.
+/// What stands behind one ggml device.
 pub struct Npu {
-    pub settings: Settings,
-    driver: Driver,
-    options: Options,
-    state: Mutex<State>,
-}
-
-struct State {
-    session: Arc<Session>,
-    totals: Totals,
+    pub name: String,
+    pub session: Session,
+    pub settings: Arc<Settings>,
+    pub is_profiled: bool,
+    /// Whether another device has one of its NPUs too.
+    pub takes_turns: bool,
+    /// Those of all devices.
+    totals: Arc<Mutex<Totals>>,
 }
 
 impl Npu {
-    pub fn open(driver: Driver, options: Options) -> Result<Self, Error> {
-        let settings = Settings::from_env()?;
-        let name = settings.name;
-        let session = Session::open(driver.clone(), &options)?;
+    pub fn open(
+        name: &str,
+        driver: Driver,
+        options: &Options,
+        (settings, totals): (&Arc<Settings>, &Arc<Mutex<Totals>>),
+        takes_turns: bool,
+    ) -> Result<Self, Error> {
+        let session = Session::open(driver, options)?;
         let htp_host::Device { arch, threads, hvx_threads, hmx, vtcm_bytes, .. } = *session.device();
         log::info!("Hexagon Arch version v{arch}, DMA64 disabled");
         log::info!(
@@ -33,66 +36,54 @@ impl Npu {
             u8::from(hmx),
             vtcm_bytes >> 20
         );
-        let state = Mutex::new(State { session: Arc::new(session), totals: Totals::default() });
-        Ok(Self { settings, driver, options, state })
+        let (settings, totals, is_profiled) = (settings.clone(), totals.clone(), options.trace != Trace::Off);
+        Ok(Self { name: name.into(), session, settings, is_profiled, takes_turns, totals })
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    pub fn device(&self) -> htp_host::Device {
-        *self.state().session.device()
-    }
-
-    pub fn is_profiled(&self) -> bool {
-        self.options.trace != Trace::Off
-    }
-
-    pub fn totals(&self) -> Totals {
-        self.state().totals
-    }
-
-    fn session(&self) -> Result<Arc<Session>, Error> {
-        let mut state = self.state();
-        if state.session.is_lost() {
-            state.session = Arc::new(Session::open(self.driver.clone(), &self.options)?);
+    /// Starts the DSP again if it was lost. Its buffers live on, so the model need not be loaded again.
+    pub fn revive(&self) -> Result<(), Error> {
+        if self.session.is_lost() {
+            self.session.reopen()?;
+            log::warn!("{} has been restarted", self.name);
         }
-        Ok(state.session.clone())
+        Ok(())
     }
 
-    pub fn count(&self, add: impl FnOnce(&mut Totals)) {
-        add(&mut self.state().totals);
+    pub fn count<T>(&self, add: impl FnOnce(&mut Totals) -> T) -> T {
+        add(&mut self.totals.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    pub fn record(&self, report: &Report) {
+        self.count(|totals| {
+            totals.batches += report.batches as u64;
+            totals.hmx_ops += report.hmx_ops as u64;
+            totals.repacked_bytes += report.repacked_bytes as u64;
+        });
     }
 }
 
 /// ggml's hold on an [`Npu`]. ggml keeps devices for ever, so it must not keep the session open.
 #[derive(Clone)]
 pub struct HtpDevice {
-    pub name: &'static str,
+    pub name: String,
     pub limits: Limits,
     npu: Weak<Npu>,
 }
 
 impl HtpDevice {
     pub fn new(npu: &Arc<Npu>) -> Self {
-        Self { name: npu.settings.name, limits: npu.settings.limits, npu: Arc::downgrade(npu) }
+        Self { name: npu.name.clone(), limits: npu.settings.limits, npu: Arc::downgrade(npu) }
     }
 
-    fn npu(&self) -> Result<Arc<Npu>, &'static str> {
+    pub fn npu(&self) -> Result<Arc<Npu>, &'static str> {
         self.npu.upgrade().ok_or("the device is closed")
-    }
-
-    /// The session for new buffers.
-    pub fn session(&self) -> Result<Arc<Session>> {
-        Ok(self.npu()?.session()?)
     }
 }
 
 impl Device for HtpDevice {
     fn info(&self) -> DeviceInfo {
         DeviceInfo {
-            name: self.name.into(),
+            name: self.name.clone(),
             description: "Hexagon".into(),
             kind: Kind::Gpu,
             memory: self.limits.reported,
@@ -106,9 +97,9 @@ impl Device for HtpDevice {
 
     fn supports_op(&self, node: Tensor) -> Result<(), Refusal> {
         let npu = self.npu()?;
-        let verdict = npu.settings.admit(node).and_then(|()| node::plan(npu.device(), node)).map(drop);
+        let verdict = npu.settings.admit(node).and_then(|()| node::plan(*npu.session.device(), node)).map(drop);
         if npu.settings.verbose {
-            verbose::op(self.name, "supports-op", node, if verdict.is_ok() { "yes" } else { "no" });
+            verbose::op(&self.name, "supports-op", node, if verdict.is_ok() { "yes" } else { "no" });
         }
         verdict
     }

@@ -5,15 +5,20 @@
 
 mod buffer;
 mod device;
+mod devices;
 mod fusion;
 mod node;
+mod reduce;
 mod settings;
 mod stream;
 mod verbose;
 
+pub use devices::Devices;
+
 use device::{HtpDevice, Npu};
 use ggml_backend::Registry;
 use htp_host::{Driver, Error, Options};
+use settings::Settings;
 use std::sync::Arc;
 
 /// The backend's name in ggml.
@@ -22,9 +27,9 @@ pub const REGISTRY_NAME: &str = "HTP";
 /// What its log lines start with. Scripts that read llama.cpp's logs look for it.
 pub const LOG_PREFIX: &str = "ggml-hex";
 
-/// An open NPU. Once this is dropped, its ggml device declines all new work.
+/// Open NPUs. Once this is dropped, its ggml devices decline all new work.
 pub struct Htp {
-    npu: Arc<Npu>,
+    npus: Vec<Arc<Npu>>,
     registry: Registry,
 }
 
@@ -42,14 +47,30 @@ pub struct Totals {
     pub fused_nodes: u64,
     /// Graphs that were planned, and not found unchanged from an earlier time.
     pub planned_graphs: u64,
+    /// All-reduces that the NPUs did.
+    pub all_reduces: u64,
 }
 
 impl Htp {
-    /// Starts the DSP library, and builds a registry with the one device `HTP0`.
-    pub fn open(driver: Driver, options: Options) -> Result<Self, Error> {
-        let npu = Arc::new(Npu::open(driver, options)?);
-        let registry = Registry::new(REGISTRY_NAME, vec![Box::new(HtpDevice::new(&npu))]);
-        Ok(Self { npu, registry })
+    /// Starts the DSP library for each device, and builds their registry. It fails if any of them does.
+    pub fn open(driver: Driver, options: Options, devices: &Devices) -> Result<Self, Error> {
+        devices.warnings.iter().for_each(|warning| log::warn!("{warning}"));
+        let (settings, totals, entries) = (Arc::new(Settings::from_env()?), Arc::default(), &devices.entries);
+        let open = |entry: &devices::Entry| {
+            let mut options = options.clone();
+            (options.npus, options.own_process) = (entry.npus.clone(), entry.process > 0);
+            let takes_turns =
+                entries.iter().any(|other| other != entry && other.npus.iter().any(|npu| entry.npus.contains(npu)));
+            let npu = Npu::open(&entry.name, driver.clone(), &options, (&settings, &totals), takes_turns);
+            npu.map(Arc::new).map_err(|error| match entries.len() {
+                1 => error,
+                _ => Error::Invalid(format!("{} of GGML_HEXAGON_DEVICES: {error}", entry.name)),
+            })
+        };
+        let npus = entries.iter().map(open).collect::<Result<Vec<_>, _>>()?;
+        let registry =
+            Registry::new(REGISTRY_NAME, npus.iter().map(|npu| Box::new(HtpDevice::new(npu)) as _).collect());
+        Ok(Self { npus, registry })
     }
 
     /// Its ggml devices.
@@ -57,13 +78,13 @@ impl Htp {
         self.registry
     }
 
-    /// The units that it has to work with.
-    pub fn device(&self) -> htp_host::Device {
-        self.npu.device()
+    /// The name of each, and the units that it has to work with.
+    pub fn devices(&self) -> Vec<(&str, htp_host::Device)> {
+        self.npus.iter().map(|npu| (npu.name.as_str(), *npu.session.device())).collect()
     }
 
     /// What it has done so far.
     pub fn totals(&self) -> Totals {
-        self.npu.totals()
+        self.npus[0].count(|totals| *totals)
     }
 }

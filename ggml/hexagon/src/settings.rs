@@ -15,9 +15,8 @@ pub enum Fusion {
 }
 
 /// Variables of llama.cpp's own backend that have nothing to act on here.
-const WITHOUT_MEANING: [&str; 14] = [
+const WITHOUT_MEANING: [&str; 12] = [
     "AR_SCATTER",
-    "AR_SELECT",
     "DMA64",
     "ETM",
     "FA_SPLIT",
@@ -29,13 +28,13 @@ const WITHOUT_MEANING: [&str; 14] = [
     "RT_REPACK",
     "SSM_SELECT",
     "USE_HMX",
-    "VMEM",
 ];
 
 /// What ggml is told about buffers.
 #[derive(Clone, Copy)]
 pub struct Limits {
-    /// The size at which ggml starts another buffer. Each is mapped whole into the DSP's 32-bit address space.
+    /// The size at which ggml starts another buffer. Each is mapped whole into the DSP's 32-bit address space, so a
+    /// model that does not fit there is remapped in pieces of this size.
     pub buffer: usize,
     /// The device's memory, or 0 for no limit.
     pub reported: usize,
@@ -43,10 +42,10 @@ pub struct Limits {
 }
 
 pub struct Settings {
-    /// Of the first session of the first NPU, which is the only device offered.
-    pub name: &'static str,
     pub limits: Limits,
     pub verbose: bool,
+    /// Whether the NPUs do the all-reduce of a tensor split.
+    pub all_reduce: bool,
     fusions: u32,
     filter: Option<Regex>,
     delta_net: bool,
@@ -54,7 +53,10 @@ pub struct Settings {
 
 type Apply = fn(&mut Settings, &str) -> Option<()>;
 
-const VARIABLES: [(&str, &str, Apply); 6] = [
+const VARIABLES: [(&str, &str, Apply); 7] = [
+    ("AR_SELECT", "0 (copies by the CPU), 1 or 2", |settings, text| {
+        text.parse::<u32>().ok().filter(|&choice| choice <= 2).map(|choice| settings.all_reduce = choice > 0)
+    }),
     ("VERBOSE", "a number", |settings, text| text.parse::<u32>().ok().map(|level| settings.verbose = level > 0)),
     ("HOSTBUF", "0 or 1", |settings, text| text.parse::<u32>().ok().map(|on| settings.limits.host_buffers = on > 0)),
     ("GDN_SELECT", "0 (CPU), 1 or 2", |settings, text| {
@@ -93,27 +95,17 @@ impl Settings {
 
     fn read(lookup: impl Fn(&str) -> Option<String>) -> Result<(Self, Vec<String>), Error> {
         let lookup = |name: &str| lookup(name).filter(|value| !value.is_empty());
-        let limits = Limits { buffer: 1 << 30, reported: 0, host_buffers: true };
+        let limits = Limits { buffer: 128 << 20, reported: 0, host_buffers: true };
         let mut settings =
-            Self { name: "HTP0", limits, verbose: false, fusions: u32::MAX, filter: None, delta_net: true };
+            Self { limits, all_reduce: true, verbose: false, fusions: u32::MAX, filter: None, delta_net: true };
         for (name, expected, apply) in VARIABLES {
             if let Some(value) = lookup(name).filter(|value| apply(&mut settings, value).is_none()) {
                 return Err(Error::Invalid(format!("GGML_HEXAGON_{name} is {value:?}; it must be {expected}")));
             }
         }
         let ignored = WITHOUT_MEANING.into_iter().filter(|name| lookup(name).is_some());
-        let mut warnings: Vec<_> =
+        let warnings =
             ignored.map(|name| format!("GGML_HEXAGON_{name} has no meaning in this backend, and is ignored")).collect();
-        if lookup("NDEV").is_some() {
-            warnings.push("GGML_HEXAGON_NDEV is the old name of GGML_HEXAGON_DEVICES".into());
-        }
-        match lookup("DEVICES").or_else(|| lookup("NDEV")).as_deref() {
-            Some("HTP0:0") => settings.name = "HTP0:0",
-            None | Some("1" | "HTP0") => {}
-            Some(other) => {
-                warnings.push(format!("GGML_HEXAGON_DEVICES is {other:?}, but the only device offered is HTP0"))
-            }
-        }
         Ok((settings, warnings))
     }
 
@@ -154,7 +146,7 @@ mod tests {
     #[test]
     fn a_variable_without_meaning_gets_one_warning() {
         assert!(read(&[("OPFUSION", "1"), ("ETM", "")]).unwrap().1.is_empty());
-        for name in WITHOUT_MEANING.into_iter().chain(["NDEV"]) {
+        for name in WITHOUT_MEANING.into_iter() {
             let (_, warnings) = read(&[(name, "1")]).unwrap();
             assert!(matches!(&warnings[..], [warning] if warning.contains(name)), "{warnings:?}");
         }

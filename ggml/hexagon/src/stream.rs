@@ -1,30 +1,32 @@
 //! Computes graphs. A schedule is kept for as long as its graph comes back unchanged.
 
-use crate::buffer::{operand, session_of};
+use crate::buffer::operand;
 use crate::device::Npu;
 use crate::fusion::{Item, Place, schedule};
+use crate::reduce::Reducer;
 use crate::verbose;
-use ggml_backend::{Backend, Graph, Result, Tensor};
-use htp_host::{Plan, Report, Session, Task};
+use ggml_backend::{Backend, Communicator, Graph, Result, Tensor};
+use htp_host::{Error, Group, Plan, Task};
+use std::any::Any;
 use std::collections::HashMap;
 use std::sync::Arc;
 
 /// Most schedules that are kept. A model that shares its layers with the CPU has a graph or two for each.
 const MAX_SCHEDULES: usize = 512;
 
-/// A graph runs on the session that owns its buffers, so a stream outlives the loss of one.
 pub struct Stream {
     npu: Arc<Npu>,
     /// By the address of the graph's first node, with the graph's signature.
     schedules: HashMap<usize, (Vec<usize>, Vec<Item>)>,
-    /// The session that has work of this stream's under way.
-    busy: Option<Arc<Session>>,
+    /// Whether work of this stream's is under way.
+    busy: bool,
+    /// In a tensor split, all its devices in the order in which they get their graphs. Otherwise empty.
+    split: Vec<Arc<Npu>>,
 }
 
 /// All that a schedule depends on.
-fn signature(session: &Session, graph: Graph, nodes: &[Tensor]) -> Vec<usize> {
-    let device = session.device();
-    let mut words = vec![device.vtcm_bytes, device.hvx_threads as usize, device.hmx.into()];
+fn signature(graph: Graph, nodes: &[Tensor]) -> Vec<usize> {
+    let mut words = Vec::new();
     for &node in nodes {
         words.extend([node.op().0 as usize, graph.is_private(node).into()]);
         words.extend(node.op_params().iter().map(|&word| word as usize));
@@ -43,15 +45,30 @@ fn engine(plan: &Plan) -> &'static str {
 
 impl Stream {
     pub fn new(npu: Arc<Npu>) -> Self {
-        Self { npu, schedules: HashMap::new(), busy: None }
+        Self { npu, schedules: HashMap::new(), busy: false, split: Vec::new() }
     }
 
-    fn record(&self, report: &Report) {
-        self.npu.count(|totals| {
-            totals.batches += report.batches as u64;
-            totals.hmx_ops += report.hmx_ops as u64;
-            totals.repacked_bytes += report.repacked_bytes as u64;
-        });
+    /// Readies its device for more work.
+    pub fn start(&mut self) -> Result<Arc<Npu>> {
+        if self.npu.session.is_lost() {
+            self.synchronize()?;
+            self.npu.revive()?;
+        }
+        self.busy = true;
+        Ok(self.npu.clone())
+    }
+
+    /// The devices to wait for after handing over these nodes. ggml can hear of a failure only then.
+    fn awaited(&self, nodes: &[Tensor]) -> &[Arc<Npu>] {
+        let (own, has_output) = (std::slice::from_ref(&self.npu), nodes.iter().any(|node| node.is_output()));
+        // The CPU uses host buffers in place, so nothing could make it wait. A tensor split hides them from it.
+        let shares_memory = || nodes.iter().flat_map(|&node| node.sources().chain([node])).any(Tensor::is_host);
+        match self.split.last() {
+            Some(last) if has_output && Arc::ptr_eq(last, &self.npu) => &self.split,
+            _ if self.npu.takes_turns => own,
+            None if has_output || shares_memory() => own,
+            _ => &[],
+        }
     }
 }
 
@@ -59,11 +76,8 @@ impl Backend for Stream {
     fn compute(&mut self, graph: Graph) -> Result<()> {
         let nodes: Vec<_> = graph.nodes().collect();
         let Some(&first) = nodes.first() else { return Ok(()) };
-        let session = session_of(first)?;
-        if self.busy.as_ref().is_some_and(|busy| !Arc::ptr_eq(busy, session)) {
-            self.synchronize()?;
-        }
-        let (key, signature, settings) = (first.id(), signature(session, graph, &nodes), &self.npu.settings);
+        let npu = self.start()?;
+        let (key, signature, Npu { name, session, settings, .. }) = (first.id(), signature(graph, &nodes), &*npu);
         if self.schedules.get(&key).is_none_or(|(known, _)| *known != signature) {
             if self.schedules.len() == MAX_SCHEDULES {
                 self.schedules.clear();
@@ -77,34 +91,53 @@ impl Backend for Stream {
         };
         for Item { plan, inputs, outputs, nodes: members } in items {
             for &member in members.iter().filter(|_| settings.verbose) {
-                verbose::op(settings.name, "execute-op", nodes[member], engine(plan));
+                verbose::op(name, "execute-op", nodes[member], engine(plan));
             }
             tasks.push(Task { plan, inputs: operands(inputs)?, outputs: operands(outputs)? });
         }
         self.npu.count(|totals| totals.fused_nodes += (nodes.len() - items.len()) as u64);
 
-        if self.npu.is_profiled() {
-            let report = session.run(&tasks)?;
+        let awaited = self.awaited(&nodes);
+        if npu.is_profiled {
+            // An all-reduce before this graph has a report of its own.
+            npu.record(&session.wait()?);
+        }
+        let outcome = if npu.is_profiled || !awaited.is_empty() {
+            session.run(&tasks).map(Some)
+        } else {
+            session.submit(&tasks).map(|()| None)
+        };
+        if let Ok(Some(report)) = &outcome {
             let task =
                 |task: usize| (items[task].nodes.iter().map(|&node| nodes[node]).collect(), engine(&items[task].plan));
-            verbose::profile(settings.name, &report, task);
-            self.record(&report);
-            return Ok(());
+            verbose::profile(name, report, task);
+            npu.record(report);
         }
-        self.busy = Some(session.clone());
-        let sent = session.submit(&tasks);
-        // The CPU uses host buffers in place, so nothing could make it wait.
-        if sent.is_err() || nodes.iter().flat_map(|&node| node.sources().chain([node])).any(Tensor::is_host) {
-            self.synchronize()?;
-        }
-        Ok(sent?)
+        // After a failure nothing is left under way, or untold.
+        let others = match (&outcome, self.split.is_empty()) {
+            (Ok(Some(_)), true) => &[][..],
+            (Ok(_), _) => awaited,
+            (Err(_), true) => std::slice::from_ref(&npu),
+            (Err(_), false) => &self.split,
+        };
+        let failures: Vec<_> =
+            others.iter().filter_map(|npu| npu.session.wait().map(|report| npu.record(&report)).err()).collect();
+        Ok(Error::root(failures.into_iter().chain(outcome.err())).map_or(Ok(()), Err)?)
     }
 
     fn synchronize(&mut self) -> Result<()> {
-        if let Some(session) = self.busy.take() {
-            self.record(&session.wait()?);
+        if std::mem::take(&mut self.busy) {
+            self.npu.record(&self.npu.session.wait()?);
         }
         Ok(())
+    }
+
+    fn join(&mut self, others: &mut [&mut dyn Backend]) -> Option<Box<dyn Communicator>> {
+        let others = others.iter_mut().map(|other| (*other as &mut dyn Any).downcast_mut::<Self>());
+        let streams: Vec<_> = [Some(self)].into_iter().chain(others).collect::<Option<_>>()?;
+        let split: Vec<_> = streams.iter().map(|stream| stream.npu.clone()).collect();
+        streams.into_iter().for_each(|stream| stream.split = split.clone());
+        (split[0].settings.all_reduce && split.len() <= Group::MAX_SESSIONS).then(|| Box::new(Reducer::default()) as _)
     }
 }
 

@@ -46,8 +46,10 @@ pub fn profile<'a>(device: &str, report: &Report, task: impl Fn(usize) -> (Vec<T
             Phase::Output => "HVX_O_PROC",
             Phase::Flush => "L2FLUSH",
             Phase::Map => "BUFF",
+            Phase::Fence => "FENCE",
             _ => "HVX_COMP",
         };
+        let device = if span.member == 0 { device.into() } else { format!("{device}/{}", span.member) };
         for (edge, cycles) in [("start", span.start), ("stop", span.start.wrapping_add(span.cycles))] {
             log::debug!("{device} trace-evt {event}: thread {} info {} {edge} {cycles}", span.thread, span.detail);
         }

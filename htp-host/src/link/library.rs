@@ -1,14 +1,18 @@
 //! Finding, opening and calling the DSP library.
 
-use crate::error::check;
+use crate::driver::Domain;
+use crate::error::{check, insist};
 use crate::{Driver, Error, Options};
 use bytemuck::Zeroable;
 use fastrpc_idl::PROTOCOL_VERSION;
 use fastrpc_idl::methods::{ENTRY_POINT, Identify, Identity, MAGIC, Method};
-use hexagon_sdk_sys::error::Code;
+use hexagon_sdk_sys::error::{AEE_EFAILED, Code};
 use hexagon_sdk_sys::{RemoteArg, RemoteBuf, Scalars};
 use std::ffi::CString;
 use std::path::{self, Path};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
 
 /// The versions that there are libraries for.
 const BUILDS: [u32; 4] = [73, 75, 79, 81];
@@ -16,47 +20,66 @@ const BUILDS: [u32; 4] = [73, 75, 79, 81];
 /// An open DSP library that speaks our protocol.
 pub(crate) struct Library {
     pub driver: Driver,
-    /// The effective domain of its session.
-    pub domain: i32,
+    pub domain: Domain,
     /// The version it was built for.
     pub arch: u32,
-    /// Set if the DSP may never answer again, so that closing must not be waited for.
-    pub stuck: bool,
+    /// How long the DSP may show no progress.
+    pub timeout: Duration,
+    /// Set if the DSP may never answer again, and cannot be killed, so that nothing must wait for it.
+    stuck: AtomicBool,
     handle: u64,
+}
+
+/// Makes a call that has no timeout of its own. If it takes too long, the DSP process is killed, which makes it return.
+fn bounded<T>(driver: &Driver, domain: Domain, timeout: Duration, call: impl FnOnce() -> T) -> (T, bool) {
+    let (returned, watch) = mpsc::channel::<()>();
+    std::thread::scope(|scope| {
+        let watchdog = move || watch.recv_timeout(timeout) == Err(RecvTimeoutError::Timeout) && driver.kill(domain);
+        let watchdog = std::thread::Builder::new().spawn_scoped(scope, watchdog);
+        let value = call();
+        drop(returned);
+        (value, watchdog.is_ok_and(|watchdog| watchdog.join().unwrap_or(false)))
+    })
 }
 
 impl Library {
     /// Opens the newest library that the chip can run.
-    pub fn open(driver: Driver, options: &Options) -> Result<Self, Error> {
+    pub fn open(driver: Driver, options: &Options, npu: u32) -> Result<Self, Error> {
         let chip = options.arch.map_or_else(|| driver.arch(), Ok)?;
         let arch = BUILDS.into_iter().rfind(|&build| build <= chip).ok_or(Error::OldChip(chip))?;
         if arch != chip {
             log::warn!("there is no DSP library for Hexagon v{chip}; using the one for v{arch}");
         }
-        let domain = driver.prepare_domain()?;
+        let (domain, timeout) = (driver.prepare_domain(npu, options.own_process)?, options.timeout);
         let file = format!("libggml-htp-v{arch}.so");
 
         let mut tried = Vec::new();
         for directory in options.library_dirs.iter().map(|directory| Some(directory.as_path())).chain([None]) {
             let place = directory.map_or("the driver's search path (ADSP_LIBRARY_PATH)".into(), Path::to_string_lossy);
-            match uri(directory, &file).and_then(|uri| driver.open(&uri).map_err(|code| Code(code).to_string())) {
+            let open = |uri: CString| match bounded(&driver, domain, timeout, || driver.open(domain, &uri)) {
+                (Err(_), true) => Err(format!("the DSP did not answer in {timeout:?}")),
+                (outcome, _) => outcome.map_err(|code| Code(code).to_string()),
+            };
+            match uri(directory, &file).and_then(open) {
                 Ok(handle) => {
-                    let library = Self { driver, domain, arch, stuck: false, handle };
+                    let library = Self { driver, domain, arch, timeout, stuck: false.into(), handle };
                     let foreign = |why| Error::Library { file, reason: format!("the one in {place} {why}") };
-                    library.identify().map_err(foreign)?;
+                    library.identify()?.map_err(foreign)?;
                     library.driver.reduce_latency(handle);
                     return Ok(library);
                 }
                 Err(why) => tried.push(format!("in {place}: {why}")),
             }
         }
+        driver.put_back(domain);
         let reason = format!("{}. Set GGML_HEXAGON_LIBHTP_DIR to the directory that holds it", tried.join("; "));
         Err(Error::Library { file, reason })
     }
 
-    fn identify(&self) -> Result<(), String> {
+    /// The inner error is what is wrong with the library, if the DSP itself works.
+    fn identify(&self) -> Result<Result<(), String>, Error> {
         const REMEDY: &str = "replace it with the one from this build of hexrock";
-        match self.call(Identify {}) {
+        Ok(match self.call(Identify {}) {
             Ok(Identity { magic: MAGIC, protocol: PROTOCOL_VERSION, arch }) if arch == self.arch => Ok(()),
             Ok(Identity { magic: MAGIC, protocol: PROTOCOL_VERSION, arch }) => {
                 Err(format!("was built for v{arch}; {REMEDY}"))
@@ -65,8 +88,18 @@ impl Library {
                 Err(format!("speaks protocol {protocol}, but this host speaks {PROTOCOL_VERSION}; {REMEDY}"))
             }
             Ok(_) => Err(format!("is not hexrock's; {REMEDY}")),
+            Err(error) if error.is_fatal() => return Err(error),
             Err(error) => Err(format!("is not hexrock's ({error}). llama.cpp's own has the same name; {REMEDY}")),
-        }
+        })
+    }
+
+    /// Ends the DSP process, so that it writes no more.
+    pub fn kill(&self) {
+        self.stuck.store(!self.driver.kill(self.domain), Relaxed);
+    }
+
+    pub fn is_stuck(&self) -> bool {
+        self.stuck.load(Relaxed)
     }
 
     /// Calls a method and waits for it.
@@ -79,25 +112,27 @@ impl Library {
             .collect();
         let scalars = Scalars { method: M::ID, in_bufs, out_bufs, ..Scalars::default() }.to_bits();
         // SAFETY: the handle is open, and the arguments are the live buffers that `scalars` counts.
-        let code = unsafe { (self.driver.api.remote_handle64_invoke)(self.handle, scalars, arguments.as_mut_ptr()) };
-        check(code, || format!("the DSP call `{}`", M::NAME))?;
-        Ok(output)
+        let invoke =
+            || unsafe { (self.driver.api.remote_handle64_invoke)(self.handle, scalars, arguments.as_mut_ptr()) };
+        let place = || format!("the call `{}`", M::NAME);
+        match bounded(&self.driver, self.domain, self.timeout, invoke) {
+            (_, true) => Err(Error::Stalled { place: place(), waited: self.timeout }),
+            (code, false) => check(code, || format!("{} to the DSP", place())).map(|()| output),
+        }
     }
 }
 
 impl Drop for Library {
     fn drop(&mut self) {
-        let (driver, handle) = (self.driver.clone(), self.handle);
+        let (driver, domain, timeout, handle) = (self.driver.clone(), self.domain, self.timeout, self.handle);
         let close = move || {
-            // The whole driver is captured, since it keeps its functions alive.
-            let driver = driver;
-            // SAFETY: the handle is open, and this is its last use.
-            let code = unsafe { (driver.api.remote_handle64_close)(handle) };
-            if code != 0 {
-                log::debug!("closing the DSP library failed: {}", Code(code));
-            }
+            // SAFETY: the handle is open. A second call is made only if the driver itself has refused the first.
+            let once =
+                || Some(unsafe { (driver.api.remote_handle64_close)(handle) }).filter(|&code| code == AEE_EFAILED);
+            let close = || insist("closing the DSP library", || once().unwrap_or(0));
+            bounded(&driver, domain, timeout, close);
         };
-        if !self.stuck {
+        if !self.is_stuck() {
             close();
         } else if let Err(error) = std::thread::Builder::new().spawn(close) {
             log::warn!("the stalled DSP library stays open until this process ends: {error}");

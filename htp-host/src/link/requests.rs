@@ -1,18 +1,23 @@
 //! Requests in flight, and their replies. The DSP answers in order.
 
-use super::Link;
+use super::board::Fences;
+use super::memory::Registration;
+use super::{Link, Window};
 use crate::error::check;
 use crate::{Error, Report};
 use bytemuck::Zeroable;
-use fastrpc_idl::batch::{BufferDesc, Command, Control, MAX_IN_FLIGHT, OpDesc, Reply, Request, Status, TensorDesc};
+use fastrpc_idl::batch::{
+    BufferDesc, Control, Heartbeat, MAX_IN_FLIGHT, OpDesc, Opcode, PAGE_BYTES, Reply, Request, Status, TensorDesc,
+};
+use fastrpc_idl::fence::Seat;
 use fastrpc_idl::trace::TRACK_EVENTS;
 use hexagon_sdk_sys::error::{AEE_EEXPIRED, AEE_EWOULDBLOCK, normalize};
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::ptr::null_mut;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-/// How long one wait for a reply lasts before the heartbeat is looked at.
+/// How long one wait for a reply lasts before the heartbeats are looked at.
 const POLL: Duration = Duration::from_millis(200);
 
 /// The descriptors of one request.
@@ -24,20 +29,26 @@ pub(crate) struct Tables {
     pub words: Vec<u32>,
     /// For each op, its task's number among those submitted together, and what to call it in a message.
     pub tasks: Vec<(usize, Arc<str>)>,
+    pub seat: Seat,
+    pub board: Weak<Fences>,
+}
+
+impl Tables {
+    /// Adds an op that drops mappings.
+    pub fn unmap(&mut self, buffers: &[BufferDesc], task: (usize, Arc<str>)) {
+        let (params, units) = (self.words.len() as u32, [0, buffers.len() as u32]);
+        self.words.extend(bytemuck::cast_slice::<_, u32>(buffers));
+        self.ops.push(OpDesc { opcode: Opcode::Unmap as u32, tensors: [0; 2], params, units });
+        self.tasks.push(task);
+    }
 }
 
 struct Flight {
     sequence: u32,
     tasks: Vec<(usize, Arc<str>)>,
+    board: Weak<Fences>,
 }
 
-impl Flight {
-    fn place(&self, op: usize) -> String {
-        self.tasks.get(op).map_or("a batch", |(_, name)| name).into()
-    }
-}
-
-#[derive(Default)]
 pub(super) struct State {
     sequence: u32,
     flights: VecDeque<Flight>,
@@ -47,31 +58,38 @@ pub(super) struct State {
     failure: Option<Error>,
     /// The failure that ended the session.
     pub lost: Option<Error>,
+    pub window: Window,
+    /// By file descriptor.
+    pub registered: HashMap<u32, Registration>,
 }
 
 impl State {
-    pub fn check(&self) -> Result<(), Error> {
-        self.lost.clone().map_or(Ok(()), |cause| Err(Error::Lost(Box::new(cause))))
+    pub fn new(window: Window) -> Self {
+        let (sequence, flights, report, failure, lost, registered) = Default::default();
+        Self { sequence, flights, report, failure, lost, window, registered }
     }
 
-    /// Passes an outcome on. A failure ends the session.
-    fn vital<T>(&mut self, outcome: Result<T, Error>) -> Result<T, Error> {
-        outcome.inspect_err(|error| {
-            self.lost = Some(error.clone());
-            self.flights.clear();
-        })
+    pub fn check(&self) -> Result<(), Error> {
+        self.lost.clone().map_or(Ok(()), |cause| Err(Error::Lost(Box::new(cause))))
     }
 }
 
 impl Link {
-    /// Sends a batch, once there is room for it. Nothing is sent after a failure that [`finish`](Self::finish) has yet to tell.
+    /// Waits until another batch can be sent. None can after a failure that [`finish`](Self::finish) has yet to tell.
+    pub fn make_room(&self) -> Result<(), Error> {
+        self.room(&mut self.state())
+    }
+
+    fn room(&self, state: &mut State) -> Result<(), Error> {
+        self.land(state, self.depth - 1);
+        state.failure.clone().map_or_else(|| state.check(), Err)
+    }
+
+    /// Sends a batch, once there is room for it.
     pub fn submit(&self, tables: Tables) -> Result<(), Error> {
         let state = &mut self.state();
-        self.land(state, self.depth - 1);
-        state.failure.clone().map_or(Ok(()), Err)?;
-        let flight = self.send(state, Command::Run, tables)?;
-        state.flights.push_back(flight);
-        Ok(())
+        self.room(state)?;
+        self.send(state, tables)
     }
 
     /// Waits until no batch is in flight.
@@ -92,22 +110,33 @@ impl Link {
         add(&mut self.state().report);
     }
 
-    /// Has the DSP drop its mapping of a buffer, after the batches in flight.
-    pub fn unmap(&self, buffer: BufferDesc) -> Result<(), Error> {
+    /// Has it report a failure of the link that this one replaces.
+    pub fn inherit(&self, failure: Error) {
+        self.state().failure = Some(failure);
+    }
+
+    /// Lets go of memory that is about to be freed, after the batches in flight.
+    pub(super) fn release(&self, buffer: BufferDesc) {
         let state = &mut self.state();
-        self.land(state, 0);
-        let tables =
-            Tables { buffers: vec![buffer], tasks: vec![(0, "unmapping a buffer".into())], ..Tables::default() };
-        let flight = self.send(state, Command::Unmap, tables)?;
-        self.outcome(state, &flight).map(drop)
+        if state.window.forget(buffer) {
+            self.land(state, 0);
+            let (mut tables, untold) = (Tables::default(), (std::mem::take(&mut state.report), state.failure.take()));
+            tables.unmap(&[buffer], (0, "unmapping a buffer".into()));
+            if state.lost.is_none() {
+                let sent = self.send(state, tables);
+                self.land(state, 0);
+                sent.err().or(state.failure.take()).iter().for_each(|error| log::warn!("{error}"));
+            }
+            (state.report, state.failure) = untold;
+        }
+        state.registered.remove(&buffer.fd);
     }
 
     fn control(&self) -> *mut Control {
         self.control.ptr.cast().as_ptr()
     }
 
-    fn send(&self, state: &mut State, command: Command, tables: Tables) -> Result<Flight, Error> {
-        state.check()?;
+    fn send(&self, state: &mut State, tables: Tables) -> Result<(), Error> {
         state.sequence = state.sequence.wrapping_add(1);
         // SAFETY: the block is a `Control`. The lock is held, and no request in flight uses these tables.
         let shared = unsafe { &mut (*self.control()).tables[state.sequence as usize % MAX_IN_FLIGHT] };
@@ -116,99 +145,136 @@ impl Link {
         shared.ops[..tables.ops.len()].copy_from_slice(&tables.ops);
         shared.words[..tables.words.len()].copy_from_slice(&tables.words);
         let request = Request {
-            command: command as u32,
             sequence: state.sequence,
             buffers: tables.buffers.len() as u32,
             tensors: tables.tensors.len() as u32,
             ops: tables.ops.len() as u32,
             words: tables.words.len() as u32,
             trace: self.trace,
+            // A member that gives up first can name the one that it waited for.
+            seat: Seat {
+                patience_ms: (self.library.timeout / 2).as_millis().try_into().unwrap_or(u32::MAX),
+                ..tables.seat
+            },
         };
-        let (api, bytes) = (&self.library.driver.api, bytemuck::bytes_of(&request));
+        let (api, bytes) = (&self.driver().api, bytemuck::bytes_of(&request));
         // SAFETY: the queue is open, and the message is live.
         let code = unsafe {
             (api.dspqueue_write)(self.queue, 0, 0, null_mut(), bytes.len() as u32, bytes.as_ptr(), 1_000_000)
         };
-        state.vital(check(code, || "sending work to the DSP".into()))?;
-        Ok(Flight { sequence: request.sequence, tasks: tables.tasks })
+        check(code, || "sending work to the DSP".into()).inspect_err(|error| self.lose(state, error.clone()))?;
+        state.flights.push_back(Flight { sequence: request.sequence, tasks: tables.tasks, board: tables.board });
+        Ok(())
     }
 
-    /// Takes replies until at most `left` batches are in flight.
+    /// Ends the session. Work that is under way must not go on writing, nor keep others waiting.
+    pub(super) fn lose(&self, state: &mut State, cause: Error) {
+        if !state.flights.is_empty() {
+            self.library.kill();
+            state.failure.get_or_insert(cause.clone());
+        }
+        state.flights.drain(..).filter_map(|flight| flight.board.upgrade()).for_each(|board| board.cancel());
+        state.lost = Some(cause);
+    }
+
+    /// Takes replies until at most `left` batches are in flight, for as long as the work advances somewhere.
     fn land(&self, state: &mut State, left: usize) {
         while state.flights.len() > left {
-            let flight = state.flights.pop_front().expect("there are more than none");
-            match self.outcome(state, &flight) {
-                Ok(reply) => {
-                    // SAFETY: the block is a `Control`. Events are written only by a batch that is alone in flight, and
-                    // this one flushed them before replying.
-                    let track = |(index, &count): (usize, &u32)| unsafe {
-                        let events = (&raw const (*self.control()).events[index]).cast();
-                        std::slice::from_raw_parts(events, TRACK_EVENTS.min(count as usize))
-                    };
-                    state.report.add(
-                        &reply,
-                        reply.events.iter().enumerate().map(track),
-                        flight.tasks.iter().map(|task| task.0),
-                    );
+            // Members of a board wait for each other, so the progress of one counts for all.
+            let boards = state.flights.iter().filter_map(|flight| flight.board.upgrade());
+            let others = boards.take(1).flat_map(|board| Vec::from_iter(board.members()));
+            let others: Vec<_> = others.filter(|other| !std::ptr::eq(&**other, self)).collect();
+            let beats =
+                || others.iter().fold(self.heartbeat().beats, |sum, link| sum.wrapping_add(link.heartbeat().beats));
+            let (mut seen, mut since, timeout) = (beats(), Instant::now(), self.library.timeout);
+            while !self.poll(state, POLL.min(timeout)) {
+                if std::mem::replace(&mut seen, beats()) != seen {
+                    since = Instant::now();
+                } else if since.elapsed() < timeout {
+                    others.iter().for_each(|other| other.look_for_failure());
+                } else {
+                    let place = self.place(&state.flights[0], self.heartbeat().op);
+                    return self.lose(state, Error::Stalled { place, waited: timeout });
                 }
-                Err(error) => _ = state.failure.get_or_insert(error),
             }
         }
     }
 
-    fn outcome(&self, state: &mut State, flight: &Flight) -> Result<Reply, Error> {
-        let reply = state.vital(self.receive(flight))?;
+    /// Takes what has come, unless another thread is doing so. A dead member cannot release its board itself.
+    fn look_for_failure(&self) {
+        if let Ok(mut state) = self.state.try_lock() {
+            while !state.flights.is_empty() && self.poll(&mut state, Duration::ZERO) {}
+        }
+    }
+
+    /// Waits a while for the oldest batch in flight, and says whether that has ended, well or not.
+    fn poll(&self, state: &mut State, patience: Duration) -> bool {
+        let (mut reply, mut flags, mut buffers, mut length) = (Reply::zeroed(), 0, 0, 0);
+        let (room, message, us) = (size_of::<Reply>() as u32, (&raw mut reply).cast(), patience.as_micros() as u32);
+        // SAFETY: the queue is open, and each pointer has the room that is stated.
+        let code = unsafe {
+            (self.driver().api.dspqueue_read)(
+                self.queue,
+                &mut flags,
+                0,
+                &mut buffers,
+                null_mut(),
+                room,
+                &mut length,
+                message,
+                us,
+            )
+        };
+        let place = || self.place(&state.flights[0], self.heartbeat().op);
+        let cause = match normalize(code) {
+            AEE_EEXPIRED | AEE_EWOULDBLOCK => return false,
+            0 if length == room && reply.sequence == state.flights[0].sequence => None,
+            0 => Some(Error::Dsp { place: place(), message: "its reply is not to this request".into() }),
+            _ => Some(Error::Call { action: format!("waiting for the DSP in {}", place()), code }),
+        };
+        match cause {
+            None => self.take_reply(state, &reply),
+            Some(cause) => self.lose(state, cause),
+        }
+        true
+    }
+
+    fn take_reply(&self, state: &mut State, reply: &Reply) {
+        let flight = state.flights.pop_front().expect("the reply is to a batch in flight");
+        if reply.refused_pages > 0 {
+            state.window.refused(u64::from(reply.refused_pages) * PAGE_BYTES as u64);
+        }
         if reply.status == Status::Ok as u32 {
-            return Ok(reply);
-        }
-        let text = reply.message.get(..reply.message_bytes as usize).unwrap_or(&reply.message);
-        Err(Error::Dsp { place: flight.place(reply.ops_done as usize), message: String::from_utf8_lossy(text).into() })
-    }
-
-    /// Waits for a reply for as long as the heartbeat moves.
-    fn receive(&self, flight: &Flight) -> Result<Reply, Error> {
-        let (api, poll_us) = (&self.library.driver.api, POLL.min(self.timeout).as_micros() as u32);
-        let (mut beats, mut since) = (self.heartbeat().0, Instant::now());
-        loop {
-            let (mut reply, mut flags, mut buffers, mut length) = (Reply::zeroed(), 0, 0, 0);
-            let (room, message) = (size_of::<Reply>() as u32, (&raw mut reply).cast());
-            // SAFETY: the queue is open, and each pointer has the room that is stated.
-            let code = unsafe {
-                (api.dspqueue_read)(
-                    self.queue,
-                    &mut flags,
-                    0,
-                    &mut buffers,
-                    null_mut(),
-                    room,
-                    &mut length,
-                    message,
-                    poll_us,
-                )
+            // SAFETY: the block is a `Control`. Events are written only by a batch that is alone in flight, and this one
+            // flushed them before replying.
+            let track = |(index, &count): (usize, &u32)| unsafe {
+                let events = (&raw const (*self.control()).events[index]).cast();
+                std::slice::from_raw_parts(events, TRACK_EVENTS.min(count as usize))
             };
-            let (now_beats, op) = self.heartbeat();
-            match normalize(code) {
-                0 if length == room && reply.sequence == flight.sequence => return Ok(reply),
-                0 => {
-                    return Err(Error::Dsp {
-                        place: flight.place(op),
-                        message: "its reply is not to this request".into(),
-                    });
-                }
-                AEE_EEXPIRED | AEE_EWOULDBLOCK if now_beats != beats => (beats, since) = (now_beats, Instant::now()),
-                AEE_EEXPIRED | AEE_EWOULDBLOCK if since.elapsed() < self.timeout => {}
-                AEE_EEXPIRED | AEE_EWOULDBLOCK => {
-                    return Err(Error::Stalled { place: flight.place(op), waited: self.timeout });
-                }
-                _ => return Err(Error::Call { action: format!("waiting for the DSP in {}", flight.place(op)), code }),
-            }
+            return state.report.add(
+                reply,
+                reply.events.iter().enumerate().map(track),
+                flight.tasks.iter().map(|task| task.0),
+            );
         }
+        flight.board.upgrade().inspect(|board| board.cancel());
+        let text = reply.message.get(..reply.message_bytes as usize).unwrap_or(&reply.message);
+        let (place, message) = (self.place(&flight, reply.ops_done), String::from_utf8_lossy(text).into());
+        let error = if reply.status == Status::Peer as u32 {
+            Error::Peer { place, message }
+        } else {
+            Error::Dsp { place, message }
+        };
+        state.failure = Error::root(state.failure.take().into_iter().chain([error]));
     }
 
-    /// The DSP's progress counter, and the op that it is in.
-    fn heartbeat(&self) -> (u32, usize) {
+    fn place(&self, flight: &Flight, op: u32) -> String {
+        let name = flight.tasks.get(op as usize).map_or("a batch", |(_, name)| name);
+        if self.npu() == 0 { name.into() } else { format!("{name} on NPU {}", self.npu()) }
+    }
+
+    fn heartbeat(&self) -> Heartbeat {
         // SAFETY: the block is a `Control`. The DSP writes this field at any time, hence the volatile read.
-        let heartbeat = unsafe { (&raw const (*self.control()).heartbeat).read_volatile() };
-        (heartbeat.beats, heartbeat.op as usize)
+        unsafe { (&raw const (*self.control()).heartbeat).read_volatile() }
     }
 }

@@ -1,7 +1,7 @@
 //! Which attention is accepted, and how it is cut into units and blocks.
 
 use super::view::View;
-use super::{Draft, Refusal, Source, check_rows, require};
+use super::{Draft, Footprint, Refusal, Source, Split, check_rows, require};
 use crate::{DataType, Engines, Tensor};
 use fastrpc_idl::attention::{Layout, MAX_ROWS, Params};
 use fastrpc_idl::batch::Opcode;
@@ -83,7 +83,6 @@ pub(super) fn plan(
         tokens: 0,
         heads: 0,
         block: 0,
-        units: 0,
         radices: [divisor(1); 2],
         head_shares: [keys, values].map(|cache| divisor(heads / cache.shape[2])),
         sequence_shares: [keys, values].map(|cache| divisor(sequences / cache.shape[3])),
@@ -97,7 +96,12 @@ pub(super) fn plan(
     draft.plan.hmx = params.hmx != 0;
     let tensors = [Source::Input(0), Source::Input(1), Source::Input(2), Source::Output(0), Source::Constants];
     let tensors = tensors.into_iter().chain((3..draft.plan.inputs.len()).map(Source::Input)).collect();
-    draft.step(Opcode::Attention, tensors, &params);
+    let steps = [params.heads, params.tokens, 1].map(|count| count as isize);
+    let strides = [1, 2, 3].map(|dim| result.strides[dim] as isize);
+    let within = (0..3).filter(|&dim| steps[dim] > 1).map(|dim| strides[dim]).chain([4]).collect();
+    let footprint = Footprint { offset: 0, digits: (0..3).map(|dim| steps[dim] * strides[dim]).collect(), within };
+    let radices = [params.radices[0].get() as usize, params.radices[1].get() as usize, sequences];
+    draft.step(Opcode::Attention, tensors, &params, Split::new(&radices, &[footprint]));
     Ok(())
 }
 
@@ -119,13 +123,12 @@ fn cheapest(draft: &Draft, base: Params, queries: &Tensor, values: &Tensor) -> O
             Engines::Fastest => device.hmx && rows >= HMX_ROWS,
             engines => device.hmx && engines == Engines::Hmx,
         };
-        let units = radices[0] * radices[1] * sequences;
+        let units = (radices[0] * radices[1] * sequences).div_ceil(device.npus as usize);
         let mut params = Params {
             hmx: hmx.into(),
             tokens: count as u32,
             heads: group as u32,
             block: block as u32,
-            units: units as u32,
             radices: radices.map(|radix| FastDiv::new(radix as u32)),
             ..base
         };

@@ -3,10 +3,9 @@
 use super::Device;
 use crate::{DataType, Tensor};
 use fastrpc_idl::matmul::{
-    Blocking, Engine, Epilogue, Layout, MAX_CHUNK_ROWS, MAX_DEPTH, MAX_TARGETS, QUANTISED_VECTORS, column_multiple,
-    stripe_bytes,
+    Blocking, Engine, Epilogue, Layout, MAX_CHUNK_ROWS, MAX_DEPTH, QUANTISED_VECTORS, column_multiple, stripe_bytes,
 };
-use fastrpc_idl::{FastDiv, TileFormat, VECTOR_BYTES};
+use fastrpc_idl::{TileFormat, VECTOR_BYTES};
 use std::iter::successors;
 
 /// The widest pass. It leaves room for four rows of 8-bit activations.
@@ -24,7 +23,7 @@ const JOB: f32 = 600.0;
 /// Two barriers, and the latency of the first transfers after each.
 const CHUNK: f32 = 3000.0;
 
-/// The size of a product.
+/// The size of one NPU's share of a product.
 pub(super) struct Work {
     /// As if those of all targets were one tensor.
     pub weights: Tensor,
@@ -66,8 +65,6 @@ pub(super) fn cheapest(device: &Device, engine: Engine, work: &Work) -> Option<(
             rows: rows * row_multiple as u32,
             prepare_rows,
             stripes: together as u32,
-            jobs: FastDiv::new(1),
-            starts: [0; MAX_TARGETS],
         })
     });
     let base = candidates.find(fits)?;
@@ -76,13 +73,7 @@ pub(super) fn cheapest(device: &Device, engine: Engine, work: &Work) -> Option<(
     let most_stripes = stripe_count.div_ceil(base.threads as usize).min(32);
     let shapes = halves(all_rows.div_ceil(all_rows.div_ceil(MAX_CHUNK_ROWS)), row_multiple)
         .flat_map(|rows| halves(most_stripes, together).map(move |stripes| (rows, stripes)))
-        .map(|(rows, stripes)| {
-            let before = |target: usize| {
-                work.stripes.iter().take(target).map(|count| count.div_ceil(stripes / together) as u32).sum()
-            };
-            let (jobs, starts) = (FastDiv::new(before(MAX_TARGETS)), std::array::from_fn(before));
-            Blocking { rows: rows as u32, stripes: stripes as u32, jobs, starts, ..base }
-        });
+        .map(|(rows, stripes)| Blocking { rows: rows as u32, stripes: stripes as u32, ..base });
     let priced = shapes.filter(fits).map(|blocking| (blocking, cycles(device, engine, work, &blocking)));
     let (mut best, cycles) = priced.min_by(|a, b| a.1.total_cmp(&b.1))?;
 
@@ -121,8 +112,10 @@ fn cycles(device: &Device, engine: Engine, work: &Work, blocking: &Blocking) -> 
     // A segment is the part of a chunk that belongs to one matrix.
     let segments = (work.matrices * padded_each.div_ceil(capacity)).div_ceil(chunks);
     let rows = work.rows_each.div_ceil(padded_each.div_ceil(capacity)) as f32;
-    let jobs = segments * blocking.jobs.get() as usize;
-    let stripes = work.weights.shape[1].div_ceil(TileFormat::ROWS) as f32 / blocking.jobs.get() as f32;
+    let job_stripes = blocking.stripes as usize >> u32::from(work.epilogue == Epilogue::Gate);
+    let jobs_each: usize = work.stripes.iter().map(|count| count.div_ceil(job_stripes)).sum();
+    let jobs = segments * jobs_each;
+    let stripes = work.weights.shape[1].div_ceil(TileFormat::ROWS) as f32 / jobs_each as f32;
     let depth_tiles = columns as f32 / 32.0;
 
     let transfer = |rows: f32, bytes: f32| rows * (bytes / DMA_BYTES_PER_CYCLE).max(DMA_ROW);

@@ -2,15 +2,15 @@
 
 use super::blocking::{Work, cheapest};
 use super::pointwise::check_formula;
-use super::{Binary, Device, Draft, Plan, Refusal, Source, check_rows, require};
+use super::{Binary, Device, Draft, Footprint, Plan, Refusal, Source, Split, check_rows, require};
 use crate::{Buffer, DataType, Engines, Tensor, Tiling};
 use bytemuck::Zeroable;
-use fastrpc_idl::TileFormat;
 use fastrpc_idl::batch::Opcode;
 use fastrpc_idl::matmul::{
     Blocking, Engine, Epilogue, MAX_EXPERTS, MAX_SEGMENTS, MAX_TARGETS, Params, step_columns, stripe_bytes,
 };
 use fastrpc_idl::pointwise::Formula;
+use fastrpc_idl::{TileFormat, VECTOR_BYTES};
 
 /// Products that share their activations, which are then prepared once. See [`Device::plan_products`].
 #[derive(Clone, Debug, PartialEq)]
@@ -122,7 +122,12 @@ fn lower(draft: &mut Draft, products: &Products, results: &[Tensor]) -> Result<(
             (matrices, (used * tokens).div_ceil(matrices), 1, [1, 1])
         }
     };
-    let stripes = |rows: usize| rows.div_ceil(TileFormat::ROWS);
+    let footprint =
+        |result: &Tensor| Footprint { offset: 0, digits: vec![VECTOR_BYTES as isize], within: result.long_strides() };
+    let units = results.iter().map(|result| result.shape[0].div_ceil(TileFormat::ROWS)).sum();
+    let split = Split::new(&[units], &Vec::from_iter(results.iter().map(footprint)));
+    let npus = if split.is_solo(draft.device.npus as usize) { 1 } else { draft.device.npus as usize };
+    let stripes = |rows: usize| rows.div_ceil(TileFormat::ROWS * npus);
     let all_rows = weights.iter().map(|weights| stripes(weights.shape[1]) * TileFormat::ROWS).sum();
     let work = Work {
         weights: Tensor { shape: [depth, all_rows, c, d], ..first },
@@ -136,7 +141,7 @@ fn lower(draft: &mut Draft, products: &Products, results: &[Tensor]) -> Result<(
     draft.plan.hmx = hmx.threads != 0;
     let rows = results[0].shape[1..].iter().product::<usize>();
     draft.plan.reads_first =
-        !draft.plan.hmx && hvx.columns as usize >= depth && rows <= (hvx.rows as usize).min(MAX_SEGMENTS);
+        npus == 1 && !draft.plan.hmx && hvx.columns as usize >= depth && rows <= (hvx.rows as usize).min(MAX_SEGMENTS);
 
     let targets = (0..count).flat_map(|index| [Source::Weights(index), Source::Output(index % results.len())]);
     let tensors = [Source::Input(count)]
@@ -144,7 +149,7 @@ fn lower(draft: &mut Draft, products: &Products, results: &[Tensor]) -> Result<(
         .chain(targets)
         .chain((count + 1..draft.plan.inputs.len()).map(Source::Input));
     let params = Params { hmx, hvx, broadcast, targets: count as u32, epilogue: epilogue as u32, gate };
-    draft.step(if ids.is_some() { Opcode::MulMatId } else { Opcode::MulMat }, tensors.collect(), &params);
+    draft.step(if ids.is_some() { Opcode::MulMatId } else { Opcode::MulMat }, tensors.collect(), &params, split);
     Ok(())
 }
 
@@ -163,10 +168,13 @@ pub(super) fn tiled_rows(draft: &mut Draft, weights: Tensor, ids: Tensor, result
     if threads == 0 {
         return Err(draft.too_little_vtcm());
     }
+    let digits = result.strides[1..].iter().map(|&stride| stride as isize).collect();
+    let split = Split::new(&result.shape[1..], &[Footprint { offset: 0, digits, within: vec![4] }]);
     draft.step(
         Opcode::TiledRows,
         vec![Source::Weights(0), Source::KeptScales(0), Source::Input(1), Source::Output(0)],
         &[threads, width as u32],
+        split,
     );
     Ok(())
 }

@@ -10,6 +10,8 @@ mod recurrent;
 mod reduce;
 mod rope;
 mod sort;
+mod split;
+mod total;
 mod view;
 mod walk;
 
@@ -24,6 +26,7 @@ use crate::{Buffer, DataType, Engines, Tensor};
 use bytemuck::Pod;
 use fastrpc_idl::VECTOR_BYTES;
 use fastrpc_idl::batch::{MAX_WORDS, Opcode};
+use split::{Footprint, Split};
 use std::fmt;
 use std::sync::Arc;
 use view::View;
@@ -37,6 +40,8 @@ const MAX_SCRATCH_BYTES: usize = 1 << 30;
 pub struct Device {
     /// The Hexagon version of the loaded library, such as 79.
     pub arch: u32,
+    /// NPUs that share each op. The other fields are for each of them.
+    pub npus: u32,
     /// Hardware threads on the chip.
     pub threads: u32,
     /// HVX threads that ops run on.
@@ -89,6 +94,7 @@ pub(crate) struct Step {
     pub opcode: Opcode,
     pub tensors: Vec<Source>,
     pub params: Vec<u32>,
+    pub split: Split,
 }
 
 /// Memory that a step uses.
@@ -136,11 +142,12 @@ struct Draft<'a> {
 }
 
 impl Draft<'_> {
-    fn step(&mut self, opcode: Opcode, tensors: Vec<Source>, params: &impl Pod) {
+    fn step(&mut self, opcode: Opcode, tensors: Vec<Source>, params: &impl Pod, split: Split) {
         self.plan.steps.push(Step {
             opcode,
             tensors,
             params: bytemuck::cast_slice(std::slice::from_ref(params)).to_vec(),
+            split,
         });
     }
 

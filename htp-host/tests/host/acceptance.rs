@@ -9,15 +9,26 @@ use htp_host::{Attention, Binary, Norm, Op, Rope, RopeMode, Task, Tensor, Triang
 use std::collections::BTreeSet;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-const KINDS: usize = 22;
+pub const KINDS: usize = 22;
 
 /// Makes tensors that are right, but for an occasional size, type or layout.
-struct Maker {
+pub struct Maker {
     random: Random,
     made: Vec<Tensor>,
 }
 
 impl Maker {
+    pub fn new(seed: u64) -> Self {
+        Self { random: Random(seed), made: Vec::new() }
+    }
+
+    /// An op, with its inputs and then its result.
+    pub fn case(&mut self, kind: usize) -> (Op, Vec<Tensor>) {
+        let (op, data_type, shape) = self.op(kind);
+        self.of(data_type, shape);
+        (op, std::mem::take(&mut self.made))
+    }
+
     fn size(&mut self) -> usize {
         [1, 1, 2, 3, 5, 32, 64, 70][self.random.below(8)]
     }
@@ -165,15 +176,14 @@ impl Maker {
 
 #[test]
 fn what_is_accepted_runs() {
-    let (mut maker, mut ran, mut faults) = (Maker { random: Random(1), made: Vec::new() }, BTreeSet::new(), Vec::new());
+    let (mut maker, mut ran, mut faults) = (Maker::new(1), BTreeSet::new(), Vec::new());
     for (chip, vtcm_bytes) in chips().zip([0, 128 << 10].into_iter().cycle()) {
         let mut options = options();
         options.vtcm_bytes = vtcm_bytes;
         let rig = Rig::with(Config::new(chip), &options);
         for round in 0..60 * KINDS {
-            let (op, data_type, shape) = maker.op(round % KINDS);
-            let result = maker.of(data_type, shape);
-            let tensors = std::mem::take(&mut maker.made);
+            let (op, tensors) = maker.case(round % KINDS);
+            let result = *tensors.last().unwrap();
             let plan = match catch_unwind(AssertUnwindSafe(|| rig.session.device().plan(&op, &result))) {
                 Ok(Ok(plan)) => plan,
                 Ok(Err(_)) => continue,

@@ -81,7 +81,9 @@ fn operands_that_do_not_fit_their_plan_are_refused() {
     assert_says(run(vec![own.flat(4100), own.flat(0)]), &["needs 4096 bytes at 4100"]);
     assert_says(run(vec![own.flat(usize::MAX), own.flat(0)]), &["needs 4096 bytes"]);
     assert_says(run(vec![foreign.flat(0), own.flat(0)]), &["another session"]);
-    assert_says(rig.session.alloc(Buffer::MAX_BYTES + 1), &["2 GiB"]);
+    assert_says(rig.session.alloc(Buffer::MAX_BYTES + 1), &["2147479553 bytes", "can have 2147479552"]);
+    rig.simulator.inject(0, hexagon_sim::Mishap::Refuse);
+    assert_says(rig.session.alloc(560_000_000), &["560000000 bytes", " available", "offload fewer layers"]);
 }
 
 #[test]

@@ -5,6 +5,7 @@ mod attention;
 mod convert;
 mod matmul;
 mod pointwise;
+mod total;
 mod walk;
 
 use crate::failure::{Failure, failure};
@@ -13,6 +14,7 @@ use crate::hvx::Vector;
 use crate::pool::Crew;
 use crate::tensor::Tensor;
 use bytemuck::Pod;
+use core::ops::Range;
 use fastrpc_idl::batch::Opcode;
 
 /// What an op has to work with. No memory keeps its contents from one op to the next.
@@ -22,7 +24,9 @@ pub struct Context<'a, 'w> {
     /// Memory that the scalar core can read quickly.
     pub cached: &'a mut [Vector],
     pub hmx: Option<hmx::Unit<'a>>,
-    /// Products that HMX has computed in this batch.
+    /// The units of the op that are this process's to compute.
+    pub units: Range<usize>,
+    /// Products that HMX has computed.
     pub hmx_ops: u32,
 }
 
@@ -36,6 +40,7 @@ pub fn run(context: &mut Context, opcode: u32, words: &[u32], tensors: &[Tensor]
         (Some(Opcode::TiledRows), [tiles, kept, ids, y]) => {
             matmul::rows::run(context, *params(words), [tiles, kept], ids, y)
         }
+        (Some(Opcode::Total), _) => total::run(context, *params(words), tensors),
         _ => Err(failure!(Invalid, "opcode {opcode} with {} tensors is unknown", tensors.len())),
     }
 }

@@ -2,7 +2,7 @@
 
 use crate::failure::{Failure, failure};
 use core::ptr::null_mut;
-use fastrpc_idl::batch::{BufferDesc, MAX_BUFFERS};
+use fastrpc_idl::batch::{BufferDesc, MAX_BUFFERS, MAX_MAPPINGS, PAGE_BYTES};
 use hexagon_sdk_sys::dsp;
 
 /// One mapped buffer. Dropping it unmaps it.
@@ -37,38 +37,73 @@ impl Drop for Mapping {
     }
 }
 
-/// The buffers that are mapped. They stay so between batches, while there is room.
+/// The buffers that are mapped, oldest first. The host says which to drop, but may not know how much room there is.
 #[derive(Default)]
-pub struct Mappings(heapless::Vec<Mapping, { 2 * MAX_BUFFERS }>);
+pub struct Mappings {
+    mapped: heapless::Vec<Mapping, MAX_MAPPINGS>,
+    /// The addresses of the batch's buffers, or 0 where they have to be looked up.
+    addresses: heapless::Vec<usize, MAX_BUFFERS>,
+    /// For the reply.
+    pub mapped_pages: u32,
+    pub refused_pages: u32,
+}
 
 impl Mappings {
-    /// The addresses of a batch's buffers, which are mapped if need be.
-    pub fn resolve(&mut self, buffers: &[BufferDesc]) -> Result<heapless::Vec<usize, MAX_BUFFERS>, Failure> {
-        buffers.iter().map(|&buffer| self.find_or_map(buffer, buffers)).collect()
+    /// Begins a batch with so many buffers.
+    pub fn begin(&mut self, buffers: usize) {
+        self.addresses.clear();
+        self.addresses.resize(buffers, 0).expect("the table has room for no more");
+        (self.mapped_pages, self.refused_pages) = (0, 0);
     }
 
-    fn find_or_map(&mut self, buffer: BufferDesc, needed: &[BufferDesc]) -> Result<usize, Failure> {
-        if let Some(known) = self.0.iter().find(|mapping| mapping.buffer == buffer) {
-            return Ok(known.address);
+    /// The address of a buffer of the batch, if [`map`](Self::map) has given it and nothing was dropped since.
+    #[inline(always)]
+    pub fn known(&self, index: usize) -> Option<usize> {
+        self.addresses.get(index).copied().filter(|&address| address != 0)
+    }
+
+    /// Gives a buffer's address. To map it, others that are not `needed` may be dropped, the newest first.
+    #[inline(never)]
+    pub fn map(&mut self, buffers: &[BufferDesc], index: usize, needed: &[BufferDesc]) -> Result<usize, Failure> {
+        let &buffer = buffers.get(index).ok_or_else(|| failure!(Invalid, "there is no buffer {index}"))?;
+        let known = self.mapped.iter().find(|mapping| mapping.buffer == buffer).map(|mapping| mapping.address);
+        self.addresses[index] = known.map_or_else(|| self.add(buffer, needed), Ok)?;
+        Ok(self.addresses[index])
+    }
+
+    fn add(&mut self, buffer: BufferDesc, needed: &[BufferDesc]) -> Result<usize, Failure> {
+        let mut refused = 0;
+        loop {
+            // A refusal may be for the moment only.
+            let mut tries = (0..if self.mapped.is_full() { 0 } else { 2 }).filter_map(|_| Mapping::new(buffer));
+            if let Some(mapping) = tries.next() {
+                let address = mapping.address;
+                assert!(self.mapped.push(mapping).is_ok());
+                self.mapped_pages += pages(buffer);
+                self.refused_pages = if refused == 0 { self.refused_pages } else { refused };
+                return Ok(address);
+            }
+            let held: u32 = self.mapped.iter().map(|mapping| pages(mapping.buffer)).sum();
+            refused = if self.mapped.is_full() { 0 } else { held + pages(buffer) };
+            let Some(spare) = self.mapped.iter().rposition(|mapping| !needed.contains(&mapping.buffer)) else {
+                let [wanted, got] = [needed.iter().copied().map(pages).sum(), held]
+                    .map(|pages: u32| u64::from(pages) * PAGE_BYTES as u64);
+                return Err(failure!(
+                    Resource,
+                    "its buffers need {wanted} bytes of address space, but only {got} could be mapped; lower \
+                     GGML_HEXAGON_MBUF, the context or the batch size"
+                ));
+            };
+            self.remove(&[self.mapped[spare].buffer]);
         }
-        let mapping = (!self.0.is_full()).then(|| Mapping::new(buffer)).flatten().or_else(|| {
-            self.0.retain(|mapping| needed.contains(&mapping.buffer));
-            Mapping::new(buffer)
-        });
-        let Some(mapping) = mapping else {
-            let mapped: u32 = self.0.iter().map(|mapping| mapping.buffer.bytes >> 20).sum();
-            let bytes = buffer.bytes;
-            return Err(failure!(
-                Resource,
-                "cannot map {bytes} bytes beside {mapped} MiB; the DSP can address about 3 GiB"
-            ));
-        };
-        let address = mapping.address;
-        assert!(self.0.push(mapping).is_ok());
-        Ok(address)
     }
 
     pub fn remove(&mut self, buffers: &[BufferDesc]) {
-        self.0.retain(|mapping| !buffers.contains(&mapping.buffer));
+        self.mapped.retain(|mapping| !buffers.contains(&mapping.buffer));
+        self.addresses.fill(0);
     }
+}
+
+fn pages(buffer: BufferDesc) -> u32 {
+    buffer.bytes / PAGE_BYTES as u32
 }

@@ -66,6 +66,11 @@ pub fn sleep_on(word: &AtomicU32, expected: u32) {
     unsafe { dsp::qurt_futex_wait(word.as_ptr().cast(), expected as i32) };
 }
 
+pub fn sleep(microseconds: u64) {
+    // SAFETY: no precondition.
+    unsafe { dsp::qurt_sleep(microseconds) }
+}
+
 /// Wakes all who sleep on `word`.
 pub fn wake(word: &AtomicU32) {
     // SAFETY: the word outlives the call.

@@ -1,7 +1,7 @@
 //! VTCM and HMX, from the compute resource manager.
 //!
 //! The address is reserved for the whole session. The right to use it is taken for a batch, and lent out again when
-//! another program asks or the queue falls idle; its contents are then lost.
+//! another program asks or the queue falls idle. Its contents are then lost, so that happens only between ops.
 
 use super::check;
 use crate::hvx::Vector;
@@ -21,11 +21,13 @@ macro_rules! call {
     };
 }
 
-/// Set when another program waits.
+/// Set when another program waits, and once any has.
 static WANTED: AtomicBool = AtomicBool::new(false);
+static CONTESTED: AtomicBool = AtomicBool::new(false);
 
 extern "C" fn on_wanted(_id: u32, _context: *mut c_void) -> i32 {
     WANTED.store(true, Relaxed);
+    CONTESTED.store(true, Relaxed);
     0
 }
 
@@ -94,9 +96,14 @@ impl Vtcm {
         self.held.load(Relaxed)
     }
 
-    /// Whether another program may be waiting.
+    /// Whether another program is known to wait.
     pub fn is_wanted(&self) -> bool {
-        !self.told || WANTED.load(Relaxed)
+        WANTED.load(Relaxed)
+    }
+
+    /// Whether one may well come to wait. The memory is then not kept while there is nothing to do.
+    pub fn is_contested(&self) -> bool {
+        !self.told || CONTESTED.load(Relaxed)
     }
 
     /// Lets other programs have it.

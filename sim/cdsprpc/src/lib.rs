@@ -52,7 +52,13 @@ fn start() -> Result<Simulator, String> {
     }
     let unattended = setting("_UNATTENDED_MS")?.unwrap_or(500);
     config.run_unattended_after = (unattended > 0).then(|| Duration::from_millis(unattended));
+    config.map_budget = setting("_MAP_BYTES")?.unwrap_or(config.map_budget);
     let simulator = Simulator::new(config).map_err(|error| error.to_string())?;
+    for entry in setting::<String>("_INJECT")?.iter().flat_map(|entries| entries.split(',')) {
+        let parsed = entry.split_once('@').and_then(|(mishap, call)| Some((call.parse().ok()?, mishap.parse().ok()?)));
+        let (call, mishap) = parsed.ok_or(format!("HEXROCK_SIM_INJECT has {entry:?}, not a form such as crash@40"))?;
+        simulator.inject(call, mishap);
+    }
     atexit(finish);
     Ok(simulator)
 }

@@ -85,7 +85,7 @@ pub struct Config {
     pub hvx_units: u32,
     /// HMX units of each NPU, 0 or 1.
     pub hmx_units: u32,
-    /// NPUs, 1 or 2: the domains `cdsp` and `cdsp1`.
+    /// NPUs, 1 to 4: the domains `cdsp`, `cdsp1` and so on.
     pub npus: u32,
     /// Bytes of shared buffers that one session can have mapped at once.
     pub map_budget: u64,
@@ -135,7 +135,7 @@ impl Config {
             ("hardware_threads", self.hardware_threads, 1, 16),
             ("hvx_units", self.hvx_units, 1, self.hardware_threads),
             ("hmx_units", self.hmx_units, 0, 1),
-            ("npus", self.npus, 1, 2),
+            ("npus", self.npus, 1, 4),
         ];
         for (name, value, least, most) in limits {
             if !(least..=most).contains(&value) {

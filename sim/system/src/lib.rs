@@ -44,6 +44,7 @@ use std::sync::Arc;
 
 pub use config::{Chip, Config};
 pub use hazard::{Hazard, Warning};
+pub use host::{Holdings, Mishap};
 pub use profile::Hotspot;
 pub use stats::{Rates, Stats};
 
@@ -92,6 +93,23 @@ impl Simulator {
     /// The counters so far.
     pub fn stats(&self) -> Stats {
         self.device.lock().stats
+    }
+
+    /// How many calls of `libcdsprpc` functions there have been.
+    pub fn host_calls(&self) -> u64 {
+        self.device.lock().host_calls
+    }
+
+    /// Arranges for something to go wrong at the start of a call: the next one if `after` is 0, and so on.
+    pub fn inject(&self, after: u64, mishap: Mishap) {
+        let mut machine = self.device.lock();
+        let call = machine.host_calls.saturating_add(after);
+        machine.mishaps.insert(call, mishap);
+    }
+
+    /// What the host program holds now. It is the default once everything is closed.
+    pub fn holdings(&self) -> Holdings {
+        self.device.lock().holdings()
     }
 
     /// With [`Config::profile`], what each function has cost so far, the busiest first.

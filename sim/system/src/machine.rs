@@ -8,7 +8,7 @@ use slab::Slab;
 
 use crate::dma::SharedPath;
 use crate::hmx::Hmx;
-use crate::host::{Handle, Session};
+use crate::host::{Handle, Mishap, Session};
 use crate::imports::Resource;
 use crate::memory::{Block, Vtcm};
 use crate::process::Process;
@@ -50,6 +50,9 @@ pub(crate) struct Machine {
     /// Results of remote calls, each with the time at which the host may have it.
     pub results: BTreeMap<u32, (u64, i32)>,
     last_id: u32,
+    pub host_calls: u64,
+    /// By the number of the call.
+    pub mishaps: BTreeMap<u64, Mishap>,
 
     /// No thread's clock and no event is earlier.
     pub now: u64,
@@ -97,6 +100,8 @@ impl Machine {
             queues: BTreeMap::new(),
             results: BTreeMap::new(),
             last_id: 1000,
+            host_calls: 0,
+            mishaps: BTreeMap::new(),
             now: 0,
             busy_until: 0,
             quiet_until: 0,

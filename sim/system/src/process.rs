@@ -9,6 +9,7 @@ use crate::code;
 use crate::loader::Image;
 use crate::machine::Machine;
 use crate::memory::{Block, Cache, Kind, Ranges, Space};
+use crate::thread::Wait;
 
 const HEAP_BYTES: u32 = 256 << 20;
 /// What fresh heap memory and newly granted VTCM hold: a NaN in every float format.
@@ -36,6 +37,7 @@ pub(crate) struct Process {
     /// The priority and stack size of the threads that serve remote calls.
     pub call_threads: (u32, u32),
     pub dead: bool,
+    pub hung: bool,
 }
 
 impl Process {
@@ -88,6 +90,7 @@ impl Machine {
             hmx_powered: false,
             call_threads,
             dead: false,
+            hung: false,
         }))
     }
 
@@ -100,6 +103,7 @@ impl Machine {
         let block = owner.attachments.get(&fd).ok_or(code::NO_SUCH_MAP)?.block.clone();
         let (mapped, len, budget) = (owner.space.shared_bytes(), block.len() as u64, self.config.map_budget);
         let base = (mapped + len <= budget).then(|| owner.space.map(block, Kind::Shared(fd), 0)).flatten();
+        self.stats.mapped_bytes += base.map_or(0, |_| len);
         base.ok_or_else(|| {
             self.log(format!("no room to map {len} bytes: {mapped} of {budget} are mapped"));
             code::NO_MEMORY
@@ -116,6 +120,8 @@ impl Machine {
                 self.results.insert(call, (0, code::CONNECTION_RESET));
             }
         }
+        // Their HVX units are free now.
+        self.wake_all(self.now, |thread| thread.waits_for() == Some(Wait::HvxUnit));
         self.resources.retain(|_, resource| resource.process != process);
         for queue in self.queues.values_mut().filter(|queue| queue.process == Some(process)) {
             (queue.process, queue.reader) = (None, None);

@@ -207,6 +207,9 @@ impl Machine {
 
     /// Stops a process that the host waits for, unless something may yet wake it. `timers` says whether a timer may.
     pub fn check_deadlock(&mut self, process: usize, timers: bool) {
+        if self.processes[process].hung {
+            return;
+        }
         let own = || self.threads.iter().filter(|(_, thread)| thread.process == process);
         let in_call = own().any(|(_, thread)| thread.call.is_some());
         let hopeful = own().any(|(_, thread)| match thread.state {

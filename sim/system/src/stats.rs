@@ -50,6 +50,8 @@ stats! {
     hmx_macs,
     /// 128-byte lines that loads and `l2fetch` brought from DDR through the cache.
     cache_fills,
+    /// Bytes of shared buffers that were put into an address space.
+    mapped_bytes,
 }
 
 /// A chip's modelled peak rates.

@@ -26,6 +26,8 @@ pub(crate) enum Wait {
     DmaNews,
     /// The end of its last transfer, likewise.
     DmaIdle,
+    /// Its process has hung.
+    Nothing,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -181,6 +183,9 @@ impl Machine {
 
     /// Lets a thread run, no earlier than `time`.
     pub fn resume(&mut self, thread: usize, time: u64) {
+        if self.processes[self.threads[thread].process].hung {
+            return self.freeze(thread);
+        }
         let thread = &mut self.threads[thread];
         thread.clock = thread.clock.max(time);
         thread.state = State::Ready;

@@ -35,12 +35,18 @@ pub struct Args {
     /// Run a fixed eighth of the small cases of each op that the backend takes.
     #[arg(long)]
     sample: bool,
+    /// On Hexagon, share each op among this many NPUs.
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=4))]
+    npus: u8,
 }
 
 pub fn run(args: &Args) -> Result<()> {
     let named = args.target.iter().map(|target| (target.as_str(), true));
     let targets: Vec<_> = if args.target.is_empty() { DEFAULT_TARGETS.into() } else { named.collect() };
-    let plugins = targets.iter().map(|(target, _)| Plugin::for_target(target)).collect::<Result<Vec<_>>>()?;
+    let plugins = targets
+        .iter()
+        .map(|(target, _)| Ok(Plugin::for_target(target)?.on_npus(args.npus)))
+        .collect::<Result<Vec<_>>>()?;
     let build = Build::of(&Tree::selected()?)?;
     let declared =
         cases::declared_support(&std::fs::read_to_string(ggml::packaged_tests()?.join("docs/ops/Hexagon.csv"))?);
@@ -92,7 +98,7 @@ impl Suite<'_> {
 
     /// Runs the program in one of its modes, and shows each failure as it comes.
     fn run(&self, mode: &str, filter: Option<&str>) -> Result<Vec<Case>> {
-        let device = self.plugin.device;
+        let device = &self.plugin.device;
         let mut command = self.build.test_backend_ops(&self.plugin.path);
         command.envs(self.plugin.environment.clone()).args([mode, "-b", device]);
         command.args(filter.iter().flat_map(|filter| ["-o", filter]));

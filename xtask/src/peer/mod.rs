@@ -79,7 +79,7 @@ fn theirs(workshop: &Workshop, arch: Arch) -> Result<Plugin> {
         // Otherwise ggml starts a debugger when the simulator reports a fault.
         ("GGML_NO_BACKTRACE", "1".into()),
     ];
-    Ok(Plugin { path: workshop.plugin()?, device: "HTP0", environment })
+    Ok(Plugin { path: workshop.plugin()?, device: "HTP0".into(), environment })
 }
 
 /// One of the programs in `xtask/peer`, which take a plug-in as their first argument.
@@ -115,7 +115,7 @@ pub fn run(args: &Args) -> Result<()> {
         }
         Some(Task::Ops { op, params }) => {
             let mut command = workshop.ggml.test_backend_ops(&theirs.path);
-            tables::ops(command.envs(theirs.environment).args(["-b", theirs.device, "-o", op, "-p", params]))
+            tables::ops(command.envs(theirs.environment).args(["-b", &theirs.device, "-o", op, "-p", params]))
         }
         Some(Task::Generate { model, prompt, tokens }) => {
             let default = htp_linker::cache_dir()?.join("models/smollm2-135m-instruct-q4_0.gguf");

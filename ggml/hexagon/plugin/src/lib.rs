@@ -3,7 +3,7 @@
 //! It is a crate of its own so that programs can link several backends, of which each plug-in exports one symbol.
 
 use ggml_backend::Registry;
-use ggml_hexagon::{Htp, LOG_PREFIX, REGISTRY_NAME};
+use ggml_hexagon::{Devices, Htp, LOG_PREFIX, REGISTRY_NAME};
 use htp_host::{Driver, Error, Options};
 use std::path::{Path, PathBuf};
 
@@ -26,7 +26,7 @@ fn open() -> Result<Htp, Error> {
         let beside = [dir.to_owned(), dir.join("lib"), dir.with_file_name("lib")];
         options.library_dirs.extend(beside.into_iter().filter(|dir| dir.is_dir()));
     }
-    Htp::open(Driver::load()?, options)
+    Htp::open(Driver::load()?, options, &Devices::from_env()?)
 }
 
 #[cfg(unix)]

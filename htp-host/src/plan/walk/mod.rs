@@ -4,10 +4,11 @@ mod space;
 mod tiles;
 
 use super::view::View;
-use super::{Draft, Refusal, Source, require};
+use super::{Draft, Footprint, Refusal, Source, Split, require};
 use bytemuck::Zeroable;
+use fastrpc_idl::VECTOR_BYTES;
 use fastrpc_idl::batch::Opcode;
-use fastrpc_idl::walk::{Args, INPUTS, Kernel};
+use fastrpc_idl::walk::{Args, INPUTS, Kernel, Walk};
 
 /// An operand of a walk.
 #[derive(Clone)]
@@ -127,8 +128,32 @@ impl Walker {
         self.check_types()?;
         self.arrange()?;
         let (walk, tensors) = self.cut(draft.device).ok_or_else(|| draft.too_little_vtcm())??;
-        draft.step(Opcode::Walk, tensors, &walk);
+        draft.step(Opcode::Walk, tensors, &walk, self.split(&walk));
         Ok(())
+    }
+
+    fn split(&self, walk: &Walk) -> Split {
+        let radices = walk.radices.map(|radix| radix.get() as usize);
+        let footprint = |port: &Port| {
+            let (view, scatter) = (&port.view, port.index_stride as isize);
+            // An index may send a row to any multiple of its stride.
+            let stride = |dim: usize| if dim > 0 && view.dim(dim).stride == 0 { scatter } else { view.dim(dim).stride };
+            let digit = |dim: usize| match dim {
+                0 | 1 if port.own[dim] => 0,
+                0 => stride(0) * (walk.tile[0] as usize / view.data_type.block_columns()) as isize,
+                1 => stride(1) * walk.tile[1] as isize,
+                _ => stride(dim),
+            };
+            let within = (0..2).filter(|&dim| view.dim(dim).size > 1 || self.shape[dim] > 1).map(stride);
+            let footprint = Footprint {
+                offset: view.offset,
+                digits: (0..radices.len()).map(digit).collect(),
+                within: within.collect(),
+            };
+            (scatter % VECTOR_BYTES as isize == 0).then_some(footprint)
+        };
+        let results = self.ports.iter().filter(|(number, _)| *number >= INPUTS).map(|(_, port)| footprint(port));
+        Split::new(&radices, &results.collect::<Option<Vec<_>>>().unwrap_or_default())
     }
 
     fn check_types(&self) -> Result<(), Refusal> {

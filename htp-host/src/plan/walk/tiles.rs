@@ -21,8 +21,9 @@ impl Walker {
     /// The walk and its tensors, or `None` if no tile fits.
     pub(super) fn cut(&self, device: &Device) -> Option<Result<(Walk, Vec<Source>), Refusal>> {
         let crews = (1..=device.hvx_threads as usize).rev().map(|threads| (threads, 2)).chain([(1, 1)]);
-        let mut walks =
-            crews.flat_map(|(threads, depth)| self.tiles(threads).map(move |tile| self.describe(tile, threads, depth)));
+        let mut walks = crews.flat_map(|(threads, depth)| {
+            self.tiles(threads * device.npus as usize).map(move |tile| self.describe(tile, threads, depth))
+        });
         walks.find(|walk| {
             walk.as_ref().map_or(true, |(walk, _)| {
                 let area = walk.private as usize + walk.depth as usize * walk.slot as usize;
@@ -121,7 +122,6 @@ impl Walker {
             size: [0, 1].map(|dim| self.shape[dim] as u32),
             tile: tile.map(|size| size as u32),
             radices: radices.map(|radix| FastDiv::new(radix as u32)),
-            units: units as u32,
             ..walk
         };
         Ok((walk, tensors))

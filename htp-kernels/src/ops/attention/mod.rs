@@ -66,9 +66,10 @@ pub fn run(context: &mut Context, params: &Params, tensors: &[Tensor]) -> Result
     };
     let serve = op.desk.map(|desk| |probe: Probe, finished: &dyn Fn() -> bool| desk.serve(probe, finished));
     let (threads, assistant) = (params.threads as usize, serve.as_ref().map(|serve| serve as &Assistant));
+    let units = context.units.clone();
     context.crew.run(threads, areas, op.layout.thread(), assistant, &|worker, area| {
         let (private, area) = area.split_at_mut(op.layout.private.iter().sum());
-        let jobs = (worker.probe.track..params.units as usize).step_by(threads).flat_map(|unit| op.jobs(unit));
+        let jobs = (units.start + worker.probe.track..units.end).step_by(threads).flat_map(|unit| op.jobs(unit));
         stream(worker, area, (2, op.layout.slot.iter().sum()), &mut Attend { op: &op, private }, jobs);
     })?;
     context.hmx_ops += params.hmx;

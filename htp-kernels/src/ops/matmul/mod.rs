@@ -12,6 +12,7 @@ mod order;
 mod quantised;
 mod route;
 pub mod rows;
+mod share;
 mod stages;
 
 use super::Context;
@@ -24,9 +25,11 @@ use crate::pool::Assistant;
 use crate::staging::Staging;
 use crate::tensor::Tensor;
 use chunk::Chunk;
+use core::ops::Range;
 use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use fastrpc_idl::matmul::{Blocking, Engine, Epilogue, HMX_TILE_VECTORS, Layout, Params, step_columns, stripe_bytes};
 use fastrpc_idl::{TileFormat, VECTOR_BYTES};
+use share::Share;
 use stages::{Multiply, Prepare};
 
 /// One pass of a product: some of its columns, for all of its rows.
@@ -41,6 +44,7 @@ struct Pass<'a> {
     engine: Engine,
     blocking: &'a Blocking,
     layout: Layout,
+    share: Share,
     first_column: usize,
     /// The columns that exist.
     columns: usize,
@@ -106,7 +110,7 @@ pub fn run(
         }
         let (depth, overflowed) = (activations.shape[0], AtomicBool::new(false));
         for first_column in (0..depth).step_by(blocking.columns as usize) {
-            let pass = Pass::new(params, activations, rest, engine, blocking, first_column);
+            let pass = Pass::new(params, activations, rest, (engine, blocking), first_column, &context.units);
             let probe = context.crew.probe();
             let mut execute = |chunk: &Chunk| pass.execute(context, chunk, &overflowed);
             let mut chunk = Chunk::new(&pass);
@@ -130,9 +134,9 @@ impl<'a> Pass<'a> {
         params: &'a Params,
         activations: &'a Tensor<'a>,
         rest: &'a [Tensor<'a>],
-        engine: Engine,
-        blocking: &'a Blocking,
+        (engine, blocking): (Engine, &'a Blocking),
         first_column: usize,
+        stripes: &Range<usize>,
     ) -> Self {
         let (targets, addend) = rest.split_at(2 * params.targets as usize);
         let (weights, epilogue) = (&targets[0], Epilogue::from_id(params.epilogue).expect("the epilogue is known"));
@@ -140,13 +144,16 @@ impl<'a> Pass<'a> {
         let (columns, step) = ((depth - first_column).min(blocking.columns as usize), step_columns(data_type));
         let (width, tiles) = ((columns + step - 1) & !(step - 1), data_type.tiles());
         let bytes = |columns| tiles.map_or(columns * data_type.block_bytes(), |tiles| tiles.stripe_bytes(columns));
+        let (targets, gated) = (targets.as_chunks().0, epilogue == Epilogue::Gate);
+        let with_results = if gated { &targets[..1] } else { targets };
         Self {
             params,
             activations,
-            targets: targets.as_chunks().0,
+            targets,
             weights,
             addend: addend.first(),
-            gated: epilogue == Epilogue::Gate,
+            gated,
+            share: Share::new(with_results, stripes, blocking.stripes as usize >> u32::from(gated)),
             engine,
             blocking,
             layout: Layout::new(engine, data_type, depth, epilogue, blocking),

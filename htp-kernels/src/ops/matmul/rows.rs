@@ -29,10 +29,11 @@ pub fn run(
     let stripe_len = format.stripe_bytes(width) / VECTOR_BYTES;
     let ([columns, rows, ..], slot_len) = (weights.shape, stripe_len + width / 64 + width / 32);
     let kept = matches!(weights.data_type, DataType::Q4_K | DataType::Q5_K).then_some(kept);
+    let units = context.units.clone();
     context.crew.run(threads, context.vtcm, 2 * slot_len, None, &|worker, area| {
         let [count, inner, outer, _] = ids.shape;
         let picks = (0..outer).flat_map(|b| (0..inner).flat_map(move |a| (0..count).map(move |index| (index, a, b))));
-        let jobs = picks.flat_map(|(index, a, b)| {
+        let jobs = picks.take(units.end).skip(units.start).flat_map(|(index, a, b)| {
             let id = words.at(ids.row([a, b, 0]) + 4 * index);
             assert!((id as usize) < rows, "row {id} is asked for, but there are {rows}");
             (0..columns).step_by(width).map(move |first| Job {

@@ -106,15 +106,21 @@ pub struct Stripes<'a> {
 impl<'a> Multiply<'a> {
     /// The jobs of one of `threads` threads.
     pub fn jobs(&self, thread: usize, threads: usize) -> impl Iterator<Item = Stripes<'a>> + use<'a> {
-        let (pass, segments) = (self.pass, &self.chunk.segments);
-        let (stripes, starts) = (pass.blocking.stripes as usize >> u32::from(pass.gated), pass.blocking.starts);
-        (0..).map_while(move |round| {
-            let (segment, job) = pass.blocking.jobs.div_rem((thread + round * threads) as u32);
-            let (segment, index) =
-                (segments.get(segment as usize)?, usize::from(job >= starts[1]) + usize::from(job >= starts[2]));
-            let (target, first) = (&pass.targets[index], (job - starts[index]) as usize * stripes);
-            let weight_rows = (target[0].shape[1] - first * STRIPE_ROWS).min(stripes * STRIPE_ROWS);
-            Some(Stripes { segment, target, first, count: weight_rows.div_ceil(STRIPE_ROWS), weight_rows })
+        let (Pass { share, targets, .. }, segments) = (self.pass, &self.chunk.segments);
+        let (mut segment, mut position) = (0, thread * share.job);
+        core::iter::from_fn(move || {
+            while position >= share.len() {
+                (segment, position) = (segment + 1, position - share.len());
+            }
+            let (segment, (target, first, weight_rows)) = (segments.get(segment)?, share.job_at(position));
+            position += threads * share.job;
+            Some(Stripes {
+                segment,
+                target: &targets[target],
+                first,
+                count: weight_rows.div_ceil(STRIPE_ROWS),
+                weight_rows,
+            })
         })
     }
 

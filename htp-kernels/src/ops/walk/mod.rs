@@ -95,9 +95,10 @@ pub fn run(context: &mut Context, walk: &Walk, tensors: &[Tensor]) -> Result<(),
         .then(|| context.crew.probe().span(Phase::Flush, 0, || tensors[walk.index.tensor as usize].words()));
     let (threads, slots) = (walk.threads as usize, (walk.depth as usize, walk.slot as usize));
     let area_len = walk.private as usize + slots.0 * slots.1;
+    let (first, end) = (context.units.start, context.units.end as u32);
     context.crew.run(threads, context.vtcm, area_len, None, &|worker, area| {
         let (private, area) = area.split_at_mut(walk.private as usize);
-        let places = Places { walk, unit: worker.probe.track as u32, rest: None };
+        let places = Places { walk, unit: (first + worker.probe.track) as u32, end, rest: None };
         stream(worker, area, slots, &mut Walker { walk, tensors, words, kernel, private }, places);
     })
 }
@@ -106,6 +107,7 @@ pub fn run(context: &mut Context, walk: &Walk, tensors: &[Tensor]) -> Result<(),
 struct Places<'a> {
     walk: &'a Walk,
     unit: u32,
+    end: u32,
     /// The next tile of a row that takes several.
     rest: Option<Place>,
 }
@@ -113,7 +115,7 @@ struct Places<'a> {
 impl Places<'_> {
     fn next_unit(&mut self) -> Option<Place> {
         let walk = self.walk;
-        let mut number = Some(self.unit).filter(|&unit| unit < walk.units)?;
+        let mut number = Some(self.unit).filter(|&unit| unit < self.end)?;
         self.unit += walk.threads;
         let mut digits = [0; 2 + OUTER];
         for (digit, radix) in digits.iter_mut().zip(&walk.radices) {

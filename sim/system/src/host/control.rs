@@ -72,7 +72,7 @@ pub(super) unsafe fn c_text<'a>(text: *const u8) -> Result<&'a str, i32> {
 impl Machine {
     /// The effective domain of a session on the NPU with that name.
     pub fn domain_of(&self, name: &str, session: u32) -> Result<i32, i32> {
-        let npu = ["cdsp", "cdsp1"].iter().take(self.npus.len()).position(|&known| known == name);
+        let npu = ["cdsp", "cdsp1", "cdsp2", "cdsp3"].iter().take(self.npus.len()).position(|&known| known == name);
         let npu = npu.filter(|_| session < SESSIONS).ok_or(code::BAD_PARAMETER)?;
         Ok(CDSP + npu as i32 + SESSION_STEP * session as i32)
     }
@@ -147,6 +147,12 @@ impl Device {
                 2 => {
                     let &mut [domain, enable] = request_data::<[i32; 2]>(data, len)?;
                     machine.session(domain)?.unsigned = enable != 0;
+                }
+                6 => {
+                    let session = machine.sessions.get(request_data::<i32>(data, len)?);
+                    let process = session.and_then(|session| session.process).ok_or(code::BAD_PARAMETER)?;
+                    machine.stop_process(process);
+                    self.changed.notify_all();
                 }
                 13 => {
                     let request = request_data::<ReserveSession>(data, len)?;

@@ -92,14 +92,17 @@ fn device(slot: usize) -> Option<Arc<Device>> {
 }
 
 /// A C function's result, made from what its method gives.
-trait Reply<From> {
+trait Reply<From>: Sized {
     /// For a simulator that is gone or broken.
     const FAILURE: Self;
+    /// For a call that is made to fail, if it can.
+    const REFUSAL: Option<Self>;
     fn of(value: From) -> Self;
 }
 
 impl Reply<Result<(), i32>> for i32 {
     const FAILURE: i32 = code::NO_SUCH;
+    const REFUSAL: Option<i32> = Some(code::FAILED);
     fn of(value: Result<(), i32>) -> i32 {
         value.err().unwrap_or(0)
     }
@@ -107,6 +110,7 @@ impl Reply<Result<(), i32>> for i32 {
 
 impl Reply<Option<i32>> for i32 {
     const FAILURE: i32 = -1;
+    const REFUSAL: Option<i32> = Some(-1);
     fn of(fd: Option<i32>) -> i32 {
         fd.unwrap_or(-1)
     }
@@ -114,6 +118,7 @@ impl Reply<Option<i32>> for i32 {
 
 impl Reply<Option<*mut u8>> for *mut u8 {
     const FAILURE: *mut u8 = std::ptr::null_mut();
+    const REFUSAL: Option<*mut u8> = Some(std::ptr::null_mut());
     fn of(value: Option<*mut u8>) -> *mut u8 {
         value.unwrap_or_default()
     }
@@ -121,13 +126,18 @@ impl Reply<Option<*mut u8>> for *mut u8 {
 
 impl Reply<()> for () {
     const FAILURE: () = ();
+    const REFUSAL: Option<()> = None;
     fn of((): ()) {}
 }
 
 /// Calls a method of a slot's device. A panic stops all of its DSP processes, and goes no further.
 fn guarded<T, R: Reply<T>>(slot: usize, method: impl FnOnce(&Device) -> T) -> R {
     let Some(device) = device(slot) else { return R::FAILURE };
-    catch_unwind(AssertUnwindSafe(|| R::of(method(&device)))).unwrap_or_else(|_| {
+    let call = || {
+        let refused = device.lock().refuses_call();
+        R::REFUSAL.filter(|_| refused).unwrap_or_else(|| R::of(method(&device)))
+    };
+    catch_unwind(AssertUnwindSafe(call)).unwrap_or_else(|_| {
         let _ = catch_unwind(AssertUnwindSafe(|| {
             let mut machine = device.lock();
             machine.record_fault("the simulator itself failed; see the panic message".into());

@@ -6,10 +6,12 @@
 mod control;
 pub(crate) mod entry;
 mod memory;
+mod mishap;
 mod queue;
 mod remote;
 
 pub(crate) use control::Session;
+pub use mishap::{Holdings, Mishap};
 pub(crate) use remote::Handle;
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};

@@ -1,0 +1,33 @@
+//! The all-reduce of llama.cpp's tensor split, on the NPUs.
+
+use crate::buffer::operand;
+use crate::stream::Stream;
+use ggml_backend::{Backend, Communicator, Result, Tensor, Type};
+use htp_host::{Group, Term};
+use std::any::Any;
+
+#[derive(Default)]
+pub struct Reducer(Group);
+
+impl Communicator for Reducer {
+    fn all_reduce(&mut self, backends: &mut [&mut dyn Backend], tensors: &[Tensor]) -> Result<bool> {
+        let elements = tensors[0].elements();
+        if !tensors
+            .iter()
+            .all(|tensor| tensor.ty() == Type::F32 && tensor.is_contiguous() && tensor.elements() == elements)
+        {
+            return Ok(false);
+        } else if elements == 0 {
+            return Ok(true);
+        }
+        let streams = backends.iter_mut().map(|backend| (*backend as &mut dyn Any).downcast_mut::<Stream>());
+        let npus =
+            streams.map(|stream| stream.ok_or("a backend is not this one's")?.start()).collect::<Result<Vec<_>>>()?;
+        let terms = npus.iter().zip(tensors).map(|(npu, &tensor)| {
+            Ok(Term { session: &npu.session, place: operand(tensor, 0)?, counts: tensor.is_computed() })
+        });
+        self.0.all_reduce(&terms.collect::<Result<Vec<_>>>()?, elements)?;
+        npus[0].count(|totals| totals.all_reduces += 1);
+        Ok(true)
+    }
+}

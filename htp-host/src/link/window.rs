@@ -1,0 +1,151 @@
+//! Which buffers a DSP process keeps in its address space.
+//!
+//! Decoding walks the weights in a cycle, in which the buffer that was used longest ago is the one needed next. So room
+//! is made by dropping the buffer that is needed last. Buffers that ops write are pinned: they go only if nothing else can.
+
+use fastrpc_idl::batch::{BufferDesc, MAX_MAPPINGS};
+use std::collections::HashMap;
+
+struct Entry {
+    buffer: BufferDesc,
+    mapped: bool,
+    pinned: bool,
+    last_use: u64,
+}
+
+pub(crate) struct Window {
+    /// The bytes that may be mapped. An op that needs more is tried all the same.
+    room: u64,
+    mapped_bytes: u64,
+    mapped_count: usize,
+    clock: u64,
+    /// By file descriptor.
+    entries: HashMap<u32, Entry>,
+}
+
+impl Window {
+    pub fn new(room: u64) -> Self {
+        Self { room, mapped_bytes: 0, mapped_count: 0, clock: 0, entries: HashMap::new() }
+    }
+
+    /// Learns that the DSP could not map so many bytes at once.
+    pub fn refused(&mut self, bytes: u64) {
+        self.room = self.room.min(bytes - 1);
+    }
+
+    /// Notes that an op uses these buffers, each with whether it writes there, and gives those to drop first.
+    ///
+    /// `next_uses` is asked, if need be, how soon the ops that are known to follow use each buffer.
+    pub fn admit(
+        &mut self,
+        used: &[(BufferDesc, bool)],
+        next_uses: impl FnOnce() -> HashMap<u32, usize>,
+    ) -> Vec<BufferDesc> {
+        self.clock += 1;
+        // When the cycle was last at this point.
+        let mut cycle_start = 0;
+        for &(buffer, written) in used {
+            let entry =
+                self.entries.entry(buffer.fd).or_insert(Entry { buffer, mapped: false, pinned: false, last_use: 0 });
+            if !std::mem::replace(&mut entry.mapped, true) {
+                self.mapped_bytes += u64::from(buffer.bytes);
+                self.mapped_count += 1;
+                cycle_start = cycle_start.max(entry.last_use);
+            }
+            (entry.pinned, entry.last_use) = (entry.pinned || written, self.clock);
+        }
+        if self.fits() {
+            return Vec::new();
+        }
+        let next_uses = next_uses();
+        let mut spare: Vec<_> =
+            self.entries.values().filter(|entry| entry.mapped && entry.last_use < self.clock).collect();
+        // What has sat out a whole cycle belongs to something that is idle, such as another model.
+        spare.sort_unstable_by_key(|entry| {
+            let next_use = next_uses.get(&entry.buffer.fd).copied().unwrap_or(usize::MAX);
+            let idle = next_use == usize::MAX && entry.last_use < cycle_start;
+            (!entry.pinned, idle, next_use, entry.last_use, entry.buffer.fd)
+        });
+        let (mut spare, mut victims) = (Vec::from_iter(spare.iter().map(|entry| entry.buffer)), Vec::new());
+        while !self.fits()
+            && let Some(victim) = spare.pop()
+        {
+            self.unmap(victim);
+            victims.push(victim);
+        }
+        victims
+    }
+
+    fn fits(&self) -> bool {
+        self.mapped_bytes <= self.room && self.mapped_count <= MAX_MAPPINGS
+    }
+
+    fn unmap(&mut self, buffer: BufferDesc) {
+        if self.entries.get_mut(&buffer.fd).is_some_and(|entry| std::mem::take(&mut entry.mapped)) {
+            self.mapped_bytes -= u64::from(buffer.bytes);
+            self.mapped_count -= 1;
+        }
+    }
+
+    /// Forgets a buffer that is being freed, and says whether any op has used it.
+    pub fn forget(&mut self, buffer: BufferDesc) -> bool {
+        self.unmap(buffer);
+        self.entries.remove(&buffer.fd).is_some()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    const STATE: BufferDesc = BufferDesc { fd: 0, bytes: 50 };
+
+    /// Runs `ops`, which each read a buffer and write [`STATE`], `sight` at a time. Gives the bytes that were dropped.
+    fn walk(window: &mut Window, ops: &[BufferDesc], sight: usize) -> u64 {
+        let mut dropped = 0;
+        for ops in ops.chunks(sight) {
+            for (at, &buffer) in ops.iter().enumerate() {
+                let later = || ops.iter().enumerate().skip(at).rev().map(|(at, buffer)| (buffer.fd, at)).collect();
+                let victims = window.admit(&[(buffer, false), (STATE, true)], later);
+                assert!(window.fits() && !victims.contains(&STATE) && !victims.contains(&buffer));
+                dropped += victims.iter().map(|victim| u64::from(victim.bytes)).sum::<u64>();
+            }
+        }
+        dropped
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 100, rng_seed: RngSeed::Fixed(6), ..Default::default() })]
+
+        /// No policy can remap less than what does not fit.
+        #[test]
+        fn a_cycle_remaps_little_more_than_what_does_not_fit(
+            sizes in prop::collection::vec(90u32..128, 34..60),
+            idle in 0u32..20,
+            sees_all: bool,
+        ) {
+            let (room, mut ops) = (3200, Vec::new());
+            let buffers: Vec<_> = (1..).zip(&sizes).map(|(fd, &bytes)| BufferDesc { fd, bytes }).collect();
+            for pair in buffers.windows(2) {
+                // A layer that straddles two buffers goes to and fro.
+                ops.extend(if sees_all { [pair[0], pair[1], pair[0]] } else { [pair[0]; 3] });
+            }
+            ops.extend(buffers.last());
+            let mut window = Window::new(room);
+            walk(&mut window, &Vec::from_iter((0..idle).map(|fd| BufferDesc { fd: 100 + fd, bytes: 100 })), 1);
+            let sight = if sees_all { ops.len() } else { 1 };
+            let tokens: Vec<_> = (0..22).map(|_| walk(&mut window, &ops, sight)).collect();
+            let excess = (sizes.iter().map(|&bytes| u64::from(bytes)).sum::<u64>() + 50).saturating_sub(room);
+            let mean = tokens[2..].iter().sum::<u64>() / 20;
+            prop_assert!(mean >= excess && mean <= excess + excess / 10 + 200, "{mean} for {excess}");
+        }
+    }
+
+    #[test]
+    fn the_number_of_mappings_is_bounded_too() {
+        let ops: Vec<_> = (1..=300).map(|fd| BufferDesc { fd, bytes: 1 }).collect();
+        assert_eq!(walk(&mut Window::new(u64::MAX), &ops, 1), 301 - MAX_MAPPINGS as u64);
+    }
+}

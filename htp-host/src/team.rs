@@ -1,0 +1,93 @@
+//! The DSP processes of one session, one on each of its NPUs.
+
+use crate::link::{Link, Memory};
+use crate::{Device, Driver, Error, Options, Report, lock};
+use std::sync::{Arc, Mutex};
+
+/// What a session and its buffers share.
+pub(crate) struct Team {
+    driver: Driver,
+    options: Options,
+    /// Or why there are none, after a reopening has failed.
+    links: Mutex<Result<Vec<Arc<Link>>, Error>>,
+}
+
+impl Team {
+    /// Starts the processes, and says what each of them has at least.
+    pub fn open(driver: Driver, options: &Options) -> Result<(Self, Device), Error> {
+        let (links, device) = start(&driver, options)?;
+        Ok((Self { driver, options: options.clone(), links: Mutex::new(Ok(links)) }, device))
+    }
+
+    pub fn links(&self) -> Result<Vec<Arc<Link>>, Error> {
+        lock(&self.links).clone().map_err(|cause| Error::Lost(Box::new(cause)))
+    }
+
+    pub fn is_lost(&self) -> bool {
+        self.links().map_or(true, |links| links.iter().any(|link| link.is_lost()))
+    }
+
+    /// Replaces the processes by new ones that have all that `device` says.
+    pub fn reopen(&self, device: &Device) -> Result<(), Error> {
+        let mut links = lock(&self.links);
+        let untold = links.as_ref().ok().and_then(|links| finish(links).err());
+        // A process starts afresh only once its last handle is closed.
+        *links = Ok(Vec::new());
+        *links = start(&self.driver, &self.options).and_then(|(links, new)| {
+            if new.hvx_threads < device.hvx_threads || new.vtcm_bytes < device.vtcm_bytes || (device.hmx && !new.hmx) {
+                return Err(Error::Invalid(format!("the DSP came back with less than it had: {new:?}")));
+            }
+            untold.into_iter().for_each(|failure| links[0].inherit(failure));
+            Ok(links)
+        });
+        links.as_ref().map(drop).map_err(Error::clone)
+    }
+
+    /// Allocates memory that each process maps when an op first needs it.
+    pub fn alloc(&self, bytes: usize) -> Result<Memory, Error> {
+        let (links, memory) = (self.links()?, Memory::new(&self.driver, bytes)?);
+        links.iter().try_for_each(|link| link.share(&memory))?;
+        Ok(memory)
+    }
+
+    /// Waits until no batch is in flight.
+    pub fn settle(&self) {
+        self.links().iter().flatten().for_each(|link| link.settle());
+    }
+
+    /// The same, and gives the outcome of all batches since the last call.
+    pub fn finish(&self) -> Result<Report, Error> {
+        finish(&self.links()?)
+    }
+}
+
+fn finish(links: &[Arc<Link>]) -> Result<Report, Error> {
+    let outcomes: Vec<_> = links.iter().map(|link| link.finish()).collect();
+    match Error::root(outcomes.iter().filter_map(|outcome| outcome.as_ref().err().cloned())) {
+        Some(error) => Err(error),
+        None => Ok(Report::side_by_side(outcomes.into_iter().flatten())),
+    }
+}
+
+fn start(driver: &Driver, options: &Options) -> Result<(Vec<Arc<Link>>, Device), Error> {
+    let (npus, mut links, mut least) = (&options.npus, Vec::new(), None::<Device>);
+    for (index, &npu) in npus.iter().enumerate() {
+        if npus[..index].contains(&npu) {
+            return Err(Error::Invalid(format!("NPU {npu} is named twice for one session")));
+        }
+        let (link, started) = Link::open(driver.clone(), options, npu)?;
+        let other = least.as_ref();
+        least = Some(Device {
+            arch: link.arch(),
+            npus: npus.len() as u32,
+            threads: started.threads,
+            hvx_threads: started.granted_workers.min(other.map_or(u32::MAX, |other| other.hvx_threads)),
+            hmx: started.granted_hmx != 0 && other.is_none_or(|other| other.hmx),
+            vtcm_bytes: (started.granted_vtcm_bytes as usize).min(other.map_or(usize::MAX, |other| other.vtcm_bytes)),
+            engines: options.engines,
+            attention_engines: options.attention_engines,
+        });
+        links.push(Arc::new(link));
+    }
+    Ok((links, least.ok_or_else(|| Error::Invalid("a session needs an NPU".into()))?))
+}

@@ -1,0 +1,108 @@
+//! This process's seat on a board, as `fastrpc_idl::fence` describes it.
+
+use crate::failure::{Failure, failure};
+use crate::os::{self, cache, thread};
+use fastrpc_idl::VECTOR_BYTES;
+use fastrpc_idl::fence::{Line, MAX_MEMBERS, Seat, Verdict, Wait};
+
+/// Looks at a line before a wait gives up the vector units: about 100 µs.
+const SPINS: usize = 512;
+
+pub struct Fence {
+    board: usize,
+    seat: Seat,
+    /// Set from arriving at a barrier until it is passed.
+    wait: Option<Wait>,
+}
+
+impl Fence {
+    /// # Safety
+    /// A page must be mapped at `board` for as long as the result is used.
+    pub unsafe fn new(board: usize, seat: Seat) -> Self {
+        assert!(seat.member < seat.members && seat.members as usize <= MAX_MEMBERS, "the seat is not on the board");
+        Self { board, seat, wait: None }
+    }
+
+    fn line(&self, index: usize) -> *mut Line {
+        (self.board + index * VECTOR_BYTES) as *mut Line
+    }
+
+    fn read(&self, index: usize) -> Line {
+        // SAFETY: the line is on the board. Others write it at any time, hence the volatile read.
+        unsafe {
+            cache::synchronise(self.line(index), 1);
+            self.line(index).read_volatile()
+        }
+    }
+
+    fn own(&self) -> Line {
+        // SAFETY: the line is on the board, and only this process writes it.
+        unsafe { self.line(self.seat.member as usize).read_volatile() }
+    }
+
+    #[inline(never)]
+    fn write(&self, line: Line) {
+        let own = self.line(self.seat.member as usize);
+        // SAFETY: as for `own`.
+        unsafe {
+            own.write_volatile(line);
+            cache::synchronise(own, 1);
+        }
+    }
+
+    /// Arrives at a barrier unless it has, and says whether the others have too.
+    fn look(&mut self, number: u32) -> Result<bool, Failure> {
+        let mut wait = match self.wait.take() {
+            Some(wait) => wait,
+            None => {
+                let (wait, line) = Wait::begin(self.own(), number, self.seat.members as usize)
+                    .ok_or_else(|| failure!(Peer, "an earlier batch has failed"))?;
+                self.write(line);
+                wait
+            }
+        };
+        loop {
+            match wait.step(self.read(wait.wants())) {
+                Verdict::Pass => return Ok(true),
+                Verdict::Next => {}
+                Verdict::Pause => break self.wait = Some(wait),
+                Verdict::Fail => return Err(failure!(Peer, "another member of its group has failed")),
+            }
+        }
+        Ok(false)
+    }
+
+    /// Passes a barrier if that takes no more than a moment, and nobody is `waiting` for what this process holds.
+    pub fn try_pass(&mut self, number: u32, waiting: impl Fn() -> bool) -> Result<bool, Failure> {
+        for _ in 0..SPINS {
+            if self.look(number)? {
+                return Ok(true);
+            } else if waiting() {
+                break;
+            }
+            os::pause();
+        }
+        Ok(false)
+    }
+
+    /// Passes a barrier, calling `idle` before each nap. The naps grow, so that they add a sixteenth to a long wait.
+    pub fn pass(&mut self, number: u32, idle: impl Fn()) -> Result<(), Failure> {
+        let mut slept_us = 0u64;
+        while !self.look(number)? {
+            if slept_us > 1000 * u64::from(self.seat.patience_ms) {
+                let (member, ms) = (self.wait.map_or(0, |wait| wait.awaited()), self.seat.patience_ms);
+                return Err(failure!(Peer, "member {member} of its group did not come to a barrier in {ms} ms"));
+            }
+            idle();
+            let nap = (slept_us / 16).clamp(10, 10_000);
+            thread::sleep(nap);
+            slept_us += nap;
+        }
+        Ok(())
+    }
+
+    /// Releases whoever waits for this process, now or later.
+    pub fn fail(&self) {
+        self.write(Line { failed: 1, ..self.own() });
+    }
+}

@@ -1,0 +1,45 @@
+//! This process's share of a product: a range of the stripes of all results, one target after another.
+
+use crate::tensor::Tensor;
+use core::ops::Range;
+use fastrpc_idl::TileFormat;
+use fastrpc_idl::matmul::MAX_TARGETS;
+
+/// A *position* counts through the share, in which each target's part is padded to whole jobs.
+pub struct Share {
+    /// Stripes in a job.
+    pub job: usize,
+    /// The position after each target.
+    ends: [usize; MAX_TARGETS],
+    /// For each target, what takes a position to a stripe, and the weight row at which its part ends.
+    parts: [(usize, usize); MAX_TARGETS],
+}
+
+impl Share {
+    pub fn new(targets: &[[Tensor; 2]], stripes: &Range<usize>, job: usize) -> Self {
+        let (mut share, mut before, mut position) = (Self { job, ends: [0; _], parts: [(0, 0); _] }, 0, 0);
+        for (index, [weights, _]) in targets.iter().enumerate() {
+            let count = weights.shape[1].div_ceil(TileFormat::ROWS);
+            let [start, end] = [stripes.start, stripes.end].map(|edge| edge.saturating_sub(before).min(count));
+            share.parts[index] = (start.wrapping_sub(position), weights.shape[1].min(end * TileFormat::ROWS));
+            position += (end - start).next_multiple_of(job);
+            share.ends[index..].fill(position);
+            before += count;
+        }
+        assert!(position > 0, "the share is empty");
+        share
+    }
+
+    pub fn len(&self) -> usize {
+        self.ends[MAX_TARGETS - 1]
+    }
+
+    /// The job at a position: its target, its first stripe there, and its weight rows.
+    #[inline(always)]
+    pub fn job_at(&self, position: usize) -> (usize, usize, usize) {
+        let target = usize::from(position >= self.ends[0]) + usize::from(position >= self.ends[1]);
+        let (shift, end) = self.parts[target];
+        let first = position.wrapping_add(shift);
+        (target, first, (end - first * TileFormat::ROWS).min(self.job * TileFormat::ROWS))
+    }
+}

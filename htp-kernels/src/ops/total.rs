@@ -1,0 +1,60 @@
+//! The all-reduce. A unit is a stretch of every term: they are added up, and the sum replaces each of them.
+
+use super::Context;
+use crate::dma::{Rows, Stage, Transfers, stream};
+use crate::failure::Failure;
+use crate::hvx::{V, Vector};
+use crate::monitor::Probe;
+use crate::tensor::Tensor;
+use fastrpc_idl::VECTOR_BYTES;
+use fastrpc_idl::trace::Phase;
+
+pub fn run(context: &mut Context, [threads, len, present]: [u32; 3], terms: &[Tensor]) -> Result<(), Failure> {
+    let (threads, len, units) = (threads as usize, len as usize, context.units.clone());
+    let slot_len = (1 + terms.len()) * len;
+    context.crew.run(threads, context.vtcm, 2 * slot_len, None, &|worker, area| {
+        let first = units.start + worker.probe.track;
+        let jobs = (0..).map(|round| first + round * threads).take_while(|&unit| unit < units.end);
+        stream(worker, area, (2, slot_len), &mut Add { terms, len, present }, jobs);
+    })
+}
+
+/// A slot has the sum, and then the terms that are present.
+struct Add<'a> {
+    terms: &'a [Tensor<'a>],
+    len: usize,
+    present: u32,
+}
+
+impl Add<'_> {
+    fn stretch(&self, unit: usize, place: usize) -> Rows {
+        let offset = unit * self.len * VECTOR_BYTES;
+        let bytes = (4 * self.terms[0].shape[0] - offset).min(self.len * VECTOR_BYTES);
+        Rows { offset, bytes, count: 1, at: place * self.len, pitch: 0 }
+    }
+}
+
+impl Stage for Add<'_> {
+    type Job = usize;
+
+    fn fetch(&self, &unit: &usize, transfers: &mut Transfers) {
+        let present = self.terms.iter().enumerate().filter(|(index, _)| self.present >> index & 1 != 0);
+        present.zip(1..).for_each(|((_, term), place)| transfers.fetch(term, self.stretch(unit, place)));
+    }
+
+    fn compute(&mut self, &unit: &usize, slot: &mut [Vector], probe: Probe) {
+        probe.span(Phase::HvxCompute, unit, || {
+            let (sums, terms) = slot.split_at_mut(self.len);
+            sums.iter_mut().for_each(|sum| *sum = V::zero());
+            for term in terms.chunks(self.len).take(self.present.count_ones() as usize) {
+                for (sum, term) in sums.iter_mut().zip(term) {
+                    *sum = (sum.cast::<f32>() + term.cast()).get().cast();
+                }
+            }
+        });
+    }
+
+    fn store(&self, &unit: &usize, transfers: &mut Transfers) {
+        self.terms.iter().for_each(|term| transfers.store(term, self.stretch(unit, 0)));
+    }
+}
