@@ -27,13 +27,15 @@ pub struct Progress<'a> {
     reply: &'a mut Reply,
     /// The cycle counter's low word when the last op ended.
     lap: u32,
+    /// The timer's at the start.
+    start: u32,
     /// With the buffer that it is on, which must stay mapped.
     fence: Option<(Fence, BufferDesc)>,
 }
 
 impl<'a> Progress<'a> {
     pub fn new(reply: &'a mut Reply) -> Self {
-        Self { reply, lap: os::cycles(), fence: None }
+        Self { reply, lap: os::cycles(), start: os::ticks(), fence: None }
     }
 
     /// # Safety
@@ -203,5 +205,6 @@ impl<'a> Progress<'a> {
             self.reply.message[..failure.message().len()].copy_from_slice(failure.message().as_bytes());
         }
         self.count_cycles();
+        self.reply.ticks = os::ticks().wrapping_sub(self.start);
     }
 }

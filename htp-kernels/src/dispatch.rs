@@ -55,13 +55,12 @@ struct Dispatcher<'a> {
 impl Dispatcher<'_> {
     fn answer(&mut self, request: &Request) -> Reply {
         let mut reply = Reply { sequence: request.sequence, ..Reply::zeroed() };
-        let (mut batch, start) = (batch::Progress::new(&mut reply), os::ticks());
+        let mut batch = batch::Progress::new(&mut reply);
         // SAFETY: this is the one dispatcher.
         let outcome = catch(|| unsafe { batch.run(self.shared, &mut self.worker, &mut self.mappings, request) });
         batch.end(outcome.flatten());
         (reply.mapped_pages, reply.refused_pages) = (self.mappings.mapped_pages, self.mappings.refused_pages);
         reply.events = self.shared.monitor.finish();
-        reply.ticks = os::ticks().wrapping_sub(start);
         reply
     }
 }
