@@ -8,6 +8,7 @@ mod cli {
     mod bench;
     mod check;
     mod default_model;
+    mod hidden_states;
     mod hub;
     mod run;
 }

@@ -64,6 +64,23 @@ impl Staged {
             .with_context(|| format!("cannot write in {}", dir.display()))
     }
 
+    /// An empty file that can [replace](Self::replace) `path`.
+    pub fn for_output(path: &Path) -> Result<Self> {
+        let is_other = fs::metadata(path).is_ok_and(|found| !found.is_file());
+        ensure!(!is_other && path.file_name().is_some(), "cannot write {}: it is not a file", path.display());
+        Self::new(path.parent().filter(|dir| *dir != "").unwrap_or(Path::new(".")))
+    }
+
+    /// Gives it the name of a file that may exist. That one stays until this one is whole.
+    pub fn replace(self, path: &Path) -> Result<()> {
+        match self.file().sync_all().and_then(|()| fs::remove_file(path)) {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => {
+                Err(error).with_context(|| format!("cannot replace {}", path.display()))
+            }
+            _ => self.publish(path),
+        }
+    }
+
     pub fn file(&self) -> &File {
         match self {
             #[cfg(target_os = "linux")]

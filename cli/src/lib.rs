@@ -3,6 +3,7 @@
 mod command;
 mod files;
 pub mod graph;
+mod hidden;
 pub mod llama;
 mod llama_log;
 pub mod model;

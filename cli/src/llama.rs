@@ -1,5 +1,6 @@
 //! Loading and evaluating models with llama.cpp.
 
+use crate::hidden::Recorder;
 use crate::target::Target;
 use crate::{llama_log, placement};
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -96,6 +97,11 @@ impl<'a> Model<'a> {
         self.model.size()
     }
 
+    /// The length of a hidden state.
+    pub fn width(&self) -> usize {
+        self.model.n_embd() as usize
+    }
+
     /// The longest sequence that it was trained on.
     pub fn context_limit(&self) -> usize {
         self.model.n_ctx_train() as usize
@@ -138,7 +144,7 @@ impl<'a> Model<'a> {
     }
 
     /// Starts a sequence of at most `tokens` tokens, and a fresh count of what runs where.
-    pub fn session(&self, tokens: usize, args: &Args) -> Result<Session<'_>> {
+    pub fn session<'s>(&'s self, tokens: usize, args: &Args, hidden: Option<&'s Recorder>) -> Result<Session<'s>> {
         let Args { ubatch, threads, .. } = args.resolved(self.target);
         let (batch_len, threads) = (ubatch.min(tokens as u32), threads.unwrap_or(1) as i32);
         // Left to choose, llama.cpp picks its attention kernel by device, and `check` would measure that choice.
@@ -149,6 +155,11 @@ impl<'a> Model<'a> {
             .with_n_ubatch(batch_len)
             .with_n_threads(threads)
             .with_n_threads_batch(threads);
+        let params = match hidden {
+            // SAFETY: the session borrows the recorder, and neither can leave this thread.
+            Some(recorder) => unsafe { recorder.attach(params, self.model.n_layer()) }?,
+            None => params,
+        };
         placement::start(self.target.registry());
         let context = self.model.new_context(start()?, params);
         let context = context.map_err(|_| failure(self.target, "cannot set up the model"))?;

@@ -19,13 +19,15 @@ fn products() {
         (Fp16, [4096, 1024, 3584], 1000),
         (Fp16, [512, 3840, 4096], 1000),
         (Fp16, [512, 3840, 4096], 600),
-        (Int4, [256, 11008, 4096], 1000),
+        (Int4, [512, 4096, 4096], 1000),
+        (Int4, [128, 11008, 4096], 1000),
     ];
     for (precision, [m, k, n], megahertz) in cases {
         let model = Model::new(3, megahertz * 1_000_000);
         let Estimate { npu, host, total, tasks, .. } = call(model, precision, m, &[(k, n)]);
-        let [npu_share, share] =
-            [npu, total].map(|time| 100.0 * Shape { m, k, n }.macs() / model.peak(precision) / time);
+        // Two int4 rows stand for each one of A, so the peak is that of int8.
+        let peak = model.peak(if precision == Int4 { Int8 } else { precision });
+        let [npu_share, share] = [npu, total].map(|time| 100.0 * Shape { m, k, n }.macs() / peak / time);
         let staged = call(model.with_stages(4), precision, m, &[(k, n)]).total * 1e3;
         let [npu, host, total] = [npu, host, total].map(|seconds| seconds * 1e3);
         println!(
@@ -47,7 +49,9 @@ fn qwen3() {
 
     println!("\n| Qwen3-1.7B | Prompt | Products | Attention | Other CPU ops | Tokens/s | In 4 stages |");
     println!("|---|---:|---:|---:|---:|---:|---:|");
-    for (precision, megahertz, tokens) in [(Int8, 1000, 128), (Int8, 1000, 512), (Fp16, 1000, 512), (Int8, 200, 512)] {
+    let prompts = [(Int8, 1000, 128), (Int8, 1000, 512), (Fp16, 1000, 512), (Int4, 1000, 512), (Int8, 200, 512)];
+    let steps = [Fp16, Int8, Int4].map(|precision| (precision, 1000, 1));
+    for (precision, megahertz, tokens) in prompts.into_iter().chain(steps) {
         let model = Model::new(3, megahertz * 1_000_000);
         let [products, staged] = [model, model.with_stages(4)].map(|model| {
             let layer: f64 = CALLS.iter().map(|weights| call(model, precision, tokens, weights).total).sum();
@@ -65,7 +69,19 @@ fn qwen3() {
     }
 }
 
+fn swiglu() {
+    println!("\n| Width, middle | Tokens | Block | Separate in fp16 | In int8 |\n|---|---:|---:|---:|---:|");
+    let model = Model::new(3, 1_000_000_000);
+    for ([k, n], m) in [[576, 1536], [2048, 6144]].into_iter().flat_map(|size| [16, 128, 512].map(|m| (size, m))) {
+        let shape = Shape { m, k, n };
+        let apart = |precision| model.swiglu_apart(precision, Layout::Prefill, shape);
+        let [block, fp16, int8] = [model.swiglu(shape).total, apart(Fp16), apart(Int8)].map(|seconds| seconds * 1e3);
+        println!("| {k}, {n} | {m} | {block:.2} ms | {fp16:.2} ms | {int8:.2} ms |");
+    }
+}
+
 fn main() {
+    swiglu();
     products();
     qwen3();
 }

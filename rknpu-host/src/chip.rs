@@ -25,7 +25,7 @@ pub enum Precision {
     Fp16,
     /// Signed bytes, summed exactly in int32.
     Int8,
-    /// Signed nibbles, summed into int16. For register programs and layouts; weights cannot be uploaded in it.
+    /// Signed nibbles, summed into int16, in slices too short to saturate.
     Int4,
 }
 

@@ -2,7 +2,9 @@
 //!
 //! It prices the very plan that would run. `docs/rk3588-cost.md` gives the source of each figure.
 
+use crate::block::Recipe;
 use crate::plan::{Geometry, PANEL_BYTES, Plan, SCRATCH_BYTES, Step};
+use crate::regcmd::{Form, Program};
 use crate::{CORES, Layout, Precision};
 
 // Seconds, and rates per second.
@@ -107,7 +109,8 @@ impl Model {
         plan.restart(self.cores, SCRATCH_BYTES, self.stages);
         for (index, &Shape { m, k, n }) in shapes.iter().enumerate().filter(|(_, shape)| shape.macs() > 0.0) {
             let transient = Geometry::transient(precision, m, k, n);
-            let geometry = Geometry { layout: layout.unwrap_or(transient.layout), ..transient };
+            let halves = if precision == Precision::Int4 { 2 } else { 1 };
+            let geometry = Geometry { layout: layout.unwrap_or(transient.layout), halves, ..transient };
             let panels: Vec<_> = geometry.panels(&[0, 1, 2][..self.cores], PANEL_BYTES, &mut turn).collect();
             plan.add(index, m, geometry, &panels, layout.is_none());
         }
@@ -115,7 +118,10 @@ impl Model {
         let work: Vec<_> = plan.steps.iter().map(|step| host_work(&plan, step)).collect();
         let mut estimate = Estimate { steps: work.len(), ..Estimate::default() };
         for (index, (step, &(encode, between, sum))) in plan.steps.iter().zip(&work).enumerate() {
-            let npu = self.npu_work(&plan, step);
+            let tasks = plan.pieces[step.pieces.clone()]
+                .iter()
+                .flat_map(|piece| plan.tasks(piece).map(|(task, _)| (piece.core, Program::Product(task))));
+            let npu = self.npu_work(tasks.collect());
             let last_sum = index.checked_sub(1).map_or(Work::default(), |last| work[last].2);
             let next_encode = work.get(index + 1).map_or(Work::default(), |next| next.0);
             let on_bus = (npu.bytes + last_sum.bytes + next_encode.bytes) / BUS_BYTES;
@@ -128,21 +134,60 @@ impl Model {
         estimate
     }
 
-    fn npu_work(&self, plan: &Plan, step: &Step) -> Work {
-        let busy = step.loads.iter().filter(|load| load.tasks > 0).count();
+    /// One call of a [SwiGLU block](crate::Device::swiglu) on `m` rows of `k`, with `n` columns in the middle.
+    pub fn swiglu(&self, Shape { m, k, n }: Shape) -> Estimate {
+        let (recipe, mut estimate) = (Recipe::swiglu(k, n, k), Estimate::default());
+        for round in recipe.rounds(m, self.cores) {
+            let tasks: Vec<Vec<_>> = round.iter().map(|rows| recipe.programs(rows.len(), [0; 3])).collect();
+            let npu = self.npu_work(
+                tasks
+                    .iter()
+                    .enumerate()
+                    .flat_map(|(core, tasks)| tasks.iter().map(move |&task| (core, task)))
+                    .collect(),
+            );
+            let (rows, most) =
+                (round.iter().map(|rows| rows.len()).sum::<usize>(), tasks.iter().map(Vec::len).max().unwrap_or(0));
+            let [input, output] = recipe.row_bytes().map(|bytes| (rows * bytes) as f64);
+            // Floats are read and written at both ends, and each result is read as fp16.
+            let streamed = (rows * k * (4 + 2 + 4)) as f64 + input;
+            estimate.host +=
+                HOST_PER_STEP + most as f64 * HOST_PER_TASK + streamed / HOST_BYTES + (input + output) / SYNC_BYTES;
+            estimate.npu += npu.seconds;
+            (estimate.steps, estimate.tasks) =
+                (estimate.steps + 1, estimate.tasks + tasks.iter().map(Vec::len).sum::<usize>());
+        }
+        Estimate { total: estimate.npu + estimate.host, ..estimate }
+    }
+
+    /// Seconds for the same as three products, with the activation on the CPU.
+    pub fn swiglu_apart(&self, precision: Precision, layout: Layout, shape @ Shape { m, k, n }: Shape) -> f64 {
+        let call = |shapes: &[Shape]| self.call(precision, Some(layout), shapes).total;
+        call(&[shape; 2]) + (3 * 4 * m * n) as f64 / HOST_BYTES + call(&[Shape { m, k: n, n: k }])
+    }
+
+    /// One submit of some tasks, each with its core.
+    fn npu_work(&self, tasks: Vec<(usize, Program)>) -> Work {
+        let busy = (0..CORES).filter(|&core| tasks.iter().any(|task| task.0 == core)).count();
         let rate = CORE_BYTES.min(BUS_BYTES / busy as f64);
         let (mut seconds, mut bytes) = ([0.0; CORES], 0.0);
-        for piece in &plan.pieces[step.pieces.clone()] {
-            for (task, _) in plan.tasks(piece) {
-                let moved =
-                    (task.precision.bytes((task.m + task.n) * task.k) + task.sum.bytes() * task.m * task.n) as f64;
-                let arithmetic = (task.m * task.k * task.n * self.cores) as f64 / self.peak(task.precision);
-                // Measured at pitches of 8, 16 and 32 KiB.
-                let pitch = if task.m > 1 { (task.sum.bytes() * task.n) as f64 / 1024.0 } else { 0.0 };
-                let slowdown = (0.8 + 0.05 * pitch).min(0.9 + 0.0375 * pitch).max(1.0);
-                seconds[piece.core] += TASK + arithmetic.max(moved / rate) * slowdown;
-                bytes += moved;
-            }
+        for (core, mut program) in tasks {
+            let (moved, arithmetic, pitch) = match program {
+                Program::Product(task) => (
+                    task.precision.bytes((task.m + task.n) * task.k) + task.sum.bytes() * task.m * task.n,
+                    (task.m * task.k * task.n * self.cores) as f64 / self.peak(task.precision),
+                    if let (Form::Row { c_pitch, .. }, 2..) = (task.form, task.m) {
+                        c_pitch as f64 / 1024.0
+                    } else {
+                        0.0
+                    },
+                ),
+                Program::Pass(_) => (program.operands().iter().map(|operand| operand.2).sum(), 0.0, 0.0),
+            };
+            // Measured at pitches of 8, 16 and 32 KiB.
+            let slowdown = (0.8 + 0.05 * pitch).min(0.9 + 0.0375 * pitch).max(1.0);
+            seconds[core] += TASK + arithmetic.max(moved as f64 / rate) * slowdown;
+            bytes += moved as f64;
         }
         Work { seconds: SUBMIT + seconds.into_iter().fold(0.0, f64::max), bytes }
     }
@@ -161,7 +206,7 @@ fn host_work(plan: &Plan, step: &Step) -> (Work, f64, Work) {
     }
     for block in &plan.blocks[step.blocks.clone()] {
         let elements = block.rows.len() * block.geometry.depth;
-        encode.stream(4 * elements + block.rows.len() * block.geometry.row_bytes());
+        encode.stream(4 * elements + block.rows.len() * block.geometry.a_bytes());
         encode.seconds +=
             if block.geometry.precision == Precision::Fp16 { 0.0 } else { elements as f64 / ROTATED_ELEMENTS };
     }

@@ -4,6 +4,7 @@ use crate::driver::probe;
 use crate::execute::Executor;
 use crate::memory::Memory;
 use crate::plan::PANEL_BYTES;
+use crate::regcmd::Tables;
 use crate::{CORES, Chip, Driver, Error, Kernel, Linux, Matrix, Output, Product, Result, Right, cost};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -44,6 +45,8 @@ pub struct Info {
     pub core_mask: u32,
     /// The clock. On `rocket`, which does not tell, it is taken as the stock 200 MHz.
     pub clock_hz: u32,
+    /// The on-chip SRAM that holds the activations of small jobs. Stock kernels offer none.
+    pub sram_bytes: usize,
 }
 
 pub(crate) struct State {
@@ -52,6 +55,8 @@ pub(crate) struct State {
     /// Whose turn it is, among the cores in use, to take a small matrix.
     pub turn: usize,
     pub panel_bytes: usize,
+    /// The table that each core was last given. It may have lost it since.
+    pub tables: [Option<Box<Tables>>; CORES],
 }
 
 pub(crate) struct Shared {
@@ -111,13 +116,20 @@ impl Device {
             path: found.path.clone(),
             core_mask: memory.cores.iter().map(|core| 1 << core).sum(),
             clock_hz: found.clock_hz,
+            sram_bytes: memory.zone(memory.home).scratch.iter().map(|scratch| scratch.input.on_chip).sum(),
         };
         let threads =
             rayon::ThreadPoolBuilder::new().num_threads(threads).thread_name(|index| format!("rknpu-{index}"));
         let threads = threads
             .build()
             .map_err(|cause| Error::System { call: "starting threads", cause: std::io::Error::other(cause) })?;
-        let state = State { memory, executor: Executor::new(stages), turn: 0, panel_bytes: PANEL_BYTES };
+        let state = State {
+            memory,
+            executor: Executor::new(stages),
+            turn: 0,
+            panel_bytes: PANEL_BYTES,
+            tables: Default::default(),
+        };
         Ok(Self(Arc::new(Shared { state: Mutex::new(state), threads, info, stages })))
     }
 

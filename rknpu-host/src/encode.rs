@@ -2,7 +2,7 @@
 
 use crate::plan::Geometry;
 use crate::product::Elements;
-use crate::{Matrix, simd};
+use crate::{Matrix, Precision, int4, simd};
 use rayon::prelude::*;
 use std::cell::Cell;
 use std::ops::Range;
@@ -19,9 +19,9 @@ pub enum Side {
 pub enum Encoding {
     /// fp16, scaled by a power of two, so that no finite input overflows or sinks into subnormals.
     Half,
-    /// The caller's int8, as it is.
+    /// The caller's integers, as they are.
     Exact,
-    /// int8 after two changes of basis that cancel in the product, and need no calibration set.
+    /// int8, or for weights int4, after two changes of basis that cancel in the product, and need no calibration set.
     ///
     /// Each channel is scaled until its weights are as large as any other's, and its activations by the inverse: a
     /// channel of huge activations and tiny weights becomes ordinary. Then Hadamard's matrix, with random signs,
@@ -52,6 +52,7 @@ fn with_row<T: Clone + Default, R>(
 
 thread_local! {
     static FLOATS: Cell<Vec<f32>> = const { Cell::new(Vec::new()) };
+    static WHOLE: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
     static BYTES: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
 }
 
@@ -92,11 +93,15 @@ impl Encoding {
     }
 
     /// Writes one padded row, and returns its scale. A row that is not finite becomes zeros with a scale of NaN.
-    pub fn row(&self, matrix: Matrix, side: Side, index: usize, out: &mut [u8]) -> f32 {
+    pub fn row(&self, matrix: Matrix, side: Side, precision: Precision, index: usize, out: &mut [u8]) -> f32 {
         if let Elements::Integers(all) = matrix.elements {
-            let (row, padding) = out.split_at_mut(matrix.depth);
-            row.copy_from_slice(bytemuck::cast_slice(&all[index * matrix.depth..][..matrix.depth]));
-            padding.fill(0);
+            let values = &all[index * matrix.depth..][..matrix.depth];
+            if precision == Precision::Int4 {
+                int4::pack(values.iter().copied(), out);
+            } else {
+                out[..matrix.depth].copy_from_slice(bytemuck::cast_slice(values));
+                out[matrix.depth..].fill(0);
+            }
             return 1.0;
         }
         with_row(&FLOATS, matrix.depth.next_multiple_of(32), |row| {
@@ -113,6 +118,14 @@ impl Encoding {
                 let scale = f32::from_bits(peak.to_bits() & 0x7f80_0000) / 128.0;
                 simd::to_fp16(row, scale.recip(), out);
                 scale
+            } else if let (Precision::Int4, Side::B) = (precision, side) {
+                int4::quantise(row, peak, out)
+            } else if precision == Precision::Int4 {
+                with_row(&WHOLE, row.len(), |whole| {
+                    simd::to_int8(row, int4::MAX_SPLIT / peak, whole);
+                    int4::split(bytemuck::cast_slice(whole), out);
+                });
+                peak / int4::MAX_SPLIT
             } else {
                 simd::to_int8(row, 127.0 / peak, out);
                 peak / 127.0
@@ -126,7 +139,7 @@ impl Encoding {
         with_row(&BYTES, geometry.row_bytes(), |row| {
             for (local, column) in columns.clone().enumerate() {
                 if column < matrix.rows {
-                    scales[local] = self.row(matrix, Side::B, column, row);
+                    scales[local] = self.row(matrix, Side::B, precision, column, row);
                 } else {
                     row.fill(0);
                 }

@@ -18,6 +18,12 @@ pub enum Error {
     /// The arguments do not describe a product that can run.
     #[error("{0}")]
     Invalid(String),
+    /// A row of a block's input is not finite, or so large that a step might overflow fp16.
+    #[error("row {row} is not finite, or too large for a block's fp16; separate products take any finite row")]
+    Range {
+        /// The first such row that was met.
+        row: usize,
+    },
     /// A register program is malformed, or would hang the NPU or give wrong results. It was not sent.
     #[error("bad register program: {0}")]
     Program(String),

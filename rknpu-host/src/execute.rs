@@ -2,6 +2,7 @@
 
 use crate::driver::Buffer;
 use crate::encode::{Encoding, Side};
+use crate::int4;
 use crate::job::{self, Chain};
 use crate::memory::Memory;
 use crate::plan::{Block, Geometry, Panel, Piece, Plan, SCRATCH_BYTES, Step};
@@ -44,8 +45,6 @@ pub struct Executor {
     plan: Plan,
     panels: Vec<Panel>,
     stages: [Stage; 2],
-    /// The handles that each core's job reads.
-    inputs: [Vec<u32>; CORES],
     scratch_bytes: usize,
     row_stages: usize,
 }
@@ -60,8 +59,8 @@ fn encoding_of<'a>(b: Right<'a>) -> &'a Encoding {
 
 impl Executor {
     pub fn new(row_stages: usize) -> Self {
-        let (plan, panels, stages, inputs) = Default::default();
-        Self { plan, panels, stages, inputs, scratch_bytes: SCRATCH_BYTES, row_stages }
+        let (plan, panels, stages) = Default::default();
+        Self { plan, panels, stages, scratch_bytes: SCRATCH_BYTES, row_stages }
     }
 
     /// Plans the products, with smaller steps if memory for large ones cannot be had.
@@ -100,7 +99,7 @@ impl Executor {
         products: &mut [Product],
     ) -> Result<()> {
         self.plan(memory, turn, products)?;
-        let Self { plan, stages: [current, other], inputs, .. } = self;
+        let Self { plan, stages: [current, other], .. } = self;
         let run = Run { plan, memory };
         let steps = plan.steps.len();
         for index in 0..steps {
@@ -108,7 +107,7 @@ impl Executor {
                 if index == 0 {
                     run.encode(0, products, current);
                 }
-                run.load(index, products, current, inputs)
+                run.load(index, products, current)
             })?;
             // SAFETY: `load` validated and flushed the programs, and the host reads only the other step's outputs.
             let submit = || unsafe { job::run(run.memory.zone(plan.steps[index].space), &chains) };
@@ -154,11 +153,12 @@ impl<'a> Run<'a> {
         let step = &self.plan.steps[index];
         let (blocks, pieces) = (&self.plan.blocks[step.blocks.clone()], &self.plan.pieces[step.pieces.clone()]);
         blocks.par_iter().zip(at_least(&mut stage.rows, blocks.len())).for_each(|(block, encoded)| {
-            let (Product { a, b, .. }, row_bytes) = (&products[block.product], block.geometry.row_bytes());
+            let (Product { a, b, .. }, row_bytes) = (&products[block.product], block.geometry.a_bytes());
             let (bytes, scales) = encoded.resize(block.rows.len(), row_bytes);
             let rows = bytes.par_chunks_mut(row_bytes).zip(scales).zip(block.rows.clone());
-            rows.with_min_len(GRAIN.div_ceil(a.depth))
-                .for_each(|((bytes, scale), row)| *scale = encoding_of(*b).row(*a, Side::A, row, bytes));
+            rows.with_min_len(GRAIN.div_ceil(a.depth)).for_each(|((bytes, scale), row)| {
+                *scale = encoding_of(*b).row(*a, Side::A, block.geometry.precision, row, bytes)
+            });
         });
         if pieces.iter().any(|piece| piece.b.is_some()) {
             pieces.par_iter().zip(at_least(&mut stage.panels, pieces.len())).for_each(|(piece, encoded)| {
@@ -172,36 +172,17 @@ impl<'a> Run<'a> {
     }
 
     /// Fills each core's input and program buffers. The NPU is idle meanwhile, as A has one place per core.
-    fn load<'b>(
-        &self,
-        index: usize,
-        products: &[Product],
-        stage: &Stage,
-        inputs: &'b mut [Vec<u32>; CORES],
-    ) -> Result<[Option<Chain<'b>>; CORES]>
-    where
-        'a: 'b,
-    {
+    fn load(&self, index: usize, products: &[Product], stage: &Stage) -> Result<[Option<Chain<'a>>; CORES]> {
         let step = &self.plan.steps[index];
         let mut chains = [None, None, None];
-        let busy = chains.par_iter_mut().zip(inputs).enumerate().filter(|(core, _)| step.loads[*core].tasks > 0);
-        busy.try_for_each(|(core, (chain, inputs))| {
-            self.load_core(index, core, products, stage, inputs).map(|loaded| *chain = Some(loaded))
+        let busy = chains.par_iter_mut().enumerate().filter(|(core, _)| step.loads[*core].tasks > 0);
+        busy.try_for_each(|(core, chain)| {
+            self.load_core(index, core, products, stage).map(|loaded| *chain = Some(loaded))
         })?;
         Ok(chains)
     }
 
-    fn load_core<'b>(
-        &self,
-        index: usize,
-        core: usize,
-        products: &[Product],
-        stage: &Stage,
-        inputs: &'b mut Vec<u32>,
-    ) -> Result<Chain<'b>>
-    where
-        'a: 'b,
-    {
+    fn load_core(&self, index: usize, core: usize, products: &[Product], stage: &Stage) -> Result<Chain<'a>> {
         let step = &self.plan.steps[index];
         let (load, driver) = (step.loads[core], self.memory.found.driver);
         let scratch = &self.memory.zone(step.space).scratch[core];
@@ -211,12 +192,16 @@ impl<'a> Run<'a> {
         // SAFETY: no job is running, and each core's input is filled by one thread.
         let bytes = unsafe { input.bytes_mut(0..load.input) };
         for (block, encoded) in self.plan.blocks[step.blocks.clone()].iter().zip(&stage.rows) {
-            let len = block.rows.len() * block.geometry.row_bytes();
-            block.a[core].inspect(|&at| bytes[at..][..len].copy_from_slice(&encoded.bytes[..len]));
+            let (len, Some(at)) = (block.rows.len() * block.geometry.a_bytes(), block.a[core]) else { continue };
+            match block.geometry.precision {
+                Precision::Int4 => {
+                    int4::fold(&encoded.bytes[..len], block.geometry.row_bytes(), &mut bytes[at..][..len])
+                }
+                _ => bytes[at..][..len].copy_from_slice(&encoded.bytes[..len]),
+            }
         }
-        inputs.clear();
-        inputs.extend([programs.handle(), input.handle()]);
-        let mut writer = job::Writer::new(programs, driver, load.tasks);
+        let mut inputs = vec![programs.handle(), input.handle()];
+        let mut writer = job::Writer::new(programs, driver, output, load.output);
         for (number, piece) in self.pieces(step).filter(|(_, piece)| piece.core == core) {
             let block = &self.plan.blocks[piece.block];
             let len = piece.columns.len() * block.geometry.row_bytes();
@@ -233,13 +218,13 @@ impl<'a> Run<'a> {
             }
             for (mut task, [a, b, c]) in self.plan.tasks(piece) {
                 task.addresses = Addresses { a: input.address(a), b: panel.address(start + b), c: output.address(c) };
-                let bounds = [input.span(0..load.input), panel.span(start..start + len), output.span(0..load.output)];
+                let bounds = [input.span(0..load.input), panel.span(start..start + len)];
                 // SAFETY: no job is running, and each core's programs are written by one thread.
-                unsafe { writer.push(&task.task(driver.dialect())?, bounds, crate::Banks::Enforce) }?;
+                unsafe { writer.push(&task.task(driver.dialect())?, &bounds, crate::Banks::Enforce) }?;
             }
         }
         input.flush(0..load.input)?;
-        writer.finish(inputs, output, load.output)
+        writer.finish(inputs)
     }
 
     fn pieces(&self, step: &Step) -> impl Iterator<Item = (usize, &'a Piece)> {
@@ -267,7 +252,7 @@ impl<'a> Run<'a> {
                     self.plan.pieces[block.pieces.clone()].iter().zip(block.pieces.start - step.pieces.start..)
                 {
                     let (width, real) = (piece.columns.len(), piece.columns.start..piece.columns.end.min(columns));
-                    let bits = &outputs[piece.core][piece.c / 4 + row * width..];
+                    let bits = outputs[piece.core].get(piece.c / 4 + row * width..).unwrap_or_default();
                     let partials =
                         Partials { bits, stride: block.rows.len() * width, count: block.geometry.slices().len() };
                     let scales = match b {
@@ -275,6 +260,19 @@ impl<'a> Run<'a> {
                         Right::Transient(_) => &stage.panels[number].scales[..real.len()],
                     };
                     match (precision, &mut out[real]) {
+                        (Precision::Int4, out) => {
+                            let sums = bytemuck::cast_slice(&outputs[piece.core][piece.c / 4..]);
+                            int4::sum(
+                                sums,
+                                block.geometry,
+                                [block.rows.len(), width],
+                                row,
+                                bytemuck::cast_slice_mut(out),
+                            );
+                            if !encoding_of(b).is_exact() {
+                                simd::scale_int32(encoded.scales[row], scales, out);
+                            }
+                        }
                         (_, out) if encoding_of(b).is_exact() => {
                             simd::sum_exact(partials, bytemuck::cast_slice_mut(out))
                         }

@@ -1,67 +1,90 @@
 //! The one way to the NPU: programs are written, read back and validated, then run, checked and retried.
 
-use crate::driver::{Buffer, Job};
+use crate::driver::{Buffer, Entry, Job, MAX_TASKS};
 use crate::memory::Zone;
-use crate::regcmd::{Dialect, Link, Matmul, TRAILER, Task, Word};
+use crate::regcmd::{self, Program, TRAILER, Task, Word};
 use crate::{Banks, CORES, Driver, Error, Result};
 use std::ops::Range;
 
 /// Put in a job's last four output bytes, to show whether it reached them. As fp32 or as two fp16 it is NaN, and as
-/// int32 or as two int16 it is beyond any sum of the operands that this crate sends.
+/// int32 or as two int16 it is beyond any sum of the operands that this crate sends. A job with an int8 output ends in
+/// a copy of zeros.
 const UNWRITTEN: [u8; 4] = 0x7fc5_7fa5u32.to_le_bytes();
 
 /// Writes a job's programs into their buffer.
 pub struct Writer<'a> {
     programs: &'a Buffer,
     driver: Driver,
-    dialect: Dialect,
-    tasks: usize,
-    written: usize,
+    output: &'a Buffer,
+    output_len: usize,
+    entries: Vec<Entry>,
+    end: usize,
+    /// What the two register sets hold, the next task's first.
+    sets: [Option<Task>; 2],
+    loads_tables: bool,
 }
 
 /// A core's job, validated and flushed.
 pub struct Chain<'a>(Job<'a>);
 
 impl<'a> Writer<'a> {
-    pub fn new(programs: &'a Buffer, driver: Driver, tasks: usize) -> Self {
-        Self { programs, driver, dialect: driver.dialect(), tasks, written: 0 }
+    /// For a job that writes the first `output_len` bytes of `output`, and the last of them last.
+    pub fn new(programs: &'a Buffer, driver: Driver, output: &'a Buffer, output_len: usize) -> Self {
+        Self {
+            programs,
+            driver,
+            output,
+            output_len,
+            entries: Vec::new(),
+            end: 0,
+            sets: [None, None],
+            loads_tables: false,
+        }
     }
 
-    /// Appends a task, and validates the words that the NPU will fetch against the `bounds` of A, B and C.
+    /// Appends a task, and validates the words that the NPU will fetch. It may read the output, and `inputs`.
     ///
     /// # Safety
     /// Nothing else may be using the program buffer.
-    pub unsafe fn push(&mut self, task: &Task, bounds: [Range<u64>; 3], banks: Banks) -> Result<()> {
-        if self.written == 0 {
-            self.dialect = task.dialect();
+    pub unsafe fn push(&mut self, task: &Task, inputs: &[Range<u64>], banks: Banks) -> Result<()> {
+        // `rocket` starts each task itself, so there each is whole, and ends like a last one.
+        let is_chained = self.driver != Driver::Rocket;
+        let short = self.sets[0].as_ref().filter(|_| is_chained).and_then(|earlier| task.short_words(earlier));
+        let (earlier, words) = (self.sets[0].take().filter(|_| short.is_some()), short.unwrap_or_else(|| task.words()));
+        let (start, writes) = (self.end, words.len() - TRAILER);
+        self.end += size_of_val(&words[..]).next_multiple_of(64);
+        if self.end > self.programs.len() || self.entries.len() == MAX_TASKS {
+            return Err(Error::Program(format!("task {} does not fit its job", self.entries.len())));
         }
-        let (start, stride) = (self.written * self.dialect.stride(), self.dialect.stride());
-        self.written += 1;
-        // `rocket` starts each task itself, so its programs all end like a last one.
-        let is_linked = self.written < self.tasks && self.driver != Driver::Rocket;
-        let link: Link = is_linked.then(|| self.programs.address(start + stride));
         // SAFETY: the caller's promise.
-        let bytes = unsafe { self.programs.bytes_mut(start..start + 8 * (self.dialect.writes() + TRAILER)) };
-        let words: &mut [Word] = bytemuck::cast_slice_mut(bytes);
-        words.iter_mut().zip(task.words(link)).for_each(|(to, word)| *to = word);
+        let all: &mut [Word] = bytemuck::cast_slice_mut(unsafe { self.programs.bytes_mut(0..self.end) });
+        // The fetcher reads pairs of words.
+        all[start / 8..].fill(Word(0));
+        all[start / 8..][..words.len()].copy_from_slice(&words);
+        let address = self.programs.address(start);
+        if let Some(last) = self.entries.last().filter(|_| is_chained) {
+            let trailer = (last.address - self.programs.address(0)) as usize / 8 + last.writes;
+            all[trailer..][..2].copy_from_slice(&regcmd::link(address, writes));
+        }
 
-        let sent = Task::read(words)?;
-        sent.check_link(words, link)?;
-        let product = Matmul::from_task(&sent)?;
-        if banks == Banks::Enforce {
+        let sent = Task::read_after(&all[start / 8..][..words.len()], earlier.as_ref())?;
+        let program = Program::of(&sent)?;
+        if let (Program::Product(product), Banks::Enforce) = (program, banks) {
             product.check_banks()?;
         }
-        product.check_bounds(bounds)
+        program.check_bounds(inputs, &self.output.span(0..self.output_len))?;
+        self.loads_tables |= sent.tables.is_some();
+        self.entries.push(Entry { address, writes, enable: sent.dialect.enable() });
+        // A pass moves only some blocks on to their other set.
+        self.sets = if let Program::Product(_) = program { [self.sets[1].take(), Some(sent)] } else { [None, None] };
+        Ok(())
     }
 
-    /// Ends the job. Its last task must write the last of `output_len` bytes.
-    pub fn finish(self, inputs: &'a [u32], output: &'a Buffer, output_len: usize) -> Result<Chain<'a>> {
-        let Self { programs, dialect, tasks, written, .. } = self;
-        if written != tasks {
-            return Err(Error::Program(format!("a chain of {tasks} tasks has {written} programs")));
-        }
-        programs.flush(0..tasks * dialect.stride())?;
-        Ok(Chain(Job { programs, dialect, tasks, inputs, output, output_len }))
+    /// Ends the job, which reads the buffers that have these handles.
+    pub fn finish(self, inputs: Vec<u32>) -> Result<Chain<'a>> {
+        let Self { programs, output, output_len, entries, end, loads_tables, .. } = self;
+        programs.flush(0..end)?;
+        Ok(Chain(Job { tasks: entries, loads_tables, inputs, output, output_len }))
     }
 }
 
@@ -86,7 +109,7 @@ pub unsafe fn run(zone: &Zone, chains: &[Option<Chain>; CORES]) -> Result<()> {
 /// # Safety
 /// As [`run`].
 pub unsafe fn attempt(zone: &Zone, chains: &[Option<Chain>; CORES]) -> Result<()> {
-    let jobs = chains.each_ref().map(|chain| chain.as_ref().map(|chain| chain.0));
+    let jobs = chains.each_ref().map(|chain| chain.as_ref().map(|chain| &chain.0));
     let tail = |job: &Job| job.output_len - UNWRITTEN.len()..job.output_len;
     for job in jobs.iter().flatten() {
         // SAFETY: the outputs are ours, and no job is running.

@@ -1,7 +1,8 @@
 //! Matrix products on the RK3588's NPU, through raw register commands and either Linux driver.
 //!
 //! A product is C\[M,N\] = A\[M,K\] × Bᵀ, where B is given as N rows of K, as model files store it. Any M, K and N
-//! will do: padding, tiling and the use of three cores are internal.
+//! will do: padding, tiling and the use of three cores are internal. A [`Block`] chains products with activations and
+//! element-wise ops in one submit.
 //!
 //! ```no_run
 //! use rknpu_host::{Device, Layout, Matrix, Options, Precision};
@@ -14,6 +15,7 @@
 //! # Ok::<(), rknpu_host::Error>(())
 //! ```
 
+mod block;
 mod chip;
 pub mod cost;
 mod device;
@@ -21,6 +23,7 @@ mod driver;
 mod encode;
 mod error;
 mod execute;
+mod int4;
 mod job;
 mod kernel;
 mod memory;
@@ -30,8 +33,10 @@ pub mod regcmd;
 mod replay;
 mod scratch;
 mod simd;
+mod trace;
 mod weights;
 
+pub use block::{Activation, Block, Norm, Table};
 pub use chip::{Chip, Precision, Tile};
 pub use device::{Device, Info, Options};
 pub use driver::Driver;
@@ -40,6 +45,7 @@ pub use kernel::{Kernel, Linux};
 pub use plan::{Layout, MAX_DEPTH};
 pub use product::{Matrix, Output, Product, Right};
 pub use replay::{Banks, Replay};
+pub use trace::Tracer;
 pub use weights::Weights;
 
 /// The cores of an RK3588.

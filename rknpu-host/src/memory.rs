@@ -1,7 +1,7 @@
 //! Device memory: address spaces, and the arenas in them that hold weights.
 
 use crate::driver::{Buffer, Found, Space};
-use crate::plan::Plan;
+use crate::plan::{Load, Plan};
 use crate::scratch::Scratch;
 use crate::{CORES, Driver, Error, Result};
 use std::ops::Range;
@@ -172,12 +172,25 @@ impl Memory {
     /// Makes sure of every scratch buffer that a plan needs.
     pub fn reserve(&mut self, plan: &Plan) -> Result<()> {
         for (index, step) in plan.steps.iter().enumerate() {
-            let zone = self.zones[step.space].as_mut().expect("a space stays open while it holds weights");
-            for &core in &self.cores {
-                zone.scratch[core].reserve(&*zone.space, core, self.found.driver, index, step.loads[core])?;
-            }
+            self.reserve_step(step.space, index, step.loads)?;
         }
         Ok(())
+    }
+
+    /// The same for step number `index`.
+    pub fn reserve_step(&mut self, space: usize, index: usize, loads: [Load; CORES]) -> Result<()> {
+        let zone = self.zones[space].as_mut().expect("a space stays open while it holds weights");
+        self.cores
+            .iter()
+            .try_for_each(|&core| zone.scratch[core].reserve(&*zone.space, core, self.found.driver, index, loads[core]))
+    }
+
+    /// Memory in the first space that no arena holds.
+    pub fn alloc(&self, core: usize, len: usize) -> Result<Buffer> {
+        self.zone(self.home)
+            .space
+            .alloc(core, len)
+            .map_err(|error| if error.is_no_room() { self.shortage(len) } else { error })
     }
 
     pub fn arena_bytes(&self) -> usize {

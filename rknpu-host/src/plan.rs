@@ -18,11 +18,16 @@ pub const SCRATCH_BYTES: usize = 64 << 20;
 /// Weights smaller than this stay on one core: streaming them takes less time than a submit.
 const SPLIT_BYTES: usize = 128 << 10;
 /// One job's cycles: 250 ms at 200 MHz, which is half of what `rocket`'s watchdog allows.
-const MAX_CYCLES: usize = 50_000_000;
+pub const MAX_CYCLES: usize = 50_000_000;
 /// The weights that one job streams, counting each pass: as long again, at 16 bytes a cycle.
-const MAX_STREAMED: usize = 16 * MAX_CYCLES;
+pub const MAX_STREAMED: usize = 16 * MAX_CYCLES;
 /// Once every core has this much, the next product goes in a step of its own, so that host work can hide behind it.
 const OVERLAP_CYCLES: usize = 250_000;
+
+/// The deepest slice of int4. Its sums are int16, and 512 products of −8 and −8 would saturate.
+const INT4_DEPTH: usize = 480;
+/// The rows of an int4 task: the most that has been seen to run in fold form.
+pub const INT4_ROWS: usize = 128;
 
 /// What weights are packed for. Either layout gives right results at any M.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -41,10 +46,12 @@ pub struct Geometry {
     pub layout: Layout,
     pub depth: usize,
     pub columns: usize,
+    /// The rows that each row of A becomes: 2 if int8 activations meet int4 weights, else 1.
+    pub halves: usize,
 }
 
 /// Splits `0..len` into the fewest, most equal runs of at most `most`, cut at multiples of `unit`.
-fn even_runs(len: usize, most: usize, unit: usize) -> impl ExactSizeIterator<Item = Range<usize>> + Clone {
+pub fn even_runs(len: usize, most: usize, unit: usize) -> impl ExactSizeIterator<Item = Range<usize>> + Clone {
     let units = len.div_ceil(unit);
     let count = units.div_ceil((most / unit).max(1));
     (0..count).map(move |index| index * units / count * unit..len.min((index + 1) * units / count * unit))
@@ -53,7 +60,7 @@ fn even_runs(len: usize, most: usize, unit: usize) -> impl ExactSizeIterator<Ite
 impl Geometry {
     /// The packing of an operand that meets `rows` rows, once.
     pub fn transient(precision: Precision, rows: usize, depth: usize, columns: usize) -> Self {
-        Self { precision, layout: if rows == 1 { Layout::Decode } else { Layout::Prefill }, depth, columns }
+        Self { precision, layout: if rows == 1 { Layout::Decode } else { Layout::Prefill }, depth, columns, halves: 1 }
     }
 
     pub fn padded_depth(self) -> usize {
@@ -64,15 +71,29 @@ impl Geometry {
         self.precision.bytes(self.padded_depth())
     }
 
+    /// The bytes that a row of A becomes.
+    pub fn a_bytes(self) -> usize {
+        self.halves * self.row_bytes()
+    }
+
+    /// The bytes of partial sums that a row of A gives, for one slice and column.
+    pub fn sum_bytes(self) -> usize {
+        if self.precision == Precision::Int4 { 2 * self.halves } else { 4 }
+    }
+
     pub fn slices(self) -> impl ExactSizeIterator<Item = Range<usize>> + Clone {
+        if self.precision == Precision::Int4 {
+            return even_runs(self.padded_depth(), INT4_DEPTH, 32);
+        }
         let most = if self.layout == Layout::Decode { 8192 } else { 4096 / self.precision.bytes(2) };
         even_runs(self.padded_depth(), most, 64)
     }
 
     /// The rows of one task. For int8 this keeps inside what has run on boards, which is less than the banks allow.
-    fn tile_rows(self, depth: usize) -> usize {
+    pub fn tile_rows(self, depth: usize) -> usize {
         let by_banks = regcmd::max_rows(self.precision, depth);
         match (self.precision, depth) {
+            (Precision::Int4, _) => INT4_ROWS / self.halves,
             (Precision::Int8, 3073..4096) => 4,
             (Precision::Int8, 1025..) => by_banks.min(8 * 512 / depth.div_ceil(64)),
             _ => by_banks,
@@ -84,7 +105,8 @@ impl Geometry {
         let group = self.precision.tile().columns;
         let groups = self.columns.div_ceil(group);
         // Rows of C more than 4 KiB apart slow the NPU down; a single row has only the DPU's limit.
-        let widest = (if self.layout == Layout::Decode { 8192 } else { 1024 }).min(most_bytes / self.row_bytes());
+        let most = if self.precision == Precision::Int4 { 8128 } else { 8192 };
+        let widest = (if self.layout == Layout::Decode { most } else { 1024 }).min(most_bytes / self.row_bytes());
         let fewest = groups.div_ceil((widest / group).max(1));
         let is_small = groups * group * self.row_bytes() < SPLIT_BYTES;
         let count = if is_small { fewest } else { fewest.next_multiple_of(cores.len()).min(groups) };
@@ -112,8 +134,8 @@ pub struct Load {
     pub input: usize,
     pub output: usize,
     pub tasks: usize,
-    cycles: usize,
-    streamed: usize,
+    pub cycles: usize,
+    pub streamed: usize,
 }
 
 #[derive(Debug)]
@@ -143,7 +165,8 @@ pub struct Piece {
     pub core: usize,
     /// Where a transient panel is in the core's input buffer.
     pub b: Option<usize>,
-    /// Where its partial sums are in the core's output buffer, as `[slice][row][column]`.
+    /// Where its partial sums are in the core's output buffer, as `[slice][row][column]`. For int4 they are
+    /// `[slice][tile][column / 8][row of the tile][8]`, and A is `[tile][surface][row of the tile]`.
     pub c: usize,
 }
 
@@ -174,7 +197,7 @@ impl Plan {
         let least_tile = geometry.slices().map(|slice| geometry.tile_rows(slice.len())).min().unwrap_or(1);
         let row_cycles = one_row.cycles * panels.len();
         let limits = [
-            self.scratch.saturating_sub(one_row.input) / geometry.row_bytes(),
+            self.scratch.saturating_sub(one_row.input) / geometry.a_bytes(),
             self.scratch / one_row.output,
             MAX_CYCLES / one_row.cycles,
             MAX_TASKS / one_row.tasks * least_tile,
@@ -189,7 +212,7 @@ impl Plan {
             let mut in_block = false;
             for (index, panel) in panels.iter().enumerate() {
                 let load = Self::load_of(geometry, rows.len(), panel.columns.len(), transient);
-                let a_bytes = rows.len() * geometry.row_bytes();
+                let a_bytes = rows.len() * geometry.a_bytes();
                 let has_a = in_block && self.blocks.last().is_some_and(|block| block.a[panel.core].is_some());
                 if !(may_share && self.fits(panel, load, if has_a { 0 } else { a_bytes })) {
                     let (blocks, pieces) = (self.blocks.len(), self.pieces.len());
@@ -211,13 +234,13 @@ impl Plan {
         let tiles = |slice: &Range<usize>| rows.div_ceil(geometry.tile_rows(slice.len()));
         Load {
             input: if transient { columns * geometry.row_bytes() } else { 0 },
-            output: 4 * geometry.slices().len() * rows * columns,
+            output: geometry.sum_bytes() * geometry.slices().len() * rows * columns,
             tasks: geometry.slices().map(|slice| tiles(&slice)).sum(),
             streamed: geometry
                 .slices()
                 .map(|slice| tiles(&slice) * geometry.precision.bytes(slice.len()) * columns)
                 .sum(),
-            cycles: rows * geometry.row_bytes() * columns / 1024,
+            cycles: rows * geometry.a_bytes() * columns / 1024,
         }
     }
 
@@ -261,14 +284,20 @@ impl Plan {
         let (geometry, rows, columns) = (block.geometry, block.rows.len(), piece.columns.len());
         let (a, c) = (block.a[piece.core].unwrap_or(0), piece.c);
         geometry.slices().enumerate().flat_map(move |(index, slice)| {
-            even_runs(rows, geometry.tile_rows(slice.len()), 1).map(move |tile| {
-                let mut task = Matmul::new(geometry.precision, tile.len(), slice.len(), columns);
-                task.form = Form::Row { a_pitch: geometry.row_bytes(), c_pitch: 4 * columns };
-                let along = geometry.precision.bytes(slice.start);
+            let (height, along) = (geometry.tile_rows(slice.len()), geometry.precision.bytes(slice.start));
+            // Tasks of one height can be short ones, so for int4 only the last tile is lower.
+            let is_folded = geometry.precision == Precision::Int4;
+            even_runs(rows, height, if is_folded { height } else { 1 }).map(move |tile| {
+                let mut task = Matmul::new(geometry.precision, geometry.halves * tile.len(), slice.len(), columns);
+                task.form = if is_folded {
+                    Form::Fold
+                } else {
+                    Form::Row { a_pitch: geometry.row_bytes(), c_pitch: 4 * columns }
+                };
                 let offsets = [
-                    a + tile.start * geometry.row_bytes() + along,
+                    a + tile.start * geometry.a_bytes() + along * if is_folded { task.m } else { 1 },
                     along * columns,
-                    c + 4 * (index * rows + tile.start) * columns,
+                    c + geometry.sum_bytes() * (index * rows + tile.start) * columns,
                 ];
                 (task, offsets)
             })
@@ -290,9 +319,10 @@ mod tests {
                 rng.usize(1..=1 << top)
             };
             let (rows, depth, columns) = (size(13), size(17).min(MAX_DEPTH), size(16));
-            let precision = rng.choice([Precision::Fp16, Precision::Int8]).unwrap();
+            let precision = rng.choice([Precision::Fp16, Precision::Int8, Precision::Int4]).unwrap();
+            let halves = if precision == Precision::Int4 { rng.usize(1..=2) } else { 1 };
             let layout = if rng.bool() { Layout::Decode } else { Layout::Prefill };
-            let geometry = Geometry { precision, layout, depth, columns };
+            let geometry = Geometry { precision, layout, depth, columns, halves };
             let cores = rng.choice([&[0, 1, 2][..], &[1, 2], &[2]]).unwrap();
             let panels: Vec<_> = geometry.panels(cores, PANEL_BYTES, &mut 0).collect();
             plan.restart(cores.len(), SCRATCH_BYTES, rng.usize(1..5));
@@ -317,7 +347,10 @@ mod tests {
                     assert!(load.tasks <= MAX_TASKS && load.cycles <= MAX_CYCLES);
                 }
             }
-            assert_eq!(macs, rows * geometry.padded_depth() * columns.next_multiple_of(precision.tile().columns));
+            assert_eq!(
+                macs,
+                halves * rows * geometry.padded_depth() * columns.next_multiple_of(precision.tile().columns)
+            );
         }
     }
 }

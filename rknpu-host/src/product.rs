@@ -1,6 +1,6 @@
 //! The operands of a product, as the caller gives them.
 
-use crate::{Error, MAX_DEPTH, Result, Weights};
+use crate::{Error, MAX_DEPTH, Precision, Result, Weights};
 
 #[derive(Clone, Copy)]
 pub(crate) enum Elements<'a> {
@@ -53,6 +53,13 @@ impl<'a> Matrix<'a> {
 
     pub(crate) fn is_exact(&self) -> bool {
         matches!(self.elements, Elements::Integers(_))
+    }
+
+    pub(crate) fn check_range(&self, precision: Precision) -> Result<()> {
+        let (Elements::Integers(all), Precision::Int4) = (self.elements, precision) else { return Ok(()) };
+        all.iter().position(|value| !(-8..8).contains(value)).map_or(Ok(()), |at| {
+            Err(Error::Invalid(format!("row {} holds {}, but int4 is from -8 to 7", at / self.depth, all[at])))
+        })
     }
 
     /// Fills `out`, which is at least a row long, with a row and then zeros.
@@ -137,6 +144,9 @@ impl<'a> Product<'a> {
         }
         if a.is_exact() != exact || exact_output != exact {
             return Err(Error::Invalid("A, B and C must be all floats, or all integers".into()));
+        }
+        if let Right::Resident(weights) = b {
+            a.check_range(weights.geometry.precision)?;
         }
         Ok(Self { a, b, c })
     }

@@ -9,26 +9,30 @@ pub const FLOOR_BYTES: usize = 1 << 20;
 
 /// Buffers for one purpose, by rising size.
 #[derive(Default)]
-pub struct Pool(Vec<Buffer>);
+pub struct Pool {
+    buffers: Vec<Buffer>,
+    /// The bytes of the first that are in SRAM. It is then kept beside a larger one.
+    pub on_chip: usize,
+}
 
 impl Pool {
     /// The smallest buffer that holds `len` bytes, which must have been reserved.
     pub fn get(&self, len: usize) -> &Buffer {
-        self.0.iter().find(|buffer| buffer.len() >= len).expect("scratch is reserved before a plan runs")
+        self.buffers.iter().find(|buffer| buffer.len() >= len).expect("scratch is reserved before a plan runs")
     }
 
     /// The vendor's driver syncs ranges, so one buffer does for all sizes. It also keeps A at one address, which is
     /// the advice after reports of stale results. `rocket` syncs whole buffers, so it gets one for each power of two.
     fn reserve(&mut self, len: usize, driver: Driver, alloc: impl Fn(usize) -> Result<Buffer>) -> Result<()> {
         let size = len.next_power_of_two().max(64 << 10);
-        let place = self.0.partition_point(|buffer| buffer.len() < size);
-        let larger = self.0.get(place).map(Buffer::len);
+        let place = self.buffers.partition_point(|buffer| buffer.len() < size);
+        let larger = self.buffers.get(place).map(Buffer::len);
         if len == 0 || larger.is_some_and(|found| found == size || driver != Driver::Rocket) {
             return Ok(());
         }
         match alloc(size) {
-            Ok(buffer) if driver == Driver::Rocket => self.0.insert(place, buffer),
-            Ok(buffer) => self.0 = vec![buffer],
+            Ok(buffer) if driver == Driver::Rocket => self.buffers.insert(place, buffer),
+            Ok(buffer) => _ = self.buffers.splice(usize::from(self.on_chip > 0).., [buffer]),
             Err(error) if error.is_no_room() && larger.is_some() => {}
             Err(error) => return Err(error),
         }
@@ -46,8 +50,10 @@ pub struct Scratch {
 
 impl Scratch {
     pub fn new(space: &dyn Space, core: usize, driver: Driver) -> Result<Self> {
-        let mut scratch = Self::default();
-        for pool in [&mut scratch.input, &mut scratch.programs].into_iter().chain(&mut scratch.outputs) {
+        // Weights have been measured to gain nothing from SRAM. It goes to A, which each panel reads again.
+        let (input, on_chip) = space.alloc_on_chip(core, FLOOR_BYTES)?;
+        let mut scratch = Self { input: Pool { buffers: vec![input], on_chip }, ..Self::default() };
+        for pool in [&mut scratch.programs].into_iter().chain(&mut scratch.outputs) {
             pool.reserve(FLOOR_BYTES, driver, |len| space.alloc(core, len))?;
         }
         Ok(scratch)
@@ -62,6 +68,11 @@ impl Scratch {
     }
 
     pub fn bytes(&self) -> usize {
-        [&self.input, &self.programs].into_iter().chain(&self.outputs).flat_map(|pool| &pool.0).map(Buffer::len).sum()
+        [&self.input, &self.programs]
+            .into_iter()
+            .chain(&self.outputs)
+            .flat_map(|pool| &pool.buffers)
+            .map(Buffer::len)
+            .sum()
     }
 }

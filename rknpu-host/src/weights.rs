@@ -67,18 +67,24 @@ impl Drop for Weights {
 impl Device {
     /// Packs B, given as N rows of K, into the NPU's memory. After an error nothing stays allocated.
     ///
-    /// Floats become fp16, or int8 with a scale for each row; integers need [`Precision::Int8`].
+    /// Floats become fp16, or int8 or int4 with a scale for each row. Such int4 weights meet 8-bit activations, and lose
+    /// much more than a format with a scale for each block. Integers stay as they are; for int4 both they and those of A
+    /// must be from −8 to 7.
     pub fn upload(&self, matrix: Matrix, precision: Precision, layout: Layout) -> Result<Weights> {
         outside_pools(|| self.place_and_pack(matrix, precision, layout))
     }
 
     fn place_and_pack(&self, matrix: Matrix, precision: Precision, layout: Layout) -> Result<Weights> {
-        let geometry = Geometry { precision, layout, depth: matrix.depth, columns: matrix.rows };
+        let halves = if precision == Precision::Int4 && !matrix.is_exact() { 2 } else { 1 };
+        let geometry = Geometry { precision, layout, depth: matrix.depth, columns: matrix.rows, halves };
+        matrix.check_range(precision)?;
         let encoding = match (precision, matrix.is_exact()) {
             (Precision::Fp16, false) => Encoding::Half,
-            (Precision::Int8, true) => Encoding::Exact,
-            (Precision::Int8, false) => self.0.threads.install(|| Encoding::rotated(matrix, geometry.padded_depth())),
-            _ => return Err(Error::Invalid(format!("these weights cannot be uploaded as {precision}; use int8"))),
+            (Precision::Fp16, true) => {
+                return Err(Error::Invalid("integers cannot be uploaded as fp16; use int8".into()));
+            }
+            (_, true) => Encoding::Exact,
+            (_, false) => self.0.threads.install(|| Encoding::rotated(matrix, geometry.padded_depth())),
         };
         let (scales, panels, extents) = Default::default();
         let mut weights = Weights { geometry, encoding, scales, panels, extents, device: self.0.clone() };

@@ -1,22 +1,13 @@
 //! Whole models through the `hexrock` program: the tiny ones, or under `cargo xtask rk3588` the default one.
 
 use crate::support::checkpoint::LLAMA_WEIGHT_MACS;
-use crate::support::program::{Run, hexrock, number, online};
+use crate::support::program::{Run, hexrock, is_long, number, sized};
 use half::f16;
 use llama_cpp_sys_2 as sys;
 use std::ffi::{CStr, CString};
 use std::path::Path;
-use std::process::Command;
 
 const TARGETS: [&str; 2] = ["sim:rk3588", "sim:rk3588-rocket"];
-
-fn is_long() -> bool {
-    std::env::var_os("HEXROCK_LONG_TESTS").is_some()
-}
-
-fn sized(args: &str) -> Command {
-    if is_long() { online(args) } else { hexrock(args) }
-}
 
 /// Runs `hexrock check`, which fails outside its tolerance.
 fn check(label: &str, args: &str, model: Option<&Path>) {
@@ -24,7 +15,8 @@ fn check(label: &str, args: &str, model: Option<&Path>) {
     let report = command.args(model.iter().flat_map(|path| [Path::new("-m"), path])).json();
     let [kl, top1] = ["/mean_kl", "/top1_agreement"].map(|key| number(&report, key));
     println!("{label} {args}: mean KL {kl:.5}, same top token {:.1}%", 100.0 * top1);
-    assert_eq!(number(&report, "/mean_kl_limit"), if args.contains("int8") { 0.03 } else { 0.006 });
+    let limit = [("int8", 0.03), ("w4a8", 0.4)].into_iter().find(|(name, _)| args.contains(name));
+    assert_eq!(number(&report, "/mean_kl_limit"), limit.map_or(0.006, |limit| limit.1));
     assert!(report["passed"] == true && report["counters"]["resets"] == 0, "{report:#}");
 }
 
@@ -36,6 +28,24 @@ fn both_precisions_pass_under_both_drivers() {
         }
     }
     check("Q4_0", "--target sim:rk3588 --ubatch 1", None);
+}
+
+#[test]
+fn w4a8_passes_with_half_of_the_bytes_and_a_warning() {
+    check("F16", "--target sim:rk3588 --quant f16 --rk-precision w4a8", None);
+    let run = |precision| sized(&format!("run --target sim:rk3588 -n 1 --rk-precision {precision}"));
+    let [four, eight] = ["w4a8", "int8"].map(|precision| number(&run(precision).json(), "/counters/uploaded_bytes"));
+    println!("resident bytes: {four} in w4a8, {eight} in int8");
+    assert!((0.5..0.55).contains(&(four / eight)), "{four} {eight}");
+    assert!(run("w4a8").outcome().stderr.contains("loses more quality"));
+}
+
+#[test]
+fn a_swiglu_block_is_used_only_where_it_wins() {
+    let blocks =
+        |args: &str| sized(&format!("check --tokens 128 --target {args}")).json()["npu_ops"]["SWIGLU"].as_u64();
+    assert!(blocks("sim:rk3588") > Some(0));
+    assert_eq!([blocks("sim:rk3588 --rk-precision int8"), blocks("sim:rk3588-rocket")], [None; 2]);
 }
 
 /// The share comes from ggml's graphs, and the simulator counts what the registers asked of it.

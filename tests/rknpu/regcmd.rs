@@ -1,5 +1,6 @@
 //! `hexrock regcmd`.
 
+use crate::support::child::built_library;
 use crate::support::program::{Run, hexrock};
 use std::path::{Path, PathBuf};
 
@@ -57,4 +58,35 @@ fn bad_input_gets_one_message() {
     }
     hexrock("regcmd synth -m 1 -k 36 -n 16").fails(2, &["multiple of 32"]);
     hexrock("regcmd synth -m 200 -k 1024 -n 16").fails(2, &["at most 176 rows"]);
+}
+
+/// Traces a short run of the program itself, with real system calls to the simulator.
+fn trace(dir: &Path, driver: &str, precision: &str) -> PathBuf {
+    let libraries = std::env::join_paths(["rknpu_trace", "rknpu_sim_preload"].map(built_library)).unwrap();
+    let path = dir.join(format!("é {driver} {precision}.tsv"));
+    let mut command = hexrock(&format!("run --target rknpu --rk-precision {precision} -n 1 -p"));
+    command.arg("a long prompt ".repeat(8)).env("LD_PRELOAD", libraries);
+    command.env("RKNPU_SIM_DRIVER", driver).env("RKNPU_TRACE", &path).json();
+    path
+}
+
+#[test]
+fn a_trace_of_our_own_runtime_decodes_diffs_and_replays() {
+    let dir = tempfile::tempdir().unwrap();
+    let traces = [("rknpu", "fp16", "table"), ("rknpu", "w4a8", "int4 into int16"), ("rocket", "int8", "into int32")];
+    let [first, second, _] = traces.map(|(driver, precision, expected)| {
+        let path = trace(dir.path(), driver, precision);
+        assert!(std::fs::read_to_string(&path).unwrap().contains(": create buffer "));
+        let decoded = hexrock("regcmd decode").arg(&path).outcome().stdout;
+        let headings = Vec::from_iter(decoded.lines().filter(|line| line.starts_with("# task")));
+        assert!(headings.iter().any(|line| line.contains(expected)) && !decoded.contains("cannot"), "{headings:#?}");
+        let report = hexrock("regcmd replay --target sim:rk3588").arg(&path).json();
+        assert!(report["matched"] == true && report["tasks"].as_array().unwrap().len() == headings.len());
+        path
+    });
+    let copy = dir.path().join("first run");
+    std::fs::rename(first, &copy).unwrap();
+    assert_eq!(hexrock("regcmd diff").args([&copy, &trace(dir.path(), "rknpu", "fp16")]).json()["same"], true);
+    let differences = hexrock("regcmd diff").args([&copy, &second]).json_with_status(1)["differences"].to_string();
+    assert!(differences.contains("PRECISION"));
 }

@@ -103,3 +103,13 @@ impl Run for Command {
 pub fn number(report: &Value, pointer: &str) -> f64 {
     report.pointer(pointer).and_then(Value::as_f64).unwrap_or_else(|| panic!("no number at {pointer} in {report:#}"))
 }
+
+/// Whether to run at full size, as `cargo xtask rk3588` does.
+pub fn is_long() -> bool {
+    std::env::var_os("HEXROCK_LONG_TESTS").is_some()
+}
+
+/// The program on the tiny model, or at full size on the default one.
+pub fn sized(args: &str) -> Command {
+    if is_long() { online(args) } else { hexrock(args) }
+}

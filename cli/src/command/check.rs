@@ -65,7 +65,7 @@ pub fn run(args: &Args, output: &mut Output) -> Result<()> {
     let mut reference = Vec::with_capacity(count);
     let bar = progress::steps("Evaluating on the CPU", count);
     let cpu_batching = llama::Args { ubatch: args.cpu_ubatch.unwrap_or(batching.ubatch), ..batching };
-    model.session(count, &cpu_batching)?.evaluate(&tokens, |logits| {
+    model.session(count, &cpu_batching, None)?.evaluate(&tokens, |logits| {
         reference.push(logits.to_vec());
         bar.inc(1);
     })?;
@@ -73,7 +73,7 @@ pub fn run(args: &Args, output: &mut Output) -> Result<()> {
 
     target.register();
     let model = Model::load(&path, &target, batching.split_mode)?;
-    let mut session = model.session(count, &batching)?;
+    let mut session = model.session(count, &batching, None)?;
     let (counters, mut divergences, mut agreeing) = (target.counters(), Vec::new(), 0);
     let bar = progress::steps(&format!("Evaluating on {}", target.name()), count);
     session.evaluate(&tokens, |logits| {

@@ -4,8 +4,8 @@ use super::{Output, Usage, say};
 use crate::files;
 use crate::target::rknpu;
 use anyhow::{Context, Result, ensure};
-use rknpu_host::regcmd::{self, Addresses, Form, Matmul, Sum, Word};
-use rknpu_host::{Banks, Device, Precision};
+use rknpu_host::regcmd::{self, Addresses, Form, Matmul, Program, Sum, Word};
+use rknpu_host::{Banks, Device, Error, Precision};
 use serde_json::{Map, Value, json};
 use std::path::{Path, PathBuf};
 
@@ -89,17 +89,6 @@ fn read(path: &Path) -> Result<Vec<Word>> {
     regcmd::parse(&files::read_text(path)?).with_context(|| path.display().to_string())
 }
 
-fn summary(product: &Matmul) -> String {
-    let Matmul { precision, sum, m, k, n, form, .. } = product;
-    let form = match form {
-        Form::Row { .. } => "row form".into(),
-        Form::Cube => "cube form".into(),
-        Form::Fold => "fold form".into(),
-        Form::FoldTile { tensor_rows } => format!("fold form, a tile of {tensor_rows} rows"),
-    };
-    format!("M={m} K={k} N={n}, {precision} into {}, {form}", format!("{sum:?}").to_lowercase())
-}
-
 fn synth(args: &Synth, output: &mut Output) -> Result<()> {
     let mut product = Matmul::new(args.precision, args.m, args.k, args.n);
     product.sum = args.output.as_ref().map_or(product.sum, |name| if name == "fp16" { Sum::Fp16 } else { Sum::Fp32 });
@@ -114,8 +103,9 @@ fn synth(args: &Synth, output: &mut Output) -> Result<()> {
     product.banks = args.data_banks.map(|banks| (banks.into(), 12 - usize::from(banks)));
     product.addresses = Addresses { a: 0x1000_0000, b: 0x2000_0000, c: 0x3000_0000 };
     let words = product.program(args.rocket).map_err(|error| Usage(error.to_string()))?;
-    output.text(format!("# {}\n{}", summary(&product), regcmd::format(&words)))?;
-    output.fields(json!({ "product": summary(&product), "words": words.iter().map(word_json).collect::<Value>() }))
+    let summary = Program::Product(product).to_string();
+    output.text(format!("# {summary}\n{}", regcmd::format(&words)))?;
+    output.fields(json!({ "program": summary, "words": words.iter().map(word_json).collect::<Value>() }))
 }
 
 fn word_json(&word: &Word) -> Value {
@@ -134,9 +124,9 @@ fn show(field: &str, value: i64) -> String {
 
 fn decode(words: &[Word], output: &mut Output) -> Result<()> {
     let mut tasks = Vec::new();
-    for (index, words) in regcmd::tasks(words).enumerate() {
-        let product = Matmul::from_program(words).map(|product| summary(&product));
-        let remark = product.as_ref().map_or_else(|reason| format!("cannot be replayed; {reason}"), String::clone);
+    for (index, (words, whole)) in regcmd::tasks(words).zip(regcmd::completed(words)).enumerate() {
+        let program = Program::read(&whole).map(|program| program.to_string());
+        let remark = program.as_ref().map_or_else(|reason| format!("cannot be replayed; {reason}"), String::clone);
         output.text(format!("# task {index}: {remark}\n"))?;
         for &word in words {
             let (register, fields) = regcmd::describe(word);
@@ -145,7 +135,7 @@ fn decode(words: &[Word], output: &mut Output) -> Result<()> {
             let line = format!("{:#06x} {:#010x}  {register:<26}{set}", word.offset(), word.value());
             output.text(format!("{}\n", line.trim_end()))?;
         }
-        tasks.push(json!({ "product": product.ok(), "words": words.iter().map(word_json).collect::<Value>() }));
+        tasks.push(json!({ "program": program.ok(), "words": words.iter().map(word_json).collect::<Value>() }));
     }
     output.fields(json!({ "tasks": tasks }))
 }
@@ -167,7 +157,7 @@ fn diff(left: &[Word], right: &[Word], addresses: bool, output: &mut Output) -> 
 fn open(target: &str) -> Result<(&str, Device)> {
     let options = ggml_rknpu::Settings::from_env()?.options;
     match rknpu::device(rknpu::board(target).as_ref(), &options) {
-        Err(absence) if target == "auto" => {
+        Err(absence @ Error::NoDevice(_)) if target == "auto" => {
             say(format_args!("The target is the simulator sim:rk3588 ({absence})"));
             open("sim:rk3588")
         }
@@ -181,15 +171,15 @@ fn replay(args: &Replay, output: &mut Output) -> Result<()> {
     let simulated = target.starts_with("sim:");
     output.fields(json!({ "target": target, "simulated": simulated, "matched": false }))?;
     let (mut tasks, mut wrong) = (Vec::new(), 0);
-    for (index, words) in regcmd::tasks(&words).enumerate() {
+    for (index, words) in regcmd::completed(&words).iter().enumerate() {
         let banks = if args.probe_banks { Banks::Probe } else { Banks::Enforce };
         let outcome = device.replay(words, args.seed, banks).with_context(|| format!("task {index}"))?;
-        let rknpu_host::Replay { product, mismatches, max_error, .. } = outcome;
+        let rknpu_host::Replay { program, mismatches, max_error, .. } = outcome;
         let verdict =
             if mismatches == 0 { "matches the CPU".into() } else { format!("{mismatches} elements are WRONG") };
-        let (product, place) = (summary(&product), if simulated { "simulated" } else { "on the device" });
-        output.text(format!("task {index}: {product}: {verdict} ({place}; largest error {max_error:.1e})\n"))?;
-        tasks.push(json!({ "product": product, "mismatches": mismatches, "max_error": max_error }));
+        let (program, place) = (program.to_string(), if simulated { "simulated" } else { "on the device" });
+        output.text(format!("task {index}: {program}: {verdict} ({place}; largest error {max_error:.1e})\n"))?;
+        tasks.push(json!({ "program": program, "mismatches": mismatches, "max_error": max_error }));
         wrong += mismatches;
     }
     ensure!(!tasks.is_empty(), "{} holds no task", args.file.display());

@@ -2,7 +2,7 @@
 
 use super::{Output, Usage, say};
 use crate::llama::{self, Model};
-use crate::{files, model, placement, target};
+use crate::{files, hidden, model, placement, target};
 use anyhow::{Result, ensure};
 use serde_json::json;
 use std::path::PathBuf;
@@ -28,6 +28,8 @@ pub struct Args {
     #[arg(short = 'n', long, value_name = "N", default_value_t = 64, value_parser = clap::value_parser!(u32).range(1..))]
     tokens: u32,
     #[command(flatten)]
+    hidden: hidden::Args,
+    #[command(flatten)]
     batching: llama::Args,
     #[command(flatten)]
     target: target::Args,
@@ -36,6 +38,7 @@ pub struct Args {
 pub fn run(args: &Args, output: &mut Output) -> Result<()> {
     let prompt = args.file.as_deref().map_or(Ok(args.prompt.clone()), files::read_text)?;
     ensure!(!prompt.is_empty(), Usage("the prompt is empty; give some text with -p or -f".into()));
+    let recorder = args.hidden.recorder()?;
     let target = args.target.open()?;
     let path = args.model.path()?;
     target.register();
@@ -55,7 +58,7 @@ pub fn run(args: &Args, output: &mut Output) -> Result<()> {
         tokens.len()
     );
     let wanted = (args.tokens as usize).min(limit - tokens.len());
-    let mut session = model.session(tokens.len() + wanted, &args.batching)?;
+    let mut session = model.session(tokens.len() + wanted, &args.batching, recorder.as_ref())?;
 
     let (counters, started) = (target.counters(), Instant::now());
     let mut next = session.feed(&tokens)?;
@@ -64,7 +67,7 @@ pub fn run(args: &Args, output: &mut Output) -> Result<()> {
     if !chat {
         output.text(&prompt)?;
     }
-    let (mut text, mut generated, mut steps) = (Vec::new(), 0, 0);
+    let (mut text, mut generated, mut evaluated) = (Vec::new(), 0, tokens.clone());
     let stop = loop {
         let Some(piece) = model.piece(next) else { break "end_of_text" };
         output.text(&piece)?;
@@ -73,9 +76,10 @@ pub fn run(args: &Args, output: &mut Output) -> Result<()> {
         if generated == wanted {
             break if wanted < args.tokens as usize { "context_full" } else { "token_limit" };
         }
+        evaluated.push(next);
         next = session.feed(&[next])?;
-        steps += 1;
     };
+    let steps = (evaluated.len() - tokens.len()) as u32;
     let decode_seconds = started.elapsed().as_secs_f64() - prefill_seconds;
     let rate = (steps > 0).then(|| f64::from(steps) / decode_seconds);
     let placement = placement::take();
@@ -88,6 +92,11 @@ pub fn run(args: &Args, output: &mut Output) -> Result<()> {
         rate.map_or(String::new(), |rate| format!(" at {rate:.1} a second")),
         if target.is_simulated() { " (the simulator's speed, not a device's)" } else { "" },
     ));
+    drop(session);
+    if let Some(recorder) = recorder {
+        let path = recorder.save(&evaluated, model.width())?;
+        output.remark(format_args!("states      {} tokens in {}", evaluated.len(), path.display()));
+    }
     if stop == "context_full" {
         output.remark(format_args!("stopped     the model's context of {limit} tokens is full"));
     }

@@ -4,7 +4,7 @@ use super::{Cost, Counters, Npu, Product, Tolerance};
 use anyhow::Result;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use ggml_backend::Registry;
-use ggml_rknpu::{Placement, Rknpu, Settings};
+use ggml_rknpu::{PRECISIONS, Placement, Rknpu, Settings};
 use rknpu_host::cost::Shape;
 use rknpu_host::{Device, Options, Precision};
 use rknpu_sim::{Board, Config};
@@ -14,12 +14,16 @@ use std::sync::Arc;
 #[derive(Clone, clap::Args)]
 #[group(skip)]
 pub struct Args {
-    /// RK3588: the type of the weights on the NPU [default: fp16]
-    #[arg(long, value_name = "TYPE", value_parser = PossibleValuesParser::new(["fp16", "int8"]).try_map(|name| name.parse::<Precision>()))]
+    /// RK3588: the type of the weights on the NPU. w4a8 halves int8's memory, and loses much quality [default: fp16]
+    #[arg(long, value_name = "TYPE", value_parser = PossibleValuesParser::new(PRECISIONS.map(|(name, _)| name)).map(precision))]
     rk_precision: Option<Precision>,
     /// RK3588: what the NPU takes beside prefill [default: auto; npu for check and bench]
     #[arg(long, value_name = "WHAT")]
     pub(super) rk_placement: Option<Where>,
+}
+
+fn precision(name: String) -> Precision {
+    PRECISIONS.into_iter().find(|known| known.0 == name).expect("clap has checked it").1
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -83,8 +87,12 @@ impl Npu for Rk3588 {
     }
 
     fn tolerance(&self) -> Tolerance {
-        let int8 = Tolerance { max_kl: 0.03, min_top1: None, full_length: true };
-        if self.precision == Precision::Int8 { int8 } else { Tolerance::default() }
+        let coarse = |max_kl| Tolerance { max_kl, min_top1: None, full_length: true };
+        match self.precision {
+            Precision::Fp16 => Tolerance::default(),
+            Precision::Int8 => coarse(0.03),
+            Precision::Int4 => coarse(0.4),
+        }
     }
 
     fn counters(&self) -> Counters {
@@ -105,7 +113,8 @@ impl Npu for Rk3588 {
     fn cost(&self, Product { k, n, tokens, .. }: Product, spent: &Counters) -> Option<Cost> {
         let (model, cycles) = (self.device.cost_model(), *spent.get("cycles")?);
         let modelled_seconds = cycles as f64 / f64::from(self.device.info().clock_hz);
-        let multiplying = Shape { m: tokens, k, n }.macs() / model.peak(self.precision);
+        let halves = if self.precision == Precision::Int4 { 2.0 } else { 1.0 };
+        let multiplying = Shape { m: tokens, k, n }.macs() / model.peak(self.precision) * halves;
         let streaming = self.precision.bytes(k * n) as f64 / model.bandwidth();
         Some(Cost {
             cycles,

@@ -3,9 +3,9 @@
 //! The CPU's own buffers would do for the tensors, but they do not tell when a weight is rewritten or freed.
 
 use ggml_backend::{Buffer, BufferType, Result, Tensor, Type};
-use rknpu_host::Weights;
+use rknpu_host::{Block, Weights};
 use std::alloc::Layout;
-use std::collections::HashMap;
+use std::collections::hash_map::{Entry, HashMap};
 use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -31,7 +31,7 @@ impl BufferType for HostType {
         let layout = Layout::from_size_align(size.max(1), ALIGNMENT)?;
         // SAFETY: the size is not zero.
         let base = NonNull::new(unsafe { std::alloc::alloc(layout) }).ok_or("out of RAM")?;
-        Ok(Box::new(HostBuffer { base, layout, copies: Mutex::default() }))
+        Ok(Box::new(HostBuffer { base, layout, weights: Copies::new(), blocks: Copies::new() }))
     }
 }
 
@@ -41,7 +41,9 @@ type Key = (Range<usize>, Type, [usize; 4], usize);
 pub struct HostBuffer {
     base: NonNull<u8>,
     layout: Layout,
-    copies: Mutex<HashMap<Key, Arc<Weights>>>,
+    pub weights: Copies<Weights>,
+    /// `None` for weights of which no block can be made.
+    pub blocks: Copies<Option<Block>>,
 }
 
 // SAFETY: the allocation is the buffer's own, and ggml orders the accesses to it.
@@ -58,18 +60,36 @@ pub fn overlap(a: &Range<usize>, b: &Range<usize>) -> bool {
     a.start < b.end && b.start < a.end
 }
 
-impl HostBuffer {
-    fn copies(&self) -> MutexGuard<'_, HashMap<Key, Arc<Weights>>> {
-        self.copies.lock().unwrap_or_else(PoisonError::into_inner)
+/// What the NPU has made of some tensors.
+pub struct Copies<T>(Mutex<HashMap<Vec<Key>, Arc<T>>>);
+
+impl<T> Copies<T> {
+    fn new() -> Self {
+        Self(Mutex::default())
     }
 
-    /// The NPU's copy of a weight in this buffer, which `upload` makes the first time.
-    pub fn resident(&self, tensor: Tensor, upload: impl FnOnce() -> Result<Weights>) -> Result<Arc<Weights>> {
-        let (key, mut copies) = ((span(tensor), tensor.ty(), tensor.ne(), tensor.nb()[1]), self.copies());
-        if !copies.contains_key(&key) {
-            copies.insert(key.clone(), Arc::new(upload()?));
-        }
-        Ok(copies[&key].clone())
+    fn lock(&self) -> MutexGuard<'_, HashMap<Vec<Key>, Arc<T>>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The copy of weights in this buffer, which `upload` makes the first time.
+    pub fn get(&self, tensors: &[Tensor], upload: impl FnOnce() -> Result<T>) -> Result<Arc<T>> {
+        let keys = tensors.iter().map(|&tensor| (span(tensor), tensor.ty(), tensor.ne(), tensor.nb()[1]));
+        Ok(match self.lock().entry(keys.collect()) {
+            Entry::Occupied(known) => known.get().clone(),
+            Entry::Vacant(place) => place.insert(Arc::new(upload()?)).clone(),
+        })
+    }
+
+    fn forget(&self, addresses: &Range<usize>) {
+        self.lock().retain(|keys, _| !keys.iter().any(|key| overlap(&key.0, addresses)));
+    }
+}
+
+impl HostBuffer {
+    fn forget(&self, addresses: &Range<usize>) {
+        self.weights.forget(addresses);
+        self.blocks.forget(addresses);
     }
 }
 
@@ -80,8 +100,7 @@ unsafe impl Buffer for HostBuffer {
     }
 
     fn set_tensor(&self, tensor: Tensor, offset: usize, data: &[u8]) -> Result<()> {
-        let written = span(tensor);
-        self.copies().retain(|key, _| !overlap(&key.0, &written));
+        self.forget(&span(tensor));
         // SAFETY: the tensor lies in this buffer, and ggml does not use a tensor while it writes it.
         let bytes = unsafe { tensor.bytes_mut() };
         bytes[offset..offset + data.len()].copy_from_slice(data);
@@ -89,7 +108,7 @@ unsafe impl Buffer for HostBuffer {
     }
 
     fn forget_tensors(&self) {
-        self.copies().clear();
+        self.forget(&(0..usize::MAX));
     }
 }
 

@@ -1,7 +1,7 @@
 //! ggml's `MUL_MAT` as products for `rknpu-host`.
 
-use crate::Npu;
 use crate::buffer::{HostBuffer, overlap, span};
+use crate::{Npu, swiglu};
 use ggml_backend::{Graph, Op, Refusal, Result, Tensor, Type};
 use rknpu_host::{MAX_DEPTH, Matrix, Product, Right, Weights};
 use std::sync::Arc;
@@ -11,13 +11,13 @@ use std::sync::atomic::Ordering::Relaxed;
 pub struct MulMat<'a> {
     pub a: Tensor<'a>,
     pub b: Tensor<'a>,
-    c: Tensor<'a>,
+    pub c: Tensor<'a>,
 }
 
 impl<'a> MulMat<'a> {
     pub fn of(node: Tensor<'a>) -> Result<Self, Refusal> {
         let (Op::MUL_MAT, Some(b), Some(a)) = (node.op(), node.src(0), node.src(1)) else {
-            return Err("the RK3588 backend takes only MUL_MAT".into());
+            return Err("the RK3588 backend takes only MUL_MAT, and SwiGLU between products".into());
         };
         for operand in [a, b] {
             if operand.ty().dequantiser().is_none() {
@@ -48,6 +48,13 @@ impl<'a> MulMat<'a> {
         self.b.buffer().filter(|_| self.b.is_weight() && self.b.ne()[2..] == [1, 1])
     }
 
+    /// Where the result goes.
+    pub fn output(&self) -> Result<*mut f32> {
+        let start = self.c.data().cast::<f32>();
+        let is_usable = self.c.is_host() && !start.is_null() && start.is_aligned();
+        is_usable.then_some(start).ok_or_else(|| format!("{:?} is not in aligned host memory", self.c).into())
+    }
+
     /// Whether the two must run one after the other: one writes what the other reads or writes.
     fn conflicts(&self, other: &Self) -> bool {
         let disturbs = |x: &Self, y: &Self| [y.a, y.b, y.c].into_iter().any(|used| overlap(&span(x.c), &span(used)));
@@ -56,7 +63,7 @@ impl<'a> MulMat<'a> {
 }
 
 /// Reads a tensor's rows as floats, counting them across its outer dimensions from number `first`.
-fn row_reader(tensor: Tensor<'_>, first: usize) -> Result<impl Fn(usize, &mut [f32]) + Sync> {
+pub fn row_reader(tensor: Tensor<'_>, first: usize) -> Result<impl Fn(usize, &mut [f32]) + Sync> {
     if !tensor.is_host() {
         return Err(format!("{tensor:?} is not in host memory").into());
     }
@@ -74,7 +81,21 @@ impl Npu {
     /// Computes each run of independent nodes in one call, in which host work overlaps the NPU's.
     pub(crate) fn compute_graph(&self, graph: Graph) -> Result<()> {
         let mut together: Vec<MulMat> = Vec::new();
-        for node in graph.nodes() {
+        let nodes = Vec::from_iter(graph.nodes());
+        let mut rest = &nodes[..];
+        while let Some(&node) = rest.first() {
+            if node.op() == Op::GLU || rest.get(2).is_some_and(|ahead| ahead.op() == Op::GLU) {
+                self.run(&std::mem::take(&mut together))?;
+                if self.try_swiglu(graph, rest)? {
+                    rest = &rest[4..];
+                    continue;
+                }
+            }
+            rest = &rest[1..];
+            if node.op() == Op::GLU {
+                swiglu::on_host(node)?;
+                continue;
+            }
             let next = MulMat::of(node).map_err(|reason| format!("{node:?}: {reason}"))?;
             if together.iter().any(|earlier| earlier.conflicts(&next)) {
                 self.run(&std::mem::take(&mut together))?;
@@ -92,7 +113,7 @@ impl Npu {
             self.uploaded_bytes.fetch_add(weights.bytes() as u64, Relaxed);
             Ok(weights)
         };
-        node.owner().map(|buffer| buffer.resident(node.b, upload)).transpose()
+        node.owner().map(|buffer| buffer.weights.get(&[node.b], upload)).transpose()
     }
 
     fn run(&self, nodes: &[MulMat]) -> Result<()> {
@@ -102,15 +123,7 @@ impl Npu {
             for index in 0..count {
                 let matrix = index % b2 + index / b2 / (node.a.ne()[3] / b3) * b2;
                 let readers = (row_reader(node.a, index * m)?, row_reader(node.b, matrix * n)?);
-                operands.push((
-                    [m, k, n],
-                    readers,
-                    weights.clone(),
-                    node.c.data().cast::<f32>().wrapping_add(index * m * n),
-                ));
-            }
-            if !node.c.is_host() || node.c.data().is_null() || !node.c.data().cast::<f32>().is_aligned() {
-                return Err(format!("{:?} is not in aligned host memory", node.c).into());
+                operands.push(([m, k, n], readers, weights.clone(), node.output()?.wrapping_add(index * m * n)));
             }
         }
         let mut products = Vec::with_capacity(operands.len());

@@ -7,10 +7,11 @@ mod buffer;
 mod compute;
 mod placement;
 mod settings;
+mod swiglu;
 
-pub use settings::{Placement, Settings};
+pub use settings::{PRECISIONS, Placement, Settings};
 
-use ggml_backend::{Backend, DeviceInfo, Graph, Kind, Refusal, Registry, Tensor};
+use ggml_backend::{Backend, DeviceInfo, Graph, Kind, Op, Refusal, Registry, Tensor};
 use rknpu_host::{Device, Layout, Precision};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -42,6 +43,9 @@ impl Rknpu {
         let &Settings { precision, layout, placement, .. } = settings;
         let npu = Npu { device, precision, layout, placement, uploaded_bytes: Arc::default() };
         log::info!("{}", npu.description());
+        if precision == Precision::Int4 {
+            log::warn!("w4a8 has one scale for each row of weights, and loses more quality than a Q4_0 file does");
+        }
         Self { registry: Registry::new(REGISTRY_NAME, vec![Box::new(npu.clone())]), npu }
     }
 
@@ -65,7 +69,9 @@ impl Npu {
     fn description(&self) -> String {
         let info = self.device.info();
         let (cores, megahertz) = (info.core_mask.count_ones(), info.clock_hz / 1_000_000);
-        format!("{}, {cores} of 3 cores at {megahertz} MHz, under {}, in {}", info.chip, info.driver, self.precision)
+        let precision =
+            PRECISIONS.iter().find(|(_, precision)| *precision == self.precision).map_or("", |found| found.0);
+        format!("{}, {cores} of 3 cores at {megahertz} MHz, under {}, in {precision}", info.chip, info.driver)
     }
 }
 
@@ -82,7 +88,7 @@ impl ggml_backend::Device for Npu {
     }
 
     fn supports_op(&self, node: Tensor) -> Result<(), Refusal> {
-        self.place(&compute::MulMat::of(node)?)
+        if node.op() == Op::GLU { self.place_swiglu(node).map(drop) } else { self.place(&compute::MulMat::of(node)?) }
     }
 
     fn open(&self) -> ggml_backend::Result<Box<dyn Backend>> {

@@ -3,6 +3,10 @@
 use rknpu_host::{Error, Layout, Options, Precision, Result};
 use std::time::Duration;
 
+/// The names of the precisions. In `w4a8`, 4-bit weights meet 8-bit activations.
+pub const PRECISIONS: [(&str, Precision); 3] =
+    [("fp16", Precision::Fp16), ("int8", Precision::Int8), ("w4a8", Precision::Int4)];
+
 /// Which products go to the NPU. Those of weights in a prefill always do.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Placement {
@@ -19,7 +23,7 @@ pub enum Placement {
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Settings {
-    /// The type of the resident weights: fp16 or int8.
+    /// The type of the resident weights.
     pub precision: Precision,
     /// What they are packed for.
     pub layout: Layout,
@@ -50,7 +54,7 @@ impl Settings {
     pub fn from_env() -> Result<Self> {
         let mut settings = Self::default();
         let Self { precision, layout, placement, options } = &mut settings;
-        choose(precision, "GGML_RKNPU_PRECISION", &[("fp16", Precision::Fp16), ("int8", Precision::Int8)])?;
+        choose(precision, "GGML_RKNPU_PRECISION", &PRECISIONS)?;
         choose(layout, "GGML_RKNPU_LAYOUT", &[("prefill", Layout::Prefill), ("decode", Layout::Decode)])?;
         let placements = [("auto", Placement::Auto), ("prefill", Placement::Prefill), ("npu", Placement::Npu)];
         choose(placement, "GGML_RKNPU_PLACEMENT", &placements)?;

@@ -38,7 +38,7 @@ fn any_op_gives_the_bits_that_one_npu_does() {
             let (op, tensors) = maker.case(round % KINDS);
             let Ok(plan) = rigs[0].session.device().plan(&op, tensors.last().unwrap()) else { continue };
             let fill = |tensor: &Tensor| match tensor.data_type {
-                F32 if tensor.extent() % 4 == 0 => random.blocks(F32, tensor.extent()),
+                F32 if tensor.extent().is_multiple_of(4) => random.blocks(F32, tensor.extent()),
                 F16 => (0..tensor.extent()).map(|_| random.below(0x38) as u8).collect(),
                 _ => vec![0; tensor.extent()],
             };

@@ -1,6 +1,6 @@
 //! The two kernel drivers behind one interface, and how they are found.
 
-mod abi;
+pub mod abi;
 mod probe;
 mod rocket;
 mod vendor;
@@ -14,7 +14,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::time::Duration;
 
-/// The most tasks in one core's job. Their programs fit in 1 MiB.
+/// The most tasks in one core's job. Their programs fit in 1 MiB, unless they load a table.
 pub const MAX_TASKS: usize = 960;
 
 /// A kernel driver.
@@ -168,14 +168,22 @@ impl Drop for Buffer {
     }
 }
 
-/// Equally long programs for one core, side by side in one buffer.
+/// A program in the NPU's memory.
 #[derive(Clone, Copy)]
+pub struct Entry {
+    pub address: u32,
+    /// Its words, without the trailer.
+    pub writes: usize,
+    pub enable: u32,
+}
+
+/// Programs for one core.
 pub struct Job<'a> {
-    pub programs: &'a Buffer,
-    pub dialect: Dialect,
-    pub tasks: usize,
+    pub tasks: Vec<Entry>,
+    /// If so, the core must not read a task's words while the one before runs.
+    pub loads_tables: bool,
     /// The handles of the buffers that it reads, each once.
-    pub inputs: &'a [u32],
+    pub inputs: Vec<u32>,
     pub output: &'a Buffer,
     /// The bytes of `output` that it writes, from the first on.
     pub output_len: usize,
@@ -185,11 +193,16 @@ pub struct Job<'a> {
 pub trait Space: Send + Sync {
     fn alloc(&self, core: usize, len: usize) -> Result<Buffer>;
 
+    /// The same, with its start in on-chip SRAM, up to a core's share of what there is. Also gives how much that is.
+    fn alloc_on_chip(&self, core: usize, len: usize) -> Result<(Buffer, usize)> {
+        Ok((self.alloc(core, len)?, 0))
+    }
+
     /// Runs a job on each of some cores, side by side, and returns with their outputs fetched.
     ///
     /// # Safety
     /// The programs must be validated and flushed, nothing else may use the outputs, and calls must not overlap.
-    unsafe fn run(&self, jobs: &[Option<Job>; CORES]) -> Result<()>;
+    unsafe fn run(&self, jobs: &[Option<&Job>; CORES]) -> Result<()>;
 
     /// Returns the cores to their initial state after a failure.
     fn reset(&self) -> Result<()>;
@@ -213,6 +226,6 @@ impl Found {
 }
 
 /// Fetches every job's output, even after a failure, and gives the first failure.
-fn fetch_outputs(jobs: &[Option<Job>; CORES]) -> Result<()> {
+fn fetch_outputs(jobs: &[Option<&Job>; CORES]) -> Result<()> {
     jobs.map(|job| job.map_or(Ok(()), |job| job.output.fetch(0..job.output_len))).into_iter().collect()
 }

@@ -1,6 +1,6 @@
 //! Mainline Linux's `rocket` driver.
 
-use super::{Buffer, Job, MAX_TASKS, Node, Object, Space, abi, fetch_outputs};
+use super::{Buffer, Entry, Job, Node, Object, Space, abi, fetch_outputs};
 use crate::regcmd::TRAILER;
 use crate::{CORES, Error, Kernel, Result};
 use std::ops::Range;
@@ -67,16 +67,13 @@ impl Descriptors {
     /// # Safety
     /// As [`Space::run`].
     unsafe fn submit(&self, core: usize, job: &Job) -> Result<()> {
-        let mut tasks = [abi::RocketTask::default(); MAX_TASKS];
-        for (index, task) in tasks[..job.tasks].iter_mut().enumerate() {
-            let program = job.programs.address(index * job.dialect.stride());
-            *task = abi::RocketTask { program, words: (job.dialect.writes() + TRAILER) as u32 };
-        }
+        let task = |task: &Entry| abi::RocketTask { program: task.address, words: (task.writes + TRAILER) as u32 };
+        let tasks: Vec<_> = job.tasks.iter().map(task).collect();
         let described = abi::RocketJob {
             tasks: abi::pointer(tasks.as_ptr()),
             inputs: abi::pointer(job.inputs.as_ptr()),
             outputs: abi::pointer(&job.output.handle),
-            task_count: job.tasks as u32,
+            task_count: tasks.len() as u32,
             task_size: size_of::<abi::RocketTask>() as u32,
             input_count: job.inputs.len() as u32,
             output_count: 1,
@@ -98,10 +95,10 @@ impl Space for Descriptors {
         Buffer::map(node, object, made.handle, len, made.address, made.offset)
     }
 
-    unsafe fn run(&self, jobs: &[Option<Job>; CORES]) -> Result<()> {
+    unsafe fn run(&self, jobs: &[Option<&Job>; CORES]) -> Result<()> {
         // SAFETY: the caller's promise.
         let submit =
-            |(core, job): (usize, &Option<Job>)| job.as_ref().map_or(Ok(()), |job| unsafe { self.submit(core, job) });
+            |(core, job): (usize, &Option<&Job>)| job.as_ref().map_or(Ok(()), |job| unsafe { self.submit(core, job) });
         jobs.iter().enumerate().try_for_each(submit).and(fetch_outputs(jobs))
     }
 

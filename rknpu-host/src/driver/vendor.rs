@@ -1,7 +1,6 @@
 //! Rockchip's `rknpu` driver.
 
 use super::{Buffer, Job, MAX_TASKS, Node, Object, Space, abi, fetch_outputs};
-use crate::regcmd::Dialect;
 use crate::{CORES, Error, Result};
 use std::ops::Range;
 use std::sync::Arc;
@@ -11,13 +10,16 @@ pub const DRIVER_VERSION: u32 = 1;
 pub const CLOCK: u32 = 2;
 const SOFT_RESET: u32 = 6;
 pub const IOMMU_ENABLED: u32 = 18;
+const TOTAL_SRAM: u32 = 22;
 
 const SCATTERED_AND_CACHED: u32 = 0x3;
 const KERNEL_MAPPING: u32 = 0x8;
+const TRY_SRAM: u32 = 0x100;
 /// Without it the address window fragments until the next boot. From driver 0.9.7.
 const LIMIT_ALIGNMENT: u32 = 0x400;
-/// A blocking job for the command fetcher, which reads ahead while a task runs.
-const FETCHER_WITH_PING_PONG: u32 = 0x5;
+/// A blocking job for the command fetcher, and leave for that to read ahead while a task runs.
+const FETCHER: u32 = 0x1;
+const PING_PONG: u32 = 0x4;
 const DPU_DONE: u32 = 0x300;
 const TABLE_BYTES_PER_CORE: usize = MAX_TASKS * size_of::<abi::Descriptor>();
 
@@ -53,14 +55,15 @@ impl Drop for Memory {
     }
 }
 
-/// Creates a buffer, and gives its kernel pointer too.
-fn create(node: &Arc<Node>, domain: u32, flags: u32, len: usize) -> Result<(Buffer, u64)> {
+/// Creates a buffer, and gives what the driver says of it.
+fn create(node: &Arc<Node>, domain: u32, flags: u32, len: usize, sram_size: u64) -> Result<(Buffer, abi::MemCreate)> {
     // SAFETY: these requests hold only numbers.
-    let made = unsafe { node.call(abi::MemCreate { flags, size: len as u64, domain, ..Default::default() }) }?;
+    let made =
+        unsafe { node.call(abi::MemCreate { flags, size: len as u64, domain, sram_size, ..Default::default() }) }?;
     let memory = Box::new(Memory { node: node.clone(), handle: made.handle, object: made.object });
     // SAFETY: as above.
     let offset = unsafe { node.call(abi::MemMap { handle: made.handle, ..Default::default() }) }?.offset;
-    Ok((Buffer::map(node, memory, made.handle, len, made.address, offset)?, made.object))
+    Ok((Buffer::map(node, memory, made.handle, len, made.address, offset)?, made))
 }
 
 /// One IOMMU domain, with its array of task descriptors.
@@ -76,25 +79,26 @@ pub struct Domain {
 impl Domain {
     pub(super) fn open(node: &Arc<Node>, version: u32, id: u32, timeout: Duration) -> Result<Self> {
         let flags = SCATTERED_AND_CACHED | if version >= 907 { LIMIT_ALIGNMENT } else { 0 };
-        let (table, table_object) = create(node, id, flags | KERNEL_MAPPING, CORES * TABLE_BYTES_PER_CORE)?;
+        let (table, made) = create(node, id, flags | KERNEL_MAPPING, CORES * TABLE_BYTES_PER_CORE, 0)?;
         // The driver multiplies it by 1000 in 32 bits.
         let timeout_ms = timeout.as_millis().clamp(1, 4_000_000) as u32;
-        Ok(Self { node: node.clone(), id, flags, timeout_ms, table, table_object })
+        Ok(Self { node: node.clone(), id, flags, timeout_ms, table, table_object: made.object })
     }
 
     /// Writes a job's descriptors afresh: one left over from a program of another length hangs the core.
     fn describe(&self, core: usize, job: &Job) -> Result<()> {
-        assert!((1..=MAX_TASKS).contains(&job.tasks));
-        let range = core * TABLE_BYTES_PER_CORE..core * TABLE_BYTES_PER_CORE + job.tasks * size_of::<abi::Descriptor>();
+        assert!((1..=MAX_TASKS).contains(&job.tasks.len()));
+        let range =
+            core * TABLE_BYTES_PER_CORE..core * TABLE_BYTES_PER_CORE + job.tasks.len() * size_of::<abi::Descriptor>();
         // SAFETY: only `run` uses the table, and its calls do not overlap.
         let descriptors = bytemuck::cast_slice_mut(unsafe { self.table.bytes_mut(range.clone()) });
-        for (index, descriptor) in descriptors.iter_mut().enumerate() {
+        for (descriptor, task) in descriptors.iter_mut().zip(&job.tasks) {
             *descriptor = abi::Descriptor {
-                enable_mask: if job.dialect == Dialect::Short { 0x0d } else { 0x1d },
+                enable_mask: task.enable,
                 int_mask: DPU_DONE,
                 int_clear: 0x1ffff,
-                writes: job.dialect.writes() as u32,
-                program: job.programs.address(index * job.dialect.stride()).into(),
+                writes: task.writes as u32,
+                program: task.address.into(),
                 ..Default::default()
             };
         }
@@ -103,9 +107,9 @@ impl Domain {
 
     /// # Safety
     /// As [`Space::run`]; every core in `mask` must have a job, already described.
-    unsafe fn submit(&self, jobs: &[Option<Job>; CORES], mask: u32) -> Result<()> {
+    unsafe fn submit(&self, jobs: &[Option<&Job>; CORES], mask: u32) -> Result<()> {
         let mut request = abi::Submit {
-            flags: FETCHER_WITH_PING_PONG,
+            flags: if jobs.iter().flatten().any(|job| job.loads_tables) { FETCHER } else { FETCHER | PING_PONG },
             timeout_ms: self.timeout_ms,
             task_object: self.table_object,
             domain: self.id,
@@ -114,7 +118,7 @@ impl Domain {
             ..Default::default()
         };
         for (core, job) in jobs.iter().enumerate().filter(|(core, _)| mask >> core & 1 != 0) {
-            let count = job.map_or(0, |job| job.tasks as u32);
+            let count = job.map_or(0, |job| job.tasks.len() as u32);
             // A job on all three cores takes its ranges from the last three slots.
             request.start_and_count[if mask == 7 { core + 2 } else { core }] = [(core * MAX_TASKS) as u32, count];
             request.task_number += count;
@@ -126,10 +130,20 @@ impl Domain {
 
 impl Space for Domain {
     fn alloc(&self, _core: usize, len: usize) -> Result<Buffer> {
-        Ok(create(&self.node, self.id, self.flags, len)?.0)
+        Ok(create(&self.node, self.id, self.flags, len, 0)?.0)
     }
 
-    unsafe fn run(&self, jobs: &[Option<Job>; CORES]) -> Result<()> {
+    fn alloc_on_chip(&self, core: usize, len: usize) -> Result<(Buffer, usize)> {
+        let share = u64::from(action(&self.node, TOTAL_SRAM).unwrap_or(0)) / CORES as u64 / 4096 * 4096;
+        if share == 0 {
+            return Ok((self.alloc(core, len)?, 0));
+        }
+        // The two flags have been seen to fail together.
+        let (buffer, made) = create(&self.node, self.id, self.flags & !LIMIT_ALIGNMENT | TRY_SRAM, len, share)?;
+        Ok((buffer, made.sram_size as usize))
+    }
+
+    unsafe fn run(&self, jobs: &[Option<&Job>; CORES]) -> Result<()> {
         let mut mask = 0;
         for (core, job) in jobs.iter().enumerate() {
             if let Some(job) = job {

@@ -2,52 +2,9 @@
 
 use super::banks::{self, BANKS, MAX_LINES};
 use super::fields::*;
+use super::stage::{self, ATOM, BURST_OF_16, Cube, INPUT_CODES, Stage, Sum, code_of};
 use super::stream::{Dialect, Task, Word};
 use crate::{Error, Precision, Result};
-use std::ops::Range;
-
-/// The unit of strides, and the alignment of operands.
-const ATOM: usize = 16;
-/// S_POINTER's setting that makes tasks alternate between the two register sets.
-const ALTERNATE_SETS: usize = 0xe;
-const BURST_OF_16: usize = 15;
-const TO_MEMORY: usize = 2;
-
-/// The type of C's elements.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Sum {
-    /// From fp16 or int8.
-    Fp32,
-    /// From fp16.
-    Fp16,
-    /// From int8.
-    Int32,
-    /// From int4, saturated.
-    Int16,
-}
-
-impl Sum {
-    pub(crate) fn bytes(self) -> usize {
-        if matches!(self, Self::Fp32 | Self::Int32) { 4 } else { 2 }
-    }
-
-    fn code(self) -> usize {
-        match self {
-            Self::Int16 => 1,
-            Self::Fp16 => 2,
-            Self::Int32 => 4,
-            Self::Fp32 => 5,
-        }
-    }
-}
-
-fn input_code(precision: Precision) -> usize {
-    match precision {
-        Precision::Int8 => 0,
-        Precision::Fp16 => 2,
-        Precision::Int4 => 6,
-    }
-}
 
 /// How A and C lie in memory. A surface is 16 bytes of every row.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -99,6 +56,7 @@ pub struct Matmul {
     pub banks: Option<(usize, usize)>,
     /// Where the operands are.
     pub addresses: Addresses,
+    pub(crate) stage: Stage,
 }
 
 impl Matmul {
@@ -110,7 +68,7 @@ impl Matmul {
             Precision::Int4 => Sum::Int16,
         };
         let form = Form::Row { a_pitch: precision.bytes(k.min(1 << 30)), c_pitch: n.saturating_mul(sum.bytes()) };
-        Self { precision, sum, m, k, n, form, banks: None, addresses: Addresses::default() }
+        Self { precision, sum, m, k, n, form, banks: None, addresses: Addresses::default(), stage: Stage::PLAIN }
     }
 
     /// The program as the vendor's runtime writes it; with `rdma`, in the longer form that `rocket` needs.
@@ -118,17 +76,17 @@ impl Matmul {
     /// Fails for a task that silicon is known to get wrong, or has not been seen to run. Only [`banks`](Self::banks)
     /// is taken on trust, so that the bank rule can be probed.
     pub fn program(&self, rdma: bool) -> Result<Vec<Word>> {
-        Ok(self.task(if rdma { Dialect::WithRdma } else { Dialect::Short })?.words(None).collect())
-    }
-
-    /// Recognises a program as a plain product, or names the first field that makes it something else.
-    pub fn from_program(words: &[Word]) -> Result<Self> {
-        Self::from_task(&Task::read(words)?)
+        Ok(self.task(if rdma { Dialect::WithRdma } else { Dialect::Short })?.words())
     }
 
     /// Width and height of the convolution's input.
     fn plane(&self) -> (usize, usize) {
         if matches!(self.form, Form::Row { .. } | Form::Cube) { (1, self.m) } else { (self.m, 1) }
+    }
+
+    pub(super) fn cube(&self) -> Cube {
+        let (width, height) = self.plane();
+        Cube { precision: self.precision, sum: self.sum, width, height, channels: self.n }
     }
 
     /// Bytes between rows and between surfaces, for A and for C.
@@ -158,7 +116,7 @@ impl Matmul {
     }
 
     fn check_shape(&self) -> Result<()> {
-        use {Precision as P, Sum as S};
+        use Precision as P;
         let &Self { precision, sum, m, k, n, form, addresses: Addresses { a, b, c }, .. } = self;
         let widest = if precision == P::Int4 { 8128 } else { 8192 };
         if !(1..=widest).contains(&n) || !n.is_multiple_of(precision.tile().columns) {
@@ -171,11 +129,13 @@ impl Matmul {
             return self.refuse(format_args!("M must be from 1 to {MAX_LINES}"));
         }
         let holds = |pitch: usize, row: usize| (row..1 << 32).contains(&pitch) && pitch.is_multiple_of(ATOM);
+        if let Some(why) = self.stage.objection(precision, sum) {
+            return self.refuse(why);
+        }
         match (precision, sum, form) {
-            (P::Fp16, S::Int32 | S::Int16, _)
-            | (P::Int8, S::Fp16 | S::Int16, _)
-            | (P::Int4, S::Fp32 | S::Fp16 | S::Int32, _) => {
-                self.refuse(format_args!("an output of {sum:?} is not supported"))
+            _ if self.stage.lookup.is_some() && k == 32 => self.refuse("a table after K = 32 is reported to be wrong"),
+            _ if self.stage.second.is_some() && !(form == Form::Fold || (form == Form::Cube && m >= 12)) => {
+                self.refuse("EW_FROM_MEMORY has been seen in fold form, and in cube form from 12 rows")
             }
             (P::Int4, _, Form::Row { .. }) => self.refuse("int4 has not been seen to run in row form"),
             (P::Fp16, _, Form::Fold | Form::FoldTile { .. }) => {
@@ -211,18 +171,6 @@ impl Matmul {
         }
     }
 
-    /// Checks that A, B and C lie inside the given address ranges.
-    pub(crate) fn check_bounds(&self, bounds: [Range<u64>; 3]) -> Result<()> {
-        let Addresses { a, b, c } = self.addresses;
-        for (((name, start), len), bound) in [('A', a), ('B', b), ('C', c)].into_iter().zip(self.extents()).zip(bounds)
-        {
-            if u64::from(start) < bound.start || u64::from(start) + len as u64 > bound.end {
-                return self.refuse(format_args!("{name} ({len} bytes at {start:#x}) is outside {bound:#x?}"));
-            }
-        }
-        Ok(())
-    }
-
     pub(crate) fn task(&self, dialect: Dialect) -> Result<Task> {
         self.check_shape()?;
         if self.banks.is_none() {
@@ -232,10 +180,12 @@ impl Matmul {
         self.set_sizes(&mut values)?;
         self.set_strides(&mut values)?;
         self.set_formats(&mut values)?;
-        if dialect == Dialect::WithRdma {
-            self.set_idle_rdma(&mut values)?;
+        self.stage.set(&mut values, self.cube())?;
+        if dialect == Dialect::Short && !self.stage.reads() {
+            return Ok(Task::new(values, dialect));
         }
-        Ok(Task { values, dialect })
+        self.stage.set_reads(&mut values, self.cube(), None)?;
+        Ok(Task::new(values, Dialect::WithRdma))
     }
 
     fn set_sizes(&self, v: &mut Values) -> Result<()> {
@@ -244,12 +194,12 @@ impl Matmul {
         v.set(&[IN_WIDTH, OUT_WIDTH, DMA_WIDTH], width)?;
         v.set(&[IN_HEIGHT, DMA_HEIGHT], height)?;
         v.set(&[OUT_POSITIONS], m)?;
-        v.set(&[CORE_WIDTH, CUBE_WIDTH, WDMA_WIDTH], width - 1)?;
-        v.set(&[CORE_HEIGHT, CUBE_HEIGHT, WDMA_HEIGHT], height - 1)?;
+        v.set(&[CORE_WIDTH], width - 1)?;
+        v.set(&[CORE_HEIGHT], height - 1)?;
         v.set(&[IN_CHANNELS, DMA_CHANNELS], k)?;
         v.set(&[IN_CHANNEL_REAL], k - 1)?;
         v.set(&[KERNELS], n)?;
-        v.set(&[CORE_CHANNEL, CUBE_CHANNEL, CUBE_CHANNEL_REAL, WDMA_CHANNEL], n - 1)?;
+        v.set(&[CORE_CHANNEL], n - 1)?;
         v.set(&[KERNEL_WIDTH, KERNEL_HEIGHT, X_STRIDE, Y_STRIDE], 1)?;
         v.set(&[BYTES_PER_KERNEL], precision.bytes(k))?;
         v.set(&[WEIGHT_BYTES], precision.bytes(k) * n)?;
@@ -280,51 +230,25 @@ impl Matmul {
         v.set(&[SIZE_E_0, SIZE_E_1, SIZE_E_2], surfaces_per_group - 1)?;
         v.set(&[DST_SURF_ATOMS], surface_bytes / ATOM)?;
         v.set(&[GROUP_ATOMS], surfaces_per_group * surface_bytes / ATOM)?;
-        v.set(&[WEIGHT_BURST, DATA_BURST, DPU_BURST], BURST_OF_16)?;
+        v.set(&[WEIGHT_BURST, DATA_BURST], BURST_OF_16)?;
         v.set(&[A_ADDRESS], self.addresses.a as usize)?;
         v.set(&[B_ADDRESS], self.addresses.b as usize)?;
         v.set(&[C_ADDRESS], self.addresses.c as usize)
     }
 
-    /// Precisions, and the bypass of every stage that could change a sum.
+    /// Precisions, and the bypass of the input's converter.
     fn set_formats(&self, v: &mut Values) -> Result<()> {
-        let precisions = [CNA_IN_PRECISION, CNA_PROC_PRECISION, CORE_PRECISION, DPU_IN_PRECISION, DPU_PROC_PRECISION];
-        v.set(&precisions, input_code(self.precision))?;
-        v.set(&[OUT_PRECISION], self.sum.code())?;
-        v.set(&[FP32_TO_FP16], (self.sum == Sum::Fp16).into())?;
+        v.set(&[CNA_IN_PRECISION, CNA_PROC_PRECISION, CORE_PRECISION], code_of(&INPUT_CODES, self.precision))?;
         v.set(&[ZERO_POINT_BYPASS], (self.precision != Precision::Int8).into())?;
-        v.set(&[DPU_POINTER], ALTERNATE_SETS)?;
-        v.set(&[OUTPUT_MODE], TO_MEMORY)?;
-        v.set(&[DATA_SIGNED, CVT_TYPE, CVT_BYPASS, QD_EN], 1)?;
-        v.set(&[CVT_SCALE0, CVT_SCALE1, CVT_SCALE2, CVT_SCALE3, EW_SCALE, OUT_SCALE], 1)?;
-        v.set(&[BS_BYPASS, BS_ALU_BYPASS, BS_MUL_BYPASS, BS_RELU_BYPASS], 1)?;
-        v.set(&[BN_BYPASS, BN_ALU_BYPASS, BN_MUL_BYPASS, BN_RELU_BYPASS], 1)?;
-        v.set(&[EW_BYPASS, EW_OP_BYPASS, EW_LUT_BYPASS, EW_CVT_BYPASS, EW_RELU_BYPASS], 1)
+        v.set(&[DATA_SIGNED, CVT_TYPE, CVT_BYPASS, QD_EN, CVT_SCALE0, CVT_SCALE1, CVT_SCALE2, CVT_SCALE3], 1)
     }
 
-    /// DPU_RDMA with all its reads off. A read that is on and not fed hangs the core.
-    fn set_idle_rdma(&self, v: &mut Values) -> Result<()> {
-        let (width, height) = self.plane();
-        v.set(&[RDMA_POINTER], ALTERNATE_SETS)?;
-        v.set(&[RDMA_WIDTH], width - 1)?;
-        v.set(&[RDMA_HEIGHT], height - 1)?;
-        v.set(&[RDMA_CHANNEL], self.n - 1)?;
-        v.set(&[RDMA_BURST], BURST_OF_16)?;
-        v.set(&[FP16_TO_FP32], (self.sum == Sum::Fp16).into())?;
-        v.set(&[MAIN_READ_OFF, ERDMA_DISABLE, E_WEIGHT, N_WEIGHT, B_WEIGHT, M_WEIGHT], 1)
-    }
-
-    /// Reads the shape from some fields, and holds all the others against it.
-    pub(crate) fn from_task(task: &Task) -> Result<Self> {
-        let v = &task.values;
-        let other = |what: String| Error::Program(format!("not a plain product: {what}"));
-        let unknown = |field: Field| other(format!("{} is {}", field.name, v.get(field)));
+    /// Reads what a product can vary.
+    pub(super) fn read(v: &Values) -> Result<Self> {
         if let Some(&side) = [KERNEL_WIDTH, KERNEL_HEIGHT].iter().find(|&&side| v.get(side) != 1) {
-            return Err(unknown(side));
+            return stage::unestablished(v, side, "the layout of a kernel larger than 1 × 1");
         }
-        let mut precisions = [Precision::Fp16, Precision::Int8, Precision::Int4].into_iter();
-        let precision = precisions.find(|&p| input_code(p) == v.get(CNA_IN_PRECISION));
-        let sum = [Sum::Fp32, Sum::Fp16, Sum::Int32, Sum::Int16].into_iter().find(|s| s.code() == v.get(OUT_PRECISION));
+        let (precision, sum) = stage::types(v, CNA_IN_PRECISION)?;
         let form = match (v.get(GROUP_LINE_OFF), v.get(NOTCH_0), v.get(IN_WIDTH)) {
             (0, _, 1) => Form::Cube,
             (0, ..) => Form::Fold,
@@ -332,49 +256,29 @@ impl Matmul {
             (_, notch, _) => Form::Row { a_pitch: ATOM * v.get(LINE_STRIDE), c_pitch: ATOM * (notch + 1) },
         };
         let [a, b, c] = [A_ADDRESS, B_ADDRESS, C_ADDRESS].map(|field| v.get(field) as u32);
-        let product = Self {
-            precision: precision.ok_or_else(|| unknown(CNA_IN_PRECISION))?,
-            sum: sum.ok_or_else(|| unknown(OUT_PRECISION))?,
+        Ok(Self {
+            precision,
+            sum,
             m: v.get(OUT_POSITIONS),
             k: v.get(IN_CHANNELS),
             n: v.get(KERNELS),
             form,
             banks: Some((v.get(DATA_BANK), v.get(WEIGHT_BANK))),
             addresses: Addresses { a, b, c },
-        };
-        let mut expected = product.task(task.dialect)?.values;
-        product.allow_variants(&mut expected, v)?;
-        match REGISTERS.iter().zip(v.0.into_iter().zip(expected.0)).find(|(_, (found, needed))| found != needed) {
-            None => Ok(product),
-            Some((register, (found, needed))) => {
-                Err(other(match register.fields.iter().find(|field| field.of(found) != field.of(needed)) {
-                    Some(field) => format!("{} is {}, not {}", field.name, field.of(found), field.of(needed)),
-                    None => format!("{} is {found:#x}, not {needed:#x}", register.name),
-                }))
-            }
-        }
+            stage: Stage::read(v, precision)?,
+        })
     }
 
-    /// Copies the fields that working programs set in more than one way.
-    fn allow_variants(&self, expected: &mut Values, found: &Values) -> Result<()> {
+    /// The fields that working programs set in more than one way, each with whether it has such a value in `found`.
+    pub(super) fn free_fields(&self, found: &Values) -> [(Field, bool); 4] {
         let any_grains = banks::required_grains(self.precision, self.k, self.plane().1).is_none();
         let short_count = self.precision == Precision::Int8 && found.get(IN_CHANNEL_REAL) == (self.k - 1) % 64;
-        let free = [
+        // Nothing is padded, so the value for that does not matter.
+        [
             (QD_EN, true),
-            (ZERO_POINT_BYPASS, true),
+            (PAD_VALUE, true),
             (FEATURE_GRAINS, any_grains && found.get(FEATURE_GRAINS) > 0),
             (IN_CHANNEL_REAL, short_count),
-        ];
-        free.iter().filter(|(_, free)| *free).try_for_each(|&(field, _)| expected.set(&[field], found.get(field)))
-    }
-
-    /// A foreign program with our addresses in it, and with DPU_RDMA added if `dialect` needs it.
-    pub(crate) fn relocate(&self, mut task: Task, dialect: Dialect) -> Result<Task> {
-        self.set_strides(&mut task.values)?;
-        if dialect == Dialect::WithRdma {
-            self.set_idle_rdma(&mut task.values)?;
-            task.dialect = dialect;
-        }
-        Ok(task)
+        ]
     }
 }

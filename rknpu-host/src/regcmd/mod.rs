@@ -6,12 +6,19 @@
 mod banks;
 mod fields;
 mod matmul;
+mod program;
+mod stage;
 mod stream;
 mod text;
 
 pub use banks::max_rows;
-pub use matmul::{Addresses, Form, Matmul, Sum};
+pub use matmul::{Addresses, Form, Matmul};
+pub use program::{Pass, Program};
+pub use stage::{Operation, Sum};
 pub use stream::Word;
-pub use text::{Difference, describe, diff, format, parse, tasks};
+pub use text::{Difference, completed, describe, diff, format, parse, tasks};
 
-pub(crate) use stream::{Dialect, Link, TRAILER, Task};
+pub(crate) use program::Operand;
+pub(crate) use stage::{Affine, Cube, Lookup, Stage, TABLE_ENTRIES, TABLE_REACH, TABLE_STEP, Tables};
+pub(crate) use stream::{Dialect, TRAILER, Task, link};
+pub(crate) use text::lines;

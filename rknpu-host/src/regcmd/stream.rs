@@ -1,6 +1,7 @@
 //! The command stream: words, their order, and the trailer.
 
-use super::fields::{self, DPU_POINTER, RDMA, RDMA_POINTER, REGISTERS, Values};
+use super::fields::{self, *};
+use super::stage::{TABLE_ENTRIES, Tables};
 use crate::{Error, Result};
 
 /// The words after a task's register writes.
@@ -50,69 +51,105 @@ pub fn block_of(offset: u16) -> u16 {
     }
 }
 
-/// Whether a product also programs DPU_RDMA. It reads nothing there, but is reported to hang on `rocket` without it.
+/// The blocks that a task programs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Dialect {
+    /// A product.
     Short,
+    /// A product with DPU_RDMA. It is reported to hang on `rocket` without that block, even if it reads nothing.
     WithRdma,
+    /// No product.
+    DpuOnly,
 }
 
 impl Dialect {
-    pub const fn writes(self) -> usize {
-        match self {
-            Self::Short => 108,
-            Self::WithRdma => 126,
-        }
-    }
-
-    /// Bytes from one program to the next.
+    /// Room for a program that loads no table.
     pub const fn stride(self) -> usize {
-        (8 * (self.writes() + TRAILER)).next_multiple_of(64)
+        (8 * (TRAILER + if matches!(self, Self::Short) { 108 } else { 126 })).next_multiple_of(64)
     }
 
-    fn enable(self) -> u32 {
+    pub fn enable(self) -> u32 {
         match self {
             Self::Short => 0x0d,
             Self::WithRdma => 0x1d,
+            Self::DpuOnly => 0x18,
         }
     }
 
     fn includes(self, offset: u16) -> bool {
-        self == Self::WithRdma || offset < RDMA
+        match self {
+            Self::Short => offset < RDMA,
+            Self::WithRdma => true,
+            Self::DpuOnly => offset >= DPU_POINTER.offset,
+        }
     }
 }
 
-/// The device address of the next program of a chain, which has the same length.
-pub type Link = Option<u32>;
-
-/// The register values of one product.
+/// The register values of one task, and the tables that it loads.
+#[derive(Clone)]
 pub struct Task {
     pub(super) values: Values,
-    pub(super) dialect: Dialect,
+    pub dialect: Dialect,
+    pub tables: Option<Box<Tables>>,
 }
 
-fn trailer(dialect: Dialect, link: Link) -> [Word; TRAILER] {
-    let amount = link.map_or(0, |_| (dialect.writes() as u32 + 3) / 2);
-    let next = link.map_or(Word(0), |address| Word::new(PC, NEXT_ADDRESS, address));
-    [next, Word::new(PC, NEXT_AMOUNT, amount), Word::new(MARKER, 0, 0), Word::new(ENABLE, 8, dialect.enable())]
+/// The first two words of a trailer, for a next program with so many writes at that address.
+pub fn link(address: u32, writes: usize) -> [Word; 2] {
+    [Word::new(PC, NEXT_ADDRESS, address), Word::new(PC, NEXT_AMOUNT, (writes as u32 + 3) / 2)]
+}
+
+fn write(offset: u16, value: u32) -> Word {
+    Word::new(block_of(offset), offset, value)
+}
+
+fn table_words(tables: &Tables) -> impl Iterator<Item = Word> {
+    tables.iter().zip([0, LUT_TABLE.mask()]).flat_map(|(entries, table)| {
+        let entries = entries.iter().map(|&entry| write(LUT_ENTRY.offset, entry as u32));
+        std::iter::once(write(LUT_WRITE.offset, LUT_WRITE.mask() | table)).chain(entries)
+    })
 }
 
 impl Task {
-    pub fn dialect(&self) -> Dialect {
-        self.dialect
+    pub(super) fn new(values: Values, dialect: Dialect) -> Self {
+        Self { values, dialect, tables: None }
     }
 
-    /// The program. It writes every register, as the register sets keep whatever earlier jobs left in them.
-    pub fn words(&self, link: Link) -> impl Iterator<Item = Word> {
+    fn program(&self, offsets: impl Iterator<Item = u16>) -> Vec<Word> {
+        let writes = offsets
+            .filter(|&offset| self.dialect.includes(offset))
+            .map(|offset| write(offset, self.values.register(offset)));
+        let trailer = [
+            Word(0),
+            Word::new(PC, NEXT_AMOUNT, 0),
+            Word::new(MARKER, 0, 0),
+            Word::new(ENABLE, 8, self.dialect.enable()),
+        ];
+        writes.chain(self.tables.iter().flat_map(|tables| table_words(tables))).chain(trailer).collect()
+    }
+
+    /// The program, as the last of a chain. It writes every register, as the sets keep whatever earlier jobs left in them.
+    pub fn words(&self) -> Vec<Word> {
         let pointers = [DPU_POINTER.offset, RDMA_POINTER.offset];
-        let rest = REGISTERS.iter().map(|register| register.offset).filter(move |offset| !pointers.contains(offset));
-        let offsets = EARLY.into_iter().chain(pointers).chain(rest).filter(|&offset| self.dialect.includes(offset));
-        let writes = offsets.map(|offset| Word::new(block_of(offset), offset, self.values.register(offset)));
-        writes.chain(trailer(self.dialect, link))
+        let rest = REGISTERS.iter().map(|register| register.offset).filter(|offset| !pointers.contains(offset));
+        self.program(EARLY.into_iter().chain(pointers).chain(rest))
+    }
+
+    /// A program that writes only addresses, if that is all in which an int4 product differs from `earlier`.
+    pub fn short_words(&self, earlier: &Self) -> Option<Vec<Word>> {
+        let short = [DPU_POINTER, RDMA_POINTER, A_ADDRESS, B_ADDRESS, C_ADDRESS].map(|field| field.offset);
+        let mut pairs = REGISTERS.iter().zip(self.values.0.iter().zip(&earlier.values.0));
+        let is_int4 = self.values.get(CNA_IN_PRECISION) == 6 && self.dialect == earlier.dialect;
+        (is_int4 && pairs.all(|(register, (new, old))| new == old || short.contains(&register.offset)))
+            .then(|| self.program(short.into_iter()))
     }
 
     /// Reads a program that must write every register of its blocks, and nothing else.
     pub fn read(words: &[Word]) -> Result<Self> {
+        Self::read_after(words, None)
+    }
+
+    /// The same, but what it leaves out it may inherit from the task that last used its register set.
+    pub fn read_after(words: &[Word], earlier: Option<&Self>) -> Result<Self> {
         let bad = |why: String| Err(Error::Program(why));
         let Some((writes, &[_, _, marker, enable])) = words.split_last_chunk::<TRAILER>() else {
             return bad("it is shorter than a trailer".into());
@@ -120,11 +157,25 @@ impl Task {
         if (marker, enable.block(), enable.offset()) != (Word::new(MARKER, 0, 0), ENABLE, 8) {
             return bad("it does not end with the marker and the enable word, so it would never start".into());
         }
-        let Some(dialect) = [Dialect::Short, Dialect::WithRdma].into_iter().find(|d| d.enable() == enable.value())
-        else {
-            return bad(format!("OPERATION_ENABLE is {:#x}; only products (0xd, 0x1d) are supported", enable.value()));
+        let dialects = [Dialect::Short, Dialect::WithRdma, Dialect::DpuOnly];
+        let Some(dialect) = dialects.into_iter().find(|dialect| dialect.enable() == enable.value()) else {
+            return bad(format!("OPERATION_ENABLE is {:#x}; only 0xd, 0x1d and 0x18 are established", enable.value()));
         };
-        let (mut values, mut written) = (Values::ZERO, [false; REGISTERS.len()]);
+        let starts_load = |word: &Word| word.offset() == LUT_WRITE.offset && word.value() != 0;
+        let (writes, load) = writes.split_at(writes.iter().position(starts_load).unwrap_or(writes.len()));
+        let entry = |table: usize, index: usize| {
+            load.get(table * (1 + TABLE_ENTRIES) + 1 + index).map_or(0, |word| word.value() as i16)
+        };
+        let tables =
+            (!load.is_empty()).then(|| Box::new([0, 1].map(|table| std::array::from_fn(|index| entry(table, index)))));
+        let loaded = load.iter().copied().filter(|word| word.block() != 0);
+        if tables.as_ref().is_some_and(|tables| !table_words(tables).eq(loaded)) {
+            return bad("LUT_WRITE must be followed by just the 513 entries of each table".into());
+        }
+
+        let earlier = earlier.filter(|earlier| earlier.dialect == dialect);
+        let (mut values, mut written) =
+            (earlier.map_or(Values::ZERO, |earlier| earlier.values.clone()), [false; REGISTERS.len()]);
         for word in writes.iter().filter(|word| word.block() != 0) {
             let (block, offset) = (word.block(), word.offset());
             let Some(index) =
@@ -138,18 +189,10 @@ impl Task {
             values.0[index] = word.value();
         }
         match REGISTERS.iter().zip(written).find(|(register, written)| !written && dialect.includes(register.offset)) {
-            Some((register, _)) => {
+            Some((register, _)) if earlier.is_none() => {
                 bad(format!("{} is not written, and would keep an older job's value", register.name))
             }
-            None => Ok(Self { values, dialect }),
+            _ => Ok(Self { values, dialect, tables }),
         }
-    }
-
-    /// Checks that a program has the length and the link that its chain needs.
-    pub fn check_link(&self, words: &[Word], link: Link) -> Result<()> {
-        if words.get(self.dialect.writes()..) == Some(&trailer(self.dialect, link)) {
-            return Ok(());
-        }
-        Err(Error::Program("its length or its link to the next task is wrong".into()))
     }
 }

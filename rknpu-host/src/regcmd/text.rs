@@ -1,7 +1,7 @@
 //! Programs as text: one word a line, as block, offset and value in hexadecimal.
 
 use super::fields::{self, REGISTERS, Register};
-use super::stream::{ENABLE, MARKER, NEXT_ADDRESS, PC, Word, block_of};
+use super::stream::{ENABLE, MARKER, NEXT_ADDRESS, PC, Task, Word, block_of};
 use crate::{Error, Result};
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -31,14 +31,35 @@ pub fn parse(text: &str) -> Result<Vec<Word>> {
 
 /// Writes words as [`parse`] reads them.
 pub fn format(words: &[Word]) -> String {
-    let line = |word: &Word| format!("{:#06x}\t{:#06x}\t{:#010x}\n", word.block(), word.offset(), word.value());
-    std::iter::once(HEADER.join("\t") + "\n").chain(words.iter().map(line)).collect()
+    HEADER.join("\t") + "\n" + &lines(words)
+}
+
+/// The same without the header.
+pub fn lines(words: &[Word]) -> String {
+    words
+        .iter()
+        .map(|word| format!("{:#06x}\t{:#06x}\t{:#010x}\n", word.block(), word.offset(), word.value()))
+        .collect()
 }
 
 /// Splits a stream after each enable word. Padding between tasks is dropped.
 pub fn tasks(words: &[Word]) -> impl Iterator<Item = &[Word]> {
     let pieces = words.split_inclusive(|word| word.block() == ENABLE);
     pieces.filter_map(|piece| Some(&piece[piece.iter().position(|word| word.block() != 0)?..]))
+}
+
+/// The same, with each short task written out in full. It inherits from the task two before it, which had its register set.
+pub fn completed(words: &[Word]) -> Vec<Vec<Word>> {
+    let mut recent = [None, None];
+    let complete = |words: &[Word]| {
+        recent.swap(0, 1);
+        let whole = Task::read(words).ok();
+        let short = whole.is_none().then(|| Task::read_after(words, recent[1].as_ref()).ok()).flatten();
+        let words = short.as_ref().map_or_else(|| words.to_vec(), Task::words);
+        recent[1] = whole.or(short);
+        words
+    };
+    tasks(words).map(complete).collect()
 }
 
 fn register(word: Word) -> Option<&'static Register> {
@@ -98,9 +119,15 @@ impl Difference {
 /// Compares two streams, task by task and field by field. The order of writes is not compared.
 pub fn diff(left: &[Word], right: &[Word]) -> Vec<Difference> {
     let sides = [left, right].map(|words| {
-        let numbered = tasks(words).enumerate().flat_map(|(task, words)| words.iter().map(move |&word| (task, word)));
-        let writes = numbered.filter(|(_, word)| word.block() != 0);
-        writes.map(|(task, word)| ((task, word.offset(), word.block()), word)).collect::<BTreeMap<_, _>>()
+        let numbered = completed(words).into_iter().enumerate().flat_map(|(task, words)| {
+            // The entries of a table go to one register, and each counts.
+            let mut entries = 0..;
+            let place = move |word: Word| {
+                ((task, word.offset(), word.block(), if word.offset() == 0x4104 { entries.next() } else { None }), word)
+            };
+            words.into_iter().filter(|word| word.block() != 0).map(place)
+        });
+        numbered.collect::<BTreeMap<_, _>>()
     });
     let mut differences = Vec::new();
     for key in sides.iter().flat_map(BTreeMap::keys).collect::<BTreeSet<_>>() {

@@ -7,10 +7,10 @@ mod neon;
 #[cfg_attr(target_arch = "aarch64", allow(dead_code, reason = "the sums' tails and the tests use it"))]
 mod portable;
 
-#[cfg(target_arch = "aarch64")]
-pub use neon::*;
 #[cfg(not(target_arch = "aarch64"))]
 pub use portable::*;
+#[cfg(target_arch = "aarch64")]
+pub use {neon::*, portable::scale_int32};
 
 /// One row's partial sums, a slice of K each: `count` runs of fp32 or int32 bits, `stride` elements apart.
 #[derive(Clone, Copy)]

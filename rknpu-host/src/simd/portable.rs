@@ -51,6 +51,11 @@ pub fn sum_fp32(partials: Partials, scale: f32, scales: &[f32], out: &mut [f32])
 /// Adds int32 partial sums exactly, and applies the row's scale and each column's.
 pub fn sum_int32(partials: Partials, scale: f32, scales: &[f32], out: &mut [f32]) {
     sum_exact(partials, bytemuck::cast_slice_mut(out));
+    scale_int32(scale, scales, out);
+}
+
+/// Turns int32 sums into floats in place, with the row's scale and each column's.
+pub fn scale_int32(scale: f32, scales: &[f32], out: &mut [f32]) {
     out.iter_mut().zip(scales).for_each(|(total, column)| *total = total.to_bits() as i32 as f32 * scale * column);
 }
 

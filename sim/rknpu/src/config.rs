@@ -58,6 +58,8 @@ pub struct Config {
     pub largest_buffer: u64,
     /// Memory available for buffers.
     pub ram_bytes: u64,
+    /// On-chip memory that the vendor's driver offers. Stock kernels have none; one that is built for it has 978,944.
+    pub sram_bytes: u64,
 }
 
 impl Config {
@@ -70,6 +72,7 @@ impl Config {
             window_bytes: 4000 << 20,
             largest_buffer: u64::MAX,
             ram_bytes: 16 << 30,
+            sram_bytes: 0,
         }
     }
 
@@ -179,6 +182,10 @@ pub struct Stats {
     pub macs: u64,
     /// Bytes of A, B and C that the cores moved.
     pub dma_bytes: u64,
+    /// Bytes of A that they read from SRAM.
+    pub sram_bytes: u64,
+    /// Bytes of programs that they fetched.
+    pub program_bytes: u64,
     /// Modelled seconds from submit to completion, summed. Host work is not in it.
     pub seconds: f64,
     /// Attempts to create a buffer.

@@ -7,10 +7,12 @@
 mod config;
 mod conv;
 mod cost;
+mod dpu;
 mod fetch;
 mod mac;
 mod memory;
 mod rocket;
+mod stage;
 mod state;
 mod user;
 mod vendor;
@@ -114,6 +116,11 @@ impl Board {
         if let Some((&id, _)) = state.buffers.iter().find(|(_, buffer)| buffer.cpu_pointer() == address) {
             state.release(id);
         }
+    }
+
+    /// Lets the NPU power down, as it does when it is idle for some seconds. The cores forget registers and tables.
+    pub fn rest(&self) {
+        self.state().cores = Default::default();
     }
 
     /// Arms a fault.

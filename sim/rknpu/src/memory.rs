@@ -69,6 +69,8 @@ pub struct Buffer {
     pub window: WindowId,
     pub address: u64,
     pub kernel_mapped: bool,
+    /// How much of its start is on the chip. That is no faster here, since nobody has measured a gain.
+    pub sram: u64,
     /// Handles and mappings.
     pub references: u32,
     /// The job that first wrote here.
@@ -78,7 +80,17 @@ pub struct Buffer {
 impl Buffer {
     pub fn new(len: usize, cached: bool, window: WindowId, address: u64) -> Self {
         let (cpu, device) = (Pages::new(len), cached.then(|| Pages::new(len)));
-        Self { cpu, device, clean: None, window, address, kernel_mapped: false, references: 1, first_writer: None }
+        Self {
+            cpu,
+            device,
+            clean: None,
+            window,
+            address,
+            kernel_mapped: false,
+            sram: 0,
+            references: 1,
+            first_writer: None,
+        }
     }
 
     pub fn len(&self) -> usize {

@@ -91,7 +91,7 @@ fn read_job(state: &State, fd: i32, jobs: &User, at: usize) -> Result<Job, &'sta
     let list = jobs.follow(at, count * stride).map_err(|_| "its task array is null")?;
     let task = |index: usize| {
         let amount = list.u32(index * stride + 4).div_ceil(2).checked_sub(1).ok_or("a task has no words")?;
-        Ok(Start { address: list.u32(index * stride), amount, count: 1 })
+        Ok(Start { address: list.u32(index * stride), amount, count: 1, ping_pong: true })
     };
     let buffers = |pointer: usize, count: usize| -> Result<Vec<u32>, &'static str> {
         let count = jobs.u32(at + count) as usize;

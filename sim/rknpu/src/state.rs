@@ -55,6 +55,10 @@ impl State {
         self.last_id
     }
 
+    pub fn sram_in_use(&self) -> u64 {
+        self.buffers.values().map(|buffer| buffer.sram).sum()
+    }
+
     pub fn complain(&mut self, text: String) {
         if self.complaints.len() < MAX_COMPLAINTS {
             self.complaints.push(text);
@@ -128,7 +132,7 @@ impl State {
         found.ok_or_else(|| format!("IOMMU fault: {what} ({len} bytes at {at:#x}) is in no buffer of window {window}"))
     }
 
-    /// Resets the given cores, which forget their registers.
+    /// Resets the given cores, which forget their registers and tables.
     pub fn reset(&mut self, cores: Range<usize>) {
         self.cores[cores].fill_with(Core::default);
         self.stats.resets += 1;

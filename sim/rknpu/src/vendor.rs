@@ -52,7 +52,8 @@ fn action(state: &mut State, version: u32, arg: &mut User) -> Result<(), Errno> 
         }
         13..=17 | 19 => given,
         18 => 1,
-        22 | 23 => 0,
+        22 => state.config.sram_bytes as u32,
+        23 => (state.config.sram_bytes - state.sram_in_use()) as u32,
         24 => state.domain,
         25 => switch_domain(state, given)?,
         _ => return Err(EINVAL),
@@ -71,18 +72,28 @@ fn create(state: &mut State, version: u32, fd: i32, arg: &mut User) -> Result<()
     if version < 907 && flags & 0x400 != 0 {
         return Err(refuse(state, "memory flag 0x400 came with driver 0.9.7".into()));
     }
+    if flags & 0x500 == 0x500 {
+        return Err(refuse(state, "SRAM with a limit on alignment is reported to fail".into()));
+    }
     let id = match state.lookup(fd, arg.u32(0)) {
         Some(id) => id,
         None => {
             let domain = switch_domain(state, arg.u32(40))?;
             let (handle, id) = state.create(fd, domain as i32, arg.u64(8), flags & 0x2 != 0)?;
             state.buffer(id).kernel_mapped = flags & 0x8 != 0;
+            if flags & 0x100 != 0 {
+                let (free, len) = (state.config.sram_bytes - state.sram_in_use(), state.buffer(id).len() as u64);
+                let wanted = Some(arg.u64(32)).filter(|&bytes| bytes > 0).unwrap_or(len);
+                state.buffer(id).sram = wanted.min(len).min(free) / 4096 * 4096;
+            }
             arg.set_u32(0, handle);
             id
         }
     };
     let buffer = state.buffer(id);
-    for (at, value) in [(8, buffer.len() as u64), (16, OBJECT_BASE + u64::from(id)), (24, buffer.address), (32, 0)] {
+    for (at, value) in
+        [(8, buffer.len() as u64), (16, OBJECT_BASE + u64::from(id)), (24, buffer.address), (32, buffer.sram)]
+    {
         arg.set_u64(at, value);
     }
     Ok(())
@@ -150,7 +161,7 @@ fn submit(state: &mut State, arg: &mut User) -> Result<(), Errno> {
             return Err(refuse(state, why));
         }
         let mut work = Vec::new();
-        if let Err(why) = run_core(state, core, window, table, first..first + count, &mut work) {
+        if let Err(why) = run_core(state, core, window, table, (first..first + count, flags & 4 != 0), &mut work) {
             state.complain(format!("core {core}, task {}: {why}", work.len()));
             hung = Some(work.len() as u32);
         }
@@ -176,7 +187,7 @@ fn run_core(
     core: usize,
     window: i32,
     table: u32,
-    tasks: std::ops::Range<usize>,
+    (tasks, ping_pong): (std::ops::Range<usize>, bool),
     work: &mut Vec<Work>,
 ) -> Result<(), String> {
     let job = fetch::begin_job(state, core, window, tasks.len());
@@ -191,7 +202,7 @@ fn run_core(
         if awaited != DPU_DONE {
             return Err(format!("int_mask {awaited:#x} does not wait for the DPU, so C may be unwritten"));
         }
-        fetch::run(state, &job, Start { address, amount: writes.saturating_add(3) / 2, count }, work)?;
+        fetch::run(state, &job, Start { address, amount: writes.saturating_add(3) / 2, count, ping_pong }, work)?;
         let status = 0x100u32 << state.cores[core].last_set();
         let at = last * DESCRIPTOR_BYTES + 20;
         state.buffer(table).cpu(at..at + 4).copy_from_slice(&status.to_le_bytes());

@@ -1,7 +1,7 @@
 //! Programs and outcomes recorded on boards. They have licences of their own, so they are not in this repository.
 
-use crate::{Rig, assert_mentions, both_drivers, is_long};
-use rknpu_host::regcmd::{self, Form, Matmul, Sum};
+use crate::{Rig, assert_mentions, both_drivers, is_long, product};
+use rknpu_host::regcmd::{self, Form, Matmul, Program, Sum};
 use rknpu_host::{Banks, Layout, Precision};
 use rknpu_sim::Config;
 use std::io::Write;
@@ -59,7 +59,7 @@ fn captured_programs_are_synthesised_word_for_word() {
     for (name, mut task) in products() {
         let Some(text) = capture(&name) else { return };
         let captured = regcmd::parse(&text).unwrap();
-        task.addresses = Matmul::from_program(&captured).unwrap().addresses;
+        task.addresses = product(Program::read(&captured).unwrap()).addresses;
         let mut ours = task.program(false).unwrap();
         // Three were captured inside a chain, and end with the address and length of a program that was not recorded.
         if captured[108].0 != 0 {
@@ -75,22 +75,34 @@ fn captured_programs_give_the_right_product() {
         for (name, task) in products() {
             let Some(text) = capture(&name) else { return };
             let outcome = rig.device.replay(&regcmd::parse(&text).unwrap(), 1, Banks::Enforce).unwrap();
-            assert_eq!((outcome.mismatches, outcome.product.m, outcome.product.n), (0, task.m, task.n), "{name}");
+            let found = product(outcome.program);
+            assert_eq!((outcome.mismatches, found.m, found.n), (0, task.m, task.n), "{name}");
         }
     }
 }
 
 #[test]
-fn captures_that_are_not_plain_products_are_refused_by_field() {
-    let rig = Rig::new(Config::vendor());
-    let refusals = [
-        ("conv_fp16_out_fp16", "KERNEL_WIDTH"),
-        ("ew_mul_fp16_8x64", "OPERATION_ENABLE"),
-        ("fused_mul_int8_8x512x64", "OUT_PRECISION"),
+fn captures_of_the_output_stage_are_right_or_refused_by_field() {
+    let outcomes = [
+        ("ew_add_int8_8x64", None),
+        ("ew_mul_int8_8x64", None),
+        ("ew_mul_fp16_8x64", None),
+        ("fused_mul_int8_8x512x64", None),
+        ("lut_load_without_tables", None),
+        ("lut_silu_fp16_8x64", None),
+        ("lut_silu_int8_8x64", Some("BN_MULTIPLIER")),
+        ("ew_mul_broadcast_fp16", Some("EW_DATA_MODE")),
+        ("conv_fp16_out_fp16", Some("KERNEL_WIDTH")),
     ];
-    for (name, field) in refusals {
-        let Some(text) = capture(name) else { return };
-        assert_mentions(rig.device.replay(&regcmd::parse(&text).unwrap(), 1, Banks::Enforce).unwrap_err(), &[field]);
+    for rig in both_drivers().map(Rig::new) {
+        for (name, refusal) in outcomes {
+            let Some(text) = capture(name) else { return };
+            match (rig.device.replay(&regcmd::parse(&text).unwrap(), 1, Banks::Enforce), refusal) {
+                (Ok(outcome), None) => assert_eq!(outcome.mismatches, 0, "{name}: {outcome:?}"),
+                (Err(error), Some(field)) => assert_mentions(error, &[field]),
+                (outcome, _) => panic!("{name}: {outcome:?} {:?}", rig.board.complaints()),
+            }
+        }
     }
 }
 
@@ -127,7 +139,7 @@ fn every_shape_that_worked_on_silicon_works() {
         let [m, k, n] = [1, 2, 3].map(|column| row[column].parse::<usize>().unwrap());
         let (precision, n) =
             (row[0][..4].parse().unwrap(), if is_long() || m * k * n < 1 << 25 { n } else { n.min(256) });
-        if row[4] == "tiled" && precision != Precision::Int4 {
+        if row[4] == "tiled" {
             rig.check(precision, Layout::Prefill, [m, k, n]);
         } else {
             let form = if precision == Precision::Int4 { "cube" } else { &row[4] };

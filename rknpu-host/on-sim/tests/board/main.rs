@@ -1,12 +1,15 @@
 //! The host library and the simulator, each tested against the other, against the CPU and against captures from boards.
 
+mod blocks;
 mod captures;
 mod field_cases;
+mod int4;
 mod products;
 mod programs;
 mod silicon;
 mod waits;
 
+use rknpu_host::regcmd::{Matmul, Program};
 use rknpu_host::{Device, Layout, Matrix, Options, Precision};
 use rknpu_sim::{Board, Config};
 use std::sync::Arc;
@@ -35,13 +38,19 @@ impl Rig {
         Ok(Self { device: rknpu_on_sim::open(&board, options)?, board })
     }
 
-    /// Uploads random weights and holds one product with them against the CPU: exactly for int8.
+    /// Uploads random weights and holds one product with them against the CPU: exactly for integers.
     #[track_caller]
     fn check(&self, precision: Precision, layout: Layout, shape: [usize; 3]) {
-        let case = Case::new(shape);
-        if precision == Precision::Int8 {
+        let mut case = Case::new(shape);
+        if precision == Precision::Int4 {
+            case.a.iter_mut().chain(&mut case.b).for_each(|value| *value >>= 4);
+        }
+        if precision != Precision::Fp16 {
             let weights = self.device.upload(case.b(), precision, layout).unwrap();
-            assert!(case.multiply(&self.device, &weights).unwrap() == case.expected(), "int8 {shape:?} {layout:?}");
+            assert!(
+                case.multiply(&self.device, &weights).unwrap() == case.expected(),
+                "{precision} {shape:?} {layout:?}"
+            );
         } else {
             // Multiples of 1/64 are exact in fp16, so only the order of the fp32 additions differs from the CPU's.
             let [a, b] = [&case.a, &case.b].map(|all| all.iter().map(|&x| f32::from(x) / 64.0).collect::<Vec<_>>());
@@ -102,6 +111,11 @@ impl Case {
         let dot = |a: &[i16], b: &[i16]| a.iter().zip(b).map(|(&a, &b)| i32::from(a) * i32::from(b)).sum();
         a.chunks(self.k).flat_map(|a| b.chunks(self.k).map(move |b| dot(a, b))).collect()
     }
+}
+
+fn product(program: Program) -> Matmul {
+    let Program::Product(product) = program else { panic!("{program} is no product") };
+    product
 }
 
 fn random_floats(len: usize, seed: u64) -> Vec<f32> {

@@ -1,7 +1,7 @@
 //! Single programs: synthesis, validation and the text format.
 
-use crate::{Rig, assert_mentions, both_drivers};
-use rknpu_host::regcmd::{self, Form, Matmul, Sum, Word};
+use crate::{Rig, assert_mentions, both_drivers, product};
+use rknpu_host::regcmd::{self, Form, Matmul, Program, Sum, Word};
 use rknpu_host::{Banks, Precision};
 use rknpu_sim::Config;
 
@@ -48,7 +48,7 @@ fn the_last_row_that_fits_the_banks_is_right_and_the_next_is_not() {
         assert_eq!(fitting.mismatches, 0);
         task.m += 1;
         assert_mentions(task.program(false).unwrap_err(), &["banks", &format!("at most {rows} rows")]);
-        let (data, weight) = fitting.product.banks.unwrap();
+        let (data, weight) = product(fitting.program).banks.unwrap();
         for (banks, wrong_rows) in
             [((data, weight), 1), ((data + 1, weight - 1), rows + 1)].into_iter().filter(|(b, _)| b.1 > 0)
         {
@@ -69,7 +69,8 @@ fn a_program_with_any_bit_flipped_is_refused_or_still_right() {
         let mut changed = program.clone();
         changed[index].0 ^= 1 << bit;
         // A wide pitch is valid, and slow to set up.
-        if Matmul::from_program(&changed).is_ok_and(|task| matches!(task.form, Form::Row { a_pitch: ..0x10000, .. })) {
+        if let Ok(Program::Product(Matmul { form: Form::Row { a_pitch: ..0x10000, .. }, .. })) = Program::read(&changed)
+        {
             assert_eq!(
                 rig.device.replay(&changed, 1, Banks::Enforce).unwrap().mismatches,
                 0,

@@ -186,9 +186,9 @@ fn bad_programs_hang_and_say_why() {
         (unmarked, "marker"),
         (with(long, 0x5044, 0x7800), "nothing feeds"),
         (with(short.clone(), 0x1038, 0x0101_0010), "whole groups"),
-        (with(short.clone(), 0x4058, 63), "0x4058"),
+        (with(short.clone(), 0x4058, 63), "the task needs 0x3f"),
         (with(short.clone(), 0x1110, 0x1000), "IOMMU fault"),
-        (with(short.clone(), 0x4070, 0x302), "not simulated"),
+        (with(short.clone(), 0x4070, 0x302), "not established"),
     ];
     for (program, word) in cases {
         assert_eq!(client.run(&[program]), Err(ETIMEDOUT), "{word}");
@@ -196,6 +196,16 @@ fn bad_programs_hang_and_say_why() {
     }
     client.run(&[short]).unwrap();
     assert_eq!(client.result(0), 64);
+}
+
+#[test]
+fn a_chain_that_loads_a_table_stalls_with_ping_pong_on() {
+    let mut client = vendor();
+    let plain = client.program(64, 0, false);
+    let loading = [&[Word::new(0x1001, 0x4100, 0x2_0000), Word::new(0x1001, 0x4104, 7)], &plain[..]].concat();
+    client.run(std::slice::from_ref(&loading)).unwrap();
+    assert_eq!(client.run(&[plain, loading]), Err(ETIMEDOUT));
+    client.assert_complains("ping-pong");
 }
 
 #[test]

@@ -1,0 +1,109 @@
+//! Hidden states of chosen layers, collected while llama.cpp evaluates, for draft heads such as EAGLE-3.
+//!
+//! The state of layer N is what goes into it, as in Transformers' `hidden_states[N]`.
+
+use crate::command::Usage;
+use crate::files::Staged;
+use anyhow::{Context, Result, ensure};
+use ggml_backend::{Tensor, Type, sys};
+use llama_cpp_2::context::params::LlamaContextParams;
+use llama_cpp_2::token::LlamaToken;
+use llama_cpp_sys_2::llama_context_params;
+use safetensors::tensor::{Dtype, TensorView};
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::ffi::c_void;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct Args {
+    /// Save the input of these layers, counted from 0, for every token that is evaluated.
+    #[arg(long, value_name = "LAYERS", value_delimiter = ',', requires = "hidden_out")]
+    hidden_states: Vec<u32>,
+    /// The safetensors file for them.
+    #[arg(long, value_name = "FILE", requires = "hidden_states")]
+    hidden_out: Option<PathBuf>,
+}
+
+/// The states so far, and the file that they will go to.
+pub struct Recorder {
+    layers: RefCell<BTreeMap<u32, Vec<f32>>>,
+    file: Staged,
+    path: PathBuf,
+}
+
+impl Args {
+    /// Makes sure that the file can be written, before any work is done.
+    pub fn recorder(&self) -> Result<Option<Recorder>> {
+        let Some(path) = self.hidden_out.clone() else { return Ok(None) };
+        let layers = RefCell::new(self.hidden_states.iter().map(|&layer| (layer, Vec::new())).collect());
+        Ok(Some(Recorder { layers, file: Staged::for_output(&path)?, path }))
+    }
+}
+
+impl Recorder {
+    /// Has a context report to this recorder.
+    ///
+    /// # Safety
+    /// The recorder must outlive the context, and stay on its thread.
+    pub unsafe fn attach(&self, params: LlamaContextParams, layer_count: u32) -> Result<LlamaContextParams> {
+        let last = self.layers.borrow().keys().last().copied().unwrap_or(0);
+        ensure!(
+            last < layer_count,
+            Usage(format!("--hidden-states names layer {last}; this model has 0 to {}", layer_count - 1))
+        );
+        // SAFETY: the wrapper, whose version is pinned, has that one field and no setter for the callback.
+        unsafe {
+            let mut raw: llama_context_params = std::mem::transmute(params);
+            raw.cb_eval = Some(observe);
+            raw.cb_eval_user_data = std::ptr::from_ref(self).cast_mut().cast();
+            Ok(std::mem::transmute::<llama_context_params, LlamaContextParams>(raw))
+        }
+    }
+
+    /// Writes `hidden_states.N` as F32 rows of `width`, one for each of `input_ids`.
+    pub fn save(self, tokens: &[LlamaToken], width: usize) -> Result<PathBuf> {
+        let (layers, ids) = (self.layers.into_inner(), Vec::from_iter(tokens.iter().map(|token| token.0)));
+        let mut tensors =
+            vec![("input_ids".into(), TensorView::new(Dtype::I32, vec![ids.len()], bytemuck::cast_slice(&ids))?)];
+        for (layer, values) in &layers {
+            let view = TensorView::new(Dtype::F32, vec![ids.len(), width], bytemuck::cast_slice(values)).ok();
+            let view = view.with_context(|| format!("this model's graph does not show the input of layer {layer}"))?;
+            tensors.push((format!("hidden_states.{layer}"), view));
+        }
+        let written = self.file.file().write_all(&safetensors::serialize(tensors, None)?);
+        written.with_context(|| format!("cannot write {}", Path::display(&self.path)))?;
+        self.file.replace(&self.path).map(|()| self.path)
+    }
+}
+
+/// The layer whose input a node is or reads, and that input.
+fn layer_input(node: Tensor<'_>) -> Option<(u32, Tensor<'_>)> {
+    if let Some(before) = node.name().strip_prefix("l_out-") {
+        return Some((before.parse::<u32>().ok()? + 1, node));
+    }
+    // The embedding's name varies, but the first norm of the first layer reads it.
+    let (norm, input) = (node.src(0)?, node.src(0)?.src(0));
+    let input = if norm.name() == "norm-0" { input? } else { norm.src(0)?.src(0)? };
+    (node.name() == "attn_norm-0").then_some((0, input))
+}
+
+/// ggml asks whether a node is wanted, and calls again when it has been computed.
+unsafe extern "C" fn observe(node: *mut llama_cpp_sys_2::ggml_tensor, ask: bool, recorder: *mut c_void) -> bool {
+    // SAFETY: ggml passes a node of the running graph, and what `attach` gave it.
+    let (node, recorder) = unsafe { (Tensor::from_raw(node.cast()), &*recorder.cast::<Recorder>()) };
+    let mut layers = recorder.layers.borrow_mut();
+    let wanted = layer_input(node).filter(|(_, state)| state.ty() == Type::F32 && state.is_contiguous());
+    let Some((values, state)) = wanted.and_then(|(layer, state)| Some((layers.get_mut(&layer)?, state))) else {
+        return !ask;
+    };
+    if !ask {
+        let start = values.len();
+        values.resize(start + state.elements(), 0.0);
+        // SAFETY: the state has been computed, is still needed by the layer, and has that many bytes.
+        unsafe { sys::ggml_backend_tensor_get(state.raw(), values[start..].as_mut_ptr().cast(), 0, state.nbytes()) };
+    }
+    true
+}

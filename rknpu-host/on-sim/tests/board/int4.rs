@@ -1,0 +1,67 @@
+//! Products with 4-bit weights.
+
+use crate::{Case, Rig, assert_mentions, both_drivers, is_long, random_floats, relative_error};
+use rknpu_host::Precision::{Int4, Int8};
+use rknpu_host::{Layout, Matrix};
+use rknpu_sim::Config;
+
+#[test]
+fn random_shapes_match_the_cpu_exactly() {
+    let mut rng = fastrand::Rng::with_seed(4);
+    for rig in both_drivers().map(Rig::new) {
+        let (count, limits) = if is_long() { (40, [256, 4096, 4096]) } else { (30, [256, 2048, 256]) };
+        for case in 0..count {
+            let shape = limits.map(|most| if case == 0 { most } else { rng.usize(1..=most) >> rng.u32(..4) });
+            rig.check(Int4, rng.choice([Layout::Prefill, Layout::Decode]).unwrap(), shape.map(|size| size.max(1)));
+        }
+        assert_eq!(rig.board.complaints(), [""; 0]);
+    }
+}
+
+/// 512 products of −8 and −8 would saturate an int16.
+#[test]
+fn extreme_values_do_not_saturate() {
+    let rig = Rig::new(Config::vendor());
+    for (k, layout) in
+        [480, 481, 512, 4096, 11008].into_iter().zip([Layout::Prefill, Layout::Decode].into_iter().cycle())
+    {
+        let rows = [vec![-8; k], vec![7; k]].concat();
+        let case = Case { a: rows.repeat(70), b: rows.repeat(40), k };
+        let weights = rig.device.upload(case.b(), Int4, layout).unwrap();
+        assert!(case.multiply(&rig.device, &weights).unwrap() == case.expected(), "{k}");
+    }
+}
+
+#[test]
+fn values_beyond_four_bits_are_refused() {
+    let rig = Rig::new(Config::vendor());
+    let case = Case { a: vec![8; 64], b: vec![7; 64], k: 64 };
+    assert_mentions(rig.device.upload(case.a(), Int4, Layout::Prefill).err().unwrap(), &["8 to 7"]);
+    let weights = rig.device.upload(case.b(), Int4, Layout::Prefill).unwrap();
+    assert_mentions(case.multiply(&rig.device, &weights).unwrap_err(), &["8 to 7"]);
+}
+
+#[test]
+fn tall_tasks_run_on_three_cores_in_chains_of_short_programs() {
+    let rig = Rig::new(Config::vendor());
+    let before = rig.board.stats();
+    rig.check(Int4, Layout::Prefill, [256, 3840, 384]);
+    let after = rig.board.stats();
+    // Two tiles of rows and eight slices, in one job.
+    assert_eq!((after.tasks, after.jobs), (before.tasks.map(|tasks| tasks + 16), before.jobs.map(|jobs| jobs + 1)));
+    assert!(after.program_bytes - before.program_bytes < 48 * 112 * 8 / 3, "{before:?} {after:?}");
+}
+
+#[test]
+fn floats_keep_what_four_bits_can_in_half_of_the_bytes() {
+    for (rig, [m, k, n]) in both_drivers().map(Rig::new).into_iter().zip([[70, 1024, 192], [1, 1536, 384]]) {
+        let (mut a, b, mut c) = (random_floats(m * k, 1), random_floats(n * k, 2), vec![0.0; m * n]);
+        a.iter_mut().step_by(k).for_each(|outlier| *outlier *= 30.0);
+        let [four, eight] =
+            [Int4, Int8].map(|to| rig.device.upload(Matrix::f32(&b, k).unwrap(), to, Layout::Prefill).unwrap());
+        rig.device.matmul(Matrix::f32(&a, k).unwrap(), &four, &mut c[..]).unwrap();
+        // The best 16 even levels leave 0.107 of a normal distribution.
+        assert!(relative_error(&a, &b, k, &c) < 0.12, "{}", relative_error(&a, &b, k, &c));
+        assert_eq!(2 * four.bytes(), eight.bytes());
+    }
+}

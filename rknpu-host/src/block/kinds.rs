@@ -1,0 +1,304 @@
+//! The blocks that there are: their steps, their weights, and what the host does to a row at each end.
+
+use super::recipe::{MAX_WIDTH, Recipe};
+use super::{Block, Ends, Table};
+use crate::product::Elements;
+use crate::regcmd::{Affine, Operation, Stage};
+use crate::{Device, Error, Matrix, Precision, Result, simd};
+use half::f16;
+use rayon::prelude::*;
+
+/// What follows a product.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Activation {
+    /// Nothing.
+    None,
+    /// `x σ(x)`, within 0.01 for `x` up to ±8, and within 0.1% of `x` beyond.
+    Silu,
+    /// `x Φ(x)`, likewise.
+    Gelu,
+    /// Any function over a range.
+    Table(Table),
+}
+
+/// What a row is divided by.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Norm {
+    /// `√(mean(x²) + ε)`.
+    Rms(f32),
+    /// `√(Σx² + ε)`.
+    L2(f32),
+}
+
+fn sigmoid() -> Table {
+    Table::direct(-12.0..=12.0, 15, |x| 1.0 / (1.0 + (-x).exp()))
+}
+
+fn check_widths(widths: &[usize]) -> Result<()> {
+    widths.iter().find(|width| !(1..=MAX_WIDTH).contains(width)).map_or(Ok(()), |width| {
+        Err(Error::Invalid(format!(
+            "a block has rows of {width}, with any bias or ε; they must be from 1 to {MAX_WIDTH}"
+        )))
+    })
+}
+
+fn check_channels(name: &str, len: Option<usize>, rows: usize) -> Result<()> {
+    len.filter(|&len| len != rows)
+        .map_or(Ok(()), |len| Err(Error::Invalid(format!("{len} {name} for {rows} rows of weights"))))
+}
+
+/// The largest power of two up to a positive value.
+fn floor_power(value: f32) -> f32 {
+    f32::from_bits(value.clamp(1e-30, 1e30).to_bits() & 0x7f80_0000)
+}
+
+fn length(row: &[f32]) -> f32 {
+    row.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt() as f32
+}
+
+/// Packs a recipe's fp16 weights. `fill` gets a product's number, a column, and that column's weights as zeros.
+fn pack(recipe: &Recipe, fill: impl Fn(usize, usize, &mut [f32]) + Sync) -> Result<Vec<u8>> {
+    let (mut packed, tile) = (vec![0; recipe.weight_bytes], Precision::Fp16.tile());
+    let mut rest = &mut packed[..];
+    for (product, [depth, columns]) in recipe.products().enumerate() {
+        let own = rest.split_off_mut(..2 * depth * columns).expect("the recipe has counted them");
+        own.par_chunks_mut(2 * depth * tile.columns).enumerate().try_for_each(|(group, out)| {
+            let (mut row, mut bytes) = (vec![0.0; depth], vec![0; 2 * depth]);
+            (0..tile.columns).try_for_each(|column| {
+                row.fill(0.0);
+                fill(product, group * tile.columns + column, &mut row);
+                simd::to_fp16(&row, 1.0, &mut bytes);
+                tile.scatter(column, &bytes, out);
+                let fits = simd::peak(&row) <= f16::MAX.to_f32();
+                fits.then_some(()).ok_or_else(|| {
+                    Error::Invalid(format!(
+                        "row {} of a block's weights does not fit fp16",
+                        group * tile.columns + column
+                    ))
+                })
+            })
+        })?;
+    }
+    Ok(packed)
+}
+
+/// Reads a row of weights times a factor, or leaves the zeros of one that is padding.
+fn read_scaled(weights: Matrix, index: usize, factor: f32, row: &mut [f32]) {
+    if index < weights.rows {
+        weights.read(index, row);
+        row.iter_mut().for_each(|weight| *weight *= factor);
+    }
+}
+
+impl Device {
+    /// `f(scale × (A × Bᵀ) + bias)` in fp16, with a scale and a bias for each row of `weights`.
+    ///
+    /// The sums must stay within ±65504 unless a table takes them.
+    pub fn linear(
+        &self,
+        weights: Matrix,
+        scales: Option<&[f32]>,
+        bias: Option<&[f32]>,
+        activation: Activation,
+    ) -> Result<Block> {
+        // The float path has no bias of its own, so that is the weight of an input that is always 1.
+        let (columns, depth) = (weights.rows, weights.depth + usize::from(bias.is_some()));
+        check_widths(&[depth, columns])?;
+        check_channels("scales", scales.map(<[_]>::len), columns)?;
+        check_channels("biases", bias.map(<[_]>::len), columns)?;
+        let (table, is_gate) = match activation {
+            Activation::None => (None, false),
+            Activation::Silu => (Some(sigmoid()), true),
+            Activation::Gelu => (Some(Table::direct(-6.0..=6.0, 15, |x| 0.5 + 0.5 * libm::erf(x / 2f64.sqrt()))), true),
+            Activation::Table(table) => (Some(table), false),
+        };
+        let (mut recipe, stage) =
+            (Recipe::new(Precision::Fp16, 1, depth), table.as_ref().map_or(Stage::PLAIN, Table::stage));
+        let product = recipe.product(0, columns, if is_gate { Stage::PLAIN } else { stage });
+        let result = if is_gate { recipe.gated(product, stage) } else { product };
+        let packed = pack(&recipe, |_, column, row| {
+            read_scaled(weights, column, scales.and_then(|scales| scales.get(column).copied()).unwrap_or(1.0), row);
+            bias.and_then(|bias| bias.get(column)).inspect(|&&bias| row[weights.depth] = bias);
+        })?;
+        let ([scale, shift], given) = (table.as_ref().map_or([1.0, 0.0], |table| table.restore), weights.depth);
+        let prepare = move |rows: &mut [Vec<f32>]| {
+            rows[0][given..depth].fill(1.0);
+            Some(1.0)
+        };
+        let ends = Ends {
+            inputs: 1,
+            depth: given,
+            prepare: Box::new(prepare),
+            results: vec![(result, columns, [scale, shift])],
+        };
+        Block::new(self, recipe, table, &packed, ends)
+    }
+
+    /// `(silu(A × gateᵀ) × (A × upᵀ)) × downᵀ` in fp16.
+    ///
+    /// Each row is scaled by a bound that keeps all but the gate's sums within fp16. A row for which those might not be is
+    /// an error.
+    pub fn swiglu(&self, gate: Matrix, up: Matrix, down: Matrix) -> Result<Block> {
+        let (depth, hidden, columns) = (gate.depth, gate.rows, down.rows);
+        check_widths(&[depth, hidden, columns])?;
+        if (up.depth, up.rows, down.depth) != (depth, hidden, hidden) {
+            return Err(Error::Invalid("gate and up must have one shape, and as many rows as down has columns".into()));
+        }
+        let each_row = |weights: Matrix, measure: &(dyn Fn(&[f32]) -> f32 + Sync)| -> Vec<f32> {
+            let measure = |row: &mut Vec<f32>, index| {
+                weights.read(index, row);
+                measure(row)
+            };
+            (0..weights.rows).into_par_iter().map_init(|| vec![0.0; weights.depth], measure).collect()
+        };
+        // By Cauchy and Schwarz, for an input of length 1: the most that each stage can give.
+        let largest = |values: &[f32]| values.iter().copied().fold(1e-15, f32::max);
+        let (gates, ups) = (each_row(gate, &length), each_row(up, &length));
+        let middle: Vec<_> = gates.iter().zip(&ups).map(|(gate, up)| gate * up).collect();
+        let last = each_row(down, &|row| row.iter().zip(&middle).map(|(weight, bound)| weight.abs() * bound).sum());
+        let [gate_bound, up_bound, middle_bound] = [&gates, &ups, &middle].map(|bounds| largest(bounds));
+        let down_scale = floor_power(middle_bound / largest(&last));
+
+        let table = sigmoid();
+        let recipe = Recipe::swiglu_with(table.stage(), depth, hidden, columns);
+        let packed = pack(&recipe, |product, column, row| {
+            read_scaled([gate, up, down][product], column, if product == 2 { down_scale } else { 1.0 }, row)
+        })?;
+        let prepare = move |rows: &mut [Vec<f32>]| {
+            const LIMIT: f32 = 32768.0;
+            let [x, scaled] = rows else { unreachable!("the recipe has two inputs") };
+            let length = length(x);
+            let factor = floor_power(LIMIT / length / up_bound.max(length * middle_bound).max(1.0));
+            scaled.iter_mut().zip(&*x).for_each(|(scaled, x)| *scaled = x * factor);
+            (length * gate_bound <= LIMIT).then(|| (factor * down_scale).recip())
+        };
+        let results = vec![(recipe.widths.len() - 1, columns, [1.0, 0.0])];
+        Block::new(self, recipe, Some(table), &packed, Ends { inputs: 1, depth, prepare: Box::new(prepare), results })
+    }
+
+    /// Divides each row by its norm, and multiplies it by `weight`. The sum of squares is a product.
+    pub fn norm(&self, norm: Norm, weight: &[f32]) -> Result<Block> {
+        let columns = weight.len();
+        let (count, epsilon) = match norm {
+            Norm::Rms(epsilon) => (columns as f32, epsilon),
+            Norm::L2(epsilon) => (1.0, epsilon),
+        };
+        check_widths(&[columns, columns + 1])?;
+        if !(0.0..=1e6).contains(&epsilon) {
+            return Err(Error::Invalid(format!("a norm's ε is {epsilon}")));
+        }
+        // ε is the square of one more element. With the largest from 1/2 to 1, the mean square is from 1/(4 n) to 1. A table
+        // covers a sixteenth of that, and lifts anything smaller by 16, so it is applied until any mean has come within.
+        let n = (columns + 1).next_power_of_two();
+        let (table, mut recipe) =
+            (Table::direct(0.0625..=1.0625, 12, |x| x.sqrt().recip()), Recipe::new(Precision::Fp16, 1, columns + 1));
+        let squares = recipe.combine(0, Operation::Multiply, 0);
+        let mut mean = recipe.product(squares, 1, Stage::PLAIN);
+        let mut last = recipe.apply(mean, table.stage());
+        let mut inverse = last;
+        for _ in 1..(4 * n).ilog2().div_ceil(4) {
+            let half_way = recipe.combine(mean, Operation::Multiply, last);
+            mean = recipe.combine(half_way, Operation::Multiply, last);
+            last = recipe.apply(mean, table.stage());
+            inverse = recipe.combine(inverse, Operation::Multiply, last);
+        }
+        let factors = recipe.product(inverse, columns + 1, Stage::PLAIN);
+        let result = recipe.combine(0, Operation::Multiply, factors);
+        let size = floor_power(simd::peak(&[weight, &[0.0; 32][columns % 32..]].concat()));
+        let packed = pack(&recipe, |product, column, row| match product {
+            0 => row.fill(if column == 0 { (n as f32).recip() } else { 0.0 }),
+            _ => row[0] = weight.get(column).map_or(0.0, |weight| weight / size),
+        })?;
+        let prepare = move |rows: &mut [Vec<f32>]| {
+            rows[0][columns] = (count * epsilon).sqrt();
+            let factor = 0.5 / floor_power(simd::peak(&rows[0]));
+            rows[0].iter_mut().for_each(|value| *value *= factor);
+            Some(1.0)
+        };
+        let results = vec![(result, columns, [size * (count / n as f32).sqrt(), 0.0])];
+        Block::new(
+            self,
+            recipe,
+            Some(table),
+            &packed,
+            Ends { inputs: 1, depth: columns, prepare: Box::new(prepare), results },
+        )
+    }
+
+    /// Softmax but for its division: each row gives `exp(x − max x)`, and then one more column with their sum.
+    pub fn exp_and_sum(&self, columns: usize) -> Result<Block> {
+        check_widths(&[columns])?;
+        let (table, mut recipe) = (Table::new(-16.0..=0.0, f64::exp)?, Recipe::new(Precision::Fp16, 1, columns));
+        let exponentials = recipe.apply(0, table.stage());
+        let sum = recipe.product(exponentials, 1, Stage::PLAIN);
+        let packed = pack(&recipe, |_, column, row| row[..columns].fill(if column == 0 { 1.0 } else { 0.0 }))?;
+        let prepare = move |rows: &mut [Vec<f32>]| {
+            let most = rows[0][..columns].iter().copied().fold(f32::MIN, f32::max);
+            rows[0][..columns].iter_mut().for_each(|value| *value = (*value - most).clamp(-16.0, 0.0));
+            Some(1.0)
+        };
+        let [scale, shift] = table.restore;
+        let results = vec![(exponentials, columns, [scale, shift]), (sum, 1, [scale, shift * columns as f32])];
+        Block::new(
+            self,
+            recipe,
+            Some(table),
+            &packed,
+            Ends { inputs: 1, depth: columns, prepare: Box::new(prepare), results },
+        )
+    }
+
+    /// An operation on two matrices with rows of `columns`, in fp16. The results must stay within ±65504.
+    ///
+    /// The CPU does this faster than a submit does; it pays only within a longer block.
+    pub fn elementwise(&self, operation: Operation, columns: usize) -> Result<Block> {
+        check_widths(&[columns])?;
+        let mut recipe = Recipe::new(Precision::Fp16, 2, columns);
+        let results = vec![(recipe.combine(0, operation, 1), columns, [1.0, 0.0])];
+        Block::new(
+            self,
+            recipe,
+            None,
+            &[],
+            Ends { inputs: 2, depth: columns, prepare: Box::new(|_| Some(1.0)), results },
+        )
+    }
+
+    /// `(A × Bᵀ + bias) × scale` from int8 to saturated int8, for [`Block::run_int8`]. Each row of `weights` has a bias
+    /// and a scale, which keeps 14 bits relative to the largest.
+    pub fn requantised(&self, weights: Matrix, bias: &[i32], scales: &[f32]) -> Result<Block> {
+        let Matrix { rows: columns, depth, elements: Elements::Integers(all) } = weights else {
+            return Err(Error::Invalid("a requantised product needs int8 weights".into()));
+        };
+        check_widths(&[depth, columns])?;
+        check_channels("biases", Some(bias.len()), columns)?;
+        check_channels("scales", Some(scales.len()), columns)?;
+        let largest = scales.iter().map(|scale| scale.abs()).max_by(f32::total_cmp).unwrap_or(0.0);
+        if !(1e-9..=128.0).contains(&largest) {
+            return Err(Error::Invalid(format!("the largest scale is {largest}; it must be from 1e-9 to 128")));
+        }
+        // The first stage rounds to whole numbers, so it must not scale down by more than the second does.
+        let (shift, first_shift) =
+            (13 - largest.log2().floor() as i32, (14 - (largest * 16.0).log2().ceil().max(0.0) as i32));
+        let gain = (largest * 2f32.powi(shift)).round();
+        let stage = Stage {
+            affine: Some(Affine::PerChannel { address: 0, shift: first_shift as u8 }),
+            scale: (gain as i16, (shift + 14 - first_shift) as u8),
+            ..Stage::PLAIN
+        };
+        let mut recipe = Recipe::new(Precision::Int8, 1, depth);
+        let results = vec![(recipe.product(0, columns, stage), columns, [1.0, 0.0])];
+        let (mut packed, mut row) = (vec![0; recipe.widths[0] * recipe.widths[1]], vec![0; recipe.widths[0]]);
+        for (column, weights) in all.chunks(depth).enumerate() {
+            row[..depth].copy_from_slice(bytemuck::cast_slice(weights));
+            Precision::Int8.tile().scatter(column, &row, &mut packed);
+        }
+        let multiplier = |scale: f32| (scale * 2f32.powi(shift + 14) / gain).round() as i16;
+        let channels =
+            bias.iter().zip(scales).map(|(&bias, &scale)| (bias, multiplier(scale))).chain(std::iter::repeat((0, 0)));
+        packed.extend(Affine::pack(&Vec::from_iter(channels.take(recipe.widths[1]))));
+        Block::new(self, recipe, None, &packed, Ends { inputs: 1, depth, prepare: Box::new(|_| Some(1.0)), results })
+    }
+}

@@ -1,0 +1,317 @@
+//! Blocks: products, tables and element-wise tasks, chained so that the host sees only the two ends.
+//!
+//! The rows are shared among the cores, and each core takes its own through all the steps.
+
+mod kinds;
+mod recipe;
+mod table;
+
+pub use kinds::{Activation, Norm};
+pub(crate) use recipe::Recipe;
+pub use table::Table;
+
+use crate::device::{Shared, State, outside_pools};
+use crate::driver::Buffer;
+use crate::job::{self, Chain, Writer};
+use crate::memory::Memory;
+use crate::plan::Load;
+use crate::product::Elements;
+use crate::regcmd::{Pass, Program, Sum};
+use crate::{Banks, CORES, Device, Driver, Error, Matrix, Precision, Result, simd};
+use half::f16;
+use rayon::prelude::*;
+use recipe::Value;
+use std::ops::Range;
+use std::sync::Arc;
+
+/// Each job ends by taking so many known values through the table, or by copying as many zeros.
+const PROBES: usize = 32;
+const PROBE_BYTES: usize = 2 * PROBES;
+
+/// Takes a row of each of a recipe's inputs, of which the caller's are filled in. Gives a factor for that row's results, or
+/// `None` if they might not fit fp16.
+type Prepare = dyn Fn(&mut [Vec<f32>]) -> Option<f32> + Send + Sync;
+
+/// What the host does before and after a recipe.
+struct Ends {
+    /// How many matrices the caller gives, and the length of their rows.
+    inputs: usize,
+    depth: usize,
+    prepare: Box<Prepare>,
+    /// What the caller gets side by side: a value, its real columns, what they are multiplied by and what is then added.
+    results: Vec<(Value, usize, [f32; 2])>,
+}
+
+/// A chain of tasks with its weights, ready to run on any number of rows. [`Device`] has a method for each kind.
+pub struct Block {
+    recipe: Recipe,
+    table: Option<Table>,
+    ends: Ends,
+    /// For each core. Under `rocket` they cannot share a buffer.
+    weights: [Option<Arc<Buffer>>; CORES],
+    device: Arc<Shared>,
+}
+
+impl Block {
+    /// The longest row at any of its steps.
+    pub const MAX_WIDTH: usize = recipe::MAX_WIDTH;
+
+    fn new(device: &Device, recipe: Recipe, table: Option<Table>, packed: &[u8], ends: Ends) -> Result<Self> {
+        let (memory, mut weights) = (&device.0.state().memory, [const { None::<Arc<Buffer>> }; CORES]);
+        for &core in memory.cores.iter().filter(|_| !packed.is_empty()) {
+            weights[core] = weights.iter().flatten().next().cloned().filter(|_| memory.found.driver != Driver::Rocket);
+            if weights[core].is_none() {
+                let buffer = weights[core].insert(Arc::new(memory.alloc(core, packed.len())?));
+                // SAFETY: the buffer is new.
+                unsafe { buffer.bytes_mut(0..packed.len()) }.copy_from_slice(packed);
+                buffer.flush(0..packed.len())?;
+            }
+        }
+        Ok(Self { recipe, table, ends, weights, device: device.0.clone() })
+    }
+
+    /// The columns of its output.
+    pub fn columns(&self) -> usize {
+        self.ends.results.iter().map(|result| result.1).sum()
+    }
+
+    /// The bytes that its weights take on the device.
+    pub fn bytes(&self) -> usize {
+        self.weights.iter().flatten().map(|buffer| buffer.len() / Arc::strong_count(buffer)).sum()
+    }
+
+    fn check(&self, precision: Precision, inputs: &[Matrix], output_len: usize) -> Result<usize> {
+        let (Ends { inputs: count, depth, .. }, rows) = (&self.ends, inputs.first().map_or(0, |input| input.rows));
+        let fits = |input: &Matrix| {
+            (input.rows, input.depth, input.is_exact()) == (rows, *depth, precision == Precision::Int8)
+        };
+        if precision != self.recipe.precision || inputs.len() != *count || !inputs.iter().all(fits) {
+            return Err(Error::Invalid(format!(
+                "this block takes {count} of one shape, with rows of {depth}, in {}",
+                self.recipe.precision
+            )));
+        } else if rows.checked_mul(self.columns()) != Some(output_len) {
+            return Err(Error::Invalid(format!(
+                "the output has {output_len} elements, not {rows} rows of {}",
+                self.columns()
+            )));
+        }
+        Ok(rows)
+    }
+
+    /// Runs it on rows of floats, in one submit on each core unless they are very many.
+    ///
+    /// A row that is not finite, or too large for fp16, is [`Error::Range`].
+    pub fn run(&self, inputs: &[Matrix], output: &mut [f32]) -> Result<()> {
+        let (rows, width) = (self.check(Precision::Fp16, inputs, output.len())?, self.recipe.widths[0]);
+        let encode = |rows: Range<usize>, memory: &mut [u8]| {
+            let (first, second) = memory.split_at_mut(2 * rows.len() * width);
+            let seconds: Vec<_> = second
+                .chunks_mut(2 * width)
+                .map(Some)
+                .chain(std::iter::repeat_with(|| None))
+                .take(rows.len())
+                .collect();
+            let blank = || vec![vec![0.0; width]; self.recipe.inputs];
+            let all = first.par_chunks_mut(2 * width).zip(seconds).zip(rows).map_init(
+                blank,
+                |values, ((first, second), row)| {
+                    inputs.iter().zip(&mut *values).for_each(|(input, values)| input.read(row, values));
+                    let factor = (self.ends.prepare)(values)
+                        .filter(|_| values.iter().all(|values| simd::peak(values) <= f16::MAX.to_f32()));
+                    values
+                        .iter()
+                        .zip([Some(first), second].into_iter().flatten())
+                        .for_each(|(values, out)| simd::to_fp16(values, 1.0, out));
+                    factor.ok_or(Error::Range { row })
+                },
+            );
+            all.collect()
+        };
+        self.execute(rows, output, encode, |bytes, factor, [scale, shift], out| {
+            for (out, half) in out.iter_mut().zip(bytes.as_chunks().0) {
+                *out = f16::from_le_bytes(*half).to_f32() * factor * scale + shift;
+            }
+        })
+    }
+
+    /// Runs a [requantised product](Device::requantised).
+    pub fn run_int8(&self, input: Matrix, output: &mut [i8]) -> Result<()> {
+        let rows = self.check(Precision::Int8, &[input], output.len())?;
+        let Elements::Integers(all) = input.elements else { unreachable!("it was checked") };
+        let encode = |rows: Range<usize>, memory: &mut [u8]| {
+            memory.fill(0);
+            for (row, out) in rows.clone().zip(memory.chunks_mut(self.recipe.widths[0])) {
+                out[..input.depth].copy_from_slice(bytemuck::cast_slice(&all[row * input.depth..][..input.depth]));
+            }
+            Ok(vec![1.0; rows.len()])
+        };
+        self.execute(rows, output, encode, |bytes, _, _, out| {
+            out.copy_from_slice(bytemuck::cast_slice(&bytes[..out.len()]))
+        })
+    }
+
+    /// `encode` fills a job's input and gives each row's factor; `decode` converts a row of one result.
+    fn execute<T: Send>(
+        &self,
+        rows: usize,
+        output: &mut [T],
+        encode: impl Fn(Range<usize>, &mut [u8]) -> Result<Vec<f32>> + Sync,
+        decode: impl Fn(&[u8], f32, [f32; 2], &mut [T]) + Sync,
+    ) -> Result<()> {
+        outside_pools(|| {
+            let state = &mut *self.device.state();
+            let (cores, threads) = (state.memory.cores.clone(), &self.device.threads);
+            for round in self.recipe.rounds(rows, cores.len()) {
+                let mut loads = [Load::default(); CORES];
+                for (&core, rows) in cores.iter().zip(&round) {
+                    let load = self.recipe.load(rows.len());
+                    loads[core] = Load { input: load.input + PROBE_BYTES, output: load.output + PROBE_BYTES, ..load };
+                }
+                let (home, needed) = (state.memory.home, loads.iter().map(|load| load.input + load.output).sum());
+                let reserved = state.memory.reserve_step(home, 0, loads);
+                reserved.map_err(|error| if error.is_no_room() { state.memory.shortage(needed) } else { error })?;
+
+                let mut jobs = Vec::new();
+                for (&core, rows) in cores.iter().zip(round) {
+                    let job = Job { block: self, core, rows, load: loads[core] };
+                    let input = job.buffers(&state.memory)[0];
+                    // SAFETY: the device is held, and no job is running.
+                    let (values, probes) =
+                        unsafe { input.bytes_mut(0..job.load.input) }.split_at_mut(job.load.input - PROBE_BYTES);
+                    let factors = threads.install(|| encode(job.rows.clone(), values))?;
+                    probes.copy_from_slice(bytemuck::cast_slice(&self.probes().map(|probe| probe.0.to_bits())));
+                    input.flush(0..job.load.input)?;
+                    jobs.push((job, factors));
+                }
+                submit(state, &Vec::from_iter(jobs.iter().map(|job| &job.0)))?;
+                for (job, factors) in jobs {
+                    let (values, columns) = (job.output(&state.memory), self.columns());
+                    let rows =
+                        output[job.rows.start * columns..job.rows.end * columns].par_chunks_mut(columns).zip(factors);
+                    threads.install(|| {
+                        rows.enumerate().for_each(|(row, (mut out, factor))| {
+                            for &(value, columns, restore) in &self.ends.results {
+                                let start = self.recipe.offset(value, job.rows.len())
+                                    + self.recipe.precision.bytes(row * self.recipe.widths[value]);
+                                decode(
+                                    &values[start..],
+                                    factor,
+                                    restore,
+                                    out.split_off_mut(..columns).expect("they were counted"),
+                                );
+                            }
+                        })
+                    });
+                }
+            }
+            Ok(())
+        })
+    }
+
+    fn probes(&self) -> [(f16, f32); PROBES] {
+        self.table.as_ref().map_or([(f16::ZERO, 0.0); PROBES], Table::probes)
+    }
+}
+
+/// One core's share of a round.
+struct Job<'a> {
+    block: &'a Block,
+    core: usize,
+    rows: Range<usize>,
+    load: Load,
+}
+
+impl Job<'_> {
+    /// Its input, its output and its programs.
+    fn buffers<'m>(&self, memory: &'m Memory) -> [&'m Buffer; 3] {
+        let (scratch, stride) = (&memory.zone(memory.home).scratch[self.core], memory.found.driver.dialect().stride());
+        [
+            scratch.input.get(self.load.input),
+            scratch.outputs[0].get(self.load.output),
+            scratch.programs.get(self.load.tasks * stride),
+        ]
+    }
+
+    fn output<'m>(&self, memory: &'m Memory) -> &'m [u8] {
+        // SAFETY: whoever has the memory holds the device, and jobs have ended when a submit returns.
+        unsafe { self.buffers(memory)[1].bytes(0..self.load.output) }
+    }
+
+    fn chain<'m>(&self, memory: &'m Memory, load_table: bool) -> Result<Chain<'m>> {
+        let ([input, output, programs], driver, table) =
+            (self.buffers(memory), memory.found.driver, self.block.table.as_ref());
+        let weights = self.block.weights[self.core].as_deref();
+        let probes = [input.address(self.load.input - PROBE_BYTES), output.address(self.load.output - PROBE_BYTES)];
+        let stage = table.map_or(crate::regcmd::Stage::PLAIN, Table::stage);
+        let probe = Pass {
+            precision: Precision::Fp16,
+            sum: Sum::Fp16,
+            width: PROBES / 8,
+            channels: 8,
+            stage,
+            addresses: probes,
+        };
+
+        let mut writer = Writer::new(programs, driver, output, self.load.output);
+        let read: Vec<_> = [Some(input), weights].into_iter().flatten().collect();
+        let bounds: Vec<_> = read.iter().map(|buffer| buffer.span(0..buffer.len())).collect();
+        // SAFETY: the device is held, and no job is running.
+        let mut push = |task| unsafe { writer.push(&task, &bounds, Banks::Enforce) };
+        if let Some(table) = table.filter(|_| load_table) {
+            let mut task = Program::Pass(Pass::idle(probes)).task(driver.dialect())?;
+            task.tables = Some(table.entries.clone());
+            push(task)?;
+        }
+        let addresses = [input.address(0), weights.map_or(0, |weights| weights.address(0)), output.address(0)];
+        let mut steps =
+            self.block.recipe.programs(self.rows.len(), addresses).into_iter().chain([Program::Pass(probe)]);
+        steps.try_for_each(|program| push(program.task(driver.dialect())?))?;
+        writer.finish(read.into_iter().chain([programs]).map(Buffer::handle).collect())
+    }
+
+    /// Whether the core had the table to the end.
+    fn passed(&self, memory: &Memory) -> bool {
+        let results = self.output(memory)[self.load.output - PROBE_BYTES..]
+            .as_chunks()
+            .0
+            .iter()
+            .map(|&half| f16::from_le_bytes(half).to_f32());
+        let count = self.block.table.as_ref().map_or(0.0, Table::count);
+        results
+            .zip(self.block.probes())
+            .all(|(found, (_, expected))| (found - expected).abs() <= 4.0 * count + expected / 256.0)
+    }
+}
+
+/// Runs a round. A core keeps its table until a reset, a rest, or another program's; the probes tell if it has.
+fn submit(state: &mut State, jobs: &[&Job]) -> Result<()> {
+    let State { memory, tables, .. } = state;
+    let (zone, table) = (memory.zone(memory.home), jobs[0].block.table.as_ref().map(|table| &table.entries));
+    let chains = |load_table| {
+        let mut chains = [None, None, None];
+        jobs.iter()
+            .try_for_each(|job| job.chain(memory, load_table).map(|chain| chains[job.core] = Some(chain)))
+            .map(|()| chains)
+    };
+    let passed = || jobs.iter().all(|job| job.passed(memory));
+    // `rocket` picks a core for each job, so there each job loads the table.
+    if table.is_some()
+        && memory.found.driver != Driver::Rocket
+        && jobs.iter().all(|job| tables[job.core].as_ref() == table)
+    {
+        // SAFETY: the operands are flushed, and the device is held.
+        match unsafe { job::attempt(zone, &chains(false)?) } {
+            Ok(()) if passed() => return Ok(()),
+            Ok(()) => log::debug!("the NPU has lost its table, which is loaded again"),
+            Err(error) => {
+                log::warn!("an NPU job failed ({error}); resetting");
+                zone.space.reset()?;
+            }
+        }
+    }
+    jobs.iter().filter(|_| table.is_some()).for_each(|job| tables[job.core] = table.cloned());
+    // SAFETY: as above.
+    unsafe { job::run(zone, &chains(true)?) }?;
+    passed().then_some(()).ok_or_else(|| Error::Unsupported("a table that was just loaded gives wrong values".into()))
+}

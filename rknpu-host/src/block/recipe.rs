@@ -1,0 +1,179 @@
+//! The steps of a block, and the tasks that they become. This is pure arithmetic, shared with the cost model.
+//!
+//! Every value is dense rows, so products use row form. An element-wise task cannot tell such memory from a cube.
+
+use crate::Precision;
+use crate::driver::MAX_TASKS;
+use crate::plan::{Geometry, Load, MAX_CYCLES, MAX_STREAMED, SCRATCH_BYTES, even_runs};
+use crate::regcmd::{Addresses, Affine, Form, Matmul, Operation, Pass, Program, Stage, Sum};
+use std::ops::Range;
+
+/// The widest value: the depth and the columns of one task.
+pub const MAX_WIDTH: usize = 8192;
+/// Tasks, and room for their programs, that a job has beside those of its steps.
+pub const SPARE_TASKS: usize = 16;
+
+/// A value's number. The inputs come first.
+pub type Value = usize;
+
+#[derive(Clone, Copy)]
+enum Step {
+    /// With the offset of its weights.
+    Product(Value, usize, Stage),
+    Apply(Value, Stage),
+    Combine(Value, Operation, Value),
+}
+
+pub struct Recipe {
+    pub precision: Precision,
+    pub inputs: usize,
+    /// The padded columns of each value.
+    pub widths: Vec<usize>,
+    /// One for each value that is no input.
+    steps: Vec<Step>,
+    /// Those of all products, one after another.
+    pub weight_bytes: usize,
+}
+
+/// A table after 32 channels is reported to be wrong, so no value is that narrow.
+fn padded(columns: usize) -> usize {
+    columns.next_multiple_of(32).max(64)
+}
+
+impl Recipe {
+    pub fn new(precision: Precision, inputs: usize, columns: usize) -> Self {
+        Self { precision, inputs, widths: vec![padded(columns); inputs], steps: Vec::new(), weight_bytes: 0 }
+    }
+
+    /// Its inputs are x and a multiple of x, and its weights those of gate, up and down. The table is the sigmoid.
+    pub fn swiglu_with(table: Stage, depth: usize, hidden: usize, columns: usize) -> Self {
+        let mut recipe = Self::new(Precision::Fp16, 2, depth);
+        let gate = recipe.product(0, hidden, Stage::PLAIN);
+        let silu = recipe.gated(gate, table);
+        let up = recipe.product(1, hidden, Stage::PLAIN);
+        let both = recipe.combine(silu, Operation::Multiply, up);
+        recipe.product(both, columns, Stage::PLAIN);
+        recipe
+    }
+
+    /// The same for pricing.
+    pub fn swiglu(depth: usize, hidden: usize, columns: usize) -> Self {
+        Self::swiglu_with(Stage::PLAIN, depth, hidden, columns)
+    }
+
+    fn add(&mut self, step: Step, width: usize) -> Value {
+        self.steps.push(step);
+        self.widths.push(width);
+        self.widths.len() - 1
+    }
+
+    /// Each channel's bias and multiplier, if `stage` has them, follow the weights.
+    pub fn product(&mut self, from: Value, columns: usize, stage: Stage) -> Value {
+        let (offset, width) = (self.weight_bytes, padded(columns));
+        self.weight_bytes +=
+            self.precision.bytes(self.widths[from] * width) + if stage.reads() { 8 * width } else { 0 };
+        self.add(Step::Product(from, offset, stage), width)
+    }
+
+    pub fn apply(&mut self, from: Value, stage: Stage) -> Value {
+        self.add(Step::Apply(from, stage), self.widths[from])
+    }
+
+    pub fn combine(&mut self, a: Value, operation: Operation, b: Value) -> Value {
+        self.add(Step::Combine(a, operation, b), self.widths[a])
+    }
+
+    /// `x` times a table of `x`. SiLU and GELU are made so, since a table with their flat tails spikes on boards.
+    pub fn gated(&mut self, x: Value, table: Stage) -> Value {
+        let gate = self.apply(x, table);
+        self.combine(x, Operation::Multiply, gate)
+    }
+
+    /// The depth and the columns of each product, in order.
+    pub fn products(&self) -> impl Iterator<Item = [usize; 2]> {
+        self.steps.iter().zip(&self.widths[self.inputs..]).filter_map(|(step, &width)| match step {
+            Step::Product(from, ..) => Some([self.widths[*from], width]),
+            _ => None,
+        })
+    }
+
+    /// The bytes that a row takes in the input buffer, and in the output buffer, which has all other values.
+    pub fn row_bytes(&self) -> [usize; 2] {
+        let (inputs, others) = self.widths.split_at(self.inputs);
+        [inputs, others].map(|widths| self.precision.bytes(widths.iter().sum()))
+    }
+
+    /// Where a value of so many rows starts in its buffer.
+    pub fn offset(&self, value: Value, rows: usize) -> usize {
+        let first = if value < self.inputs { 0 } else { self.inputs };
+        self.precision.bytes(rows * self.widths[first..value].iter().sum::<usize>())
+    }
+
+    /// The tasks for so many rows, given the addresses of the inputs, the weights and the other values.
+    pub fn programs(&self, rows: usize, [inputs, weights, others]: [u32; 3]) -> Vec<Program> {
+        let (precision, mut programs) = (self.precision, Vec::new());
+        let sum = if precision == Precision::Fp16 { Sum::Fp16 } else { Sum::Int8 };
+        let at = |value: Value, bytes: usize| {
+            (if value < self.inputs { inputs } else { others }) + (self.offset(value, rows) + bytes) as u32
+        };
+        for (&step, to) in self.steps.iter().zip(self.inputs..) {
+            let c_pitch = precision.bytes(self.widths[to]);
+            let (Step::Product(from, ..) | Step::Apply(from, _) | Step::Combine(from, ..)) = step;
+            if let Step::Product(_, offset, mut stage) = step {
+                let (k, n, b) = (self.widths[from], self.widths[to], weights + offset as u32);
+                if let Some(Affine::PerChannel { address, .. }) = &mut stage.affine {
+                    *address = b + precision.bytes(k * n) as u32;
+                }
+                let (a_pitch, height) = (precision.bytes(k), Geometry::transient(precision, rows, k, n).tile_rows(k));
+                programs.extend(even_runs(rows, height, 1).map(|tile| {
+                    let addresses = Addresses { a: at(from, tile.start * a_pitch), b, c: at(to, tile.start * c_pitch) };
+                    let form = Form::Row { a_pitch, c_pitch };
+                    Program::Product(Matmul { sum, form, addresses, stage, ..Matmul::new(precision, tile.len(), k, n) })
+                }));
+                continue;
+            }
+            // Each row is a surface of the cube, and each of its atoms a position.
+            let lanes = 16 / precision.bytes(1);
+            programs.extend(even_runs(rows, Pass::MAX_CHANNELS / lanes, 1).map(|tile| {
+                let stage = match step {
+                    Step::Combine(_, operation, b) => Stage::with_second(operation, at(b, tile.start * c_pitch)),
+                    Step::Product(.., stage) | Step::Apply(_, stage) => stage,
+                };
+                let addresses = [from, to].map(|value| at(value, tile.start * c_pitch));
+                Program::Pass(Pass {
+                    precision,
+                    sum,
+                    width: c_pitch / 16,
+                    channels: lanes * tile.len(),
+                    stage,
+                    addresses,
+                })
+            }));
+        }
+        programs
+    }
+
+    /// What so many rows ask of a core.
+    pub fn load(&self, rows: usize) -> Load {
+        let [input, output] = self.row_bytes().map(|bytes| rows * bytes);
+        let mut load = Load { input, output, tasks: SPARE_TASKS, ..Load::default() };
+        for mut program in self.programs(rows, [0; 3]) {
+            load.tasks += 1;
+            load.streamed += program.operands().iter().map(|operand| operand.2).sum::<usize>();
+            if let Program::Product(Matmul { precision, m, k, n, .. }) = program {
+                load.cycles += m * precision.bytes(k) * n / 1024;
+            }
+        }
+        load
+    }
+
+    /// Cuts the rows into rounds, each with a job for some of `cores`.
+    pub fn rounds(&self, rows: usize, cores: usize) -> Vec<Vec<Range<usize>>> {
+        let mut most = rows.div_ceil(cores).min(SCRATCH_BYTES / 2 / self.row_bytes().iter().sum::<usize>()).max(1);
+        let fits = |load: Load| load.tasks <= MAX_TASKS && load.cycles <= MAX_CYCLES && load.streamed <= MAX_STREAMED;
+        while most > 1 && !fits(self.load(most)) {
+            most = most.div_ceil(2);
+        }
+        Vec::from_iter(even_runs(rows, most, 1)).chunks(cores).map(<[_]>::to_vec).collect()
+    }
+}

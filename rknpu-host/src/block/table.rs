@@ -1,0 +1,100 @@
+//! Functions as the NPU's look-up tables.
+//!
+//! Boards show faults with a zero entry, and with signed results near an input of 0. So a function's whole range is put on
+//! the table for positive indices, with entries from 1 up, and the host restores its sign and size.
+
+use crate::regcmd::{Lookup, Stage, TABLE_ENTRIES, TABLE_REACH, TABLE_STEP, Tables};
+use crate::{Error, Result};
+use half::f16;
+use std::ops::RangeInclusive;
+
+const FULL_SCALE: f64 = i16::MAX as f64;
+
+/// A function, sampled at 513 even steps and interpolated between them. It is constant from half a step beyond its range.
+#[derive(Clone, Debug)]
+pub struct Table {
+    pub(super) entries: Box<Tables>,
+    lookup: Lookup,
+    /// What the host multiplies the NPU's result by, and then adds.
+    pub(super) restore: [f32; 2],
+}
+
+impl Table {
+    /// Samples `function`, which must be finite there. Results have the precision of fp16 relative to its spread.
+    pub fn new(range: RangeInclusive<f32>, function: impl Fn(f64) -> f64) -> Result<Self> {
+        let (lookup, samples) = sample(&range, function)?;
+        let (least, most) = samples.iter().fold((f64::MAX, f64::MIN), |(least, most), &y| (least.min(y), most.max(y)));
+        let step = ((most - least) / (FULL_SCALE - 1.0)).max(f64::MIN_POSITIVE);
+        let restore = [32768.0 * step, least - step].map(|value| value as f32);
+        Ok(Self { restore, ..Self::of(lookup, 15, samples.map(|y| 1.0 + (y - least) / step)) })
+    }
+
+    /// `exp(x)` from −16 to 2.
+    pub fn exp() -> Self {
+        Self::new(-16.0..=2.0, f64::exp).expect("it is finite there")
+    }
+
+    /// `1 / √x` from 0.5 to 32.
+    pub fn rsqrt() -> Self {
+        Self::new(0.5..=32.0, |x| x.sqrt().recip()).expect("it is finite there")
+    }
+
+    /// A positive function whose results are right as they leave the NPU, with so many fraction bits.
+    pub(super) fn direct(range: RangeInclusive<f32>, fraction_bits: u8, function: impl Fn(f64) -> f64) -> Self {
+        let (lookup, samples) = sample(&range, function).expect("it is finite there");
+        Self::of(lookup, fraction_bits, samples.map(|y| y * f64::from(1 << fraction_bits)))
+    }
+
+    fn of(lookup: Lookup, fraction_bits: u8, counts: [f64; TABLE_ENTRIES]) -> Self {
+        let entries = counts.map(|count| count.round().clamp(1.0, FULL_SCALE) as i16);
+        let lookup = Lookup { fraction_bits: Some(fraction_bits), ..lookup };
+        Self { entries: Box::new([[entries[0]; TABLE_ENTRIES], entries]), lookup, restore: [1.0, 0.0] }
+    }
+
+    pub(super) fn stage(&self) -> Stage {
+        Stage { lookup: Some(self.lookup), ..Stage::PLAIN }
+    }
+
+    /// Inputs that are spread over the table, each with what the NPU must make of it.
+    pub(super) fn probes<const N: usize>(&self) -> [(f16, f32); N] {
+        let (multiplier, bias) = (f16::from_bits(self.lookup.multiplier).to_f32(), f32::from_bits(self.lookup.bias));
+        std::array::from_fn(|probe| {
+            let x = f16::from_f32(((probe * TABLE_REACH / N + TABLE_STEP) as f32 - bias) / multiplier);
+            let place = ((x.to_f32() * multiplier + bias) / TABLE_STEP as f32).clamp(0.0, (TABLE_ENTRIES - 1) as f32);
+            let [left, right] = [place.floor(), place.ceil()].map(|entry| f32::from(self.entries[1][entry as usize]));
+            (x, (left + (right - left) * place.fract()) * self.count())
+        })
+    }
+
+    /// One count of an entry, as the NPU gives it out.
+    pub(super) fn count(&self) -> f32 {
+        0.5f32.powi(self.lookup.fraction_bits.unwrap_or(0).into())
+    }
+}
+
+fn sample(range: &RangeInclusive<f32>, function: impl Fn(f64) -> f64) -> Result<(Lookup, [f64; TABLE_ENTRIES])> {
+    let (start, end) = (f64::from(*range.start()), f64::from(*range.end()));
+    if !((0.5..=1e5).contains(&(end - start)) && start.abs().max(end.abs()) <= 6e4) {
+        return Err(Error::Invalid(format!(
+            "a table's range is {range:?}; it must be at least 0.5 wide, and within ±60000"
+        )));
+    }
+    // The multiplier is fp16. It is rounded down, so that the table reaches the end of the range or a little further.
+    let (wanted, nearest) = (TABLE_REACH as f64 / (end - start), f16::from_f64(TABLE_REACH as f64 / (end - start)));
+    let multiplier = f16::from_bits(nearest.to_bits() - u16::from(nearest.to_f64() > wanted));
+    let bias = (-start * multiplier.to_f64()) as f32;
+    let input =
+        |entry: usize| (((entry * TABLE_STEP) as f64 - f64::from(bias)) / multiplier.to_f64()).clamp(start, end);
+    let mut samples: [f64; TABLE_ENTRIES] = std::array::from_fn(|entry| function(input(entry)));
+    if let Some(entry) = samples.iter().position(|y| !(*y as f32).is_finite()) {
+        return Err(Error::Invalid(format!("a table's function is {} at {}", samples[entry], input(entry))));
+    }
+    // The last entry may lie up to half a step past the end. It goes on along the line that is right at the end.
+    let [.., before, last] = &mut samples;
+    let reached = (end - input(TABLE_ENTRIES - 2)) * multiplier.to_f64() / TABLE_STEP as f64;
+    *last = *before + (*last - *before) / reached;
+    Ok((
+        Lookup { multiplier: multiplier.to_bits(), bias: bias.to_bits(), slopes: [(0, 0); 2], fraction_bits: None },
+        samples,
+    ))
+}

@@ -1,0 +1,362 @@
+//! The output stage, which every task ends in: bias and scale, a table or a second operand, and the output converter.
+
+use super::fields::*;
+use crate::{Error, Precision, Result};
+
+/// The unit of strides, and the alignment of operands.
+pub const ATOM: usize = 16;
+/// The tables cover the indices from minus this to this, with an entry every [`TABLE_STEP`].
+pub const TABLE_REACH: usize = 16384;
+pub const TABLE_STEP: usize = 32;
+pub const TABLE_ENTRIES: usize = TABLE_REACH / TABLE_STEP + 1;
+/// The table for negative indices, and that for the others.
+pub type Tables = [[i16; TABLE_ENTRIES]; 2];
+
+/// S_POINTER's setting that makes tasks alternate between the two register sets.
+const ALTERNATE_SETS: usize = 0xe;
+pub const BURST_OF_16: usize = 15;
+const TO_MEMORY: usize = 2;
+const ALU_ADD: usize = 2;
+
+/// The type of a task's output.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Sum {
+    /// From fp16 or int8.
+    Fp32,
+    /// From fp16.
+    Fp16,
+    /// From int8.
+    Int32,
+    /// From int4 or int8, saturated.
+    Int16,
+    /// From int8, saturated.
+    Int8,
+}
+
+impl Sum {
+    const CODES: [(Self, usize); 5] =
+        [(Self::Int8, 0), (Self::Int16, 1), (Self::Fp16, 2), (Self::Int32, 4), (Self::Fp32, 5)];
+
+    pub(crate) fn bytes(self) -> usize {
+        match self {
+            Self::Fp32 | Self::Int32 => 4,
+            Self::Fp16 | Self::Int16 => 2,
+            Self::Int8 => 1,
+        }
+    }
+}
+
+pub const INPUT_CODES: [(Precision, usize); 3] = [(Precision::Int8, 0), (Precision::Fp16, 2), (Precision::Int4, 6)];
+
+pub fn code_of<T: PartialEq>(codes: &[(T, usize)], value: T) -> usize {
+    codes.iter().find(|(known, _)| *known == value).map_or(0, |entry| entry.1)
+}
+
+/// The first step, for integers: `(x + bias) × multiplier / 2^shift`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Affine {
+    Fixed {
+        bias: i32,
+        multiplier: Option<(i16, u8)>,
+    },
+    /// Every eight channels have 64 bytes there: int32 biases, int16 zero-point terms, and int16 multipliers.
+    PerChannel {
+        address: u32,
+        shift: u8,
+    },
+}
+
+impl Affine {
+    /// The memory for each channel's bias and multiplier, of a multiple of eight channels.
+    pub fn pack(channels: &[(i32, i16)]) -> Vec<u8> {
+        let block = |eight: &[(i32, i16)]| {
+            let biases = eight.iter().flat_map(|channel| channel.0.to_le_bytes());
+            Vec::from_iter(biases.chain([0; 16]).chain(eight.iter().flat_map(|channel| channel.1.to_le_bytes())))
+        };
+        channels.chunks(8).flat_map(block).collect()
+    }
+}
+
+/// A look-up of fp16 or fp32 values, at the index `x × multiplier + bias`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Lookup {
+    /// The bits of an fp16 and of an fp32.
+    pub multiplier: u16,
+    pub bias: u32,
+    /// Below and above the tables, as a scale and a shift.
+    pub slopes: [(i16, u8); 2],
+    /// With these the entries are unsigned fixed point.
+    pub fraction_bits: Option<u8>,
+}
+
+/// What is done with two operands, element by element.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "the variants are the operations' names")]
+pub enum Operation {
+    Multiply,
+    Add,
+    Max,
+    Min,
+}
+
+/// A second operand of the input's type, in cube form. An integer becomes `(b + offset) × scale / 2^shift`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Second {
+    pub operation: Operation,
+    pub address: u32,
+    pub offset: i32,
+    pub scale: (i16, u8),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stage {
+    pub affine: Option<Affine>,
+    pub lookup: Option<Lookup>,
+    pub second: Option<Second>,
+    /// An integer result is `x × scale / 2^shift + offset`; a table's is `(q + offset) / 2^fraction_bits`.
+    pub scale: (i16, u8),
+    pub offset: i32,
+    pub ties_away: bool,
+}
+
+/// The cube that a stage works on.
+#[derive(Clone, Copy)]
+pub struct Cube {
+    pub precision: Precision,
+    pub sum: Sum,
+    pub width: usize,
+    pub height: usize,
+    pub channels: usize,
+}
+
+pub fn unestablished<T>(v: &Values, field: Field, what: &str) -> Result<T> {
+    Err(Error::Program(format!("{} is {}: {what} is not established", field.name, v.get(field))))
+}
+
+/// Reads the types of a task's input and output.
+pub fn types(v: &Values, input: Field) -> Result<(Precision, Sum)> {
+    let Some(&(precision, _)) = INPUT_CODES.iter().find(|entry| entry.1 == v.get(input)) else {
+        return unestablished(v, input, "that precision");
+    };
+    let sum = Sum::CODES.iter().find(|entry| entry.1 == v.get(OUT_PRECISION));
+    sum.map_or_else(|| unestablished(v, OUT_PRECISION, "that precision"), |entry| Ok((precision, entry.0)))
+}
+
+impl Stage {
+    /// It changes nothing.
+    pub const PLAIN: Self =
+        Self { affine: None, lookup: None, second: None, scale: (1, 0), offset: 0, ties_away: false };
+
+    pub fn with_second(operation: Operation, address: u32) -> Self {
+        Self { second: Some(Second { operation, address, offset: 0, scale: (1, 0) }), ..Self::PLAIN }
+    }
+
+    /// Whether DPU_RDMA has something to read for it.
+    pub fn reads(&self) -> bool {
+        self.second.is_some() || matches!(self.affine, Some(Affine::PerChannel { .. }))
+    }
+
+    /// Why boards have not been seen to do this, if they have not.
+    pub fn objection(&self, precision: Precision, sum: Sum) -> Option<&'static str> {
+        let converts = (self.scale, self.offset, self.ties_away) != ((1, 0), 0, false);
+        let unsigned = self.lookup.is_some_and(|lookup| lookup.fraction_bits.is_some());
+        let scales_second = self.second.is_some_and(|second| second.scale != (1, 0));
+        let operation = self.second.map(|second| second.operation);
+        match (precision, sum) {
+            (Precision::Int4, Sum::Int16) => (*self != Self::PLAIN).then_some("int4 has no output stage"),
+            (Precision::Int8, Sum::Int32 | Sum::Fp32) if converts => Some("OUT_SCALE needs an int8 or int16 output"),
+            (Precision::Int8, _) if self.scale.1 >= 48 => Some("OUT_SHIFT is beyond the product's width"),
+            (Precision::Int8, Sum::Int8 | Sum::Int16 | Sum::Int32 | Sum::Fp32) => match operation {
+                Some(Operation::Max | Operation::Min) => Some("EW_ALU_OP of integers can only add"),
+                Some(Operation::Multiply) if scales_second => Some("EW_SCALE applies only to a sum"),
+                _ => None,
+            },
+            (Precision::Fp16, Sum::Fp16 | Sum::Fp32) => [
+                (self.affine.is_some(), "BS_BYPASS must be set for floats"),
+                (self.lookup.is_some() && operation.is_some(), "EW_LUT_BYPASS must be set beside a second operand"),
+                (scales_second || self.second.is_some_and(|second| second.offset != 0), "EW_SCALE is for integers"),
+                (self.offset < 0 && unsigned, "a negative OUT_OFFSET makes a table spike near 0"),
+                (converts && !(unsigned && self.scale == (1, 0)), "OUT_SCALE is for integers"),
+            ]
+            .into_iter()
+            .find_map(|(broken, why)| broken.then_some(why)),
+            _ => Some("OUT_PRECISION is not supported after that input"),
+        }
+    }
+
+    /// Sets the DPU's fields, but for where its output goes.
+    pub fn set(&self, v: &mut Values, cube: Cube) -> Result<()> {
+        let Cube { precision, sum, width, height, channels } = cube;
+        v.set(&[DPU_POINTER], ALTERNATE_SETS)?;
+        v.set(&[OUTPUT_MODE], TO_MEMORY)?;
+        v.set(&[DPU_BURST], BURST_OF_16)?;
+        v.set(&[CUBE_WIDTH, WDMA_WIDTH], width - 1)?;
+        v.set(&[CUBE_HEIGHT, WDMA_HEIGHT], height - 1)?;
+        v.set(&[CUBE_CHANNEL, CUBE_CHANNEL_REAL, WDMA_CHANNEL], channels - 1)?;
+        v.set(&[DPU_IN_PRECISION, DPU_PROC_PRECISION], code_of(&INPUT_CODES, precision))?;
+        v.set(&[OUT_PRECISION], code_of(&Sum::CODES, sum))?;
+        v.set(&[FP32_TO_FP16], (sum == Sum::Fp16 || self.lookup.is_some()).into())?;
+        v.set(&[OUT_SCALE], (self.scale.0 as u16).into())?;
+        v.set(&[OUT_SHIFT], self.scale.1.into())?;
+        v.set(&[OUT_OFFSET], self.offset as u32 as usize)?;
+        v.set(&[TIES_AWAY], self.ties_away.into())?;
+        v.set(&[BS_RELU_BYPASS, BN_RELU_BYPASS, EW_RELU_BYPASS], 1)?;
+        self.set_affine(v)?;
+        self.set_lookup(v)?;
+        self.set_second(v, precision)
+    }
+
+    fn set_affine(&self, v: &mut Values) -> Result<()> {
+        let Some(affine) = self.affine else { return v.set(&[BS_BYPASS, BS_ALU_BYPASS, BS_MUL_BYPASS], 1) };
+        v.set(&[BS_ALU_OP], ALU_ADD)?;
+        let shift = match affine {
+            Affine::Fixed { bias, multiplier } => {
+                v.set(&[BS_ALU_OPERAND], bias as u32 as usize)?;
+                v.set(&[BS_MUL_BYPASS], multiplier.is_none().into())?;
+                v.set(&[BS_MULTIPLIER], (multiplier.unwrap_or_default().0 as u16).into())?;
+                multiplier.unwrap_or_default().1
+            }
+            Affine::PerChannel { shift, .. } => {
+                v.set(&[BS_ALU_FROM_MEMORY, BS_MUL_FROM_MEMORY], 1)?;
+                shift
+            }
+        };
+        v.set(&[BS_SHIFT, BS_NEGATIVE_SHIFT], shift.into())
+    }
+
+    fn set_lookup(&self, v: &mut Values) -> Result<()> {
+        let Some(Lookup { multiplier, bias, slopes: [below, above], fraction_bits }) = self.lookup else {
+            return v.set(&[BN_BYPASS, BN_ALU_BYPASS, BN_MUL_BYPASS, EW_LUT_BYPASS], 1);
+        };
+        for (fields, value) in [
+            (&[BN_ALU_OP][..], ALU_ADD),
+            (&[BN_MULTIPLIER], multiplier.into()),
+            (&[BN_ALU_OPERAND], bias as usize),
+            // The second table wins where both apply, and above both.
+            (&[LUT_PRIORITIES], 0b110),
+            (&[LUT_MUX], 2),
+            (&[LE_INDEX_SHIFT, LO_INDEX_SHIFT], TABLE_STEP.ilog2() as usize),
+            (&[LE_START], (TABLE_REACH as u32).wrapping_neg() as usize),
+            (&[LO_END], TABLE_REACH),
+            (&[LE_SCALE_BELOW], (below.0 as u16).into()),
+            (&[LE_SHIFT_BELOW], below.1.into()),
+            (&[LO_SCALE_ABOVE], (above.0 as u16).into()),
+            (&[LO_SHIFT_ABOVE], above.1.into()),
+            (&[OUT_CVT_TYPE], fraction_bits.is_some().into()),
+            (&[MINUS_EXP], fraction_bits.unwrap_or(0).into()),
+        ] {
+            v.set(fields, value)?;
+        }
+        Ok(())
+    }
+
+    fn set_second(&self, v: &mut Values, precision: Precision) -> Result<()> {
+        let Some(Second { operation, offset, scale, .. }) = self.second else {
+            v.set(&[EW_BYPASS], self.lookup.is_none().into())?;
+            return v.set(&[EW_OP_BYPASS, EW_CVT_BYPASS, EW_SCALE], 1);
+        };
+        let is_float = precision == Precision::Fp16;
+        v.set(&[EW_DATA_MODE, EW_FROM_MEMORY], 1)?;
+        v.set(&[EW_DATA_SIZE], precision.bytes(1))?;
+        v.set(&[EW_ADD_FIRST], (!is_float).into())?;
+        v.set(&[EW_MULTIPLY], (operation == Operation::Multiply).into())?;
+        v.set(&[EW_CVT_BYPASS], (is_float && operation == Operation::Multiply).into())?;
+        v.set(&[EW_ALU_OP], code_of(&[(Operation::Min, 1), (Operation::Add, ALU_ADD)], operation))?;
+        v.set(&[EW_OFFSET], offset as u32 as usize)?;
+        v.set(&[EW_SCALE], (scale.0 as u16).into())?;
+        v.set(&[EW_SHIFT], scale.1.into())
+    }
+
+    /// Sets DPU_RDMA's fields. `source` is the input, unless a product is. A read that is on and not fed hangs the core.
+    pub fn set_reads(&self, v: &mut Values, cube: Cube, source: Option<u32>) -> Result<()> {
+        let (Cube { precision, sum, width, height, channels }, surface) = (cube, ATOM * cube.width * cube.height);
+        v.set(&[RDMA_POINTER], ALTERNATE_SETS)?;
+        v.set(&[RDMA_WIDTH], width - 1)?;
+        v.set(&[RDMA_HEIGHT], height - 1)?;
+        v.set(&[RDMA_CHANNEL], channels - 1)?;
+        v.set(&[RDMA_BURST], BURST_OF_16)?;
+        v.set(&[E_WEIGHT, N_WEIGHT, B_WEIGHT, M_WEIGHT], 1)?;
+        if let Some(Affine::PerChannel { address, .. }) = self.affine {
+            v.set(&[BS_READS], 0b111)?;
+            v.set(&[BS_ADDRESS], address as usize)?;
+        }
+        let second = self.second.map(|second| second.address);
+        v.set(&[ERDMA_DISABLE], second.is_none().into())?;
+        let Some(main) = source.or(second) else {
+            v.set(&[FP16_TO_FP32], (sum == Sum::Fp16).into())?;
+            return v.set(&[MAIN_READ_OFF], 1);
+        };
+        v.set(&[SOURCE_ADDRESS], main as usize)?;
+        v.set(&[RDMA_IN_PRECISION, RDMA_PROC_PRECISION], code_of(&INPUT_CODES, precision))?;
+        v.set(&[RDMA_FLYING_MODE], source.is_some().into())?;
+        v.set(&[FP16_TO_FP32], (source.is_some() && precision == Precision::Fp16).into())?;
+        let Some(second) = second else { return Ok(()) };
+        // Beside a product both channels read the operand, a surface each in turn.
+        let gap = if source.is_none() { surface } else { 0 };
+        v.set(&[COMB_USE], if source.is_none() { 5 } else { 0 })?;
+        v.set(&[ERDMA_MODE], 1)?;
+        v.set(&[ERDMA_SIZE], precision.bytes(1))?;
+        v.set(&[EW_ADDRESS], second as usize + gap)?;
+        v.set(&[EW_SURF_BYTES], surface)?;
+        v.set(&[SURF_GAP, EW_SURF_GAP], gap)
+    }
+
+    /// Reads what a stage can vary. Whoever calls this holds all fields against those that the result would set.
+    pub fn read(v: &Values, precision: Precision) -> Result<Self> {
+        let scale = |scale, shift| (v.get(scale) as i16, v.get(shift) as u8);
+        if v.get(EW_LUT_BYPASS) == 0 && precision != Precision::Fp16 {
+            return unestablished(v, BN_MULTIPLIER, "how a table's index is made from an integer");
+        } else if v.get(EW_OP_BYPASS) == 0 && v.get(EW_DATA_MODE) != 1 {
+            return unestablished(v, EW_DATA_MODE, "an operand that is broadcast");
+        }
+        let affine = match v.get(BS_ALU_FROM_MEMORY) {
+            1 => Affine::PerChannel { address: v.get(BS_ADDRESS) as u32, shift: v.get(BS_SHIFT) as u8 },
+            _ => Affine::Fixed {
+                bias: v.get(BS_ALU_OPERAND) as i32,
+                multiplier: (v.get(BS_MUL_BYPASS) == 0).then(|| scale(BS_MULTIPLIER, BS_SHIFT)),
+            },
+        };
+        let lookup = Lookup {
+            multiplier: v.get(BN_MULTIPLIER) as u16,
+            bias: v.get(BN_ALU_OPERAND) as u32,
+            slopes: [scale(LE_SCALE_BELOW, LE_SHIFT_BELOW), scale(LO_SCALE_ABOVE, LO_SHIFT_ABOVE)],
+            fraction_bits: (v.get(OUT_CVT_TYPE) == 1).then(|| v.get(MINUS_EXP) as u8),
+        };
+        let second = Second {
+            operation: match (v.get(EW_MULTIPLY), v.get(EW_ALU_OP)) {
+                (1, _) => Operation::Multiply,
+                (_, 0) => Operation::Max,
+                (_, 1) => Operation::Min,
+                _ => Operation::Add,
+            },
+            address: v.get(if v.get(DPU_FLYING_MODE) == 1 { EW_ADDRESS } else { SOURCE_ADDRESS }) as u32,
+            offset: v.get(EW_OFFSET) as i32,
+            scale: scale(EW_SCALE, EW_SHIFT),
+        };
+        Ok(Self {
+            affine: (v.get(BS_BYPASS) == 0).then_some(affine),
+            lookup: (v.get(EW_LUT_BYPASS) == 0).then_some(lookup),
+            second: (v.get(EW_OP_BYPASS) == 0).then_some(second),
+            scale: scale(OUT_SCALE, OUT_SHIFT),
+            offset: v.get(OUT_OFFSET) as i32,
+            ties_away: v.get(TIES_AWAY) == 1,
+        })
+    }
+}
+
+impl std::fmt::Display for Stage {
+    /// Each step after a comma, or nothing.
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let affine = self.affine.map(|affine| match affine {
+            Affine::Fixed { .. } => "with a bias".into(),
+            Affine::PerChannel { .. } => "with each channel's bias and scale".into(),
+        });
+        let second = self.second.map(|second| format!("{:?} with a second operand", second.operation).to_lowercase());
+        [affine, self.lookup.map(|_| "through the table".into()), second]
+            .iter()
+            .flatten()
+            .try_for_each(|step: &String| write!(f, ", {step}"))
+    }
+}

@@ -1,0 +1,185 @@
+//! Random operands for a task, and what the CPU makes of them.
+
+use super::Replay;
+use crate::Precision;
+use crate::regcmd::{
+    Affine, Cube, Operand, Operation, Program, Stage, Sum, TABLE_ENTRIES, TABLE_REACH, TABLE_STEP, Tables,
+};
+use half::f16;
+use std::collections::HashMap;
+
+/// A task's operands as numbers, a row after another.
+pub struct Case {
+    program: Program,
+    values: HashMap<Operand, Vec<f32>>,
+    pub tables: Tables,
+}
+
+/// Bytes between rows and between surfaces, for the input and for the output.
+fn strides(program: &Program) -> [(usize, usize); 2] {
+    match program {
+        Program::Product(product) => product.strides(),
+        Program::Pass(pass) => [(16, 16 * pass.width); 2],
+    }
+}
+
+/// For an unsigned table a sigmoid, and otherwise what the vendor's SiLU table has been found to hold.
+fn tables(stage: &Stage) -> Tables {
+    let unsigned = stage.lookup.is_some_and(|lookup| lookup.fraction_bits.is_some());
+    [1.0 - TABLE_ENTRIES as f64, 0.0].map(|first| {
+        std::array::from_fn(|entry| {
+            let x = (first + entry as f64) * 5.802 / 512.0;
+            ((if unsigned { 32767.0 } else { 5664.6 * x }) / (1.0 + (-x).exp())).round() as i16
+        })
+    })
+}
+
+impl Case {
+    pub fn new(program: Program) -> Self {
+        Self { program, values: HashMap::new(), tables: tables(program.stage()) }
+    }
+
+    /// Makes up an operand, and lays it out in `memory`.
+    pub fn fill(&mut self, rng: &mut fastrand::Rng, operand: Operand, memory: &mut [u8]) {
+        let Cube { precision, width, height, channels, .. } = self.program.cube();
+        let depth = if let Program::Product(product) = self.program { product.k } else { channels };
+        let (rows, columns, (row_step, surface_step)) = match operand {
+            Operand::A => (width * height, depth, strides(&self.program)[0]),
+            Operand::B => (channels, depth, (precision.bytes(depth), 16)),
+            Operand::Second => (width * height, channels, (16, 16 * width * height)),
+            Operand::Channels => return self.fill_channels(rng, memory),
+            Operand::C => return,
+        };
+        // The input of a table reaches a quarter beyond both of its ends.
+        let reach = match (self.program, self.program.stage().lookup) {
+            (Program::Pass(_), Some(lookup)) => {
+                1.25 * TABLE_REACH as f32 / f16::from_bits(lookup.multiplier).to_f32().abs()
+            }
+            _ => 1.0,
+        };
+        let (mut values, mut bytes) = (Vec::new(), Vec::new());
+        while values.len() < rows * columns {
+            if precision == Precision::Fp16 {
+                let value = f16::from_f32((rng.f32() * 2.0 - 1.0) * reach.min(6e4));
+                bytes.extend(value.to_le_bytes());
+                values.push(value.to_f32());
+            } else {
+                let byte = rng.i8(..);
+                bytes.push(byte as u8);
+                let parts = if precision == Precision::Int8 { &[byte][..] } else { &[byte << 4 >> 4, byte >> 4] };
+                values.extend(parts.iter().map(|&part| f32::from(part)));
+            }
+        }
+        for (row, bytes) in bytes.chunks(precision.bytes(columns)).enumerate() {
+            if operand == Operand::B {
+                precision.tile().scatter(row, bytes, memory);
+                continue;
+            }
+            for (surface, atom) in bytes.chunks(16).enumerate() {
+                memory[row * row_step + surface * surface_step..][..16].copy_from_slice(atom);
+            }
+        }
+        self.values.insert(operand, values);
+    }
+
+    fn fill_channels(&mut self, rng: &mut fastrand::Rng, memory: &mut [u8]) {
+        let channels = (0..self.program.cube().channels).map(|_| (rng.i32(-50_000..50_000), rng.i16(1..16_384)));
+        let channels: Vec<_> = channels.collect();
+        memory.copy_from_slice(&Affine::pack(&channels));
+        self.values.insert(
+            Operand::Channels,
+            channels.iter().flat_map(|&(bias, scale)| [bias as f32, scale.into()]).collect(),
+        );
+    }
+
+    /// What goes into the output stage, and how far rounding may have moved it.
+    fn input(&self, row: usize, column: usize) -> (f64, f64) {
+        let a = &self.values[&Operand::A];
+        let Program::Product(product) = self.program else {
+            return (a[row * self.program.cube().channels + column].into(), 0.0);
+        };
+        let (k, mut lanes) = (product.k, [0f64; 8]);
+        for (a, b) in
+            a[row * k..][..k].as_chunks::<8>().0.iter().zip(self.values[&Operand::B][column * k..].as_chunks::<8>().0)
+        {
+            lanes = std::array::from_fn(|lane| lanes[lane] + f64::from(a[lane]) * f64::from(b[lane]));
+        }
+        // An fp32 sum is rounded twice for each run of 32, at magnitudes that stay well below K.
+        (lanes.iter().sum(), if product.precision == Precision::Fp16 { k as f64 * 1e-7 + 1e-4 } else { 0.0 })
+    }
+
+    /// The output stage in real numbers. Only an integer's rounding is followed.
+    fn finish(&self, mut x: f64, row: usize, column: usize) -> f64 {
+        let (stage, cube) = (self.program.stage(), self.program.cube());
+        let is_integer = cube.precision != Precision::Fp16;
+        let scaled = |x: f64, (scale, shift): (i16, u8)| x * f64::from(scale) * 0.5f64.powi(shift.into());
+        let settled = |x: f64| if is_integer { x.round_ties_even().clamp(i32::MIN.into(), i32::MAX.into()) } else { x };
+        x = settled(match stage.affine {
+            None => x,
+            Some(Affine::Fixed { bias, multiplier }) => scaled(x + f64::from(bias), multiplier.unwrap_or((1, 0))),
+            Some(Affine::PerChannel { shift, .. }) => {
+                let own = &self.values[&Operand::Channels][2 * column..];
+                scaled(x + f64::from(own[0]), (own[1] as i16, shift))
+            }
+        });
+        if let Some(lookup) = stage.lookup {
+            let (index, reach) = (
+                x * f16::from_bits(lookup.multiplier).to_f64() + f64::from(f32::from_bits(lookup.bias)),
+                TABLE_REACH as f64,
+            );
+            let (side, inside) = (usize::from(index >= 0.0), index.clamp(-reach, reach));
+            let place = (inside + if side == 0 { reach } else { 0.0 }) / TABLE_STEP as f64;
+            let [left, right] = [place.floor(), place.ceil()].map(|entry| f64::from(self.tables[side][entry as usize]));
+            let q = left + (right - left) * place.fract() + scaled(index - inside, lookup.slopes[side]);
+            return scaled(q + f64::from(stage.offset), (1, lookup.fraction_bits.unwrap_or(0)));
+        }
+        if let Some(second) = stage.second {
+            let b = f64::from(self.values[&Operand::Second][row * cube.channels + column]);
+            let b = settled(scaled(b + f64::from(second.offset), second.scale));
+            x = settled(match second.operation {
+                Operation::Multiply => x * b,
+                Operation::Add => x + b,
+                Operation::Max => x.max(b),
+                Operation::Min => x.min(b),
+            });
+        }
+        let y = scaled(x, stage.scale);
+        f64::from(stage.offset)
+            + if !is_integer {
+                y
+            } else if stage.ties_away {
+                y.round()
+            } else {
+                y.round_ties_even()
+            }
+    }
+
+    pub fn compare(&self, output: &[u8]) -> Replay {
+        let (Cube { sum, width, height, channels, .. }, stage) = (self.program.cube(), self.program.stage());
+        let (row_step, surface_step) = strides(&self.program)[1];
+        // How a table interpolates, and how a scaled operand is rounded, is known only to a count.
+        let count = stage.lookup.map(|lookup| 0.5f64.powi(lookup.fraction_bits.unwrap_or(0).into()));
+        let count = count.or(stage.second.filter(|second| second.scale.1 > 0).map(|_| 1.0)).unwrap_or(0.0);
+        let mut outcome = Replay { program: self.program, mismatches: 0, max_error: 0.0 };
+        for (column, row) in (0..channels).flat_map(|column| (0..width * height).map(move |row| (column, row))) {
+            let ((x, drift), byte) = (self.input(row, column), column * sum.bytes());
+            let (exact, bytes) = (
+                self.finish(x, row, column),
+                &output[row * row_step + byte / 16 * surface_step + byte % 16..][..sum.bytes()],
+            );
+            let moved = |x| (self.finish(x, row, column) - exact).abs();
+            let slack = count + if drift > 0.0 { moved(x - drift).max(moved(x + drift)) } else { 0.0 };
+            let (found, expected, rounding): (f64, _, _) = match sum {
+                Sum::Fp32 => (bytemuck::pod_read_unaligned::<f32>(bytes).into(), f64::from(exact as f32), 0.0),
+                Sum::Fp16 => (f16::from_le_bytes([bytes[0], bytes[1]]).into(), exact, exact.abs() / 1024.0 + 6e-8),
+                Sum::Int32 => (bytemuck::pod_read_unaligned::<i32>(bytes).into(), exact, 0.0),
+                Sum::Int16 => (bytemuck::pod_read_unaligned::<i16>(bytes).into(), exact.clamp(-32768.0, 32767.0), 0.0),
+                Sum::Int8 => ((bytes[0] as i8).into(), exact.clamp(-128.0, 127.0), 0.0),
+            };
+            let error = if found.is_nan() { f64::INFINITY } else { (found - expected).abs() };
+            outcome.mismatches += usize::from(error > slack + rounding);
+            outcome.max_error = outcome.max_error.max(error);
+        }
+        outcome
+    }
+}

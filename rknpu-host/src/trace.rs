@@ -1,0 +1,249 @@
+//! Records a program's NPU ioctls as comments, and the register programs of its submits as `regcmd` text.
+
+use crate::Kernel;
+use crate::driver::abi::{self, Request};
+use crate::regcmd::{self, TRAILER, Word};
+use bytemuck::Pod;
+use std::collections::HashMap;
+use std::ffi::c_void;
+use std::fmt::Write as _;
+use std::io::{self, Write};
+use std::sync::{Mutex, PoisonError};
+
+/// The most that `hexrock regcmd` reads.
+const MAX_BYTES: usize = 16 << 20;
+/// No task has more words, and no job more tasks.
+const MAX_WORDS: usize = 1 << 17;
+const MAX_TASKS: usize = 1 << 16;
+
+/// A buffer of the NPU's.
+struct Object {
+    /// The IOMMU domain under `rknpu`; under `rocket`, each descriptor is a window.
+    domain: u32,
+    address: u64,
+    len: u64,
+    /// What the vendor's driver calls it in a submit.
+    pointer: u64,
+    /// Where it is mapped from, under `rocket`.
+    offset: Option<u64>,
+}
+
+struct State<W> {
+    out: W,
+    written: usize,
+    /// By descriptor and handle.
+    objects: HashMap<(i32, u32), Object>,
+}
+
+/// Stands between a program and the kernel. It maps buffers by itself, so it needs to see no other call.
+pub struct Tracer<K, W> {
+    kernel: K,
+    state: Mutex<State<W>>,
+}
+
+/// The argument of a request, if it is an `R`.
+///
+/// # Safety
+/// `arg` must point to the structure that `request` takes.
+unsafe fn argument<R: Request>(request: u32, arg: *mut c_void) -> Option<R> {
+    // SAFETY: the caller's promise.
+    (request == R::NUMBER).then(|| unsafe { arg.cast::<R>().read_unaligned() })
+}
+
+impl<K: Kernel, W: Write> Tracer<K, W> {
+    /// A trace ends at 16 MiB, with a comment that says so.
+    pub fn new(kernel: K, out: W) -> Self {
+        Self { kernel, state: Mutex::new(State { out, written: 0, objects: HashMap::new() }) }
+    }
+
+    /// Makes a request. If it is to an NPU, it is recorded; a submit's programs are, before they can hang the board.
+    ///
+    /// # Safety
+    /// As for [`Kernel::ioctl`].
+    pub unsafe fn ioctl(&self, fd: i32, request: u32, arg: *mut c_void) -> io::Result<()> {
+        // SAFETY: the caller's promise.
+        let forward = || unsafe { self.kernel.ioctl(fd, request, arg) };
+        if request >> 8 & 0xff != u32::from(b'd') || arg.is_null() || !self.is_npu(fd) {
+            return forward();
+        }
+        // SAFETY: the caller's promise, in both.
+        unsafe {
+            self.record(|objects| self.before(objects, fd, request, arg));
+            let outcome = forward();
+            self.record(|objects| match &outcome {
+                Ok(()) => after(objects, fd, request, arg),
+                Err(error) => format!("# fd {fd}: ioctl {request:#x} failed: {error}\n"),
+            });
+            outcome
+        }
+    }
+
+    /// It asks each time, as a descriptor's number may have been given to another device since.
+    fn is_npu(&self, fd: i32) -> bool {
+        let mut name = [0u8; 8];
+        let mut version = abi::Version { name_len: 7, name: abi::pointer(name.as_mut_ptr()), ..Default::default() };
+        // SAFETY: the request's own structure, with room for the name.
+        let asked = unsafe { self.kernel.ioctl(fd, abi::Version::NUMBER, (&raw mut version).cast()) };
+        asked.is_ok() && [&b"rknpu\0"[..], b"rocket\0"].iter().any(|known| name.starts_with(known))
+    }
+
+    fn record(&self, describe: impl FnOnce(&mut HashMap<(i32, u32), Object>) -> String) {
+        let state = &mut *self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        if state.written == usize::MAX {
+            return;
+        }
+        let mut text = describe(&mut state.objects);
+        state.written += text.len();
+        if state.written > MAX_BYTES - 100 {
+            (text, state.written) = ("# The trace ends here, at its limit of 16 MiB\n".into(), usize::MAX);
+        }
+        if let Err(error) = state.out.write_all(text.as_bytes()).and_then(|()| state.out.flush()) {
+            // With standard error closed too, there is nobody to tell.
+            _ = writeln!(io::stderr(), "rknpu-trace: the trace ends, since it cannot be written: {error}");
+            state.written = usize::MAX;
+        }
+    }
+
+    /// Copies `count` items from `start` bytes into a buffer.
+    fn read<T: Pod>(
+        &self,
+        (&(fd, handle), object): (&(i32, u32), &Object),
+        start: u64,
+        count: usize,
+    ) -> Option<Vec<T>> {
+        let end = start.checked_add((count * size_of::<T>()) as u64).filter(|&end| end <= object.len)? as usize;
+        let mut map = abi::MemMap { handle, ..Default::default() };
+        // SAFETY: the request's own structure.
+        let mut ask =
+            || unsafe { self.kernel.ioctl(fd, abi::MemMap::NUMBER, (&raw mut map).cast()) }.ok().map(|()| map.offset);
+        let base = self.kernel.mmap(fd, object.len as usize, object.offset.or_else(&mut ask)?).ok()?;
+        // SAFETY: the bytes are within the mapping, which is ours and is not used again.
+        unsafe {
+            let items = (start as usize..end)
+                .step_by(size_of::<T>())
+                .map(|at| base.add(at).cast::<T>().read_unaligned())
+                .collect();
+            self.kernel.munmap(base, object.len as usize);
+            Some(items)
+        }
+    }
+
+    /// The text of the program at an address of a window.
+    fn program(
+        &self,
+        objects: &HashMap<(i32, u32), Object>,
+        (fd, domain): (i32, u32),
+        address: u64,
+        words: usize,
+    ) -> String {
+        let holds = |((owner, _), object): &(&(i32, u32), &Object)| {
+            (*owner, object.domain) == (fd, domain) && (object.address..object.address + object.len).contains(&address)
+        };
+        let found = objects.iter().find(holds).filter(|_| words <= MAX_WORDS);
+        let read = found.and_then(|found| self.read::<Word>(found, address - found.1.address, words));
+        read.map_or(format!("# Its {words} words at {address:#x} are in no buffer that can be read\n"), |words| {
+            regcmd::lines(&words)
+        })
+    }
+
+    /// # Safety
+    /// As for [`Kernel::ioctl`].
+    unsafe fn before(&self, objects: &HashMap<(i32, u32), Object>, fd: i32, request: u32, arg: *mut c_void) -> String {
+        let mut text = String::new();
+        // SAFETY: the caller's promise.
+        if let Some(submit) = unsafe { argument::<abi::Submit>(request, arg) } {
+            let abi::Submit { flags, core_mask, domain, timeout_ms, .. } = submit;
+            _ = writeln!(
+                text,
+                "# fd {fd}: submit, flags {flags:#x}, core mask {core_mask}, domain {domain}, time-out {timeout_ms} ms"
+            );
+            let table = objects.iter().find(|(key, object)| key.0 == fd && object.pointer == submit.task_object);
+            // With a mask of 0 the driver picks a core, and each has the same tasks.
+            for core in (0..crate::CORES).filter(|core| core_mask.max(1) >> core & 1 != 0) {
+                let [first, count] = submit.start_and_count[if core_mask == 7 { core + 2 } else { core }];
+                let start = u64::from(first) * size_of::<abi::Descriptor>() as u64;
+                let Some(tasks) =
+                    table.and_then(|table| self.read::<abi::Descriptor>(table, start, MAX_TASKS.min(count as usize)))
+                else {
+                    _ = writeln!(text, "# The {count} tasks of core {core} are in no buffer that can be read");
+                    continue;
+                };
+                for (task, index) in tasks.iter().zip(first..) {
+                    _ = writeln!(text, "# Core {core}, descriptor {index}, interrupt mask {:#x}", task.int_mask);
+                    text += &self.program(objects, (fd, domain), task.program, task.writes as usize + TRAILER);
+                }
+            }
+        }
+        // SAFETY: the caller's promise, which covers the arrays that the request points to.
+        unsafe {
+            let item = |array: u64, index: u32, size: u32| {
+                std::ptr::with_exposed_provenance::<u8>(array as usize).add(index as usize * size as usize)
+            };
+            let submit = argument::<abi::SubmitJobs>(request, arg)
+                .filter(|submit| submit.jobs != 0 && submit.job_size as usize >= size_of::<abi::RocketJob>());
+            for (submit, index) in
+                submit.iter().flat_map(|submit| (0..submit.job_count).map(move |index| (submit, index)))
+            {
+                let job = item(submit.jobs, index, submit.job_size).cast::<abi::RocketJob>().read_unaligned();
+                _ = writeln!(text, "# fd {fd}: submit of job {index}, with {} tasks", job.task_count);
+                for index in (0..job.task_count)
+                    .filter(|_| job.tasks != 0 && job.task_size as usize >= size_of::<abi::RocketTask>())
+                {
+                    let task = item(job.tasks, index, job.task_size).cast::<abi::RocketTask>().read_unaligned();
+                    text += &self.program(objects, (fd, 0), task.program.into(), task.words as usize);
+                }
+            }
+        }
+        text
+    }
+}
+
+/// Follows a request that has succeeded.
+///
+/// # Safety
+/// As for [`Kernel::ioctl`].
+unsafe fn after(objects: &mut HashMap<(i32, u32), Object>, fd: i32, request: u32, arg: *mut c_void) -> String {
+    let mut created = |handle: u32, object: Object| {
+        let Object { domain, address, len, .. } = object;
+        // Closing a descriptor frees its buffers unseen.
+        objects.retain(|key, old| {
+            (key.0, old.domain) != (fd, domain) || old.address >= address + len || address >= old.address + old.len
+        });
+        objects.insert((fd, handle), object);
+        format!("create buffer {handle}, {len} bytes at {address:#x}")
+    };
+    // SAFETY: the caller's promise.
+    let text = unsafe {
+        if let Some(made @ abi::MemCreate { domain, address, .. }) = argument(request, arg) {
+            let text =
+                created(made.handle, Object { domain, address, len: made.size, pointer: made.object, offset: None });
+            format!("{text} of domain {domain}, flags {:#x}, {} in SRAM", made.flags, made.sram_size)
+        } else if let Some(made @ abi::CreateBo { address, .. }) = argument(request, arg) {
+            created(
+                made.handle,
+                Object { domain: 0, address, len: made.size.into(), pointer: 0, offset: Some(made.offset) },
+            )
+        } else if let Some(handle) = argument(request, arg)
+            .map(|gone: abi::MemDestroy| gone.handle)
+            .or(argument(request, arg).map(|gone: abi::GemClose| gone.handle))
+        {
+            objects.remove(&(fd, handle));
+            format!("destroy buffer {handle}")
+        } else if let Some(abi::Submit { task_counter, elapsed_ns, .. }) = argument(request, arg) {
+            format!("{task_counter} tasks done in {elapsed_ns} ns")
+        } else if let Some(abi::MemSync { flags, object, offset, size, .. }) = argument(request, arg) {
+            // The request has a kernel address, which does not belong in a file that may be shared.
+            let handle = objects.iter().find(|(_, known)| known.pointer == object).map_or(0, |(key, _)| key.1);
+            format!("sync {size} bytes at {offset} of buffer {handle}, flags {flags}")
+        } else if let Some(abi::Action { action, value }) = argument(request, arg) {
+            format!("action {action} gives {value}")
+        } else if let Some(abi::PrepBo { handle, .. }) = argument(request, arg) {
+            format!("buffer {handle} is ready for the CPU")
+        } else if let Some(abi::FiniBo { handle, .. }) = argument(request, arg) {
+            format!("buffer {handle} is ready for the NPU")
+        } else {
+            format!("ioctl {request:#x}")
+        }
+    };
+    format!("# fd {fd}: {text}\n")
+}

@@ -1,0 +1,218 @@
+//! The DPU's memory traffic: what DPU_RDMA reads for it, and where its results go.
+
+use crate::cost::Work;
+use crate::fetch::{Fixed, Registers, Running};
+use crate::stage::{Affine, Output, Stage};
+use crate::state::State;
+use half::f16;
+
+pub const ATOM: usize = 16;
+
+const FIXED: &[Fixed] = &[
+    (0x400c, 0x400c, !1, 0x1e4, "a DPU mode"),
+    (0x4014, 0x4014, !0, 0, "an output offset"),
+    (0x4050, 0x4050, !0x7ff, 0, "a zero-point term"),
+    (0x4054, 0x4054, !0, 0, "a zero-point term"),
+    (0x40c4, 0x40c4, !0, 0, "an unnamed setting"),
+];
+
+const FIXED_RDMA: &[Fixed] =
+    &[(0x5028, 0x5028, !0, 0, "BN operands from memory"), (0x5048, 0x5048, !0, 0, "a line gap")];
+
+pub struct Dpu {
+    pub stage: Stage,
+    width: usize,
+    height: usize,
+    channels: usize,
+    /// Bytes in an element that is read from memory.
+    input_bytes: usize,
+    /// Of the main input if that is no product, of the channels' biases and multipliers, and of the second operand.
+    source: Option<u64>,
+    per_channel: Option<u64>,
+    operand: Option<u64>,
+    reads_zero_points: bool,
+    destination: u64,
+    surfaces_per_group: usize,
+    // These three are in atoms.
+    surface_stride: usize,
+    group_stride: usize,
+    notch: usize,
+}
+
+impl Dpu {
+    /// `group` is the kernels in a group of the product that feeds it. Without one, it is fed from memory.
+    pub fn decode(r: &Registers, rdma: bool, group: Option<usize>) -> Result<Self, String> {
+        r.check_fixed(FIXED)?;
+        let (stage, precision) = (Stage::decode(r)?, r.bits(0x4010, 2, 0)?);
+        let (width, height, channels) =
+            (r.bits(0x4030, 12, 0)? + 1, r.bits(0x4034, 12, 0)? + 1, r.bits(0x4058, 12, 0)? + 1);
+        let (input_bytes, notch) = (if precision == 2 { 2 } else { 1 }, r.bits(0x4038, 12, 0)?);
+        let surfaces_per_group = group.unwrap_or(ATOM / input_bytes) * stage.output.bytes() / ATOM;
+        let (per_channel, has_operand) = (stage.affine == Affine::PerChannel, stage.operation.is_some());
+        let broken = [
+            (!rdma && (per_channel || has_operand), "an operand is to come from DPU_RDMA, which is not enabled"),
+            (group.is_none() && (height > 1 || notch > 0 || per_channel), "that input from memory is not established"),
+            (group.is_none() && !matches!(precision, 0 | 2), "that precision from memory is not established"),
+            (width > 4096, "widths above 4096 corrupt some positions"),
+            (channels % (ATOM / input_bytes) != 0, "the channels are not whole atoms"),
+            (precision == 6 && (stage.affine != Affine::None || has_operand), "int4 with a stage is not established"),
+            (has_operand && notch > 0, "a second operand in row form is not established"),
+            (has_operand && group.is_some() && precision == 2 && width * height < 12, "a fused operand needs 12 rows"),
+            (!per_channel && r.bits(0x4050, 0, 0)? == 1, "zero-point terms are to be read, but nothing reads them"),
+        ];
+        if let Some((_, why)) = broken.iter().find(|(is_broken, _)| *is_broken) {
+            return Err(format!("{width}x{height} positions, {channels} channels: {why}"));
+        }
+        r.check_copies(&[
+            (0x400c, 0, 0, group.is_none().into()),
+            (0x4010, 28, 26, precision),
+            (0x4038, 28, 16, notch),
+            (0x403c, 28, 16, channels - 1),
+            (0x403c, 12, 0, channels - 1),
+            (0x4050, 10, 2, (surfaces_per_group - 1) * 0o111),
+            (0x405c, 31, 0, (height - 1) << 16 | (width - 1)),
+        ])?;
+        let address = |offset, used: bool| used.then(|| r.get(offset).map(u64::from)).transpose();
+        let dpu = Self {
+            width,
+            height,
+            channels,
+            input_bytes,
+            source: address(0x5018, group.is_none())?,
+            per_channel: address(0x5020, per_channel)?,
+            operand: address(if group.is_none() { 0x5038 } else { 0x5018 }, has_operand)?,
+            reads_zero_points: r.bits(0x4050, 0, 0)? == 1,
+            destination: r.get(0x4020)?.into(),
+            surfaces_per_group,
+            surface_stride: r.bits(0x4024, 31, 4)?,
+            group_stride: r.bits(0x40c0, 31, 4)?,
+            notch,
+            stage,
+        };
+        if [dpu.source, dpu.per_channel, dpu.operand, Some(dpu.destination)].iter().flatten().any(|at| at % 16 != 0) {
+            return Err("an address is not 16-byte aligned".into());
+        }
+        if rdma { dpu.check_reads(r, precision).map(|()| dpu) } else { Ok(dpu) }
+    }
+
+    /// DPU_RDMA must read just what the stages take: a read that nothing takes, or a stage that is not fed, never ends.
+    fn check_reads(&self, r: &Registers, precision: usize) -> Result<(), String> {
+        r.check_fixed(FIXED_RDMA)?;
+        let (surface, precisions) = (ATOM * self.width * self.height, precision << 15 | precision << 5);
+        let mode = match (self.source, self.operand) {
+            (Some(_), _) => 0x7801 | precisions | usize::from(precision == 2) << 3,
+            (None, Some(_)) => 0x7d00 | precisions,
+            (None, None) if r.bits(0x5044, 4, 4)? == 0 => {
+                return Err("register 0x5044 selects a main read that nothing feeds, so the DPU waits for ever".into());
+            }
+            (None, None) => 0x7810 | r.bits(0x5044, 3, 3)? << 3,
+        };
+        let gap = if self.source.is_none() && self.operand.is_some() { surface } else { 0 };
+        r.check_copies(&[
+            (0x500c, 12, 0, self.width - 1),
+            (0x5010, 12, 0, self.height - 1),
+            (0x5014, 12, 0, self.channels - 1),
+            (0x501c, 31, 0, if self.per_channel.is_some() { 0xe } else { 0 }),
+            (0x5034, 31, 0, if self.operand.is_some() { 0x4000_0000 | self.input_bytes << 2 } else { 1 }),
+            (0x5044, 31, 0, mode),
+            (0x504c, 31, 0, gap),
+            (0x506c, 31, 0, gap),
+        ])?;
+        // Beside a product, the main channel reads the operand's even surfaces, and the other its odd ones.
+        let second = self.operand.map(|operand| [(0x5040, 31, 0, surface), (0x5038, 31, 0, operand as usize + gap)]);
+        second.map_or(Ok(()), |copies| r.check_copies(&copies))
+    }
+
+    /// Reads a cube as fp32 or int32 bits, `[position][channel]`.
+    fn load(&self, state: &State, job: &Running, what: &str, address: u64) -> Result<Vec<u32>, String> {
+        let (positions, lanes) = (self.width * self.height, ATOM / self.input_bytes);
+        let (id, range) = state.resolve(job.window, what, address, positions * self.channels * self.input_bytes)?;
+        let atoms = state.buffers[&id].device(range).as_chunks::<ATOM>().0;
+        let mut values = Vec::with_capacity(positions * self.channels);
+        for atom in (0..positions)
+            .flat_map(|position| (0..self.channels / lanes).map(move |surface| surface * positions + position))
+        {
+            match self.input_bytes {
+                1 => values.extend(atoms[atom].map(|byte| byte as i8 as u32)),
+                _ => values.extend(
+                    bytemuck::cast::<_, [u16; 8]>(atoms[atom]).map(|half| f16::from_bits(half).to_f32().to_bits()),
+                ),
+            }
+        }
+        Ok(values)
+    }
+
+    /// Each channel's bias and multiplier. Eight channels have 64 bytes: biases, zero-point terms and multipliers.
+    fn load_channels(&self, state: &State, job: &Running, address: u64) -> Result<Vec<[i64; 2]>, String> {
+        let (id, range) = state.resolve(job.window, "the channels' biases", address, 8 * self.channels)?;
+        let blocks = state.buffers[&id].device(range).as_chunks::<64>().0;
+        if self.reads_zero_points && blocks.iter().any(|block| block[32..48] != [0; 16]) {
+            return Err("what a zero-point term other than 0 does is not established".into());
+        }
+        let unpack = |block: &[u8; 64]| {
+            let (words, halves) = (bytemuck::cast::<_, [i32; 16]>(*block), bytemuck::cast::<_, [i16; 32]>(*block));
+            std::array::from_fn::<_, 8, _>(|lane| [words[lane].into(), halves[24 + lane].into()])
+        };
+        Ok(blocks.iter().flat_map(unpack).collect())
+    }
+
+    /// Takes a product's sums, or else its input in memory, through the stages and out.
+    pub fn execute(&self, state: &mut State, job: &Running, sums: Option<Vec<u32>>) -> Result<Work, String> {
+        let mut values = sums.map_or_else(|| self.load(state, job, "the input", self.source.unwrap_or(0)), Ok)?;
+        let operand = self.operand.map(|address| self.load(state, job, "the second operand", address)).transpose()?;
+        let channels = self.per_channel.map(|address| self.load_channels(state, job, address)).transpose()?;
+        if self.stage.has_table() && state.cores[job.core].tables[1].iter().all(|&entry| entry == 0) {
+            state.complain(format!("core {} looks up a table that has not been loaded since its reset", job.core));
+        }
+        let tables = &state.cores[job.core].tables;
+        for (index, value) in values.iter_mut().enumerate().filter(|_| !self.stage.is_transparent()) {
+            let channel = channels.as_ref().map_or([0, 1], |channels| channels[index % self.channels]);
+            *value = self.stage.apply(*value, channel, operand.as_ref().map_or(0, |operand| operand[index]), tables)?;
+        }
+        self.store(state, job, &values)?;
+        let read = self.input_bytes * [self.source, self.operand].iter().flatten().count();
+        Ok(Work {
+            macs: 0,
+            macs_per_cycle: 1,
+            bytes: (values.len() * (read + self.stage.output.bytes()) + 8 * channels.map_or(0, |all| all.len())) as u64,
+            output_pitch: if self.height > 1 { (ATOM * (self.width + self.notch)) as u64 } else { 0 },
+        })
+    }
+
+    fn store(&self, state: &mut State, job: &Running, values: &[u32]) -> Result<(), String> {
+        let per_atom = ATOM / self.stage.output.bytes();
+        let surface_at =
+            |s| s / self.surfaces_per_group * self.group_stride + s % self.surfaces_per_group * self.surface_stride;
+        let surfaces: Vec<usize> = (0..self.channels / per_atom).map(surface_at).collect();
+        let start_of = |position: usize| position / self.width * (self.width + self.notch) + position % self.width;
+        let atoms = start_of(self.width * self.height - 1) + surfaces.iter().max().unwrap_or(&0) + 1;
+        let (id, range) = state.resolve(job.window, "C", self.destination, atoms * ATOM)?;
+        let end = self.destination + (atoms * ATOM) as u64;
+        if self.operand.is_some_and(|operand| (self.destination..end).contains(&operand)) {
+            return Err("writing over the second operand corrupts it".into());
+        }
+        let cold = state.faults.cold_output;
+        let buffer = state.buffer(id);
+        if *buffer.first_writer.get_or_insert(job.id) == job.id && cold {
+            return Ok(());
+        }
+        buffer.device_write(range, |memory| {
+            let memory = memory.as_chunks_mut::<ATOM>().0;
+            for (position, row) in values.chunks(self.channels).enumerate() {
+                let line = &mut memory[start_of(position)..];
+                for (&surface, values) in surfaces.iter().zip(row.chunks_exact(per_atom)) {
+                    line[surface] = match self.stage.output {
+                        Output::Int8 => std::array::from_fn(|lane| values[lane] as u8),
+                        Output::Int16 | Output::Half => {
+                            bytemuck::cast::<[u16; 8], _>(std::array::from_fn(|lane| values[lane] as u16))
+                        }
+                        Output::Int32 | Output::Float => {
+                            bytemuck::cast::<[u32; 4], _>(std::array::from_fn(|lane| values[lane]))
+                        }
+                    };
+                }
+            }
+        });
+        Ok(())
+    }
+}
