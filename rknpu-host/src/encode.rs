@@ -26,7 +26,67 @@ pub enum Encoding {
     /// Each channel is scaled until its weights are as large as any other's, and its activations by the inverse: a
     /// channel of huge activations and tiny weights becomes ordinary. Then Hadamard's matrix, with random signs,
     /// spreads what outliers remain over their neighbours. The gains, for A and for B, include signs and norms.
-    Rotated { gains: [Vec<f32>; 2] },
+    Rotated { gains: [Vec<f32>; 2], lead: Option<Lead> },
+}
+
+/// For int4, the rotated direction in which the weights are largest. The host takes it out of both sides, and multiplies
+/// that part itself. An output head's rows have much of it in common, which would use up their few levels.
+pub struct Lead {
+    /// Its length is 1.
+    direction: Vec<f32>,
+    /// How much of it each row of weights has.
+    pub amounts: Vec<f32>,
+}
+
+/// Sums in lanes, so that it vectorises. Rows are whole groups of 32.
+fn dot(a: &[f32], b: &[f32]) -> f32 {
+    let pairs = a.as_chunks::<16>().0.iter().zip(b.as_chunks::<16>().0);
+    pairs.fold([0.0; 16], |sums, (a, b)| std::array::from_fn(|lane| sums[lane] + a[lane] * b[lane])).iter().sum()
+}
+
+fn rotate(row: &mut [f32], gains: &[f32]) {
+    rotations(row.len()).for_each(|run| simd::hadamard(&mut row[run.clone()], &gains[run]));
+}
+
+/// For each channel, the sum of what `add` makes of the finite rows. Fixed batches, added in order, keep it the same
+/// whatever the threads do.
+fn channel_sums(weights: Matrix, len: usize, add: impl Fn(&mut [f32], &mut [f64]) + Sync) -> Vec<f64> {
+    const BATCH: usize = 1024;
+    let sum_batch = |batch: usize| {
+        let (mut row, mut sums) = (vec![0.0; len], vec![0f64; len]);
+        for index in batch * BATCH..weights.rows.min((batch + 1) * BATCH) {
+            weights.read(index, &mut row);
+            if simd::peak(&row).is_finite() {
+                add(&mut row, &mut sums);
+            }
+        }
+        sums
+    };
+    let batches: Vec<_> = (0..weights.rows.div_ceil(BATCH)).into_par_iter().map(sum_batch).collect();
+    (0..len).map(|channel| batches.iter().map(|sums| sums[channel]).sum()).collect()
+}
+
+impl Lead {
+    /// The mean row, after one step of power iteration. Any direction gives right results, so it need not converge.
+    fn of(weights: Matrix, gains: &[f32]) -> Self {
+        let mut direction = Vec::new();
+        for _ in 0..2 {
+            let sums = channel_sums(weights, gains.len(), |row, sums| {
+                rotate(row, gains);
+                let amount = if direction.is_empty() { 1.0 } else { f64::from(dot(row, &direction)) };
+                sums.iter_mut().zip(row).for_each(|(sum, weight)| *sum += amount * f64::from(*weight));
+            });
+            let length = sums.iter().map(|sum| sum * sum).sum::<f64>().sqrt();
+            direction = sums.iter().map(|sum| if length.is_normal() { (sum / length) as f32 } else { 0.0 }).collect();
+        }
+        let amount = |row: &mut Vec<f32>, index| {
+            weights.read(index, row);
+            rotate(row, gains);
+            dot(row, &direction)
+        };
+        let amounts = (0..weights.rows).into_par_iter().map_init(|| vec![0.0; gains.len()], amount).collect();
+        Self { direction, amounts }
+    }
 }
 
 /// The runs that are rotated: powers of two, longest first.
@@ -58,22 +118,21 @@ thread_local! {
 
 impl Encoding {
     /// The rotated encoding that suits some weights.
-    pub fn rotated(weights: Matrix, padded_depth: usize) -> Self {
-        // Fixed batches, added in order, keep the result the same whatever the threads do.
-        const BATCH: usize = 1024;
-        let squares = |batch: usize| {
-            let (mut row, mut sums) = (vec![0.0; padded_depth], vec![0f64; padded_depth]);
-            for index in batch * BATCH..weights.rows.min((batch + 1) * BATCH) {
-                weights.read(index, &mut row);
-                if simd::peak(&row).is_finite() {
-                    sums.iter_mut().zip(&row).for_each(|(sum, &weight)| *sum += f64::from(weight).powi(2));
-                }
-            }
-            sums
+    pub fn rotated(weights: Matrix, precision: Precision, padded_depth: usize) -> Self {
+        let square = |row: &mut [f32], sums: &mut [f64]| {
+            sums.iter_mut().zip(row).for_each(|(sum, weight)| *sum += f64::from(*weight).powi(2))
         };
-        let batches: Vec<_> = (0..weights.rows.div_ceil(BATCH)).into_par_iter().map(squares).collect();
-        let norms: Vec<f64> =
-            (0..padded_depth).map(|k| batches.iter().map(|sums| sums[k]).sum::<f64>().sqrt()).collect();
+        let mut norms = channel_sums(weights, padded_depth, square);
+        if precision == Precision::Int4 {
+            // What the rows have in common goes with the lead, so only their spread counts.
+            let add = |row: &mut [f32], sums: &mut [f64]| {
+                sums.iter_mut().zip(row).for_each(|(sum, weight)| *sum += f64::from(*weight))
+            };
+            for (squares, sum) in norms.iter_mut().zip(channel_sums(weights, padded_depth, add)) {
+                *squares = (*squares - sum * sum / weights.rows as f64).max(*squares / 1024.0);
+            }
+        }
+        norms.iter_mut().for_each(|norm| *norm = norm.sqrt());
         let largest = norms.iter().copied().fold(f64::MIN_POSITIVE, f64::max);
 
         let mut signs = fastrand::Rng::with_seed(0);
@@ -85,15 +144,17 @@ impl Encoding {
                 (gains[0][channel], gains[1][channel]) = ((common * size) as f32, (common / size) as f32);
             }
         }
-        Self::Rotated { gains }
+        let lead = (precision == Precision::Int4).then(|| Lead::of(weights, &gains[Side::B as usize]));
+        Self::Rotated { gains, lead }
     }
 
     pub fn is_exact(&self) -> bool {
         matches!(self, Self::Exact)
     }
 
-    /// Writes one padded row, and returns its scale. A row that is not finite becomes zeros with a scale of NaN.
-    pub fn row(&self, matrix: Matrix, side: Side, precision: Precision, index: usize, out: &mut [u8]) -> f32 {
+    /// Writes one padded row, and returns its scale and its amount of any [`Lead`]. A row that is not finite becomes
+    /// zeros with a scale of NaN.
+    pub fn row(&self, matrix: Matrix, side: Side, precision: Precision, index: usize, out: &mut [u8]) -> [f32; 2] {
         if let Elements::Integers(all) = matrix.elements {
             let values = &all[index * matrix.depth..][..matrix.depth];
             if precision == Precision::Int4 {
@@ -102,16 +163,21 @@ impl Encoding {
                 out[..matrix.depth].copy_from_slice(bytemuck::cast_slice(values));
                 out[matrix.depth..].fill(0);
             }
-            return 1.0;
+            return [1.0, 0.0];
         }
         with_row(&FLOATS, matrix.depth.next_multiple_of(32), |row| {
             matrix.read(index, row);
-            if let Self::Rotated { gains } = self {
-                rotations(row.len()).for_each(|run| simd::hadamard(&mut row[run.clone()], &gains[side as usize][run]));
+            let mut amount = 0.0;
+            if let Self::Rotated { gains, lead } = self {
+                rotate(row, &gains[side as usize]);
+                if let Some(Lead { direction, .. }) = lead {
+                    amount = dot(row, direction);
+                    row.iter_mut().zip(direction).for_each(|(value, unit)| *value -= amount * unit);
+                }
             }
             // The floor keeps the factors below finite.
             let peak = simd::peak(row).clamp(1e-35, f32::INFINITY);
-            if !peak.is_finite() {
+            let scale = if !peak.is_finite() {
                 out.fill(0);
                 f32::NAN
             } else if let Self::Half = self {
@@ -129,7 +195,8 @@ impl Encoding {
             } else {
                 simd::to_int8(row, 127.0 / peak, out);
                 peak / 127.0
-            }
+            };
+            [scale, amount]
         })
     }
 
@@ -139,7 +206,7 @@ impl Encoding {
         with_row(&BYTES, geometry.row_bytes(), |row| {
             for (local, column) in columns.clone().enumerate() {
                 if column < matrix.rows {
-                    scales[local] = self.row(matrix, Side::B, precision, column, row);
+                    scales[local] = self.row(matrix, Side::B, precision, column, row)[0];
                 } else {
                     row.fill(0);
                 }

@@ -20,6 +20,8 @@ const GRAIN: usize = 16 << 10;
 struct Encoded {
     bytes: Vec<u8>,
     scales: Vec<f32>,
+    /// For rows of A, their amounts of the weights' lead.
+    leads: Vec<f32>,
 }
 
 impl Encoded {
@@ -154,10 +156,11 @@ impl<'a> Run<'a> {
         let (blocks, pieces) = (&self.plan.blocks[step.blocks.clone()], &self.plan.pieces[step.pieces.clone()]);
         blocks.par_iter().zip(at_least(&mut stage.rows, blocks.len())).for_each(|(block, encoded)| {
             let (Product { a, b, .. }, row_bytes) = (&products[block.product], block.geometry.a_bytes());
-            let (bytes, scales) = encoded.resize(block.rows.len(), row_bytes);
-            let rows = bytes.par_chunks_mut(row_bytes).zip(scales).zip(block.rows.clone());
-            rows.with_min_len(GRAIN.div_ceil(a.depth)).for_each(|((bytes, scale), row)| {
-                *scale = encoding_of(*b).row(*a, Side::A, block.geometry.precision, row, bytes)
+            encoded.resize(block.rows.len(), row_bytes);
+            let factors = encoded.scales.par_iter_mut().zip(at_least(&mut encoded.leads, block.rows.len()));
+            let rows = encoded.bytes.par_chunks_mut(row_bytes).zip(factors).zip(block.rows.clone());
+            rows.with_min_len(GRAIN.div_ceil(a.depth)).for_each(|((bytes, (scale, lead)), row)| {
+                [*scale, *lead] = encoding_of(*b).row(*a, Side::A, block.geometry.precision, row, bytes)
             });
         });
         if pieces.iter().any(|piece| piece.b.is_some()) {
@@ -259,7 +262,7 @@ impl<'a> Run<'a> {
                         Right::Resident(weights) => &weights.scales[real.clone()],
                         Right::Transient(_) => &stage.panels[number].scales[..real.len()],
                     };
-                    match (precision, &mut out[real]) {
+                    match (precision, &mut out[real.clone()]) {
                         (Precision::Int4, out) => {
                             let sums = bytemuck::cast_slice(&outputs[piece.core][piece.c / 4..]);
                             int4::sum(
@@ -269,8 +272,10 @@ impl<'a> Run<'a> {
                                 row,
                                 bytemuck::cast_slice_mut(out),
                             );
-                            if !encoding_of(b).is_exact() {
+                            if let Encoding::Rotated { lead: Some(lead), .. } = encoding_of(b) {
                                 simd::scale_int32(encoded.scales[row], scales, out);
+                                let own = encoded.leads[row];
+                                out.iter_mut().zip(&lead.amounts[real]).for_each(|(out, amount)| *out += own * amount);
                             }
                         }
                         (_, out) if encoding_of(b).is_exact() => {

@@ -84,7 +84,7 @@ impl Device {
                 return Err(Error::Invalid("integers cannot be uploaded as fp16; use int8".into()));
             }
             (_, true) => Encoding::Exact,
-            (_, false) => self.0.threads.install(|| Encoding::rotated(matrix, geometry.padded_depth())),
+            (_, false) => self.0.threads.install(|| Encoding::rotated(matrix, precision, geometry.padded_depth())),
         };
         let (scales, panels, extents) = Default::default();
         let mut weights = Weights { geometry, encoding, scales, panels, extents, device: self.0.clone() };

@@ -65,3 +65,18 @@ fn floats_keep_what_four_bits_can_in_half_of_the_bytes() {
         assert_eq!(2 * four.bytes(), eight.bytes());
     }
 }
+
+#[test]
+fn what_all_rows_have_in_common_costs_no_precision() {
+    let (rig, [m, k, n]) = (Rig::new(Config::vendor()), [5, 576, 256]);
+    let (a, spread, mut c) = (random_floats(m * k, 1), random_floats(n * k, 2), vec![0.0; m * n]);
+    let common = Vec::from_iter(random_floats(k, 3).into_iter().map(|value| 8.0 * value.powi(3)));
+    let b = Vec::from_iter(spread.iter().zip(common.iter().cycle()).map(|(own, common)| own + common));
+    let weights = rig.device.upload(Matrix::f32(&b, k).unwrap(), Int4, Layout::Prefill).unwrap();
+    rig.device.matmul(Matrix::f32(&a, k).unwrap(), &weights, &mut c[..]).unwrap();
+    for (a, c) in a.chunks(k).zip(c.chunks_mut(n)) {
+        let shared: f32 = a.iter().zip(&common).map(|(a, common)| a * common).sum();
+        c.iter_mut().for_each(|sum| *sum -= shared);
+    }
+    assert!(relative_error(&a, &spread, k, &c) < 0.12, "{}", relative_error(&a, &spread, k, &c));
+}
