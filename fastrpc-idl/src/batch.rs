@@ -92,6 +92,13 @@ pub struct OpDesc {
     pub params: u32,
     /// The start and the end of the units that this process computes. For a product they are stripes of its results.
     pub units: [u32; 2],
+    /// The vectors of VTCM that it uses, from the start.
+    pub vtcm: u32,
+}
+
+/// The most VTCM that an op may use while the feed runs, which has the rest. Both are in vectors.
+pub const fn unfed_vectors(vtcm: usize) -> usize {
+    vtcm / 2
 }
 
 /// The descriptors of one request.

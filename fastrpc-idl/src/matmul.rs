@@ -60,6 +60,8 @@ pub struct Blocking {
     pub prepare_rows: u32,
     /// Stripes in a job.
     pub stripes: u32,
+    /// 1 if the weights come from the feed. They must then be one matrix of tiles, met in one pass and one chunk.
+    pub fed: u32,
 }
 
 wire_enum! {
@@ -148,7 +150,8 @@ impl Layout {
             (Engine::Hmx, _) => (0, rows * (columns / 64) + rows + HMX_TILE_VECTORS, (columns + rows) / 2),
         };
         let results = (rows * blocking.stripes as usize).next_multiple_of(4);
-        let weights = blocking.stripes as usize * (stripe_bytes(weights, columns) / VECTOR_BYTES);
+        let fetched = if blocking.fed == 0 { blocking.stripes as usize } else { 0 };
+        let weights = fetched * (stripe_bytes(weights, columns) / VECTOR_BYTES);
         let job = weights + if depth > columns || epilogue != Epilogue::None { 2 * results } else { results };
         let slot = job.max(blocking.prepare_rows as usize * (columns / 32));
         let thread = (private + blocking.depth as usize * slot).next_multiple_of(HMX_TILE_VECTORS);

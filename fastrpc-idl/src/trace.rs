@@ -38,6 +38,8 @@ wire_enum! {
         Map = 8,
         /// Waiting at a barrier for other DSP processes.
         Fence = 9,
+        /// The HMX thread's wait for a piece of the feed.
+        Feed = 10,
     }
 }
 

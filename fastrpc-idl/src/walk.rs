@@ -165,6 +165,12 @@ pub struct Walk {
 }
 
 impl Walk {
+    /// The vectors of VTCM that it uses.
+    pub fn vtcm(&self) -> usize {
+        let area = (self.depth as usize).saturating_mul(self.slot as usize).saturating_add(self.private as usize);
+        area.saturating_mul(self.threads as usize)
+    }
+
     /// Whether its kernel passes values on without arithmetic.
     pub fn only_moves(&self) -> bool {
         let Formula { function, combine, .. } = self.args.formula;

@@ -157,7 +157,7 @@ impl<'a> Batch<'a> {
             bound.iter().for_each(|&bound| part.tensor(bound, &plan.constants));
             let (tensors, params) = ([first, part.tables.tensors.len() as u32], part.words(&step.params));
             let units = [units.start as u32, units.end as u32];
-            part.tables.ops.push(OpDesc { opcode: step.opcode as u32, tensors, params, units });
+            part.tables.ops.push(OpDesc { opcode: step.opcode as u32, tensors, params, units, vtcm: step.vtcm as u32 });
             part.tables.tasks.push((number, plan.name.clone()));
         }
         for buffer in bound.iter().filter_map(|bound| bound.buffer) {
@@ -181,7 +181,7 @@ impl<'a> Batch<'a> {
             }
             part.tables.seat = Seat { members, member, buffer: part.buffer(&board.memory), patience_ms: 0 };
             part.tables.board = board.downgrade();
-            part.tables.ops.push(OpDesc { opcode: Opcode::Barrier as u32, tensors: [0; 2], params: 0, units });
+            part.tables.ops.push(OpDesc { opcode: Opcode::Barrier as u32, tensors: [0; 2], params: 0, units, vtcm: 0 });
             part.tables.tasks.push(task);
         }
         Ok(())

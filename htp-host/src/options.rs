@@ -81,6 +81,8 @@ pub struct Options {
     pub hvx_threads: u32,
     /// Whether to power HMX.
     pub hmx: bool,
+    /// Whether to fetch the weights of small batches ahead of their ops. It takes the hardware thread that HMX has.
+    pub feed: bool,
     /// How fast the DSP runs.
     pub clocks: Clocks,
     /// Most VTCM to claim, or 0 for all.
@@ -109,6 +111,7 @@ impl Default for Options {
             arch: None,
             hvx_threads: 0,
             hmx: true,
+            feed: true,
             clocks: Clocks::default(),
             vtcm_bytes: 0,
             engines: Engines::default(),
@@ -144,12 +147,13 @@ impl Options {
 
 type Apply = fn(&mut Options, &str) -> Option<()>;
 
-const VARIABLES: [(&str, &str, Apply); 12] = [
+const VARIABLES: [(&str, &str, Apply); 13] = [
     ("ARCH", "a version such as 79 or v79", |options, text| {
         text.strip_prefix('v').unwrap_or(text).parse().ok().map(|arch| options.arch = Some(arch))
     }),
     ("NHVX", "a number of threads, or 0 for all", |options, text| text.parse().ok().map(|n| options.hvx_threads = n)),
     ("NHMX", "0 or 1", |options, text| text.parse::<u32>().ok().map(|units| options.hmx = units > 0)),
+    ("FEED", "0 or 1", |options, text| text.parse::<u32>().ok().map(|on| options.feed = on > 0)),
     ("VTCM_SIZE", "a size such as 512K or 4M, under 4G", |options, text| {
         parse_size(text)?.try_into().ok().map(|bytes| options.vtcm_bytes = bytes)
     }),

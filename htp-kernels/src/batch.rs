@@ -9,6 +9,7 @@ use crate::monitor::{Probe, Tables};
 use crate::ops::{self, Context};
 use crate::os::mapping::Mappings;
 use crate::pool::{Crew, Worker};
+use crate::scout::Scout;
 use crate::session::Shared;
 use crate::tensor::Tensor;
 use crate::{hmx, os};
@@ -86,9 +87,9 @@ impl<'a> Progress<'a> {
 
     /// # Safety
     /// As for [`run`](Self::run).
-    unsafe fn stint(
+    unsafe fn stint<'s>(
         &mut self,
-        shared: &Shared,
+        shared: &'s Shared,
         worker: &mut Worker,
         mappings: &mut Mappings,
         tables: &Tables,
@@ -100,19 +101,25 @@ impl<'a> Progress<'a> {
             (vtcm, core::slice::from_raw_parts_mut(shared.cached.as_ptr(), QUANTISED_VECTORS))
         };
         let (probe, start) = (worker.probe, os::ticks());
-        let mut ops = |crew| {
-            let mut context = Context { crew, vtcm, cached, hmx: hmx::Unit::of(&shared.vtcm), units: 0..0, hmx_ops: 0 };
+        // SAFETY: this is the one dispatcher. It cancels below, in `compute`, and after a panic.
+        let mut scout = unsafe { Scout::new(&shared.pool, vtcm) };
+        let mut ops = |crew, scout: &mut Scout<'s>| {
+            let hmx = hmx::Unit::of(&shared.vtcm);
+            let mut context = Context { crew, vtcm: &mut [], cached, hmx, pieces: None, units: 0..0, hmx_ops: 0 };
             while let Some(op) = tables.ops.get(self.reply.ops_done as usize) {
                 probe.beat(Some(self.reply.ops_done as usize));
                 match Opcode::from_id(op.opcode) {
-                    Some(Opcode::Unmap) => probe.span(Phase::Map, 0, || self.unmap(op, tables, mappings)),
+                    Some(Opcode::Unmap) => {
+                        scout.cancel();
+                        probe.span(Phase::Map, 0, || self.unmap(op, tables, mappings))
+                    }
                     Some(Opcode::Barrier) => {
                         let wanted = || shared.vtcm.is_wanted();
                         if !probe.span(Phase::Fence, 0, || self.fence().try_pass(op.units[0], wanted))? {
                             break;
                         }
                     }
-                    _ => self.compute(&mut context, op, tables, mappings)?,
+                    _ => self.compute(&mut context, scout, op, tables, mappings)?,
                 }
                 self.reply.hmx_ops += core::mem::take(&mut context.hmx_ops);
                 self.advance(shared);
@@ -122,13 +129,19 @@ impl<'a> Progress<'a> {
             }
             Ok(())
         };
+        let muster = |crew| {
+            let outcome = catch(|| ops(crew, &mut scout)).flatten();
+            let cancelled = if scout.is_waiting() { catch(|| scout.cancel()) } else { Ok(()) };
+            outcome.and(cancelled)
+        };
         // SAFETY: this is the one dispatcher, and a panic is caught.
-        unsafe { Crew::muster(&shared.pool, worker, |crew| catch(|| ops(crew)).flatten()) }
+        unsafe { Crew::muster(&shared.pool, worker, muster) }
     }
 
-    fn compute(
+    fn compute<'c, 's: 'c>(
         &self,
-        context: &mut Context,
+        context: &mut Context<'c, '_>,
+        scout: &mut Scout<'s>,
         op: &OpDesc,
         tables: &Tables,
         mappings: &mut Mappings,
@@ -138,20 +151,26 @@ impl<'a> Progress<'a> {
         let mut tensors = Vec::<_, MAX_OP_TENSORS>::new();
         for desc in descs {
             let index = desc.buffer as usize;
-            let base = match mappings.known(index) {
+            let base = match mappings.find(tables.buffers, index) {
                 Some(base) => base,
                 None if desc.buffer == WORDS_BUFFER => 0,
-                None => context
-                    .crew
-                    .probe()
-                    .span(Phase::Map, index, || self.map(index, &mut buffers(), tables, mappings))?,
+                None => context.crew.probe().span(Phase::Map, index, || {
+                    scout.cancel();
+                    self.map(index, &mut buffers(), tables, mappings)
+                })?,
             };
             // SAFETY: what an op needs stays mapped until it ends.
             let tensor = unsafe { Tensor::new(desc, tables, base) }?;
             tensors.push(tensor).map_err(|_| failure!(Invalid, "{} tensors are too many", descs.len()))?;
         }
         context.units = op.units[0] as usize..op.units[1] as usize;
-        ops::run(context, op.opcode, &tables.words[op.params as usize..], &tensors)
+        let current = self.reply.ops_done as usize;
+        scout.look_ahead(current, tables, mappings);
+        // SAFETY: the feed leaves that part alone, and the last op's borrow of it has ended.
+        (context.vtcm, context.pieces) = (unsafe { &mut *scout.vtcm() }, scout.pieces(current));
+        ops::run(context, op.opcode, &tables.words[op.params as usize..], &tensors)?;
+        scout.pass(current);
+        Ok(())
     }
 
     /// Maps one of the buffers that an op `uses`.

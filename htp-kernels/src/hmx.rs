@@ -7,6 +7,7 @@ use crate::failure::{Failure, failure};
 use crate::hvx::{V, Vector};
 use crate::monitor::Probe;
 use crate::os::{self, vtcm::Vtcm};
+use crate::pool::Duties;
 use core::arch::asm;
 use core::marker::PhantomData;
 use core::sync::atomic::{AtomicBool, AtomicPtr, Ordering::*};
@@ -90,15 +91,15 @@ impl<'a> Desk<'a> {
         os::sync();
     }
 
-    /// Serves the workers in turn until they have `finished`. This is the HMX thread's part.
-    pub fn serve(&self, probe: Probe, finished: &dyn Fn() -> bool) -> Result<(), Failure> {
+    /// Serves the workers in turn until they have finished. This is the HMX thread's part.
+    pub fn serve(&self, probe: Probe, duties: &Duties) -> Result<(), Failure> {
         if let Err(code) = self.unit.0.lock_hmx(true) {
             self.closed.store(true, Relaxed);
             return Err(failure!(Resource, "cannot lock HMX ({code:#x}); GGML_HEXAGON_NHMX=0 does without it"));
         }
         // SAFETY: this thread has the lock, and the block is in VTCM. `bias = mxmem2(r0)`, then `mxclracc.hf`.
         unsafe { asm!(".word 0x9200c3fe", ".word 0xa6e0c013", in("r0") self.bias, options(nostack)) };
-        while !finished() {
+        while duties.attend() {
             for (seat, posted) in self.posted.iter().enumerate() {
                 // SAFETY: a posted product, and the slices that it names, stay borrowed until it is cleared.
                 if let Some(product) = unsafe { posted.load(Acquire).as_ref() } {

@@ -20,6 +20,7 @@ mod monitor;
 mod ops;
 mod os;
 mod pool;
+mod scout;
 mod session;
 mod staging;
 mod tensor;

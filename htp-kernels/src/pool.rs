@@ -3,16 +3,18 @@
 //! The dispatcher is worker 0. The other HVX workers, and the thread that drives HMX, spin for work during a batch and
 //! sleep between batches.
 
-use crate::dma::{Queue, Ring};
+use crate::dma::{Feed, Queue, Ring};
 use crate::failure::{Failure, catch};
 use crate::hvx::Vector;
 use crate::monitor::{Monitor, Probe};
-use crate::os::{self, thread};
+use crate::os::{self, heap::Owned, thread};
 use core::cell::UnsafeCell;
+use core::marker::PhantomData;
 use core::sync::atomic::{AtomicBool, AtomicU32, Ordering::*};
 use fastrpc_idl::MAX_WORKERS;
 
-/// The seat of the HMX thread, after those of the HVX workers. It runs no vector code, as it has no HVX unit.
+/// The seat of the HMX thread, after those of the HVX workers. It runs no vector code, as it has no HVX unit. It is also
+/// the courier of the feed.
 pub const HMX_SEAT: usize = MAX_WORKERS;
 
 const ASLEEP: u32 = 0;
@@ -33,6 +35,9 @@ pub struct Worker<'a> {
 pub struct Pool {
     /// HVX workers, the dispatcher included.
     pub workers: usize,
+    /// Whether there is an HMX thread.
+    pub has_courier: bool,
+    pub feed: Owned<Feed>,
     /// For the HVX workers, and for the HMX thread.
     states: [AtomicU32; 2],
     /// A bit for each seat that has yet to finish the job.
@@ -48,9 +53,9 @@ pub struct Pool {
 unsafe impl Sync for Pool {}
 
 impl Pool {
-    pub fn new(workers: usize) -> Self {
+    pub fn new(workers: usize, has_courier: bool) -> Option<Self> {
         let (states, pending, job, failed, failure) = Default::default();
-        Self { workers, states, pending, job, failed, failure }
+        Some(Self { workers, has_courier, feed: Owned::zeroed()?, states, pending, job, failed, failure })
     }
 
     pub fn worker<'a>(&'a self, ring: &'a mut Ring, monitor: &'a Monitor, seat: usize) -> Worker<'a> {
@@ -64,11 +69,16 @@ impl Pool {
         let state = &self.states[usize::from(seat == HMX_SEAT)];
         let mut shift = || {
             while state.load(Acquire) == AWAKE {
-                if self.pending.load(Acquire) & 1 << seat == 0 {
-                    os::pause();
-                } else {
+                let is_idle = || self.pending.load(Acquire) & 1 << seat == 0;
+                if !is_idle() {
                     self.work(&mut worker);
+                    continue;
                 }
+                if seat == HMX_SEAT {
+                    // SAFETY: one thread has that seat.
+                    unsafe { self.feed.carry(worker.probe, is_idle) };
+                }
+                os::pause();
             }
         };
         loop {
@@ -104,6 +114,12 @@ impl Pool {
         }
     }
 
+    /// Keeps the courier awake until the end of the muster.
+    pub fn wake_courier(&self) {
+        assert!(self.has_courier, "there is no thread for the feed");
+        self.set_state(1, AWAKE);
+    }
+
     /// Makes every thread's [`serve`](Self::serve) return. No batch may be under way.
     pub fn end(&self) {
         (0..2).for_each(|group| self.set_state(group, ENDED));
@@ -116,8 +132,21 @@ pub struct Crew<'a, 'w> {
     own: &'a mut Worker<'w>,
 }
 
-/// What the HMX thread does beside the workers. Its argument tells whether they have all finished.
-pub type Assistant<'a> = dyn Fn(Probe, &dyn Fn() -> bool) -> Result<(), Failure> + Sync + 'a;
+/// What the HMX thread does beside the workers.
+pub type Assistant<'a> = dyn Fn(Probe, &Duties) -> Result<(), Failure> + Sync + 'a;
+
+/// What the HMX thread must keep doing meanwhile. Only that thread gets one.
+pub struct Duties<'a>(&'a Pool, Probe<'a>, PhantomData<*const ()>);
+
+impl Duties<'_> {
+    /// Moves the feed on, and says whether any worker is still at work.
+    #[inline(always)]
+    pub fn attend(&self) -> bool {
+        // SAFETY: this is the HMX thread.
+        unsafe { self.0.feed.carry(self.1, || false) };
+        self.0.pending.load(Acquire) != 1 << HMX_SEAT
+    }
+}
 
 impl<'a, 'w> Crew<'a, 'w> {
     /// Wakes the HVX workers for the length of `batch`, which must not panic.
@@ -149,7 +178,7 @@ impl<'a, 'w> Crew<'a, 'w> {
         assert!((1..=pool.workers).contains(&threads), "the op wants {threads} threads, of {}", pool.workers);
         let base = areas[..threads.strict_mul(area_len)].as_mut_ptr() as usize;
         let by_seat = move |worker: &mut Worker| match (worker.probe.track, assistant) {
-            (HMX_SEAT, Some(assistant)) => assistant(worker.probe, &|| pool.pending.load(Acquire) == 1 << HMX_SEAT),
+            (HMX_SEAT, Some(assistant)) => assistant(worker.probe, &Duties(pool, worker.probe, PhantomData)),
             (seat, _) => {
                 // SAFETY: each seat below `threads` runs once, and has its own part of the borrowed slice.
                 job(worker, unsafe {

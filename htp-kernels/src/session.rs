@@ -60,7 +60,7 @@ impl Session {
         };
         let shared = Shared {
             stopping: AtomicBool::new(false),
-            pool: Pool::new(workers as usize),
+            pool: Pool::new(workers as usize, threads > workers).ok_or(no_memory)?,
             monitor: Monitor::new(request.control_fd).ok_or((StartStep::Control, on_dsp(AEE_ENOSUCHMAP)))?,
             cached: Block::new(QUANTISED_VECTORS * size_of::<Vector>()).ok_or(no_memory)?,
             packets: Packets::import(request.queue).map_err(|code| (StartStep::Queue, code))?,
@@ -75,7 +75,7 @@ impl Session {
 
     fn spawn(&mut self) -> Result<(), i32> {
         let shared = &*self.shared;
-        for seat in (1..shared.pool.workers).chain(shared.vtcm.hmx.then_some(HMX_SEAT)) {
+        for seat in (1..shared.pool.workers).chain(shared.pool.has_courier.then_some(HMX_SEAT)) {
             let name = if seat == HMX_SEAT { "hexrock-hmx" } else { "hexrock-hvx" };
             // SAFETY: `shared` is on the heap, and is dropped after the threads.
             let worker =

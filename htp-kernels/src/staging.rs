@@ -53,7 +53,7 @@ impl Scatter {
 /// Read access, for a worker that has had its turn.
 pub struct Staged<'a, 'w> {
     staging: &'a Staging<'a>,
-    failed: &'w AtomicBool,
+    pub failed: &'w AtomicBool,
 }
 
 impl<'a> Staged<'a, '_> {

@@ -39,7 +39,7 @@ pub fn profile<'a>(device: &str, report: &Report, task: impl Fn(usize) -> (Vec<T
     }
     for span in &report.spans {
         let event = match span.phase {
-            Phase::Dma => "DMA",
+            Phase::Dma | Phase::Feed => "DMA",
             Phase::Prepare => "HVX_A_PREP",
             Phase::Expand => "HVX_W_DEQUANT",
             Phase::HmxCompute => "HMX_COMP",

@@ -38,7 +38,7 @@ impl Tables {
     pub fn unmap(&mut self, buffers: &[BufferDesc], task: (usize, Arc<str>)) {
         let (params, units) = (self.words.len() as u32, [0, buffers.len() as u32]);
         self.words.extend(bytemuck::cast_slice::<_, u32>(buffers));
-        self.ops.push(OpDesc { opcode: Opcode::Unmap as u32, tensors: [0; 2], params, units });
+        self.ops.push(OpDesc { opcode: Opcode::Unmap as u32, tensors: [0; 2], params, units, vtcm: 0 });
         self.tasks.push(task);
     }
 }

@@ -1,10 +1,11 @@
 //! Which attention is accepted, and how it is cut into units and blocks.
 
+use super::blocking::FED_ROWS;
 use super::view::View;
 use super::{Draft, Footprint, Refusal, Source, Split, check_rows, require};
 use crate::{DataType, Engines, Tensor};
 use fastrpc_idl::attention::{Layout, MAX_ROWS, Params};
-use fastrpc_idl::batch::Opcode;
+use fastrpc_idl::batch::{Opcode, unfed_vectors};
 use fastrpc_idl::matmul::HMX_TILE_VECTORS;
 use fastrpc_idl::{FastDiv, VECTOR_BYTES};
 use std::f32::consts::LOG2_E;
@@ -101,7 +102,8 @@ pub(super) fn plan(
     let within = (0..3).filter(|&dim| steps[dim] > 1).map(|dim| strides[dim]).chain([4]).collect();
     let footprint = Footprint { offset: 0, digits: (0..3).map(|dim| steps[dim] * strides[dim]).collect(), within };
     let radices = [params.radices[0].get() as usize, params.radices[1].get() as usize, sequences];
-    draft.step(Opcode::Attention, tensors, &params, Split::new(&radices, &[footprint]));
+    let vtcm = HMX_TILE_VECTORS + params.threads as usize * Layout::new(&params, [depth, values.shape[0]]).thread();
+    draft.step(Opcode::Attention, tensors, &params, Split::new(&radices, &[footprint]), vtcm);
     Ok(())
 }
 
@@ -132,9 +134,8 @@ fn cheapest(draft: &Draft, base: Params, queries: &Tensor, values: &Tensor) -> O
             radices: radices.map(|radix| FastDiv::new(radix as u32)),
             ..base
         };
-        let room = (device.vtcm_bytes / VECTOR_BYTES).checked_sub(HMX_TILE_VECTORS)?;
-        let threads =
-            (room / Layout::new(&params, [depth, width]).thread()).min(device.hvx_threads as usize).min(units);
+        let (vtcm, area) = (device.vtcm_bytes / VECTOR_BYTES, Layout::new(&params, [depth, width]).thread());
+        let threads = (vtcm.checked_sub(HMX_TILE_VECTORS)? / area).min(device.hvx_threads as usize).min(units);
         params.threads = threads as u32;
 
         // Packets for one block, from counts of the kernels; then cycles, with DMA at its published rate.
@@ -143,7 +144,11 @@ fn cheapest(draft: &Draft, base: Params, queries: &Tensor, values: &Tensor) -> O
         let packets = 1000 + 3 * vectors + products + pairs * (130 + 5 * block / 8 + width / 8);
         let blocks = positions.div_ceil(block);
         let transfers = units * blocks * (vectors * VECTOR_BYTES + 2 * count * block) / 28;
-        (threads > 0).then(|| (params, transfers.max(2 * packets * blocks * units.div_ceil(threads)) + 2 * packets))
+        let cycles = transfers.max(2 * packets * blocks * units.div_ceil(threads.max(1))) + 2 * packets;
+        // With the feed's room taken, the next product's weights cannot come meanwhile.
+        let starves = device.feed && tokens <= FED_ROWS && HMX_TILE_VECTORS + threads * area > unfed_vectors(vtcm);
+        let lost = if starves { (cycles - transfers).min((vtcm - unfed_vectors(vtcm)) * VECTOR_BYTES / 28) } else { 0 };
+        (threads > 0).then_some((params, cycles + lost))
     });
     priced.min_by_key(|&(_, cycles)| cycles).map(|(params, _)| params)
 }

@@ -3,13 +3,16 @@
 use super::Device;
 use crate::{DataType, Tensor};
 use fastrpc_idl::matmul::{
-    Blocking, Engine, Epilogue, Layout, MAX_CHUNK_ROWS, MAX_DEPTH, QUANTISED_VECTORS, column_multiple, stripe_bytes,
+    Blocking, Engine, Epilogue, Layout, MAX_CHUNK_ROWS, MAX_DEPTH, QUANTISED_VECTORS, column_multiple, step_columns, stripe_bytes,
 };
 use fastrpc_idl::{TileFormat, VECTOR_BYTES};
 use std::iter::successors;
 
 /// The widest pass. It leaves room for four rows of 8-bit activations.
 const MAX_COLUMNS: usize = QUANTISED_VECTORS / 4 * 64;
+
+/// The most activation rows of a fed product. With more, DMA is not what takes the time.
+pub(super) const FED_ROWS: usize = 32;
 
 // In core cycles. The DMA and HMX rates are published figures for v79; the rest are counts from the kernels.
 const DMA_BYTES_PER_CYCLE: f32 = 28.0;
@@ -36,22 +39,61 @@ pub(super) struct Work {
     pub rows_each: usize,
     /// How many of those rows follow one another in memory.
     pub run: usize,
+    pub is_routed: bool,
+}
+
+impl Work {
+    pub fn layout(&self, engine: Engine, blocking: &Blocking) -> Layout {
+        Layout::new(engine, self.weights.data_type, self.weights.shape[0], self.epilogue, blocking)
+    }
+
+    fn fits(&self, device: &Device, engine: Engine, blocking: &Blocking) -> bool {
+        let layout = self.layout(engine, blocking);
+        layout.total <= device.vtcm_bytes / VECTOR_BYTES
+            && layout.cached <= QUANTISED_VECTORS
+            && (self.epilogue != Epilogue::Gate || blocking.columns as usize >= self.weights.shape[0])
+    }
+
+    /// The sizes of job that are worth trying. A gate takes its two products whole, and from one job.
+    fn job_stripes(&self, threads: u32) -> impl Iterator<Item = usize> + use<> {
+        let most = self.weights.shape[1].div_ceil(TileFormat::ROWS * threads as usize).min(32);
+        halves(most, if self.epilogue == Epilogue::Gate { 2 } else { 1 })
+    }
+}
+
+/// The same as [`cheapest`] with the weights from the feed, which has as much VTCM as `device` leaves to the op.
+pub(super) fn cheapest_fed(device: &Device, engine: Engine, work: &Work) -> Option<(Blocking, f32)> {
+    let (data_type, depth, threads) = (work.weights.data_type, work.weights.shape[0], device.hvx_threads);
+    let is_plain = !work.is_routed && work.matrices == 1 && work.rows_each <= FED_ROWS;
+    let is_whole = data_type.tiles().is_some() && depth.is_multiple_of(step_columns(data_type)) && depth <= MAX_COLUMNS;
+    if !(device.feed && is_plain && is_whole) {
+        return None;
+    }
+    let shapes = work.job_stripes(threads).map(|stripes| Blocking {
+        threads,
+        depth: 2,
+        columns: depth.next_multiple_of(column_multiple(data_type)) as u32,
+        rows: work.rows_each.next_multiple_of(engine.row_multiple()) as u32,
+        prepare_rows: if engine == Engine::Hmx { 2 } else { 1 },
+        stripes: stripes as u32,
+        fed: 1,
+    });
+    // Each thread holds a piece, and others must be able to come meanwhile.
+    let pieces_fit = |fed: &Blocking| fed.stripes as usize * stripe_bytes(data_type, depth) * (threads as usize + 4) <= device.vtcm_bytes;
+    let shapes = shapes.filter(|blocking| work.fits(device, engine, blocking) && pieces_fit(blocking));
+    let priced = Vec::from_iter(shapes.map(|blocking| (blocking, cycles(device, engine, work, &blocking))));
+    // Larger jobs take fewer packets, which is worth a little time.
+    let least = priced.iter().map(|priced| priced.1).min_by(f32::total_cmp)?;
+    priced.into_iter().find(|priced| priced.1 <= 1.015 * least)
 }
 
 /// The way to cut up `work` that should be quickest, with its cycles, or `None` if none fits.
 pub(super) fn cheapest(device: &Device, engine: Engine, work: &Work) -> Option<(Blocking, f32)> {
     let (data_type, depth) = (work.weights.data_type, work.weights.shape[0]);
-    let stripe_count = work.weights.shape[1].div_ceil(TileFormat::ROWS);
     let (multiple, row_multiple) = (column_multiple(data_type), engine.row_multiple());
     let prepare_rows = if engine == Engine::Hmx { 2 } else { 1 };
-    // A gate takes its two products whole, and from one job.
     let together = if work.epilogue == Epilogue::Gate { 2 } else { 1 };
-    let fits = |blocking: &Blocking| {
-        let layout = Layout::new(engine, data_type, depth, work.epilogue, blocking);
-        layout.total <= device.vtcm_bytes / VECTOR_BYTES
-            && layout.cached <= QUANTISED_VECTORS
-            && (together == 1 || blocking.columns as usize >= depth)
-    };
+    let fits = |blocking: &Blocking| work.fits(device, engine, blocking);
 
     // Passes set the order of additions, so their width must not depend on the number of rows. Take the widest that
     // lets every thread double-buffer with a fair number of rows; failing that, give up threads, then the buffering.
@@ -65,14 +107,14 @@ pub(super) fn cheapest(device: &Device, engine: Engine, work: &Work) -> Option<(
             rows: rows * row_multiple as u32,
             prepare_rows,
             stripes: together as u32,
+            fed: 0,
         })
     });
     let base = candidates.find(fits)?;
 
     let all_rows = work.matrices * work.rows_each.next_multiple_of(row_multiple);
-    let most_stripes = stripe_count.div_ceil(base.threads as usize).min(32);
     let shapes = halves(all_rows.div_ceil(all_rows.div_ceil(MAX_CHUNK_ROWS)), row_multiple)
-        .flat_map(|rows| halves(most_stripes, together).map(move |stripes| (rows, stripes)))
+        .flat_map(|rows| work.job_stripes(base.threads).map(move |stripes| (rows, stripes)))
         .map(|(rows, stripes)| Blocking { rows: rows as u32, stripes: stripes as u32, ..base });
     let priced = shapes.filter(fits).map(|blocking| (blocking, cycles(device, engine, work, &blocking)));
     let (mut best, cycles) = priced.min_by(|a, b| a.1.total_cmp(&b.1))?;
@@ -128,7 +170,7 @@ fn cycles(device: &Device, engine: Engine, work: &Work, blocking: &Blocking) -> 
     let job_hmx = if engine == Engine::Hmx { stripes * depth_tiles * (rows / 32.0).ceil() * hmx_tile } else { 0.0 };
 
     let (rounds, job) = (jobs.div_ceil(threads) as f32, job_hvx + job_hmx);
-    let first_fetch = fetch * threads.min(jobs) as f32;
+    let first_fetch = fetch * if blocking.fed == 0 { threads.min(jobs) as f32 } else { 1.0 };
     let limits = [jobs as f32 * job_dma + job, first_fetch + rounds * job, first_fetch + jobs as f32 * job_hmx];
     let prepare = segments as f32 * transfer(rows, columns as f32 * 4.0);
     (passes * chunks) as f32 * (limits.into_iter().fold(0.0, f32::max) + prepare + CHUNK)

@@ -1,11 +1,11 @@
 //! Which matrix products are accepted, and which engine gets them.
 
-use super::blocking::{Work, cheapest};
+use super::blocking::{Work, cheapest, cheapest_fed};
 use super::pointwise::check_formula;
 use super::{Binary, Device, Draft, Footprint, Plan, Refusal, Source, Split, check_rows, require};
 use crate::{Buffer, DataType, Engines, Tensor, Tiling};
 use bytemuck::Zeroable;
-use fastrpc_idl::batch::Opcode;
+use fastrpc_idl::batch::{Opcode, unfed_vectors};
 use fastrpc_idl::matmul::{
     Blocking, Engine, Epilogue, MAX_EXPERTS, MAX_SEGMENTS, MAX_TARGETS, Params, step_columns, stripe_bytes,
 };
@@ -136,6 +136,7 @@ fn lower(draft: &mut Draft, products: &Products, results: &[Tensor]) -> Result<(
         matrices,
         rows_each,
         run,
+        is_routed: ids.is_some(),
     };
     let [hmx, hvx] = choose(draft, &work, precise)?;
     draft.plan.hmx = hmx.threads != 0;
@@ -148,8 +149,9 @@ fn lower(draft: &mut Draft, products: &Products, results: &[Tensor]) -> Result<(
         .into_iter()
         .chain(targets)
         .chain((count + 1..draft.plan.inputs.len()).map(Source::Input));
+    let vtcm = work.layout(Engine::Hmx, &hmx).total.max(work.layout(Engine::Hvx, &hvx).total);
     let params = Params { hmx, hvx, broadcast, targets: count as u32, epilogue: epilogue as u32, gate };
-    draft.step(if ids.is_some() { Opcode::MulMatId } else { Opcode::MulMat }, tensors.collect(), &params, split);
+    draft.step(if ids.is_some() { Opcode::MulMatId } else { Opcode::MulMat }, tensors.collect(), &params, split, vtcm);
     Ok(())
 }
 
@@ -175,6 +177,7 @@ pub(super) fn tiled_rows(draft: &mut Draft, weights: Tensor, ids: Tensor, result
         vec![Source::Weights(0), Source::KeptScales(0), Source::Input(1), Source::Output(0)],
         &[threads, width as u32],
         split,
+        device.vtcm_bytes / VECTOR_BYTES,
     );
     Ok(())
 }
@@ -219,7 +222,19 @@ fn choose(draft: &Draft, work: &Work, precise: bool) -> Result<[Blocking; 2], Re
     let (hvx, hvx_cycles) = cheapest(device, Engine::Hvx, work).ok_or_else(|| draft.too_little_vtcm())?;
     // F32 weights are kept for what is sensitive, such as routers. HMX would cut them to 11 bits.
     let allowed = device.hmx && device.engines != Engines::Hvx && !precise && work.weights.data_type != DataType::F32;
-    let hmx = allowed.then(|| cheapest(device, Engine::Hmx, work)).flatten();
-    let hmx = hmx.filter(|&(_, cycles)| cycles < hvx_cycles || device.engines == Engines::Hmx);
-    Ok([hmx.map_or(Blocking::zeroed(), |(blocking, _)| blocking), hvx])
+    let on_hmx = |hmx: Option<(Blocking, f32)>, hvx_cycles: f32| {
+        hmx.filter(|&(_, cycles)| allowed && (cycles < hvx_cycles || device.engines == Engines::Hmx))
+    };
+    let hmx = on_hmx(cheapest(device, Engine::Hmx, work), hvx_cycles);
+    let unfed = [hmx.map_or(Blocking::zeroed(), |(blocking, _)| blocking), hvx];
+
+    // The feed is never slower, and it also fetches during the ops before.
+    let half = Device { vtcm_bytes: unfed_vectors(device.vtcm_bytes / VECTOR_BYTES) * VECTOR_BYTES, ..*device };
+    let fed_hvx = cheapest_fed(&half, Engine::Hvx, work).filter(|(fed, _)| fed.columns == hvx.columns);
+    let fed_hmx = on_hmx(cheapest_fed(&half, Engine::Hmx, work), fed_hvx.map_or(hvx_cycles, |(_, cycles)| cycles));
+    Ok(match (fed_hmx.zip(cheapest(&half, Engine::Hvx, work)), fed_hvx) {
+        (Some(((hmx, _), (fallback, _))), _) => [hmx, fallback],
+        (None, Some((hvx, _))) if !allowed || device.engines != Engines::Hmx => [Blocking::zeroed(), hvx],
+        _ => unfed,
+    })
 }

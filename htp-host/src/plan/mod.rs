@@ -48,6 +48,8 @@ pub struct Device {
     pub hvx_threads: u32,
     /// Whether there is an HMX unit that passed its test.
     pub hmx: bool,
+    /// Whether a spare thread fetches the weights of small batches ahead of their ops.
+    pub feed: bool,
     /// VTCM that ops may use.
     pub vtcm_bytes: usize,
     /// The choice of unit for matrix products. Plans from a copy with another choice run on the same session.
@@ -95,6 +97,8 @@ pub(crate) struct Step {
     pub tensors: Vec<Source>,
     pub params: Vec<u32>,
     pub split: Split,
+    /// Its vectors of VTCM.
+    pub vtcm: usize,
 }
 
 /// Memory that a step uses.
@@ -142,12 +146,13 @@ struct Draft<'a> {
 }
 
 impl Draft<'_> {
-    fn step(&mut self, opcode: Opcode, tensors: Vec<Source>, params: &impl Pod, split: Split) {
+    fn step(&mut self, opcode: Opcode, tensors: Vec<Source>, params: &impl Pod, split: Split, vtcm: usize) {
         self.plan.steps.push(Step {
             opcode,
             tensors,
             params: bytemuck::cast_slice(std::slice::from_ref(params)).to_vec(),
             split,
+            vtcm,
         });
     }
 

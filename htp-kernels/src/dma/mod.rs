@@ -2,10 +2,12 @@
 //!
 //! Transfers bypass the caches, and ops move all tensor data this way, so a batch leaves no tensor dirty in them.
 
+mod feed;
 mod pipeline;
 mod queue;
 mod ring;
 
+pub use feed::{Feed, Order, Pieces};
 pub use pipeline::{Stage, stream};
 pub use queue::{Direction, Lines, Queue, Rows, Transfers};
 pub use ring::Ring;

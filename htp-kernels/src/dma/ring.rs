@@ -101,6 +101,13 @@ impl Ring {
         self.issued = self.issued.wrapping_add(1);
     }
 
+    /// Whether the last transfer before `mark`, which has yet to be waited for, has ended.
+    #[inline(always)]
+    pub(super) fn has_passed(&self, mark: usize) -> bool {
+        // SAFETY: the word is ours; the engine sets its top bit.
+        unsafe { (&raw const self.slots[mark.wrapping_sub(1) % SLOTS].0[1]).read_volatile() & DONE != 0 }
+    }
+
     /// Waits for every transfer before `mark`. They may finish in any order, so each is looked at.
     #[inline(never)]
     pub(super) fn wait(&mut self, mark: usize) {

@@ -8,6 +8,7 @@ mod pointwise;
 mod total;
 mod walk;
 
+use crate::dma::{Order, Pieces};
 use crate::failure::{Failure, failure};
 use crate::hmx;
 use crate::hvx::Vector;
@@ -15,7 +16,8 @@ use crate::pool::Crew;
 use crate::tensor::Tensor;
 use bytemuck::Pod;
 use core::ops::Range;
-use fastrpc_idl::batch::Opcode;
+use fastrpc_idl::batch::{OpDesc, Opcode};
+use fastrpc_idl::matmul::MAX_TARGETS;
 
 /// What an op has to work with. No memory keeps its contents from one op to the next.
 pub struct Context<'a, 'w> {
@@ -24,6 +26,8 @@ pub struct Context<'a, 'w> {
     /// Memory that the scalar core can read quickly.
     pub cached: &'a mut [Vector],
     pub hmx: Option<hmx::Unit<'a>>,
+    /// Its weights, if they come from the feed.
+    pub pieces: Option<Pieces<'a>>,
     /// The units of the op that are this process's to compute.
     pub units: Range<usize>,
     /// Products that HMX has computed.
@@ -43,6 +47,16 @@ pub fn run(context: &mut Context, opcode: u32, words: &[u32], tensors: &[Tensor]
         (Some(Opcode::Total), _) => total::run(context, *params(words), tensors),
         _ => Err(failure!(Invalid, "opcode {opcode} with {} tensors is unknown", tensors.len())),
     }
+}
+
+/// Whether an op takes its weights from the feed.
+pub fn is_fed(op: &OpDesc, words: &[u32]) -> bool {
+    op.opcode == Opcode::MulMat as u32 && matmul::first_blocking(params(&words[op.params as usize..])).fed != 0
+}
+
+/// What such an op needs from it.
+pub fn orders(op: &OpDesc, words: &[u32], tensors: &[Tensor]) -> heapless::Vec<Order, MAX_TARGETS> {
+    matmul::orders(params(&words[op.params as usize..]), &tensors[1..], &(op.units[0] as usize..op.units[1] as usize))
 }
 
 fn params<P: Pod>(words: &[u32]) -> &P {

@@ -35,6 +35,17 @@ impl Drop for Block {
 pub struct Owned<T>(Block, core::marker::PhantomData<T>);
 
 impl<T> Owned<T> {
+    /// For a value that is too large for the stack.
+    pub fn zeroed() -> Option<Self>
+    where
+        T: bytemuck::Zeroable,
+    {
+        let block = Block::new(size_of::<T>())?;
+        // SAFETY: the block has the size and alignment.
+        unsafe { block.as_ptr::<T>().write_bytes(0, 1) };
+        Some(Self(block, core::marker::PhantomData))
+    }
+
     pub fn new(value: T) -> Option<Self> {
         let block = Block::new(size_of::<T>())?;
         // SAFETY: the block has the size and alignment.

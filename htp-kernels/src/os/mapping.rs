@@ -56,18 +56,24 @@ impl Mappings {
         (self.mapped_pages, self.refused_pages) = (0, 0);
     }
 
-    /// The address of a buffer of the batch, if [`map`](Self::map) has given it and nothing was dropped since.
+    /// The address of a buffer of the batch, if it is mapped.
     #[inline(always)]
-    pub fn known(&self, index: usize) -> Option<usize> {
-        self.addresses.get(index).copied().filter(|&address| address != 0)
+    pub fn find(&mut self, buffers: &[BufferDesc], index: usize) -> Option<usize> {
+        self.addresses.get(index).copied().filter(|&address| address != 0).or_else(|| self.look_up(buffers, index))
+    }
+
+    #[inline(never)]
+    fn look_up(&mut self, buffers: &[BufferDesc], index: usize) -> Option<usize> {
+        let buffer = buffers.get(index)?;
+        self.addresses[index] = self.mapped.iter().find(|mapping| mapping.buffer == *buffer)?.address;
+        Some(self.addresses[index])
     }
 
     /// Gives a buffer's address. To map it, others that are not `needed` may be dropped, the newest first.
     #[inline(never)]
     pub fn map(&mut self, buffers: &[BufferDesc], index: usize, needed: &[BufferDesc]) -> Result<usize, Failure> {
         let &buffer = buffers.get(index).ok_or_else(|| failure!(Invalid, "there is no buffer {index}"))?;
-        let known = self.mapped.iter().find(|mapping| mapping.buffer == buffer).map(|mapping| mapping.address);
-        self.addresses[index] = known.map_or_else(|| self.add(buffer, needed), Ok)?;
+        self.addresses[index] = self.find(buffers, index).map_or_else(|| self.add(buffer, needed), Ok)?;
         Ok(self.addresses[index])
     }
 

@@ -128,7 +128,7 @@ impl Walker {
         self.check_types()?;
         self.arrange()?;
         let (walk, tensors) = self.cut(draft.device).ok_or_else(|| draft.too_little_vtcm())??;
-        draft.step(Opcode::Walk, tensors, &walk, self.split(&walk));
+        draft.step(Opcode::Walk, tensors, &walk, self.split(&walk), walk.vtcm());
         Ok(())
     }
 

@@ -24,12 +24,7 @@ impl Walker {
         let mut walks = crews.flat_map(|(threads, depth)| {
             self.tiles(threads * device.npus as usize).map(move |tile| self.describe(tile, threads, depth))
         });
-        walks.find(|walk| {
-            walk.as_ref().map_or(true, |(walk, _)| {
-                let area = walk.private as usize + walk.depth as usize * walk.slot as usize;
-                walk.threads as usize * area * VECTOR_BYTES <= device.vtcm_bytes
-            })
-        })
+        walks.find(|walk| walk.as_ref().map_or(true, |(walk, _)| walk.vtcm() <= device.vtcm_bytes / VECTOR_BYTES))
     }
 
     /// Sizes of tile, from the best to the smallest.

@@ -14,7 +14,7 @@ use crate::failure::{Failure, failure};
 use crate::hmx::Desk;
 use crate::hvx::Vector;
 use crate::monitor::Probe;
-use crate::pool::Assistant;
+use crate::pool::{Assistant, Duties};
 use crate::tensor::Tensor;
 use fastrpc_idl::attention::{Layout, Params};
 use fastrpc_idl::matmul::HMX_TILE_VECTORS;
@@ -64,7 +64,7 @@ pub fn run(context: &mut Context, params: &Params, tensors: &[Tensor]) -> Result
         sinks: rest.last().filter(|_| params.sinks != 0),
         desk: desk.as_ref(),
     };
-    let serve = op.desk.map(|desk| |probe: Probe, finished: &dyn Fn() -> bool| desk.serve(probe, finished));
+    let serve = op.desk.map(|desk| |probe: Probe, duties: &Duties| desk.serve(probe, duties));
     let (threads, assistant) = (params.threads as usize, serve.as_ref().map(|serve| serve as &Assistant));
     let units = context.units.clone();
     context.crew.run(threads, areas, op.layout.thread(), assistant, &|worker, area| {

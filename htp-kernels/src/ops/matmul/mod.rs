@@ -16,18 +16,18 @@ mod share;
 mod stages;
 
 use super::Context;
-use crate::dma::stream;
+use crate::dma::{Order, stream};
 use crate::failure::{Failure, failure};
 use crate::hmx::Desk;
 use crate::hvx::Vector;
 use crate::monitor::Probe;
-use crate::pool::Assistant;
+use crate::pool::{Assistant, Duties};
 use crate::staging::Staging;
 use crate::tensor::Tensor;
 use chunk::Chunk;
 use core::ops::Range;
 use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use fastrpc_idl::matmul::{Blocking, Engine, Epilogue, HMX_TILE_VECTORS, Layout, Params, step_columns, stripe_bytes};
+use fastrpc_idl::matmul::{Blocking, Engine, Epilogue, HMX_TILE_VECTORS, Layout, MAX_TARGETS, Params, step_columns, stripe_bytes};
 use fastrpc_idl::{TileFormat, VECTOR_BYTES};
 use share::Share;
 use stages::{Multiply, Prepare};
@@ -97,6 +97,27 @@ impl<'a> Product<'a> {
     }
 }
 
+/// The blocking that is tried first. Only that one can be fed.
+pub fn first_blocking(params: &Params) -> &Blocking {
+    if params.hmx.threads == 0 { &params.hvx } else { &params.hmx }
+}
+
+/// The weights of a fed product, with a piece for each job.
+pub fn orders(params: &Params, rest: &[Tensor], stripes: &Range<usize>) -> heapless::Vec<Order, MAX_TARGETS> {
+    let targets = rest[..2 * params.targets as usize].as_chunks().0;
+    let (gated, stripe) = (params.epilogue == Epilogue::Gate as u32, rest[0].strides[0]);
+    let share = Share::new(targets, gated, stripes, first_blocking(params).stripes as usize);
+    let order = |(target, stripes): (usize, Range<usize>)| {
+        let address = |[weights, _]: &[Tensor; 2]| {
+            assert!(weights.data_type.tiles().is_some(), "only tiles can be fed");
+            weights.address(stripes.start * stripe, stripes.len() as u64 * stripe as u64)
+        };
+        let addresses = [address(&targets[target]), if gated { address(&targets[1]) } else { 0 }];
+        Order { addresses, bytes: stripes.len() * stripe, step: share.job * stripe }
+    };
+    share.parts().map(order).collect()
+}
+
 pub fn run(
     context: &mut Context,
     params: &Params,
@@ -145,7 +166,6 @@ impl<'a> Pass<'a> {
         let (width, tiles) = ((columns + step - 1) & !(step - 1), data_type.tiles());
         let bytes = |columns| tiles.map_or(columns * data_type.block_bytes(), |tiles| tiles.stripe_bytes(columns));
         let (targets, gated) = (targets.as_chunks().0, epilogue == Epilogue::Gate);
-        let with_results = if gated { &targets[..1] } else { targets };
         Self {
             params,
             activations,
@@ -153,7 +173,7 @@ impl<'a> Pass<'a> {
             weights,
             addend: addend.first(),
             gated,
-            share: Share::new(with_results, stripes, blocking.stripes as usize >> u32::from(gated)),
+            share: Share::new(targets, gated, stripes, blocking.stripes as usize),
             engine,
             blocking,
             layout: Layout::new(engine, data_type, depth, epilogue, blocking),
@@ -183,8 +203,9 @@ impl<'a> Pass<'a> {
             }
         };
 
+        let pieces = (self.blocking.fed != 0).then(|| context.pieces.take().expect("a fed product is one chunk"));
         let (staging, desk) = (Staging::new(prepared, threads), desk.as_ref());
-        let serve = desk.map(|desk| |probe: Probe, finished: &dyn Fn() -> bool| desk.serve(probe, finished));
+        let serve = desk.map(|desk| |probe: Probe, duties: &Duties| desk.serve(probe, duties));
         let assistant = serve.as_ref().map(|serve| serve as &Assistant);
         context.crew.run(threads, areas, layout.thread, assistant, &|worker, area| {
             let thread = worker.probe.track;
@@ -194,7 +215,7 @@ impl<'a> Pass<'a> {
                 stream(worker, area, slots, &mut stage, jobs);
             });
             let (private, area) = area.split_at_mut(layout.private);
-            let mut stage = Multiply { pass: self, chunk, prepared, private, desk, overflowed };
+            let mut stage = Multiply { pass: self, chunk, prepared, pieces, private, desk, overflowed };
             let jobs = stage.jobs(thread, threads);
             stream(worker, area, slots, &mut stage, jobs);
         })

@@ -16,7 +16,9 @@ pub struct Share {
 }
 
 impl Share {
-    pub fn new(targets: &[[Tensor; 2]], stripes: &Range<usize>, job: usize) -> Self {
+    /// With a gate only the first target counts, and half of the `job`'s stripes are its own.
+    pub fn new(targets: &[[Tensor; 2]], gated: bool, stripes: &Range<usize>, job: usize) -> Self {
+        let (targets, job) = if gated { (&targets[..1], job / 2) } else { (targets, job) };
         let (mut share, mut before, mut position) = (Self { job, ends: [0; _], parts: [(0, 0); _] }, 0, 0);
         for (index, [weights, _]) in targets.iter().enumerate() {
             let count = weights.shape[1].div_ceil(TileFormat::ROWS);
@@ -32,6 +34,15 @@ impl Share {
 
     pub fn len(&self) -> usize {
         self.ends[MAX_TARGETS - 1]
+    }
+
+    /// The targets that have a part in it, each with its stripes.
+    pub fn parts(&self) -> impl Iterator<Item = (usize, Range<usize>)> {
+        let start = |target: usize| target.checked_sub(1).map_or(0, |before| self.ends[before]);
+        (0..MAX_TARGETS).filter(move |&target| start(target) < self.ends[target]).map(move |target| {
+            let (shift, end) = self.parts[target];
+            (target, start(target).wrapping_add(shift)..end.div_ceil(TileFormat::ROWS))
+        })
     }
 
     /// The job at a position: its target, its first stripe there, and its weight rows.

@@ -2,7 +2,7 @@
 
 use super::chunk::{Chunk, Segment};
 use super::{Pass, Product, float, formats, matrix, quantised};
-use crate::dma::{Rows, Stage, Transfers};
+use crate::dma::{Pieces, Rows, Stage, Transfers};
 use crate::hmx::Desk;
 use crate::hvx::{Vector, zero_from};
 use crate::monitor::Probe;
@@ -86,6 +86,8 @@ pub struct Multiply<'a> {
     pub pass: &'a Pass<'a>,
     pub chunk: &'a Chunk<'a>,
     pub prepared: Staged<'a, 'a>,
+    /// Present if the weights are fed.
+    pub pieces: Option<Pieces<'a>>,
     pub private: &'a mut [Vector],
     /// Present for HMX.
     pub desk: Option<&'a Desk<'a>>,
@@ -101,25 +103,29 @@ pub struct Stripes<'a> {
     count: usize,
     /// The weight rows that exist in them.
     weight_rows: usize,
+    /// Among the jobs of all threads.
+    number: usize,
 }
 
 impl<'a> Multiply<'a> {
     /// The jobs of one of `threads` threads.
     pub fn jobs(&self, thread: usize, threads: usize) -> impl Iterator<Item = Stripes<'a>> + use<'a> {
         let (Pass { share, targets, .. }, segments) = (self.pass, &self.chunk.segments);
-        let (mut segment, mut position) = (0, thread * share.job);
+        let (mut segment, mut position, mut next) = (0, thread * share.job, thread);
         core::iter::from_fn(move || {
             while position >= share.len() {
                 (segment, position) = (segment + 1, position - share.len());
             }
             let (segment, (target, first, weight_rows)) = (segments.get(segment)?, share.job_at(position));
             position += threads * share.job;
+            next += threads;
             Some(Stripes {
                 segment,
                 target: &targets[target],
                 first,
                 count: weight_rows.div_ceil(STRIPE_ROWS),
                 weight_rows,
+                number: next - threads,
             })
         })
     }
@@ -162,6 +168,7 @@ impl<'a> Multiply<'a> {
                 Rows { offset: job.first * VECTOR_BYTES, bytes: job.weight_rows * 4, count: 1, at, pitch: 0 },
             ),
             Some(earlier) => self.result_rows(job, earlier, at, |rows| transfers.fetch(earlier, rows)),
+            None if self.pieces.is_some() => {}
             None => {
                 let [up, _] = &self.pass.targets[1];
                 transfers.fetch(up, Rows { at: layout.weights / 2, ..self.weight_rows(job, up) });
@@ -173,29 +180,30 @@ impl<'a> Multiply<'a> {
         self.pass.first_column == 0 && earlier.shape[1] == 1
     }
 
-    /// Multiplies the stripes of one target.
+    /// Fills up the stripes of one target. Whatever lay in the slot could be NaN, which a zero activation would not cancel.
     #[inline(never)]
-    fn multiply(&mut self, job: &Stripes, weights: &mut [Vector], results: &mut [Vector], probe: Probe) {
+    fn pad(&self, job: &Stripes, weights: &mut [Vector]) {
         let (pass, fetched) = (self.pass, self.weight_rows(job, self.pass.weights));
-        let stripe_len = pass.stripe_len;
-        let (weights, results) = (&mut weights[..job.count * stripe_len], &mut results[..job.segment.rows * job.count]);
-
-        // Whatever lay in the slot before could be NaN, which a zero activation would not cancel.
-        let (present, absent) = weights.split_at_mut(fetched.count * fetched.pitch);
+        let (present, absent) = weights[..job.count * pass.stripe_len].split_at_mut(fetched.count * fetched.pitch);
         if pass.columns < pass.width {
             present.chunks_mut(fetched.pitch).for_each(|row| zero_from(row, fetched.bytes));
         }
         zero_from(absent, 0);
+    }
 
+    /// Multiplies the stripes of one target.
+    #[inline(never)]
+    fn multiply(&mut self, job: &Stripes, weights: &[Vector], results: &mut [Vector], probe: Probe) {
+        let (pass, stripe_len) = (self.pass, self.pass.stripe_len);
         let Segment { first_row, rows, .. } = *job.segment;
         let product = Product {
-            weights,
+            weights: &weights[..job.count * stripe_len],
             stripe_len,
             stripes: job.count,
             prepared: self.prepared.wait(),
             first_row,
             rows,
-            results,
+            results: &mut results[..rows * job.count],
         };
         match (self.desk, pass.tiles) {
             (Some(desk), _) => {
@@ -216,7 +224,9 @@ impl<'a> Stage for Multiply<'a> {
 
     #[inline(always)]
     fn fetch(&self, job: &Stripes<'a>, transfers: &mut Transfers) {
-        transfers.fetch(&job.target[0], self.weight_rows(job, &job.target[0]));
+        if self.pieces.is_none() {
+            transfers.fetch(&job.target[0], self.weight_rows(job, &job.target[0]));
+        }
         if self.pass.gated || self.earlier(job).is_some() {
             self.fetch_extras(job, transfers);
         }
@@ -227,18 +237,28 @@ impl<'a> Stage for Multiply<'a> {
         let (pass, len) = (self.pass, job.segment.rows * job.count);
         let (weights, rest) = slot.split_at_mut(pass.layout.weights);
         let (results, extras) = rest.split_at_mut(pass.layout.results);
+        let (pieces, failed, even) = (self.pieces, self.prepared.failed, len.next_multiple_of(2));
+        if pieces.is_none() && (pass.tiles.is_none() || pass.columns < pass.width) {
+            weights.chunks_mut(pass.layout.weights >> u32::from(pass.gated)).for_each(|weights| self.pad(job, weights));
+        }
+        let mut multiply = |weights: &[Vector]| match pass.gated {
+            false => self.multiply(job, weights, results, probe),
+            true => {
+                self.multiply(job, weights, extras, probe);
+                self.multiply(job, &weights[weights.len() / 2..], &mut extras[even..], probe);
+            }
+        };
+        match pieces {
+            Some(pieces) => pieces.take(job.number, probe, failed, multiply),
+            None => multiply(weights),
+        }
         if pass.gated {
-            let (len, (gate_weights, up_weights)) =
-                (len.next_multiple_of(2), weights.split_at_mut(pass.layout.weights / 2));
-            let (gate, up) = extras[..2 * len].split_at_mut(len);
-            self.multiply(job, gate_weights, gate, probe);
-            self.multiply(job, up_weights, up, probe);
+            let (gate, up) = extras[..2 * even].split_at_mut(even);
             return probe.span(Phase::Output, job.first, || {
                 pointwise::apply(&pass.params.gate, gate);
                 pointwise::combine(&pass.params.gate, gate, up, results);
             });
         }
-        self.multiply(job, weights, results, probe);
         if let Some(earlier) = self.earlier(job) {
             let period = if self.is_bias(earlier) { job.count } else { len };
             for (result, term) in results[..len].iter_mut().zip(extras[..period].iter().cycle()) {
