@@ -25,16 +25,21 @@ pub fn cache_dir(name: &str) -> Result<PathBuf> {
     Ok(dir)
 }
 
-/// Reads UTF-8 text, without a byte-order mark and with CRLF as LF.
-pub fn read_text(path: &Path) -> Result<String> {
-    const LIMIT: u64 = 16 << 20;
+/// Reads a file of at most `limit` bytes.
+pub fn read(path: &Path, limit: u64) -> Result<Vec<u8>> {
     let read = || {
         let mut bytes = Vec::new();
-        File::open(path)?.take(LIMIT + 1).read_to_end(&mut bytes)?;
-        ensure!(bytes.len() as u64 <= LIMIT, "it is longer than {} MiB", LIMIT >> 20);
-        String::from_utf8(bytes).ok().context("it is not UTF-8 text")
+        File::open(path)?.take(limit + 1).read_to_end(&mut bytes)?;
+        ensure!(bytes.len() as u64 <= limit, "it is longer than {} MiB", limit >> 20);
+        Ok(bytes)
     };
-    let text = read().with_context(|| format!("cannot read {}", path.display()))?;
+    read().with_context(|| format!("cannot read {}", path.display()))
+}
+
+/// Reads UTF-8 text, without a byte-order mark and with CRLF as LF.
+pub fn read_text(path: &Path) -> Result<String> {
+    let text = String::from_utf8(read(path, 16 << 20)?).ok();
+    let text = text.with_context(|| format!("cannot read {}: it is not UTF-8 text", path.display()))?;
     Ok(text.strip_prefix('\u{feff}').unwrap_or(&text).replace("\r\n", "\n"))
 }
 

@@ -1,5 +1,6 @@
 //! The inside of the `hexrock` program. It is a library for the sake of the end-to-end tests, and no stable API.
 
+pub mod audit;
 mod command;
 mod files;
 pub mod graph;
@@ -12,7 +13,7 @@ mod progress;
 pub mod target;
 
 use clap::{Parser, Subcommand};
-use command::{Output, bench, check, regcmd, run};
+use command::{Output, bench, check, inspect, regcmd, run, trace};
 use std::process::ExitCode;
 
 /// Runs GGUF models on Hexagon and RK3588 NPUs, or on their simulators.
@@ -38,6 +39,10 @@ enum Command {
     /// Measure the cost of work on the NPU.
     #[command(subcommand)]
     Bench(bench::Command),
+    /// Write a timeline of a Hexagon NPU's work on a model, and say where the time went.
+    Trace(trace::Args),
+    /// Find spills, f64, divisions and moved qfloats in a DSP library, or disassemble it.
+    Inspect(inspect::Args),
     /// Synthesise, decode, compare and replay RK3588 register programs.
     #[command(subcommand)]
     Regcmd(regcmd::Command),
@@ -52,6 +57,8 @@ pub fn main() -> ExitCode {
         Command::Run(args) => run::run(args, &mut output),
         Command::Check(args) => check::run(args, &mut output),
         Command::Bench(command) => bench::run(command, &mut output),
+        Command::Trace(args) => trace::run(args, &mut output),
+        Command::Inspect(args) => inspect::run(args, &mut output),
         Command::Regcmd(command) => regcmd::run(command, &mut output),
     };
     output.finish(result)

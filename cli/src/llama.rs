@@ -112,6 +112,12 @@ impl<'a> Model<'a> {
         self.model.vocab().tokenize(text.as_bytes(), true, true)
     }
 
+    /// The same tokens each time, from all over the vocabulary.
+    pub fn random_tokens(&self, count: usize) -> Vec<LlamaToken> {
+        let mut random = fastrand::Rng::with_seed(1);
+        (0..count).map(|_| LlamaToken(random.i32(0..self.model.n_vocab().max(1)))).collect()
+    }
+
     /// Whether it comes with a chat template.
     pub fn has_chat_template(&self) -> bool {
         self.model.chat_template(None).is_ok()
@@ -181,6 +187,12 @@ impl Session<'_> {
         let mut next = None;
         self.append(tokens, tokens.len() - 1, |logits| next = argmax(logits))?;
         next.map(|index| LlamaToken(index as i32)).context("the model's logits are not numbers")
+    }
+
+    /// Forgets all tokens.
+    pub fn restart(&mut self) {
+        self.context.clear_kv_cache();
+        self.position = 0;
     }
 
     /// Appends tokens, and passes the logits after each to `receive`.

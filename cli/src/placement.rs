@@ -1,5 +1,6 @@
 //! What ran where. It is counted from the graphs that each device computed, and takes no backend's word for it.
 
+use crate::target::Product;
 use ggml_backend::{Graph, Op, Refusal, Registry, Tensor, sys};
 use serde::Serialize;
 use std::cell::RefCell;
@@ -19,6 +20,7 @@ struct Tally {
     on_npu: Macs,
     on_cpu: Macs,
     npu_graphs: u64,
+    npu_products: Vec<Product>,
     npu_ops: BTreeMap<&'static str, u64>,
     cpu_ops: BTreeMap<(&'static str, Refusal), u64>,
 }
@@ -48,6 +50,10 @@ fn count(graph: Graph, on_cpu: bool) {
                 *tally.cpu_ops.entry((node.op_name(), reason(tally.npu, node))).or_default() += 1;
             } else {
                 *tally.npu_ops.entry(node.op_name()).or_default() += 1;
+                if let Some(weights) = node.src(0).filter(|first| node.op() == Op::MUL_MAT && first.is_weight()) {
+                    let [k, n, ..] = weights.ne();
+                    tally.npu_products.push(Product { ty: weights.ty(), k, n, tokens: node.elements() / n.max(1) });
+                }
             }
         }
     });
@@ -98,11 +104,14 @@ pub struct Placement {
     npu_graphs: u64,
     npu_ops: BTreeMap<&'static str, u64>,
     cpu_ops: Vec<CpuOp>,
+    #[serde(skip)]
+    pub(crate) npu_products: Vec<Product>,
 }
 
-/// Ends the count.
+/// Ends the count, and begins another.
 pub fn take() -> Placement {
-    let Tally { on_npu, on_cpu, npu_graphs, npu_ops, cpu_ops, .. } = TALLY.take();
+    let Tally { on_npu, on_cpu, npu_graphs, npu_ops, cpu_ops, npu_products, npu } = TALLY.take();
+    TALLY.set(Tally { npu, ..Tally::default() });
     let share = |part: u64, whole: u64| part as f64 / whole.max(1) as f64;
     let (all, weights) = (on_npu.all + on_cpu.all, on_npu.weights + on_cpu.weights);
     Placement {
@@ -113,6 +122,7 @@ pub fn take() -> Placement {
         cpu_macs: on_cpu.all,
         npu_graphs,
         npu_ops,
+        npu_products,
         cpu_ops: cpu_ops.into_iter().map(|((op, reason), count)| CpuOp { op, count, reason }).collect(),
     }
 }

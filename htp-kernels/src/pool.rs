@@ -69,7 +69,7 @@ impl Pool {
         let state = &self.states[usize::from(seat == HMX_SEAT)];
         let mut shift = || {
             while state.load(Acquire) == AWAKE {
-                let is_idle = || self.pending.load(Acquire) & 1 << seat == 0;
+                let is_idle = move || self.pending.load(Acquire) & 1 << seat == 0;
                 if !is_idle() {
                     self.work(&mut worker);
                     continue;

@@ -1,6 +1,8 @@
 //! `hexrock bench`: the cost of work on a target.
 
+use super::workload::{self, Stage};
 use super::{Output, Usage};
+use crate::placement;
 use crate::graph::{self, Backend, Context, Difference, Node, Role};
 use crate::target::{self, Product};
 use anyhow::{Result, anyhow, ensure};
@@ -16,6 +18,16 @@ const MAX_FLOATS: u64 = 1 << 28;
 pub enum Command {
     /// One product of random weights and activations, verified against the CPU, with its cost.
     Matmul(Matmul),
+    /// Prefill and decode of a model: a file, or a well-known shape with random weights.
+    Model(Model),
+}
+
+#[derive(clap::Args)]
+pub struct Model {
+    #[command(flatten)]
+    workload: workload::Args,
+    #[command(flatten)]
+    target: target::Args,
 }
 
 #[derive(clap::Args)]
@@ -54,7 +66,41 @@ impl Matmul {
     }
 }
 
-pub fn run(Command::Matmul(args): &Command, output: &mut Output) -> Result<()> {
+pub fn run(command: &Command, output: &mut Output) -> Result<()> {
+    match command {
+        Command::Matmul(args) => matmul(args, output),
+        Command::Model(args) => model(args, output),
+    }
+}
+
+fn model(args: &Model, output: &mut Output) -> Result<()> {
+    let target = args.target.open_for_measuring()?;
+    output.fields(json!({ "target": target.name(), "simulated": target.is_simulated() }))?;
+    output.text(format!("{target}\n"))?;
+    let (mut before, mut started) = (target.counters(), Instant::now());
+    args.workload.run(&target, |stage, tokens| {
+        let (wall_seconds, placement) = (started.elapsed().as_secs_f64(), placement::take());
+        // Each product's least time is a share of the whole stage's.
+        let costs = Vec::from_iter(placement.npu_products.iter().filter_map(|&product| target.cost(product, &before)));
+        let modelled = costs.first().map(|first| (first.modelled_seconds, costs.iter().map(|cost| cost.roofline_share).sum::<f64>()));
+        let seconds = if target.is_simulated() { modelled.map(|(seconds, _)| seconds) } else { Some(wall_seconds) };
+        if stage != Stage::WarmUp {
+            let rate = seconds.map(|seconds| tokens as f64 / seconds);
+            let time = seconds.zip(rate).map_or("nothing on the NPU".into(), |(seconds, rate)| format!("{:.2} ms, {rate:.1} a second", seconds * 1e3));
+            let share = modelled.map_or(String::new(), |(_, share)| format!(" (modelled, the NPU's part); {:.1}% of the roofline", 100.0 * share));
+            output.text(format!("{:<11} {tokens} tokens: {time}{share}\n", stage.name()))?;
+            output.fields(json!({ stage.name(): {
+                "tokens": tokens, "tokens_per_second": rate, "wall_seconds": wall_seconds,
+                "modelled_seconds": modelled.map(|(seconds, _)| seconds), "roofline_share": modelled.map(|(_, share)| share),
+                "npu_mac_share": placement.npu_mac_share, "counters": target.spent_since(&before),
+            }}))?;
+        }
+        (before, started) = (target.counters(), Instant::now());
+        Ok(())
+    })
+}
+
+fn matmul(args: &Matmul, output: &mut Output) -> Result<()> {
     let product @ Product { ty, k, n, tokens } = args.product()?;
     let target = args.target.open_for_measuring()?;
     let (backend, cpu) = (target.backend()?, Backend::cpu()?);

@@ -2,8 +2,11 @@
 
 pub mod bench;
 pub mod check;
+pub mod inspect;
 pub mod regcmd;
 pub mod run;
+pub mod trace;
+mod workload;
 
 use anyhow::{Context, Result};
 use serde::Serialize;

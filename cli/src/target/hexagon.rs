@@ -4,24 +4,30 @@ use super::{Args, Cost, Counters, Npu, Product, Tolerance};
 use crate::files;
 use anyhow::Result;
 use ggml_backend::Registry;
-use ggml_hexagon::{Devices, Htp};
+use ggml_hexagon::{Devices, Htp, Profile};
 use hexagon_sim::{Chip, Config, Simulator};
-use htp_host::{DataType, Driver, Options};
+use htp_host::{DataType, Driver, Options, Trace};
 use std::sync::Arc;
 
 /// Opens `htp`.
-pub(super) fn open_device(_: &str, _: &Args) -> Result<Box<dyn Npu>> {
-    let options = Options::from_env()?;
-    Ok(Box::new(Hexagon { htp: open(Driver::load()?, options, &Devices::from_env()?)?, simulator: None }))
+pub(super) fn open_device(_: &str, args: &Args) -> Result<Box<dyn Npu>> {
+    let options = options(args)?;
+    Ok(Hexagon { htp: open(Driver::load()?, options, &Devices::from_env()?)?, simulator: None }.boxed(args))
+}
+
+fn options(args: &Args) -> Result<Options> {
+    let mut options = Options::from_env()?;
+    options.trace = if args.traced { Trace::Threads } else { options.trace };
+    Ok(options)
 }
 
 /// Opens `sim:vNN`.
 pub(super) fn open_simulator(name: &str, args: &Args) -> Result<Box<dyn Npu>> {
     let mut config = Config::new(name.trim_start_matches("sim:").parse()?);
-    (config.seed, config.checks) = (args.seed, !args.no_checks);
+    (config.seed, config.checks, config.profile) = (args.seed, !args.no_checks, args.traced);
     let devices = Devices::from_env()?;
     config.npus = devices.npus();
-    Ok(Box::new(Hexagon::simulated(config, Options::from_env()?, &devices)?))
+    Ok(Hexagon::simulated(config, options(args)?, &devices)?.boxed(args))
 }
 
 fn open(driver: Driver, mut options: Options, devices: &Devices) -> Result<Htp> {
@@ -51,6 +57,18 @@ impl Hexagon {
         let whole_log = || Some(simulator.log().join("\n  ")).filter(|log| !log.is_empty());
         let htp = open(driver, options, devices).map_err(|error| super::with_fault(error, whole_log()))?;
         Ok(Self { htp, simulator: Some(simulator) })
+    }
+
+    fn boxed(self, args: &Args) -> Box<dyn Npu> {
+        if args.traced {
+            self.htp.keep_profiles();
+        }
+        Box::new(self)
+    }
+
+    /// If it was opened for tracing, the graphs since the last call.
+    pub fn take_profiles(&self) -> Vec<Profile> {
+        self.htp.take_profiles()
     }
 
     /// The chip, if it is simulated.

@@ -13,6 +13,7 @@ use clap::builder::PossibleValuesParser;
 use ggml_backend::{Refusal, Registry, Tensor, Type};
 use serde::Serialize;
 use serde_json::{Value, json};
+use std::any::Any;
 use std::collections::BTreeMap;
 use std::fmt;
 
@@ -49,6 +50,9 @@ pub struct Args {
     pub no_checks: bool,
     #[command(flatten)]
     rk3588: rknpu::Args,
+    /// Whether a Hexagon NPU keeps the times of its work.
+    #[arg(skip)]
+    traced: bool,
 }
 
 fn names() -> impl Iterator<Item = &'static str> {
@@ -83,6 +87,11 @@ impl Args {
         args.open()
     }
 
+    /// The same, and a Hexagon NPU keeps the times of its work.
+    pub fn open_for_tracing(&self) -> Result<Target> {
+        Self { traced: true, ..self.clone() }.open()
+    }
+
     fn open_npu(&self, name: &str) -> Result<Target> {
         llama::start()?;
         let &(name, open) = NPUS.iter().find(|(known, _)| *known == name).context("unknown target")?;
@@ -95,7 +104,7 @@ impl Args {
 pub type Counters = BTreeMap<&'static str, u64>;
 
 /// An open NPU or simulator.
-pub trait Npu {
+pub trait Npu: Any {
     /// Its ggml devices, of which there is at least one.
     fn registry(&self) -> Registry;
 
@@ -135,7 +144,7 @@ impl Default for Tolerance {
 }
 
 /// `n` rows of `k` weights, times `tokens` rows of F32 activations.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 #[expect(missing_docs)]
 pub struct Product {
     pub ty: Type,
@@ -199,6 +208,11 @@ impl Target {
     /// Whether it is a simulator.
     pub fn is_simulated(&self) -> bool {
         self.name.starts_with("sim:")
+    }
+
+    /// Its NPU, if that is of this family.
+    pub fn npu<T: Npu>(&self) -> Option<&T> {
+        (self.npu.as_deref()? as &dyn Any).downcast_ref()
     }
 
     pub(crate) fn registry(&self) -> Option<Registry> {

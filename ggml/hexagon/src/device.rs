@@ -3,10 +3,10 @@
 use crate::buffer::SharedType;
 use crate::settings::{Limits, Settings};
 use crate::stream::Stream;
-use crate::{Totals, node, verbose};
+use crate::{Profile, Totals, node, verbose};
 use ggml_backend::{Backend, Device, DeviceInfo, Kind, Refusal, Result, Tensor};
 use htp_host::{Driver, Error, Options, Report, Session, Trace};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 /// What stands behind one ggml device.
 pub struct Npu {
@@ -16,6 +16,8 @@ pub struct Npu {
     pub is_profiled: bool,
     /// Whether another device has one of its NPUs too.
     pub takes_turns: bool,
+    /// Present if they are kept.
+    profiles: Mutex<Option<Vec<Profile>>>,
     /// Those of all devices.
     totals: Arc<Mutex<Totals>>,
 }
@@ -37,7 +39,7 @@ impl Npu {
             vtcm_bytes >> 20
         );
         let (settings, totals, is_profiled) = (settings.clone(), totals.clone(), options.trace != Trace::Off);
-        Ok(Self { name: name.into(), session, settings, is_profiled, takes_turns, totals })
+        Ok(Self { name: name.into(), session, settings, is_profiled, takes_turns, profiles: Mutex::default(), totals })
     }
 
     /// Starts the DSP again if it was lost. Its buffers live on, so the model need not be loaded again.
@@ -47,6 +49,10 @@ impl Npu {
             log::warn!("{} has been restarted", self.name);
         }
         Ok(())
+    }
+
+    pub fn profiles(&self) -> MutexGuard<'_, Option<Vec<Profile>>> {
+        self.profiles.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn count<T>(&self, add: impl FnOnce(&mut Totals) -> T) -> T {

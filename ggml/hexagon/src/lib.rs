@@ -14,6 +14,7 @@ mod stream;
 mod verbose;
 
 pub use devices::Devices;
+pub use verbose::Profile;
 
 use device::{HtpDevice, Npu};
 use ggml_backend::Registry;
@@ -81,6 +82,16 @@ impl Htp {
     /// The name of each, and the units that it has to work with.
     pub fn devices(&self) -> Vec<(&str, htp_host::Device)> {
         self.npus.iter().map(|npu| (npu.name.as_str(), *npu.session.device())).collect()
+    }
+
+    /// From now on, keeps what [`Options::trace`] records, in place of logging it.
+    pub fn keep_profiles(&self) {
+        self.npus.iter().for_each(|npu| *npu.profiles() = Some(Vec::new()));
+    }
+
+    /// What has been kept since the last call, device by device.
+    pub fn take_profiles(&self) -> Vec<Profile> {
+        self.npus.iter().flat_map(|npu| npu.profiles().as_mut().map(std::mem::take)).flatten().collect()
     }
 
     /// What it has done so far.

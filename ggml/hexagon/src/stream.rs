@@ -4,7 +4,7 @@ use crate::buffer::operand;
 use crate::device::Npu;
 use crate::fusion::{Item, Place, schedule};
 use crate::reduce::Reducer;
-use crate::verbose;
+use crate::verbose::{self, Profile};
 use ggml_backend::{Backend, Communicator, Graph, Result, Tensor};
 use htp_host::{Error, Group, Plan, Task};
 use std::any::Any;
@@ -108,9 +108,14 @@ impl Backend for Stream {
             session.submit(&tasks).map(|()| None)
         };
         if let Ok(Some(report)) = &outcome {
-            let task =
-                |task: usize| (items[task].nodes.iter().map(|&node| nodes[node]).collect(), engine(&items[task].plan));
-            verbose::profile(name, report, task);
+            if npu.is_profiled {
+                let describe = |item: &Item| verbose::task(&Vec::from_iter(item.nodes.iter().map(|&node| nodes[node])), engine(&item.plan));
+                let profile = Profile { device: name.clone(), report: report.clone(), tasks: items.iter().map(describe).collect() };
+                match &mut *npu.profiles() {
+                    Some(kept) => kept.push(profile),
+                    None => verbose::profile(&profile),
+                }
+            }
             npu.record(report);
         }
         // After a failure nothing is left under way, or untold.

@@ -23,8 +23,25 @@ pub fn op(device: &str, event: &str, node: Tensor, outcome: &str) {
     log::debug!("{device} {event} {}|{}|{outcome}", node.op_name(), fields(node).join("|"));
 }
 
-/// Logs a graph's times. `task` gives the nodes of a task, the first of which describes it, and its engine.
-pub fn profile<'a>(device: &str, report: &Report, task: impl Fn(usize) -> (Vec<Tensor<'a>>, &'static str)) {
+/// The times of one graph.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Profile {
+    /// The device's name.
+    pub device: String,
+    /// What the DSP says.
+    pub report: Report,
+    /// For each task, its ops joined by `+`, and `<names>|<dims>|<types>|<strides>|<engine>` of the first.
+    pub tasks: Vec<[String; 2]>,
+}
+
+/// An entry of [`Profile::tasks`].
+pub fn task(nodes: &[Tensor], engine: &str) -> [String; 2] {
+    let ops = Vec::from_iter(nodes.iter().map(|node| node.op_name()));
+    [ops.join("+"), format!("{}|{engine}", fields(nodes[0])[..4].join("|"))]
+}
+
+pub fn profile(Profile { device, report, tasks }: &Profile) {
     let Some(first) = report.tasks.first() else { return };
     let mhz = report.cycles as f64 / (report.seconds * 1e6).max(1e-3);
     let time =
@@ -32,10 +49,7 @@ pub fn profile<'a>(device: &str, report: &Report, task: impl Fn(usize) -> (Vec<T
     let count = report.tasks.len();
     log::debug!("{device} profile-op OPBATCH|----|n-ops {count}|----|----|----|{}", time(report.cycles, first.start));
     for timed in &report.tasks {
-        let (nodes, engine) = task(timed.task);
-        let (ops, fields) =
-            (Vec::from_iter(nodes.iter().map(|node| node.op_name())).join("+"), fields(nodes[0])[..4].join("|"));
-        log::debug!("{device} profile-op {ops}|{fields}|{engine}|{}", time(timed.cycles, timed.start));
+        log::debug!("{device} profile-op {}|{}", tasks[timed.task].join("|"), time(timed.cycles, timed.start));
     }
     for span in &report.spans {
         let event = match span.phase {

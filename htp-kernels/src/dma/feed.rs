@@ -54,6 +54,8 @@ struct Courier {
     marks: [usize; IN_FLIGHT as usize],
     /// The address after the newest piece.
     head: usize,
+    /// Two words and what they held. Until one changes, there is nothing to do.
+    watched: [(*const u32, u32); 2],
 }
 
 pub struct Feed {
@@ -118,15 +120,9 @@ impl Feed {
     pub unsafe fn carry(&self, probe: Probe, is_idle: impl Fn() -> bool) {
         // SAFETY: the caller's contract.
         let courier = unsafe { &mut *self.courier.get() };
-        let arrived = self.arrived.load(Relaxed);
-        let has_news = courier.issued != arrived
-            && (is_idle() || courier.ring.has_passed(courier.marks[(arrived % IN_FLIGHT) as usize]));
-        let may_issue = courier.issued.wrapping_sub(arrived) < IN_FLIGHT
-            && match courier.order.bytes {
-                0 => self.placed.load(Relaxed) != self.taken.load(Relaxed),
-                _ => self.is_returned(courier.freed),
-            };
-        if has_news || may_issue || self.cancelled.load(Relaxed) {
+        let [(first, was), (second, also_was)] = courier.watched;
+        // SAFETY: they are words of the feed's own, or null before its first turn.
+        if first.is_null() || unsafe { (first.read_volatile() ^ was) | (second.read_volatile() ^ also_was) } != 0 || self.cancelled.load(Relaxed) {
             self.advance(courier, probe, &is_idle);
         }
     }
@@ -158,6 +154,22 @@ impl Feed {
             self.taken.store(self.placed.load(Relaxed), Relaxed);
             self.cancelled.store(false, Release);
         }
+        // Each value is from before the awaited change, so that none is missed.
+        let (arrived, freed) = (self.arrived.load(Relaxed), courier.freed);
+        let supply = match courier.order.bytes {
+            0 => (self.placed.as_ptr().cast_const(), self.taken.load(Relaxed)),
+            _ => {
+                let returned = &self.pieces[freed as usize % PIECES].returned;
+                let seen = returned.load(Relaxed);
+                (returned.as_ptr().cast_const(), seen ^ u32::from(seen == freed.wrapping_add(1)))
+            }
+        };
+        let arrival = courier.ring.watch(courier.marks[(arrived % IN_FLIGHT) as usize]);
+        courier.watched = match courier.issued.wrapping_sub(arrived) {
+            0 => [supply; 2],
+            IN_FLIGHT => [arrival; 2],
+            _ => [arrival, supply],
+        };
     }
 
     /// Starts the next piece if there is one, and room for it.

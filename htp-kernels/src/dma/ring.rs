@@ -104,8 +104,16 @@ impl Ring {
     /// Whether the last transfer before `mark`, which has yet to be waited for, has ended.
     #[inline(always)]
     pub(super) fn has_passed(&self, mark: usize) -> bool {
+        let (flags, unfinished) = self.watch(mark);
         // SAFETY: the word is ours; the engine sets its top bit.
-        unsafe { (&raw const self.slots[mark.wrapping_sub(1) % SLOTS].0[1]).read_volatile() & DONE != 0 }
+        unsafe { flags.read_volatile() != unfinished }
+    }
+
+    /// That transfer's word with the done bit, and what it holds until the end.
+    pub(super) fn watch(&self, mark: usize) -> (*const u32, u32) {
+        let flags = &raw const self.slots[mark.wrapping_sub(1) % SLOTS].0[1];
+        // SAFETY: the word is ours.
+        (flags, unsafe { flags.read_volatile() } & !DONE)
     }
 
     /// Waits for every transfer before `mark`. They may finish in any order, so each is looked at.

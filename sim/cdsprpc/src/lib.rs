@@ -92,7 +92,8 @@ extern "C" fn finish() {
         eprintln!("hexagon-sim: warning, {} times: {}", warning.count, warning.first);
     }
     for hotspot in simulator.profile().iter().take(20) {
-        eprintln!("hexagon-sim: {:>11} packets {:>11} cycles  {}", hotspot.packets, hotspot.cycles, hotspot.function);
+        let hexagon_sim::Hotspot { packets, cycles, stalls, function, .. } = hotspot;
+        eprintln!("hexagon-sim: {packets:>11} packets {cycles:>11} cycles {stalls:>11} stalled  {function}");
     }
     if let Some(path) = std::env::var_os("HEXROCK_SIM_STATS").filter(|path| !path.is_empty())
         && let Err(error) = std::fs::write(&path, report(simulator) + "\n")

@@ -15,25 +15,28 @@ pub struct Hotspot {
     pub cycles: u64,
     /// Packets outside wait loops.
     pub packets: u64,
+    /// Of the cycles, those lost to HVX interlocks, to memory and to other HVX threads, outside wait loops.
+    pub stalls: u64,
 }
 
 /// By the functions' mangled names.
 #[derive(Default)]
-pub(crate) struct Profile(HashMap<String, [u64; 2]>);
+pub(crate) struct Profile(HashMap<String, [u64; 3]>);
 
 impl Profile {
-    pub fn add(&mut self, process: &Process, pc: u32, cycles: u64, packets: u64) {
+    pub fn add(&mut self, process: &Process, pc: u32, spent: [u64; 3]) {
         let name = process.image_at(pc).and_then(|image| image.function_at(pc)).map_or("unnamed", |(_, name)| name);
         let sums = self.0.entry(name.into()).or_default();
-        *sums = [sums[0] + cycles, sums[1] + packets];
+        *sums = std::array::from_fn(|index| sums[index] + spent[index]);
     }
 
     /// The busiest first.
     pub fn hotspots(&self) -> Vec<Hotspot> {
-        let hotspot = |(name, &[cycles, packets]): (&String, &[u64; 2])| Hotspot {
+        let hotspot = |(name, &[cycles, packets, stalls]): (&String, &[u64; 3])| Hotspot {
             function: format!("{:#}", rustc_demangle::demangle(name)),
             cycles,
             packets,
+            stalls,
         };
         let mut all: Vec<_> = self.0.iter().map(hotspot).collect();
         all.sort_by(|a, b| (b.packets, &a.function).cmp(&(a.packets, &b.function)));

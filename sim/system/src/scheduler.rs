@@ -124,7 +124,9 @@ impl Machine {
         let crowding = if vector_packets > 0 { self.crowding(id, vector_packets) } else { 0 };
         if self.config.profile {
             let packets = (after.packets - before.packets).saturating_sub(waited);
-            self.profile.add(&self.processes[process], pc, clock + crowding - start, packets);
+            let memory = if waited == 0 { after.bus_cycles - before.bus_cycles } else { 0 };
+            let stalls = after.interlock_cycles - before.interlock_cycles + memory + crowding;
+            self.profile.add(&self.processes[process], pc, [clock + crowding - start, packets, stalls]);
         }
         let thread = &mut self.threads[id];
         thread.cpu = Some(cpu);

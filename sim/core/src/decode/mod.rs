@@ -43,6 +43,11 @@ impl Disassembly {
         self.words
     }
 
+    /// Whether it is the last of hardware loop 0, and of loop 1.
+    pub fn ends_loop(&self) -> [bool; 2] {
+        self.ends_loop
+    }
+
     /// Each instruction's text, with extenders folded in, decimal numbers and absolute branch targets.
     pub fn instructions(&self) -> impl Iterator<Item = &str> {
         self.instructions.iter().map(|instruction| instruction.text.as_str())

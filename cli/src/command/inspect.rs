@@ -1,0 +1,105 @@
+//! `hexrock inspect`: an audit of a DSP library's machine code.
+
+use super::{Output, Usage};
+use crate::audit::{self, Flow, Function, Image, Kind};
+use crate::files;
+use anyhow::{Context, Result, ensure};
+use serde_json::json;
+use std::path::PathBuf;
+
+const KINDS: [(Kind, &str); 4] = [
+    (Kind::Spill, "vector spills in inner loops"),
+    (Kind::Promotion, "uses of f64"),
+    (Kind::Division, "division calls in loops"),
+    (Kind::MovedQfloat, "uses of moved qfloats"),
+];
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A Hexagon ELF file, or v73, v75, v79 or v81 for a built-in library.
+    #[arg(value_name = "LIB")]
+    library: PathBuf,
+    /// List only the vector spills in inner loops.
+    #[arg(long)]
+    spills: bool,
+    /// List only the uses of f64.
+    #[arg(long)]
+    promotions: bool,
+    /// Print the code, with a bar for each loop that a packet is in.
+    #[arg(long)]
+    disasm: bool,
+    /// Name the function and packet at each of these offsets, as a crash report gives them.
+    #[arg(long, value_name = "HEX", value_delimiter = ',', value_parser = hexadecimal, conflicts_with_all = ["strict", "disasm", "func"])]
+    addr2line: Vec<u32>,
+    /// Look only at functions whose names contain this.
+    #[arg(long, value_name = "TEXT", default_value = "")]
+    func: String,
+    /// Fail if anything is found.
+    #[arg(long)]
+    strict: bool,
+}
+
+fn hexadecimal(text: &str) -> Result<u32, std::num::ParseIntError> {
+    u32::from_str_radix(text.trim_start_matches("0x"), 16)
+}
+
+fn show(image: &Image, function: &Function, index: usize) -> String {
+    let packet = &function.packets[index];
+    let named = packet.instructions.iter().map(|text| match audit::target(text) {
+        Some(to) => format!("{} {to:#x}{}", text.rsplit_once(' ').unwrap_or_default().0, image.name_at(to).map_or(String::new(), |name| format!(" <{name}>"))),
+        None => text.clone(),
+    });
+    let end = ["", ":endloop0", ":endloop1", ":endloop01"][usize::from(packet.ends_loop[0]) + 2 * usize::from(packet.ends_loop[1])];
+    format!("{{ {} }}{end}", Vec::from_iter(named).join("; "))
+}
+
+fn locate(image: &Image, addresses: &[u32], output: &mut Output) -> Result<()> {
+    let mut places = Vec::new();
+    for &address in addresses {
+        let function = image.function_at(address).with_context(|| format!("no function has the offset {address:#x}"))?;
+        let index = function.packets.partition_point(|packet| packet.address <= address).checked_sub(1);
+        let (offset, packet) = (address - function.range.start, index.map(|index| show(image, function, index)).unwrap_or_default());
+        output.text(format!("{address:#x}: {}+{offset:#x} {packet}\n", function.name))?;
+        places.push(json!({ "address": address, "function": function.name, "offset": offset, "packet": packet }));
+    }
+    output.fields(json!({ "places": places }))
+}
+
+pub fn run(args: &Args, output: &mut Output) -> Result<()> {
+    let built_in = htp_libs::LIBRARIES.iter().find(|library| args.library.as_os_str() == format!("v{}", library.version).as_str());
+    let bytes = built_in.map_or_else(|| files::read(&args.library, 64 << 20), |library| Ok(library.bytes.into()))?;
+    let image = Image::parse(&bytes).with_context(|| format!("cannot inspect {}", args.library.display()))?;
+    if !args.addr2line.is_empty() {
+        return locate(&image, &args.addr2line, output);
+    }
+    let functions = Vec::from_iter(image.functions.iter().filter(|function| function.name.contains(&args.func)));
+    ensure!(!functions.is_empty(), Usage(format!("no function's name contains {:?}", args.func)));
+    let is_wanted = |kind| match kind {
+        Kind::Spill if args.spills => true,
+        Kind::Promotion if args.promotions => true,
+        _ => !(args.spills || args.promotions),
+    };
+    let (mut findings, mut listed) = (Vec::new(), Vec::new());
+    for &function in &functions {
+        let flow = Flow::of(&image, function);
+        findings.extend(audit::findings(&image, function, &flow).into_iter().filter(|found| is_wanted(found.kind)));
+        if args.disasm {
+            let line = |index: usize| {
+                format!("{:#8x} {:<4}{}", function.packets[index].address, "|".repeat(flow.depths[index]), show(&image, function, index))
+            };
+            let (lines, loops) = (Vec::from_iter((0..function.packets.len()).map(line)), Vec::from_iter(flow.innermost.iter().map(Vec::len)));
+            output.text(format!("{}: packets of inner loops: {loops:?}\n{}\n\n", function.name, lines.join("\n")))?;
+            listed.push(json!({ "function": function.name, "inner_loops": loops, "packets": lines }));
+        }
+    }
+    let code: usize = functions.iter().map(|function| function.range.len()).sum();
+    output.text(format!("v{}: {} functions, {code} bytes of code\n", image.version, functions.len()))?;
+    for (kind, title) in KINDS.into_iter().filter(|(kind, _)| is_wanted(*kind)) {
+        let own = Vec::from_iter(findings.iter().filter(|finding| finding.kind == kind));
+        output.text(format!("{} {title}\n", own.len()))?;
+        own.iter().try_for_each(|found| output.text(format!("  {:#x} in {}: {}\n", found.address, found.function, found.detail)))?;
+    }
+    output.fields(json!({ "version": image.version, "functions": functions.len(), "code_bytes": code, "findings": findings, "code": listed }))?;
+    ensure!(!args.strict || findings.is_empty(), "{} has {} findings", args.library.display(), findings.len());
+    Ok(())
+}
