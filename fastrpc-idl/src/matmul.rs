@@ -7,7 +7,7 @@
 //! Up to three *targets*, each some weights and their result, can share the activations. Their jobs follow one another.
 
 use crate::pointwise::Formula;
-use crate::{DataType, TileFormat, VECTOR_BYTES, wire_enum};
+use crate::{DataType, FastDiv, TileFormat, VECTOR_BYTES, wire_enum};
 use bytemuck::{Pod, Zeroable};
 
 /// Most activation rows in a chunk.
@@ -24,6 +24,15 @@ pub const MAX_DEPTH: usize = 4;
 pub const QUANTISED_VECTORS: usize = 2048;
 /// Vectors in an HMX tile of 32 × 32 fp16 values.
 pub const HMX_TILE_VECTORS: usize = 16;
+
+/// The words of a vector of quantised activations, which is for a pair of blocks. The first sixteen are the codes. For
+/// formats with 16-bit activations a second vector follows each, with what rounding left over, in 256ths.
+pub mod prepared {
+    /// The two blocks' scales.
+    pub const SCALES: usize = 16;
+    /// For each group, their sums: times the weights' zero point and negated, or for formats with minimums, as floats.
+    pub const SUMS: [usize; 2] = [18, 26];
+}
 
 /// The unit that multiplies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,10 +67,17 @@ pub struct Blocking {
     pub rows: u32,
     /// Activation rows that a thread fetches at once to prepare them. HMX needs an even number.
     pub prepare_rows: u32,
-    /// Stripes in a job.
-    pub stripes: u32,
+    /// Stripes of results in a job. With a gate it has twice as many of weights.
+    pub job: FastDiv,
     /// 1 if the weights come from the feed. They must then be one matrix of tiles, met in one pass and one chunk.
     pub fed: u32,
+}
+
+impl Blocking {
+    /// Stripes of weights in a job.
+    pub fn stripes(&self, epilogue: Epilogue) -> usize {
+        (self.job.get() as usize) << u32::from(epilogue == Epilogue::Gate)
+    }
 }
 
 wire_enum! {
@@ -149,8 +165,9 @@ impl Layout {
             (Engine::Hvx, None) => (0, rows * (columns / 32), 0),
             (Engine::Hmx, _) => (0, rows * (columns / 64) + rows + HMX_TILE_VECTORS, (columns + rows) / 2),
         };
-        let results = (rows * blocking.stripes as usize).next_multiple_of(4);
-        let fetched = if blocking.fed == 0 { blocking.stripes as usize } else { 0 };
+        let stripes = blocking.stripes(epilogue);
+        let results = (rows * stripes).next_multiple_of(4);
+        let fetched = if blocking.fed == 0 { stripes } else { 0 };
         let weights = fetched * (stripe_bytes(weights, columns) / VECTOR_BYTES);
         let job = weights + if depth > columns || epilogue != Epilogue::None { 2 * results } else { results };
         let slot = job.max(blocking.prepare_rows as usize * (columns / 32));

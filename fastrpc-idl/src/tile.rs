@@ -36,6 +36,12 @@ pub enum TileFormat {
 }
 
 impl TileFormat {
+    /// Every format.
+    pub const ALL: [Self; 12] = {
+        use TileFormat::*;
+        [Q1_0, Q2_0, Q2_K, Q3_K, Q4_0, Q4_1, IQ4_NL, MXFP4, Q5_0, Q5_1, Q6_K, Q8_0]
+    };
+
     /// Rows in a tile of any format.
     pub const ROWS: usize = 32;
 

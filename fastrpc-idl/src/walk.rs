@@ -47,6 +47,8 @@ pub struct Port {
     pub block: [u32; 2],
     /// 1 if the kernel sees fp32 in place of that type.
     pub converted: u32,
+    /// 1 for an input that is the same in every tile, and that the kernel leaves as it is. A slot gets it once.
+    pub stays: u32,
     /// Of its first element.
     pub offset: u32,
     /// From one block of the type to the next.

@@ -29,6 +29,13 @@ pub fn int(value: i32) -> I {
     I::splat(value)
 }
 
+/// A constant that is made where it is used. See [`polynomial`].
+macro_rules! rare {
+    ($value:expr) => {
+        I::splat_afresh(&const { f32::to_bits($value) as i32 }).cast::<f32>()
+    };
+}
+
 /// Coefficients with 30 fraction bits.
 const fn fixed<const N: usize>(coefficients: [f64; N]) -> [i32; N] {
     let (mut fixed, mut index) = ([0; N], 0);
@@ -40,11 +47,16 @@ const fn fixed<const N: usize>(coefficients: [f64; N]) -> [i32; N] {
 }
 
 /// A polynomial, lowest power first, of a number with 31 fraction bits. The value has 30.
+///
+/// A function with more constants than there are vector registers is `CROWDED`. Its coefficients are then made as they are
+/// needed, where the compiler would keep them on the stack.
 #[inline(always)]
-fn polynomial<const N: usize>(x: I, coefficients: [i32; N]) -> I {
-    let mut sum = int(coefficients[N - 1]);
-    for &coefficient in coefficients[..N - 1].iter().rev() {
-        sum = sum.times_fraction(x) + int(coefficient);
+fn polynomial<const CROWDED: bool>(x: I, coefficients: &'static [i32]) -> I {
+    let coefficient =
+        |index: usize| if CROWDED { I::splat_afresh(&coefficients[index]) } else { int(coefficients[index]) };
+    let mut sum = coefficient(coefficients.len() - 1);
+    for index in (0..coefficients.len() - 1).rev() {
+        sum = sum.times_fraction(x) + coefficient(index);
     }
     sum
 }
@@ -132,17 +144,34 @@ pub fn sqrt(x: F) -> F {
 
 /// `2^power`, for a power from −127 to 128 with 23 fraction bits. Its whole part is then in the place of an exponent.
 #[inline(always)]
-fn exp2(power: I) -> F {
+fn exp2<const CROWDED: bool>(power: I) -> F {
     const POWER: [i32; 6] = fixed([0.6931471706, 0.2402272151, 0.0554959361, 0.0096524407, 0.0012689351, 0.0002082920]);
     let fraction = (power & int(FRACTION)).shift_left(8);
-    let significand = (polynomial(fraction, POWER).times_fraction(fraction) + int(64)).shift_right(7);
+    let significand = (polynomial::<CROWDED>(fraction, &POWER).times_fraction(fraction) + int(64)).shift_right(7);
+    ((power & int(!FRACTION)) + int(ONE) + significand).cast()
+}
+
+/// The same within 2e-6, in half the multiplications.
+#[inline(always)]
+fn quick_exp2(power: I) -> F {
+    const POWER: [i32; 5] = fixed([0.6931475775, 0.240206874, 0.0556586642, 0.009196802, 0.001789665]);
+    let fraction = (power & int(FRACTION)).shift_left(8);
+    let upper = [3, 2, 1]
+        .into_iter()
+        .fold(I::splat_afresh(&POWER[4]), |sum, index| sum.times_short_fraction(fraction) + int(POWER[index]));
+    let significand = (upper.times_fraction(fraction) + int(POWER[0])).times_fraction(fraction).shift_right(7);
     ((power & int(!FRACTION)) + int(ONE) + significand).cast()
 }
 
 /// `eˣ`, where NaN counts as infinity of its sign.
 #[inline(always)]
 pub fn exp_of_number(x: F) -> F {
-    exp2(to_fixed(within(x, 100.0), 24).times_fraction(int(HALF_LOG2_E)).max(int(-ONE)).min(int(128 << 23)))
+    exponential::<false>(x)
+}
+
+#[inline(always)]
+fn exponential<const CROWDED: bool>(x: F) -> F {
+    exp2::<CROWDED>(to_fixed(within(x, 100.0), 24).times_fraction(int(HALF_LOG2_E)).max(int(-ONE)).min(int(128 << 23)))
 }
 
 /// `eˣ`. Worst error: 1.4e-7.
@@ -156,9 +185,12 @@ pub fn exp(x: F) -> F {
 pub fn expm1(x: F) -> F {
     const RATIO: [i32; 7] =
         fixed([0.9999999999, 0.5000000426, 0.1666666775, 0.0416653039, 0.0083331171, 0.0013997784, 0.0001997950]);
-    let (power, near) = (exp(x), (x * from_fixed(polynomial(to_fixed(x, 31), RATIO), 30)).get());
-    let far = power.magnitude().below(float(1e9).cast()).choose((power - float(1.0)).get(), power);
-    x.magnitude().below(float(0.5).cast()).choose(near, far)
+    let (power, near) = (
+        unless_nan(x, exponential::<true>(x)),
+        (x * from_fixed(polynomial::<true>(to_fixed(x, 31), &RATIO), 30)).get(),
+    );
+    let far = power.magnitude().below(rare!(1e9).cast()).choose((power - float(1.0)).get(), power);
+    x.magnitude().below(rare!(0.5).cast()).choose(near, far)
 }
 
 /// `ln x`. Worst error: 3.8e-7.
@@ -173,41 +205,52 @@ pub fn log(x: F) -> F {
     let power = (x.cast() - float(core::f32::consts::FRAC_1_SQRT_2).cast::<i32>()).shift_right(23);
     let steps = x.cast() - power.shift_left(23) - int(ONE);
     let rest = (steps + steps.max(V::zero())).shift_left(7);
-    let ratio = from_fixed(polynomial(rest, RATIO), 61);
+    let ratio = from_fixed(polynomial::<true>(rest, &RATIO), 61);
     let near = rest.equals(V::zero()).choose(V::zero(), (rest.to_f32() * ratio).get());
     let log = power.equals(V::zero()).choose(near, (power.to_f32() * float(LN_2 as f32) + near).get());
     let log = x.is_negative().choose(float(f32::NAN), x.magnitude().below(int(EXPONENT)).choose(log, x));
     x.magnitude().below(int(1 << 23)).choose(float(f32::NEG_INFINITY), log)
 }
 
-/// `factor × sigmoid(±magnitude)`, with the sign of `x`. From 87 on it is `factor` or zero; `factor` has that sign too.
+/// What takes a magnitude to the power of two that is `e` to its negative, in fixed point.
+pub const FALLING: f32 = (-LOG2_E * (1 << 23) as f64) as f32;
+
+/// `x × sigmoid(±a)`, with the sign of `x`, from `power`, which is `a` times [`FALLING`].
+/// From 87 on the result is `x` or zero. Models spend much of their time here, so its chain is kept short.
 #[inline(always)]
-fn logistic(x: F, magnitude: F, factor: F) -> F {
-    let small = exp2(to_fixed(magnitude, 24).times_fraction(int(-HALF_LOG2_E)));
-    let upper = (small + float(1.0)).get().reciprocal_of_significand();
-    let near = (x.is_negative().choose((factor * small).get(), factor) * upper).get();
-    let far = factor.cast::<i32>().max(V::zero()).cast();
-    unless_nan(x, magnitude.magnitude().below(float(87.0).cast()).choose(near, far))
+fn gate(x: F, power: Q) -> F {
+    let power = power.get().truncate();
+    let small = quick_exp2(power);
+    // Two steps of Newton's method for the reciprocal, from the best straight line. They would fall short by up to 1.2e-5.
+    let (negated, two) = ((float(-1.0) - small).get(), float(2.000_006));
+    let guess = negated * rare!(8.0 / 17.0) + float(24.0 / 17.0);
+    let better = (guess * (negated * guess.get() + two)).get();
+    let numerator = x.is_negative().choose((x * small).get(), x);
+    let near = (numerator * better * (negated * better + two)).get();
+    // As integers, NaN of either sign is above −∞, and the other negative numbers are not.
+    let far = int(!FRACTION).below(x.cast()).choose(x, V::zero());
+    power.abs().below(int(125 << 23)).choose(near, far)
 }
 
 /// `1 / (1 + e⁻ˣ)`. Worst error: 5.2e-7.
 #[inline(always)]
 pub fn sigmoid(x: F) -> F {
-    abs(logistic(x, abs(x), signed_as(float(1.0), x)))
+    let small = exp_of_number(x | float(-0.0));
+    let upper = (small + float(1.0)).get().reciprocal_of_significand();
+    unless_nan(x, x.is_negative().choose(product(small, upper), upper))
 }
 
-/// `m sigmoid(slope m)`, where `m` is the lesser of `x` and `limit`, and both parameters are positive. With a slope of 1
-/// it is SiLU. Worst error: 8.0e-6.
+/// `x sigmoid(slope x)`. The slope is positive, and comes times [`FALLING`]. At 1 this is SiLU. Worst error: 1.2e-5.
 #[inline(always)]
-pub fn silu(x: F, slope: F, limit: F) -> F {
-    let least = x.cast::<i32>().min(limit.cast()).cast();
-    logistic(x, (abs(least) * slope).get(), least)
+pub fn silu(x: F, slope: F) -> F {
+    gate(x, abs(x) * slope)
 }
 
 /// `tanh x`. Worst error: 8.0e-7.
 #[inline(always)]
 pub fn tanh(x: F) -> F {
-    let less = expm1(negate(abs((within(x, 20.0) * float(2.0)).get())));
+    let near = x.magnitude().min(rare!(20.0).cast()).cast::<f32>();
+    let less = expm1((near + near).get() | float(-0.0));
     unless_nan(x, signed_as(abs((less * (less + float(2.0)).get().reciprocal_of_significand()).get()), x))
 }
 
@@ -219,18 +262,18 @@ pub fn softplus(x: F) -> F {
         0.9999999705, -0.4999950152, 0.3331927134, -0.2484436989, 0.1911143106, -0.1367476967, 0.0783616676,
         -0.0295885071, 0.0052534577,
     ]);
-    let small = exp_of_number(x | float(-0.0));
-    let tail = product(small, from_fixed(polynomial(to_fixed(small, 31), RATIO), 30));
+    let small = exponential::<true>(x | float(-0.0));
+    let tail = product(small, from_fixed(polynomial::<true>(to_fixed(small, 31), &RATIO), 30));
     unless_nan(x, x.is_positive().choose(x.below(float(20.0)).choose((x + tail).get(), x), tail))
 }
 
-/// GELU by way of tanh: `x sigmoid(√(8/π) (x + 0.044715 x³))`. Worst error: 1.3e-5.
+/// GELU by way of tanh: `x sigmoid(√(8/π) (x + 0.044715 x³))`. Worst error: 1.2e-5.
 #[inline(always)]
 pub fn gelu(x: F) -> F {
-    const SLOPE: f32 = 1.595_769;
-    let near = within(x, 20.0);
+    const SLOPE: f32 = 1.595_769 * FALLING;
+    let near = x.magnitude().min(rare!(20.0).cast()).cast::<f32>();
     let slope = ((near * near).get() * float(0.044715 * SLOPE) + float(SLOPE)).get();
-    logistic(x, (abs(near) * slope).get(), x)
+    gate(x, near * slope)
 }
 
 /// `x Φ(x)`. Worst error: 9.2e-6.
@@ -242,12 +285,12 @@ pub fn gelu_erf(x: F) -> F {
         0.0998132102, 0.0982442123, 0.1057290669, 0.0250251055, 0.2206778077, -0.2336940317, 0.3209600057,
         -0.1650315217, 0.0282761354,
     ]);
-    let a = abs(within(x, 14.0));
-    let t = to_fixed(reciprocal((a * float(0.25) + float(1.0)).get()), 31);
-    let density = exp_of_number((a * (a * float(-0.5)).get()).get());
-    let tail = product(from_fixed(polynomial(t, TAIL).times_fraction(t), 30), density);
+    let a = x.magnitude().min(rare!(14.0).cast()).cast::<f32>();
+    let t = to_fixed(reciprocal((a * rare!(0.25) + float(1.0)).get()), 31);
+    let density = exponential::<true>((a * (a * rare!(-0.5)).get()).get());
+    let tail = product(from_fixed(polynomial::<true>(t, &TAIL).times_fraction(t), 30), density);
     let near = product(x, x.is_negative().choose(tail, (float(1.0) - tail).get()));
-    x.magnitude().below(float(14.0).cast()).choose(near, unless_nan(x, x.max(V::zero())))
+    x.magnitude().below(rare!(14.0).cast()).choose(near, unless_nan(x, x.max(V::zero())))
 }
 
 /// An angle in turns as a fraction with 32 bits. Whole turns wrap away. It must be below 2^22.
@@ -265,7 +308,7 @@ pub fn sine(phase: I, scale: F) -> F {
     const RATIO: [i32; 6] = fixed([FRAC_PI_2, -0.6459640956, 0.0796926037, -0.0046816578, 0.0001602547, -0.0000034318]);
     let folded = phase.abs().below(int(1 << 30)).choose(phase, int(i32::MIN) - phase);
     let quarters = folded.min(int((1 << 30) - 1)).shift_left(1);
-    let sine = polynomial(quarters.times_fraction(quarters), RATIO).times_fraction(quarters);
+    let sine = polynomial::<false>(quarters.times_fraction(quarters), &RATIO).times_fraction(quarters);
     (sine.to_f32() * (scale * float(1.0 / (1 << 30) as f32)).get()).get()
 }
 

@@ -7,6 +7,9 @@ use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use fastrpc_idl::batch::{BufferDesc, Control, MAX_IN_FLIGHT, OpDesc, PAGE_BYTES, Request, TensorDesc};
 use fastrpc_idl::trace::{Event, Phase, TRACK_EVENTS, TRACKS};
 
+/// The least time between two heartbeats within an op.
+const BEAT_CYCLES: u32 = 20_000;
+
 /// The descriptors of a request.
 pub struct Tables<'a> {
     pub buffers: &'a [BufferDesc],
@@ -20,12 +23,14 @@ pub struct Monitor {
     /// A bit for each track.
     tracing: AtomicU32,
     counts: [AtomicU32; TRACKS],
+    /// The cycle counter's low word.
+    last_beat: AtomicU32,
 }
 
 impl Monitor {
     pub fn new(fd: u32) -> Option<Self> {
         let mapping = Mapping::new(BufferDesc { fd, bytes: size_of::<Control>().next_multiple_of(PAGE_BYTES) as u32 })?;
-        Some(Self { mapping, tracing: AtomicU32::new(0), counts: Default::default() })
+        Some(Self { mapping, tracing: AtomicU32::new(0), counts: Default::default(), last_beat: AtomicU32::new(0) })
     }
 
     fn control(&self) -> *mut Control {
@@ -42,6 +47,7 @@ impl Monitor {
                 table.get(..count as usize).ok_or_else(|| failure!(Invalid, "{count} descriptors are too many"))?;
             // SAFETY: the table is mapped.
             unsafe { cache::synchronise(used.as_ptr(), used.len()) };
+            cache::prefetch(used);
             Ok(used)
         }
         self.tracing.store(request.trace, Relaxed);
@@ -77,7 +83,7 @@ impl Monitor {
 /// One thread's access to the monitor.
 #[derive(Clone, Copy)]
 pub struct Probe<'a> {
-    monitor: &'a Monitor,
+    pub monitor: &'a Monitor,
     /// The thread's number. 0 is the dispatcher.
     pub track: usize,
 }
@@ -124,19 +130,22 @@ impl<'a> Probe<'a> {
     /// Tells the host that work advances, and in which op if that is new. The dispatcher speaks for all threads.
     #[inline(always)]
     pub fn beat(self, op: Option<usize>) {
-        if self.track == 0 {
+        if self.track == 0
+            && (op.is_some() || os::cycles().wrapping_sub(self.monitor.last_beat.load(Relaxed)) > BEAT_CYCLES)
+        {
             self.publish(op);
         }
     }
 
     #[inline(never)]
     fn publish(self, op: Option<usize>) {
-        // SAFETY: the block is mapped, and only this thread writes the field.
+        self.monitor.last_beat.store(os::cycles(), Relaxed);
+        // SAFETY: the block is mapped, and only this thread writes the field. Reading it would be a miss.
         unsafe {
-            let heartbeat = &mut (*self.monitor.control()).heartbeat;
-            heartbeat.beats = heartbeat.beats.wrapping_add(1);
-            heartbeat.op = op.map_or(heartbeat.op, |op| op as u32);
-            cache::synchronise(&raw const *heartbeat as *const [u32; 2], 1);
+            let heartbeat = &raw mut (*self.monitor.control()).heartbeat;
+            (*heartbeat).beats = os::cycles();
+            op.inspect(|&op| (*heartbeat).op = op as u32);
+            cache::write_back(heartbeat);
         }
     }
 }

@@ -69,14 +69,13 @@ impl Pool {
         let state = &self.states[usize::from(seat == HMX_SEAT)];
         let mut shift = || {
             while state.load(Acquire) == AWAKE {
-                let is_idle = move || self.pending.load(Acquire) & 1 << seat == 0;
-                if !is_idle() {
+                if self.pending.load(Acquire) & 1 << seat != 0 {
                     self.work(&mut worker);
                     continue;
                 }
                 if seat == HMX_SEAT {
                     // SAFETY: one thread has that seat.
-                    unsafe { self.feed.carry(worker.probe, is_idle) };
+                    unsafe { self.feed.carry(monitor, &self.pending) };
                 }
                 os::pause();
             }
@@ -136,14 +135,14 @@ pub struct Crew<'a, 'w> {
 pub type Assistant<'a> = dyn Fn(Probe, &Duties) -> Result<(), Failure> + Sync + 'a;
 
 /// What the HMX thread must keep doing meanwhile. Only that thread gets one.
-pub struct Duties<'a>(&'a Pool, Probe<'a>, PhantomData<*const ()>);
+pub struct Duties<'a>(&'a Pool, &'a Monitor, PhantomData<*const ()>);
 
 impl Duties<'_> {
     /// Moves the feed on, and says whether any worker is still at work.
     #[inline(always)]
     pub fn attend(&self) -> bool {
         // SAFETY: this is the HMX thread.
-        unsafe { self.0.feed.carry(self.1, || false) };
+        unsafe { self.0.feed.carry(self.1, &self.0.pending) };
         self.0.pending.load(Acquire) != 1 << HMX_SEAT
     }
 }
@@ -178,7 +177,7 @@ impl<'a, 'w> Crew<'a, 'w> {
         assert!((1..=pool.workers).contains(&threads), "the op wants {threads} threads, of {}", pool.workers);
         let base = areas[..threads.strict_mul(area_len)].as_mut_ptr() as usize;
         let by_seat = move |worker: &mut Worker| match (worker.probe.track, assistant) {
-            (HMX_SEAT, Some(assistant)) => assistant(worker.probe, &Duties(pool, worker.probe, PhantomData)),
+            (HMX_SEAT, Some(assistant)) => assistant(worker.probe, &Duties(pool, worker.probe.monitor, PhantomData)),
             (seat, _) => {
                 // SAFETY: each seat below `threads` runs once, and has its own part of the borrowed slice.
                 job(worker, unsafe {

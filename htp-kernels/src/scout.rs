@@ -51,7 +51,10 @@ impl<'a> Scout<'a> {
             self.ordered.clear();
         }
         let start = unfed_vectors(self.vtcm.len());
-        let room = core::ptr::slice_from_raw_parts_mut(self.vtcm.cast::<Vector>().wrapping_add(start), self.vtcm.len() - start);
+        let room = core::ptr::slice_from_raw_parts_mut(
+            self.vtcm.cast::<Vector>().wrapping_add(start),
+            self.vtcm.len() - start,
+        );
         // SAFETY: nothing is on order, and `vtcm` keeps ops out of the room while something is.
         (self.next, self.first) = (0, unsafe { self.feed().open(room) });
     }
@@ -85,7 +88,7 @@ impl<'a> Scout<'a> {
         self.pool.wake_courier();
         _ = self.ordered.push_back((self.next, 0));
         for order in ops::orders(op, tables.words, &tensors) {
-            self.ordered.back_mut()?.1 += order.bytes.div_ceil(order.step) as u32;
+            self.ordered.back_mut()?.1 += order.pieces as u32;
             // SAFETY: the bytes are tiles, within a mapped tensor.
             unsafe { self.feed().place(order) };
         }

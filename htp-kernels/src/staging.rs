@@ -44,9 +44,17 @@ pub struct Scatter(*mut [Vector]);
 impl Scatter {
     #[inline(always)]
     pub fn set<T>(&self, index: usize, value: V<T>) {
-        assert!(index < self.0.len());
-        // SAFETY: the index is within the slice, which nobody reads while a `Scatter` exists.
-        unsafe { self.0.cast::<V<T>>().add(index).write_volatile(value) }
+        self.set_all(index, 1, [value]);
+    }
+
+    /// Sets some that are `pitch` apart. With one check for all, the compiler can interleave their arithmetic.
+    #[inline(always)]
+    pub fn set_all<T, const N: usize>(&self, start: usize, pitch: usize, values: [V<T>; N]) {
+        assert!(start < self.0.len().saturating_sub(pitch.saturating_mul(N - 1)));
+        for (index, value) in (0..N).map(|index| start + index * pitch).zip(values) {
+            // SAFETY: the index is within the slice, which nobody reads while a `Scatter` exists.
+            unsafe { self.0.cast::<V<T>>().add(index).write_volatile(value) }
+        }
     }
 }
 

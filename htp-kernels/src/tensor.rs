@@ -68,6 +68,19 @@ impl<'a> Tensor<'a> {
 pub struct Words<'a>(&'a Tensor<'a>);
 
 impl Words<'_> {
+    /// So many I32, or I64 if they are `long`, at a stride. There must be one.
+    #[inline]
+    pub fn integers(self, offset: usize, stride: usize, count: usize, long: bool) -> impl Iterator<Item = i64> {
+        let first = self.0.address(offset, (count as u64 - 1) * stride as u64 + (4 << u32::from(long)));
+        let is_aligned = (first | stride).is_multiple_of(4);
+        (0..count).map(move |index| {
+            let at = |half: usize| (first + index * stride + 4 * half) as *const i32;
+            // SAFETY: the words are within the extent.
+            let word = |half| unsafe { if is_aligned { at(half).read_volatile() } else { at(half).read_unaligned() } };
+            if long { i64::from(word(1)) << 32 | i64::from(word(0) as u32) } else { word(0).into() }
+        })
+    }
+
     #[inline]
     pub fn at(self, offset: usize) -> i32 {
         // SAFETY: the four bytes are within the extent.

@@ -48,7 +48,8 @@ impl Flow {
         for (index, packet) in packets.iter().enumerate() {
             let (mut next, mut goes_on) = (Vec::new(), index + 1 < packets.len());
             for text in &packet.instructions {
-                let (is_jump, callee) = (text.contains("jump") || is_return(text), target(text).and_then(|to| image.function_at(to)));
+                let (is_jump, callee) =
+                    (text.contains("jump") || is_return(text), target(text).and_then(|to| image.function_at(to)));
                 next.extend(target(text).filter(|_| is_jump).and_then(index_of));
                 indirect.extend((is_jump && !is_return(text) && target(text).is_none()).then_some(index));
                 goes_on &= text.contains("if (") || !(is_jump || callee.is_some_and(|callee| !returns(callee)));
@@ -81,7 +82,8 @@ impl Flow {
         for cycle in &mut cycles {
             cycle.sort_unstable();
             cycle.iter().for_each(|&index| self.depths[index] = depth);
-            let is_entry = |&index: &usize| graph.neighbors_directed(index, petgraph::Incoming).any(|from| !inside(cycle, &from));
+            let is_entry =
+                |&index: &usize| graph.neighbors_directed(index, petgraph::Incoming).any(|from| !inside(cycle, &from));
             let head = cycle.iter().copied().find(is_entry).unwrap_or(cycle[0]);
             let body = Vec::from_iter(cycle.iter().copied().filter(|&index| index != head));
             if depth == MAX_DEPTH || !self.find_loops(&body, depth + 1) {
@@ -89,10 +91,5 @@ impl Flow {
             }
         }
         !cycles.is_empty()
-    }
-
-    /// Whether a packet is in a loop that has no other inside.
-    pub fn is_innermost(&self, index: usize) -> bool {
-        self.depths[index] > 0 && self.innermost.iter().any(|cycle| cycle.binary_search(&index).is_ok())
     }
 }

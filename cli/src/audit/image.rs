@@ -71,12 +71,14 @@ impl Image {
 
     /// Decodes all that the symbol table names, or in a stripped file what is exported.
     pub fn parse(bytes: &[u8]) -> Result<Self> {
-        let file = ElfFile32::<LittleEndian>::parse(bytes).ok().filter(|file| file.architecture() == Architecture::Hexagon);
+        let file =
+            ElfFile32::<LittleEndian>::parse(bytes).ok().filter(|file| file.architecture() == Architecture::Hexagon);
         let file = file.context("it is not a Hexagon ELF file, or is damaged")?;
         // The version is in the flags as if its digits were hexadecimal.
         let version = format!("{:x}", file.elf_header().e_flags.get(LittleEndian) & 0x3ff).parse().unwrap_or(0);
         let symbols = file.symbols().chain(file.dynamic_symbols());
-        let mut symbols = Vec::from_iter(symbols.filter(|symbol| symbol.kind() == SymbolKind::Text && symbol.size() > 0));
+        let mut symbols =
+            Vec::from_iter(symbols.filter(|symbol| symbol.kind() == SymbolKind::Text && symbol.size() > 0));
         symbols.sort_by_key(|symbol| symbol.address());
         let (mut functions, mut total) = (Vec::<Function>::new(), 0);
         for symbol in symbols {
@@ -90,7 +92,11 @@ impl Image {
             let code = code.filter(|_| start + size < 1 << 32 && total <= 2 * bytes.len() as u64);
             let code = code.with_context(|| format!("the function {name} is outside the file's code"))?;
             ensure!(size <= MAX_FUNCTION_BYTES, "the function {name} is longer than {MAX_FUNCTION_BYTES} bytes");
-            functions.push(Function { name, range: start as u32..(start + size) as u32, packets: decode(start as u32, code) });
+            functions.push(Function {
+                name,
+                range: start as u32..(start + size) as u32,
+                packets: decode(start as u32, code),
+            });
         }
         ensure!(!functions.is_empty(), "it has no symbols for functions");
         Ok(Self { version, functions, imports: imports(&file).unwrap_or_default() })
@@ -115,7 +121,8 @@ fn imports(file: &ElfFile32<LittleEndian>) -> Option<BTreeMap<u32, String>> {
     let relocations = file.section_by_name(".rela.plt")?.data().ok()?.as_chunks::<12>().0;
     let first = (stubs.address() + stubs.size()).checked_sub(STUB_BYTES * relocations.len() as u64)?;
     let import = |(address, entry): (u64, &[u8; 12])| {
-        let symbol = symbols.symbol_by_index(object::SymbolIndex(u32::from_le_bytes([entry[5], entry[6], entry[7], 0]) as usize));
+        let symbol = symbols
+            .symbol_by_index(object::SymbolIndex(u32::from_le_bytes([entry[5], entry[6], entry[7], 0]) as usize));
         let name = symbol.ok()?.name_bytes().ok()?;
         Some((address as u32, printable(&name[..name.len().min(256)])))
     };

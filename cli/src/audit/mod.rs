@@ -13,7 +13,8 @@ use serde::Serialize;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Kind {
-    /// A vector goes to the stack, or comes from it, in an innermost loop.
+    /// A vector goes to the stack, or comes from it, in an innermost loop. One with a call is not meant, as vectors
+    /// cross calls that way.
     Spill,
     /// Arithmetic in f64, which HVX lacks.
     Promotion,
@@ -69,8 +70,12 @@ pub fn findings(image: &Image, function: &Function, flow: &Flow) -> Vec<Finding>
             }
         }
     }
+    let calls = |&index: &usize| function.packets[index].instructions.iter().any(|text| text.contains("call"));
+    let is_hot = std::collections::HashSet::<_>::from_iter(
+        flow.innermost.iter().filter(|cycle| !cycle.iter().any(calls)).flatten(),
+    );
     for (kind, index, detail) in values::trace(function, flow) {
-        if if kind == Kind::Spill { flow.is_innermost(index) } else { image.version >= 79 } {
+        if if kind == Kind::Spill { is_hot.contains(&index) } else { image.version >= 79 } {
             add(kind, index, detail);
         }
     }
@@ -110,7 +115,10 @@ mod tests {
             (&[MAKE, "v3:2=vcombine(v0,v7)", "v1.hf=v3:2.qf32"], &[Kind::MovedQfloat]),
             (&[MAKE, "if (p0) jump:nt #12", "v0=v0", "v2.sf=v0.qf32"], &[Kind::MovedQfloat]),
             (&["loop0(#4,#9)", "v2.sf=v1.qf32", MAKE, "v1=v0:endloop0"], &[Kind::MovedQfloat]),
-            (&["r2=add(r30,#-256)", MAKE, "vmem(r2+#1)=v0", "r3=add(r30,#-128)", "v1.tmp=vmem(r3+#0);v2.sf=v1.qf32"], &[Kind::MovedQfloat]),
+            (
+                &["r2=add(r30,#-256)", MAKE, "vmem(r2+#1)=v0", "r3=add(r30,#-128)", "v1.tmp=vmem(r3+#0);v2.sf=v1.qf32"],
+                &[Kind::MovedQfloat],
+            ),
             (&["r2=add(r30,#-256)", MAKE, "vmem(r2+#1)=v0", "v1=vmem(r2+#0)", "v2.sf=v1.qf32"], &[]),
             (&["r2=and(r29,#-128)", "loop0(#8,#9)", "vmem(r2+#3)=v9:endloop0"], &[Kind::Spill]),
             (&["r2=and(r29,#-128)", "vmem(r2+#3)=v9", "loop0(#12,#9)", "vmem(r0++#1)=v9:endloop0"], &[]),

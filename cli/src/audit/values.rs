@@ -73,7 +73,9 @@ impl State {
             let Some((result, value)) = guarded.unwrap_or(text).split_once('=') else { continue };
             let sources = if value.ends_with(".new") { &next } else { &seen };
             let mut content = Content::Plain;
-            for (operand, held) in operands(value).flat_map(|name| registers(name, 'v').map(move |n| (name, sources.vectors[n]))) {
+            for (operand, held) in
+                operands(value).flat_map(|name| registers(name, 'v').map(move |n| (name, sources.vectors[n])))
+            {
                 match (operand.contains(".qf"), held) {
                     (true, Content::Moved(at)) => report(Kind::MovedQfloat, format!("{text} uses what {at:#x} moved")),
                     (false, Content::Qfloat) => content = content.max(Content::Moved(packet.address)),
@@ -81,7 +83,10 @@ impl State {
                     _ => {}
                 }
             }
-            let is_zero = value.strip_prefix("vxor(").and_then(|both| both.split_once(',')).is_some_and(|(a, b)| b.strip_suffix(')') == Some(a));
+            let is_zero = value
+                .strip_prefix("vxor(")
+                .and_then(|both| both.split_once(','))
+                .is_some_and(|(a, b)| b.strip_suffix(')') == Some(a));
             content = match self.place(value) {
                 Some(place) => self.spilled.get(&place).copied().unwrap_or_default(),
                 None if result.contains(".qf") => Content::Qfloat,
@@ -92,7 +97,11 @@ impl State {
                 report(Kind::Spill, text.clone());
             }
             if let Some(place) = self.place(result) {
-                _ = if content == Content::Plain { next.spilled.remove(&place) } else { next.spilled.insert(place, content) };
+                _ = if content == Content::Plain {
+                    next.spilled.remove(&place)
+                } else {
+                    next.spilled.insert(place, content)
+                };
             }
             for register in registers(result.trim_end_matches(['+', '-', '|', '&', '^']), 'v') {
                 let kept = if guarded.is_some() { next.vectors[register] } else { Content::Plain };
@@ -108,7 +117,10 @@ impl State {
                 next.pointers[register] = self.evaluate(value, packet.address).filter(|_| is_simple);
             }
             let stepped = text.split_once("++").and_then(|(before, _)| operands(before).last());
-            stepped.into_iter().flat_map(|name| registers(name, 'r')).for_each(|register| next.pointers[register] = None);
+            stepped
+                .into_iter()
+                .flat_map(|name| registers(name, 'r'))
+                .for_each(|register| next.pointers[register] = None);
         }
         if packet.instructions.iter().any(|text| text.contains("call")) {
             next.vectors = Default::default();
@@ -133,7 +145,8 @@ impl State {
 /// Each access to a vector on the stack, and each use of a qfloat that may have been moved, with its packet's index.
 pub fn trace(function: &Function, flow: &Flow) -> Vec<(Kind, usize, String)> {
     let packets = &function.packets;
-    if !packets.iter().flat_map(|packet| &packet.instructions).any(|text| text.contains("vmem") || text.contains(".qf")) {
+    if !packets.iter().flat_map(|packet| &packet.instructions).any(|text| text.contains("vmem") || text.contains(".qf"))
+    {
         return Vec::new();
     }
     let (mut states, mut open) = (vec![None::<State>; packets.len()], BTreeSet::from([0]));

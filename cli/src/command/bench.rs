@@ -2,8 +2,8 @@
 
 use super::workload::{self, Stage};
 use super::{Output, Usage};
-use crate::placement;
 use crate::graph::{self, Backend, Context, Difference, Node, Role};
+use crate::placement;
 use crate::target::{self, Product};
 use anyhow::{Result, anyhow, ensure};
 use ggml_backend::Type;

@@ -46,19 +46,26 @@ fn hexadecimal(text: &str) -> Result<u32, std::num::ParseIntError> {
 fn show(image: &Image, function: &Function, index: usize) -> String {
     let packet = &function.packets[index];
     let named = packet.instructions.iter().map(|text| match audit::target(text) {
-        Some(to) => format!("{} {to:#x}{}", text.rsplit_once(' ').unwrap_or_default().0, image.name_at(to).map_or(String::new(), |name| format!(" <{name}>"))),
+        Some(to) => format!(
+            "{} {to:#x}{}",
+            text.rsplit_once(' ').unwrap_or_default().0,
+            image.name_at(to).map_or(String::new(), |name| format!(" <{name}>"))
+        ),
         None => text.clone(),
     });
-    let end = ["", ":endloop0", ":endloop1", ":endloop01"][usize::from(packet.ends_loop[0]) + 2 * usize::from(packet.ends_loop[1])];
+    let end = ["", ":endloop0", ":endloop1", ":endloop01"]
+        [usize::from(packet.ends_loop[0]) + 2 * usize::from(packet.ends_loop[1])];
     format!("{{ {} }}{end}", Vec::from_iter(named).join("; "))
 }
 
 fn locate(image: &Image, addresses: &[u32], output: &mut Output) -> Result<()> {
     let mut places = Vec::new();
     for &address in addresses {
-        let function = image.function_at(address).with_context(|| format!("no function has the offset {address:#x}"))?;
+        let function =
+            image.function_at(address).with_context(|| format!("no function has the offset {address:#x}"))?;
         let index = function.packets.partition_point(|packet| packet.address <= address).checked_sub(1);
-        let (offset, packet) = (address - function.range.start, index.map(|index| show(image, function, index)).unwrap_or_default());
+        let (offset, packet) =
+            (address - function.range.start, index.map(|index| show(image, function, index)).unwrap_or_default());
         output.text(format!("{address:#x}: {}+{offset:#x} {packet}\n", function.name))?;
         places.push(json!({ "address": address, "function": function.name, "offset": offset, "packet": packet }));
     }
@@ -66,7 +73,8 @@ fn locate(image: &Image, addresses: &[u32], output: &mut Output) -> Result<()> {
 }
 
 pub fn run(args: &Args, output: &mut Output) -> Result<()> {
-    let built_in = htp_libs::LIBRARIES.iter().find(|library| args.library.as_os_str() == format!("v{}", library.version).as_str());
+    let built_in =
+        htp_libs::LIBRARIES.iter().find(|library| args.library.as_os_str() == format!("v{}", library.version).as_str());
     let bytes = built_in.map_or_else(|| files::read(&args.library, 64 << 20), |library| Ok(library.bytes.into()))?;
     let image = Image::parse(&bytes).with_context(|| format!("cannot inspect {}", args.library.display()))?;
     if !args.addr2line.is_empty() {
@@ -85,9 +93,17 @@ pub fn run(args: &Args, output: &mut Output) -> Result<()> {
         findings.extend(audit::findings(&image, function, &flow).into_iter().filter(|found| is_wanted(found.kind)));
         if args.disasm {
             let line = |index: usize| {
-                format!("{:#8x} {:<4}{}", function.packets[index].address, "|".repeat(flow.depths[index]), show(&image, function, index))
+                format!(
+                    "{:#8x} {:<4}{}",
+                    function.packets[index].address,
+                    "|".repeat(flow.depths[index]),
+                    show(&image, function, index)
+                )
             };
-            let (lines, loops) = (Vec::from_iter((0..function.packets.len()).map(line)), Vec::from_iter(flow.innermost.iter().map(Vec::len)));
+            let (lines, loops) = (
+                Vec::from_iter((0..function.packets.len()).map(line)),
+                Vec::from_iter(flow.innermost.iter().map(Vec::len)),
+            );
             output.text(format!("{}: packets of inner loops: {loops:?}\n{}\n\n", function.name, lines.join("\n")))?;
             listed.push(json!({ "function": function.name, "inner_loops": loops, "packets": lines }));
         }
@@ -97,7 +113,9 @@ pub fn run(args: &Args, output: &mut Output) -> Result<()> {
     for (kind, title) in KINDS.into_iter().filter(|(kind, _)| is_wanted(*kind)) {
         let own = Vec::from_iter(findings.iter().filter(|finding| finding.kind == kind));
         output.text(format!("{} {title}\n", own.len()))?;
-        own.iter().try_for_each(|found| output.text(format!("  {:#x} in {}: {}\n", found.address, found.function, found.detail)))?;
+        own.iter().try_for_each(|found| {
+            output.text(format!("  {:#x} in {}: {}\n", found.address, found.function, found.detail))
+        })?;
     }
     output.fields(json!({ "version": image.version, "functions": functions.len(), "code_bytes": code, "findings": findings, "code": listed }))?;
     ensure!(!args.strict || findings.is_empty(), "{} has {} findings", args.library.display(), findings.len());

@@ -62,7 +62,10 @@ impl<W: Write> Timeline<W> {
         let (processes, tracks) = (self.processes.len() + 1, self.tracks.len() + 1);
         let pid = *self.processes.entry(process.into()).or_insert(processes);
         let tid = *self.tracks.entry((process.into(), track.into())).or_insert(tracks);
-        for (kind, name, _) in [("process_name", process, pid == processes), ("thread_name", track, tid == tracks)].iter().filter(|it| it.2) {
+        for (kind, name, _) in [("process_name", process, pid == processes), ("thread_name", track, tid == tracks)]
+            .iter()
+            .filter(|it| it.2)
+        {
             self.event(json!({ "ph": "M", "name": kind, "pid": pid, "tid": tid, "args": { "name": name } }))?;
         }
         self.event(json!({ "ph": "X", "name": name, "pid": pid, "tid": tid, "ts": ts, "dur": dur, "args": args }))
@@ -71,7 +74,10 @@ impl<W: Write> Timeline<W> {
 
 fn write(out: impl Write, graphs: &[&Profile], megahertz: f64) -> std::io::Result<()> {
     let mut timeline = Timeline { out, tracks: BTreeMap::new(), processes: BTreeMap::new() };
-    writeln!(timeline.out, r#"{{"traceEvents":[{{"ph":"M","name":"process_labels","pid":1,"args":{{"labels":"hexrock"}}}}"#)?;
+    writeln!(
+        timeline.out,
+        r#"{{"traceEvents":[{{"ph":"M","name":"process_labels","pid":1,"args":{{"labels":"hexrock"}}}}"#
+    )?;
     // Only the low word of the cycle counter is known, and it wraps in a second or two.
     let mut clock = None::<(u32, i64)>;
     let mut unwrap = |start: u32| {
@@ -87,11 +93,22 @@ fn write(out: impl Write, graphs: &[&Profile], megahertz: f64) -> std::io::Resul
             match entry {
                 Ok(timed) => {
                     let [ops, operands] = &tasks[timed.task];
-                    timeline.slice([device, "Ops", ops], [unwrap(start), timed.cycles as f64 / megahertz], json!({ "operands": operands }))
+                    timeline.slice(
+                        [device, "Ops", ops],
+                        [unwrap(start), timed.cycles as f64 / megahertz],
+                        json!({ "operands": operands }),
+                    )
                 }
                 Err(span) => {
-                    let ((track, name), process) = (place(span), if span.member == 0 { device.clone() } else { format!("{device}/{}", span.member) });
-                    timeline.slice([&process, &track, name], [unwrap(start), f64::from(span.cycles) / megahertz], json!({ "detail": span.detail }))
+                    let ((track, name), process) = (
+                        place(span),
+                        if span.member == 0 { device.clone() } else { format!("{device}/{}", span.member) },
+                    );
+                    timeline.slice(
+                        [&process, &track, name],
+                        [unwrap(start), f64::from(span.cycles) / megahertz],
+                        json!({ "detail": span.detail }),
+                    )
                 }
             }?;
         }
@@ -113,7 +130,9 @@ fn ranked<'a>(times: impl Iterator<Item = (&'a str, u64)>) -> Vec<(&'a str, u64,
 
 fn summarise(stage: Stage, graphs: &[Profile], megahertz: f64, output: &Output) -> Result<Value> {
     let total: u64 = graphs.iter().map(|graph| graph.report.cycles).sum();
-    let ops = graphs.iter().flat_map(|graph| graph.report.tasks.iter().map(|timed| (&*graph.tasks[timed.task][0], timed.cycles)));
+    let ops = graphs
+        .iter()
+        .flat_map(|graph| graph.report.tasks.iter().map(|timed| (&*graph.tasks[timed.task][0], timed.cycles)));
     let spans = graphs.iter().flat_map(|graph| &graph.report.spans).map(|span| (place(span).1, span.cycles.into()));
     output.text(format!("\n{}: {:.1} µs on the DSP\n", stage.name(), total as f64 / megahertz))?;
     let table = |title: &str, rows: Vec<(&str, u64, u64)>| {
@@ -124,7 +143,9 @@ fn summarise(stage: Stage, graphs: &[Profile], megahertz: f64, output: &Output) 
         }
         anyhow::Ok(Value::from_iter(rows.iter().map(|row| json!({ "name": row.0, "count": row.1, "cycles": row.2 }))))
     };
-    Ok(json!({ "cycles": total, "ops": table("op", ranked(ops))?, "phases": table("phase; 100% is one thread's time", ranked(spans))? }))
+    Ok(
+        json!({ "cycles": total, "ops": table("op", ranked(ops))?, "phases": table("phase; 100% is one thread's time", ranked(spans))? }),
+    )
 }
 
 pub fn run(args: &Args, output: &mut Output) -> Result<()> {
@@ -140,17 +161,23 @@ pub fn run(args: &Args, output: &mut Output) -> Result<()> {
     let graphs = Vec::from_iter(stages.iter().flat_map(|(_, graphs)| graphs));
     let sum = |figure: fn(&htp_host::Report) -> f64| graphs.iter().map(|graph| figure(&graph.report)).sum::<f64>();
     let megahertz = sum(|report| report.cycles as f64) / sum(|report| report.seconds * 1e6).max(1e-3);
-    write(BufWriter::new(file.file()), &graphs, megahertz).with_context(|| format!("cannot write {}", args.out.display()))?;
+    write(BufWriter::new(file.file()), &graphs, megahertz)
+        .with_context(|| format!("cannot write {}", args.out.display()))?;
     file.replace(&args.out)?;
 
-    output.text(format!("{target}\ntimeline    {}{}\n", args.out.display(), if target.is_simulated() { "; all times are modelled" } else { "" }))?;
+    output.text(format!(
+        "{target}\ntimeline    {}{}\n",
+        args.out.display(),
+        if target.is_simulated() { "; all times are modelled" } else { "" }
+    ))?;
     for (stage, graphs) in &stages {
         let summary = summarise(*stage, graphs, megahertz, output)?;
         output.fields(json!({ stage.name(): summary }))?;
     }
     let functions = hexagon.simulator().map(|simulator| simulator.profile()).unwrap_or_default();
     if !functions.is_empty() {
-        output.text("\n     packets      cycles      stalls  function (sampled; all threads, the warm-up included)\n")?;
+        output
+            .text("\n     packets      cycles      stalls  function (sampled; all threads, the warm-up included)\n")?;
     }
     for spot in functions.iter().take(TOP) {
         output.text(format!("{:>12} {:>11} {:>11}  {}\n", spot.packets, spot.cycles, spot.stalls, spot.function))?;

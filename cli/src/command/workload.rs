@@ -43,13 +43,18 @@ impl Args {
     /// Loads the model and runs the stages. After each, `done` gets its number of tokens.
     pub fn run(&self, target: &Target, mut done: impl FnMut(Stage, usize) -> Result<()>) -> Result<()> {
         let usual = if target.is_simulated() { [32, 2] } else { [512, 32] };
-        let [prompt, steps] = [self.prompt_tokens.unwrap_or(usual[0]), self.tokens.unwrap_or(usual[1])].map(|count| count as usize);
+        let [prompt, steps] =
+            [self.prompt_tokens.unwrap_or(usual[0]), self.tokens.unwrap_or(usual[1])].map(|count| count as usize);
         let path = self.model.path()?;
         target.register();
         let model = Model::load(&path, target, self.batching.split_mode)?;
         let limit = model.context_limit();
-        ensure!(prompt + steps <= limit, Usage(format!("{} tokens do not fit this model's context of {limit}", prompt + steps)));
-        let (tokens, mut session) = (model.random_tokens(prompt + steps), model.session(prompt + steps, &self.batching, None)?);
+        ensure!(
+            prompt + steps <= limit,
+            Usage(format!("{} tokens do not fit this model's context of {limit}", prompt + steps))
+        );
+        let (tokens, mut session) =
+            (model.random_tokens(prompt + steps), model.session(prompt + steps, &self.batching, None)?);
         session.feed(&tokens[..2])?;
         session.restart();
         done(Stage::WarmUp, 2)?;

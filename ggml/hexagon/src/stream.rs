@@ -109,8 +109,14 @@ impl Backend for Stream {
         };
         if let Ok(Some(report)) = &outcome {
             if npu.is_profiled {
-                let describe = |item: &Item| verbose::task(&Vec::from_iter(item.nodes.iter().map(|&node| nodes[node])), engine(&item.plan));
-                let profile = Profile { device: name.clone(), report: report.clone(), tasks: items.iter().map(describe).collect() };
+                let describe = |item: &Item| {
+                    verbose::task(&Vec::from_iter(item.nodes.iter().map(|&node| nodes[node])), engine(&item.plan))
+                };
+                let profile = Profile {
+                    device: name.clone(),
+                    report: report.clone(),
+                    tasks: items.iter().map(describe).collect(),
+                };
                 match &mut *npu.profiles() {
                     Some(kept) => kept.push(profile),
                     None => verbose::profile(&profile),

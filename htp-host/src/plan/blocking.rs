@@ -3,9 +3,10 @@
 use super::Device;
 use crate::{DataType, Tensor};
 use fastrpc_idl::matmul::{
-    Blocking, Engine, Epilogue, Layout, MAX_CHUNK_ROWS, MAX_DEPTH, QUANTISED_VECTORS, column_multiple, step_columns, stripe_bytes,
+    Blocking, Engine, Epilogue, Layout, MAX_CHUNK_ROWS, MAX_DEPTH, QUANTISED_VECTORS, column_multiple, step_columns,
+    stripe_bytes,
 };
-use fastrpc_idl::{TileFormat, VECTOR_BYTES};
+use fastrpc_idl::{FastDiv, TileFormat, VECTOR_BYTES};
 use std::iter::successors;
 
 /// The widest pass. It leaves room for four rows of 8-bit activations.
@@ -14,17 +15,14 @@ const MAX_COLUMNS: usize = QUANTISED_VECTORS / 4 * 64;
 /// The most activation rows of a fed product. With more, DMA is not what takes the time.
 pub(super) const FED_ROWS: usize = 32;
 
-// In core cycles. The DMA and HMX rates are published figures for v79; the rest are counts from the kernels.
-const DMA_BYTES_PER_CYCLE: f32 = 28.0;
+// In core cycles. The first is a published figure; the rest are counts from the kernels.
 const DMA_ROW: f32 = 25.0;
-const HMX_TILE: f32 = 8.0;
-const HMX_TILE_V73: f32 = 13.0;
-/// A thread issues an HVX packet every other cycle.
-const PACKET: f32 = 2.0;
 /// Queueing and retiring one job's transfers.
 const JOB: f32 = 600.0;
 /// Two barriers, and the latency of the first transfers after each.
 const CHUNK: f32 = 3000.0;
+/// Locking HMX, and filling up its rows of tiles.
+const HMX_START: f32 = 6000.0;
 
 /// The size of one NPU's share of a product.
 pub(super) struct Work {
@@ -54,10 +52,11 @@ impl Work {
             && (self.epilogue != Epilogue::Gate || blocking.columns as usize >= self.weights.shape[0])
     }
 
-    /// The sizes of job that are worth trying. A gate takes its two products whole, and from one job.
-    fn job_stripes(&self, threads: u32) -> impl Iterator<Item = usize> + use<> {
+    /// The sizes of job that are worth trying.
+    fn jobs(&self, threads: u32) -> impl Iterator<Item = FastDiv> + use<> {
         let most = self.weights.shape[1].div_ceil(TileFormat::ROWS * threads as usize).min(32);
-        halves(most, if self.epilogue == Epilogue::Gate { 2 } else { 1 })
+        halves(most.div_ceil(if self.epilogue == Epilogue::Gate { 2 } else { 1 }), 1)
+            .map(|job| FastDiv::new(job as u32))
     }
 }
 
@@ -69,22 +68,27 @@ pub(super) fn cheapest_fed(device: &Device, engine: Engine, work: &Work) -> Opti
     if !(device.feed && is_plain && is_whole) {
         return None;
     }
-    let shapes = work.job_stripes(threads).map(|stripes| Blocking {
+    let largest = work.jobs(threads).next()?.get();
+    let shapes = (1..=largest).rev().map(FastDiv::new).map(|job| Blocking {
         threads,
         depth: 2,
         columns: depth.next_multiple_of(column_multiple(data_type)) as u32,
         rows: work.rows_each.next_multiple_of(engine.row_multiple()) as u32,
         prepare_rows: if engine == Engine::Hmx { 2 } else { 1 },
-        stripes: stripes as u32,
+        job,
         fed: 1,
     });
     // Each thread holds a piece, and others must be able to come meanwhile.
-    let pieces_fit = |fed: &Blocking| fed.stripes as usize * stripe_bytes(data_type, depth) * (threads as usize + 4) <= device.vtcm_bytes;
+    let pieces_fit = |fed: &Blocking| {
+        fed.stripes(work.epilogue) * stripe_bytes(data_type, depth) * (threads as usize + 3) <= device.vtcm_bytes
+    };
     let shapes = shapes.filter(|blocking| work.fits(device, engine, blocking) && pieces_fit(blocking));
     let priced = Vec::from_iter(shapes.map(|blocking| (blocking, cycles(device, engine, work, &blocking))));
-    // Larger jobs take fewer packets, which is worth a little time.
+    // Larger jobs take fewer packets. Beside the shortest loops that is worth a little time, which the feed mostly hides.
+    let (unpack, row) = tile_packets(engine, data_type);
+    let slack = if unpack + row * work.rows_each as f32 <= 11.0 { 1.07 } else { 1.0 };
     let least = priced.iter().map(|priced| priced.1).min_by(f32::total_cmp)?;
-    priced.into_iter().find(|priced| priced.1 <= 1.015 * least)
+    priced.into_iter().find(|priced| priced.1 <= slack * least).map(|(blocking, _)| (blocking, least))
 }
 
 /// The way to cut up `work` that should be quickest, with its cycles, or `None` if none fits.
@@ -92,7 +96,6 @@ pub(super) fn cheapest(device: &Device, engine: Engine, work: &Work) -> Option<(
     let (data_type, depth) = (work.weights.data_type, work.weights.shape[0]);
     let (multiple, row_multiple) = (column_multiple(data_type), engine.row_multiple());
     let prepare_rows = if engine == Engine::Hmx { 2 } else { 1 };
-    let together = if work.epilogue == Epilogue::Gate { 2 } else { 1 };
     let fits = |blocking: &Blocking| work.fits(device, engine, blocking);
 
     // Passes set the order of additions, so their width must not depend on the number of rows. Take the widest that
@@ -106,7 +109,7 @@ pub(super) fn cheapest(device: &Device, engine: Engine, work: &Work) -> Option<(
             columns: columns as u32,
             rows: rows * row_multiple as u32,
             prepare_rows,
-            stripes: together as u32,
+            job: FastDiv::new(1),
             fed: 0,
         })
     });
@@ -114,8 +117,8 @@ pub(super) fn cheapest(device: &Device, engine: Engine, work: &Work) -> Option<(
 
     let all_rows = work.matrices * work.rows_each.next_multiple_of(row_multiple);
     let shapes = halves(all_rows.div_ceil(all_rows.div_ceil(MAX_CHUNK_ROWS)), row_multiple)
-        .flat_map(|rows| work.job_stripes(base.threads).map(move |stripes| (rows, stripes)))
-        .map(|(rows, stripes)| Blocking { rows: rows as u32, stripes: stripes as u32, ..base });
+        .flat_map(|rows| work.jobs(base.threads).map(move |job| (rows, job)))
+        .map(|(rows, job)| Blocking { rows: rows as u32, job, ..base });
     let priced = shapes.filter(fits).map(|blocking| (blocking, cycles(device, engine, work, &blocking)));
     let (mut best, cycles) = priced.min_by(|a, b| a.1.total_cmp(&b.1))?;
 
@@ -135,12 +138,23 @@ fn halves(size: usize, multiple: usize) -> impl Iterator<Item = usize> {
 
 /// Packets for 32 × 32 weights: to bring them into the engine's form, and for each row on HVX.
 fn tile_packets(engine: Engine, data_type: DataType) -> (f32, f32) {
-    match (engine, data_type.tiles()) {
-        (Engine::Hmx, None) => (80.0, 0.0),
-        (Engine::Hmx, Some(_)) => (50.0, 0.0),
-        (Engine::Hvx, None) => (0.0, 110.0),
-        (Engine::Hvx, Some(tiles)) => (4.0, 2.0 + 7.0 * tiles.activation_bytes() as f32),
-    }
+    use TileFormat::*;
+    let [expand, unpack, row] = match data_type.tiles() {
+        None if data_type == DataType::BF16 => [120, 0, 70],
+        None => [56, 0, 88],
+        Some(Q4_0) => [32, 5, 6],
+        Some(Q1_0 | Q2_0) => [32, 5, 7],
+        Some(IQ4_NL) => [32, 10, 5],
+        Some(MXFP4) => [34, 10, 9],
+        Some(Q2_K) => [89, 4, 20],
+        Some(Q3_K) => [42, 10, 9],
+        Some(Q4_1) => [63, 3, 13],
+        Some(Q5_0) => [54, 10, 6],
+        Some(Q5_1) => [86, 8, 15],
+        Some(Q6_K) => [55, 6, 15],
+        Some(Q8_0) => [42, 5, 11],
+    };
+    if engine == Engine::Hmx { (expand as f32, 0.0) } else { (unpack as f32, row as f32) }
 }
 
 /// DMA, the busiest HVX thread and HMX overlap, so the slowest counts. Filling and draining the pipeline comes on top.
@@ -154,24 +168,30 @@ fn cycles(device: &Device, engine: Engine, work: &Work, blocking: &Blocking) -> 
     // A segment is the part of a chunk that belongs to one matrix.
     let segments = (work.matrices * padded_each.div_ceil(capacity)).div_ceil(chunks);
     let rows = work.rows_each.div_ceil(padded_each.div_ceil(capacity)) as f32;
-    let job_stripes = blocking.stripes as usize >> u32::from(work.epilogue == Epilogue::Gate);
+    let job_stripes = blocking.job.get() as usize;
     let jobs_each: usize = work.stripes.iter().map(|count| count.div_ceil(job_stripes)).sum();
     let jobs = segments * jobs_each;
     let stripes = work.weights.shape[1].div_ceil(TileFormat::ROWS) as f32 / jobs_each as f32;
     let depth_tiles = columns as f32 / 32.0;
 
-    let transfer = |rows: f32, bytes: f32| rows * (bytes / DMA_BYTES_PER_CYCLE).max(DMA_ROW);
+    // Published figures: bytes of DMA in a cycle, and cycles for an HMX tile and for a packet when all threads are busy.
+    let [dma_bytes, hmx_tile, packet] = match device.arch {
+        73 => [35.0, 13.0, 2.6],
+        75 => [40.0, 8.0, 2.0],
+        _ => [28.0, 8.0, 2.0],
+    };
+    let transfer = |rows: f32, bytes: f32| rows * (bytes / dma_bytes).max(DMA_ROW);
     let fetch = transfer(1.0, stripes * stripe_bytes(data_type, columns) as f32);
     let job_dma = fetch + transfer(rows, stripes * VECTOR_BYTES as f32) * if passes > 1 { 2.0 } else { 1.0 };
     let (per_tile, per_tile_row) = tile_packets(engine, data_type);
     let stripe_packets = depth_tiles * (per_tile + rows * per_tile_row) + rows * 4.0;
-    let job_hvx = stripes * stripe_packets * PACKET + JOB + rows / work.run as f32 * DMA_ROW;
-    let hmx_tile = if device.arch == 73 { HMX_TILE_V73 } else { HMX_TILE };
+    let job_hvx = stripes * stripe_packets * packet + JOB + rows / work.run as f32 * DMA_ROW;
     let job_hmx = if engine == Engine::Hmx { stripes * depth_tiles * (rows / 32.0).ceil() * hmx_tile } else { 0.0 };
 
     let (rounds, job) = (jobs.div_ceil(threads) as f32, job_hvx + job_hmx);
     let first_fetch = fetch * if blocking.fed == 0 { threads.min(jobs) as f32 } else { 1.0 };
     let limits = [jobs as f32 * job_dma + job, first_fetch + rounds * job, first_fetch + jobs as f32 * job_hmx];
     let prepare = segments as f32 * transfer(rows, columns as f32 * 4.0);
-    (passes * chunks) as f32 * (limits.into_iter().fold(0.0, f32::max) + prepare + CHUNK)
+    let start = CHUNK + if engine == Engine::Hmx { HMX_START } else { 0.0 };
+    (passes * chunks) as f32 * (limits.into_iter().fold(0.0, f32::max) + prepare + start)
 }

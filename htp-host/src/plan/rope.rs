@@ -125,6 +125,7 @@ pub(super) fn plan(
     let mut walker = Walker::new(Kernel::Rope, result.shape.into(), [Need::Whole, Need::Pieces]);
     let yarn = if rope.extrapolation == 0.0 { 1.0 } else { 1.0 - 0.1 * rope.frequency_scale.ln() };
     (walker.args.words[0], walker.args.constants[0]) = (distance as i32, rope.magnitude * yarn);
+    walker.args.words[1] = (distance.is_power_of_two() && rope.offset.is_multiple_of(2 * distance)).into();
     let inputs = [Some(draft.input(0).port()), Some(table), factors].into_iter().chain((0..lists).map(list));
     walker.inputs(inputs).output(0, draft.output()).add_to(draft)
 }

@@ -22,7 +22,13 @@ impl Device {
             let present = counted.iter().rev().fold(0, |bits, &counts| bits << 1 | u32::from(counts));
             let (tensors, split) =
                 ((0..counted.len()).map(Source::Output).collect(), Split::lines(vectors.div_ceil(len)));
-            draft.step(Opcode::Total, tensors, &[threads as u32, len as u32, present], split, draft.device.vtcm_bytes / VECTOR_BYTES);
+            draft.step(
+                Opcode::Total,
+                tensors,
+                &[threads as u32, len as u32, present],
+                split,
+                draft.device.vtcm_bytes / VECTOR_BYTES,
+            );
             Ok(())
         })
     }

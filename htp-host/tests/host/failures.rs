@@ -24,7 +24,9 @@ fn a_panic_names_its_place_and_the_session_lives() {
         let mut config = Config::new(chip);
         config.vtcm_bytes = 64 << 10;
         let (small, case) = (Rig::with(config, &options()), Case::plain(Q8_0, 4096, 256, 1));
-        let plan = Rig::new(chip).session.device().plan(&case.op(), &case.result).unwrap();
+        let mut large = *Rig::new(chip).session.device();
+        large.feed = false;
+        let plan = large.plan(&case.op(), &case.result).unwrap();
         let (w, x, y) =
             (small.upload(&case.weight_bytes), small.upload(&case.activation_bytes), small.upload(&[0; 1024]));
         for _ in 0..2 {

@@ -6,8 +6,9 @@
 use super::ring::{Ring, Side};
 use crate::failure::catch;
 use crate::hvx::Vector;
-use crate::monitor::Probe;
+use crate::monitor::{Monitor, Probe};
 use crate::os;
+use crate::pool::HMX_SEAT;
 use bytemuck::Zeroable;
 use core::cell::UnsafeCell;
 use core::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering::*};
@@ -28,6 +29,7 @@ pub struct Order {
     pub bytes: usize,
     /// A piece has so many of each place's, one after the other. The last may not be full.
     pub step: usize,
+    pub pieces: usize,
 }
 
 impl Order {
@@ -100,6 +102,8 @@ impl Feed {
     pub unsafe fn place(&self, order: Order) {
         let (placed, room) = (self.placed.load(Relaxed), self.room[1].load(Relaxed) - self.room[0].load(Relaxed));
         let fits = order.step.is_multiple_of(VECTOR_BYTES) && (1..=room / 4).contains(&order.step);
+        let span = |pieces: usize| pieces as u64 * order.step as u64;
+        assert!((span(order.pieces - 1) + 1..=span(order.pieces)).contains(&(order.bytes as u64)));
         assert!(fits && self.has_room_for(1), "the feed cannot take pieces of {} bytes", order.step);
         // SAFETY: the entry has been taken.
         unsafe { *self.orders[placed as usize % ORDERS].get() = order };
@@ -112,18 +116,21 @@ impl Feed {
         os::spin_until("the feed", || !self.cancelled.load(Acquire));
     }
 
-    /// Moves the feed on. It waits for the pieces that are on their way for as long as it `is_idle`.
+    /// Moves the feed on. It waits for the pieces that are on their way unless its thread has a job `pending`.
     ///
     /// # Safety
     /// Only one thread may ever call this.
     #[inline(always)]
-    pub unsafe fn carry(&self, probe: Probe, is_idle: impl Fn() -> bool) {
+    pub unsafe fn carry(&self, monitor: &Monitor, pending: &AtomicU32) {
         // SAFETY: the caller's contract.
         let courier = unsafe { &mut *self.courier.get() };
         let [(first, was), (second, also_was)] = courier.watched;
         // SAFETY: they are words of the feed's own, or null before its first turn.
-        if first.is_null() || unsafe { (first.read_volatile() ^ was) | (second.read_volatile() ^ also_was) } != 0 || self.cancelled.load(Relaxed) {
-            self.advance(courier, probe, &is_idle);
+        if first.is_null()
+            || unsafe { (first.read_volatile() ^ was) | (second.read_volatile() ^ also_was) } != 0
+            || self.cancelled.load(Relaxed)
+        {
+            self.advance(courier, monitor, pending);
         }
     }
 
@@ -133,7 +140,8 @@ impl Feed {
     }
 
     #[inline(never)]
-    fn advance(&self, courier: &mut Courier, probe: Probe, is_idle: &dyn Fn() -> bool) {
+    fn advance(&self, courier: &mut Courier, monitor: &Monitor, pending: &AtomicU32) {
+        let (probe, is_idle) = (Probe::new(monitor, HMX_SEAT), || pending.load(Relaxed) & 1 << HMX_SEAT == 0);
         let stream = || {
             loop {
                 let (arrived, cancelled) = (self.arrived.load(Relaxed), self.cancelled.load(Acquire));
@@ -195,21 +203,27 @@ impl Feed {
         // Pieces lie in order, so the oldest is the first that this one could run into. If it lies beyond the newest,
         // this one must not go back to the start either.
         let oldest = self.pieces[courier.freed as usize % PIECES].address.load(Relaxed);
-        let collides = (address..address + bytes).contains(&oldest) || (address < courier.head && oldest >= courier.head);
+        let collides =
+            (address..address + bytes).contains(&oldest) || (address < courier.head && oldest >= courier.head);
         if held == PIECES || (held > 0 && collides) {
             return false;
         }
         let len = order.bytes.min(order.step);
-        for (from, to) in order.addresses.iter_mut().zip([address, address + order.step]).filter(|(from, _)| **from != 0) {
+        for (from, to) in
+            order.addresses.iter_mut().zip([address, address + order.step]).filter(|(from, _)| **from != 0)
+        {
             // SAFETY: the source is as `place` demands, and no piece is in that part of the room.
-            unsafe { courier.ring.copy(Side { address: *from, stride: len }, Side { address: to, stride: len }, len, 1) };
+            unsafe {
+                courier.ring.copy(Side { address: *from, stride: len }, Side { address: to, stride: len }, len, 1)
+            };
             *from += len;
         }
         let piece = &self.pieces[courier.issued as usize % PIECES];
         piece.address.store(address, Relaxed);
         piece.bytes.store(bytes, Relaxed);
         courier.marks[(courier.issued % IN_FLIGHT) as usize] = courier.ring.mark();
-        (courier.issued, courier.head, order.bytes) = (courier.issued.wrapping_add(1), address + bytes, order.bytes - len);
+        (courier.issued, courier.head, order.bytes) =
+            (courier.issued.wrapping_add(1), address + bytes, order.bytes - len);
         true
     }
 }
@@ -229,9 +243,9 @@ impl<'a> Pieces<'a> {
         Self { feed, first, count }
     }
 
-    /// Waits for one, lends it to `body`, and gives it back. Each must be taken once, and by each thread in order.
+    /// Waits for one. Each must be taken once, and by each thread in order.
     #[inline(always)]
-    pub fn take(self, index: usize, probe: Probe, failed: &AtomicBool, body: impl FnOnce(&[Vector])) {
+    pub fn take(self, index: usize, probe: Probe, failed: &AtomicBool) -> Loan<'a> {
         let (feed, number) = (self.feed, self.first.wrapping_add(index as u32));
         let piece = &feed.pieces[number as usize % PIECES];
         let is_due = || feed.arrived.load(Acquire).wrapping_sub(number) as i32 > 0;
@@ -247,7 +261,27 @@ impl<'a> Pieces<'a> {
         assert!(index < self.count as usize && !feed.is_returned(number));
         let (start, len) = (piece.address.load(Relaxed) as *const Vector, piece.bytes.load(Relaxed) / VECTOR_BYTES);
         // SAFETY: the piece has arrived, and stays until it is returned.
-        body(unsafe { core::slice::from_raw_parts(start, len) });
-        piece.returned.store(number.wrapping_add(1), Release);
+        Loan { vectors: unsafe { core::slice::from_raw_parts(start, len) }, piece, number }
+    }
+}
+
+/// A piece in a worker's hands. Dropping it gives its room back.
+pub struct Loan<'a> {
+    vectors: &'a [Vector],
+    piece: &'a Piece,
+    number: u32,
+}
+
+impl Loan<'_> {
+    #[inline(always)]
+    pub fn vectors(&self) -> &[Vector] {
+        self.vectors
+    }
+}
+
+impl Drop for Loan<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.piece.returned.store(self.number.wrapping_add(1), Release);
     }
 }

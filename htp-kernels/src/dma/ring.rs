@@ -89,7 +89,7 @@ impl Ring {
     #[inline(always)]
     unsafe fn link(&mut self, descriptor: Descriptor) {
         if self.issued.wrapping_sub(self.retired) == SLOTS {
-            self.wait(self.retired.wrapping_add(1));
+            self.retire(self.retired.wrapping_add(1));
         }
         let (slot, tail) =
             (&raw mut self.slots[self.issued % SLOTS], &raw mut self.slots[self.issued.wrapping_sub(1) % SLOTS]);
@@ -117,8 +117,19 @@ impl Ring {
     }
 
     /// Waits for every transfer before `mark`. They may finish in any order, so each is looked at.
-    #[inline(never)]
+    #[inline(always)]
     pub(super) fn wait(&mut self, mark: usize) {
+        // Most often there is one, and it has ended.
+        self.retired = if mark.wrapping_sub(self.retired) == 1 && self.has_passed(mark) { mark } else { self.retired };
+        if mark != self.retired {
+            self.retire(mark);
+        }
+        // SAFETY: an empty block. It stops the compiler from moving reads of the data above the wait.
+        unsafe { asm!("", options(nostack)) };
+    }
+
+    #[inline(never)]
+    fn retire(&mut self, mark: usize) {
         while mark.wrapping_sub(self.retired) as isize > 0 {
             let flags = &raw const self.slots[self.retired % SLOTS].0[1];
             // SAFETY: the word is ours; the engine sets its top bit. Polling only reads the engine's status.
@@ -133,8 +144,6 @@ impl Ring {
             });
             self.retired = self.retired.wrapping_add(1);
         }
-        // SAFETY: an empty block. It stops the compiler from moving reads of the data above the wait.
-        unsafe { asm!("", options(nostack)) };
     }
 }
 

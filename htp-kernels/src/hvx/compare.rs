@@ -28,6 +28,11 @@ macro_rules! comparisons {
             }
 
             #[inline(always)]
+            pub fn below(self, other: Self) -> $flags {
+                $flags(self.lanes().simd_lt(other.lanes()))
+            }
+
+            #[inline(always)]
             pub fn equals(self, other: Self) -> $flags {
                 $flags(self.lanes().simd_eq(other.lanes()))
             }
@@ -37,13 +42,6 @@ macro_rules! comparisons {
 
 comparisons!(WordFlags, i32, 32);
 comparisons!(HalfwordFlags, i16, 64);
-
-impl V<i32> {
-    #[inline(always)]
-    pub fn below(self, other: Self) -> WordFlags {
-        WordFlags(self.lanes().simd_lt(other.lanes()))
-    }
-}
 
 /// Floats are compared as integers, which gives the same on every version. −0 is below 0, and NaN beyond infinity.
 impl V<f32> {

@@ -4,12 +4,14 @@
 
 mod compare;
 mod float;
+mod loops;
 mod memory;
 mod permutation;
 mod transpose;
 
 pub use float::Q;
-pub use memory::{copy, doublewords, fill_from, gather, strided, strided_mut, window, zero_from};
+pub use loops::Loops;
+pub use memory::{copy, fill_from, gather, map_strided, strided, strided_mut, window, zero_from};
 pub use permutation::Permutation;
 pub use transpose::{transpose, transpose_words};
 
@@ -203,6 +205,12 @@ impl V<i16> {
         pub fn shift_left(self, bits: u32) -> Self = v(q6_vh_vasl_vhr(self.0, bits as i32));
         /// Keeps the sign.
         pub fn shift_right(self, bits: u32) -> Self = v(q6_vh_vasr_vhr(self.0, bits as i32));
+        /// Fills with zeros. A negative count shifts left.
+        pub fn shift_bits_right_by(self, bits: Self) -> Self = v(q6_vh_vlsr_vhvh(self.0, bits.0));
+        pub fn shift_bits_right(self, bits: u32) -> Self = v(q6_vuh_vlsr_vuhr(self.0, bits as i32));
+        pub fn saturating_sub_unsigned(self, other: Self) -> Self = v(q6_vuh_vsub_vuhvuh_sat(self.0, other.0));
+        /// The high halfwords of `lower`, then those of `upper`.
+        pub fn pack_high(lower: V<i32>, upper: V<i32>) -> Self = v(q6_vh_vpacko_vwvw(upper.0, lower.0));
         pub fn shift_right_by(self, bits: Self) -> Self = v(q6_vh_vasr_vhvh(self.0, bits.0));
         /// The product with a number that has 15 fraction bits, rounded.
         pub fn times_fraction(self, fraction: Self) -> Self = v(q6_vh_vmpy_vhvh_s1_rnd_sat(self.0, fraction.0));
@@ -247,6 +255,8 @@ impl V<i32> {
         /// The product with a number that has 31 fraction bits, rounded.
         pub fn times_fraction(self, fraction: Self) -> Self =
             v(q6_vw_vmpyoacc_vwvwvh_s1_rnd_sat_shift(q6_vw_vmpye_vwvuh(self.0, fraction.0), self.0, fraction.0));
+        /// The same with only the top 15 fraction bits, in half the time.
+        pub fn times_short_fraction(self, fraction: Self) -> Self = v(q6_vw_vmpyo_vwvh_s1_rnd_sat(self.0, fraction.0));
         pub fn splat(value: i32) -> Self = v(q6_v_vsplat_r(value));
         pub fn max(self, other: Self) -> Self = v(q6_vw_vmax_vwvw(self.0, other.0));
         pub fn shift_left(self, bits: u32) -> Self = v(q6_vw_vasl_vwr(self.0, bits as i32));
@@ -258,6 +268,13 @@ impl V<i32> {
         pub fn add_dot(self, weights: V<u8>, scalar: u32) -> Self = v(q6_vw_vrmpyacc_vwvubrb(self.0, weights.0, scalar as i32));
         /// Lane 0. It takes a round trip to the scalar core, so keep it out of loops.
         pub fn first(self) -> i32 = q6_r_vextract_vr(self.0, 0);
+    }
+
+    /// A splat that is made where it stands, and not before its loop.
+    #[inline(always)]
+    pub fn splat_afresh(value: &i32) -> Self {
+        // SAFETY: a read through a reference.
+        Self::splat(unsafe { core::ptr::read_volatile(value) })
     }
 
     /// In every lane, the greatest of the lanes that are a multiple of `bytes` away.

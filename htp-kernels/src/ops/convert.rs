@@ -1,7 +1,7 @@
 //! Conversion of plain rows to and from fp32, in place, with the CPU's bits. Before v79 only integer arithmetic gives those.
 
 use crate::ARCH;
-use crate::hvx::{Q, V, Vector, window};
+use crate::hvx::{Q, V, Vector, fence, window};
 use crate::math::{self, int};
 use fastrpc_idl::{DataType, VECTOR_BYTES};
 use half::f16;
@@ -9,6 +9,7 @@ use half::f16;
 const Q8_BYTES: usize = DataType::Q8_0.block_bytes();
 
 /// Turns the elements at the start of `row` into the fp32 that fill it. Its length is even.
+#[inline(never)]
 pub fn to_f32(data_type: DataType, row: &mut [Vector]) {
     match data_type {
         DataType::F32 => {}
@@ -33,6 +34,7 @@ pub fn to_f32(data_type: DataType, row: &mut [Vector]) {
 }
 
 /// The way back.
+#[inline(never)]
 pub fn from_f32(data_type: DataType, row: &mut [Vector]) {
     match data_type {
         DataType::F32 => {}
@@ -43,7 +45,7 @@ pub fn from_f32(data_type: DataType, row: &mut [Vector]) {
                 row[index] = Q::narrow(lower, upper).deal_halfwords().cast();
             }
         }
-        DataType::F16 => narrow(row, to_f16),
+        DataType::F16 => (0..row.len() / 2).for_each(|index| row[index] = to_f16([row[2 * index], row[2 * index + 1]])),
         DataType::BF16 => narrow(row, |bits| {
             let rounded = (bits + int(0x7fff) + (bits.shift_right(16) & int(1))).shift_right(16);
             bits.cast::<f32>().is_nan().choose(bits.shift_right(16) | int(0x40), rounded)
@@ -69,16 +71,16 @@ fn q8_block(row: &[Vector], block: usize) -> (V<i32>, V<i8>) {
     (bytes.cast().spread(0), bytes.rotate(2).cast())
 }
 
+#[inline(never)]
 fn quantise(row: &mut [Vector]) {
     // Blocks enter at the top of `recent`, which pushes the earlier ones down.
     let (mut recent, mut bytes) = (Vector::zero(), 0);
     for block in 0..row.len() {
         let values = row[block].cast::<f32>();
         let largest = values.magnitude().spread_max(4).cast::<f32>();
-        let scale = to_f16((largest * math::float(1.0 / 127.0)).get().cast());
+        let scale = scale_of(largest);
         let codes = codes(values, largest);
-        let packed =
-            scale.shift_left(16).cast().align(V::<i16>::pack(codes, codes).low_bytes(), VECTOR_BYTES - 2).cast();
+        let packed = scale.align(V::<i16>::pack(codes, codes).low_bytes().cast(), VECTOR_BYTES - 2);
         let room = VECTOR_BYTES - bytes % VECTOR_BYTES;
         if room <= Q8_BYTES {
             row[bytes / VECTOR_BYTES] = recent.align(packed, room);
@@ -88,6 +90,12 @@ fn quantise(row: &mut [Vector]) {
     if !bytes.is_multiple_of(VECTOR_BYTES) {
         row[bytes / VECTOR_BYTES] = recent.rotate(VECTOR_BYTES - bytes % VECTOR_BYTES);
     }
+}
+
+/// It is a call, as the loop has no registers left for its constants.
+#[inline(never)]
+fn scale_of(largest: V<f32>) -> Vector {
+    to_f16([(largest * math::float(1.0 / 127.0)).get().cast(); 2])
 }
 
 /// `values × (127 / largest)` as whole numbers. Integers do fp32's two roundings on the way, since they decide the ties,
@@ -141,13 +149,36 @@ pub fn from_f16(halves: V<i32>) -> V<i32> {
     magnitude.below(int(0x400)).choose(subnormal, normal) | (halves.shift_left(16) & int(i32::MIN))
 }
 
-/// The way back, rounding to the nearest and ties to even.
+/// Converts rows of fp32 that are `pitch` apart into the starts of other such rows. Filling a cache is mostly this.
+#[inline(never)]
+pub fn copy_to_f16(from: &[Vector], to: &mut [Vector], pitch: usize) {
+    for (from, to) in from.chunks(pitch).zip(to.chunks_mut(pitch)) {
+        let (fours, rest) = from.as_chunks::<4>();
+        for (&[a, b, c, d], to) in fours.iter().zip(to.as_chunks_mut().0) {
+            *to = [to_f16([a, b]), to_f16([c, d])];
+            fence();
+        }
+        if let [a, b] = *rest {
+            to[2 * fours.len()] = to_f16([a, b]);
+        }
+    }
+}
+
+/// The bits of fp16 for those of fp32, rounding to the nearest and ties to even. It works on halfwords, 64 at once.
 #[inline(always)]
-fn to_f16(bits: V<i32>) -> V<i32> {
-    let magnitude = bits & int(i32::MAX);
-    let exponent = magnitude.shift_right(23).min(int(113));
-    // For a subnormal result this leaves the significand with its leading one, to be shifted further.
-    let (unshifted, shift) = (magnitude - (exponent - int(1)).shift_left(23), (int(126) - exponent).min(int(30)));
-    let rounded = round_off(unshifted, shift);
-    bits.cast::<f32>().is_nan().choose(int(0x7e00), rounded.min(int(0x7c00))) | (bits.shift_right(16) & int(0x8000))
+fn to_f16(both: [Vector; 2]) -> Vector {
+    let ([lower, upper], short) = (both.map(V::cast), V::<i16>::splat);
+    let (high, low, one) = (V::<i16>::pack_high(lower, upper), V::<i16>::pack(lower, upper), short(1));
+    let magnitude = high & short(0x7fff);
+    let exponent = magnitude.shift_bits_right(7);
+    // Fifteen bits from the leading one on. The last is set if any beyond it is.
+    let significand = ((magnitude & short(0x7f)) | short(0x80)).shift_left(7) | low.shift_bits_right(9);
+    let significand = significand | (low & short(0x1ff)).min_unsigned(one);
+    let dropped = short(113).saturating_sub_unsigned(exponent) + short(4);
+    let almost_half = short(0x7fff).shift_bits_right_by(short(16) - dropped);
+    let rounded =
+        (significand + almost_half + (significand.shift_bits_right_by(dropped) & one)).shift_bits_right_by(dropped);
+    let finite = exponent.saturating_sub_unsigned(short(113)).min_unsigned(short(30)).shift_left(10) + rounded;
+    let bits = exponent.below(short(102)).choose(V::zero(), finite.min_unsigned(short(0x7c00)));
+    (short(0x7f80).below(magnitude | low.min_unsigned(one)).choose(short(0x7e00), bits) | (high ^ magnitude)).cast()
 }

@@ -9,6 +9,9 @@ type F = V<f32>;
 /// Replaces each value by its function's.
 pub fn apply(formula: &Formula, values: &mut [Vector]) {
     let [p0, p1, p2, p3] = formula.parameters;
+    if formula.function == Function::Swish as u32 && p1 < f32::INFINITY {
+        each::<2>(values, move |x| math::unless_nan(x, x.min(float(p1))));
+    }
     macro_rules! functions {
         ($($name:ident $(* $ways:literal)?: |$x:ident| $value:expr,)*) => {
             match Function::from_id(formula.function) {
@@ -30,17 +33,17 @@ pub fn apply(formula: &Formula, values: &mut [Vector]) {
         Sqrt: |x| math::sqrt(x),
         Log: |x| math::log(x),
         Exp: |x| math::exp(x),
-        Expm1: |x| math::expm1(x),
-        Tanh: |x| math::tanh(x),
+        Expm1 * 1: |x| math::expm1(x),
+        Tanh * 1: |x| math::tanh(x),
         Sigmoid: |x| math::sigmoid(x),
         Softplus: |x| math::softplus(x),
-        Swish * 4: |x| math::silu(x, float(p0), float(p1)),
+        Swish * 3: |x| math::silu(x, float(p0 * math::FALLING)),
         Gelu: |x| math::gelu(x),
-        GeluErf: |x| math::gelu_erf(x),
+        GeluErf * 1: |x| math::gelu_erf(x),
         HardSigmoid: |x| hard_sigmoid(x),
         HardSwish: |x| product(x, hard_sigmoid(x)),
-        Elu: |x| x.is_positive().choose(x, math::expm1(x)),
-        Xielu: |x| {
+        Elu * 1: |x| x.is_positive().choose(x, math::expm1(x)),
+        Xielu * 1: |x| {
             let lower = ((math::expm1(x.min(float(p3))) - x).get() * float(p0)).get();
             (x * float(p2) + x.is_positive().choose(((x * x).get() * float(p1)).get(), lower)).get()
         },
@@ -72,20 +75,20 @@ pub fn combine(formula: &Formula, values: &[Vector], others: &[Vector], results:
     }
 }
 
-/// Several vectors go at once, so that together they fill the packets. SiLU gets four; GELU would then spill.
+/// As many vectors go at once as the registers hold, so that together they fill the packets.
 #[inline(never)]
 fn each<const WAYS: usize>(values: &mut [Vector], function: impl Fn(F) -> F) {
-    let ((groups, rest), mut last) = (values.as_chunks_mut::<WAYS>(), [[V::zero(); WAYS]]);
-    let has_rest = WAYS > 2 && !rest.is_empty();
-    hvx::copy(rest, &mut last[0]);
-    for groups in [groups, &mut last].into_iter().take(core::hint::black_box(1 + usize::from(has_rest))) {
-        for group in groups {
-            let mut results = *group;
-            unroll!(way < WAYS => results[way] = function(results[way].cast()).cast());
-            *group = results;
-        }
+    let (groups, rest) = values.as_chunks_mut::<WAYS>();
+    for group in groups {
+        let mut results = *group;
+        unroll!(way < WAYS => results[way] = function(results[way].cast()).cast());
+        *group = results;
+        hvx::fence();
     }
-    hvx::copy(&last[0], rest);
+    for value in rest.iter_mut().filter(|_| WAYS > 2) {
+        *value = function(value.cast()).cast();
+        hvx::fence();
+    }
 }
 
 #[inline(never)]

@@ -31,3 +31,25 @@ pub unsafe fn synchronise<T>(start: *const T, count: usize) {
     }
     super::sync();
 }
+
+/// Starts to write one line back.
+///
+/// # Safety
+/// It must be mapped.
+pub unsafe fn write_back<T>(line: *const T) {
+    // SAFETY: the caller's contract.
+    unsafe { asm!("dccleana({0})", in(reg) line, options(nostack)) };
+}
+
+/// Starts to bring the first 64 KiB of a table into L2.
+pub fn prefetch<T>(table: &[T]) {
+    let lines = size_of_val(table).div_ceil(128).min(512);
+    // A height of 0 would cancel the prefetches before.
+    if lines == 0 {
+        return;
+    }
+    // SAFETY: a hint, which cannot fault. Its operand is the stride, the width and the height.
+    unsafe {
+        asm!("r1:0 = combine({1}, {2})", "l2fetch({0}, r1:0)", in(reg) table.as_ptr(), in(reg) 128u32, in(reg) 128 << 16 | lines, out("r0") _, out("r1") _, options(nostack))
+    };
+}

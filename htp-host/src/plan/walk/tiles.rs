@@ -5,7 +5,7 @@ use crate::DataType;
 use crate::plan::view::View;
 use crate::plan::{Device, Refusal, Source, require};
 use bytemuck::Zeroable;
-use fastrpc_idl::walk::{self, Access, INPUTS, Walk};
+use fastrpc_idl::walk::{self, Access, INPUTS, Kernel, Walk};
 use fastrpc_idl::{FastDiv, VECTOR_BYTES};
 use std::iter::successors;
 
@@ -31,7 +31,7 @@ impl Walker {
     fn tiles(&self, threads: usize) -> impl Iterator<Item = [usize; 2]> {
         let (columns, rows, needs) = (self.shape[0], self.shape[1], self.needs);
         let share = self.shape.iter().product::<usize>() / threads;
-        let target = (share / 2).clamp(TILE_ELEMENTS[0], TILE_ELEMENTS[1]).max(share / 8).min(TILE_ELEMENTS[2]);
+        let target = (share / 2).clamp(TILE_ELEMENTS[0], TILE_ELEMENTS[1]).max(share / 16).min(TILE_ELEMENTS[2]);
         let transposed = self.ports.iter().filter(|(number, port)| self.access(*number, port) == Access::GatherColumns);
         let most_rows = transposed.filter(|(_, port)| !port.own[1]).map(|(_, port)| line_rows(port)).min();
         let even = |size: usize, most: usize| size.div_ceil(size.div_ceil(most.max(1)));
@@ -142,9 +142,14 @@ impl Walker {
             [((across.0 - 1) * line + bytes).div_ceil(VECTOR_BYTES), line]
         });
         let small = |count: usize| count.try_into().unwrap_or(u32::MAX);
+        let converted = !port.raw && view.data_type != DataType::F32;
+        let is_only_read = matches!((self.kernel, number), (Kernel::Normalise, 1) | (Kernel::Rope, 1 | 2));
+        let is_fixed =
+            (port.own[0] || tile[0] >= self.shape[0]) && (port.own[1] || shared) && located.outer_strides == [0; _];
         walk::Port {
             access: access as u32,
-            converted: (!port.raw && view.data_type != DataType::F32).into(),
+            converted: converted.into(),
+            stays: (is_only_read && is_fixed && access == Access::Rows && !converted).into(),
             index_stride: port.index_stride as u32,
             columns: if port.own[0] { columns as u32 } else { 0 },
             rows: if port.own[1] { rows as u32 } else { 0 },

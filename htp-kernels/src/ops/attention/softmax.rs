@@ -76,6 +76,7 @@ pub fn score<T>(
 pub fn cap(products: &mut [[Vector; 2]], [cap, inverse]: [f32; 2]) {
     for product in products.as_flattened_mut() {
         *product = (math::tanh((product.cast() * float(inverse)).get()) * float(cap)).get().cast();
+        crate::hvx::fence();
     }
 }
 

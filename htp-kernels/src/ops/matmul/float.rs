@@ -1,6 +1,6 @@
 //! F32, F16 and BF16 weights on HVX, read in their plain rows and multiplied in fp32.
 
-use super::{Kernel, Pass, Product};
+use super::{Pass, Product};
 use crate::hvx::{V, Vector};
 use crate::staging::Scatter;
 use core::slice::Chunks;
@@ -11,7 +11,7 @@ use half::{bf16, f16};
 pub fn prepare(pass: &Pass, rows: Chunks<Vector>, first_row: usize, prepared: &Scatter) {
     let split = pass.weights.data_type != DataType::F32;
     for (row, values) in (first_row..).zip(rows) {
-        let start = row * (pass.blocking.columns as usize / 32);
+        let start = row * pass.row_pitch;
         for (index, &[a, b]) in values.as_chunks().0.iter().enumerate() {
             let [a, b] = if split { a.unzip_words(b) } else { [a, b] };
             prepared.set(start + 2 * index, a);
@@ -28,8 +28,17 @@ pub fn multiply(pass: &Pass, product: Product) {
         DataType::BF16 => [dot::<bf16, 1>, dot::<bf16, 2>],
         other => panic!("weights cannot be {other}"),
     };
-    product.by_row_groups(&kernels, pass.blocking.columns as usize / 32);
+    let (weights, stripes, pitch) = (product.weights.chunks(product.stripe_len), product.stripes, pass.row_pitch);
+    product.by_row_groups(1, pitch, |size, rows, results| {
+        weights
+            .clone()
+            .enumerate()
+            .for_each(|(stripe, weights)| kernels[size](weights, rows, pitch, &mut results[stripe..], stripes))
+    });
 }
+
+/// A stripe, times prepared rows that are a pitch apart, into results that are another pitch apart.
+type Kernel = fn(&[Vector], &[Vector], usize, &mut [Vector], usize);
 
 /// A type of weights.
 trait Float {

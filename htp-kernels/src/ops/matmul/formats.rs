@@ -1,7 +1,7 @@
 //! How each format's tiles unpack. `docs/tiles.md` gives their bytes.
 //!
 //! A *block* is 32 rows by 32 columns. All arguments but `step` are constants once a kernel is inlined, so the offsets
-//! and shifts here cost nothing at run time.
+//! and shifts here cost nothing at run time. `htp-packer` compiles this file too, with symbolic vectors.
 
 use super::order::{NIBBLES, Order, PLAIN, STRADDLING_BYTES, STRADDLING_NIBBLES};
 use crate::hvx::{Q, V, Vector, window};
@@ -18,14 +18,23 @@ pub trait Format {
     const GROUPS: usize = 1;
     const ORDER: &Order = &PLAIN;
 
-    /// Bytes of each activation on HVX.
-    const BYTES: usize = Self::TILES.activation_bytes();
+    /// What each field stands for, if that is not itself less `ZERO`.
+    const VALUES: Option<[i8; 16]> = None;
+
     /// Pairs of blocks in a step, and its vectors.
     const PAIRS: usize = Self::TILES.step_columns() / 64;
     const VECTORS: usize = Self::TILES.stripe_bytes(Self::TILES.step_columns()) / VECTOR_BYTES;
 
-    /// Vector `index`, of eight, of a block's codes: a word for each row, with four columns in `ORDER`.
-    fn codes(step: &[Vector], block: usize, index: usize) -> Vector;
+    /// Vector `index`, of eight, of a block's fields: a word for each row, with four columns in `ORDER`.
+    fn fields(step: &[Vector], block: usize, index: usize) -> Vector;
+
+    /// The same as codes.
+    #[inline(always)]
+    fn codes(step: &[Vector], block: usize, index: usize) -> Vector {
+        let fields = Self::fields(step, block, index);
+        let table = const { if let Some(values) = Self::VALUES { Some(V::table(values, Self::ZERO)) } else { None } };
+        table.map_or(fields, |table| fields.look_up(table))
+    }
 
     /// The scale and minimum of each row, for one group of a block.
     fn scales(step: &[Vector], block: usize, group: usize) -> Scales;
@@ -69,7 +78,7 @@ pub fn order(tiles: TileFormat) -> &'static Order {
 macro_rules! formats {
     ($(
         $name:ident($tiles:ident) { $($constant:ident: $ty:ty = $value:expr),* }
-        codes |$c_step:ident, $c_block:ident, $index:ident| $codes:expr;
+        fields |$c_step:ident, $c_block:ident, $index:ident| $fields:expr;
         scales |$s_step:ident, $s_block:ident, $group:tt| $scales:expr;
     )*) => {$(
         pub struct $name;
@@ -79,8 +88,8 @@ macro_rules! formats {
             $(const $constant: $ty = $value;)*
 
             #[inline(always)]
-            fn codes($c_step: &[Vector], $c_block: usize, $index: usize) -> Vector {
-                $codes
+            fn fields($c_step: &[Vector], $c_block: usize, $index: usize) -> Vector {
+                $fields
             }
 
             #[inline(always)]
@@ -93,29 +102,36 @@ macro_rules! formats {
 
 formats! {
     Q4_0(Q4_0) { ZERO: u8 = 8, ORDER: &Order = &STRADDLING_NIBBLES }
-    codes |step, block, index| nibble(straddling(step, block, index / 2), index);
+    fields |step, block, index| match index {
+        // Two exchanges do for two vectors what four shuffles would, on other units.
+        ..4 => {
+            let [a, b] = straddling(step, block, 0).exchange(straddling(step, block, 1), 63);
+            field(a.exchange(b, 126)[index / 2], 4, index, 0)
+        }
+        _ => nibble(straddling(step, block, index / 2), index),
+    };
     scales |step, block, _| trailing_scale(step, block);
 
-    Iq4Nl(IQ4_NL) { ZERO: u8 = 128, ORDER: &Order = &STRADDLING_NIBBLES }
-    codes |step, block, index| Q4_0::codes(step, block, index).look_up(IQ4_VALUES);
+    Iq4Nl(IQ4_NL) { ZERO: u8 = 128, ORDER: &Order = &STRADDLING_NIBBLES, VALUES: Option<[i8; 16]> = Some(IQ4_VALUES) }
+    fields |step, block, index| Q4_0::fields(step, block, index);
     scales |step, block, _| trailing_scale(step, block);
 
     Q8_0(Q8_0) { ZERO: u8 = 128, ORDER: &Order = &STRADDLING_BYTES }
-    codes |step, block, index| straddling(step, block, index).shuffle_halfwords() ^ Vector::splat(0x80);
+    fields |step, block, index| straddling(step, block, index).shuffle_halfwords() ^ Vector::splat(0x80);
     scales |step, block, _| trailing_scale(step, block);
 
     Q4_1(Q4_1) { MINS: bool = true, ORDER: &Order = &NIBBLES }
-    codes |step, block, index| nibble(Self::vector(step, block, index / 2), index);
+    fields |step, block, index| nibble(Self::vector(step, block, index / 2), index);
     scales |step, block, _| scale_and_min(Self::vector(step, block, 4));
 
     Q5_1(Q5_1) { MINS: bool = true, ORDER: &Order = &NIBBLES }
-    codes |step, block, index| {
+    fields |step, block, index| {
         nibble(Self::vector(step, block, index / 2), index) | field(by_rows(Self::vector(step, block, 5)), 1, index, 4)
     };
     scales |step, block, _| scale_and_min(Self::vector(step, block, 4));
 
-    Mxfp4(MXFP4) { ZERO: u8 = 12, ORDER: &Order = &NIBBLES }
-    codes |step, block, index| nibble(Self::vector(step, block, index / 2), index).look_up(FP4_VALUES);
+    Mxfp4(MXFP4) { ZERO: u8 = 12, ORDER: &Order = &NIBBLES, VALUES: Option<[i8; 16]> = Some(FP4_VALUES) }
+    fields |step, block, index| nibble(Self::vector(step, block, index / 2), index);
     scales |step, block, _| {
         // The table is doubled, so the power of two is halved. The two smallest powers come out as 0.
         let exponent = by_rows(Self::bytes(step, block, 512, 32)).cast() & V::<i32>::splat(0xff);
@@ -123,26 +139,26 @@ formats! {
     };
 
     Q5_0(Q5_0) { ZERO: u8 = 16 }
-    codes |step, block, index| {
+    fields |step, block, index| {
         field(Self::vector(step, block, index / 2), 4, index, 0) | field(Self::vector(step, block, 4), 1, index, 4)
     };
     scales |step, block, _| trailing_scale(step, block);
 
     Q6K(Q6_K) { ZERO: u8 = 32, GROUPS: usize = 2 }
-    codes |step, block, index| {
+    fields |step, block, index| {
         field(Self::vector(step, block, index / 2), 4, index, 0) | field(Self::vector(step, block, 4 + index / 4), 2, index, 4)
     };
     scales |step, block, group| halves(Self::vector(step, block, 6))[group];
 
     Q3K(Q3_K) { ZERO: u8 = 4, GROUPS: usize = 2 }
-    codes |step, block, index| {
+    fields |step, block, index| {
         let positive = Self::vector(step, block, 2) ^ Vector::splat(0xff);
         field(Self::vector(step, block, index / 4), 2, index, 0) | field(positive, 1, index, 2)
     };
     scales |step, block, group| halves(Self::vector(step, block, 3))[group];
 
     Q2K(Q2_K) { MINS: bool = true, GROUPS: usize = 2 }
-    codes |step, block, index| field(Self::vector(step, block, index / 4), 2, index, 0);
+    fields |step, block, index| field(Self::vector(step, block, index / 4), 2, index, 0);
     scales |step, block, group| {
         // Each of the step's eight tiles has a sixteenth of a vector of common factors.
         let gather = |all: Vector, tile| all.align(Self::bytes(step, tile, 320, 16), 16);
@@ -153,17 +169,16 @@ formats! {
     };
 
     Q2_0(Q2_0) { ZERO: u8 = 1 }
-    codes |step, block, index| field(Self::vector(step, block / 2, block % 2 * 2 + index / 4), 2, index, 0);
+    fields |step, block, index| field(Self::vector(step, block / 2, block % 2 * 2 + index / 4), 2, index, 0);
     scales |step, block, _| trailing_scale(step, block / 2);
 
     Q1_0(Q1_0) { ZERO: u8 = 1 }
-    codes |step, block, index| field(Self::vector(step, block / 4, block % 4), 1, index, 1);
+    fields |step, block, index| field(Self::vector(step, block / 4, block % 4), 1, index, 1);
     scales |step, block, _| trailing_scale(step, block / 4);
 }
 
-const IQ4_VALUES: Vector =
-    V::table([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], Iq4Nl::ZERO);
-const FP4_VALUES: Vector = V::table([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12], Mxfp4::ZERO);
+const IQ4_VALUES: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
+const FP4_VALUES: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
 
 /// Reads from the tiles of a step, wherever they start.
 trait Tiles: Format {

@@ -6,11 +6,10 @@
 //! fp16 has little range, so each activation row is scaled by a power of two that fixes the size of its largest value, and
 //! its results are scaled back. In a tile, each vector holds two rows (or two columns of weights) in alternate halfwords.
 
-use super::formats::{Format, with_format};
 use super::order::Order;
 use super::{Pass, Product};
 use crate::hmx::Desk;
-use crate::hvx::{Q, V, Vector, fence, transpose, transpose_words, unroll};
+use crate::hvx::{Q, V, Vector, transpose, transpose_words};
 use crate::monitor::Probe;
 use crate::staging::Scatter;
 use core::slice::Chunks;
@@ -40,6 +39,7 @@ impl Pass<'_> {
 }
 
 /// Turns rows of fp32 into tiles, from an even `first_row`. If they are the `last` of a segment, zeros fill their tiles.
+#[inline(never)]
 pub fn prepare(
     pass: &Pass,
     order: Option<&Order>,
@@ -57,10 +57,13 @@ pub fn prepare(
         prepared.set(pass.scales_at() + row, even_range.up);
         prepared.set(pass.scales_at() + row + 1, odd_range.up);
         for (pair, (even, odd)) in even.as_chunks::<2>().0.iter().zip(odd.as_chunks::<2>().0).enumerate() {
-            unroll!(block < 2 => {
-                let both = Q::narrow(even_range.lower(even[block]), odd_range.lower(odd[block])).cast();
-                prepared.set(start(row) + (2 * pair + block) * TILE, order.map_or(both, |order| order.words[block].apply(both)));
-            });
+            let narrow = |block: usize| Q::narrow(even_range.lower(even[block]), odd_range.lower(odd[block])).cast();
+            let [a, b] = [narrow(0), narrow(1)];
+            prepared.set_all(
+                start(row) + 2 * pair * TILE,
+                TILE,
+                order.map_or([a, b], |order| [order.words[0].apply(a), order.words[1].apply(b)]),
+            );
         }
         row += 2;
     }
@@ -103,10 +106,10 @@ pub fn multiply(
     desk: &Desk,
     probe: Probe,
 ) -> Result<(), Overflow> {
-    let expand: fn(&[Vector], &mut [Vector]) = match (pass.tiles, pass.weights.data_type) {
-        (Some(format), _) => with_format!(format, F => expand_tiles::<F>),
-        (None, DataType::F16) => transpose_words,
-        (None, DataType::BF16) => |rows, tiles| transpose(rows, tiles, narrow_bf16),
+    let expand = |stripe: &[Vector], tiles: &mut [Vector]| match (&pass.loops, pass.weights.data_type) {
+        (Some(loops), _) => loops.expand(stripe, tiles),
+        (None, DataType::F16) => transpose_words(stripe, tiles),
+        (None, DataType::BF16) => transpose_bf16(stripe, tiles),
         (None, other) => panic!("HMX cannot take {other} weights"),
     };
     let (expanded, tiles) = private.split_at_mut(pass.tile_pitch());
@@ -154,31 +157,9 @@ fn widen(tiles: &[Vector], scales: &[Vector], results: &mut [Vector], pitch: usi
     largest
 }
 
-/// Expands a stripe of quantised tiles.
-fn expand_tiles<F: Format>(stripe: &[Vector], tiles: &mut [Vector]) {
-    let zero = V::<i16>::splat(F::ZERO.into());
-    for (step, tiles) in stripe.chunks_exact(F::VECTORS).zip(tiles.chunks_exact_mut(2 * F::PAIRS * TILE)) {
-        unroll!(block < 2 * F::PAIRS => unroll!(group < F::GROUPS => {
-            let scales = F::scales(step, block, group);
-            let scale = scales.scale.get().to_halves();
-            let weights = |codes: V<i16>| match F::MINS {
-                true => {
-                    let [even, odd] = codes.to_f16().widening_mul(scale);
-                    Q::narrow(even + scales.min, odd + scales.min).cast()
-                }
-                false => (codes - zero).to_f16().product(scale).cast(),
-            };
-            unroll!(part < 8 / F::GROUPS => {
-                let index = group * 4 + part;
-                let [even, odd] = F::codes(step, block, index).widen();
-                tiles[block * TILE + 2 * index] = weights(even);
-                tiles[block * TILE + 2 * index + 1] = weights(odd);
-                if part % 4 == 3 {
-                    fence();
-                }
-            });
-        }));
-    }
+#[inline(never)]
+fn transpose_bf16(rows: &[Vector], tiles: &mut [Vector]) {
+    transpose(rows, tiles, true, narrow_bf16)
 }
 
 #[inline(always)]

@@ -19,7 +19,7 @@ use super::Context;
 use crate::dma::{Order, stream};
 use crate::failure::{Failure, failure};
 use crate::hmx::Desk;
-use crate::hvx::Vector;
+use crate::hvx::{Loops, Vector};
 use crate::monitor::Probe;
 use crate::pool::{Assistant, Duties};
 use crate::staging::Staging;
@@ -27,7 +27,9 @@ use crate::tensor::Tensor;
 use chunk::Chunk;
 use core::ops::Range;
 use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use fastrpc_idl::matmul::{Blocking, Engine, Epilogue, HMX_TILE_VECTORS, Layout, MAX_TARGETS, Params, step_columns, stripe_bytes};
+use fastrpc_idl::matmul::{
+    Blocking, Engine, Epilogue, HMX_TILE_VECTORS, Layout, MAX_TARGETS, Params, step_columns, stripe_bytes,
+};
 use fastrpc_idl::{TileFormat, VECTOR_BYTES};
 use share::Share;
 use stages::{Multiply, Prepare};
@@ -52,6 +54,10 @@ struct Pass<'a> {
     width: usize,
     /// The weights' tiles, or `None` for plain rows of floats.
     tiles: Option<TileFormat>,
+    /// The loops for those.
+    loops: Option<Loops>,
+    /// On HVX, vectors from one prepared row to the next.
+    row_pitch: usize,
     /// In one stripe of tiles, or one row of floats: the bytes before this pass, and those in it.
     skipped_bytes: usize,
     fetched_bytes: usize,
@@ -73,21 +79,15 @@ struct Product<'a> {
     results: &'a mut [Vector],
 }
 
-/// An HVX kernel: a stripe, times prepared rows that are a pitch apart, into results that are another pitch apart.
-type Kernel = fn(&[Vector], &[Vector], usize, &mut [Vector], usize);
-
 impl<'a> Product<'a> {
-    /// Computes it with `kernels` for 1, 2, 4… rows, each time the widest that fits. Prepared rows are `pitch` apart.
+    /// Gives `multiply` groups of `1 << size` rows, each time the largest up to `most`, with their results. Prepared rows are
+    /// `pitch` apart.
     #[inline(always)]
-    fn by_row_groups(self, kernels: &[Kernel], pitch: usize) {
+    fn by_row_groups(self, most: usize, pitch: usize, mut multiply: impl FnMut(usize, &[Vector], &mut [Vector])) {
         let mut row = 0;
         while row < self.rows {
-            let size = ((self.rows - row).ilog2() as usize).min(kernels.len() - 1);
-            let rows = &self.prepared[(self.first_row + row) * pitch..];
-            for stripe in 0..self.stripes {
-                let weights = self.stripe(stripe);
-                kernels[size](weights, rows, pitch, &mut self.results[row * self.stripes + stripe..], self.stripes);
-            }
+            let size = ((self.rows - row).ilog2() as usize).min(most);
+            multiply(size, &self.prepared[(self.first_row + row) * pitch..], &mut self.results[row * self.stripes..]);
             row += 1 << size;
         }
     }
@@ -106,14 +106,14 @@ pub fn first_blocking(params: &Params) -> &Blocking {
 pub fn orders(params: &Params, rest: &[Tensor], stripes: &Range<usize>) -> heapless::Vec<Order, MAX_TARGETS> {
     let targets = rest[..2 * params.targets as usize].as_chunks().0;
     let (gated, stripe) = (params.epilogue == Epilogue::Gate as u32, rest[0].strides[0]);
-    let share = Share::new(targets, gated, stripes, first_blocking(params).stripes as usize);
-    let order = |(target, stripes): (usize, Range<usize>)| {
+    let share = Share::new(targets, gated, stripes, first_blocking(params).job);
+    let order = |(target, stripes, jobs): (usize, Range<usize>, usize)| {
         let address = |[weights, _]: &[Tensor; 2]| {
             assert!(weights.data_type.tiles().is_some(), "only tiles can be fed");
             weights.address(stripes.start * stripe, stripes.len() as u64 * stripe as u64)
         };
         let addresses = [address(&targets[target]), if gated { address(&targets[1]) } else { 0 }];
-        Order { addresses, bytes: stripes.len() * stripe, step: share.job * stripe }
+        Order { addresses, bytes: stripes.len() * stripe, step: share.job * stripe, pieces: jobs }
     };
     share.parts().map(order).collect()
 }
@@ -130,7 +130,7 @@ pub fn run(
             continue;
         }
         let (depth, overflowed) = (activations.shape[0], AtomicBool::new(false));
-        for first_column in (0..depth).step_by(blocking.columns as usize) {
+        for first_column in steps(depth, blocking.columns as usize) {
             let pass = Pass::new(params, activations, rest, (engine, blocking), first_column, &context.units);
             let probe = context.crew.probe();
             let mut execute = |chunk: &Chunk| pass.execute(context, chunk, &overflowed);
@@ -148,6 +148,12 @@ pub fn run(
         }
     }
     Ok(())
+}
+
+/// The multiples of `step` below `end`. Unlike `step_by`, it does not divide.
+fn steps(end: usize, step: usize) -> impl Iterator<Item = usize> {
+    assert!(step > 0, "a step cannot be empty");
+    core::iter::successors(Some(0), move |start: &usize| start.checked_add(step)).take_while(move |&start| start < end)
 }
 
 impl<'a> Pass<'a> {
@@ -173,7 +179,7 @@ impl<'a> Pass<'a> {
             weights,
             addend: addend.first(),
             gated,
-            share: Share::new(targets, gated, stripes, blocking.stripes as usize),
+            share: Share::new(targets, gated, stripes, blocking.job),
             engine,
             blocking,
             layout: Layout::new(engine, data_type, depth, epilogue, blocking),
@@ -181,6 +187,8 @@ impl<'a> Pass<'a> {
             columns,
             width,
             tiles,
+            loops: tiles.map(|tiles| Loops::new(tiles, width)),
+            row_pitch: blocking.columns as usize / 64 * tiles.map_or(2, TileFormat::activation_bytes),
             skipped_bytes: bytes(first_column),
             fetched_bytes: bytes(columns),
             stripe_len: stripe_bytes(data_type, width) / VECTOR_BYTES,
@@ -215,7 +223,7 @@ impl<'a> Pass<'a> {
                 stream(worker, area, slots, &mut stage, jobs);
             });
             let (private, area) = area.split_at_mut(layout.private);
-            let mut stage = Multiply { pass: self, chunk, prepared, pieces, private, desk, overflowed };
+            let mut stage = Multiply { pass: self, chunk, prepared, pieces, turn: thread, private, desk, overflowed };
             let jobs = stage.jobs(thread, threads);
             stream(worker, area, slots, &mut stage, jobs);
         })

@@ -18,7 +18,7 @@ pub struct Order {
 pub static PLAIN: Order = Order::new(false, 0);
 /// Eight columns at a time: the even ones, from the low nibbles, and then the odd ones.
 pub static NIBBLES: Order = Order::new(true, 0);
-/// The same, in tiles that end half way through a vector.
+/// The same, in tiles that end half way through a vector, but the first sixteen columns as two exchanges leave them.
 pub static STRADDLING_NIBBLES: Order = Order::new(true, 4);
 /// Bytes in such tiles.
 pub static STRADDLING_BYTES: Order = Order::new(false, 2);
@@ -29,7 +29,13 @@ impl Order {
         let (mut columns, mut place) = ([0; 64], 0);
         while place < 64 {
             let (block, within) = (place / 32, place % 32);
-            let stored = if nibbles { within / 8 * 8 + within % 4 * 2 + within / 4 % 2 } else { within };
+            let stored = match nibbles {
+                true if straddle > 0 && within < 16 => {
+                    within % 2 * 8 + within / 8 * 4 + within / 2 % 2 * 2 + within / 4 % 2
+                }
+                true => within / 8 * 8 + within % 4 * 2 + within / 4 % 2,
+                false => within,
+            };
             let edge = block * straddle;
             columns[place] = match stored {
                 _ if stored < 32 - 2 * edge => stored + edge,

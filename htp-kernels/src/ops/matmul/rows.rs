@@ -6,7 +6,7 @@
 use super::formats::{Format, with_format};
 use crate::dma::{Rows, Stage, Transfers, stream};
 use crate::failure::Failure;
-use crate::hvx::{V, Vector, unroll};
+use crate::hvx::{V, Vector, fence, unroll};
 use crate::math::int;
 use crate::monitor::Probe;
 use crate::ops::Context;
@@ -36,7 +36,7 @@ pub fn run(
         let jobs = picks.take(units.end).skip(units.start).flat_map(|(index, a, b)| {
             let id = words.at(ids.row([a, b, 0]) + 4 * index);
             assert!((id as usize) < rows, "row {id} is asked for, but there are {rows}");
-            (0..columns).step_by(width).map(move |first| Job {
+            super::steps(columns, width).map(move |first| Job {
                 stripe: weights.row([id as usize / TileFormat::ROWS, a, b]) + format.stripe_bytes(first),
                 kept: kept.map_or(0, |kept| kept.row([id as usize / TileFormat::ROWS, a, b]) + 2 * first),
                 lane: id as usize % TileFormat::ROWS,
@@ -109,6 +109,7 @@ impl Stage for Unpack<'_> {
 }
 
 /// Turns codes into weights. Each 256 columns have sixteen kept bytes, each for 32 rows together.
+#[inline(never)]
 fn apply_kept_scales(kept: &[Vector], lane: usize, row: &mut [Vector]) {
     for (kept, row) in kept.as_chunks::<4>().0.iter().zip(row.chunks_mut(8)) {
         let byte = |index: usize| {
@@ -123,6 +124,7 @@ fn apply_kept_scales(kept: &[Vector], lane: usize, row: &mut [Vector]) {
                 if group < 4 { own & int(63) } else { low | own.shift_right(6).shift_left(4) }.to_f32()
             };
             *values = (((factor(0) * scale).get() * values.cast()).get() - (factor(1) * min).get()).get().cast();
+            fence();
         }
     }
 }

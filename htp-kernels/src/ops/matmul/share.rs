@@ -2,13 +2,14 @@
 
 use crate::tensor::Tensor;
 use core::ops::Range;
-use fastrpc_idl::TileFormat;
 use fastrpc_idl::matmul::MAX_TARGETS;
+use fastrpc_idl::{FastDiv, TileFormat};
 
 /// A *position* counts through the share, in which each target's part is padded to whole jobs.
 pub struct Share {
     /// Stripes in a job.
     pub job: usize,
+    jobs: [usize; MAX_TARGETS],
     /// The position after each target.
     ends: [usize; MAX_TARGETS],
     /// For each target, what takes a position to a stripe, and the weight row at which its part ends.
@@ -16,15 +17,17 @@ pub struct Share {
 }
 
 impl Share {
-    /// With a gate only the first target counts, and half of the `job`'s stripes are its own.
-    pub fn new(targets: &[[Tensor; 2]], gated: bool, stripes: &Range<usize>, job: usize) -> Self {
-        let (targets, job) = if gated { (&targets[..1], job / 2) } else { (targets, job) };
-        let (mut share, mut before, mut position) = (Self { job, ends: [0; _], parts: [(0, 0); _] }, 0, 0);
+    /// With a gate only the first target counts.
+    pub fn new(targets: &[[Tensor; 2]], gated: bool, stripes: &Range<usize>, job_size: FastDiv) -> Self {
+        let (targets, job) = (if gated { &targets[..1] } else { targets }, job_size.get() as usize);
+        let (mut share, mut before, mut position) =
+            (Self { job, jobs: [0; _], ends: [0; _], parts: [(0, 0); _] }, 0, 0);
         for (index, [weights, _]) in targets.iter().enumerate() {
             let count = weights.shape[1].div_ceil(TileFormat::ROWS);
             let [start, end] = [stripes.start, stripes.end].map(|edge| edge.saturating_sub(before).min(count));
             share.parts[index] = (start.wrapping_sub(position), weights.shape[1].min(end * TileFormat::ROWS));
-            position += (end - start).next_multiple_of(job);
+            share.jobs[index] = job_size.div_rem((end - start + job - 1) as u32).0 as usize;
+            position += share.jobs[index] * job;
             share.ends[index..].fill(position);
             before += count;
         }
@@ -36,12 +39,12 @@ impl Share {
         self.ends[MAX_TARGETS - 1]
     }
 
-    /// The targets that have a part in it, each with its stripes.
-    pub fn parts(&self) -> impl Iterator<Item = (usize, Range<usize>)> {
+    /// The targets that have a part in it, each with its stripes and its count of jobs.
+    pub fn parts(&self) -> impl Iterator<Item = (usize, Range<usize>, usize)> {
         let start = |target: usize| target.checked_sub(1).map_or(0, |before| self.ends[before]);
         (0..MAX_TARGETS).filter(move |&target| start(target) < self.ends[target]).map(move |target| {
             let (shift, end) = self.parts[target];
-            (target, start(target).wrapping_add(shift)..end.div_ceil(TileFormat::ROWS))
+            (target, start(target).wrapping_add(shift)..end.div_ceil(TileFormat::ROWS), self.jobs[target])
         })
     }
 

@@ -27,12 +27,10 @@ pub struct Prepare<'a> {
 impl<'a> Prepare<'a> {
     pub fn jobs(&self) -> impl Iterator<Item = (&'a Segment, Range<usize>)> + use<'a> {
         let step = self.pass.blocking.prepare_rows as usize;
-        assert!(step > 0, "rows cannot be prepared none at a time");
-        self.chunk.segments.iter().flat_map(move |segment| {
-            let starts =
-                core::iter::successors(Some(0), move |start| Some(start + step).filter(|&next| next < segment.rows));
-            starts.map(move |start| (segment, start..segment.rows.min(start + step)))
-        })
+        let starts = move |segment: &'a Segment| {
+            super::steps(segment.rows, step).map(move |start| (segment, start..segment.rows.min(start + step)))
+        };
+        self.chunk.segments.iter().flat_map(starts)
     }
 
     /// Vectors in a row of fp32, padded to the 128 columns that are quantised together.
@@ -88,6 +86,8 @@ pub struct Multiply<'a> {
     pub prepared: Staged<'a, 'a>,
     /// Present if the weights are fed.
     pub pieces: Option<Pieces<'a>>,
+    /// The number of this thread's next job, among those of all.
+    pub turn: usize,
     pub private: &'a mut [Vector],
     /// Present for HMX.
     pub desk: Option<&'a Desk<'a>>,
@@ -103,29 +103,25 @@ pub struct Stripes<'a> {
     count: usize,
     /// The weight rows that exist in them.
     weight_rows: usize,
-    /// Among the jobs of all threads.
-    number: usize,
 }
 
 impl<'a> Multiply<'a> {
     /// The jobs of one of `threads` threads.
     pub fn jobs(&self, thread: usize, threads: usize) -> impl Iterator<Item = Stripes<'a>> + use<'a> {
         let (Pass { share, targets, .. }, segments) = (self.pass, &self.chunk.segments);
-        let (mut segment, mut position, mut next) = (0, thread * share.job, thread);
+        let (mut segment, mut position) = (0, thread * share.job);
         core::iter::from_fn(move || {
             while position >= share.len() {
                 (segment, position) = (segment + 1, position - share.len());
             }
             let (segment, (target, first, weight_rows)) = (segments.get(segment)?, share.job_at(position));
             position += threads * share.job;
-            next += threads;
             Some(Stripes {
                 segment,
                 target: &targets[target],
                 first,
                 count: weight_rows.div_ceil(STRIPE_ROWS),
                 weight_rows,
-                number: next - threads,
             })
         })
     }
@@ -192,7 +188,7 @@ impl<'a> Multiply<'a> {
     }
 
     /// Multiplies the stripes of one target.
-    #[inline(never)]
+    #[inline(always)]
     fn multiply(&mut self, job: &Stripes, weights: &[Vector], results: &mut [Vector], probe: Probe) {
         let (pass, stripe_len) = (self.pass, self.pass.stripe_len);
         let Segment { first_row, rows, .. } = *job.segment;
@@ -205,16 +201,39 @@ impl<'a> Multiply<'a> {
             rows,
             results: &mut results[..rows * job.count],
         };
-        match (self.desk, pass.tiles) {
-            (Some(desk), _) => {
-                if matrix::multiply(pass, product, self.private, desk, probe).is_err() {
+        match (self.desk, &pass.loops) {
+            (None, Some(loops)) => probe.span(
+                Phase::HvxCompute,
+                job.first,
+                #[inline(always)]
+                || quantised::multiply(pass, loops, product),
+            ),
+            _ => self.multiply_floats(job, product, probe),
+        }
+    }
+
+    /// The same for a gate's two targets.
+    #[inline(never)]
+    fn multiply_both(
+        &mut self,
+        job: &Stripes,
+        weights: &[Vector],
+        (gate, up): (&mut [Vector], &mut [Vector]),
+        probe: Probe,
+    ) {
+        self.multiply(job, weights, gate, probe);
+        self.multiply(job, &weights[weights.len() / 2..], up, probe);
+    }
+
+    #[inline(never)]
+    fn multiply_floats(&mut self, job: &Stripes, product: Product, probe: Probe) {
+        match self.desk {
+            Some(desk) => {
+                if matrix::multiply(self.pass, product, self.private, desk, probe).is_err() {
                     self.overflowed.store(true, Relaxed);
                 }
             }
-            (None, Some(format)) => {
-                probe.span(Phase::HvxCompute, job.first, || quantised::multiply(pass, format, product))
-            }
-            (None, None) => probe.span(Phase::HvxCompute, job.first, || float::multiply(pass, product)),
+            None => probe.span(Phase::HvxCompute, job.first, || float::multiply(self.pass, product)),
         }
     }
 }
@@ -241,17 +260,15 @@ impl<'a> Stage for Multiply<'a> {
         if pieces.is_none() && (pass.tiles.is_none() || pass.columns < pass.width) {
             weights.chunks_mut(pass.layout.weights >> u32::from(pass.gated)).for_each(|weights| self.pad(job, weights));
         }
-        let mut multiply = |weights: &[Vector]| match pass.gated {
-            false => self.multiply(job, weights, results, probe),
-            true => {
-                self.multiply(job, weights, extras, probe);
-                self.multiply(job, &weights[weights.len() / 2..], &mut extras[even..], probe);
-            }
-        };
-        match pieces {
-            Some(pieces) => pieces.take(job.number, probe, failed, multiply),
-            None => multiply(weights),
+        let loan = if let Some(pieces) = pieces { Some(pieces.take(self.turn, probe, failed)) } else { None };
+        self.turn += pass.blocking.threads as usize;
+        let weights = loan.as_ref().map_or(&*weights, |loan| loan.vectors());
+        if pass.gated {
+            self.multiply_both(job, weights, extras.split_at_mut(even), probe);
+        } else {
+            self.multiply(job, weights, results, probe);
         }
+        drop(loan);
         if pass.gated {
             let (gate, up) = extras[..2 * even].split_at_mut(even);
             return probe.span(Phase::Output, job.first, || {

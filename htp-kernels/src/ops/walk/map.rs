@@ -23,7 +23,7 @@ pub(super) fn fill(Tile { outputs: [y, _], at, args, .. }: Tile) {
     fill_from(&mut y.vectors[..at.rows * y.pitch], 0, int(args.words[0]).cast());
 }
 
-pub(super) fn band(Tile { inputs: [mut x, ..], outputs: [mut y, _], at, args, .. }: Tile) {
+pub(super) fn band(Tile { inputs: [x, ..], outputs: [y, _], at, args, .. }: Tile) {
     let (least, most) = (int(args.words[0]), int(args.words[1]));
     for row in 0..at.rows {
         let mut distance = V::<i32>::LANES + int(at.first_column as i32 - (at.first_row + row) as i32);

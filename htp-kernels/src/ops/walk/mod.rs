@@ -7,13 +7,16 @@ mod reduce;
 mod rope;
 mod sort;
 
-use super::Context;
+use super::{Context, convert};
+use crate::ARCH;
 use crate::dma::{Direction, Stage, Transfers, stream};
 use crate::failure::{Failure, failure};
 use crate::hvx::Vector;
 use crate::monitor::Probe;
 use crate::tensor::{Tensor, Words};
+use core::cell::Cell;
 use core::ops::Range;
+use fastrpc_idl::DataType;
 use fastrpc_idl::trace::Phase;
 use fastrpc_idl::walk::{Access, Args, INPUTS, Kernel, OUTER, OUTPUTS, Port, Walk};
 
@@ -44,8 +47,8 @@ impl Grid<'_> {
 
 /// What a kernel works on. It may overwrite its inputs.
 struct Tile<'a> {
-    inputs: [Grid<'a>; INPUTS],
-    outputs: [Grid<'a>; OUTPUTS],
+    inputs: &'a mut [Grid<'a>; INPUTS],
+    outputs: &'a mut [Grid<'a>; OUTPUTS],
     private: &'a mut [Vector],
     at: &'a Place,
     args: &'a Args,
@@ -99,7 +102,13 @@ pub fn run(context: &mut Context, walk: &Walk, tensors: &[Tensor]) -> Result<(),
     context.crew.run(threads, context.vtcm, area_len, None, &|worker, area| {
         let (private, area) = area.split_at_mut(walk.private as usize);
         let places = Places { walk, unit: (first + worker.probe.track) as u32, end, rest: None };
-        stream(worker, area, slots, &mut Walker { walk, tensors, words, kernel, private }, places);
+        stream(
+            worker,
+            area,
+            slots,
+            &mut Walker { walk, tensors, words, kernel, private, fresh_slots: walk.depth.into() },
+            places,
+        );
     })
 }
 
@@ -159,6 +168,8 @@ struct Walker<'a> {
     words: Option<Words<'a>>,
     kernel: fn(Tile),
     private: &'a mut [Vector],
+    /// Slots that have yet to be filled for the first time.
+    fresh_slots: Cell<u32>,
 }
 
 impl Walker<'_> {
@@ -171,7 +182,7 @@ impl Walker<'_> {
         let mut at = 0;
         for (index, port) in self.walk.ports.iter().enumerate().filter(|(_, port)| port.len != 0) {
             let wanted = match direction {
-                Direction::Fetch => index < INPUTS,
+                Direction::Fetch => index < INPUTS && (port.stays == 0 || self.fresh_slots.get() > 0),
                 Direction::Store => index >= INPUTS && self.is_final(port, place),
             };
             if wanted {
@@ -187,6 +198,7 @@ impl Stage for Walker<'_> {
 
     fn fetch(&self, place: &Place, transfers: &mut Transfers) {
         self.transfer(Direction::Fetch, place, transfers);
+        self.fresh_slots.update(|count| count.saturating_sub(1));
     }
 
     fn compute(&mut self, place: &Place, slot: &mut [Vector], probe: Probe) {
@@ -205,7 +217,18 @@ impl Stage for Walker<'_> {
                 }
             }
         });
-        let tile = Tile { inputs, outputs, private: self.private, at: place, args: &walk.args };
+        let ([from, ..], [to, _]) = (&inputs, &mut outputs);
+        if ARCH < 79
+            && walk.ports[INPUTS].data_type == DataType::F16 as u32
+            && walk.ports[INPUTS].converted != 0
+            && walk.only_moves()
+            && from.pitch == to.pitch
+        {
+            let copy = || convert::copy_to_f16(&from.vectors[..place.rows * from.pitch], to.vectors, from.pitch);
+            return probe.span(Phase::Output, place.first_row, copy);
+        }
+        let tile =
+            Tile { inputs: &mut inputs, outputs: &mut outputs, private: self.private, at: place, args: &walk.args };
         probe.span(Phase::HvxCompute, place.first_row, || (self.kernel)(tile));
 
         let mut end = walk.slot as usize;

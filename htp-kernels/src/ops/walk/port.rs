@@ -77,8 +77,9 @@ impl Walker<'_> {
             at: at * VECTOR_BYTES,
             pitch: pitch * VECTOR_BYTES,
         };
-        let picked =
-            |row: usize| if port.index_stride == 0 { 0 } else { self.index(place, row) * port.index_stride as usize };
+        let picked = |row: usize| {
+            if port.index_stride == 0 { 0 } else { self.run(place, row, 1).0 * port.index_stride as usize }
+        };
         match access {
             Access::GatherRows | Access::GatherColumns => {
                 let (mut along, mut across) = ((columns, column_stride), (rows, row_stride));
@@ -99,10 +100,9 @@ impl Walker<'_> {
                 // Rows with consecutive indices go together.
                 let (mut row, index_stride) = (0, port.index_stride as usize);
                 while row < rows {
-                    let first = picked(row);
-                    let count = 1
-                        + (1..rows - row).take_while(|&next| picked(row + next) == first + next * index_stride).count();
-                    let (offset, at) = (lines.offset + row * row_stride + first, lines.at + row * lines.pitch);
+                    let (first, count) = self.run(place, row, rows - row);
+                    let (offset, at) =
+                        (lines.offset + row * row_stride + first * index_stride, lines.at + row * lines.pitch);
                     send(Lines { offset, stride: row_stride + index_stride, count, at, ..lines });
                     row += count;
                 }
@@ -110,16 +110,15 @@ impl Walker<'_> {
         }
     }
 
-    /// The index of one of a tile's rows.
+    /// The index of one of a tile's rows, and how many from there on are consecutive, up to `most`.
     #[inline(never)]
-    fn index(&self, place: &Place, row: usize) -> usize {
+    fn run(&self, place: &Place, row: usize, most: usize) -> (usize, usize) {
         let (port, words, limit) = (&self.walk.index, self.words.expect("the walk has indices"), self.walk.index_limit);
-        let offset = start(port, place, 0) + row * port.row_stride as usize;
-        let low = words.at(offset);
-        let high = if port.data_type == DataType::I64 as u32 { words.at(offset + 4) } else { low >> 31 };
-        let index = i64::from(high) << 32 | i64::from(low as u32);
-        assert!(high == 0 && (low as u32) < limit, "row {index} is asked for, but there are {limit}");
-        low as usize
+        let (stride, is_long) = (port.row_stride as usize, port.data_type == DataType::I64 as u32);
+        let mut indices = words.integers(start(port, place, 0) + row * stride, stride, most, is_long);
+        let first = indices.next().expect("a run has a row");
+        assert!((0..limit.into()).contains(&first), "row {first} is asked for, but there are {limit}");
+        (first as usize, 1 + indices.zip(first + 1..limit.into()).take_while(|(index, next)| index == next).count())
     }
 }
 

@@ -6,7 +6,7 @@ use crate::math::{self, float};
 
 type F = V<f32>;
 
-pub(super) fn convolve(Tile { inputs: [x, taps, ..], outputs: [mut y, _], at, args, .. }: Tile) {
+pub(super) fn convolve(Tile { inputs: [x, taps, ..], outputs: [y, _], at, args, .. }: Tile) {
     for row in 0..at.rows {
         for (column, y) in y.row(row, at.len()).iter_mut().enumerate() {
             let at = |grid: &Grid, row: usize| grid.vectors[row * grid.pitch + column].cast::<f32>();
@@ -31,7 +31,7 @@ pub(super) fn solve(Tile { inputs: [b, a, ..], outputs: [x, _], at, .. }: Tile) 
 /// The state is transposed while the tokens pass, so that no sum goes across lanes. The private vectors hold it, in a
 /// stripe for each 32 of its rows, and then three vectors for each column of a token.
 pub(super) fn delta_net(Tile { inputs, outputs: [y, next], private, at, args }: Tile) {
-    let [q, k, v, mut gate, beta, state, _] = inputs;
+    let [q, k, v, gate, beta, state, _] = inputs;
     let (size, stripes, stripe_len) = (at.columns, at.columns.div_ceil(32), 32 * at.len());
     let (transposed, spread) = private.split_at_mut(stripes * stripe_len);
     for stripe in (0..stripes).map(|stripe| stripe * stripe_len..(stripe + 1) * stripe_len) {

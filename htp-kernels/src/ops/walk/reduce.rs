@@ -1,7 +1,7 @@
 //! Kernels that reduce along rows. A row that is wider than a tile has its running values in the private vectors.
 
 use super::{Place, Tile};
-use crate::hvx::{V, Vector, fill_from, zero_from};
+use crate::hvx::{V, Vector, fill_from, map_strided, zero_from};
 use crate::math::{self, float, int};
 
 type F = V<f32>;
@@ -12,10 +12,15 @@ const LOWEST: f32 = -1e37;
 /// Adds a term for each of `values` to `total`, lane by lane.
 #[inline(always)]
 fn accumulate(total: &mut Vector, at: &Place, values: &[Vector], term: impl Fn(F, F) -> F) {
-    let start = [if at.first_column == 0 { V::zero() } else { total.cast() }, V::zero()];
-    let [even, odd] =
-        values.as_chunks().0.iter().fold(start, |[even, odd], [a, b]| [term(a.cast(), even), term(b.cast(), odd)]);
-    let sum = (even + odd).get();
+    let mut sums = [if at.first_column == 0 { V::zero() } else { total.cast() }, V::zero(), V::zero(), V::zero()];
+    let (fours, rest) = values.as_chunks::<4>();
+    for [a, b, c, d] in fours {
+        sums = [term(a.cast(), sums[0]), term(b.cast(), sums[1]), term(c.cast(), sums[2]), term(d.cast(), sums[3])];
+    }
+    if let [a, b] = *rest {
+        [sums[0], sums[1]] = [term(a.cast(), sums[0]), term(b.cast(), sums[1])];
+    }
+    let sum = (sums[0] + sums[1] + (sums[2] + sums[3])).get();
     *total = if at.ends { sum.spread_sum() } else { sum }.cast();
 }
 
@@ -32,7 +37,7 @@ fn update(values: &mut [Vector], function: impl Fn(F) -> F) {
     }
 }
 
-pub(super) fn normalise(Tile { inputs: [mut x, mut weight, ..], outputs: [mut y, _], private, at, args }: Tile) {
+pub(super) fn normalise(Tile { inputs: [x, weight, ..], outputs: [y, _], private, at, args }: Tile) {
     let ([factor, epsilon, floor], centred) = (args.constants, args.words[0] != 0);
     let [sum, squares] = private.first_chunk_mut().expect("there is room for the sums");
     let sweeps = |sweep: u8| at.sweeps.contains(&(sweep + u8::from(centred)));
@@ -56,20 +61,15 @@ pub(super) fn normalise(Tile { inputs: [mut x, mut weight, ..], outputs: [mut y,
         let scale =
             power.magnitude().below(float(f32::INFINITY).cast()).choose(math::reciprocal_sqrt(power), V::zero());
         if weight.is_present() {
-            for ((x, weight), y) in
-                x.as_chunks::<2>().0.iter().zip(weight.row(row, at.len()).as_chunks::<2>().0).zip(y.as_chunks_mut().0)
-            {
-                *y = [0, 1].map(|half| ((x[half].cast() * scale).get() * weight[half].cast()).get().cast());
-            }
+            let weigh = |[x, weight]: [Vector; 2]| ((x.cast() * scale).get() * weight.cast()).get().cast();
+            map_strided([x, weight.row(row, at.len())], 1, (y, 1), at.len(), weigh);
         } else {
             x.iter().zip(y).for_each(|(x, y)| *y = (x.cast() * scale).get().cast());
         }
     }
 }
 
-pub(super) fn softmax(
-    Tile { inputs: [mut x, mut mask, slope, sink, ..], outputs: [mut y, _], private, at, args }: Tile,
-) {
+pub(super) fn softmax(Tile { inputs: [x, mask, slope, sink, ..], outputs: [y, _], private, at, args }: Tile) {
     let [top, total] = private.first_chunk_mut().expect("there is room for the statistics");
     let (scale, lowest) = (float(args.constants[0]), float(LOWEST));
     for row in 0..at.rows {
@@ -107,14 +107,14 @@ pub(super) fn softmax(
     }
 }
 
-pub(super) fn sum(Tile { inputs: [mut x, ..], outputs: [mut y, _], private, at, .. }: Tile) {
+pub(super) fn sum(Tile { inputs: [x, ..], outputs: [y, _], private, at, .. }: Tile) {
     for row in 0..at.rows {
         add_up(&mut private[0], at, x.row(row, at.len()));
         y.row(row, 1)[0] = private[0];
     }
 }
 
-pub(super) fn running_sum(Tile { inputs: [mut x, ..], outputs: [mut y, _], private, at, .. }: Tile) {
+pub(super) fn running_sum(Tile { inputs: [x, ..], outputs: [y, _], private, at, .. }: Tile) {
     for row in 0..at.rows {
         let mut carry = if at.first_column == 0 { F::zero() } else { private[0].cast() };
         for (x, y) in x.row(row, at.len()).iter().zip(y.row(row, at.len())) {
@@ -126,7 +126,7 @@ pub(super) fn running_sum(Tile { inputs: [mut x, ..], outputs: [mut y, _], priva
     }
 }
 
-pub(super) fn argmax(Tile { inputs: [mut x, ..], outputs: [mut y, _], private, at, .. }: Tile) {
+pub(super) fn argmax(Tile { inputs: [x, ..], outputs: [y, _], private, at, .. }: Tile) {
     for row in 0..at.rows {
         let x = x.row(row, at.len());
         // The lowest rank that there is.

@@ -1,7 +1,7 @@
 //! Rotary position embedding. A tile's rows are the heads of one token, so they share their angles.
 
 use super::Tile;
-use crate::hvx::{V, gather, strided, strided_mut};
+use crate::hvx::{V, Vector, gather, map_strided, strided, strided_mut};
 use crate::math::{self, float, int};
 use fastrpc_idl::VECTOR_BYTES;
 use fastrpc_idl::walk::rope::{FACTOR, FIRST, POSITION, SECOND};
@@ -26,6 +26,17 @@ pub(super) fn rope(Tile { inputs, outputs: [y, _], private, at, args }: Tile) {
             ((fields & int(FIRST)).equals(int(FIRST)), (fields & int(FIRST | SECOND)).equals(V::zero()));
         let sine = first.choose(math::negate(sine), sine);
 
+        let down = |column: usize| strided(&x.vectors[column..], x.pitch, at.rows);
+        let turn =
+            |x: Vector, partner: Vector| copied.choose(x, (x.cast() * cosine + partner.cast() * sine).get().cast());
+        // Partners differ in one bit of their column.
+        if args.words[1] != 0 {
+            let (partners, swap) = ((column ^ (distance / VECTOR_BYTES)).min(len - 1), (distance % VECTOR_BYTES) as u8);
+            let (from, to) = ([column, partners].map(|column| &x.vectors[column..]), &mut y.vectors[column..]);
+            map_strided(from, x.pitch, (to, y.pitch), at.rows, |[x, partner]| turn(x, partner.swap_pieces(swap)));
+            continue;
+        }
+
         // A partner's vectors are held within the row. Lanes that would need others have no partner on that side.
         let reach = |offset: isize| {
             let index = offset.div_euclid(VECTOR_BYTES as isize);
@@ -33,12 +44,11 @@ pub(super) fn rope(Tile { inputs, outputs: [y, _], private, at, args }: Tile) {
         };
         let here = (column * VECTOR_BYTES) as isize;
         let sides = [reach(here + distance as isize), reach(here - distance as isize)];
-        let down = |column: usize| strided(&x.vectors[column..], x.pitch, at.rows);
         let [above, below] =
             sides.map(|([low, high], shift)| down(low).zip(down(high)).map(move |(low, high)| low.align(high, shift)));
         let results = strided_mut(&mut y.vectors[column..], y.pitch, at.rows);
         for ((y, x), (above, below)) in results.zip(down(column)).zip(above.zip(below)) {
-            *y = copied.choose(x, (x.cast() * cosine + first.choose(above, below).cast() * sine).get().cast());
+            *y = turn(x, first.choose(above, below));
         }
     }
 }

@@ -4,7 +4,7 @@ use super::Tile;
 use crate::hvx::{self, V, Vector, fill_from};
 use crate::math::int;
 
-pub(super) fn sort(Tile { inputs: [mut x, ..], mut outputs, private, at, args }: Tile) {
+pub(super) fn sort(Tile { inputs: [x, ..], outputs, private, at, args }: Tile) {
     let [flip, first, step, padded] = args.words;
     let (keys, columns) = private.split_at_mut(padded as usize / 32);
     for row in 0..at.rows {
@@ -17,13 +17,13 @@ pub(super) fn sort(Tile { inputs: [mut x, ..], mut outputs, private, at, args }:
             (*column, numbers) = (numbers.cast(), numbers + int(32));
         }
         (1..=at.columns.next_power_of_two().ilog2()).for_each(|level| merge_runs(keys, columns, 1 << level));
-        for (sorted, output) in [&*keys, &*columns].into_iter().zip(&mut outputs) {
+        for (sorted, output) in [&*keys, &*columns].into_iter().zip(outputs.iter_mut()) {
             hvx::copy(sorted, output.row(row, output.pitch));
         }
     }
 }
 
-pub(super) fn merge(Tile { mut inputs, mut outputs, private, at, .. }: Tile) {
+pub(super) fn merge(Tile { inputs, outputs, private, at, .. }: Tile) {
     let len = at.len();
     for (plane, both) in private.chunks_exact_mut(2 * len).enumerate() {
         (0..2).for_each(|half| hvx::copy(inputs[half].row(plane, len), &mut both[half * len..]));

@@ -1,0 +1,12 @@
+//! Has `htp-packer` write the inner loops of quantised products.
+
+use std::path::PathBuf;
+use std::{env, fs, io};
+
+fn main() -> io::Result<()> {
+    println!("cargo::rerun-if-changed=build.rs");
+    if env::var("CARGO_CFG_TARGET_ARCH").is_ok_and(|arch| arch == "hexagon") {
+        fs::write(PathBuf::from(env::var_os("OUT_DIR").unwrap_or_default()).join("loops.rs"), htp_packer::source())?;
+    }
+    Ok(())
+}

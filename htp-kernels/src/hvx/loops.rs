@@ -1,0 +1,83 @@
+//! The inner loops of quantised products, which `htp-packer` writes, behind checks of their arguments.
+
+use super::Vector;
+use fastrpc_idl::matmul::HMX_TILE_VECTORS;
+use fastrpc_idl::{TileFormat, VECTOR_BYTES};
+
+/// It takes `stripes` of `steps` each from `weights`; neither may be 0. Prepared `rows` are `pitch` bytes apart.
+type Loop = unsafe fn(
+    weights: *const Vector,
+    rows: *const Vector,
+    pitch: usize,
+    output: *mut Vector,
+    steps: usize,
+    stripes: usize,
+);
+
+#[repr(align(128))]
+struct Table(#[expect(dead_code, reason = "assembly reads it")] [u16; 64]);
+
+include!(concat!(env!("OUT_DIR"), "/loops.rs"));
+
+/// The loops of a format, for stripes of one width.
+#[derive(Clone, Copy)]
+pub struct Loops {
+    /// The one that expands, then those that multiply by one row, two and perhaps four.
+    loops: &'static [Loop],
+    steps: usize,
+    /// Vectors in a stripe, in a prepared row, and in a stripe of fp16.
+    lens: [usize; 3],
+}
+
+impl Loops {
+    /// `columns` must be whole steps.
+    pub fn new(format: TileFormat, columns: usize) -> Self {
+        let step = format.step_columns();
+        assert!((1..1 << 20).contains(&columns) && columns & (step - 1) == 0);
+        let lens = [
+            format.stripe_bytes(columns) / VECTOR_BYTES,
+            columns / 64 * format.activation_bytes(),
+            columns / 32 * HMX_TILE_VECTORS,
+        ];
+        Self { loops: loops(format), steps: columns >> step.ilog2(), lens }
+    }
+
+    /// The largest `size` for [`dot`](Self::dot).
+    pub fn most(&self) -> usize {
+        self.loops.len() - 2
+    }
+
+    /// Multiplies stripes by `1 << size` prepared rows that are `pitch` apart in cached memory. Each row gets a
+    /// vector of `results` for each stripe.
+    #[inline(always)]
+    pub fn dot(
+        &self,
+        size: usize,
+        (weights, stripes): (&[Vector], usize),
+        (rows, pitch): (&[Vector], usize),
+        results: &mut [Vector],
+    ) {
+        let span = |count: usize, len: usize| count as u64 * len as u64;
+        assert!(stripes > 0 && span(stripes, self.lens[0]) <= weights.len() as u64 && stripes << size <= results.len());
+        assert!(span((1 << size) - 1, pitch) + self.lens[1] as u64 <= rows.len() as u64);
+        // SAFETY: all three were just checked.
+        unsafe {
+            self.loops[1 + size](
+                weights.as_ptr(),
+                rows.as_ptr(),
+                pitch * VECTOR_BYTES,
+                results.as_mut_ptr(),
+                self.steps,
+                stripes,
+            )
+        }
+    }
+
+    /// Turns a stripe into HMX's tiles of fp16.
+    #[inline(always)]
+    pub fn expand(&self, stripe: &[Vector], tiles: &mut [Vector]) {
+        assert!(self.lens[0] <= stripe.len() && self.lens[2] <= tiles.len());
+        // SAFETY: both were just checked, and no rows are read.
+        unsafe { self.loops[0](stripe.as_ptr(), core::ptr::null(), 0, tiles.as_mut_ptr(), self.steps, 1) }
+    }
+}

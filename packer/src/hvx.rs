@@ -1,0 +1,279 @@
+//! The part of the DSP library's `hvx` that formats and kernels use. Each operation here records its instruction.
+
+use crate::graph::{Class, Home, Node, Stream, Value, record};
+use half::f16;
+use std::marker::PhantomData;
+use std::ops::{Add, BitAnd, BitOr, BitXor, Mul, Sub};
+
+/// A load or store reaches eight vectors back and seven on.
+const REACH: usize = 8;
+
+pub struct V<T>(pub Value, PhantomData<T>);
+pub type Vector = V<u8>;
+
+/// A qfloat. It is never copied, since only arithmetic takes it.
+#[derive(Clone, Copy)]
+pub struct Q(Value);
+
+impl<T> Clone for V<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for V<T> {}
+
+pub const fn v<T>(value: Value) -> V<T> {
+    V(value, PhantomData)
+}
+
+fn op_into(home: Home, class: Class, text: &str, operands: &[Value]) -> Value {
+    record(Node { text: text.into(), class, operands: operands.into(), home, pointer: None })
+}
+
+fn op<T>(class: Class, text: &str, operands: &[Value]) -> V<T> {
+    v(op_into(if text.contains("+=") { Home::InPlace } else { Home::Vector }, class, text, operands))
+}
+
+fn halves(pair: Value) -> [Value; 2] {
+    let Value::Node(node, None) = pair else { unreachable!("only instructions make pairs") };
+    [0, 1].map(|half| Value::Node(node, Some(half)))
+}
+
+fn pair(class: Class, text: &str, operands: &[Value]) -> [Value; 2] {
+    halves(op_into(Home::VectorPair, class, text, operands))
+}
+
+fn number(value: usize) -> Value {
+    Value::Number(value as u32)
+}
+
+fn access(stream: Stream, index: usize, class: Class, text: &str, operands: &[Value]) -> Value {
+    let middle = index / (2 * REACH) * 2 * REACH + REACH;
+    let text = text.replace("{a}", &format!("vmem({{p}}+#{})", index as isize - middle as isize));
+    let home = if class == Class::Load { Home::Vector } else { Home::Nowhere };
+    record(Node { text, class, operands: operands.into(), home, pointer: Some((stream, 128 * middle)) })
+}
+
+/// A vector of the step's weights.
+pub fn load(index: usize) -> Vector {
+    v(access(Stream::Weights, index, Class::Load, "{d}={a}", &[]))
+}
+
+pub fn store<T>(index: usize, vector: V<T>) {
+    access(Stream::Output, index, Class::Store, "{a}={0}", &[vector.0]);
+}
+
+/// A word of a row's activations in this step. Loading it `with_partner` saves a slot, and takes a register for longer.
+pub fn word(row: usize, index: usize, with_partner: bool) -> Value {
+    let (load, home) = match with_partner {
+        true => (format!("memd({{p}}+#{})", index / 2 * 8), Home::ScalarPair),
+        false => (format!("memw({{p}}+#{})", index * 4), Home::Scalar),
+    };
+    let (text, pointer) = (format!("{{d}}={load}"), Some((Stream::Row(row), 0)));
+    let loaded = record(Node { text, class: Class::ScalarLoad, operands: vec![], home, pointer });
+    if with_partner { halves(loaded)[index % 2] } else { loaded }
+}
+
+pub fn window(vectors: &[Vector], offset: usize, len: usize) -> Vector {
+    let (index, shift) = (offset / 128, offset % 128);
+    match shift {
+        0 => vectors[index],
+        _ if shift + len <= 128 => op(Class::Permute, "{d}=vror({0},{1})", &[vectors[index].0, number(shift)]),
+        _ => vectors[index].align(vectors[index + 1], shift),
+    }
+}
+
+impl<T> V<T> {
+    pub const fn cast<U>(self) -> V<U> {
+        v(self.0)
+    }
+
+    pub fn zero() -> Self {
+        v(Value::Splat(0))
+    }
+
+    /// A [`word`] in every lane.
+    pub fn of_word(word: Value) -> Self {
+        op(Class::Multiplier, "{d}=vsplat({0})", &[word])
+    }
+
+    pub fn align(self, next: Self, bytes: usize) -> Self {
+        op(Class::Permute, "{d}=valign({0},{1},{2})", &[next.0, self.0, number(bytes)])
+    }
+
+    pub fn exchange(self, other: Self, bytes: usize) -> [Self; 2] {
+        pair(Class::ShiftAndPermute, "{d}=vshuff({0},{1},{2})", &[other.0, self.0, number(bytes)]).map(v)
+    }
+
+    pub fn shuffle_bytes(self) -> Self {
+        op(Class::Permute, "{d}.b=vshuff({0}.b)", &[self.0])
+    }
+
+    pub fn shuffle_halfwords(self) -> Self {
+        op(Class::Permute, "{d}.h=vshuff({0}.h)", &[self.0])
+    }
+}
+
+macro_rules! operators {
+    ($(impl$(<$generic:ident>)? $operator:ident<$right:ty>::$name:ident for $left:ty => $result:ident: $class:ident $text:literal;)*) => {$(
+        impl$(<$generic>)? $operator<$right> for $left {
+            type Output = $result;
+            fn $name(self, other: $right) -> $result {
+                op::<u8>(Class::$class, $text, &[self.0, other.0]).0.into()
+            }
+        }
+    )*};
+}
+
+impl<T> From<Value> for V<T> {
+    fn from(value: Value) -> Self {
+        v(value)
+    }
+}
+
+impl From<Value> for Q {
+    fn from(value: Value) -> Self {
+        Self(value)
+    }
+}
+
+operators! {
+    impl<T> BitAnd<Self>::bitand for V<T> => Self: Alu "{d}=vand({0},{1})";
+    impl<T> BitOr<Self>::bitor for V<T> => Self: Alu "{d}=vor({0},{1})";
+    impl<T> BitXor<Self>::bitxor for V<T> => Self: Alu "{d}=vxor({0},{1})";
+    impl Sub<Self>::sub for V<i16> => Self: Alu "{d}.h=vsub({0}.h,{1}.h)";
+    impl Sub<Self>::sub for V<i32> => Self: Alu "{d}.w=vsub({0}.w,{1}.w)";
+    impl Add<Self>::add for V<f32> => Q: Shift "{d}.qf32=vadd({0}.sf,{1}.sf)";
+    impl Add<Self>::add for Q => Q: Shift "{d}.qf32=vadd({0}.qf32,{1}.qf32)";
+    impl Add<V<f32>>::add for Q => Q: Shift "{d}.qf32=vadd({0}.qf32,{1}.sf)";
+    impl Mul<Self>::mul for V<f32> => Q: Multipliers "{d}.qf32=vmpy({0}.sf,{1}.sf)";
+    impl Mul<Self>::mul for Q => Q: Multipliers "{d}.qf32=vmpy({0}.qf32,{1}.qf32)";
+}
+
+impl V<u8> {
+    pub fn splat(value: u8) -> Self {
+        v(Value::Splat(u32::from_le_bytes([value; 4])))
+    }
+
+    pub fn shift_right(self, bits: u32) -> Self {
+        op(Class::Shift, "{d}.ub=vlsr({0}.ub,{1})", &[self.0, Value::Number(bits)])
+    }
+
+    pub fn widen(self) -> [V<i16>; 2] {
+        pair(Class::ShiftAndPermute, "{d}.uh=vzxt({0}.ub)", &[self.0]).map(v)
+    }
+
+    pub const fn table(values: [i8; 16], offset: u8) -> Self {
+        let (mut entries, mut index) = ([0; 16], 0);
+        while index < 16 {
+            entries[index] = offset.wrapping_add_signed(values[index]) as u16;
+            index += 1;
+        }
+        v(Value::Table(entries, 1))
+    }
+
+    pub fn look_up(self, table: Self) -> Self {
+        op(Class::Permute, "{d}.b=vlut32({0}.b,{1}.b,{2})", &[self.0, table.0, number(0)])
+    }
+
+    /// The entries for the even bytes, and for the odd ones. All must be below 16.
+    pub fn look_up_halves(self, entries: [f16; 16]) -> [V<f16>; 2] {
+        let table = Value::Table(entries.map(f16::to_bits), 2);
+        pair(Class::ShiftAndPermute, "{d}.h=vlut16({0}.b,{1}.h,{2})", &[self.0, table, number(0)]).map(v)
+    }
+}
+
+impl V<i16> {
+    pub fn splat(value: i16) -> Self {
+        v(Value::Splat(u32::from(value as u16) * 0x1_0001))
+    }
+
+    pub fn to_f16(self) -> V<f16> {
+        op(Class::Shift, "{d}.hf={0}.h", &[self.0])
+    }
+}
+
+impl V<i32> {
+    pub fn splat(value: i32) -> Self {
+        v(Value::Splat(value as u32))
+    }
+
+    pub fn max(self, other: Self) -> Self {
+        op(Class::Alu, "{d}.w=vmax({0}.w,{1}.w)", &[self.0, other.0])
+    }
+
+    pub fn shift_left(self, bits: u32) -> Self {
+        op(Class::Shift, "{d}.w=vasl({0}.w,{1})", &[self.0, Value::Number(bits)])
+    }
+
+    pub fn shift_right(self, bits: u32) -> Self {
+        if bits == 0 { self } else { op(Class::Shift, "{d}.w=vasr({0}.w,{1})", &[self.0, Value::Number(bits)]) }
+    }
+
+    pub fn add_shifted(self, other: Self, bits: u32) -> Self {
+        op(Class::Shift, "{d}.w+=vasl({1}.w,{2})", &[self.0, other.0, Value::Number(bits)])
+    }
+
+    /// Adds to each word the dot product of its four `weights` with the four signed bytes of a [`word`].
+    pub fn add_dot(self, weights: Vector, word: Value) -> Self {
+        match self.0 {
+            Value::Splat(0) => op(Class::Multiplier, "{d}.w=vrmpy({0}.ub,{1}.b)", &[weights.0, word]),
+            sum => op(Class::Multiplier, "{d}.w+=vrmpy({1}.ub,{2}.b)", &[sum, weights.0, word]),
+        }
+    }
+
+    pub fn to_f32(self) -> V<f32> {
+        op(Class::Shift, "{d}.sf={0}.w", &[self.0])
+    }
+}
+
+impl V<f32> {
+    /// Each value in both halfwords of its word.
+    pub fn to_halves(self) -> V<f16> {
+        let [even, odd] = halves(op_into(Home::VectorPair, Class::Multipliers, "{d}=vcombine({0},{0})", &[self.0]));
+        let lift = |half| {
+            op_into(
+                Home::InPlace,
+                Class::Multipliers,
+                "{d}.qf32=vmpy({0}.sf,{1}.sf)",
+                &[half, Value::Splat(1f32.to_bits())],
+            )
+        };
+        narrow([lift(even), lift(odd)])
+    }
+}
+
+impl V<f16> {
+    fn widening_mul(self, other: Self) -> [Value; 2] {
+        pair(Class::Multipliers, "{d}.qf32=vmpy({0}.hf,{1}.hf)", &[self.0, other.0])
+    }
+
+    pub fn to_q(self) -> [Q; 2] {
+        self.widening_mul(V::<i16>::splat(f16::ONE.to_bits() as i16).cast()).map(Q)
+    }
+
+    /// `self × factor + term`, rounded once. Both halves of a word get its one term.
+    pub fn times(self, factor: Self, term: Option<V<f32>>) -> Self {
+        let add = |half, term: V<f32>| {
+            op_into(Home::InPlace, Class::Shift, "{d}.qf32=vadd({0}.qf32,{1}.sf)", &[half, term.0])
+        };
+        narrow(self.widening_mul(factor).map(|half| term.map_or(half, |term| add(half, term))))
+    }
+}
+
+/// The two must lie in one pair of registers.
+fn narrow(halves: [Value; 2]) -> V<f16> {
+    op(Class::Shift, "{d}.hf={1}:{-0}.qf32", &halves)
+}
+
+impl Q {
+    pub fn get(self) -> V<f32> {
+        op(Class::Shift, "{d}.sf={0}.qf32", &[self.0])
+    }
+
+    /// Converts it into a row's running total.
+    pub fn keep_as_total(self, row: usize) {
+        op_into(Home::Total(row), Class::Shift, "{d}.sf={0}.qf32", &[self.0]);
+    }
+}
