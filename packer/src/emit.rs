@@ -79,7 +79,9 @@ fn stripe(graph: &Graph, schedule: &Schedule, lines: &mut Vec<String>) {
     let alone = |first: usize| {
         (first..first + overlap).map(|time| at(&[time])).filter(|all| !all.is_empty()).map(|all| packet(&all))
     };
-    lines.push(format!("loop0(3f,r{STEPS})"));
+    let totals = &schedule.registers.pinned.vectors[..graph.rows];
+    let start = totals.iter().map(|(_, total)| format!("v{total}=vxor(v{total},v{total})")).chain([format!("loop0(3f,r{STEPS})")]);
+    lines.extend(Vec::from_iter(start).chunks(3).map(packet));
     lines.extend(alone(0).chain((overlap > 0).then(|| "jump 4f".into())));
     lines.push("3:".into());
     for time in 0..period {
@@ -113,18 +115,19 @@ pub fn function(name: &str, graph: &Graph, schedule: &Schedule) -> String {
 
     let totals = &pinned.vectors[..graph.rows];
     lines.extend([format!("{{ r{PITCH}=asl(r{STRIPES},#7); loop1(2f,r{STRIPES}) }}"), "2:".into()]);
-    let clear = totals.iter().map(|(_, total)| format!("v{total}=vxor(v{total},v{total})"));
-    lines.extend((graph.rows > 0).then(|| packet(&Vec::from_iter(clear))));
     stripe(graph, schedule, &mut lines);
+    let advance = format!("r{OUTPUT}=add(r{OUTPUT},#128)");
     for (row, (_, total)) in totals.iter().enumerate() {
         let (&(pointer, bytes), from) = (
             graph.pointers.iter().find(|((stream, _), _)| *stream == Stream::Row(row)).expect("a row is read"),
             if row == 0 { OUTPUT } else { TABLE },
         );
         let rewind = format!("r{}-=mpyi(r{STEPS},##{bytes})", find(&pinned.pointers, pointer));
-        lines.push(packet(&[format!("vmem(r{from}+#0)=v{total}"), format!("r{TABLE}=add(r{from},r{PITCH})"), rewind]));
+        let next = if row + 1 == graph.rows { advance.clone() } else { format!("r{TABLE}=add(r{from},r{PITCH})") };
+        lines.push(packet(&[format!("vmem(r{from}+#0)=v{total}"), next, rewind]));
     }
-    lines.push(format!("{{ r{OUTPUT}=add(r{OUTPUT},#128) }}:endloop1"));
+    lines.extend(totals.is_empty().then(|| packet(&[])));
+    *lines.last_mut().expect("there are lines") += ":endloop1";
     lines.extend(frame(|pair, place| format!("{pair}={place}")));
     lines.push(format!("r29=add(r29,#{})", 8 * saved.len()));
 

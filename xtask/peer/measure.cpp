@@ -2,10 +2,11 @@
 //
 //   measure PLUGIN TYPE K N TOKENS
 //   measure PLUGIN attention QUERIES POSITIONS
-//   measure PLUGIN layer TOKENS POSITIONS
+//   measure PLUGIN model q4_0|q4_k_m LAYERS TOKENS
 //   measure PLUGIN norm|add|swiglu|rope|softmax|store COLUMNS ROWS
 //
-// Prints JSON: the error against ggml's CPU backend, then the counters at three moments. Between the first two runs a graph
+// Prints JSON: the error against ggml's CPU backend, the type and size of each matrix of weights, then the counters
+// at three moments. Between the first two runs a graph
 // with one tiny product; between the last two, the same product and then the op. So the difference of the two spans is
 // what the op adds to a batch. A device that declines the op prints null.
 
@@ -13,6 +14,7 @@
 #include "ggml-backend.h"
 #include "ggml-cpu.h"
 
+#include <algorithm>
 #include <cmath>
 #include <cstdio>
 #include <cstdlib>
@@ -46,19 +48,28 @@ struct Case {
     ggml_tensor *tiny, *op;
     // Whether matrices are scaled so that they keep the size of what they multiply.
     bool unit_gain = false;
+    // The type, K, N and tokens of each, in JSON.
+    std::string products;
 
     Case(ggml_backend_t backend, const Args &args) : backend(backend) {
         tiny = matmul(GGML_TYPE_Q4_0, 128, 32, 1);
-        const int a = stoi(args.at(1)), b = stoi(args.at(2));
-        if (args.size() > 3) op = matmul(type_named(args[0]), a, b, stoi(args[3]));
+        products.clear();
+        const size_t first = args[0] == "model" ? 2 : 1;
+        const int a = stoi(args.at(first)), b = stoi(args.at(first + 1));
+        if (args[0] == "model") op = model(args[1] == "q4_k_m", a, b);
+        else if (args.size() > 3) op = matmul(type_named(args[0]), a, b, stoi(args[3]));
         else if (args[0] == "attention") op = attention(a, b);
-        else if (args[0] == "layer") op = layer(a, b);
         else op = small(args[0], a, b);
     }
 
     ggml_tensor *matmul(ggml_type type, int k, int n, int tokens) {
         require(k % ggml_blck_size(type) == 0, "K is not a whole number of blocks");
-        return ggml_mul_mat(data, ggml_new_tensor_2d(weights, type, k, n), ggml_new_tensor_2d(data, GGML_TYPE_F32, k, tokens));
+        return project(ggml_new_tensor_2d(data, GGML_TYPE_F32, k, tokens), type, n);
+    }
+
+    ggml_tensor *project(ggml_tensor *x, ggml_type type, int n) {
+        products += "[" + std::to_string(type) + "," + std::to_string(x->ne[0]) + "," + std::to_string(n) + "," + std::to_string(x->ne[1]) + "],";
+        return ggml_mul_mat(data, ggml_new_tensor_2d(weights, type, x->ne[0], n), x);
     }
 
     // The heads of Qwen3-1.7B, on which the published figures were taken. The mask hides nothing.
@@ -97,21 +108,29 @@ struct Case {
         return rope(input());
     }
 
-    // One layer of Llama 3.2 1B in Q4_0.
-    ggml_tensor *layer(int tokens, int positions) {
-        require(tokens <= positions, "the tokens do not fit in the cache");
+    // Layers of Llama 3.2 1B over 512 positions, and after all sixteen its output head. In Q4_K_M, every other layer has
+    // Q6_K for its values and its last matrix.
+    ggml_tensor *model(bool mixed, int layers, int tokens) {
+        const int positions = 512;
+        require(tokens <= positions && layers <= 16, "the model has 16 layers, and the cache 512 positions");
         unit_gain = true;
-        auto project = [&](ggml_tensor *x, int n) { return ggml_mul_mat(data, ggml_new_tensor_2d(weights, GGML_TYPE_Q4_0, x->ne[0], n), x); };
+        const ggml_type usual = mixed ? GGML_TYPE_Q4_K : GGML_TYPE_Q4_0;
         auto by_head = [&](ggml_tensor *x) { return ggml_permute(data, ggml_reshape_3d(data, x, 64, 8, positions), 0, 2, 1, 3); };
-        ggml_tensor *input = ggml_new_tensor_2d(data, GGML_TYPE_F32, 2048, tokens), *x = norm(input);
-        ggml_tensor *q = ggml_permute(data, rope(project(x, 2048)), 0, 2, 1, 3);
-        ggml_tensor *k = by_head(store(ggml_reshape_2d(data, rope(project(x, 512)), 512, tokens), positions));
-        ggml_tensor *v = by_head(store(project(x, 512), positions)), *mask = ggml_new_tensor_2d(data, GGML_TYPE_F16, positions, tokens);
-        x = ggml_reshape_2d(data, ggml_flash_attn_ext(data, q, k, v, mask, 0.125f, 0, 0), 2048, tokens);
-        ggml_tensor *middle = ggml_add(data, project(x, 2048), input);
-        x = norm(middle);
-        ggml_tensor *gate = project(x, 8192), *up = project(x, 8192);
-        return ggml_add(data, project(ggml_swiglu_split(data, gate, up), 2048), middle);
+        ggml_tensor *state = ggml_new_tensor_2d(data, GGML_TYPE_F32, 2048, tokens);
+        ggml_tensor *mask = ggml_new_tensor_2d(data, GGML_TYPE_F16, positions, tokens);
+        for (int layer = 0; layer < layers; layer++) {
+            const ggml_type sensitive = mixed && layer % 2 == 0 ? GGML_TYPE_Q6_K : usual;
+            ggml_tensor *x = norm(state), *q = ggml_permute(data, rope(project(x, usual, 2048)), 0, 2, 1, 3);
+            ggml_tensor *k = by_head(store(ggml_reshape_2d(data, rope(project(x, usual, 512)), 512, tokens), positions));
+            ggml_tensor *v = by_head(store(project(x, sensitive, 512), positions));
+            x = ggml_reshape_2d(data, ggml_flash_attn_ext(data, q, k, v, mask, 0.125f, 0, 0), 2048, tokens);
+            state = ggml_add(data, project(x, usual, 2048), state);
+            x = norm(state);
+            ggml_tensor *gate = project(x, usual, 8192), *up = project(x, usual, 8192);
+            state = ggml_add(data, project(ggml_swiglu_split(data, gate, up), sensitive, 2048), state);
+        }
+        if (layers < 16) return state;
+        return project(norm(ggml_view_2d(data, state, 2048, 1, state->nb[1], (tokens - 1) * state->nb[1])), GGML_TYPE_Q6_K, 128256);
     }
 
     // Allocates as a model loader does, and gives every input the same values on every backend.
@@ -123,13 +142,16 @@ struct Case {
             if (context == weights) ggml_backend_buffer_set_usage(buffer, GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
             for (ggml_tensor *t = ggml_get_first_tensor(context); t; t = ggml_get_next_tensor(context, t)) {
                 if (t->op != GGML_OP_NONE) continue;
-                std::vector<float> values(ggml_nelements(t));
+                // Quantising is slow, so a large matrix repeats its rows.
+                const int64_t rows = ggml_is_quantized(t->type) ? std::min<int64_t>(ggml_nrows(t), 67) : ggml_nrows(t);
+                std::vector<float> values(rows * t->ne[0]);
                 const float scale = unit_gain && ggml_is_quantized(t->type) ? sqrtf(3.0f / t->ne[0]) : 1;
                 for (float &value : values) value = (random() / float(random.max()) * 2 - 1) * scale;
                 std::vector<char> bytes(ggml_nbytes(t));
                 if (t->type == GGML_TYPE_I32) std::iota((int32_t *) bytes.data(), (int32_t *) bytes.data() + values.size(), 0);
                 else if (t->type == GGML_TYPE_I64) std::iota((int64_t *) bytes.data(), (int64_t *) bytes.data() + values.size(), 0);
-                else ggml_quantize_chunk(t->type, values.data(), bytes.data(), 0, ggml_nrows(t), t->ne[0], nullptr);
+                else ggml_quantize_chunk(t->type, values.data(), bytes.data(), 0, rows, t->ne[0], nullptr);
+                for (int64_t row = rows; row < ggml_nrows(t); row++) std::copy_n(&bytes[row % rows * t->nb[1]], t->nb[1], &bytes[row * t->nb[1]]);
                 ggml_backend_tensor_set(t, bytes.data(), 0, bytes.size());
             }
         }
@@ -182,6 +204,7 @@ int main(int argc, char **argv) {
     const std::vector<float> got = tested.compute({tested.tiny, tested.op});
     const std::string end = counters();
 
+    ggml_backend_cpu_set_n_threads(reference.backend, 1);
     reference.fill();
     const std::vector<float> wanted = reference.compute({reference.op});
     double error = 0, power = 0;
@@ -189,6 +212,7 @@ int main(int argc, char **argv) {
         error += double(got[i] - wanted[i]) * (got[i] - wanted[i]);
         power += double(wanted[i]) * wanted[i];
     }
-    printf("[\"%g\", [%s, %s, %s]]\n", error / power, start.c_str(), middle.c_str(), end.c_str());
+    tested.products.resize(std::max<size_t>(tested.products.size(), 1) - 1);
+    printf("[\"%g\", [%s], [%s, %s, %s]]\n", error / power, tested.products.c_str(), start.c_str(), middle.c_str(), end.c_str());
     ggml_backend_free(device);
 }

@@ -78,9 +78,9 @@ pub(super) fn cheapest_fed(device: &Device, engine: Engine, work: &Work) -> Opti
         job,
         fed: 1,
     });
-    // Each thread holds a piece, and others must be able to come meanwhile.
+    // Each thread holds a piece, and another must be able to come meanwhile.
     let pieces_fit = |fed: &Blocking| {
-        fed.stripes(work.epilogue) * stripe_bytes(data_type, depth) * (threads as usize + 3) <= device.vtcm_bytes
+        fed.stripes(work.epilogue) * stripe_bytes(data_type, depth) * (threads as usize + 1) <= device.vtcm_bytes
     };
     let shapes = shapes.filter(|blocking| work.fits(device, engine, blocking) && pieces_fit(blocking));
     let priced = Vec::from_iter(shapes.map(|blocking| (blocking, cycles(device, engine, work, &blocking))));

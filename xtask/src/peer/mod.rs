@@ -2,12 +2,13 @@
 
 mod asm;
 pub mod build;
+mod chart;
 mod idl;
 mod tables;
 
 use crate::plugin::{self, Plugin};
 use crate::{ggml, shell};
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use build::Workshop;
 use ggml_source::Tree;
 use htp_linker::Arch;
@@ -24,10 +25,13 @@ pub struct Args {
     /// A llama.cpp or ggml tree to use in place of the pinned one.
     #[arg(long, value_name = "DIR", global = true)]
     ggml: Option<PathBuf>,
-    /// The simulated Hexagon version.
-    #[arg(long, value_name = "vNN", default_value = "v79", global = true)]
-    arch: Arch,
-    /// Compare on this instead of the usual list: TYPE:K:N:TOKENS, or an op and two sizes as in that list. May be repeated.
+    /// The simulated Hexagon versions [default: v73,v79 for the comparison, else v79]
+    #[arg(long, value_name = "vNN", value_delimiter = ',', global = true)]
+    arch: Vec<Arch>,
+    /// Draw the comparison's speed-ups in this SVG file.
+    #[arg(long, value_name = "FILE")]
+    chart: Option<PathBuf>,
+    /// Compare on this instead of the usual list: TYPE:K:N:TOKENS, or another work as in that list. May be repeated.
     #[arg(long)]
     work: Vec<Work>,
     #[command(subcommand)]
@@ -101,23 +105,33 @@ pub fn run(args: &Args) -> Result<()> {
     }
     let tree = Tree::selected()?;
     let workshop = Workshop { tree: &tree, ggml: &ggml::Build::of(&tree)? };
-    let theirs = theirs(&workshop, args.arch)?;
-    println!("The C backend of ggml {}, built with clang 22, on a simulated {}.\n", tree.version, args.arch);
-
-    match &args.task {
-        None => {
-            let ours = Plugin::for_target(&format!("sim:{}", args.arch))?;
-            tables::compare(&workshop.measure()?, &ours, &theirs, &args.work)
+    let usual: &[Arch] = if args.task.is_none() { &[Arch::V73, Arch::V79] } else { &[Arch::V79] };
+    let mut series = Vec::new();
+    for &arch in if args.arch.is_empty() { usual } else { &args.arch } {
+        let theirs = theirs(&workshop, arch)?;
+        println!("The C backend of ggml {}, built with clang 22, on a simulated {arch}.\n", tree.version);
+        match &args.task {
+            Some(task) => on_theirs(task, &workshop, arch, theirs)?,
+            None => {
+                let ours = Plugin::for_target(&format!("sim:{arch}"))?;
+                series.push((arch, tables::compare(&workshop.measure()?, &ours, &theirs, &args.work)?));
+            }
         }
-        Some(Task::Published { fitted }) => {
-            ensure!(args.arch == Arch::V79, "times are published for v79 only");
+    }
+    args.chart.iter().try_for_each(|path| std::fs::write(path, chart::draw(&series)).with_context(|| format!("cannot write {}", path.display())))
+}
+
+fn on_theirs(task: &Task, workshop: &Workshop, arch: Arch, theirs: Plugin) -> Result<()> {
+    match task {
+        Task::Published { fitted } => {
+            ensure!(arch == Arch::V79, "times are published for v79 only");
             tables::published(&workshop.measure()?, &theirs, *fitted)
         }
-        Some(Task::Ops { op, params }) => {
+        Task::Ops { op, params } => {
             let mut command = workshop.ggml.test_backend_ops(&theirs.path);
             tables::ops(command.envs(theirs.environment).args(["-b", &theirs.device, "-o", op, "-p", params]))
         }
-        Some(Task::Generate { model, prompt, tokens }) => {
+        Task::Generate { model, prompt, tokens } => {
             let default = htp_linker::cache_dir()?.join("models/smollm2-135m-instruct-q4_0.gguf");
             let model = model.as_ref().unwrap_or(&default);
             ensure!(model.is_file(), "there is no {}; `hexrock run` fetches the default model", model.display());

@@ -3,6 +3,8 @@
 use crate::conformance::cases::{Case, Outcome};
 use crate::plugin::Plugin;
 use anyhow::{Context, Result, ensure};
+use fastrpc_idl::{DataType, matmul::stripe_bytes};
+use rayon::prelude::*;
 use serde_json::Value;
 use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader};
@@ -13,13 +15,17 @@ use std::str::FromStr;
 /// `test-backend-ops`' bound on the normalised squared error, for products and attention.
 const TOLERANCE: f64 = 5e-4;
 
-const USUAL: &str = "q4_0:4096:4096:1 q8_0:4096:4096:1 q4_0:2048:6144:1 q4_0:2048:2048:1 q4_0:576:1536:1 \
-    q4_0:2048:2048:2 q4_0:2048:2048:4 q4_0:2048:2048:8 q4_0:2048:2048:64 attention:1:4096 attention:512:4096 \
+const USUAL: &str = "q4_0:4096:4096:1 q8_0:4096:4096:1 q4_K:4096:4096:1 q6_K:4096:4096:1 q4_1:4096:4096:1 \
+    q5_0:4096:4096:1 q5_K:4096:4096:1 iq4_nl:4096:4096:1 mxfp4:4096:4096:1 q3_K:4096:4096:1 q2_K:4096:4096:1 \
+    q2_0:4096:4096:1 q1_0:4096:4096:1 f16:4096:4096:1 bf16:4096:4096:1 f32:4096:4096:1 \
+    q4_0:4096:4096:2 q4_0:4096:4096:3 q4_0:4096:4096:4 q4_0:4096:4096:5 q4_0:4096:4096:8 \
+    q4_K:4096:4096:2 q4_K:4096:4096:3 q4_K:4096:4096:4 q4_K:4096:4096:5 q4_K:4096:4096:8 \
+    model:q4_0:16:1 model:q4_k_m:16:1 model:q4_0:2:512 model:q4_k_m:2:512 attention:1:4096 attention:512:4096 \
     norm:2048:1 norm:2048:512 add:2048:1 add:2048:512 swiglu:8192:1 swiglu:8192:512 rope:2048:1 rope:2048:512 \
-    store:512:1 store:512:512 softmax:4096:32 layer:1:512 layer:512:512";
+    store:512:1 store:512:512";
 
-/// The work that is not a product. Attention and a layer take tokens and positions; the others, columns and rows.
-const OPS: [&str; 8] = ["attention", "layer", "norm", "add", "swiglu", "rope", "softmax", "store"];
+/// The work that is not a product or a model. Attention takes tokens and positions; the others, columns and rows.
+const OPS: [&str; 7] = ["attention", "norm", "add", "swiglu", "rope", "softmax", "store"];
 
 /// Microseconds on a Snapdragon 8 Elite; `docs/peer.md` gives the sources. The model is fitted to the first four only.
 const PUBLISHED: &[(&str, f64)] = &[
@@ -37,7 +43,7 @@ const PUBLISHED: &[(&str, f64)] = &[
 ];
 const FITTED: usize = 4;
 
-/// A matrix product, another op or a layer, as its fields joined by colons.
+/// A matrix product, another op or a model, as its fields joined by colons.
 #[derive(Clone)]
 pub struct Work(String);
 
@@ -45,10 +51,11 @@ impl FromStr for Work {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let sizes: Vec<_> = text.split(':').skip(1).map(|size| size.parse::<u32>()).collect();
-        let valid = sizes.len() == if OPS.contains(&text.split(':').next().unwrap_or_default()) { 2 } else { 3 }
+        let model = text.strip_prefix("model:").filter(|rest| rest.starts_with("q4_0:") || rest.starts_with("q4_k_m:"));
+        let sizes: Vec<_> = model.unwrap_or(text).split(':').skip(1).map(|size| size.parse::<u32>()).collect();
+        let valid = sizes.len() == if model.is_some() || OPS.contains(&text.split(':').next().unwrap_or_default()) { 2 } else { 3 }
             && sizes.iter().all(|size| size.as_ref().is_ok_and(|size| (1..=1 << 20).contains(size)));
-        ensure!(valid, "expected TYPE:K:N:TOKENS, or one of {OPS:?} and two sizes, all from 1 to 1048576");
+        ensure!(valid, "expected TYPE:K:N:TOKENS, model:q4_0|q4_k_m:LAYERS:TOKENS, or one of {OPS:?} and two sizes, all from 1 to 1048576");
         Ok(Self(text.into()))
     }
 }
@@ -58,6 +65,9 @@ struct Cost {
     micros: f64,
     packets: i64,
     dma_bytes: i64,
+    /// For work with products: the share of the time that the peak rates would need, and its 32 × 32 tiles.
+    roofline: f64,
+    tiles: usize,
 }
 
 /// The first report of each hazard that was only a warning, by its name.
@@ -68,7 +78,7 @@ fn measure(program: &Path, backend: &Plugin, work: &Work, hazards: &mut Hazards)
     let output = super::command(program, backend).args(work.0.split(':')).output()?;
     let name = format!("{} on {}", work.0, backend.path.display());
     ensure!(output.status.success(), "{name}: {}\n{}", output.status, String::from_utf8_lossy(&output.stderr));
-    let Some((error, [start, middle, end])): Option<(String, [Value; 3])> = serde_json::from_slice(&output.stdout)?
+    let Some((error, products, [start, middle, end])): Option<(String, Vec<[usize; 4]>, [Value; 3])> = serde_json::from_slice(&output.stdout)?
     else {
         return Ok(None);
     };
@@ -80,7 +90,15 @@ fn measure(program: &Path, backend: &Plugin, work: &Work, hazards: &mut Hazards)
     let read = |stats: &Value, key| stats[key].as_i64().with_context(|| format!("the simulator gave no `{key}`"));
     let added = |key| anyhow::Ok(read(&end, key)? - 2 * read(&middle, key)? + read(&start, key)?);
     let micros = added("cycles")? as f64 / read(&end, "clock_mhz")? as f64;
-    Ok(Some(Cost { micros, packets: added("packets")?, dma_bytes: added("dma_bytes")? }))
+    let rate = |key: &str| end[key].as_f64().with_context(|| format!("the simulator gave no `{key}`"));
+    let (mut least, tiles) = (0.0, products.iter().map(|[_, k, n, _]| k * n / 1024).sum());
+    for [id, k, n, tokens] in products {
+        let data_type = DataType::from_id(id as u32).with_context(|| format!("{name}: unknown type {id}"))?;
+        let bytes = n.div_ceil(32) * stripe_bytes(data_type, k);
+        least += (bytes as f64 / rate("dma_bytes_per_cycle")?).max((k * n * tokens) as f64 / rate("hmx_macs_per_cycle")?);
+    }
+    let roofline = least / added("cycles")? as f64;
+    Ok(Some(Cost { micros, packets: added("packets")?, dma_bytes: added("dma_bytes")?, roofline, tiles }))
 }
 
 fn print_hazards(hazards: &Hazards) {
@@ -88,27 +106,34 @@ fn print_hazards(hazards: &Hazards) {
     hazards.values().for_each(|first| println!("Warning: {first}"));
 }
 
-/// Ours beside theirs.
-pub fn compare(program: &Path, ours: &Plugin, theirs: &Plugin, chosen: &[Work]) -> Result<()> {
+/// Prints ours beside theirs, and gives each work's speed-up.
+pub fn compare(program: &Path, ours: &Plugin, theirs: &Plugin, chosen: &[Work]) -> Result<Vec<(String, f64)>> {
     let usual = USUAL.split(' ').map(str::parse).collect::<Result<Vec<_>>>()?;
-    let mut hazards = Hazards::new();
-    let row = |work: &str, cells: [&str; 7]| println!("| {work:20} |{}", cells.map(|c| format!(" {c:>11} |")).concat());
-    row("Work", ["µs, ours", "µs, C", "Speed-up", "Packets", "Packets, C", "DMA bytes", "DMA, C"]);
-    row("---", ["---:"; 7]);
+    let (mut hazards, mut speed_ups) = (Hazards::new(), Vec::new());
+    println!("| Work | µs | C | Speed-up | Roofline | Packets | C | DMA, MB | C |\n|---|{}", "---:|".repeat(8));
     for work in if chosen.is_empty() { &usual } else { chosen } {
-        let costs = [measure(program, ours, work, &mut hazards)?, measure(program, theirs, work, &mut hazards)?];
-        let speed_up = match &costs {
-            [Some(ours), Some(theirs)] => format!("{:.2}", theirs.micros / ours.micros),
-            _ => String::new(),
+        let side = |backend: &&Plugin| {
+            let mut hazards = Hazards::new();
+            Ok((measure(program, backend, work, &mut hazards)?, hazards))
         };
-        let [ours, theirs] = costs.map(|cost| match cost {
-            Some(cost) => [format!("{:.1}", cost.micros), cost.packets.to_string(), cost.dma_bytes.to_string()],
-            None => ["declined".into(), String::new(), String::new()],
-        });
-        row(&work.0, [&ours[0], &theirs[0], &speed_up, &ours[1], &theirs[1], &ours[2], &theirs[2]]);
+        let (costs, warnings): (Vec<_>, Vec<_>) = [ours, theirs].par_iter().map(side).collect::<Result<Vec<_>>>()?.into_iter().unzip();
+        hazards.extend(warnings.into_iter().flatten());
+        let both = |show: &dyn Fn(&Cost) -> String| Vec::from_iter(costs.iter().map(|cost| cost.as_ref().map_or("-".into(), show))).join(" | ");
+        let speed_up = costs[0].as_ref().zip(costs[1].as_ref()).map(|(ours, theirs)| theirs.micros / ours.micros);
+        let roofline = costs[0].as_ref().filter(|cost| cost.tiles > 0).map(|cost| format!("{:.1}%", 100.0 * cost.roofline));
+        println!(
+            "| `{}` | {} | {} | {} | {} | {} |",
+            work.0,
+            both(&|cost| format!("{:.1}", cost.micros)),
+            speed_up.map_or("-".into(), |ratio| format!("{ratio:.2}")),
+            roofline.unwrap_or_default(),
+            both(&|cost| if cost.tiles == 0 { cost.packets.to_string() } else { format!("{:.1}", cost.packets as f64 / cost.tiles as f64) }),
+            both(&|cost| format!("{:.2}", cost.dma_bytes as f64 / 1e6)),
+        );
+        speed_ups.extend(speed_up.map(|ratio| (work.0.clone(), ratio)));
     }
     print_hazards(&hazards);
-    Ok(())
+    Ok(speed_ups)
 }
 
 /// The model beside the phone.
