@@ -10,7 +10,9 @@ mod cli {
     mod default_model;
     mod hidden_states;
     mod hub;
+    mod inspect;
     mod run;
+    mod trace;
 }
 mod hexagon {
     mod devices;

@@ -23,6 +23,9 @@ pub struct Params {
     pub tokens: u32,
     /// Heads in a unit.
     pub heads: u32,
+    /// 1 if a unit has two neighbouring heads of the cache, of 64 columns each. They are taken for one of 128, as DMA is
+    /// slow with shorter rows. Each query then has zeros for the other head's columns.
+    pub paired: u32,
     /// Positions in a block: a multiple of 64.
     pub block: u32,
     /// The radices of a unit's number: units along the heads, then along the tokens. The rest is the sequence.
@@ -62,7 +65,7 @@ pub const STATISTICS: usize = 7;
 impl Layout {
     /// The layout for keys and values of these widths.
     pub fn new(params: &Params, widths: [usize; 2]) -> Self {
-        let widths @ [key, value] = widths.map(|width| width.next_multiple_of(64));
+        let widths @ [key, value] = widths.map(|width| width.next_multiple_of(64) << params.paired);
         let (tokens, heads, block) = (params.tokens as usize, params.heads as usize, params.block as usize);
         let (rows, pairs) = (tokens * heads, (tokens * heads).next_multiple_of(32) / 2);
         // Without a mask, one row of zeros stands in.

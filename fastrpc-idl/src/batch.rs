@@ -96,6 +96,9 @@ pub struct OpDesc {
     pub vtcm: u32,
 }
 
+/// The fewest pieces of any op's weights that must fit in the feed's room, so that one always does, wherever the last ended.
+pub const FEED_PIECES: usize = 4;
+
 /// The most VTCM that an op may use while the feed runs, which has the rest. Both are in vectors.
 pub const fn unfed_vectors(vtcm: usize) -> usize {
     vtcm / 2

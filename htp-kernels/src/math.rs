@@ -267,7 +267,7 @@ pub fn softplus(x: F) -> F {
     unless_nan(x, x.is_positive().choose(x.below(float(20.0)).choose((x + tail).get(), x), tail))
 }
 
-/// GELU by way of tanh: `x sigmoid(√(8/π) (x + 0.044715 x³))`. Worst error: 1.2e-5.
+/// GELU by way of tanh: `x sigmoid(√(8/π) (x + 0.044715 x³))`. Worst error: 1.5e-5.
 #[inline(always)]
 pub fn gelu(x: F) -> F {
     const SLOPE: f32 = 1.595_769 * FALLING;

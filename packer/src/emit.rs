@@ -80,7 +80,10 @@ fn stripe(graph: &Graph, schedule: &Schedule, lines: &mut Vec<String>) {
         (first..first + overlap).map(|time| at(&[time])).filter(|all| !all.is_empty()).map(|all| packet(&all))
     };
     let totals = &schedule.registers.pinned.vectors[..graph.rows];
-    let start = totals.iter().map(|(_, total)| format!("v{total}=vxor(v{total},v{total})")).chain([format!("loop0(3f,r{STEPS})")]);
+    let start = totals
+        .iter()
+        .map(|(_, total)| format!("v{total}=vxor(v{total},v{total})"))
+        .chain([format!("loop0(3f,r{STEPS})")]);
     lines.extend(Vec::from_iter(start).chunks(3).map(packet));
     lines.extend(alone(0).chain((overlap > 0).then(|| "jump 4f".into())));
     lines.push("3:".into());

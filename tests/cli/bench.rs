@@ -1,14 +1,14 @@
-//! `hexrock bench matmul`.
+//! `hexrock bench`.
 
 use crate::support::program::{Run, hexrock, number};
 
 /// The simulator's counts are exact, so this limit does not depend on the machine.
 #[test]
-fn q4_0_decodes_in_16_packets_a_tile() {
+fn q4_0_decodes_in_12_packets_a_tile() {
     let report = hexrock("bench matmul --type q4_0 -k 4096 -n 4096 --tokens 1 --target sim:v79").json();
     assert!(report["verified"] == true && report["simulated"] == true && number(&report, "/max_error") < 0.01);
     // A tile has 576 bytes, and a packet loads one vector of 128.
-    assert!((4.5..=16.0).contains(&number(&report, "/packets_per_tile")), "{report:#}");
+    assert!((4.5..=12.0).contains(&number(&report, "/packets_per_tile")), "{report:#}");
     assert!((0.1..=1.0).contains(&number(&report, "/roofline_share")), "{report:#}");
     assert_eq!(report["cycles"], report["counters"]["cycles"]);
 }
@@ -33,4 +33,18 @@ fn impossible_products_are_refused() {
     hexrock("bench matmul -k 4294967264 -n 4294967295").fails(2, &["too large"]);
     hexrock("bench matmul --tokens 4000000000").fails(2, &["too large"]);
     hexrock("bench matmul --type tq2_0 --target sim:v79").fails(1, &["sim:v79 declines", "tq2_0"]);
+}
+
+#[test]
+fn a_model_is_measured_on_every_kind_of_target() {
+    for target in ["sim:v73", "sim:rk3588", "cpu"] {
+        let report = hexrock(&format!("bench model --shape small --prompt-tokens 33 -n 2 --target {target}")).json();
+        for (stage, tokens) in [("prefill", 33), ("decode", 2)] {
+            let stage = &report[stage];
+            assert!(stage["tokens"] == tokens && number(stage, "/tokens_per_second") > 0.0, "{report:#}");
+            assert_eq!(stage["modelled_seconds"].is_null(), target == "cpu");
+            assert!(target == "cpu" || (0.01..=1.0).contains(&number(stage, "/roofline_share")), "{report:#}");
+        }
+    }
+    hexrock("bench model --target cpu --prompt-tokens 4000000000").fails(2, &["do not fit"]);
 }

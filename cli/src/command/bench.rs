@@ -76,7 +76,6 @@ pub fn run(command: &Command, output: &mut Output) -> Result<()> {
 fn model(args: &Model, output: &mut Output) -> Result<()> {
     let target = args.target.open_for_measuring()?;
     output.fields(json!({ "target": target.name(), "simulated": target.is_simulated() }))?;
-    output.text(format!("{target}\n"))?;
     let (mut before, mut started) = (target.counters(), Instant::now());
     args.workload.run(&target, |stage, tokens| {
         let (wall_seconds, placement) = (started.elapsed().as_secs_f64(), placement::take());
@@ -84,7 +83,9 @@ fn model(args: &Model, output: &mut Output) -> Result<()> {
         let costs = Vec::from_iter(placement.npu_products.iter().filter_map(|&product| target.cost(product, &before)));
         let modelled = costs.first().map(|first| (first.modelled_seconds, costs.iter().map(|cost| cost.roofline_share).sum::<f64>()));
         let seconds = if target.is_simulated() { modelled.map(|(seconds, _)| seconds) } else { Some(wall_seconds) };
-        if stage != Stage::WarmUp {
+        if stage == Stage::WarmUp {
+            output.text(format!("{target}\n"))?;
+        } else {
             let rate = seconds.map(|seconds| tokens as f64 / seconds);
             let time = seconds.zip(rate).map_or("nothing on the NPU".into(), |(seconds, rate)| format!("{:.2} ms, {rate:.1} a second", seconds * 1e3));
             let share = modelled.map_or(String::new(), |(_, share)| format!(" (modelled, the NPU's part); {:.1}% of the roofline", 100.0 * share));

@@ -13,6 +13,9 @@ use std::f32::consts::LOG2_E;
 /// Rows of a unit from which HMX is faster, though it computes 32 whatever their number.
 const HMX_ROWS: usize = 3;
 
+/// The least time for which a row holds the path to memory, whatever its length.
+const ROW_CYCLES: usize = 12;
+
 /// How attention makes its scores: `cap tanh(scale q·k / cap) + slope mask`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Attention {
@@ -83,6 +86,7 @@ pub(super) fn plan(
         hmx: 0,
         tokens: 0,
         heads: 0,
+        paired: 0,
         block: 0,
         radices: [divisor(1); 2],
         head_shares: [keys, values].map(|cache| divisor(heads / cache.shape[2])),
@@ -93,7 +97,7 @@ pub(super) fn plan(
         scale: scores.scale * LOG2_E,
         cap: if cap == 0.0 { [0.0; 2] } else { [cap, 1.0 / cap] },
     };
-    let params = cheapest(draft, base, &queries, &values).ok_or_else(|| draft.too_little_vtcm())?;
+    let params = cheapest(draft, base, &queries, [&keys, &values]).ok_or_else(|| draft.too_little_vtcm())?;
     draft.plan.hmx = params.hmx != 0;
     let tensors = [Source::Input(0), Source::Input(1), Source::Input(2), Source::Output(0), Source::Constants];
     let tensors = tensors.into_iter().chain((3..draft.plan.inputs.len()).map(Source::Input)).collect();
@@ -108,7 +112,7 @@ pub(super) fn plan(
 }
 
 /// Among the ways to cut the work that fit in VTCM, the one that a rough model finds fastest.
-fn cheapest(draft: &Draft, base: Params, queries: &Tensor, values: &Tensor) -> Option<Params> {
+fn cheapest(draft: &Draft, base: Params, queries: &Tensor, cache @ [keys, values]: [&Tensor; 2]) -> Option<Params> {
     let (device, [depth, tokens, heads, sequences], [width, positions, ..]) =
         (draft.device, queries.shape, values.shape);
     let shared = |count: &usize| base.head_shares.iter().all(|share| (share.get() as usize).is_multiple_of(*count));
@@ -117,6 +121,12 @@ fn cheapest(draft: &Draft, base: Params, queries: &Tensor, values: &Tensor) -> O
         let most = tokens.div_ceil(tokens.div_ceil(MAX_ROWS / group));
         halves(most).map(move |count| (group, count))
     });
+    let can_pair = |half: &&Tensor| {
+        (half.data_type, half.shape[0], half.strides[2]) == (DataType::F16, 64, 128) && half.shape[2] == keys.shape[2]
+    };
+    let pair = 2 * base.head_shares[0].get() as usize;
+    let is_pairable = cache.iter().all(can_pair) && heads.is_multiple_of(pair) && pair * tokens <= 32;
+    let units = units.chain(is_pairable.then_some((pair, tokens)));
     let candidates =
         units.flat_map(|unit| halves(positions.div_ceil(64).min(8)).map(move |groups| (unit, 64 * groups)));
     let priced = candidates.filter_map(|((group, count), block)| {
@@ -130,6 +140,7 @@ fn cheapest(draft: &Draft, base: Params, queries: &Tensor, values: &Tensor) -> O
             hmx: hmx.into(),
             tokens: count as u32,
             heads: group as u32,
+            paired: (is_pairable && group == pair).into(),
             block: block as u32,
             radices: radices.map(|radix| FastDiv::new(radix as u32)),
             ..base
@@ -139,16 +150,17 @@ fn cheapest(draft: &Draft, base: Params, queries: &Tensor, values: &Tensor) -> O
         params.threads = threads as u32;
 
         // Packets for one block, from counts of the kernels; then cycles, with DMA at its published rate.
-        let (vectors, pairs) = (block * (depth + width).div_ceil(64), rows.div_ceil(2));
+        let (vectors, pairs) = ((block * (depth + width).div_ceil(64)) << params.paired, rows.div_ceil(2));
         let products = if hmx { 600 + pairs.next_multiple_of(16) * block / 32 } else { 7 * pairs * vectors };
         let packets = 1000 + 3 * vectors + products + pairs * (130 + 5 * block / 8 + width / 8);
         let blocks = positions.div_ceil(block);
-        let transfers = units * blocks * (vectors * VECTOR_BYTES + 2 * count * block) / 28;
+        let row_cycles = |half: &Tensor| (((2 * half.shape[0]) << params.paired) / 28).max(ROW_CYCLES);
+        let transfers = units * blocks * block * (28 * (row_cycles(keys) + row_cycles(values)) + 2 * count) / 28;
         let cycles = transfers.max(2 * packets * blocks * units.div_ceil(threads.max(1))) + 2 * packets;
-        // With the feed's room taken, the next product's weights cannot come meanwhile.
-        let starves = device.feed && tokens <= FED_ROWS && HMX_TILE_VECTORS + threads * area > unfed_vectors(vtcm);
-        let lost = if starves { (cycles - transfers).min((vtcm - unfed_vectors(vtcm)) * VECTOR_BYTES / 28) } else { 0 };
-        (threads > 0).then_some((params, cycles + lost))
+        // What the feed fetches while this op computes is time saved on the ops after it.
+        let is_fed = device.feed && tokens <= FED_ROWS && HMX_TILE_VECTORS + threads * area <= unfed_vectors(vtcm);
+        let room = if is_fed { vtcm - unfed_vectors(vtcm) } else { 0 };
+        (threads > 0).then_some((params, cycles - (cycles - transfers).min(room * VECTOR_BYTES / 28) * 3 / 4))
     });
     priced.min_by_key(|&(_, cycles)| cycles).map(|(params, _)| params)
 }

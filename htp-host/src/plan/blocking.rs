@@ -2,6 +2,7 @@
 
 use super::Device;
 use crate::{DataType, Tensor};
+use fastrpc_idl::batch::FEED_PIECES;
 use fastrpc_idl::matmul::{
     Blocking, Engine, Epilogue, Layout, MAX_CHUNK_ROWS, MAX_DEPTH, QUANTISED_VECTORS, column_multiple, step_columns,
     stripe_bytes,
@@ -17,6 +18,8 @@ pub(super) const FED_ROWS: usize = 32;
 
 // In core cycles. The first is a published figure; the rest are counts from the kernels.
 const DMA_ROW: f32 = 25.0;
+/// Between the transfers of two jobs.
+const DMA_GAP: f32 = 80.0;
 /// Queueing and retiring one job's transfers.
 const JOB: f32 = 600.0;
 /// Two barriers, and the latency of the first transfers after each.
@@ -79,14 +82,15 @@ pub(super) fn cheapest_fed(device: &Device, engine: Engine, work: &Work) -> Opti
         fed: 1,
     });
     // Each thread holds a piece, and another must be able to come meanwhile.
+    let pieces = (threads as usize + 1).max(FEED_PIECES);
     let pieces_fit = |fed: &Blocking| {
-        fed.stripes(work.epilogue) * stripe_bytes(data_type, depth) * (threads as usize + 1) <= device.vtcm_bytes
+        fed.stripes(work.epilogue) * stripe_bytes(data_type, depth) * pieces <= device.vtcm_bytes
     };
     let shapes = shapes.filter(|blocking| work.fits(device, engine, blocking) && pieces_fit(blocking));
     let priced = Vec::from_iter(shapes.map(|blocking| (blocking, cycles(device, engine, work, &blocking))));
     // Larger jobs take fewer packets. Beside the shortest loops that is worth a little time, which the feed mostly hides.
     let (unpack, row) = tile_packets(engine, data_type);
-    let slack = if unpack + row * work.rows_each as f32 <= 11.0 { 1.07 } else { 1.0 };
+    let slack = if unpack + row * work.rows_each as f32 <= 11.0 { 1.07 } else { 1.01 };
     let least = priced.iter().map(|priced| priced.1).min_by(f32::total_cmp)?;
     priced.into_iter().find(|priced| priced.1 <= slack * least).map(|(blocking, _)| (blocking, least))
 }
@@ -182,7 +186,7 @@ fn cycles(device: &Device, engine: Engine, work: &Work, blocking: &Blocking) -> 
     };
     let transfer = |rows: f32, bytes: f32| rows * (bytes / dma_bytes).max(DMA_ROW);
     let fetch = transfer(1.0, stripes * stripe_bytes(data_type, columns) as f32);
-    let job_dma = fetch + transfer(rows, stripes * VECTOR_BYTES as f32) * if passes > 1 { 2.0 } else { 1.0 };
+    let job_dma = DMA_GAP + fetch + transfer(rows, stripes * VECTOR_BYTES as f32) * if passes > 1 { 2.0 } else { 1.0 };
     let (per_tile, per_tile_row) = tile_packets(engine, data_type);
     let stripe_packets = depth_tiles * (per_tile + rows * per_tile_row) + rows * 4.0;
     let job_hvx = stripes * stripe_packets * packet + JOB + rows / work.run as f32 * DMA_ROW;

@@ -239,3 +239,19 @@ fn large_scores_and_values_keep_their_precision() {
         case.check(&Rig::with(config, &options()), 2e-3);
     }
 }
+
+/// A model's cache has the heads of one position together.
+#[test]
+fn neighbouring_heads_of_64_columns_go_in_pairs() {
+    for chip in chips() {
+        let (rig, mut random) = (Rig::new(chip), Random(9));
+        for [tokens, group, positions] in [[1, 4, 700], [3, 3, 700], [1, 1, 1500]] {
+            let mut case =
+                Case::new(&mut random, [64, tokens, group, positions]).masked(|token, at| at + 5 * token < 690);
+            for cache in [&mut case.keys, &mut case.values] {
+                cache.tensor.strides = [2, 256, 128, 256 * positions];
+            }
+            case.check(&rig, 4e-3);
+        }
+    }
+}

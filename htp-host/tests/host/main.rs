@@ -4,6 +4,7 @@ mod acceptance;
 mod attention;
 mod data;
 mod failures;
+mod feed;
 mod flights;
 mod functions;
 mod gguf;

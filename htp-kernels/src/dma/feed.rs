@@ -13,6 +13,7 @@ use bytemuck::Zeroable;
 use core::cell::UnsafeCell;
 use core::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering::*};
 use fastrpc_idl::VECTOR_BYTES;
+use fastrpc_idl::batch::FEED_PIECES;
 use fastrpc_idl::trace::Phase;
 
 /// Orders that may wait, and pieces that may be in VTCM.
@@ -101,7 +102,7 @@ impl Feed {
     /// See [`open`](Self::open). The bytes must stay mapped and unchanged until their pieces are used or cancelled.
     pub unsafe fn place(&self, order: Order) {
         let (placed, room) = (self.placed.load(Relaxed), self.room[1].load(Relaxed) - self.room[0].load(Relaxed));
-        let fits = order.step.is_multiple_of(VECTOR_BYTES) && (1..=room / 4).contains(&order.step);
+        let fits = order.step.is_multiple_of(VECTOR_BYTES) && (1..=room / FEED_PIECES).contains(&order.step);
         let span = |pieces: usize| pieces as u64 * order.step as u64;
         assert!((span(order.pieces - 1) + 1..=span(order.pieces)).contains(&(order.bytes as u64)));
         assert!(fits && self.has_room_for(1), "the feed cannot take pieces of {} bytes", order.step);

@@ -118,7 +118,9 @@ pub fn run(args: &Args) -> Result<()> {
             }
         }
     }
-    args.chart.iter().try_for_each(|path| std::fs::write(path, chart::draw(&series)).with_context(|| format!("cannot write {}", path.display())))
+    args.chart.iter().try_for_each(|path| {
+        std::fs::write(path, chart::draw(&series)).with_context(|| format!("cannot write {}", path.display()))
+    })
 }
 
 fn on_theirs(task: &Task, workshop: &Workshop, arch: Arch, theirs: Plugin) -> Result<()> {

@@ -53,9 +53,13 @@ impl FromStr for Work {
     fn from_str(text: &str) -> Result<Self> {
         let model = text.strip_prefix("model:").filter(|rest| rest.starts_with("q4_0:") || rest.starts_with("q4_k_m:"));
         let sizes: Vec<_> = model.unwrap_or(text).split(':').skip(1).map(|size| size.parse::<u32>()).collect();
-        let valid = sizes.len() == if model.is_some() || OPS.contains(&text.split(':').next().unwrap_or_default()) { 2 } else { 3 }
+        let valid = sizes.len()
+            == if model.is_some() || OPS.contains(&text.split(':').next().unwrap_or_default()) { 2 } else { 3 }
             && sizes.iter().all(|size| size.as_ref().is_ok_and(|size| (1..=1 << 20).contains(size)));
-        ensure!(valid, "expected TYPE:K:N:TOKENS, model:q4_0|q4_k_m:LAYERS:TOKENS, or one of {OPS:?} and two sizes, all from 1 to 1048576");
+        ensure!(
+            valid,
+            "expected TYPE:K:N:TOKENS, model:q4_0|q4_k_m:LAYERS:TOKENS, or one of {OPS:?} and two sizes, all from 1 to 1048576"
+        );
         Ok(Self(text.into()))
     }
 }
@@ -78,7 +82,8 @@ fn measure(program: &Path, backend: &Plugin, work: &Work, hazards: &mut Hazards)
     let output = super::command(program, backend).args(work.0.split(':')).output()?;
     let name = format!("{} on {}", work.0, backend.path.display());
     ensure!(output.status.success(), "{name}: {}\n{}", output.status, String::from_utf8_lossy(&output.stderr));
-    let Some((error, products, [start, middle, end])): Option<(String, Vec<[usize; 4]>, [Value; 3])> = serde_json::from_slice(&output.stdout)?
+    let Some((error, products, [start, middle, end])): Option<(String, Vec<[usize; 4]>, [Value; 3])> =
+        serde_json::from_slice(&output.stdout)?
     else {
         return Ok(None);
     };
@@ -95,7 +100,8 @@ fn measure(program: &Path, backend: &Plugin, work: &Work, hazards: &mut Hazards)
     for [id, k, n, tokens] in products {
         let data_type = DataType::from_id(id as u32).with_context(|| format!("{name}: unknown type {id}"))?;
         let bytes = n.div_ceil(32) * stripe_bytes(data_type, k);
-        least += (bytes as f64 / rate("dma_bytes_per_cycle")?).max((k * n * tokens) as f64 / rate("hmx_macs_per_cycle")?);
+        least +=
+            (bytes as f64 / rate("dma_bytes_per_cycle")?).max((k * n * tokens) as f64 / rate("hmx_macs_per_cycle")?);
     }
     let roofline = least / added("cycles")? as f64;
     Ok(Some(Cost { micros, packets: added("packets")?, dma_bytes: added("dma_bytes")?, roofline, tiles }))
@@ -116,18 +122,26 @@ pub fn compare(program: &Path, ours: &Plugin, theirs: &Plugin, chosen: &[Work]) 
             let mut hazards = Hazards::new();
             Ok((measure(program, backend, work, &mut hazards)?, hazards))
         };
-        let (costs, warnings): (Vec<_>, Vec<_>) = [ours, theirs].par_iter().map(side).collect::<Result<Vec<_>>>()?.into_iter().unzip();
+        let (costs, warnings): (Vec<_>, Vec<_>) =
+            [ours, theirs].par_iter().map(side).collect::<Result<Vec<_>>>()?.into_iter().unzip();
         hazards.extend(warnings.into_iter().flatten());
-        let both = |show: &dyn Fn(&Cost) -> String| Vec::from_iter(costs.iter().map(|cost| cost.as_ref().map_or("-".into(), show))).join(" | ");
+        let both = |show: &dyn Fn(&Cost) -> String| {
+            Vec::from_iter(costs.iter().map(|cost| cost.as_ref().map_or("-".into(), show))).join(" | ")
+        };
         let speed_up = costs[0].as_ref().zip(costs[1].as_ref()).map(|(ours, theirs)| theirs.micros / ours.micros);
-        let roofline = costs[0].as_ref().filter(|cost| cost.tiles > 0).map(|cost| format!("{:.1}%", 100.0 * cost.roofline));
+        let roofline =
+            costs[0].as_ref().filter(|cost| cost.tiles > 0).map(|cost| format!("{:.1}%", 100.0 * cost.roofline));
         println!(
             "| `{}` | {} | {} | {} | {} | {} |",
             work.0,
             both(&|cost| format!("{:.1}", cost.micros)),
             speed_up.map_or("-".into(), |ratio| format!("{ratio:.2}")),
             roofline.unwrap_or_default(),
-            both(&|cost| if cost.tiles == 0 { cost.packets.to_string() } else { format!("{:.1}", cost.packets as f64 / cost.tiles as f64) }),
+            both(&|cost| if cost.tiles == 0 {
+                cost.packets.to_string()
+            } else {
+                format!("{:.1}", cost.packets as f64 / cost.tiles as f64)
+            }),
             both(&|cost| format!("{:.2}", cost.dma_bytes as f64 / 1e6)),
         );
         speed_ups.extend(speed_up.map(|ratio| (work.0.clone(), ratio)));

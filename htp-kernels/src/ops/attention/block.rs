@@ -24,7 +24,8 @@ pub(super) fn attend(op: &Op, job: &Job, private: &mut [Vector], slot: &mut [Vec
     let (statistics, pair_room) = (statistics.as_chunks_mut().0, pair_room.as_chunks_mut::<2>().0);
     let [key_tiles, value_tiles] = op.layout.widths.map(|width| width / 32);
     let rows = job.tokens * op.params.heads as usize;
-    let pairs = rows.div_ceil(2);
+    // In a paired unit, the rows from this one on belong to the second head of the cache.
+    let (pairs, first_of_second) = (rows.div_ceil(2), rows >> op.params.paired);
     // Each row's head and token. A row with no partner pairs with itself.
     let mut owners = heapless::Vec::<_, { MAX_ROWS + 1 }>::new();
     owners.extend((0..op.params.heads as u16).flat_map(|head| (0..job.tokens as u16).map(move |token| (head, token))));
@@ -34,7 +35,7 @@ pub(super) fn attend(op: &Op, job: &Job, private: &mut [Vector], slot: &mut [Vec
 
     if job.first_position == 0 {
         probe.span(Phase::Prepare, job.first_token, || {
-            tile_queries(op, &mut query_rows[..rows * key_tiles], queries);
+            tile_queries(op, first_of_second, &mut query_rows[..rows * key_tiles], queries);
             zero_from(&mut sums[..2 * pairs * value_tiles], 0);
             for (pair, statistics) in statistics[..pairs].iter_mut().enumerate() {
                 let of_heads = |index: usize| owners(pair).map(|(head, _)| per_head[2 * head + index].cast().spread(0));
@@ -94,7 +95,9 @@ pub(super) fn attend(op: &Op, job: &Job, private: &mut [Vector], slot: &mut [Vec
         });
     }
     if job.last {
-        probe.span(Phase::Output, job.first_token, || finish(sums, statistics, rows, value_tiles, results));
+        probe.span(Phase::Output, job.first_token, || {
+            finish(sums, statistics, [rows, first_of_second], value_tiles, results)
+        });
     }
 }
 
@@ -140,11 +143,18 @@ fn score_floats(
 }
 
 /// Scales rows of fp32 into tiles.
-fn tile_queries(op: &Op, rows: &mut [Vector], tiles: &mut [Vector]) {
+fn tile_queries(op: &Op, first_of_second: usize, rows: &mut [Vector], tiles: &mut [Vector]) {
     let (len, columns, scale) = (op.layout.widths[0] / 32, op.queries.shape[0], float(op.params.scale));
     let mut pairs = 0;
     for both in rows.chunks_mut(2 * len) {
-        both.chunks_mut(len).for_each(|row| zero_from(row, 4 * columns));
+        for (index, row) in (2 * pairs..).zip(both.chunks_mut(len)) {
+            zero_from(row, 4 * columns);
+            if let ([a, b, c, d], true) = (row, index >= first_of_second) {
+                (*c, *d) = (*a, *b);
+                zero_from(core::slice::from_mut(a), 0);
+                zero_from(core::slice::from_mut(b), 0);
+            }
+        }
         let (even, odd) = (&both[..len], &both[both.len() - len..]);
         for ((even, odd), tile) in even.iter().zip(odd).zip(tiles[pair_at(pairs, len)..].iter_mut().step_by(TILE)) {
             *tile = Q::narrow(even.cast() * scale, odd.cast() * scale).cast();
@@ -208,10 +218,19 @@ fn tile_values(rows: &[Vector], pitch: usize, depth: usize, tiles: &mut [Vector]
     }
 }
 
-fn finish(sums: &[Vector], statistics: &[Statistics], rows: usize, len: usize, results: &mut [Vector]) {
+fn finish(
+    sums: &[Vector],
+    statistics: &[Statistics],
+    [rows, first_of_second]: [usize; 2],
+    len: usize,
+    results: &mut [Vector],
+) {
     for row in 0..rows {
         let share = softmax::share(&statistics[row / 2], row % 2);
-        for (sums, result) in sums.as_chunks::<2>().0[row / 2 * len..].iter().zip(&mut results[row * len..][..len]) {
+        let skipped = if row < first_of_second { 0 } else { len / 2 };
+        for (sums, result) in
+            sums.as_chunks::<2>().0[row / 2 * len..][skipped..len].iter().zip(&mut results[row * len..][..len])
+        {
             *result = math::product(sums[row % 2].cast(), share).cast();
         }
     }

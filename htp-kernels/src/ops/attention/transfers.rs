@@ -22,7 +22,8 @@ impl Op<'_> {
             let head = params.head_shares[index].div_rem(job.first_head as u32).0 as usize;
             let sequence = params.sequence_shares[index].div_rem(job.sequence as u32).0 as usize;
             let (offset, data_type) = (tensor.row([job.first_position, head, sequence]), tensor.data_type);
-            let bytes = (tensor.shape[0] >> data_type.block_columns().ilog2()) * data_type.block_bytes();
+            let bytes =
+                (tensor.shape[0] >> data_type.block_columns().ilog2()) * (data_type.block_bytes() << params.paired);
             let (stride, pitch) = (tensor.strides[0], 2 * self.layout.widths[index]);
             transfers.lines(Direction::Fetch, tensor, Lines { offset, stride, bytes, count: job.positions, at, pitch });
         }
