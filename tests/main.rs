@@ -8,21 +8,26 @@ mod cli {
     mod bench;
     mod check;
     mod default_model;
+    mod doctor;
+    mod exec;
     mod hidden_states;
     mod hub;
     mod inspect;
     mod run;
+    mod split_files;
     mod trace;
 }
+mod fuzz;
 mod hexagon {
     mod devices;
     mod field_cases;
     mod graphs;
     mod plugin;
     mod products;
-    mod rig;
+    pub mod rig;
     mod storage;
 }
+mod leaks;
 mod rknpu {
     mod backend;
     mod models;

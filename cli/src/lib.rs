@@ -2,6 +2,7 @@
 
 pub mod audit;
 mod command;
+mod doctor;
 mod files;
 pub mod graph;
 mod hidden;
@@ -9,11 +10,13 @@ pub mod llama;
 mod llama_log;
 pub mod model;
 pub mod placement;
+mod plugins;
+pub mod program;
 mod progress;
 pub mod target;
 
 use clap::{Parser, Subcommand};
-use command::{Output, bench, check, inspect, regcmd, run, trace};
+use command::{Output, bench, check, exec, inspect, regcmd, run, trace};
 use std::process::ExitCode;
 
 /// Runs GGUF models on Hexagon and RK3588 NPUs, or on their simulators.
@@ -36,6 +39,10 @@ enum Command {
     Run(run::Args),
     /// Compare a model's logits with those of ggml's CPU backend.
     Check(check::Args),
+    /// Run a stock llama.cpp program on the target.
+    Exec(exec::Args),
+    /// Find out whether this machine's NPU works, and if not, why.
+    Doctor(command::doctor::Args),
     /// Measure the cost of work on the NPU.
     #[command(subcommand)]
     Bench(bench::Command),
@@ -56,6 +63,8 @@ pub fn main() -> ExitCode {
     let result = match &cli.command {
         Command::Run(args) => run::run(args, &mut output),
         Command::Check(args) => check::run(args, &mut output),
+        Command::Exec(args) => exec::run(args, &output),
+        Command::Doctor(args) => command::doctor::run(args, &mut output),
         Command::Bench(command) => bench::run(command, &mut output),
         Command::Trace(args) => trace::run(args, &mut output),
         Command::Inspect(args) => inspect::run(args, &mut output),

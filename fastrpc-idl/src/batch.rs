@@ -77,6 +77,9 @@ wire_enum! {
         Barrier = 7,
         /// Drops mappings. Its parameters are a [`BufferDesc`] for each unit.
         Unmap = 8,
+        /// One product on HMX's integer half, which no other op uses. Its input is three tiles of 2048 bytes, as HMX takes
+        /// them: activations, weights and a bias set. Its output is a fourth, row by row.
+        IntegerTile = 9,
     }
 }
 

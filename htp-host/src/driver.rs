@@ -8,6 +8,7 @@ use hexagon_sdk_sys::host::{
 use std::any::Any;
 use std::ffi::{CStr, CString, c_void};
 use std::mem::transmute;
+use std::path::PathBuf;
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex};
 
@@ -23,6 +24,25 @@ pub(crate) struct Domain {
 /// The driver's name for an NPU. Open sources give the first two.
 fn domain_name(npu: u32) -> CString {
     CString::new(if npu == 0 { "cdsp".into() } else { format!("cdsp{npu}") }).expect("it has no NUL")
+}
+
+#[cfg(not(windows))]
+fn library_names() -> impl Iterator<Item = PathBuf> {
+    ["libcdsprpc.so", "libcdsprpc.so.1"].into_iter().map(PathBuf::from)
+}
+
+/// Windows keeps it in the driver store, beside the binary of the NPU's service, and on no search path.
+#[cfg(windows)]
+fn library_names() -> impl Iterator<Item = PathBuf> {
+    const NAME: &str = "libcdsprpc.dll";
+    let beside_service = || {
+        let service = windows_registry::LOCAL_MACHINE.open(r"SYSTEM\CurrentControlSet\Services\qcnspmcdm").ok()?;
+        let binary = service.get_string("ImagePath").ok()?;
+        // The path is absolute, or within Windows' own directory.
+        let within = binary.trim_start_matches(r"\??\").trim_start_matches(r"\SystemRoot\");
+        Some(PathBuf::from(std::env::var_os("windir")?).join(within).with_file_name(NAME))
+    };
+    beside_service().into_iter().chain([NAME.into()])
 }
 
 macro_rules! entry_points {
@@ -70,9 +90,8 @@ pub struct Driver {
 impl Driver {
     /// Loads the system's `libcdsprpc`.
     pub fn load() -> Result<Self, Error> {
-        let names: &[&str] = if cfg!(windows) { &["libcdsprpc.dll"] } else { &["libcdsprpc.so", "libcdsprpc.so.1"] };
         let mut failures = Vec::new();
-        for name in names {
+        for name in library_names() {
             // SAFETY: the library of this name is the FastRPC driver, whose initialisers are harmless.
             match unsafe { libloading::Library::new(name) } {
                 Ok(library) => {

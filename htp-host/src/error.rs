@@ -73,7 +73,7 @@ pub enum Error {
 
 impl Error {
     /// Whether it means that the DSP process is gone.
-    pub(crate) fn is_fatal(&self) -> bool {
+    pub fn is_fatal(&self) -> bool {
         matches!(self, Self::Stalled { .. } | Self::Call { code: AEE_ENOSUCH | AEE_EINTERRUPTED | AEE_ECONNRESET, .. })
     }
 

@@ -22,13 +22,16 @@
 //! session.run(&[Task { plan: &plan, inputs: vec![w.tiled(0, tiling, 0), x.flat(0)], outputs: vec![y.flat(0)] }])?;
 //! # Ok(()) }
 //! ```
+//!
+//! The DSP's code must be in a file that [`Options::library_dirs`] leads to; the crate `htp-libs` has it, and writes it
+//! out. `cargo run --release -p htp-host --example layer` is a whole program, which also runs without a device.
 
 mod batch;
 mod buffer;
 mod driver;
 mod error;
 mod group;
-mod hmx_test;
+mod known_answers;
 mod link;
 mod options;
 mod plan;
@@ -45,6 +48,7 @@ pub use error::Error;
 pub use fastrpc_idl::DataType;
 pub use fastrpc_idl::trace::Phase;
 pub use group::{Group, Term};
+pub use known_answers::{Engine, Verdict};
 pub use options::{Clocks, Engines, Options, Trace, parse_size};
 pub use plan::{Attention, Binary, Device, Finish, Norm, Op, Plan, Products, Refusal, Rope, RopeMode, Triangle, Unary};
 pub use report::{Report, Span, TaskTime};

@@ -2,7 +2,7 @@
 
 use crate::task::{self, Scratch, Task};
 use crate::team::Team;
-use crate::{Buffer, Device, Driver, Error, Options, Report, hmx_test, lock};
+use crate::{Buffer, Device, Driver, Engine, Error, Options, Report, Verdict, lock};
 use std::sync::{Arc, Mutex};
 
 /// A started DSP library, on one NPU or on several that share each op. It closes when the session and all of its
@@ -12,16 +12,16 @@ pub struct Session {
     scratch: Mutex<Scratch>,
     pub(crate) team: Arc<Team>,
     device: Device,
+    /// Whether HMX is powered, be it right or wrong.
+    pub(crate) has_hmx: bool,
 }
 
 impl Session {
     /// Loads the DSP library for this chip, starts it, and tests HMX before trusting it.
     pub fn open(driver: Driver, options: &Options) -> Result<Self, Error> {
         let (team, device) = Team::open(driver, options)?;
-        let mut session = Self { team: Arc::new(team), device, scratch: Mutex::default() };
-        if device.hmx
-            && let Some(fault) = hmx_test::fault(&session)?
-        {
+        let mut session = Self { team: Arc::new(team), device, has_hmx: device.hmx, scratch: Mutex::default() };
+        if let Verdict::Wrong(fault) = session.test(Engine::HmxFloat)? {
             log::warn!("HMX failed its fp16 known-answer test ({fault}); matrix products will run on HVX");
             session.device.hmx = false;
         }

@@ -1,4 +1,4 @@
-//! The matrix unit, in fp16.
+//! The matrix unit. Ops use it in fp16.
 //!
 //! Only the thread that has locked HMX may use it. HVX workers therefore post their products to a [`Desk`], which the
 //! HMX thread serves. The assembler knows no HMX instructions, so they are raw words on fixed registers.
@@ -29,6 +29,11 @@ impl<'a> Unit<'a> {
     pub fn of(vtcm: &'a Vtcm) -> Option<Self> {
         vtcm.hmx.then_some(Self(vtcm))
     }
+
+    /// For an op that was planned on HMX.
+    pub fn needed(unit: Option<Self>) -> Result<Self, Failure> {
+        unit.ok_or_else(|| failure!(Invalid, "the op needs HMX, which this session lacks"))
+    }
 }
 
 /// Rows of activation tiles times stripes of weight tiles, by their addresses.
@@ -42,12 +47,18 @@ struct Product {
     rows: usize,
 }
 
+enum Work {
+    Float(Product),
+    /// The address of four tiles: activations, weights, a bias set and room for the result.
+    Integer(usize),
+}
+
 /// Where workers hand products to the HMX thread.
 pub struct Desk<'a> {
     unit: Unit<'a>,
     bias: usize,
     /// For each worker, its waiting product. The HMX thread clears it when the results are in place.
-    posted: [AtomicPtr<Product>; MAX_WORKERS],
+    posted: [AtomicPtr<Work>; MAX_WORKERS],
     /// Set if HMX cannot be had, so that nobody waits for it.
     closed: AtomicBool,
     borrowed: PhantomData<&'a [Vector]>,
@@ -82,10 +93,22 @@ impl<'a> Desk<'a> {
                 && (rows - 1) * pitch + depth * HMX_TILE_VECTORS <= activations.len()
         );
         let (activations, weights, results) = (address(activations), address(weights), address(results));
-        let mut product = Product { activations, pitch: pitch * VECTOR_BYTES, weights, depth, stripes, results, rows };
+        self.post(
+            probe,
+            Work::Float(Product { activations, pitch: pitch * VECTOR_BYTES, weights, depth, stripes, results, rows }),
+        );
+    }
+
+    /// Multiplies the first of four tiles by the second, and converts by the third into the last. The desk is then of no
+    /// use for fp16.
+    pub fn multiply_integers(&self, probe: Probe, tiles: &mut [Vector]) {
+        self.post(probe, Work::Integer(address(&tiles[..4 * HMX_TILE_VECTORS])));
+    }
+
+    fn post(&self, probe: Probe, mut work: Work) {
         let posted = &self.posted[probe.track];
         os::sync();
-        posted.store(&raw mut product, Release);
+        posted.store(&raw mut work, Release);
         os::spin_until("HMX", || posted.load(Acquire).is_null() || self.closed.load(Relaxed));
         // The slices were written behind the compiler's back.
         os::sync();
@@ -102,9 +125,14 @@ impl<'a> Desk<'a> {
         while duties.attend() {
             for (seat, posted) in self.posted.iter().enumerate() {
                 // SAFETY: a posted product, and the slices that it names, stay borrowed until it is cleared.
-                if let Some(product) = unsafe { posted.load(Acquire).as_ref() } {
+                if let Some(work) = unsafe { posted.load(Acquire).as_ref() } {
                     // SAFETY: as above, and this thread has the lock.
-                    probe.span(Phase::HmxCompute, seat, || unsafe { product.compute() });
+                    probe.span(Phase::HmxCompute, seat, || unsafe {
+                        match work {
+                            Work::Float(product) => product.compute(),
+                            Work::Integer(tiles) => compute_integers(*tiles),
+                        }
+                    });
                     posted.store(core::ptr::null_mut(), Release);
                 }
             }
@@ -144,6 +172,29 @@ impl Product {
         }
         os::sync();
     }
+}
+
+/// # Safety
+/// The thread must have the lock, and the four tiles must be in VTCM.
+#[cold]
+unsafe fn compute_integers(tiles: usize) {
+    let [activations, weights, bias, result] = [0, 1, 2, 3].map(|tile| tiles + tile * TILE_BYTES);
+    // SAFETY: the caller's contract. These are the forms that are known to run on all four versions.
+    unsafe {
+        // `bias = mxmem2(r0)`, then `mxclracc`.
+        asm!(".word 0x9200c3fe", ".word 0xa6e0c011", in("r0") bias, options(nostack));
+        // `{ activation.ub = mxmem(r0,r1):deep:cm; weight.b = mxmem(r2,r3) }`.
+        asm!(
+            ".word 0x920041e1",
+            ".word 0x9202e3e0",
+            in("r0") activations, in("r1") TILE_BYTES - 1, in("r2") weights, in("r3") TILE_BYTES / 2 - 1,
+            options(nostack),
+        );
+        // `cvt.ub = acc(r0)`, saturating, then `mxmem(r0,r1):cm = cvt` for all rows.
+        asm!(".word 0xa6e0d710", in("r0") 0x8000, options(nostack));
+        asm!(".word 0xa6e0c119", in("r0") result, in("r1") 0x7e0, options(nostack));
+    }
+    os::sync();
 }
 
 /// The address of some tiles. HMX would take its low bits for options.

@@ -101,12 +101,10 @@ impl Builder {
             .current_dir(&self.crate_dir)
             .env("CARGO", self.toolchain.program("cargo"))
             .env("RUSTC", self.toolchain.program("rustc"))
-            .env("RUSTC_BOOTSTRAP", "1")
+            .envs(rust_src::variables(&self.rust_src))
             // Empty values also override what configuration files say.
             .envs([("RUSTC_WRAPPER", ""), ("RUSTC_WORKSPACE_WRAPPER", ""), ("CARGO_ENCODED_RUSTFLAGS", "")])
             .envs([("CARGO_TARGET_DIR", &self.target_dir), ("CARGO_BUILD_BUILD_DIR", &self.target_dir)])
-            // Cargo's only way to take `core` from outside the sysroot. It is safe to rely on, as cargo is pinned.
-            .env("__CARGO_TESTS_ONLY_SRC_ROOT", &self.rust_src)
             .stdout(io::stderr())
             .stderr(Stdio::piped());
         command

@@ -42,6 +42,12 @@ pub(crate) fn locate(toolchain: &Toolchain) -> Result<PathBuf> {
     )
 }
 
+/// What cargo needs in order to build from that directory. The second is its only way to take one from outside the sysroot,
+/// and is safe to rely on, as cargo is pinned.
+pub(crate) fn variables(library: &Path) -> [(&'static str, &Path); 2] {
+    [("RUSTC_BOOTSTRAP", Path::new("1")), ("__CARGO_TESTS_ONLY_SRC_ROOT", library)]
+}
+
 fn is_library(dir: &Path) -> bool {
     dir.join("Cargo.lock").is_file() && dir.join("core/src/lib.rs").is_file()
 }

@@ -66,6 +66,22 @@ impl Toolchain {
         Ok(Self { sysroot: sysroot.into(), host: field("host: ").into() })
     }
 
+    /// The target triple of this machine.
+    pub fn host(&self) -> &str {
+        &self.host
+    }
+
+    /// Whether rustup has installed the standard library for a target.
+    pub fn has_standard_library(&self, triple: &str) -> bool {
+        self.sysroot.join("lib/rustlib").join(triple).join("lib").is_dir()
+    }
+
+    /// Lets a cargo command build the standard library, whose source is fetched if need be.
+    pub fn use_source(&self, cargo: &mut Command) -> Result<()> {
+        cargo.envs(crate::rust_src::variables(&crate::rust_src::locate(self)?));
+        Ok(())
+    }
+
     /// A program of this toolchain, or its namesake on the search path if it is installed elsewhere.
     pub fn program(&self, name: &str) -> PathBuf {
         let own = self.sysroot.join("bin").join(format!("{name}{EXE_SUFFIX}"));

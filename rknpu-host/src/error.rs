@@ -12,6 +12,9 @@ pub enum Error {
     /// No usable device node was found.
     #[error("no Rockchip NPU: {0}")]
     NoDevice(String),
+    /// A device node that may be the NPU's could not be opened.
+    #[error("no Rockchip NPU that this user can open: {0}")]
+    NoAccess(String),
     /// There is an NPU, but its chip or driver is not one that this crate drives.
     #[error("unsupported NPU: {0}")]
     Unsupported(String),

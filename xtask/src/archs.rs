@@ -78,7 +78,8 @@ fn rows(output: &str, arch: &str) -> Vec<[String; 2]> {
 
 /// Builds it with the few files of llama.cpp's `common` that it uses, and drops what those need beyond that.
 fn program(workshop: &Workshop) -> Result<PathBuf> {
-    let ((library, include), test) = (workshop.llama()?, ggml::packaged_tests()?.join("tests/test-llama-archs.cpp"));
+    let ((library, include), test) =
+        (workshop.llama()?, ggml::packaged_llama_cpp()?.join("tests/test-llama-archs.cpp"));
     let beside = |name: &str| workshop.tree.dir.with_file_name(name);
     cached("archs", (fs::read(&test)?, &library, LOADER), "test-llama-archs", |scratch, output| {
         fs::write(scratch.join("loader.cpp"), LOADER)?;

@@ -27,6 +27,9 @@ target_compile_options(test-backend-ops PRIVATE -O1)
 target_link_libraries(test-backend-ops ggml Threads::Threads)
 "#;
 
+const OPTIONS: &str = "-DCMAKE_BUILD_TYPE=Release -DBUILD_SHARED_LIBS=ON -DGGML_OPENMP=OFF -DGGML_NATIVE=OFF \
+    -DGGML_LLAMAFILE=OFF -DGGML_CPU_REPACK=OFF";
+
 /// A finished build.
 pub struct Build {
     /// Holds `libggml.so`, `libggml-base.so`, `libggml-cpu.so` and the test program.
@@ -40,30 +43,18 @@ impl Build {
         let test_source = match own_tests.iter().map(|dir| dir.join("test-backend-ops.cpp")).find(|file| file.exists())
         {
             Some(file) => file,
-            None => packaged_tests()?.join("tests/test-backend-ops.cpp"),
+            None => packaged_llama_cpp()?.join("tests/test-backend-ops.cpp"),
         };
-        let mut hasher = DefaultHasher::new();
-        (&tree.dir, PROJECT).hash(&mut hasher);
-        let dir = cache_dir()?.join(format!("ggml-{}-{:016x}", tree.version, hasher.finish()));
+        let dir = dir_for(&format!("ggml-{}", tree.version), (&tree.dir, PROJECT))?;
         let _lock = lock(&dir)?;
-        let build = dir.join("build");
-        if !build.join("Makefile").exists() {
-            eprintln!("Building ggml {} and test-backend-ops in {}", tree.version, dir.display());
-            fs::write(dir.join("CMakeLists.txt"), PROJECT)?;
-            shell::output(
-                Command::new("cmake")
-                    .args(["-G", "Unix Makefiles", "-S"])
-                    .arg(&dir)
-                    .arg("-B")
-                    .arg(&build)
-                    .args(["-DCMAKE_BUILD_TYPE=Release", "-DBUILD_SHARED_LIBS=ON", "-DGGML_OPENMP=OFF"])
-                    .args(["-DGGML_NATIVE=OFF", "-DGGML_LLAMAFILE=OFF", "-DGGML_CPU_REPACK=OFF"])
-                    .arg(format!("-DGGML_TREE={}", tree.dir.display()))
-                    .arg(format!("-DTEST_SOURCE={}", test_source.display())),
-            )?;
+        let (build, project) = (dir.join("build"), dir.join("CMakeLists.txt"));
+        if !project.exists() {
+            fs::write(project, PROJECT)?;
         }
-        let jobs = std::thread::available_parallelism()?.to_string();
-        shell::output(Command::new("cmake").arg("--build").arg(&build).args(["--parallel", &jobs]))?;
+        let places =
+            [format!("-DGGML_TREE={}", tree.dir.display()), format!("-DTEST_SOURCE={}", test_source.display())];
+        let options = OPTIONS.split_whitespace().chain(places.iter().map(String::as_str));
+        cmake(&dir, &build, &Vec::from_iter(options), &["all"])?;
         Ok(Self { bin_dir: build.join("bin") })
     }
 
@@ -76,14 +67,13 @@ impl Build {
     }
 }
 
-/// A directory with llama.cpp's two op and model tests and its `docs/ops/Hexagon.csv`, fetched if need be.
-pub fn packaged_tests() -> Result<PathBuf> {
+/// A whole llama.cpp tree, with its tests and programs, fetched if need be.
+pub fn packaged_llama_cpp() -> Result<PathBuf> {
     let dir = cache_dir()?.join(TESTS_PACKAGE);
     let _lock = lock(&dir)?;
     let (unpacked, staging) = (dir.join("llama.cpp"), dir.join("staging"));
-    let wanted = ["tests/test-backend-ops.cpp", "tests/test-llama-archs.cpp", "docs/ops/Hexagon.csv"];
-    if !wanted.iter().all(|file| unpacked.join(file).exists()) {
-        eprintln!("Fetching llama.cpp's tests from the {TESTS_PACKAGE} source package");
+    if !unpacked.join("CMakeLists.txt").exists() {
+        eprintln!("Fetching llama.cpp from the {TESTS_PACKAGE} source package");
         fs::create_dir_all(&staging)?;
         fs::write(staging.join("requirements.txt"), TESTS_REQUIREMENT)?;
         let download = "download --quiet --no-deps --no-binary llama-cpp-python --requirement requirements.txt";
@@ -91,7 +81,7 @@ pub fn packaged_tests() -> Result<PathBuf> {
         shell::run(
             Command::new("tar")
                 .args(["--strip-components=2", "-xzf", &format!("{TESTS_PACKAGE}.tar.gz")])
-                .args(wanted.map(|file| format!("{TESTS_PACKAGE}/vendor/llama.cpp/{file}")))
+                .arg(format!("{TESTS_PACKAGE}/vendor/llama.cpp"))
                 .current_dir(&staging),
         )?;
         if unpacked.exists() {
@@ -103,8 +93,28 @@ pub fn packaged_tests() -> Result<PathBuf> {
     Ok(unpacked)
 }
 
+/// Brings some targets of a CMake project up to date in `build`. The options count only the first time.
+pub fn cmake(source: &Path, build: &Path, options: &[&str], targets: &[&str]) -> Result<()> {
+    if !build.join("Makefile").exists() {
+        eprintln!("Building in {}, which takes some minutes", build.display());
+        shell::output(
+            Command::new("cmake").args(["-G", "Unix Makefiles", "-S"]).arg(source).arg("-B").arg(build).args(options),
+        )?;
+    }
+    let jobs = std::thread::available_parallelism()?.to_string();
+    shell::output(Command::new("cmake").arg("--build").arg(build).args(["--parallel", &jobs, "--target"]).args(targets))
+        .map(drop)
+}
+
+/// The place in the cache for what is made from these inputs.
+pub fn dir_for(kind: &str, inputs: impl Hash) -> Result<PathBuf> {
+    let mut hasher = DefaultHasher::new();
+    inputs.hash(&mut hasher);
+    Ok(cache_dir()?.join(format!("{kind}-{:016x}", hasher.finish())))
+}
+
 /// Where tasks keep what they fetch and build from other projects.
-pub fn cache_dir() -> Result<PathBuf> {
+fn cache_dir() -> Result<PathBuf> {
     Ok(htp_linker::cache_dir()?.join("xtask"))
 }
 

@@ -4,15 +4,20 @@
 
 mod archs;
 mod conformance;
+mod dist;
 mod dsp;
+mod fuzz;
 mod ggml;
 mod models;
 mod oracle;
 mod peer;
+mod platform;
 mod plugin;
+mod ports;
 mod rk3588;
 mod scale;
 mod shell;
+mod stock;
 
 use clap::Parser;
 
@@ -24,29 +29,41 @@ enum Task {
     Archs(archs::Args),
     /// Run llama.cpp's `test-backend-ops` against a plug-in on its simulator, and count the cases per op.
     Conformance(conformance::Args),
+    /// Build an archive of hexrock, the plug-ins, the DSP libraries and the simulators into target/dist.
+    Dist(dist::Args),
     /// Build the DSP libraries into target/dsp, or lint them.
     Dsp(dsp::Args),
+    /// Give our parsers, and the DSP, many more spoilt inputs than the tests do.
+    Fuzz(fuzz::Args),
     /// Run `hexrock check` over weight types, batch sizes and chip versions, and print a table.
     Models(models::Args),
     /// Compare the Hexagon core with QEMU and with LLVM's disassembler, at full size.
     Oracle(oracle::Args),
     /// Build llama.cpp's C Hexagon backend, and run it on the simulator beside ours.
     Peer(peer::Args),
+    /// Lint the plug-ins for Windows and Android, and test the host libraries on AArch64 under QEMU.
+    Ports(ports::Args),
     /// Run the RK3588's tests at full size, and its model checks.
     Rk3588(rk3588::Args),
     /// Check the default model on several devices, and a model that is larger than the address window.
     Scale(scale::Args),
+    /// Run llama.cpp's own programs on both backends, from an unpacked archive.
+    Stock(stock::Args),
 }
 
 fn main() -> anyhow::Result<()> {
     match Task::parse() {
         Task::Archs(args) => archs::run(&args),
         Task::Conformance(args) => conformance::run(&args),
+        Task::Dist(args) => dist::run(&args),
         Task::Dsp(args) => dsp::run(&args),
+        Task::Fuzz(args) => fuzz::run(&args),
         Task::Models(args) => models::run(&args),
         Task::Oracle(args) => oracle::run(&args),
         Task::Peer(args) => peer::run(&args),
+        Task::Ports(args) => ports::run(&args),
         Task::Rk3588(args) => rk3588::run(&args),
         Task::Scale(args) => scale::run(&args),
+        Task::Stock(args) => stock::run(&args),
     }
 }

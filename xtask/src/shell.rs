@@ -41,6 +41,11 @@ pub fn output(command: &mut Command) -> Result<String> {
     Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }
 
+/// Whether a program can be started.
+pub fn is_installed(program: impl AsRef<std::ffi::OsStr>) -> bool {
+    Command::new(program).arg("--version").output().is_ok()
+}
+
 fn cannot_start(command: &Command) -> String {
     format!("cannot start {}; is it installed?", command.get_program().display())
 }

@@ -2,6 +2,8 @@
 
 pub mod bench;
 pub mod check;
+pub mod doctor;
+pub mod exec;
 pub mod inspect;
 pub mod regcmd;
 pub mod run;
@@ -37,14 +39,18 @@ impl Output {
         Self { object: json.then(Map::new) }
     }
 
+    pub fn is_json(&self) -> bool {
+        self.object.is_some()
+    }
+
     /// Prints text, unless the output is JSON.
     pub fn text(&self, text: impl AsRef<[u8]>) -> Result<()> {
-        if self.object.is_some() { Ok(()) } else { print(text.as_ref()) }
+        if self.is_json() { Ok(()) } else { print(text.as_ref()) }
     }
 
     /// Prints a line of commentary on standard error, unless the output is JSON.
     pub fn remark(&self, line: impl fmt::Display) {
-        if self.object.is_none() {
+        if !self.is_json() {
             say(line);
         }
     }

@@ -157,7 +157,7 @@ fn diff(left: &[Word], right: &[Word], addresses: bool, output: &mut Output) -> 
 fn open(target: &str) -> Result<(&str, Device)> {
     let options = ggml_rknpu::Settings::from_env()?.options;
     match rknpu::device(rknpu::board(target).as_ref(), &options) {
-        Err(absence @ Error::NoDevice(_)) if target == "auto" => {
+        Err(absence @ (Error::NoDevice(_) | Error::NoAccess(_))) if target == "auto" => {
             say(format_args!("The target is the simulator sim:rk3588 ({absence})"));
             open("sim:rk3588")
         }

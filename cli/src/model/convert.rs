@@ -16,6 +16,7 @@ use std::collections::HashMap;
 use std::io::Write;
 
 /// The contents of a repository's files.
+#[expect(missing_docs)]
 pub struct Checkpoint<'a> {
     pub config: &'a [u8],
     pub tokeniser: &'a [u8],

@@ -7,6 +7,8 @@ mod hub;
 mod quant;
 mod shape;
 
+pub use convert::{Checkpoint, to_gguf};
+
 use crate::command::say;
 use crate::files::{self, Staged};
 use crate::llama;
@@ -19,7 +21,7 @@ use std::path::{Path, PathBuf};
 
 /// A model that can be fetched.
 #[derive(Clone, Copy, clap::ValueEnum)]
-enum Base {
+pub enum Base {
     /// HuggingFaceTB/SmolLM2-135M-Instruct. It is 576 wide, too narrow for most K-quants.
     Smollm2,
     /// openai-community/gpt2. It is 768 wide, and takes every K-quant.
@@ -110,13 +112,13 @@ fn cached(base: Base, quant: Quant) -> Result<PathBuf> {
         if quant == Quant::F16 {
             say(format_args!("Fetching and converting {} into {}", base.repository(), dir.display()));
             let fetch = |file| hub::fetch(base.repository(), file, &dir);
-            let checkpoint = convert::Checkpoint {
+            let checkpoint = Checkpoint {
                 config: &fetch("config.json")?,
                 tokeniser: &fetch("tokenizer.json")?,
                 tokeniser_config: &fetch("tokenizer_config.json")?,
                 weights: &fetch("model.safetensors")?,
             };
-            convert::to_gguf(base, checkpoint, staged.file())
+            to_gguf(base, checkpoint, staged.file())
                 .with_context(|| format!("cannot convert {}", base.repository()))?;
         } else {
             let source = cached(base, Quant::F16)?;

@@ -2,41 +2,85 @@
 
 use super::{Args, Cost, Counters, Npu, Product, Tolerance};
 use crate::files;
-use anyhow::Result;
+use crate::plugins::{Library, Plugins};
+use anyhow::{Context, Result};
 use ggml_backend::Registry;
 use ggml_hexagon::{Devices, Htp, Profile};
 use hexagon_sim::{Chip, Config, Simulator};
 use htp_host::{DataType, Driver, Options, Trace};
+use std::process::Command;
 use std::sync::Arc;
+
+const PLUGIN: Library = Library("libggml-hexagon.so", "libggml_hexagon_plugin.so");
+const SIMULATOR: Library = Library("simulator/libcdsprpc.so", "libcdsprpc.so");
 
 /// Opens `htp`.
 pub(super) fn open_device(_: &str, args: &Args) -> Result<Box<dyn Npu>> {
-    let options = options(args)?;
-    Ok(Hexagon { htp: open(Driver::load()?, options, &Devices::from_env()?)?, simulator: None }.boxed(args))
-}
-
-fn options(args: &Args) -> Result<Options> {
-    let mut options = Options::from_env()?;
-    options.trace = if args.traced { Trace::Threads } else { options.trace };
-    Ok(options)
+    Ok(Hexagon { htp: open(Driver::load()?, options(args)?, &Devices::from_env()?)?, simulator: None }.boxed(args))
 }
 
 /// Opens `sim:vNN`.
 pub(super) fn open_simulator(name: &str, args: &Args) -> Result<Box<dyn Npu>> {
-    let mut config = Config::new(name.trim_start_matches("sim:").parse()?);
-    (config.seed, config.checks, config.profile) = (args.seed, !args.no_checks, args.traced);
-    let devices = Devices::from_env()?;
-    config.npus = devices.npus();
-    Ok(Hexagon::simulated(config, options(args)?, &devices)?.boxed(args))
+    Ok(Hexagon::simulated(config(name, args)?, options(args)?, &Devices::from_env()?)?.boxed(args))
 }
 
-fn open(driver: Driver, mut options: Options, devices: &Devices) -> Result<Htp> {
-    ggml_backend::log_to_ggml(ggml_hexagon::LOG_PREFIX);
+/// Sees that a DSP answers, and starts nothing on it.
+pub(super) fn probe() -> Result<()> {
+    Ok(Driver::load()?.arch().map(drop)?)
+}
+
+/// The FastRPC driver of a target.
+pub(crate) fn driver(name: &str, args: &Args) -> Result<Driver> {
+    if name == "htp" { Ok(Driver::load()?) } else { driver_of(Arc::new(Simulator::new(config(name, args)?)?)) }
+}
+
+fn driver_of(simulator: Arc<Simulator>) -> Result<Driver> {
+    // SAFETY: the simulator's symbols are those of `libcdsprpc`, and serve for as long as the closure holds it.
+    Ok(unsafe { Driver::from_resolver(move |name| simulator.symbol(name)) }?)
+}
+
+/// The environment's settings, with the embedded DSP libraries.
+pub(crate) fn options(args: &Args) -> Result<Options> {
+    let mut options = Options::from_env()?;
+    options.trace = if args.traced { Trace::Threads } else { options.trace };
+    with_libraries(options)
+}
+
+fn with_libraries(mut options: Options) -> Result<Options> {
     // A directory that the user has named is not quietly passed over for ours.
     if options.library_dirs.is_empty() {
         options.library_dirs.push(htp_libs::unpack(&files::cache_dir("dsp")?)?);
     }
-    Ok(Htp::open(driver, options, devices)?)
+    Ok(options)
+}
+
+fn config(name: &str, args: &Args) -> Result<Config> {
+    let mut config = Config::new(name.trim_start_matches("sim:").parse()?);
+    (config.seed, config.checks, config.profile) = (args.seed, !args.no_checks, args.traced);
+    config.npus = Devices::from_env()?.npus();
+    Ok(config)
+}
+
+pub(super) fn equip(name: &str, args: &Args, plugins: &Plugins, command: &mut Command) -> Result<()> {
+    let plugin = plugins.path(PLUGIN)?;
+    // In cargo's directory, it has no DSP libraries beside it.
+    if !htp_libs::LIBRARIES.iter().all(|library| plugin.with_file_name(library.file_name).exists()) {
+        command.env("GGML_HEXAGON_LIBHTP_DIR", &options(args)?.library_dirs[0]);
+    }
+    command.env("GGML_BACKEND_PATH", plugin);
+    let Some(chip) = name.strip_prefix("sim:") else { return probe().context("cannot open the target htp") };
+    let Config { seed, checks, npus, .. } = config(name, args)?;
+    plugins.put_on_path(SIMULATOR, command)?;
+    let numbers = [("SEED", seed), ("CHECKS", checks.into()), ("NPUS", npus.into())];
+    command
+        .env("HEXROCK_SIM", chip)
+        .envs(numbers.map(|(name, value)| (format!("HEXROCK_SIM_{name}"), value.to_string())));
+    Ok(())
+}
+
+fn open(driver: Driver, options: Options, devices: &Devices) -> Result<Htp> {
+    ggml_backend::log_to_ggml(ggml_hexagon::LOG_PREFIX);
+    Ok(Htp::open(driver, with_libraries(options)?, devices)?)
 }
 
 /// An open Hexagon NPU.
@@ -50,9 +94,7 @@ impl Hexagon {
     pub fn simulated(config: Config, options: Options, devices: &Devices) -> Result<Self> {
         crate::llama::start()?;
         let simulator = Arc::new(Simulator::new(config)?);
-        let owner = simulator.clone();
-        // SAFETY: the simulator's symbols are those of `libcdsprpc`, and serve for as long as the closure holds it.
-        let driver = unsafe { Driver::from_resolver(move |name| owner.symbol(name)) }?;
+        let driver = driver_of(simulator.clone())?;
         // Several places are tried for the DSP library, so the last fault may not be the one that matters.
         let whole_log = || Some(simulator.log().join("\n  ")).filter(|log| !log.is_empty());
         let htp = open(driver, options, devices).map_err(|error| super::with_fault(error, whole_log()))?;

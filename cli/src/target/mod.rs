@@ -7,6 +7,7 @@ pub mod rknpu;
 
 use crate::command::say;
 use crate::graph::Backend;
+use crate::plugins::Plugins;
 use crate::{llama, llama_log};
 use anyhow::{Context, Result, anyhow};
 use clap::builder::PossibleValuesParser;
@@ -16,6 +17,7 @@ use serde_json::{Value, json};
 use std::any::Any;
 use std::collections::BTreeMap;
 use std::fmt;
+use std::process::Command;
 
 /// Opens the target of that name, or says why it is absent.
 type Open = fn(name: &str, args: &Args) -> Result<Box<dyn Npu>>;
@@ -59,23 +61,45 @@ fn names() -> impl Iterator<Item = &'static str> {
     ["auto", "cpu"].into_iter().chain(NPUS.iter().map(|(name, _)| *name))
 }
 
+/// The targets that are devices.
+pub(crate) fn real_npus() -> impl Iterator<Item = &'static str> {
+    NPUS.iter().map(|(name, _)| *name).filter(|name| !name.starts_with("sim:"))
+}
+
+/// Whether a target is an RK3588, real or simulated.
+pub(crate) fn is_rockchip(name: &str) -> bool {
+    name.trim_start_matches("sim:").starts_with("rk")
+}
+
+/// What `open` gives for the first device that is there. If none is, it announces the fallback.
+fn first_real<T>(open: impl Fn(&'static str) -> Result<T>) -> Option<T> {
+    let found = real_npus()
+        .find_map(|name| open(name).inspect_err(|absence| llama_log::note(format_args!("{absence:#}"))).ok());
+    if found.is_none() {
+        say(format_args!(
+            "No NPU could be opened (`hexrock doctor` says why), so the target is the simulator {FALLBACK}"
+        ));
+    }
+    found
+}
+
 impl Args {
+    /// The chosen target's name, for another program to open.
+    pub(crate) fn resolved(&self) -> &str {
+        let probe = |name| if is_rockchip(name) { rknpu::probe() } else { hexagon::probe() }.map(|()| name);
+        if self.target == "auto" { first_real(probe).unwrap_or(FALLBACK) } else { &self.target }
+    }
+
+    /// Sets up a llama.cpp program's environment for that target.
+    pub(crate) fn equip(&self, name: &str, plugins: &Plugins, command: &mut Command) -> Result<()> {
+        (if is_rockchip(name) { rknpu::equip } else { hexagon::equip })(name, self, plugins, command)
+    }
+
     /// Opens the chosen target.
     pub fn open(&self) -> Result<Target> {
         match self.target.as_str() {
             "cpu" => Target::cpu(),
-            "auto" => {
-                for (name, _) in NPUS.iter().filter(|(name, _)| !name.starts_with("sim:")) {
-                    match self.open_npu(name) {
-                        Ok(target) => return Ok(target),
-                        Err(absence) => llama_log::note(format_args!("{absence:#}")),
-                    }
-                }
-                say(format_args!(
-                    "No NPU could be opened (--verbose says why), so the target is the simulator {FALLBACK}"
-                ));
-                self.open_npu(FALLBACK)
-            }
+            "auto" => first_real(|name| self.open_npu(name)).map_or_else(|| self.open_npu(FALLBACK), Ok),
             name => self.open_npu(name),
         }
     }

@@ -1,14 +1,20 @@
 //! The RK3588's NPU and its simulator. They differ only in who answers the system calls.
 
 use super::{Cost, Counters, Npu, Product, Tolerance};
-use anyhow::Result;
+use crate::plugins::{self, Library, Plugins};
+use anyhow::{Context, Result};
+use clap::ValueEnum;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use ggml_backend::Registry;
 use ggml_rknpu::{PRECISIONS, Placement, Rknpu, Settings};
 use rknpu_host::cost::Shape;
 use rknpu_host::{Device, Options, Precision};
 use rknpu_sim::{Board, Config};
+use std::process::Command;
 use std::sync::Arc;
+
+const PLUGIN: Library = Library("libggml-rknpu.so", "libggml_rknpu_plugin.so");
+const SIMULATOR: Library = Library("simulator/librknpu_sim_preload.so", "librknpu_sim_preload.so");
 
 /// The RK3588's flags. They override the `GGML_RKNPU_*` variables.
 #[derive(Clone, clap::Args)]
@@ -38,6 +44,11 @@ pub(super) enum Where {
 
 /// Opens `rknpu`, `sim:rk3588` or `sim:rk3588-rocket`.
 pub(super) fn open(name: &str, args: &super::Args) -> Result<Box<dyn Npu>> {
+    Ok(Box::new(Rk3588::open(board(name), &settings(args)?)?))
+}
+
+/// The environment's settings, changed by the flags.
+pub(crate) fn settings(args: &super::Args) -> rknpu_host::Result<Settings> {
     let mut settings = Settings::from_env()?;
     settings.precision = args.rk3588.rk_precision.unwrap_or(settings.precision);
     settings.placement = args.rk3588.rk_placement.map_or(settings.placement, |choice| match choice {
@@ -45,7 +56,29 @@ pub(super) fn open(name: &str, args: &super::Args) -> Result<Box<dyn Npu>> {
         Where::Prefill => Placement::Prefill,
         Where::Npu => Placement::Npu,
     });
-    Ok(Box::new(Rk3588::open(board(name), &settings)?))
+    Ok(settings)
+}
+
+/// Sees that the machine's own NPU opens.
+pub(super) fn probe() -> Result<()> {
+    Ok(Device::open(&Options::default()).map(drop)?)
+}
+
+pub(super) fn equip(name: &str, args: &super::Args, plugins: &Plugins, command: &mut Command) -> Result<()> {
+    let Settings { precision, .. } = settings(args)?;
+    command.env("GGML_BACKEND_PATH", plugins.path(PLUGIN)?);
+    command.envs(PRECISIONS.iter().filter(|known| known.1 == precision).map(|known| ("GGML_RKNPU_PRECISION", known.0)));
+    if let Some(choice) = args.rk3588.rk_placement.and_then(|choice| choice.to_possible_value()) {
+        command.env("GGML_RKNPU_PLACEMENT", choice.get_name());
+    }
+    if name == "rknpu" {
+        return probe().context("cannot open the target rknpu");
+    }
+    // This list cannot have a path with a space in it.
+    let bare_name = plugins.put_on_path(SIMULATOR, command)?;
+    plugins::prepend(command, "LD_PRELOAD", &bare_name);
+    command.env("RKNPU_SIM_DRIVER", if name.ends_with("-rocket") { "rocket" } else { "rknpu" });
+    Ok(())
 }
 
 /// The simulated board that a target's name stands for, if it stands for one.

@@ -105,7 +105,7 @@ fn check_version(ggml_version: unsafe extern "C" fn() -> *const c_char) -> Resul
     }
     Err(format!(
         "built for ggml {BUILT_FOR_GGML}, but this program has ggml {running}; \
-         rebuild with HEXROCK_LLAMA_CPP set to the program's source tree"
+         to rebuild, run `cargo xtask dist --llama-cpp DIR` in hexrock's source, where DIR is the program's source tree"
     )
     .into())
 }
@@ -124,6 +124,7 @@ mod tests {
         }
         let message = check_version(old).unwrap_err().to_string();
         assert!(message.contains("0.9.4") && message.contains(BUILT_FOR_GGML), "{message}");
+        assert!(message.contains("cargo xtask dist --llama-cpp"), "{message}");
         check_version(between_releases).unwrap();
     }
 

@@ -83,9 +83,8 @@ pub(super) fn cheapest_fed(device: &Device, engine: Engine, work: &Work) -> Opti
     });
     // Each thread holds a piece, and another must be able to come meanwhile.
     let pieces = (threads as usize + 1).max(FEED_PIECES);
-    let pieces_fit = |fed: &Blocking| {
-        fed.stripes(work.epilogue) * stripe_bytes(data_type, depth) * pieces <= device.vtcm_bytes
-    };
+    let pieces_fit =
+        |fed: &Blocking| fed.stripes(work.epilogue) * stripe_bytes(data_type, depth) * pieces <= device.vtcm_bytes;
     let shapes = shapes.filter(|blocking| work.fits(device, engine, blocking) && pieces_fit(blocking));
     let priced = Vec::from_iter(shapes.map(|blocking| (blocking, cycles(device, engine, work, &blocking))));
     // Larger jobs take fewer packets. Beside the shortest loops that is worth a little time, which the feed mostly hides.

@@ -196,6 +196,16 @@ impl Device {
         self.draft(op.name(), op.inputs(), vec![*result], |draft| op.lower(draft, result))
     }
 
+    /// For the known-answer test of HMX's integer half.
+    pub(crate) fn plan_integer_tile(&self, tile_bytes: usize) -> Result<Plan, Refusal> {
+        let tiles = |count: usize| vec![Tensor::contiguous(DataType::I32, [count * tile_bytes / 4, 1, 1, 1])];
+        self.draft("an integer tile", tiles(3), tiles(1), |draft| {
+            let tensors = vec![Source::Input(0), Source::Output(0)];
+            draft.step(Opcode::IntegerTile, tensors, &0u32, Split::lines(1), 5 * tile_bytes / VECTOR_BYTES);
+            Ok(())
+        })
+    }
+
     /// Makes a plan whose steps `lower` adds, unless there is nothing to compute.
     fn draft(
         &self,

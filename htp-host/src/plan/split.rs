@@ -143,6 +143,7 @@ mod tests {
         for _ in 0..400 {
             let npus = random.u32(2..=4);
             let device = Device {
+                feed: true,
                 arch: 79,
                 npus,
                 threads: 8,

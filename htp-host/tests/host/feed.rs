@@ -71,7 +71,9 @@ fn a_chain_of_products_has_the_same_bits_with_the_feed() {
     for (seed, chip) in (0..).zip(chips()) {
         let cases = cases(&mut Random(seed));
         // In the smaller rooms the feed goes round many times.
-        for (machine, batch_ops) in [([8 << 20, 0], 2048), ([512 << 10, 0], 2048), ([256 << 10, 1], 7), ([384 << 10, 2], 2048)] {
+        for (machine, batch_ops) in
+            [([8 << 20, 0], 2048), ([512 << 10, 0], 2048), ([256 << 10, 1], 7), ([384 << 10, 2], 2048)]
+        {
             let [fed, plain] = [true, false].map(|feed| {
                 let rig = rig(chip, seed, feed, machine, batch_ops);
                 let links = Vec::from_iter(cases.iter().map(|case| Link::new(&rig, case)));

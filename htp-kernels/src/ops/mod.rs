@@ -3,6 +3,7 @@
 
 mod attention;
 mod convert;
+mod integer_tile;
 mod matmul;
 mod pointwise;
 mod total;
@@ -45,6 +46,7 @@ pub fn run(context: &mut Context, opcode: u32, words: &[u32], tensors: &[Tensor]
             matmul::rows::run(context, *params(words), [tiles, kept], ids, y)
         }
         (Some(Opcode::Total), _) => total::run(context, *params(words), tensors),
+        (Some(Opcode::IntegerTile), [operands, result]) => integer_tile::run(context, operands, result),
         _ => Err(failure!(Invalid, "opcode {opcode} with {} tensors is unknown", tensors.len())),
     }
 }

@@ -31,9 +31,11 @@ pub fn probe(kernel: &Arc<dyn Kernel>) -> Result<Found> {
                 _ => {}
             },
             Err(error) if error.kind() == ErrorKind::NotFound => {}
-            Err(error) => {
-                obstacle = Some(format!("cannot open {path}: {error}; join the group that owns it (render or video)"))
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+                let remedy = "join the group that owns it (render or video)";
+                obstacle = Some(Error::NoAccess(format!("cannot open {path}: {error}; {remedy}")))
             }
+            Err(error) => obstacle = obstacle.or(Some(Error::NoDevice(format!("cannot open {path}: {error}")))),
         }
     }
     if !matches!(Node::open(kernel, "/dev/rknpu"), Err(error) if error.kind() == ErrorKind::NotFound) {
@@ -42,7 +44,7 @@ pub fn probe(kernel: &Arc<dyn Kernel>) -> Result<Found> {
         ));
     }
     let none = "no node in /dev/dri or /dev/accel belongs to the rknpu or rocket driver";
-    Err(Error::NoDevice(obstacle.unwrap_or(none.into())))
+    Err(obstacle.unwrap_or(Error::NoDevice(none.into())))
 }
 
 fn driver_name(node: &Node) -> Option<String> {

@@ -8,7 +8,7 @@
 #![cfg(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64")))]
 
 use libc::{c_char, c_int, c_ulong, c_void, mode_t, off_t, size_t};
-use rknpu_sim::{Board, Config, Errno};
+use rknpu_sim::{Board, Config, Errno, Stats};
 use std::ffi::CStr;
 use std::io::Write;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -16,14 +16,31 @@ use std::ptr::NonNull;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicI32, AtomicUsize, Ordering::SeqCst};
 
-static BOARD: LazyLock<Option<Board>> = LazyLock::new(|| match std::env::var("RKNPU_SIM_DRIVER").as_deref() {
-    Err(_) | Ok("rknpu") => Some(Board::new(Config::vendor())),
-    Ok("rocket") => Some(Board::new(Config::rocket())),
-    Ok(other) => {
-        report(&format!("RKNPU_SIM_DRIVER is {other:?}, not rknpu or rocket, so there is no device"));
-        None
-    }
+static BOARD: LazyLock<Option<Board>> = LazyLock::new(|| {
+    let config = match std::env::var("RKNPU_SIM_DRIVER").as_deref() {
+        Err(_) | Ok("rknpu") => Config::vendor(),
+        Ok("rocket") => Config::rocket(),
+        Ok(other) => {
+            report(&format!("RKNPU_SIM_DRIVER is {other:?}, not rknpu or rocket, so there is no device"));
+            return None;
+        }
+    };
+    // SAFETY: a preloaded library is never unloaded.
+    unsafe { libc::atexit(write_stats) };
+    Some(Board::new(config))
 });
+
+extern "C" fn write_stats() {
+    let Some((board, path)) = BOARD.as_ref().zip(std::env::var_os("HEXROCK_SIM_STATS").filter(|path| !path.is_empty()))
+    else {
+        return;
+    };
+    let Stats { submits, macs, dma_bytes, seconds, .. } = board.stats();
+    let json = format!(r#"{{"submits":{submits},"macs":{macs},"dma_bytes":{dma_bytes},"modelled_seconds":{seconds}}}"#);
+    if let Err(error) = std::fs::write(&path, json + "\n") {
+        report(&format!("cannot write {}: {error}", path.display()));
+    }
+}
 
 // Allocators and signal handlers call `close`, `mmap` and `munmap`, so telling our objects from the program's must
 // neither lock nor allocate.

@@ -49,7 +49,7 @@ pub fn run(args: &Args) -> Result<()> {
         .collect::<Result<Vec<_>>>()?;
     let build = Build::of(&Tree::selected()?)?;
     let declared =
-        cases::declared_support(&std::fs::read_to_string(ggml::packaged_tests()?.join("docs/ops/Hexagon.csv"))?);
+        cases::declared_support(&std::fs::read_to_string(ggml::packaged_llama_cpp()?.join("docs/ops/Hexagon.csv"))?);
     let mut failures = Vec::new();
     let run = |(&(_, in_full), plugin): (&(&str, bool), &Plugin)| {
         let (suite, op) = (Suite { build: &build, plugin, params: args.params.as_deref() }, args.op.as_deref());

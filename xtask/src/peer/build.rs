@@ -7,7 +7,7 @@ use ggml_source::Tree;
 use htp_linker::{Arch, Builder, Toolchain};
 use rayon::prelude::*;
 use std::fs;
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::hash::Hash;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -187,9 +187,7 @@ pub fn cached(
     file: &str,
     make: impl FnOnce(&Path, &Path) -> Result<()>,
 ) -> Result<PathBuf> {
-    let mut hasher = DefaultHasher::new();
-    inputs.hash(&mut hasher);
-    let dir = ggml::cache_dir()?.join(format!("peer-{kind}-{:016x}", hasher.finish()));
+    let dir = ggml::dir_for(&format!("peer-{kind}"), inputs)?;
     let _lock = ggml::lock(&dir)?;
     let (product, scratch) = (dir.join(file), dir.join("scratch"));
     if !product.exists() {

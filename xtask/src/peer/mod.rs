@@ -96,8 +96,10 @@ fn command(program: &Path, plugin: &Plugin) -> Command {
 /// Builds what is missing, and runs the task.
 pub fn run(args: &Args) -> Result<()> {
     for tool in ["clang-22", "llvm-objcopy-22"] {
-        let found = Command::new(tool).arg("--version").output().is_ok();
-        ensure!(found, "{tool} is not installed; on Debian and Ubuntu, install clang-22 and llvm-22");
+        ensure!(
+            shell::is_installed(tool),
+            "{tool} is not installed; on Debian and Ubuntu, install clang-22 and llvm-22"
+        );
     }
     if let Some(dir) = &args.ggml {
         // SAFETY: no other thread has started. Our plug-in's build reads the variable, and so uses the same tree.

@@ -11,7 +11,7 @@ mod transfers;
 use super::Context;
 use crate::dma::{Stage, Transfers, stream};
 use crate::failure::{Failure, failure};
-use crate::hmx::Desk;
+use crate::hmx::{self, Desk};
 use crate::hvx::Vector;
 use crate::monitor::Probe;
 use crate::pool::{Assistant, Duties};
@@ -49,9 +49,8 @@ pub fn run(context: &mut Context, params: &Params, tensors: &[Tensor]) -> Result
     let [queries, keys, values, result, slopes, rest @ ..] = tensors else {
         return Err(failure!(Invalid, "attention cannot have {} tensors", tensors.len()));
     };
+    let unit = (params.hmx != 0).then(|| hmx::Unit::needed(context.hmx));
     let (bias, areas) = context.vtcm.split_at_mut(HMX_TILE_VECTORS);
-    let unit = (params.hmx != 0)
-        .then(|| context.hmx.ok_or_else(|| failure!(Invalid, "the op needs HMX, which this session lacks")));
     let desk = unit.transpose()?.map(|unit| Desk::new(unit, bias));
     let op = Op {
         params,

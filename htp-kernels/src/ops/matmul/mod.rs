@@ -18,7 +18,7 @@ mod stages;
 use super::Context;
 use crate::dma::{Order, stream};
 use crate::failure::{Failure, failure};
-use crate::hmx::Desk;
+use crate::hmx::{self, Desk};
 use crate::hvx::{Loops, Vector};
 use crate::monitor::Probe;
 use crate::pool::{Assistant, Duties};
@@ -204,8 +204,7 @@ impl<'a> Pass<'a> {
             Engine::Hvx if layout.cached > 0 => (&mut context.cached[..layout.cached], None),
             Engine::Hvx => (shared, None),
             Engine::Hmx => {
-                let unit =
-                    context.hmx.ok_or_else(|| failure!(Invalid, "the op needs HMX, which this session lacks"))?;
+                let unit = hmx::Unit::needed(context.hmx)?;
                 let (prepared, bias) = shared.split_at_mut(layout.shared - HMX_TILE_VECTORS);
                 (prepared, Some(Desk::new(unit, bias)))
             }

@@ -99,6 +99,9 @@ pub fn run(context: &mut Context, walk: &Walk, tensors: &[Tensor]) -> Result<(),
     let (threads, slots) = (walk.threads as usize, (walk.depth as usize, walk.slot as usize));
     let area_len = walk.private as usize + slots.0 * slots.1;
     let (first, end) = (context.units.start, context.units.end as u32);
+    if end > walk.radices.iter().fold(1, |units: u32, radix| units.wrapping_mul(radix.get())) {
+        return Err(failure!(Invalid, "the walk has fewer than {end} units"));
+    }
     context.crew.run(threads, context.vtcm, area_len, None, &|worker, area| {
         let (private, area) = area.split_at_mut(walk.private as usize);
         let places = Places { walk, unit: (first + worker.probe.track) as u32, end, rest: None };
@@ -135,6 +138,7 @@ impl Places<'_> {
         }
         let [along, down, outer @ ..] = digits;
         let (first_column, first_row) = ((along * walk.tile[0]) as usize, down * walk.tile[1]);
+        assert!(first_column < walk.size[0] as usize && first_row < walk.size[1], "a tile is beyond its walk");
         let sweeps = if walk.size[0] > walk.tile[0] { 0..1 } else { 0..walk.sweeps as u8 };
         let rows = walk.tile[1].min(walk.size[1] - first_row) as usize;
         Some(Place { first_column, columns: 0, first_row: first_row as usize, rows, outer, sweeps, ends: false })

@@ -1,0 +1,58 @@
+//! `hexrock exec`: runs a stock llama.cpp program with a plug-in, and with its simulator if the target is one.
+
+use super::{Output, Usage, say};
+use crate::plugins::Plugins;
+use crate::program::{self, Ggml};
+use crate::target;
+use anyhow::{Context, Result, bail, ensure};
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::process::Command;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The `lib` directory of a hexrock archive [default: that of this program's]
+    #[arg(long, value_name = "DIR")]
+    plugins: Option<PathBuf>,
+    /// The program and its arguments, such as `-- llama-server -m model.gguf`.
+    #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+    #[command(flatten)]
+    target: target::Args,
+}
+
+pub fn run(args: &Args, output: &Output) -> Result<()> {
+    ensure!(!output.is_json(), Usage("exec has no --json, as standard output is the program's".into()));
+    let path = program::find(&args.command[0])?;
+    let (name, mut command) = (args.target.resolved(), Command::new(&path));
+    command.args(&args.command[1..]).env_remove("GGML_BACKEND_PATH");
+    if name != "cpu" {
+        let linked = program::ggml_of(&path);
+        if linked == Ggml::Static {
+            bail!(
+                "{} is a static build of llama.cpp, whose ggml no plug-in can reach. Take a release with libggml-base.so, or \
+                 build llama.cpp with -DBUILD_SHARED_LIBS=ON. `hexrock run -m MODEL` needs neither",
+                path.display()
+            );
+        }
+        if linked == Ggml::WithHexagon && !target::is_rockchip(name) {
+            say(
+                "warning: this llama.cpp has its own Hexagon backend, which also calls its device HTP0, and may be chosen in \
+                 place of hexrock's. Remove its libggml-hexagon.so, or build it without GGML_HEXAGON",
+            );
+        }
+        args.target.equip(name, &Plugins::find(args.plugins.as_deref())?, &mut command)?;
+    }
+    become_program(command).with_context(|| format!("cannot start {}", path.display()))
+}
+
+/// Signals and the exit status are then the program's own.
+#[cfg(unix)]
+fn become_program(mut command: Command) -> std::io::Result<()> {
+    Err(std::os::unix::process::CommandExt::exec(&mut command))
+}
+
+#[cfg(not(unix))]
+fn become_program(mut command: Command) -> std::io::Result<()> {
+    std::process::exit(command.status()?.code().unwrap_or(1))
+}

@@ -1,0 +1,151 @@
+//! The checks of a Hexagon NPU.
+
+use super::{Advice, BAD_SETTING, Chart, Status, WRONG_ANSWER};
+use crate::target::{self, hexagon};
+use htp_host::{DataType, Engine, Error, Op, Session, Task, Tensor, Tiling, Verdict};
+
+const NO_DRIVER: Advice = Advice(
+    "this is no Snapdragon, or Qualcomm's FastRPC library cannot be loaded",
+    "on Linux, install the fastrpc package; on Android, run from `adb shell`, without /vendor/lib64 in LD_LIBRARY_PATH",
+);
+const NO_NODE: Advice = Advice(
+    "the kernel may not have started the DSP",
+    "if the next checks fail, install the board's cdsp firmware, load the fastrpc module and read dmesg",
+);
+const NO_ACCESS: Advice = Advice(
+    "this user may not use the DSP",
+    "join the group that owns that file, or add a udev rule for it, and log in again",
+);
+const NO_CHIP: Advice = Advice(
+    "the driver cannot reach the DSP, or is too old to name it",
+    "see to the warnings above, or set GGML_HEXAGON_ARCH to the chip's version, such as 75",
+);
+const OLD_CHIP: Advice = Advice(
+    "chips before the Snapdragon 8 Gen 2 and X Elite have another instruction set",
+    "there is none; use the CPU",
+);
+const NO_LIBRARY: Advice = Advice(
+    "the DSP's loader did not take hexrock's library, or found another of the same name",
+    "unset GGML_HEXAGON_LIBHTP_DIR. On Linux, install the fastrpc_shell files that match the firmware; on Windows, sign \
+     the library. The DSP's own reason is in logcat or the system log",
+);
+const NO_ROOM: Advice = Advice(
+    "memory or the DSP's resources are taken",
+    "close other programs that use the NPU or the camera, and try again",
+);
+const DIED: Advice = Advice(
+    "the DSP crashed or hung",
+    "reboot if it stays so. Try GGML_HEXAGON_NHMX=0 and GGML_HEXAGON_FEED=0, and file a bug with the output of \
+     `hexrock doctor --json` and the DSP's lines from logcat or the system log",
+);
+const NO_FP16: Advice = Advice(
+    "some v73 chips have only the integer half of HMX. hexrock then multiplies on HVX, which is slower for prompts",
+    "none is needed. If hmx-int8 is wrong too, or the chip is a flagship, file a bug with the output of `hexrock doctor --json`",
+);
+const NO_INT8: Advice = Advice(
+    "no op uses this half of HMX, so models are not affected",
+    "none is needed, but the output of `hexrock doctor --json` would make a useful bug report",
+);
+
+/// Each test with its name, what it does, and what a wrong answer amounts to.
+const ENGINES: [(Engine, &str, &str, Status, Advice); 4] = [
+    (Engine::Dma, "dma", "a strided copy through VTCM", Status::Failed, WRONG_ANSWER),
+    (Engine::Hvx, "hvx", "products of F16 and Q8_0 weights", Status::Failed, WRONG_ANSWER),
+    (Engine::HmxFloat, "hmx-fp16", "a product in fp16", Status::Warning, NO_FP16),
+    (Engine::HmxInteger, "hmx-int8", "a product in 8-bit integers", Status::Warning, NO_INT8),
+];
+
+fn advise(error: &Error) -> Advice {
+    match error {
+        Error::NoDriver(_) => NO_DRIVER,
+        Error::OldChip(_) => OLD_CHIP,
+        Error::Library { .. } => NO_LIBRARY,
+        Error::Invalid(_) => BAD_SETTING,
+        _ if error.is_fatal() => DIED,
+        Error::Memory { .. } | Error::Call { .. } => NO_ROOM,
+        _ => DIED,
+    }
+}
+
+pub(super) fn examine(chart: &mut Chart, args: &target::Args) -> Option<()> {
+    let advise_any = |error: &anyhow::Error| error.downcast_ref().map_or(BAD_SETTING, advise);
+    let driver = chart.need("driver", hexagon::driver(chart.target, args), advise_any)?;
+    chart.pass(
+        "driver",
+        if chart.target == "htp" { "libcdsprpc has every call that is needed" } else { "the simulator" },
+    );
+    permissions(chart)?;
+    let options = chart.need("settings", hexagon::options(args), advise_any)?;
+    let arch = chart.need("chip", options.arch.map_or_else(|| driver.arch(), Ok), |_| NO_CHIP)?;
+    chart.need("chip", if arch < 73 { Err(Error::OldChip(arch)) } else { Ok(()) }, advise)?;
+    chart.pass("chip", format_args!("Hexagon v{arch}"));
+    let session = chart.need("library", Session::open(driver, &options), advise)?;
+    let htp_host::Device { arch, hvx_threads, vtcm_bytes, .. } = *session.device();
+    chart.pass(
+        "library",
+        format_args!("v{arch} runs, with {hvx_threads} HVX threads and {} KiB of VTCM", vtcm_bytes >> 10),
+    );
+    for (engine, name, what, status, advice) in ENGINES {
+        match chart.need(name, session.test(engine), advise)? {
+            Verdict::Right => chart.pass(name, what),
+            Verdict::Absent => chart.note(name, Status::Skipped, "there is no HMX, or GGML_HEXAGON_NHMX is 0", None),
+            Verdict::Wrong(fault) => chart.note(name, status, format_args!("{what}: {fault}"), Some(advice)),
+        }
+    }
+    let speeds = chart.need("benchmark", benchmark(&session), advise)?;
+    chart.pass("benchmark", format_args!("{speeds} ({})", chart.clock()));
+    Some(())
+}
+
+/// Only Linux proper has programs open the DSP's files themselves.
+fn permissions(chart: &mut Chart) -> Option<()> {
+    if !cfg!(target_os = "linux") || chart.target != "htp" {
+        chart.note("permissions", Status::Skipped, "no device file is needed", None);
+        return Some(());
+    }
+    let mut missing = Vec::new();
+    for choices in [&["/dev/fastrpc-cdsp", "/dev/fastrpc-cdsp-secure"][..], &["/dev/dma_heap/system"]] {
+        let present = Vec::from_iter(choices.iter().filter(|path| std::path::Path::new(path).exists()));
+        match present.first() {
+            None => missing.push(choices[0]),
+            Some(_) if present.iter().any(|path| may_read(path)) => {}
+            Some(path) => chart.need("permissions", Err(format!("{path} may not be opened")), |_| NO_ACCESS)?,
+        }
+    }
+    match missing[..] {
+        [] => chart.pass("permissions", "the DSP and the DMA heap may be opened"),
+        _ => chart.note(
+            "permissions",
+            Status::Warning,
+            format_args!("there is no {}", missing.join(" and no ")),
+            Some(NO_NODE),
+        ),
+    }
+    Some(())
+}
+
+fn may_read(path: &str) -> bool {
+    !std::fs::File::open(path).is_err_and(|error| error.kind() == std::io::ErrorKind::PermissionDenied)
+}
+
+/// The best of three runs, by the DSP's own timer.
+fn benchmark(session: &Session) -> Result<String, Error> {
+    const SIDE: usize = 4096;
+    let weights = Tensor::contiguous(DataType::Q4_0, [SIDE, SIDE, 1, 1]);
+    let tiling = Tiling::of(&weights).expect("Q4_0 has tiles");
+    let stored = session.alloc(tiling.bytes())?;
+    stored.write(|storage| tiling.write(storage, 0, &vec![0x23; weights.extent()]))?;
+    let seconds = |tokens: usize| {
+        let rows = Tensor::contiguous(DataType::F32, [SIDE, tokens, 1, 1]);
+        let plan = session.device().plan(&Op::MulMat { weights, activations: rows, precise: false }, &rows);
+        let plan = plan.map_err(|refusal| Error::Invalid(refusal.to_string()))?;
+        let (x, y) = (session.alloc(rows.extent())?, session.alloc(rows.extent())?);
+        x.write(|bytes| bytemuck::cast_slice_mut(bytes).fill(0.5f32));
+        let tasks =
+            [Task { plan: &plan, inputs: vec![stored.tiled(0, tiling, 0), x.flat(0)], outputs: vec![y.flat(0)] }];
+        (0..3).try_fold(f64::INFINITY, |least, _| Ok::<_, Error>(least.min(session.run(&tasks)?.seconds)))
+    };
+    let tokens = if session.device().hmx { 256 } else { 16 };
+    let (bytes, macs) = (weights.extent() as f64 / seconds(1)?, (SIDE * SIDE * tokens) as f64 / seconds(tokens)?);
+    Ok(format!("Q4_0: {:.1} GB/s for one token, {:.0} G multiply-adds a second for {tokens}", bytes / 1e9, macs / 1e9))
+}

@@ -1,0 +1,132 @@
+//! The checks of an RK3588.
+
+use super::{Advice, BAD_SETTING, Chart, Status, WRONG_ANSWER};
+use crate::graph::Difference;
+use crate::target::{self, rknpu};
+use ggml_rknpu::PRECISIONS;
+use rknpu_host::{Device, Driver, Error, Layout, Matrix, Precision};
+use std::time::Instant;
+
+const NO_DRIVER: Advice = Advice(
+    "this is no RK3588, or its kernel has not started the NPU",
+    "use Rockchip's kernel with rknpu 0.9.6 or later, or Linux 6.18 or later with `modprobe rocket`, and enable the NPU in the device tree",
+);
+const NO_ACCESS: Advice = Advice(
+    "this user may not open a device that may be the NPU",
+    "run `sudo usermod -aG render,video $USER` and log in again; in a container, pass the device in",
+);
+const UNSUPPORTED: Advice = Advice(
+    "hexrock's register programs are for the RK3588 and known drivers alone, so none was sent",
+    "do as the line above says, or use the CPU",
+);
+const NO_ROOM: Advice =
+    Advice("memory or the NPU's addresses are taken", "close other programs that use the NPU, and try again");
+const JOB_FAILED: Advice = Advice(
+    "the driver refused a request, or the NPU hung",
+    "reboot if it stays so, and file a bug with the output of `hexrock doctor --json` and the NPU's lines from dmesg",
+);
+const FEW_CORES: Advice = Advice(
+    "the others are absent, as on an RK3582, or failed their test, so products are slower",
+    "on an RK3588, read dmesg and check the power supply",
+);
+
+/// Each crosses the edges of tiles, and is shared by all cores.
+const TEST_SHAPE: [usize; 3] = [37, 700, 300];
+const BENCHMARK_SHAPE: [usize; 3] = [256, 1024, 1536];
+
+fn advise(error: &Error) -> Advice {
+    match error {
+        Error::NoDevice(_) => NO_DRIVER,
+        Error::NoAccess(_) => NO_ACCESS,
+        Error::Unsupported(_) => UNSUPPORTED,
+        Error::Invalid(_) => BAD_SETTING,
+        Error::OutOfRam { .. } | Error::OutOfAddresses { .. } => NO_ROOM,
+        _ => JOB_FAILED,
+    }
+}
+
+/// The most normalised squared error on uniform random values: about four times what the rounding alone gives.
+fn limit(precision: Precision) -> f64 {
+    match precision {
+        Precision::Fp16 => 1e-6,
+        Precision::Int8 => 5e-4,
+        Precision::Int4 => 5e-2,
+    }
+}
+
+fn random(count: usize, seed: u64) -> Vec<f32> {
+    let mut random = fastrand::Rng::with_seed(seed);
+    (0..count).map(|_| 2.0 * random.f32() - 1.0).collect()
+}
+
+pub(super) fn examine(chart: &mut Chart, args: &target::Args) -> Option<()> {
+    let (board, settings) = (rknpu::board(chart.target), rknpu::settings(args));
+    let options = settings.as_ref().map(|settings| settings.options.clone()).unwrap_or_default();
+    // Opening goes through these in order, so its error tells how far it came.
+    let opened = rknpu::device(board.as_ref(), &options);
+    let stages = [
+        ("driver", "the kernel has an NPU driver"),
+        ("permissions", "its device may be opened"),
+        ("chip", ""),
+        ("cores", ""),
+    ];
+    let reached = match &opened {
+        Err(Error::NoDevice(_)) => 0,
+        Err(Error::NoAccess(_)) => 1,
+        Ok(_) | Err(Error::Unsupported(_)) => 2,
+        Err(_) => 3,
+    };
+    stages[..reached.min(2)].iter().for_each(|(name, detail)| chart.pass(name, detail));
+    let device = chart.need(stages[reached].0, opened, advise)?;
+    chart.need("settings", settings, advise)?;
+    let info = device.info();
+    let clock = if info.driver == Driver::Rocket { "taken to be " } else { "" };
+    chart.pass(
+        "chip",
+        format_args!("{} under {} at {}, {clock}{} MHz", info.chip, info.driver, info.path, info.clock_hz / 1_000_000),
+    );
+    let cores = format!("{} of 3 pass their test", info.core_mask.count_ones());
+    let (status, advice) =
+        if info.core_mask == options.core_mask { (Status::Passed, None) } else { (Status::Warning, Some(FEW_CORES)) };
+    chart.note("cores", status, cores, advice);
+
+    for (name, precision) in PRECISIONS {
+        let nmse = chart.need(name, test(&device, precision), advise)?;
+        let (status, advice) =
+            if nmse <= limit(precision) { (Status::Passed, None) } else { (Status::Failed, Some(WRONG_ANSWER)) };
+        chart.note(
+            name,
+            status,
+            format_args!("a product errs by {nmse:.1e} (NMSE; the limit is {:.0e})", limit(precision)),
+            advice,
+        );
+    }
+    let started = Instant::now();
+    let now = || board.as_ref().map_or(started.elapsed().as_secs_f64(), |board| board.stats().seconds);
+    let speeds = [0, 1].map(|index| benchmark(&device, PRECISIONS[index], &now));
+    let speeds: Vec<_> = chart.need("benchmark", speeds.into_iter().collect(), advise)?;
+    let part = if board.is_some() { ", the NPU's part" } else { "" };
+    chart.pass("benchmark", format_args!("G multiply-adds a second: {} ({}{part})", speeds.join(", "), chart.clock()));
+    Some(())
+}
+
+/// The error of one product against the CPU's.
+fn test(device: &Device, precision: Precision) -> Result<f64, Error> {
+    let [m, k, n] = TEST_SHAPE;
+    let (a, b, mut c) = (random(m * k, 1), random(n * k, 2), vec![f32::NAN; m * n]);
+    device.matmul(Matrix::f32(&a, k)?, &device.upload(Matrix::f32(&b, k)?, precision, Layout::Prefill)?, &mut c[..])?;
+    let exact = a.chunks(k).flat_map(|a| b.chunks(k).map(move |b| a.iter().zip(b).map(|(a, b)| a * b).sum()));
+    Ok(Difference::between(&Vec::from_iter(exact), &c).nmse)
+}
+
+/// The best of three runs.
+fn benchmark(device: &Device, (name, precision): (&str, Precision), now: &dyn Fn() -> f64) -> Result<String, Error> {
+    let [m, k, n] = BENCHMARK_SHAPE;
+    let (a, mut c) = (random(m * k, 1), vec![0.0; m * n]);
+    let weights = device.upload(Matrix::f32(&random(n * k, 2), k)?, precision, Layout::Prefill)?;
+    let seconds = (0..3).try_fold(f64::INFINITY, |least, _| {
+        let start = now();
+        device.matmul(Matrix::f32(&a, k)?, &weights, &mut c[..]).map(|()| least.min(now() - start))
+    })?;
+    Ok(format!("{:.0} in {name}", (m * k * n) as f64 / seconds / 1e9))
+}

@@ -1,0 +1,54 @@
+//! Finding somebody's program, and how it has ggml.
+
+use anyhow::{Context, Result};
+use object::read::elf::{Dyn, ElfFile64};
+use object::{Endianness, Object, ObjectSection, ObjectSymbol, elf};
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+
+/// How a program has ggml.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ggml {
+    /// A plug-in can reach it, or it cannot be told, as of a script.
+    Reachable,
+    /// The same, but llama.cpp's own Hexagon backend comes with it.
+    WithHexagon,
+    /// It is inside, and not exported.
+    Static,
+}
+
+/// The file that a shell would start.
+pub fn find(name: &OsStr) -> Result<PathBuf> {
+    which::which(name).ok().with_context(|| format!("there is no program {}, or it may not be run", name.display()))
+}
+
+/// Looks at a program without running it.
+pub fn ggml_of(path: &Path) -> Ggml {
+    // SAFETY: the file is only read. One that is cut short meanwhile could not have been run either.
+    let bytes = std::fs::File::open(path).and_then(|file| unsafe { memmap2::Mmap::map(&file) });
+    let beside = path.canonicalize().is_ok_and(|path| path.with_file_name("libggml-hexagon.so").exists());
+    match bytes.ok().and_then(|bytes| examine(&bytes)).unwrap_or(Ggml::Reachable) {
+        Ggml::Reachable if beside && !path.with_file_name("libggml-rknpu.so").exists() => Ggml::WithHexagon,
+        found => found,
+    }
+}
+
+/// The same for an ELF file's bytes, if they are one.
+pub fn examine(bytes: &[u8]) -> Option<Ggml> {
+    let file = ElfFile64::<Endianness>::parse(bytes).ok()?;
+    let (endian, sections) = (file.endian(), file.elf_section_table());
+    let needs = |wanted: &str| {
+        let (entries, strings) = sections.dynamic(endian, bytes).ok()??;
+        let strings = sections.strings(endian, bytes, strings).ok()?;
+        let mut needed = entries.iter().filter(|entry| entry.tag32(endian) == Some(elf::DT_NEEDED));
+        needed.find(|entry| entry.string(endian, strings).is_ok_and(|name| name.starts_with(wanted.as_bytes())))
+    };
+    if needs("libggml-hexagon").is_some() {
+        return Some(Ggml::WithHexagon);
+    }
+    // Every ggml names this in the message of an assertion.
+    let has = |text: &[u8]| Some(memchr::memmem::find(file.section_by_name(".rodata")?.data().ok()?, text).is_some());
+    let exported = || file.dynamic_symbols().any(|symbol| symbol.name() == Ok("ggml_version"));
+    let is_static = needs("libggml").is_none() && has(b"ggml_backend_buffer_get_base(")? && !exported();
+    Some(if is_static { Ggml::Static } else { Ggml::Reachable })
+}

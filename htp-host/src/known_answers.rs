@@ -1,0 +1,159 @@
+//! Known-answer tests of the DSP's engines. Some v73 chips lack HMX's fp16 half, and give wrong products with no fault.
+
+use crate::{DataType, Engines, Error, Op, Plan, Refusal, Session, Task, Tensor};
+use fastrpc_idl::VECTOR_BYTES;
+use half::f16;
+
+const DEPTH: usize = 64;
+const SIDE: usize = 32;
+const TILE_BYTES: usize = 2048;
+
+/// A part of the DSP that [`Session::test`] can try.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Engine {
+    /// Transfers to VTCM and back.
+    Dma,
+    /// The vector unit, in integers and in floats.
+    Hvx,
+    /// The matrix unit in fp16.
+    HmxFloat,
+    /// The matrix unit in 8-bit integers, which no op uses. It tells a dead HMX from one without fp16.
+    HmxInteger,
+}
+
+/// How a known-answer test ended.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    /// Every value was right.
+    Right,
+    /// The first thing that was wrong.
+    Wrong(String),
+    /// The chip has no such engine, or the options leave it off.
+    Absent,
+}
+
+/// Why a test did not pass.
+enum Failure {
+    Wrong(String),
+    Session(Error),
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Dsp { message, .. } => Self::Wrong(message),
+            other => Self::Session(other),
+        }
+    }
+}
+
+impl From<Refusal> for Failure {
+    fn from(refusal: Refusal) -> Self {
+        Self::Wrong(refusal.to_string())
+    }
+}
+
+/// Small integers with no pattern that a transposed or shifted tile would share. Their sums are exact in fp16.
+fn values(seed: usize, count: usize) -> Vec<f32> {
+    (seed..seed + count).map(|index| ((index as u32).wrapping_mul(0x9e37_79b9) >> 29) as f32 - 4.0).collect()
+}
+
+/// Every row of `x` times every row of `w`.
+fn products<'a>(w: &'a [f32], x: &'a [f32], depth: usize) -> impl Iterator<Item = f32> + 'a {
+    x.chunks(depth).flat_map(move |x| w.chunks(depth).map(move |w| w.iter().zip(x).map(|(w, x)| w * x).sum()))
+}
+
+fn compare(got: impl Iterator<Item = f32>, expected: impl Iterator<Item = f32>) -> Result<(), Failure> {
+    let wrong = got.zip(expected).find(|&(got, expected)| got.is_nan() || (got - expected).abs() > 0.25);
+    wrong.map_or(Ok(()), |(got, expected)| Err(Failure::Wrong(format!("it gave {got} for {expected}"))))
+}
+
+fn floats(bytes: &[u8]) -> impl Iterator<Item = f32> {
+    bytes.as_chunks().0.iter().copied().map(f32::from_le_bytes)
+}
+
+impl Session {
+    /// Runs a known-answer test. HMX is tried even if it failed at open.
+    pub fn test(&self, engine: Engine) -> Result<Verdict, Error> {
+        let outcome = match engine {
+            Engine::HmxFloat | Engine::HmxInteger if !self.has_hmx => return Ok(Verdict::Absent),
+            Engine::Dma => self.test_copy(),
+            Engine::Hvx => {
+                [DataType::F16, DataType::Q8_0].into_iter().try_for_each(|ty| self.test_product(ty, Engines::Hvx))
+            }
+            Engine::HmxFloat => self.test_product(DataType::F16, Engines::Hmx),
+            Engine::HmxInteger => self.test_integer_tile(),
+        };
+        match outcome {
+            Ok(()) => Ok(Verdict::Right),
+            Err(Failure::Wrong(what)) => Ok(Verdict::Wrong(what)),
+            Err(Failure::Session(error)) => Err(error),
+        }
+    }
+
+    /// Runs a plan on the bytes of its inputs, and gives those of its result.
+    fn evaluate(&self, plan: &Plan, inputs: &[&[u8]]) -> Result<Vec<u8>, Failure> {
+        let (room, len) = (inputs.iter().map(|input| input.len()).max().unwrap_or(0), plan.outputs[0].extent());
+        let place = |index: usize| index * room.next_multiple_of(VECTOR_BYTES);
+        let buffer = self.alloc(place(inputs.len()) + len)?;
+        for (index, input) in inputs.iter().enumerate() {
+            buffer.write(|bytes| bytes[place(index)..][..input.len()].copy_from_slice(input));
+        }
+        let mut operands = Vec::from_iter((0..=inputs.len()).map(|index| buffer.flat(place(index))));
+        let outputs = operands.split_off(inputs.len());
+        let report = self.run(&[Task { plan, inputs: operands, outputs }])?;
+        if plan.uses_hmx() && report.hmx_ops < self.device().npus as usize {
+            return Err(Failure::Wrong("its results overflowed".into()));
+        }
+        Ok(buffer.read(|bytes| bytes[place(inputs.len())..][..len].to_vec()))
+    }
+
+    /// Rows that are no multiple of a vector, with gaps between them.
+    fn test_copy(&self) -> Result<(), Failure> {
+        let result = Tensor::contiguous(DataType::I32, [101, 300, 1, 1]);
+        let x = Tensor { strides: [4, 4 * 111, 0, 0], ..result };
+        let words = Vec::from_iter((0..111 * 300).map(|index| index as f32));
+        let copy = self.evaluate(&self.device().plan(&Op::Copy { x }, &result)?, &[bytemuck::cast_slice(&words)])?;
+        compare(floats(&copy), words.chunks(111).flat_map(|row| &row[..101]).copied())
+    }
+
+    fn test_product(&self, data_type: DataType, engines: Engines) -> Result<(), Failure> {
+        let mut device = *self.device();
+        (device.engines, device.hmx) = (engines, true);
+        // Each NPU gets a stripe.
+        let n = SIDE * device.npus as usize;
+        let weights = Tensor::contiguous(data_type, [DEPTH, n, 1, 1]);
+        let activations = Tensor::contiguous(DataType::F32, [DEPTH, SIDE, 1, 1]);
+        let result = Tensor::contiguous(DataType::F32, [n, SIDE, 1, 1]);
+        let plan = device.plan(&Op::MulMat { weights, activations, precise: false }, &result)?;
+        if plan.uses_hmx() != (engines == Engines::Hmx) {
+            return Err(Failure::Wrong("there is too little VTCM to run it".into()));
+        }
+        let (w, x) = (values(1, DEPTH * n), values(7777, DEPTH * SIDE));
+        let block = |block: &[f32]| {
+            [&f16::ONE.to_le_bytes()[..], &Vec::from_iter(block.iter().map(|&w| w as i8 as u8))].concat()
+        };
+        let bytes: Vec<u8> = match data_type {
+            DataType::Q8_0 => w.chunks(32).flat_map(block).collect(),
+            _ => w.iter().flat_map(|&w| f16::from_f32(w).to_le_bytes()).collect(),
+        };
+        compare(floats(&self.evaluate(&plan, &[&bytes, bytemuck::cast_slice(&x)])?), products(&w, &x, DEPTH))
+    }
+
+    fn test_integer_tile(&self) -> Result<(), Failure> {
+        /// Added to each sum, as results are unsigned.
+        const CENTRE: f32 = 128.0;
+        let (w, x) =
+            (values(1, SIDE * SIDE), Vec::from_iter(values(7777, TILE_BYTES).iter().map(|x| f32::from(*x > 0.0))));
+        let mut tiles = Vec::from_iter(x.iter().map(|&x| x as u8));
+        // A vector of weights has four steps of the depth for every column.
+        tiles.extend((0..SIDE * SIDE).map(|at| w[at / 4 % SIDE * SIDE + at / 128 * 4 + at % 4] as i8 as u8));
+        tiles.resize(2 * TILE_BYTES, 0);
+        // For each column, an exponent that makes the result the sum itself, and then the bias.
+        tiles.extend([24u32 << 10, CENTRE as u32].into_iter().flat_map(|word| word.to_le_bytes().repeat(SIDE)));
+        tiles.resize(3 * TILE_BYTES, 0);
+        let result = self.evaluate(&self.device().plan_integer_tile(TILE_BYTES)?, &[&tiles])?;
+        compare(result.into_iter().map(|byte| f32::from(byte) - CENTRE), products(&w, &x, SIDE))
+    }
+}

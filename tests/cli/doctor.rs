@@ -1,0 +1,107 @@
+//! `hexrock doctor`.
+
+use crate::support::child::built_library;
+use crate::support::program::{Run, hexrock};
+use serde_json::Value;
+use std::process::Command;
+
+/// The checks that did not pass, as `name:status`. Each failure and warning must come with advice.
+fn findings(report: &Value) -> String {
+    let others = report["checks"].as_array().unwrap().iter().filter(|check| check["status"] != "passed");
+    let describe = |check: &Value| {
+        assert!(
+            check["status"] == "skipped" || (check["meaning"].is_string() && check["remedy"].is_string()),
+            "{check:#}"
+        );
+        format!("{}:{}", check["name"], check["status"]).replace('"', "")
+    };
+    // Whether there are device files depends on the machine.
+    Vec::from_iter(others.filter(|check| check["name"] != "permissions").map(describe)).join(" ")
+}
+
+fn names(report: &Value) -> String {
+    Vec::from_iter(report["checks"].as_array().unwrap().iter().map(|check| check["name"].as_str().unwrap())).join(" ")
+}
+
+/// On what it takes for a real driver.
+fn on_chip(chip: &str) -> Command {
+    let mut command = hexrock("doctor");
+    command.env("LD_LIBRARY_PATH", built_library("cdsprpc").with_file_name("")).env("HEXROCK_SIM", chip);
+    command
+}
+
+#[test]
+fn every_simulator_is_healthy() {
+    let hexagon = htp_libs::LIBRARIES.iter().map(|library| format!("sim:v{}", library.version));
+    for target in hexagon.chain(["sim:rk3588".into(), "sim:rk3588-rocket".into()]) {
+        let report = hexrock(&format!("doctor --target {target}")).json();
+        let engines = if target.contains("rk") { "cores fp16 int8 w4a8" } else { "library dma hvx hmx-fp16 hmx-int8" };
+        assert_eq!(names(&report), format!("driver permissions chip {engines} benchmark"));
+        assert!(
+            findings(&report).is_empty() && report["simulated"] == true && report.to_string().contains("(modelled"),
+            "{report:#}"
+        );
+    }
+}
+
+#[test]
+fn either_kind_of_npu_is_found() {
+    assert_eq!(on_chip("v79").json()["target"], "htp");
+    let report = hexrock("doctor").env("LD_PRELOAD", built_library("rknpu_sim_preload")).json();
+    assert!(report["target"] == "rknpu" && findings(&report).is_empty(), "{report:#}");
+}
+
+#[test]
+fn a_machine_without_one_gets_both_reasons() {
+    let report = hexrock("doctor")
+        .env("LD_PRELOAD", built_library("rknpu_sim_preload"))
+        .env("RKNPU_SIM_DRIVER", "none")
+        .json_with_status(1);
+    assert!(report["target"].is_null() && findings(&report) == "driver:failed driver:failed", "{report:#}");
+    hexrock("doctor --target cpu").fails(2, &["cpu"]);
+}
+
+#[test]
+fn each_ailment_is_named() {
+    for (chip, variable, value, status, expected) in [
+        ("v73-no-fp16-hmx", "HEXROCK_SIM_SEED", "0", 0, "hmx-fp16:warning"),
+        ("v79", "HEXROCK_SIM_HMX", "0", 0, "hmx-fp16:skipped hmx-int8:skipped"),
+        ("v79", "GGML_HEXAGON_ARCH", "69", 1, "chip:failed"),
+        ("v73", "GGML_HEXAGON_ARCH", "many", 1, "settings:failed"),
+        ("v79", "GGML_HEXAGON_LIBHTP_DIR", "/no/such/dir", 1, "library:failed"),
+    ] {
+        assert_eq!(findings(&on_chip(chip).env(variable, value).json_with_status(status)), expected, "{variable}");
+    }
+    let report = hexrock("doctor --target sim:rk3588").env("GGML_RKNPU_CORE_MASK", "9").json_with_status(1);
+    assert_eq!(findings(&report), "settings:failed");
+}
+
+#[test]
+fn a_crash_is_laid_to_the_check_that_met_it() {
+    let crash_at =
+        |call: usize| findings(&on_chip("v79").env("HEXROCK_SIM_INJECT", format!("crash@{call}")).json_with_status(1));
+    let mut met = Vec::from_iter((12..70).step_by(6).map(crash_at));
+    met.dedup();
+    assert!(met.len() >= 4 && met.iter().all(|found| found.ends_with(":failed") && !found.contains(' ')), "{met:?}");
+}
+
+#[test]
+fn the_report_has_none_of_the_users_directories() {
+    let home = tempfile::Builder::new().prefix("Zoë Smith").tempdir().unwrap();
+    std::fs::write(home.path().join("file"), "").unwrap();
+    for (variable, value) in [
+        ("GGML_HEXAGON_LIBHTP_DIR", home.path().join("libraries")),
+        ("GGML_HEXAGON_LIBHTP_DIR", "relative/Smith".into()),
+        ("HEXROCK_CACHE", home.path().join("file")),
+        ("HOME", home.path().join("file")),
+    ] {
+        let doctor = || {
+            let mut command = hexrock("doctor --target sim:v79");
+            command.env_clear().env(variable, &value).current_dir(&home);
+            command
+        };
+        assert!(doctor().outcome().stdout.contains("Smith"), "{variable}");
+        let report = doctor().json_with_status(1);
+        assert!(!report.to_string().contains("Smith"), "{report:#}");
+    }
+}

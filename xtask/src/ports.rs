@@ -1,0 +1,58 @@
+//! `cargo xtask ports`: the host code on the platforms that have these NPUs, as far as that can be tried without one.
+
+use crate::platform::{AARCH64_LINUX, ANDROID, Platform};
+use crate::shell;
+use anyhow::{Result, ensure};
+use std::fs;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// `windows` and `android` lint the plug-ins. `aarch64` runs the tests of both host libraries under QEMU.
+    #[arg(value_parser = ["windows", "android", "aarch64"], default_values = ["windows", "android", "aarch64"])]
+    parts: Vec<String>,
+    /// Arguments for the test programs, such as a filter.
+    #[arg(last = true)]
+    test_args: Vec<String>,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    args.parts.iter().try_for_each(|part| match part.as_str() {
+        "windows" => lint("aarch64-pc-windows-msvc", &["ggml-hexagon-plugin"]),
+        "android" => lint(ANDROID, &["ggml-hexagon-plugin", "ggml-rknpu-plugin", "cdsprpc"]),
+        _ => test(&args.test_args),
+    })
+}
+
+/// It needs no SDK: of the platform's C headers, ggml's use only `FILE`.
+fn lint(triple: &str, packages: &[&str]) -> Result<()> {
+    let platform = Platform::new(Some(triple))?;
+    let headers = platform.release_dir().with_file_name("headers");
+    if !headers.join("stdio.h").exists() {
+        fs::create_dir_all(&headers)?;
+        fs::write(headers.join("stdio.h"), "typedef struct _IO_FILE FILE;\n")?;
+    }
+    let mut command = platform.cargo("clippy")?;
+    command.env("BINDGEN_EXTRA_CLANG_ARGS", format!("-ffreestanding -isystem '{}'", headers.display()));
+    shell::run(command.args(packages.iter().flat_map(|package| ["--package", package])).args(["--", "-Dwarnings"]))
+}
+
+fn test(test_args: &[String]) -> Result<()> {
+    let platform = Platform::new(Some(AARCH64_LINUX))?;
+    let mut command = platform.cargo_with_linker("test")?;
+    if std::env::consts::ARCH != "aarch64" {
+        ensure!(shell::is_installed("qemu-aarch64"), "qemu-aarch64 is missing; on Debian, install qemu-user");
+        // The cores of an RK3588.
+        command
+            .env(platform.setting("RUNNER"), "qemu-aarch64 -cpu cortex-a76")
+            .env("QEMU_LD_PREFIX", platform.libraries());
+    }
+    command.args([
+        "--no-fail-fast",
+        "--tests",
+        "--package=htp-host",
+        "--package=rknpu-host",
+        "--package=rknpu-on-sim",
+        "--",
+    ]);
+    shell::run(command.args(test_args))
+}
