@@ -216,6 +216,7 @@ impl V<i32> {
     }
 
     /// Adds to each word the dot product of its four `weights` with the four signed bytes of a [`word`].
+    /// Adds to each word the dot product of its four `weights` with the four signed bytes of `word`.
     pub fn add_dot(self, weights: Vector, word: Value) -> Self {
         match self.0 {
             Value::Splat(0) => op(Class::Multiplier, "{d}.w=vrmpy({0}.ub,{1}.b)", &[weights.0, word]),
@@ -229,6 +230,7 @@ impl V<i32> {
 }
 
 impl V<f32> {
+    /// Each value in both halfwords of its word.
     /// Each value in both halfwords of its word.
     pub fn to_halves(self) -> V<f16> {
         let [even, odd] = halves(op_into(Home::VectorPair, Class::Multipliers, "{d}=vcombine({0},{0})", &[self.0]));

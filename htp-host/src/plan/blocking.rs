@@ -89,7 +89,13 @@ pub(super) fn cheapest_fed(device: &Device, engine: Engine, work: &Work) -> Opti
     let priced = Vec::from_iter(shapes.map(|blocking| (blocking, cycles(device, engine, work, &blocking))));
     // Larger jobs take fewer packets. Beside the shortest loops that is worth a little time, which the feed mostly hides.
     let (unpack, row) = tile_packets(engine, data_type);
-    let slack = if unpack + row * work.rows_each as f32 <= 11.0 { 1.07 } else { 1.01 };
+    let slack = if unpack + row * work.rows_each as f32 <= 11.0 {
+        1.07
+    } else if work.rows_each == 1 {
+        1.01
+    } else {
+        1.0
+    };
     let least = priced.iter().map(|priced| priced.1).min_by(f32::total_cmp)?;
     priced.into_iter().find(|priced| priced.1 <= slack * least).map(|(blocking, _)| (blocking, least))
 }
@@ -187,7 +193,9 @@ fn cycles(device: &Device, engine: Engine, work: &Work, blocking: &Blocking) -> 
     let fetch = transfer(1.0, stripes * stripe_bytes(data_type, columns) as f32);
     let job_dma = DMA_GAP + fetch + transfer(rows, stripes * VECTOR_BYTES as f32) * if passes > 1 { 2.0 } else { 1.0 };
     let (per_tile, per_tile_row) = tile_packets(engine, data_type);
-    let stripe_packets = depth_tiles * (per_tile + rows * per_tile_row) + rows * 4.0;
+    // HVX takes four rows at a time, and for more goes over the stripe again.
+    let again = if engine == Engine::Hvx && rows > 4.0 { 1.2 } else { 1.0 };
+    let stripe_packets = depth_tiles * (per_tile + rows * per_tile_row) * again + rows * 4.0;
     let job_hvx = stripes * stripe_packets * packet + JOB + rows / work.run as f32 * DMA_ROW;
     let job_hmx = if engine == Engine::Hmx { stripes * depth_tiles * (rows / 32.0).ceil() * hmx_tile } else { 0.0 };
 

@@ -78,13 +78,6 @@ impl V<f32> {
         let guess = (negated * Self::splat(8.0 / 17.0) + Self::splat(24.0 / 17.0)).get();
         (0..3).fold(guess, |guess, _| (guess * (negated * guess + Self::splat(2.0)).get()).get())
     }
-
-    /// Each value in both halfwords of its word.
-    #[inline(always)]
-    pub fn to_halves(self) -> V<f16> {
-        // Two different operations, since the compiler would make equal ones a copy.
-        Q::narrow(self * Self::splat(1.0), self + Self::zero())
-    }
 }
 
 impl V<i32> {

@@ -163,8 +163,6 @@ impl V<u8> {
     intrinsics! {
         pub fn splat(value: u8) -> Self = v(q6_v_vsplat_r(i32::from_le_bytes([value; 4])));
         pub fn shift_right(self, bits: u32) -> Self = v(q6_vub_vlsr_vubr(self.0, bits as i32));
-        /// The even bytes and the odd ones, zero-extended.
-        pub fn widen(self) -> [V<i16>; 2] = V::halves(q6_wuh_vzxt_vub(self.0));
         /// Replaces each byte below 32 by its entry in a [`table`](Self::table).
         pub fn look_up(self, table: Self) -> Self = v(q6_vb_vlut32_vbvbr(self.0, table.0, 0));
     }
@@ -260,12 +258,9 @@ impl V<i32> {
         pub fn splat(value: i32) -> Self = v(q6_v_vsplat_r(value));
         pub fn max(self, other: Self) -> Self = v(q6_vw_vmax_vwvw(self.0, other.0));
         pub fn shift_left(self, bits: u32) -> Self = v(q6_vw_vasl_vwr(self.0, bits as i32));
-        pub fn add_shifted(self, other: Self, bits: u32) -> Self = v(q6_vw_vaslacc_vwvwr(self.0, other.0, bits as i32));
         /// Keeps the sign.
         pub fn shift_right(self, bits: u32) -> Self = v(q6_vw_vasr_vwr(self.0, bits as i32));
         pub fn times(self, factor: i16) -> Self = v(q6_vw_vmpyi_vwrh(self.0, i32::from(factor as u16) * 0x1_0001));
-        /// Adds to each word the dot product of its four `weights` with the four signed bytes of `scalar`.
-        pub fn add_dot(self, weights: V<u8>, scalar: u32) -> Self = v(q6_vw_vrmpyacc_vwvubrb(self.0, weights.0, scalar as i32));
         /// Lane 0. It takes a round trip to the scalar core, so keep it out of loops.
         pub fn first(self) -> i32 = q6_r_vextract_vr(self.0, 0);
     }

@@ -17,7 +17,7 @@ mod stages;
 
 use super::Context;
 use crate::dma::{Order, stream};
-use crate::failure::{Failure, failure};
+use crate::failure::Failure;
 use crate::hmx::{self, Desk};
 use crate::hvx::{Loops, Vector};
 use crate::monitor::Probe;
