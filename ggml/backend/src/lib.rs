@@ -10,6 +10,7 @@
 //! - a plug-in is a `cdylib` whose only content is [`plugin!`].
 //!
 //! Either way the running ggml must be the version whose headers the bindings came from.
+#![cfg_attr(windows, allow(clippy::unnecessary_cast, reason = "C's enums are signed there"))]
 
 mod api;
 mod buffer;
