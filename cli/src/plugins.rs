@@ -38,6 +38,11 @@ impl Plugins {
         })
     }
 
+    /// Has a program load a library before all others. That list cannot have a path with a space, so it gets a bare name.
+    pub fn preload(&self, library: Library, command: &mut Command) -> Result<()> {
+        self.put_on_path(library, command).map(|name| prepend(command, "LD_PRELOAD", &name))
+    }
+
     /// Lets a program find a library by its bare name, which is returned.
     pub fn put_on_path(&self, library: Library, command: &mut Command) -> Result<PathBuf> {
         let path = self.path(library)?;
@@ -53,8 +58,13 @@ impl Plugins {
 }
 
 /// Puts an entry at the front of one of the loader's lists.
-pub fn prepend(command: &mut Command, variable: &str, entry: &Path) {
+fn prepend(command: &mut Command, variable: &str, entry: &Path) {
     let mut list = entry.as_os_str().to_owned();
-    list.extend(crate::files::variable(variable).into_iter().flat_map(|rest| [":".into(), rest.into_os_string()]));
+    let set = command.get_envs().find(|(name, _)| *name == variable).and_then(|(_, list)| list.map(PathBuf::from));
+    list.extend(
+        set.or_else(|| crate::files::variable(variable))
+            .into_iter()
+            .flat_map(|rest| [":".into(), rest.into_os_string()]),
+    );
     command.env(variable, list);
 }

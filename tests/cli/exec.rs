@@ -9,8 +9,9 @@ use tempfile::TempDir;
 /// The `lib` of an archive, under an awkward name.
 fn archive() -> TempDir {
     let dir = tempfile::Builder::new().prefix("hexrock é ").tempdir().unwrap();
-    fs::create_dir(dir.path().join("simulator")).unwrap();
+    ["simulator", "preload"].iter().for_each(|part| fs::create_dir(dir.path().join(part)).unwrap());
     for (built, place) in [
+        ("ggml_autoload", "preload/libggml_autoload.so"),
         ("ggml_hexagon_plugin", "libggml-hexagon.so"),
         ("ggml_rknpu_plugin", "libggml-rknpu.so"),
         ("cdsprpc", "simulator/libcdsprpc.so"),
@@ -47,12 +48,36 @@ fn it_sets_the_plug_in_and_keeps_the_rest() {
         |args| exec(&dir, args).args(["sh", "-c", script, "é --json $x"]).env("LD_LIBRARY_PATH", "/mine").outcome();
     let lib = dir.path().display();
     for (args, expected) in [
-        ("--target sim:v79", format!("{lib}/libggml-hexagon.so||{lib}/simulator/:/mine")),
-        ("--target sim:rk3588 --rk-precision int8", format!("{lib}/libggml-rknpu.so|int8|{lib}/simulator/:/mine")),
+        ("--target sim:v79", format!("{lib}/libggml-hexagon.so||{lib}/preload/:{lib}/simulator/:/mine")),
+        (
+            "--target sim:rk3588 --rk-precision int8",
+            format!("{lib}/libggml-rknpu.so|int8|{lib}/preload/:{lib}/simulator/:/mine"),
+        ),
         ("--target cpu", "||/mine".into()),
     ] {
         let outcome = run(args);
         assert_eq!((outcome.status, outcome.stdout, &*outcome.stderr), (Some(7), expected + "|é --json $x\n", ""));
+    }
+}
+
+/// llama.cpp looks for plug-ins itself only when it has no backend, and one that came early would stop that.
+#[test]
+fn a_program_that_would_not_look_for_the_plug_in_gets_it() {
+    let dir = archive();
+    let (source, program) = (dir.path().join("program.c"), dir.path().join("program"));
+    let text = "#include <stdio.h>
+        size_t ggml_backend_reg_count(void) { return BACKENDS; }
+        void *ggml_backend_load(const char *path) { puts(path); return 0; }
+        int main(void) { puts(\"main\"); }";
+    fs::write(&source, text).unwrap();
+    for backends in [0, 1] {
+        let mut compile = Command::new("cc");
+        compile.args(["-rdynamic", &format!("-DBACKENDS={backends}"), "-o"]).args([&program, &source]);
+        assert!(compile.status().unwrap().success());
+        for (target, plugin) in [("sim:v79", "libggml-hexagon.so"), ("sim:rk3588", "libggml-rknpu.so")] {
+            let loaded = format!("{}\n", dir.path().join(plugin).display()).repeat(backends);
+            assert_eq!(exec(&dir, &format!("--target {target}")).arg(&program).outcome().stdout, loaded + "main\n");
+        }
     }
 }
 

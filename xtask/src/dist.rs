@@ -22,7 +22,8 @@ pub struct Args {
 /// Packages of shared objects, and their places in the archive.
 const PLUGINS: [(&str, &str); 2] =
     [("ggml-hexagon-plugin", "lib/libggml-hexagon.so"), ("ggml-rknpu-plugin", "lib/libggml-rknpu.so")];
-const TOOLS: [(&str, &str); 3] = [
+const TOOLS: [(&str, &str); 4] = [
+    ("ggml-autoload", "lib/preload/libggml_autoload.so"),
     ("cdsprpc", "lib/simulator/libcdsprpc.so"),
     ("rknpu-sim-preload", "lib/simulator/librknpu_sim_preload.so"),
     ("rknpu-trace", "lib/librknpu_trace.so"),
@@ -51,7 +52,7 @@ pub fn build(args: &Args) -> Result<PathBuf> {
     };
 
     // The RK3588's preloads are for Linux alone.
-    let tools = if platform.triple == ANDROID { &TOOLS[..1] } else { &TOOLS };
+    let tools = if platform.triple == ANDROID { &TOOLS[..2] } else { &TOOLS };
     let compile = |libraries: &[(&str, &str)], tree: Option<&Tree>| {
         let mut command = platform.cargo_with_linker("build")?;
         command.env_remove("HEXROCK_DSP_ARCHS").args(libraries.iter().flat_map(|(package, _)| ["--package", package]));

@@ -18,7 +18,7 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<()> {
     args.parts.iter().try_for_each(|part| match part.as_str() {
         "windows" => lint("aarch64-pc-windows-msvc", &["ggml-hexagon-plugin"]),
-        "android" => lint(ANDROID, &["ggml-hexagon-plugin", "ggml-rknpu-plugin", "cdsprpc"]),
+        "android" => lint(ANDROID, &["ggml-hexagon-plugin", "ggml-rknpu-plugin", "ggml-autoload", "cdsprpc"]),
         _ => test(&args.test_args),
     })
 }
@@ -33,7 +33,12 @@ fn lint(triple: &str, packages: &[&str]) -> Result<()> {
     }
     let mut command = platform.cargo("clippy")?;
     command.env("BINDGEN_EXTRA_CLANG_ARGS", format!("-ffreestanding -isystem '{}'", headers.display()));
-    shell::run(command.args(packages.iter().flat_map(|package| ["--package", package])).args(["--", "-Dwarnings"]))
+    // Where thread-locals are emulated, that lint fires on those that are `const` already.
+    shell::run(command.args(packages.iter().flat_map(|package| ["--package", package])).args([
+        "--",
+        "-Dwarnings",
+        "-Aclippy::missing_const_for_thread_local",
+    ]))
 }
 
 fn test(test_args: &[String]) -> Result<()> {

@@ -17,7 +17,8 @@ const OPTIONS: &str = "-DBUILD_SHARED_LIBS=ON -DGGML_NATIVE=OFF -DGGML_OPENMP=OF
 /// Each target with the name of its device.
 const TARGETS: [(&str, &str); 2] = [("sim:v79", "HTP0"), ("sim:rk3588", "RKNPU")];
 /// Prompts, and the word that the default model continues each with.
-const PROMPTS: [(&str, &str); 2] = [("The capital of France is", "Paris"), ("One, two, three, four, five,", "six")];
+const PROMPTS: [(&str, &str); 2] =
+    [("Monday, Tuesday, Wednesday,", "Thursday"), ("One, two, three, four, five,", "six")];
 /// How long the server may take to start, and to answer.
 const PATIENCE: Duration = Duration::from_secs(300);
 

@@ -1,13 +1,16 @@
 //! `hexrock exec`: runs a stock llama.cpp program with a plug-in, and with its simulator if the target is one.
 
 use super::{Output, Usage, say};
-use crate::plugins::Plugins;
+use crate::plugins::{Library, Plugins};
 use crate::program::{self, Ggml};
 use crate::target;
 use anyhow::{Context, Result, bail, ensure};
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::Command;
+
+/// It has a directory to itself, as the loader is told to search there.
+const AUTOLOAD: Library = Library("preload/libggml_autoload.so", "libggml_autoload.so");
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -41,7 +44,11 @@ pub fn run(args: &Args, output: &Output) -> Result<()> {
                  place of hexrock's. Remove its libggml-hexagon.so, or build it without GGML_HEXAGON",
             );
         }
-        args.target.equip(name, &Plugins::find(args.plugins.as_deref())?, &mut command)?;
+        let plugins = Plugins::find(args.plugins.as_deref())?;
+        args.target.equip(name, &plugins, &mut command)?;
+        if cfg!(unix) {
+            plugins.preload(AUTOLOAD, &mut command)?;
+        }
     }
     become_program(command).with_context(|| format!("cannot start {}", path.display()))
 }

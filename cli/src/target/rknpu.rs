@@ -1,7 +1,7 @@
 //! The RK3588's NPU and its simulator. They differ only in who answers the system calls.
 
 use super::{Cost, Counters, Npu, Product, Tolerance};
-use crate::plugins::{self, Library, Plugins};
+use crate::plugins::{Library, Plugins};
 use anyhow::{Context, Result};
 use clap::ValueEnum;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
@@ -74,9 +74,7 @@ pub(super) fn equip(name: &str, args: &super::Args, plugins: &Plugins, command: 
     if name == "rknpu" {
         return probe().context("cannot open the target rknpu");
     }
-    // This list cannot have a path with a space in it.
-    let bare_name = plugins.put_on_path(SIMULATOR, command)?;
-    plugins::prepend(command, "LD_PRELOAD", &bare_name);
+    plugins.preload(SIMULATOR, command)?;
     command.env("RKNPU_SIM_DRIVER", if name.ends_with("-rocket") { "rocket" } else { "rknpu" });
     Ok(())
 }

@@ -5,7 +5,7 @@
 
 use crate::Result;
 use crate::sys::{self, *};
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{CStr, c_char, c_void};
 use std::sync::OnceLock;
 
 /// The version of the ggml headers that the bindings were generated from.
@@ -84,7 +84,7 @@ pub(crate) fn use_loaded_ggml() -> Result<()> {
 fn loaded_libraries() -> impl Iterator<Item = libloading::Library> {
     use libloading::os::unix::{Library, RTLD_NOW};
     /// Its value on Linux and Android, the Unix systems that have these NPUs.
-    const RTLD_NOLOAD: c_int = 4;
+    const RTLD_NOLOAD: std::ffi::c_int = 4;
     let names = ["libggml-base.so", "libggml-base.so.0", "libggml-base.so.1"];
     // SAFETY: only a library that is already loaded is opened, so no initialiser runs.
     let by_name = names.into_iter().flat_map(|name| unsafe { Library::open(Some(name), RTLD_NOW | RTLD_NOLOAD) });
