@@ -124,7 +124,7 @@ impl Reader<'_> {
             GgmlOp::ROPE | GgmlOp::ROPE_BACK => {
                 Op::Rope { x: self.take(0)?, positions: self.take(1)?, factors: self.optional(2)?, rope: self.rope()? }
             }
-            GgmlOp::ADD | GgmlOp::ADD1 => self.binary(Binary::Add)?,
+            GgmlOp::ADD => self.binary(Binary::Add)?,
             GgmlOp::SUB => self.binary(Binary::Subtract)?,
             GgmlOp::MUL => self.binary(Binary::Multiply)?,
             GgmlOp::DIV => self.binary(Binary::Divide)?,
@@ -168,6 +168,8 @@ impl Reader<'_> {
                 state: self.take(5)?,
                 snapshots: self.sizes([0])?[0],
             },
+            // By name, since newer versions of ggml lack it.
+            _ if self.node.op_name() == "ADD1" => self.binary(Binary::Add)?,
             _ => return Err(NO_KERNEL),
         })
     }
