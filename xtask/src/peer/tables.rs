@@ -74,12 +74,21 @@ struct Cost {
     /// For work with products: the share of the time that the peak rates would need, and its 32 × 32 tiles.
     roofline: f64,
     tiles: usize,
+    /// The normalised squared error against the CPU.
+    error: f64,
+}
+
+impl Cost {
+    fn verify(&self, who: &str, work: &str) -> Result<()> {
+        ensure!(self.error <= TOLERANCE, "{who} errs by {:.1e} on {work}, above {TOLERANCE:.0e}", self.error);
+        Ok(())
+    }
 }
 
 /// The first report of each hazard that was only a warning, by its name.
 type Hazards = BTreeMap<String, String>;
 
-/// Runs `measure.cpp`. There is no cost if the backend declines the op, and an error if its result is wrong.
+/// Runs `measure.cpp`. There is no cost if the backend declines the op.
 fn measure(program: &Path, backend: &Plugin, work: &Work, hazards: &mut Hazards) -> Result<Option<Cost>> {
     let output = super::command(program, backend).args(work.0.split(':')).output()?;
     let name = format!("{} on {}", work.0, backend.path.display());
@@ -89,7 +98,7 @@ fn measure(program: &Path, backend: &Plugin, work: &Work, hazards: &mut Hazards)
     else {
         return Ok(None);
     };
-    ensure!(error.parse().is_ok_and(|error: f64| error <= TOLERANCE), "{name} is wrong: its error is {error}");
+    let error = error.parse().unwrap_or(f64::NAN);
     for warning in end["warnings"].as_array().into_iter().flatten() {
         let [check, first] = ["check", "first"].map(|key| warning[key].as_str().unwrap_or_default().to_owned());
         hazards.entry(check).or_insert(first);
@@ -106,7 +115,7 @@ fn measure(program: &Path, backend: &Plugin, work: &Work, hazards: &mut Hazards)
             (bytes as f64 / rate("dma_bytes_per_cycle")?).max((k * n * tokens) as f64 / rate("hmx_macs_per_cycle")?);
     }
     let roofline = least / added("cycles")? as f64;
-    Ok(Some(Cost { micros, packets: added("packets")?, dma_bytes: added("dma_bytes")?, roofline, tiles }))
+    Ok(Some(Cost { micros, packets: added("packets")?, dma_bytes: added("dma_bytes")?, roofline, tiles, error }))
 }
 
 fn print_hazards(hazards: &Hazards) {
@@ -127,6 +136,10 @@ pub fn compare(program: &Path, ours: &Plugin, theirs: &Plugin, chosen: &[Work]) 
         let (costs, warnings): (Vec<_>, Vec<_>) =
             [ours, theirs].par_iter().map(side).collect::<Result<Vec<_>>>()?.into_iter().unzip();
         hazards.extend(warnings.into_iter().flatten());
+        costs[0].iter().try_for_each(|ours| ours.verify("hexrock", &work.0))?;
+        // That is no fault of ours, so it does not end the table.
+        let wrong = costs[1].iter().filter_map(|theirs| theirs.verify("the C backend", &work.0).err());
+        hazards.extend(wrong.map(|error| (work.0.clone(), error.to_string())));
         let both = |show: &dyn Fn(&Cost) -> String| {
             Vec::from_iter(costs.iter().map(|cost| cost.as_ref().map_or("-".into(), show))).join(" | ")
         };
@@ -161,6 +174,7 @@ pub fn published(program: &Path, theirs: &Plugin, only_fitted: bool) -> Result<(
     for (index, &(work, micros)) in PUBLISHED.iter().enumerate().filter(|row| !only_fitted || row.0 < FITTED) {
         let cost = measure(program, theirs, &work.parse()?, &mut hazards)?;
         let cost = cost.with_context(|| format!("the C backend declines {work}"))?;
+        cost.verify("the C backend", work)?;
         let (modelled, error) =
             (format!("{:.0}", cost.micros), format!("{:+.0}%", (cost.micros / micros - 1.0) * 100.0));
         let role = if index < FITTED { "fitted" } else { "test" };
