@@ -98,7 +98,7 @@ fn ordinary_files_work() {
     let dir = tempfile::tempdir().unwrap();
     let (model, prompt) = (dir.path().join("mon modèle.gguf"), dir.path().join("a prompt.txt"));
     fs::copy(tiny_model(), &model).unwrap();
-    fs::write(&prompt, "\u{feff}- \"Été\"\r\n%s\\").unwrap();
+    fs::write(&prompt, "\u{feff}- \"Été\"\r\n%s\\\r\n").unwrap();
     let report = hexrock("run --target cpu -n 1 -m").arg(model).arg("-f").arg(prompt).json();
     assert_eq!(report["prompt"], "- \"Été\"\n%s\\");
 }

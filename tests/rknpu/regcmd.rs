@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 fn synth(dir: &Path, args: &str) -> PathBuf {
     let (path, outcome) = (dir.join(format!("é {args}.tsv")), hexrock(&format!("regcmd synth {args}")).outcome());
     assert_eq!(outcome.status, Some(0), "{outcome:#?}");
-    std::fs::write(&path, format!("\u{feff}{}", outcome.stdout.replace('\n', "\r\n"))).unwrap();
+    std::fs::write(&path, format!("\u{feff}{}", outcome.stdout.replace("block\t", "Block\t").replace('\n', "\r\n")))
+        .unwrap();
     path
 }
 

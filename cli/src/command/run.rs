@@ -36,7 +36,11 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, output: &mut Output) -> Result<()> {
-    let prompt = args.file.as_deref().map_or(Ok(args.prompt.clone()), files::read_text)?;
+    let mut prompt = args.file.as_deref().map_or(Ok(args.prompt.clone()), files::read_text)?;
+    // Editors end a file with one, and llama.cpp drops it too.
+    if args.file.is_some() && prompt.ends_with('\n') {
+        prompt.pop();
+    }
     ensure!(!prompt.is_empty(), Usage("the prompt is empty; give some text with -p or -f".into()));
     let recorder = args.hidden.recorder()?;
     let target = args.target.open()?;

@@ -12,7 +12,7 @@ pub fn parse(text: &str) -> Result<Vec<Word>> {
     let mut words = Vec::new();
     for (index, line) in text.trim_start_matches('\u{feff}').lines().enumerate() {
         let cells: Vec<&str> = line.split('#').next().unwrap_or("").split_whitespace().collect();
-        if cells.is_empty() || cells == HEADER {
+        if cells.is_empty() || cells.iter().map(|cell| cell.to_lowercase()).eq(HEADER) {
             continue;
         }
         let number = |cell: &str| u32::from_str_radix(cell.strip_prefix("0x")?, 16).ok();
