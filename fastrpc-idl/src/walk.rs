@@ -164,6 +164,8 @@ pub struct Walk {
     pub index: Port,
     /// What every index must be less than.
     pub index_limit: u32,
+    /// 1 if an index may also be −1, which gives an input a row of zeros.
+    pub index_skips: u32,
 }
 
 impl Walk {

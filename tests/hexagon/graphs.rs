@@ -115,3 +115,18 @@ fn a_decode_step_is_one_batch_of_a_kept_schedule() {
     );
     assert!(fused["text"] == plain["text"] && fused["text"] == filtered["text"]);
 }
+
+/// That is how later versions of ggml give attention a list of rows, and the delta net tokens to replay.
+#[test]
+fn an_op_with_a_source_that_we_do_not_know_is_declined() {
+    let (rig, context) = (Rig::new(Chip::V79, Engines::Fastest), Context::new());
+    let x = context.tensor(Type::F32, &[32, 32]);
+    for source in 2..sys::GGML_MAX_SRC as usize {
+        for node in [context.mul_mat(x, x), context.get_rows(x, context.tensor(Type::I32, &[3]))] {
+            assert!(rig.backend.supports(node));
+            // SAFETY: both are alive, and nothing else refers to the node.
+            unsafe { (*node.as_ptr()).src[source] = x.as_ptr() };
+            assert!(!rig.backend.supports(node), "source {source}");
+        }
+    }
+}

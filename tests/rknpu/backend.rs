@@ -72,6 +72,17 @@ fn prefill_goes_to_the_npu_and_decode_where_the_cost_model_or_the_setting_says()
     }
 }
 
+#[test]
+fn a_product_that_asks_for_exact_activations_is_left_to_the_cpu() {
+    let (context, (target, _)) = (Context::new(), open(Precision::Fp16, Placement::Npu));
+    for (ty, taken) in [(Type::F32, false), (Type::F16, false), (Type::Q4_0, true)] {
+        let node = context.mul_mat(context.tensor(ty, &[64, 64]), context.tensor(Type::F32, &[64, 8]));
+        // SAFETY: the node is alive, and nothing else refers to it.
+        unsafe { (*node.as_ptr()).op_params[3] = ggml_backend::sys::ggml_prec::F32.0 as i32 };
+        assert_eq!(target.supports(node.tensor()).is_ok(), taken, "{}", ty.name());
+    }
+}
+
 /// Tied embeddings: the CPU picks rows from the very tensor that the NPU multiplies by.
 #[test]
 fn a_weight_serves_the_npu_and_the_cpu_and_its_copy_follows_it() {

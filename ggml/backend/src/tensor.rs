@@ -131,6 +131,12 @@ impl<'a> Tensor<'a> {
         &self.0.op_params
     }
 
+    /// Whether one of those is a precision with more range than fp16 has. In a product, 0 is for sums and 3 for activations.
+    pub fn asks_for_range(self, param: usize) -> bool {
+        use crate::sys::ggml_prec;
+        [ggml_prec::F32, ggml_prec::BF16].contains(&ggml_prec(self.op_params()[param] as _))
+    }
+
     /// Whether it is a leaf or a view, which nothing computes.
     pub(crate) fn is_noop(self) -> bool {
         matches!(self.op(), Op::NONE | Op::VIEW | Op::RESHAPE | Op::PERMUTE | Op::TRANSPOSE)

@@ -1,6 +1,6 @@
 //! ggml's nodes in the planner's terms.
 
-use ggml_backend::sys::{self, ggml_glu_op as Glu, ggml_prec, ggml_tri_type as Tri, ggml_unary_op as UnaryOp};
+use ggml_backend::sys::{self, ggml_glu_op as Glu, ggml_tri_type as Tri, ggml_unary_op as UnaryOp};
 use ggml_backend::{Op as GgmlOp, Refusal, Tensor};
 use htp_host::{Attention, Binary, DataType, Device, Norm, Op, Plan, Rope, RopeMode, Triangle, Unary};
 
@@ -52,6 +52,12 @@ pub fn plan(device: Device, node: Tensor) -> Result<Plan, Refusal> {
 pub fn translate(node: Tensor) -> Result<Translated, Refusal> {
     let mut reader = Reader { node, inputs: Vec::new(), result: describe(node)? };
     let op = reader.op()?;
+    // A later ggml extends an op by giving it more sources. Those that we leave unread only give a shape or a place.
+    let last = reader.inputs.iter().map(|input| input.source).max();
+    let known = last.map_or(1, |last| last + 1) + usize::from(matches!(node.op(), GgmlOp::CPY | GgmlOp::SET_ROWS));
+    if let Some(source) = (known..sys::GGML_MAX_SRC as usize).find(|&source| node.src(source).is_some()) {
+        return Err(format!("the DSP library has no use for its source {source}").into());
+    }
     Ok(Translated { op, inputs: reader.inputs, result: reader.result })
 }
 
@@ -174,11 +180,10 @@ impl Reader<'_> {
         })
     }
 
-    /// Parameter 0 is about sums, and 3 about activations. Beside quantised weights those keep fp32's range on both engines,
+    /// Beside quantised weights, activations keep fp32's range on both engines,
     /// and HMX leaves them more bits than HVX, or the CPU, does.
     fn precise(&self) -> bool {
-        // Both ask for more range than fp16 has.
-        let asks = |param: usize| [ggml_prec::F32, ggml_prec::BF16].contains(&ggml_prec(self.int(param) as _));
+        let asks = |param: usize| self.node.asks_for_range(param);
         asks(0) || (asks(3) && self.peek(0).is_ok_and(|weights| weights.data_type.tiles().is_none()))
     }
 
@@ -286,6 +291,7 @@ impl Reader<'_> {
             extrapolation: self.float(7),
             original_context: self.int(4) as f32,
             turns: [self.float(9), self.float(10)],
+            whole_ramp: self.int(3) == 0,
             magnitude: self.float(8),
             inverse: self.node.op() == GgmlOp::ROPE_BACK,
         })

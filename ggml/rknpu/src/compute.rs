@@ -27,6 +27,10 @@ impl<'a> MulMat<'a> {
                 return Err("the elements of an operand's rows are not adjacent".into());
             }
         }
+        // Beside quantised weights the CPU would round them to 8 bits. Their range is kept by each row's scale.
+        if node.asks_for_range(3) && b.ty().block_len() == 1 {
+            return Err("it asks for activations in more bits than the NPU takes".into());
+        }
         if node.ty() != Type::F32 || !node.is_contiguous() {
             return Err("the result is not contiguous F32".into());
         }

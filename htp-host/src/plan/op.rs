@@ -79,7 +79,7 @@ ops! {
         weights: Tensor,
         /// `[k, r, tokens]`, F32 or F16, where `r` divides `used`. Slot `i` of a token takes row `i % r`.
         activations: Tensor,
-        /// `[used, tokens]`, I32.
+        /// `[used, tokens]`, I32. An id of −1 gives a row of zeros.
         ids: Tensor,
         /// As for [`Op::MulMat`].
         precise: bool,
@@ -145,7 +145,7 @@ ops! {
         x: Tensor,
         /// `[columns, choices]`.
         rows: Tensor,
-        /// `[used, tokens]`, I32.
+        /// `[used, tokens]`, I32. An id of −1 adds nothing.
         ids: Tensor,
     }
     /// Sets every element. It has no input.

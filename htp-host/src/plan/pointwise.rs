@@ -4,6 +4,7 @@ use super::view::{NONE, View};
 use super::walk::{Need, Walker};
 use super::{Draft, Refusal, require};
 use crate::{DataType, Tensor};
+use fastrpc_idl::VECTOR_BYTES;
 use fastrpc_idl::pointwise::{Combine, Formula, Function};
 use fastrpc_idl::walk::Kernel;
 
@@ -179,8 +180,11 @@ pub(super) fn add_rows(draft: &mut Draft, _: Tensor, rows: Tensor, _: Tensor, re
     check_floats(draft, &[2])?;
     let (picked, mut walker) =
         (draft.input(1), Walker::new(Kernel::Map, result.shape.into(), [Need::Pieces, Need::Any]));
-    walker.args.formula = Binary::Add.formula();
-    let inputs = [draft.input(0).port(), picked.pick([0]).port().indexed(picked.dim(1).stride)];
+    (walker.args.formula, walker.skips) = (Binary::Add.formula(), true);
+    // Ids are read only for a port with a stride.
+    let stride = if rows.shape[1] == 1 { VECTOR_BYTES as isize } else { picked.dim(1).stride };
+    require!(stride != 0, "the rows of {rows} lie on each other");
+    let inputs = [draft.input(0).port(), picked.pick([0]).port().indexed(stride)];
     walker
         .inputs(inputs.map(Some))
         .index(draft.input(2).pick([NONE, 0, 1]), rows.shape[1])

@@ -44,6 +44,8 @@ pub struct Rope {
     pub original_context: f32,
     /// Pairs that turn more often than the first of these within it are spared, and less than the second are not.
     pub turns: [f32; 2],
+    /// Whether the ramp between those two is widened to whole pairs, as it is for most models.
+    pub whole_ramp: bool,
     /// What the rotated columns are multiplied by, before YaRN's own factor.
     pub magnitude: f32,
     /// Whether to rotate backwards.
@@ -70,7 +72,9 @@ impl Rope {
     fn frequency(&self, pair: usize) -> f32 {
         let (columns, base) = (self.columns as f64, f64::from(self.base));
         let edge = |turns: f32| columns * (f64::from(self.original_context / turns) / TAU).ln() / (2.0 * base.ln());
-        let (low, high) = (edge(self.turns[0]).floor().max(0.0), edge(self.turns[1]).ceil().min(columns - 1.0));
+        let [low, high] = self.turns.map(edge);
+        let (low, high) = if self.whole_ramp { (low.floor(), high.ceil()) } else { (low, high) };
+        let (low, high) = (low.max(0.0), high.min(columns - 1.0));
         let ramp = 1.0 - ((pair as f64 - low) / (high - low).max(0.001)).clamp(0.0, 1.0);
         let spared = if self.extrapolation == 0.0 { 0.0 } else { ramp * f64::from(self.extrapolation) };
         let stretch = f64::from(self.frequency_scale) * (1.0 - spared) + spared;
@@ -128,4 +132,30 @@ pub(super) fn plan(
     walker.args.words[1] = (distance.is_power_of_two() && rope.offset.is_multiple_of(2 * distance)).into();
     let inputs = [Some(draft.input(0).port()), Some(table), factors].into_iter().chain((0..lists).map(list));
     walker.inputs(inputs).output(0, draft.output()).add_to(draft)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The ramp runs from pair 0.5 to 2.5, or else from 0 to 3.
+    #[test]
+    fn yarn_may_have_a_ramp_between_pairs() {
+        for (whole_ramp, spared) in [(false, 0.75), (true, 2.0 / 3.0)] {
+            let rope = Rope {
+                mode: RopeMode::Halves,
+                offset: 0,
+                columns: 8,
+                base: 16.0,
+                frequency_scale: 0.0,
+                extrapolation: 1.0,
+                original_context: TAU as f32,
+                turns: [-0.5, -2.5].map(f32::exp2),
+                whole_ramp,
+                magnitude: 1.0,
+                inverse: false,
+            };
+            assert!((f64::from(rope.frequency(1)) * TAU - spared / 2.0).abs() < 1e-6, "{rope:?}");
+        }
+    }
 }

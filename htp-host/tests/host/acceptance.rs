@@ -77,6 +77,7 @@ impl Maker {
             extrapolation: 1.0,
             original_context: 0.0,
             turns: [0.0; 2],
+            whole_ramp: true,
             magnitude: 1.0,
             inverse: flag,
         };

@@ -64,7 +64,7 @@ fn an_id_out_of_range_is_named() {
     let rig = Rig::new(chips().last().unwrap());
     let mut case =
         Case::new(Tensor::contiguous(Q4_0, [64, 8, 4, 1]), Tensor::contiguous(F32, [64, 1, 3, 1]), 1).routed(2, 1);
-    for id in [4, -1, i32::MIN] {
+    for id in [4, -2, i32::MIN] {
         case.ids[5] = id;
         assert_says(rig.run(&case, Engines::Fastest), &[&format!("token 2 asks for expert {id}, but there are 4")]);
     }

@@ -107,6 +107,7 @@ fn the_sine_errs_by_what_its_comment_says() {
         extrapolation: 0.0,
         original_context: 0.0,
         turns: [0.0; 2],
+        whole_ramp: true,
         magnitude: 1.0,
         inverse: false,
     };

@@ -65,7 +65,7 @@ fn products_of_every_kind_are_shared() {
     for (chip, npus) in chips().zip([2, 3, 4, 2]) {
         let rig = team(chip, npus, 0);
         let experts = Case::new(Tensor::contiguous(Q8_0, [64, 160, 4, 1]), Tensor::contiguous(F32, [64, 1, 5, 1]), 1);
-        let cases = [Case::plain(Q4_0, 256, 250, 1), Case::plain(Q4_K, 256, 224, 40), experts.routed(2, 1)];
+        let cases = [Case::plain(Q4_0, 256, 250, 1), Case::plain(Q4_K, 256, 224, 40), experts.routed(2, 1).skipping(3)];
         for (case, engines) in cases.iter().flat_map(|case| [(case, Engines::Hvx), (case, Engines::Hmx)]) {
             assert_eq!(rig.check(case, engines).1.hmx_ops, if engines == Engines::Hmx { npus as usize } else { 0 });
         }

@@ -89,6 +89,18 @@ fn sizes_beyond_the_internal_limits() {
 
 /// The stride is past the 24 bits of the later chips' DMA descriptors.
 #[test]
+fn a_slot_with_no_expert_gets_zeros() {
+    for rig in chips().map(Rig::new) {
+        for (data_type, n, tokens, period) in [(Q4_0, 45, 1, 1), (Q4_0, 2100, 3, 2), (F32, 1, 40, 3)] {
+            let (weights, rows) = ([64, n, 3, 1], [64, 1, tokens, 1]);
+            let case = Case::new(Tensor::contiguous(data_type, weights), Tensor::contiguous(F32, rows), 1);
+            let case = case.routed(2, 1).skipping(period);
+            BOTH.iter().for_each(|&engines| _ = rig.check(&case, engines));
+        }
+    }
+}
+
+#[test]
 fn rows_far_apart() {
     let mut activations = Tensor::contiguous(F32, [64, 2, 1, 1]);
     activations.strides[1] = (1 << 24) + 128;

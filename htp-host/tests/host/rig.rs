@@ -140,6 +140,12 @@ impl Case {
         self
     }
 
+    /// Leaves every n-th slot without an expert.
+    pub fn skipping(mut self, period: usize) -> Self {
+        self.ids.iter_mut().step_by(period).for_each(|id| *id = -1);
+        self
+    }
+
     /// Changes the F32 activations, given each one's index.
     pub fn map_activations(&mut self, map: impl Fn(usize, f32) -> f32) {
         for (index, bytes) in self.activation_bytes.as_chunks_mut().0.iter_mut().enumerate() {
@@ -175,7 +181,9 @@ impl Case {
             Some(&id) => (id as usize, row / m * self.activations.shape[1] + row % m % self.activations.shape[1]),
             None => (row / m % a / (a / c) + row / m / a / (b / d) * c, row),
         });
-        let pairs = rows.flat_map(|(matrix, row)| w[matrix * n..][..n].iter().zip(std::iter::repeat(&x[row])));
+        let zeros = vec![vec![0.0; k]; n];
+        let matrix = |matrix: usize| if matrix == usize::MAX { &zeros } else { &w[matrix * n..][..n] };
+        let pairs = rows.flat_map(|(number, row)| matrix(number).iter().zip(std::iter::repeat(&x[row])));
         pairs.map(|(w, x)| (w.iter().zip(x).map(|(w, x)| w * x).sum(), norm(w) * norm(x) / (k as f64).sqrt())).collect()
     }
 }

@@ -209,6 +209,23 @@ fn convolutions_take_any_number_of_taps_and_tokens() {
 }
 
 #[test]
+fn an_id_of_minus_one_adds_nothing() {
+    let mut random = Random(9);
+    for rig in rigs() {
+        for (columns, choices, data_type) in [(1, 1, F32), (129, 4, F32), (70, 3, F16), (5000, 2, F32)] {
+            let x = Data::of(F32, [columns, 3, 5, 1], |_| random.unit());
+            let rows = Data::of(data_type, [columns, choices, 1, 1], |_| random.unit());
+            let ids = Data::of(I32, [3, 5, 1, 1], |_| random.below(choices + 1) as f32 - 1.0);
+            let op = Op::AddRows { x: x.tensor, rows: rows.tensor, ids: ids.tensor };
+            rig.expect(op, &[&x, &rows, &ids], x.tensor, 1e-6, |at @ [column, slot, token, _]| {
+                let id = ids.at([slot, token, 0, 0]).round();
+                x.at(at) + if id < 0.0 { 0.0 } else { rows.at([column, id as usize, 0, 0]) }
+            });
+        }
+    }
+}
+
+#[test]
 fn an_index_out_of_range_is_named_and_the_session_goes_on() {
     let rig = Rig::new(chips().next().unwrap());
     let (rows, table) =

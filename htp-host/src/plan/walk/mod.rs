@@ -88,13 +88,15 @@ pub(super) struct Walker {
     ports: Vec<(usize, Port)>,
     /// The indices, and what they must be less than.
     index: Option<(View, usize)>,
+    /// Whether an index of −1 stands for a row of zeros.
+    pub skips: bool,
     /// Vectors for the kernel's own use.
     pub private: usize,
 }
 
 impl Walker {
     pub fn new(kernel: Kernel, shape: Vec<usize>, needs: [Need; 2]) -> Self {
-        Self { kernel, args: Args::zeroed(), shape, needs, ports: Vec::new(), index: None, private: 2 }
+        Self { kernel, args: Args::zeroed(), shape, needs, ports: Vec::new(), index: None, skips: false, private: 2 }
     }
 
     /// Sets the inputs, in the kernel's order.

@@ -100,6 +100,7 @@ impl Walker {
         if let Some((view, limit)) = &self.index {
             require!(matches!(view.data_type, DataType::I32 | DataType::I64), "{} indices", view.data_type);
             (walk.index, walk.index_limit) = (walk::Port { columns: 1, ..locate(view) }, *limit as u32);
+            walk.index_skips = self.skips.into();
         }
         walk.sweeps = if let Need::Sweeps(sweeps) = self.needs[0] { sweeps } else { 0 };
         let mut radices = [1; 2 + walk::OUTER];

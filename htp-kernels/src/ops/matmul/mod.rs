@@ -13,6 +13,7 @@ mod quantised;
 mod route;
 pub mod rows;
 mod share;
+mod skipped;
 mod stages;
 
 use super::Context;
@@ -136,11 +137,14 @@ pub fn run(
             let mut execute = |chunk: &Chunk| pass.execute(context, chunk, &overflowed);
             let mut chunk = Chunk::new(&pass);
             let add = |matrix, run| chunk.add(matrix, run, &mut execute);
-            match ids {
-                None => route::dense(&pass, add)?,
+            let has_gaps = match ids {
+                None => route::dense(&pass, add).map(|()| false)?,
                 Some(ids) => route::by_ids(&pass, ids, probe, add)?,
-            }
+            };
             execute(&chunk)?;
+            if let Some(ids) = ids.filter(|_| has_gaps && first_column == 0) {
+                skipped::clear(context, &pass, ids)?;
+            }
         }
         if !overflowed.load(Relaxed) {
             context.hmx_ops += u32::from(engine == Engine::Hmx);

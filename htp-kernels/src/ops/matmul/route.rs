@@ -12,6 +12,9 @@ use heapless::Vec;
 /// Ids that are sorted at once. With more, an expert may be read once for each such window.
 const WINDOW: usize = 4096;
 
+/// The id of a slot that is not used.
+pub const NO_EXPERT: i32 = -1;
+
 /// Each matrix serves some consecutive slices along dimensions 2 and 3.
 pub fn dense(pass: &Pass, mut add: impl FnMut([usize; 2], Run) -> Result<(), Failure>) -> Result<(), Failure> {
     let (Pass { weights, activations, .. }, [_, result]) = (pass, &pass.targets[0]);
@@ -32,13 +35,13 @@ pub fn dense(pass: &Pass, mut add: impl FnMut([usize; 2], Run) -> Result<(), Fai
     Ok(())
 }
 
-/// Each slot of each token has an id, which picks its matrix.
+/// Each slot of each token has an id, which picks its matrix. Tells whether any is [`NO_EXPERT`].
 pub fn by_ids(
     pass: &Pass,
     ids: &Tensor,
     probe: Probe,
     mut add: impl FnMut([usize; 2], Run) -> Result<(), Failure>,
-) -> Result<(), Failure> {
+) -> Result<bool, Failure> {
     const END: u16 = u16::MAX;
     let (Pass { weights, activations, .. }, [_, result]) = (pass, &pass.targets[0]);
     let (words, experts) = (probe.span(Phase::Flush, 0, || ids.words()), weights.shape[2]);
@@ -50,12 +53,17 @@ pub fn by_ids(
 
     // For each expert a linked list of its entries: the offsets of an activation row and a result's slice, the slot and the next.
     let (mut heads, mut entries) = (Vec::<u16, MAX_EXPERTS>::new(), Vec::<(usize, usize, usize, u16), WINDOW>::new());
+    let mut has_gaps = false;
     while slots.peek().is_some() {
         heads.clear();
         entries.clear();
         heads.resize(experts, END).expect("the planner limits the experts");
         for (token, slot, row) in slots.by_ref().take(WINDOW) {
             let id = words.at(ids.row([token, 0, 0]) + 4 * slot);
+            if id == NO_EXPERT {
+                has_gaps = true;
+                continue;
+            }
             let Some(head) = heads.get_mut(id as usize) else {
                 return Err(failure!(Invalid, "token {token} asks for expert {id}, but there are {experts}"));
             };
@@ -69,5 +77,5 @@ pub fn by_ids(
             }
         }
     }
-    Ok(())
+    Ok(has_gaps)
 }

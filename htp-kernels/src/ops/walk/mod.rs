@@ -221,6 +221,9 @@ impl Stage for Walker<'_> {
                 }
             }
         });
+        if walk.index_skips != 0 {
+            self.clear_skipped(place, &mut inputs);
+        }
         let ([from, ..], [to, _]) = (&inputs, &mut outputs);
         if ARCH < 79
             && walk.ports[INPUTS].data_type == DataType::F16 as u32

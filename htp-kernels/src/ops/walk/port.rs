@@ -1,6 +1,6 @@
 //! How a port's part of a tile travels, and how it is brought into rows of fp32 and back.
 
-use super::{Place, Walker};
+use super::{Grid, Place, Walker};
 use crate::ARCH;
 use crate::dma::{Direction, Lines, Transfers};
 use crate::hvx::{V, Vector, fill_from, gather, unroll};
@@ -77,9 +77,7 @@ impl Walker<'_> {
             at: at * VECTOR_BYTES,
             pitch: pitch * VECTOR_BYTES,
         };
-        let picked = |row: usize| {
-            if port.index_stride == 0 { 0 } else { self.run(place, row, 1).0 * port.index_stride as usize }
-        };
+        let picked = |row: usize| if port.index_stride == 0 { Some(0) } else { self.run(place, row, 1).0 };
         match access {
             Access::GatherRows | Access::GatherColumns => {
                 let (mut along, mut across) = ((columns, column_stride), (rows, row_stride));
@@ -92,7 +90,11 @@ impl Walker<'_> {
                 send(Lines { stride, bytes, count, at: lines.at + port.len as usize * VECTOR_BYTES, pitch, ..lines });
             }
             Access::Elements => (0..rows).for_each(|row| {
-                let (offset, at) = (lines.offset + row * row_stride + picked(row), lines.at + row * lines.pitch);
+                let Some(index) = picked(row) else { return };
+                let (offset, at) = (
+                    lines.offset + row * row_stride + index * port.index_stride as usize,
+                    lines.at + row * lines.pitch,
+                );
                 send(Lines { offset, stride: column_stride, bytes: size, count: columns, at, pitch: size });
             }),
             _ if port.index_stride == 0 => send(lines),
@@ -101,24 +103,42 @@ impl Walker<'_> {
                 let (mut row, index_stride) = (0, port.index_stride as usize);
                 while row < rows {
                     let (first, count) = self.run(place, row, rows - row);
-                    let (offset, at) =
-                        (lines.offset + row * row_stride + first * index_stride, lines.at + row * lines.pitch);
-                    send(Lines { offset, stride: row_stride + index_stride, count, at, ..lines });
+                    if let Some(first) = first {
+                        let (offset, at) =
+                            (lines.offset + row * row_stride + first * index_stride, lines.at + row * lines.pitch);
+                        send(Lines { offset, stride: row_stride + index_stride, count, at, ..lines });
+                    }
                     row += count;
                 }
             }
         }
     }
 
-    /// The index of one of a tile's rows, and how many from there on are consecutive, up to `most`.
+    /// Puts zeros in the rows that were not fetched.
     #[inline(never)]
-    fn run(&self, place: &Place, row: usize, most: usize) -> (usize, usize) {
+    pub(super) fn clear_skipped(&self, place: &Place, inputs: &mut [Grid]) {
+        for (_, grid) in self.walk.ports.iter().zip(inputs).filter(|(port, _)| port.index_stride != 0) {
+            for row in (0..place.rows).filter(|&row| self.run(place, row, 1).0.is_none()) {
+                fill_from(grid.row(row, place.len()), 0, V::zero());
+            }
+        }
+    }
+
+    /// The index of one of a tile's rows, unless it is skipped, and how many from there on are consecutive, up to `most`.
+    #[inline(never)]
+    fn run(&self, place: &Place, row: usize, most: usize) -> (Option<usize>, usize) {
         let (port, words, limit) = (&self.walk.index, self.words.expect("the walk has indices"), self.walk.index_limit);
         let (stride, is_long) = (port.row_stride as usize, port.data_type == DataType::I64 as u32);
         let mut indices = words.integers(start(port, place, 0) + row * stride, stride, most, is_long);
         let first = indices.next().expect("a run has a row");
+        if first == -1 && self.walk.index_skips != 0 {
+            return (None, 1);
+        }
         assert!((0..limit.into()).contains(&first), "row {first} is asked for, but there are {limit}");
-        (first as usize, 1 + indices.zip(first + 1..limit.into()).take_while(|(index, next)| index == next).count())
+        (
+            Some(first as usize),
+            1 + indices.zip(first + 1..limit.into()).take_while(|(index, next)| index == next).count(),
+        )
     }
 }
 

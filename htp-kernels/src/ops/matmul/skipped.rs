@@ -1,0 +1,51 @@
+//! The results of the slots that no expert serves, which are zeros.
+
+use super::Pass;
+use super::route::NO_EXPERT;
+use crate::dma::{Rows, Stage, Transfers, stream};
+use crate::failure::Failure;
+use crate::hvx::{Vector, zero_from};
+use crate::monitor::Probe;
+use crate::ops::Context;
+use crate::tensor::Tensor;
+use fastrpc_idl::{TileFormat, VECTOR_BYTES};
+
+/// Vectors in each of the two slots. Any VTCM has room for them.
+const SLOT: usize = 64;
+
+struct Clear<'a>(&'a Tensor<'a>);
+
+impl Stage for Clear<'_> {
+    /// The offset and the bytes of a piece of a row.
+    type Job = (usize, usize);
+
+    fn fetch(&self, _: &Self::Job, _: &mut Transfers) {}
+
+    fn compute(&mut self, _: &Self::Job, slot: &mut [Vector], _: Probe) {
+        zero_from(slot, 0);
+    }
+
+    fn store(&self, &(offset, bytes): &Self::Job, transfers: &mut Transfers) {
+        transfers.store(self.0, Rows { offset, bytes, count: 1, at: 0, pitch: SLOT });
+    }
+}
+
+/// Clears this process's share of them.
+#[inline(never)]
+pub fn clear(context: &mut Context, pass: &Pass, ids: &Tensor) -> Result<(), Failure> {
+    let words = ids.words();
+    context.crew.run(1, context.vtcm, 2 * SLOT, None, &|worker, area| {
+        for (target, stripes, _) in pass.share.parts() {
+            let result = &pass.targets[target][1];
+            let first = stripes.start * VECTOR_BYTES;
+            let len = 4 * result.shape[0].min(stripes.end * TileFormat::ROWS) - first;
+            let slots = (0..ids.shape[1]).flat_map(|token| (0..ids.shape[0]).map(move |slot| (token, slot)));
+            let skipped = slots.filter(|&(token, slot)| words.at(ids.row([token, 0, 0]) + 4 * slot) == NO_EXPERT);
+            let pieces = skipped.flat_map(|(token, slot)| {
+                let (row, step) = (result.row([slot, token, 0]) + first, SLOT * VECTOR_BYTES);
+                super::steps(len, step).map(move |start| (row + start, step.min(len - start)))
+            });
+            stream(worker, area, (2, SLOT), &mut Clear(result), pieces);
+        }
+    })
+}
