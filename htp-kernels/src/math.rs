@@ -216,7 +216,8 @@ pub fn log(x: F) -> F {
 pub const FALLING: f32 = (-LOG2_E * (1 << 23) as f64) as f32;
 
 /// `x × sigmoid(±a)`, with the sign of `x`, from `power`, which is `a` times [`FALLING`].
-/// From 87 on the result is `x` or zero. Models spend much of their time here, so its chain is kept short.
+/// From 17 on the result is exactly `x`, so that a product of 16-bit floats that is a tie stays one, and from −87 on it is zero.
+/// Models spend much of their time here, so its chain is kept short.
 #[inline(always)]
 fn gate(x: F, power: Q) -> F {
     let power = power.get().truncate();
@@ -229,7 +230,7 @@ fn gate(x: F, power: Q) -> F {
     let near = (numerator * better * (negated * better + two)).get();
     // As integers, NaN of either sign is above −∞, and the other negative numbers are not.
     let far = int(!FRACTION).below(x.cast()).choose(x, V::zero());
-    power.abs().below(int(125 << 23)).choose(near, far)
+    power.abs().below(x.is_negative().choose(int(125 << 23), int(24 << 23))).choose(near, far)
 }
 
 /// `1 / (1 + e⁻ˣ)`. Worst error: 5.2e-7.

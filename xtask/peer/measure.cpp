@@ -19,6 +19,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <dlfcn.h>
+#include <map>
 #include <numeric>
 #include <random>
 #include <string>
@@ -48,6 +49,10 @@ struct Case {
     ggml_tensor *tiny, *op;
     // Whether matrices are scaled so that they keep the size of what they multiply.
     bool unit_gain = false;
+    // Whether matrices hold their quantised values as F16. With quantised ones the CPU rounds activations to 8 bits, and over
+    // the layers of a model that error of its own would hide the backend's.
+    bool widened = false;
+    std::map<ggml_tensor *, ggml_type> formats;
     // The type, K, N and tokens of each, in JSON.
     std::string products;
 
@@ -56,6 +61,7 @@ struct Case {
         products.clear();
         const size_t first = args[0] == "model" ? 2 : 1;
         const int a = stoi(args.at(first)), b = stoi(args.at(first + 1));
+        widened = args[0] == "model" && ggml_backend_is_cpu(backend);
         if (args[0] == "model") op = model(args[1] == "q4_k_m", a, b);
         else if (args.size() > 3) op = matmul(type_named(args[0]), a, b, stoi(args[3]));
         else if (args[0] == "attention") op = attention(a, b);
@@ -69,7 +75,9 @@ struct Case {
 
     ggml_tensor *project(ggml_tensor *x, ggml_type type, int n) {
         products += "[" + std::to_string(type) + "," + std::to_string(x->ne[0]) + "," + std::to_string(n) + "," + std::to_string(x->ne[1]) + "],";
-        return ggml_mul_mat(data, ggml_new_tensor_2d(weights, type, x->ne[0], n), x);
+        ggml_tensor *matrix = ggml_new_tensor_2d(weights, widened ? GGML_TYPE_F16 : type, x->ne[0], n);
+        formats[matrix] = type;
+        return ggml_mul_mat(data, matrix, x);
     }
 
     // The heads of Qwen3-1.7B, on which the published figures were taken. The mask hides nothing.
@@ -142,12 +150,17 @@ struct Case {
             if (context == weights) ggml_backend_buffer_set_usage(buffer, GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
             for (ggml_tensor *t = ggml_get_first_tensor(context); t; t = ggml_get_next_tensor(context, t)) {
                 if (t->op != GGML_OP_NONE) continue;
+                const ggml_type format = formats.count(t) ? formats[t] : t->type;
                 // Quantising is slow, so a large matrix repeats its rows.
-                const int64_t rows = ggml_is_quantized(t->type) ? std::min<int64_t>(ggml_nrows(t), 67) : ggml_nrows(t);
+                const int64_t rows = ggml_is_quantized(format) ? std::min<int64_t>(ggml_nrows(t), 67) : ggml_nrows(t);
                 std::vector<float> values(rows * t->ne[0]);
-                const float scale = unit_gain && ggml_is_quantized(t->type) ? sqrtf(3.0f / t->ne[0]) : 1;
+                const float scale = unit_gain && ggml_is_quantized(format) ? sqrtf(3.0f / t->ne[0]) : 1;
                 for (float &value : values) value = (random() / float(random.max()) * 2 - 1) * scale;
                 std::vector<char> bytes(ggml_nbytes(t));
+                if (format != t->type) {
+                    ggml_quantize_chunk(format, values.data(), bytes.data(), 0, rows, t->ne[0], nullptr);
+                    ggml_get_type_traits(format)->to_float(bytes.data(), values.data(), values.size());
+                }
                 if (t->type == GGML_TYPE_I32) std::iota((int32_t *) bytes.data(), (int32_t *) bytes.data() + values.size(), 0);
                 else if (t->type == GGML_TYPE_I64) std::iota((int64_t *) bytes.data(), (int64_t *) bytes.data() + values.size(), 0);
                 else ggml_quantize_chunk(t->type, values.data(), bytes.data(), 0, rows, t->ne[0], nullptr);

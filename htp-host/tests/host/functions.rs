@@ -230,3 +230,17 @@ fn attention_weights_err_by_what_their_comment_says() {
     });
     assert_eq!(complaint("exp2_to_half", errors.max_by(f64::total_cmp).unwrap()), None);
 }
+
+/// Products of two BF16 values are often ties, which the least error would round the other way.
+#[test]
+fn a_gate_that_is_wide_open_passes_its_value_exactly() {
+    let x = Data::row(&Vec::from_iter((0..512).map(|n| 17.0 + n as f32 / 4.0)));
+    let rig = Rig::new(chips().last().unwrap());
+    for function in [Unary::Swish { slope: 1.0 }, Unary::Swish { slope: 1.702 }, Unary::Gelu, Unary::GeluErf] {
+        assert_eq!(
+            rig.compute(Op::Unary { x: x.tensor, function }, &[&x], x.tensor).values(),
+            x.values(),
+            "{function:?}"
+        );
+    }
+}
