@@ -40,11 +40,6 @@ impl Plugins {
 
     /// Has a program load a library before all others. That list cannot have a path with a space, so it gets a bare name.
     pub fn preload(&self, library: Library, command: &mut Command) -> Result<()> {
-        self.put_on_path(library, command).map(|name| prepend(command, "LD_PRELOAD", &name))
-    }
-
-    /// Lets a program find a library by its bare name, which is returned.
-    pub fn put_on_path(&self, library: Library, command: &mut Command) -> Result<PathBuf> {
         let path = self.path(library)?;
         let dir = path.with_file_name("");
         ensure!(
@@ -53,7 +48,8 @@ impl Plugins {
             dir.display()
         );
         prepend(command, "LD_LIBRARY_PATH", &dir);
-        Ok(path.file_name().unwrap_or_default().into())
+        prepend(command, "LD_PRELOAD", path.file_name().unwrap_or_default().as_ref());
+        Ok(())
     }
 }
 

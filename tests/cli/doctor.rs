@@ -26,8 +26,16 @@ fn names(report: &Value) -> String {
 /// On what it takes for a real driver.
 fn on_chip(chip: &str) -> Command {
     let mut command = hexrock("doctor");
-    command.env("LD_LIBRARY_PATH", built_library("cdsprpc").with_file_name("")).env("HEXROCK_SIM", chip);
+    command.env("LD_PRELOAD", built_library("cdsprpc_sim")).env("HEXROCK_SIM", chip);
     command
+}
+
+/// `cargo run` has that directory on the library path.
+#[test]
+fn what_cargo_has_built_does_not_pass_for_a_driver() {
+    let built = built_library("cdsprpc_sim").with_file_name("");
+    let report = hexrock("doctor").env("LD_LIBRARY_PATH", built).json_with_status(1);
+    assert!(report["target"].is_null(), "{report:#}");
 }
 
 #[test]

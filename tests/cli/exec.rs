@@ -14,7 +14,7 @@ fn archive() -> TempDir {
         ("ggml_autoload", "preload/libggml_autoload.so"),
         ("ggml_hexagon_plugin", "libggml-hexagon.so"),
         ("ggml_rknpu_plugin", "libggml-rknpu.so"),
-        ("cdsprpc", "simulator/libcdsprpc.so"),
+        ("cdsprpc_sim", "simulator/libcdsprpc.so"),
         ("rknpu_sim_preload", "simulator/librknpu_sim_preload.so"),
     ] {
         std::os::unix::fs::symlink(built_library(built), dir.path().join(place)).unwrap();

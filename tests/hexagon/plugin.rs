@@ -24,7 +24,7 @@ fn installed(
     let install = |command: &mut std::process::Command| {
         let dir = keep.insert(tempfile::Builder::new().prefix("plug-in é ").tempdir().unwrap()).path();
         fs::copy(built_library("ggml_hexagon_plugin"), dir.join("libggml-hexagon.so")).unwrap();
-        fs::copy(built_library("cdsprpc"), dir.join("libcdsprpc.so")).unwrap();
+        fs::copy(built_library("cdsprpc_sim"), dir.join("libcdsprpc.so")).unwrap();
         fs::create_dir(dir.join("lib")).unwrap();
         for library in htp_libs::LIBRARIES {
             fs::copy(library_dir().join(library.file_name), dir.join("lib").join(library.file_name)).unwrap();

@@ -24,7 +24,7 @@ const PLUGINS: [(&str, &str); 2] =
     [("ggml-hexagon-plugin", "lib/libggml-hexagon.so"), ("ggml-rknpu-plugin", "lib/libggml-rknpu.so")];
 const TOOLS: [(&str, &str); 4] = [
     ("ggml-autoload", "lib/preload/libggml_autoload.so"),
-    ("cdsprpc", "lib/simulator/libcdsprpc.so"),
+    ("cdsprpc-sim", "lib/simulator/libcdsprpc.so"),
     ("rknpu-sim-preload", "lib/simulator/librknpu_sim_preload.so"),
     ("rknpu-trace", "lib/librknpu_trace.so"),
 ];

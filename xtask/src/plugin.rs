@@ -45,7 +45,7 @@ fn hexagon(dir: &Path, chip: &str) -> Result<Plugin> {
     let arch = Arch::ALL.into_iter().find(|arch| arch.to_string() == version);
     let arch = arch.with_context(|| format!("there is no DSP library for {version}"))?;
     let (path, driver_dir) = (dir.join("libggml-hexagon.so"), dir.join("simulator"));
-    build_libraries(&[("ggml-hexagon-plugin", &path), ("cdsprpc", &driver_dir.join("libcdsprpc.so"))])?;
+    build_libraries(&[("ggml-hexagon-plugin", &path), ("cdsprpc-sim", &driver_dir.join("libcdsprpc.so"))])?;
     let builder =
         Builder::new(&shell::workspace_root().join("htp-kernels"), &shell::release_dir().with_file_name("dsp"))?;
     builder.build(arch, &dir.join(arch.library_name()))?;

@@ -18,7 +18,7 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<()> {
     args.parts.iter().try_for_each(|part| match part.as_str() {
         "windows" => lint("aarch64-pc-windows-msvc", &["ggml-hexagon-plugin"]),
-        "android" => lint(ANDROID, &["ggml-hexagon-plugin", "ggml-rknpu-plugin", "ggml-autoload", "cdsprpc"]),
+        "android" => lint(ANDROID, &["ggml-hexagon-plugin", "ggml-rknpu-plugin", "ggml-autoload", "cdsprpc-sim"]),
         _ => test(&args.test_args),
     })
 }

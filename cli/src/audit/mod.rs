@@ -25,7 +25,7 @@ pub enum Kind {
 }
 
 /// One place to look at.
-#[derive(Debug, Serialize)]
+#[derive(Debug, PartialEq, Serialize)]
 pub struct Finding {
     /// What is there.
     pub kind: Kind,
@@ -80,6 +80,8 @@ pub fn findings(image: &Image, function: &Function, flow: &Flow) -> Vec<Finding>
         }
     }
     all.sort_by_key(|finding| finding.address);
+    // A pair of registers is one finding.
+    all.dedup();
     all
 }
 

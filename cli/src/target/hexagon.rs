@@ -12,7 +12,7 @@ use std::process::Command;
 use std::sync::Arc;
 
 const PLUGIN: Library = Library("libggml-hexagon.so", "libggml_hexagon_plugin.so");
-const SIMULATOR: Library = Library("simulator/libcdsprpc.so", "libcdsprpc.so");
+const SIMULATOR: Library = Library("simulator/libcdsprpc.so", "libcdsprpc_sim.so");
 
 /// Opens `htp`.
 pub(super) fn open_device(_: &str, args: &Args) -> Result<Box<dyn Npu>> {
@@ -70,7 +70,8 @@ pub(super) fn equip(name: &str, args: &Args, plugins: &Plugins, command: &mut Co
     command.env("GGML_BACKEND_PATH", plugin);
     let Some(chip) = name.strip_prefix("sim:") else { return probe().context("cannot open the target htp") };
     let Config { seed, checks, npus, .. } = config(name, args)?;
-    plugins.put_on_path(SIMULATOR, command)?;
+    // Once loaded, it answers to the driver's name.
+    plugins.preload(SIMULATOR, command)?;
     let numbers = [("SEED", seed), ("CHECKS", checks.into()), ("NPUS", npus.into())];
     command
         .env("HEXROCK_SIM", chip)

@@ -8,7 +8,7 @@ const CHILD: &str = "DROP_IN_TEST_CHILD";
 
 /// Prints the status of the architecture query, and its answer.
 fn query() {
-    let path = std::env::current_exe().unwrap().with_file_name(libloading::library_filename("cdsprpc"));
+    let path = std::env::current_exe().unwrap().with_file_name(libloading::library_filename("cdsprpc_sim"));
     let mut request = [3u32, 6, 0];
     // SAFETY: this is the function's signature, and request 2 takes these 12 bytes.
     let status = unsafe {

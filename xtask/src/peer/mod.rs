@@ -72,7 +72,7 @@ enum Task {
 /// The C backend, on the simulator.
 fn theirs(workshop: &Workshop, arch: Arch) -> Result<Plugin> {
     let driver_dir = shell::release_dir().join("plugins/simulator");
-    plugin::build_libraries(&[("cdsprpc", &driver_dir.join("libcdsprpc.so"))])?;
+    plugin::build_libraries(&[("cdsprpc-sim", &driver_dir.join("libcdsprpc.so"))])?;
     let environment = vec![
         ("LD_LIBRARY_PATH", driver_dir.into()),
         ("HEXROCK_SIM", arch.to_string().into()),

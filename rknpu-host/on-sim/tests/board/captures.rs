@@ -7,9 +7,9 @@ use rknpu_sim::Config;
 use std::io::Write;
 
 fn capture(name: &str) -> Option<String> {
-    let path = format!("{}/../../../shared/rknpu/captures/{name}.tsv", env!("CARGO_MANIFEST_DIR"));
+    let path = format!("{}/rknpu/captures/{name}.tsv", std::env::var("HEXROCK_EVIDENCE").unwrap_or_default());
     // Written directly, as the harness hides what a passing test prints.
-    let skip = |_| writeln!(std::io::stderr(), "skipped: the board capture {name} is not beside the checkout");
+    let skip = |_| writeln!(std::io::stderr(), "skipped: HEXROCK_EVIDENCE has no board capture {name}");
     std::fs::read_to_string(path).map_err(skip).ok()
 }
 

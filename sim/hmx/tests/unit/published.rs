@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use crate::*;
 
 fn load(name: &str) -> Option<Vec<String>> {
-    let path = format!("{}/../../../shared/hexagon/vectors/{name}", env!("CARGO_MANIFEST_DIR"));
+    let path = format!("{}/hexagon/vectors/{name}", std::env::var("HEXROCK_EVIDENCE").unwrap_or_default());
     let text = std::fs::read_to_string(&path).inspect_err(|error| eprintln!("skipped: {path}: {error}")).ok()?;
     Some(text.lines().filter(|line| !line.starts_with('#')).map(String::from).collect())
 }

@@ -12,7 +12,7 @@ use crate::*;
 
 /// The lines of a file of reference values, split into words.
 fn load(name: &str) -> Option<Vec<Vec<String>>> {
-    let path = format!("{}/../../../shared/hexagon/vectors/{name}", env!("CARGO_MANIFEST_DIR"));
+    let path = format!("{}/hexagon/vectors/{name}", std::env::var("HEXROCK_EVIDENCE").unwrap_or_default());
     let text = std::fs::read_to_string(&path).inspect_err(|error| eprintln!("skipped: {path}: {error}")).ok()?;
     let lines = text.lines().filter(|line| !line.starts_with('#'));
     Some(lines.map(|line| line.split_whitespace().map(String::from).collect()).collect())
