@@ -84,7 +84,6 @@ unsafe extern "C" fn write(
     forward!(dspqueue_write(queue, flags, count, buffers, len, (&raw const request).cast(), timeout))
 }
 
-#[expect(clippy::too_many_arguments, reason = "it is the driver's signature")]
 unsafe extern "C" fn read(
     queue: Queue,
     flags: *mut u32,
