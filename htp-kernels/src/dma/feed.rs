@@ -126,8 +126,8 @@ impl Feed {
         // SAFETY: the caller's contract.
         let courier = unsafe { &mut *self.courier.get() };
         let [(first, was), (second, also_was)] = courier.watched;
-        // SAFETY: they are words of the feed's own, or null before its first turn.
         if first.is_null()
+            // SAFETY: after its first turn, they are words of the feed's own.
             || unsafe { (first.read_volatile() ^ was) | (second.read_volatile() ^ also_was) } != 0
             || self.cancelled.load(Relaxed)
         {

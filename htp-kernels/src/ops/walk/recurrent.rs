@@ -11,7 +11,7 @@ pub(super) fn convolve(Tile { inputs: [x, taps, ..], outputs: [y, _], at, args, 
         for (column, y) in y.row(row, at.len()).iter_mut().enumerate() {
             let at = |grid: &Grid, row: usize| grid.vectors[row * grid.pitch + column].cast::<f32>();
             let terms = 0..args.words[0] as usize;
-            *y = terms.fold(F::zero(), |sum, tap| (at(&x, row + tap) * at(&taps, tap) + sum).get()).cast();
+            *y = terms.fold(F::zero(), |sum, tap| (at(x, row + tap) * at(taps, tap) + sum).get()).cast();
         }
     }
 }
@@ -45,7 +45,7 @@ pub(super) fn delta_net(Tile { inputs, outputs: [y, next], private, at, args }: 
         }
         for (column, spread) in spread.iter_mut().enumerate() {
             let entry = |grid: &Grid| grid.vectors[token * grid.pitch + column / 32].spread(column % 32);
-            *spread = [entry(&gate), entry(&k), entry(&q)];
+            *spread = [entry(gate), entry(k), entry(q)];
         }
         for stripe in 0..stripes {
             let (state, mut known, mut answer) = (&mut transposed[stripe * stripe_len..][..size], F::zero(), F::zero());
