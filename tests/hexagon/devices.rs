@@ -79,12 +79,16 @@ fn a_tensor_of_560_mb_runs() {
 fn a_dsp_that_dies_or_hangs_fails_one_graph_and_is_restarted() {
     for (devices, mishap, meaning) in [
         ("1", Mishap::Crash(0), "has died"),
-        ("1", Mishap::Hang(0), "no progress for 2s in MulMat of q4_0"),
+        ("1", Mishap::Hang(0), "no progress for 8s in MulMat of q4_0"),
         ("HTP0[0-1]", Mishap::Crash(1), "has died"),
         ("HTP0[0-1]", Mishap::Hang(1), "no progress"),
     ] {
         let (mut config, mut options) = (Config::new(Chip::V79), Options::default());
-        (config.npus, options.timeout, options.library_dirs) = (2, Duration::from_secs(2), vec![library_dir()]);
+        (config.npus, options.library_dirs) = (2, vec![library_dir()]);
+        if let Mishap::Hang(_) = mishap {
+            // It also bounds the opening, which a busy machine can hold up for seconds.
+            options.timeout = Duration::from_secs(8);
+        }
         let hexagon = Hexagon::simulated(config, options, &Devices::parse(devices).unwrap()).unwrap();
         let (simulator, target) = (hexagon.simulator().unwrap(), Target::new("sim:test", hexagon));
         let (backend, weights, ops) =

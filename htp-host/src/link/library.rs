@@ -58,11 +58,14 @@ impl Library {
             let place = directory.map_or("the driver's search path (ADSP_LIBRARY_PATH)".into(), Path::to_string_lossy);
             let open = |uri: CString| match bounded(&driver, domain, timeout, || driver.open(domain, &uri)) {
                 (Err(_), true) => Err(format!("the DSP did not answer in {timeout:?}")),
-                (outcome, _) => outcome.map_err(|code| Code(code).to_string()),
+                (outcome, killed) => outcome.map(|handle| (handle, killed)).map_err(|code| Code(code).to_string()),
             };
             match uri(directory, &file).and_then(open) {
-                Ok(handle) => {
+                Ok((handle, killed)) => {
                     let library = Self { driver, domain, arch, timeout, stuck: false.into(), handle };
+                    if killed {
+                        return Err(Error::Stalled { place: format!("opening {file}"), waited: timeout });
+                    }
                     let foreign = |why| Error::Library { file, reason: format!("the one in {place} {why}") };
                     library.identify()?.map_err(foreign)?;
                     library.driver.reduce_latency(handle);
