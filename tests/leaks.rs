@@ -26,6 +26,8 @@ fn usage() -> (usize, [usize; 2]) {
     while std::mem::replace(&mut last, threads()) != last {
         std::thread::sleep(std::time::Duration::from_millis(200));
     }
+    // What rayon's threads leave behind is freed by whichever thread next uses its collector, a few at a time.
+    (0..10_000).for_each(|_| crossbeam_epoch::pin().flush());
     let counts = [
         fs::read_dir("/proc/self/fd").unwrap().count(),
         fs::read_to_string("/proc/self/maps").unwrap().lines().count(),
