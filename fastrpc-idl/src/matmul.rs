@@ -27,6 +27,9 @@ pub const HMX_TILE_VECTORS: usize = 16;
 
 /// The words of a vector of quantised activations, which is for a pair of blocks. The first sixteen are the codes. For
 /// formats with 16-bit activations a second vector follows each, with what rounding left over, in 256ths.
+///
+/// With 12 bits, the two activations for a byte of weights share three codes: `low = 16 a + c` and `high = b + 16 c`. The
+/// first vector has `a` and `b`, which multiply the nibbles. The second starts with eight words of `c`, for the whole byte.
 pub mod prepared {
     /// The two blocks' scales.
     pub const SCALES: usize = 16;

@@ -74,13 +74,24 @@ impl TileFormat {
         (columns >> self.columns().ilog2()) * self.bytes()
     }
 
-    /// Bytes of each activation on HVX. Q8_0 and the layouts of Q4_K to Q6_K get two: models keep their most sensitive
-    /// matrices in those, and for one token DMA takes longer than the extra multiplications.
-    pub const fn activation_bytes(self) -> usize {
+    /// Bits of each activation on HVX. Q8_0 and the layouts of Q4_K to Q6_K get more than eight: models keep their most
+    /// sensitive matrices in those, and for one token DMA takes longer than the extra multiplications.
+    pub const fn activation_bits(self) -> usize {
         match self {
-            Self::Q4_1 | Self::Q5_1 | Self::Q6_K | Self::Q8_0 => 2,
-            _ => 1,
+            Self::Q5_1 | Self::Q6_K | Self::Q8_0 => 16,
+            Self::Q4_1 => 12,
+            _ => 8,
         }
+    }
+
+    /// The bytes that hold those bits.
+    pub const fn activation_bytes(self) -> usize {
+        self.activation_bits().div_ceil(8)
+    }
+
+    /// Whether one row of activations goes quicker through two stripes at once.
+    pub const fn pairs_stripes(self) -> bool {
+        matches!(self, Self::Q4_0 | Self::Q4_1 | Self::Q6_K | Self::Q8_0)
     }
 
     /// Columns that a kernel takes in one *step*: the fewest, from 64, whose tiles fill whole vectors.

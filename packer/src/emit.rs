@@ -44,16 +44,15 @@ fn packet(instructions: &[String]) -> String {
     format!("{{ {} }}", if instructions.is_empty() { "nop".into() } else { instructions.join("; ") })
 }
 
-/// Loads the constants and points the pointers. Gives the halfwords of the table too, if there is one.
-fn set_up(schedule: &Schedule, lines: &mut Vec<String>) -> Option<[u16; 64]> {
-    let (pinned, mut table) = (&schedule.registers.pinned, None);
+/// Loads the constants and points the pointers. Gives the halfwords of the tables too.
+fn set_up(schedule: &Schedule, lines: &mut Vec<String>) -> Vec<[u16; 64]> {
+    let (pinned, mut tables) = (&schedule.registers.pinned, Vec::new());
     for &(value, register) in &pinned.vectors {
         match value {
             Value::Splat(word) => lines.extend([format!("r0=##{word}"), format!("v{register}=vsplat(r0)")]),
             Value::Table(entries, apart) => {
-                let entry = |index: usize| entries.get(index / apart).filter(|_| index.is_multiple_of(apart));
-                assert!(table.replace(std::array::from_fn(|index| entry(index).copied().unwrap_or(0))).is_none());
-                lines.push(format!("v{register}=vmem(r{TABLE}+#0)"));
+                tables.push(std::array::from_fn(|index| entries[index / apart % entries.len()]));
+                lines.push(format!("v{register}=vmem(r{TABLE}++#1)"));
             }
             _ => {}
         }
@@ -61,11 +60,12 @@ fn set_up(schedule: &Schedule, lines: &mut Vec<String>) -> Option<[u16; 64]> {
     let numbers = Vec::from_iter(pinned.numbers.iter().map(|(number, register)| format!("r{register}=#{number}")));
     lines.extend(numbers.chunks(4).map(packet));
     lines.extend(pinned.pointers.iter().map(|&((stream, offset), register)| match stream {
-        Stream::Weights => format!("r{register}=add(r{WEIGHTS},#{offset})"),
+        Stream::Weights(0) => format!("r{register}=add(r{WEIGHTS},#{offset})"),
+        Stream::Weights(_) => format!("r{register}=add(r{WEIGHTS},add(r{PITCH},##{offset}))"),
         Stream::Output => format!("r{register}=add(r{OUTPUT},#{offset})"),
         Stream::Row(_) => format!("{{ r{register}=r{ROWS}; r{ROWS}=add(r{ROWS},r{PITCH}) }}"),
     }));
-    table
+    tables
 }
 
 /// One stripe. The first pass starts alone and joins the loop in its middle, and the last one ends alone.
@@ -79,7 +79,7 @@ fn stripe(graph: &Graph, schedule: &Schedule, lines: &mut Vec<String>) {
     let alone = |first: usize| {
         (first..first + overlap).map(|time| at(&[time])).filter(|all| !all.is_empty()).map(|all| packet(&all))
     };
-    let totals = &schedule.registers.pinned.vectors[..graph.rows];
+    let totals = &schedule.registers.pinned.vectors[..graph.totals];
     let start = totals
         .iter()
         .map(|(_, total)| format!("v{total}=vxor(v{total},v{total})"))
@@ -114,20 +114,22 @@ pub fn function(name: &str, graph: &Graph, schedule: &Schedule) -> String {
     };
     let mut lines = vec![format!("r29=add(r29,#-{})", 8 * saved.len())];
     lines.extend(frame(|pair, place| format!("{place}={pair}")));
-    let table = set_up(schedule, &mut lines);
+    if graph.nodes.iter().any(|node| node.text.contains("++m0")) {
+        lines.extend([format!("r0=#{}", graph.pointers[0].1), "m0=r0".into()]);
+    }
+    let tables = set_up(schedule, &mut lines);
 
-    let totals = &pinned.vectors[..graph.rows];
+    let totals = &pinned.vectors[..graph.totals];
     lines.extend([format!("{{ r{PITCH}=asl(r{STRIPES},#7); loop1(2f,r{STRIPES}) }}"), "2:".into()]);
     stripe(graph, schedule, &mut lines);
     let advance = format!("r{OUTPUT}=add(r{OUTPUT},#128)");
-    for (row, (_, total)) in totals.iter().enumerate() {
-        let (&(pointer, bytes), from) = (
-            graph.pointers.iter().find(|((stream, _), _)| *stream == Stream::Row(row)).expect("a row is read"),
-            if row == 0 { OUTPUT } else { TABLE },
-        );
-        let rewind = format!("r{}-=mpyi(r{STEPS},##{bytes})", find(&pinned.pointers, pointer));
-        let next = if row + 1 == graph.rows { advance.clone() } else { format!("r{TABLE}=add(r{from},r{PITCH})") };
-        lines.push(packet(&[format!("vmem(r{from}+#0)=v{total}"), next, rewind]));
+    for (index, (_, total)) in totals.iter().enumerate() {
+        let row = graph.pointers.iter().find(|((stream, _), _)| *stream == Stream::Row(index));
+        let rewind = row.map(|&(row, bytes)| format!("r{}-=mpyi(r{STEPS},##{bytes})", find(&pinned.pointers, row)));
+        let from = if index == 0 { OUTPUT } else { TABLE };
+        let next = if index + 1 == totals.len() { advance.clone() } else { format!("r{TABLE}=add(r{from},r{PITCH})") };
+        lines.push(packet(&Vec::from_iter([format!("v{total}.sf=v{total}.qf32")].into_iter().chain(rewind))));
+        lines.push(packet(&[format!("vmem(r{from}+#0)=v{total}"), next]));
     }
     lines.extend(totals.is_empty().then(|| packet(&[])));
     *lines.last_mut().expect("there are lines") += ":endloop1";
@@ -135,9 +137,10 @@ pub fn function(name: &str, graph: &Graph, schedule: &Schedule) -> String {
     lines.push(format!("r29=add(r29,#{})", 8 * saved.len()));
 
     let text: String = lines.iter().map(|line| format!("            {line:?},\n")).collect();
-    let table = table.map_or(format!("out(\"r{TABLE}\") _"), |entries| {
-        format!("inout(\"r{TABLE}\") &const {{ Table({entries:?}) }} => _")
-    });
+    let table = match tables.is_empty() {
+        true => format!("out(\"r{TABLE}\") _"),
+        false => format!("inout(\"r{TABLE}\") &const {{ Tables({tables:?}) }} => _"),
+    };
     let scratch: String = (0..8).chain([15, 28]).map(|register| format!("out(\"r{register}\") _, ")).collect();
     format!(
         r#"#[inline(never)]

@@ -1,53 +1,8 @@
-//! One pass of a loop as instructions and the values between them, and what each instruction needs of a packet.
+//! One pass of a loop as instructions and the values between them.
 
+use crate::packet::{Class, Usage};
 use std::cell::RefCell;
 use std::collections::HashMap;
-
-// The four HVX units, and the one vector load that a packet may have.
-const SHIFT: u8 = 1;
-const PERMUTE: u8 = 2;
-const FIRST: u8 = 4;
-const SECOND: u8 = 8;
-const LOAD: u8 = 16;
-
-/// The resources of an instruction, from section "HVX resources" of Qualcomm's manual.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Class {
-    Scalar,
-    ScalarLoad,
-    Load,
-    Store,
-    Alu,
-    Shift,
-    Permute,
-    ShiftAndPermute,
-    Multiplier,
-    Multipliers,
-}
-
-impl Class {
-    pub const ALL: [Self; 10] = {
-        use Class::*;
-        [Scalar, ScalarLoad, Load, Store, Alu, Shift, Permute, ShiftAndPermute, Multiplier, Multipliers]
-    };
-
-    /// The slots that can issue it, as a mask, and the sets of units that would do.
-    pub fn needs(self) -> (u8, &'static [u8]) {
-        const ANY: &[u8] = &[SHIFT, PERMUTE, FIRST, SECOND];
-        match self {
-            Self::Scalar => (15, &[0]),
-            Self::ScalarLoad => (3, &[0]),
-            Self::Load => (3, &[LOAD | SHIFT, LOAD | PERMUTE, LOAD | FIRST, LOAD | SECOND]),
-            Self::Store => (1, ANY),
-            Self::Alu => (15, ANY),
-            Self::Shift => (15, &[SHIFT]),
-            Self::Permute => (15, &[PERMUTE]),
-            Self::ShiftAndPermute => (15, &[SHIFT | PERMUTE]),
-            Self::Multiplier => (12, &[FIRST, SECOND]),
-            Self::Multipliers => (12, &[FIRST | SECOND]),
-        }
-    }
-}
 
 /// An operand.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -60,8 +15,10 @@ pub enum Value {
     Table([u16; 16], usize),
     /// A scalar register with this in it.
     Number(u32),
-    /// A row's running total.
+    /// The running total of a row and a stripe.
     Total(usize),
+    /// What the instruction's own brief load brings.
+    Brief,
 }
 
 /// Where a node's result goes.
@@ -80,7 +37,8 @@ pub enum Home {
 /// Memory that a loop walks through.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Stream {
-    Weights,
+    /// One of the stripes that are taken together.
+    Weights(usize),
     Row(usize),
     Output,
 }
@@ -99,6 +57,12 @@ pub struct Node {
 }
 
 impl Node {
+    /// What it takes of a packet, with its brief load if it has one.
+    pub fn usage(&self) -> Usage {
+        self.class.usage()
+            + if self.operands.contains(&Value::Brief) { Class::BriefLoad.usage() } else { Usage::default() }
+    }
+
     /// Packets from an operand's instruction to this one. With fewer, the thread would stall.
     pub fn latency(&self, operand: usize) -> usize {
         let is_late = matches!(self.class, Class::Alu | Class::Store) || (operand == 0 && self.text.contains("+="));
@@ -120,7 +84,7 @@ pub struct Graph {
     pub nodes: Vec<Node>,
     /// Each pointer, and the bytes of its stream in a step.
     pub pointers: Vec<(Pointer, usize)>,
-    pub rows: usize,
+    pub totals: usize,
 }
 
 thread_local!(static RECORDED: RefCell<(Vec<Node>, HashMap<Node, usize>)> = RefCell::default());
@@ -134,16 +98,45 @@ pub fn record(node: Node) -> Value {
     })
 }
 
+/// Keeps later instructions from sharing the result of the one that made `value`, so that it may be overwritten.
+pub fn claim(value: Value) {
+    RECORDED.with_borrow_mut(|(_, known)| known.retain(|_, index| value != Value::Node(*index, None)));
+}
+
+/// For each node, how many read it on the way to a store or a total. Those count as read.
+fn readers(nodes: &[Node]) -> Vec<usize> {
+    let ends = nodes.iter().map(|node| matches!(node.home, Home::Nowhere | Home::Total(_)).into());
+    let mut readers = Vec::from_iter(ends);
+    for (index, node) in nodes.iter().enumerate().rev() {
+        node.inputs().for_each(|(_, input)| readers[input] += usize::from(readers[index] > 0));
+    }
+    readers
+}
+
+/// Makes each load that has one reader a brief load of that reader's.
+fn fold_loads(nodes: &mut [Node]) {
+    let readers = readers(nodes);
+    for index in (0..nodes.len()).filter(|&index| readers[index] > 0) {
+        let is_own = |&(_, input): &(usize, usize)| nodes[input].class == Class::Load && readers[input] == 1;
+        if let Some((position, input)) = nodes[index].inputs().filter(is_own).last() {
+            let (load, node) = (nodes[input].clone(), &mut nodes[index]);
+            node.text = format!("{}; {}", load.text.replace("{d}", &format!("{{{position}}}.tmp")), node.text);
+            (node.operands[position], node.pointer) = (Value::Brief, load.pointer);
+        }
+    }
+}
+
 impl Graph {
     /// Takes what has been recorded and leads to a store or a total.
-    pub fn finish(rows: usize, step_bytes: impl Fn(Stream) -> usize) -> Self {
-        let (all, _) = RECORDED.take();
-        let mut needed = Vec::from_iter(all.iter().map(|node| matches!(node.home, Home::Nowhere | Home::Total(_))));
-        for (index, node) in all.iter().enumerate().rev() {
-            node.inputs().for_each(|(_, input)| needed[input] |= needed[index]);
+    pub fn finish(totals: usize, step_bytes: impl Fn(Stream) -> usize) -> Self {
+        let (mut all, _) = RECORDED.take();
+        // Loops that expand gain nothing by it.
+        if totals > 0 {
+            fold_loads(&mut all);
         }
-        let (mut graph, mut numbers) = (Self { rows, ..Self::default() }, vec![0; all.len()]);
-        for (index, mut node) in all.into_iter().enumerate().filter(|(index, _)| needed[*index]) {
+        let (mut graph, mut numbers) = (Self { totals, ..Self::default() }, vec![0; all.len()]);
+        let readers = readers(&all);
+        for (index, mut node) in all.into_iter().enumerate().filter(|(index, _)| readers[*index] > 0) {
             for operand in &mut node.operands {
                 if let Value::Node(input, _) = operand {
                     *input = numbers[*input];
@@ -156,6 +149,9 @@ impl Graph {
         graph.pointers.sort_unstable();
         graph.pointers.dedup();
         for &(pointer, bytes) in &graph.pointers {
+            if graph.nodes.iter().any(|node| node.pointer == Some(pointer) && node.text.contains("++")) {
+                continue;
+            }
             let text = format!("{{p}}=add({{p}},#{bytes})");
             graph.nodes.push(Node {
                 text,

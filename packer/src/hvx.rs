@@ -1,6 +1,7 @@
 //! The part of the DSP library's `hvx` that formats and kernels use. Each operation here records its instruction.
 
-use crate::graph::{Class, Home, Node, Stream, Value, record};
+use crate::graph::{Home, Node, Stream, Value, claim, record};
+use crate::packet::Class;
 use half::f16;
 use std::marker::PhantomData;
 use std::ops::{Add, BitAnd, BitOr, BitXor, Mul, Sub};
@@ -55,9 +56,15 @@ fn access(stream: Stream, index: usize, class: Class, text: &str, operands: &[Va
     record(Node { text, class, operands: operands.into(), home, pointer: Some((stream, 128 * middle)) })
 }
 
-/// A vector of the step's weights.
-pub fn load(index: usize) -> Vector {
-    v(access(Stream::Weights, index, Class::Load, "{d}={a}", &[]))
+/// One of the `count` vectors of a stripe's weights in this step.
+pub fn load(stripe: usize, index: usize, count: usize) -> Vector {
+    let stream = Stream::Weights(stripe);
+    if index + 1 < count || !index.is_multiple_of(2 * REACH) {
+        return v(access(stream, index, Class::Load, "{d}={a}", &[]));
+    }
+    // It has a pointer to itself, and so can move that on. `m0` holds the bytes of a step.
+    let (text, pointer) = ("{d}=vmem({p}++m0)".into(), Some((stream, 128 * index)));
+    v(record(Node { text, class: Class::Load, operands: vec![], home: Home::Vector, pointer }))
 }
 
 pub fn store<T>(index: usize, vector: V<T>) {
@@ -96,6 +103,12 @@ impl<T> V<T> {
     /// A [`word`] in every lane.
     pub fn of_word(word: Value) -> Self {
         op(Class::Multiplier, "{d}=vsplat({0})", &[word])
+    }
+
+    /// A result that may be overwritten.
+    pub fn claimed(self) -> Self {
+        claim(self.0);
+        self
     }
 
     pub fn align(self, next: Self, bytes: usize) -> Self {
@@ -160,6 +173,21 @@ impl V<u8> {
         op(Class::Shift, "{d}.ub=vlsr({0}.ub,{1})", &[self.0, Value::Number(bits)])
     }
 
+    /// A table look-up, on the idle permute unit, does for a shift and a mask.
+    pub fn field(self, from: u32, width: u32, to: u32) -> Self {
+        let mask = ((1 << width) - 1) << to;
+        match from {
+            _ if to == 0 && from + width == 8 => self.shift_right(from),
+            _ if from == to => self & Self::splat(mask),
+            // Q2_K has no register to spare for a table.
+            _ if to == 0 => self.shift_right(from) & Self::splat(mask),
+            4.. => self.shift_right(4).field(from - 4, width, to),
+            _ => {
+                self.look_up(Self::table(std::array::from_fn(|nibble| ((nibble as u8) >> from << to & mask) as i8), 0))
+            }
+        }
+    }
+
     pub fn widen(self) -> [V<i16>; 2] {
         pair(Class::ShiftAndPermute, "{d}.uh=vzxt({0}.ub)", &[self.0]).map(v)
     }
@@ -174,7 +202,7 @@ impl V<u8> {
     }
 
     pub fn look_up(self, table: Self) -> Self {
-        op(Class::Permute, "{d}.b=vlut32({0}.b,{1}.b,{2})", &[self.0, table.0, number(0)])
+        op(Class::Permute, "{d}.b=vlut32({0}.b,{1}.b,{2}):nomatch", &[self.0, table.0, number(0)])
     }
 
     /// The entries for the even bytes, and for the odd ones. All must be below 16.
@@ -215,7 +243,6 @@ impl V<i32> {
         op(Class::Shift, "{d}.w+=vasl({1}.w,{2})", &[self.0, other.0, Value::Number(bits)])
     }
 
-    /// Adds to each word the dot product of its four `weights` with the four signed bytes of a [`word`].
     /// Adds to each word the dot product of its four `weights` with the four signed bytes of `word`.
     pub fn add_dot(self, weights: Vector, word: Value) -> Self {
         match self.0 {
@@ -230,7 +257,6 @@ impl V<i32> {
 }
 
 impl V<f32> {
-    /// Each value in both halfwords of its word.
     /// Each value in both halfwords of its word.
     pub fn to_halves(self) -> V<f16> {
         let [even, odd] = halves(op_into(Home::VectorPair, Class::Multipliers, "{d}=vcombine({0},{0})", &[self.0]));
@@ -274,8 +300,8 @@ impl Q {
         op(Class::Shift, "{d}.sf={0}.qf32", &[self.0])
     }
 
-    /// Converts it into a row's running total.
-    pub fn keep_as_total(self, row: usize) {
-        op_into(Home::Total(row), Class::Shift, "{d}.sf={0}.qf32", &[self.0]);
+    /// Their sum, as the running total that the next pass starts from.
+    pub fn add_into_total(self, other: Self, total: usize) -> Self {
+        Self(op_into(Home::Total(total), Class::Shift, "{d}.qf32=vadd({0}.qf32,{1}.qf32)", &[self.0, other.0]))
     }
 }

@@ -4,9 +4,9 @@
 //! vector load of each packet to the weights. Codes stay unsigned: the accumulator starts at `−ZERO` times the block's sum.
 
 use crate::Work;
-use crate::formats::{Format, with_format};
+use crate::formats::{Format, Q4_1, with_format};
 use crate::graph::{Graph, Stream, Value};
-use crate::hvx::{Q, V, Vector, load, store, v, word};
+use crate::hvx::{Q, V, Vector, load, store, word};
 use fastrpc_idl::matmul::{HMX_TILE_VECTORS, prepared};
 use fastrpc_idl::{TileFormat, VECTOR_BYTES};
 use half::f16;
@@ -16,64 +16,69 @@ pub fn trace(format: TileFormat, work: Work) -> Graph {
 }
 
 fn trace_as<F: Format>(work: Work) -> Graph {
-    let step = Vec::from_iter((0..F::VECTORS).map(load));
-    let rows = match work {
-        Work::Dot(rows) => dot::<F>(&step, rows),
-        Work::Expand => expand::<F>(&step),
+    let step = |stripe| Vec::from_iter((0..F::VECTORS).map(|index| load(stripe, index, F::VECTORS)));
+    let totals = match work {
+        Work::Dot(rows) => dot::<F>(&[step(0)], rows),
+        Work::TwoStripes => dot::<F>(&[step(0), step(1)], 1),
+        Work::Expand => expand::<F>(&step(0)),
     };
-    Graph::finish(rows, |stream| {
+    Graph::finish(totals, |stream| {
         VECTOR_BYTES
             * match stream {
-                Stream::Weights => F::VECTORS,
+                Stream::Weights(_) => F::VECTORS,
                 Stream::Row(_) => F::PAIRS * F::TILES.activation_bytes(),
                 Stream::Output => 2 * F::PAIRS * HMX_TILE_VECTORS,
             }
     })
 }
 
-/// Each row's arithmetic is the same whatever their number, and so are its bits.
-fn dot<F: Format>(step: &[Vector], rows: usize) -> usize {
-    let mut totals = Vec::from_iter((0..rows).map(|row| v::<f32>(Value::Total(row))));
+/// The arithmetic for a row and a stripe is the same whatever their company, and so are its bits.
+fn dot<F: Format>(steps: &[Vec<Vector>], rows: usize) -> usize {
+    let products = Vec::from_iter(steps.iter().flat_map(|step| (0..rows).map(move |row| (&step[..], row))));
+    let mut totals = Vec::from_iter((0..products.len()).map(|index| Q::from(Value::Total(index))));
     for (pair, group) in (0..F::PAIRS).flat_map(|pair| (0..F::GROUPS).map(move |group| (pair, group))) {
-        let [first, second] = [0, 1].map(|half| terms::<F>(step, 2 * pair + half, group, rows));
-        for (row, total) in totals.iter_mut().enumerate() {
-            let sum = first[row] + second[row] + *total;
-            if (pair + 1, group + 1) == (F::PAIRS, F::GROUPS) {
-                sum.keep_as_total(row);
-            } else {
-                *total = sum.get();
-            }
+        let [first, second] = [0, 1].map(|half| terms::<F>(&products, 2 * pair + half, group));
+        for (index, total) in totals.iter_mut().enumerate() {
+            let (sum, is_last) = (first[index] + second[index], (pair + 1, group + 1) == (F::PAIRS, F::GROUPS));
+            *total = if is_last { sum.add_into_total(*total, index) } else { sum + *total };
         }
     }
-    rows
+    products.len()
 }
 
-/// For each row, the product over the columns of a block that share their scales.
-fn terms<F: Format>(step: &[Vector], block: usize, group: usize, rows: usize) -> Vec<Q> {
-    let bytes = F::TILES.activation_bytes();
+/// For each step of weights and its row, the product over the columns of a block that share their scales.
+fn terms<F: Format>(products: &[(&[Vector], usize)], block: usize, group: usize) -> Vec<Q> {
+    let (bits, bytes) = (F::TILES.activation_bits(), F::TILES.activation_bytes());
+    let is_one_row = products.iter().all(|&(_, row)| row == 0);
     let first_word = |byte: usize| (block / 2 * bytes + byte) * VECTOR_BYTES / 4;
-    let splat = |row, place: usize| V::<f32>::of_word(word(row, first_word(0) + place + block % 2, rows == 1));
+    let splat = |row, place: usize| V::<f32>::of_word(word(row, first_word(0) + place + block % 2, is_one_row));
     // The sum of the last byte's products, which have the least weight, is the one that starts from the offset.
-    let start =
-        |row, byte| if F::MINS || byte + 1 < bytes { V::zero() } else { splat(row, prepared::SUMS[group]).cast() };
-    let mut sums = Vec::from_iter((0..rows).map(|row| Vec::from_iter((0..bytes).map(|byte| start(row, byte)))));
+    let offset = |row| splat(row, prepared::SUMS[group]).cast().claimed();
+    let start = |row, byte| if F::MINS || byte + 1 < bytes { V::zero() } else { offset(row) };
+    let starts = |&(_, row): &(_, usize)| Vec::from_iter((0..bytes).map(|byte| start(row, byte)));
+    let mut sums = Vec::from_iter(products.iter().map(starts));
     for indices in (0..8 / F::GROUPS).step_by(2).map(|part| [0, 1].map(|half| 4 * group + part + half)) {
-        let codes = indices.map(|index| (F::codes(step, block, index), block % 2 * 8 + index));
-        for (row, sums) in sums.iter_mut().enumerate() {
-            for (byte, sum) in sums.iter_mut().enumerate() {
-                let add = |sum: V<i32>, (codes, index)| sum.add_dot(codes, word(row, first_word(byte) + index, true));
-                *sum = codes.into_iter().fold(*sum, add);
+        for (&(step, row), sums) in products.iter().zip(&mut sums) {
+            let codes = indices.map(|index| (F::codes(step, block, index), block % 2 * 8 + index));
+            let mut add = |sum: usize, byte: usize, (codes, index)| {
+                sums[sum] = sums[sum].add_dot(codes, word(row, first_word(byte) + index, true));
+            };
+            if bits == 12 {
+                add(1, 1, (Q4_1::pairs(step, block, indices[0] / 2), codes[0].1 / 2));
+                (0..2).for_each(|nibble| add(nibble, 0, codes[nibble]));
+            } else {
+                (0..bytes).for_each(|byte| codes.into_iter().for_each(|codes| add(byte, byte, codes)));
             }
         }
     }
-    let scales = F::scales(step, block, group);
-    let term = |(row, sums): (usize, Vec<V<i32>>)| {
-        let sum =
-            sums.into_iter().reduce(|coarse, fine| fine.add_shifted(coarse, 8)).expect("an activation has a byte");
+    let term = |(&(step, row), sums): (&(_, usize), Vec<V<i32>>)| {
+        let scales = F::scales(step, block, group);
+        let join = |coarse, fine: V<i32>| fine.add_shifted(coarse, bits as u32 - 8);
+        let sum = sums.into_iter().reduce(join).expect("an activation has a byte");
         let term = sum.to_f32() * splat(row, prepared::SCALES) * scales.scale;
         if F::MINS { term + scales.min * splat(row, prepared::SUMS[group]) } else { term }
     };
-    sums.into_iter().enumerate().map(term).collect()
+    products.iter().zip(sums).map(term).collect()
 }
 
 fn expand<F: Format>(step: &[Vector]) -> usize {

@@ -2,9 +2,10 @@
 //!
 //! LLVM fills about three of a packet's four slots in these loops, and spills in the longer ones. So the DSP library's own
 //! `formats.rs` is run here on symbolic vectors (`hvx`), inside the arithmetic of `kernels`. That gives a `graph` of
-//! instructions, which `schedule` lays into the fewest packets that it finds, and `emit` writes as assembly. The search
-//! is seeded, so the result is the same on every machine.
+//! instructions, which `schedule` and `anneal` lay into the fewest packets that they find, and `emit` writes as assembly.
+//! The search is seeded, so the result is the same on every machine.
 
+mod anneal;
 mod emit;
 #[allow(dead_code, unused_imports, reason = "the DSP library uses the rest")]
 #[path = "../../htp-kernels/src/ops/matmul/formats.rs"]
@@ -12,13 +13,17 @@ mod formats;
 mod graph;
 mod hvx;
 mod kernels;
+mod packet;
 mod registers;
 mod schedule;
 
 /// Stands in for the orders of columns, which concern only the activations.
 mod order {
     pub struct Order;
-    pub use {Order as NIBBLES, Order as PLAIN, Order as STRADDLING_BYTES, Order as STRADDLING_NIBBLES};
+    pub use {
+        Order as EXCHANGED_NIBBLES, Order as NIBBLES, Order as PLAIN, Order as STRADDLING_BYTES,
+        Order as STRADDLING_NIBBLES,
+    };
 }
 
 use fastrpc_idl::TileFormat;
@@ -29,15 +34,22 @@ use std::fmt::Write;
 pub enum Work {
     /// Multiplies it by so many prepared rows.
     Dot(usize),
+    /// Multiplies it and another by one row, whose words are then loaded half as often.
+    TwoStripes,
     /// Turns it into fp16 tiles.
     Expand,
 }
 
-/// The loops of a format, in the order of the generated table. Some gain nothing from four rows at once.
-pub fn works(format: TileFormat) -> &'static [Work] {
+/// The loops of a format. Some gain nothing from four rows at once.
+pub fn works(format: TileFormat) -> Vec<Work> {
     use TileFormat::*;
-    &[Work::Expand, Work::Dot(1), Work::Dot(2), Work::Dot(4)]
-        [..if matches!(format, Q2_K | Q4_1 | Q5_1 | MXFP4) { 3 } else { 4 }]
+    let most = if matches!(format, Q2_K | Q3_K | Q4_1 | Q5_1 | Q6_K | MXFP4) { 2 } else { 4 };
+    let pairs = format.pairs_stripes().then_some(Work::TwoStripes);
+    [Work::Expand]
+        .into_iter()
+        .chain([1, 2, 4].into_iter().filter(|&rows| rows <= most).map(Work::Dot))
+        .chain(pairs)
+        .collect()
 }
 
 /// A packed loop.
@@ -53,14 +65,16 @@ pub struct Loop {
 pub fn pack(format: TileFormat, work: Work) -> Loop {
     let graph = kernels::trace(format, work);
     let schedule = schedule::search(&graph);
-    let per_tile = |packets: usize| packets as f64 * 32.0 / format.step_columns() as f64;
+    let tiles = format.step_columns() / 32 * if work == Work::TwoStripes { 2 } else { 1 };
+    let per_tile = |packets: usize| packets as f64 / tiles as f64;
     let function = emit::function(&name(format, work), &graph, &schedule);
-    Loop { packets: per_tile(schedule.period), bound: per_tile(schedule::bound(&graph)), function }
+    Loop { packets: per_tile(schedule.period), bound: per_tile(schedule::bottleneck(&graph).1), function }
 }
 
 fn name(format: TileFormat, work: Work) -> String {
     match work {
         Work::Dot(rows) => format!("dot_{format:?}_{rows}"),
+        Work::TwoStripes => format!("dot_{format:?}_two_stripes"),
         Work::Expand => format!("expand_{format:?}"),
     }
     .to_lowercase()
@@ -75,13 +89,21 @@ pub fn pack_all() -> [Vec<Loop>; 12] {
     })
 }
 
-/// The Rust source of all loops, and of `fn loops(TileFormat) -> &[Loop]`.
+/// The Rust source of all loops, and of `fn loops(TileFormat) -> &Set`.
 pub fn source() -> String {
     let mut source = String::from_iter(pack_all().into_iter().flatten().map(|packed| packed.function));
-    source += "fn loops(format: TileFormat) -> &'static [Loop] {\n    match format {\n";
+    source += "fn loops(format: TileFormat) -> &'static Set {\n    match format {\n";
     for format in TileFormat::ALL {
-        let names = Vec::from_iter(works(format).iter().map(|&work| name(format, work)));
-        _ = writeln!(source, "        TileFormat::{format:?} => &[{}],", names.join(", "));
+        let names = |is_wanted: fn(&Work) -> bool| {
+            Vec::from_iter(works(format).into_iter().filter(is_wanted).map(|work| name(format, work))).join(", ")
+        };
+        _ = writeln!(
+            source,
+            "        TileFormat::{format:?} => &Set {{ expand: {}, dots: &[{}], two_stripes: &[{}] }},",
+            name(format, Work::Expand),
+            names(|work| matches!(work, Work::Dot(_))),
+            names(|work| *work == Work::TwoStripes),
+        );
     }
     source + "    }\n}\n"
 }
@@ -94,12 +116,13 @@ mod tests {
     #[test]
     fn loops_for_one_row_are_near_their_bounds() {
         let all = TileFormat::ALL.into_iter().zip(pack_all());
-        println!("| Packets a tile (bound) | Expand | 1 row | 2 rows | 4 rows |");
+        println!("Packets a tile, and their bound:");
         for (format, loops) in all {
-            let cells =
-                Vec::from_iter(loops.iter().map(|packed| format!("{:.1} ({:.1})", packed.packets, packed.bound)));
-            println!("| {format:?} | {} |", cells.join(" | "));
-            assert!((1.0..1.15).contains(&(loops[1].packets / loops[1].bound)), "{format:?}");
+            for (work, Loop { packets, bound, .. }) in works(format).into_iter().zip(loops) {
+                println!("{:24} {packets:6.2} {bound:6.2}", name(format, work));
+                let is_one_row = matches!(work, Work::Dot(1) | Work::TwoStripes);
+                assert!(!is_one_row || (1.0..1.15).contains(&(packets / bound)), "{format:?}");
+            }
         }
     }
 }

@@ -23,14 +23,16 @@ pub struct Registers {
 
 impl Pinned {
     pub fn of(graph: &Graph) -> Self {
-        let (mut vectors, mut numbers) = (Vec::from_iter((0..graph.rows).map(Value::Total)), Vec::new());
+        let (mut vectors, mut numbers) = (Vec::from_iter((0..graph.totals).map(Value::Total)), Vec::new());
         // A third operand is one of those with a short reach.
         let operands = [2, 1, 0]
             .into_iter()
             .flat_map(|position| graph.nodes.iter().filter_map(move |node| node.operands.get(position)));
         for &operand in operands {
             match operand {
-                Value::Splat(_) | Value::Table(..) if !vectors.contains(&operand) => vectors.push(operand),
+                Value::Splat(_) | Value::Table(..) | Value::Brief if !vectors.contains(&operand) => {
+                    vectors.push(operand)
+                }
                 Value::Number(number) if !numbers.contains(&number) => numbers.push(number),
                 _ => {}
             }

@@ -3,9 +3,10 @@
 //! Each node has a wish for its time, and takes the first packet from then on that has its operands and room for it. The
 //! search disturbs the wishes until all nodes fit and their values fit the registers.
 
-use crate::graph::{Class, Graph, Home, Value};
+use crate::anneal;
+use crate::graph::{Graph, Home, Node, Value};
+use crate::packet::{Class, Usage};
 use crate::registers::{self, Pinned, Registers};
-use std::sync::LazyLock;
 
 /// Nodes that the search may place for each period that it tries.
 const EFFORT: usize = 600_000;
@@ -17,48 +18,21 @@ pub struct Schedule {
     pub registers: Registers,
 }
 
-/// A packet's classes, as digits that count from 1.
-type Packet = usize;
-const RADIX: usize = Class::ALL.len() + 1;
-
-/// Whether each packet of up to four instructions is legal.
-static LEGAL: LazyLock<Vec<bool>> = LazyLock::new(|| {
-    fn fits(packet: Packet, slots: u8, units: u8) -> bool {
-        let Some(class) = (packet % RADIX).checked_sub(1) else { return packet == 0 };
-        let (own_slots, choices) = Class::ALL[class].needs();
-        let mut free_slots = [1, 2, 4, 8].into_iter().filter(|slot| own_slots & !slots & slot != 0);
-        free_slots
-            .any(|slot| choices.iter().any(|set| set & units == 0 && fits(packet / RADIX, slots | slot, units | set)))
-    }
-    (0..RADIX.pow(4)).map(|packet| fits(packet, 0, 0)).collect()
-});
-
-/// The share of a packet that each class takes of the set of slots or units that a pass needs most.
-fn bottleneck(graph: &Graph) -> [f32; Class::ALL.len()] {
-    let share = |set: u8, count: u32| count as f32 / set.count_ones() as f32;
-    let slots = (1..16).map(|set| Class::ALL.map(|class| share(set, (class.needs().0 & !set == 0).into())));
-    let fewest =
-        |class: Class, set: u8| class.needs().1.iter().map(|units| (units & set).count_ones()).min().unwrap_or(0);
-    let units = (1..32).map(|set| Class::ALL.map(|class| share(set, fewest(class, set))));
-    slots.chain(units).max_by(|a, b| load(graph, a).total_cmp(&load(graph, b))).expect("there are sets")
+/// The resource that a pass needs for the most packets, and the fewest packets that could therefore hold it.
+pub fn bottleneck(graph: &Graph) -> (usize, usize) {
+    let total = |resource: usize| graph.nodes.iter().map(|node| usize::from(node.usage().0[resource])).sum::<usize>();
+    let packets = Usage::PACKET.0.into_iter().enumerate().map(|(resource, room)| total(resource).div_ceil(room.into()));
+    packets.enumerate().max_by_key(|&(_, packets)| packets).expect("there are resources")
 }
 
-fn load(graph: &Graph, shares: &[f32]) -> f32 {
-    graph.nodes.iter().map(|node| shares[node.class as usize]).sum()
-}
-
-/// The fewest packets that could hold a pass.
-pub fn bound(graph: &Graph) -> usize {
-    (load(graph, &bottleneck(graph)) - 0.01).ceil() as usize
-}
-
-struct Problem<'a> {
-    graph: &'a Graph,
+pub struct Problem<'a> {
+    pub graph: &'a Graph,
     pinned: Pinned,
+    usages: Vec<Usage>,
     /// For each node, those that it must follow, and by how many packets.
-    before: Vec<Vec<(usize, usize)>>,
+    pub before: Vec<Vec<(usize, usize)>>,
     /// A node that overwrites what the next pass starts from, one that reads that, and the packets between them.
-    carried: Vec<(usize, usize, usize)>,
+    pub carried: Vec<(usize, usize, usize)>,
 }
 
 impl<'a> Problem<'a> {
@@ -79,15 +53,26 @@ impl<'a> Problem<'a> {
                 carried.push((writer, reader, 2));
             }
         }
-        Self { graph, pinned: Pinned::of(graph), before, carried }
+        Self {
+            graph,
+            pinned: Pinned::of(graph),
+            usages: graph.nodes.iter().map(Node::usage).collect(),
+            before,
+            carried,
+        }
+    }
+
+    pub fn allocate(&self, times: &[usize], period: usize) -> Result<Registers, usize> {
+        registers::allocate(self.graph, &self.pinned, times, period)
     }
 
     /// The nodes in the order of their recording, at the pace of the bottleneck. Loads come just before their users.
     fn first_wishes(&self, period: usize) -> Vec<f32> {
         let nodes = &self.graph.nodes;
         let is_paced = |index: usize| !self.before[index].is_empty() && nodes[index].class != Class::Scalar;
-        let shares = bottleneck(self.graph);
-        let weight = |index: usize| if is_paced(index) { 0.1 + shares[nodes[index].class as usize] } else { 0.0 };
+        let (scarce, _) = bottleneck(self.graph);
+        let share = |index: usize| f32::from(self.usages[index].0[scarce]) / f32::from(Usage::PACKET.0[scarce]);
+        let weight = |index: usize| if is_paced(index) { 0.1 + share(index) } else { 0.0 };
         let (pace, mut count) = (period as f32 / (0..nodes.len()).map(weight).sum::<f32>(), 0.0);
         let mut wishes = Vec::from_iter((0..nodes.len()).map(|index| {
             count += weight(index);
@@ -111,17 +96,16 @@ impl<'a> Problem<'a> {
         }
         let mut order = Vec::from_iter(0..wishes.len());
         order.sort_by(|&a, &b| turns[a].total_cmp(&turns[b]));
-        let (mut packets, mut times, mut homeless, legal) =
-            (vec![0; period], vec![0; wishes.len()], Vec::new(), &*LEGAL);
+        let (mut packets, mut times, mut homeless) =
+            (vec![Usage::default(); period], vec![0; wishes.len()], Vec::new());
         for index in order {
             let ready = self.before[index]
                 .iter()
                 .map(|&(input, gap)| times[input] + gap)
                 .fold((wishes[index] - 2.0) as usize, usize::max);
-            let with = |packet: Packet| packet * RADIX + 1 + self.graph.nodes[index].class as usize;
-            let time = (ready..2 * period - 1).find(|time| legal.get(with(packets[time % period])) == Some(&true));
+            let time = (ready..2 * period - 1).find(|time| (packets[time % period] + self.usages[index]).excess() == 0);
             match time {
-                Some(time) => packets[time % period] = with(packets[time % period]),
+                Some(time) => packets[time % period] += self.usages[index],
                 None => homeless.push(index),
             }
             times[index] = time.unwrap_or(ready);
@@ -139,8 +123,7 @@ impl<'a> Problem<'a> {
                 .carried
                 .iter()
                 .map(|&(writer, reader, gap)| (times[writer] + gap).saturating_sub(times[reader] + period));
-            let (late, registers) =
-                (late.sum::<usize>(), registers::allocate(self.graph, &self.pinned, &times, period));
+            let (late, registers) = (late.sum::<usize>(), self.allocate(&times, period));
             let faults = homeless.len() + late + registers.as_ref().err().unwrap_or(&0);
             // A short pass leaves less to do before and after the loop.
             let length = times.iter().copied().max().unwrap_or(0);
@@ -163,7 +146,10 @@ impl<'a> Problem<'a> {
 }
 
 pub fn search(graph: &Graph) -> Schedule {
-    let (problem, least) = (Problem::new(graph), bound(graph));
+    let (problem, least) = (Problem::new(graph), bottleneck(graph).1);
     let mut periods = (least..4 * least).step_by(least.div_ceil(40));
-    periods.find_map(|period| problem.solve(period)).expect("a long enough period has room for anything")
+    let found = periods.find_map(|period| problem.solve(period)).expect("a long enough period has room for anything");
+    // Loops that expand, or have four rows, or are very long, are short of registers, and annealing seldom helps them.
+    let mut shorter = least..if (1..=2).contains(&graph.totals) && least < 100 { found.period } else { least };
+    shorter.find_map(|period| anneal::squeeze(&problem, &found, period)).unwrap_or(found)
 }

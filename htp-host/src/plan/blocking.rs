@@ -71,8 +71,10 @@ pub(super) fn cheapest_fed(device: &Device, engine: Engine, work: &Work) -> Opti
     if !(device.feed && is_plain && is_whole) {
         return None;
     }
-    let largest = work.jobs(threads).next()?.get();
-    let shapes = (1..=largest).rev().map(FastDiv::new).map(|job| Blocking {
+    let is_one_row = engine == Engine::Hvx && work.rows_each == 1;
+    let in_pairs = is_one_row && data_type.tiles().is_some_and(TileFormat::pairs_stripes);
+    let jobs = (1..=work.jobs(threads).next()?.get()).rev().filter(|&job| !in_pairs || job == 1 || job % 2 == 0);
+    let shapes = jobs.map(FastDiv::new).map(|job| Blocking {
         threads,
         depth: 2,
         columns: depth.next_multiple_of(column_multiple(data_type)) as u32,
@@ -87,11 +89,10 @@ pub(super) fn cheapest_fed(device: &Device, engine: Engine, work: &Work) -> Opti
         |fed: &Blocking| fed.stripes(work.epilogue) * stripe_bytes(data_type, depth) * pieces <= device.vtcm_bytes;
     let shapes = shapes.filter(|blocking| work.fits(device, engine, blocking) && pieces_fit(blocking));
     let priced = Vec::from_iter(shapes.map(|blocking| (blocking, cycles(device, engine, work, &blocking))));
-    // Larger jobs take fewer packets. Beside the shortest loops that is worth a little time, which the feed mostly hides.
-    let (unpack, row) = tile_packets(engine, data_type);
-    let slack = if unpack + row * work.rows_each as f32 <= 11.0 {
-        1.07
-    } else if work.rows_each == 1 {
+    // Larger jobs take fewer packets. For one row that is worth a longer last job, which the feed hides in a model.
+    let slack = if in_pairs {
+        1.025
+    } else if is_one_row {
         1.01
     } else {
         1.0
@@ -151,17 +152,18 @@ fn tile_packets(engine: Engine, data_type: DataType) -> (f32, f32) {
     let [expand, unpack, row] = match data_type.tiles() {
         None if data_type == DataType::BF16 => [120, 0, 70],
         None => [56, 0, 88],
-        Some(Q4_0) => [32, 5, 6],
-        Some(Q1_0 | Q2_0) => [32, 5, 7],
+        Some(Q1_0) => [27, 1, 7],
+        Some(Q2_0) => [31, 2, 7],
+        Some(Q4_0) => [32, 4, 6],
         Some(IQ4_NL) => [32, 10, 5],
         Some(MXFP4) => [34, 10, 9],
-        Some(Q2_K) => [89, 4, 20],
-        Some(Q3_K) => [42, 10, 9],
-        Some(Q4_1) => [63, 3, 13],
-        Some(Q5_0) => [54, 10, 6],
-        Some(Q5_1) => [86, 8, 15],
-        Some(Q6_K) => [55, 6, 15],
-        Some(Q8_0) => [42, 5, 11],
+        Some(Q2_K) => [89, 4, 18],
+        Some(Q3_K) => [36, 5, 10],
+        Some(Q4_1) => [65, 2, 10],
+        Some(Q5_0) => [49, 8, 6],
+        Some(Q5_1) => [80, 6, 13],
+        Some(Q6_K) => [52, 3, 14],
+        Some(Q8_0) => [47, 2, 11],
     };
     if engine == Engine::Hmx { (expand as f32, 0.0) } else { (unpack as f32, row as f32) }
 }

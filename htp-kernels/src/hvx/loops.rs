@@ -14,16 +14,24 @@ type Loop = unsafe fn(
     stripes: usize,
 );
 
+/// The loops of one format.
+struct Set {
+    expand: Loop,
+    /// For one row, two and perhaps four.
+    dots: &'static [Loop],
+    /// At most one, for one row. It takes as many stripes again from `pitch` bytes after the first.
+    two_stripes: &'static [Loop],
+}
+
 #[repr(align(128))]
-struct Table(#[expect(dead_code, reason = "assembly reads it")] [u16; 64]);
+struct Tables<const N: usize>([[u16; 64]; N]);
 
 include!(concat!(env!("OUT_DIR"), "/loops.rs"));
 
 /// The loops of a format, for stripes of one width.
 #[derive(Clone, Copy)]
 pub struct Loops {
-    /// The one that expands, then those that multiply by one row, two and perhaps four.
-    loops: &'static [Loop],
+    set: &'static Set,
     steps: usize,
     /// Vectors in a stripe, in a prepared row, and in a stripe of fp16.
     lens: [usize; 3],
@@ -39,12 +47,12 @@ impl Loops {
             columns / 64 * format.activation_bytes(),
             columns / 32 * HMX_TILE_VECTORS,
         ];
-        Self { loops: loops(format), steps: columns >> step.ilog2(), lens }
+        Self { set: loops(format), steps: columns >> step.ilog2(), lens }
     }
 
     /// The largest `size` for [`dot`](Self::dot).
     pub fn most(&self) -> usize {
-        self.loops.len() - 2
+        self.set.dots.len() - 1
     }
 
     /// Multiplies stripes by `1 << size` prepared rows that are `pitch` apart in cached memory. Each row gets a
@@ -60,16 +68,18 @@ impl Loops {
         let span = |count: usize, len: usize| count as u64 * len as u64;
         assert!(stripes > 0 && span(stripes, self.lens[0]) <= weights.len() as u64 && stripes << size <= results.len());
         assert!(span((1 << size) - 1, pitch) + self.lens[1] as u64 <= rows.len() as u64);
-        // SAFETY: all three were just checked.
+        let (mut weights, rows, mut results, mut stripes) =
+            (weights.as_ptr(), rows.as_ptr(), results.as_mut_ptr(), stripes);
+        // SAFETY: all three were just checked, and each loop takes some of the stripes.
         unsafe {
-            self.loops[1 + size](
-                weights.as_ptr(),
-                rows.as_ptr(),
-                pitch * VECTOR_BYTES,
-                results.as_mut_ptr(),
-                self.steps,
-                stripes,
-            )
+            if let ([two_stripes], 0, half @ 1..) = (self.set.two_stripes, size, stripes / 2) {
+                let apart = half * self.lens[0];
+                two_stripes(weights, rows, apart * VECTOR_BYTES, results, self.steps, half);
+                (weights, results, stripes) = (weights.add(2 * apart), results.add(2 * half), stripes % 2);
+            }
+            if stripes > 0 {
+                self.set.dots[size](weights, rows, pitch * VECTOR_BYTES, results, self.steps, stripes);
+            }
         }
     }
 
@@ -78,6 +88,6 @@ impl Loops {
     pub fn expand(&self, stripe: &[Vector], tiles: &mut [Vector]) {
         assert!(self.lens[0] <= stripe.len() && self.lens[2] <= tiles.len());
         // SAFETY: both were just checked, and no rows are read.
-        unsafe { self.loops[0](stripe.as_ptr(), core::ptr::null(), 0, tiles.as_mut_ptr(), self.steps, 1) }
+        unsafe { (self.set.expand)(stripe.as_ptr(), core::ptr::null(), 0, tiles.as_mut_ptr(), self.steps, 1) }
     }
 }

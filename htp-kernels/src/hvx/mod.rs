@@ -167,6 +167,14 @@ impl V<u8> {
         pub fn look_up(self, table: Self) -> Self = v(q6_vb_vlut32_vbvbr(self.0, table.0, 0));
     }
 
+    /// From each byte, the `width` bits at bit `from`, moved to bit `to`.
+    #[inline(always)]
+    pub fn field(self, from: u32, width: u32, to: u32) -> Self {
+        let moved =
+            if from < to { self.cast::<i32>().shift_left(to - from).cast() } else { self.shift_right(from - to) };
+        moved & Self::splat(((1 << width) - 1) << to)
+    }
+
     /// Lays sixteen values out for [`look_up`](Self::look_up), with `offset` added to each.
     pub const fn table(values: [i8; 16], offset: u8) -> Self {
         let (mut bytes, mut index) = ([0; 128], 0);
@@ -198,6 +206,12 @@ impl V<i8> {
 impl V<i16> {
     intrinsics! {
         pub fn splat(value: i16) -> Self = v(q6_vh_vsplat_r(value.into()));
+        /// Shifts words right and rounds them, into the even and the odd lanes.
+        pub fn round_from(even: V<i32>, odd: V<i32>, bits: u32) -> Self = v(q6_vh_vasr_vwvwr_rnd_sat(odd.0, even.0, bits as i32));
+        /// The low bytes of both, alternately.
+        pub fn zip_low_bytes(self, odd: Self) -> V<i8> = v(q6_vb_vshuffe_vbvb(odd.0, self.0));
+        /// The sum of each word's two halves.
+        pub fn word_sums(self) -> V<i32> = v(q6_vw_vdmpy_vhrb(self.0, 0x0101_0101));
         pub fn max(self, other: Self) -> Self = v(q6_vh_vmax_vhvh(self.0, other.0));
         pub fn min_unsigned(self, other: Self) -> Self = v(q6_vuh_vmin_vuhvuh(self.0, other.0));
         pub fn shift_left(self, bits: u32) -> Self = v(q6_vh_vasl_vhr(self.0, bits as i32));
@@ -260,6 +274,8 @@ impl V<i32> {
         pub fn shift_left(self, bits: u32) -> Self = v(q6_vw_vasl_vwr(self.0, bits as i32));
         /// Keeps the sign.
         pub fn shift_right(self, bits: u32) -> Self = v(q6_vw_vasr_vwr(self.0, bits as i32));
+        /// Adds `other`, shifted left.
+        pub fn add_shifted(self, other: Self, bits: u32) -> Self = v(q6_vw_vaslacc_vwvwr(self.0, other.0, bits as i32));
         pub fn times(self, factor: i16) -> Self = v(q6_vw_vmpyi_vwrh(self.0, i32::from(factor as u16) * 0x1_0001));
         /// Lane 0. It takes a round trip to the scalar core, so keep it out of loops.
         pub fn first(self) -> i32 = q6_r_vextract_vr(self.0, 0);

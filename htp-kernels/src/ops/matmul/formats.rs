@@ -3,7 +3,7 @@
 //! A *block* is 32 rows by 32 columns. All arguments but `step` are constants once a kernel is inlined, so the offsets
 //! and shifts here cost nothing at run time. `htp-packer` compiles this file too, with symbolic vectors.
 
-use super::order::{NIBBLES, Order, PLAIN, STRADDLING_BYTES, STRADDLING_NIBBLES};
+use super::order::{EXCHANGED_NIBBLES, NIBBLES, Order, PLAIN, STRADDLING_BYTES, STRADDLING_NIBBLES};
 use crate::hvx::{Q, V, Vector, window};
 use fastrpc_idl::{TileFormat, VECTOR_BYTES};
 use half::f16;
@@ -102,13 +102,8 @@ macro_rules! formats {
 
 formats! {
     Q4_0(Q4_0) { ZERO: u8 = 8, ORDER: &Order = &STRADDLING_NIBBLES }
-    fields |step, block, index| match index {
-        // Two exchanges do for two vectors what four shuffles would, on other units.
-        ..4 => {
-            let [a, b] = straddling(step, block, 0).exchange(straddling(step, block, 1), 63);
-            field(a.exchange(b, 126)[index / 2], 4, index, 0)
-        }
-        _ => nibble(straddling(step, block, index / 2), index),
+    fields |step, block, index| {
+        field(exchanged_by_rows([0, 1, 2, 3].map(|vector| straddling(step, block, vector)), index / 2), 4, index, 0)
     };
     scales |step, block, _| trailing_scale(step, block);
 
@@ -117,11 +112,18 @@ formats! {
     scales |step, block, _| trailing_scale(step, block);
 
     Q8_0(Q8_0) { ZERO: u8 = 128, ORDER: &Order = &STRADDLING_BYTES }
-    fields |step, block, index| straddling(step, block, index).shuffle_halfwords() ^ Vector::splat(0x80);
-    scales |step, block, _| trailing_scale(step, block);
+    fields |step, block, index| {
+        let unsigned = |index| straddling(step, block, index) ^ Vector::splat(0x80);
+        match (block, index) {
+            (1, 6) => unsigned(6).shuffle_halfwords(),
+            (1, 7) => Self::loose_ends(step)[1] ^ Vector::splat(0x80),
+            _ => unsigned(index & !1).exchange(unsigned(index | 1), 126)[index % 2],
+        }
+    };
+    scales |step, block, _| Self::loose_ends(step)[0].cast::<f16>().to_q()[block];
 
-    Q4_1(Q4_1) { MINS: bool = true, ORDER: &Order = &NIBBLES }
-    fields |step, block, index| nibble(Self::vector(step, block, index / 2), index);
+    Q4_1(Q4_1) { MINS: bool = true, ORDER: &Order = &EXCHANGED_NIBBLES }
+    fields |step, block, index| field(Self::pairs(step, block, index / 2), 4, index, 0);
     scales |step, block, _| scale_and_min(Self::vector(step, block, 4));
 
     Q5_1(Q5_1) { MINS: bool = true, ORDER: &Order = &NIBBLES }
@@ -146,7 +148,12 @@ formats! {
 
     Q6K(Q6_K) { ZERO: u8 = 32, GROUPS: usize = 2 }
     fields |step, block, index| {
-        field(Self::vector(step, block, index / 2), 4, index, 0) | field(Self::vector(step, block, 4 + index / 4), 2, index, 4)
+        let (low, high) = (field(Self::vector(step, block, index / 2), 4, index, 0), Self::vector(step, block, 4 + index / 4));
+        match index % 4 {
+            // The top two bits need no mask, and one instruction moves them back and adds them.
+            3 => low.cast::<i32>().add_shifted(high.shift_right(6).cast(), 4).cast(),
+            _ => low | field(high, 2, index, 4),
+        }
     };
     scales |step, block, group| halves(Self::vector(step, block, 6))[group];
 
@@ -175,6 +182,22 @@ formats! {
     Q1_0(Q1_0) { ZERO: u8 = 1 }
     fields |step, block, index| field(Self::vector(step, block / 4, block % 4), 1, index, 1);
     scales |step, block, _| trailing_scale(step, block / 4);
+}
+
+impl Q4_1 {
+    /// The bytes whose nibbles are fields `2 * index` and the next.
+    #[inline(always)]
+    pub fn pairs(step: &[Vector], block: usize, index: usize) -> Vector {
+        exchanged_by_rows([0, 1, 2, 3].map(|vector| Self::vector(step, block, vector)), index)
+    }
+}
+
+impl Q8_0 {
+    /// The scales of both tiles, alternately; and the first and last two columns of the second.
+    #[inline(always)]
+    fn loose_ends(step: &[Vector]) -> [Vector; 2] {
+        step[8].exchange(Self::bytes(step, 1, 1024, 64), 126)
+    }
 }
 
 const IQ4_VALUES: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
@@ -233,6 +256,13 @@ fn by_rows(vector: Vector) -> Vector {
     vector.shuffle_bytes().shuffle_bytes()
 }
 
+/// The same for one of a tile's four vectors. For the first two, two exchanges do what four shuffles would, on other units.
+#[inline(always)]
+fn exchanged_by_rows(vectors: [Vector; 4], index: usize) -> Vector {
+    let [a, b] = vectors[0].exchange(vectors[1], 63);
+    if index < 2 { a.exchange(b, 126)[index] } else { by_rows(vectors[index]) }
+}
+
 /// The low nibbles of such runs for an even `index`, and the high ones for an odd one.
 #[inline(always)]
 fn nibble(vector: Vector, index: usize) -> Vector {
@@ -242,11 +272,5 @@ fn nibble(vector: Vector, index: usize) -> Vector {
 /// From each byte, field `index` of `width` bits, counted round the byte, moved to bit `to`.
 #[inline(always)]
 fn field(vector: Vector, width: u32, index: usize, to: u32) -> Vector {
-    let (from, mask) = (index as u32 * width % 8, Vector::splat(((1 << width) - 1) << to));
-    match from.cmp(&to) {
-        _ if to == 0 && from + width == 8 => vector.shift_right(from),
-        core::cmp::Ordering::Equal => vector & mask,
-        core::cmp::Ordering::Greater => vector.shift_right(from - to) & mask,
-        core::cmp::Ordering::Less => vector.cast::<i32>().shift_left(to - from).cast() & mask,
-    }
+    vector.field(index as u32 * width % 8, width, to)
 }

@@ -15,26 +15,36 @@ pub struct Order {
 }
 
 /// Unpacked vector `g` has columns `4g` to `4g + 3`.
-pub static PLAIN: Order = Order::new(false, 0);
+pub static PLAIN: Order = Order::new(Unpacking::Plain, 0);
 /// Eight columns at a time: the even ones, from the low nibbles, and then the odd ones.
-pub static NIBBLES: Order = Order::new(true, 0);
-/// The same, in tiles that end half way through a vector, but the first sixteen columns as two exchanges leave them.
-pub static STRADDLING_NIBBLES: Order = Order::new(true, 4);
-/// Bytes in such tiles.
-pub static STRADDLING_BYTES: Order = Order::new(false, 2);
+pub static NIBBLES: Order = Order::new(Unpacking::Nibbles, 0);
+/// The same, but the first sixteen columns as two exchanges leave them.
+pub static EXCHANGED_NIBBLES: Order = Order::new(Unpacking::ExchangedNibbles, 0);
+/// That, in tiles that end half way through a vector.
+pub static STRADDLING_NIBBLES: Order = Order::new(Unpacking::ExchangedNibbles, 4);
+/// Pairs of bytes in such tiles, as one exchange leaves them, but for the last eight columns of a pair of blocks.
+pub static STRADDLING_BYTES: Order = Order::new(Unpacking::ExchangedPairs, 2);
+
+enum Unpacking {
+    Plain,
+    Nibbles,
+    ExchangedNibbles,
+    ExchangedPairs,
+}
 
 impl Order {
     /// In the second block of a pair, the first and last `straddle` columns share the last vector.
-    const fn new(nibbles: bool, straddle: usize) -> Self {
+    const fn new(unpacking: Unpacking, straddle: usize) -> Self {
         let (mut columns, mut place) = ([0; 64], 0);
         while place < 64 {
             let (block, within) = (place / 32, place % 32);
-            let stored = match nibbles {
-                true if straddle > 0 && within < 16 => {
+            let stored = match unpacking {
+                Unpacking::ExchangedNibbles if within < 16 => {
                     within % 2 * 8 + within / 8 * 4 + within / 2 % 2 * 2 + within / 4 % 2
                 }
-                true => within / 8 * 8 + within % 4 * 2 + within / 4 % 2,
-                false => within,
+                Unpacking::Nibbles | Unpacking::ExchangedNibbles => within / 8 * 8 + within % 4 * 2 + within / 4 % 2,
+                Unpacking::ExchangedPairs if place < 56 => within / 8 * 8 + [0, 1, 4, 5, 2, 3, 6, 7][within % 8],
+                Unpacking::Plain | Unpacking::ExchangedPairs => within,
             };
             let edge = block * straddle;
             columns[place] = match stored {

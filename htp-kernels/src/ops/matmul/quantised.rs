@@ -17,20 +17,25 @@ static BY_PAIRS: Permutation = Permutation::of_words([
     31,
 ]);
 
+/// For 8, 12 and 16 bits: what a block's largest value becomes as a fixed-point number, and the share of it that a unit of the
+/// codes stands for. The fraction has 23, 15 and 15 bits. Beyond 119 × 16, the three shared codes would not fit their bytes.
+const RANGES: [(f32, f32); 3] =
+    [(127.0 * 8_388_608.0, 1.0 / 127.0), (1904.0 * 32_768.0, 1.0 / 1904.0), (32_512.0 * 32_768.0, 1.0 / 32_512.0)];
+
 /// Quantises rows of fp32 for weights of `format`.
 #[inline(never)]
 pub fn prepare(pass: &Pass, format: TileFormat, rows: Chunks<Vector>, first_row: usize, prepared: &Scatter) {
     let (order, zero, mins, groups) = with_format!(format, F => (F::ORDER, F::ZERO, F::MINS, F::GROUPS));
-    let kind @ (bytes, ..) = (format.activation_bytes(), mins, groups);
+    let (kind, bytes) = ((format.activation_bits(), mins, groups), format.activation_bytes());
     for (row, mut values) in (first_row..).zip(rows.map(|values| values.as_chunks().0)) {
         let mut at = row * pass.row_pitch;
         // The commonest kind has registers for two of these long chains at once.
-        if kind == (1, false, 1) {
+        if kind == (8, false, 1) {
             let twos;
             (twos, values) = values.as_chunks();
             for [first, second] in twos {
                 let ([a, _, b, _], [c, _, d, _]) =
-                    (encode(first, order, zero, (1, false, 1)), encode(second, order, zero, (1, false, 1)));
+                    (encode(first, order, zero, (8, false, 1)), encode(second, order, zero, (8, false, 1)));
                 prepared.set_all(at, 1, [a, b, c, d]);
                 at += 4;
             }
@@ -47,15 +52,23 @@ pub fn prepare(pass: &Pass, format: TileFormat, rows: Chunks<Vector>, first_row:
 
 /// The vectors of two pairs of blocks, each followed by that of their second bytes.
 #[inline(always)]
-fn encode(blocks: &[Vector; 4], order: &Order, zero: u8, (bytes, mins, groups): (usize, bool, usize)) -> [Vector; 4] {
-    let (fixed, mut scales) = quantise(blocks);
-    let (codes, mut finer) = (V::<i8>::round_from(fixed), [V::zero(); 2]);
-    let mut sums = codes.word_sums();
-    if bytes == 2 {
-        let fine = V::<i8>::round_from(fixed.map(|value| value.shift_left(9).shift_right(1)));
-        finer = arrange(order, fine, V::zero());
-        (sums, scales) = (sums.shift_left(8) + fine.word_sums(), (scales * V::<f32>::splat(1.0 / 256.0)).get());
-    }
+fn encode(blocks: &[Vector; 4], order: &Order, zero: u8, (bits, mins, groups): (usize, bool, usize)) -> [Vector; 4] {
+    let (fixed, scales) = quantise(blocks, RANGES[bits / 4 - 2]);
+    let (codes, finer, mut sums) = match bits {
+        12 => {
+            let (codes, shared, sums) = share_codes(fixed);
+            (codes, arrange(order, shared, V::zero()).map(|pair| pair.unzip_words(pair)[0]), sums)
+        }
+        16 => {
+            let codes = V::<i8>::round_from(fixed);
+            let fine = V::<i8>::round_from(fixed.map(|value| value.shift_left(9).shift_right(1)));
+            (codes, arrange(order, fine, V::zero()), codes.word_sums().shift_left(8) + fine.word_sums())
+        }
+        _ => {
+            let codes = V::<i8>::round_from(fixed);
+            (codes, [V::zero(); 2], codes.word_sums())
+        }
+    };
     for bytes in [16, 32, 64].into_iter().take(4 - groups) {
         sums = sums + if groups == 1 { sums.rotate(bytes.into()) } else { sums.swap_pieces(bytes) };
     }
@@ -64,35 +77,48 @@ fn encode(blocks: &[Vector; 4], order: &Order, zero: u8, (bytes, mins, groups): 
     [low, finer[0], high, finer[1]]
 }
 
+/// Rounds to 12 bits. Gives the codes `a` and `b` that `prepared` describes, `c` in the places of `a`, and each word's sum.
+#[inline(always)]
+fn share_codes([first, second, third, fourth]: [V<i32>; 4]) -> (V<i8>, V<i8>, V<i32>) {
+    let (low, high) = (V::<i16>::round_from(first, third, 15), V::<i16>::round_from(second, fourth, 15));
+    // This leaves `c` within 8 of a sixteenth of `high`, so that `b` fits a byte.
+    let a = (low - high.shift_right(4) + V::<i16>::splat(7)).shift_right(4);
+    let c = low - a.shift_left(4);
+    (a.zip_low_bytes(high - c.shift_left(4)), c.cast(), (low + high).word_sums())
+}
+
 #[inline(always)]
 fn arrange(order: &Order, codes: V<i8>, floats: V<f32>) -> [Vector; 2] {
     order.bytes.apply(codes.cast()).exchange(BY_PAIRS.apply(floats.cast()), 64)
 }
 
-/// Scales four blocks to ±127, with 23 fraction bits. Word `4g + b` of the four vectors has columns `4g` to `4g + 3` of
+/// Scales four blocks by one of the [`RANGES`]. Word `4g + b` of the four vectors has columns `4g` to `4g + 3` of
 /// block `b`, and that of the last result has the block's scale.
 #[inline(always)]
-fn quantise(blocks: &[Vector; 4]) -> ([V<i32>; 4], V<f32>) {
+fn quantise(blocks: &[Vector; 4], (top, unit): (f32, f32)) -> ([V<i32>; 4], V<f32>) {
     let [a, b, c, d] = V::transpose(blocks.map(Vector::cast::<f32>), 4);
 
     // The floor keeps the factor finite. Blocks that small lose their precision.
     let floor = V::<i32>::splat_afresh(&((127 - 90) << 23));
     let largest = a.magnitude().max(b.magnitude()).max(c.magnitude().max(d.magnitude())).max(floor).spread_max(16);
-    // 127 × 2²³ / largest. The exponent is divided out as an integer, so that no size over- or underflows.
+    // top / largest. The exponent is divided out as an integer, so that no size over- or underflows.
     let (fraction, one) = (V::<i32>::splat((1 << 23) - 1), V::<f32>::splat(1.0).cast());
     let significand = largest & fraction | one;
-    let factor = (significand.cast::<f32>().reciprocal_of_significand() * V::<f32>::splat(127.0 * 8_388_608.0)).get();
+    let factor = (significand.cast::<f32>().reciprocal_of_significand() * V::<f32>::splat(top)).get();
     let factor = (factor.cast() - (largest - significand)).cast::<f32>();
 
     let fixed = [a, b, c, d].map(|values| (values * factor).get().truncate());
-    (fixed, (largest.cast::<f32>() * V::<f32>::splat(1.0 / 127.0)).get())
+    (fixed, (largest.cast::<f32>() * V::<f32>::splat(unit)).get())
 }
 
 /// Multiplies, sharing each unpacked tile among up to four rows. A row's result does not depend on its company.
 #[inline(always)]
 pub fn multiply(pass: &Pass, loops: &Loops, product: Product) {
     let (weights, stripes) = (product.weights, product.stripes);
-    product.by_row_groups(loops.most(), pass.row_pitch, |size, rows, results| {
-        loops.dot(size, (weights, stripes), (rows, pass.row_pitch), results)
-    });
+    product.by_row_groups(
+        loops.most(),
+        pass.row_pitch,
+        #[inline(always)]
+        |size, rows, results| loops.dot(size, (weights, stripes), (rows, pass.row_pitch), results),
+    );
 }
