@@ -2,15 +2,16 @@
 
 use crate::support::program::{Run, hexrock, number};
 
-/// The simulator's counts are exact, so this limit does not depend on the machine.
+/// The simulator's counts are exact, so these limits do not depend on the machine. A packet loads at most 128 bytes of a tile.
 #[test]
-fn q4_0_decodes_in_12_packets_a_tile() {
-    let report = hexrock("bench matmul --type q4_0 -k 4096 -n 4096 --tokens 1 --target sim:v79").json();
-    assert!(report["verified"] == true && report["simulated"] == true && number(&report, "/max_error") < 0.01);
-    // A tile has 576 bytes, and a packet loads one vector of 128.
-    assert!((4.5..=12.0).contains(&number(&report, "/packets_per_tile")), "{report:#}");
-    assert!((0.1..=1.0).contains(&number(&report, "/roofline_share")), "{report:#}");
-    assert_eq!(report["cycles"], report["counters"]["cycles"]);
+fn one_token_takes_few_packets_a_tile() {
+    for (name, packets) in [("q4_0", 4.5..=12.0), ("q8_0", 8.5..=14.0), ("q4_K", 5.0..=14.0), ("q6_K", 7.0..=19.0)] {
+        let report = hexrock(&format!("bench matmul --type {name} -k 4096 -n 4096 --tokens 1 --target sim:v79")).json();
+        assert!(report["verified"] == true && report["simulated"] == true && number(&report, "/max_error") < 0.01);
+        assert!(packets.contains(&number(&report, "/packets_per_tile")), "{report:#}");
+        assert!((0.1..=1.0).contains(&number(&report, "/roofline_share")), "{report:#}");
+        assert_eq!(report["cycles"], report["counters"]["cycles"]);
+    }
 }
 
 #[test]

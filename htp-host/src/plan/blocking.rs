@@ -19,7 +19,7 @@ pub(super) const FED_ROWS: usize = 32;
 // In core cycles. The first is a published figure; the rest are counts from the kernels.
 const DMA_ROW: f32 = 25.0;
 /// Between the transfers of two jobs.
-const DMA_GAP: f32 = 60.0;
+const DMA_GAP: f32 = 45.0;
 /// Queueing and retiring one job's transfers.
 const JOB: f32 = 600.0;
 /// Two barriers, and the latency of the first transfers after each.

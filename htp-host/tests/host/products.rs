@@ -199,6 +199,35 @@ fn on_hvx_a_row_has_the_same_bits_in_any_company() {
     }
 }
 
+/// Two rows take one stripe at a time. One row takes two, and then what is left over.
+#[test]
+fn on_hvx_a_stripe_has_the_same_bits_in_any_company() {
+    for rig in chips().map(Rig::new) {
+        for (data_type, n) in [Q4_0, Q4_K, Q6_K, Q8_0].into_iter().flat_map(|one| [(one, 1536), (one, 2590)]) {
+            let mut case = Case::plain(data_type, 512, n, 2);
+            let (singly, _) = rig.check(&case, Engines::Hvx);
+            (case.activations.shape[1], case.result.shape[1]) = (1, 1);
+            assert_eq!(rig.run(&case, Engines::Hvx).unwrap().0, singly[..n], "{data_type}");
+        }
+    }
+}
+
+/// Values at and near a block's largest, of either sign, are those whose codes could overflow.
+#[test]
+fn wide_activations_keep_their_bits() {
+    for rig in chips().map(Rig::new) {
+        for (data_type, steps) in [(Q4_1, 1904.0), (Q5_1, 32512.0), (Q8_0, 32512.0)] {
+            let mut case = Case::plain(data_type, 1024, 64, 16);
+            case.map_activations(|index, x| x.signum() * (1.0 - x.abs() * [0.0, 0.01, 0.1, 1.0][index / 1024 % 4]));
+            let (values, _) = rig.run(&case, Engines::Hvx).unwrap();
+            // `Rig::check`'s bound is for 127 steps.
+            for (got, (sum, size)) in values.into_iter().zip(case.reference()) {
+                assert!((f64::from(got) - sum).abs() <= 2.4e-2 * 127.0 / steps * size, "{data_type}: {got} for {sum}");
+            }
+        }
+    }
+}
+
 #[test]
 fn the_planner_gives_few_rows_to_hvx_and_many_to_hmx() {
     let rig = Rig::new(chips().last().unwrap());

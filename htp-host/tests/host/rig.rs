@@ -168,7 +168,7 @@ impl Case {
     }
 
     /// For each result, the exact sum, and the scale of its terms.
-    fn reference(&self) -> Vec<(f64, f64)> {
+    pub fn reference(&self) -> Vec<(f64, f64)> {
         let decode = |tensor: &Tensor, bytes: &[u8]| -> Vec<Vec<f64>> {
             let ([k, rows, a, b], [_, s1, s2, s3]) = (tensor.shape, tensor.strides);
             let starts = (0..rows * a * b).map(|row| row % rows * s1 + row / rows % a * s2 + row / rows / a * s3);
