@@ -3,13 +3,12 @@
 use super::product::{Product, Tile, pair_at};
 use super::softmax::{self, MASKED, Statistics, UNIT};
 use super::{Job, Op, parts};
-use crate::hvx::{Q, V, Vector, fence, fill_from, strided, transpose_words, zero_from};
+use crate::hvx::{Q, V, Vector, fence, fill_from, map_strided, strided, transpose_words, unroll, zero_from};
 use crate::math::{self, float};
 use crate::monitor::Probe;
 use crate::ops::convert;
 use core::ops::Range;
 use fastrpc_idl::DataType;
-use fastrpc_idl::attention::MAX_ROWS;
 use fastrpc_idl::matmul::HMX_TILE_VECTORS as TILE;
 use fastrpc_idl::trace::Phase;
 use half::f16;
@@ -26,25 +25,17 @@ pub(super) fn attend(op: &Op, job: &Job, private: &mut [Vector], slot: &mut [Vec
     let rows = job.tokens * op.params.heads as usize;
     // In a paired unit, the rows from this one on belong to the second head of the cache.
     let (pairs, first_of_second) = (rows.div_ceil(2), rows >> op.params.paired);
-    // Each row's head and token. A row with no partner pairs with itself.
-    let mut owners = heapless::Vec::<_, { MAX_ROWS + 1 }>::new();
-    owners.extend((0..op.params.heads as u16).flat_map(|head| (0..job.tokens as u16).map(move |token| (head, token))));
-    _ = owners.push(owners[rows - 1]);
-    let owners =
-        |pair: usize| [0, 1].map(|row| owners[2 * pair + row]).map(|(head, token)| (head as usize, token as usize));
+    let owners = || Owners { head: 0, token: 0, tokens: job.tokens, heads: op.params.heads as usize };
 
     if job.first_position == 0 {
         probe.span(Phase::Prepare, job.first_token, || {
-            tile_queries(op, first_of_second, &mut query_rows[..rows * key_tiles], queries);
+            tile_queries(op, [rows, first_of_second], query_rows, queries);
             zero_from(&mut sums[..2 * pairs * value_tiles], 0);
-            for (pair, statistics) in statistics[..pairs].iter_mut().enumerate() {
-                let of_heads = |index: usize| owners(pair).map(|(head, _)| per_head[2 * head + index].cast().spread(0));
-                *statistics = softmax::start(of_heads(0), op.sinks.map(|_| of_heads(1)));
-            }
+            start(&mut statistics[..pairs], owners(), per_head, op.sinks.is_some());
         });
     }
 
-    let (mask_pitch, head_masks) = (op.params.block as usize / 64, op.has_head_masks());
+    let head_masks = op.has_head_masks();
     let live = live_groups(op, job, mask, if head_masks { rows } else { job.tokens });
     if !live.is_empty() {
         let (positions, stripes) = (64 * live.start..job.positions.min(64 * live.end), 2 * live.len());
@@ -57,12 +48,11 @@ pub(super) fn attend(op: &Op, job: &Job, private: &mut [Vector], slot: &mut [Vec
         let scores = Product { rows: queries, pairs, depth: key_tiles, weights: cached, stripes };
         let tiles = op.desk.and_then(|desk| scores.on_hmx(desk, probe, room, SCORE_LIMIT));
         probe.span(Phase::HvxCompute, 0, || {
+            let token_pitch = if op.mask.is_some() { op.params.block as usize / 64 } else { 0 };
+            let head_pitch = if head_masks { job.tokens * token_pitch } else { 0 };
+            let (mut owners, mask) = (owners(), &mask[live.start..]);
             for (pair, statistics) in statistics[..pairs].iter_mut().enumerate() {
-                let masks = owners(pair).map(|(head, token)| {
-                    let row =
-                        if op.mask.is_none() { 0 } else { token + if head_masks { head * job.tokens } else { 0 } };
-                    &mask[row * mask_pitch..][live.clone()]
-                });
+                let masks = owners.next_pair().map(|(head, token)| &mask[head * head_pitch + token * token_pitch..]);
                 let row_of_tiles = pair / TILE * stripes..(pair / TILE + 1) * stripes;
                 let tiles = tiles.map(|tiles| &tiles[row_of_tiles.clone()]);
                 let (weights, room) = (&mut weights.as_chunks_mut().0[row_of_tiles], &mut pair_room[..stripes]);
@@ -98,6 +88,48 @@ pub(super) fn attend(op: &Op, job: &Job, private: &mut [Vector], slot: &mut [Vec
         probe.span(Phase::Output, job.first_token, || {
             finish(sums, statistics, [rows, first_of_second], value_tiles, results)
         });
+    }
+}
+
+/// Walks through the heads and tokens of a unit's rows.
+struct Owners {
+    head: usize,
+    token: usize,
+    heads: usize,
+    tokens: usize,
+}
+
+impl Owners {
+    /// A row with no partner pairs with itself.
+    #[inline(always)]
+    fn next_pair(&mut self) -> [(usize, usize); 2] {
+        [(); 2].map(
+            #[inline(always)]
+            |()| {
+                let owner = (self.head, self.token);
+                if self.token + 1 < self.tokens {
+                    self.token += 1;
+                } else if self.head + 1 < self.heads {
+                    (self.head, self.token) = (self.head + 1, 0);
+                }
+                owner
+            },
+        )
+    }
+}
+
+/// Starts the statistics from each head's slope and sink.
+#[inline(never)]
+fn start(statistics: &mut [Statistics], mut owners: Owners, per_head: &[Vector], has_sinks: bool) {
+    let (mut known, mut fresh) = ([usize::MAX; 2], [V::zero(); _]);
+    for statistics in statistics {
+        let heads = owners.next_pair().map(|(head, _)| head);
+        if (heads[0] ^ known[0]) | (heads[1] ^ known[1]) != 0 {
+            let of_heads = |index: usize| heads.map(|head| per_head[2 * head + index].cast().spread(0));
+            (known, fresh) = (heads, softmax::start(of_heads(0), has_sinks.then(|| of_heads(1))));
+        }
+        // The last two are always written before they are read.
+        unroll!(index < 5 => statistics[index] = fresh[index]);
     }
 }
 
@@ -142,12 +174,12 @@ fn score_floats(
     softmax::score(statistics, core::iter::repeat(()), widen, masks, scores, weights)
 }
 
-/// Scales rows of fp32 into tiles.
-fn tile_queries(op: &Op, first_of_second: usize, rows: &mut [Vector], tiles: &mut [Vector]) {
+/// Scales `count` rows of fp32 into tiles.
+#[inline(never)]
+fn tile_queries(op: &Op, [count, first_of_second]: [usize; 2], rows: &mut [Vector], tiles: &mut [Vector]) {
     let (len, columns, scale) = (op.layout.widths[0] / 32, op.queries.shape[0], float(op.params.scale));
-    let mut pairs = 0;
-    for both in rows.chunks_mut(2 * len) {
-        for (index, row) in (2 * pairs..).zip(both.chunks_mut(len)) {
+    if columns < 32 * len {
+        for (index, row) in rows.chunks_mut(len).enumerate().take(count) {
             zero_from(row, 4 * columns);
             if let ([a, b, c, d], true) = (row, index >= first_of_second) {
                 (*c, *d) = (*a, *b);
@@ -155,13 +187,21 @@ fn tile_queries(op: &Op, first_of_second: usize, rows: &mut [Vector], tiles: &mu
                 zero_from(core::slice::from_mut(b), 0);
             }
         }
-        let (even, odd) = (&both[..len], &both[both.len() - len..]);
-        for ((even, odd), tile) in even.iter().zip(odd).zip(tiles[pair_at(pairs, len)..].iter_mut().step_by(TILE)) {
-            *tile = Q::narrow(even.cast() * scale, odd.cast() * scale).cast();
-        }
-        pairs += 1;
     }
-    clear_spare_rows(tiles, pairs, len);
+    let narrow = |[even, odd]: [Vector; 2]| Q::narrow(even.cast() * scale, odd.cast() * scale).cast();
+    for first in (0..count).step_by(32) {
+        let (pairs, tiles) = ((count - first).min(32) / 2, &mut tiles[pair_at(first / 2, len)..]);
+        for tile in (0..len).filter(|_| pairs > 0) {
+            let even = &rows[first * len + tile..];
+            map_strided([even, &even[len..]], 2 * len, (&mut tiles[tile * TILE..], 1), pairs, narrow);
+        }
+    }
+    // A row with no partner pairs with itself. If the compiler saw that, it would multiply once and copy the qfloat.
+    if count % 2 == 1 {
+        let last = &rows[(count - 1) * len..];
+        map_strided([last, core::hint::black_box(last)], 1, (&mut tiles[pair_at(count / 2, len)..], TILE), len, narrow);
+    }
+    clear_spare_rows(tiles, count.div_ceil(2), len);
 }
 
 /// Zeroes the rows that fill up the last row of tiles, so that their results pass every check.
@@ -218,6 +258,8 @@ fn tile_values(rows: &[Vector], pitch: usize, depth: usize, tiles: &mut [Vector]
     }
 }
 
+/// Divides the rows' sums of values by their sums of weights. Rows have `len` vectors, an even number.
+#[inline(never)]
 fn finish(
     sums: &[Vector],
     statistics: &[Statistics],
@@ -225,13 +267,18 @@ fn finish(
     len: usize,
     results: &mut [Vector],
 ) {
+    let (mut shares, sums) = (V::zero(), sums.as_chunks::<4>().0);
+    let (results, half) = (results.as_chunks_mut::<2>().0, len / 2);
     for row in 0..rows {
-        let share = softmax::share(&statistics[row / 2], row % 2);
-        let skipped = if row < first_of_second { 0 } else { len / 2 };
-        for (sums, result) in
-            sums.as_chunks::<2>().0[row / 2 * len..][skipped..len].iter().zip(&mut results[row * len..][..len])
-        {
-            *result = math::product(sums[row % 2].cast(), share).cast();
+        if row.is_multiple_of(32) {
+            shares = softmax::shares(&statistics[row / 2..rows.min(row + 32).div_ceil(2)]);
+        }
+        let (share, skipped) = (shares.spread(row % 32), if row < first_of_second { 0 } else { half / 2 });
+        for (sums, results) in sums[row / 2 * half..][skipped..half].iter().zip(&mut results[row * half..]) {
+            *results = [0, 2].map(
+                #[inline(always)]
+                |at| math::product(sums[at + row % 2].cast(), share).cast(),
+            );
         }
     }
 }

@@ -137,10 +137,22 @@ pub fn accumulate<T>(statistics: &Statistics, terms: &[T], widen: impl Fn(&T) ->
     }
 }
 
-/// What a row's sums of values are finally multiplied by. A row with nothing unmasked gives zeros.
-#[inline(always)]
-pub fn share(statistics: &Statistics, row: usize) -> V<f32> {
+/// What the sums of values of up to 32 rows are finally multiplied by, a row to a lane. One with nothing unmasked gives zeros.
+#[inline(never)]
+pub fn shares(statistics: &[Statistics]) -> V<f32> {
+    // Each transposition and sum trades lanes of one row for lanes of several.
+    let join = |four: [V<f32>; 4], bytes| {
+        let [a, b, c, d] = V::transpose(four, bytes);
+        ((a + b) + (c + d)).get()
+    };
+    let (mut fours, last) = ([V::zero(); 8], statistics.len() - 1);
+    unroll!(four < 8 => if 2 * four <= last {
+        let [first, second] = [&statistics[2 * four], &statistics[last.min(2 * four + 1)]];
+        fours[four] = join([first[2].cast(), first[3].cast(), second[2].cast(), second[3].cast()], 4);
+    });
+    let [a, b, c, d, e, f, g, h] = fours;
+    let [low, high] = join([a, b, c, d], 16).exchange(join([e, f, g, h], 16), 64);
+    let totals = (low + high).get();
     // The greatest weight is at least a half.
-    let total = statistics[2 + row].cast::<f32>().spread_sum();
-    total.below(float(1.0 / 64.0)).choose(V::zero(), math::reciprocal(total))
+    totals.below(float(1.0 / 64.0)).choose(V::zero(), math::reciprocal(totals))
 }
