@@ -19,9 +19,9 @@ pub(super) const FED_ROWS: usize = 32;
 // In core cycles. The first is a published figure; the rest are counts from the kernels.
 const DMA_ROW: f32 = 25.0;
 /// Between the transfers of two jobs.
-const DMA_GAP: f32 = 45.0;
+const DMA_GAP: f32 = 30.0;
 /// Queueing and retiring one job's transfers.
-const JOB: f32 = 600.0;
+const JOB: f32 = 900.0;
 /// Two barriers, and the latency of the first transfers after each.
 const CHUNK: f32 = 3000.0;
 /// Locking HMX, and filling up its rows of tiles.
@@ -91,7 +91,7 @@ pub(super) fn cheapest_fed(device: &Device, engine: Engine, work: &Work) -> Opti
     let priced = Vec::from_iter(shapes.map(|blocking| (blocking, cycles(device, engine, work, &blocking))));
     // Larger jobs take fewer packets. For one row that is worth a longer last job, which the feed hides in a model.
     let slack = if in_pairs {
-        1.025
+        1.03
     } else if is_one_row {
         1.01
     } else {
