@@ -122,6 +122,11 @@ mod tests {
                 &[Kind::MovedQfloat],
             ),
             (&["r2=add(r30,#-256)", MAKE, "vmem(r2+#1)=v0", "v1=vmem(r2+#0)", "v2.sf=v1.qf32"], &[]),
+            (
+                &[MAKE, "vmem(r29+#1)=v0", "r2=addasl(r29,r0,#7)", "v1=vmem(r2+#0)", "v2.sf=v1.qf32"],
+                &[Kind::MovedQfloat],
+            ),
+            (&[MAKE, "vmem(r29+#1)=v0", "r2=addasl(r1,r0,#7)", "v1=vmem(r2+#0)", "v2.sf=v1.qf32"], &[]),
             (&["r2=and(r29,#-128)", "loop0(#8,#9)", "vmem(r2+#3)=v9:endloop0"], &[Kind::Spill]),
             (&["r2=and(r29,#-128)", "vmem(r2+#3)=v9", "loop0(#12,#9)", "vmem(r0++#1)=v9:endloop0"], &[]),
             (&["vmem(r29+#0)=v9", "loop0(#8,#9)", "nop:endloop0", "if (p0) jump:t #0"], &[]),

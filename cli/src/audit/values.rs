@@ -7,6 +7,9 @@ use std::collections::{BTreeMap, BTreeSet};
 /// A place on the stack: the register or the aligning instruction that it is counted from, and bytes from there.
 type Place = (u32, i32);
 
+/// The base of places that an index in a register picks from an array on the stack.
+const INDEXED: u32 = 32;
+
 /// What a vector may hold. Where paths meet, the later kind wins.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 enum Content {
@@ -53,6 +56,10 @@ impl State {
     /// Where the value of a scalar expression points.
     fn evaluate(&self, value: &str, address: u32) -> Option<Place> {
         let Some((operation, arguments)) = value.split_once('(') else { return self.pointer(value) };
+        let mut terms = operands(arguments).filter(|term| term.starts_with('r'));
+        if let ("add" | "addasl", Some(first), Some(second)) = (operation, terms.next(), terms.next()) {
+            return self.pointer(first).or(self.pointer(second)).map(|_| (INDEXED, 0));
+        }
         let (register, constant) = arguments.trim_end_matches(')').split_once(",#")?;
         let ((base, offset), constant) = (self.pointer(register)?, constant.trim_start_matches('#').parse().ok()?);
         match operation {
@@ -88,12 +95,13 @@ impl State {
                 .and_then(|both| both.split_once(','))
                 .is_some_and(|(a, b)| b.strip_suffix(')') == Some(a));
             content = match self.place(value) {
+                Some((INDEXED, _)) => self.spilled.values().copied().max().unwrap_or_default(),
                 Some(place) => self.spilled.get(&place).copied().unwrap_or_default(),
                 None if result.contains(".qf") => Content::Qfloat,
                 None if is_zero => Content::Plain,
                 None => content,
             };
-            if self.place(value).or(self.place(result)).is_some() {
+            if self.place(value).or(self.place(result)).is_some_and(|(base, _)| base != INDEXED) {
                 report(Kind::Spill, text.clone());
             }
             if let Some(place) = self.place(result) {

@@ -1,7 +1,7 @@
 //! Ops that are walks, on seeded shapes and layouts and at the limits of DMA and VTCM.
 
 use crate::data::{Data, indices, scattered};
-use crate::gguf::Random;
+use crate::gguf::{Random, value, weight_types};
 use crate::rig::{Rig, chips, options};
 use hexagon_sim::{Chip, Config};
 use htp_host::DataType::{BF16, F16, F32, I32, I64};
@@ -160,6 +160,25 @@ fn rows_of_a_vocabulary_run() {
         let subtract = Op::Binary { a: a.tensor, b: b.tensor, operation: Binary::Subtract };
         rig.expect(subtract, &[&a, &b], a.tensor, 1e-6, |at| a.at(at) - b.at(at));
         check_rows(&rig, &wide);
+    }
+}
+
+/// Each format has a kernel of its own for this, in each library.
+#[test]
+fn rows_of_every_tiled_format_on_every_chip() {
+    let (mut random, picks) = (Random(8), [0, 44, 31, 32]);
+    let ids = Data::of(I32, [4, 1, 1, 1], |[index, ..]| picks[index] as f32);
+    for rig in chips().map(Rig::new) {
+        for data_type in weight_types().filter(|data_type| data_type.block_columns() > 1) {
+            let tensor = Tensor::contiguous(data_type, [512, 45, 1, 1]);
+            let table = Data { tensor, bytes: random.blocks(data_type, tensor.extent()) };
+            let row = |pick: usize| &table.bytes[picks[pick] * tensor.strides[1]..];
+            let (op, result) = (Op::GetRows { rows: tensor, ids: ids.tensor }, Tensor::contiguous(F32, [512, 4, 1, 1]));
+            // Some formats' tiles have their scales multiplied out into fp16.
+            rig.expect(op, &[&table, &ids], result, 5e-4, |[column, pick, ..]| {
+                value(data_type, row(pick), column).into()
+            });
+        }
     }
 }
 

@@ -143,8 +143,8 @@ fn unpack<F: Format>(stripe: &[Vector], lane: usize, scaled: bool, row: &mut [Ve
 #[inline(always)]
 fn unpack_block<F: Format>(step: &[Vector], block: usize, lane: usize, scaled: bool) -> V<f32> {
     // Each word of the row enters at the top, and pushes the earlier ones down.
-    let words =
-        (0..8).fold(Vector::zero(), |words, index| words.align(F::codes(step, block, index).rotate(4 * lane), 4));
+    let mut words = Vector::zero();
+    unroll!(index < 8 => words = words.align(F::codes(step, block, index).rotate(4 * lane), 4));
     let [codes, _] = words.rotate(96).cast::<i8>().unpack()[0].unpack();
     let (codes, mut weights) = (((codes & int(0xff)) - int(F::ZERO.into())).to_f32(), V::zero());
     unroll!(group < F::GROUPS => {
