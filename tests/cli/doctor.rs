@@ -1,6 +1,6 @@
 //! `hexrock doctor`.
 
-use crate::support::child::built_library;
+use crate::support::child::{Preload, built_library};
 use crate::support::program::{Run, hexrock};
 use serde_json::Value;
 use std::process::Command;
@@ -26,7 +26,7 @@ fn names(report: &Value) -> String {
 /// On what it takes for a real driver.
 fn on_chip(chip: &str) -> Command {
     let mut command = hexrock("doctor");
-    command.env("LD_PRELOAD", built_library("cdsprpc_sim")).env("HEXROCK_SIM", chip);
+    command.preload(&["cdsprpc_sim"]).env("HEXROCK_SIM", chip);
     command
 }
 
@@ -55,16 +55,13 @@ fn every_simulator_is_healthy() {
 #[test]
 fn either_kind_of_npu_is_found() {
     assert_eq!(on_chip("v79").json()["target"], "htp");
-    let report = hexrock("doctor").env("LD_PRELOAD", built_library("rknpu_sim_preload")).json();
+    let report = hexrock("doctor").preload(&["rknpu_sim_preload"]).json();
     assert!(report["target"] == "rknpu" && findings(&report).is_empty(), "{report:#}");
 }
 
 #[test]
 fn a_machine_without_one_gets_both_reasons() {
-    let report = hexrock("doctor")
-        .env("LD_PRELOAD", built_library("rknpu_sim_preload"))
-        .env("RKNPU_SIM_DRIVER", "none")
-        .json_with_status(1);
+    let report = hexrock("doctor").preload(&["rknpu_sim_preload"]).env("RKNPU_SIM_DRIVER", "none").json_with_status(1);
     assert!(report["target"].is_null() && findings(&report) == "driver:failed driver:failed", "{report:#}");
     hexrock("doctor --target cpu").fails(2, &["cpu"]);
 }

@@ -1,6 +1,6 @@
 //! `libggml-rknpu.so`, loaded by ggml itself and making real system calls, over the simulator in `LD_PRELOAD`.
 
-use crate::support::child::{built_library, in_child};
+use crate::support::child::{Preload, built_library, in_child};
 use crate::support::ops::{assert_matches_cpu, evaluate};
 use ggml_backend::{Type, sys};
 use hexrock::graph::{Backend, Role};
@@ -10,7 +10,7 @@ use std::process::Command;
 /// Gives `body` the plug-in's devices, in a process whose board runs `driver`, and returns the log.
 fn with_devices(driver: &str, body: impl FnOnce(&[sys::ggml_backend_dev_t])) -> String {
     let preload = |command: &mut Command| {
-        command.env("LD_PRELOAD", built_library("rknpu_sim_preload")).env("RKNPU_SIM_DRIVER", driver);
+        command.preload(&["rknpu_sim_preload"]).env("RKNPU_SIM_DRIVER", driver);
     };
     in_child(preload, || {
         let path = CString::new(built_library("ggml_rknpu_plugin").to_str().unwrap()).unwrap();

@@ -1,6 +1,6 @@
 //! `hexrock regcmd`.
 
-use crate::support::child::built_library;
+use crate::support::child::Preload;
 use crate::support::program::{Run, hexrock};
 use std::path::{Path, PathBuf};
 
@@ -63,10 +63,9 @@ fn bad_input_gets_one_message() {
 
 /// Traces a short run of the program itself, with real system calls to the simulator.
 fn trace(dir: &Path, driver: &str, precision: &str) -> PathBuf {
-    let libraries = std::env::join_paths(["rknpu_trace", "rknpu_sim_preload"].map(built_library)).unwrap();
     let path = dir.join(format!("é {driver} {precision}.tsv"));
     let mut command = hexrock(&format!("run --target rknpu --rk-precision {precision} -n 1 -p"));
-    command.arg("a long prompt ".repeat(8)).env("LD_PRELOAD", libraries);
+    command.arg("a long prompt ".repeat(8)).preload(&["rknpu_trace", "rknpu_sim_preload"]);
     command.env("RKNPU_SIM_DRIVER", driver).env("RKNPU_TRACE", &path).json();
     path
 }

@@ -23,6 +23,18 @@ pub fn in_child(prepare: impl FnOnce(&mut Command), body: impl FnOnce()) -> Stri
     outcome.stderr
 }
 
+pub trait Preload {
+    /// Has the program load some [`built_library`] first. They go by name, as `LD_PRELOAD` cannot hold a path with a space.
+    fn preload(&mut self, crate_names: &[&str]) -> &mut Self;
+}
+
+impl Preload for Command {
+    fn preload(&mut self, crate_names: &[&str]) -> &mut Self {
+        let names = Vec::from_iter(crate_names.iter().map(|name| format!("lib{name}.so")));
+        self.env("LD_LIBRARY_PATH", built_library(crate_names[0]).with_file_name("")).env("LD_PRELOAD", names.join(":"))
+    }
+}
+
 /// The shared object that cargo has built for one of our development dependencies.
 pub fn built_library(crate_name: &str) -> PathBuf {
     std::env::current_exe().unwrap().with_file_name(format!("lib{crate_name}.so"))
