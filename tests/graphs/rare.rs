@@ -93,15 +93,33 @@ fn a_view_of_a_result_made_in_place_is_never_stale() {
 
 /// `weights × activations` on a chip that takes every product, with the rows of each given one after the other.
 fn product_on(chip: &str, ty: Type, depth: usize, weights: &[u8], activations: &[f32]) -> Vec<f32> {
+    biased_product_on(chip, ty, depth, weights, activations, None)
+}
+
+/// The same plus a row, which a backend may add in the same op.
+fn biased_product_on(
+    chip: &str,
+    ty: Type,
+    depth: usize,
+    weights: &[u8],
+    activations: &[f32],
+    bias: Option<&[f32]>,
+) -> Vec<f32> {
     let device = targets::open(chip).swap_remove(1);
     let (backend, fixed, ops) = (device.target.backend().unwrap(), Context::new(), Context::new());
     let left = fixed.tensor(ty, &[depth, weights.len() / (depth / ty.block_len() * ty.block_bytes())]);
     let right = ops.tensor(Type::F32, &[depth, activations.len() / depth]);
-    let sums = ops.mul_mat(left, right);
+    let product = ops.mul_mat(left, right);
+    let bias = bias.map(|values| (ops.tensor(Type::F32, &[values.len()]), values));
+    let sums = bias.map_or(product, |(row, _)| {
+        // SAFETY: the operands are of that context, and the row fits the product's.
+        unsafe { ops.node(|context| sys::ggml_add(context, product.as_ptr(), row.as_ptr())) }
+    });
     fixed.allocate(&backend, Role::Weights).unwrap();
     ops.allocate(&backend, Role::Data).unwrap();
     left.write(0, weights);
     right.write(0, bytemuck::cast_slice(activations));
+    bias.inspect(|(row, values)| row.write(0, bytemuck::cast_slice(values)));
     backend.compute(sums).unwrap();
     sums.floats()
 }
@@ -140,5 +158,52 @@ fn huge_activations_overflow_only_with_their_products() {
             // Before v79, HVX's zero is only a number far below fp32's least.
             assert!(sums.iter().all(|sum| sum.abs() < 1.0), "{ty:?} on {chip}: {sums:?}");
         }
+    }
+}
+
+fn fractions(len: usize) -> Vec<f32> {
+    let mut random = fastrand::Rng::with_seed(1);
+    Vec::from_iter((0..len).map(|_| random.f32() - 0.5))
+}
+
+/// Each is zero by its activations or by its weights, for one token on HVX and for several on HMX.
+#[test]
+fn a_product_of_zeros_leaves_a_bias_as_it_is() {
+    hexrock::llama::start().unwrap();
+    let bias = Vec::from_iter((0..32).map(|index| (index as f32 - 11.0) * 2f32.powi(index % 5)));
+    for chip in ["v73", "v75", "v79"] {
+        for ty in [Type::F32, Type::BF16, Type::Q4_0, Type::Q4_K] {
+            for tokens in [1, 40] {
+                let weights = random_rows(ty, 256, 32, 1);
+                let mut activations = fractions(256 * tokens);
+                let sums = biased_product_on(chip, ty, 256, &vec![0; weights.len()], &activations, Some(&bias));
+                assert!(
+                    sums.chunks(32).all(|row| agrees(row, &bias)),
+                    "zeros of {ty:?} × {tokens} on {chip}: {sums:?}"
+                );
+
+                activations[..256].fill(0.0);
+                let sums = biased_product_on(chip, ty, 256, &weights, &activations, Some(&bias));
+                assert!(agrees(&sums[..32], &bias), "{ty:?} × a row of zeros in {tokens} on {chip}: {sums:?}");
+            }
+        }
+    }
+
+    /// Before v79, HVX's zero is only a number far below fp32's least.
+    fn agrees(sums: &[f32], bias: &[f32]) -> bool {
+        sums.iter().zip(bias).all(|(sum, bias)| (sum - bias).abs() < 1e-25)
+    }
+}
+
+/// The sums are odd and beyond 2048, so fp16 does not hold them.
+#[test]
+fn a_row_of_counts_multiplies_exactly_among_others() {
+    let weights = [half::f16::from_f32(3.0).to_bits(); 64 * 32];
+    let mut activations = fractions(64 * 40);
+    activations[64 * 37..][..63].fill(1001.0);
+    activations[64 * 37 + 63] = 0.0;
+    for chip in ["v73", "v79", "rk3588"] {
+        let sums = product_on(chip, Type::F16, 64, bytemuck::cast_slice(&weights), &activations);
+        assert_eq!(sums[32 * 37..][..32], [63.0 * 3003.0; 32], "{chip}");
     }
 }

@@ -31,6 +31,14 @@ fn has_huge_weights(data_type: DataType, stripe: &[Vector]) -> bool {
     }
 }
 
+/// Whether the first of some 16-bit weights are [counts](math::are_counts). Trained weights never are.
+#[cold]
+pub fn start_with_counts(data_type: DataType, stripes: &[Vector]) -> bool {
+    let mut floats = [Vector::zero(); 2];
+    widen_exactly(data_type, &stripes[..1], &mut floats);
+    math::are_counts(&floats)
+}
+
 /// Copies rows of fp32. For 16-bit weights, which widen into even and odd columns, the rows are split likewise.
 pub fn prepare(pass: &Pass, rows: Chunks<Vector>, first_row: usize, prepared: &Scatter) {
     let split = pass.weights.data_type != DataType::F32;

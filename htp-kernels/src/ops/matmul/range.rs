@@ -8,9 +8,9 @@
 //! is bounded. A row is *resolved* once one of its results lies well above that bound. Tiny weights leave a row unresolved,
 //! and so do huge activations whose own weights are tiny, since they push the other activations into the subnormals.
 
-use super::Pass;
 use super::chunk::Chunk;
 use super::formats::{Format, with_format};
+use super::{Pass, float};
 use crate::hvx::{Q, V, Vector, fence, largest_halfword, unroll};
 use crate::math::{abs, are_counts, float, int};
 use crate::ops::row_set::RowSet;
@@ -41,6 +41,8 @@ pub struct Fit {
     /// multiplies counts exactly, so a chunk that has nothing else goes to HVX.
     has_counts: AtomicBool,
     has_fractions: AtomicBool,
+    /// A chunk with both kinds of row goes there only if the weights are counts too. An image's white patches are counts.
+    has_counting_weights: AtomicBool,
     /// For each target.
     resolved: [RowSet<{ MAX_CHUNK_ROWS / 32 }>; MAX_TARGETS],
 }
@@ -85,7 +87,8 @@ impl Fit {
             tiles.into_iter().all(|(tile, rows)| self.resolved[target].contains_all(tile, rows))
         };
         let mut targets = pass.share.parts().map(|(target, ..)| target).chain(pass.gated.then_some(1));
-        let is_counting = self.has_counts.load(Relaxed) && !self.has_fractions.load(Relaxed);
+        let is_counting = self.has_counts.load(Relaxed)
+            && (!self.has_fractions.load(Relaxed) || self.has_counting_weights.load(Relaxed));
         !self.is_beyond.load(Relaxed) && !is_counting && targets.all(is_resolved)
     }
 
@@ -97,7 +100,7 @@ impl Fit {
         // One trip to the scalar core brings both, as their low halves are empty.
         let both = (even_power | odd_power.shift_right(16)).first();
         let powers = [both & EXPONENT_MASK, both << 16];
-        let may_be_counts = pass.tiles.is_none() && !self.has_fractions.load(Relaxed);
+        let may_be_counts = pass.tiles.is_none();
         if powers[0].max(powers[1]) >= HUGE || powers[0].min(powers[1]) == 0 || may_be_counts {
             self.note_rows(first_row, rows, powers, may_be_counts);
         }
@@ -125,6 +128,9 @@ impl Fit {
         };
         if !(..=LARGEST_WEIGHT).contains(&largest) {
             self.is_beyond.store(true, Relaxed);
+        }
+        if self.has_counts.load(Relaxed) && float::start_with_counts(pass.weights.data_type, stripes) {
+            self.has_counting_weights.store(true, Relaxed);
         }
         // The weights' errors are multiplied by at most the row's sum. Those of the activations add up as a random walk.
         let root_of_depth = 1 << pass.width.ilog2().div_ceil(2);

@@ -303,8 +303,9 @@ impl<'a> Stage for Multiply<'a> {
             if !CHIP.extended_qfloat && pass.tiles.is_none() && self.hmx.is_none() {
                 return float::add_exactly(results, terms);
             }
+            // Of the other products only zero is exact, as from a row of padding or an untrained adapter.
             for (result, term) in results.iter_mut().zip(terms.iter().cycle()) {
-                *result = math::sum(result.cast(), term.cast()).cast();
+                *result = math::sum_keeping_larger(result.cast(), term.cast()).cast();
             }
         }
     }
