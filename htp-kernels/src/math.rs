@@ -120,20 +120,7 @@ pub fn sum(a: F, b: F) -> F {
     a.magnitude().max(b.magnitude()).below(int(EXPONENT)).choose((a + b).get(), larger)
 }
 
-/// Like [`sum`], but a term that is too small to count leaves the other as it is. Before v79, even 0 + 4 is otherwise a unit off.
-#[inline(always)]
-pub fn sum_keeping_larger(a: F, b: F) -> F {
-    /// A term that is so many powers of two below the other is less than half of its last place.
-    const LOST_BELOW: i32 = 26 << 23;
-    if CHIP.extended_qfloat {
-        return (a + b).get();
-    }
-    let larger = a.magnitude().below(b.magnitude()).choose(b, a);
-    let least_that_counts = (larger.magnitude() - int(LOST_BELOW)).max(int(1));
-    a.magnitude().min(b.magnitude()).below(least_that_counts).choose(larger, sum(a, b))
-}
-
-/// `a b`, within a unit. Before v79 an overflow would otherwise give the bits of a NaN, and zero times a large value a small one.
+/// `a b`, likewise. Before v79 an overflow would otherwise give the bits of a NaN, and zero times a large value a small one.
 #[inline(always)]
 pub fn product(a: F, b: F) -> F {
     let product = (a * b).get();

@@ -166,32 +166,23 @@ fn fractions(len: usize) -> Vec<f32> {
     Vec::from_iter((0..len).map(|_| random.f32() - 0.5))
 }
 
-/// Each is zero by its activations or by its weights, for one token on HVX and for several on HMX.
+/// For one token on HVX and for several on HMX. The first row's product is zero, and the others' range from below the bias's last
+/// place to above the bias.
 #[test]
-fn a_product_of_zeros_leaves_a_bias_as_it_is() {
+fn a_fused_bias_is_added_as_by_the_cpu() {
     hexrock::llama::start().unwrap();
-    let bias = Vec::from_iter((0..32).map(|index| (index as f32 - 11.0) * 2f32.powi(index % 5)));
-    for chip in ["v73", "v75", "v79"] {
-        for ty in [Type::F32, Type::BF16, Type::Q4_0, Type::Q4_K] {
-            for tokens in [1, 40] {
-                let weights = random_rows(ty, 256, 32, 1);
-                let mut activations = fractions(256 * tokens);
-                let sums = biased_product_on(chip, ty, 256, &vec![0; weights.len()], &activations, Some(&bias));
-                assert!(
-                    sums.chunks(32).all(|row| agrees(row, &bias)),
-                    "zeros of {ty:?} × {tokens} on {chip}: {sums:?}"
-                );
-
-                activations[..256].fill(0.0);
-                let sums = biased_product_on(chip, ty, 256, &weights, &activations, Some(&bias));
-                assert!(agrees(&sums[..32], &bias), "{ty:?} × a row of zeros in {tokens} on {chip}: {sums:?}");
-            }
+    let bias = Vec::from_iter((0..32).map(|index| (index as f32 + 1.0) * (-2f32).powi(index % 5)));
+    let cases = [(Type::F32, 1), (Type::BF16, 40), (Type::Q4_0, 1), (Type::Q4_0, 40), (Type::Q4_K, 3)];
+    for (chip, (ty, tokens)) in ["v73", "v75", "v79"].into_iter().flat_map(|chip| cases.map(|case| (chip, case))) {
+        let (weights, mut activations) = (random_rows(ty, 256, 32, 1), fractions(256 * tokens));
+        for (token, row) in activations.chunks_mut(256).enumerate() {
+            let scale = if token == 0 && tokens > 1 { 0.0 } else { 2f32.powi(8 - token as i32) };
+            row.iter_mut().for_each(|value| *value *= scale);
         }
-    }
-
-    /// Before v79, HVX's zero is only a number far below fp32's least.
-    fn agrees(sums: &[f32], bias: &[f32]) -> bool {
-        sums.iter().zip(bias).all(|(sum, bias)| (sum - bias).abs() < 1e-25)
+        let products = product_on(chip, ty, 256, &weights, &activations);
+        let expected = Vec::from_iter(products.iter().zip(bias.iter().cycle()).map(|(product, term)| product + term));
+        let sums = biased_product_on(chip, ty, 256, &weights, &activations, Some(&bias));
+        assert_eq!(sums, expected, "{ty:?} × {tokens} on {chip}");
     }
 }
 

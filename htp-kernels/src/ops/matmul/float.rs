@@ -5,7 +5,7 @@
 
 use super::chunk::Chunk;
 use super::{Pass, Product};
-use crate::hvx::{V, Vector, fence, largest_halfword};
+use crate::hvx::{V, Vector, largest_halfword};
 use crate::math::{self, int};
 use crate::ops::convert::from_f16;
 use crate::staging::Scatter;
@@ -121,15 +121,6 @@ fn widen_exactly(data_type: DataType, weights: &[Vector], floats: &mut [Vector])
         };
     }
     2 * weights.len()
-}
-
-/// Adds `terms`, which repeat, to `results`.
-#[inline(never)]
-pub fn add_exactly(results: &mut [Vector], terms: &[Vector]) {
-    for (result, term) in results.iter_mut().zip(terms.iter().cycle()) {
-        *result = ieee::add(result.cast(), term.cast()).cast();
-        fence();
-    }
 }
 
 /// A stripe, times prepared rows that are a pitch apart, into results that are another pitch apart.

@@ -5,13 +5,13 @@ use super::range::Fit;
 use super::{Pass, Product, float, formats, matrix, quantised};
 use crate::dma::{Loan, Pieces, Rows, Stage, Transfers};
 use crate::hmx::Desk;
-use crate::hvx::{Vector, zero_from};
+use crate::hvx::{Vector, fence, zero_from};
 use crate::monitor::Probe;
 use crate::ops::{convert, pointwise};
 use crate::pool::Worker;
 use crate::staging::{Scatter, Staged};
 use crate::tensor::Tensor;
-use crate::{CHIP, math};
+use crate::{CHIP, ieee};
 use core::ops::Range;
 use fastrpc_idl::matmul::Engine;
 use fastrpc_idl::trace::Phase;
@@ -299,19 +299,24 @@ impl<'a> Stage for Multiply<'a> {
         }
         if let Some(earlier) = self.earlier(job) {
             let period = if self.is_bias(earlier) { job.count } else { len };
-            let (results, terms) = (&mut results[..len], &extras[..period]);
-            if !CHIP.extended_qfloat && pass.tiles.is_none() && self.hmx.is_none() {
-                return float::add_exactly(results, terms);
-            }
-            // Of the other products only zero is exact, as from a row of padding or an untrained adapter.
-            for (result, term) in results.iter_mut().zip(terms.iter().cycle()) {
-                *result = math::sum_keeping_larger(result.cast(), term.cast()).cast();
-            }
+            add_repeating(&mut results[..len], &extras[..period]);
         }
     }
 
     fn store(&self, job: &Stripes, transfers: &mut Transfers) {
         let [_, result] = job.target;
         self.result_rows(job, result, self.pass.layout.weights, |rows| transfers.store(result, rows));
+    }
+}
+
+/// Adds `terms`, which repeat, to `results`. It rounds as the `ADD` that it stands for.
+#[inline(never)]
+fn add_repeating(results: &mut [Vector], terms: &[Vector]) {
+    for (result, term) in results.iter_mut().zip(terms.iter().cycle()) {
+        *result = ieee::add(result.cast(), term.cast()).cast();
+        // Two exact sums at once are more than the registers hold.
+        if !CHIP.extended_qfloat {
+            fence();
+        }
     }
 }
