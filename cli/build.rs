@@ -1,8 +1,21 @@
-//! Makes the end-to-end tests export ggml's functions, as a shared llama.cpp does, so that they can load plug-ins.
+//! What the program and its tests need of the linker.
+
+use std::env;
 
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
-    if std::env::var("CARGO_CFG_TARGET_OS").is_ok_and(|os| os == "linux") {
+    let is = |key: &str, value: &str| env::var(format!("CARGO_CFG_TARGET_{key}")).is_ok_and(|found| found == value);
+    if is("OS", "linux") {
+        // The tests load plug-ins, which look for ggml's functions as in a shared llama.cpp.
         println!("cargo::rustc-link-arg-tests=-Wl,--export-dynamic-symbol=ggml_*");
+    }
+    if is("ARCH", "aarch64") && is("FAMILY", "unix") {
+        // The CPU backend for ARMv8.2 calls the rest of ggml in the program.
+        println!("cargo::rustc-link-arg=-rdynamic");
+    }
+    if is("OS", "windows") && is("ENV", "gnu") {
+        // llama-cpp-sys-2 names these only for Microsoft's tools.
+        println!("cargo::rustc-link-lib={}", if is("ABI", "llvm") { "c++" } else { "stdc++" });
+        println!("cargo::rustc-link-lib=advapi32");
     }
 }

@@ -8,6 +8,9 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::{env, fs};
 
+/// That of `target/foreign/TRIPLE/release/build/PACKAGE/out`, below `target`.
+const DEPTH_OF_OUT_DIR: usize = 6;
+
 fn main() -> ExitCode {
     let Err(error) = build() else { return ExitCode::SUCCESS };
     eprintln!("error: {error:#}");
@@ -23,17 +26,20 @@ fn build() -> Result<()> {
         _ => Arch::ALL.to_vec(),
     };
     let out_dir = PathBuf::from(env::var_os("OUT_DIR").context("OUT_DIR is not set")?);
-    // Inside cargo's own directory, so that every profile, clippy and `cargo xtask dsp` share one build.
-    let target_dir = out_dir.ancestors().take(6).find(|dir| dir.join("CACHEDIR.TAG").exists()).unwrap_or(&out_dir);
+    // Inside cargo's outermost directory, so that every profile and platform, clippy and `cargo xtask dsp` share one build.
+    let is_cargos = |dir: &&Path| dir.join("CACHEDIR.TAG").exists();
+    let target_dir = out_dir.ancestors().take(DEPTH_OF_OUT_DIR + 1).filter(is_cargos).last().unwrap_or(&out_dir);
     let builder = Builder::new(Path::new("../htp-kernels"), &target_dir.join("dsp"))?;
 
+    let archs = Vec::from_iter(Arch::ALL.into_iter().filter(|arch| archs.contains(arch)));
+    for input in builder.build_all(&archs, &out_dir)? {
+        println!("cargo::rerun-if-changed={}", input.display());
+    }
+
     let (mut table, mut digest) = (String::new(), Sha256::new());
-    for arch in Arch::ALL.into_iter().filter(|arch| archs.contains(arch)) {
+    for arch in archs {
         let (version, name) = (arch as u32, arch.library_name());
         let path = out_dir.join(&name);
-        for input in builder.build(arch, &path)? {
-            println!("cargo::rerun-if-changed={}", input.display());
-        }
         digest.update(fs::read(&path)?);
         writeln!(table, "Library {{ version: {version}, file_name: {name:?}, bytes: include_bytes!({path:?}) }},")?;
     }

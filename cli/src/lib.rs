@@ -2,6 +2,7 @@
 
 pub mod audit;
 mod command;
+mod cpu;
 mod doctor;
 mod exact;
 mod files;

@@ -22,6 +22,8 @@ pub fn start() -> Result<&'static LlamaBackend> {
     let start = || {
         llama_log::capture(false);
         ggml_sys::bind().map_err(|error| error.to_string())?;
+        // SAFETY: nothing has used ggml yet.
+        unsafe { crate::cpu::take_fastest() };
         LlamaBackend::init().map_err(|error| error.to_string())
     };
     STARTED.get_or_init(start).as_ref().map_err(|cause| anyhow!("cannot start llama.cpp: {cause}"))

@@ -1,37 +1,44 @@
 //! The shared objects that other programs load. They are inside this program, and an archive also has them as files.
 
 use anyhow::{Context, Result, ensure};
-use std::env;
+use std::env::{self, consts::DLL_PREFIX, consts::DLL_SUFFIX};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 use std::process::Command;
+
+/// Between the entries of the loader's lists.
+const SEPARATOR: char = if cfg!(windows) { ';' } else { ':' };
 
 /// One of them.
 #[derive(Clone, Copy)]
 pub struct Library {
     /// Its place in an archive's `lib`.
     place: &'static str,
-    /// Cargo's name for it.
-    built: &'static str,
+    /// Cargo's name for it, without prefix and suffix.
+    package: &'static str,
     bytes: &'static [u8],
 }
 
 macro_rules! library {
-    ($place:literal, $dependency:ident) => {
-        Library {
-            place: $place,
-            built: concat!("lib", stringify!($dependency), ".so"),
-            bytes: embed_cdylib::shared_object!($dependency),
-        }
+    ($place:expr, $dependency:ident) => {
+        Library { place: $place, package: stringify!($dependency), bytes: embed_cdylib::shared_object!($dependency) }
     };
 }
 
-pub static HEXAGON: Library = library!("libggml-hexagon.so", ggml_hexagon_plugin);
-pub static RKNPU: Library = library!("libggml-rknpu.so", ggml_rknpu_plugin);
+const fn named(on_unix: &'static str, on_windows: &'static str) -> &'static str {
+    if cfg!(windows) { on_windows } else { on_unix }
+}
+
+pub static HEXAGON: Library = library!(named("libggml-hexagon.so", "ggml-hexagon.dll"), ggml_hexagon_plugin);
 // Those that are preloaded have directories to themselves, as the loader is told to search there.
+pub static HEXAGON_SIMULATOR: Library =
+    library!(named("simulator/libcdsprpc.so", "simulator/libcdsprpc.dll"), cdsprpc_sim);
+// These three are empty on Windows.
+pub static RKNPU: Library = library!("libggml-rknpu.so", ggml_rknpu_plugin);
 pub static AUTOLOAD: Library = library!("preload/libggml_autoload.so", ggml_autoload);
-pub static HEXAGON_SIMULATOR: Library = library!("simulator/libcdsprpc.so", cdsprpc_sim);
 pub static RKNPU_SIMULATOR: Library = library!("simulator/librknpu_sim_preload.so", rknpu_sim_preload);
+#[cfg(all(target_arch = "aarch64", unix))]
+pub static ARMV8_2_CPU: Library = library!("ggml-cpu-armv8.2.so", ggml_cpu_armv8_2);
 
 /// Where they are taken from.
 pub enum Plugins {
@@ -49,7 +56,8 @@ impl Plugins {
     /// The file of a library.
     pub fn path(&self, library: Library) -> Result<PathBuf> {
         let Self::In(dir) = self else { return unpacked(library) };
-        let found = [library.place, library.built].map(|name| dir.join(name)).into_iter().find(|path| path.is_file());
+        let built = format!("{DLL_PREFIX}{}{DLL_SUFFIX}", library.package);
+        let found = [library.place, &built].map(|name| dir.join(name)).into_iter().find(|path| path.is_file());
         found.with_context(|| {
             let remedy =
                 "--plugins takes the `lib` of an archive from `cargo xtask dist`. Without it, hexrock has its own";
@@ -58,14 +66,19 @@ impl Plugins {
     }
 
     /// Has a program load a library before all others. That list cannot have a path with a space, so it gets a bare name.
+    /// Windows has no such list, and is only told where to look.
     pub fn preload(&self, library: Library, command: &mut Command) -> Result<()> {
         let path = self.path(library)?;
         let dir = path.with_file_name("");
         ensure!(
-            !dir.to_string_lossy().contains([':', ';']),
+            !dir.to_string_lossy().contains([SEPARATOR, ';']),
             "the system's loader cannot take {}, whose name has `:` or `;`",
             dir.display()
         );
+        if cfg!(windows) {
+            prepend(command, "PATH", &dir);
+            return Ok(());
+        }
         prepend(command, "LD_LIBRARY_PATH", &dir);
         prepend(command, "LD_PRELOAD", path.file_name().unwrap_or_default().as_ref());
         Ok(())
@@ -94,7 +107,7 @@ fn prepend(command: &mut Command, variable: &str, entry: &Path) {
     list.extend(
         set.or_else(|| crate::files::variable(variable))
             .into_iter()
-            .flat_map(|rest| [":".into(), rest.into_os_string()]),
+            .flat_map(|rest| [SEPARATOR.to_string().into(), rest.into_os_string()]),
     );
     command.env(variable, list);
 }

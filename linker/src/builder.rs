@@ -32,7 +32,7 @@ pub struct Builder {
     rust_src: PathBuf,
     crate_dir: PathBuf,
     target_dir: PathBuf,
-    /// Each version's archive appears under the same name, so one builder at a time may use the directory.
+    /// A builder copies between the versions' directories, so one at a time may use them.
     _lock: fs::File,
 }
 
@@ -55,11 +55,40 @@ impl Builder {
         Ok(Self { toolchain, rust_src, crate_dir, target_dir, _lock })
     }
 
+    /// [Builds](Self::build) several versions into `output_dir`, under their usual names.
+    ///
+    /// Cargo locks its directory, so each version has its own. The last is built first, being the quickest. The others then
+    /// start from copies of its dependencies, and are compiled side by side.
+    pub fn build_all(&self, archs: &[Arch], output_dir: &Path) -> Result<BTreeSet<PathBuf>> {
+        let build = |arch: Arch| self.build(arch, &output_dir.join(arch.library_name()));
+        let Some((&first, others)) = archs.split_last() else { return Ok(BTreeSet::new()) };
+        let mut inputs = build(first)?;
+        for &arch in others {
+            copy_newer(&self.dir_of(first), &self.dir_of(arch))
+                .with_context(|| format!("cannot write to {}", self.target_dir.display()))?;
+        }
+        std::thread::scope(|scope| {
+            for thread in Vec::from_iter(others.iter().map(|&arch| scope.spawn(move || build(arch)))) {
+                inputs.extend(thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?);
+            }
+            Ok(inputs)
+        })
+    }
+
+    /// Where cargo leaves what it has compiled for a version.
+    pub fn products_dir(&self, arch: Arch) -> PathBuf {
+        self.dir_of(arch).join("hexagon-unknown-linux-musl/dsp")
+    }
+
+    fn dir_of(&self, arch: Arch) -> PathBuf {
+        self.target_dir.join(arch.to_string())
+    }
+
     /// Compiles and links the library as `output`. The compiler's messages go to standard error.
     ///
     /// Returns the local files that it was made from, for a build script to watch.
     pub fn build(&self, arch: Arch, output: &Path) -> Result<BTreeSet<PathBuf>> {
-        let products = self.target_dir.join("hexagon-unknown-linux-musl/dsp");
+        let products = self.products_dir(arch);
         let archives = || {
             let files = fs::read_dir(&products).into_iter().flatten().flatten().map(|entry| entry.path());
             files.filter(|path| path.extension().is_some_and(|extension| extension == "a"))
@@ -72,7 +101,7 @@ impl Builder {
             // That pass keeps IEEE values in qfloat form, which a spill corrupts from v79 on.
             "-Cllvm-args=-disable-qfp-opt",
         ];
-        self.run(self.cargo("cargo").args(["rustc", "--crate-type=staticlib"]), arch, &codegen)?;
+        self.run(self.cargo("cargo", &self.dir_of(arch)).args(["rustc", "--crate-type=staticlib"]), arch, &codegen)?;
         let archive = archives().next().context("cargo made no archive")?;
         self.toolchain.link([&archive], output)?;
 
@@ -87,10 +116,10 @@ impl Builder {
     /// Runs clippy, with warnings denied, on the crate and its local dependencies as one version sees them.
     pub fn clippy(&self, arch: Arch) -> Result<()> {
         // Clippy hands its flags to build scripts too, which run on the host. So it gets none that name the processor.
-        self.run(self.cargo("cargo-clippy").arg("clippy"), arch, &["-Dwarnings"])
+        self.run(self.cargo("cargo-clippy", &self.target_dir.join("clippy")).arg("clippy"), arch, &["-Dwarnings"])
     }
 
-    fn cargo(&self, program: &str) -> Command {
+    fn cargo(&self, program: &str, dir: &Path) -> Command {
         let mut command = Command::new(self.toolchain.program(program));
         for (name, _) in env::vars_os() {
             if OUTER_SETTINGS.iter().any(|prefix| name.as_encoded_bytes().starts_with(prefix.as_bytes())) {
@@ -104,7 +133,7 @@ impl Builder {
             .envs(rust_src::variables(&self.rust_src))
             // Empty values also override what configuration files say.
             .envs([("RUSTC_WRAPPER", ""), ("RUSTC_WORKSPACE_WRAPPER", ""), ("CARGO_ENCODED_RUSTFLAGS", "")])
-            .envs([("CARGO_TARGET_DIR", &self.target_dir), ("CARGO_BUILD_BUILD_DIR", &self.target_dir)])
+            .envs([("CARGO_TARGET_DIR", dir), ("CARGO_BUILD_BUILD_DIR", dir)])
             .stdout(io::stderr())
             .stderr(Stdio::piped());
         command
@@ -134,6 +163,25 @@ impl Builder {
         );
         Ok(())
     }
+}
+
+/// Copies the files that `to` lacks or has older. They keep their times, by which cargo tells what is fresh. A copy that it finds
+/// stale is merely built again.
+fn copy_newer(from: &Path, to: &Path) -> io::Result<()> {
+    fs::create_dir_all(to)?;
+    for entry in fs::read_dir(from)? {
+        let entry = entry?;
+        let (original, copy) = (entry.metadata()?, to.join(entry.file_name()));
+        if original.is_dir() {
+            copy_newer(&entry.path(), &copy)?;
+        } else if fs::metadata(&copy).and_then(|copy| copy.modified()).ok() < Some(original.modified()?) {
+            // Cargo's files are often hard links of each other, which must not be written through.
+            _ = fs::remove_file(&copy);
+            fs::copy(entry.path(), &copy)?;
+            fs::File::options().write(true).open(&copy)?.set_modified(original.modified()?)?;
+        }
+    }
+    Ok(())
 }
 
 /// The files after the colon in a make rule, where a backslash protects a space.

@@ -88,6 +88,11 @@ impl Toolchain {
         if own.exists() { own } else { name.into() }
     }
 
+    /// The linker that comes with it.
+    pub fn lld(&self) -> PathBuf {
+        self.sysroot.join("lib/rustlib").join(&self.host).join(format!("bin/rust-lld{EXE_SUFFIX}"))
+    }
+
     /// Links Hexagon objects and archives into a loadable library, and replaces `output` with it in one step.
     ///
     /// `inputs` may include further linker flags. Only symbols that end in `_skel_handle_invoke` are exported.
@@ -102,8 +107,7 @@ impl Toolchain {
         let (script, linked) = (scratch.path().join("exports.map"), scratch.path().join(soname));
         fs::write(&script, include_str!("../exports.map"))?;
 
-        let lld = self.sysroot.join("lib/rustlib").join(&self.host).join(format!("bin/rust-lld{EXE_SUFFIX}"));
-        let mut command = Command::new(lld);
+        let mut command = Command::new(self.lld());
         command.args(["-flavor", "gnu"]).args(LINK_FLAGS).arg("-soname").arg(soname);
         stdout(command.arg("--version-script").arg(&script).args(inputs).arg("-o").arg(&linked))?;
 

@@ -1,6 +1,7 @@
 //! What can fail.
 
 use crate::driver::abi::{MemCreate, Request};
+use crate::kernel::errno;
 use std::io;
 
 /// The result of a call into this crate.
@@ -99,10 +100,10 @@ impl Error {
     pub(crate) fn shortage(&self) -> Option<Shortage> {
         let Self::System { call, cause } = self else { return None };
         match cause.raw_os_error()? {
-            libc::ENOMEM => Some(Shortage::Ram),
+            errno::ENOMEM => Some(Shortage::Ram),
             // A full window is ENOSPC under `rocket`. The vendor's driver calls it a bad address.
-            libc::ENOSPC => Some(Shortage::Addresses),
-            libc::EFAULT if *call == MemCreate::NAME => Some(Shortage::Addresses),
+            errno::ENOSPC => Some(Shortage::Addresses),
+            errno::EFAULT if *call == MemCreate::NAME => Some(Shortage::Addresses),
             _ => None,
         }
     }

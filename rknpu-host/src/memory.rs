@@ -2,6 +2,7 @@
 
 use crate::driver::{Buffer, Found, Space};
 use crate::error::Shortage;
+use crate::kernel::errno;
 use crate::plan::{Load, Plan};
 use crate::scratch::Scratch;
 use crate::{CORES, Driver, Error, Result};
@@ -75,7 +76,7 @@ impl Zone {
 /// Refuses a buffer that would leave less than one part in `share` of the RAM.
 fn check_ram(found: &Found, len: usize, share: u64) -> Result<()> {
     let is_short = found.ram().is_some_and(|ram| ram.available < len as u64 + ram.total / share);
-    if is_short { Err(refusal(libc::ENOMEM)) } else { Ok(()) }
+    if is_short { Err(refusal(errno::ENOMEM)) } else { Ok(()) }
 }
 
 /// Our own refusal of memory, in the form of a driver's.
@@ -167,7 +168,7 @@ impl Memory {
     /// Finds `len` bytes that `core` can read, and gives their space too.
     pub fn place(&mut self, core: usize, len: usize, spaces: Spaces) -> Result<(usize, Extent)> {
         self.first_space_with(len, spaces, |zone, found| {
-            let full = || refusal(libc::ENOSPC);
+            let full = || refusal(errno::ENOSPC);
             if let Some(extent) = zone.arenas[core].iter_mut().find_map(|arena| arena.take(len)) {
                 return Ok(extent);
             }

@@ -1,18 +1,18 @@
 //! `cargo xtask dist`: the archive that goes to a phone, a laptop or a board. `docs/install.md` has its layout.
 
-use crate::platform::{AARCH64_LINUX, ANDROID, Platform, X86_64_LINUX};
-use crate::{programs, shell, sources};
+use crate::platform::{Platform, System};
+use crate::{portability, programs, shell, sources};
 use anyhow::{Context, Result};
-use flate2::{Compression, write::GzEncoder};
+use flate2::{Compression, read::GzDecoder, write::GzEncoder};
 use ggml_source::{TREE_VARIABLE, Tree};
-use htp_linker::{Arch, Builder};
+use htp_linker::Arch;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 #[derive(clap::Args, Default)]
 pub struct Args {
     /// The machine that is to run it [default: this one]
-    #[arg(long, value_name = "TRIPLE", value_parser = [X86_64_LINUX, AARCH64_LINUX, ANDROID])]
+    #[arg(long, value_name = "TRIPLE", value_parser = Platform::ALL.map(|platform| platform.triple))]
     pub target: Option<String>,
     /// The source of the llama.cpp whose programs it carries [default: a release with ggml 0.25.3]
     #[arg(long, value_name = "DIR")]
@@ -22,19 +22,33 @@ pub struct Args {
     pub no_programs: bool,
 }
 
+impl Args {
+    /// For a platform's whole archive.
+    pub fn of(platform: Platform) -> Self {
+        Self { target: Some(platform.triple.into()), ..Self::default() }
+    }
+}
+
 /// Packages of libraries, and their places in the archive.
-const LIBRARIES: [(&str, &str); 8] = [
-    ("ggml-hexagon-plugin", "lib/libggml-hexagon.so"),
-    ("ggml-rknpu-plugin", "lib/libggml-rknpu.so"),
-    ("ggml-hexagon-static", "lib/libggml-hexagon.a"),
-    ("ggml-rknpu-static", "lib/libggml-rknpu.a"),
-    ("ggml-autoload", "lib/preload/libggml_autoload.so"),
-    ("cdsprpc-sim", "lib/simulator/libcdsprpc.so"),
-    ("rknpu-sim-preload", "lib/simulator/librknpu_sim_preload.so"),
-    ("rknpu-trace", "lib/librknpu_trace.so"),
-];
-/// So many at the end of that list are for Linux alone.
-const LINUX_ONLY: usize = 2;
+fn libraries(system: System) -> Vec<(&'static str, &'static str)> {
+    const ON_UNIX: [(&str, &str); 6] = [
+        ("ggml-hexagon-plugin", "lib/libggml-hexagon.so"),
+        ("ggml-rknpu-plugin", "lib/libggml-rknpu.so"),
+        ("ggml-hexagon-static", "lib/libggml-hexagon.a"),
+        ("ggml-rknpu-static", "lib/libggml-rknpu.a"),
+        ("ggml-autoload", "lib/preload/libggml_autoload.so"),
+        ("cdsprpc-sim", "lib/simulator/libcdsprpc.so"),
+    ];
+    const ON_LINUX: [(&str, &str); 2] =
+        [("rknpu-sim-preload", "lib/simulator/librknpu_sim_preload.so"), ("rknpu-trace", "lib/librknpu_trace.so")];
+    match system {
+        System::Linux => [ON_UNIX.as_slice(), &ON_LINUX].concat(),
+        System::Android => ON_UNIX.into(),
+        System::Windows => {
+            vec![("ggml-hexagon-plugin", "lib/ggml-hexagon.dll"), ("cdsprpc-sim", "lib/simulator/libcdsprpc.dll")]
+        }
+    }
+}
 
 /// Links through which llama.cpp's programs find the plug-ins. ggml looks only for the names of its own backends, and that of
 /// BLAS is the one for an accelerator beside the CPU.
@@ -50,11 +64,13 @@ pub fn run(args: &Args) -> Result<()> {
 struct Archive {
     tar: tar::Builder<GzEncoder<File>>,
     top: PathBuf,
+    platform: Platform,
 }
 
 impl Archive {
     /// A symbolic link stays one.
     fn add(&mut self, from: &Path, to: &str) -> Result<()> {
+        portability::examine(from, self.platform.system)?;
         self.tar
             .append_path_with_name(from, self.top.join(to))
             .with_context(|| format!("cannot pack {}", from.display()))
@@ -79,7 +95,7 @@ impl Archive {
 
 /// Builds the archive in `target/dist`, and gives its path. It has one directory, of the same name.
 pub fn build(args: &Args) -> Result<PathBuf> {
-    let platform = Platform::new(args.target.as_deref())?;
+    let platform = Platform::named(args.target.as_deref())?;
     let named =
         args.llama_cpp.clone().or(std::env::var_os(TREE_VARIABLE).filter(|dir| !dir.is_empty()).map(PathBuf::from));
     let llama_cpp = match (args.no_programs, named) {
@@ -98,14 +114,16 @@ pub fn build(args: &Args) -> Result<PathBuf> {
     let mut tar = tar::Builder::new(GzEncoder::new(File::create(&packed)?, Compression::default()));
     tar.mode(tar::HeaderMode::Deterministic);
     tar.follow_symlinks(false);
-    let mut archive = Archive { tar, top: name.clone().into() };
+    let mut archive = Archive { tar, top: name.clone().into(), platform };
 
-    add_our_binaries(&mut archive, &platform, scratch.path())?;
-    add_cmake_package(&mut archive, scratch.path())?;
+    add_our_binaries(&mut archive, scratch.path())?;
+    if platform.system != System::Windows {
+        add_cmake_package(&mut archive, scratch.path())?;
+    }
     if let Some(tree) = &llama_cpp {
         let source = tree.dir.parent().filter(|root| root.join("include/llama.h").exists());
         match source {
-            Some(source) => add_programs(&mut archive, &programs::build(source, &platform)?)?,
+            Some(source) => add_programs(&mut archive, &programs::build(source, platform)?)?,
             None => eprintln!("{} is ggml alone, so the archive has none of llama.cpp's programs", tree.dir.display()),
         }
     }
@@ -122,26 +140,35 @@ pub fn build(args: &Args) -> Result<PathBuf> {
     Ok(path)
 }
 
-fn add_our_binaries(archive: &mut Archive, platform: &Platform, scratch: &Path) -> Result<()> {
-    let libraries = &LIBRARIES[..LIBRARIES.len() - if platform.triple == ANDROID { LINUX_ONLY } else { 0 }];
-    let mut command = platform.cargo_with_linker("build")?;
+/// Unpacks an archive into an empty directory, and gives the one at its top.
+pub fn unpack(archive: &Path, dir: &Path) -> Result<PathBuf> {
+    let file = File::open(archive).with_context(|| format!("cannot read {}", archive.display()))?;
+    tar::Archive::new(GzDecoder::new(file)).unpack(dir)?;
+    Ok(fs::read_dir(dir)?.next().context("the archive is empty")??.path())
+}
+
+/// The file that cargo has made of a package, for its place in the archive.
+fn built(platform: Platform, package: &str, place: &str) -> PathBuf {
+    let prefix = if platform.system == System::Windows { "" } else { "lib" };
+    let extension = Path::new(place).extension().unwrap_or_default();
+    platform.release_dir().join(format!("{prefix}{}", package.replace('-', "_"))).with_extension(extension)
+}
+
+fn add_our_binaries(archive: &mut Archive, scratch: &Path) -> Result<()> {
+    let platform = archive.platform;
+    let libraries = libraries(platform.system);
+    let mut command = platform.cargo("build")?;
     command.env_remove("HEXROCK_DSP_ARCHS").arg("--package=hexrock");
     shell::run(command.args(libraries.iter().flat_map(|(package, _)| ["--package", package])))?;
-    archive.add(&platform.release_dir().join("hexrock"), "bin/hexrock")?;
+    let program = if platform.system == System::Windows { "hexrock.exe" } else { "hexrock" };
+    archive.add(&platform.release_dir().join(program), &format!("bin/{program}"))?;
     for (package, place) in libraries {
-        let extension = Path::new(place).extension().unwrap_or_default();
-        archive.add(
-            &platform.release_dir().join(format!("lib{}", package.replace('-', "_"))).with_extension(extension),
-            place,
-        )?;
+        archive.add(&built(platform, package, place), place)?;
     }
 
-    let builder =
-        Builder::new(&shell::workspace_root().join("htp-kernels"), &shell::release_dir().with_file_name("dsp"))?;
-    for arch in Arch::ALL {
-        let library = scratch.join(arch.library_name());
-        builder.build(arch, &library)?;
-        archive.add(&library, &format!("lib/{}", arch.library_name()))?;
+    crate::dsp::builder()?.build_all(&Arch::ALL, scratch)?;
+    for name in Arch::ALL.map(Arch::library_name) {
+        archive.add(&scratch.join(&name), &format!("lib/{name}"))?;
     }
     Ok(())
 }
@@ -160,5 +187,10 @@ fn add_cmake_package(archive: &mut Archive, scratch: &Path) -> Result<()> {
 
 fn add_programs(archive: &mut Archive, built_in: &Path) -> Result<()> {
     archive.add_all(built_in, "bin")?;
+    if archive.platform.system == System::Windows {
+        // Links need a privilege there.
+        let place = "bin/ggml-hexagon.dll";
+        return archive.add(&built(archive.platform, "ggml-hexagon-plugin", place), place);
+    }
     PLUGIN_LINKS.iter().try_for_each(|(link, target)| archive.add_link(link, target))
 }

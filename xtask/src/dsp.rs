@@ -3,6 +3,7 @@
 use crate::shell;
 use anyhow::Result;
 use htp_linker::{Arch, Builder};
+use std::path::PathBuf;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -15,16 +16,21 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let dir = shell::release_dir().with_file_name("dsp");
-    let builder = Builder::new(&shell::workspace_root().join("htp-kernels"), &dir)?;
-    for &arch in &args.arch {
-        if args.clippy {
-            builder.clippy(arch)?;
-        } else {
-            let library = dir.join(arch.library_name());
-            builder.build(arch, &library)?;
-            println!("{}", library.display());
-        }
+    let builder = builder()?;
+    if args.clippy {
+        return args.arch.iter().try_for_each(|&arch| builder.clippy(arch));
     }
+    let archs = Vec::from_iter(Arch::ALL.into_iter().filter(|arch| args.arch.contains(arch)));
+    builder.build_all(&archs, &dir())?;
+    archs.iter().for_each(|arch| println!("{}", dir().join(arch.library_name()).display()));
     Ok(())
+}
+
+/// The builder of our kernels. It shares its work with the build script of `htp-libs`.
+pub fn builder() -> Result<Builder> {
+    Builder::new(&shell::workspace_root().join("htp-kernels"), &dir())
+}
+
+fn dir() -> PathBuf {
+    shell::release_dir().with_file_name("dsp")
 }

@@ -13,6 +13,7 @@ mod oracle;
 mod peer;
 mod platform;
 mod plugin;
+mod portability;
 mod ports;
 mod programs;
 mod rk3588;
@@ -21,6 +22,7 @@ mod shell;
 mod socs;
 mod sources;
 mod stock;
+mod zig;
 
 use clap::Parser;
 
@@ -44,7 +46,7 @@ enum Task {
     Oracle(oracle::Args),
     /// Build llama.cpp's C Hexagon backend, and run it on the simulator beside ours.
     Peer(peer::Args),
-    /// Lint the plug-ins for Windows and Android, and test the host libraries on AArch64 under QEMU.
+    /// Build for Windows, Android and AArch64 Linux, and run what Wine and QEMU can.
     Ports(ports::Args),
     /// Run the RK3588's tests at full size, and its model checks.
     Rk3588(rk3588::Args),

@@ -1,119 +1,153 @@
-//! Building for another machine.
+//! The machines that archives are built for, and the tools that build for each.
 
 use crate::shell;
+use crate::zig::Zig;
 use anyhow::{Context, Result, ensure};
 use htp_linker::Toolchain;
 use std::env;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 
-pub const AARCH64_LINUX: &str = "aarch64-unknown-linux-gnu";
-pub const ANDROID: &str = "aarch64-linux-android";
-pub const X86_64_LINUX: &str = "x86_64-unknown-linux-gnu";
-
+/// The oldest glibc that the Linux archives run on: that of Debian 11 and Ubuntu 20.04, which many boards' images are.
+pub const GLIBC: [u32; 2] = [2, 31];
 /// Android 12, which is older than every phone with a Hexagon v73.
-const ANDROID_API: &str = "31";
+pub const ANDROID_API: &str = "31";
+/// Phones from Android 15 on may have such pages. `.cargo/config.toml` asks the same of Rust's links.
+pub const ANDROID_PAGE_BYTES: u64 = 16 << 10;
 
-/// The machine that something is built for.
-pub struct Platform {
-    pub triple: String,
-    toolchain: Toolchain,
+/// What ggml takes for granted on x86-64, unless it is cross-compiled.
+const X86_FEATURES: [&str; 6] = ["GGML_SSE42", "GGML_AVX", "GGML_AVX2", "GGML_BMI2", "GGML_FMA", "GGML_F16C"];
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum System {
+    Linux,
+    Android,
+    Windows,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Platform {
+    /// Rust's name for it.
+    pub triple: &'static str,
+    pub system: System,
+}
+
+pub const X86_64_LINUX: Platform = Platform { triple: "x86_64-unknown-linux-gnu", system: System::Linux };
+pub const AARCH64_LINUX: Platform = Platform { triple: "aarch64-unknown-linux-gnu", system: System::Linux };
+pub const ANDROID: Platform = Platform { triple: "aarch64-linux-android", system: System::Android };
+pub const X86_64_WINDOWS: Platform = Platform { triple: "x86_64-pc-windows-gnullvm", system: System::Windows };
+pub const AARCH64_WINDOWS: Platform = Platform { triple: "aarch64-pc-windows-gnullvm", system: System::Windows };
+
 impl Platform {
-    /// That of a target triple, or else this machine.
-    pub fn new(triple: Option<&str>) -> Result<Self> {
+    pub const ALL: [Self; 5] = [X86_64_LINUX, AARCH64_LINUX, ANDROID, X86_64_WINDOWS, AARCH64_WINDOWS];
+
+    /// That of a target triple, or else this machine's.
+    pub fn named(triple: Option<&str>) -> Result<Self> {
         let toolchain = Toolchain::find()?;
-        Ok(Self { triple: triple.unwrap_or(toolchain.host()).into(), toolchain })
+        let triple = triple.unwrap_or(toolchain.host());
+        let found = Self::ALL.into_iter().find(|platform| platform.triple == triple);
+        found.with_context(|| format!("there is no archive for {triple}; choose one with --target"))
     }
 
-    fn is_native(&self) -> bool {
-        self.triple == self.toolchain.host()
+    pub fn processor(self) -> &'static str {
+        self.triple.split('-').next().unwrap_or_default()
     }
 
-    /// Where [`cargo`](Self::cargo) puts release builds.
-    pub fn release_dir(&self) -> PathBuf {
-        if self.is_native() { shell::release_dir() } else { foreign_dir().join(&self.triple).join("release") }
+    /// Where its release builds go.
+    pub fn release_dir(self) -> PathBuf {
+        foreign_dir().join(self.triple).join("release")
     }
 
-    /// A cargo command for release builds. Without rustup's standard library for the platform, it builds one.
-    pub fn cargo(&self, subcommand: &str) -> Result<Command> {
-        let mut command = shell::cargo();
-        command.args([subcommand, "--release", "--locked"]);
-        if !self.is_native() {
-            command.args(["--target", &self.triple, "--target-dir"]).arg(foreign_dir());
-            if !self.toolchain.has_standard_library(&self.triple) {
-                self.toolchain.use_source(command.arg("-Zbuild-std"))?;
-            }
-        }
-        Ok(command)
-    }
-
-    /// The same with the platform's C compiler and linker. It names them if they are missing.
-    pub fn cargo_with_linker(&self, subcommand: &str) -> Result<Command> {
-        let mut command = self.cargo(subcommand)?;
-        if self.is_native() {
+    /// A cargo command for release builds, with the platform's C compiler and linker. It names them if they are missing.
+    pub fn cargo(self, subcommand: &str) -> Result<Command> {
+        if self.system == System::Android {
+            let mut command = self.cargo_without_tools(subcommand)?;
+            use_ndk(&mut command)?;
             return Ok(command);
         }
-        let ([cc, cxx, ar], headers, remedy) = if self.triple == ANDROID {
-            let ndk = android_ndk()?;
-            let (tools, clang) =
-                (ndk.join("toolchains/llvm/prebuilt/linux-x86_64"), format!("{ANDROID}{ANDROID_API}-clang"));
-            command.env("ANDROID_NDK", &ndk).env("ANDROID_API_LEVEL", ANDROID_API);
-            let programs = [&clang, &format!("{clang}++"), "llvm-ar"].map(|name| tools.join("bin").join(name));
-            (
-                programs,
-                format!("--sysroot='{}'", tools.join("sysroot").display()),
-                "is ANDROID_NDK an NDK for Linux?".into(),
-            )
-        } else {
-            let prefix = self.debian_name();
-            let remedy = format!("on Debian, install g++-{}", prefix.replace('_', "-"));
-            (
-                ["gcc", "g++", "ar"].map(|tool| format!("{prefix}-{tool}").into()),
-                format!("-isystem /usr/{prefix}/include"),
-                remedy,
-            )
-        };
-        ensure!(shell::is_installed(&cxx), "{} is missing; {remedy}", cxx.display());
-        let suffix = self.triple.replace('-', "_");
-        command.env(self.setting("LINKER"), &cc).env(format!("BINDGEN_EXTRA_CLANG_ARGS_{suffix}"), headers);
-        command.envs([("CC", cc), ("CXX", cxx), ("AR", ar)].map(|(name, path)| (format!("{name}_{suffix}"), path)));
+        let mut command = Zig::get()?.cargo();
+        command.arg(if subcommand == "build" { "zigbuild" } else { subcommand });
+        self.aim(&mut command, &format!("{}{}", self.triple, self.glibc_suffix()))?;
+        // cargo-zigbuild asks for debug information, which would double the time.
+        command.envs(["CFLAGS", "CXXFLAGS"].map(|name| (self.c_setting(name), "-g0")));
+        // llama-cpp-sys-2 hands these to CMake.
+        command.envs(self.ggml_features().iter().map(|name| (name, "ON")));
         Ok(command)
     }
 
-    /// What makes CMake build for it.
-    pub fn cmake_options(&self) -> Result<Vec<String>> {
-        Ok(if self.is_native() {
-            Vec::new()
-        } else if self.triple == ANDROID {
+    /// The same for a caller that links nothing, or brings its own tools.
+    pub fn cargo_without_tools(self, subcommand: &str) -> Result<Command> {
+        let mut command = shell::cargo();
+        self.aim(command.arg(subcommand), self.triple)?;
+        Ok(command)
+    }
+
+    /// Without rustup's standard library for the platform, the command builds one.
+    fn aim(self, cargo: &mut Command, target: &str) -> Result<()> {
+        cargo.args(["--release", "--locked", "--target", target, "--target-dir"]).arg(foreign_dir());
+        let toolchain = Toolchain::find()?;
+        if !toolchain.has_standard_library(self.triple) {
+            toolchain.use_source(cargo.arg("-Zbuild-std"))?;
+        }
+        Ok(())
+    }
+
+    /// What makes CMake build ggml for it.
+    pub fn cmake_options(self) -> Result<Vec<String>> {
+        let mut options = Vec::from_iter(self.ggml_features().iter().map(|name| format!("-D{name}=ON")));
+        if self.system == System::Android {
             let toolchain = android_ndk()?.join("build/cmake/android.toolchain.cmake");
-            let toolchain = format!("-DCMAKE_TOOLCHAIN_FILE={}", toolchain.display());
-            vec![toolchain, "-DANDROID_ABI=arm64-v8a".into(), format!("-DANDROID_PLATFORM=android-{ANDROID_API}")]
-        } else {
-            let (prefix, processor) = (self.debian_name(), self.triple.split('-').next().unwrap_or_default());
-            vec![
-                "-DCMAKE_SYSTEM_NAME=Linux".into(),
-                format!("-DCMAKE_SYSTEM_PROCESSOR={processor}"),
-                format!("-DCMAKE_C_COMPILER={prefix}-gcc"),
-                format!("-DCMAKE_CXX_COMPILER={prefix}-g++"),
-            ]
-        })
+            options.push(format!("-DCMAKE_TOOLCHAIN_FILE={}", toolchain.display()));
+            options.extend(["-DANDROID_ABI=arm64-v8a".into(), format!("-DANDROID_PLATFORM=android-{ANDROID_API}")]);
+            let pages = |kind| format!("-DCMAKE_{kind}_LINKER_FLAGS=-Wl,-z,max-page-size={ANDROID_PAGE_BYTES}");
+            options.extend(["EXE", "SHARED", "MODULE"].map(pages));
+            return Ok(options);
+        }
+        let system = if self.system == System::Windows { "Windows" } else { "Linux" };
+        options.push(format!("-DCMAKE_SYSTEM_NAME={system}"));
+        options.push(format!("-DCMAKE_SYSTEM_PROCESSOR={}", self.processor()));
+        // Zig's linker cannot list what it has read.
+        options.push("-DCMAKE_LINK_DEPENDS_USE_LINKER=OFF".into());
+        let (zig, target) =
+            (Zig::get()?, format!("{}-{}-gnu{}", self.processor(), system.to_lowercase(), self.glibc_suffix()));
+        for (setting, tool) in [("C_COMPILER", "cc"), ("CXX_COMPILER", "c++"), ("AR", "ar"), ("RANLIB", "ranlib")] {
+            options.push(format!("-DCMAKE_{setting}={}", zig.tool(tool, &target)?.display()));
+        }
+        Ok(options)
+    }
+
+    fn ggml_features(self) -> &'static [&'static str] {
+        if self.processor() == "x86_64" { &X86_FEATURES } else { &[] }
+    }
+
+    /// How Zig is told the version.
+    fn glibc_suffix(self) -> String {
+        if self.system == System::Linux { format!(".{}.{}", GLIBC[0], GLIBC[1]) } else { String::new() }
     }
 
     /// The name of cargo's variable for one of the platform's settings.
-    pub fn setting(&self, name: &str) -> String {
+    pub fn setting(self, name: &str) -> String {
         format!("CARGO_TARGET_{}_{name}", self.triple.replace('-', "_").to_uppercase())
     }
 
-    /// Where a Debian cross compiler has the platform's C library.
-    pub fn libraries(&self) -> PathBuf {
-        Path::new("/usr").join(self.debian_name())
+    /// The same for the `cc` and `bindgen` crates.
+    pub fn c_setting(self, name: &str) -> String {
+        format!("{name}_{}", self.triple.replace('-', "_"))
     }
+}
 
-    fn debian_name(&self) -> String {
-        self.triple.replace("-unknown", "")
-    }
+fn use_ndk(cargo: &mut Command) -> Result<()> {
+    let ndk = android_ndk()?;
+    let tools = ndk.join("toolchains/llvm/prebuilt/linux-x86_64");
+    let clang = format!("{}{ANDROID_API}-clang", ANDROID.triple);
+    let [cc, cxx, ar] = [&clang, &format!("{clang}++"), "llvm-ar"].map(|name| tools.join("bin").join(name));
+    ensure!(shell::is_installed(&cxx), "{} is missing; is ANDROID_NDK an NDK for Linux?", cxx.display());
+
+    cargo.env("ANDROID_NDK", &ndk).env("ANDROID_API_LEVEL", ANDROID_API).env(ANDROID.setting("LINKER"), &cc);
+    cargo.envs([("CC", cc), ("CXX", cxx), ("AR", ar)].map(|(name, path)| (ANDROID.c_setting(name), path)));
+    let headers = format!("--sysroot='{}'", tools.join("sysroot").display());
+    cargo.env(ANDROID.c_setting("BINDGEN_EXTRA_CLANG_ARGS"), headers);
+    Ok(())
 }
 
 fn android_ndk() -> Result<PathBuf> {

@@ -1,8 +1,8 @@
 //! Our plug-ins, built and laid out as a user would install them, each with its simulator.
 
-use crate::shell;
+use crate::{dsp, shell};
 use anyhow::{Context, Result, bail};
-use htp_linker::{Arch, Builder};
+use htp_linker::Arch;
 use std::ffi::OsString;
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -46,11 +46,7 @@ fn hexagon(dir: &Path, chip: &str) -> Result<Plugin> {
     let archs = named.map_or(Arch::ALL.to_vec(), |arch| vec![arch]);
     let (path, driver_dir) = (dir.join("libggml-hexagon.so"), dir.join("simulator"));
     build_libraries(&[("ggml-hexagon-plugin", &path), ("cdsprpc-sim", &driver_dir.join("libcdsprpc.so"))])?;
-    let builder =
-        Builder::new(&shell::workspace_root().join("htp-kernels"), &shell::release_dir().with_file_name("dsp"))?;
-    for arch in archs {
-        builder.build(arch, &dir.join(arch.library_name()))?;
-    }
+    dsp::builder()?.build_all(&archs, dir)?;
     let environment = vec![("LD_LIBRARY_PATH", driver_dir.into()), ("HEXROCK_SIM", chip.into())];
     Ok(Plugin { path, device: "HTP0".into(), environment })
 }

@@ -1,15 +1,15 @@
 //! llama.cpp's own programs, unmodified, as the archive carries them.
 
-use crate::ggml;
-use crate::platform::{AARCH64_LINUX, ANDROID, Platform};
+use crate::platform::Platform;
+use crate::{ggml, shell};
 use anyhow::Result;
 use std::path::{Path, PathBuf};
 
 const PROGRAMS: [&str; 6] =
     ["llama-cli", "llama-server", "llama-bench", "llama-completion", "llama-gguf-split", "ggml-rpc-server"];
 
-/// With `GGML_BACKEND_DL` they look for backends beside themselves. Nothing is downloaded, and they need no library beyond C++'s.
-const OPTIONS: &str = "-DCMAKE_BUILD_TYPE=Release -DBUILD_SHARED_LIBS=ON -DGGML_BACKEND_DL=ON -DGGML_RPC=ON -DGGML_NATIVE=OFF \
+/// With `GGML_BACKEND_DL` they look for backends beside themselves. Nothing is downloaded, and they need no library beyond C's.
+const OPTIONS: &str = "-DCMAKE_BUILD_TYPE=Release -DBUILD_SHARED_LIBS=OFF -DGGML_BACKEND_DL=ON -DGGML_RPC=ON -DGGML_NATIVE=OFF \
     -DGGML_OPENMP=OFF -DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_UI=OFF \
     -DLLAMA_USE_PREBUILT_UI=OFF -DCMAKE_BUILD_WITH_INSTALL_RPATH=ON -DCMAKE_INSTALL_RPATH=$ORIGIN";
 
@@ -17,10 +17,12 @@ const OPTIONS: &str = "-DCMAKE_BUILD_TYPE=Release -DBUILD_SHARED_LIBS=ON -DGGML_
 const ARM_FEATURES: &str = "-DGGML_CPU_ARM_ARCH=armv8.2-a+dotprod+fp16";
 
 /// Builds them once, and gives the directory that holds them and their libraries.
-pub fn build(source: &Path, platform: &Platform) -> Result<PathBuf> {
-    let cross = platform.cmake_options()?;
+pub fn build(source: &Path, platform: Platform) -> Result<PathBuf> {
+    let mut cross = platform.cmake_options()?;
+    let shared_ggml = shell::workspace_root().join("xtask/shared-ggml.cmake");
+    cross.push(format!("-DCMAKE_PROJECT_ggml_INCLUDE={}", shared_ggml.display()));
     let mut options = Vec::from_iter(OPTIONS.split_whitespace().chain(cross.iter().map(String::as_str)));
-    if [AARCH64_LINUX, ANDROID].contains(&platform.triple.as_str()) {
+    if platform.processor() == "aarch64" {
         options.push(ARM_FEATURES);
     }
     let dir = ggml::dir_for("programs", (source, &options))?;

@@ -16,7 +16,12 @@ pub fn release_dir() -> PathBuf {
 
 /// A `cargo` command that runs in the checkout.
 pub fn cargo() -> Command {
-    let mut command = Command::new(std::env::var_os("CARGO").unwrap_or("cargo".into()));
+    in_checkout(std::env::var_os("CARGO").unwrap_or("cargo".into()))
+}
+
+/// The same for a program that runs cargo.
+pub fn in_checkout(program: impl AsRef<std::ffi::OsStr>) -> Command {
+    let mut command = Command::new(program);
     command.current_dir(workspace_root());
     // `cargo run` has set these to describe xtask. Some build scripts watch them, and would run again at every change.
     for (name, _) in std::env::vars_os() {

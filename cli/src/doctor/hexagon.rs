@@ -6,7 +6,8 @@ use htp_host::{DataType, Engine, Error, Op, Session, Task, Tensor, Tiling, Verdi
 
 const NO_DRIVER: Advice = Advice(
     "this is no Snapdragon, or Qualcomm's FastRPC library cannot be loaded",
-    "on Linux, install the fastrpc package; on Android, run from `adb shell`, without /vendor/lib64 in LD_LIBRARY_PATH",
+    "on Linux, install the fastrpc package; on Android, run from `adb shell`, without /vendor/lib64 in LD_LIBRARY_PATH; \
+     on Windows, install Qualcomm's Hexagon NPU driver",
 );
 const NO_NODE: Advice = Advice(
     "the kernel may not have started the DSP",

@@ -2,7 +2,7 @@
 
 use super::{Args, Cost, Counters, Npu, Product, Tolerance};
 use crate::plugins::{self, Plugins};
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use ggml_backend::Registry;
 use ggml_hexagon::{Devices, Htp, Profile};
 use hexagon_sim::{Chip, Config, Simulator};
@@ -67,6 +67,11 @@ pub(super) fn equip(name: &str, args: &Args, plugins: &Plugins, command: &mut Co
     command.env("GGML_BACKEND_PATH", plugin).env(ggml_backend::REQUIRED_VARIABLE, ggml_hexagon::REGISTRY_NAME);
     let Some(chip) = name.strip_prefix("sim:") else { return probe().context("cannot open the target htp") };
     let Config { seed, checks, npus, .. } = config(name, args)?;
+    // There the plug-in asks the driver's service before it searches.
+    ensure!(
+        !(cfg!(windows) && Driver::is_installed()),
+        "this machine has Qualcomm's driver, which a program would take for {name}"
+    );
     // Once loaded, it answers to the driver's name.
     plugins.preload(plugins::HEXAGON_SIMULATOR, command)?;
     let numbers = [("SEED", seed), ("CHECKS", checks.into()), ("NPUS", npus.into())];

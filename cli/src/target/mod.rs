@@ -302,7 +302,12 @@ impl Target {
 
     /// The JSON fields that name the target, with the counts since `before`.
     pub(crate) fn report(&self, before: &Counters) -> Value {
-        json!({ "target": self.name, "simulated": self.is_simulated(), "counters": self.spent_since(before) })
+        json!({
+            "target": self.name,
+            "simulated": self.is_simulated(),
+            "cpu_features": crate::cpu::features(),
+            "counters": self.spent_since(before),
+        })
     }
 }
 
@@ -315,7 +320,8 @@ fn with_fault(error: anyhow::Error, fault: Option<String>) -> anyhow::Error {
 
 impl fmt::Display for Target {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let description = self.npu.as_ref().map_or("ggml's CPU backend".into(), |npu| npu.description());
+        let of_cpu = || format!("ggml's CPU backend, with {}", crate::cpu::features().join(" "));
+        let description = self.npu.as_ref().map_or_else(of_cpu, |npu| npu.description());
         write!(f, "target      {}: {}{description}", self.name, if self.is_simulated() { "simulated " } else { "" })
     }
 }

@@ -3,7 +3,7 @@
 use super::{Cost, Counters, Npu, Product, Tolerance};
 use crate::graph::Difference;
 use crate::plugins::{self, Plugins};
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use ggml_backend::Registry;
@@ -72,6 +72,7 @@ fn probe() -> Result<()> {
 }
 
 pub(super) fn equip(name: &str, args: &super::Args, plugins: &Plugins, command: &mut Command) -> Result<()> {
+    ensure!(cfg!(unix), "other programs can use an RK3588 only on Linux and Android");
     let Settings { precision, .. } = settings(args)?;
     command.env("GGML_BACKEND_PATH", plugins.path(plugins::RKNPU)?);
     command.env(ggml_backend::REQUIRED_VARIABLE, ggml_rknpu::REGISTRY_NAME);

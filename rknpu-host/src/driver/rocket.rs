@@ -32,10 +32,7 @@ struct Descriptor {
 
 /// The monotonic clock's reading, in nanoseconds, after `timeout`.
 fn deadline(timeout: Duration) -> i64 {
-    let mut now = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-    // SAFETY: `now` is a place to write; this clock always exists.
-    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &mut now) };
-    (Duration::new(now.tv_sec as u64, now.tv_nsec as u32) + timeout).as_nanos() as i64
+    (crate::kernel::monotonic_time() + timeout).as_nanos() as i64
 }
 
 impl Descriptor {

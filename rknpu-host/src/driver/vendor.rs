@@ -1,6 +1,7 @@
 //! Rockchip's `rknpu` driver.
 
 use super::{Buffer, Job, MAX_TASKS, Node, Object, Space, abi, fetch_outputs};
+use crate::kernel::errno;
 use crate::{CORES, Error, Result};
 use std::ops::Range;
 use std::sync::{Arc, PoisonError, RwLock};
@@ -59,7 +60,7 @@ unsafe fn call_in<R: abi::Request>(node: &Node, domain: u32, request: R) -> Resu
 unsafe fn call_for_buffer<R: abi::Request>(node: &Node, domain: u32, request: R) -> Result<R> {
     // SAFETY: the caller's promise.
     unsafe { call_in(node, domain, request) }.map_err(|error| {
-        let live = (error.errno() == Some(libc::EINVAL)).then(|| action(node, LIVE_DOMAIN).ok()).flatten();
+        let live = (error.errno() == Some(errno::EINVAL)).then(|| action(node, LIVE_DOMAIN).ok()).flatten();
         live.filter(|&live| live != domain).map_or(error, |live| Error::DomainStuck { live, wanted: domain })
     })
 }
@@ -210,7 +211,7 @@ impl Space for Domain {
     fn recover(&self, failure: &Error) -> Result<()> {
         // After a time-out the driver has reset the cores itself, and a job that it calls invalid was ended by someone
         // else's reset. One more would only abort the jobs that other programs have started since.
-        if matches!(failure.errno(), Some(libc::ETIMEDOUT | libc::EINVAL)) {
+        if matches!(failure.errno(), Some(errno::ETIMEDOUT | errno::EINVAL)) {
             return Ok(());
         }
         action(&self.node, SOFT_RESET).map(drop)

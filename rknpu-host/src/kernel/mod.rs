@@ -1,8 +1,23 @@
 //! The system calls through which the NPU is reached.
 
-use std::ffi::{CString, c_void};
+#[cfg_attr(unix, path = "linux.rs")]
+#[cfg_attr(not(unix), path = "absent.rs")]
+mod system;
+
+pub(crate) use system::monotonic_time;
+
+use std::ffi::c_void;
 use std::io;
 use std::ptr::NonNull;
+
+/// Linux's error numbers, which a simulated board gives on any system.
+pub(crate) mod errno {
+    pub const ENOMEM: i32 = 12;
+    pub const EFAULT: i32 = 14;
+    pub const EINVAL: i32 = 22;
+    pub const ENOSPC: i32 = 28;
+    pub const ETIMEDOUT: i32 = 110;
+}
 
 /// The operating system, as far as this crate uses it. [`Linux`] is the real one.
 ///
@@ -40,48 +55,3 @@ pub unsafe trait Kernel: Send + Sync {
 /// The running kernel, called through the C library so that `LD_PRELOAD` tools see every call.
 #[derive(Clone, Copy, Debug)]
 pub struct Linux;
-
-fn checked(status: i32) -> io::Result<i32> {
-    if status < 0 { Err(io::Error::last_os_error()) } else { Ok(status) }
-}
-
-// SAFETY: `mmap` asks for a readable and writable mapping, and the kernel aligns it.
-unsafe impl Kernel for Linux {
-    fn open(&self, path: &str) -> io::Result<i32> {
-        let path = CString::new(path)?;
-        // SAFETY: the path is a C string.
-        checked(unsafe { libc::open(path.as_ptr(), libc::O_RDWR | libc::O_CLOEXEC) })
-    }
-
-    fn read(&self, path: &str) -> io::Result<Vec<u8>> {
-        std::fs::read(path)
-    }
-
-    unsafe fn close(&self, fd: i32) {
-        // SAFETY: the caller owns the descriptor.
-        unsafe { libc::close(fd) };
-    }
-
-    unsafe fn ioctl(&self, fd: i32, request: u32, arg: *mut c_void) -> io::Result<()> {
-        loop {
-            // SAFETY: the caller's promise.
-            match checked(unsafe { libc::ioctl(fd, request as _, arg) }) {
-                // Only `rocket`'s wait is interruptible, and its deadline is absolute.
-                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-                outcome => return outcome.map(drop),
-            }
-        }
-    }
-
-    fn mmap(&self, fd: i32, len: usize, offset: u64) -> io::Result<NonNull<u8>> {
-        let (access, offset) = (libc::PROT_READ | libc::PROT_WRITE, offset.try_into().map_err(io::Error::other)?);
-        // SAFETY: the kernel picks the address, so nothing is replaced.
-        let start = unsafe { libc::mmap(std::ptr::null_mut(), len, access, libc::MAP_SHARED, fd, offset) };
-        NonNull::new(start.cast()).filter(|_| start != libc::MAP_FAILED).ok_or_else(io::Error::last_os_error)
-    }
-
-    unsafe fn munmap(&self, start: NonNull<u8>, len: usize) {
-        // SAFETY: the caller owns the mapping.
-        unsafe { libc::munmap(start.as_ptr().cast(), len) };
-    }
-}

@@ -3,6 +3,7 @@
 mod reference;
 
 use crate::job::{self, Chain, Writer};
+use crate::kernel::errno;
 use crate::memory::{Memory, Zone};
 use crate::regcmd::{Matmul, Operand, Pass, Program, Stage, Sum, Task, Word};
 use crate::{CORES, Device, Error, Precision, Result};
@@ -52,7 +53,7 @@ pub(crate) fn working_cores(memory: &Memory) -> Result<Vec<usize>> {
         let task = || Matmul::new(Precision::Fp16, 4, 64, 32).task(memory.found.driver.dialect());
         let outcome = match replay(memory, core, task()?, 0, Banks::Enforce, job::attempt) {
             // The device tree calls a chip with its third core fused off an RK3588, but the driver refuses the mask.
-            Err(error) if core == CORES - 1 && error.errno() == Some(libc::EINVAL) => {
+            Err(error) if core == CORES - 1 && error.errno() == Some(errno::EINVAL) => {
                 if cores.is_empty() {
                     return Err(Error::Invalid(
                         "the core mask names only the third core, which the driver refuses; some chips have two".into(),

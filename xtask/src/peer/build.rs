@@ -4,7 +4,7 @@ use super::{asm, idl};
 use crate::{ggml, shell};
 use anyhow::{Context, Result, ensure};
 use ggml_source::Tree;
-use htp_linker::{Arch, Builder, Toolchain};
+use htp_linker::{Arch, Toolchain};
 use rayon::prelude::*;
 use std::fs;
 use std::hash::Hash;
@@ -167,15 +167,12 @@ impl Workshop<'_> {
 /// Division and the like, from the library that our own DSP code uses. Its plain `memcpy` and mathematics are hidden,
 /// so that the backend imports the DSP's own, as it does on a device.
 fn compiler_helpers(scratch: &Path) -> Result<PathBuf> {
-    let (dir, copy) = (shell::release_dir().with_file_name("dsp"), scratch.join("helpers.a"));
-    let find = || {
-        let archives = files(&dir.join("hexagon-unknown-linux-musl/dsp/deps"), "rlib").unwrap_or_default();
-        archives.into_iter().find(|path| path.to_string_lossy().contains("libcompiler_builtins-"))
-    };
-    if find().is_none() {
-        Builder::new(&shell::workspace_root().join("htp-kernels"), &dir)?.build(Arch::V79, &scratch.join("ours.so"))?;
-    }
-    let archive = find().context("the DSP build has no compiler_builtins")?;
+    let builder = crate::dsp::builder()?;
+    builder.build(Arch::V79, &scratch.join("ours.so"))?;
+    let archives = files(&builder.products_dir(Arch::V79).join("deps"), "rlib")?;
+    let archive = archives.into_iter().find(|path| path.to_string_lossy().contains("libcompiler_builtins-"));
+    let archive = archive.context("the DSP build has no compiler_builtins")?;
+    let copy = scratch.join("helpers.a");
     let hide = ["--regex", "--localize-symbol=[a-z].*"];
     shell::run(Command::new("llvm-objcopy-22").args(hide).arg(archive).arg(&copy))?;
     Ok(copy)

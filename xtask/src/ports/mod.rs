@@ -1,13 +1,21 @@
 //! `cargo xtask ports`: the host code on the platforms that have these NPUs, as far as that can be tried without one.
 
-use crate::platform::{AARCH64_LINUX, ANDROID, Platform};
+mod aarch64;
+mod android;
+mod windows;
+
 use crate::shell;
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+use std::process::Command;
+
+const PARTS: [&str; 4] = ["windows", "windows-arm64", "android", "aarch64"];
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// `windows` and `android` lint the plug-ins. `aarch64` runs the tests of both host libraries under QEMU.
-    #[arg(value_parser = ["windows", "android", "aarch64"], default_values = ["windows", "android", "aarch64"])]
+    /// `windows` runs the x86-64 archive under Wine, and `windows-arm64` builds the other. `android` links the libraries against
+    /// a list of Android 12's functions. `aarch64` runs the archive and the host libraries' tests under QEMU.
+    #[arg(value_parser = PARTS, default_values = PARTS)]
     parts: Vec<String>,
     /// Arguments for the test programs, such as a filter.
     #[arg(last = true)]
@@ -16,39 +24,38 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     args.parts.iter().try_for_each(|part| match part.as_str() {
-        "windows" => lint("aarch64-pc-windows-msvc", &["ggml-hexagon-plugin"]),
-        "android" => lint(ANDROID, &["ggml-hexagon-plugin", "ggml-rknpu-plugin", "ggml-autoload", "cdsprpc-sim"]),
-        _ => test(&args.test_args),
+        "windows" => windows::run(),
+        "windows-arm64" => windows::build_for_arm(),
+        "android" => android::run(),
+        _ => aarch64::run(&args.test_args),
     })
 }
 
-fn lint(triple: &str, packages: &[&str]) -> Result<()> {
-    let mut command = Platform::new(Some(triple))?.cargo("clippy")?;
+/// Runs a `cargo clippy` on some packages, with warnings denied.
+fn lint(mut clippy: Command, packages: &[&str]) -> Result<()> {
+    clippy.args(packages.iter().flat_map(|package| ["--package", package]));
     // Where thread-locals are emulated, that lint fires on those that are `const` already.
-    shell::run(command.args(packages.iter().flat_map(|package| ["--package", package])).args([
-        "--",
-        "-Dwarnings",
-        "-Aclippy::missing_const_for_thread_local",
-    ]))
+    shell::run(clippy.args(["--", "-Dwarnings", "-Aclippy::missing_const_for_thread_local"]))
 }
 
-fn test(test_args: &[String]) -> Result<()> {
-    let platform = Platform::new(Some(AARCH64_LINUX))?;
-    let mut command = platform.cargo_with_linker("test")?;
-    if std::env::consts::ARCH != "aarch64" {
-        ensure!(shell::is_installed("qemu-aarch64"), "qemu-aarch64 is missing; on Debian, install qemu-user");
-        // The cores of an RK3588.
-        command
-            .env(platform.setting("RUNNER"), "qemu-aarch64 -cpu cortex-a76")
-            .env("QEMU_LD_PREFIX", platform.libraries());
-    }
-    command.args([
-        "--no-fail-fast",
-        "--tests",
-        "--package=htp-host",
-        "--package=rknpu-host",
-        "--package=rknpu-on-sim",
-        "--",
-    ]);
-    shell::run(command.args(test_args))
+/// Runs `hexrock` with some arguments, and gives its report.
+fn report(mut hexrock: Command, arguments: &str) -> Result<Value> {
+    let output = shell::output(hexrock.args(arguments.split(' ')).arg("--json"))?;
+    serde_json::from_str(&output).with_context(|| format!("hexrock {arguments} wrote {output:?}"))
+}
+
+/// The same for a command that gives a verdict.
+fn require_pass(hexrock: Command, arguments: &str) -> Result<()> {
+    let report = report(hexrock, arguments)?;
+    ensure!(report["passed"] == true, "hexrock {arguments} gave {report}");
+    println!("hexrock {arguments}: passed (simulated)");
+    Ok(())
+}
+
+/// The default model, which this machine's own `hexrock` fetches and converts far sooner than an emulated one.
+fn default_model() -> Result<String> {
+    shell::run(shell::cargo().args(["build", "--release", "--quiet", "--workspace", "--bin", "hexrock"]))?;
+    let hexrock = Command::new(shell::release_dir().join("hexrock"));
+    let report = report(hexrock, "run --target cpu -n 1 -p One")?;
+    Ok(report["model"].as_str().context("hexrock names no model")?.into())
 }

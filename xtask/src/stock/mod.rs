@@ -10,21 +10,23 @@ mod server;
 mod static_link;
 mod whisper;
 
+pub use programs::complete;
+
 use crate::{dist, shell};
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use std::ffi::OsStr;
-use std::fs::{self, File};
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 const TARGETS: [&str; 2] = ["sim:v79", "sim:rk3588"];
 /// Prompts, and the word that the default model continues each with. For four tokens its first choice is far ahead of its second,
 /// so that no rounding can change the text.
-const PROMPTS: [(&str, &str); 2] =
+pub const PROMPTS: [(&str, &str); 2] =
     [("One, two, three, four, five,", "six"), ("January, February, March, April,", "May")];
 /// The multiply-adds with weights for the ten tokens of the first, but for the last layer's.
-const PROMPT_MACS: u64 = 10 * 100_000_000;
+pub const PROMPT_MACS: u64 = 10 * 100_000_000;
 
 type Part = fn(&Setup) -> Result<()>;
 
@@ -76,12 +78,9 @@ impl Setup {
         command
     }
 
-    /// Has the simulator under a command write its counters, as it ends, to a file of this name.
+    /// The counters of a command, in a file of this name.
     fn counters(&self, command: &mut Command, name: &str) -> Result<Counters> {
-        let path = self.dir.join(format!("{name}.json"));
-        fs::write(&path, "")?;
-        command.env("HEXROCK_SIM_STATS", &path);
-        Ok(Counters(path))
+        Counters::of(command, self.dir.join(format!("{name}.json")))
     }
 
     /// Does some `work` with a program on the CPU, and on each simulator. Its text must have the `word`, and be the same on all.
@@ -107,11 +106,18 @@ impl Setup {
 }
 
 /// The file of a simulator's counters.
-struct Counters(PathBuf);
+pub struct Counters(PathBuf);
 
 impl Counters {
+    /// Has the simulator under a command write them there as it ends.
+    pub fn of(command: &mut Command, path: PathBuf) -> Result<Self> {
+        fs::write(&path, "")?;
+        command.env("HEXROCK_SIM_STATS", &path);
+        Ok(Self(path))
+    }
+
     /// Sees that it has done so many multiply-adds, and says how many.
-    fn require(&self, least_macs: u64) -> Result<String> {
+    pub fn require(&self, least_macs: u64) -> Result<String> {
         let counters: Value = serde_json::from_slice(&fs::read(&self.0)?).context("no simulator has run")?;
         let macs: u64 = ["macs", "hvx_macs", "hmx_macs"].iter().filter_map(|key| counters[key].as_u64()).sum();
         ensure!(macs >= least_macs, "the NPU has done only {macs} multiply-adds, of at least {least_macs}");
@@ -136,8 +142,7 @@ pub fn run(args: &Args) -> Result<()> {
     let archive = args.archive.clone().map_or_else(build, Ok)?;
     let scratch = tempfile::Builder::new().prefix("hexrock déjà vu ").tempdir()?;
     let dir = scratch.path().to_owned();
-    tar::Archive::new(flate2::read::GzDecoder::new(File::open(archive)?)).unpack(&dir)?;
-    let root = fs::read_dir(&dir)?.next().context("the archive is empty")??.path();
+    let root = dist::unpack(&archive, &dir)?;
 
     let (prompt, word) = PROMPTS[0];
     let mut hexrock = Command::new(root.join("bin/hexrock"));

@@ -1,7 +1,5 @@
-//! Memory of which the kernel can tell whether it has been written, without anyone reading it.
-//!
-//! To *seal* pages is to move their contents to a file in RAM, and map that privately in their place. A write then gives
-//! the process its own copy of the page, and `/proc/self/pagemap` shows which pages are still the file's.
+//! Pages on Linux. To seal them is to move their contents to a file in RAM, and map that privately in their place. A write then
+//! gives the process its own copy of the page, and `/proc/self/pagemap` shows which pages are still the file's.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -26,14 +24,9 @@ pub fn page_bytes() -> usize {
 
 /// A private mapping, which starts on a page.
 pub struct Pages {
-    start: NonNull<u8>,
-    len: usize,
+    pub(super) start: NonNull<u8>,
+    pub(super) len: usize,
 }
-
-// SAFETY: the mapping is its own, and every access to the bytes is `unsafe`.
-unsafe impl Send for Pages {}
-// SAFETY: as for `Send`.
-unsafe impl Sync for Pages {}
 
 impl Pages {
     /// Zeros.
@@ -48,25 +41,6 @@ impl Pages {
         let start = unsafe { libc::mmap(ptr::null_mut(), len, access, libc::MAP_PRIVATE | flags, fd, 0) };
         let start = NonNull::new(start.cast()).filter(|_| start != libc::MAP_FAILED);
         start.map(|start| Self { start, len }).ok_or_else(io::Error::last_os_error)
-    }
-
-    pub fn start(&self) -> NonNull<u8> {
-        self.start
-    }
-
-    pub fn len(&self) -> usize {
-        self.len
-    }
-
-    /// The bytes at some addresses.
-    ///
-    /// # Safety
-    /// Nothing may write them while the slice lives.
-    pub unsafe fn bytes(&self, addresses: Range<usize>) -> &[u8] {
-        let first = self.start.addr().get();
-        assert!(first <= addresses.start && addresses.end <= first + self.len);
-        // SAFETY: inside the mapping; the rest is the caller's promise.
-        unsafe { std::slice::from_raw_parts(self.start.as_ptr().with_addr(addresses.start), addresses.len()) }
     }
 
     /// Seals whole pages. Their contents stay the same throughout, so other threads may go on reading.

@@ -1,0 +1,3 @@
+# CMake reads this in ggml's directory alone, so the rest of llama.cpp stays static. Each shared library gets its own C++ runtime,
+# from Zig as from the NDK, and an exception that one throws cannot be caught by its type in another. ggml's interface is C.
+set(BUILD_SHARED_LIBS ON)
