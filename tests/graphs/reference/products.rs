@@ -60,7 +60,8 @@ impl Case<'_> {
                 {
                     value += w.value * x.value;
                     size += w_peak * x.value.abs();
-                    slack += w.value.abs() * x_error + x.value.abs() * f64::from(f32::MIN_POSITIVE);
+                    // A weight may be off by the least normal number, whatever the activation turns out to be.
+                    slack += w.value.abs() * x_error + (x.value.abs() + x.slack) * f64::from(f32::MIN_POSITIVE);
                     if is_left_to_cpu && x.slack > 0.0 {
                         // It multiplies by a weight less its block's minimum.
                         slack += 2.0 * w_peak * CPU_SCALE_ERROR;
