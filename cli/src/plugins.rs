@@ -89,8 +89,11 @@ impl Plugins {
 fn unpacked(Library { place, bytes, .. }: Library) -> Result<PathBuf> {
     ensure!(!bytes.is_empty(), "this build of hexrock has no {place} inside; give --plugins");
     // The contents count, since `/usr/local/lib` may have llama.cpp's own backend under the same name.
-    let beside = env::current_exe().map(|program| program.with_file_name("").with_file_name("lib").join(place));
-    if let Some(path) = beside.ok().filter(|path| std::fs::read(path).is_ok_and(|found| found == bytes)) {
+    // On Windows the one in `bin` is a copy, not a link. llama.cpp's programs load that by themselves, and must not get both.
+    let dirs = if cfg!(windows) { ["bin", "lib"].as_slice() } else { &["lib"] };
+    let root = env::current_exe().map(|program| program.with_file_name("").with_file_name(""));
+    let mut in_archive = root.iter().flat_map(|root| dirs.iter().map(|dir| root.join(dir).join(place)));
+    if let Some(path) = in_archive.find(|path| std::fs::read(path).is_ok_and(|found| found == bytes)) {
         return Ok(path);
     }
     let mut hasher = DefaultHasher::new();

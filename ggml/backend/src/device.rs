@@ -24,6 +24,8 @@ pub enum Kind {
     Gpu,
     /// It is always used beside the CPU, and reads any host memory.
     Accelerator,
+    /// The same, but it reads only its own buffer types.
+    SeparateAccelerator,
 }
 
 /// The fixed facts about a device.
@@ -175,7 +177,7 @@ unsafe extern "C" fn memory(device: *mut RawDevice, free: *mut usize, total: *mu
 extern "C" fn device_type(device: *mut RawDevice) -> c_int {
     match DeviceEntry::of(device).kind {
         Kind::Gpu => device_kind::GPU,
-        Kind::Accelerator => device_kind::ACCELERATOR,
+        Kind::Accelerator | Kind::SeparateAccelerator => device_kind::ACCELERATOR,
     }
 }
 

@@ -152,7 +152,7 @@ pub(crate) fn note_computed() {
 
 extern "C" fn warn_if_idle() {
     if HAS_OPENED.load(Relaxed) && !HAS_COMPUTED.load(Relaxed) {
-        let advice = "Ask for GPU layers: -ngl 99 in llama.cpp, n_gpu_layers=-1 in Python, gpuLayers: 'max' in Node";
+        let advice = "Ask for GPU layers: -ngl 99 in llama.cpp, n_gpu_layers=-1 in Python";
         let _ = writeln!(std::io::stderr(), "hexrock: the program opened the NPU, and gave it no work. {advice}");
     }
 }

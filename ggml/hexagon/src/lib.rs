@@ -8,6 +8,7 @@ mod device;
 mod devices;
 mod fusion;
 mod in_place;
+mod matrices;
 mod node;
 mod reduce;
 mod settings;
@@ -19,7 +20,7 @@ pub use devices::Devices;
 pub use verbose::Profile;
 
 use device::{HtpDevice, Npu};
-use ggml_backend::{Family, Registry};
+use ggml_backend::{Device, Family, Registry};
 use htp_host::{Driver, Error, Options};
 use settings::Settings;
 use std::path::PathBuf;
@@ -92,10 +93,12 @@ impl Htp {
             })
         };
         let npus = entries.iter().map(open).collect::<Result<Vec<_>, _>>()?;
-        let registry = Registry::new(
-            REGISTRY_NAME,
-            npus.iter().map(|npu| Box::new(HtpDevice::new(npu, npus.len())) as _).collect(),
-        );
+        let handle = |npu| HtpDevice::new(npu, npus.len());
+        let mut handles = Vec::from_iter(npus.iter().map(|npu| Box::new(handle(npu)) as Box<dyn Device>));
+        if matrices::is_needed() {
+            handles.extend(npus.first().map(|npu| Box::new(matrices::Matrices(handle(npu))) as _));
+        }
+        let registry = Registry::new(REGISTRY_NAME, handles);
         Ok(Self { npus, registry })
     }
 

@@ -81,12 +81,12 @@ print(*(segment.text for segment in Model(sys.argv[1], n_threads=1).transcribe(s
     })
 }
 
-/// It has ggml 0.29.0. By itself it gives layers only to Metal, Vulkan and CUDA.
+/// It has ggml 0.29.0. By itself it gives layers only to Metal, Vulkan and CUDA, so it is tried with and without being told.
 pub fn node_llama_cpp(setup: &Setup) -> Result<()> {
     const VERSION: &str = "3.22.3";
     const SCRIPT: &str = "import { getLlama, LlamaCompletion } from 'node-llama-cpp';
 const llama = await getLlama({ build: 'never' });
-const model = await llama.loadModel({ modelPath: process.argv[2], gpuLayers: 'max' });
+const model = await llama.loadModel({ modelPath: process.argv[2], gpuLayers: process.argv[4] });
 const context = await model.createContext({ threads: 1 });
 const completion = new LlamaCompletion({ contextSequence: context.getSequence() });
 console.log(await completion.generateCompletion(process.argv[3], { maxTokens: 4 }));";
@@ -101,8 +101,10 @@ console.log(await completion.generateCompletion(process.argv[3], { maxTokens: 4 
     };
     let script = installed(&package, install)?.join("complete.mjs");
     fs::write(&script, SCRIPT)?;
-    setup.compare(Path::new("node"), PROMPTS[0].1, PROMPT_MACS, |command| {
-        quietly(command.arg(&script).arg(&setup.model).arg(PROMPTS[0].0))
+    [None, Some("max")].into_iter().try_for_each(|layers| {
+        setup.compare(Path::new("node"), PROMPTS[0].1, PROMPT_MACS, |command| {
+            quietly(command.arg(&script).arg(&setup.model).arg(PROMPTS[0].0).args(layers))
+        })
     })
 }
 

@@ -1,0 +1,47 @@
+//! A second ggml device on the first NPU, for a program that gives no layers to a device that it does not know.
+//!
+//! node-llama-cpp knows Metal, Vulkan and CUDA. But llama.cpp offers the weights of the CPU's layers to every accelerator, so this
+//! one takes their matrices. All else stays on the CPU, beside its cache.
+
+use crate::device::HtpDevice;
+use ggml_backend::{Backend, Device, DeviceInfo, Kind, Memory, Op, Refusal, Result, Tensor};
+
+/// The library of node-llama-cpp that calls llama.cpp.
+const NODE_ADDON: &str = "/llama-addon.node";
+
+/// Whether this is such a program.
+pub fn is_needed() -> bool {
+    let mappings = std::fs::read("/proc/self/maps").unwrap_or_default();
+    String::from_utf8_lossy(&mappings).contains(NODE_ADDON)
+}
+
+pub struct Matrices(pub HtpDevice);
+
+impl Device for Matrices {
+    fn info(&self) -> DeviceInfo {
+        let info = self.0.info();
+        DeviceInfo {
+            name: format!("{}-matrices", info.name),
+            kind: Kind::SeparateAccelerator,
+            host_buffer_type: None,
+            ..info
+        }
+    }
+
+    fn memory(&self) -> Memory {
+        self.0.memory()
+    }
+
+    fn supports_op(&self, node: Tensor) -> Result<(), Refusal> {
+        let npu = self.0.npu()?;
+        if !matches!(node.op(), Op::MUL_MAT | Op::MUL_MAT_ID) || !node.src(0).is_some_and(|weights| npu.holds(weights))
+        {
+            return Err("it is not a product of this device's weights".into());
+        }
+        npu.takes(node)
+    }
+
+    fn open(&self) -> Result<Box<dyn Backend>> {
+        self.0.open()
+    }
+}
