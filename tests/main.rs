@@ -1,6 +1,6 @@
 //! End-to-end tests: the `hexrock` program, the backends inside ggml, and the plug-ins as shared objects.
 //!
-//! They are one test target of the package `hexrock`, so llama.cpp is linked once and the real program is at hand.
+//! They are one test target, so that llama.cpp is linked once.
 //! Every simulator runs with its hazard checks on. Only `cli::default_model` uses the network.
 
 mod cli {

@@ -13,7 +13,7 @@ pub unsafe fn take_fastest() {
     if std::arch::is_aarch64_feature_detected!("dotprod") && std::arch::is_aarch64_feature_detected!("fp16") {
         // SAFETY: the caller's promise.
         if let Err(error) = unsafe { replace_with(crate::plugins::ARMV8_2_CPU) } {
-            crate::command::say(format_args!("warning: the CPU will be slower than it could be: {error:#}"));
+            hexrock_base::say(format_args!("warning: the CPU will be slower than it could be: {error:#}"));
         }
     }
 }
@@ -27,7 +27,7 @@ unsafe fn replace_with(library: crate::plugins::Library) -> anyhow::Result<()> {
     // SAFETY: the library is ggml's own backend, of the linked version, and nothing holds the old one.
     unsafe {
         let linked = ggml_backend_reg_by_name(c"CPU".as_ptr());
-        anyhow::ensure!(!ggml_backend_load(name.as_ptr()).is_null(), crate::llama_log::cause());
+        anyhow::ensure!(!ggml_backend_load(name.as_ptr()).is_null(), hexrock_base::llama_log::cause());
         ggml_backend_unload(linked);
     }
     Ok(())

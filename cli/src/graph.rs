@@ -1,9 +1,11 @@
 //! Small ggml graphs on one backend, for benchmarks and tests. ggml aborts on shapes that an op does not allow.
 
-use crate::{llama, llama_log};
+use crate::llama;
 use ::ggml_backend::{Tensor, Type};
 use anyhow::{Context as _, Result, ensure};
 use ggml_sys::*;
+use hexrock_base::llama_log;
+use hexrock_models::quantise;
 use std::cell::RefCell;
 use std::fmt;
 use std::marker::PhantomData;
@@ -242,28 +244,6 @@ impl Node<'_> {
         assert!(self.tensor().ty() == Type::F32 && self.tensor().is_contiguous());
         self.read(0, self.tensor().nbytes()).as_chunks().0.iter().map(|&bytes| f32::from_ne_bytes(bytes)).collect()
     }
-}
-
-/// The types that ggml can both make without an importance matrix and multiply by.
-pub fn weight_types() -> Result<Vec<Type>> {
-    llama::start()?;
-    // SAFETY: table look-ups with valid numbers.
-    let usable = |ty: &Type| unsafe {
-        (*llama_cpp_sys_2::ggml_get_type_traits_cpu(ty.0)).vec_dot.is_some() && !ggml_quantize_requires_imatrix(*ty)
-    };
-    Ok((0..TYPE_COUNT).map(Type).filter(usable).collect())
-}
-
-/// Rows of `k` values, converted by ggml's own quantiser to one of [`weight_types`].
-pub fn quantise(ty: Type, k: usize, values: &[f32]) -> Vec<u8> {
-    assert!(k.is_multiple_of(ty.block_len()) && values.len().is_multiple_of(k));
-    let len = values.len() / ty.block_len() * ty.block_bytes();
-    // Words, as blocks have aligned fields.
-    let mut words = vec![0u32; len.div_ceil(4)];
-    let (rows, to) = ((values.len() / k) as i64, words.as_mut_ptr().cast());
-    // SAFETY: the output has room for every block of the input.
-    unsafe { ggml_quantize_chunk(ty, values.as_ptr(), to, 0, rows, k as i64, ptr::null()) };
-    bytemuck::cast_slice(&words)[..len].to_vec()
 }
 
 /// Seeded rows of `k` values from -1 to 1. Quantising is slow, so beyond 4096 rows earlier ones recur at random.

@@ -2,11 +2,11 @@
 //!
 //! The state of layer N is what goes into it, as in Transformers' `hidden_states[N]`.
 
-use crate::command::Usage;
-use crate::files::OutputFile;
 use anyhow::{Context, Result, ensure};
 use ggml_backend::{Tensor, Type};
 use ggml_sys as sys;
+use hexrock_base::Usage;
+use hexrock_base::files::OutputFile;
 use llama_cpp_2::context::params::LlamaContextParams;
 use llama_cpp_2::token::LlamaToken;
 use llama_cpp_sys_2::llama_context_params;

@@ -1,31 +1,26 @@
 //! The inside of the `hexrock` program. It is a library for the sake of the end-to-end tests, and no stable API.
 
-pub mod audit;
 mod command;
 mod cpu;
 mod doctor;
 mod exact;
-mod files;
 pub mod graph;
 mod hidden;
 pub mod llama;
-pub mod llama_log;
-pub mod model;
 mod out_of_memory;
 pub mod placement;
 mod plugins;
 pub mod program;
-mod progress;
 mod prompt;
 mod sampling;
 mod spelling;
 pub mod target;
-mod terminal;
 
 pub use out_of_memory::Allocator;
 
 use clap::{CommandFactory, Parser, Subcommand};
 use command::{Output, bench, check, exec, inspect, regcmd, run, trace};
+use hexrock_base::llama_log;
 use std::process::ExitCode;
 
 /// Runs GGUF models on Hexagon and RK3588 NPUs, or on their simulators.

@@ -1,9 +1,10 @@
 //! Loading and evaluating models with llama.cpp.
 
 use crate::hidden::Recorder;
+use crate::placement;
 use crate::target::Target;
-use crate::{llama_log, placement, progress};
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use hexrock_base::{llama_log, progress};
 use llama_cpp_2::context::LlamaContext;
 use llama_cpp_2::context::params::{KvCacheType, LlamaContextParams, LlamaPoolingType};
 use llama_cpp_2::llama_backend::LlamaBackend;
@@ -14,19 +15,15 @@ use llama_cpp_2::token::LlamaToken;
 use std::cell::RefCell;
 use std::num::NonZeroU32;
 use std::path::Path;
-use std::sync::OnceLock;
+use std::sync::Once;
 
-/// Starts llama.cpp, once for the process.
+/// Starts llama.cpp with the fastest CPU backend, once for the process. Whatever uses ggml's devices calls this first.
 pub fn start() -> Result<&'static LlamaBackend> {
-    static STARTED: OnceLock<Result<LlamaBackend, String>> = OnceLock::new();
-    let start = || {
-        llama_log::capture(false);
-        ggml_sys::bind().map_err(|error| error.to_string())?;
-        // SAFETY: nothing has used ggml yet.
-        unsafe { crate::cpu::take_fastest() };
-        LlamaBackend::init().map_err(|error| error.to_string())
-    };
-    STARTED.get_or_init(start).as_ref().map_err(|cause| anyhow!("cannot start llama.cpp: {cause}"))
+    static CPU_CHOICE: Once = Once::new();
+    let backend = hexrock_base::start_llama()?;
+    // SAFETY: nothing has used the devices yet.
+    CPU_CHOICE.call_once(|| unsafe { crate::cpu::take_fastest() });
+    Ok(backend)
 }
 
 /// How llama.cpp divides its work.
@@ -154,7 +151,7 @@ impl<'a> Model<'a> {
     /// Applies a LoRA adapter in the sessions to come.
     pub fn adapt(&mut self, path: &Path, scale: f32) -> Result<()> {
         let name = path.display();
-        let is_gguf = crate::files::is_gguf(path).with_context(|| format!("cannot read the adapter {name}"))?;
+        let is_gguf = hexrock_base::files::is_gguf(path).with_context(|| format!("cannot read the adapter {name}"))?;
         ensure!(is_gguf, "the adapter {name} is not a GGUF file; llama.cpp's convert_lora_to_gguf.py makes one");
         let adapter = self.model.lora_adapter_init(path);
         let adapter = adapter.map_err(|_| failure(self.target, &format!("cannot load the adapter {name}")))?;

@@ -1,8 +1,7 @@
 //! Ends the program with a message and status 1 when memory runs out. Rust's answer is an abort, and so is ggml's.
 //! C++ throws, and llama.cpp lets that reach Rust, which aborts too.
 
-use crate::command::say;
-use crate::llama_log;
+use hexrock_base::{llama_log, say};
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::ffi::{CStr, c_char};
 use std::io::Write;

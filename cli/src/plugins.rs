@@ -108,7 +108,7 @@ fn prepend(command: &mut Command, variable: &str, entry: &Path) {
     let mut list = entry.as_os_str().to_owned();
     let set = command.get_envs().find(|(name, _)| *name == variable).and_then(|(_, list)| list.map(PathBuf::from));
     list.extend(
-        set.or_else(|| crate::files::variable(variable))
+        set.or_else(|| hexrock_base::files::variable(variable))
             .into_iter()
             .flat_map(|rest| [SEPARATOR.to_string().into(), rest.into_os_string()]),
     );

@@ -1,8 +1,7 @@
 //! Where `hexrock run` gets its prompt: an argument, a file or standard input.
 
-use crate::command::{Usage, say};
-use crate::files;
 use anyhow::{Context, Result, ensure};
+use hexrock_base::{Usage, files, say};
 use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, RecvTimeoutError};

@@ -2,8 +2,8 @@
 
 use crate::support::program::{Run, hexrock, number};
 use ggml_backend::Type;
-use hexrock::graph::quantise;
-use hexrock::model::gguf::{Header, write_padded};
+use hexrock_models::gguf::{Header, write_padded};
+use hexrock_models::quantise;
 use tempfile::NamedTempFile;
 
 const WIDTH: usize = 128;

@@ -34,7 +34,7 @@ fn the_program_finds_the_simulator_in_the_drivers_place() {
     let dir = archive();
     for (target, found, chip) in [("sim:v73", "htp", "Hexagon v73"), ("sim:rk3588-rocket", "rknpu", "under rocket")] {
         let report = exec(&dir, &format!("--target {target}"))
-            .args(["env", env!("CARGO_BIN_EXE_hexrock"), "doctor", "--target", found])
+            .args(["env", env!("CARGO_BIN_EXE_hexrock-under-test"), "doctor", "--target", found])
             .json();
         assert!(report["target"] == found && report.to_string().contains(chip), "{report:#}");
     }
@@ -70,7 +70,7 @@ fn the_program_alone_has_its_plug_ins_inside() {
     let script = r#"cmp "$GGML_BACKEND_PATH" "$0" && ls "$GGML_HEXAGON_LIBHTP_DIR""#;
     // A shell makes the copy. One that this process has written may be busy while another test starts a program.
     let mut command = Command::new("sh");
-    command.args(["-c", r#"cp "$0" bin/ && exec bin/hexrock "$@""#, env!("CARGO_BIN_EXE_hexrock")]);
+    command.args(["-c", r#"cp "$0" bin/hexrock && exec bin/hexrock "$@""#, env!("CARGO_BIN_EXE_hexrock-under-test")]);
     command.current_dir(&dir).env("HEXROCK_CACHE", dir.path());
     command.args(["exec", "--target", "sim:v79", "--", "sh", "-c", script]).arg(built_library("ggml_hexagon_plugin"));
     let outcome = command.outcome();
@@ -80,7 +80,9 @@ fn the_program_alone_has_its_plug_ins_inside() {
 #[test]
 fn what_cannot_work_is_explained() {
     let (dir, empty) = (archive(), tempfile::tempdir().unwrap());
-    exec(&dir, "--target sim:v79").arg(env!("CARGO_BIN_EXE_hexrock")).fails(1, &["static build", "BUILD_SHARED_LIBS"]);
+    exec(&dir, "--target sim:v79")
+        .arg(env!("CARGO_BIN_EXE_hexrock-under-test"))
+        .fails(1, &["static build", "BUILD_SHARED_LIBS"]);
     exec(&dir, "--target sim:v79").arg("llama-nothing").fails(1, &["no program llama-nothing"]);
     exec(&empty, "--target sim:v79").arg("true").fails(1, &["libggml-hexagon.so", "cargo xtask dist"]);
     exec(&dir, "--target htp").arg("true").fails(1, &["no FastRPC driver"]);

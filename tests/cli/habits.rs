@@ -4,7 +4,7 @@ use crate::support::checkpoint::{CONTEXT, WIDTH};
 use crate::support::program::{Run, hexrock};
 use ggml_backend::Type;
 use hexrock::graph::random_rows;
-use hexrock::model::gguf::{Header, write_padded};
+use hexrock_models::gguf::{Header, write_padded};
 use std::collections::BTreeSet;
 use std::io::{Seek, Write};
 use std::path::Path;

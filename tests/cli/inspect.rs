@@ -20,7 +20,7 @@ fn a_planted_f64_instruction_fails_it_and_is_located() {
     const DFADD: u32 = 0xe800_c260;
     let (library, dir) = (htp_libs::LIBRARIES[0], tempfile::tempdir().unwrap());
     let mut bytes = library.bytes.to_vec();
-    let image = hexrock::audit::Image::parse(&bytes).unwrap();
+    let image = hexrock_audit::Image::parse(&bytes).unwrap();
     let entry = image.functions.iter().find(|function| function.name.ends_with("_skel_handle_invoke")).unwrap();
     // The code's addresses are its offsets in the file.
     let (at, file) = (entry.range.start as usize, dir.path().join("a é.so"));

@@ -2,8 +2,8 @@
 
 use super::{Input, search, spoil_text, spoil_word};
 use crate::support::checkpoint;
-use hexrock::audit::{self, Flow, Image};
-use hexrock::model::{Base, Checkpoint, to_gguf};
+use hexrock_audit::{self as audit, Flow, Image};
+use hexrock_models::{Base, Checkpoint, to_gguf};
 use object::{Object, ObjectSection};
 use rknpu_host::regcmd::{self, Form, Matmul, Program, Word};
 use rknpu_host::{Banks, Options, Precision};

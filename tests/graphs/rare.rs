@@ -53,7 +53,7 @@ fn compute(backends: &[&Backend], build: for<'a> fn(&mut Maker<'a>) -> Node<'a>)
         let [columns, rows, ..] = input.tensor().ne();
         input.write(0, &random_rows(input.tensor().ty(), columns, rows, seed as u64));
     }
-    assert!(scheduler.compute(), "{}", hexrock::llama_log::cause());
+    assert!(scheduler.compute(), "{}", hexrock_base::llama_log::cause());
     result.floats()
 }
 

@@ -97,7 +97,7 @@ pub fn run(device: &Device, recipe: &Recipe) -> Result<Tally, Failure> {
         if !scheduler.compute() {
             return Err(fail(
                 None,
-                format!("{:#}", device.target.explain(anyhow::anyhow!(hexrock::llama_log::cause()))),
+                format!("{:#}", device.target.explain(anyhow::anyhow!(hexrock_base::llama_log::cause()))),
             ));
         }
         let kept = Vec::from_iter(tried.judged.iter().map(|judged| gather(judged.kept)));

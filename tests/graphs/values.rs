@@ -50,13 +50,13 @@ pub fn floats(random: &mut Rng, columns: usize, rows: usize, wild: bool) -> Vec<
 /// The bytes of some rows in any type.
 pub fn encode(random: &mut Rng, ty: Type, columns: usize, mut values: Vec<f32>) -> Vec<u8> {
     if ty.block_len() == 1 {
-        return hexrock::graph::quantise(ty, columns, &values);
+        return hexrock_models::quantise(ty, columns, &values);
     }
     // ggml's quantisers index tables with what they compute, so they get no value whose square is not normal or zero.
     let was_finite = values.iter().all(|value| value.is_finite());
     let tame = |value: f32| if value.abs() > 1e-9 { value.clamp(-1e9, 1e9) } else { 0.0 };
     values.iter_mut().for_each(|value| *value = tame(*value));
-    let mut bytes = hexrock::graph::quantise(ty, columns, &values);
+    let mut bytes = hexrock_models::quantise(ty, columns, &values);
     if !was_finite && ty != Type::MXFP4 {
         // A block has its scale in its first two bytes or its last.
         let block = random.usize(..bytes.len() / ty.block_bytes()) * ty.block_bytes();

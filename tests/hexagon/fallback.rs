@@ -5,7 +5,8 @@ use crate::support::child::in_child;
 use crate::support::ops::{evaluate, op};
 use ggml_backend::Type;
 use hexagon_sim::Chip;
-use hexrock::graph::{Backend, Context, Difference, Role, quantise, random_rows};
+use hexrock::graph::{Backend, Context, Difference, Role, random_rows};
+use hexrock_models::quantise;
 use htp_host::Engines;
 
 const CHIPS: [Chip; 4] = [Chip::V73, Chip::V75, Chip::V79, Chip::V81];

@@ -4,7 +4,7 @@ use crate::support::ops::{Builder, assert_matches_cpu, evaluate};
 use crate::support::program::LIBRARY_VARIABLE;
 use ggml_backend::Type;
 use hexagon_sim::{Chip, Config};
-use hexrock::graph::{self, Backend, Context, Node, Role};
+use hexrock::graph::{Backend, Context, Node, Role};
 use hexrock::target::{Counters, Target, hexagon::Hexagon};
 use htp_host::{Engines, Options};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -36,7 +36,7 @@ impl Rig {
             let context = Context::new();
             self.backend.supports(context.mul_mat(context.tensor(ty, &[256, 32]), context.tensor(Type::F32, &[256])))
         };
-        graph::weight_types().unwrap().into_iter().filter(accepted).collect()
+        hexrock_models::weight_types().unwrap().into_iter().filter(accepted).collect()
     }
 
     /// Calls `test` for each of those types. It goes on after a failure, so that one run shows all that is wrong.

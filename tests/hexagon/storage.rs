@@ -5,7 +5,8 @@ use crate::support::ops::assert_matches_cpu;
 use fastrand::Rng;
 use ggml_backend::Type;
 use hexagon_sim::Chip;
-use hexrock::graph::{Context, Node, Role, quantise, random_rows};
+use hexrock::graph::{Context, Node, Role, random_rows};
+use hexrock_models::quantise;
 use htp_host::Engines;
 use std::ops::Range;
 

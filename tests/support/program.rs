@@ -11,7 +11,7 @@ pub const LIBRARY_VARIABLE: &str = "GGML_HEXAGON_LIBHTP_DIR";
 
 /// `hexrock` with the space-separated `args`, and no other backend settings from the environment.
 pub fn online(args: &str) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_hexrock"));
+    let mut command = Command::new(env!("CARGO_BIN_EXE_hexrock-under-test"));
     // `run` would wait there for a prompt.
     command.args(args.split(' ')).stdin(Stdio::null());
     for (name, _) in std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"GGML_")) {

@@ -6,7 +6,8 @@ use std::ffi::OsString;
 use std::process::Command;
 
 /// The crates whose coverage guides the parsers' fuzzer.
-const PARSING_CRATES: [&str; 3] = ["hexrock", "rknpu-host", "ggml-hexagon"];
+const PARSING_CRATES: [&str; 6] =
+    ["hexrock", "hexrock-audit", "hexrock-models", "hexrock-tests", "rknpu-host", "ggml-hexagon"];
 /// Set when cargo calls this program in place of `rustc`.
 const WRAPPER_VARIABLE: &str = "HEXROCK_XTASK_WRAPS_RUSTC";
 

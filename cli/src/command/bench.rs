@@ -1,12 +1,13 @@
 //! `hexrock bench`: the cost of work on a target.
 
+use super::Output;
 use super::workload::{self, Stage};
-use super::{Output, Usage};
 use crate::graph::{self, Backend, Context, Difference, Node, Role};
 use crate::placement;
 use crate::target::{self, Product};
 use anyhow::{Result, anyhow, ensure};
 use ggml_backend::Type;
+use hexrock_base::Usage;
 use serde_json::json;
 use std::time::Instant;
 
@@ -51,7 +52,7 @@ pub struct Matmul {
 
 impl Matmul {
     fn product(&self) -> Result<Product> {
-        let types = graph::weight_types()?;
+        let types = hexrock_models::weight_types()?;
         let ty = types.iter().copied().find(|ty| ty.name().eq_ignore_ascii_case(&self.ty)).ok_or_else(|| {
             let names: Vec<_> = types.iter().copied().map(Type::name).collect();
             Usage(format!("unknown weight type {:?}; choose one of {}", self.ty, names.join(", ").to_lowercase()))

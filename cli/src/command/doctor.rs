@@ -1,9 +1,10 @@
 //! `hexrock doctor`: whether this machine's NPU works, and if not, why.
 
-use super::{Output, Usage};
+use super::Output;
 use crate::doctor::{self, Check, Status, privacy::Scrubber};
 use crate::target;
 use anyhow::{Result, bail, ensure};
+use hexrock_base::Usage;
 use serde_json::json;
 use std::env;
 

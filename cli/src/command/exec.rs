@@ -1,10 +1,11 @@
 //! `hexrock exec`: runs a stock llama.cpp program with a plug-in, and with its simulator if the target is one.
 
-use super::{Output, Usage, say};
+use super::Output;
 use crate::plugins::{self, Plugins};
 use crate::program::{self, Ggml};
 use crate::target;
 use anyhow::{Context, Result, bail, ensure};
+use hexrock_base::{Usage, say};
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::Command;

@@ -1,9 +1,9 @@
 //! `hexrock inspect`: an audit of a DSP library's machine code.
 
-use super::{Output, Usage};
-use crate::audit::{self, Flow, Function, Image, Kind};
-use crate::files;
+use super::Output;
 use anyhow::{Context, Result, ensure};
+use hexrock_audit::{self as audit, Flow, Function, Image, Kind};
+use hexrock_base::{Usage, files};
 use serde_json::json;
 use std::path::PathBuf;
 

@@ -10,25 +10,13 @@ pub mod run;
 pub mod trace;
 mod workload;
 
-use crate::terminal;
 use anyhow::{Context, Result};
+use hexrock_base::{Usage, say, terminal};
 use serde::Serialize;
 use serde_json::{Map, Value};
 use std::fmt;
 use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
-
-/// A mistake in the command line that its parser cannot see. It gives exit status 2.
-#[derive(Debug)]
-pub struct Usage(pub String);
-
-impl fmt::Display for Usage {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for Usage {}
 
 /// Whoever read standard output has had enough, as `head` does. It ends the command quietly, with status 0.
 #[derive(Debug)]
@@ -103,9 +91,4 @@ fn print(bytes: &[u8]) -> Result<()> {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Err(ReaderHasLeft.into()),
         written => written.context("cannot write to standard output"),
     }
-}
-
-/// Prints a line on standard error. If that is closed there is nobody left to tell.
-pub fn say(line: impl fmt::Display) {
-    let _ = io::stderr().write_all(&terminal::escaped(format!("{line}\n").as_bytes()));
 }

@@ -1,9 +1,9 @@
 //! `hexrock regcmd`: RK3588 register programs, by named fields.
 
-use super::{Output, Usage, say};
-use crate::files;
+use super::Output;
 use crate::target::rknpu;
 use anyhow::{Context, Result, ensure};
+use hexrock_base::{Usage, files, say};
 use rknpu_host::regcmd::{self, Addresses, Form, Matmul, Program, Sum, Word};
 use rknpu_host::{Banks, Device, Precision};
 use rknpu_sim::Board;

@@ -1,9 +1,10 @@
 //! `hexrock run`: generates text.
 
-use super::{Output, Usage, say};
+use super::Output;
 use crate::llama::{self, Model};
-use crate::{hidden, model, placement, prompt, sampling, target};
+use crate::{hidden, placement, prompt, sampling, target};
 use anyhow::{Result, ensure};
+use hexrock_base::{Usage, say};
 use serde_json::json;
 use std::path::PathBuf;
 use std::time::Instant;
@@ -11,7 +12,7 @@ use std::time::Instant;
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    model: model::Args,
+    model: hexrock_models::Args,
     #[command(flatten)]
     prompt: prompt::Args,
     /// The system message of the chat. If it is empty, there is none.

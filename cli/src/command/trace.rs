@@ -2,10 +2,10 @@
 
 use super::Output;
 use super::workload::{self, Stage};
-use crate::files::OutputFile;
 use crate::target::{self, hexagon::Hexagon};
 use anyhow::{Context, Result};
 use ggml_hexagon::Profile;
+use hexrock_base::files::OutputFile;
 use htp_host::{Phase, Span};
 use serde_json::{Value, json};
 use std::collections::BTreeMap;

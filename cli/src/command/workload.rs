@@ -1,16 +1,15 @@
 //! The work that `bench model` and `trace` measure: a prompt of random tokens, and then single tokens.
 
-use super::Usage;
 use crate::llama::{self, Model};
-use crate::model;
 use crate::target::Target;
 use anyhow::{Result, ensure};
+use hexrock_base::Usage;
 
 #[derive(clap::Args)]
 #[group(skip)]
 pub struct Args {
     #[command(flatten)]
-    model: model::Args,
+    model: hexrock_models::Args,
     /// Tokens in the prompt [default: 512; 32 on a simulator]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     prompt_tokens: Option<u32>,

@@ -1,6 +1,6 @@
 //! Takes the user's directories, and so their name, out of a report.
 
-use crate::files;
+use hexrock_base::files;
 use serde_json::Value;
 use std::env;
 

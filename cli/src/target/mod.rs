@@ -5,13 +5,13 @@
 pub mod hexagon;
 pub mod rknpu;
 
-use crate::command::say;
 use crate::graph::{Backend, Difference};
 use crate::llama;
 use crate::plugins::Plugins;
 use anyhow::{Context, Result, anyhow};
 use clap::builder::PossibleValuesParser;
 use ggml_backend::{Refusal, Registry, Tensor, Type};
+use hexrock_base::say;
 use serde::Serialize;
 use serde_json::{Value, json};
 use std::any::Any;

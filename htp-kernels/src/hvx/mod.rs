@@ -7,6 +7,7 @@ mod float;
 mod loops;
 mod memory;
 mod permutation;
+mod register;
 mod transpose;
 
 pub use float::{Q, half_magnitudes, largest_halfword};
@@ -163,7 +164,7 @@ impl V<u8> {
     intrinsics! {
         pub fn splat(value: u8) -> Self = v(q6_v_vsplat_r(i32::from_le_bytes([value; 4])));
         pub fn shift_right(self, bits: u32) -> Self = v(q6_vub_vlsr_vubr(self.0, bits as i32));
-        /// Replaces each byte below 32 by its entry in a [`table`](Self::table).
+        /// Replaces each byte below 32 by its entry in a [`Table`](htp_formats::Table).
         pub fn look_up(self, table: Self) -> Self = v(q6_vb_vlut32_vbvbr(self.0, table.0, 0));
     }
 
@@ -173,16 +174,6 @@ impl V<u8> {
         let moved =
             if from < to { self.cast::<i32>().shift_left(to - from).cast() } else { self.shift_right(from - to) };
         moved & Self::splat(((1 << width) - 1) << to)
-    }
-
-    /// Lays sixteen values out for [`look_up`](Self::look_up), with `offset` added to each.
-    pub const fn table(values: [i8; 16], offset: u8) -> Self {
-        let (mut bytes, mut index) = ([0; 128], 0);
-        while index < values.len() {
-            bytes[2 * index] = offset.wrapping_add_signed(values[index]);
-            index += 1;
-        }
-        Self::from_bytes(bytes)
     }
 }
 

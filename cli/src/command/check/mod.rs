@@ -5,9 +5,10 @@ mod verdict;
 use super::Output;
 use crate::exact::Exact;
 use crate::llama::{self, Kind, Model};
+use crate::placement;
 use crate::target::{self, Target};
-use crate::{files, model, placement, progress};
 use anyhow::{Result, ensure};
+use hexrock_base::{files, progress};
 use llama_cpp_2::token::LlamaToken;
 use serde_json::json;
 use std::path::{Path, PathBuf};
@@ -23,7 +24,7 @@ const SHORT_TOKENS: usize = 128;
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    model: model::Args,
+    model: hexrock_models::Args,
     /// The text to evaluate, in place of the built-in essay.
     #[arg(short, long, value_name = "TEXT_FILE")]
     file: Option<PathBuf>,

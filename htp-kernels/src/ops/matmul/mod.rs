@@ -2,11 +2,10 @@
 //!
 //! `route` lists which activation rows meet which weight matrix, and `chunk` gathers them. For each chunk, `stages`
 //! prepares the rows and then streams the weights past them. The arithmetic is in three engines: `quantised` and `float`
-//! on HVX, and `matrix` on HMX, for what `range` admits. A weight format, in `formats`, says only how its tiles unpack.
+//! on HVX, and `matrix` on HMX, for what `range` admits. A weight format, in `htp-formats`, says only how its tiles unpack.
 
 mod chunk;
 mod float;
-mod formats;
 mod matrix;
 mod order;
 mod quantised;

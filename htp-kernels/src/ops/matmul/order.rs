@@ -1,8 +1,8 @@
-//! The order in which a format's columns come out when it is unpacked the cheapest way.
-//!
-//! A dot product does not mind the order, so the activations are arranged to match: once, instead of every tile.
+//! The permutations that arrange activations in a format's [`ColumnOrder`].
 
 use crate::hvx::Permutation;
+use fastrpc_idl::TileFormat;
+use htp_formats::{ColumnOrder, Format, with_format};
 
 /// How to arrange activations for a format.
 pub struct Order {
@@ -14,16 +14,15 @@ pub struct Order {
     pub natural: [Permutation; 2],
 }
 
-/// Unpacked vector `g` has columns `4g` to `4g + 3`.
-pub static PLAIN: Order = Order::new(Unpacking::Plain, 0);
-/// Eight columns at a time: the even ones, from the low nibbles, and then the odd ones.
-pub static NIBBLES: Order = Order::new(Unpacking::Nibbles, 0);
-/// The same, but the first sixteen columns as two exchanges leave them.
-pub static EXCHANGED_NIBBLES: Order = Order::new(Unpacking::ExchangedNibbles, 0);
-/// That, in tiles that end half way through a vector.
-pub static STRADDLING_NIBBLES: Order = Order::new(Unpacking::ExchangedNibbles, 4);
-/// Pairs of bytes in such tiles, as one exchange leaves them, but for the last eight columns of a pair of blocks.
-pub static STRADDLING_BYTES: Order = Order::new(Unpacking::ExchangedPairs, 2);
+static PLAIN: Order = Order::new(Unpacking::Plain, 0);
+static NIBBLES: Order = Order::new(Unpacking::Nibbles, 0);
+static EXCHANGED_NIBBLES: Order = Order::new(Unpacking::ExchangedNibbles, 0);
+static STRADDLING_NIBBLES: Order = Order::new(Unpacking::ExchangedNibbles, 4);
+static STRADDLING_BYTES: Order = Order::new(Unpacking::ExchangedPairs, 2);
+
+pub fn of_tiles(tiles: TileFormat) -> &'static Order {
+    with_format!(tiles, F => Order::of::<F>())
+}
 
 enum Unpacking {
     Plain,
@@ -33,6 +32,17 @@ enum Unpacking {
 }
 
 impl Order {
+    #[inline(always)]
+    pub fn of<F: Format>() -> &'static Self {
+        match F::ORDER {
+            ColumnOrder::Plain => &PLAIN,
+            ColumnOrder::Nibbles => &NIBBLES,
+            ColumnOrder::ExchangedNibbles => &EXCHANGED_NIBBLES,
+            ColumnOrder::StraddlingNibbles => &STRADDLING_NIBBLES,
+            ColumnOrder::StraddlingBytes => &STRADDLING_BYTES,
+        }
+    }
+
     /// In the second block of a pair, the first and last `straddle` columns share the last vector.
     const fn new(unpacking: Unpacking, straddle: usize) -> Self {
         let (mut columns, mut place) = ([0; 64], 0);

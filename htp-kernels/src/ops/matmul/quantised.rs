@@ -1,10 +1,9 @@
 //! Quantised weights on HVX, in integers.
 //!
 //! Activations are quantised in blocks of 32, as ggml's Q8_0 but with fp32 scales, into the vectors that
-//! `fastrpc_idl::matmul::prepared` describes. The loops that multiply them are in `packer/src/kernels.rs`.
+//! `fastrpc_idl::matmul::prepared` describes. The loops that multiply them are in `htp-kernels/packer/src/kernels.rs`.
 
 use super::chunk::Chunk;
-use super::formats::{Format, with_format};
 use super::order::Order;
 use super::{Pass, Product};
 use crate::hvx::{Loops, Permutation, V, Vector, fence};
@@ -13,6 +12,7 @@ use crate::staging::Scatter;
 use core::ops::Range;
 use core::slice::Chunks;
 use fastrpc_idl::TileFormat;
+use htp_formats::{Format, with_format};
 
 /// Lane `4g + b` of the quantiser belongs to block `b`. This gathers each pair of blocks in its half of the vector.
 static BY_PAIRS: Permutation = Permutation::of_words([
@@ -71,7 +71,7 @@ fn scale(values: &mut [Vector], factor: f32) {
 /// Quantises rows of fp32 for weights of `format`.
 #[inline(never)]
 pub fn prepare(pass: &Pass, format: TileFormat, rows: Chunks<Vector>, first_row: usize, prepared: &Scatter) {
-    let (order, zero, mins, groups) = with_format!(format, F => (F::ORDER, F::ZERO, F::MINS, F::GROUPS));
+    let (order, zero, mins, groups) = with_format!(format, F => (Order::of::<F>(), F::ZERO, F::MINS, F::GROUPS));
     let (kind, bytes) = ((format.activation_bits(), mins, groups), format.activation_bytes());
     for (row, mut values) in (first_row..).zip(rows.map(|values| values.as_chunks().0)) {
         let mut at = row * pass.row_pitch;

@@ -9,7 +9,6 @@
 //! and so do huge activations whose own weights are tiny, since they push the other activations into the subnormals.
 
 use super::chunk::Chunk;
-use super::formats::{Format, with_format};
 use super::{Pass, float};
 use crate::hvx::{Q, V, Vector, fence, largest_halfword, unroll};
 use crate::math::{abs, are_counts, float, int};
@@ -18,6 +17,7 @@ use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use fastrpc_idl::DataType;
 use fastrpc_idl::matmul::{HMX_TILE_VECTORS as TILE, MAX_CHUNK_ROWS, MAX_TARGETS};
 use half::{bf16, f16};
+use htp_formats::{Format, with_format};
 
 /// The sum is at least half of this. Even in a row of 16,384 values, the usual one is then 100 times fp16's least normal number.
 const ROW_SUM: u32 = 256;
@@ -179,7 +179,7 @@ fn largest_in_tiles<F: Format>(stripes: &[Vector]) -> f32 {
             unroll!(group < F::GROUPS => {
                 let scales = F::scales(step, block, group);
                 scale = scale.max(scales.scale.get().magnitude());
-                min = min.max(scales.min.magnitude());
+                min = min.max(scales.min.cast::<f32>().magnitude());
             });
             if F::PAIRS > 1 {
                 fence();

@@ -3,7 +3,7 @@
 //! The tiles of Q4_K and Q5_K have their scales multiplied out into fp16. A scale and a minimum nearly cancel, which makes
 //! that rounding show in single weights, so here they come from the original bytes that are kept beside the tiles.
 
-use super::formats::{Format, with_format};
+use super::order::Order;
 use crate::CHIP;
 use crate::dma::{Rows, Stage, Transfers, stream};
 use crate::failure::Failure;
@@ -16,6 +16,7 @@ use crate::ops::convert::{from_f16, nearest_f16};
 use crate::tensor::Tensor;
 use fastrpc_idl::trace::Phase;
 use fastrpc_idl::{DataType, TileFormat, VECTOR_BYTES};
+use htp_formats::{Format, with_format};
 
 /// `width` is the columns of a job: whole steps.
 pub fn run(
@@ -173,10 +174,10 @@ fn unpack_block<F: Format>(step: &[Vector], block: usize, lane: usize) -> Block 
         let of_rows = F::scales(step, block, group);
         let is_earlier = V::<i32>::LANES.below(int(16 * group as i32));
         scales = is_earlier.choose(scales, of_rows.scale.get().spread(lane));
-        mins = is_earlier.choose(mins, of_rows.min.spread(lane));
+        mins = is_earlier.choose(mins, of_rows.min.cast().spread(lane));
     });
     // The scales need no such reordering: formats with two groups have their columns in the natural order.
-    Block { codes: F::ORDER.natural[block % 2].apply(codes.cast()).cast(), scales, mins }
+    Block { codes: Order::of::<F>().natural[block % 2].apply(codes.cast()).cast(), scales, mins }
 }
 
 /// Fills `row` with `codes × scales + mins`, with the CPU's bits. `were_f16` tells how the scales are stored.

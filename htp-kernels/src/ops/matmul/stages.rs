@@ -2,7 +2,7 @@
 
 use super::chunk::{Chunk, Segment};
 use super::range::Fit;
-use super::{Pass, Product, float, formats, matrix, quantised};
+use super::{Pass, Product, float, matrix, order, quantised};
 use crate::dma::{Loan, Pieces, Rows, Stage, Transfers};
 use crate::hmx::Desk;
 use crate::hvx::{Vector, fence, zero_from};
@@ -80,7 +80,7 @@ impl<'a> Stage for Prepare<'a> {
                     }
                 }
             }
-            let (fetched, order) = (fetched.chunks(pitch), pass.tiles.map(formats::order));
+            let (fetched, order) = (fetched.chunks(pitch), pass.tiles.map(order::of_tiles));
             match (self.fit, pass.tiles) {
                 (Some(fit), _) => {
                     matrix::prepare(pass, order, fetched, first_row, rows.end == segment.rows, (self.prepared, fit))

@@ -3,9 +3,9 @@
 //! `hf-hub` finds what other tools have already cached. Its own blocking client is not used: that trusts only built-in
 //! certificates, waits for ever on a stalled connection, and leaves a partial file when it is interrupted.
 
-use crate::files::{self, Staged};
-use crate::progress;
 use anyhow::{Context, Result, anyhow, ensure};
+use hexrock_base::files::{self, Staged};
+use hexrock_base::progress;
 use memmap2::Mmap;
 use std::env;
 use std::fs::File;

@@ -2,10 +2,9 @@
 
 use super::gguf::{self, Header};
 use super::quant::Quant;
-use crate::command::Usage;
-use crate::{graph, progress};
 use anyhow::{Context, Result};
 use ggml_backend::Type;
+use hexrock_base::{Usage, progress};
 use llama_cpp_sys_2::LLAMA_TOKEN_TYPE_NORMAL;
 use std::collections::HashMap;
 use std::io::Write;
@@ -85,7 +84,7 @@ impl clap::ValueEnum for Shape {
 /// The types of most matrices and of those that `llama-quantize` favours, for the formats that have just those two.
 fn types(quant: Quant) -> Result<[Type; 2]> {
     let (name, mixed) = quant.name.strip_suffix("_m").map_or((quant.name, false), |name| (name, true));
-    let ty = graph::weight_types()?.into_iter().find(|ty| ty.name().eq_ignore_ascii_case(name));
+    let ty = crate::weight_types()?.into_iter().find(|ty| ty.name().eq_ignore_ascii_case(name));
     let ty = ty.filter(|&ty| !mixed || [Type::Q4_K, Type::Q5_K].contains(&ty));
     let ty = ty.with_context(|| Usage(format!("--shape takes a single type, q4_k_m or q5_k_m, not {}", quant.name)))?;
     Ok([ty, if mixed { Type::Q6_K } else { ty }])
@@ -185,7 +184,7 @@ impl Shape {
             let pool = pools.entry((ty, columns)).or_insert_with(|| {
                 let weights =
                     (0..DISTINCT_ROWS * columns).map(|_| (2.0 * random.f32() - 1.0) * (3.0 / columns as f32).sqrt());
-                graph::quantise(ty, columns, &Vec::from_iter(weights))
+                crate::quantise(ty, columns, &Vec::from_iter(weights))
             });
             let len = row_bytes(ty, columns);
             let picked: Vec<_> = (0..rows).map(|_| &pool[random.usize(..DISTINCT_ROWS) * len..][..len]).collect();

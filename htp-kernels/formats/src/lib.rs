@@ -1,81 +1,99 @@
 //! How each format's tiles unpack. `docs/tiles.md` gives their bytes.
 //!
 //! A *block* is 32 rows by 32 columns. All arguments but `step` are constants once a kernel is inlined, so the offsets
-//! and shifts here cost nothing at run time. `htp-packer` compiles this file too, with symbolic vectors.
+//! and shifts here cost nothing at run time.
+//!
+//! A format is written once, for any [`Register`]. The DSP library runs it on real vectors, and `htp-packer` on symbolic ones.
+#![no_std]
 
-use super::order::{EXCHANGED_NIBBLES, NIBBLES, Order, PLAIN, STRADDLING_BYTES, STRADDLING_NIBBLES};
-use crate::hvx::{Q, V, Vector, window};
-use fastrpc_idl::{TileFormat, VECTOR_BYTES};
-use half::f16;
+mod register;
+
+pub use fastrpc_idl::TileFormat;
+pub use register::{Register, Table};
+
+use fastrpc_idl::VECTOR_BYTES;
 
 /// A weight is `scale × (code − ZERO) + min`.
 pub trait Format {
+    /// The layout that it reads.
     const TILES: TileFormat;
+    /// The code of a weight of zero.
     const ZERO: u8 = 0;
     /// The greatest magnitude of a code less `ZERO`.
-    #[allow(dead_code, reason = "the packer has no use for it")]
     const LARGEST_CODE: u8 = Self::ZERO;
     /// Whether `min` counts. `ZERO` is then 0.
     const MINS: bool = false;
     /// Scales in each row of a block: 1, or 2 for 16 columns each.
     const GROUPS: usize = 1;
-    const ORDER: &Order = &PLAIN;
+    /// The order in which its columns come out.
+    const ORDER: ColumnOrder = ColumnOrder::Plain;
 
     /// What each field stands for, if that is not itself less `ZERO`.
     const VALUES: Option<[i8; 16]> = None;
 
-    /// Pairs of blocks in a step, and its vectors.
+    /// Pairs of blocks in a step.
     const PAIRS: usize = Self::TILES.step_columns() / 64;
+    /// Vectors in a step.
     const VECTORS: usize = Self::TILES.stripe_bytes(Self::TILES.step_columns()) / VECTOR_BYTES;
 
     /// Vector `index`, of eight, of a block's fields: a word for each row, with four columns in `ORDER`.
-    fn fields(step: &[Vector], block: usize, index: usize) -> Vector;
+    fn fields<R: Register>(step: &[R], block: usize, index: usize) -> R;
 
     /// The same as codes.
     #[inline(always)]
-    fn codes(step: &[Vector], block: usize, index: usize) -> Vector {
+    fn codes<R: Register>(step: &[R], block: usize, index: usize) -> R {
         let fields = Self::fields(step, block, index);
-        let table = const { if let Some(values) = Self::VALUES { Some(V::table(values, Self::ZERO)) } else { None } };
-        table.map_or(fields, |table| fields.look_up(table))
+        match &const { if let Some(values) = Self::VALUES { Some(Table::new(values, Self::ZERO)) } else { None } } {
+            Some(table) => fields.look_up(table),
+            None => fields,
+        }
     }
 
     /// The scale and minimum of each row, for one group of a block.
-    fn scales(step: &[Vector], block: usize, group: usize) -> Scales;
+    fn scales<R: Register>(step: &[R], block: usize, group: usize) -> Scales<R>;
 }
 
+/// The order in which a format's columns come out when it is unpacked the cheapest way.
+///
+/// A dot product does not mind the order, so the activations are arranged to match: once, instead of every tile.
 #[derive(Clone, Copy)]
-pub struct Scales {
-    pub scale: Q,
-    pub min: V<f32>,
+pub enum ColumnOrder {
+    /// Unpacked vector `g` has columns `4g` to `4g + 3`.
+    Plain,
+    /// Eight columns at a time: the even ones, from the low nibbles, and then the odd ones.
+    Nibbles,
+    /// The same, but the first sixteen columns as two exchanges leave them.
+    ExchangedNibbles,
+    /// That, in tiles that end half way through a vector.
+    StraddlingNibbles,
+    /// Pairs of bytes in such tiles, as one exchange leaves them, but for the last eight columns of a pair of blocks.
+    StraddlingBytes,
 }
 
-impl From<Q> for Scales {
-    #[inline(always)]
-    fn from(scale: Q) -> Self {
-        Self { scale, min: V::zero() }
-    }
+/// The factors of 32 rows, a row to a lane.
+#[derive(Clone, Copy)]
+pub struct Scales<R: Register> {
+    /// What the codes are multiplied by.
+    pub scale: R::Qfloat,
+    /// What is then added, in fp32.
+    pub min: R,
 }
 
 /// Evaluates an expression with `$F` as the [`Format`] of a [`TileFormat`].
+#[macro_export]
 macro_rules! with_format {
     ($tiles:expr, $F:ident => $body:expr) => {
-        with_format!($tiles, $F, $body, Q1_0 Q2_0 Q2K=Q2_K Q3K=Q3_K Q4_0 Q4_1 Iq4Nl=IQ4_NL Mxfp4=MXFP4 Q5_0 Q5_1 Q6K=Q6_K Q8_0)
+        $crate::with_format!($tiles, $F, $body, Q1_0 Q2_0 Q2K=Q2_K Q3K=Q3_K Q4_0 Q4_1 Iq4Nl=IQ4_NL Mxfp4=MXFP4 Q5_0 Q5_1 Q6K=Q6_K Q8_0)
     };
     ($tiles:expr, $F:ident, $body:expr, $($format:ident $(=$variant:ident)?)*) => {
         match $tiles {
-            $(with_format!(@variant $($variant)? $format) => {
-                type $F = super::formats::$format;
+            $($crate::with_format!(@variant $($variant)? $format) => {
+                type $F = $crate::$format;
                 $body
             })*
         }
     };
-    (@variant $variant:ident $($format:ident)?) => { fastrpc_idl::TileFormat::$variant };
-}
-pub(super) use with_format;
-
-/// The column order of a format.
-pub fn order(tiles: TileFormat) -> &'static Order {
-    with_format!(tiles, F => F::ORDER)
+    (@variant $variant:ident $($format:ident)?) => { $crate::TileFormat::$variant };
 }
 
 macro_rules! formats {
@@ -84,6 +102,7 @@ macro_rules! formats {
         fields |$c_step:ident, $c_block:ident, $index:ident| $fields:expr;
         scales |$s_step:ident, $s_block:ident, $group:tt| $scales:expr;
     )*) => {$(
+        #[doc = concat!("The tiles of ", stringify!($tiles), ".")]
         pub struct $name;
 
         impl Format for $name {
@@ -91,56 +110,57 @@ macro_rules! formats {
             $(const $constant: $ty = $value;)*
 
             #[inline(always)]
-            fn fields($c_step: &[Vector], $c_block: usize, $index: usize) -> Vector {
+            fn fields<R: Register>($c_step: &[R], $c_block: usize, $index: usize) -> R {
                 $fields
             }
 
             #[inline(always)]
-            fn scales($s_step: &[Vector], $s_block: usize, $group: usize) -> Scales {
-                $scales.into()
+            fn scales<R: Register>($s_step: &[R], $s_block: usize, $group: usize) -> Scales<R> {
+                $scales
             }
         }
     )*};
 }
 
 formats! {
-    Q4_0(Q4_0) { ZERO: u8 = 8, ORDER: &Order = &STRADDLING_NIBBLES }
+    Q4_0(Q4_0) { ZERO: u8 = 8, ORDER: ColumnOrder = ColumnOrder::StraddlingNibbles }
     fields |step, block, index| {
         field(exchanged_by_rows([0, 1, 2, 3].map(|vector| straddling(step, block, vector)), index / 2), 4, index, 0)
     };
     scales |step, block, _| trailing_scale(step, block);
 
-    Iq4Nl(IQ4_NL) { ZERO: u8 = 128, ORDER: &Order = &STRADDLING_NIBBLES, VALUES: Option<[i8; 16]> = Some(IQ4_VALUES) }
+    Iq4Nl(IQ4_NL) { ZERO: u8 = 128, ORDER: ColumnOrder = ColumnOrder::StraddlingNibbles, VALUES: Option<[i8; 16]> = Some(IQ4_VALUES) }
     fields |step, block, index| Q4_0::fields(step, block, index);
     scales |step, block, _| trailing_scale(step, block);
 
-    Q8_0(Q8_0) { ZERO: u8 = 128, ORDER: &Order = &STRADDLING_BYTES }
+    Q8_0(Q8_0) { ZERO: u8 = 128, ORDER: ColumnOrder = ColumnOrder::StraddlingBytes }
     fields |step, block, index| {
-        let unsigned = |index| straddling(step, block, index) ^ Vector::splat(0x80);
+        let unsigned = |index| straddling(step, block, index) ^ R::splat_byte(0x80);
         match (block, index) {
             (1, 6) => unsigned(6).shuffle_halfwords(),
-            (1, 7) => Self::loose_ends(step)[1] ^ Vector::splat(0x80),
+            (1, 7) => Self::loose_ends(step)[1] ^ R::splat_byte(0x80),
             _ => unsigned(index & !1).exchange(unsigned(index | 1), 126)[index % 2],
         }
     };
-    scales |step, block, _| Self::loose_ends(step)[0].cast::<f16>().to_q()[block];
+    scales |step, block, _| scale_alone(Self::loose_ends(step)[0].widen_halves()[block]);
 
-    Q4_1(Q4_1) { LARGEST_CODE: u8 = 15, MINS: bool = true, ORDER: &Order = &EXCHANGED_NIBBLES }
+    Q4_1(Q4_1) { LARGEST_CODE: u8 = 15, MINS: bool = true, ORDER: ColumnOrder = ColumnOrder::ExchangedNibbles }
     fields |step, block, index| field(Self::pairs(step, block, index / 2), 4, index, 0);
     scales |step, block, _| scale_and_min(Self::vector(step, block, 4));
 
-    Q5_1(Q5_1) { LARGEST_CODE: u8 = 31, MINS: bool = true, ORDER: &Order = &NIBBLES }
+    Q5_1(Q5_1) { LARGEST_CODE: u8 = 31, MINS: bool = true, ORDER: ColumnOrder = ColumnOrder::Nibbles }
     fields |step, block, index| {
         nibble(Self::vector(step, block, index / 2), index) | field(by_rows(Self::vector(step, block, 5)), 1, index, 4)
     };
     scales |step, block, _| scale_and_min(Self::vector(step, block, 4));
 
-    Mxfp4(MXFP4) { ZERO: u8 = 12, ORDER: &Order = &NIBBLES, VALUES: Option<[i8; 16]> = Some(FP4_VALUES) }
+    Mxfp4(MXFP4) { ZERO: u8 = 12, ORDER: ColumnOrder = ColumnOrder::Nibbles, VALUES: Option<[i8; 16]> = Some(FP4_VALUES) }
     fields |step, block, index| nibble(Self::vector(step, block, index / 2), index);
     scales |step, block, _| {
         // The table is doubled, so the power of two is halved. The two smallest powers come out as 0.
-        let exponent = by_rows(Self::bytes(step, block, 512, 32)).cast() & V::<i32>::splat(0xff);
-        (exponent - V::<i32>::splat(1)).max(V::zero()).shift_left(23).cast::<f32>() + V::zero()
+        let exponent = by_rows(Self::bytes(step, block, 512, 32)) & R::splat_word(0xff);
+        let halved = exponent.subtract_words(R::splat_word(1)).max_words(R::zero()).shift_words_left(23);
+        scale_alone(halved.add_floats(R::zero()))
     };
 
     Q5_0(Q5_0) { ZERO: u8 = 16 }
@@ -154,28 +174,28 @@ formats! {
         let (low, high) = (field(Self::vector(step, block, index / 2), 4, index, 0), Self::vector(step, block, 4 + index / 4));
         match index % 4 {
             // The top two bits need no mask, and one instruction moves them back and adds them.
-            3 => low.cast::<i32>().add_shifted(high.shift_right(6).cast(), 4).cast(),
+            3 => low.add_shifted_words(high.shift_bytes_right(6), 4),
             _ => low | field(high, 2, index, 4),
         }
     };
-    scales |step, block, group| halves(Self::vector(step, block, 6))[group];
+    scales |step, block, group| scale_alone(halves(Self::vector(step, block, 6))[group]);
 
     Q3K(Q3_K) { ZERO: u8 = 4, GROUPS: usize = 2 }
     fields |step, block, index| {
-        let positive = Self::vector(step, block, 2) ^ Vector::splat(0xff);
+        let positive = Self::vector(step, block, 2) ^ R::splat_byte(0xff);
         field(Self::vector(step, block, index / 4), 2, index, 0) | field(positive, 1, index, 2)
     };
-    scales |step, block, group| halves(Self::vector(step, block, 3))[group];
+    scales |step, block, group| scale_alone(halves(Self::vector(step, block, 3))[group]);
 
     Q2K(Q2_K) { LARGEST_CODE: u8 = 3, MINS: bool = true, GROUPS: usize = 2 }
     fields |step, block, index| field(Self::vector(step, block, index / 4), 2, index, 0);
     scales |step, block, group| {
         // Each of the step's eight tiles has a sixteenth of a vector of common factors.
-        let gather = |all: Vector, tile| all.align(Self::bytes(step, tile, 320, 16), 16);
-        let [scale, min] = halves([0, 1, 2, 3, 4, 5, 6, 7].into_iter().fold(V::zero(), gather)).map(Q::get);
-        let small = by_rows(Self::bytes(step, block, 256, 64)).cast::<i32>().shift_right(8 * group as u32);
-        let factor = |shift| (small.shift_right(shift) & V::<i32>::splat(15)).to_f32();
-        Scales { scale: scale * factor(0), min: (min * factor(4)).get() }
+        let gather = |all: R, tile| all.align(Self::bytes(step, tile, 320, 16), 16);
+        let [scale, min] = halves([0, 1, 2, 3, 4, 5, 6, 7].into_iter().fold(R::zero(), gather)).map(R::from_qfloat);
+        let small = by_rows(Self::bytes(step, block, 256, 64)).shift_words_right(8 * group as u32);
+        let factor = |shift| (small.shift_words_right(shift) & R::splat_word(15)).words_to_floats();
+        Scales { scale: scale.multiply_floats(factor(0)), min: R::from_qfloat(min.multiply_floats(factor(4))) }
     };
 
     Q2_0(Q2_0) { ZERO: u8 = 1, LARGEST_CODE: u8 = 2 }
@@ -190,7 +210,7 @@ formats! {
 impl Q4_1 {
     /// The bytes whose nibbles are fields `2 * index` and the next.
     #[inline(always)]
-    pub fn pairs(step: &[Vector], block: usize, index: usize) -> Vector {
+    pub fn pairs<R: Register>(step: &[R], block: usize, index: usize) -> R {
         exchanged_by_rows([0, 1, 2, 3].map(|vector| Self::vector(step, block, vector)), index)
     }
 }
@@ -198,7 +218,7 @@ impl Q4_1 {
 impl Q8_0 {
     /// The scales of both tiles, alternately; and the first and last two columns of the second.
     #[inline(always)]
-    fn loose_ends(step: &[Vector]) -> [Vector; 2] {
+    fn loose_ends<R: Register>(step: &[R]) -> [R; 2] {
         step[8].exchange(Self::bytes(step, 1, 1024, 64), 126)
     }
 }
@@ -209,12 +229,12 @@ const FP4_VALUES: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8
 /// Reads from the tiles of a step, wherever they start.
 trait Tiles: Format {
     #[inline(always)]
-    fn bytes(step: &[Vector], tile: usize, offset: usize, len: usize) -> Vector {
-        window(step, tile * Self::TILES.bytes() + offset, len)
+    fn bytes<R: Register>(step: &[R], tile: usize, offset: usize, len: usize) -> R {
+        R::window(step, tile * Self::TILES.bytes() + offset, len)
     }
 
     #[inline(always)]
-    fn vector(step: &[Vector], tile: usize, index: usize) -> Vector {
+    fn vector<R: Register>(step: &[R], tile: usize, index: usize) -> R {
         Self::bytes(step, tile, index * VECTOR_BYTES, VECTOR_BYTES)
     }
 }
@@ -225,7 +245,7 @@ impl<F: Format> Tiles for F {}
 ///
 /// The second tile's vectors are taken as they lie. Its two loose ends make up the last.
 #[inline(always)]
-fn straddling(step: &[Vector], tile: usize, index: usize) -> Vector {
+fn straddling<R: Register>(step: &[R], tile: usize, index: usize) -> R {
     let middle = step.len() / 2;
     match tile {
         0 => step[index],
@@ -236,44 +256,49 @@ fn straddling(step: &[Vector], tile: usize, index: usize) -> Vector {
 
 /// The scales of one tile of such a step.
 #[inline(always)]
-fn trailing_scale(step: &[Vector], tile: usize) -> Q {
+fn trailing_scale<R: Register>(step: &[R], tile: usize) -> Scales<R> {
     let middle = step.len() / 2;
-    halves(step[2 * middle].align(step[middle], 64))[1 - tile]
+    scale_alone(halves(step[2 * middle].align(step[middle], 64))[1 - tile])
 }
 
 /// The two runs of 32 fp16 in a vector.
 #[inline(always)]
-fn halves(vector: Vector) -> [Q; 2] {
-    vector.shuffle_halfwords().cast::<f16>().to_q()
+fn halves<R: Register>(vector: R) -> [R::Qfloat; 2] {
+    vector.shuffle_halfwords().widen_halves()
 }
 
 #[inline(always)]
-fn scale_and_min(vector: Vector) -> Scales {
-    let [scale, min] = vector.cast::<f16>().to_q();
-    Scales { scale, min: min.get() }
+fn scale_alone<R: Register>(scale: R::Qfloat) -> Scales<R> {
+    Scales { scale, min: R::zero() }
+}
+
+#[inline(always)]
+fn scale_and_min<R: Register>(vector: R) -> Scales<R> {
+    let [scale, min] = vector.widen_halves();
+    Scales { scale, min: R::from_qfloat(min) }
 }
 
 /// Turns four runs of a byte for each row into a word for each row.
 #[inline(always)]
-fn by_rows(vector: Vector) -> Vector {
+fn by_rows<R: Register>(vector: R) -> R {
     vector.shuffle_bytes().shuffle_bytes()
 }
 
 /// The same for one of a tile's four vectors. For the first two, two exchanges do what four shuffles would, on other units.
 #[inline(always)]
-fn exchanged_by_rows(vectors: [Vector; 4], index: usize) -> Vector {
+fn exchanged_by_rows<R: Register>(vectors: [R; 4], index: usize) -> R {
     let [a, b] = vectors[0].exchange(vectors[1], 63);
     if index < 2 { a.exchange(b, 126)[index] } else { by_rows(vectors[index]) }
 }
 
 /// The low nibbles of such runs for an even `index`, and the high ones for an odd one.
 #[inline(always)]
-fn nibble(vector: Vector, index: usize) -> Vector {
+fn nibble<R: Register>(vector: R, index: usize) -> R {
     field(by_rows(vector), 4, index, 0)
 }
 
 /// From each byte, field `index` of `width` bits, counted round the byte, moved to bit `to`.
 #[inline(always)]
-fn field(vector: Vector, width: u32, index: usize, to: u32) -> Vector {
+fn field<R: Register>(vector: R, width: u32, index: usize, to: u32) -> R {
     vector.field(index as u32 * width % 8, width, to)
 }

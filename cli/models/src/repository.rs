@@ -1,10 +1,8 @@
 //! `-hf OWNER/NAME[:QUANT]`: a GGUF model from the hub, chosen as llama.cpp chooses it.
 
 use super::hub;
-use crate::command::say;
-use crate::files;
-use crate::progress;
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use hexrock_base::{files, progress, say};
 use regex_lite::Regex;
 use serde::Deserialize;
 use sha2::{Digest, Sha256};

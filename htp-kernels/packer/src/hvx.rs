@@ -182,9 +182,7 @@ impl V<u8> {
             // Q2_K has no register to spare for a table.
             _ if to == 0 => self.shift_right(from) & Self::splat(mask),
             4.. => self.shift_right(4).field(from - 4, width, to),
-            _ => {
-                self.look_up(Self::table(std::array::from_fn(|nibble| ((nibble as u8) >> from << to & mask) as i8), 0))
-            }
+            _ => self.look_up(Self::table(std::array::from_fn(|nibble| (nibble as u8) >> from << to & mask))),
         }
     }
 
@@ -192,13 +190,8 @@ impl V<u8> {
         pair(Class::ShiftAndPermute, "{d}.uh=vzxt({0}.ub)", &[self.0]).map(v)
     }
 
-    pub const fn table(values: [i8; 16], offset: u8) -> Self {
-        let (mut entries, mut index) = ([0; 16], 0);
-        while index < 16 {
-            entries[index] = offset.wrapping_add_signed(values[index]) as u16;
-            index += 1;
-        }
-        v(Value::Table(entries, 1))
+    pub fn table(entries: [u8; 16]) -> Self {
+        v(Value::Table(entries.map(u16::from), 1))
     }
 
     pub fn look_up(self, table: Self) -> Self {

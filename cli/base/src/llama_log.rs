@@ -1,7 +1,6 @@
 //! llama.cpp's log, which backends write to as well. It is quiet by default, and errors are kept for our own message.
 
-use crate::command::say;
-use crate::terminal;
+use crate::{say, terminal};
 use ggml_sys::ggml_log_level as Level;
 use indicatif::ProgressBar;
 use std::cell::RefCell;
@@ -30,7 +29,7 @@ pub fn cause() -> String {
 }
 
 /// Runs the quantiser, whose only sign of progress is a log line "[done/total] ..." for each tensor.
-pub(crate) fn follow_tensors<T>(bar: ProgressBar, quantise: impl FnOnce() -> T) -> T {
+pub fn follow_tensors<T>(bar: ProgressBar, quantise: impl FnOnce() -> T) -> T {
     TENSOR_BAR.set(Some(bar));
     let result = quantise();
     TENSOR_BAR.take();

@@ -1,8 +1,8 @@
 //! The file formats that llama.cpp can make without an importance matrix.
 
-use crate::{llama, llama_log, progress};
 use anyhow::{Result, ensure};
 use clap::builder::PossibleValue;
+use hexrock_base::{llama_log, progress};
 use llama_cpp_sys_2::*;
 use std::ffi::CString;
 use std::path::Path;
@@ -52,7 +52,7 @@ impl Quant {
 
     /// Writes the model at `source` to `destination` in this format.
     pub fn make(self, source: &Path, destination: &Path) -> Result<()> {
-        llama::start()?;
+        hexrock_base::start_llama()?;
         let c_path = |path: &Path| CString::new(path.as_os_str().as_encoded_bytes());
         let (from, to) = (c_path(source)?, c_path(destination)?);
         // SAFETY: the paths and parameters outlive the call, which catches its own exceptions.

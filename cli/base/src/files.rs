@@ -43,8 +43,10 @@ pub fn read_text(path: &Path) -> Result<String> {
 /// On Linux it has no name at all until then, so not even a killed process leaves anything behind. Where the file
 /// system cannot do that, it has a hidden temporary name.
 pub enum Staged {
+    /// It has no name.
     #[cfg(target_os = "linux")]
     Nameless(File),
+    /// It has a temporary one.
     Hidden(tempfile::NamedTempFile),
 }
 
@@ -64,6 +66,7 @@ impl Staged {
             .with_context(|| format!("cannot write in {}", dir.display()))
     }
 
+    /// The file to write to.
     pub fn file(&self) -> &File {
         match self {
             #[cfg(target_os = "linux")]
@@ -137,6 +140,7 @@ impl OutputFile {
         prepare().with_context(|| format!("cannot write {}", path.display()))
     }
 
+    /// The file to write to.
     pub fn file(&self) -> &File {
         self.staged.file()
     }

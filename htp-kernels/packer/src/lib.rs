@@ -1,30 +1,19 @@
 //! Packs the inner loops of quantised products into Hexagon packets, as the DSP library is built.
 //!
-//! LLVM fills about three of a packet's four slots in these loops, and spills in the longer ones. So the DSP library's own
-//! `formats.rs` is run here on symbolic vectors (`hvx`), inside the arithmetic of `kernels`. That gives a `graph` of
+//! LLVM fills about three of a packet's four slots in these loops, and spills in the longer ones. So each format of
+//! `htp-formats` is run here on symbolic vectors (`hvx`), inside the arithmetic of `kernels`. That gives a `graph` of
 //! instructions, which `schedule` and `anneal` lay into the fewest packets that they find, and `emit` writes as assembly.
 //! The search is seeded, so the result is the same on every machine.
 
 mod anneal;
 mod emit;
-#[allow(dead_code, unused_imports, reason = "the DSP library uses the rest")]
-#[path = "../../htp-kernels/src/ops/matmul/formats.rs"]
-mod formats;
 mod graph;
 mod hvx;
 mod kernels;
 mod packet;
 mod registers;
 mod schedule;
-
-/// Stands in for the orders of columns, which concern only the activations.
-mod order {
-    pub struct Order;
-    pub use {
-        Order as EXCHANGED_NIBBLES, Order as NIBBLES, Order as PLAIN, Order as STRADDLING_BYTES,
-        Order as STRADDLING_NIBBLES,
-    };
-}
+mod symbolic;
 
 use fastrpc_idl::TileFormat;
 use std::fmt::Write;

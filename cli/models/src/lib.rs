@@ -7,13 +7,14 @@ mod hub;
 mod quant;
 mod repository;
 mod shape;
+mod weights;
 
 pub use convert::{Checkpoint, to_gguf};
+pub use weights::{quantise, weight_types};
 
-use crate::command::say;
-use crate::files::{self, Staged};
-use crate::llama;
 use anyhow::{Context, Result, anyhow, ensure};
+use hexrock_base::files::{self, Staged};
+use hexrock_base::say;
 use quant::Quant;
 use shape::Shape;
 use std::path::{Path, PathBuf};
@@ -104,7 +105,7 @@ fn generated(shape: Shape, quant: Quant) -> Result<PathBuf> {
     let dir = htp_libs::cache_dir("models")?;
     let path = dir.join(format!("random-{}-{}.gguf", shape.name, quant.name));
     if !is_cached(&path)? {
-        llama::start()?;
+        hexrock_base::start_llama()?;
         let staged = Staged::new(&dir)?;
         shape.write(quant, staged.file()).with_context(|| format!("cannot generate {}", path.display()))?;
         staged.publish(&path)?;

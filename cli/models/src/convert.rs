@@ -3,11 +3,11 @@
 use super::Base;
 use super::architecture::{Config, Layout, Mapping};
 use super::gguf::{self, Header};
-use crate::progress;
 use anyhow::{Context, Result, bail, ensure};
 use ggml_backend::Type;
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
+use hexrock_base::progress;
 use llama_cpp_sys_2::{LLAMA_FTYPE_MOSTLY_F16, LLAMA_TOKEN_TYPE_CONTROL, LLAMA_TOKEN_TYPE_NORMAL};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};

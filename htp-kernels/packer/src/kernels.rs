@@ -4,12 +4,12 @@
 //! vector load of each packet to the weights. Codes stay unsigned: the accumulator starts at `−ZERO` times the block's sum.
 
 use crate::Work;
-use crate::formats::{Format, Q4_1, with_format};
 use crate::graph::{Graph, Stream, Value};
 use crate::hvx::{Q, V, Vector, load, store, word};
 use fastrpc_idl::matmul::{HMX_TILE_VECTORS, prepared};
 use fastrpc_idl::{TileFormat, VECTOR_BYTES};
 use half::f16;
+use htp_formats::{Format, Q4_1, with_format};
 
 pub fn trace(format: TileFormat, work: Work) -> Graph {
     with_format!(format, F => trace_as::<F>(work))
@@ -71,12 +71,12 @@ fn terms<F: Format>(products: &[(&[Vector], usize)], block: usize, group: usize)
             }
         }
     }
-    let term = |(&(step, row), sums): (&(_, usize), Vec<V<i32>>)| {
+    let term = |(&(step, row), sums): (&(&[Vector], usize), Vec<V<i32>>)| {
         let scales = F::scales(step, block, group);
         let join = |coarse, fine: V<i32>| fine.add_shifted(coarse, bits as u32 - 8);
         let sum = sums.into_iter().reduce(join).expect("an activation has a byte");
         let term = sum.to_f32() * splat(row, prepared::SCALES) * scales.scale;
-        if F::MINS { term + scales.min * splat(row, prepared::SUMS[group]) } else { term }
+        if F::MINS { term + scales.min.cast::<f32>() * splat(row, prepared::SUMS[group]) } else { term }
     };
     products.iter().zip(sums).map(term).collect()
 }
@@ -93,7 +93,10 @@ fn expand<F: Format>(step: &[Vector]) -> usize {
             false => fields.widen().map(|codes| centred(codes).to_f16()),
         };
         for (half, floats) in floats.into_iter().enumerate() {
-            store(block * HMX_TILE_VECTORS + 2 * index + half, floats.times(scale, F::MINS.then_some(scales.min)));
+            store(
+                block * HMX_TILE_VECTORS + 2 * index + half,
+                floats.times(scale, F::MINS.then_some(scales.min.cast())),
+            );
         }
     }
     0

@@ -2,8 +2,8 @@
 //!
 //! ggml's own writer wants every tensor in memory at once; this takes one at a time.
 
-use crate::{llama, llama_log};
 use ::ggml_backend::Type;
+use hexrock_base::llama_log;
 use llama_cpp_sys_2::*;
 use std::ffi::CString;
 use std::io::{self, Write};
@@ -102,7 +102,7 @@ pub fn write_padded(out: &mut impl Write, bytes: &[u8]) -> io::Result<()> {
 
 /// Whether ggml can read a file's header, and the file is long enough for all that this describes.
 pub fn is_whole(path: &Path) -> anyhow::Result<bool> {
-    llama::start()?;
+    hexrock_base::start_llama()?;
     let (name, len) = (CString::new(path.as_os_str().as_encoded_bytes())?, path.metadata()?.len());
     // SAFETY: the name is terminated. The context is checked, used with indices below its count, and freed last.
     unsafe {

@@ -1,0 +1,74 @@
+//! The instructions that a format may use.
+
+use core::ops::{BitAnd, BitOr, BitXor};
+use fastrpc_idl::VECTOR_BYTES;
+
+/// An HVX register. In the DSP library each method is its instruction. In the packer it records that instruction.
+pub trait Register: Copy + BitAnd<Output = Self> + BitOr<Output = Self> + BitXor<Output = Self> {
+    /// What float arithmetic gives. It must be [converted](Self::from_qfloat) before it is moved.
+    type Qfloat: Copy;
+
+    /// All bits clear.
+    fn zero() -> Self;
+    /// A byte in every lane.
+    fn splat_byte(value: u8) -> Self;
+    /// A word in every lane.
+    fn splat_word(value: i32) -> Self;
+
+    /// A vector that starts with the `len` bytes at `offset`.
+    fn window(vectors: &[Self], offset: usize, len: usize) -> Self;
+    /// The 128 bytes that start `bytes` into `self` and go on into `next`.
+    fn align(self, next: Self, bytes: usize) -> Self;
+    /// `vshuff`. For each power of two in `bytes`, it swaps the odd pieces of that size in `self` with the even ones in `other`.
+    fn exchange(self, other: Self, bytes: usize) -> [Self; 2];
+    /// Alternates the bytes of its two halves.
+    fn shuffle_bytes(self) -> Self;
+    /// Alternates the halfwords of its two halves.
+    fn shuffle_halfwords(self) -> Self;
+
+    /// From each byte, the `width` bits at bit `from`, moved to bit `to`.
+    fn field(self, from: u32, width: u32, to: u32) -> Self;
+    /// Replaces each byte, which must be below 16, by its entry.
+    fn look_up(self, table: &Table) -> Self;
+    /// Fills with zeros.
+    fn shift_bytes_right(self, bits: u32) -> Self;
+
+    /// Drops the bits that leave each word.
+    fn shift_words_left(self, bits: u32) -> Self;
+    /// Keeps the sign.
+    fn shift_words_right(self, bits: u32) -> Self;
+    /// Adds `other`, shifted left.
+    fn add_shifted_words(self, other: Self, bits: u32) -> Self;
+    /// It wraps.
+    fn subtract_words(self, other: Self) -> Self;
+    /// The words are signed.
+    fn max_words(self, other: Self) -> Self;
+    /// Turns signed words into fp32.
+    fn words_to_floats(self) -> Self;
+
+    /// Of fp16 lanes, the even ones and the odd ones.
+    fn widen_halves(self) -> [Self::Qfloat; 2];
+    /// Of fp32 lanes.
+    fn add_floats(self, other: Self) -> Self::Qfloat;
+    /// Of fp32 lanes.
+    fn multiply_floats(self, other: Self) -> Self::Qfloat;
+    /// Gives fp32 lanes.
+    fn from_qfloat(value: Self::Qfloat) -> Self;
+}
+
+/// Sixteen bytes where `vlut32` looks for them, which is in every other byte.
+#[repr(C, align(128))]
+pub struct Table(pub [u8; VECTOR_BYTES]);
+
+impl Table {
+    /// With `offset` added to each value.
+    pub const fn new(values: [i8; 16], offset: u8) -> Self {
+        let mut bytes = [0; VECTOR_BYTES];
+        let mut index = 0;
+        while index < values.len() {
+            bytes[2 * index] = offset.wrapping_add_signed(values[index]);
+            index += 1;
+        }
+        Self(bytes)
+    }
+}

@@ -1,0 +1,93 @@
+//! Symbolic vectors, for the weight formats.
+
+use crate::hvx::{Q, V, Vector, window};
+use half::f16;
+use htp_formats::{Register, Table};
+
+impl Register for Vector {
+    type Qfloat = Q;
+
+    fn zero() -> Self {
+        Self::zero()
+    }
+
+    fn splat_byte(value: u8) -> Self {
+        Self::splat(value)
+    }
+
+    fn splat_word(value: i32) -> Self {
+        V::<i32>::splat(value).cast()
+    }
+
+    fn window(vectors: &[Self], offset: usize, len: usize) -> Self {
+        window(vectors, offset, len)
+    }
+
+    fn align(self, next: Self, bytes: usize) -> Self {
+        self.align(next, bytes)
+    }
+
+    fn exchange(self, other: Self, bytes: usize) -> [Self; 2] {
+        self.exchange(other, bytes)
+    }
+
+    fn shuffle_bytes(self) -> Self {
+        self.shuffle_bytes()
+    }
+
+    fn shuffle_halfwords(self) -> Self {
+        self.shuffle_halfwords()
+    }
+
+    fn field(self, from: u32, width: u32, to: u32) -> Self {
+        self.field(from, width, to)
+    }
+
+    fn look_up(self, table: &Table) -> Self {
+        self.look_up(Self::table(std::array::from_fn(|index| table.0[2 * index])))
+    }
+
+    fn shift_bytes_right(self, bits: u32) -> Self {
+        self.shift_right(bits)
+    }
+
+    fn shift_words_left(self, bits: u32) -> Self {
+        self.cast::<i32>().shift_left(bits).cast()
+    }
+
+    fn shift_words_right(self, bits: u32) -> Self {
+        self.cast::<i32>().shift_right(bits).cast()
+    }
+
+    fn add_shifted_words(self, other: Self, bits: u32) -> Self {
+        self.cast::<i32>().add_shifted(other.cast(), bits).cast()
+    }
+
+    fn subtract_words(self, other: Self) -> Self {
+        (self.cast::<i32>() - other.cast()).cast()
+    }
+
+    fn max_words(self, other: Self) -> Self {
+        self.cast::<i32>().max(other.cast()).cast()
+    }
+
+    fn words_to_floats(self) -> Self {
+        self.cast::<i32>().to_f32().cast()
+    }
+
+    fn widen_halves(self) -> [Q; 2] {
+        self.cast::<f16>().to_q()
+    }
+
+    fn add_floats(self, other: Self) -> Q {
+        self.cast::<f32>() + other.cast()
+    }
+
+    fn multiply_floats(self, other: Self) -> Q {
+        self.cast::<f32>() * other.cast()
+    }
+
+    fn from_qfloat(value: Q) -> Self {
+        value.get().cast()
+    }
+}
