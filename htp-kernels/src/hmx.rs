@@ -16,10 +16,13 @@ use core::sync::atomic::{AtomicBool, Ordering::*};
 use fastrpc_idl::matmul::HMX_TILE_VECTORS;
 use fastrpc_idl::trace::Phase;
 use fastrpc_idl::{MAX_WORKERS, VECTOR_BYTES};
+use half::f16;
 
 const TILE_BYTES: usize = HMX_TILE_VECTORS * VECTOR_BYTES;
 /// Tiles that one instruction can take.
 const MAX_TILES: usize = 32;
+/// The parameters of a conversion: a low word for each column, and then a high one.
+const BIAS_BYTES: usize = 2 * VECTOR_BYTES;
 /// No operand may straddle a multiple of this.
 const PAGE_BYTES: usize = 4 << 20;
 
@@ -38,15 +41,38 @@ impl<'a> Unit<'a> {
     }
 }
 
-/// Rows of activation tiles times stripes of weight tiles, by their addresses.
+/// What the sums are multiplied by, before they are rounded to fp16.
+#[derive(Clone, Copy)]
+pub enum Scale {
+    One,
+    /// Two to the negative of [`SHRINKAGE_BITS`].
+    Shrunk,
+}
+
+pub const SHRINKAGE_BITS: u32 = 10;
+
+/// `rows` of activation tiles times `stripes` of weight tiles, all `depth` tiles long.
+pub struct Operands<'a> {
+    pub activations: &'a [Vector],
+    pub weights: &'a [Vector],
+    /// Vectors from one row to the next, and from one stripe to the next.
+    pub pitches: [usize; 2],
+    pub rows: usize,
+    pub stripes: usize,
+    pub depth: usize,
+    pub scale: Scale,
+}
+
+/// The same by addresses, with pitches in bytes.
 struct Product {
     activations: usize,
-    pitch: usize,
     weights: usize,
-    depth: usize,
-    stripes: usize,
-    results: usize,
+    pitches: [usize; 2],
     rows: usize,
+    stripes: usize,
+    depth: usize,
+    bias: usize,
+    results: usize,
 }
 
 enum Work {
@@ -75,55 +101,60 @@ unsafe impl Sync for Desk<'_> {}
 impl<'a> Desk<'a> {
     /// `bias` is a tile's room in VTCM, for the conversion's parameters.
     pub fn new(unit: Unit<'a>, bias: &'a mut [Vector]) -> Self {
-        // For each column: scale by 1.0, add nothing.
-        bias[..2].copy_from_slice(&[V::<i32>::splat(0x3c00).cast(), V::zero()]);
+        // A set for each `Scale`. For each column it has that factor in fp16, and adds nothing.
+        let factor = |power: u32| V::<i32>::splat(i32::from(f16::ONE.to_bits()) - (power << 10) as i32).cast();
+        bias[..4].copy_from_slice(&[factor(0), V::zero(), factor(SHRINKAGE_BITS), V::zero()]);
         os::sync();
         let (posted, closed, borrowed) = Default::default();
         let work = [const { UnsafeCell::new(MaybeUninit::uninit()) }; MAX_WORKERS];
         Self { unit, bias: address(bias), posted, work, closed, borrowed }
     }
 
-    /// Fills `results` with a tile for each row of activation tiles, `pitch` vectors apart, times each of the `stripes`
-    /// of `weights`. The tiles of one row are together.
-    pub fn multiply(
-        &self,
-        probe: Probe,
-        activations: &[Vector],
-        pitch: usize,
-        weights: &[Vector],
-        stripes: usize,
-        results: &mut [Vector],
-    ) {
-        let (depth, rows) = (weights.len() / HMX_TILE_VECTORS, results.len() / HMX_TILE_VECTORS);
-        let (depth, rows) = if stripes == 1 { (depth, rows) } else { (depth / stripes, rows / stripes) };
-        assert!(
-            rows > 0
-                && pitch.is_multiple_of(HMX_TILE_VECTORS)
-                && (rows - 1) as u64 * pitch as u64 + (depth * HMX_TILE_VECTORS) as u64 <= activations.len() as u64
-        );
-        let (activations, weights, results) = (address(activations), address(weights), address(results));
-        self.post(
-            probe,
-            Work::Float(Product { activations, pitch: pitch * VECTOR_BYTES, weights, depth, stripes, results, rows }),
-        );
+    /// Fills `results` with a tile for each row times each stripe. The tiles of one row are together. The worker
+    /// does `meanwhile`, which must not use the desk, before it waits.
+    #[inline(always)]
+    pub fn multiply(&self, probe: Probe, operands: Operands, results: &mut [Vector], meanwhile: &mut dyn FnMut()) {
+        let Operands { activations, weights, pitches, rows, stripes, depth, scale } = operands;
+        let span = |count: usize, pitch: usize, last: usize| {
+            assert!(count > 0 && pitch.is_multiple_of(HMX_TILE_VECTORS));
+            (count - 1) as u64 * pitch as u64 + last as u64 * HMX_TILE_VECTORS as u64
+        };
+        assert!(span(rows, pitches[0], depth) <= activations.len() as u64);
+        assert!(span(stripes, pitches[1], depth) <= weights.len() as u64);
+        assert!(rows as u64 * stripes as u64 <= (results.len() / HMX_TILE_VECTORS) as u64);
+        let product = Product {
+            activations: address(activations),
+            weights: address(weights),
+            pitches: pitches.map(|pitch| pitch * VECTOR_BYTES),
+            rows,
+            stripes,
+            depth,
+            bias: self.bias + scale as usize * BIAS_BYTES,
+            results: address(results),
+        };
+        self.post(probe, Work::Float(product), meanwhile);
     }
 
     /// Multiplies the first of four tiles by the second, and converts by the third into the last. The desk is then of no
     /// use for fp16.
     pub fn multiply_integers(&self, probe: Probe, tiles: &mut [Vector]) {
-        self.post(probe, Work::Integer(address(&tiles[..4 * HMX_TILE_VECTORS])));
+        self.post(probe, Work::Integer(address(&tiles[..4 * HMX_TILE_VECTORS])), &mut || {});
     }
 
-    fn post(&self, probe: Probe, work: Work) {
+    fn post(&self, probe: Probe, work: Work, meanwhile: &mut dyn FnMut()) {
         let posted = &self.posted[probe.track];
         if self.closed.load(Relaxed) {
-            return;
+            return meanwhile();
         }
-        // SAFETY: only this worker has this track. Its last work has been cleared, or it would have panicked or seen `closed`.
+        assert!(!posted.load(Acquire), "a worker has one product at a time");
+        // SAFETY: only this worker has this track, and its last work has been cleared.
         unsafe { (*self.work[probe.track].get()).write(work) };
         os::sync();
         posted.store(true, Release);
-        os::spin_until("HMX", || !posted.load(Acquire) || self.closed.load(Relaxed));
+        meanwhile();
+        probe.span(Phase::HmxCompute, 0, || {
+            os::spin_until("HMX", || !posted.load(Acquire) || self.closed.load(Relaxed))
+        });
         // The slices were written behind the compiler's back.
         os::sync();
     }
@@ -134,8 +165,8 @@ impl<'a> Desk<'a> {
             self.closed.store(true, Relaxed);
             return Err(failure!(Resource, "cannot lock HMX ({code:#x}); GGML_HEXAGON_NHMX=0 does without it"));
         }
-        // SAFETY: this thread has the lock, and the block is in VTCM. `bias = mxmem2(r0)`, then `mxclracc.hf`.
-        unsafe { asm!(".word 0x9200c3fe", ".word 0xa6e0c013", in("r0") self.bias, options(nostack)) };
+        // SAFETY: this thread has the lock. `mxclracc.hf`.
+        unsafe { asm!(".word 0xa6e0c013", options(nostack)) };
         while duties.attend() {
             for (seat, posted) in self.posted.iter().enumerate() {
                 if posted.load(Acquire) {
@@ -159,13 +190,15 @@ impl<'a> Desk<'a> {
 
 impl Product {
     /// # Safety
-    /// The thread must have the lock, with the bias loaded and the accumulators clear; the operands must be in VTCM.
+    /// The thread must have the lock, with the accumulators clear; the operands and the bias must be in VTCM.
     unsafe fn compute(&self) {
         let tiles_in_page = |address: usize| (PAGE_BYTES - address % PAGE_BYTES) / TILE_BYTES;
+        // SAFETY: the caller's contract. `bias = mxmem2(r0)`.
+        unsafe { asm!(".word 0x9200c3fe", in("r0") self.bias, options(nostack)) };
         let mut result = self.results;
         for (row, stripe) in (0..self.rows).flat_map(|row| (0..self.stripes).map(move |stripe| (row, stripe))) {
             let (mut activations, mut weights, mut left) =
-                (self.activations + row * self.pitch, self.weights + stripe * self.depth * TILE_BYTES, self.depth);
+                (self.activations + row * self.pitches[0], self.weights + stripe * self.pitches[1], self.depth);
             while left > 0 {
                 let tiles = left.min(MAX_TILES).min(tiles_in_page(activations)).min(tiles_in_page(weights));
                 let bytes = tiles * TILE_BYTES;

@@ -21,6 +21,7 @@ mod monitor;
 mod ops;
 mod os;
 mod pool;
+mod relay;
 mod scout;
 mod session;
 mod staging;

@@ -366,13 +366,16 @@ pub fn sine(phase: I, scale: F) -> F {
     (sine.to_f32() * (scale * float(1.0 / (1 << 30) as f32)).get()).get()
 }
 
-/// `2ˣ` in fp16, for `x` from −32 to 0 with ten fraction bits. It is all in integers. Worst error, down to 2^−14: 4.8e-4.
+/// `2^(x − 15)` in fp16, for `x` from 0 to 30 with ten fraction bits. At 0 it is 0. Worst error, from 1 up: 4.8e-4.
+///
+/// The bits of such an `x` are those of the result, but for the curve of `2^fraction − 1`, which sags below the fraction.
 #[inline(always)]
 pub fn exp2_to_half(x: V<i16>) -> V<half::f16> {
+    /// The sag over the fraction, as a polynomial with 15 fraction bits, lowest power first.
+    const SAG: [i16; 3] = [-10_042, 7650, 2378];
     let short = V::<i16>::splat;
-    let (exponent, fraction) = (x.shift_right(10) + short(14), (x & short(0x3ff)).shift_left(5));
-    let ratio = (short(2378).times_fraction(fraction) + short(7650)).times_fraction(fraction) + short(22726);
-    let significand = ratio.times_fraction(x & short(0x3ff)) + short(0x400);
-    let normal = exponent.max(V::zero());
-    (normal.shift_left(10) + significand.shift_right_by((normal - exponent).min_unsigned(short(15)))).cast()
+    let low_bits = x & short(0x3ff);
+    let fraction = low_bits.shift_left(5);
+    let sag = (short(SAG[2]).times_fraction(fraction) + short(SAG[1])).times_fraction(fraction) + short(SAG[0]);
+    (x + sag.times_fraction(low_bits)).cast()
 }

@@ -302,9 +302,11 @@ fn a_masked_cell_with_a_high_score_has_no_weight() {
 #[test]
 fn cells_that_no_query_sees_change_no_bit() {
     let is_seen = |token: usize, position: usize| position % 5 != 2 && position <= 150 + token;
-    for (rig, [tokens, group]) in chips().flat_map(|chip| [[1, 4], [20, 2]].map(|unit| (Rig::new(chip), unit))) {
+    // ALiBi makes the scores long.
+    let kinds = [(1, 4, 8.0), (20, 2, 8.0), (1, 4, 0.0), (20, 2, 0.0)];
+    for (rig, (tokens, group, max_bias)) in chips().flat_map(|chip| kinds.map(|kind| (Rig::new(chip), kind))) {
         let mut case = Case::new(&mut Random(7), [64, tokens, group, 200]).masked(is_seen);
-        case.scores.max_bias = 8.0;
+        case.scores.max_bias = max_bias;
         let clean = [&mut case.keys, &mut case.values].map(|cache| {
             // As in a model, so that heads go in pairs for one token.
             cache.tensor.strides = [2, 256, 128, 256 * 200];
@@ -423,18 +425,60 @@ fn a_nan_reaches_the_rows_that_see_it_and_no_others() {
     }
 }
 
-/// A model's cache has the heads of one position together.
+/// A model's cache has the heads of one position together, and for few tokens they are joined.
 #[test]
-fn neighbouring_heads_of_64_columns_go_in_pairs() {
+fn neighbouring_heads_keep_to_their_own_cells() {
     for chip in chips() {
         let (rig, mut random) = (Rig::new(chip), Random(9));
-        for [tokens, group, positions] in [[1, 4, 700], [3, 3, 700], [1, 1, 1500]] {
-            let mut case =
-                Case::new(&mut random, [64, tokens, group, positions]).masked(|token, at| at + 5 * token < 690);
-            for cache in [&mut case.keys, &mut case.values] {
-                cache.tensor.strides = [2, 256, 128, 256 * positions];
-            }
+        for [width, tokens, group, cached] in [[64, 1, 4, 8], [64, 3, 3, 2], [64, 2, 1, 4], [128, 1, 2, 4]] {
+            let mut case = Case::new(&mut random, [width, tokens, 1, 900]).masked(|token, at| at + 5 * token < 890);
+            case.queries = Data::of(F32, [width, tokens, group * cached, 1], |_| 4.0 * random.unit());
+            let mut cache = Tensor::contiguous(F16, [width, 900, cached, 1]);
+            cache.strides[1..3].copy_from_slice(&[2 * width * cached, 2 * width]);
+            // The last head has an outlier in each half.
+            let is_outlier = |at: [usize; 4]| at == [7, 333, cached - 1, 0];
+            case.keys = Data::new(cache, |at| if is_outlier(at) { 30_000.0 } else { random.unit() });
+            case.values = Data::new(cache, |at| if is_outlier(at) { 30_000.0 } else { random.unit() });
             case.check(&rig, 4e-3);
         }
+    }
+}
+
+/// Short scores have no room to spare at either end, and a block's greatest may lie far from another's.
+#[test]
+fn scores_and_biases_near_the_limits_of_a_halfword_are_right() {
+    const WIDTH: usize = 64;
+    // Whole numbers, which fp16 does not round.
+    const LEVELS: [f32; 8] = [-66.0, -61.0, -59.0, -40.0, 0.0, 59.0, 61.0, 66.0];
+    for (rig, bias) in chips().flat_map(|chip| [1.99, 2.0, 40.0].map(|bias| (Rig::new(chip), bias))) {
+        let mut random = Random(16);
+        let mut case = Case::new(&mut random, [WIDTH, 2 * LEVELS.len(), 1, 1100]);
+        case.scores.scale = std::f32::consts::LN_2;
+        case.queries =
+            Data::new(case.queries.tensor, |[column, token, ..]| [LEVELS[token / 2], 1.0, 0.0][column.min(2)]);
+        // The odd tokens also see the last cells, whose scores are about zero.
+        case.keys = Data::new(case.keys.tensor, |[column, at, ..]| {
+            [f32::from(at < 1090), -((at % 2) as f32), 0.0][column.min(2)]
+        });
+        case.mask = Some(Data::of(F16, [1100, 2 * LEVELS.len(), 1, 1], |[at, token, ..]| match at % 3 {
+            _ if at >= 1090 && token % 2 == 0 => f32::NEG_INFINITY,
+            kind => [bias, -bias, f32::NEG_INFINITY][kind],
+        }));
+        case.check(&rig, 4e-3);
+    }
+}
+
+#[test]
+fn many_queries_read_a_long_cache_once() {
+    let case = Case::new(&mut Random(17), [64, 192, 2, 3000]).masked(|token, at| at <= 2800 + token);
+    let bytes = |data: &Data| data.tensor.extent() as u64;
+    // Each of the two cached heads takes the mask once.
+    let least =
+        bytes(&case.keys) + bytes(&case.values) + 2 * (bytes(&case.queries) + case.mask.as_ref().map_or(0, bytes));
+    for rig in chips().map(Rig::new) {
+        let before = rig.simulator.stats().dma_bytes;
+        case.run(&rig, Engines::Hmx);
+        let moved = rig.simulator.stats().dma_bytes - before;
+        assert!(moved <= least + least / 50, "{moved} bytes for {least} on {}", rig.simulator.config().chip);
     }
 }

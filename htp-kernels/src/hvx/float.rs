@@ -90,6 +90,8 @@ impl V<i16> {
 
 impl V<f16> {
     intrinsics! {
+        /// Rounds toward zero, and saturates.
+        pub fn truncate(self) -> V<i16> = v(q6_vh_equals_vhf(self.0));
         /// The products of the even lanes, and of the odd ones.
         pub fn widening_mul(self, other: Self) -> [Q; 2] =
             Self::halves(q6_wqf32_vmpy_vhfvhf(self.0, other.0)).map(|half| Q(half.0));

@@ -214,7 +214,6 @@ impl V<i16> {
         pub fn saturating_sub_unsigned(self, other: Self) -> Self = v(q6_vuh_vsub_vuhvuh_sat(self.0, other.0));
         /// The high halfwords of `lower`, then those of `upper`.
         pub fn pack_high(lower: V<i32>, upper: V<i32>) -> Self = v(q6_vh_vpacko_vwvw(upper.0, lower.0));
-        pub fn shift_right_by(self, bits: Self) -> Self = v(q6_vh_vasr_vhvh(self.0, bits.0));
         /// The product with a number that has 15 fraction bits, rounded.
         pub fn times_fraction(self, fraction: Self) -> Self = v(q6_vh_vmpy_vhvh_s1_rnd_sat(self.0, fraction.0));
         /// The lower half of the lanes and the upper, sign-extended.
@@ -225,6 +224,12 @@ impl V<i16> {
         pub fn saturate(even: V<i32>, odd: V<i32>) -> Self = v(q6_vh_vsat_vwvw(odd.0, even.0));
         /// The low bytes of its lanes, twice over.
         pub fn low_bytes(self) -> V<i8> = v(q6_vb_vpacke_vhvh(self.0, self.0));
+    }
+
+    /// In every even lane the greatest of those, and likewise in the odd ones.
+    #[inline(always)]
+    pub fn spread_max_of_pairs(self) -> Self {
+        [4, 8, 16, 32, 64].into_iter().fold(self, |most, bytes| most.max(most.rotate(bytes)))
     }
 
     /// The greatest of lanes that are not negative. It is as slow as [`first`](V::first).
@@ -277,6 +282,12 @@ impl V<i32> {
     pub fn splat_afresh(value: &i32) -> Self {
         // SAFETY: a read through a reference.
         Self::splat(unsafe { core::ptr::read_volatile(value) })
+    }
+
+    /// In every lane, the bits that any has.
+    #[inline(always)]
+    pub fn spread_or(self) -> Self {
+        [4, 8, 16, 32, 64].into_iter().fold(self, |all, bytes| all | all.rotate(bytes))
     }
 
     /// In every lane, the greatest of the lanes that are a multiple of `bytes` away.

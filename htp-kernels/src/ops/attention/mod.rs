@@ -1,15 +1,22 @@
 //! Attention, as `fastrpc_idl::attention` lays it out.
 //!
-//! Queries, keys, weights and values all go into HMX's tiles, whichever engine multiplies them. `transfers` moves them,
-//! `block` takes a unit through one block, `product` has the two engines, and `softmax` keeps the running statistics.
+//! Queries, keys, weights and values all go into HMX's tiles, whichever engine multiplies them. `jobs` lists a thread's work, and
+//! `transfers` moves its data. `cache` loads a block, and `unit` starts and finishes a state. Between the two, `block` takes a unit
+//! through a block, by way of `product`, `mask`, `scores` and `softmax`.
+//!
 //! `guard` keeps out what fp16 cannot hold, and `oversized` scales what only a Q8_0 cache can.
 
 mod block;
+mod cache;
 mod guard;
+mod jobs;
+mod mask;
 mod oversized;
 mod product;
+mod scores;
 mod softmax;
 mod transfers;
+mod unit;
 
 use super::Context;
 use crate::dma::{Stage, Transfers, stream};
@@ -18,50 +25,47 @@ use crate::hmx::{self, Desk};
 use crate::hvx::Vector;
 use crate::monitor::Probe;
 use crate::pool::{Assistant, Duties};
+use crate::relay::Relay;
 use crate::tensor::Tensor;
+use cache::Cached;
+use core::sync::atomic::AtomicBool;
 use fastrpc_idl::attention::{Layout, Params};
 use fastrpc_idl::matmul::HMX_TILE_VECTORS;
-use guard::Guard;
-use half::f16;
+use fastrpc_idl::trace::Phase;
+use guard::Rows;
+use jobs::{Job, Jobs, Task};
+
+/// Indices of the two halves of the cache.
+const KEYS: usize = 0;
+const VALUES: usize = 1;
 
 /// What all threads know of the op.
 struct Op<'a> {
     params: &'a Params,
-    layout: Layout,
+    layout: &'a Layout,
     queries: &'a Tensor<'a>,
-    /// The keys and the values.
     cache: [&'a Tensor<'a>; 2],
     result: &'a Tensor<'a>,
     slopes: &'a Tensor<'a>,
     mask: Option<&'a Tensor<'a>>,
     sinks: Option<&'a Tensor<'a>>,
     desk: Option<&'a Desk<'a>>,
-    /// What takes a dot product to an integer score.
-    unit: f16,
-}
-
-/// One block of one unit. The unit's rows are the tokens of its first head, then those of its second, and so on.
-#[derive(Clone, Copy)]
-struct Job {
-    first_head: usize,
-    first_token: usize,
-    tokens: usize,
-    sequence: usize,
-    first_position: usize,
-    positions: usize,
-    last: bool,
+    states: &'a Relay<'a, unit::Header>,
 }
 
 pub fn run(context: &mut Context, params: &Params, tensors: &[Tensor]) -> Result<(), Failure> {
     let [queries, keys, values, result, slopes, rest @ ..] = tensors else {
         return Err(failure!(Invalid, "attention cannot have {} tensors", tensors.len()));
     };
+    let layout = &Layout::new(params, [keys.shape[0], values.shape[0]]);
+    let state_count = (params.window * params.units) as usize;
+    let (bias, rest_of_vtcm) = context.vtcm.split_at_mut(HMX_TILE_VECTORS);
+    let (states, areas) = rest_of_vtcm.split_at_mut(state_count * layout.state());
     let unit = (params.hmx != 0).then(|| hmx::Unit::needed(context.hmx));
-    let (bias, areas) = context.vtcm.split_at_mut(HMX_TILE_VECTORS);
     let desk = unit.transpose()?.map(|unit| Desk::new(unit, bias));
     let op = Op {
         params,
-        layout: Layout::new(params, [keys.shape[0], values.shape[0]]),
+        layout,
         queries,
         cache: [keys, values],
         result,
@@ -69,38 +73,23 @@ pub fn run(context: &mut Context, params: &Params, tensors: &[Tensor]) -> Result
         mask: rest.first().filter(|_| params.masked != 0),
         sinks: rest.last().filter(|_| params.sinks != 0),
         desk: desk.as_ref(),
-        unit: f16::from_f32(softmax::UNIT * params.gain),
+        states: &Relay::new(states, state_count, [layout.fixed.iter().sum(), layout.state()], params.blocks),
     };
     let serve = op.desk.map(|desk| |probe: Probe, duties: &mut Duties| desk.serve(probe, duties));
-    let (threads, assistant) = (params.threads as usize, serve.as_ref().map(|serve| serve as &Assistant));
-    let units = context.units.clone();
-    context.crew.run(threads, areas, op.layout.thread(), assistant, &|worker, area| {
-        let (private, area) = area.split_at_mut(op.layout.private.iter().sum());
-        let jobs = (units.start + worker.probe.track..units.end).step_by(threads).flat_map(|unit| op.jobs(unit));
-        let mut stage = Attend { op: &op, private, guard: Guard::default() };
-        stream(worker, area, (2, op.layout.slot.iter().sum()), &mut stage, jobs);
+    let assistant = serve.as_ref().map(|serve| serve as &Assistant);
+    let sweeps = context.units.clone();
+    context.crew.run(params.threads as usize, areas, layout.thread(params), assistant, &|worker, area| {
+        let (private, area) = area.split_at_mut(layout.private.iter().sum());
+        let jobs = Jobs::new(&op, sweeps.clone(), worker.probe.track);
+        let mut thread =
+            Thread { op: &op, private, cached: Default::default(), rows: Rows::default(), failed: worker.failed };
+        stream(worker, area, (params.depth as usize, layout.slot.iter().sum()), &mut thread, jobs);
     })?;
     context.hmx_ops += params.hmx;
     Ok(())
 }
 
 impl Op<'_> {
-    fn jobs(&self, unit: usize) -> impl Iterator<Item = Job> {
-        let Params { radices, heads, tokens, block, .. } = *self.params;
-        let (rest, head_group) = radices[0].div_rem(unit as u32);
-        let (sequence, token_group) = radices[1].div_rem(rest);
-        let (first_token, all) = ((token_group * tokens) as usize, self.cache[0].shape[1]);
-        (0..all).step_by(block as usize).map(move |first_position| Job {
-            first_head: (head_group * heads) as usize,
-            first_token,
-            tokens: (self.queries.shape[1] - first_token).min(tokens as usize),
-            sequence: sequence as usize,
-            first_position,
-            positions: (all - first_position).min(block as usize),
-            last: first_position + block as usize >= all,
-        })
-    }
-
     /// Whether each head has a mask of its own.
     fn has_head_masks(&self) -> bool {
         self.params.mask_periods[0].get() > 1
@@ -112,13 +101,18 @@ fn parts<const N: usize>(mut area: &mut [Vector], lens: [usize; N]) -> [&mut [Ve
     lens.map(|len| area.split_off_mut(..len).expect("the parts fit in their area"))
 }
 
-struct Attend<'a> {
+/// What a thread keeps from one job to the next.
+struct Thread<'a> {
     op: &'a Op<'a>,
     private: &'a mut [Vector],
-    guard: Guard,
+    /// What it knows of the keys and the values of its block.
+    cached: [Cached; 2],
+    /// Room for the rows that leave the usual path.
+    rows: Rows,
+    failed: &'a AtomicBool,
 }
 
-impl Stage for Attend<'_> {
+impl Stage for Thread<'_> {
     type Job = Job;
 
     fn fetch(&self, job: &Job, transfers: &mut Transfers) {
@@ -126,7 +120,13 @@ impl Stage for Attend<'_> {
     }
 
     fn compute(&mut self, job: &Job, slot: &mut [Vector], probe: Probe) {
-        block::attend(self.op, job, &mut self.guard, self.private, slot, probe);
+        let [keys, values, ..] = self.op.layout.private;
+        let (half, tiles) = match job.task {
+            Task::LoadKeys => (KEYS, &mut self.private[..keys]),
+            Task::LoadValues => (VALUES, &mut self.private[keys..][..values]),
+            Task::Attend => return block::attend(self, job, slot, probe),
+        };
+        probe.span(Phase::Expand, half, || self.cached[half].load(self.op, half, job.positions, slot, tiles));
     }
 
     fn store(&self, job: &Job, transfers: &mut Transfers) {

@@ -63,14 +63,14 @@ pub fn divide_queries(rows: &Rows, queries: &mut [Vector], len: usize) {
     }
 }
 
-/// Undoes the division in a pair of rows of scores, which have a vector of fp32 each for every 32 keys.
+/// Undoes the division in a pair of rows of scores, which have a vector of fp32 each for every 32 keys from `first_stripe` on.
 #[cold]
-pub fn restore_scores(scores: &mut [[Vector; 2]], pair: usize, queries: &Rows, keys: &Cells) {
+pub fn restore_scores(scores: &mut [[Vector; 2]], first_stripe: usize, pair: usize, queries: &Rows, keys: &Cells) {
     for row in 0..2 {
         for position in keys.iter() {
+            let Some(rows) = scores.get_mut((position / 32).wrapping_sub(first_stripe)) else { continue };
             let is_its_lane = V::<i32>::LANES.equals(int(position as i32 % 32));
-            let lanes = &mut scores[position / 32][row];
-            *lanes = is_its_lane.choose(multiplied(*lanes), *lanes);
+            rows[row] = is_its_lane.choose(multiplied(rows[row]), rows[row]);
         }
         if queries.contains(2 * pair + row) {
             scores.iter_mut().for_each(|rows| rows[row] = multiplied(rows[row]));

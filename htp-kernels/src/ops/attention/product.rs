@@ -1,11 +1,10 @@
 //! Products of tiles, on either engine.
 
 use crate::CHIP;
-use crate::hmx::Desk;
-use crate::hvx::{Permutation, V, Vector};
+use crate::hmx::{Desk, Operands, Scale};
+use crate::hvx::{Permutation, V, Vector, strided_mut};
 use crate::monitor::Probe;
 use fastrpc_idl::matmul::HMX_TILE_VECTORS as TILE;
-use fastrpc_idl::trace::Phase;
 use half::f16;
 
 /// Turns two neighbouring words, each a column of two rows, into a word for each row.
@@ -27,30 +26,49 @@ pub fn pair_at(pair: usize, tiles: usize) -> usize {
     pair / TILE * tiles * TILE + pair % TILE
 }
 
-/// `pairs` of rows of `depth` tiles, times an even number of `stripes` of that depth.
+/// Zeroes the rows that fill up the last row of tiles, so that their results pass every check.
+#[inline(never)]
+pub fn clear_spare_rows(tiles: &mut [Vector], pairs: usize, len: usize) {
+    for spare in pairs..pairs.next_multiple_of(TILE) {
+        strided_mut(&mut tiles[pair_at(spare, len)..], TILE, len).for_each(|pair| *pair = V::zero());
+    }
+}
+
+/// `pairs` of rows of `depth` tiles, times an even number of `stripes` of that depth, which are `pitch` vectors apart.
 pub struct Product<'a> {
     pub rows: &'a [Vector],
     pub pairs: usize,
     pub depth: usize,
     pub weights: &'a [Vector],
+    pub pitch: usize,
     pub stripes: usize,
 }
 
 impl Product<'_> {
     /// Computes all of it on HMX into `room`, and gives the tiles. Every result must fit fp16.
-    pub fn on_hmx<'t>(&self, desk: &Desk, probe: Probe, room: &'t mut [Vector]) -> &'t [Tile] {
-        let (tiles, pitch) = (&mut room[..self.pairs.div_ceil(TILE) * self.stripes * TILE], self.depth * TILE);
-        let weights = &self.weights[..self.stripes * pitch];
-        probe.span(Phase::HmxCompute, 0, || desk.multiply(probe, self.rows, pitch, weights, self.stripes, tiles));
+    #[inline(never)]
+    pub fn on_hmx<'t>(
+        &self,
+        desk: &Desk,
+        probe: Probe,
+        scale: Scale,
+        room: &'t mut [Vector],
+        meanwhile: &mut dyn FnMut(),
+    ) -> &'t [Tile] {
+        let Self { rows: activations, depth, weights, pitch, stripes, .. } = *self;
+        let rows = self.pairs.div_ceil(TILE);
+        let tiles = &mut room[..rows * stripes * TILE];
+        let operands = Operands { activations, weights, pitches: [depth * TILE, pitch], rows, stripes, depth, scale };
+        desk.multiply(probe, operands, tiles, meanwhile);
         tiles.as_chunks().0
     }
 
     /// Computes a pair of rows on HVX, as a vector of each in fp32 for every stripe.
     #[inline(never)]
     pub fn on_hvx(&self, pair: usize, results: &mut [[Vector; 2]]) {
-        let (rows, pitch) = (&self.rows[pair_at(pair, self.depth)..], self.depth * TILE);
+        let rows = &self.rows[pair_at(pair, self.depth)..];
         for (two, results) in results[..self.stripes].as_chunks_mut::<2>().0.iter_mut().enumerate() {
-            let stripes = [0, 1].map(|stripe| &self.weights[(2 * two + stripe) * pitch..][..pitch]);
+            let stripes = [0, 1].map(|stripe| &self.weights[(2 * two + stripe) * self.pitch..][..self.depth * TILE]);
             let mut sums = [[V::<f32>::zero(); 2]; 2];
             for tile in 0..self.depth {
                 let words = BY_ROWS.apply(rows[tile * TILE]).cast::<f16>();

@@ -1,38 +1,49 @@
 //! What attention fetches and stores.
 
-use super::{Job, Op};
+use super::jobs::{Job, Task};
+use super::{KEYS, Op, VALUES};
 use crate::dma::{Direction, Lines, Transfers};
 use crate::tensor::Tensor;
 use fastrpc_idl::VECTOR_BYTES;
 
 impl Op<'_> {
-    /// The offset in bytes of each part of a slot.
-    fn places(&self) -> [usize; 6] {
-        let mut end = 0;
-        self.layout.slot.map(|len| {
-            end += len;
-            (end - len) * VECTOR_BYTES
-        })
+    #[inline(always)]
+    pub(super) fn fetch(&self, job: &Job, transfers: &mut Transfers) {
+        match job.task {
+            Task::LoadKeys => self.fetch_block(KEYS, job, transfers),
+            Task::LoadValues => self.fetch_block(VALUES, job, transfers),
+            Task::Attend => self.fetch_operands(job, transfers),
+        }
     }
 
     #[inline(never)]
-    pub(super) fn fetch(&self, job: &Job, transfers: &mut Transfers) {
-        let (params, [keys_at, values_at, mask_at, queries_at, heads_at, _]) = (self.params, self.places());
-        for (index, (tensor, at)) in self.cache.into_iter().zip([keys_at, values_at]).enumerate() {
-            let head = params.head_shares[index].div_rem(job.first_head as u32).0 as usize;
-            let sequence = params.sequence_shares[index].div_rem(job.sequence as u32).0 as usize;
-            let (offset, data_type) = (tensor.row([job.first_position, head, sequence]), tensor.data_type);
-            let bytes =
-                (tensor.shape[0] >> data_type.block_columns().ilog2()) * (data_type.block_bytes() << params.paired);
-            let (stride, pitch) = (tensor.strides[0], 2 * self.layout.widths[index]);
-            transfers.lines(Direction::Fetch, tensor, Lines { offset, stride, bytes, count: job.positions, at, pitch });
-        }
+    fn fetch_block(&self, half: usize, job: &Job, transfers: &mut Transfers) {
+        let (params, tensor) = (self.params, self.cache[half]);
+        let head = params.head_shares[half].div_rem(job.first_head as u32).0 as usize;
+        let sequence = params.sequence_shares[half].div_rem(job.sequence as u32).0 as usize;
+        let blocks = tensor.shape[0] >> tensor.data_type.block_columns().ilog2();
+        let lines = Lines {
+            offset: tensor.row([job.first_position, head, sequence]),
+            stride: tensor.strides[0],
+            bytes: blocks * (tensor.data_type.block_bytes() << params.joined),
+            count: job.positions,
+            at: 0,
+            pitch: 2 * self.layout.widths[half],
+        };
+        transfers.lines(Direction::Fetch, tensor, lines);
+    }
+
+    #[inline(never)]
+    fn fetch_operands(&self, job: &Job, transfers: &mut Transfers) {
+        let (params, [mask_len, queries_len, _]) = (self.params, self.layout.operands);
+        let queries_at = mask_len * VECTOR_BYTES;
+        let heads_at = queries_at + queries_len * VECTOR_BYTES;
         if let Some(mask) = self.mask {
             let (sequence, pitch) = (params.mask_periods[1].div_rem(job.sequence as u32).1, 2 * params.block as usize);
             for head in 0..if self.has_head_masks() { params.heads as usize } else { 1 } {
                 let slice = params.mask_periods[0].div_rem((job.first_head + head) as u32).1;
                 let offset = mask.row([job.first_token, slice as usize, sequence as usize]) + 2 * job.first_position;
-                let (at, bytes) = (mask_at + head * job.tokens * pitch, 2 * job.positions);
+                let (at, bytes) = (head * job.tokens * pitch, 2 * job.positions);
                 transfers.lines(
                     Direction::Fetch,
                     mask,
@@ -42,7 +53,7 @@ impl Op<'_> {
         }
         if job.first_position == 0 {
             let [token_stride, head_stride, _] = self.queries.strides;
-            let place = (queries_at, 4 * self.layout.widths[0]);
+            let place = (queries_at, 4 * self.layout.widths[KEYS]);
             self.rows(job, Direction::Fetch, self.queries, [token_stride, head_stride], place, transfers);
             for (index, tensor) in [self.slopes].into_iter().chain(self.sinks).enumerate() {
                 let (at, count) = (heads_at + index * VECTOR_BYTES, params.heads as usize);
@@ -55,9 +66,9 @@ impl Op<'_> {
 
     #[inline(never)]
     pub(super) fn store(&self, job: &Job, transfers: &mut Transfers) {
-        if job.last {
+        if job.is_last && job.task == Task::Attend {
             let [head_stride, token_stride, _] = self.result.strides;
-            let place = (self.places()[5], 4 * self.layout.widths[1]);
+            let place = (self.layout.slot[0] * VECTOR_BYTES, 4 * self.layout.widths[VALUES]);
             self.rows(job, Direction::Store, self.result, [token_stride, head_stride], place, transfers);
         }
     }

@@ -9,7 +9,7 @@
 use super::order::Order;
 use super::range::Fit;
 use super::{Pass, Product};
-use crate::hmx::Desk;
+use crate::hmx::{Desk, Operands, Scale};
 use crate::hvx::{Q, V, Vector, fence, strided_mut, transpose, transpose_words, unroll};
 use crate::monitor::Probe;
 use crate::staging::Scatter;
@@ -91,9 +91,16 @@ pub fn multiply(
     let Some(least_result) = fit.admit_weights(pass, product.weights) else { return };
     for stripe in 0..product.stripes {
         probe.span(Phase::Expand, stripe, || expand(product.stripe(stripe), expanded));
-        probe.span(Phase::HmxCompute, stripe, || {
-            desk.multiply(probe, activations, pass.tile_pitch(), expanded, 1, tiles)
-        });
+        let operands = Operands {
+            activations,
+            weights: expanded,
+            pitches: [pass.tile_pitch(); 2],
+            rows: product.rows.div_ceil(32),
+            stripes: 1,
+            depth: pass.width / 32,
+            scale: Scale::One,
+        };
+        desk.multiply(probe, operands, tiles, &mut || {});
         probe.span(Phase::Output, stripe, || {
             fit.note_results(target, product.first_row, product.rows, tiles, least_result);
             let results = &mut product.results[stripe..];

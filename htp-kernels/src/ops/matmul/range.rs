@@ -166,7 +166,7 @@ fn rows_that_reach(tile: &[Vector; TILE], least: f16) -> u32 {
             bit = bit + bit;
         }
     }
-    [4, 8, 16, 32, 64].into_iter().fold(found, |found, bytes| found | found.rotate(bytes)).first() as u32
+    found.spread_or().first() as u32
 }
 
 /// A bound on the weights' magnitudes, from their scales.

@@ -1,0 +1,135 @@
+//! Memory that one worker sets up, and that several then update in a fixed order, within one job of the pool.
+//!
+//! A *slot* serves one *round* after another. In a round it is opened once, and then updated in each of so many *steps*. The order
+//! makes the result the same however the threads are timed.
+
+use crate::hvx::Vector;
+use crate::os;
+use core::marker::PhantomData;
+use core::sync::atomic::{AtomicBool, AtomicU32, Ordering::*};
+use fastrpc_idl::attention::MAX_STATES;
+use heapless::Vec;
+
+/// Slots of two parts: a *fixed* one, which only the opening writes, and a *running* one. Each also has a header of type `H`.
+pub struct Relay<'a, H> {
+    first: *mut Vector,
+    fixed_len: usize,
+    slot_len: usize,
+    steps: u32,
+    slots: Vec<Slot<H>, MAX_STATES>,
+    borrowed: PhantomData<&'a mut [Vector]>,
+}
+
+#[derive(Default)]
+struct Slot<H> {
+    /// Twice the openings and updates that are over, and one more while a thread is at the next.
+    progress: AtomicU32,
+    /// The tickets that have been given out.
+    tickets: AtomicU32,
+    header: H,
+}
+
+// SAFETY: a part is written only by the thread that has made `progress` odd. The fixed part is read under a ticket. A round has
+// as many of those as steps, and each step uses one up, so none is left when the next round opens.
+unsafe impl<H: Sync> Sync for Relay<'_, H> {}
+
+/// A thread's place in the order.
+#[derive(Clone, Copy)]
+pub struct Turn {
+    pub slot: usize,
+    pub round: u32,
+    pub step: u32,
+}
+
+impl<'a, H: Default> Relay<'a, H> {
+    /// Each of the `count` slots has `slot_len` vectors, of which `fixed_len` are fixed.
+    #[inline(never)]
+    pub fn new(vectors: &'a mut [Vector], count: usize, [fixed_len, slot_len]: [usize; 2], steps: u32) -> Self {
+        assert!(fixed_len <= slot_len && count.strict_mul(slot_len) <= vectors.len());
+        let slots = (0..count).map(|_| Slot::default()).collect();
+        Self { first: vectors.as_mut_ptr(), fixed_len, slot_len, steps, slots, borrowed: PhantomData }
+    }
+
+    pub fn header(&self, slot: usize) -> &H {
+        &self.slots[slot].header
+    }
+
+    /// Waits for the round before to end, and has `write` set up the fixed and the running part. `failed` ends any wait here.
+    #[inline(always)]
+    pub fn open(&self, turn: Turn, failed: &AtomicBool, write: impl FnOnce(&mut [Vector], &mut [Vector])) {
+        self.hold(turn.slot, self.opening(turn), failed, || {
+            // SAFETY: this thread holds the slot, and every ticket of the round before is used up.
+            let whole = unsafe { core::slice::from_raw_parts_mut(self.start(turn.slot), self.slot_len) };
+            let (fixed, running) = whole.split_at_mut(self.fixed_len);
+            write(fixed, running);
+        });
+    }
+
+    /// Waits for the round to be opened.
+    pub fn join<'r>(&'r self, turn: Turn, failed: &'r AtomicBool) -> Ticket<'r, H> {
+        let slot = &self.slots[turn.slot];
+        wait_for(&slot.progress, 2 * (self.opening(turn) + 1), failed);
+        assert!(
+            slot.tickets.fetch_add(1, Relaxed).wrapping_sub(turn.round * self.steps) < self.steps
+                && turn.step < self.steps
+        );
+        Ticket { relay: self, turn, failed }
+    }
+
+    /// The openings and updates that come before those of a round.
+    fn opening(&self, turn: Turn) -> u32 {
+        turn.round.strict_mul(self.steps + 1)
+    }
+
+    fn start(&self, slot: usize) -> *mut Vector {
+        self.first.wrapping_add(slot * self.slot_len)
+    }
+
+    /// Runs `change` once exactly `before` others are over.
+    #[inline(always)]
+    fn hold(&self, slot: usize, before: u32, failed: &AtomicBool, change: impl FnOnce()) {
+        let progress = &self.slots[slot].progress;
+        wait_for(progress, 2 * before, failed);
+        assert!(
+            progress.compare_exchange(2 * before, 2 * before + 1, Acquire, Relaxed).is_ok(),
+            "a turn is taken twice"
+        );
+        change();
+        os::sync();
+        progress.store(2 * before + 2, Release);
+    }
+}
+
+#[inline(never)]
+fn wait_for(progress: &AtomicU32, wanted: u32, failed: &AtomicBool) {
+    os::spin_until("another worker's turn", || {
+        // Only the first failure is reported, so this one just gets the thread out.
+        assert!(!failed.load(Relaxed));
+        progress.load(Acquire) >= wanted
+    });
+}
+
+/// The right to read a slot's fixed part, and then to take one step.
+pub struct Ticket<'r, H> {
+    relay: &'r Relay<'r, H>,
+    turn: Turn,
+    failed: &'r AtomicBool,
+}
+
+impl<H: Default> Ticket<'_, H> {
+    pub fn fixed(&self) -> &[Vector] {
+        // SAFETY: the round is open, and cannot end while this ticket lives.
+        unsafe { core::slice::from_raw_parts(self.relay.start(self.turn.slot), self.relay.fixed_len) }
+    }
+
+    /// Waits for the earlier steps, and has `change` update the running part.
+    #[inline(always)]
+    pub fn update(self, change: impl FnOnce(&mut [Vector])) {
+        let Self { relay, turn, failed } = self;
+        relay.hold(turn.slot, relay.opening(turn) + 1 + turn.step, failed, || {
+            let running = relay.start(turn.slot).wrapping_add(relay.fixed_len);
+            // SAFETY: this thread holds the slot, and tickets reach only the other part.
+            change(unsafe { core::slice::from_raw_parts_mut(running, relay.slot_len - relay.fixed_len) })
+        });
+    }
+}
