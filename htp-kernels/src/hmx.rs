@@ -119,7 +119,7 @@ impl<'a> Desk<'a> {
             assert!(count > 0 && pitch.is_multiple_of(HMX_TILE_VECTORS));
             (count - 1) as u64 * pitch as u64 + last as u64 * HMX_TILE_VECTORS as u64
         };
-        assert!(span(rows, pitches[0], depth) <= activations.len() as u64);
+        assert!(depth > 0 && span(rows, pitches[0], depth) <= activations.len() as u64);
         assert!(span(stripes, pitches[1], depth) <= weights.len() as u64);
         assert!(rows as u64 * stripes as u64 <= (results.len() / HMX_TILE_VECTORS) as u64);
         let product = Product {
@@ -189,35 +189,111 @@ impl<'a> Desk<'a> {
 }
 
 impl Product {
+    /// The thread waits at each instruction until HMX takes it. So it has the time of a multiply to work out addresses, but only
+    /// that of a store to issue the next multiply. Each store is therefore held back until that multiply is ready to follow it.
+    ///
     /// # Safety
     /// The thread must have the lock, with the accumulators clear; the operands and the bias must be in VTCM.
+    #[inline(never)]
     unsafe fn compute(&self) {
-        let tiles_in_page = |address: usize| (PAGE_BYTES - address % PAGE_BYTES) / TILE_BYTES;
-        // SAFETY: the caller's contract. `bias = mxmem2(r0)`.
-        unsafe { asm!(".word 0x9200c3fe", in("r0") self.bias, options(nostack)) };
-        let mut result = self.results;
-        for (row, stripe) in (0..self.rows).flat_map(|row| (0..self.stripes).map(move |stripe| (row, stripe))) {
-            let (mut activations, mut weights, mut left) =
-                (self.activations + row * self.pitches[0], self.weights + stripe * self.pitches[1], self.depth);
-            while left > 0 {
-                let tiles = left.min(MAX_TILES).min(tiles_in_page(activations)).min(tiles_in_page(weights));
-                let bytes = tiles * TILE_BYTES;
-                // SAFETY: the caller's contract. `{ activation.hf = mxmem(r0,r1):deep; weight.hf = mxmem(r2,r3) }`.
-                unsafe {
-                    asm!(
-                        ".word 0x920041e2",
-                        ".word 0x9202e3ef",
-                        in("r0") activations, in("r1") bytes - 1, in("r2") weights, in("r3") bytes - 1,
-                        options(nostack),
-                    );
+        let Self { activations, weights, pitches, rows, stripes, depth, bias, results } = *self;
+        let is_in_one_page = |start: usize, count: usize, pitch: usize| {
+            start % PAGE_BYTES + (count - 1) * pitch + depth * TILE_BYTES <= PAGE_BYTES
+        };
+        let is_one_run = depth <= MAX_TILES
+            && is_in_one_page(activations, rows, pitches[0])
+            && is_in_one_page(weights, stripes, pitches[1]);
+
+        // SAFETY: the caller's contract covers each instruction here.
+        unsafe {
+            // `bias = mxmem2(r0)`.
+            asm!(".word 0x9200c3fe", in("r0") bias, options(nostack));
+            let first = Run::longest(activations, weights, depth);
+            first.multiply();
+            first.multiply_rest(depth);
+            let mut result = results;
+            for row in 0..rows {
+                let activations = activations + row * pitches[0];
+                let all_weights = (usize::from(row == 0)..stripes).map(|stripe| weights + stripe * pitches[1]);
+                // Attention's tiles are so short that the general loop would take longer than they do.
+                if is_one_run {
+                    for weights in all_weights {
+                        Run { activations, weights, tiles: depth }.multiply_after_storing(result);
+                        result += TILE_BYTES;
+                    }
+                    continue;
                 }
-                (activations, weights, left) = (activations + bytes, weights + bytes, left - tiles);
+                for weights in all_weights {
+                    let run = Run::longest(activations, weights, depth);
+                    run.multiply_after_storing(result);
+                    run.multiply_rest(depth);
+                    result += TILE_BYTES;
+                }
             }
-            // SAFETY: the caller's contract. `mxmem(r0,r1):after.hf = acc`, which also clears the accumulator.
-            unsafe { asm!(".word 0xa6e0e104", in("r0") result, in("r1") 0, options(nostack)) };
-            result += TILE_BYTES;
+            // `mxmem(r0,r1):after.hf = acc`, which also clears the accumulator.
+            asm!(".word 0xa6e0e104", in("r0") result, in("r1") 0, options(nostack));
         }
         os::sync();
+    }
+}
+
+/// The tiles that one instruction multiplies. Its methods have the contract of [`Product::compute`], with the bias loaded.
+#[derive(Clone, Copy)]
+struct Run {
+    activations: usize,
+    weights: usize,
+    tiles: usize,
+}
+
+impl Run {
+    /// As many of so many `tiles` as can go at once.
+    #[inline(always)]
+    fn longest(activations: usize, weights: usize, tiles: usize) -> Self {
+        let in_page = |address: usize| (PAGE_BYTES - address % PAGE_BYTES) / TILE_BYTES;
+        Self { activations, weights, tiles: tiles.min(MAX_TILES).min(in_page(activations)).min(in_page(weights)) }
+    }
+
+    #[inline(always)]
+    unsafe fn multiply(self) {
+        let last = self.tiles * TILE_BYTES - 1;
+        // SAFETY: the caller's contract. `{ activation.hf = mxmem(r0,r1):deep; weight.hf = mxmem(r2,r3) }`.
+        unsafe {
+            asm!(
+                ".word 0x920041e2",
+                ".word 0x9202e3ef",
+                in("r0") self.activations, in("r1") last, in("r2") self.weights, in("r3") last,
+                options(nostack),
+            );
+        }
+    }
+
+    /// First stores the sums so far at `result`, and clears them.
+    #[inline(always)]
+    unsafe fn multiply_after_storing(self, result: usize) {
+        let last = self.tiles * TILE_BYTES - 1;
+        // SAFETY: the caller's contract. `mxmem(r4,r5):after.hf = acc`, and then as above.
+        unsafe {
+            asm!(
+                ".word 0xa6e4e504",
+                ".word 0x920041e2",
+                ".word 0x9202e3ef",
+                in("r0") self.activations, in("r1") last, in("r2") self.weights, in("r3") last, in("r4") result, in("r5") 0,
+                options(nostack),
+            );
+        }
+    }
+
+    /// Multiplies what follows it, up to `depth` tiles in all.
+    #[inline(always)]
+    unsafe fn multiply_rest(self, depth: usize) {
+        let mut done = self.tiles;
+        while done < depth {
+            let run =
+                Self::longest(self.activations + done * TILE_BYTES, self.weights + done * TILE_BYTES, depth - done);
+            // SAFETY: the caller's contract.
+            unsafe { run.multiply() };
+            done += run.tiles;
+        }
     }
 }
 

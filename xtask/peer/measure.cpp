@@ -2,11 +2,11 @@
 //
 //   measure PLUGIN TYPE K N TOKENS
 //   measure PLUGIN attention QUERIES POSITIONS
-//   measure PLUGIN model q4_0|q4_k_m LAYERS TOKENS
+//   measure PLUGIN model|qwen3|gemma|experts q4_0|q4_k_m LAYERS TOKENS [POSITIONS]
 //   measure PLUGIN norm|add|swiglu|rope|softmax|store COLUMNS ROWS
 //
-// Prints JSON: the error against ggml's CPU backend, the type and size of each matrix of weights, then the counters
-// at three moments. Between the first two runs a graph
+// Prints JSON: the error against ggml's CPU backend, the type and size of each matrix of weights, the bytes of the caches,
+// then the counters at three moments. Between the first two runs a graph
 // with one tiny product; between the last two, the same product and then the op. So the difference of the two spans is
 // what the op adds to a batch. A device that declines the op prints null.
 
@@ -43,6 +43,21 @@ static ggml_type type_named(const std::string &name) {
     return GGML_TYPE_COUNT;
 }
 
+// The dimensions of a model's layers, as its published configuration gives them.
+struct Shape {
+    int width, heads, kv_heads, head_width, hidden;
+    // Norms on each head of the queries and keys; and norms after both blocks, with GELU in place of SiLU.
+    bool head_norms = false, is_gemma = false;
+    int experts = 0, used_experts = 0;
+};
+
+static const std::map<std::string, Shape> SHAPES = {
+    {"model", {2048, 32, 8, 64, 8192}},                        // Llama 3.2 1B
+    {"qwen3", {2048, 16, 8, 128, 6144, true}},                 // Qwen3 1.7B
+    {"gemma", {2560, 8, 4, 256, 10240, true, true}},           // Gemma 3 4B
+    {"experts", {1024, 16, 8, 64, 512, false, false, 32, 8}},  // Granite 3.0 1B A400M
+};
+
 struct Case {
     ggml_backend_t backend;
     ggml_context *weights = ggml_init({1 << 20, nullptr, true}), *data = ggml_init({1 << 20, nullptr, true});
@@ -55,14 +70,18 @@ struct Case {
     std::map<ggml_tensor *, ggml_type> formats;
     // The type, K, N and tokens of each, in JSON.
     std::string products;
+    int64_t cache_bytes = 0;
+    // For each list of ids, the experts that it chooses among.
+    std::map<ggml_tensor *, int> choices;
 
     Case(ggml_backend_t backend, const Args &args) : backend(backend) {
         tiny = matmul(GGML_TYPE_Q4_0, 128, 32, 1);
         products.clear();
-        const size_t first = args[0] == "model" ? 2 : 1;
+        const bool is_model = SHAPES.count(args[0]);
+        const size_t first = is_model ? 2 : 1;
         const int a = stoi(args.at(first)), b = stoi(args.at(first + 1));
-        widened = args[0] == "model" && ggml_backend_is_cpu(backend);
-        if (args[0] == "model") op = model(args[1] == "q4_k_m", a, b);
+        widened = is_model && ggml_backend_is_cpu(backend);
+        if (is_model) op = model(SHAPES.at(args[0]), args[1] == "q4_k_m", a, b, args.size() > 4 ? stoi(args[4]) : std::max(b, 512));
         else if (args.size() > 3) op = matmul(type_named(args[0]), a, b, stoi(args[3]));
         else if (args[0] == "attention") op = attention(a, b);
         else op = small(args[0], a, b);
@@ -73,11 +92,13 @@ struct Case {
         return project(ggml_new_tensor_2d(data, GGML_TYPE_F32, k, tokens), type, n);
     }
 
-    ggml_tensor *project(ggml_tensor *x, ggml_type type, int n) {
-        products += "[" + std::to_string(type) + "," + std::to_string(x->ne[0]) + "," + std::to_string(n) + "," + std::to_string(x->ne[1]) + "],";
-        ggml_tensor *matrix = ggml_new_tensor_2d(weights, widened ? GGML_TYPE_F16 : type, x->ne[0], n);
+    // With `ids`, each row of `x` meets the matrices of those of the `experts`.
+    ggml_tensor *project(ggml_tensor *x, ggml_type type, int n, ggml_tensor *ids = nullptr, int experts = 1) {
+        const int64_t rows = ids ? ggml_nelements(ids) : x->ne[1], read = std::min<int64_t>(experts, rows);
+        products += "[" + std::to_string(type) + "," + std::to_string(x->ne[0]) + "," + std::to_string(n * read) + "," + std::to_string(rows / read) + "],";
+        ggml_tensor *matrix = ggml_new_tensor_3d(weights, widened ? GGML_TYPE_F16 : type, x->ne[0], n, experts);
         formats[matrix] = type;
-        return ggml_mul_mat(data, matrix, x);
+        return ids ? ggml_mul_mat_id(data, matrix, x, ids) : ggml_mul_mat(data, matrix, x);
     }
 
     // The heads of Qwen3-1.7B, on which the published figures were taken. The mask hides nothing.
@@ -93,10 +114,10 @@ struct Case {
         return ggml_mul(data, ggml_rms_norm(data, x, 1e-5f), ggml_new_tensor_1d(weights, GGML_TYPE_F32, x->ne[0]));
     }
 
-    // On heads of 64 columns.
-    ggml_tensor *rope(ggml_tensor *x) {
+    ggml_tensor *rope(ggml_tensor *x, int head_width = 64, bool head_norms = false) {
         ggml_tensor *positions = ggml_new_tensor_1d(data, GGML_TYPE_I32, x->ne[1]);
-        return ggml_rope(data, ggml_reshape_3d(data, x, 64, x->ne[0] / 64, x->ne[1]), positions, 64, GGML_ROPE_TYPE_NORMAL);
+        x = ggml_reshape_3d(data, x, head_width, x->ne[0] / head_width, x->ne[1]);
+        return ggml_rope(data, head_norms ? norm(x) : x, positions, head_width, head_norms ? GGML_ROPE_TYPE_NEOX : GGML_ROPE_TYPE_NORMAL);
     }
 
     // Writes the first rows of an F16 cache, and gives all of it.
@@ -116,29 +137,63 @@ struct Case {
         return rope(input());
     }
 
-    // Layers of Llama 3.2 1B over 512 positions, and after all sixteen its output head. In Q4_K_M, every other layer has
-    // Q6_K for its values and its last matrix.
-    ggml_tensor *model(bool mixed, int layers, int tokens) {
-        const int positions = 512;
-        require(tokens <= positions && layers <= 16, "the model has 16 layers, and the cache 512 positions");
+    // The choice of experts is an input, since a rounding could turn a router's either way.
+    ggml_tensor *mixture(const Shape &shape, ggml_tensor *x, ggml_type usual, ggml_type last) {
+        const int tokens = x->ne[1];
+        ggml_tensor *ids = ggml_new_tensor_2d(data, GGML_TYPE_I32, shape.used_experts, tokens);
+        choices[ids] = shape.experts;
+        x = ggml_reshape_3d(data, x, shape.width, 1, tokens);
+        ggml_tensor *gate = project(x, usual, shape.hidden, ids, shape.experts), *up = project(x, usual, shape.hidden, ids, shape.experts);
+        x = project(ggml_swiglu_split(data, gate, up), last, shape.width, ids, shape.experts);
+        x = ggml_mul(data, x, ggml_new_tensor_3d(data, GGML_TYPE_F32, 1, shape.used_experts, tokens));
+        auto slot = [&](int index) { return ggml_view_2d(data, x, shape.width, tokens, x->nb[2], index * x->nb[1]); };
+        ggml_tensor *sum = slot(0);
+        for (int index = 1; index < shape.used_experts; index++) sum = ggml_add(data, sum, slot(index));
+        return sum;
+    }
+
+    // Some layers, and after sixteen Llama's output head. In Q4_K_M, every other layer has Q6_K for its values and its last matrix.
+    ggml_tensor *model(const Shape &shape, bool mixed, int layers, int tokens, int positions) {
+        require(tokens <= positions && layers <= 16, "a model has at most 16 layers, and no more tokens than positions");
         unit_gain = true;
         const ggml_type usual = mixed ? GGML_TYPE_Q4_K : GGML_TYPE_Q4_0;
-        auto by_head = [&](ggml_tensor *x) { return ggml_permute(data, ggml_reshape_3d(data, x, 64, 8, positions), 0, 2, 1, 3); };
-        ggml_tensor *state = ggml_new_tensor_2d(data, GGML_TYPE_F32, 2048, tokens);
+        const int query_width = shape.heads * shape.head_width, cache_width = shape.kv_heads * shape.head_width;
+        auto cached = [&](ggml_tensor *x) {
+            cache_bytes += 2 * int64_t(cache_width) * positions;
+            x = store(ggml_reshape_2d(data, x, cache_width, tokens), positions);
+            return ggml_permute(data, ggml_reshape_3d(data, x, shape.head_width, shape.kv_heads, positions), 0, 2, 1, 3);
+        };
+        auto rotated = [&](ggml_tensor *x) { return rope(x, shape.head_width, shape.head_norms); };
+        ggml_tensor *state = ggml_new_tensor_2d(data, GGML_TYPE_F32, shape.width, tokens);
         ggml_tensor *mask = ggml_new_tensor_2d(data, GGML_TYPE_F16, positions, tokens);
+        auto add = [&](ggml_tensor *x) { state = ggml_add(data, shape.is_gemma ? norm(x) : x, state); };
         for (int layer = 0; layer < layers; layer++) {
             const ggml_type sensitive = mixed && layer % 2 == 0 ? GGML_TYPE_Q6_K : usual;
-            ggml_tensor *x = norm(state), *q = ggml_permute(data, rope(project(x, usual, 2048)), 0, 2, 1, 3);
-            ggml_tensor *k = by_head(store(ggml_reshape_2d(data, rope(project(x, usual, 512)), 512, tokens), positions));
-            ggml_tensor *v = by_head(store(project(x, sensitive, 512), positions));
-            x = ggml_reshape_2d(data, ggml_flash_attn_ext(data, q, k, v, mask, 0.125f, 0, 0), 2048, tokens);
-            state = ggml_add(data, project(x, usual, 2048), state);
+            ggml_tensor *x = norm(state), *q = ggml_permute(data, rotated(project(x, usual, query_width)), 0, 2, 1, 3);
+            ggml_tensor *k = cached(rotated(project(x, usual, cache_width)));
+            ggml_tensor *v = cached(project(x, sensitive, cache_width));
+            x = ggml_flash_attn_ext(data, q, k, v, mask, 1 / sqrtf(shape.head_width), 0, 0);
+            add(project(ggml_reshape_2d(data, x, query_width, tokens), usual, shape.width));
             x = norm(state);
-            ggml_tensor *gate = project(x, usual, 8192), *up = project(x, usual, 8192);
-            state = ggml_add(data, project(ggml_swiglu_split(data, gate, up), sensitive, 2048), state);
+            if (shape.experts) {
+                add(mixture(shape, x, usual, sensitive));
+                continue;
+            }
+            ggml_tensor *gate = project(x, usual, shape.hidden), *up = project(x, usual, shape.hidden);
+            add(project(shape.is_gemma ? ggml_geglu_split(data, gate, up) : ggml_swiglu_split(data, gate, up), sensitive, shape.width));
         }
         if (layers < 16) return state;
-        return project(norm(ggml_view_2d(data, state, 2048, 1, state->nb[1], (tokens - 1) * state->nb[1])), GGML_TYPE_Q6_K, 128256);
+        return project(norm(ggml_view_2d(data, state, shape.width, 1, state->nb[1], (tokens - 1) * state->nb[1])), GGML_TYPE_Q6_K, 128256);
+    }
+
+    // Gives each token `used` different experts.
+    static void choose(int experts, int used, int32_t *ids, int tokens, std::minstd_rand &random) {
+        std::vector<int32_t> all(experts);
+        std::iota(all.begin(), all.end(), 0);
+        for (int token = 0; token < tokens; token++) {
+            std::shuffle(all.begin(), all.end(), random);
+            std::copy_n(all.begin(), used, ids + token * used);
+        }
     }
 
     // Allocates as a model loader does, and gives every input the same values on every backend.
@@ -161,7 +216,8 @@ struct Case {
                     ggml_quantize_chunk(format, values.data(), bytes.data(), 0, rows, t->ne[0], nullptr);
                     ggml_get_type_traits(format)->to_float(bytes.data(), values.data(), values.size());
                 }
-                if (t->type == GGML_TYPE_I32) std::iota((int32_t *) bytes.data(), (int32_t *) bytes.data() + values.size(), 0);
+                if (choices.count(t)) choose(choices[t], t->ne[0], (int32_t *) bytes.data(), t->ne[1], random);
+                else if (t->type == GGML_TYPE_I32) std::iota((int32_t *) bytes.data(), (int32_t *) bytes.data() + values.size(), 0);
                 else if (t->type == GGML_TYPE_I64) std::iota((int64_t *) bytes.data(), (int64_t *) bytes.data() + values.size(), 0);
                 else ggml_quantize_chunk(t->type, values.data(), bytes.data(), 0, rows, t->ne[0], nullptr);
                 for (int64_t row = rows; row < ggml_nrows(t); row++) std::copy_n(&bytes[row % rows * t->nb[1]], t->nb[1], &bytes[row * t->nb[1]]);
@@ -228,6 +284,6 @@ int main(int argc, char **argv) {
         power += double(wanted[i]) * wanted[i];
     }
     tested.products.resize(std::max<size_t>(tested.products.size(), 1) - 1);
-    printf("[\"%g\", [%s], [%s, %s, %s]]\n", error / power, tested.products.c_str(), start.c_str(), middle.c_str(), end.c_str());
+    printf("[\"%g\", [%s], %lld, [%s, %s, %s]]\n", error / power, tested.products.c_str(), (long long) tested.cache_bytes, start.c_str(), middle.c_str(), end.c_str());
     ggml_backend_free(device);
 }

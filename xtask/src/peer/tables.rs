@@ -23,10 +23,13 @@ const USUAL: &str = "q4_0:4096:4096:1 q8_0:4096:4096:1 q4_K:4096:4096:1 q6_K:409
     q4_0:4096:4096:8 \
     q4_K:4096:4096:2 q4_K:4096:4096:3 q4_K:4096:4096:4 q4_K:4096:4096:5 q4_K:4096:4096:6 q4_K:4096:4096:7 \
     q4_K:4096:4096:8 \
-    model:q4_0:16:1 model:q4_k_m:16:1 model:q4_0:2:512 model:q4_k_m:2:512 attention:1:4096 attention:512:4096 \
+    model:q4_0:16:1 model:q4_k_m:16:1 model:q4_0:16:1:4096 model:q4_0:2:512 model:q4_k_m:2:512 \
+    qwen3:q4_0:1:512 gemma:q4_0:1:512 experts:q4_0:1:512 attention:1:4096 attention:512:4096 \
     norm:2048:1 norm:2048:512 add:2048:1 add:2048:512 swiglu:8192:1 swiglu:8192:512 rope:2048:1 rope:2048:512 \
     store:512:1 store:512:512";
 
+/// The models whose layers `measure.cpp` builds. The first is Llama 3.2 1B.
+const MODELS: [&str; 4] = ["model", "qwen3", "gemma", "experts"];
 /// The work that is not a product or a model. Attention takes tokens and positions; the others, columns and rows.
 const OPS: [&str; 7] = ["attention", "norm", "add", "swiglu", "rope", "softmax", "store"];
 
@@ -69,14 +72,17 @@ impl FromStr for Work {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let model = text.strip_prefix("model:").filter(|rest| rest.starts_with("q4_0:") || rest.starts_with("q4_k_m:"));
-        let sizes: Vec<_> = model.unwrap_or(text).split(':').skip(1).map(|size| size.parse::<u32>()).collect();
-        let valid = sizes.len()
-            == if model.is_some() || OPS.contains(&text.split(':').next().unwrap_or_default()) { 2 } else { 3 }
-            && sizes.iter().all(|size| size.as_ref().is_ok_and(|size| (1..=1 << 20).contains(size)));
+        let fields = Vec::from_iter(text.split(':'));
+        let (sizes, counts) = match fields[..] {
+            [model, "q4_0" | "q4_k_m", ..] if MODELS.contains(&model) => (&fields[2..], 2..=3),
+            [op, ..] if OPS.contains(&op) => (&fields[1..], 2..=2),
+            _ => (&fields[1..], 3..=3),
+        };
+        let is_size = |size: &&str| size.parse::<u32>().is_ok_and(|size| (1..=1 << 20).contains(&size));
         ensure!(
-            valid,
-            "expected TYPE:K:N:TOKENS, model:q4_0|q4_k_m:LAYERS:TOKENS, or one of {OPS:?} and two sizes, all from 1 to 1048576"
+            counts.contains(&sizes.len()) && sizes.iter().all(is_size),
+            "expected TYPE:K:N:TOKENS, MODEL:q4_0|q4_k_m:LAYERS:TOKENS[:POSITIONS] for one of {MODELS:?}, or one of {OPS:?} and two \
+             sizes, all from 1 to 1048576"
         );
         Ok(Self(text.into()))
     }
@@ -90,6 +96,8 @@ struct Cost {
     /// For work with products: the share of the time that the peak rates would need, and its 32 × 32 tiles.
     roofline: f64,
     tiles: usize,
+    /// The share of the time that its multiplies on HMX take, at the rate of fp16.
+    hmx_busy: f64,
     /// The normalised squared error against the CPU.
     error: f64,
 }
@@ -104,13 +112,16 @@ impl Cost {
 /// The first report of each hazard that was only a warning, by its name.
 type Hazards = BTreeMap<String, String>;
 
+/// What `measure.cpp` prints: the error, the products, the bytes of the caches, and the counters.
+type Measured = (String, Vec<[usize; 4]>, f64, [Value; 3]);
+
 /// Runs `measure.cpp`. There is no cost if the backend declines the op.
 fn measure(program: &Path, backend: &Plugin, work: &Work, hazards: &mut Hazards) -> Result<Option<Cost>> {
     let output = super::command(program, backend).args(work.0.split(':')).output()?;
     let name = format!("{} on {}", work.0, backend.path.display());
     ensure!(output.status.success(), "{name}: {}\n{}", output.status, String::from_utf8_lossy(&output.stderr));
-    let Some((error, products, [start, middle, end])): Option<(String, Vec<[usize; 4]>, [Value; 3])> =
-        serde_json::from_slice(&output.stdout)?
+    let Some((error, products, cache_bytes, [start, middle, end])) =
+        serde_json::from_slice::<Option<Measured>>(&output.stdout)?
     else {
         return Ok(None);
     };
@@ -123,7 +134,8 @@ fn measure(program: &Path, backend: &Plugin, work: &Work, hazards: &mut Hazards)
     let added = |key| anyhow::Ok(read(&end, key)? - 2 * read(&middle, key)? + read(&start, key)?);
     let micros = added("cycles")? as f64 / read(&end, "clock_mhz")? as f64;
     let rate = |key: &str| end[key].as_f64().with_context(|| format!("the simulator gave no `{key}`"));
-    let (mut least, tiles) = (0.0, products.iter().map(|[_, k, n, _]| k * n / 1024).sum());
+    let tiles = products.iter().map(|[_, k, n, _]| k * n / 1024).sum();
+    let mut least = cache_bytes / rate("dma_bytes_per_cycle")?;
     for [id, k, n, tokens] in products {
         let data_type = DataType::from_id(id as u32).with_context(|| format!("{name}: unknown type {id}"))?;
         let bytes = n.div_ceil(32) * stripe_bytes(data_type, k);
@@ -131,7 +143,16 @@ fn measure(program: &Path, backend: &Plugin, work: &Work, hazards: &mut Hazards)
             (bytes as f64 / rate("dma_bytes_per_cycle")?).max((k * n * tokens) as f64 / rate("hmx_macs_per_cycle")?);
     }
     let roofline = least / added("cycles")? as f64;
-    Ok(Some(Cost { micros, packets: added("packets")?, dma_bytes: added("dma_bytes")?, roofline, tiles, error }))
+    let hmx_busy = added("hmx_macs")? as f64 / rate("hmx_macs_per_cycle")? / added("cycles")? as f64;
+    Ok(Some(Cost {
+        hmx_busy,
+        micros,
+        packets: added("packets")?,
+        dma_bytes: added("dma_bytes")?,
+        roofline,
+        tiles,
+        error,
+    }))
 }
 
 fn print_hazards(hazards: &Hazards) {
@@ -143,7 +164,10 @@ fn print_hazards(hazards: &Hazards) {
 pub fn compare(program: &Path, ours: &Plugin, theirs: &Plugin, chosen: &[Work]) -> Result<Vec<(String, f64)>> {
     let usual = USUAL.split(' ').map(str::parse).collect::<Result<Vec<_>>>()?;
     let (mut hazards, mut speed_ups) = (Hazards::new(), Vec::new());
-    println!("| Work | µs | C | Speed-up | Roofline | Packets | C | DMA, MB | C |\n|---|{}", "---:|".repeat(8));
+    println!(
+        "| Work | µs | C | Speed-up | Roofline | HMX busy | Packets | C | DMA, MB | C |\n|---|{}",
+        "---:|".repeat(9)
+    );
     for work in if chosen.is_empty() { &usual } else { chosen } {
         let side = |backend: &&Plugin| {
             let mut hazards = Hazards::new();
@@ -163,11 +187,12 @@ pub fn compare(program: &Path, ours: &Plugin, theirs: &Plugin, chosen: &[Work]) 
         let roofline =
             costs[0].as_ref().filter(|cost| cost.tiles > 0).map(|cost| format!("{:.1}%", 100.0 * cost.roofline));
         println!(
-            "| `{}` | {} | {} | {} | {} | {} |",
+            "| `{}` | {} | {} | {} | {} | {} | {} |",
             work.0,
             both(&|cost| format!("{:.1}", cost.micros)),
             speed_up.map_or("-".into(), |ratio| format!("{ratio:.2}")),
             roofline.unwrap_or_default(),
+            costs[0].as_ref().map_or(String::new(), |cost| format!("{:.0}%", 100.0 * cost.hmx_busy)),
             both(&|cost| if cost.tiles == 0 {
                 cost.packets.to_string()
             } else {

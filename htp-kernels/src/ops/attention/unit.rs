@@ -5,8 +5,9 @@ use super::jobs::{Job, Owners};
 use super::product::{clear_spare_rows, pair_at};
 use super::softmax::{self, Statistics};
 use super::{KEYS, Op, VALUES, oversized, parts, scores};
+use crate::CHIP;
 use crate::hvx::{self, Q, V, Vector, fill_from, half_magnitudes, map_strided, strided, strided_mut, zero_from};
-use crate::math::{self, float};
+use crate::math::float;
 use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use fastrpc_idl::DataType;
 use fastrpc_idl::matmul::HMX_TILE_VECTORS as TILE;
@@ -86,15 +87,19 @@ pub fn start(op: &Op, job: &Job, query_rows: &mut [Vector], per_head: &[Vector],
     }
 
     zero_from(sums, 0);
+    let (statistics, slopes) = (&mut statistics.as_chunks_mut().0[..pairs], &mut slopes[..pairs]);
+    if op.params.plain != 0 && op.sinks.is_none() {
+        // All heads start alike.
+        fill_from(slopes, 0, V::<i16>::splat(f16::from_f32_const(scores::NATURAL).to_bits() as i16).cast());
+        statistics.iter_mut().for_each(|statistics| *statistics = softmax::start(None));
+        return;
+    }
     let mut owners = Owners::of(op, job);
-    let mut known = ([usize::MAX; 2], V::zero(), [V::zero(); _]);
-    for (slopes, statistics) in slopes.iter_mut().zip(&mut statistics.as_chunks_mut().0[..pairs]) {
+    for (slopes, statistics) in slopes.iter_mut().zip(statistics) {
         let heads = owners.next_pair().map(|(head, _)| head);
-        if (heads[0] ^ known.0[0]) | (heads[1] ^ known.0[1]) != 0 {
-            let of_heads = |index: usize| heads.map(|head| per_head[2 * head + index].cast().spread(0));
-            known = (heads, scores::slopes(of_heads(0)), softmax::start(op.sinks.map(|_| of_heads(1))));
-        }
-        (*slopes, *statistics) = (known.1, known.2);
+        let of_heads = |index: usize| heads.map(|head| per_head[2 * head + index].cast().spread(0));
+        *slopes = scores::slopes(of_heads(0));
+        *statistics = softmax::start(op.sinks.map(|_| of_heads(1)));
     }
     if op.sinks.is_some() {
         header.admit_sinks(per_head, job.tokens);
@@ -160,28 +165,50 @@ fn survey(tiles: &[Vector], pairs: usize, depth: usize) -> (u16, f32) {
 #[inline(never)]
 pub fn finish(op: &Op, job: &Job, sums: &[Vector], statistics: &[Statistics], results: &mut [Vector]) {
     let rows = job.tokens * op.params.heads as usize;
-    // Each of these has two tiles of a pair of rows, or two vectors of one row.
-    let (sums, twos) = (sums.as_chunks::<4>().0, results.as_chunks_mut::<2>().0);
-    let len = op.layout.widths[VALUES] / 64;
-    let (own_len, rows_each) = (len >> op.params.joined, rows >> op.params.joined);
-    let mut shares = V::zero();
-    let mut cached_head = 0;
-    for row in 0..rows {
-        if row.is_multiple_of(32) {
-            shares = softmax::shares(&statistics[row / 2..rows.min(row + 32).div_ceil(2)]);
+    let len = op.layout.widths[VALUES] / 32;
+    let own_len = len >> op.params.joined;
+    let (sums, rows_each) = (sums.as_chunks::<2>().0, rows >> op.params.joined);
+    for first in (0..rows).step_by(32) {
+        let count = (rows - first).min(32);
+        let shares = softmax::shares(&statistics[first / 2..(first + count).div_ceil(2)]);
+        let (sums, results) = (&sums[first / 2 * len..], &mut results[first * len..][..count * len]);
+        let whole_pairs = if op.params.joined == 0 { count / 2 } else { 0 };
+        for (pair, (sums, results)) in sums.chunks(len).zip(results.chunks_mut(2 * len)).take(whole_pairs).enumerate() {
+            let shares = [shares.spread(2 * pair), shares.spread(2 * pair + 1)];
+            let (even, odd) = results.split_at_mut(len);
+            let twos = even.as_chunks_mut::<2>().0.iter_mut().zip(odd.as_chunks_mut::<2>().0);
+            for ((even, odd), &[first, second]) in twos.zip(sums.as_chunks::<2>().0) {
+                [*even, *odd] = [0, 1].map(
+                    #[inline(always)]
+                    |row| [first[row], second[row]].map(|sum| apportion(sum, shares[row])),
+                );
+            }
         }
-        cached_head += usize::from(row == (cached_head + 1) * rows_each);
-        let share = shares.spread(row % 32);
-        for (sums, two) in sums[row / 2 * len + cached_head * own_len..][..own_len].iter().zip(&mut twos[row * len..]) {
-            *two = [0, 2].map(
-                #[inline(always)]
-                |at| math::product(sums[at + row % 2].cast(), share).cast(),
-            );
+        // Where heads are joined, each row takes the columns of its own.
+        for row in 2 * whole_pairs..count {
+            let cached_head = (1..1 << op.params.joined).filter(|head| first + row >= head * rows_each).count();
+            let share = shares.spread(row);
+            for (sums, result) in
+                sums[row / 2 * len + cached_head * own_len..][..own_len].iter().zip(&mut results[row * len..])
+            {
+                *result = apportion(sums[row % 2], share);
+            }
         }
     }
     let poisoned = &op.states.header(job.turn.slot).poisoned;
     if !poisoned.is_empty() {
-        poison(poisoned, &mut results[..2 * rows * len], 2 * len);
+        poison(poisoned, &mut results[..rows * len], len);
+    }
+}
+
+/// Both are finite, and far from overflowing. A row that saw nothing has a share of zero, which before v79 is not quite that.
+#[inline(always)]
+fn apportion(sum: Vector, share: V<f32>) -> Vector {
+    let product = (sum.cast() * share).get();
+    if CHIP.extended_qfloat {
+        product.cast()
+    } else {
+        sum.cast::<f32>().magnitude().min(share.cast()).equals(V::zero()).choose(V::zero(), product.cast())
     }
 }
 
