@@ -135,6 +135,14 @@ pub struct Operand<'a> {
 }
 
 impl Operand<'_> {
+    /// The same from so many bytes on, which count in the untiled layout.
+    pub(crate) fn skip(self, bytes: usize) -> Self {
+        match self.tiled {
+            Some((tiling, view_offset)) => Self { tiled: Some((tiling, view_offset.saturating_add(bytes))), ..self },
+            None => Self { offset: self.offset.saturating_add(bytes), ..self },
+        }
+    }
+
     /// Whether it is in tiles, of which some have a scale that is not finite. It waits for no op, as none writes tiles.
     pub(crate) fn has_wild_scales(&self) -> bool {
         let Some((tiling, _)) = self.tiled else { return false };

@@ -4,6 +4,8 @@
 //! says why it cannot run; it looks at types, shapes and strides alone. [`Session::run`] binds plans to memory and
 //! executes them. Quantised weights run fastest when they were stored through a [`Tiling`].
 //!
+//! For more than a few ops, build a [`Graph`]. [`Device::compile`] fuses and plans it, and the [`Program`] gives the tasks.
+//!
 //! ```no_run
 //! use htp_host::{DataType, Driver, Op, Options, Session, Task, Tensor, Tiling};
 //!
@@ -29,6 +31,7 @@
 mod batch;
 mod buffer;
 mod caller;
+mod compiler;
 mod driver;
 mod error;
 mod group;
@@ -45,6 +48,7 @@ mod tensor;
 mod tiling;
 
 pub use buffer::{Buffer, Operand};
+pub use compiler::{Fusion, Fusions, Graph, Home, Input, Program, Step, Value};
 pub use driver::Driver;
 pub use error::Error;
 pub use fastrpc_idl::DataType;

@@ -212,9 +212,9 @@ impl<'a> Tensor<'a> {
         unsafe { text((ggml().ggml_backend_buft_name)((ggml().ggml_backend_buffer_get_type)(self.raw_buffer()?))) }
     }
 
-    /// Whether it lies in the same buffer as another. Only then can their addresses be compared.
-    pub fn shares_buffer(self, other: Tensor) -> bool {
-        self.raw_buffer() == other.raw_buffer()
+    /// A number that tells its buffer from the others that exist.
+    pub fn buffer_id(self) -> usize {
+        self.raw_buffer().map_or(0, <*mut _>::addr)
     }
 
     /// The buffer that holds it, if that is a `B`.

@@ -130,11 +130,10 @@ impl Location {
     }
 }
 
-/// Finds a tensor, or the part of a flat one that starts `skipped` bytes in.
-pub fn locate(tensor: Tensor, skipped: usize) -> Result<Location> {
+pub fn locate(tensor: Tensor) -> Result<Location> {
     let buffer: &Shared = tensor.buffer().ok_or_else(|| format!("{tensor:?} is not in one of its buffers"))?;
     let root = tensor.root();
     let stored = buffer.storage().prepare(root, false)?;
-    let offset = tensor.data().addr() - root.data().addr() + skipped;
+    let offset = tensor.data().addr() - root.data().addr();
     Ok(Location { memory: stored.memory, start: stored.start, tiling: stored.tiling, offset })
 }

@@ -4,9 +4,9 @@
 //! of planned tasks, some of which stand for several nodes.
 
 mod buffer;
+mod compiled;
 mod device;
 mod devices;
-mod fusion;
 mod in_place;
 mod matrices;
 mod node;

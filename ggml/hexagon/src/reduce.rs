@@ -23,7 +23,7 @@ impl Communicator for Reducer {
         let streams = backends.iter_mut().map(|backend| (*backend as &mut dyn Any).downcast_mut::<Stream>());
         let npus =
             streams.map(|stream| stream.ok_or("a backend is not this one's")?.start()).collect::<Result<Vec<_>>>()?;
-        let locations = tensors.iter().map(|&tensor| locate(tensor, 0)).collect::<Result<Vec<_>>>()?;
+        let locations = tensors.iter().map(|&tensor| locate(tensor)).collect::<Result<Vec<_>>>()?;
         let terms = npus.iter().zip(&locations).zip(tensors).map(|((npu, location), tensor)| Term {
             session: &npu.session,
             place: location.operand(),

@@ -1,18 +1,9 @@
 //! The `GGML_HEXAGON_*` variables that concern ggml. Those of a session are in `htp_host::Options`.
 
 use ggml_backend::{Op, Refusal, Tensor};
+use htp_host::Fusions;
 use htp_host::{Buffer, Error, parse_size};
 use regex_lite::{Regex, RegexBuilder};
-
-/// Bits of `GGML_HEXAGON_OPFUSION`.
-#[derive(Clone, Copy)]
-pub enum Fusion {
-    NormWeight = 4,
-    ProductAdd = 8,
-    SharedInput = 16,
-    SharedExpertInput = 32,
-    Gate = 131_072,
-}
 
 /// Variables of llama.cpp's own backend that have nothing to act on here.
 const WITHOUT_MEANING: [&str; 12] = [
@@ -46,7 +37,7 @@ pub struct Settings {
     pub verbose: bool,
     /// Whether the NPUs do the all-reduce of a tensor split.
     pub all_reduce: bool,
-    fusions: u32,
+    pub fusions: Fusions,
     filter: Option<Regex>,
     delta_net: bool,
 }
@@ -64,7 +55,7 @@ const VARIABLES: [(&str, &str, Apply); 7] = [
     }),
     ("OPFUSION", "0 (none), 1 (all) or a mask", |settings, text| {
         let mask = text.strip_prefix("0x").map_or_else(|| text.parse(), |hex| u32::from_str_radix(hex, 16));
-        mask.ok().map(|mask| settings.fusions = if mask == 1 { u32::MAX } else { mask })
+        mask.ok().map(|mask| settings.fusions = if mask == 1 { Fusions::ALL } else { Fusions(mask) })
     }),
     ("OPFILTER", "a regular expression", |settings, text| {
         Regex::new(text).ok()?;
@@ -97,7 +88,7 @@ impl Settings {
         let lookup = |name: &str| lookup(name).filter(|value| !value.is_empty());
         let limits = Limits { buffer: 128 << 20, reported: 0, host_buffers: true };
         let mut settings =
-            Self { limits, all_reduce: true, verbose: false, fusions: u32::MAX, filter: None, delta_net: true };
+            Self { limits, all_reduce: true, verbose: false, fusions: Fusions::ALL, filter: None, delta_net: true };
         for (name, expected, apply) in VARIABLES {
             if let Some(value) = lookup(name).filter(|value| apply(&mut settings, value).is_none()) {
                 return Err(Error::Invalid(format!("GGML_HEXAGON_{name} is {value:?}; it must be {expected}")));
@@ -107,10 +98,6 @@ impl Settings {
         let warnings =
             ignored.map(|name| format!("GGML_HEXAGON_{name} has no meaning in this backend, and is ignored")).collect();
         Ok((settings, warnings))
-    }
-
-    pub fn fuses(&self, fusion: Fusion) -> bool {
-        self.fusions & fusion as u32 != 0
     }
 
     /// Declines what the user has turned off.
@@ -156,7 +143,9 @@ mod tests {
     fn values_mean_what_they_do_in_llama_cpp() {
         let (settings, _) = read(&[("OPFUSION", "12"), ("MBUF", "256M, 512,16G"), ("OPFILTER", "add|mul_.*")]).unwrap();
         assert!(
-            settings.fuses(Fusion::NormWeight) && settings.fuses(Fusion::ProductAdd) && !settings.fuses(Fusion::Gate)
+            settings.fusions.contains(htp_host::Fusion::NormWeight)
+                && settings.fusions.contains(htp_host::Fusion::ProductAdd)
+                && !settings.fusions.contains(htp_host::Fusion::Gate)
         );
         assert_eq!((settings.limits.buffer, settings.limits.reported), (512 << 20, 16 << 30));
         let filter = settings.filter.unwrap();

@@ -3,14 +3,14 @@
 //! The CPU's code computes what the DSP cannot and no other backend could: a declined node whose result lies in our memory,
 //! a node that works in place in another backend's, and a task whose operands turn out to be unfit.
 
-use crate::buffer::{Location, locate};
+use crate::buffer::Location;
+use crate::compiled::Compiled;
 use crate::device::Npu;
-use crate::fusion::{Item, schedule};
 use crate::in_place::{StaleCopy, stale_copies};
 use crate::reduce::Reducer;
 use crate::verbose::{self, Profile};
 use ggml_backend::{Backend, Communicator, Graph, Result, Tensor};
-use htp_host::{Error, Group, Plan, Task};
+use htp_host::{Error, Group, Plan, Step, Task};
 use std::any::Any;
 use std::collections::HashMap;
 use std::ops::Range;
@@ -31,10 +31,10 @@ pub struct Stream {
 
 /// A step in computing a graph.
 enum Piece {
-    /// Consecutive nodes. The items number them from the first.
+    /// Consecutive nodes. The program numbers them from the first.
     Dsp {
         nodes: Range<usize>,
-        items: Vec<Item>,
+        compiled: Compiled,
     },
     /// A node that the DSP declines.
     Cpu(usize),
@@ -44,9 +44,7 @@ enum Piece {
 /// Cuts a graph at the nodes that the DSP declines, which are rare.
 fn cut(npu: &Npu, graph: Graph, nodes: &[Tensor]) -> Result<Vec<Piece>> {
     let for_dsp = |range: Range<usize>| {
-        nodes[range.clone()].iter().try_for_each(|&node| npu.reaches(node))?;
-        let items = schedule(*npu.session.device(), &npu.settings, graph, &nodes[range.clone()]);
-        items.map(|items| Piece::Dsp { nodes: range, items })
+        Compiled::new(npu, graph, &nodes[range.clone()]).map(|compiled| Piece::Dsp { nodes: range, compiled })
     };
     if let Ok(whole) = for_dsp(0..nodes.len()) {
         return Ok(vec![whole]);
@@ -114,38 +112,32 @@ impl Stream {
         }
     }
 
-    /// Has the DSP compute some items, and the CPU each that is unfit.
-    fn run(&self, nodes: &[Tensor], mut items: &[Item]) -> Result<()> {
+    /// Has the DSP run a program, and the CPU each step that is unfit.
+    fn run(&self, nodes: &[Tensor], compiled: &Compiled) -> Result<()> {
         static WARNING: Once = Once::new();
-        while !items.is_empty() {
-            let Err(error) = self.run_on_dsp(nodes, items) else { break };
+        let locations = compiled.locate(nodes)?;
+        let tasks = compiled.program.tasks(&Vec::from_iter(locations.iter().map(Location::operand)));
+        let (mut steps, mut tasks) = (compiled.program.steps(), &tasks[..]);
+        while !steps.is_empty() {
+            let Err(error) = self.run_on_dsp(nodes, steps, tasks) else { break };
             let Some(&Error::Unfit { task, .. }) = error.downcast_ref() else { return Err(error) };
             WARNING.call_once(|| log::warn!("the CPU takes {error}"));
-            let members = Vec::from_iter(items[task].nodes.iter().map(|&node| nodes[node]));
-            let results = Vec::from_iter(items[task].outputs.iter().map(|place| place.tensor(nodes)));
+            let members = Vec::from_iter(steps[task].nodes().iter().map(|&node| nodes[node]));
+            let results = Vec::from_iter(steps[task].stored_nodes().map(|node| nodes[node]));
             // SAFETY: they are nodes of this graph, and an access to a buffer waits for the DSP.
             unsafe { ggml_backend::compute_on_cpu(&members, &results) }.map_err(|cause| format!("{error}; {cause}"))?;
-            items = &items[task + 1..];
+            (steps, tasks) = (&steps[task + 1..], &tasks[task + 1..]);
         }
         Ok(())
     }
 
-    fn run_on_dsp(&self, nodes: &[Tensor], items: &[Item]) -> Result<()> {
+    fn run_on_dsp(&self, nodes: &[Tensor], steps: &[Step], tasks: &[Task]) -> Result<()> {
         let npu = &self.npu;
-        let (Npu { name, session, settings, .. }, mut tasks) = (&**npu, Vec::new());
-        let places = items.iter().flat_map(|item| item.inputs.iter().chain(&item.outputs));
-        let locations = places.map(|place| locate(place.tensor(nodes), place.skipped)).collect::<Result<Vec<_>>>()?;
-        let mut operands = locations.iter().map(Location::operand);
-        for Item { plan, inputs, outputs, nodes: members } in items {
-            for &member in members.iter().filter(|_| settings.verbose) {
-                verbose::op(name, "execute-op", nodes[member], engine(plan));
-            }
-            let inputs = operands.by_ref().take(inputs.len()).collect();
-            let outputs = operands.by_ref().take(outputs.len()).collect();
-            tasks.push(Task { plan, inputs, outputs });
+        let Npu { name, session, settings, .. } = &**npu;
+        for step in steps.iter().filter(|_| settings.verbose) {
+            step.nodes().iter().for_each(|&node| verbose::op(name, "execute-op", nodes[node], engine(step.plan())));
         }
-        self.npu
-            .count(|totals| totals.fused_nodes += items.iter().map(|item| item.nodes.len() as u64 - 1).sum::<u64>());
+        npu.count(|totals| totals.fused_nodes += steps.iter().map(|step| step.nodes().len() as u64 - 1).sum::<u64>());
 
         let awaited = self.awaited(nodes);
         if npu.is_profiled {
@@ -153,19 +145,19 @@ impl Stream {
             npu.record(&session.wait()?);
         }
         let outcome = if npu.is_profiled || !awaited.is_empty() {
-            session.run(&tasks).map(Some)
+            session.run(tasks).map(Some)
         } else {
-            session.submit(&tasks).map(|()| None)
+            session.submit(tasks).map(|()| None)
         };
         if let Ok(Some(report)) = &outcome {
             if npu.is_profiled {
-                let describe = |item: &Item| {
-                    verbose::task(&Vec::from_iter(item.nodes.iter().map(|&node| nodes[node])), engine(&item.plan))
+                let describe = |step: &Step| {
+                    verbose::task(&Vec::from_iter(step.nodes().iter().map(|&node| nodes[node])), engine(step.plan()))
                 };
                 let profile = Profile {
                     device: name.clone(),
                     report: report.clone(),
-                    tasks: items.iter().map(describe).collect(),
+                    tasks: steps.iter().map(describe).collect(),
                 };
                 match &mut *npu.profiles() {
                     Some(kept) => kept.push(profile),
@@ -202,7 +194,7 @@ impl Backend for Stream {
         }
         for piece in &self.schedules[&key].1 {
             match *piece {
-                Piece::Dsp { nodes: ref range, ref items } => self.run(&nodes[range.clone()], items)?,
+                Piece::Dsp { nodes: ref range, ref compiled } => self.run(&nodes[range.clone()], compiled)?,
                 // SAFETY: as in `run`.
                 Piece::Cpu(at) => unsafe { ggml_backend::compute_on_cpu(&[nodes[at]], &[nodes[at]]) }?,
                 Piece::Refresh(StaleCopy { reader, source, view }) => {

@@ -141,6 +141,10 @@ impl Plan {
         self.reads_first && self.steps[0].tensors[0] == Source::Input(input)
     }
 
+    pub(crate) fn vtcm_bytes(&self) -> usize {
+        self.steps.iter().map(|step| step.vtcm * VECTOR_BYTES).max().unwrap_or(0)
+    }
+
     /// Whether it reads an input as weights, which are fastest in a [`Tiling`](crate::Tiling). Others must be flat.
     pub fn takes_tiles(&self, input: usize) -> bool {
         self.steps.iter().any(|step| step.tensors.contains(&Source::Weights(input)))

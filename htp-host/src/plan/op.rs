@@ -40,13 +40,13 @@ macro_rules! ops {
         }
 
         impl Op {
-            pub(super) fn name(&self) -> &'static str {
+            pub(crate) fn name(&self) -> &'static str {
                 match self {
                     $(Self::$name { .. } => stringify!($name),)*
                 }
             }
 
-            pub(super) fn inputs(&self) -> Vec<Tensor> {
+            pub(crate) fn inputs(&self) -> Vec<Tensor> {
                 let mut inputs = Vec::new();
                 match self {
                     $(Self::$name { $($field),* } => { $($field.add_to(&mut inputs);)* })*

@@ -2,6 +2,7 @@
 
 mod acceptance;
 mod attention;
+mod compiler;
 mod data;
 mod exact;
 mod failures;

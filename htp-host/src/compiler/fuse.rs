@@ -1,0 +1,186 @@
+//! Joins nodes, by rules on who reads what.
+//!
+//! A graph's memory is laid out for its nodes one by one. Joining them moves reads and writes in time, so a rule only proposes a
+//! group. That is taken if its members can be brought together, it spoils none of its own operands, and the planner accepts it.
+
+use super::graph::{Graph, Input};
+use super::group::{Group, Product, Work};
+use super::planner::Planner;
+use crate::{Binary, Finish, Op, Plan, Tensor};
+
+/// How many nodes apart the members of a group may be. It keeps the pass's time in proportion to the graph.
+const REACH: usize = 16;
+
+/// A rule, with its bit of `GGML_HEXAGON_OPFUSION`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Fusion {
+    /// A norm and its weight.
+    NormWeight = 4,
+    /// A matrix product and its bias or residual.
+    ProductAdd = 8,
+    /// Products that share their activations.
+    SharedInput = 16,
+    /// The same for experts.
+    SharedExpertInput = 32,
+    /// Two such products and the function that combines them.
+    Gate = 131_072,
+}
+
+/// The rules that may be used, as the sum of their bits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Fusions(pub u32);
+
+impl Fusions {
+    /// Each node runs alone.
+    pub const NONE: Self = Self(0);
+    /// Every rule, those of later versions included.
+    pub const ALL: Self = Self(u32::MAX);
+
+    /// Whether a rule is among them.
+    pub fn contains(self, fusion: Fusion) -> bool {
+        self.0 & fusion as u32 != 0
+    }
+}
+
+/// Gives the groups in the order in which they are to run.
+pub(super) fn run(graph: &Graph, fusions: Fusions, planner: &mut Planner) -> Vec<Group> {
+    let groups = (0..graph.nodes.len()).map(|node| Some(Group::of_node(graph, node))).collect();
+    let mut pass = Pass { graph, fusions, planner, groups };
+    for node in 0..graph.nodes.len() {
+        let rules = [Pass::norm_and_weight, Pass::gate, Pass::siblings, Pass::product_and_add];
+        if pass.is_alone(node) {
+            rules.into_iter().find_map(|rule| rule(&mut pass, node));
+        }
+    }
+    pass.groups.into_iter().flatten().collect()
+}
+
+struct Pass<'a, 'd> {
+    graph: &'a Graph,
+    fusions: Fusions,
+    planner: &'a mut Planner<'d>,
+    /// For each node, the group that runs in its turn.
+    groups: Vec<Option<Group>>,
+}
+
+/// The other side of a node that takes a value and one more operand.
+struct Partner {
+    reader: usize,
+    operation: Binary,
+    /// Whether it is the right operand.
+    is_right: bool,
+    input: Input,
+    tensor: Tensor,
+}
+
+/// The rules. Each starts from the group's first node, and gives `Some` if it has applied.
+impl Pass<'_, '_> {
+    fn norm_and_weight(&mut self, node: usize) -> Option<()> {
+        let Op::Norm { x, weight: None, norm, epsilon } = self.graph.nodes[node].op else { return None };
+        let weight = self.partner(node, Fusion::NormWeight).filter(|partner| partner.operation == Binary::Multiply)?;
+        let group = Group {
+            work: Work::Op(Op::Norm { x, weight: Some(weight.tensor), norm, epsilon }),
+            inputs: vec![self.graph.nodes[node].inputs[0], weight.input],
+            nodes: vec![node, weight.reader],
+            ..Group::of_node(self.graph, weight.reader)
+        };
+        self.take(group, weight.reader)
+    }
+
+    fn gate(&mut self, node: usize) -> Option<()> {
+        let first = Product::of_node(self.graph, node)?;
+        let Partner { reader, operation, is_right, input, .. } = self.partner(node, Fusion::Gate)?;
+        let other = (node + 1..reader).find(|&other| Input::from(self.graph.nodes[other].output) == input)?;
+        self.partner(other, Fusion::Gate).filter(|_| self.is_alone(other))?;
+        let second = Product::of_node(self.graph, other).filter(|second| second.is_sibling_of(&first))?;
+        let members = if is_right { [&first, &second] } else { [&second, &first] };
+        self.take(Product::join(self.graph, &members, Finish::Combine(operation), Some((reader, None))), reader)
+    }
+
+    /// Brings later products forward, one by one for as long as the planner takes them.
+    fn siblings(&mut self, node: usize) -> Option<()> {
+        let mut members = vec![Product::of_node(self.graph, node)?];
+        let fusion = if members[0].alone.ids.is_some() { Fusion::SharedExpertInput } else { Fusion::SharedInput };
+        let readers = &self.graph.values[members[0].shared[0].value.index()].readers;
+        let later = readers[readers.partition_point(|&reader| reader <= node)..].iter();
+        let reach = if self.fusions.contains(fusion) { REACH } else { 0 };
+        for &other in later.take_while(|&&other| other <= node + reach) {
+            let sibling = Product::of_node(self.graph, other).filter(|sibling| sibling.is_sibling_of(&members[0]));
+            let Some(sibling) = sibling.filter(|_| self.is_alone(other)) else { continue };
+            members.push(sibling);
+            if self.take(Product::join(self.graph, &Vec::from_iter(&members), Finish::Store, None), node).is_none() {
+                members.pop();
+            }
+        }
+        (members.len() > 1).then_some(())
+    }
+
+    fn product_and_add(&mut self, node: usize) -> Option<()> {
+        let product = Product::of_node(self.graph, node)?;
+        let addend = self.partner(node, Fusion::ProductAdd).filter(|partner| partner.operation == Binary::Add)?;
+        let last = Some((addend.reader, Some(addend.input)));
+        self.take(Product::join(self.graph, &[&product], Finish::Add(addend.tensor), last), addend.reader)
+    }
+}
+
+impl Pass<'_, '_> {
+    fn is_alone(&self, node: usize) -> bool {
+        self.groups[node].as_ref().is_some_and(|group| group.nodes.len() == 1)
+    }
+
+    /// If `fusion` is allowed, and a binary op alone reads the whole of a node's result into one like it: the other operand.
+    fn partner(&self, node: usize, fusion: Fusion) -> Option<Partner> {
+        let own = &self.graph.nodes[node];
+        let reader =
+            self.graph.sole_reader(own.output).filter(|&reader| reader <= node + REACH && self.is_alone(reader))?;
+        let user = &self.graph.nodes[reader];
+        let Op::Binary { a, b, operation } = user.op else { return None };
+        let side = user.inputs.iter().position(|&input| input == own.output.into())?;
+        let is_alike = (own.result.shape, own.result.data_type) == (user.result.shape, user.result.data_type);
+        let partner =
+            Partner { reader, operation, is_right: side == 0, input: user.inputs[1 - side], tensor: [a, b][1 - side] };
+        (self.fusions.contains(fusion) && is_alike && [a, b][side] == own.result).then_some(partner)
+    }
+
+    /// Puts a group in the `turn` of one of its nodes, in place of its members, if that changes no result.
+    fn take(&mut self, group: Group, turn: usize) -> Option<()> {
+        let can_move = |&member: &usize| {
+            let passed = (member.min(turn)..member.max(turn)).filter(|other| !group.nodes.contains(other));
+            let mut passed = passed.filter_map(|other| self.groups[other].as_ref());
+            self.groups[member].as_ref().is_none_or(|moved| passed.all(|other| moved.commutes_with(other, self.graph)))
+        };
+        group.nodes.iter().all(can_move).then_some(())?;
+        let plan = self.planner.plan(self.graph, &group).ok()?;
+        self.spares_its_operands(&group, &plan).then_some(())?;
+        group.nodes.iter().for_each(|&member| self.groups[member] = None);
+        self.groups[turn] = Some(group);
+        Some(())
+    }
+
+    /// Whether no member writes what a later one takes from memory, and the plan writes nothing that it has yet to read.
+    fn spares_its_operands(&self, group: &Group, plan: &Plan) -> bool {
+        let home_of = |node: usize| self.graph.home(self.graph.nodes[node].output);
+        let is_read_later = |node: usize| {
+            let later =
+                group.nodes.iter().filter(|&&later| later > node).flat_map(|&later| &self.graph.nodes[later].inputs);
+            later
+                .filter(|input| group.inputs.contains(input))
+                .any(|input| self.graph.home(input.value).overlaps(home_of(node)))
+        };
+        let is_apart = |(index, &(node, _)): (usize, &(usize, _))| {
+            let written = home_of(node);
+            let spares = |(number, input): (usize, &Input)| {
+                let read = self.graph.home(input.value);
+                let is_in_place = plan.works_in_place
+                    && read == written
+                    && input.skipped == 0
+                    && plan.inputs[number] == plan.outputs[index];
+                !read.overlaps(written) || plan.has_read(number) || is_in_place
+            };
+            let spares_earlier = group.stored[..index].iter().all(|&(other, _)| !home_of(other).overlaps(written));
+            spares_earlier && group.inputs.iter().enumerate().all(spares)
+        };
+        !group.nodes.iter().copied().any(is_read_later) && group.stored.iter().enumerate().all(is_apart)
+    }
+}
