@@ -16,12 +16,15 @@ pub struct Relay<'a, H> {
     fixed_len: usize,
     slot_len: usize,
     steps: u32,
-    slots: Vec<Slot<H>, MAX_STATES>,
+    slots: &'a [Slot<H>],
     borrowed: PhantomData<&'a mut [Vector]>,
 }
 
+/// Room for what the scalar core keeps of the slots. The caller has it, as it is too large to move.
+pub type Slots<H> = Vec<Slot<H>, MAX_STATES>;
+
 #[derive(Default)]
-struct Slot<H> {
+pub struct Slot<H> {
     /// Twice the openings and updates that are over, and one more while a thread is at the next.
     progress: AtomicU32,
     /// The tickets that have been given out.
@@ -44,9 +47,16 @@ pub struct Turn {
 impl<'a, H: Default> Relay<'a, H> {
     /// Each of the `count` slots has `slot_len` vectors, of which `fixed_len` are fixed.
     #[inline(never)]
-    pub fn new(vectors: &'a mut [Vector], count: usize, [fixed_len, slot_len]: [usize; 2], steps: u32) -> Self {
+    pub fn new(
+        vectors: &'a mut [Vector],
+        slots: &'a mut Slots<H>,
+        count: usize,
+        [fixed_len, slot_len]: [usize; 2],
+        steps: u32,
+    ) -> Self {
         assert!(fixed_len <= slot_len && count.strict_mul(slot_len) <= vectors.len());
-        let slots = (0..count).map(|_| Slot::default()).collect();
+        slots.clear();
+        slots.extend((0..count).map(|_| Slot::default()));
         Self { first: vectors.as_mut_ptr(), fixed_len, slot_len, steps, slots, borrowed: PhantomData }
     }
 

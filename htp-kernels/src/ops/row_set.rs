@@ -1,16 +1,17 @@
 //! A set of row numbers, to which several threads may add.
 
-use core::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 /// It holds numbers below `32 × WORDS`. A thread sees another's additions once something else has ordered the two.
 pub struct RowSet<const WORDS: usize> {
     words: [AtomicU32; WORDS],
-    has_any: AtomicBool,
+    /// 1 or 0. With a byte here, the compiler would make an empty set by copying one, which takes several times as long.
+    has_any: AtomicU32,
 }
 
 impl<const WORDS: usize> Default for RowSet<WORDS> {
     fn default() -> Self {
-        Self { words: [const { AtomicU32::new(0) }; WORDS], has_any: AtomicBool::new(false) }
+        Self { words: [const { AtomicU32::new(0) }; WORDS], has_any: AtomicU32::new(0) }
     }
 }
 
@@ -23,7 +24,7 @@ impl<const WORDS: usize> RowSet<WORDS> {
     pub fn insert_all(&self, group: usize, rows: u32) {
         if rows != 0 {
             self.words[group].fetch_or(rows, Relaxed);
-            self.has_any.store(true, Relaxed);
+            self.has_any.store(1, Relaxed);
         }
     }
 
@@ -36,13 +37,13 @@ impl<const WORDS: usize> RowSet<WORDS> {
     pub fn clear(&self) {
         if !self.is_empty() {
             self.words.iter().for_each(|word| word.store(0, Relaxed));
-            self.has_any.store(false, Relaxed);
+            self.has_any.store(0, Relaxed);
         }
     }
 
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
-        !self.has_any.load(Relaxed)
+        self.has_any.load(Relaxed) == 0
     }
 
     pub fn contains(&self, row: usize) -> bool {

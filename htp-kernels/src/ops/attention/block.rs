@@ -43,15 +43,10 @@ pub(super) fn attend(thread: &mut Thread, job: &Job, slot: &mut [Vector], probe:
     let Thread { op, ref mut private, ref cached, ref rows, failed } = *thread;
     let [keys, values, copy, weights, room, biases, statistics, pair_room] = parts(private, op.layout.private);
     let [operands, results] = parts(slot, op.layout.slot);
-    let [mask, query_rows, per_head] = parts(operands, op.layout.operands);
+    let [mask, ..] = parts(operands, op.layout.operands);
     let pairs = (job.tokens * op.params.heads as usize).div_ceil(2);
     let statistics = &mut statistics.as_chunks_mut().0[..pairs];
 
-    if job.first_position == 0 {
-        op.states.open(job.turn, failed, |fixed, running| {
-            probe.span(Phase::Prepare, job.first_token, || unit::start(op, job, query_rows, per_head, [fixed, running]))
-        });
-    }
     let masks = Masks::new(op, job, mask);
     let groups = masks.live(job.positions.div_ceil(64));
     let ticket = op.states.join(job.turn, failed);

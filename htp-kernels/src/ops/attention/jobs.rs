@@ -7,12 +7,15 @@ use super::Op;
 use crate::relay::Turn;
 use core::ops::Range;
 
-/// A visit is the first two of these, and then the last for each unit of the sweep.
+/// A visit loads the keys and the values, and then attends for each unit of the sweep.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Task {
     LoadKeys,
     LoadValues,
     Attend,
+    /// At the first block, a unit's state is set up first. For the first unit that is before the loads, whose data takes longer to come.
+    Start,
+    StartAndAttend,
 }
 
 /// A task for one block and one unit. The unit's rows are the tokens of its first head, then those of its second, and so on.
@@ -40,7 +43,7 @@ pub struct Jobs<'a> {
     block: u32,
     /// The sweep's place in the window.
     place: usize,
-    /// Jobs of this visit that have been given out.
+    /// Jobs of this visit that have been given out or left out.
     given: usize,
 }
 
@@ -75,17 +78,23 @@ impl Iterator for Jobs<'_> {
     fn next(&mut self) -> Option<Job> {
         let params = self.op.params;
         let (units, tokens, block) = (params.units as usize, params.tokens as usize, params.block as usize);
-        if self.given == 2 + units {
+        if self.given == 3 + units {
             self.given = 0;
             self.skip_visits(params.threads as usize);
         }
         if self.sweeps.is_empty() {
             return None;
         }
+        let is_first_block = self.block == 0;
+        if self.given == 0 && !is_first_block {
+            self.given = 1;
+        }
         let (task, unit) = match self.given {
-            0 => (Task::LoadKeys, 0),
-            1 => (Task::LoadValues, 0),
-            given => (Task::Attend, given - 2),
+            0 => (Task::Start, 0),
+            1 => (Task::LoadKeys, 0),
+            2 => (Task::LoadValues, 0),
+            given @ 4.. if is_first_block => (Task::StartAndAttend, given - 3),
+            given => (Task::Attend, given - 3),
         };
         self.given += 1;
 

@@ -25,7 +25,7 @@ use crate::hmx::{self, Desk};
 use crate::hvx::Vector;
 use crate::monitor::Probe;
 use crate::pool::{Assistant, Duties};
-use crate::relay::Relay;
+use crate::relay::{Relay, Slots};
 use crate::tensor::Tensor;
 use cache::Cached;
 use core::sync::atomic::AtomicBool;
@@ -63,6 +63,7 @@ pub fn run(context: &mut Context, params: &Params, tensors: &[Tensor]) -> Result
     let (states, areas) = rest_of_vtcm.split_at_mut(state_count * layout.state());
     let unit = (params.hmx != 0).then(|| hmx::Unit::needed(context.hmx));
     let desk = unit.transpose()?.map(|unit| Desk::new(unit, bias));
+    let mut slots = Slots::new();
     let op = Op {
         params,
         layout,
@@ -73,7 +74,13 @@ pub fn run(context: &mut Context, params: &Params, tensors: &[Tensor]) -> Result
         mask: rest.first().filter(|_| params.masked != 0),
         sinks: rest.last().filter(|_| params.sinks != 0),
         desk: desk.as_ref(),
-        states: &Relay::new(states, state_count, [layout.fixed.iter().sum(), layout.state()], params.blocks),
+        states: &Relay::new(
+            states,
+            &mut slots,
+            state_count,
+            [layout.fixed.iter().sum(), layout.state()],
+            params.blocks,
+        ),
     };
     let serve = op.desk.map(|desk| |probe: Probe, duties: &mut Duties| desk.serve(probe, duties));
     let assistant = serve.as_ref().map(|serve| serve as &Assistant);
@@ -121,12 +128,23 @@ impl Stage for Thread<'_> {
 
     fn compute(&mut self, job: &Job, slot: &mut [Vector], probe: Probe) {
         let [keys, values, ..] = self.op.layout.private;
-        let (half, tiles) = match job.task {
-            Task::LoadKeys => (KEYS, &mut self.private[..keys]),
-            Task::LoadValues => (VALUES, &mut self.private[keys..][..values]),
-            Task::Attend => return block::attend(self, job, slot, probe),
+        let mut load = |half: usize, tiles: &mut [Vector]| {
+            probe.span(Phase::Expand, half, || self.cached[half].load(self.op, half, job.positions, slot, tiles))
         };
-        probe.span(Phase::Expand, half, || self.cached[half].load(self.op, half, job.positions, slot, tiles));
+        match job.task {
+            Task::LoadKeys => return load(KEYS, &mut self.private[..keys]),
+            Task::LoadValues => return load(VALUES, &mut self.private[keys..][..values]),
+            Task::Start | Task::StartAndAttend => self.op.states.open(job.turn, self.failed, |fixed, running| {
+                let [_, queries, per_head] = parts(slot, self.op.layout.operands);
+                probe.span(Phase::Prepare, job.first_token, || {
+                    unit::start(self.op, job, queries, per_head, [fixed, running])
+                })
+            }),
+            Task::Attend => {}
+        }
+        if job.task != Task::Start {
+            block::attend(self, job, slot, probe);
+        }
     }
 
     fn store(&self, job: &Job, transfers: &mut Transfers) {

@@ -192,7 +192,7 @@ impl Long<'_> {
     #[inline(always)]
     pub fn of_tiles(&self, products: &[Tile], at: usize, scores: &mut [[Vector; 2]]) -> [V<i32>; 2] {
         if self.op.params.cap[0].to_bits() == 0 {
-            return self.of_halves(products, at, scores);
+            return self.of_halves(products, at, f16::from_f32(UNIT * self.op.params.gain), scores);
         }
         for (to, tile) in scores.iter_mut().zip(products) {
             *to = tile[at].cast::<f16>().widen().map(V::cast);
@@ -202,10 +202,13 @@ impl Long<'_> {
     }
 
     #[inline(never)]
-    fn of_halves(&self, products: &[Tile], at: usize, scores: &mut [[Vector; 2]]) -> [V<i32>; 2] {
-        let unit = short(f16::from_f32(UNIT * self.op.params.gain).to_bits() as i16).cast();
-        let widen =
-            |tiles: &&[Tile; 2], _: &_, stripe: usize| tiles[stripe][at % TILE].cast::<f16>().widening_mul(unit);
+    fn of_halves(&self, products: &[Tile], at: usize, unit: f16, scores: &mut [[Vector; 2]]) -> [V<i32>; 2] {
+        let unit = short(unit.to_bits() as i16).cast();
+        let widen = |tiles: &&[Tile; 2], _: &_, stripe: usize| {
+            // Both stripes at once are more than the registers hold.
+            fence();
+            tiles[stripe][at % TILE].cast::<f16>().widening_mul(unit)
+        };
         self.score(products.as_chunks().0.iter(), widen, V::<f32>::truncate, scores)
     }
 

@@ -12,7 +12,7 @@ impl Op<'_> {
         match job.task {
             Task::LoadKeys => self.fetch_block(KEYS, job, transfers),
             Task::LoadValues => self.fetch_block(VALUES, job, transfers),
-            Task::Attend => self.fetch_operands(job, transfers),
+            Task::Start | Task::StartAndAttend | Task::Attend => self.fetch_operands(job, transfers),
         }
     }
 
@@ -38,7 +38,7 @@ impl Op<'_> {
         let (params, [mask_len, queries_len, _]) = (self.params, self.layout.operands);
         let queries_at = mask_len * VECTOR_BYTES;
         let heads_at = queries_at + queries_len * VECTOR_BYTES;
-        if let Some(mask) = self.mask {
+        if let Some(mask) = self.mask.filter(|_| job.task != Task::Start) {
             let (sequence, pitch) = (params.mask_periods[1].div_rem(job.sequence as u32).1, 2 * params.block as usize);
             for head in 0..if self.has_head_masks() { params.heads as usize } else { 1 } {
                 let slice = params.mask_periods[0].div_rem((job.first_head + head) as u32).1;
@@ -51,7 +51,7 @@ impl Op<'_> {
                 );
             }
         }
-        if job.first_position == 0 {
+        if job.task != Task::Attend {
             let [token_stride, head_stride, _] = self.queries.strides;
             let place = (queries_at, 4 * self.layout.widths[KEYS]);
             self.rows(job, Direction::Fetch, self.queries, [token_stride, head_stride], place, transfers);
@@ -66,7 +66,7 @@ impl Op<'_> {
 
     #[inline(never)]
     pub(super) fn store(&self, job: &Job, transfers: &mut Transfers) {
-        if job.is_last && job.task == Task::Attend {
+        if job.is_last && matches!(job.task, Task::Attend | Task::StartAndAttend) {
             let [head_stride, token_stride, _] = self.result.strides;
             let place = (self.layout.slot[0] * VECTOR_BYTES, 4 * self.layout.widths[VALUES]);
             self.rows(job, Direction::Store, self.result, [token_stride, head_stride], place, transfers);

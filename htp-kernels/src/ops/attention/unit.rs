@@ -173,7 +173,8 @@ pub fn finish(op: &Op, job: &Job, sums: &[Vector], statistics: &[Statistics], re
         let shares = softmax::shares(&statistics[first / 2..(first + count).div_ceil(2)]);
         let (sums, results) = (&sums[first / 2 * len..], &mut results[first * len..][..count * len]);
         let whole_pairs = if op.params.joined == 0 { count / 2 } else { 0 };
-        for (pair, (sums, results)) in sums.chunks(len).zip(results.chunks_mut(2 * len)).take(whole_pairs).enumerate() {
+        for pair in 0..whole_pairs {
+            let (sums, results) = (&sums[pair * len..][..len], &mut results[2 * pair * len..][..2 * len]);
             let shares = [shares.spread(2 * pair), shares.spread(2 * pair + 1)];
             let (even, odd) = results.split_at_mut(len);
             let twos = even.as_chunks_mut::<2>().0.iter_mut().zip(odd.as_chunks_mut::<2>().0);
