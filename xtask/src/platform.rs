@@ -70,6 +70,10 @@ impl Platform {
         self.aim(&mut command, &format!("{}{}", self.triple, self.glibc_suffix()))?;
         // cargo-zigbuild asks for debug information, which would double the time.
         command.envs(["CFLAGS", "CXXFLAGS"].map(|name| (self.c_setting(name), "-g0")));
+        if self.system == System::Windows {
+            // bindgen would pass Rust's name for the target, which newer versions of libclang refuse.
+            command.env("BINDGEN_EXTRA_CLANG_ARGS", format!("--target={}-pc-windows-gnu", self.processor()));
+        }
         // llama-cpp-sys-2 hands these to CMake.
         command.envs(self.ggml_features().iter().map(|name| (name, "ON")));
         Ok(command)
