@@ -20,12 +20,14 @@ const SMALLEST_CHUNK: usize = 32;
 
 /// Bytes on the heap, of Rust and C++ alike; then descriptors and mappings.
 fn usage() -> (usize, [usize; 2]) {
-    // A closed device's threads end in their own time.
+    // The threads that make a closed session's calls end in their own time.
     let threads = || fs::read_dir("/proc/self/task").unwrap().count();
     let mut last = 0;
     while std::mem::replace(&mut last, threads()) != last {
         std::thread::sleep(std::time::Duration::from_millis(200));
     }
+    // A detached thread cannot unmap its own stack. glibc does that when the next thread is joined.
+    std::thread::spawn(|| ()).join().unwrap();
     // What rayon's threads leave behind is freed by whichever thread next uses its collector, a few at a time.
     (0..10_000).for_each(|_| crossbeam_epoch::pin().flush());
     let counts = [

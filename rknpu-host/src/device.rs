@@ -5,6 +5,7 @@ use crate::execute::Executor;
 use crate::memory::Memory;
 use crate::plan::PANEL_BYTES;
 use crate::regcmd::Tables;
+use crate::threads::Threads;
 use crate::{CORES, Chip, Driver, Error, Kernel, Linux, Matrix, Output, Product, Result, Right, cost};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -61,7 +62,7 @@ pub(crate) struct State {
 
 pub(crate) struct Shared {
     state: Mutex<State>,
-    pub threads: rayon::ThreadPool,
+    pub threads: Threads,
     info: Info,
     stages: usize,
 }
@@ -124,11 +125,7 @@ impl Device {
             clock_hz: found.clock_hz,
             sram_bytes: memory.zone(memory.home).scratch.iter().map(|scratch| scratch.input.on_chip).sum(),
         };
-        let threads =
-            rayon::ThreadPoolBuilder::new().num_threads(threads).thread_name(|index| format!("rknpu-{index}"));
-        let threads = threads
-            .build()
-            .map_err(|cause| Error::System { call: "starting threads", cause: std::io::Error::other(cause) })?;
+        let threads = Threads::start(threads)?;
         let state = State {
             memory,
             executor: Executor::new(stages),

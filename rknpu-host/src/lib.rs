@@ -33,6 +33,7 @@ pub mod regcmd;
 mod replay;
 mod scratch;
 mod simd;
+mod threads;
 mod trace;
 mod weights;
 
