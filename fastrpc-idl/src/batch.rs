@@ -27,6 +27,8 @@ pub const MAX_WORDS: usize = 1 << 16;
 pub const MAX_IN_FLIGHT: usize = 4;
 /// A [`TensorDesc::buffer`] that stands for [`Tables::words`].
 pub const WORDS_BUFFER: u32 = u32::MAX;
+/// One that stands for VTCM. Such a tensor is *resident*, and lies below its op's [area](OpDesc::area).
+pub const VTCM_BUFFER: u32 = u32::MAX - 1;
 
 /// A shared buffer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
@@ -60,9 +62,10 @@ wire_enum! {
     /// What an op computes.
     Opcode {
         /// Weights times activations, with [`matmul::Params`](crate::matmul::Params).
-        MulMat = 1,
-        /// The same, with a last tensor that picks the weight matrix for each row.
-        MulMatId = 2,
+        Product = 1,
+        /// Starts to copy the rows of its first tensor to its second, one of which is resident. Later ops run meanwhile,
+        /// up to one that [awaits](flags::AWAITS_MOVES) it.
+        Move = 2,
         /// A [`Walk`](crate::walk::Walk).
         Walk = 3,
         /// Attention, with [`attention::Params`](crate::attention::Params).
@@ -77,9 +80,6 @@ wire_enum! {
         Barrier = 7,
         /// Drops mappings. Its parameters are a [`BufferDesc`] for each unit.
         Unmap = 8,
-        /// One product on HMX's integer half, which no other op uses. Its input is three tiles of 2048 bytes, as HMX takes
-        /// them: activations, weights and a bias set. Its output is a fourth, row by row.
-        IntegerTile = 9,
     }
 }
 
@@ -95,16 +95,29 @@ pub struct OpDesc {
     pub params: u32,
     /// The start and the end of the units that this process computes. For a product they are stripes of its results.
     pub units: [u32; 2],
-    /// The vectors of VTCM that it uses, from the start.
-    pub vtcm: u32,
+    /// The start and the end of the VTCM that it works in, in vectors.
+    pub area: [u32; 2],
+    /// For a product, the vectors at the end of VTCM that its weights arrive in.
+    pub ring: u32,
+    /// As it starts, the [early](flags::EARLY) ops before this index may order their weights.
+    pub ahead: u32,
+    /// The sum of some [`flags`].
+    pub flags: u32,
 }
 
-/// The fewest pieces of any op's weights that must fit in the feed's room, so that one always does, wherever the last ended.
-pub const FEED_PIECES: usize = 4;
-
-/// The most VTCM that an op may use while the feed runs, which has the rest. Both are in vectors.
-pub const fn unfed_vectors(vtcm: usize) -> usize {
-    vtcm / 2
+/// The bits of [`OpDesc::flags`].
+///
+/// A *group* is a run of ops that hand each other values in VTCM, or a single op. If one finds that HMX's arithmetic will not do
+/// for its operands, the group is *spoilt*. Further ops then compute its results again, from operands that it has left alone.
+pub mod flags {
+    /// It is the first of a group. VTCM may change hands before it.
+    pub const OPENS_GROUP: u32 = 1;
+    /// It runs only if the last group was spoilt.
+    pub const FALLBACK: u32 = 2;
+    /// It starts once all earlier [moves](super::Opcode::Move) have ended. So does any op that opens a group or is a fallback.
+    pub const AWAITS_MOVES: u32 = 4;
+    /// It is a product that meets all its weights once and in order, so they can be ordered before it starts.
+    pub const EARLY: u32 = 8;
 }
 
 /// The descriptors of one request.
@@ -197,8 +210,12 @@ pub struct Reply {
     pub status: u32,
     /// Ops that finished. After a failure, this is the index of the one that failed.
     pub ops_done: u32,
-    /// Products that HMX computed.
+    /// Ops that HMX computed, in groups that were not spoilt.
     pub hmx_ops: u32,
+    /// How often a group had to be computed again, as HMX's arithmetic would not do.
+    pub retries: u32,
+    /// Keeps the next field aligned.
+    pub padding: u32,
     /// Core cycles from taking the request to replying.
     pub cycles: u64,
     /// The same time by the chip's timer.

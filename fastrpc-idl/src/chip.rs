@@ -32,6 +32,8 @@ pub struct Costs {
     pub dma_bytes: f32,
     /// Cycles for HMX to multiply two fp16 tiles.
     pub hmx_tile: f32,
+    /// The same for 16-bit integers by bytes.
+    pub hmx_integer_tile: f32,
     /// Cycles for a packet while all HVX threads are busy.
     pub packet: f32,
 }
@@ -43,7 +45,7 @@ const V73: Chip = Chip {
     mmap2: false,
     hmx_clock_vote: false,
     window_bytes: 3000 << 20,
-    costs: Costs { dma_bytes: 34.0, hmx_tile: 11.4, packet: 2.6 },
+    costs: Costs { dma_bytes: 34.0, hmx_tile: 11.4, hmx_integer_tile: 5.2, packet: 2.6 },
 };
 
 const V75: Chip = Chip {
@@ -52,14 +54,19 @@ const V75: Chip = Chip {
     mmap2: true,
     hmx_clock_vote: true,
     window_bytes: 3200 << 20,
-    costs: Costs { dma_bytes: 31.0, hmx_tile: 11.5, packet: 2.0 },
+    costs: Costs { dma_bytes: 31.0, hmx_tile: 11.5, hmx_integer_tile: 5.0, packet: 2.0 },
     ..V73
 };
 
-const V79: Chip =
-    Chip { version: 79, extended_qfloat: true, costs: Costs { dma_bytes: 27.0, hmx_tile: 7.8, packet: 2.0 }, ..V75 };
+const V79: Chip = Chip {
+    version: 79,
+    extended_qfloat: true,
+    costs: Costs { dma_bytes: 27.0, hmx_tile: 7.8, hmx_integer_tile: 4.14, packet: 2.0 },
+    ..V75
+};
 
-const V81: Chip = Chip { version: 81, costs: Costs { dma_bytes: 34.0, hmx_tile: 6.3, packet: 2.0 }, ..V79 };
+const V81: Chip =
+    Chip { version: 81, costs: Costs { dma_bytes: 34.0, hmx_tile: 6.3, hmx_integer_tile: 2.8, packet: 2.0 }, ..V79 };
 
 impl Chip {
     /// Every row, oldest first.

@@ -27,7 +27,7 @@ pub use fastdiv::FastDiv;
 pub use tile::TileFormat;
 
 /// Raised whenever a layout or a meaning in this crate changes.
-pub const PROTOCOL_VERSION: u32 = 10;
+pub const PROTOCOL_VERSION: u32 = 11;
 
 /// Bytes in an HVX vector, and in the cache lines that two writers must not share.
 pub const VECTOR_BYTES: usize = 128;

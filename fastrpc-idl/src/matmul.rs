@@ -7,7 +7,7 @@
 //! Up to three *targets*, each some weights and their result, can share the activations. Their jobs follow one another.
 
 use crate::pointwise::Formula;
-use crate::{DataType, FastDiv, TileFormat, VECTOR_BYTES, wire_enum};
+use crate::{DataType, FastDiv, TileFormat, wire_enum};
 use bytemuck::{Pod, Zeroable};
 
 /// Most activation rows in a chunk.
@@ -24,6 +24,8 @@ pub const MAX_DEPTH: usize = 4;
 pub const QUANTISED_VECTORS: usize = 2048;
 /// Vectors in an HMX tile of 32 × 32 fp16 values.
 pub const HMX_TILE_VECTORS: usize = 16;
+/// Rows in such a tile.
+pub const HMX_TILE_ROWS: usize = 32;
 
 /// The words of a vector of quantised activations, which is for a pair of blocks. The first sixteen are the codes. For
 /// formats with 16-bit activations a second vector follows each, with what rounding left over, in 256ths.
@@ -37,30 +39,35 @@ pub mod prepared {
     pub const SUMS: [usize; 2] = [18, 26];
 }
 
-/// The unit that multiplies.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Engine {
-    /// Vector dot products: in integers for quantised weights, otherwise in fp32.
-    Hvx,
-    /// The matrix unit, on fp16 tiles that the HVX threads make.
-    Hmx,
-}
-
-impl Engine {
-    /// Each weight matrix's rows in a chunk are padded to a multiple of this.
-    pub const fn row_multiple(self) -> usize {
-        match self {
-            Self::Hvx => 1,
-            Self::Hmx => 32,
-        }
+wire_enum! {
+    /// The unit that multiplies, and its arithmetic.
+    Engine {
+        /// Vector dot products: in integers for quantised weights, otherwise in fp32.
+        Hvx = 0,
+        /// The matrix unit, on fp16 tiles that the HVX threads make.
+        HmxFloat = 1,
+        /// The matrix unit, on 16-bit activations and on quantised weights that the HVX threads round to 8 bits.
+        HmxInteger = 2,
     }
 }
 
-/// How one engine cuts up a product.
+impl Engine {
+    /// Whether it is either of HMX's. Those may [spoil](crate::batch::flags) their group.
+    pub const fn is_hmx(self) -> bool {
+        !matches!(self, Self::Hvx)
+    }
+
+    /// Each weight matrix's rows in a chunk are padded to a multiple of this.
+    pub const fn row_multiple(self) -> usize {
+        if self.is_hmx() { HMX_TILE_ROWS } else { 1 }
+    }
+}
+
+/// How a product is cut up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
 pub struct Blocking {
-    /// HVX threads. 0 means that this engine is not to be used.
+    /// HVX threads.
     pub threads: u32,
     /// Buffers in each thread's pipeline.
     pub depth: u32,
@@ -70,10 +77,8 @@ pub struct Blocking {
     pub rows: u32,
     /// Activation rows that a thread fetches at once to prepare them. HMX needs an even number.
     pub prepare_rows: u32,
-    /// Stripes of results in a job. With a gate it has twice as many of weights.
+    /// Stripes of results in a job. With a gate it has twice as many of weights. HMX takes those of weights in pairs.
     pub job: FastDiv,
-    /// 1 if the weights come from the feed. They must then be one matrix of tiles, met in one pass and one chunk.
-    pub fed: u32,
 }
 
 impl Blocking {
@@ -95,14 +100,41 @@ wire_enum! {
     }
 }
 
-/// The parameters of `MulMat` and `MulMatId`. Their tensors are the activations, then each target's weights and result.
+/// The bits of [`Params::features`].
+pub mod features {
+    /// The last tensor has ids, which pick the weight matrix for each row.
+    pub const ROUTED: u32 = 1;
+    /// The activations are first divided by the root of their mean square, and multiplied by a resident row. It is for HMX.
+    pub const NORMED: u32 = 2;
+    /// The prepared rows are a resident tensor, and so outlast the op. It is for HMX, in one pass and one chunk.
+    pub const KEEPS_PREPARED: u32 = 4;
+    /// An earlier op has filled that tensor, and the activations are not read.
+    pub const IS_PREPARED: u32 = 8;
+    /// HMX's threads read the activations where they are: resident rows of fp32 that are whole steps long.
+    pub const DIRECT_ACTIVATIONS: u32 = 16;
+    /// They write the results where those are, which is likewise in whole vectors.
+    pub const DIRECT_RESULTS: u32 = 32;
+    /// They read the addend where it is.
+    pub const DIRECT_ADDEND: u32 = 64;
+    /// On integer HMX, all weights get 16 bits, and not only those of stripes whose scales are uneven.
+    pub const FINE: u32 = 128;
+}
+
+/// The parameters of `Opcode::Product`.
+///
+/// Its tensors are the activations, and each target's weights and result. Any of these follow: the addend, the norm's row,
+/// the prepared rows, the ids.
 #[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
 #[repr(C)]
 pub struct Params {
-    /// Used if present. Its results are fp16, so if one overflows, the product is done again on HVX.
-    pub hmx: Blocking,
-    /// Always present.
-    pub hvx: Blocking,
+    /// An [`Engine`].
+    pub engine: u32,
+    /// The sum of some [`features`].
+    pub features: u32,
+    /// How it is cut up.
+    pub blocking: Blocking,
+    /// The column of the weights that meets the first of the activations: a multiple of [`column_multiple`].
+    pub first_column: u32,
     /// How many consecutive slices of activations share a weight matrix, along dimensions 2 and 3.
     pub broadcast: [u32; 2],
     /// How many targets there are.
@@ -111,6 +143,16 @@ pub struct Params {
     pub epilogue: u32,
     /// For [`Epilogue::Gate`].
     pub gate: Formula,
+    /// What is added to the mean square, for [`features::NORMED`].
+    pub epsilon: f32,
+}
+
+impl Params {
+    /// Whether it has any of some [`features`].
+    #[inline(always)]
+    pub const fn has(&self, features: u32) -> bool {
+        self.features & features != 0
+    }
 }
 
 /// Columns that the kernels for these weights take at a time. Anything narrower is padded with zeros in VTCM.
@@ -134,21 +176,51 @@ pub const fn stripe_bytes(weights: DataType, columns: usize) -> usize {
     }
 }
 
-/// Where a product keeps things, in vectors.
+/// Vectors of activations that are prepared for HMX: the tiles, and then a scale for each row.
+pub const fn hmx_prepared_vectors(rows: usize, columns: usize) -> usize {
+    rows * (columns / 64) + rows
+}
+
+/// The parts of a thread's private area on HMX, in vectors and in their order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct HmxParts {
+    /// One stripe in 16 bits, or two in 8.
+    pub weights: usize,
+    /// One of two sets of sums: for the pair of stripes that HMX works on, and for the pair before. It starts with a tile's room
+    /// for their columns' parameters. Each stripe's tiles follow, and for integers those of one stripe's low bytes.
+    pub sums: usize,
+    /// For a gate, a tile's rows of both products and of their result in fp32.
+    pub gate: usize,
+}
+
+impl HmxParts {
+    /// For chunks of so many rows, and passes of so many columns.
+    pub const fn new(engine: Engine, epilogue: Epilogue, rows: usize, columns: usize) -> Self {
+        Self {
+            weights: columns / 2,
+            sums: HMX_TILE_VECTORS + rows / 2 * if matches!(engine, Engine::HmxInteger) { 3 } else { 2 },
+            gate: if matches!(epilogue, Epilogue::Gate) { 3 * HMX_TILE_ROWS } else { 0 },
+        }
+    }
+
+    const fn total(&self) -> usize {
+        self.weights + 2 * self.sums + self.gate
+    }
+}
+
+/// Where a product keeps things, in vectors. Its weights are apart from these, in the feed's ring.
 ///
-/// VTCM holds `shared`, then one `thread` area after another. A thread's area is `private`, then its pipeline's slots.
-/// A slot holds activation rows while a chunk is prepared; afterwards `weights`, `results` and as much again for the
-/// results so far, an addend or the two products of a gate.
+/// The op's area holds `shared`, then one `thread` area after another. A thread's area is `private`, then its pipeline's slots.
+/// A slot holds activation rows while a chunk is prepared. Afterwards it holds `results`, and then the results so far, an addend
+/// or, on HVX, the two products of a gate.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Layout {
     /// Prepared activations in cached memory, out of [`QUANTISED_VECTORS`].
     pub cached: usize,
-    /// Prepared activations in VTCM. For HMX: the tiles, a scale for each row, and a tile's room for the bias block.
+    /// Prepared activations in VTCM, unless they are kept. For HMX, a tile's room for its bias sets follows.
     pub shared: usize,
-    /// For HMX, one stripe in fp16 tiles and then its result tiles.
+    /// [`HmxParts`].
     pub private: usize,
-    /// One job's weights.
-    pub weights: usize,
     /// One job's results: a vector for each row and stripe.
     pub results: usize,
     /// One buffer of the pipeline.
@@ -160,30 +232,37 @@ pub struct Layout {
 }
 
 impl Layout {
-    /// The layout for a product of `depth` columns.
-    pub fn new(engine: Engine, weights: DataType, depth: usize, epilogue: Epilogue, blocking: &Blocking) -> Self {
+    /// The layout for a product of `depth` columns. `features` are the [`Params::features`].
+    pub fn new(
+        engine: Engine,
+        weights: DataType,
+        depth: usize,
+        epilogue: Epilogue,
+        features: u32,
+        blocking: &Blocking,
+    ) -> Self {
         let (columns, rows) = (blocking.columns as usize, blocking.rows as usize);
+        let unless = |feature: u32, vectors: usize| if features & feature == 0 { vectors } else { 0 };
         let (cached, shared, private) = match (engine, weights.tiles()) {
             (Engine::Hvx, Some(tiles)) => (rows * (columns / 64) * tiles.activation_bytes(), 0, 0),
             (Engine::Hvx, None) => (0, rows * (columns / 32), 0),
-            (Engine::Hmx, _) => (0, rows * (columns / 64) + rows + HMX_TILE_VECTORS, (columns + rows) / 2),
+            _ => {
+                let prepared = unless(features::KEEPS_PREPARED, hmx_prepared_vectors(rows, columns));
+                (0, prepared + HMX_TILE_VECTORS, HmxParts::new(engine, epilogue, rows, columns).total())
+            }
         };
-        let stripes = blocking.stripes(epilogue);
-        let results = (rows * stripes).next_multiple_of(4);
-        let fetched = if blocking.fed == 0 { stripes } else { 0 };
-        let weights = fetched * (stripe_bytes(weights, columns) / VECTOR_BYTES);
-        let job = weights + if depth > columns || epilogue != Epilogue::None { 2 * results } else { results };
-        let slot = job.max(blocking.prepare_rows as usize * (columns / 32));
+        let stripes = if engine.is_hmx() { blocking.job.get() as usize } else { blocking.stripes(epilogue) };
+        let per_job = (rows * stripes).next_multiple_of(4);
+        let results = unless(features::DIRECT_RESULTS, per_job);
+        let extras = match epilogue {
+            _ if depth > columns => per_job,
+            Epilogue::Add => unless(features::DIRECT_ADDEND, per_job),
+            Epilogue::Gate if !engine.is_hmx() => per_job,
+            _ => 0,
+        };
+        let fetched = blocking.prepare_rows as usize * (columns / 32);
+        let slot = (results + extras).max(unless(features::DIRECT_ACTIVATIONS | features::IS_PREPARED, fetched));
         let thread = (private + blocking.depth as usize * slot).next_multiple_of(HMX_TILE_VECTORS);
-        Self {
-            cached,
-            shared,
-            private,
-            weights,
-            results,
-            slot,
-            thread,
-            total: shared + blocking.threads as usize * thread,
-        }
+        Self { cached, shared, private, results, slot, thread, total: shared + blocking.threads as usize * thread }
     }
 }

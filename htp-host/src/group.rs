@@ -59,7 +59,7 @@ impl Group {
         task.validate(|_| true)?;
         let mut batch = Batch::new(&links, Some(Board::of(&mut self.board, &links)?), std::slice::from_ref(&task));
         batch.wait_for_all(0)?;
-        plan.steps.iter().try_for_each(|step| batch.push(0, step, &[], None))?;
+        plan.groups().try_for_each(|group| batch.push(0, group, &[], None))?;
         batch.send()
     }
 }

@@ -1,12 +1,11 @@
 //! Known-answer tests of the DSP's engines. Some v73 chips lack HMX's fp16 half, and give wrong products with no fault.
 
-use crate::{DataType, Engines, Error, Op, Plan, Refusal, Session, Task, Tensor};
+use crate::{DataType, Engines, Error, Op, Plan, Precision, Refusal, Session, Task, Tensor};
 use fastrpc_idl::VECTOR_BYTES;
 use half::f16;
 
 const DEPTH: usize = 64;
 const SIDE: usize = 32;
-const TILE_BYTES: usize = 2048;
 /// What the activations of a product are multiples of. It is a power of two, so that the sums stay exact.
 const ACTIVATION_UNIT: f32 = 1.0 / 1024.0;
 
@@ -20,7 +19,7 @@ pub enum Engine {
     Hvx,
     /// The matrix unit in fp16.
     HmxFloat,
-    /// The matrix unit in 8-bit integers, which no op uses. It tells a dead HMX from one without fp16.
+    /// The matrix unit in integers.
     HmxInteger,
 }
 
@@ -85,7 +84,7 @@ impl Session {
                 [DataType::F16, DataType::Q8_0].into_iter().try_for_each(|ty| self.test_product(ty, Engines::Hvx))
             }
             Engine::HmxFloat => self.test_product(DataType::F16, Engines::Hmx),
-            Engine::HmxInteger => self.test_integer_tile(),
+            Engine::HmxInteger => self.test_integers(),
         };
         match outcome {
             Ok(()) => Ok(Verdict::Right),
@@ -105,8 +104,8 @@ impl Session {
         let mut operands = Vec::from_iter((0..=inputs.len()).map(|index| buffer.flat(place(index))));
         let outputs = operands.split_off(inputs.len());
         let report = self.run(&[Task { plan, inputs: operands, outputs }])?;
-        if plan.uses_hmx() && report.hmx_ops < self.device().npus as usize {
-            return Err(Failure::Wrong("its results overflowed".into()));
+        if plan.uses_hmx() && (report.hmx_ops < self.device().npus as usize || report.retries > 0) {
+            return Err(Failure::Wrong("its results were out of range".into()));
         }
         Ok(buffer.read(|bytes| bytes[place(inputs.len())..][..len].to_vec()))
     }
@@ -122,7 +121,7 @@ impl Session {
 
     fn test_product(&self, data_type: DataType, engines: Engines) -> Result<(), Failure> {
         let mut device = *self.device();
-        (device.engines, device.hmx) = (engines, true);
+        (device.engines, device.hmx, device.precision) = (engines, true, Precision::Fp16);
         // Each NPU gets a stripe.
         let n = SIDE * device.npus as usize;
         let weights = Tensor::contiguous(data_type, [DEPTH, n, 1, 1]);
@@ -135,11 +134,8 @@ impl Session {
         let w = values(1, DEPTH * n);
         // Beside float weights, whole numbers would be multiplied by another path than a model's activations are.
         let x = Vec::from_iter(values(7777, DEPTH * SIDE).into_iter().map(|x| x * ACTIVATION_UNIT));
-        let block = |block: &[f32]| {
-            [&f16::ONE.to_le_bytes()[..], &Vec::from_iter(block.iter().map(|&w| w as i8 as u8))].concat()
-        };
         let bytes: Vec<u8> = match data_type {
-            DataType::Q8_0 => w.chunks(32).flat_map(block).collect(),
+            DataType::Q8_0 => as_q8_0(&w),
             _ => w.iter().flat_map(|&w| f16::from_f32(w).to_le_bytes()).collect(),
         };
         let results = self.evaluate(&plan, &[&bytes, bytemuck::cast_slice(&x)])?;
@@ -147,19 +143,33 @@ impl Session {
         compare(floats(&results).map(in_units), products(&w, &x, DEPTH).map(in_units))
     }
 
-    fn test_integer_tile(&self) -> Result<(), Failure> {
-        /// Added to each sum, as results are unsigned.
-        const CENTRE: f32 = 128.0;
-        let (w, x) =
-            (values(1, SIDE * SIDE), Vec::from_iter(values(7777, TILE_BYTES).iter().map(|x| f32::from(*x > 0.0))));
-        let mut tiles = Vec::from_iter(x.iter().map(|&x| x as u8));
-        // A vector of weights has four steps of the depth for every column.
-        tiles.extend((0..SIDE * SIDE).map(|at| w[at / 4 % SIDE * SIDE + at / 128 * 4 + at % 4] as i8 as u8));
-        tiles.resize(2 * TILE_BYTES, 0);
-        // For each column, an exponent that makes the result the sum itself, and then the bias.
-        tiles.extend([24u32 << 10, CENTRE as u32].into_iter().flat_map(|word| word.to_le_bytes().repeat(SIDE)));
-        tiles.resize(3 * TILE_BYTES, 0);
-        let result = self.evaluate(&self.device().plan_integer_tile(TILE_BYTES)?, &[&tiles])?;
-        compare(result.into_iter().map(|byte| f32::from(byte) - CENTRE), products(&w, &x, SIDE))
+    /// Two whole tiles of rows, and both accumulators.
+    fn test_integers(&self) -> Result<(), Failure> {
+        let mut device = *self.device();
+        (device.engines, device.integer_hmx, device.precision) = (Engines::Hmx, true, Precision::W8a16);
+        // Each NPU gets a pair of stripes.
+        let n = 2 * SIDE * device.npus as usize;
+        let weights = Tensor::contiguous(DataType::Q8_0, [DEPTH, n, 1, 1]);
+        let activations = Tensor::contiguous(DataType::F32, [DEPTH, 2 * SIDE, 1, 1]);
+        let result = Tensor::contiguous(DataType::F32, [n, 2 * SIDE, 1, 1]);
+        let plan = device.plan(&Op::MulMat { weights, activations, precise: false }, &result)?;
+        if !plan.uses_hmx() {
+            return Err(Failure::Wrong("there is too little VTCM to run it".into()));
+        }
+        // Q8_0's reach of 128 becomes 127 steps, which leaves codes up to 64 as they are.
+        let w = Vec::from_iter(values(1, DEPTH * n).into_iter().map(|w| w * 15.0));
+        let x = Vec::from_iter(values(7777, DEPTH * 2 * SIDE).into_iter().map(|x| x + 0.37));
+        let results = self.evaluate(&plan, &[&as_q8_0(&w), bytemuck::cast_slice(&x)])?;
+        // A step is then 128/127. Each sum is rounded to 16 bits, which costs it less than 1 here, and then to 11.
+        let expected = Vec::from_iter(products(&w, &x, DEPTH).map(|sum| sum * 128.0 / 127.0));
+        let in_units = |(sum, expected): (f32, &f32)| sum / (8.0 + expected.abs() / 256.0);
+        compare(floats(&results).zip(&expected).map(in_units), expected.iter().copied().zip(&expected).map(in_units))
     }
+}
+
+/// Blocks with a scale of 1.
+fn as_q8_0(weights: &[f32]) -> Vec<u8> {
+    let block =
+        |block: &[f32]| [&f16::ONE.to_le_bytes()[..], &Vec::from_iter(block.iter().map(|&w| w as i8 as u8))].concat();
+    weights.chunks(DataType::Q8_0.block_columns()).flat_map(block).collect()
 }

@@ -48,7 +48,7 @@ mod tensor;
 mod tiling;
 
 pub use buffer::{Buffer, Operand};
-pub use compiler::{Fusion, Fusions, Graph, Home, Input, Program, Step, Value};
+pub use compiler::{Fusion, Fusions, Graph, Home, Input, Part, Program, Step, Value};
 pub use driver::Driver;
 pub use error::Error;
 pub use fastrpc_idl::DataType;
@@ -56,7 +56,7 @@ pub use fastrpc_idl::trace::Phase;
 pub use group::{Group, Term};
 pub use known_answers::{Engine, Verdict};
 pub use link::Transport;
-pub use options::{Clocks, Engines, Options, Trace, parse_size};
+pub use options::{Clocks, Engines, Options, Precision, Trace, parse_size};
 pub use plan::{Attention, Binary, Device, Finish, Norm, Op, Plan, Products, Refusal, Rope, RopeMode, Triangle, Unary};
 pub use report::{Report, Span, TaskTime};
 pub use session::Session;

@@ -25,6 +25,23 @@ pub enum Engines {
     None,
 }
 
+/// The arithmetic in which HMX multiplies by quantised weights.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Precision {
+    /// Weights rounded to 8 bits, or to 16 where they need it, by activations in 16. It is about as close to the exact result as
+    /// ggml's CPU backend, and twice as fast as fp16.
+    #[default]
+    W8a16,
+    /// Both in fp16. On a chip whose HMX lacks that, all weights get 16 bits.
+    Fp16,
+}
+
+impl Precision {
+    /// Each, with its name in `GGML_HEXAGON_PRECISION`.
+    pub const NAMED: [(&str, Self); 2] = [("w8a16", Self::W8a16), ("fp16", Self::Fp16)];
+}
+
 /// How fast the DSP's core and bus run. The sessions of a process share the choice of the last to open.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -83,7 +100,7 @@ pub struct Options {
     pub hvx_threads: u32,
     /// Whether to power HMX.
     pub hmx: bool,
-    /// Whether to fetch the weights of small batches ahead of their ops. It takes the hardware thread that HMX has.
+    /// Whether to fetch quantised weights ahead of their ops.
     pub feed: bool,
     /// Whether batches go through a dspqueue where that works. Otherwise each is a plain FastRPC call.
     pub dspqueue: bool,
@@ -95,7 +112,9 @@ pub struct Options {
     pub engines: Engines,
     /// The choice of unit for attention.
     pub attention_engines: Engines,
-    /// Most ops in a batch. No more than 2048 are ever sent.
+    /// HMX's arithmetic for quantised weights.
+    pub precision: Precision,
+    /// Most ops in a batch. No more than 2048 are ever sent. Those that share values in VTCM count as one.
     pub batch_ops: usize,
     /// Most batches that are sent and not yet answered. No more than four ever are.
     pub batches_in_flight: usize,
@@ -121,6 +140,7 @@ impl Default for Options {
             vtcm_bytes: 0,
             engines: Engines::default(),
             attention_engines: Engines::default(),
+            precision: Precision::default(),
             batch_ops: MAX_OPS,
             batches_in_flight: MAX_IN_FLIGHT,
             timeout: DEFAULT_TIMEOUT,
@@ -152,7 +172,7 @@ impl Options {
 
 type Apply = fn(&mut Options, &str) -> Option<()>;
 
-const VARIABLES: [(&str, &str, Apply); 14] = [
+const VARIABLES: [(&str, &str, Apply); 15] = [
     ("ARCH", "a version such as 79 or v79", |options, text| {
         text.strip_prefix('v').unwrap_or(text).parse().ok().map(|arch| options.arch = Some(arch))
     }),
@@ -168,6 +188,10 @@ const VARIABLES: [(&str, &str, Apply); 14] = [
     }),
     ("MM_SELECT", ENGINES, |options, text| parse_engines(text).map(|engines| options.engines = engines)),
     ("FA_SELECT", ENGINES, |options, text| parse_engines(text).map(|engines| options.attention_engines = engines)),
+    ("PRECISION", "w8a16 or fp16", |options, text| {
+        let named = Precision::NAMED.into_iter().find(|(name, _)| name.eq_ignore_ascii_case(text));
+        named.map(|(_, precision)| options.precision = precision)
+    }),
     ("OPBATCH", "a positive number", |options, text| {
         text.parse().ok().map(|n: NonZero<_>| options.batch_ops = n.get())
     }),

@@ -16,6 +16,8 @@ pub struct Report {
     pub seconds: f64,
     /// Ops that HMX computed, on all NPUs.
     pub hmx_ops: usize,
+    /// How often an op or a region had to be computed again, because HMX's arithmetic would not do for its operands.
+    pub retries: usize,
     /// Bytes that had to be mapped into the address space of a DSP.
     pub mapped_bytes: u64,
     /// Bytes of quantised weights that had to be tiled for this run, because they were not stored so.
@@ -28,12 +30,14 @@ pub struct Report {
     pub dropped_spans: usize,
 }
 
-/// The time of one task.
+/// The time of one task, or of one turn of a part of it.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct TaskTime {
     /// Its number among those that were submitted together.
     pub task: usize,
+    /// For a region of a [`Program`](crate::Program), which of its [parts](crate::Step::parts). Otherwise 0.
+    pub part: usize,
     /// The low word of the cycle counter at the start.
     pub start: u32,
     /// The cycles of all its steps.
@@ -64,6 +68,7 @@ impl Report {
         let join = |(_, mut all): (usize, Self), (member, other): (usize, Self)| {
             (all.cycles, all.seconds) = (all.cycles.max(other.cycles), all.seconds.max(other.seconds));
             all.hmx_ops += other.hmx_ops;
+            all.retries += other.retries;
             all.mapped_bytes += other.mapped_bytes;
             all.spans.extend(other.spans.into_iter().map(|span| Span { member, ..span }));
             all.dropped_spans += other.dropped_spans;
@@ -72,18 +77,19 @@ impl Report {
         reports.enumerate().reduce(join).unwrap_or_default().1
     }
 
-    /// Adds a batch, with the events of each track and the task of each op.
+    /// Adds a batch, with the events of each track and the task and the part of each op.
     pub(crate) fn add<'a>(
         &mut self,
         reply: &Reply,
         tracks: impl Iterator<Item = &'a [Event]>,
-        mut tasks: impl Iterator<Item = usize>,
+        mut tasks: impl Iterator<Item = (usize, Option<usize>)>,
     ) {
         self.batches += 1;
         self.cycles += reply.cycles;
         self.seconds += f64::from(reply.ticks) / TICKS_PER_SECOND;
         self.mapped_bytes += u64::from(reply.mapped_pages) * PAGE_BYTES as u64;
         self.hmx_ops += reply.hmx_ops as usize;
+        self.retries += reply.retries as usize;
         for (thread, events) in tracks.enumerate() {
             self.dropped_spans += reply.events[thread] as usize - events.len();
             if thread != OPS_TRACK {
@@ -100,10 +106,14 @@ impl Report {
                 }));
                 continue;
             }
-            for (event, task) in events.iter().zip(tasks.by_ref()) {
-                match self.tasks.last_mut().filter(|last| last.task == task) {
+            for (event, (task, part)) in events.iter().zip(tasks.by_ref()) {
+                let goes_on = |last: &&mut TaskTime| last.task == task && part.is_none_or(|part| part == last.part);
+                match self.tasks.last_mut().filter(goes_on) {
                     Some(last) => last.cycles += u64::from(event.cycles),
-                    None => self.tasks.push(TaskTime { task, start: event.start, cycles: event.cycles.into() }),
+                    None => {
+                        let (part, cycles) = (part.unwrap_or(0), event.cycles.into());
+                        self.tasks.push(TaskTime { task, part, start: event.start, cycles })
+                    }
                 }
             }
         }

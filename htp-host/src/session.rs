@@ -31,8 +31,13 @@ impl Session {
                 return Err(Error::Library { file: format!("the v{} library", device.arch), reason });
             }
         }
+        if let Verdict::Wrong(fault) = session.test(Engine::HmxInteger)? {
+            log::warn!("HMX failed its known-answer test in integers ({fault}), and will not be used for those");
+            session.device.integer_hmx = false;
+        }
         if let Verdict::Wrong(fault) = session.test(Engine::HmxFloat)? {
-            log::warn!("HMX failed its fp16 known-answer test ({fault}); matrix products will run on HVX");
+            let left = if session.device.integer_hmx { "attention and float weights" } else { "matrix products" };
+            log::warn!("HMX failed its fp16 known-answer test ({fault}); {left} will run on HVX");
             session.device.hmx = false;
         }
         Ok(session)

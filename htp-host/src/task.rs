@@ -84,12 +84,20 @@ pub(crate) fn submit(team: &Arc<Team>, scratch: &mut Scratch, tasks: &[Task]) ->
             inputs[index] = (buffer, placements);
             offset += tiling.bytes().next_multiple_of(128);
         }
-        task.plan.steps.iter().try_for_each(|step| batch.push(number, step, &inputs, scratch.steps.as_ref()))?;
+        task.plan.groups().try_for_each(|group| batch.push(number, group, &inputs, scratch.steps.as_ref()))?;
     }
     batch.send()
 }
 
 impl Task<'_> {
+    /// Whether the DSP will take its operands as they are. Otherwise it may turn out [unfit](Error::Unfit).
+    pub fn is_ready(&self) -> bool {
+        self.validate(|_| true).is_ok()
+            && !self.writes_over_an_operand()
+            && !self.inputs.iter().any(Operand::has_wild_scales)
+            && untiled(self).next().is_none()
+    }
+
     /// Checks that each operand is in a buffer that `is_own`, and holds the tensor that the plan expects.
     pub(crate) fn validate(&self, is_own: impl Fn(&Buffer) -> bool) -> Result<(), Error> {
         let (plan, invalid) = (self.plan, |problem: String| Err(Error::Invalid(format!("{}: {problem}", self.plan))));
@@ -130,18 +138,19 @@ impl Task<'_> {
             let as_bytes = |(tiling, _): (Tiling, _)| Tensor::contiguous(DataType::I8, [tiling.bytes(), 1, 1, 1]);
             Placed { tensor: operand.tiled.map_or(tensor, as_bytes), offset: operand.offset }
         };
-        outputs.iter().enumerate().any(|(index, output)| {
-            let written = placed(plan.outputs[index], output);
-            let is_beside = |(_, operand): &(usize, &Operand)| std::ptr::eq(operand.buffer, output.buffer);
-            let clashes_with_input = |(input, operand): (usize, &Operand)| {
-                let read = placed(plan.inputs[input], operand);
-                let is_allowed = plan.has_read(input) || (plan.works_in_place && read.coincides_with(&written));
-                !is_allowed && read.overlaps(&written)
-            };
-            let clashes_with_output = |(other, operand)| placed(plan.outputs[other], operand).overlaps(&written);
-            inputs.iter().enumerate().filter(is_beside).any(clashes_with_input)
-                || outputs[..index].iter().enumerate().filter(is_beside).any(clashes_with_output)
-        })
+        !plan.is_region()
+            && outputs.iter().enumerate().any(|(index, output)| {
+                let written = placed(plan.outputs[index], output);
+                let is_beside = |(_, operand): &(usize, &Operand)| std::ptr::eq(operand.buffer, output.buffer);
+                let clashes_with_input = |(input, operand): (usize, &Operand)| {
+                    let read = placed(plan.inputs[input], operand);
+                    let is_allowed = plan.has_read(input) || (plan.works_in_place && read.coincides_with(&written));
+                    !is_allowed && read.overlaps(&written)
+                };
+                let clashes_with_output = |(other, operand)| placed(plan.outputs[other], operand).overlaps(&written);
+                inputs.iter().enumerate().filter(is_beside).any(clashes_with_input)
+                    || outputs[..index].iter().enumerate().filter(is_beside).any(clashes_with_output)
+            })
     }
 }
 
@@ -230,7 +239,7 @@ mod tests {
                 (0..size_of::<Params>() / 4).flat_map(|word| [0, 1, 3, 96, 5000].map(|value| (word, value)))
             {
                 let mut bad = good.clone();
-                bad.steps[0].params[word] = value;
+                Arc::make_mut(&mut bad.steps[0].params)[word] = value;
                 match run(&bad) {
                     Ok(_) => {}
                     Err(Error::Dsp { message, .. }) => _ = places.insert(message.split(':').next().unwrap().to_owned()),

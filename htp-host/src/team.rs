@@ -56,7 +56,8 @@ impl Team {
         // A process starts afresh only once its last handle is closed.
         *links = Ok(Vec::new());
         *links = self.restart().and_then(|Started { links, device: new, transport }| {
-            if new.hvx_threads < device.hvx_threads || new.vtcm_bytes < device.vtcm_bytes || (device.hmx && !new.hmx) {
+            let lacks_hmx = (device.hmx || device.integer_hmx) && !new.hmx;
+            if new.hvx_threads < device.hvx_threads || new.vtcm_bytes < device.vtcm_bytes || lacks_hmx {
                 return Err(Error::Invalid(format!("the DSP came back with less than it had: {new:?}")));
             }
             untold.into_iter().for_each(|failure| links[0].inherit(failure));
@@ -124,9 +125,11 @@ fn start(driver: &Driver, options: &Options) -> Result<Started, Error> {
             arch: link.arch(),
             npus: npus.len() as u32,
             threads: started.threads,
-            feed: options.feed && started.threads > started.granted_workers && other.is_none_or(|other| other.feed),
+            feed: options.feed,
             hvx_threads: started.granted_workers.min(other.map_or(u32::MAX, |other| other.hvx_threads)),
             hmx: started.granted_hmx != 0 && other.is_none_or(|other| other.hmx),
+            integer_hmx: started.granted_hmx != 0 && other.is_none_or(|other| other.integer_hmx),
+            precision: options.precision,
             vtcm_bytes: (started.granted_vtcm_bytes as usize).min(other.map_or(usize::MAX, |other| other.vtcm_bytes)),
             engines: options.engines,
             attention_engines: options.attention_engines,

@@ -1,19 +1,24 @@
 //! Runs the ops of a batch in order.
 //!
 //! They run in *stints*, during which VTCM and the vector units are held. A stint ends early for another program that
-//! wants them, and at a barrier that takes long, since whoever is awaited may need them too.
+//! wants them, though not within a group, and at a barrier that takes long, since whoever is awaited may need them too.
 
+use crate::dma::Orders;
 use crate::failure::{Failure, catch, failure};
 use crate::fence::Fence;
 use crate::monitor::{Probe, Tables};
-use crate::ops::{self, Context};
+use crate::ops::{self, Context, Shortfall};
 use crate::os::mapping::Mappings;
 use crate::pool::{Crew, Worker};
-use crate::scout::Scout;
 use crate::session::Shared;
 use crate::tensor::Tensor;
 use crate::{hmx, os};
-use fastrpc_idl::batch::{BufferDesc, MAX_OP_TENSORS, OpDesc, Opcode, PAGE_BYTES, Reply, Request, WORDS_BUFFER};
+use core::ops::Range;
+use fastrpc_idl::VECTOR_BYTES;
+use fastrpc_idl::batch::flags::{AWAITS_MOVES, EARLY, FALLBACK, OPENS_GROUP};
+use fastrpc_idl::batch::{
+    BufferDesc, MAX_OP_TENSORS, OpDesc, Opcode, PAGE_BYTES, Reply, Request, TensorDesc, VTCM_BUFFER, WORDS_BUFFER,
+};
 use fastrpc_idl::matmul::QUANTISED_VECTORS;
 use fastrpc_idl::trace::{OPS_TRACK, Phase, TICKS_PER_SECOND};
 use heapless::Vec;
@@ -32,11 +37,29 @@ pub struct Progress<'a> {
     start: u32,
     /// With the buffer that it is on, which must stay mapped.
     fence: Option<(Fence, BufferDesc)>,
+    group: Group,
+    /// The first op that has not had its chance to order early.
+    unordered: usize,
+    /// The ops whose time has been recorded. Those that run again are not recorded again.
+    timed: u32,
 }
+
+/// The [group](fastrpc_idl::batch::flags) that is under way.
+#[derive(Default)]
+struct Group {
+    first_op: u32,
+    /// The reply's count at its start.
+    hmx_ops: u32,
+    is_fine: bool,
+    is_spoilt: bool,
+}
+
+type Tensors<'a> = Vec<Tensor<'a>, MAX_OP_TENSORS>;
 
 impl<'a> Progress<'a> {
     pub fn new(reply: &'a mut Reply) -> Self {
-        Self { reply, lap: os::cycles(), start: os::ticks(), fence: None }
+        let (lap, start) = (os::cycles(), os::ticks());
+        Self { reply, lap, start, fence: None, group: Group::default(), unordered: 0, timed: 0 }
     }
 
     /// # Safety
@@ -87,9 +110,9 @@ impl<'a> Progress<'a> {
 
     /// # Safety
     /// As for [`run`](Self::run).
-    unsafe fn stint<'s>(
+    unsafe fn stint(
         &mut self,
-        shared: &'s Shared,
+        shared: &Shared,
         worker: &mut Worker,
         mappings: &mut Mappings,
         tables: &Tables,
@@ -100,94 +123,167 @@ impl<'a> Progress<'a> {
                 shared.vtcm.take().map_err(|code| failure!(Resource, "another program keeps VTCM ({code:#x})"))?;
             (vtcm, core::slice::from_raw_parts_mut(shared.cached.as_ptr(), QUANTISED_VECTORS))
         };
-        let (probe, start) = (worker.probe, os::ticks());
-        // SAFETY: this is the one dispatcher. It cancels below, in `compute`, and after a panic.
-        let mut scout = unsafe { Scout::new(&shared.pool, vtcm) };
-        let mut ops = |crew, scout: &mut Scout<'s>| {
-            let hmx = hmx::Unit::of(&shared.vtcm);
-            let mut context = Context { crew, vtcm: &mut [], cached, hmx, pieces: None, units: 0..0, hmx_ops: 0 };
-            while let Some(op) = tables.ops.get(self.reply.ops_done as usize) {
-                probe.beat(Some(self.reply.ops_done as usize));
-                match Opcode::from_id(op.opcode) {
-                    Some(Opcode::Unmap) => {
-                        scout.cancel();
-                        probe.span(Phase::Map, 0, || self.unmap(op, tables, mappings))
-                    }
-                    Some(Opcode::Barrier) => {
-                        let wanted = || shared.vtcm.is_wanted();
-                        if !probe.span(Phase::Fence, 0, || self.fence().try_pass(op.units[0], wanted))? {
-                            break;
-                        }
-                    }
-                    _ => self.compute(&mut context, scout, op, tables, mappings)?,
-                }
-                self.reply.hmx_ops += core::mem::take(&mut context.hmx_ops);
-                self.advance(shared);
-                if shared.vtcm.is_wanted() && os::ticks().wrapping_sub(start) > STINT_TICKS {
-                    break;
-                }
-            }
-            Ok(())
-        };
         let muster = |crew| {
-            let outcome = catch(|| ops(crew, &mut scout)).flatten();
-            let cancelled = if scout.is_waiting() { catch(|| scout.cancel()) } else { Ok(()) };
-            outcome.and(cancelled)
+            // SAFETY: this is the one dispatcher. It cancels below, and in `settle`.
+            let orders = unsafe { Orders::new(&shared.pool, vtcm) };
+            let hmx = hmx::Unit::of(&shared.vtcm);
+            let (units, is_fine, shortfall) = (0..0, false, None);
+            let mut context =
+                Context { crew, vtcm: &mut [], cached, hmx, orders, units, is_fine, shortfall, hmx_ops: 0 };
+            let outcome = catch(|| self.run_ops(shared, &mut context, tables, mappings)).flatten();
+            let is_settled = context.orders.is_empty() && !context.crew.dispatcher().dma.is_busy();
+            outcome.and(if is_settled { Ok(()) } else { catch(|| self.settle(&mut context)) })
         };
         // SAFETY: this is the one dispatcher, and a panic is caught.
         unsafe { Crew::muster(&shared.pool, worker, muster) }
     }
 
-    fn compute<'c, 's: 'c>(
-        &self,
-        context: &mut Context<'c, '_>,
-        scout: &mut Scout<'s>,
+    /// The ops of a stint.
+    fn run_ops(
+        &mut self,
+        shared: &Shared,
+        context: &mut Context,
+        tables: &Tables,
+        mappings: &mut Mappings,
+    ) -> Result<(), Failure> {
+        let (probe, start) = (context.crew.probe(), os::ticks());
+        self.unordered = 0;
+        while let Some(op) = tables.ops.get(self.reply.ops_done as usize) {
+            let index = self.reply.ops_done;
+            if op.flags & OPENS_GROUP != 0 && index != self.group.first_op {
+                self.group = Group { first_op: index, hmx_ops: self.reply.hmx_ops, ..Group::default() };
+            }
+            match Opcode::from_id(op.opcode) {
+                Some(Opcode::Unmap) => {
+                    self.settle(context);
+                    probe.span(Phase::Map, 0, || self.unmap(op, tables, mappings))
+                }
+                Some(Opcode::Barrier) => {
+                    probe.beat(Some(index as usize));
+                    let wanted = || shared.vtcm.is_wanted();
+                    if !probe.span(Phase::Fence, 0, || self.fence().try_pass(op.units[0], wanted))? {
+                        break;
+                    }
+                }
+                _ if (op.flags & FALLBACK != 0) != self.group.is_spoilt => {}
+                _ => {
+                    probe.beat(Some(index as usize));
+                    self.compute(context, op, tables, mappings)?;
+                    self.reply.hmx_ops += core::mem::take(&mut context.hmx_ops);
+                    if let Some(shortfall) = context.shortfall.take() {
+                        self.fall_back(context, shortfall);
+                        continue;
+                    }
+                }
+            }
+            self.advance(shared);
+            let may_end =
+                || tables.ops.get(index as usize + 1).is_some_and(|next| next.flags & (OPENS_GROUP | FALLBACK) != 0);
+            if shared.vtcm.is_wanted() && os::ticks().wrapping_sub(start) > STINT_TICKS && may_end() {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Drops what the group has done. It starts again if its weights can be finer, and otherwise goes on to its fallback.
+    #[cold]
+    fn fall_back(&mut self, context: &mut Context, shortfall: Shortfall) {
+        self.settle(context);
+        self.reply.hmx_ops = self.group.hmx_ops;
+        self.reply.retries += 1;
+        if shortfall == Shortfall::Coarse && !self.group.is_fine {
+            self.group.is_fine = true;
+            self.reply.ops_done = self.group.first_op;
+        } else {
+            self.group.is_spoilt = true;
+        }
+    }
+
+    /// Ends all transfers that outlast an op. Weights that were on order may be ordered again.
+    #[inline(never)]
+    fn settle(&mut self, context: &mut Context) {
+        context.orders.cancel(context.crew.dispatcher());
+        context.crew.dispatcher().dma.drain();
+        self.unordered = 0;
+    }
+
+    fn compute(
+        &mut self,
+        context: &mut Context,
         op: &OpDesc,
         tables: &Tables,
         mappings: &mut Mappings,
     ) -> Result<(), Failure> {
         let descs = &tables.tensors[op.tensors[0] as usize..op.tensors[1] as usize];
-        let buffers = || descs.iter().filter(|desc| desc.buffer != WORDS_BUFFER).map(|desc| desc.buffer as usize);
-        let mut tensors = Vec::<_, MAX_OP_TENSORS>::new();
+        let area = op.area[0] as usize..op.area[1] as usize;
+        let residents = context.orders.below(area.start);
+        let mut tensors = Tensors::new();
         for desc in descs {
-            let index = desc.buffer as usize;
-            let base = match mappings.find(tables.buffers, index) {
-                Some(base) => base,
-                None if desc.buffer == WORDS_BUFFER => 0,
-                None => context.crew.probe().span(Phase::Map, index, || {
-                    scout.cancel();
-                    self.map(index, &mut buffers(), tables, mappings)
-                })?,
+            let memory = match locate(desc, tables, mappings, &residents) {
+                Some(memory) => memory,
+                None => self.map(context, desc, descs, tables, mappings)?,
             };
-            // SAFETY: what an op needs stays mapped until it ends.
-            let tensor = unsafe { Tensor::new(desc, tables, base) }?;
+            // SAFETY: what an op needs stays mapped until it ends, and `area` below sees to it that the residents are apart.
+            let tensor = unsafe { Tensor::new(desc, memory) }?;
             tensors.push(tensor).map_err(|_| failure!(Invalid, "{} tensors are too many", descs.len()))?;
         }
-        context.units = op.units[0] as usize..op.units[1] as usize;
         let current = self.reply.ops_done as usize;
-        scout.look_ahead(current, tables, mappings);
-        // SAFETY: the feed leaves that part alone, and the last op's borrow of it has ended.
-        (context.vtcm, context.pieces) = (unsafe { &mut *scout.vtcm() }, scout.pieces(current));
-        ops::run(context, op.opcode, &tables.words[op.params as usize..], &tensors)?;
-        scout.pass(current);
-        Ok(())
+        let dma = &mut context.crew.dispatcher().dma;
+        if op.flags & (OPENS_GROUP | FALLBACK | AWAITS_MOVES) != 0 && dma.is_busy() {
+            context.crew.probe().span(Phase::Dma, 0, || context.crew.dispatcher().dma.drain());
+        }
+        if !self.group.is_spoilt && self.unordered.max(current) < op.ahead as usize {
+            self.order_early(&mut context.orders, current..op.ahead as usize, tables, mappings);
+        }
+        // SAFETY: the area is checked next. The feed leaves it alone, and the last op's borrow of it has ended.
+        unsafe {
+            context.orders.serve(current, op.ring as usize);
+            context.vtcm = &mut *context.orders.area(area, op.ring as usize);
+        }
+        if let (Some(Opcode::Move), [from, to]) = (Opcode::from_id(op.opcode), &tensors[..]) {
+            // SAFETY: `settle` comes before any mapping is dropped, and before the stint ends.
+            unsafe { context.crew.dispatcher().dma.start_move(from, to) };
+            return Ok(());
+        }
+        context.units = op.units[0] as usize..op.units[1] as usize;
+        context.is_fine = self.group.is_fine;
+        ops::run(context, op.opcode, &tables.words[op.params as usize..], &tensors)
     }
 
-    /// Maps one of the buffers that an op `uses`.
+    /// Orders the weights of the early ones among some `ops`, as far as they are mapped and the feed has room.
+    #[inline(never)]
+    fn order_early(&mut self, orders: &mut Orders, ops: Range<usize>, tables: &Tables, mappings: &mut Mappings) {
+        self.unordered = self.unordered.max(ops.start);
+        while let Some(op) = tables.ops[..ops.end].get(self.unordered) {
+            if op.flags & EARLY != 0 && order(orders, (self.unordered, op), tables, mappings).is_none() {
+                return;
+            }
+            self.unordered += 1;
+        }
+    }
+
+    /// Maps the buffer of one of an op's tensors, and gives its addresses.
     #[cold]
     fn map(
-        &self,
-        index: usize,
-        uses: &mut dyn Iterator<Item = usize>,
+        &mut self,
+        context: &mut Context,
+        desc: &TensorDesc,
+        all: &[TensorDesc],
         tables: &Tables,
         mappings: &mut Mappings,
-    ) -> Result<usize, Failure> {
-        let mut needed = Vec::<_, { MAX_OP_TENSORS + 1 }>::from_iter(self.fence.as_ref().map(|fence| fence.1));
-        for &buffer in uses.filter_map(|index| tables.buffers.get(index)) {
-            // An op with too many tensors is refused before it runs.
-            _ = (!needed.contains(&buffer)).then(|| needed.push(buffer));
-        }
-        mappings.map(tables.buffers, index, &needed)
+    ) -> Result<Range<usize>, Failure> {
+        let index = desc.buffer as usize;
+        context.crew.probe().span(Phase::Map, index, || {
+            self.settle(context);
+            let mut needed = Vec::<_, { MAX_OP_TENSORS + 1 }>::from_iter(self.fence.as_ref().map(|fence| fence.1));
+            for &buffer in all.iter().filter_map(|desc| tables.buffers.get(desc.buffer as usize)) {
+                // An op with too many tensors is refused before it runs.
+                _ = (!needed.contains(&buffer)).then(|| needed.push(buffer));
+            }
+            let start = mappings.map(tables.buffers, index, &needed)?;
+            Ok(start..start.wrapping_add(tables.buffers[index].bytes as usize))
+        })
     }
 
     fn unmap(&self, op: &OpDesc, tables: &Tables, mappings: &mut Mappings) {
@@ -202,11 +298,12 @@ impl<'a> Progress<'a> {
 
     /// Counts an op as done. All time since the one before is its own.
     fn advance(&mut self, shared: &Shared) {
-        let start = self.lap;
-        let index = self.reply.ops_done as usize;
-        Probe::new(&shared.monitor, OPS_TRACK).span_from(start, Phase::Op, index);
+        if self.reply.ops_done == self.timed {
+            Probe::new(&shared.monitor, OPS_TRACK).span_from(self.lap, Phase::Op, self.timed as usize);
+            self.timed += 1;
+            self.count_cycles();
+        }
         self.reply.ops_done += 1;
-        self.count_cycles();
     }
 
     /// Measures in laps, so that the cycle counter's low word is enough.
@@ -226,4 +323,36 @@ impl<'a> Progress<'a> {
         self.count_cycles();
         self.reply.ticks = os::ticks().wrapping_sub(self.start);
     }
+}
+
+/// The addresses of a tensor's buffer, if that is mapped.
+#[inline(always)]
+fn locate(
+    desc: &TensorDesc,
+    tables: &Tables,
+    mappings: &mut Mappings,
+    residents: &Range<usize>,
+) -> Option<Range<usize>> {
+    let (start, bytes) = match desc.buffer {
+        WORDS_BUFFER => (tables.words.as_ptr() as usize, size_of_val(tables.words)),
+        VTCM_BUFFER => return Some(residents.clone()),
+        index => (mappings.find(tables.buffers, index as usize)?, tables.buffers.get(index as usize)?.bytes as usize),
+    };
+    Some(start..start.wrapping_add(bytes))
+}
+
+/// Orders the weights of an op, with its index, unless that has to wait. Whatever is amiss with it is reported in its turn.
+fn order(orders: &mut Orders, (index, op): (usize, &OpDesc), tables: &Tables, mappings: &mut Mappings) -> Option<()> {
+    orders.has_room().then_some(())?;
+    let residents = 0..op.area[0] as usize * VECTOR_BYTES;
+    let mut tensors = Tensors::new();
+    for desc in tables.tensors.get(op.tensors[0] as usize..op.tensors[1] as usize)? {
+        // SAFETY: `settle` comes before any mapping is dropped. Of the resident tensors only the shapes are looked at.
+        tensors.push(unsafe { Tensor::new(desc, locate(desc, tables, mappings, &residents)?) }.ok()?).ok()?;
+    }
+    // SAFETY: `compute` checks the area afterwards.
+    unsafe { orders.serve(index, op.ring as usize) };
+    let units = op.units[0] as usize..op.units[1] as usize;
+    ops::order_early(orders, tables.words.get(op.params as usize..)?, &tensors, &units);
+    Some(())
 }

@@ -22,7 +22,6 @@ mod ops;
 mod os;
 mod pool;
 mod relay;
-mod scout;
 mod session;
 mod staging;
 mod tensor;

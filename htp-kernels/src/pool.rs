@@ -3,7 +3,7 @@
 //! The dispatcher is worker 0. The other HVX workers, and the thread that drives HMX, spin for work during a batch and
 //! sleep between batches.
 
-use crate::dma::{ALL_PIECES, Carrier, Feed, NO_PIECES, Queue, Ring};
+use crate::dma::{Carrier, Feed, Queue, Ring};
 use crate::failure::{Failure, catch};
 use crate::hvx::Vector;
 use crate::monitor::{Monitor, Probe};
@@ -33,11 +33,10 @@ pub struct Worker<'a> {
 }
 
 impl Worker<'_> {
-    /// Does this thread's part for the feed, outside a fed op. It neither waits nor panics.
+    /// Does this thread's part for the feed. It neither waits nor panics.
     #[inline(always)]
     pub fn carry(&mut self) {
-        let whole = if self.probe.track == HMX_SEAT { ALL_PIECES } else { NO_PIECES };
-        self.carrier.carry(&mut self.dma, self.probe, whole);
+        self.carrier.carry(&mut self.dma, self.probe);
     }
 }
 
@@ -69,7 +68,7 @@ impl Pool {
     }
 
     pub fn worker<'a>(&'a self, ring: &'a mut Ring, monitor: &'a Monitor, seat: usize) -> Worker<'a> {
-        let carrier = Carrier::new(&self.feed, seat != 0);
+        let carrier = Carrier::new(&self.feed, seat != 0 || self.workers == 1, seat == HMX_SEAT);
         Worker { dma: Queue::new(ring), carrier, probe: Probe::new(monitor, seat), failed: &self.failed, seat }
     }
 
@@ -121,9 +120,8 @@ impl Pool {
         }
     }
 
-    /// Keeps the HMX thread awake, to carry the feed, until the end of the muster.
+    /// Keeps the HMX thread, if there is one, awake to carry the feed until the end of the muster.
     pub fn wake_hmx_thread(&self) {
-        assert!(self.has_courier, "there is no thread for the feed");
         self.set_state(1, AWAKE);
     }
 
@@ -171,6 +169,11 @@ impl<'a, 'w> Crew<'a, 'w> {
 
     pub fn probe(&self) -> Probe<'w> {
         self.own.probe
+    }
+
+    /// The dispatcher's own worker.
+    pub fn dispatcher(&mut self) -> &mut Worker<'w> {
+        self.own
     }
 
     /// Runs `job` on `threads` workers, each with its own `area_len` vectors of `areas`, and `assistant` on the HMX thread.

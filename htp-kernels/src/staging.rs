@@ -23,6 +23,15 @@ unsafe impl Sync for Staging<'_> {}
 
 impl<'a> Staging<'a> {
     pub fn new(vectors: &'a mut [Vector], workers: usize) -> Self {
+        // SAFETY: they are borrowed for as long.
+        unsafe { Self::from_raw(vectors, workers) }
+    }
+
+    /// With no `workers`, it is filled already.
+    ///
+    /// # Safety
+    /// The vectors must be VTCM that nothing else uses for `'a`.
+    pub unsafe fn from_raw(vectors: *mut [Vector], workers: usize) -> Self {
         let all = || AtomicU32::new((1 << workers) - 1);
         Self { vectors, unstarted: all(), unfinished: all(), borrowed: PhantomData }
     }
@@ -34,6 +43,11 @@ impl<'a> Staging<'a> {
         write(worker, &Scatter(self.vectors));
         os::sync();
         self.unfinished.fetch_and(!bit, Release);
+        self.skip(worker)
+    }
+
+    /// For a worker that has no turn.
+    pub fn skip<'w>(&self, worker: &Worker<'w>) -> Staged<'_, 'w> {
         Staged { staging: self, failed: worker.failed }
     }
 }

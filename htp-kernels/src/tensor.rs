@@ -1,11 +1,13 @@
-//! Tensors in shared memory.
+//! Tensors in shared memory, or resident in VTCM.
 
 use crate::failure::{Failure, failure};
-use crate::monitor::Tables;
+use crate::hvx::{Cells, Vector};
 use crate::os::cache;
+use crate::staging::Staging;
 use core::marker::PhantomData;
-use fastrpc_idl::DataType;
-use fastrpc_idl::batch::{TensorDesc, WORDS_BUFFER};
+use core::ops::Range;
+use fastrpc_idl::batch::{TensorDesc, VTCM_BUFFER};
+use fastrpc_idl::{DataType, VECTOR_BYTES};
 
 /// A mapped tensor. Every access is checked against its extent.
 pub struct Tensor<'a> {
@@ -15,28 +17,28 @@ pub struct Tensor<'a> {
     pub strides: [usize; 3],
     address: usize,
     extent: usize,
+    is_resident: bool,
     mapped: PhantomData<&'a ()>,
 }
 
 impl<'a> Tensor<'a> {
     /// # Safety
-    /// The tensor's buffer must be mapped at `base` for `'a`, unless that is the batch's words.
-    pub unsafe fn new(desc: &TensorDesc, tables: &Tables<'a>, base: usize) -> Result<Self, Failure> {
+    /// `memory` must be the addresses of the tensor's buffer, and be mapped for `'a`. For a resident tensor they must be VTCM
+    /// that is apart from the op's area and from the feed's ring.
+    #[inline(always)]
+    pub unsafe fn new(desc: &TensorDesc, memory: Range<usize>) -> Result<Self, Failure> {
         let TensorDesc { buffer, offset, extent, data_type, shape, strides } = *desc;
         let data_type = DataType::from_id(data_type).ok_or_else(|| failure!(Invalid, "unknown type {data_type}"))?;
-        let place = match buffer {
-            WORDS_BUFFER => Some((tables.words.as_ptr() as usize, size_of_val(tables.words) as u32)),
-            _ => tables.buffers.get(buffer as usize).map(|desc| (base, desc.bytes)),
-        };
-        let Some((start, _)) = place.filter(|&(_, bytes)| offset.saturating_add(extent) <= bytes) else {
+        if offset.saturating_add(extent) as usize > memory.end.wrapping_sub(memory.start) {
             return Err(failure!(Invalid, "{extent} bytes at {offset} are outside buffer {buffer}"));
-        };
+        }
         Ok(Self {
             data_type,
             shape: shape.map(|size| size as usize),
             strides: strides.map(|stride| stride as usize),
-            address: start + offset as usize,
+            address: memory.start + offset as usize,
             extent: extent as usize,
+            is_resident: buffer == VTCM_BUFFER,
             mapped: PhantomData,
         })
     }
@@ -54,9 +56,44 @@ impl<'a> Tensor<'a> {
         self.address + offset
     }
 
+    #[inline(always)]
+    pub fn is_resident(&self) -> bool {
+        self.is_resident
+    }
+
+    /// The vectors of a resident tensor, from `offset` on.
+    #[inline(always)]
+    fn resident(&self, offset: usize) -> *mut [Vector] {
+        let start = self.address(offset, 0);
+        assert!(self.is_resident && start.is_multiple_of(VECTOR_BYTES), "a tensor is not in whole vectors of VTCM");
+        core::ptr::slice_from_raw_parts_mut(start as *mut Vector, (self.extent - offset) / VECTOR_BYTES)
+    }
+
+    /// Those, for a thread to read while the op writes none of them.
+    #[inline(always)]
+    pub fn vectors(&self, offset: usize) -> &[Vector] {
+        // SAFETY: they are in VTCM, and any bytes are a vector. If the host had planned a write meanwhile, either value would do.
+        unsafe { &*self.resident(offset) }
+    }
+
+    /// Those, for a thread to write its own part of.
+    #[inline(always)]
+    pub fn cells(&self, offset: usize) -> &Cells {
+        // SAFETY: as above. If two threads chose the same vector, one would win.
+        unsafe { &*(self.resident(offset) as *const Cells) }
+    }
+
+    /// Those, for threads to fill together.
+    #[inline(always)]
+    pub fn staging(&self, workers: usize, is_filled: bool) -> Staging<'_> {
+        // SAFETY: as above.
+        unsafe { Staging::from_raw(self.resident(0), if is_filled { 0 } else { workers }) }
+    }
+
     /// Lets the core read the tensor's current contents, which DMA or the host may have written behind its caches.
     #[inline(never)]
     pub fn words(&self) -> Words<'_> {
+        assert!(!self.is_resident, "indices cannot be in VTCM");
         // SAFETY: the extent is mapped.
         unsafe { cache::synchronise(self.address as *const u8, self.extent) };
         Words(self)

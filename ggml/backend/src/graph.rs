@@ -47,11 +47,17 @@ impl<'a> Graph<'a> {
         self.all().filter(|&node| node.is_noop())
     }
 
+    /// How many nodes of the whole graph name a tensor as a source, views included, unless the program reads it too or ggml does
+    /// not say.
+    pub fn readers(self, tensor: Tensor) -> Option<usize> {
+        let is_counted = ggml().structs.counts_uses && !tensor.is_output();
+        // SAFETY: the graph is valid, and the probe has passed.
+        is_counted.then(|| unsafe { use_count(self.raw, tensor.raw()) })??.try_into().ok()
+    }
+
     /// Whether just one node of the whole graph reads a tensor, and the program does not. Then it need not be stored.
     pub fn is_private(self, tensor: Tensor) -> bool {
-        // SAFETY: the graph is valid, and the probe has passed.
-        let uses = || ggml().structs.counts_uses.then(|| unsafe { use_count(self.raw, tensor.raw()) })?;
-        !tensor.is_output() && tensor.root().id() == tensor.id() && uses() == Some(1)
+        tensor.root().id() == tensor.id() && self.readers(tensor) == Some(1)
     }
 }
 

@@ -3,8 +3,10 @@
 use crate::buffer::{Location, locate};
 use crate::device::Npu;
 use crate::node::{self, Translated};
-use ggml_backend::{Graph, Refusal, Result, Tensor};
-use htp_host::{Home, Input, Program, Value};
+use crate::privacy::private_results;
+use ggml_backend::{Graph, Op, Refusal, Result, Tensor};
+use htp_host::{Fusion, Fusions, Home, Input, Program, Value};
+use std::cell::OnceCell;
 use std::collections::HashMap;
 
 /// A tensor by its place in the graph: a node by its number, or one of its sources.
@@ -16,6 +18,9 @@ struct Place {
 
 pub struct Compiled {
     pub program: Program,
+    graph: htp_host::Graph,
+    /// The same without regions, once that has been needed.
+    plain: OnceCell<Program>,
     /// The tensor of each value.
     places: Vec<Place>,
 }
@@ -32,6 +37,7 @@ impl Compiled {
         let mut graph = htp_host::Graph::default();
         let mut values = HashMap::<usize, Value>::new();
         let (mut places, mut all_inputs) = (Vec::new(), Vec::new());
+        let private = private_results(whole, nodes);
         for (number, &node) in nodes.iter().enumerate() {
             npu.reaches(node)?;
             npu.settings.admit(node)?;
@@ -39,29 +45,54 @@ impl Compiled {
             let mut read = Vec::new();
             for &node::Input { source, skipped } in &inputs {
                 let tensor = node.src(source).ok_or("an input is missing")?;
+                // All who read a private result name the one value, whichever view they see it through.
+                let is_private = private.contains(&tensor.root().id());
+                let (tensor, skipped) =
+                    if is_private { (tensor.root(), tensor.view_offset() + skipped) } else { (tensor, skipped) };
                 let value = *values.entry(tensor.id()).or_insert_with(|| {
                     places.push(Place { node: number, source: Some(source) });
                     graph.input(home(tensor))
                 });
-                // Its one reader is then this node, and not a view that others may read.
-                if whole.is_private(tensor) {
-                    graph.make_private(value);
-                }
                 read.push(Input { value, skipped });
             }
             places.push(Place { node: number, source: None });
-            values.insert(node.id(), graph.add(op, read, result, home(node)));
+            let value = graph.add(op, read, result, home(node));
+            if private.contains(&node.id()) {
+                graph.make_private(value);
+            }
+            values.insert(node.id(), value);
             all_inputs.push(inputs);
         }
 
         let program =
             npu.session.device().compile(&graph, npu.settings.fusions).map_err(|refusal| refusal.to_string())?;
-        for step in program.steps() {
-            if let &[number] = step.nodes() {
-                node::check_tiles(nodes[number], &all_inputs[number], step.plan())?;
+        if npu.settings.verbose {
+            program.to_string().lines().for_each(|line| log::debug!("{} program {line}", npu.name));
+        }
+        let is_quantised = |tensor: Tensor| tensor.ty().block_len() > 1;
+        for (&node, inputs) in nodes.iter().zip(&all_inputs) {
+            // Products take their weights in tiles, and nothing else of theirs can be quantised.
+            let is_product = matches!(node.op(), Op::MUL_MAT | Op::MUL_MAT_ID);
+            if !is_product && node.sources().chain([node]).any(|tensor| is_quantised(tensor) && tensor.is_weight()) {
+                let Translated { op, result, .. } = node::translate(node)?;
+                let plan = npu.session.device().plan(&op, &result).map_err(|refusal| refusal.to_string())?;
+                node::check_tiles(node, inputs, &plan)?;
             }
         }
-        Ok(Self { program, places })
+        Ok(Self { program, graph, plain: OnceCell::new(), places })
+    }
+
+    /// The program whose steps the CPU can take over one by one.
+    pub fn plain(&self, npu: &Npu) -> Result<&Program> {
+        if self.program.is_plain() {
+            return Ok(&self.program);
+        }
+        if let Some(plain) = self.plain.get() {
+            return Ok(plain);
+        }
+        let fusions = Fusions(npu.settings.fusions.0 & !(Fusion::Regions as u32));
+        let plain = npu.session.device().compile(&self.graph, fusions)?;
+        Ok(self.plain.get_or_init(|| plain))
     }
 
     /// Where each value is now. The nodes must be those that were compiled, or just like them.

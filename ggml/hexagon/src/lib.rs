@@ -10,6 +10,7 @@ mod devices;
 mod in_place;
 mod matrices;
 mod node;
+mod privacy;
 mod reduce;
 mod settings;
 mod storage;

@@ -10,7 +10,7 @@ use crate::in_place::{StaleCopy, stale_copies};
 use crate::reduce::Reducer;
 use crate::verbose::{self, Profile};
 use ggml_backend::{Backend, Communicator, Graph, Result, Tensor};
-use htp_host::{Error, Group, Plan, Step, Task};
+use htp_host::{Buffer, Error, Group, Part, Report, Step, Task};
 use std::any::Any;
 use std::collections::HashMap;
 use std::ops::Range;
@@ -27,6 +27,8 @@ pub struct Stream {
     busy: bool,
     /// In a tensor split, all its devices in the order in which they get their graphs. Otherwise empty.
     split: Vec<Arc<Npu>>,
+    /// For the values that pass between the regions of a program. It grows to fit.
+    scratch: Option<Buffer>,
 }
 
 /// A step in computing a graph.
@@ -69,9 +71,10 @@ fn cut(npu: &Npu, graph: Graph, nodes: &[Tensor]) -> Result<Vec<Piece>> {
 
 /// All that a schedule depends on.
 fn signature(graph: Graph, nodes: &[Tensor]) -> Vec<usize> {
-    let mut words = Vec::new();
+    let readers = |tensor: Tensor| graph.readers(tensor).unwrap_or(usize::MAX);
+    let mut words = Vec::from_iter(graph.views().flat_map(|view| [view.id(), view.root().id(), readers(view)]));
     for &node in nodes {
-        words.extend([node.raw().op as usize, graph.is_private(node).into()]);
+        words.extend([node.raw().op as usize, readers(node)]);
         words.extend(node.op_params().iter().map(|&word| word as usize));
         let sources = (0..Tensor::MAX_SOURCES).filter_map(|index| Some((index, node.src(index)?)));
         for (index, tensor) in sources.chain([(usize::MAX, node)]) {
@@ -82,13 +85,24 @@ fn signature(graph: Graph, nodes: &[Tensor]) -> Vec<usize> {
     words
 }
 
-fn engine(plan: &Plan) -> &'static str {
-    if plan.uses_hmx() { "hmx" } else { "hvx" }
+fn engine(part: &Part) -> &'static str {
+    if part.uses_hmx { "hmx" } else { "hvx" }
+}
+
+/// The same report with each part of a step as a task of its own.
+fn by_parts(report: &Report, steps: &[Step]) -> Report {
+    let firsts =
+        Vec::from_iter(steps.iter().scan(0, |next, step| Some(std::mem::replace(next, *next + step.parts().len()))));
+    let mut report = report.clone();
+    for time in &mut report.tasks {
+        (time.task, time.part) = (firsts[time.task] + time.part, 0);
+    }
+    report
 }
 
 impl Stream {
     pub fn new(npu: Arc<Npu>) -> Self {
-        Self { npu, schedules: HashMap::new(), busy: false, split: Vec::new() }
+        Self { npu, schedules: HashMap::new(), busy: false, split: Vec::new(), scratch: None }
     }
 
     /// Readies its device for more work.
@@ -116,14 +130,22 @@ impl Stream {
     fn run(&self, nodes: &[Tensor], compiled: &Compiled) -> Result<()> {
         static WARNING: Once = Once::new();
         let locations = compiled.locate(nodes)?;
-        let tasks = compiled.program.tasks(&Vec::from_iter(locations.iter().map(Location::operand)));
-        let (mut steps, mut tasks) = (compiled.program.steps(), &tasks[..]);
+        let operands = Vec::from_iter(locations.iter().map(Location::operand));
+        let mut program = &compiled.program;
+        let has_scratch = self.scratch.as_ref().map_or(0, Buffer::len) >= program.scratch_bytes();
+        let mut tasks = if has_scratch { program.tasks(&operands, self.scratch.as_ref()) } else { Vec::new() };
+        if !program.is_plain() && !(has_scratch && tasks.iter().all(Task::is_ready)) {
+            program = compiled.plain(&self.npu)?;
+            tasks = program.tasks(&operands, None);
+        }
+        let (mut steps, mut tasks) = (program.steps(), &tasks[..]);
         while !steps.is_empty() {
             let Err(error) = self.run_on_dsp(nodes, steps, tasks) else { break };
             let Some(&Error::Unfit { task, .. }) = error.downcast_ref() else { return Err(error) };
             WARNING.call_once(|| log::warn!("the CPU takes {error}"));
-            let members = Vec::from_iter(steps[task].nodes().iter().map(|&node| nodes[node]));
-            let results = Vec::from_iter(steps[task].stored_nodes().map(|node| nodes[node]));
+            let ([part], true) = (steps[task].parts(), program.is_plain()) else { return Err(error) };
+            let members = Vec::from_iter(part.nodes.iter().map(|&node| nodes[node]));
+            let results = Vec::from_iter(part.stored.iter().map(|&node| nodes[node]));
             // SAFETY: they are nodes of this graph, and an access to a buffer waits for the DSP.
             unsafe { ggml_backend::compute_on_cpu(&members, &results) }.map_err(|cause| format!("{error}; {cause}"))?;
             (steps, tasks) = (&steps[task + 1..], &tasks[task + 1..]);
@@ -134,10 +156,11 @@ impl Stream {
     fn run_on_dsp(&self, nodes: &[Tensor], steps: &[Step], tasks: &[Task]) -> Result<()> {
         let npu = &self.npu;
         let Npu { name, session, settings, .. } = &**npu;
-        for step in steps.iter().filter(|_| settings.verbose) {
-            step.nodes().iter().for_each(|&node| verbose::op(name, "execute-op", nodes[node], engine(step.plan())));
+        let parts = || steps.iter().flat_map(Step::parts);
+        for part in parts().filter(|_| settings.verbose) {
+            part.nodes.iter().for_each(|&node| verbose::op(name, "execute-op", nodes[node], engine(part)));
         }
-        npu.count(|totals| totals.fused_nodes += steps.iter().map(|step| step.nodes().len() as u64 - 1).sum::<u64>());
+        npu.count(|totals| totals.fused_nodes += parts().map(|part| part.nodes.len() as u64 - 1).sum::<u64>());
 
         let awaited = self.awaited(nodes);
         if npu.is_profiled {
@@ -151,13 +174,13 @@ impl Stream {
         };
         if let Ok(Some(report)) = &outcome {
             if npu.is_profiled {
-                let describe = |step: &Step| {
-                    verbose::task(&Vec::from_iter(step.nodes().iter().map(|&node| nodes[node])), engine(step.plan()))
+                let describe = |part: &Part| {
+                    verbose::task(&Vec::from_iter(part.nodes.iter().map(|&node| nodes[node])), engine(part))
                 };
                 let profile = Profile {
                     device: name.clone(),
-                    report: report.clone(),
-                    tasks: steps.iter().map(describe).collect(),
+                    report: by_parts(report, steps),
+                    tasks: parts().map(describe).collect(),
                 };
                 match &mut *npu.profiles() {
                     Some(kept) => kept.push(profile),
@@ -191,6 +214,14 @@ impl Backend for Stream {
             }
             self.schedules.insert(key, (signature, cut(&npu, graph, &nodes)?));
             npu.count(|totals| totals.planned_graphs += 1);
+        }
+        let wanted =
+            |piece: &Piece| if let Piece::Dsp { compiled, .. } = piece { compiled.program.scratch_bytes() } else { 0 };
+        let bytes = self.schedules[&key].1.iter().map(wanted).max().unwrap_or(0);
+        if self.scratch.as_ref().map_or(0, Buffer::len) < bytes {
+            // Without it, the graph runs op by op.
+            self.scratch = None;
+            self.scratch = npu.session.alloc(bytes).inspect_err(|error| log::debug!("{error}")).ok();
         }
         for piece in &self.schedules[&key].1 {
             match *piece {

@@ -7,6 +7,7 @@ use super::graph::{Graph, Input};
 use super::group::{Group, Product, Work};
 use super::planner::Planner;
 use crate::{Binary, Finish, Op, Plan, Tensor};
+use std::collections::HashSet;
 
 /// How many nodes apart the members of a group may be. It keeps the pass's time in proportion to the graph.
 const REACH: usize = 16;
@@ -25,6 +26,8 @@ pub enum Fusion {
     SharedExpertInput = 32,
     /// Two such products and the function that combines them.
     Gate = 131_072,
+    /// Runs of ops that go through some tokens at a time, with the values between them in VTCM.
+    Regions = 262_144,
 }
 
 /// The rules that may be used, as the sum of their bits.
@@ -43,10 +46,10 @@ impl Fusions {
     }
 }
 
-/// Gives the groups in the order in which they are to run.
-pub(super) fn run(graph: &Graph, fusions: Fusions, planner: &mut Planner) -> Vec<Group> {
+/// Gives the groups in the order in which they are to run. The `late` nodes are kept from their siblings.
+pub(super) fn run(graph: &Graph, fusions: Fusions, late: &HashSet<usize>, planner: &mut Planner) -> Vec<Group> {
     let groups = (0..graph.nodes.len()).map(|node| Some(Group::of_node(graph, node))).collect();
-    let mut pass = Pass { graph, fusions, planner, groups };
+    let mut pass = Pass { graph, fusions, late, planner, groups };
     for node in 0..graph.nodes.len() {
         let rules = [Pass::norm_and_weight, Pass::gate, Pass::siblings, Pass::product_and_add];
         if pass.is_alone(node) {
@@ -59,6 +62,7 @@ pub(super) fn run(graph: &Graph, fusions: Fusions, planner: &mut Planner) -> Vec
 struct Pass<'a, 'd> {
     graph: &'a Graph,
     fusions: Fusions,
+    late: &'a HashSet<usize>,
     planner: &'a mut Planner<'d>,
     /// For each node, the group that runs in its turn.
     groups: Vec<Option<Group>>,
@@ -104,10 +108,12 @@ impl Pass<'_, '_> {
         let fusion = if members[0].alone.ids.is_some() { Fusion::SharedExpertInput } else { Fusion::SharedInput };
         let readers = &self.graph.values[members[0].shared[0].value.index()].readers;
         let later = readers[readers.partition_point(|&reader| reader <= node)..].iter();
-        let reach = if self.fusions.contains(fusion) { REACH } else { 0 };
+        let reach = if self.fusions.contains(fusion) && !self.late.contains(&node) { REACH } else { 0 };
         for &other in later.take_while(|&&other| other <= node + reach) {
             let sibling = Product::of_node(self.graph, other).filter(|sibling| sibling.is_sibling_of(&members[0]));
-            let Some(sibling) = sibling.filter(|_| self.is_alone(other)) else { continue };
+            let Some(sibling) = sibling.filter(|_| self.is_alone(other) && !self.late.contains(&other)) else {
+                continue;
+            };
             members.push(sibling);
             if self.take(Product::join(self.graph, &Vec::from_iter(&members), Finish::Store, None), node).is_none() {
                 members.pop();
@@ -151,7 +157,7 @@ impl Pass<'_, '_> {
             self.groups[member].as_ref().is_none_or(|moved| passed.all(|other| moved.commutes_with(other, self.graph)))
         };
         group.nodes.iter().all(can_move).then_some(())?;
-        let plan = self.planner.plan(self.graph, &group).ok()?;
+        let plan = self.planner.plan(&group).ok()?;
         self.spares_its_operands(&group, &plan).then_some(())?;
         group.nodes.iter().for_each(|&member| self.groups[member] = None);
         self.groups[turn] = Some(group);

@@ -39,6 +39,8 @@ pub struct Input {
 pub(super) struct Definition {
     pub home: Home,
     pub is_private: bool,
+    /// The node whose result it is.
+    pub maker: Option<usize>,
     /// The nodes that name it, once for each time.
     pub readers: Vec<usize>,
 }
@@ -73,7 +75,7 @@ impl Home {
 impl Graph {
     /// Makes a value of whatever a home holds when a node reads it.
     pub fn input(&mut self, home: Home) -> Value {
-        self.values.push(Definition { home, is_private: false, readers: Vec::new() });
+        self.values.push(Definition { home, is_private: false, maker: None, readers: Vec::new() });
         Value(self.values.len() - 1)
     }
 
@@ -88,17 +90,27 @@ impl Graph {
             self.values[input.value.0].readers.push(self.nodes.len());
         }
         let output = self.input(home);
+        self.values[output.0].maker = Some(self.nodes.len());
         self.nodes.push(Node { op, inputs, result, output });
         output
     }
 
-    /// Promises that nothing reads a result but the nodes that name it. It then need not be stored.
+    /// Promises that nothing reads a result but the nodes that name it. It then need not be stored, or may be
+    /// stored elsewhere than in its home.
     pub fn make_private(&mut self, value: Value) {
         self.values[value.0].is_private = true;
     }
 
     pub(super) fn home(&self, value: Value) -> &Home {
         &self.values[value.0].home
+    }
+
+    pub(super) fn is_private(&self, value: Value) -> bool {
+        self.values[value.0].is_private
+    }
+
+    pub(super) fn maker(&self, value: Value) -> Option<usize> {
+        self.values[value.0].maker
     }
 
     /// The node that alone reads a value, once.

@@ -10,6 +10,31 @@ pub(super) enum Work {
     Products(Products),
 }
 
+impl Work {
+    /// In the order of its fields.
+    pub fn inputs(&self) -> Vec<Tensor> {
+        match self {
+            Self::Op(op) => op.inputs(),
+            Self::Products(products) => products.inputs(),
+        }
+    }
+
+    pub fn inputs_mut(&mut self) -> Vec<&mut Tensor> {
+        match self {
+            Self::Op(op) => op.inputs_mut(),
+            Self::Products(products) => products.inputs_mut(),
+        }
+    }
+
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Op(op) => op.name(),
+            Self::Products(_) => "Products",
+        }
+    }
+}
+
+#[derive(Clone)]
 pub(super) struct Group {
     pub work: Work,
     /// In the order of the work's fields.
@@ -18,23 +43,25 @@ pub(super) struct Group {
     pub nodes: Vec<usize>,
     /// Those whose results are stored, in the order of the plan's outputs, and their values.
     pub stored: Vec<(usize, Value)>,
+    /// The tensors of those.
+    pub results: Vec<Tensor>,
 }
 
 impl Group {
     pub fn of_node(graph: &Graph, number: usize) -> Self {
-        let Node { op, inputs, output, .. } = &graph.nodes[number];
-        Self { work: Work::Op(*op), inputs: inputs.clone(), nodes: vec![number], stored: vec![(number, *output)] }
+        if let Some(product) = Product::of_node(graph, number) {
+            return Product::join(graph, &[&product], Finish::Store, None);
+        }
+        let Node { op, inputs, output, result } = &graph.nodes[number];
+        let (nodes, stored) = (vec![number], vec![(number, *output)]);
+        Self { work: Work::Op(*op), inputs: inputs.clone(), nodes, stored, results: vec![*result] }
     }
 
-    pub fn results<'a>(&'a self, graph: &'a Graph) -> impl Iterator<Item = Tensor> + 'a {
-        self.stored.iter().map(|&(node, _)| graph.nodes[node].result)
-    }
-
-    fn reads<'a>(&'a self, graph: &'a Graph) -> impl Iterator<Item = &'a Home> {
+    pub fn reads<'a>(&'a self, graph: &'a Graph) -> impl Iterator<Item = &'a Home> {
         self.inputs.iter().map(|input| graph.home(input.value))
     }
 
-    fn writes<'a>(&'a self, graph: &'a Graph) -> impl Iterator<Item = &'a Home> {
+    pub fn writes<'a>(&'a self, graph: &'a Graph) -> impl Iterator<Item = &'a Home> {
         self.stored.iter().map(|&(_, value)| graph.home(value))
     }
 
@@ -83,13 +110,14 @@ impl Product {
         let weights = members.iter().map(|member| member.alone.weights[0]).collect();
         let own = members.iter().map(|member| member.weights);
         let products = || members.iter().map(|member| member.number);
-        let stored = last.map_or_else(|| products().collect(), |(node, _)| vec![node]);
+        let stored: Vec<_> = last.map_or_else(|| products().collect(), |(node, _)| vec![node]);
         let mut nodes = Vec::from_iter(products().chain(last.map(|(node, _)| node)));
         nodes.sort_unstable();
         Group {
             work: Work::Products(Products { weights, finish, ..members[0].alone }),
             inputs: own.chain(members[0].shared.iter().copied()).chain(last.and_then(|(_, extra)| extra)).collect(),
             nodes,
+            results: stored.iter().map(|&node| graph.nodes[node].result).collect(),
             stored: stored.into_iter().map(|node| (node, graph.nodes[node].output)).collect(),
         }
     }

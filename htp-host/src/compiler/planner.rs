@@ -1,17 +1,19 @@
 //! Plans groups. The layers of a model have the same few plans, so those are shared.
 
-use super::graph::Graph;
 use super::group::{Group, Work};
+use crate::plan::Resident;
 use crate::{Device, Plan, Refusal, Tensor};
 use std::collections::VecDeque;
 use std::sync::Arc;
 
 /// The plans that are remembered. It is more than a layer has, and keeps the search short in a graph that never repeats.
-const KEPT_PLANS: usize = 128;
+const KEPT_PLANS: usize = 256;
 
 struct Known {
+    device: Device,
     work: Work,
     results: Vec<Tensor>,
+    resident: Option<Resident>,
     plan: Result<Arc<Plan>, Refusal>,
 }
 
@@ -26,18 +28,43 @@ impl<'a> Planner<'a> {
         Self { device, known: VecDeque::new() }
     }
 
-    pub fn plan(&mut self, graph: &Graph, group: &Group) -> Result<Arc<Plan>, Refusal> {
-        let results = Vec::from_iter(group.results(graph));
-        if let Some(known) = self.known.iter().find(|known| known.results == results && known.work == group.work) {
+    pub fn device(&self) -> &'a Device {
+        self.device
+    }
+
+    /// For a group on its own.
+    pub fn plan(&mut self, group: &Group) -> Result<Arc<Plan>, Refusal> {
+        self.plan_on(*self.device, &group.work, &group.results, None)
+    }
+
+    /// With a copy of the device, and for products perhaps as part of a region.
+    pub fn plan_on(
+        &mut self,
+        device: Device,
+        work: &Work,
+        results: &[Tensor],
+        resident: Option<Resident>,
+    ) -> Result<Arc<Plan>, Refusal> {
+        let is_same = |known: &&Known| {
+            known.device == device && known.results == results && known.resident == resident && known.work == *work
+        };
+        if let Some(known) = self.known.iter().find(is_same) {
             return known.plan.clone();
         }
-        let plan = match &group.work {
-            Work::Op(op) => self.device.plan(op, &results[0]),
-            Work::Products(products) => self.device.plan_products(products, &results),
+        let plan = match (work, resident) {
+            (Work::Op(op), _) => device.plan(op, &results[0]),
+            (Work::Products(products), None) => device.plan_products(products, results),
+            (Work::Products(products), Some(how)) => device.plan_resident(products, results, how),
         };
         let plan = plan.map(Arc::new);
         self.known.truncate(KEPT_PLANS - 1);
-        self.known.push_front(Known { work: group.work.clone(), results, plan: plan.clone() });
+        self.known.push_front(Known {
+            device,
+            work: work.clone(),
+            results: results.into(),
+            resident,
+            plan: plan.clone(),
+        });
         plan
     }
 }

@@ -1,8 +1,14 @@
 //! The compiler's output.
 
-use super::graph::{Input, Value, list};
-use super::group::Group;
-use crate::{Operand, Plan, Task};
+use super::flow::{Flow, Stage};
+use super::graph::{Graph, Input, Value, list};
+use super::outline::Outline;
+use super::place::{self, Lifetime};
+use super::region::Region;
+use super::schedule::Scheduled;
+use crate::{Buffer, Operand, Plan, Task};
+use fastrpc_idl::VECTOR_BYTES;
+use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::sync::Arc;
 
@@ -10,20 +16,54 @@ use std::sync::Arc;
 #[derive(Clone, Debug)]
 pub struct Program {
     steps: Vec<Step>,
+    /// The private values that are kept in its scratch, and where.
+    moved: HashMap<Value, usize>,
+    scratch_bytes: usize,
 }
 
-/// Some nodes that the DSP computes together.
+/// Some nodes that are one task: a node, a few that are fused, or a *region*, which keeps the values between its nodes in VTCM.
 #[derive(Clone, Debug)]
 pub struct Step {
     plan: Arc<Plan>,
     inputs: Vec<Input>,
-    nodes: Vec<usize>,
-    stored: Vec<(usize, Value)>,
+    outputs: Vec<Value>,
+    parts: Vec<Part>,
+    outline: Option<Outline>,
+}
+
+/// Some nodes of a step that are computed as one, and are timed together.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Part {
+    /// Their numbers, in their order.
+    pub nodes: Vec<usize>,
+    /// Those of them that have results of their own.
+    pub stored: Vec<usize>,
+    /// Whether they multiply on HMX.
+    pub uses_hmx: bool,
 }
 
 impl Program {
-    pub(super) fn new(steps: Vec<Step>) -> Self {
-        Self { steps }
+    /// A region writes its results at other times than the graph's homes were chosen for, as do the makers of `displaced` values.
+    /// So if those are private, they go to the program's scratch.
+    pub(super) fn new(graph: &Graph, steps: Vec<Step>, displaced: &HashSet<Value>) -> Self {
+        let (mut values, mut lifetimes) = (HashMap::new(), Vec::new());
+        for (at, step) in steps.iter().enumerate() {
+            for &number in step.inputs.iter().filter_map(|input| values.get(&input.value)) {
+                let lifetime: &mut Lifetime = &mut lifetimes[number];
+                lifetime.turns.end = at + 1;
+            }
+            for (&value, result) in step.outputs.iter().zip(&step.plan.outputs) {
+                if graph.is_private(value) && (step.outline.is_some() || displaced.contains(&value)) {
+                    values.insert(value, lifetimes.len());
+                    lifetimes
+                        .push(Lifetime { size: result.extent().next_multiple_of(VECTOR_BYTES), turns: at..at + 1 });
+                }
+            }
+        }
+        let starts = place::in_order(&lifetimes);
+        let moved = values.into_iter().map(|(value, number)| (value, starts[number])).collect();
+        Self { steps, moved, scratch_bytes: place::extent(&lifetimes, &starts) }
     }
 
     /// In the order in which they must run.
@@ -31,24 +71,59 @@ impl Program {
         &self.steps
     }
 
+    /// The memory of its own that it needs while it runs. It is 0 unless it has regions.
+    pub fn scratch_bytes(&self) -> usize {
+        self.scratch_bytes
+    }
+
+    /// Whether every value that passes between its steps is in its home, and each step is one [`Part`]. Another backend could then
+    /// take over a step.
+    pub fn is_plain(&self) -> bool {
+        self.moved.is_empty() && self.steps.iter().all(|step| step.outline.is_none())
+    }
+
     /// A task for each step. `operands` has the memory of each value, by its [index](Value::index), and must overlap only where the
     /// homes do.
     ///
     /// # Panics
-    /// If it is too short.
-    pub fn tasks<'a>(&'a self, operands: &[Operand<'a>]) -> Vec<Task<'a>> {
+    /// If it is too short, or if there is no `scratch` though the program needs [some](Self::scratch_bytes).
+    pub fn tasks<'a>(&'a self, operands: &[Operand<'a>], scratch: Option<&'a Buffer>) -> Vec<Task<'a>> {
+        let find = |value: Value| match self.moved.get(&value) {
+            Some(&start) => scratch.expect("the program needs scratch").flat(start),
+            None => operands[value.index()],
+        };
         let task = |step: &'a Step| Task {
             plan: &step.plan,
-            inputs: step.inputs.iter().map(|input| operands[input.value.index()].skip(input.skipped)).collect(),
-            outputs: step.stored.iter().map(|(_, value)| operands[value.index()]).collect(),
+            inputs: step.inputs.iter().map(|input| find(input.value).skip(input.skipped)).collect(),
+            outputs: step.outputs.iter().map(|&value| find(value)).collect(),
         };
         self.steps.iter().map(task).collect()
     }
 }
 
+impl Part {
+    fn of(Stage { group, alone, .. }: &Stage) -> Self {
+        let stored = group.stored.iter().map(|&(node, _)| node).collect();
+        Self { nodes: group.nodes.clone(), stored, uses_hmx: alone.uses_hmx() }
+    }
+}
+
 impl Step {
-    pub(super) fn new(plan: Arc<Plan>, Group { inputs, nodes, stored, .. }: Group) -> Self {
-        Self { plan, inputs, nodes, stored }
+    pub(super) fn of_group(stage: &Stage) -> Self {
+        let outputs = stage.group.stored.iter().map(|&(_, value)| value).collect();
+        Self {
+            plan: stage.alone.clone(),
+            inputs: stage.group.inputs.clone(),
+            outputs,
+            parts: vec![Part::of(stage)],
+            outline: None,
+        }
+    }
+
+    pub(super) fn of_region(flow: &Flow, region: &Region, scheduled: Scheduled, outline: Outline) -> Self {
+        let Scheduled { plan, inputs, outputs } = scheduled;
+        let parts = flow.groups[region.groups.clone()].iter().map(Part::of).collect();
+        Self { plan: Arc::new(plan), inputs, outputs, parts, outline: Some(outline) }
     }
 
     /// How it runs.
@@ -56,26 +131,25 @@ impl Step {
         &self.plan
     }
 
-    /// The numbers of its nodes, in their order.
-    pub fn nodes(&self) -> &[usize] {
-        &self.nodes
-    }
-
-    /// Those of them whose results reach their homes.
-    pub fn stored_nodes(&self) -> impl Iterator<Item = usize> {
-        self.stored.iter().map(|&(node, _)| node)
+    /// One, unless it is a region. A norm that products take in is a part with no time of its own.
+    pub fn parts(&self) -> &[Part] {
+        &self.parts
     }
 }
 
-/// A line for each step, such as `nodes 0, 1: %4 = Products(%0, %1, %3) on HVX in 12 KiB`.
+/// A line for each step, such as `nodes 0, 1: %4 = Products(%0, %1, %3) on HVX in 12 KiB`. A region goes on with its own steps, and
+/// with what lies where in VTCM.
 impl fmt::Display for Program {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        self.steps.iter().try_for_each(|Step { plan, inputs, nodes, stored }| {
-            let outputs = list(stored.iter().map(|(_, value)| value));
+        self.steps.iter().try_for_each(|Step { plan, inputs, outputs, parts, outline }| {
+            write!(f, "nodes {}: ", list(parts.iter().flat_map(|part| &part.nodes)))?;
+            if let Some(outline) = outline {
+                return outline.fmt(f);
+            }
             let name = plan.name.split(" of ").next().unwrap_or_default();
             let engine = if plan.uses_hmx() { "HMX" } else { "HVX" };
             let vtcm = plan.vtcm_bytes().div_ceil(1 << 10);
-            writeln!(f, "nodes {}: {outputs} = {name}({}) on {engine} in {vtcm} KiB", list(nodes), list(inputs))
+            writeln!(f, "{} = {name}({}) on {engine} in {vtcm} KiB", list(outputs), list(inputs))
         })
     }
 }

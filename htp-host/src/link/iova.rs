@@ -7,7 +7,7 @@
 use super::process::Registration;
 use super::requests::State;
 use super::window::NextUses;
-use super::{Link, Memory, Tables};
+use super::{Link, Memory, Origin, Tables};
 use crate::Error;
 use fastrpc_idl::batch::BufferDesc;
 use fastrpc_idl::methods::Identify;
@@ -137,7 +137,7 @@ impl Link {
     fn withdraw(&self, state: &mut State, buffer: BufferDesc) -> bool {
         if state.window.evict(buffer) {
             let mut tables = Tables::default();
-            tables.unmap(&[buffer], (0, "unmapping a buffer".into()));
+            tables.unmap(&[buffer], Origin { task: 0, part: None, name: "unmapping a buffer".into() });
             self.run_aside(state, tables);
         }
         match state.process.unregister(buffer.fd) {

@@ -15,7 +15,7 @@ mod window;
 pub(crate) use board::Board;
 pub(crate) use ending::{Ending, Stage};
 pub(crate) use memory::{MAX_BYTES, Memory};
-pub(crate) use requests::Tables;
+pub(crate) use requests::{Origin, Tables};
 pub use transport::Transport;
 pub(crate) use window::NextUses;
 

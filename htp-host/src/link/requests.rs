@@ -6,6 +6,7 @@ use super::process::Process;
 use super::transport::Awaited;
 use super::{Link, Window};
 use crate::{Error, Report};
+use bytemuck::Zeroable;
 use fastrpc_idl::batch::{
     BufferDesc, Control, Heartbeat, MAX_IN_FLIGHT, OpDesc, Opcode, PAGE_BYTES, Reply, Request, Status, TensorDesc,
 };
@@ -25,26 +26,37 @@ pub(crate) struct Tables {
     pub tensors: Vec<TensorDesc>,
     pub ops: Vec<OpDesc>,
     pub words: Vec<u32>,
-    /// For each op, its task's number among those submitted together, and what to call it in a message.
-    pub tasks: Vec<(usize, Arc<str>)>,
+    /// For each op.
+    pub tasks: Vec<Origin>,
     pub seat: Seat,
     pub board: Weak<Fences>,
     pub leases: Leases,
 }
 
+/// What an op is for.
+#[derive(Clone)]
+pub(crate) struct Origin {
+    /// Its task's number among those submitted together.
+    pub task: usize,
+    /// Which part of that its time counts for, or `None` for that of the op before.
+    pub part: Option<usize>,
+    /// What to call it in a message.
+    pub name: Arc<str>,
+}
+
 impl Tables {
     /// Adds an op that drops mappings.
-    pub fn unmap(&mut self, buffers: &[BufferDesc], task: (usize, Arc<str>)) {
+    pub fn unmap(&mut self, buffers: &[BufferDesc], task: Origin) {
         let (params, units) = (self.words.len() as u32, [0, buffers.len() as u32]);
         self.words.extend(bytemuck::cast_slice::<_, u32>(buffers));
-        self.ops.push(OpDesc { opcode: Opcode::Unmap as u32, tensors: [0; 2], params, units, vtcm: 0 });
+        self.ops.push(OpDesc { opcode: Opcode::Unmap as u32, params, units, ..OpDesc::zeroed() });
         self.tasks.push(task);
     }
 }
 
 struct Flight {
     sequence: u32,
-    tasks: Vec<(usize, Arc<str>)>,
+    tasks: Vec<Origin>,
     board: Weak<Fences>,
     leases: Leases,
     reply: Awaited,
@@ -224,7 +236,7 @@ impl Link {
             return state.report.add(
                 reply,
                 reply.events.iter().enumerate().map(track),
-                flight.tasks.iter().map(|task| task.0),
+                flight.tasks.iter().map(|origin| (origin.task, origin.part)),
             );
         }
         flight.board.upgrade().inspect(|board| board.cancel());
@@ -239,7 +251,7 @@ impl Link {
     }
 
     fn place(&self, flight: &Flight, op: u32) -> String {
-        let name = flight.tasks.get(op as usize).map_or("a batch", |(_, name)| name);
+        let name = flight.tasks.get(op as usize).map_or("a batch", |origin| &origin.name);
         if self.npu() == 0 { name.into() } else { format!("{name} on NPU {}", self.npu()) }
     }
 

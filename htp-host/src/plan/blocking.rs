@@ -2,10 +2,9 @@
 
 use super::Device;
 use crate::{DataType, Tensor};
-use fastrpc_idl::batch::FEED_PIECES;
 use fastrpc_idl::matmul::{
-    Blocking, Engine, Epilogue, Layout, MAX_CHUNK_ROWS, MAX_DEPTH, QUANTISED_VECTORS, column_multiple, step_columns,
-    stripe_bytes,
+    Blocking, Engine, Epilogue, HMX_TILE_ROWS, Layout, MAX_CHUNK_ROWS, MAX_DEPTH, QUANTISED_VECTORS, column_multiple,
+    features, step_columns, stripe_bytes,
 };
 use fastrpc_idl::{Costs, FastDiv, TileFormat, VECTOR_BYTES};
 use std::iter::successors;
@@ -13,8 +12,12 @@ use std::iter::successors;
 /// The widest pass. It leaves room for four rows of 8-bit activations.
 const MAX_COLUMNS: usize = QUANTISED_VECTORS / 4 * 64;
 
-/// The most activation rows of a fed product. With more, DMA is not what takes the time.
-pub(super) const FED_ROWS: usize = 32;
+/// With at most so many activation rows, DMA is what takes the time. Such a product leaves half of VTCM to the feed if it can, so
+/// that weights keep coming through the ops around it.
+pub(crate) const EARLY_ROWS: usize = 32;
+
+/// The pieces that the ring needs on HMX, where a thread holds one only while it converts its one pair.
+const BRIEF_PIECES: usize = 4;
 
 // In core cycles. The first is a published figure; the rest are counts from the kernels.
 const DMA_ROW: f32 = 25.0;
@@ -40,104 +43,245 @@ pub(super) struct Work {
     pub rows_each: usize,
     /// How many of those rows follow one another in memory.
     pub run: usize,
-    pub is_routed: bool,
+    pub features: u32,
+}
+
+/// A way to compute a product.
+pub(super) struct Cut {
+    pub engine: Engine,
+    pub features: u32,
+    pub blocking: Blocking,
+    /// The vectors of VTCM that it works in, and that the feed gets.
+    pub area: usize,
+    pub ring: usize,
+    pub cycles: f32,
 }
 
 impl Work {
-    pub fn layout(&self, engine: Engine, blocking: &Blocking) -> Layout {
-        Layout::new(engine, self.weights.data_type, self.weights.shape[0], self.epilogue, blocking)
+    fn layout(&self, engine: Engine, blocking: &Blocking) -> Layout {
+        Layout::new(engine, self.weights.data_type, self.weights.shape[0], self.epilogue, self.features, blocking)
+    }
+
+    /// The least ring that keeps all threads supplied.
+    fn least_ring(&self, engine: Engine, blocking: &Blocking) -> usize {
+        let stripes = blocking.stripes(self.epilogue);
+        let pieces = match blocking.threads as usize {
+            1 if blocking.depth == 1 => 1,
+            threads if engine.is_hmx() && stripes <= 2 => BRIEF_PIECES.min(threads + 1),
+            // Each thread holds a piece, and others must be able to come meanwhile.
+            threads => threads + threads.div_ceil(2),
+        };
+        pieces * stripes * stripe_bytes(self.weights.data_type, blocking.columns as usize) / VECTOR_BYTES
     }
 
     fn fits(&self, device: &Device, engine: Engine, blocking: &Blocking) -> bool {
         let layout = self.layout(engine, blocking);
-        layout.total <= device.vtcm_bytes / VECTOR_BYTES
+        layout.total + self.least_ring(engine, blocking) <= device.vtcm_vectors()
             && layout.cached <= QUANTISED_VECTORS
             && (self.epilogue != Epilogue::Gate || blocking.columns as usize >= self.weights.shape[0])
     }
 
-    /// The sizes of job that are worth trying.
-    fn jobs(&self, threads: u32) -> impl Iterator<Item = FastDiv> + use<> {
+    /// Whether its weights are tiles that it meets in one pass and one chunk.
+    pub fn is_met_once(&self, blocking: &Blocking) -> bool {
+        self.is_one_matrix_of_tiles()
+            && blocking.columns as usize >= self.weights.shape[0]
+            && blocking.rows as usize >= self.rows_each
+    }
+
+    fn is_one_matrix_of_tiles(&self) -> bool {
+        self.features & features::ROUTED == 0 && self.matrices == 1 && self.weights.data_type.tiles().is_some()
+    }
+
+    /// Stripes of results in the smallest job. On HMX that is a pair of stripes of weights, where there is room.
+    fn least_job(&self, engine: Engine) -> usize {
+        if engine.is_hmx() && self.epilogue != Epilogue::Gate { 2 } else { 1 }
+    }
+
+    /// The most that are worth trying.
+    fn most_job(&self, threads: u32) -> usize {
         let most = self.weights.shape[1].div_ceil(TileFormat::ROWS * threads as usize).min(32);
-        halves(most.div_ceil(if self.epilogue == Epilogue::Gate { 2 } else { 1 }), 1)
-            .map(|job| FastDiv::new(job as u32))
+        most.div_ceil(if self.epilogue == Epilogue::Gate { 2 } else { 1 })
     }
-}
 
-/// The same as [`cheapest`] with the weights from the feed, which has as much VTCM as `device` leaves to the op.
-pub(super) fn cheapest_fed(device: &Device, engine: Engine, work: &Work) -> Option<(Blocking, f32)> {
-    let (data_type, depth, threads) = (work.weights.data_type, work.weights.shape[0], device.hvx_threads);
-    let is_plain = !work.is_routed && work.matrices == 1 && work.rows_each <= FED_ROWS;
-    let is_whole = data_type.tiles().is_some() && depth.is_multiple_of(step_columns(data_type)) && depth <= MAX_COLUMNS;
-    if !(device.feed && is_plain && is_whole) {
-        return None;
+    fn cut(&self, device: &Device, (engine, fine): (Engine, u32), blocking: Blocking, cycles: f32) -> Cut {
+        let (area, vtcm) = (self.layout(engine, &blocking).total, device.vtcm_vectors());
+        // Products whose rings have the same size follow one another without a pause.
+        let is_possible = |ring: &usize| (self.least_ring(engine, &blocking)..=vtcm - area).contains(ring);
+        let ring = [vtcm / 2, vtcm / 4, vtcm / 8].into_iter().find(is_possible).unwrap_or(vtcm - area);
+        Cut { engine, features: self.features | fine, blocking, area, ring, cycles }
     }
-    let is_one_row = engine == Engine::Hvx && work.rows_each == 1;
-    let in_pairs = is_one_row && data_type.tiles().is_some_and(TileFormat::pairs_stripes);
-    let jobs = (1..=work.jobs(threads).next()?.get()).rev().filter(|&job| !in_pairs || job == 1 || job % 2 == 0);
-    let shapes = jobs.map(FastDiv::new).map(|job| Blocking {
-        threads,
-        depth: 2,
-        columns: depth.next_multiple_of(column_multiple(data_type)) as u32,
-        rows: work.rows_each.next_multiple_of(engine.row_multiple()) as u32,
-        prepare_rows: if engine == Engine::Hmx { 2 } else { 1 },
-        job,
-        fed: 1,
-    });
-    // Each thread holds a piece, and another must be able to come meanwhile.
-    let pieces = (threads as usize + 1).max(FEED_PIECES);
-    let pieces_fit =
-        |fed: &Blocking| fed.stripes(work.epilogue) * stripe_bytes(data_type, depth) * pieces <= device.vtcm_bytes;
-    let shapes = shapes.filter(|blocking| work.fits(device, engine, blocking) && pieces_fit(blocking));
-    let priced = Vec::from_iter(shapes.map(|blocking| (blocking, cycles(device, engine, work, &blocking))));
-    // Larger jobs take fewer packets. For one row that is worth a longer last job, which the feed hides in a model.
-    let slack = if in_pairs {
-        1.03
-    } else if is_one_row {
-        1.01
-    } else {
-        1.0
-    };
-    let least = priced.iter().map(|priced| priced.1).min_by(f32::total_cmp)?;
-    priced.into_iter().find(|priced| priced.1 <= slack * least).map(|(blocking, _)| (blocking, least))
-}
 
-/// The way to cut up `work` that should be quickest, with its cycles, or `None` if none fits.
-pub(super) fn cheapest(device: &Device, engine: Engine, work: &Work) -> Option<(Blocking, f32)> {
-    let (data_type, depth) = (work.weights.data_type, work.weights.shape[0]);
-    let (multiple, row_multiple) = (column_multiple(data_type), engine.row_multiple());
-    let prepare_rows = if engine == Engine::Hmx { 2 } else { 1 };
-    let fits = |blocking: &Blocking| work.fits(device, engine, blocking);
+    /// On HMX in one pass and one chunk, with all the threads.
+    pub fn whole(&self, device: &Device, engine: Engine, fine: u32) -> Option<Cut> {
+        let blocking = whole_blocking(device, self.weights, self.rows_each, self.least_job(engine));
+        let cut =
+            || Cut { ring: self.least_ring(engine, &blocking), ..self.cut(device, (engine, fine), blocking, 0.0) };
+        (self.fits(device, engine, &blocking) && self.rows_each <= MAX_CHUNK_ROWS).then(cut)
+    }
 
-    // Passes set the order of additions, so their width must not depend on the number of rows. Take the widest that
-    // lets every thread double-buffer with a fair number of rows; failing that, give up threads, then the buffering.
-    let widths = || halves(depth.div_ceil(depth.div_ceil(MAX_COLUMNS)), multiple);
-    let crews = (1..=device.hvx_threads).rev().map(|threads| (threads, 2, 4)).chain([(1, 1, 1)]);
-    let mut candidates = crews.flat_map(|(threads, depth, rows)| {
-        widths().map(move |columns| Blocking {
+    /// The way that should be quickest, or `None` if none fits.
+    pub fn cheapest(&self, device: &Device, engine: Engine, fine: u32) -> Option<Cut> {
+        let price = |blocking: Blocking| (blocking, cycles(device, (engine, fine), self, &blocking));
+        let general = self.search(device, engine, price)?;
+        // Passes set the order of additions, which must not depend on the number of rows.
+        let in_half = self.in_half(device, engine, price).filter(|(blocking, _)| blocking.columns == general.0.columns);
+        let (blocking, cycles) = in_half.unwrap_or(general);
+        Some(self.cut(device, (engine, fine), blocking, cycles))
+    }
+
+    /// For few rows, the best way that leaves half of VTCM to the feed.
+    fn in_half(&self, device: &Device, engine: Engine, price: impl Fn(Blocking) -> Priced) -> Option<Priced> {
+        let (data_type, depth, threads) = (self.weights.data_type, self.weights.shape[0], device.hvx_threads);
+        let is_whole = depth.is_multiple_of(step_columns(data_type)) && depth <= MAX_COLUMNS;
+        if !(self.is_one_matrix_of_tiles() && self.rows_each <= EARLY_ROWS && is_whole) {
+            return None;
+        }
+        let is_one_row = engine == Engine::Hvx && self.rows_each == 1;
+        let in_pairs = is_one_row && data_type.tiles().is_some_and(TileFormat::pairs_stripes);
+        let least = self.least_job(engine);
+        let jobs = (least..=self.most_job(threads).max(least)).rev();
+        let shapes = jobs.filter(|&job| !(in_pairs || least == 2) || job == 1 || job % 2 == 0).map(|job| Blocking {
             threads,
-            depth,
-            columns: columns as u32,
-            rows: rows * row_multiple as u32,
-            prepare_rows,
-            job: FastDiv::new(1),
-            fed: 0,
-        })
-    });
-    let base = candidates.find(fits)?;
+            depth: 2,
+            columns: depth.next_multiple_of(column_multiple(data_type)) as u32,
+            rows: self.rows_each.next_multiple_of(engine.row_multiple()) as u32,
+            prepare_rows: if engine.is_hmx() { 2 } else { 1 },
+            job: FastDiv::new(job as u32),
+        });
+        let half = device.vtcm_vectors() / 2;
+        let fits = |blocking: &Blocking| {
+            self.fits(device, engine, blocking)
+                && self.layout(engine, blocking).total.max(self.least_ring(engine, blocking)) <= half
+        };
+        let priced = Vec::from_iter(shapes.filter(fits).map(price));
+        // Larger jobs take fewer packets. For one row that is worth a longer last job, which the feed hides in a model.
+        let slack = match (in_pairs, is_one_row) {
+            (true, _) => 1.03,
+            (false, true) => 1.01,
+            (false, false) => 1.0,
+        };
+        let least = priced.iter().map(|priced| priced.1).min_by(f32::total_cmp)?;
+        priced.into_iter().find(|priced| priced.1 <= slack * least).map(|(blocking, _)| (blocking, least))
+    }
 
-    let all_rows = work.matrices * work.rows_each.next_multiple_of(row_multiple);
-    let shapes = halves(all_rows.div_ceil(all_rows.div_ceil(MAX_CHUNK_ROWS)), row_multiple)
-        .flat_map(|rows| work.jobs(base.threads).map(move |job| (rows, job)))
-        .map(|(rows, job)| Blocking { rows: rows as u32, job, ..base });
-    let priced = shapes.filter(fits).map(|blocking| (blocking, cycles(device, engine, work, &blocking)));
-    let (mut best, cycles) = priced.min_by(|a, b| a.1.total_cmp(&b.1))?;
+    fn search(&self, device: &Device, engine: Engine, price: impl Fn(Blocking) -> Priced) -> Option<Priced> {
+        let (data_type, depth) = (self.weights.data_type, self.weights.shape[0]);
+        let (multiple, row_multiple) = (column_multiple(data_type), engine.row_multiple());
+        let prepare_rows = if engine.is_hmx() { 2 } else { 1 };
+        let fits = |blocking: &Blocking| self.fits(device, engine, blocking);
 
-    // Spend what VTCM is left on longer transfers of activations, then on keeping more weights in flight.
-    let share = work.rows_each.min(best.rows as usize).div_ceil(2 * best.threads as usize).min(16);
-    let longer = halves(share, prepare_rows as usize).map(move |rows| Blocking { prepare_rows: rows as u32, ..best });
-    best = longer.into_iter().find(fits).unwrap_or(best);
-    best = (best.depth..MAX_DEPTH as u32).rev().map(move |depth| Blocking { depth, ..best }).find(fits).unwrap_or(best);
-    Some((best, cycles))
+        // Take the widest pass that lets every thread double-buffer with a fair number of rows; failing that, give up threads,
+        // then the buffering.
+        let widths = || halves(depth.div_ceil(depth.div_ceil(MAX_COLUMNS)), multiple);
+        let least_job = self.least_job(engine);
+        let crews = (1..=device.hvx_threads).rev().map(|threads| (threads, 2, 4, least_job)).chain([(1, 1, 1, 1)]);
+        let mut candidates = crews.flat_map(|(threads, depth, rows, job)| {
+            widths().map(move |columns| Blocking {
+                threads,
+                depth,
+                columns: columns as u32,
+                rows: rows * row_multiple as u32,
+                prepare_rows,
+                job: FastDiv::new(job as u32),
+            })
+        });
+        let base = candidates.find(fits)?;
+
+        // On HMX a narrower pass leaves room for more rows, so that weights are converted less often.
+        let widths =
+            widths().filter(|&columns| columns <= base.columns as usize).take(if engine.is_hmx() { 4 } else { 1 });
+        let all_rows = self.matrices * self.rows_each.next_multiple_of(row_multiple);
+        let least_job = base.job.get() as usize;
+        let shapes = widths.flat_map(|columns| {
+            let jobs = move || halves(self.most_job(base.threads), least_job).map(|job| FastDiv::new(job as u32));
+            halves(all_rows.div_ceil(all_rows.div_ceil(MAX_CHUNK_ROWS)), row_multiple).flat_map(move |rows| {
+                jobs().map(move |job| Blocking { columns: columns as u32, rows: rows as u32, job, ..base })
+            })
+        });
+        let (mut best, cycles) = shapes.filter(fits).map(price).min_by(|a, b| a.1.total_cmp(&b.1))?;
+
+        // Spend what VTCM is left on longer transfers of activations, then on keeping more of them in flight.
+        let share = self.rows_each.min(best.rows as usize).div_ceil(2 * best.threads as usize).min(16);
+        let longer =
+            halves(share, prepare_rows as usize).map(move |rows| Blocking { prepare_rows: rows as u32, ..best });
+        let leaves_ring = |blocking: &Blocking| {
+            self.layout(engine, blocking).total + 2 * self.least_ring(engine, blocking) <= device.vtcm_vectors()
+        };
+        best = longer.into_iter().filter(fits).find(leaves_ring).unwrap_or(best);
+        let deeper = (best.depth..MAX_DEPTH as u32).rev().map(move |depth| Blocking { depth, ..best });
+        Some((deeper.filter(fits).find(leaves_ring).unwrap_or(best), cycles))
+    }
+}
+
+/// With its cycles.
+type Priced = (Blocking, f32);
+
+fn whole_blocking(device: &Device, weights: Tensor, rows: usize, job: usize) -> Blocking {
+    /// Enough to make a job's own cost small, and few enough to share the rows evenly.
+    const PREPARE_ROWS: u32 = 4;
+    Blocking {
+        threads: device.hvx_threads,
+        depth: 2,
+        columns: weights.shape[0].next_multiple_of(column_multiple(weights.data_type)) as u32,
+        rows: rows.next_multiple_of(HMX_TILE_ROWS) as u32,
+        prepare_rows: PREPARE_ROWS,
+        job: FastDiv::new(job as u32),
+    }
+}
+
+/// What the compiler needs to know of a device, to weigh one way of cutting up a graph against another.
+#[derive(Clone, Copy)]
+pub(crate) struct Rates<'a> {
+    device: &'a Device,
+    costs: Costs,
+}
+
+impl<'a> Rates<'a> {
+    pub fn of(device: &'a Device) -> Self {
+        Self { device, costs: device.chip().costs }
+    }
+
+    /// Cycles for DMA to move so many bytes.
+    pub fn moving(&self, bytes: usize) -> f32 {
+        bytes as f32 / self.costs.dma_bytes
+    }
+
+    /// Cycles for the HVX threads to share so many packets.
+    pub fn packets(&self, packets: f32) -> f32 {
+        packets * self.costs.packet / self.device.hvx_threads as f32
+    }
+
+    /// Cycles for HMX to multiply a tile of weights by so many rows, and packets to convert that tile.
+    pub fn hmx_tile(&self, hmx: (Engine, u32), data_type: DataType, rows: usize) -> (f32, f32) {
+        (rows.div_ceil(HMX_TILE_ROWS) as f32 * hmx_cycles(&self.costs, hmx), tile_packets(hmx, data_type).0)
+    }
+
+    /// The vectors of the area and of the ring that [`Device::plan_resident`] will take, for weights of which only the type and the
+    /// depth count.
+    pub fn resident_needs(
+        &self,
+        engine: Engine,
+        weights: Tensor,
+        rows: usize,
+        epilogue: Epilogue,
+        features: u32,
+    ) -> [usize; 2] {
+        let work = Work { weights, stripes: Vec::new(), epilogue, matrices: 1, rows_each: rows, run: rows, features };
+        let blocking = whole_blocking(self.device, weights, rows, work.least_job(engine));
+        [work.layout(engine, &blocking).total, work.least_ring(engine, &blocking)]
+    }
+
+    /// The widest pass.
+    pub const MAX_COLUMNS: usize = MAX_COLUMNS;
+}
+
+fn hmx_cycles(costs: &Costs, (engine, fine): (Engine, u32)) -> f32 {
+    match engine {
+        Engine::HmxFloat => costs.hmx_tile,
+        Engine::HmxInteger if fine != 0 => 2.0 * costs.hmx_integer_tile,
+        Engine::HmxInteger => costs.hmx_integer_tile,
+        _ => 0.0,
+    }
 }
 
 /// `size`, half of it, a quarter and so on down to `multiple`, each rounded up to a multiple of that.
@@ -147,8 +291,11 @@ fn halves(size: usize, multiple: usize) -> impl Iterator<Item = usize> {
 }
 
 /// Packets for 32 × 32 weights: to bring them into the engine's form, and for each row on HVX.
-fn tile_packets(engine: Engine, data_type: DataType) -> (f32, f32) {
+fn tile_packets((engine, fine): (Engine, u32), data_type: DataType) -> (f32, f32) {
     use TileFormat::*;
+    /// To round to bytes, with the look at the scales; and to split fp16 into two.
+    const REQUANTISE: f32 = 33.0;
+    const SPLIT: f32 = 60.0;
     let [expand, unpack, row] = match data_type.tiles() {
         None if data_type == DataType::BF16 => [120, 0, 70],
         None => [56, 0, 88],
@@ -165,12 +312,16 @@ fn tile_packets(engine: Engine, data_type: DataType) -> (f32, f32) {
         Some(Q6_K) => [52, 3, 14],
         Some(Q8_0) => [47, 2, 11],
     };
-    if engine == Engine::Hmx { (expand as f32, 0.0) } else { (unpack as f32, row as f32) }
+    match engine {
+        Engine::HmxFloat => (expand as f32, 0.0),
+        Engine::HmxInteger => (if fine == 0 { REQUANTISE } else { expand as f32 + SPLIT }, 0.0),
+        _ => (unpack as f32, row as f32),
+    }
 }
 
 /// DMA, the busiest HVX thread and HMX overlap, so the slowest counts. Filling and draining the pipeline comes on top.
-fn cycles(device: &Device, engine: Engine, work: &Work, blocking: &Blocking) -> f32 {
-    let data_type = work.weights.data_type;
+fn cycles(device: &Device, way: (Engine, u32), work: &Work, blocking: &Blocking) -> f32 {
+    let (engine, data_type) = (way.0, work.weights.data_type);
     let passes = work.weights.shape[0].div_ceil(blocking.columns as usize);
     let columns = work.weights.shape[0].div_ceil(passes).next_multiple_of(data_type.block_columns().max(32));
     let (capacity, threads) = (blocking.rows as usize, blocking.threads as usize);
@@ -185,21 +336,20 @@ fn cycles(device: &Device, engine: Engine, work: &Work, blocking: &Blocking) -> 
     let stripes = work.weights.shape[1].div_ceil(TileFormat::ROWS) as f32 / jobs_each as f32;
     let depth_tiles = columns as f32 / 32.0;
 
-    let Costs { dma_bytes, hmx_tile, packet, .. } = device.chip().costs;
+    let costs @ Costs { dma_bytes, packet, .. } = device.chip().costs;
     let transfer = |rows: f32, bytes: f32| rows * (bytes / dma_bytes).max(DMA_ROW);
     let fetch = transfer(1.0, stripes * stripe_bytes(data_type, columns) as f32);
     let job_dma = DMA_GAP + fetch + transfer(rows, stripes * VECTOR_BYTES as f32) * if passes > 1 { 2.0 } else { 1.0 };
-    let (per_tile, per_tile_row) = tile_packets(engine, data_type);
+    let (per_tile, per_tile_row) = tile_packets(way, data_type);
     // HVX takes four rows at a time, and for more goes over the stripe again.
     let again = if engine == Engine::Hvx && rows > 4.0 { 1.2 } else { 1.0 };
     let stripe_packets = depth_tiles * (per_tile + rows * per_tile_row) * again + rows * 4.0;
     let job_hvx = stripes * stripe_packets * packet + JOB + rows / work.run as f32 * DMA_ROW;
-    let job_hmx = if engine == Engine::Hmx { stripes * depth_tiles * (rows / 32.0).ceil() * hmx_tile } else { 0.0 };
+    let job_hmx = stripes * depth_tiles * (rows / 32.0).ceil() * hmx_cycles(&costs, way);
 
     let (rounds, job) = (jobs.div_ceil(threads) as f32, job_hvx + job_hmx);
-    let first_fetch = fetch * if blocking.fed == 0 { threads.min(jobs) as f32 } else { 1.0 };
-    let limits = [jobs as f32 * job_dma + job, first_fetch + rounds * job, first_fetch + jobs as f32 * job_hmx];
+    let limits = [jobs as f32 * job_dma + job, fetch + rounds * job, fetch + job_hvx + jobs as f32 * job_hmx];
     let prepare = segments as f32 * transfer(rows, columns as f32 * 4.0);
-    let start = CHUNK + if engine == Engine::Hmx { HMX_START } else { 0.0 };
+    let start = CHUNK + if engine.is_hmx() { HMX_START } else { 0.0 };
     (passes * chunks) as f32 * (limits.into_iter().fold(0.0, f32::max) + prepare + start)
 }

@@ -1,16 +1,20 @@
 //! Which matrix products are accepted, and which engine gets them.
 
-use super::blocking::{Work, cheapest, cheapest_fed};
+use super::blocking::{Cut, Work};
 use super::pointwise::check_formula;
 use super::{Binary, Device, Draft, Footprint, Plan, Refusal, Source, Split, check_rows, require};
-use crate::{Buffer, DataType, Engines, Tensor, Tiling};
+use crate::{Buffer, DataType, Engines, Precision, Tensor, Tiling};
 use bytemuck::Zeroable;
-use fastrpc_idl::batch::{Opcode, unfed_vectors};
+use fastrpc_idl::batch::{Opcode, flags};
 use fastrpc_idl::matmul::{
-    Blocking, Engine, Epilogue, MAX_EXPERTS, MAX_SEGMENTS, MAX_TARGETS, Params, step_columns, stripe_bytes,
+    Engine, Epilogue, MAX_EXPERTS, MAX_SEGMENTS, MAX_TARGETS, Params, features, step_columns, stripe_bytes,
 };
 use fastrpc_idl::pointwise::Formula;
 use fastrpc_idl::{TileFormat, VECTOR_BYTES};
+
+/// A matrix with this many rows is taken for a model's last, which scores its vocabulary. Nothing after it averages its errors out,
+/// and a prompt needs it for one token only. With 8-bit weights there, GPT-2's divergence from the exact result is 50 times as large.
+const VOCABULARY_ROWS: usize = 30_000;
 
 /// Products that share their activations, which are then prepared once. See [`Device::plan_products`].
 #[derive(Clone, Debug, PartialEq)]
@@ -40,12 +44,70 @@ pub enum Finish {
     Combine(Binary),
 }
 
+/// How a product on HMX takes part in a region. It then has one pass and one chunk.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Resident {
+    /// Its engine, and whether all its weights are fine, as [`Device::hmx_for`] gives them for the whole matrices.
+    pub hmx: (Engine, u32),
+    /// Its [`features`].
+    pub features: u32,
+    /// The column of the weights that meets the first of the activations.
+    pub first_column: usize,
+    /// The epsilon of a norm that it takes in.
+    pub epsilon: f32,
+}
+
+impl Products {
+    /// In the order of its fields.
+    pub(crate) fn inputs_mut(&mut self) -> Vec<&mut Tensor> {
+        let addend = if let Finish::Add(addend) = &mut self.finish { Some(addend) } else { None };
+        self.weights.iter_mut().chain([&mut self.activations]).chain(&mut self.ids).chain(addend).collect()
+    }
+
+    pub(crate) fn inputs(&self) -> Vec<Tensor> {
+        self.clone().inputs_mut().into_iter().map(|tensor| *tensor).collect()
+    }
+
+    pub(crate) fn epilogue(&self) -> Epilogue {
+        match self.finish {
+            Finish::Store => Epilogue::None,
+            Finish::Add(_) => Epilogue::Add,
+            Finish::Combine(_) => Epilogue::Gate,
+        }
+    }
+}
+
 impl Device {
+    /// HMX's engine for some products, with [`features::FINE`] if it applies, or `None` if they cannot have HMX.
+    pub(crate) fn hmx_for(&self, products: &Products) -> Option<(Engine, u32)> {
+        let weights = products.weights[0];
+        // F32 weights are kept for what is sensitive, such as routers. HMX would cut them to 11 bits.
+        if self.engines == Engines::Hvx || products.precise || weights.data_type == DataType::F32 {
+            return None;
+        }
+        let has_integers = self.integer_hmx && weights.data_type.tiles().is_some();
+        let may_be_coarse = self.precision != Precision::Fp16 && weights.shape[1] < VOCABULARY_ROWS;
+        match (has_integers, self.hmx) {
+            (true, _) if may_be_coarse => Some((Engine::HmxInteger, 0)),
+            (_, true) => Some((Engine::HmxFloat, 0)),
+            (true, false) => Some((Engine::HmxInteger, features::FINE)),
+            (false, false) => None,
+        }
+    }
+
+    /// Plans products of a region. The one step has its tensors in the order of [`Params`], without the norm's and the prepared rows.
+    pub(crate) fn plan_resident(
+        &self,
+        products: &Products,
+        results: &[Tensor],
+        how: Resident,
+    ) -> Result<Plan, Refusal> {
+        self.draft("Products", products.inputs(), results.to_vec(), |draft| lower(draft, products, results, Some(how)))
+    }
+
     /// Works out how to compute `products` into `results`. The plan's inputs are in the order of their fields.
     pub fn plan_products(&self, products: &Products, results: &[Tensor]) -> Result<Plan, Refusal> {
-        let addend = if let Finish::Add(addend) = products.finish { Some(addend) } else { None };
-        let inputs = products.weights.iter().copied().chain([products.activations]).chain(products.ids).chain(addend);
-        self.draft("Products", inputs.collect(), results.to_vec(), |draft| lower(draft, products, results))
+        self.draft("Products", products.inputs(), results.to_vec(), |draft| lower(draft, products, results, None))
     }
 }
 
@@ -61,6 +123,7 @@ pub(super) fn dense(
         draft,
         &Products { weights: vec![weights], activations, ids: None, finish: Finish::Store, precise },
         &[*result],
+        None,
     )
 }
 
@@ -77,18 +140,23 @@ pub(super) fn routed(
         draft,
         &Products { weights: vec![weights], activations, ids: Some(ids), finish: Finish::Store, precise },
         &[*result],
+        None,
     )
 }
 
-fn lower(draft: &mut Draft, products: &Products, results: &[Tensor]) -> Result<(), Refusal> {
-    let Products { ref weights, activations, ids, finish, precise } = *products;
+fn lower(
+    draft: &mut Draft,
+    products: &Products,
+    results: &[Tensor],
+    resident: Option<Resident>,
+) -> Result<(), Refusal> {
+    let Products { ref weights, activations, ids, finish, .. } = *products;
     let (count, [_, m, a, b]) = (weights.len(), activations.shape);
-    let (epilogue, gate, counts_fit) = match finish {
-        Finish::Store => {
-            (Epilogue::None, Formula::zeroed(), (1..=MAX_TARGETS).contains(&count) && results.len() == count)
-        }
-        Finish::Add(_) => (Epilogue::Add, Formula::zeroed(), count == 1 && results.len() == 1),
-        Finish::Combine(operation) => (Epilogue::Gate, operation.formula(), count == 2 && results.len() == 1),
+    let epilogue = products.epilogue();
+    let (gate, counts_fit) = match finish {
+        Finish::Store => (Formula::zeroed(), (1..=MAX_TARGETS).contains(&count) && results.len() == count),
+        Finish::Add(_) => (Formula::zeroed(), count == 1 && results.len() == 1),
+        Finish::Combine(operation) => (operation.formula(), count == 2 && results.len() == 1),
     };
     require!(counts_fit, "{count} products cannot make {} results in this way", results.len());
     check_formula(&gate)?;
@@ -97,6 +165,8 @@ fn lower(draft: &mut Draft, products: &Products, results: &[Tensor]) -> Result<(
         let rows = ids.map_or([m, a, b], |ids| [ids.shape[0], ids.shape[1], 1]);
         check(draft.device, weights, &activations, result, [weights.shape[1], rows[0], rows[1], rows[2]])?;
         let alike = weights.data_type == first.data_type && weights.shape[2..] == first.shape[2..];
+        // A gate's two matrices travel as one order.
+        let alike = alike && (epilogue != Epilogue::Gate || weights.steps_by(1, first.strides[1]));
         require!(alike && (is_matrix || *result == results[0]), "{weights} and {first} are not alike");
     }
     if let Finish::Add(addend) = finish {
@@ -136,22 +206,45 @@ fn lower(draft: &mut Draft, products: &Products, results: &[Tensor]) -> Result<(
         matrices,
         rows_each,
         run,
-        is_routed: ids.is_some(),
+        features: resident.map_or(0, |how| how.features) | if ids.is_some() { features::ROUTED } else { 0 },
     };
-    let [hmx, hvx] = choose(draft, &work, precise)?;
-    draft.plan.hmx = hmx.threads != 0;
-    let rows = results[0].shape[1..].iter().product::<usize>();
-    draft.plan.reads_first =
-        npus == 1 && !draft.plan.hmx && hvx.columns as usize >= depth && rows <= (hvx.rows as usize).min(MAX_SEGMENTS);
+    let device = draft.device;
+    let ways = match resident {
+        Some(Resident { hmx: (engine, fine), .. }) => work.whole(device, engine, fine).map(|cut| vec![cut]),
+        None => choose(device, &work, device.hmx_for(products)),
+    };
+    let ways = ways.ok_or_else(|| draft.too_little_vtcm())?;
+    let (first_way, rows) = (&ways[0], results[0].shape[1..].iter().product::<usize>());
+    draft.plan.hmx = first_way.engine.is_hmx();
+    draft.plan.reads_first = npus == 1
+        && !draft.plan.hmx
+        && first_way.blocking.columns as usize >= depth
+        && rows <= (first_way.blocking.rows as usize).min(MAX_SEGMENTS);
 
     let targets = (0..count).flat_map(|index| [Source::Weights(index), Source::Output(index % results.len())]);
-    let tensors = [Source::Input(count)]
-        .into_iter()
-        .chain(targets)
-        .chain((count + 1..draft.plan.inputs.len()).map(Source::Input));
-    let vtcm = work.layout(Engine::Hmx, &hmx).total.max(work.layout(Engine::Hvx, &hvx).total);
-    let params = Params { hmx, hvx, broadcast, targets: count as u32, epilogue: epilogue as u32, gate };
-    draft.step(if ids.is_some() { Opcode::MulMatId } else { Opcode::MulMat }, tensors.collect(), &params, split, vtcm);
+    let rest = (count + 1..draft.plan.inputs.len()).map(Source::Input);
+    let tensors = Vec::from_iter([Source::Input(count)].into_iter().chain(targets).chain(rest));
+    for (number, cut) in ways.iter().enumerate() {
+        let params = Params {
+            engine: cut.engine as u32,
+            features: cut.features,
+            blocking: cut.blocking,
+            first_column: resident.map_or(0, |how| how.first_column as u32),
+            broadcast,
+            targets: count as u32,
+            epilogue: epilogue as u32,
+            gate,
+            epsilon: resident.map_or(0.0, |how| how.epsilon),
+        };
+        draft.step(Opcode::Product, tensors.clone(), &params, split, cut.area);
+        let step = draft.plan.steps.last_mut().expect("it was just added");
+        step.ring = device.vtcm_vectors() - cut.ring..device.vtcm_vectors();
+        if number > 0 {
+            step.flags = flags::FALLBACK;
+        } else if device.feed && work.is_met_once(&cut.blocking) {
+            step.flags |= flags::EARLY;
+        }
+    }
     Ok(())
 }
 
@@ -216,25 +309,10 @@ fn check(
     check_rows("result", result)
 }
 
-/// The blockings for HMX and for HVX.
-fn choose(draft: &Draft, work: &Work, precise: bool) -> Result<[Blocking; 2], Refusal> {
-    let device = draft.device;
-    let (hvx, hvx_cycles) = cheapest(device, Engine::Hvx, work).ok_or_else(|| draft.too_little_vtcm())?;
-    // F32 weights are kept for what is sensitive, such as routers. HMX would cut them to 11 bits.
-    let allowed = device.hmx && device.engines != Engines::Hvx && !precise && work.weights.data_type != DataType::F32;
-    let on_hmx = |hmx: Option<(Blocking, f32)>, hvx_cycles: f32| {
-        hmx.filter(|&(_, cycles)| allowed && (cycles < hvx_cycles || device.engines == Engines::Hmx))
-    };
-    let hmx = on_hmx(cheapest(device, Engine::Hmx, work), hvx_cycles);
-    let unfed = [hmx.map_or(Blocking::zeroed(), |(blocking, _)| blocking), hvx];
-
-    // The feed is never slower, and it also fetches during the ops before.
-    let half = Device { vtcm_bytes: unfed_vectors(device.vtcm_bytes / VECTOR_BYTES) * VECTOR_BYTES, ..*device };
-    let fed_hvx = cheapest_fed(&half, Engine::Hvx, work).filter(|(fed, _)| fed.columns == hvx.columns);
-    let fed_hmx = on_hmx(cheapest_fed(&half, Engine::Hmx, work), fed_hvx.map_or(hvx_cycles, |(_, cycles)| cycles));
-    Ok(match (fed_hmx.zip(cheapest(&half, Engine::Hvx, work)), fed_hvx) {
-        (Some(((hmx, _), (fallback, _))), _) => [hmx, fallback],
-        (None, Some((hvx, _))) if !allowed || device.engines != Engines::Hmx => [Blocking::zeroed(), hvx],
-        _ => unfed,
-    })
+/// The way to take; and after one on HMX, the one on HVX that it falls back to.
+fn choose(device: &Device, work: &Work, hmx: Option<(Engine, u32)>) -> Option<Vec<Cut>> {
+    let on_hvx = work.cheapest(device, Engine::Hvx, 0)?;
+    let on_hmx = hmx.and_then(|(engine, fine)| work.cheapest(device, engine, fine));
+    let on_hmx = on_hmx.filter(|cut| cut.cycles < on_hvx.cycles || device.engines == Engines::Hmx);
+    Some(on_hmx.into_iter().chain([on_hvx]).collect())
 }

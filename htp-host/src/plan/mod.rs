@@ -2,6 +2,7 @@
 
 mod attention;
 mod blocking;
+mod compose;
 mod copy;
 mod matmul;
 mod op;
@@ -16,18 +17,22 @@ mod view;
 mod walk;
 
 pub use attention::Attention;
+pub(crate) use blocking::{EARLY_ROWS, Rates};
+pub(crate) use compose::{Call, Composer, Window};
 pub use matmul::{Finish, Products};
+pub(crate) use matmul::Resident;
 pub use op::Op;
 pub use pointwise::{Binary, Triangle, Unary};
 pub use reduce::Norm;
 pub use rope::{Rope, RopeMode};
 
-use crate::{Buffer, DataType, Engines, Tensor};
+use crate::{Buffer, DataType, Engines, Precision, Tensor};
 use bytemuck::Pod;
-use fastrpc_idl::batch::{MAX_WORDS, Opcode};
+use fastrpc_idl::batch::{MAX_WORDS, Opcode, flags};
 use fastrpc_idl::{Chip, VECTOR_BYTES};
 use split::{Footprint, Split};
 use std::fmt;
+use std::ops::Range;
 use std::sync::Arc;
 use view::View;
 
@@ -46,9 +51,11 @@ pub struct Device {
     pub threads: u32,
     /// HVX threads that ops run on.
     pub hvx_threads: u32,
-    /// Whether there is an HMX unit that passed its test.
+    /// Whether there is an HMX unit that passed its test in fp16.
     pub hmx: bool,
-    /// Whether a spare thread fetches the weights of small batches ahead of their ops.
+    /// The same in integers.
+    pub integer_hmx: bool,
+    /// Whether quantised weights are fetched ahead of their ops.
     pub feed: bool,
     /// VTCM that ops may use.
     pub vtcm_bytes: usize,
@@ -56,12 +63,18 @@ pub struct Device {
     pub engines: Engines,
     /// The same for attention.
     pub attention_engines: Engines,
+    /// HMX's arithmetic for quantised weights. It can be changed in a copy too.
+    pub precision: Precision,
 }
 
 impl Device {
     /// The table's row for the loaded library.
     fn chip(&self) -> Chip {
         Chip::for_version(self.arch).unwrap_or(Chip::ALL[0])
+    }
+
+    pub(crate) fn vtcm_vectors(&self) -> usize {
+        self.vtcm_bytes / VECTOR_BYTES
     }
 }
 
@@ -93,6 +106,8 @@ pub struct Plan {
     pub(crate) constants: Vec<u32>,
     /// The size of [`Source::Scratch`].
     pub(crate) scratch_bytes: usize,
+    /// What each [`Source::Window`] stands for.
+    pub(crate) windows: Vec<Window>,
     hmx: bool,
     reads_first: bool,
     /// Whether it works on single elements or rows, and so may write exactly over an input.
@@ -104,10 +119,16 @@ pub struct Plan {
 pub(crate) struct Step {
     pub opcode: Opcode,
     pub tensors: Vec<Source>,
-    pub params: Vec<u32>,
+    pub params: Arc<[u32]>,
     pub split: Split,
-    /// Its vectors of VTCM.
-    pub vtcm: usize,
+    /// The vectors of VTCM that it works in.
+    pub area: Range<usize>,
+    /// For a product, those that its weights arrive in. They end where VTCM does.
+    pub ring: Range<usize>,
+    /// Its [`flags`].
+    pub flags: u32,
+    /// The part of a region that its time counts for, or `None` for that of the step before.
+    pub part: Option<usize>,
 }
 
 /// Memory that a step uses.
@@ -123,6 +144,10 @@ pub(crate) enum Source {
     /// Holds nothing from one plan to the next.
     Scratch,
     Constants,
+    /// Some of another source, by its place in [`Plan::windows`].
+    Window(usize),
+    /// Only for a window.
+    Vtcm,
 }
 
 impl Plan {
@@ -142,12 +167,30 @@ impl Plan {
     }
 
     pub(crate) fn vtcm_bytes(&self) -> usize {
-        self.steps.iter().map(|step| step.vtcm * VECTOR_BYTES).max().unwrap_or(0)
+        let fast = self.steps.iter().filter(|step| step.flags & flags::FALLBACK == 0);
+        fast.map(|step| step.area.end * VECTOR_BYTES).max().unwrap_or(0)
+    }
+
+    /// Whether it is a region, whose operands the compiler has seen to be far enough apart.
+    pub(crate) fn is_region(&self) -> bool {
+        !self.windows.is_empty()
+    }
+
+    /// Its steps, in the [groups](flags) that must share a batch.
+    pub(crate) fn groups(&self) -> impl Iterator<Item = &[Step]> {
+        self.steps.chunk_by(|_, next| next.flags & flags::OPENS_GROUP == 0)
     }
 
     /// Whether it reads an input as weights, which are fastest in a [`Tiling`](crate::Tiling). Others must be flat.
     pub fn takes_tiles(&self, input: usize) -> bool {
         self.steps.iter().any(|step| step.tensors.contains(&Source::Weights(input)))
+            || self.windows.iter().any(|window| window.source == Source::Weights(input))
+    }
+
+    fn empty(name: Arc<str>, inputs: Vec<Tensor>, outputs: Vec<Tensor>) -> Self {
+        let (steps, constants, windows) = Default::default();
+        let (hmx, reads_first, works_in_place) = Default::default();
+        Self { name, inputs, outputs, steps, constants, scratch_bytes: 0, windows, hmx, reads_first, works_in_place }
     }
 }
 
@@ -168,9 +211,12 @@ impl Draft<'_> {
         self.plan.steps.push(Step {
             opcode,
             tensors,
-            params: bytemuck::cast_slice(std::slice::from_ref(params)).to_vec(),
+            params: bytemuck::cast_slice(std::slice::from_ref(params)).into(),
             split,
-            vtcm,
+            area: 0..vtcm,
+            ring: 0..0,
+            flags: flags::OPENS_GROUP,
+            part: None,
         });
     }
 
@@ -215,16 +261,6 @@ impl Device {
         Ok(Plan { works_in_place: op.works_in_place(), ..plan })
     }
 
-    /// For the known-answer test of HMX's integer half.
-    pub(crate) fn plan_integer_tile(&self, tile_bytes: usize) -> Result<Plan, Refusal> {
-        let tiles = |count: usize| vec![Tensor::contiguous(DataType::I32, [count * tile_bytes / 4, 1, 1, 1])];
-        self.draft("an integer tile", tiles(3), tiles(1), |draft| {
-            let tensors = vec![Source::Input(0), Source::Output(0)];
-            draft.step(Opcode::IntegerTile, tensors, &0u32, Split::lines(1), 5 * tile_bytes / VECTOR_BYTES);
-            Ok(())
-        })
-    }
-
     /// Makes a plan whose steps `lower` adds, unless there is nothing to compute.
     fn draft(
         &self,
@@ -237,18 +273,7 @@ impl Device {
         require!(outputs.iter().all(Tensor::is_nested), "the result's elements may overlap");
         let names: Vec<_> = inputs.iter().map(Tensor::to_string).collect();
         let name = if names.is_empty() { name.into() } else { format!("{name} of {}", names.join(" and ")).into() };
-        let plan = Plan {
-            name,
-            inputs,
-            outputs,
-            steps: Vec::new(),
-            constants: Vec::new(),
-            scratch_bytes: 0,
-            hmx: false,
-            reads_first: false,
-            works_in_place: false,
-        };
-        let mut draft = Draft { device: self, plan };
+        let mut draft = Draft { device: self, plan: Plan::empty(name, inputs, outputs) };
         if !draft.plan.outputs.iter().all(Tensor::is_empty) {
             lower(&mut draft)?;
         }

@@ -6,18 +6,20 @@ use crate::Tensor;
 
 /// The tensors among an op's fields.
 trait Inputs {
-    fn add_to(&self, _inputs: &mut Vec<Tensor>) {}
+    fn tensor(&mut self) -> Option<&mut Tensor> {
+        None
+    }
 }
 
 impl Inputs for Tensor {
-    fn add_to(&self, inputs: &mut Vec<Tensor>) {
-        inputs.push(*self);
+    fn tensor(&mut self) -> Option<&mut Tensor> {
+        Some(self)
     }
 }
 
 impl Inputs for Option<Tensor> {
-    fn add_to(&self, inputs: &mut Vec<Tensor>) {
-        inputs.extend(self);
+    fn tensor(&mut self) -> Option<&mut Tensor> {
+        self.as_mut()
     }
 }
 
@@ -46,12 +48,14 @@ macro_rules! ops {
                 }
             }
 
-            pub(crate) fn inputs(&self) -> Vec<Tensor> {
-                let mut inputs = Vec::new();
+            pub(crate) fn inputs(mut self) -> Vec<Tensor> {
+                self.inputs_mut().into_iter().map(|tensor| *tensor).collect()
+            }
+
+            pub(crate) fn inputs_mut(&mut self) -> Vec<&mut Tensor> {
                 match self {
-                    $(Self::$name { $($field),* } => { $($field.add_to(&mut inputs);)* })*
+                    $(Self::$name { $($field),* } => [$($field.tensor()),*].into_iter().flatten().collect(),)*
                 }
-                inputs
             }
 
             pub(super) fn lower(self, draft: &mut Draft, result: &Tensor) -> Result<(), Refusal> {
@@ -290,7 +294,7 @@ ops! {
 
 impl Op {
     /// Whether each part of the result is written only after that part of each input has been read.
-    pub(super) fn works_in_place(&self) -> bool {
+    pub(crate) fn works_in_place(&self) -> bool {
         use Op::*;
         matches!(
             self,

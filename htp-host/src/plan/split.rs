@@ -149,6 +149,8 @@ mod tests {
                 threads: 8,
                 hvx_threads: 2,
                 hmx: false,
+                integer_hmx: false,
+                precision: Default::default(),
                 vtcm_bytes: 1 << 20,
                 engines,
                 attention_engines: engines,

@@ -6,8 +6,10 @@
 //! A format is written once, for any [`Register`]. The DSP library runs it on real vectors, and `htp-packer` on symbolic ones.
 #![no_std]
 
+mod bytes;
 mod register;
 
+pub use bytes::ByteRange;
 pub use fastrpc_idl::TileFormat;
 pub use register::{Register, Table};
 

@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 
 // The registers of the arguments. The last two serve other ends once the loop is set up.
 const WEIGHTS: usize = 8;
-const ROWS: usize = 9;
+pub const ROWS: usize = 9;
 const OUTPUT: usize = 11;
 const STEPS: usize = 12;
 const STRIPES: usize = 13;
@@ -124,6 +124,10 @@ pub fn function(name: &str, graph: &Graph, schedule: &Schedule) -> String {
     stripe(graph, schedule, &mut lines);
     let advance = format!("r{OUTPUT}=add(r{OUTPUT},#128)");
     for (index, (_, total)) in totals.iter().enumerate() {
+        if graph.stores_tiles() {
+            lines.push(packet(&[format!("vmem(r{ROWS}+#{})=v{total}", crate::requantise::SUM)]));
+            continue;
+        }
         let row = graph.pointers.iter().find(|((stream, _), _)| *stream == Stream::Row(index));
         let rewind = row.map(|&(row, bytes)| format!("r{}-=mpyi(r{STEPS},##{bytes})", find(&pinned.pointers, row)));
         let from = if index == 0 { OUTPUT } else { TABLE };

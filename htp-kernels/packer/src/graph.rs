@@ -127,6 +127,11 @@ fn fold_loads(nodes: &mut [Node]) {
 }
 
 impl Graph {
+    /// Whether it stores tiles. Any total is then an integer, which goes to the loop's row.
+    pub fn stores_tiles(&self) -> bool {
+        self.pointers.iter().any(|((stream, _), _)| *stream == Stream::Output)
+    }
+
     /// Takes what has been recorded and leads to a store or a total.
     pub fn finish(totals: usize, step_bytes: impl Fn(Stream) -> usize) -> Self {
         let (mut all, _) = RECORDED.take();

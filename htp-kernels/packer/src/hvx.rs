@@ -28,11 +28,11 @@ pub const fn v<T>(value: Value) -> V<T> {
     V(value, PhantomData)
 }
 
-fn op_into(home: Home, class: Class, text: &str, operands: &[Value]) -> Value {
+pub fn op_into(home: Home, class: Class, text: &str, operands: &[Value]) -> Value {
     record(Node { text: text.into(), class, operands: operands.into(), home, pointer: None })
 }
 
-fn op<T>(class: Class, text: &str, operands: &[Value]) -> V<T> {
+pub fn op<T>(class: Class, text: &str, operands: &[Value]) -> V<T> {
     v(op_into(if text.contains("+=") { Home::InPlace } else { Home::Vector }, class, text, operands))
 }
 
@@ -41,7 +41,7 @@ fn halves(pair: Value) -> [Value; 2] {
     [0, 1].map(|half| Value::Node(node, Some(half)))
 }
 
-fn pair(class: Class, text: &str, operands: &[Value]) -> [Value; 2] {
+pub fn pair(class: Class, text: &str, operands: &[Value]) -> [Value; 2] {
     halves(op_into(Home::VectorPair, class, text, operands))
 }
 

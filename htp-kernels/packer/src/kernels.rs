@@ -21,6 +21,7 @@ fn trace_as<F: Format>(work: Work) -> Graph {
         Work::Dot(rows) => dot::<F>(&[step(0)], rows),
         Work::TwoStripes => dot::<F>(&[step(0), step(1)], 1),
         Work::Expand => expand::<F>(&step(0)),
+        Work::Requantise => crate::requantise::trace::<F>(&step(0)),
     };
     Graph::finish(totals, |stream| {
         VECTOR_BYTES

@@ -12,6 +12,7 @@ mod hvx;
 mod kernels;
 mod packet;
 mod registers;
+mod requantise;
 mod schedule;
 mod symbolic;
 
@@ -27,6 +28,8 @@ pub enum Work {
     TwoStripes,
     /// Turns it into fp16 tiles.
     Expand,
+    /// Rounds it to tiles of bytes.
+    Requantise,
 }
 
 /// The loops of a format. Some gain nothing from four rows at once.
@@ -34,7 +37,7 @@ pub fn works(format: TileFormat) -> Vec<Work> {
     use TileFormat::*;
     let most = if matches!(format, Q2_K | Q3_K | Q4_1 | Q5_1 | Q6_K | MXFP4) { 2 } else { 4 };
     let pairs = format.pairs_stripes().then_some(Work::TwoStripes);
-    [Work::Expand]
+    [Work::Expand, Work::Requantise]
         .into_iter()
         .chain([1, 2, 4].into_iter().filter(|&rows| rows <= most).map(Work::Dot))
         .chain(pairs)
@@ -65,6 +68,7 @@ fn name(format: TileFormat, work: Work) -> String {
         Work::Dot(rows) => format!("dot_{format:?}_{rows}"),
         Work::TwoStripes => format!("dot_{format:?}_two_stripes"),
         Work::Expand => format!("expand_{format:?}"),
+        Work::Requantise => format!("requantise_{format:?}"),
     }
     .to_lowercase()
 }
@@ -88,8 +92,9 @@ pub fn source() -> String {
         };
         _ = writeln!(
             source,
-            "        TileFormat::{format:?} => &Set {{ expand: {}, dots: &[{}], two_stripes: &[{}] }},",
+            "        TileFormat::{format:?} => &Set {{ expand: {}, requantise: {}, dots: &[{}], two_stripes: &[{}] }},",
             name(format, Work::Expand),
+            name(format, Work::Requantise),
             names(|work| matches!(work, Work::Dot(_))),
             names(|work| *work == Work::TwoStripes),
         );

@@ -3,33 +3,23 @@
 //! An engine belongs to one hardware thread, and the full bandwidth has only been measured with three engines or more.
 //! So the HMX thread and all HVX workers but the dispatcher are *carriers*: each has one part of the feed on its engine,
 //! and looks after it whenever it waits or begins a job. The dispatcher's engine is left free, since it runs the ops of
-//! a single row, whose time is all latency.
+//! a single row, whose time is all latency, and the moves of resident tensors. Only where it is alone does it carry.
 
 use super::Queue;
-use super::feed::{Feed, Part};
+use super::feed::Feed;
 use super::ring::Progress;
 use crate::monitor::Probe;
 use crate::os;
 use fastrpc_idl::trace::Phase;
 
-/// The most that an HVX worker fetches at once for a later op. An engine works in order, so the transfers of the
-/// current op have to wait for it.
-const AHEAD_BYTES: usize = 32 << 10;
-
-/// The numbers of the pieces that a carrier may fetch whole, as the first and the count.
-pub type Whole = (u32, u32);
-/// For a worker whose op is not fed.
-pub const NO_PIECES: Whole = (0, 0);
-/// For the HMX thread, which has no transfers of its own.
-pub const ALL_PIECES: Whole = (0, u32::MAX);
-
 enum State {
     /// The thread is no carrier.
     Off,
     Free,
-    /// With the ring's mark after the part, and the cycle counter's low word at its start.
+    /// Some lines of a piece, with the ring's mark after them, and the cycle counter's low word at their start.
     Fetching {
-        part: Part,
+        piece: u32,
+        lines: usize,
         mark: usize,
         start: u32,
     },
@@ -38,11 +28,15 @@ enum State {
 pub struct Carrier<'a> {
     feed: &'a Feed,
     state: State,
+    /// The numbers of the pieces that it may fetch whole, as the first and the count.
+    pub(super) urgent: (u32, u32),
 }
 
 impl<'a> Carrier<'a> {
-    pub fn new(feed: &'a Feed, is_on: bool) -> Self {
-        Self { feed, state: if is_on { State::Free } else { State::Off } }
+    /// A thread that `only_carries` has no transfers of its own, which a long part could hold up.
+    pub fn new(feed: &'a Feed, is_on: bool, only_carries: bool) -> Self {
+        let state = if is_on { State::Free } else { State::Off };
+        Self { feed, state, urgent: (0, if only_carries { u32::MAX } else { 0 }) }
     }
 
     /// Delivers the part in hand if it has arrived, and starts the next. It neither waits nor panics. `dma` must be the
@@ -50,34 +44,36 @@ impl<'a> Carrier<'a> {
     ///
     /// While a part is on its way this polls the engine, which would otherwise stay stalled after a TLB miss.
     #[inline(always)]
-    pub fn carry(&mut self, dma: &mut Queue, probe: Probe, whole: Whole) {
+    pub fn carry(&mut self, dma: &mut Queue, probe: Probe) {
         match &self.state {
             State::Free if self.feed.may_have_work() => {}
-            State::Off | State::Free => return,
-            State::Fetching { part, mark, start } => {
+            State::Free => return,
+            State::Off => return dma.poll(),
+            State::Fetching { piece, lines, mark, start } => {
                 let progress = dma.ring.progress(*mark);
                 if progress == Progress::Running {
                     return;
                 }
-                self.feed.deliver(part, progress == Progress::Ended);
-                probe.span_from(*start, Phase::Feed, part.piece as usize);
+                self.feed.deliver(*piece, *lines, progress == Progress::Ended);
+                probe.span_from(*start, Phase::Feed, *piece as usize);
                 self.state = State::Free;
             }
         }
-        self.start_next(dma, whole);
+        self.start_next(dma);
     }
 
     #[inline(never)]
-    fn start_next(&mut self, dma: &mut Queue, (first, count): Whole) {
+    fn start_next(&mut self, dma: &mut Queue) {
         if dma.ring.is_full() {
             return;
         }
-        let most_bytes = |piece: u32| if piece.wrapping_sub(first) < count { usize::MAX } else { AHEAD_BYTES };
-        if let Some(part) = self.feed.claim(most_bytes) {
+        let (first, count) = self.urgent;
+        if let Some(part) = self.feed.claim(|piece| piece.wrapping_sub(first) < count) {
             // SAFETY: 1. The source is as `Feed::place` demands, and nobody touches that room until the part is delivered.
-            // 2. It was just looked at. 3. A part is some of a piece, which is in VTCM.
-            unsafe { dma.ring.copy_row(part.from, part.to, part.bytes) };
-            self.state = State::Fetching { part, mark: dma.ring.mark(), start: os::cycles() };
+            // 2. It was just looked at. 3. A part is some lines of a piece, which is in VTCM, and no more than `most_rows`.
+            unsafe { dma.ring.copy_at_once(part.from, part.to, part.line_bytes, part.lines) };
+            let (mark, start) = (dma.ring.mark(), os::cycles());
+            self.state = State::Fetching { piece: part.piece, lines: part.lines, mark, start };
         }
     }
 }

@@ -1,9 +1,11 @@
-//! The feed: a stream of weights that runs ahead of the ops, so that DMA works on through whatever lies between products.
+//! The feed: the stream that brings every product's weights. It may run ahead of the ops, so that DMA works on through
+//! whatever lies between products.
 //!
 //! The dispatcher places [`Order`]s. They are cut into *pieces*, one for each job of a product, which lie in a circular
 //! part of VTCM and are numbered on through all orders. A thread with a free engine claims the next [`Part`] of a piece
 //! and fetches it; see `carrier`. A worker borrows a piece once all of it has arrived, and then gives its room back.
 
+use super::ring::{Side, most_rows};
 use crate::hvx::Vector;
 use crate::os;
 use crate::pool::Worker;
@@ -11,37 +13,65 @@ use bytemuck::Zeroable;
 use core::cell::UnsafeCell;
 use core::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering::*};
 use fastrpc_idl::VECTOR_BYTES;
-use fastrpc_idl::batch::FEED_PIECES;
+use fastrpc_idl::matmul::{MAX_SEGMENTS, MAX_TARGETS};
 use fastrpc_idl::trace::Phase;
 
-/// Orders that may wait, and pieces that may be in VTCM.
-const ORDERS: usize = 16;
+/// Orders that may wait. One chunk of a product can place this many.
+const ORDERS: usize = (MAX_SEGMENTS * MAX_TARGETS).next_power_of_two();
+/// Pieces that may be in VTCM.
 const PIECES: usize = 256;
 
-/// Bytes to fetch from one place, or as many from each of two.
+/// The most that an HVX worker fetches at once for a later op, if lines are shorter. An engine works in order, so the transfers of
+/// the current op have to wait for it.
+const AHEAD_BYTES: usize = 32 << 10;
+
+/// Lines to fetch from one place, or as many from each of two.
 #[derive(Clone, Copy)]
 pub struct Order {
     /// The second is 0 if there is none.
     pub addresses: [usize; 2],
-    pub bytes: usize,
-    /// A piece has so many of each place's, one after the other. The last may not be full.
+    pub lines: usize,
+    pub line_bytes: usize,
+    /// Bytes from one line to the next where they are, and in their piece.
+    pub stride: usize,
+    pub pitch: usize,
+    /// A piece has room for so many lines of each place, one after the other. The last may not be full.
     pub step: usize,
-    pub pieces: usize,
 }
 
 impl Order {
     fn places(&self) -> usize {
         if self.addresses[1] == 0 { 1 } else { 2 }
     }
+
+    /// The same bytes. If its lines follow one another, they are single vectors, so that a part can have any length.
+    #[inline(always)]
+    fn simplified(self) -> Self {
+        if self.line_bytes != self.stride || self.line_bytes != self.pitch {
+            return self;
+        }
+        let vectors = self.line_bytes / VECTOR_BYTES;
+        let [line_bytes, stride, pitch] = [VECTOR_BYTES; 3];
+        Self { lines: self.lines * vectors, step: self.step * vectors, line_bytes, stride, pitch, ..self }
+    }
 }
 
-/// Consecutive bytes of a piece, which travel as one transfer.
+/// Consecutive lines of a piece, which one descriptor can bring.
 #[derive(Clone, Copy)]
 pub(super) struct Part {
     pub piece: u32,
-    pub from: usize,
-    pub to: usize,
-    pub bytes: usize,
+    pub from: Side,
+    pub to: Side,
+    pub line_bytes: usize,
+    pub lines: usize,
+}
+
+/// The lines of a piece that nobody has claimed, from one of its places.
+#[derive(Clone, Copy)]
+struct Unclaimed {
+    from: usize,
+    to: usize,
+    lines: usize,
 }
 
 /// The stages of a piece's life, in order.
@@ -68,8 +98,9 @@ impl Life {
 struct Piece {
     state: AtomicU32,
     address: AtomicUsize,
-    /// Its room, and the bytes that have yet to arrive.
+    /// The size of its room.
     bytes: AtomicUsize,
+    /// The lines that have yet to arrive.
     missing: AtomicUsize,
 }
 
@@ -79,8 +110,10 @@ struct Cursor {
     room: [usize; 2],
     /// What is left of the order in hand.
     order: Order,
-    /// What nobody has claimed of the newest piece, from each of its places.
-    unclaimed: [Part; 2],
+    /// The most lines in one of its parts: for a later op, and for the current one.
+    most_lines: [usize; 2],
+    /// Of the newest piece.
+    unclaimed: [Unclaimed; 2],
     /// Counts of pieces: those that were given room, and those whose room is free again.
     opened: u32,
     freed: u32,
@@ -101,8 +134,8 @@ pub struct Feed {
     /// Counts of orders. An entry is the dispatcher's until it is placed, and again once it is taken.
     placed: AtomicU32,
     taken: AtomicU32,
-    orders: [UnsafeCell<Order>; ORDERS],
     pieces: [Piece; PIECES],
+    orders: [UnsafeCell<Order>; ORDERS],
 }
 
 // SAFETY: the cells are shared by the rules on their fields.
@@ -158,34 +191,39 @@ impl Feed {
     /// `room_bytes` is the size of the room.
     ///
     /// # Safety
-    /// See [`open`](Self::open). The bytes must stay mapped and unchanged until their pieces are used or cancelled.
+    /// See [`open`](Self::open). The lines must stay mapped and unchanged until their pieces are used or cancelled.
+    #[inline(always)]
     pub unsafe fn place(&self, order: Order, room_bytes: usize) {
         let placed = self.placed.load(Relaxed);
-        let fits = order.step.is_multiple_of(VECTOR_BYTES) && (1..=room_bytes / FEED_PIECES).contains(&order.step);
-        let span = |pieces: usize| pieces as u64 * order.step as u64;
-        assert!((span(order.pieces - 1) + 1..=span(order.pieces)).contains(&(order.bytes as u64)));
-        assert!(fits && self.has_room_for(1), "the feed cannot take pieces of {} bytes", order.step);
+        let piece_bytes = order.step as u64 * order.pitch as u64 * order.places() as u64;
+        let has_lines = order.lines > 0 && (1..=order.pitch).contains(&order.line_bytes);
+        let fits = order.pitch.is_multiple_of(VECTOR_BYTES) && (1..=room_bytes as u64).contains(&piece_bytes);
+        assert!(has_lines && fits && self.has_room_for(1), "the feed cannot take pieces of {piece_bytes} bytes");
         // SAFETY: the entry has been taken.
-        unsafe { *self.orders[placed as usize % ORDERS].get() = order };
+        unsafe { *self.orders[placed as usize % ORDERS].get() = order.simplified() };
         self.placed.store(placed.wrapping_add(1), SeqCst);
         self.may_have_work.store(true, SeqCst);
     }
 
-    /// Drops all orders and pieces, and waits for the parts that are on their way.
+    /// Drops all orders and pieces, and waits for the parts that are on their way, some of which may be this `worker`'s.
     ///
     /// # Safety
     /// See [`open`](Self::open). No piece may be on loan, and the carriers must be awake.
-    pub unsafe fn cancel(&self) {
+    pub unsafe fn cancel(&self, worker: &mut Worker) {
         let (mut oldest, end) = self.with_cursor(|cursor| {
-            cursor.order.bytes = 0;
+            cursor.order.lines = 0;
             self.taken.store(self.placed.load(Relaxed), Release);
-            for part in &mut cursor.unclaimed {
-                self.piece(part.piece).missing.fetch_sub(core::mem::take(&mut part.bytes), Relaxed);
+            let newest = self.piece(cursor.opened.wrapping_sub(1));
+            for rest in &mut cursor.unclaimed {
+                newest.missing.fetch_sub(core::mem::take(&mut rest.lines), Relaxed);
             }
             (core::mem::replace(&mut cursor.freed, cursor.opened), cursor.opened)
         });
         while oldest != end {
-            os::spin_until("the feed", || self.piece(oldest).missing.load(Acquire) == 0);
+            os::spin_until("the feed", || {
+                worker.carry();
+                self.piece(oldest).missing.load(Acquire) == 0
+            });
             oldest = oldest.wrapping_add(1);
         }
     }
@@ -196,41 +234,39 @@ impl Feed {
         self.may_have_work.load(Relaxed)
     }
 
-    /// The next part, of at most `most_bytes` for its piece's number. The caller must [`deliver`](Self::deliver) it.
+    /// The next part, which is short unless its piece's number `is_urgent`. The caller must [`deliver`](Self::deliver) it.
     #[inline(always)]
-    pub(super) fn claim(&self, most_bytes: impl FnOnce(u32) -> usize) -> Option<Part> {
+    pub(super) fn claim(&self, is_urgent: impl FnOnce(u32) -> bool) -> Option<Part> {
         self.try_with_cursor(|cursor| {
-            if cursor.unclaimed[1].bytes | cursor.unclaimed[0].bytes == 0 {
+            if cursor.unclaimed[1].lines | cursor.unclaimed[0].lines == 0 {
                 // Cleared before the look, so that an order or room that comes meanwhile is not missed.
                 self.may_have_work.store(false, SeqCst);
                 self.open_piece(cursor)?;
                 self.may_have_work.store(true, Relaxed);
             }
-            let rest = &mut cursor.unclaimed[usize::from(cursor.unclaimed[0].bytes == 0)];
-            let part = Part { bytes: rest.bytes.min(most_bytes(rest.piece)), ..*rest };
-            rest.from += part.bytes;
-            rest.to += part.bytes;
-            rest.bytes -= part.bytes;
-            Some(part)
+            let Order { line_bytes, stride, pitch, .. } = cursor.order;
+            let piece = cursor.opened.wrapping_sub(1);
+            let rest = &mut cursor.unclaimed[usize::from(cursor.unclaimed[0].lines == 0)];
+            let lines = rest.lines.min(cursor.most_lines[usize::from(is_urgent(piece))]);
+            let (from, to) = (Side { address: rest.from, stride }, Side { address: rest.to, stride: pitch });
+            rest.from = rest.from.wrapping_add(lines.wrapping_mul(stride));
+            rest.to += lines * pitch;
+            rest.lines -= lines;
+            Some(Part { piece, from, to, line_bytes, lines })
         })?
     }
 
     /// Notes that a part's transfer is over, and whether it `succeeded`.
     #[inline(always)]
-    pub(super) fn deliver(&self, part: &Part, succeeded: bool) {
-        let piece = self.piece(part.piece);
-        // Most pieces travel whole, and then no other thread has a part in them.
-        if succeeded && part.bytes == piece.bytes.load(Relaxed) {
-            piece.state.store(Life::Arrived.of(part.piece), Release);
-            return piece.missing.store(0, Release);
-        }
+    pub(super) fn deliver(&self, number: u32, lines: usize, succeeded: bool) {
+        let piece = self.piece(number);
         let leave_coming = |stage: Life| {
-            _ = piece.state.compare_exchange(Life::Coming.of(part.piece), stage.of(part.piece), Release, Relaxed);
+            _ = piece.state.compare_exchange(Life::Coming.of(number), stage.of(number), Release, Relaxed);
         };
         if !succeeded {
             leave_coming(Life::Lost);
         }
-        if piece.missing.fetch_sub(part.bytes, AcqRel) == part.bytes {
+        if piece.missing.fetch_sub(lines, AcqRel) == lines {
             leave_coming(Life::Arrived);
         }
     }
@@ -239,7 +275,7 @@ impl Feed {
     #[inline(always)]
     fn open_piece(&self, cursor: &mut Cursor) -> Option<()> {
         let order = &mut cursor.order;
-        if order.bytes == 0 {
+        if order.lines == 0 {
             let taken = self.taken.load(Relaxed);
             let has_order = self.placed.load(SeqCst) != taken;
             self.has_order.store(has_order, SeqCst);
@@ -249,13 +285,16 @@ impl Feed {
             // SAFETY: the entry has been placed.
             *order = unsafe { *self.orders[taken as usize % ORDERS].get() };
             self.taken.store(taken.wrapping_add(1), Release);
+            let most = most_rows(order.line_bytes, [order.stride, order.pitch]);
+            cursor.most_lines = [(AHEAD_BYTES >> order.pitch.ilog2()).clamp(1, most), most];
         }
         while self.piece(cursor.freed).state.load(SeqCst) == Life::Returned.of(cursor.freed) {
             cursor.freed = cursor.freed.wrapping_add(1);
         }
 
         let held = cursor.opened.wrapping_sub(cursor.freed) as usize;
-        let bytes = order.step * order.places();
+        let place_bytes = order.step * order.pitch;
+        let bytes = place_bytes * order.places();
         let [start, end] = cursor.room;
         let address = if held == 0 || cursor.head + bytes > end { start } else { cursor.head };
         // Pieces lie in order, so the oldest is the first that this one could run into. If it lies beyond the newest,
@@ -267,18 +306,18 @@ impl Feed {
         }
 
         let number = cursor.opened;
-        let each = order.bytes.min(order.step);
+        let each = order.lines.min(order.step);
         let piece = self.piece(number);
         piece.address.store(address, Relaxed);
         piece.bytes.store(bytes, Relaxed);
         piece.missing.store(each * order.places(), Relaxed);
         piece.state.store(Life::Coming.of(number), Relaxed);
         for place in 0..order.places() {
-            let (from, to) = (order.addresses[place], address + place * order.step);
-            cursor.unclaimed[place] = Part { piece: number, from, to, bytes: each };
-            order.addresses[place] += each;
+            let from = order.addresses[place];
+            cursor.unclaimed[place] = Unclaimed { from, to: address + place * place_bytes, lines: each };
+            order.addresses[place] = from.wrapping_add(each.wrapping_mul(order.stride));
         }
-        order.bytes -= each;
+        order.lines -= each;
         cursor.opened = number.wrapping_add(1);
         cursor.head = address + bytes;
         Some(())
@@ -300,6 +339,12 @@ impl<'a> Pieces<'a> {
         Self { feed, first, count }
     }
 
+    /// Has a worker fetch these pieces whole, and not in the short parts that suit a later op.
+    #[inline(always)]
+    pub fn make_urgent(self, worker: &mut Worker) {
+        worker.carrier.urgent = (self.first, self.count);
+    }
+
     /// Waits for one, while the worker carries what it can. Each thread must take its own in order, and all must be taken.
     /// It panics if the piece has been taken before.
     #[inline(always)]
@@ -309,37 +354,34 @@ impl<'a> Pieces<'a> {
         let piece = self.feed.piece(number);
         // The stages after `Coming` follow one another, and no other piece's state lies among them.
         let is_over = || piece.state.load(Acquire).wrapping_sub(Life::Lost.of(number)) < Life::Returned as u32;
-        let Worker { dma, carrier, probe, failed, .. } = worker;
-        let mut carry = || carrier.carry(dma, *probe, (self.first, self.count));
-        carry();
         if !is_over() {
             // This ends when the carriers' engines have finished or failed, or with another worker's failure. If an
             // engine does neither, the heartbeat stops and the host's deadline applies.
-            probe.span(Phase::Dma, index, || {
-                while !is_over() && !failed.load(Relaxed) {
-                    carry();
+            worker.probe.span(Phase::Dma, index, || {
+                while !is_over() && !worker.failed.load(Relaxed) {
+                    worker.carry();
                     os::pause();
                 }
             });
         }
         let lent = piece.state.compare_exchange(Life::Arrived.of(number), Life::Lent.of(number), Acquire, Relaxed);
         assert!(lent.is_ok(), "DMA has failed to bring the weights");
-        let (start, len) = (piece.address.load(Relaxed) as *const Vector, piece.bytes.load(Relaxed) / VECTOR_BYTES);
+        let (start, len) = (piece.address.load(Relaxed) as *mut Vector, piece.bytes.load(Relaxed) / VECTOR_BYTES);
         // SAFETY: the piece has arrived, this is its one loan, and it stays until that is dropped.
-        Loan { vectors: unsafe { core::slice::from_raw_parts(start, len) }, feed: self.feed, number }
+        Loan { vectors: unsafe { core::slice::from_raw_parts_mut(start, len) }, feed: self.feed, number }
     }
 }
 
 /// A piece in a worker's hands. Dropping it gives its room back.
 pub struct Loan<'a> {
-    vectors: &'a [Vector],
+    vectors: &'a mut [Vector],
     feed: &'a Feed,
     number: u32,
 }
 
 impl Loan<'_> {
     #[inline(always)]
-    pub fn vectors(&self) -> &[Vector] {
+    pub fn vectors(&mut self) -> &mut [Vector] {
         self.vectors
     }
 }

@@ -4,12 +4,14 @@
 
 mod carrier;
 mod feed;
+mod orders;
 mod pipeline;
 mod queue;
 mod ring;
 
-pub use carrier::{ALL_PIECES, Carrier, NO_PIECES};
+pub use carrier::Carrier;
 pub use feed::{Feed, Loan, Order, Pieces};
+pub use orders::Orders;
 pub use pipeline::{Stage, stream};
 pub use queue::{Direction, Lines, Queue, Rows, Transfers};
 pub use ring::Ring;

@@ -2,7 +2,6 @@
 
 use super::Transfers;
 use crate::hvx::Vector;
-use crate::monitor::Probe;
 use crate::pool::Worker;
 use fastrpc_idl::matmul::MAX_DEPTH;
 use fastrpc_idl::trace::Phase;
@@ -15,14 +14,8 @@ pub trait Stage {
     /// Asks for a job's inputs.
     fn fetch(&self, job: &Self::Job, transfers: &mut Transfers);
 
-    /// Comes before each job's [`compute`](Self::compute). A stage whose weights are fed waits for them here.
-    #[inline(always)]
-    fn receive(&mut self, worker: &mut Worker) {
-        worker.carry();
-    }
-
     /// Works on the slot, once they are there.
-    fn compute(&mut self, job: &Self::Job, slot: &mut [Vector], probe: Probe);
+    fn compute(&mut self, job: &Self::Job, slot: &mut [Vector], worker: &mut Worker);
 
     /// Sends the job's results out.
     fn store(&self, _job: &Self::Job, _transfers: &mut Transfers) {}
@@ -50,8 +43,8 @@ pub fn stream<S: Stage>(
     while let Some((flight, job)) = flights.pop_front() {
         let slot = probe.span(Phase::Dma, 0, || worker.dma.pop(flight));
         let Some(job) = job else { continue };
-        stage.receive(worker);
-        stage.compute(&job, slot, probe);
+        worker.carry();
+        stage.compute(&job, slot, worker);
         let next = jobs.next();
         let exchange = |transfers: &mut Transfers| {
             stage.store(&job, transfers);

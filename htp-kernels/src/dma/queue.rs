@@ -1,7 +1,7 @@
 //! The strict first-in, first-out queue. Pushing takes a VTCM buffer, and only popping gives it back.
 
 use super::ring::{Ring, Side};
-use crate::hvx::Vector;
+use crate::hvx::{self, Vector};
 use crate::tensor::Tensor;
 use core::marker::PhantomData;
 use fastrpc_idl::VECTOR_BYTES;
@@ -90,14 +90,43 @@ impl<'a> Queue<'a> {
         unsafe { &mut *flight.buffer }
     }
 
-    /// Waits for whatever a failed op has left under way.
+    /// Starts to copy the rows of one tensor to another of its shape. One is resident.
+    ///
+    /// # Safety
+    /// Both must stay mapped until the queue is drained.
+    pub unsafe fn start_move(&mut self, from: &Tensor, to: &Tensor) {
+        let [bytes, rows, ..] = from.shape;
+        let side = |tensor: &Tensor| {
+            let span = rows.saturating_sub(1) as u64 * tensor.strides[0] as u64 + bytes as u64;
+            Side { address: tensor.address(0, span), stride: tensor.strides[0] }
+        };
+        assert!(from.is_resident() != to.is_resident(), "a move is between VTCM and memory");
+        // SAFETY: both sides are checked, and are plain bytes. An op that did not await the move would only get wrong values.
+        unsafe { self.ring.copy(side(from), side(to), bytes, rows) }
+    }
+
+    /// Whether some transfer has not been seen to end.
+    #[inline(always)]
+    pub fn is_busy(&self) -> bool {
+        self.ring.is_busy()
+    }
+
+    /// Lets an engine that a TLB miss has stalled go on with a move.
+    #[inline(always)]
+    pub fn poll(&mut self) {
+        if self.ring.is_busy() {
+            self.ring.progress(self.ring.mark());
+        }
+    }
+
+    /// Waits for moves, and for whatever a failed op has left under way.
     pub fn drain(&mut self) {
         self.popped = self.pushed;
         self.ring.wait(self.ring.mark());
     }
 }
 
-/// The transfers of one push.
+/// The transfers of one push. Those of resident tensors are vector copies, and are made at once.
 pub struct Transfers<'a> {
     ring: &'a mut Ring,
     buffer: *mut [Vector],
@@ -130,6 +159,10 @@ impl Transfers<'_> {
         let outside = Side { address: tensor.address(offset, span(stride)), stride };
         let inside = Side { address: self.buffer.cast::<Vector>() as usize + at, stride: pitch };
         let (from, to) = if direction == Direction::Fetch { (outside, inside) } else { (inside, outside) };
+        if tensor.is_resident() {
+            // SAFETY: both sides are checked, and a resident tensor is apart from the op's area, which the buffer is in.
+            return unsafe { hvx::copy_lines((from.address, from.stride), (to.address, to.stride), bytes, count) };
+        }
         // SAFETY: both sides are checked, and the buffer is out of reach until its pop.
         unsafe { self.ring.copy(from, to, bytes, count) }
     }

@@ -64,6 +64,12 @@ impl Ring {
         self.issued
     }
 
+    /// Whether some transfer has not been seen to end.
+    #[inline(always)]
+    pub(super) fn is_busy(&self) -> bool {
+        self.issued != self.retired
+    }
+
     /// Whether another transfer would have to wait for a descriptor.
     #[inline(always)]
     pub(super) fn is_full(&self) -> bool {
@@ -88,27 +94,28 @@ impl Ring {
         unsafe { self.copy_rows(from, to, bytes, rows) }
     }
 
-    /// Queues one row, without the checks of [`copy`](Self::copy).
+    /// The same in one descriptor. It neither waits nor panics.
     ///
     /// # Safety
-    /// 1. As for `copy`.
+    /// 1. As for [`copy`](Self::copy).
     /// 2. The ring must not be full.
-    /// 3. `bytes` must not be 0, and must fit VTCM.
+    /// 3. There must be some bytes, which fit VTCM, in no more than [`most_rows`].
     #[inline(always)]
-    pub(super) unsafe fn copy_row(&mut self, from: usize, to: usize, bytes: usize) {
-        let side = |address| Side { address, stride: bytes };
+    pub(super) unsafe fn copy_at_once(&mut self, from: Side, to: Side, mut bytes: usize, mut rows: usize) {
+        if from.stride == bytes && to.stride == bytes {
+            (bytes, rows) = (bytes * rows, 1);
+        }
         // SAFETY: 1 and 2.
-        unsafe { self.append(describe(side(from), side(to), bytes as u32, 1)) }
+        unsafe { self.append(describe(from, to, bytes as u32, rows as u32)) }
     }
 
     /// # Safety
     /// As for [`copy`](Self::copy).
     #[inline(never)]
     unsafe fn copy_rows(&mut self, mut from: Side, mut to: Side, bytes: usize, mut rows: usize) {
-        // A row that is wider than a stride is fatal to the engine, so rows that overlap or repeat go one by one.
-        let strided = [from.stride, to.stride].iter().all(|stride| (bytes..STRIDE_LIMIT).contains(stride));
+        let most = most_rows(bytes, [from.stride, to.stride]);
         while rows > 0 && bytes > 0 {
-            let count = if strided { rows.min(MAX_ROWS) } else { 1 };
+            let count = rows.min(most);
             // SAFETY: the caller's contract.
             unsafe { self.link(describe(from, to, bytes as u32, count as u32)) };
             from.address += count * from.stride;
@@ -201,6 +208,17 @@ impl Ring {
     fn oldest(&self) -> Linked {
         Linked(&raw const self.slots[self.retired % SLOTS])
     }
+}
+
+/// How many rows of `bytes` one descriptor can take, with these strides.
+#[inline(always)]
+pub(super) fn most_rows(bytes: usize, [from, to]: [usize; 2]) -> usize {
+    if from == bytes && to == bytes {
+        return usize::MAX;
+    }
+    // A row that is wider than a stride is fatal to the engine, so rows that overlap or repeat go one by one.
+    let allowed = bytes..STRIDE_LIMIT;
+    if allowed.contains(&from) && allowed.contains(&to) { MAX_ROWS } else { 1 }
 }
 
 /// A descriptor of a ring that is in use. The engine writes to it, so there is no reference to it.

@@ -17,6 +17,8 @@ type Loop = unsafe fn(
 /// The loops of one format.
 struct Set {
     expand: Loop,
+    /// Its `rows` are two vectors of factors, and a third for the sums.
+    requantise: Loop,
     /// For one row, two and perhaps four.
     dots: &'static [Loop],
     /// At most one, for one row. It takes as many stripes again from `pitch` bytes after the first.
@@ -81,6 +83,15 @@ impl Loops {
                 self.set.dots[size](weights, rows, pitch * VECTOR_BYTES, results, self.steps, stripes);
             }
         }
+    }
+
+    /// Rounds a stripe to HMX's tiles of bytes, which take the first half of each 16 vectors of `tiles`. `columns` starts with what
+    /// each column's scales and offsets are multiplied by; see `htp_formats::ByteRange`. Its third vector gets the sum of its bytes.
+    #[inline(always)]
+    pub fn requantise(&self, stripe: &[Vector], columns: &mut [Vector; 3], tiles: &mut [Vector]) {
+        assert!(self.lens[0] <= stripe.len() && self.lens[2] <= tiles.len() + HMX_TILE_VECTORS / 2);
+        // SAFETY: both were just checked, and the last half tile is not written.
+        unsafe { (self.set.requantise)(stripe.as_ptr(), columns.as_mut_ptr(), 0, tiles.as_mut_ptr(), self.steps, 1) }
     }
 
     /// Turns a stripe into HMX's tiles of fp16.

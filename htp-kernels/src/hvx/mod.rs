@@ -4,6 +4,8 @@
 
 mod compare;
 mod float;
+mod halfwords;
+mod lines;
 mod loops;
 mod memory;
 mod permutation;
@@ -11,6 +13,7 @@ mod register;
 mod transpose;
 
 pub use float::{Q, half_magnitudes, largest_halfword};
+pub use lines::{Cells, Column, cells, copy_lines};
 pub use loops::Loops;
 pub use memory::{copy, fill_from, gather, map_strided, strided, strided_mut, window, zero_from};
 pub use permutation::Permutation;

@@ -3,14 +3,13 @@
 
 mod attention;
 mod convert;
-mod integer_tile;
 mod matmul;
 mod pointwise;
 mod row_set;
 mod total;
 mod walk;
 
-use crate::dma::{Order, Pieces};
+use crate::dma::Orders;
 use crate::failure::{Failure, failure};
 use crate::hmx;
 use crate::hvx::Vector;
@@ -18,48 +17,53 @@ use crate::pool::Crew;
 use crate::tensor::Tensor;
 use bytemuck::Pod;
 use core::ops::Range;
-use fastrpc_idl::batch::{OpDesc, Opcode};
-use fastrpc_idl::matmul::MAX_TARGETS;
+use fastrpc_idl::batch::Opcode;
 
-/// What an op has to work with. No memory keeps its contents from one op to the next.
+/// What an op has to work with. None of this memory keeps its contents from one op to the next.
 pub struct Context<'a, 'w> {
     pub crew: Crew<'a, 'w>,
     pub vtcm: &'a mut [Vector],
     /// Memory that the scalar core can read quickly.
     pub cached: &'a mut [Vector],
     pub hmx: Option<hmx::Unit<'a>>,
-    /// Its weights, if they come from the feed.
-    pub pieces: Option<Pieces<'a>>,
+    /// Where a product gets its weights.
+    pub orders: Orders<'a>,
     /// The units of the op that are this process's to compute.
     pub units: Range<usize>,
-    /// Products that HMX has computed.
+    /// Whether this is the group's second try, in which integer HMX gives all weights 16 bits.
+    pub is_fine: bool,
+    /// An op sets this if HMX's arithmetic will not do for its operands.
+    pub shortfall: Option<Shortfall>,
+    /// Ops that HMX has computed.
     pub hmx_ops: u32,
+}
+
+/// Why an op's results do not stand.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Shortfall {
+    /// They may be lost in the rounding of 8-bit weights. The group is tried again with 16.
+    Coarse,
+    /// The group is spoilt.
+    Range,
 }
 
 /// Runs one op, whose parameters are at the start of `words`.
 pub fn run(context: &mut Context, opcode: u32, words: &[u32], tensors: &[Tensor]) -> Result<(), Failure> {
     match (Opcode::from_id(opcode), tensors) {
-        (Some(Opcode::MulMat), [x, rest @ ..]) => matmul::run(context, params(words), x, rest, None),
-        (Some(Opcode::MulMatId), [x, rest @ .., ids]) => matmul::run(context, params(words), x, rest, Some(ids)),
+        (Some(Opcode::Product), _) => matmul::run(context, params(words), tensors),
         (Some(Opcode::Walk), _) => walk::run(context, params(words), tensors),
         (Some(Opcode::Attention), _) => attention::run(context, params(words), tensors),
         (Some(Opcode::TiledRows), [tiles, kept, ids, y]) => {
             matmul::rows::run(context, *params(words), [tiles, kept], ids, y)
         }
         (Some(Opcode::Total), _) => total::run(context, *params(words), tensors),
-        (Some(Opcode::IntegerTile), [operands, result]) => integer_tile::run(context, operands, result),
         _ => Err(failure!(Invalid, "opcode {opcode} with {} tensors is unknown", tensors.len())),
     }
 }
 
-/// Whether an op takes its weights from the feed.
-pub fn is_fed(op: &OpDesc, words: &[u32]) -> bool {
-    op.opcode == Opcode::MulMat as u32 && matmul::first_blocking(params(&words[op.params as usize..])).fed != 0
-}
-
-/// What such an op needs from it.
-pub fn orders(op: &OpDesc, words: &[u32], tensors: &[Tensor]) -> heapless::Vec<Order, MAX_TARGETS> {
-    matmul::orders(params(&words[op.params as usize..]), &tensors[1..], &(op.units[0] as usize..op.units[1] as usize))
+/// Orders the weights of a later product.
+pub fn order_early(orders: &mut Orders, words: &[u32], tensors: &[Tensor], units: &Range<usize>) {
+    matmul::order_early(orders, params(words), tensors, units)
 }
 
 fn params<P: Pod>(words: &[u32]) -> &P {

@@ -5,7 +5,7 @@ use crate::dma::{Rows, Stage, Transfers, stream};
 use crate::failure::Failure;
 use crate::hvx::{V, Vector};
 use crate::math;
-use crate::monitor::Probe;
+use crate::pool::Worker;
 use crate::tensor::Tensor;
 use fastrpc_idl::VECTOR_BYTES;
 use fastrpc_idl::trace::Phase;
@@ -43,7 +43,8 @@ impl Stage for Add<'_> {
         present.zip(1..).for_each(|((_, term), place)| transfers.fetch(term, self.stretch(unit, place)));
     }
 
-    fn compute(&mut self, &unit: &usize, slot: &mut [Vector], probe: Probe) {
+    fn compute(&mut self, &unit: &usize, slot: &mut [Vector], worker: &mut Worker) {
+        let probe = worker.probe;
         probe.span(Phase::HvxCompute, unit, || {
             let (sums, terms) = slot.split_at_mut(self.len);
             sums.iter_mut().for_each(|sum| *sum = V::zero());

@@ -1,10 +1,9 @@
 //! Cuts attention into units, sweeps and blocks that fit VTCM, choosing among the ways by a rough model of their cost.
 
 use crate::plan::Device;
-use crate::plan::blocking::FED_ROWS;
+use crate::plan::blocking::EARLY_ROWS;
 use crate::{DataType, Engines, Tensor};
 use fastrpc_idl::attention::{Layout, MAX_BLOCK, MAX_CELLS, MAX_JOINED, MAX_ROWS, MAX_STATES, Params};
-use fastrpc_idl::batch::unfed_vectors;
 use fastrpc_idl::matmul::HMX_TILE_VECTORS;
 use fastrpc_idl::{Costs, FastDiv, VECTOR_BYTES};
 use std::iter::successors;
@@ -58,7 +57,7 @@ fn halves(most: usize) -> impl Iterator<Item = usize> + Clone {
 impl Work<'_> {
     pub fn cheapest(&self) -> Option<Params> {
         let vtcm = self.device.vtcm_bytes / VECTOR_BYTES;
-        let may_be_fed = self.device.feed && self.queries.shape[1] <= FED_ROWS;
+        let may_be_fed = self.device.feed && self.queries.shape[1] <= EARLY_ROWS;
         let engines: &[bool] = match self.device.attention_engines {
             Engines::Fastest if self.device.hmx => &[false, true],
             Engines::Hmx if self.device.hmx => &[true],
@@ -68,7 +67,7 @@ impl Work<'_> {
         for (cut, &hmx) in self.cuts().flat_map(|cut| engines.iter().map(move |hmx| (cut, hmx))) {
             let cut = Params { hmx: hmx.into(), ..cut };
             let layout = Layout::new(&cut, self.cache.map(|half| half.shape[0]));
-            for room in [vtcm].into_iter().chain(may_be_fed.then(|| unfed_vectors(vtcm))) {
+            for room in [vtcm].into_iter().chain(may_be_fed.then(|| vtcm / 2)) {
                 let Some(params) = self.fit(cut, &layout, room) else { continue };
                 let cycles = self.cycles(&params, &layout, vtcm - room);
                 best = best.filter(|&(_, least)| least <= cycles).or(Some((params, cycles)));

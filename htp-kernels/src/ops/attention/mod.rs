@@ -24,7 +24,7 @@ use crate::failure::{Failure, failure};
 use crate::hmx::{self, Desk};
 use crate::hvx::Vector;
 use crate::monitor::Probe;
-use crate::pool::{Assistant, Duties};
+use crate::pool::{Assistant, Duties, Worker};
 use crate::relay::{Relay, Slots};
 use crate::tensor::Tensor;
 use cache::Cached;
@@ -126,7 +126,8 @@ impl Stage for Thread<'_> {
         self.op.fetch(job, transfers);
     }
 
-    fn compute(&mut self, job: &Job, slot: &mut [Vector], probe: Probe) {
+    fn compute(&mut self, job: &Job, slot: &mut [Vector], worker: &mut Worker) {
+        let probe = worker.probe;
         let [keys, values, ..] = self.op.layout.private;
         let mut load = |half: usize, tiles: &mut [Vector]| {
             probe.span(Phase::Expand, half, || self.cached[half].load(self.op, half, job.positions, slot, tiles))

@@ -1,53 +1,84 @@
 //! Matrix products, dense and routed by ids.
 //!
-//! `route` lists which activation rows meet which weight matrix, and `chunk` gathers them. For each chunk, `stages`
-//! prepares the rows and then streams the weights past them. The arithmetic is in three engines: `quantised` and `float`
-//! on HVX, and `matrix` on HMX, for what `range` admits. A weight format, in `htp-formats`, says only how its tiles unpack.
+//! `route` lists which activation rows meet which weight matrix, and `chunk` gathers them. For each chunk, `prepare` brings the
+//! rows into the engine's form, and the feed streams the weights past them in `jobs`. `vector` multiplies those on HVX, with
+//! `quantised` or `float`, and `matrix` on HMX. A weight format, in `htp-formats`, says only how its tiles unpack.
 
 mod chunk;
 mod float;
+mod jobs;
 mod matrix;
 mod order;
+mod prepare;
 mod quantised;
-mod range;
 mod route;
 pub mod rows;
 mod share;
 mod skipped;
-mod stages;
+mod vector;
 
 use super::Context;
-use crate::dma::{Order, stream};
+use crate::dma::{Orders, Pieces, stream};
 use crate::failure::Failure;
 use crate::hmx::{self, Desk};
 use crate::hvx::{Loops, Vector};
 use crate::monitor::Probe;
-use crate::pool::{Assistant, Duties};
+use crate::pool::{Assistant, Duties, Worker};
 use crate::staging::Staging;
 use crate::tensor::Tensor;
 use chunk::Chunk;
 use core::ops::Range;
-use fastrpc_idl::matmul::{
-    Blocking, Engine, Epilogue, HMX_TILE_VECTORS, Layout, MAX_TARGETS, Params, step_columns, stripe_bytes,
-};
+use fastrpc_idl::matmul::features::{IS_PREPARED, KEEPS_PREPARED, NORMED, ROUTED};
+use fastrpc_idl::matmul::{Blocking, Engine, Epilogue, HMX_TILE_VECTORS, Layout, Params, step_columns, stripe_bytes};
 use fastrpc_idl::{TileFormat, VECTOR_BYTES};
-use range::Fit;
+use jobs::Jobs;
+use matrix::{Fit, Hmx};
 use share::Share;
-use stages::{Multiply, Prepare};
+
+/// The tensors of a product, by their roles.
+struct Operands<'a> {
+    activations: &'a Tensor<'a>,
+    /// Weights and results. All weights have the type of the first.
+    targets: &'a [[Tensor<'a>; 2]],
+    addend: Option<&'a Tensor<'a>>,
+    /// What normed activations are multiplied by.
+    norm: Option<&'a Tensor<'a>>,
+    /// Where the prepared rows are kept.
+    prepared: Option<&'a Tensor<'a>>,
+    ids: Option<&'a Tensor<'a>>,
+}
+
+impl<'a> Operands<'a> {
+    #[inline(always)]
+    fn new(params: &Params, tensors: &'a [Tensor<'a>]) -> Self {
+        let (targets, mut rest) = tensors[1..].split_at(2 * params.targets as usize);
+        let mut next_if =
+            |is_present: bool| is_present.then(|| rest.split_off_first().expect("a product lacks a tensor"));
+        Self {
+            activations: &tensors[0],
+            targets: targets.as_chunks().0,
+            addend: next_if(params.epilogue == Epilogue::Add as u32),
+            norm: next_if(params.has(NORMED)),
+            prepared: next_if(params.has(KEEPS_PREPARED)),
+            ids: next_if(params.has(ROUTED)),
+        }
+    }
+}
 
 /// One pass of a product: some of its columns, for all of its rows.
 struct Pass<'a> {
     params: &'a Params,
+    operands: &'a Operands<'a>,
     activations: &'a Tensor<'a>,
-    /// Weights and results. All weights have the type and the depth of the first.
     targets: &'a [[Tensor<'a>; 2]],
+    /// The first target's.
     weights: &'a Tensor<'a>,
-    addend: Option<&'a Tensor<'a>>,
     gated: bool,
     engine: Engine,
     blocking: &'a Blocking,
     layout: Layout,
     share: Share,
+    /// Of the activations.
     first_column: usize,
     /// The columns that exist.
     columns: usize,
@@ -66,7 +97,7 @@ struct Pass<'a> {
     stripe_len: usize,
 }
 
-/// What an engine multiplies at once: some stripes of weights by some prepared rows.
+/// What HVX multiplies at once: some stripes of weights by some prepared rows.
 struct Product<'a> {
     /// The stripes, `stripe_len` vectors each, padded with zeros.
     weights: &'a [Vector],
@@ -92,68 +123,35 @@ impl<'a> Product<'a> {
             row += 1 << size;
         }
     }
-
-    fn stripe(&self, index: usize) -> &'a [Vector] {
-        &self.weights[index * self.stripe_len..][..self.stripe_len]
-    }
 }
 
-/// The blocking that is tried first. Only that one can be fed.
-pub fn first_blocking(params: &Params) -> &Blocking {
-    if params.hmx.threads == 0 { &params.hvx } else { &params.hmx }
+/// Orders the weights of a product that has one pass, one chunk and one matrix.
+pub fn order_early(orders: &mut Orders, params: &Params, tensors: &[Tensor], stripes: &Range<usize>) {
+    let operands = Operands::new(params, tensors);
+    let pass = Pass::new(params, &operands, 0, stripes);
+    assert!(pass.tiles.is_some(), "only tiles can be ordered early");
+    orders.begin();
+    jobs::order(orders, &pass, [0, 0]);
 }
 
-/// The weights of a fed product, with a piece for each job.
-pub fn orders(params: &Params, rest: &[Tensor], stripes: &Range<usize>) -> heapless::Vec<Order, MAX_TARGETS> {
-    let targets = rest[..2 * params.targets as usize].as_chunks().0;
-    let (gated, stripe) = (params.epilogue == Epilogue::Gate as u32, rest[0].strides[0]);
-    let share = Share::new(targets, gated, stripes, first_blocking(params).job);
-    let order = |(target, stripes, jobs): (usize, Range<usize>, usize)| {
-        let address = |[weights, _]: &[Tensor; 2]| {
-            assert!(weights.data_type.tiles().is_some(), "only tiles can be fed");
-            weights.address(stripes.start * stripe, stripes.len() as u64 * stripe as u64)
+pub fn run(context: &mut Context, params: &Params, tensors: &[Tensor]) -> Result<(), Failure> {
+    let operands = Operands::new(params, tensors);
+    for first_column in steps(operands.activations.shape[0], params.blocking.columns as usize) {
+        let pass = Pass::new(params, &operands, first_column, &context.units);
+        let probe = context.crew.probe();
+        let mut execute = |chunk: &Chunk| pass.execute(context, chunk);
+        let mut chunk = Chunk::new(&pass);
+        let add = |matrix, run| chunk.add(matrix, run, &mut execute);
+        let has_gaps = match operands.ids {
+            None => route::dense(&pass, add).map(|()| false)?,
+            Some(ids) => route::by_ids(&pass, ids, probe, add)?,
         };
-        let addresses = [address(&targets[target]), if gated { address(&targets[1]) } else { 0 }];
-        Order { addresses, bytes: stripes.len() * stripe, step: share.job * stripe, pieces: jobs }
-    };
-    share.parts().map(order).collect()
-}
-
-pub fn run(
-    context: &mut Context,
-    params: &Params,
-    activations: &Tensor,
-    rest: &[Tensor],
-    ids: Option<&Tensor>,
-) -> Result<(), Failure> {
-    for (engine, blocking) in [(Engine::Hmx, &params.hmx), (Engine::Hvx, &params.hvx)] {
-        if engine == Engine::Hmx && blocking.threads == 0 {
-            continue;
-        }
-        let (depth, mut fits) = (activations.shape[0], true);
-        for first_column in steps(depth, blocking.columns as usize) {
-            let pass = Pass::new(params, activations, rest, (engine, blocking), first_column, &context.units);
-            let probe = context.crew.probe();
-            let mut execute = |chunk: &Chunk| {
-                fits = fits && pass.execute(context, chunk)?;
-                Ok(())
-            };
-            let mut chunk = Chunk::new(&pass);
-            let add = |matrix, run| chunk.add(matrix, run, &mut execute);
-            let has_gaps = match ids {
-                None => route::dense(&pass, add).map(|()| false)?,
-                Some(ids) => route::by_ids(&pass, ids, probe, add)?,
-            };
-            execute(&chunk)?;
-            if let Some(ids) = ids.filter(|_| has_gaps && first_column == 0) {
-                skipped::clear(context, &pass, ids)?;
-            }
-        }
-        if fits {
-            context.hmx_ops += u32::from(engine == Engine::Hmx);
-            break;
+        execute(&chunk)?;
+        if let Some(ids) = operands.ids.filter(|_| has_gaps && first_column == 0) {
+            skipped::clear(context, &pass, ids)?;
         }
     }
+    context.hmx_ops += u32::from(params.engine != Engine::Hvx as u32);
     Ok(())
 }
 
@@ -164,81 +162,105 @@ fn steps(end: usize, step: usize) -> impl Iterator<Item = usize> {
 }
 
 impl<'a> Pass<'a> {
-    fn new(
-        params: &'a Params,
-        activations: &'a Tensor<'a>,
-        rest: &'a [Tensor<'a>],
-        (engine, blocking): (Engine, &'a Blocking),
-        first_column: usize,
-        stripes: &Range<usize>,
-    ) -> Self {
-        let (targets, addend) = rest.split_at(2 * params.targets as usize);
-        let (weights, epilogue) = (&targets[0], Epilogue::from_id(params.epilogue).expect("the epilogue is known"));
-        let (data_type, depth) = (weights.data_type, weights.shape[0]);
+    #[inline(never)]
+    fn new(params: &'a Params, operands: &'a Operands<'a>, first_column: usize, stripes: &Range<usize>) -> Self {
+        let &Operands { activations, targets, .. } = operands;
+        let engine = Engine::from_id(params.engine).expect("the engine is known");
+        let epilogue = Epilogue::from_id(params.epilogue).expect("the epilogue is known");
+        let (blocking, weights, depth) = (&params.blocking, &targets[0][0], activations.shape[0]);
+        let (data_type, gated) = (weights.data_type, epilogue == Epilogue::Gate);
         let (columns, step) = ((depth - first_column).min(blocking.columns as usize), step_columns(data_type));
         let (width, tiles) = ((columns + step - 1) & !(step - 1), data_type.tiles());
         let bytes = |columns| tiles.map_or(columns * data_type.block_bytes(), |tiles| tiles.stripe_bytes(columns));
-        let (targets, gated) = (targets.as_chunks().0, epilogue == Epilogue::Gate);
         Self {
             params,
+            operands,
             activations,
             targets,
             weights,
-            addend: addend.first(),
             gated,
             share: Share::new(targets, gated, stripes, blocking.job),
             engine,
             blocking,
-            layout: Layout::new(engine, data_type, depth, epilogue, blocking),
+            layout: Layout::new(engine, data_type, depth, epilogue, params.features, blocking),
             first_column,
             columns,
             width,
             tiles,
             loops: tiles.map(|tiles| Loops::new(tiles, width)),
             row_pitch: blocking.columns as usize / 64 * tiles.map_or(2, TileFormat::activation_bytes),
-            skipped_bytes: bytes(first_column),
+            skipped_bytes: bytes(params.first_column as usize + first_column),
             fetched_bytes: bytes(columns),
             stripe_len: stripe_bytes(data_type, width) / VECTOR_BYTES,
         }
     }
 
-    /// Prepares a chunk's rows, and multiplies them by their weights. Gives whether the results stand.
-    fn execute(&self, context: &mut Context, chunk: &Chunk) -> Result<bool, Failure> {
+    /// Prepares a chunk's rows, and multiplies them by their weights, unless an earlier chunk has fallen short.
+    fn execute(&self, context: &mut Context, chunk: &Chunk) -> Result<(), Failure> {
+        if context.shortfall.is_some() || chunk.segments.is_empty() {
+            return Ok(());
+        }
+        let Context { crew, vtcm, cached, orders, .. } = context;
+        if !orders.is_ordered() {
+            orders.begin();
+            chunk.segments.iter().for_each(|segment| jobs::order(orders, self, segment.matrix));
+        }
+
         let (layout, threads) = (&self.layout, self.blocking.threads as usize);
-        let slots = (self.blocking.depth as usize, layout.slot);
-        let (shared, areas) = context.vtcm.split_at_mut(layout.shared);
+        let (shared, areas) = vtcm.split_at_mut(layout.shared);
         let (prepared, desk) = match self.engine {
-            Engine::Hvx if layout.cached > 0 => (&mut context.cached[..layout.cached], None),
+            Engine::Hvx if layout.cached > 0 => (&mut cached[..layout.cached], None),
             Engine::Hvx => (shared, None),
-            Engine::Hmx => {
+            engine => {
                 let unit = hmx::Unit::needed(context.hmx)?;
                 let (prepared, bias) = shared.split_at_mut(layout.shared - HMX_TILE_VECTORS);
-                (prepared, Some(Desk::new(unit, bias)))
+                (
+                    prepared,
+                    Some(if engine == Engine::HmxFloat { Desk::new(unit, bias) } else { Desk::for_integers(unit) }),
+                )
             }
         };
+        let staging = match self.operands.prepared {
+            Some(kept) => kept.staging(threads, self.params.has(IS_PREPARED)),
+            None => Staging::new(prepared, threads),
+        };
 
-        let pieces = (self.blocking.fed != 0).then(|| context.pieces.take().expect("a fed product is one chunk"));
-        let (staging, desk) = (Staging::new(prepared, threads), desk.as_ref());
-        let fit = desk.map(|_| Fit::default());
-        let (fit, hmx) = (fit.as_ref(), desk.zip(fit.as_ref()));
-        let serve = desk.map(|desk| |probe: Probe, duties: &mut Duties| desk.serve(probe, duties));
+        let fit = desk.is_some().then(Fit::default);
+        let hmx = desk.as_ref().zip(fit.as_ref()).map(|(desk, fit)| Hmx { desk, fit, is_fine: context.is_fine });
+        let serve = hmx.map(|hmx| move |probe: Probe, duties: &mut Duties| hmx.desk.serve(probe, duties));
         let assistant = serve.as_ref().map(|serve| serve as &Assistant);
-        context.crew.run(threads, areas, layout.thread, assistant, &|worker, area| {
-            let thread = worker.probe.track;
-            let prepared = staging.fill(worker, |worker, prepared| {
-                // There are no more jobs than rows, and with one token most threads can tell so at once.
-                if thread >= chunk.end() {
-                    return;
-                }
-                let mut stage = Prepare { pass: self, chunk, prepared, fit };
-                let jobs = stage.jobs().skip(thread).step_by(threads);
-                stream(worker, area, slots, &mut stage, jobs);
-            });
-            let (private, area) = area.split_at_mut(layout.private);
-            let mut stage = Multiply { pass: self, chunk, prepared, pieces, turn: thread, loan: None, private, hmx };
-            let jobs = stage.jobs(thread, threads);
-            stream(worker, area, slots, &mut stage, jobs);
+        orders.with_pieces(|pieces| {
+            let work =
+                |worker: &mut Worker, area: &mut [Vector]| self.work(chunk, (&staging, pieces), hmx, worker, area);
+            crew.run(threads, areas, layout.thread, assistant, &work)
         })?;
-        Ok(fit.is_none_or(|fit| fit.holds(self, chunk)))
+        context.shortfall = fit.and_then(|fit| fit.shortfall(self, chunk));
+        Ok(())
+    }
+
+    /// One thread's part in a chunk.
+    #[inline(always)]
+    fn work(
+        &self,
+        chunk: &Chunk,
+        (staging, pieces): (&Staging, Pieces),
+        hmx: Option<Hmx>,
+        worker: &mut Worker,
+        area: &mut [Vector],
+    ) {
+        pieces.make_urgent(worker);
+        let prepared = match self.params.has(IS_PREPARED) {
+            true => staging.skip(worker),
+            false => {
+                staging.fill(worker, |worker, to| prepare::run(self, chunk, hmx.map(|hmx| hmx.fit), worker, area, to))
+            }
+        };
+        let (private, area) = area.split_at_mut(self.layout.private);
+        let slots = (self.blocking.depth as usize, self.layout.slot);
+        let jobs = Jobs::new(self, chunk, worker.probe.track);
+        match hmx {
+            None => stream(worker, area, slots, &mut vector::Multiply { pass: self, chunk, prepared, pieces }, jobs),
+            Some(hmx) => matrix::multiply((self, chunk), (prepared, pieces), hmx, jobs, worker, [private, area]),
+        }
     }
 }

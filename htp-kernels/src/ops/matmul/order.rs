@@ -10,11 +10,13 @@ pub struct Order {
     pub bytes: Permutation,
     /// For HMX. It arranges the words of an activation tile, for the first and the second block of a pair.
     pub words: [Permutation; 2],
+    /// The same for integer HMX, whose weights are not widened.
+    pub integer_words: [Permutation; 2],
     /// The way back: it puts the words of an unpacked row in the order of their columns.
     pub natural: [Permutation; 2],
 }
 
-static PLAIN: Order = Order::new(Unpacking::Plain, 0);
+pub static PLAIN: Order = Order::new(Unpacking::Plain, 0);
 static NIBBLES: Order = Order::new(Unpacking::Nibbles, 0);
 static EXCHANGED_NIBBLES: Order = Order::new(Unpacking::ExchangedNibbles, 0);
 static STRADDLING_NIBBLES: Order = Order::new(Unpacking::ExchangedNibbles, 4);
@@ -66,17 +68,20 @@ impl Order {
         }
 
         let (mut bytes, mut words, mut natural, mut place) = ([0; 128], [[0; 32]; 2], [[0; 32]; 2], 0);
+        let mut integer_words = [[0; 32]; 2];
         while place < 128 {
             let (block, column) = (place / 32, columns[place % 64]);
             bytes[place] = column / 4 * 16 + block as u8 * 4 + column % 4;
             // Widening a vector gives its even bytes and then its odd ones, which swaps the middle two of each word.
             words[block % 2][place % 32 / 4 * 4 + [0, 2, 1, 3][place % 4]] = column;
+            integer_words[block % 2][place % 32] = column;
             natural[block % 2][column as usize] = place as u8 % 32;
             place += 1;
         }
         Self {
             bytes: Permutation::of_bytes(bytes),
             words: [Permutation::of_words(words[0]), Permutation::of_words(words[1])],
+            integer_words: [Permutation::of_words(integer_words[0]), Permutation::of_words(integer_words[1])],
             natural: [Permutation::of_words(natural[0]), Permutation::of_words(natural[1])],
         }
     }

@@ -10,9 +10,9 @@ use crate::failure::Failure;
 use crate::hvx::{V, Vector, fence, unroll};
 use crate::ieee;
 use crate::math::int;
-use crate::monitor::Probe;
 use crate::ops::Context;
 use crate::ops::convert::{from_f16, nearest_f16};
+use crate::pool::Worker;
 use crate::tensor::Tensor;
 use fastrpc_idl::trace::Phase;
 use fastrpc_idl::{DataType, TileFormat, VECTOR_BYTES};
@@ -91,7 +91,8 @@ impl Stage for Unpack<'_> {
         }
     }
 
-    fn compute(&mut self, job: &Job, slot: &mut [Vector], probe: Probe) {
+    fn compute(&mut self, job: &Job, slot: &mut [Vector], worker: &mut Worker) {
+        let probe = worker.probe;
         let (fetched, row) = slot.split_at_mut(self.results_at);
         let (stripe, kept) = fetched.split_at(self.stripe_len);
         let row = &mut row[..job.columns / 32];

@@ -5,8 +5,8 @@ use super::route::NO_EXPERT;
 use crate::dma::{Rows, Stage, Transfers, stream};
 use crate::failure::Failure;
 use crate::hvx::{Vector, zero_from};
-use crate::monitor::Probe;
 use crate::ops::Context;
+use crate::pool::Worker;
 use crate::tensor::Tensor;
 use fastrpc_idl::{TileFormat, VECTOR_BYTES};
 
@@ -21,7 +21,7 @@ impl Stage for Clear<'_> {
 
     fn fetch(&self, _: &Self::Job, _: &mut Transfers) {}
 
-    fn compute(&mut self, _: &Self::Job, slot: &mut [Vector], _: Probe) {
+    fn compute(&mut self, _: &Self::Job, slot: &mut [Vector], _: &mut Worker) {
         zero_from(slot, 0);
     }
 

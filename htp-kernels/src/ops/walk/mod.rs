@@ -12,7 +12,7 @@ use crate::CHIP;
 use crate::dma::{Direction, Stage, Transfers, stream};
 use crate::failure::{Failure, failure};
 use crate::hvx::Vector;
-use crate::monitor::Probe;
+use crate::pool::Worker;
 use crate::tensor::{Tensor, Words};
 use core::cell::Cell;
 use core::ops::Range;
@@ -205,7 +205,8 @@ impl Stage for Walker<'_> {
         self.fresh_slots.update(|count| count.saturating_sub(1));
     }
 
-    fn compute(&mut self, place: &Place, slot: &mut [Vector], probe: Probe) {
+    fn compute(&mut self, place: &Place, slot: &mut [Vector], worker: &mut Worker) {
+        let probe = worker.probe;
         let (walk, mut rest) = (self.walk, &mut *slot);
         let (mut inputs, mut outputs): ([Grid; INPUTS], [Grid; OUTPUTS]) = Default::default();
         probe.span(Phase::Prepare, place.first_row, || {

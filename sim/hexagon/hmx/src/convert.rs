@@ -89,6 +89,51 @@ pub(crate) fn halves(
     Some(Doubt::Overflow { row, column })
 }
 
+/// An integer accumulator's cell, which wraps. Adding 1.5 · 2⁵² leaves the integer, modulo 2³², in the low word.
+#[inline(always)]
+fn cell(sum: f64) -> i32 {
+    (sum + (3u64 << 51) as f64).to_bits() as i32
+}
+
+/// The `2x1` convert. It joins each odd row's sum to a 256th of the even row's, and writes about
+/// `(that + input bias) · 2^(E − 16) · S / 2048` in 16 bits, truncated unless bit 22 of the parameters is set.
+pub(crate) fn halfwords(sums: &Accumulator, set: &BiasSet, clamp: bool, to: &mut [u8; TILE]) -> Result<(), Refusal> {
+    /// The bits of the intermediate below its point. 1 stands for 65,536 steps of the result.
+    const FRACTION: u32 = 24;
+    /// The scale has this many bits below its point, eight more than for bytes.
+    const SCALE_FRACTION: u32 = 19;
+    const DROPPED: u32 = FRACTION + SCALE_FRACTION - u16::BITS;
+
+    for column in 0..CHANNELS {
+        let bits = parameters(set, column);
+        if field(bits, 15, 1) != 0 || field(bits, 17, 2) != 0 {
+            let reason = "the shape of an integer convert is not modelled";
+            return Err(Refusal::Field { operand: "bias word", value: bits as u32, reason });
+        }
+        let input_bias = i64::from((bits >> 32) as i32);
+        let exponent = field(bits, 10, 5);
+        let scale = field(!bits, 16, 1) << 19 | field(bits, 0, 10) << 9 | field(bits, 31, 1) << 8 | field(bits, 23, 8);
+        let rounding = (field(bits, 22, 1) << (DROPPED - 1)) as i64;
+        for (row, [low, high]) in sums.0.as_chunks().0.iter().enumerate() {
+            let sum = i64::from(cell(high[column])) + i64::from(cell(low[column]) >> 8) + input_bias;
+            let shifted = sum << exponent >> (32 - FRACTION);
+            // A value keeps one bit above its point. All higher ones become a sign, and a bit that tells of any more than that.
+            let beyond = shifted >> (FRACTION + 1);
+            let side = match (sum < 0, beyond) {
+                (true, -1) => -1,
+                (true, _) => -2,
+                (false, 0) => 0,
+                (false, _) => 1,
+            };
+            let kept = side << (FRACTION + 1) | shifted & ((2 << FRACTION) - 1);
+            let value = (kept * scale as i64 + rounding) >> DROPPED;
+            let value = if clamp { value.clamp(0, u16::MAX.into()) } else { value } as u16;
+            to[Layout::Halves.offset(row, column)..][..2].copy_from_slice(&value.to_le_bytes());
+        }
+    }
+    Ok(())
+}
+
 /// Gives about `(sum + input bias) · 2^(E − 24) · S / 2048`, truncated to a byte, row after row.
 ///
 /// `cvt.ub` works from the middle of a step of the 13-bit intermediate (`centred`); the fused stores do not.
@@ -111,8 +156,7 @@ pub(crate) fn bytes(sums: &Accumulator, set: &BiasSet, clamp: bool, centred: boo
             for (sums, to) in sums.0.iter().zip(result.as_chunks_mut::<CHANNELS>().0) {
                 let mut row = [0; CHANNELS];
                 for n in 0..CHANNELS {
-                    // Adding 1.5 · 2⁵² leaves the integer, modulo 2³², in the low word.
-                    let sum = ((sums[n] + (3u64 << 51) as f64).to_bits() as i32).wrapping_add(input_bias[n]);
+                    let sum = cell(sums[n]).wrapping_add(input_bias[n]);
                     let (left, right) = (left[n] & 31, right[n] & 31);
                     // What is out of range keeps its side and its low 13 bits. Limiting it first prevents an overflow.
                     let (low, side) = (sum >> right << left & 8191, (sum >> right).clamp(-8193, 8192) << left);

@@ -45,6 +45,11 @@ pub(crate) enum Opcode {
         retain: bool,
         clamp: bool,
     },
+    /// The same for `2x1`: each two rows of integer sums are the low and high bytes of one row, which gives halfwords.
+    StoreJoined {
+        retain: bool,
+        clamp: bool,
+    },
 }
 
 pub(crate) fn decode(word: u32) -> Result<Opcode, Refusal> {
@@ -86,6 +91,8 @@ pub(crate) fn decode(word: u32) -> Result<Opcode, Refusal> {
         (0xA6E0_0000, 0, _, 0x04..=0x07 | 0x0C..=0x0F) => Store { layout: bytes, retain, clamp: low & 2 == 0 },
         (0xA6E0_0000, 1, _, 0x04 | 0x0C) => Store { layout: Halves, retain, clamp: false },
         (0xA6E0_0000, 1, _, 0x09) => Store { layout: Halves, retain: false, clamp: true },
+        (0xA6E0_0000, 1, _, 0x0A | 0x0B) => StoreJoined { retain: false, clamp: low & 1 == 0 },
+        (0xA6E0_0000, 1, _, 0x0E | 0x0F) => StoreJoined { retain: true, clamp: low & 1 == 0 },
         _ => return Err(Refusal::Unknown(word)),
     })
 }

@@ -182,6 +182,10 @@ impl Planner {
                 let conversion = Conversion { kind: layout.kind(), bias_set: 0, retain, clamp, finite: false };
                 Action::Store { conversion, layout, to: self.output(rs)? }
             }
+            Opcode::StoreJoined { retain, clamp } => {
+                let conversion = Conversion { kind: Kind::Integer, bias_set: 0, retain, clamp, finite: false };
+                Action::Store { conversion, layout: Layout::Halves, to: self.output(rs)? }
+            }
         })
     }
 

@@ -152,6 +152,9 @@ impl Unit {
             let overflow = if self.profile.version >= 81 && !how.finite { 0x7FFF } else { 0x7BFF };
             let doubt = convert::halves(&bank.sums[0], &bias.bytes, how.clamp, overflow, to);
             bias.not_finite.map(|address| Doubt::NotFinite { operand: "scale or bias", address }).or(doubt)
+        } else if fused == Some(Layout::Halves) {
+            convert::halfwords(&bank.sums[0], &bias.bytes, how.clamp, to)?;
+            None
         } else {
             let rows = convert::bytes(&bank.sums[0], &bias.bytes, how.clamp, fused.is_none())?;
             convert::arrange(&rows, fused.unwrap_or(Layout::ByteRows), to);

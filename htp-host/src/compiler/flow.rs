@@ -1,0 +1,188 @@
+//! The groups in their final order, with who makes and reads each value, and what keeps two groups out of one region.
+
+use super::graph::{Graph, Home, Input, Value};
+use super::group::{Group, Work};
+use super::tokens::{Axes, token_bytes};
+use crate::plan::{EARLY_ROWS, Rates};
+use crate::{Device, Plan};
+use fastrpc_idl::matmul::Engine;
+use std::fmt;
+use std::sync::Arc;
+
+/// The most groups in a region. It keeps the compiler's time in proportion to the graph.
+pub(super) const LONGEST: usize = 20;
+/// The most buffers that a region's homes may be in, out of those that a batch can name.
+const MOST_BUFFERS: usize = 32;
+
+pub(super) struct Flow<'a> {
+    pub graph: &'a Graph,
+    pub groups: Vec<Stage>,
+    /// By each value's index.
+    pub values: Vec<Uses>,
+}
+
+/// A group, and what is known of it.
+pub(super) struct Stage {
+    pub group: Group,
+    /// Its plan if it runs alone.
+    pub alone: Arc<Plan>,
+    /// Present if it can be in a region.
+    pub axes: Option<Axes>,
+    /// For a product on HMX, its engine and whether its weights are all fine.
+    pub hmx: Option<(Engine, u32)>,
+    /// The first group that may share a region with it; if the region has one chunk, and if it has more.
+    pub limits: [Limit; 2],
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Limit {
+    pub first: usize,
+    pub why: Boundary,
+}
+
+#[derive(Clone, Default)]
+pub(super) struct Uses {
+    pub maker: Option<usize>,
+    /// Each group that reads it, and as which input.
+    pub readers: Vec<(usize, usize)>,
+}
+
+/// Why a region ends where it does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Boundary {
+    End,
+    NotByTokens,
+    OtherTokens,
+    AllTokens,
+    Overwrites,
+    Longest,
+    Vtcm,
+    Slower,
+}
+
+impl fmt::Display for Boundary {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(match self {
+            Self::End => "the graph ends",
+            Self::NotByTokens => "the next op cannot be cut along tokens",
+            Self::OtherTokens => "the next op has other tokens",
+            Self::AllTokens => "the next op needs all tokens of what this writes",
+            Self::Overwrites => "the next op writes over what this reads",
+            Self::Longest => "no region is longer",
+            Self::Vtcm => "the next op would not fit VTCM",
+            Self::Slower => "the next op is quicker apart",
+        })
+    }
+}
+
+impl<'a> Flow<'a> {
+    /// Each group comes with its plan.
+    pub fn new(device: &Device, graph: &'a Graph, planned: Vec<(Group, Arc<Plan>)>, has_regions: bool) -> Self {
+        let mut flow = Self { graph, groups: Vec::new(), values: vec![Uses::default(); graph.values.len()] };
+        for (at, (group, alone)) in planned.into_iter().enumerate() {
+            for (number, input) in group.inputs.iter().enumerate() {
+                flow.values[input.value.index()].readers.push((at, number));
+            }
+            group.stored.iter().for_each(|(_, value)| flow.values[value.index()].maker = Some(at));
+            let has_work = has_regions && !alone.steps.is_empty() && group.results[0].shape[1..] != [1, 1, 1];
+            let axes = has_work.then(|| Axes::of(&group)).flatten().filter(|axes| axes.tokens > EARLY_ROWS);
+            let hmx = match &group.work {
+                Work::Products(products) if alone.uses_hmx() && products.activations.shape[0] <= Rates::MAX_COLUMNS => {
+                    device.hmx_for(products)
+                }
+                _ => None,
+            };
+            let limit = Limit { first: at, why: Boundary::NotByTokens };
+            flow.groups.push(Stage { group, alone, axes, hmx, limits: [limit; 2] });
+            flow.groups[at].limits = flow.limits_of(at).unwrap_or([limit; 2]);
+        }
+        flow
+    }
+
+    pub fn uses(&self, value: Value) -> &Uses {
+        &self.values[value.index()]
+    }
+
+    /// Looks back from a group, until each kind of region has met its limit.
+    fn limits_of(&self, at: usize) -> Option<[Limit; 2]> {
+        let own = self.groups[at].axes.as_ref()?;
+        let mut limits = [None; 2];
+        let mut buffers = Vec::from_iter(self.homes(at).map(|home| home.buffer));
+        // A group that writes over its own operand cannot be computed again, and so joins no region.
+        if self.overwrites(at, at) {
+            return Some([Limit { first: at + 1, why: Boundary::Overwrites }; 2]);
+        }
+        for earlier in (0..at).rev() {
+            for home in self.homes(earlier) {
+                if !buffers.contains(&home.buffer) {
+                    buffers.push(home.buffer);
+                }
+            }
+            let for_both = match &self.groups[earlier].axes {
+                None => Some(Boundary::NotByTokens),
+                Some(axes) if axes.tokens != own.tokens || !self.reads_by_tokens(at, earlier) => {
+                    Some(Boundary::OtherTokens)
+                }
+                _ if at - earlier >= LONGEST || buffers.len() > MOST_BUFFERS => Some(Boundary::Longest),
+                _ => self.overwrites(at, earlier).then_some(Boundary::Overwrites),
+            };
+            let for_chunks = for_both.or_else(|| self.meets_writes_of(at, earlier).then_some(Boundary::AllTokens));
+            for (limit, why) in limits.iter_mut().zip([for_both, for_chunks]) {
+                *limit = limit.or(why.map(|why| Limit { first: earlier + 1, why }));
+            }
+            if for_both.is_some() {
+                break;
+            }
+        }
+        Some(limits.map(|limit| limit.unwrap_or(Limit { first: 0, why: Boundary::End })))
+    }
+
+    fn homes(&self, at: usize) -> impl Iterator<Item = &Home> {
+        let group = &self.groups[at].group;
+        group.reads(self.graph).chain(group.writes(self.graph))
+    }
+
+    /// The results of a group that a region leaves in their homes, with those. It finds other places for private ones.
+    fn lasting_writes(&self, at: usize) -> impl Iterator<Item = (Value, &Home)> {
+        let lasting = self.groups[at].group.stored.iter().filter(|(_, value)| !self.graph.is_private(*value));
+        lasting.map(|&(_, value)| (value, self.graph.home(value)))
+    }
+
+    /// Whether a group writes where another has read. A region could then not be computed again.
+    fn overwrites(&self, writer: usize, reader: usize) -> bool {
+        let reads = || self.groups[reader].group.reads(self.graph);
+        self.lasting_writes(writer).any(|(_, written)| reads().any(|read| read.overlaps(written)))
+    }
+
+    /// Whether a group uses memory that an earlier one writes, other than by reading that very value.
+    fn meets_writes_of(&self, at: usize, writer: usize) -> bool {
+        let Stage { group, .. } = &self.groups[at];
+        let is_by_tokens = self.groups[writer].axes.as_ref().is_some_and(|axes| axes.results.is_some());
+        self.lasting_writes(writer).any(|(value, written)| {
+            let read = group.inputs.iter().filter(|input| !(input.value == value && is_by_tokens));
+            let own = self.lasting_writes(at).map(|(_, home)| home);
+            read.map(|input| self.graph.home(input.value)).chain(own).any(|home| home.overlaps(written))
+        })
+    }
+
+    /// Whether each token of a group reads only its own token of what an earlier one makes.
+    fn reads_by_tokens(&self, at: usize, maker: usize) -> bool {
+        let made = &self.groups[maker];
+        let Some(axis) = made.axes.as_ref().and_then(|axes| axes.results) else { return true };
+        made.group.stored.iter().zip(&made.group.results).all(|(&(_, value), result)| {
+            let (stride, bytes) = token_bytes(result, axis);
+            let mut reads = self.uses(value).readers.iter().filter(|reader| reader.0 == at);
+            reads.all(|&(_, number)| {
+                self.token_read(at, number).is_some_and(|read| read.0 == stride && read.1.max(bytes) <= stride)
+            })
+        })
+    }
+
+    /// If a group reads an input token by token: the bytes from one to the next, and the end of the first within the value.
+    pub fn token_read(&self, at: usize, number: usize) -> Option<(usize, usize)> {
+        let Stage { group, axes, .. } = &self.groups[at];
+        let Input { skipped, .. } = group.inputs[number];
+        let (stride, bytes) = token_bytes(&group.work.inputs()[number], axes.as_ref()?.inputs[number]?);
+        Some((stride, skipped + bytes))
+    }
+}

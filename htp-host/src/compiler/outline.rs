@@ -1,0 +1,111 @@
+//! What is printed of a region.
+
+use super::flow::{Boundary, Flow};
+use super::graph::{Input, Value, list};
+use super::map::{Map, Tenant, vectors};
+use super::region::{Member, Region};
+use fastrpc_idl::VECTOR_BYTES;
+use fastrpc_idl::matmul::Engine;
+use std::fmt;
+use std::ops::Range;
+
+#[derive(Clone, Debug)]
+pub(super) struct Outline {
+    tokens: usize,
+    chunk: usize,
+    members: Vec<Line>,
+    /// Each with its vectors and its members.
+    tenants: Vec<(Label, Range<usize>, Range<usize>)>,
+    ring: usize,
+    end: Boundary,
+}
+
+#[derive(Clone, Debug)]
+struct Line {
+    names: Vec<&'static str>,
+    results: Vec<Value>,
+    engine: Option<Engine>,
+    slab: usize,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Label {
+    Value { value: Value, is_loaded: bool, is_stored: bool },
+    Packed(Input),
+    Slab,
+}
+
+impl Outline {
+    pub fn new(flow: &Flow, region: &Region, map: &Map, end: Boundary) -> Self {
+        let line = |(at, &member): (usize, &Member)| {
+            let (groups, engine) = match member {
+                Member::Op { group } => (vec![group], None),
+                Member::Product { group, pack, second } => {
+                    let pack = &region.packs[pack];
+                    let norm = pack.norm.filter(|_| pack.users.start == at).map(|norm| norm.0);
+                    (norm.into_iter().chain([group]).chain(second).collect(), Some(pack.form.0))
+                }
+            };
+            let names = groups.iter().map(|&group| flow.groups[group].group.work.name()).collect();
+            let results = flow.groups[member.last_group()].group.stored.iter().map(|stored| stored.1).collect();
+            Line { names, results, engine, slab: map.slabs[at] }
+        };
+        let label = |tenant: Tenant| match tenant {
+            Tenant::Local(local) => {
+                let local = &region.locals[local];
+                Label::Value { value: local.value, is_loaded: local.maker.is_none(), is_stored: local.escapes }
+            }
+            Tenant::Pack(pack) => Label::Packed(region.packs[pack].source.0),
+            Tenant::NormWeight(pack) => {
+                let (_, weight, _) = region.packs[pack].norm.expect("it has a weight");
+                Label::Value { value: weight.value, is_loaded: true, is_stored: false }
+            }
+        };
+        let mut tenants =
+            Vec::from_iter(map.tenants.iter().map(|placed| (label(placed.0), placed.1.clone(), placed.2.clone())));
+        for (at, (&slab, &top)) in map.slabs.iter().zip(&map.tops).enumerate().filter(|(_, (slab, _))| **slab > 0) {
+            tenants.push((Label::Slab, top..top + vectors(map.choice.chunk * slab * size_of::<f32>()), at..at + 1));
+        }
+        tenants.sort_by_key(|(_, vectors, members)| (vectors.start, members.start));
+        let members = region.members.iter().enumerate().map(line).collect();
+        Self { tokens: region.tokens, chunk: map.choice.chunk, members, tenants, ring: map.ring, end }
+    }
+}
+
+fn kibibytes(vectors: usize) -> usize {
+    (vectors * VECTOR_BYTES).div_ceil(1 << 10)
+}
+
+/// It goes on from the line that names the region's nodes.
+impl fmt::Display for Outline {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        writeln!(f, "a region of {} tokens, {} at a time; {}", self.tokens, self.chunk, self.end)?;
+        for (at, Line { names, results, engine, slab }) in self.members.iter().enumerate() {
+            write!(f, "  step {at}: {} = {}", list(results), names.join(" + "))?;
+            match engine {
+                Some(Engine::HmxInteger) => write!(f, " on HMX in integers")?,
+                Some(_) => write!(f, " on HMX in fp16")?,
+                None => {}
+            }
+            if *slab > 0 { writeln!(f, ", by slabs of {slab} columns") } else { writeln!(f) }?;
+        }
+        for (label, vectors, members) in &self.tenants {
+            write!(
+                f,
+                "  {:>5} to {:>5} KiB, steps {} to {}: ",
+                kibibytes(vectors.start),
+                kibibytes(vectors.end),
+                members.start,
+                members.end - 1
+            )?;
+            match label {
+                Label::Value { value, is_loaded: true, .. } => writeln!(f, "{value}, loaded"),
+                Label::Value { value, is_stored: true, .. } => writeln!(f, "{value}, stored"),
+                Label::Value { value, .. } => writeln!(f, "{value}"),
+                Label::Packed(input) => writeln!(f, "{input}, packed"),
+                Label::Slab => writeln!(f, "a slab"),
+            }?;
+        }
+        if self.ring > 0 { writeln!(f, "  the last {} KiB: weights", kibibytes(self.ring)) } else { Ok(()) }
+    }
+}

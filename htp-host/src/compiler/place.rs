@@ -1,0 +1,87 @@
+//! Gives places to things that are each needed for a time.
+
+use std::ops::Range;
+
+/// Something that takes so much room during a range of turns.
+#[derive(Clone, Debug)]
+pub(super) struct Lifetime {
+    pub size: usize,
+    pub turns: Range<usize>,
+}
+
+/// The start of each, such that no two meet while both live. Those that live longest lie lowest, which leaves the room above the
+/// living in one piece. Starts are sums of sizes.
+pub(super) fn by_lifetime(items: &[Lifetime]) -> Vec<usize> {
+    let mut order = Vec::from_iter(0..items.len());
+    order.sort_by_key(|&index| std::cmp::Reverse(items[index].turns.len()));
+    let mut starts = vec![0; items.len()];
+    // In the order of their starts.
+    let mut placed = Vec::<usize>::new();
+    for index in order {
+        let Lifetime { size, turns } = &items[index];
+        let rivals = placed
+            .iter()
+            .filter(|&&other| items[other].turns.start < turns.end && turns.start < items[other].turns.end);
+        let mut start = 0;
+        for &other in rivals {
+            if starts[other] >= start + size {
+                break;
+            }
+            start = start.max(starts[other] + items[other].size);
+        }
+        starts[index] = start;
+        placed.insert(placed.partition_point(|&other| starts[other] <= start), index);
+    }
+    starts
+}
+
+/// The same for items in the order of their first turns, in time that grows only with those that live at once.
+pub(super) fn in_order(items: &[Lifetime]) -> Vec<usize> {
+    // Each with its start, in the order of those.
+    let mut living = Vec::<(usize, &Lifetime)>::new();
+    let mut starts = Vec::new();
+    for item in items {
+        let Lifetime { size, turns } = item;
+        living.retain(|(_, other)| other.turns.end > turns.start);
+        let mut start = 0;
+        let mut before = 0;
+        while living.get(before).is_some_and(|&(at, _)| at < start + size) {
+            start = living[before].0 + living[before].1.size;
+            before += 1;
+        }
+        living.insert(before, (start, item));
+        starts.push(start);
+    }
+    starts
+}
+
+/// The end of the highest.
+pub(super) fn extent(items: &[Lifetime], starts: &[usize]) -> usize {
+    items.iter().zip(starts).map(|(item, start)| start + item.size).max().unwrap_or(0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 2000, rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn no_two_meet_while_both_live(mut all in prop::collection::vec((0..12usize, 1..6usize, 1..9usize), 0..12)) {
+            all.sort_unstable();
+            let items = Vec::from_iter(all.iter().map(|&(first, len, size)| Lifetime { size, turns: first..first + len }));
+            for starts in [by_lifetime(&items), in_order(&items)] {
+                let mut cells = std::collections::HashSet::new();
+                for (item, &start) in items.iter().zip(&starts) {
+                    for cell in item.turns.clone().flat_map(|turn| (start..start + item.size).map(move |at| (turn, at))) {
+                        prop_assert!(cells.insert(cell));
+                    }
+                }
+                prop_assert!(extent(&items, &starts) <= items.iter().map(|item| item.size).sum());
+            }
+        }
+    }
+}

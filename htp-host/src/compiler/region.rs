@@ -1,0 +1,251 @@
+//! A run of groups as a region: the members that it runs for each chunk of tokens, and the values between them.
+//!
+//! A member is a group, or more. A product takes in the norm that only products read. And two products whose hidden values are too
+//! many for VTCM are a *chain*, which makes and uses a *slab* of those at a time.
+
+use super::flow::Flow;
+use super::graph::{Input, Value};
+use super::group::Work;
+use super::tokens::token_bytes;
+use crate::{DataType, Finish, Norm, Op, Products, Tensor};
+use fastrpc_idl::matmul::{Engine, step_columns};
+use fastrpc_idl::{TileFormat, VECTOR_BYTES};
+use std::ops::Range;
+
+pub(super) struct Region {
+    pub groups: Range<usize>,
+    pub tokens: usize,
+    pub members: Vec<Member>,
+    pub packs: Vec<Pack>,
+    pub locals: Vec<Local>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Member {
+    /// A group that the planner treats as ever.
+    Op { group: usize },
+    /// Products on HMX, with the number of their pack. In a chain, the group of the `second` reads their result.
+    Product { group: usize, pack: usize, second: Option<usize> },
+}
+
+/// Activations as HMX takes them. All the products that want the same share them.
+pub(super) struct Pack {
+    pub source: (Input, Tensor),
+    /// The group of a norm that is taken in, its weight and its epsilon.
+    pub norm: Option<(usize, Input, f32)>,
+    pub form: (Engine, Option<TileFormat>),
+    /// The first and the last member that uses it.
+    pub users: Range<usize>,
+    /// Whether it outlasts a step.
+    pub is_kept: bool,
+}
+
+/// A value that a member makes, or reads token by token.
+pub(super) struct Local {
+    pub value: Value,
+    /// The bytes from one token to the next, and those of a token that are used.
+    pub stride: usize,
+    pub bytes: usize,
+    /// The member that makes it.
+    pub maker: Option<usize>,
+    /// From the first member that uses it to past the last.
+    pub users: Range<usize>,
+    /// How often the members go through it.
+    pub reads: usize,
+    /// Whether it is needed after the region.
+    pub escapes: bool,
+    /// Whether it could be in VTCM.
+    pub can_reside: bool,
+}
+
+impl Member {
+    /// The group whose results are the member's.
+    pub fn last_group(self) -> usize {
+        match self {
+            Self::Op { group }
+            | Self::Product { group, second: None, .. }
+            | Self::Product { second: Some(group), .. } => group,
+        }
+    }
+}
+
+impl Flow<'_> {
+    pub fn products(&self, group: usize) -> &Products {
+        match &self.groups[group].group.work {
+            Work::Products(products) => products,
+            Work::Op(_) => unreachable!("only products are on HMX"),
+        }
+    }
+
+    /// Whether a group's one result is private, and all that read it are products on HMX before `end` that take it for their rows.
+    fn feeds_only_products(&self, group: usize, end: usize) -> bool {
+        let group = &self.groups[group].group;
+        let ([(_, value)], [result]) = (&group.stored[..], &group.results[..]) else { return false };
+        let takes_rows = |&(reader, number): &(usize, usize)| {
+            reader < end && self.groups[reader].hmx.is_some() && {
+                let (products, input) = (self.products(reader), self.groups[reader].group.inputs[number]);
+                number == products.weights.len() && products.activations == *result && input.skipped == 0
+            }
+        };
+        let readers = &self.uses(*value).readers;
+        self.graph.is_private(*value) && !readers.is_empty() && readers.iter().all(takes_rows)
+    }
+
+    /// The rows, the weight and the epsilon of a norm that its readers can take in.
+    fn absorbed_norm(&self, group: usize, end: usize) -> Option<(Tensor, f32)> {
+        let own = &self.groups[group].group;
+        let Work::Op(Op::Norm { x, weight: Some(weight), norm: Norm::Rms, epsilon }) = own.work else { return None };
+        let is_plain = x.data_type == DataType::F32
+            && own.results[0].data_type == DataType::F32
+            && x.steps_by(0, size_of::<f32>())
+            && weight == Tensor { strides: weight.strides, ..Tensor::contiguous(DataType::F32, [x.shape[0], 1, 1, 1]) }
+            && weight.steps_by(0, size_of::<f32>())
+            && (0.0..1.0).contains(&epsilon);
+        let is_whole_steps = |&(reader, _): &(usize, usize)| {
+            x.shape[0].is_multiple_of(step_columns(self.products(reader).weights[0].data_type))
+        };
+        let is_absorbed = is_plain && self.feeds_only_products(group, end);
+        (is_absorbed && self.uses(own.stored[0].1).readers.iter().all(is_whole_steps)).then_some((x, epsilon))
+    }
+
+    /// Whether a group and the next are a chain.
+    fn starts_chain(&self, group: usize, end: usize) -> bool {
+        let own = &self.groups[group].group;
+        self.feeds_only_products(group, end)
+            && matches!(self.uses(own.stored[0].1).readers[..], [(reader, _)] if reader == group + 1)
+            && !matches!(self.products(group).finish, Finish::Add(_))
+            && own.results[0].shape[0].is_multiple_of(TileFormat::ROWS)
+            && self.products(group + 1).weights.len() == 1
+    }
+}
+
+impl Region {
+    /// The groups must be within one another's limits.
+    pub fn new(flow: &Flow, groups: Range<usize>) -> Self {
+        let tokens = flow.groups[groups.start].axes.as_ref().expect("a region's groups have tokens").tokens;
+        let mut region =
+            Self { groups: groups.clone(), tokens, members: Vec::new(), packs: Vec::new(), locals: Vec::new() };
+        let mut group = groups.start;
+        while group < groups.end {
+            if flow.absorbed_norm(group, groups.end).is_none() {
+                region.add_member(flow, group);
+                group = region.members[region.members.len() - 1].last_group();
+            }
+            group += 1;
+        }
+        region
+    }
+
+    pub fn local(&self, value: Value) -> Option<usize> {
+        self.locals.iter().position(|local| local.value == value)
+    }
+
+    fn add_member(&mut self, flow: &Flow, group: usize) {
+        let Some((engine, _)) = flow.groups[group].hmx else {
+            (0..flow.groups[group].group.inputs.len()).for_each(|number| self.note_read(flow, group, number));
+            self.note_results(flow, group);
+            return self.members.push(Member::Op { group });
+        };
+        let second = flow.starts_chain(group, self.groups.end).then_some(group + 1);
+        let pack = self.pack_for(flow, group, engine);
+        self.packs[pack].is_kept |= second.is_some();
+        let last = second.unwrap_or(group);
+        if matches!(flow.products(last).finish, Finish::Add(_)) {
+            self.note_read(flow, last, flow.groups[last].group.inputs.len() - 1);
+        }
+        self.note_results(flow, last);
+        self.members.push(Member::Product { group, pack, second });
+    }
+
+    /// Finds or adds the pack of a group's activations, for the next member.
+    fn pack_for(&mut self, flow: &Flow, group: usize, engine: Engine) -> usize {
+        let (products, member) = (flow.products(group), self.members.len());
+        let number = products.weights.len();
+        let input = flow.groups[group].group.inputs[number];
+        let maker = flow.uses(input.value).maker.filter(|maker| self.groups.contains(maker));
+        let norm = maker.and_then(|maker| Some((maker, flow.absorbed_norm(maker, self.groups.end)?)));
+        let (source, read, norm) = match norm {
+            Some((norm, (rows, epsilon))) => {
+                let inputs = &flow.groups[norm].group.inputs;
+                ((inputs[0], rows), (norm, 0), Some((norm, inputs[1], epsilon)))
+            }
+            None => ((input, products.activations), (group, number), None),
+        };
+        let form = (engine, products.weights[0].data_type.tiles());
+        let effect = |norm: Option<(usize, Input, f32)>| norm.map(|(_, weight, epsilon)| (weight, epsilon));
+        let is_same = |pack: &Pack| (pack.source, effect(pack.norm), pack.form) == (source, effect(norm), form);
+        // Only a private value is sure to be unchanged since.
+        if let Some(known) = self.packs.iter().position(is_same).filter(|_| self.is_steady(flow, source.0.value)) {
+            self.packs[known].users.end = member + 1;
+            self.packs[known].is_kept = true;
+            return known;
+        }
+        self.note_read(flow, read.0, read.1);
+        self.packs.push(Pack { source, norm, form, users: member..member + 1, is_kept: false });
+        self.packs.len() - 1
+    }
+
+    /// Whether no group of the region changes a value through another name.
+    fn is_steady(&self, flow: &Flow, value: Value) -> bool {
+        let stored = flow.groups[self.groups.clone()].iter().flat_map(|stage| &stage.group.stored);
+        let mut lasting = stored.filter(|stored| stored.1 != value && !flow.graph.is_private(stored.1));
+        lasting.all(|stored| !flow.graph.home(stored.1).overlaps(flow.graph.home(value)))
+    }
+
+    /// The next member reads an input of a group.
+    fn note_read(&mut self, flow: &Flow, group: usize, number: usize) {
+        let own = &flow.groups[group].group;
+        let (value, member) = (own.inputs[number].value, self.members.len());
+        let read = flow.token_read(group, number);
+        let index = self.local(value).unwrap_or_else(|| {
+            let (stride, can_reside) = (read.map_or(0, |read| read.0), self.is_steady(flow, value));
+            let users = member..member;
+            self.locals.push(Local {
+                value,
+                stride,
+                bytes: 0,
+                maker: None,
+                users,
+                reads: 0,
+                escapes: false,
+                can_reside,
+            });
+            self.locals.len() - 1
+        });
+        let local = &mut self.locals[index];
+        local.users.end = member + 1;
+        // Attention goes through its mask once for each head of the cache.
+        local.reads += if matches!(own.work, Work::Op(Op::Attention { .. })) && number > 0 { 2 } else { 1 };
+        local.bytes = local.bytes.max(read.map_or(0, |read| read.1));
+        local.can_reside &= read.is_some_and(|(stride, end)| stride == local.stride && end <= stride)
+            && can_reside(&own.work.inputs()[number], local.stride);
+    }
+
+    /// The next member makes the results of a group.
+    fn note_results(&mut self, flow: &Flow, group: usize) {
+        let (stage, member) = (&flow.groups[group], self.members.len());
+        let axis = stage.axes.as_ref().and_then(|axes| axes.results);
+        for (&(_, value), result) in stage.group.stored.iter().zip(&stage.group.results) {
+            let (stride, bytes) = axis.map_or((0, 0), |axis| token_bytes(result, axis));
+            let is_read_later = flow.uses(value).readers.iter().any(|reader| reader.0 >= self.groups.end);
+            let is_packed = *result == Tensor::contiguous(result.data_type, result.shape) && stride == bytes;
+            self.locals.push(Local {
+                value,
+                stride,
+                bytes,
+                maker: Some(member),
+                users: member..member + 1,
+                reads: 0,
+                escapes: is_read_later || !flow.graph.is_private(value),
+                can_reside: is_packed && can_reside(result, stride) && flow.graph.is_private(value),
+            });
+        }
+    }
+}
+
+/// Indices are read by the scalar core, which is slow in VTCM.
+fn can_reside(tensor: &Tensor, stride: usize) -> bool {
+    matches!(tensor.data_type, DataType::F32 | DataType::F16 | DataType::BF16)
+        && stride > 0
+        && stride.is_multiple_of(VECTOR_BYTES)
+}

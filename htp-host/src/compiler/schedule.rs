@@ -1,0 +1,361 @@
+//! Writes a region's steps: for each chunk its loads, members and stores, and then the plain steps that it falls back to.
+//!
+//! A load starts a member early and a store as soon as it can, and both run beside the members. Weights are not scheduled here:
+//! the batch has them ordered as early as their ring is free.
+
+use super::flow::Flow;
+use super::graph::{Input, Value};
+use super::group::Work;
+use super::map::{Map, Tenant, vectors};
+use super::place::{self, Lifetime};
+use super::planner::Planner;
+use super::region::{Member, Region};
+use super::tokens::with_tokens;
+use crate::plan::{Call, Composer, Resident, Window};
+use crate::{DataType, Device, Engines, Finish, Plan, Products, Refusal, Tensor};
+use fastrpc_idl::VECTOR_BYTES;
+use fastrpc_idl::batch::{MAX_OPS, MAX_TENSORS, MAX_WORDS, flags};
+use fastrpc_idl::matmul::features::{IS_PREPARED, NORMED};
+use std::ops::Range;
+
+/// A chunk must go in one batch, with the ops that may be added there. It is held to this share of each limit.
+const BATCH_SHARE: usize = 8;
+
+/// A region's plan, and the values that are its operands.
+pub(super) struct Scheduled {
+    pub plan: Plan,
+    pub inputs: Vec<Input>,
+    pub outputs: Vec<Value>,
+}
+
+pub(super) fn run(
+    planner: &mut Planner,
+    flow: &Flow,
+    region: &Region,
+    map: &Map,
+) -> Result<Option<Scheduled>, Refusal> {
+    let operands = Operands::new(flow, region, map);
+    let device = *planner.device();
+    let names = Vec::from_iter(flow.groups[region.groups.clone()].iter().map(|stage| stage.group.work.name()));
+    let name = format!("a region of {} for {} tokens", names.join(", "), region.tokens);
+    let tensors = [
+        operands.inputs.iter().map(|input| input.1).collect(),
+        operands.outputs.iter().map(|output| output.1).collect(),
+    ];
+    let composer = Composer::new(name, tensors, operands.scratch_bytes, device.vtcm_vectors());
+    let mut writer = Writer { planner, device, flow, region, map, operands, composer, chunk: 0..0, awaits: false };
+    for first in (0..region.tokens).step_by(map.choice.chunk) {
+        writer.chunk = first..region.tokens.min(first + map.choice.chunk);
+        writer.write_chunk()?;
+    }
+    let Writer { composer, operands, .. } = writer;
+    let plan = composer.finish();
+    let fits_batch = plan.groups().all(|steps| {
+        let words = plan.constants.len() + steps.iter().map(|step| step.params.len()).sum::<usize>();
+        let tensors: usize = steps.iter().map(|step| step.tensors.len()).sum();
+        steps.len() <= MAX_OPS / BATCH_SHARE && tensors <= MAX_TENSORS / 2 && words <= MAX_WORDS / 2
+    });
+    let inputs = operands.inputs.into_iter().map(|input| input.0).collect();
+    let outputs = operands.outputs.into_iter().map(|output| output.0).collect();
+    Ok(fits_batch.then_some(Scheduled { plan, inputs, outputs }))
+}
+
+/// Where a region's values are in memory.
+struct Operands {
+    /// What it reads there, once for each way.
+    inputs: Vec<(Input, Tensor)>,
+    /// Its results that are there.
+    outputs: Vec<(Value, Tensor)>,
+    /// The others, with where the fallback has a chunk of each in the plan's scratch.
+    spares: Vec<(Value, usize)>,
+    scratch_bytes: usize,
+}
+
+impl Operands {
+    fn new(flow: &Flow, region: &Region, map: &Map) -> Self {
+        let (mut inputs, mut outputs, mut spares, mut lifetimes) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+        for at in region.groups.clone() {
+            let (group, axes) = (&flow.groups[at].group, flow.groups[at].axes.as_ref().expect("it has tokens"));
+            for read in group.inputs.iter().copied().zip(group.work.inputs()) {
+                let is_made_here = flow.uses(read.0.value).maker.is_some_and(|maker| region.groups.contains(&maker));
+                if !is_made_here && !inputs.contains(&read) {
+                    inputs.push(read);
+                }
+            }
+            for (&(_, value), &result) in group.stored.iter().zip(&group.results) {
+                let is_in_memory =
+                    |local: usize| region.locals[local].escapes || map.find(Tenant::Local(local)).is_none();
+                if region.local(value).is_some_and(is_in_memory) {
+                    outputs.push((value, result));
+                    continue;
+                }
+                let size = with_tokens(result, axes.results, map.choice.chunk).extent().next_multiple_of(VECTOR_BYTES);
+                spares.push(value);
+                lifetimes
+                    .push(Lifetime { size, turns: at..flow.uses(value).readers.last().map_or(at, |last| last.0) + 1 });
+            }
+        }
+        let loaded = region
+            .locals
+            .iter()
+            .enumerate()
+            .filter(|&(at, local)| local.maker.is_none() && map.find(Tenant::Local(at)).is_some());
+        inputs.extend(
+            loaded.map(|(_, local)| (local.value.into(), rows_of_bytes(local.bytes, local.stride, region.tokens))),
+        );
+        let starts = place::in_order(&lifetimes);
+        let scratch_bytes = place::extent(&lifetimes, &starts);
+        Self { inputs, outputs, spares: spares.into_iter().zip(starts).collect(), scratch_bytes }
+    }
+}
+
+fn rows_of_bytes(bytes: usize, stride: usize, rows: usize) -> Tensor {
+    Tensor { data_type: DataType::I8, shape: [bytes, rows, 1, 1], strides: [1, stride, 0, 0] }
+}
+
+struct Writer<'a, 'p> {
+    planner: &'a mut Planner<'p>,
+    device: Device,
+    flow: &'a Flow<'a>,
+    region: &'a Region,
+    map: &'a Map,
+    operands: Operands,
+    composer: Composer,
+    /// Its tokens.
+    chunk: Range<usize>,
+    /// Whether the next step needs what is being loaded.
+    awaits: bool,
+}
+
+impl Writer<'_, '_> {
+    fn write_chunk(&mut self) -> Result<(), Refusal> {
+        self.composer.open_group();
+        for (at, &member) in self.region.members.iter().enumerate() {
+            // What the next member needs is loaded beside this one, unless this would wait for that too.
+            let waits = |at: usize| self.loads(at).next().is_some();
+            let (waits_now, was_loaded) = (waits(at), at > 0 && !waits(at - 1));
+            let own = self.loads(at).filter(|_| !was_loaded);
+            let loads = Vec::from_iter(own.chain(self.loads(at + 1).filter(|_| !waits_now)));
+            loads.into_iter().for_each(|tenant| self.load(tenant, at));
+            self.awaits = waits_now;
+            match member {
+                Member::Op { group } => self.op(at, group)?,
+                Member::Product { group, second: None, .. } => self.first_product(at, group, None)?,
+                Member::Product { group, second: Some(second), .. } => self.chain(at, group, second)?,
+            }
+            self.store_results(at);
+        }
+        let engines = if self.device.engines == Engines::None { Engines::None } else { Engines::Hvx };
+        for group in self.region.groups.clone() {
+            let (work, results) = self.cut(group);
+            let plan = self.planner.plan_on(Device { engines, ..self.device }, &work, &results, None)?;
+            let [inputs, outputs] = self.windows(group, Self::in_memory);
+            let (flags, part) = (flags::FALLBACK, group - self.region.groups.start);
+            self.composer.call(&Call {
+                plan: &plan,
+                inputs: &inputs,
+                outputs: &outputs,
+                extras: &[],
+                base: 0,
+                ring: None,
+                flags,
+                part,
+            });
+        }
+        Ok(())
+    }
+
+    /// What is loaded for a member, which is the first to need it.
+    fn loads(&self, at: usize) -> impl Iterator<Item = Tenant> {
+        let region = self.region;
+        self.map.tenants.iter().map(|placed| placed.0).filter(move |&tenant| match tenant {
+            Tenant::Local(local) => region.locals[local].maker.is_none() && region.locals[local].users.start == at,
+            Tenant::NormWeight(pack) => region.packs[pack].users.start == at,
+            Tenant::Pack(_) => false,
+        })
+    }
+
+    fn load(&mut self, tenant: Tenant, at: usize) {
+        let from = match tenant {
+            Tenant::Local(local) => {
+                let local = &self.region.locals[local];
+                self.in_memory(
+                    local.value.into(),
+                    rows_of_bytes(local.bytes, local.stride, self.region.tokens),
+                    Some(1),
+                )
+            }
+            Tenant::NormWeight(pack) | Tenant::Pack(pack) => {
+                let (norm, weight, _) = self.region.packs[pack].norm.expect("it has a weight");
+                let row = self.flow.groups[norm].group.work.inputs()[1];
+                Window { tensor: rows_of_bytes(row.extent(), row.extent(), 1), ..self.in_memory(weight, row, None) }
+            }
+        };
+        let to = Window::resident(self.map.find(tenant).expect("it is resident"), from.tensor);
+        self.composer.start_move(from, to, self.map.tops[at]);
+    }
+
+    fn store_results(&mut self, at: usize) {
+        for (number, local) in
+            self.region.locals.iter().enumerate().filter(|(_, local)| local.maker == Some(at) && local.escapes)
+        {
+            let Some(start) = self.map.find(Tenant::Local(number)) else { continue };
+            let to = self.in_memory(
+                local.value.into(),
+                rows_of_bytes(local.bytes, local.stride, self.region.tokens),
+                Some(1),
+            );
+            self.composer.start_move(Window::resident(start, to.tensor), to, self.map.tops[at]);
+        }
+    }
+
+    /// The chunk's part of a tensor in memory, where the fallback has all.
+    fn in_memory(&self, input: Input, tensor: Tensor, axis: Option<usize>) -> Window {
+        let Operands { inputs, outputs, spares, .. } = &self.operands;
+        let part = with_tokens(tensor, axis, self.chunk.len());
+        let skipped = axis.map_or(0, |axis| self.chunk.start * tensor.strides[axis]);
+        if let Some((_, start)) = spares.iter().find(|spare| spare.0 == input.value) {
+            return Window::scratch(start + input.skipped, part);
+        }
+        match outputs.iter().position(|output| output.0 == input.value) {
+            Some(index) => Window::output(index, input.skipped + skipped, part),
+            None => Window::input(
+                inputs.iter().position(|&known| known == (input, tensor)).expect("it is an input"),
+                skipped,
+                part,
+            ),
+        }
+    }
+
+    /// The same, or in VTCM if it is resident.
+    fn anywhere(&self, input: Input, tensor: Tensor, axis: Option<usize>) -> Window {
+        match self.region.local(input.value).and_then(|local| self.map.find(Tenant::Local(local))) {
+            Some(start) => Window::resident(start + input.skipped, with_tokens(tensor, axis, self.chunk.len())),
+            None => self.in_memory(input, tensor, axis),
+        }
+    }
+
+    /// Those of a group's inputs and of its results.
+    fn windows(&self, group: usize, find: fn(&Self, Input, Tensor, Option<usize>) -> Window) -> [Vec<Window>; 2] {
+        let (own, axes) =
+            (&self.flow.groups[group].group, self.flow.groups[group].axes.as_ref().expect("it has tokens"));
+        let inputs = own.inputs.iter().zip(own.work.inputs()).zip(&axes.inputs);
+        let results = own.stored.iter().zip(&own.results);
+        [
+            inputs.map(|((&input, tensor), &axis)| find(self, input, tensor, axis)).collect(),
+            results.map(|(stored, &result)| find(self, stored.1.into(), result, axes.results)).collect(),
+        ]
+    }
+
+    fn cut(&self, group: usize) -> (Work, Vec<Tensor>) {
+        let stage = &self.flow.groups[group];
+        stage.axes.as_ref().expect("it has tokens").cut(&stage.group, self.chunk.len())
+    }
+
+    /// Plans some work in the VTCM above `base`, and adds its steps.
+    fn call(
+        &mut self,
+        group: usize,
+        base: usize,
+        work: (&Work, Option<Resident>),
+        windows: [&[Window]; 3],
+    ) -> Result<(), Refusal> {
+        let [inputs, outputs, extras] = windows;
+        // Products size a ring of their own within what they are given.
+        let is_product = matches!(work.0, Work::Products(_));
+        let free = self.device.vtcm_vectors() - base - if is_product { 0 } else { self.map.ring };
+        let results = Vec::from_iter(outputs.iter().map(|output| output.tensor));
+        let plan = self.planner.plan_on(
+            Device { vtcm_bytes: free * VECTOR_BYTES, ..self.device },
+            work.0,
+            &results,
+            work.1,
+        )?;
+        let flags = if std::mem::take(&mut self.awaits) { flags::AWAITS_MOVES } else { 0 };
+        let (ring, part) = (work.1.map(|_| self.map.ring), group - self.region.groups.start);
+        self.composer.call(&Call { plan: &plan, inputs, outputs, extras, base, ring, flags, part });
+        Ok(())
+    }
+
+    fn op(&mut self, at: usize, group: usize) -> Result<(), Refusal> {
+        let [inputs, outputs] = self.windows(group, Self::anywhere);
+        self.call(group, self.map.tops[at], (&self.cut(group).0, None), [&inputs, &outputs, &[]])
+    }
+
+    fn cut_products(&self, group: usize) -> Products {
+        match self.cut(group).0 {
+            Work::Products(products) => products,
+            Work::Op(_) => unreachable!("only products are on HMX"),
+        }
+    }
+
+    /// The products that read a member's pack. In a chain they make a slab: some hidden columns, with the slab's number.
+    fn first_product(&mut self, at: usize, group: usize, slab: Option<(usize, Range<usize>)>) -> Result<(), Refusal> {
+        let Member::Product { pack: number, .. } = self.region.members[at] else { unreachable!("it has a pack") };
+        let (pack, mut products) = (&self.region.packs[number], self.cut_products(group));
+        let features = self.map.features(self.flow, self.region, at, slab.as_ref().map_or(0, |slab| slab.0));
+        let [mut inputs, mut outputs] = self.windows(group, Self::anywhere);
+
+        products.activations = with_tokens(pack.source.1, Some(1), self.chunk.len());
+        inputs[products.weights.len()] = match features & IS_PREPARED {
+            0 => self.anywhere(pack.source.0, pack.source.1, Some(1)),
+            _ => Window::shape_only(products.activations),
+        };
+        let tenants = [
+            (features & NORMED != 0).then_some(Tenant::NormWeight(number)),
+            pack.is_kept.then_some(Tenant::Pack(number)),
+        ];
+        let placed = tenants
+            .into_iter()
+            .flatten()
+            .filter_map(|tenant| self.map.tenants.iter().find(|placed| placed.0 == tenant));
+        let extras = Vec::from_iter(placed.map(|(_, vectors, _)| {
+            Window::resident(vectors.start * VECTOR_BYTES, rows_of_bytes(vectors.len() * VECTOR_BYTES, 0, 1))
+        }));
+
+        if let Some((_, columns)) = &slab {
+            for (weights, window) in products.weights.iter_mut().zip(&mut inputs) {
+                weights.shape[1] = columns.len();
+                *window = Window { tensor: *weights, skipped: columns.start * weights.strides[1], ..*window };
+            }
+            outputs[0] = self.slab(at, columns.len());
+        }
+        let hmx = self.flow.groups[group].hmx.expect("it is on HMX");
+        let how = Resident { hmx, features, first_column: 0, epsilon: pack.norm.map_or(0.0, |norm| norm.2) };
+        self.call(group, self.above_slab(at), (&Work::Products(products), Some(how)), [&inputs, &outputs, &extras])
+    }
+
+    fn chain(&mut self, at: usize, group: usize, second: usize) -> Result<(), Refusal> {
+        let hidden = self.flow.products(second).activations.shape[0];
+        for (number, start) in (0..hidden).step_by(self.map.slabs[at]).enumerate() {
+            let columns = start..hidden.min(start + self.map.slabs[at]);
+            self.first_product(at, group, Some((number, columns.clone())))?;
+
+            let mut products = self.cut_products(second);
+            let [mut inputs, outputs] = self.windows(second, Self::anywhere);
+            // The window keeps all the columns of the weights, of which the product takes some.
+            products.weights[0].shape[0] = columns.len();
+            inputs[1] = self.slab(at, columns.len());
+            products.activations = inputs[1].tensor;
+            if number > 0 {
+                inputs.truncate(2);
+                inputs.push(outputs[0]);
+                products.finish = Finish::Add(outputs[0].tensor);
+            }
+            let features = self.map.second_features(self.flow, self.region, second, number, columns.len());
+            let hmx = self.flow.groups[second].hmx.expect("it is on HMX");
+            let how = Resident { hmx, features, first_column: start, epsilon: 0.0 };
+            self.call(second, self.above_slab(at), (&Work::Products(products), Some(how)), [&inputs, &outputs, &[]])?;
+        }
+        Ok(())
+    }
+
+    fn slab(&self, at: usize, columns: usize) -> Window {
+        let rows = Tensor::contiguous(DataType::F32, [columns, self.chunk.len(), 1, 1]);
+        Window::resident(self.map.tops[at] * VECTOR_BYTES, rows)
+    }
+
+    fn above_slab(&self, at: usize) -> usize {
+        self.map.tops[at] + vectors(self.map.choice.chunk * self.map.slabs[at] * size_of::<f32>())
+    }
+}

@@ -1,0 +1,101 @@
+//! Moves the making of attention's queries down to that attention.
+//!
+//! A long prompt is cut into chunks of tokens, and all must have written their keys and values before any is attended to. Queries
+//! that were made beside those would wait in memory meanwhile. Made afterwards, they stay in VTCM, for the price of a second norm.
+
+use super::graph::{Graph, Value};
+use super::group::{Group, Work};
+use crate::{Device, Op};
+use std::collections::HashSet;
+
+/// How many groups before its attention a product may be.
+const REACH: usize = 24;
+/// Queries up to this share of VTCM are left alone, since all their tokens may well fit at once.
+const SMALL_SHARE: usize = 4;
+
+/// The nodes that lead from a product to some large queries, each read by the next alone.
+pub(super) fn late_nodes(device: &Device, graph: &Graph) -> HashSet<usize> {
+    let mut late = HashSet::new();
+    for (attention, node) in graph.nodes.iter().enumerate() {
+        let Op::Attention { queries, .. } = node.op else { continue };
+        if queries.extent() <= device.vtcm_bytes / SMALL_SHARE {
+            continue;
+        }
+        let (mut chain, mut value) = (Vec::new(), node.inputs[0].value);
+        while let Some(maker) =
+            graph.maker(value).filter(|&maker| graph.sole_reader(value).is_some() && maker + REACH > attention)
+        {
+            chain.push(maker);
+            match graph.nodes[maker].op {
+                Op::MulMat { .. } => late.extend(chain.drain(..)),
+                Op::Rope { .. } | Op::Norm { .. } | Op::Binary { .. } | Op::Unary { .. } | Op::Copy { .. } => {
+                    value = graph.nodes[maker].inputs[0].value;
+                    continue;
+                }
+                _ => {}
+            }
+            break;
+        }
+    }
+    late
+}
+
+/// Moves the groups that have such nodes. Gives the values that are now made at another time, when their homes may be in use.
+pub(super) fn run(graph: &mut Graph, groups: &mut Vec<Group>, late: &HashSet<usize>) -> HashSet<Value> {
+    let mut displaced = HashSet::new();
+    let mut at = 0;
+    while at < groups.len() && !late.is_empty() {
+        if matches!(groups[at].work, Work::Op(Op::Attention { .. })) {
+            at += sink_to(graph, groups, at, late, &mut displaced).unwrap_or(0);
+        }
+        at += 1;
+    }
+    displaced
+}
+
+/// Gives the count of groups that it has added.
+fn sink_to(
+    graph: &mut Graph,
+    groups: &mut Vec<Group>,
+    attention: usize,
+    late: &HashSet<usize>,
+    displaced: &mut HashSet<Value>,
+) -> Option<usize> {
+    let window = attention.saturating_sub(REACH)..attention;
+    let maker = |value: Value| window.clone().rfind(|&at| groups[at].stored.iter().any(|stored| stored.1 == value));
+    let is_late =
+        |at: &usize| groups[*at].stored.len() == 1 && groups[*at].nodes.iter().any(|node| late.contains(node));
+    let (mut chain, mut reader) = (Vec::new(), attention);
+    while !matches!(groups[reader].work, Work::Products(_)) {
+        reader = maker(groups[reader].inputs[0].value).filter(is_late)?;
+        chain.insert(0, reader);
+    }
+
+    // The product's activations are made again, if they are a norm that others read too.
+    let source = groups[reader].inputs[1].value;
+    let is_shared_norm = |at: &usize| matches!(groups[*at].work, Work::Op(Op::Norm { .. })) && graph.is_private(source);
+    let norm = maker(source).filter(is_shared_norm).filter(|_| graph.sole_reader(source).is_none());
+    let moved = || norm.iter().chain(&chain).copied();
+    let is_own = |value: Value| moved().any(|at| groups[at].stored[0].1 == value);
+    let is_undisturbed = |at: usize| {
+        // The first norm still writes its home, which may be that of its input.
+        let passed =
+            (at..attention).filter(|other| !chain.contains(other)).flat_map(|other| groups[other].writes(graph));
+        let read =
+            || groups[at].inputs.iter().filter(|input| !is_own(input.value)).map(|input| graph.home(input.value));
+        passed.into_iter().all(|written| read().all(|home| !home.overlaps(written)))
+    };
+    moved().all(is_undisturbed).then_some(())?;
+
+    let mut sunk = Vec::from_iter(moved().map(|at| groups[at].clone()));
+    if norm.is_some() {
+        let copy = graph.input(graph.home(source).clone());
+        graph.make_private(copy);
+        sunk[0].stored[0].1 = copy;
+        sunk[1].inputs[1].value = copy;
+    }
+    displaced.extend(sunk.iter().map(|group| group.stored[0].1));
+    let stay = Vec::from_iter((chain[0]..attention).filter(|at| !chain.contains(at)).map(|at| groups[at].clone()));
+    groups.splice(chain[0]..attention, stay.into_iter().chain(sunk));
+    Some(norm.iter().len())
+}

@@ -1,0 +1,84 @@
+//! Finds the dimension along which a group can be cut: that of its tokens, none of which depends on another.
+
+use super::group::{Group, Work};
+use crate::{Op, RopeMode, Tensor};
+
+/// A group's count of tokens, and for each operand the dimension that has them. One with `None` is needed whole for every token.
+#[derive(Clone, Debug)]
+pub(super) struct Axes {
+    pub tokens: usize,
+    pub inputs: Vec<Option<usize>>,
+    /// That of every result.
+    pub results: Option<usize>,
+}
+
+impl Axes {
+    /// `None` if the group cannot be cut so.
+    pub fn of(group: &Group) -> Option<Self> {
+        let (inputs, result) = (group.work.inputs(), group.results[0]);
+        let is_matrix = |tensor: &Tensor| tensor.shape[2..] == [1, 1];
+        // Axes for the first inputs; the others are whole.
+        let with = |tokens: usize, given: &[Option<usize>], results| {
+            let inputs = given.iter().copied().chain(std::iter::repeat(None)).take(inputs.len()).collect();
+            Some(Self { tokens, inputs, results })
+        };
+        let op = match &group.work {
+            Work::Op(op) => op,
+            Work::Products(products) => {
+                let is_dense =
+                    products.ids.is_none() && is_matrix(&products.activations) && is_matrix(&products.weights[0]);
+                let weights = products.weights.iter().map(|_| None);
+                let rest = inputs[products.weights.len()..].iter().map(|input| (input.shape[1] > 1).then_some(1));
+                let axes = Vec::from_iter(weights.chain(rest));
+                return with(result.shape[1], &axes, Some(1)).filter(|_| is_dense);
+            }
+        };
+        if result.shape[3] > 1 && matches!(op, Op::Attention { .. } | Op::Rope { .. } | Op::AddRows { .. }) {
+            return None;
+        }
+        match *op {
+            Op::Attention { mask, .. } => with(result.shape[2], &[Some(1), None, None, mask.map(|_| 1)], Some(2)),
+            Op::Rope { rope, .. } if matches!(rope.mode, RopeMode::Adjacent | RopeMode::Halves) => {
+                with(result.shape[2], &[Some(2), Some(0)], Some(2))
+            }
+            Op::AddRows { .. } => with(result.shape[2], &[Some(2), None, Some(1)], Some(2)),
+            Op::SetRows { rows, ids } if is_matrix(&rows) && ids.shape[0] == rows.shape[1] => {
+                with(rows.shape[1], &[Some(1), Some(0)], None)
+            }
+            Op::Copy { x } if x.shape != result.shape => None,
+            Op::Unary { .. }
+            | Op::Binary { .. }
+            | Op::Norm { .. }
+            | Op::Copy { .. }
+            | Op::SoftMax { mask: None, sinks: None, .. } => {
+                let axis = (1..4).rfind(|&axis| result.shape[axis] > 1)?;
+                let tokens = result.shape[axis];
+                let along = |input: &Tensor| match input.shape[axis] {
+                    1 => Some(None),
+                    size => (size == tokens).then_some(Some(axis)),
+                };
+                with(tokens, &inputs.iter().map(along).collect::<Option<Vec<_>>>()?, Some(axis))
+            }
+            _ => None,
+        }
+    }
+
+    /// The group's work and results for so many of its tokens.
+    pub fn cut(&self, group: &Group, tokens: usize) -> (Work, Vec<Tensor>) {
+        let mut work = group.work.clone();
+        for (input, &axis) in work.inputs_mut().into_iter().zip(&self.inputs) {
+            *input = with_tokens(*input, axis, tokens);
+        }
+        (work, group.results.iter().map(|&result| with_tokens(result, self.results, tokens)).collect())
+    }
+}
+
+pub(super) fn with_tokens(mut tensor: Tensor, axis: Option<usize>, tokens: usize) -> Tensor {
+    axis.into_iter().for_each(|axis| tensor.shape[axis] = tokens);
+    tensor
+}
+
+/// The bytes from one token of a tensor to the next, and from its first to past its last.
+pub(super) fn token_bytes(tensor: &Tensor, axis: usize) -> (usize, usize) {
+    (tensor.strides[axis], with_tokens(*tensor, Some(axis), 1).extent())
+}

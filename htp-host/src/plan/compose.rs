@@ -1,0 +1,156 @@
+//! Joins plans into that of a region. Each keeps its steps, which then see their operands through windows.
+
+use super::{Plan, Source, Split, Step};
+use crate::{DataType, Tensor};
+use fastrpc_idl::VECTOR_BYTES;
+use fastrpc_idl::batch::{Opcode, flags};
+use std::ops::Range;
+use std::sync::Arc;
+
+/// A tensor within some memory of a plan's.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Window {
+    pub source: Source,
+    pub tensor: Tensor,
+    /// The bytes before it, as the source would lie if it were flat. In tiles they must be whole stripes.
+    pub skipped: usize,
+    /// Set if its step only looks at its shape.
+    pub is_shape_only: bool,
+}
+
+impl Window {
+    fn new(source: Source, skipped: usize, tensor: Tensor) -> Self {
+        Self { source, tensor, skipped, is_shape_only: false }
+    }
+
+    pub fn input(index: usize, skipped: usize, tensor: Tensor) -> Self {
+        Self::new(Source::Input(index), skipped, tensor)
+    }
+
+    pub fn output(index: usize, skipped: usize, tensor: Tensor) -> Self {
+        Self::new(Source::Output(index), skipped, tensor)
+    }
+
+    pub fn scratch(skipped: usize, tensor: Tensor) -> Self {
+        Self::new(Source::Scratch, skipped, tensor)
+    }
+
+    pub fn resident(skipped: usize, tensor: Tensor) -> Self {
+        Self::new(Source::Vtcm, skipped, tensor)
+    }
+
+    pub fn shape_only(tensor: Tensor) -> Self {
+        Self { is_shape_only: true, ..Self::resident(0, tensor) }
+    }
+}
+
+/// One use of a plan within a region.
+pub(crate) struct Call<'a> {
+    pub plan: &'a Arc<Plan>,
+    pub inputs: &'a [Window],
+    pub outputs: &'a [Window],
+    /// Tensors that follow each step's own.
+    pub extras: &'a [Window],
+    /// The vector of VTCM at which its area starts.
+    pub base: usize,
+    /// Where its weights arrive, if not in a ring of the plan's own size.
+    pub ring: Option<usize>,
+    /// [`flags::FALLBACK`], [`flags::AWAITS_MOVES`] or none.
+    pub flags: u32,
+    pub part: usize,
+}
+
+/// The plan of a region, in the making.
+pub(crate) struct Composer {
+    plan: Plan,
+    vtcm: usize,
+    /// Where the scratch of single plans starts.
+    scratch_start: usize,
+    /// The plans whose constants have been taken over, and where those are.
+    constants: Vec<(Arc<Plan>, usize)>,
+    opens_group: bool,
+}
+
+impl Composer {
+    /// The first `scratch_bytes` of the scratch are the caller's. VTCM is in vectors.
+    pub fn new(name: String, [inputs, outputs]: [Vec<Tensor>; 2], scratch_bytes: usize, vtcm: usize) -> Self {
+        let plan = Plan { scratch_bytes, ..Plan::empty(name.into(), inputs, outputs) };
+        Self { plan, vtcm, scratch_start: scratch_bytes, constants: Vec::new(), opens_group: true }
+    }
+
+    /// Makes the next step the first of a group.
+    pub fn open_group(&mut self) {
+        self.opens_group = true;
+    }
+
+    /// Adds a plan's steps. The region has a fallback of its own, so the plan's is left out.
+    pub fn call(&mut self, call: &Call) {
+        let Call { plan, inputs, outputs, extras, base, ring, flags: call_flags, part } = *call;
+        self.plan.hmx |= plan.hmx && call_flags & flags::FALLBACK == 0;
+        self.plan.scratch_bytes = self.plan.scratch_bytes.max(self.scratch_start + plan.scratch_bytes);
+        let bytes = |len: usize| Tensor::contiguous(DataType::I8, [len, 1, 1, 1]);
+        for step in plan.steps.iter().filter(|step| step.flags & flags::FALLBACK == 0) {
+            let mut windows = Vec::from_iter(step.tensors.iter().map(|&source| match source {
+                Source::Input(index) => inputs[index],
+                Source::Weights(index) => match inputs[index].source {
+                    Source::Input(outer) => Window { source: Source::Weights(outer), ..inputs[index] },
+                    _ => inputs[index],
+                },
+                Source::Output(index) => outputs[index],
+                Source::Scratch => Window::scratch(self.scratch_start, bytes(plan.scratch_bytes)),
+                Source::Constants => {
+                    Window::new(Source::Constants, self.constants_of(plan), bytes(4 * plan.constants.len()))
+                }
+                _ => unreachable!("no op that is cut along its tokens has {source:?}"),
+            }));
+            windows.extend(extras);
+            let is_fallback = call_flags & flags::FALLBACK != 0;
+            let ring = if step.ring.is_empty() { 0 } else { ring.unwrap_or(step.ring.len()) };
+            let step = Step {
+                tensors: Vec::new(),
+                params: step.params.clone(),
+                area: base..base + step.area.end,
+                ring: self.vtcm - ring..self.vtcm,
+                flags: call_flags | if is_fallback { 0 } else { step.flags & flags::EARLY },
+                part: (!is_fallback).then_some(part),
+                ..*step
+            };
+            self.push(step, windows);
+        }
+    }
+
+    /// Adds a step that starts to copy some rows of bytes. VTCM is in use below `top`.
+    pub fn start_move(&mut self, from: Window, to: Window, top: usize) {
+        let area: Range<usize> = top..top;
+        let (params, split) = (Arc::default(), Split::lines(1));
+        let step =
+            Step { opcode: Opcode::Move, tensors: Vec::new(), params, split, area, ring: 0..0, flags: 0, part: None };
+        self.push(step, vec![from, to]);
+    }
+
+    pub fn finish(self) -> Plan {
+        self.plan
+    }
+
+    fn push(&mut self, mut step: Step, windows: Vec<Window>) {
+        step.tensors.extend((self.plan.windows.len()..).take(windows.len()).map(Source::Window));
+        self.plan.windows.extend(windows);
+        if std::mem::take(&mut self.opens_group) {
+            step.flags |= flags::OPENS_GROUP;
+            step.part.get_or_insert(0);
+        }
+        self.plan.steps.push(step);
+    }
+
+    /// The bytes before a plan's constants.
+    fn constants_of(&mut self, plan: &Arc<Plan>) -> usize {
+        if let Some(&(_, start)) = self.constants.iter().find(|(known, _)| Arc::ptr_eq(known, plan)) {
+            return start;
+        }
+        let words = &mut self.plan.constants;
+        words.resize(words.len().next_multiple_of(VECTOR_BYTES / 4), 0);
+        self.constants.push((plan.clone(), 4 * words.len()));
+        words.extend(&plan.constants);
+        4 * (words.len() - plan.constants.len())
+    }
+}

@@ -1,0 +1,47 @@
+//! How a format's codes fill signed bytes, on their way to integer HMX.
+
+use crate::Format;
+
+/// A code less `centre`, times `gain`, is a signed byte. A weight is then `scale / gain × byte + offset`, where the offset is
+/// `min + scale × (centre − ZERO)`.
+///
+/// To round a column's weights to multiples of a step, the byte is multiplied by `scale / (gain × step)` with 15 fraction bits.
+/// That is below 1 if the step is at least a 127th of `reach × |scale| + |offset|` in every block.
+#[derive(Clone, Copy)]
+pub struct ByteRange {
+    /// The code that becomes zero.
+    pub centre: u8,
+    /// As large as the bytes allow, since the product's rounding counts in their units.
+    pub gain: u8,
+}
+
+impl ByteRange {
+    /// That of a format.
+    pub const fn of<F: Format>() -> Self {
+        /// With a lesser `ZERO` there are as many codes above it as below, or more.
+        const LEAST_LOPSIDED_ZERO: u8 = 4;
+        let centre = if F::MINS { F::LARGEST_CODE.div_ceil(2) } else { F::ZERO };
+        let gain = match F::VALUES {
+            Some(values) => i8::MAX as u8 / largest_magnitude(values),
+            None if F::MINS || F::ZERO >= LEAST_LOPSIDED_ZERO => i8::MIN.unsigned_abs() / centre,
+            None => i8::MAX as u8 / F::LARGEST_CODE,
+        };
+        Self { centre, gain }
+    }
+
+    /// The distance from the centre, in codes, that a byte can stand for.
+    pub const fn reach(self) -> f32 {
+        128.0 / self.gain as f32
+    }
+}
+
+const fn largest_magnitude(values: [i8; 16]) -> u8 {
+    let (mut largest, mut index) = (0, 0);
+    while index < values.len() {
+        if values[index].unsigned_abs() > largest {
+            largest = values[index].unsigned_abs();
+        }
+        index += 1;
+    }
+    largest
+}

@@ -1,0 +1,73 @@
+//! One step of the loop that rounds a stripe to integer HMX's bytes. `htp_formats::ByteRange` has its arithmetic.
+//!
+//! Each code goes into the top of a halfword, and is multiplied by its block's ratio. The product has eight bits below the
+//! weight's point, so there is just one rounding that counts.
+
+use crate::emit::ROWS;
+use crate::graph::{Home, Value};
+use crate::hvx::{V, Vector, op, op_into, pair, store, v};
+use crate::packet::Class;
+use fastrpc_idl::matmul::HMX_TILE_VECTORS;
+use htp_formats::{ByteRange, Format};
+
+/// The vectors of the loop's one row: what scales and offsets are multiplied by, for their fixed point in the top of a word.
+const SCALE_FACTOR: usize = 0;
+const OFFSET_FACTOR: usize = 1;
+/// The vector of that row which gets each column's sum.
+pub const SUM: usize = 2;
+
+/// Gives the count of its totals, which is that sum alone.
+pub fn trace<F: Format>(step: &[Vector]) -> usize {
+    let range = ByteRange::of::<F>();
+    let factor = |index: usize| op::<f32>(Class::Load, &format!("{{d}}=vmem(r{ROWS}+#{index})"), &[]);
+    let mut sum = None;
+    for (block, index) in (0..2 * F::PAIRS).flat_map(|block| (0..8).map(move |index| (block, index))) {
+        let scales = F::scales(step, block, index * F::GROUPS / 8);
+        let scale = scales.scale.get();
+        let ratio = in_both_halves((scale * factor(SCALE_FACTOR)).get());
+        let offset = F::MINS.then(|| {
+            let offset = (scale * v(Value::Splat(f32::from(range.centre).to_bits())) + scales.min.cast()).get();
+            in_both_halves((offset * factor(OFFSET_FACTOR)).get())
+        });
+        let [even, odd] = spread::<F>(range, step, block, index).map(|codes| {
+            let product: V<i16> = op(Class::Multipliers, "{d}.h=vmpy({0}.h,{1}.h):<<1:rnd:sat", &[codes.0, ratio.0]);
+            offset.map_or(product, |offset| op(Class::Alu, "{d}.h=vadd({0}.h,{1}.h):sat", &[product.0, offset.0]))
+        });
+        let bytes: Vector = op(Class::Shift, "{d}.b=vround({0}.h,{1}.h):sat", &[odd.0, even.0]);
+        store(block * HMX_TILE_VECTORS + index, bytes);
+        let operands = [bytes.0, Vector::splat(1).0];
+        sum = Some(match sum {
+            None => op::<i32>(Class::Multiplier, "{d}.w=vrmpy({0}.b,{1}.b)", &operands).0,
+            Some(sum) => {
+                let own = op::<i32>(Class::Multiplier, "{d}.w=vrmpy({0}.b,{1}.b)", &operands);
+                op::<i32>(Class::Alu, "{d}.w=vadd({0}.w,{1}.w)", &[sum, own.0]).0
+            }
+        });
+    }
+    op_into(Home::Total(0), Class::Alu, "{d}.w=vadd({0}.w,{1}.w)", &[sum.expect("a step has codes"), Value::Total(0)]);
+    1
+}
+
+/// The top halfword of each lane as an integer, in both halves of its word.
+fn in_both_halves(value: V<f32>) -> V<i16> {
+    let words: V<i32> = op(Class::Shift, "{d}.w={0}.sf", &[value.0]);
+    op(Class::Alu, "{d}.h=vshuffo({0}.h,{0}.h)", &[words.0])
+}
+
+/// The signed bytes of a vector's even codes and of its odd ones, each in the top of a halfword.
+fn spread<F: Format>(range: ByteRange, step: &[Vector], block: usize, index: usize) -> [V<i16>; 2] {
+    let largest_field = if F::MINS { F::LARGEST_CODE } else { F::ZERO - 1 + F::ZERO };
+    if F::VALUES.is_some() || largest_field < 16 {
+        let entry = |field: usize| {
+            let centred = F::VALUES.map_or(field as i16 - i16::from(range.centre), |values| values[field].into());
+            (centred.wrapping_mul(range.gain.into()) << 8) as u16
+        };
+        let operands = [F::fields(step, block, index).0, Value::Table(std::array::from_fn(entry), 2), Value::Number(0)];
+        return pair(Class::ShiftAndPermute, "{d}.h=vlut16({0}.b,{1}.h,{2})", &operands).map(v);
+    }
+    // The codes are too short to spill into the next byte.
+    let codes = F::codes(step, block, index);
+    let filled = if range.gain == 1 { codes } else { codes.cast::<i32>().shift_left(range.gain.ilog2()).cast() };
+    let bytes = filled ^ Vector::splat(0x80);
+    [op(Class::Alu, "{d}.b=vshuffe({0}.b,{1}.b)", &[bytes.0, Vector::zero().0]), bytes.cast() & V::<i16>::splat(-0x100)]
+}

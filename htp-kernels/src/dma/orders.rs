@@ -1,0 +1,135 @@
+//! The dispatcher's account of what it has ordered from the feed.
+//!
+//! An op orders its own weights, unless the host has had that done early. It does so only for tiles, which are never results,
+//! and so may be fetched at any time.
+
+use super::{Feed, Order, Pieces};
+use crate::hvx::Vector;
+use crate::pool::{Pool, Worker};
+use crate::tensor::Tensor;
+use core::ops::Range;
+use fastrpc_idl::VECTOR_BYTES;
+use fastrpc_idl::matmul::MAX_TARGETS;
+use heapless::Deque;
+
+/// Ops whose weights can be on order.
+const AHEAD: usize = 32;
+
+pub struct Orders<'a> {
+    pool: &'a Pool,
+    vtcm: *mut [Vector],
+    /// The vectors at the end of VTCM that the pieces arrive in.
+    ring: usize,
+    /// The index of the op whose orders are being placed, and the ring that it wants.
+    customer: (usize, usize),
+    /// Each op that has pieces on order, with their count.
+    waiting: Deque<(usize, u32), AHEAD>,
+    /// The number of the first of all those pieces.
+    first: u32,
+}
+
+impl<'a> Orders<'a> {
+    /// # Safety
+    /// 1. Only the dispatcher may have one, during a muster.
+    /// 2. It must [`cancel`](Self::cancel) before any mapping is dropped, and before it lets go of VTCM.
+    /// 3. It must reach VTCM only through [`area`](Self::area), and through resident tensors that lie below that.
+    pub unsafe fn new(pool: &'a Pool, vtcm: *mut [Vector]) -> Self {
+        Self { pool, vtcm, ring: 0, customer: (0, 0), waiting: Deque::new(), first: 0 }
+    }
+
+    fn feed(&self) -> &'a Feed {
+        &self.pool.feed
+    }
+
+    /// An op's area. It panics if that meets the op's own `ring`, or one that pieces are on their way to.
+    pub fn area(&self, vectors: Range<usize>, ring: usize) -> *mut [Vector] {
+        let taken = if self.waiting.is_empty() { ring } else { ring.max(self.ring) };
+        assert!(
+            vectors.start <= vectors.end && vectors.end.saturating_add(taken) <= self.vtcm.len(),
+            "VTCM is overrun"
+        );
+        core::ptr::slice_from_raw_parts_mut(self.vtcm.cast::<Vector>().wrapping_add(vectors.start), vectors.len())
+    }
+
+    /// The addresses of VTCM's first so many vectors.
+    pub fn below(&self, vectors: usize) -> Range<usize> {
+        self.vtcm.addr()..self.vtcm.addr().wrapping_add(vectors.min(self.vtcm.len()) * VECTOR_BYTES)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.waiting.is_empty()
+    }
+
+    /// Forgets what is on order.
+    pub fn cancel(&mut self, dispatcher: &mut Worker) {
+        if !self.waiting.is_empty() {
+            // SAFETY: this is the dispatcher, between jobs. `begin` has woken the HMX thread, and the muster the others.
+            unsafe { self.feed().cancel(dispatcher) };
+            self.waiting.clear();
+            // The next pieces' numbers are not known until the feed is opened again.
+            self.ring = 0;
+        }
+    }
+
+    /// Whether a later op's weights can be ordered now.
+    pub fn has_room(&self) -> bool {
+        !self.waiting.is_full() && self.feed().has_room_for(MAX_TARGETS)
+    }
+
+    /// Makes an op the one that the methods below are for. Its pieces arrive in a `ring` of so many vectors.
+    ///
+    /// # Safety
+    /// The [area](Self::area) of the op that runs next must be checked, against that ring or after these orders.
+    #[inline(always)]
+    pub unsafe fn serve(&mut self, op: usize, ring: usize) {
+        self.customer = (op, ring);
+    }
+
+    /// Whether its pieces are the next.
+    pub fn is_ordered(&self) -> bool {
+        self.waiting.front().is_some_and(|next| next.0 == self.customer.0)
+    }
+
+    /// Starts on its orders.
+    pub fn begin(&mut self) {
+        let (op, ring) = self.customer;
+        if ring != self.ring {
+            assert!(self.waiting.is_empty() && ring <= self.vtcm.len(), "the ring cannot move");
+            let start = self.vtcm.cast::<Vector>().wrapping_add(self.vtcm.len() - ring);
+            // SAFETY: this is the dispatcher, nothing is on order, and `area` keeps ops out of the ring while something is.
+            self.first = unsafe { self.feed().open(core::ptr::slice_from_raw_parts_mut(start, ring)) };
+            self.ring = ring;
+        }
+        self.pool.wake_hmx_thread();
+        assert!(self.waiting.push_back((op, 0)).is_ok());
+    }
+
+    /// Adds an order of so many `pieces`. Its addresses are offsets into `weights` and, if there is one, a `second` tensor.
+    #[inline(always)]
+    pub fn place(&mut self, weights: &Tensor, second: Option<&Tensor>, mut order: Order, pieces: usize) {
+        let span = |pieces: usize| pieces as u64 * order.step as u64;
+        assert!(pieces > 0 && (span(pieces - 1) + 1..=span(pieces)).contains(&(order.lines as u64)));
+        let bytes = (order.lines as u64 - 1) * order.stride as u64 + order.line_bytes as u64;
+        let address = |tensor: &Tensor, offset: usize| {
+            assert!(!tensor.is_resident(), "weights cannot be resident");
+            tensor.address(offset, bytes)
+        };
+        let [first_offset, second_offset] = order.addresses;
+        order.addresses = [address(weights, first_offset), second.map_or(0, |second| address(second, second_offset))];
+        self.waiting.back_mut().expect("an op has begun").1 += pieces as u32;
+        // SAFETY: the lines are within tensors, which stay mapped by the contract of `new`.
+        unsafe { self.feed().place(order, self.ring * VECTOR_BYTES) };
+    }
+
+    /// Runs `work`, which must take all of its pieces, unless it fails.
+    #[inline(always)]
+    pub fn with_pieces<E>(&mut self, work: impl FnOnce(Pieces) -> Result<(), E>) -> Result<(), E> {
+        assert!(self.is_ordered(), "the weights on order are another op's");
+        let count = self.waiting.front().map_or(0, |next| next.1);
+        // SAFETY: they were ordered, and this borrow keeps them from being cancelled.
+        work(unsafe { Pieces::new(self.feed(), self.first, count) })?;
+        self.first = self.first.wrapping_add(count);
+        self.waiting.pop_front();
+        Ok(())
+    }
+}

@@ -1,0 +1,186 @@
+//! HMX's instructions. The assembler knows none of them, so they are raw words on fixed registers.
+//!
+//! The thread waits at each instruction until HMX takes it. So it has the time of a multiply to work out addresses, but only
+//! that of a store to issue the next multiply. Each store is therefore held back until that multiply is ready to follow it.
+//!
+//! Every function here demands the same:
+//! 1. The thread has HMX's lock.
+//! 2. The accumulators of the kind that it uses have been cleared since.
+//! 3. The operands, the bias sets and the results are in VTCM.
+
+use super::{BIAS_BYTES, MAX_TILES, PAGE_BYTES, TILE_BYTES};
+use crate::pool::Duties;
+use core::arch::asm;
+
+/// A multiply of so many tiles lasts long enough for the thread to look after the feed.
+const LONG_RUN: usize = 16;
+
+/// `mxclracc.hf`.
+pub unsafe fn clear_floats() {
+    // SAFETY: 1.
+    unsafe { asm!(".word 0xa6e0c013", options(nostack)) }
+}
+
+/// `mxclracc`.
+pub unsafe fn clear_integers() {
+    // SAFETY: 1.
+    unsafe { asm!(".word 0xa6e0c011", options(nostack)) }
+}
+
+/// A product by addresses. Its worker has worked out all that it can, as HMX idles while its own thread does.
+pub struct Product {
+    /// The start of the first row and the first stripe.
+    pub first: Run,
+    /// Bytes from one row to the next, and from one stripe to the next.
+    pub pitches: [usize; 2],
+    pub rows: usize,
+    pub stripes: usize,
+    pub depth: usize,
+    /// Whether one instruction can take the whole depth of each row and stripe.
+    pub is_one_run: bool,
+    pub bias: usize,
+    /// In fp16 the first is that of all tiles. In integers each stripe has one.
+    pub results: [usize; 2],
+}
+
+impl Product {
+    #[inline(always)]
+    pub unsafe fn in_floats(&self, duties: &mut Duties) {
+        // SAFETY: 1 to 3 cover each instruction here.
+        unsafe {
+            // `bias = mxmem2(r0)`.
+            asm!(".word 0x9200c3fe", in("r0") self.bias, options(nostack));
+            self.first.multiply::<false>();
+            let Self { first, pitches, rows, stripes, depth, is_one_run, results: [mut result, _], .. } = *self;
+            if first.tiles >= LONG_RUN {
+                duties.attend();
+            }
+            first.multiply_rest::<false>(depth);
+            for row in 0..rows {
+                let activations = first.activations + row * pitches[0];
+                let all_weights = (usize::from(row == 0)..stripes).map(|stripe| first.weights + stripe * pitches[1]);
+                // Attention's tiles are so short that the general loop would take longer than they do.
+                if is_one_run {
+                    for weights in all_weights {
+                        Run { activations, weights, tiles: depth }.multiply_after_storing(result);
+                        result += TILE_BYTES;
+                    }
+                    continue;
+                }
+                for weights in all_weights {
+                    let run = Run::longest(activations, weights, depth);
+                    run.multiply_after_storing(result);
+                    run.multiply_rest::<false>(depth);
+                    result += TILE_BYTES;
+                }
+            }
+            // `mxmem(r0,r1):after.hf = acc`, which also clears the accumulator.
+            asm!(".word 0xa6e0e104", in("r0") result, in("r1") 0, options(nostack));
+        }
+    }
+
+    /// Each two rows of an activation tile are the low and the high bytes of one, which the store joins again.
+    #[inline(always)]
+    pub unsafe fn in_integers(&self, duties: &mut Duties) {
+        // SAFETY: 1 to 3 cover each instruction here.
+        unsafe {
+            self.first.multiply::<true>();
+            let Self { first, pitches, rows, depth, bias, mut results, .. } = *self;
+            if first.tiles >= LONG_RUN {
+                duties.attend();
+            }
+            first.multiply_rest::<true>(depth);
+            for row in 1..rows {
+                let run = Run::longest(first.activations + row * pitches[0], first.weights, depth);
+                let last = run.tiles * TILE_BYTES - 1;
+                // The stores below, and then `Run::multiply`.
+                asm!(
+                    ".word 0x9207c3fe",
+                    ".word 0xa6e4e60b",
+                    ".word 0x9208c3fe",
+                    ".word 0xa6e5e60b",
+                    ".word 0x920041e0",
+                    ".word 0x9202e3e8",
+                    in("r0") run.activations, in("r1") last, in("r2") run.weights, in("r3") last,
+                    in("r4") results[0], in("r5") results[1], in("r6") 0, in("r7") bias, in("r8") bias + BIAS_BYTES,
+                    options(nostack),
+                );
+                run.multiply_rest::<true>(depth);
+                results = results.map(|result| result + TILE_BYTES);
+            }
+            // For each accumulator, `bias = mxmem2(r7 or r8)` and `mxmem(r4 or r5,r6):after.uh = acc:2x1`. That store takes the first
+            // bias set, which is v73's only one. It wraps, clears the accumulator, and goes over to the other.
+            asm!(
+                ".word 0x9207c3fe",
+                ".word 0xa6e4e60b",
+                ".word 0x9208c3fe",
+                ".word 0xa6e5e60b",
+                in("r4") results[0], in("r5") results[1], in("r6") 0, in("r7") bias, in("r8") bias + BIAS_BYTES,
+                options(nostack),
+            );
+        }
+    }
+}
+
+/// The tiles that one instruction multiplies. A tile of weights is one in fp16, or two of bytes.
+#[derive(Clone, Copy)]
+pub struct Run {
+    pub activations: usize,
+    pub weights: usize,
+    tiles: usize,
+}
+
+impl Run {
+    /// As many of so many `tiles` as can go at once.
+    #[inline(always)]
+    pub fn longest(activations: usize, weights: usize, tiles: usize) -> Self {
+        let in_page = |address: usize| (PAGE_BYTES - address % PAGE_BYTES) / TILE_BYTES;
+        Self { activations, weights, tiles: tiles.min(MAX_TILES).min(in_page(activations)).min(in_page(weights)) }
+    }
+
+    #[inline(always)]
+    unsafe fn multiply<const INTEGERS: bool>(self) {
+        let last = self.tiles * TILE_BYTES - 1;
+        // SAFETY: 1 to 3. `{ activation.ub = mxmem(r0,r1):deep; weight.b = mxmem(r2,r3):deep }`, or
+        // `{ activation.hf = mxmem(r0,r1):deep; weight.hf = mxmem(r2,r3) }`.
+        unsafe {
+            asm!(
+                ".word {activation}",
+                ".word {weight}",
+                activation = const if INTEGERS { 0x9200_41e0u32 } else { 0x9200_41e2 },
+                weight = const if INTEGERS { 0x9202_e3e8u32 } else { 0x9202_e3ef },
+                in("r0") self.activations, in("r1") last, in("r2") self.weights, in("r3") last,
+                options(nostack),
+            );
+        }
+    }
+
+    /// In fp16, first stores the sums so far at `result`, and clears them.
+    #[inline(always)]
+    unsafe fn multiply_after_storing(self, result: usize) {
+        let last = self.tiles * TILE_BYTES - 1;
+        // SAFETY: 1 to 3. `mxmem(r4,r5):after.hf = acc`, and then as above.
+        unsafe {
+            asm!(
+                ".word 0xa6e4e504",
+                ".word 0x920041e2",
+                ".word 0x9202e3ef",
+                in("r0") self.activations, in("r1") last, in("r2") self.weights, in("r3") last, in("r4") result, in("r5") 0,
+                options(nostack),
+            );
+        }
+    }
+
+    /// Multiplies what follows it, up to `depth` tiles in all.
+    #[inline(always)]
+    unsafe fn multiply_rest<const INTEGERS: bool>(self, depth: usize) {
+        let mut done = self.tiles;
+        while done < depth {
+            let run =
+                Self::longest(self.activations + done * TILE_BYTES, self.weights + done * TILE_BYTES, depth - done);
+            // SAFETY: 1 to 3.
+            unsafe { run.multiply::<INTEGERS>() };
+            done += run.tiles;
+        }
+    }
+}

@@ -1,0 +1,289 @@
+//! The matrix unit, in fp16 and in integers.
+//!
+//! Only the thread that has locked HMX may use it. HVX workers therefore post their products to a [`Desk`], which the
+//! HMX thread serves. `issue` has the instructions.
+
+mod issue;
+
+use crate::failure::{Failure, failure};
+use crate::hvx::{V, Vector};
+use crate::monitor::Probe;
+use crate::os::{self, vtcm::Vtcm};
+use crate::pool::{Duties, Worker};
+use core::cell::UnsafeCell;
+use core::marker::PhantomData;
+use core::mem::MaybeUninit;
+use core::sync::atomic::{AtomicBool, AtomicU32, Ordering::*};
+use fastrpc_idl::matmul::HMX_TILE_VECTORS;
+use fastrpc_idl::trace::Phase;
+use fastrpc_idl::{MAX_WORKERS, VECTOR_BYTES};
+use half::f16;
+use issue::{Product, Run};
+
+const TILE_BYTES: usize = HMX_TILE_VECTORS * VECTOR_BYTES;
+/// Tiles that one instruction can take.
+const MAX_TILES: usize = 32;
+/// The parameters of a conversion: a low word for each column, and then a high one.
+const BIAS_BYTES: usize = 2 * VECTOR_BYTES;
+/// No operand may straddle a multiple of this.
+const PAGE_BYTES: usize = 4 << 20;
+
+/// A session's claim on a powered HMX unit.
+#[derive(Clone, Copy)]
+pub struct Unit<'a>(&'a Vtcm);
+
+impl<'a> Unit<'a> {
+    pub fn of(vtcm: &'a Vtcm) -> Option<Self> {
+        vtcm.hmx.then_some(Self(vtcm))
+    }
+
+    /// For an op that was planned on HMX.
+    pub fn needed(unit: Option<Self>) -> Result<Self, Failure> {
+        unit.ok_or_else(|| failure!(Invalid, "the op needs HMX, which this session lacks"))
+    }
+}
+
+/// What the sums are multiplied by, before they are rounded to fp16.
+#[derive(Clone, Copy)]
+pub enum Scale {
+    One,
+    /// Two to the negative of [`SHRINKAGE_BITS`].
+    Shrunk,
+}
+
+pub const SHRINKAGE_BITS: u32 = 10;
+
+/// `rows` of activation tiles times `stripes` of weight tiles, all `depth` tiles long.
+pub struct Operands<'a> {
+    pub activations: &'a [Vector],
+    pub weights: &'a [Vector],
+    /// Vectors from one row to the next, and from one stripe to the next.
+    pub pitches: [usize; 2],
+    pub rows: usize,
+    pub stripes: usize,
+    pub depth: usize,
+    pub scale: Scale,
+}
+
+/// `rows` of tiles of 16-bit activations times [`Loaned::weights`], all `depth` tiles long. Those are one stripe in fp16, or
+/// two stripes of bytes whose tiles alternate.
+pub struct Stripes<'a> {
+    pub activations: &'a [Vector],
+    /// Vectors from one row to the next.
+    pub pitch: usize,
+    pub rows: usize,
+    pub depth: usize,
+    /// Where each stripe's tiles of halfwords go in [`Loaned::sums`], in vectors. For integers that starts with a bias set
+    /// for each.
+    pub places: [usize; 2],
+}
+
+/// A worker's own memory for a product. HMX has it from the product's start until the wait for it.
+pub struct Loaned<'v> {
+    pub weights: &'v mut [Vector],
+    pub sums: &'v mut [Vector],
+}
+
+/// A product that is under way.
+#[must_use = "its memory comes back only by waiting"]
+pub struct Running<'v>(Loaned<'v>);
+
+/// Where workers hand products to the HMX thread.
+pub struct Desk<'a> {
+    unit: Unit<'a>,
+    /// The bias sets of products in fp16, or `None` if the desk is for integers.
+    bias: Option<usize>,
+    /// A bit for each worker that has work waiting. The HMX thread clears it when the results are in place.
+    posted: AtomicU32,
+    /// That work, which is the worker's to write while it is not posted. It is kept here and not on the worker's stack,
+    /// which a timeout would unwind under the HMX thread.
+    work: [UnsafeCell<MaybeUninit<Product>>; MAX_WORKERS],
+    /// Set if HMX cannot be had, so that nobody waits for it.
+    closed: AtomicBool,
+    borrowed: PhantomData<&'a [Vector]>,
+}
+
+// SAFETY: the cells are shared by the rule on their field.
+unsafe impl Sync for Desk<'_> {}
+
+/// The vectors from the first of `count` lines of tiles to the end of the last, which has so many `tiles`.
+#[inline(always)]
+fn span(count: usize, pitch: usize, tiles: usize) -> u64 {
+    assert!(count > 0 && tiles > 0 && pitch.is_multiple_of(HMX_TILE_VECTORS));
+    (count - 1) as u64 * pitch as u64 + tiles as u64 * HMX_TILE_VECTORS as u64
+}
+
+impl<'a> Desk<'a> {
+    /// A desk for fp16. `bias` is a tile's room in VTCM, for the conversion's parameters.
+    pub fn new(unit: Unit<'a>, bias: &'a mut [Vector]) -> Self {
+        // A set for each `Scale`. For each column it has that factor in fp16, and adds nothing.
+        let factor = |power: u32| V::<i32>::splat(i32::from(f16::ONE.to_bits()) - (power << 10) as i32).cast();
+        bias[..4].copy_from_slice(&[factor(0), V::zero(), factor(SHRINKAGE_BITS), V::zero()]);
+        os::sync();
+        Self::with_bias(unit, Some(address(bias)))
+    }
+
+    pub fn for_integers(unit: Unit<'a>) -> Self {
+        Self::with_bias(unit, None)
+    }
+
+    #[inline(always)]
+    fn with_bias(unit: Unit<'a>, bias: Option<usize>) -> Self {
+        let (posted, closed, borrowed) = Default::default();
+        let work = [const { UnsafeCell::new(MaybeUninit::uninit()) }; MAX_WORKERS];
+        Self { unit, bias, posted, work, closed, borrowed }
+    }
+
+    /// Fills `results` with a tile for each row times each stripe. The tiles of one row are together. The worker
+    /// does `meanwhile`, which must not use the desk, before it waits.
+    #[inline(always)]
+    pub fn multiply(&self, probe: Probe, operands: Operands, results: &mut [Vector], meanwhile: &mut dyn FnMut()) {
+        self.post(probe, self.in_floats(operands, results));
+        meanwhile();
+        self.wait_for(probe, || {});
+    }
+
+    /// Starts a product in the desk's arithmetic, and leaves the worker free meanwhile.
+    #[inline(always)]
+    pub fn start<'v>(&self, probe: Probe, operands: Stripes, memory: Loaned<'v>) -> Running<'v> {
+        let Stripes { activations, pitch, rows, depth, places } = operands;
+        let product = if self.bias.is_some() {
+            let (weights, pitches) = (&*memory.weights, [pitch; 2]);
+            let operands = Operands { activations, weights, pitches, rows, stripes: 1, depth, scale: Scale::One };
+            self.in_floats(operands, &mut memory.sums[places[0]..])
+        } else {
+            assert!(
+                span(rows, pitch, depth) <= activations.len() as u64
+                    && span(1, 0, depth) <= memory.weights.len() as u64
+            );
+            let results = places.map(|place| address(&memory.sums[place..][..rows * HMX_TILE_VECTORS]));
+            let (weights, bias) = (address(memory.weights), address(memory.sums));
+            let first = Run::longest(address(activations), weights, depth);
+            Product {
+                first,
+                pitches: [pitch * VECTOR_BYTES, 0],
+                rows,
+                stripes: 2,
+                depth,
+                is_one_run: false,
+                bias,
+                results,
+            }
+        };
+        self.post(probe, product);
+        Running(memory)
+    }
+
+    /// Waits for a worker's product, while it carries the feed.
+    #[inline(always)]
+    pub fn wait<'v>(&self, worker: &mut Worker, running: Running<'v>) -> Loaned<'v> {
+        self.wait_for(worker.probe, || worker.carry());
+        running.0
+    }
+
+    #[inline(always)]
+    fn in_floats(&self, operands: Operands, results: &mut [Vector]) -> Product {
+        let Operands { activations, weights, pitches, rows, stripes, depth, scale } = operands;
+        let spans = [span(rows, pitches[0], depth), span(stripes, pitches[1], depth)];
+        assert!(spans[0] <= activations.len() as u64 && spans[1] <= weights.len() as u64);
+        assert!(rows as u64 * stripes as u64 <= (results.len() / HMX_TILE_VECTORS) as u64);
+        let first = Run::longest(address(activations), address(weights), depth);
+        let is_in_one_page =
+            |start: usize, vectors: u64| start % PAGE_BYTES + vectors as usize * VECTOR_BYTES <= PAGE_BYTES;
+        Product {
+            first,
+            pitches: pitches.map(|pitch| pitch * VECTOR_BYTES),
+            rows,
+            stripes,
+            depth,
+            is_one_run: depth <= MAX_TILES
+                && is_in_one_page(first.activations, spans[0])
+                && is_in_one_page(first.weights, spans[1]),
+            bias: self.bias.expect("the desk is for fp16") + scale as usize * BIAS_BYTES,
+            results: [address(results), 0],
+        }
+    }
+
+    #[inline(always)]
+    fn post(&self, probe: Probe, product: Product) {
+        if self.closed.load(Relaxed) {
+            return;
+        }
+        let bit = 1 << probe.track;
+        assert!(self.posted.load(Acquire) & bit == 0, "a worker has one product at a time");
+        // SAFETY: only this worker has this track, and its last work has been cleared.
+        unsafe { (*self.work[probe.track].get()).write(product) };
+        os::sync();
+        self.posted.fetch_or(bit, Release);
+    }
+
+    #[inline(always)]
+    fn wait_for(&self, probe: Probe, mut idle: impl FnMut()) {
+        probe.span(Phase::HmxCompute, 0, || {
+            os::spin_until("HMX", || {
+                idle();
+                self.posted.load(Acquire) >> probe.track & 1 == 0 || self.closed.load(Relaxed)
+            })
+        });
+        // The slices were written behind the compiler's back.
+        os::sync();
+    }
+
+    /// Serves the workers in turn until they have finished. This is the HMX thread's part.
+    pub fn serve(&self, probe: Probe, duties: &mut Duties) -> Result<(), Failure> {
+        if let Err(code) = self.unit.0.lock_hmx(true) {
+            self.closed.store(true, Relaxed);
+            return Err(failure!(Resource, "cannot lock HMX ({code:#x}); GGML_HEXAGON_NHMX=0 does without it"));
+        }
+        // SAFETY: this thread has the lock. Work that is posted is written, and the memory that it names is in the op's VTCM,
+        // which nobody else gets before this thread has returned, even if its worker has timed out.
+        unsafe {
+            if self.bias.is_some() {
+                issue::clear_floats();
+                self.serve_with(probe, duties, |product, duties| product.in_floats(duties));
+            } else {
+                issue::clear_integers();
+                self.serve_with(probe, duties, |product, duties| product.in_integers(duties));
+            }
+        }
+        os::sync();
+        self.unit.0.lock_hmx(false).map_err(|code| failure!(Resource, "cannot unlock HMX ({code:#x})"))
+    }
+
+    /// HMX is idle from the end of one product to the start of the next, so little is done between them.
+    ///
+    /// # Safety
+    /// See [`serve`](Self::serve).
+    #[inline(always)]
+    unsafe fn serve_with(&self, probe: Probe, duties: &mut Duties, compute: impl Fn(&Product, &mut Duties)) {
+        let (mut seat, mut posted) = (0usize, 0u32);
+        loop {
+            if posted == 0 {
+                if !duties.attend() {
+                    return;
+                }
+                posted = self.posted.load(Acquire);
+                if posted == 0 {
+                    os::pause();
+                    continue;
+                }
+            }
+            // The next seat round the table.
+            let later = posted >> seat >> 1;
+            seat = if later == 0 { posted.trailing_zeros() } else { seat as u32 + 1 + later.trailing_zeros() } as usize;
+            let start = os::cycles();
+            // SAFETY: it is posted.
+            compute(unsafe { (*self.work[seat % MAX_WORKERS].get()).assume_init_ref() }, duties);
+            os::sync();
+            posted = self.posted.fetch_and(!(1 << seat), AcqRel) & !(1 << seat);
+            probe.span_from(start, Phase::HmxCompute, seat);
+        }
+    }
+}
+
+/// The address of some tiles. HMX would take its low bits for options.
+fn address(tiles: &[Vector]) -> usize {
+    let address = tiles.as_ptr() as usize;
+    assert!(address.is_multiple_of(TILE_BYTES), "an HMX operand is not aligned");
+    address
+}

@@ -1,0 +1,157 @@
+//! Vectors that several threads reach at once, each its own part: those of resident tensors.
+
+use super::{V, Vector};
+use core::cell::Cell;
+use fastrpc_idl::VECTOR_BYTES;
+
+/// Vectors that may be written while they are shared, and may be the same as another argument's.
+pub type Cells = [Cell<Vector>];
+
+#[inline(always)]
+pub fn cells(vectors: &mut [Vector]) -> &Cells {
+    Cell::from_mut(vectors).as_slice_of_cells()
+}
+
+/// One vector of each of some rows. Its bounds are checked once, which lets the compiler overlap the steps of a loop.
+#[derive(Clone, Copy)]
+pub struct Column<'a> {
+    cells: &'a Cells,
+    pitch: usize,
+    rows: usize,
+}
+
+impl<'a> Column<'a> {
+    /// With a `pitch` of 0, all rows are the same.
+    #[inline(always)]
+    pub fn new(cells: &'a Cells, pitch: usize, rows: usize) -> Self {
+        assert!(rows == 0 || ((rows - 1) as u64 * pitch as u64) < cells.len() as u64);
+        Self { cells, pitch, rows }
+    }
+
+    #[inline(always)]
+    pub fn rows(self) -> usize {
+        self.rows
+    }
+
+    /// So many of its rows, from `first` on.
+    #[inline(always)]
+    pub fn part(self, first: usize, rows: usize) -> Self {
+        Self::new(&self.cells[first * self.pitch..], self.pitch, rows)
+    }
+
+    /// Sets its rows to the first of some vectors.
+    #[inline(always)]
+    pub fn fill(self, from: &[Vector]) {
+        assert!((1..=from.len()).contains(&self.rows));
+        let (to, step) = (self.cells.as_ptr() as usize, self.pitch * VECTOR_BYTES);
+        // SAFETY: both were checked, and cells may be written through a shared reference.
+        unsafe { copy_strided(from.as_ptr() as usize, to, VECTOR_BYTES, step, self.rows) }
+    }
+
+    /// Its rows in groups of `N`, as far as those are whole, from row `first` on.
+    #[inline(always)]
+    pub fn groups<const N: usize>(self, first: usize) -> impl Iterator<Item = [&'a Cell<Vector>; N]> {
+        (0..self.rows.saturating_sub(first) / N).map(move |group| {
+            // SAFETY: the row is one of those that `new` has checked.
+            core::array::from_fn(|row| unsafe { self.cells.get_unchecked((first + N * group + row) * self.pitch) })
+        })
+    }
+}
+
+/// Copies `count` lines of `bytes`. Each side is an address and the bytes from one line to the next.
+///
+/// # Safety
+/// Both sides must be in VTCM, and apart. The rest of their first and last vectors is read, but not written.
+#[inline(never)]
+pub unsafe fn copy_lines(from: (usize, usize), to: (usize, usize), mut bytes: usize, mut count: usize) {
+    if bytes == 0 || count == 0 {
+        return;
+    }
+    if from.1 == bytes && to.1 == bytes {
+        (bytes, count) = (bytes * count, 1);
+    }
+    let is_aligned = (from.0 | from.1 | to.0 | to.1 | bytes).is_multiple_of(VECTOR_BYTES);
+    // SAFETY: the caller's contract.
+    unsafe {
+        if is_aligned {
+            return copy_vectors(from, to, bytes / VECTOR_BYTES, count);
+        }
+        (0..count).for_each(|line| copy_bytes(from.0 + line * from.1, to.0 + line * to.1, bytes));
+    }
+}
+
+/// # Safety
+/// As for [`copy_lines`], with whole vectors.
+#[inline(always)]
+unsafe fn copy_vectors(from: (usize, usize), to: (usize, usize), len: usize, count: usize) {
+    // The longer of the two directions is the inner loop.
+    let along = (len, VECTOR_BYTES, VECTOR_BYTES);
+    let across = (count, from.1, to.1);
+    let (inner, outer) = if len >= count { (along, across) } else { (across, along) };
+    for index in 0..outer.0 {
+        // SAFETY: the caller's contract.
+        unsafe { copy_strided(from.0 + index * outer.1, to.0 + index * outer.2, inner.1, inner.2, inner.0) }
+    }
+}
+
+/// Each packet loads a vector and stores it, which the compiler's own loop takes two for.
+///
+/// # Safety
+/// Both must have `count` vectors, so many bytes apart. The count must not be 0.
+#[unsafe(naked)]
+unsafe extern "C" fn copy_strided(from: usize, to: usize, from_step: usize, to_step: usize, count: usize) {
+    core::arch::naked_asm!(
+        "m0 = r2",
+        "m1 = r3",
+        "loop0(2f,r4)",
+        "2:",
+        "{{ v0.cur = vmem(r0++m0); vmem(r1++m1) = v0 }}:endloop0",
+        "jumpr r31",
+    )
+}
+
+/// # Safety
+/// As for [`copy_lines`], with one line.
+#[inline(never)]
+unsafe fn copy_bytes(from: usize, to: usize, bytes: usize) {
+    let (first, end) = (to / VECTOR_BYTES, (to + bytes).div_ceil(VECTOR_BYTES));
+    let sources = from / VECTOR_BYTES..(from + bytes).div_ceil(VECTOR_BYTES);
+    for index in first..end {
+        let address = index * VECTOR_BYTES;
+        let source = (from + address).wrapping_sub(to);
+        // What would come from beyond the line is not stored, so the nearest vector within it stands in.
+        let load = |index: usize| {
+            let address = index.max(sources.start).min(sources.end - 1) * VECTOR_BYTES;
+            // SAFETY: the caller's contract.
+            unsafe { (address as *const Vector).read_volatile() }
+        };
+        let value = load(source / VECTOR_BYTES).align(load(source / VECTOR_BYTES + 1), source % VECTOR_BYTES);
+        let before = |edge: usize| match edge.saturating_sub(address) {
+            0 => V::zero(),
+            bytes @ 1..VECTOR_BYTES => V::<u8>::splat(0xff).align(V::zero(), VECTOR_BYTES - bytes),
+            _ => V::<u8>::splat(0xff),
+        };
+        // SAFETY: the caller's contract.
+        unsafe { store_where(before(to + bytes) ^ before(to), address, value) };
+    }
+}
+
+/// Stores the bytes that are set in `mask`. Another thread may be writing the others.
+///
+/// # Safety
+/// Those bytes must be valid to write.
+#[inline(always)]
+unsafe fn store_where(mask: Vector, address: usize, value: Vector) {
+    /// The compiler cannot select the intrinsic for this.
+    #[unsafe(naked)]
+    unsafe extern "C" fn masked_store(mask_and_value: *const [Vector; 2], address: usize) {
+        core::arch::naked_asm!(
+            "{{ v0 = vmem(r0+#0); r2 = #-1 }}",
+            "{{ v1 = vmem(r0+#1); q0 = vand(v0,r2) }}",
+            "if (q0) vmem(r1+#0) = v1",
+            "jumpr r31",
+        )
+    }
+    // SAFETY: the caller's contract.
+    unsafe { masked_store(&[mask, value], address) }
+}

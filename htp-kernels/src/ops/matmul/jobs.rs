@@ -1,0 +1,167 @@
+//! Jobs: some stripes of one matrix, whose weights are one piece of the feed. Here is all that they transfer.
+
+use super::Pass;
+use super::chunk::{Chunk, Segment};
+use crate::dma::{Loan, Order, Orders, Pieces, Rows, Transfers};
+use crate::hvx::zero_from;
+use crate::pool::Worker;
+use crate::tensor::Tensor;
+use fastrpc_idl::{TileFormat, VECTOR_BYTES};
+
+const STRIPE_ROWS: usize = TileFormat::ROWS;
+
+impl Pass<'_> {
+    /// The lines in which a stripe travels: one of tiles, or a row of floats each.
+    #[inline(always)]
+    fn lines_in_stripe(&self) -> usize {
+        if self.tiles.is_some() { 1 } else { STRIPE_ROWS }
+    }
+
+    /// Vectors from one of those to the next in VTCM.
+    #[inline(always)]
+    fn line_pitch(&self) -> usize {
+        if self.tiles.is_some() { self.stripe_len } else { self.stripe_len / STRIPE_ROWS }
+    }
+}
+
+/// Orders a piece for each job of one matrix, which has these indices along dimensions 2 and 3.
+#[inline(never)]
+pub fn order(orders: &mut Orders, pass: &Pass, [inner, outer]: [usize; 2]) {
+    let lines_in_stripe = pass.lines_in_stripe();
+    for (target, stripes, jobs) in pass.share.parts() {
+        let [weights, _] = &pass.targets[target];
+        let up = pass.gated.then(|| &pass.targets[1][0]);
+        let first = stripes.start * lines_in_stripe;
+        let end = if pass.tiles.is_some() { stripes.end } else { weights.shape[1].min(stripes.end * STRIPE_ROWS) };
+        let offset = |weights: &Tensor| weights.row([first, inner, outer]) + pass.skipped_bytes;
+        let order = Order {
+            addresses: [offset(weights), up.map_or(0, offset)],
+            lines: end - first,
+            line_bytes: pass.fetched_bytes,
+            stride: weights.strides[0],
+            pitch: pass.line_pitch() * VECTOR_BYTES,
+            step: pass.share.job * lines_in_stripe,
+        };
+        orders.place(weights, up, order, jobs);
+    }
+}
+
+/// It is kept small enough for the compiler to move without calling `memcpy`.
+#[derive(Clone, Copy)]
+pub struct Job<'a> {
+    pub segment: &'a Segment,
+    /// Which of the pass's targets. With a gate, the same stripes of the second count too.
+    pub target: usize,
+    /// Its first stripe there, and their count.
+    pub first: usize,
+    pub count: usize,
+    /// The weight rows that exist in them.
+    weight_rows: usize,
+    /// Its number among those of all threads.
+    piece: usize,
+}
+
+/// The jobs of one thread.
+#[derive(Clone)]
+pub struct Jobs<'a> {
+    pass: &'a Pass<'a>,
+    segments: &'a [Segment],
+    /// In the first of those, as [`Share`](super::share::Share) counts.
+    position: usize,
+    piece: usize,
+}
+
+impl<'a> Jobs<'a> {
+    pub fn new(pass: &'a Pass<'a>, chunk: &'a Chunk<'a>, thread: usize) -> Self {
+        Self { pass, segments: &chunk.segments, position: thread * pass.share.job, piece: thread }
+    }
+}
+
+impl<'a> Iterator for Jobs<'a> {
+    type Item = Job<'a>;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Job<'a>> {
+        let (share, threads) = (&self.pass.share, self.pass.blocking.threads as usize);
+        while self.position >= share.len() {
+            self.segments.split_off_first()?;
+            self.position -= share.len();
+        }
+        let (target, first, weight_rows) = share.job_at(self.position);
+        let count = weight_rows.div_ceil(STRIPE_ROWS);
+        let job = Job { segment: self.segments.first()?, target, first, count, weight_rows, piece: self.piece };
+        self.position += threads * share.job;
+        self.piece += threads;
+        Some(job)
+    }
+}
+
+impl<'a> Job<'a> {
+    /// Waits for its weights, which are padded with zeros to whole stripes. With a gate, the second half has the other target's.
+    #[inline(always)]
+    pub fn weights<'p>(&self, pass: &Pass, pieces: Pieces<'p>, worker: &mut Worker) -> Loan<'p> {
+        let mut loan = pieces.take(self.piece, worker);
+        if pass.tiles.is_none() || pass.columns < pass.width {
+            self.pad(pass, &mut loan);
+        }
+        loan
+    }
+
+    /// Whatever lay in the ring could be NaN, which a zero activation would not cancel.
+    #[inline(never)]
+    fn pad(&self, pass: &Pass, loan: &mut Loan) {
+        let lines = if pass.tiles.is_some() { self.count } else { self.weight_rows };
+        for weights in loan.vectors().chunks_mut(pass.share.job * pass.stripe_len) {
+            let (present, absent) = weights[..self.count * pass.stripe_len].split_at_mut(lines * pass.line_pitch());
+            if pass.columns < pass.width {
+                present.chunks_mut(pass.line_pitch()).for_each(|line| zero_from(line, pass.fetched_bytes));
+            }
+            zero_from(absent, 0);
+        }
+    }
+
+    #[inline(always)]
+    pub fn result(&self, pass: &Pass<'a>) -> &'a Tensor<'a> {
+        &pass.targets[self.target][1]
+    }
+
+    /// What its products are added to: the results so far, or in the first pass the addend.
+    #[inline(always)]
+    pub fn earlier(&self, pass: &Pass<'a>) -> Option<&'a Tensor<'a>> {
+        if pass.first_column > 0 { Some(self.result(pass)) } else { pass.operands.addend }
+    }
+
+    /// Whether one row of that serves all.
+    #[inline(always)]
+    pub fn has_bias(&self, pass: &Pass) -> bool {
+        pass.first_column == 0 && pass.operands.addend.is_some_and(|addend| addend.shape[1] == 1)
+    }
+
+    /// Fetches its part of that into a slot, after the results.
+    #[inline(never)]
+    pub fn fetch_earlier(&self, (pass, chunk): (&Pass, &Chunk), earlier: &Tensor, transfers: &mut Transfers) {
+        let at = pass.layout.results;
+        if self.has_bias(pass) {
+            let (offset, bytes) = (self.first * VECTOR_BYTES, self.weight_rows * size_of::<f32>());
+            return transfers.fetch(earlier, Rows { offset, bytes, count: 1, at, pitch: 0 });
+        }
+        self.for_rows(chunk, earlier, at, |rows| transfers.fetch(earlier, rows));
+    }
+
+    /// Stores its results, from the start of a slot.
+    #[inline(always)]
+    pub fn store(&self, (pass, chunk): (&Pass<'a>, &Chunk), transfers: &mut Transfers) {
+        let result = self.result(pass);
+        self.for_rows(chunk, result, 0, |rows| transfers.store(result, rows));
+    }
+
+    /// Visits the transfers of its part of a tensor like the result, which start at vector `at` of the slot.
+    #[inline(always)]
+    fn for_rows(&self, chunk: &Chunk, tensor: &Tensor, at: usize, mut visit: impl FnMut(Rows)) {
+        chunk.for_runs(self.segment, 0..self.segment.rows, |position, run| {
+            let offset = run.slice + run.first * tensor.strides[0] + self.first * VECTOR_BYTES;
+            let bytes = self.weight_rows * size_of::<f32>();
+            visit(Rows { offset, bytes, count: run.rows, at: at + position * self.count, pitch: self.count });
+        });
+    }
+}

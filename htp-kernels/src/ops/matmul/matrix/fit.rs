@@ -1,0 +1,202 @@
+//! Whether HMX's arithmetic will do for a chunk. If not, the op's group is computed again in another way.
+//!
+//! What HMX makes of an overflow or a NaN depends on the firmware, so it never meets one. The rows' scaling bounds each sum by the
+//! weights, which are looked at before they are multiplied.
+//!
+//! What rounding has lost is judged by the results. The loss is bounded, and a row is *resolved* once one of its sums lies well
+//! above that bound. Tiny weights leave a row unresolved in fp16. So, in either arithmetic, do huge activations whose own weights
+//! are tiny, since they leave the other activations few bits.
+
+use super::super::chunk::Chunk;
+use super::super::float;
+use super::Pass;
+use super::activations::ROW_SUM;
+use super::results::Sums;
+use super::weights::Extent;
+use crate::hvx::{V, Vector, largest_halfword};
+use crate::math::{self, are_counts, int};
+use crate::ops::Shortfall;
+use crate::ops::row_set::RowSet;
+use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use fastrpc_idl::DataType;
+use fastrpc_idl::matmul::{HMX_TILE_ROWS as ROWS, HMX_TILE_VECTORS as TILE, MAX_CHUNK_ROWS, MAX_TARGETS};
+use half::{bf16, f16};
+
+/// In fp16, with room for rounding.
+const LARGEST_FLOAT_WEIGHT: f32 = 60_000.0 / ROW_SUM as f32;
+/// 256 times the 2^−25 that an operand can lose among fp16's subnormals.
+const RESOLUTION: f32 = 1.0 / (1 << 17) as f32;
+
+/// In integers, a stripe's largest weight must be zero or between these. A fine stripe passes through fp16, and has a narrower range.
+pub const LEAST_WEIGHT: f32 = 1.0 / (1u64 << 40) as f32;
+const LEAST_FINE_WEIGHT: f32 = 1.0 / (1 << 12) as f32;
+const LARGEST_WEIGHT: f32 = 32_768.0;
+/// Where a pair's largest weight may be zero. Before v79 a scale of zero widens to a number below this.
+const AS_GOOD_AS_ZERO: f32 = 1e-30;
+
+/// A pair of stripes is fine if the square of a column's largest bound over its mean bound is above this, on average. Weights from
+/// one normal distribution give about 3. It picks an eighth of GPT-2's matrices, and none of SmolLM2's.
+const UNEVENNESS: f32 = 5.0;
+/// It is fine too if a column's least bound is below this share of its largest, on average: then some blocks get few steps.
+const THINNESS: f32 = 1.0 / 16.0;
+
+/// The sums that resolve a row. The usual sum is about 200, and the largest of a row 800. Rounding the weights costs each two or
+/// three with 8 bits, and a half with 16, so a row that just passes is as good as the CPU's with one huge activation.
+pub const LEAST_COARSE_SUM: u16 = 64;
+pub const LEAST_FINE_SUM: u16 = 16;
+
+/// What the threads have found out about one chunk.
+#[derive(Default)]
+pub struct Fit {
+    is_beyond: AtomicBool,
+    /// Whether some weights had only 8 bits.
+    is_coarse: AtomicBool,
+    /// Beside float weights: whether some row of activations is [counts](are_counts), and whether some row is not. The CPU
+    /// multiplies counts exactly, so a chunk that has nothing else goes to HVX.
+    has_counts: AtomicBool,
+    has_fractions: AtomicBool,
+    /// A chunk with both kinds of row goes there only if the weights are counts too. An image's white patches are counts.
+    has_counting_weights: AtomicBool,
+    /// For each target.
+    resolved: [RowSet<{ MAX_CHUNK_ROWS / ROWS }>; MAX_TARGETS],
+}
+
+impl Fit {
+    /// Why HMX's results do not stand, if they do not. It is known once all threads have finished.
+    pub fn shortfall(&self, pass: &Pass, chunk: &Chunk) -> Option<Shortfall> {
+        let is_resolved = |target: usize| {
+            let mut tiles = chunk.segments.iter().flat_map(|segment| tiles_of(segment.first_row, segment.rows));
+            tiles.all(|(tile, rows)| self.resolved[target].contains_all(tile, rows))
+        };
+        let mut targets = pass.share.parts().map(|(target, ..)| target).chain(pass.gated.then_some(1));
+        let is_counting = self.has_counts.load(Relaxed)
+            && (!self.has_fractions.load(Relaxed) || self.has_counting_weights.load(Relaxed));
+        if self.is_beyond() || is_counting {
+            return Some(Shortfall::Range);
+        }
+        let shortfall = if self.is_coarse.load(Relaxed) { Shortfall::Coarse } else { Shortfall::Range };
+        (!targets.all(is_resolved)).then_some(shortfall)
+    }
+
+    /// Keeps HMX from multiplying any more.
+    pub fn refuse(&self) {
+        self.is_beyond.store(true, Relaxed);
+    }
+
+    #[inline(always)]
+    pub fn is_beyond(&self) -> bool {
+        self.is_beyond.load(Relaxed)
+    }
+
+    /// Takes note of two rows that meet float weights.
+    #[inline(never)]
+    pub fn note_counts(&self, rows: [&[Vector]; 2]) {
+        for row in rows {
+            if !are_counts(row) {
+                self.has_fractions.store(true, Relaxed);
+            } else if math::largest_magnitude(row).first() != 0 {
+                self.has_counts.store(true, Relaxed);
+            }
+        }
+    }
+
+    /// If HMX may multiply by these stripes in fp16, and that is still of any use: the bits of the least sum that resolves a row.
+    pub fn admit_floats(&self, pass: &Pass, stripes: &[&[Vector]]) -> Option<u16> {
+        let mut gain = ROW_SUM;
+        for stripe in stripes {
+            let largest = match pass.weights.data_type {
+                DataType::BF16 => bf16::from_bits(largest_halfword(stripe)).to_f32(),
+                DataType::F16 => f16::from_bits(largest_halfword(stripe)).to_f32(),
+                _ => {
+                    let mut extent = Extent::NONE;
+                    extent.measure(pass, stripe);
+                    greatest(extent.largest)
+                }
+            };
+            if !(..=LARGEST_FLOAT_WEIGHT).contains(&largest) {
+                self.refuse();
+            }
+            if self.has_counts.load(Relaxed) && float::start_with_counts(pass.weights.data_type, stripe) {
+                self.has_counting_weights.store(true, Relaxed);
+            }
+            // The weights' errors are multiplied by at most the row's sum. Those of the activations add up as a random walk.
+            let root_of_depth = 1 << pass.width.ilog2().div_ceil(2);
+            gain = gain.max((largest * root_of_depth as f32) as u32);
+        }
+        (!self.is_beyond()).then(|| f16::from_f32(RESOLUTION * gain as f32).to_bits())
+    }
+
+    /// If HMX may multiply by a pair of stripes in integers, and that is still of any use: whether they are to be fine.
+    #[inline(never)]
+    pub fn admit_integers(&self, [first, second]: &[Extent; 2], wants_fine: bool) -> Option<bool> {
+        const COLUMNS: f32 = 32.0;
+        let floor = math::float(AS_GOOD_AS_ZERO);
+        // Each is positive for a stripe that needs 16 bits. Columns of zeros count for neither.
+        let excess = |extent: &Extent| {
+            let is_zero = extent.largest.below(floor);
+            let spread = (extent.largest * math::reciprocal(extent.mean.max(floor))).get();
+            let thinness = (extent.least * math::reciprocal(extent.largest.max(floor))).get();
+            let uneven = (spread * spread + math::float(-UNEVENNESS)).get();
+            [uneven, (math::float(THINNESS) - thinness).get()].map(|excess| is_zero.choose(V::zero(), excess))
+        };
+        let ([a, b], [c, d]) = (excess(first), excess(second));
+        let [uneven, thin] = [(a + c).get(), (b + d).get()].map(V::spread_sum);
+        let is_uneven = math::float(1.0 / COLUMNS).below(uneven.max(thin)).choose(int(1), V::zero());
+
+        // A column that is not zero, but too small for its step, cannot be rounded.
+        let is_faint = |extent: &Extent| {
+            let faint = extent.largest.below(math::float(LEAST_WEIGHT)).choose(math::float(f32::INFINITY), V::zero());
+            extent.largest.below(floor).choose(V::zero(), faint).magnitude()
+        };
+        let largest = first.largest.magnitude().max(second.largest.magnitude()).max(is_faint(first) | is_faint(second));
+        // One trip to the scalar core brings both.
+        let both = (largest.spread_max(4) & int(!1) | is_uneven).first();
+        let (largest, is_fine) = (f32::from_bits(both as u32), both & 1 != 0 || wants_fine);
+        let is_too_small = is_fine && (AS_GOOD_AS_ZERO..LEAST_FINE_WEIGHT).contains(&largest);
+        if !(..LARGEST_WEIGHT).contains(&largest) || is_too_small {
+            self.refuse();
+        }
+        if !is_fine {
+            self.is_coarse.store(true, Relaxed);
+        }
+        (!self.is_beyond()).then_some(is_fine)
+    }
+
+    /// Takes note of the rows that some sums of a target resolve. The first stripe mostly does that for all.
+    #[inline(never)]
+    pub fn note(&self, target: usize, first_row: usize, sums: &Sums, least: u16) {
+        for (index, (tile, rows)) in tiles_of(first_row, sums.scales.len()).enumerate() {
+            if !self.resolved[target].contains_all(tile, rows) {
+                self.resolved[target].insert_all(tile, rows_that_reach(&sums.rows(index * ROWS, ROWS), least));
+            }
+        }
+    }
+}
+
+/// The greatest magnitude in any lane.
+fn greatest(values: V<f32>) -> f32 {
+    f32::from_bits(values.magnitude().spread_max(4).first() as u32)
+}
+
+/// For each tile of some rows, which start a tile: its number, and a bit for each of the rows that it has.
+fn tiles_of(first_row: usize, rows: usize) -> impl Iterator<Item = (usize, u32)> {
+    (0..rows.div_ceil(ROWS))
+        .map(move |tile| (first_row / ROWS + tile, u32::MAX >> (ROWS * (tile + 1)).saturating_sub(rows)))
+}
+
+/// A bit for each row of a tile that has a sum of at least `least`, or whose activations were all zero.
+#[inline(never)]
+fn rows_that_reach(sums: &Sums, least: u16) -> u32 {
+    // Each word has a halfword for each row of a pair. Both are compared in the high half.
+    let least = int(i32::from(least) << 16);
+    let (mut found, mut bit) = (V::<i32>::zero(), int(1));
+    for (pair, scales) in sums.tiles[..TILE].iter().zip(sums.scales.chunks(2)) {
+        let pair = if sums.is_integer { pair.cast::<i16>().magnitudes() } else { pair.cast() };
+        for (halves, scale) in pair.to_high_halves().into_iter().zip(scales) {
+            let least = scale.cast::<i32>().equals(V::zero()).choose(V::zero(), least);
+            found = halves.cast::<f32>().magnitude().below(least).choose(found, found | bit);
+            bit = bit + bit;
+        }
+    }
+    found.spread_or().first() as u32
+}

@@ -1,0 +1,340 @@
+//! The jobs of a product on HMX, in fp16 or in integers.
+//!
+//! `activations` scales each row and packs it into tiles. A worker then takes a *pair* of stripes at a time: it converts them with
+//! `weights`, and starts HMX on them. While HMX works, it turns the sums of the pair before into `results`. `fit` judges whether
+//! this arithmetic will do for the operands at hand.
+//!
+//! In a tile, each vector holds two rows in alternate halfwords, with a word for each column.
+
+mod activations;
+mod fit;
+mod gate;
+mod results;
+mod weights;
+
+pub use activations::pack;
+pub use fit::Fit;
+
+use super::Pass;
+use super::chunk::Chunk;
+use super::jobs::{Job, Jobs};
+use crate::dma::{Loan, Pieces, Stage, Transfers, stream};
+use crate::hmx::{Desk, Loaned, Running, Stripes};
+use crate::hvx::{Column, V, Vector, cells};
+use crate::pool::Worker;
+use crate::staging::Staged;
+use crate::tensor::Tensor;
+use fastrpc_idl::VECTOR_BYTES;
+use fastrpc_idl::matmul::features::{DIRECT_ADDEND, DIRECT_RESULTS, FINE};
+use fastrpc_idl::matmul::{Engine, Epilogue, HMX_TILE_ROWS, HMX_TILE_VECTORS as TILE, HmxParts};
+use fastrpc_idl::trace::Phase;
+use results::Sums;
+use weights::{Extent, FACTORS};
+
+/// What the threads share of HMX.
+#[derive(Clone, Copy)]
+pub struct Hmx<'a> {
+    pub desk: &'a Desk<'a>,
+    pub fit: &'a Fit,
+    /// Whether 8 bits have proved too few for these weights.
+    pub is_fine: bool,
+}
+
+impl Pass<'_> {
+    fn is_integer(&self) -> bool {
+        self.engine == Engine::HmxInteger
+    }
+
+    /// Vectors from one row of activation tiles to the next.
+    fn tile_pitch(&self) -> usize {
+        self.blocking.columns as usize / 32 * TILE
+    }
+
+    /// Where the rows' scales start, after the activation tiles.
+    fn scales_at(&self) -> usize {
+        self.blocking.rows as usize / HMX_TILE_ROWS * self.tile_pitch()
+    }
+
+    /// Where the tiles of a pair's first or second stripe start in a set of sums. The third place is for low bytes.
+    fn sums_at(&self, stripe: usize) -> usize {
+        TILE + stripe * (self.blocking.rows as usize / 2)
+    }
+}
+
+/// The place in a set of sums for those of a stripe's low bytes.
+const LOW: usize = 2;
+
+/// One thread's part in a chunk. Its memory is the private area and the slots.
+#[inline(never)]
+pub fn multiply<'a>(
+    (pass, chunk): (&'a Pass<'a>, &'a Chunk<'a>),
+    (prepared, pieces): (Staged<'a, 'a>, Pieces<'a>),
+    hmx: Hmx<'a>,
+    jobs: Jobs<'a>,
+    worker: &mut Worker,
+    [private, slots]: [&'a mut [Vector]; 2],
+) {
+    let epilogue = if pass.gated { Epilogue::Gate } else { Epilogue::None };
+    let parts = HmxParts::new(pass.engine, epilogue, pass.blocking.rows as usize, pass.blocking.columns as usize);
+    let (weights, rest) = private.split_at_mut(parts.weights);
+    let (sums, rest) = rest.split_at_mut(parts.sums);
+    let (idle_sums, gate) = rest.split_at_mut(parts.sums);
+    let mut stage = Multiply {
+        pass,
+        chunk,
+        prepared,
+        pieces,
+        hmx,
+        ahead: jobs.clone(),
+        next: None,
+        started: None,
+        idle_sums,
+        gate,
+    };
+    stage.start_next(Loaned { weights, sums }, worker);
+    stream(worker, slots, (pass.blocking.depth as usize, pass.layout.slot), &mut stage, jobs);
+}
+
+struct Multiply<'a> {
+    pass: &'a Pass<'a>,
+    chunk: &'a Chunk<'a>,
+    prepared: Staged<'a, 'a>,
+    pieces: Pieces<'a>,
+    hmx: Hmx<'a>,
+    /// The jobs whose weights have not been touched, which the pipeline is a pair behind.
+    ahead: Jobs<'a>,
+    /// A job that has pairs left, with its weights, and the first stripe of the next.
+    next: Option<(Job<'a>, Loan<'a>, usize)>,
+    started: Option<Started<'a>>,
+    /// The set of sums that HMX does not have.
+    idle_sums: &'a mut [Vector],
+    gate: &'a mut [Vector],
+}
+
+/// What has become of the last pair.
+enum Started<'a> {
+    Running(Running<'a>, Outlook),
+    /// HMX is not to multiply it, nor any later one.
+    Refused(Loaned<'a>),
+}
+
+/// What is needed to read a pair's sums.
+#[derive(Clone, Copy)]
+struct Outlook {
+    /// The stripe whose low bytes' sums have yet to be added.
+    unjoined: Option<usize>,
+    /// The bits of the least magnitude that resolves a row; see `fit`.
+    least: u16,
+}
+
+impl<'a> Multiply<'a> {
+    /// Stripes of results that a pair makes.
+    fn results_of_pair(&self) -> usize {
+        if self.pass.gated { 1 } else { 2 }
+    }
+
+    /// Converts the thread's next pair, if there is one, and has HMX start on it.
+    #[inline(never)]
+    fn start_next(&mut self, memory: Loaned<'a>, worker: &mut Worker) {
+        let pass = self.pass;
+        let next_job = |job: Job<'a>| (job, job.weights(pass, self.pieces, worker), 0);
+        let Some((job, mut loan, first)) = self.next.take().or_else(|| self.ahead.next().map(next_job)) else { return };
+        let piece = &*loan.vectors();
+        let stripe = |start: usize| &piece[start..][..pass.stripe_len];
+        let start = first * pass.stripe_len;
+        let second = if pass.gated { start + piece.len() / 2 } else { start + pass.stripe_len };
+        let has_second = pass.gated || first + 1 < job.count;
+        let stripes = [stripe(start), stripe(if has_second { second } else { start })];
+        let stripes = &stripes[..1 + usize::from(has_second)];
+
+        self.started = Some(match pass.is_integer() {
+            true => self.start_in_integers(&job, stripes, memory, worker),
+            false => self.start_in_floats(&job, stripes, memory, worker),
+        });
+        let first = first + self.results_of_pair();
+        self.next = (first < job.count).then_some((job, loan, first));
+    }
+
+    /// Starts HMX on the weights in `memory`, unless the activations have been found unfit. Their sums go to these `places`.
+    #[inline(never)]
+    fn post(
+        &self,
+        job: &Job,
+        places: [usize; 2],
+        memory: Loaned<'a>,
+        outlook: Outlook,
+        worker: &Worker,
+    ) -> Started<'a> {
+        let pass = self.pass;
+        let tiles = &self.prepared.wait()[..pass.scales_at()];
+        if self.hmx.fit.is_beyond() {
+            return Started::Refused(memory);
+        }
+        let operands = Stripes {
+            activations: &tiles[job.segment.first_row / HMX_TILE_ROWS * pass.tile_pitch()..],
+            pitch: pass.tile_pitch(),
+            rows: job.segment.rows.div_ceil(HMX_TILE_ROWS),
+            depth: pass.width / 32,
+            places: places.map(|place| pass.sums_at(place)),
+        };
+        Started::Running(self.hmx.desk.start(worker.probe, operands, memory), outlook)
+    }
+
+    /// Waits for HMX. Gives the memory back, and how to read its sums if there are any.
+    #[inline(never)]
+    fn collect(&self, job: &Job, started: Started<'a>, worker: &mut Worker) -> (Loaned<'a>, Option<Outlook>) {
+        let (memory, outlook) = match started {
+            Started::Running(running, outlook) => (self.hmx.desk.wait(worker, running), outlook),
+            Started::Refused(memory) => return (memory, None),
+        };
+        if let Some(stripe) = outlook.unjoined {
+            let (high, low) = memory.sums.split_at_mut(self.pass.sums_at(LOW));
+            let len = job.segment.rows.div_ceil(2);
+            results::add_low(&mut high[self.pass.sums_at(stripe)..][..len], low);
+        }
+        (memory, Some(outlook))
+    }
+
+    /// For weights that take 16 bits each, where HMX takes a stripe at a time. `convert` is given each with its number.
+    #[inline(always)]
+    fn start_singly(
+        &self,
+        (job, stripes): (&Job, &[&[Vector]]),
+        mut memory: Loaned<'a>,
+        least: u16,
+        worker: &mut Worker,
+        convert: impl Fn(usize, &[Vector], &mut Loaned),
+    ) -> Started<'a> {
+        let mut number = 0;
+        loop {
+            worker.probe.span(Phase::Expand, job.first, || convert(number, stripes[number], &mut memory));
+            let outlook = Outlook { unjoined: self.pass.is_integer().then_some(number), least };
+            let started = self.post(job, [number, LOW], memory, outlook, worker);
+            number += 1;
+            if number == stripes.len() {
+                return started;
+            }
+            (memory, _) = self.collect(job, started, worker);
+        }
+    }
+
+    #[inline(never)]
+    fn start_in_floats(
+        &self,
+        job: &Job,
+        stripes: &[&[Vector]],
+        memory: Loaned<'a>,
+        worker: &mut Worker,
+    ) -> Started<'a> {
+        let Some(least) = self.hmx.fit.admit_floats(self.pass, stripes) else { return Started::Refused(memory) };
+        self.start_singly((job, stripes), memory, least, worker, |_, stripe, memory| {
+            weights::expand(self.pass, stripe, memory.weights)
+        })
+    }
+
+    #[inline(never)]
+    fn start_in_integers(
+        &self,
+        job: &Job,
+        stripes: &[&[Vector]],
+        memory: Loaned<'a>,
+        worker: &mut Worker,
+    ) -> Started<'a> {
+        let (pass, probe) = (self.pass, worker.probe);
+        let start = crate::os::cycles();
+        let mut extents = [Extent::NONE; 2];
+        extents.iter_mut().zip(stripes).for_each(|(extent, stripe)| extent.measure(pass, stripe));
+        let wants_fine = self.hmx.is_fine || pass.params.has(FINE);
+        let Some(is_fine) = self.hmx.fit.admit_integers(&extents, wants_fine) else { return Started::Refused(memory) };
+        if is_fine {
+            probe.span_from(start, Phase::Expand, job.first);
+            return self.start_singly((job, stripes), memory, fit::LEAST_FINE_SUM, worker, |number, stripe, memory| {
+                weights::split(pass, (stripe, number), &extents[number], memory)
+            });
+        }
+        let mut memory = memory;
+        for (number, extent) in extents.iter().enumerate() {
+            weights::requantise(pass, (stripes.get(number).copied(), number), extent, &mut memory);
+        }
+        probe.span_from(start, Phase::Expand, job.first);
+        self.post(job, [0, 1], memory, Outlook { unjoined: None, least: fit::LEAST_COARSE_SUM }, worker)
+    }
+
+    /// A job's vectors of one stripe of a resident tensor.
+    #[inline(always)]
+    fn resident<'t>(&self, job: &Job, tensor: &'t Tensor, stripe: usize, is_one_row: bool) -> Column<'t> {
+        // The activations are one matrix, so a segment is one run.
+        let mut first_row = 0;
+        self.chunk.for_runs(job.segment, 0..1, |_, run| first_row = run.first);
+        let stride = if is_one_row { 0 } else { tensor.strides[0] };
+        let offset = first_row * stride + (job.first + stripe) * VECTOR_BYTES;
+        Column::new(tensor.cells(offset), stride / VECTOR_BYTES, job.segment.rows)
+    }
+
+    /// Turns the idle sums into the results of a job's stripes from `first` on.
+    #[inline(never)]
+    fn finish(&mut self, job: &Job, first: usize, least: u16, slot: &mut [Vector]) {
+        let (pass, rows) = (self.pass, job.segment.rows);
+        let scales = &self.prepared.wait()[pass.scales_at() + job.segment.first_row..][..rows];
+        let sums = |number: usize| Sums {
+            tiles: &self.idle_sums[pass.sums_at(number)..][..rows.div_ceil(HMX_TILE_ROWS) * TILE],
+            scales,
+            factors: if pass.is_integer() { self.idle_sums[FACTORS + number] } else { V::zero() },
+            is_integer: pass.is_integer(),
+        };
+        let (own_results, own_earlier) = cells(slot).split_at(pass.layout.results);
+        let results = |stripe: usize| match pass.params.has(DIRECT_RESULTS) {
+            true => self.resident(job, job.result(pass), stripe, false),
+            false => Column::new(&own_results[stripe..], job.count, rows),
+        };
+        if pass.gated {
+            (0..2).for_each(|target| self.hmx.fit.note(target, job.segment.first_row, &sums(target), least));
+            let (both, results) = ([sums(0), sums(1)], results(first));
+            return gate::apply(&pass.params.gate, both, self.gate, results);
+        }
+        for stripe in first..job.count.min(first + 2) {
+            let earlier = job.earlier(pass).map(|earlier| match self.reads_directly() {
+                true => self.resident(job, earlier, stripe, job.has_bias(pass)),
+                false => Column::new(&own_earlier[stripe..], if job.has_bias(pass) { 0 } else { job.count }, rows),
+            });
+            let sums = sums(stripe - first);
+            self.hmx.fit.note(job.target, job.segment.first_row, &sums, least);
+            sums.widen(earlier, results(stripe));
+        }
+    }
+
+    /// Whether what the products are added to is read where it is.
+    fn reads_directly(&self) -> bool {
+        self.pass.params.has(if self.pass.first_column > 0 { DIRECT_RESULTS } else { DIRECT_ADDEND })
+    }
+}
+
+impl<'a> Stage for Multiply<'a> {
+    type Job = Job<'a>;
+
+    fn fetch(&self, job: &Job<'a>, transfers: &mut Transfers) {
+        if let Some(earlier) = job.earlier(self.pass).filter(|_| !self.reads_directly()) {
+            job.fetch_earlier((self.pass, self.chunk), earlier, transfers);
+        }
+    }
+
+    fn compute(&mut self, job: &Job<'a>, slot: &mut [Vector], worker: &mut Worker) {
+        for first in super::steps(job.count, self.results_of_pair()) {
+            let started = self.started.take().expect("each pair is started before its turn");
+            let (mut memory, outlook) = self.collect(job, started, worker);
+            core::mem::swap(&mut memory.sums, &mut self.idle_sums);
+            self.start_next(memory, worker);
+            worker.carry();
+            if let Some(Outlook { least, .. }) = outlook {
+                worker.probe.span(Phase::Output, job.first + first, || self.finish(job, first, least, slot));
+            }
+        }
+    }
+
+    fn store(&self, job: &Job<'a>, transfers: &mut Transfers) {
+        // A refused pair has no results, and an earlier try's must not be replaced by what lay in the slot.
+        if !self.pass.params.has(DIRECT_RESULTS) && !self.hmx.fit.is_beyond() {
+            job.store((self.pass, self.chunk), transfers);
+        }
+    }
+}

@@ -1,0 +1,221 @@
+//! Converts stripes of weights into HMX's tiles.
+//!
+//! In integers, one sum has one scale for each column, so the blocks' scales go into the bytes: a column's *step* is a 127th of its
+//! largest weight. Where that would lose too much, the stripe is *fine*, and each weight is split into two bytes.
+//!
+//! A sum leaves HMX in 16 bits. It is at most the row's length times the column's, which fixes the power of two to divide it by.
+//! That leaves a usual sum about 200 units, while rounding the weights to 8 bits has already cost it two or three.
+
+use super::Pass;
+use crate::hmx::Loaned;
+use crate::hvx::{Q, V, Vector, fence, transpose, transpose_words, unroll};
+use crate::math::{self, abs, float, int};
+use fastrpc_idl::DataType;
+use fastrpc_idl::matmul::HMX_TILE_VECTORS as TILE;
+use half::{bf16, f16};
+use htp_formats::{ByteRange, Format, with_format};
+
+type F = V<f32>;
+
+/// A set of sums starts with two bias sets of two vectors each. Then, for each stripe, come the factors that take its sums to results.
+pub const FACTORS: usize = 4;
+/// The three vectors after those are for [`Loops::requantise`](crate::hvx::Loops::requantise).
+const WORKING: usize = FACTORS + 2;
+
+const EXPONENT_SHIFT: u32 = 23;
+const EXPONENT_BIAS: i32 = 127;
+/// The largest weight in steps.
+const STEPS: f32 = 127.0;
+
+/// Turns a stripe into tiles of fp16.
+#[inline(never)]
+pub fn expand(pass: &Pass, stripe: &[Vector], tiles: &mut [Vector]) {
+    let tiles = &mut tiles[..pass.width / 32 * TILE];
+    match (&pass.loops, pass.weights.data_type) {
+        (Some(loops), _) => loops.expand(stripe, tiles),
+        (None, DataType::F16) => transpose_words(stripe, tiles),
+        (None, DataType::BF16) => transpose_bf16(stripe, tiles),
+        (None, other) => panic!("HMX cannot take {other} weights"),
+    }
+}
+
+#[inline(never)]
+fn transpose_bf16(rows: &[Vector], tiles: &mut [Vector]) {
+    transpose(rows, tiles, true, narrow_bf16)
+}
+
+#[inline(always)]
+fn narrow_bf16(halves: Vector) -> Vector {
+    let ([even, odd], one) = (halves.cast::<bf16>().widen(), V::<f32>::splat(1.0));
+    Q::narrow(even * one, odd * one).cast()
+}
+
+/// What the scales of a stripe of tiles say of each column. A block's *bound* is the most that any of its weights can be.
+#[derive(Clone, Copy)]
+pub struct Extent {
+    pub largest: F,
+    /// The least bound that is not zero.
+    pub least: F,
+    pub mean: F,
+    /// No less than the column's Euclidean length, squared.
+    square: F,
+}
+
+impl Extent {
+    /// That of a stripe which is not there.
+    pub const NONE: Self = {
+        let zero = V::from_bytes([0; 128]);
+        Self { largest: zero, least: zero, mean: zero, square: zero }
+    };
+
+    #[inline(never)]
+    pub fn measure(&mut self, pass: &Pass, stripe: &[Vector]) {
+        let tiles = pass.tiles.expect("only quantised weights have scales");
+        let (groups, reach) = with_format!(tiles, F => (F::GROUPS, self.add_up::<F>(stripe)));
+        let blocks = pass.width / 32 * groups;
+        self.largest = (self.largest * float(reach)).get();
+        self.least = (self.least * float(reach)).get();
+        self.mean = (self.mean * float(reach / blocks as f32)).get();
+        self.square = (self.square * float(reach * reach * (32 >> groups.ilog2()) as f32)).get();
+    }
+
+    /// Leaves sums in `mean` and `square`. Gives what each bound has yet to be multiplied by.
+    #[inline(never)]
+    fn add_up<Fm: Format>(&mut self, stripe: &[Vector]) -> f32 {
+        let range = const { ByteRange::of::<Fm>() };
+        let (mut largest, mut sum, mut square) = (V::<i32>::zero(), F::zero(), F::zero());
+        // One is taken off each magnitude, so that zero becomes the greatest.
+        let mut least = int(i32::MAX);
+        let mut rest = stripe;
+        while let Some((step, after)) = rest.split_at_checked(Fm::VECTORS) {
+            unroll!(pair < Fm::PAIRS => {
+                unroll!(group < Fm::GROUPS => {
+                    let bound = |block: usize| {
+                        let scales = Fm::scales(step, block, group);
+                        let scale = scales.scale.get();
+                        if !Fm::MINS {
+                            return abs(scale);
+                        }
+                        let centre = scale * float(range.centre.into());
+                        (abs(scale) * float(range.reach()) + abs((centre + scales.min.cast::<f32>()).get())).get()
+                    };
+                    let [a, b] = [bound(2 * pair), bound(2 * pair + 1)];
+                    largest = largest.max(a.magnitude().max(b.magnitude()));
+                    let less_one = |bound: F| (bound.magnitude() - int(1)) & int(i32::MAX);
+                    least = least.min(less_one(a).min(less_one(b)));
+                    sum = (a + b + sum).get();
+                    square = (a * a + b * b + square).get();
+                });
+                if Fm::PAIRS > 1 {
+                    fence();
+                }
+            });
+            // If the compiler can count the steps, it overlaps them, and for that copies a scale and a minimum as qfloats.
+            rest = if Fm::MINS { core::hint::black_box(after) } else { after };
+        }
+        *self = Self { largest: largest.cast(), least: least.min(largest).cast(), mean: sum, square };
+        if Fm::MINS { 1.0 } else { range.reach() }
+    }
+
+    /// The bits by which a column's sums are shifted down, if each unit of its weights stands for `1 / per_step`.
+    #[inline(always)]
+    fn shift(&self, pass: &Pass, per_step: F) -> V<i32> {
+        /// With fewer, the input bias could not round, since it counts in 256ths.
+        const LEAST_SHIFT: i32 = 9;
+        let square = ((self.square * per_step).get() * per_step).get();
+        let length = (square * math::reciprocal_sqrt(square.max(float(1.0)))).get();
+        // Each weight may grow by half a step, which adds at most half the root of the depth. This is no less.
+        let slack = (1 << pass.width.ilog2().div_ceil(2)) as f32 * 0.75;
+        let length = (length + float(slack)).get();
+        (length.cast::<i32>().shift_right(EXPONENT_SHIFT) - int(EXPONENT_BIAS - 1)).max(int(LEAST_SHIFT))
+    }
+}
+
+/// Writes the parameters that make HMX divide its sums by `2^shift`, to the nearest, for columns whose bytes add up to `total`.
+#[inline(always)]
+fn write_bias_set(set: &mut [Vector], shift: V<i32>, total: V<i32>) {
+    /// The store takes 256ths of the sums, and multiplies them by `2^(exponent − 16)`.
+    const UNSHIFTED: i32 = 24;
+    const EXPONENT_FIELD: u32 = 10;
+    set[0] = (int(UNSHIFTED) - shift).shift_left(EXPONENT_FIELD).cast();
+    // Each activation has 32,768 added. A negative count shifts left.
+    let half = int(1).shift_right_by(int(9) - shift);
+    set[1] = (half - total.shift_left(7)).cast();
+}
+
+/// `value × 2^power`, for a value that is not zero.
+#[inline(always)]
+fn times_two_to(value: F, power: V<i32>) -> F {
+    (value.cast() + power.shift_left(EXPONENT_SHIFT)).cast()
+}
+
+/// Rounds the first or the second stripe of a pair to bytes. If it is not there, HMX multiplies whatever is, and nobody reads the sums.
+#[inline(never)]
+pub fn requantise(pass: &Pass, (stripe, number): (Option<&[Vector]>, usize), extent: &Extent, memory: &mut Loaned) {
+    let Loaned { weights, sums } = memory;
+    let (Some(stripe), Some(loops), Some(tiles)) = (stripe, &pass.loops, pass.tiles) else {
+        return write_bias_set(&mut sums[2 * number..], int(16), V::zero());
+    };
+    let gain = with_format!(tiles, F => const { ByteRange::of::<F>() }.gain);
+    let largest = extent.largest.max(float(super::fit::LEAST_WEIGHT));
+    let per_step = (math::reciprocal(largest) * float(STEPS)).get();
+    // Both end up in the high half of a word: the ratio with 15 bits below its point, and the offset with 8.
+    let working = sums[WORKING..].first_chunk_mut().expect("a tile has room");
+    working[0] = (per_step * float((1u32 << 31) as f32 / f32::from(gain))).get().cast();
+    working[1] = times_two_to(per_step, int(24)).cast();
+    loops.requantise(stripe, working, &mut weights[number * TILE / 2..]);
+    let total = working[2].cast();
+
+    let shift = extent.shift(pass, per_step);
+    write_bias_set(&mut sums[2 * number..], shift, total);
+    sums[FACTORS + number] = times_two_to((largest * float(1.0 / STEPS)).get(), shift).cast();
+}
+
+/// Splits the first or the second stripe of a pair into its high and its low bytes, which HMX takes as two stripes.
+#[inline(never)]
+pub fn split(pass: &Pass, (stripe, number): (&[Vector], usize), extent: &Extent, memory: &mut Loaned) {
+    /// The largest weight is brought to this power of two or just above, which leaves room for rounding.
+    const TOP: i32 = 13;
+    /// Two factors of fp16 reach this far.
+    const MOST_LIFT: i32 = 30;
+    const HALF_EXPONENT_SHIFT: u32 = 10;
+    const HALF_EXPONENT_BIAS: i32 = 15;
+    expand(pass, stripe, memory.weights);
+    let lift =
+        (int(TOP + EXPONENT_BIAS) - extent.largest.cast::<i32>().shift_right(EXPONENT_SHIFT)).min(int(MOST_LIFT));
+    let in_both_halves = |power: V<i32>| {
+        let bits = (power + int(HALF_EXPONENT_BIAS)).shift_left(HALF_EXPONENT_SHIFT);
+        (bits | bits.shift_left(16)).cast::<f16>()
+    };
+    let half_lift = lift.shift_right(1);
+    let factors = [in_both_halves(half_lift), in_both_halves(lift - half_lift)];
+    let [low_total, high_total] = split_tiles(&mut memory.weights[..pass.width / 32 * TILE], factors);
+
+    let per_step = times_two_to(float(1.0), lift - int(8));
+    let shift = extent.shift(pass, per_step);
+    write_bias_set(memory.sums, shift, high_total);
+    write_bias_set(&mut memory.sums[2..], shift + int(8), low_total);
+    memory.sums[FACTORS + number] = times_two_to(float(1.0), shift + int(8) - lift).cast();
+}
+
+/// Replaces each tile of fp16, times both factors, by a tile of high bytes and one of low bytes. Gives the sums of the low, and the high.
+#[inline(never)]
+fn split_tiles(tiles: &mut [Vector], [first, second]: [V<f16>; 2]) -> [V<i32>; 2] {
+    let mut totals = [V::<i32>::zero(); 2];
+    for tile in tiles.as_chunks_mut::<TILE>().0 {
+        let mut lows = [Vector::zero(); TILE / 2];
+        unroll!(index < TILE / 2 => {
+            let [even, odd] = [0, 1].map(|half| tile[2 * index + half].cast::<f16>().product(first).product(second).truncate());
+            let [low, _] = even.split_bytes(odd);
+            // The low byte is signed, so the high one is rounded.
+            let high = V::<i8>::round_halfwords(even, odd);
+            totals = [totals[0] + low.word_sums(), totals[1] + high.word_sums()];
+            (tile[index], lows[index]) = (high.cast(), low.cast());
+            if index % 2 == 1 {
+                fence();
+            }
+        });
+        unroll!(index < TILE / 2 => tile[TILE / 2 + index] = lows[index]);
+    }
+    totals
+}
