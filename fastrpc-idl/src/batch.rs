@@ -67,8 +67,8 @@ wire_enum! {
         Walk = 3,
         /// Attention, with [`attention::Params`](crate::attention::Params).
         Attention = 4,
-        /// The rows of tiled weights that I32 ids pick, in fp32. Its tensors are the tiles, the scale bytes kept beside
-        /// them, the ids and the result; its parameters the threads, and the columns of a job.
+        /// The rows of tiled weights that I32 ids pick, in fp32. Its tensors are the tiles, the ids and the
+        /// result; its parameters the threads, and the columns of a job.
         TiledRows = 5,
         /// The sum of F32 rows, which replaces each of them. Its parameters are the threads, the vectors in a unit, and
         /// a bit for each row that counts.

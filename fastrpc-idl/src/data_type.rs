@@ -7,7 +7,10 @@ macro_rules! data_types {
     ($($variant:ident = $id:literal, $name:literal, $columns:literal, $bytes:literal, $tiles:expr;)*) => {
         wire_enum! {
             /// A tensor's element type, numbered as in GGUF files.
-            DataType { $(#[doc = concat!("GGUF's `", $name, "`.")] $variant = $id,)* }
+            ///
+            /// The *wide* types are not GGUF's. Each has the blocks of a K-quant, and asks for the larger tiles of llama.cpp's
+            /// Hexagon backend, in which every scale is multiplied out into an fp16.
+            DataType { $(#[doc = concat!("`", $name, "`.")] $variant = $id,)* }
         }
 
         impl DataType {
@@ -31,11 +34,11 @@ data_types! {
     Q8_0 = 8, "q8_0", 32, 34, Some(Q8_0);
     Q2_K = 10, "q2_K", 256, 84, Some(Q2_K);
     Q3_K = 11, "q3_K", 256, 110, Some(Q3_K);
-    Q4_K = 12, "q4_K", 256, 144, Some(Q4_1);
-    Q5_K = 13, "q5_K", 256, 176, Some(Q5_1);
+    Q4_K = 12, "q4_K", 256, 144, Some(Q4_K);
+    Q5_K = 13, "q5_K", 256, 176, Some(Q5_K);
     Q6_K = 14, "q6_K", 256, 210, Some(Q6_K);
     IQ4_NL = 20, "iq4_nl", 32, 18, Some(IQ4_NL);
-    IQ4_XS = 23, "iq4_xs", 256, 136, Some(IQ4_NL);
+    IQ4_XS = 23, "iq4_xs", 256, 136, Some(IQ4_XS);
     I8 = 24, "i8", 1, 1, None;
     I16 = 25, "i16", 1, 2, None;
     I32 = 26, "i32", 1, 4, None;
@@ -44,12 +47,27 @@ data_types! {
     MXFP4 = 39, "mxfp4", 32, 17, Some(MXFP4);
     Q1_0 = 41, "q1_0", 128, 18, Some(Q1_0);
     Q2_0 = 42, "q2_0", 64, 18, Some(Q2_0);
+    Q3_K_WIDE = 1011, "q3_K_wide", 256, 110, Some(Q3_K_WIDE);
+    Q4_K_WIDE = 1012, "q4_K_wide", 256, 144, Some(Q4_1);
+    Q5_K_WIDE = 1013, "q5_K_wide", 256, 176, Some(Q5_1);
+    Q6_K_WIDE = 1014, "q6_K_wide", 256, 210, Some(Q6_K_WIDE);
 }
 
 impl DataType {
     /// The name that GGUF tools print.
     pub const fn name(self) -> &'static str {
         self.facts().0
+    }
+
+    /// The GGUF type whose blocks it has: itself, unless it is wide.
+    pub const fn in_gguf(self) -> Self {
+        match self {
+            Self::Q3_K_WIDE => Self::Q3_K,
+            Self::Q4_K_WIDE => Self::Q4_K,
+            Self::Q5_K_WIDE => Self::Q5_K,
+            Self::Q6_K_WIDE => Self::Q6_K,
+            other => other,
+        }
     }
 
     /// Elements in one block. Rows are whole blocks.

@@ -15,31 +15,41 @@ pub enum TileFormat {
     Q2_0,
     /// Two bits, with a scale and a minimum for every 16 columns.
     Q2_K,
-    /// Three bits, with a scale for every 16 columns.
+    /// Three bits, with a 6-bit factor for every 16 columns.
     Q3_K,
+    /// Three bits, with an fp16 scale for every 16 columns.
+    Q3_K_WIDE,
     /// Nibbles less eight.
     Q4_0,
     /// Nibbles with a scale and a minimum.
     Q4_1,
+    /// Nibbles, with 6-bit factors for the scale and the minimum of every 32 columns.
+    Q4_K,
     /// Nibbles that index a non-linear table.
     IQ4_NL,
+    /// The same, with a 6-bit factor for every 32 columns.
+    IQ4_XS,
     /// E2M1 nibbles with a power of two.
     MXFP4,
     /// Five bits less sixteen.
     Q5_0,
     /// Five bits with a scale and a minimum.
     Q5_1,
-    /// Six bits, with a scale for every 16 columns.
+    /// Five bits, with factors as in Q4_K.
+    Q5_K,
+    /// Six bits, with an 8-bit factor for every 16 columns.
     Q6_K,
+    /// Six bits, with an fp16 scale for every 16 columns.
+    Q6_K_WIDE,
     /// Signed bytes.
     Q8_0,
 }
 
 impl TileFormat {
     /// Every format.
-    pub const ALL: [Self; 12] = {
+    pub const ALL: [Self; 17] = {
         use TileFormat::*;
-        [Q1_0, Q2_0, Q2_K, Q3_K, Q4_0, Q4_1, IQ4_NL, MXFP4, Q5_0, Q5_1, Q6_K, Q8_0]
+        [Q1_0, Q2_0, Q2_K, Q3_K, Q3_K_WIDE, Q4_0, Q4_1, Q4_K, IQ4_NL, IQ4_XS, MXFP4, Q5_0, Q5_1, Q5_K, Q6_K, Q6_K_WIDE, Q8_0]
     };
 
     /// Rows in a tile of any format.
@@ -48,6 +58,7 @@ impl TileFormat {
     /// Columns in a tile.
     pub const fn columns(self) -> usize {
         match self {
+            Self::Q3_K | Self::Q4_K | Self::IQ4_XS | Self::Q5_K | Self::Q6_K => 256,
             Self::Q1_0 => 128,
             Self::Q2_0 => 64,
             _ => 32,
@@ -58,14 +69,19 @@ impl TileFormat {
     pub const fn bytes(self) -> usize {
         match self {
             Self::Q2_K => 336,
-            Self::Q3_K => 512,
+            Self::Q3_K_WIDE => 512,
             Self::MXFP4 => 544,
             Self::Q1_0 | Self::Q2_0 | Self::Q4_0 | Self::IQ4_NL => 576,
             Self::Q4_1 => 640,
             Self::Q5_0 => 704,
             Self::Q5_1 => 768,
-            Self::Q6_K => 896,
+            Self::Q6_K_WIDE => 896,
             Self::Q8_0 => 1088,
+            Self::Q3_K => 3520,
+            Self::IQ4_XS => 4352,
+            Self::Q4_K => 4608,
+            Self::Q5_K => 5632,
+            Self::Q6_K => 6720,
         }
     }
 
@@ -78,8 +94,8 @@ impl TileFormat {
     /// sensitive matrices in those, and for one token DMA takes longer than the extra multiplications.
     pub const fn activation_bits(self) -> usize {
         match self {
-            Self::Q5_1 | Self::Q6_K | Self::Q8_0 => 16,
-            Self::Q4_1 => 12,
+            Self::Q5_1 | Self::Q5_K | Self::Q6_K | Self::Q6_K_WIDE | Self::Q8_0 => 16,
+            Self::Q4_1 | Self::Q4_K => 12,
             _ => 8,
         }
     }
@@ -91,13 +107,13 @@ impl TileFormat {
 
     /// Whether one row of activations goes quicker through two stripes at once.
     pub const fn pairs_stripes(self) -> bool {
-        matches!(self, Self::Q4_0 | Self::Q4_1 | Self::Q6_K | Self::Q8_0)
+        matches!(self, Self::Q4_0 | Self::Q4_1 | Self::Q4_K | Self::Q6_K | Self::Q6_K_WIDE | Self::Q8_0)
     }
 
     /// Columns that a kernel takes in one *step*: the fewest, from 64, whose tiles fill whole vectors.
     pub const fn step_columns(self) -> usize {
-        let mut columns = 64;
-        while columns < self.columns() || !self.stripe_bytes(columns).is_multiple_of(VECTOR_BYTES) {
+        let mut columns = if self.columns() > 64 { self.columns() } else { 64 };
+        while !self.stripe_bytes(columns).is_multiple_of(VECTOR_BYTES) {
             columns *= 2;
         }
         columns

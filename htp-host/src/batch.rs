@@ -110,7 +110,7 @@ impl<'a> Batch<'a> {
         &mut self,
         number: usize,
         step: &'a Step,
-        inputs: &[(&'a Buffer, [Placement; 2])],
+        inputs: &[(&'a Buffer, Placement)],
         scratch: Option<&'a Buffer>,
     ) -> Result<(), Error> {
         let (Task { plan, outputs, .. }, members) = (&self.tasks[number], self.links.len());
@@ -119,14 +119,9 @@ impl<'a> Batch<'a> {
             self.send()?;
         }
         let bind = |source: &Source| match *source {
-            Source::Input(index) | Source::Weights(index) | Source::KeptScales(index) => {
-                let ((buffer, placements), kept) = (inputs[index], matches!(source, Source::KeptScales(_)));
-                Bound {
-                    tensor: plan.inputs[index],
-                    buffer: Some(buffer),
-                    placement: placements[usize::from(kept)],
-                    written: false,
-                }
+            Source::Input(index) | Source::Weights(index) => {
+                let (buffer, placement) = inputs[index];
+                Bound { tensor: plan.inputs[index], buffer: Some(buffer), placement, written: false }
             }
             Source::Output(index) => {
                 Bound::flat(plan.outputs[index], Some(outputs[index].buffer), outputs[index].offset)

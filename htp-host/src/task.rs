@@ -76,12 +76,12 @@ pub(crate) fn submit(team: &Arc<Team>, scratch: &mut Scratch, tasks: &[Task]) ->
             // The CPU is about to read these weights, so earlier tasks must be on their way.
             batch.send()?;
             let buffer = scratch.tiles.as_ref().expect("it has grown");
-            let placements = repack(buffer, offset, tiling, &task.plan.inputs[index], &task.inputs[index])?;
+            let placement = repack(buffer, offset, tiling, &task.plan.inputs[index], &task.inputs[index])?;
             if buffer.tiled(offset, tiling, 0).has_wild_scales() {
                 return refuse(&mut batch, WILD_SCALES);
             }
-            links[0].note(|report| report.repacked_bytes += placements[0].extent);
-            inputs[index] = (buffer, placements);
+            links[0].note(|report| report.repacked_bytes += placement.extent);
+            inputs[index] = (buffer, placement);
             offset += tiling.bytes().next_multiple_of(128);
         }
         task.plan.steps.iter().try_for_each(|step| batch.push(number, step, &inputs, scratch.steps.as_ref()))?;
@@ -145,13 +145,13 @@ impl Task<'_> {
     }
 }
 
-/// Where an operand's tiles and kept scales are, if it is whole stripes of some.
-fn tiles(tensor: &Tensor, operand: &Operand) -> Option<[Placement; 2]> {
+/// Where an operand's tiles are, if it is whole stripes of some.
+fn tiles(tensor: &Tensor, operand: &Operand) -> Option<Placement> {
     operand.tiled.and_then(|(tiling, view_offset)| tiling.place(operand.offset, tensor, view_offset))
 }
 
-fn place(tensor: &Tensor, operand: &Operand) -> [Placement; 2] {
-    tiles(tensor, operand).unwrap_or_else(|| [Placement::flat(operand.offset, tensor); 2])
+fn place(tensor: &Tensor, operand: &Operand) -> Placement {
+    tiles(tensor, operand).unwrap_or_else(|| Placement::flat(operand.offset, tensor))
 }
 
 /// The inputs that have yet to be put into tiles, each with the tiling for that.
@@ -170,7 +170,7 @@ fn repack(
     tiling: Tiling,
     tensor: &Tensor,
     operand: &Operand,
-) -> Result<[Placement; 2], Error> {
+) -> Result<Placement, Error> {
     operand.buffer.read(|bytes| {
         let (mut source, mut untiled) = (&bytes[operand.offset..], Vec::new());
         if let Some((parent, view_offset)) = operand.tiled {

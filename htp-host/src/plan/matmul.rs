@@ -164,7 +164,7 @@ pub(super) fn tiled_rows(draft: &mut Draft, weights: Tensor, ids: Tensor, result
     let (data_type, device) = (weights.data_type, draft.device);
     let step = step_columns(data_type).max(data_type.block_columns());
     let widths = (1..=weights.shape[0].min(1024).div_ceil(step)).rev().map(|steps| steps * step);
-    let threads_for = |width: usize| (device.vtcm_bytes / (2 * (stripe_bytes(data_type, width) + 6 * width))) as u32;
+    let threads_for = |width: usize| (device.vtcm_bytes / (2 * (stripe_bytes(data_type, width) + 4 * width))) as u32;
     let width = widths.clone().find(|&width| threads_for(width) >= device.hvx_threads).unwrap_or(step);
     let threads = threads_for(width).min(device.hvx_threads);
     if threads == 0 {
@@ -174,7 +174,7 @@ pub(super) fn tiled_rows(draft: &mut Draft, weights: Tensor, ids: Tensor, result
     let split = Split::new(&result.shape[1..], &[Footprint { offset: 0, digits, within: vec![4] }]);
     draft.step(
         Opcode::TiledRows,
-        vec![Source::Weights(0), Source::KeptScales(0), Source::Input(1), Source::Output(0)],
+        vec![Source::Weights(0), Source::Input(1), Source::Output(0)],
         &[threads, width as u32],
         split,
         device.vtcm_bytes / VECTOR_BYTES,

@@ -117,8 +117,6 @@ pub(crate) enum Source {
     Input(usize),
     /// An input that is to be in tiles, if its type has them.
     Weights(usize),
-    /// The original scale bytes that such an input has beside its tiles.
-    KeptScales(usize),
     Output(usize),
     /// Holds nothing from one plan to the next.
     Scratch,

@@ -18,8 +18,8 @@ const TASK_BYTES: usize = 128 << 10;
 
 /// The tiled form of a contiguous quantised tensor.
 ///
-/// The storage holds each matrix's stripes of 32 rows, the last padded with zeros. Types whose tiles have multiplied-out
-/// scales keep the original scale bytes after all the stripes, so every type reads back exactly. Last comes a
+/// The storage holds each matrix's stripes of 32 rows, the last padded with zeros. The tiles of the wide types have
+/// multiplied-out scales, and those keep the original scale bytes after all the stripes, so every type reads back exactly. Last comes a
 /// byte for each stripe, which is set if one of its scales is not finite in fp16.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Tiling {
@@ -123,9 +123,9 @@ impl Tiling {
         view.data_type == self.data_type && view_offset.saturating_add(view.extent()) <= self.flat_bytes()
     }
 
-    /// Where the DSP finds the tiles and the kept bytes of a view that it [holds](Self::holds), if that is whole stripes of
+    /// Where the DSP finds the tiles of a view that it [holds](Self::holds), if that is whole stripes of
     /// storage at `offset`.
-    pub(crate) fn place(&self, offset: usize, view: &Tensor, view_offset: usize) -> Option<[Placement; 2]> {
+    pub(crate) fn place(&self, offset: usize, view: &Tensor, view_offset: usize) -> Option<Placement> {
         let (row_bytes, matrix_bytes) = (self.row_bytes(), self.rows * self.row_bytes());
         let (first_matrix, within) = (view_offset / matrix_bytes, view_offset % matrix_bytes);
         let whole_stripes = view.shape[0] == self.columns
@@ -133,21 +133,17 @@ impl Tiling {
             && within.is_multiple_of(ROWS * row_bytes)
             && within / row_bytes + view.shape[1] <= self.rows
             && (2..4).all(|outer| view.shape[outer] == 1 || view.strides[outer].is_multiple_of(matrix_bytes));
-        let part = |offset: usize, stripe: usize| {
-            let matrix = self.rows.div_ceil(ROWS) * stripe;
-            let outer = |dimension: usize| match view.shape[dimension] {
-                1 => 0,
-                _ => view.strides[dimension] / matrix_bytes * matrix,
-            };
-            Placement {
-                offset: offset + first_matrix * matrix + within / (ROWS * row_bytes) * stripe,
-                extent: view.shape[1].div_ceil(ROWS) * stripe
-                    + (2..4).map(|d| (view.shape[d] - 1) * outer(d)).sum::<usize>(),
-                strides: [stripe, outer(2), outer(3)],
-            }
+        let stripe = self.stripe_bytes();
+        let matrix = self.rows.div_ceil(ROWS) * stripe;
+        let outer = |dimension: usize| match view.shape[dimension] {
+            1 => 0,
+            _ => view.strides[dimension] / matrix_bytes * matrix,
         };
-        let kept_at = offset + self.stripes() * self.stripe_bytes();
-        whole_stripes.then(|| [part(offset, self.stripe_bytes()), part(kept_at, self.kept_bytes())])
+        whole_stripes.then(|| Placement {
+            offset: offset + first_matrix * matrix + within / (ROWS * row_bytes) * stripe,
+            extent: view.shape[1].div_ceil(ROWS) * stripe + (2..4).map(|d| (view.shape[d] - 1) * outer(d)).sum::<usize>(),
+            strides: [stripe, outer(2), outer(3)],
+        })
     }
 
     /// Visits stripes in parallel, each with its tiles and its kept bytes. The visit gives the stripe's flag.

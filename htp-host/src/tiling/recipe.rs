@@ -80,6 +80,8 @@ pub(super) struct Recipe {
     tile_bytes: usize,
     /// The bytes of a block that are also kept apart from the tiles, as planes.
     kept: Range<usize>,
+    /// The bytes by which the tiles of odd blocks are rotated.
+    turn: usize,
     planes: usize,
     /// Each with its first plane.
     sections: Vec<(Section, usize)>,
@@ -96,6 +98,7 @@ impl Recipe {
             block_bytes: data_type.block_bytes(),
             tile_bytes: stripe_bytes(data_type, data_type.block_columns()),
             kept: 0..0,
+            turn: 0,
             planes: 0,
             sections: Vec::new(),
             moves: Vec::new(),
@@ -115,21 +118,21 @@ impl Recipe {
         self.add_move(from, plane, to % 8, invert);
     }
 
-    /// Moves whole bytes to the start of each row's bytes in a section.
-    pub fn bytes(&mut self, from: Range<usize>, section: Section) {
-        (from.start * 8..from.end * 8).enumerate().for_each(|(to, from)| self.bit(from, (section, to), false));
+    /// Moves a whole byte to a section of one byte for each row.
+    pub fn byte(&mut self, from: usize, section: Section) {
+        (0..8).for_each(|bit| self.bit(8 * from + bit, (section, bit), false));
     }
 
-    /// Notes that each row's bytes in a section are fp16 scales.
-    pub fn holds_scales(&mut self, section: Section) {
-        let first = self.first_plane(section);
-        self.exponents.extend((1..section.ways).step_by(2).map(|byte| first + byte));
+    /// Moves the fp16 scale at byte `from` to a byte of a section, negating it or not.
+    pub fn scale(&mut self, from: usize, (section, byte): (Section, usize), negate: bool) {
+        (0..16).for_each(|bit| self.bit(8 * from + bit, (section, 8 * byte + bit), negate && bit == 15));
+        let plane = self.first_plane(section) + byte;
+        self.exponents.push(plane + 1);
     }
 
-    /// Moves fp16 scales, as [`bytes`](Self::bytes) does.
-    pub fn scales(&mut self, from: Range<usize>, section: Section) {
-        self.bytes(from, section);
-        self.holds_scales(section);
+    /// Has every second block of a stripe start with the `bytes` that the others end with. No section may cross that line.
+    pub fn turn_odd_blocks(&mut self, bytes: usize) {
+        self.turn = bytes;
     }
 
     /// Keeps bytes apart from the tiles.
@@ -190,11 +193,11 @@ impl Recipe {
                     carries |= (bytes & in_each_byte(0x7c)) + in_each_byte(0x04);
                 }
                 let (tiles, kept) = (&mut tiles[index * self.tile_bytes..], &mut kept[index * self.kept_bytes()..]);
-                for (section, plane) in &self.sections {
+                for (section, plane) in self.sections_of(index) {
                     match section.ways {
-                        1 => section.store::<1>(&planes[*plane..], tiles),
-                        2 => section.store::<2>(&planes[*plane..], tiles),
-                        _ => section.store::<4>(&planes[*plane..], tiles),
+                        1 => section.store::<1>(&planes[plane..], tiles),
+                        2 => section.store::<2>(&planes[plane..], tiles),
+                        _ => section.store::<4>(&planes[plane..], tiles),
                     }
                 }
                 kept[..self.kept_bytes()].copy_from_slice(bytemuck::cast_slice(&block[self.kept.clone()]));
@@ -210,11 +213,11 @@ impl Recipe {
         for (first, span) in self.spans(row_bytes) {
             for (index, block) in (first..).zip(target.as_flattened_mut()[..span.len()].chunks_mut(self.block_bytes)) {
                 let (tiles, kept) = (&tiles[index * self.tile_bytes..], &kept[index * self.kept_bytes()..]);
-                for (section, plane) in &self.sections {
+                for (section, plane) in self.sections_of(index) {
                     match section.ways {
-                        1 => section.load::<1>(tiles, &mut planes[*plane..]),
-                        2 => section.load::<2>(tiles, &mut planes[*plane..]),
-                        _ => section.load::<4>(tiles, &mut planes[*plane..]),
+                        1 => section.load::<1>(tiles, &mut planes[plane..]),
+                        2 => section.load::<2>(tiles, &mut planes[plane..]),
+                        _ => section.load::<4>(tiles, &mut planes[plane..]),
                     }
                 }
                 block.fill(EMPTY);
@@ -227,6 +230,15 @@ impl Recipe {
             let mut rows: Vec<_> = rows.chunks_mut(row_bytes).map(|row| &mut row[span.clone()]).collect();
             join(&target[..span.len().div_ceil(16)], &mut rows);
         }
+    }
+
+    /// The sections of one of a stripe's blocks, each with its first plane.
+    fn sections_of(&self, block: usize) -> impl Iterator<Item = (Section, usize)> {
+        let turn = block % 2 * self.turn;
+        self.sections.iter().map(move |&(section, plane)| {
+            let moved = section.offset + turn;
+            (Section { offset: moved.checked_sub(self.tile_bytes).unwrap_or(moved), ..section }, plane)
+        })
     }
 
     /// Cuts a row into stretches of whole blocks that become planes together, each with the index of its first.

@@ -6,11 +6,13 @@
 //! A format is written once, for any [`Register`]. The DSP library runs it on real vectors, and `htp-packer` on symbolic ones.
 #![no_std]
 
+mod compact;
 mod register;
 
 pub use fastrpc_idl::TileFormat;
 pub use register::{Register, Table};
 
+use compact::Compact;
 use fastrpc_idl::VECTOR_BYTES;
 
 /// A weight is `scale × (code − ZERO) + min`.
@@ -31,7 +33,7 @@ pub trait Format {
     /// What each field stands for, if that is not itself less `ZERO`.
     const VALUES: Option<[i8; 16]> = None;
 
-    /// Pairs of blocks in a step.
+    /// Pairs of blocks in a step: at most eight.
     const PAIRS: usize = Self::TILES.step_columns() / 64;
     /// Vectors in a step.
     const VECTORS: usize = Self::TILES.stripe_bytes(Self::TILES.step_columns()) / VECTOR_BYTES;
@@ -39,7 +41,13 @@ pub trait Format {
     /// Vector `index`, of eight, of a block's fields: a word for each row, with four columns in `ORDER`.
     fn fields<R: Register>(step: &[R], block: usize, index: usize) -> R;
 
-    /// The same as codes.
+    /// For formats with 12-bit activations: the bytes whose nibbles are fields `2 * index` and the next.
+    #[inline(always)]
+    fn pairs<R: Register>(step: &[R], block: usize, index: usize) -> R {
+        Self::fields(step, block, 2 * index).add_shifted_words(Self::fields(step, block, 2 * index + 1), 4)
+    }
+
+    /// A vector of fields as codes.
     #[inline(always)]
     fn codes<R: Register>(step: &[R], block: usize, index: usize) -> R {
         let fields = Self::fields(step, block, index);
@@ -83,7 +91,9 @@ pub struct Scales<R: Register> {
 #[macro_export]
 macro_rules! with_format {
     ($tiles:expr, $F:ident => $body:expr) => {
-        $crate::with_format!($tiles, $F, $body, Q1_0 Q2_0 Q2K=Q2_K Q3K=Q3_K Q4_0 Q4_1 Iq4Nl=IQ4_NL Mxfp4=MXFP4 Q5_0 Q5_1 Q6K=Q6_K Q8_0)
+        $crate::with_format!($tiles, $F, $body,
+            Q1_0 Q2_0 Q2K=Q2_K Q3K=Q3_K Q3KWide=Q3_K_WIDE Q4_0 Q4_1 Q4K=Q4_K Iq4Nl=IQ4_NL Iq4Xs=IQ4_XS Mxfp4=MXFP4
+            Q5_0 Q5_1 Q5K=Q5_K Q6K=Q6_K Q6KWide=Q6_K_WIDE Q8_0)
     };
     ($tiles:expr, $F:ident, $body:expr, $($format:ident $(=$variant:ident)?)*) => {
         match $tiles {
@@ -99,6 +109,7 @@ macro_rules! with_format {
 macro_rules! formats {
     ($(
         $name:ident($tiles:ident) { $($constant:ident: $ty:ty = $value:expr),* }
+        $(pairs |$p_step:ident, $p_block:ident, $p_index:ident| $pairs:expr;)?
         fields |$c_step:ident, $c_block:ident, $index:ident| $fields:expr;
         scales |$s_step:ident, $s_block:ident, $group:tt| $scales:expr;
     )*) => {$(
@@ -108,6 +119,11 @@ macro_rules! formats {
         impl Format for $name {
             const TILES: TileFormat = TileFormat::$tiles;
             $(const $constant: $ty = $value;)*
+
+            $(#[inline(always)]
+            fn pairs<R: Register>($p_step: &[R], $p_block: usize, $p_index: usize) -> R {
+                $pairs
+            })?
 
             #[inline(always)]
             fn fields<R: Register>($c_step: &[R], $c_block: usize, $index: usize) -> R {
@@ -145,6 +161,7 @@ formats! {
     scales |step, block, _| scale_alone(Self::loose_ends(step)[0].widen_halves()[block]);
 
     Q4_1(Q4_1) { LARGEST_CODE: u8 = 15, MINS: bool = true, ORDER: ColumnOrder = ColumnOrder::ExchangedNibbles }
+    pairs |step, block, index| exchanged_by_rows([0, 1, 2, 3].map(|vector| Self::vector(step, block, vector)), index);
     fields |step, block, index| field(Self::pairs(step, block, index / 2), 4, index, 0);
     scales |step, block, _| scale_and_min(Self::vector(step, block, 4));
 
@@ -169,7 +186,28 @@ formats! {
     };
     scales |step, block, _| trailing_scale(step, block);
 
+    Q3K(Q3_K) { ZERO: u8 = 4, GROUPS: usize = 2 }
+    fields |step, block, index| Self::packed_fields(step, block, index);
+    scales |step, block, group| scale_alone(Self::two_scales(step, block)[group]);
+
+    Q4K(Q4_K) { LARGEST_CODE: u8 = 15, MINS: bool = true, ORDER: ColumnOrder = ColumnOrder::Nibbles }
+    pairs |step, block, index| Self::code_vectors(step, block)[index];
+    fields |step, block, index| Self::packed_fields(step, block, index);
+    scales |step, block, _| Self::scale_and_min(step, block);
+
+    Q5K(Q5_K) { LARGEST_CODE: u8 = 31, MINS: bool = true }
+    fields |step, block, index| Self::packed_fields(step, block, index);
+    scales |step, block, _| Self::scale_and_min(step, block);
+
     Q6K(Q6_K) { ZERO: u8 = 32, GROUPS: usize = 2 }
+    fields |step, block, index| Self::packed_fields(step, block, index);
+    scales |step, block, group| scale_alone(Self::two_scales(step, block)[group]);
+
+    Iq4Xs(IQ4_XS) { ZERO: u8 = 128, VALUES: Option<[i8; 16]> = Some(IQ4_VALUES) }
+    fields |step, block, index| Self::packed_fields(step, block, index);
+    scales |step, block, _| scale_alone(Self::one_scale(step, block));
+
+    Q6KWide(Q6_K_WIDE) { ZERO: u8 = 32, GROUPS: usize = 2 }
     fields |step, block, index| {
         let (low, high) = (field(Self::vector(step, block, index / 2), 4, index, 0), Self::vector(step, block, 4 + index / 4));
         match index % 4 {
@@ -180,7 +218,7 @@ formats! {
     };
     scales |step, block, group| scale_alone(halves(Self::vector(step, block, 6))[group]);
 
-    Q3K(Q3_K) { ZERO: u8 = 4, GROUPS: usize = 2 }
+    Q3KWide(Q3_K_WIDE) { ZERO: u8 = 4, GROUPS: usize = 2 }
     fields |step, block, index| {
         let positive = Self::vector(step, block, 2) ^ R::splat_byte(0xff);
         field(Self::vector(step, block, index / 4), 2, index, 0) | field(positive, 1, index, 2)
@@ -192,10 +230,11 @@ formats! {
     scales |step, block, group| {
         // Each of the step's eight tiles has a sixteenth of a vector of common factors.
         let gather = |all: R, tile| all.align(Self::bytes(step, tile, 320, 16), 16);
-        let [scale, min] = halves([0, 1, 2, 3, 4, 5, 6, 7].into_iter().fold(R::zero(), gather)).map(R::from_qfloat);
-        let small = by_rows(Self::bytes(step, block, 256, 64)).shift_words_right(8 * group as u32);
-        let factor = |shift| (small.shift_words_right(shift) & R::splat_word(15)).words_to_floats();
-        Scales { scale: scale.multiply_floats(factor(0)), min: R::from_qfloat(min.multiply_floats(factor(4))) }
+        let [scale, min] = doubled_halves([0, 1, 2, 3, 4, 5, 6, 7].into_iter().fold(R::zero(), gather));
+        // Each group's byte goes to the bottom of its own half of the row's word.
+        let small = Self::bytes(step, block, 256, 64).shuffle_bytes().shuffle_halfwords();
+        let times = |common: R, factors: R| (factors & R::splat_halfword(15)).halfwords_to_halves().multiply_halves(common)[group];
+        Scales { scale: times(scale, small), min: R::from_qfloat(times(min, small.shift_bytes_right(4))) }
     };
 
     Q2_0(Q2_0) { ZERO: u8 = 1, LARGEST_CODE: u8 = 2 }
@@ -205,14 +244,6 @@ formats! {
     Q1_0(Q1_0) { ZERO: u8 = 1 }
     fields |step, block, index| field(Self::vector(step, block / 4, block % 4), 1, index, 1);
     scales |step, block, _| trailing_scale(step, block / 4);
-}
-
-impl Q4_1 {
-    /// The bytes whose nibbles are fields `2 * index` and the next.
-    #[inline(always)]
-    pub fn pairs<R: Register>(step: &[R], block: usize, index: usize) -> R {
-        exchanged_by_rows([0, 1, 2, 3].map(|vector| Self::vector(step, block, vector)), index)
-    }
 }
 
 impl Q8_0 {
@@ -265,6 +296,12 @@ fn trailing_scale<R: Register>(step: &[R], tile: usize) -> Scales<R> {
 #[inline(always)]
 fn halves<R: Register>(vector: R) -> [R::Qfloat; 2] {
     vector.shuffle_halfwords().widen_halves()
+}
+
+/// The same two runs, with each fp16 in both halves of its row's word.
+#[inline(always)]
+fn doubled_halves<R: Register>(vector: R) -> [R; 2] {
+    vector.exchange(vector, 126)
 }
 
 #[inline(always)]

@@ -14,6 +14,11 @@ pub trait Register: Copy + BitAnd<Output = Self> + BitOr<Output = Self> + BitXor
     fn splat_byte(value: u8) -> Self;
     /// A word in every lane.
     fn splat_word(value: i32) -> Self;
+    /// A halfword in every lane.
+    #[inline(always)]
+    fn splat_halfword(value: u16) -> Self {
+        Self::splat_word((u32::from(value) * 0x1_0001).cast_signed())
+    }
 
     /// A vector that starts with the `len` bytes at `offset`.
     fn window(vectors: &[Self], offset: usize, len: usize) -> Self;
@@ -32,6 +37,12 @@ pub trait Register: Copy + BitAnd<Output = Self> + BitOr<Output = Self> + BitXor
     fn look_up(self, table: &Table) -> Self;
     /// Fills with zeros.
     fn shift_bytes_right(self, bits: u32) -> Self;
+    /// It wraps.
+    fn subtract_bytes(self, other: Self) -> Self;
+    /// Of signed bytes, the even ones and the odd ones, as halfwords.
+    fn widen_bytes(self) -> [Self; 2];
+    /// Turns signed halfwords into fp16.
+    fn halfwords_to_halves(self) -> Self;
 
     /// Drops the bits that leave each word.
     fn shift_words_left(self, bits: u32) -> Self;
@@ -43,15 +54,17 @@ pub trait Register: Copy + BitAnd<Output = Self> + BitOr<Output = Self> + BitXor
     fn subtract_words(self, other: Self) -> Self;
     /// The words are signed.
     fn max_words(self, other: Self) -> Self;
-    /// Turns signed words into fp32.
-    fn words_to_floats(self) -> Self;
 
+    /// Of fp16 lanes, the products of the even ones and those of the odd ones.
+    fn multiply_halves(self, other: Self) -> [Self::Qfloat; 2];
     /// Of fp16 lanes, the even ones and the odd ones.
-    fn widen_halves(self) -> [Self::Qfloat; 2];
+    #[inline(always)]
+    fn widen_halves(self) -> [Self::Qfloat; 2] {
+        const ONE: u16 = 0x3c00;
+        self.multiply_halves(Self::splat_halfword(ONE))
+    }
     /// Of fp32 lanes.
     fn add_floats(self, other: Self) -> Self::Qfloat;
-    /// Of fp32 lanes.
-    fn multiply_floats(self, other: Self) -> Self::Qfloat;
     /// Gives fp32 lanes.
     fn from_qfloat(value: Self::Qfloat) -> Self;
 }

@@ -57,10 +57,12 @@ pub struct Node {
 }
 
 impl Node {
-    /// What it takes of a packet, with its brief load if it has one.
+    /// What it takes of a packet, with its brief load or its constant extender if it has one.
     pub fn usage(&self) -> Usage {
+        let extra = |has: bool, class: Class| if has { class.usage() } else { Usage::default() };
         self.class.usage()
-            + if self.operands.contains(&Value::Brief) { Class::BriefLoad.usage() } else { Usage::default() }
+            + extra(self.operands.contains(&Value::Brief), Class::BriefLoad)
+            + extra(self.text.contains("##"), Class::Scalar)
     }
 
     /// Packets from an operand's instruction to this one. With fewer, the thread would stall.
@@ -120,7 +122,10 @@ fn fold_loads(nodes: &mut [Node]) {
         let is_own = |&(_, input): &(usize, usize)| nodes[input].class == Class::Load && readers[input] == 1;
         if let Some((position, input)) = nodes[index].inputs().filter(is_own).last() {
             let (load, node) = (nodes[input].clone(), &mut nodes[index]);
-            node.text = format!("{}; {}", load.text.replace("{d}", &format!("{{{position}}}.tmp")), node.text);
+            // The load's address, if that is an operand, goes after the reader's own.
+            let text = load.text.replace("{0}", &format!("{{{}}}", node.operands.len()));
+            node.operands.extend(load.operands);
+            node.text = format!("{}; {}", text.replace("{d}", &format!("{{{position}}}.tmp")), node.text);
             (node.operands[position], node.pointer) = (Value::Brief, load.pointer);
         }
     }
@@ -152,7 +157,8 @@ impl Graph {
             if graph.nodes.iter().any(|node| node.pointer == Some(pointer) && node.text.contains("++")) {
                 continue;
             }
-            let text = format!("{{p}}=add({{p}},#{bytes})");
+            let prefix = if i16::try_from(bytes).is_ok() { "#" } else { "##" };
+            let text = format!("{{p}}=add({{p}},{prefix}{bytes})");
             graph.nodes.push(Node {
                 text,
                 class: Class::Scalar,

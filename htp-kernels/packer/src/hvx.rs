@@ -8,6 +8,8 @@ use std::ops::{Add, BitAnd, BitOr, BitXor, Mul, Sub};
 
 /// A load or store reaches eight vectors back and seven on.
 const REACH: usize = 8;
+/// The most vectors in a step for which each reach has a pointer of its own. Longer steps work their addresses out as they go.
+const PINNED_VECTORS: usize = 4 * REACH;
 
 pub struct V<T>(pub Value, PhantomData<T>);
 pub type Vector = V<u8>;
@@ -49,26 +51,38 @@ fn number(value: usize) -> Value {
     Value::Number(value as u32)
 }
 
-fn access(stream: Stream, index: usize, class: Class, text: &str, operands: &[Value]) -> Value {
+fn access(stream: Stream, index: usize, count: usize, class: Class, text: &str, operands: &[Value]) -> Value {
     let middle = index / (2 * REACH) * 2 * REACH + REACH;
-    let text = text.replace("{a}", &format!("vmem({{p}}+#{})", index as isize - middle as isize));
+    let (mut operands, mut pointer, mut base) = (operands.to_vec(), Some((stream, 128 * middle)), "{p}".to_owned());
+    if count > PINNED_VECTORS {
+        (pointer, base) = (None, format!("{{{}}}", operands.len()));
+        operands.push(address(stream, 128 * middle));
+    }
+    let text = text.replace("{a}", &format!("vmem({base}+#{})", index as isize - middle as isize));
     let home = if class == Class::Load { Home::Vector } else { Home::Nowhere };
-    record(Node { text, class, operands: operands.into(), home, pointer: Some((stream, 128 * middle)) })
+    record(Node { text, class, operands, home, pointer })
+}
+
+/// The address of a byte of this step.
+fn address(stream: Stream, offset: usize) -> Value {
+    let text = format!("{{d}}=add({{p}},#{offset})");
+    record(Node { text, class: Class::Address, operands: vec![], home: Home::Scalar, pointer: Some((stream, 0)) })
 }
 
 /// One of the `count` vectors of a stripe's weights in this step.
 pub fn load(stripe: usize, index: usize, count: usize) -> Vector {
     let stream = Stream::Weights(stripe);
-    if index + 1 < count || !index.is_multiple_of(2 * REACH) {
-        return v(access(stream, index, Class::Load, "{d}={a}", &[]));
+    if index + 1 < count || count > PINNED_VECTORS || !index.is_multiple_of(2 * REACH) {
+        return v(access(stream, index, count, Class::Load, "{d}={a}", &[]));
     }
     // It has a pointer to itself, and so can move that on. `m0` holds the bytes of a step.
     let (text, pointer) = ("{d}=vmem({p}++m0)".into(), Some((stream, 128 * index)));
     v(record(Node { text, class: Class::Load, operands: vec![], home: Home::Vector, pointer }))
 }
 
-pub fn store<T>(index: usize, vector: V<T>) {
-    access(Stream::Output, index, Class::Store, "{a}={0}", &[vector.0]);
+/// Sets one of the `count` vectors of this step's output.
+pub fn store<T>(index: usize, count: usize, vector: V<T>) {
+    access(Stream::Output, index, count, Class::Store, "{a}={0}", &[vector.0]);
 }
 
 /// A word of a row's activations in this step. Loading it `with_partner` saves a slot, and takes a register for longer.
@@ -155,6 +169,7 @@ operators! {
     impl<T> BitAnd<Self>::bitand for V<T> => Self: Alu "{d}=vand({0},{1})";
     impl<T> BitOr<Self>::bitor for V<T> => Self: Alu "{d}=vor({0},{1})";
     impl<T> BitXor<Self>::bitxor for V<T> => Self: Alu "{d}=vxor({0},{1})";
+    impl Sub<Self>::sub for V<u8> => Self: Alu "{d}.b=vsub({0}.b,{1}.b)";
     impl Sub<Self>::sub for V<i16> => Self: Alu "{d}.h=vsub({0}.h,{1}.h)";
     impl Sub<Self>::sub for V<i32> => Self: Alu "{d}.w=vsub({0}.w,{1}.w)";
     impl Add<Self>::add for V<f32> => Q: Shift "{d}.qf32=vadd({0}.sf,{1}.sf)";
@@ -201,7 +216,13 @@ impl V<u8> {
     /// The entries for the even bytes, and for the odd ones. All must be below 16.
     pub fn look_up_halves(self, entries: [f16; 16]) -> [V<f16>; 2] {
         let table = Value::Table(entries.map(f16::to_bits), 2);
-        pair(Class::ShiftAndPermute, "{d}.h=vlut16({0}.b,{1}.h,{2})", &[self.0, table, number(0)]).map(v)
+        pair(Class::ShiftAndPermute, "{d}.h=vlut16({0}.b,{1}.h,#0)", &[self.0, table]).map(v)
+    }
+}
+
+impl V<i8> {
+    pub fn widen(self) -> [V<i16>; 2] {
+        pair(Class::ShiftAndPermute, "{d}.h=vsxt({0}.b)", &[self.0]).map(v)
     }
 }
 
@@ -266,12 +287,8 @@ impl V<f32> {
 }
 
 impl V<f16> {
-    fn widening_mul(self, other: Self) -> [Value; 2] {
-        pair(Class::Multipliers, "{d}.qf32=vmpy({0}.hf,{1}.hf)", &[self.0, other.0])
-    }
-
-    pub fn to_q(self) -> [Q; 2] {
-        self.widening_mul(V::<i16>::splat(f16::ONE.to_bits() as i16).cast()).map(Q)
+    pub fn widening_mul(self, other: Self) -> [Q; 2] {
+        pair(Class::Multipliers, "{d}.qf32=vmpy({0}.hf,{1}.hf)", &[self.0, other.0]).map(Q)
     }
 
     /// `self × factor + term`, rounded once. Both halves of a word get its one term.
@@ -279,7 +296,7 @@ impl V<f16> {
         let add = |half, term: V<f32>| {
             op_into(Home::InPlace, Class::Shift, "{d}.qf32=vadd({0}.qf32,{1}.sf)", &[half, term.0])
         };
-        narrow(self.widening_mul(factor).map(|half| term.map_or(half, |term| add(half, term))))
+        narrow(self.widening_mul(factor).map(|Q(half)| term.map_or(half, |term| add(half, term))))
     }
 }
 

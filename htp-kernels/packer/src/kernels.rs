@@ -9,7 +9,7 @@ use crate::hvx::{Q, V, Vector, load, store, word};
 use fastrpc_idl::matmul::{HMX_TILE_VECTORS, prepared};
 use fastrpc_idl::{TileFormat, VECTOR_BYTES};
 use half::f16;
-use htp_formats::{Format, Q4_1, with_format};
+use htp_formats::{Format, with_format};
 
 pub fn trace(format: TileFormat, work: Work) -> Graph {
     with_format!(format, F => trace_as::<F>(work))
@@ -64,7 +64,7 @@ fn terms<F: Format>(products: &[(&[Vector], usize)], block: usize, group: usize)
                 sums[sum] = sums[sum].add_dot(codes, word(row, first_word(byte) + index, true));
             };
             if bits == 12 {
-                add(1, 1, (Q4_1::pairs(step, block, indices[0] / 2), codes[0].1 / 2));
+                add(1, 1, (F::pairs(step, block, indices[0] / 2), codes[0].1 / 2));
                 (0..2).for_each(|nibble| add(nibble, 0, codes[nibble]));
             } else {
                 (0..bytes).for_each(|byte| codes.into_iter().for_each(|codes| add(byte, byte, codes)));
@@ -83,7 +83,7 @@ fn terms<F: Format>(products: &[(&[Vector], usize)], block: usize, group: usize)
 
 fn expand<F: Format>(step: &[Vector]) -> usize {
     let values = F::VALUES.unwrap_or(std::array::from_fn(|code| (code as u8).wrapping_sub(F::ZERO) as i8));
-    let is_narrow = !matches!(F::TILES, TileFormat::Q5_0 | TileFormat::Q5_1 | TileFormat::Q6_K | TileFormat::Q8_0);
+    let is_narrow = F::VALUES.is_some() || u32::from(F::ZERO) + u32::from(F::LARGEST_CODE) <= 16;
     for (block, index) in (0..2 * F::PAIRS).flat_map(|block| (0..8).map(move |index| (block, index))) {
         let (scales, fields) = (F::scales(step, block, index * F::GROUPS / 8), F::fields(step, block, index));
         let centred = |codes: V<i16>| if F::ZERO == 0 { codes } else { codes - V::<i16>::splat(F::ZERO.into()) };
@@ -95,6 +95,7 @@ fn expand<F: Format>(step: &[Vector]) -> usize {
         for (half, floats) in floats.into_iter().enumerate() {
             store(
                 block * HMX_TILE_VECTORS + 2 * index + half,
+                2 * F::PAIRS * HMX_TILE_VECTORS,
                 floats.times(scale, F::MINS.then_some(scales.min.cast())),
             );
         }

@@ -2,7 +2,7 @@
 //!
 //! LLVM fills about three of a packet's four slots in these loops, and spills in the longer ones. So each format of
 //! `htp-formats` is run here on symbolic vectors (`hvx`), inside the arithmetic of `kernels`. That gives a `graph` of
-//! instructions, which `schedule` and `anneal` lay into the fewest packets that they find, and `emit` writes as assembly.
+//! instructions, which `schedule`, `anneal` and `list` lay into the fewest packets that they find, and `emit` writes as assembly.
 //! The search is seeded, so the result is the same on every machine.
 
 mod anneal;
@@ -10,6 +10,7 @@ mod emit;
 mod graph;
 mod hvx;
 mod kernels;
+mod list;
 mod packet;
 mod registers;
 mod schedule;
@@ -32,7 +33,7 @@ pub enum Work {
 /// The loops of a format. Some gain nothing from four rows at once.
 pub fn works(format: TileFormat) -> Vec<Work> {
     use TileFormat::*;
-    let most = if matches!(format, Q2_K | Q3_K | Q4_1 | Q5_1 | Q6_K | MXFP4) { 2 } else { 4 };
+    let most = if matches!(format, Q2_K | Q3_K | Q3_K_WIDE | Q4_1 | Q4_K | Q5_1 | Q5_K | Q6_K | Q6_K_WIDE | MXFP4) { 2 } else { 4 };
     let pairs = format.pairs_stripes().then_some(Work::TwoStripes);
     [Work::Expand]
         .into_iter()
@@ -70,7 +71,7 @@ fn name(format: TileFormat, work: Work) -> String {
 }
 
 /// Packs the loops of every format.
-pub fn pack_all() -> [Vec<Loop>; 12] {
+pub fn pack_all() -> [Vec<Loop>; TileFormat::ALL.len()] {
     std::thread::scope(|scope| {
         let threads = TileFormat::ALL
             .map(|format| scope.spawn(move || works(format).iter().map(|&work| pack(format, work)).collect()));

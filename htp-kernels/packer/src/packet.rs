@@ -44,7 +44,10 @@ impl SubAssign for Usage {
 /// The resources of an instruction, from section "HVX resources" of Qualcomm's manual.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Class {
+    /// It moves a pointer on.
     Scalar,
+    /// It adds an offset to a pointer.
+    Address,
     ScalarLoad,
     Load,
     /// A load that only an instruction of its own packet reads. It needs no unit.
@@ -61,7 +64,7 @@ pub enum Class {
 impl Class {
     pub fn usage(self) -> Usage {
         Usage(match self {
-            Self::Scalar => [1, 0, 0, 0, 0, 0, 0, 0],
+            Self::Scalar | Self::Address => [1, 0, 0, 0, 0, 0, 0, 0],
             Self::ScalarLoad => [1, 1, 0, 0, 0, 0, 0, 0],
             Self::Load => [1, 1, 1, 0, 0, 0, 1, 0],
             Self::BriefLoad => [1, 1, 0, 0, 0, 0, 1, 0],

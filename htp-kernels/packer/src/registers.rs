@@ -5,6 +5,7 @@ use crate::graph::{Graph, Home, Pointer, Value};
 /// Scalar registers in the order in which they are given out. Some instructions reach only the first eight. Those from 8 to
 /// 14 hold the arguments, of which the first two are soon free, and those from 16 to 27 have to be saved.
 const SCALARS: [usize; 22] = [0, 1, 2, 3, 4, 5, 6, 7, 15, 28, 27, 26, 25, 24, 23, 22, 21, 20, 19, 18, 17, 16];
+const FREED_ARGUMENTS: [usize; 2] = [8, 9];
 
 /// What keeps its register through the whole loop.
 #[derive(Clone)]
@@ -49,6 +50,11 @@ impl Pinned {
         }
     }
 
+    /// How many vector registers are left, and how many scalar ones.
+    pub fn spare(&self) -> [usize; 2] {
+        [32 - self.vectors.len(), SCALARS.len() + FREED_ARGUMENTS.len() - self.scalars().count()]
+    }
+
     pub fn scalars(&self) -> impl Iterator<Item = usize> {
         self.numbers.iter().map(|number| number.1).chain(self.pointers.iter().map(|pointer| pointer.1))
     }
@@ -72,7 +78,7 @@ pub fn allocate(graph: &Graph, pinned: &Pinned, times: &[usize], period: usize) 
 
     // For each file and packet, the registers that hold a value as it starts.
     let free_scalars =
-        SCALARS.into_iter().chain([8, 9]).filter(|&register| pinned.scalars().all(|taken| taken != register));
+        SCALARS.into_iter().chain(FREED_ARGUMENTS).filter(|&register| pinned.scalars().all(|taken| taken != register));
     let mut busy =
         [u32::MAX << (32 - pinned.vectors.len()), !free_scalars.fold(0, |mask, register| mask | 1 << register)]
             .map(|mask| vec![mask; period]);

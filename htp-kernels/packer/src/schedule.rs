@@ -3,13 +3,15 @@
 //! Each node has a wish for its time, and takes the first packet from then on that has its operands and room for it. The
 //! search disturbs the wishes until all nodes fit and their values fit the registers.
 
-use crate::anneal;
 use crate::graph::{Graph, Home, Node, Value};
 use crate::packet::{Class, Usage};
 use crate::registers::{self, Pinned, Registers};
+use crate::{anneal, list};
 
 /// Nodes that the search may place for each period that it tries.
 const EFFORT: usize = 600_000;
+/// The nodes from which a loop is left to [`list`] alone.
+const LONG: usize = 300;
 
 pub struct Schedule {
     pub period: usize,
@@ -27,8 +29,8 @@ pub fn bottleneck(graph: &Graph) -> (usize, usize) {
 
 pub struct Problem<'a> {
     pub graph: &'a Graph,
-    pinned: Pinned,
-    usages: Vec<Usage>,
+    pub pinned: Pinned,
+    pub usages: Vec<Usage>,
     /// For each node, those that it must follow, and by how many packets.
     pub before: Vec<Vec<(usize, usize)>>,
     /// A node that overwrites what the next pass starts from, one that reads that, and the packets between them.
@@ -67,9 +69,10 @@ impl<'a> Problem<'a> {
     }
 
     /// The nodes in the order of their recording, at the pace of the bottleneck. Loads come just before their users.
-    fn first_wishes(&self, period: usize) -> Vec<f32> {
+    pub fn first_wishes(&self, period: usize) -> Vec<f32> {
         let nodes = &self.graph.nodes;
-        let is_paced = |index: usize| !self.before[index].is_empty() && nodes[index].class != Class::Scalar;
+        let is_paced =
+            |index: usize| !self.before[index].is_empty() && !matches!(nodes[index].class, Class::Scalar | Class::Load);
         let (scarce, _) = bottleneck(self.graph);
         let share = |index: usize| f32::from(self.usages[index].0[scarce]) / f32::from(Usage::PACKET.0[scarce]);
         let weight = |index: usize| if is_paced(index) { 0.1 + share(index) } else { 0.0 };
@@ -88,17 +91,28 @@ impl<'a> Problem<'a> {
         wishes.iter().map(|wish| wish - 1.0).collect()
     }
 
-    /// Places the nodes, and gives their times and those that found no room.
-    fn place(&self, wishes: &[f32], period: usize) -> (Vec<usize>, Vec<usize>) {
+    /// The packets by which values come too late for the next pass.
+    pub fn lateness(&self, times: &[usize], period: usize) -> usize {
+        let late = |&(writer, reader, gap): &(usize, usize, usize)| (times[writer] + gap).saturating_sub(times[reader] + period);
+        self.carried.iter().map(late).sum()
+    }
+
+    /// The nodes in the order of their wishes, but none before one that it must follow.
+    pub fn turns(&self, wishes: &[f32]) -> Vec<usize> {
         let mut turns = wishes.to_vec();
         for (index, before) in self.before.iter().enumerate() {
             turns[index] = before.iter().fold(turns[index], |turn, &(input, _)| turn.max(turns[input]));
         }
         let mut order = Vec::from_iter(0..wishes.len());
         order.sort_by(|&a, &b| turns[a].total_cmp(&turns[b]));
+        order
+    }
+
+    /// Places the nodes, and gives their times and those that found no room.
+    fn place(&self, wishes: &[f32], period: usize) -> (Vec<usize>, Vec<usize>) {
         let (mut packets, mut times, mut homeless) =
             (vec![Usage::default(); period], vec![0; wishes.len()], Vec::new());
-        for index in order {
+        for index in self.turns(wishes) {
             let ready = self.before[index]
                 .iter()
                 .map(|&(input, gap)| times[input] + gap)
@@ -119,11 +133,7 @@ impl<'a> Problem<'a> {
         let (mut suspects, mut found, mut shortest) = (Vec::new(), None, usize::MAX);
         for _ in 0..EFFORT / wishes.len() {
             let (times, homeless) = self.place(&trial, period);
-            let late = self
-                .carried
-                .iter()
-                .map(|&(writer, reader, gap)| (times[writer] + gap).saturating_sub(times[reader] + period));
-            let (late, registers) = (late.sum::<usize>(), self.allocate(&times, period));
+            let (late, registers) = (self.lateness(&times, period), self.allocate(&times, period));
             let faults = homeless.len() + late + registers.as_ref().err().unwrap_or(&0);
             // A short pass leaves less to do before and after the loop.
             let length = times.iter().copied().max().unwrap_or(0);
@@ -147,9 +157,16 @@ impl<'a> Problem<'a> {
 
 pub fn search(graph: &Graph) -> Schedule {
     let (problem, least) = (Problem::new(graph), bottleneck(graph).1);
+    let listed = list::search(&problem, least);
+    let is_settled = listed.as_ref().is_some() && graph.nodes.len() >= LONG;
+    let solved = (!is_settled).then(|| search_short(&problem, least));
+    solved.into_iter().chain(listed).min_by_key(|schedule| schedule.period).expect("one or the other has been found")
+}
+
+fn search_short(problem: &Problem, least: usize) -> Schedule {
     let mut periods = (least..4 * least).step_by(least.div_ceil(40));
     let found = periods.find_map(|period| problem.solve(period)).expect("a long enough period has room for anything");
     // Loops that expand, or have four rows, or are very long, are short of registers, and annealing seldom helps them.
-    let mut shorter = least..if (1..=2).contains(&graph.totals) && least < 100 { found.period } else { least };
-    shorter.find_map(|period| anneal::squeeze(&problem, &found, period)).unwrap_or(found)
+    let mut shorter = least..if (1..=2).contains(&problem.graph.totals) && least < 100 { found.period } else { least };
+    shorter.find_map(|period| anneal::squeeze(problem, &found, period)).unwrap_or(found)
 }

@@ -51,6 +51,18 @@ impl Register for Vector {
         self.shift_right(bits)
     }
 
+    fn subtract_bytes(self, other: Self) -> Self {
+        self - other
+    }
+
+    fn widen_bytes(self) -> [Self; 2] {
+        self.cast::<i8>().widen().map(V::cast)
+    }
+
+    fn halfwords_to_halves(self) -> Self {
+        self.cast::<i16>().to_f16().cast()
+    }
+
     fn shift_words_left(self, bits: u32) -> Self {
         self.cast::<i32>().shift_left(bits).cast()
     }
@@ -71,20 +83,12 @@ impl Register for Vector {
         self.cast::<i32>().max(other.cast()).cast()
     }
 
-    fn words_to_floats(self) -> Self {
-        self.cast::<i32>().to_f32().cast()
-    }
-
-    fn widen_halves(self) -> [Q; 2] {
-        self.cast::<f16>().to_q()
+    fn multiply_halves(self, other: Self) -> [Q; 2] {
+        self.cast::<f16>().widening_mul(other.cast())
     }
 
     fn add_floats(self, other: Self) -> Q {
         self.cast::<f32>() + other.cast()
-    }
-
-    fn multiply_floats(self, other: Self) -> Q {
-        self.cast::<f32>() * other.cast()
     }
 
     fn from_qfloat(value: Q) -> Self {

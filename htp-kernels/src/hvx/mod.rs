@@ -73,12 +73,13 @@ macro_rules! unroll {
     ($index:ident < $count:expr => $body:expr) => {
         unroll!($index, $count, $body, 0 1 2 3 4 5 6 7)
     };
-    ($index:ident, $count:expr, $body:expr, $($value:literal)*) => {{$(
-        if const { $value < $count } {
+    ($index:ident, $count:expr, $body:expr, $($value:literal)*) => {{
+        const { assert!($count <= 8, "it would be cut short") };
+        $(if const { $value < $count } {
             let $index: usize = $value;
             $body;
-        }
-    )*}};
+        })*
+    }};
 }
 pub(crate) use unroll;
 
@@ -154,6 +155,7 @@ operators! {
     impl<T> BitAnd::bitand for T = q6_v_vand_vv;
     impl<T> BitOr::bitor for T = q6_v_vor_vv;
     impl<T> BitXor::bitxor for T = q6_v_vxor_vv;
+    impl Sub::sub for u8 = q6_vb_vsub_vbvb;
     impl Add::add for i16 = q6_vh_vadd_vhvh;
     impl Sub::sub for i16 = q6_vh_vsub_vhvh;
     impl Add::add for i32 = q6_vw_vadd_vwvw;
@@ -181,6 +183,8 @@ impl V<i8> {
     intrinsics! {
         /// The lower half of the lanes and the upper, sign-extended.
         pub fn unpack(self) -> [V<i16>; 2] = V::halves(q6_wh_vunpack_vb(self.0));
+        /// The even lanes and the odd ones, sign-extended.
+        pub fn widen(self) -> [V<i16>; 2] = V::halves(q6_wh_vsxt_vb(self.0));
         /// The sum of each word's four bytes.
         pub fn word_sums(self) -> V<i32> = v(q6_vw_vrmpy_vubvb(V::<u8>::splat(1).0, self.0));
     }

@@ -63,6 +63,21 @@ impl Register for Vector {
     }
 
     #[inline(always)]
+    fn subtract_bytes(self, other: Self) -> Self {
+        self - other
+    }
+
+    #[inline(always)]
+    fn widen_bytes(self) -> [Self; 2] {
+        self.cast::<i8>().widen().map(V::cast)
+    }
+
+    #[inline(always)]
+    fn halfwords_to_halves(self) -> Self {
+        self.cast::<i16>().to_f16().cast()
+    }
+
+    #[inline(always)]
     fn shift_words_left(self, bits: u32) -> Self {
         self.cast::<i32>().shift_left(bits).cast()
     }
@@ -88,23 +103,13 @@ impl Register for Vector {
     }
 
     #[inline(always)]
-    fn words_to_floats(self) -> Self {
-        self.cast::<i32>().to_f32().cast()
-    }
-
-    #[inline(always)]
-    fn widen_halves(self) -> [Q; 2] {
-        self.cast::<f16>().to_q()
+    fn multiply_halves(self, other: Self) -> [Q; 2] {
+        self.cast::<f16>().widening_mul(other.cast())
     }
 
     #[inline(always)]
     fn add_floats(self, other: Self) -> Q {
         self.cast::<f32>() + other.cast()
-    }
-
-    #[inline(always)]
-    fn multiply_floats(self, other: Self) -> Q {
-        self.cast::<f32>() * other.cast()
     }
 
     #[inline(always)]

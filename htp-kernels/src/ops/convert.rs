@@ -155,13 +155,6 @@ pub fn from_f16(halves: V<i32>) -> V<i32> {
     magnitude.below(int(0x400)).choose(subnormal, normal) | (halves.shift_left(16) & int(i32::MIN))
 }
 
-/// Each lane rounded to fp16.
-#[inline(always)]
-pub fn nearest_f16(values: V<f32>) -> V<f32> {
-    let [halves, _] = to_f16([values.cast(); 2]).cast::<i16>().unpack();
-    from_f16(halves).cast()
-}
-
 /// Converts rows of fp32 that are `pitch` apart into the starts of other such rows. Filling a cache is mostly this.
 #[inline(never)]
 pub fn copy_to_f16(from: &[Vector], to: &mut [Vector], pitch: usize) {

@@ -175,16 +175,16 @@ fn largest_in_tiles<F: Format>(stripes: &[Vector]) -> f32 {
     let (mut scale, mut min) = (V::<i32>::zero(), V::<i32>::zero());
     let mut rest = stripes;
     while let Some((step, after)) = rest.split_at_checked(F::VECTORS) {
-        unroll!(block < 2 * F::PAIRS => {
+        unroll!(pair < F::PAIRS => unroll!(half < 2 => {
             unroll!(group < F::GROUPS => {
-                let scales = F::scales(step, block, group);
+                let scales = F::scales(step, 2 * pair + half, group);
                 scale = scale.max(scales.scale.get().magnitude());
                 min = min.max(scales.min.cast::<f32>().magnitude());
             });
-            if F::PAIRS > 1 {
+            if F::PAIRS > 1 && half == 1 {
                 fence();
             }
-        });
+        }));
         // If the compiler can count the steps, it overlaps them, and for that copies a scale and a minimum as qfloats.
         rest = if F::MINS { core::hint::black_box(after) } else { after };
     }
