@@ -49,7 +49,10 @@ impl TileFormat {
     /// Every format.
     pub const ALL: [Self; 17] = {
         use TileFormat::*;
-        [Q1_0, Q2_0, Q2_K, Q3_K, Q3_K_WIDE, Q4_0, Q4_1, Q4_K, IQ4_NL, IQ4_XS, MXFP4, Q5_0, Q5_1, Q5_K, Q6_K, Q6_K_WIDE, Q8_0]
+        [
+            Q1_0, Q2_0, Q2_K, Q3_K, Q3_K_WIDE, Q4_0, Q4_1, Q4_K, IQ4_NL, IQ4_XS, MXFP4, Q5_0, Q5_1, Q5_K, Q6_K,
+            Q6_K_WIDE, Q8_0,
+        ]
     };
 
     /// Rows in a tile of any format.
@@ -107,7 +110,7 @@ impl TileFormat {
 
     /// Whether one row of activations goes quicker through two stripes at once.
     pub const fn pairs_stripes(self) -> bool {
-        matches!(self, Self::Q4_0 | Self::Q4_1 | Self::Q4_K | Self::Q6_K | Self::Q6_K_WIDE | Self::Q8_0)
+        matches!(self, Self::Q4_0 | Self::Q4_1 | Self::Q4_K | Self::Q6_K_WIDE | Self::Q8_0)
     }
 
     /// Columns that a kernel takes in one *step*: the fewest, from 64, whose tiles fill whole vectors.

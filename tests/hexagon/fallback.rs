@@ -57,7 +57,7 @@ fn a_declined_write_to_a_cache_without_host_buffers() {
     in_child(|child| _ = child.env("GGML_HEXAGON_HOSTBUF", "0"), test);
 }
 
-/// Tiles keep these types' scales multiplied out, in fp16.
+/// HMX takes these types' scales multiplied out into fp16, and wide tiles keep them so.
 #[test]
 fn weights_whose_scales_are_beyond_fp16() {
     let mut random = fastrand::Rng::with_seed(1);

@@ -98,6 +98,14 @@ impl Reader<'_> {
         self.peek(source)
     }
 
+    /// The first source, with the type of the tiles that it is stored in. A view has those of its root.
+    fn weights(&mut self) -> Result<htp_host::Tensor, Refusal> {
+        let weights = self.take(0)?;
+        let root = self.node.src(0).and_then(|weights| describe(weights.root()).ok());
+        let root = root.filter(|root| root.data_type == weights.data_type).unwrap_or(weights);
+        Ok(htp_host::Tensor { data_type: root.with_fastest_tiles().data_type, ..weights })
+    }
+
     fn optional(&mut self, source: usize) -> Result<Option<htp_host::Tensor>, Refusal> {
         self.node.src(source).map(|_| self.take(source)).transpose()
     }
@@ -127,10 +135,10 @@ impl Reader<'_> {
         }
         Ok(match op {
             GgmlOp::MUL_MAT => {
-                Op::MulMat { weights: self.take(0)?, activations: self.take(1)?, precise: self.precise() }
+                Op::MulMat { weights: self.weights()?, activations: self.take(1)?, precise: self.precise() }
             }
             GgmlOp::MUL_MAT_ID => Op::MulMatId {
-                weights: self.take(0)?,
+                weights: self.weights()?,
                 activations: self.take(1)?,
                 ids: self.take(2)?,
                 precise: self.precise(),
@@ -184,7 +192,7 @@ impl Reader<'_> {
                     |dim: usize| (self.int(dim) as isize).rem_euclid(self.result.shape[dim].max(1) as isize) as usize;
                 Op::Pad { before: std::array::from_fn(shift), x: self.take(0)?, circular: true }
             }
-            GgmlOp::GET_ROWS => Op::GetRows { rows: self.take(0)?, ids: self.take(1)? },
+            GgmlOp::GET_ROWS => Op::GetRows { rows: self.weights()?, ids: self.take(1)? },
             GgmlOp::SET_ROWS => Op::SetRows { rows: self.take(0)?, ids: self.take(1)? },
             GgmlOp::IM2COL => self.patches()?,
             GgmlOp::SSM_CONV => Op::Convolve { x: self.take(0)?, taps: self.take(1)? },

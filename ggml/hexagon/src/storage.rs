@@ -20,7 +20,7 @@ pub const ALIGNMENT: usize = 128;
 pub fn tiling_of(ty: Type, shape: [usize; 4], strides: [usize; 4]) -> Option<Tiling> {
     // Most tensors are not quantised, and are asked about for every token.
     let data_type = data_type(Some(ty).filter(|ty| ty.block_len() > 1)?)?;
-    Tiling::of(&htp_host::Tensor { data_type, shape, strides })
+    Tiling::of(&htp_host::Tensor { data_type, shape, strides }.with_fastest_tiles())
 }
 
 /// The place of a tensor that is no view.

@@ -6,7 +6,7 @@ mod recipe;
 
 use crate::{DataType, Error, Tensor};
 use fastrpc_idl::TileFormat;
-use fastrpc_idl::matmul::stripe_bytes;
+use fastrpc_idl::matmul::{step_columns, stripe_bytes};
 use rayon::prelude::*;
 use recipe::Recipe;
 use std::ops::Range;
@@ -15,6 +15,27 @@ const ROWS: usize = TileFormat::ROWS;
 
 /// Stripes per parallel task, at least: enough to outweigh handing them to another thread.
 const TASK_BYTES: usize = 128 << 10;
+
+/// The most weights for which wide tiles beat compact ones that must be padded. Both take about as long for twice as many.
+const MAX_WIDE_WEIGHTS: usize = 1 << 20;
+
+impl Tensor {
+    /// The same weights, with the type whose tiles multiply fastest. Use the result both to tile them and to plan.
+    ///
+    /// That is the type they have, but for small matrices of Q3_K or Q6_K with an odd number of blocks in a row. Kernels take
+    /// compact tiles of those in pairs, so such rows are padded in VTCM and cannot be fetched ahead. Wide tiles need no padding.
+    #[must_use]
+    pub fn with_fastest_tiles(self) -> Self {
+        let wide = match self.data_type {
+            DataType::Q3_K => DataType::Q3_K_WIDE,
+            DataType::Q6_K => DataType::Q6_K_WIDE,
+            _ => return self,
+        };
+        let is_padded = !self.shape[0].is_multiple_of(step_columns(self.data_type));
+        let is_small = self.shape.into_iter().fold(1, usize::saturating_mul) <= MAX_WIDE_WEIGHTS;
+        if is_padded && is_small { Self { data_type: wide, ..self } } else { self }
+    }
+}
 
 /// The tiled form of a contiguous quantised tensor.
 ///
@@ -141,7 +162,8 @@ impl Tiling {
         };
         whole_stripes.then(|| Placement {
             offset: offset + first_matrix * matrix + within / (ROWS * row_bytes) * stripe,
-            extent: view.shape[1].div_ceil(ROWS) * stripe + (2..4).map(|d| (view.shape[d] - 1) * outer(d)).sum::<usize>(),
+            extent: view.shape[1].div_ceil(ROWS) * stripe
+                + (2..4).map(|d| (view.shape[d] - 1) * outer(d)).sum::<usize>(),
             strides: [stripe, outer(2), outer(3)],
         })
     }

@@ -32,30 +32,39 @@ impl Random {
     pub fn blocks(&mut self, data_type: DataType, len: usize) -> Vec<u8> {
         let mut bytes = self.bytes(len);
         for block in bytes.chunks_exact_mut(data_type.block_bytes()) {
-            let halves: &[usize] = match data_type {
-                F32 => {
-                    block.copy_from_slice(&self.unit().to_le_bytes());
-                    continue;
-                }
-                BF16 => {
-                    block.copy_from_slice(&bf16::from_f32(self.unit()).to_le_bytes());
-                    continue;
-                }
-                MXFP4 => {
-                    block[0] = 120 + block[0] % 8;
-                    continue;
-                }
-                Q4_1 | Q5_1 | Q4_K | Q5_K => &[0, 2],
-                Q2_K => &[80, 82],
-                Q3_K => &[108],
-                Q6_K => &[208],
-                _ => &[0],
-            };
-            for &at in halves {
+            match data_type {
+                F32 => block.copy_from_slice(&self.unit().to_le_bytes()),
+                BF16 => block.copy_from_slice(&bf16::from_f32(self.unit()).to_le_bytes()),
+                MXFP4 => block[0] = 120 + block[0] % 8,
+                _ => {}
+            }
+            for &at in places_of_halves(data_type) {
                 block[at..at + 2].copy_from_slice(&f16::from_f32(self.unit() / 128.0).to_le_bytes());
             }
         }
         bytes
+    }
+}
+
+/// Where a block has fp16 values.
+pub fn places_of_halves(data_type: DataType) -> &'static [usize] {
+    match data_type.in_gguf() {
+        F32 | BF16 | MXFP4 => &[],
+        Q4_1 | Q5_1 | Q4_K | Q5_K => &[0, 2],
+        Q2_K => &[80, 82],
+        Q3_K => &[108],
+        Q6_K => &[208],
+        _ => &[0],
+    }
+}
+
+/// Changes every fp16 of some blocks.
+pub fn map_halves(data_type: DataType, bytes: &mut [u8], mut map: impl FnMut(f32) -> f32) {
+    for block in bytes.chunks_exact_mut(data_type.block_bytes()) {
+        for &at in places_of_halves(data_type) {
+            let mapped = f16::from_f32(map(half(block, at)));
+            block[at..at + 2].copy_from_slice(&mapped.to_le_bytes());
+        }
     }
 }
 
@@ -70,7 +79,7 @@ pub fn code(data_type: DataType, block: &[u8], c: usize) -> u8 {
     let wide_nibble = |at: usize| block[at + c / 64 * 32 + c % 32] >> (c % 64 / 32 * 4) & 15;
     let (bit, wide_bit) =
         (|at: usize| block[at + c / 8] >> (c % 8) & 1, |at: usize| block[at + c % 32] >> (c / 32) & 1);
-    match data_type {
+    match data_type.in_gguf() {
         Q1_0 => bit(2),
         Q2_0 => block[2 + c / 4] >> (c % 4 * 2) & 3,
         Q4_0 | IQ4_NL => nibble(2),
@@ -89,37 +98,55 @@ pub fn code(data_type: DataType, block: &[u8], c: usize) -> u8 {
     }
 }
 
-/// What column `c`'s code is multiplied by, and what is then added.
-pub fn scale_and_min(data_type: DataType, block: &[u8], c: usize) -> (f32, f32) {
+/// The small integers that a block's fp16 values are multiplied by, for the scale and the minimum of column `c`.
+pub fn factors(data_type: DataType, block: &[u8], c: usize) -> [i32; 2] {
     let (g, j) = (c / 16, c / 32);
-    let times = |at: usize, factor: i32| half(block, at) * factor as f32;
-    match data_type {
-        Q4_1 | Q5_1 => (half(block, 0), half(block, 2)),
-        MXFP4 => (2f32.powi(i32::from(block[0]) - 128), 0.0),
-        Q2_K => (times(80, (block[g] & 15).into()), -times(82, (block[g] >> 4).into())),
+    match data_type.in_gguf() {
+        Q2_K => [block[g] & 15, block[g] >> 4].map(i32::from),
         Q3_K => {
             let factor = block[96 + g % 8] >> (g / 8 * 4) & 15 | (block[104 + g % 4] >> (g / 4 * 2) & 3) << 4;
-            (times(108, i32::from(factor) - 32), 0.0)
+            [i32::from(factor) - 32, 0]
         }
         Q4_K | Q5_K => {
             let s = &block[4..16];
-            let (scale, min) = match j {
-                ..4 => (s[j] & 63, s[j + 4] & 63),
-                _ => (s[j + 4] & 15 | s[j - 4] >> 6 << 4, s[j + 4] >> 4 | s[j] >> 6 << 4),
-            };
-            (times(0, scale.into()), -times(2, min.into()))
+            match j {
+                ..4 => [s[j] & 63, s[j + 4] & 63],
+                _ => [s[j + 4] & 15 | s[j - 4] >> 6 << 4, s[j + 4] >> 4 | s[j] >> 6 << 4],
+            }
+            .map(i32::from)
         }
-        Q6_K => (times(208, (block[192 + g] as i8).into()), 0.0),
+        Q6_K => [(block[192 + g] as i8).into(), 0],
         IQ4_XS => {
             let factor = block[4 + j / 2] >> (j % 2 * 4) & 15 | (block[2 + j / 4] >> (j % 4 * 2) & 3) << 4;
-            (times(0, i32::from(factor) - 32), 0.0)
+            [i32::from(factor) - 32, 0]
         }
-        _ => (half(block, 0), 0.0),
+        _ => [1, 0],
+    }
+}
+
+/// What column `c`'s code is multiplied by, and what is then added.
+pub fn scale_and_min(data_type: DataType, block: &[u8], c: usize) -> (f32, f32) {
+    let [scale, min] = factors(data_type, block, c).map(|factor| factor as f32);
+    match (data_type, places_of_halves(data_type)) {
+        (Q4_1 | Q5_1, _) => (half(block, 0), half(block, 2)),
+        (MXFP4, _) => (2f32.powi(i32::from(block[0]) - 128), 0.0),
+        (_, &[d, dmin]) => (half(block, d) * scale, -(half(block, dmin) * min)),
+        (_, places) => (half(block, places[0]) * scale, 0.0),
     }
 }
 
 /// The value of column `c` of a row.
 pub fn value(data_type: DataType, row: &[u8], c: usize) -> f32 {
+    value_rounding_scales(data_type, row, c, |exact| exact)
+}
+
+/// The same as its tiles hold it. Wide ones have each scale and minimum rounded to fp16.
+pub fn tiled_value(data_type: DataType, row: &[u8], c: usize) -> f32 {
+    let is_wide = data_type != data_type.in_gguf();
+    value_rounding_scales(data_type, row, c, |exact| if is_wide { f16::from_f32(exact).to_f32() } else { exact })
+}
+
+fn value_rounding_scales(data_type: DataType, row: &[u8], c: usize, round: impl Fn(f32) -> f32) -> f32 {
     const IQ4: [i32; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
     const FP4: [i32; 8] = [0, 1, 2, 3, 4, 6, 8, 12];
     let (block, c) = (&row[c / data_type.block_columns() * data_type.block_bytes()..], c % data_type.block_columns());
@@ -130,7 +157,7 @@ pub fn value(data_type: DataType, row: &[u8], c: usize) -> f32 {
         _ => {}
     }
     let (code, (scale, min)) = (i32::from(code(data_type, block, c)), scale_and_min(data_type, block, c));
-    let level = match data_type {
+    let level = match data_type.in_gguf() {
         Q1_0 => 2 * code - 1,
         Q2_0 => code - 1,
         Q3_K => code - 4,
@@ -142,5 +169,5 @@ pub fn value(data_type: DataType, row: &[u8], c: usize) -> f32 {
         MXFP4 => FP4[code as usize % 8] * if code < 8 { 1 } else { -1 },
         _ => code,
     };
-    level as f32 * scale + min
+    level as f32 * round(scale) + round(min)
 }

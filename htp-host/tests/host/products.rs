@@ -1,6 +1,6 @@
 //! Matrix products against sums in f64.
 
-use crate::gguf::{Random, weight_types};
+use crate::gguf::{Random, map_halves, weight_types};
 use crate::rig::{Case, Rig, chips, driver, options};
 use hexagon_sim::{Chip, Config};
 use htp_host::DataType::{self, *};
@@ -161,6 +161,19 @@ fn hmx_meets_no_overflow_whatever_the_weights() {
     }
 }
 
+/// A block's fp16 is subnormal in many a model. Times its factors, it may also be beyond fp16.
+#[test]
+fn compact_weights_of_any_magnitude() {
+    for rig in chips().map(Rig::new) {
+        for (data_type, gain) in [Q3_K, Q4_K, Q5_K, Q6_K, IQ4_XS].into_iter().flat_map(|one| [(one, 1e-4), (one, 8e6)])
+        {
+            let mut case = Case::plain(data_type, 768, 40, 3);
+            map_halves(data_type, &mut case.weight_bytes, |half| half * gain);
+            BOTH.into_iter().for_each(|engines| _ = rig.check(&case, engines));
+        }
+    }
+}
+
 /// Their scales are powers of two from all of fp32's range.
 #[test]
 fn mxfp4_weights_of_any_magnitude() {
@@ -254,7 +267,8 @@ fn on_hvx_a_row_has_the_same_bits_in_any_company() {
 #[test]
 fn on_hvx_a_stripe_has_the_same_bits_in_any_company() {
     for rig in chips().map(Rig::new) {
-        for (data_type, n) in [Q4_0, Q4_K, Q6_K, Q8_0].into_iter().flat_map(|one| [(one, 1536), (one, 2590)]) {
+        for (data_type, n) in [Q4_0, Q4_1, Q4_K, Q6_K_WIDE, Q8_0].into_iter().flat_map(|one| [(one, 1536), (one, 2590)])
+        {
             let mut case = Case::plain(data_type, 512, n, 2);
             let (singly, _) = rig.check(&case, Engines::Hvx);
             (case.activations.shape[1], case.result.shape[1]) = (1, 1);
@@ -267,7 +281,9 @@ fn on_hvx_a_stripe_has_the_same_bits_in_any_company() {
 #[test]
 fn wide_activations_keep_their_bits() {
     for rig in chips().map(Rig::new) {
-        for (data_type, steps) in [(Q4_1, 1904.0), (Q5_1, 32512.0), (Q8_0, 32512.0)] {
+        for (data_type, steps) in
+            [(Q4_1, 1904.0), (Q4_K, 1904.0), (Q5_1, 32512.0), (Q5_K, 32512.0), (Q6_K, 32512.0), (Q8_0, 32512.0)]
+        {
             let mut case = Case::plain(data_type, 1024, 64, 16);
             case.map_activations(|index, x| x.signum() * (1.0 - x.abs() * [0.0, 0.01, 0.1, 1.0][index / 1024 % 4]));
             let (values, _) = rig.run(&case, Engines::Hvx).unwrap();

@@ -1,11 +1,13 @@
 //! Tile bytes against the formulas of the tile specification, and round trips.
 
-use crate::gguf::{Random, code, scale_and_min, weight_types};
+use crate::gguf::{Random, code, factors, places_of_halves, scale_and_min, weight_types};
+use crate::rig::{Case, Rig, chips};
 use half::f16;
 use htp_host::DataType::{self, *};
-use htp_host::{Tensor, Tiling};
+use htp_host::{Engines, Tensor, Tiling};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
+use std::array::from_fn;
 
 fn quantised_types() -> Vec<DataType> {
     weight_types().filter(|data_type| data_type.block_columns() > 1).collect()
@@ -17,13 +19,14 @@ fn tile_size(data_type: DataType) -> (usize, usize) {
         Q1_0 => (128, 576),
         Q2_0 => (64, 576),
         Q2_K => (32, 336),
-        Q3_K => (32, 512),
+        Q3_K_WIDE => (32, 512),
         MXFP4 => (32, 544),
-        Q4_0 | IQ4_NL | IQ4_XS => (32, 576),
-        Q4_1 | Q4_K => (32, 640),
+        Q4_0 | IQ4_NL => (32, 576),
+        Q4_1 | Q4_K_WIDE => (32, 640),
         Q5_0 => (32, 704),
-        Q5_1 | Q5_K => (32, 768),
-        Q6_K => (32, 896),
+        Q5_1 | Q5_K_WIDE => (32, 768),
+        Q6_K_WIDE => (32, 896),
+        Q3_K | Q4_K | Q5_K | Q6_K | IQ4_XS => (256, 32 * data_type.block_bytes()),
         _ => (32, 1088),
     }
 }
@@ -36,15 +39,15 @@ fn add_row(data_type: DataType, tile: &mut [u8], r: usize, block: &[u8], first: 
         match data_type {
             Q8_0 => or(k / 2 * 64 + 2 * r + k % 2, q, 0),
             Q1_0 => or(k / 32 * 128 + lane, q, g % 8),
-            Q2_0 | Q2_K | Q3_K => or(g / 4 * 128 + lane, q & 3, g % 4 * 2),
-            Q5_0 | Q6_K => or(g / 2 * 128 + lane, q & 15, g % 2 * 4),
+            Q2_0 | Q2_K | Q3_K_WIDE => or(g / 4 * 128 + lane, q & 3, g % 4 * 2),
+            Q5_0 | Q6_K_WIDE => or(g / 2 * 128 + lane, q & 15, g % 2 * 4),
             _ => or(k / 2 * 32 + r, q & 15, k % 2 * 4),
         }
         match data_type {
-            Q3_K => or(256 + lane, u8::from(q < 4), g),
+            Q3_K_WIDE => or(256 + lane, u8::from(q < 4), g),
             Q5_0 => or(512 + lane, q >> 4, g),
-            Q6_K => or(512 + g / 4 * 128 + lane, q >> 4, g % 4 * 2),
-            Q5_1 | Q5_K => or(640 + (k / 2 * 32 + r) % 128, q >> 4, 2 * (k / 8) + k % 2),
+            Q6_K_WIDE => or(512 + g / 4 * 128 + lane, q >> 4, g % 4 * 2),
+            Q5_1 | Q5_K_WIDE => or(640 + (k / 2 * 32 + r) % 128, q >> 4, 2 * (k / 8) + k % 2),
             _ => {}
         }
     }
@@ -53,8 +56,8 @@ fn add_row(data_type: DataType, tile: &mut [u8], r: usize, block: &[u8], first: 
     let mut put = |at: usize, value: f32| tile[at..at + 2].copy_from_slice(&f16::from_f32(value).to_le_bytes());
     match data_type {
         MXFP4 => tile[512 + r] = block[0],
-        Q4_1 | Q5_1 | Q4_K | Q5_K => _ = (put(512 + 4 * r, scale), put(514 + 4 * r, min)),
-        Q3_K | Q6_K => _ = (put(end - 128 + 2 * r, scale), put(end - 64 + 2 * r, second_scale)),
+        Q4_1 | Q5_1 | Q4_K_WIDE | Q5_K_WIDE => _ = (put(512 + 4 * r, scale), put(514 + 4 * r, min)),
+        Q3_K_WIDE | Q6_K_WIDE => _ = (put(end - 128 + 2 * r, scale), put(end - 64 + 2 * r, second_scale)),
         Q2_K => {
             if r / 8 == j % 4 {
                 put(
@@ -68,9 +71,45 @@ fn add_row(data_type: DataType, tile: &mut [u8], r: usize, block: &[u8], first: 
     }
 }
 
+/// Adds row `r` to a compact tile.
+fn add_compact_row(data_type: DataType, tile: &mut [u8], r: usize, block: &[u8]) {
+    let (width, factor_width, factor_zero) = match data_type {
+        Q3_K => (3, 6, 32),
+        Q4_K => (4, 6, 0),
+        IQ4_XS => (4, 6, 32),
+        Q5_K => (5, 6, 0),
+        _ => (6, 8, 0),
+    };
+    // Puts eight or four numbers end to end, and each byte of the whole in its place.
+    let mut pack = |width: usize, numbers: &[u8], place: &dyn Fn(usize) -> usize| {
+        let whole = numbers.iter().rev().fold(0u64, |whole, &number| whole << width | u64::from(number));
+        (0..width * numbers.len() / 8).for_each(|n| tile[4 * r + place(n)] = whole.to_le_bytes()[n]);
+    };
+    for (j, b) in (0..8).flat_map(|j| (0..4).map(move |b| (j, b))) {
+        let column = |i: usize| if data_type == Q4_K { i / 2 * 8 + 2 * b + i % 2 } else { 4 * i + b };
+        let codes: [u8; 8] = from_fn(|i| code(data_type, block, 32 * j + column(i)));
+        pack(width, &codes, &|n| 128 * (width * j + n) + b);
+    }
+    for b in 0..if data_type == IQ4_XS { 2 } else { 4 } {
+        let factor = |j: usize| match data_type {
+            Q3_K | Q6_K => factors(data_type, block, 32 * j + b / 2 * 16)[0],
+            _ => factors(data_type, block, 32 * j)[b / 2],
+        };
+        let stored: [u8; 4] = from_fn(|i| (factor(2 * i + b % 2) + factor_zero) as u8);
+        let place = |n: usize| if data_type == IQ4_XS { n / 2 * 128 + n % 2 * 2 } else { 128 * n };
+        pack(factor_width, &stored, &|n| 1024 * width + place(n) + b);
+    }
+    let end = tile.len();
+    match data_type {
+        Q4_K | Q5_K => tile[end - 128 + 4 * r..][..4].copy_from_slice(&[block[0], block[1], block[2], block[3] ^ 0x80]),
+        IQ4_XS => tile[end - 126 + 4 * r..][..2].copy_from_slice(&block[..2]),
+        _ => tile[end - 64 + 2 * r..][..2].copy_from_slice(&block[data_type.block_bytes() - 2..][..2]),
+    }
+}
+
 #[test]
 fn tiles_follow_their_formulas() {
-    let (columns, rows, matrices) = (1024, 45, 2);
+    let (columns, rows, matrices) = (1280, 45, 2);
     for data_type in quantised_types() {
         let tensor = Tensor::contiguous(data_type, [columns, rows, matrices, 1]);
         let (flat, tiling) = (Random(1).blocks(data_type, tensor.extent()), Tiling::of(&tensor).unwrap());
@@ -86,9 +125,85 @@ fn tiles_follow_their_formulas() {
             for row in first_row..rows.min(first_row + 32) {
                 let block = column / data_type.block_columns() * data_type.block_bytes();
                 let block = &flat[matrix * tensor.strides[2] + row * tensor.strides[1] + block..];
-                add_row(data_type, &mut expected, row - first_row, block, column % data_type.block_columns());
+                match tile_columns {
+                    256 => add_compact_row(data_type, &mut expected, row - first_row, block),
+                    _ => add_row(data_type, &mut expected, row - first_row, block, column % data_type.block_columns()),
+                }
+            }
+            if matches!(data_type, Q3_K | Q6_K) && index % across % 2 == 1 {
+                expected.rotate_right(64);
             }
             assert_eq!(tile, expected, "{data_type}, tile {index}");
+        }
+    }
+}
+
+#[test]
+fn a_scale_that_is_not_finite_flags_its_stripe() {
+    for data_type in quantised_types() {
+        let tensor = Tensor::contiguous(data_type, [512, 70, 1, 1]);
+        let (sound, tiling) = (Random(2).blocks(data_type, tensor.extent()), Tiling::of(&tensor).unwrap());
+        let flags = |flat: &[u8]| {
+            let mut storage = vec![0xaa; tiling.bytes()];
+            tiling.write(&mut storage, 0, flat).unwrap();
+            *storage.last_chunk::<3>().unwrap()
+        };
+        assert_eq!(flags(&sound), [0, 0, 0], "{data_type}");
+        for (&at, block) in places_of_halves(data_type).iter().flat_map(|at| [(at, 0), (at, 1)]) {
+            let mut spoilt = sound.clone();
+            let start = 40 * tensor.strides[1] + block * data_type.block_bytes() + at;
+            spoilt[start..][..2].copy_from_slice(&f16::NEG_INFINITY.to_le_bytes());
+            assert_eq!(flags(&spoilt), [0, 1, 0], "{data_type}, byte {at} of block {block}");
+        }
+    }
+}
+
+/// The matrices of Llama 3.2 1B, Qwen2.5 1.5B, Gemma 2 2B and a small model. The last three have odd numbers of blocks.
+#[test]
+fn a_q4_k_m_model_takes_little_more_than_its_file() {
+    let models = [
+        [2048, 512, 8192, 128_256, 16],
+        [1536, 256, 8960, 151_936, 28],
+        [2304, 1024, 9216, 256_000, 26],
+        [768, 768, 2304, 32_000, 12],
+    ];
+    for [width, cache, hidden, vocabulary, layers] in models {
+        let layer = |sensitive| {
+            let attention =
+                [(Q4_K, width, width), (Q4_K, width, cache), (sensitive, width, cache), (Q4_K, width, width)];
+            attention.into_iter().chain([(Q4_K, width, hidden), (Q4_K, width, hidden), (sensitive, hidden, width)])
+        };
+        let matrices = (0..layers).flat_map(|index| layer([Q6_K, Q4_K][index % 2])).chain([(Q6_K, width, vocabulary)]);
+        let (mut file, mut memory) = (0, 0);
+        for (data_type, columns, rows) in matrices {
+            let tensor = Tensor::contiguous(data_type, [columns, rows, 1, 1]);
+            file += tensor.extent();
+            memory += Tiling::of(&tensor.with_fastest_tiles()).unwrap().bytes().next_multiple_of(128);
+        }
+        assert!(memory as f64 <= 1.02 * file as f64, "{memory} bytes for {file} at width {width}");
+    }
+}
+
+/// On each side of each condition, the tiles that are chosen take fewer cycles for a token than the others.
+#[test]
+fn wide_tiles_are_chosen_where_they_are_faster() {
+    for rig in chips().map(Rig::new) {
+        for (compact, wide) in [(Q3_K, Q3_K_WIDE), (Q6_K, Q6_K_WIDE)] {
+            for (columns, rows, faster, slower) in
+                [(256, 4096, wide, compact), (4096, 256, compact, wide), (2304, 4096, compact, wide)]
+            {
+                assert_eq!(Tensor::contiguous(compact, [columns, rows, 1, 1]).with_fastest_tiles().data_type, faster);
+                let cycles = |data_type| {
+                    let case = Case::plain(data_type, columns, rows, 1);
+                    // The first run also warms the caches.
+                    [(); 2].map(|()| rig.run(&case, Engines::Fastest).unwrap().1.cycles)[1]
+                };
+                let ([fast, slow], chip) = ([faster, slower].map(cycles), rig.simulator.config().chip);
+                assert!(
+                    fast < slow,
+                    "{fast} cycles for {faster} and {slow} for {slower} of {columns} × {rows} on {chip}"
+                );
+            }
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Ops that are walks, on seeded shapes and layouts and at the limits of DMA and VTCM.
 
 use crate::data::{Data, indices, scattered};
-use crate::gguf::{Random, value, weight_types};
+use crate::gguf::{Random, map_halves, tiled_value, weight_types};
 use crate::rig::{Rig, chips, options};
 use hexagon_sim::{Chip, Config};
 use htp_host::DataType::{BF16, F16, F32, I32, I64};
@@ -192,14 +192,15 @@ fn rows_of_every_tiled_format_on_every_chip() {
     let ids = Data::of(I32, [4, 1, 1, 1], |[index, ..]| picks[index] as f32);
     for rig in chips().map(Rig::new) {
         for data_type in weight_types().filter(|data_type| data_type.block_columns() > 1) {
-            let tensor = Tensor::contiguous(data_type, [512, 45, 1, 1]);
-            let table = Data { tensor, bytes: random.blocks(data_type, tensor.extent()) };
+            // A whole job and then an odd block, with scales down to fp16's subnormals.
+            let tensor = Tensor::contiguous(data_type, [1280, 45, 1, 1]);
+            let mut table = Data { tensor, bytes: random.blocks(data_type, tensor.extent()) };
+            map_halves(data_type, &mut table.bytes, |half| half * 64.0 / (1 << random.below(24)) as f32);
             let row = |pick: usize| &table.bytes[picks[pick] * tensor.strides[1]..];
-            let (op, result) = (Op::GetRows { rows: tensor, ids: ids.tensor }, Tensor::contiguous(F32, [512, 4, 1, 1]));
-            // Formats of long blocks have their scales multiplied out into fp16. The others' rows are exact.
-            let tolerance = if data_type.block_columns() == 256 { 5e-4 } else { 0.0 };
-            rig.expect(op, &[&table, &ids], result, tolerance, |[column, pick, ..]| {
-                value(data_type, row(pick), column).into()
+            let (op, result) =
+                (Op::GetRows { rows: tensor, ids: ids.tensor }, Tensor::contiguous(F32, [1280, 4, 1, 1]));
+            rig.expect(op, &[&table, &ids], result, 0.0, |[column, pick, ..]| {
+                tiled_value(data_type, row(pick), column).into()
             });
         }
     }

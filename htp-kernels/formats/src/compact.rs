@@ -49,7 +49,8 @@ pub(crate) trait Compact: Format {
     #[inline(always)]
     fn factors<R: Register>(vectors: &[R], block: usize) -> R {
         let stored = unpack(vectors, Self::FACTOR_BITS, block % BLOCKS / 2);
-        let signed = if Self::FACTOR_ZERO == 0 { stored } else { stored.subtract_bytes(R::splat_byte(Self::FACTOR_ZERO)) };
+        let signed =
+            if Self::FACTOR_ZERO == 0 { stored } else { stored.subtract_bytes(R::splat_byte(Self::FACTOR_ZERO)) };
         signed.widen_bytes()[block % 2].halfwords_to_halves()
     }
 

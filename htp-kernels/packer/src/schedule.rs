@@ -11,7 +11,7 @@ use crate::{anneal, list};
 /// Nodes that the search may place for each period that it tries.
 const EFFORT: usize = 600_000;
 /// The nodes from which a loop is left to [`list`] alone.
-const LONG: usize = 300;
+const LONG: usize = 360;
 
 pub struct Schedule {
     pub period: usize,
@@ -93,7 +93,9 @@ impl<'a> Problem<'a> {
 
     /// The packets by which values come too late for the next pass.
     pub fn lateness(&self, times: &[usize], period: usize) -> usize {
-        let late = |&(writer, reader, gap): &(usize, usize, usize)| (times[writer] + gap).saturating_sub(times[reader] + period);
+        let late = |&(writer, reader, gap): &(usize, usize, usize)| {
+            (times[writer] + gap).saturating_sub(times[reader] + period)
+        };
         self.carried.iter().map(late).sum()
     }
 
@@ -166,7 +168,7 @@ pub fn search(graph: &Graph) -> Schedule {
 fn search_short(problem: &Problem, least: usize) -> Schedule {
     let mut periods = (least..4 * least).step_by(least.div_ceil(40));
     let found = periods.find_map(|period| problem.solve(period)).expect("a long enough period has room for anything");
-    // Loops that expand, or have four rows, or are very long, are short of registers, and annealing seldom helps them.
-    let mut shorter = least..if (1..=2).contains(&problem.graph.totals) && least < 100 { found.period } else { least };
+    // Loops that expand, or have four rows, are short of registers, and annealing seldom helps them.
+    let mut shorter = least..if (1..=2).contains(&problem.graph.totals) { found.period } else { least };
     shorter.find_map(|period| anneal::squeeze(problem, &found, period)).unwrap_or(found)
 }

@@ -43,9 +43,7 @@ pub fn run(context: &mut Context, opcode: u32, words: &[u32], tensors: &[Tensor]
         (Some(Opcode::MulMatId), [x, rest @ .., ids]) => matmul::run(context, params(words), x, rest, Some(ids)),
         (Some(Opcode::Walk), _) => walk::run(context, params(words), tensors),
         (Some(Opcode::Attention), _) => attention::run(context, params(words), tensors),
-        (Some(Opcode::TiledRows), [tiles, ids, y]) => {
-            matmul::rows::run(context, *params(words), tiles, ids, y)
-        }
+        (Some(Opcode::TiledRows), [tiles, ids, y]) => matmul::rows::run(context, *params(words), tiles, ids, y),
         (Some(Opcode::Total), _) => total::run(context, *params(words), tensors),
         (Some(Opcode::IntegerTile), [operands, result]) => integer_tile::run(context, operands, result),
         _ => Err(failure!(Invalid, "opcode {opcode} with {} tensors is unknown", tensors.len())),

@@ -69,10 +69,26 @@ fn scale(values: &mut [Vector], factor: f32) {
 }
 
 /// Quantises rows of fp32 for weights of `format`.
-#[inline(never)]
+#[inline(always)]
 pub fn prepare(pass: &Pass, format: TileFormat, rows: Chunks<Vector>, first_row: usize, prepared: &Scatter) {
+    // One loop for all widths would have more constants than there are registers.
+    match format.activation_bits() {
+        8 => prepare_as::<8>(pass, format, rows, first_row, prepared),
+        12 => prepare_as::<12>(pass, format, rows, first_row, prepared),
+        _ => prepare_as::<16>(pass, format, rows, first_row, prepared),
+    }
+}
+
+#[inline(never)]
+fn prepare_as<const BITS: usize>(
+    pass: &Pass,
+    format: TileFormat,
+    rows: Chunks<Vector>,
+    first_row: usize,
+    prepared: &Scatter,
+) {
     let (order, zero, mins, groups) = with_format!(format, F => (Order::of::<F>(), F::ZERO, F::MINS, F::GROUPS));
-    let (kind, bytes) = ((format.activation_bits(), mins, groups), format.activation_bytes());
+    let (kind, bytes) = ((BITS, mins, groups), BITS.div_ceil(8));
     for (row, mut values) in (first_row..).zip(rows.map(|values| values.as_chunks().0)) {
         let mut at = row * pass.row_pitch;
         // The commonest kind has registers for two of these long chains at once.

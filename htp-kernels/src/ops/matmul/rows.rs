@@ -42,13 +42,7 @@ pub fn run(
             })
         });
         let jobs = jobs.skip(worker.probe.track).step_by(threads);
-        stream(
-            worker,
-            area,
-            (2, slot_len),
-            &mut Unpack { weights, result, format, stripe_len },
-            jobs,
-        );
+        stream(worker, area, (2, slot_len), &mut Unpack { weights, result, format, stripe_len }, jobs);
     })
 }
 
