@@ -39,9 +39,9 @@ impl Tensor {
 
 /// The tiled form of a contiguous quantised tensor.
 ///
-/// The storage holds each matrix's stripes of 32 rows, the last padded with zeros. The tiles of the wide types have
-/// multiplied-out scales, and those keep the original scale bytes after all the stripes, so every type reads back exactly. Last comes a
-/// byte for each stripe, which is set if one of its scales is not finite in fp16.
+/// The storage holds each matrix's stripes of 32 rows, the last padded with zeros. Wide tiles have multiplied-out scales, so
+/// the original scale bytes are kept after all their stripes, and every type reads back exactly. Last comes a byte for each
+/// stripe, which is set if an fp16 in its tiles is not finite.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Tiling {
     data_type: DataType,

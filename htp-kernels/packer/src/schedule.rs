@@ -11,7 +11,7 @@ use crate::{anneal, list};
 /// Nodes that the search may place for each period that it tries.
 const EFFORT: usize = 600_000;
 /// The nodes from which a loop is left to [`list`] alone.
-const LONG: usize = 360;
+const LONG: usize = 335;
 
 pub struct Schedule {
     pub period: usize,

@@ -74,7 +74,7 @@ impl Case<'_> {
         self.as_on_the_cpu().chunks(32).flat_map(block).collect()
     }
 
-    /// Rows are exact, but for the types of long blocks, whose scales tiles keep multiplied out, in fp16.
+    /// Rows are exact, but for the types of long blocks, whose scales wide tiles keep multiplied out, in fp16.
     fn expansion(&self) -> Vec<Estimate> {
         let block_len = self.node.src(0).unwrap().ty().block_len();
         let share = match block_len {

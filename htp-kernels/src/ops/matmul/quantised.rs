@@ -71,16 +71,19 @@ fn scale(values: &mut [Vector], factor: f32) {
 /// Quantises rows of fp32 for weights of `format`.
 #[inline(always)]
 pub fn prepare(pass: &Pass, format: TileFormat, rows: Chunks<Vector>, first_row: usize, prepared: &Scatter) {
-    // One loop for all widths would have more constants than there are registers.
-    match format.activation_bits() {
-        8 => prepare_as::<8>(pass, format, rows, first_row, prepared),
-        12 => prepare_as::<12>(pass, format, rows, first_row, prepared),
-        _ => prepare_as::<16>(pass, format, rows, first_row, prepared),
-    }
+    // One function for all would have more constants than there are registers.
+    let prepare = match (format.activation_bits(), with_format!(format, F => !F::MINS && F::GROUPS == 1)) {
+        (8, true) => prepare_as::<8, true>,
+        (8, false) => prepare_as::<8, false>,
+        (12, _) => prepare_as::<12, false>,
+        _ => prepare_as::<16, false>,
+    };
+    prepare(pass, format, rows, first_row, prepared)
 }
 
+/// A format `IS_PLAIN` if it has 8 bits, one group and no minimums.
 #[inline(never)]
-fn prepare_as<const BITS: usize>(
+fn prepare_as<const BITS: usize, const IS_PLAIN: bool>(
     pass: &Pass,
     format: TileFormat,
     rows: Chunks<Vector>,
@@ -88,16 +91,16 @@ fn prepare_as<const BITS: usize>(
     prepared: &Scatter,
 ) {
     let (order, zero, mins, groups) = with_format!(format, F => (Order::of::<F>(), F::ZERO, F::MINS, F::GROUPS));
-    let (kind, bytes) = ((BITS, mins, groups), BITS.div_ceil(8));
+    let (kind, bytes) = (if IS_PLAIN { (8, false, 1) } else { (BITS, mins, groups) }, BITS.div_ceil(8));
     for (row, mut values) in (first_row..).zip(rows.map(|values| values.as_chunks().0)) {
         let mut at = row * pass.row_pitch;
         // The commonest kind has registers for two of these long chains at once.
-        if kind == (8, false, 1) {
+        if IS_PLAIN {
             let twos;
             (twos, values) = values.as_chunks();
             for [first, second] in twos {
                 let ([a, _, b, _], [c, _, d, _]) =
-                    (encode(first, order, zero, (8, false, 1)), encode(second, order, zero, (8, false, 1)));
+                    (encode(first, order, zero, kind), encode(second, order, zero, kind));
                 prepared.set_all(at, 1, [a, b, c, d]);
                 at += 4;
             }
