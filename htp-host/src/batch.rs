@@ -55,7 +55,7 @@ impl<'a> Bound<'a> {
     /// The part of it that a window shows.
     fn through(self, window: &Window) -> Self {
         let Window { source, tensor, skipped, .. } = *window;
-        if !(matches!(source, Source::Weights(_) | Source::KeptScales(_)) && tensor.data_type.tiles().is_some()) {
+        if !(matches!(source, Source::Weights(_)) && tensor.data_type.tiles().is_some()) {
             let placement = Placement::flat(self.placement.offset + skipped, &tensor);
             let extent = if window.is_shape_only { 0 } else { placement.extent };
             return Self { tensor, placement: Placement { extent, ..placement }, ..self };
@@ -70,8 +70,8 @@ impl<'a> Bound<'a> {
 #[derive(Clone, Copy)]
 struct Binding<'a, 'b> {
     task: &'a Task<'a>,
-    /// For each input, its buffer and the places of its tiles and its kept scales.
-    inputs: &'b [(&'a Buffer, [Placement; 2])],
+    /// For each input, its buffer and its place there.
+    inputs: &'b [(&'a Buffer, Placement)],
     scratch: Option<&'a Buffer>,
 }
 
@@ -79,9 +79,8 @@ impl<'a> Binding<'a, '_> {
     fn bind(&self, source: Source) -> Bound<'a> {
         let Task { plan, outputs, .. } = self.task;
         match source {
-            Source::Input(index) | Source::Weights(index) | Source::KeptScales(index) => {
-                let (buffer, placements) = self.inputs[index];
-                let placement = placements[usize::from(matches!(source, Source::KeptScales(_)))];
+            Source::Input(index) | Source::Weights(index) => {
+                let (buffer, placement) = self.inputs[index];
                 Bound { tensor: plan.inputs[index], place: Place::Buffer(buffer), placement, written: false }
             }
             Source::Output(index) => {
@@ -194,7 +193,7 @@ impl<'a> Batch<'a> {
         &mut self,
         number: usize,
         group: &'a [Step],
-        inputs: &[(&'a Buffer, [Placement; 2])],
+        inputs: &[(&'a Buffer, Placement)],
         scratch: Option<&'a Buffer>,
     ) -> Result<(), Error> {
         let binding = Binding { task: &self.tasks[number], inputs, scratch };

@@ -6,7 +6,7 @@ mod recipe;
 
 use crate::{DataType, Error, Tensor};
 use fastrpc_idl::TileFormat;
-use fastrpc_idl::matmul::stripe_bytes;
+use fastrpc_idl::matmul::{step_columns, stripe_bytes};
 use rayon::prelude::*;
 use recipe::Recipe;
 use std::ops::Range;
@@ -16,11 +16,32 @@ const ROWS: usize = TileFormat::ROWS;
 /// Stripes per parallel task, at least: enough to outweigh handing them to another thread.
 const TASK_BYTES: usize = 128 << 10;
 
+/// The most weights for which wide tiles beat compact ones that must be padded. Both take about as long for twice as many.
+const MAX_WIDE_WEIGHTS: usize = 1 << 20;
+
+impl Tensor {
+    /// The same weights, with the type whose tiles multiply fastest. Use the result both to tile them and to plan.
+    ///
+    /// That is the type they have, but for small matrices of Q3_K or Q6_K with an odd number of blocks in a row. Kernels take
+    /// compact tiles of those in pairs, so such rows are padded in VTCM and cannot be fetched ahead. Wide tiles need no padding.
+    #[must_use]
+    pub fn with_fastest_tiles(self) -> Self {
+        let wide = match self.data_type {
+            DataType::Q3_K => DataType::Q3_K_WIDE,
+            DataType::Q6_K => DataType::Q6_K_WIDE,
+            _ => return self,
+        };
+        let is_padded = !self.shape[0].is_multiple_of(step_columns(self.data_type));
+        let is_small = self.shape.into_iter().fold(1, usize::saturating_mul) <= MAX_WIDE_WEIGHTS;
+        if is_padded && is_small { Self { data_type: wide, ..self } } else { self }
+    }
+}
+
 /// The tiled form of a contiguous quantised tensor.
 ///
-/// The storage holds each matrix's stripes of 32 rows, the last padded with zeros. Types whose tiles have multiplied-out
-/// scales keep the original scale bytes after all the stripes, so every type reads back exactly. Last comes a
-/// byte for each stripe, which is set if one of its scales is not finite in fp16.
+/// The storage holds each matrix's stripes of 32 rows, the last padded with zeros. Wide tiles have multiplied-out scales, so
+/// the original scale bytes are kept after all their stripes, and every type reads back exactly. Last comes a byte for each
+/// stripe, which is set if an fp16 in its tiles is not finite.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Tiling {
     data_type: DataType,
@@ -123,9 +144,9 @@ impl Tiling {
         view.data_type == self.data_type && view_offset.saturating_add(view.extent()) <= self.flat_bytes()
     }
 
-    /// Where the DSP finds the tiles and the kept bytes of a view that it [holds](Self::holds), if that is whole stripes of
+    /// Where the DSP finds the tiles of a view that it [holds](Self::holds), if that is whole stripes of
     /// storage at `offset`.
-    pub(crate) fn place(&self, offset: usize, view: &Tensor, view_offset: usize) -> Option<[Placement; 2]> {
+    pub(crate) fn place(&self, offset: usize, view: &Tensor, view_offset: usize) -> Option<Placement> {
         let (row_bytes, matrix_bytes) = (self.row_bytes(), self.rows * self.row_bytes());
         let (first_matrix, within) = (view_offset / matrix_bytes, view_offset % matrix_bytes);
         let whole_stripes = view.shape[0] == self.columns
@@ -133,21 +154,18 @@ impl Tiling {
             && within.is_multiple_of(ROWS * row_bytes)
             && within / row_bytes + view.shape[1] <= self.rows
             && (2..4).all(|outer| view.shape[outer] == 1 || view.strides[outer].is_multiple_of(matrix_bytes));
-        let part = |offset: usize, stripe: usize| {
-            let matrix = self.rows.div_ceil(ROWS) * stripe;
-            let outer = |dimension: usize| match view.shape[dimension] {
-                1 => 0,
-                _ => view.strides[dimension] / matrix_bytes * matrix,
-            };
-            Placement {
-                offset: offset + first_matrix * matrix + within / (ROWS * row_bytes) * stripe,
-                extent: view.shape[1].div_ceil(ROWS) * stripe
-                    + (2..4).map(|d| (view.shape[d] - 1) * outer(d)).sum::<usize>(),
-                strides: [stripe, outer(2), outer(3)],
-            }
+        let stripe = self.stripe_bytes();
+        let matrix = self.rows.div_ceil(ROWS) * stripe;
+        let outer = |dimension: usize| match view.shape[dimension] {
+            1 => 0,
+            _ => view.strides[dimension] / matrix_bytes * matrix,
         };
-        let kept_at = offset + self.stripes() * self.stripe_bytes();
-        whole_stripes.then(|| [part(offset, self.stripe_bytes()), part(kept_at, self.kept_bytes())])
+        whole_stripes.then(|| Placement {
+            offset: offset + first_matrix * matrix + within / (ROWS * row_bytes) * stripe,
+            extent: view.shape[1].div_ceil(ROWS) * stripe
+                + (2..4).map(|d| (view.shape[d] - 1) * outer(d)).sum::<usize>(),
+            strides: [stripe, outer(2), outer(3)],
+        })
     }
 
     /// Visits stripes in parallel, each with its tiles and its kept bytes. The visit gives the stripe's flag.
