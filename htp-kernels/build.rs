@@ -6,7 +6,9 @@ use std::{env, fs, io};
 fn main() -> io::Result<()> {
     println!("cargo::rerun-if-changed=build.rs");
     if env::var("CARGO_CFG_TARGET_ARCH").is_ok_and(|arch| arch == "hexagon") {
-        fs::write(PathBuf::from(env::var_os("OUT_DIR").unwrap_or_default()).join("loops.rs"), htp_packer::source())?;
+        let folder = PathBuf::from(env::var_os("OUT_DIR").unwrap_or_default());
+        fs::write(folder.join("loops.rs"), htp_packer::source())?;
+        fs::write(folder.join("sweeps.rs"), htp_packer::source_of_sweeps())?;
     }
     Ok(())
 }

@@ -266,3 +266,16 @@ impl Layout {
         Self { cached, shared, private, results, slot, thread, total: shared + blocking.threads as usize * thread }
     }
 }
+
+/// The bits below the point that an activation has on its way to integer HMX's halfwords.
+pub const ACTIVATION_FRACTION_BITS: u32 = 15;
+
+/// What the packed loops of a gate share with their caller.
+pub mod gate {
+    /// What takes an exponent of `e` to 256ths of a power of two. A halfword of those reaches 128, beyond which fp32 has only zero.
+    pub const POWER_UNITS: f32 = core::f32::consts::LOG2_E * 256.0;
+    /// GELU is `x sigmoid(x (a + b x²))`, with these.
+    pub const GELU: [f32; 2] = [1.595_769, 1.595_769 * 0.044_715];
+    /// What its `x` is multiplied by. A halfword of those reaches just beyond where the power does.
+    pub const GELU_UNITS: f32 = 3200.0;
+}

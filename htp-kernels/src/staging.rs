@@ -61,6 +61,13 @@ impl Scatter {
         self.set_all(index, 1, [value]);
     }
 
+    /// The first of so many vectors, which assembly may write.
+    #[inline(always)]
+    pub fn span(&self, start: usize, len: usize) -> *const Vector {
+        assert!(start <= self.0.len() && len <= self.0.len() - start);
+        self.0.cast::<Vector>().wrapping_add(start)
+    }
+
     /// Sets some that are `pitch` apart. With one check for all, the compiler can interleave their arithmetic.
     #[inline(always)]
     pub fn set_all<T, const N: usize>(&self, start: usize, pitch: usize, values: [V<T>; N]) {

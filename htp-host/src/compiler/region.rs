@@ -229,6 +229,8 @@ impl Region {
             let (stride, bytes) = axis.map_or((0, 0), |axis| token_bytes(result, axis));
             let is_read_later = flow.uses(value).readers.iter().any(|reader| reader.0 >= self.groups.end);
             let is_packed = *result == Tensor::contiguous(result.data_type, result.shape) && stride == bytes;
+            // Others may know a result by another name, and a later member would then miss it.
+            let is_unshared = flow.graph.is_private(value) || group + 1 == self.groups.end;
             self.locals.push(Local {
                 value,
                 stride,
@@ -237,7 +239,7 @@ impl Region {
                 users: member..member + 1,
                 reads: 0,
                 escapes: is_read_later || !flow.graph.is_private(value),
-                can_reside: is_packed && can_reside(result, stride) && flow.graph.is_private(value),
+                can_reside: is_packed && can_reside(result, stride) && is_unshared,
             });
         }
     }

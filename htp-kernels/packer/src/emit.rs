@@ -1,7 +1,8 @@
-//! Writes a scheduled loop as a Rust function of one `asm!`. `htp-kernels/src/hvx/loops.rs` describes its arguments.
+//! Writes a scheduled loop as a Rust function of one `asm!`. `loops.rs` and `sweeps.rs` in `htp-kernels/src/hvx` describe its arguments.
 
 use crate::graph::{Graph, Home, Stream, Value};
 use crate::schedule::Schedule;
+use crate::sweeps;
 use std::collections::BTreeSet;
 
 // The registers of the arguments. The last two serve other ends once the loop is set up.
@@ -12,6 +13,11 @@ const STEPS: usize = 12;
 const STRIPES: usize = 13;
 const PITCH: usize = 10;
 const TABLE: usize = 14;
+// Those of a sweep, beside its steps. Its second pitch comes in a register that the loop needs, and so is moved.
+const STREAMS: [usize; sweeps::STREAMS] = [8, 9, 10, 11];
+const ARGUMENTS: usize = 14;
+const PITCHES: [usize; 2] = [13, 14];
+const SECOND_PITCH: usize = 15;
 
 fn instruction(graph: &Graph, schedule: &Schedule, index: usize) -> String {
     let (node, pinned, results) = (&graph.nodes[index], &schedule.registers.pinned, &schedule.registers.results);
@@ -58,12 +64,16 @@ fn set_up(schedule: &Schedule, lines: &mut Vec<String>) -> Vec<[u16; 64]> {
         }
     }
     let numbers = Vec::from_iter(pinned.numbers.iter().map(|(number, register)| format!("r{register}=#{number}")));
-    lines.extend(numbers.chunks(4).map(packet));
+    // A long number takes a second slot.
+    let are_short = pinned.numbers.iter().all(|&(number, _)| i16::try_from(number).is_ok());
+    lines.extend(numbers.chunks(if are_short { 4 } else { 2 }).map(packet));
     lines.extend(pinned.pointers.iter().map(|&((stream, offset), register)| match stream {
         Stream::Weights(0) => format!("r{register}=add(r{WEIGHTS},#{offset})"),
         Stream::Weights(_) => format!("r{register}=add(r{WEIGHTS},add(r{PITCH},##{offset}))"),
         Stream::Output => format!("r{register}=add(r{OUTPUT},#{offset})"),
         Stream::Row(_) => format!("{{ r{register}=r{ROWS}; r{ROWS}=add(r{ROWS},r{PITCH}) }}"),
+        Stream::Swept(number) => format!("r{register}=add(r{},#{offset})", STREAMS[number]),
+        Stream::Pitched(number) => format!("r{register}=add(r{},mpyi(r{},#{offset}))", STREAMS[number], PITCHES[number]),
     }));
     tables
 }
@@ -94,7 +104,8 @@ fn stripe(graph: &Graph, schedule: &Schedule, lines: &mut Vec<String>) {
     lines.extend(alone(period));
 }
 
-pub fn function(name: &str, graph: &Graph, schedule: &Schedule) -> String {
+/// The lines that save the registers which a callee must keep, and those that restore them.
+fn frame(graph: &Graph, schedule: &Schedule) -> [Vec<String>; 2] {
     let (pinned, results) = (&schedule.registers.pinned, &schedule.registers.results);
     let loaded = graph
         .nodes
@@ -105,15 +116,47 @@ pub fn function(name: &str, graph: &Graph, schedule: &Schedule) -> String {
     let saved = BTreeSet::from_iter(
         loaded.chain(pinned.scalars()).filter(|register| (16..28).contains(register)).map(|register| register & !1),
     );
-    let frame = |access: fn(String, String) -> String| {
+    if saved.is_empty() {
+        return [vec![], vec![]];
+    }
+    let moves = |access: fn(String, String) -> String| {
         let all = saved
             .iter()
             .zip((0..).step_by(8))
             .map(|(low, at)| access(format!("r{}:{low}", low + 1), format!("memd(r29+#{at})")));
         Vec::from_iter(Vec::from_iter(all).chunks(2).map(packet))
     };
-    let mut lines = vec![format!("r29=add(r29,#-{})", 8 * saved.len())];
-    lines.extend(frame(|pair, place| format!("{place}={pair}")));
+    let bytes = 8 * saved.len();
+    [
+        [vec![format!("r29=add(r29,#-{bytes})")], moves(|pair, place| format!("{place}={pair}"))].concat(),
+        [moves(|pair, place| format!("{pair}={place}")), vec![format!("r29=add(r29,#{bytes})")]].concat(),
+    ]
+}
+
+/// A function whose whole body is these lines.
+fn wrap(name: &str, parameters: &str, lines: &[String], operands: &str) -> String {
+    let text: String = lines.iter().map(|line| format!("            {line:?},\n")).collect();
+    let scratch: String = (0..8).chain([28]).map(|register| format!("out(\"r{register}\") _, ")).collect();
+    format!(
+        r#"#[inline(never)]
+unsafe fn {name}({parameters}) {{
+    // SAFETY: the caller's contract. The block is the whole function, so it may use what a call may.
+    unsafe {{
+        core::arch::asm!(
+{text}            {operands},
+            {scratch}options(raw),
+        );
+    }}
+}}
+
+"#
+    )
+}
+
+/// The function of a loop over stripes.
+pub fn function(name: &str, graph: &Graph, schedule: &Schedule) -> String {
+    let pinned = &schedule.registers.pinned;
+    let [mut lines, restore] = frame(graph, schedule);
     if graph.nodes.iter().any(|node| node.text.contains("++m0")) {
         lines.extend([format!("r0=#{}", graph.pointers[0].1), "m0=r0".into()]);
     }
@@ -137,28 +180,52 @@ pub fn function(name: &str, graph: &Graph, schedule: &Schedule) -> String {
     }
     lines.extend(totals.is_empty().then(|| packet(&[])));
     *lines.last_mut().expect("there are lines") += ":endloop1";
-    lines.extend(frame(|pair, place| format!("{pair}={place}")));
-    lines.push(format!("r29=add(r29,#{})", 8 * saved.len()));
+    lines.extend(restore);
 
-    let text: String = lines.iter().map(|line| format!("            {line:?},\n")).collect();
     let table = match tables.is_empty() {
         true => format!("out(\"r{TABLE}\") _"),
         false => format!("inout(\"r{TABLE}\") &const {{ Tables({tables:?}) }} => _"),
     };
-    let scratch: String = (0..8).chain([15, 28]).map(|register| format!("out(\"r{register}\") _, ")).collect();
-    format!(
-        r#"#[inline(never)]
-unsafe fn {name}(weights: *const Vector, rows: *const Vector, pitch: usize, output: *mut Vector, steps: usize, stripes: usize) {{
-    // SAFETY: the caller's contract. The block is the whole function, so it may use what a call may.
-    unsafe {{
-        core::arch::asm!(
-{text}            inout("r{WEIGHTS}") weights => _, inout("r{ROWS}") rows => _, inout("r{PITCH}") pitch => _,
-            inout("r{OUTPUT}") output => _, in("r{STEPS}") steps, in("r{STRIPES}") stripes, {table},
-            {scratch}options(raw),
-        );
-    }}
-}}
+    let parameters =
+        "weights: *const Vector, rows: *const Vector, pitch: usize, output: *mut Vector, steps: usize, stripes: usize";
+    let operands = format!(
+        r#"inout("r{WEIGHTS}") weights => _, inout("r{ROWS}") rows => _, inout("r{PITCH}") pitch => _,
+            inout("r{OUTPUT}") output => _, in("r{STEPS}") steps, in("r{STRIPES}") stripes, {table}, out("r15") _"#
+    );
+    wrap(name, parameters, &lines, &operands)
+}
 
-"#
-    )
+/// The function of a sweep.
+pub fn sweep(name: &str, graph: &Graph, schedule: &Schedule) -> String {
+    let pinned = &schedule.registers.pinned;
+    let [mut lines, restore] = frame(graph, schedule);
+    for &(value, register) in &pinned.vectors {
+        if let Value::Argument(index) = value {
+            lines.push(format!("v{register}=vmem(r{ARGUMENTS}+#{index})"));
+        }
+    }
+    for (number, pitch) in PITCHES.into_iter().enumerate() {
+        if graph.pointers.iter().any(|((stream, _), _)| *stream == Stream::Pitched(number)) {
+            assert!(graph.totals == 0, "the second pitch takes the place of the arguments");
+            lines.extend((number == 1).then(|| format!("r{pitch}=r{SECOND_PITCH}")));
+            lines.extend([format!("r0=asl(r{pitch},#{})", sweeps::ROWS.ilog2()), format!("m{number}=r0")]);
+        }
+    }
+    assert!(set_up(schedule, &mut lines).is_empty(), "a sweep has no tables");
+    stripe(graph, schedule, &mut lines);
+    let totals = || pinned.vectors[..graph.totals].iter().map(|total| total.1).enumerate();
+    let is_qfloat = |index| graph.nodes.iter().any(|node| node.home == Home::Total(index) && node.text.contains("qf32"));
+    lines.extend(totals().filter(|total| is_qfloat(total.0)).map(|(_, total)| format!("v{total}.sf=v{total}.qf32")));
+    lines.extend(totals().map(|(index, total)| format!("vmem(r{ARGUMENTS}+#{index})=v{total}")));
+    lines.extend(restore);
+
+    let parameters = "streams: [*const Vector; 4], pitches: [usize; 2], arguments: *mut Vector, steps: usize";
+    let streams = STREAMS.iter().enumerate().map(|(index, register)| format!("inout(\"r{register}\") streams[{index}] => _, "));
+    let operands = format!(
+        r#"{}in("r{STEPS}") steps, in("r{}") pitches[0], inout("r{SECOND_PITCH}") pitches[1] => _,
+            inout("r{ARGUMENTS}") arguments => _"#,
+        String::from_iter(streams),
+        PITCHES[0],
+    );
+    wrap(name, parameters, &lines, &operands)
 }

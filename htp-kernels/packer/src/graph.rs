@@ -15,6 +15,8 @@ pub enum Value {
     Table([u16; 16], usize),
     /// A scalar register with this in it.
     Number(u32),
+    /// One of a sweep's argument vectors.
+    Argument(usize),
     /// The running total of a row and a stripe.
     Total(usize),
     /// What the instruction's own brief load brings.
@@ -41,9 +43,13 @@ pub enum Stream {
     Weights(usize),
     Row(usize),
     Output,
+    /// One of a sweep's.
+    Swept(usize),
+    /// One of a sweep's, which has a pointer for each row of a step.
+    Pitched(usize),
 }
 
-/// A register that walks through a stream. It stands so many bytes into the step.
+/// A register that walks through a stream. It stands so many bytes into the step, or so many rows if that is pitched.
 pub type Pointer = (Stream, usize);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -138,10 +144,9 @@ impl Graph {
     }
 
     /// Takes what has been recorded and leads to a store or a total.
-    pub fn finish(totals: usize, step_bytes: impl Fn(Stream) -> usize) -> Self {
+    pub fn finish(totals: usize, folds_loads: bool, step_bytes: impl Fn(Stream) -> usize) -> Self {
         let (mut all, _) = RECORDED.take();
-        // Loops that expand gain nothing by it.
-        if totals > 0 {
+        if folds_loads {
             fold_loads(&mut all);
         }
         let (mut graph, mut numbers) = (Self { totals, ..Self::default() }, vec![0; all.len()]);

@@ -271,6 +271,10 @@ impl V<i32> {
 }
 
 impl V<f32> {
+    pub fn splat(value: f32) -> Self {
+        v(Value::Splat(value.to_bits()))
+    }
+
     /// Each value in both halfwords of its word.
     pub fn to_halves(self) -> V<f16> {
         let [even, odd] = halves(op_into(Home::VectorPair, Class::Multipliers, "{d}=vcombine({0},{0})", &[self.0]));
@@ -282,11 +286,15 @@ impl V<f32> {
                 &[half, Value::Splat(1f32.to_bits())],
             )
         };
-        narrow([lift(even), lift(odd)])
+        narrow([lift(even), lift(odd)].map(Q))
     }
 }
 
 impl V<f16> {
+    pub fn splat(value: f16) -> Self {
+        V::<i16>::splat(value.to_bits() as i16).cast()
+    }
+
     pub fn widening_mul(self, other: Self) -> [Q; 2] {
         pair(Class::Multipliers, "{d}.qf32=vmpy({0}.hf,{1}.hf)", &[self.0, other.0]).map(Q)
     }
@@ -296,18 +304,23 @@ impl V<f16> {
         let add = |half, term: V<f32>| {
             op_into(Home::InPlace, Class::Shift, "{d}.qf32=vadd({0}.qf32,{1}.sf)", &[half, term.0])
         };
-        narrow(self.widening_mul(factor).map(|Q(half)| term.map_or(half, |term| add(half, term))))
+        narrow(self.widening_mul(factor).map(|Q(half)| Q(term.map_or(half, |term| add(half, term)))))
     }
 }
 
 /// The two must lie in one pair of registers.
-fn narrow(halves: [Value; 2]) -> V<f16> {
-    op(Class::Shift, "{d}.hf={1}:{-0}.qf32", &halves)
+pub fn narrow(halves: [Q; 2]) -> V<f16> {
+    op(Class::Shift, "{d}.hf={1}:{-0}.qf32", &halves.map(|half| half.0))
 }
 
 impl Q {
     pub fn get(self) -> V<f32> {
         op(Class::Shift, "{d}.sf={0}.qf32", &[self.0])
+    }
+
+    /// Their product, in the register of this, which nothing else may read.
+    pub fn times_in_place(self, other: Self) -> Self {
+        Self(op_into(Home::InPlace, Class::Multipliers, "{d}.qf32=vmpy({0}.qf32,{1}.qf32)", &[self.0, other.0]))
     }
 
     /// Their sum, as the running total that the next pass starts from.

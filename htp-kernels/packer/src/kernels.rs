@@ -23,12 +23,14 @@ fn trace_as<F: Format>(work: Work) -> Graph {
         Work::Expand => expand::<F>(&step(0)),
         Work::Requantise => crate::requantise::trace::<F>(&step(0)),
     };
-    Graph::finish(totals, |stream| {
+    // Loops that expand gain nothing by brief loads.
+    Graph::finish(totals, work != Work::Expand, |stream| {
         VECTOR_BYTES
             * match stream {
                 Stream::Weights(_) => F::VECTORS,
                 Stream::Row(_) => F::PAIRS * F::TILES.activation_bytes(),
                 Stream::Output => 2 * F::PAIRS * HMX_TILE_VECTORS,
+                Stream::Swept(_) | Stream::Pitched(_) => unreachable!("only sweeps have those"),
             }
     })
 }

@@ -3,7 +3,7 @@
 //! LLVM fills about three of a packet's four slots in these loops, and spills in the longer ones. So each format of
 //! `htp-formats` is run here on symbolic vectors (`hvx`), inside the arithmetic of `kernels`. That gives a `graph` of
 //! instructions, which `schedule`, `anneal` and `list` lay into the fewest packets that they find, and `emit` writes as assembly.
-//! The search is seeded, so the result is the same on every machine.
+//! The `sweeps` around HMX are packed in the same way. The search is seeded, so the result is the same on every machine.
 
 mod anneal;
 mod emit;
@@ -15,10 +15,12 @@ mod packet;
 mod registers;
 mod requantise;
 mod schedule;
+mod sweeps;
 mod symbolic;
 
 use fastrpc_idl::TileFormat;
 use std::fmt::Write;
+use sweeps::Sweep;
 
 /// What a loop does with a stripe of tiles.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -87,7 +89,20 @@ pub fn pack_all() -> [Vec<Loop>; TileFormat::ALL.len()] {
     })
 }
 
-/// The Rust source of all loops, and of `fn loops(TileFormat) -> &Set`.
+/// Its packets are those for a step.
+fn pack_sweep(sweep: Sweep) -> Loop {
+    let graph = sweep.trace();
+    let schedule = schedule::search(&graph);
+    let function = emit::sweep(&sweep.name(), &graph, &schedule);
+    Loop { packets: schedule.period as f64, bound: schedule::bottleneck(&graph).1 as f64, function }
+}
+
+/// The Rust source of all sweeps.
+pub fn source_of_sweeps() -> String {
+    Sweep::all().into_iter().map(|sweep| pack_sweep(sweep).function).collect()
+}
+
+/// The Rust source of all loops over stripes, and of `fn loops(TileFormat) -> &Set`.
 pub fn source() -> String {
     let mut source = String::from_iter(pack_all().into_iter().flatten().map(|packed| packed.function));
     source += "fn loops(format: TileFormat) -> &'static Set {\n    match format {\n";
@@ -110,6 +125,15 @@ pub fn source() -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn sweeps_are_near_their_bounds() {
+        for sweep in Sweep::all() {
+            let Loop { packets, bound, .. } = pack_sweep(sweep);
+            println!("{:24} {packets:6.2} {bound:6.2}", sweep.name());
+            assert!(packets <= 2.5 * bound, "{sweep:?}");
+        }
+    }
 
     /// The tests of `htp-host` show that the loops are right.
     #[test]

@@ -145,7 +145,7 @@ pub fn search(problem: &Problem, least: usize) -> Option<Schedule> {
     for trial in 0..TRIALS {
         let line = Line::new(problem, least, &mut fastrand::Rng::with_seed(trial));
         let (_, alone) = line.fill(&[]);
-        for overlap in (0..=OVERLAP).rev().step_by(2) {
+        for overlap in (0..=OVERLAP.min(alone.len() / 4 * 2)).rev().step_by(2) {
             let (limit, tail_start) = (best.as_ref().map_or(usize::MAX, |best| best.period), alone.len() - overlap);
             if tail_start.max(least) < limit {
                 best = line.wrap(&alone[tail_start..], limit).or(best);

@@ -26,22 +26,19 @@ pub fn trace<F: Format>(step: &[Vector]) -> usize {
         let scale = scales.scale.get();
         let ratio = in_both_halves((scale * factor(SCALE_FACTOR)).get());
         let offset = F::MINS.then(|| {
-            let offset = (scale * v(Value::Splat(f32::from(range.centre).to_bits())) + scales.min.cast()).get();
+            let offset = (scale * V::<f32>::splat(range.centre.into()) + scales.min.cast()).get();
             in_both_halves((offset * factor(OFFSET_FACTOR)).get())
         });
         let [even, odd] = spread::<F>(range, step, block, index).map(|codes| {
-            let product: V<i16> = op(Class::Multipliers, "{d}.h=vmpy({0}.h,{1}.h):<<1:rnd:sat", &[codes.0, ratio.0]);
+            let product: V<i16> = op(Class::Multiplier, "{d}.h=vmpy({0}.h,{1}.h):<<1:rnd:sat", &[codes.0, ratio.0]);
             offset.map_or(product, |offset| op(Class::Alu, "{d}.h=vadd({0}.h,{1}.h):sat", &[product.0, offset.0]))
         });
         let bytes: Vector = op(Class::Shift, "{d}.b=vround({0}.h,{1}.h):sat", &[odd.0, even.0]);
-        store(block * HMX_TILE_VECTORS + index, bytes);
-        let operands = [bytes.0, Vector::splat(1).0];
+        store(block * HMX_TILE_VECTORS + index, 2 * F::PAIRS * HMX_TILE_VECTORS, bytes);
+        let ones = Vector::splat(1);
         sum = Some(match sum {
-            None => op::<i32>(Class::Multiplier, "{d}.w=vrmpy({0}.b,{1}.b)", &operands).0,
-            Some(sum) => {
-                let own = op::<i32>(Class::Multiplier, "{d}.w=vrmpy({0}.b,{1}.b)", &operands);
-                op::<i32>(Class::Alu, "{d}.w=vadd({0}.w,{1}.w)", &[sum, own.0]).0
-            }
+            None => op::<i32>(Class::Multiplier, "{d}.w=vrmpy({0}.b,{1}.b)", &[bytes.0, ones.0]).0,
+            Some(sum) => op::<i32>(Class::Multiplier, "{d}.w+=vrmpy({1}.b,{2}.b)", &[sum, bytes.0, ones.0]).0,
         });
     }
     op_into(Home::Total(0), Class::Alu, "{d}.w=vadd({0}.w,{1}.w)", &[sum.expect("a step has codes"), Value::Total(0)]);
@@ -62,8 +59,8 @@ fn spread<F: Format>(range: ByteRange, step: &[Vector], block: usize, index: usi
             let centred = F::VALUES.map_or(field as i16 - i16::from(range.centre), |values| values[field].into());
             (centred.wrapping_mul(range.gain.into()) << 8) as u16
         };
-        let operands = [F::fields(step, block, index).0, Value::Table(std::array::from_fn(entry), 2), Value::Number(0)];
-        return pair(Class::ShiftAndPermute, "{d}.h=vlut16({0}.b,{1}.h,{2})", &operands).map(v);
+        let operands = [F::fields(step, block, index).0, Value::Table(std::array::from_fn(entry), 2)];
+        return pair(Class::ShiftAndPermute, "{d}.h=vlut16({0}.b,{1}.h,#0)", &operands).map(v);
     }
     // The codes are too short to spill into the next byte.
     let codes = F::codes(step, block, index);

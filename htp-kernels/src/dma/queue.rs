@@ -49,7 +49,7 @@ pub enum Direction {
 pub(super) struct InFlight<'v> {
     buffer: *mut [Vector],
     turn: usize,
-    mark: usize,
+    mark: Option<usize>,
     borrowed: PhantomData<&'v mut [Vector]>,
 }
 
@@ -75,9 +75,12 @@ impl<'a> Queue<'a> {
         describe: impl FnOnce(&mut Transfers),
     ) -> InFlight<'v> {
         let buffer: *mut [Vector] = buffer;
+        let before = self.ring.mark();
         describe(&mut Transfers { ring: self.ring, buffer });
         self.pushed = self.pushed.wrapping_add(1);
-        InFlight { buffer, turn: self.pushed, mark: self.ring.mark(), borrowed: PhantomData }
+        // With no transfers of its own, it must not wait for a move that runs beside the op.
+        let mark = Some(self.ring.mark()).filter(|&mark| mark != before);
+        InFlight { buffer, turn: self.pushed, mark, borrowed: PhantomData }
     }
 
     /// Waits for the oldest push, which `flight` must be.
@@ -85,7 +88,9 @@ impl<'a> Queue<'a> {
     pub(super) fn pop<'v>(&mut self, flight: InFlight<'v>) -> &'v mut [Vector] {
         self.popped = self.popped.wrapping_add(1);
         assert!(flight.turn == self.popped, "transfers must be popped in the order of their pushes");
-        self.ring.wait(flight.mark);
+        if let Some(mark) = flight.mark {
+            self.ring.wait(mark);
+        }
         // SAFETY: this is the borrow that `push` took, and the engine is done with it.
         unsafe { &mut *flight.buffer }
     }

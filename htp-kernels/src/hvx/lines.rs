@@ -12,7 +12,7 @@ pub fn cells(vectors: &mut [Vector]) -> &Cells {
     Cell::from_mut(vectors).as_slice_of_cells()
 }
 
-/// One vector of each of some rows. Its bounds are checked once, which lets the compiler overlap the steps of a loop.
+/// One vector of each of some rows. Its bounds are checked once.
 #[derive(Clone, Copy)]
 pub struct Column<'a> {
     cells: &'a Cells,
@@ -36,6 +36,7 @@ impl<'a> Column<'a> {
     /// So many of its rows, from `first` on.
     #[inline(always)]
     pub fn part(self, first: usize, rows: usize) -> Self {
+        assert!(first + rows <= self.rows);
         Self::new(&self.cells[first * self.pitch..], self.pitch, rows)
     }
 
@@ -48,13 +49,20 @@ impl<'a> Column<'a> {
         unsafe { copy_strided(from.as_ptr() as usize, to, VECTOR_BYTES, step, self.rows) }
     }
 
-    /// Its rows in groups of `N`, as far as those are whole, from row `first` on.
     #[inline(always)]
-    pub fn groups<const N: usize>(self, first: usize) -> impl Iterator<Item = [&'a Cell<Vector>; N]> {
-        (0..self.rows.saturating_sub(first) / N).map(move |group| {
-            // SAFETY: the row is one of those that `new` has checked.
-            core::array::from_fn(|row| unsafe { self.cells.get_unchecked((first + N * group + row) * self.pitch) })
-        })
+    pub(super) fn get(self, row: usize) -> Vector {
+        self.cells[row * self.pitch].get()
+    }
+
+    #[inline(always)]
+    pub(super) fn pitch(self) -> usize {
+        self.pitch
+    }
+
+    /// Its first row, which may be written.
+    #[inline(always)]
+    pub(super) fn as_ptr(self) -> *const Vector {
+        self.cells.as_ptr().cast()
     }
 }
 

@@ -10,6 +10,7 @@ mod loops;
 mod memory;
 mod permutation;
 mod register;
+mod sweeps;
 mod transpose;
 
 pub use float::{Q, half_magnitudes, largest_halfword};
@@ -17,6 +18,7 @@ pub use lines::{Cells, Column, cells, copy_lines};
 pub use loops::Loops;
 pub use memory::{copy, fill_from, gather, map_strided, strided, strided_mut, window, zero_from};
 pub use permutation::Permutation;
+pub use sweeps::{Measure, RowPair, Sums};
 pub use transpose::{transpose, transpose_words};
 
 use core::arch::hexagon::v128::*;

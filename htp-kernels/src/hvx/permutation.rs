@@ -56,6 +56,12 @@ impl Permutation {
         Self::of_bytes(bytes)
     }
 
+    /// Those of `vdelta`, and of `vrdelta`.
+    #[inline(always)]
+    pub(super) fn settings(&self) -> [Vector; 2] {
+        [self.inward, self.outward]
+    }
+
     intrinsics! {
         pub fn apply(self, bytes: Vector) -> Vector = v(q6_v_vrdelta_vv(q6_v_vdelta_vv(bytes.0, self.inward.0), self.outward.0));
     }

@@ -3,13 +3,13 @@
 //! For fp16 that is the power of two which brings the sum of the row's magnitudes just below [`ROW_SUM`]. For integers it makes the
 //! row's Euclidean length [`ROW_LENGTH`]. Either bounds every result by the weights alone, so no sum can overflow.
 
-use super::super::order::{self, Order};
+use super::super::order;
 use super::{Fit, Pass};
-use crate::hvx::{Permutation, Q, V, Vector};
-use crate::math::{self, abs, float, int};
+use crate::hvx::{Measure, Permutation, RowPair, V, Vector};
+use crate::math::{self, float, int};
 use crate::staging::Scatter;
 use core::ops::Range;
-use fastrpc_idl::matmul::{HMX_TILE_ROWS, HMX_TILE_VECTORS as TILE};
+use fastrpc_idl::matmul::{ACTIVATION_FRACTION_BITS, HMX_TILE_ROWS, HMX_TILE_VECTORS as TILE};
 
 type F = V<f32>;
 
@@ -17,8 +17,6 @@ type F = V<f32>;
 pub const ROW_SUM: u32 = 256;
 /// Rounding the widest pass adds at most 91 to it.
 const ROW_LENGTH: f32 = 32_000.0;
-/// The bits below the point, on the way to a halfword.
-const FRACTION_BITS: u32 = 15;
 
 const EXPONENT_SHIFT: u32 = 23;
 const EXPONENT_MASK: i32 = 0xff << EXPONENT_SHIFT;
@@ -33,7 +31,7 @@ const fn two_to(power: i32) -> i32 {
 const SQUARABLE: Range<i32> = two_to(-40)..two_to(30);
 /// It keeps a row's scale and the inverse of that normal, when the row is all but zero.
 const TINY: i32 = two_to(-100);
-/// Before v79, an infinity in a sum is only a number that makes it about twice this.
+/// Sums and magnitudes must be below this.
 const HUGE: i32 = two_to(127);
 
 /// Packs rows that are a pitch apart into some `places` of the chunk, the first of them even. If they are the `last` of a segment,
@@ -49,7 +47,11 @@ pub fn pack(
     let len = pass.width / 32;
     let norm = pass.operands.norm.map(|norm| &norm.vectors(0)[..len]);
     let start = |row: usize| row / HMX_TILE_ROWS * pass.tile_pitch() + row % HMX_TILE_ROWS / 2;
-    let order = pass.tiles.map_or(&order::PLAIN, order::of_tiles);
+    let order = match pass.tiles.map(order::of_tiles) {
+        Some(order) if pass.is_integer() => &order.integer_words,
+        Some(order) => &order.words,
+        None => &order::PLAIN.integer_words,
+    };
     let mut is_beyond = norm.is_some_and(|norm| math::largest_magnitude(norm).first() >= SQUARABLE.end);
     let mut strays = V::zero();
 
@@ -89,80 +91,13 @@ fn pack_pair<const INTEGER: bool, const NORMED: bool>(
     pass: &Pass,
     rows: [&[Vector]; 2],
     norm: &[Vector],
-    order: &Order,
-    (prepared, start): (&Scatter, usize),
+    order: &[Permutation; 2],
+    to: (&Scatter, usize),
 ) -> ([F; 2], V<i32>) {
-    let [even, odd] = rows.map(|row| row.as_chunks::<2>().0);
-    let pairs = even.len();
-    let (odd, norm) = (&odd[..pairs], if NORMED { &norm.as_chunks::<2>().0[..pairs] } else { even });
-
-    let mut measures = [Measure::new(); 2];
-    for ((even, odd), norm) in even.iter().zip(odd).zip(norm) {
-        measures = [measures[0].add::<INTEGER, NORMED>(even, norm), measures[1].add::<INTEGER, NORMED>(odd, norm)];
-    }
-    let Scaling { downs, ups, strays } = Scaling::new::<INTEGER, NORMED>(pass, measures);
-
-    let has_order = pass.tiles.is_some();
-    let permutations = match (INTEGER, has_order) {
-        (true, _) => order.integer_words,
-        (false, true) => order.words,
-        (false, false) => order.integer_words,
-    };
-    for (pair, ((even, odd), norm)) in even.iter().zip(odd).zip(norm).enumerate() {
-        let tile = |block: usize| {
-            let lower = |row: &[Vector; 2], down: F| match NORMED {
-                true => (row[block].cast::<f32>() * norm[block].cast()).get() * down,
-                false => row[block].cast::<f32>() * down,
-            };
-            narrow::<INTEGER>(lower(even, downs[0]), lower(odd, downs[1]), permutations[block])
-        };
-        prepared.set_all(start + 2 * pair * TILE, TILE, [tile(0), tile(1)]);
-    }
+    let pair = RowPair { rows, norm: NORMED.then_some(norm), is_integer: INTEGER };
+    let Scaling { downs, ups, strays } = Scaling::new::<INTEGER, NORMED>(pass, pair.measure());
+    pair.pack(downs, order, to);
     (ups, strays)
-}
-
-#[inline(always)]
-fn narrow<const INTEGER: bool>(even: Q, odd: Q, permutation: Permutation) -> Vector {
-    if !INTEGER {
-        return permutation.apply(Q::narrow(even, odd).cast());
-    }
-    // HMX takes activations as unsigned, so half their range is added. The bias sets take it off again.
-    let signed = V::<i16>::round_from(even.get().truncate(), odd.get().truncate(), FRACTION_BITS);
-    permutation.apply((signed ^ V::<i16>::splat(i16::MIN)).cast())
-}
-
-/// What is summed along a row, lane by lane.
-#[derive(Clone, Copy)]
-struct Measure {
-    /// Of the values that are packed: their squares for integers, and otherwise their magnitudes.
-    size: F,
-    /// The squares of the values before the norm.
-    power: F,
-    largest: V<i32>,
-}
-
-impl Measure {
-    #[inline(always)]
-    fn new() -> Self {
-        Self { size: V::zero(), power: V::zero(), largest: V::zero() }
-    }
-
-    #[inline(always)]
-    fn add<const INTEGER: bool, const NORMED: bool>(self, values: &[Vector; 2], norm: &[Vector; 2]) -> Self {
-        let [a, b] = values.map(Vector::cast::<f32>);
-        let weigh = |value: F, block: usize| value * norm[block].cast();
-        let size = match (INTEGER, NORMED) {
-            (true, true) => weigh(a, 0) * weigh(a, 0) + weigh(b, 1) * weigh(b, 1),
-            (true, false) => a * a + b * b,
-            (false, true) => abs(a) * abs(norm[0].cast()) + abs(b) * abs(norm[1].cast()),
-            (false, false) => abs(a) + abs(b),
-        };
-        Self {
-            size: (size + self.size).get(),
-            power: if NORMED { (a * a + b * b + self.power).get() } else { self.power },
-            largest: if INTEGER || NORMED { self.largest.max(a.magnitude().max(b.magnitude())) } else { self.largest },
-        }
-    }
 }
 
 /// For the even row and the odd one.
@@ -196,7 +131,7 @@ impl Scaling {
         let exponent = sums.cast() & int(EXPONENT_MASK);
         let (down, up) = if INTEGER {
             let length = (sums * roots).get();
-            ((roots * float(ROW_LENGTH * (1 << FRACTION_BITS) as f32)).get(), (length * float(1.0 / ROW_LENGTH)).get())
+            ((roots * float(ROW_LENGTH * (1 << ACTIVATION_FRACTION_BITS) as f32)).get(), (length * float(1.0 / ROW_LENGTH)).get())
         } else {
             let up = exponent.max(int(TINY)) - int((ROW_SUM.ilog2() as i32 - 1) << EXPONENT_SHIFT);
             // Exponents of reciprocals add up to twice the bias.
@@ -209,7 +144,7 @@ impl Scaling {
             let is_small = (largest - int(SQUARABLE.start)) | (exponent - int(two_to(-90)));
             (largest.equals(V::zero()), is_small | (int(SQUARABLE.end - 1) - largest) | (int(two_to(80)) - exponent))
         } else {
-            (exponent.equals(V::zero()), int(HUGE - 1) - exponent)
+            (exponent.equals(V::zero()), int(HUGE - 1) - exponent.max(largest))
         };
         // A norm with no epsilon makes NaN of zeros.
         let of_zeros = int(i32::from(NORMED && pass.params.epsilon < f32::MIN_POSITIVE));

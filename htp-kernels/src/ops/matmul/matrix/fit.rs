@@ -7,13 +7,12 @@
 //! above that bound. Tiny weights leave a row unresolved in fp16. So, in either arithmetic, do huge activations whose own weights
 //! are tiny, since they leave the other activations few bits.
 
-use super::super::chunk::Chunk;
+use super::super::chunk::{Chunk, Segment};
 use super::super::float;
 use super::Pass;
 use super::activations::ROW_SUM;
-use super::results::Sums;
 use super::weights::Extent;
-use crate::hvx::{V, Vector, largest_halfword};
+use crate::hvx::{Sums, V, Vector, largest_halfword};
 use crate::math::{self, are_counts, int};
 use crate::ops::Shortfall;
 use crate::ops::row_set::RowSet;
@@ -107,11 +106,7 @@ impl Fit {
             let largest = match pass.weights.data_type {
                 DataType::BF16 => bf16::from_bits(largest_halfword(stripe)).to_f32(),
                 DataType::F16 => f16::from_bits(largest_halfword(stripe)).to_f32(),
-                _ => {
-                    let mut extent = Extent::NONE;
-                    extent.measure(pass, stripe);
-                    greatest(extent.largest)
-                }
+                _ => greatest(Extent::of(pass, Some(stripe)).largest),
             };
             if !(..=LARGEST_FLOAT_WEIGHT).contains(&largest) {
                 self.refuse();
@@ -164,10 +159,10 @@ impl Fit {
 
     /// Takes note of the rows that some sums of a target resolve. The first stripe mostly does that for all.
     #[inline(never)]
-    pub fn note(&self, target: usize, first_row: usize, sums: &Sums, least: u16) {
-        for (index, (tile, rows)) in tiles_of(first_row, sums.scales.len()).enumerate() {
+    pub fn note(&self, target: usize, segment: &Segment, sums: &Sums, least: u16) {
+        for (index, (tile, rows)) in tiles_of(segment.first_row, segment.rows).enumerate() {
             if !self.resolved[target].contains_all(tile, rows) {
-                self.resolved[target].insert_all(tile, rows_that_reach(&sums.rows(index * ROWS, ROWS), least));
+                self.resolved[target].insert_all(tile, rows_that_reach(&sums.from_row(index * ROWS), least));
             }
         }
     }

@@ -1,7 +1,7 @@
 //! The jobs of a product on HMX, in fp16 or in integers.
 //!
 //! `activations` scales each row and packs it into tiles. A worker then takes a *pair* of stripes at a time: it converts them with
-//! `weights`, and starts HMX on them. While HMX works, it turns the sums of the pair before into `results`. `fit` judges whether
+//! `weights`, and starts HMX on them. While HMX works, it turns the sums of the pair before into results. `fit` judges whether
 //! this arithmetic will do for the operands at hand.
 //!
 //! In a tile, each vector holds two rows in alternate halfwords, with a word for each column.
@@ -9,7 +9,6 @@
 mod activations;
 mod fit;
 mod gate;
-mod results;
 mod weights;
 
 pub use activations::pack;
@@ -20,7 +19,7 @@ use super::chunk::Chunk;
 use super::jobs::{Job, Jobs};
 use crate::dma::{Loan, Pieces, Stage, Transfers, stream};
 use crate::hmx::{Desk, Loaned, Running, Stripes};
-use crate::hvx::{Column, V, Vector, cells};
+use crate::hvx::{Column, Sums, V, Vector, cells};
 use crate::pool::Worker;
 use crate::staging::Staged;
 use crate::tensor::Tensor;
@@ -28,7 +27,6 @@ use fastrpc_idl::VECTOR_BYTES;
 use fastrpc_idl::matmul::features::{DIRECT_ADDEND, DIRECT_RESULTS, FINE};
 use fastrpc_idl::matmul::{Engine, Epilogue, HMX_TILE_ROWS, HMX_TILE_VECTORS as TILE, HmxParts};
 use fastrpc_idl::trace::Phase;
-use results::Sums;
 use weights::{Extent, FACTORS};
 
 /// What the threads share of HMX.
@@ -190,7 +188,7 @@ impl<'a> Multiply<'a> {
         if let Some(stripe) = outlook.unjoined {
             let (high, low) = memory.sums.split_at_mut(self.pass.sums_at(LOW));
             let len = job.segment.rows.div_ceil(2);
-            results::add_low(&mut high[self.pass.sums_at(stripe)..][..len], low);
+            add_low(&mut high[self.pass.sums_at(stripe)..][..len], low);
         }
         (memory, Some(outlook))
     }
@@ -242,8 +240,7 @@ impl<'a> Multiply<'a> {
     ) -> Started<'a> {
         let (pass, probe) = (self.pass, worker.probe);
         let start = crate::os::cycles();
-        let mut extents = [Extent::NONE; 2];
-        extents.iter_mut().zip(stripes).for_each(|(extent, stripe)| extent.measure(pass, stripe));
+        let extents = [Extent::of(pass, stripes.first().copied()), Extent::of(pass, stripes.get(1).copied())];
         let wants_fine = self.hmx.is_fine || pass.params.has(FINE);
         let Some(is_fine) = self.hmx.fit.admit_integers(&extents, wants_fine) else { return Started::Refused(memory) };
         if is_fine {
@@ -275,7 +272,7 @@ impl<'a> Multiply<'a> {
     #[inline(never)]
     fn finish(&mut self, job: &Job, first: usize, least: u16, slot: &mut [Vector]) {
         let (pass, rows) = (self.pass, job.segment.rows);
-        let scales = &self.prepared.wait()[pass.scales_at() + job.segment.first_row..][..rows];
+        let scales = &self.prepared.wait()[pass.scales_at() + job.segment.first_row..][..rows.next_multiple_of(HMX_TILE_ROWS)];
         let sums = |number: usize| Sums {
             tiles: &self.idle_sums[pass.sums_at(number)..][..rows.div_ceil(HMX_TILE_ROWS) * TILE],
             scales,
@@ -288,9 +285,9 @@ impl<'a> Multiply<'a> {
             false => Column::new(&own_results[stripe..], job.count, rows),
         };
         if pass.gated {
-            (0..2).for_each(|target| self.hmx.fit.note(target, job.segment.first_row, &sums(target), least));
-            let (both, results) = ([sums(0), sums(1)], results(first));
-            return gate::apply(&pass.params.gate, both, self.gate, results);
+            (0..2).for_each(|target| self.hmx.fit.note(target, job.segment, &sums(target), least));
+            let (mut both, results) = ([sums(0), sums(1)], results(first));
+            return gate::apply(&pass.params.gate, &mut both, self.gate, &results);
         }
         for stripe in first..job.count.min(first + 2) {
             let earlier = job.earlier(pass).map(|earlier| match self.reads_directly() {
@@ -298,8 +295,8 @@ impl<'a> Multiply<'a> {
                 false => Column::new(&own_earlier[stripe..], if job.has_bias(pass) { 0 } else { job.count }, rows),
             });
             let sums = sums(stripe - first);
-            self.hmx.fit.note(job.target, job.segment.first_row, &sums, least);
-            sums.widen(earlier, results(stripe));
+            self.hmx.fit.note(job.target, job.segment, &sums, least);
+            sums.widen(earlier.as_ref(), &results(stripe));
         }
     }
 
@@ -336,5 +333,13 @@ impl<'a> Stage for Multiply<'a> {
         if !self.pass.params.has(DIRECT_RESULTS) && !self.hmx.fit.is_beyond() {
             job.store((self.pass, self.chunk), transfers);
         }
+    }
+}
+
+/// Adds the sums of a fine stripe's low bytes to those of its high bytes. Both are in the same units.
+#[inline(never)]
+fn add_low(high: &mut [Vector], low: &[Vector]) {
+    for (high, low) in high.iter_mut().zip(low) {
+        *high = (high.cast::<i16>() + low.cast()).cast();
     }
 }

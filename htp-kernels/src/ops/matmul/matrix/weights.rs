@@ -62,26 +62,26 @@ pub struct Extent {
 }
 
 impl Extent {
-    /// That of a stripe which is not there.
-    pub const NONE: Self = {
-        let zero = V::from_bytes([0; 128]);
-        Self { largest: zero, least: zero, mean: zero, square: zero }
-    };
-
+    /// It is all zeros for a stripe which is not there.
     #[inline(never)]
-    pub fn measure(&mut self, pass: &Pass, stripe: &[Vector]) {
-        let tiles = pass.tiles.expect("only quantised weights have scales");
-        let (groups, reach) = with_format!(tiles, F => (F::GROUPS, self.add_up::<F>(stripe)));
+    pub fn of(pass: &Pass, stripe: Option<&[Vector]>) -> Self {
+        let (tiles, stripe) = (pass.tiles.expect("only quantised weights have scales"), stripe.unwrap_or_default());
+        let (groups, reach, sums) = with_format!(tiles, F => {
+            let reach = if F::MINS { 1.0 } else { const { ByteRange::of::<F>() }.reach() };
+            (F::GROUPS, reach, Self::add_up::<F>(stripe))
+        });
         let blocks = pass.width / 32 * groups;
-        self.largest = (self.largest * float(reach)).get();
-        self.least = (self.least * float(reach)).get();
-        self.mean = (self.mean * float(reach / blocks as f32)).get();
-        self.square = (self.square * float(reach * reach * (32 >> groups.ilog2()) as f32)).get();
+        Self {
+            largest: (sums.largest * float(reach)).get(),
+            least: (sums.least * float(reach)).get(),
+            mean: (sums.mean * float(reach / blocks as f32)).get(),
+            square: (sums.square * float(reach * reach * (32 >> groups.ilog2()) as f32)).get(),
+        }
     }
 
-    /// Leaves sums in `mean` and `square`. Gives what each bound has yet to be multiplied by.
+    /// Leaves sums in `mean` and `square`. Without minimums, each bound has yet to be multiplied by the codes' reach.
     #[inline(never)]
-    fn add_up<Fm: Format>(&mut self, stripe: &[Vector]) -> f32 {
+    fn add_up<Fm: Format>(stripe: &[Vector]) -> Self {
         let range = const { ByteRange::of::<Fm>() };
         let (mut largest, mut sum, mut square) = (V::<i32>::zero(), F::zero(), F::zero());
         // One is taken off each magnitude, so that zero becomes the greatest.
@@ -113,8 +113,7 @@ impl Extent {
             // If the compiler can count the steps, it overlaps them, and for that copies a scale and a minimum as qfloats.
             rest = if Fm::MINS { core::hint::black_box(after) } else { after };
         }
-        *self = Self { largest: largest.cast(), least: least.min(largest).cast(), mean: sum, square };
-        if Fm::MINS { 1.0 } else { range.reach() }
+        Self { largest: largest.cast(), least: least.min(largest).cast(), mean: sum, square }
     }
 
     /// The bits by which a column's sums are shifted down, if each unit of its weights stands for `1 / per_step`.
@@ -203,7 +202,8 @@ pub fn split(pass: &Pass, (stripe, number): (&[Vector], usize), extent: &Extent,
 fn split_tiles(tiles: &mut [Vector], [first, second]: [V<f16>; 2]) -> [V<i32>; 2] {
     let mut totals = [V::<i32>::zero(); 2];
     for tile in tiles.as_chunks_mut::<TILE>().0 {
-        let mut lows = [Vector::zero(); TILE / 2];
+        // Zeros would be set by `memset`.
+        let mut lows = [tile[0]; TILE / 2];
         unroll!(index < TILE / 2 => {
             let [even, odd] = [0, 1].map(|half| tile[2 * index + half].cast::<f16>().product(first).product(second).truncate());
             let [low, _] = even.split_bytes(odd);

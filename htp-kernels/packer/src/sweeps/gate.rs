@@ -1,0 +1,101 @@
+//! SwiGLU and GEGLU, straight from the integer sums of both products.
+//!
+//! Beside 8-bit weights, whose products are good to about one part in a hundred, the sigmoid needs only one in a thousand. That fits
+//! halfwords, which take two rows at once.
+
+use super::{ROWS, Walk, argument};
+use crate::graph::Value;
+use crate::hvx::{V, narrow, op};
+use crate::packet::Class;
+use fastrpc_idl::matmul::gate::{GELU, GELU_UNITS, POWER_UNITS};
+use half::f16;
+
+type F = V<f32>;
+type H = V<i16>;
+
+const RESULTS: Walk = Walk::Pitched(0);
+const GATES: Walk = Walk::Dense(1, ROWS / 2);
+const UPS: Walk = Walk::Dense(2, ROWS / 2);
+const SCALES: Walk = Walk::Dense(3, ROWS);
+
+const POWER_FRACTION_BITS: u32 = 8;
+/// Where the exponent of an fp32 lies in its high half.
+const EXPONENT_SHIFT: u32 = 7;
+/// The bits below the point of all other numbers.
+const FRACTION_BITS: u32 = 15;
+
+/// Minimax fits from 0 to 1, lowest power first, that start at 1: of `2^−x`, and of `1 / (1 + x)`.
+const FALLING: [f32; 3] = [-0.691_83, 0.231_93, -0.040_16];
+const RECIPROCAL: [f32; 4] = [-0.990_57, 0.890_48, -0.569_25, 0.169_59];
+
+/// The first argument takes the gate's sums to its value in [`POWER_UNITS`] or [`GELU_UNITS`], together with the rows' scales.
+/// The second does the same for the other sums, and undoes those units and the sigmoid's 15 bits.
+pub fn trace(is_gelu: bool) -> usize {
+    for rows in 0..ROWS / 2 {
+        let scales: [F; 2] = [0, 1].map(|half| SCALES.load(2 * rows + half));
+        let sums = GATES.load::<i16>(rows).to_f16().widening_mul(V::<f16>::splat(f16::ONE));
+        let gates = [0, 1].map(|half| sums[half].times_in_place(scales[half] * argument(0)));
+        // Both conversions saturate.
+        let fixed: H = op(Class::Shift, "{d}.h={0}.hf", &[narrow(gates).0]);
+        let magnitude = op(Class::Alu, "{d}.h=vabs({0}.h):sat", &[fixed.0]);
+        let (share, exponents) = sigmoid(if is_gelu { gelu_power(magnitude) } else { magnitude }, fixed);
+
+        let shared = UPS.load::<i16>(rows).to_f16().widening_mul(share.to_f16());
+        for half in 0..2 {
+            let operands = [SCALES.peek::<f32>(2 * rows + half).0, exponents[half]];
+            let scale: F = op(Class::Alu, "{d}.uh=vsub({0}.uh,{1}.uh):sat", &operands);
+            RESULTS.store(2 * rows + half, (gates[half] * (shared[half] * (scale * argument(1)))).get());
+        }
+    }
+    0
+}
+
+/// GELU's power is `x (a + b x²)`.
+fn gelu_power(x: H) -> H {
+    let one = (1 << FRACTION_BITS) as f32;
+    let [a, b] = GELU.map(|factor| factor * POWER_UNITS / GELU_UNITS);
+    let quadratic = times_constant(times(x, x), b * (one / GELU_UNITS).powi(2));
+    times(x, op(Class::Alu, "{d}.h=vadd({0}.h,{1}.h):sat", &[quadratic.0, H::splat(fixed(a)).0]))
+}
+
+/// `1 / (1 + 2^∓power)`, where the upper sign goes with `signs` that are not negative. It is a fraction, times two to the minus
+/// some exponents, which are given for the even and the odd lanes where an fp32 has its own.
+///
+/// With `e = 2^−power`, it is `1 / (1 + e)` or `e / (1 + e)`. The whole part of the power is the second's exponent, so a gate that is
+/// all but shut keeps its precision.
+fn sigmoid(power: H, signs: H) -> (H, [Value; 2]) {
+    let shift = |text: &str, value: H, bits: u32| op::<i16>(Class::Shift, text, &[value.0, Value::Number(bits)]);
+    let left = |value: H, bits: u32| shift("{d}.h=vasl({0}.h,{1})", value, bits);
+    let right = |value: H, bits: u32| shift("{d}.h=vasr({0}.h,{1})", value, bits);
+    let whole = right(power, POWER_FRACTION_BITS);
+    let falling = polynomial(left(power, FRACTION_BITS - POWER_FRACTION_BITS) & H::splat(i16::MAX), &FALLING);
+    let places: H = op(Class::Alu, "{d}.h=vmin({0}.h,{1}.h)", &[whole.0, H::splat(FRACTION_BITS as i16).0]);
+    let share = polynomial(op(Class::Shift, "{d}.h=vlsr({0}.h,{1}.h)", &[falling.0, places.0]), &RECIPROCAL);
+
+    let is_shut = right(signs, FRACTION_BITS);
+    let numerator = op(Class::Alu, "{d}.h=vmax({0}.h,{1}.h)", &[falling.0, (is_shut ^ H::splat(i16::MAX)).0]);
+    let exponents = left(whole & is_shut, EXPONENT_SHIFT);
+    let spread = ["{d}.h=vshuffe({0}.h,{1}.h)", "{d}.h=vshuffo({0}.h,{1}.h)"];
+    (times(share, numerator), spread.map(|text| op::<i16>(Class::Alu, text, &[exponents.0, H::zero().0]).0))
+}
+
+/// One, plus the powers of `x` times these.
+fn polynomial(x: H, coefficients: &[f32]) -> H {
+    let add = |sum: H, term: f32| op(Class::Alu, "{d}.h=vadd({0}.h,{1}.h)", &[sum.0, H::splat(fixed(term)).0]);
+    let (&highest, lower) = coefficients.split_last().expect("there are some");
+    add(lower.iter().rev().fold(times_constant(x, highest), |sum, &term| times(add(sum, term), x)), 1.0)
+}
+
+/// It saturates, so that one is the largest fraction.
+fn fixed(fraction: f32) -> i16 {
+    (fraction * (1 << FRACTION_BITS) as f32) as i16
+}
+
+fn times(a: H, b: H) -> H {
+    op(Class::Multiplier, "{d}.h=vmpy({0}.h,{1}.h):<<1:rnd:sat", &[a.0, b.0])
+}
+
+fn times_constant(value: H, fraction: f32) -> H {
+    let both_halves = u32::from(fixed(fraction) as u16) * 0x1_0001;
+    op(Class::Multiplier, "{d}.h=vmpy({0}.h,{1}.h):<<1:rnd:sat", &[value.0, Value::Number(both_halves)])
+}

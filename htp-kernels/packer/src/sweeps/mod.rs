@@ -1,0 +1,148 @@
+//! The loops around HMX that go along rows of fp32: those that pack its activations, and those that finish its sums.
+//!
+//! A sweep takes up to four streams, and an array of argument vectors, which also gets its totals.
+//! `htp-kernels/src/hvx/sweeps.rs` says what each one's are.
+
+mod gate;
+mod pack;
+mod widen;
+
+use crate::graph::{Graph, Home, Node, Stream, Value, record};
+use crate::hvx::{V, v};
+use crate::packet::Class;
+use fastrpc_idl::VECTOR_BYTES;
+use std::cell::Cell;
+
+/// The streams that a sweep can have. The first two may have a pitch that is known only as it runs.
+pub const STREAMS: usize = 4;
+
+/// One loop.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sweep {
+    /// Sums what the scales of a pair of rows are worked out from.
+    Measure(Rows),
+    /// Scales a pair of rows into tiles.
+    Pack(Rows),
+    /// Turns sums into results.
+    Widen { is_integer: bool, addend: Addend },
+    /// Turns the integer sums of a gate's two products into its results.
+    Gate { is_gelu: bool },
+}
+
+/// A kind of activations.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Rows {
+    /// Whether HMX takes them as integers, and not as fp16.
+    pub is_integer: bool,
+    /// Whether they are multiplied by a norm's weight.
+    pub is_normed: bool,
+}
+
+/// What is added to a result.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Addend {
+    /// Nothing.
+    None,
+    /// A term, on a chip whose sums keep infinities and NaNs.
+    Plain,
+    /// A term, on a chip that would take one which is not finite for a large number.
+    Guarded,
+}
+
+impl Sweep {
+    /// Every one.
+    pub fn all() -> Vec<Self> {
+        let mut all = Vec::new();
+        for is_integer in [false, true] {
+            for rows in [false, true].map(|is_normed| Rows { is_integer, is_normed }) {
+                all.extend([Self::Measure(rows), Self::Pack(rows)]);
+            }
+            all.extend([Addend::None, Addend::Plain, Addend::Guarded].map(|addend| Self::Widen { is_integer, addend }));
+        }
+        all.extend([false, true].map(|is_gelu| Self::Gate { is_gelu }));
+        all
+    }
+
+    /// The name of its function.
+    pub fn name(self) -> String {
+        let arithmetic = |is_integer: bool| if is_integer { "integers" } else { "floats" };
+        let rows = |rows: Rows| format!("{}{}", if rows.is_normed { "normed_" } else { "" }, arithmetic(rows.is_integer));
+        match self {
+            Self::Measure(kind) => format!("measure_{}", rows(kind)),
+            Self::Pack(kind) => format!("pack_{}", rows(kind)),
+            Self::Widen { is_integer, addend } => format!("widen_{}_{addend:?}", arithmetic(is_integer)).to_lowercase(),
+            Self::Gate { is_gelu } => if is_gelu { "geglu" } else { "swiglu" }.into(),
+        }
+    }
+
+    pub(crate) fn trace(self) -> Graph {
+        let totals = match self {
+            Self::Measure(rows) => pack::measure(rows),
+            Self::Pack(rows) => pack::pack(rows),
+            Self::Widen { is_integer, addend } => widen::trace(is_integer, addend),
+            Self::Gate { is_gelu } => gate::trace(is_gelu),
+        };
+        let steps = STEP_VECTORS.take();
+        let bytes = |stream| if let Stream::Swept(number) = stream { steps[number] * VECTOR_BYTES } else { 0 };
+        Graph::finish(totals, true, bytes)
+    }
+}
+
+thread_local!(static STEP_VECTORS: Cell<[usize; STREAMS]> = Cell::default());
+
+/// A stream, and how a step goes through it.
+#[derive(Clone, Copy)]
+enum Walk {
+    /// Its number, and the vectors in a step. They lie side by side, and are at most eight.
+    Dense(usize, usize),
+    /// Its number, the vectors in a step, and how many vectors apart they lie.
+    Spaced(usize, usize, usize),
+    /// Its number, which is 0 or 1. It has [`ROWS`] vectors in a step, a pitch apart.
+    Pitched(usize),
+}
+
+/// The rows of results in a step. With fewer, a gate's long chain of operations would not fit in the two steps that overlap.
+pub const ROWS: usize = 8;
+
+impl Walk {
+    fn access(self, index: usize, class: Class, text: &str, operands: &[Value]) -> Value {
+        let note_step = |number: usize, vectors: usize| {
+            let mut steps = STEP_VECTORS.get();
+            steps[number] = vectors;
+            STEP_VECTORS.set(steps);
+        };
+        let (pointer, address) = match self {
+            Self::Dense(number, count) => {
+                note_step(number, count);
+                ((Stream::Swept(number), 0), format!("vmem({{p}}+#{index})"))
+            }
+            Self::Spaced(number, count, apart) => {
+                note_step(number, count * apart);
+                ((Stream::Swept(number), index * apart * VECTOR_BYTES), "vmem({p}+#0)".into())
+            }
+            // Each row has a pointer of its own, so the accesses may come in any order.
+            Self::Pitched(number) => ((Stream::Pitched(number), index), format!("vmem({{p}}++m{number})")),
+        };
+        let home = if class == Class::Load { Home::Vector } else { Home::Nowhere };
+        record(Node { text: text.replace("{a}", &address), class, operands: operands.into(), home, pointer: Some(pointer) })
+    }
+
+    fn load<T>(self, index: usize) -> V<T> {
+        v(self.access(index, Class::Load, "{d}={a}", &[]))
+    }
+
+    /// Loads for one reader alone, which takes a slot but neither a unit nor a register.
+    fn peek<T>(self, index: usize) -> V<T> {
+        self.load::<T>(index).claimed();
+        self.load(index).claimed()
+    }
+
+    fn store<T>(self, index: usize, vector: V<T>) {
+        self.access(index, Class::Store, "{a}={0}", &[vector.0]);
+    }
+}
+
+/// An argument that keeps a register.
+fn argument<T>(index: usize) -> V<T> {
+    v(Value::Argument(index))
+}

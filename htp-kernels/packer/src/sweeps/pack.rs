@@ -1,0 +1,73 @@
+//! Both passes over a pair of rows of activations. A step takes two vectors of each, which make two tiles' worth.
+
+use super::{Rows, Walk, argument};
+use crate::graph::{Home, Value};
+use crate::hvx::{Q, V, Vector, narrow, op, op_into, pair};
+use crate::packet::Class;
+use fastrpc_idl::matmul::{ACTIVATION_FRACTION_BITS, HMX_TILE_VECTORS};
+
+type F = V<f32>;
+
+const BLOCKS: usize = 2;
+const ROWS: [Walk; 2] = [Walk::Dense(0, BLOCKS), Walk::Dense(1, BLOCKS)];
+const NORM: Walk = Walk::Dense(2, BLOCKS);
+const TILES: Walk = Walk::Spaced(3, BLOCKS, HMX_TILE_VECTORS);
+
+/// The totals are, for both rows in turn: the greatest magnitude; the size of what is packed, which is the sum of its squares for
+/// integers and of its magnitudes for floats; and with a norm, the sum of the squares before it.
+pub fn measure(Rows { is_integer, is_normed }: Rows) -> usize {
+    let add_up = |[first, second]: [Q; 2], total: usize| (first + second).add_into_total(Value::Total(total).into(), total);
+    for (row, walk) in ROWS.into_iter().enumerate() {
+        let values: [F; 2] = [0, 1].map(|block| walk.load(block));
+        let magnitudes = values.map(magnitude);
+        let both = magnitudes[0].cast::<i32>().max(magnitudes[1].cast());
+        op_into(Home::Total(row), Class::Alu, "{d}.w=vmax({0}.w,{1}.w)", &[both.0, Value::Total(row)]);
+
+        let squares = || values.map(|value| value * value);
+        let weighed = |block: usize| values[block] * NORM.load(block);
+        match (is_integer, is_normed) {
+            (true, true) => add_up([0, 1].map(|block| weighed(block) * weighed(block)), 2 + row),
+            (true, false) => add_up(squares(), 2 + row),
+            (false, true) => add_up([0, 1].map(|block| magnitudes[block] * magnitude(NORM.load(block))), 2 + row),
+            (false, false) => (magnitudes[0] + magnitudes[1]).add_into_total(Value::Total(2 + row).into(), 2 + row),
+        };
+        if is_normed {
+            add_up(squares(), 4 + row);
+        }
+    }
+    if is_normed { 6 } else { 4 }
+}
+
+fn magnitude(value: F) -> F {
+    value & V::<i32>::splat(i32::MAX).cast()
+}
+
+/// The arguments are what each row is multiplied by, and then both halves of each block's permutation.
+pub fn pack(Rows { is_integer, is_normed }: Rows) -> usize {
+    for block in 0..BLOCKS {
+        let values: [F; 2] = ROWS.map(|walk| walk.load(block));
+        // Qfloats are narrowed from one pair of registers.
+        let values = match is_integer {
+            true => values.map(|value| value.0),
+            false => pair(Class::Multipliers, "{d}=vcombine({1},{0})", &values.map(|value| value.0)),
+        };
+        let home = if is_integer { Home::Vector } else { Home::InPlace };
+        let scaled = [0, 1].map(|row| {
+            let factor: F = if is_normed { NORM.load(block) } else { argument(row) };
+            let text = "{d}.qf32=vmpy({0}.sf,{1}.sf)";
+            let product = Q::from(op_into(home, Class::Multipliers, text, &[values[row], factor.0]));
+            if is_normed { product.times_in_place(argument::<f32>(row) * F::splat(1.0)) } else { product }
+        });
+        let halfwords: Vector = if is_integer { to_unsigned(scaled) } else { narrow(scaled).cast() };
+        let inward: Vector = op(Class::Permute, "{d}=vdelta({0},{1})", &[halfwords.0, Value::Argument(2 + 2 * block)]);
+        TILES.store::<u8>(block, op(Class::Permute, "{d}=vrdelta({0},{1})", &[inward.0, Value::Argument(3 + 2 * block)]));
+    }
+    0
+}
+
+/// HMX takes activations as unsigned, so half their range is added. The bias sets take it off again.
+fn to_unsigned(scaled: [Q; 2]) -> Vector {
+    let [even, odd] = scaled.map(|value| op::<i32>(Class::Shift, "{d}.w={0}.sf", &[value.get().0]).0);
+    let operands = [odd, even, Value::Number(ACTIVATION_FRACTION_BITS)];
+    (op(Class::Shift, "{d}.h=vasr({0}.w,{1}.w,{2}):rnd:sat", &operands) ^ V::<i16>::splat(i16::MIN)).cast()
+}

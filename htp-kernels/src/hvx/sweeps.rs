@@ -1,0 +1,163 @@
+//! The loops around HMX that go along rows of fp32, which `htp-packer` writes, behind checks of their arguments.
+
+use super::{Column, Permutation, V, Vector, cells};
+use crate::CHIP;
+use crate::staging::Scatter;
+use core::mem::MaybeUninit;
+use core::ptr::null;
+use fastrpc_idl::VECTOR_BYTES;
+use fastrpc_idl::matmul::HMX_TILE_VECTORS as TILE;
+
+/// It reads its `arguments` first, and leaves its totals there. `steps` must not be 0.
+type Sweep = unsafe fn(streams: [*const Vector; 4], pitches: [usize; 2], arguments: *mut Vector, steps: usize);
+
+include!(concat!(env!("OUT_DIR"), "/sweeps.rs"));
+
+/// The rows of results in a step.
+const ROWS: usize = 8;
+
+/// Two rows of activations, which are whole pairs of vectors.
+#[derive(Clone, Copy)]
+pub struct RowPair<'a> {
+    pub rows: [&'a [Vector]; 2],
+    /// What both are multiplied by, column by column.
+    pub norm: Option<&'a [Vector]>,
+    /// Whether HMX takes them as integers, and not as fp16.
+    pub is_integer: bool,
+}
+
+/// What has been summed along a row, lane by lane.
+#[derive(Clone, Copy)]
+pub struct Measure {
+    /// The bits of the greatest magnitude, before any norm.
+    pub largest: V<i32>,
+    /// Of the values that are packed: their squares for integers, and otherwise their magnitudes.
+    pub size: V<f32>,
+    /// The squares of the values before the norm, or zero without one.
+    pub power: V<f32>,
+}
+
+impl RowPair<'_> {
+    /// `sweeps` are for floats and for integers, each without a norm and with one.
+    ///
+    /// # Safety
+    /// `tiles` and `arguments` must be what the sweep takes.
+    #[inline(always)]
+    unsafe fn sweep(self, sweeps: [[Sweep; 2]; 2], tiles: *const Vector, arguments: *mut Vector) {
+        let ([even, odd], norm) = (self.rows, self.norm.unwrap_or(self.rows[0]));
+        assert!(even.len() >= 2 && odd.len() >= even.len() && norm.len() >= even.len());
+        let streams = [even.as_ptr(), odd.as_ptr(), norm.as_ptr(), tiles];
+        let sweep = sweeps[usize::from(self.is_integer)][usize::from(self.norm.is_some())];
+        // SAFETY: the rows were just checked, and the rest is the caller's contract.
+        unsafe { sweep(streams, [0; 2], arguments, even.len() / 2) }
+    }
+
+    #[inline(always)]
+    pub fn measure(self) -> [Measure; 2] {
+        let sweeps = [[measure_floats as Sweep, measure_normed_floats], [measure_integers, measure_normed_integers]];
+        let mut totals = [MaybeUninit::<Vector>::uninit(); 6];
+        // SAFETY: it takes no tiles and no arguments. It writes four totals, and with a norm two more.
+        unsafe {
+            self.sweep(sweeps, null(), totals.as_mut_ptr().cast());
+            let measure = |row: usize| Measure {
+                largest: totals[row].assume_init().cast(),
+                size: totals[2 + row].assume_init().cast(),
+                power: if self.norm.is_some() { totals[4 + row].assume_init().cast() } else { V::zero() },
+            };
+            [measure(0), measure(1)]
+        }
+    }
+
+    /// Multiplies each row by its factor, and makes them one vector of each tile from `start` on. The words of the first and the second
+    /// tile of each pair have their own order. Integers have `ACTIVATION_FRACTION_BITS` after that factor.
+    #[inline(always)]
+    pub fn pack(self, factors: [V<f32>; 2], order: &[Permutation; 2], (tiles, start): (&Scatter, usize)) {
+        let sweeps = [[pack_floats as Sweep, pack_normed_floats], [pack_integers, pack_normed_integers]];
+        let ([a, b], [c, d]) = (order[0].settings(), order[1].settings());
+        let mut arguments = [factors[0].cast(), factors[1].cast(), a, b, c, d];
+        let first = tiles.span(start, self.rows[0].len().saturating_sub(1) * TILE + 1);
+        // SAFETY: it writes a vector of each tile in that span, which a scatter allows, and reads six arguments.
+        unsafe { self.sweep(sweeps, first, arguments.as_mut_ptr()) }
+    }
+}
+
+/// A stripe's sums, as HMX has left them.
+#[derive(Clone, Copy)]
+pub struct Sums<'a> {
+    /// Whole tiles.
+    pub tiles: &'a [Vector],
+    /// For each row of those, what its sums are multiplied by.
+    pub scales: &'a [Vector],
+    /// The same for the columns, if the sums are integers.
+    pub factors: Vector,
+    pub is_integer: bool,
+}
+
+impl Sums<'_> {
+    /// Those from an even row on.
+    #[inline(always)]
+    pub fn from_row(self, first: usize) -> Self {
+        Self { tiles: &self.tiles[first / 2..], scales: &self.scales[first..], ..self }
+    }
+
+    /// Where its streams start, which must have whole steps for so many rows.
+    #[inline(always)]
+    fn streams(&self, rows: usize) -> [*const Vector; 2] {
+        let rows = rows.next_multiple_of(ROWS);
+        assert!(2 * self.tiles.len() >= rows && self.scales.len() >= rows);
+        [self.tiles.as_ptr(), self.scales.as_ptr()]
+    }
+
+    /// Writes their results, plus any `terms`, which may be in the same place.
+    #[inline(never)]
+    pub fn widen(&self, terms: Option<&Column>, results: &Column) {
+        let sweep: Sweep = match (self.is_integer, terms.is_some(), CHIP.extended_qfloat) {
+            (true, false, _) => widen_integers_none,
+            (true, true, true) => widen_integers_plain,
+            (true, true, false) => widen_integers_guarded,
+            (false, false, _) => widen_floats_none,
+            (false, true, true) => widen_floats_plain,
+            (false, true, false) => widen_floats_guarded,
+        };
+        let ([tiles, scales], mut factors) = (self.streams(results.rows()), self.factors);
+        in_steps(terms.unwrap_or(results), results, |first, terms, results| {
+            // SAFETY: all four streams have been checked for these steps, and it has at most one argument.
+            unsafe {
+                let streams = [results.as_ptr(), terms.as_ptr(), tiles.add(first / 2), scales.add(first)];
+                let pitches = [results.pitch() * VECTOR_BYTES, terms.pitch() * VECTOR_BYTES];
+                sweep(streams, pitches, &raw mut factors, results.rows() / ROWS);
+            }
+        });
+    }
+
+    /// Writes SwiGLU or GEGLU of these integer sums and of `ups`. `htp-packer`'s `sweeps/gate.rs` says what both `factors` must be.
+    #[inline(never)]
+    pub fn gate(&self, ups: &Self, is_gelu: bool, results: &Column) {
+        let sweep: Sweep = if is_gelu { geglu } else { swiglu };
+        let ([gates, scales], [up_tiles, _]) = (self.streams(results.rows()), ups.streams(results.rows()));
+        let mut factors = [self.factors, ups.factors];
+        in_steps(results, results, |first, _, results| {
+            // SAFETY: all four streams have been checked for these steps, and it has two arguments.
+            unsafe {
+                let streams = [results.as_ptr(), gates.add(first / 2), up_tiles.add(first / 2), scales.add(first)];
+                sweep(streams, [results.pitch() * VECTOR_BYTES, 0], factors.as_mut_ptr(), results.rows() / ROWS);
+            }
+        });
+    }
+}
+
+/// Runs a sweep, which is given its first row, on whole steps of both columns. The rows after those go through a spare step.
+#[inline(always)]
+fn in_steps(terms: &Column, results: &Column, mut sweep: impl FnMut(usize, Column, Column)) {
+    let (whole, rest) = (results.rows() / ROWS * ROWS, results.rows() % ROWS);
+    if whole > 0 {
+        sweep(0, terms.part(0, whole), results.part(0, whole));
+    }
+    if rest > 0 {
+        let mut spare = [terms.get(whole); ROWS];
+        (1..rest).for_each(|row| spare[row] = terms.get(whole + row));
+        let column = Column::new(cells(&mut spare), 1, ROWS);
+        sweep(whole, column, column);
+        results.part(whole, rest).fill(&spare);
+    }
+}
