@@ -184,14 +184,14 @@ fn a_q4_k_m_model_takes_little_more_than_its_file() {
     }
 }
 
-/// On each side of each condition, the tiles that are chosen take fewer cycles for a token than the others.
+/// For rows that compact tiles must pad, the tiles that are chosen take fewer cycles for a token than the others.
 #[test]
 fn wide_tiles_are_chosen_where_they_are_faster() {
     for rig in chips().map(Rig::new) {
         for (compact, wide) in [(Q3_K, Q3_K_WIDE), (Q6_K, Q6_K_WIDE)] {
-            for (columns, rows, faster, slower) in
-                [(256, 4096, wide, compact), (4096, 256, compact, wide), (2304, 4096, compact, wide)]
-            {
+            // Without padding, small matrices take about as long in both, and the smaller tiles stay.
+            assert_eq!(Tensor::contiguous(compact, [4096, 256, 1, 1]).with_fastest_tiles().data_type, compact);
+            for (columns, rows, faster, slower) in [(256, 4096, wide, compact), (2304, 4096, compact, wide)] {
                 assert_eq!(Tensor::contiguous(compact, [columns, rows, 1, 1]).with_fastest_tiles().data_type, faster);
                 let cycles = |data_type| {
                     let case = Case::plain(data_type, columns, rows, 1);
