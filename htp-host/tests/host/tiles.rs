@@ -4,7 +4,7 @@ use crate::gguf::{Random, code, factors, places_of_halves, scale_and_min, weight
 use crate::rig::{Case, Rig, chips};
 use half::f16;
 use htp_host::DataType::{self, *};
-use htp_host::{Engines, Tensor, Tiling};
+use htp_host::{Task, Tensor, Tiling};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use std::array::from_fn;
@@ -184,6 +184,22 @@ fn a_q4_k_m_model_takes_little_more_than_its_file() {
     }
 }
 
+/// The cycles of a few products in a row, as in a model, once their buffers are mapped.
+fn steady_cycles(rig: &Rig, case: &Case) -> u64 {
+    let (plan, tiling) =
+        (rig.session.device().plan(&case.op(), &case.result).unwrap(), Tiling::of(&case.weights).unwrap());
+    let [weights, result] = [tiling.bytes(), case.result.extent()].map(|bytes| rig.session.alloc(bytes).unwrap());
+    weights.write(|storage| tiling.write(storage, 0, &case.weight_bytes)).unwrap();
+    let activations = rig.upload(&case.activation_bytes);
+    let tasks: [Task; 3] = from_fn(|_| Task {
+        plan: &plan,
+        inputs: vec![weights.tiled(0, tiling, 0), activations.flat(0)],
+        outputs: vec![result.flat(0)],
+    });
+    rig.session.run(&tasks[..1]).unwrap();
+    rig.session.run(&tasks).unwrap().cycles
+}
+
 /// For rows that compact tiles must pad, the tiles that are chosen take fewer cycles for a token than the others.
 #[test]
 fn wide_tiles_are_chosen_where_they_are_faster() {
@@ -191,13 +207,11 @@ fn wide_tiles_are_chosen_where_they_are_faster() {
         for (compact, wide) in [(Q3_K, Q3_K_WIDE), (Q6_K, Q6_K_WIDE)] {
             // Without padding, small matrices take about as long in both, and the smaller tiles stay.
             assert_eq!(Tensor::contiguous(compact, [4096, 256, 1, 1]).with_fastest_tiles().data_type, compact);
-            for (columns, rows, faster, slower) in [(256, 4096, wide, compact), (2304, 4096, compact, wide)] {
+            for (columns, rows, faster, slower) in
+                [(256, 4096, wide, compact), (768, 768, wide, compact), (2304, 4096, compact, wide)]
+            {
                 assert_eq!(Tensor::contiguous(compact, [columns, rows, 1, 1]).with_fastest_tiles().data_type, faster);
-                let cycles = |data_type| {
-                    let case = Case::plain(data_type, columns, rows, 1);
-                    // The first run also warms the caches.
-                    [(); 2].map(|()| rig.run(&case, Engines::Fastest).unwrap().1.cycles)[1]
-                };
+                let cycles = |data_type| steady_cycles(&rig, &Case::plain(data_type, columns, rows, 1));
                 let ([fast, slow], chip) = ([faster, slower].map(cycles), rig.simulator.config().chip);
                 assert!(
                     fast < slow,
