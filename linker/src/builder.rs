@@ -100,6 +100,11 @@ impl Builder {
             &format!("-Ctarget-feature=+hvx{arch},+hvx-length128b,+hvx-qfloat"),
             // That pass keeps IEEE values in qfloat form, which a spill corrupts from v79 on.
             "-Cllvm-args=-disable-qfp-opt",
+            // A call of `memcpy` or `memset` costs thirty packets before it moves anything, so small structs go inline.
+            "-Cllvm-args=-max-store-memcpy=16",
+            "-Cllvm-args=-max-store-memset=16",
+            // A few comparisons take no longer than a jump table, and cannot miss in the cache.
+            "-Cllvm-args=-hexagon-emit-jump-tables=false",
         ];
         self.run(self.cargo("cargo", &self.dir_of(arch)).args(["rustc", "--crate-type=staticlib"]), arch, &codegen)?;
         let archive = archives().next().context("cargo made no archive")?;
