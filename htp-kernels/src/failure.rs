@@ -7,6 +7,8 @@
 use crate::os::heap::Owned;
 use core::arch::naked_asm;
 use core::fmt::{Arguments, Write};
+use core::marker::PhantomData;
+use core::mem::{ManuallyDrop, MaybeUninit};
 use core::panic::PanicInfo;
 use core::ptr::null_mut;
 use core::sync::atomic::{AtomicPtr, AtomicU32, Ordering::*};
@@ -66,37 +68,60 @@ fn own_slot() -> Option<&'static Slot> {
 
 /// Runs `body`, and returns a panic in it as a failure.
 pub fn catch<T>(body: impl FnOnce() -> T) -> Result<T, Failure> {
-    let (mut body, mut value) = (Some(body), None);
-    guard(&mut || value = body.take().map(|body| body()))?;
-    Ok(value.expect("the body has returned"))
-}
-
-fn guard(mut body: &mut dyn FnMut()) -> Result<(), Failure> {
-    extern "C" fn call(body: *mut &mut dyn FnMut()) {
-        // SAFETY: `guard` passes its own argument.
-        unsafe { (*body)() }
-    }
     let slot = own_slot().ok_or_else(|| failure!(Resource, "more than {} threads are in the library", SLOTS.len()))?;
-    let mut landing = Landing { stack: 0, failure: None };
-    let pointer = &raw mut landing;
-    let outer = slot.landing.load(Relaxed);
-    slot.landing.store(pointer, Relaxed);
-    // SAFETY: both pointers outlive the call.
-    unsafe { enter(&raw mut body, call, &raw mut (*pointer).stack) };
-    slot.landing.store(outer, Relaxed);
-    if outer.is_null() {
+    let outcome = Catcher { slot, on_one_thread: PhantomData }.catch(body);
+    if slot.landing.load(Relaxed).is_null() {
         slot.owner.store(0, Release);
     }
-    landing.failure.map_or(Ok(()), Err)
+    outcome
+}
+
+/// A thread's slot, kept so that its many short jobs need not each ask the kernel which thread they are on.
+#[derive(Clone, Copy)]
+pub struct Catcher {
+    slot: &'static Slot,
+    on_one_thread: PhantomData<*const ()>,
+}
+
+impl Catcher {
+    /// # Safety
+    /// The thread must be within a [`catch`] for as long as it uses the result, since it gives up its slot after that.
+    pub unsafe fn of_this_thread() -> Self {
+        Self { slot: own_slot().expect("a thread in a `catch` has a slot"), on_one_thread: PhantomData }
+    }
+
+    /// As [`catch`].
+    #[inline(always)]
+    pub fn catch<T, F: FnOnce() -> T>(self, body: F) -> Result<T, Failure> {
+        /// Neither field is dropped in place: the body is moved out, and the value is there only if that has returned.
+        struct Call<T, F> {
+            body: ManuallyDrop<F>,
+            value: MaybeUninit<T>,
+        }
+        extern "C" fn run<T, F: FnOnce() -> T>(call: *mut ()) {
+            // SAFETY: `catch` passes its own `Call`, once.
+            let (body, value) = unsafe {
+                let Call::<T, F> { body, value } = &mut *call.cast();
+                (ManuallyDrop::take(body), value)
+            };
+            value.write(body());
+        }
+        let mut call = Call { body: ManuallyDrop::new(body), value: MaybeUninit::uninit() };
+        let mut landing = Landing { stack: 0, failure: None };
+        let pointer = &raw mut landing;
+        let outer = self.slot.landing.load(Relaxed);
+        self.slot.landing.store(pointer, Relaxed);
+        // SAFETY: both pointers outlive the call.
+        unsafe { enter((&raw mut call).cast(), run::<T, F>, &raw mut (*pointer).stack) };
+        self.slot.landing.store(outer, Relaxed);
+        // SAFETY: there has been no panic, so the body has returned.
+        landing.failure.map_or_else(|| Ok(unsafe { call.value.assume_init() }), Err)
+    }
 }
 
 /// Calls `function(argument)`, having stored at `stack` what [`leave`] needs to return from here early.
 #[unsafe(naked)]
-unsafe extern "C" fn enter(
-    argument: *mut &mut dyn FnMut(),
-    function: extern "C" fn(*mut &mut dyn FnMut()),
-    stack: *mut usize,
-) {
+unsafe extern "C" fn enter(argument: *mut (), function: extern "C" fn(*mut ()), stack: *mut usize) {
     naked_asm!(
         "allocframe(#48)",
         "{{ memd(r29+#0) = r17:16; memd(r29+#8) = r19:18 }}",
@@ -125,7 +150,7 @@ fn panic(info: &PanicInfo) -> ! {
     let (file, line) = info.location().map_or(("?", 0), |place| (place.file(), place.line()));
     let failure = failure!(Panic, "panic at {file}:{line}: {}", info.message());
     crate::os::log(failure.message());
-    // SAFETY: a landing in a thread's slot belongs to a `guard` that is further up its stack.
+    // SAFETY: a landing in a thread's slot belongs to a `catch` that is further up its stack.
     unsafe {
         match own_slot().and_then(|slot| slot.landing.load(Relaxed).as_mut()) {
             Some(landing) => {

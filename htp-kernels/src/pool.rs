@@ -4,7 +4,7 @@
 //! sleep between batches.
 
 use crate::dma::{ALL_PIECES, Carrier, Feed, NO_PIECES, Queue, Ring};
-use crate::failure::{Failure, catch};
+use crate::failure::{Catcher, Failure};
 use crate::hvx::Vector;
 use crate::monitor::{Monitor, Probe};
 use crate::os::{self, heap::Owned, thread};
@@ -74,14 +74,19 @@ impl Pool {
     }
 
     /// The life of the thread in `seat`, until [`end`](Self::end).
-    pub fn serve(&self, monitor: &Monitor, seat: usize) {
+    ///
+    /// # Safety
+    /// It must be called within a `catch`, as the body of a `Thread` is.
+    pub unsafe fn serve(&self, monitor: &Monitor, seat: usize) {
+        // SAFETY: the caller's contract.
+        let catcher = unsafe { Catcher::of_this_thread() };
         let mut ring = Ring::new();
         let mut worker = self.worker(&mut ring, monitor, seat);
         let state = &self.states[usize::from(seat == HMX_SEAT)];
         let mut shift = || {
             while state.load(Acquire) == AWAKE {
                 if self.pending.load(Acquire) & 1 << seat != 0 {
-                    self.work(&mut worker);
+                    self.work(&mut worker, catcher);
                     continue;
                 }
                 worker.carry();
@@ -99,16 +104,16 @@ impl Pool {
     }
 
     /// Does a seat's share of the pending job.
-    fn work(&self, worker: &mut Worker) {
+    fn work(&self, worker: &mut Worker, catcher: Catcher) {
         // SAFETY: this seat's bit is set, so the job is written, and `Crew::run` keeps it alive until the bit is clear.
-        let outcome = catch(|| unsafe { (*(*self.job.get()).expect("a job is pending"))(worker) });
+        let outcome = catcher.catch(|| unsafe { (*(*self.job.get()).expect("a job is pending"))(worker) });
         if let Err(failure) = outcome.flatten() {
             if !self.failed.swap(true, AcqRel) {
                 // SAFETY: this thread has set `failed`.
                 unsafe { *self.failure.get() = Some(failure) };
             }
             // The job may have left transfers under way. If the engine itself has failed, there are none.
-            _ = catch(|| worker.dma.drain());
+            _ = catcher.catch(|| worker.dma.drain());
         }
         // Vector stores must have landed before another thread takes this as its cue.
         os::sync();
@@ -137,6 +142,7 @@ impl Pool {
 pub struct Crew<'a, 'w> {
     pool: &'a Pool,
     own: &'a mut Worker<'w>,
+    catcher: Catcher,
 }
 
 /// What the HMX thread does beside the workers.
@@ -161,10 +167,12 @@ impl<'a, 'w> Crew<'a, 'w> {
     /// Wakes the HVX workers for the length of `batch`, which must not panic.
     ///
     /// # Safety
-    /// Only one thread may do this, with the worker of seat 0, while the other seats are served.
+    /// Only one thread may do this, with the worker of seat 0 and within a `catch`, while the other seats are served.
     pub unsafe fn muster<T>(pool: &'a Pool, own: &'a mut Worker<'w>, batch: impl FnOnce(Self) -> T) -> T {
         pool.set_state(0, AWAKE);
-        let value = thread::with_hvx(|| batch(Self { pool, own }));
+        // SAFETY: the caller's contract.
+        let catcher = unsafe { Catcher::of_this_thread() };
+        let value = thread::with_hvx(|| batch(Self { pool, own, catcher }));
         (0..2).for_each(|group| pool.set_state(group, ASLEEP));
         value
     }
@@ -202,7 +210,7 @@ impl<'a, 'w> Crew<'a, 'w> {
             pool.set_state(1, AWAKE);
         }
         pool.pending.store(((1 << threads) - 1) | u32::from(assistant.is_some()) << HMX_SEAT, Release);
-        pool.work(self.own);
+        pool.work(self.own, self.catcher);
         // Leaving early would free what the others borrow. Their own waits are bounded, and the host has a deadline.
         while pool.pending.load(Acquire) != 0 {
             os::pause();

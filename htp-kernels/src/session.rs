@@ -109,7 +109,7 @@ impl Session {
         let shared = &*self.shared;
         for seat in (1..shared.pool.workers).chain(shared.pool.has_courier.then_some(HMX_SEAT)) {
             let name = if seat == HMX_SEAT { "hexrock-hmx" } else { "hexrock-hvx" };
-            // SAFETY: `shared` is on the heap, and is dropped after the threads.
+            // SAFETY: `shared` is on the heap, and is dropped after the threads. A thread runs its body within a `catch`.
             let worker =
                 unsafe { Thread::spawn(name, WORKER_STACK, move || shared.pool.serve(&shared.monitor, seat)) }?;
             assert!(self.workers.push(worker).is_ok());
