@@ -46,8 +46,7 @@ impl Monitor {
             let used =
                 table.get(..count as usize).ok_or_else(|| failure!(Invalid, "{count} descriptors are too many"))?;
             // SAFETY: the table is mapped.
-            unsafe { cache::synchronise(used.as_ptr(), used.len()) };
-            cache::prefetch(used);
+            unsafe { cache::refresh(used.as_ptr(), used.len()) };
             Ok(used)
         }
         self.tracing.store(request.trace, Relaxed);

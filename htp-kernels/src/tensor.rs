@@ -58,7 +58,7 @@ impl<'a> Tensor<'a> {
     #[inline(never)]
     pub fn words(&self) -> Words<'_> {
         // SAFETY: the extent is mapped.
-        unsafe { cache::synchronise(self.address as *const u8, self.extent) };
+        unsafe { cache::refresh(self.address as *const u8, self.extent) };
         Words(self)
     }
 }

@@ -41,15 +41,24 @@ pub unsafe fn write_back<T>(line: *const T) {
     unsafe { asm!("dccleana({0})", in(reg) line, options(nostack)) };
 }
 
-/// Starts to bring the first 64 KiB of a table into L2.
-pub fn prefetch<T>(table: &[T]) {
-    let lines = size_of_val(table).div_ceil(128).min(512);
+/// As [`synchronise`], for a range that is about to be read. Its first 64 KiB start on their way into L2.
+///
+/// # Safety
+/// The range must be mapped.
+pub unsafe fn refresh<T>(start: *const T, count: usize) {
+    // SAFETY: the caller's contract.
+    unsafe { synchronise(start, count) };
+    prefetch(start.cast(), count * size_of::<T>());
+}
+
+fn prefetch(start: *const u8, bytes: usize) {
+    let lines = bytes.div_ceil(128).min(512);
     // A height of 0 would cancel the prefetches before.
     if lines == 0 {
         return;
     }
     // SAFETY: a hint, which cannot fault. Its operand is the stride, the width and the height.
     unsafe {
-        asm!("r1:0 = combine({1}, {2})", "l2fetch({0}, r1:0)", in(reg) table.as_ptr(), in(reg) 128u32, in(reg) 128 << 16 | lines, out("r0") _, out("r1") _, options(nostack))
+        asm!("r1:0 = combine({1}, {2})", "l2fetch({0}, r1:0)", in(reg) start, in(reg) 128u32, in(reg) 128 << 16 | lines, out("r0") _, out("r1") _, options(nostack))
     };
 }
