@@ -4,7 +4,7 @@
 //! a stride for every dimension, so broadcasts, permutations and slices are all the same thing. The DSP brings each tile's
 //! inputs into VTCM as rows of fp32, runs a [`Kernel`] on them, and sends the outputs back.
 
-use crate::pointwise::{Combine, Formula, Function};
+use crate::pointwise::{Combine, Formula};
 use crate::{FastDiv, wire_enum};
 use bytemuck::{Pod, Zeroable};
 
@@ -47,8 +47,6 @@ pub struct Port {
     pub block: [u32; 2],
     /// 1 if the kernel sees fp32 in place of that type.
     pub converted: u32,
-    /// 1 for an input that is the same in every tile, and that the kernel leaves as it is. A slot gets it once.
-    pub stays: u32,
     /// Of its first element.
     pub offset: u32,
     /// From one block of the type to the next.
@@ -67,6 +65,8 @@ pub struct Port {
     pub halo: u32,
     /// Vectors from one row to the next in VTCM, an even number. 0 if one row serves for all.
     pub pitch: u32,
+    /// The vector of a slot at which its rows start.
+    pub at: u32,
     /// Vectors of a slot that its rows take.
     pub len: u32,
     /// For a gather: the vectors after those that hold what is picked from, and the bytes from one line there to the next.
@@ -105,6 +105,8 @@ wire_enum! {
         Sort = 12,
         /// `a, b → lower, upper?`. Each has two rows, sorted keys and their columns.
         Merge = 13,
+        /// `x → y`, the bits of fp16. Filling a cache is mostly this, so it has no pass of its own for the conversion.
+        Narrow = 14,
     }
 }
 
@@ -155,17 +157,21 @@ pub struct Walk {
     pub tile: [u32; 2],
     /// How often one thread goes along each row, if it is wider than a tile. With 0, tiles are independent.
     pub sweeps: u32,
-    /// Units of work are dealt to the threads in turn. These are the radices of a unit's number:
-    /// tiles along a row (1 with sweeps), tiles down, and the outer sizes.
-    pub radices: [FastDiv; 2 + OUTER],
-    /// The inputs, then the outputs. They lie in a slot in this order.
-    pub ports: [Port; INPUTS + OUTPUTS],
-    /// An I32 or I64 for each row, which the scalar core reads.
-    pub index: Port,
+    /// A bit for each port that is used, so that the DSP need not look at the others.
+    pub present: u32,
+    /// A bit for each input that is the same in every tile, and that the kernel leaves as it is. A slot gets it once.
+    pub staying: u32,
     /// What every index must be less than.
     pub index_limit: u32,
     /// 1 if an index may also be −1, which gives an input a row of zeros.
     pub index_skips: u32,
+    /// Units of work are dealt to the threads in turn. These are the radices of a unit's number:
+    /// tiles along a row (1 with sweeps), tiles down, and the outer sizes.
+    pub radices: [FastDiv; 2 + OUTER],
+    /// An I32 or I64 for each row, which the scalar core reads.
+    pub index: Port,
+    /// The inputs, then the outputs. They lie in a slot in this order.
+    pub ports: [Port; INPUTS + OUTPUTS],
 }
 
 impl Walk {
@@ -180,12 +186,5 @@ impl Walk {
         let is_gate =
             [Combine::Gate, Combine::GateClamped].map(|gate| gate as u32).contains(&self.args.formula.combine);
         is_gate || ![Kernel::Map, Kernel::Fill, Kernel::Band].map(|kernel| kernel as u32).contains(&self.kernel)
-    }
-
-    /// Whether its kernel passes values on without arithmetic.
-    pub fn only_moves(&self) -> bool {
-        let Formula { function, combine, .. } = self.args.formula;
-        let copies = function == Function::Identity as u32 && combine == Combine::None as u32;
-        (self.kernel == Kernel::Map as u32 && copies) || self.kernel == Kernel::Fill as u32
     }
 }

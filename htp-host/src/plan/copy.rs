@@ -11,11 +11,15 @@ use std::ops::Range;
 /// Most copies that a circular pad may take.
 const MAX_PIECES: usize = 256;
 
-/// The ports of a copy. Within one type it moves bits, and blocks that are too large for a lane become bytes.
-fn ports(from: View, to: View) -> (Vec<usize>, [Port; 2]) {
+/// The kernel, the shape and the ports of a copy. Within one type it moves bits, and blocks that are too large for a lane
+/// become bytes.
+fn ports(from: View, to: View) -> (Kernel, Vec<usize>, [Port; 2]) {
     let (data_type, size) = (to.data_type, to.data_type.block_bytes());
     if from.data_type != data_type {
-        return (to.shape(), [from.port(), to.port()]);
+        return match data_type {
+            DataType::F16 => (Kernel::Narrow, to.shape(), [from.port(), to.port().raw()]),
+            _ => (Kernel::Map, to.shape(), [from.port(), to.port()]),
+        };
     }
     let [from, to] = [from, to].map(|view| {
         if size <= 4 {
@@ -31,13 +35,13 @@ fn ports(from: View, to: View) -> (Vec<usize>, [Port; 2]) {
         }
         bytes
     });
-    (to.shape(), [from.port().raw(), to.port().raw()])
+    (Kernel::Map, to.shape(), [from.port().raw(), to.port().raw()])
 }
 
 /// Copies a view that repeats over another.
 pub(super) fn copy(draft: &mut Draft, from: View, to: View) -> Result<(), Refusal> {
-    let (shape, [from, to]) = ports(from, to);
-    Walker::new(Kernel::Map, shape, [Need::Any; 2]).inputs([Some(from)]).output(0, to).add_to(draft)
+    let (kernel, shape, [from, to]) = ports(from, to);
+    Walker::new(kernel, shape, [Need::Any; 2]).inputs([Some(from)]).output(0, to).add_to(draft)
 }
 
 pub(super) fn reshape(draft: &mut Draft, x: Tensor, result: &Tensor) -> Result<(), Refusal> {
@@ -143,9 +147,9 @@ pub(super) fn get_rows(draft: &mut Draft, rows: Tensor, ids: Tensor, result: &Te
     }
     require!(rows.data_type.block_bytes() <= 4, "{} rows", rows.data_type);
     let source = draft.input(0);
-    let (shape, [from, to]) = ports(source.pick([0, NONE, 2, 3]), draft.output());
+    let (kernel, shape, [from, to]) = ports(source.pick([0, NONE, 2, 3]), draft.output());
     let walker =
-        Walker::new(Kernel::Map, shape, [Need::Pieces, Need::Any]).inputs([Some(from.indexed(source.dim(1).stride))]);
+        Walker::new(kernel, shape, [Need::Pieces, Need::Any]).inputs([Some(from.indexed(source.dim(1).stride))]);
     walker.index(draft.input(1).pick([NONE, 0, 1, 2]), rows.shape[1]).output(0, to).add_to(draft)
 }
 
@@ -156,8 +160,8 @@ pub(super) fn set_rows(draft: &mut Draft, rows: Tensor, _: Tensor, result: &Tens
     );
     require!(rows.data_type.block_bytes() <= 4, "{} rows", rows.data_type);
     let target = draft.output();
-    let (_, [from, to]) = ports(draft.input(0), target.pick([0, NONE, 2, 3]));
-    let walker = Walker::new(Kernel::Map, rows.shape.into(), [Need::Pieces, Need::Any]).inputs([Some(from)]);
+    let (kernel, _, [from, to]) = ports(draft.input(0), target.pick([0, NONE, 2, 3]));
+    let walker = Walker::new(kernel, rows.shape.into(), [Need::Pieces, Need::Any]).inputs([Some(from)]);
     walker
         .index(draft.input(1).pick([NONE, 0, 1, 2]), result.shape[1])
         .output(0, to.indexed(target.dim(1).stride))

@@ -1,7 +1,7 @@
 //! Conversion of plain rows to and from fp32, in place, with the CPU's bits. Before v79 only integer arithmetic gives those.
 
 use crate::CHIP;
-use crate::hvx::{Q, V, Vector, fence, window};
+use crate::hvx::{Q, V, Vector, fence, unroll, window};
 use crate::ieee::round_off;
 use crate::math::{self, int};
 use fastrpc_idl::{DataType, VECTOR_BYTES};
@@ -40,13 +40,9 @@ pub fn from_f32(data_type: DataType, row: &mut [Vector]) {
     match data_type {
         DataType::F32 => {}
         DataType::I32 => row.iter_mut().for_each(|vector| *vector = vector.cast::<f32>().truncate().cast()),
-        DataType::F16 if CHIP.extended_qfloat => {
-            for index in 0..row.len() / 2 {
-                let [lower, upper] = [0, 1].map(|half| row[2 * index + half].cast() * math::float(1.0));
-                row[index] = Q::narrow(lower, upper).deal_halfwords().cast();
-            }
+        DataType::F16 => {
+            (0..row.len() / 2).for_each(|index| row[index] = narrow_pair([row[2 * index], row[2 * index + 1]]))
         }
-        DataType::F16 => (0..row.len() / 2).for_each(|index| row[index] = to_f16([row[2 * index], row[2 * index + 1]])),
         DataType::BF16 => narrow(row, |bits| {
             let rounded = (bits + int(0x7fff) + (bits.shift_right(16) & int(1))).shift_right(16);
             bits.cast::<f32>().is_nan().choose(bits.shift_right(16) | int(0x40), rounded)
@@ -162,19 +158,34 @@ pub fn nearest_f16(values: V<f32>) -> V<f32> {
     from_f16(halves).cast()
 }
 
-/// Converts rows of fp32 that are `pitch` apart into the starts of other such rows. Filling a cache is mostly this.
+/// Converts an even number of vectors of fp32 into the start of `to`.
 #[inline(never)]
-pub fn copy_to_f16(from: &[Vector], to: &mut [Vector], pitch: usize) {
-    for (from, to) in from.chunks(pitch).zip(to.chunks_mut(pitch)) {
-        let (fours, rest) = from.as_chunks::<4>();
-        for (&[a, b, c, d], to) in fours.iter().zip(to.as_chunks_mut().0) {
-            *to = [to_f16([a, b]), to_f16([c, d])];
-            fence();
-        }
-        if let [a, b] = *rest {
-            to[2 * fours.len()] = to_f16([a, b]);
-        }
+pub fn copy_to_f16(from: &[Vector], to: &mut [Vector]) {
+    /// Pairs that go at once: as many as the registers hold.
+    const WAYS: usize = if CHIP.extended_qfloat { 4 } else { 2 };
+    let pairs = from.as_chunks::<2>().0;
+    let ((groups, rest), (halves, other_halves)) =
+        (pairs.as_chunks::<WAYS>(), to[..pairs.len()].as_chunks_mut::<WAYS>());
+    for (pairs, to) in groups.iter().zip(halves) {
+        let mut halves = [V::zero(); WAYS];
+        unroll!(way < WAYS => halves[way] = narrow_pair(pairs[way]));
+        unroll!(way < WAYS => to[way] = halves[way]);
+        fence();
     }
+    for (pair, to) in rest.iter().zip(other_halves) {
+        *to = narrow_pair(*pair);
+        fence();
+    }
+}
+
+/// Two vectors of fp32 as one of fp16, by the quickest way that has the CPU's bits.
+#[inline(always)]
+fn narrow_pair(both: [Vector; 2]) -> Vector {
+    if !CHIP.extended_qfloat {
+        return to_f16(both);
+    }
+    let [lower, upper] = both.map(|values| values.cast() * math::float(1.0));
+    Q::narrow(lower, upper).deal_halfwords().cast()
 }
 
 /// The bits of fp16 for those of fp32, rounding to the nearest and ties to even. It works on halfwords, 64 at once.

@@ -30,8 +30,9 @@ impl Walker {
     /// Sizes of tile, from the best to the smallest.
     fn tiles(&self, threads: usize) -> impl Iterator<Item = [usize; 2]> {
         let (columns, rows, needs) = (self.shape[0], self.shape[1], self.needs);
-        let share = self.shape.iter().product::<usize>() / threads;
-        let target = (share / 2).clamp(TILE_ELEMENTS[0], TILE_ELEMENTS[1]).max(share / 16).min(TILE_ELEMENTS[2]);
+        // Rounding down would make one tile too many, and so give one thread a further round.
+        let share = self.shape.iter().product::<usize>().div_ceil(threads);
+        let target = share.div_ceil(2).clamp(TILE_ELEMENTS[0], TILE_ELEMENTS[1]).max(share / 16).min(TILE_ELEMENTS[2]);
         let transposed = self.ports.iter().filter(|(number, port)| self.access(*number, port) == Access::GatherColumns);
         let most_rows = transposed.filter(|(_, port)| !port.own[1]).map(|(_, port)| line_rows(port)).min();
         let even = |size: usize, most: usize| size.div_ceil(size.div_ceil(most.max(1)));
@@ -94,8 +95,11 @@ impl Walker {
         };
         let mut slot = 0;
         for &(number, ref port) in &self.ports {
-            walk.ports[number] = self.lay_out(number, port, tile, locate(&port.view));
-            slot += u64::from(walk.ports[number].len) + u64::from(walk.ports[number].staging[0]);
+            let laid = self.lay_out(number, port, tile, locate(&port.view));
+            walk.ports[number] = walk::Port { at: slot as u32, ..laid };
+            walk.present |= 1 << number;
+            walk.staying |= u32::from(self.stays(number, &laid, tile)) << number;
+            slot += u64::from(laid.len) + u64::from(laid.staging[0]);
         }
         if let Some((view, limit)) = &self.index {
             require!(matches!(view.data_type, DataType::I32 | DataType::I64), "{} indices", view.data_type);
@@ -144,13 +148,9 @@ impl Walker {
         });
         let small = |count: usize| count.try_into().unwrap_or(u32::MAX);
         let converted = !port.raw && view.data_type != DataType::F32;
-        let is_only_read = matches!((self.kernel, number), (Kernel::Normalise, 1) | (Kernel::Rope, 1 | 2));
-        let is_fixed =
-            (port.own[0] || tile[0] >= self.shape[0]) && (port.own[1] || shared) && located.outer_strides == [0; _];
         walk::Port {
             access: access as u32,
             converted: converted.into(),
-            stays: (is_only_read && is_fixed && access == Access::Rows && !converted).into(),
             index_stride: port.index_stride as u32,
             columns: if port.own[0] { columns as u32 } else { 0 },
             rows: if port.own[1] { rows as u32 } else { 0 },
@@ -160,6 +160,15 @@ impl Walker {
             staging: staging.unwrap_or_default().map(small),
             ..located
         }
+    }
+
+    /// Whether a slot needs an input only once.
+    fn stays(&self, number: usize, port: &walk::Port, tile: [usize; 2]) -> bool {
+        let is_only_read = matches!((self.kernel, number), (Kernel::Normalise, 1) | (Kernel::Rope, 1 | 2));
+        let has_same_columns = port.columns != 0 || tile[0] >= self.shape[0];
+        let has_same_rows = port.rows != 0 || port.pitch == 0;
+        let arrives_ready = port.access == Access::Rows as u32 && port.converted == 0;
+        is_only_read && has_same_columns && has_same_rows && port.outer_strides == [0; _] && arrives_ready
     }
 }
 

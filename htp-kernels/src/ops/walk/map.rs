@@ -3,13 +3,17 @@
 use super::Tile;
 use crate::hvx::{V, fill_from};
 use crate::math::int;
-use crate::ops::pointwise;
+use crate::ops::{convert, pointwise};
+use fastrpc_idl::pointwise::Function;
 
+#[inline(never)]
 pub(super) fn map(Tile { inputs: [a, b, ..], outputs: [y, _], at, args, .. }: Tile) {
     // Padding is computed with the rest, since one long loop is faster than many short ones.
     let whole = at.rows * y.pitch;
     let a_len = if a.pitch == 0 { a.vectors.len() } else { at.rows * a.pitch };
-    pointwise::apply(&args.formula, &mut a.vectors[..a_len]);
+    if args.formula.function != Function::Identity as u32 {
+        pointwise::apply(&args.formula, &mut a.vectors[..a_len]);
+    }
     if a.pitch == y.pitch && (b.pitch == y.pitch || !b.is_present()) {
         return pointwise::combine(&args.formula, a.vectors, b.vectors, &mut y.vectors[..whole]);
     }
@@ -19,10 +23,20 @@ pub(super) fn map(Tile { inputs: [a, b, ..], outputs: [y, _], at, args, .. }: Ti
     }
 }
 
+#[inline(never)]
+pub(super) fn narrow(Tile { inputs: [x, ..], outputs: [y, _], at, .. }: Tile) {
+    if x.pitch == 2 * y.pitch {
+        return convert::copy_to_f16(&x.vectors[..at.rows * x.pitch], y.vectors);
+    }
+    (0..at.rows).for_each(|row| convert::copy_to_f16(x.row(row, at.len()), y.row(row, at.len() / 2)));
+}
+
+#[inline(never)]
 pub(super) fn fill(Tile { outputs: [y, _], at, args, .. }: Tile) {
     fill_from(&mut y.vectors[..at.rows * y.pitch], 0, int(args.words[0]).cast());
 }
 
+#[inline(never)]
 pub(super) fn band(Tile { inputs: [x, ..], outputs: [y, _], at, args, .. }: Tile) {
     let (least, most) = (int(args.words[0]), int(args.words[1]));
     for row in 0..at.rows {

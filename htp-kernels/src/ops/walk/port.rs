@@ -1,6 +1,6 @@
 //! How a port's part of a tile travels, and how it is brought into rows of fp32 and back.
 
-use super::{Grid, Place, Walker};
+use super::{Grid, Place, Walker, numbers};
 use crate::CHIP;
 use crate::dma::{Direction, Lines, Transfers};
 use crate::hvx::{V, Vector, fill_from, gather, unroll};
@@ -11,7 +11,6 @@ use fastrpc_idl::{DataType, VECTOR_BYTES};
 
 /// A port's part of a tile.
 struct Part {
-    access: Access,
     columns: usize,
     rows: usize,
     /// Vectors in each of its rows in VTCM.
@@ -23,7 +22,6 @@ impl Part {
     fn of(port: &Port, place: &Place) -> Self {
         let rows = if port.rows == 0 { place.rows + port.halo as usize } else { port.rows as usize };
         Self {
-            access: Access::from_id(port.access).expect("a port's access is known"),
             columns: if port.columns == 0 { place.columns } else { port.columns as usize },
             rows: if port.pitch == 0 { 1 } else { rows },
             pitch: if port.pitch == 0 { port.len } else { port.pitch } as usize,
@@ -35,6 +33,10 @@ impl Part {
     fn rows(&self, vectors: &mut [Vector], len: usize, mut visit: impl FnMut(usize, &mut [Vector])) {
         (0..self.rows).for_each(|row| visit(row, &mut vectors[row * self.pitch..][..len]));
     }
+}
+
+fn access(port: &Port) -> Access {
+    Access::from_id(port.access).expect("a port's access is known")
 }
 
 fn data_type(port: &Port) -> DataType {
@@ -54,29 +56,49 @@ fn start(port: &Port, place: &Place, shift: u32) -> usize {
     offset as usize
 }
 
+/// A port's part of a tile, if it travels as whole rows.
+#[inline(always)]
+fn lines(port: &Port, place: &Place) -> Lines {
+    let (Part { columns, rows, pitch }, [size, shift]) = (Part::of(port, place), port.block);
+    Lines {
+        offset: start(port, place, shift),
+        stride: port.row_stride as usize,
+        bytes: (columns >> shift) * size as usize,
+        count: rows,
+        at: port.at as usize * VECTOR_BYTES,
+        pitch: pitch * VECTOR_BYTES,
+    }
+}
+
 impl Walker<'_> {
-    /// Moves a port's part of a tile, whose rows start at vector `at` of the slot.
-    pub(super) fn transfer_port(
+    /// Moves the parts of a tile that belong to a set of ports.
+    #[inline(never)]
+    pub(super) fn transfer(&self, direction: Direction, ports: u32, place: &Place, transfers: &mut Transfers) {
+        for port in numbers(ports).map(|number| &self.walk.ports[number]) {
+            let lines = lines(port, place);
+            if port.access == Access::Rows as u32 && port.index_stride == 0 {
+                transfers.lines(direction, &self.tensors[port.tensor as usize], lines);
+            } else {
+                self.transfer_pieces(direction, port, place, lines, transfers);
+            }
+        }
+    }
+
+    /// Moves a part that is not simply its `lines`.
+    #[inline(never)]
+    fn transfer_pieces(
         &self,
         direction: Direction,
         port: &Port,
         place: &Place,
-        at: usize,
+        lines: Lines,
         transfers: &mut Transfers,
     ) {
-        let (Part { access, columns, rows, pitch }, tensor) =
-            (Part::of(port, place), &self.tensors[port.tensor as usize]);
-        let (size, shift) = (port.block[0] as usize, port.block[1]);
+        let (Part { columns, rows, .. }, access) = (Part::of(port, place), access(port));
+        let (tensor, size) = (&self.tensors[port.tensor as usize], port.block[0] as usize);
         let (column_stride, row_stride) = (port.column_stride as usize, port.row_stride as usize);
         let mut send = |lines| transfers.lines(direction, tensor, lines);
-        let lines = Lines {
-            offset: start(port, place, shift),
-            stride: row_stride,
-            bytes: if access == Access::Splat { size } else { (columns >> shift) * size },
-            count: rows,
-            at: at * VECTOR_BYTES,
-            pitch: pitch * VECTOR_BYTES,
-        };
+        let lines = if access == Access::Splat { Lines { bytes: size, ..lines } } else { lines };
         let picked = |row: usize| if port.index_stride == 0 { Some(0) } else { self.run(place, row, 1).0 };
         match access {
             Access::GatherRows | Access::GatherColumns => {
@@ -143,20 +165,18 @@ impl Walker<'_> {
 }
 
 /// Finishes an input that DMA has brought.
+#[inline(never)]
 pub(super) fn arrive(port: &Port, place: &Place, vectors: &mut [Vector], staged: &[Vector]) {
-    if port.access == Access::Rows as u32 && port.converted == 0 {
-        return;
-    }
-    let part = Part::of(port, place);
+    let (part, access) = (Part::of(port, place), access(port));
     let size = port.block[0] as usize;
     let len = (part.columns * size).div_ceil(VECTOR_BYTES);
-    match part.access {
+    match access {
         Access::Splat => part.rows(vectors, len, |_, row| {
             let value = if size == 2 { row[0].zip_halfwords(row[0])[0] } else { row[0] };
             fill_from(row, 0, value.spread(0));
         }),
         Access::GatherRows | Access::GatherColumns => {
-            let (row_step, column_step) = match part.access {
+            let (row_step, column_step) = match access {
                 Access::GatherRows => (port.staging[1] as usize, port.column_stride as usize),
                 _ => (port.row_stride as usize, port.staging[1] as usize),
             };
@@ -182,6 +202,7 @@ pub(super) fn arrive(port: &Port, place: &Place, vectors: &mut [Vector], staged:
 ///
 /// Before v79, HVX's own arithmetic misses an exact result by a few units in the last place. Sums and products of 16-bit floats are
 /// often exact ties, which would then all round the same way. So a result that `is_rough` first loses those bits.
+#[inline(never)]
 pub(super) fn leave(port: &Port, place: &Place, is_rough: bool, vectors: &mut [Vector]) {
     let part = Part::of(port, place);
     part.rows(vectors, part.columns.div_ceil(64) * 2, |_, row| {

@@ -7,6 +7,7 @@ use crate::math::{self, float};
 
 type F = V<f32>;
 
+#[inline(never)]
 pub(super) fn convolve(Tile { inputs: [x, taps, ..], outputs: [y, _], at, args, .. }: Tile) {
     for row in 0..at.rows {
         for (column, y) in y.row(row, at.len()).iter_mut().enumerate() {
@@ -18,6 +19,7 @@ pub(super) fn convolve(Tile { inputs: [x, taps, ..], outputs: [y, _], at, args, 
     }
 }
 
+#[inline(never)]
 pub(super) fn solve(Tile { inputs: [b, a, ..], outputs: [x, _], at, .. }: Tile) {
     for row in 0..at.rows {
         let entry = |column: usize| a.vectors[row * a.pitch + column / 32].cast::<f32>().spread(column % 32);
@@ -61,6 +63,7 @@ fn are_moderate(values: &[Vector]) -> bool {
 
 /// The state is transposed while the tokens pass, so that no sum goes across lanes. The private vectors hold it, in a
 /// stripe for each 32 of its rows, and then three vectors for each column of a token.
+#[inline(never)]
 pub(super) fn delta_net(Tile { inputs, outputs: [y, next], private, at, args }: Tile) {
     let [q, k, v, gate, beta, state, _] = inputs;
     let (size, stripes, stripe_len) = (at.columns, at.columns.div_ceil(32), 32 * at.len());

@@ -1,18 +1,15 @@
 //! Kernels that reduce along rows. A row that is wider than a tile has its running values in the private vectors.
 
 use super::{Place, Tile};
-use crate::hvx::{V, Vector, fence, fill_from, map_strided, zero_from};
+use crate::hvx::{V, Vector, fence, fill_from, zero_from};
 use crate::math::{self, float, int};
 use crate::{CHIP, ieee};
 
 type F = V<f32>;
 
-/// Before v79, arithmetic on an infinity or a NaN may leave a finite number, but none below this.
-const NEARLY_INFINITE: f32 = f32::MAX / 4.0;
-
 /// Adds a term for each of `values` to `total`, lane by lane.
 #[inline(always)]
-fn accumulate(total: &mut Vector, at: &Place, values: &[Vector], term: impl Fn(F, F) -> F) {
+pub(super) fn accumulate(total: &mut Vector, at: &Place, values: &[Vector], term: impl Fn(F, F) -> F) {
     let mut sums = [if at.first_column == 0 { V::zero() } else { total.cast() }, V::zero(), V::zero(), V::zero()];
     let (fours, rest) = values.as_chunks::<4>();
     for [a, b, c, d] in fours {
@@ -26,7 +23,7 @@ fn accumulate(total: &mut Vector, at: &Place, values: &[Vector], term: impl Fn(F
 }
 
 #[inline(never)]
-fn add_up(total: &mut Vector, at: &Place, values: &mut [Vector]) {
+pub(super) fn add_up(total: &mut Vector, at: &Place, values: &mut [Vector]) {
     zero_from(values, 4 * at.columns);
     accumulate(total, at, values, |x, sum| (x + sum).get());
 }
@@ -42,87 +39,10 @@ fn add_up_exactly(total: &mut Vector, at: &Place, values: &mut [Vector]) {
     *total = if at.ends { ieee::spread_sum(sums) } else { sums }.cast();
 }
 
-/// Whether a value that is the same in all lanes is finite.
 #[inline(always)]
-fn is_finite(spread: Vector) -> bool {
-    f32::from_bits(spread.cast::<i32>().first() as u32).is_finite()
-}
-
-#[inline(always)]
-fn update(values: &mut [Vector], function: impl Fn(F) -> F) {
+pub(super) fn update(values: &mut [Vector], function: impl Fn(F) -> F) {
     for [a, b] in values.as_chunks_mut().0 {
         (*a, *b) = (function(a.cast()).cast(), function(b.cast()).cast());
-    }
-}
-
-pub(super) fn normalise(Tile { inputs: [x, weight, ..], outputs: [y, _], private, at, args }: Tile) {
-    let ([factor, epsilon, floor], centred) = (args.constants, args.words[0] != 0);
-    let [sum, squares] = private.first_chunk_mut().expect("there is room for the sums");
-    let sweeps = |sweep: u8| at.sweeps.contains(&(sweep + u8::from(centred)));
-    for row in 0..at.rows {
-        let (x, y) = (x.row(row, at.len()), y.row(row, at.len()));
-        if centred && at.sweeps.start == 0 {
-            add_up(sum, at, x);
-        }
-        if centred && at.sweeps.end > 1 {
-            let mut mean = (sum.cast() * float(factor)).get();
-            if !CHIP.extended_qfloat {
-                // An infinity less itself would be zero. Left as it is, it shows in the squares.
-                mean = sum.cast::<f32>().magnitude().below(float(NEARLY_INFINITE).cast()).choose(mean, V::zero());
-            }
-            update(x, |x| (x - mean).get());
-        }
-        let mut is_known_finite = false;
-        if sweeps(0) {
-            zero_from(x, 4 * at.columns);
-            let before = if at.first_column == 0 { V::zero() } else { *squares };
-            // The sum of the squares could overflow where their mean does not.
-            accumulate(squares, at, x, |x, sum| ((x * float(factor)).get() * x + sum).get());
-            // At the end of a row the sum is in all lanes, and one trip to the scalar core serves both checks.
-            is_known_finite = at.ends && is_finite(*squares);
-            if !CHIP.extended_qfloat && !is_known_finite && !math::are_finite(core::slice::from_ref(squares)) {
-                *squares = overflow_or_nan(before, x, centred);
-            }
-        }
-        if !sweeps(1) {
-            continue;
-        }
-        if !is_known_finite && !is_finite(*squares) {
-            divide_by_non_finite(x, squares.cast(), y);
-            if weight.is_present() {
-                ieee::multiply_each(y, weight.row(row, at.len()));
-            }
-            continue;
-        }
-        let power = (squares.cast() + float(epsilon)).get().max(float(floor));
-        let scale = math::reciprocal_sqrt(power);
-        if weight.is_present() {
-            let weigh = |[x, weight]: [Vector; 2]| {
-                math::carrying(((x.cast() * scale).get() * weight.cast()).get(), weight.cast(), weight.cast()).cast()
-            };
-            map_strided([x, weight.row(row, at.len())], 1, (y, 1), at.len(), weigh);
-        } else {
-            x.iter().zip(y).for_each(|(x, y)| *y = (x.cast() * scale).get().cast());
-        }
-    }
-}
-
-/// What a sum of squares that is not finite would be from v79 on, given the sum `before` these values.
-#[cold]
-fn overflow_or_nan(before: Vector, values: &[Vector], centred: bool) -> Vector {
-    let largest = math::largest_magnitude(values);
-    // Less the mean, an infinity is NaN; but before v79 the two are then just numbers near the top of the range.
-    let is_spoilt = float(if centred { NEARLY_INFINITE } else { f32::INFINITY }).cast::<i32>().below(largest);
-    let own = is_spoilt.choose(float(f32::NAN), float(f32::INFINITY)).cast::<i32>();
-    own.max(before.cast::<f32>().magnitude()).spread_max(4).cast()
-}
-
-/// Divides by infinity or by NaN.
-#[cold]
-fn divide_by_non_finite(values: &[Vector], divisor: F, results: &mut [Vector]) {
-    for (x, y) in values.iter().zip(results) {
-        let is_finite = x.cast::<f32>().magnitude().below(float(f32::INFINITY).cast());
-        *y = math::unless_nan(divisor, is_finite.choose(V::zero(), float(f32::NAN))).cast();
     }
 }
 
@@ -134,6 +54,7 @@ fn unless_spoilt(x: F, score: F) -> F {
     magnitude.below(float(f32::INFINITY).cast()).choose(score, float(f32::NAN))
 }
 
+#[inline(never)]
 pub(super) fn softmax(Tile { inputs: [x, mask, slope, sink, ..], outputs: [y, _], private, at, args }: Tile) {
     let [top, total] = private.first_chunk_mut().expect("there is room for the statistics");
     let (scale, lowest) = (float(args.constants[0]), float(f32::NEG_INFINITY));
@@ -206,6 +127,7 @@ fn share_of_top(total: F, sink: F) -> F {
     ieee::divide(float(1.0), whole)
 }
 
+#[inline(never)]
 pub(super) fn sum(Tile { inputs: [x, ..], outputs: [y, _], private, at, .. }: Tile) {
     for row in 0..at.rows {
         add_up_exactly(&mut private[0], at, x.row(row, at.len()));
@@ -213,6 +135,7 @@ pub(super) fn sum(Tile { inputs: [x, ..], outputs: [y, _], private, at, .. }: Ti
     }
 }
 
+#[inline(never)]
 pub(super) fn running_sum(Tile { inputs: [x, ..], outputs: [y, _], private, at, .. }: Tile) {
     for row in 0..at.rows {
         let mut carry = if at.first_column == 0 { F::zero() } else { private[0].cast() };
@@ -225,6 +148,7 @@ pub(super) fn running_sum(Tile { inputs: [x, ..], outputs: [y, _], private, at, 
     }
 }
 
+#[inline(never)]
 pub(super) fn argmax(Tile { inputs: [x, ..], outputs: [y, _], private, at, .. }: Tile) {
     for row in 0..at.rows {
         let x = x.row(row, at.len());

@@ -6,6 +6,7 @@ use crate::math::{self, float, int};
 use fastrpc_idl::VECTOR_BYTES;
 use fastrpc_idl::walk::rope::{FACTOR, FIRST, POSITION, SECOND};
 
+#[inline(never)]
 pub(super) fn rope(Tile { inputs, outputs: [y, _], private, at, args }: Tile) {
     let [x, table, factors, positions @ ..] = inputs;
     let (scale, distance, len) = (float(args.constants[0]), 4 * args.words[0] as usize, at.columns.div_ceil(32));

@@ -4,6 +4,7 @@ use super::Tile;
 use crate::hvx::{self, V, Vector, fill_from};
 use crate::math::int;
 
+#[inline(never)]
 pub(super) fn sort(Tile { inputs: [x, ..], outputs, private, at, args }: Tile) {
     let [flip, first, step, padded] = args.words;
     let (keys, columns) = private.split_at_mut(padded as usize / 32);
@@ -23,6 +24,7 @@ pub(super) fn sort(Tile { inputs: [x, ..], outputs, private, at, args }: Tile) {
     }
 }
 
+#[inline(never)]
 pub(super) fn merge(Tile { inputs, outputs, private, at, .. }: Tile) {
     let len = at.len();
     for (plane, both) in private.chunks_exact_mut(2 * len).enumerate() {

@@ -1,0 +1,94 @@
+//! Where a thread's tiles are.
+
+use core::ops::Range;
+use fastrpc_idl::walk::{OUTER, Walk};
+
+/// Where a tile is. It is kept to six doublewords, which the compiler moves without calling `memcpy`.
+#[derive(Clone, Default)]
+#[repr(align(8))]
+pub(super) struct Place {
+    pub first_column: usize,
+    pub columns: usize,
+    pub first_row: usize,
+    pub rows: usize,
+    pub outer: [u32; OUTER],
+    /// The sweeps that are made over this tile: all of them if it has whole rows, else one.
+    pub sweeps: Range<u8>,
+    /// Whether it has the last column.
+    pub ends: bool,
+}
+
+impl Place {
+    /// Vectors in a row of fp32, made even.
+    pub fn len(&self) -> usize {
+        self.columns.div_ceil(64) * 2
+    }
+}
+
+/// The tiles of one thread.
+pub(super) struct Places<'a> {
+    walk: &'a Walk,
+    /// The thread has the first of these, and then takes turns with the others.
+    units: Range<usize>,
+    /// The latest tile.
+    place: Place,
+    /// Whether that is part of a unit that has more.
+    goes_on: bool,
+}
+
+impl<'a> Places<'a> {
+    #[inline(always)]
+    pub fn new(walk: &'a Walk, units: Range<usize>) -> Self {
+        Self { walk, units, place: Place::default(), goes_on: false }
+    }
+
+    #[inline(never)]
+    fn advance(&mut self) {
+        let (walk, place) = (self.walk, &mut self.place);
+        if !self.goes_on {
+            start(walk, self.units.start as u32, place);
+            self.units.start += walk.threads as usize;
+        } else if place.ends {
+            (place.first_column, place.sweeps) = (0, place.sweeps.end..place.sweeps.end + 1);
+        } else {
+            place.first_column += place.columns;
+        }
+        let left = walk.size[0] as usize - place.first_column;
+        assert!(walk.tile[0] > 0, "a tile cannot be empty");
+        place.columns = left.min(walk.tile[0] as usize);
+        place.ends = place.columns == left;
+        self.goes_on = walk.sweeps > 0 && (!place.ends || place.sweeps.end < walk.sweeps as u8);
+    }
+}
+
+/// Moves `place` to the first tile of a unit. The outer indices that the unit's number does not reach stay as they are: the
+/// numbers rise, so no earlier one has reached them either, and they are 0.
+#[inline(always)]
+fn start(walk: &Walk, unit: u32, place: &mut Place) {
+    let [columns, rows, outer @ ..] = &walk.radices;
+    let (number, along) = columns.div_rem(unit);
+    let (mut number, down) = rows.div_rem(number);
+    let mut dim = 0;
+    while number != 0 {
+        assert!(dim < OUTER, "the walk has too few units");
+        (number, place.outer[dim]) = outer[dim].div_rem(number);
+        dim += 1;
+    }
+    let (first_column, first_row) = (along * walk.tile[0], down * walk.tile[1]);
+    assert!(first_column < walk.size[0] && first_row < walk.size[1], "a tile is beyond its walk");
+    (place.first_column, place.first_row) = (first_column as usize, first_row as usize);
+    place.rows = walk.tile[1].min(walk.size[1] - first_row) as usize;
+    place.sweeps = if walk.size[0] > walk.tile[0] { 0..1 } else { 0..walk.sweeps as u8 };
+}
+
+impl Iterator for Places<'_> {
+    type Item = Place;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Place> {
+        (self.goes_on || !self.units.is_empty()).then(|| {
+            self.advance();
+            self.place.clone()
+        })
+    }
+}
