@@ -19,7 +19,23 @@ const ASLEEP: u32 = 0;
 const AWAKE: u32 = 1;
 const ENDED: u32 = 2;
 
-type Job<'a> = dyn Fn(&mut Worker) -> Result<(), Failure> + Sync + 'a;
+/// A closure without its type. Unlike a `dyn`, it has no table whose first use would miss in the cache.
+#[derive(Clone, Copy)]
+struct Job {
+    closure: *const (),
+    call: unsafe fn(*const (), &mut Worker) -> Result<(), Failure>,
+}
+
+impl Job {
+    #[inline(always)]
+    fn of<F: Fn(&mut Worker) -> Result<(), Failure> + Sync>(closure: &F) -> Self {
+        // SAFETY: `call` gets only this closure, and its caller sees to it that that is alive.
+        Self {
+            closure: (&raw const *closure).cast(),
+            call: |closure, worker| unsafe { (*closure.cast::<F>())(worker) },
+        }
+    }
+}
 
 /// What a thread works with.
 pub struct Worker<'a> {
@@ -53,7 +69,7 @@ pub struct Pool {
     /// A bit for each seat that has yet to finish the job.
     pending: AtomicU32,
     /// Written while nothing is pending.
-    job: UnsafeCell<Option<*const Job<'static>>>,
+    job: UnsafeCell<Option<Job>>,
     failed: AtomicBool,
     /// Written by whoever sets `failed`, and read when nothing is pending.
     failure: UnsafeCell<Option<Failure>>,
@@ -106,7 +122,10 @@ impl Pool {
     /// Does a seat's share of the pending job.
     fn work(&self, worker: &mut Worker, catcher: Catcher) {
         // SAFETY: this seat's bit is set, so the job is written, and `Crew::run` keeps it alive until the bit is clear.
-        let outcome = catcher.catch(|| unsafe { (*(*self.job.get()).expect("a job is pending"))(worker) });
+        let outcome = catcher.catch(|| unsafe {
+            let Job { closure, call } = (*self.job.get()).expect("a job is pending");
+            call(closure, worker)
+        });
         if let Err(failure) = outcome.flatten() {
             if !self.failed.swap(true, AcqRel) {
                 // SAFETY: this thread has set `failed`.
@@ -183,13 +202,14 @@ impl<'a, 'w> Crew<'a, 'w> {
 
     /// Runs `job` on `threads` workers, each with its own `area_len` vectors of `areas`, and `assistant` on the HMX thread.
     /// Returns when all have, with the first failure.
+    #[inline(always)]
     pub fn run(
         &mut self,
         threads: usize,
         areas: &mut [Vector],
         area_len: usize,
         assistant: Option<&Assistant>,
-        job: &(dyn Fn(&mut Worker, &mut [Vector]) + Sync),
+        job: &(impl Fn(&mut Worker, &mut [Vector]) + Sync + ?Sized),
     ) -> Result<(), Failure> {
         let pool = self.pool;
         assert!((1..=pool.workers).contains(&threads), "the op wants {threads} threads, of {}", pool.workers);
@@ -204,12 +224,24 @@ impl<'a, 'w> Crew<'a, 'w> {
                 Ok(())
             }
         };
-        // SAFETY: nothing is pending. The job's borrows last until nothing is pending again, as `work` cannot panic.
-        unsafe { *pool.job.get() = Some(core::mem::transmute::<*const Job<'_>, *const Job<'static>>(&by_seat)) };
-        if assistant.is_some() {
+        let seats = ((1 << threads) - 1) | u32::from(assistant.is_some()) << HMX_SEAT;
+        // SAFETY: the closure outlives the call.
+        unsafe { self.run_on(seats, Job::of(&by_seat)) }
+    }
+
+    /// Has a set of seats, with the dispatcher's among them, do a job.
+    ///
+    /// # Safety
+    /// The job's closure must be alive until this returns.
+    #[inline(never)]
+    unsafe fn run_on(&mut self, seats: u32, job: Job) -> Result<(), Failure> {
+        let pool = self.pool;
+        // SAFETY: nothing is pending. This returns only once nothing is pending again, as `work` cannot panic.
+        unsafe { *pool.job.get() = Some(job) };
+        if seats & 1 << HMX_SEAT != 0 {
             pool.set_state(1, AWAKE);
         }
-        pool.pending.store(((1 << threads) - 1) | u32::from(assistant.is_some()) << HMX_SEAT, Release);
+        pool.pending.store(seats, Release);
         pool.work(self.own, self.catcher);
         // Leaving early would free what the others borrow. Their own waits are bounded, and the host has a deadline.
         while pool.pending.load(Acquire) != 0 {
