@@ -111,8 +111,26 @@ wire_enum! {
 }
 
 /// The table of [`Kernel::Rope`] has two rows. The first has each column's angle per position, in turns; the second
-/// these fields. Word 0 of the arguments is the distance between partners, and `c0` scales what is rotated.
+/// these fields. It covers one head. The arguments' words are a [`Layout`](rope::Layout), and `c0` scales what is rotated.
 pub mod rope {
+    use bytemuck::{Pod, Zeroable};
+
+    /// How heads lie in a tile, and partners in a head.
+    #[derive(Clone, Copy, Debug, Pod, Zeroable)]
+    #[repr(C)]
+    pub struct Layout {
+        /// If not 0, each row is a token, with so many heads side by side. Else a tile's rows are the heads of one token.
+        pub heads_in_row: u32,
+        /// Vectors that a head's columns take. The kernel needs as many private ones.
+        pub head_vectors: u32,
+        /// Columns from the first of a pair to the second.
+        pub distance: u32,
+        /// If not 0, the rotated columns are twice so many whole vectors.
+        pub whole_pairs: u32,
+        /// The first of those.
+        pub first_vector: u32,
+    }
+
     /// The byte offset of the column's frequency factor.
     pub const FACTOR: i32 = 0xff_fffc;
     /// Which position it follows.
@@ -131,8 +149,8 @@ pub struct Args {
     pub formula: Formula,
     /// `c0` to `c2`.
     pub constants: [f32; 3],
-    /// Words 0 to 3.
-    pub words: [i32; 4],
+    /// Words 0 to 4.
+    pub words: [i32; 5],
 }
 
 /// The parameters of `Opcode::Walk`.

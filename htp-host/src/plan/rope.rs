@@ -1,13 +1,16 @@
 //! Rotary position embedding. Every mode comes down to a table that gives each column its frequency and its partner.
 
 use super::pointwise::check_floats;
-use super::view::NONE;
+use super::view::{Dim, NONE, View};
 use super::walk::{Need, Walker};
 use super::{Draft, Refusal, require};
 use crate::{DataType, Tensor};
 use fastrpc_idl::walk::Kernel;
-use fastrpc_idl::walk::rope::{FIRST, SECOND};
+use fastrpc_idl::walk::rope::{FIRST, Layout, SECOND};
 use std::f64::consts::TAU;
+
+/// Columns in a vector.
+const LANES: usize = 32;
 
 /// Which columns are partners, and which of a token's four positions each pair follows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -119,19 +122,58 @@ pub(super) fn plan(
         }
     };
     let words = (0..2).flat_map(|row| (0..columns).map(move |column| entry(column)[row]));
-    let table = draft.constant(words, &[columns, 2])?.port().own_rows();
+    let table = draft.constant(words, &[columns, 2])?.port().own_columns().own_rows();
     let factors = factors.map(|_| draft.input(2).slice(0, 0..pairs).pick([0, NONE]).port().own_columns().own_rows());
+
+    let heads_in_row = heads_in_row(draft);
+    let arrange = |view: View| match heads_in_row {
+        Some(heads) => {
+            let groups = view.split(1, heads);
+            view.with([Dim { size: heads * columns, ..view.dim(0) }, view.dim(2), groups.dim(2), view.dim(3)])
+        }
+        None => view,
+    };
+    let (x, y) = (arrange(draft.input(0)), arrange(draft.output()));
     let list = |index: usize| {
         let list = draft.input(1).slice(0, index * tokens..(index + 1) * tokens);
-        Some(list.pick([NONE, NONE, 0]).port().raw().own_columns())
+        let list = if heads_in_row.is_some() { list.pick([NONE, 0]) } else { list.pick([NONE, NONE, 0]) };
+        Some(list.port().raw().own_columns())
     };
 
-    let mut walker = Walker::new(Kernel::Rope, result.shape.into(), [Need::Whole, Need::Pieces]);
+    let is_whole = pairs.is_multiple_of(LANES) && rope.offset.is_multiple_of(LANES);
+    let layout = Layout {
+        heads_in_row: heads_in_row.unwrap_or(0) as u32,
+        head_vectors: columns.div_ceil(LANES) as u32,
+        distance: distance as u32,
+        whole_pairs: if is_whole { (pairs / LANES) as u32 } else { 0 },
+        first_vector: (rope.offset / LANES) as u32,
+    };
+    let mut walker = Walker::new(Kernel::Rope, y.shape(), [Need::Whole, Need::Pieces]);
     let yarn = if rope.extrapolation == 0.0 { 1.0 } else { 1.0 - 0.1 * rope.frequency_scale.ln() };
-    (walker.args.words[0], walker.args.constants[0]) = (distance as i32, rope.magnitude * yarn);
-    walker.args.words[1] = (distance.is_power_of_two() && rope.offset.is_multiple_of(2 * distance)).into();
-    let inputs = [Some(draft.input(0).port()), Some(table), factors].into_iter().chain((0..lists).map(list));
-    walker.inputs(inputs).output(0, draft.output()).add_to(draft)
+    (walker.args.words, walker.args.constants[0]) = (bytemuck::cast(layout), rope.magnitude * yarn);
+    walker.private = layout.head_vectors as usize;
+    let inputs = [Some(x.port()), Some(table), factors].into_iter().chain((0..lists).map(list));
+    walker.inputs(inputs).output(0, y).add_to(draft)
+}
+
+/// How many heads of a token make one row, so that a tile can have several tokens. `None` if each must be a row by itself.
+fn heads_in_row(draft: &Draft) -> Option<usize> {
+    /// Elements in such a row: the most that are worth keeping on one thread, and the most in any case.
+    const ROW_ELEMENTS: [usize; 2] = [1024, 4096];
+    /// Bytes of VTCM for each element: it comes and goes as fp32, in each of two slots, which leave as much again for the table.
+    const ELEMENT_BYTES: usize = 32;
+    let (device, result) = (draft.device, &draft.plan.outputs[0]);
+    let [columns, heads, ..] = result.shape;
+    let is_packed =
+        |view: &View| view.shape() == result.shape && view.dim(1).stride == view.dim(0).stride * columns as isize;
+    if result.is_empty() || !columns.is_multiple_of(LANES) || ![draft.input(0), draft.output()].iter().all(is_packed) {
+        return None;
+    }
+    let threads = device.hvx_threads as usize;
+    let share = result.shape.iter().product::<usize>() / (threads * device.npus as usize);
+    let most = share.clamp(ROW_ELEMENTS[0], ROW_ELEMENTS[1]).min(device.vtcm_bytes / (threads * ELEMENT_BYTES));
+    // With one head of many in a row, each would have its own sines.
+    (heads.min(2)..=heads.min(most / columns)).rfind(|&count| heads.is_multiple_of(count))
 }
 
 #[cfg(test)]

@@ -23,7 +23,7 @@ pub(super) fn plan(draft: &mut Draft, x: Tensor, descending: bool, result: &Tens
         let mut walker =
             Walker::new(Kernel::Sort, values.shape(), [Need::Whole, if step == 0 { Need::Any } else { Need::Pieces }]);
         (walker.args.words, walker.private) =
-            ([-i32::from(descending), first as i32, step as i32, padded as i32], padded / 16);
+            ([-i32::from(descending), first as i32, step as i32, padded as i32, 0], padded / 16);
         walker.inputs([Some(values.port())])
     };
     let own = |view: View| view.port().raw().own_columns();

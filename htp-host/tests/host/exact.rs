@@ -3,6 +3,7 @@
 use crate::data::Data;
 use crate::gguf::Random;
 use crate::rig::{Case, Rig, chips};
+use half::f16;
 use htp_host::DataType::{BF16, F16, F32, I32};
 use htp_host::{Binary, Engines, Op, Tensor, Unary};
 
@@ -46,8 +47,28 @@ fn assert_same_bits(what: &str, is_product: bool, got: &Data, expected: impl Ite
     );
 }
 
-#[test]
-fn arithmetic_has_the_bits_of_the_cpu() {
+/// Before v79, sums and products take a shorter way for blocks of zeros and magnitudes from 2^−62 to 2^62. These are such pairs,
+/// at every distance, with few bits or many, so that there are ties and near ties.
+fn moderate_pairs() -> Vec<[f32; 2]> {
+    let mut random = Random(12);
+    let mut number = |exponent: usize| {
+        let fraction = match random.below(4) {
+            0 => random.below(1 << 23),
+            1 => random.below(1 << 23) & !0 << random.below(24),
+            2 => 1 << random.below(23) | random.below(2),
+            _ => (1 << 23) - (1 << random.below(24)),
+        };
+        let magnitude = if random.below(30) == 0 { 0 } else { exponent << 23 | fraction };
+        f32::from_bits((random.below(2) << 31 | magnitude) as u32)
+    };
+    let pair = |round: usize| {
+        let (first, distance) = (round % 124, round / 124 % if round % 5 == 0 { 124 } else { 31 });
+        [first, (first + distance) % 124].map(|exponent| number(65 + exponent))
+    };
+    Vec::from_iter((0..60_000).map(pair).flat_map(|[a, b]| [[a, b], [b, a]]))
+}
+
+fn check_arithmetic(rig: &Rig, pairs: &[[f32; 2]]) {
     type Reference = fn(f32, f32) -> f32;
     let operations: [(Binary, Reference); 4] = [
         (Binary::Add, |a, b| a + b),
@@ -55,14 +76,59 @@ fn arithmetic_has_the_bits_of_the_cpu() {
         (Binary::Multiply, |a, b| a * b),
         (Binary::Divide, |a, b| a / b),
     ];
-    let pairs = pairs();
     let [a, b] = [0, 1].map(|side| Data::row(&Vec::from_iter(pairs.iter().map(|pair| pair[side]))));
-    for chip in chips() {
-        let rig = Rig::new(chip);
-        for (operation, reference) in operations {
-            let got = rig.compute(Op::Binary { a: a.tensor, b: b.tensor, operation }, &[&a, &b], a.tensor);
-            let expected = pairs.iter().map(|&[a, b]| (reference(a, b), [a, b]));
-            assert_same_bits(&format!("{operation:?} on {chip}"), operation == Binary::Multiply, &got, expected);
+    for (operation, reference) in operations {
+        let got = rig.compute(Op::Binary { a: a.tensor, b: b.tensor, operation }, &[&a, &b], a.tensor);
+        let expected = pairs.iter().map(|&[a, b]| (reference(a, b), [a, b]));
+        let what = format!("{operation:?} on {}", rig.simulator.config().chip);
+        assert_same_bits(&what, operation == Binary::Multiply, &got, expected);
+    }
+}
+
+#[test]
+fn arithmetic_has_the_bits_of_the_cpu() {
+    for rig in chips().map(Rig::new) {
+        check_arithmetic(&rig, &pairs());
+        check_arithmetic(&rig, &moderate_pairs());
+    }
+}
+
+/// Each such pair has a block of ordinary ones to itself, so only its own check can save it.
+#[test]
+fn so_has_one_extreme_pair_among_ordinary_ones() {
+    const LEN: usize = 512;
+    let edges = [-126, -110, -64, -63, -62, 61, 62, 63, 64, 127].map(|power| 1.75 * 2f32.powi(power));
+    let extremes = Vec::from_iter(SPECIAL.into_iter().chain(edges));
+    let mut random = Random(13);
+    for rig in chips().map(Rig::new) {
+        for &a in &extremes {
+            for b in [a, -a, -f32::from_bits(a.to_bits() ^ 1), 0.0, -1.5] {
+                let mut pairs = [[1.25, -3.0]; LEN];
+                pairs[random.below(LEN)] = if random.below(2) == 0 { [a, b] } else { [b, a] };
+                check_arithmetic(&rig, &pairs);
+            }
+        }
+    }
+}
+
+/// Before v79, narrowing takes a shorter way for a tile whose results are all finite.
+#[test]
+fn every_finite_fp16_and_every_tie_between_two_is_narrowed_as_on_the_cpu() {
+    let around = |bits: u16| {
+        let [low, high] = [bits, bits + 1].map(|bits| f16::from_bits(bits).to_f32());
+        let near =
+            |value: f32| [-2, -1, 0, 1, 2].map(|step| f32::from_bits(value.to_bits().saturating_add_signed(step)));
+        near(low).into_iter().chain(near(low.midpoint(high))).flat_map(|value| [value, -value])
+    };
+    let finite = Vec::from_iter((0..f16::MAX.to_bits()).flat_map(around));
+    let with_one = |value: f32| Vec::from_iter((0..512).map(|index| if index == 77 { value } else { 1.0 }));
+    let beyond = [65_519.996, 65_520.0, -65_520.0, 1e5, -1e30, f32::INFINITY, f32::NAN].map(with_one);
+    for rig in chips().map(Rig::new) {
+        for values in beyond.iter().chain([&finite]) {
+            let x = Data::row(values);
+            let got = rig.compute(Op::Copy { x: x.tensor }, &[&x], Tensor::contiguous(F16, x.tensor.shape));
+            let expected = values.iter().map(|&value| (f16::from_f32(value).to_f32(), [value; 2]));
+            assert_same_bits(&format!("narrowing on {}", rig.simulator.config().chip), false, &got, expected);
         }
     }
 }

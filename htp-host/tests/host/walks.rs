@@ -18,7 +18,7 @@ fn cramped(chip: Chip) -> Rig {
     Rig::with(Config::new(chip), &options)
 }
 
-fn rigs() -> impl Iterator<Item = Rig> {
+pub fn rigs() -> impl Iterator<Item = Rig> {
     chips().flat_map(|chip| [Rig::new(chip), cramped(chip)])
 }
 

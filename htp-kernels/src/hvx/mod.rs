@@ -9,12 +9,15 @@ mod memory;
 mod permutation;
 mod register;
 mod transpose;
+mod wide;
 
+pub use compare::WordFlags;
 pub use float::{Q, half_magnitudes, largest_halfword};
 pub use loops::Loops;
 pub use memory::{copy, fill_from, gather, map_strided, strided, strided_mut, window, zero_from};
 pub use permutation::Permutation;
 pub use transpose::{transpose, transpose_words};
+pub use wide::Pairs;
 
 use core::arch::hexagon::v128::*;
 use core::marker::PhantomData;

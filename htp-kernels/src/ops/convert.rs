@@ -1,7 +1,7 @@
 //! Conversion of plain rows to and from fp32, in place, with the CPU's bits. Before v79 only integer arithmetic gives those.
 
 use crate::CHIP;
-use crate::hvx::{Q, V, Vector, fence, unroll, window};
+use crate::hvx::{Q, V, Vector, fence, half_magnitudes, unroll, window};
 use crate::ieee::round_off;
 use crate::math::{self, int};
 use fastrpc_idl::{DataType, VECTOR_BYTES};
@@ -161,24 +161,65 @@ pub fn nearest_f16(values: V<f32>) -> V<f32> {
 /// Converts an even number of vectors of fp32 into the start of `to`.
 #[inline(never)]
 pub fn copy_to_f16(from: &[Vector], to: &mut [Vector]) {
-    /// Pairs that go at once: as many as the registers hold.
-    const WAYS: usize = if CHIP.extended_qfloat { 4 } else { 2 };
+    /// The fewest pairs that repay a check of the results.
+    const FEWEST: usize = 8;
     let pairs = from.as_chunks::<2>().0;
-    let ((groups, rest), (halves, other_halves)) =
-        (pairs.as_chunks::<WAYS>(), to[..pairs.len()].as_chunks_mut::<WAYS>());
+    let to = &mut to[..pairs.len()];
+    if CHIP.extended_qfloat {
+        return narrow_pairs::<4>(pairs, to, narrow_pair);
+    }
+    if pairs.len() >= FEWEST {
+        let mut largest = V::<i16>::zero();
+        narrow_pairs::<4>(
+            pairs,
+            to,
+            #[inline(always)]
+            |pair| {
+                let halves = narrow_within_range(pair);
+                largest = largest.max(half_magnitudes(halves));
+                halves
+            },
+        );
+        if largest.greatest() < f16::INFINITY.to_bits() {
+            return;
+        }
+    }
+    narrow_pairs::<2>(pairs, to, narrow_pair);
+}
+
+/// As many pairs go at once as the registers hold.
+#[inline(always)]
+fn narrow_pairs<const WAYS: usize>(
+    pairs: &[[Vector; 2]],
+    to: &mut [Vector],
+    mut narrow: impl FnMut([Vector; 2]) -> Vector,
+) {
+    let ((groups, rest), (halves, other_halves)) = (pairs.as_chunks::<WAYS>(), to.as_chunks_mut::<WAYS>());
     for (pairs, to) in groups.iter().zip(halves) {
-        let mut halves = [V::zero(); WAYS];
-        unroll!(way < WAYS => halves[way] = narrow_pair(pairs[way]));
-        unroll!(way < WAYS => to[way] = halves[way]);
+        unroll!(way < WAYS => to[way] = narrow(pairs[way]));
         fence();
     }
     for (pair, to) in rest.iter().zip(other_halves) {
-        *to = narrow_pair(*pair);
+        *to = narrow(*pair);
         fence();
     }
 }
 
-/// Two vectors of fp32 as one of fp16, by the quickest way that has the CPU's bits.
+/// As [`to_f16`], by the qfloats of before v79. What should be infinity or NaN has the exponent of those, and any fraction.
+///
+/// Their product with 1 moves a tie a unit away from zero, and nothing else onto or across one. So a number and the one just
+/// below it convert alike unless it is a tie. Then they differ by 1, and the even one is the greater less any odd bit.
+#[inline(always)]
+fn narrow_within_range([lower, upper]: [Vector; 2]) -> Vector {
+    let convert = |lower: V<i32>, upper: V<i32>| {
+        Q::narrow(lower.cast() * math::float(1.0), upper.cast() * math::float(1.0)).cast::<i16>()
+    };
+    let away = convert(lower.cast(), upper.cast());
+    let toward = convert(lower.cast() - int(1), upper.cast() - int(1));
+    (away & (toward | V::<i16>::splat(!1))).deal_halfwords().cast()
+}
+
+/// Two vectors of fp32 as one of fp16, with the CPU's bits.
 #[inline(always)]
 fn narrow_pair(both: [Vector; 2]) -> Vector {
     if !CHIP.extended_qfloat {

@@ -2,7 +2,7 @@
 
 use crate::CHIP;
 use crate::hvx::{self, V, Vector, unroll};
-use crate::ieee;
+use crate::ieee::{self, moderate::Span};
 use crate::math::{self, abs, float, int, negate, product, signed_as};
 use fastrpc_idl::pointwise::{Combine, Formula, Function};
 
@@ -77,6 +77,15 @@ pub fn combine(formula: &Formula, values: &[Vector], others: &[Vector], results:
         ($($name:ident * $ways:tt: |$a:ident, $b:ident| $value:expr,)*) => {
             match Combine::from_id(formula.combine) {
                 Some(Combine::None) => hvx::copy(values, results),
+                Some(Combine::Add) => exactly(values, others, results, Span::add, ieee::add),
+                Some(Combine::Subtract) => exactly(
+                    values,
+                    others,
+                    results,
+                    #[inline(always)] |span, a, b| span.add(a, negate(b)),
+                    #[inline(always)] |a, b| ieee::add(a, negate(b)),
+                ),
+                Some(Combine::Multiply) => exactly(values, others, results, Span::multiply, ieee::multiply),
                 $(Some(Combine::$name) => {
                     both::<$ways>(values, others, results, #[inline(always)] move |$a: F, $b: F| $value)
                 })*
@@ -85,9 +94,6 @@ pub fn combine(formula: &Formula, values: &[Vector], others: &[Vector], results:
         };
     }
     combinations! {
-        Add * EXACT_WAYS: |a, b| ieee::add(a, b),
-        Subtract * EXACT_WAYS: |a, b| ieee::add(a, negate(b)),
-        Multiply * EXACT_WAYS: |a, b| ieee::multiply(a, b),
         Divide * 1: |a, b| {
             // The compiler would overlap two, which the registers do not hold.
             hvx::fence();
@@ -131,6 +137,45 @@ fn both<const WAYS: usize>(values: &[Vector], others: &[Vector], results: &mut [
         unroll!(way < WAYS => group[way] = function(group[way].cast(), others[way].cast()).cast());
         *results = group;
     }
+}
+
+/// As [`both`], for a function that before v79 has a `quick` form for moderate numbers. A block with others is done again.
+#[inline(always)]
+fn exactly(
+    values: &[Vector],
+    others: &[Vector],
+    results: &mut [Vector],
+    quick: impl Fn(&mut Span, F, F) -> F + Copy,
+    general: impl Fn(F, F) -> F + Copy,
+) {
+    /// Vectors that are checked together, and the fewest that repay a check.
+    const BLOCK: usize = 128;
+    const FEWEST: usize = 8;
+    if CHIP.extended_qfloat || results.len() < FEWEST {
+        return both::<EXACT_WAYS>(values, others, results, general);
+    }
+    for ((values, others), results) in values.chunks(BLOCK).zip(others.chunks(BLOCK)).zip(results.chunks_mut(BLOCK)) {
+        if !both_moderate(values, others, results, quick) {
+            both::<EXACT_WAYS>(values, others, results, general);
+        }
+    }
+}
+
+/// Says whether the results stand.
+#[inline(never)]
+fn both_moderate(
+    values: &[Vector],
+    others: &[Vector],
+    results: &mut [Vector],
+    function: impl Fn(&mut Span, F, F) -> F,
+) -> bool {
+    let mut span = Span::empty();
+    let operands = values.as_chunks::<2>().0.iter().zip(others.as_chunks::<2>().0);
+    for (([a, c], [b, d]), results) in operands.zip(results.as_chunks_mut::<2>().0) {
+        let (first, second) = (function(&mut span, a.cast(), b.cast()), function(&mut span, c.cast(), d.cast()));
+        [results[0], results[1]] = [first.cast(), second.cast()];
+    }
+    span.is_moderate()
 }
 
 #[inline(always)]

@@ -1,23 +1,123 @@
 //! Norms of rows.
+//!
+//! Adding up a row's lanes and taking a root are long chains, which would outweigh a short row. So whole rows go in *batches*,
+//! which have a lane for each. Rows in pieces, centred ones and those that are not finite go one by one.
 
-use super::Tile;
 use super::reduce::{accumulate, add_up, update};
-use crate::hvx::{V, Vector, map_strided, zero_from};
+use super::{Grid, Place, Tile};
+use crate::hvx::{Q, V, Vector, fence, unroll, zero_from};
 use crate::math::{self, float};
 use crate::{CHIP, ieee};
+use core::ops::Range;
+use fastrpc_idl::walk::Args;
 
 type F = V<f32>;
 
 /// Before v79, arithmetic on an infinity or a NaN may leave a finite number, but none below this.
 const NEARLY_INFINITE: f32 = f32::MAX / 4.0;
+/// Rows in a batch.
+const BATCH: usize = 32;
 
 #[inline(never)]
 pub(super) fn normalise(Tile { inputs: [x, weight, ..], outputs: [y, _], private, at, args }: Tile) {
-    let ([factor, epsilon, floor], centred) = (args.constants, args.words[0] != 0);
-    let [sum, squares] = private.first_chunk_mut().expect("there is room for the sums");
-    let sweeps = |sweep: u8| at.sweeps.contains(&(sweep + u8::from(centred)));
-    for row in 0..at.rows {
-        let (x, y) = (x.row(row, at.len()), y.row(row, at.len()));
+    let mut norm = Norm { x, weight, y, private, at, args };
+    let is_centred = args.words[0] != 0;
+    if is_centred || at.sweeps != (0..2) {
+        (0..at.rows).for_each(|row| norm.one_row(row));
+    } else {
+        (0..at.rows).step_by(BATCH).for_each(|first| norm.batch(first..at.rows.min(first + BATCH)));
+    }
+    if !CHIP.extended_qfloat && at.sweeps.end > 1 + u8::from(is_centred) && norm.weight.is_present() {
+        norm.carry_weights();
+    }
+}
+
+struct Norm<'a, 'g> {
+    x: &'a mut Grid<'g>,
+    weight: &'a mut Grid<'g>,
+    y: &'a mut Grid<'g>,
+    private: &'a mut [Vector],
+    at: &'a Place,
+    args: &'a Args,
+}
+
+impl Norm<'_, '_> {
+    /// What rows are multiplied by, given `c0` times their sums of squares.
+    #[inline(always)]
+    fn scale(&self, power: F) -> F {
+        let [_, epsilon, floor] = self.args.constants;
+        math::reciprocal_sqrt((power + float(epsilon)).get().max(float(floor)))
+    }
+
+    #[inline(always)]
+    fn batch(&mut self, rows: Range<usize>) {
+        let (len, columns) = (self.at.len(), self.at.columns);
+        if !columns.is_multiple_of(64) {
+            rows.clone().for_each(|row| zero_from(self.x.row(row, len), 4 * columns));
+        }
+        let is_packed = self.x.pitch == len && self.y.pitch == len && self.weight.pitch == 0;
+        let squares = match len {
+            2 if is_packed => self.short_rows::<2>(rows.clone()),
+            4 if is_packed => self.short_rows::<4>(rows.clone()),
+            8 if is_packed => self.short_rows::<8>(rows.clone()),
+            _ => self.long_rows(rows.clone()),
+        };
+        let is_moderate = |squares: V<i32>| squares.first() < NEARLY_INFINITE.to_bits() as i32;
+        if !is_moderate(squares.magnitude().spread_max(4)) {
+            for (lane, row) in rows.enumerate() {
+                if !is_moderate(squares.magnitude().rotate(4 * lane)) {
+                    self.one_row(row);
+                }
+            }
+        }
+    }
+
+    /// Normalises rows of `LEN` vectors that follow each other and share their weights. Gives their sums of squares.
+    #[inline(always)]
+    fn short_rows<const LEN: usize>(&mut self, rows: Range<usize>) -> F {
+        let vectors = rows.start * LEN..rows.end * LEN;
+        // The results' room holds the sums until then.
+        let (sums, spare) = self.y.vectors[vectors.clone()].split_at_mut(rows.len());
+        square_short_rows(self.x.vectors[vectors.clone()].as_chunks::<LEN>().0, sums);
+        let squares = sum_lanes_of_each(sums, spare);
+        let scales = self.scale((squares * float(self.args.constants[0])).get());
+        let (x, y) = (self.x.vectors[vectors.clone()].as_chunks().0, self.y.vectors[vectors].as_chunks_mut().0);
+        scale_short_rows::<LEN>(x, scales, self.weight.vectors.first_chunk(), y);
+        squares
+    }
+
+    /// The same for any rows.
+    #[inline(always)]
+    fn long_rows(&mut self, rows: Range<usize>) -> F {
+        let len = self.at.len();
+        let (sums, spare) = self.y.vectors[rows.start * self.y.pitch..].split_at_mut(rows.len());
+        for (row, sum) in rows.clone().zip(&mut *sums) {
+            square_long_row(self.x.row(row, len), sum);
+        }
+        let squares = sum_lanes_of_each(sums, spare);
+        let mut scales = self.scale((squares * float(self.args.constants[0])).get());
+        for row in rows {
+            self.scale_row(row, &scales);
+            scales = scales.rotate(4);
+        }
+        squares
+    }
+
+    /// Multiplies a row by the first lane of `scales`, and by its weights.
+    #[inline(always)]
+    fn scale_row(&mut self, row: usize, scales: &F) {
+        let len = self.at.len();
+        let weights = self.weight.is_present().then(|| &*self.weight.row(row, len));
+        scale_long_row(self.x.row(row, len), scales, weights, self.y.row(row, len));
+    }
+
+    /// Makes the tile's sweeps over a row. The private vectors hold its sums.
+    #[inline(never)]
+    fn one_row(&mut self, row: usize) {
+        let (at, factor, centred) = (self.at, self.args.constants[0], self.args.words[0] != 0);
+        let [sum, squares] = self.private.first_chunk_mut().expect("there is room for the sums");
+        let sweeps = |sweep: u8| at.sweeps.contains(&(sweep + u8::from(centred)));
+        let x = self.x.row(row, at.len());
         if centred && at.sweeps.start == 0 {
             add_up(sum, at, x);
         }
@@ -42,25 +142,142 @@ pub(super) fn normalise(Tile { inputs: [x, weight, ..], outputs: [y, _], private
             }
         }
         if !sweeps(1) {
-            continue;
+            return;
         }
-        if !is_known_finite && !is_finite(*squares) {
-            divide_by_non_finite(x, squares.cast(), y);
-            if weight.is_present() {
-                ieee::multiply_each(y, weight.row(row, at.len()));
+        let power = squares.cast();
+        if is_known_finite || is_finite(*squares) {
+            return self.scale_row(row, &self.scale(power));
+        }
+        let y = self.y.row(row, at.len());
+        divide_by_non_finite(x, power, y);
+        if self.weight.is_present() {
+            ieee::multiply_each(y, self.weight.row(row, at.len()));
+        }
+    }
+
+    /// Makes NaN of the results whose weights are not finite, as arithmetic does itself from v79 on.
+    #[inline(never)]
+    fn carry_weights(&mut self) {
+        let (rows, len) = (self.at.rows, self.at.len());
+        if math::are_finite(&self.weight.vectors[..(rows - 1) * self.weight.pitch + len]) {
+            return;
+        }
+        for row in 0..rows {
+            for (y, weight) in self.y.row(row, len).iter_mut().zip(self.weight.row(row, len)) {
+                *y = math::carrying(y.cast(), weight.cast(), weight.cast()).cast();
             }
-            continue;
         }
-        let power = (squares.cast() + float(epsilon)).get().max(float(floor));
-        let scale = math::reciprocal_sqrt(power);
-        if weight.is_present() {
-            let weigh = |[x, weight]: [Vector; 2]| {
-                math::carrying(((x.cast() * scale).get() * weight.cast()).get(), weight.cast(), weight.cast()).cast()
-            };
-            map_strided([x, weight.row(row, at.len())], 1, (y, 1), at.len(), weigh);
-        } else {
-            x.iter().zip(y).for_each(|(x, y)| *y = (x.cast() * scale).get().cast());
-        }
+    }
+}
+
+/// The sum of the squares of 2, 4 or 8 vectors, lane by lane.
+#[inline(always)]
+fn sum_of_squares<const LEN: usize>(values: &[Vector; LEN]) -> Q {
+    let square = |index: usize| values[index].cast::<f32>() * values[index].cast();
+    let two = |first: usize| square(first) + square(first + 1);
+    let four = |first: usize| two(first) + two(first + 2);
+    match LEN {
+        2 => two(0),
+        4 => four(0),
+        _ => four(0) + four(4),
+    }
+}
+
+#[inline(never)]
+fn square_short_rows<const LEN: usize>(rows: &[[Vector; LEN]], sums: &mut [Vector]) {
+    rows.iter().zip(sums).for_each(|(row, sum)| *sum = sum_of_squares(row).get().cast());
+}
+
+#[inline(never)]
+fn square_long_row(row: &[Vector], sum: &mut Vector) {
+    let (eights, rest) = row.as_chunks::<8>();
+    let most = eights.iter().fold(F::zero(), |sum, eight| (sum_of_squares(eight) + sum).get());
+    let all = rest.as_chunks::<2>().0.iter().fold(most, |sum, pair| {
+        fence();
+        (sum_of_squares(pair) + sum).get()
+    });
+    *sum = all.cast();
+}
+
+/// In lane `i`, the sum of the lanes of vector `i` of `vectors`, of which there are up to 32. Other lanes repeat those. Both
+/// slices are overwritten, and `spare` must be as long.
+///
+/// Each round adds the halves of two vectors into one. A vector's lanes meet in the same order however many others there are.
+#[inline(always)]
+fn sum_lanes_of_each<'a>(mut vectors: &'a mut [Vector], mut spare: &'a mut [Vector]) -> F {
+    let mut bytes = size_of::<f32>();
+    while vectors.len() > 1 {
+        let merged = &mut spare[..vectors.len().div_ceil(2)];
+        merge_pairs(vectors, bytes, merged);
+        (vectors, spare, bytes) = (merged, vectors, 2 * bytes);
+    }
+    let mut sums = vectors[0];
+    while bytes < size_of::<Vector>() {
+        (sums, bytes) = (merge([sums; 2], bytes), 2 * bytes);
+    }
+    sums.cast()
+}
+
+#[inline(never)]
+fn merge_pairs(vectors: &[Vector], bytes: usize, merged: &mut [Vector]) {
+    let (eights, rest) = vectors.as_chunks::<8>();
+    let (fours, others) = merged.split_at_mut(4 * eights.len());
+    for (eight, four) in eights.iter().zip(fours.as_chunks_mut::<4>().0) {
+        unroll!(pair < 4 => four[pair] = merge([eight[2 * pair], eight[2 * pair + 1]], bytes));
+        fence();
+    }
+    for (pair, merged) in rest.chunks(2).zip(others) {
+        *merged = merge([pair[0], pair[pair.len() - 1]], bytes);
+        fence();
+    }
+}
+
+/// Cuts both into pieces of `bytes`, and adds them two by two. The sums of the first and of the second alternate.
+#[inline(always)]
+fn merge([even, odd]: [Vector; 2], bytes: usize) -> Vector {
+    let [lower, upper] = even.cast::<f32>().exchange(odd.cast(), bytes);
+    (lower + upper).get().cast()
+}
+
+/// Multiplies some vectors by a scale, and by their weights.
+#[inline(always)]
+fn scale_group<const LEN: usize>(x: &[Vector; LEN], scale: F, weights: Option<&[Vector; LEN]>, y: &mut [Vector; LEN]) {
+    let mut results = [F::zero(); LEN];
+    unroll!(index < LEN => results[index] = (x[index].cast() * scale).get());
+    if let Some(weights) = weights {
+        unroll!(index < LEN => results[index] = (results[index] * weights[index].cast()).get());
+    }
+    unroll!(index < LEN => y[index] = results[index].cast());
+}
+
+/// Each row has a lane of `scales`.
+#[inline(never)]
+fn scale_short_rows<const LEN: usize>(
+    x: &[[Vector; LEN]],
+    mut scales: F,
+    weights: Option<&[Vector; LEN]>,
+    y: &mut [[Vector; LEN]],
+) {
+    let mut next_scale = || {
+        let scale = scales.spread(0);
+        scales = scales.rotate(4);
+        scale
+    };
+    let rows = x.iter().zip(y);
+    match weights {
+        Some(_) => rows.for_each(|(x, y)| scale_group(x, next_scale(), weights, y)),
+        None => rows.for_each(|(x, y)| scale_group(x, next_scale(), None, y)),
+    }
+}
+
+/// The row has the first lane of `scales`.
+#[inline(never)]
+fn scale_long_row(x: &[Vector], scales: &F, weights: Option<&[Vector]>, y: &mut [Vector]) {
+    let scale = scales.spread(0);
+    let pairs = x.as_chunks::<2>().0.iter().zip(y.as_chunks_mut().0);
+    match weights.map(|weights| weights.as_chunks().0) {
+        Some(weights) => pairs.zip(weights).for_each(|((x, y), weights)| scale_group(x, scale, Some(weights), y)),
+        None => pairs.for_each(|(x, y)| scale_group(x, scale, None, y)),
     }
 }
 

@@ -1,57 +1,202 @@
-//! Rotary position embedding. A tile's rows are the heads of one token, so they share their angles.
+//! Rotary position embedding. Sines cost ten times what turning a vector does, so all heads of a token share them.
 
-use super::Tile;
-use crate::hvx::{V, Vector, gather, map_strided, strided, strided_mut};
+use super::{Grid, Tile};
+use crate::CHIP;
+use crate::hvx::{self, Pairs, V, Vector, WordFlags, fence, gather, strided, strided_mut, unroll};
 use crate::math::{self, float, int};
+use core::ops::Range;
 use fastrpc_idl::VECTOR_BYTES;
-use fastrpc_idl::walk::rope::{FACTOR, FIRST, POSITION, SECOND};
+use fastrpc_idl::walk::rope::{FACTOR, FIRST, Layout, POSITION, SECOND};
+use half::bf16;
+
+type F = V<f32>;
+
+/// As a phase. It makes a cosine of a sine.
+const QUARTER_TURN: i32 = 1 << 30;
 
 #[inline(never)]
 pub(super) fn rope(Tile { inputs, outputs: [y, _], private, at, args }: Tile) {
     let [x, table, factors, positions @ ..] = inputs;
-    let (scale, distance, len) = (float(args.constants[0]), 4 * args.words[0] as usize, at.columns.div_ceil(32));
-    for column in 0..len {
-        let (mut turns, fields) =
-            (table.vectors[column].cast::<f32>(), table.vectors[table.pitch + column].cast::<i32>());
+    let layout: &Layout = bytemuck::cast_ref(&args.words);
+    let (len, fields) = (layout.head_vectors as usize, &table.vectors[table.pitch..]);
+    let steps = &mut private[..len];
+    for ((step, turns), fields) in steps.iter_mut().zip(&*table.vectors).zip(fields) {
+        let mut turns = turns.cast::<f32>();
         if factors.is_present() {
-            gather(&mut private[0], factors.vectors, 0, fields & int(FACTOR));
-            turns = (turns * math::reciprocal(private[0].cast())).get();
+            gather(step, factors.vectors, 0, fields.cast() & int(FACTOR));
+            turns = (turns * math::reciprocal(step.cast())).get();
         }
-        let mut position = V::zero();
-        for (index, grid) in positions.iter().enumerate().filter(|(_, grid)| grid.is_present()) {
-            position = (fields & int(POSITION)).equals(int(index as i32)).choose(grid.first(0).cast(), position);
-        }
-        let phase = math::phase(turns).wrapping_mul(position);
-        let (sine, cosine) = (math::sine(phase, scale), math::sine(phase + int(1 << 30), scale));
-        let (first, copied) =
-            ((fields & int(FIRST)).equals(int(FIRST)), (fields & int(FIRST | SECOND)).equals(V::zero()));
-        let sine = first.choose(math::negate(sine), sine);
+        *step = math::phase(turns).cast();
+        fence();
+    }
+    let (tokens, heads, head_pitches) = match layout.heads_in_row as usize {
+        0 => (1, at.rows, [x.pitch, y.pitch]),
+        heads => (at.rows, heads, [len; 2]),
+    };
+    let (token_pitches, scale) = ([x.pitch, y.pitch], args.constants[0]);
+    let turner = Turner { layout, steps, fields, positions, scale, tokens, token_pitches, heads, head_pitches };
+    let is_done = match (layout.whole_pairs, layout.distance) {
+        (0, _) => false,
+        (_, 1) => turner.turn_whole_vectors::<true>(x.vectors, y.vectors),
+        _ => turner.turn_whole_vectors::<false>(x.vectors, y.vectors),
+    };
+    if !is_done {
+        turner.turn_any(x.vectors, y.vectors);
+    }
+}
 
-        let down = |column: usize| strided(&x.vectors[column..], x.pitch, at.rows);
-        let turn = |x: Vector, partner: Vector| {
-            let turned = (x.cast() * cosine + partner.cast() * sine).get();
-            copied.choose(x, math::carrying(turned, x.cast(), partner.cast()).cast())
-        };
-        // Partners differ in one bit of their column.
-        if args.words[1] != 0 {
-            let (partners, swap) = ((column ^ (distance / VECTOR_BYTES)).min(len - 1), (distance % VECTOR_BYTES) as u8);
-            let (from, to) = ([column, partners].map(|column| &x.vectors[column..]), &mut y.vectors[column..]);
-            map_strided(from, x.pitch, (to, y.pitch), at.rows, |[x, partner]| turn(x, partner.swap_pieces(swap)));
-            continue;
-        }
+struct Turner<'a, 'g> {
+    layout: &'a Layout,
+    /// For each column of a head, its phase at position 1 and its fields.
+    steps: &'a [Vector],
+    fields: &'a [Vector],
+    positions: &'a [Grid<'g>; 4],
+    scale: f32,
+    tokens: usize,
+    /// Vectors from one token to the next, in the input and the output.
+    token_pitches: [usize; 2],
+    /// Those of one token.
+    heads: usize,
+    head_pitches: [usize; 2],
+}
 
-        // A partner's vectors are held within the row. Lanes that would need others have no partner on that side.
-        let reach = |offset: isize| {
-            let index = offset.div_euclid(VECTOR_BYTES as isize);
-            ([index, index + 1].map(|index| index.clamp(0, len as isize - 1) as usize), offset as usize % VECTOR_BYTES)
-        };
-        let here = (column * VECTOR_BYTES) as isize;
-        let sides = [reach(here + distance as isize), reach(here - distance as isize)];
-        let [above, below] =
-            sides.map(|([low, high], shift)| down(low).zip(down(high)).map(move |(low, high)| low.align(high, shift)));
-        let results = strided_mut(&mut y.vectors[column..], y.pitch, at.rows);
-        for ((y, x), (above, below)) in results.zip(down(column)).zip(above.zip(below)) {
-            *y = turn(x, first.choose(above, below));
+impl Turner<'_, '_> {
+    /// The positions of one vector of a token's heads.
+    #[inline(always)]
+    fn position(&self, token: usize, column: usize) -> V<i32> {
+        let [first, others @ ..] = self.positions;
+        let mut position = first.first(token).cast();
+        if others[0].is_present() {
+            let list = self.fields[column].cast() & int(POSITION);
+            unroll!(index < 3 => {
+                position = list.equals(int(1 + index as i32)).choose(others[index].first(token).cast(), position)
+            });
+        }
+        position
+    }
+
+    /// Turns whole vectors two at a time, with two sines for both: `ADJACENT` lanes are partners, or else the two vectors are.
+    /// Says whether the results stand, which before v79 they do only if all values were finite.
+    #[inline(always)]
+    fn turn_whole_vectors<const ADJACENT: bool>(&self, x: &[Vector], y: &mut [Vector]) -> bool {
+        let (start, count) = (self.layout.first_vector as usize, self.layout.whole_pairs as usize);
+        let mut largest = V::zero();
+        for column in start..start + count {
+            self.prepare::<ADJACENT>(column, count, &mut y[column..]);
+            self.turn_pairs::<ADJACENT>(count, &x[column..], &mut y[column..], &mut largest);
+        }
+        self.copy(0..start, x, y);
+        self.copy(start + 2 * count..self.steps.len(), x, y);
+        CHIP.extended_qfloat || largest.greatest() < bf16::INFINITY.to_bits()
+    }
+
+    /// For each token, leaves two vectors where its first head's results will be. Of two partners, the first has the cosine
+    /// and the second the sine.
+    #[inline(never)]
+    fn prepare<const ADJACENT: bool>(&self, column: usize, apart: usize, y: &mut [Vector]) {
+        let steps = [column, column + apart].map(|column| self.steps[column].cast::<i32>());
+        let quarter = int(QUARTER_TURN);
+        let offsets = if ADJACENT { [is_even().choose(quarter, V::zero()); 2] } else { [quarter, V::zero()] };
+        let (pitch, scale) = (self.token_pitches[1], float(self.scale));
+        for token in 0..self.tokens {
+            // Only halves can follow several lists of positions, and there both vectors follow the same.
+            let position = if ADJACENT { self.positions[0].first(token).cast() } else { self.position(token, column) };
+            let first = steps[0].wrapping_mul(position);
+            let second = if ADJACENT { steps[1].wrapping_mul(position) } else { first };
+            let y = &mut y[token * pitch..][..=apart];
+            (y[0], y[apart]) =
+                (math::sine(first + offsets[0], scale).cast(), math::sine(second + offsets[1], scale).cast());
+            fence();
         }
     }
+
+    /// Turns two vectors of every head by what [`prepare`](Self::prepare) has left. Before v79 it raises `largest` to the
+    /// high halfwords of their magnitudes.
+    #[inline(never)]
+    fn turn_pairs<const ADJACENT: bool>(&self, apart: usize, x: &[Vector], y: &mut [Vector], largest: &mut V<i16>) {
+        let pairs = Pairs { apart, rows: self.heads, pitches: self.head_pitches };
+        let mut most = *largest;
+        for token in 0..self.tokens {
+            let (x, y) = (&x[token * self.token_pitches[0]..], &mut y[token * self.token_pitches[1]..]);
+            let (first, second) = (y[0].cast::<f32>(), y[apart].cast::<f32>());
+            let factors = |own: F| {
+                let other = own.swap_pieces(4);
+                [is_even().choose(own, other), is_even().choose(math::negate(other), own)]
+            };
+            let [[a_cosine, a_sine], [b_cosine, b_sine]] = if ADJACENT {
+                [factors(first), factors(second)]
+            } else {
+                [[first, math::negate(second)], [first, second]]
+            };
+            pairs.map::<4>(
+                x,
+                y,
+                #[inline(always)]
+                |[a, b]| {
+                    if !CHIP.extended_qfloat {
+                        most = most.max(hvx::half_magnitudes(a.zip_odd_halfwords(b)));
+                    }
+                    let [a_partner, b_partner] = if ADJACENT { [a.swap_pieces(4), b.swap_pieces(4)] } else { [b, a] };
+                    [rotated(a, a_cosine, a_partner, a_sine), rotated(b, b_cosine, b_partner, b_sine)]
+                },
+            );
+        }
+        *largest = most;
+    }
+
+    /// Copies some vectors of every head.
+    #[inline(always)]
+    fn copy(&self, columns: Range<usize>, x: &[Vector], y: &mut [Vector]) {
+        for column in columns {
+            for token in 0..self.tokens {
+                let from = strided(&x[token * self.token_pitches[0] + column..], self.head_pitches[0], self.heads);
+                let to =
+                    strided_mut(&mut y[token * self.token_pitches[1] + column..], self.head_pitches[1], self.heads);
+                to.zip(from).for_each(|(to, from)| *to = from);
+            }
+        }
+    }
+
+    /// Turns partners at any distance, and carries what is not finite.
+    #[inline(never)]
+    fn turn_any(&self, x: &[Vector], y: &mut [Vector]) {
+        let (len, distance) = (self.steps.len(), 4 * self.layout.distance as isize);
+        for (token, column) in (0..self.tokens).flat_map(|token| (0..len).map(move |column| (token, column))) {
+            let (x, y) = (&x[token * self.token_pitches[0]..], &mut y[token * self.token_pitches[1]..]);
+            let (position, fields) = (self.position(token, column), self.fields[column].cast::<i32>());
+            let (phase, scale) = (self.steps[column].cast::<i32>().wrapping_mul(position), float(self.scale));
+            let (sine, cosine) = (math::sine(phase, scale), math::sine(phase + int(QUARTER_TURN), scale));
+            let is_first = (fields & int(FIRST)).equals(int(FIRST));
+            let is_copied = (fields & int(FIRST | SECOND)).equals(V::zero());
+            let sine = is_first.choose(math::negate(sine), sine);
+
+            // A partner's vectors are held within the head. Lanes that would need others have no partner on that side.
+            let reach = |offset: isize| {
+                let index = offset.div_euclid(VECTOR_BYTES as isize);
+                let vectors = [index, index + 1].map(|index| index.clamp(0, len as isize - 1) as usize);
+                (vectors, offset as usize % VECTOR_BYTES)
+            };
+            let here = (column * VECTOR_BYTES) as isize;
+            let down = |column: usize| strided(&x[column..], self.head_pitches[0], self.heads);
+            let [above, below] = [reach(here + distance), reach(here - distance)]
+                .map(|([low, high], shift)| down(low).zip(down(high)).map(move |(low, high)| low.align(high, shift)));
+            let results = strided_mut(&mut y[column..], self.head_pitches[1], self.heads);
+            for ((y, x), (above, below)) in results.zip(down(column)).zip(above.zip(below)) {
+                let partner = is_first.choose(above, below);
+                let turned = rotated(x, cosine, partner, sine);
+                *y = is_copied.choose(x, math::carrying(turned.cast(), x.cast(), partner.cast()).cast());
+                fence();
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn is_even() -> WordFlags {
+    (V::<i32>::LANES & int(1)).equals(V::zero())
+}
+
+#[inline(always)]
+fn rotated(x: Vector, cosine: F, partner: Vector, sine: F) -> Vector {
+    (x.cast() * cosine + partner.cast() * sine).get().cast()
 }

@@ -6,7 +6,7 @@ use crate::math::int;
 
 #[inline(never)]
 pub(super) fn sort(Tile { inputs: [x, ..], outputs, private, at, args }: Tile) {
-    let [flip, first, step, padded] = args.words;
+    let [flip, first, step, padded, _] = args.words;
     let (keys, columns) = private.split_at_mut(padded as usize / 32);
     for row in 0..at.rows {
         for (x, key) in x.row(row, at.columns.div_ceil(32)).iter().zip(&mut *keys) {

@@ -4,6 +4,8 @@
 //! result is a small whole number, and it knows no infinity or NaN. So these work on significands as integers, and leave
 //! the rounding to the conversion from integers, which is right on every version.
 
+pub mod moderate;
+
 use crate::CHIP;
 use crate::hvx::{V, Vector, fence};
 use crate::math::{int, reciprocal_sqrt, signed_as};
