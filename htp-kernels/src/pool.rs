@@ -29,9 +29,9 @@ struct Job {
 impl Job {
     #[inline(always)]
     fn of<F: Fn(&mut Worker) -> Result<(), Failure> + Sync>(closure: &F) -> Self {
-        // SAFETY: `call` gets only this closure, and its caller sees to it that that is alive.
         Self {
             closure: (&raw const *closure).cast(),
+            // SAFETY: it gets only this closure, which its caller keeps alive.
             call: |closure, worker| unsafe { (*closure.cast::<F>())(worker) },
         }
     }

@@ -1,4 +1,4 @@
-//! Conversion of plain rows to and from fp32, in place, with the CPU's bits. Before v79 only integer arithmetic gives those.
+//! Conversion of plain rows to and from fp32, with the CPU's bits. Before v79 only integer arithmetic gives those for all numbers.
 
 use crate::CHIP;
 use crate::hvx::{Q, V, Vector, fence, half_magnitudes, unroll, window};

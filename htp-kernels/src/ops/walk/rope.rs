@@ -1,4 +1,4 @@
-//! Rotary position embedding. Sines cost ten times what turning a vector does, so all heads of a token share them.
+//! Rotary position embedding. A sine costs several times what turning a vector does, so all heads of a token share them.
 
 use super::{Grid, Tile};
 use crate::CHIP;
