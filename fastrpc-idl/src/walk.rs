@@ -4,7 +4,7 @@
 //! a stride for every dimension, so broadcasts, permutations and slices are all the same thing. The DSP brings each tile's
 //! inputs into VTCM as rows of fp32, runs a [`Kernel`] on them, and sends the outputs back.
 
-use crate::pointwise::{Combine, Formula, Function};
+use crate::pointwise::{Combine, Formula};
 use crate::{FastDiv, wire_enum};
 use bytemuck::{Pod, Zeroable};
 
@@ -47,8 +47,6 @@ pub struct Port {
     pub block: [u32; 2],
     /// 1 if the kernel sees fp32 in place of that type.
     pub converted: u32,
-    /// 1 for an input that is the same in every tile, and that the kernel leaves as it is. A slot gets it once.
-    pub stays: u32,
     /// Of its first element.
     pub offset: u32,
     /// From one block of the type to the next.
@@ -67,6 +65,8 @@ pub struct Port {
     pub halo: u32,
     /// Vectors from one row to the next in VTCM, an even number. 0 if one row serves for all.
     pub pitch: u32,
+    /// The vector of a slot at which its rows start.
+    pub at: u32,
     /// Vectors of a slot that its rows take.
     pub len: u32,
     /// For a gather: the vectors after those that hold what is picked from, and the bytes from one line there to the next.
@@ -105,12 +105,32 @@ wire_enum! {
         Sort = 12,
         /// `a, b → lower, upper?`. Each has two rows, sorted keys and their columns.
         Merge = 13,
+        /// `x → y`, the bits of fp16. Filling a cache is mostly this, so it has no pass of its own for the conversion.
+        Narrow = 14,
     }
 }
 
 /// The table of [`Kernel::Rope`] has two rows. The first has each column's angle per position, in turns; the second
-/// these fields. Word 0 of the arguments is the distance between partners, and `c0` scales what is rotated.
+/// these fields. It covers one head. The arguments' words are a [`Layout`](rope::Layout), and `c0` scales what is rotated.
 pub mod rope {
+    use bytemuck::{Pod, Zeroable};
+
+    /// How heads lie in a tile, and partners in a head.
+    #[derive(Clone, Copy, Debug, Pod, Zeroable)]
+    #[repr(C)]
+    pub struct Layout {
+        /// If not 0, each row is a token, with so many heads side by side. Else a tile's rows are the heads of one token.
+        pub heads_in_row: u32,
+        /// Vectors that a head's columns take. The kernel needs as many private ones.
+        pub head_vectors: u32,
+        /// Columns from the first of a pair to the second.
+        pub distance: u32,
+        /// If not 0, the rotated columns are twice so many whole vectors.
+        pub whole_pairs: u32,
+        /// The first of those.
+        pub first_vector: u32,
+    }
+
     /// The byte offset of the column's frequency factor.
     pub const FACTOR: i32 = 0xff_fffc;
     /// Which position it follows.
@@ -129,8 +149,8 @@ pub struct Args {
     pub formula: Formula,
     /// `c0` to `c2`.
     pub constants: [f32; 3],
-    /// Words 0 to 3.
-    pub words: [i32; 4],
+    /// Words 0 to 4.
+    pub words: [i32; 5],
 }
 
 /// The parameters of `Opcode::Walk`.
@@ -155,17 +175,21 @@ pub struct Walk {
     pub tile: [u32; 2],
     /// How often one thread goes along each row, if it is wider than a tile. With 0, tiles are independent.
     pub sweeps: u32,
-    /// Units of work are dealt to the threads in turn. These are the radices of a unit's number:
-    /// tiles along a row (1 with sweeps), tiles down, and the outer sizes.
-    pub radices: [FastDiv; 2 + OUTER],
-    /// The inputs, then the outputs. They lie in a slot in this order.
-    pub ports: [Port; INPUTS + OUTPUTS],
-    /// An I32 or I64 for each row, which the scalar core reads.
-    pub index: Port,
+    /// A bit for each port that is used, so that the DSP need not look at the others.
+    pub present: u32,
+    /// A bit for each input that is the same in every tile, and that the kernel leaves as it is. A slot gets it once.
+    pub staying: u32,
     /// What every index must be less than.
     pub index_limit: u32,
     /// 1 if an index may also be −1, which gives an input a row of zeros.
     pub index_skips: u32,
+    /// Units of work are dealt to the threads in turn. These are the radices of a unit's number:
+    /// tiles along a row (1 with sweeps), tiles down, and the outer sizes.
+    pub radices: [FastDiv; 2 + OUTER],
+    /// An I32 or I64 for each row, which the scalar core reads.
+    pub index: Port,
+    /// The inputs, then the outputs. They lie in a slot in this order.
+    pub ports: [Port; INPUTS + OUTPUTS],
 }
 
 impl Walk {
@@ -180,12 +204,5 @@ impl Walk {
         let is_gate =
             [Combine::Gate, Combine::GateClamped].map(|gate| gate as u32).contains(&self.args.formula.combine);
         is_gate || ![Kernel::Map, Kernel::Fill, Kernel::Band].map(|kernel| kernel as u32).contains(&self.kernel)
-    }
-
-    /// Whether its kernel passes values on without arithmetic.
-    pub fn only_moves(&self) -> bool {
-        let Formula { function, combine, .. } = self.args.formula;
-        let copies = function == Function::Identity as u32 && combine == Combine::None as u32;
-        (self.kernel == Kernel::Map as u32 && copies) || self.kernel == Kernel::Fill as u32
     }
 }

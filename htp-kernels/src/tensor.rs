@@ -95,7 +95,7 @@ impl<'a> Tensor<'a> {
     pub fn words(&self) -> Words<'_> {
         assert!(!self.is_resident, "indices cannot be in VTCM");
         // SAFETY: the extent is mapped.
-        unsafe { cache::synchronise(self.address as *const u8, self.extent) };
+        unsafe { cache::refresh(self.address as *const u8, self.extent) };
         Words(self)
     }
 }

@@ -3,7 +3,7 @@
 //! It fills one packet after another with the first nodes in line that are ready. A node may go ahead of its turn only if that
 //! leaves registers for those that it passes. A pass ends in a few sparse packets, so it is laid out again around its own end.
 
-use crate::graph::{Home, Node, Value};
+use crate::graph::{Home, Node, Stream, Value};
 use crate::packet::{Class, Usage};
 use crate::schedule::{Problem, Schedule};
 use std::array::from_fn;
@@ -42,6 +42,11 @@ struct Line<'a> {
     takes: Vec<Count>,
     /// Those less the ones that it frees, if all nodes keep their turns.
     growth: Vec<Count>,
+}
+
+/// A sweep is a few long chains of operations, so it looks so many times as far for something to do, and its passes overlap more.
+fn lookahead(problem: &Problem) -> usize {
+    if problem.graph.pointers.iter().any(|((stream, _), _)| matches!(stream, Stream::Swept(_))) { 4 } else { 1 }
 }
 
 /// Which of a [`Count`] a node's result is in.
@@ -86,7 +91,7 @@ impl<'a> Line<'a> {
         }
         // Pairs must be neighbours, so not every register can be used.
         let room = problem.pinned.spare().map(|spare| spare as i32 - random.i32(1..7));
-        Self { problem, order, window: random.u32(24..80) as usize, room, readers, reads, takes, growth }
+        Self { problem, order, window: random.u32(24..80) as usize * lookahead(problem), room, readers, reads, takes, growth }
     }
 
     /// Lays out a pass that starts among the `tail` of the one before. Gives the nodes' times, and what they take of each packet.
@@ -145,7 +150,7 @@ pub fn search(problem: &Problem, least: usize) -> Option<Schedule> {
     for trial in 0..TRIALS {
         let line = Line::new(problem, least, &mut fastrand::Rng::with_seed(trial));
         let (_, alone) = line.fill(&[]);
-        for overlap in (0..=OVERLAP.min(alone.len() / 4 * 2)).rev().step_by(2) {
+        for overlap in (0..=(OVERLAP * lookahead(problem)).min(alone.len() / 4 * 2)).rev().step_by(2) {
             let (limit, tail_start) = (best.as_ref().map_or(usize::MAX, |best| best.period), alone.len() - overlap);
             if tail_start.max(least) < limit {
                 best = line.wrap(&alone[tail_start..], limit).or(best);

@@ -12,7 +12,9 @@ mod permutation;
 mod register;
 mod sweeps;
 mod transpose;
+mod wide;
 
+pub use compare::WordFlags;
 pub use float::{Q, half_magnitudes, largest_halfword};
 pub use lines::{Cells, Column, cells, copy_lines};
 pub use loops::Loops;
@@ -20,6 +22,7 @@ pub use memory::{copy, fill_from, gather, map_strided, strided, strided_mut, win
 pub use permutation::Permutation;
 pub use sweeps::{Measure, RowPair, Sums};
 pub use transpose::{transpose, transpose_words};
+pub use wide::Pairs;
 
 use core::arch::hexagon::v128::*;
 use core::marker::PhantomData;

@@ -1,7 +1,7 @@
-//! Conversion of plain rows to and from fp32, in place, with the CPU's bits. Before v79 only integer arithmetic gives those.
+//! Conversion of plain rows to and from fp32, with the CPU's bits. Before v79 only integer arithmetic gives those for all numbers.
 
 use crate::CHIP;
-use crate::hvx::{Q, V, Vector, fence, window};
+use crate::hvx::{Q, V, Vector, fence, half_magnitudes, unroll, window};
 use crate::ieee::round_off;
 use crate::math::{self, int};
 use fastrpc_idl::{DataType, VECTOR_BYTES};
@@ -40,13 +40,9 @@ pub fn from_f32(data_type: DataType, row: &mut [Vector]) {
     match data_type {
         DataType::F32 => {}
         DataType::I32 => row.iter_mut().for_each(|vector| *vector = vector.cast::<f32>().truncate().cast()),
-        DataType::F16 if CHIP.extended_qfloat => {
-            for index in 0..row.len() / 2 {
-                let [lower, upper] = [0, 1].map(|half| row[2 * index + half].cast() * math::float(1.0));
-                row[index] = Q::narrow(lower, upper).deal_halfwords().cast();
-            }
+        DataType::F16 => {
+            (0..row.len() / 2).for_each(|index| row[index] = narrow_pair([row[2 * index], row[2 * index + 1]]))
         }
-        DataType::F16 => (0..row.len() / 2).for_each(|index| row[index] = to_f16([row[2 * index], row[2 * index + 1]])),
         DataType::BF16 => narrow(row, |bits| {
             let rounded = (bits + int(0x7fff) + (bits.shift_right(16) & int(1))).shift_right(16);
             bits.cast::<f32>().is_nan().choose(bits.shift_right(16) | int(0x40), rounded)
@@ -155,19 +151,75 @@ pub fn from_f16(halves: V<i32>) -> V<i32> {
     magnitude.below(int(0x400)).choose(subnormal, normal) | (halves.shift_left(16) & int(i32::MIN))
 }
 
-/// Converts rows of fp32 that are `pitch` apart into the starts of other such rows. Filling a cache is mostly this.
+/// Converts an even number of vectors of fp32 into the start of `to`.
 #[inline(never)]
-pub fn copy_to_f16(from: &[Vector], to: &mut [Vector], pitch: usize) {
-    for (from, to) in from.chunks(pitch).zip(to.chunks_mut(pitch)) {
-        let (fours, rest) = from.as_chunks::<4>();
-        for (&[a, b, c, d], to) in fours.iter().zip(to.as_chunks_mut().0) {
-            *to = [to_f16([a, b]), to_f16([c, d])];
-            fence();
-        }
-        if let [a, b] = *rest {
-            to[2 * fours.len()] = to_f16([a, b]);
+pub fn copy_to_f16(from: &[Vector], to: &mut [Vector]) {
+    /// The fewest pairs that repay a check of the results.
+    const FEWEST: usize = 8;
+    let pairs = from.as_chunks::<2>().0;
+    let to = &mut to[..pairs.len()];
+    if CHIP.extended_qfloat {
+        return narrow_pairs::<4>(pairs, to, narrow_pair);
+    }
+    if pairs.len() >= FEWEST {
+        let mut largest = V::<i16>::zero();
+        narrow_pairs::<4>(
+            pairs,
+            to,
+            #[inline(always)]
+            |pair| {
+                let halves = narrow_within_range(pair);
+                largest = largest.max(half_magnitudes(halves));
+                halves
+            },
+        );
+        if largest.greatest() < f16::INFINITY.to_bits() {
+            return;
         }
     }
+    narrow_pairs::<2>(pairs, to, narrow_pair);
+}
+
+/// As many pairs go at once as the registers hold.
+#[inline(always)]
+fn narrow_pairs<const WAYS: usize>(
+    pairs: &[[Vector; 2]],
+    to: &mut [Vector],
+    mut narrow: impl FnMut([Vector; 2]) -> Vector,
+) {
+    let ((groups, rest), (halves, other_halves)) = (pairs.as_chunks::<WAYS>(), to.as_chunks_mut::<WAYS>());
+    for (pairs, to) in groups.iter().zip(halves) {
+        unroll!(way < WAYS => to[way] = narrow(pairs[way]));
+        fence();
+    }
+    for (pair, to) in rest.iter().zip(other_halves) {
+        *to = narrow(*pair);
+        fence();
+    }
+}
+
+/// As [`to_f16`], by the qfloats of before v79. What should be infinity or NaN has the exponent of those, and any fraction.
+///
+/// Their product with 1 moves a tie a unit away from zero, and nothing else onto or across one. So a number and the one just
+/// below it convert alike unless it is a tie. Then they differ by 1, and the even one is the greater less any odd bit.
+#[inline(always)]
+fn narrow_within_range([lower, upper]: [Vector; 2]) -> Vector {
+    let convert = |lower: V<i32>, upper: V<i32>| {
+        Q::narrow(lower.cast() * math::float(1.0), upper.cast() * math::float(1.0)).cast::<i16>()
+    };
+    let away = convert(lower.cast(), upper.cast());
+    let toward = convert(lower.cast() - int(1), upper.cast() - int(1));
+    (away & (toward | V::<i16>::splat(!1))).deal_halfwords().cast()
+}
+
+/// Two vectors of fp32 as one of fp16, with the CPU's bits.
+#[inline(always)]
+fn narrow_pair(both: [Vector; 2]) -> Vector {
+    if !CHIP.extended_qfloat {
+        return to_f16(both);
+    }
+    let [lower, upper] = both.map(|values| values.cast() * math::float(1.0));
+    Q::narrow(lower, upper).deal_halfwords().cast()
 }
 
 /// The bits of fp16 for those of fp32, rounding to the nearest and ties to even. It works on halfwords, 64 at once.

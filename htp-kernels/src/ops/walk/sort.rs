@@ -4,8 +4,9 @@ use super::Tile;
 use crate::hvx::{self, V, Vector, fill_from};
 use crate::math::int;
 
+#[inline(never)]
 pub(super) fn sort(Tile { inputs: [x, ..], outputs, private, at, args }: Tile) {
-    let [flip, first, step, padded] = args.words;
+    let [flip, first, step, padded, _] = args.words;
     let (keys, columns) = private.split_at_mut(padded as usize / 32);
     for row in 0..at.rows {
         for (x, key) in x.row(row, at.columns.div_ceil(32)).iter().zip(&mut *keys) {
@@ -23,6 +24,7 @@ pub(super) fn sort(Tile { inputs: [x, ..], outputs, private, at, args }: Tile) {
     }
 }
 
+#[inline(never)]
 pub(super) fn merge(Tile { inputs, outputs, private, at, .. }: Tile) {
     let len = at.len();
     for (plane, both) in private.chunks_exact_mut(2 * len).enumerate() {
