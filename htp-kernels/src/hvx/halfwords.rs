@@ -9,10 +9,6 @@ impl V<i16> {
         pub fn magnitudes(self) -> Self = v(q6_vh_vabs_vh_sat(self.0));
         /// The low bytes of both, alternately, and then their high bytes likewise.
         pub fn split_bytes(self, odd: Self) -> [V<i8>; 2] = V::halves(q6_wb_vshuffoe_vbvb(odd.0, self.0));
-        /// The high halves of words, in the even and the odd lanes.
-        pub fn high_halves(even: V<i32>, odd: V<i32>) -> Self = v(q6_vh_vshuffo_vhvh(odd.0, even.0));
-        /// Saturates words that are not negative into the even and the odd lanes, as unsigned numbers.
-        pub fn saturate_unsigned(even: V<i32>, odd: V<i32>) -> Self = v(q6_vuh_vsat_vuwvuw(odd.0, even.0));
         /// The even lanes and the odd ones, each in the high half of a word.
         pub fn to_high_halves(self) -> [V<i32>; 2] = V::halves(q6_wh_vshuffoe_vhvh(self.0, q6_v_vzero()));
     }
