@@ -3,8 +3,9 @@
 //! A *unit* is some tokens of some heads that share their keys and values; it has a *row* for each token of each head. A *sweep*
 //! is a run of units that differ only in their tokens. The cache goes past a sweep once, in *blocks* of positions.
 //!
-//! The threads take the blocks in turn. Each loads its block, multiplies it by every unit of the sweep, and merges the outcome
-//! into that unit's *state*, which all threads share. So they divide the positions, however few the tokens are.
+//! A block is loaded once for a sweep, and multiplied by each of its units. The outcome is merged into that unit's *state*, which all
+//! threads share. With few units the threads take the blocks in turn, and so divide the positions. With many they share each block,
+//! and take the units in turn.
 
 use crate::FastDiv;
 use crate::matmul::HMX_TILE_VECTORS;
@@ -34,6 +35,8 @@ pub struct Params {
     pub hmx: u32,
     /// Tokens in a unit.
     pub tokens: u32,
+    /// Those in the last one.
+    pub last_tokens: u32,
     /// Heads in a unit.
     pub heads: u32,
     /// A unit has `1 << joined` neighbouring heads of the cache, which are taken for one wider head, as DMA is slow with short
@@ -41,8 +44,14 @@ pub struct Params {
     pub joined: u32,
     /// Positions in a block: a multiple of 64.
     pub block: u32,
+    /// A block's keys or values are loaded in pieces of `1 << piece_bits` positions, at least 64. Small ones need less room to arrive in.
+    pub piece_bits: u32,
     /// Blocks in the cache.
     pub blocks: u32,
+    /// Blocks that are in VTCM at once: one for each thread, unless they are shared.
+    pub resident: u32,
+    /// 1 if the threads share each block, and 0 if each has its own.
+    pub shares_blocks: u32,
     /// Units in a sweep.
     pub units: u32,
     /// Sweeps that are under way at once. All of them get a block before any gets the next.
@@ -69,23 +78,59 @@ pub struct Params {
     pub cap: [f32; 2],
 }
 
-/// Vectors of statistics for each pair of rows: two maxima and two sums.
+impl Params {
+    /// The states that are in VTCM at once. With one block, each thread uses one for all its units.
+    pub fn states(&self) -> usize {
+        (if self.blocks == 1 { self.threads } else { self.window * self.units }) as usize
+    }
+
+    /// The pieces of a block.
+    pub fn pieces(&self) -> u32 {
+        ((self.block - 1) >> self.piece_bits) + 1
+    }
+
+    /// Whether scores are halfwords as a rule.
+    pub fn has_short_scores(&self) -> bool {
+        self.hmx != 0 && self.plain != 0
+    }
+
+    /// In a unit of so many `tokens`, the quads after which the rows' masks repeat.
+    pub fn bias_quads(&self, tokens: usize) -> usize {
+        const ROWS: usize = 2 * QUAD;
+        let all = (tokens * self.heads as usize).div_ceil(ROWS);
+        match (self.masked, self.mask_periods[0].get()) {
+            (0, _) => 1,
+            // That many quads are the least common multiple of the tokens and a quad's rows.
+            (_, 1) => all.min(tokens >> (tokens | ROWS).trailing_zeros()),
+            _ => all,
+        }
+    }
+}
+
+/// Pairs of rows that go through the softmax together.
+pub const QUAD: usize = 4;
+/// Vectors of statistics for a *band*, which is 32 rows: the maxima of the even rows and of the odd ones, and then their totals.
 pub const STATISTICS: usize = 4;
 
-/// Where things are, as lengths in vectors. VTCM holds HMX's biases, the states, and then one thread's area after another. An
-/// area is the private parts and then the pipeline's slots. Parts lie in the order of their arrays.
+/// Where things are, as lengths in vectors. VTCM holds HMX's biases, the states, the blocks, and then one thread's area after
+/// another. An area is the private parts and then the pipeline's slots. Parts lie in the order of their arrays.
 #[derive(Clone, Copy, Debug)]
 pub struct Layout {
     /// What stays the same in a state: the tiles of the queries, and the slopes of each pair of rows.
     pub fixed: [usize; 2],
     /// What each block changes there: the sums of values, and the statistics.
     pub running: [usize; 2],
-    /// Tiles of a block's keys, of its values, and of a changed copy of either. Two sets of tiles that the scores pass between.
-    /// The mask as integers, the block's own statistics, and one pair of rows in fp32.
-    pub private: [usize; 8],
-    /// What arrives in a slot for a unit: its mask, its queries, and each head's slope and sink.
+    /// A block: the tiles of its keys, and those of its values.
+    pub tiles: [usize; 2],
+    /// The end of the first of those parts, where HMX has a stripe of ones.
+    pub ones: usize,
+    /// Tiles of the weights. Scratch for a band's scores and the mask as integers, or for a changed copy of the keys or the values.
+    /// Last, a block's own statistics.
+    pub private: [usize; 3],
+    /// What arrives in a slot for a unit: its queries, its mask, and each head's slope and sink. Once the queries are tiled, their
+    /// room takes HMX's products with the values, or a pair of rows in fp32.
     pub operands: [usize; 3],
-    /// A slot: what arrives, be it those, keys or values; and the results.
+    /// A slot: what arrives, be it those or a piece of the keys or values; and the results.
     pub slot: [usize; 2],
     /// Columns of a key and of a value, padded to 64.
     pub widths: [usize; 2],
@@ -94,32 +139,34 @@ pub struct Layout {
 impl Layout {
     /// The layout for keys and values of these widths.
     pub fn new(params: &Params, widths: [usize; 2]) -> Self {
+        const TILE: usize = HMX_TILE_VECTORS;
         let widths @ [key, value] = widths.map(|width| width.next_multiple_of(64) << params.joined);
         let (tokens, heads, block) = (params.tokens as usize, params.heads as usize, params.block as usize);
-        let rows = tokens * heads;
-        let pairs = rows.div_ceil(2);
-        let tiled_pairs = pairs.next_multiple_of(HMX_TILE_VECTORS);
+        let (rows, stripes, hmx) = (tokens * heads, block / 32, params.hmx as usize);
+        let (pairs, bands) = (rows.div_ceil(2), rows.div_ceil(32));
         // Without a mask, one row of zeros stands in.
         let mask_rows = (params.masked as usize * if params.mask_periods[0].get() > 1 { rows } else { tokens }).max(1);
-        let mask = mask_rows * (block / 64);
+        let bias_quads = params.bias_quads(tokens).max(params.bias_quads(params.last_tokens as usize));
+        let biases = usize::from(params.has_short_scores()) * bias_quads * QUAD * stripes;
         let [keys, values] = widths.map(|width| block * (width / 64));
-        let widest = block.max(value) / 32;
-        let operands = [mask, rows * (key / 32), 2 * heads];
+        let ones = hmx * stripes * TILE;
+        let scratch = (stripes * TILE + biases).max(keys).max(ones + values);
+        let products = (hmx * bands * (1 + value / 32) * TILE).max(2 * stripes.max(value / 32));
+        let operands =
+            [products.max(rows.next_multiple_of(2 * QUAD) * (key / 32)), mask_rows * (block / 64), 2 * heads];
+        let piece = block.min(1 << params.piece_bits) * (key.max(value) / 64);
+        let arrivals = piece.max(operands.iter().sum());
+        let results = 2 * pairs * (value / 32);
+        // HMX writes at the start of each slot, so all that comes before must end on a tile.
+        let padded = |len: usize, before: usize| len + hmx * ((before + len).wrapping_neg() % TILE);
         Self {
-            fixed: [tiled_pairs * (key / 32), pairs],
-            running: [2 * pairs * (value / 32), pairs * STATISTICS],
-            private: [
-                keys,
-                values,
-                keys.max(values),
-                tiled_pairs * (block / 32),
-                tiled_pairs * widest,
-                mask,
-                pairs * STATISTICS,
-                2 * widest,
-            ],
+            fixed: [bands * TILE * (key / 32), if params.plain == 0 { pairs } else { 0 }],
+            running: [if params.blocks > 1 { results } else { 0 }, bands * STATISTICS],
+            tiles: [keys + ones, values],
+            private: [bands * stripes * TILE, scratch, padded(bands * STATISTICS, scratch)],
+            ones,
             operands,
-            slot: [keys.max(values).max(operands.iter().sum()), rows * (value / 32)],
+            slot: [arrivals, padded(results, arrivals)],
             widths,
         }
     }
@@ -127,6 +174,11 @@ impl Layout {
     /// One unit's state.
     pub fn state(&self) -> usize {
         self.fixed.iter().chain(&self.running).sum::<usize>().next_multiple_of(HMX_TILE_VECTORS)
+    }
+
+    /// One block.
+    pub fn block(&self) -> usize {
+        self.tiles.iter().sum()
     }
 
     /// One thread's whole area.
@@ -137,7 +189,7 @@ impl Layout {
 
     /// All of it.
     pub fn total(&self, params: &Params) -> usize {
-        let states = (params.window * params.units) as usize * self.state();
-        HMX_TILE_VECTORS + states + params.threads as usize * self.thread(params)
+        let shared = params.states() * self.state() + params.resident as usize * self.block();
+        HMX_TILE_VECTORS + shared + params.threads as usize * self.thread(params)
     }
 }

@@ -8,6 +8,7 @@
 #![feature(asm_experimental_arch, portable_simd, stdarch_hexagon)]
 
 mod batch;
+mod broadcast;
 mod dispatch;
 mod dma;
 mod entry;

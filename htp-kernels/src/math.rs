@@ -366,16 +366,18 @@ pub fn sine(phase: I, scale: F) -> F {
     (sine.to_f32() * (scale * float(1.0 / (1 << 30) as f32)).get()).get()
 }
 
+/// The sag in [`exp2_to_half`] over the fraction, as a polynomial with 15 fraction bits, lowest power first.
+pub const EXP2_SAG: [i16; 3] = [-10_041, 7650, 2378];
+
 /// `2^(x − 15)` in fp16, for `x` from 0 to 30 with ten fraction bits. At 0 it is 0. Worst error, from 1 up: 4.8e-4.
 ///
 /// The bits of such an `x` are those of the result, but for the curve of `2^fraction − 1`, which sags below the fraction.
 #[inline(always)]
 pub fn exp2_to_half(x: V<i16>) -> V<half::f16> {
-    /// The sag over the fraction, as a polynomial with 15 fraction bits, lowest power first.
-    const SAG: [i16; 3] = [-10_042, 7650, 2378];
     let short = V::<i16>::splat;
     let low_bits = x & short(0x3ff);
-    let fraction = low_bits.shift_left(5);
-    let sag = (short(SAG[2]).times_fraction(fraction) + short(SAG[1])).times_fraction(fraction) + short(SAG[0]);
+    let fraction = x.shift_left(6);
+    let [constant, linear, square] = EXP2_SAG.map(short);
+    let sag = (square.times_unsigned_fraction(fraction) + linear).times_unsigned_fraction(fraction) + constant;
     (x + sag.times_fraction(low_bits)).cast()
 }

@@ -110,8 +110,9 @@ impl<'a, H: Default> Relay<'a, H> {
     }
 }
 
+/// Waits until another worker has brought `progress` so far, or one has `failed`.
 #[inline(never)]
-fn wait_for(progress: &AtomicU32, wanted: u32, failed: &AtomicBool) {
+pub fn wait_for(progress: &AtomicU32, wanted: u32, failed: &AtomicBool) {
     os::spin_until("another worker's turn", || {
         // Only the first failure is reported, so this one just gets the thread out.
         assert!(!failed.load(Relaxed));

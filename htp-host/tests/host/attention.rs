@@ -97,21 +97,28 @@ impl Case {
         indices([1, rows[0], rows[1], rows[2]]).flat_map(row).collect()
     }
 
-    /// Holds each row to within `tolerance` of its length. A row with nothing to attend to must be zeros.
+    /// Compares both engines with the reference.
     #[track_caller]
     fn check(&self, rig: &Rig, tolerance: f64) {
-        let (expected, width) = (self.reference(), self.values.tensor.shape[0]);
+        let expected = self.reference();
         for engines in ENGINES {
-            for (row, (got, expected)) in self.run(rig, engines).chunks(width).zip(expected.chunks(width)).enumerate() {
-                let error = got.iter().zip(expected).map(|(a, b)| (a - b).powi(2)).sum::<f64>().sqrt();
-                let (length, chip) = (expected.iter().map(|x| x * x).sum::<f64>().sqrt(), rig.simulator.config().chip);
-                assert!(
-                    error <= tolerance * length,
-                    "{chip} {engines:?}: {error:e} of {length:e} in row {row} of {} by {}",
-                    self.queries.tensor,
-                    self.keys.tensor
-                );
-            }
+            self.compare(rig, engines, [&self.run(rig, engines), &expected], tolerance);
+        }
+    }
+
+    /// Holds each row to within `tolerance` of its length. A row with nothing to attend to must be zeros.
+    #[track_caller]
+    fn compare(&self, rig: &Rig, engines: Engines, [got, expected]: [&[f64]; 2], tolerance: f64) {
+        let width = self.values.tensor.shape[0];
+        for (row, (got, expected)) in got.chunks(width).zip(expected.chunks(width)).enumerate() {
+            let error = got.iter().zip(expected).map(|(a, b)| (a - b).powi(2)).sum::<f64>().sqrt();
+            let (length, chip) = (expected.iter().map(|x| x * x).sum::<f64>().sqrt(), rig.simulator.config().chip);
+            assert!(
+                error <= tolerance * length,
+                "{chip} {engines:?}: {error:e} of {length:e} in row {row} of {} by {}",
+                self.queries.tensor,
+                self.keys.tensor
+            );
         }
     }
 }
@@ -465,6 +472,80 @@ fn scores_and_biases_near_the_limits_of_a_halfword_are_right() {
             kind => [bias, -bias, f32::NEG_INFINITY][kind],
         }));
         case.check(&rig, 4e-3);
+    }
+}
+
+/// A rig for each chip, with all its VTCM and with so little that blocks are short and come in pieces.
+fn rigs_for_prompts(seed: u64) -> impl Iterator<Item = Rig> {
+    chips().flat_map(move |chip| {
+        [0, 1280 << 10, 1536 << 10].map(|vtcm_bytes| {
+            let (mut config, mut options) = (Config::new(chip), options());
+            (config.seed, options.vtcm_bytes) = (seed, vtcm_bytes);
+            Rig::with(config, &options)
+        })
+    })
+}
+
+/// With this many queries the threads share each block. No size here is a whole number of quads, units or pieces.
+#[test]
+fn prompts_of_any_shape_are_right_however_the_threads_interleave() {
+    let mut random = Random(18);
+    for shape @ [width, tokens, group, positions] in [[64, 203, 3, 333], [128, 150, 2, 650], [96, 61, 9, 130]] {
+        // The first token sees nothing, and in the longest cache many see nothing of the last block.
+        let mut case = Case::new(&mut random, shape).masked(|token, at| at * tokens < token * positions);
+        if width == 96 {
+            case.values = q8_cache(&mut random, case.values.tensor.shape, |_, _| 0.008);
+            case.sinks = Some(Data::of(F32, [2 * group, 1, 1, 1], |_| 6.0 * random.unit()));
+        }
+        let expected = case.reference();
+        for (rig, reseeded) in rigs_for_prompts(0).zip(rigs_for_prompts(1)) {
+            let got = case.run(&rig, Engines::Hmx);
+            case.compare(&rig, Engines::Hmx, [&got, &expected], 4e-3);
+            assert!(case.run(&reseeded, Engines::Hmx) == got, "{shape:?} on {}", rig.simulator.config().chip);
+        }
+    }
+}
+
+/// What one thread finds in any piece of a block, every thread that reads the block must heed.
+#[test]
+fn an_unusual_cell_of_a_prompt_reaches_only_the_tokens_after_it() {
+    const WIDTH: usize = 128;
+    const TOKENS: usize = 256;
+    // Two heads for each of two cached ones.
+    const ROW: usize = 4 * WIDTH;
+    let mut case = Case::new(&mut Random(19), [WIDTH, TOKENS, 2, TOKENS]).masked(|token, at| at <= token);
+    let clean = [case.keys.clone(), case.values.clone()];
+    for rig in rigs_for_prompts(0) {
+        let chip = rig.simulator.config().chip;
+        [case.keys, case.values] = clean.clone();
+        let expected = case.run(&rig, Engines::Hmx);
+        for (half, position, filler) in [(0, 10, f32::NAN), (1, 200, f32::NAN), (0, 240, 30_000.0), (1, 70, 30_000.0)] {
+            let mut cache = clean.clone();
+            let cell = |at: [usize; 4]| if at[..2] == [5, position] { filler } else { clean[half].at(at) as f32 };
+            cache[half] = Data::new(clean[half].tensor, cell);
+            [case.keys, case.values] = cache;
+            let got = case.run(&rig, Engines::Hmx);
+            let (before, after) = got.split_at(position * ROW);
+            assert!(before == &expected[..position * ROW], "{filler} at {position} on {chip}");
+            if filler.is_nan() {
+                assert!(after.iter().all(|x| x.is_nan()), "NaN at {position} on {chip}");
+            } else {
+                case.compare(&rig, Engines::Hmx, [&got, &case.reference()], 4e-3);
+            }
+        }
+    }
+}
+
+#[test]
+fn a_q8_cache_keeps_its_whole_range_in_any_piece_of_a_block() {
+    const TOKENS: usize = 256;
+    let mut random = Random(20);
+    let mut case = Case::new(&mut random, [128, TOKENS, 2, TOKENS]).masked(|token, at| at <= token);
+    let scale = |position: usize, _| if position % 100 == 30 { 600.0 } else { 0.008 };
+    case.values = q8_cache(&mut random, case.values.tensor.shape, scale);
+    let expected = case.reference();
+    for rig in rigs_for_prompts(0) {
+        case.compare(&rig, Engines::Hmx, [&case.run(&rig, Engines::Hmx), &expected], 5e-3);
     }
 }
 

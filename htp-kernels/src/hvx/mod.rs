@@ -8,12 +8,16 @@ mod loops;
 mod memory;
 mod permutation;
 mod register;
+mod rows;
+mod softmax;
 mod transpose;
 
 pub use float::{Q, half_magnitudes, largest_halfword};
 pub use loops::Loops;
 pub use memory::{copy, fill_from, gather, map_strided, strided, strided_mut, window, zero_from};
 pub use permutation::Permutation;
+pub use rows::{Two, map_row_pairs, row_groups};
+pub use softmax::{score_quads, weigh_quads};
 pub use transpose::{transpose, transpose_words};
 
 use core::arch::hexagon::v128::*;

@@ -3,14 +3,15 @@
 use crate::plan::Device;
 use crate::plan::blocking::FED_ROWS;
 use crate::{DataType, Engines, Tensor};
-use fastrpc_idl::attention::{Layout, MAX_BLOCK, MAX_CELLS, MAX_JOINED, MAX_ROWS, MAX_STATES, Params};
+use fastrpc_idl::attention::{Layout, MAX_BLOCK, MAX_CELLS, MAX_JOINED, MAX_ROWS, MAX_STATES, Params, QUAD};
 use fastrpc_idl::batch::unfed_vectors;
-use fastrpc_idl::matmul::HMX_TILE_VECTORS;
-use fastrpc_idl::{Costs, FastDiv, VECTOR_BYTES};
+use fastrpc_idl::{Costs, FastDiv, MAX_WORKERS, VECTOR_BYTES};
 use std::iter::successors;
 
 /// The least cycles for which a row holds the path to memory, whatever its length.
 const ROW_CYCLES: f32 = 12.0;
+/// Likewise for which it holds one thread's engine.
+const ENGINE_ROW_CYCLES: f32 = 25.0;
 /// Cycles for HMX to store a tile, and for a worker to hand it a product and hear back.
 const HMX_STORE_CYCLES: f32 = 15.0;
 const HMX_CALL_CYCLES: f32 = 600.0;
@@ -21,25 +22,31 @@ const TRAFFIC_COST: f32 = 0.15;
 /// Heads are joined only for so few rows. With more, DMA is not what takes the time.
 const JOINED_ROWS: usize = 32;
 
+/// Threads share a block only among so many units, of so many rows. With less they would mostly wait for one another.
+const SHARING_UNITS: usize = 4;
+const SHARING_ROWS: usize = 32;
+/// A piece of a block has at least a group of 64 positions.
+const LEAST_PIECE_BITS: u32 = 6;
+
 /// Counts of packets, from the kernels.
 mod packets {
     /// For any job, and what one that attends takes beyond that.
-    pub const JOB: f32 = 250.0;
-    pub const ATTEND: f32 = 900.0;
+    pub const JOB: f32 = 300.0;
+    pub const ATTEND: f32 = 1000.0;
     /// To tile a vector of F16, and one that was Q8_0.
-    pub const TILE: [f32; 2] = [3.0, 16.0];
+    pub const TILE: [f32; 2] = [4.0, 16.0];
     /// For a vector of the mask.
-    pub const MASK: f32 = 3.0;
-    /// For a pair of rows in each block.
-    pub const PAIR: f32 = 90.0;
-    /// For 32 of its scores if they are short, and if they are long.
-    pub const SCORES: [f32; 2] = [12.0, 28.0];
+    pub const MASK: f32 = 5.0;
+    /// For a pair of rows in each block, if its scores are short and if they are long.
+    pub const PAIR: [f32; 2] = [25.0, 110.0];
+    /// Likewise for 32 of its scores.
+    pub const SCORES: [f32; 2] = [5.8, 22.0];
     /// For 32 of its sums.
     pub const SUMS: f32 = 6.0;
     /// For each vector of keys or values that HVX multiplies it by.
     pub const HVX_PRODUCT: f32 = 7.0;
-    /// For a vector of the queries or of the results.
-    pub const ENDS: f32 = 4.0;
+    /// For a vector of the queries.
+    pub const QUERIES: f32 = 2.5;
 }
 
 pub struct Work<'a> {
@@ -100,7 +107,7 @@ impl Work<'_> {
         )
     }
 
-    /// Each of those with each size of block and of sweep.
+    /// Each of those with each size of block and of sweep, and each way to load the blocks.
     fn cuts(&self) -> impl Iterator<Item = Params> {
         let [_, all_tokens, all_heads, _] = self.queries.shape;
         let positions = self.cache[0].shape[1];
@@ -109,10 +116,24 @@ impl Work<'_> {
             let groups = positions.div_ceil(64);
             let blocks = halves(groups.div_ceil(groups.div_ceil(most_groups))).map(|groups| 64 * groups);
             let all_units = all_tokens.div_ceil(tokens);
-            let sweeps = (1..=all_units.min(MAX_STATES)).filter(move |&units| all_units.is_multiple_of(units));
-            sweeps.flat_map(move |units| {
-                blocks.clone().map(move |block| Params {
+            let last_tokens = all_tokens - (all_units - 1) * tokens;
+            blocks.flat_map(move |block| {
+                // With one block, a unit's state does not outlast its thread's task.
+                let most_units = if positions <= block { all_units } else { all_units.min(MAX_STATES) };
+                let sizes = (1..=most_units).filter(move |&units| all_units.is_multiple_of(units));
+                // Only shared blocks are worth loading in pieces: whole, in halves or in quarters.
+                let whole = block.next_power_of_two().ilog2();
+                let ways = sizes.flat_map(move |units| {
+                    let may_share = units >= SHARING_UNITS && heads * tokens >= SHARING_ROWS;
+                    let pieces = whole.saturating_sub(2).max(LEAST_PIECE_BITS)..=whole;
+                    let shared = pieces.rev().filter(move |_| may_share).map(move |bits| (units, (1, bits)));
+                    [(units, (0, whole))].into_iter().chain(shared)
+                });
+                ways.map(move |(units, (shares_blocks, piece_bits))| Params {
+                    shares_blocks,
+                    piece_bits,
                     tokens: tokens as u32,
+                    last_tokens: last_tokens as u32,
                     heads: heads as u32,
                     joined,
                     block: block as u32,
@@ -133,62 +154,95 @@ impl Work<'_> {
 
     /// Spends `room` vectors on threads, then on the window, then on a deeper pipeline.
     fn fit(&self, cut: Params, layout: &Layout, room: usize) -> Option<Params> {
-        let sweeps = self.sweeps(&cut);
-        let sweep_len = cut.units as usize * layout.state();
-        let mut params = Params { depth: 2, ..cut };
-        let room = room.checked_sub(HMX_TILE_VECTORS)?;
-        let most_threads = (self.device.hvx_threads as usize).min(sweeps * cut.blocks as usize);
-        let threads = (room.checked_sub(sweep_len)? / layout.thread(&params)).min(most_threads);
-        params.threads = Some(threads as u32).filter(|&threads| threads > 0)?;
-        let window = (room - threads * layout.thread(&params)) / sweep_len;
-        params.window = window.min(sweeps).min(threads).min(MAX_STATES / cut.units as usize) as u32;
+        let (sweeps, shares_blocks) = (self.sweeps(&cut) as u32, cut.shares_blocks != 0);
+        let visits = sweeps.saturating_mul(cut.blocks);
+        let tasks = if shares_blocks { visits.saturating_mul(cut.units) } else { visits };
+        let fits = |params: &Params| layout.total(params) <= room;
+        let with_threads = |threads: u32| {
+            // Shared blocks must cover the units that are under way, and as many again for the loads to be ahead.
+            let enough = (1 + (2 * threads).div_ceil(cut.units)).min(visits).min(MAX_WORKERS as u32);
+            Params { threads, resident: if shares_blocks { enough } else { threads }, depth: 2, window: 1, ..cut }
+        };
+        let least = (1..=self.device.hvx_threads.min(tasks)).rev().map(with_threads).find(fits)?;
+        let useful = if shares_blocks { least.threads.div_ceil(cut.units) } else { least.threads };
+        let windows = (1..=useful.min(sweeps)).rev().map(|window| Params { window, ..least });
+        let params = windows.filter(|params| params.states() <= MAX_STATES).find(fits)?;
         // A third slot has the next keys on their way while these values wait.
         let deeper = Params { depth: 3, ..params };
-        Some(if layout.total(&deeper) <= room + HMX_TILE_VECTORS { deeper } else { params })
+        Some(if fits(&deeper) { deeper } else { params })
+    }
+
+    /// Cycles that a worker takes for one unit at one block, and those that HMX takes.
+    fn attending(&self, params: &Params, layout: &Layout) -> [f32; 2] {
+        let Costs { hmx_tile, packet, .. } = self.device.chip().costs;
+        let rows = (params.tokens * params.heads) as usize;
+        let [key_tiles, value_tiles] = layout.widths.map(|width| (width / 32) as f32);
+        let (block, kind) = (params.block as f32, usize::from(!params.has_short_scores()));
+        let stripes = block / 32.0;
+
+        let mut each_pair = packets::PAIR[kind] + stripes * packets::SCORES[kind] + value_tiles * packets::SUMS;
+        let mut hmx = [0.0; 2];
+        if params.hmx == 0 {
+            each_pair += block / 2.0 * (key_tiles + value_tiles) * packets::HVX_PRODUCT;
+        } else {
+            // The values have a stripe of ones.
+            let products = [(stripes, key_tiles), (value_tiles + 1.0, stripes)];
+            let each_band = products.map(|(tiles, depth)| tiles * (depth * hmx_tile + HMX_STORE_CYCLES));
+            hmx = each_band.map(|cycles| rows.div_ceil(32) as f32 * cycles + HMX_CALL_CYCLES);
+        }
+        let queries = rows as f32 * key_tiles * packets::QUERIES / params.blocks as f32;
+        let pairs = rows.div_ceil(2).next_multiple_of(if params.has_short_scores() { QUAD } else { 1 });
+        let work = packets::JOB + packets::ATTEND + queries + pairs as f32 * each_pair;
+        // The mask is converted while HMX multiplies by the keys.
+        let mask = packet * layout.operands[1] as f32 * packets::MASK;
+        [packet * work + mask.max(hmx[0]) + hmx[1], hmx[0] + hmx[1] - params.hmx as f32 * HMX_CALL_CYCLES]
     }
 
     /// `feed_room` is the VTCM that is left to the feed meanwhile.
     fn cycles(&self, params: &Params, layout: &Layout, feed_room: usize) -> f32 {
-        let Costs { dma_bytes, hmx_tile, packet, .. } = self.device.chip().costs;
+        let Costs { dma_bytes, packet, .. } = self.device.chip().costs;
         let [block, tokens, units] = [params.block, params.tokens, params.units].map(|count| count as f32);
-        let rows = (params.tokens * params.heads) as usize;
-        let pairs = rows.div_ceil(2) as f32;
-        let [key_tiles, value_tiles] = layout.widths.map(|width| (width / 32) as f32);
-        let stripes = block / 32.0;
+        let pieces = params.pieces() as f32;
 
-        // What one visit takes of a worker.
+        // What one visit takes of the workers.
         let tile = |half: usize| packets::TILE[usize::from(self.cache[half].data_type != DataType::F16)];
-        let load = 2.0 * packets::JOB + block / 2.0 * (key_tiles * tile(0) + value_tiles * tile(1));
-        let scores = packets::SCORES[usize::from(params.hmx & params.plain == 0)];
-        let mut each_pair = packets::PAIR + stripes * scores + value_tiles * packets::SUMS;
-        let mut hmx = 0.0;
-        if params.hmx == 0 {
-            each_pair += block / 2.0 * (key_tiles + value_tiles) * packets::HVX_PRODUCT;
-        } else {
-            let each_row_of_tiles =
-                stripes * (key_tiles + value_tiles) * hmx_tile + (stripes + value_tiles) * HMX_STORE_CYCLES;
-            hmx = rows.div_ceil(32) as f32 * each_row_of_tiles + 2.0 * HMX_CALL_CYCLES;
-        }
-        let ends = rows as f32 * (key_tiles + value_tiles) * packets::ENDS / params.blocks as f32;
-        let mask = layout.operands[0] as f32;
-        let attend = packet * (packets::JOB + packets::ATTEND + mask * packets::MASK + pairs * each_pair + ends) + hmx;
-        let visit = packet * load + units * attend;
+        let tiling = (0..2).map(|half| block * (layout.widths[half] / 64) as f32 * tile(half)).sum::<f32>();
+        let load = packet * (2.0 * pieces * packets::JOB + tiling);
+        let [attend, hmx] = self.attending(params, layout);
+        let visit = load + units * attend;
 
         // And of DMA.
         let row = |bytes: usize| (bytes as f32 / dma_bytes).max(ROW_CYCLES);
-        let position = self.cache.iter().map(|half| row(half.row_bytes() << params.joined)).sum::<f32>();
+        let of_position = |(half, width): (&Tensor, usize)| match half.row_bytes() << params.joined {
+            // Rows that follow one another at both ends travel as one.
+            bytes if bytes == half.strides[1] && bytes == 2 * width => bytes as f32 / dma_bytes,
+            bytes => row(bytes),
+        };
+        let position = self.cache.iter().zip(layout.widths).map(of_position).sum::<f32>();
         let transfers = block * position + units * params.masked as f32 * tokens * row(2 * params.block as usize);
 
         let sweeps = self.sweeps(params);
         let visits = sweeps * params.blocks as usize;
-        let busy_threads = params.threads.min(params.window * params.blocks);
-        // Unless each thread has a sweep of its own, they wait for one another between two windows.
-        let pauses = if params.window < params.threads { sweeps.div_ceil(params.window as usize) - 1 } else { 0 };
-        let computing = visits.div_ceil(busy_threads as usize) as f32 * visit + pauses as f32 * attend / 2.0;
+        let computing = if params.shares_blocks != 0 {
+            let threads = params.threads as usize;
+            let busy_threads = threads.min(params.states() * params.blocks as usize);
+            // A thread fetches its first piece while it attends, but waits for most of the others.
+            let waiting = block * ENGINE_ROW_CYCLES * (pieces - 1.0) / pieces;
+            let first_block = block * ENGINE_ROW_CYCLES + load / 2.0;
+            let loading = first_block + (load + waiting) * visits as f32 / threads as f32;
+            loading + (visits * params.units as usize).div_ceil(busy_threads) as f32 * attend
+        } else {
+            let busy_threads = params.threads.min(params.window * params.blocks);
+            // Unless each thread has a sweep of its own, they wait for one another between two windows.
+            let pauses = if params.window < params.threads { sweeps.div_ceil(params.window as usize) - 1 } else { 0 };
+            // With one unit, tiling the first keys hides most of the wait for the values.
+            let first_blocks = busy_threads as f32 * block * position * if params.units > 1 { 1.0 } else { 0.5 };
+            first_blocks + visits.div_ceil(busy_threads as usize) as f32 * visit + pauses as f32 * attend / 2.0
+        };
         let moving = visits as f32 * transfers;
-        let first_keys = busy_threads as f32 * block * position / 2.0;
-        let all = (moving + visit / units).max(computing + first_keys).max(visits as f32 * units * hmx)
-            + params.hmx as f32 * HMX_START_CYCLES;
+        // The workers queue for HMX well before it is always busy.
+        let computing = (computing.powi(4) + (visits as f32 * units * hmx).powi(4)).sqrt().sqrt();
+        let all = (moving + visit / units).max(computing) + params.hmx as f32 * HMX_START_CYCLES;
         // What the feed fetches while this op computes is time saved on the ops after it.
         all + TRAFFIC_COST * moving - 0.75 * (all - moving).min((feed_room * VECTOR_BYTES) as f32 / dma_bytes)
     }

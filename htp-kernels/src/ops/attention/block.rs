@@ -1,15 +1,17 @@
 //! One block for one unit.
 
 use super::cache::Cached;
-use super::guard::{NOT_FINITE, Readers, Rows};
+use super::guard::{Cells, NOT_FINITE, Readers, Rows};
 use super::jobs::{Job, Owners};
+use super::long::{self, Long};
 use super::mask::Masks;
-use super::product::{Product, Tile, clear_spare_rows};
-use super::scores::{self, LARGE_BIAS, Long, Peak};
-use super::softmax::{self, Factors, LIFT, Statistics};
+use super::product::{Product, Tile};
+use super::short::{self, Biases, LARGE_BIAS};
+use super::softmax::{self, LIFT, Peaks, Statistics};
+use super::sums::{self, Earlier, Sums};
 use super::{KEYS, Op, Thread, VALUES, oversized, parts, unit};
 use crate::hmx::Scale;
-use crate::hvx::{self, Q, V, Vector, fence, largest_halfword};
+use crate::hvx::{self, V, Vector, fence, largest_halfword, zero_from};
 use crate::math::float;
 use crate::monitor::Probe;
 use core::ops::Range;
@@ -20,12 +22,17 @@ use half::f16;
 /// What the outliers among the values are divided by, so that their sums fit fp16. A block has fewer positions than this.
 const VALUE_DIVISOR: f32 = 1024.0;
 
-/// A unit at a block, of which it sees something.
+/// A unit at a block.
 struct Block<'a> {
     op: &'a Op<'a>,
     probe: Probe<'a>,
     header: &'a unit::Header,
     cached: &'a [Cached; 2],
+    /// The tiles of the keys. Those of the values follow a stripe of ones, if HMX multiplies them.
+    keys: &'a [Vector],
+    values: &'a [Vector],
+    /// The outliers among the keys.
+    large_keys: &'a Cells,
     readers: Readers<'a>,
     owners: Owners,
     pairs: usize,
@@ -33,56 +40,78 @@ struct Block<'a> {
     live: Range<usize>,
     /// Those that see an outlier, or have scores that HMX does not resolve.
     unusual_rows: &'a Rows,
-    /// Room for a changed copy of the keys or the values, and for a pair of rows in fp32.
-    copy: &'a mut [Vector],
-    pair_room: &'a mut [[Vector; 2]],
+}
+
+/// The memory that it works in.
+struct Rooms<'a> {
+    /// The products with the keys, and then the weights that replace them.
+    weights: &'a mut [Vector],
+    /// A band's scores and the biases; or a changed copy of the keys or the values.
+    scratch: &'a mut [Vector],
+    /// HMX's products with the values; or a pair of rows in fp32.
+    products: &'a mut [Vector],
+    /// The block's own, for each band. Merging replaces them with the factors of its sums, and then the shares.
+    statistics: &'a mut [Statistics],
 }
 
 #[inline(never)]
-pub(super) fn attend(thread: &mut Thread, job: &Job, slot: &mut [Vector], probe: Probe) {
-    let Thread { op, ref mut private, ref cached, ref rows, failed } = *thread;
-    let [keys, values, copy, weights, room, biases, statistics, pair_room] = parts(private, op.layout.private);
+pub(super) fn attend(
+    thread: &mut Thread,
+    job: &Job,
+    (cached, tiles): (&[Cached; 2], &[Vector]),
+    slot: &mut [Vector],
+    probe: Probe,
+) {
+    let Thread { op, ref mut private, ref outliers, ref rows, failed } = *thread;
+    let [weights, scratch, statistics] = parts(private, op.layout.private);
     let [operands, results] = parts(slot, op.layout.slot);
-    let [mask, ..] = parts(operands, op.layout.operands);
+    let [products, mask, _] = parts(operands, op.layout.operands);
     let pairs = (job.tokens * op.params.heads as usize).div_ceil(2);
-    let statistics = &mut statistics.as_chunks_mut().0[..pairs];
+    let statistics = &mut statistics.as_chunks_mut().0[..pairs.div_ceil(TILE)];
+    let rooms = &mut Rooms { weights, scratch, products, statistics };
 
     let masks = Masks::new(op, job, mask);
-    let groups = masks.live(job.positions.div_ceil(64));
+    let groups = masks.live(job.positions(op).len().div_ceil(64));
     let ticket = op.states.join(job.turn, failed);
-    let mut block = Block {
+    let block = Block {
         op,
         probe,
         header: op.states.header(job.turn.slot),
         cached,
+        keys: tiles,
+        values: &tiles[op.layout.tiles[KEYS] - cached[VALUES].ones_len(op)..],
+        large_keys: outliers,
         readers: Readers { heads: op.params.heads as usize, tokens: job.tokens, shape: cached[KEYS].shape, masks },
         owners: Owners::of(op, job),
         pairs,
         live: 2 * groups.start..2 * groups.end,
         unusual_rows: rows,
-        copy,
-        pair_room: pair_room.as_chunks_mut().0,
     };
 
     // Only the merging has to wait for the blocks before.
     if !groups.is_empty() {
         let (queries, slopes) = ticket.fixed().split_at(op.layout.fixed[0]);
-        block.score([queries, slopes, keys], [biases, weights], room.as_chunks_mut().0, statistics);
-        block.mix((weights, values), room, statistics);
+        block.weigh(queries, slopes, rooms);
+        block.mix(rooms);
+    } else if job.is_last {
+        block.see_nothing(rooms);
     }
     ticket.update(|running| {
         let [sums, running] = parts(running, op.layout.running);
-        let running = &mut running.as_chunks_mut().0[..pairs];
-        if !groups.is_empty() {
-            probe.span(Phase::HvxCompute, 2, || block.merge([weights, values], room, statistics, (running, sums)));
-        }
-        if job.is_last {
-            probe.span(Phase::Output, job.first_token, || unit::finish(op, job, sums, running, results));
+        let results = job.is_last.then_some(&mut *results);
+        if !groups.is_empty() || job.is_last {
+            probe.span(Phase::HvxCompute, 2, || block.merge(rooms, running.as_chunks_mut().0, sums, results));
         }
     });
 }
 
 impl Block<'_> {
+    /// The pairs of a band.
+    #[inline(always)]
+    fn pairs_of(&self, band: usize) -> Range<usize> {
+        band * TILE..self.pairs.min((band + 1) * TILE)
+    }
+
     /// The queries times the live ones among some `keys`.
     fn by_keys<'p>(&self, queries: &'p [Vector], keys: &'p [Vector]) -> Product<'p> {
         let depth = self.cached[KEYS].shape.across;
@@ -104,87 +133,116 @@ impl Block<'_> {
         }
     }
 
-    /// Leaves in `copy` the `tiles` of one half of the block, with zeros for the cells that are not kept.
+    /// Makes a `copy` of one half of the block, with zeros for the cells that are not kept. Gives the part after the stripe of ones.
     #[cold]
-    fn copy_some(&mut self, half: usize, tiles: &[Vector], is_kept: &dyn Fn(usize) -> bool) {
+    fn copy_some<'c>(&self, half: usize, copy: &'c mut [Vector], is_kept: &dyn Fn(usize) -> bool) -> &'c mut [Vector] {
+        let (tiles, ones) =
+            if half == KEYS { (self.keys, 0) } else { (self.values, self.cached[half].ones_len(self.op)) };
         let shape = self.cached[half].shape;
-        hvx::copy(&tiles[..shape.len()], self.copy);
-        shape.leave_out(self.copy, &mut (0..shape.cells()).filter(|&cell| !is_kept(cell)));
+        hvx::copy(&tiles[..ones + shape.len()], copy);
+        let cells = &mut copy[ones..][..shape.len()];
+        shape.leave_out(cells, &mut (0..shape.cells()).filter(|&cell| !is_kept(cell)));
+        cells
     }
 
-    /// Fills `scores` and `peaks`. It works in `biases` and `room`.
+    /// Makes the weights, and the maxima among the statistics.
     #[inline(never)]
-    fn score(
-        &mut self,
-        [queries, slopes, keys]: [&[Vector]; 3],
-        [biases, room]: [&mut [Vector]; 2],
-        scores: &mut [Tile],
-        peaks: &mut [Peak],
-    ) {
+    fn weigh(&self, queries: &[Vector], slopes: &[Vector], rooms: &mut Rooms) {
         let Self { op, probe, header, cached: [cached, _], unusual_rows: hvx_rows, .. } = *self;
         let stripes = self.live.len();
         let masks = self.readers.masks.from(self.live.start / 2);
         self.cached.iter().for_each(|half| self.readers.find(&half.spoilt, &header.poisoned));
-
-        let mut largest_bias = 0;
-        let mut convert_mask = || largest_bias = probe.span(Phase::Prepare, 0, || masks.to_biases(stripes / 2, biases));
         hvx_rows.clear();
-        let products = op.desk.map(|desk| {
-            cached.find_outliers(keys, header.query_bound());
-            self.readers.find(&cached.outliers, hvx_rows);
+
+        if let Some(desk) = op.desk {
+            cached.find_outliers(self.keys, header.query_bound(), self.large_keys);
+            self.readers.find(self.large_keys, hvx_rows);
             self.readers.find(&cached.oversized, hvx_rows);
             if !header.oversized.is_empty() {
                 hvx_rows.include(&header.oversized);
             }
-            if !cached.outliers.is_empty() {
-                self.copy_some(KEYS, keys, &|cell| !cached.outliers.contains(cell));
+            if !self.large_keys.is_empty() {
+                let safe_keys = self.copy_some(KEYS, rooms.scratch, &|cell| !self.large_keys.contains(cell));
+                self.by_keys(queries, safe_keys).on_hmx(desk, probe, Scale::One, rooms.weights, &mut || {});
             }
-            let safe_keys = if cached.outliers.is_empty() { keys } else { &*self.copy };
-            self.by_keys(queries, safe_keys).on_hmx(desk, probe, Scale::One, room, &mut convert_mask)
-        });
-        if products.is_none() {
-            convert_mask();
+        }
+        let (scores, bias_room) = rooms.scratch.split_at_mut(stripes * TILE);
+        let (mut bias_room, mut biases, mut largest_bias) = (Some(bias_room), None, 0);
+        let mut convert_mask = || {
+            probe.span(Phase::Prepare, 0, || match bias_room.take().filter(|_| op.params.has_short_scores()) {
+                Some(room) => {
+                    let quads = op.params.bias_quads(self.readers.tokens);
+                    let (all, largest) = Biases::new(masks, self.owners, [quads, stripes], room);
+                    (biases, largest_bias) = ((largest < LARGE_BIAS).then_some(all), largest);
+                }
+                None => largest_bias = masks.largest(stripes / 2),
+            })
+        };
+        // Without outliers the scratch is free, so the mask is converted while HMX works.
+        match op.desk.filter(|_| self.large_keys.is_empty()) {
+            Some(desk) => {
+                _ = self.by_keys(queries, self.keys).on_hmx(desk, probe, Scale::One, rooms.weights, &mut convert_mask)
+            }
+            None => convert_mask(),
         }
         if largest_bias >= NOT_FINITE {
             self.poison_by_mask(masks);
         }
 
         probe.span(Phase::HvxCompute, 0, || {
-            let is_short = products.is_some() && op.params.plain != 0 && largest_bias < LARGE_BIAS;
-            if let Some(products) = products {
-                let largest = if is_short {
-                    scores::shorten(op, products, stripes, (masks.within(biases), self.owners), scores, peaks)
-                } else {
-                    largest_halfword(products.as_flattened())
-                };
-                if scores::is_coarse(op, largest) {
-                    scores::find_coarse_rows(op, products, [self.pairs, stripes], (masks, self.owners), hvx_rows);
+            let (scores, weights) = (scores.as_chunks_mut().0, rooms.weights.as_chunks_mut::<TILE>().0);
+            for (band, statistics) in rooms.statistics.iter_mut().enumerate() {
+                let (tiles, pairs) = (&mut weights[band * stripes..][..stripes], self.pairs_of(band).len());
+                let mut peaks = long::no_peaks();
+                let is_unusual =
+                    biases.as_mut().is_none_or(|biases| short::score(op, tiles, pairs, biases, scores, &mut peaks));
+                if is_unusual || !hvx_rows.is_empty() {
+                    let room = rooms.products.as_chunks_mut().0;
+                    self.score_long(band, [queries, slopes], (tiles, biases.is_some()), room, (scores, &mut peaks));
                 }
-            }
-            if is_short && hvx_rows.is_empty() {
-                return;
-            }
-            let product = self.by_keys(queries, keys);
-            let mut owners = self.owners;
-            for (pair, peak) in peaks.iter_mut().enumerate() {
-                let long = Long { op, slopes: slopes[pair], masks: owners.next_pair().map(|owner| masks.of(owner)) };
-                let (row_of_tiles, at) = (pair / TILE * stripes..(pair / TILE + 1) * stripes, pair % TILE);
-                let (scores, room) = (&mut scores[row_of_tiles.clone()], &mut self.pair_room[..stripes]);
-                let on_hvx = [0, 1].map(|row| products.is_none() || hvx_rows.contains(2 * pair + row));
-                if let Some(products) = products.filter(|_| !is_short && on_hvx != [true; 2]) {
-                    let tops = long.of_tiles(&products[row_of_tiles], at, room);
-                    scores::narrow(room, tops, [true; 2], (scores, at), peak);
-                }
-                if on_hvx != [false; 2] {
-                    product.on_hvx(pair, room);
-                    if !header.oversized.is_empty() || !cached.oversized.is_empty() {
-                        oversized::restore_scores(room, self.live.start, pair, &header.oversized, &cached.oversized);
-                    }
-                    let tops = long.of_floats(room);
-                    scores::narrow(room, tops, on_hvx, (scores, at), peak);
-                }
+                softmax::weigh(scores, pairs, &peaks, tiles);
+                [statistics[0], statistics[1]] = peaks.tops.map(V::cast);
             }
         });
+    }
+
+    /// Scores the rows of a band that need long scores. That is all of them, unless the band `has_short` ones.
+    #[inline(never)]
+    fn score_long(
+        &self,
+        band: usize,
+        [queries, slopes]: [&[Vector]; 2],
+        (products, has_short): (&[Tile], bool),
+        room: &mut [[Vector; 2]],
+        (scores, peaks): (&mut [Tile], &mut Peaks),
+    ) {
+        let Self { op, header, cached: [cached, _], unusual_rows: hvx_rows, .. } = *self;
+        let (masks, mut owners) = (self.readers.masks.from(self.live.start / 2), self.owners);
+        (0..band * TILE).for_each(|_| _ = owners.next_pair());
+        let products = op.desk.map(|_| products);
+        if let Some(products) = products
+            && (has_short || largest_halfword(products.as_flattened()) >= short::least_coarse(op))
+        {
+            short::find_coarse_rows(op, products, self.pairs_of(band), (masks, owners), hvx_rows);
+        }
+        let (product, room) = (self.by_keys(queries, self.keys), &mut room[..self.live.len()]);
+        for pair in self.pairs_of(band) {
+            let slopes = if op.params.plain != 0 { long::plain_slopes() } else { slopes[pair] };
+            let long = Long { op, slopes, masks: owners.next_pair().map(|owner| masks.of(owner)) };
+            let on_hvx = [0, 1].map(|row| products.is_none() || hvx_rows.contains(2 * pair + row));
+            if let Some(products) = products.filter(|_| !has_short && on_hvx != [true; 2]) {
+                let tops = long.of_tiles(products, pair % TILE, room);
+                long::narrow(room, tops, [true; 2], (scores, pair % TILE), peaks);
+            }
+            if on_hvx != [false; 2] {
+                product.on_hvx(pair, room);
+                if !header.oversized.is_empty() || !cached.oversized.is_empty() {
+                    oversized::restore_scores(room, self.live.start, pair, &header.oversized, &cached.oversized);
+                }
+                let tops = long.of_floats(room);
+                long::narrow(room, tops, on_hvx, (scores, pair % TILE), peaks);
+            }
+        }
     }
 
     #[cold]
@@ -198,146 +256,131 @@ impl Block<'_> {
         !self.cached[VALUES].outliers.is_empty() || !self.cached[VALUES].oversized.is_empty()
     }
 
-    /// Turns the scores in `room` into `weights`. HMX, if it is used, then multiplies those by the values, into the same room. If some
-    /// values are large, `copy` gets the others, which alone count.
-    #[inline(never)]
-    fn mix(&mut self, (weights, values): (&mut [Vector], &[Vector]), room: &mut [Vector], peaks: &mut [Peak]) {
-        let Self { op, probe, cached: [_, cached], .. } = *self;
-        if self.has_large_values() {
-            self.copy_some(VALUES, values, &|cell| !cached.outliers.contains(cell) && !cached.oversized.contains(cell));
-        }
-        let stripes = self.live.len();
-        let weigh = |scores: &[Vector], peaks: &mut [Peak], weights: &mut [Vector]| {
-            probe.span(Phase::HvxCompute, 1, || {
-                softmax::weigh(scores.as_chunks().0, stripes, peaks, weights.as_chunks_mut().0);
-                clear_spare_rows(weights, peaks.len(), stripes);
-            })
-        };
-        let Some(desk) = op.desk else { return weigh(room, peaks, weights) };
-
-        // HMX takes most of the rows while the last are weighed, unless its results would reach their scores.
-        let early = if cached.shape.across <= stripes { self.pairs.saturating_sub(1) / TILE * TILE } else { 0 };
-        let usual = if self.has_large_values() { &*self.copy } else { values };
-        let (early_peaks, late_peaks) = peaks.split_at_mut(early);
-        let (early_weights, late_weights) = weights.split_at_mut(early * stripes);
-        let (early_room, late_scores) = room.split_at_mut(early * stripes);
-        let mut weigh_late = || weigh(late_scores, late_peaks, late_weights);
-        if early == 0 {
-            weigh_late();
-        } else {
-            weigh(early_room, early_peaks, early_weights);
-            Product { pairs: early, ..self.by_values(early_weights, usual) }.on_hmx(
-                desk,
-                probe,
-                Scale::Shrunk,
-                early_room,
-                &mut weigh_late,
-            );
-        }
-        let late = Product { pairs: self.pairs - early, ..self.by_values(late_weights, usual) };
-        late.on_hmx(desk, probe, Scale::Shrunk, &mut room[early * cached.shape.across..], &mut || {});
+    /// The stripe of ones and the values. If some are large, it is the copy in `scratch` that lacks those.
+    #[inline(always)]
+    fn usual_values<'v>(&'v self, scratch: &'v [Vector]) -> &'v [Vector] {
+        if self.has_large_values() { scratch } else { self.values }
     }
 
-    /// Merges the block into the state. It follows [`mix`](Self::mix).
+    /// Adds up the weights, which ends the statistics. HMX, if it is used, multiplies them by the usual values at the same time.
+    #[inline(never)]
+    fn mix(&self, rooms: &mut Rooms) {
+        let cached = &self.cached[VALUES];
+        if self.has_large_values() {
+            let is_usual = |cell| !cached.outliers.contains(cell) && !cached.oversized.contains(cell);
+            self.copy_some(VALUES, rooms.scratch, &is_usual);
+        }
+        let (stripes, len) = (self.live.len(), 1 + cached.shape.across);
+        let products = self.op.desk.map(|desk| {
+            let product = Product { stripes: len, ..self.by_values(rooms.weights, self.usual_values(rooms.scratch)) };
+            product.on_hmx(desk, self.probe, Scale::Shrunk, rooms.products, &mut || {})
+        });
+        for (band, statistics) in rooms.statistics.iter_mut().enumerate() {
+            let totals = match products {
+                Some(products) => softmax::totals_of_product(&products[band * len]),
+                None => {
+                    let weights = &rooms.weights.as_chunks().0[band * stripes..][..stripes];
+                    softmax::totals_of_weights(weights, self.pairs_of(band).len())
+                }
+            };
+            [statistics[2], statistics[3]] = totals.map(V::cast);
+        }
+    }
+
+    /// Stands in for both steps above, where nothing is seen.
+    #[inline(never)]
+    fn see_nothing(&self, rooms: &mut Rooms) {
+        rooms.statistics.iter_mut().for_each(|statistics| *statistics = softmax::start(None));
+        zero_from(rooms.products, 0);
+    }
+
+    /// Merges the block into a state's statistics and its `sums`. The last block writes `results` instead of those.
     #[inline(never)]
     fn merge(
-        &mut self,
-        [weights, values]: [&[Vector]; 2],
-        room: &mut [Vector],
-        own: &mut [Statistics],
-        (running, sums): (&mut [Statistics], &mut [Vector]),
+        &self,
+        rooms: &mut Rooms,
+        running: &mut [Statistics],
+        sums: &mut [Vector],
+        results: Option<&mut [Vector]>,
     ) {
-        let len = self.cached[VALUES].shape.across;
-        let sums = sums.as_chunks_mut::<2>().0;
-        softmax::merge(running, own);
-        if self.op.desk.is_some() {
-            add_tiles(room.as_chunks().0, len, own, sums);
-        } else {
-            let product = self.by_values(weights, if self.has_large_values() { self.copy } else { values });
-            for (pair, factors) in own.iter().enumerate() {
-                product.on_hvx(pair, self.pair_room);
-                let scale = |rows: &[Vector; 2]| [0, 1].map(|row| rows[row].cast::<f32>() * factors[row].cast());
-                softmax::accumulate(factors, self.pair_room, scale, &mut sums[pair * len..][..len]);
+        let (len, is_last) = (self.cached[VALUES].shape.across, results.is_some());
+        let (rows, earlier) = match (results, self.header.begin_sums()) {
+            (results, false) => (results.unwrap_or(sums), Earlier::Nowhere),
+            (None, true) => (sums, Earlier::InPlace),
+            (Some(results), true) => (results, Earlier::Apart(sums)),
+        };
+        for (band, (running, own)) in running.iter_mut().zip(&mut *rooms.statistics).enumerate() {
+            let factors = softmax::merge(running, own);
+            let shares = is_last.then(|| softmax::shares(running));
+            let sums = &mut Sums { rows, earlier, len, first_pair: band * TILE, factors: &factors, shares };
+            if self.op.desk.is_some() {
+                let products = &rooms.products.as_chunks().0[band * (1 + len) + 1..][..len];
+                sums.add_tiles(self.pairs_of(band).len(), products);
+            } else {
+                let product = self.by_values(rooms.weights, self.usual_values(rooms.scratch));
+                let room = rooms.products.as_chunks_mut().0;
+                for pair in self.pairs_of(band) {
+                    product.on_hvx(pair, room);
+                    sums.add_pair(pair % TILE, room);
+                }
             }
+            let shares = shares.unwrap_or([float(1.0); 2]);
+            *own = [factors.own[0], factors.own[1], shares[0], shares[1]].map(V::cast);
         }
-        if self.has_large_values() {
-            self.add_outliers([weights, values], room, own, sums);
-            self.add_oversized([weights, values], own, sums);
+        if self.has_large_values() && !self.live.is_empty() {
+            self.add_outliers(rooms, rows);
+            self.add_oversized(rooms, rows);
+        }
+        if is_last {
+            unit::finish(self.op, self.header, self.readers.tokens, rows);
         }
     }
 
     /// Adds the products of the outliers among the values, for the rows that see any.
     #[cold]
-    fn add_outliers(
-        &mut self,
-        [weights, values]: [&[Vector]; 2],
-        room: &mut [Vector],
-        factors: &[Factors],
-        sums: &mut [[Vector; 2]],
-    ) {
+    fn add_outliers(&self, rooms: &mut Rooms, sums: &mut [Vector]) {
         let Self { cached: [_, cached], unusual_rows: rows, .. } = *self;
         rows.clear();
         self.readers.find(&cached.outliers, rows);
         let Some(desk) = self.op.desk.filter(|_| !rows.is_empty()) else { return };
-        self.copy_some(VALUES, values, &|cell| cached.outliers.contains(cell) && !cached.oversized.contains(cell));
+        let is_kept = |cell| cached.outliers.contains(cell) && !cached.oversized.contains(cell);
+        let outliers = self.copy_some(VALUES, rooms.scratch, &is_kept);
         let divisor = V::<i16>::splat(f16::from_f32_const(1.0 / VALUE_DIVISOR).to_bits() as i16).cast();
-        for halves in &mut self.copy[..cached.shape.len()] {
+        for halves in &mut *outliers {
             *halves = halves.cast::<f16>().product(divisor).cast();
             fence();
         }
-        let products = self.by_values(weights, self.copy).on_hmx(desk, self.probe, Scale::Shrunk, room, &mut || {});
+        let product = self.by_values(rooms.weights, outliers);
+        let products = product.on_hmx(desk, self.probe, Scale::Shrunk, rooms.products, &mut || {});
         let len = cached.shape.across;
-        for (pair, half) in rows.iter().map(|row| (row / 2, row % 2)) {
-            for (tile, sums) in products[pair / TILE * len..][..len].iter().zip(&mut sums[pair * len..]) {
-                let [even, odd] = tile[pair % TILE].cast::<f16>().widen();
-                add_scaled(
-                    &mut sums[half],
-                    if half == 0 { even } else { odd },
-                    VALUE_DIVISOR * LIFT,
-                    factors[pair][half],
-                );
+        for row in rows.iter() {
+            let (band, pair) = (row / 2 / TILE, row / 2 % TILE);
+            for (tile, sum) in products[band * len..][..len].iter().zip(&mut sums[row * len..]) {
+                let [even, odd] = tile[pair].cast::<f16>().widen();
+                let term = if row % 2 == 0 { even } else { odd };
+                sums::add_to_row(sum, row, term, VALUE_DIVISOR * LIFT, &rooms.statistics[band]);
             }
         }
     }
 
     /// The same for the oversized ones, which are multiplied on HVX.
     #[cold]
-    fn add_oversized(&mut self, [weights, values]: [&[Vector]; 2], factors: &[Factors], sums: &mut [[Vector; 2]]) {
+    fn add_oversized(&self, rooms: &mut Rooms, sums: &mut [Vector]) {
         let Self { cached: [_, cached], unusual_rows: rows, .. } = *self;
         rows.clear();
         self.readers.find(&cached.oversized, rows);
         if rows.is_empty() {
             return;
         }
-        self.copy_some(VALUES, values, &|cell| cached.oversized.contains(cell));
-        let product = self.by_values(weights, self.copy);
+        let oversized = self.copy_some(VALUES, rooms.scratch, &|cell| cached.oversized.contains(cell));
+        let (product, room) = (self.by_values(rooms.weights, oversized), rooms.products.as_chunks_mut().0);
         let len = cached.shape.across;
-        for (pair, half) in rows.iter().map(|row| (row / 2, row % 2)) {
-            product.on_hvx(pair, self.pair_room);
-            for (terms, sums) in self.pair_room.iter().zip(&mut sums[pair * len..][..len]) {
-                add_scaled(&mut sums[half], terms[half].cast(), oversized::DIVISOR, factors[pair][half]);
+        for row in rows.iter() {
+            product.on_hvx(row / 2, room);
+            for (terms, sum) in room.iter().zip(&mut sums[row * len..][..len]) {
+                let factors = &rooms.statistics[row / 2 / TILE];
+                sums::add_to_row(sum, row, terms[row % 2].cast(), oversized::DIVISOR, factors);
             }
         }
     }
-}
-
-/// Adds HMX's `products`, whose rows have `len` tiles.
-#[inline(never)]
-fn add_tiles(products: &[Tile], len: usize, factors: &[Factors], sums: &mut [[Vector; 2]]) {
-    let mut sums = &mut sums[..factors.len() * len];
-    for (row_of_tiles, factors) in factors.chunks(TILE).enumerate() {
-        let products = &products[row_of_tiles * len..][..len];
-        for (at, factors) in (0..TILE).zip(factors) {
-            // This also makes up for HMX's shrinking.
-            let own = Q::narrow(factors[0].cast() * float(LIFT), factors[1].cast() * float(LIFT));
-            let sums = sums.split_off_mut(..len).expect("each pair has its sums");
-            softmax::accumulate(factors, products, |tile: &Tile| tile[at].cast::<f16>().widening_mul(own), sums);
-        }
-    }
-}
-
-/// It is a call, so that no loop around it holds a qfloat.
-#[inline(never)]
-fn add_scaled(sum: &mut Vector, terms: V<f32>, gain: f32, factor: Vector) {
-    *sum = ((terms * float(gain)).get() * factor.cast() + sum.cast::<f32>()).get().cast();
 }

@@ -4,10 +4,13 @@
 //! in which two positions share the words of a vector.
 
 use super::guard::{self, Cells, NOT_FINITE};
+use super::jobs::Job;
 use super::{KEYS, Op, VALUES, oversized};
-use crate::hvx::{V, Vector, half_magnitudes, largest_halfword, strided, strided_mut, transpose_words, zero_from};
+use crate::hvx::{V, Vector, half_magnitudes, largest_halfword, strided, strided_mut, transpose, zero_from};
 use crate::math::int;
 use crate::ops::convert;
+use core::cell::Cell;
+use core::ops::Range;
 use fastrpc_idl::DataType;
 use fastrpc_idl::matmul::HMX_TILE_VECTORS as TILE;
 use half::f16;
@@ -22,7 +25,7 @@ pub struct Cached {
     pub spoilt: Cells,
     /// Those that are [oversized](super::oversized).
     pub oversized: Cells,
-    /// Those that are too large for HMX. Among the keys, that depends on the unit in hand.
+    /// The values that are too large for HMX.
     pub outliers: Cells,
 }
 
@@ -37,17 +40,33 @@ pub struct Shape {
 }
 
 impl Cached {
-    /// Turns the `rows` that have arrived into `tiles`.
+    /// Puts the `rows` of a piece, which have arrived, into the `tiles`.
     #[inline(never)]
-    pub fn load(&mut self, op: &Op, half: usize, positions: usize, rows: &mut [Vector], tiles: &mut [Vector]) {
+    pub fn load(&mut self, op: &Op, half: usize, job: &Job, rows: &mut [Vector], tiles: &mut [Vector]) {
+        let (positions, piece) = (job.positions(op).len(), job.piece_positions(op));
+        if piece.is_empty() {
+            return;
+        }
         let (across, along) = (op.layout.widths[half] / 32, positions.next_multiple_of(64) / 32);
-        self.shape = Shape { is_values: half == VALUES, across, along, joined: op.params.joined };
-        let (rows, tiles) = (&mut rows[..self.shape.len()], &mut tiles[..self.shape.len()]);
-        self.spoilt.clear();
-        self.outliers.clear();
-        self.oversized.clear();
-        self.clean(op, half, positions, rows);
-        self.largest = if half == KEYS { tile_keys(rows, across, tiles) } else { tile_values(rows, self.shape, tiles) };
+        if piece.start == 0 {
+            self.shape = Shape { is_values: half == VALUES, across, along, joined: op.params.joined };
+            self.largest = 0;
+            self.spoilt.clear();
+            self.outliers.clear();
+            self.oversized.clear();
+        }
+        let pairs = piece.start / 2..piece.end.next_multiple_of(64) / 2;
+        let (rows, tiles) = (&mut rows[..pairs.len() * across], &mut tiles[..self.shape.len()]);
+        self.clean(op, half, piece.clone(), rows);
+        let largest = match half {
+            KEYS => tile_keys(rows, across, &mut tiles[pairs.start * across..]),
+            _ => tile_values(rows, self.shape, pairs, tiles),
+        };
+        self.largest = self.largest.max(largest);
+        if piece.end < positions {
+            return;
+        }
+
         if self.largest >= NOT_FINITE {
             self.shape.find(tiles, NOT_FINITE, &self.spoilt);
             self.shape.leave_out(tiles, &mut self.spoilt.iter());
@@ -55,28 +74,34 @@ impl Cached {
         }
         // No weight is above 1. fp32 holds any sum on HVX, so nothing is an outlier there.
         if half == VALUES && op.desk.is_some() {
-            self.find_outliers(tiles, positions as f32);
+            self.find_outliers(tiles, positions as f32, &self.outliers);
         }
+    }
+
+    /// Vectors in the stripe of ones that comes before the values, which HMX alone uses.
+    #[inline(always)]
+    pub fn ones_len(&self, op: &Op) -> usize {
+        if op.desk.is_some() { self.shape.along * TILE } else { 0 }
     }
 
     /// Notes the cells that are not [safe](guard::is_safe) with `factor`.
     #[inline(always)]
-    pub fn find_outliers(&self, tiles: &[Vector], factor: f32) {
-        self.outliers.clear();
+    pub fn find_outliers(&self, tiles: &[Vector], factor: f32, found: &Cells) {
+        found.clear();
         if !guard::is_safe(self.largest, factor) {
-            self.shape.find(tiles, guard::least_unsafe(factor), &self.outliers);
+            self.shape.find(tiles, guard::least_unsafe(factor), found);
         }
     }
 
     /// Leaves the rows in fp16, padded with zeros to multiples of 64 both ways.
     #[inline(always)]
-    fn clean(&self, op: &Op, half: usize, positions: usize, rows: &mut [Vector]) {
+    fn clean(&self, op: &Op, half: usize, positions: Range<usize>, rows: &mut [Vector]) {
         let (tensor, pitch) = (op.cache[half], self.shape.across / 2);
-        let (present, absent) = rows.split_at_mut(positions * pitch);
+        let (present, absent) = rows.split_at_mut(positions.len() * pitch);
         if tensor.data_type == DataType::Q8_0 {
             let blocks = tensor.shape[0] / DataType::Q8_0.block_columns();
-            oversized::find_cells(present, positions, pitch, blocks, &self.oversized);
-            for (index, cell) in present.chunks_mut(pitch).enumerate() {
+            oversized::find_cells(present, positions.clone(), pitch, blocks, &self.oversized);
+            for (index, cell) in positions.zip(present.chunks_mut(pitch)) {
                 if !self.oversized.is_empty() && self.oversized.contains(index) {
                     convert::q8_to_scaled_f16(cell, f16::from_f32_const(1.0 / oversized::DIVISOR));
                 } else {
@@ -160,19 +185,25 @@ impl Shape {
 /// Both give the bits of the largest magnitude.
 #[inline(never)]
 fn tile_keys(rows: &[Vector], across: usize, tiles: &mut [Vector]) -> u16 {
+    let largest = Cell::new(V::<i16>::zero());
+    let note = |words: Vector| {
+        largest.set(largest.get().max(half_magnitudes(words)));
+        words
+    };
     for (rows, tiles) in rows.chunks(across * TILE).zip(tiles.chunks_mut(across * TILE)) {
-        transpose_words(rows, tiles);
+        transpose(rows, tiles, false, note);
     }
-    largest_halfword(rows)
+    largest.get().greatest()
 }
 
 #[inline(never)]
-fn tile_values(rows: &[Vector], shape: Shape, tiles: &mut [Vector]) -> u16 {
+fn tile_values(rows: &[Vector], shape: Shape, pairs: Range<usize>, tiles: &mut [Vector]) -> u16 {
     let (pitch, stripe) = (shape.across / 2, shape.along * TILE);
     let mut largest = V::<i16>::zero();
     for column in 0..pitch {
         let (lower, upper) = tiles[2 * column * stripe..][..2 * stripe].split_at_mut(stripe);
-        let [even, odd] = [0, 1].map(|row| strided(&rows[row * pitch + column..], 2 * pitch, stripe));
+        let [even, odd] = [0, 1].map(|row| strided(&rows[row * pitch + column..], 2 * pitch, pairs.len()));
+        let (lower, upper) = (&mut lower[pairs.clone()], &mut upper[pairs.clone()]);
         for ((lower, upper), (even, odd)) in lower.iter_mut().zip(upper).zip(even.zip(odd)) {
             [*lower, *upper] = even.zip_halfwords(odd);
             largest = largest.max(half_magnitudes(even).max(half_magnitudes(odd)));

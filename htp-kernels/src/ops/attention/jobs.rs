@@ -1,19 +1,23 @@
 //! The order of a thread's work.
 //!
-//! Sweeps go in windows. Within one, each block goes to every sweep before the next does, and the threads take those *visits* in turn.
-//! A visit waits only for earlier ones, so the earliest that is not over can always go on.
+//! Sweeps go in windows. Within one, each block goes to every sweep before the next does. Such a *visit* is two loads, and then
+//! a task for each unit. The threads take either whole visits in turn, or single loads and single units, with the loads some way ahead.
+//!
+//! Every thread keeps to one order of all the tasks, in which each waits only for earlier ones. So the earliest can always go on.
 
-use super::Op;
+use super::{KEYS, Op};
+use crate::broadcast::Issue;
 use crate::relay::Turn;
 use core::ops::Range;
+use fastrpc_idl::attention::Params;
 
-/// A visit loads the keys and the values, and then attends for each unit of the sweep.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Task {
     LoadKeys,
     LoadValues,
     Attend,
-    /// At the first block, a unit's state is set up first. For the first unit that is before the loads, whose data takes longer to come.
+    /// At the first block, a unit's state is set up first. A thread that has the whole visit does that for the first unit
+    /// before the loads, whose data takes longer to come.
     Start,
     StartAndAttend,
 }
@@ -23,39 +27,90 @@ pub enum Task {
 #[repr(align(8))]
 pub struct Job {
     pub task: Task,
+    /// Of a load.
+    pub piece: u8,
     /// Whether it is the cache's last block.
     pub is_last: bool,
     pub first_head: usize,
     pub first_token: usize,
     pub tokens: usize,
     pub sequence: usize,
-    pub first_position: usize,
-    pub positions: usize,
     /// The unit's state. The step is the block's number.
     pub turn: Turn,
+    /// The block's tiles.
+    pub issue: Issue,
 }
 
-pub struct Jobs<'a> {
-    op: &'a Op<'a>,
+impl Job {
+    /// Those of its block. A job with any more fields would be moved by `memcpy`.
+    #[inline(always)]
+    pub fn positions(&self, op: &Op) -> Range<usize> {
+        let first = (self.turn.step * op.params.block) as usize;
+        first..op.cache[KEYS].shape[1].min(first + op.params.block as usize)
+    }
+
+    /// Those of its piece, from the start of the block. At the end of the cache there may be none.
+    #[inline(always)]
+    pub fn piece_positions(&self, op: &Op) -> Range<usize> {
+        let start_of = |piece: u8| self.positions(op).len().min(usize::from(piece) << op.params.piece_bits);
+        start_of(self.piece)..start_of(self.piece + 1)
+    }
+}
+
+/// Walks through one thread's share of the loads, or of the units.
+struct Cursor {
     /// From the window's first sweep to the end of all.
     sweeps: Range<usize>,
+    /// The window's number.
     round: u32,
     block: u32,
     /// The sweep's place in the window.
     place: usize,
-    /// Jobs of this visit that have been given out or left out.
-    given: usize,
+    /// The visit's number, and where its tiles are.
+    visit: usize,
+    issue: Issue,
+    /// Which of the visit's items it is at, and how many a visit has.
+    item: usize,
+    items: usize,
 }
 
-impl<'a> Jobs<'a> {
-    pub fn new(op: &'a Op<'a>, sweeps: Range<usize>, thread: usize) -> Self {
-        let mut jobs = Self { op, sweeps, round: 0, block: 0, place: 0, given: 0 };
-        jobs.skip_visits(thread);
-        jobs
+impl Cursor {
+    fn new(params: &Params, sweeps: Range<usize>, items: usize, thread: usize) -> Self {
+        let issue = Issue { slot: 0, round: 0 };
+        let mut cursor = Self { sweeps, round: 0, block: 0, place: 0, visit: 0, issue, item: 0, items };
+        if params.shares_blocks != 0 {
+            cursor.skip_items(params, thread, 1);
+        } else {
+            cursor.skip_visits(params, thread);
+        }
+        cursor
     }
 
-    fn skip_visits(&mut self, count: usize) {
-        let params = self.op.params;
+    /// Moves on to the thread's next item.
+    fn advance(&mut self, params: &Params) {
+        let threads = params.threads as usize;
+        let (items, visits) = if params.shares_blocks != 0 { (threads, 1) } else { (1, threads) };
+        self.skip_items(params, items, visits);
+    }
+
+    /// After a visit's last item, it goes on by so many `visits`.
+    #[inline(always)]
+    fn skip_items(&mut self, params: &Params, count: usize, visits: usize) {
+        self.item += count;
+        while self.item >= self.items {
+            self.item -= self.items;
+            self.skip_visits(params, visits);
+        }
+    }
+
+    /// `count` is at most the number of blocks in VTCM.
+    #[inline(never)]
+    fn skip_visits(&mut self, params: &Params, count: usize) {
+        self.visit += count;
+        self.issue.slot += count;
+        if self.issue.slot >= params.resident as usize {
+            self.issue = Issue { slot: self.issue.slot - params.resident as usize, round: self.issue.round + 1 };
+        }
         self.place += count;
         while let window @ 1.. = self.sweeps.len().min(params.window as usize)
             && self.place >= window
@@ -69,6 +124,56 @@ impl<'a> Jobs<'a> {
             }
         }
     }
+
+    /// A task of its visit, for one unit.
+    #[inline(always)]
+    fn job(&self, op: &Op, task: Task, piece: u8, unit: usize) -> Job {
+        let params = op.params;
+        let (units, tokens) = (params.units as usize, params.tokens as usize);
+        let (rest, head_group) = params.radices[0].div_rem((self.sweeps.start + self.place) as u32);
+        let (sequence, token_group) = params.radices[1].div_rem(rest);
+        let first_token = (token_group as usize * units + unit) * tokens;
+        Job {
+            task,
+            piece,
+            is_last: self.block + 1 == params.blocks,
+            first_head: (head_group * params.heads) as usize,
+            first_token,
+            tokens: (op.queries.shape[1] - first_token).min(tokens),
+            sequence: sequence as usize,
+            turn: Turn { slot: self.place * units + unit, round: self.round, step: self.block },
+            issue: self.issue,
+        }
+    }
+}
+
+pub struct Jobs<'a> {
+    op: &'a Op<'a>,
+    loads: Cursor,
+    units: Cursor,
+    /// The next piece of the next load.
+    piece: u8,
+    /// By how many units the loads are ahead.
+    lead: usize,
+    /// Whether the next unit's state has been set up.
+    is_started: bool,
+    /// Where a cache is one block, the thread has a state of its own. This is its next unit's turn there.
+    own_turn: Turn,
+}
+
+impl<'a> Jobs<'a> {
+    pub fn new(op: &'a Op<'a>, sweeps: Range<usize>, thread: usize) -> Self {
+        Self {
+            op,
+            loads: Cursor::new(op.params, sweeps.clone(), op.cache.len(), thread),
+            units: Cursor::new(op.params, sweeps, op.params.units as usize, thread),
+            piece: 0,
+            // At first, DMA is left to the block that all are waiting for.
+            lead: 0,
+            is_started: false,
+            own_turn: Turn { slot: thread, round: 0, step: 0 },
+        }
+    }
 }
 
 impl Iterator for Jobs<'_> {
@@ -76,43 +181,43 @@ impl Iterator for Jobs<'_> {
 
     #[inline(never)]
     fn next(&mut self) -> Option<Job> {
-        let params = self.op.params;
-        let (units, tokens, block) = (params.units as usize, params.tokens as usize, params.block as usize);
-        if self.given == 3 + units {
-            self.given = 0;
-            self.skip_visits(params.threads as usize);
-        }
-        if self.sweeps.is_empty() {
-            return None;
-        }
-        let is_first_block = self.block == 0;
-        if self.given == 0 && !is_first_block {
-            self.given = 1;
-        }
-        let (task, unit) = match self.given {
-            0 => (Task::Start, 0),
-            1 => (Task::LoadKeys, 0),
-            2 => (Task::LoadValues, 0),
-            given @ 4.. if is_first_block => (Task::StartAndAttend, given - 3),
-            given => (Task::Attend, given - 3),
+        let Self { op, ref mut loads, ref mut units, .. } = *self;
+        let (params, shares_blocks) = (op.params, op.params.shares_blocks != 0);
+        let is_load_due = !loads.sweeps.is_empty()
+            && (units.sweeps.is_empty()
+                || loads.visit * units.items <= units.visit * units.items + units.item + self.lead);
+        let must_start = units.block == 0 && !self.is_started;
+        let task = match is_load_due {
+            true if must_start && !shares_blocks => Task::Start,
+            // Keys take longer than values, so threads that share them change places from round to round.
+            true if loads.item ^ (loads.issue.round & params.shares_blocks) as usize == KEYS => Task::LoadKeys,
+            true => Task::LoadValues,
+            false if units.sweeps.is_empty() => return None,
+            false if must_start => Task::StartAndAttend,
+            false => Task::Attend,
         };
-        self.given += 1;
-
-        let (rest, head_group) = params.radices[0].div_rem((self.sweeps.start + self.place) as u32);
-        let (sequence, token_group) = params.radices[1].div_rem(rest);
-        let first_token = (token_group as usize * units + unit) * tokens;
-        let first_position = self.block as usize * block;
-        Some(Job {
-            task,
-            is_last: self.block + 1 == params.blocks,
-            first_head: (head_group * params.heads) as usize,
-            first_token,
-            tokens: (self.op.queries.shape[1] - first_token).min(tokens),
-            sequence: sequence as usize,
-            first_position,
-            positions: (self.op.cache[0].shape[1] - first_position).min(block),
-            turn: Turn { slot: self.place * units + unit, round: self.round, step: self.block },
-        })
+        let is_load = matches!(task, Task::LoadKeys | Task::LoadValues);
+        let (unit, cursor) = if is_load { (0, loads) } else { (units.item, units) };
+        let mut job = cursor.job(op, task, self.piece, unit);
+        if params.blocks == 1 {
+            job.turn = self.own_turn;
+        }
+        match task {
+            Task::Start => self.is_started = true,
+            Task::LoadKeys | Task::LoadValues if u32::from(self.piece) + 1 < params.pieces() => self.piece += 1,
+            Task::LoadKeys | Task::LoadValues => {
+                cursor.advance(params);
+                self.piece = 0;
+            }
+            Task::Attend | Task::StartAndAttend => {
+                cursor.advance(params);
+                self.is_started = false;
+                self.own_turn.round += 1;
+                // Halfway between the last reader of a slot and its next, a load is least likely to wait or to be waited for.
+                self.lead = if shares_blocks { ((params.resident - 1) * params.units / 2) as usize } else { 0 };
+            }
+        }
+        Some(job)
     }
 }
 
@@ -130,7 +235,7 @@ impl Owners {
         Self { head: 0, token: 0, tokens: job.tokens, heads: op.params.heads as usize }
     }
 
-    /// The head and the token of each of the next two rows. A row with no partner pairs with itself.
+    /// The head and the token of each of the next two rows. Beyond the last row, the last head's tokens come round again.
     #[inline(always)]
     pub fn next_pair(&mut self) -> [(usize, usize); 2] {
         [(); 2].map(
@@ -139,8 +244,8 @@ impl Owners {
                 let owner = (self.head, self.token);
                 if self.token + 1 < self.tokens {
                     self.token += 1;
-                } else if self.head + 1 < self.heads {
-                    (self.head, self.token) = (self.head + 1, 0);
+                } else {
+                    (self.head, self.token) = ((self.head + 1).min(self.heads - 1), 0);
                 }
                 owner
             },

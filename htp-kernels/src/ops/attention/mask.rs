@@ -1,8 +1,8 @@
 //! A unit's mask for one block.
 
+use super::Op;
 use super::guard::NOT_FINITE;
 use super::jobs::Job;
-use super::{Op, scores};
 use crate::hvx::{V, Vector, fill_from, half_magnitudes, strided, zero_from};
 use core::ops::Range;
 use half::f16;
@@ -32,12 +32,13 @@ impl<'a> Masks<'a> {
             (_, 0) => job.tokens,
             _ => job.tokens * op.params.heads as usize,
         };
-        let groups = job.positions.div_ceil(64);
+        let positions = job.positions(op).len();
+        let groups = positions.div_ceil(64);
         if op.mask.is_none() {
             zero_from(&mut vectors[..groups], 0);
         }
-        for row in (0..count).filter(|_| !job.positions.is_multiple_of(64)) {
-            fill_from(&mut vectors[row * token_pitch..][..groups], 2 * job.positions, V::<i16>::splat(MASKED).cast());
+        for row in (0..count).filter(|_| !positions.is_multiple_of(64)) {
+            fill_from(&mut vectors[row * token_pitch..][..groups], 2 * positions, V::<i16>::splat(MASKED).cast());
         }
         Self { vectors, head_pitch, token_pitch, count }
     }
@@ -65,31 +66,11 @@ impl<'a> Masks<'a> {
         first..1 + (first + 1..groups).rfind(is_live).unwrap_or(first)
     }
 
-    /// Turns the first `groups` into [biases](scores::bias) in `room`. Gives the bits of the largest magnitude that is seen.
+    /// The bits of the largest magnitude that is seen in the first `groups`.
     #[inline(never)]
-    pub fn to_biases(self, groups: usize, room: &mut [Vector]) -> u16 {
-        // Whole rows follow one another, and make one long run.
-        let (runs, len) = if groups == self.token_pitch { (1, self.count * groups) } else { (self.count, groups) };
-        let mut largest = V::<i16>::zero();
-        for start in (0..runs).map(|run| run * self.token_pitch) {
-            let (fours, rest) = self.vectors[start..][..len].as_chunks::<4>();
-            let (biases, other_biases) = room[start..][..len].as_chunks_mut::<4>();
-            for (&masks, biases) in fours.iter().zip(biases) {
-                let [a, b, c, d] = masks.map(seen_magnitudes);
-                largest = largest.max(a.max(b).max(c.max(d)));
-                *biases = masks.map(scores::bias).map(V::cast);
-            }
-            for (&mask, bias) in rest.iter().zip(other_biases) {
-                largest = largest.max(seen_magnitudes(mask));
-                *bias = scores::bias(mask).cast();
-            }
-        }
-        largest.greatest()
-    }
-
-    /// The same rows in other `vectors`.
-    pub fn within(self, vectors: &[Vector]) -> Masks<'_> {
-        Masks { vectors, head_pitch: self.head_pitch, token_pitch: self.token_pitch, count: self.count }
+    pub fn largest(self, groups: usize) -> u16 {
+        let columns = (0..groups).map(|group| strided(&self.vectors[group..], self.token_pitch, self.count));
+        columns.fold(V::<i16>::zero(), |most, column| column.map(seen_magnitudes).fold(most, V::<i16>::max)).greatest()
     }
 
     /// Whether a row has NaN or +∞ in its first `groups`.
@@ -99,7 +80,8 @@ impl<'a> Masks<'a> {
     }
 }
 
+/// Their bits, or 0 where it is masked.
 #[inline(always)]
-fn seen_magnitudes(mask: Vector) -> V<i16> {
+pub fn seen_magnitudes(mask: Vector) -> V<i16> {
     mask.cast::<i16>().equals(V::<i16>::splat(MASKED)).choose(V::zero(), half_magnitudes(mask))
 }

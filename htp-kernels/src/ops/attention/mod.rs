@@ -2,7 +2,7 @@
 //!
 //! Queries, keys, weights and values all go into HMX's tiles, whichever engine multiplies them. `jobs` lists a thread's work, and
 //! `transfers` moves its data. `cache` loads a block, and `unit` starts and finishes a state. Between the two, `block` takes a unit
-//! through a block, by way of `product`, `mask`, `scores` and `softmax`.
+//! through a block, by way of `product`, `mask`, `short` or `long` scores, `softmax` and `sums`.
 //!
 //! `guard` keeps out what fp16 cannot hold, and `oversized` scales what only a Q8_0 cache can.
 
@@ -10,29 +10,35 @@ mod block;
 mod cache;
 mod guard;
 mod jobs;
+mod long;
 mod mask;
 mod oversized;
 mod product;
-mod scores;
+mod short;
 mod softmax;
+mod sums;
 mod transfers;
 mod unit;
 
 use super::Context;
+use crate::broadcast::Broadcast;
 use crate::dma::{Stage, Transfers, stream};
 use crate::failure::{Failure, failure};
 use crate::hmx::{self, Desk};
-use crate::hvx::Vector;
+use crate::hvx::{V, Vector, fill_from};
 use crate::monitor::Probe;
 use crate::pool::{Assistant, Duties};
 use crate::relay::{Relay, Slots};
 use crate::tensor::Tensor;
 use cache::Cached;
+use core::mem::MaybeUninit;
 use core::sync::atomic::AtomicBool;
+use fastrpc_idl::VECTOR_BYTES;
 use fastrpc_idl::attention::{Layout, Params};
 use fastrpc_idl::matmul::HMX_TILE_VECTORS;
 use fastrpc_idl::trace::Phase;
-use guard::Rows;
+use guard::{Cells, Rows};
+use half::f16;
 use jobs::{Job, Jobs, Task};
 
 /// Indices of the two halves of the cache.
@@ -51,6 +57,7 @@ struct Op<'a> {
     sinks: Option<&'a Tensor<'a>>,
     desk: Option<&'a Desk<'a>>,
     states: &'a Relay<'a, unit::Header>,
+    blocks: &'a Broadcast<'a, Cached>,
 }
 
 pub fn run(context: &mut Context, params: &Params, tensors: &[Tensor]) -> Result<(), Failure> {
@@ -58,12 +65,14 @@ pub fn run(context: &mut Context, params: &Params, tensors: &[Tensor]) -> Result
         return Err(failure!(Invalid, "attention cannot have {} tensors", tensors.len()));
     };
     let layout = &Layout::new(params, [keys.shape[0], values.shape[0]]);
-    let state_count = (params.window * params.units) as usize;
+    let state_count = params.states();
     let (bias, rest_of_vtcm) = context.vtcm.split_at_mut(HMX_TILE_VECTORS);
-    let (states, areas) = rest_of_vtcm.split_at_mut(state_count * layout.state());
+    let (states, rest_of_vtcm) = rest_of_vtcm.split_at_mut(state_count * layout.state());
+    let (blocks, areas) = rest_of_vtcm.split_at_mut(params.resident as usize * layout.block());
     let unit = (params.hmx != 0).then(|| hmx::Unit::needed(context.hmx));
     let desk = unit.transpose()?.map(|unit| Desk::new(unit, bias));
-    let mut slots = Slots::new();
+    let mut state_slots = Slots::new();
+    let mut block_slots = [const { MaybeUninit::uninit() }; _];
     let op = Op {
         params,
         layout,
@@ -76,10 +85,17 @@ pub fn run(context: &mut Context, params: &Params, tensors: &[Tensor]) -> Result
         desk: desk.as_ref(),
         states: &Relay::new(
             states,
-            &mut slots,
+            &mut state_slots,
             state_count,
             [layout.fixed.iter().sum(), layout.state()],
             params.blocks,
+        ),
+        blocks: &Broadcast::new(
+            blocks,
+            &mut block_slots,
+            params.resident as usize,
+            layout.tiles,
+            [params.pieces(), params.units],
         ),
     };
     let serve = op.desk.map(|desk| |probe: Probe, duties: &mut Duties| desk.serve(probe, duties));
@@ -89,7 +105,7 @@ pub fn run(context: &mut Context, params: &Params, tensors: &[Tensor]) -> Result
         let (private, area) = area.split_at_mut(layout.private.iter().sum());
         let jobs = Jobs::new(&op, sweeps.clone(), worker.probe.track);
         let mut thread =
-            Thread { op: &op, private, cached: Default::default(), rows: Rows::default(), failed: worker.failed };
+            Thread { op: &op, private, outliers: Cells::default(), rows: Rows::default(), failed: worker.failed };
         stream(worker, area, (params.depth as usize, layout.slot.iter().sum()), &mut thread, jobs);
     })?;
     context.hmx_ops += params.hmx;
@@ -112,8 +128,8 @@ fn parts<const N: usize>(mut area: &mut [Vector], lens: [usize; N]) -> [&mut [Ve
 struct Thread<'a> {
     op: &'a Op<'a>,
     private: &'a mut [Vector],
-    /// What it knows of the keys and the values of its block.
-    cached: [Cached; 2],
+    /// Room for the keys that are too large for HMX, which depends on the unit in hand.
+    outliers: Cells,
     /// Room for the rows that leave the usual path.
     rows: Rows,
     failed: &'a AtomicBool,
@@ -127,15 +143,21 @@ impl Stage for Thread<'_> {
     }
 
     fn compute(&mut self, job: &Job, slot: &mut [Vector], probe: Probe) {
-        let [keys, values, ..] = self.op.layout.private;
-        let mut load = |half: usize, tiles: &mut [Vector]| {
-            probe.span(Phase::Expand, half, || self.cached[half].load(self.op, half, job.positions, slot, tiles))
+        let load = |half: usize, rows: &mut [Vector]| {
+            self.op.blocks.write(job.issue, (half, job.piece.into()), self.failed, |cached, tiles| {
+                probe.span(Phase::Expand, half, || cached.load(self.op, half, job, rows, tiles));
+                // The ones outlast a round. They come with the keys, while the values are still on their way.
+                if half == KEYS && job.issue.round == 0 && job.piece == 0 {
+                    let one = V::<i16>::splat(f16::ONE.to_bits() as i16);
+                    fill_from(tiles, (tiles.len() - self.op.layout.ones) * VECTOR_BYTES, one.cast());
+                }
+            })
         };
         match job.task {
-            Task::LoadKeys => return load(KEYS, &mut self.private[..keys]),
-            Task::LoadValues => return load(VALUES, &mut self.private[keys..][..values]),
+            Task::LoadKeys => return load(KEYS, slot),
+            Task::LoadValues => return load(VALUES, slot),
             Task::Start | Task::StartAndAttend => self.op.states.open(job.turn, self.failed, |fixed, running| {
-                let [_, queries, per_head] = parts(slot, self.op.layout.operands);
+                let [queries, _, per_head] = parts(slot, self.op.layout.operands);
                 probe.span(Phase::Prepare, job.first_token, || {
                     unit::start(self.op, job, queries, per_head, [fixed, running])
                 })
@@ -143,7 +165,8 @@ impl Stage for Thread<'_> {
             Task::Attend => {}
         }
         if job.task != Task::Start {
-            block::attend(self, job, slot, probe);
+            let (op, failed) = (self.op, self.failed);
+            op.blocks.read(job.issue, failed, |cached, tiles| block::attend(self, job, (cached, tiles), slot, probe));
         }
     }
 

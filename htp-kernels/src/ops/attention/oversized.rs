@@ -6,6 +6,7 @@
 use super::guard::{Cells, NOT_FINITE, Rows};
 use crate::hvx::{V, Vector, fence, fill_from, half_magnitudes, strided};
 use crate::math::{self, float, int};
+use core::ops::Range;
 use fastrpc_idl::{DataType, VECTOR_BYTES};
 use half::f16;
 
@@ -16,15 +17,15 @@ const LEAST_SCALE: u16 = f16::from_f32_const(512.0).to_bits();
 const NAN_OR_LARGE_CODE: u8 = 0x7e;
 const BLOCK_BYTES: usize = DataType::Q8_0.block_bytes();
 
-/// Adds the oversized ones among `count` cells, which start with so many `blocks` of Q8_0 and lie `pitch` vectors apart. A cell with a
+/// Adds the oversized ones among the cells of some `positions`, which start with so many `blocks` of Q8_0 and lie `pitch` vectors apart. A cell with a
 /// scale that is not finite gets codes other than zero, since before v79 zero times NaN is zero.
 #[inline(never)]
-pub fn find_cells(cells: &mut [Vector], count: usize, pitch: usize, blocks: usize, found: &Cells) {
+pub fn find_cells(cells: &mut [Vector], positions: Range<usize>, pitch: usize, blocks: usize, found: &Cells) {
     // It is quicker to look at all of them, which mostly settles it.
-    if largest_scale(cells, count, pitch, blocks) < LEAST_SCALE {
+    if largest_scale(cells, positions.len(), pitch, blocks) < LEAST_SCALE {
         return;
     }
-    for (index, cell) in cells.chunks_mut(pitch).enumerate() {
+    for (index, cell) in positions.zip(cells.chunks_mut(pitch)) {
         match largest_scale(cell, 1, pitch, blocks) {
             ..LEAST_SCALE => {}
             LEAST_SCALE..NOT_FINITE => found.insert(index),

@@ -2,7 +2,7 @@
 
 use crate::CHIP;
 use crate::hmx::{Desk, Operands, Scale};
-use crate::hvx::{Permutation, V, Vector, strided_mut};
+use crate::hvx::{Permutation, V, Vector};
 use crate::monitor::Probe;
 use fastrpc_idl::matmul::HMX_TILE_VECTORS as TILE;
 use half::f16;
@@ -24,14 +24,6 @@ pub type Tile = [Vector; TILE];
 #[inline(always)]
 pub fn pair_at(pair: usize, tiles: usize) -> usize {
     pair / TILE * tiles * TILE + pair % TILE
-}
-
-/// Zeroes the rows that fill up the last row of tiles, so that their results pass every check.
-#[inline(never)]
-pub fn clear_spare_rows(tiles: &mut [Vector], pairs: usize, len: usize) {
-    for spare in pairs..pairs.next_multiple_of(TILE) {
-        strided_mut(&mut tiles[pair_at(spare, len)..], TILE, len).for_each(|pair| *pair = V::zero());
-    }
 }
 
 /// `pairs` of rows of `depth` tiles, times an even number of `stripes` of that depth, which are `pitch` vectors apart.

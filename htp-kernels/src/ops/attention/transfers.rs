@@ -19,14 +19,18 @@ impl Op<'_> {
     #[inline(never)]
     fn fetch_block(&self, half: usize, job: &Job, transfers: &mut Transfers) {
         let (params, tensor) = (self.params, self.cache[half]);
+        let piece = job.piece_positions(self);
+        if piece.is_empty() {
+            return;
+        }
         let head = params.head_shares[half].div_rem(job.first_head as u32).0 as usize;
         let sequence = params.sequence_shares[half].div_rem(job.sequence as u32).0 as usize;
         let blocks = tensor.shape[0] >> tensor.data_type.block_columns().ilog2();
         let lines = Lines {
-            offset: tensor.row([job.first_position, head, sequence]),
+            offset: tensor.row([job.positions(self).start + piece.start, head, sequence]),
             stride: tensor.strides[0],
             bytes: blocks * (tensor.data_type.block_bytes() << params.joined),
-            count: job.positions,
+            count: piece.len(),
             at: 0,
             pitch: 2 * self.layout.widths[half],
         };
@@ -35,15 +39,16 @@ impl Op<'_> {
 
     #[inline(never)]
     fn fetch_operands(&self, job: &Job, transfers: &mut Transfers) {
-        let (params, [mask_len, queries_len, _]) = (self.params, self.layout.operands);
-        let queries_at = mask_len * VECTOR_BYTES;
-        let heads_at = queries_at + queries_len * VECTOR_BYTES;
+        let (params, [queries_len, mask_len, _]) = (self.params, self.layout.operands);
+        let mask_at = queries_len * VECTOR_BYTES;
+        let heads_at = mask_at + mask_len * VECTOR_BYTES;
         if let Some(mask) = self.mask.filter(|_| job.task != Task::Start) {
             let (sequence, pitch) = (params.mask_periods[1].div_rem(job.sequence as u32).1, 2 * params.block as usize);
             for head in 0..if self.has_head_masks() { params.heads as usize } else { 1 } {
                 let slice = params.mask_periods[0].div_rem((job.first_head + head) as u32).1;
-                let offset = mask.row([job.first_token, slice as usize, sequence as usize]) + 2 * job.first_position;
-                let (at, bytes) = (head * job.tokens * pitch, 2 * job.positions);
+                let offset =
+                    mask.row([job.first_token, slice as usize, sequence as usize]) + 2 * job.positions(self).start;
+                let (at, bytes) = (mask_at + head * job.tokens * pitch, 2 * job.positions(self).len());
                 transfers.lines(
                     Direction::Fetch,
                     mask,
@@ -53,9 +58,11 @@ impl Op<'_> {
         }
         if job.task != Task::Attend {
             let [token_stride, head_stride, _] = self.queries.strides;
-            let place = (queries_at, 4 * self.layout.widths[KEYS]);
+            let place = (0, 4 * self.layout.widths[KEYS]);
             self.rows(job, Direction::Fetch, self.queries, [token_stride, head_stride], place, transfers);
-            for (index, tensor) in [self.slopes].into_iter().chain(self.sinks).enumerate() {
+            let slopes = (params.plain == 0).then_some(self.slopes);
+            for (index, tensor) in [slopes, self.sinks].into_iter().enumerate() {
+                let Some(tensor) = tensor else { continue };
                 let (at, count) = (heads_at + index * VECTOR_BYTES, params.heads as usize);
                 let lines =
                     Lines { offset: 4 * job.first_head, stride: 4, bytes: 4, count, at, pitch: 2 * VECTOR_BYTES };

@@ -2,16 +2,18 @@
 
 use super::guard::{NOT_FINITE, Rows};
 use super::jobs::{Job, Owners};
-use super::product::{clear_spare_rows, pair_at};
-use super::softmax::{self, Statistics};
-use super::{KEYS, Op, VALUES, oversized, parts, scores};
-use crate::CHIP;
-use crate::hvx::{self, Q, V, Vector, fill_from, half_magnitudes, map_strided, strided, strided_mut, zero_from};
+use super::product::pair_at;
+use super::softmax::{self, with_lane};
+use super::{KEYS, Op, VALUES, long, oversized, parts};
+use crate::hvx::{self, Q, V, Vector, fill_from, half_magnitudes, row_groups, strided, strided_mut, zero_from};
 use crate::math::float;
 use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use fastrpc_idl::DataType;
+use fastrpc_idl::attention::QUAD;
 use fastrpc_idl::matmul::HMX_TILE_VECTORS as TILE;
 use half::f16;
+
+const QUAD_ROWS: usize = 2 * QUAD;
 
 /// The part of a state that the scalar core reads.
 #[derive(Default)]
@@ -21,12 +23,21 @@ pub struct Header {
     pub oversized: Rows,
     /// The bits of [`query_bound`](Self::query_bound).
     bound: AtomicU32,
+    /// 1 if a block has written the sums. With a byte here, the compiler would set headers up by copying bytes.
+    has_sums: AtomicU32,
 }
 
 impl Header {
     /// What a key's largest magnitude must be multiplied by, to bound its scores. No query's magnitudes add up to more.
     pub fn query_bound(&self) -> f32 {
         f32::from_bits(self.bound.load(Relaxed))
+    }
+
+    /// Notes that a block writes the sums, and tells whether another has done so. Only the thread whose turn it is may ask.
+    pub fn begin_sums(&self) -> bool {
+        let has_sums = self.has_sums.load(Relaxed) != 0;
+        self.has_sums.store(1, Relaxed);
+        has_sums
     }
 
     /// Starts on queries that are `pairs` of rows, `depth` tiles long.
@@ -70,7 +81,7 @@ impl Header {
 pub fn start(op: &Op, job: &Job, query_rows: &mut [Vector], per_head: &[Vector], [fixed, running]: [&mut [Vector]; 2]) {
     let header = op.states.header(job.turn.slot);
     let [queries, slopes] = parts(fixed, op.layout.fixed);
-    let [sums, statistics] = parts(running, op.layout.running);
+    let [_, statistics] = parts(running, op.layout.running);
     let rows = job.tokens * op.params.heads as usize;
     let (pairs, depth) = (rows.div_ceil(2), op.layout.widths[KEYS] / 32);
 
@@ -86,30 +97,39 @@ pub fn start(op: &Op, job: &Job, query_rows: &mut [Vector], per_head: &[Vector],
         header.admit_queries(queries, pairs, depth);
     }
 
-    zero_from(sums, 0);
-    let (statistics, slopes) = (&mut statistics.as_chunks_mut().0[..pairs], &mut slopes[..pairs]);
+    header.has_sums.store(0, Relaxed);
+    let statistics = &mut statistics.as_chunks_mut().0[..pairs.div_ceil(TILE)];
     if op.params.plain != 0 && op.sinks.is_none() {
         // All heads start alike.
-        fill_from(slopes, 0, V::<i16>::splat(f16::from_f32_const(scores::NATURAL).to_bits() as i16).cast());
-        statistics.iter_mut().for_each(|statistics| *statistics = softmax::start(None));
-        return;
+        return statistics.iter_mut().for_each(|statistics| *statistics = softmax::start(None));
     }
     let mut owners = Owners::of(op, job);
-    for (slopes, statistics) in slopes.iter_mut().zip(statistics) {
-        let heads = owners.next_pair().map(|(head, _)| head);
-        let of_heads = |index: usize| heads.map(|head| per_head[2 * head + index].cast().spread(0));
-        *slopes = scores::slopes(of_heads(0));
-        *statistics = softmax::start(op.sinks.map(|_| of_heads(1)));
+    for (band, statistics) in statistics.iter_mut().enumerate() {
+        let mut sinks = [V::zero(); 2];
+        for pair in band * TILE..pairs.min((band + 1) * TILE) {
+            let heads = owners.next_pair().map(|(head, _)| head);
+            let of_heads = |index: usize| heads.map(|head| per_head[2 * head + index].cast().spread(0));
+            // A state has no room for slopes that are all 1.
+            if let Some(slopes) = slopes.get_mut(pair) {
+                *slopes = long::slopes(of_heads(0));
+            }
+            if op.sinks.is_some() {
+                let own = of_heads(1);
+                sinks = [0, 1].map(|row| with_lane(sinks[row], pair % TILE, own[row]));
+            }
+        }
+        *statistics = softmax::start(op.sinks.map(|_| sinks));
     }
     if op.sinks.is_some() {
         header.admit_sinks(per_head, job.tokens);
     }
 }
 
-/// Pads `count` rows of fp32 with zeros. Where heads are joined, each goes to the columns of its own.
+/// Pads `count` rows of fp32 with zeros, and adds rows of zeros up to a whole quad. Where heads are joined, each goes to the columns of its own.
 #[inline(always)]
 fn pad_queries(op: &Op, count: usize, rows: &mut [Vector]) {
     let (len, columns) = (op.layout.widths[KEYS] / 32, op.queries.shape[0]);
+    zero_from(&mut rows[count * len..count.next_multiple_of(QUAD_ROWS) * len], 0);
     if columns == 32 * len {
         return;
     }
@@ -126,24 +146,35 @@ fn pad_queries(op: &Op, count: usize, rows: &mut [Vector]) {
     }
 }
 
-/// Scales `count` rows of fp32 into tiles.
+/// Scales `count` rows of fp32 into tiles. The rows that fill up the last band are zeros, so that their results pass every check.
 #[inline(never)]
 fn tile_queries(op: &Op, count: usize, rows: &[Vector], tiles: &mut [Vector]) {
-    let (len, scale) = (op.layout.widths[KEYS] / 32, float(op.params.scale));
-    let narrow = |[even, odd]: [Vector; 2]| Q::narrow(even.cast() * scale, odd.cast() * scale).cast();
-    for first in (0..count).step_by(32) {
-        let (pairs, tiles) = ((count - first).min(32) / 2, &mut tiles[pair_at(first / 2, len)..]);
-        for tile in (0..len).filter(|_| pairs > 0) {
-            let even = &rows[first * len + tile..];
-            map_strided([even, &even[len..]], 2 * len, (&mut tiles[tile * TILE..], 1), pairs, narrow);
+    let (pitch, scale) = (op.layout.widths[KEYS] / 64, float(op.params.scale));
+    let (rows, tiles) = (rows.as_chunks().0, tiles.as_chunks_mut::<TILE>().0.as_chunks_mut::<2>().0);
+    for band in 0..count.div_ceil(32) {
+        let quads = (count - 32 * band).min(32).div_ceil(QUAD_ROWS);
+        for (two, tiles) in tiles[band * pitch..][..pitch].iter_mut().enumerate() {
+            let [first, second] = tiles.each_mut().map(|tile| tile.as_chunks_mut::<QUAD>().0);
+            let groups = row_groups::<QUAD_ROWS>(&rows[32 * band * pitch + two..], pitch, quads);
+            for ((first, second), rows) in first.iter_mut().zip(&mut *second).zip(groups) {
+                [*first, *second] = [0, 1].map(
+                    #[inline(always)]
+                    |stripe| {
+                        [0, 2, 4, 6].map(
+                            #[inline(always)]
+                            |even| {
+                                Q::narrow(rows[even][stripe].cast() * scale, rows[even + 1][stripe].cast() * scale)
+                                    .cast()
+                            },
+                        )
+                    },
+                );
+            }
+            if quads < TILE / QUAD {
+                tiles.iter_mut().for_each(|tile| zero_from(&mut tile[QUAD * quads..], 0));
+            }
         }
     }
-    // A row with no partner pairs with itself. If the compiler saw that, it would multiply once and copy the qfloat.
-    if count % 2 == 1 {
-        let last = &rows[(count - 1) * len..];
-        map_strided([last, core::hint::black_box(last)], 1, (&mut tiles[pair_at(count / 2, len)..], TILE), len, narrow);
-    }
-    clear_spare_rows(tiles, count.div_ceil(2), len);
 }
 
 /// The queries' largest magnitude, and the sum over their columns of each one's largest.
@@ -161,55 +192,20 @@ fn survey(tiles: &[Vector], pairs: usize, depth: usize) -> (u16, f32) {
     (most.greatest(), f32::from_bits(bound.spread_sum().cast::<i32>().first() as u32))
 }
 
-/// Divides the rows' sums of values by their sums of weights.
+/// Readies the `results` of a unit with so many `tokens` to be stored.
 #[inline(never)]
-pub fn finish(op: &Op, job: &Job, sums: &[Vector], statistics: &[Statistics], results: &mut [Vector]) {
-    let rows = job.tokens * op.params.heads as usize;
-    let len = op.layout.widths[VALUES] / 32;
-    let own_len = len >> op.params.joined;
-    let (sums, rows_each) = (sums.as_chunks::<2>().0, rows >> op.params.joined);
-    for first in (0..rows).step_by(32) {
-        let count = (rows - first).min(32);
-        let shares = softmax::shares(&statistics[first / 2..(first + count).div_ceil(2)]);
-        let (sums, results) = (&sums[first / 2 * len..], &mut results[first * len..][..count * len]);
-        let whole_pairs = if op.params.joined == 0 { count / 2 } else { 0 };
-        for pair in 0..whole_pairs {
-            let (sums, results) = (&sums[pair * len..][..len], &mut results[2 * pair * len..][..2 * len]);
-            let shares = [shares.spread(2 * pair), shares.spread(2 * pair + 1)];
-            let (even, odd) = results.split_at_mut(len);
-            let twos = even.as_chunks_mut::<2>().0.iter_mut().zip(odd.as_chunks_mut::<2>().0);
-            for ((even, odd), &[first, second]) in twos.zip(sums.as_chunks::<2>().0) {
-                [*even, *odd] = [0, 1].map(
-                    #[inline(always)]
-                    |row| [first[row], second[row]].map(|sum| apportion(sum, shares[row])),
-                );
-            }
-        }
-        // Where heads are joined, each row takes the columns of its own.
-        for row in 2 * whole_pairs..count {
-            let cached_head = (1..1 << op.params.joined).filter(|head| first + row >= head * rows_each).count();
-            let share = shares.spread(row);
-            for (sums, result) in
-                sums[row / 2 * len + cached_head * own_len..][..own_len].iter().zip(&mut results[row * len..])
-            {
-                *result = apportion(sums[row % 2], share);
-            }
+pub fn finish(op: &Op, header: &Header, tokens: usize, results: &mut [Vector]) {
+    let (rows, len) = (tokens * op.params.heads as usize, op.layout.widths[VALUES] / 32);
+    // Where heads are joined, each row takes the columns of its own.
+    let (own_len, rows_each) = (len >> op.params.joined, rows >> op.params.joined);
+    for cached_head in 1..1 << op.params.joined {
+        for row in cached_head * rows_each..(cached_head + 1) * rows_each {
+            let (start, own) = results[row * len..].split_at_mut(cached_head * own_len);
+            hvx::copy(&own[..own_len], start);
         }
     }
-    let poisoned = &op.states.header(job.turn.slot).poisoned;
-    if !poisoned.is_empty() {
-        poison(poisoned, &mut results[..rows * len], len);
-    }
-}
-
-/// Both are finite, and far from overflowing. A row that saw nothing has a share of zero, which before v79 is not quite that.
-#[inline(always)]
-fn apportion(sum: Vector, share: V<f32>) -> Vector {
-    let product = (sum.cast() * share).get();
-    if CHIP.extended_qfloat {
-        product.cast()
-    } else {
-        sum.cast::<f32>().magnitude().min(share.cast()).equals(V::zero()).choose(V::zero(), product.cast())
+    if !header.poisoned.is_empty() {
+        poison(&header.poisoned, &mut results[..rows * len], len);
     }
 }
 

@@ -1,0 +1,169 @@
+//! *Long* scores: words, in 1024ths of ln 2.
+//!
+//! They serve the soft cap, ALiBi, large biases, and the rows that are multiplied on HVX. Less their row's greatest, they fit the
+//! same tiles as [short](super::short) ones.
+
+use super::Op;
+use super::mask::MASKED;
+use super::product::Tile;
+use super::short::ORIGIN;
+use super::softmax::{NONE, Peaks, REACH, UNIT, round_up, with_lane};
+use crate::hvx::{Q, V, Vector, fence};
+use crate::math::{self, float, int};
+use core::f32::consts::LOG2_E;
+use fastrpc_idl::VECTOR_BYTES;
+use fastrpc_idl::matmul::HMX_TILE_VECTORS as TILE;
+use half::f16;
+
+/// Takes a score in natural units to a long one.
+pub const NATURAL: f32 = UNIT * LOG2_E;
+
+#[inline(always)]
+fn short(value: i16) -> V<i16> {
+    V::<i16>::splat(value)
+}
+
+/// Those of a band before any row is scored. No halfword is above such a floor, so rows that stay like this get no weight.
+#[inline(always)]
+pub fn no_peaks() -> Peaks {
+    Peaks { tops: [int(NONE); 2], floors: short(u16::MAX as i16), shifts: V::zero() }
+}
+
+/// [`slopes`] of 1.
+#[inline(always)]
+pub fn plain_slopes() -> Vector {
+    short(f16::from_f32_const(NATURAL).to_bits() as i16).cast()
+}
+
+/// The factors that take the masks of two rows with these slopes to long scores, in the layout of a tile.
+#[inline(always)]
+pub fn slopes([even, odd]: [V<f32>; 2]) -> Vector {
+    Q::narrow(even * float(NATURAL), odd * float(NATURAL)).cast()
+}
+
+/// The long score for one of any size. Beyond a knee it rises with the logarithm, so huge scores keep their order. Two that
+/// differ by more than the rounding of a query to fp16 still differ by 8 halvings.
+#[inline(always)]
+pub fn compress(score: V<f32>) -> V<i32> {
+    const KNEE: i32 = ((1 << 28) as f32).to_bits() as i32;
+    /// It keeps the integer between [`NONE`] and its negative. No queries and keys that are finite on the CPU reach it.
+    const MOST_STEPS: i32 = 46 << 23;
+    let (magnitude, sign) = (score.magnitude(), score.cast::<i32>().shift_right(31));
+    let linear = magnitude.min(int(KNEE));
+    let steps = (magnitude - linear).min(int(MOST_STEPS));
+    (linear.cast::<f32>().truncate().add_shifted(steps, 1) ^ sign) - sign
+}
+
+/// Makes the long scores of a pair of rows, which have a vector each for every stripe. Its methods give the greatest, lane by lane.
+#[derive(Clone, Copy)]
+pub struct Long<'a> {
+    pub op: &'a Op<'a>,
+    pub slopes: Vector,
+    pub masks: [&'a [Vector]; 2],
+}
+
+impl Long<'_> {
+    /// From vector `at` of HMX's tiles.
+    #[inline(always)]
+    pub fn of_tiles(&self, products: &[Tile], at: usize, scores: &mut [[Vector; 2]]) -> [V<i32>; 2] {
+        if self.op.params.cap[0].to_bits() == 0 {
+            return self.of_halves(products, at, f16::from_f32(UNIT * self.op.params.gain), scores);
+        }
+        for (to, tile) in scores.iter_mut().zip(products) {
+            *to = tile[at].cast::<f16>().widen().map(V::cast);
+            fence();
+        }
+        self.of_floats(scores)
+    }
+
+    #[inline(never)]
+    fn of_halves(&self, products: &[Tile], at: usize, unit: f16, scores: &mut [[Vector; 2]]) -> [V<i32>; 2] {
+        let unit = short(unit.to_bits() as i16).cast();
+        let widen = |tiles: &&[Tile; 2], _: &_, stripe: usize| {
+            // Both stripes at once are more than the registers hold.
+            fence();
+            tiles[stripe][at % TILE].cast::<f16>().widening_mul(unit)
+        };
+        self.score(products.as_chunks().0.iter(), widen, V::<f32>::truncate, scores)
+    }
+
+    /// From products in fp32, which they replace.
+    #[inline(never)]
+    pub fn of_floats(&self, scores: &mut [[Vector; 2]]) -> [V<i32>; 2] {
+        if self.op.params.cap[0].to_bits() != 0 {
+            cap(scores, self.op.params.cap);
+        }
+        let unit = float(UNIT * self.op.params.gain);
+        let widen = |(): &(), rows: &[[Vector; 2]; 2], stripe: usize| {
+            // Both stripes at once are more than the registers hold.
+            fence();
+            rows[stripe].map(|row| row.cast() * unit)
+        };
+        self.score(core::iter::repeat(()), widen, compress, scores)
+    }
+
+    /// It takes two stripes at a time. A masked score is about the least integer, which is so far below [`NONE`] that its weight is zero.
+    #[inline(always)]
+    fn score<T>(
+        &self,
+        products: impl Iterator<Item = T>,
+        widen: impl Fn(&T, &[[Vector; 2]; 2], usize) -> [Q; 2],
+        to_integer: impl Fn(V<f32>) -> V<i32>,
+        scores: &mut [[Vector; 2]],
+    ) -> [V<i32>; 2] {
+        let (mut tops, slopes) = ([int(NONE); 2], self.slopes.cast());
+        let places = scores.as_chunks_mut::<2>().0.iter_mut().zip(self.masks[0].iter().zip(self.masks[1]));
+        for ((scores, (even, odd)), products) in places.zip(products) {
+            let masks = even.zip_halfwords(*odd);
+            let both = [0, 1].map(
+                #[inline(always)]
+                |stripe| {
+                    let biases = masks[stripe].cast::<f16>().widening_mul(slopes);
+                    let products = widen(&products, scores, stripe);
+                    // Each word has a halfword for each row. As the high half of a word, that is a ceiling on the row's score.
+                    let is_hidden = masks[stripe].cast::<i16>().equals(short(MASKED));
+                    let ceilings = is_hidden.choose(short(i16::MIN), short(i16::MAX)).cast::<i32>();
+                    let score = |row: usize| to_integer((products[row] + biases[row]).get());
+                    [score(0).min(ceilings.rotate(VECTOR_BYTES - 2)), score(1).min(ceilings)]
+                },
+            );
+            tops = [0, 1].map(|row| both[0][row].max(both[1][row]).max(tops[row]));
+            *scores = both.map(|rows| rows.map(V::cast));
+        }
+        tops
+    }
+}
+
+/// Applies the soft cap to products in fp32.
+#[inline(never)]
+fn cap(products: &mut [[Vector; 2]], [cap, inverse]: [f32; 2]) {
+    for product in products.as_flattened_mut() {
+        *product = (math::tanh((product.cast() * float(inverse)).get()) * float(cap)).get().cast();
+        fence();
+    }
+}
+
+/// Puts long scores, less their greatest, into vector `at` of the tiles. `tops` has that among its lanes. Only the `wanted` rows change.
+#[inline(never)]
+pub fn narrow(
+    long: &[[Vector; 2]],
+    tops: [V<i32>; 2],
+    wanted: [bool; 2],
+    (tiles, at): (&mut [Tile], usize),
+    peaks: &mut Peaks,
+) {
+    let tops = tops.map(|top| round_up(top.spread_max(4)));
+    let [even, odd] = wanted.map(|is_wanted| i32::from(is_wanted) * 0xffff);
+    let own = int(even | (odd << 16));
+    for ([even, odd], tile) in long.iter().zip(tiles) {
+        let gaps =
+            V::<i16>::saturate(even.cast::<i32>().saturating_sub(tops[0]), odd.cast::<i32>().saturating_sub(tops[1]));
+        tile[at % TILE] = (gaps + short(ORIGIN)).cast().blend(tile[at % TILE], own);
+    }
+    for row in (0..2).filter(|&row| wanted[row]) {
+        peaks.tops[row] = with_lane(peaks.tops[row], at, tops[row]);
+    }
+    let own = with_lane(V::zero(), at, own);
+    peaks.floors = short(ORIGIN.wrapping_sub(REACH)).blend(peaks.floors, own);
+    peaks.shifts = V::zero().blend(peaks.shifts, own);
+}

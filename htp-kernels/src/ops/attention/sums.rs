@@ -1,0 +1,139 @@
+//! A band's sums of values: rows of fp32, with a vector for every stripe of the values.
+//!
+//! The first block that a unit sees writes them and the later ones add to them. The last block divides as it adds, and writes the
+//! results in their place. So a cache of one block needs no sums.
+
+use super::product::Tile;
+use super::softmax::{ByRow, Factors, LIFT, Statistics};
+use crate::hvx::{Q, Two, V, Vector, fence, map_row_pairs};
+use crate::math::float;
+use core::ops::Range;
+use fastrpc_idl::matmul::HMX_TILE_VECTORS as TILE;
+use half::f16;
+
+/// Where a block's terms go.
+pub struct Sums<'a> {
+    /// All the unit's pairs of rows, which have `len` vectors each.
+    pub rows: &'a mut [Vector],
+    pub earlier: Earlier<'a>,
+    pub len: usize,
+    /// The first of the band.
+    pub first_pair: usize,
+    pub factors: &'a Factors,
+    /// At the last block, what the sums are multiplied by.
+    pub shares: Option<ByRow<f32>>,
+}
+
+/// Where the sums of the blocks before are.
+#[derive(Clone, Copy)]
+pub enum Earlier<'a> {
+    Nowhere,
+    InPlace,
+    Apart(&'a [Vector]),
+}
+
+impl Sums<'_> {
+    /// Adds HMX's `products` for so many `pairs`, a tile for each stripe.
+    #[inline(never)]
+    pub fn add_tiles(&mut self, pairs: usize, products: &[Tile]) {
+        let factors = self.factors;
+        // This also makes up for HMX's shrinking.
+        let own = Q::narrow(factors.own[0] * float(LIFT), factors.own[1] * float(LIFT));
+        let products = products.as_chunks::<2>().0;
+        for (two, tiles) in products.iter().enumerate() {
+            self.add(
+                two,
+                0..pairs,
+                #[inline(always)]
+                |pair, stripe| tiles[stripe][pair % TILE].cast::<f16>().widening_mul(own.spread(pair)),
+            );
+        }
+    }
+
+    /// Adds the `products` of one pair, which have a vector of each row in fp32 for every stripe.
+    #[inline(never)]
+    pub fn add_pair(&mut self, pair: usize, products: &[[Vector; 2]]) {
+        let factors = self.factors;
+        for (two, stripes) in products[..self.len].as_chunks::<2>().0.iter().enumerate() {
+            self.add(
+                two,
+                pair..pair + 1,
+                #[inline(always)]
+                |pair, stripe| {
+                    // Both stripes at once are more than the registers hold.
+                    fence();
+                    [0, 1].map(|row| stripes[stripe][row].cast::<f32>() * factors.own[row].spread(pair))
+                },
+            );
+        }
+    }
+
+    /// Takes two stripes through some `pairs`. `terms` gives those of both rows, for a pair and one of the two stripes.
+    #[inline(always)]
+    fn add(&mut self, two: usize, pairs: Range<usize>, terms: impl Fn(usize, usize) -> [Q; 2]) {
+        let (pitch, earlier_factors) = (self.len / 2, self.factors.earlier);
+        let start = 2 * (self.first_pair + pairs.start) * pitch + two;
+        let (rows, shape) = (&mut self.rows.as_chunks_mut().0[start..], [pitch, pairs.len()]);
+        // A loop for each case keeps the choice out of it.
+        macro_rules! each_pair {
+            (from: $from:expr, adds: $adds:literal, shares: $shares:expr) => {
+                map_row_pairs(
+                    $from,
+                    rows,
+                    shape,
+                    #[inline(always)]
+                    |index, sums| {
+                        let pair = pairs.start + index;
+                        let earlier = if $adds { Some((sums, &earlier_factors)) } else { None };
+                        sum_up(pair, [terms(pair, 0), terms(pair, 1)], earlier, $shares)
+                    },
+                )
+            };
+        }
+        match (self.earlier, &self.shares) {
+            (Earlier::Nowhere, None) => each_pair!(from: None, adds: false, shares: None),
+            (Earlier::Nowhere, Some(shares)) => each_pair!(from: None, adds: false, shares: Some(shares)),
+            (Earlier::InPlace, None) => each_pair!(from: None, adds: true, shares: None),
+            (Earlier::Apart(sums), Some(shares)) => {
+                each_pair!(from: Some(&sums.as_chunks().0[start..]), adds: true, shares: Some(shares))
+            }
+            _ => unreachable!("the last block, and no other, moves the sums"),
+        }
+    }
+}
+
+/// Two stripes of a pair's rows: the `terms` of each stripe, plus the `earlier` sums times their factors, all times the `shares`.
+#[inline(always)]
+fn sum_up(
+    pair: usize,
+    terms: [[Q; 2]; 2],
+    earlier: Option<([Two; 2], &ByRow<f32>)>,
+    shares: Option<&ByRow<f32>>,
+) -> [Two; 2] {
+    [0, 1].map(
+        #[inline(always)]
+        |row| {
+            let mut sums = [terms[0][row], terms[1][row]];
+            if let Some((earlier, factors)) = earlier {
+                let factor = factors[row].spread(pair);
+                sums = [earlier[row][0].cast() * factor + sums[0], earlier[row][1].cast() * factor + sums[1]];
+            }
+            if let Some(shares) = shares {
+                // As a qfloat, it saves converting each sum. Before v79 the product also clears what is left of a sum of zeros.
+                let share = shares[row].spread(pair) + V::zero();
+                sums = [sums[0] * share, sums[1] * share];
+            }
+            [sums[0].get().cast(), sums[1].get().cast()]
+        },
+    )
+}
+
+/// Adds a further `term` times `gain` to a `sum` of one row. `scales` has the factors of its band's sums, and then the shares.
+///
+/// It is a call, so that no loop around it holds a qfloat.
+#[inline(never)]
+pub fn add_to_row(sum: &mut Vector, row: usize, term: V<f32>, gain: f32, scales: &Statistics) {
+    let [factor, share] = [0, 2].map(|first| scales[first + row % 2].cast::<f32>().spread(row / 2 % TILE));
+    let scaled = ((term * float(gain)).get() * factor).get();
+    *sum = (scaled * share + sum.cast::<f32>()).get().cast();
+}
