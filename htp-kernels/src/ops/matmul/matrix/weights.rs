@@ -105,6 +105,9 @@ impl Extent {
                     least = least.min(less_one(a).min(less_one(b)));
                     sum = (a + b + sum).get();
                     square = (a * a + b * b + square).get();
+                    if Fm::MINS && Fm::GROUPS > 1 {
+                        fence();
+                    }
                 });
                 if Fm::PAIRS > 1 {
                     fence();
