@@ -36,7 +36,7 @@ enum Piece {
     /// Consecutive nodes. The program numbers them from the first.
     Dsp {
         nodes: Range<usize>,
-        compiled: Compiled,
+        compiled: Box<Compiled>,
     },
     /// A node that the DSP declines.
     Cpu(usize),
@@ -46,7 +46,7 @@ enum Piece {
 /// Cuts a graph at the nodes that the DSP declines, which are rare.
 fn cut(npu: &Npu, graph: Graph, nodes: &[Tensor]) -> Result<Vec<Piece>> {
     let for_dsp = |range: Range<usize>| {
-        Compiled::new(npu, graph, &nodes[range.clone()]).map(|compiled| Piece::Dsp { nodes: range, compiled })
+        Compiled::new(npu, graph, &nodes[range.clone()]).map(|compiled| Piece::Dsp { nodes: range, compiled: compiled.into() })
     };
     if let Ok(whole) = for_dsp(0..nodes.len()) {
         return Ok(vec![whole]);
@@ -134,7 +134,7 @@ impl Stream {
         let mut program = &compiled.program;
         let has_scratch = self.scratch.as_ref().map_or(0, Buffer::len) >= program.scratch_bytes();
         let mut tasks = if has_scratch { program.tasks(&operands, self.scratch.as_ref()) } else { Vec::new() };
-        if !program.is_plain() && !(has_scratch && tasks.iter().all(Task::is_ready)) {
+        if !(program.is_plain() || has_scratch && tasks.iter().all(Task::is_ready)) {
             program = compiled.plain(&self.npu)?;
             tasks = program.tasks(&operands, None);
         }

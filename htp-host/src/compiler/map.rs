@@ -194,15 +194,18 @@ fn flag(bits: u32, is_set: bool) -> u32 {
     if is_set { bits } else { 0 }
 }
 
-/// What is to be resident; and each that is written over another, with the first of their line.
+/// A tenant that is written over another, and the first of their line, by their numbers.
+type Heir = (usize, usize);
+
+/// What is to be resident.
 fn tenants(
     flow: &Flow,
     region: &Region,
     choice: Choice,
     vtcm: usize,
-) -> (Vec<(Tenant, Lifetime)>, Vec<(usize, usize)>) {
+) -> (Vec<(Tenant, Lifetime)>, Vec<Heir>) {
     let end = region.members.len();
-    let (mut tenants, mut heirs) = (Vec::<(Tenant, Lifetime)>::new(), Vec::<(usize, usize)>::new());
+    let (mut tenants, mut heirs) = (Vec::<(Tenant, Lifetime)>::new(), Vec::<Heir>::new());
     // A load starts a member before it is needed, and a store may last to the end of the chunk.
     let loaded = |users: &Range<usize>| users.start.saturating_sub(1)..users.end;
     for (number, local) in region.locals.iter().enumerate().filter(|(_, local)| local.can_reside) {

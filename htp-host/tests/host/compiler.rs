@@ -101,8 +101,9 @@ impl Maker {
         let buffers = [rig.upload(bytemuck::cast_slice(&numbers)), rig.upload(bytemuck::cast_slice(&weights))];
         let operands = Vec::from_iter(self.homes.iter().map(|home| buffers[home.buffer].flat(home.bytes.start)));
         let program = rig.session.device().compile(&self.graph, fusions).unwrap();
+        let scratch = rig.session.alloc(program.scratch_bytes().max(1)).unwrap();
         rig.session
-            .run(&program.tasks(&operands))
+            .run(&program.tasks(&operands, Some(&scratch)))
             .unwrap_or_else(|error| panic!("{error} in\n{}\n{program}", self.graph));
         let read = |value: &Value| {
             buffers[0].read_range(self.homes[value.index()].bytes.clone(), |bytes| bytemuck::cast_slice(bytes).to_vec())

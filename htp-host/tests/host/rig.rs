@@ -3,13 +3,17 @@
 use crate::gguf::{Random, value};
 use half::f16;
 use hexagon_sim::{Chip, Config, Holdings, Platform, Simulator};
-use htp_host::{Buffer, DataType, Driver, Engines, Error, Op, Options, Report, Session, Task, Tensor, Tiling};
+use htp_host::{Buffer, DataType, Driver, Engines, Error, Op, Options, Precision, Report, Session, Task, Tensor, Tiling};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 /// One platform on which batches go by queue, and one on which they go by call.
 pub const BOTH_TRANSPORTS: [Platform; 2] = [Platform::ANDROID, Platform::LINUX];
+
+/// What a product on integer HMX may err by, as [`Rig::check`] counts. The random blocks' scales are far apart, so that a step is up
+/// to a 25th of a usual weight, and a weight errs by 0.29 steps. That is 1.2%, and the bound is six times as much.
+pub const INTEGER_TOLERANCE: f64 = 7e-2;
 
 /// The chips whose libraries this build has: all four, unless a developer has asked for fewer.
 pub fn chips() -> impl Iterator<Item = Chip> {
@@ -110,9 +114,11 @@ impl Rig {
             outcome.unwrap_or_else(|error| panic!("{context}: {error}; {:?}", self.simulator.last_fault()));
         // A share of the root of the sum of the terms' squares, at which their rounding errors add up. 8-bit activations
         // err by 0.4% of it, and fp16 by 0.04%; the bounds are six times that. Converted to fp32, floats err hardly at all.
+        let is_in_integers = self.session.device().precision != Precision::Fp16;
         let tolerance = match (report.hmx_ops, case.weights.data_type.block_columns()) {
             (0, 1) => 2e-5,
             (0, _) => 2.4e-2,
+            (_, 2..) if is_in_integers => INTEGER_TOLERANCE,
             _ => 2.4e-3,
         };
         for (index, (&got, (sum, size))) in values.iter().zip(case.reference()).enumerate() {

@@ -1,6 +1,6 @@
 //! Writes a scheduled loop as a Rust function of one `asm!`. `loops.rs` and `sweeps.rs` in `htp-kernels/src/hvx` describe its arguments.
 
-use crate::graph::{Graph, Home, Stream, Value};
+use crate::graph::{Graph, Home, Node, Stream, Value};
 use crate::schedule::Schedule;
 use crate::sweeps;
 use std::collections::BTreeSet;
@@ -13,11 +13,13 @@ const STEPS: usize = 12;
 const STRIPES: usize = 13;
 const PITCH: usize = 10;
 const TABLE: usize = 14;
-// Those of a sweep, beside its steps. Its second pitch comes in a register that the loop needs, and so is moved.
+// Those of a sweep, beside its steps. One with totals has no pitches, and one with pitches no tables.
 const STREAMS: [usize; sweeps::STREAMS] = [8, 9, 10, 11];
 const ARGUMENTS: usize = 14;
 const PITCHES: [usize; 2] = [13, 14];
-const SECOND_PITCH: usize = 15;
+const TOTALS: usize = 13;
+/// It brings the second pitch or the tables. The loop needs it, so those take the place of the arguments once these are loaded.
+const LATECOMER: usize = 15;
 
 fn instruction(graph: &Graph, schedule: &Schedule, index: usize) -> String {
     let (node, pinned, results) = (&graph.nodes[index], &schedule.registers.pinned, &schedule.registers.results);
@@ -51,8 +53,12 @@ fn packet(instructions: &[String]) -> String {
 }
 
 /// Loads the constants and points the pointers. Gives the halfwords of the tables too.
-fn set_up(schedule: &Schedule, lines: &mut Vec<String>) -> Vec<[u16; 64]> {
+fn set_up(graph: &Graph, schedule: &Schedule, lines: &mut Vec<String>) -> Vec<[u16; 64]> {
     let (pinned, mut tables) = (&schedule.registers.pinned, Vec::new());
+    let moves_by_register = |node: &Node| matches!(node.pointer, Some((Stream::Weights(_), _))) && node.text.contains("++m0");
+    if graph.nodes.iter().any(moves_by_register) {
+        lines.extend([format!("r0=#{}", graph.pointers[0].1), "m0=r0".into()]);
+    }
     for &(value, register) in &pinned.vectors {
         match value {
             Value::Splat(word) => lines.extend([format!("r0=##{word}"), format!("v{register}=vsplat(r0)")]),
@@ -73,7 +79,9 @@ fn set_up(schedule: &Schedule, lines: &mut Vec<String>) -> Vec<[u16; 64]> {
         Stream::Output => format!("r{register}=add(r{OUTPUT},#{offset})"),
         Stream::Row(_) => format!("{{ r{register}=r{ROWS}; r{ROWS}=add(r{ROWS},r{PITCH}) }}"),
         Stream::Swept(number) => format!("r{register}=add(r{},#{offset})", STREAMS[number]),
-        Stream::Pitched(number) => format!("r{register}=add(r{},mpyi(r{},#{offset}))", STREAMS[number], PITCHES[number]),
+        Stream::Pitched(number) => {
+            format!("r{register}=add(r{},mpyi(r{},#{offset}))", STREAMS[number], PITCHES[number])
+        }
     }));
     tables
 }
@@ -157,10 +165,7 @@ unsafe fn {name}({parameters}) {{
 pub fn function(name: &str, graph: &Graph, schedule: &Schedule) -> String {
     let pinned = &schedule.registers.pinned;
     let [mut lines, restore] = frame(graph, schedule);
-    if graph.nodes.iter().any(|node| node.text.contains("++m0")) {
-        lines.extend([format!("r0=#{}", graph.pointers[0].1), "m0=r0".into()]);
-    }
-    let tables = set_up(schedule, &mut lines);
+    let tables = set_up(graph, schedule, &mut lines);
 
     let totals = &pinned.vectors[..graph.totals];
     lines.extend([format!("{{ r{PITCH}=asl(r{STRIPES},#7); loop1(2f,r{STRIPES}) }}"), "2:".into()]);
@@ -204,25 +209,28 @@ pub fn sweep(name: &str, graph: &Graph, schedule: &Schedule) -> String {
             lines.push(format!("v{register}=vmem(r{ARGUMENTS}+#{index})"));
         }
     }
+    let keep_arguments = (graph.totals > 0).then(|| format!("r{TOTALS}=r{ARGUMENTS}"));
+    lines.push(packet(&Vec::from_iter(keep_arguments.into_iter().chain([format!("r{ARGUMENTS}=r{LATECOMER}")]))));
     for (number, pitch) in PITCHES.into_iter().enumerate() {
         if graph.pointers.iter().any(|((stream, _), _)| *stream == Stream::Pitched(number)) {
-            assert!(graph.totals == 0, "the second pitch takes the place of the arguments");
-            lines.extend((number == 1).then(|| format!("r{pitch}=r{SECOND_PITCH}")));
             lines.extend([format!("r0=asl(r{pitch},#{})", sweeps::ROWS.ilog2()), format!("m{number}=r0")]);
         }
     }
-    assert!(set_up(schedule, &mut lines).is_empty(), "a sweep has no tables");
+    let tables = set_up(graph, schedule, &mut lines);
     stripe(graph, schedule, &mut lines);
     let totals = || pinned.vectors[..graph.totals].iter().map(|total| total.1).enumerate();
-    let is_qfloat = |index| graph.nodes.iter().any(|node| node.home == Home::Total(index) && node.text.contains("qf32"));
+    let is_qfloat =
+        |index| graph.nodes.iter().any(|node| node.home == Home::Total(index) && node.text.contains("qf32"));
     lines.extend(totals().filter(|total| is_qfloat(total.0)).map(|(_, total)| format!("v{total}.sf=v{total}.qf32")));
-    lines.extend(totals().map(|(index, total)| format!("vmem(r{ARGUMENTS}+#{index})=v{total}")));
+    lines.extend(totals().map(|(index, total)| format!("vmem(r{TOTALS}+#{index})=v{total}")));
     lines.extend(restore);
 
+    let latecomer = if tables.is_empty() { "pitches[1]".into() } else { format!("&const {{ Tables({tables:?}) }}") };
     let parameters = "streams: [*const Vector; 4], pitches: [usize; 2], arguments: *mut Vector, steps: usize";
-    let streams = STREAMS.iter().enumerate().map(|(index, register)| format!("inout(\"r{register}\") streams[{index}] => _, "));
+    let streams =
+        STREAMS.iter().enumerate().map(|(index, register)| format!("inout(\"r{register}\") streams[{index}] => _, "));
     let operands = format!(
-        r#"{}in("r{STEPS}") steps, in("r{}") pitches[0], inout("r{SECOND_PITCH}") pitches[1] => _,
+        r#"{}in("r{STEPS}") steps, inout("r{}") pitches[0] => _, inout("r{LATECOMER}") {latecomer} => _,
             inout("r{ARGUMENTS}") arguments => _"#,
         String::from_iter(streams),
         PITCHES[0],

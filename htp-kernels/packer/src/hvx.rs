@@ -275,6 +275,10 @@ impl V<f32> {
         v(Value::Splat(value.to_bits()))
     }
 
+    pub fn magnitude(self) -> Self {
+        self & V::<i32>::splat(i32::MAX).cast()
+    }
+
     /// Each value in both halfwords of its word.
     pub fn to_halves(self) -> V<f16> {
         let [even, odd] = halves(op_into(Home::VectorPair, Class::Multipliers, "{d}=vcombine({0},{0})", &[self.0]));

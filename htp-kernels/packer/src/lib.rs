@@ -15,6 +15,7 @@ mod packet;
 mod registers;
 mod requantise;
 mod schedule;
+mod survey;
 mod sweeps;
 mod symbolic;
 
@@ -33,6 +34,8 @@ pub enum Work {
     Expand,
     /// Rounds it to tiles of bytes.
     Requantise,
+    /// Sums up its scales. This one is called as a sweep is.
+    Survey,
 }
 
 /// The loops of a format. Some gain nothing from four rows at once.
@@ -44,7 +47,7 @@ pub fn works(format: TileFormat) -> Vec<Work> {
         4
     };
     let pairs = format.pairs_stripes().then_some(Work::TwoStripes);
-    [Work::Expand, Work::Requantise]
+    [Work::Expand, Work::Requantise, Work::Survey]
         .into_iter()
         .chain([1, 2, 4].into_iter().filter(|&rows| rows <= most).map(Work::Dot))
         .chain(pairs)
@@ -66,7 +69,8 @@ pub fn pack(format: TileFormat, work: Work) -> Loop {
     let schedule = schedule::search(&graph);
     let tiles = format.step_columns() / 32 * if work == Work::TwoStripes { 2 } else { 1 };
     let per_tile = |packets: usize| packets as f64 / tiles as f64;
-    let function = emit::function(&name(format, work), &graph, &schedule);
+    let emit = if work == Work::Survey { emit::sweep } else { emit::function };
+    let function = emit(&name(format, work), &graph, &schedule);
     Loop { packets: per_tile(schedule.period), bound: per_tile(schedule::bottleneck(&graph).1), function }
 }
 
@@ -76,6 +80,7 @@ fn name(format: TileFormat, work: Work) -> String {
         Work::TwoStripes => format!("dot_{format:?}_two_stripes"),
         Work::Expand => format!("expand_{format:?}"),
         Work::Requantise => format!("requantise_{format:?}"),
+        Work::Survey => format!("survey_{format:?}"),
     }
     .to_lowercase()
 }
@@ -112,9 +117,10 @@ pub fn source() -> String {
         };
         _ = writeln!(
             source,
-            "        TileFormat::{format:?} => &Set {{ expand: {}, requantise: {}, dots: &[{}], two_stripes: &[{}] }},",
+            "        TileFormat::{format:?} => &Set {{ expand: {}, requantise: {}, survey: {}, dots: &[{}], two_stripes: &[{}] }},",
             name(format, Work::Expand),
             name(format, Work::Requantise),
+            name(format, Work::Survey),
             names(|work| matches!(work, Work::Dot(_))),
             names(|work| *work == Work::TwoStripes),
         );
@@ -131,7 +137,7 @@ mod tests {
         for sweep in Sweep::all() {
             let Loop { packets, bound, .. } = pack_sweep(sweep);
             println!("{:24} {packets:6.2} {bound:6.2}", sweep.name());
-            assert!(packets <= 2.5 * bound, "{sweep:?}");
+            assert!(packets <= 1.6 * bound, "{sweep:?}");
         }
     }
 

@@ -91,7 +91,16 @@ impl<'a> Line<'a> {
         }
         // Pairs must be neighbours, so not every register can be used.
         let room = problem.pinned.spare().map(|spare| spare as i32 - random.i32(1..7));
-        Self { problem, order, window: random.u32(24..80) as usize * lookahead(problem), room, readers, reads, takes, growth }
+        Self {
+            problem,
+            order,
+            window: random.u32(24..80) as usize * lookahead(problem),
+            room,
+            readers,
+            reads,
+            takes,
+            growth,
+        }
     }
 
     /// Lays out a pass that starts among the `tail` of the one before. Gives the nodes' times, and what they take of each packet.

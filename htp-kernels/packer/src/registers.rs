@@ -31,7 +31,9 @@ impl Pinned {
             .flat_map(|position| graph.nodes.iter().filter_map(move |node| node.operands.get(position)));
         for &operand in operands {
             match operand {
-                Value::Splat(_) | Value::Table(..) | Value::Argument(_) | Value::Brief if !vectors.contains(&operand) => {
+                Value::Splat(_) | Value::Table(..) | Value::Argument(_) | Value::Brief
+                    if !vectors.contains(&operand) =>
+                {
                     vectors.push(operand)
                 }
                 Value::Number(number) if !numbers.contains(&number) => numbers.push(number),

@@ -169,6 +169,10 @@ fn search_short(problem: &Problem, least: usize) -> Schedule {
     let mut periods = (least..4 * least).step_by(least.div_ceil(40));
     let found = periods.find_map(|period| problem.solve(period)).expect("a long enough period has room for anything");
     // Loops that expand, or have four rows, are short of registers, and annealing seldom helps them.
-    let mut shorter = least..if (1..=2).contains(&problem.graph.totals) && !problem.graph.stores_tiles() { found.period } else { least };
+    let mut shorter = least..if (1..=2).contains(&problem.graph.totals) && !problem.graph.stores_tiles() {
+        found.period
+    } else {
+        least
+    };
     shorter.find_map(|period| anneal::squeeze(problem, &found, period)).unwrap_or(found)
 }

@@ -1,6 +1,9 @@
 //! The inner loops of quantised products, which `htp-packer` writes, behind checks of their arguments.
 
 use super::Vector;
+use super::sweeps::Sweep;
+use core::mem::MaybeUninit;
+use core::ptr::null;
 use fastrpc_idl::matmul::HMX_TILE_VECTORS;
 use fastrpc_idl::{TileFormat, VECTOR_BYTES};
 
@@ -19,6 +22,8 @@ struct Set {
     expand: Loop,
     /// Its `rows` are two vectors of factors, and a third for the sums.
     requantise: Loop,
+    /// Its one stream is a stripe, and it has four totals.
+    survey: Sweep,
     /// For one row, two and perhaps four.
     dots: &'static [Loop],
     /// At most one, for one row. It takes as many stripes again from `pitch` bytes after the first.
@@ -85,6 +90,18 @@ impl Loops {
         }
     }
 
+    /// What `htp-packer`'s `survey.rs` finds in a stripe's scales.
+    #[inline(always)]
+    pub fn survey(&self, stripe: &[Vector]) -> [Vector; 4] {
+        assert!(self.lens[0] <= stripe.len());
+        let mut totals = MaybeUninit::<[Vector; 4]>::uninit();
+        // SAFETY: the stripe was just checked. It has no arguments, and writes all four totals.
+        unsafe {
+            (self.set.survey)([stripe.as_ptr(), null(), null(), null()], [0; 2], totals.as_mut_ptr().cast(), self.steps);
+            totals.assume_init()
+        }
+    }
+
     /// Rounds a stripe to HMX's tiles of bytes, which take the first half of each 16 vectors of `tiles`. `columns` starts with what
     /// each column's scales and offsets are multiplied by; see `htp_formats::ByteRange`. Its third vector gets the sum of its bytes.
     #[inline(always)]
@@ -99,6 +116,6 @@ impl Loops {
     pub fn expand(&self, stripe: &[Vector], tiles: &mut [Vector]) {
         assert!(self.lens[0] <= stripe.len() && self.lens[2] <= tiles.len());
         // SAFETY: both were just checked, and no rows are read.
-        unsafe { (self.set.expand)(stripe.as_ptr(), core::ptr::null(), 0, tiles.as_mut_ptr(), self.steps, 1) }
+        unsafe { (self.set.expand)(stripe.as_ptr(), null(), 0, tiles.as_mut_ptr(), self.steps, 1) }
     }
 }

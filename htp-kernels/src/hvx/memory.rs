@@ -32,26 +32,6 @@ pub fn strided_mut(vectors: &mut [Vector], pitch: usize, count: usize) -> impl I
     (0..count).map(move |index| unsafe { &mut *first.add(index * pitch) })
 }
 
-/// Sets `count` strided vectors of `to` to a function of those of two other slices. Four go at once, to fill the packets.
-#[inline(always)]
-pub fn map_strided(
-    from: [&[Vector]; 2],
-    pitch: usize,
-    (to, to_pitch): (&mut [Vector], usize),
-    count: usize,
-    function: impl Fn([Vector; 2]) -> Vector,
-) {
-    let mut inputs = strided(from[0], pitch, count).zip(strided(from[1], pitch, count)).map(|(a, b)| function([a, b]));
-    let mut outputs = strided_mut(to, to_pitch, count);
-    for _ in 0..count / 4 {
-        // SAFETY: both have `count` items.
-        let four = [(); 4].map(|()| unsafe { inputs.next().unwrap_unchecked() });
-        // SAFETY: as above.
-        four.into_iter().for_each(|value| *unsafe { outputs.next().unwrap_unchecked() } = value);
-    }
-    outputs.zip(inputs).for_each(|(output, value)| *output = value);
-}
-
 /// Clears everything from the byte at `offset` on.
 pub fn zero_from(vectors: &mut [Vector], offset: usize) {
     fill_from(vectors, offset, V::zero())

@@ -20,7 +20,7 @@ pub use compare::WordFlags;
 pub use float::{Q, half_magnitudes, largest_halfword};
 pub use lines::{Cells, Column, cells, copy_lines};
 pub use loops::Loops;
-pub use memory::{copy, fill_from, gather, map_strided, strided, strided_mut, window, zero_from};
+pub use memory::{copy, fill_from, gather, strided, strided_mut, window, zero_from};
 pub use permutation::Permutation;
 pub use rows::{Two, map_row_pairs, row_groups};
 pub use softmax::{score_quads, weigh_quads};

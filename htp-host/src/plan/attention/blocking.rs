@@ -4,7 +4,6 @@ use crate::plan::Device;
 use crate::plan::blocking::EARLY_ROWS;
 use crate::{DataType, Engines, Tensor};
 use fastrpc_idl::attention::{Layout, MAX_BLOCK, MAX_CELLS, MAX_JOINED, MAX_ROWS, MAX_STATES, Params, QUAD};
-use fastrpc_idl::matmul::HMX_TILE_VECTORS;
 use fastrpc_idl::{Costs, FastDiv, MAX_WORKERS, VECTOR_BYTES};
 use std::iter::successors;
 
@@ -75,7 +74,7 @@ impl Work<'_> {
         for (cut, &hmx) in self.cuts().flat_map(|cut| engines.iter().map(move |hmx| (cut, hmx))) {
             let cut = Params { hmx: hmx.into(), ..cut };
             let layout = Layout::new(&cut, self.cache.map(|half| half.shape[0]));
-            for room in [vtcm].into_iter().chain(may_be_fed.then(|| vtcm / 2)) {
+            for room in [vtcm].into_iter().chain(may_be_fed.then_some(vtcm / 2)) {
                 let Some(params) = self.fit(cut, &layout, room) else { continue };
                 let cycles = self.cycles(&params, &layout, vtcm - room);
                 best = best.filter(|&(_, least)| least <= cycles).or(Some((params, cycles)));

@@ -66,7 +66,8 @@ impl Sweep {
     /// The name of its function.
     pub fn name(self) -> String {
         let arithmetic = |is_integer: bool| if is_integer { "integers" } else { "floats" };
-        let rows = |rows: Rows| format!("{}{}", if rows.is_normed { "normed_" } else { "" }, arithmetic(rows.is_integer));
+        let rows =
+            |rows: Rows| format!("{}{}", if rows.is_normed { "normed_" } else { "" }, arithmetic(rows.is_integer));
         match self {
             Self::Measure(kind) => format!("measure_{}", rows(kind)),
             Self::Pack(kind) => format!("pack_{}", rows(kind)),
@@ -124,7 +125,13 @@ impl Walk {
             Self::Pitched(number) => ((Stream::Pitched(number), index), format!("vmem({{p}}++m{number})")),
         };
         let home = if class == Class::Load { Home::Vector } else { Home::Nowhere };
-        record(Node { text: text.replace("{a}", &address), class, operands: operands.into(), home, pointer: Some(pointer) })
+        record(Node {
+            text: text.replace("{a}", &address),
+            class,
+            operands: operands.into(),
+            home,
+            pointer: Some(pointer),
+        })
     }
 
     fn load<T>(self, index: usize) -> V<T> {

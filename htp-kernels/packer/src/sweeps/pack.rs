@@ -16,10 +16,11 @@ const TILES: Walk = Walk::Spaced(3, BLOCKS, HMX_TILE_VECTORS);
 /// The totals are, for both rows in turn: the greatest magnitude; the size of what is packed, which is the sum of its squares for
 /// integers and of its magnitudes for floats; and with a norm, the sum of the squares before it.
 pub fn measure(Rows { is_integer, is_normed }: Rows) -> usize {
-    let add_up = |[first, second]: [Q; 2], total: usize| (first + second).add_into_total(Value::Total(total).into(), total);
+    let add_up =
+        |[first, second]: [Q; 2], total: usize| (first + second).add_into_total(Value::Total(total).into(), total);
     for (row, walk) in ROWS.into_iter().enumerate() {
         let values: [F; 2] = [0, 1].map(|block| walk.load(block));
-        let magnitudes = values.map(magnitude);
+        let magnitudes = values.map(F::magnitude);
         let both = magnitudes[0].cast::<i32>().max(magnitudes[1].cast());
         op_into(Home::Total(row), Class::Alu, "{d}.w=vmax({0}.w,{1}.w)", &[both.0, Value::Total(row)]);
 
@@ -28,7 +29,7 @@ pub fn measure(Rows { is_integer, is_normed }: Rows) -> usize {
         match (is_integer, is_normed) {
             (true, true) => add_up([0, 1].map(|block| weighed(block) * weighed(block)), 2 + row),
             (true, false) => add_up(squares(), 2 + row),
-            (false, true) => add_up([0, 1].map(|block| magnitudes[block] * magnitude(NORM.load(block))), 2 + row),
+            (false, true) => add_up([0, 1].map(|block| magnitudes[block] * NORM.load::<f32>(block).magnitude()), 2 + row),
             (false, false) => (magnitudes[0] + magnitudes[1]).add_into_total(Value::Total(2 + row).into(), 2 + row),
         };
         if is_normed {
@@ -36,10 +37,6 @@ pub fn measure(Rows { is_integer, is_normed }: Rows) -> usize {
         }
     }
     if is_normed { 6 } else { 4 }
-}
-
-fn magnitude(value: F) -> F {
-    value & V::<i32>::splat(i32::MAX).cast()
 }
 
 /// The arguments are what each row is multiplied by, and then both halves of each block's permutation.
@@ -60,7 +57,10 @@ pub fn pack(Rows { is_integer, is_normed }: Rows) -> usize {
         });
         let halfwords: Vector = if is_integer { to_unsigned(scaled) } else { narrow(scaled).cast() };
         let inward: Vector = op(Class::Permute, "{d}=vdelta({0},{1})", &[halfwords.0, Value::Argument(2 + 2 * block)]);
-        TILES.store::<u8>(block, op(Class::Permute, "{d}=vrdelta({0},{1})", &[inward.0, Value::Argument(3 + 2 * block)]));
+        TILES.store::<u8>(
+            block,
+            op(Class::Permute, "{d}=vrdelta({0},{1})", &[inward.0, Value::Argument(3 + 2 * block)]),
+        );
     }
     0
 }

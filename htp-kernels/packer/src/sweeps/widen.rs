@@ -32,7 +32,6 @@ pub fn trace(is_integer: bool, addend: Addend) -> usize {
 
 /// The term where that is not finite, and otherwise the sum.
 fn unless_special(sum: F, term: F) -> F {
-    let magnitude = term.cast() & V::<i32>::splat(i32::MAX);
-    let is_special = (V::<i32>::splat(f32::MAX.to_bits() as i32) - magnitude).shift_right(31);
+    let is_special = (V::<i32>::splat(f32::MAX.to_bits() as i32) - term.magnitude().cast()).shift_right(31);
     sum ^ ((sum ^ term) & is_special.cast())
 }

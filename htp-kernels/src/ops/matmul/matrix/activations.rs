@@ -131,7 +131,10 @@ impl Scaling {
         let exponent = sums.cast() & int(EXPONENT_MASK);
         let (down, up) = if INTEGER {
             let length = (sums * roots).get();
-            ((roots * float(ROW_LENGTH * (1 << ACTIVATION_FRACTION_BITS) as f32)).get(), (length * float(1.0 / ROW_LENGTH)).get())
+            (
+                (roots * float(ROW_LENGTH * (1 << ACTIVATION_FRACTION_BITS) as f32)).get(),
+                (length * float(1.0 / ROW_LENGTH)).get(),
+            )
         } else {
             let up = exponent.max(int(TINY)) - int((ROW_SUM.ilog2() as i32 - 1) << EXPONENT_SHIFT);
             // Exponents of reciprocals add up to twice the bias.

@@ -18,7 +18,8 @@ const SIGMOID_UNITS: f32 = 32_768.0;
 pub fn apply(formula: &Formula, [gate, up]: &mut [Sums; 2], room: &mut [Vector], results: &Column) {
     let [slope, limit, ..] = formula.parameters;
     let is_plain = gate.is_integer && formula.combine == Combine::Gate as u32;
-    let is_swish = formula.function == Function::Swish as u32 && limit == f32::INFINITY && QUICK_SLOPES.contains(&slope);
+    let is_swish =
+        formula.function == Function::Swish as u32 && limit == f32::INFINITY && QUICK_SLOPES.contains(&slope);
     let is_gelu = formula.function == Function::Gelu as u32;
     if is_plain && (is_swish || is_gelu) {
         let units = if is_gelu { GELU_UNITS } else { slope * POWER_UNITS };

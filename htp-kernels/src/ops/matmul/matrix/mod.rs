@@ -272,7 +272,8 @@ impl<'a> Multiply<'a> {
     #[inline(never)]
     fn finish(&mut self, job: &Job, first: usize, least: u16, slot: &mut [Vector]) {
         let (pass, rows) = (self.pass, job.segment.rows);
-        let scales = &self.prepared.wait()[pass.scales_at() + job.segment.first_row..][..rows.next_multiple_of(HMX_TILE_ROWS)];
+        let scales =
+            &self.prepared.wait()[pass.scales_at() + job.segment.first_row..][..rows.next_multiple_of(HMX_TILE_ROWS)];
         let sums = |number: usize| Sums {
             tiles: &self.idle_sums[pass.sums_at(number)..][..rows.div_ceil(HMX_TILE_ROWS) * TILE],
             scales,

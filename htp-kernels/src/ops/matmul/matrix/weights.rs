@@ -9,7 +9,7 @@
 use super::Pass;
 use crate::hmx::Loaned;
 use crate::hvx::{Q, V, Vector, fence, transpose, transpose_words, unroll};
-use crate::math::{self, abs, float, int};
+use crate::math::{self, float, int};
 use fastrpc_idl::DataType;
 use fastrpc_idl::matmul::HMX_TILE_VECTORS as TILE;
 use half::{bf16, f16};
@@ -65,58 +65,21 @@ impl Extent {
     /// It is all zeros for a stripe which is not there.
     #[inline(never)]
     pub fn of(pass: &Pass, stripe: Option<&[Vector]>) -> Self {
-        let (tiles, stripe) = (pass.tiles.expect("only quantised weights have scales"), stripe.unwrap_or_default());
-        let (groups, reach, sums) = with_format!(tiles, F => {
-            let reach = if F::MINS { 1.0 } else { const { ByteRange::of::<F>() }.reach() };
-            (F::GROUPS, reach, Self::add_up::<F>(stripe))
-        });
+        let (Some(tiles), Some(loops)) = (pass.tiles, &pass.loops) else { panic!("only quantised weights have scales") };
+        let (groups, reach) =
+            with_format!(tiles, F => (F::GROUPS, if F::MINS { 1.0 } else { const { ByteRange::of::<F>().reach() } }));
+        let [largest, reversed, sum, square] = match stripe {
+            Some(stripe) => loops.survey(stripe).map(Vector::cast::<f32>),
+            None => [V::zero(), V::zero(), V::zero(), V::zero()],
+        };
+        let least = ((V::<i32>::zero() - reversed.cast()) & int(i32::MAX)).cast::<f32>();
         let blocks = pass.width / 32 * groups;
         Self {
-            largest: (sums.largest * float(reach)).get(),
-            least: (sums.least * float(reach)).get(),
-            mean: (sums.mean * float(reach / blocks as f32)).get(),
-            square: (sums.square * float(reach * reach * (32 >> groups.ilog2()) as f32)).get(),
+            largest: (largest * float(reach)).get(),
+            least: (least * float(reach)).get(),
+            mean: (sum * float(reach / blocks as f32)).get(),
+            square: (square * float(reach * reach * (32 >> groups.ilog2()) as f32)).get(),
         }
-    }
-
-    /// Leaves sums in `mean` and `square`. Without minimums, each bound has yet to be multiplied by the codes' reach.
-    #[inline(never)]
-    fn add_up<Fm: Format>(stripe: &[Vector]) -> Self {
-        let range = const { ByteRange::of::<Fm>() };
-        let (mut largest, mut sum, mut square) = (V::<i32>::zero(), F::zero(), F::zero());
-        // One is taken off each magnitude, so that zero becomes the greatest.
-        let mut least = int(i32::MAX);
-        let mut rest = stripe;
-        while let Some((step, after)) = rest.split_at_checked(Fm::VECTORS) {
-            unroll!(pair < Fm::PAIRS => {
-                unroll!(group < Fm::GROUPS => {
-                    let bound = |block: usize| {
-                        let scales = Fm::scales(step, block, group);
-                        let scale = scales.scale.get();
-                        if !Fm::MINS {
-                            return abs(scale);
-                        }
-                        let centre = scale * float(range.centre.into());
-                        (abs(scale) * float(range.reach()) + abs((centre + scales.min.cast::<f32>()).get())).get()
-                    };
-                    let [a, b] = [bound(2 * pair), bound(2 * pair + 1)];
-                    largest = largest.max(a.magnitude().max(b.magnitude()));
-                    let less_one = |bound: F| (bound.magnitude() - int(1)) & int(i32::MAX);
-                    least = least.min(less_one(a).min(less_one(b)));
-                    sum = (a + b + sum).get();
-                    square = (a * a + b * b + square).get();
-                    if Fm::MINS && Fm::GROUPS > 1 {
-                        fence();
-                    }
-                });
-                if Fm::PAIRS > 1 {
-                    fence();
-                }
-            });
-            // If the compiler can count the steps, it overlaps them, and for that copies a scale and a minimum as qfloats.
-            rest = if Fm::MINS { core::hint::black_box(after) } else { after };
-        }
-        Self { largest: largest.cast(), least: least.min(largest).cast(), mean: sum, square }
     }
 
     /// The bits by which a column's sums are shifted down, if each unit of its weights stands for `1 / per_step`.
