@@ -46,7 +46,8 @@ enum Piece {
 /// Cuts a graph at the nodes that the DSP declines, which are rare.
 fn cut(npu: &Npu, graph: Graph, nodes: &[Tensor]) -> Result<Vec<Piece>> {
     let for_dsp = |range: Range<usize>| {
-        Compiled::new(npu, graph, &nodes[range.clone()]).map(|compiled| Piece::Dsp { nodes: range, compiled: compiled.into() })
+        Compiled::new(npu, graph, &nodes[range.clone()])
+            .map(|compiled| Piece::Dsp { nodes: range, compiled: compiled.into() })
     };
     if let Ok(whole) = for_dsp(0..nodes.len()) {
         return Ok(vec![whole]);

@@ -198,12 +198,7 @@ fn flag(bits: u32, is_set: bool) -> u32 {
 type Heir = (usize, usize);
 
 /// What is to be resident.
-fn tenants(
-    flow: &Flow,
-    region: &Region,
-    choice: Choice,
-    vtcm: usize,
-) -> (Vec<(Tenant, Lifetime)>, Vec<Heir>) {
+fn tenants(flow: &Flow, region: &Region, choice: Choice, vtcm: usize) -> (Vec<(Tenant, Lifetime)>, Vec<Heir>) {
     let end = region.members.len();
     let (mut tenants, mut heirs) = (Vec::<(Tenant, Lifetime)>::new(), Vec::<Heir>::new());
     // A load starts a member before it is needed, and a store may last to the end of the chunk.

@@ -23,7 +23,7 @@ impl Tensor {
     /// The same weights, with the type whose tiles multiply fastest. Use the result both to tile them and to plan.
     ///
     /// That is the type they have, but for small matrices of Q3_K or Q6_K with an odd number of blocks in a row. Kernels take
-    /// compact tiles of those in pairs, so such rows are padded in VTCM and cannot be fetched ahead. Wide tiles need no padding.
+    /// compact tiles of those in pairs, so such rows are padded in VTCM. Wide tiles need no padding.
     #[must_use]
     pub fn with_fastest_tiles(self) -> Self {
         let wide = match self.data_type {

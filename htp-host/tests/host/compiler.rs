@@ -4,7 +4,7 @@ use crate::gguf::Random;
 use crate::rig::{Rig, chips, options};
 use hexagon_sim::Config;
 use htp_host::DataType::{F16, F32};
-use htp_host::{Binary, Engines, Fusions, Graph, Home, Norm, Op, Tensor, Unary, Value};
+use htp_host::{Binary, Engines, Fusions, Graph, Home, Norm, Op, Program, Tensor, Unary, Value};
 
 const WIDTH: usize = 64;
 /// Places for activations. There are so few that results keep landing where others lay.
@@ -93,8 +93,8 @@ impl Maker {
         }
     }
 
-    /// The values that are still live at the end, and the count of steps.
-    fn run(&self, rig: &Rig, fusions: Fusions) -> (Vec<f32>, usize) {
+    /// The values that are still live at the end, and the program.
+    fn run(&self, rig: &Rig, fusions: Fusions) -> (Vec<f32>, Program) {
         let mut random = Random(0);
         let numbers = Vec::from_iter((0..PLACES * self.rows.extent() / 4).map(|_| random.unit()));
         let weights = Vec::from_iter((0..MATRICES * WIDTH * WIDTH).map(|_| half::f16::from_f32(random.unit() / 5.0)));
@@ -108,33 +108,40 @@ impl Maker {
         let read = |value: &Value| {
             buffers[0].read_range(self.homes[value.index()].bytes.clone(), |bytes| bytemuck::cast_slice(bytes).to_vec())
         };
-        (self.live.iter().flatten().flat_map(read).collect(), program.steps().len())
+        (self.live.iter().flatten().flat_map(read).collect(), program)
     }
 }
 
 #[test]
 fn fusion_changes_no_result_whatever_shares_memory() {
     const NODES: usize = 14;
-    let mut fused_nodes = 0;
+    let (mut fused_nodes, mut regions) = (0, 0);
     for (chip, engines) in chips().zip([Engines::Hvx, Engines::Hmx].into_iter().cycle()) {
         let mut random = Random(1);
         for vtcm_bytes in [0, (64 << 10) * (2 + random.below(8) as u32)] {
             let mut options = options();
             (options.vtcm_bytes, options.engines) = (vtcm_bytes, engines);
             let rig = Rig::with(Config::new(chip), &options);
-            for _ in 0..40 {
-                let mut maker = Maker::new(random.below(1 << 30) as u64, 1 + random.below(3));
+            for round in 0..40 {
+                // Regions need more tokens than a tile has rows.
+                let tokens = if round % 2 == 0 { 1 + random.below(3) } else { 33 + random.below(200) };
+                let mut maker = Maker::new(random.below(1 << 30) as u64, tokens);
                 (0..NODES).for_each(|_| maker.add_node());
-                let [(fused, steps), (plain, _)] =
+                let [(fused, program), (plain, _)] =
                     [Fusions::ALL, Fusions::NONE].map(|fusions| maker.run(&rig, fusions));
                 // A weight that is fused into a norm is a unit off, which HMX's rounding may make more of.
                 let tolerance = 5e-3 * plain.iter().fold(0f32, |most, x| most.max(x.abs()));
-                assert!(fused.iter().zip(&plain).all(|(a, b)| (a - b).abs() <= tolerance), "{chip}:\n{}", maker.graph);
-                fused_nodes += NODES - steps;
+                assert!(
+                    fused.iter().zip(&plain).all(|(a, b)| (a - b).abs() <= tolerance),
+                    "{chip}:\n{}\n{program}",
+                    maker.graph
+                );
+                fused_nodes += NODES - program.steps().len();
+                regions += program.steps().iter().filter(|step| step.parts().len() > 1).count();
             }
         }
     }
-    assert!(fused_nodes > 50, "only {fused_nodes} nodes were fused");
+    assert!(fused_nodes > 50 && regions > 20, "only {fused_nodes} nodes were fused, and {regions} regions made");
 }
 
 /// `docs/architecture.md` shows both forms of it.

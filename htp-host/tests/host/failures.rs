@@ -35,7 +35,7 @@ fn a_panic_names_its_place_and_the_session_lives() {
                 inputs: vec![w.flat(0), x.flat(0)],
                 outputs: vec![y.flat(0)],
             }]);
-            assert_says(outcome, &["MulMat of q8_0[4096, 256, 1, 1]", "panic at ", "pool.rs:"]);
+            assert_says(outcome, &["MulMat of q8_0[4096, 256, 1, 1]", "panic at ", "orders.rs:"]);
             small.check(&case, Engines::Hvx);
         }
     }
@@ -164,6 +164,8 @@ fn a_chip_without_usable_hmx_runs_on_hvx() {
         config.hmx_units = u32::from(chip == Chip::V73);
         let rig = Rig::with(config, &options());
         assert!(!rig.session.device().hmx);
-        assert_eq!(rig.check(&Case::plain(Q4_0, 256, 16, 5), Engines::Hmx).1.hmx_ops, 0);
+        assert_eq!(rig.check(&Case::plain(htp_host::DataType::F16, 256, 16, 5), Engines::Hmx).1.hmx_ops, 0);
+        // The chip that lacks only fp16 still multiplies by quantised weights there.
+        assert_eq!(rig.check(&Case::plain(Q4_0, 256, 16, 5), Engines::Hmx).1.hmx_ops, usize::from(chip == Chip::V73));
     }
 }

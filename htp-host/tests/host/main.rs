@@ -16,6 +16,7 @@ mod mishaps;
 mod non_finite;
 mod norms;
 mod products;
+mod regions;
 mod rig;
 mod rope;
 mod tiles;

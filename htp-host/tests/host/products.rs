@@ -4,7 +4,8 @@ use crate::gguf::{Random, map_halves, weight_types};
 use crate::rig::{Case, Rig, chips, driver, options};
 use hexagon_sim::{Chip, Config};
 use htp_host::DataType::{self, *};
-use htp_host::{Engines, Phase, Task, Tensor, Tiling};
+use htp_host::{Engines, Phase, Precision, Task, Tensor, Tiling};
+use std::iter::repeat;
 
 const BOTH: [Engines; 2] = [Engines::Hvx, Engines::Hmx];
 
@@ -12,9 +13,11 @@ const BOTH: [Engines; 2] = [Engines::Hvx, Engines::Hmx];
 /// compiler has moved or spilled in any of them stops the simulator.
 #[test]
 fn every_format_on_both_engines_of_every_chip() {
-    for chip in chips() {
-        let rig = Rig::new(chip);
-        for (data_type, engines) in weight_types().flat_map(|data_type| BOTH.map(|engines| (data_type, engines))) {
+    for (chip, precision) in chips().flat_map(|chip| [(chip, Precision::W8a16), (chip, Precision::Fp16)]) {
+        let rig = Rig::with_precision(chip, precision);
+        // Only HMX heeds the precision.
+        let engines = &BOTH[usize::from(precision == Precision::Fp16)..];
+        for (data_type, &engines) in weight_types().flat_map(|data_type| repeat(data_type).zip(engines)) {
             for blocks in [1, 13] {
                 let k = if data_type.block_columns() == 1 { 67 } else { data_type.block_columns() } * blocks;
                 let (_, report) = rig.check(&Case::plain(data_type, k, 45, 7), engines);
@@ -137,7 +140,8 @@ fn activations_of_any_magnitude() {
 /// No term cancels another, so these are the largest sums that such weights can give.
 #[test]
 fn hmx_meets_no_overflow_whatever_the_weights() {
-    for rig in chips().map(Rig::new) {
+    for (chip, precision) in chips().flat_map(|chip| [(chip, Precision::Fp16), (chip, Precision::W8a16)]) {
+        let (rig, is_fp16) = (Rig::with_precision(chip, precision), precision == Precision::Fp16);
         for (weight, is_on_hmx) in [(1.0, true), (200.0, true), (-60_000.0, false), (3e-7, false)] {
             let weight = half::f16::from_f32(weight);
             let mut floats = Case::plain(F16, 4096, 32, 2);
@@ -146,13 +150,16 @@ fn hmx_meets_no_overflow_whatever_the_weights() {
             let mut blocks = Case::plain(Q4_0, 4096, 32, 2);
             let block = [&weight.to_le_bytes()[..], &[0x99; 16]].concat();
             blocks.weight_bytes = block.repeat(4096);
-            for (mut case, is_on_hmx) in [(floats, is_on_hmx), (blocks, is_on_hmx && weight.to_f32() < 25.0)] {
+            let takes_blocks = if is_fp16 { is_on_hmx && weight.to_f32() < 25.0 } else { weight.to_f32() > 0.0 };
+            // In bytes, a code of 1 in 8 is 15.875 steps, which all round the same way.
+            let tolerance = if is_fp16 { 1e-3 } else { 1e-2 };
+            for (mut case, is_on_hmx, tolerance) in [(floats, is_on_hmx, 1e-3), (blocks, takes_blocks, tolerance)] {
                 // Whole numbers would go to HVX beside floats.
                 case.map_activations(|_, _| 1.001);
                 let (sums, report) = rig.run(&case, Engines::Hmx).unwrap();
-                let (expected, chip) = (4096.0 * 1.001 * weight.to_f32(), rig.simulator.config().chip);
+                let expected = 4096.0 * 1.001 * weight.to_f32();
                 assert!(
-                    sums.iter().all(|sum| (sum / expected - 1.0).abs() < 1e-3),
+                    sums.iter().all(|sum| (sum / expected - 1.0).abs() < tolerance),
                     "{sums:?} for {expected} on {chip}"
                 );
                 assert_eq!(report.hmx_ops == 1, is_on_hmx, "{} of {weight} on {chip}", case.weights);
@@ -360,7 +367,7 @@ fn every_thread_traces_its_work() {
     let mut options = options();
     options.trace = htp_host::Trace::Threads;
     let rig = Rig::with(Config::new(chips().last().unwrap()), &options);
-    let case = Case::plain(Q4_0, 256, 512, 40);
+    let case = Case::plain(Q4_0, 256, 768, 40);
     let threads = |report: &htp_host::Report, phase| {
         let spans = report.spans.iter().filter(|span| span.phase == phase);
         spans.fold(0u32, |seen, span| seen | u32::from(span.cycles > 0) << span.thread)
@@ -375,4 +382,51 @@ fn every_thread_traces_its_work() {
     );
     let clock = hvx.cycles as f64 / hvx.seconds / rig.simulator.rates().clock_hz;
     assert!((0.98..1.02).contains(&clock), "{clock}");
+}
+
+/// The length of the errors over that of the results.
+fn relative_error(case: &Case, results: &[f32]) -> f64 {
+    let pairs =
+        results.iter().zip(case.reference()).map(|(&got, (sum, _))| ((f64::from(got) - sum).powi(2), sum * sum));
+    let (errors, sums) = pairs.fold((0.0, 0.0), |totals, pair| (totals.0 + pair.0, totals.1 + pair.1));
+    (errors / sums).sqrt()
+}
+
+/// Rows of Q8_0 whose blocks have these scales.
+fn with_scales(case: &mut Case, scale: impl Fn(usize) -> f32) {
+    let blocks = case.weights.shape[0] / 32;
+    for (index, block) in case.weight_bytes.chunks_mut(Q8_0.block_bytes()).enumerate() {
+        block[..2].copy_from_slice(&half::f16::from_f32(scale(index % blocks)).to_le_bytes());
+    }
+}
+
+/// Real models have a few columns whose activations are huge. Their weights may be ordinary, or as much smaller, or larger.
+/// The CPU's 8-bit activations err by 0.4% at best, and by far more in a block with such a column.
+#[test]
+fn outlier_channels_cost_integer_hmx_no_more_than_the_cpu_loses() {
+    const OUTLIER: usize = 5;
+    for rig in chips().map(Rig::new) {
+        for (activations, weights) in
+            [(1.0, 1.0), (300.0, 1.0), (300.0, 1.0 / 300.0), (1e5, 1e-4), (0.01, 100.0), (1.0, 30.0)]
+        {
+            let mut case = Case::plain(Q8_0, 1024, 128, 40);
+            with_scales(&mut case, |block| if block == OUTLIER { weights } else { 1.0 } / 256.0);
+            case.map_activations(|index, value| if index % 1024 / 32 == OUTLIER { value * activations } else { value });
+            let (results, _) = rig.run(&case, Engines::Hmx).unwrap();
+            let (error, chip) = (relative_error(&case, &results), rig.simulator.config().chip);
+            assert!(error < 0.015, "{error} for activations × {activations} and weights × {weights} on {chip}");
+        }
+    }
+}
+
+/// With 8, these would err by 1%.
+#[test]
+fn uneven_weights_get_sixteen_bits() {
+    for rig in chips().map(Rig::new) {
+        let mut case = Case::plain(Q8_0, 512, 96, 40);
+        with_scales(&mut case, |block| if block == 3 { 0.01 } else { 0.002 });
+        let (results, report) = rig.run(&case, Engines::Hmx).unwrap();
+        let error = relative_error(&case, &results);
+        assert!(error < 2e-3 && (report.hmx_ops, report.retries) == (1, 0), "{error}");
+    }
 }

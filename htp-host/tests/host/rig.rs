@@ -3,7 +3,9 @@
 use crate::gguf::{Random, value};
 use half::f16;
 use hexagon_sim::{Chip, Config, Holdings, Platform, Simulator};
-use htp_host::{Buffer, DataType, Driver, Engines, Error, Op, Options, Precision, Report, Session, Task, Tensor, Tiling};
+use htp_host::{
+    Buffer, DataType, Driver, Engines, Error, Op, Options, Precision, Report, Session, Task, Tensor, Tiling,
+};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -11,9 +13,9 @@ use std::time::{Duration, Instant};
 /// One platform on which batches go by queue, and one on which they go by call.
 pub const BOTH_TRANSPORTS: [Platform; 2] = [Platform::ANDROID, Platform::LINUX];
 
-/// What a product on integer HMX may err by, as [`Rig::check`] counts. The random blocks' scales are far apart, so that a step is up
-/// to a 25th of a usual weight, and a weight errs by 0.29 steps. That is 1.2%, and the bound is six times as much.
-pub const INTEGER_TOLERANCE: f64 = 7e-2;
+/// What a product on integer HMX may err by, as [`Rig::check`] counts. A weight errs by 0.29 steps, and among these random
+/// scales a step is a 36th of a usual weight. That is 0.8%, and the bound is six times as much.
+pub const INTEGER_TOLERANCE: f64 = 4.8e-2;
 
 /// The chips whose libraries this build has: all four, unless a developer has asked for fewer.
 pub fn chips() -> impl Iterator<Item = Chip> {
@@ -62,6 +64,12 @@ pub struct Rig {
 impl Rig {
     pub fn new(chip: Chip) -> Self {
         Self::with(Config::new(chip), &options())
+    }
+
+    pub fn with_precision(chip: Chip, precision: Precision) -> Self {
+        let mut options = options();
+        options.precision = precision;
+        Self::with(Config::new(chip), &options)
     }
 
     pub fn with(config: Config, options: &Options) -> Self {

@@ -203,7 +203,10 @@ fn steady_cycles(rig: &Rig, case: &Case) -> u64 {
 /// For rows that compact tiles must pad, the tiles that are chosen take fewer cycles for a token than the others.
 #[test]
 fn wide_tiles_are_chosen_where_they_are_faster() {
+    /// One choice serves all chips, and on some it is a tie, which the order of transfers decides.
+    const TIE_PERCENT: u64 = 5;
     for rig in chips().map(Rig::new) {
+        let mut gained = 0;
         for (compact, wide) in [(Q3_K, Q3_K_WIDE), (Q6_K, Q6_K_WIDE)] {
             // Without padding, small matrices take about as long in both, and the smaller tiles stay.
             assert_eq!(Tensor::contiguous(compact, [4096, 256, 1, 1]).with_fastest_tiles().data_type, compact);
@@ -214,11 +217,13 @@ fn wide_tiles_are_chosen_where_they_are_faster() {
                 let cycles = |data_type| steady_cycles(&rig, &Case::plain(data_type, columns, rows, 1));
                 let ([fast, slow], chip) = ([faster, slower].map(cycles), rig.simulator.config().chip);
                 assert!(
-                    fast < slow,
+                    100 * fast < (100 + TIE_PERCENT) * slow,
                     "{fast} cycles for {faster} and {slow} for {slower} of {columns} × {rows} on {chip}"
                 );
+                gained += slow as i64 - fast as i64;
             }
         }
+        assert!(gained > 0, "{gained}");
     }
 }
 

@@ -7,14 +7,14 @@ use std::collections::BTreeSet;
 
 // The registers of the arguments. The last two serve other ends once the loop is set up.
 const WEIGHTS: usize = 8;
-pub const ROWS: usize = 9;
+const ROWS: usize = 9;
 const OUTPUT: usize = 11;
 const STEPS: usize = 12;
 const STRIPES: usize = 13;
 const PITCH: usize = 10;
 const TABLE: usize = 14;
 // Those of a sweep, beside its steps. One with totals has no pitches, and one with pitches no tables.
-const STREAMS: [usize; sweeps::STREAMS] = [8, 9, 10, 11];
+const STREAMS: [usize; sweeps::STREAMS] = [WEIGHTS, 9, 10, OUTPUT];
 const ARGUMENTS: usize = 14;
 const PITCHES: [usize; 2] = [13, 14];
 const TOTALS: usize = 13;
@@ -55,7 +55,8 @@ fn packet(instructions: &[String]) -> String {
 /// Loads the constants and points the pointers. Gives the halfwords of the tables too.
 fn set_up(graph: &Graph, schedule: &Schedule, lines: &mut Vec<String>) -> Vec<[u16; 64]> {
     let (pinned, mut tables) = (&schedule.registers.pinned, Vec::new());
-    let moves_by_register = |node: &Node| matches!(node.pointer, Some((Stream::Weights(_), _))) && node.text.contains("++m0");
+    let moves_by_register =
+        |node: &Node| matches!(node.pointer, Some((Stream::Weights(_), _))) && node.text.contains("++m0");
     if graph.nodes.iter().any(moves_by_register) {
         lines.extend([format!("r0=#{}", graph.pointers[0].1), "m0=r0".into()]);
     }
@@ -172,10 +173,6 @@ pub fn function(name: &str, graph: &Graph, schedule: &Schedule) -> String {
     stripe(graph, schedule, &mut lines);
     let advance = format!("r{OUTPUT}=add(r{OUTPUT},#128)");
     for (index, (_, total)) in totals.iter().enumerate() {
-        if graph.stores_tiles() {
-            lines.push(packet(&[format!("vmem(r{ROWS}+#{})=v{total}", crate::requantise::SUM)]));
-            continue;
-        }
         let row = graph.pointers.iter().find(|((stream, _), _)| *stream == Stream::Row(index));
         let rewind = row.map(|&(row, bytes)| format!("r{}-=mpyi(r{STEPS},##{bytes})", find(&pinned.pointers, row)));
         let from = if index == 0 { OUTPUT } else { TABLE };

@@ -138,7 +138,7 @@ fn fold_loads(nodes: &mut [Node]) {
 }
 
 impl Graph {
-    /// Whether it stores tiles. Any total is then an integer, which goes to the loop's row.
+    /// Whether it stores tiles.
     pub fn stores_tiles(&self) -> bool {
         self.pointers.iter().any(|((stream, _), _)| *stream == Stream::Output)
     }

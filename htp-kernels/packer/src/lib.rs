@@ -32,9 +32,9 @@ pub enum Work {
     TwoStripes,
     /// Turns it into fp16 tiles.
     Expand,
-    /// Rounds it to tiles of bytes.
+    /// Rounds it to tiles of bytes. This and the next are called as sweeps are.
     Requantise,
-    /// Sums up its scales. This one is called as a sweep is.
+    /// Sums up its scales.
     Survey,
 }
 
@@ -69,7 +69,7 @@ pub fn pack(format: TileFormat, work: Work) -> Loop {
     let schedule = schedule::search(&graph);
     let tiles = format.step_columns() / 32 * if work == Work::TwoStripes { 2 } else { 1 };
     let per_tile = |packets: usize| packets as f64 / tiles as f64;
-    let emit = if work == Work::Survey { emit::sweep } else { emit::function };
+    let emit = if matches!(work, Work::Requantise | Work::Survey) { emit::sweep } else { emit::function };
     let function = emit(&name(format, work), &graph, &schedule);
     Loop { packets: per_tile(schedule.period), bound: per_tile(schedule::bottleneck(&graph).1), function }
 }

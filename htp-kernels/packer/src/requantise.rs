@@ -3,23 +3,20 @@
 //! Each code goes into the top of a halfword, and is multiplied by its block's ratio. The product has eight bits below the
 //! weight's point, so there is just one rounding that counts.
 
-use crate::emit::ROWS;
 use crate::graph::{Home, Value};
 use crate::hvx::{V, Vector, op, op_into, pair, store, v};
 use crate::packet::Class;
 use fastrpc_idl::matmul::HMX_TILE_VECTORS;
 use htp_formats::{ByteRange, Format};
 
-/// The vectors of the loop's one row: what scales and offsets are multiplied by, for their fixed point in the top of a word.
+/// The loop's arguments: what scales and offsets are multiplied by, for their fixed point in the top of a word.
 const SCALE_FACTOR: usize = 0;
 const OFFSET_FACTOR: usize = 1;
-/// The vector of that row which gets each column's sum.
-pub const SUM: usize = 2;
 
-/// Gives the count of its totals, which is that sum alone.
+/// Gives the count of its totals, which is each column's sum alone.
 pub fn trace<F: Format>(step: &[Vector]) -> usize {
     let range = ByteRange::of::<F>();
-    let factor = |index: usize| op::<f32>(Class::Load, &format!("{{d}}=vmem(r{ROWS}+#{index})"), &[]);
+    let factor = |index: usize| v::<f32>(Value::Argument(index));
     let mut sum = None;
     for (block, index) in (0..2 * F::PAIRS).flat_map(|block| (0..8).map(move |index| (block, index))) {
         let scales = F::scales(step, block, index * F::GROUPS / 8);

@@ -25,7 +25,8 @@ pub fn trace<Fm: Format>(step: &[Vector]) -> usize {
     let mut found = None::<([V<i32>; 2], [Q; 2])>;
     for (pair, group) in (0..Fm::PAIRS).flat_map(|pair| (0..Fm::GROUPS).map(move |group| (pair, group))) {
         let [a, b] = [bound(2 * pair, group), bound(2 * pair + 1, group)];
-        let (mut most, mut sums) = ([a.cast::<i32>().max(b.cast()), reversed(a).max(reversed(b))], [a + b, a * a + b * b]);
+        let (mut most, mut sums) =
+            ([a.cast::<i32>().max(b.cast()), reversed(a).max(reversed(b))], [a + b, a * a + b * b]);
         if let Some((most_before, sums_before)) = found {
             most = [0, 1].map(|index| most[index].max(most_before[index]));
             sums = [0, 1].map(|index| sums[index] + sums_before[index]);

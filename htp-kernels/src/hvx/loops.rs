@@ -20,8 +20,8 @@ type Loop = unsafe fn(
 /// The loops of one format.
 struct Set {
     expand: Loop,
-    /// Its `rows` are two vectors of factors, and a third for the sums.
-    requantise: Loop,
+    /// Its first stream is a stripe, and its last the tiles. It has two arguments and one total.
+    requantise: Sweep,
     /// Its one stream is a stripe, and it has four totals.
     survey: Sweep,
     /// For one row, two and perhaps four.
@@ -97,18 +97,25 @@ impl Loops {
         let mut totals = MaybeUninit::<[Vector; 4]>::uninit();
         // SAFETY: the stripe was just checked. It has no arguments, and writes all four totals.
         unsafe {
-            (self.set.survey)([stripe.as_ptr(), null(), null(), null()], [0; 2], totals.as_mut_ptr().cast(), self.steps);
+            (self.set.survey)(
+                [stripe.as_ptr(), null(), null(), null()],
+                [0; 2],
+                totals.as_mut_ptr().cast(),
+                self.steps,
+            );
             totals.assume_init()
         }
     }
 
-    /// Rounds a stripe to HMX's tiles of bytes, which take the first half of each 16 vectors of `tiles`. `columns` starts with what
-    /// each column's scales and offsets are multiplied by; see `htp_formats::ByteRange`. Its third vector gets the sum of its bytes.
+    /// Rounds a stripe to HMX's tiles of bytes, which take the first half of each 16 vectors of `tiles`. The `factors` are what each
+    /// column's scales and offsets are multiplied by; see `htp_formats::ByteRange`. Gives the sum of each column's bytes.
     #[inline(always)]
-    pub fn requantise(&self, stripe: &[Vector], columns: &mut [Vector; 3], tiles: &mut [Vector]) {
+    pub fn requantise(&self, stripe: &[Vector], mut factors: [Vector; 2], tiles: &mut [Vector]) -> Vector {
         assert!(self.lens[0] <= stripe.len() && self.lens[2] <= tiles.len() + HMX_TILE_VECTORS / 2);
+        let streams = [stripe.as_ptr(), null(), null(), tiles.as_mut_ptr().cast_const()];
         // SAFETY: both were just checked, and the last half tile is not written.
-        unsafe { (self.set.requantise)(stripe.as_ptr(), columns.as_mut_ptr(), 0, tiles.as_mut_ptr(), self.steps, 1) }
+        unsafe { (self.set.requantise)(streams, [0; 2], factors.as_mut_ptr(), self.steps) };
+        factors[0]
     }
 
     /// Turns a stripe into HMX's tiles of fp16.

@@ -9,7 +9,8 @@ use fastrpc_idl::VECTOR_BYTES;
 use fastrpc_idl::matmul::HMX_TILE_VECTORS as TILE;
 
 /// It reads its `arguments` first, and leaves its totals there. `steps` must not be 0.
-pub(super) type Sweep = unsafe fn(streams: [*const Vector; 4], pitches: [usize; 2], arguments: *mut Vector, steps: usize);
+pub(super) type Sweep =
+    unsafe fn(streams: [*const Vector; 4], pitches: [usize; 2], arguments: *mut Vector, steps: usize);
 
 include!(concat!(env!("OUT_DIR"), "/sweeps.rs"));
 

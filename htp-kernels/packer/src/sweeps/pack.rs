@@ -29,7 +29,9 @@ pub fn measure(Rows { is_integer, is_normed }: Rows) -> usize {
         match (is_integer, is_normed) {
             (true, true) => add_up([0, 1].map(|block| weighed(block) * weighed(block)), 2 + row),
             (true, false) => add_up(squares(), 2 + row),
-            (false, true) => add_up([0, 1].map(|block| magnitudes[block] * NORM.load::<f32>(block).magnitude()), 2 + row),
+            (false, true) => {
+                add_up([0, 1].map(|block| magnitudes[block] * NORM.load::<f32>(block).magnitude()), 2 + row)
+            }
             (false, false) => (magnitudes[0] + magnitudes[1]).add_into_total(Value::Total(2 + row).into(), 2 + row),
         };
         if is_normed {

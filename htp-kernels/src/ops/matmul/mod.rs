@@ -136,6 +136,7 @@ pub fn order_early(orders: &mut Orders, params: &Params, tensors: &[Tensor], str
 
 pub fn run(context: &mut Context, params: &Params, tensors: &[Tensor]) -> Result<(), Failure> {
     let operands = Operands::new(params, tensors);
+    assert!(operands.prepared.is_some() || !params.has(IS_PREPARED), "the prepared rows are missing");
     for first_column in steps(operands.activations.shape[0], params.blocking.columns as usize) {
         let pass = Pass::new(params, &operands, first_column, &context.units);
         let probe = context.crew.probe();

@@ -10,8 +10,8 @@ use crate::pool::Worker;
 use crate::tensor::Tensor;
 use fastrpc_idl::{TileFormat, VECTOR_BYTES};
 
-/// Vectors in each of the two slots. Any VTCM has room for them.
-const SLOT: usize = 64;
+/// The most vectors in each of the two slots.
+const LARGEST_SLOT: usize = 64;
 
 struct Clear<'a>(&'a Tensor<'a>);
 
@@ -26,7 +26,7 @@ impl Stage for Clear<'_> {
     }
 
     fn store(&self, &(offset, bytes): &Self::Job, transfers: &mut Transfers) {
-        transfers.store(self.0, Rows { offset, bytes, count: 1, at: 0, pitch: SLOT });
+        transfers.store(self.0, Rows { offset, bytes, count: 1, at: 0, pitch: 0 });
     }
 }
 
@@ -34,18 +34,19 @@ impl Stage for Clear<'_> {
 #[inline(never)]
 pub fn clear(context: &mut Context, pass: &Pass, ids: &Tensor) -> Result<(), Failure> {
     let words = ids.words();
-    context.crew.run(1, context.vtcm, 2 * SLOT, None, &|worker, area| {
+    let len = LARGEST_SLOT.min(context.vtcm.len() / 2);
+    context.crew.run(1, context.vtcm, 2 * len, None, &|worker, area| {
         for (target, stripes, _) in pass.share.parts() {
             let result = &pass.targets[target][1];
             let first = stripes.start * VECTOR_BYTES;
-            let len = 4 * result.shape[0].min(stripes.end * TileFormat::ROWS) - first;
+            let bytes = 4 * result.shape[0].min(stripes.end * TileFormat::ROWS) - first;
             let slots = (0..ids.shape[1]).flat_map(|token| (0..ids.shape[0]).map(move |slot| (token, slot)));
             let skipped = slots.filter(|&(token, slot)| words.at(ids.row([token, 0, 0]) + 4 * slot) == NO_EXPERT);
             let pieces = skipped.flat_map(|(token, slot)| {
-                let (row, step) = (result.row([slot, token, 0]) + first, SLOT * VECTOR_BYTES);
-                super::steps(len, step).map(move |start| (row + start, step.min(len - start)))
+                let (row, step) = (result.row([slot, token, 0]) + first, len * VECTOR_BYTES);
+                super::steps(bytes, step).map(move |start| (row + start, step.min(bytes - start)))
             });
-            stream(worker, area, (2, SLOT), &mut Clear(result), pieces);
+            stream(worker, area, (2, len), &mut Clear(result), pieces);
         }
     })
 }

@@ -42,7 +42,17 @@ const THINNESS: f32 = 1.0 / 16.0;
 /// The sums that resolve a row. The usual sum is about 200, and the largest of a row 800. Rounding the weights costs each two or
 /// three with 8 bits, and a half with 16, so a row that just passes is as good as the CPU's with one huge activation.
 pub const LEAST_COARSE_SUM: u16 = 64;
-pub const LEAST_FINE_SUM: u16 = 16;
+const LEAST_FINE_SUM: u16 = 16;
+/// Where a column's length is that of a few large blocks, small activations there leave the sums small, and cost the CPU nothing.
+/// So those sums must be good to about 1% by themselves.
+const LEAST_UNEVEN_SUM: u16 = 128;
+
+/// How many bits the weights of a pair of stripes get.
+pub enum Grain {
+    Coarse,
+    /// With the least sum that resolves a row.
+    Fine(u16),
+}
 
 /// What the threads have found out about one chunk.
 #[derive(Default)]
@@ -121,9 +131,9 @@ impl Fit {
         (!self.is_beyond()).then(|| f16::from_f32(RESOLUTION * gain as f32).to_bits())
     }
 
-    /// If HMX may multiply by a pair of stripes in integers, and that is still of any use: whether they are to be fine.
+    /// If HMX may multiply by a pair of stripes in integers, and that is still of any use: with how many bits.
     #[inline(never)]
-    pub fn admit_integers(&self, [first, second]: &[Extent; 2], wants_fine: bool) -> Option<bool> {
+    pub fn admit_integers(&self, [first, second]: &[Extent; 2], wants_fine: bool) -> Option<Grain> {
         const COLUMNS: f32 = 32.0;
         let floor = math::float(AS_GOOD_AS_ZERO);
         // Each is positive for a stripe that needs 16 bits. Columns of zeros count for neither.
@@ -154,7 +164,8 @@ impl Fit {
         if !is_fine {
             self.is_coarse.store(true, Relaxed);
         }
-        (!self.is_beyond()).then_some(is_fine)
+        let least = if both & 1 != 0 { LEAST_UNEVEN_SUM } else { LEAST_FINE_SUM };
+        (!self.is_beyond()).then_some(if is_fine { Grain::Fine(least) } else { Grain::Coarse })
     }
 
     /// Takes note of the rows that some sums of a target resolve. The first stripe mostly does that for all.

@@ -242,10 +242,10 @@ impl<'a> Multiply<'a> {
         let start = crate::os::cycles();
         let extents = [Extent::of(pass, stripes.first().copied()), Extent::of(pass, stripes.get(1).copied())];
         let wants_fine = self.hmx.is_fine || pass.params.has(FINE);
-        let Some(is_fine) = self.hmx.fit.admit_integers(&extents, wants_fine) else { return Started::Refused(memory) };
-        if is_fine {
+        let Some(grain) = self.hmx.fit.admit_integers(&extents, wants_fine) else { return Started::Refused(memory) };
+        if let fit::Grain::Fine(least) = grain {
             probe.span_from(start, Phase::Expand, job.first);
-            return self.start_singly((job, stripes), memory, fit::LEAST_FINE_SUM, worker, |number, stripe, memory| {
+            return self.start_singly((job, stripes), memory, least, worker, |number, stripe, memory| {
                 weights::split(pass, (stripe, number), &extents[number], memory)
             });
         }

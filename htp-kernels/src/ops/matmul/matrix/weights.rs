@@ -19,8 +19,6 @@ type F = V<f32>;
 
 /// A set of sums starts with two bias sets of two vectors each. Then, for each stripe, come the factors that take its sums to results.
 pub const FACTORS: usize = 4;
-/// The three vectors after those are for [`Loops::requantise`](crate::hvx::Loops::requantise).
-const WORKING: usize = FACTORS + 2;
 
 const EXPONENT_SHIFT: u32 = 23;
 const EXPONENT_BIAS: i32 = 127;
@@ -65,7 +63,9 @@ impl Extent {
     /// It is all zeros for a stripe which is not there.
     #[inline(never)]
     pub fn of(pass: &Pass, stripe: Option<&[Vector]>) -> Self {
-        let (Some(tiles), Some(loops)) = (pass.tiles, &pass.loops) else { panic!("only quantised weights have scales") };
+        let (Some(tiles), Some(loops)) = (pass.tiles, &pass.loops) else {
+            panic!("only quantised weights have scales")
+        };
         let (groups, reach) =
             with_format!(tiles, F => (F::GROUPS, if F::MINS { 1.0 } else { const { ByteRange::of::<F>().reach() } }));
         let [largest, reversed, sum, square] = match stripe {
@@ -121,15 +121,12 @@ pub fn requantise(pass: &Pass, (stripe, number): (Option<&[Vector]>, usize), ext
     let (Some(stripe), Some(loops), Some(tiles)) = (stripe, &pass.loops, pass.tiles) else {
         return write_bias_set(&mut sums[2 * number..], int(16), V::zero());
     };
-    let gain = with_format!(tiles, F => const { ByteRange::of::<F>() }.gain);
+    let ratio_units = with_format!(tiles, F => const { (1u32 << 31) as f32 / ByteRange::of::<F>().gain as f32 });
     let largest = extent.largest.max(float(super::fit::LEAST_WEIGHT));
     let per_step = (math::reciprocal(largest) * float(STEPS)).get();
     // Both end up in the high half of a word: the ratio with 15 bits below its point, and the offset with 8.
-    let working = sums[WORKING..].first_chunk_mut().expect("a tile has room");
-    working[0] = (per_step * float((1u32 << 31) as f32 / f32::from(gain))).get().cast();
-    working[1] = times_two_to(per_step, int(24)).cast();
-    loops.requantise(stripe, working, &mut weights[number * TILE / 2..]);
-    let total = working[2].cast();
+    let factors = [(per_step * float(ratio_units)).get().cast(), times_two_to(per_step, int(24)).cast()];
+    let total = loops.requantise(stripe, factors, &mut weights[number * TILE / 2..]).cast();
 
     let shift = extent.shift(pass, per_step);
     write_bias_set(&mut sums[2 * number..], shift, total);

@@ -1,0 +1,194 @@
+//! A feed-forward block, compiled into regions, against the same block in f64.
+
+use crate::gguf::{Random, value};
+use crate::rig::{Rig, chips, options};
+use hexagon_sim::{Chip, Config};
+use htp_host::DataType::{self, F32, Q4_0, Q4_K, Q5_1, Q8_0};
+use htp_host::{Binary, Engines, Fusions, Graph, Home, Norm, Op, Precision, Report, Tensor, Tiling, Unary, Value};
+
+const WIDTH: usize = 256;
+const EPSILON: f32 = 1e-5;
+
+/// `x + down(gate(n) × up(n))`, where `n` is the norm of `x` times its weight.
+struct Block {
+    tokens: usize,
+    hidden: usize,
+    data_type: DataType,
+    function: Unary,
+    x: Vec<f32>,
+    norm: Vec<f32>,
+    /// The gate's, the up's and the down's.
+    matrices: [Vec<u8>; 3],
+}
+
+impl Block {
+    fn new(random: &mut Random, data_type: DataType, function: Unary, tokens: usize, hidden: usize) -> Self {
+        let bytes = Tensor::contiguous(data_type, [WIDTH, hidden, 1, 1]).extent();
+        let matrices = [(); 3].map(|()| random.blocks(data_type, bytes));
+        // The gates then lie on both sides of their bend.
+        let usual_weight =
+            (0..WIDTH).map(|column| value(data_type, &matrices[0], column).abs()).sum::<f32>() / WIDTH as f32;
+        let norm = Vec::from_iter((0..WIDTH).map(|_| (1.0 + random.unit() / 2.0) * 0.15 / usual_weight));
+        let x = Vec::from_iter((0..tokens * WIDTH).map(|_| random.unit()));
+        Self { tokens, hidden, data_type, function, x, norm, matrices }
+    }
+
+    fn weights(&self, matrix: usize) -> Tensor {
+        let shape = if matrix < 2 { [WIDTH, self.hidden, 1, 1] } else { [self.hidden, WIDTH, 1, 1] };
+        Tensor::contiguous(self.data_type, shape)
+    }
+
+    /// Each value has a buffer of its own. The first five are the inputs, and the last is the result.
+    fn graph(&self) -> Graph {
+        let [x, hidden] = [WIDTH, self.hidden].map(|columns| Tensor::contiguous(F32, [columns, self.tokens, 1, 1]));
+        let (mut graph, factors) = (Graph::default(), Tensor::contiguous(F32, [WIDTH, 1, 1, 1]));
+        let mut homes = (0..).map(|buffer| Home { buffer, bytes: 0..1 });
+        let [state, scale, gates, ups, downs] = [(); 5].map(|()| graph.input(homes.next().unwrap()));
+        let mut add = |op, inputs: &[Value], result| {
+            inputs.iter().filter(|input| input.index() > downs.index()).for_each(|&input| graph.make_private(input));
+            graph.add(op, inputs.iter().copied(), result, homes.next().unwrap())
+        };
+        let product = |matrix, activations| Op::MulMat { weights: self.weights(matrix), activations, precise: false };
+        let normal = add(Op::Norm { x, weight: None, norm: Norm::Rms, epsilon: EPSILON }, &[state], x);
+        let scaled = add(Op::Binary { a: x, b: factors, operation: Binary::Multiply }, &[normal, scale], x);
+        let [gate, up] = [gates, ups].map(|weights| add(product(0, x), &[weights, scaled], hidden));
+        let operation = Binary::Gated(self.function);
+        let gated = add(Op::Binary { a: hidden, b: hidden, operation }, &[gate, up], hidden);
+        let down = add(product(2, hidden), &[downs, gated], x);
+        add(Op::Binary { a: x, b: x, operation: Binary::Add }, &[down, state], x);
+        graph
+    }
+
+    /// Its results, and the program in print.
+    fn run(&self, rig: &Rig) -> (Vec<f32>, Report, String) {
+        let program = rig.session.device().compile(&self.graph(), Fusions::ALL).unwrap();
+        let tilings = [0, 1, 2].map(|matrix| Tiling::of(&self.weights(matrix)).unwrap());
+        let matrices = [0, 1, 2].map(|matrix| {
+            let buffer = rig.session.alloc(tilings[matrix].bytes()).unwrap();
+            buffer.write(|storage| tilings[matrix].write(storage, 0, &self.matrices[matrix])).unwrap();
+            buffer
+        });
+        let inputs = [&self.x, &self.norm].map(|values| rig.upload(bytemuck::cast_slice(values)));
+        let made = [(); 7].map(|()| rig.upload(&vec![0xff; 4 * self.tokens * self.hidden.max(WIDTH)]));
+        let mut operands = Vec::from_iter(inputs.iter().map(|buffer| buffer.flat(0)));
+        operands.extend(matrices.iter().zip(tilings).map(|(buffer, tiling)| buffer.tiled(0, tiling, 0)));
+        operands.extend(made.iter().map(|buffer| buffer.flat(0)));
+        let scratch = rig.session.alloc(program.scratch_bytes().max(1)).unwrap();
+        let report = rig.session.run(&program.tasks(&operands, Some(&scratch)));
+        let report = report.unwrap_or_else(|error| panic!("{error} in\n{program}"));
+        let results = made[6].read_range(0..4 * self.x.len(), |bytes| bytemuck::cast_slice(bytes).to_vec());
+        (results, report, program.to_string())
+    }
+
+    /// What is added to each token.
+    fn reference(&self) -> Vec<Vec<f64>> {
+        let [gates, ups, downs] = [0, 1, 2].map(|matrix| {
+            let weights = self.weights(matrix);
+            let row =
+                |bytes| Vec::from_iter((0..weights.shape[0]).map(|at| f64::from(value(self.data_type, bytes, at))));
+            Vec::from_iter(self.matrices[matrix].chunks(weights.strides[1]).map(row))
+        });
+        let dot = |a: &[f64], b: &[f64]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f64>();
+        let bend = |x: f64| match self.function {
+            Unary::Swish { slope } => x / (1.0 + (-f64::from(slope) * x).exp()),
+            Unary::Gelu => x / 2.0 * (1.0 + ((2.0 / std::f64::consts::PI).sqrt() * (x + 0.044_715 * x.powi(3))).tanh()),
+            _ => x.max(0.0),
+        };
+        let token = |x: &[f32]| {
+            let x = Vec::from_iter(x.iter().copied().map(f64::from));
+            let root = (dot(&x, &x) / WIDTH as f64 + f64::from(EPSILON)).sqrt();
+            let normal = Vec::from_iter(x.iter().zip(&self.norm).map(|(x, &weight)| x / root * f64::from(weight)));
+            let gated =
+                Vec::from_iter(gates.iter().zip(&ups).map(|(gate, up)| bend(dot(gate, &normal)) * dot(up, &normal)));
+            Vec::from_iter(downs.iter().map(|row| dot(row, &gated)))
+        };
+        self.x.chunks(WIDTH).map(token).collect()
+    }
+
+    /// For each token, the length of its error over that of what is added to it.
+    fn errors(&self, results: &[f32]) -> Vec<f64> {
+        let tokens = results.chunks(WIDTH).zip(self.x.chunks(WIDTH)).zip(self.reference());
+        let error = |((results, x), exact): ((&[f32], &[f32]), Vec<f64>)| {
+            let off = (0..WIDTH).map(|at| (f64::from(results[at]) - f64::from(x[at]) - exact[at]).powi(2));
+            (off.sum::<f64>() / exact.iter().map(|value| value * value).sum::<f64>()).sqrt()
+        };
+        tokens.map(error).collect()
+    }
+}
+
+fn rig(chip: Chip, precision: Precision, vtcm_bytes: u32) -> Rig {
+    let mut options = options();
+    (options.engines, options.precision, options.vtcm_bytes) = (Engines::Hmx, precision, vtcm_bytes);
+    Rig::with(Config::new(chip), &options)
+}
+
+/// What a token may err by, after three products. In integers each errs by about 1%, as the CPU's do, and in fp16 by 0.05%.
+fn tolerance(precision: Precision) -> f64 {
+    if precision == Precision::Fp16 { 3e-3 } else { 4e-2 }
+}
+
+#[test]
+fn a_block_is_right_in_any_room() {
+    let mut programs = String::new();
+    for (seed, chip) in (0..).zip(chips()) {
+        let mut random = Random(seed);
+        for round in 0..12 {
+            let precision = if round % 3 == 2 { Precision::Fp16 } else { Precision::W8a16 };
+            let data_type = [Q4_0, Q8_0, Q4_K, Q5_1][round % 4];
+            let function =
+                [Unary::Swish { slope: 1.0 }, Unary::Gelu, Unary::Swish { slope: 1.702 }, Unary::Relu][random.below(4)];
+            let (tokens, hidden) = (33 + random.below(130), 256 * (1 + random.below(4)));
+            let vtcm_bytes = (64 << 10) * (5 + random.below(20) as u32);
+            let block = Block::new(&mut random, data_type, function, tokens, hidden);
+            let (results, report, program) = block.run(&rig(chip, precision, vtcm_bytes));
+            let errors = block.errors(&results);
+            let context = format!("{chip}, {precision:?}, {data_type}, {function:?}, {vtcm_bytes} bytes:\n{program}");
+            assert!(errors.iter().all(|&error| error < tolerance(precision)), "{errors:?} on {context}");
+            assert_eq!(report.retries, 0, "{context}");
+            programs += &program;
+        }
+    }
+    assert!(["by slabs", "stored", "Norm + Products"].iter().all(|sign| programs.contains(sign)), "{programs}");
+}
+
+/// HMX must never meet them, so the chunk that has one is computed again on HVX. Its inputs must still be there for that.
+#[test]
+fn a_token_beyond_hmx_spoils_no_other() {
+    for chip in chips() {
+        for precision in [Precision::W8a16, Precision::Fp16] {
+            let rig = rig(chip, precision, 1 << 20);
+            for (token, stray) in [(0, f32::NAN), (70, f32::INFINITY), (99, 1e15)] {
+                let mut block = Block::new(&mut Random(3), Q8_0, Unary::Swish { slope: 1.0 }, 100, 512);
+                block.x[token * WIDTH + 7] = stray;
+                let (results, report, program) = block.run(&rig);
+                let mut errors = block.errors(&results);
+                errors.remove(token);
+                assert!(
+                    errors.iter().all(|&error| error < tolerance(Precision::W8a16)),
+                    "{errors:?} on {chip}:\n{program}"
+                );
+                let own = &results[token * WIDTH..][..WIDTH];
+                assert_eq!(own.iter().all(|result| result.is_finite()), stray.is_finite(), "{stray} on {chip}");
+                assert!(report.retries > 0 && program.contains("a region"), "{program}");
+            }
+        }
+    }
+}
+
+/// A shut gate lets through a little, and a row of nothing but those must still have its own precision.
+#[test]
+fn gates_that_are_all_but_shut_keep_their_precision() {
+    for chip in chips() {
+        let rig = rig(chip, Precision::W8a16, 0);
+        for (function, gate) in [(Unary::Swish { slope: 1.0 }, -12.0), (Unary::Gelu, -3.0)] {
+            let mut block = Block::new(&mut Random(4), Q8_0, function, 40, 256);
+            // All activations are 1 after the norm, and all of the gate's weights are the same.
+            let scale = half::f16::from_f32(gate / WIDTH as f32 / 127.0);
+            block.matrices[0] = [&scale.to_le_bytes()[..], &[127; 32]].concat().repeat(WIDTH * 256 / 32);
+            block.norm.fill(1.0 / (1e-12f32 / (1e-12 + EPSILON)).sqrt());
+            block.x.fill(1e-6);
+            let errors = block.errors(&block.run(&rig).0);
+            assert!(errors.iter().all(|&error| error < 0.1), "{errors:?} for {function:?} on {chip}");
+        }
+    }
+}
