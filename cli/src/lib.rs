@@ -52,7 +52,7 @@ enum Command {
     Bench(bench::Command),
     /// Write a timeline of a Hexagon NPU's work on a model, and say where the time went.
     Trace(trace::Args),
-    /// Find spills, f64, divisions and moved qfloats in a DSP library, or disassemble it.
+    /// Find spills, f64, divisions and moved qfloats in a DSP library, or disassemble it; or show what a model compiles to.
     Inspect(inspect::Args),
     /// Synthesise, decode, compare and replay RK3588 register programs.
     #[command(subcommand)]

@@ -1,6 +1,7 @@
 //! `hexrock inspect`: an audit of a DSP library's machine code.
 
-use super::Output;
+use super::{Output, plan, workload};
+use crate::target;
 use anyhow::{Context, Result, ensure};
 use hexrock_audit::{self as audit, Flow, Function, Image, Kind};
 use hexrock_base::{Usage, files};
@@ -18,8 +19,8 @@ const KINDS: [(Kind, &str); 5] = [
 #[derive(clap::Args)]
 pub struct Args {
     /// A Hexagon ELF file, or v73, v75, v79 or v81 for a built-in library.
-    #[arg(value_name = "LIB")]
-    library: PathBuf,
+    #[arg(value_name = "LIB", required_unless_present = "plan")]
+    library: Option<PathBuf>,
     /// List only the vector spills in inner loops.
     #[arg(long)]
     spills: bool,
@@ -38,6 +39,13 @@ pub struct Args {
     /// Fail if anything is found.
     #[arg(long)]
     strict: bool,
+    /// In place of a library, print what a model compiles to: its regions, their maps of VTCM, and why each ends.
+    #[arg(long, conflicts_with_all = ["library", "spills", "promotions", "disasm", "addr2line", "func", "strict"])]
+    plan: bool,
+    #[command(flatten, next_help_heading = "With --plan")]
+    workload: workload::Args,
+    #[command(flatten)]
+    target: target::Args,
 }
 
 fn hexadecimal(text: &str) -> Result<u32, std::num::ParseIntError> {
@@ -74,10 +82,11 @@ fn locate(image: &Image, addresses: &[u32], output: &mut Output) -> Result<()> {
 }
 
 pub fn run(args: &Args, output: &mut Output) -> Result<()> {
+    let Some(path) = &args.library else { return plan::run(&args.workload, &args.target, output) };
     let built_in =
-        htp_libs::LIBRARIES.iter().find(|library| args.library.as_os_str() == format!("v{}", library.version).as_str());
-    let bytes = built_in.map_or_else(|| files::read(&args.library, 64 << 20), |library| Ok(library.bytes.into()))?;
-    let image = Image::parse(&bytes).with_context(|| format!("cannot inspect {}", args.library.display()))?;
+        htp_libs::LIBRARIES.iter().find(|library| path.as_os_str() == format!("v{}", library.version).as_str());
+    let bytes = built_in.map_or_else(|| files::read(path, 64 << 20), |library| Ok(library.bytes.into()))?;
+    let image = Image::parse(&bytes).with_context(|| format!("cannot inspect {}", path.display()))?;
     if !args.addr2line.is_empty() {
         return locate(&image, &args.addr2line, output);
     }
@@ -119,6 +128,6 @@ pub fn run(args: &Args, output: &mut Output) -> Result<()> {
         })?;
     }
     output.fields(json!({ "version": image.version, "functions": functions.len(), "code_bytes": code, "findings": findings, "code": listed }))?;
-    ensure!(!args.strict || findings.is_empty(), "{} has {} findings", args.library.display(), findings.len());
+    ensure!(!args.strict || findings.is_empty(), "{} has {} findings", path.display(), findings.len());
     Ok(())
 }

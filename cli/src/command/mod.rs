@@ -5,6 +5,7 @@ pub mod check;
 pub mod doctor;
 pub mod exec;
 pub mod inspect;
+mod plan;
 pub mod regcmd;
 pub mod run;
 pub mod trace;

@@ -5,6 +5,10 @@ use crate::target::Target;
 use anyhow::{Result, ensure};
 use hexrock_base::Usage;
 
+/// The usual tokens in the prompt, and after it.
+pub const ON_A_DEVICE: [u32; 2] = [512, 32];
+const ON_A_SIMULATOR: [u32; 2] = [32, 2];
+
 #[derive(clap::Args)]
 #[group(skip)]
 pub struct Args {
@@ -40,8 +44,12 @@ impl Stage {
 
 impl Args {
     /// Loads the model and runs the stages. After each, `done` gets its number of tokens.
-    pub fn run(&self, target: &Target, mut done: impl FnMut(Stage, usize) -> Result<()>) -> Result<()> {
-        let usual = if target.is_simulated() { [32, 2] } else { [512, 32] };
+    pub fn run(&self, target: &Target, done: impl FnMut(Stage, usize) -> Result<()>) -> Result<()> {
+        self.run_with(if target.is_simulated() { ON_A_SIMULATOR } else { ON_A_DEVICE }, target, done)
+    }
+
+    /// The same, with these numbers of tokens unless the user has given others.
+    pub fn run_with(&self, usual: [u32; 2], target: &Target, mut done: impl FnMut(Stage, usize) -> Result<()>) -> Result<()> {
         let [prompt, steps] =
             [self.prompt_tokens.unwrap_or(usual[0]), self.tokens.unwrap_or(usual[1])].map(|count| count as usize);
         let path = self.model.path()?;

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use ggml_backend::Registry;
 use ggml_hexagon::{Devices, Htp, Profile};
 use hexagon_sim::{Chip, Config, Simulator};
-use htp_host::{DataType, Driver, Options, Trace};
+use htp_host::{DataType, Driver, Options, Precision, Trace};
 use std::process::Command;
 use std::sync::Arc;
 
@@ -39,6 +39,8 @@ fn driver_of(simulator: Arc<Simulator>) -> Result<Driver> {
 pub(crate) fn options(args: &Args) -> Result<Options> {
     let mut options = Options::from_env()?;
     options.trace = if args.traced { Trace::Threads } else { options.trace };
+    let chosen = Precision::NAMED.into_iter().find(|(name, _)| args.htp_precision.as_deref() == Some(name));
+    options.precision = chosen.map_or(options.precision, |(_, precision)| precision);
     with_libraries(options)
 }
 
@@ -65,6 +67,7 @@ pub(super) fn equip(name: &str, args: &Args, plugins: &Plugins, command: &mut Co
         command.env("GGML_HEXAGON_LIBHTP_DIR", &options(args)?.library_dirs[0]);
     }
     command.env("GGML_BACKEND_PATH", plugin).env(ggml_backend::REQUIRED_VARIABLE, ggml_hexagon::REGISTRY_NAME);
+    command.envs(args.htp_precision.as_ref().map(|precision| ("GGML_HEXAGON_PRECISION", precision)));
     let Some(chip) = name.strip_prefix("sim:") else { return probe().context("cannot open the target htp") };
     let Config { seed, checks, npus, .. } = config(name, args)?;
     // There the plug-in asks the driver's service before it searches.
@@ -116,6 +119,16 @@ impl Hexagon {
         self.htp.take_profiles()
     }
 
+    /// From now on, graphs are compiled but not run.
+    pub fn only_compile(&self) {
+        self.htp.only_compile();
+    }
+
+    /// The printed forms of the graphs that were given to it since then, or since the last call.
+    pub fn take_programs(&self) -> Vec<String> {
+        self.htp.take_programs()
+    }
+
     /// The chip, if it is simulated.
     pub fn simulator(&self) -> Option<Arc<Simulator>> {
         self.simulator.clone()
@@ -129,10 +142,15 @@ impl Npu for Hexagon {
 
     fn description(&self) -> String {
         let devices = self.htp.devices();
-        let htp_host::Device { arch, npus, hvx_threads, hmx, vtcm_bytes, .. } = devices[0].1;
+        let htp_host::Device { arch, npus, hvx_threads, hmx, integer_hmx, vtcm_bytes, .. } = devices[0].1;
         let names = Vec::from_iter(devices.iter().map(|device| device.0)).join(", ");
         let names = if devices.len() == 1 && npus == 1 { String::new() } else { format!(", as {names}") };
-        let (hmx, vtcm) = (if hmx { "HMX" } else { "no HMX" }, vtcm_bytes as f64 / f64::from(1 << 20));
+        let hmx = match (hmx, integer_hmx) {
+            (true, _) => "HMX",
+            (false, true) => "HMX for integers",
+            (false, false) => "no HMX",
+        };
+        let vtcm = vtcm_bytes as f64 / f64::from(1 << 20);
         let checks = self.simulator.as_ref().map(|simulator| simulator.config().checks);
         let checks = checks.map_or("", |on| if on { "; hazard checks on" } else { "; hazard checks off" });
         format!("Hexagon v{arch} with {hvx_threads} HVX threads, {hmx} and {vtcm} MiB of VTCM{names}{checks}")
@@ -170,7 +188,9 @@ impl Npu for Hexagon {
         };
         let npus = f64::from(self.htp.devices()[0].1.npus);
         let streaming = weight_bytes as f64 / rates.dma_bytes_per_cycle / npus;
-        let multiplying = (k * n) as f64 * tokens as f64 / rates.hmx_macs_per_cycle / npus;
+        // An activation of 16 bits is two bytes to HMX.
+        let rate = if spent["hmx_integer_macs"] > 0 { rates.hmx_integer_macs_per_cycle / 2.0 } else { rates.hmx_macs_per_cycle };
+        let multiplying = (k * n) as f64 * tokens as f64 / rate / npus;
         Some(Cost {
             cycles,
             modelled_seconds: rates.seconds(cycles),

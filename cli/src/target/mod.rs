@@ -56,6 +56,9 @@ pub struct Args {
     /// Turn the simulator's hazard checks off.
     #[arg(long)]
     pub no_checks: bool,
+    /// Hexagon: the arithmetic of HMX with quantised weights. fp16 is closer to exact, and slower [default: w8a16]
+    #[arg(long, value_name = "TYPE", value_parser = PossibleValuesParser::new(htp_host::Precision::NAMED.map(|(name, _)| name)))]
+    htp_precision: Option<String>,
     #[command(flatten)]
     rk3588: rknpu::Args,
     /// Whether a Hexagon NPU keeps the times of its work.

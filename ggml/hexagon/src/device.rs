@@ -18,6 +18,8 @@ pub struct Npu {
     pub takes_turns: bool,
     /// Present if they are kept.
     profiles: Mutex<Option<Vec<Profile>>>,
+    /// Present if graphs are only compiled.
+    programs: Mutex<Option<Vec<String>>>,
     /// Those of all devices.
     totals: Arc<Mutex<Totals>>,
 }
@@ -40,7 +42,8 @@ impl Npu {
         );
         log::info!("{name} transport: {}", session.transport());
         let (settings, totals, is_profiled) = (settings.clone(), totals.clone(), options.trace != Trace::Off);
-        Ok(Self { name: name.into(), session, settings, is_profiled, takes_turns, profiles: Mutex::default(), totals })
+        let (profiles, programs) = Default::default();
+        Ok(Self { name: name.into(), session, settings, is_profiled, takes_turns, profiles, programs, totals })
     }
 
     /// Whether the DSP can compute a node, and may.
@@ -76,6 +79,10 @@ impl Npu {
 
     pub fn profiles(&self) -> MutexGuard<'_, Option<Vec<Profile>>> {
         self.profiles.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn programs(&self) -> MutexGuard<'_, Option<Vec<String>>> {
+        self.programs.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn count<T>(&self, add: impl FnOnce(&mut Totals) -> T) -> T {

@@ -123,6 +123,16 @@ impl Htp {
         self.npus.iter().flat_map(|npu| npu.profiles().as_mut().map(std::mem::take)).flatten().collect()
     }
 
+    /// From now on, graphs are compiled but not run, so their results mean nothing. Their programs are kept in print.
+    pub fn only_compile(&self) {
+        self.npus.iter().for_each(|npu| *npu.programs() = Some(Vec::new()));
+    }
+
+    /// Those that have been kept since the last call, device by device.
+    pub fn take_programs(&self) -> Vec<String> {
+        self.npus.iter().flat_map(|npu| npu.programs().as_mut().map(std::mem::take)).flatten().collect()
+    }
+
     /// What it has done so far.
     pub fn totals(&self) -> Totals {
         self.npus[0].count(|totals| *totals)

@@ -130,6 +130,10 @@ impl Stream {
     /// Has the DSP run a program, and the CPU each step that is unfit.
     fn run(&self, nodes: &[Tensor], compiled: &Compiled) -> Result<()> {
         static WARNING: Once = Once::new();
+        if let Some(kept) = &mut *self.npu.programs() {
+            kept.push(compiled.program.to_string());
+            return Ok(());
+        }
         let locations = compiled.locate(nodes)?;
         let operands = Vec::from_iter(locations.iter().map(Location::operand));
         let mut program = &compiled.program;

@@ -4,7 +4,7 @@ use crate::conformance::cases::{Case, Outcome};
 use crate::plugin::Plugin;
 use crate::sources;
 use anyhow::{Context, Result, ensure};
-use fastrpc_idl::{DataType, matmul::stripe_bytes};
+use fastrpc_idl::DataType;
 use rayon::prelude::*;
 use serde_json::Value;
 use std::collections::BTreeMap;
@@ -23,7 +23,7 @@ const USUAL: &str = "q4_0:4096:4096:1 q8_0:4096:4096:1 q4_K:4096:4096:1 q6_K:409
     q4_0:4096:4096:8 \
     q4_K:4096:4096:2 q4_K:4096:4096:3 q4_K:4096:4096:4 q4_K:4096:4096:5 q4_K:4096:4096:6 q4_K:4096:4096:7 \
     q4_K:4096:4096:8 \
-    model:q4_0:16:1 model:q4_k_m:16:1 model:q4_0:16:1:4096 model:q4_0:2:512 model:q4_k_m:2:512 \
+    model:q4_0:16:1 model:q4_k_m:16:1 model:q4_0:16:1:4096 model:q4_0:2:512 model:q4_k_m:2:512 model:q4_0:2:128 \
     qwen3:q4_0:1:512 gemma:q4_0:1:512 experts:q4_0:1:512 attention:1:4096 attention:512:4096 \
     norm:2048:1 norm:2048:512 add:2048:1 add:2048:512 swiglu:8192:1 swiglu:8192:512 rope:2048:1 rope:2048:512 \
     store:512:1 store:512:512";
@@ -96,7 +96,7 @@ struct Cost {
     /// For work with products: the share of the time that the peak rates would need, and its 32 × 32 tiles.
     roofline: f64,
     tiles: usize,
-    /// The share of the time that its multiplies on HMX take, at the rate of fp16.
+    /// The share of the time that its multiplies on HMX take, at its peak rates.
     hmx_busy: f64,
     /// The normalised squared error against the CPU.
     error: f64,
@@ -135,15 +135,19 @@ fn measure(program: &Path, backend: &Plugin, work: &Work, hazards: &mut Hazards)
     let micros = added("cycles")? as f64 / read(&end, "clock_mhz")? as f64;
     let rate = |key: &str| end[key].as_f64().with_context(|| format!("the simulator gave no `{key}`"));
     let tiles = products.iter().map(|[_, k, n, _]| k * n / 1024).sum();
+    let (float_rate, integer_rate) = (rate("hmx_macs_per_cycle")?, rate("hmx_integer_macs_per_cycle")?);
+    let integer_macs = added("hmx_integer_macs")? as f64;
     let mut least = cache_bytes / rate("dma_bytes_per_cycle")?;
     for [id, k, n, tokens] in products {
         let data_type = DataType::from_id(id as u32).with_context(|| format!("{name}: unknown type {id}"))?;
-        let bytes = n.div_ceil(32) * stripe_bytes(data_type, k);
-        least +=
-            (bytes as f64 / rate("dma_bytes_per_cycle")?).max((k * n * tokens) as f64 / rate("hmx_macs_per_cycle")?);
+        let bytes = n * k / data_type.block_columns() * data_type.block_bytes();
+        // An activation of 16 bits is two bytes to HMX.
+        let macs_per_cycle = if data_type.tiles().is_some() && integer_macs > 0.0 { integer_rate / 2.0 } else { float_rate };
+        least += (bytes as f64 / rate("dma_bytes_per_cycle")?).max((k * n * tokens) as f64 / macs_per_cycle);
     }
     let roofline = least / added("cycles")? as f64;
-    let hmx_busy = added("hmx_macs")? as f64 / rate("hmx_macs_per_cycle")? / added("cycles")? as f64;
+    let multiplying = (added("hmx_macs")? as f64 - integer_macs) / float_rate + integer_macs / integer_rate;
+    let hmx_busy = multiplying / added("cycles")? as f64;
     Ok(Some(Cost {
         hmx_busy,
         micros,

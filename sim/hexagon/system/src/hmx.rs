@@ -65,6 +65,9 @@ impl Machine {
             self.use_operand(who, Area::flat(range.start, range.end - range.start), true)?;
         }
         self.stats.hmx_macs += operation.multiply_adds();
+        if operation.products().is_some_and(|(mode, _)| !matches!(mode, Mode::Float)) {
+            self.stats.hmx_integer_macs += operation.multiply_adds();
+        }
         let late = self.random(JITTER);
         let hmx = &mut self.npus[npu].hmx;
         let start = hmx.free.max(who.now);

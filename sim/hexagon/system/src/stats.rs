@@ -50,6 +50,8 @@ stats! {
     hvx_macs,
     /// Multiply-adds of HMX instructions, padding included.
     hmx_macs,
+    /// Those of them that are of bytes. An activation of 16 bits counts twice.
+    hmx_integer_macs,
     /// 128-byte lines that loads and `l2fetch` brought from DDR through the cache.
     cache_fills,
     /// Bytes of shared buffers that were put into an address space.

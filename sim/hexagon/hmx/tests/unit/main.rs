@@ -27,6 +27,7 @@ const CLEAR: u32 = 0xA6E0_C011;
 const CLEAR_HF: u32 = 0xA6E0_C013;
 const STORE_HF: u32 = 0xA6E0_E104;
 const STORE_SAT_UB: u32 = 0xA6E0_C104;
+const STORE_SAT_UH_JOINED: u32 = 0xA6E0_E10A;
 const CVT_UB: u32 = 0xA6E0_D710;
 const CVT_HF: u32 = 0xA6E0_DA10;
 const STORE_CVT: u32 = 0xA6E0_C118;

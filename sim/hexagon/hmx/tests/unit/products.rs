@@ -165,6 +165,29 @@ proptest! {
         }
     }
 
+    /// Activations of 16 bits lie where those of fp16 would, and so do the results.
+    #[test]
+    fn the_joined_store_gives_products_of_halfwords(
+        activations in vec(any::<u16>(), 1024),
+        weights in vec(any::<i8>(), 1024),
+        columns in vec((-1_000_000..1_000_000, 8..=16u32), 32),
+        wrap: bool,
+    ) {
+        let mut rig = Rig::new(73);
+        rig.write(ACTIVATIONS, &Vec::from_iter(activations.iter().flat_map(|value| value.to_le_bytes())));
+        rig.write(WEIGHTS, &Vec::from_iter(weights.iter().map(|&weight| weight as u8)));
+        rig.packet(&[[ACTIVATION_UB_DEEP, ACTIVATIONS, 2047], [WEIGHT_B, WEIGHTS, 1023]]).unwrap();
+        rig.bias(0, |n| u64::from(columns[n].1) << 10 | u64::from(columns[n].0 as u32) << 32);
+        rig.must(STORE_SAT_UH_JOINED + u32::from(wrap), OUTPUT);
+        for (row, n) in cells(32) {
+            let term = |k: usize| i64::from(activations[half_index(row, k)]) * i64::from(weights[k / 4 * 128 + 4 * n + k % 4]);
+            let (input_bias, exponent) = columns[n];
+            let value = (((0..32).map(term).sum::<i64>() >> 8) + i64::from(input_bias)) >> (16 - exponent);
+            let value = if wrap { value } else { value.clamp(0, 65_535) };
+            prop_assert_eq!(rig.output_half(row, n), value as u16, "row {}, column {}", row, n);
+        }
+    }
+
     #[test]
     fn float_converts(sums in halves(32), fields in halves(96), shapes in vec(0..8u64, 32), relu: bool) {
         let mut rig = Rig::new(79);
