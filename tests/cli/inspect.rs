@@ -48,9 +48,13 @@ fn what_cannot_be_inspected_is_named() {
 fn a_plan_shows_regions_and_their_maps() {
     let report = hexrock("inspect --plan --target sim:v79 --shape small --prompt-tokens 128").json();
     let [prefill, decode] = ["prefill", "decode"].map(|stage| report[stage].to_string());
-    assert!(["a region of 128 tokens", "KiB, steps", "on HMX in integers"].iter().all(|sign| prefill.contains(sign)), "{prefill}");
+    assert!(
+        ["a region of 128 tokens", "KiB, steps", "on HMX in integers"].iter().all(|sign| prefill.contains(sign)),
+        "{prefill}"
+    );
     assert!(decode.contains("Products") && !decode.contains("a region"), "{decode}");
-    let in_fp16 = hexrock("inspect --plan --target sim:v79 --shape small --prompt-tokens 128 --htp-precision fp16").json();
+    let in_fp16 =
+        hexrock("inspect --plan --target sim:v79 --shape small --prompt-tokens 128 --htp-precision fp16").json();
     assert!(in_fp16["prefill"].to_string().contains("on HMX in fp16"));
     hexrock("inspect --plan --target cpu --shape small").fails(1, &["only a Hexagon NPU"]);
     hexrock("inspect --plan v79").fails(2, &["--plan"]);

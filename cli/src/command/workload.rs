@@ -49,7 +49,12 @@ impl Args {
     }
 
     /// The same, with these numbers of tokens unless the user has given others.
-    pub fn run_with(&self, usual: [u32; 2], target: &Target, mut done: impl FnMut(Stage, usize) -> Result<()>) -> Result<()> {
+    pub fn run_with(
+        &self,
+        usual: [u32; 2],
+        target: &Target,
+        mut done: impl FnMut(Stage, usize) -> Result<()>,
+    ) -> Result<()> {
         let [prompt, steps] =
             [self.prompt_tokens.unwrap_or(usual[0]), self.tokens.unwrap_or(usual[1])].map(|count| count as usize);
         let path = self.model.path()?;

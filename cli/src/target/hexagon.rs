@@ -189,7 +189,11 @@ impl Npu for Hexagon {
         let npus = f64::from(self.htp.devices()[0].1.npus);
         let streaming = weight_bytes as f64 / rates.dma_bytes_per_cycle / npus;
         // An activation of 16 bits is two bytes to HMX.
-        let rate = if spent["hmx_integer_macs"] > 0 { rates.hmx_integer_macs_per_cycle / 2.0 } else { rates.hmx_macs_per_cycle };
+        let rate = if spent["hmx_integer_macs"] > 0 {
+            rates.hmx_integer_macs_per_cycle / 2.0
+        } else {
+            rates.hmx_macs_per_cycle
+        };
         let multiplying = (k * n) as f64 * tokens as f64 / rate / npus;
         Some(Cost {
             cycles,

@@ -113,7 +113,7 @@ impl Work {
 
     /// On HMX in one pass and one chunk, with all the threads.
     pub fn whole(&self, device: &Device, engine: Engine, fine: u32) -> Option<Cut> {
-        let blocking = whole_blocking(device, self.weights, self.rows_each, self.least_job(engine));
+        let blocking = whole_blocking(device, self.weights, self.rows_each, self.least_job(engine), self.features);
         let cut =
             || Cut { ring: self.least_ring(engine, &blocking), ..self.cut(device, (engine, fine), blocking, 0.0) };
         (self.fits(device, engine, &blocking) && self.rows_each <= MAX_CHUNK_ROWS).then(cut)
@@ -216,15 +216,17 @@ impl Work {
 /// With its cycles.
 type Priced = (Blocking, f32);
 
-fn whole_blocking(device: &Device, weights: Tensor, rows: usize, job: usize) -> Blocking {
+fn whole_blocking(device: &Device, weights: Tensor, rows: usize, job: usize, features: u32) -> Blocking {
     /// Enough to make a job's own cost small, and few enough to share the rows evenly.
-    const PREPARE_ROWS: u32 = 4;
+    const FETCHED_ROWS: u32 = 4;
+    // Rows that are read in place need no slots, so each thread takes its whole share at once.
+    let share = (rows as u32).div_ceil(device.hvx_threads).next_multiple_of(2);
     Blocking {
         threads: device.hvx_threads,
         depth: 2,
         columns: weights.shape[0].next_multiple_of(column_multiple(weights.data_type)) as u32,
         rows: rows.next_multiple_of(HMX_TILE_ROWS) as u32,
-        prepare_rows: PREPARE_ROWS,
+        prepare_rows: if features & features::DIRECT_ACTIVATIONS != 0 { share } else { FETCHED_ROWS },
         job: FastDiv::new(job as u32),
     }
 }
@@ -267,7 +269,7 @@ impl<'a> Rates<'a> {
         features: u32,
     ) -> [usize; 2] {
         let work = Work { weights, stripes: Vec::new(), epilogue, matrices: 1, rows_each: rows, run: rows, features };
-        let blocking = whole_blocking(self.device, weights, rows, work.least_job(engine));
+        let blocking = whole_blocking(self.device, weights, rows, work.least_job(engine), features);
         [work.layout(engine, &blocking).total, work.least_ring(engine, &blocking)]
     }
 

@@ -142,7 +142,8 @@ fn measure(program: &Path, backend: &Plugin, work: &Work, hazards: &mut Hazards)
         let data_type = DataType::from_id(id as u32).with_context(|| format!("{name}: unknown type {id}"))?;
         let bytes = n * k / data_type.block_columns() * data_type.block_bytes();
         // An activation of 16 bits is two bytes to HMX.
-        let macs_per_cycle = if data_type.tiles().is_some() && integer_macs > 0.0 { integer_rate / 2.0 } else { float_rate };
+        let macs_per_cycle =
+            if data_type.tiles().is_some() && integer_macs > 0.0 { integer_rate / 2.0 } else { float_rate };
         least += (bytes as f64 / rate("dma_bytes_per_cycle")?).max((k * n * tokens) as f64 / macs_per_cycle);
     }
     let roofline = least / added("cycles")? as f64;
