@@ -19,13 +19,15 @@ fn the_usual_formats_pass_in_batches_and_token_by_token() {
     }
 }
 
-/// HMX keeps 11 bits of each activation, and the CPU 8.
+/// In fp16 HMX keeps 11 bits of each activation, and the CPU 8. By default HMX rounds the weights instead.
 #[test]
 fn an_exact_reference_shows_whose_rounding_it_is() {
     let check = |target| hexrock(&format!("check --base gpt2 --quant q4_k_m --tokens 48 --exact --target {target}"));
-    let npu = number(&check("sim:v79").env("GGML_HEXAGON_MM_SELECT", "hmx").json(), "/mean_kl");
+    let [npu, in_integers] = ["sim:v79 --htp-precision fp16", "sim:v79"]
+        .map(|target| number(&check(target).env("GGML_HEXAGON_MM_SELECT", "hmx").json(), "/mean_kl"));
     let cpu = number(&check("cpu").json_with_status(1), "/mean_kl");
     assert!(npu > 0.0 && npu < cpu / 10.0, "{npu} on the NPU, {cpu} on the CPU");
+    assert!((npu..cpu).contains(&in_integers), "{in_integers} in integers, {cpu} on the CPU");
 }
 
 /// The share comes from ggml's graphs, and the simulator counts the lanes of the instructions that it executes.
@@ -37,7 +39,7 @@ fn the_share_agrees_with_the_shapes_and_with_the_simulator() {
     for (engines, counter, most) in [("1", "/counters/hvx_macs", 1.5), ("hmx", "/counters/hmx_macs", 1.2)] {
         let check = |attention| {
             let variables = [("GGML_HEXAGON_MM_SELECT", engines), ("GGML_HEXAGON_FA_SELECT", attention)];
-            hexrock(&format!("check --target sim:v79 --tokens {tokens}")).envs(variables).json()
+            hexrock(&format!("check --target sim:v79 --htp-precision fp16 --tokens {tokens}")).envs(variables).json()
         };
         let (report, whole) = (check("0"), check(engines));
         assert_eq!(number(&whole, "/npu_macs"), weight_macs + (tokens * LLAMA_ATTENTION_MACS) as f64);
@@ -83,7 +85,7 @@ fn the_limit_follows_the_cpus_own_distance() {
 
 #[test]
 fn it_fails_a_library_with_one_wrong_op() {
-    // The first guess at a reciprocal inside SwiGLU, which is a constant in the library's data.
+    // The first guess at a reciprocal inside SwiGLU, which is a constant in the library's data. Integers do without it.
     let (right, wrong) = ((8f32 / 17.0).to_le_bytes(), 1f32.to_le_bytes());
     let library = htp_libs::LIBRARIES.iter().find(|library| library.version == 79).unwrap();
     let mut bytes = without_checksum(library.bytes);
@@ -91,7 +93,7 @@ fn it_fails_a_library_with_one_wrong_op() {
     let dir = tempfile::tempdir().unwrap();
     std::fs::write(dir.path().join(library.file_name), bytes).unwrap();
     let check = |filter| {
-        let mut command = hexrock("check --target sim:v79 --tokens 48");
+        let mut command = hexrock("check --target sim:v79 --htp-precision fp16 --tokens 48");
         command.env("GGML_HEXAGON_LIBHTP_DIR", dir.path()).env("GGML_HEXAGON_OPFILTER", filter);
         command
     };

@@ -34,7 +34,7 @@ fn the_timeline_has_every_unit_and_adds_up() {
     let busy = ops.iter().map(|[_, length]| length).sum::<f64>() * number(&report, "/megahertz");
     let share = busy / (number(&report, "/prefill/cycles") + number(&report, "/decode/cycles"));
     assert!((0.8..=1.0).contains(&share), "{share}");
-    assert!(report["decode"]["ops"][0]["name"].as_str().unwrap().contains("MUL_MAT"), "{report:#}");
+    assert!(report["prefill"]["ops"][0]["name"].as_str().unwrap().contains("MUL_MAT"), "{report:#}");
     assert!(number(&report, "/functions/0/packets") > 0.0 && report["simulated"] == true);
 }
 

@@ -103,7 +103,7 @@ fn a_dsp_that_dies_or_hangs_fails_one_graph_and_is_restarted() {
         simulator.inject(devices.matches('-').count() as u64 + 1, mishap);
         let message = backend.compute(result).unwrap_err().to_string();
         assert!(
-            ["cannot compute", "MulMat of q4_0[256, 64", meaning].iter().all(|words| message.contains(words)),
+            ["cannot compute", "Products of q4_0[256, 64", meaning].iter().all(|words| message.contains(words)),
             "{message}"
         );
         backend.compute(result).unwrap();

@@ -10,11 +10,12 @@ use htp_host::Engines;
 
 /// `plugin` has the log line that goes with it.
 #[test]
-fn a_chip_whose_hmx_has_no_fp16_is_right_through_hvx() {
+fn a_chip_whose_hmx_has_no_fp16_is_right_in_integers_and_through_hvx() {
     let rig = Rig::new(Chip::V73NoFp16Hmx, Engines::Hmx);
     for shape in [[256, 16, 5], [256, 64, 64]] {
         let spent = rig.check("q4_0", Role::Weights, |graph| graph.product(Type::Q4_0, shape));
-        assert_eq!(spent["hmx_macs"], 0);
+        assert!(spent["hmx_macs"] > 0 && spent["hmx_macs"] == spent["hmx_integer_macs"]);
+        assert_eq!(rig.check("f16", Role::Weights, |graph| graph.product(Type::F16, shape))["hmx_macs"], 0);
     }
 }
 

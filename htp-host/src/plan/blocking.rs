@@ -68,8 +68,8 @@ impl Work {
         let pieces = match blocking.threads as usize {
             1 if blocking.depth == 1 => 1,
             threads if engine.is_hmx() && stripes <= 2 => BRIEF_PIECES.min(threads + 1),
-            // Each thread holds a piece, and others must be able to come meanwhile.
-            threads => threads + threads.div_ceil(2),
+            // Each thread holds a piece, and another must be able to come meanwhile.
+            threads => threads + 1,
         };
         pieces * stripes * stripe_bytes(self.weights.data_type, blocking.columns as usize) / VECTOR_BYTES
     }
@@ -295,32 +295,32 @@ fn halves(size: usize, multiple: usize) -> impl Iterator<Item = usize> {
 /// Packets for 32 × 32 weights: to bring them into the engine's form, and for each row on HVX.
 fn tile_packets((engine, fine): (Engine, u32), data_type: DataType) -> (f32, f32) {
     use TileFormat::*;
-    /// To round to bytes, with the look at the scales; and to split fp16 into two.
-    const REQUANTISE: f32 = 33.0;
+    /// To split fp16 into two bytes.
     const SPLIT: f32 = 60.0;
-    let [expand, unpack, row] = match data_type.tiles() {
-        None if data_type == DataType::BF16 => [120, 0, 70],
-        None => [56, 0, 88],
-        Some(Q1_0) => [27, 1, 7],
-        Some(Q2_0) => [31, 2, 7],
-        Some(Q4_0) => [32, 4, 6],
-        Some(IQ4_NL) => [32, 10, 5],
-        Some(MXFP4) => [34, 10, 9],
-        Some(IQ4_XS) => [32, 6, 5],
-        Some(Q2_K) => [73, 8, 10],
-        Some(Q3_K) => [37, 5, 8],
-        Some(Q3_K_WIDE) => [36, 5, 10],
-        Some(Q4_1 | Q4_K) => [65, 2, 10],
-        Some(Q5_0) => [49, 8, 6],
-        Some(Q5_1) => [80, 6, 13],
-        Some(Q5_K) => [84, 7, 10],
-        Some(Q6_K) => [54, 4, 12],
-        Some(Q6_K_WIDE) => [52, 3, 14],
-        Some(Q8_0) => [47, 2, 11],
+    // Rounding to bytes includes the survey of the scales.
+    let [expand, requantise, unpack, row] = match data_type.tiles() {
+        None if data_type == DataType::BF16 => [120, 0, 0, 70],
+        None => [56, 0, 0, 105],
+        Some(Q1_0) => [27, 24, 1, 7],
+        Some(Q2_0) => [31, 26, 2, 7],
+        Some(Q4_0) => [32, 31, 4, 6],
+        Some(IQ4_NL) => [32, 31, 10, 5],
+        Some(MXFP4) => [34, 36, 10, 9],
+        Some(IQ4_XS) => [32, 32, 6, 5],
+        Some(Q2_K) => [73, 68, 8, 10],
+        Some(Q3_K) => [37, 40, 5, 8],
+        Some(Q3_K_WIDE) => [36, 37, 5, 10],
+        Some(Q4_1 | Q4_K) => [65, 44, 2, 10],
+        Some(Q5_0) => [49, 36, 8, 6],
+        Some(Q5_1) => [80, 50, 6, 13],
+        Some(Q5_K) => [84, 50, 7, 10],
+        Some(Q6_K) => [54, 42, 4, 12],
+        Some(Q6_K_WIDE) => [52, 41, 3, 14],
+        Some(Q8_0) => [47, 30, 2, 11],
     };
     match engine {
         Engine::HmxFloat => (expand as f32, 0.0),
-        Engine::HmxInteger => (if fine == 0 { REQUANTISE } else { expand as f32 + SPLIT }, 0.0),
+        Engine::HmxInteger => (if fine == 0 { requantise as f32 } else { expand as f32 + SPLIT }, 0.0),
         _ => (unpack as f32, row as f32),
     }
 }

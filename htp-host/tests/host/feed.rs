@@ -66,11 +66,13 @@ fn fetched(report: &Report) -> usize {
     report.spans.iter().filter(|span| span.phase == Phase::Feed).count()
 }
 
-/// Whether some weights are on their way as an op starts.
-fn fetches_between_ops(report: &Report) -> bool {
-    let mut transfers = report.spans.iter().filter(|span| span.phase == Phase::Feed);
-    transfers
-        .any(|span| report.tasks.iter().any(|task| (1..span.cycles).contains(&task.start.wrapping_sub(span.start))))
+/// Whether some product has had all its weights fetched before it began.
+fn fetches_ahead(report: &Report) -> bool {
+    let transfers = || report.spans.iter().filter(|span| span.phase == Phase::Feed);
+    report
+        .tasks
+        .iter()
+        .any(|task| transfers().all(|span| u64::from(span.start.wrapping_sub(task.start)) >= task.cycles))
 }
 
 #[test]
@@ -86,7 +88,7 @@ fn a_chain_of_products_has_the_same_bits_with_the_feed() {
                 let links = Vec::from_iter(cases.iter().map(|case| Link::new(&rig, case)));
                 let report = rig.session.run(&Vec::from_iter(links.iter().map(Link::task))).unwrap();
                 // In the smaller rooms an op may need all the ring for itself.
-                assert!(fetches_between_ops(&report) == feed || (feed && machine[0] < 1 << 20), "{chip}, {machine:?}");
+                assert!(fetches_ahead(&report) == feed || (feed && machine[0] < 1 << 20), "{chip}, {machine:?}");
                 Vec::from_iter(links.iter().map(Link::result))
             });
             assert!(

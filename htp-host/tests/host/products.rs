@@ -367,7 +367,7 @@ fn every_thread_traces_its_work() {
     let mut options = options();
     options.trace = htp_host::Trace::Threads;
     let rig = Rig::with(Config::new(chips().last().unwrap()), &options);
-    let case = Case::plain(Q4_0, 256, 768, 40);
+    let case = Case::plain(Q4_0, 256, 1024, 40);
     let threads = |report: &htp_host::Report, phase| {
         let spans = report.spans.iter().filter(|span| span.phase == phase);
         spans.fold(0u32, |seen, span| seen | u32::from(span.cycles > 0) << span.thread)

@@ -123,8 +123,9 @@ fn rig(chip: Chip, precision: Precision, vtcm_bytes: u32) -> Rig {
 }
 
 /// What a token may err by, after three products. In integers each errs by about 1%, as the CPU's do, and in fp16 by 0.05%.
+/// Where few gates are open, a token's error is several times the usual.
 fn tolerance(precision: Precision) -> f64 {
-    if precision == Precision::Fp16 { 3e-3 } else { 4e-2 }
+    if precision == Precision::Fp16 { 6e-3 } else { 4e-2 }
 }
 
 #[test]
@@ -156,7 +157,7 @@ fn a_block_is_right_in_any_room() {
 fn a_token_beyond_hmx_spoils_no_other() {
     for chip in chips() {
         for precision in [Precision::W8a16, Precision::Fp16] {
-            let rig = rig(chip, precision, 1 << 20);
+            let rig = rig(chip, precision, 2 << 20);
             for (token, stray) in [(0, f32::NAN), (70, f32::INFINITY), (99, 1e15)] {
                 let mut block = Block::new(&mut Random(3), Q8_0, Unary::Swish { slope: 1.0 }, 100, 512);
                 block.x[token * WIDTH + 7] = stray;

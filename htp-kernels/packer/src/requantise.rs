@@ -8,6 +8,7 @@ use crate::hvx::{V, Vector, op, op_into, pair, store, v};
 use crate::packet::Class;
 use fastrpc_idl::matmul::HMX_TILE_VECTORS;
 use htp_formats::{ByteRange, Format};
+use std::array::from_fn;
 
 /// The loop's arguments: what scales and offsets are multiplied by, for their fixed point in the top of a word.
 const SCALE_FACTOR: usize = 0;
@@ -50,18 +51,28 @@ fn in_both_halves(value: V<f32>) -> V<i16> {
 
 /// The signed bytes of a vector's even codes and of its odd ones, each in the top of a halfword.
 fn spread<F: Format>(range: ByteRange, step: &[Vector], block: usize, index: usize) -> [V<i16>; 2] {
+    let split = |bytes: Vector| {
+        [
+            op(Class::Alu, "{d}.b=vshuffe({0}.b,{1}.b)", &[bytes.0, Vector::zero().0]),
+            bytes.cast() & V::<i16>::splat(-0x100),
+        ]
+    };
     let largest_field = if F::MINS { F::LARGEST_CODE } else { F::ZERO - 1 + F::ZERO };
-    if F::VALUES.is_some() || largest_field < 16 {
-        let entry = |field: usize| {
-            let centred = F::VALUES.map_or(field as i16 - i16::from(range.centre), |values| values[field].into());
-            (centred.wrapping_mul(range.gain.into()) << 8) as u16
-        };
-        let operands = [F::fields(step, block, index).0, Value::Table(std::array::from_fn(entry), 2)];
-        return pair(Class::ShiftAndPermute, "{d}.h=vlut16({0}.b,{1}.h,#0)", &operands).map(v);
+    if F::VALUES.is_none() && largest_field >= 16 {
+        // The codes are too short to spill into the next byte.
+        let codes = F::codes(step, block, index);
+        let filled = if range.gain == 1 { codes } else { codes.cast::<i32>().shift_left(range.gain.ilog2()).cast() };
+        return split(filled ^ Vector::splat(0x80));
     }
-    // The codes are too short to spill into the next byte.
-    let codes = F::codes(step, block, index);
-    let filled = if range.gain == 1 { codes } else { codes.cast::<i32>().shift_left(range.gain.ilog2()).cast() };
-    let bytes = filled ^ Vector::splat(0x80);
-    [op(Class::Alu, "{d}.b=vshuffe({0}.b,{1}.b)", &[bytes.0, Vector::zero().0]), bytes.cast() & V::<i16>::splat(-0x100)]
+    let byte = |field: usize| {
+        let centred = F::VALUES.map_or(field as i16 - i16::from(range.centre), |values| values[field].into());
+        centred.wrapping_mul(range.gain.into()) as u8
+    };
+    let fields = F::fields(step, block, index);
+    // A look-up of halfwords takes the fewest slots, but also the shift unit, which is the bound where there are no minimums to add.
+    if !F::MINS && index.is_multiple_of(2) {
+        return split(fields.look_up(Vector::table(from_fn(byte))));
+    }
+    let table = Value::Table(from_fn(|field| u16::from(byte(field)) << 8), 2);
+    pair(Class::ShiftAndPermute, "{d}.h=vlut16({0}.b,{1}.h,#0)", &[fields.0, table]).map(v)
 }

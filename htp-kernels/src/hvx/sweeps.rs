@@ -82,6 +82,15 @@ impl RowPair<'_> {
     }
 }
 
+/// What is added to a product.
+#[derive(Clone, Copy)]
+pub enum Terms {
+    /// That over earlier columns.
+    Earlier,
+    /// The operand of a fused `ADD`. The sum is rounded as the CPU's is, which before v79 takes three times the packets.
+    Addend,
+}
+
 /// A stripe's sums, as HMX has left them.
 #[derive(Clone, Copy)]
 pub struct Sums<'a> {
@@ -111,17 +120,17 @@ impl Sums<'_> {
 
     /// Writes their results, plus any `terms`, which may be in the same place.
     #[inline(never)]
-    pub fn widen(&self, terms: Option<&Column>, results: &Column) {
-        let sweep: Sweep = match (self.is_integer, terms.is_some(), CHIP.extended_qfloat) {
-            (true, false, _) => widen_integers_none,
-            (true, true, true) => widen_integers_plain,
-            (true, true, false) => widen_integers_guarded,
-            (false, false, _) => widen_floats_none,
-            (false, true, true) => widen_floats_plain,
-            (false, true, false) => widen_floats_guarded,
+    pub fn widen(&self, terms: Option<(&Column, Terms)>, results: &Column) {
+        let sweeps: [Sweep; 2] = match (terms.map(|terms| terms.1), CHIP.extended_qfloat) {
+            (None, _) => [widen_floats, widen_integers],
+            (Some(Terms::Earlier), false) => [accumulate_floats_legacy, accumulate_integers_legacy],
+            (Some(Terms::Earlier), true) => [accumulate_floats_extended, accumulate_integers_extended],
+            (Some(Terms::Addend), false) => [add_floats_legacy, add_integers_legacy],
+            (Some(Terms::Addend), true) => [add_floats_extended, add_integers_extended],
         };
+        let sweep = sweeps[usize::from(self.is_integer)];
         let ([tiles, scales], mut factors) = (self.streams(results.rows()), self.factors);
-        in_steps(terms.unwrap_or(results), results, |first, terms, results| {
+        in_steps(terms.map_or(results, |terms| terms.0), results, |first, terms, results| {
             // SAFETY: all four streams have been checked for these steps, and it has at most one argument.
             unsafe {
                 let streams = [results.as_ptr(), terms.as_ptr(), tiles.add(first / 2), scales.add(first)];

@@ -43,10 +43,19 @@ pub struct Rows {
 pub enum Addend {
     /// Nothing.
     None,
-    /// A term, on a chip whose sums keep infinities and NaNs.
-    Plain,
-    /// A term, on a chip that would take one which is not finite for a large number.
-    Guarded,
+    /// The product over earlier columns. The last place does not matter.
+    Earlier(Floats),
+    /// The operand of a fused `ADD`, which must round as the CPU's does.
+    Exact(Floats),
+}
+
+/// A chip's arithmetic.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Floats {
+    /// Before v79. A sum is up to a unit off, even with zero, and what is not finite counts as a large number.
+    Legacy,
+    /// It rounds as IEEE does.
+    Extended,
 }
 
 impl Sweep {
@@ -57,7 +66,11 @@ impl Sweep {
             for rows in [false, true].map(|is_normed| Rows { is_integer, is_normed }) {
                 all.extend([Self::Measure(rows), Self::Pack(rows)]);
             }
-            all.extend([Addend::None, Addend::Plain, Addend::Guarded].map(|addend| Self::Widen { is_integer, addend }));
+            let sums =
+                [Floats::Legacy, Floats::Extended].map(|floats| [Addend::Earlier(floats), Addend::Exact(floats)]);
+            all.extend(
+                sums.into_iter().flatten().chain([Addend::None]).map(|addend| Self::Widen { is_integer, addend }),
+            );
         }
         all.extend([false, true].map(|is_gelu| Self::Gate { is_gelu }));
         all
@@ -71,7 +84,11 @@ impl Sweep {
         match self {
             Self::Measure(kind) => format!("measure_{}", rows(kind)),
             Self::Pack(kind) => format!("pack_{}", rows(kind)),
-            Self::Widen { is_integer, addend } => format!("widen_{}_{addend:?}", arithmetic(is_integer)).to_lowercase(),
+            Self::Widen { is_integer, addend } => match addend {
+                Addend::None => format!("widen_{}", arithmetic(is_integer)),
+                Addend::Earlier(floats) => format!("accumulate_{}_{floats:?}", arithmetic(is_integer)).to_lowercase(),
+                Addend::Exact(floats) => format!("add_{}_{floats:?}", arithmetic(is_integer)).to_lowercase(),
+            },
             Self::Gate { is_gelu } => if is_gelu { "geglu" } else { "swiglu" }.into(),
         }
     }

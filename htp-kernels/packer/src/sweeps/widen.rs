@@ -1,10 +1,12 @@
 //! Turns a stripe's sums into rows of fp32. Each vector of sums has two rows, in alternate halfwords.
 
-use super::{Addend, ROWS, Walk, argument};
-use crate::hvx::{Q, V};
+use super::{Addend, Floats, ROWS, Walk, argument};
+use crate::hvx::{Q, V, op};
+use crate::packet::Class;
 use half::f16;
 
 type F = V<f32>;
+type I = V<i32>;
 
 const RESULTS: Walk = Walk::Pitched(0);
 const TERMS: Walk = Walk::Pitched(1);
@@ -17,12 +19,14 @@ pub fn trace(is_integer: bool, addend: Addend) -> usize {
         let sums = if is_integer { SUMS.load::<i16>(row / 2).to_f16() } else { SUMS.load(row / 2) };
         let (sum, scale): (Q, F) = (sums.widening_mul(V::<f16>::splat(f16::ONE))[row % 2], SCALES.load(row));
         let product = if is_integer { sum * (scale * argument(0)) } else { sum.get() * scale };
+        let term = || TERMS.load::<f32>(row);
         let result = match addend {
             Addend::None => product.get(),
-            Addend::Plain => (product + TERMS.load::<f32>(row)).get(),
-            Addend::Guarded => {
-                let term: F = TERMS.load(row);
-                unless_special((product + term).get(), term)
+            Addend::Earlier(Floats::Extended) => (product + term()).get(),
+            Addend::Exact(Floats::Extended) => (product.get() + term()).get(),
+            Addend::Earlier(Floats::Legacy) => unless_term_stands((product + term()).get(), product.get(), term()),
+            Addend::Exact(Floats::Legacy) => {
+                unless_term_stands(exact_sum(product.get(), term()), product.get(), term())
             }
         };
         RESULTS.store(row, result);
@@ -30,8 +34,41 @@ pub fn trace(is_integer: bool, addend: Addend) -> usize {
     0
 }
 
-/// The term where that is not finite, and otherwise the sum.
-fn unless_special(sum: F, term: F) -> F {
-    let is_special = (V::<i32>::splat(f32::MAX.to_bits() as i32) - term.magnitude().cast()).shift_right(31);
-    sum ^ ((sum ^ term) & is_special.cast())
+/// All ones where the value is negative.
+fn mask(value: I) -> I {
+    value.shift_right(31)
+}
+
+fn bits(value: f32) -> I {
+    F::splat(value).cast()
+}
+
+/// The term where that is not finite or the product is as good as zero, and otherwise their sum.
+fn unless_term_stands(sum: F, product: F, term: F) -> F {
+    let stands =
+        (bits(f32::MAX) - term.magnitude().cast()) | (product.magnitude().cast() - bits(2.0 * f32::MIN_POSITIVE));
+    sum ^ ((sum ^ term) & mask(stands).cast())
+}
+
+/// The IEEE sum of finite numbers, but that a subnormal one may be off by the least normal number.
+fn exact_sum(a: F, b: F) -> F {
+    /// The larger becomes a whole number from this on, with six bits below its significand.
+    const TOP: f32 = (1 << 29) as f32;
+    let add = |x: I, y: I| op::<i32>(Class::Alu, "{d}.w=vadd({0}.w,{1}.w)", &[x.0, y.0]);
+    let min = |x: I, y: I| op::<i32>(Class::Alu, "{d}.w=vmin({0}.w,{1}.w)", &[x.0, y.0]);
+    let truncate = |x: I| op::<i32>(Class::Shift, "{d}.w={0}.sf", &[x.0]);
+    let [first, second] = [a, b].map(|value| value.magnitude().cast::<i32>());
+    let unlike = (a ^ b).cast::<i32>();
+    let sign = (a.cast() ^ (unlike & mask(first - second))) & I::splat(i32::MIN);
+
+    // Adding to the exponents scales both alike, and the conversion to integers then aligns them.
+    let most = first.max(second);
+    let lift = bits(TOP) - (most & bits(f32::INFINITY));
+    let small = add(min(first, second), lift).max(I::zero());
+    let kept = truncate(small);
+    // The last bit is set if any was dropped, which is all that the rounding needs to know.
+    let aligned = kept | min(small - kept.to_f32().cast(), I::splat(1));
+    let sum = add(truncate(add(most, lift)), (aligned ^ mask(unlike)) - mask(unlike));
+    let magnitude = min((sum.to_f32().cast() - lift).max(I::zero()), bits(f32::INFINITY));
+    ((magnitude | sign) & mask(I::zero() - sum)).cast()
 }

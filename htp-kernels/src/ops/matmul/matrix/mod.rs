@@ -19,7 +19,7 @@ use super::chunk::Chunk;
 use super::jobs::{Job, Jobs};
 use crate::dma::{Loan, Pieces, Stage, Transfers, stream};
 use crate::hmx::{Desk, Loaned, Running, Stripes};
-use crate::hvx::{Column, Sums, V, Vector, cells};
+use crate::hvx::{Column, Sums, Terms, V, Vector, cells};
 use crate::pool::Worker;
 use crate::staging::Staged;
 use crate::tensor::Tensor;
@@ -297,7 +297,9 @@ impl<'a> Multiply<'a> {
             });
             let sums = sums(stripe - first);
             self.hmx.fit.note(job.target, job.segment, &sums, least);
-            sums.widen(earlier.as_ref(), &results(stripe));
+            let is_first = pass.params.first_column == 0 && pass.first_column == 0;
+            let terms = if is_first { Terms::Addend } else { Terms::Earlier };
+            sums.widen(earlier.as_ref().map(|earlier| (earlier, terms)), &results(stripe));
         }
     }
 

@@ -61,7 +61,11 @@ fn uniform_tiles_reproduce_or_are_refused() {
     let mut reproduced = Vec::new();
     for line in &lines[1..] {
         let settings: Settings<'_> = lines[0].split('\t').zip(line.split('\t')).collect();
-        let pattern = |text: &str| (hex(text) * if text.len() == 2 { 0x101 } else { 1 }) as u16;
+        // A byte, a halfword, or a byte for the even rows and one for the odd.
+        let pattern = |text: &str| match text.split_once('/') {
+            Some((even, odd)) => (hex(odd) << 8 | hex(even)) as u16,
+            None => (hex(text) * if text.len() == 2 { 0x101 } else { 1 }) as u16,
+        };
         let mut rig = Rig::new(81);
         rig.fill(ACTIVATIONS, pattern(settings["act_fill"]), 2048);
         rig.fill(WEIGHTS, pattern(settings["wt_fill"]), 65536);
@@ -73,5 +77,8 @@ fn uniform_tiles_reproduce_or_are_refused() {
             Err(refusal) => assert!(matches!(refusal, Refusal::Unknown(_) | Refusal::Field { .. }), "{refusal}"),
         }
     }
-    assert_eq!(reproduced, ["fp16", "negate_out_bias", "weight_deep_either_acc", "bf16_in", "i8", "i4", "i8_cvt"]);
+    assert_eq!(
+        reproduced,
+        ["fp16", "negate_out_bias", "weight_deep_either_acc", "bf16_in", "i8", "i4", "i8_cvt", "u16_2x1"]
+    );
 }
