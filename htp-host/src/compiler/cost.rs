@@ -24,6 +24,8 @@ const POINTWISE: f32 = 3.0;
 
 /// DMA slows HMX by about this share of its own time, and is never hidden entirely.
 const TRAFFIC_SHARE: f32 = 0.2;
+/// The same for the work of the HVX threads.
+const VECTOR_SHARE: f32 = 0.4;
 /// The share of VTCM that a product on its own has for its prepared rows.
 const PREPARED_SHARE: f32 = 0.55;
 
@@ -118,10 +120,16 @@ fn product(rates: Rates, flow: &Flow, group: usize, tokens: usize, traffic: Traf
         rates.hmx_tile(flow.groups[group].hmx.expect("it is on HMX"), weights.data_type, tokens);
     let finishing = FINISH + if products.epilogue() == Epilogue::Gate { GATE / 2.0 } else { 0.0 };
     let on_hvx = rates.packets(tiles * converting + (stripes * tokens) as f32 * finishing);
-    let moving = rates.moving(stripes * TileFormat::ROWS * weights.row_bytes() + traffic.rest);
+    // A job's results are a short line of each row.
+    let line_bytes = VECTOR_BYTES * if products.epilogue() == Epilogue::Gate { 1 } else { 2 };
+    let moving =
+        rates.moving(stripes * TileFormat::ROWS * weights.row_bytes()) + rates.scattering(traffic.rest, line_bytes);
     let packing =
         |fetched: usize| rates.packets((tokens * weights.shape[0] / 32) as f32 * PACK).max(rates.moving(fetched));
-    traffic.packing.map_or(0.0, packing) + (tiles * multiplying).max(on_hvx).max(moving) + TRAFFIC_SHARE * moving
+    traffic.packing.map_or(0.0, packing)
+        + (tiles * multiplying).max(on_hvx).max(moving)
+        + TRAFFIC_SHARE * moving
+        + VECTOR_SHARE * on_hvx
 }
 
 /// What such an op computes takes the same time however it is cut, so only a share for each vector is counted.

@@ -248,6 +248,13 @@ impl<'a> Rates<'a> {
         bytes as f32 / self.costs.dma_bytes
     }
 
+    /// The same in lines of a given length.
+    pub fn scattering(&self, bytes: usize, line_bytes: usize) -> f32 {
+        /// The engines' lines overlap in part.
+        const LINE: f32 = 0.6 * DMA_ROW;
+        self.moving(bytes).max((bytes / line_bytes) as f32 * LINE)
+    }
+
     /// Cycles for the HVX threads to share so many packets.
     pub fn packets(&self, packets: f32) -> f32 {
         packets * self.costs.packet / self.device.hvx_threads as f32
