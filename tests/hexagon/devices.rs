@@ -79,7 +79,7 @@ fn a_tensor_of_560_mb_runs() {
 fn a_dsp_that_dies_or_hangs_fails_one_graph_and_is_restarted() {
     for (devices, mishap, meaning) in [
         ("1", Mishap::Crash(0), "has died"),
-        ("1", Mishap::Hang(0), "no progress for 8s in MulMat of q4_0"),
+        ("1", Mishap::Hang(0), "no progress for 8s in Products of q4_0"),
         ("HTP0[0-1]", Mishap::Crash(1), "has died"),
         ("HTP0[0-1]", Mishap::Hang(1), "no progress"),
     ] {

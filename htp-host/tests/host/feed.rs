@@ -86,7 +86,9 @@ fn a_chain_of_products_has_the_same_bits_with_the_feed() {
             let [fed, plain] = [true, false].map(|feed| {
                 let rig = rig(chip, seed, feed, machine, batch_ops);
                 let links = Vec::from_iter(cases.iter().map(|case| Link::new(&rig, case)));
-                let report = rig.session.run(&Vec::from_iter(links.iter().map(Link::task))).unwrap();
+                let tasks = Vec::from_iter(links.iter().map(Link::task));
+                // Only weights that have been mapped can be ordered early.
+                let report = rig.session.run(&tasks).and_then(|_| rig.session.run(&tasks)).unwrap();
                 // In the smaller rooms an op may need all the ring for itself.
                 assert!(fetches_ahead(&report) == feed || (feed && machine[0] < 1 << 20), "{chip}, {machine:?}");
                 Vec::from_iter(links.iter().map(Link::result))
