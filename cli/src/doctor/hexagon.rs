@@ -147,7 +147,7 @@ fn benchmark(session: &Session) -> Result<String, Error> {
             [Task { plan: &plan, inputs: vec![stored.tiled(0, tiling, 0), x.flat(0)], outputs: vec![y.flat(0)] }];
         (0..3).try_fold(f64::INFINITY, |least, _| Ok::<_, Error>(least.min(session.run(&tasks)?.seconds)))
     };
-    let tokens = if session.device().hmx { 256 } else { 16 };
+    let tokens = if session.device().hmx || session.device().integer_hmx { 256 } else { 16 };
     let (bytes, macs) = (weights.extent() as f64 / seconds(1)?, (SIDE * SIDE * tokens) as f64 / seconds(tokens)?);
     Ok(format!("Q4_0: {:.1} GB/s for one token, {:.0} G multiply-adds a second for {tokens}", bytes / 1e9, macs / 1e9))
 }
