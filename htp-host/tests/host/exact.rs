@@ -62,7 +62,7 @@ fn moderate_pairs() -> Vec<[f32; 2]> {
         f32::from_bits((random.below(2) << 31 | magnitude) as u32)
     };
     let pair = |round: usize| {
-        let (first, distance) = (round % 124, round / 124 % if round % 5 == 0 { 124 } else { 31 });
+        let (first, distance) = (round % 124, round / 124 % if round.is_multiple_of(5) { 124 } else { 31 });
         [first, (first + distance) % 124].map(|exponent| number(65 + exponent))
     };
     Vec::from_iter((0..60_000).map(pair).flat_map(|[a, b]| [[a, b], [b, a]]))

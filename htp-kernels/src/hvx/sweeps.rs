@@ -104,9 +104,9 @@ pub struct Sums<'a> {
 }
 
 impl Sums<'_> {
-    /// Those from an even row on.
+    /// Those after an even number of rows.
     #[inline(always)]
-    pub fn from_row(self, first: usize) -> Self {
+    pub fn skip_rows(self, first: usize) -> Self {
         Self { tiles: &self.tiles[first / 2..], scales: &self.scales[first..], ..self }
     }
 

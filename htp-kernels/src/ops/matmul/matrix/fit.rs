@@ -173,7 +173,7 @@ impl Fit {
     pub fn note(&self, target: usize, segment: &Segment, sums: &Sums, least: u16) {
         for (index, (tile, rows)) in tiles_of(segment.first_row, segment.rows).enumerate() {
             if !self.resolved[target].contains_all(tile, rows) {
-                self.resolved[target].insert_all(tile, rows_that_reach(&sums.from_row(index * ROWS), least));
+                self.resolved[target].insert_all(tile, rows_that_reach(&sums.skip_rows(index * ROWS), least));
             }
         }
     }

@@ -30,8 +30,8 @@ pub fn apply(formula: &Formula, [gate, up]: &mut [Sums; 2], room: &mut [Vector],
     let [gates, ups, combined] = room.as_chunks_mut::<ROWS>().0 else { panic!("a gate lacks its room") };
     for first in super::super::steps(results.rows(), ROWS) {
         let rows = ROWS.min(results.rows() - first);
-        gate.from_row(first).widen(None, &Column::new(cells(gates), 1, rows));
-        up.from_row(first).widen(None, &Column::new(cells(ups), 1, rows));
+        gate.skip_rows(first).widen(None, &Column::new(cells(gates), 1, rows));
+        up.skip_rows(first).widen(None, &Column::new(cells(ups), 1, rows));
         // The rows go in fours. What an earlier tile has left beyond them is as good as any.
         for row in rows..rows.next_multiple_of(4) {
             (gates[row], ups[row]) = (gates[0], ups[0]);
