@@ -183,6 +183,10 @@ impl<'a> Progress<'a> {
                 break;
             }
         }
+        // If the process dies before it begins the next batch, the host must not take this one's last op for one of that.
+        if self.reply.ops_done as usize == tables.ops.len() {
+            probe.beat(Some(0));
+        }
         Ok(())
     }
 

@@ -11,10 +11,15 @@ use fastrpc_idl::matmul::{
 };
 use fastrpc_idl::pointwise::Formula;
 use fastrpc_idl::{TileFormat, VECTOR_BYTES};
+use std::ops::RangeInclusive;
 
 /// A matrix with this many rows is taken for a model's last, which scores its vocabulary. Nothing after it averages its errors out,
 /// and a prompt needs it for one token only. With 8-bit weights there, GPT-2's divergence from the exact result is 50 times as large.
 const VOCABULARY_ROWS: usize = 30_000;
+
+/// The tokens of a short prompt. It comes once, and takes about as long as a token or two in any arithmetic, so it gets the finer one.
+/// Fewer tokens are drafts or parallel sequences, which come at every step.
+const SHORT_PROMPT: RangeInclusive<usize> = 17..=64;
 
 /// Products that share their activations, which are then prepared once. See [`Device::plan_products`].
 #[derive(Clone, Debug, PartialEq)]
@@ -86,7 +91,9 @@ impl Device {
             return None;
         }
         let has_integers = self.integer_hmx && weights.data_type.tiles().is_some();
-        let may_be_coarse = self.precision != Precision::Fp16 && weights.shape[1] < VOCABULARY_ROWS;
+        let tokens = products.ids.map_or(products.activations.shape[1..].iter().product(), |ids| ids.shape[1]);
+        let is_short_prompt = self.engines == Engines::Fastest && SHORT_PROMPT.contains(&tokens);
+        let may_be_coarse = self.precision != Precision::Fp16 && weights.shape[1] < VOCABULARY_ROWS && !is_short_prompt;
         match (has_integers, self.hmx) {
             (true, _) if may_be_coarse => Some((Engine::HmxInteger, 0)),
             (_, true) => Some((Engine::HmxFloat, 0)),
