@@ -1,6 +1,6 @@
 //! The Hexagon simulator as `libcdsprpc.so`, so that any FastRPC program runs on it.
 //!
-//! `HEXROCK_SIM*` variables choose the chip and the checks; `docs/simulator.md` lists them.
+//! `HEXROCK_SIM*` variables choose the chip and the checks; `docs/simulator-usage.md` lists them.
 
 use std::error::Error;
 use std::ffi::c_int;

@@ -14,7 +14,7 @@ use crate::*;
 fn load(name: &str) -> Vec<Vec<String>> {
     let path = format!("{}/hexagon/vectors/{name}", std::env::var("HEXROCK_EVIDENCE").unwrap_or_default());
     let text = std::fs::read_to_string(&path)
-        .unwrap_or_else(|error| panic!("cannot read {path}: {error}; set HEXROCK_EVIDENCE, as docs/cli.md explains"));
+        .unwrap_or_else(|error| panic!("cannot read {path}: {error}; set HEXROCK_EVIDENCE, as docs/testing.md says"));
     let lines = text.lines().filter(|line| !line.starts_with('#'));
     lines.map(|line| line.split_whitespace().map(String::from).collect()).collect()
 }

@@ -9,7 +9,7 @@ use rknpu_sim::Config;
 fn capture(name: &str) -> String {
     let path = format!("{}/rknpu/captures/{name}.tsv", std::env::var("HEXROCK_EVIDENCE").unwrap_or_default());
     std::fs::read_to_string(&path)
-        .unwrap_or_else(|error| panic!("cannot read {path}: {error}; set HEXROCK_EVIDENCE, as docs/cli.md explains"))
+        .unwrap_or_else(|error| panic!("cannot read {path}: {error}; set HEXROCK_EVIDENCE, as docs/testing.md says"))
 }
 
 fn table(name: &str, rows: usize) -> Vec<Vec<String>> {
