@@ -7,8 +7,8 @@
 //! threads share. With few units the threads take the blocks in turn, and so divide the positions. With many they share each block,
 //! and take the units in turn.
 
-use crate::FastDiv;
-use crate::matmul::HMX_TILE_VECTORS;
+use crate::matmul::{HMX_TILE_ROWS, HMX_TILE_VECTORS};
+use crate::{FastDiv, HALF_LANES, LANES};
 use bytemuck::{Pod, Zeroable};
 
 /// Most rows in a unit.
@@ -102,7 +102,8 @@ impl Params {
         let all = (tokens * self.heads as usize).div_ceil(ROWS);
         match (self.masked, self.mask_periods[0].get()) {
             (0, _) => 1,
-            // That many quads are the least common multiple of the tokens and a quad's rows.
+            // All heads have one mask, so it repeats after the least common multiple of the tokens and a quad's rows. In
+            // quads that is the tokens over the greatest common divisor, which is the lowest bit that either has.
             (_, 1) => all.min(tokens >> (tokens | ROWS).trailing_zeros()),
             _ => all,
         }
@@ -142,31 +143,43 @@ impl Layout {
     /// The layout for keys and values of these widths.
     pub fn new(params: &Params, widths: [usize; 2]) -> Self {
         const TILE: usize = HMX_TILE_VECTORS;
-        let widths @ [key, value] = widths.map(|width| width.next_multiple_of(64) << params.joined);
+        let widths @ [key, value] = widths.map(|width| width.next_multiple_of(HALF_LANES) << params.joined);
         let tokens = params.tokens as usize;
         let heads = params.heads as usize;
         let block = params.block as usize;
         let rows = tokens * heads;
-        let stripes = block / 32;
+        let stripes = block / HMX_TILE_ROWS;
         let hmx = params.hmx as usize;
-        let (pairs, bands) = (rows.div_ceil(2), rows.div_ceil(32));
-        // Without a mask, one row of zeros stands in.
+        let (pairs, bands) = (rows.div_ceil(2), rows.div_ceil(HMX_TILE_ROWS));
+
+        // The mask has a row for each token, or if it differs from head to head, for each row of the unit. Without a mask,
+        // one row of zeros stands in. Short scores take it as integers, the *biases*.
         let mask_rows = (params.masked as usize * if params.mask_periods[0].get() > 1 { rows } else { tokens }).max(1);
         let bias_quads = params.bias_quads(tokens).max(params.bias_quads(params.last_tokens as usize));
         let biases = usize::from(params.has_short_scores()) * bias_quads * QUAD * stripes;
-        let [keys, values] = widths.map(|width| block * (width / 64));
+
+        // A block is in fp16. The scratch is the largest of what it holds in turn.
+        let [keys, values] = widths.map(|width| block * (width / HALF_LANES));
         let ones = hmx * stripes * TILE;
         let scratch = (stripes * TILE + biases).max(keys).max(ones + values);
-        let products = (hmx * bands * (1 + value / 32) * TILE).max(2 * stripes.max(value / 32));
-        let operands =
-            [products.max(rows.next_multiple_of(2 * QUAD) * (key / 32)), mask_rows * (block / 64), 2 * heads];
-        let piece = block.min(1 << params.piece_bits) * ((key.max(value) / 64) << params.wide_cache);
+
+        // The queries arrive as fp32, in whole quads. The products that later take their room are, for each band, a
+        // tile for the totals and one for each 32 values; or else a pair of rows of scores or of sums.
+        let products = (hmx * bands * (1 + value / HMX_TILE_ROWS) * TILE).max(2 * stripes.max(value / LANES));
+        let operands = [
+            products.max(rows.next_multiple_of(2 * QUAD) * (key / LANES)),
+            mask_rows * (block / HALF_LANES),
+            2 * heads,
+        ];
+        // A piece of an F32 cache arrives at twice the size of its tiles.
+        let piece = block.min(1 << params.piece_bits) * ((key.max(value) / HALF_LANES) << params.wide_cache);
         let arrivals = piece.max(operands.iter().sum());
-        let results = 2 * pairs * (value / 32);
+        let results = 2 * pairs * (value / LANES);
         // HMX writes at the start of each slot, so all that comes before must end on a tile.
+        // `−n mod TILE` is what `n` lacks for that.
         let padded = |len: usize, before: usize| len + hmx * ((before + len).wrapping_neg() % TILE);
         Self {
-            fixed: [bands * TILE * (key / 32), if params.plain == 0 { pairs } else { 0 }],
+            fixed: [bands * TILE * (key / HMX_TILE_ROWS), if params.plain == 0 { pairs } else { 0 }],
             running: [if params.blocks > 1 { results } else { 0 }, bands * STATISTICS],
             tiles: [keys + ones, values],
             private: [bands * stripes * TILE, scratch, padded(bands * STATISTICS, scratch)],

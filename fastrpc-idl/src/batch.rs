@@ -4,7 +4,7 @@
 
 use crate::fence::Seat;
 use crate::trace::{Event, TRACK_EVENTS, TRACKS};
-use crate::{VECTOR_BYTES, wire_enum};
+use crate::{LANES, VECTOR_BYTES, wire_enum};
 use bytemuck::{Pod, Zeroable};
 use core::mem::offset_of;
 use static_assertions::const_assert_eq;
@@ -145,7 +145,7 @@ pub struct Heartbeat {
     pub beats: u32,
     /// Index of the op under way.
     pub op: u32,
-    rest_of_line: [u32; 30],
+    rest_of_line: [u32; LANES - 2],
 }
 
 /// The memory that host and DSP share for a session. Each field starts a cache line and has one writer.

@@ -35,6 +35,12 @@ pub const PROTOCOL_VERSION: u32 = 12;
 /// Bytes in an HVX vector, and in the cache lines that two writers must not share.
 pub const VECTOR_BYTES: usize = 128;
 
+/// The fp32, or other words, in a vector.
+pub const LANES: usize = VECTOR_BYTES / size_of::<f32>();
+
+/// The fp16, or other halfwords, in a vector.
+pub const HALF_LANES: usize = 2 * LANES;
+
 /// Most HVX threads in a session.
 pub const MAX_WORKERS: usize = 8;
 

@@ -8,7 +8,7 @@
 //! part of the kernel. Every pass but the first of an output slice adds to the results.
 
 use crate::matmul::{HMX_TILE_ROWS, HMX_TILE_VECTORS as TILE};
-use crate::{FastDiv, wire_enum};
+use crate::{FastDiv, HALF_LANES, LANES, wire_enum};
 use bytemuck::{Pod, Zeroable};
 
 /// Most terms of a sum on HMX. With more it could overflow.
@@ -99,7 +99,7 @@ pub struct Params {
     pub axes: [Axis; 3],
     /// Of the input and of the result.
     pub channels: [u32; 2],
-    /// Those of a pass; or if channels are apart, twice those of a tile.
+    /// The input and the output channels of a pass. If channels are apart, both are the channels of a tile.
     pub slice: [u32; 2],
     /// The columns and the lines of a tile.
     pub tile: [u32; 2],
@@ -158,25 +158,33 @@ impl Layout {
     pub fn new(kind: Kind, params: &Params) -> Self {
         let [inputs, outputs] = params.slice.map(|channels| channels as usize);
         let taps: usize = params.axes.iter().map(|axis| axis.taps.get() as usize).product();
-        let blocks = ((params.tile[1] - 1) * params.tile_pitch.get() + params.tile[0]).div_ceil(32) as usize;
-        let plane = (params.field_lines as usize * params.field_pitch.get() as usize).div_ceil(32);
+        let blocks = ((params.tile[1] - 1) * params.tile_pitch.get() + params.tile[0]).div_ceil(LANES as u32) as usize;
+        let plane = (params.field_lines as usize * params.field_pitch.get() as usize).div_ceil(LANES);
         let channel = plane * params.axes[2].taps.get() as usize;
+
+        // A dense sum is a product of the kernel, `rows` by `terms`, and the patches of a block, `terms` by 32 pixels.
+        // Input channels go in pairs. On HMX all is fp16, so a vector has two terms, or two rows, of a block.
         let terms = (inputs.next_multiple_of(2) * taps).next_multiple_of(HMX_TILE_ROWS);
         let rows = outputs.next_multiple_of(if kind == Kind::DenseHmx { HMX_TILE_ROWS } else { KERNEL_ROWS });
         let [kernel, patches, sums] = match kind {
-            Kind::DenseHmx => [rows * terms / 64, terms / 2, rows / 2],
-            Kind::DenseHvx => [rows * terms / 32, terms, 0],
+            Kind::DenseHmx => [rows * terms / HALF_LANES, terms / 2, rows / 2],
+            Kind::DenseHvx => [rows * terms / LANES, terms, 0],
             _ => [0; 3],
         };
+
+        // A slot, and what a thread keeps beside its slots.
         let gathered = if params.gathers == 0 { 0 } else { inputs + 4 };
         let field = MARGINS[0] + inputs.next_multiple_of(2) * channel + MARGINS[1];
         let results = outputs.next_multiple_of(KERNEL_ROWS) * blocks;
         let extras = match kind {
-            Kind::Depthwise => inputs * taps.div_ceil(32) + 1,
+            // A shifted load may touch one vector past the last row.
+            Kind::Depthwise => inputs * taps.div_ceil(LANES) + 1,
             _ if kind.is_dense() && params.slice[0] < params.channels[0] => results,
             _ => 0,
         };
         let slot = field + results + extras;
+
+        // A thread first loads its share of the kernel and then streams tiles, both in the same area.
         let streaming = patches + sums + gathered + blocks + params.depth as usize * slot;
         let (factors, loading) =
             if kind.is_dense() { (rows, params.depth as usize * Self::kernel_slot(terms)) } else { (0, 0) };
@@ -200,9 +208,10 @@ impl Layout {
         }
     }
 
-    /// A slot for rows of the kernel, which a thread's area holds before its tiles.
+    /// The vectors of a slot for rows of the kernel, which may be fp32 and take whole pairs of vectors. A thread's area
+    /// holds such slots before its tiles.
     pub const fn kernel_slot(terms: usize) -> usize {
-        KERNEL_ROWS * terms.div_ceil(64) * 2
+        KERNEL_ROWS * terms.div_ceil(HALF_LANES) * 2
     }
 
     /// The kernel and its factors, in whole tiles.

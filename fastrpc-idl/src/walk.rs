@@ -261,6 +261,8 @@ impl Walk {
     /// The vectors of one thread: its private ones, and its slots.
     pub fn area(&self) -> usize {
         let area = (self.depth as usize).saturating_mul(self.slot as usize).saturating_add(self.private as usize);
+        // HMX's operands start on tiles. This rounds up to one without overflowing, as the planner also asks about
+        // walks that are far too large.
         if self.hmx == 0 { area } else { area.saturating_add(HMX_TILE_VECTORS - 1) & !(HMX_TILE_VECTORS - 1) }
     }
 

@@ -2,9 +2,7 @@
 
 use super::{Plan, Source, Split, Step};
 use crate::{DataType, Tensor};
-use fastrpc_idl::VECTOR_BYTES;
 use fastrpc_idl::batch::{Opcode, flags};
-use std::ops::Range;
 use std::sync::Arc;
 
 /// A tensor within some memory of a plan's.
@@ -57,17 +55,20 @@ pub(crate) struct Call<'a> {
     pub ring: Option<usize>,
     /// [`flags::FALLBACK`], [`flags::AWAITS_MOVES`] or none.
     pub flags: u32,
+    /// The part of the region that its time counts for.
     pub part: usize,
 }
 
 /// The plan of a region, in the making.
 pub(crate) struct Composer {
     plan: Plan,
+    /// The vectors of VTCM that there are.
     vtcm: usize,
     /// Where the scratch of single plans starts.
     scratch_start: usize,
     /// The plans whose constants have been taken over, and where those are.
     constants: Vec<(Arc<Plan>, usize)>,
+    /// Whether the next step is the first of a group.
     opens_group: bool,
 }
 
@@ -86,10 +87,13 @@ impl Composer {
     /// Adds a plan's steps. The region has a fallback of its own, so the plan's is left out.
     pub fn call(&mut self, call: &Call) {
         let Call { plan, inputs, outputs, extras, base, ring, flags: call_flags, part } = *call;
-        self.plan.hmx |= plan.hmx && call_flags & flags::FALLBACK == 0;
+        let is_fallback = call_flags & flags::FALLBACK != 0;
+        self.plan.hmx |= plan.hmx && !is_fallback;
+        // The plans run one after another, so all can use the same scratch.
         self.plan.scratch_bytes = self.plan.scratch_bytes.max(self.scratch_start + plan.scratch_bytes);
         let bytes = |len: usize| Tensor::contiguous(DataType::I8, [len, 1, 1, 1]);
         for step in plan.steps.iter().filter(|step| step.flags & flags::FALLBACK == 0) {
+            // Find where each of the step's tensors lies in the region's memory.
             let mut windows = Vec::from_iter(step.tensors.iter().map(|&source| match source {
                 Source::Input(index) => inputs[index],
                 Source::Weights(index) => match inputs[index].source {
@@ -98,13 +102,16 @@ impl Composer {
                 },
                 Source::Output(index) => outputs[index],
                 Source::Scratch => Window::scratch(self.scratch_start, bytes(plan.scratch_bytes)),
-                Source::Constants => {
-                    Window::new(Source::Constants, self.constants_of(plan), bytes(4 * plan.constants.len()))
-                }
+                Source::Constants => Window::new(
+                    Source::Constants,
+                    self.constants_of(plan),
+                    bytes(size_of::<u32>() * plan.constants.len()),
+                ),
                 _ => unreachable!("no op that is cut along its tokens has {source:?}"),
             }));
             windows.extend(extras);
-            let is_fallback = call_flags & flags::FALLBACK != 0;
+
+            // Its area moves up to `base`, and its ring ends where the region's VTCM does.
             let ring = if step.ring.is_empty() { 0 } else { ring.unwrap_or(step.ring.len()) };
             let step = Step {
                 tensors: Vec::new(),
@@ -121,10 +128,16 @@ impl Composer {
 
     /// Adds a step that starts to copy some rows of bytes. VTCM is in use below `top`.
     pub fn start_move(&mut self, from: Window, to: Window, top: usize, flags: u32) {
-        let area: Range<usize> = top..top;
-        let (params, split) = (Arc::default(), Split::lines(1));
-        let step =
-            Step { opcode: Opcode::Move, tensors: Vec::new(), params, split, area, ring: 0..0, flags, part: None };
+        let step = Step {
+            opcode: Opcode::Move,
+            tensors: Vec::new(),
+            params: Arc::default(),
+            split: Split::lines(1),
+            area: top..top,
+            ring: 0..0,
+            flags,
+            part: None,
+        };
         self.push(step, vec![from, to]);
     }
 
@@ -132,9 +145,9 @@ impl Composer {
         self.plan
     }
 
+    /// Adds a step whose tensors are these windows.
     fn push(&mut self, mut step: Step, windows: Vec<Window>) {
-        step.tensors.extend((self.plan.windows.len()..).take(windows.len()).map(Source::Window));
-        self.plan.windows.extend(windows);
+        step.tensors.extend(self.plan.add_windows(windows));
         if std::mem::take(&mut self.opens_group) {
             step.flags |= flags::OPENS_GROUP;
             step.part.get_or_insert(0);
@@ -142,15 +155,13 @@ impl Composer {
         self.plan.steps.push(step);
     }
 
-    /// The bytes before a plan's constants.
+    /// The bytes before a plan's constants among the region's. They are copied there at its first call.
     fn constants_of(&mut self, plan: &Arc<Plan>) -> usize {
         if let Some(&(_, start)) = self.constants.iter().find(|(known, _)| Arc::ptr_eq(known, plan)) {
             return start;
         }
-        let words = &mut self.plan.constants;
-        words.resize(words.len().next_multiple_of(VECTOR_BYTES / 4), 0);
-        self.constants.push((plan.clone(), 4 * words.len()));
-        words.extend(&plan.constants);
-        4 * (words.len() - plan.constants.len())
+        let start = self.plan.append_constants(plan);
+        self.constants.push((plan.clone(), start));
+        start
     }
 }

@@ -6,10 +6,11 @@ use super::walk::{Need, Port, Walker};
 use super::{Binary, Draft, Refusal, Source, matmul, require};
 use crate::{DataType, Tensor};
 use fastrpc_idl::walk::Kernel;
-use std::ops::Range;
 
 /// Most copies that a circular pad may take.
 const MAX_PIECES: usize = 256;
+/// The bytes of the largest block that the kernels can move as one element.
+const LANE_BYTES: usize = size_of::<u32>();
 
 /// Where a tensor with contiguous rows lies in another, in bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,37 +21,49 @@ pub struct Place {
     pub strides: [usize; 3],
 }
 
-/// The kernel, the shape and the ports of a copy. Within one type it moves bits, and blocks that are too large for a lane
-/// become bytes.
-fn ports(from: View, to: View) -> (Kernel, Vec<usize>, [Port; 2]) {
-    let (data_type, size) = (to.data_type, to.data_type.block_bytes());
-    if from.data_type != data_type {
-        return match data_type {
-            DataType::F16 => (Kernel::Narrow, to.shape(), [from.port(), to.port().raw()]),
-            _ => (Kernel::Map, to.shape(), [from.port(), to.port()]),
-        };
-    }
-    let are_contiguous = [&from, &to].iter().all(|view| view.dims[0].stride == size as isize);
-    let [from, to] = [from, to].map(|view| {
-        if size <= 4 {
-            return view;
-        }
-        let mut bytes = view.cast(DataType::I8);
-        bytes.dims[0].size /= data_type.block_columns();
-        if are_contiguous {
-            bytes.dims[0] = Dim { size: bytes.dims[0].size * size, stride: 1 };
-            bytes.dims.insert(1, UNIT);
-        } else {
-            bytes.dims.insert(0, Dim { size, stride: 1 });
-        }
-        bytes
-    });
-    (Kernel::Map, to.shape(), [from.port().raw(), to.port().raw()])
+/// The makings of the walk that copies one view to another.
+struct Copying {
+    kernel: Kernel,
+    shape: Vec<usize>,
+    from: Port,
+    to: Port,
 }
 
-/// Copies a view that repeats over another.
+impl Copying {
+    fn new(from: View, to: View) -> Self {
+        // Between two types the elements pass through fp32. The ports convert them, but for fp16, which has a kernel.
+        if from.data_type != to.data_type {
+            let shape = to.shape();
+            return match to.data_type {
+                DataType::F16 => Self { kernel: Kernel::Narrow, shape, from: from.port(), to: to.port().raw() },
+                _ => Self { kernel: Kernel::Map, shape, from: from.port(), to: to.port() },
+            };
+        }
+
+        // Within one type the bits move as they are.
+        let block_bytes = to.data_type.block_bytes();
+        let are_contiguous = [&from, &to].iter().all(|view| view.dims[0].stride == block_bytes as isize);
+        let [from, to] =
+            [from, to].map(|view| if block_bytes > LANE_BYTES { as_bytes(&view, are_contiguous) } else { view });
+        Self { kernel: Kernel::Map, shape: to.shape(), from: from.port().raw(), to: to.port().raw() }
+    }
+}
+
+/// A view of blocks as one of bytes, which has one more dimension. A row of that is a block, or with `whole_rows` all
+/// the blocks of a row.
+fn as_bytes(view: &View, whole_rows: bool) -> View {
+    let block_bytes = view.data_type.block_bytes();
+    let blocks = Dim { size: view.dims[0].size / view.data_type.block_columns(), ..view.dims[0] };
+    let inner = match whole_rows {
+        true => [Dim { size: blocks.size * block_bytes, stride: 1 }, UNIT],
+        false => [Dim { size: block_bytes, stride: 1 }, blocks],
+    };
+    view.cast(DataType::I8).with([&inner[..], &view.dims[1..]].concat())
+}
+
+/// Copies one view to another, and converts it if their types differ. A smaller `from` repeats.
 pub(super) fn copy(draft: &mut Draft, from: View, to: View) -> Result<(), Refusal> {
-    let (kernel, shape, [from, to]) = ports(from, to);
+    let Copying { kernel, shape, from, to } = Copying::new(from, to);
     Walker::new(kernel, shape, [Need::Any; 2]).inputs([Some(from)]).output(0, to).add_to(draft)
 }
 
@@ -64,10 +77,14 @@ pub(super) fn packed(draft: &mut Draft, view: View, data_type: DataType) -> Resu
     Ok(room)
 }
 
+/// Plans [`Op::Copy`](super::Op::Copy).
 pub(super) fn reshape(draft: &mut Draft, x: Tensor, result: &Tensor) -> Result<(), Refusal> {
     let count = |tensor: &Tensor| tensor.shape.iter().product::<usize>();
     require!(count(&x) == count(result), "{x} and {result} differ in size");
-    let (from, to) = (draft.input(0), draft.output());
+    let from = draft.input(0);
+    let to = draft.output();
+
+    // A copy needs one shape on both sides. A side with no gaps can be seen in that of the other, if its blocks stay whole.
     let takes =
         |view: &View, shape: [usize; 4]| view.is_packed() && shape[0].is_multiple_of(view.data_type.block_columns());
     if x.shape == result.shape {
@@ -77,7 +94,7 @@ pub(super) fn reshape(draft: &mut Draft, x: Tensor, result: &Tensor) -> Result<(
     } else if takes(&from, result.shape) {
         copy(draft, from.reshaped(&result.shape), to)
     } else {
-        // Blocks move as they are within one type. Quantising them again would change them.
+        // Neither can, so it goes by way of the scratch. Blocks move as they are within one type. Quantising them again would change them.
         let is_expanded = x.data_type.block_columns() > 1 && x.data_type != result.data_type;
         let between = draft.scratch(if is_expanded { DataType::F32 } else { x.data_type }, &x.shape)?;
         copy(draft, from, between.clone())?;
@@ -90,11 +107,13 @@ fn check_same_type(draft: &Draft, result: &Tensor) -> Result<(), Refusal> {
     Ok(())
 }
 
+/// Plans [`Op::Repeat`](super::Op::Repeat), which is what any copy from a smaller view does.
 pub(super) fn repeat(draft: &mut Draft, _: Tensor, result: &Tensor) -> Result<(), Refusal> {
     check_same_type(draft, result)?;
     copy(draft, draft.input(0), draft.output())
 }
 
+/// Plans [`Op::Concat`](super::Op::Concat) as a copy of each input to its part of the result.
 pub(super) fn concat(
     draft: &mut Draft,
     a: Tensor,
@@ -112,6 +131,7 @@ pub(super) fn concat(
     copy(draft, draft.input(1), draft.output().slice(dimension, a.shape[dimension]..result.shape[dimension]))
 }
 
+/// Plans [`Op::Pad`](super::Op::Pad).
 pub(super) fn pad(
     draft: &mut Draft,
     x: Tensor,
@@ -128,20 +148,24 @@ pub(super) fn pad(
         return surround(draft, draft.input(0), &before, draft.output());
     }
     require!(!x.is_empty(), "an empty tensor cannot repeat");
+
+    // Along each dimension the result is some runs of the input, each of which ends where that wraps round. Every
+    // combination of runs is a copy.
     let mut pieces = vec![(draft.input(0), draft.output())];
     for (dim, before) in before.into_iter().enumerate() {
         let size = x.shape[dim];
-        let mut runs = Vec::<(Range<usize>, usize)>::new();
+        let mut runs = Vec::new();
         let mut at = 0;
         while at < result.shape[dim] {
+            // Index `at` of the result has index `at − before` of the input, modulo its size.
             let start = (at + size - before % size) % size;
             let len = (size - start).min(result.shape[dim] - at);
-            runs.push((start..start + len, at));
+            runs.push((start..start + len, at..at + len));
             at += len;
             require!(runs.len() * pieces.len() <= MAX_PIECES, "it wraps round in more than {MAX_PIECES} pieces");
         }
         let cut = |(from, to): &(View, View)| -> Vec<_> {
-            runs.iter().map(|(run, at)| (from.slice(dim, run.clone()), to.slice(dim, *at..at + run.len()))).collect()
+            runs.iter().map(|(read, written)| (from.slice(dim, read.clone()), to.slice(dim, written.clone()))).collect()
         };
         pieces = pieces.iter().flat_map(cut).collect();
     }
@@ -150,6 +174,7 @@ pub(super) fn pad(
 
 /// Copies a view into the middle of another, and zeroes the rest. Where `before` has no entry, it starts with the other.
 pub(super) fn surround(draft: &mut Draft, from: View, before: &[usize], mut to: View) -> Result<(), Refusal> {
+    // Peel off the margins from the outermost dimension inwards, so that no element is written twice.
     for dim in (0..to.dims.len()).rev() {
         let start = before.get(dim).copied().unwrap_or(0);
         let inside = start..start + from.dim(dim).size;
@@ -160,6 +185,7 @@ pub(super) fn surround(draft: &mut Draft, from: View, before: &[usize], mut to: 
     copy(draft, from, to)
 }
 
+/// Plans [`Op::GetRows`](super::Op::GetRows).
 pub(super) fn get_rows(draft: &mut Draft, rows: Tensor, ids: Tensor, result: &Tensor) -> Result<(), Refusal> {
     let [count, a, b, lists] = ids.shape;
     require!(
@@ -169,29 +195,37 @@ pub(super) fn get_rows(draft: &mut Draft, rows: Tensor, ids: Tensor, result: &Te
     if rows.data_type.tiles().is_some() {
         return matmul::tiled_rows(draft, rows, ids, result);
     }
-    require!(rows.data_type.block_bytes() <= 4, "{} rows", rows.data_type);
+    require!(rows.data_type.block_bytes() <= LANE_BYTES, "{} rows", rows.data_type);
+
+    // It is a copy whose source stays at its first row, but for the steps that each row's id adds.
     let source = draft.input(0);
-    let (kernel, shape, [from, to]) = ports(source.pick([0, NONE, 2, 3]), draft.output());
-    let walker =
-        Walker::new(kernel, shape, [Need::Pieces, Need::Any]).inputs([Some(from.indexed(source.dim(1).stride))]);
-    walker.index(draft.input(1).pick([NONE, 0, 1, 2]), rows.shape[1]).output(0, to).add_to(draft)
+    let Copying { kernel, shape, from, to } = Copying::new(source.pick([0, NONE, 2, 3]), draft.output());
+    Walker::new(kernel, shape, [Need::Pieces, Need::Any])
+        .inputs([Some(from.indexed(source.dim(1).stride))])
+        .index(draft.input(1).pick([NONE, 0, 1, 2]), rows.shape[1])
+        .output(0, to)
+        .add_to(draft)
 }
 
+/// Plans [`Op::SetRows`](super::Op::SetRows).
 pub(super) fn set_rows(draft: &mut Draft, rows: Tensor, _: Tensor, result: &Tensor) -> Result<(), Refusal> {
     require!(
         rows.shape[0] == result.shape[0] && rows.shape[2..] == result.shape[2..],
         "{rows} are no rows of {result}"
     );
-    require!(rows.data_type.block_bytes() <= 4, "{} rows", rows.data_type);
+    require!(rows.data_type.block_bytes() <= LANE_BYTES, "{} rows", rows.data_type);
+
+    // It is a copy whose target stays at its first row, but for the steps that each row's id adds.
     let target = draft.output();
-    let (kernel, _, [from, to]) = ports(draft.input(0), target.pick([0, NONE, 2, 3]));
-    let walker = Walker::new(kernel, rows.shape.into(), [Need::Pieces, Need::Any]).inputs([Some(from)]);
-    walker
+    let Copying { kernel, from, to, .. } = Copying::new(draft.input(0), target.pick([0, NONE, 2, 3]));
+    Walker::new(kernel, rows.shape.into(), [Need::Pieces, Need::Any])
+        .inputs([Some(from)])
         .index(draft.input(1).pick([NONE, 0, 1, 2]), result.shape[1])
         .output(0, to.indexed(target.dim(1).stride))
         .add_to(draft)
 }
 
+/// Plans [`Op::Insert`](super::Op::Insert).
 pub(super) fn insert(
     draft: &mut Draft,
     base: Tensor,
@@ -214,6 +248,8 @@ pub(super) fn insert(
         within.is_nested() && [place.offset, rows, matrices, rest].iter().all(|bytes| bytes.is_multiple_of(size)),
         "the elements at {place:?} overlap or are not aligned"
     );
+
+    // First the base, and then the part over it.
     if !in_place {
         copy(draft, draft.input(0), draft.output())?;
     }

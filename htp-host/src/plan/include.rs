@@ -3,7 +3,6 @@
 use super::view::View;
 use super::{Draft, Op, Refusal, Source, Step, Window};
 use crate::{DataType, Tensor};
-use fastrpc_idl::VECTOR_BYTES;
 use fastrpc_idl::batch::flags;
 
 impl Draft<'_> {
@@ -11,25 +10,23 @@ impl Draft<'_> {
     pub(super) fn include(&mut self, op: &Op, inputs: &[&View], result: &View) -> Result<(), Refusal> {
         let inner = self.device.plan(op, &result.tensor())?;
         let window = |view: &View| Window::new(view.source, view.offset as usize, view.tensor());
-        let scratch = window(&self.scratch(DataType::I8, &[inner.scratch_bytes])?);
-        let words = &mut self.plan.constants;
-        words.resize(words.len().next_multiple_of(VECTOR_BYTES / 4), 0);
-        let table = Tensor::contiguous(DataType::I32, [inner.constants.len(), 1, 1, 1]);
-        let constants = Window::new(Source::Constants, 4 * words.len(), table);
-        words.extend(&inner.constants);
 
+        // Its scratch and its constants become parts of ours.
+        let scratch = window(&self.scratch(DataType::I8, &[inner.scratch_bytes])?);
+        let table = Tensor::contiguous(DataType::I32, [inner.constants.len(), 1, 1, 1]);
+        let constants = Window::new(Source::Constants, self.plan.append_constants(&inner), table);
+
+        // Its steps stay as they are, but see each of their tensors through a window.
         self.plan.hmx |= inner.hmx;
         for step in inner.steps {
-            let first = self.plan.windows.len();
-            self.plan.windows.extend(step.tensors.iter().map(|&source| match source {
+            let tensors = self.plan.add_windows(step.tensors.iter().map(|&source| match source {
                 Source::Input(index) | Source::Weights(index) => window(inputs[index]),
                 Source::Output(_) => window(result),
                 Source::Scratch => scratch,
                 Source::Constants => constants,
                 _ => unreachable!("no op that is included has {source:?}"),
             }));
-            let tensors = (first..self.plan.windows.len()).map(Source::Window).collect();
-            // An earlier step may have yet to write its weights.
+            // An earlier step may have yet to write its weights, so they must not be fetched early.
             self.plan.steps.push(Step { tensors, flags: step.flags & !flags::EARLY, ..step });
         }
         Ok(())

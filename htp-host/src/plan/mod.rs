@@ -1,4 +1,8 @@
 //! The planner: shapes and device facts in, kernel parameters or a reason for refusal out. What it accepts runs.
+//!
+//! `op` lists the ops, each with the function that *lowers* it: that checks the op's tensors, and adds steps to a
+//! [`Draft`]. Such a function gets the tensors as arguments, to check. It gets the same ones from [`Draft::input`] as
+//! [`View`]s, to slice and permute; they are numbered in the order of the op's fields, without those that are absent.
 
 mod attention;
 mod blocking;
@@ -40,7 +44,7 @@ pub use stencil::{Pooling, Sliding};
 use crate::{Buffer, DataType, Engines, Precision, Tensor};
 use bytemuck::Pod;
 use fastrpc_idl::batch::{MAX_WORDS, Opcode, flags};
-use fastrpc_idl::{Chip, VECTOR_BYTES};
+use fastrpc_idl::{Chip, LANES, VECTOR_BYTES};
 use split::{Footprint, Split};
 use std::fmt;
 use std::ops::Range;
@@ -49,6 +53,8 @@ use view::View;
 
 /// Most scratch memory for one plan.
 const MAX_SCRATCH_BYTES: usize = 1 << 30;
+/// Most words of constants for one plan. They share a batch's words with the parameters of every step.
+const MAX_CONSTANTS: usize = MAX_WORDS / 4;
 
 /// What a session has to work with.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -131,7 +137,9 @@ pub struct Plan {
 pub(crate) struct Step {
     pub opcode: Opcode,
     pub tensors: Vec<Source>,
+    /// The words of the struct that its opcode takes.
     pub params: Arc<[u32]>,
+    /// How its work may be divided among NPUs.
     pub split: Split,
     /// The vectors of VTCM that it works in.
     pub area: Range<usize>,
@@ -153,6 +161,7 @@ pub(crate) enum Source {
     Output(usize),
     /// Holds nothing from one plan to the next.
     Scratch,
+    /// [`Plan::constants`], which travel with the batch.
     Constants,
     /// Some of another source, by its place in [`Plan::windows`].
     Window(usize),
@@ -171,14 +180,15 @@ impl Plan {
         self.reads_first
     }
 
-    /// The same for one input.
+    /// Whether it has read all of one input before it writes.
     pub(crate) fn has_read(&self, input: usize) -> bool {
         self.reads_first && self.steps[0].tensors[0] == Source::Input(input)
     }
 
+    /// The VTCM that its steps work in, unless it comes to a fallback.
     pub(crate) fn vtcm_bytes(&self) -> usize {
-        let fast = self.steps.iter().filter(|step| step.flags & flags::FALLBACK == 0);
-        fast.map(|step| step.area.end * VECTOR_BYTES).max().unwrap_or(0)
+        let usual = self.steps.iter().filter(|step| step.flags & flags::FALLBACK == 0);
+        usual.map(|step| step.area.end * VECTOR_BYTES).max().unwrap_or(0)
     }
 
     /// Whether it is a region, whose operands the compiler has seen to be far enough apart.
@@ -198,21 +208,34 @@ impl Plan {
     }
 
     fn empty(name: Arc<str>, inputs: Vec<Tensor>, outputs: Vec<Tensor>) -> Self {
-        let (steps, constants, windows) = Default::default();
-        let (hmx, is_region, reads_first, works_in_place) = Default::default();
         Self {
             name,
             inputs,
             outputs,
-            steps,
-            constants,
+            steps: Vec::new(),
+            constants: Vec::new(),
             scratch_bytes: 0,
-            windows,
-            hmx,
-            is_region,
-            reads_first,
-            works_in_place,
+            windows: Vec::new(),
+            hmx: false,
+            is_region: false,
+            reads_first: false,
+            works_in_place: false,
         }
+    }
+
+    /// Appends another plan's constants to its own, from the start of a vector on. Gives the bytes before them.
+    fn append_constants(&mut self, other: &Self) -> usize {
+        let start = self.constants.len().next_multiple_of(LANES);
+        self.constants.resize(start, 0);
+        self.constants.extend(&other.constants);
+        start * size_of::<u32>()
+    }
+
+    /// Adds some windows, and gives the sources that stand for them.
+    fn add_windows(&mut self, windows: impl IntoIterator<Item = Window>) -> Vec<Source> {
+        let first = self.windows.len();
+        self.windows.extend(windows);
+        (first..self.windows.len()).map(Source::Window).collect()
     }
 }
 
@@ -229,6 +252,7 @@ struct Draft<'a> {
 }
 
 impl Draft<'_> {
+    /// Adds a step that is a group by itself, and works in the first `vtcm` vectors.
     fn step(&mut self, opcode: Opcode, tensors: Vec<Source>, params: &impl Pod, split: Split, vtcm: usize) {
         self.plan.steps.push(Step {
             opcode,
@@ -242,6 +266,7 @@ impl Draft<'_> {
         });
     }
 
+    /// The view of an input. An optional one that is absent has no number.
     fn input(&self, index: usize) -> View {
         View::of(Source::Input(index), &self.plan.inputs[index])
     }
@@ -267,9 +292,9 @@ impl Draft<'_> {
     fn constant(&mut self, words: impl IntoIterator<Item = u32>, shape: &[usize]) -> Result<View, Refusal> {
         let start = self.plan.constants.len();
         let count = shape.iter().product::<usize>();
-        require!(start + count <= MAX_WORDS / 4, "its table of {count} constants is too large");
+        require!(start + count <= MAX_CONSTANTS, "its table of {count} constants is too large");
         self.plan.constants.extend(words);
-        Ok(View::packed(Source::Constants, 4 * start, DataType::F32, shape))
+        Ok(View::packed(Source::Constants, size_of::<u32>() * start, DataType::F32, shape))
     }
 
     fn too_little_vtcm(&self) -> Refusal {
@@ -294,12 +319,16 @@ impl Device {
     ) -> Result<Plan, Refusal> {
         inputs.iter().chain(&outputs).try_for_each(check_size)?;
         require!(outputs.iter().all(Tensor::is_nested), "the result's elements may overlap");
+
+        // Messages call it by its op and its inputs.
         let names: Vec<_> = inputs.iter().map(Tensor::to_string).collect();
         let name = if names.is_empty() { name.into() } else { format!("{name} of {}", names.join(" and ")).into() };
         let mut draft = Draft { device: self, plan: Plan::empty(name, inputs, outputs) };
         if !draft.plan.outputs.iter().all(Tensor::is_empty) {
             lower(&mut draft)?;
         }
+
+        // All of it must fit in one batch.
         let Plan { steps, constants, .. } = &draft.plan;
         let words = constants.len() + steps.iter().map(|step| step.params.len()).sum::<usize>();
         require!(words <= MAX_WORDS, "its {} steps are too many", steps.len());
@@ -307,6 +336,7 @@ impl Device {
     }
 }
 
+/// Refuses a tensor that no buffer could hold, or whose rows end within a block.
 fn check_size(tensor: &Tensor) -> Result<(), Refusal> {
     let data_type = tensor.data_type;
     require!(tensor.shape[0].is_multiple_of(data_type.block_columns()), "rows of {tensor} are not whole blocks");
@@ -320,4 +350,9 @@ fn check_size(tensor: &Tensor) -> Result<(), Refusal> {
 fn check_rows(role: &str, tensor: &Tensor) -> Result<(), Refusal> {
     require!(tensor.steps_by(0, tensor.data_type.block_bytes()), "{role} rows are not contiguous");
     Ok(())
+}
+
+/// The size of each piece if `size` is cut as evenly as can be into the fewest pieces of at most `most`.
+fn even_piece(size: usize, most: usize) -> usize {
+    size.div_ceil(size.div_ceil(most))
 }

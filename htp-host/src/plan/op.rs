@@ -5,7 +5,7 @@ use super::{attention, copy, matmul, patches, pointwise, positions, recurrent, r
 use super::{scan, sort, sparse, stencil, streams};
 use crate::Tensor;
 
-/// The tensors among an op's fields.
+/// Finds the tensors among an op's fields: each field is asked for its own, and most kinds have none.
 trait Inputs {
     fn tensor(&mut self) -> Option<&mut Tensor> {
         None
@@ -50,6 +50,7 @@ macro_rules! ops {
                 }
             }
 
+            /// Its tensors, in the order of its fields, without those that are absent.
             pub(crate) fn inputs(mut self) -> Vec<Tensor> {
                 self.inputs_mut().into_iter().map(|tensor| *tensor).collect()
             }
@@ -60,6 +61,7 @@ macro_rules! ops {
                 }
             }
 
+            /// Adds its steps to a plan.
             pub(super) fn lower(self, draft: &mut Draft, result: &Tensor) -> Result<(), Refusal> {
                 match self {
                     $(Self::$name { $($field),* } => $lower(draft, $($field,)* result),)*

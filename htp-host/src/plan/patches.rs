@@ -3,10 +3,11 @@
 use super::copy::{copy, packed, surround};
 use super::pointwise::{check_floats, fill_view, map};
 use super::stencil::{Sliding, Stencil, as_volumes};
-use super::view::{Dim, NONE, UNIT, View};
+use super::view::{Dim, NONE, UNIT, View, whole_and_rest};
 use super::walk::{Need, Walker};
 use super::{Binary, Draft, Refusal, require};
 use crate::{DataType, Tensor};
+use fastrpc_idl::LANES;
 use fastrpc_idl::walk::Kernel;
 
 /// Most sums that make up an overlap-add. Each is a step.
@@ -14,6 +15,7 @@ const MAX_OVERLAPS: usize = 192;
 /// Results that are woven in one tile.
 const WOVEN: usize = 4096;
 
+/// Plans [`Op::Patches`](super::Op::Patches), with each image as a volume of one plane.
 pub(super) fn of_images(
     draft: &mut Draft,
     _: Tensor,
@@ -28,6 +30,7 @@ pub(super) fn of_images(
     unfold(draft, as_volumes(&draft.input(0)), with(kernel, 1), sliding, 1)
 }
 
+/// Plans [`Op::Patches3d`](super::Op::Patches3d).
 pub(super) fn of_volumes(
     draft: &mut Draft,
     volumes: Tensor,
@@ -40,10 +43,15 @@ pub(super) fn of_volumes(
         channels > 0 && volumes.shape[3] > 0 && volumes.shape[3].is_multiple_of(channels),
         "{volumes} has no {channels} channels"
     );
-    unfold(draft, draft.input(0).split(3, channels), kernel, sliding, result.shape[3] / (volumes.shape[3] / channels))
+    let count = volumes.shape[3] / channels;
+    unfold(draft, draft.input(0).split(3, channels), kernel, sliding, result.shape[3] / count)
 }
 
-/// The taps of a patch are too few to make a row. So each tap is first copied out for all patches, and that is transposed.
+/// Writes each patch of `[width, height, planes, channels, volumes]` as a row of the result. Each volume gives `depth`
+/// planes of patches.
+///
+/// The taps along a line are too few to make a good transfer. So each tap is first copied out for all patches, and that
+/// is transposed.
 fn unfold(
     draft: &mut Draft,
     mut source: View,
@@ -54,7 +62,7 @@ fn unfold(
     check_floats(draft, &[])?;
     let result = draft.plan.outputs[0];
     let [terms, width, height, planes] = result.shape;
-    let [channels, count] = [3, 4].map(|dim| source.dim(dim).size);
+    let [_, _, _, channels, count] = source.sizes();
     require!(
         taps.iter().try_fold(channels, |terms, &taps| terms.checked_mul(taps)) == Some(terms)
             && depth * count == planes,
@@ -65,6 +73,7 @@ fn unfold(
     sliding.check(taps, &source, &results)?;
     require!(draft.output().is_packed(), "the result has gaps");
 
+    // If any window reaches beyond the source, work on a copy with zeros around it.
     let mut padded = source.shape();
     for dim in 0..3 {
         padded[dim] = (padded[dim] + sliding.padding[dim]).max(sliding.reach(dim, taps[dim], results[dim]));
@@ -74,6 +83,8 @@ fn unfold(
         surround(draft, source, &sliding.padding, room.clone())?;
         source = room;
     }
+
+    // Each axis becomes two dimensions: one steps from window to window, and the other from tap to tap.
     let steps = |sizes: [usize; 3], by: [usize; 3]| {
         [0, 1, 2].map(|dim| Dim { size: sizes[dim], stride: source.dim(dim).stride * by[dim] as isize })
     };
@@ -81,11 +92,14 @@ fn unfold(
     let by_tap = source.with(by_tap);
     let room = draft.scratch(result.data_type, &by_tap.shape())?;
     copy(draft, by_tap, room.clone())?;
+
+    // That has a row for each tap of each channel, and the result a column.
     let places = width * height * depth;
     let patches = draft.output().reshaped(&[terms, places, count]);
     copy(draft, room.reshaped(&[places, terms, count]).pick([1, 0, 2]), patches)
 }
 
+/// Plans [`Op::OverlapAdd`](super::Op::OverlapAdd), with each channel as an image of one line.
 pub(super) fn overlap_add(
     draft: &mut Draft,
     patches: Tensor,
@@ -98,11 +112,12 @@ pub(super) fn overlap_add(
         return Err(Refusal(format!("{patches} or {result} is no matrix")));
     };
     require!(!patches.is_empty() && terms.is_multiple_of(channels), "{patches} has no {channels} channels");
+    // From `[taps, channels, patches]` to the order that `fold` takes.
     let patches = draft.input(0).split(0, terms / channels).pick([2, NONE, 0, NONE, 1, NONE]);
     fold(draft, patches, [stride, 1], padding, draft.output().pick([0, NONE, 1, NONE]))
 }
 
-/// Each pixel's patch is a convolution with one tap. The kernel of that is the transpose of this one.
+/// Plans [`Op::TransposedConv2d`](super::Op::TransposedConv2d): it makes each pixel's patch, and adds those up.
 pub(super) fn convolve_transposed(
     draft: &mut Draft,
     kernel: Tensor,
@@ -117,6 +132,9 @@ pub(super) fn convolve_transposed(
         !kernel.is_empty() && channels == inputs && result.shape[2..] == [outputs, count],
         "{kernel} and {images} do not make {result}"
     );
+
+    // A pixel's patch is a convolution with one tap, which has an output channel for each element of the patch. The
+    // kernel of that is the transpose of this one.
     let terms = across * down * outputs;
     let rows = draft.scratch(kernel.data_type, &[inputs, terms])?;
     let columns = packed(draft, draft.input(0), kernel.data_type)?.reshaped(&[terms, inputs]);
@@ -129,18 +147,20 @@ pub(super) fn convolve_transposed(
     fold(draft, patches.reshaped(&[width, height, across, down, outputs, count]), stride, 0, draft.output())
 }
 
-/// Adds up `[width, height, taps across, taps down, channels, images]` of patches, which are a `stride` apart. The result lacks the
-/// first `skipped` columns.
+/// Adds up `[width, height, taps across, taps down, channels, images]` of patches, which are a `stride` apart. The
+/// result lacks the first `skipped` columns.
 ///
-/// Columns that are a stride apart form a *phase*. Within one, neighbouring patches fall on neighbours, so the sums are made there.
+/// Tap `t` of patch `p` falls on column `p × stride + t`. Columns that are a stride apart form a *phase*, and a stride
+/// of taps is a *round*. That tap is thus at place `p + t / stride` of phase `t % stride`. Within a phase, neighbouring
+/// patches fall on neighbours, so the sums are made there.
 fn fold(draft: &mut Draft, patches: View, stride: [usize; 2], skipped: usize, result: View) -> Result<(), Refusal> {
-    let [width, height, across, down, channels, count] = [0, 1, 2, 3, 4, 5].map(|dim| patches.dim(dim).size);
+    let [width, height, across, down, channels, count] = patches.sizes();
     let [phases, line_phases] = stride;
+    let [columns, lines] = result.sizes();
     let covered = |patches: usize, stride: usize, taps: usize| (patches - 1).checked_mul(stride)?.checked_add(taps);
-    let lines = result.dim(1).size;
     require!(
         !stride.contains(&0)
-            && covered(width, phases, across).is_some_and(|all| all >= skipped.saturating_add(result.dim(0).size))
+            && covered(width, phases, across).is_some_and(|all| all >= skipped.saturating_add(columns))
             && covered(height, line_phases, down) == Some(lines),
         "the patches do not cover the result"
     );
@@ -149,54 +169,65 @@ fn fold(draft: &mut Draft, patches: View, stride: [usize; 2], skipped: usize, re
     let overlaps = rounds.min(width + 1) * line_rounds;
     require!(overlaps <= MAX_OVERLAPS, "{overlaps} patches overlap; {MAX_OVERLAPS} is the limit");
 
-    let is_direct = phases == 1 && result.data_type == DataType::F32 && result.dim(0).size == width + across - 1;
+    // The sums are `[places, phases, lines, channels, images]` of F32. With one phase, the result itself may be just that.
+    let is_direct = phases == 1 && result.data_type == DataType::F32 && columns == width + across - 1;
     let sums = match is_direct {
         true => result.pick([0, NONE, 1, 2, 3]),
         false => draft.scratch(DataType::F32, &[width + rounds - 1, phases, lines, channels, count])?,
     };
     fill_view(draft, 0, sums.clone())?;
+
+    // One walk must not add twice to the same sum. So it takes no more than a stride of the taps down.
+    let line_bytes = sums.dim(2).stride;
     for first_line in (0..down).step_by(line_phases) {
         let taps_down = first_line..down.min(first_line + line_phases);
-        let line = sums.dim(2).stride;
-        let to_lines =
-            [Dim { size: height, stride: line * line_phases as isize }, Dim { size: taps_down.len(), stride: line }];
-        // The taps that make whole rounds of the phases, and the rest.
-        for taps in [0..across / phases * phases, across / phases * phases..across] {
-            if taps.is_empty() {
-                continue;
-            }
-            // The patch and the round move a term alike. The longer of the two makes the columns, and each of the other is a step.
+        let by_patch = Dim { size: height, stride: line_bytes * line_phases as isize };
+        let by_tap = Dim { size: taps_down.len(), stride: line_bytes };
+        for taps in whole_and_rest(across, phases) {
+            // This is `[patches across, patches down, phases, rounds, taps down, channels, images]`.
             let terms = patches.slice(3, taps_down.clone()).slice(2, taps.clone()).split(2, phases);
+            // The patch and the round move a term alike. The longer of the two makes the columns, and the other goes
+            // last, with a walk for each of its indices.
             let order = if width >= terms.dim(3).size { [0, 2, 1, 4, 5, 6, 3] } else { [3, 2, 1, 4, 5, 6, 0] };
             let terms = terms.pick(order);
-            for step in 0..terms.dim(6).size {
-                let first = taps.start / phases + step;
-                let mut to = sums.slice(0, first..first + terms.dim(0).size).slice(1, 0..terms.dim(1).size);
-                to = to.slice(2, first_line..lines);
-                to.dims.splice(2..3, to_lines);
-                map(draft, Binary::Add.formula(), to.clone(), Some(terms.slice(6, step..step + 1)), to)?;
+            let [places, used_phases, _, _, _, _, shifts] = terms.sizes();
+            for shift in 0..shifts {
+                let first = taps.start / phases + shift;
+                let mut to = sums.slice(0, first..first + places).slice(1, 0..used_phases).slice(2, first_line..lines);
+                to.dims.splice(2..3, [by_patch, by_tap]);
+                map(draft, Binary::Add.formula(), to.clone(), Some(terms.slice(6, shift..shift + 1)), to)?;
             }
         }
     }
+
     match (is_direct, phases) {
         (true, _) => Ok(()),
-        (false, 1) => copy(draft, sums.slice(0, skipped..skipped + result.dim(0).size).pick([0, 2, 3, 4]), result),
+        (false, 1) => copy(draft, sums.slice(0, skipped..skipped + columns).pick([0, 2, 3, 4]), result),
         (false, _) => weave(draft, sums, skipped, result),
     }
 }
 
-/// Takes a column from each phase in turn. A line goes in whole pieces, and a rest.
+/// Makes each line of the result from the sums of [`fold`], by taking a column from each phase in turn. It leaves out the
+/// first `skipped` columns.
 fn weave(draft: &mut Draft, sums: View, skipped: usize, result: View) -> Result<(), Refusal> {
-    let (phases, size) = (sums.dim(1).size, result.dim(0).size);
-    let piece = WOVEN.div_ceil(phases).next_multiple_of(32) * phases;
-    for range in [0..size / piece * piece, size / piece * piece..size].into_iter().filter(|range| !range.is_empty()) {
+    let phases = sums.dim(1).size;
+    // A line goes in pieces, which are whole vectors of each phase.
+    let piece_places = WOVEN.div_ceil(phases).next_multiple_of(LANES);
+    let piece = piece_places * phases;
+    // Whole rounds of the phases are skipped by starting later. The kernel drops the rest.
+    let dropped = skipped % phases;
+    for range in whole_and_rest(result.dim(0).size, piece) {
+        // A tile is one piece: one row of the result, from a row for each phase.
         let mut to = result.slice(0, range.clone()).split(0, piece);
         to.dims.insert(1, UNIT);
+        let [columns, _, pieces] = to.sizes();
         let first = (skipped + range.start) / phases;
-        let mut from = sums.slice(0, first..first + (skipped % phases + to.dim(0).size).div_ceil(phases));
-        from.dims.insert(2, Dim { size: to.dim(2).size, stride: (piece / phases) as isize * sums.dim(0).stride });
+        let mut from = sums.slice(0, first..first + (dropped + columns).div_ceil(phases));
+        from.dims.insert(2, Dim { size: pieces, stride: piece_places as isize * sums.dim(0).stride });
+
         let mut walker = Walker::new(Kernel::Weave, to.shape(), [Need::Whole; 2]);
-        [walker.args.words[0], walker.args.words[1]] = [phases as i32, (skipped % phases) as i32];
+        walker.args.words[0] = phases as i32;
+        walker.args.words[1] = dropped as i32;
         walker.inputs([Some(from.port().own_columns().own_rows())]).output(0, to).add_to(draft)?;
     }
     Ok(())

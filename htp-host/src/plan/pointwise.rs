@@ -99,7 +99,9 @@ pub enum Triangle {
 }
 
 impl Unary {
+    /// It as the DSP takes it. [`Function`] says what the parameters mean.
     pub(super) fn formula(self) -> Formula {
+        // The functions before the `;` have no parameters, and the same name on the DSP.
         macro_rules! plain {
             ($($name:ident)* ; $($pattern:pat => $special:expr,)*) => {
                 match self {
@@ -122,6 +124,7 @@ impl Unary {
 }
 
 impl Binary {
+    /// It as the DSP takes it: a function of `a`, which is then combined with `b`.
     pub(crate) fn formula(self) -> Formula {
         let plain =
             |combine| Formula { function: Function::Identity as u32, combine: combine as u32, parameters: [0.0; 4] };
@@ -141,19 +144,20 @@ impl Binary {
     }
 }
 
+pub(super) fn is_float(tensor: &Tensor) -> bool {
+    matches!(tensor.data_type, DataType::F32 | DataType::F16 | DataType::BF16)
+}
+
 /// Refuses an op with a tensor that is not of floats, other than the inputs with these numbers.
 pub(super) fn check_floats(draft: &Draft, except: &[usize]) -> Result<(), Refusal> {
     let inputs = draft.plan.inputs.iter().enumerate().filter(|(index, _)| !except.contains(index));
     for tensor in inputs.map(|(_, tensor)| tensor).chain(&draft.plan.outputs) {
-        require!(
-            matches!(tensor.data_type, DataType::F32 | DataType::F16 | DataType::BF16),
-            "{} elements",
-            tensor.data_type
-        );
+        require!(is_float(tensor), "{} elements", tensor.data_type);
     }
     Ok(())
 }
 
+/// Refuses parameters that the kernel does not handle.
 pub(super) fn check_formula(formula: &Formula) -> Result<(), Refusal> {
     let [slope, limit, ..] = formula.parameters;
     require!(
@@ -181,12 +185,14 @@ pub(super) fn binary(draft: &mut Draft, _: Tensor, _: Tensor, operation: Binary,
     map(draft, operation.formula(), draft.input(0), Some(draft.input(1)), draft.output())
 }
 
+/// Plans [`Op::AddRows`](super::Op::AddRows) as a sum whose second operand moves by the ids.
 pub(super) fn add_rows(draft: &mut Draft, _: Tensor, rows: Tensor, _: Tensor, result: &Tensor) -> Result<(), Refusal> {
     check_floats(draft, &[2])?;
     let picked = draft.input(1);
     let mut walker = Walker::new(Kernel::Map, result.shape.into(), [Need::Pieces, Need::Any]);
-    (walker.args.formula, walker.skips) = (Binary::Add.formula(), true);
-    // Ids are read only for a port with a stride.
+    walker.args.formula = Binary::Add.formula();
+    walker.skips = true;
+    // Ids are read only for a port with a stride. A single row may have none, and any will do, as its only id is 0.
     let stride = if rows.shape[1] == 1 { VECTOR_BYTES as isize } else { picked.dim(1).stride };
     require!(stride != 0, "the rows of {rows} lie on each other");
     let inputs = [draft.input(0).port(), picked.pick([0]).port().indexed(stride)];
@@ -209,6 +215,7 @@ pub(super) fn fill_view(draft: &mut Draft, bits: i32, view: View) -> Result<(), 
     walker.output(0, view).add_to(draft)
 }
 
+/// Plans [`Op::Triangle`](super::Op::Triangle).
 pub(super) fn triangle(draft: &mut Draft, _: Tensor, kept: Triangle, _: &Tensor) -> Result<(), Refusal> {
     let diagonals = match kept {
         Triangle::Upper => [1, i32::MAX],
@@ -220,11 +227,12 @@ pub(super) fn triangle(draft: &mut Draft, _: Tensor, kept: Triangle, _: &Tensor)
     band(draft, diagonals, 0.0)
 }
 
+/// Plans [`Op::MaskFuture`](super::Op::MaskFuture).
 pub(super) fn mask_future(draft: &mut Draft, _: Tensor, past: usize, value: f32, _: &Tensor) -> Result<(), Refusal> {
     band(draft, [i32::MIN, past.try_into().unwrap_or(i32::MAX)], value)
 }
 
-/// Keeps the diagonals from one to another, counted from the main one to the right.
+/// Keeps the elements whose column less their row is from `first` to `last`, and sets the others to `filler`.
 fn band(draft: &mut Draft, [first, last]: [i32; 2], filler: f32) -> Result<(), Refusal> {
     check_floats(draft, &[])?;
     let mut walker = Walker::new(Kernel::Band, draft.output().shape(), [Need::Pieces; 2]);

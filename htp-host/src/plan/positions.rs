@@ -8,6 +8,7 @@ use super::{Binary, Draft, Refusal, Unary, require};
 use crate::{DataType, Tensor};
 use fastrpc_idl::walk::Kernel;
 
+/// Plans [`Op::Ramp`](super::Op::Ramp).
 pub(super) fn ramp(draft: &mut Draft, start: f32, step: f32, result: &Tensor) -> Result<(), Refusal> {
     check_floats(draft, &[])?;
     require!(result.shape[1..] == [1; 3], "{result} is not one row");
@@ -16,6 +17,7 @@ pub(super) fn ramp(draft: &mut Draft, start: f32, step: f32, result: &Tensor) ->
     walker.output(0, draft.output()).add_to(draft)
 }
 
+/// Plans [`Op::TimestepEmbedding`](super::Op::TimestepEmbedding). With an odd width, the last column is zero.
 pub(super) fn timestep_embedding(
     draft: &mut Draft,
     times: Tensor,
@@ -24,7 +26,7 @@ pub(super) fn timestep_embedding(
 ) -> Result<(), Refusal> {
     check_floats(draft, &[])?;
     let [columns, rows, ..] = result.shape;
-    let half = result.shape[0] / 2;
+    let half = columns / 2;
     require!(
         result.data_type == DataType::F32 && times.shape == [rows, 1, 1, 1] && result.shape[2..] == [1, 1],
         "{times} does not make {result}"
@@ -41,9 +43,10 @@ pub(super) fn timestep_embedding(
 
 /// Checks that some `windows` cover an `image`. Gives its shape with the padding, and them as `[channels, side, across, side, down]`.
 fn cover(image: &View, windows: &View) -> Result<([usize; 4], View), Refusal> {
-    let [channels, width, height, count] = [0, 1, 2, 3].map(|dim| image.dim(dim).size);
+    let [channels, width, height, count] = image.sizes();
     let side = windows.dim(1).size.max(1);
-    let (across, down) = (width.div_ceil(side), height.div_ceil(side));
+    let across = width.div_ceil(side);
+    let down = height.div_ceil(side);
     require!(
         windows.shape() == [channels, side, side, across * down] && count == 1 && across * down > 0,
         "the windows do not cover the image"
@@ -51,11 +54,12 @@ fn cover(image: &View, windows: &View) -> Result<([usize; 4], View), Refusal> {
     Ok(([channels, across * side, down * side, 1], windows.split(3, across).pick([0, 1, 3, 2, 4])))
 }
 
-/// A whole number of windows, in the shape that [`cover`] gives.
+/// An image that is a whole number of windows, in the shape that [`cover`] gives those.
 fn in_windows(image: &View, side: usize) -> View {
     image.split(2, side).split(1, side)
 }
 
+/// Plans [`Op::Windows`](super::Op::Windows) as a copy, from a padded image if the windows overhang.
 pub(super) fn windows(draft: &mut Draft, image: Tensor, result: &Tensor) -> Result<(), Refusal> {
     check_floats(draft, &[])?;
     let mut from = draft.input(0);
@@ -68,6 +72,7 @@ pub(super) fn windows(draft: &mut Draft, image: Tensor, result: &Tensor) -> Resu
     copy(draft, in_windows(&from, result.shape[1]), to)
 }
 
+/// Plans [`Op::JoinWindows`](super::Op::JoinWindows) as a copy, by way of a padded image if the windows overhang.
 pub(super) fn join_windows(draft: &mut Draft, windows: Tensor, result: &Tensor) -> Result<(), Refusal> {
     check_floats(draft, &[])?;
     let (padded, from) = cover(&draft.output(), &draft.input(0))?;
@@ -79,6 +84,7 @@ pub(super) fn join_windows(draft: &mut Draft, windows: Tensor, result: &Tensor) 
     copy(draft, room.slice(1, 0..result.shape[1]).slice(2, 0..result.shape[2]), draft.output())
 }
 
+/// Plans [`Op::RelativeRows`](super::Op::RelativeRows). Key `k` and query `q` get row `keys − 1 + q − k` of the table.
 pub(super) fn relative_rows(draft: &mut Draft, table: Tensor, result: &Tensor) -> Result<(), Refusal> {
     check_floats(draft, &[])?;
     let [columns, keys, queries, count] = result.shape;
@@ -87,12 +93,13 @@ pub(super) fn relative_rows(draft: &mut Draft, table: Tensor, result: &Tensor) -
         "{table} does not have the distances of {result}"
     );
     let rows = draft.input(0).slice(1, keys - 1..keys + queries - 1);
-    // Only an outer dimension may run backwards.
+    // The keys step backwards through the table. Only an outer dimension may, so they and the queries change places.
     let from = rows.with([rows.dim(0), rows.dim(1), Dim { size: keys, stride: -rows.dim(1).stride }]);
     let to = draft.output().pick([0, 2, 1]);
     Walker::new(Kernel::Map, to.shape(), [Need::Pieces; 2]).inputs([Some(from.port())]).output(0, to).add_to(draft)
 }
 
+/// Plans [`Op::AddRelative`](super::Op::AddRelative) as two sums.
 pub(super) fn add_relative(
     draft: &mut Draft,
     scores: Tensor,
@@ -108,10 +115,11 @@ pub(super) fn add_relative(
             && result.shape == scores.shape,
         "{across} and {down} do not go with {scores}"
     );
+
+    // The scores become `[columns of keys, lines of keys, width, height, heads]`. Each term repeats along one of the first two.
     let [from, to] = [draft.input(0), draft.output()].map(|view| view.split(1, width).split(0, side));
-    let terms = [draft.input(2).pick([NONE, 0, 1, 2, 3]), draft.input(1).pick([0, NONE, 1, 2, 3])];
-    [from, to.clone()]
-        .into_iter()
-        .zip(terms)
-        .try_for_each(|(sums, terms)| map(draft, Binary::Add.formula(), sums, Some(terms), to.clone()))
+    let by_line = draft.input(2).pick([NONE, 0, 1, 2, 3]);
+    let by_column = draft.input(1).pick([0, NONE, 1, 2, 3]);
+    map(draft, Binary::Add.formula(), from, Some(by_line), to.clone())?;
+    map(draft, Binary::Add.formula(), to.clone(), Some(by_column), to)
 }

@@ -5,9 +5,20 @@ use super::view::{NONE, View};
 use super::walk::{Need, Port, Walker};
 use super::{Draft, Refusal, require};
 use crate::{DataType, Tensor};
-use fastrpc_idl::VECTOR_BYTES;
+use fastrpc_idl::LANES;
 use fastrpc_idl::walk::Kernel;
 
+/// The fewest tokens that a step of the delta rule is given, even if not all threads then fit in VTCM.
+const LEAST_DELTA_TOKENS: usize = 16;
+/// Tokens of linear attention in one tile.
+const LINEAR_TOKENS: usize = 32;
+
+/// The vectors that a row of so many fp32 takes in a tile. That is always an even number.
+fn row_vectors(columns: usize) -> usize {
+    columns.div_ceil(LANES).next_multiple_of(2)
+}
+
+/// Plans [`Op::Convolve`](super::Op::Convolve).
 pub(super) fn convolve(draft: &mut Draft, x: Tensor, taps: Tensor, result: &Tensor) -> Result<(), Refusal> {
     check_floats(draft, &[])?;
     let [channels, tokens, sequences, _] = result.shape;
@@ -18,13 +29,16 @@ pub(super) fn convolve(draft: &mut Draft, x: Tensor, taps: Tensor, result: &Tens
     );
     let mut walker = Walker::new(Kernel::Convolve, result.shape.into(), [Need::Pieces; 2]);
     walker.args.words[0] = count as i32;
-    // With one token the rows would count as a broadcast, were they not the port's own.
+    // Both inputs are transposed, to have a lane for each channel. A tile's tokens need `count − 1` more rows of `x`.
     let window = draft.input(0).pick([1, 0, 2]).port();
+    // With one token the rows would count as a broadcast, were they not the port's own.
     let window = if tokens == 1 { window.own_rows() } else { window.halo(count - 1) };
     let inputs = [window, draft.input(1).pick([1, 0]).port().own_rows()];
     walker.inputs(inputs.map(Some)).output(0, draft.output()).add_to(draft)
 }
 
+/// Plans [`Op::Solve`](super::Op::Solve). Each row of the result needs those before it, so a tile has all rows, and all
+/// of `a`.
 pub(super) fn solve(draft: &mut Draft, a: Tensor, b: Tensor, result: &Tensor) -> Result<(), Refusal> {
     check_floats(draft, &[])?;
     require!(a.shape[..2] == [b.shape[1]; 2] && result.shape == b.shape, "{a} and {b} do not make {result}");
@@ -33,7 +47,7 @@ pub(super) fn solve(draft: &mut Draft, a: Tensor, b: Tensor, result: &Tensor) ->
     walker.inputs(inputs.map(Some)).output(0, draft.output()).add_to(draft)
 }
 
-/// The two parts of a recurrence's result, in these shapes.
+/// Views of the two parts of a recurrence's result, in these shapes: the outputs, and the states that follow them.
 pub(super) fn outputs_and_states(draft: &Draft, outputs: &[usize], states: &[usize]) -> Result<(View, View), Refusal> {
     let count = |shape: &[usize]| shape.iter().fold(1usize, |count, &size| count.saturating_mul(size));
     let result = draft.plan.outputs[0];
@@ -56,7 +70,7 @@ struct DeltaTokens {
 }
 
 impl DeltaTokens {
-    /// The plan's first five inputs.
+    /// The tokens in the plan's first five inputs, checked against the state in its sixth.
     fn of(draft: &Draft, outputs: View) -> Result<Self, Refusal> {
         let [queries, keys, values, _, _, state, ..] = draft.plan.inputs[..] else { unreachable!("it has six inputs") };
         let [size, heads, tokens, sequences] = values.shape;
@@ -73,10 +87,13 @@ impl DeltaTokens {
         Ok(Self { inputs: std::array::from_fn(|index| draft.input(index)), outputs, counts: None })
     }
 
-    /// Takes a `state` through them, and keeps some `snapshots`, which are its fifth dimension. There is a step for each of those, and
-    /// for as many of the earlier tokens as fit in VTCM. The state goes from step to step through the snapshots.
+    /// Takes a `state` through the tokens, and keeps some `snapshots` of it, which are their fifth dimension. Snapshot `i`
+    /// is the state with `i` tokens still to come.
+    ///
+    /// A step writes one state. So each snapshot has a step, and the tokens before the oldest have as few as VTCM allows.
+    /// The state goes from step to step through the snapshots.
     fn add_to(&self, draft: &mut Draft, state: View, snapshots: &View) -> Result<(), Refusal> {
-        let [size, _, tokens, sequences] = [0, 1, 2, 3].map(|dim| self.outputs.dim(dim).size);
+        let [size, _, tokens, sequences] = self.outputs.sizes();
         let [queries, keys, values, gate, beta] = &self.inputs;
         // Rows are tokens, and the sequences that share their keys have a dimension of their own.
         let by_sequence = |view: View| view.split(3, sequences / keys.dim(3).size);
@@ -84,19 +101,27 @@ impl DeltaTokens {
         let snapshot = |index: usize| by_sequence(snapshots.slice(4, index..index + 1).pick([0, 1, 2, 3]));
         let outputs = by_token(&self.outputs);
 
-        let padded = size.next_multiple_of(32);
-        let len = size.div_ceil(64) * 2;
-        let private = padded * len + 3 * size;
-        let room = draft.device.vtcm_bytes / VECTOR_BYTES / draft.device.hvx_threads as usize;
-        let chunk = ((room.saturating_sub(private) / 2).saturating_sub(2 * padded * len) / (5 * len + 2)).max(16);
+        // The kernel keeps the state, transposed, and three vectors for each column of a token.
+        let state_vectors = size.next_multiple_of(LANES) * row_vectors(size);
+        let private = state_vectors + 3 * size;
+        // What that leaves of a thread's VTCM is two slots. Each has the state before and after, and for each token five
+        // whole rows (its query, key, value, gate and output) and its beta.
+        let thread_vectors = draft.device.vtcm_vectors() / draft.device.hvx_threads as usize;
+        let slot_vectors = thread_vectors.saturating_sub(private) / 2;
+        let token_vectors = 5 * row_vectors(size) + row_vectors(1);
+        let chunk = (slot_vectors.saturating_sub(2 * state_vectors) / token_vectors).max(LEAST_DELTA_TOKENS);
+
         let oldest = snapshots.dim(4).size.min(tokens) - 1;
-        let (mut from, mut first) = (by_sequence(state), 0);
+        let mut from = by_sequence(state);
+        let mut first = 0;
         while first < tokens {
+            // Whole chunks up to the oldest snapshot, which holds the state meanwhile. From there on, single tokens.
             let end = (first + chunk).min(tokens - oldest).max(first + 1);
             let to = snapshot((tokens - end).min(oldest));
             let part = |view: View| view.slice(1, first..end).port();
             let mut walker = Walker::new(Kernel::DeltaNet, outputs.slice(1, first..end).shape(), [Need::Whole; 2]);
-            (walker.private, walker.args.constants[0]) = (private, 1.0 / (size as f32).sqrt());
+            walker.private = private;
+            walker.args.constants[0] = 1.0 / (size as f32).sqrt();
             walker.args.words[0] = first as i32;
             let inputs = [
                 part(queries.pick([0, 2, 1, NONE, 3])),
@@ -112,12 +137,14 @@ impl DeltaTokens {
                 .output(0, part(outputs.clone()))
                 .output(1, to.clone().port().own_rows())
                 .add_to(draft)?;
-            (from, first) = (to, end);
+            from = to;
+            first = end;
         }
         Ok(())
     }
 }
 
+/// Plans [`Op::DeltaNet`](super::Op::DeltaNet).
 #[allow(clippy::too_many_arguments)]
 pub(super) fn delta_net(
     draft: &mut Draft,
@@ -137,6 +164,8 @@ pub(super) fn delta_net(
     DeltaTokens::of(draft, outputs)?.add_to(draft, draft.input(5), &states)
 }
 
+/// Plans [`Op::DeltaNetReplay`](super::Op::DeltaNetReplay) as the delta rule twice: for the pending tokens, and for the
+/// new ones.
 #[allow(clippy::too_many_arguments)]
 pub(super) fn replay_delta_net(
     draft: &mut Draft,
@@ -153,7 +182,13 @@ pub(super) fn replay_delta_net(
     keeps_replayed: bool,
     _: &Tensor,
 ) -> Result<(), Refusal> {
-    check_floats(draft, &[9])?;
+    // The numbers of the inputs after those of the new tokens.
+    const STATE: usize = 5;
+    const PENDING_KEYS: usize = 6;
+    const PENDING_VALUES: usize = 7;
+    const PENDING_GATES: usize = 8;
+    const COUNTS: usize = 9;
+    check_floats(draft, &[COUNTS])?;
     let [size, heads, _, sequences] = values.shape;
     let pending = pending_keys.shape[2];
     let (outputs, kept) = outputs_and_states(draft, &values.shape, &[size, size, heads, sequences, 1])?;
@@ -171,20 +206,20 @@ pub(super) fn replay_delta_net(
     );
 
     // Pending tokens have no queries. Their keys stand in, and the outputs are dropped.
-    let [gates, betas] = [0..pending, pending..2 * pending].map(|half| draft.input(8).slice(2, half));
+    let [gates, betas] = [0..pending, pending..2 * pending].map(|half| draft.input(PENDING_GATES).slice(2, half));
     let replayed = DeltaTokens {
-        inputs: [draft.input(6), draft.input(6), draft.input(7), gates, betas],
+        inputs: [draft.input(PENDING_KEYS), draft.input(PENDING_KEYS), draft.input(PENDING_VALUES), gates, betas],
         outputs: draft.scratch(DataType::F32, &pending_values.shape)?,
-        counts: Some(draft.input(9).pick([NONE, NONE, NONE, 0])),
+        counts: Some(draft.input(COUNTS).pick([NONE, NONE, NONE, 0])),
     };
-    replayed.add_to(draft, draft.input(5), &kept)?;
+    replayed.add_to(draft, draft.input(STATE), &kept)?;
+
+    // The new tokens go on from that snapshot. They write over it, unless it is the one to keep.
     let last = if keeps_replayed { draft.scratch(DataType::F32, &kept.shape())? } else { kept.clone() };
     new.add_to(draft, kept.pick([0, 1, 2, 3]), &last)
 }
 
-/// Tokens of linear attention in one tile.
-const LINEAR_TOKENS: usize = 32;
-
+/// Plans [`Op::LinearAttention`](super::Op::LinearAttention).
 #[allow(clippy::too_many_arguments)]
 pub(super) fn linear_attention(
     draft: &mut Draft,
@@ -205,6 +240,7 @@ pub(super) fn linear_attention(
     recur(draft, Kernel::LinearAttention, 4, &[bonus], scale)
 }
 
+/// Plans [`Op::Rwkv7`](super::Op::Rwkv7).
 #[allow(clippy::too_many_arguments)]
 pub(super) fn rwkv7(
     draft: &mut Draft,
@@ -220,7 +256,8 @@ pub(super) fn rwkv7(
     recur(draft, Kernel::Rwkv7, 6, &[], 1.0)
 }
 
-/// Adds a walk whose ports are the plan's first inputs, which have rows for each token, then some `others`, then its last input.
+/// Adds the walk of a linear recurrence. Its ports are the plan's first `by_token` inputs, which have a row for each
+/// head of each token; then some `others`; and then the plan's last input, the state.
 fn recur(
     draft: &mut Draft,
     kernel: Kernel,
@@ -228,6 +265,9 @@ fn recur(
     others: &[Option<Port>],
     scale: f32,
 ) -> Result<(), Refusal> {
+    /// The most rows of a token that the kernel spreads, and the columns that it spreads at a time.
+    const SPREAD_ROWS: usize = 6;
+    const SPREAD_STEP: usize = 8;
     check_floats(draft, &[])?;
     let last = draft.plan.inputs.len() - 1;
     let queries = draft.plan.inputs[0];
@@ -244,12 +284,15 @@ fn recur(
     );
     let (outputs, next) = outputs_and_states(draft, &queries.shape, &state.shape)?;
 
+    // One thread takes a head of a sequence through all its tokens, which become the rows.
     let tokens = all_tokens / sequences;
     let by_sequence = |view: View| view.split(2, tokens).pick([0, 2, 1, 3]);
     let outputs = by_sequence(outputs);
     let mut walker = Walker::new(kernel, outputs.shape(), [Need::Whole, Need::Descent(tokens.min(LINEAR_TOKENS))]);
-    let len = size.div_ceil(64) * 2;
-    (walker.private, walker.args.constants[0]) = (32 * len * len + 6 * size.next_multiple_of(8), scale);
+    // The kernel keeps the state, as a square of whole vectors. It also spreads a token's rows over a vector for each column.
+    let state_vectors = LANES * row_vectors(size) * row_vectors(size);
+    walker.private = state_vectors + SPREAD_ROWS * size.next_multiple_of(SPREAD_STEP);
+    walker.args.constants[0] = scale;
     let inputs = (0..by_token).map(|index| Some(by_sequence(draft.input(index)).port()));
     let state = draft.input(last).port().own_rows().room_for_squares();
     walker

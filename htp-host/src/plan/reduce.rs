@@ -3,7 +3,7 @@
 use super::attention::slopes;
 use super::copy::packed;
 use super::pointwise::{check_floats, map};
-use super::view::{NONE, View};
+use super::view::{NONE, View, whole_and_rest};
 use super::walk::{Need, Walker};
 use super::{Draft, Refusal, Unary, require};
 use crate::{DataType, Tensor};
@@ -21,11 +21,13 @@ pub enum Norm {
     L2,
 }
 
+/// Starts a walk over `x` in which one thread takes each row from start to end, so many times.
 fn along_rows(kernel: Kernel, x: &View, sweeps: u32) -> Result<Walker, Refusal> {
     require!(x.dim(0).size > 0, "the rows are empty");
     Ok(Walker::new(kernel, x.shape(), [Need::Sweeps(sweeps), Need::Any]))
 }
 
+/// Plans [`Op::Norm`](super::Op::Norm).
 pub(super) fn norm(
     draft: &mut Draft,
     _: Tensor,
@@ -38,6 +40,7 @@ pub(super) fn norm(
     normalise(draft, [draft.input(0), draft.output()], weight.map(|_| draft.input(1)), norm, epsilon)
 }
 
+/// Normalises each row of `x` into `y`, and multiplies it by any `weight`.
 fn normalise(
     draft: &mut Draft,
     [x, y]: [View; 2],
@@ -46,8 +49,10 @@ fn normalise(
     epsilon: f32,
 ) -> Result<(), Refusal> {
     let centred = norm == Norm::Layer;
+    // One sweep adds up the squares, and one divides. Before those, a third may find the mean.
     let mut walker = along_rows(Kernel::Normalise, &y, 2 + u32::from(centred))?;
     walker.args.words[0] = centred.into();
+    // The kernel divides by `√max(c0 Σx² + c1, c2)`.
     walker.args.constants = match norm {
         Norm::L2 => [1.0, 0.0, (epsilon * epsilon).max(f32::MIN_POSITIVE)],
         _ => [1.0 / x.dim(0).size as f32, epsilon, f32::MIN_POSITIVE],
@@ -55,6 +60,7 @@ fn normalise(
     walker.inputs([Some(x.port()), weight.map(View::port)]).output(0, y).add_to(draft)
 }
 
+/// Plans [`Op::GroupNorm`](super::Op::GroupNorm).
 pub(super) fn group_norm(
     draft: &mut Draft,
     x: Tensor,
@@ -70,14 +76,14 @@ pub(super) fn group_norm(
     let image = width * height * channels;
     let group = width * height * channels.div_ceil(groups);
     // Each whole group is a row, and so is what they leave.
-    for range in [0..image / group * group, image / group * group..image].into_iter().filter(|range| !range.is_empty())
-    {
+    for range in whole_and_rest(image, group) {
         let rows = |view: &View| view.reshaped(&[image, images]).slice(0, range.clone()).split(0, group);
         normalise(draft, [rows(&from), rows(&draft.output())], None, Norm::Layer, epsilon)?;
     }
     Ok(())
 }
 
+/// Plans [`Op::SoftMax`](super::Op::SoftMax).
 pub(super) fn softmax(
     draft: &mut Draft,
     _: Tensor,
@@ -98,21 +104,25 @@ pub(super) fn softmax(
         slopes.map(per_head),
         sinks.map(|_| per_head(draft.input(draft.plan.inputs.len() - 1))),
     ];
+    // Its sweeps find the maximum, add up the exponentials, and divide.
     let mut walker = along_rows(Kernel::SoftMax, &draft.output(), 3)?;
     walker.args.constants[0] = scale;
     walker.inputs(inputs).output(0, draft.output()).add_to(draft)
 }
 
+/// Plans [`Op::Sum`](super::Op::Sum).
 pub(super) fn sum(draft: &mut Draft, x: Tensor, result: &Tensor) -> Result<(), Refusal> {
     check_floats(draft, &[])?;
-    let ([_, rows @ ..], mut terms) = (x.shape, draft.input(0));
-    if result.shape != [1, rows[0], rows[1], rows[2]] {
-        require!(result.shape == [1; 4] && !x.is_empty(), "{result} is no sum of {x}");
-        let sums = draft.scratch(DataType::F32, &[1, rows[0], rows[1], rows[2]])?;
-        sum_rows(draft, terms, sums.clone())?;
-        terms = sums.reshaped(&[rows.iter().product()]);
+    let [_, rows, matrices, batches] = x.shape;
+    let one_for_each_row = [1, rows, matrices, batches];
+    if result.shape == one_for_each_row {
+        return sum_rows(draft, draft.input(0), draft.output());
     }
-    sum_rows(draft, terms, draft.output())
+    // The sum of everything is that of the rows' sums, taken as one row.
+    require!(result.shape == [1; 4] && !x.is_empty(), "{result} is no sum of {x}");
+    let sums = draft.scratch(DataType::F32, &one_for_each_row)?;
+    sum_rows(draft, draft.input(0), sums.clone())?;
+    sum_rows(draft, sums.reshaped(&[rows * matrices * batches]), draft.output())
 }
 
 fn sum_rows(draft: &mut Draft, terms: View, sums: View) -> Result<(), Refusal> {
@@ -141,6 +151,7 @@ pub(super) fn running_sum(draft: &mut Draft, _: Tensor, _: &Tensor) -> Result<()
         .add_to(draft)
 }
 
+/// Plans [`Op::ArgMax`](super::Op::ArgMax).
 pub(super) fn argmax(draft: &mut Draft, x: Tensor, result: &Tensor) -> Result<(), Refusal> {
     require!(x.data_type == DataType::F32 && result.data_type == DataType::I32, "{x} into {result}");
     require!(

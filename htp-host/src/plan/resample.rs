@@ -10,7 +10,7 @@ use fastrpc_idl::walk::{Filter, Kernel, Resampling};
 
 /// Gathers that are under way at once.
 const BATCH: usize = 16;
-/// Places are counted in fp32.
+/// Sizes stay below this, as the kernel counts places, and halves of them, in fp32.
 const MAX_SIZE: usize = 1 << 23;
 
 /// How the elements between those of an image are found.
@@ -27,6 +27,20 @@ pub enum Interpolation {
     Bicubic,
 }
 
+/// How the elements along one dimension are made. Result `j` has the place `(j + offset) / scale − offset` in the source.
+struct Sampling {
+    filter: Filter,
+    /// The most elements of the source in one result.
+    taps: usize,
+    /// Results for each element of the source.
+    scale: f32,
+    /// How far into its cell an element counts as being.
+    offset: f32,
+    /// How many elements of the source a triangle covers to each side.
+    reach: f32,
+}
+
+/// Plans [`Op::Resize`](super::Op::Resize), with a pass for each dimension whose size changes.
 pub(super) fn resize(
     draft: &mut Draft,
     x: Tensor,
@@ -44,8 +58,11 @@ pub(super) fn resize(
 
     let mut from = draft.input(0);
     for dim in dims {
-        let (size, results) = (x.shape[dim], result.shape[dim]);
+        let size = x.shape[dim];
+        let results = result.shape[dim];
         require!(size.max(results) < MAX_SIZE, "a size that changes is beyond 2^23");
+
+        // Where the centres of the corners meet, it is the gaps between elements that are stretched.
         let has_corners = aligns_corners && dim < 2 && size > 1 && results > 1;
         let scale = if has_corners { (results - 1) as f32 / (size - 1) as f32 } else { ratio(dim) };
         let reach = (1.0 / scale).max(1.0);
@@ -56,58 +73,66 @@ pub(super) fn resize(
             Interpolation::Bicubic => (Filter::Cubic, 4),
         };
         let offset = if aligns_corners || filter == Filter::Nearest { 0.0 } else { 0.5 };
+
+        // All passes but the last leave their results in the scratch.
         let mut shape = from.shape();
         shape[dim] = results;
         let to = if dim == last { draft.output() } else { draft.scratch(DataType::F32, &shape)? };
-        resample(draft, [from, to.clone()], dim, (filter, taps), [scale, offset, reach])?;
+        resample(draft, [from, to.clone()], dim, Sampling { filter, taps, scale, offset, reach })?;
         from = to;
     }
     Ok(())
 }
 
+/// Plans [`Op::Reflect`](super::Op::Reflect).
 pub(super) fn reflect(draft: &mut Draft, x: Tensor, before: usize, result: &Tensor) -> Result<(), Refusal> {
+    const MIRROR: Sampling = Sampling { filter: Filter::Mirror, taps: 1, scale: 1.0, offset: 0.0, reach: 1.0 };
     check_floats(draft, &[])?;
-    let (size, end) = (x.shape[0], before.saturating_add(x.shape[0]));
+    let size = x.shape[0];
+    let end = before.saturating_add(size);
     require!(
         result.shape[1..] == x.shape[1..] && before < size && (end..end + size).contains(&result.shape[0]),
         "{x} at {before} does not make {result}"
     );
     let after = result.shape[0] - end;
     copy(draft, draft.input(0), draft.output().slice(0, before..end))?;
+
+    // Each margin is the elements next to that end of the row, in reverse. The end itself does not repeat.
     for (from, to) in [(1..before + 1, 0..before), (size - 1 - after..size - 1, end..end + after)] {
         let from = draft.input(0).slice(0, from);
         let to = draft.output().slice(0, to);
         if to.dim(0).size == 1 {
             copy(draft, from, to)?;
         } else {
-            resample(draft, [from, to], 0, (Filter::Mirror, 1), [1.0, 0.0, 1.0])?;
+            resample(draft, [from, to], 0, MIRROR)?;
         }
     }
     Ok(())
 }
 
-/// A tile has all of the source along that dimension.
-fn resample(
-    draft: &mut Draft,
-    views: [View; 2],
-    dim: usize,
-    (filter, taps): (Filter, usize),
-    constants: [f32; 3],
-) -> Result<(), Refusal> {
+/// Resamples the first view into the second along one dimension. A tile has all of the source along that.
+fn resample(draft: &mut Draft, views: [View; 2], dim: usize, sampling: Sampling) -> Result<(), Refusal> {
+    let Sampling { filter, taps, scale, offset, reach } = sampling;
+    // The kernel goes along the columns or down the rows, so an outer dimension changes places with the rows.
+    let is_vertical = dim > 0;
+    let along = usize::from(is_vertical);
     let [from, to] = views.map(|mut view| {
-        view.dims.swap(dim.min(1), dim);
+        view.dims.swap(along, dim);
         view
     });
-    let how = Resampling {
+    let resampling = Resampling {
         filter: filter as u32,
-        is_vertical: (dim > 0).into(),
-        size: from.dim(dim.min(1)).size as u32,
+        is_vertical: is_vertical.into(),
+        size: from.dim(along).size as u32,
         taps: taps as u32,
         batch: BATCH as u32,
     };
-    let (from, rows) =
-        if dim > 0 { (from.port().own_rows(), Need::Whole) } else { (from.port().own_columns(), Need::Any) };
+
+    let from = if is_vertical { from.port().own_rows() } else { from.port().own_columns() };
+    let rows = if is_vertical { Need::Whole } else { Need::Any };
     let mut walker = Walker::new(Kernel::Resample, to.shape(), [Need::Pieces, rows]);
-    (walker.args.words, walker.args.constants, walker.private) = (bytemuck::cast(how), constants, BATCH);
+    walker.args.words = bytemuck::cast(resampling);
+    walker.args.constants = [scale, offset, reach];
+    walker.private = BATCH;
     walker.inputs([Some(from)]).output(0, to).add_to(draft)
 }

@@ -5,16 +5,19 @@ use super::view::{Dim, NONE, View};
 use super::walk::{Need, Walker};
 use super::{Draft, Refusal, require};
 use crate::{DataType, Tensor};
+use fastrpc_idl::LANES;
 use fastrpc_idl::walk::Kernel;
 use fastrpc_idl::walk::rope::{FIRST, Layout, SECOND};
 use std::f64::consts::TAU;
 
-/// The columns in a vector.
-const LANES: usize = 32;
 /// The lists of positions that the modes with sections have.
 const LISTS: usize = 4;
 /// A bound on the pairs of a section, which keeps their sum from overflowing.
 const SECTION_LIMIT: usize = 1 << 24;
+/// The fewest pairs that YaRN's ramp is spread over, which keeps its slope finite.
+const NARROWEST_RAMP: f64 = 0.001;
+/// YaRN multiplies the rotated columns by 1, plus this times the logarithm of how far the context is stretched.
+const YARN_GAIN: f32 = 0.1;
 
 /// Which columns are partners, and which of a token's four positions each pair follows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,6 +71,7 @@ impl Rope {
         };
         // The sections repeat if there are more pairs than they have.
         let sector = pair % sections.iter().sum::<usize>();
+        // Interleaved, the first three positions take turns until each has had its pairs. The fourth gets the rest.
         if let RopeMode::Interleaved(_) = self.mode {
             return (if sector < 3 * sections[sector % 3] { sector % 3 } else { 3 }, pair);
         }
@@ -87,7 +91,7 @@ impl Rope {
         let [low, high] = self.turns.map(edge);
         let low = if self.whole_ramp { low.floor() } else { low }.max(0.0);
         let high = if self.whole_ramp { high.ceil() } else { high }.min(columns - 1.0);
-        let ramp = 1.0 - ((pair as f64 - low) / (high - low).max(0.001)).clamp(0.0, 1.0);
+        let ramp = 1.0 - ((pair as f64 - low) / (high - low).max(NARROWEST_RAMP)).clamp(0.0, 1.0);
 
         // The frequency is a blend of the stretched one and the original.
         let spared = if self.extrapolation == 0.0 { 0.0 } else { ramp * f64::from(self.extrapolation) };
@@ -169,7 +173,7 @@ pub(super) fn plan(
         first_vector: (rope.offset / LANES) as u32,
     };
     let mut walker = Walker::new(Kernel::Rope, y.shape(), [Need::Whole, Need::Pieces]);
-    let yarn = if rope.extrapolation == 0.0 { 1.0 } else { 1.0 - 0.1 * rope.frequency_scale.ln() };
+    let yarn = if rope.extrapolation == 0.0 { 1.0 } else { 1.0 - YARN_GAIN * rope.frequency_scale.ln() };
     walker.args.words = bytemuck::cast(layout);
     walker.args.constants[0] = rope.magnitude * yarn;
     walker.private = layout.head_vectors as usize;

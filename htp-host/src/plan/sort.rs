@@ -2,10 +2,11 @@
 
 use super::copy::copy;
 use super::pointwise::fill_view;
-use super::view::View;
+use super::view::{View, whole_and_rest};
 use super::walk::{Need, Port, Walker};
 use super::{Draft, Refusal, require};
 use crate::{DataType, Tensor};
+use fastrpc_idl::LANES;
 use fastrpc_idl::walk::Kernel;
 
 /// The most columns in a block, which a full sort of a long row has.
@@ -13,9 +14,7 @@ const LARGEST_BLOCK: usize = 4096;
 /// The columns in a block when few are kept. Smaller blocks sort in fewer rounds.
 const SMALL_BLOCK: usize = 512;
 /// The fewest columns that the kernel sorts: two vectors.
-const LEAST_COLUMNS: usize = 64;
-/// The columns in a vector.
-const LANES: usize = 32;
+const LEAST_COLUMNS: usize = 2 * LANES;
 /// Bytes of VTCM that a merge takes for each column of a block.
 const MERGE_BYTES: usize = 48;
 
@@ -26,7 +25,7 @@ pub(super) fn plan(draft: &mut Draft, x: Tensor, descending: bool, result: &Tens
     let kept = result.shape[0];
     require!(kept <= columns && result.shape[1..] == [a, b, c], "{result} does not match the rows of {x}");
 
-    // A block is a power of two, no larger than a merge has room for.
+    // A block is a power of two, no larger than a merge has room for. Adding 1 and halving rounds down to one.
     let most = (draft.device.vtcm_bytes / MERGE_BYTES + 1).next_power_of_two() / 2;
     let block = kept.next_power_of_two().clamp(SMALL_BLOCK, LARGEST_BLOCK).min(most).max(LEAST_COLUMNS);
     // A walk that sorts rows of `padded` keys. It numbers the columns of row `r` from `first + r × step`.
@@ -39,24 +38,23 @@ pub(super) fn plan(draft: &mut Draft, x: Tensor, descending: bool, result: &Tens
         walker.private = 2 * padded / LANES;
         walker.inputs([Some(values.port())])
     };
-    let own = |view: View| view.port().raw().own_columns();
+    let whole_rows = |view: View| view.port().raw().own_columns();
     if columns <= block {
         return sort(draft.input(0), 0, 0, columns.next_power_of_two().max(LEAST_COLUMNS))
-            .output(1, own(draft.output()))
+            .output(1, whole_rows(draft.output()))
             .add_to(draft);
     }
 
     // Sort each block into a row of keys and a row of columns. A last, short block takes a walk of its own.
-    let whole = columns / block;
     let used = columns.div_ceil(block);
     let mut count = used.next_power_of_two();
     let blocks = draft.scratch(DataType::I32, &[block, 2, count, a, b, c])?;
-    for (range, end) in
-        [(0..whole, whole * block), (whole..used, columns)].into_iter().filter(|(range, _)| !range.is_empty())
-    {
-        let plane = |plane: usize| own(blocks.slice(1, plane..plane + 1).slice(2, range.clone()).pick([0, 2, 3, 4, 5]));
-        let values = draft.input(0).slice(0, range.start * block..end).split(0, block);
-        sort(values, range.start * block, block, block).output(0, plane(0)).output(1, plane(1)).add_to(draft)?;
+    for part in whole_and_rest(columns, block) {
+        let range = part.start / block..part.end.div_ceil(block);
+        let plane =
+            |plane: usize| whole_rows(blocks.slice(1, plane..plane + 1).slice(2, range.clone()).pick([0, 2, 3, 4, 5]));
+        let values = draft.input(0).slice(0, part.clone()).split(0, block);
+        sort(values, part.start, block, block).output(0, plane(0)).output(1, plane(1)).add_to(draft)?;
     }
     // The blocks that make their count up to a power of two have the greatest key, and so sort last.
     fill_view(draft, i32::MAX, blocks.slice(2, used..count).cast(DataType::F32))?;

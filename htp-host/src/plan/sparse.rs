@@ -1,8 +1,8 @@
 //! Sparse attention: scoring the positions, masking all but the best, and attending to a list of them.
 
 use super::copy::copy;
-use super::pointwise::check_floats;
-use super::streams::blend;
+use super::pointwise::{check_floats, is_float};
+use super::streams::{Blend, blend};
 use super::view::{Dim, NONE, UNIT, View};
 use super::walk::{Need, Walker};
 use super::{Attention, Draft, Op, Refusal, Unary, check_rows, require};
@@ -13,6 +13,13 @@ use fastrpc_idl::walk::Kernel;
 const PRODUCT_BYTES: usize = 16 << 20;
 const MAX_ROUNDS: usize = 64;
 
+/// The views of the plan's optional inputs, which follow its `first` others. One that is absent takes up no number.
+fn optional_inputs<const N: usize>(draft: &Draft, first: usize, tensors: [Option<Tensor>; N]) -> [Option<View>; N] {
+    let mut views = (first..).map(|index| draft.input(index));
+    tensors.map(|tensor| tensor.and_then(|_| views.next()))
+}
+
+/// Plans [`Op::Indexer`].
 pub(super) fn score(
     draft: &mut Draft,
     queries: Tensor,
@@ -30,6 +37,8 @@ pub(super) fn score(
             && result.shape == [positions, tokens, 1, sequences],
         "{queries}, {keys}, {weights} and {mask} do not make {result}"
     );
+
+    // The keys are the weights of a product, with a row for each position.
     let mut rows = draft.input(1).pick([0, 2, NONE, 3]);
     // A product takes quantised weights only in tiles.
     if keys.data_type.block_columns() > 1 {
@@ -37,6 +46,8 @@ pub(super) fn score(
         copy(draft, rows, room.clone())?;
         rows = room;
     }
+
+    // Each round multiplies the queries of some tokens by all keys, and then adds up their heads.
     let token_bytes = (size_of::<f32>() * positions * sequences).saturating_mul(heads).max(1);
     let round = (PRODUCT_BYTES / token_bytes).max(tokens.div_ceil(MAX_ROUNDS)).min(tokens);
     let room = draft.scratch(DataType::F32, &[positions, heads, round, sequences])?;
@@ -50,11 +61,16 @@ pub(super) fn score(
         let weights = draft.input(2).slice(1, some.clone()).pick([NONE, 0, 1, 3]);
         let [mask, scores] =
             [draft.input(3), draft.output()].map(|view| view.slice(1, some.clone()).pick([0, NONE, 1, 3]));
-        blend(draft, (Some(Unary::Relu), 1.0), [products, weights], Some(mask), scores)?;
+        blend(
+            draft,
+            Blend { a: products, function: Some(Unary::Relu), b: weights, scale: 1.0, addend: Some(mask) },
+            scores,
+        )?;
     }
     Ok(())
 }
 
+/// Plans [`Op::KeepColumns`] as one walk.
 pub(super) fn keep(
     draft: &mut Draft,
     mask: Tensor,
@@ -64,12 +80,12 @@ pub(super) fn keep(
     extras: Option<Tensor>,
     result: &Tensor,
 ) -> Result<(), Refusal> {
-    let is_float = |tensor: &Tensor| matches!(tensor.data_type, DataType::F32 | DataType::F16 | DataType::BF16);
     require!([mask, *result].iter().chain(&scores).all(is_float), "the mask or the scores are not floats");
     require!(
         [Some(picks), blocks, extras].iter().flatten().all(|ids| ids.data_type == DataType::I32),
         "ids are not I32"
     );
+    // A pick chooses a block, or without blocks a column.
     let choices =
         blocks.map(|blocks| blocks.shape[1]).or(scores.map(|scores| scores.shape[0])).unwrap_or(mask.shape[0]);
     require!(
@@ -77,8 +93,7 @@ pub(super) fn keep(
         "the scores do not go with the blocks, or {mask} with {result}"
     );
 
-    let mut views = (2..).map(|index| draft.input(index));
-    let [scores, blocks, extras] = [scores, blocks, extras].map(|tensor| tensor.and_then(|_| views.next()));
+    let [scores, blocks, extras] = optional_inputs(draft, 2, [scores, blocks, extras]);
     require!(blocks.as_ref().is_none_or(View::is_packed), "the blocks have gaps");
     let columns = |view: &Option<View>| view.as_ref().map_or(0, |view| view.dim(0).size);
     let mut walker = Walker::new(Kernel::Keep, result.shape.into(), [Need::Pieces, Need::Any]);
@@ -94,6 +109,7 @@ pub(super) fn keep(
     walker.inputs(inputs).output(0, draft.output()).add_to(draft)
 }
 
+/// Plans [`Op::SparseAttention`].
 #[allow(clippy::too_many_arguments)]
 pub(super) fn attend(
     draft: &mut Draft,
@@ -108,9 +124,10 @@ pub(super) fn attend(
     scores: Attention,
     _: &Tensor,
 ) -> Result<(), Refusal> {
-    let mut views = (4..).map(|index| draft.input(index));
-    let [sinks, rows, biases, bins] = [sinks, rows, biases, bins].map(|tensor| tensor.and_then(|_| views.next()));
+    let [sinks, rows, biases, bins] = optional_inputs(draft, 4, [sinks, rows, biases, bins]);
     let [mut keys, mut values, mut mask] = [1, 2, 3].map(|index| draft.input(index));
+
+    // Make a cache of just the listed rows, and a mask that has the biases in it.
     if let Some(rows) = rows {
         require!(
             rows.shape() == [mask.dim(0).size, queries.shape[3], 1, 1],
@@ -123,6 +140,8 @@ pub(super) fn attend(
     if let Some((biases, bins)) = biases.zip(bins) {
         mask = add_biases(draft, queries, mask, biases, bins)?;
     }
+
+    // What is left is plain attention.
     let op = Op::Attention {
         queries,
         keys: keys.tensor(),
@@ -136,11 +155,12 @@ pub(super) fn attend(
     draft.include(&op, &inputs, &draft.output())
 }
 
-/// Copies out the rows of a cache that each sequence lists.
+/// Copies the `rows` that each sequence lists out of a cache, which is the plan's input of that number. Gives the copy,
+/// as `[depth, positions, heads, sequences]`.
 fn pick_rows(draft: &mut Draft, input: usize, rows: &View) -> Result<View, Refusal> {
     let cache = draft.plan.inputs[input];
     let [depth, cells, heads, caches] = cache.shape;
-    let [positions, sequences] = [0, 1].map(|dim| rows.dim(dim).size);
+    let [positions, sequences] = rows.sizes();
     check_rows("cache", &cache)?;
     require!(caches == 1 && cache.strides[1] > 0, "{cache} is not one cache for all sequences");
     let room = draft.scratch(cache.data_type, &[depth, heads, positions, sequences])?.pick([0, 2, 1, 3]);
@@ -151,7 +171,9 @@ fn pick_rows(draft: &mut Draft, input: usize, rows: &View) -> Result<View, Refus
     let bytes = |view: &View, [rows, sequences]: [Dim; 2]| {
         view.cast(DataType::I8).with([row, rows, Dim { size: apart, ..view.dim(2) }, sequences])
     };
-    let (from, to) = (bytes(&draft.input(input), [UNIT; 2]), bytes(&room, [room.dim(1), room.dim(3)]));
+    // The source moves only by the ids. A negative one gives a row of zeros.
+    let from = bytes(&draft.input(input), [UNIT; 2]);
+    let to = bytes(&room, [room.dim(1), room.dim(3)]);
     let mut walker = Walker::new(Kernel::Map, to.shape(), [Need::Pieces; 2]);
     walker.skips = true;
     walker
@@ -162,7 +184,8 @@ fn pick_rows(draft: &mut Draft, input: usize, rows: &View) -> Result<View, Refus
     Ok(room)
 }
 
-/// Makes a mask for each head.
+/// Makes an F16 mask for each head: the given mask, plus the one of that head's `biases` that each position's bin
+/// picks.
 fn add_biases(draft: &mut Draft, queries: Tensor, mask: View, biases: View, bins: View) -> Result<View, Refusal> {
     let [_, tokens, heads, sequences] = queries.shape;
     let positions = mask.dim(0).size;
@@ -174,6 +197,7 @@ fn add_biases(draft: &mut Draft, queries: Tensor, mask: View, biases: View, bins
         "the biases or their bins do not go with {queries}"
     );
     let room = draft.scratch(DataType::F16, &[positions, tokens, heads, sequences])?;
+    // A tile is the heads of one token, which share its bins. Each has its own table.
     let by_head = room.pick([0, 2, 1, 3]);
     let mut walker = Walker::new(Kernel::LookUp, by_head.shape(), [Need::Pieces; 2]);
     walker.args.words[0] = biases.dim(0).size as i32;

@@ -114,7 +114,8 @@ mod tests {
             offset in prop::sample::select(vec![0, 0, 0, 0, 4, 128]),
             members in 1usize..6,
         ) {
-            let (mut strides, mut span) = ([0; 3], element);
+            let mut strides = [0; 3];
+            let mut span = element;
             for &at in &order {
                 strides[at] = span;
                 span *= dims[at].0 + dims[at].2;
@@ -148,7 +149,9 @@ mod tests {
     fn the_walks_of_real_plans_never_meet_on_a_line() {
         use crate::{Binary, DataType, Device, Engines, Op, Tensor};
         use fastrpc_idl::walk::{INPUTS, Walk};
-        let (mut random, mut shared, engines) = (fastrand::Rng::with_seed(6), 0, Engines::Fastest);
+        let mut random = fastrand::Rng::with_seed(6);
+        let mut shared = 0;
+        let engines = Engines::Fastest;
         for _ in 0..400 {
             let npus = random.u32(2..=4);
             let device = Device {
@@ -173,7 +176,8 @@ mod tests {
             );
             let plan =
                 device.plan(&Op::Binary { a, b: a, operation: Binary::Add }, &Tensor { shape, ..padded }).unwrap();
-            let (step, mut owners) = (&plan.steps[0], HashMap::new());
+            let step = &plan.steps[0];
+            let mut owners = HashMap::new();
             let walk: &Walk = bytemuck::from_bytes(bytemuck::cast_slice(&step.params));
             let port = &walk.ports[INPUTS];
             shared += u32::from(!step.split.is_solo(npus as usize));

@@ -14,12 +14,20 @@ const STREAMS: usize = 4;
 /// Most turns of that. Models take 20.
 const MAX_TURNS: usize = 1000;
 
-/// Sets the one row of `result` to `scale` times the sum over the rows of `f(a) b`, plus an addend.
+/// `scale × Σ function(a) b + addend`, where the sum is over the rows.
+pub(super) struct Blend {
+    pub a: View,
+    pub function: Option<Unary>,
+    pub b: View,
+    pub scale: f32,
+    /// One row.
+    pub addend: Option<View>,
+}
+
+/// Computes a blend into the one row of `result`.
 pub(super) fn blend(
     draft: &mut Draft,
-    (function, scale): (Option<Unary>, f32),
-    [a, b]: [View; 2],
-    addend: Option<View>,
+    Blend { a, function, b, scale, addend }: Blend,
     result: View,
 ) -> Result<(), Refusal> {
     let mut shape = result.shape();
@@ -32,6 +40,7 @@ pub(super) fn blend(
     walker.inputs(inputs).output(0, result.port().own_rows()).add_to(draft)
 }
 
+/// Plans [`Op::MergeStreams`](super::Op::MergeStreams).
 pub(super) fn merge(
     draft: &mut Draft,
     streams: Tensor,
@@ -49,10 +58,15 @@ pub(super) fn merge(
         "{streams} and {weights} do not make {result}"
     );
     let weights = if gated { draft.input(1) } else { draft.input(1).pick([NONE, 0, 1]) };
-    let how = (gated.then_some(Unary::Sigmoid), scale);
-    blend(draft, how, [weights, draft.input(0)], None, draft.output().pick([0, NONE, 1]))
+    let function = gated.then_some(Unary::Sigmoid);
+    blend(
+        draft,
+        Blend { a: weights, function, b: draft.input(0), scale, addend: None },
+        draft.output().pick([0, NONE, 1]),
+    )
 }
 
+/// Plans [`Op::UpdateStreams`](super::Op::UpdateStreams).
 pub(super) fn update(
     draft: &mut Draft,
     x: Tensor,
@@ -69,17 +83,23 @@ pub(super) fn update(
             && [result.shape, streams.shape] == [[columns, count, tokens, 1]; 2],
         "{x}, {streams} and their weights do not make {result}"
     );
+
+    // Each stream starts as its share of `x`.
     let sums = draft.output();
     let weights = draft.input(2).pick([NONE, 0, 1]);
     map(draft, Binary::Multiply.formula(), draft.input(0).pick([0, NONE, 1]), Some(weights), sums.clone())?;
     if mixing.is_none() {
         return map(draft, Binary::Add.formula(), sums.clone(), Some(draft.input(1)), sums);
     }
-    let terms = [draft.input(3).pick([NONE, 1, 0, 2]), draft.input(1).pick([0, 1, NONE, 2])];
+
+    // Then it gets a blend of the old streams. In `[columns, from, to, tokens]`, that is a sum over the rows.
+    let shares = draft.input(3).pick([NONE, 1, 0, 2]);
+    let old = draft.input(1).pick([0, 1, NONE, 2]);
     let sums = sums.pick([0, NONE, 1, 2]);
-    blend(draft, (None, 1.0), terms, Some(sums.clone()), sums)
+    blend(draft, Blend { a: shares, function: None, b: old, scale: 1.0, addend: Some(sums.clone()) }, sums)
 }
 
+/// Plans [`Op::Sinkhorn`](super::Op::Sinkhorn).
 pub(super) fn mixing(
     draft: &mut Draft,
     logits: Tensor,
@@ -90,18 +110,24 @@ pub(super) fn mixing(
     result: &Tensor,
 ) -> Result<(), Refusal> {
     check_floats(draft, &[])?;
-    let (square, tokens) = (STREAMS * STREAMS, logits.shape[1]);
+    let square = STREAMS * STREAMS;
+    let tokens = logits.shape[1];
     require!(
         [logits.shape, scale.shape, bias.shape] == [[square, tokens, 1, 1], [1; 4], [square, 1, 1, 1]]
             && *result == Tensor::contiguous(DataType::F32, [STREAMS, STREAMS, tokens, 1]),
         "{logits}, {scale} and {bias} do not make {result} with no gaps"
     );
     require!((1..=MAX_TURNS).contains(&turns), "{turns} turns; 1 to {MAX_TURNS} are possible");
+
+    // Scale and shift the logits into the result.
     let squares = draft.output().reshaped(&[square, tokens]);
     map(draft, Binary::Multiply.formula(), draft.input(0), Some(draft.input(1)), squares.clone())?;
     map(draft, Binary::Add.formula(), squares.clone(), Some(draft.input(2)), squares.clone())?;
+
+    // The kernel then works there in place. It takes all squares as one row, so that they fill its vectors.
     let all = squares.reshaped(&[square * tokens]);
     let mut walker = Walker::new(Kernel::Sinkhorn, all.shape(), [Need::Pieces; 2]);
-    (walker.args.words[0], walker.args.constants[0]) = (turns as i32, epsilon);
+    walker.args.words[0] = turns as i32;
+    walker.args.constants[0] = epsilon;
     walker.inputs([Some(all.clone().port())]).output(0, all).add_to(draft)
 }

@@ -2,7 +2,7 @@
 
 use super::{Device, Plan, Refusal, Source, Split};
 use crate::{DataType, Tensor};
-use fastrpc_idl::VECTOR_BYTES;
+use fastrpc_idl::LANES;
 use fastrpc_idl::batch::Opcode;
 
 /// The fewest vectors that are worth a unit.
@@ -18,10 +18,10 @@ impl Device {
     pub(crate) fn plan_total(&self, counted: &[bool], elements: usize) -> Result<Plan, Refusal> {
         let rows = vec![Tensor::contiguous(DataType::F32, [elements, 1, 1, 1]); counted.len()];
         self.draft("an all-reduce", Vec::new(), rows, |draft| {
-            let vectors = elements.div_ceil(VECTOR_BYTES / size_of::<f32>());
+            let vectors = elements.div_ceil(LANES);
             let threads = self.hvx_threads as usize;
             // A slot has a unit of the sum, and one of each term.
-            let room = self.vtcm_bytes / VECTOR_BYTES / (SLOTS * threads * (1 + counted.len()));
+            let room = self.vtcm_vectors() / (SLOTS * threads * (1 + counted.len()));
             let len =
                 vectors.div_ceil(threads * self.npus as usize).clamp(LEAST_UNIT_VECTORS, MOST_UNIT_VECTORS).min(room);
             if len == 0 {
@@ -32,13 +32,7 @@ impl Device {
             let present = counted.iter().rev().fold(0, |bits, &counts| bits << 1 | u32::from(counts));
             let tensors = (0..counted.len()).map(Source::Output).collect();
             let split = Split::lines(vectors.div_ceil(len));
-            draft.step(
-                Opcode::Total,
-                tensors,
-                &[threads as u32, len as u32, present],
-                split,
-                draft.device.vtcm_bytes / VECTOR_BYTES,
-            );
+            draft.step(Opcode::Total, tensors, &[threads as u32, len as u32, present], split, self.vtcm_vectors());
             Ok(())
         })
     }

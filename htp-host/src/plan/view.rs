@@ -14,15 +14,22 @@ pub(super) struct Dim {
 /// A dimension that is not there, and so broadcasts.
 pub(super) const UNIT: Dim = Dim { size: 1, stride: 0 };
 
+/// For [`View::pick`]: the number of a dimension that no view has.
+pub(super) const NONE: usize = usize::MAX;
+
+/// Some elements of a [`Source`]. Slicing, splitting and permuting one moves no data.
 #[derive(Clone, Debug)]
 pub(super) struct View {
     pub source: Source,
     pub data_type: DataType,
+    /// Bytes from the start of the source to its first element.
     pub offset: isize,
+    /// The columns first, then the rows, and so on outwards.
     pub dims: Vec<Dim>,
 }
 
 impl View {
+    /// The whole of a tensor that starts where `source` does.
     pub fn of(source: Source, tensor: &Tensor) -> Self {
         let dims = tensor.shape.iter().zip(tensor.strides).map(|(&size, stride)| Dim { size, stride: stride as isize });
         Self { source, data_type: tensor.data_type, offset: 0, dims: dims.collect() }
@@ -58,12 +65,19 @@ impl View {
         }
     }
 
+    /// Whether its elements are in order, with no gaps.
     pub fn is_packed(&self) -> bool {
         self.dims.iter().zip(self.reshaped(&self.shape()).dims).all(|(dim, packed)| dim.size == 1 || *dim == packed)
     }
 
+    /// One dimension, or a [`UNIT`] for any beyond its last.
     pub fn dim(&self, index: usize) -> Dim {
         self.dims.get(index).copied().unwrap_or(UNIT)
+    }
+
+    /// The sizes of its first `N` dimensions.
+    pub fn sizes<const N: usize>(&self) -> [usize; N] {
+        std::array::from_fn(|index| self.dim(index).size)
     }
 
     /// The same memory with other dimensions.
@@ -71,7 +85,10 @@ impl View {
         Self { dims: dims.into(), ..*self }
     }
 
-    /// The dimensions with these numbers. One that it lacks, such as [`NONE`], is a [`UNIT`].
+    /// The dimensions with these numbers, in this order. One that it lacks, such as [`NONE`], is a [`UNIT`].
+    ///
+    /// So `pick([1, 0])` transposes a matrix, and `pick([NONE, 0])` stands a row on end. A dimension that is left out
+    /// stays at its first index.
     pub fn pick<const N: usize>(&self, order: [usize; N]) -> Self {
         self.with(order.map(|index| self.dim(index)))
     }
@@ -109,5 +126,13 @@ impl View {
     }
 }
 
-/// For [`View::pick`].
-pub(super) const NONE: usize = usize::MAX;
+/// Cuts `0..size` into the part that is whole pieces, and the rest. It leaves out either if that is empty.
+///
+/// A view has one size along each dimension, so a last piece that is shorter needs a view of its own.
+pub(super) fn whole_and_rest(size: usize, piece: usize) -> impl Iterator<Item = Range<usize>> {
+    let whole = size / piece * piece;
+    [0..whole, whole..size].into_iter().filter(|range| !range.is_empty())
+}
+
+/// The bytes from one fp32 to the next.
+pub(super) const F32_STRIDE: isize = size_of::<f32>() as isize;

@@ -1,8 +1,9 @@
-//! Which attention is accepted. `blocking` cuts it up.
+//! Which attention is accepted. `blocking` cuts it up, in the way that `cost` expects to be quickest.
 
 mod blocking;
+mod cost;
 
-use super::view::View;
+use super::view::{F32_STRIDE, View};
 use super::{Draft, Footprint, Refusal, Source, Split, check_rows, require};
 use crate::{DataType, Engines, Tensor};
 use bytemuck::Zeroable;
@@ -10,6 +11,11 @@ use fastrpc_idl::FastDiv;
 use fastrpc_idl::attention::{Layout, Params};
 use fastrpc_idl::batch::Opcode;
 use std::f32::consts::LOG2_E;
+
+/// The greatest [`Attention::max_bias`]. The slopes are scaled into fp16, which has no room for smaller ones.
+const MAX_BIAS: f32 = 16.0;
+/// The greatest [`Params::gain`].
+const MAX_GAIN: f32 = 32.0;
 
 /// How attention makes its scores: `cap tanh(scale q·k / cap) + slope mask`.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -22,13 +28,18 @@ pub struct Attention {
     pub max_bias: f32,
 }
 
-/// ALiBi's slope for each head. Heads beyond a power of two take the slopes between those of the others.
+/// Adds ALiBi's slope for each head to the plan's constants.
+///
+/// With `n` the greatest power of two among the heads, head `h < n` has `2^(−max_bias (h + 1) / n)`. The heads beyond
+/// take the slopes halfway between those.
 pub(super) fn slopes(draft: &mut Draft, heads: usize, max_bias: f32) -> Result<View, Refusal> {
-    let base = 1 << heads.ilog2();
-    let steps = |head: usize| if head < base { head as f32 + 1.0 } else { (head - base) as f32 + 0.5 };
-    draft.constant((0..heads).map(|head| (-max_bias.max(0.0) * steps(head) / base as f32).exp2().to_bits()), &[heads])
+    let n = 1 << heads.ilog2();
+    let steps = |head: usize| if head < n { head as f32 + 1.0 } else { (head - n) as f32 + 0.5 };
+    let slope = |head: usize| (-max_bias.max(0.0) * steps(head) / n as f32).exp2();
+    draft.constant((0..heads).map(|head| slope(head).to_bits()), &[heads])
 }
 
+/// Plans [`Op::Attention`](super::Op::Attention) as one step.
 #[allow(clippy::too_many_arguments)]
 pub(super) fn plan(
     draft: &mut Draft,
@@ -43,6 +54,8 @@ pub(super) fn plan(
     use DataType::{F16, F32};
     let [depth, tokens, heads, sequences] = queries.shape;
     let positions = keys.shape[1];
+
+    // Refuse what the kernel cannot take.
     require!(draft.device.attention_engines != Engines::None, "attention is turned off (GGML_HEXAGON_FA_SELECT=0)");
     require!(
         queries.data_type == F32 && result.data_type == F32,
@@ -70,14 +83,17 @@ pub(super) fn plan(
         sinks.is_none_or(|sinks| sinks.data_type == F32 && sinks.shape[0] >= heads && !sinks.is_empty()),
         "the sinks are not an F32 for each head"
     );
-    // The slopes are scaled into fp16.
-    require!(scores.max_bias <= 16.0, "a greatest bias of {}; 16 is the limit", scores.max_bias);
+    require!(scores.max_bias <= MAX_BIAS, "a greatest bias of {}; {MAX_BIAS} is the limit", scores.max_bias);
     draft.plan.inputs.iter().chain([result]).try_for_each(|tensor| check_rows("its", tensor))?;
 
+    // The softmax works in powers of two, so its scores take a factor of log₂ e. What the whole scale has above 1 is
+    // split off as a power of two, the gain. The rest goes into the queries, which thus do not grow on their way to fp16.
+    let gain = (scores.scale.abs() * LOG2_E).log2().ceil().exp2().clamp(1.0, MAX_GAIN);
+    let cap = scores.cap.abs() * LOG2_E / gain;
+
+    // The slopes are the plan's only constants.
     slopes(draft, heads, scores.max_bias)?;
     let divisor = |size: usize| FastDiv::new(size as u32);
-    let gain = (scores.scale.abs() * LOG2_E).log2().ceil().exp2().clamp(1.0, 32.0);
-    let cap = scores.cap.abs() * LOG2_E / gain;
     let base = Params {
         head_shares: [keys, values].map(|cache| divisor(heads / cache.shape[2])),
         sequence_shares: [keys, values].map(|cache| divisor(sequences / cache.shape[3])),
@@ -91,17 +107,25 @@ pub(super) fn plan(
         cap: if cap == 0.0 { [0.0; 2] } else { [cap, 1.0 / cap] },
         ..Params::zeroed()
     };
+
+    // Fill in the blocking, and add the step. The mask and the sinks, which may be absent, are its last tensors.
     let work = blocking::Work { device: draft.device, base, queries, cache: [keys, values] };
     let params = work.cheapest().ok_or_else(|| draft.too_little_vtcm())?;
     draft.plan.hmx = params.hmx != 0;
     let tensors = [Source::Input(0), Source::Input(1), Source::Input(2), Source::Output(0), Source::Constants];
     let tensors = tensors.into_iter().chain((3..draft.plan.inputs.len()).map(Source::Input)).collect();
-    let steps = [params.heads, params.tokens * params.units, 1].map(|count| count as isize);
-    let strides = [1, 2, 3].map(|dim| result.strides[dim] as isize);
-    let within = (0..3).filter(|&dim| steps[dim] > 1).map(|dim| strides[dim]).chain([4]).collect();
-    let footprint = Footprint { offset: 0, digits: (0..3).map(|dim| steps[dim] * strides[dim]).collect(), within };
-    let radices = [params.radices[0].get() as usize, params.radices[1].get() as usize, sequences];
     let vtcm = Layout::new(&params, [depth, values.shape[0]]).total(&params);
-    draft.step(Opcode::Attention, tensors, &params, Split::new(&radices, &[footprint]), vtcm);
+    draft.step(Opcode::Attention, tensors, &params, split_sweeps(&params, result), vtcm);
     Ok(())
+}
+
+/// Finds where the sweeps may be divided among NPUs.
+fn split_sweeps(params: &Params, result: &Tensor) -> Split {
+    // A sweep's number has a digit for each of the result's outer dimensions: heads, tokens and sequences.
+    let radices = [params.radices[0].get() as usize, params.radices[1].get() as usize, result.shape[3]];
+    let sweep_shape = [params.heads, params.tokens * params.units, 1].map(|count| count as isize);
+    let strides = [1, 2, 3].map(|dim| result.strides[dim] as isize);
+    let digits = (0..3).map(|dim| sweep_shape[dim] * strides[dim]).collect();
+    let within = (0..3).filter(|&dim| sweep_shape[dim] > 1).map(|dim| strides[dim]).chain([F32_STRIDE]).collect();
+    Split::new(&radices, &[Footprint { offset: 0, digits, within }])
 }

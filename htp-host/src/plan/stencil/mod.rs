@@ -1,10 +1,11 @@
-//! Convolutions and pooling. `tiles` cuts them up.
+//! Convolutions and pooling. `tiles` cuts them up, in the way that `cost` expects to be quickest.
 
+mod cost;
 mod tiles;
 
 use super::copy::{copy, packed};
 use super::pointwise::check_floats;
-use super::view::{Dim, NONE, View};
+use super::view::{Dim, F32_STRIDE, NONE, View};
 use super::{Draft, Footprint, Refusal, Split, reduce, require};
 use crate::{DataType, Engines, Tensor};
 use bytemuck::Zeroable;
@@ -42,7 +43,8 @@ impl Sliding {
     /// A window at every place, and no padding.
     pub const PLAIN: Self = Self { stride: [1; 3], padding: [0; 3], dilation: [1; 3] };
 
-    /// How much of the padded input so many results see.
+    /// How many elements of the padded input lie between the first tap of the first result and the last tap of the
+    /// last, along one dimension.
     pub(super) fn reach(&self, dim: usize, taps: usize, results: usize) -> usize {
         let steps = |count: usize, step: usize| (count - 1).saturating_mul(step);
         steps(results, self.stride[dim]).saturating_add(steps(taps, self.dilation[dim])).saturating_add(1)
@@ -81,6 +83,7 @@ pub(super) fn as_volumes(images: &View) -> View {
     images.pick([0, 1, NONE, 2, 3])
 }
 
+/// Plans [`Op::Conv2d`](super::Op::Conv2d).
 pub(super) fn convolve_images(
     draft: &mut Draft,
     kernel: Tensor,
@@ -97,6 +100,7 @@ pub(super) fn convolve_images(
     stencil.convolve(draft)
 }
 
+/// Plans [`Op::Conv3d`](super::Op::Conv3d).
 pub(super) fn convolve_volumes(
     draft: &mut Draft,
     kernel: Tensor,
@@ -116,6 +120,7 @@ pub(super) fn convolve_volumes(
     Stencil { input, result, taps: [width, height, depth], sliding }.convolve(draft)
 }
 
+/// Plans [`Op::DepthwiseConv2d`](super::Op::DepthwiseConv2d).
 pub(super) fn convolve_channels(
     draft: &mut Draft,
     kernel: Tensor,
@@ -135,6 +140,7 @@ pub(super) fn convolve_channels(
     Stencil { input, result, taps: [width, height, 1], sliding }.add_to(draft, &[Kind::Depthwise], Some(rows))
 }
 
+/// Plans [`Op::Pool`](super::Op::Pool).
 pub(super) fn pool(
     draft: &mut Draft,
     images: Tensor,
@@ -147,7 +153,7 @@ pub(super) fn pool(
     require!(result.shape[2..] == images.shape[2..], "{images} does not make {result}");
     let input = draft.input(0);
     let [width, height, channels, count] = images.shape;
-    // One window would fill only one lane.
+    // A window that is the whole image would fill only one lane. Its mean is that of a row.
     let is_whole = window == [width, height] && result.shape[..2] == [1, 1] && sliding.padding == [0; 3];
     if is_whole && sliding.dilation == [1; 3] && pooling != Pooling::Max && input.is_packed() {
         let planes = input.reshaped(&[width * height, 1, channels, count]);
@@ -164,11 +170,11 @@ pub(super) fn pool(
 
 /// Whether DMA can move its lines as they are.
 fn has_plain_lines(view: &View) -> bool {
-    view.data_type == DataType::F32 && (view.dim(0).size == 1 || view.dim(0).stride == size_of::<f32>() as isize)
+    view.data_type == DataType::F32 && (view.dim(0).size == 1 || view.dim(0).stride == F32_STRIDE)
 }
 
 impl Stencil {
-    /// With the plan's first input as the kernel.
+    /// Adds it as a dense convolution whose kernel is the plan's first input.
     fn convolve(self, draft: &mut Draft) -> Result<(), Refusal> {
         check_floats(draft, &[])?;
         let kernel = draft.input(0);
@@ -177,7 +183,7 @@ impl Stencil {
         self.add_dense(draft, rows, false)
     }
 
-    /// With a kernel that has a row for each output channel. To be `precise` rules out HMX.
+    /// Adds it as a dense convolution whose kernel has a row for each output channel. To be `precise` rules out HMX.
     pub fn add_dense(self, draft: &mut Draft, kernel: View, precise: bool) -> Result<(), Refusal> {
         let has_hmx = draft.device.hmx && !precise;
         let kinds: &[Kind] = match draft.device.engines {
@@ -187,12 +193,14 @@ impl Stencil {
         self.add_to(draft, kinds, Some(kernel))
     }
 
-    /// Takes the quickest of some `kinds`.
+    /// Adds it as a step of the quickest of some `kinds`.
     fn add_to(mut self, draft: &mut Draft, kinds: &[Kind], kernel: Option<View>) -> Result<(), Refusal> {
         self.sliding.check(self.taps, &self.input, &self.result.shape())?;
         require!(self.input.dim(4).size == self.result.dim(4).size, "the result has another number of images");
         let taps = self.taps.iter().try_fold(1usize, |taps, &more| taps.checked_mul(more));
         require!(taps.is_some_and(|taps| taps < MAX_SIZE), "the window has 2^28 taps or more");
+
+        // The kernel takes and gives plain lines. Any others go by way of the scratch.
         if !has_plain_lines(&self.input) {
             self.input = packed(draft, self.input, DataType::F32)?;
         }
@@ -203,13 +211,16 @@ impl Stencil {
         let made = self.result.clone();
         self.join_lines();
 
-        let (device, base) = (draft.device, self.describe(kernel.as_ref()));
+        // Choose the kind and the tiles. Where HMX is insisted on, that is the first kind that fits.
+        let device = draft.device;
+        let base = self.describe(kernel.as_ref());
         let mut ways = kinds.iter().filter_map(|&kind| tiles::cheapest(device, kind, &base, made.dim(4).size));
         let way = match device.engines {
             Engines::Hmx => ways.next(),
             _ => ways.min_by(|a, b| a.cycles.total_cmp(&b.cycles)),
         };
         let tiles::Way { kind, params, .. } = way.ok_or_else(|| draft.too_little_vtcm())?;
+
         draft.plan.hmx |= kind == Kind::DenseHmx;
         let tensors = [&self.input, &self.result].into_iter().chain(&kernel).map(|view| view.source).collect();
         let vtcm = Layout::new(kind, &params).total(params.threads as usize);
@@ -217,14 +228,15 @@ impl Stencil {
         if has_plain_lines(&wanted) { Ok(()) } else { copy(draft, made, wanted) }
     }
 
-    /// Where each result comes from its own pixel, a plane with no gaps is one line.
+    /// Makes each plane one long line, which fills the lanes better. It can if each result comes from its own pixel
+    /// alone, and the planes have no gaps.
     fn join_lines(&mut self) {
         let Sliding { stride, padding, .. } = self.sliding;
         let is_pointwise = self.taps[..2] == [1, 1] && stride[..2] == [1, 1] && padding[..2] == [0, 0];
         let planes = [&self.input, &self.result].map(|view| view.pick([0, 1]));
         if is_pointwise && planes.iter().all(View::is_packed) && planes[0].shape() == planes[1].shape() {
             for view in [&mut self.input, &mut self.result] {
-                view.dims[0] = Dim { size: view.dims[0].size * view.dims[1].size, stride: size_of::<f32>() as isize };
+                view.dims[0] = Dim { size: view.dims[0].size * view.dims[1].size, stride: F32_STRIDE };
                 view.dims[1].size = 1;
             }
         }
@@ -255,11 +267,13 @@ impl Stencil {
         }
     }
 
+    /// Finds where the tiles may be divided among NPUs.
     fn split(&self, params: &Params) -> Split {
         let result = &self.result;
         let radices = params.radices.iter().map(|radix| radix.get() as usize).chain([result.dim(4).size]);
-        let steps = [params.tile[0], params.tile[1], 1, params.slice[1], 1];
-        let digits = (0..).zip(steps).map(|(dim, step)| result.dim(dim).stride * step as isize).collect();
+        let tile_shape = [params.tile[0], params.tile[1], 1, params.slice[1], 1];
+        let digits = (0..).zip(tile_shape).map(|(dim, size)| result.dim(dim).stride * size as isize).collect();
+        // A tile may have several columns, lines and channels, but has one plane of one image.
         let within = [0, 1, 3].map(|dim| result.dim(dim)).into_iter().filter(|dim| dim.size > 1).map(|dim| dim.stride);
         Split::new(&Vec::from_iter(radices), &[Footprint { offset: result.offset, digits, within: within.collect() }])
     }

@@ -6,9 +6,12 @@ mod tiles;
 use super::view::View;
 use super::{Device, Draft, Footprint, Refusal, Source, Split, require};
 use bytemuck::Zeroable;
-use fastrpc_idl::VECTOR_BYTES;
 use fastrpc_idl::batch::Opcode;
 use fastrpc_idl::walk::{Args, INPUTS, Kernel, Walk};
+use fastrpc_idl::{LANES, VECTOR_BYTES};
+
+/// The private vectors that a kernel gets unless it asks for more.
+const DEFAULT_PRIVATE: usize = 2;
 
 /// An operand of a walk.
 #[derive(Clone)]
@@ -39,27 +42,33 @@ impl View {
 }
 
 impl Port {
+    /// Has the kernel see the type's own bits, and not fp32.
     pub fn raw(self) -> Self {
         Self { raw: true, ..self }
     }
 
+    /// Gives every tile all of the view's columns, whatever the walk's are.
     pub fn own_columns(self) -> Self {
         Self { own: [true, self.own[1]], ..self }
     }
 
+    /// Gives every tile all of the view's rows, whatever the walk's are.
     pub fn own_rows(self) -> Self {
         Self { own: [self.own[0], true], ..self }
     }
 
+    /// Gives each tile so many more rows of it, after the tile's own. The view must have as many more than the walk.
     pub fn halo(mut self, rows: usize) -> Self {
         self.view.dims[1].size -= rows;
         Self { halo: rows, ..self }
     }
 
+    /// Rounds its room in VTCM up to whole squares of 32 by 32, so that the kernel can transpose it.
     pub fn room_for_squares(self) -> Self {
-        Self { row_multiple: 32, ..self }
+        Self { row_multiple: LANES, ..self }
     }
 
+    /// Moves each row by its [index](Walker::index) times so many bytes.
     pub fn indexed(self, index_stride: isize) -> Self {
         Self { index_stride: index_stride as usize, ..self }
     }
@@ -99,9 +108,19 @@ pub(super) struct Walker {
 }
 
 impl Walker {
+    /// Starts a walk over `shape`, with what its kernel `needs` along the columns and along the rows.
     pub fn new(kernel: Kernel, shape: Vec<usize>, needs: [Need; 2]) -> Self {
-        let (args, ports) = (Args::zeroed(), Vec::new());
-        Self { kernel, args, shape, needs, ports, index: None, skips: false, private: 2, hmx: false }
+        Self {
+            kernel,
+            args: Args::zeroed(),
+            shape,
+            needs,
+            ports: Vec::new(),
+            index: None,
+            skips: false,
+            private: DEFAULT_PRIVATE,
+            hmx: false,
+        }
     }
 
     /// Sets the inputs, in the kernel's order.
@@ -110,12 +129,13 @@ impl Walker {
         self
     }
 
+    /// Sets the kernel's first or second output.
     pub fn output(mut self, number: usize, port: impl Into<Port>) -> Self {
         self.ports.push((INPUTS + number, port.into()));
         self
     }
 
-    /// Gives each row an index. The view's first dimension is 1.
+    /// Gives each row an index, which must be below `limit`. The first dimension of `indices` is 1.
     pub fn index(self, indices: View, limit: usize) -> Self {
         Self { index: Some((indices, limit)), ..self }
     }
@@ -148,30 +168,35 @@ impl Walker {
         Some(cut.map_or(1, |(walk, _)| walk.threads as usize))
     }
 
+    /// Finds where the units of work may be divided among NPUs.
     fn split(&self, walk: &Walk) -> Split {
         let radices = walk.radices.map(|radix| radix.get() as usize);
-        let footprint = |port: &Port| {
-            let (view, scatter) = (&port.view, port.index_stride as isize);
-            // An index may send a row to any multiple of its stride.
-            let stride = |dim: usize| if dim > 0 && view.dim(dim).stride == 0 { scatter } else { view.dim(dim).stride };
-            let digit = |dim: usize| match dim {
-                0 | 1 if port.own[dim] => 0,
-                0 => stride(0) * (walk.tile[0] as usize / view.data_type.block_columns()) as isize,
-                1 => stride(1) * walk.tile[1] as isize,
-                _ => stride(dim),
-            };
-            let within = (0..2).filter(|&dim| view.dim(dim).size > 1 || self.shape[dim] > 1).map(stride);
-            let footprint = Footprint {
-                offset: view.offset,
-                digits: (0..radices.len()).map(digit).collect(),
-                within: within.collect(),
-            };
-            (scatter % VECTOR_BYTES as isize == 0).then_some(footprint)
-        };
-        let results = self.ports.iter().filter(|(number, _)| *number >= INPUTS).map(|(_, port)| footprint(port));
-        Split::new(&radices, &results.collect::<Option<Vec<_>>>().unwrap_or_default())
+        let outputs = self.ports.iter().filter(|(number, _)| *number >= INPUTS);
+        let footprints: Option<Vec<_>> = outputs.map(|(_, port)| self.footprint(walk, port)).collect();
+        // With no footprints, there is no place to cut.
+        Split::new(&radices, &footprints.unwrap_or_default())
     }
 
+    /// Where the units write an output, or `None` if indices could send the rows of any two to one cache line.
+    fn footprint(&self, walk: &Walk, port: &Port) -> Option<Footprint> {
+        let view = &port.view;
+        let index_stride = port.index_stride as isize;
+        // An index may send a row to any multiple of its stride.
+        let stride =
+            |dim: usize| if dim > 0 && view.dim(dim).stride == 0 { index_stride } else { view.dim(dim).stride };
+        // A unit's number counts tiles along the columns and the rows, and single steps along the other dimensions.
+        let digit = |dim: usize| match dim {
+            0 | 1 if port.own[dim] => 0,
+            0 => stride(0) * (walk.tile[0] as usize / view.data_type.block_columns()) as isize,
+            1 => stride(1) * walk.tile[1] as isize,
+            _ => stride(dim),
+        };
+        let digits = (0..walk.radices.len()).map(digit).collect();
+        let within = (0..2).filter(|&dim| view.dim(dim).size > 1 || self.shape[dim] > 1).map(stride).collect();
+        (index_stride % VECTOR_BYTES as isize == 0).then_some(Footprint { offset: view.offset, digits, within })
+    }
+
+    /// Refuses a port that the DSP cannot convert, or whose blocks it would have to take apart.
     fn check_types(&self) -> Result<(), Refusal> {
         for (_, Port { view, raw, .. }) in &self.ports {
             let data_type = view.data_type;

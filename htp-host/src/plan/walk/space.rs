@@ -72,6 +72,7 @@ impl Walker {
                 periods.iter().all(repeats) && (shortest == size || dim >= pinned),
                 "sizes {periods:?} do not broadcast to {size}"
             );
+            // Split off the shortest period. The next turn of the loop takes what is left, and any longer period in it.
             if shortest < size {
                 self.shape.splice(dim..=dim, [shortest, size / shortest]);
                 for (view, own) in self.views() {

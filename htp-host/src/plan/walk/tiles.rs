@@ -2,16 +2,27 @@
 
 use super::{Need, Port, Walker};
 use crate::DataType;
-use crate::plan::view::View;
-use crate::plan::{Device, Refusal, Source, require};
+use crate::plan::view::{Dim, View};
+use crate::plan::{Device, Refusal, Source, even_piece, require};
 use bytemuck::Zeroable;
 use fastrpc_idl::walk::{self, Access, INPUTS, Kernel, Walk};
-use fastrpc_idl::{FastDiv, VECTOR_BYTES};
+use fastrpc_idl::{FastDiv, HALF_LANES, VECTOR_BYTES};
 use std::iter::successors;
 
-/// Elements in a tile: the fewest that outweigh its overhead, the most for short work, whose pipeline must fill quickly,
-/// and the most for any.
-const TILE_ELEMENTS: [usize; 3] = [512, 8192, 32_768];
+/// The fewest elements in a tile that outweigh its overhead.
+const LEAST_ELEMENTS: usize = 512;
+/// The most for short work, whose pipeline must fill quickly.
+const SHORT_WORK_ELEMENTS: usize = 8192;
+/// The most for any.
+const MOST_ELEMENTS: usize = 32_768;
+/// A thread should have so many tiles, for its transfers to overlap its arithmetic.
+const LEAST_TILES: usize = 2;
+/// With so many it has long work, whose tiles may grow.
+const LONG_WORK_TILES: usize = 16;
+/// Tiles start at multiples of so many columns, which are whole vectors of any type.
+const COLUMN_STEP: usize = VECTOR_BYTES;
+/// A gather by columns is for rows that are less than so many elements apart.
+const MAX_ROW_STEP: isize = 8;
 /// The longest step that is gathered. Beyond it, DMA moves single elements as fast as it would the gaps.
 const MAX_GATHER_STEP: isize = 256;
 /// The longest line of a gather by columns, so that the offsets of 64 of them fit in a halfword.
@@ -20,63 +31,86 @@ const MAX_LINE_BYTES: usize = 512;
 impl Walker {
     /// The walk and its tensors, or `None` if no tile fits.
     pub(super) fn cut(&self, device: &Device) -> Option<Result<(Walk, Vec<Source>), Refusal>> {
-        let crews = (1..=device.hvx_threads as usize).rev().map(|threads| (threads, 2)).chain([(1, 1)]);
-        let mut walks = crews.flat_map(|(threads, depth)| {
-            self.tiles(threads * device.npus as usize).map(move |tile| self.describe(tile, threads, depth))
+        // Small tiles on all threads are better than large ones on fewer. A single slot is the last resort.
+        let pipelines = (1..=device.hvx_threads as usize).rev().map(|threads| (threads, 2)).chain([(1, 1)]);
+        let mut walks = pipelines.flat_map(|(threads, slots)| {
+            self.tiles(threads * device.npus as usize).map(move |tile| self.describe(tile, threads, slots))
         });
-        walks.find(|walk| walk.as_ref().map_or(true, |(walk, _)| walk.vtcm() <= device.vtcm_bytes / VECTOR_BYTES))
+        // A refusal ends the search too.
+        walks.find(|walk| walk.as_ref().map_or(true, |(walk, _)| walk.vtcm() <= device.vtcm_vectors()))
     }
 
-    /// Sizes of tile, from the best to the smallest.
+    /// The columns and rows of the tiles that the kernel can take, from the best for so many threads to the smallest.
     fn tiles(&self, threads: usize) -> impl Iterator<Item = [usize; 2]> {
         let columns = self.shape[0];
         let rows = self.shape[1];
-        let needs = self.needs;
-        // Rounding down would make one tile too many, and so give one thread a further round.
+        let [column_need, row_need] = self.needs;
+
+        // The elements that a tile should have. Rounding down would make one tile too many, and so give one thread a
+        // further round.
         let share = self.shape.iter().product::<usize>().div_ceil(threads);
-        let target = share.div_ceil(2).clamp(TILE_ELEMENTS[0], TILE_ELEMENTS[1]).max(share / 16).min(TILE_ELEMENTS[2]);
+        let for_short_work = share.div_ceil(LEAST_TILES).clamp(LEAST_ELEMENTS, SHORT_WORK_ELEMENTS);
+        let target = for_short_work.max(share / LONG_WORK_TILES).min(MOST_ELEMENTS);
+
+        // A transposed input limits the rows. It should get as many as that allows, since they are the length of its transfers.
         let transposed = self.ports.iter().filter(|(number, port)| self.access(*number, port) == Access::GatherColumns);
         let most_rows = transposed.filter(|(_, port)| !port.own[1]).map(|(_, port)| line_rows(port)).min();
-        let even = |size: usize, most: usize| size.div_ceil(size.div_ceil(most.max(1)));
-        // Tiles start on whole vectors of any type.
-        let width = move |wanted: usize| wanted.next_multiple_of(128).min(columns);
-        let first_columns = match needs[0] {
+
+        // The best tile is as wide as the target allows beside the rows that it must have, and then as tall.
+        let even = |size: usize, most: usize| even_piece(size, most.max(1));
+        let width = move |wanted: usize| wanted.next_multiple_of(COLUMN_STEP).min(columns);
+        let best_columns = match column_need {
             Need::Whole | Need::Sweeps(_) => columns,
-            _ if needs[1] == Need::Whole => width(even(columns, target / rows)),
+            _ if row_need == Need::Whole => width(even(columns, target / rows)),
             _ => width(even(columns, target / most_rows.unwrap_or(1).min(rows))),
         };
-        let first_rows = match needs[1] {
+        let best_rows = match row_need {
             Need::Whole => rows,
             Need::Descent(most) => most,
-            _ => even(rows, (target / first_columns.next_multiple_of(64)).max(1).min(most_rows.unwrap_or(rows))),
-        };
-        let keeps_rows = needs[1] == Need::Whole || self.hmx;
-        successors(Some([first_columns, first_rows]), move |&[columns, rows]| match needs {
-            _ if rows > 1 && !keeps_rows => Some([columns, rows.div_ceil(2)]),
-            [need, _] if columns > 128 && need != Need::Whole => {
-                Some([width((columns / 2).min(TILE_ELEMENTS[1])), rows])
+            _ => {
+                // A row takes whole pairs of vectors.
+                let wanted = (target / best_columns.next_multiple_of(HALF_LANES)).max(1);
+                even(rows, wanted.min(most_rows.unwrap_or(rows)))
             }
-            _ => None,
+        };
+
+        // The others have half the rows of the one before, and once those are spent, half the columns.
+        let keeps_rows = row_need == Need::Whole || self.hmx;
+        successors(Some([best_columns, best_rows]), move |&[columns, rows]| {
+            if rows > 1 && !keeps_rows {
+                Some([columns, rows.div_ceil(2)])
+            } else if columns > COLUMN_STEP && column_need != Need::Whole {
+                Some([width((columns / 2).min(SHORT_WORK_ELEMENTS)), rows])
+            } else {
+                None
+            }
         })
     }
 
+    /// Chooses the quickest way in which the port with that number can travel.
     fn access(&self, number: usize, port: &Port) -> Access {
         let [columns, rows] = [0, 1].map(|dim| port.view.dims[dim]);
-        let size = port.view.data_type.block_bytes() as isize;
         let [width, height] = [0, 1].map(|dim| if port.own[dim] { port.view.dims[dim].size } else { self.shape[dim] });
-        let in_lanes = number < INPUTS && matches!(size, 2 | 4);
-        let is_aligned = columns.stride % size == 0 && rows.stride % size == 0;
+        let element = port.view.data_type.block_bytes() as isize;
+
+        // HVX can splat or gather an input of halfwords or words.
+        let fits_lanes = number < INPUTS && matches!(element, 2 | 4);
+        let is_aligned = columns.stride % element == 0 && rows.stride % element == 0;
         // A gather fetches the gaps too, which another tile may be writing.
-        let gathers = in_lanes && port.index_stride == 0 && is_aligned && !self.writes_into(&port.view);
-        let by_columns = height + port.halo > 1 && (1..columns.stride.min(8 * size)).contains(&rows.stride);
+        let may_gather = fits_lanes && port.index_stride == 0 && is_aligned && !self.writes_into(&port.view);
+
+        // It is transposed if its rows are closer together than its columns. Each column is then one line of a gather,
+        // which must have room for the rows of a tile: all of them, unless they can be chosen to fit.
+        let is_transposed =
+            height + port.halo > 1 && (1..columns.stride.min(MAX_ROW_STEP * element)).contains(&rows.stride);
         let has_set_rows = port.own[1] || matches!(self.needs[1], Need::Whole | Need::Descent(_));
-        let short_lines = if has_set_rows { height <= line_rows(port) } else { line_rows(port) > 0 };
+        let lines_fit = if has_set_rows { height <= line_rows(port) } else { line_rows(port) > 0 };
         match columns.stride {
-            stride if stride == size => Access::Rows,
-            0 if in_lanes => Access::Splat,
+            stride if stride == element => Access::Rows,
+            0 if fits_lanes => Access::Splat,
             _ if width == 1 => Access::Rows,
-            _ if gathers && by_columns && short_lines => Access::GatherColumns,
-            ..=MAX_GATHER_STEP if gathers => Access::GatherRows,
+            _ if may_gather && is_transposed && lines_fit => Access::GatherColumns,
+            ..=MAX_GATHER_STEP if may_gather => Access::GatherRows,
             _ => Access::Elements,
         }
     }
@@ -89,8 +123,12 @@ impl Walker {
         })
     }
 
-    fn describe(&self, tile: [usize; 2], threads: usize, depth: u32) -> Result<(Walk, Vec<Source>), Refusal> {
-        let (mut walk, mut tensors) = (Walk::zeroed(), Vec::new());
+    /// Writes the walk down for the DSP, with that size of tile and so many slots for each thread. It also gives the
+    /// step's tensors.
+    fn describe(&self, tile: [usize; 2], threads: usize, slots: u32) -> Result<(Walk, Vec<Source>), Refusal> {
+        let mut walk = Walk::zeroed();
+        let mut tensors = Vec::new();
+        // Gives a view's place in memory. Views of one source share a tensor.
         let mut locate = |view: &View| {
             let tensor = tensors.iter().position(|&known| known == view.source).unwrap_or_else(|| {
                 tensors.push(view.source);
@@ -108,6 +146,8 @@ impl Walker {
                 ..Zeroable::zeroed()
             }
         };
+
+        // The ports follow one another in a slot, each with any staging for its gather.
         let mut slot = 0;
         for &(number, ref port) in &self.ports {
             let laid = self.lay_out(number, port, tile, locate(&port.view));
@@ -118,9 +158,13 @@ impl Walker {
         }
         if let Some((view, limit)) = &self.index {
             require!(matches!(view.data_type, DataType::I32 | DataType::I64), "{} indices", view.data_type);
-            (walk.index, walk.index_limit) = (walk::Port { columns: 1, ..locate(view) }, *limit as u32);
+            walk.index = walk::Port { columns: 1, ..locate(view) };
+            walk.index_limit = *limit as u32;
             walk.index_skips = self.skips.into();
         }
+
+        // A unit of work is one tile; or all those along its rows, with sweeps; or all those down its columns, in a
+        // descent.
         walk.sweeps = if let Need::Sweeps(sweeps) = self.needs[0] { sweeps } else { 0 };
         let mut radices = [1; 2 + walk::OUTER];
         radices[..self.shape.len()].copy_from_slice(&self.shape);
@@ -132,7 +176,7 @@ impl Walker {
             kernel: self.kernel as u32,
             args: self.args,
             threads: threads.min(units) as u32,
-            depth,
+            depth: slots,
             descends: descends.into(),
             hmx: self.hmx.into(),
             slot: slot.try_into().unwrap_or(u32::MAX),
@@ -149,24 +193,24 @@ impl Walker {
     fn lay_out(&self, number: usize, port: &Port, tile: [usize; 2], located: walk::Port) -> walk::Port {
         let view = &port.view;
         let access = self.access(number, port);
-        let size = port.view.data_type.block_bytes();
+        let element = view.data_type.block_bytes();
         let [columns, rows] = [0, 1].map(|dim| if port.own[dim] { view.dims[dim].size } else { tile[dim] });
+        // Where an input is the same in all rows, one of them serves.
         let shared = number < INPUTS && view.dims[1].stride == 0 && port.index_stride == 0 && self.shape[1] > 1;
         let rows = if shared { 1 } else { rows + port.halo };
-        let pitch = (columns * if port.raw { size } else { 4 }).div_ceil(2 * VECTOR_BYTES) * 2;
+        // A row takes whole pairs of vectors, which is what a vector of halfwords widens to.
+        let row_bytes = columns * if port.raw { element } else { size_of::<f32>() };
+        let pitch = row_bytes.div_ceil(VECTOR_BYTES).next_multiple_of(2);
 
-        let [mut along, mut across] = [(columns, view.dims[0].stride as usize), (rows, view.dims[1].stride as usize)];
-        if access == Access::GatherColumns {
-            std::mem::swap(&mut along, &mut across);
-        }
-        let staging = matches!(access, Access::GatherRows | Access::GatherColumns).then(|| {
-            let bytes = (along.0 - 1) * along.1 + size;
-            // Lines that are close together come in one transfer, gaps and all.
-            let padded = bytes.next_multiple_of(VECTOR_BYTES);
-            let line = if (1..=padded).contains(&across.1) { across.1 } else { padded };
-            [((across.0 - 1) * line + bytes).div_ceil(VECTOR_BYTES), line]
-        });
-        let small = |count: usize| count.try_into().unwrap_or(u32::MAX);
+        let along_row = Dim { size: columns, ..view.dims[0] };
+        let along_column = Dim { size: rows, ..view.dims[1] };
+        let staging = match access {
+            Access::GatherRows => staging(along_row, along_column, element),
+            Access::GatherColumns => staging(along_column, along_row, element),
+            _ => [0, 0],
+        };
+        // A count beyond a word becomes one that fits no VTCM either.
+        let saturated = |count: usize| count.try_into().unwrap_or(u32::MAX);
         let converted = !port.raw && view.data_type != DataType::F32;
         walk::Port {
             access: access as u32,
@@ -176,14 +220,16 @@ impl Walker {
             rows: if port.own[1] { rows as u32 } else { 0 },
             halo: port.halo as u32,
             pitch: if shared { 0 } else { pitch as u32 },
-            len: small(rows.next_multiple_of(port.row_multiple) * pitch),
-            staging: staging.unwrap_or_default().map(small),
+            len: saturated(rows.next_multiple_of(port.row_multiple) * pitch),
+            staging: staging.map(saturated),
             ..located
         }
     }
 
-    /// Whether a slot needs an input only once.
+    /// Whether an input is the same in every tile, and is left as it arrives. A slot then needs it only once.
     fn stays(&self, number: usize, port: &walk::Port, tile: [usize; 2]) -> bool {
+        // A kernel may spoil its inputs. It does not a norm's weight, RoPE's table and factors, or the blocks of
+        // `Keep`.
         let is_only_read =
             matches!((self.kernel, number), (Kernel::Normalise, 1) | (Kernel::Rope, 1 | 2) | (Kernel::Keep, 3));
         let has_same_columns = port.columns != 0 || tile[0] >= self.shape[0];
@@ -191,6 +237,17 @@ impl Walker {
         let arrives_ready = port.access == Access::Rows as u32 && port.converted == 0;
         is_only_read && has_same_columns && has_same_rows && port.outer_strides == [0; _] && arrives_ready
     }
+}
+
+/// The [staging](walk::Port::staging) for a gather of elements of so many bytes: its vectors, and the bytes from line to
+/// line there. Each line comes whole, with the gaps `along` it.
+fn staging(along: Dim, lines: Dim, element: usize) -> [usize; 2] {
+    let line_bytes = (along.size - 1) * along.stride as usize + element;
+    // Lines that are close together come in one transfer, and so keep their distance. Others start a vector each.
+    let padded = line_bytes.next_multiple_of(VECTOR_BYTES);
+    let distance = lines.stride as usize;
+    let pitch = if (1..=padded).contains(&distance) { distance } else { padded };
+    [((lines.size - 1) * pitch + line_bytes).div_ceil(VECTOR_BYTES), pitch]
 }
 
 /// The most rows that a tile may have if this port is gathered by columns.

@@ -1,0 +1,199 @@
+//! A rough model of the cycles that attention takes. It only ranks the ways to cut it up.
+
+use super::blocking::Work;
+use crate::{DataType, Tensor};
+use fastrpc_idl::attention::{Layout, Params, QUAD};
+use fastrpc_idl::matmul::HMX_TILE_ROWS;
+use fastrpc_idl::{Costs, HALF_LANES, VECTOR_BYTES};
+use half::f16;
+
+/// The least cycles for which a row holds the path to memory, whatever its length.
+const ROW_CYCLES: f32 = 12.0;
+/// Likewise for which it holds one thread's engine.
+const ENGINE_ROW_CYCLES: f32 = 25.0;
+/// Cycles for HMX to store a tile.
+const HMX_STORE_CYCLES: f32 = 15.0;
+/// Cycles for a worker to hand HMX a product and hear back.
+const HMX_CALL_CYCLES: f32 = 600.0;
+/// Waking the HMX thread, and locking the unit.
+const HMX_START_CYCLES: f32 = 1500.0;
+/// The share of its time that a transfer costs even if it is hidden: it slows HMX down, and takes energy.
+const TRAFFIC_COST: f32 = 0.15;
+/// The share of the feed's time during this op that counts as saved on the ops after it.
+const FEED_SAVING: f32 = 0.75;
+
+/// Counts of packets, from the kernels.
+mod packets {
+    /// For any job.
+    pub const JOB: f32 = 300.0;
+    /// What a job that attends takes beyond that.
+    pub const ATTEND: f32 = 1000.0;
+    /// To tile a vector of the cache, if that is F16 and if it had another type.
+    pub const TILE_F16: f32 = 4.0;
+    pub const TILE_OTHER: f32 = 11.0;
+    /// For a vector of the mask.
+    pub const MASK: f32 = 5.0;
+    /// For 32 sums of a pair of rows.
+    pub const SUMS: f32 = 6.0;
+    /// For each vector of keys or values that HVX multiplies a pair of rows by.
+    pub const HVX_PRODUCT: f32 = 7.0;
+    /// For a vector of the queries.
+    pub const QUERIES: f32 = 2.5;
+
+    /// For the softmax of a pair of rows.
+    pub struct Softmax {
+        pub each_block: f32,
+        /// For 32 of its scores.
+        pub each_stripe: f32,
+    }
+
+    /// With scores in halfwords, and in words.
+    pub const SHORT: Softmax = Softmax { each_block: 25.0, each_stripe: 5.8 };
+    pub const LONG: Softmax = Softmax { each_block: 110.0, each_stripe: 22.0 };
+}
+
+/// The cycles of one unit at one block.
+struct Attending {
+    /// Of the worker, its waits for HMX included.
+    worker: f32,
+    /// For which HMX is taken.
+    hmx: f32,
+}
+
+/// The cycles of one *visit*: a block for all units of a sweep.
+struct Visit {
+    /// For a worker to tile the keys and the values.
+    load: f32,
+    /// For a worker to take one unit through them.
+    attend: f32,
+    /// The load and all units.
+    total: f32,
+    /// For DMA to bring the key and the value of one position.
+    position: f32,
+}
+
+impl Work<'_> {
+    /// The cost of a way, in cycles. `feed_room` is the vectors of VTCM that it leaves to the feed.
+    pub(super) fn cycles(&self, params: &Params, layout: &Layout, feed_room: usize) -> f32 {
+        let units = params.units as f32;
+        let visits = (self.sweeps(params) * params.blocks as usize) as f32;
+        let Attending { worker: attend, hmx } = self.attending(params, layout);
+        let load = self.loading(params, layout);
+        let visit =
+            Visit { load, attend, total: load + units * attend, position: self.fetching_position(params, layout) };
+
+        // DMA brings each block, and a row of the mask for each token of each unit.
+        let mask_row = self.fetching_row(size_of::<f16>() * params.block as usize);
+        let masks = units * params.masked as f32 * params.tokens as f32 * mask_row;
+        let moving = visits * (params.block as f32 * visit.position + masks);
+
+        // The workers queue for HMX well before it is always busy. So the two times join in a 4-norm, a softer maximum.
+        let working = if params.shares_blocks != 0 {
+            self.with_shared_blocks(params, &visit)
+        } else {
+            self.with_own_blocks(params, &visit)
+        };
+        let computing = (working.powi(4) + (visits * units * hmx).powi(4)).sqrt().sqrt();
+
+        // Moving and computing overlap, but the last unit can begin only after the last transfer.
+        let elapsed = (moving + visit.total / units).max(computing) + params.hmx as f32 * HMX_START_CYCLES;
+
+        // The feed has DMA while this op does not, until its room is full.
+        let feeding = (elapsed - moving).min((feed_room * VECTOR_BYTES) as f32 / self.device.chip().costs.dma_bytes);
+        elapsed + TRAFFIC_COST * moving - FEED_SAVING * feeding
+    }
+
+    /// The workers' time from start to end, if they share each block and take its units in turn.
+    fn with_shared_blocks(&self, params: &Params, visit: &Visit) -> f32 {
+        let visits = self.sweeps(params) * params.blocks as usize;
+        let threads = params.threads as usize;
+        let pieces = params.pieces() as f32;
+        let fetch = params.block as f32 * ENGINE_ROW_CYCLES;
+
+        // Nothing hides the first block, whose keys and values two threads load side by side.
+        let first_block = fetch + visit.load / 2.0;
+        // After that a thread fetches its first piece while it attends, but waits for most of the others.
+        let waiting = fetch * (pieces - 1.0) / pieces;
+        let loading = first_block + (visit.load + waiting) * visits as f32 / threads as f32;
+
+        let busy_threads = threads.min(params.states() * params.blocks as usize);
+        let rounds = (visits * params.units as usize).div_ceil(busy_threads);
+        loading + rounds as f32 * visit.attend
+    }
+
+    /// The workers' time from start to end, if each loads blocks of its own.
+    fn with_own_blocks(&self, params: &Params, visit: &Visit) -> f32 {
+        let sweeps = self.sweeps(params);
+        let busy_threads = params.threads.min(params.window * params.blocks);
+
+        // All threads fetch their first blocks at once. With one unit, tiling the keys hides most of the wait for the values.
+        let exposed = if params.units > 1 { 1.0 } else { 0.5 };
+        let first_blocks = busy_threads as f32 * params.block as f32 * visit.position * exposed;
+        let rounds = (sweeps * params.blocks as usize).div_ceil(busy_threads as usize);
+        // Unless each thread has a sweep of its own, they wait for one another between two windows, for about half a unit.
+        let pauses = if params.window < params.threads { sweeps.div_ceil(params.window as usize) - 1 } else { 0 };
+        first_blocks + rounds as f32 * visit.total + pauses as f32 * visit.attend / 2.0
+    }
+
+    fn attending(&self, params: &Params, layout: &Layout) -> Attending {
+        let Costs { hmx_tile, packet, .. } = self.device.chip().costs;
+        let rows = (params.tokens * params.heads) as usize;
+        let [key_tiles, value_tiles] = layout.widths.map(|width| (width / HMX_TILE_ROWS) as f32);
+        let block = params.block as f32;
+        let stripes = block / HMX_TILE_ROWS as f32;
+
+        // HVX takes the rows in pairs, through the softmax and the sums; and through both products, if HMX does not.
+        let softmax = if params.has_short_scores() { packets::SHORT } else { packets::LONG };
+        let mut each_pair = softmax.each_block + stripes * softmax.each_stripe + value_tiles * packets::SUMS;
+        if params.hmx == 0 {
+            // A vector has two positions of a tile's columns.
+            each_pair += block / 2.0 * (key_tiles + value_tiles) * packets::HVX_PRODUCT;
+        }
+        let pairs = rows.div_ceil(2).next_multiple_of(if params.has_short_scores() { QUAD } else { 1 });
+        // The queries are tiled once for all blocks.
+        let queries = rows as f32 * key_tiles * packets::QUERIES / params.blocks as f32;
+        let on_hvx = packet * (packets::JOB + packets::ATTEND + queries + pairs as f32 * each_pair);
+
+        // HMX makes so many tiles of results for each 32 rows, each from `depth` tiles. The values have a stripe of ones.
+        let on_hmx = |tiles: f32, depth: f32| {
+            let each_band = tiles * (depth * hmx_tile + HMX_STORE_CYCLES);
+            if params.hmx == 0 { 0.0 } else { rows.div_ceil(HMX_TILE_ROWS) as f32 * each_band + HMX_CALL_CYCLES }
+        };
+        let by_keys = on_hmx(stripes, key_tiles);
+        let by_values = on_hmx(value_tiles + 1.0, stripes);
+
+        // The mask is converted while HMX multiplies by the keys.
+        let [_, mask_vectors, _] = layout.operands;
+        let mask = packet * mask_vectors as f32 * packets::MASK;
+        Attending {
+            worker: on_hvx + mask.max(by_keys) + by_values,
+            // Half of each call is the worker's alone.
+            hmx: by_keys + by_values - params.hmx as f32 * HMX_CALL_CYCLES,
+        }
+    }
+
+    /// Cycles for a worker to tile a block. Each piece is one job for its keys and one for its values.
+    fn loading(&self, params: &Params, layout: &Layout) -> f32 {
+        let tiling = |(tensor, width): (&Tensor, usize)| {
+            let each_vector = if tensor.data_type == DataType::F16 { packets::TILE_F16 } else { packets::TILE_OTHER };
+            params.block as f32 * (width / HALF_LANES) as f32 * each_vector
+        };
+        let tilings = self.cache.iter().zip(layout.widths).map(tiling).sum::<f32>();
+        self.device.chip().costs.packet * (2.0 * params.pieces() as f32 * packets::JOB + tilings)
+    }
+
+    /// Cycles for DMA to bring the key and the value of one position.
+    fn fetching_position(&self, params: &Params, layout: &Layout) -> f32 {
+        let fetching = |(tensor, width): (&Tensor, usize)| {
+            let bytes = tensor.row_bytes() << params.joined;
+            // Rows that follow one another both in memory and in VTCM travel as one, and so have no least time.
+            let has_no_gaps = bytes == tensor.strides[1] && bytes == size_of::<f16>() * width;
+            if has_no_gaps { bytes as f32 / self.device.chip().costs.dma_bytes } else { self.fetching_row(bytes) }
+        };
+        self.cache.iter().zip(layout.widths).map(fetching).sum()
+    }
+
+    fn fetching_row(&self, bytes: usize) -> f32 {
+        (bytes as f32 / self.device.chip().costs.dma_bytes).max(ROW_CYCLES)
+    }
+}

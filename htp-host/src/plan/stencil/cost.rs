@@ -1,0 +1,133 @@
+//! A rough model of the cycles that a stencil takes. It only ranks the ways to cut it up.
+
+use crate::DataType;
+use crate::plan::{Device, Rates};
+use fastrpc_idl::matmul::HMX_TILE_ROWS;
+use fastrpc_idl::stencil::{KERNEL_ROWS, Kind, Layout, Params};
+use fastrpc_idl::{FastDiv, VECTOR_BYTES};
+
+/// Cycles to start the threads for a pass.
+const PASS_CYCLES: f32 = 1500.0;
+
+/// Counts of packets, from the kernels. A *term* is one tap of one input channel, and a *row* is an output channel.
+mod packets {
+    /// Finding a tile.
+    pub const TILE: f32 = 500.0;
+    /// Queueing one transfer.
+    pub const TRANSFER: f32 = 50.0;
+    /// Starting a block.
+    pub const BLOCK: f32 = 150.0;
+    /// Starting one of its taps.
+    pub const TAP: f32 = 70.0;
+    /// One gather of 32 words.
+    pub const GATHER: f32 = 12.0;
+    /// Handing a block to HMX, and getting it back.
+    pub const HAND_OVER: f32 = 300.0;
+    /// Readying a term for HMX, and finishing a row of its sums.
+    pub const HMX_TERM: f32 = 2.0;
+    pub const HMX_ROW: f32 = 3.0;
+    /// In a dense sum on HVX: loading a term, adding it to one row, and finishing a row.
+    pub const HVX_TERM: f32 = 2.0;
+    pub const HVX_PRODUCT: f32 = 2.0;
+    pub const HVX_ROW: f32 = 20.0;
+    /// A term where the channels are apart.
+    pub const SEPARATE_TERM: f32 = 4.0;
+    /// Packing a row of the kernel, and each of its vectors.
+    pub const KERNEL_ROW: usize = 100;
+    pub const KERNEL_VECTOR: usize = 4;
+}
+
+/// What it takes to bring something into VTCM, or to send it back.
+struct Transfers {
+    /// Cycles of DMA.
+    moving: f32,
+    /// Packets of the thread that queues them.
+    queueing: f32,
+}
+
+/// The cycles of a stencil over so many images.
+pub(super) fn cycles(device: &Device, kind: Kind, params: &Params, layout: &Layout, images: usize) -> f32 {
+    let costs = device.chip().costs;
+    let passes =
+        |side: usize| if kind.is_dense() { params.channels[side].div_ceil(params.slice[side]) as f32 } else { 1.0 };
+    let input_passes = passes(0);
+    let output_passes = passes(1);
+
+    // One tile. A dense kernel first surveys its field, for the greatest value and any that is not finite.
+    let Transfers { moving, queueing } = tile_transfers(device, params, input_passes);
+    let survey = if kind.is_dense() { layout.field as f32 + layout.plane as f32 * packets::TAP } else { 0.0 };
+    let hmx_tiles = match kind {
+        Kind::DenseHmx => (params.slice[1] as usize).div_ceil(HMX_TILE_ROWS) * layout.terms / HMX_TILE_ROWS,
+        _ => 0,
+    };
+    let multiplying = (layout.blocks * hmx_tiles) as f32 * costs.hmx_tile;
+    let blocks = layout.blocks as f32 * block_packets(kind, params, layout);
+    let computing = (packets::TILE + queueing + survey + blocks) * costs.packet + multiplying;
+
+    // One pass. The threads work side by side, but share DMA and HMX. With a single slot, a thread waits for its transfers.
+    let all_tiles = params.radices.iter().map(|radix| radix.get() as usize).product::<usize>() * images;
+    let tiles = all_tiles.div_ceil(device.npus as usize);
+    let threads = params.threads as usize;
+    let each_turn = if params.depth == 1 { computing + moving } else { computing };
+    let busiest = (tiles.div_ceil(threads) as f32 * each_turn).max(tiles as f32 * moving.max(multiplying));
+    // Nothing hides each thread's first tile. With more rounds than one, the threads also end about half a tile apart.
+    let ragged_end = if tiles > threads { computing / 2.0 } else { 0.0 };
+    let filling = moving * tiles.min(threads) as f32 + ragged_end;
+    let loading = if kind.is_dense() { kernel_cycles(device, params, layout) } else { 0.0 };
+    input_passes * output_passes * (PASS_CYCLES + loading + filling + busiest)
+}
+
+/// The transfers of one tile, on average over the passes.
+fn tile_transfers(device: &Device, params: &Params, input_passes: f32) -> Transfers {
+    let rates = Rates::of(device);
+    // One plane of some channels. Lines that have no gaps, in memory or in VTCM, travel as one.
+    let plane = |[columns, lines]: [u32; 2], pitch: &FastDiv, line_bytes: u32, channels: u32| {
+        let row_bytes = size_of::<f32>() * columns as usize;
+        let has_no_gaps = columns == pitch.get() && row_bytes == line_bytes as usize;
+        let transfers = if has_no_gaps { 1 } else { lines as usize };
+        let bytes = row_bytes * lines as usize;
+        Transfers {
+            moving: rates.scattering(bytes * channels as usize, bytes / transfers),
+            queueing: transfers as f32 * packets::TRANSFER,
+        }
+    };
+    let [inputs, outputs] = params.slice;
+    let field_size = [params.field_pitch.get().min(params.axes[0].size), params.field_lines];
+    let field = plane(field_size, &params.field_pitch, params.input.line, inputs);
+    let results = plane(params.tile, &params.tile_pitch, params.output.line, outputs);
+
+    let field_planes = params.axes[2].taps.get() as f32;
+    // The results are stored in every pass, and fetched in every pass but the first.
+    let result_trips = 2.0 - 1.0 / input_passes;
+    Transfers {
+        moving: field.moving * field_planes + results.moving * result_trips,
+        queueing: field.queueing * field_planes + results.queueing * result_trips,
+    }
+}
+
+/// A thread's packets for one block of pixels.
+fn block_packets(kind: Kind, params: &Params, layout: &Layout) -> f32 {
+    let [inputs, outputs] = params.slice.map(|channels| channels as usize);
+    let terms = (inputs * layout.taps) as f32;
+    let rows = outputs as f32;
+    let taps = layout.taps as f32 * packets::TAP;
+    let arithmetic = match kind {
+        Kind::DenseHmx => packets::HAND_OVER + taps + packets::HMX_TERM * terms + packets::HMX_ROW * rows,
+        Kind::DenseHvx => {
+            let each_term = packets::HVX_TERM + packets::HVX_PRODUCT * outputs.next_multiple_of(KERNEL_ROWS) as f32;
+            terms * each_term + packets::HVX_ROW * rows
+        }
+        _ => packets::SEPARATE_TERM * terms,
+    };
+    packets::BLOCK + taps + params.gathers as f32 * packets::GATHER * terms + arithmetic
+}
+
+/// The cycles to load a pass's part of a dense kernel. All threads pack its rows as they arrive.
+fn kernel_cycles(device: &Device, params: &Params, layout: &Layout) -> f32 {
+    let [inputs, outputs] = params.slice.map(|channels| channels as usize);
+    let element_bytes = DataType::from_id(params.kernel_type).map_or(size_of::<f32>(), DataType::block_bytes);
+    let row_vectors = layout.terms * element_bytes / VECTOR_BYTES;
+    let row_packets = row_vectors * packets::KERNEL_VECTOR + packets::KERNEL_ROW;
+    let packing = (outputs * row_packets) as f32 * device.chip().costs.packet;
+    Rates::of(device).moving(inputs * layout.taps * outputs * element_bytes).max(packing / params.threads as f32)
+}
