@@ -46,6 +46,7 @@ mod task;
 mod team;
 mod tensor;
 mod tiling;
+pub mod variables;
 
 pub use buffer::{Buffer, Operand};
 pub use compiler::{Fusion, Fusions, Graph, Home, Input, Part, Program, Step, Value};
@@ -56,7 +57,7 @@ pub use fastrpc_idl::trace::Phase;
 pub use group::{Group, Term};
 pub use known_answers::{Engine, Verdict};
 pub use link::Transport;
-pub use options::{Clocks, Engines, Options, Precision, Trace, parse_size};
+pub use options::{Clocks, Engines, Options, Precision, Trace};
 pub use plan::{
     Attention, Binary, Device, Finish, Interpolation, Norm, Op, Place, Plan, Pooling, Products, Refusal, Rope,
     RopeMode, Sliding, Triangle, Unary,
@@ -66,6 +67,7 @@ pub use session::{Mark, Session};
 pub use task::Task;
 pub use tensor::Tensor;
 pub use tiling::Tiling;
+pub use variables::parse_size;
 
 /// Locks, whether or not a holder has panicked. No lock here guards a rule that a panic could break halfway.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

@@ -1,6 +1,7 @@
 //! The settings of a session.
 
 use crate::Error;
+use crate::variables::{self, Variable, parse_size, parse_switch};
 use fastrpc_idl::batch::{MAX_IN_FLIGHT, MAX_OPS};
 use hexagon_sdk_sys::dsp;
 use std::ffi::OsString;
@@ -157,35 +158,19 @@ impl Default for Options {
 impl Options {
     /// The defaults, overridden by the `GGML_HEXAGON_*` variables that `docs/hexagon.md` lists.
     pub fn from_env() -> Result<Self, Error> {
-        Self::from_variables(|name| std::env::var_os(name))
+        Self::from_variables(variables::from_env)
     }
 
     fn from_variables(lookup: impl Fn(&str) -> Option<OsString>) -> Result<Self, Error> {
         let mut options = Self::default();
-        let lookup = |name: &str| lookup(&format!("GGML_HEXAGON_{name}")).filter(|value| !value.is_empty());
+        // A path need not be text, and so has no row in the table.
         options.library_dirs.extend(lookup("LIBHTP_DIR").map(PathBuf::from));
-        for Variable { name, expected, apply } in VARIABLES {
-            let Some(value) = lookup(name) else { continue };
-            let applied = value.to_str().and_then(|text| apply(&mut options, text.trim()));
-            if applied.is_none() {
-                return Err(Error::Invalid(format!("GGML_HEXAGON_{name} is {value:?}; it must be {expected}")));
-            }
-        }
+        variables::apply(VARIABLES, &mut options, lookup)?;
         Ok(options)
     }
 }
 
-/// An environment variable that sets an option.
-struct Variable {
-    /// What follows `GGML_HEXAGON_`.
-    name: &'static str,
-    /// What a value must be, in the words of the error.
-    expected: &'static str,
-    /// Sets the option, or gives `None` for a malformed value.
-    apply: fn(&mut Options, &str) -> Option<()>,
-}
-
-const VARIABLES: &[Variable] = &[
+const VARIABLES: &[Variable<Options>] = &[
     Variable {
         name: "ARCH",
         expected: "a version such as 79 or v79",
@@ -266,11 +251,6 @@ fn parse_arch(text: &str) -> Option<u32> {
     text.strip_prefix('v').unwrap_or(text).parse().ok()
 }
 
-/// Reads a number, of which any but 0 means on.
-fn parse_switch(text: &str) -> Option<bool> {
-    Some(text.parse::<u32>().ok()? > 0)
-}
-
 fn parse_positive(text: &str) -> Option<usize> {
     text.parse::<NonZero<usize>>().ok().map(NonZero::get)
 }
@@ -320,23 +300,12 @@ fn parse_engines(text: &str) -> Option<Engines> {
     }
 }
 
-/// Reads a size, which is a number with `K`, `M` or `G`, and gives it in bytes. A bare number is in MiB.
-pub fn parse_size(text: &str) -> Option<u64> {
-    const KIB: u64 = 1 << 10;
-    const MIB: u64 = 1 << 20;
-    const GIB: u64 = 1 << 30;
-    let units = [(['K', 'k'], KIB), (['M', 'm'], MIB), (['G', 'g'], GIB)];
-    let suffixed = units.into_iter().find_map(|(suffix, unit)| Some((text.strip_suffix(suffix)?, unit)));
-    let (number, unit) = suffixed.unwrap_or((text, MIB));
-    number.parse::<u64>().ok()?.checked_mul(unit)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
     fn with(name: &str, value: &str) -> Result<Options, Error> {
-        Options::from_variables(|asked| (asked.strip_prefix("GGML_HEXAGON_") == Some(name)).then(|| value.into()))
+        Options::from_variables(|asked| (asked == name).then(|| value.into()))
     }
 
     #[test]

@@ -1,8 +1,8 @@
 //! The `GGML_HEXAGON_*` variables that concern ggml. Those of a session are in `htp_host::Options`.
 
 use ggml_backend::{Op, Refusal, Tensor};
-use htp_host::Fusions;
-use htp_host::{Buffer, Error, parse_size};
+use htp_host::variables::{self, PREFIX, Variable, parse_size, parse_switch};
+use htp_host::{Buffer, Error, Fusions};
 use regex_lite::{Regex, RegexBuilder};
 
 /// Variables of llama.cpp's own backend that have nothing to act on here.
@@ -51,17 +51,7 @@ pub struct Settings {
     delta_net: bool,
 }
 
-/// An environment variable that changes a setting.
-struct Variable {
-    /// What follows `GGML_HEXAGON_`.
-    name: &'static str,
-    /// What a value must be, in the words of the error.
-    expected: &'static str,
-    /// Changes the setting, or gives `None` for a malformed value.
-    apply: fn(&mut Settings, &str) -> Option<()>,
-}
-
-const VARIABLES: &[Variable] = &[
+const VARIABLES: &[Variable<Settings>] = &[
     Variable {
         name: "AR_SELECT",
         expected: "0 (copies by the CPU), 1 or 2",
@@ -99,11 +89,6 @@ const VARIABLES: &[Variable] = &[
     },
 ];
 
-/// Reads a number, of which any but 0 means on.
-fn parse_switch(text: &str) -> Option<bool> {
-    Some(text.parse::<u32>().ok()? > 0)
-}
-
 /// Reads a choice of implementation. Here 1 and 2 both mean the NPU, and 0 the CPU.
 fn parse_selection(text: &str) -> Option<bool> {
     match text.parse::<u32>().ok()? {
@@ -113,6 +98,7 @@ fn parse_selection(text: &str) -> Option<bool> {
     }
 }
 
+/// Reads a mask of fusions, in decimal or in hexadecimal. 1 stands for all of them.
 fn parse_fusions(text: &str) -> Option<Fusions> {
     let mask = match text.strip_prefix("0x") {
         Some(hex) => u32::from_str_radix(hex, 16).ok()?,
@@ -144,8 +130,8 @@ fn set_sizes(limits: &mut Limits, text: &str) -> Option<()> {
 
 impl Settings {
     pub fn from_env() -> Result<Self, Error> {
-        let variable = |name: &str| std::env::var_os(format!("GGML_HEXAGON_{name}"));
-        let (settings, warnings) = Self::read(|name| Some(variable(name)?.to_string_lossy().trim().to_owned()))?;
+        let trimmed = |name: &str| Some(variables::from_env(name)?.to_string_lossy().trim().to_owned());
+        let (settings, warnings) = Self::read(trimmed)?;
         warnings.iter().for_each(|warning| log::warn!("{warning}"));
         Ok(settings)
     }
@@ -156,15 +142,10 @@ impl Settings {
         let limits = Limits { buffer: BUFFER_BYTES, reported: 0, host_buffers: true };
         let mut settings =
             Self { limits, all_reduce: true, verbose: false, fusions: Fusions::ALL, filter: None, delta_net: true };
-        for Variable { name, expected, apply } in VARIABLES {
-            let Some(value) = lookup(name) else { continue };
-            if apply(&mut settings, &value).is_none() {
-                return Err(Error::Invalid(format!("GGML_HEXAGON_{name} is {value:?}; it must be {expected}")));
-            }
-        }
+        variables::apply(VARIABLES, &mut settings, |name| lookup(name).map(Into::into))?;
         let ignored = WITHOUT_MEANING.into_iter().filter(|name| lookup(name).is_some());
         let warnings =
-            ignored.map(|name| format!("GGML_HEXAGON_{name} has no meaning in this backend, and is ignored")).collect();
+            ignored.map(|name| format!("{PREFIX}{name} has no meaning in this backend, and is ignored")).collect();
         Ok((settings, warnings))
     }
 
