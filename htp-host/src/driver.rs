@@ -3,7 +3,7 @@
 //! Most of its calls wait for the DSP, so they are made on a [`CallThread`].
 
 use crate::caller::CallThread;
-use crate::error::{check, insist, means_death};
+use crate::error::{check, means_death, retry_once};
 use crate::link::{Ending, Link, Stage};
 use crate::options::DEFAULT_TIMEOUT;
 use crate::{Error, lock};
@@ -339,7 +339,7 @@ impl Driver {
             return false;
         }
         // SAFETY: (1) the request takes the effective domain, which (2) is no pointer.
-        insist("ending the DSP process", || unsafe {
+        retry_once("ending the DSP process", || unsafe {
             self.session_control(sys::FASTRPC_REMOTE_PROCESS_KILL, &mut domain.id)
         })
     }

@@ -121,9 +121,9 @@ pub(crate) fn means_death(code: i32) -> bool {
 }
 
 /// Makes a call whose failure would leak something, and makes it once more if need be. Says whether it succeeded.
-pub(crate) fn insist(action: &str, mut call: impl FnMut() -> i32) -> bool {
-    let outcome = check(if call() == 0 { 0 } else { call() }, || action.into());
-    outcome.inspect_err(|error| log::debug!("{error}")).is_ok()
+pub(crate) fn retry_once(action: &str, mut call: impl FnMut() -> i32) -> bool {
+    let code = if call() == 0 { 0 } else { call() };
+    check(code, || action.into()).inspect_err(|error| log::debug!("{error}")).is_ok()
 }
 
 /// Turns a FastRPC result code into a `Result`.

@@ -74,7 +74,9 @@ impl Group {
 
 /// The processes of some sessions, each of which has an operand, and what all of them have to work with.
 fn members<'a>(parts: impl Iterator<Item = (&'a Session, Operand<'a>)>) -> Result<(Vec<Arc<Link>>, Device), Error> {
-    let (mut links, mut least) = (Vec::new(), None::<Device>);
+    // All run one plan, which may count only on the least that any of them has.
+    let mut links = Vec::new();
+    let mut least = None::<Device>;
     for (session, place) in parts {
         if !place.buffer.belongs_to(&session.team) || place.tiled.is_some() {
             return Err(Error::Invalid("an operand of a group is not flat in its session's buffer".into()));
@@ -84,6 +86,7 @@ fn members<'a>(parts: impl Iterator<Item = (&'a Session, Operand<'a>)>) -> Resul
         least.hvx_threads = least.hvx_threads.min(session.device().hvx_threads);
         least.vtcm_bytes = least.vtcm_bytes.min(session.device().vtcm_bytes);
     }
+
     let mut device = Device { npus: links.len() as u32, ..least.expect("a group has a session") };
     for (index, link) in links.iter().enumerate() {
         if links[..index].iter().any(|other| other.shares_process(link)) {

@@ -87,6 +87,7 @@ fn products(weights: &[f32], activations: &[f32]) -> Vec<f32> {
     sums
 }
 
+/// Fails at the first value that is NaN, or further than [`TOLERANCE`] from the expected one.
 fn compare(got: impl Iterator<Item = f32>, expected: impl Iterator<Item = f32>) -> Result<(), Failure> {
     for (got, expected) in got.zip(expected) {
         if got.is_nan() || (got - expected).abs() > TOLERANCE {

@@ -6,6 +6,7 @@ use crate::team::Team;
 use crate::{Buffer, Device, Driver, Engine, Error, Options, Precision, Report, Transport, Verdict, lock};
 use fastrpc_idl::Chip;
 use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
 
 /// A started DSP library, on one NPU or on several that share each op. It closes when the session and all of its
 /// buffers are dropped.
@@ -19,15 +20,19 @@ pub struct Session {
 }
 
 /// A point in a session's work, from [`Session::mark`].
-pub struct Mark(Vec<(Weak<Link>, u32)>);
+pub struct Mark {
+    /// Each of its links, with the number of the last batch that had gone there.
+    last_batches: Vec<(Weak<Link>, u32)>,
+}
 
 impl Mark {
     /// Waits for the work before it, and no longer. Only [`Session::wait`] says whether that succeeded.
     pub fn wait(&self) {
-        self.0
-            .iter()
-            .filter_map(|(link, last)| Some((link.upgrade()?, *last)))
-            .for_each(|(link, last)| link.settle_up_to(last));
+        for (link, last) in &self.last_batches {
+            if let Some(link) = link.upgrade() {
+                link.settle_up_to(*last);
+            }
+        }
     }
 }
 
@@ -36,31 +41,46 @@ impl Session {
     pub fn open(driver: Driver, options: &Options) -> Result<Self, Error> {
         let (team, device) = Team::open(driver.clone(), options)?;
         let mut session = Self { team: Arc::new(team), device, has_hmx: device.hmx, scratch: Mutex::default() };
-        // A chip that is newer than its library may have changed the rules of any engine.
-        let is_newest = Chip::ALL.last().is_some_and(|chip| chip.version == device.arch);
-        let arch = if is_newest { driver.arch_within(options.timeout).unwrap_or(device.arch) } else { device.arch };
-        for engine in [Engine::Dma, Engine::Hvx].into_iter().filter(|_| arch > device.arch) {
-            if let Verdict::Wrong(fault) = session.test(engine)? {
+        session.test_newer_chip(&driver, options.timeout)?;
+        session.test_hmx()?;
+        Ok(session)
+    }
+
+    /// Fails if the chip is newer than every library, and has changed the rules of DMA or HVX.
+    fn test_newer_chip(&self, driver: &Driver, timeout: Duration) -> Result<(), Error> {
+        let library = self.device.arch;
+        let is_newest = Chip::ALL.last().is_some_and(|chip| chip.version == library);
+        let arch = if is_newest { driver.arch_within(timeout).unwrap_or(library) } else { library };
+        if arch <= library {
+            return Ok(());
+        }
+        for engine in [Engine::Dma, Engine::Hvx] {
+            if let Verdict::Wrong(fault) = self.test(engine)? {
                 let reason = format!("on this v{arch}, {engine:?} failed its known-answer test ({fault})");
-                return Err(Error::Library { file: format!("the v{} library", device.arch), reason });
+                return Err(Error::Library { file: format!("the v{library} library"), reason });
             }
         }
-        if let Verdict::Wrong(fault) = session.test(Engine::HmxInteger)? {
+        Ok(())
+    }
+
+    /// Tests each arithmetic of HMX's that plans could use, and takes those that fail out of the [`Device`].
+    fn test_hmx(&mut self) -> Result<(), Error> {
+        if let Verdict::Wrong(fault) = self.test(Engine::HmxInteger)? {
             log::warn!("HMX failed its known-answer test in integers ({fault}), and will not be used for those");
-            session.device.integer_hmx = false;
+            self.device.integer_hmx = false;
         }
-        if device.precision == Precision::W8a8
-            && let Verdict::Wrong(fault) = session.test(Engine::HmxBytes)?
+        if self.device.precision == Precision::W8a8
+            && let Verdict::Wrong(fault) = self.test(Engine::HmxBytes)?
         {
             log::warn!("HMX failed its known-answer test for w8a8 ({fault}); activations will have 16 bits");
-            session.device.precision = Precision::W8a16;
+            self.device.precision = Precision::W8a16;
         }
-        if let Verdict::Wrong(fault) = session.test(Engine::HmxFloat)? {
-            let left = if session.device.integer_hmx { "attention and float weights" } else { "matrix products" };
+        if let Verdict::Wrong(fault) = self.test(Engine::HmxFloat)? {
+            let left = if self.device.integer_hmx { "attention and float weights" } else { "matrix products" };
             log::warn!("HMX failed its fp16 known-answer test ({fault}); {left} will run on HVX");
-            session.device.hmx = false;
+            self.device.hmx = false;
         }
-        Ok(session)
+        Ok(())
     }
 
     /// What the session has to work with.
@@ -112,7 +132,8 @@ impl Session {
 
     /// The end of what has been submitted so far.
     pub fn mark(&self) -> Mark {
-        Mark(self.team.links().iter().flatten().map(|link| (Arc::downgrade(link), link.last_sent())).collect())
+        let links = self.team.links().unwrap_or_default();
+        Mark { last_batches: links.iter().map(|link| (Arc::downgrade(link), link.last_sent())).collect() }
     }
 
     /// Waits for all that was submitted. It reports on the work since the last report, or gives the first failure.

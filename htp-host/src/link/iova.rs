@@ -83,6 +83,7 @@ impl Link {
         Ok(())
     }
 
+    /// Adds one memory to a batch's leases, and registers it first if need be. It makes no room.
     fn lease_one(self: &Arc<Self>, Access { memory, written }: Access, leases: &mut Leases) -> Result<Attempt, Error> {
         let fd = memory.desc.fd;
         if let Some(lease) = leases.held.get_mut(&fd) {
@@ -98,6 +99,7 @@ impl Link {
         Ok(attempt)
     }
 
+    /// Registers memory with the process, unless it is so already. A failure other than a refusal loses the process.
     fn register(self: &Arc<Self>, state: &mut State, memory: &Memory) -> Result<Attempt, Error> {
         if state.process.registered()?.contains_key(&memory.desc.fd) {
             return Ok(Attempt::Registered);
@@ -117,7 +119,7 @@ impl Link {
     fn evict(&self, wanted: Option<BufferDesc>, next_uses: &NextUses) -> bool {
         let state = &mut self.state();
         // Once the batches in flight have ended, only those that are still being written hold leases.
-        self.land(state, 0);
+        self.take_replies(state, 0);
         let Ok(registered) = state.process.registered() else { return false };
         let idle = registered.values().filter(|registration| Arc::strong_count(registration) == 1);
         let victim = state.window.needed_last(idle.map(|registration| registration.0.desc), wanted, next_uses);

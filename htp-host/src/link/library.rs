@@ -20,6 +20,7 @@ pub(super) fn open(driver: Driver, options: &Options, npu: u32) -> Result<(Proce
     let mut process = Process::new(driver, domain, options.timeout)?;
     let file = format!("libggml-htp-v{}.so", chip.version);
 
+    // Try each directory that was given, and last the search path as it is. The first library that opens must be ours.
     let mut tried = Vec::new();
     for directory in options.library_dirs.iter().map(|directory| Some(directory.as_path())).chain([None]) {
         let place = directory.map_or("the driver's search path (ADSP_LIBRARY_PATH)".into(), Path::to_string_lossy);
@@ -61,6 +62,7 @@ fn open_in(process: &mut Process, directory: &Path, file: &str) -> Attempt {
     open_by_name(process, Some(&directory), file)
 }
 
+/// Has the driver look for a file on its search path, in the directory `first` before any other.
 fn open_by_name(process: &mut Process, first: Option<&Path>, file: &str) -> Attempt {
     let uri = search::uri(file.as_ref()).expect("the name is plain");
     search::with_search_path(first, || open_uri(process, uri))
@@ -72,6 +74,7 @@ fn open_uri(process: &mut Process, uri: CString) -> Attempt {
     if error.is_fatal() { Err(error) } else { Ok(Err(Code(code).to_string())) }
 }
 
+/// Asks an open library whether it is ours, for this chip and of this protocol.
 fn identify(process: &mut Process, chip: Chip) -> Attempt {
     const REMEDY: &str = "replace it with the one from this build of hexrock";
     Ok(match process.call(Identify {}) {

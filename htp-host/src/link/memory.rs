@@ -3,7 +3,7 @@
 use super::Link;
 use super::ending::{Ending, Stage};
 use crate::driver::Domain;
-use crate::error::insist;
+use crate::error::retry_once;
 use crate::{Driver, Error, lock};
 use fastrpc_idl::batch::{BufferDesc, PAGE_BYTES};
 use hexagon_sdk_sys::host as sys;
@@ -81,7 +81,7 @@ impl Allocation {
         let BufferDesc { fd, bytes } = self.desc;
         let ptr = self.ptr.as_ptr().cast();
         // SAFETY: the values that it was mapped with.
-        insist("withdrawing a shared buffer", || unsafe {
+        retry_once("withdrawing a shared buffer", || unsafe {
             (self.driver.api.fastrpc_munmap)(domain.id, fd as i32, ptr, bytes as usize)
         })
     }

@@ -1,4 +1,8 @@
 //! The connection to a started DSP library: its transport, its control block and the buffers that it can reach.
+//!
+//! A [`Link`] opens the `library` in a DSP `process`. It keeps `requests` in flight through a `transport`. `memory` must
+//! be registered with the process (`iova`) and fit in its address space (`window`) before an op can use it. Several
+//! links keep in step through a `board`.
 
 mod board;
 mod ending;
@@ -50,7 +54,7 @@ pub(crate) struct Link {
     /// Most groups of steps in a batch.
     pub batch_ops: usize,
     /// Most batches in flight.
-    depth: usize,
+    most_in_flight: usize,
 }
 
 impl Link {
@@ -76,7 +80,11 @@ impl Link {
             },
             batch_ops: options.batch_ops.clamp(1, MAX_OPS),
             // All batches write their events to one place.
-            depth: if options.trace != Trace::Off { 1 } else { options.batches_in_flight.clamp(1, MAX_IN_FLIGHT) },
+            most_in_flight: if options.trace != Trace::Off {
+                1
+            } else {
+                options.batches_in_flight.clamp(1, MAX_IN_FLIGHT)
+            },
         });
 
         // The library maps the control block as it starts, so that must be registered first.
@@ -106,6 +114,7 @@ impl Link {
         self.domain.npu
     }
 
+    /// Whether the two libraries are in one DSP process.
     pub fn shares_process(&self, other: &Self) -> bool {
         self.domain == other.domain
     }

@@ -150,6 +150,7 @@ impl Process {
         Ok(&self.resources()?.registered)
     }
 
+    /// Updates our own record of the registrations, without calling the driver.
     fn set_registered(&mut self, allocation: &Arc<Allocation>, is_registered: bool) {
         let Status::Open(Resources { registered, .. }) = &mut self.status else { return };
         if is_registered {
@@ -192,6 +193,7 @@ impl Process {
         self.driver.note_ending(self.domain, ending);
     }
 
+    /// How long a lost process gets to end.
     fn grace(&self) -> Duration {
         self.timeout.min(GRACE)
     }
@@ -278,6 +280,7 @@ impl Resources {
     }
 }
 
+/// Closes the queue in `slot`, if there is one. No read of it may be under way.
 fn close_queue(slot: &Mutex<Option<Queue>>) {
     let queue = lock(slot).take();
     if let Some(queue) = queue {

@@ -5,7 +5,7 @@
 
 use crate::caller::without_signals;
 use crate::driver::{Domain, QueueApi};
-use crate::error::{check, insist};
+use crate::error::{check, retry_once};
 use crate::{Driver, Error};
 use bytemuck::Zeroable;
 use fastrpc_idl::batch::{Reply, Request};
@@ -103,6 +103,6 @@ impl Queue {
     /// 2. No other call on it may be under way, or begin afterwards.
     pub unsafe fn close(self) {
         // SAFETY: obligations 1 and 2. It stays open until this succeeds.
-        insist("closing the packet queue", || unsafe { (self.api.dspqueue_close)(self.raw) });
+        retry_once("closing the packet queue", || unsafe { (self.api.dspqueue_close)(self.raw) });
     }
 }

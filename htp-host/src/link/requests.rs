@@ -28,8 +28,10 @@ pub(crate) struct Tables {
     pub words: Vec<u32>,
     /// For each op.
     pub tasks: Vec<Origin>,
+    /// The process's place on the batch's board, if that has one.
     pub seat: Seat,
     pub board: Weak<Fences>,
+    /// Keeps the buffers registered until the reply.
     pub leases: Leases,
 }
 
@@ -55,17 +57,22 @@ impl Tables {
     }
 }
 
-struct Flight {
+/// A batch that has been sent, and not yet answered.
+struct InFlight {
     sequence: u32,
+    /// For each op.
     tasks: Vec<Origin>,
     board: Weak<Fences>,
     leases: Leases,
     reply: Awaited,
 }
 
+/// What a link's lock guards.
 pub(super) struct State {
+    /// The number of the latest batch.
     sequence: u32,
-    flights: VecDeque<Flight>,
+    /// Oldest first.
+    in_flight: VecDeque<InFlight>,
     /// Of the batches that were answered since [`Link::finish`].
     report: Report,
     /// The first failure among them.
@@ -76,19 +83,18 @@ pub(super) struct State {
 
 impl State {
     pub fn new(process: Process, window: Window) -> Self {
-        let (sequence, flights, report, failure) = Default::default();
-        Self { sequence, flights, report, failure, window, process }
+        Self { sequence: 0, in_flight: VecDeque::new(), report: Report::default(), failure: None, window, process }
     }
 
     /// Ends the session, and gives the cause back. Work that is under way must not keep others waiting, and what it
     /// writes is used no more until it has surely stopped.
     pub fn lose(&mut self, cause: Error) -> Error {
-        self.process.lose(&cause, !self.flights.is_empty());
+        self.process.lose(&cause, !self.in_flight.is_empty());
         let ending = self.process.ending().expect("it is lost");
-        for flight in self.flights.drain(..) {
+        for batch in self.in_flight.drain(..) {
             self.failure.get_or_insert_with(|| cause.clone());
-            flight.leases.written().for_each(|registration| registration.0.quarantine(ending));
-            flight.board.upgrade().inspect(|board| board.cancel());
+            batch.leases.written().for_each(|registration| registration.0.quarantine(ending));
+            batch.board.upgrade().inspect(|board| board.cancel());
         }
         cause
     }
@@ -97,24 +103,24 @@ impl State {
 impl Link {
     /// Waits until another batch can be sent. None can after a failure that [`finish`](Self::finish) has yet to tell.
     pub fn make_room(&self) -> Result<(), Error> {
-        self.room(&mut self.state())
+        self.wait_for_room(&mut self.state())
     }
 
-    fn room(&self, state: &mut State) -> Result<(), Error> {
-        self.land(state, self.depth - 1);
+    fn wait_for_room(&self, state: &mut State) -> Result<(), Error> {
+        self.take_replies(state, self.most_in_flight - 1);
         state.failure.clone().map_or_else(|| state.process.check(), Err)
     }
 
     /// Sends a batch, once there is room for it.
     pub fn submit(&self, tables: Tables) -> Result<(), Error> {
         let state = &mut self.state();
-        self.room(state)?;
+        self.wait_for_room(state)?;
         self.send(state, tables)
     }
 
     /// Waits until no batch is in flight.
     pub fn settle(&self) {
-        self.land(&mut self.state(), 0);
+        self.take_replies(&mut self.state(), 0);
     }
 
     /// The number of the latest batch.
@@ -126,13 +132,13 @@ impl Link {
     pub fn settle_up_to(&self, last: u32) {
         let state = &mut self.state();
         let later = state.sequence.wrapping_sub(last);
-        self.land(state, later as usize);
+        self.take_replies(state, later as usize);
     }
 
     /// Waits until no batch is in flight, and gives the outcome of all batches since the last call.
     pub fn finish(&self) -> Result<Report, Error> {
         let state = &mut self.state();
-        self.land(state, 0);
+        self.take_replies(state, 0);
         let report = std::mem::take(&mut state.report);
         state.failure.take().map_or(Ok(report), Err)
     }
@@ -149,21 +155,27 @@ impl Link {
 
     /// Runs a batch of the link's own after those in flight, and leaves their outcome for [`finish`](Self::finish).
     pub(super) fn run_aside(&self, state: &mut State, tables: Tables) {
-        self.land(state, 0);
+        self.take_replies(state, 0);
         if state.process.check().is_err() {
             return;
         }
-        let untold = (std::mem::take(&mut state.report), state.failure.take());
+        let earlier_report = std::mem::take(&mut state.report);
+        let earlier_failure = state.failure.take();
         let sent = self.send(state, tables);
-        self.land(state, 0);
-        sent.err().or(state.failure.take()).iter().for_each(|error| log::warn!("{error}"));
-        (state.report, state.failure) = untold;
+        self.take_replies(state, 0);
+        // No caller has asked for this batch, so its failure is only logged.
+        if let Some(error) = sent.err().or(state.failure.take()) {
+            log::warn!("{error}");
+        }
+        state.report = earlier_report;
+        state.failure = earlier_failure;
     }
 
     fn control(&self) -> *mut Control {
         self.control.ptr.cast().as_ptr()
     }
 
+    /// Writes a batch into the control block, and sends its request. There must be room for another in flight.
     fn send(&self, state: &mut State, tables: Tables) -> Result<(), Error> {
         state.sequence = state.sequence.wrapping_add(1);
         // SAFETY: the block is a `Control`. The lock is held, and no request in flight uses these tables.
@@ -184,50 +196,56 @@ impl Link {
         };
         let reply = Awaited::send(&state.process, request).map_err(|error| state.lose(error))?;
         let Tables { tasks, board, leases, .. } = tables;
-        state.flights.push_back(Flight { sequence: request.sequence, tasks, board, leases, reply });
+        state.in_flight.push_back(InFlight { sequence: request.sequence, tasks, board, leases, reply });
         Ok(())
     }
 
-    /// Takes replies until at most `left` batches are in flight, for as long as the work advances somewhere.
-    pub(super) fn land(&self, state: &mut State, left: usize) {
-        while state.flights.len() > left {
+    /// Takes replies until at most `left` batches are in flight. If the work advances nowhere for as long as the timeout,
+    /// the process is lost, which leaves none.
+    pub(super) fn take_replies(&self, state: &mut State, left: usize) {
+        while state.in_flight.len() > left {
             // Members of a board wait for each other, so the progress of one counts for all.
-            let boards = state.flights.iter().filter_map(|flight| flight.board.upgrade());
-            let others = boards.take(1).flat_map(|board| Vec::from_iter(board.members()));
-            let others: Vec<_> = others.filter(|other| !std::ptr::eq(&**other, self)).collect();
+            let partners = self.partners(state);
             let beats =
-                || others.iter().fold(self.heartbeat().beats, |sum, link| sum.wrapping_add(link.heartbeat().beats));
-            let mut seen = beats();
-            let mut since = Instant::now();
-            let timeout = self.timeout;
-            while !self.poll(state, POLL.min(timeout)) {
-                if std::mem::replace(&mut seen, beats()) != seen {
-                    since = Instant::now();
-                } else if since.elapsed() < timeout {
-                    others.iter().for_each(|other| other.look_for_failure());
+                || partners.iter().fold(self.heartbeat().beats, |sum, link| sum.wrapping_add(link.heartbeat().beats));
+            let mut last_beats = beats();
+            let mut last_progress = Instant::now();
+            while !self.poll(state, POLL.min(self.timeout)) {
+                let new_beats = beats();
+                if new_beats != last_beats {
+                    last_beats = new_beats;
+                    last_progress = Instant::now();
+                } else if last_progress.elapsed() < self.timeout {
+                    partners.iter().for_each(|partner| partner.look_for_failure());
                 } else {
-                    let place = self.place(&state.flights[0], self.heartbeat().op);
-                    state.lose(Error::Stalled { place, waited: timeout });
+                    let place = self.place(&state.in_flight[0], self.heartbeat().op);
+                    state.lose(Error::Stalled { place, waited: self.timeout });
                     return;
                 }
             }
         }
     }
 
+    /// The other members of the board of the oldest batch in flight that has one.
+    fn partners(&self, state: &State) -> Vec<Arc<Self>> {
+        let Some(board) = state.in_flight.iter().find_map(|batch| batch.board.upgrade()) else { return Vec::new() };
+        board.members().filter(|member| !std::ptr::eq(&**member, self)).collect()
+    }
+
     /// Takes what has come, unless another thread is doing so. A dead member cannot release its board itself.
     fn look_for_failure(&self) {
         if let Ok(mut state) = self.state.try_lock() {
-            while !state.flights.is_empty() && self.poll(&mut state, Duration::ZERO) {}
+            while !state.in_flight.is_empty() && self.poll(&mut state, Duration::ZERO) {}
         }
     }
 
     /// Waits a while for the oldest batch in flight, and says whether that has ended, well or not.
     fn poll(&self, state: &mut State, patience: Duration) -> bool {
-        let outcome = state.flights[0].reply.receive(&state.process, patience);
-        let place = || self.place(&state.flights[0], self.heartbeat().op);
+        let outcome = state.in_flight[0].reply.receive(&state.process, patience);
+        let place = || self.place(&state.in_flight[0], self.heartbeat().op);
         match outcome {
             Ok(None) => return false,
-            Ok(Some(reply)) if reply.sequence == state.flights[0].sequence => self.take_reply(state, &reply),
+            Ok(Some(reply)) if reply.sequence == state.in_flight[0].sequence => self.take_reply(state, &reply),
             Ok(Some(_)) => {
                 _ = state.lose(Error::Dsp { place: place(), message: "its reply is not to this request".into() })
             }
@@ -236,8 +254,10 @@ impl Link {
         true
     }
 
+    /// Ends the oldest batch in flight, and adds its reply to the report or to the failure that
+    /// [`finish`](Self::finish) gives.
     fn take_reply(&self, state: &mut State, reply: &Reply) {
-        let flight = state.flights.pop_front().expect("the reply is to a batch in flight");
+        let batch = state.in_flight.pop_front().expect("the reply is to a batch in flight");
         if reply.refused_pages > 0 {
             state.window.refused(u64::from(reply.refused_pages) * PAGE_BYTES as u64);
         }
@@ -251,12 +271,14 @@ impl Link {
             return state.report.add(
                 reply,
                 reply.events.iter().enumerate().map(track),
-                flight.tasks.iter().map(|origin| (origin.task, origin.part)),
+                batch.tasks.iter().map(|origin| (origin.task, origin.part)),
             );
         }
-        flight.board.upgrade().inspect(|board| board.cancel());
+
+        // It has failed, so the other members of its board must not wait for it.
+        batch.board.upgrade().inspect(|board| board.cancel());
         let text = reply.message.get(..reply.message_bytes as usize).unwrap_or(&reply.message);
-        let place = self.place(&flight, reply.ops_done);
+        let place = self.place(&batch, reply.ops_done);
         let message = String::from_utf8_lossy(text).into();
         let error = if reply.status == Status::Peer as u32 {
             Error::Peer { place, message }
@@ -266,8 +288,9 @@ impl Link {
         state.failure = Error::root(state.failure.take().into_iter().chain([error]));
     }
 
-    fn place(&self, flight: &Flight, op: u32) -> String {
-        let name = flight.tasks.get(op as usize).map_or("a batch", |origin| &origin.name);
+    /// Names one of a batch's ops for a message.
+    fn place(&self, batch: &InFlight, op: u32) -> String {
+        let name = batch.tasks.get(op as usize).map_or("a batch", |origin| &origin.name);
         if self.npu() == 0 { name.into() } else { format!("{name} on NPU {}", self.npu()) }
     }
 
