@@ -3,7 +3,7 @@
 use crate::abi::{RawBuffer, RawBufferType, RawDevice, RawTensor, status, usage};
 use crate::device::DeviceEntry;
 use crate::ggml::ggml;
-use crate::guard::{c_string, guard};
+use crate::guard::{c_string, guard, guard_drop};
 use crate::repack::Companion;
 use crate::table::{Object, Table, Word, word_of};
 use crate::unscheduled::Contents;
@@ -52,9 +52,10 @@ pub enum Layout {
 /// ggml gives these methods no way to fail. After an error, every graph that uses the buffer fails instead.
 ///
 /// # Safety
-/// [`base`](Self::base) must be valid for [`size`](Self::size) bytes until the buffer is dropped. Only one that is not host memory,
-/// and has its own methods for all access, may give it up when it [takes weights](Self::take_as_weights). It may choose
-/// [`Layout::Repacked`] only for weights of which [`cpu_repacks`](crate::cpu_repacks) holds.
+/// 1. [`base`](Self::base) must be valid for [`size`](Self::size) bytes until the buffer is dropped. Only one that is
+///    not host memory, and has its own methods for all access, may give it up when it [takes
+///    weights](Self::take_as_weights).
+/// 2. It may choose [`Layout::Repacked`] only for weights of which [`cpu_repacks`](crate::cpu_repacks) holds.
 pub unsafe trait Buffer: Any + Send + Sync {
     /// The host address of its first byte.
     fn base(&self) -> NonNull<u8>;
@@ -93,9 +94,9 @@ pub unsafe trait Buffer: Any + Send + Sync {
     /// Sets every byte. [`forget_tensors`](Self::forget_tensors) has just been called.
     ///
     /// # Safety
-    /// Nothing else may use the buffer meanwhile.
+    /// 1. Nothing else may use the buffer meanwhile.
     unsafe fn fill(&self, value: u8) -> Result<()> {
-        // SAFETY: the trait's promise and the caller's.
+        // SAFETY: the trait's obligation 1, and ours.
         unsafe { self.base().write_bytes(value, self.size()) };
         Ok(())
     }
@@ -144,6 +145,7 @@ impl TypeEntry {
         unsafe { &*Object::entry(buft) }
     }
 
+    /// Puts a question to the backend's type, and gives `None` if that panics.
     fn ask<T>(&self, question: impl FnOnce(&dyn BufferType) -> T) -> Option<T> {
         guard(&self.name, "describe itself", || Ok(question(&*self.kind)))
     }
@@ -165,12 +167,15 @@ extern "C" fn is_host(buft: *mut RawBufferType) -> bool {
     TypeEntry::of(buft).ask(|kind| kind.is_host()).unwrap_or(false)
 }
 
+/// # Safety
+/// 1. `tensor` must be live.
 unsafe extern "C" fn alloc_size(buft: *mut RawBufferType, tensor: *const RawTensor) -> usize {
-    // SAFETY: ggml passes a live tensor.
+    // SAFETY: (1) is our obligation 1.
     let tensor = unsafe { Tensor::from_raw(tensor) };
     TypeEntry::of(buft).ask(|kind| kind.alloc_size(tensor)).unwrap_or(0).max(tensor.nbytes())
 }
 
+/// Allocates a buffer, or gives null. A host type that has run out gives ordinary memory instead.
 extern "C" fn alloc_buffer(buft: *mut RawBufferType, size: usize) -> *mut RawBuffer {
     let owner = TypeEntry::of(buft);
     let allocated = guard(&owner.name, &format!("allocate {size} bytes"), || {
@@ -232,16 +237,18 @@ impl BufferEntry {
     /// The entry behind a buffer, if this wrapper made it.
     ///
     /// # Safety
-    /// The buffer must be live for `'a`.
+    /// 1. The buffer must be live for `'a`.
     pub(crate) unsafe fn of<'a>(buffer: *mut RawBuffer) -> Option<&'a Self> {
-        // SAFETY: the caller's promise. A buffer that `free_buffer` frees is ours.
+        // SAFETY: obligation 1. A buffer that `free_buffer` frees is ours, as `place` requires.
         unsafe { (*word_of(buffer, ggml().slots.buffer.free) == FREE_BUFFER as Word).then(|| &*Self::place(buffer)) }
     }
 
+    /// The entry of a buffer that is known to be ours.
+    ///
     /// # Safety
-    /// The buffer must be live, and have come from `alloc_buffer`, as does any that ggml calls our functions with.
+    /// 1. The buffer must be live, and have come from `alloc_buffer`, as does any that ggml calls our functions with.
     unsafe fn place(buffer: *mut RawBuffer) -> *mut Self {
-        // SAFETY: the caller's promise.
+        // SAFETY: obligation 1.
         unsafe { *word_of(buffer, ggml().slots.buffer.context) }.cast_mut().cast()
     }
 
@@ -254,12 +261,15 @@ impl BufferEntry {
         DeviceEntry::of(self.owner.device)
     }
 
+    /// Records a write by the program, if that may show later that the buffer [holds weights](crate::unscheduled).
     fn note_write(&self, tensor: Tensor) {
         if !self.device().is_scheduled() {
             self.contents.note_write(self.base, tensor.root());
         }
     }
 
+    /// Runs one of the buffer's functions for ggml. A failure is logged as one to do that `action`, and marks the
+    /// buffer.
     fn access(buffer: *mut RawBuffer, action: &str, call: impl FnOnce(&Self) -> Result<()>) {
         // SAFETY: ggml calls a buffer's functions with that buffer.
         let entry = unsafe { &*Self::place(buffer) };
@@ -269,22 +279,28 @@ impl BufferEntry {
     }
 }
 
+/// # Safety
+/// 1. `buffer` must be what `alloc_buffer` has made, and must not be used again.
 unsafe extern "C" fn free_buffer(buffer: *mut RawBuffer) {
-    // SAFETY: ggml frees a buffer once, and its context is the box from `alloc_buffer`.
+    // SAFETY: by obligation 1 this happens once, and the context is the box from `alloc_buffer`.
     let entry = unsafe { Box::from_raw(BufferEntry::place(buffer)) };
-    guard(&entry.owner.name, "free a buffer", move || {
-        drop(entry);
-        Ok(())
-    });
+    guard_drop(&entry.owner.name, "free a buffer", entry);
 }
 
+/// # Safety
+/// 1. `buffer` must be what `alloc_buffer` has made.
 unsafe extern "C" fn get_base(buffer: *mut RawBuffer) -> *mut c_void {
-    // SAFETY: ggml calls a buffer's functions with that buffer.
+    // SAFETY: (1) is our obligation 1.
     unsafe { (*BufferEntry::place(buffer)).base.as_ptr().cast() }
 }
 
+/// Lets the buffer choose a tensor's layout, and hands one that is to be repacked to its companion.
+///
+/// # Safety
+/// 1. `buffer` must be what `alloc_buffer` has made, and no other thread may be laying it out.
+/// 2. `tensor` must be live, and lie in it.
 unsafe extern "C" fn init_tensor(buffer: *mut RawBuffer, tensor: *mut RawTensor) -> c_int {
-    // SAFETY: ggml passes a live tensor in this buffer, which one thread lays out. `Buffer` promises the rest.
+    // SAFETY: for `adopt`, (1) is our obligation 1, and (2) is our obligation 2 with that of `Buffer`.
     BufferEntry::access(buffer, "lay out a tensor", |entry| unsafe {
         if (*tensor).view_src.is_null() && entry.buffer.lay_out(Tensor::from_raw(tensor)) == Layout::Repacked {
             entry.companion.adopt(buffer, buffer_table(), entry.buffer.size(), tensor)?;
@@ -294,6 +310,10 @@ unsafe extern "C" fn init_tensor(buffer: *mut RawBuffer, tensor: *mut RawTensor)
     status::SUCCESS
 }
 
+/// # Safety
+/// 1. `tensor` must be live, and lie in `buffer`, which `alloc_buffer` has made.
+/// 2. Nothing else may use its bytes meanwhile.
+/// 3. `data` must have `size` bytes, none of which are the tensor's.
 unsafe extern "C" fn set_tensor(
     buffer: *mut RawBuffer,
     tensor: *mut RawTensor,
@@ -301,15 +321,21 @@ unsafe extern "C" fn set_tensor(
     offset: usize,
     size: usize,
 ) {
-    // SAFETY: ggml passes a live tensor and `size` bytes.
-    let (tensor, data) = unsafe { (Tensor::from_raw(tensor), std::slice::from_raw_parts(data.cast(), size)) };
+    // SAFETY: (1) is our obligation 1.
+    let tensor = unsafe { Tensor::from_raw(tensor) };
+    // SAFETY: obligation 3.
+    let data = unsafe { std::slice::from_raw_parts(data.cast(), size) };
     BufferEntry::access(buffer, "write a tensor", |entry| {
         entry.note_write(tensor);
-        // SAFETY: ggml calls the buffer that holds the tensor, and does not use a tensor while it writes it.
+        // SAFETY: (1) is our obligation 1, and (2) our 2 and 3.
         unsafe { entry.buffer.set_tensor(tensor, offset, data) }
     });
 }
 
+/// # Safety
+/// 1. `tensor` must be live, and lie in `buffer`, which `alloc_buffer` has made.
+/// 2. Nothing may write its bytes meanwhile.
+/// 3. `data` must have room for `size` bytes, none of which are the tensor's.
 unsafe extern "C" fn get_tensor(
     buffer: *mut RawBuffer,
     tensor: *const RawTensor,
@@ -317,12 +343,19 @@ unsafe extern "C" fn get_tensor(
     offset: usize,
     size: usize,
 ) {
-    // SAFETY: ggml passes a live tensor and room for `size` bytes.
-    let (tensor, data) = unsafe { (Tensor::from_raw(tensor), std::slice::from_raw_parts_mut(data.cast(), size)) };
-    // SAFETY: ggml calls the buffer that holds the tensor, and does not write a tensor while it reads it.
+    // SAFETY: (1) is our obligation 1.
+    let tensor = unsafe { Tensor::from_raw(tensor) };
+    // SAFETY: obligation 3.
+    let data = unsafe { std::slice::from_raw_parts_mut(data.cast(), size) };
+    // SAFETY: (1) is our obligation 1, and (2) our 2 and 3.
     BufferEntry::access(buffer, "read a tensor", |entry| unsafe { entry.buffer.get_tensor(tensor, offset, data) });
 }
 
+/// Sets some bytes of a tensor to one value, by writing them a piece at a time.
+///
+/// # Safety
+/// 1. `tensor` must be live, and lie in `buffer`, which `alloc_buffer` has made.
+/// 2. Nothing else may use its bytes meanwhile.
 unsafe extern "C" fn fill_tensor(
     buffer: *mut RawBuffer,
     tensor: *mut RawTensor,
@@ -331,12 +364,12 @@ unsafe extern "C" fn fill_tensor(
     size: usize,
 ) {
     const PIECE: usize = 1 << 20;
-    // SAFETY: ggml passes a live tensor.
+    // SAFETY: (1) is our obligation 1.
     let tensor = unsafe { Tensor::from_raw(tensor) };
     BufferEntry::access(buffer, "fill a tensor", |entry| {
         entry.note_write(tensor);
         let piece = vec![value; size.min(PIECE)];
-        // SAFETY: as in `set_tensor`.
+        // SAFETY: (1) and (2) are our own obligations, and the piece is no part of the tensor.
         let write =
             |done: usize| unsafe { entry.buffer.set_tensor(tensor, offset + done, &piece[..PIECE.min(size - done)]) };
         (0..size).step_by(PIECE).try_for_each(write)
@@ -346,9 +379,13 @@ unsafe extern "C" fn fill_tensor(
 /// Programs clear buffers of state, such as a KV cache, and never buffers of weights. ggml aborts if state lies where
 /// no backend can run the op that updates it, so a cleared buffer is relabelled with the device's host type, if it
 /// has one. The CPU can then run there whatever the device declines.
+///
+/// # Safety
+/// 1. `buffer` must be what `alloc_buffer` has made.
+/// 2. Nothing else may use it meanwhile.
 unsafe extern "C" fn clear(buffer: *mut RawBuffer, value: u8) {
     BufferEntry::access(buffer, "clear a buffer", |entry| {
-        // SAFETY: the buffer is live and idle, and its memory is interchangeable with that of the host type.
+        // SAFETY: obligations 1 and 2. Its memory is interchangeable with that of the host type.
         unsafe {
             crate::unscheduled::release(buffer, entry)?;
             entry.buffer.forget_tensors();

@@ -1,8 +1,8 @@
 //! The all-reduce that llama.cpp asks for when it splits tensors among devices.
 
 use crate::abi::{RawBackend, RawTensor};
-use crate::device::Opened;
-use crate::guard::guard;
+use crate::backend::Opened;
+use crate::guard::{guard, guard_drop};
 use crate::{Backend, Result, Tensor};
 use std::ffi::c_void;
 use std::ptr::null_mut;
@@ -64,10 +64,7 @@ pub(crate) unsafe extern "C" fn init(backends: *mut *mut RawBackend, count: usiz
 pub(crate) unsafe extern "C" fn free(joined: *mut c_void) {
     // SAFETY: obligation 1.
     let joined = unsafe { Box::from_raw(joined.cast::<Joined>()) };
-    guard(c"an all-reduce", "close", move || {
-        drop(joined);
-        Ok(())
-    });
+    guard_drop(c"an all-reduce", "close", joined);
 }
 
 /// ggml's `ggml_backend_comm_allreduce_tensor`. With `false`, ggml copies and adds by itself.

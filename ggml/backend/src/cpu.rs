@@ -7,7 +7,7 @@ use crate::context::{Context, Line};
 use crate::ggml::ggml;
 use crate::{Result, Tensor, Type, note_run_on_host};
 use std::collections::HashMap;
-use std::ffi::{c_int, c_void};
+use std::ffi::c_int;
 use std::ptr::{self, NonNull};
 
 /// The CPU backend, which is opened when it is first needed.
@@ -19,31 +19,34 @@ pub(crate) struct Cpu {
 }
 
 impl Cpu {
+    /// Gives the backend, with the number of threads that has been asked for.
     fn open(&mut self) -> Result<*mut RawBackend> {
+        type SetThreads = unsafe extern "C" fn(*mut RawBackend, c_int);
         let device = ggml().cpu_device().ok_or("there is no CPU backend")?;
-        // SAFETY: the device is ggml's. Every ggml gives the function of that name this type.
-        unsafe {
-            self.backend = self.backend.or_else(|| NonNull::new((ggml().ggml_backend_dev_init)(device, ptr::null())));
-            let backend = self.backend.ok_or("the CPU backend cannot be opened")?.as_ptr();
-            let registry = (ggml().ggml_backend_dev_backend_reg)(device);
-            let address = (ggml().ggml_backend_reg_get_proc_address)(registry, c"ggml_backend_set_n_threads".as_ptr());
-            let set = std::mem::transmute::<*mut c_void, Option<unsafe extern "C" fn(*mut RawBackend, c_int)>>(address);
-            if let Some((set, threads)) = set.zip(self.threads) {
-                set(backend, threads);
-            }
-            Ok(backend)
+        if self.backend.is_none() {
+            // SAFETY: the device is ggml's.
+            self.backend = NonNull::new(unsafe { (ggml().ggml_backend_dev_init)(device, ptr::null()) });
         }
+        let backend = self.backend.ok_or("the CPU backend cannot be opened")?.as_ptr();
+        // SAFETY: (1) the device is ggml's, and (2) every ggml gives the function of that name this type.
+        let set_threads = unsafe { ggml().device_function::<SetThreads>(device, "ggml_backend_set_n_threads") };
+        if let Some((set_threads, threads)) = set_threads.zip(self.threads) {
+            // SAFETY: the backend is that device's.
+            unsafe { set_threads(backend, threads) };
+        }
+        Ok(backend)
     }
 
     /// Computes nodes in their places.
     ///
     /// # Safety
-    /// They and their sources must be valid, in host memory, and in use by nothing else.
+    /// 1. They and their sources must be valid, and in host memory.
+    /// 2. Nothing else may be using them.
     pub unsafe fn compute(&mut self, nodes: &[*const RawTensor]) -> Result<()> {
         let context = Context::new(ggml(), 0, nodes.len())?;
         // It has no use counts, and so the CPU fuses nothing in it.
         let graph = context.graph();
-        // SAFETY: the caller's promise, and the graph has room.
+        // SAFETY: obligations 1 and 2, and the graph has room.
         let status = unsafe {
             nodes.iter().for_each(|node| (ggml().ggml_graph_add_node)(graph, node.cast_mut()));
             (ggml().ggml_backend_graph_compute)(self.open()?, graph)
@@ -102,33 +105,38 @@ pub fn cpu_supports(node: Tensor) -> bool {
     ggml().cpu_device().is_some_and(|cpu| unsafe { (ggml().ggml_backend_dev_supports_op)(cpu, node.raw()) })
 }
 
+fn check_cpu_supports(node: Tensor) -> Result<()> {
+    if !cpu_supports(node) {
+        return Err(format!("the CPU backend is absent, or declines {} {node:?} too", node.op_name()).into());
+    }
+    Ok(())
+}
+
 /// Computes nodes where they lie, on so many threads.
 ///
 /// # Safety
-/// They must be of a graph that the calling backend is computing, in memory that the CPU reads, with all work before them ended.
+/// 1. The nodes must be of a graph that the calling backend is computing, in memory that the CPU reads.
+/// 2. All work before them must have ended.
 pub unsafe fn compute_in_place(nodes: &[Tensor], threads: usize) -> Result<()> {
-    if let Some(node) = nodes.iter().find(|&&node| !cpu_supports(node)) {
-        return Err(format!("the CPU backend is absent, or declines {} {node:?} too", node.op_name()).into());
-    }
+    nodes.iter().copied().try_for_each(check_cpu_supports)?;
     let mut cpu = Cpu { backend: None, threads: threads.try_into().ok() };
-    // SAFETY: the caller's promise.
+    // SAFETY: (1) and (2) follow from our own obligations.
     unsafe { cpu.compute(&Vec::from_iter(nodes.iter().map(|node| ptr::from_ref(node.raw())))) }?;
     nodes.iter().copied().for_each(note_run_on_host);
     Ok(())
 }
 
-/// Computes `nodes` in turn, and then stores those that are `results`. A result may lie where an input did.
+/// Computes `nodes` in turn, on copies of their tensors, and then stores those that are `results`. A result may lie
+/// where an input did.
 ///
 /// # Safety
-/// The nodes must be of a graph that the calling backend is computing, and all work before them must have ended or be
-/// waited for by an access to its buffers.
+/// 1. The nodes must be of a graph that the calling backend is computing.
+/// 2. All work before them must have ended, or be waited for by an access to its buffers.
 pub unsafe fn compute_on_cpu(nodes: &[Tensor], results: &[Tensor]) -> Result<()> {
     let mut copies = Copies::default();
     let mut cpu = Cpu::default();
     for &node in nodes {
-        if !cpu_supports(node) {
-            return Err(format!("the CPU backend is absent, or declines {} {node:?} too", node.op_name()).into());
-        }
+        check_cpu_supports(node)?;
         let context = Context::new(ggml(), 1 + Tensor::MAX_SOURCES, 1)?;
         let sources = std::array::from_fn(|index| {
             node.src(index).map_or(ptr::null_mut(), |source| copies.stand_in(&context, source))
@@ -143,7 +151,7 @@ pub unsafe fn compute_on_cpu(nodes: &[Tensor], results: &[Tensor]) -> Result<()>
     }
     for root in results.iter().map(|result| result.root()) {
         let tensor = ptr::from_ref(root.raw()).cast_mut();
-        // SAFETY: the copy has all its bytes, and by the caller's promise nothing else is using them.
+        // SAFETY: the copy has all its bytes, and by obligation 2 nothing else is using them.
         unsafe { (ggml().ggml_backend_tensor_set)(tensor, copies.of(root).cast(), 0, root.nbytes()) };
     }
     Ok(())
@@ -152,13 +160,14 @@ pub unsafe fn compute_on_cpu(nodes: &[Tensor], results: &[Tensor]) -> Result<()>
 /// Copies a tensor's bytes to another of the same size, whichever backends hold them.
 ///
 /// # Safety
-/// As for [`compute_on_cpu`].
+/// 1. Both must be of a graph that the calling backend is computing.
+/// 2. All earlier work on them must have ended, or be waited for by an access to its buffers.
 pub unsafe fn copy_tensor(from: Tensor, to: Tensor) -> Result<()> {
     if from.nbytes() != to.nbytes() {
         return Err(format!("{from:?} cannot be copied to {to:?}").into());
     }
     let mut bytes = vec![0u8; from.nbytes()];
-    // SAFETY: both are allocated and have so many bytes, and by the caller's promise nothing else is using them.
+    // SAFETY: both are allocated and have so many bytes, and by obligation 2 nothing else is using them.
     unsafe {
         (ggml().ggml_backend_tensor_get)(from.raw(), bytes.as_mut_ptr().cast(), 0, bytes.len());
         (ggml().ggml_backend_tensor_set)(ptr::from_ref(to.raw()).cast_mut(), bytes.as_ptr().cast(), 0, bytes.len());

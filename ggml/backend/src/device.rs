@@ -1,13 +1,11 @@
-//! Devices, and the backends that compute on them.
+//! Devices: what one must answer, and the functions through which ggml asks.
 
 use crate::abi::*;
 use crate::buffer::TypeEntry;
-use crate::cpu::Cpu;
 use crate::ggml::ggml;
 use crate::guard::{c_string, guard};
-use crate::table::{Object, Table, Word, word_of};
-use crate::{BufferType, Communicator, Event, Graph, Memory, Op, Result, Tensor, event, family, unscheduled};
-use std::any::Any;
+use crate::table::{Object, Table, Word};
+use crate::{Backend, BufferType, Event, Memory, Op, Result, Tensor, backend, event};
 use std::borrow::Cow;
 use std::ffi::{CString, c_char, c_int};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -85,51 +83,21 @@ pub trait Device: Send + Sync {
     fn open(&self) -> Result<Box<dyn Backend>>;
 }
 
-/// A stream of work on a device.
-pub trait Backend: Any + Send {
-    /// Computes the nodes. It may return early if access to their buffers waits for the results.
-    fn compute(&mut self, graph: Graph) -> Result<()>;
-
-    /// Waits for what `compute` has left running. ggml has no way to hear of a failure here, so that is logged, and
-    /// fails the next graph.
-    fn synchronize(&mut self) -> Result<()> {
-        Ok(())
-    }
-
-    /// Makes one of its device's events stand for the work that it has been given so far.
-    fn record(&mut self, _event: &mut dyn Event) -> Result<()> {
-        self.synchronize()
-    }
-
-    /// Keeps its later work from starting before an event.
-    fn follow(&mut self, event: &mut dyn Event) -> Result<()> {
-        event.wait()
-    }
-
-    /// Starts to copy a tensor to one of the same layout, after the work that both backends have been given. With `false`, ggml waits
-    /// for them and makes the copy.
-    fn copy_from(&mut self, _source: &mut dyn Backend, _from: Tensor, _to: Tensor) -> Result<bool> {
-        Ok(false)
-    }
-
-    /// Teams up with the streams among which llama.cpp will split tensors, if it can add up their results itself.
-    fn join(&mut self, _others: &mut [&mut dyn Backend]) -> Option<Box<dyn Communicator>> {
-        None
-    }
-}
-
 /// What ggml sees of a [`Device`].
 pub(crate) struct DeviceEntry {
     pub device: Arc<dyn Device>,
     /// The same device with the CPU's buffer type, which only streams name. Null unless this is an accelerator's first entry.
-    twin: *mut RawDevice,
+    pub twin: *mut RawDevice,
     pub name: CString,
-    has_events: bool,
+    pub has_events: bool,
     description: CString,
     kind: Kind,
-    guid: [u8; 16],
-    own_type: *mut RawBufferType,
+    /// What tells its registry's backends from those of others.
+    pub guid: [u8; 16],
+    pub own_type: *mut RawBufferType,
+    /// Null if it has none.
     pub host_type: *mut RawBufferType,
+    /// Whether ggml has ever called its `supports_op`.
     was_asked: AtomicBool,
 }
 
@@ -145,6 +113,7 @@ impl DeviceEntry {
         Self::leak_as(device, info, twin.unwrap_or_default(), registry_name, registry)
     }
 
+    /// Builds one table, which shows a device as `info` says.
     fn leak_as(
         device: Arc<dyn Device>,
         info: DeviceInfo,
@@ -159,7 +128,7 @@ impl DeviceEntry {
             (slots.memory, memory as Word),
             (slots.kind, device_type as Word),
             (slots.properties, properties as Word),
-            (slots.open, init_backend as Word),
+            (slots.open, backend::open as Word),
             (slots.buffer_type, buffer_type as Word),
             (slots.host_buffer_type, host_buffer_type as Word),
             (slots.supports_op, supports_op as Word),
@@ -197,7 +166,7 @@ impl DeviceEntry {
         unsafe { &*Object::entry(device) }
     }
 
-    /// Whether the program asks which ops it takes, as ggml's scheduler does. See [`unscheduled`] for one that does not.
+    /// Whether the program asks which ops it takes, as ggml's scheduler does. See [`unscheduled`](crate::unscheduled) for one that does not.
     pub(crate) fn is_scheduled(&self) -> bool {
         self.was_asked.load(Relaxed)
     }
@@ -206,6 +175,7 @@ impl DeviceEntry {
         guard(&self.name, "tell its memory", || Ok(self.device.memory())).unwrap_or_default()
     }
 
+    /// Whether the device takes a node. Those with nothing to compute are taken without asking it.
     pub(crate) fn supports(&self, node: Tensor) -> Result<(), Refusal> {
         // llama.cpp leaves empty products in the graph of a batch with no outputs. Were one declined, ggml would copy
         // its weights to the CPU.
@@ -225,9 +195,11 @@ extern "C" fn description(device: *mut RawDevice) -> *const c_char {
     DeviceEntry::of(device).description.as_ptr()
 }
 
+/// # Safety
+/// 1. `free` and `total` must be valid for writing.
 unsafe extern "C" fn memory(device: *mut RawDevice, free: *mut usize, total: *mut usize) {
     let memory = DeviceEntry::of(device).memory();
-    // SAFETY: ggml passes two places to write.
+    // SAFETY: obligation 1.
     unsafe { (*free, *total) = (memory.free, memory.total) };
 }
 
@@ -238,10 +210,12 @@ extern "C" fn device_type(device: *mut RawDevice) -> c_int {
     }
 }
 
+/// # Safety
+/// 1. `properties` must be valid for writing, and zeroed.
 unsafe extern "C" fn properties(device: *mut RawDevice, properties: *mut Properties) {
     let entry = DeviceEntry::of(device);
     let memory = entry.memory();
-    // SAFETY: ggml passes a place to write, which it has zeroed. Field by field, as a later ggml has flags in our padding.
+    // SAFETY: obligation 1. It goes field by field, as a later ggml has flags in our padding.
     unsafe {
         (*properties).name = name(device);
         (*properties).description = description(device);
@@ -263,137 +237,33 @@ extern "C" fn host_buffer_type(device: *mut RawDevice) -> *mut RawBufferType {
     DeviceEntry::of(device).host_type
 }
 
+/// # Safety
+/// 1. `node` must be a live tensor.
 unsafe extern "C" fn supports_op(device: *mut RawDevice, node: *const RawTensor) -> bool {
     let entry = DeviceEntry::of(device);
     entry.was_asked.store(true, Relaxed);
-    // SAFETY: ggml passes a live tensor.
+    // SAFETY: (1) is our obligation 1.
     entry.supports(unsafe { Tensor::from_raw(node) }).is_ok()
 }
 
+/// # Safety
+/// 1. `node` must be a live tensor.
 unsafe extern "C" fn offload_op(device: *mut RawDevice, node: *const RawTensor) -> bool {
-    // SAFETY: ggml passes a live tensor.
-    let (entry, node) = (DeviceEntry::of(device), unsafe { Tensor::from_raw(node) });
+    let entry = DeviceEntry::of(device);
+    // SAFETY: (1) is our obligation 1.
+    let node = unsafe { Tensor::from_raw(node) };
     guard(&entry.name, "plan an op", || Ok(entry.device.offload_op(node))).unwrap_or(false)
 }
 
+/// Whether the device can use tensors in buffers of that type, with no copy by ggml.
+///
+/// # Safety
+/// 1. `buft` must be a live buffer type.
 unsafe extern "C" fn supports_buft(device: *mut RawDevice, buft: *mut RawBufferType) -> bool {
     let entry = DeviceEntry::of(device);
-    // SAFETY: ggml passes a live buffer type.
+    // SAFETY: obligation 1.
     let is_host = || unsafe { (ggml().ggml_backend_buft_is_host)(buft) };
-    // SAFETY: as above.
-    let is_copied = || entry.device.copies_repacked_weights() && unsafe { crate::repack::is_its_type(buft) };
+    // SAFETY: (1) is our obligation 1.
+    let is_copied = || entry.device.copies_repacked_weights() && unsafe { crate::repack::is_repacked_type(buft) };
     buft == entry.own_type || buft == entry.host_type || (entry.kind == Kind::Accelerator && (is_host() || is_copied()))
-}
-
-/// What ggml sees of a [`Backend`].
-pub(crate) struct Opened {
-    pub backend: Box<dyn Backend>,
-    /// Whether work has failed after its `graph_compute` had returned.
-    pub failed: bool,
-    device: &'static DeviceEntry,
-    /// For the nodes that the device declines, where no scheduler gives them to the CPU.
-    cpu: Cpu,
-}
-
-/// Taken once, so that it identifies our backends.
-static FREE_BACKEND: unsafe extern "C" fn(*mut RawBackend) = free_backend;
-
-impl Opened {
-    /// What is behind a backend, if this wrapper made it.
-    ///
-    /// # Safety
-    /// The backend must be live, and in use by nothing else.
-    pub(crate) unsafe fn of<'a>(backend: *mut RawBackend) -> Option<&'a mut Self> {
-        // SAFETY: the caller's promise. A backend that `free_backend` frees is ours.
-        unsafe {
-            (*word_of(backend, ggml().slots.backend.free) == FREE_BACKEND as Word).then(|| &mut *Object::entry(backend))
-        }
-    }
-
-    /// Does something of whose failure ggml cannot hear. That is logged, and fails the next graph.
-    pub(crate) fn attempt<T>(&mut self, what: &str, work: impl FnOnce(&mut dyn Backend) -> Result<T>) -> Option<T> {
-        let outcome = guard(&self.device.name, what, || work(&mut *self.backend));
-        self.failed |= outcome.is_none();
-        outcome
-    }
-
-    fn compute(&mut self, graph: Graph) -> Result<()> {
-        let mut inputs = graph.nodes().flat_map(Tensor::sources);
-        if let Some(input) = inputs.find(|input| input.buffer_entry().is_some_and(|entry| entry.has_failed())) {
-            return Err(format!("an earlier access to the buffer that holds {input:?} failed").into());
-        }
-        if std::mem::take(&mut self.failed) {
-            return Err("the graph before this one failed".into());
-        }
-        unscheduled::release_results(graph)?;
-        if self.device.is_scheduled() {
-            return self.backend.compute(graph);
-        }
-        unscheduled::adopt_weights(graph)?;
-        // SAFETY: a device's type is never freed.
-        if unsafe { (ggml().ggml_backend_buft_is_host)(self.device.own_type) } {
-            unscheduled::share_with_cpu(graph, self.device, &mut *self.backend, &mut self.cpu)
-        } else {
-            self.backend.compute(graph)
-        }
-    }
-}
-
-extern "C" fn init_backend(raw_device: *mut RawDevice, _parameters: *const c_char) -> *mut RawBackend {
-    let device = DeviceEntry::of(raw_device);
-    if !device.twin.is_null() && device.device.computes_in_cpu_buffers() {
-        return init_backend(device.twin, ptr::null());
-    }
-    let Some(backend) = guard(&device.name, "open", || device.device.open()) else { return ptr::null_mut() };
-    family::note_opened();
-    let slots = &ggml().slots.backend;
-    let mut table = Table::new(&[
-        (slots.guid, device.guid.as_ptr().cast()),
-        (slots.name, backend_name as Word),
-        (slots.free, FREE_BACKEND as Word),
-        (slots.synchronize, synchronize as Word),
-        (slots.compute, graph_compute as Word),
-        (slots.device, raw_device as Word),
-    ]);
-    if device.has_events {
-        table.0[slots.copy] = event::copy as Word;
-        table.0[slots.record_event] = event::record as Word;
-        table.0[slots.follow_event] = event::wait as Word;
-    }
-    Object::leak(|_| (table, Opened { backend, failed: false, device, cpu: Cpu::default() }))
-}
-
-unsafe extern "C" fn backend_name(backend: *mut RawBackend) -> *const c_char {
-    // SAFETY: ggml passes a backend that `init_backend` made.
-    unsafe { (*Object::<Opened>::entry(backend)).device }.name.as_ptr()
-}
-
-unsafe extern "C" fn free_backend(backend: *mut RawBackend) {
-    // SAFETY: ggml frees a backend once, and it comes from `init_backend`.
-    let opened: Opened = unsafe { Object::free(backend) };
-    guard(&opened.device.name, "close", move || {
-        drop(opened);
-        Ok(())
-    });
-}
-
-unsafe extern "C" fn synchronize(backend: *mut RawBackend) {
-    // SAFETY: ggml passes a backend from `init_backend`, which one thread uses at a time.
-    let opened: &mut Opened = unsafe { &mut *Object::entry(backend) };
-    opened.attempt("compute", |backend| backend.synchronize());
-}
-
-/// Programs look this up by name.
-pub(crate) unsafe extern "C" fn set_threads(backend: *mut RawBackend, threads: c_int) {
-    // SAFETY: a program passes a live backend, which one thread uses at a time.
-    if let Some(opened) = unsafe { Opened::of(backend) } {
-        opened.cpu.threads = Some(threads);
-    }
-}
-
-unsafe extern "C" fn graph_compute(backend: *mut RawBackend, graph: *mut RawGraph) -> c_int {
-    // SAFETY: ggml passes a live graph and a backend from `init_backend`, which one thread uses at a time.
-    let (opened, graph): (&mut Opened, _) = unsafe { (&mut *Object::entry(backend), Graph::from_raw(graph)) };
-    family::note_computed();
-    guard(&opened.device.name, "compute", || opened.compute(graph)).map_or(status::FAILED, |()| status::SUCCESS)
 }

@@ -1,8 +1,9 @@
 //! Events and asynchronous copies, by which ggml's scheduler keeps several devices busy at once.
 
 use crate::abi::{RawBackend, RawDevice, RawEvent, RawTensor};
-use crate::device::{DeviceEntry, Opened};
-use crate::guard::guard;
+use crate::backend::Opened;
+use crate::device::DeviceEntry;
+use crate::guard::{guard, guard_drop};
 use crate::table::{Object, Table, WORDS, Word};
 use crate::{Result, Tensor};
 use std::any::Any;
@@ -14,6 +15,7 @@ pub trait Event: Any + Send {
     fn wait(&mut self) -> Result<()>;
 }
 
+/// Our side of an event.
 struct Entry {
     event: Box<dyn Event>,
     device: &'static DeviceEntry,
@@ -30,35 +32,58 @@ pub(crate) extern "C" fn new(raw_device: *mut RawDevice) -> *mut RawEvent {
     event.map_or(ptr::null_mut(), |event| Object::leak(|_| (table_of(raw_device), Entry { event, device })))
 }
 
+/// A device's `event_free`.
+///
+/// # Safety
+/// 1. `event` must be what [`new`] has made, and must not be used again.
 pub(crate) unsafe extern "C" fn free(_: *mut RawDevice, event: *mut RawEvent) {
-    // SAFETY: ggml frees an event once, through the device that made it.
+    // SAFETY: (1) and (2) are our obligation 1.
     let Entry { event, device } = unsafe { Object::free(event) };
-    guard(&device.name, "free an event", move || {
-        drop(event);
-        Ok(())
-    });
+    guard_drop(&device.name, "free an event", event);
 }
 
+/// A device's `event_synchronize`: the calling thread waits.
+///
+/// # Safety
+/// 1. `event` must be what [`new`] has made, and in use by nothing else.
 pub(crate) unsafe extern "C" fn synchronize(_: *mut RawDevice, event: *mut RawEvent) {
-    // SAFETY: ggml passes an event to the device that made it, and one thread uses it at a time.
+    // SAFETY: obligation 1.
     let Entry { event, device } = unsafe { &mut *Object::entry(event) };
     guard(&device.name, "wait for an event", || event.wait());
 }
 
+/// A backend's `event_record`.
+///
+/// # Safety
+/// 1. `backend` must be one of ours, and in use by nothing else.
+/// 2. `event` must be what [`new`] has made, and in use by nothing else.
 pub(crate) unsafe extern "C" fn record(backend: *mut RawBackend, event: *mut RawEvent) {
-    // SAFETY: ggml passes one of our backends and an event of its kind of device, which one thread uses at a time.
-    let (opened, entry): (&mut Opened, &mut Entry) =
-        unsafe { (&mut *Object::entry(backend), &mut *Object::entry(event)) };
+    // SAFETY: obligation 1.
+    let opened: &mut Opened = unsafe { &mut *Object::entry(backend) };
+    // SAFETY: obligation 2.
+    let entry: &mut Entry = unsafe { &mut *Object::entry(event) };
     opened.attempt("record an event", |backend| backend.record(&mut *entry.event));
 }
 
+/// A backend's `event_wait`: its later work waits.
+///
+/// # Safety
+/// 1. `backend` must be one of ours, and in use by nothing else.
+/// 2. `event` must be what [`new`] has made, and in use by nothing else.
 pub(crate) unsafe extern "C" fn wait(backend: *mut RawBackend, event: *mut RawEvent) {
-    // SAFETY: as in `record`.
-    let (opened, entry): (&mut Opened, &mut Entry) =
-        unsafe { (&mut *Object::entry(backend), &mut *Object::entry(event)) };
+    // SAFETY: obligation 1.
+    let opened: &mut Opened = unsafe { &mut *Object::entry(backend) };
+    // SAFETY: obligation 2.
+    let entry: &mut Entry = unsafe { &mut *Object::entry(event) };
     opened.attempt("wait for an event", |backend| backend.follow(&mut *entry.event));
 }
 
+/// A backend's `cpy_tensor_async`. With `false`, ggml makes the copy itself.
+///
+/// # Safety
+/// 1. `source` must be a live backend, and in use by nothing else.
+/// 2. So must `target`, which must be one of ours.
+/// 3. Both tensors must be live.
 pub(crate) unsafe extern "C" fn copy(
     source: *mut RawBackend,
     target: *mut RawBackend,
@@ -68,10 +93,12 @@ pub(crate) unsafe extern "C" fn copy(
     if source == target {
         return false;
     }
-    // SAFETY: ggml passes two live backends, the second of them ours, and two live tensors.
-    let (source, target, from, to): (_, &mut Opened, _, _) =
-        unsafe { (Opened::of(source), &mut *Object::entry(target), Tensor::from_raw(from), Tensor::from_raw(to)) };
-    let Some(source) = source else { return false };
+    // SAFETY: (1) and (2) are our obligation 1.
+    let Some(source) = (unsafe { Opened::of(source) }) else { return false };
+    // SAFETY: obligation 2, and it is not the source.
+    let target: &mut Opened = unsafe { &mut *Object::entry(target) };
+    // SAFETY: (1) is our obligation 3.
+    let [from, to] = [from, to].map(|tensor| unsafe { Tensor::from_raw(tensor) });
     // After a failure the next graph fails, so ggml need not copy by itself.
     target.attempt("copy a tensor", |backend| backend.copy_from(&mut *source.backend, from, to)).unwrap_or(true)
 }

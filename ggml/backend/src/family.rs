@@ -177,8 +177,10 @@ macro_rules! plugin {
         #[unsafe(no_mangle)]
         #[unsafe(naked)]
         pub unsafe extern "C" fn ggml_backend_init() -> *mut $crate::RawRegistry {
+            /// # Safety
+            /// 1. Only the code below may call it, on behalf of ggml's loader.
             unsafe extern "C" fn load(caller: *const ::std::ffi::c_void) -> *mut $crate::RawRegistry {
-                // SAFETY: (1) the code below passes the return address, and (2) ggml's loader is the caller.
+                // SAFETY: by obligation 1, (1) this is the return address, and (2) ggml's loader is at work.
                 unsafe { $family.load(caller, $open) }
             }
             // The return address tells which ggml in the process has called. It becomes the first argument of a tail call.

@@ -24,6 +24,7 @@ pub enum Need {
     Optional,
 }
 
+/// Defines `Functions`, a table of ggml's functions, from their names and types.
 macro_rules! functions {
     (
         required { $($name:ident: fn $arguments:tt $(-> $result:ty)?;)* }
@@ -40,9 +41,9 @@ macro_rules! functions {
                 &[$((stringify!($name), Need::Required),)* $((stringify!($optional), Need::Optional),)*];
 
             /// # Safety
-            /// What `resolve` finds must be ggml's function of that name.
+            /// 1. What `resolve` finds must be ggml's function of that name.
             unsafe fn look_up(resolve: Resolver) -> Result<Self> {
-                // SAFETY: the caller's promise. These are the types that ggml's headers give them.
+                // SAFETY: (1) is our obligation 1, and (2) these are the types that ggml's headers give them.
                 unsafe {
                     Ok(Self {
                         $($name: function(resolve, stringify!($name))
@@ -157,12 +158,15 @@ functions! {
     }
 }
 
+/// Finds a function by its name.
+///
 /// # Safety
-/// `F` must be a pointer to a function of the type that ggml gives `name`.
+/// 1. What `resolve` finds must be ggml's function of that name.
+/// 2. `F` must be a pointer to a function of its type.
 pub(crate) unsafe fn function<F: Copy>(resolve: Resolver, name: &str) -> Option<F> {
     const { assert!(size_of::<F>() == size_of::<*const c_void>()) };
     let address = resolve(&CString::new(name).ok()?);
-    // SAFETY: the caller's promise, and the sizes agree.
+    // SAFETY: obligations 1 and 2, and the sizes agree.
     (!address.is_null()).then(|| unsafe { std::mem::transmute_copy(&address) })
 }
 
@@ -177,6 +181,7 @@ pub fn imports_in_c() -> String {
     imports().into_iter().map(line).collect()
 }
 
+/// A ggml that has passed the probes, and what they have found.
 pub(crate) struct Ggml {
     pub functions: Functions,
     pub structs: Structs,
@@ -194,6 +199,7 @@ impl std::ops::Deref for Ggml {
 
 static BOUND: OnceLock<Ggml> = OnceLock::new();
 
+/// The running ggml. It panics before [`bind`].
 pub(crate) fn ggml() -> &'static Ggml {
     BOUND.get().expect("ggml_backend::bind must be called first")
 }
@@ -212,6 +218,19 @@ impl Functions {
         self.ggml_backend_dev_by_type.map(|find| unsafe { find(device_kind::CPU) }).filter(|device| !device.is_null())
     }
 
+    /// Finds one of the optional functions that a device's registry offers by name.
+    ///
+    /// # Safety
+    /// 1. The device must be live.
+    /// 2. `F` must be a pointer to a function of the type that ggml gives `name`.
+    pub unsafe fn device_function<F: Copy>(&self, device: *mut RawDevice, name: &str) -> Option<F> {
+        // SAFETY: obligation 1. For `function`, (1) the registry finds its own, and (2) is our obligation 2.
+        unsafe {
+            let registry = (self.ggml_backend_dev_backend_reg)(device);
+            function(&|name| (self.ggml_backend_reg_get_proc_address)(registry, name.as_ptr()).cast_const(), name)
+        }
+    }
+
     /// The backends in ggml's list.
     pub fn registries(&self) -> Vec<*mut RawRegistry> {
         let Some((count, get)) = self.ggml_backend_reg_count.zip(self.ggml_backend_reg_get) else { return Vec::new() };
@@ -220,10 +239,12 @@ impl Functions {
     }
 }
 
+/// A C string as text, or `None` if it is null or is not UTF-8.
+///
 /// # Safety
-/// It must be null, or a terminated string that lasts for `'a`.
+/// 1. `pointer` must be null, or a terminated string that lasts for `'a`.
 pub(crate) unsafe fn text<'a>(pointer: *const c_char) -> Option<&'a str> {
-    // SAFETY: the caller's promise.
+    // SAFETY: obligation 1.
     (!pointer.is_null()).then(|| unsafe { CStr::from_ptr(pointer) }.to_str().ok())?
 }
 
@@ -232,21 +253,23 @@ pub(crate) unsafe fn text<'a>(pointer: *const c_char) -> Option<&'a str> {
 /// A second call with the same ggml does nothing, and one with another fails.
 ///
 /// # Safety
-/// `resolve` must give null, or the address of one ggml's function of that name. They must stay loaded.
+/// 1. `resolve` must give null, or the address of one ggml's function of that name.
+/// 2. Those functions must stay loaded.
 pub unsafe fn bind(resolve: &dyn Fn(&CStr) -> *const c_void) -> Result<()> {
     static TURN: Mutex<()> = Mutex::new(());
     let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
-    // SAFETY: the caller's promise.
+    // SAFETY: (1) is our obligation 1.
     let functions = unsafe { Functions::look_up(resolve) }
         .map_err(|cause| format!("this program's ggml is refused: {cause}. {SUPPORTED}"))?;
     match BOUND.get() {
         Some(bound) if std::ptr::fn_addr_eq(bound.ggml_init, functions.ggml_init) => Ok(()),
         Some(bound) => {
-            let (first, second) = (bound.title(), functions.title());
+            let first = bound.title();
+            let second = functions.title();
             Err(format!("this process has {first} and also {second}, and the NPU serves only one").into())
         }
         None => {
-            // SAFETY: the caller's promise.
+            // SAFETY: (1) is our obligation 1.
             let probed = unsafe { probe::run(functions, resolve) };
             let probed = probed.map_err(|cause| format!("{} is refused: {cause}. {SUPPORTED}", functions.title()))?;
             BOUND.get_or_init(|| probed);

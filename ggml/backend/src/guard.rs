@@ -30,6 +30,14 @@ pub(crate) fn guard<T>(owner: &CStr, action: &str, call: impl FnOnce() -> Result
     catch(call).inspect_err(|cause| log::error!("{} cannot {action}: {cause}", owner.to_string_lossy())).ok()
 }
 
+/// Drops a backend's value, whose destructor may panic, as [`guard`] runs a call.
+pub(crate) fn guard_drop<T>(owner: &CStr, action: &str, value: T) {
+    guard(owner, action, move || {
+        drop(value);
+        Ok(())
+    });
+}
+
 /// Makes a string for C, with a space for each NUL.
 pub(crate) fn c_string(text: &str) -> CString {
     CString::new(text.replace('\0', " ")).unwrap_or_default()

@@ -14,6 +14,7 @@
 //! watch what those do. `docs/any-ggml.md` has the method.
 
 mod abi;
+mod backend;
 mod buffer;
 mod communicator;
 mod context;
@@ -38,10 +39,11 @@ mod unscheduled;
 mod watch;
 
 pub use abi::{RawDevice, RawRegistry, RawTensor};
+pub use backend::Backend;
 pub use buffer::{Buffer, BufferType, Layout};
 pub use communicator::Communicator;
 pub use cpu::{compute_in_place, compute_on_cpu, copy_tensor, cpu_supports};
-pub use device::{Backend, Device, DeviceInfo, Kind, Refusal};
+pub use device::{Device, DeviceInfo, Kind, Refusal};
 pub use event::Event;
 pub use family::{Family, Import, REQUIRED_VARIABLE};
 pub use ggml::{Need, bind, imports, imports_in_c};

@@ -70,6 +70,7 @@ pub(crate) struct Number {
     pub function: Option<u8>,
 }
 
+/// What is proved of one of ggml's numbers for ops.
 #[derive(Clone)]
 enum Entry {
     Plain(Option<Form>),
@@ -85,6 +86,7 @@ pub(crate) struct Forms {
 }
 
 impl Forms {
+    /// Makes the table from the `proved` ops, each with the number that ggml has for it.
     pub fn new(proved: impl IntoIterator<Item = (Number, Form)>, doubted: Vec<(Op, String)>) -> Self {
         const NUMBERS: usize = 1 << u8::BITS;
         let mut by_number = vec![Entry::Plain(None); NUMBERS];
@@ -108,10 +110,12 @@ impl Forms {
         }
     }
 
+    /// A node's op, or [`Op::OTHER`] if it has anything in it that is not proved.
     pub fn op_of(&self, node: &RawTensor) -> Op {
         self.form(node).filter(|form| form.excess(node) == [0, 0]).map_or(Op::OTHER, |form| form.op)
     }
 
+    /// Why a node, whose op ggml calls `name`, is [`Op::OTHER`] although hexrock knows that op. Otherwise `None`.
     pub fn doubt(&self, node: &RawTensor, name: &str) -> Option<Refusal> {
         if self.doubted.iter().any(|(op, _)| op.name() == name) {
             return Some("this ggml has it in a form that hexrock does not know".into());

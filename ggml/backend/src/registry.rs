@@ -1,11 +1,11 @@
 //! A backend's list of devices, and its way into ggml.
 
 use crate::abi::{RawDevice, RawRegistry};
-use crate::device::{self, DeviceEntry};
+use crate::device::DeviceEntry;
 use crate::ggml::ggml;
 use crate::guard::c_string;
 use crate::table::{Object, RegistrySlots, Table, Word, word_of};
-use crate::{Device, Refusal, Result, Tensor, communicator};
+use crate::{Device, Refusal, Result, Tensor, backend, communicator};
 use std::ffi::{CStr, CString, c_char, c_int};
 use std::ptr;
 
@@ -128,7 +128,7 @@ unsafe extern "C" fn find_function(_registry: *mut RawRegistry, name: *const c_c
         b"ggml_backend_comm_init" => communicator::init as Word,
         b"ggml_backend_comm_free" => communicator::free as Word,
         b"ggml_backend_comm_allreduce_tensor" => communicator::all_reduce as Word,
-        b"ggml_backend_set_n_threads" => device::set_threads as Word,
+        b"ggml_backend_set_n_threads" => backend::set_threads as Word,
         _ => ptr::null(),
     }
 }

@@ -9,7 +9,6 @@ use crate::ggml::{ggml, text};
 use crate::table::{Slot, Table, word_of};
 use crate::{Result, Tensor, Type, cpu_supports};
 use std::ffi::{c_int, c_void};
-use std::mem::transmute;
 use std::ptr;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
@@ -20,23 +19,25 @@ type ListTypes = unsafe extern "C" fn(*mut RawDevice) -> *const *mut RawBufferTy
 type InitTensor = unsafe extern "C" fn(*mut RawBuffer, *mut RawTensor) -> c_int;
 type SetTensor = unsafe extern "C" fn(*mut RawBuffer, *const RawTensor, *const c_void, usize, usize);
 
+/// Whether a buffer type is the CPU backend's for repacked weights.
+///
 /// # Safety
-/// The type must be live.
-pub(crate) unsafe fn is_its_type(buft: *mut RawBufferType) -> bool {
-    // SAFETY: the caller's promise, and a type owns its terminated name.
+/// 1. The type must be live.
+pub(crate) unsafe fn is_repacked_type(buft: *mut RawBufferType) -> bool {
+    // SAFETY: obligation 1, and a type owns its terminated name.
     unsafe { text((ggml().ggml_backend_buft_name)(buft)) == Some(TYPE_NAME) }
 }
 
+/// Allocates one byte of that type, if the CPU backend has it among its extra ones.
 fn allocate_sample() -> Option<*mut RawBuffer> {
     let cpu = ggml().cpu_device()?;
-    // SAFETY: the device is ggml's. Every ggml gives the function of that name this type, and ends the list with null.
+    // SAFETY: (1) the device is ggml's, and (2) every ggml gives the function of that name this type.
+    let list_types = unsafe { ggml().device_function::<ListTypes>(cpu, "ggml_backend_dev_get_extra_bufts") }?;
+    // SAFETY: the list has live types, and ends with null.
     unsafe {
-        let registry = (ggml().ggml_backend_dev_backend_reg)(cpu);
-        let address =
-            (ggml().ggml_backend_reg_get_proc_address)(registry, c"ggml_backend_dev_get_extra_bufts".as_ptr());
-        let list = Some(transmute::<*mut c_void, Option<ListTypes>>(address)?(cpu)).filter(|list| !list.is_null())?;
+        let list = Some(list_types(cpu)).filter(|list| !list.is_null())?;
         let mut types = (0..).map(|index| *list.add(index)).take_while(|buft| !buft.is_null());
-        Some((ggml().ggml_backend_buft_alloc_buffer)(types.find(|&buft| is_its_type(buft))?, 1))
+        Some((ggml().ggml_backend_buft_alloc_buffer)(types.find(|&buft| is_repacked_type(buft))?, 1))
     }
 }
 
@@ -47,19 +48,25 @@ fn sample() -> Option<*mut RawBuffer> {
     Some(sample.load(Relaxed)).filter(|sample| !sample.is_null())
 }
 
+/// The [`sample`], and the function in one slot of its table.
+///
 /// # Safety
-/// `F` must be the type of the function in that slot.
+/// 1. `F` must be the type of the function in that slot.
 unsafe fn lent<F: Copy>(slot: Slot) -> Result<(*mut RawBuffer, F)> {
-    // SAFETY: the sample is live, and the rest is the caller's promise.
-    let found = sample().and_then(|sample| Some((sample, unsafe { *word_of(sample, slot).cast::<Option<F>>() }?)));
-    found.ok_or_else(|| "the CPU backend cannot repack weights".into())
+    const UNABLE: &str = "the CPU backend cannot repack weights";
+    let sample = sample().ok_or(UNABLE)?;
+    // SAFETY: the sample is live, and the word is null or, by obligation 1, an `F`.
+    let function = unsafe { *word_of(sample, slot).cast::<Option<F>>() }.ok_or(UNABLE)?;
+    Ok((sample, function))
 }
 
 /// Whether the CPU backend has a layout of its own for the weights of a product.
 pub fn cpu_repacks(product: Tensor) -> bool {
-    let (Some(sample), Some(weights), Ok(context)) = (sample(), product.src(0), Context::new(ggml(), 2, 1)) else {
-        return false;
-    };
+    let Some(sample) = sample() else { return false };
+    let Some(weights) = product.src(0) else { return false };
+    let Ok(context) = Context::new(ggml(), 2, 1) else { return false };
+
+    // The CPU takes a product whose weights are in such a buffer only if it can repack them. So it is asked about one.
     // SAFETY: ggml makes both stand-ins, so that they have the fields after ours. They outlast the question.
     unsafe {
         let [repacked, node] = [(); 2].map(|()| context.tensor(Type::F32, &[1]));
@@ -73,12 +80,12 @@ pub fn cpu_repacks(product: Tensor) -> bool {
 /// Writes a whole tensor that [is repacked](Tensor::is_repacked), from bytes in its type's own layout.
 ///
 /// # Safety
-/// Nothing else may use its bytes meanwhile, and `data` must not be among them.
+/// 1. Nothing else may use its bytes meanwhile, and `data` must not be among them.
 pub unsafe fn repack(tensor: Tensor, data: &[u8]) -> Result<()> {
     if !tensor.is_repacked() || tensor.root().id() != tensor.id() || data.len() != tensor.nbytes() {
         return Err(format!("{tensor:?} can be repacked only as a whole").into());
     }
-    // SAFETY: that is the slot's type. The tensor has its layout from `adopt`, and the rest is the caller's promise.
+    // SAFETY: that is the slot's type. The tensor has its layout from `adopt`, and the rest is obligation 1.
     unsafe {
         let (sample, set) = lent::<SetTensor>(ggml().slots.buffer.set_tensor)?;
         set(sample, tensor.raw(), data.as_ptr().cast(), 0, data.len());
@@ -106,6 +113,7 @@ impl Companion {
         // SAFETY: that is the slot's type. By 1 the context outlasts the companion, and by 2 ggml finds a layout.
         unsafe {
             let (sample, choose_layout) = lent::<InitTensor>(ggml().slots.buffer.init_tensor)?;
+            // The companion has the CPU's type, but our buffer's functions and context.
             if self.0.load(Relaxed).is_null() {
                 let context = (*word_of(buffer, ggml().slots.buffer.context)).cast_mut().cast();
                 let companion = (ggml().ggml_backend_buffer_init)(

@@ -11,6 +11,7 @@ pub(crate) const WORDS: usize = 64;
 /// The number of a word in one of ggml's objects.
 pub(crate) type Slot = usize;
 
+/// Which word is which, in each kind of object of the running ggml.
 pub(crate) struct Slots {
     pub registry: RegistrySlots,
     pub device: DeviceSlots,
@@ -130,9 +131,10 @@ impl<T> Object<T> {
     /// Frees it, and gives our part.
     ///
     /// # Safety
-    /// It must have come from [`leak`](Self::leak), and must not be used again.
+    /// 1. It must have come from [`leak`](Self::leak), for this `T`.
+    /// 2. It must not be used again.
     pub unsafe fn free<Raw>(object: *mut Raw) -> T {
-        // SAFETY: the caller's promise.
+        // SAFETY: obligations 1 and 2.
         unsafe { Box::from_raw(object.cast::<Self>()) }.entry
     }
 }

@@ -20,12 +20,13 @@ impl<'a> Tensor<'a> {
     /// Wraps one of ggml's tensors.
     ///
     /// # Safety
-    /// The tensor, and the tensors and buffers it refers to, must stay valid and keep their descriptions for `'a`.
+    /// 1. The tensor, and the tensors and buffers it refers to, must stay valid and keep their descriptions for `'a`.
     pub unsafe fn from_raw(raw: *const RawTensor) -> Self {
-        // SAFETY: the caller's promise.
+        // SAFETY: obligation 1.
         Self(unsafe { &*raw })
     }
 
+    /// Wraps a tensor that this one refers to, unless the pointer is null.
     fn related(self, raw: *const RawTensor) -> Option<Self> {
         // SAFETY: `from_raw` covers the tensors that this one refers to.
         unsafe { raw.as_ref() }.map(Self)
@@ -164,28 +165,29 @@ impl<'a> Tensor<'a> {
     /// Its [`nbytes`](Self::nbytes) bytes.
     ///
     /// # Safety
-    /// They must be host memory that nothing writes while the slice lives.
+    /// 1. They must be host memory that nothing writes while the slice lives.
     pub unsafe fn bytes(self) -> &'a [u8] {
         assert!(!self.data().is_null(), "tensor {} is not allocated", self.name());
-        // SAFETY: ggml allocated that many bytes; the rest is the caller's promise.
+        // SAFETY: ggml allocated that many bytes; the rest is obligation 1.
         unsafe { std::slice::from_raw_parts(self.data(), self.nbytes()) }
     }
 
     /// Its [`nbytes`](Self::nbytes) bytes, for writing.
     ///
     /// # Safety
-    /// They must be host memory that nothing else touches while the slice lives.
+    /// 1. They must be host memory that nothing else touches while the slice lives.
     pub unsafe fn bytes_mut(self) -> &'a mut [u8] {
         assert!(!self.data().is_null(), "tensor {} is not allocated", self.name());
-        // SAFETY: ggml allocated that many bytes; the rest is the caller's promise.
+        // SAFETY: ggml allocated that many bytes; the rest is obligation 1.
         unsafe { std::slice::from_raw_parts_mut(self.data(), self.nbytes()) }
     }
 
-    /// `from_raw` keeps it live.
+    /// ggml's handle for the buffer that holds it, if it is allocated. That is live for `'a`.
     pub(crate) fn raw_buffer(self) -> Option<*mut RawBuffer> {
         Some(self.root().0.buffer).filter(|buffer| !buffer.is_null())
     }
 
+    /// Our side of its buffer, if that is one of ours.
     pub(crate) fn buffer_entry(self) -> Option<&'a BufferEntry> {
         // SAFETY: `from_raw` covers the buffer.
         unsafe { BufferEntry::of(self.raw_buffer()?) }
@@ -209,8 +211,9 @@ impl<'a> Tensor<'a> {
     /// Whether it is in a layout of the CPU backend's own, which nothing else can read.
     pub fn is_repacked(self) -> bool {
         // SAFETY: a live buffer has a live type.
-        self.raw_buffer()
-            .is_some_and(|buffer| unsafe { crate::repack::is_its_type((ggml().ggml_backend_buffer_get_type)(buffer)) })
+        self.raw_buffer().is_some_and(|buffer| unsafe {
+            crate::repack::is_repacked_type((ggml().ggml_backend_buffer_get_type)(buffer))
+        })
     }
 
     /// The name of its buffer's type.

@@ -34,12 +34,16 @@ pub fn was_run_on_host(node: Tensor) -> bool {
 type Init = unsafe extern "C" fn(*mut RawDevice, *const c_char) -> *mut RawBackend;
 type Compute = unsafe extern "C" fn(*mut RawBackend, *mut RawGraph) -> c_int;
 
+/// A device whose functions have been replaced by ours.
 #[derive(Clone, Copy)]
 struct Watched {
+    /// Its address.
     device: usize,
     is_cpu: bool,
     watcher: Watcher,
+    /// Its own function to open a backend.
     init: Init,
+    /// Its backends' own function to compute a graph, once one has been opened.
     compute: Option<Compute>,
 }
 
@@ -51,11 +55,11 @@ fn watched() -> MutexGuard<'static, Vec<Watched>> {
 /// Reports to `watcher` from every backend that is opened on `device` from now on. A second call changes nothing.
 ///
 /// # Safety
-/// `device` must be a live device that no other thread is using.
+/// 1. `device` must be a live device that no other thread is using.
 pub unsafe fn watch_graphs(device: *mut RawDevice, watcher: Watcher) {
     let mut watched = watched();
     let place = word_of(device, ggml().slots.device.open).cast::<Option<Init>>();
-    // SAFETY: the caller's promise. Devices are mutable objects, and the probe has shown what that word is.
+    // SAFETY: obligation 1. Devices are mutable objects, and the probe has shown what that word is.
     unsafe {
         let Some(init) = *place else { return };
         if watched.iter().all(|known| known.device != device.addr()) {
@@ -70,9 +74,14 @@ fn find(device: *mut RawDevice) -> Option<Watched> {
     watched().iter().copied().find(|known| known.device == device.addr())
 }
 
+/// Stands in for a watched device's function: it opens a backend, and puts [`graph_compute`] in place of that one's
+/// own.
+///
+/// # Safety
+/// 1. The arguments must be valid for the device's own function.
 unsafe extern "C" fn init_backend(device: *mut RawDevice, parameters: *const c_char) -> *mut RawBackend {
     let Some(known) = find(device) else { return std::ptr::null_mut() };
-    // SAFETY: the device's own function gets the arguments meant for it, and nothing else has the new backend yet.
+    // SAFETY: obligation 1, and nothing else has the new backend yet.
     unsafe {
         let backend = (known.init)(device, parameters);
         if !backend.is_null() {
@@ -87,13 +96,18 @@ unsafe extern "C" fn init_backend(device: *mut RawDevice, parameters: *const c_c
     }
 }
 
+/// Stands in for a watched backend's function: it computes a graph, and then tells the watcher.
+///
+/// # Safety
+/// 1. The arguments must be valid for the backend's own function.
 unsafe extern "C" fn graph_compute(backend: *mut RawBackend, graph: *mut RawGraph) -> c_int {
-    // SAFETY: the backend's own function gets the arguments meant for it, which are live.
+    // SAFETY: obligation 1, by which both are live.
     unsafe {
         let Some(known @ Watched { compute: Some(compute), .. }) = find((ggml().ggml_backend_get_device)(backend))
         else {
             return status::FAILED;
         };
+        // A backend may hand nodes to the CPU, whose graphs then come through here too.
         let outer = ON_HOST.replace(Some(HashSet::new()));
         let status = compute(backend, graph);
         if status == status::SUCCESS {

@@ -243,12 +243,15 @@ pub(crate) fn constructors() -> impl Iterator<Item = &'static str> {
 struct Runnable(&'static Probe, Vec<Function>);
 
 impl Runnable {
+    /// Builds the row's node, and judges it.
+    ///
     /// # Safety
-    /// As for [`probe`].
+    /// 1. The functions must be those of a ggml whose tensors have been probed, and the one that this row was resolved
+    ///    in.
     unsafe fn run(&self, functions: &Functions) -> Result<(Number, Form)> {
         let Self(probe, found) = self;
         let mut trial = Trial::new(functions)?;
-        // SAFETY: the caller's promise, and they are the row's own functions.
+        // SAFETY: obligation 1, and they are the row's own functions.
         unsafe {
             let node = (probe.build)(&mut trial, found);
             trial.judge(probe.op, node)
@@ -256,16 +259,18 @@ impl Runnable {
     }
 }
 
+/// Runs every row whose functions this ggml has. It fails if an [essential](ESSENTIAL) op is not proved.
+///
 /// # Safety
-/// The functions, and what `resolve` finds, must be those of a ggml whose tensors have been probed.
+/// 1. The functions, and what `resolve` finds, must be those of a ggml whose tensors have been probed.
 pub(super) unsafe fn probe(functions: Functions, resolve: Resolver) -> Result<Forms> {
     let find = |probe: &'static Probe| {
-        // SAFETY: a row gives each its real type before it calls it.
+        // SAFETY: (1) is our obligation 1, and (2) a row gives each its real type before it calls it.
         let found = probe.functions.iter().map(|name| unsafe { function(resolve, name) });
         Some(Runnable(probe, found.collect::<Option<_>>()?))
     };
     let rows = Vec::from_iter(PROBES.iter().filter_map(find));
-    // SAFETY: the caller's promise.
+    // SAFETY: (1) is our obligation 1.
     let run = move |row: &Runnable| unsafe { row.run(&functions) };
     let all = rows.clone();
     let outcomes = survive(functions, move || Vec::from_iter(all.iter().map(run))).unwrap_or_else(|_| {
@@ -273,6 +278,7 @@ pub(super) unsafe fn probe(functions: Functions, resolve: Resolver) -> Result<Fo
         rows.iter().cloned().map(|row| survive(functions, move || run(&row))?).collect()
     });
 
+    // The rows of one op add up to its form. If any of them fails, the op is doubted as a whole.
     let mut proved = Vec::<(Number, Form)>::new();
     let mut doubted = Vec::new();
     for (Runnable(probe, _), outcome) in rows.iter().zip(outcomes) {
@@ -286,6 +292,7 @@ pub(super) unsafe fn probe(functions: Functions, resolve: Resolver) -> Result<Fo
         }
     }
     proved.retain(|(_, form)| doubted.iter().all(|(op, _)| *op != form.op));
+
     if let Some(missing) = ESSENTIAL.into_iter().find(|&op| proved.iter().all(|(_, form)| form.op != op)) {
         let cause = doubted.iter().find(|(op, _)| *op == missing).map_or("it has no constructor", |(_, cause)| cause);
         return Err(format!("its {} is not as hexrock knows it ({cause})", missing.name()).into());

@@ -24,6 +24,7 @@ thread_local! {
     static ANSWER: Cell<usize> = const { Cell::new(0) };
 }
 
+/// The function in word `SLOT` of a decoy.
 extern "C" fn note_call<const SLOT: Slot>(a: usize, b: usize, c: usize, d: usize, e: usize) -> usize {
     CALLS.with_borrow_mut(|calls| calls.push((SLOT, [a, b, c, d, e])));
     ANSWER.get()
@@ -50,7 +51,7 @@ impl Decoy {
         self.0.get().cast()
     }
 
-    /// The word that a function of ggml's has read and returned.
+    /// The slot that holds the `value` that a function of ggml's has returned.
     fn field<T>(&self, function: &str, value: *const T) -> Result<Slot> {
         // SAFETY: ggml is not using the table at this moment.
         let slot = unsafe { &*self.0.get() }.0.iter().position(|&word| word == value.cast());
@@ -98,8 +99,10 @@ impl Argument for u8 {
     }
 }
 
+/// Finds the slots of every kind of object, by calling each of ggml's public functions on a decoy.
+///
 /// # Safety
-/// The functions must be those of a ggml whose tensors have been probed.
+/// 1. The functions must be those of a ggml whose tensors have been probed.
 pub(super) unsafe fn probe(functions: &Functions) -> Result<Slots> {
     /// The slot that a function of ggml's calls with its own arguments, after `$first` if that is given.
     macro_rules! slot {
@@ -128,14 +131,18 @@ pub(super) unsafe fn probe(functions: &Functions) -> Result<Slots> {
     let mut event = crate::event::table_of(decoy.as_ptr());
     let event: *mut RawEvent = (&raw mut event).cast();
 
-    // SAFETY: ggml only reads a decoy's words and calls them. The buffer is ggml's own, and is freed last.
+    // SAFETY: obligation 1. ggml only reads a decoy's words and calls them. The buffer is ggml's own, and is freed last.
     unsafe {
         let tensor = context.tensor(Type::F32, &[ELEMENTS as i64]);
-        let (node, graph) = (tensor.cast_const(), context.graph());
+        let node = tensor.cast_const();
+        let graph = context.graph();
+
+        // One decoy stands for an object of each kind.
         let registry: *mut RawRegistry = decoy.as_ptr();
         let device: *mut RawDevice = decoy.as_ptr();
         let backend: *mut RawBackend = decoy.as_ptr();
         let buft: *mut RawBufferType = decoy.as_ptr();
+
         let registry = RegistrySlots {
             name: slot!(ggml_backend_reg_name(registry)),
             device_count: slot!(ggml_backend_reg_dev_count(registry)),
@@ -143,6 +150,7 @@ pub(super) unsafe fn probe(functions: &Functions) -> Result<Slots> {
             find_function: slot!(ggml_backend_reg_get_proc_address(registry, FUNCTION_NAME.as_ptr())),
         };
         require(registry.name > RegistrySlots::API_VERSION, "the start of ggml_backend_reg")?;
+
         let free = room.cast::<usize>();
         let total = room.cast::<usize>().add(1);
         let device = DeviceSlots {
@@ -162,6 +170,7 @@ pub(super) unsafe fn probe(functions: &Functions) -> Result<Slots> {
             free_event: slot!(ggml_backend_event_free(event), after device),
             await_event: slot!(ggml_backend_event_synchronize(event), after device),
         };
+
         // Unless the backend says that it has made the copy, ggml goes on to make it.
         let other = context.tensor(Type::F32, &[ELEMENTS as i64]).cast_const();
         ANSWER.set(true.into());
@@ -179,6 +188,7 @@ pub(super) unsafe fn probe(functions: &Functions) -> Result<Slots> {
             follow_event: slot!(ggml_backend_event_wait(backend, event)),
             device: field!(ggml_backend_get_device(decoy)),
         };
+
         let buffer_type = BufferTypeSlots {
             name: slot!(ggml_backend_buft_name(buft)),
             alloc: slot!(ggml_backend_buft_alloc_buffer(buft, BYTES)),
@@ -198,7 +208,9 @@ pub(super) unsafe fn probe(functions: &Functions) -> Result<Slots> {
         };
         (*tensor).buffer = buffer;
         (*tensor).data = room;
-        let (offset, size) = (8usize, 12usize);
+        // Any bytes within the tensor would do, whose offset and size can be told apart.
+        let offset = 8usize;
+        let size = 12usize;
         let buffer = BufferSlots {
             buffer_type: stored(buft.cast())?,
             context: stored(room.cast())?,

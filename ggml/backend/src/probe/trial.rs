@@ -118,31 +118,37 @@ impl<'a> Trial<'a> {
         argument
     }
 
-    /// Holds the node against what was noted.
+    /// Holds the node against what was noted. It gives ggml's number for the op, and the form that is thereby proved.
     ///
     /// # Safety
-    /// It must be null, or the tensor that the constructor has made.
+    /// 1. `node` must be null, or the tensor that the constructor has made.
     pub unsafe fn judge(mut self, op: Op, node: *const RawTensor) -> Result<(Number, Form)> {
-        // SAFETY: the caller's promise. The names are string literals.
-        let (node, name, family) = unsafe {
-            let node = node.as_ref().ok_or("it makes no node")?;
-            (node, text((self.functions.ggml_op_desc)(node)), text((self.functions.ggml_op_name)(node.op)))
-        };
+        // SAFETY: obligation 1.
+        let node = unsafe { node.as_ref() }.ok_or("it makes no node")?;
+        // SAFETY: the node is valid, and its names are string literals.
+        let [name, family] =
+            unsafe { [text((self.functions.ggml_op_desc)(node)), text((self.functions.ggml_op_name)(node.op))] };
         if name != Some(op.name()) {
             return Err(format!("it makes a node of {}", name.unwrap_or("no name")).into());
         }
+
+        // A node of `UNARY` or `GLU` goes by the name of its function, whose number is its first parameter.
         let function = (name != family).then(|| u8::try_from(node.op_params[0])).transpose()?;
         let number = Number { op: node.op.try_into()?, function };
         if matches!(op, Op::NONE | Op::VIEW | Op::RESHAPE | Op::PERMUTE | Op::TRANSPOSE) {
             // Their shapes and strides say everything.
             return Ok((number, Form { op, parameters: u16::MAX, sources: u16::MAX }));
         }
+
+        // That number is expected too, and a parameter that this ggml ignores is not.
         if let Some(function) = function {
             self.parameters[0] = function.into();
         }
         if let Some(index) = self.later.filter(|&index| node.op_params[index] == 0) {
             self.parameters[index] = 0;
         }
+
+        // All else must be just as noted, with nothing more.
         if let Some(index) = (0..MAX_SOURCES).find(|&index| node.src[index] != self.sources[index]) {
             return Err(format!("its source {index} is not the expected one").into());
         }
