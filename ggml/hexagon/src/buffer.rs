@@ -49,6 +49,7 @@ impl BufferType for SharedType {
     }
 }
 
+/// One of ggml's buffers, of either [`SharedType`].
 struct Shared {
     device: HtpDevice,
     storage: Mutex<Storage>,
@@ -88,6 +89,8 @@ unsafe impl Buffer for Shared {
     unsafe fn set_tensor(&self, tensor: Tensor, offset: usize, data: &[u8]) -> Result<()> {
         let root = tensor.root();
         let stored = self.storage().prepare(root, data.len() == root.nbytes())?;
+
+        // An ordinary write waits for all of the DSP's work, which would stall a pipeline at each of its inputs.
         if stored.tiling.is_none() && self.has_own_event(tensor) {
             let start = stored.start + tensor.view_offset() + offset;
             if start + data.len() > stored.memory.len() {
@@ -147,6 +150,7 @@ impl Location {
     }
 }
 
+/// Finds a tensor for the DSP. A weight is put into tiles first, if it is not in them yet.
 pub fn locate(tensor: Tensor) -> Result<Location> {
     let buffer: &Shared = tensor.buffer().ok_or_else(|| format!("{tensor:?} is not in one of its buffers"))?;
     let root = tensor.root();

@@ -29,11 +29,13 @@ pub struct Npu {
 }
 
 impl Npu {
+    /// Opens a session, and logs what it has in the words of llama.cpp's own backend.
     pub fn open(
         name: &str,
         driver: Driver,
         options: &Options,
-        (settings, totals): (&Arc<Settings>, &Arc<Mutex<Totals>>),
+        settings: &Arc<Settings>,
+        totals: &Arc<Mutex<Totals>>,
         takes_turns: bool,
     ) -> Result<Self, Error> {
         let session = Session::open(driver, options)?;
@@ -45,24 +47,20 @@ impl Npu {
             vtcm_bytes >> 20
         );
         log::info!("{name} transport: {}", session.transport());
-        let settings = settings.clone();
-        let totals = totals.clone();
-        let is_profiled = options.trace != Trace::Off;
-        let (is_pipelined, profiles, programs) = Default::default();
         Ok(Self {
             name: name.into(),
             session,
-            settings,
-            is_profiled,
+            settings: settings.clone(),
+            is_profiled: options.trace != Trace::Off,
             takes_turns,
-            is_pipelined,
-            profiles,
-            programs,
-            totals,
+            is_pipelined: AtomicBool::new(false),
+            profiles: Mutex::new(None),
+            programs: Mutex::new(None),
+            totals: totals.clone(),
         })
     }
 
-    /// Whether the DSP can compute a node, and may.
+    /// Declines a node that the DSP cannot compute, or that the user has turned off.
     pub fn takes(&self, node: Tensor) -> Result<(), Refusal> {
         self.settings.admit(node)?;
         node::plan(*self.session.device(), node).map(drop)
@@ -73,10 +71,12 @@ impl Npu {
         tensor.buffer_name().is_some_and(|name| name.trim_end_matches(HOST_SUFFIX) == self.name)
     }
 
-    /// Whether a node and its sources all do. One that works [in place](in_place) may not.
+    /// Declines a node unless it and its sources all lie in this device's memory. One that works [in place](in_place)
+    /// may not.
     pub fn reaches(&self, node: Tensor) -> Result<(), Refusal> {
         // The kernel of IM2COL gives only a shape, and may be anywhere.
-        let mut used = node.sources().skip(usize::from(matches!(node.op(), Op::IM2COL | Op::IM2COL_3D))).chain([node]);
+        let unread_sources = usize::from(matches!(node.op(), Op::IM2COL | Op::IM2COL_3D));
+        let mut used = node.sources().skip(unread_sources).chain([node]);
         if used.all(|tensor| self.holds(tensor) || tensor.elements() == 0) {
             Ok(())
         } else {
@@ -101,10 +101,12 @@ impl Npu {
         self.programs.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// Changes or reads the totals of all devices.
     pub fn count<T>(&self, add: impl FnOnce(&mut Totals) -> T) -> T {
         add(&mut self.totals.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
+    /// Adds a report of the DSP's to the totals.
     pub fn record(&self, report: &Report) {
         if self.settings.verbose && report.repacked_bytes > 0 {
             log::debug!("{} has tiled {} bytes of weights for one use", self.name, report.repacked_bytes);

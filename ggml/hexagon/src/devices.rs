@@ -1,6 +1,6 @@
 //! `GGML_HEXAGON_DEVICES`: which ggml devices there are, and the NPUs of each.
 
-use htp_host::Error;
+use htp_host::{Error, variables};
 
 const MAX_DEVICES: usize = 16;
 /// NPUs and processes are numbered below this.
@@ -16,10 +16,14 @@ pub(crate) struct Entry {
 }
 
 impl Entry {
+    /// Whether some NPU is in both.
+    pub fn shares_an_npu(&self, other: &Self) -> bool {
+        self.npus.iter().any(|npu| other.npus.contains(npu))
+    }
+
     /// Whether the two have one name, or one process on some NPU.
     fn clashes_with(&self, other: &Self) -> bool {
-        let share_an_npu = self.npus.iter().any(|npu| other.npus.contains(npu));
-        self.name == other.name || (self.process == other.process && share_an_npu)
+        self.name == other.name || (self.process == other.process && self.shares_an_npu(other))
     }
 }
 
@@ -40,9 +44,8 @@ impl Default for Devices {
 impl Devices {
     /// Reads `GGML_HEXAGON_DEVICES`, or else its old name `GGML_HEXAGON_NDEV`.
     pub fn from_env() -> Result<Self, Error> {
-        let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty());
-        let new = variable("GGML_HEXAGON_DEVICES");
-        let old = variable("GGML_HEXAGON_NDEV");
+        let new = variables::from_env("DEVICES");
+        let old = variables::from_env("NDEV");
         let mut devices = match new.as_ref().or(old.as_ref()) {
             Some(text) => Self::parse(&text.to_string_lossy())?,
             None => Self::default(),

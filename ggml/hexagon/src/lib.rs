@@ -13,6 +13,7 @@ mod node;
 mod pipeline;
 mod privacy;
 mod reduce;
+mod schedule;
 mod settings;
 mod storage;
 mod stream;
@@ -89,16 +90,19 @@ impl Htp {
         let entries = &devices.entries;
         let open = |entry: &devices::Entry| {
             let mut options = options.clone();
-            (options.npus, options.own_process) = (entry.npus.clone(), entry.process > 0);
-            let takes_turns =
-                entries.iter().any(|other| other != entry && other.npus.iter().any(|npu| entry.npus.contains(npu)));
-            let npu = Npu::open(&entry.name, driver.clone(), &options, (&settings, &totals), takes_turns);
+            options.npus = entry.npus.clone();
+            // Process 0 is the one that every NPU has without asking.
+            options.own_process = entry.process > 0;
+            let takes_turns = entries.iter().any(|other| other != entry && other.shares_an_npu(entry));
+            let npu = Npu::open(&entry.name, driver.clone(), &options, &settings, &totals, takes_turns);
             npu.map(Arc::new).map_err(|error| match entries.len() {
                 1 => error,
                 _ => Error::Invalid(format!("{} of GGML_HEXAGON_DEVICES: {error}", entry.name)),
             })
         };
         let npus = entries.iter().map(open).collect::<Result<Vec<_>, _>>()?;
+
+        // ggml gets a device for each, and perhaps a second one for the first.
         let handle = |npu| HtpDevice::new(npu, npus.len());
         let mut handles = Vec::from_iter(npus.iter().map(|npu| Box::new(handle(npu)) as Box<dyn Device>));
         if matrices::is_needed() {

@@ -24,7 +24,9 @@ pub struct Recorded(pub Option<(Arc<Npu>, Mark)>);
 
 impl Event for Recorded {
     fn wait(&mut self) -> Result<()> {
-        self.0.take().into_iter().for_each(|(_, mark)| mark.wait());
+        if let Some((_, mark)) = self.0.take() {
+            mark.wait();
+        }
         Ok(())
     }
 }
@@ -41,6 +43,8 @@ impl Pipeline {
     }
 
     /// Has two devices copy a tensor once both are ready, if it is flat in their memory. Says whether they will.
+    ///
+    /// `earlier` is the pipeline of the source's stream, whose devices this one then depends on too.
     pub fn copy(&mut self, earlier: &Self, [(source, from), (target, to)]: [(&Arc<Npu>, Tensor); 2]) -> Result<bool> {
         let is_flat = |npu: &Npu, tensor: Tensor| npu.holds(tensor) && !tensor.is_weight() && !tensor.is_host();
         if Arc::ptr_eq(source, target) || !is_flat(source, from) || !is_flat(target, to) {

@@ -19,7 +19,7 @@ mod pool {
     pub const AVG: i32 = 1;
 }
 
-/// A tensor whose last dimension is 1, with that moved to `dim`.
+/// Inserts a dimension of size 1 at `dim`, and moves those after it outwards. The last, which must be 1, is dropped.
 fn with_unit(mut tensor: Tensor, dim: usize) -> Tensor {
     tensor.shape[dim..].rotate_right(1);
     tensor.strides[dim..].rotate_right(1);
@@ -28,7 +28,7 @@ fn with_unit(mut tensor: Tensor, dim: usize) -> Tensor {
 }
 
 impl Reader<'_> {
-    /// Its op, or `None` if it is not one of these.
+    /// The node's op, or `None` if it is not one of this file's.
     pub(super) fn of_images(&mut self) -> Result<Option<Op>, Refusal> {
         Ok(Some(match self.node.op() {
             GgmlOp::CONV_2D => Op::Conv2d { kernel: self.take(0)?, images: self.take(1)?, sliding: self.sliding(2)? },
@@ -41,12 +41,14 @@ impl Reader<'_> {
                 channels: self.size(9)?,
                 sliding: self.sliding(3)?,
             },
+            // A signal is an image of one line.
             GgmlOp::CONV_TRANSPOSE_1D => {
                 self.result = with_unit(self.result, 1);
                 let kernel = with_unit(self.take(0)?, 1);
                 let images = with_unit(self.take(1)?, 1);
                 Op::TransposedConv2d { kernel, images, stride: [self.size(0)?, 1] }
             }
+            // It has one stride for both dimensions.
             GgmlOp::CONV_TRANSPOSE_2D => {
                 Op::TransposedConv2d { kernel: self.take(0)?, images: self.take(1)?, stride: self.sizes([0, 0])? }
             }
@@ -61,14 +63,18 @@ impl Reader<'_> {
             }
             GgmlOp::POOL_1D => {
                 let [window, stride, padding] = self.sizes([1, 2, 3])?;
-                self.pool([[window, 1], [stride, 1], [padding, 0]], Pooling::MeanInside)?
+                self.pool([window, 1], [stride, 1], [padding, 0], Pooling::MeanInside)?
             }
             GgmlOp::POOL_2D => {
-                self.pool([self.sizes([1, 2])?, self.sizes([3, 4])?, self.sizes([5, 6])?], Pooling::Mean)?
+                let window = self.sizes([1, 2])?;
+                let stride = self.sizes([3, 4])?;
+                let padding = self.sizes([5, 6])?;
+                self.pool(window, stride, padding, Pooling::Mean)?
             }
             GgmlOp::UPSCALE => self.resize()?,
             GgmlOp::PAD_REFLECT_1D => Op::Reflect { x: self.take(0)?, before: self.size(0)? },
             GgmlOp::GROUP_NORM => Op::GroupNorm { x: self.take(0)?, groups: self.size(0)?, epsilon: self.float(1) },
+            // A result that is padded beyond the width in its parameter is declined.
             GgmlOp::TIMESTEP_EMBEDDING if self.size(0)? == self.result.shape[0] => {
                 Op::TimestepEmbedding { times: self.take(0)?, max_period: self.int(1) as f32 }
             }
@@ -82,37 +88,52 @@ impl Reader<'_> {
         }))
     }
 
-    /// From the first parameters: the strides, the paddings and the dilations of so many dimensions.
+    /// Reads the first parameters: the strides of so many dimensions, then their paddings, and then their dilations.
     fn sliding(&self, dims: usize) -> Result<Sliding, Refusal> {
         let mut sliding = Sliding::PLAIN;
         for dim in 0..dims {
-            let [stride, padding, dilation] = self.sizes([dim, dims + dim, 2 * dims + dim])?;
-            (sliding.stride[dim], sliding.padding[dim], sliding.dilation[dim]) = (stride, padding, dilation);
+            sliding.stride[dim] = self.size(dim)?;
+            sliding.padding[dim] = self.size(dims + dim)?;
+            sliding.dilation[dim] = self.size(2 * dims + dim)?;
         }
         Ok(sliding)
     }
 
-    /// For patches, the first source gives only that.
+    /// The shape of the first source. Patches need no more of their kernel, so it is not taken.
     fn kernel_shape(&self) -> Result<[usize; 4], Refusal> {
         Ok(self.node.src(0).ok_or("an input is missing")?.ne())
     }
 
-    /// A convolution in one dimension gets a second, of size 1.
+    /// ggml's `IM2COL`, in one dimension or in two.
     fn patches(&mut self) -> Result<Op, Refusal> {
-        let (taps, mut images) = (self.kernel_shape()?, self.take(1)?);
-        let mut kernel = [taps[0], taps[1]];
+        let [width, height, ..] = self.kernel_shape()?;
+        let mut images = self.take(1)?;
+        let mut kernel = [width, height];
         let mut stride = self.sizes([0, 1])?;
         let mut padding = self.sizes([2, 3])?;
         let mut dilation = self.sizes([4, 5])?;
-        if self.int(6) == 0 {
-            (kernel[1], stride[1], padding[1], dilation[1]) = (1, 1, 0, 1);
-            (images, self.result) = (with_unit(images, 1), with_unit(self.result, 2));
+        let is_2d = self.int(6) != 0;
+        if !is_2d {
+            // A signal is an image of one line, down which nothing moves.
+            kernel[1] = 1;
+            stride[1] = 1;
+            padding[1] = 0;
+            dilation[1] = 1;
+            images = with_unit(images, 1);
+            self.result = with_unit(self.result, 2);
         }
         Ok(Op::Patches { images, kernel, stride, padding, dilation })
     }
 
-    /// ggml's two ops differ in their `mean`.
-    fn pool(&mut self, [window, stride, padding]: [[usize; 2]; 3], mean: Pooling) -> Result<Op, Refusal> {
+    /// Pooling by the maximum or by the `mean`, in which ggml's `POOL_2D` counts the padding and its `POOL_1D` does
+    /// not.
+    fn pool(
+        &mut self,
+        window: [usize; 2],
+        stride: [usize; 2],
+        padding: [usize; 2],
+        mean: Pooling,
+    ) -> Result<Op, Refusal> {
         let pooling = match self.int(0) {
             pool::MAX => Pooling::Max,
             pool::AVG => mean,
@@ -123,6 +144,7 @@ impl Reader<'_> {
         Ok(Op::Pool { images: self.take(0)?, window, sliding, pooling })
     }
 
+    /// ggml's `UPSCALE`, whose one parameter is a mode with flags beside it.
     fn resize(&mut self) -> Result<Op, Refusal> {
         let interpolation = match self.int(0) & !scale_mode::ALIGN_CORNERS {
             scale_mode::NEAREST => Interpolation::Nearest,

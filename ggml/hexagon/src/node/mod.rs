@@ -1,14 +1,19 @@
 //! ggml's nodes in the planner's terms.
+//!
+//! A node has *sources*, and sixteen words of *parameters*. Which is which follows from ggml's constructor for its op, and
+//! the table in `ggml/backend/src/probe/ops.rs` has proved that of the running ggml.
 
 mod images;
+mod reader;
 mod sequences;
 
 use ggml_backend::{Op as GgmlOp, Refusal, Tensor, Type};
 use htp_host::{Binary, DataType, Device, Norm, Op, Plan, Rope, RopeMode, Triangle, Unary};
+use reader::Reader;
 
 const NO_KERNEL: Refusal = Refusal::Borrowed("the DSP library has no kernel for it");
-/// The slope of ggml's quick GELU.
-const QUICK: f32 = 1.702;
+/// ggml's quick GELU is `x sigmoid(x × this)`.
+const QUICK_GELU_SLOPE: f32 = 1.702;
 
 /// The values of ggml's `GGML_ROPE_TYPE_*`.
 mod rope_type {
@@ -23,7 +28,7 @@ mod rope_type {
 const TRIANGLES: [Triangle; 4] =
     [Triangle::UpperAndDiagonal, Triangle::Upper, Triangle::LowerAndDiagonal, Triangle::Lower];
 
-/// A type as the DSP library knows it.
+/// A type as the DSP library knows it: the one with the same name and the same blocks.
 pub fn data_type(ty: Type) -> Option<DataType> {
     // Forks of ggml have types of their own under the numbers that it has added lately.
     let is_same = |known: &DataType| {
@@ -64,74 +69,34 @@ pub fn plan(device: Device, node: Tensor) -> Result<Plan, Refusal> {
 
 /// Declines a node whose quantised weights are not stored as its plan needs them.
 pub fn check_tiles(node: Tensor, inputs: &[Input], plan: &Plan) -> Result<(), Refusal> {
-    let sources = inputs.iter().filter_map(|input| node.src(input.source)).enumerate();
-    for (index, tensor) in
-        sources.chain([(usize::MAX, node)]).filter(|(_, tensor)| tensor.is_weight() && tensor.ty().block_len() > 1)
-    {
-        match (tensor.is_host(), plan.takes_tiles(index)) {
-            (false, false) => return Err("its quantised operand is a weight, and so is stored in tiles".into()),
-            // The whole table would be tiled for each token. The CPU reads the few rows in place.
-            (true, true) if node.op() == GgmlOp::GET_ROWS => return Err("its table is in the CPU's memory".into()),
-            _ => {}
+    let sources = inputs.iter().filter_map(|input| node.src(input.source));
+    let wishes = sources.enumerate().map(|(index, tensor)| (tensor, plan.takes_tiles(index)));
+    // No plan writes tiles.
+    for (tensor, takes_tiles) in wishes.chain([(node, false)]) {
+        if !tensor.is_weight() || tensor.ty().block_len() <= 1 {
+            continue;
+        }
+        let is_in_tiles = !tensor.is_host();
+        if is_in_tiles && !takes_tiles {
+            return Err("its quantised operand is a weight, and so is stored in tiles".into());
+        }
+        // The whole table would be tiled for each token. The CPU reads the few rows in place.
+        if !is_in_tiles && takes_tiles && node.op() == GgmlOp::GET_ROWS {
+            return Err("its table is in the CPU's memory".into());
         }
     }
     Ok(())
 }
 
+/// Finds the op that a node stands for. Whether the DSP can run that is for the planner to say.
 pub fn translate(node: Tensor) -> Result<Translated, Refusal> {
     let mut reader = Reader { node, inputs: Vec::new(), result: describe(node)? };
     let op = reader.op()?;
     Ok(Translated { op, inputs: reader.inputs, result: reader.result })
 }
 
-/// Reads a node, and notes its sources in the order in which they are asked for.
-struct Reader<'a> {
-    node: Tensor<'a>,
-    inputs: Vec<Input>,
-    result: htp_host::Tensor,
-}
-
 impl Reader<'_> {
-    fn peek(&self, source: usize) -> Result<htp_host::Tensor, Refusal> {
-        describe(self.node.src(source).ok_or("an input is missing")?)
-    }
-
-    fn take(&mut self, source: usize) -> Result<htp_host::Tensor, Refusal> {
-        self.inputs.push(Input { source, skipped: 0 });
-        self.peek(source)
-    }
-
-    /// The first source, with the type of the tiles that it is stored in. A view has those of its root.
-    fn weights(&mut self) -> Result<htp_host::Tensor, Refusal> {
-        let weights = self.take(0)?;
-        let root = self.node.src(0).and_then(|weights| describe(weights.root()).ok());
-        let root = root.filter(|root| root.data_type == weights.data_type).unwrap_or(weights);
-        Ok(htp_host::Tensor { data_type: root.with_fastest_tiles().data_type, ..weights })
-    }
-
-    fn optional(&mut self, source: usize) -> Result<Option<htp_host::Tensor>, Refusal> {
-        self.node.src(source).map(|_| self.take(source)).transpose()
-    }
-
-    fn int(&self, index: usize) -> i32 {
-        self.node.op_params()[index]
-    }
-
-    fn float(&self, index: usize) -> f32 {
-        f32::from_bits(self.int(index) as u32)
-    }
-
-    fn sizes<const N: usize>(&self, indices: [usize; N]) -> Result<[usize; N], Refusal> {
-        if indices.iter().any(|&index| self.int(index) < 0) {
-            return Err("a size is negative".into());
-        }
-        Ok(indices.map(|index| self.int(index) as usize))
-    }
-
-    fn size(&self, index: usize) -> Result<usize, Refusal> {
-        self.sizes([index]).map(|[size]| size)
-    }
-
+    /// The node's op. Each arm takes the sources in the order of the op's fields.
     fn op(&mut self) -> Result<Op, Refusal> {
         let op = self.node.op();
         if let Some(function) = self.unary(op) {
@@ -189,7 +154,9 @@ impl Reader<'_> {
             GgmlOp::CPY | GgmlOp::CONT | GgmlOp::DUP => Op::Copy { x: self.take(0)? },
             GgmlOp::REPEAT => Op::Repeat { x: self.take(0)? },
             GgmlOp::CONCAT => Op::Concat { a: self.take(0)?, b: self.take(1)?, dimension: self.size(0)? },
+            // The padding before and after each dimension alternate. That after follows from the shape of the result.
             GgmlOp::PAD => Op::Pad { x: self.take(0)?, before: self.sizes([0, 2, 4, 6])?, circular: self.int(8) != 0 },
+            // A roll is a circular pad that adds nothing. A negative shift is the same as one the other way round.
             GgmlOp::ROLL => {
                 let shift =
                     |dim: usize| (self.int(dim) as isize).rem_euclid(self.result.shape[dim].max(1) as isize) as usize;
@@ -207,13 +174,18 @@ impl Reader<'_> {
         })
     }
 
-    /// Beside quantised weights, activations keep fp32's range on both engines,
-    /// and HMX leaves them more bits than HVX, or the CPU, does.
+    /// Whether a product asks for more range than fp16 has, and so must keep off HMX.
     fn precise(&self) -> bool {
-        let asks = |param: usize| self.node.asks_for_range(param);
-        asks(0) || (asks(3) && self.peek(0).is_ok_and(|weights| weights.data_type.tiles().is_none()))
+        /// The parameters that hold the precision of the sums, and that of the activations.
+        const SUMS: usize = 0;
+        const ACTIVATIONS: usize = 3;
+        // Beside quantised weights, activations keep fp32's range on both engines, and HMX leaves them more bits than
+        // HVX, or the CPU, does.
+        let has_float_weights = || self.peek(0).is_ok_and(|weights| weights.data_type.tiles().is_none());
+        self.node.asks_for_range(SUMS) || (self.node.asks_for_range(ACTIVATIONS) && has_float_weights())
     }
 
+    /// The function of an op that treats each element alone, or `None` for any other.
     fn unary(&self, op: GgmlOp) -> Option<Unary> {
         Some(match op {
             GgmlOp::SCALE => Unary::Affine { scale: self.float(0), bias: self.float(1) },
@@ -233,7 +205,7 @@ impl Reader<'_> {
             GgmlOp::RELU => Unary::Relu,
             GgmlOp::SIGMOID => Unary::Sigmoid,
             GgmlOp::GELU => Unary::Gelu,
-            GgmlOp::GELU_QUICK => Unary::Swish { slope: QUICK },
+            GgmlOp::GELU_QUICK => Unary::Swish { slope: QUICK_GELU_SLOPE },
             GgmlOp::GELU_ERF => Unary::GeluErf,
             GgmlOp::SILU => Unary::Swish { slope: 1.0 },
             GgmlOp::HARDSWISH => Unary::HardSwish,
@@ -259,12 +231,13 @@ impl Reader<'_> {
         Ok(Op::Binary { a: self.take(0)?, b: self.take(1)?, operation })
     }
 
+    /// What a gated linear unit does with its two operands, or `None` for any other op.
     fn gate(&self, op: GgmlOp) -> Option<Binary> {
         Some(match op {
             GgmlOp::REGLU => Binary::Gated(Unary::Relu),
             GgmlOp::GEGLU => Binary::Gated(Unary::Gelu),
             GgmlOp::GEGLU_ERF => Binary::Gated(Unary::GeluErf),
-            GgmlOp::GEGLU_QUICK => Binary::Gated(Unary::Swish { slope: QUICK }),
+            GgmlOp::GEGLU_QUICK => Binary::Gated(Unary::Swish { slope: QUICK_GELU_SLOPE }),
             GgmlOp::SWIGLU => Binary::Gated(Unary::Swish { slope: 1.0 }),
             GgmlOp::SWIGLU_OAI => Binary::ClampedSwish { slope: self.float(2), limit: self.float(3), bias: 1.0 },
             GgmlOp::SWIGLU_CLAMP => Binary::ClampedSwish { slope: 1.0, limit: self.float(3), bias: 0.0 },
@@ -272,16 +245,16 @@ impl Reader<'_> {
         })
     }
 
+    /// A gated linear unit. With one source, its operands are the two halves of each row.
     fn gated(&mut self, operation: Binary) -> Result<Op, Refusal> {
         if self.node.src(1).is_some() {
             return self.binary(operation);
         }
-        // The two halves of each row.
         let half = htp_host::Tensor { shape: self.result.shape, ..self.peek(0)? };
-        let second = half.shape[0] * half.strides[0];
-        let swapped = self.int(1) != 0;
-        self.inputs
-            .extend([swapped, !swapped].map(|is_second| Input { source: 0, skipped: usize::from(is_second) * second }));
+        let first_half = Input { source: 0, skipped: 0 };
+        let second_half = Input { source: 0, skipped: half.shape[0] * half.strides[0] };
+        let is_swapped = self.int(1) != 0;
+        self.inputs.extend(if is_swapped { [second_half, first_half] } else { [first_half, second_half] });
         Ok(Op::Binary { a: half, b: half, operation })
     }
 
@@ -289,8 +262,11 @@ impl Reader<'_> {
         Ok(Op::Norm { x: self.take(0)?, weight: None, norm, epsilon: self.float(0) })
     }
 
+    /// The angles. ggml calls the turns `beta_fast` and `beta_slow`, the extrapolation `ext_factor`, and the magnitude
+    /// `attn_factor`.
     fn rope(&self) -> Result<Rope, Refusal> {
-        let [columns, offset] = self.sizes([1, 15])?;
+        let columns = self.size(1)?;
+        let offset = self.size(15)?;
         let sections = || self.sizes([11, 12, 13, 14]);
         let mode = match self.int(2) {
             rope_type::NORMAL => RopeMode::Adjacent,
@@ -315,6 +291,7 @@ impl Reader<'_> {
         })
     }
 
+    /// ggml's `SET`, or if it `adds`, its `ACC`.
     fn insert(&mut self, adds: bool) -> Result<Op, Refusal> {
         let place = htp_host::Place { offset: self.size(3)?, strides: self.sizes([0, 1, 2])? };
         Ok(Op::Insert { base: self.take(0)?, part: self.take(1)?, place, adds, in_place: self.int(4) != 0 })

@@ -1,16 +1,18 @@
 //! The nodes that carry something from token to token, or from layer to layer: attention, recurrences and hyper-connections.
 
-use super::{Input, Reader};
+use super::Reader;
 use ggml_backend::{Op as GgmlOp, Refusal};
 use htp_host::{Attention, Op, Tensor};
 use std::ops::Range;
 
-/// Of the mixes of a hyper-connection, the columns for the matrix; and of its three scales, the one for those.
+/// A hyper-connection has 24 *mixes* for a token: 4 to merge its streams, 4 to update them, and these for the matrix
+/// that mixes them.
 const MATRIX_MIXES: Range<usize> = 8..24;
+/// It has a scale for each of those three parts. This is the matrix's.
 const MATRIX_SCALE: Range<usize> = 2..3;
 
 impl Reader<'_> {
-    /// Its op, or `None` if it is not one of these.
+    /// The node's op, or `None` if it is not one of this file's.
     pub(super) fn of_sequences(&mut self) -> Result<Option<Op>, Refusal> {
         Ok(Some(match self.node.op() {
             GgmlOp::FLASH_ATTN_EXT => self.attention()?,
@@ -88,11 +90,13 @@ impl Reader<'_> {
         }))
     }
 
+    /// Plain attention, or the sparse kind if it has lists of rows or a table of biases.
     fn attention(&mut self) -> Result<Op, Refusal> {
         let queries = self.take(0)?;
         let keys = self.take(1)?;
         let values = self.take(2)?;
-        let (mask, sinks) = (self.optional(3)?, self.optional(4)?);
+        let mask = self.optional(3)?;
+        let sinks = self.optional(4)?;
         let rows = self.optional(5)?;
         let biases = self.optional(6)?;
         let bins = self.optional(7)?;
@@ -104,6 +108,7 @@ impl Reader<'_> {
         Ok(Op::SparseAttention { queries, keys, values, mask, sinks, rows, biases, bins, scores })
     }
 
+    /// The gated delta rule, with a replay if it has pending tokens.
     fn delta_net(&mut self) -> Result<Op, Refusal> {
         let queries = self.take(0)?;
         let keys = self.take(1)?;
@@ -129,31 +134,9 @@ impl Reader<'_> {
         })
     }
 
-    /// The state of linear attention, which ggml has as a row for each sequence.
+    /// Takes the state of linear attention as a square for each head. ggml has it as one row for each sequence.
     fn state(&mut self, source: usize) -> Result<Tensor, Refusal> {
         let sequences = self.peek(source)?.shape[1];
         self.reshaped(source, |[size, heads, ..]| [size, size, heads, sequences])
-    }
-
-    /// A source with no gaps, in a shape that follows from that of the first.
-    fn reshaped(&mut self, source: usize, shape: impl Fn([usize; 4]) -> [usize; 4]) -> Result<Tensor, Refusal> {
-        let tensor = self.take(source)?;
-        let reshaped = Tensor::contiguous(tensor.data_type, shape(self.peek(0)?.shape));
-        let own_extent = Tensor::contiguous(tensor.data_type, tensor.shape).extent();
-        if [tensor.extent(), reshaped.extent()] != [own_extent; 2] {
-            return Err(format!("{tensor} is not {reshaped} with no gaps").into());
-        }
-        Ok(reshaped)
-    }
-
-    /// Some columns of a source.
-    fn columns(&mut self, source: usize, columns: Range<usize>) -> Result<Tensor, Refusal> {
-        let mut tensor = self.peek(source)?;
-        if tensor.shape[0] < columns.end {
-            return Err(format!("{tensor} has too few columns").into());
-        }
-        self.inputs.push(Input { source, skipped: columns.start * tensor.strides[0] });
-        tensor.shape[0] = columns.len();
-        Ok(tensor)
     }
 }
