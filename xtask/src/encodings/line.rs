@@ -11,9 +11,6 @@ pub const VERSIONS: [u32; 6] = [68, 69, 73, 75, 79, 81];
 /// For each of [`VERSIONS`], its itineraries by name.
 pub type Itineraries<'a> = [HashMap<&'a str, Itinerary<'a>>];
 
-/// From this version the decoder lets the permute unit do any shift, so that choice needs no class of its own.
-const PERMUTE_SHIFTS_SINCE: u32 = 79;
-
 /// The width of half a duplex.
 const HALF_BITS: usize = 13;
 
@@ -113,7 +110,7 @@ fn class(instruction: &Instruction, since: u32, itineraries: &[&Itinerary]) -> R
         [ANY_PAIR] => "alu2",
         [ALL_UNITS] => "all",
         [SHIFT] => "shift",
-        [SHIFT_OR_PERMUTE] if since >= PERMUTE_SHIFTS_SINCE => "shift",
+        [SHIFT_OR_PERMUTE] => "shiftperm",
         [PERMUTE] => "perm",
         [SHIFT_AND_PERMUTE] => "perm2",
         [MULTIPLIER] if instruction.kind == "TypeCVI_VX_LATE" => "mpylate",

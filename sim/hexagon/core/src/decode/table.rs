@@ -51,7 +51,10 @@ impl Class {
             "free" => (&[0], false),
             "alu" | "mem" => (&[SHIFT, PERMUTE, MULTIPLY0, MULTIPLY1], false),
             "alu2" | "mem2" => (&[SHIFT | PERMUTE, MULTIPLY0 | MULTIPLY1], false),
+            // The V79 manual lets the permute unit do any shift. LLVM lets it do only those of `shiftperm`, and no device
+            // has shown more, so the stricter reading holds.
             "shift" => (&[SHIFT], true),
+            "shiftperm" => (&[SHIFT, PERMUTE], true),
             "perm" | "unaligned" => (&[PERMUTE], true),
             "perm2" => (&[SHIFT | PERMUTE], true),
             "mpy" | "mpywide" => (&[MULTIPLY0, MULTIPLY1], true),
@@ -64,10 +67,9 @@ impl Class {
         Self::Hvx { units, early, wide_on_v68: name == "mpywide" }
     }
 
-    /// The sets of HVX units that would do. From v79 the permute unit can shift too.
+    /// The sets of HVX units that would do.
     pub fn units(self, arch: crate::Arch) -> &'static [u8] {
         match self {
-            Self::Hvx { units: [SHIFT], .. } if arch >= crate::Arch::V79 => &[SHIFT, PERMUTE],
             Self::Hvx { wide_on_v68: true, .. } if arch == crate::Arch::V68 => &[MULTIPLY0 | MULTIPLY1],
             Self::Hvx { units, .. } => units,
             _ => &[0],

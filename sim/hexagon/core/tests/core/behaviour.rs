@@ -207,6 +207,22 @@ fn illegal_packets_are_refused() {
 }
 
 #[test]
+fn only_a_few_new_instructions_leave_the_shift_unit_free() {
+    let joined = |instructions: &str| {
+        let words = assemble(instructions);
+        [words[0] & !0x8000, words[1]]
+    };
+    for instructions in ["v1.w=vasl(v0.w,r0)\nv2.w=vasr(v0.w,r0)", "v1.qf32=vadd(v0.sf,v0.sf)\nv2.sf=v0.qf32"] {
+        let words = joined(instructions);
+        for arch in [Arch::V75, Arch::V79, Arch::V81] {
+            let error = code_error(run_words(config(arch), &words)).to_string();
+            assert!(error.contains("compete for an HVX unit"), "{instructions} on {arch}: {error}");
+        }
+    }
+    finish(Arch::V81, "{ v1.qf32=vneg(v0.sf); v2.w=vasr(v0.w,r0) }");
+}
+
+#[test]
 fn no_code_panics_the_simulator() {
     let mut source = Packets { random: Random(4), forms: forms(), pointer: DATA };
     let mut code = CodeCache::new(config(Arch::V81));

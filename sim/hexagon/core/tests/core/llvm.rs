@@ -1,8 +1,9 @@
 //! The decoder against LLVM's disassembler.
 
+use crate::machine::{BASE, Flat, assemble, config};
 use crate::random::{Packets, Random, forms};
 use crate::tools;
-use hexagon_core::{CodeError, disassemble};
+use hexagon_core::{Arch, CodeCache, CodeError, Fault, Stop, Thread, disassemble};
 use std::fmt::Write;
 use std::path::Path;
 use std::process::Command;
@@ -141,4 +142,30 @@ fn forms_begin_with_the_version_that_llvm_says() {
         compared += 1;
     }
     assert!(compared > 2000, "LLVM accepted only {compared} packets");
+}
+
+#[test]
+#[ignore = "needs llvm-mc 22"]
+fn two_shifts_share_a_packet_only_where_llvm_lets_them() {
+    let llvm_mc = tools::llvm_mc();
+    let shift = assemble("v31.w=vasl(v30.w,v29.w)")[0];
+    for (arch, expected_to_share) in [(Arch::V75, 0), (Arch::V79, 0), (Arch::V81, 19)] {
+        // Each form with zeros in all its fields, and then that shift.
+        let mut shifts = forms();
+        shifts.retain(|form| ["shift", "shiftperm"].contains(&form.class));
+        shifts.retain(|form| form.since.parse::<u32>().unwrap() <= arch as u32);
+        let fixed_bits = |bits: &str| bits.bytes().fold(0, |word, bit| word << 1 | u32::from(bit == b'1'));
+        let packets = Vec::from_iter(shifts.iter().map(|form| vec![fixed_bits(form.bits) | 1 << 14, shift]));
+
+        let mut sharing = 0;
+        for (words, theirs) in packets.iter().zip(llvm_text(&llvm_mc, &arch.to_string(), &packets)) {
+            let mut thread = Thread::new();
+            thread.set_pc(BASE);
+            let stop = thread.run(&mut CodeCache::new(config(arch)), &mut Flat::new(words, 0x100), 1);
+            let is_refused = matches!(stop, Stop::Fault { fault: Fault::Code(CodeError::IllegalPacket(_)), .. });
+            assert_eq!(is_refused, theirs.is_none(), "{} on {arch}", disassemble(words, 0).unwrap());
+            sharing += usize::from(!is_refused);
+        }
+        assert_eq!(sharing, expected_to_share, "on {arch}");
+    }
 }
