@@ -3,20 +3,11 @@
 
 use crate::models::{build_hexrock, report};
 use anyhow::{Result, ensure};
+use hexagon_socs::Chip;
 use rayon::prelude::*;
 use serde_json::Value;
 
-pub const SNAPDRAGONS: [&str; 8] = [
-    "sim:qcs6490",
-    "sim:8gen1",
-    "sim:x-elite",
-    "sim:8gen2",
-    "sim:8s-gen3",
-    "sim:8gen3",
-    "sim:8-elite",
-    "sim:8-elite-gen5",
-];
-/// Their simulator has no seed.
+/// Rockchip's simulator has no seed.
 const BOARDS: [&str; 3] = ["sim:rk3588", "sim:rk3588-rocket", "sim:rk3576"];
 /// How the default model's reply to the default prompt starts on the CPU, and the tokens that make it.
 const REPLY: (&str, &str) = ("The capital of France is Paris", "6");
@@ -32,7 +23,8 @@ pub fn run(args: &Args) -> Result<()> {
     build_hexrock()?;
     // It fetches the model, which the others would all do at once.
     report(&["run", "--target", "cpu", "-n", "1"])?;
-    let seeded = (0..args.seeds).flat_map(|seed| SNAPDRAGONS.map(|target| (target, seed)));
+    let snapdragons = Vec::from_iter(Chip::sold().map(|chip| format!("sim:{}", chip.own_name())));
+    let seeded = (0..args.seeds).flat_map(|seed| snapdragons.iter().map(move |target| (target.as_str(), seed)));
     let trials = Vec::from_iter(BOARDS.map(|target| (target, 0)).into_iter().chain(seeded));
     println!("| Target (simulated) | Seed | Tokens | Mean KL | Limit | Result |\n|---|---:|---:|---:|---:|---|");
     let failures = trials.iter().par_bridge().filter(|&&(target, seed)| !passes(target, seed)).count();

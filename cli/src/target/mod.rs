@@ -12,6 +12,7 @@ use crate::plugins::Plugins;
 use anyhow::{Context, Result, anyhow};
 use clap::builder::PossibleValuesParser;
 use ggml_backend::{Refusal, Registry, Tensor, Type};
+use hexagon_sim::Chip;
 use hexrock_base::say;
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -19,32 +20,23 @@ use std::any::Any;
 use std::collections::BTreeMap;
 use std::fmt;
 use std::process::Command;
+use std::sync::LazyLock;
 
 /// Opens the target of that name, or says why it is absent.
 type Open = fn(name: &str, args: &Args) -> Result<Box<dyn Npu>>;
 
 /// The names of simulators start with `sim:`. `auto` tries the others in this order.
-const NPUS: &[(&str, Open)] = &[
-    ("htp", hexagon::open_device),
-    ("rknpu", rknpu::open),
-    ("sim:v68", hexagon::open_simulator),
-    ("sim:v69", hexagon::open_simulator),
-    ("sim:v73", hexagon::open_simulator),
-    ("sim:v75", hexagon::open_simulator),
-    ("sim:v79", hexagon::open_simulator),
-    ("sim:v81", hexagon::open_simulator),
-    ("sim:qcs6490", hexagon::open_simulator),
-    ("sim:8gen1", hexagon::open_simulator),
-    ("sim:x-elite", hexagon::open_simulator),
-    ("sim:8gen2", hexagon::open_simulator),
-    ("sim:8s-gen3", hexagon::open_simulator),
-    ("sim:8gen3", hexagon::open_simulator),
-    ("sim:8-elite", hexagon::open_simulator),
-    ("sim:8-elite-gen5", hexagon::open_simulator),
-    ("sim:rk3588", rknpu::open),
-    ("sim:rk3588-rocket", rknpu::open),
-    ("sim:rk3576", rknpu::open),
-];
+static NPUS: LazyLock<Vec<(String, Open)>> = LazyLock::new(|| {
+    let mut npus: Vec<(String, Open)> = vec![("htp".into(), hexagon::open_device), ("rknpu".into(), rknpu::open)];
+    let versions = Chip::sold().filter_map(Chip::version_name);
+    for name in versions.chain(Chip::sold().map(Chip::own_name)) {
+        npus.push((format!("sim:{name}"), hexagon::open_simulator));
+    }
+    for name in ["sim:rk3588", "sim:rk3588-rocket", "sim:rk3576"] {
+        npus.push((name.into(), rknpu::open));
+    }
+    npus
+});
 
 const FALLBACK: &str = "sim:v79";
 
@@ -73,12 +65,12 @@ pub struct Args {
 }
 
 fn names() -> impl Iterator<Item = &'static str> {
-    ["auto", "cpu"].into_iter().chain(NPUS.iter().map(|(name, _)| *name))
+    ["auto", "cpu"].into_iter().chain(NPUS.iter().map(|(name, _)| name.as_str()))
 }
 
 /// The targets that are devices.
 pub(crate) fn real_npus() -> impl Iterator<Item = &'static str> {
-    NPUS.iter().map(|(name, _)| *name).filter(|name| !name.starts_with("sim:"))
+    NPUS.iter().map(|(name, _)| name.as_str()).filter(|name| !name.starts_with("sim:"))
 }
 
 /// Whether a target is a Rockchip NPU, real or simulated.
@@ -132,7 +124,7 @@ impl Args {
 
     fn open_npu(&self, name: &str) -> Result<Target> {
         llama::start()?;
-        let &(name, open) = NPUS.iter().find(|(known, _)| *known == name).context("unknown target")?;
+        let (name, open) = NPUS.iter().find(|(known, _)| known == name).context("unknown target")?;
         let npu = open(name, self).with_context(|| format!("cannot open the target {name}"))?;
         Ok(Target { name, npu: Some(npu) })
     }

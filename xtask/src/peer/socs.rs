@@ -5,6 +5,7 @@
 use super::tables;
 use crate::plugin::Plugin;
 use anyhow::Result;
+use hexagon_socs::Chip;
 use rayon::prelude::*;
 use std::path::Path;
 
@@ -12,18 +13,6 @@ use std::path::Path;
 const PROMPT_TOKENS: usize = 128;
 /// The cached positions that a generated token attends to.
 const POSITIONS: usize = 512;
-
-/// Each SoC's name, and the simulator's.
-const SOCS: [(&str, &str); 8] = [
-    ("QCS6490", "qcs6490"),
-    ("8 Gen 1", "8gen1"),
-    ("8 Gen 2", "8gen2"),
-    ("8s Gen 3", "8s-gen3"),
-    ("X Elite", "x-elite"),
-    ("8 Gen 3", "8gen3"),
-    ("8 Elite", "8-elite"),
-    ("8 Elite Gen 5", "8-elite-gen5"),
-];
 
 /// An SoC, and tokens a second in prefill and in decode as their source gives them. `docs/performance.md` names the sources.
 type Published = (&'static str, [&'static str; 2]);
@@ -92,7 +81,9 @@ fn with_comma(value: f64) -> String {
 /// Prints a table for each model. `on_any_soc` is our backend with all its DSP libraries.
 pub fn print(program: &Path, on_any_soc: &Plugin) -> Result<()> {
     for model in &MODELS {
-        let row = |&(title, soc): &(&str, &str)| {
+        let row = |chip: &Chip| {
+            let title = chip.soc().title;
+            let soc = chip.own_name();
             let [prefill, decode] = model.speeds(program, &on_any_soc.on_soc(soc))?;
             let cells = |all: &[Published]| all.iter().find(|row| row.0 == soc).map_or(["-"; 2], |row| row.1);
             let [qairt_prefill, qairt_decode] = cells(model.qairt);
@@ -102,7 +93,7 @@ pub fn print(program: &Path, on_any_soc: &Plugin) -> Result<()> {
                 "| {title} | {prefill} | {qairt_prefill} | {c_prefill} | {decode:.1} | {qairt_decode} | {c_decode} |"
             ))
         };
-        let rows = SOCS.par_iter().map(row).collect::<Result<Vec<_>>>()?;
+        let rows = Vec::from_iter(Chip::sold()).par_iter().map(row).collect::<Result<Vec<_>>>()?;
         println!(
             "| {} | Prefill: ours, modelled | QAIRT, measured | C, measured | Decode: ours, modelled | QAIRT, measured | C, measured |",
             model.title
@@ -118,14 +109,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_snapdragon_has_a_row_and_every_published_figure_a_place() {
-        let mut targets = SOCS.map(|(_, soc)| format!("sim:{soc}"));
-        let mut all = crate::socs::SNAPDRAGONS;
-        targets.sort();
-        all.sort_unstable();
-        assert_eq!(targets, all);
+    fn every_published_figure_has_a_row() {
         for (soc, _) in MODELS.iter().flat_map(|model| model.qairt.iter().chain(model.c_backend)) {
-            assert!(SOCS.iter().any(|(_, known)| known == soc), "{soc}");
+            assert!(Chip::sold().any(|chip| chip.own_name() == *soc), "{soc}");
         }
     }
 

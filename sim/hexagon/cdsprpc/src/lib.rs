@@ -7,7 +7,8 @@ use std::ffi::c_int;
 use std::sync::OnceLock;
 use std::time::Duration;
 
-use hexagon_sim::{Chip, Config, Simulator, variable};
+use hexagon_sim::{Chip, Config, Simulator};
+use hexagon_socs::{switch, variable};
 use serde_json::{Map, Value, json};
 
 /// `None` if the settings were refused.
@@ -15,10 +16,6 @@ static SIMULATOR: OnceLock<Option<Simulator>> = OnceLock::new();
 
 unsafe extern "C" {
     safe fn atexit(function: extern "C" fn()) -> c_int;
-}
-
-fn switch(suffix: &str, default: bool) -> Result<bool, Box<dyn Error>> {
-    Ok(variable::<u32>(suffix)?.map_or(default, |value| value != 0))
 }
 
 fn start() -> Result<Simulator, Box<dyn Error>> {

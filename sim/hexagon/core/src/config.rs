@@ -14,6 +14,14 @@ pub enum Arch {
     V81 = 81,
 }
 
+impl Arch {
+    /// The one with a number such as 79.
+    pub fn of_version(version: u32) -> Option<Self> {
+        let all = [Self::V68, Self::V69, Self::V73, Self::V75, Self::V79, Self::V81];
+        all.into_iter().find(|&arch| arch as u32 == version)
+    }
+}
+
 impl fmt::Display for Arch {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "v{}", *self as u32)

@@ -56,7 +56,7 @@ impl Config {
         let soc = chip.soc();
         Config {
             chip,
-            platform: Platform::of(chip),
+            platform: soc.platform,
             seed: 0,
             checks: true,
             warn_only: Vec::new(),

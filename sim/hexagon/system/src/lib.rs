@@ -19,7 +19,6 @@
 //! ```
 
 mod bus;
-mod chip;
 mod code;
 mod config;
 mod dma;
@@ -30,7 +29,6 @@ mod imports;
 mod loader;
 mod machine;
 mod memory;
-mod platform;
 mod process;
 mod profile;
 mod queue;
@@ -38,17 +36,15 @@ mod report;
 mod scheduler;
 mod stats;
 mod thread;
-mod timing;
 
 use std::ffi::c_void;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-pub use chip::Chip;
 pub use config::Config;
 pub use hazard::{Hazard, Warning};
+pub use hexagon_socs::{BadSetting, Chip, Platform, Queues};
 pub use host::{Holdings, Mishap};
-pub use platform::{Platform, Queues, variable};
 pub use profile::Hotspot;
 pub use stats::{Rates, Stats};
 
@@ -139,7 +135,7 @@ impl Simulator {
 
     /// The chip's clock and peak rates.
     pub fn rates(&self) -> Rates {
-        self.config.chip.soc().timing.rates()
+        Rates::of(&self.config.chip.soc().timing)
     }
 
     /// Why a DSP process last stopped, or why the loader last refused a library.

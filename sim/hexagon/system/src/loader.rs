@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
+use hexagon_socs::Soc;
 use object::elf::{self, FileHeader32, ProgramHeader32, Rela32, Sym32};
 use object::read::elf::{Dyn, FileHeader, ProgramHeader, SectionHeader, Sym};
 use object::{LittleEndian as LE, pod};
 
-use crate::chip::Soc;
 use crate::imports;
 use crate::memory::{Block, Kind, PAGE};
 use crate::process::Process;

@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
 use std::sync::Arc;
 
+use hexagon_socs::Timing;
 use slab::Slab;
 
 use crate::dma::SharedPath;
@@ -16,7 +17,6 @@ use crate::profile::Profile;
 use crate::queue::Queue;
 use crate::report::Journal;
 use crate::thread::Thread;
-use crate::timing::Timing;
 use crate::{Config, Error, Stats};
 
 /// What the sessions of one NPU share.

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use hexagon_core::CodeCache;
+use hexagon_core::{Arch, CodeCache};
+use hexagon_socs::{IssueTiming, Soc};
 
 use crate::code;
 use crate::loader::Image;
@@ -72,17 +73,24 @@ impl Process {
     }
 }
 
+/// What the core must know of an SoC.
+fn core_config(soc: &Soc) -> hexagon_core::Config {
+    let arch = Arch::of_version(soc.version).expect("the core knows the version of every SoC in the table");
+    let IssueTiming { scalar_packet, hvx_packet, hvx_stall, taken_branch, vector_extract, gather } = soc.timing.issue;
+    let timing = hexagon_core::Timing { scalar_packet, hvx_packet, hvx_stall, taken_branch, vector_extract, gather };
+    hexagon_core::Config { arch, timing }
+}
+
 impl Machine {
     /// Makes a process with an empty heap, and gives its index. It gives `None` if the host is out of memory.
     pub fn start_process(&mut self, npu: usize, call_threads: (u32, u32)) -> Option<usize> {
-        let arch = self.config.chip.soc().arch;
         let mut space = Space::new()?;
         let heap = space.map(Arc::new(Block::new(HEAP_BYTES as usize)?), Kind::Private, 0)?;
         Some(self.processes.insert(Process {
             npu,
             space,
             cache: Cache::new(self.timing.l1_lines, self.timing.l2_lines)?,
-            code: Some(Box::new(CodeCache::new(hexagon_core::Config { arch, timing: self.timing.core }))),
+            code: Some(Box::new(CodeCache::new(core_config(self.config.chip.soc())))),
             images: Vec::new(),
             heap: Ranges::new(heap, heap + HEAP_BYTES),
             attachments: BTreeMap::new(),

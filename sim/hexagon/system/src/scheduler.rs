@@ -216,7 +216,7 @@ impl Machine {
         let others = self.threads.iter().filter(|&(other, thread)| {
             other != id && thread.npu == npu && thread.vector_busy && thread.state == State::Ready
         });
-        vector_packets * u64::from(self.timing.core.hvx_packet) * others.count() as u64 * self.timing.hvx_contention
+        vector_packets * u64::from(self.timing.issue.hvx_packet) * others.count() as u64 * self.timing.hvx_contention
             / 1000
     }
 

@@ -2,6 +2,11 @@
 
 use std::ops::Sub;
 
+use hexagon_socs::Timing;
+
+/// Multiply-adds in a product of two 32 × 32 tiles.
+const PRODUCT_MACS: f64 = 32.0 * 32.0 * 32.0;
+
 macro_rules! stats {
     ($($(#[$doc:meta])* $field:ident,)*) => {
         /// Totals over all sessions since the simulator started. Subtract two snapshots to measure what lies between.
@@ -77,6 +82,16 @@ pub struct Rates {
 }
 
 impl Rates {
+    pub(crate) fn of(timing: &Timing) -> Rates {
+        Rates {
+            clock_hz: timing.clock_mhz as f64 * 1e6,
+            dma_bytes_per_cycle: timing.dma_mb_per_s as f64 / timing.clock_mhz as f64,
+            hmx_macs_per_cycle: PRODUCT_MACS / timing.hmx.fp16,
+            hmx_integer_macs_per_cycle: PRODUCT_MACS / timing.hmx.integer_deep,
+            calibrated: timing.calibrated,
+        }
+    }
+
     /// The modelled time of that many cycles.
     pub fn seconds(&self, cycles: u64) -> f64 {
         cycles as f64 / self.clock_hz

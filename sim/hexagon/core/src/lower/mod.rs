@@ -111,10 +111,7 @@ fn check_chip(instruction: &Instruction, chip: Arch) -> Result<(), CodeError> {
     if instruction.class == Class::Ieee {
         return Err(CodeError::IeeeHvx { address, text: text() });
     }
-    match [Arch::V69, Arch::V73, Arch::V75, Arch::V79, Arch::V81]
-        .into_iter()
-        .find(|&arch| arch as u32 == instruction.since)
-    {
+    match Arch::of_version(instruction.since) {
         Some(since) if since > chip => Err(CodeError::TooNew { address, text: text(), since, chip }),
         _ if instruction.text.starts_with("trap") || instruction.text == "brkpt" => Err(CodeError::Trap(text())),
         _ => Ok(()),

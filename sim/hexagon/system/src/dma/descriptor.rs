@@ -1,7 +1,8 @@
 //! A descriptor's words: what they ask of the engine, and what it writes back. The rules are those of Qualcomm's model
 //! of the engine, `target/hexagon/dma/dma.c` in qualcomm/qemu.
 
-use crate::chip::Soc;
+use hexagon_socs::Soc;
+
 use crate::memory::Area;
 
 // Word 1.

@@ -12,7 +12,8 @@ pub(crate) use compute::Resource;
 
 use std::sync::LazyLock;
 
-use crate::chip::Soc;
+use hexagon_socs::Soc;
+
 use crate::machine::Machine;
 use crate::memory::Access;
 use crate::report::{Fault, Who};

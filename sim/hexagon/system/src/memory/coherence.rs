@@ -269,7 +269,7 @@ impl Machine {
 
     /// As [`Machine::maintain`], by a kernel loop of a packet for each line or, if that is quicker, a walk of the cache.
     pub fn maintain_range(&mut self, process: usize, address: u32, len: u32, what: Maintenance) -> Result<u64, Fault> {
-        let walk = (u64::from(len.div_ceil(LINE) * self.timing.core.scalar_packet)).min(self.timing.flush_all);
+        let walk = (u64::from(len.div_ceil(LINE) * self.timing.issue.scalar_packet)).min(self.timing.flush_all);
         Ok(walk + self.maintain(process, address, len, what)?)
     }
 

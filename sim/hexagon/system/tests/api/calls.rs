@@ -32,7 +32,13 @@ fn settings_out_of_range_are_named() {
         assert!(Simulator::new(config).err().unwrap().to_string().starts_with(name));
     }
     assert!("v66".parse::<Chip>().unwrap_err().to_string().contains("v73, "));
-    assert!(Chip::ALL.iter().all(|chip| chip.name().parse::<Chip>().unwrap() == *chip));
+    for chip in Chip::ALL {
+        assert!(chip.soc().names.iter().all(|name| name.parse() == Ok(chip)), "{chip} shares a name");
+        assert!(hexagon_core::Arch::of_version(chip.version()).is_some(), "the core lacks the version of {chip}");
+    }
+    let names = |chip: Chip| (chip.own_name(), chip.version_name());
+    assert_eq!([Chip::V79, Chip::Qcs6490].map(names), [("8-elite", Some("v79")), ("qcs6490", Some("v68"))]);
+    assert_eq!(names(Chip::XElite), ("x-elite", None));
     assert!(Hazard::ALL.iter().all(|hazard| hazard.name().parse::<Hazard>().unwrap() == *hazard));
 }
 

@@ -26,16 +26,16 @@ fn on(mut platform: Platform, change: impl FnOnce(&mut Platform)) -> Host {
 
 #[test]
 fn the_laptop_and_the_board_are_linux_and_the_phones_are_android() {
-    for chip in Chip::ALL {
-        let mut platform = Config::new(chip).platform;
-        platform.iova_bytes = Platform::ANDROID.iova_bytes;
-        let mut expected =
-            if [Chip::XElite, Chip::Qcs6490].contains(&chip) { Platform::LINUX } else { Platform::ANDROID };
-        if chip == Chip::Qcs6490 {
-            expected.queues = Queues::Absent;
-        }
-        assert_eq!(platform, expected);
-    }
+    let platform = |chip| Config::new(chip).platform;
+    assert_eq!([Chip::Snapdragon8Gen1, Chip::V73, Chip::V75, Chip::V79].map(platform), [Platform::ANDROID; 4]);
+    assert_eq!([Chip::V73NoFp16Hmx, Chip::Snapdragon8sGen3].map(platform), [Platform::ANDROID; 2]);
+    let mut newest = Platform::ANDROID;
+    newest.iova_bytes = 8 << 30;
+    assert_eq!(platform(Chip::V81), newest);
+    assert_eq!(platform(Chip::XElite), Platform::LINUX);
+    let mut board = Platform::LINUX;
+    board.queues = Queues::Absent;
+    assert_eq!(platform(Chip::Qcs6490), board);
     assert!("macos".parse::<Platform>().unwrap_err().to_string().contains("android, linux, windows"));
 }
 

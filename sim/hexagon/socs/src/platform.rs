@@ -2,12 +2,11 @@
 //!
 //! `docs/simulator-platforms.md` gives the source of each trait.
 
-use std::fmt::Display;
 use std::str::FromStr;
 
-use crate::{Chip, Error};
+use crate::{BadSetting, switch, variable};
 
-const GIB: u64 = 1 << 30;
+pub(crate) const GIB: u64 = 1 << 30;
 
 /// What becomes of a dspqueue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,11 +35,13 @@ impl Queues {
         ("absent", Self::Absent),
     ];
 
-    pub(crate) fn demand_callback(self) -> bool {
+    /// Whether the DSP can import one only with a packet callback.
+    pub fn demand_callback(self) -> bool {
         matches!(self, Self::Callbacks | Self::Unmonitored)
     }
 
-    pub(crate) fn deliver(self) -> bool {
+    /// Whether the host's packets reach the DSP.
+    pub fn deliver(self) -> bool {
         matches!(self, Self::Working | Self::Callbacks)
     }
 }
@@ -108,19 +109,8 @@ impl Platform {
     /// The constants, with the names that [`FromStr`] takes.
     pub const ALL: [(&str, Self); 3] = [("android", Self::ANDROID), ("linux", Self::LINUX), ("windows", Self::WINDOWS)];
 
-    /// The platform that a chip is simulated with.
-    pub fn of(chip: Chip) -> Self {
-        match (chip, chip.version()) {
-            (Chip::XElite, _) => Self::LINUX,
-            (Chip::Qcs6490, _) => Self { queues: Queues::Absent, ..Self::LINUX },
-            // That 5.0 GB model loads on an 8 Elite Gen 5. Its limit is unknown; this is the next power of two.
-            (_, 81..) => Self { iova_bytes: 8 * GIB, ..Self::ANDROID },
-            _ => Self::ANDROID,
-        }
-    }
-
     /// This platform, or that of `HEXROCK_SIM_PLATFORM`, with the traits that other `HEXROCK_SIM_*` variables set.
-    pub fn with_variables(self) -> Result<Self, Error> {
+    pub fn with_variables(self) -> Result<Self, BadSetting> {
         let mut platform = variable("_PLATFORM")?.unwrap_or(self);
         platform.queues = variable("_QUEUES")?.unwrap_or(platform.queues);
         platform.iova_bytes = variable("_IOVA_BYTES")?.unwrap_or(platform.iova_bytes);
@@ -133,42 +123,33 @@ impl Platform {
             ("_IOVA_SHARED", &mut platform.iova_shared),
             ("_UNMAP_FREES_IOVA", &mut platform.unmap_frees_iova),
         ];
-        for (suffix, switch) in switches {
-            *switch = variable::<u32>(suffix)?.map_or(*switch, |value| value != 0);
+        for (suffix, is_on) in switches {
+            *is_on = switch(suffix, *is_on)?;
         }
         Ok(platform)
     }
 }
 
-/// The value of `HEXROCK_SIM` with that suffix, if it is set and not empty.
-#[doc(hidden)]
-pub fn variable<T: FromStr<Err: Display>>(suffix: &str) -> Result<Option<T>, Error> {
-    let name = format!("HEXROCK_SIM{suffix}");
-    let Some(value) = std::env::var_os(&name).filter(|value| !value.is_empty()) else { return Ok(None) };
-    let text = value.to_str().ok_or_else(|| Error::Config(format!("{name} is not UTF-8")))?;
-    text.parse().map(Some).map_err(|error| Error::Config(format!("{name}={text}: {error}")))
-}
-
-fn choose<T: Copy>(choices: &[(&str, T)], name: &str) -> Result<T, Error> {
+fn choose<T: Copy>(choices: &[(&str, T)], name: &str) -> Result<T, BadSetting> {
     let found = choices.iter().find(|choice| choice.0 == name);
     found.map(|choice| choice.1).ok_or_else(|| {
         let names: Vec<_> = choices.iter().map(|choice| choice.0).collect();
-        Error::Config(format!("choose one of {}", names.join(", ")))
+        BadSetting(format!("choose one of {}", names.join(", ")))
     })
 }
 
 impl FromStr for Queues {
-    type Err = Error;
+    type Err = BadSetting;
 
-    fn from_str(name: &str) -> Result<Self, Error> {
+    fn from_str(name: &str) -> Result<Self, BadSetting> {
         choose(&Self::ALL, name)
     }
 }
 
 impl FromStr for Platform {
-    type Err = Error;
+    type Err = BadSetting;
 
-    fn from_str(name: &str) -> Result<Self, Error> {
+    fn from_str(name: &str) -> Result<Self, BadSetting> {
         choose(&Self::ALL, name)
     }
 }
