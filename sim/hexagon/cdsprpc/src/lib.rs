@@ -11,6 +11,11 @@ use hexagon_sim::{Chip, Config, Simulator};
 use hexagon_socs::{switch, variable};
 use serde_json::{Map, Value, json};
 
+/// How long the host may stay away before the DSP runs without it, unless a variable says otherwise.
+const UNATTENDED_MS: u64 = 500;
+/// How many functions of the profile are printed.
+const HOTSPOTS: usize = 20;
+
 /// `None` if the settings were refused.
 static SIMULATOR: OnceLock<Option<Simulator>> = OnceLock::new();
 
@@ -18,7 +23,7 @@ unsafe extern "C" {
     safe fn atexit(function: extern "C" fn()) -> c_int;
 }
 
-fn start() -> Result<Simulator, Box<dyn Error>> {
+fn config_from_variables() -> Result<Config, Box<dyn Error>> {
     let mut config = Config::new(variable("")?.unwrap_or(Chip::V79));
     config.platform = config.platform.with_variables()?;
     config.seed = variable("_SEED")?.unwrap_or(0);
@@ -41,10 +46,15 @@ fn start() -> Result<Simulator, Box<dyn Error>> {
     for (suffix, count) in counts {
         *count = variable(suffix)?.unwrap_or(*count);
     }
-    let unattended = variable("_UNATTENDED_MS")?.unwrap_or(500);
+    let unattended = variable("_UNATTENDED_MS")?.unwrap_or(UNATTENDED_MS);
     config.run_unattended_after = (unattended > 0).then(|| Duration::from_millis(unattended));
     config.map_budget = variable("_MAP_BYTES")?.unwrap_or(config.map_budget);
-    let simulator = Simulator::new(config)?;
+    Ok(config)
+}
+
+/// Makes the simulator, and arranges its mishaps and its report at exit.
+fn start() -> Result<Simulator, Box<dyn Error>> {
+    let simulator = Simulator::new(config_from_variables()?)?;
     for entry in variable::<String>("_INJECT")?.iter().flat_map(|entries| entries.split(',')) {
         let parsed = entry.split_once('@').and_then(|(mishap, call)| Some((call.parse().ok()?, mishap.parse().ok()?)));
         let (call, mishap) = parsed.ok_or(format!("HEXROCK_SIM_INJECT has {entry:?}, not a form such as crash@40"))?;
@@ -58,6 +68,7 @@ fn simulator() -> Option<&'static Simulator> {
     SIMULATOR.get_or_init(|| start().inspect_err(|why| eprintln!("hexagon-sim: {why}")).ok()).as_ref()
 }
 
+/// The statistics, as JSON.
 fn report(simulator: &Simulator) -> String {
     let rates = simulator.rates();
     let mut report: Map<_, _> = simulator.stats().fields().into_iter().map(|(k, v)| (k.to_owned(), v.into())).collect();
@@ -83,7 +94,7 @@ extern "C" fn finish() {
     for warning in simulator.warnings() {
         eprintln!("hexagon-sim: warning, {} times: {}", warning.count, warning.first);
     }
-    for hotspot in simulator.profile().iter().take(20) {
+    for hotspot in simulator.profile().iter().take(HOTSPOTS) {
         let hexagon_sim::Hotspot { packets, cycles, stalls, function, .. } = hotspot;
         eprintln!("hexagon-sim: {packets:>11} packets {cycles:>11} cycles {stalls:>11} stalled  {function}");
     }
@@ -98,13 +109,13 @@ extern "C" fn finish() {
 ///
 /// # Safety
 ///
-/// `buffer` is valid for `capacity` bytes.
+/// 1. `buffer` is null, or valid for writes of `capacity` bytes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hexrock_sim_stats(buffer: *mut u8, capacity: usize) -> usize {
     let text = simulator().map_or_else(|| "{}".to_owned(), report);
     if !buffer.is_null() && capacity > 0 {
         let len = text.len().min(capacity - 1);
-        // SAFETY: `len` is less than `capacity`.
+        // SAFETY: obligation 1, and `len` is less than `capacity`.
         unsafe {
             buffer.copy_from(text.as_ptr(), len);
             buffer.add(len).write(0);
@@ -130,6 +141,7 @@ impl Refusal for () {
     const VALUE: () = ();
 }
 
+/// Exports each entry point, which has the obligations of the simulator's function of its name.
 macro_rules! export {
     ($($name:ident($($argument:ident: $type:ty),*) -> $result:ty;)*) => {$(
         #[unsafe(no_mangle)]

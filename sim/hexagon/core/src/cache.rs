@@ -4,16 +4,18 @@ use crate::op::{Op, Packet};
 use crate::{Bus, CodeError, Config, Fault, Fetch, decode, lower};
 use std::collections::HashMap;
 
-/// Slots of the direct-mapped table in front of the map: enough for 64 KiB of code with no clash.
-const SLOTS: usize = 1 << 14;
+/// Entries of the direct-mapped table in front of the map: enough for 64 KiB of code with no clash.
+const BUCKETS: usize = 1 << 14;
 
 /// Decoded packets, by address. The threads of one address space share one.
 pub struct CodeCache {
     pub(crate) config: Config,
     /// Whether packets are bound to the AVX2 builds of their operations.
     pub(crate) avx2: bool,
+    /// The steps of all packets, one after another.
     pub(crate) ops: Vec<Op>,
-    recent: Box<[Packet; SLOTS]>,
+    /// The packet that was last reached at each [`bucket`].
+    recent: Box<[Packet; BUCKETS]>,
     all: HashMap<u32, Packet>,
 }
 
@@ -29,7 +31,7 @@ impl CodeCache {
 
     /// An empty cache that uses no optional instructions of the host. Results are the same, only slower.
     pub fn portable(config: Config) -> Self {
-        Self { config, avx2: false, ops: Vec::new(), recent: empty_slots(), all: HashMap::new() }
+        Self { config, avx2: false, ops: Vec::new(), recent: empty_buckets(), all: HashMap::new() }
     }
 
     /// The addresses of the packets that have been reached, in no order.
@@ -41,15 +43,16 @@ impl CodeCache {
     pub fn clear(&mut self) {
         self.ops.clear();
         self.all.clear();
-        self.recent = empty_slots();
+        self.recent = empty_buckets();
     }
 
     /// The packet at `pc`, unless [`Self::fill`] is needed first.
     #[inline(always)]
     pub(crate) fn get(&self, pc: u32) -> Option<&Packet> {
-        Some(&self.recent[slot(pc)]).filter(|packet| packet.pc == pc)
+        Some(&self.recent[bucket(pc)]).filter(|packet| packet.pc == pc)
     }
 
+    /// Makes [`Self::get`] find the packet at `pc`, which is translated if it is new.
     #[cold]
     #[inline(never)]
     pub(crate) fn fill<B: Bus>(&mut self, bus: &mut B, pc: u32) -> Result<(), Fault<B::Error>> {
@@ -61,7 +64,7 @@ impl CodeCache {
                 packet
             }
         };
-        self.recent[slot(pc)] = packet;
+        self.recent[bucket(pc)] = packet;
         Ok(())
     }
 
@@ -84,7 +87,7 @@ fn fetch<B: Bus>(bus: &mut B, pc: u32) -> Result<Vec<u32>, Fault<B::Error>> {
         return Err(Fault::Code(CodeError::MisalignedPc));
     }
     let mut words = Vec::new();
-    while words.len() < 4 && !words.last().copied().is_some_and(decode::ends_packet) {
+    while words.len() < decode::MOST_WORDS && !words.last().copied().is_some_and(decode::ends_packet) {
         match bus.fetch(pc.wrapping_add(4 * words.len() as u32)).map_err(Fault::Bus)? {
             Fetch::Word(word) => words.push(word),
             Fetch::HostCall => break,
@@ -94,12 +97,13 @@ fn fetch<B: Bus>(bus: &mut B, pc: u32) -> Result<Vec<u32>, Fault<B::Error>> {
 }
 
 #[inline(always)]
-fn slot(pc: u32) -> usize {
-    (pc / 4) as usize % SLOTS
+fn bucket(pc: u32) -> usize {
+    (pc / 4) as usize % BUCKETS
 }
 
-/// Each slot holds an address that belongs to another, so nothing matches.
-fn empty_slots() -> Box<[Packet; SLOTS]> {
-    let slots: Box<[Packet]> = (0..SLOTS as u32).map(|slot| Packet { pc: !(4 * slot), ..Packet::default() }).collect();
-    slots.try_into().expect("there are SLOTS slots")
+/// Each bucket holds an address that belongs to another, so nothing matches.
+fn empty_buckets() -> Box<[Packet; BUCKETS]> {
+    let buckets: Box<[Packet]> =
+        (0..BUCKETS as u32).map(|bucket| Packet { pc: !(4 * bucket), ..Packet::default() }).collect();
+    buckets.try_into().expect("there are BUCKETS of them")
 }

@@ -1,17 +1,17 @@
 //! The rarer steps that need the bus: atomics, cache control, DMA, HMX and counters.
 
-use crate::op::{Device, Op, reg};
+use crate::op::{Device, Op, TRUE, reg, usr};
 use crate::{Bus, CacheOp, DmaOp, Hazard, HmxWord, Thread};
 
 /// Bytes that `dczeroa` clears.
 const LINE: u32 = 32;
-/// A bit of `USR` on v81.
-const FLUSH_TO_ZERO: u32 = 1 << 17;
 
 impl Thread {
+    /// Runs one such step. Those that have no result return from the middle.
     #[inline(never)]
     pub(crate) fn device<B: Bus>(&mut self, device: Device, op: &Op, bus: &mut B) -> Result<(), B::Error> {
-        let (a, b) = (self.word(op, 0), self.word(op, 1));
+        let a = self.word(op, 0);
+        let b = self.word(op, 1);
         if matches!(device, Device::Pause | Device::DmaPoll | Device::DmaWait) {
             self.note_wait();
         }
@@ -23,7 +23,7 @@ impl Thread {
             Device::StoreConditional => {
                 let address = self.aligned(a, op.aux, bus)?;
                 let value = self.double(op, 1);
-                0xFF * u64::from(bus.store_conditional(&mut self.at, address, op.aux, value)?)
+                u64::from(TRUE) * u64::from(bus.store_conditional(&mut self.at, address, op.aux, value)?)
             }
             Device::ZeroLine => {
                 return (0..LINE).step_by(8).try_for_each(|i| bus.store(&mut self.at, a / LINE * LINE + i, 8, 0));
@@ -71,7 +71,7 @@ impl Thread {
                     Ok(())
                 };
             }
-            Device::CheckModes if a & FLUSH_TO_ZERO != 0 => return bus.hazard(&mut self.at, Hazard::FlushToZero),
+            Device::CheckModes if a & usr::FLUSH_TO_ZERO != 0 => return bus.hazard(&mut self.at, Hazard::FlushToZero),
             Device::CheckModes => return Ok(()),
             Device::Gather | Device::Scatter | Device::ScatterAdd => return self.gather_or_scatter(device, op, bus),
         };

@@ -1,17 +1,19 @@
 //! HVX gather and scatter.
 
 use crate::op::{Device, Op, WIDE_OFFSETS, vreg};
-use crate::thread::{PLAIN, slot};
+use crate::thread::{PLAIN, vector_index};
 use crate::{Bus, Thread};
 use bytemuck::{cast, cast_ref};
 
 impl Thread {
+    /// Lines up an offset with each element, and moves the elements.
     pub(crate) fn gather_or_scatter<B: Bus>(&mut self, device: Device, op: &Op, bus: &mut B) -> Result<(), B::Error> {
-        let offsets: [&[u32; 32]; 2] = op.src[2].map(|index| cast_ref(&self.v[slot(index)]));
+        let offsets: [&[u32; 32]; 2] = op.src[2].map(|index| cast_ref(&self.v[vector_index(index)]));
         if op.aux == 4 {
             return self.move_elements::<B, 4>(device, op, bus, &{ *offsets[0] });
         }
         let offsets: [u32; 64] = if op.aux & WIDE_OFFSETS != 0 {
+            // The low register of the pair has those of the even elements.
             std::array::from_fn(|lane| offsets[lane % 2][lane / 2])
         } else {
             cast::<_, [u16; 64]>(*offsets[0]).map(u32::from)
@@ -30,14 +32,18 @@ impl Thread {
         // The region is widened to whole elements.
         let base = self.word(op, 0) & !(SIZE as u32 - 1);
         let last = self.word(op, 1) | (SIZE as u32 - 1);
-        let [mut mask, mut data] = op.src[3].map(|index| self.v[slot(index)].0);
+        let [mut mask, mut data] = op.src[3].map(|index| self.v[vector_index(index)].0);
         let masks = mask.as_chunks_mut::<SIZE>().0;
-        let (mut low, mut high) = (u32::MAX, 0);
+
+        // Drop the elements beyond the region, and find the span of the rest, which is all that the bus is asked for.
+        let mut low = u32::MAX;
+        let mut high = 0;
         for (&offset, mask) in offsets.iter().zip(&mut *masks) {
             if offset > last {
                 *mask = [0; SIZE];
             } else if *mask != [0; SIZE] {
-                (low, high) = (low.min(offset), high.max(offset));
+                low = low.min(offset);
+                high = high.max(offset);
             }
         }
 
@@ -58,9 +64,12 @@ impl Thread {
                 }
             }
         }
+
+        // A gather leaves its data and its mask for the packet's store.
         if device == Device::Gather {
             for (index, bytes) in (usize::from(vreg::GATHERED)..).zip([data, mask]) {
-                (self.v[index].0, self.origin[index]) = (bytes, PLAIN);
+                self.v[index].0 = bytes;
+                self.origin[index] = PLAIN;
             }
         }
         Ok(())

@@ -9,20 +9,24 @@ pub mod reg {
     pub const LR: u8 = 31;
     /// c0; the other control registers follow.
     pub const CONTROL: u8 = 32;
+    /// The start address and the count of hardware loop 0, and then of loop 1.
     pub const SA0: u8 = CONTROL;
     pub const LC0: u8 = CONTROL + 1;
     pub const SA1: u8 = CONTROL + 2;
     pub const LC1: u8 = CONTROL + 3;
     /// c4, which has no storage of its own.
     pub const PREDICATES: u8 = CONTROL + 4;
+    /// The first of two modifier registers, which hold a step for addresses.
     pub const M0: u8 = CONTROL + 6;
     pub const USR: u8 = CONTROL + 8;
     pub const PC: u8 = CONTROL + 9;
     pub const UGP: u8 = CONTROL + 10;
     pub const GP: u8 = CONTROL + 11;
+    /// The start of the circular buffer that goes with `M0`.
     pub const CS0: u8 = CONTROL + 12;
     pub const UPCYCLE: u8 = CONTROL + 14;
     pub const FRAMELIMIT: u8 = CONTROL + 16;
+    /// Return addresses are XORed with this on the stack.
     pub const FRAMEKEY: u8 = CONTROL + 17;
     pub const PKTCOUNT: u8 = CONTROL + 18;
     pub const UTIMER: u8 = CONTROL + 30;
@@ -33,7 +37,34 @@ pub mod reg {
     pub const SINK: u8 = 69;
     /// The first of the temporaries, which live for one packet.
     pub const TEMPORARY: u8 = 70;
+    /// As many as a `u8` can name, so that no index needs a bounds check.
+    pub const COUNT: usize = 256;
 }
+
+/// The fields of `USR`, the user status register.
+pub mod usr {
+    // Flags that stay set once something has raised them: saturation, and then IEEE's five exceptions.
+    pub const SATURATED: u32 = 1;
+    pub const INVALID: u32 = 1 << 1;
+    pub const DIVIDE_BY_ZERO: u32 = 1 << 2;
+    pub const OVERFLOW: u32 = 1 << 3;
+    pub const UNDERFLOW: u32 = 1 << 4;
+    pub const INEXACT: u32 = 1 << 5;
+    /// Counts down the trips of a pipelined loop's prologue.
+    pub const LPCFG: u32 = 3 << 8;
+    /// On v81, has HVX take subnormal inputs for zero.
+    pub const FLUSH_TO_ZERO: u32 = 1 << 17;
+    /// The rounding mode of scalar floats: one of the next three, or else toward zero.
+    pub const ROUNDING: u32 = 3 << 22;
+    pub const TO_NEAREST: u32 = 0;
+    pub const DOWNWARD: u32 = 2 << 22;
+    pub const UPWARD: u32 = 3 << 22;
+    /// The bits that user code can change.
+    pub const WRITABLE: u32 = 0x3EFF_FF3F;
+}
+
+/// A scalar predicate that holds. It has eight bits, for the instructions that compare bytes.
+pub const TRUE: u32 = 0xFF;
 
 /// Indices into the vector file, after v0 to v31.
 pub mod vreg {
@@ -47,7 +78,11 @@ pub mod vreg {
     pub const COUNT: usize = 64;
 }
 
-/// Unsafe because it may need AVX2.
+/// What a computing step runs.
+///
+/// # Safety
+///
+/// 1. If it is the AVX2 build of an entry, the processor has AVX2.
 pub type Handler = unsafe fn(&mut Thread, &Op);
 
 /// One step of a packet. It reads all its sources before it writes.
@@ -149,14 +184,17 @@ pub struct Packet {
     pub pc: u32,
     /// Where its steps start in the cache's list.
     pub first: u32,
+    /// Its time without any stall.
     pub cycles: u32,
     /// The vector registers that it reads early, one bit each.
     pub early_reads: u32,
     /// The vector registers that it writes.
     pub writes: u32,
+    /// Its integer multiply-adds.
     pub macs: u16,
     pub steps: u8,
     pub bytes: u8,
+    /// The [`flow`] bits, which are 0 if it always goes on to the next packet.
     pub flow: u8,
     pub hvx: bool,
     /// Whether it does something that a wait loop would not.

@@ -1,11 +1,9 @@
 //! The run loop.
 
-use crate::op::{Kind, Op, Packet, flow, reg};
-use crate::thread::slot;
+use crate::op::usr::LPCFG;
+use crate::op::{Kind, Op, Packet, TRUE, flow, reg};
+use crate::thread::vector_index;
 use crate::{Bus, CodeCache, Fault, Hazard, Stop, Thread};
-
-/// The field of `USR` that counts down a pipelined loop's prologue.
-pub(crate) const LPCFG: u32 = 3 << 8;
 
 impl Thread {
     /// Runs packets until `budget` cycles have passed or something else stops it. At least one packet runs.
@@ -41,6 +39,8 @@ impl Thread {
                 code.fill(bus, pc)?;
                 continue;
             };
+
+            // Lowering has ordered the steps so that each can write its result at once.
             let mut ops = code.ops[packet.first as usize..][..packet.steps.into()].iter();
             while let Some(op) = ops.next() {
                 if let Some(handler) = op.handler {
@@ -59,6 +59,7 @@ impl Thread {
                 bus.hazard(&mut self.at, hazard).map_err(Fault::Bus)?;
             }
 
+            // Count the packet. It stalls if it reads early a vector that the one before it wrote.
             let stall = if self.last_writes & packet.early_reads != 0 { timing.hvx_stall.into() } else { 0 };
             self.last_writes = packet.writes;
             self.at.now += u64::from(packet.cycles) + stall;
@@ -86,13 +87,16 @@ impl Thread {
             self.at.now += u64::from(branch_cycles);
             return Some(target);
         }
+
+        // A pipelined loop sets p3 once its prologue has run.
         let usr = &mut self.r[usize::from(reg::USR)];
         if packet.flow & flow::END_LOOP0 != 0 && *usr & LPCFG != 0 {
             *usr -= 1 << LPCFG.trailing_zeros();
             if *usr & LPCFG == 0 {
-                self.r[usize::from(reg::P0 + 3)] = 0xFF;
+                self.r[usize::from(reg::P0 + 3)] = TRUE;
             }
         }
+        // The inner loop comes first, and the outer goes round only when that has ended.
         for (end, start, count) in [(flow::END_LOOP0, reg::SA0, reg::LC0), (flow::END_LOOP1, reg::SA1, reg::LC1)] {
             if packet.flow & end != 0 && self.r[usize::from(count)] > 1 {
                 self.r[usize::from(count)] -= 1;
@@ -116,16 +120,17 @@ impl Thread {
             Kind::StoreWord => self.store(op, bus, 4, self.word(op, 2).into()),
             Kind::StoreDouble => self.store(op, bus, 8, self.double(op, 2)),
             Kind::LoadVector => {
-                let (address, index) = (self.word(op, 0) & op.aux, slot(op.dst[0]));
+                let address = self.word(op, 0) & op.aux;
+                let index = vector_index(op.dst[0]);
                 self.v[index].0 = *bus.load_vector(&mut self.at, address)?;
                 self.note_load(address, index);
                 Ok(())
             }
             Kind::StoreVector | Kind::StoreMasked => {
                 let address = self.word(op, 0) & op.aux;
-                let index = slot(op.src[2][0]);
+                let index = vector_index(op.src[2][0]);
                 self.note_store(address, index);
-                let mask = (op.kind == Kind::StoreMasked).then_some(&self.v[slot(op.src[3][0])].0);
+                let mask = (op.kind == Kind::StoreMasked).then_some(&self.v[vector_index(op.src[3][0])].0);
                 bus.store_vector(&mut self.at, address, &self.v[index].0, mask)
             }
             Kind::Device(device) => self.device(device, op, bus),

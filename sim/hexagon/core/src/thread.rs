@@ -51,9 +51,13 @@ const SPILLS: usize = 1024;
 /// The longest trip, in packets, that counts as a wait loop.
 const LONGEST_WAIT_LOOP: u64 = 64;
 
+/// A fingerprint has r0 to r31 and the loop registers, then the four predicates, and then the PC.
+const FIRST_PREDICATE_KEY: usize = reg::LC1 as usize + 1;
+const PC_KEY: usize = FIRST_PREDICATE_KEY + 4;
+
 /// An unrelated odd multiplier for each register in a fingerprint.
-const KEYS: [u64; 41] = {
-    let mut keys = [0x9E37_79B9_7F4A_7C15_u64; 41];
+const KEYS: [u64; PC_KEY + 1] = {
+    let mut keys = [0x9E37_79B9_7F4A_7C15_u64; PC_KEY + 1];
     let mut n = 1;
     while n < keys.len() {
         keys[n] = keys[n - 1].rotate_left(29).wrapping_mul(keys[0]) | 1;
@@ -65,11 +69,13 @@ const KEYS: [u64; 41] = {
 /// One hardware thread's registers, clock and counters.
 #[derive(Clone)]
 pub struct Thread {
+    /// The vector file, indexed as in [`vreg`].
     pub(crate) v: [Vector; vreg::COUNT],
     /// Meaningful only where the origin is [`LIVE`].
     pub(crate) hidden: [Hidden; vreg::COUNT],
     pub(crate) origin: [Origin; vreg::COUNT],
-    pub(crate) r: [u32; 256],
+    /// The scalar file, indexed as in [`reg`].
+    pub(crate) r: [u32; reg::COUNT],
     pub(crate) at: Issue,
     /// The target of the branch that this packet takes.
     pub(crate) branch: Option<u32>,
@@ -99,7 +105,7 @@ impl Thread {
             v: Zeroable::zeroed(),
             hidden: [HIDDEN_RESET; vreg::COUNT],
             origin: [PLAIN; vreg::COUNT],
-            r: [0; 256],
+            r: [0; reg::COUNT],
             at: Issue::default(),
             branch: None,
             last_writes: 0,
@@ -178,8 +184,8 @@ impl Thread {
             words.iter().zip(keys).fold(0u64, |sum, (&word, key)| sum.wrapping_add(key.wrapping_mul(word.into())))
         };
         hash(&self.r[..=usize::from(reg::LC1)], &KEYS)
-            .wrapping_add(hash(&self.r[usize::from(reg::P0)..][..4], &KEYS[36..]))
-            .wrapping_add(hash(&[self.at.pc], &KEYS[40..]))
+            .wrapping_add(hash(&self.r[usize::from(reg::P0)..][..4], &KEYS[FIRST_PREDICATE_KEY..]))
+            .wrapping_add(hash(&[self.at.pc], &KEYS[PC_KEY..]))
     }
 
     /// Source `n` of `op`, as 32 bits.
@@ -220,10 +226,11 @@ impl Thread {
         }
     }
 
+    /// Remembers that a qfloat was stored, or forgets the one that plain data has now replaced.
     fn note_spill(&mut self, address: u32, index: usize) {
         self.spills.resize(SPILLS, Spill::default());
         let origin = self.moved(self.origin[index]);
-        let spill = &mut self.spills[address as usize / 128 % SPILLS];
+        let spill = &mut self.spills[spill_index(address)];
         if origin != PLAIN {
             *spill = Spill { address, origin, fingerprint: fingerprint(&self.v[index]) };
         } else if spill.address == address {
@@ -234,7 +241,7 @@ impl Thread {
     /// Notes that vector register `index` was loaded from `address`.
     #[inline(always)]
     pub(crate) fn note_load(&mut self, address: u32, index: usize) {
-        self.origin[index] = match self.spills.get(address as usize / 128 % SPILLS) {
+        self.origin[index] = match self.spills.get(spill_index(address)) {
             Some(spill) if spill.address == address && spill.fingerprint == fingerprint(&self.v[index]) => spill.origin,
             _ => PLAIN,
         };
@@ -242,17 +249,24 @@ impl Thread {
 
     /// Notes a `pause`, `dmpoll` or `dmwait`. A loop may hold two of them.
     pub(crate) fn note_wait(&mut self) {
-        let (pc, packet) = (self.at.pc, self.counters.packets);
+        let pc = self.at.pc;
+        let packet = self.counters.packets;
         if std::mem::take(&mut self.worked) {
             self.waits = [None; 2];
         }
         self.at.spinning =
             self.waits.iter().flatten().any(|&(at, then)| at == pc && packet - then <= LONGEST_WAIT_LOOP);
+        // In a wait loop, all the packets since the last such instruction were spent waiting.
         if let (true, Some((_, then))) = (self.at.spinning, self.waits[0]) {
             self.counters.wait_packets += packet - then;
         }
         self.waits = [Some((pc, packet)), self.waits[0]];
     }
+}
+
+#[inline(always)]
+fn spill_index(address: u32) -> usize {
+    address as usize / size_of::<Vector>() % SPILLS
 }
 
 fn fingerprint(vector: &Vector) -> u64 {
@@ -261,6 +275,6 @@ fn fingerprint(vector: &Vector) -> u64 {
 
 /// Turns a vector register number into an index that needs no bounds check.
 #[inline(always)]
-pub(crate) fn slot(index: u8) -> usize {
+pub(crate) fn vector_index(index: u8) -> usize {
     usize::from(index) % vreg::COUNT
 }

@@ -3,12 +3,12 @@
 use std::hint::black_box;
 use std::time::Instant;
 
-use hmx_sim::{Operation, Profile, Unit, Word};
+use hmx_sim::{Capabilities, Operation, Unit, Word};
 
 fn main() {
     const SIZE: u32 = 256 << 10;
-    let profile = Profile { version: 79, float: true };
-    let mut unit = Unit::new(profile);
+    let capabilities = Capabilities { version: 79, float: true };
+    let mut unit = Unit::new(capabilities);
     let mut vtcm: Vec<u8> = (0..SIZE).map(|index| (index.wrapping_mul(0x9E37_79B9) >> 24) as u8 & 0xAB).collect();
     let word = |word, rs, rt| Word { word, rs, rt };
     let packets = [
@@ -21,7 +21,7 @@ fn main() {
     ];
     println!("{:<24}{:>12}{:>22}", "", "nanoseconds", "G multiply-adds / s");
     for (name, packet) in packets {
-        let plan = || Operation::plan(profile, black_box(&packet), 0..SIZE).expect("a valid packet");
+        let plan = || Operation::plan(capabilities, black_box(&packet), 0..SIZE).expect("a valid packet");
         // The best of many short runs, which leaves out the time that other programs took.
         let time = |_| {
             let start = Instant::now();

@@ -4,53 +4,122 @@ use std::array::from_fn;
 use std::hint::select_unpredictable as select;
 
 use crate::kernel::{self, Accumulator, with_simd};
-use crate::layout::{CHANNELS, Layout, TILE};
+use crate::layout::{CHANNELS, HALF_INFINITY, HALF_ONE, HALF_SIGN, Layout, TILE};
 use crate::{Doubt, Refusal};
 
 /// The low words of 32 columns' parameters, then their high words, as in memory.
 pub(crate) type BiasSet = [u8; 256];
 
+/// The 64 bits of one column.
 fn parameters(set: &BiasSet, column: usize) -> u64 {
     let word = |index: usize| u64::from(u32::from_le_bytes(set.as_chunks().0[index]));
     word(CHANNELS + column) << 32 | word(column)
 }
 
-#[inline(always)]
-fn field(bits: u64, lowest: u32, width: u32) -> u64 {
-    bits >> lowest & ((1 << width) - 1)
+/// Some bits of a column's parameters.
+#[derive(Clone, Copy)]
+struct Field {
+    lowest: u32,
+    width: u32,
+}
+
+impl Field {
+    const fn bits(highest: u32, lowest: u32) -> Self {
+        Self { lowest, width: highest - lowest + 1 }
+    }
+
+    #[inline(always)]
+    fn of(self, parameters: u64) -> u64 {
+        parameters >> self.lowest & ((1 << self.width) - 1)
+    }
+}
+
+/// The parameters of a float convert. Each number is an fp16, and further fraction bits below its own.
+mod float {
+    use super::Field;
+
+    pub const SCALE: [Field; 2] = [Field::bits(15, 0), Field::bits(35, 32)];
+    pub const OUTPUT_BIAS: [Field; 2] = [Field::bits(31, 16), Field::bits(39, 36)];
+    pub const INPUT_BIAS: [Field; 2] = [Field::bits(63, 48), Field::bits(47, 43)];
+    pub const SHAPE: Field = Field::bits(41, 40);
+    pub const NEGATE: Field = Field::bits(42, 42);
+}
+
+/// The parameters of an integer convert.
+mod integer {
+    use super::Field;
+
+    pub const INPUT_BIAS: Field = Field::bits(63, 32);
+    /// E in the formulas below.
+    pub const EXPONENT: Field = Field::bits(14, 10);
+    /// S, from its high bit to its low. The first is stored inverted.
+    const SCALE: [Field; 3] = [Field::bits(16, 16), Field::bits(9, 0), Field::bits(31, 31)];
+    const SHAPE: [Field; 2] = [Field::bits(15, 15), Field::bits(18, 17)];
+    pub const OUTPUT_BIAS: Field = Field::bits(30, 19);
+    /// The `2x1` convert takes these two out of the output bias: more bits of S, and whether it rounds.
+    pub const SCALE_EXTENSION: Field = Field::bits(30, 23);
+    pub const ROUNDS: Field = Field::bits(22, 22);
+
+    /// S, in which 2048 stands for 1.
+    #[inline(always)]
+    pub fn scale(parameters: u64) -> u64 {
+        let [high, middle, low] = SCALE;
+        high.of(!parameters) << 11 | middle.of(parameters) << 1 | low.of(parameters)
+    }
+
+    #[inline(always)]
+    pub fn has_shape(parameters: u64) -> bool {
+        SHAPE.iter().any(|field| field.of(parameters) != 0)
+    }
+}
+
+/// Whether the fp16 with this high byte, which holds its whole exponent, is an infinity or a NaN.
+fn is_not_finite(high_byte: u8) -> bool {
+    u16::from(high_byte) << 8 & HALF_INFINITY == HALF_INFINITY
 }
 
 /// The offset in a set of a scale or bias that is an infinity or a NaN when read as a float.
 pub(crate) fn first_not_finite(set: &BiasSet) -> Option<usize> {
-    let mut floats = (0..128).step_by(2).chain((130..256).step_by(4));
-    floats.find(|offset| set[offset + 1] & 0x7C == 0x7C)
+    // Both halves of each low word are floats, and the top half of each high word.
+    let high_words = 4 * CHANNELS;
+    let mut floats = (0..high_words).step_by(2).chain((high_words + 2..set.len()).step_by(4));
+    floats.find(|offset| is_not_finite(set[offset + 1]))
 }
 
 /// A set for floats from before v73, in the later form. It has no scale, and only zeros and an fp16 bias are understood.
 pub(crate) fn modernise(set: &BiasSet) -> Result<BiasSet, Refusal> {
-    const ONE: [u8; 2] = 0x3C00u16.to_le_bytes();
     let mut modern = *set;
     for (index, word) in modern.as_chunks_mut::<4>().0.iter_mut().enumerate() {
-        let (value, is_low) = (u32::from_le_bytes(*word), index < CHANNELS);
-        if value & if is_low { 0xFFFF } else { u32::MAX } != 0 {
+        let value = u32::from_le_bytes(*word);
+        let is_low = index < CHANNELS;
+        let must_be_zero = if is_low { 0xFFFF } else { u32::MAX };
+        if value & must_be_zero != 0 {
             let reason =
                 "before v73 a set for floats has no scale, and only an fp16 bias in the top of a low word is modelled";
             return Err(Refusal::Field { operand: "bias word", value, reason });
         }
         if is_low {
-            word[..2].copy_from_slice(&ONE);
+            word[..2].copy_from_slice(&HALF_ONE.to_le_bytes());
         }
     }
     Ok(modern)
 }
 
-/// The fp16 at bit `lowest` of a column's parameters, with `width` more fraction bits from bit `extra`.
-fn long_half(bits: u64, lowest: u32, extra: u32, width: u32) -> f64 {
-    let exponent = field(bits, lowest + 10, 5);
-    let significand = (u64::from(exponent != 0) << 10 | field(bits, lowest, 10)) << width | field(bits, extra, width);
-    let unit =
-        f64::from_bits(field(bits, lowest + 15, 1) << 63 | (1023 - 25 + exponent.max(1) - u64::from(width)) << 52);
-    significand as f64 * unit
+/// An fp16 among a column's parameters, with its further fraction bits. The top exponent is read like any other.
+#[inline(always)]
+fn long_half(parameters: u64, [half, extra]: [Field; 2]) -> f64 {
+    const HALF_FRACTION: u64 = 10;
+    const HALF_BIAS: u64 = 15;
+    const DOUBLE_BIAS: u64 = 1023;
+
+    let half = half.of(parameters);
+    let sign = Field::bits(15, 15).of(half);
+    let exponent = Field::bits(14, 10).of(half);
+    let leading_one = u64::from(exponent != 0) << HALF_FRACTION;
+    let significand = (leading_one | Field::bits(9, 0).of(half)) << extra.width | extra.of(parameters);
+    // The value of its last bit, with its sign, is a power of two, and so is made from those two fields of an `f64`.
+    let unit_exponent = DOUBLE_BIAS + exponent.max(1) - HALF_BIAS - HALF_FRACTION - u64::from(extra.width);
+    significand as f64 * f64::from_bits(sign << 63 | unit_exponent << 52)
 }
 
 /// Keeps `digits` significant bits, and sets the last if any were lost.
@@ -58,6 +127,7 @@ fn long_half(bits: u64, lowest: u32, extra: u32, width: u32) -> f64 {
 fn cut(value: f64, digits: u32) -> f64 {
     let bits = value.to_bits();
     let lost = (1 << (f64::MANTISSA_DIGITS - digits)) - 1;
+    // Adding the mask to the lost bits carries into the last kept bit unless they are all zero.
     f64::from_bits((bits | ((bits & lost) + lost)) & !lost)
 }
 
@@ -70,13 +140,17 @@ pub(crate) fn halves(
     overflow: u16,
     to: &mut [u8; TILE],
 ) -> Option<Doubt> {
+    /// The unit keeps so many bits of a biased sum, besides its sign.
+    const BIASED_DIGITS: u32 = 15;
+
     let columns: [u64; CHANNELS] = from_fn(|column| parameters(set, column));
-    let input_bias = columns.map(|bits| long_half(bits, 48, 43, 5));
-    let output_bias = columns.map(|bits| long_half(bits, 16, 36, 4));
-    let scale = columns.map(|bits| long_half(bits, 0, 32, 4) * if field(bits, 42, 1) == 0 { 1.0 } else { -1.0 });
+    let input_bias = columns.map(|bits| long_half(bits, float::INPUT_BIAS));
+    let output_bias = columns.map(|bits| long_half(bits, float::OUTPUT_BIAS));
+    let scale =
+        columns.map(|bits| long_half(bits, float::SCALE) * if float::NEGATE.of(bits) == 0 { 1.0 } else { -1.0 });
     // The shapes x, min(x, 0), max(x, 0) and |x| are a factor for each side of zero.
-    let above = from_fn::<_, CHANNELS, _>(|n| scale[n] * [1.0, 0.0, 1.0, 1.0][field(columns[n], 40, 2) as usize]);
-    let below = from_fn::<_, CHANNELS, _>(|n| scale[n] * [1.0, 1.0, 0.0, -1.0][field(columns[n], 40, 2) as usize]);
+    let above = from_fn::<_, CHANNELS, _>(|n| scale[n] * [1.0, 0.0, 1.0, 1.0][float::SHAPE.of(columns[n]) as usize]);
+    let below = from_fn::<_, CHANNELS, _>(|n| scale[n] * [1.0, 1.0, 0.0, -1.0][float::SHAPE.of(columns[n]) as usize]);
     let floor = if clamp { 0.0 } else { f64::NEG_INFINITY };
 
     // The elements in the order of the tile. Cutting them to `f32` leaves the rounding to fp16 as it would have been.
@@ -88,7 +162,7 @@ pub(crate) fn halves(
                 let mut rows = [[0f32; CHANNELS]; 2];
                 for (sums, row) in sums.iter().zip(&mut rows) {
                     for n in 0..CHANNELS {
-                        let biased = cut(sums[n] + input_bias[n], 15);
+                        let biased = cut(sums[n] + input_bias[n], BIASED_DIGITS);
                         let value = select(biased < 0.0, biased * below[n], biased * above[n]) + output_bias[n];
                         row[n] = cut(select(value < floor, 0.0, value), f32::MANTISSA_DIGITS) as f32;
                     }
@@ -101,9 +175,10 @@ pub(crate) fn halves(
     );
     kernel::round_to_halves(&singles, to);
 
-    let (row, column) = Layout::Halves.position(kernel::first_not_finite(to, 0x7C00)? as u32);
-    for half in to.as_chunks_mut::<2>().0.iter_mut().filter(|half| half[1] & 0x7C == 0x7C) {
-        *half = (u16::from_le_bytes(*half) & 0x8000 | overflow).to_le_bytes();
+    // Any infinity is an overflow. Each gets the chip's pattern, and the first is reported.
+    let (row, column) = Layout::Halves.position(kernel::first_not_finite(to, HALF_INFINITY)? as u32);
+    for half in to.as_chunks_mut::<2>().0.iter_mut().filter(|half| is_not_finite(half[1])) {
+        *half = (u16::from_le_bytes(*half) & HALF_SIGN | overflow).to_le_bytes();
     }
     Some(Doubt::Overflow { row, column })
 }
@@ -115,7 +190,7 @@ fn cell(sum: f64) -> i32 {
 }
 
 /// The `2x1` convert. It joins each odd row's sum to a 256th of the even row's, and writes about
-/// `(that + input bias) · 2^(E − 16) · S / 2048` in 16 bits, truncated unless bit 22 of the parameters is set.
+/// `(that + input bias) · 2^(E − 16) · S / 2048` in 16 bits, truncated unless [`integer::ROUNDS`] is set.
 pub(crate) fn halfwords(sums: &Accumulator, set: &BiasSet, clamp: bool, to: &mut [u8; TILE]) -> Result<(), Refusal> {
     /// The bits of the intermediate below its point. 1 stands for 65,536 steps of the result.
     const FRACTION: u32 = 24;
@@ -125,14 +200,14 @@ pub(crate) fn halfwords(sums: &Accumulator, set: &BiasSet, clamp: bool, to: &mut
 
     for column in 0..CHANNELS {
         let bits = parameters(set, column);
-        if field(bits, 15, 1) != 0 || field(bits, 17, 2) != 0 {
+        if integer::has_shape(bits) {
             let reason = "the shape of an integer convert is not modelled";
             return Err(Refusal::Field { operand: "bias word", value: bits as u32, reason });
         }
-        let input_bias = i64::from((bits >> 32) as i32);
-        let exponent = field(bits, 10, 5);
-        let scale = field(!bits, 16, 1) << 19 | field(bits, 0, 10) << 9 | field(bits, 31, 1) << 8 | field(bits, 23, 8);
-        let rounding = (field(bits, 22, 1) << (DROPPED - 1)) as i64;
+        let input_bias = i64::from(integer::INPUT_BIAS.of(bits) as i32);
+        let exponent = integer::EXPONENT.of(bits);
+        let scale = integer::scale(bits) << integer::SCALE_EXTENSION.width | integer::SCALE_EXTENSION.of(bits);
+        let rounding = (integer::ROUNDS.of(bits) << (DROPPED - 1)) as i64;
         for (row, [low, high]) in sums.0.as_chunks().0.iter().enumerate() {
             let sum = i64::from(cell(high[column])) + i64::from(cell(low[column]) >> 8) + input_bias;
             let shifted = sum << exponent >> (32 - FRACTION);
@@ -157,16 +232,23 @@ pub(crate) fn halfwords(sums: &Accumulator, set: &BiasSet, clamp: bool, to: &mut
 ///
 /// `cvt.ub` works from the middle of a step of the 13-bit intermediate (`centred`); the fused stores do not.
 pub(crate) fn bytes(sums: &Accumulator, set: &BiasSet, clamp: bool, centred: bool) -> Result<[u8; TILE], Refusal> {
+    /// The exponent that leaves a sum unshifted.
+    const NEUTRAL_EXPONENT: u64 = 20;
+    /// The intermediate is in range from minus this to just below it.
+    const RANGE: i32 = 1 << 13;
+    /// The scaled value has 12 bits, of which the byte is the top eight.
+    const LARGEST: i32 = (1 << 12) - 1;
+
     let columns: [u64; CHANNELS] = from_fn(|column| parameters(set, column));
-    if let Some(&bits) = columns.iter().find(|&&bits| field(bits, 15, 1) != 0 || field(bits, 17, 14) != 0) {
+    if let Some(&bits) = columns.iter().find(|&&bits| integer::has_shape(bits) || integer::OUTPUT_BIAS.of(bits) != 0) {
         let reason = "the shape and output bias of an integer convert are not modelled";
         return Err(Refusal::Field { operand: "bias word", value: bits as u32, reason });
     }
-    let input_bias = columns.map(|bits| (bits >> 32) as i32);
-    let left = columns.map(|bits| field(bits, 10, 5).saturating_sub(20) as u32);
-    let right = columns.map(|bits| 20u64.saturating_sub(field(bits, 10, 5)) as u32);
-    let (least, most) = if clamp { (0, 4095) } else { (i32::MIN, i32::MAX) };
-    let scale = columns.map(|bits| (field(!bits, 16, 1) << 11 | field(bits, 0, 10) << 1 | field(bits, 31, 1)) as i32);
+    let input_bias = columns.map(|bits| integer::INPUT_BIAS.of(bits) as i32);
+    let left = columns.map(|bits| integer::EXPONENT.of(bits).saturating_sub(NEUTRAL_EXPONENT) as u32);
+    let right = columns.map(|bits| NEUTRAL_EXPONENT.saturating_sub(integer::EXPONENT.of(bits)) as u32);
+    let (least, most) = if clamp { (0, LARGEST) } else { (i32::MIN, i32::MAX) };
+    let scale = columns.map(|bits| integer::scale(bits) as i32);
 
     let mut result = [0; TILE];
     with_simd(
@@ -176,11 +258,14 @@ pub(crate) fn bytes(sums: &Accumulator, set: &BiasSet, clamp: bool, centred: boo
                 let mut row = [0; CHANNELS];
                 for n in 0..CHANNELS {
                     let sum = cell(sums[n]).wrapping_add(input_bias[n]);
-                    let (left, right) = (left[n] & 31, right[n] & 31);
+                    // Both are below 32 already. The masks tell the compiler so.
+                    let left = left[n] & 31;
+                    let right = right[n] & 31;
                     // What is out of range keeps its side and its low 13 bits. Limiting it first prevents an overflow.
-                    let low = sum >> right << left & 8191;
-                    let side = (sum >> right).clamp(-8193, 8192) << left;
-                    let shifted = (side & !8191).clamp(-16384, 8192) | low;
+                    let low = sum >> right << left & (RANGE - 1);
+                    let side = (sum >> right).clamp(-RANGE - 1, RANGE) << left;
+                    let shifted = (side & !(RANGE - 1)).clamp(-2 * RANGE, RANGE) | low;
+                    // This is in half steps, so the shift drops one bit more than the 11 below the point of the scale.
                     let value = ((2 * shifted + i32::from(centred & (shifted != 0))) * scale[n]) >> 12;
                     row[n] = value.max(least).min(most) >> 4;
                 }

@@ -3,6 +3,11 @@
 use crate::Refusal;
 use crate::layout::{Element, Kind, Layout};
 
+/// The top eleven bits of the instructions that read memory, and of all the others.
+const LOADS: u32 = 0x9200_0000;
+const OTHERS: u32 = 0xA6E0_0000;
+const MAJOR_OPCODE_MASK: u32 = 0xFFE0_0000;
+
 /// Which activations a multiply reads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Reach {
@@ -67,40 +72,40 @@ pub(crate) fn decode(word: u32) -> Result<Opcode, Refusal> {
     let bytes = if low & 1 == 0 { Bytes } else { ByteRows };
     let retain = low & 8 != 0;
     // Bits 31:21, bit 13, the field that is usually Rt, and the low byte.
-    Ok(match (word & 0xFFE0_0000, word >> 13 & 1, word >> 8 & 31, low) {
-        (0x9200_0000, 0, 3, 0xFE) => LoadBias(256),
-        (0x9200_0000, 0, 3, 0xFF) => LoadBias(128),
+    Ok(match (word & MAJOR_OPCODE_MASK, word >> 13 & 1, word >> 8 & 31, low) {
+        (LOADS, 0, 3, 0xFE) => LoadBias(256),
+        (LOADS, 0, 3, 0xFF) => LoadBias(128),
 
-        (0x9200_0000, 0, _, 0xE4) => Activation(Halves, Reach::Filter),
-        (0x9200_0000, 0, _, 0xE2) => Activation(Halves, Reach::Deep),
-        (0x9200_0000, 0, _, 0xF8) => Activation(Halves, Reach::Single),
-        (0x9200_0000, 0, _, 0xEC | 0xED) => Activation(bytes, Reach::Filter),
-        (0x9200_0000, 0, _, 0xE0 | 0xE1) => Activation(bytes, Reach::Deep),
-        (0x9200_0000, 0, _, 0xF0 | 0xF1) => Activation(bytes, Reach::Single),
+        (LOADS, 0, _, 0xE4) => Activation(Halves, Reach::Filter),
+        (LOADS, 0, _, 0xE2) => Activation(Halves, Reach::Deep),
+        (LOADS, 0, _, 0xF8) => Activation(Halves, Reach::Single),
+        (LOADS, 0, _, 0xEC | 0xED) => Activation(bytes, Reach::Filter),
+        (LOADS, 0, _, 0xE0 | 0xE1) => Activation(bytes, Reach::Deep),
+        (LOADS, 0, _, 0xF0 | 0xF1) => Activation(bytes, Reach::Single),
 
-        (0x9200_0000, 1, _, 0xEF) => Weight(Half, Columns::Carry),
-        (0x9200_0000, 1, _, 0xF3) => Weight(Half, Columns::Drop),
-        (0x9200_0000, 1, _, 0xF4) => Weight(Half, Columns::Deep),
-        (0x9200_0000, 1, _, 0xE0) => Weight(Byte, Columns::Carry),
-        (0x9200_0000, 1, _, 0xE7) => Weight(Byte, Columns::Drop),
-        (0x9200_0000, 1, _, 0xE8) => Weight(Byte, Columns::Deep),
-        (0x9200_0000, 1, _, 0xE1) => Weight(Nibble, Columns::Carry),
-        (0x9200_0000, 1, _, 0xEE) => Weight(Nibble, Columns::Deep),
+        (LOADS, 1, _, 0xEF) => Weight(Half, Columns::Carry),
+        (LOADS, 1, _, 0xF3) => Weight(Half, Columns::Drop),
+        (LOADS, 1, _, 0xF4) => Weight(Half, Columns::Deep),
+        (LOADS, 1, _, 0xE0) => Weight(Byte, Columns::Carry),
+        (LOADS, 1, _, 0xE7) => Weight(Byte, Columns::Drop),
+        (LOADS, 1, _, 0xE8) => Weight(Byte, Columns::Deep),
+        (LOADS, 1, _, 0xE1) => Weight(Nibble, Columns::Carry),
+        (LOADS, 1, _, 0xEE) => Weight(Nibble, Columns::Deep),
 
-        (0xA6E0_0000, 0, 0, 0x10) => StoreBias(128),
-        (0xA6E0_0000, 0, 0, 0x16) => StoreBias(256),
-        (0xA6E0_0000, 0, 0, 0x11) => Clear(Kind::Integer),
-        (0xA6E0_0000, 0, 0, 0x13) => Clear(Kind::Float),
-        (0xA6E0_0000, 0, 0, 0x14) => Swap(Kind::Integer),
-        (0xA6E0_0000, 0, 0, 0x15) => Swap(Kind::Float),
-        (0xA6E0_0000, 0, 0x17, 0x10) => Convert(Kind::Integer),
-        (0xA6E0_0000, 0, 0x1A, 0x10) => Convert(Kind::Float),
-        (0xA6E0_0000, 0, _, 0x18 | 0x19) => StoreConverted { rows: low & 1 != 0 },
-        (0xA6E0_0000, 0, _, 0x04..=0x07 | 0x0C..=0x0F) => Store { layout: bytes, retain, clamp: low & 2 == 0 },
-        (0xA6E0_0000, 1, _, 0x04 | 0x0C) => Store { layout: Halves, retain, clamp: false },
-        (0xA6E0_0000, 1, _, 0x09) => Store { layout: Halves, retain: false, clamp: true },
-        (0xA6E0_0000, 1, _, 0x0A | 0x0B) => StoreJoined { retain: false, clamp: low & 1 == 0 },
-        (0xA6E0_0000, 1, _, 0x0E | 0x0F) => StoreJoined { retain: true, clamp: low & 1 == 0 },
+        (OTHERS, 0, 0, 0x10) => StoreBias(128),
+        (OTHERS, 0, 0, 0x16) => StoreBias(256),
+        (OTHERS, 0, 0, 0x11) => Clear(Kind::Integer),
+        (OTHERS, 0, 0, 0x13) => Clear(Kind::Float),
+        (OTHERS, 0, 0, 0x14) => Swap(Kind::Integer),
+        (OTHERS, 0, 0, 0x15) => Swap(Kind::Float),
+        (OTHERS, 0, 0x17, 0x10) => Convert(Kind::Integer),
+        (OTHERS, 0, 0x1A, 0x10) => Convert(Kind::Float),
+        (OTHERS, 0, _, 0x18 | 0x19) => StoreConverted { rows: low & 1 != 0 },
+        (OTHERS, 0, _, 0x04..=0x07 | 0x0C..=0x0F) => Store { layout: bytes, retain, clamp: low & 2 == 0 },
+        (OTHERS, 1, _, 0x04 | 0x0C) => Store { layout: Halves, retain, clamp: false },
+        (OTHERS, 1, _, 0x09) => Store { layout: Halves, retain: false, clamp: true },
+        (OTHERS, 1, _, 0x0A | 0x0B) => StoreJoined { retain: false, clamp: low & 1 == 0 },
+        (OTHERS, 1, _, 0x0E | 0x0F) => StoreJoined { retain: true, clamp: low & 1 == 0 },
         _ => return Err(Refusal::Unknown(word)),
     })
 }

@@ -6,7 +6,7 @@
 
 use half::f16;
 
-use crate::layout::{CHANNELS, Element, Layout, TILE};
+use crate::layout::{CHANNELS, Element, Layout, MOST_ROWS, TILE};
 
 /// A tile's elements in memory order.
 #[repr(align(64))]
@@ -18,10 +18,10 @@ pub(crate) struct Weights(pub [[f32; CHANNELS]; CHANNELS]);
 
 /// Indexed by row, then column. Floats use the first 32 rows.
 #[repr(align(64))]
-pub(crate) struct Accumulator(pub [[f64; CHANNELS]; 64]);
+pub(crate) struct Accumulator(pub [[f64; CHANNELS]; MOST_ROWS]);
 
 impl Accumulator {
-    pub const ZERO: Self = Self([[0.0; CHANNELS]; 64]);
+    pub const ZERO: Self = Self([[0.0; CHANNELS]; MOST_ROWS]);
 }
 
 /// Calls the function of this name in [`avx2`] if the processor can run it, else the one in [`portable`].
@@ -99,6 +99,7 @@ mod portable {
         match element {
             Element::Half => unpack::<2>(to, bytes, |word, k| f16::from_bits((word >> (16 * k)) as u16).to_f32()),
             Element::Bfloat => unpack::<2>(to, bytes, |word, k| f32::from_bits((word >> (16 * k) << 16) as u32)),
+            // A weight is shifted to the top of the word, and back with its sign. The four low nibbles come before the high.
             Element::Byte => unpack::<4>(to, bytes, |word, k| (word << (24 - 8 * k) >> 24) as f32),
             Element::Nibble => unpack::<8>(to, bytes, |word, k| (word << (28 - k % 4 * 8 - k / 4 * 4) >> 28) as f32),
         }
@@ -168,6 +169,7 @@ mod avx2 {
         if element != Element::Half {
             return portable::load_weights(to, element, bytes);
         }
+        // Each word has two channels. The shuffle parts them within each 16 bytes, and the permute joins the parts.
         let evens_first = _mm256_broadcastsi128_si256(cast([0u8, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15]));
         for ([even, odd], vector) in to.0.as_chunks_mut().0.iter_mut().zip(bytes.as_chunks::<128>().0) {
             for (part, &words) in vector.as_chunks::<32>().0.iter().enumerate() {
@@ -247,12 +249,14 @@ mod tests {
                 };
                 let bytes: Vec<u8> = bytes.iter().enumerate().map(tame).collect();
                 let tiles = bytes.as_chunks::<TILE>().0;
-                let (mut activations, mut weights) = (Activations([0.0; TILE]), Weights([[0.0; CHANNELS]; CHANNELS]));
+                let mut activations = Activations([0.0; TILE]);
+                let mut weights = Weights([[0.0; CHANNELS]; CHANNELS]);
                 let (mut fast, mut plain) = (Accumulator::ZERO, Accumulator::ZERO);
                 portable::load_activations(&mut activations, element, &tiles[0]);
                 portable::load_weights(&mut weights, element, &tiles[1]);
                 portable::multiply_add(layout, &activations, &weights, &mut plain);
-                let (mut activations, mut weights) = (Activations([0.0; TILE]), Weights([[0.0; CHANNELS]; CHANNELS]));
+                let mut activations = Activations([0.0; TILE]);
+                let mut weights = Weights([[0.0; CHANNELS]; CHANNELS]);
                 activations.load(element, &tiles[0]);
                 weights.load(element, &tiles[1]);
                 multiply_add(layout, &activations, &weights, &mut fast);

@@ -5,6 +5,17 @@ pub(crate) const TILE: usize = 2048;
 /// Channels in a tile, and columns in an accumulator.
 pub(crate) const CHANNELS: usize = 32;
 
+/// Rows in a tile of bytes, and in an accumulator. A tile of floats has half as many.
+pub(crate) const MOST_ROWS: usize = TILE / CHANNELS;
+
+// The bits of 16-bit floats. Infinity is also the mask of the exponent.
+pub(crate) const HALF_SIGN: u16 = 0x8000;
+pub(crate) const HALF_ONE: u16 = 0x3C00;
+pub(crate) const HALF_LARGEST: u16 = 0x7BFF;
+pub(crate) const HALF_INFINITY: u16 = 0x7C00;
+pub(crate) const HALF_NAN: u16 = 0x7FFF;
+pub(crate) const BFLOAT_INFINITY: u16 = 0x7F80;
+
 /// Which pair of accumulators an instruction uses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
@@ -36,9 +47,10 @@ impl Layout {
 
     #[inline(always)]
     pub fn rows(self) -> usize {
-        TILE / CHANNELS / self.size()
+        MOST_ROWS / self.size()
     }
 
+    /// The offset in bytes of an element. Where rows share words, each 128 bytes have one word for each channel.
     #[inline(always)]
     pub fn offset(self, row: usize, channel: usize) -> usize {
         match self {
@@ -89,9 +101,10 @@ pub(crate) struct Axis(pub usize);
 
 impl Axis {
     fn bits(self) -> impl Iterator<Item = usize> {
-        (0..6).filter(move |bit| self.0 >> bit & 1 != 0)
+        (0..MOST_ROWS.ilog2() as usize).filter(move |bit| self.0 >> bit & 1 != 0)
     }
 
+    /// This axis's bits of `row`, gathered into a number.
     pub fn coordinate(self, row: usize) -> usize {
         self.bits().enumerate().map(|(index, bit)| (row >> bit & 1) << index).sum()
     }

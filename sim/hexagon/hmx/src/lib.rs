@@ -6,14 +6,15 @@
 //! what is modelled and what is refused.
 //!
 //! ```
-//! use hmx_sim::{Operation, Profile, Unit, Word};
+//! use hmx_sim::{Operation, Capabilities, Unit, Word};
 //!
-//! let (base, profile) = (0xFF00_0000, Profile { version: 79, float: true });
+//! let base = 0xFF00_0000;
+//! let capabilities = Capabilities { version: 79, float: true };
 //! let mut vtcm = 0x3C00u16.to_le_bytes().repeat(3 * 1024); // a tile of ones, a bias block, an output tile
 //! for (column, word) in vtcm[2048..2304].chunks_mut(4).enumerate() {
 //!     word.copy_from_slice(&(if column < 32 { 0x3C00u32 } else { 0 }).to_le_bytes());
 //! }
-//! let mut unit = Unit::new(profile);
+//! let mut unit = Unit::new(capabilities);
 //! let packets: [&[Word]; 4] = [
 //!     &[Word { word: 0x9200_C3FE, rs: base + 2048, rt: 0 }], // bias = mxmem2(r0)
 //!     &[Word { word: 0xA6E0_C013, rs: 0, rt: 0 }],           // mxclracc.hf
@@ -21,7 +22,7 @@
 //!     &[Word { word: 0xA6E0_E104, rs: base + 4096, rt: 0 }], // mxmem(r0,r1):after.hf = acc
 //! ];
 //! for packet in packets {
-//!     let operation = Operation::plan(profile, packet, base..base + 6144)?;
+//!     let operation = Operation::plan(capabilities, packet, base..base + 6144)?;
 //!     assert_eq!(unit.execute(&operation, &mut vtcm)?, None);
 //! }
 //! assert_eq!(vtcm[4096..4098], 0x5000u16.to_le_bytes()); // 32
@@ -42,10 +43,10 @@ pub use plan::{Mode, Operation};
 pub use report::{Doubt, Refusal};
 pub use unit::Unit;
 
-/// The chip that the unit belongs to.
+/// What one chip's unit can do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Profile {
-    /// Such as 79.
+pub struct Capabilities {
+    /// The Hexagon version, such as 79.
     pub version: u32,
     /// Whether the unit has float multipliers. Without them a float product raises nothing and adds nothing.
     pub float: bool,

@@ -1,11 +1,14 @@
 //! One multiply instruction, broken into products of whole tiles.
+//!
+//! HMX is made for convolutions. The rows of a tile are places in an image, whose two coordinates share the bits of a row's
+//! number, and a filter has several *taps* along each. A product of matrices is a filter with one tap.
 
 use std::array::from_fn;
 use std::ops::Range;
 
 use crate::decode::Columns;
 use crate::kernel::{self, Accumulator, Activations, Weights};
-use crate::layout::{Axis, CHANNELS, Element, Kind, Layout, TILE};
+use crate::layout::{Axis, BFLOAT_INFINITY, CHANNELS, Element, HALF_INFINITY, Kind, Layout, TILE};
 
 /// A checked multiply. Positions are offsets into VTCM.
 #[derive(Clone, Debug)]
@@ -19,9 +22,12 @@ pub(crate) struct Multiply {
     pub first_channel: usize,
     /// Where they end in the last.
     pub end_channel: usize,
+    /// Which bits of a row's number are each coordinate.
     pub x: Axis,
     pub y: Axis,
+    /// The filter's taps along x, which start at 0.
     pub x_taps: usize,
+    /// Its taps along y, as the rows by which each moves the tile up.
     pub y_taps: Range<usize>,
     pub element: Element,
     pub columns: Columns,
@@ -46,13 +52,14 @@ impl Scratch {
 pub(crate) type NotFinite = (&'static str, usize);
 
 impl Multiply {
-    fn halves(&self) -> usize {
+    /// How many groups of 32 columns the weights have.
+    fn column_groups(&self) -> usize {
         if self.columns == Columns::Deep { 2 } else { 1 }
     }
 
     /// How many times each activation is used.
     pub fn passes(&self) -> usize {
-        self.y_taps.len() * self.halves() * self.x_taps
+        self.y_taps.len() * self.column_groups() * self.x_taps
     }
 
     pub fn channels(&self) -> usize {
@@ -84,7 +91,7 @@ impl Multiply {
 
     /// The offset of the first 16-bit float in `bytes` that is not finite.
     fn first_not_finite(&self, bytes: &[u8]) -> Option<usize> {
-        let infinity = if self.element == Element::Bfloat { 0x7F80 } else { 0x7C00 };
+        let infinity = if self.element == Element::Bfloat { BFLOAT_INFINITY } else { HALF_INFINITY };
         (self.element.kind() == Kind::Float).then(|| kernel::first_not_finite(bytes, infinity))?
     }
 
@@ -138,20 +145,24 @@ impl Multiply {
     pub fn run(&self, vtcm: &[u8], mut sums: [&mut Accumulator; 2], scratch: &mut Scratch) -> Option<NotFinite> {
         let weights = &vtcm[self.weights..][..self.weight_bytes()];
         let mut found = self.first_not_finite(weights).map(|offset| ("weight", self.weights + offset));
+
+        // The weights lie in the order of these loops: by tile, by tap along y, by group of columns, and by tap along x.
         let mut unread = weights;
         for tile in 0..self.tiles {
             let first = if tile == 0 { self.first_channel } else { 0 };
             let channels = first..if tile + 1 == self.tiles { self.end_channel } else { CHANNELS };
             for down in self.y_taps.clone() {
                 found = found.or(self.load_activations(vtcm, (tile, down), &channels, scratch));
-                for (half, right) in (0..self.halves()).flat_map(|half| (0..self.x_taps).map(move |tap| (half, tap))) {
+                for (group, right) in
+                    (0..self.column_groups()).flat_map(|group| (0..self.x_taps).map(move |tap| (group, tap)))
+                {
                     let (bytes, rest) = unread.split_at(channels.len() * self.element.channel_bytes());
                     unread = rest;
                     self.load_weights(bytes, &channels, scratch);
                     if right == 0 {
-                        kernel::multiply_add(self.layout, &scratch.activations, &scratch.weights, sums[half]);
+                        kernel::multiply_add(self.layout, &scratch.activations, &scratch.weights, sums[group]);
                     } else {
-                        self.add_moved(half, right, scratch, &mut sums);
+                        self.add_moved(group, right, scratch, &mut sums);
                     }
                 }
             }
@@ -161,13 +172,13 @@ impl Multiply {
 
     /// Adds a tile product `right` steps further along x.
     #[inline(never)]
-    fn add_moved(&self, half: usize, right: usize, scratch: &Scratch, sums: &mut [&mut Accumulator; 2]) {
+    fn add_moved(&self, group: usize, right: usize, scratch: &Scratch, sums: &mut [&mut Accumulator; 2]) {
         let mut product = Accumulator::ZERO;
         kernel::multiply_add(self.layout, &scratch.activations, &scratch.weights, &mut product);
         for (row, terms) in product.0[..self.layout.rows()].iter().enumerate() {
             let (row, wrapped) = self.x.advance(row, right);
             if !wrapped || self.columns == Columns::Carry {
-                let cells = &mut sums[if wrapped { 1 } else { half }].0[row];
+                let cells = &mut sums[if wrapped { 1 } else { group }].0[row];
                 *cells = from_fn(|column| cells[column] + terms[column]);
             }
         }

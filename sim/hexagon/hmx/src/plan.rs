@@ -5,7 +5,7 @@ use std::ops::Range;
 use crate::decode::{Columns, Opcode, Reach, decode, first_version};
 use crate::layout::{Axis, CHANNELS, Element, Kind, Layout, TILE};
 use crate::multiply::Multiply;
-use crate::{Doubt, Profile, Refusal, Word};
+use crate::{Capabilities, Doubt, Refusal, Word};
 
 /// Operands are safest within one aligned block of this size.
 const PAGE: u64 = 4 << 20;
@@ -13,6 +13,31 @@ const PAGE: u64 = 4 << 20;
 const OLD_PAGE: u64 = 256 << 10;
 /// The most tiles of bytes that one instruction has been seen to multiply rightly on a v69. With 32 it was wrong.
 const OLD_INTEGER_TILES: usize = 8;
+
+/// The parse bits of a packet's last word.
+const LAST_WORD: u32 = 3 << 14;
+/// The low bits of a bias block's address choose the set.
+const BIAS_SET_MASK: u32 = 3;
+
+/// The bits of the register that `cvt` takes.
+mod control {
+    pub const RETAIN: u32 = 1;
+    /// Integers wrap, and floats keep their sign.
+    pub const NO_CLAMP: u32 = 1 << 1;
+    pub const FINITE: u32 = 1 << 6;
+    pub const BIAS_SET: u32 = 3 << 12;
+    /// Integer kernels that run on devices set this, and Qualcomm's model gives it no effect.
+    pub const IGNORED: u32 = 1 << 15;
+}
+
+/// Weights are aligned to 128 bytes, and the bits of their address below that are flags.
+const WEIGHT_FLAGS: u32 = 127;
+const NEGATE: u32 = 1 << 5;
+/// From v81.
+const BFLOAT: u32 = 1 << 6;
+/// The most bytes of weights that one instruction reads, and the same for 4-bit ones.
+const MOST_WEIGHT_BYTES: u64 = 64 << 10;
+const MOST_NIBBLE_BYTES: u64 = 32 << 10;
 
 /// How an accumulator is read out.
 #[derive(Clone, Copy, Debug)]
@@ -62,20 +87,20 @@ pub struct Operation {
 
 impl Operation {
     /// Decodes and checks the HMX instructions of one packet, given in address order. `vtcm` is where VTCM is mapped.
-    pub fn plan(profile: Profile, words: &[Word], vtcm: Range<u32>) -> Result<Self, Refusal> {
+    pub fn plan(capabilities: Capabilities, words: &[Word], vtcm: Range<u32>) -> Result<Self, Refusal> {
         for &Word { word, .. } in words {
-            if let Some(since) = first_version(word).filter(|&since| since > profile.version) {
+            if let Some(since) = first_version(word).filter(|&since| since > capabilities.version) {
                 return Err(Refusal::TooNew { word, since });
             }
         }
-        let mut planner = Planner { version: profile.version, vtcm, doubt: None };
+        let mut planner = Planner { version: capabilities.version, vtcm, doubt: None };
         let action = match *words {
             [word] => planner.single(word)?,
             [activation, weight] => Action::Multiply(planner.multiply(activation, weight)?),
             _ => return Err(Refusal::Slot),
         };
         // Slot 0 is the last word of a packet.
-        if words[words.len() - 1].word >> 14 & 3 != 3 {
+        if words[words.len() - 1].word & LAST_WORD != LAST_WORD {
             return Err(Refusal::Slot);
         }
         Ok(Self { action, base: planner.vtcm.start, doubt: planner.doubt })
@@ -155,10 +180,12 @@ impl Planner {
         if set == 0 || self.version >= 79 { Ok(set as usize) } else { Err(Refusal::BiasSet(set)) }
     }
 
+    /// The set that `rs` chooses, and the offsets of the block that it points to.
     fn bias_block(&mut self, rs: u32, length: u32) -> Result<(usize, Range<usize>), Refusal> {
-        require((rs & !3).is_multiple_of(length), "bias address", rs, "the block is not aligned to its size")?;
-        let start = self.locate("bias block", rs & !3, length.into())?;
-        Ok((self.bias_set(rs & 3)?, start..start + length as usize))
+        let address = rs & !BIAS_SET_MASK;
+        require(address.is_multiple_of(length), "bias address", rs, "the block is not aligned to its size")?;
+        let start = self.locate("bias block", address, length.into())?;
+        Ok((self.bias_set(rs & BIAS_SET_MASK)?, start..start + length as usize))
     }
 
     fn output(&mut self, rs: u32) -> Result<usize, Refusal> {
@@ -167,6 +194,22 @@ impl Planner {
         self.locate("output", rs, TILE as u64)
     }
 
+    /// Reads the register of a `cvt`.
+    fn conversion(&self, kind: Kind, rs: u32) -> Result<Conversion, Refusal> {
+        let of_this_kind = if kind == Kind::Float { control::FINITE } else { control::IGNORED };
+        let known = control::RETAIN | control::NO_CLAMP | control::BIAS_SET | of_this_kind;
+        let reason = "feedback, extra precision and bf16 output are not modelled";
+        require(rs & !known == 0, "convert control", rs, reason)?;
+        Ok(Conversion {
+            kind,
+            bias_set: self.bias_set((rs & control::BIAS_SET) >> control::BIAS_SET.trailing_zeros())?,
+            retain: rs & control::RETAIN != 0,
+            clamp: rs & control::NO_CLAMP == 0,
+            finite: rs & control::FINITE != 0,
+        })
+    }
+
+    /// An instruction that is alone in its packet, as all are but the two of a multiply.
     fn single(&mut self, Word { word, rs, .. }: Word) -> Result<Action, Refusal> {
         Ok(match decode(word)? {
             Opcode::Activation(..) | Opcode::Weight(..) => return Err(Refusal::Unpaired),
@@ -176,20 +219,7 @@ impl Planner {
             Opcode::StoreBias(length) => self.bias_block(rs, length).map(|(set, to)| Action::StoreBias { set, to })?,
             Opcode::Clear(kind) => Action::Clear(kind),
             Opcode::Swap(kind) => Action::Swap(kind),
-            Opcode::Convert(kind) => {
-                // Integer kernels that run on devices set bit 15, and Qualcomm's model gives it no effect.
-                let known = if kind == Kind::Float { 0x3043 } else { 0xB003 };
-                let reason = "feedback, extra precision and bf16 output are not modelled";
-                require(rs & !known == 0, "convert control", rs, reason)?;
-                let bias_set = self.bias_set(rs >> 12 & 3)?;
-                Action::Convert(Conversion {
-                    kind,
-                    bias_set,
-                    retain: rs & 1 != 0,
-                    clamp: rs & 2 == 0,
-                    finite: rs & 64 != 0,
-                })
-            }
+            Opcode::Convert(kind) => Action::Convert(self.conversion(kind, rs)?),
             Opcode::StoreConverted { rows } => Action::StoreConverted { rows, to: self.output(rs)? },
             Opcode::Store { layout, retain, clamp } => {
                 let conversion = Conversion { kind: layout.kind(), bias_set: 0, retain, clamp, finite: false };
@@ -227,15 +257,21 @@ impl Planner {
         element: Element,
         columns: Columns,
     ) -> Result<Multiply, Refusal> {
+        // The low 11 bits of each register are a row and a channel. Rs has the filter's last tap and the first channel. Rt has
+        // the bits of a row that are y, and the last channel.
         let (filter, first) = layout.position(rs);
         let (mask, last) = layout.position(rt);
-        let (x, y) = (Axis(!mask % layout.rows()), Axis(mask));
-        let (right, down) = (x.coordinate(filter), y.coordinate(filter));
+        let x = Axis(!mask % layout.rows());
+        let y = Axis(mask);
+        let right = x.coordinate(filter);
+        let down = y.coordinate(filter);
+        // Channels are taken in whole groups.
         let group = if layout.kind() == Kind::Float { 8 } else { 4 };
         let first_channel = first / group * group;
         let end_channel = (last / group + 1) * group;
         let tiles = if reach == Reach::Deep { rt as usize / TILE + 1 } else { 1 };
 
+        // Refuse what is not modelled.
         let start = |holds, reason| require(holds, "activation address", rs, reason);
         start(tiles > 1 || first <= last, "its first channel is after the last; grouped convolution is not modelled")?;
         start(reach != Reach::Deep || down == 0, "its low bits ask `:deep` for rows below the tile")?;
@@ -251,6 +287,7 @@ impl Planner {
             "before v73, `:deep` is only known to be right up to 8 integer tiles",
         )?;
 
+        // The rest of Rs is the first tile's address. Without `:deep`, the rest of Rt is the distance to the tile below.
         let address = rs & !(TILE as u32 - 1);
         let activations = self.locate("activation", address, (tiles * TILE) as u64)?;
         let below = address.wrapping_add(rt & !(TILE as u32 - 1));
@@ -273,22 +310,24 @@ impl Planner {
         })
     }
 
+    /// Fills in the rest. Rs is the address of the weights, and Rt the offset of their last byte.
     fn weights(&mut self, Word { rs, rt, .. }: Word, multiply: &mut Multiply) -> Result<(), Refusal> {
         let known = match multiply.element.kind() {
-            Kind::Float if self.version >= 81 => 0x60,
-            Kind::Float => 0x20,
+            Kind::Float if self.version >= 81 => NEGATE | BFLOAT,
+            Kind::Float => NEGATE,
             Kind::Integer => 0,
         };
         let reason = "it is not a multiple of 128, and its low bits ask for what this chip or the simulator lacks";
-        require(rs & 127 & !known == 0, "weight address", rs, reason)?;
-        multiply.negate = rs & 0x20 != 0;
-        if rs & 0x40 != 0 {
+        require(rs & WEIGHT_FLAGS & !known == 0, "weight address", rs, reason)?;
+        multiply.negate = rs & NEGATE != 0;
+        if rs & BFLOAT != 0 {
             multiply.element = Element::Bfloat;
         }
 
-        let length = u64::from(rt | 127) + 1;
-        multiply.weights = self.locate("weight range", rs & !127, length)?;
-        let given = length.min(if multiply.element == Element::Nibble { 32 << 10 } else { 64 << 10 }) as u32;
+        let length = u64::from(rt | WEIGHT_FLAGS) + 1;
+        multiply.weights = self.locate("weight range", rs & !WEIGHT_FLAGS, length)?;
+        let most = if multiply.element == Element::Nibble { MOST_NIBBLE_BYTES } else { MOST_WEIGHT_BYTES };
+        let given = length.min(most) as u32;
         let needed = multiply.weight_bytes() as u32;
         if needed > given { Err(Refusal::ShortWeights { needed, given }) } else { Ok(()) }
     }

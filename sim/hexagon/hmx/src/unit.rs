@@ -2,10 +2,10 @@
 
 use crate::convert::{self, BiasSet};
 use crate::kernel::Accumulator;
-use crate::layout::{CHANNELS, Kind, Layout, TILE};
+use crate::layout::{CHANNELS, HALF_LARGEST, HALF_NAN, Kind, Layout, MOST_ROWS, TILE};
 use crate::multiply::{Multiply, Scratch};
 use crate::plan::{Action, Conversion};
-use crate::{Doubt, Operation, Profile, Refusal};
+use crate::{Capabilities, Doubt, Operation, Refusal};
 
 /// What a program may assume about an accumulator.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -28,7 +28,8 @@ impl Bank {
 
     fn clear(&mut self, kind: Kind, index: usize) {
         if self.content[index] != Content::Zero {
-            self.sums[index].0[..if kind == Kind::Float { 32 } else { 64 }].fill([0.0; CHANNELS]);
+            let rows = if kind == Kind::Float { Layout::Halves.rows() } else { MOST_ROWS };
+            self.sums[index].0[..rows].fill([0.0; CHANNELS]);
             self.content[index] = Content::Zero;
         }
     }
@@ -45,7 +46,7 @@ struct Bias {
 
 /// One matrix unit, which all threads of an NPU share.
 pub struct Unit {
-    profile: Profile,
+    capabilities: Capabilities,
     /// Indexed by [`Kind`].
     banks: [Bank; 2],
     biases: [Bias; 4],
@@ -57,9 +58,9 @@ pub struct Unit {
 
 impl Unit {
     /// A unit in which nothing has been cleared or loaded.
-    pub fn new(profile: Profile) -> Self {
+    pub fn new(capabilities: Capabilities) -> Self {
         Self {
-            profile,
+            capabilities,
             banks: [Bank::new(), Bank::new()],
             biases: [Bias { bytes: [0; 256], loaded: 0, not_finite: None }; 4],
             converted_kind: None,
@@ -97,7 +98,8 @@ impl Unit {
             Action::Convert(conversion) => {
                 let mut tile = [0; TILE];
                 doubt = self.convert(conversion, None, &mut tile)?;
-                (self.converted_kind, *self.converted) = (Some(conversion.kind), tile);
+                self.converted_kind = Some(conversion.kind);
+                *self.converted = tile;
             }
             Action::StoreConverted { rows, to } => match (self.converted_kind, rows) {
                 (Some(Kind::Integer), false) => convert::arrange(&self.converted, Layout::Bytes, tile_at(vtcm, to)),
@@ -113,10 +115,11 @@ impl Unit {
 
     fn multiply(&mut self, multiply: &Multiply, base: u32, vtcm: &[u8]) -> Option<Doubt> {
         let kind = multiply.layout.kind();
-        if kind == Kind::Float && !self.profile.float {
+        if kind == Kind::Float && !self.capabilities.float {
             return None;
         }
         let Bank { sums: [current, other], content } = &mut self.banks[kind as usize];
+        // An accumulator that was unknown stays so, whatever is added to it.
         for content in content[..1 + usize::from(multiply.uses_other())].iter_mut().filter(|c| **c == Content::Zero) {
             *content = Content::Sums;
         }
@@ -150,8 +153,9 @@ impl Unit {
             (bank.content[0] == Content::Unknown).then_some(Doubt::Uncleared)
         };
         let extreme = if how.kind == Kind::Float {
-            let overflow = if !(73..81).contains(&self.profile.version) && !how.finite { 0x7FFF } else { 0x7BFF };
-            let old_set = (self.profile.version < 73).then(|| convert::modernise(&bias.bytes)).transpose()?;
+            let saturates = how.finite || (73..81).contains(&self.capabilities.version);
+            let overflow = if saturates { HALF_LARGEST } else { HALF_NAN };
+            let old_set = (self.capabilities.version < 73).then(|| convert::modernise(&bias.bytes)).transpose()?;
             let doubt =
                 convert::halves(&bank.sums[0], old_set.as_ref().unwrap_or(&bias.bytes), how.clamp, overflow, to);
             bias.not_finite.map(|address| Doubt::NotFinite { operand: "scale or bias", address }).or(doubt)

@@ -38,6 +38,7 @@ fn compare<W: Words>(flavour: Flavour, format: Format, u: &Vector, v: &Vector, t
         |first, half| {
             let a = operand::<W>(flavour, format, u, first, half);
             let b = operand::<W>(flavour, format, v, first, half);
+            // Signed magnitudes are in the order of their numbers, and both zeros become 0.
             let x = a.magnitude.negated_where(a.negative);
             let y = b.magnitude.negated_where(b.negative);
             (if test == Test::Greater { x.above(y) } else { x.equals(y) }) & ((a.nan | b.nan) ^ -1)
@@ -59,8 +60,11 @@ fn extreme<W: Words>(flavour: Flavour, format: Format, u: &Vector, v: &Vector, l
         |first, half| {
             let a = operand::<W>(flavour, format, u, first, half);
             let b = operand::<W>(flavour, format, v, first, half);
-            let (x, y) = (a.magnitude ^ a.negative, b.magnitude ^ b.negative);
-            (a.nan ^ b.nan).select(a.nan, if larger { x.above(y) } else { x.below(y) }).select(a.bits, b.bits)
+            // Complementing a negative magnitude, unlike negating it, keeps −0 below +0.
+            let x = a.magnitude ^ a.negative;
+            let y = b.magnitude ^ b.negative;
+            let a_wins = (a.nan ^ b.nan).select(a.nan, if larger { x.above(y) } else { x.below(y) });
+            a_wins.select(a.bits, b.bits)
         },
     )
 }

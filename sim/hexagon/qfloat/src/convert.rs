@@ -63,8 +63,13 @@ pub fn vconv_hf_h(u: &Vector) -> Vector {
 /// No halfword is subnormal or too large, so this is its `f32` with the last 13 bits rounded off.
 #[inline(always)]
 fn integer_to_half<W: Words>(integer: W) -> W {
+    const DROPPED: u32 = SF.fraction - HF.fraction;
+    const UNDER_HALF: i32 = (1 << (DROPPED - 1)) - 1;
+    const REBIAS: i32 = (SF.bias() - HF.bias()) << SF.fraction;
+
     let single = integer.abs().to_float();
-    let rounded = (single + (single >> 13 & 1) + (0xFFF - ((SF.bias() - HF.bias()) << 23))) >> 13;
+    // With the last kept bit, a tie carries only from an odd number. Zero alone comes out negative, and is put right.
+    let rounded = (single + (single >> DROPPED & 1) + (UNDER_HALF - REBIAS)) >> DROPPED;
     rounded.max(0) | integer & !HF.magnitude()
 }
 
@@ -73,9 +78,11 @@ fn integer_to_half<W: Words>(integer: W) -> W {
 fn to_integer<W: Words>(format: Format, lane: Lane<W>, nearest: bool) -> W {
     let Number { held, exponent, negative, .. } = Number::read(Flavour::Legacy, format, lane);
     let dropped = (W::from(format.fraction as i32) - exponent).max(0);
+    // Half of the last place if the kept part is odd, and just under half if it is even: a tie goes to even.
     let bias = (W::from(1).shift_left(dropped) - 1 + (held.shift_right(dropped) & 1)) >> 1;
     let whole = if nearest { held + bias } else { held }.shift_right(dropped);
     let whole = whole.shift_left((exponent - format.fraction as i32).max(0));
+    // The complement of the largest integer is the least.
     exponent.above(format.width as i32 - 2).select(negative ^ format.magnitude(), whole.negated_where(negative))
 }
 
@@ -100,6 +107,7 @@ fn logarithm<W: Words>(format: Format, lane: Lane<W>) -> W {
     let number = Number::read(Flavour::Extended, format, lane);
     let finite = number.exponent + log2(number.held.abs()) - format.fraction as i32;
     let (nan, infinite) = number.specials(format);
+    // `infinite` is a mask, so adding it takes one off.
     (nan | infinite).select(infinite + format.magnitude(), number.held.equals(0).select(!format.magnitude(), finite))
 }
 

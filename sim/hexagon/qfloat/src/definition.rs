@@ -54,6 +54,7 @@ impl Number {
             return number;
         }
 
+        // A qfloat's significand has one more bit than is stored: a 1 on a legacy chip, and otherwise L, to which R is added.
         let stored = i64::from(bits >> format.exponent_bits());
         number.exponent = format.read_exponent(flavour, lane).0;
         if flavour == Flavour::Legacy {
@@ -61,7 +62,8 @@ impl Number {
             return number;
         }
         let pair = if format.width == 32 { hidden >> 2 } else { hidden };
-        let (l, r) = (pair & 2 != 0, pair & 1 != 0);
+        let l = pair & 2 != 0;
+        let r = pair & 1 != 0;
         number.significand = 2 * stored + i64::from(l) + i64::from(r);
         number.deferred = r;
         if format.width == 32 && r != (hidden & 1 != 0) {
@@ -192,17 +194,21 @@ fn round_legacy(format: Format, Exact { value, exponent, deferred }: Exact) -> L
     let place = 1i64 << GUARD;
     let two = (2 * place) << format.fraction;
     let big = !(-two..two).contains(&value);
+    // Each span of four places has two odd multiples, at 1 and 3. What is stored is the multiple without its last bit.
     let nearest = |place: i64| 2 * value.div_euclid(4 * place) + i64::from(value.rem_euclid(4 * place) > 2 * place);
 
     let (stored, exponent) = if value == 0 {
+        // There is no zero, so the smallest number stands for it.
         (0, lowest)
     } else if exponent + i32::from(big) > highest {
+        // An overflow saturates, and an underflow gives the smallest number of its sign.
         (if value < 0 { -1 << format.fraction } else { (1 << format.fraction) - 1 }, highest)
     } else if exponent < lowest - 1 {
         (-i64::from(value < 0), lowest)
     } else if big || exponent < lowest {
         (nearest(2 * place), exponent + 1)
     } else if exponent < highest && (3 * place / 2 + 1..=5 * place / 2).contains(&value.rem_euclid(4 * place)) {
+        // The middle of the span is nearer, and that is an odd multiple at the next exponent.
         (value.div_euclid(4 * place), exponent + 1)
     } else {
         (nearest(place), exponent)
@@ -217,6 +223,8 @@ fn round_extended(format: Format, Exact { value, mut exponent, deferred }: Exact
     let value = negate_if(deferred, value);
     let mut place = 1i64 << GUARD;
     let within = |limit: i64| (-limit << format.fraction..limit << format.fraction).contains(&value);
+
+    // A significand of 2 or more is halved. Beyond the range of exponents lie an infinity and an inexact zero.
     if !within(2 * place) && exponent < highest {
         place *= 2;
         exponent += 1;
@@ -227,6 +235,8 @@ fn round_extended(format: Format, Exact { value, mut exponent, deferred }: Exact
     if exponent < lowest {
         return format.extended_lane(One(if negative { !1 } else { 1 }), One(lowest));
     }
+
+    // The digits are the truncated significand, then R, and then Q.
     let whole = value.div_euclid(place);
     let rest = value.rem_euclid(place);
     let r = 2 * rest > place || 2 * rest == place && whole & 1 != 0;
@@ -247,12 +257,14 @@ pub(crate) fn to_ieee(flavour: Flavour, from: Format, to: Format, lane: Lane) ->
         Class::Infinite => to.infinity(),
         Class::Finite if number.significand == 0 => 0,
         Class::Finite => {
+            // Find how many bits lie below the last place of the result, which may be subnormal.
             let scale = number.exponent - from.fraction as i32;
             let size = number.significand.abs();
             let exponent = (scale + size.ilog2() as i32).max(1 - to.bias());
             let dropped = exponent - to.fraction as i32 - scale;
             let size = size << (-dropped).max(0);
             let place = 1 << dropped.clamp(0, 32);
+            // What looks like a tie is none if the operand was itself rounded.
             let residue = if number.negative { number.residue.reverse() } else { number.residue };
             let tie = residue.then(if size / place % 2 == 1 { Ordering::Greater } else { Ordering::Less });
             let rounded = size / place + i64::from((2 * (size % place)).cmp(&place).then(tie).is_gt());

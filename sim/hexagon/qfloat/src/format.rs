@@ -29,6 +29,9 @@ pub(crate) const QF16: Format = Format { width: 16, fraction: 10, ieee: false };
 
 /// The nine exponent bits of an extended `qf32` hold the exponent plus this, modulo 512.
 const WIDE_BIAS: i32 = 383;
+/// Its lowest exponent. There are 512 from this one on.
+const WIDE_LOWEST: i32 = -255;
+const WIDE_MASK: i32 = 511;
 
 impl Format {
     #[inline(always)]
@@ -68,13 +71,13 @@ impl Format {
     /// A qfloat's smallest and largest exponent.
     #[inline(always)]
     pub const fn exponents(self, flavour: Flavour) -> (i32, i32) {
-        if self.is_wide(flavour) { (-255, 256) } else { (-self.bias(), self.bias() + 1) }
+        if self.is_wide(flavour) { (WIDE_LOWEST, WIDE_LOWEST + WIDE_MASK) } else { (-self.bias(), self.bias() + 1) }
     }
 
-    /// One lane's share of [`crate::HIDDEN_RESET`].
+    /// One lane's share of [`crate::HIDDEN_RESET`]: L, and for 32 bits also E.
     #[inline(always)]
     pub const fn hidden_reset(self) -> i32 {
-        if self.width == 32 { 0xA } else { 0x2 }
+        if self.width == 32 { 0b1010 } else { 0b10 }
     }
 
     /// A qfloat's exponent.
@@ -82,8 +85,9 @@ impl Format {
     pub fn read_exponent<W: Words>(self, flavour: Flavour, lane: Lane<W>) -> W {
         let field = lane.bits & self.top_field();
         if self.is_wide(flavour) {
+            // E, hidden bit 1, goes on top. Counted from the lowest exponent's code, the codes no longer wrap.
             let nine_bits = field | (lane.hidden & 2) << 7;
-            ((nine_bits - (WIDE_BIAS - 255)) & 511) - 255
+            ((nine_bits - (WIDE_BIAS + WIDE_LOWEST)) & WIDE_MASK) + WIDE_LOWEST
         } else {
             field - self.bias()
         }
@@ -104,6 +108,7 @@ impl Format {
         let biased = exponent + if self.width == 32 { WIDE_BIAS } else { self.bias() };
         Lane {
             bits: digits >> 3 << self.exponent_bits() | biased & self.top_field(),
+            // L and R, then the ninth bit of the exponent, and then Q. A `qf16` has only the first two.
             hidden: if self.width == 32 { (digits & 6) << 1 | biased >> 7 & 2 | digits & 1 } else { digits >> 1 & 3 },
         }
     }
@@ -111,6 +116,7 @@ impl Format {
     /// Lays out [`NAN`], [`INFINITY`] or [`OVERFLOW`], negative where that mask is set.
     #[inline(always)]
     pub fn special_lane<W: Words>(self, lrq: W, negative: W) -> Lane<W> {
+        // Each has the largest significand and the highest exponent. Complementing all its digits negates it.
         let digits = lrq | ((1 << self.fraction) - 1) << 3;
         self.extended_lane(digits ^ negative, self.exponents(Flavour::Extended).1.into())
     }

@@ -21,7 +21,9 @@ pub(crate) fn read<W: Words>(source: Source<'_>, format: Format, first: usize, h
 /// Builds a register from `lanes(first, half)`, whose arguments are those of [`read`].
 #[inline(always)]
 pub(crate) fn build_qfloat<W: Words>(format: Format, mut lanes: impl FnMut(usize, u32) -> Lane<W>) -> Qfloat {
-    let (mut data, mut hidden) = ([0; 128], [0; 128]);
+    let mut data = [0; 128];
+    // A word for each lane, until they are narrowed to bytes.
+    let mut hidden = [0; 128];
     for group in 0..WORDS / W::LANES {
         let first = group * W::LANES;
         let mut whole = lanes(first, 0);

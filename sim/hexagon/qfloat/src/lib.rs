@@ -2,7 +2,14 @@
 //!
 //! `sf` and `hf` are IEEE binary32 and binary16. `qf32` and `qf16` are *qfloat*: a two's complement significand that
 //! need not be normalised, above an exponent field. Arithmetic always gives qfloat, and behaves in one of two ways
-//! ([`Flavour`]). In the extended flavour each 32-bit lane of a register has four [`Hidden`] bits beside its data.
+//! ([`Flavour`]). In the extended flavour each 32-bit lane of a register has four [`Hidden`] bits beside its data:
+//!
+//! - L is the significand's last bit, below those that the lane holds.
+//! - R says that rounding has added one more to that.
+//! - E is a ninth bit of the exponent.
+//! - Q differs from R if the result was inexact.
+//!
+//! `definition.rs` states the rules for one lane. `parallel.rs` is the same for several at a time, and is what runs.
 //!
 //! Functions carry the names that LLVM gives the instructions, without `V6_`. They take a [`Source`] where the
 //! instruction reads a qfloat and a [`Vector`] where it reads anything else. A function that returns a plain
@@ -56,7 +63,7 @@ pub type Predicate = u128;
 /// The rules that a chip's qfloat follows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Flavour {
-    /// v73 and v75: an implied low 1, and no zero, infinity or NaN. Hidden bits are ignored and come out reset.
+    /// Up to v75: an implied low 1, and no zero, infinity or NaN. Hidden bits are ignored and come out reset.
     Legacy,
     /// v79 and v81: hidden bits, rounding to nearest even, zeros, infinities and NaNs.
     Extended,

@@ -2,14 +2,20 @@
 //!
 //! Everything here is inlined into callers that pass constant flavours and formats. The only branches on data skip
 //! the handling of extreme values when no lane has one.
+//!
+//! A condition is a mask, 0 or −1. So `x - mask` adds one where it holds, `x ^ mask` complements there, and `x >> 31` is the
+//! mask of the negative lanes. A *sticky* bit is set if anything was lost below it.
 
 use crate::Flavour;
-use crate::format::{Format, INFINITY, Lane, NAN, OVERFLOW, Operation, Operator};
+use crate::format::{Format, INFINITY, Lane, NAN, OVERFLOW, Operation, Operator, SF};
 use crate::simd::Words;
 
 /// Bits kept below a result's last place: a half, and a bit that is set if anything lower is.
 const GUARD: u32 = 2;
+/// The leading 1 of an `f32`, just above its fraction.
+const SF_ONE: i32 = 1 << SF.fraction;
 
+/// Operands, whose values are ±`held` · 2^(`exponent` − fraction bits).
 #[derive(Clone, Copy)]
 pub(crate) struct Number<W> {
     /// The significand, negated where `deferred` is set.
@@ -25,29 +31,33 @@ pub(crate) struct Number<W> {
 /// ⌊log₂⌋ of an integer from 1 to 2²⁴, and −127 for 0. AVX2 cannot count zeros, but it can convert.
 #[inline(always)]
 pub(crate) fn log2<W: Words>(value: W) -> W {
-    (value.to_float() >> 23) - 127
+    (value.to_float() >> SF.fraction) - SF.bias()
 }
 
 impl<W: Words> Number<W> {
     #[inline(always)]
     pub fn read(flavour: Flavour, format: Format, lane: Lane<W>) -> Self {
-        let (negative, none) = (lane.bits >> 31, W::from(0));
+        let negative = lane.bits >> 31;
+        let none = W::from(0);
         if format.ieee {
             let magnitude = lane.bits & format.magnitude();
             let field = (magnitude >> format.fraction).max(1);
+            // Taking all but 1 off the exponent field leaves the leading 1. A subnormal has none, and loses nothing.
             let held = magnitude - ((field - 1) << format.fraction);
             let topmost = if flavour == Flavour::Extended { field.equals(format.top_field()) } else { none };
             return Self { held, exponent: field - format.bias(), negative, deferred: negative, topmost };
         }
         let exponent = format.read_exponent(flavour, lane);
+        // The stored bits, with room for one more below them.
         let doubled = lane.bits >> (format.exponent_bits() - 1);
         if flavour == Flavour::Legacy {
             return Self { held: doubled | 1, exponent, negative, deferred: none, topmost: none };
         }
-        let r = if format.width == 32 { 2 } else { 0 };
-        let deferred = lane.hidden << (31 - r) >> 31;
-        // Negating n + 1 is complementing n.
-        let held = (doubled & !1 | lane.hidden >> (r + 1) & 1) ^ deferred;
+        let r_position = if format.width == 32 { 2 } else { 0 };
+        let deferred = lane.hidden << (31 - r_position) >> 31;
+        let l = lane.hidden >> (r_position + 1) & 1;
+        // Where R is set the significand is n + 1, and is held negated. That is the complement of n.
+        let held = (doubled & !1 | l) ^ deferred;
         Self { held, exponent, negative, deferred, topmost: exponent.equals(format.exponents(flavour).1) }
     }
 
@@ -58,6 +68,7 @@ impl<W: Words> Number<W> {
         let (nan, infinite) = if format.ieee {
             (self.held.above(one), self.held.equals(one))
         } else {
+            // Of either sign, the outermost code is held as −2, and the one inside it as just under 2.
             (self.held.equals(-2 * one), self.held.equals(2 * one - 1))
         };
         (nan & self.topmost, infinite & self.topmost)
@@ -88,7 +99,10 @@ pub(crate) fn compute<W: Words>(flavour: Flavour, operation: Operation, a: Lane<
     let format = operation.result;
     let a = Number::read(flavour, operation.a, a);
     let b = Number::read(flavour, operation.b, b);
-    let (none, all) = (W::from(0), W::from(-1));
+
+    // Every operator but the product is a sum.
+    let none = W::from(0);
+    let all = W::from(-1);
     let zero = Number {
         held: none,
         exponent: format.exponents(flavour).0.into(),
@@ -105,7 +119,9 @@ pub(crate) fn compute<W: Words>(flavour: Flavour, operation: Operation, a: Lane<
     };
     let multiplies = operation.operator == Operator::Multiply;
     let unrounded = if multiplies { multiply(flavour, operation, a, b) } else { add(flavour, format, a, b) };
-    // A sum's exponent is at least an operand's, and a product of halves is well within the range of 32 bits.
+
+    // Find which extremes can arise. A sum's exponent is at least an operand's, and a product of halves is well within
+    // the range of 32 bits.
     let widens = operation.a.width < format.width;
     let may_underflow = multiplies && !widens;
     let near_overflow = if widens { none } else { unrounded.exponent.above(format.exponents(flavour).1 - 2) };
@@ -122,6 +138,7 @@ pub(crate) fn compute<W: Words>(flavour: Flavour, operation: Operation, a: Lane<
 
 #[inline(always)]
 fn multiply<W: Words>(flavour: Flavour, operation: Operation, a: Number<W>, b: Number<W>) -> Unrounded<W> {
+    // Bring the product from the fraction bits that it has to those that are wanted, with a sticky bit for any that go.
     let have = 2 * operation.a.fraction;
     let want = operation.result.fraction + GUARD;
     let low = a.held * b.held;
@@ -130,7 +147,8 @@ fn multiply<W: Words>(flavour: Flavour, operation: Operation, a: Number<W>, b: N
     } else {
         let excess = have - want;
         let high = if operation.a.width == 16 { low >> excess } else { long_product(a.held, b.held, low, excess) };
-        high | (low & ((1 << excess) - 1)).min(1)
+        let sticky = (low & ((1 << excess) - 1)).min(1);
+        high | sticky
     };
     let exponent = a.exponent + b.exponent;
     let owed = a.deferred ^ b.deferred;
@@ -141,6 +159,7 @@ fn multiply<W: Words>(flavour: Flavour, operation: Operation, a: Number<W>, b: N
     if operation.a.ieee && operation.b.ieee {
         return Unrounded { held: product, exponent, deferred: owed };
     }
+    // The hardware defers by the rule in the definition, which may differ from the negation that the product owes.
     let deferred = a.negative ^ b.negative ^ (a.held & b.held) >> 31;
     Unrounded { held: product.negated_where(owed ^ deferred), exponent, deferred }
 }
@@ -150,27 +169,34 @@ fn multiply<W: Words>(flavour: Flavour, operation: Operation, a: Number<W>, b: N
 #[inline(always)]
 fn long_product<W: Words>(a: W, b: W, low: W, shift: u32) -> W {
     let estimate = a.float_product(b, 1.0 / (1 << shift) as f32);
-    estimate + ((low - (estimate << shift)) >> shift)
+    // The error is under 2³¹, so it is the same as its value modulo 2³².
+    let error = low - (estimate << shift);
+    estimate + (error >> shift)
 }
 
 #[inline(always)]
 fn add<W: Words>(flavour: Flavour, format: Format, a: Number<W>, b: Number<W>) -> Unrounded<W> {
     let deferred = a.deferred & b.deferred;
-    let first = a.exponent.above(b.exponent);
+
+    // The sum's exponent is the one that normalises the operand with the larger exponent, but not below the other's.
+    let a_is_high = a.exponent.above(b.exponent);
     let top = a.exponent.max(b.exponent);
     let bottom = a.exponent.min(b.exponent);
-    let held = first.select(a.held, b.held);
+    let held = a_is_high.select(a.held, b.held);
     let leading = match flavour {
         Flavour::Legacy => log2(held.abs()),
+        // A negative significand counts as its complement, and operands of unlike signs get one more place.
         Flavour::Extended => log2(held ^ held >> 31).max(-1) + (a.negative ^ b.negative),
     };
     let exponent = held.equals(0).select(bottom, bottom.max(top + leading - format.fraction as i32));
 
+    // Align both at that exponent. A negation that only one of them owes is made now.
     let a = a.held.negated_where(a.deferred ^ deferred) << GUARD;
     let b = b.held.negated_where(b.deferred ^ deferred) << GUARD;
     // The larger operand moves right by at most one place, and then exactly.
-    let high = (first.select(a, b) >> 1).shift_left(top - exponent + 1);
-    let (low, distance) = (first.select(b, a), exponent - bottom);
+    let high = (a_is_high.select(a, b) >> 1).shift_left(top - exponent + 1);
+    let low = a_is_high.select(b, a);
+    let distance = exponent - bottom;
     let kept = low.shift_right(distance);
     let sticky = kept.shift_left(distance).equals(low) + 1;
     Unrounded { held: high + (kept | sticky), exponent, deferred }
@@ -182,6 +208,7 @@ fn outside<W: Words>(format: Format, held: W, limit: i32) -> W {
     (held ^ held >> 31).above((limit << (format.fraction + GUARD)) - 1)
 }
 
+/// Picks the nearest odd multiple of the last place, at this exponent or the next. It does not see an overflow.
 #[inline(always)]
 fn round_legacy<W: Words>(format: Format, unrounded: Unrounded<W>, may_underflow: bool) -> Lane<W> {
     let Unrounded { held, exponent, deferred } = unrounded;
@@ -189,10 +216,15 @@ fn round_legacy<W: Words>(format: Format, unrounded: Unrounded<W>, may_underflow
     let mut halve = outside(format, held, 2);
     let mut vanishes = held.equals(0);
     if may_underflow {
-        (halve, vanishes) = (halve | exponent.below(lowest), vanishes | exponent.below(lowest - 1));
+        halve = halve | exponent.below(lowest);
+        vanishes = vanishes | exponent.below(lowest - 1);
     }
+
+    // With its guard bits, `held` is in quarters of a place. A span of four places has odd multiples at 4 and 12 quarters.
+    // From 7 to 10, the middle is nearer, which is an odd multiple at the next exponent.
     let quarters = held & 15;
     let between = quarters.above(6) & quarters.below(11);
+    // What is stored is twice the number of the span, and one more for its upper multiple. Halving doubles the span.
     let halved = (held >> 4 & !1) - (held & 31).above(16);
     let kept = between.select(held >> 4, (held >> 3 & !1) - quarters.above(10));
     let stored = halve.select(halved, kept);
@@ -206,27 +238,34 @@ fn saturate_legacy<W: Words>(format: Format, unrounded: Unrounded<W>, lane: Lane
     let Unrounded { held, exponent, deferred } = unrounded;
     let highest = format.exponents(Flavour::Legacy).1;
     let overflows = outside(format, held, 2) | exponent.above(highest);
-    let stored = overflows.select(held >> 31 ^ ((1 << format.fraction) - 1), (held >> 3 & !1) - (held & 15).above(8));
+    let saturated = held >> 31 ^ ((1 << format.fraction) - 1);
+    // There is no next exponent, so the middle of a span is no candidate here.
+    let nearest = (held >> 3 & !1) - (held & 15).above(8);
+    let stored = overflows.select(saturated, nearest);
     let replacement = format.legacy_lane(stored ^ deferred, highest.into());
     choose(exponent.below(highest) | held.equals(0), lane, replacement)
 }
 
+/// Brings a significand of 2 or more back into range, and keeps its sticky bit.
 #[inline(always)]
 fn halve_if_big<W: Words>(format: Format, Unrounded { held, exponent, deferred }: Unrounded<W>) -> Unrounded<W> {
     let big = outside(format, held, 2);
     Unrounded { held: big.select(held >> 1 | held & 1, held), exponent: exponent - big, deferred }
 }
 
+/// Truncates, and records the rounding in R and Q. It does not see an overflow.
 #[inline(always)]
 fn round_extended<W: Words>(format: Format, unrounded: Unrounded<W>, may_underflow: bool) -> Lane<W> {
     let Unrounded { held, exponent, deferred } = unrounded;
-    // What turns the two guard bits into R and Q, in two bits for each value of them and the bit before.
+    // Below a half, the guard bits are already R and Q. Above it, 11 must become 10. A tie, 10, stays so where L is odd, and
+    // becomes 01 where it is even. This table has those flips, two bits for each value of L and the guard bits.
     const FLIPS: i32 = 0b01_00_00_00_01_11_00_00;
     let digits = held ^ W::from(FLIPS).shift_right((held & 7) << 1) & 3;
     if !may_underflow {
         return format.extended_lane(digits ^ deferred, exponent);
     }
     let lowest = format.exponents(Flavour::Extended).0;
+    // An underflow leaves only Q: a zero that is inexact, complemented if it is negative.
     format.extended_lane(exponent.below(lowest).select(held >> 31 ^ 1, digits) ^ deferred, exponent.max(lowest))
 }
 
@@ -263,15 +302,16 @@ pub(crate) fn to_ieee<W: Words>(flavour: Flavour, from: Format, to: Format, lane
     let number = Number::read(flavour, from, lane);
     // The conversion to `f32` is exact, and normalises.
     let normal = number.held.abs().to_float();
-    let field = (normal >> 23) + number.exponent + (to.bias() - 127 - from.fraction as i32);
-    let mut fraction = (normal & 0x7F_FFFF) << GUARD;
+    let field = (normal >> SF.fraction) + number.exponent + (to.bias() - SF.bias() - from.fraction as i32);
+    let mut fraction = (normal & (SF_ONE - 1)) << GUARD;
     if from.is_wide(flavour) {
         // An inexact value lay just above the held significand, which breaks a tie.
         let inexact = (lane.hidden >> 2 ^ lane.hidden) & 1;
         fraction = fraction + inexact.negated_where(number.held >> 31);
     }
     let sign = number.negative & !to.magnitude();
-    let usual = 23 + GUARD - to.fraction;
+    // The bits that a normal result drops.
+    let usual = SF.fraction + GUARD - to.fraction;
 
     // Nearly always, each lane is zero or normal. What a legacy chip has for zero is its smallest number.
     let zero = match flavour {
@@ -279,15 +319,17 @@ pub(crate) fn to_ieee<W: Words>(flavour: Flavour, from: Format, to: Format, lane
         Flavour::Extended => number.held.equals(0),
     };
     if !((field.below(1) | field.above(to.top_field() - 1)) & (zero ^ -1)).any() {
-        let rounded = if to.fraction == 23 {
-            normal & 0x7F_FFFF
+        let rounded = if to.fraction == SF.fraction {
+            normal & (SF_ONE - 1)
         } else {
+            // Just under a half, and the last kept bit: a tie goes to even.
             (fraction + (fraction >> usual & 1) + ((1 << (usual - 1)) - 1)) >> usual
         };
         return ((field << to.fraction) + rounded) & (zero ^ -1) | sign;
     }
 
-    let significand = fraction + (0x80_0000 << GUARD);
+    // Otherwise some lane is extreme. A subnormal drops one more bit for each step by which its field is below 1.
+    let significand = fraction + (SF_ONE << GUARD);
     let usual = usual as i32;
     let dropped = (W::from(1 + usual) - field).max(usual).min(30);
     let bias = W::from(1).shift_left(dropped - 1) - 1 + (significand.shift_right(dropped) & 1);

@@ -1,9 +1,12 @@
-//! What a running thread sees of the machine. An access to a line in a plain state costs two table look-ups.
+//! What a running thread sees of the machine.
+//!
+//! An access takes the *fast path*, two table look-ups, if the state of its line shows that there is nothing to check or to
+//! charge. Any other takes the *slow path*, in `memory`.
 
 use hexagon_core::{Bus, CacheOp, DmaOp, Fetch, HmxWord, Issue, VectorBytes};
 
 use crate::machine::Machine;
-use crate::memory::{Access, Area, GRANULE, Kind, LINE, Maintenance, VTCM_BASE, line, mark};
+use crate::memory::{Access, Area, GRANULE, LINE, Maintenance, RegionKind, VTCM_BASE, line, mark};
 use crate::report::{Fault, Who};
 use crate::thread::Wait;
 use crate::{Hazard, imports};
@@ -30,7 +33,7 @@ pub(crate) struct Turn {
 }
 
 /// One thread's way to the machine, for the length of a turn.
-pub(crate) struct Port<'a> {
+pub(crate) struct ThreadBus<'a> {
     machine: &'a mut Machine,
     thread: usize,
     process: usize,
@@ -57,14 +60,15 @@ pub(crate) struct Port<'a> {
     vtcm_bytes: *mut u8,
 }
 
-impl<'a> Port<'a> {
-    pub fn new(machine: &'a mut Machine, thread: usize) -> Port<'a> {
+impl<'a> ThreadBus<'a> {
+    pub fn new(machine: &'a mut Machine, thread: usize) -> ThreadBus<'a> {
         let process = machine.threads[thread].process;
         let owner = &machine.processes[process];
         let held = machine.resources.iter().map(|(_, r)| r).find(|r| r.process == process && r.held && r.size > 0);
+        // The fast path to VTCM covers the first reservation that the session holds. With none, no offset is below the limit.
         let (offset, vtcm_limit) = held.map_or((0, 0), |held| (held.offset, held.size - (LINE - 1)));
         let vtcm = &machine.npus[owner.npu].vtcm;
-        Port {
+        ThreadBus {
             thread,
             process,
             turn: Turn::default(),
@@ -101,33 +105,45 @@ impl<'a> Port<'a> {
         std::ptr::with_exposed_provenance_mut(offset.wrapping_add(address as usize))
     }
 
-    /// The host's pointer for an aligned scalar. A line in a plain state is mapped, and writable if it is dirty.
+    /// The host's pointer for an aligned scalar. A line on the fast path is mapped, and writable if it is dirty.
     #[inline(always)]
     fn scalar(&mut self, at: &mut Issue, address: u32, size: u32, write: bool) -> Result<*mut u8, Fault> {
         let state = self.state(address as usize);
         self.watches_more |= state & line::DESCRIPTOR == 0;
-        if if write { line::plain_scalar_store(state) } else { line::plain_scalar_load(state) } {
+        let is_fast = if write { line::is_fast_scalar_store(state) } else { line::is_fast_scalar_load(state) };
+        if is_fast {
             return Ok(self.host(address));
         }
-        self.careful(at, address, size, Access { write, wide: false })
+        self.slow_path(at, address, size, Access { write, wide: false })
     }
 
-    /// The host's pointer for a vector, if its lines are in a plain state. Otherwise it must take the careful path.
+    /// The host's pointer for a vector, if it can take the fast path.
     #[inline(always)]
     fn vector(&mut self, at: &mut Issue, address: u32, write: bool) -> Option<*mut u8> {
         let offset = address.wrapping_sub(self.vtcm) as usize;
         if offset < self.vtcm_limit as usize {
+            let lines = [offset / LINE as usize, offset.div_ceil(LINE as usize)];
             // SAFETY: the vector lies in VTCM, each line of which has a mark.
-            let marks = unsafe { *self.vtcm_marks.add(offset / 128) | *self.vtcm_marks.add(offset.div_ceil(128)) };
+            let marks = unsafe { *self.vtcm_marks.add(lines[0]) | *self.vtcm_marks.add(lines[1]) };
             self.note_vtcm_access(address, write);
             return (marks & mark::against(write) == 0).then(|| self.vtcm_bytes.wrapping_add(offset));
         }
         // An unaligned vector has two lines.
-        let plain = if write { line::plain_vector_store } else { line::plain_vector_load };
-        (plain(self.state(address as usize)) && plain(self.state(address as usize + 127))).then(|| {
+        let last_byte = address as usize + (LINE as usize - 1);
+        let is_fast = if write { line::is_fast_vector_store } else { line::is_fast_vector_load };
+        (is_fast(self.state(address as usize)) && is_fast(self.state(last_byte))).then(|| {
             at.stall(if write { 0 } else { self.l2_vector });
             self.host(address)
         })
+    }
+
+    /// The host's pointer for a vector, by whichever path it needs.
+    #[inline(always)]
+    fn vector_by_either_path(&mut self, at: &mut Issue, address: u32, write: bool) -> Result<*mut u8, Fault> {
+        match self.vector(at, address, write) {
+            Some(pointer) => Ok(pointer),
+            None => self.slow_path(at, address, LINE, Access { write, wide: true }),
+        }
     }
 
     /// Counts a load from VTCM, or a store over what was recently loaded.
@@ -145,7 +161,7 @@ impl<'a> Port<'a> {
     /// Makes an access with all checks, and stalls the thread for any miss. Gives the host's pointer.
     #[cold]
     #[inline(never)]
-    fn careful(&mut self, at: &mut Issue, address: u32, len: u32, access: Access) -> Result<*mut u8, Fault> {
+    fn slow_path(&mut self, at: &mut Issue, address: u32, len: u32, access: Access) -> Result<*mut u8, Fault> {
         let who = self.who(at);
         if access.wide && self.machine.in_vtcm(address) {
             return self.machine.touch_vtcm(who, address, len, access);
@@ -170,7 +186,7 @@ impl<'a> Port<'a> {
         let len = last + 1 - first;
         let start = match self.vector(at, address, true) {
             Some(pointer) => pointer.wrapping_add(first),
-            None => self.careful(at, address.wrapping_add(first as u32), len as u32, Access::WIDE_STORE)?,
+            None => self.slow_path(at, address.wrapping_add(first as u32), len as u32, Access::WIDE_STORE)?,
         };
         // SAFETY: either path gave a pointer to `len` writable bytes.
         let bytes = unsafe { std::slice::from_raw_parts_mut(start, len) };
@@ -181,7 +197,7 @@ impl<'a> Port<'a> {
     }
 }
 
-impl Bus for Port<'_> {
+impl Bus for ThreadBus<'_> {
     type Error = Fault;
 
     fn fetch(&mut self, address: u32) -> Result<Fetch, Fault> {
@@ -189,7 +205,8 @@ impl Bus for Port<'_> {
             return Ok(Fetch::HostCall);
         }
         let space = &self.machine.processes[self.process].space;
-        let word = space.region(address, 4).filter(|region| region.kind == Kind::Code).and(space.peek_word(address));
+        let word =
+            space.region(address, 4).filter(|region| region.kind == RegionKind::Code).and(space.peek_word(address));
         word.map(Fetch::Word)
             .ok_or_else(|| Fault::new(Hazard::Instruction, format!("jump to {address:#010x}, where there is no code")))
     }
@@ -240,10 +257,7 @@ impl Bus for Port<'_> {
 
     #[inline(always)]
     fn load_vector(&mut self, at: &mut Issue, address: u32) -> Result<&VectorBytes, Fault> {
-        let pointer = match self.vector(at, address, false) {
-            Some(pointer) => pointer,
-            None => self.careful(at, address, LINE, Access::WIDE_LOAD)?,
-        };
+        let pointer = self.vector_by_either_path(at, address, false)?;
         // SAFETY: either path gave a pointer to 128 bytes, which stay mapped while `self` is borrowed.
         Ok(unsafe { &*pointer.cast() })
     }
@@ -259,10 +273,7 @@ impl Bus for Port<'_> {
         if let Some(mask) = mask {
             return self.store_masked(at, address, data, mask);
         }
-        let pointer = match self.vector(at, address, true) {
-            Some(pointer) => pointer,
-            None => self.careful(at, address, LINE, Access::WIDE_STORE)?,
-        };
+        let pointer = self.vector_by_either_path(at, address, true)?;
         // SAFETY: either path gave a pointer to 128 writable bytes.
         unsafe { *pointer.cast() = *data };
         Ok(())
@@ -272,7 +283,7 @@ impl Bus for Port<'_> {
         if !self.machine.in_vtcm(address) {
             return Err(Fault::new(Hazard::Unmapped, format!("a gather or scatter at {address:#010x}, outside VTCM")));
         }
-        let pointer = self.careful(at, address, len, Access { write, wide: true })?;
+        let pointer = self.slow_path(at, address, len, Access { write, wide: true })?;
         // SAFETY: the pointer is valid for `len` bytes while `self` is borrowed.
         Ok(unsafe { std::slice::from_raw_parts_mut(pointer, len as usize) })
     }
@@ -306,6 +317,7 @@ impl Bus for Port<'_> {
 
     fn dma(&mut self, at: &mut Issue, op: DmaOp) -> Result<u32, Fault> {
         let polls = matches!(op, DmaOp::Poll | DmaOp::Wait);
+        // A loop that looks only at its engine may sleep until that has something to show.
         let only_waits = at.spinning() && !self.watches_more;
         self.watches_more = false;
         let was_stalled = self.machine.threads[self.thread].engine.is_stalled();

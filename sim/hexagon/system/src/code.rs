@@ -1,5 +1,6 @@
 //! FastRPC's error codes, as `AEEStdErr.h` of qualcomm/fastrpc numbers them on the host.
 
+pub const SUCCESS: i32 = 0;
 pub const FAILED: i32 = 0x01;
 pub const NO_MEMORY: i32 = 0x02;
 pub const UNABLE_TO_LOAD: i32 = 0x06;
@@ -30,7 +31,7 @@ const DSP_OFFSET: i32 = 0x8000_0400_u32 as i32;
 /// The DSP's form of a code.
 pub const fn on_dsp(code: i32) -> i32 {
     match code {
-        0 | NO_SUCH | INTERRUPTED | CONNECTION_RESET | WOULD_BLOCK => code,
+        SUCCESS | NO_SUCH | INTERRUPTED | CONNECTION_RESET | WOULD_BLOCK => code,
         _ => code | DSP_OFFSET,
     }
 }

@@ -5,6 +5,9 @@ use std::time::Duration;
 
 use crate::{Chip, Error, Hazard, Platform};
 
+/// The size of VTCM is a multiple of this.
+const VTCM_STEP: u32 = 64 << 10;
+
 /// Settings of one [`Simulator`](crate::Simulator). Start from [`Config::new`] and assign fields.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -78,7 +81,7 @@ impl Config {
 
     pub(crate) fn validate(&self) -> Result<(), Error> {
         let limits = [
-            ("vtcm_bytes", self.vtcm_bytes, 1 << 16, 16 << 20),
+            ("vtcm_bytes", self.vtcm_bytes, VTCM_STEP, 16 << 20),
             ("hardware_threads", self.hardware_threads, 1, 16),
             ("hvx_units", self.hvx_units, 1, self.hardware_threads),
             ("hmx_units", self.hmx_units, 0, 1),
@@ -89,8 +92,11 @@ impl Config {
                 return Err(Error::Config(format!("{name} is {value}; it must be from {least} to {most}")));
             }
         }
-        if !self.vtcm_bytes.is_multiple_of(1 << 16) {
-            return Err(Error::Config(format!("vtcm_bytes is {}; it must be a multiple of 65536", self.vtcm_bytes)));
+        if !self.vtcm_bytes.is_multiple_of(VTCM_STEP) {
+            return Err(Error::Config(format!(
+                "vtcm_bytes is {}; it must be a multiple of {VTCM_STEP}",
+                self.vtcm_bytes
+            )));
         }
         Ok(())
     }

@@ -5,6 +5,7 @@ use std::str::FromStr;
 
 use crate::Error;
 
+/// Each row is a variant, its name, and whether it [always stops](Hazard::always_stops) the process.
 macro_rules! hazards {
     ($($(#[$doc:meta])* $variant:ident $name:literal $fatal:literal,)*) => {
         /// A kind of fault. Its [`name`](Hazard::name) opens the text of each report.

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use hexagon_core::HmxWord;
-use hmx_sim::{Doubt, Mode, Operation, Profile, Unit, Word};
+use hmx_sim::{Capabilities, Doubt, Mode, Operation, Unit, Word};
 
 use crate::machine::Machine;
 use crate::memory::{Area, VTCM_BASE, mark};
@@ -15,9 +15,17 @@ use crate::{Chip, Hazard};
 /// The seed delays the effect of each operation by less than this many cycles.
 const JITTER: u64 = 16;
 
+/// An operation that has been issued.
+struct Pending {
+    operation: Operation,
+    issuer: Who,
+    /// When it takes effect.
+    due: u64,
+}
+
 /// The matrix unit of one NPU.
 pub(crate) struct Hmx {
-    profile: Profile,
+    capabilities: Capabilities,
     unit: Box<Unit>,
     /// The thread that holds the lock.
     pub owner: Option<usize>,
@@ -25,17 +33,25 @@ pub(crate) struct Hmx {
     free: u64,
     /// The mode of the last multiply, whose sums a store converts.
     mode: Mode,
-    /// Operations that have not taken effect, each with the time at which it does.
-    queue: VecDeque<(u64, Operation, Who)>,
+    /// Operations that have not taken effect.
+    queue: VecDeque<Pending>,
     /// Operands since the owner's last `syncht`, each with the packet that named it.
     operands: Vec<(Area, u32)>,
 }
 
 impl Hmx {
     pub fn new(chip: Chip) -> Hmx {
-        let profile = Profile { version: chip.version(), float: chip.has_fp16_hmx() };
-        let unit = Box::new(Unit::new(profile));
-        Hmx { profile, unit, owner: None, free: 0, mode: Mode::Float, queue: VecDeque::new(), operands: Vec::new() }
+        let capabilities = Capabilities { version: chip.version(), float: chip.has_fp16_hmx() };
+        let unit = Box::new(Unit::new(capabilities));
+        Hmx {
+            capabilities,
+            unit,
+            owner: None,
+            free: 0,
+            mode: Mode::Float,
+            queue: VecDeque::new(),
+            operands: Vec::new(),
+        }
     }
 
     /// Gives a thread the lock. It may rely on nothing that the unit held before.
@@ -59,7 +75,7 @@ impl Machine {
         // Decode the operation, and mark its operands as in use.
         let words: Vec<_> = words.iter().map(|&HmxWord { word, rs, rt }| Word { word, rs, rt }).collect();
         let vtcm = VTCM_BASE..VTCM_BASE + self.config.vtcm_bytes;
-        let operation = Operation::plan(self.npus[npu].hmx.profile, &words, vtcm)
+        let operation = Operation::plan(self.npus[npu].hmx.capabilities, &words, vtcm)
             .map_err(|refusal| Fault::new(Hazard::HmxUse, refusal.to_string()))?;
         let cycles = self.hmx_cycles(npu, &operation);
         for range in operation.reads() {
@@ -79,7 +95,7 @@ impl Machine {
         let hmx = &mut self.npus[npu].hmx;
         let start = hmx.free.max(who.now);
         hmx.free = start + cycles;
-        hmx.queue.push_back((hmx.free + late, operation, who));
+        hmx.queue.push_back(Pending { operation, issuer: who, due: hmx.free + late });
         Ok(start - who.now)
     }
 
@@ -122,6 +138,7 @@ impl Machine {
         }
         let npu = &mut self.npus[self.processes[who.process].npu];
         let flag = if write { mark::HMX_WRITES } else { mark::HMX_READS };
+        // An operand whose lines all have the flag is listed already, so a loop over the same tiles adds nothing.
         let new = std::cell::Cell::new(false);
         npu.vtcm.mark(area, |mark| {
             new.set(new.get() | (mark & flag == 0));
@@ -135,7 +152,8 @@ impl Machine {
 
     /// Carries out the operations that take effect by `time`.
     pub fn run_hmx(&mut self, npu: usize, time: u64) -> Result<(), Fault> {
-        while let Some((_, operation, who)) = self.npus[npu].hmx.queue.pop_front_if(|queued| queued.0 <= time) {
+        while let Some(pending) = self.npus[npu].hmx.queue.pop_front_if(|pending| pending.due <= time) {
+            let Pending { operation, issuer: who, .. } = pending;
             let npu = &mut self.npus[npu];
             let outcome = npu.hmx.unit.execute(&operation, npu.vtcm.bytes());
             let outcome = match outcome {

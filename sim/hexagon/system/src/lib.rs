@@ -4,6 +4,10 @@
 //! and HMX around it. It stops on what would go wrong on silicon, and models the time taken. `docs/simulator.md` says what
 //! is modelled and how that was checked.
 //!
+//! A call from the host enters at `host`, which locks the `Machine` and runs its `scheduler` until there is an answer.
+//! The scheduler gives each `thread` short *turns* on `hexagon_core`. From there a thread reaches `memory`, `dma` and `hmx`
+//! through the `bus`, and the DSP's operating system through `imports`. Each of those calls `report` on a hazard.
+//!
 //! ```
 //! use hexagon_sim::{Chip, Config, Simulator};
 //!

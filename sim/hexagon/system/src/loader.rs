@@ -8,12 +8,14 @@ use object::read::elf::{Dyn, FileHeader, ProgramHeader, SectionHeader, Sym};
 use object::{LittleEndian as LE, pod};
 
 use crate::imports;
-use crate::memory::{Block, Kind, PAGE};
+use crate::memory::{Block, PAGE, RegionKind};
 use crate::process::Process;
 
+/// The type of the section that holds "SWIV" and a CRC-32 of the segments.
 const CRC_SECTION: u32 = 0xD357_4956;
 const MOST_BYTES: u32 = 128 << 20;
 const DT_RELR: u32 = 36;
+const R_HEX_NONE: u32 = 0;
 const R_HEX_GLOB_DAT: u32 = 33;
 const R_HEX_JMP_SLOT: u32 = 34;
 const R_HEX_RELATIVE: u32 = 35;
@@ -36,13 +38,21 @@ const REFUSED_SEGMENTS: [(u32, &str); 3] = [
     (elf::PT_TLS, "it has thread-local storage, which a device is not known to support"),
 ];
 
+/// A symbol of code. They sort by address.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Function {
+    start: u32,
+    size: u32,
+    name: String,
+}
+
 /// A loaded library.
 pub(crate) struct Image {
     pub name: String,
     pub base: u32,
     code_len: u32,
-    /// Address, size and name, sorted.
-    functions: Vec<(u32, u32, String)>,
+    /// Sorted.
+    functions: Vec<Function>,
     exports: Vec<(String, u32)>,
     /// Open handles.
     pub uses: u32,
@@ -59,7 +69,8 @@ impl Image {
 
     /// The start and name of the function that holds `pc`. A label without a size reaches to the next.
     pub fn function_at(&self, pc: u32) -> Option<(u32, &str)> {
-        let (start, size, name) = self.functions[..self.functions.partition_point(|f| f.0 <= pc)].last()?;
+        let earlier = self.functions.partition_point(|function| function.start <= pc);
+        let Function { start, size, name } = self.functions[..earlier].last()?;
         (*size == 0 || pc - start < *size).then_some((*start, name))
     }
 
@@ -86,6 +97,8 @@ fn lay_out(file: &[u8], header: &FileHeader32<LE>, soc: &Soc) -> Result<(Vec<u8>
     if let Some((_, why)) = REFUSED_SEGMENTS.iter().find(|(kind, _)| has(*kind)) {
         return Err((*why).into());
     }
+
+    // There must be just two segments to load: code, and then data on pages of its own.
     let loads: Vec<_> = segments.iter().filter(|segment| segment.p_type(LE) == elf::PT_LOAD).collect();
     let &[code, data] = loads.as_slice() else {
         return Err(format!("it has {} loadable segments, not 2; link with --no-rosegment -z norelro", loads.len()));
@@ -97,6 +110,8 @@ fn lay_out(file: &[u8], header: &FileHeader32<LE>, soc: &Soc) -> Result<(Vec<u8>
     if !(start | data.p_offset(LE)).is_multiple_of(PAGE) || start < code.p_memsz(LE) {
         return Err("cannot protect segment: the writable one does not start a 4 KiB page of its own".into());
     }
+
+    // The CRC is of the segments as they are in memory, with the zeros that the file leaves out.
     let len = start.checked_add(data.p_memsz(LE)).filter(|&len| len <= MOST_BYTES);
     let mut memory = vec![0; len.ok_or(format!("it takes more than {} MiB", MOST_BYTES >> 20))? as usize];
     let mut crc = crc32fast::Hasher::new();
@@ -139,6 +154,7 @@ impl<'a> Dynamic<'a> {
         let from = |tag| memory.get(value(tag)?..);
         let hash = from(elf::DT_HASH).ok_or("it has no DT_HASH; link with --hash-style=sysv")?;
         let table = || {
+            // Only the hash table says how many symbols there are, in its second word.
             let count = u32::from_le_bytes(*hash.get(4..)?.first_chunk()?);
             let (symbols, _) = pod::slice_from_bytes(from(elf::DT_SYMTAB)?, count as usize).ok()?;
             let mut relocations = Vec::new();
@@ -169,7 +185,7 @@ impl<'a> Dynamic<'a> {
         for relocation in &self.relocations {
             let symbol = self.symbols.get(relocation.r_sym(LE) as usize).ok_or(malformed("no such symbol"))?;
             let target = match relocation.r_type(LE) {
-                0 => continue,
+                R_HEX_NONE => continue,
                 R_HEX_RELATIVE => base,
                 elf::R_HEX_32 | R_HEX_GLOB_DAT | R_HEX_JMP_SLOT if symbol.is_undefined(LE) => {
                     imports::address_of(self.name(symbol), soc).unwrap_or(0)
@@ -197,9 +213,10 @@ pub(crate) fn load(process: &mut Process, name: &str, file: &[u8], soc: &Soc) ->
 
     let block = Arc::new(Block::new(memory.len()).ok_or("the host is out of memory")?);
     block.write(0, &memory);
-    let base = process.space.map(block.clone(), Kind::Private, code_len).ok_or("the address space is full")?;
+    let base = process.space.map(block.clone(), RegionKind::Private, code_len).ok_or("the address space is full")?;
     dynamic.relocate(&block, base, code_len as usize..memory.len(), soc).inspect_err(|_| process.unmap(base))?;
 
+    // Exports come from the dynamic symbols. Reports also use the full table, unless that has been stripped.
     let mut named: Vec<_> = dynamic.symbols.iter().map(|symbol| (symbol, dynamic.name(symbol))).collect();
     named.retain(|(symbol, _)| !symbol.is_undefined(LE));
     let address = |symbol: &Sym32<LE>| base.wrapping_add(symbol.st_value(LE));
@@ -209,7 +226,10 @@ pub(crate) fn load(process: &mut Process, name: &str, file: &[u8], soc: &Soc) ->
         named.extend(table.iter().filter_map(|symbol| Some((symbol, name(symbol)?))));
     }
     named.retain(|(symbol, _)| symbol.st_type() == elf::STT_FUNC && !symbol.is_undefined(LE));
-    let mut functions: Vec<_> = named.iter().map(|&(s, name)| (address(s), s.st_size(LE), name.to_owned())).collect();
+    let mut functions = Vec::new();
+    for (symbol, name) in named {
+        functions.push(Function { start: address(symbol), size: symbol.st_size(LE), name: name.to_owned() });
+    }
     functions.sort_unstable();
     Ok(Image { name: name.to_owned(), base, code_len, functions, exports, uses: 0 })
 }

@@ -19,6 +19,9 @@ use crate::report::Journal;
 use crate::thread::Thread;
 use crate::{Config, Error, Stats};
 
+/// Ids start above this, so that a count or a zeroed word does not pass for one.
+const IDS_FROM: u32 = 1000;
+
 /// What the sessions of one NPU share.
 pub(crate) struct Npu {
     pub vtcm: Vtcm,
@@ -28,6 +31,14 @@ pub(crate) struct Npu {
     pub prefetch_free: u64,
     /// When the path between L2 and DDR will have served all misses so far.
     pub miss_path_free: f64,
+}
+
+/// What a remote call has returned.
+#[derive(Clone, Copy)]
+pub(crate) struct CallResult {
+    pub status: i32,
+    /// When the host may have it.
+    pub ready_at: u64,
 }
 
 /// A simulated chip, with all its sessions.
@@ -48,8 +59,8 @@ pub(crate) struct Machine {
     /// `rpcmem` buffers, by descriptor.
     pub buffers: BTreeMap<i32, Arc<Block>>,
     pub queues: BTreeMap<u32, Queue>,
-    /// Results of remote calls, each with the time at which the host may have it.
-    pub results: BTreeMap<u32, (u64, i32)>,
+    /// Results that the host has not taken, by the id of their call.
+    pub results: BTreeMap<u32, CallResult>,
     last_id: u32,
     pub host_calls: u64,
     /// The mishaps that are to happen, by the number of the host's call.
@@ -63,7 +74,7 @@ pub(crate) struct Machine {
     pub quiet_until: u64,
     /// Times at which something passes between the host and the DSP.
     pub alarms: BinaryHeap<Reverse<u64>>,
-    /// Whether hardware threads must be dealt out again.
+    /// Whether hardware threads must be assigned again.
     pub reschedule: bool,
     /// Goes up whenever anything happens that could end a wait loop.
     pub activity: u64,
@@ -101,7 +112,7 @@ impl Machine {
             buffers: BTreeMap::new(),
             queues: BTreeMap::new(),
             results: BTreeMap::new(),
-            last_id: 1000,
+            last_id: IDS_FROM,
             host_calls: 0,
             mishaps: BTreeMap::new(),
             now: 0,
@@ -129,7 +140,7 @@ impl Machine {
     }
 
     /// Notes that something has happened which could end a wait loop.
-    pub fn stir(&mut self) {
+    pub fn note_activity(&mut self) {
         self.activity += 1;
     }
 

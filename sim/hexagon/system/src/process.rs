@@ -8,13 +8,22 @@ use hexagon_socs::{IssueTiming, Soc};
 
 use crate::code;
 use crate::loader::Image;
-use crate::machine::Machine;
-use crate::memory::{Block, Cache, Kind, Ranges, Space};
+use crate::machine::{CallResult, Machine};
+use crate::memory::{Allocator, Block, Cache, RegionKind, Space};
 use crate::thread::Wait;
 
 const HEAP_BYTES: u32 = 256 << 20;
+/// Every allocation is aligned to this, and takes a multiple of it.
+pub(crate) const HEAP_ALIGNMENT: u32 = 8;
 /// What fresh heap memory and newly granted VTCM hold: a NaN in every float format.
 pub(crate) const GARBAGE: u8 = 0xFF;
+
+/// How the threads that serve remote calls and callbacks are made.
+#[derive(Clone, Copy)]
+pub(crate) struct CallThreads {
+    pub priority: u32,
+    pub stack_bytes: u32,
+}
 
 /// An `rpcmem` buffer that the host has made reachable.
 pub(crate) struct Attachment {
@@ -33,14 +42,15 @@ pub(crate) struct Process {
     /// Its translated code, which is lent to the core while a thread runs.
     pub code: Option<Box<CodeCache>>,
     pub images: Vec<Image>,
-    pub heap: Ranges,
+    pub heap: Allocator,
     pub attachments: BTreeMap<i32, Attachment>,
     /// The IOVA space that each descriptor has taken.
     pub iova: BTreeMap<i32, u64>,
     pub hmx_powered: bool,
-    /// The priority and stack size of the threads that serve remote calls.
-    pub call_threads: (u32, u32),
+    pub call_threads: CallThreads,
+    /// Whether it has crashed or been killed. It stays until the host closes its session.
     pub dead: bool,
+    /// Whether [`Mishap::Hang`](crate::Mishap::Hang) has stopped it.
     pub hung: bool,
 }
 
@@ -61,7 +71,7 @@ impl Process {
 
     /// Takes heap memory and fills it with `byte`.
     pub fn allocate(&mut self, len: u32, align: u32, byte: u8) -> Option<u32> {
-        let address = self.heap.take(len.checked_next_multiple_of(8)?, align.max(8))?;
+        let address = self.heap.take(len.checked_next_multiple_of(HEAP_ALIGNMENT)?, align.max(HEAP_ALIGNMENT))?;
         // SAFETY: the heap is one region.
         unsafe { self.space.host(address).write_bytes(byte, len as usize) };
         Some(address)
@@ -83,16 +93,16 @@ fn core_config(soc: &Soc) -> hexagon_core::Config {
 
 impl Machine {
     /// Makes a process with an empty heap, and gives its index. It gives `None` if the host is out of memory.
-    pub fn start_process(&mut self, npu: usize, call_threads: (u32, u32)) -> Option<usize> {
+    pub fn start_process(&mut self, npu: usize, call_threads: CallThreads) -> Option<usize> {
         let mut space = Space::new()?;
-        let heap = space.map(Arc::new(Block::new(HEAP_BYTES as usize)?), Kind::Private, 0)?;
+        let heap = space.map(Arc::new(Block::new(HEAP_BYTES as usize)?), RegionKind::Private, 0)?;
         Some(self.processes.insert(Process {
             npu,
             space,
             cache: Cache::new(self.timing.l1_lines, self.timing.l2_lines)?,
             code: Some(Box::new(CodeCache::new(core_config(self.config.chip.soc())))),
             images: Vec::new(),
-            heap: Ranges::new(heap, heap + HEAP_BYTES),
+            heap: Allocator::new(heap, heap + HEAP_BYTES),
             attachments: BTreeMap::new(),
             iova: BTreeMap::new(),
             hmx_powered: false,
@@ -112,7 +122,7 @@ impl Machine {
         let mapped = owner.space.shared_bytes();
         let len = block.len() as u64;
         let budget = self.config.map_budget;
-        let base = (mapped + len <= budget).then(|| owner.space.map(block, Kind::Shared(fd), 0)).flatten();
+        let base = (mapped + len <= budget).then(|| owner.space.map(block, RegionKind::Shared(fd), 0)).flatten();
         self.stats.mapped_bytes += base.map_or(0, |_| len);
         base.ok_or_else(|| {
             self.log(format!("no room to map {len} bytes: {mapped} of {budget} are mapped"));
@@ -127,7 +137,7 @@ impl Machine {
             self.cancel_transfers(thread);
             self.drop_hmx(thread, self.now);
             if let Some(call) = self.threads.remove(thread).call {
-                self.results.insert(call, (0, code::CONNECTION_RESET));
+                self.results.insert(call, CallResult { status: code::CONNECTION_RESET, ready_at: 0 });
             }
         }
         // Their HVX units are free now.

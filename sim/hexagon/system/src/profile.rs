@@ -19,21 +19,31 @@ pub struct Hotspot {
     pub stalls: u64,
 }
 
-/// The cycles, packets and stalls of each function, by its mangled name.
+/// The counts of a [`Hotspot`].
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Spent {
+    pub cycles: u64,
+    pub packets: u64,
+    pub stalls: u64,
+}
+
+/// What each function has spent, by its mangled name.
 #[derive(Default)]
-pub(crate) struct Profile(HashMap<String, [u64; 3]>);
+pub(crate) struct Profile(HashMap<String, Spent>);
 
 impl Profile {
-    /// Adds a turn's cycles, packets and stalls to the function at `pc`.
-    pub fn add(&mut self, process: &Process, pc: u32, spent: [u64; 3]) {
+    /// Adds a turn to the function at `pc`.
+    pub fn add(&mut self, process: &Process, pc: u32, turn: Spent) {
         let name = process.image_at(pc).and_then(|image| image.function_at(pc)).map_or("unnamed", |(_, name)| name);
-        let sums = self.0.entry(name.into()).or_default();
-        *sums = std::array::from_fn(|index| sums[index] + spent[index]);
+        let total = self.0.entry(name.into()).or_default();
+        total.cycles += turn.cycles;
+        total.packets += turn.packets;
+        total.stalls += turn.stalls;
     }
 
     /// Lists the functions, those with the most packets first.
     pub fn hotspots(&self) -> Vec<Hotspot> {
-        let hotspot = |(name, &[cycles, packets, stalls]): (&String, &[u64; 3])| Hotspot {
+        let hotspot = |(name, &Spent { cycles, packets, stalls }): (&String, &Spent)| Hotspot {
             function: format!("{:#}", rustc_demangle::demangle(name)),
             cycles,
             packets,

@@ -7,9 +7,17 @@ use crate::code;
 use crate::machine::Machine;
 use crate::thread::{Role, State, Wait};
 
+/// The timeout that never ends.
 pub(crate) const FOREVER: u32 = u32::MAX;
 const MOST_BUFFERS: u32 = 64;
 const MOST_MESSAGE_BYTES: u32 = 64 << 10;
+
+/// In a ring, each packet has a header of this size, and is padded to a multiple of it. So much of a ring stays empty.
+const HEADER_BYTES: usize = 8;
+
+// The flags of a packet.
+const HAS_MESSAGE: u32 = 1;
+const HAS_BUFFERS: u32 = 2;
 
 /// `struct dspqueue_buffer`, which is laid out alike on both sides.
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
@@ -22,6 +30,7 @@ pub(crate) struct Buffer {
     pub address: u64,
 }
 
+/// One message of a queue. It has nothing to do with a packet of instructions.
 pub(crate) struct Packet {
     /// When the other side can read it.
     pub arrival: u64,
@@ -30,16 +39,19 @@ pub(crate) struct Packet {
 }
 
 impl Packet {
-    /// The flags that a reader gets: 1 for a message, 2 for buffers.
+    /// The flags that a reader gets.
     pub fn flags(&self) -> u32 {
-        u32::from(!self.message.is_empty()) | u32::from(!self.buffers.is_empty()) << 1
+        let message = if self.message.is_empty() { 0 } else { HAS_MESSAGE };
+        let buffers = if self.buffers.is_empty() { 0 } else { HAS_BUFFERS };
+        message | buffers
     }
 }
 
 fn packet_bytes(buffers: usize, message: usize) -> usize {
-    (8 + size_of::<Buffer>() * buffers + message).next_multiple_of(8)
+    (HEADER_BYTES + size_of::<Buffer>() * buffers + message).next_multiple_of(HEADER_BYTES)
 }
 
+/// The packets that are on their way in one direction.
 pub(crate) struct Ring {
     capacity: usize,
     packets: VecDeque<Packet>,
@@ -52,7 +64,7 @@ impl Ring {
 
     /// Whether a packet fits now. One that never could is an error.
     pub fn has_room(&self, buffers: u32, message: u32) -> Result<bool, i32> {
-        let needed = packet_bytes(buffers as usize, message as usize) + 8;
+        let needed = packet_bytes(buffers as usize, message as usize) + HEADER_BYTES;
         if buffers > MOST_BUFFERS || message > MOST_MESSAGE_BYTES || needed > self.capacity {
             return Err(code::BAD_PARAMETER);
         }
@@ -85,6 +97,7 @@ pub(crate) struct Reader {
     pub told: u64,
 }
 
+/// Requests go from the host to the DSP, and responses back.
 pub(crate) struct Queue {
     pub domain: i32,
     /// `None` once the DSP process is gone.
@@ -140,6 +153,8 @@ impl Machine {
         let ready = self.queues.iter().filter(|(_, queue)| queue.requests.front(time).is_some());
         for id in ready.map(|(&id, _)| id).collect::<Vec<_>>() {
             self.wake_all(time, |thread| thread.waits_for() == Some(Wait::Queue(id)));
+
+            // A queue's callback runs on one thread at a time, and only for requests that it has not been told of.
             let role = Role::Callbacks(Some(id));
             let busy = self.threads.iter().any(|(_, thread)| thread.role == role && thread.state != State::Parked);
             let Some(Queue { process: Some(process), reader: Some(reader), requests, written, .. }) =

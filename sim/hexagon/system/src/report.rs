@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use crate::machine::Machine;
+use crate::thread::FRAME_POINTER;
 use crate::{Hazard, Warning};
 
 const LOG_LINES: usize = 256;
@@ -19,26 +20,35 @@ pub(crate) struct Who {
 
 /// What stops a DSP process. Boxed, since every load and store returns a `Result` of it.
 #[derive(Debug)]
-pub(crate) struct Fault(Box<(Hazard, String, Option<Who>)>);
+pub(crate) struct Fault(Box<Details>);
+
+#[derive(Debug)]
+struct Details {
+    hazard: Hazard,
+    text: String,
+    /// The packet to blame, if it may not be the one that was running when the fault came to light.
+    blamed: Option<Who>,
+}
 
 impl Fault {
     pub fn new(hazard: Hazard, text: impl Into<String>) -> Fault {
-        Fault(Box::new((hazard, text.into(), None)))
+        Fault(Box::new(Details { hazard, text: text.into(), blamed: None }))
     }
 
     /// Names the packet to blame, unless one is named.
     pub fn or_by(mut self, who: Who) -> Fault {
-        self.0.2.get_or_insert(who);
+        self.0.blamed.get_or_insert(who);
         self
     }
 
     /// Says which library call it happened in.
     pub fn within(mut self, function: &str) -> Fault {
-        self.0.1 = format!("{function}: {}", self.0.1);
+        self.0.text = format!("{function}: {}", self.0.text);
         self
     }
 }
 
+/// What the simulator has to tell.
 #[derive(Default)]
 pub(crate) struct Journal {
     pub log: VecDeque<String>,
@@ -92,11 +102,13 @@ impl Machine {
 
     /// Ends a process. The host gets the codes of a dead DSP from then on.
     pub fn crash(&mut self, who: Who, fault: Fault) {
-        let (hazard, text, blamed) = *fault.0;
+        let Details { hazard, text, blamed } = *fault.0;
         let who = blamed.unwrap_or(who);
         let mut text = self.describe(who, hazard, &text);
         let process = &self.processes[who.process];
-        let mut frame = self.threads[who.thread].cpu.as_ref().map_or(0, |cpu| cpu.reg(30));
+
+        // A frame holds the caller's frame pointer, and then the return address. The word before that is in the call.
+        let mut frame = self.threads[who.thread].cpu.as_ref().map_or(0, |cpu| cpu.reg(FRAME_POINTER));
         for _ in 0..BACKTRACE_FRAMES {
             let caller = process.space.peek_word(frame.wrapping_add(4)).filter(|&pc| process.image_at(pc).is_some());
             let Some(caller) = caller else { break };

@@ -5,8 +5,9 @@ use std::cmp::Reverse;
 use hexagon_core::{CodeError, Stop};
 
 use crate::Hazard;
-use crate::bus::{Port, Turn};
+use crate::bus::{ThreadBus, Turn};
 use crate::machine::Machine;
+use crate::profile::Spent;
 use crate::report::{Fault, Who};
 use crate::thread::{Hvx, LINK_REGISTER, STACK_POINTER, State, Wait};
 
@@ -29,11 +30,20 @@ enum Event {
     Timeout(usize),
 }
 
+fn from_core(fault: hexagon_core::Fault<Fault>) -> Fault {
+    match fault {
+        hexagon_core::Fault::Bus(fault) => fault,
+        hexagon_core::Fault::Code(error @ CodeError::IeeeHvx { .. }) => Fault::new(Hazard::IeeeHvx, error.to_string()),
+        hexagon_core::Fault::Code(error) => Fault::new(Hazard::Instruction, error.to_string()),
+    }
+}
+
 impl Machine {
-    /// Runs one turn or event, and says whether there was one. Sleeping uses up `patience`, in cycles.
-    pub fn step(&mut self, patience: &mut u64) -> bool {
+    /// Runs one turn or event, and says whether there was one. Time in which the whole DSP sleeps is taken from `sleep_left`, and
+    /// there is nothing more to run once that is used up.
+    pub fn step(&mut self, sleep_left: &mut u64) -> bool {
         if std::mem::take(&mut self.reschedule) {
-            (0..self.npus.len()).for_each(|npu| self.deal_cores(npu));
+            (0..self.npus.len()).for_each(|npu| self.assign_hardware_threads(npu));
         }
 
         // Find the earliest event, and the running thread with the earliest clock. The chip is `working` unless every
@@ -44,7 +54,7 @@ impl Machine {
         let mut first = None::<(u64, usize)>;
         let mut working = false;
         for (id, thread) in &self.threads {
-            if thread.state == State::Ready && thread.on_core {
+            if thread.state == State::Ready && thread.on_hardware_thread {
                 working |= !(thread.spin.endless && thread.spin.activity == self.activity);
                 first = Some(first.map_or((thread.clock, id), |first| first.min((thread.clock, id))));
             } else if let Some(time) = thread.timer().filter(|&time| event.is_none_or(|event| time < event.0)) {
@@ -63,16 +73,16 @@ impl Machine {
             return false;
         };
 
-        // With only a timer to wait for, the DSP sleeps, and the host may lose patience first.
+        // With only a timer to wait for, the DSP sleeps, and the host may give up first.
         let busy = transferring || first.is_some();
         if !working && !transferring && event != Event::Alarm {
             let sleep = time.saturating_sub(self.now);
-            if sleep > *patience {
-                self.advance(self.now + std::mem::take(patience), busy);
+            if sleep > *sleep_left {
+                self.advance(self.now + std::mem::take(sleep_left), busy);
                 self.starved = true;
                 return false;
             }
-            *patience -= sleep;
+            *sleep_left -= sleep;
         }
         self.advance(time, busy);
         match event {
@@ -100,15 +110,16 @@ impl Machine {
     }
 
     /// Gives the hardware threads to the threads of highest priority. Among equals, whoever has one keeps it.
-    fn deal_cores(&mut self, npu: usize) {
-        let wanting = self.threads.iter().filter(|(_, thread)| thread.npu == npu && thread.wants_core());
-        let mut order: Vec<_> = wanting.map(|(id, t)| (t.priority, Reverse(t.on_core), t.clock, id)).collect();
+    fn assign_hardware_threads(&mut self, npu: usize) {
+        let wanting = self.threads.iter().filter(|(_, thread)| thread.npu == npu && thread.wants_hardware_thread());
+        let mut order: Vec<_> =
+            wanting.map(|(id, t)| (t.priority, Reverse(t.on_hardware_thread), t.clock, id)).collect();
         order.sort_unstable();
         for (place, &(.., id)) in order.iter().enumerate() {
             if place < self.config.hardware_threads as usize {
-                self.threads[id].on_core = true;
-            } else if self.threads[id].on_core {
-                self.leave_core(id);
+                self.threads[id].on_hardware_thread = true;
+            } else if self.threads[id].on_hardware_thread {
+                self.leave_hardware_thread(id);
             }
         }
     }
@@ -117,7 +128,7 @@ impl Machine {
     fn run_turn(&mut self, id: usize) {
         let budget = TURN + self.random(TURN);
 
-        // The core needs the registers and the code while its port borrows the machine, so both are taken out.
+        // The core needs the registers and the code while its bus borrows the machine, so both are taken out.
         let thread = &mut self.threads[id];
         let process = thread.process;
         let npu = thread.npu;
@@ -127,9 +138,9 @@ impl Machine {
         let start = thread.clock.max(self.now);
         cpu.set_now(start);
         let before = cpu.counters();
-        let mut port = Port::new(self, id);
-        let stop = cpu.run(&mut code, &mut port, budget);
-        let turn = port.turn;
+        let mut bus = ThreadBus::new(self, id);
+        let stop = cpu.run(&mut code, &mut bus, budget);
+        let turn = bus.turn;
         let after = cpu.counters();
         let pc = cpu.pc();
         let clock = cpu.now();
@@ -140,35 +151,38 @@ impl Machine {
         self.processes[process].code = Some(code);
 
         // Count the turn, and add the delays that the core cannot know of.
+        let packets = after.packets - before.packets;
         let waited = after.wait_packets - before.wait_packets;
         // A wait loop's packets are known as such only once it comes round, which may be a turn later.
-        self.stats.packets = (self.stats.packets + after.packets - before.packets).saturating_sub(waited);
+        self.stats.packets = (self.stats.packets + packets).saturating_sub(waited);
         self.stats.wait_packets += waited;
         self.stats.hvx_macs += after.hvx_macs - before.hvx_macs;
-        let mut crowding = 0;
+        let mut contention = 0;
         if vector_packets > 0 {
-            crowding = self.crowding(id, vector_packets) + self.in_place_delay(&turn, clock - start);
-            self.slow_hmx(id, start..clock + crowding);
+            contention = self.contention(id, vector_packets) + self.in_place_delay(&turn, clock - start);
+            self.slow_hmx(id, start..clock + contention);
         }
         if self.config.profile {
-            let packets = (after.packets - before.packets).saturating_sub(waited);
             let memory = if waited == 0 { after.bus_cycles - before.bus_cycles } else { 0 };
-            let stalls = after.interlock_cycles - before.interlock_cycles + memory + crowding;
-            self.profile.add(&self.processes[process], pc, [clock + crowding - start, packets, stalls]);
+            let stalls = after.interlock_cycles - before.interlock_cycles + memory + contention;
+            let spent = Spent { cycles: clock + contention - start, packets: packets.saturating_sub(waited), stalls };
+            self.profile.add(&self.processes[process], pc, spent);
         }
         let thread = &mut self.threads[id];
         thread.cpu = Some(cpu);
-        thread.clock = (clock + crowding).max(thread.held_until);
+        thread.clock = (clock + contention).max(thread.held_until);
         thread.vector_busy = vector_packets > 0;
         let who = Who { thread: id, process, pc, now: thread.clock };
         self.note_spin(id, fingerprint, &turn);
 
         // The core checks `allocframe` only, and large frames are made by subtraction.
-        let limit = self.threads[id].stack.0;
+        let limit = self.threads[id].stack.start;
         if sp < limit && !matches!(stop, Stop::Fault { .. }) {
             let text = format!("SP is {sp:#010x}, below the stack at {limit:#010x}");
             return self.crash(self.blame(who), Fault::new(Hazard::StackOverflow, text));
         }
+
+        // A thread claims an HVX unit by using one. If none is free, it waits before it goes any further.
         if vector_packets > 0 && self.threads[id].hvx == Hvx::None && !self.take_hvx(id, Hvx::Claimed) {
             // A library call that it has reached is made once it has a unit.
             if !matches!(stop, Stop::Fault { .. }) && turn.wait.is_none() {
@@ -183,14 +197,7 @@ impl Machine {
                 Ok(())
             }
             Stop::HostCall(address) => self.library_call(who, address),
-            Stop::Fault { pc, fault } => Err(match fault {
-                hexagon_core::Fault::Bus(fault) => fault,
-                hexagon_core::Fault::Code(error) => {
-                    let ieee = matches!(error, CodeError::IeeeHvx { .. });
-                    Fault::new(if ieee { Hazard::IeeeHvx } else { Hazard::Instruction }, error.to_string())
-                }
-            }
-            .or_by(self.blame(Who { pc, ..who }))),
+            Stop::Fault { pc, fault } => Err(from_core(fault).or_by(self.blame(Who { pc, ..who }))),
         });
         self.busy_until = self.busy_until.max(self.threads[id].clock);
         if let Err(fault) = outcome {
@@ -208,7 +215,7 @@ impl Machine {
     }
 
     /// The cycles that a turn's vector packets lose to the NPU's other busy HVX threads.
-    fn crowding(&self, id: usize, vector_packets: u64) -> u64 {
+    fn contention(&self, id: usize, vector_packets: u64) -> u64 {
         if self.timing.hvx_contention == 0 {
             return 0;
         }
@@ -216,8 +223,9 @@ impl Machine {
         let others = self.threads.iter().filter(|&(other, thread)| {
             other != id && thread.npu == npu && thread.vector_busy && thread.state == State::Ready
         });
-        vector_packets * u64::from(self.timing.issue.hvx_packet) * others.count() as u64 * self.timing.hvx_contention
-            / 1000
+        let issue_cycles = vector_packets * u64::from(self.timing.issue.hvx_packet);
+        let thousandths = others.count() as u64 * self.timing.hvx_contention;
+        issue_cycles * thousandths / 1000
     }
 
     /// The cycles that a turn of that length loses by writing what it has just read from VTCM. The measured loop did so
@@ -258,7 +266,7 @@ impl Machine {
         // It is a deadlock only if an answer is owed, and neither a thread nor a queue's callback can still be woken.
         let own = || self.threads.iter().filter(|(_, thread)| thread.process == process);
         let in_call = own().any(|(_, thread)| thread.call.is_some());
-        let hopeful = own().any(|(_, thread)| match thread.state {
+        let may_wake = own().any(|(_, thread)| match thread.state {
             // A packet cannot help a remote call that waits for something else.
             State::Waiting(Wait::Queue(_)) if !in_call || thread.call.is_some() => true,
             State::Ready => thread.spin.watches_memory,
@@ -267,7 +275,7 @@ impl Machine {
         let idle_reader = self.queues.values().any(|queue| queue.process == Some(process) && queue.has_callback());
         let stuck: Vec<_> = own().filter(|(_, t)| matches!(t.state, State::Ready | State::Waiting(_))).collect();
         let serving = stuck.iter().any(|(_, thread)| thread.role != crate::thread::Role::User);
-        if hopeful || (idle_reader && !serving) || !(in_call || self.owes_answer(process)) {
+        if may_wake || (idle_reader && !serving) || !(in_call || self.owes_answer(process)) {
             return;
         }
 
@@ -279,7 +287,7 @@ impl Machine {
         let lines = stuck.iter().map(|&(id, thread)| {
             let what = match thread.waits_for() {
                 _ if thread.engine.is_stalled() => "does not poll its DMA engine, which a TLB miss has stalled,".into(),
-                None if thread.on_core => "spins".into(),
+                None if thread.on_hardware_thread => "spins".into(),
                 None => "waits for a hardware thread".into(),
                 Some(Wait::Futex(address)) => format!("waits on the futex at {address:#010x}"),
                 Some(Wait::Join(_)) => "waits for a thread to end".into(),

@@ -1,16 +1,18 @@
 //! QuRT threads: making, blocking, waking and ending them.
 
 use std::cmp::Reverse;
+use std::ops::Range;
 
 use crate::dma::Engine;
 use crate::imports;
-use crate::machine::Machine;
-use crate::process::GARBAGE;
+use crate::machine::{CallResult, Machine};
+use crate::memory::LINE;
+use crate::process::{CallThreads, GARBAGE};
 use crate::report::{Fault, Who};
 
 /// The registers that have a fixed role in Hexagon's calling convention.
 pub(crate) const STACK_POINTER: usize = 29;
-const FRAME_POINTER: usize = 30;
+pub(crate) const FRAME_POINTER: usize = 30;
 pub(crate) const LINK_REGISTER: usize = 31;
 /// The stack pointer is always a multiple of this.
 const STACK_ALIGNMENT: u32 = 8;
@@ -21,6 +23,7 @@ pub(crate) enum Wait {
     /// A remote call is on its way to it.
     Arrival,
     Sleep,
+    /// A wake of the futex or semaphore at that address.
     Futex(u32),
     /// The end of the thread with that QuRT id.
     Join(u32),
@@ -30,7 +33,7 @@ pub(crate) enum Wait {
     Resource,
     HvxUnit,
     /// The end of its next transfer. The thread stands for a wait loop, and keeps its hardware thread.
-    DmaNews,
+    DmaTransfer,
     /// The end of its last transfer, likewise.
     DmaIdle,
     /// Its process has hung.
@@ -71,8 +74,9 @@ pub(crate) enum Hvx {
 /// What tells a wait loop that only another thread can end from one that counts.
 #[derive(Default)]
 pub(crate) struct Spin {
-    /// The registers at the ends of recent turns that changed nothing, since `activity`.
+    /// The registers at the ends of recent turns that changed nothing, as fingerprints.
     pub states: Vec<u64>,
+    /// The value of [`Machine::activity`] that all else here holds for.
     pub activity: u64,
     /// Whether a state came round again.
     pub endless: bool,
@@ -91,19 +95,19 @@ pub(crate) struct Thread {
     pub role: Role,
     /// Lower numbers come first.
     pub priority: u32,
-    /// Its stack's lowest address and size.
-    pub stack: (u32, u32),
+    /// The addresses of its stack.
+    pub stack: Range<u32>,
     pub state: State,
     /// The cycle that it has run up to.
     pub clock: u64,
-    /// Its clock moves on to this after its turn.
+    /// When HMX will have done the work that this thread has run into. Its clock moves on to this after its turn.
     pub held_until: u64,
     /// When the library call that it is blocked in gives up.
     pub deadline: Option<u64>,
     /// Whether it is making that call again, after a wake.
     pub resumed: bool,
     /// Whether it has a hardware thread.
-    pub on_core: bool,
+    pub on_hardware_thread: bool,
     pub hvx: Hvx,
     /// Whether its last turn used HVX.
     pub vector_busy: bool,
@@ -119,8 +123,8 @@ impl Thread {
     }
 
     /// Whether it needs a hardware thread.
-    pub fn wants_core(&self) -> bool {
-        matches!(self.state, State::Ready | State::Waiting(Wait::DmaNews | Wait::DmaIdle))
+    pub fn wants_hardware_thread(&self) -> bool {
+        matches!(self.state, State::Ready | State::Waiting(Wait::DmaTransfer | Wait::DmaIdle))
     }
 
     /// When its wait times out.
@@ -134,17 +138,17 @@ impl Thread {
         for (n, &argument) in arguments.iter().enumerate() {
             cpu.set_reg(n, argument);
         }
-        cpu.set_reg(STACK_POINTER, (self.stack.0 + self.stack.1) & !(STACK_ALIGNMENT - 1));
+        cpu.set_reg(STACK_POINTER, self.stack.end & !(STACK_ALIGNMENT - 1));
         cpu.set_reg(FRAME_POINTER, 0);
         cpu.set_reg(LINK_REGISTER, imports::RETURN_ADDRESS);
-        cpu.set_stack_limit(self.stack.0);
+        cpu.set_stack_limit(self.stack.start);
         cpu.set_pc(function);
     }
 }
 
 impl Machine {
     /// Makes a parked thread, and gives its index.
-    pub fn new_thread(&mut self, process: usize, name: String, role: Role, priority: u32, stack: (u32, u32)) -> usize {
+    pub fn new_thread(&mut self, process: usize, name: String, role: Role, priority: u32, stack: Range<u32>) -> usize {
         let id = self.new_id();
         self.threads.insert(Thread {
             cpu: None,
@@ -160,7 +164,7 @@ impl Machine {
             held_until: 0,
             deadline: None,
             resumed: false,
-            on_core: false,
+            on_hardware_thread: false,
             hvx: Hvx::None,
             vector_busy: false,
             spin: Spin::default(),
@@ -176,10 +180,10 @@ impl Machine {
         if let Some((thread, _)) = parked {
             return Some(thread);
         }
-        let (priority, size) = self.processes[process].call_threads;
-        let stack = self.processes[process].allocate(size, 128, GARBAGE)?;
+        let CallThreads { priority, stack_bytes } = self.processes[process].call_threads;
+        let stack = self.processes[process].allocate(stack_bytes, LINE, GARBAGE)?;
         let name = if role == Role::Calls { "fastrpc" } else { "callback" };
-        Some(self.new_thread(process, name.into(), role, priority, (stack, size)))
+        Some(self.new_thread(process, name.into(), role, priority, stack..stack + stack_bytes))
     }
 
     /// Has one of the system's threads call a function of the program.
@@ -201,8 +205,8 @@ impl Machine {
         let thread = &mut self.threads[thread];
         thread.clock = thread.clock.max(time);
         thread.state = State::Ready;
-        self.reschedule |= !thread.on_core;
-        self.stir();
+        self.reschedule |= !thread.on_hardware_thread;
+        self.note_activity();
     }
 
     /// Wakes the chosen threads, which then look again at what they waited for.
@@ -213,18 +217,18 @@ impl Machine {
         }
     }
 
-    /// Sets a thread's state. If it then needs no hardware thread, that is dealt out again.
+    /// Sets a thread's state. If it then needs no hardware thread, those are assigned again.
     pub fn set_state(&mut self, thread: usize, state: State) {
         self.threads[thread].state = state;
-        if !self.threads[thread].wants_core() {
-            self.leave_core(thread);
+        if !self.threads[thread].wants_hardware_thread() {
+            self.leave_hardware_thread(thread);
             self.reschedule = true;
         }
     }
 
     /// Takes a thread off its hardware thread, and off an HVX unit that it has not locked.
-    pub fn leave_core(&mut self, thread: usize) {
-        self.threads[thread].on_core = false;
+    pub fn leave_hardware_thread(&mut self, thread: usize) {
+        self.threads[thread].on_hardware_thread = false;
         if self.threads[thread].hvx == Hvx::Claimed {
             self.release_hvx(thread);
         }
@@ -274,7 +278,7 @@ impl Machine {
                     self.check_published(who)?;
                 }
                 if let Some(call) = self.threads[who.thread].call.take() {
-                    self.results.insert(call, (who.now, status as i32));
+                    self.results.insert(call, CallResult { status: status as i32, ready_at: who.now });
                     self.alarms.push(Reverse(who.now));
                 }
                 self.set_state(who.thread, State::Parked);

@@ -7,6 +7,28 @@ use std::fmt;
 pub(crate) use table::Class;
 use table::Encoding;
 
+/// The most words in a packet.
+pub(crate) const MOST_WORDS: usize = 4;
+
+/// Bits 15:14 of a word, which say where it stands in its packet.
+mod parse {
+    /// The last word, which holds two short instructions.
+    pub const DUPLEX: u32 = 0;
+    /// In the first word, the packet ends hardware loop 0. In the second, it ends loop 1.
+    pub const END_OF_LOOP: u32 = 2;
+    pub const LAST: u32 = 3;
+}
+
+pub(crate) const SLOT_0: u8 = 1;
+pub(crate) const SLOT_1: u8 = 2;
+
+/// An *extender* is a word that gives the next instruction's immediate all but this many low bits.
+const UNEXTENDED_BITS: u32 = 6;
+
+/// Every HMX instruction has one of these two values in the bits of that mask.
+const HMX_MAJOR_OPCODES: [u32; 2] = [0x9200_0000, 0xA6E0_0000];
+const MAJOR_OPCODE_MASK: u32 = 0xFFE0_0000;
+
 /// The groups of a duplex's high (slot 1) and low (slot 0) halves, by its class bits.
 #[rustfmt::skip]
 const DUPLEXES: [[&str; 2]; 15] = [
@@ -23,6 +45,7 @@ pub(crate) struct Instruction {
     /// The slots that can issue it, as a mask.
     pub slots: u8,
     pub class: Class,
+    /// The first version that has it.
     pub since: u32,
     /// What a `.new` operand that points here means, by the operand's low bit.
     produces: [Option<String>; 2],
@@ -74,7 +97,7 @@ impl fmt::Display for Disassembly {
 /// Disassembles the packet that starts at `words[0]`, whose address is `pc`. HMX instructions come out as `hmx(word)`.
 pub fn disassemble(words: &[u32], pc: u32) -> Result<Disassembly, CodeError> {
     let end = words.iter().position(|&word| ends_packet(word)).map_or(words.len(), |last| last + 1);
-    packet(&words[..end.min(4)], pc)
+    packet(&words[..end.min(MOST_WORDS)], pc)
 }
 
 fn parse_bits(word: u32) -> u32 {
@@ -82,7 +105,7 @@ fn parse_bits(word: u32) -> u32 {
 }
 
 pub(crate) fn ends_packet(word: u32) -> bool {
-    matches!(parse_bits(word), 0 | 3)
+    matches!(parse_bits(word), parse::DUPLEX | parse::LAST)
 }
 
 pub(crate) fn illegal<T>(reason: impl Into<String>) -> Result<T, CodeError> {
@@ -94,7 +117,7 @@ pub(crate) fn packet(words: &[u32], pc: u32) -> Result<Disassembly, CodeError> {
     if !words.last().copied().is_some_and(ends_packet) {
         return illegal("it does not end within four words");
     }
-    let ends_loop = [0, 1].map(|n| words.get(n).is_some_and(|&word| parse_bits(word) == 2));
+    let ends_loop = [0, 1].map(|n| words.get(n).is_some_and(|&word| parse_bits(word) == parse::END_OF_LOOP));
     let mut packet = Disassembly { pc, instructions: Vec::new(), ends_loop, words: words.len() };
     let mut extender = None;
     for (index, &word) in words.iter().enumerate() {
@@ -104,25 +127,28 @@ pub(crate) fn packet(words: &[u32], pc: u32) -> Result<Disassembly, CodeError> {
             address,
             word,
             text: String::new(),
-            slots: 0b11,
+            slots: SLOT_0 | SLOT_1,
             class: Class::Hmx,
             since: 0,
             produces: [None, None],
         };
-        if parse_bits(word) == 0 {
-            let groups = DUPLEXES.get((word >> 29 << 1 | word >> 13 & 1) as usize).ok_or_else(unknown)?;
-            for (group, bits, slots) in [(groups[0], word >> 16, 0b10), (groups[1], word, 0b01)] {
+        if parse_bits(word) == parse::DUPLEX {
+            // Its class is in bits 31:29 and 13, beside the two halves of 13 bits.
+            let class = word >> 29 << 1 | word >> 13 & 1;
+            let groups = DUPLEXES.get(class as usize).ok_or_else(unknown)?;
+            for (group, bits, slots) in [(groups[0], word >> 16, SLOT_1), (groups[1], word, SLOT_0)] {
                 let encoding = table::half(bits, group).ok_or_else(unknown)?;
                 let low_only = ["jumpr", "return", "allocframe("].iter().any(|name| encoding.syntax.contains(name));
-                let slots = if low_only { 0b01 } else { slots };
+                let slots = if low_only { SLOT_0 } else { slots };
                 packet.push(Instruction { slots, ..blank.clone() }, encoding, bits, extender.take())?;
             }
         } else if word >> 28 == 0 && extender.is_none() {
-            extender = Some((word >> 16 << 14 | word & 0x3FFF) << 6);
+            // An extender has 0 in its top four bits, and its 26 bits on both sides of the parse bits.
+            extender = Some((word >> 16 << 14 | word & 0x3FFF) << UNEXTENDED_BITS);
         } else if let Some(encoding) = table::word(word, extender.is_some()) {
             let slots = encoding.slots.bytes().fold(0, |mask, digit| mask | 1 << (digit - b'0'));
             packet.push(Instruction { slots, ..blank }, encoding, word, extender.take())?;
-        } else if matches!(word & 0xFFE0_0000, 0x9200_0000 | 0xA6E0_0000) && extender.is_none() {
+        } else if HMX_MAJOR_OPCODES.contains(&(word & MAJOR_OPCODE_MASK)) && extender.is_none() {
             packet.instructions.push(Instruction { text: format!("hmx({word:#010x})"), ..blank });
         } else {
             return Err(unknown());
@@ -141,6 +167,7 @@ impl Disassembly {
         mut extender: Option<u32>,
     ) -> Result<(), CodeError> {
         let text = &mut instruction.text;
+        // Copy the syntax, and fill in each operand in braces. `table.rs` explains their notation.
         let mut rest = encoding.syntax;
         while let Some((literal, tail)) = rest.split_once('{') {
             let (operand, tail) = tail.split_once('}').expect("a table's braces are balanced");
@@ -148,10 +175,12 @@ impl Disassembly {
             text.push_str(literal);
             if let [letter @ (b'i' | b'j'), kind, shift, extendable @ ..] = operand.as_bytes() {
                 let (field, width) = encoding.field(*letter, bits);
+                let shift = shift - b'0';
                 let value = match extender.take_if(|_| !extendable.is_empty()) {
-                    Some(high) => high | field & 63,
-                    None if *kind == b'u' => field << (shift - b'0'),
-                    None => (((field << (32 - width)) as i32 >> (32 - width)) << (shift - b'0')) as u32,
+                    // An extended immediate is not scaled.
+                    Some(high) => high | field & ((1 << UNEXTENDED_BITS) - 1),
+                    None if *kind == b'u' => field << shift,
+                    None => (sign_extend(field, width) << shift) as u32,
                 };
                 text.push_str(&match kind {
                     b'r' => self.pc.wrapping_add(value).to_string(),
@@ -167,6 +196,8 @@ impl Disassembly {
                 "N" | "O" => self.producer(field, file == "O")?,
                 _ => register_name(file, field, width),
             };
+
+            // Results have the letter `d`, or `x` or `y` if they are read too. A later `.new` operand may mean one of them.
             let produces = &mut instruction.produces;
             match (file, letter) {
                 ("R" | "V", b'd') => produces[0] = Some(name.clone()),
@@ -200,6 +231,11 @@ impl Disassembly {
     }
 }
 
+fn sign_extend(field: u32, width: u32) -> i32 {
+    (field << (32 - width)) as i32 >> (32 - width)
+}
+
+/// Such as `r3` or `v5:4`. `file` has two letters for a pair.
 fn register_name(file: &str, field: u32, width: u32) -> String {
     // Short fields reach r0 to r7 and r16 to r23.
     let widen = |n: u32| if n < 8 { n } else { n + 8 };

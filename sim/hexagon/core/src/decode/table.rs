@@ -36,6 +36,7 @@ pub enum Class {
     },
 }
 
+// HVX's four units, as bits of a mask.
 const SHIFT: u8 = 1;
 const PERMUTE: u8 = 2;
 const MULTIPLY0: u8 = 4;
@@ -80,6 +81,7 @@ impl Class {
 /// One line of a table.
 #[derive(Debug)]
 pub struct Encoding {
+    /// A word is this instruction if it has the bits of `fixed` wherever `mask` is set.
     mask: u32,
     fixed: u32,
     bits: &'static str,
@@ -143,6 +145,7 @@ static HALVES: LazyLock<Vec<Encoding>> = LazyLock::new(|| parse_table(include_st
 /// The encoding of a whole word, which follows an extender if `extended`.
 pub fn word(word: u32, extended: bool) -> Option<&'static Encoding> {
     let matches = WORDS[word as usize >> 28].iter().filter(|encoding| word & encoding.mask == encoding.fixed);
+    // The most specific line wins. Of two with the same bits, the extender decides.
     matches.max_by_key(|encoding| (encoding.mask.count_ones(), (encoding.class == Class::Extended) == extended))
 }
 

@@ -48,6 +48,7 @@ super::table! { scalar, c;
     "R=modwrap(R,R)" => |a: S, b: U| if a < 0 { a + b } else if a >= b { a - b } else { a };
     "R=round(R,R):*" => |a: S, n: U| c.fit(a + (1 << (n & 31) >> 1), 32) >> (n & 31);
     "R=round(RR):sat" => |a: D| c.sat(i128::from(a) + (1 << 31), 64) >> 32;
+    // Just under a half is added, and one more if the result would be odd: a tie goes to even.
     "R=cround(R,R)" =>
         |a: S, n: U| if n & 31 == 0 { a } else { (a + ones((n & 31) - 1) + (a >> (n & 31) & 1)) >> (n & 31) };
     "R=sat(RR)" => |a: D| c.sat(a, 32);
@@ -169,16 +170,19 @@ super::table! { scalar, c;
     "P=bitsset(R,R)" => |a: U, b: U| a & b == b;
     "P=!bitsset(R,R)" => |a: U, b: U| a & b != b;
     "P=boundscheck(RR,RR):*" => |a: Uw, b: Uw| (b[0]..b[1]).contains(&a[usize::from(c.has(HIGH))]);
+    // The entry must be valid, and agree with `a` but for the bits within its page, whose size its lowest set bit gives.
     "P=tlbmatch(RR,R)" => |entry: Uw, a: U|
         entry[1] >> 31 != 0 && (entry[1] ^ a) & 0x07FF_FFFF & -1 << (2 * entry[0].trailing_zeros().min(6)) == 0;
 
     // Parts of other instructions: reading p3:0, and the bit-reversed and circular addressing modes.
     "R=bytes(P,P,P,P)" => |p0: U, p1: U, p2: U, p3: U| p3 << 24 | p2 << 16 | p1 << 8 | p0;
     "R=brev.l(R)" => |a: U| a & !0xFFFF | i64::from((a as u16).reverse_bits());
+    // M's increment is 11 signed bits: 31:28, and then 23:17.
     "R=step(M,R)" => |m: U, size: U| signed(m >> 28 << 7 | m >> 17 & 0x7F, 11) * size;
     "R=circular(R,R,M,C)" => |x: U, step: S, m: U, start: U| circular(x as u32, step as i32, m as u32, start as u32);
 }
 
+/// The sum, and its carry as a predicate.
 fn add_with_carry(a: u64, b: u64, carry: bool) -> (i64, i64) {
     let sum = u128::from(a) + u128::from(b) + u128::from(carry);
     (sum as i64, -((sum >> 64) as i64))
@@ -200,7 +204,8 @@ fn nine_in_a_ring(high: i64, low: i64) -> bool {
 
 /// Advances a pointer in a circular buffer, which begins at `start` or, if M's K field is set, on a power of two.
 fn circular(pointer: u32, step: i32, m: u32, start: u32) -> u32 {
-    let (length, k) = (m & 0x1_FFFF, m >> 24 & 15);
+    let length = m & 0x1_FFFF;
+    let k = m >> 24 & 15;
     let aligned = pointer & !0 << (k + 2);
     let (start, end) =
         if k == 0 && length >= 4 { (start, start.wrapping_add(length)) } else { (aligned, aligned | length) };

@@ -4,6 +4,7 @@ use super::lanes::{Ub, Uw, Vector};
 use bytemuck::cast;
 use std::arch::x86_64::*;
 
+/// An HVX vector as four of AVX2.
 type Quarters = [__m256i; 4];
 
 /// The even and the odd bytes, each extended to a halfword.
@@ -17,17 +18,22 @@ fn split<const SIGNED: bool>(bytes: __m256i) -> [__m256i; 2] {
     }
 }
 
+/// `Context::dot4`. One multiply-add of halfwords sums the even bytes' products in each word, and another the odd.
 #[inline]
 #[target_feature(enable = "avx2")]
 pub fn dot4<const U_SIGNED: bool, const V_SIGNED: bool>(x: &Uw, u: &Uw, v: &Uw) -> Vector {
-    let (mut x, u, v): (Quarters, Quarters, Quarters) = (cast(*x), cast(*u), cast(*v));
+    let mut x: Quarters = cast(*x);
+    let u: Quarters = cast(*u);
+    let v: Quarters = cast(*v);
     for i in 0..4 {
-        let (u, v) = (split::<U_SIGNED>(u[i]), split::<V_SIGNED>(v[i]));
+        let u = split::<U_SIGNED>(u[i]);
+        let v = split::<V_SIGNED>(v[i]);
         x[i] = _mm256_add_epi32(x[i], _mm256_add_epi32(_mm256_madd_epi16(u[0], v[0]), _mm256_madd_epi16(u[1], v[1])));
     }
     cast(x)
 }
 
+/// `Context::look_up`. A shuffle has a table of 16, so each half of the table gets one, which gives 0 for the other's indices.
 #[inline]
 #[target_feature(enable = "avx2")]
 pub fn look_up(indices: &Ub, table: &[u8; 32]) -> Vector {

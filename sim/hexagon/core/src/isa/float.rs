@@ -2,10 +2,15 @@
 
 use super::Context;
 use super::scalar::*;
-use super::softfloat::{Class, DF, DIVIDE_BY_ZERO, Format, INVALID, NAN, Number, ROUNDING, SF};
+use super::softfloat::{Class, DF, Format, NAN, Number, SF};
+use crate::op::usr::{DIVIDE_BY_ZERO, INVALID, ROUNDING};
 use std::cmp::Ordering::{self, Equal, Greater, Less};
 
-const ONE: i64 = 0x3F80_0000;
+const SF_BIAS: i64 = 127;
+const SF_FRACTION: i64 = 23;
+const ONE: i64 = SF_BIAS << SF_FRACTION;
+/// An estimate has eight fraction bits, from this one on.
+const ESTIMATE_SHIFT: i64 = SF_FRACTION - 8;
 
 super::table! { scalar, c;
     "R=sfadd(R,R)" => |a: U, b: U| c.add(SF, a, b);
@@ -23,6 +28,7 @@ super::table! { scalar, c;
     "R=sfmin(R,R)" => |a: U, b: U| c.extreme(SF, a, b, Less);
     "RR=dfmax(RR,RR)" => |a: D, b: D| c.extreme(DF, a, b, Greater);
     "RR=dfmin(RR,RR)" => |a: D, b: D| c.extreme(DF, a, b, Less);
+    // The immediate is four bits of exponent, from the bias less 6 on, above six bits of fraction.
     "R=sfmake(R):pos" => |a: U| (121 << 23) + (a << 17);
     "R=sfmake(R):neg" => |a: U| ((121 << 23) + (a << 17)) | SF.sign(true);
     "RR=dfmake(R):pos" => |a: U| (1017 << 52) + (a << 46);
@@ -59,9 +65,10 @@ super::table! { scalar, c;
     "R=sffixupn(R,R)" => |n: U, d: U| c.prepare_division(n, d).numerator;
     "R=sffixupd(R,R)" => |n: U, d: U| c.prepare_division(n, d).denominator;
     "R,P=sfrecipa(R,R)" => |n: U, d: U| c.prepare_division(n, d).estimate;
-    "R=sffixupr(R)" => |a: U| c.prepare_root(a).0;
-    "R,P=sfinvsqrta(R)" => |a: U| c.prepare_root(a).1;
+    "R=sffixupr(R)" => |a: U| c.prepare_root(a).radicand;
+    "R,P=sfinvsqrta(R)" => |a: U| c.prepare_root(a).estimate;
     "RR=dfmpyfix(RR,RR)" => |a: D, b: D| c.balance_factor(a, b);
+    // The parts of a product of 53-bit significands, in units of 2^31: low words with a sticky bit, and low by high.
     "RR=dfmpyll(RR,RR)" =>
         |a: Uw, b: Uw| (a[0].wrapping_mul(b[0]) as u64 >> 32 << 1) | u64::from(a[0].wrapping_mul(b[0]) as u32 != 0);
     "RR=dfmpylh(RR,RR)" => |a: Uw, b: Uw| (a[0] * (b[1] & 0xF_FFFF | 0x10_0000)) << 1;
@@ -73,6 +80,13 @@ struct Division {
     numerator: i64,
     denominator: i64,
     /// About 1 / denominator, and the power of two that undoes the scaling of the quotient.
+    estimate: (i64, i64),
+}
+
+/// The same for a square root.
+struct Root {
+    radicand: i64,
+    /// About 1 / its root, and the power of two that undoes the scaling.
     estimate: (i64, i64),
 }
 
@@ -91,13 +105,13 @@ fn eight_bits(estimate: f64) -> i64 {
 
 impl Context {
     fn add(&mut self, format: Format, a: i64, b: i64) -> i64 {
-        let (a, b) = (self.read(format, a), self.read(format, b));
+        let [a, b] = [a, b].map(|bits| self.read(format, bits));
         let sum = self.sum(a, b);
         self.pack(format, sum)
     }
 
     fn multiply(&mut self, format: Format, a: i64, b: i64) -> i64 {
-        let (a, b) = (self.read(format, a), self.read(format, b));
+        let [a, b] = [a, b].map(|bits| self.read(format, bits));
         let product = self.product(a, b);
         self.pack(format, product)
     }
@@ -131,9 +145,13 @@ impl Context {
         }
     }
 
+    /// The first step of `n / d`.
     fn prepare_division(&mut self, n: i64, d: i64) -> Division {
-        let (top, bottom) = (self.read(SF, n), self.read(SF, d));
+        let top = self.read(SF, n);
+        let bottom = self.read(SF, d);
         let negative = top.negative != bottom.negative;
+
+        // With a zero, an infinity or a NaN, the numerator becomes the quotient, and the iteration leaves it so.
         let settled = |numerator, rest| Division { numerator, denominator: rest, estimate: (rest, 0) };
         match (top.class, bottom.class) {
             (Class::Nan, _) | (_, Class::Nan) => return settled(NAN, NAN),
@@ -149,9 +167,11 @@ impl Context {
             (Class::Zero, _) | (_, Class::Infinite) => return settled(SF.sign(negative), ONE),
             _ => {}
         }
+
+        // Scale the operands apart if the quotient is near an end of the range, or together if one of them is.
         let n_field = SF.exponent_field(n);
         let d_field = SF.exponent_field(d);
-        let (n_power, d_power) = match n_field - d_field + 127 {
+        let (n_power, d_power) = match n_field - d_field + SF_BIAS {
             ..=23 => (64, -64),
             231.. => (-32, 32),
             _ if n_field <= 25 => (64, 64),
@@ -161,35 +181,45 @@ impl Context {
         };
         let numerator = self.convert(SF, n, SF, n_power);
         let denominator = self.convert(SF, d, SF, d_power);
-        // Two entries of the hardware's table are near ties, and round the other way.
+
+        // The hardware's table has the reciprocal of the middle of each interval that seven fraction bits name. Two entries
+        // are near ties, and round the other way.
         let fraction = match denominator >> 16 & 0x7F {
             112 => 17,
             127 => 0,
             index => eight_bits(1.0 / (1.0 + (index as f64 + 0.5) / 128.0)),
         };
-        let exponent = (253 - SF.exponent_field(denominator)) & 0xFF;
-        let estimate = SF.sign(bottom.negative) | exponent << 23 | fraction << 15 | 1;
+        // The exponent is negated, and one less because the estimate of the fraction is below 1.
+        let exponent = (2 * SF_BIAS - 1 - SF.exponent_field(denominator)) & 0xFF;
+        let estimate = SF.sign(bottom.negative) | exponent << SF_FRACTION | fraction << ESTIMATE_SHIFT | 1;
         Division { numerator, denominator, estimate: (estimate, d_power - n_power) }
     }
 
-    /// The scaled radicand, then about 1 / its root with the power of two that undoes the scaling.
-    fn prepare_root(&mut self, a: i64) -> (i64, (i64, i64)) {
+    /// The first step of a square root.
+    fn prepare_root(&mut self, a: i64) -> Root {
         let number = self.read(SF, a);
+        let settled = |radicand, estimate| Root { radicand, estimate: (estimate, 0) };
         match number.class {
-            Class::Nan => return (NAN, (NAN, 0)),
-            Class::Zero => return (a, (ONE, 0)),
+            Class::Nan => return settled(NAN, NAN),
+            Class::Zero => return settled(a, ONE),
             _ if number.negative => {
                 self.usr |= INVALID;
-                return (NAN, (NAN, 0));
+                return settled(NAN, NAN);
             }
-            Class::Infinite => return (SF.infinity(true), (SF.infinity(true), 0)),
+            Class::Infinite => return settled(SF.infinity(true), SF.infinity(true)),
             _ => {}
         }
+
+        // A tiny radicand is scaled up, so that the iteration's remainders stay normal.
         let power = if SF.exponent_field(a) <= 24 { 64 } else { 0 };
         let radicand = self.convert(SF, a, SF, power);
-        let exponent = SF.exponent_field(radicand) - 127;
+
+        // Six fraction bits and the exponent's parity name an interval within [1, 4). The table has its middle's value.
+        let exponent = SF.exponent_field(radicand) - SF_BIAS;
         let middle = (1.0 + ((radicand >> 17 & 0x3F) as f64 + 0.5) / 64.0) * (1 + (exponent & 1)) as f64;
-        (radicand, ((126 - (exponent >> 1)) << 23 | eight_bits(1.0 / middle.sqrt()) << 15, -power / 2))
+        let fraction = eight_bits(1.0 / middle.sqrt());
+        let field = SF_BIAS - 1 - (exponent >> 1);
+        Root { radicand, estimate: (field << SF_FRACTION | fraction << ESTIMATE_SHIFT, -power / 2) }
     }
 
     /// Trades 2^52 between a subnormal factor and a huge one, so that both are normal.
@@ -207,14 +237,15 @@ impl Context {
 
     /// Adds the product of the high words to `partial`, the other three products in units of 2^31, and rounds.
     fn finish_product(&mut self, partial: u64, a: i64, b: i64) -> i64 {
-        let (a, b) = (self.read(DF, a), self.read(DF, b));
+        let [a, b] = [a, b].map(|bits| self.read(DF, bits));
         let mut product = self.product(a, b);
         if product.class == Class::Normal {
             product.significand = (((a.significand >> 32) * (b.significand >> 32)) << 33) + u128::from(partial);
             product.exponent += 31;
             if a.class == Class::Subnormal || b.class == Class::Subnormal {
                 // After `dfmpyfix`, a subnormal factor means that the product vanishes.
-                (product.significand, product.exponent) = (1, -4096);
+                product.significand = 1;
+                product.exponent = -4096;
             }
         }
         self.pack(DF, product)

@@ -157,6 +157,7 @@ impl super::Context {
     /// Shifts right, rounding if the instruction says so.
     #[inline(always)]
     fn reduce(&self, x: i32, n: u32) -> i32 {
+        // To round is to add the last bit that was shifted out. For a shift of 0 that is the new zero of `x << 1`.
         (x >> n) + (x << 1 >> n & self.rounding(1) as i32)
     }
 }

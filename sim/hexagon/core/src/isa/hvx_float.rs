@@ -3,7 +3,7 @@
 use super::lanes::*;
 use super::{Argument, Context, Outcome, modifier};
 use crate::op::Op;
-use crate::thread::{LIVE, Origin, PLAIN, slot};
+use crate::thread::{LIVE, Origin, PLAIN, vector_index};
 use crate::{Hazard, Thread};
 use hvx_qfloat::{self as q, Flavour, HIDDEN_RESET, Predicate, Qfloat, Source};
 
@@ -90,6 +90,7 @@ impl Context {
 #[inline(always)]
 fn spread(bits: Predicate) -> Vector {
     let bytes = bits.to_le_bytes();
+    // The product copies a byte into all eight of a doubleword, and the mask leaves bit `n` in copy `n`.
     let isolated = each(|i| (u64::from(bytes[i]) * 0x0101_0101_0101_0101) & 0x8040_2010_0804_0201);
     each(|k| -i8::from(isolated.0[k] != 0))
 }
@@ -109,23 +110,26 @@ struct Whole {
 struct Moved(Vector, Origin);
 
 impl Thread {
+    /// A register with the hidden bits that a qfloat instruction sees in it.
     #[inline(always)]
     fn qfloat(&self, index: u8) -> Source<'_> {
-        let hidden = if self.origin[slot(index)] == LIVE { &self.hidden[slot(index)] } else { &HIDDEN_RESET };
-        Source { data: &self.v[slot(index)].0, hidden }
+        let hidden =
+            if self.origin[vector_index(index)] == LIVE { &self.hidden[vector_index(index)] } else { &HIDDEN_RESET };
+        Source { data: &self.v[vector_index(index)].0, hidden }
     }
 
+    /// Raises a hazard if the register holds a qfloat that has lost its hidden bits.
     #[inline(always)]
     fn check_qfloat(&mut self, index: u8) {
-        if self.origin[slot(index)] > LIVE {
-            self.hazard = Some(Hazard::QfloatLostBits { lost_at: self.origin[slot(index)] });
+        if self.origin[vector_index(index)] > LIVE {
+            self.hazard = Some(Hazard::QfloatLostBits { lost_at: self.origin[vector_index(index)] });
         }
     }
 
     #[inline(always)]
     fn put_qfloat(&mut self, op: &Op, n: usize, value: &Qfloat) {
         self.put_vector(op.dst[n], Vector(value.data), if op.aux & modifier::EXTENDED != 0 { LIVE } else { PLAIN });
-        self.hidden[slot(op.dst[n])] = value.hidden;
+        self.hidden[vector_index(op.dst[n])] = value.hidden;
     }
 }
 
@@ -163,7 +167,7 @@ impl Argument for Whole {
     #[inline(always)]
     fn get(thread: &Thread, op: &Op, n: usize) -> Self {
         let Source { data, hidden } = thread.qfloat(op.src[n][0]);
-        Self { value: Qfloat { data: *data, hidden: *hidden }, origin: thread.origin[slot(op.src[n][0])] }
+        Self { value: Qfloat { data: *data, hidden: *hidden }, origin: thread.origin[vector_index(op.src[n][0])] }
     }
 }
 
@@ -172,7 +176,7 @@ impl Argument for Moved {
 
     #[inline(always)]
     fn get(thread: &Thread, op: &Op, n: usize) -> Self {
-        Self(thread.v[slot(op.src[n][0])], thread.moved(thread.origin[slot(op.src[n][0])]))
+        Self(thread.v[vector_index(op.src[n][0])], thread.moved(thread.origin[vector_index(op.src[n][0])]))
     }
 }
 
@@ -195,7 +199,7 @@ impl Outcome for Whole {
     #[inline(always)]
     fn put(self, thread: &mut Thread, op: &Op, _: Origin) {
         thread.put_qfloat(op, 0, &self.value);
-        thread.origin[slot(op.dst[0])] = self.origin;
+        thread.origin[vector_index(op.dst[0])] = self.origin;
     }
 }
 

@@ -5,16 +5,19 @@
 use super::modifier::SATURATE;
 use crate::Thread;
 use crate::op::Op;
-use crate::thread::{PLAIN, slot};
+use crate::thread::{PLAIN, vector_index};
 
 /// Calls `add` with the bin, of type `T`, and the weight of each enabled input of `width` bytes.
 fn each_bin<T: bytemuck::Pod>(thread: &mut Thread, op: &Op, width: usize, add: impl Fn(&mut T, u8)) {
-    let [input, mask] = [0, 1].map(|n| thread.v[slot(op.src[n][0])].0);
+    let [input, mask] = [0, 1].map(|n| thread.v[vector_index(op.src[n][0])].0);
     for at in (0..128).step_by(width).filter(|&at| mask[at] != 0) {
         let value = usize::from(input[at]);
         if op.imm[2] < 0 || op.imm[2] as usize == value % 2 {
             let bins: &mut [T] = bytemuck::cast_slice_mut(std::slice::from_mut(&mut thread.v[value / 8]));
-            add(&mut bins[(at / 16 * 16 + value % 8 * 2) / size_of::<T>()], input[at + width - 1]);
+            // The value's top five bits chose the register. Its low three choose a halfword among this input's 16 bytes.
+            let offset = at / 16 * 16 + value % 8 * 2;
+            let weight = input[at + width - 1];
+            add(&mut bins[offset / size_of::<T>()], weight);
         }
     }
     thread.origin[..32].fill(PLAIN);

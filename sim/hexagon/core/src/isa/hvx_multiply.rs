@@ -128,11 +128,13 @@ fn repeat<T: Pod>(bytes: [T; 4]) -> [T; 128] {
     bytemuck::cast([bytemuck::cast::<_, u32>(bytes); 32])
 }
 
+/// The dot product of lanes `2i` and `2i + 1`.
 #[inline(always)]
 fn pair_product<T: Pod + Into<i32>, const N: usize>(u: &[T; N], r: &B, i: usize) -> i32 {
     at(u, 2 * i) * at(r, 2 * i) + at(u, 2 * i + 1) * at(r, 2 * i + 1)
 }
 
+/// `x` plus a dot product of two, saturated.
 #[inline(always)]
 fn dot2<T: Copy + Into<i32>>(x: i32, a: [i32; 2], b: [T; 2]) -> i32 {
     sat_w(long(x) + long(mul(a[0], b[0])) + long(mul(a[1], b[1])))
@@ -174,6 +176,7 @@ const HORIZONTAL: Runs = [[[6, 4, 2], [7, 5, 3]], [[4, 2, 0], [5, 3, 1]]];
 
 /// Slides two rows of three 10-bit coefficients, one row in each register of `v`, over the two runs.
 fn filter6(u: [&Ub; 2], v: [&W; 2], phase: u32, runs: &Runs) -> [Vector; 2] {
+    // Coefficient `k` has byte `k` of the word as its low bits, and two signed bits of the top byte above them.
     let coefficient = |word: i32, k: usize| word << (6 - 2 * k) >> 30 << 8 | word >> (8 * k) & 0xFF;
     both(|half, i| {
         let row = |row: usize| {
@@ -184,6 +187,7 @@ fn filter6(u: [&Ub; 2], v: [&W; 2], phase: u32, runs: &Runs) -> [Vector; 2] {
     })
 }
 
+/// One step of Horner's rule in 16-bit fixed point.
 #[inline(always)]
 fn polynomial(product: i64, coefficient: i64) -> i16 {
     sat_h(((product + (coefficient << 15)) >> 16) as i32)

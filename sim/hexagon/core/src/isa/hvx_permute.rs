@@ -38,6 +38,7 @@ super::table! { moves, c;
     "V.h=vpacke(V.w,V.w)" => |u: Uw, v: Uw| concatenate(u, v, |x| x as u16);
     "V.h=vpacko(V.w,V.w)" => |u: Uw, v: Uw| concatenate(u, v, |x| (x >> 16) as u16);
 
+    // An index counts only if its top bits equal `r`. The XOR then clears them, and puts any other beyond the table.
     "V.b=vlut32(V.b,V.b,R)" => |u: Ub, v: Uh, r: Rw| c.look_up(&each(|i| u[i] ^ (r << 5) as u8).0, &byte_table(v, r));
     "V.b=vlut32(V.b,V.b,R):nomatch" => |u: Ub, v: Uh, r: Rw| c.look_up(&each(|i| u[i] % 32).0, &byte_table(v, r));
     "VV.h=vlut16(V.b,V.h,R)" => |u: Ub, v: Uw, r: Rw| c.look_up_halves(&each(|i| u[i] ^ (r << 4) as u8), v, r);
@@ -78,7 +79,9 @@ macro_rules! stages {
 #[inline(always)]
 fn exchanged<const DISTANCE: usize>(lanes: &V) -> V {
     bytemuck::cast(each(|i| {
-        let (mask, bits) = (lower_bytes::<DISTANCE>(i), 8 * DISTANCE % 64);
+        // Near bytes change places within a doubleword, and far ones as whole doublewords.
+        let mask = lower_bytes::<DISTANCE>(i);
+        let bits = 8 * DISTANCE % 64;
         if DISTANCE < 8 { (lanes[i] & mask) << bits | lanes[i] >> bits & mask } else { lanes[i ^ (DISTANCE / 8)] }
     }))
 }
@@ -104,11 +107,12 @@ fn transpose(high: &V, low: &V, control: u32, descending: bool) -> [Vector; 2] {
             let from_low = exchanged::<DISTANCE>(low);
             let from_high = exchanged::<DISTANCE>(high);
             let lower = bytemuck::cast(each(lower_bytes::<DISTANCE>));
-            (*high, *low) =
-                (bytemuck::cast(select(&lower, &from_low, high)), bytemuck::cast(select(&lower, low, &from_high)));
+            *high = bytemuck::cast(select(&lower, &from_low, high));
+            *low = bytemuck::cast(select(&lower, low, &from_high));
         }
     }
-    let (mut high, mut low) = (*high, *low);
+    let mut high = *high;
+    let mut low = *low;
     stages!(descending, stage(&mut high, &mut low, control));
     [vector(&low), vector(&high)]
 }
@@ -153,6 +157,7 @@ impl Context {
     #[inline(always)]
     fn look_up_halves(&self, indices: &Vector, tables: &Uw, segment: u32) -> [Vector; 2] {
         let half = &tables.as_chunks::<16>().0[segment as usize % 2];
+        // Look the low bytes and the high bytes up apart, and then join them.
         let mut planes = [[0; 32]; 2];
         for i in 0..16 {
             [planes[0][i], planes[1][i]] = ((half[i] >> (8 * (segment & 2))) as u16).to_le_bytes();

@@ -4,10 +4,11 @@ use super::{Argument, Outcome};
 use crate::Thread;
 use crate::op::Op;
 pub(super) use crate::thread::Vector;
-use crate::thread::{Origin, slot};
+use crate::thread::{Origin, vector_index};
 use bytemuck::{Pod, Zeroable};
 use std::marker::PhantomData;
 
+// A vector as lanes of bytes, halfwords or words, signed or unsigned, as in the suffixes `.b` to `.uw`.
 pub type B = [i8; 128];
 pub type Ub = [u8; 128];
 pub type H = [i16; 64];
@@ -26,6 +27,7 @@ pub struct R<T>(PhantomData<T>);
 /// A scalar pair, as an array of lanes.
 pub struct Rr<T>(PhantomData<T>);
 
+// A scalar register as such lanes.
 pub type Rb = R<[i8; 4]>;
 pub type Rub = R<[u8; 4]>;
 pub type Rh = R<[i16; 2]>;
@@ -40,12 +42,12 @@ where
 
     #[inline(always)]
     fn get<'a>(thread: &'a Thread, op: &Op, n: usize) -> &'a [T; N] {
-        bytemuck::cast_ref(&thread.v[slot(op.src[n][0])])
+        bytemuck::cast_ref(&thread.v[vector_index(op.src[n][0])])
     }
 
     #[inline(always)]
     fn origin(thread: &Thread, op: &Op, n: usize) -> Origin {
-        thread.origin[slot(op.src[n][0])]
+        thread.origin[vector_index(op.src[n][0])]
     }
 }
 
@@ -54,7 +56,10 @@ impl<T: Pod> Argument for Pair<T> {
 
     #[inline(always)]
     fn get<'a>(thread: &'a Thread, op: &Op, n: usize) -> [&'a T; 2] {
-        [bytemuck::cast_ref(&thread.v[slot(op.src[n][0])]), bytemuck::cast_ref(&thread.v[slot(op.src[n][1])])]
+        [
+            bytemuck::cast_ref(&thread.v[vector_index(op.src[n][0])]),
+            bytemuck::cast_ref(&thread.v[vector_index(op.src[n][1])]),
+        ]
     }
 }
 
@@ -79,7 +84,8 @@ impl<T: Pod> Argument for Rr<T> {
 impl Thread {
     #[inline(always)]
     pub(super) fn put_vector(&mut self, index: u8, value: Vector, origin: Origin) {
-        (self.v[slot(index)], self.origin[slot(index)]) = (value, origin);
+        self.v[vector_index(index)] = value;
+        self.origin[vector_index(index)] = origin;
     }
 }
 
@@ -152,7 +158,8 @@ pub fn at<T: Pod + Into<i32>, const N: usize>(u: &[T; N], k: usize) -> i32 {
         128 => u16::from_le_bytes(bytes.as_chunks().0[k / 2]).into(),
         _ => u32::from_le_bytes(bytes.as_chunks().0[k / 2]),
     };
-    bytemuck::pod_read_unaligned::<T>(&(wide >> (k % 2 * 1024 / N)).to_le_bytes()[..128 / N]).into()
+    let lane = wide >> (k % 2 * 8 * size_of::<T>());
+    bytemuck::pod_read_unaligned::<T>(&lane.to_le_bytes()[..size_of::<T>()]).into()
 }
 
 /// Narrow lanes from two vectors of wide ones: the even lanes from `even` and the odd from `odd`.

@@ -1,8 +1,9 @@
 //! What each instruction computes, in tables keyed by its assembly syntax.
 //!
-//! A key is a shape (see `lower::operand`), where H is half a register, sign-extended, and a last `#` matches only
-//! an immediate. Two wildcards let one line
-//! serve a family, and [`Context`] then applies the modifiers:
+//! A line such as `"R=add(R,R)" => |a: U, b: U| (a + b) as u32` has keys, typed arguments and a result.
+//!
+//! A key is a shape (see `lower::operand`), where H is half a register, sign-extended, and a last `#` matches only an
+//! immediate. Two wildcards let one line serve a family, and the [`Context`], `c`, then applies the modifiers:
 //!
 //! - `R=f(R):*` takes any modifiers, such as `:sat` and `:rnd`.
 //! - `R*=f(R)` also takes `=`, `+=` and `-=`. Its first argument is the accumulator, which is 0 for `=`.
@@ -34,13 +35,21 @@ use std::sync::LazyLock;
 
 /// Bits of [`Op::aux`] for a computing step.
 pub mod modifier {
+    /// `:sat`.
     pub const SATURATE: u32 = 1;
+    /// `:rnd`.
     pub const ROUND: u32 = 2;
+    /// `:<<1`.
     pub const DOUBLE: u32 = 4;
+    /// A `*` after a complex operand.
     pub const CONJUGATE: u32 = 8;
+    /// `-=`.
     pub const SUBTRACT: u32 = 16;
+    /// `:crnd`, which rounds a tie to even.
     pub const CONVERGENT: u32 = 32;
+    /// `:<<16` or `:hi`.
     pub const HIGH: u32 = 64;
+    /// `:chop`, which rounds toward zero.
     pub const CHOP: u32 = 128;
     /// The chip has extended qfloat.
     pub const EXTENDED: u32 = 256;
@@ -138,7 +147,9 @@ macro_rules! table {
             #[inline(always)]
             #[allow(unused_assignments, reason = "the last increment of `n`")]
             fn run<const AVX2: bool>(thread: &mut Thread, op: &Op) {
-                let (mut n, mut origin) = (0, $crate::thread::PLAIN);
+                // Check the sources first, which needs the thread mutably. A move passes on the worst of their origins.
+                let mut origin = $crate::thread::PLAIN;
+                let mut n = 0;
                 $(
                     <$type as Argument>::check(thread, op, n);
                     if $crate::isa::table!(@moves $family) {
@@ -146,6 +157,7 @@ macro_rules! table {
                     }
                     n += 1;
                 )*
+                // Bind them to the names that the line has given, and evaluate it.
                 n = 0;
                 $(let $name = <$type as Argument>::get(thread, op, n); n += 1;)*
                 let $context = &mut Context { usr: thread.r[USR as usize], modifiers: op.aux, avx2: AVX2 };
@@ -166,6 +178,9 @@ macro_rules! table {
     (@moves $family:ident) => { false };
     (@avx2 scalar, $run:ident) => { $run::<false> };
     (@avx2 $family:ident, $run:ident) => {{
+        /// # Safety
+        ///
+        /// 1. The processor has AVX2.
         #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2"))]
         unsafe fn avx2(thread: &mut $crate::Thread, op: &$crate::op::Op) {
             $run::<true>(thread, op)

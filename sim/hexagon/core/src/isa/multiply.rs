@@ -29,8 +29,9 @@ super::table! { scalar, c;
     "RR*=vmpyhsu(R,R)" => |x: Sw, a: Sh, b: Uh| words(|i| c.total(x[i], a[i] * b[i]));
     "RR*=vmpyeh(RR,RR)" => |x: Sw, a: Sh, b: Sh| words(|i| c.total(x[i], a[2 * i] * b[2 * i]));
     "RR*=vdmpy(RR,RR)" => |x: Sw, a: Sh, b: Sh| words(|i| c.total(x[i], dot(2, &a, &b, i)));
-    "R=vmpyh(R,R):*" => |a: Sh, b: Sh| first(2, |i| c.total(0x8000, a[i] * b[i]) >> 16);
-    "R=vdmpy(RR,RR):*" => |a: Sh, b: Sh| first(2, |i| c.total(0x8000, dot(2, &a, &b, i)) >> 16);
+    // The forms with packed results always round: they start from 0x8000, half of the 16 bits that they drop.
+    "R=vmpyh(R,R):*" => |a: Sh, b: Sh| word_of(2, |i| c.total(0x8000, a[i] * b[i]) >> 16);
+    "R=vdmpy(RR,RR):*" => |a: Sh, b: Sh| word_of(2, |i| c.total(0x8000, dot(2, &a, &b, i)) >> 16);
     "RR=vrmpyh(RR,RR)" => |a: Sh, b: Sh| dot(4, &a, &b, 0);
     "RR*=vmpyweh(RR,RR)" => |x: Sw, a: Sw, b: Sh| words(|i| c.high_total(x[i], a[i] * b[2 * i]));
     "RR*=vmpywoh(RR,RR)" => |x: Sw, a: Sw, b: Sh| words(|i| c.high_total(x[i], a[i] * b[2 * i + 1]));
@@ -40,7 +41,7 @@ super::table! { scalar, c;
     "RR=vrmpywoh(RR,RR):*" => |a: Sw, b: Sh| c.scale(a[0] * b[1] + a[1] * b[3]);
 
     "RR*=cmpy(R,R)" => |x: Sw, a: Sh, b: Sh| words(|i| c.total(x[i], c.complex(&a, &b)[i]));
-    "R=cmpy(R,R):*" => |a: Sh, b: Sh| first(2, |i| c.total(0x8000, c.complex(&a, &b)[i]) >> 16);
+    "R=cmpy(R,R):*" => |a: Sh, b: Sh| word_of(2, |i| c.total(0x8000, c.complex(&a, &b)[i]) >> 16);
     "RR=cmpyr(R,R)" => |a: Sh, b: Sh| c.complex(&a, &b)[0];
     "RR=cmpyi(R,R)" => |a: Sh, b: Sh| c.complex(&a, &b)[1];
     "R=cmpyrwh(RR,R):*" => |a: Sw, b: Sh| c.sat((c.complex(&a, &b)[0] + 0x4000) >> 15, 32);
@@ -50,7 +51,7 @@ super::table! { scalar, c;
     "RR=vrcmpyr(RR,RR):*" => |a: Sh, b: Sh| c.complex(&a, &b)[0] + c.complex(&a[2..], &b[2..])[0];
     "RR=vrcmpyi(RR,RR):*" => |a: Sh, b: Sh| c.complex(&a, &b)[1] + c.complex(&a[2..], &b[2..])[1];
     "RR*=vrcmpys(RR,RR)" => |x: Sw, a: Sh, b: Sh| words(|i| c.total(x[i], c.weighted(a, b, i)));
-    "R=vrcmpys(RR,RR):*" => |a: Sh, b: Sh| first(2, |i| c.total(0x8000, c.weighted(a, b, i)) >> 16);
+    "R=vrcmpys(RR,RR):*" => |a: Sh, b: Sh| word_of(2, |i| c.total(0x8000, c.weighted(a, b, i)) >> 16);
 }
 
 /// The dot product of the `group`th run of `n` lanes.
@@ -58,6 +59,7 @@ fn dot(n: usize, a: &[i64], b: &[i64], group: usize) -> i64 {
     sum(n, |k| a[n * group + k] * b[n * group + k])
 }
 
+/// The product of two polynomials over GF(2).
 fn carryless(a: i64, b: i64) -> i64 {
     (0..32).fold(0, |product, bit| product ^ ((b >> bit & 1) * (a << bit)))
 }

@@ -2,7 +2,7 @@
 
 use super::{Argument, Context, Outcome, modifier};
 use crate::Thread;
-use crate::op::Op;
+use crate::op::{Op, TRUE, usr};
 use crate::thread::Origin;
 
 macro_rules! arguments {
@@ -73,7 +73,7 @@ impl Outcome for u32 {
 impl Outcome for bool {
     #[inline(always)]
     fn put(self, thread: &mut Thread, op: &Op, _: Origin) {
-        thread.put_word(op, if self { 0xFF } else { 0 });
+        thread.put_word(op, if self { TRUE } else { 0 });
     }
 }
 
@@ -82,7 +82,7 @@ impl Outcome for (i64, i64) {
     #[inline(always)]
     fn put(self, thread: &mut Thread, op: &Op, _: Origin) {
         thread.put_double(op, self.0 as u64);
-        thread.r[usize::from(op.dst[2])] = self.1 as u32 & 0xFF;
+        thread.r[usize::from(op.dst[2])] = self.1 as u32 & TRUE;
     }
 }
 
@@ -102,24 +102,27 @@ fn pack(lanes: usize, mut lane: impl FnMut(usize) -> i64) -> i64 {
     (0..lanes).fold(0, |all, i| all | (lane(i) & ones(width as i64)) << (i * width))
 }
 
+/// A doubleword of eight bytes.
 #[inline(always)]
 pub fn bytes(lane: impl FnMut(usize) -> i64) -> i64 {
     pack(8, lane)
 }
 
+/// A doubleword of four halfwords.
 #[inline(always)]
 pub fn halves(lane: impl FnMut(usize) -> i64) -> i64 {
     pack(4, lane)
 }
 
+/// A doubleword of two words.
 #[inline(always)]
 pub fn words(lane: impl FnMut(usize) -> i64) -> i64 {
     pack(2, lane)
 }
 
-/// A word from the first `count` lanes of what `pack` builds.
+/// A word of `count` lanes.
 #[inline(always)]
-pub fn first(count: usize, mut lane: impl FnMut(usize) -> i64) -> i64 {
+pub fn word_of(count: usize, mut lane: impl FnMut(usize) -> i64) -> i64 {
     pack(2 * count, |i| if i < count { lane(i) } else { 0 })
 }
 
@@ -163,7 +166,7 @@ impl Context {
     #[inline(always)]
     pub fn clamp(&mut self, x: i128, low: i64, high: i64) -> i64 {
         let clamped = x.clamp(low.into(), high.into());
-        self.usr |= u32::from(clamped != x);
+        self.usr |= usr::SATURATED * u32::from(clamped != x);
         clamped as i64
     }
 
@@ -212,6 +215,7 @@ impl Context {
     /// Halves, with the rounding of `:rnd` or `:crnd`.
     #[inline(always)]
     pub fn halve(&self, x: i64) -> i64 {
+        // A tie, which is an odd `x`, goes up under `:crnd` only if its half would be odd too.
         (x + self.rounding(1) + i64::from(self.has(modifier::CONVERGENT) && x & 3 == 3)) >> 1
     }
 }

@@ -2,16 +2,12 @@
 
 use super::Context;
 use super::scalar::ones;
+use crate::op::usr::{DOWNWARD, INEXACT, INVALID, OVERFLOW, ROUNDING, TO_NEAREST, UNDERFLOW, UPWARD};
 use std::cmp::Ordering;
 
-pub const INVALID: u32 = 1 << 1;
-pub const DIVIDE_BY_ZERO: u32 = 1 << 2;
-const OVERFLOW: u32 = 1 << 3;
-const UNDERFLOW: u32 = 1 << 4;
-const INEXACT: u32 = 1 << 5;
-/// The rounding mode's field: to nearest even, toward zero, downward, upward.
-pub const ROUNDING: u32 = 3 << 22;
 pub const NAN: i64 = -1;
+/// A sum is worked out with this many bits: more than any product has, and few enough to leave room for a carry and a sign.
+const SUM_BITS: i64 = 120;
 
 /// An IEEE binary format, by the widths of its fields.
 #[derive(Clone, Copy)]
@@ -23,6 +19,7 @@ pub struct Format {
 pub const SF: Format = Format { exponent: 8, fraction: 23 };
 pub const DF: Format = Format { exponent: 11, fraction: 52 };
 
+/// In the order of the bits that `sfclass` and `dfclass` test.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Class {
     Zero,
@@ -137,7 +134,8 @@ impl Context {
 
     /// The sum, with enough bits to round correctly.
     pub fn sum(&mut self, a: Number, b: Number) -> Number {
-        let zero = Number { negative: self.usr & ROUNDING == 2 << 22, ..Number::integer(0) };
+        // When opposites cancel, IEEE gives −0 only in rounding downward.
+        let zero = Number { negative: self.usr & ROUNDING == DOWNWARD, ..Number::integer(0) };
         match (a.class, b.class) {
             (Class::Nan, _) | (_, Class::Nan) => Number::NAN,
             (Class::Infinite, Class::Infinite) if a.negative != b.negative => self.invalid(),
@@ -145,7 +143,7 @@ impl Context {
             (Class::Infinite, _) | (_, Class::Zero) => a,
             (_, Class::Infinite) | (Class::Zero, _) => b,
             _ => {
-                let exponent = a.top().max(b.top()) - 120;
+                let exponent = a.top().max(b.top()) - SUM_BITS;
                 let [a, b] = [a, b].map(|n| n.in_units(exponent) as i128 * if n.negative { -1 } else { 1 });
                 if a + b == 0 { zero } else { Number::integer(a + b).scaled(exponent) }
             }
@@ -155,15 +153,20 @@ impl Context {
     /// The magnitude of a finite number in whole units of 2^`exponent`, rounded, and whether that was inexact.
     fn round(&self, number: Number, exponent: i64, chop: bool) -> (u128, bool) {
         let quarters = number.in_units(exponent - 2);
-        let (whole, rest) = (quarters >> 2, quarters & 3);
-        let up =
-            !chop && if self.usr & ROUNDING == 0 { rest + (whole & 1) > 2 } else { rest != 0 && self.outward(number) };
+        let whole = quarters >> 2;
+        // 1 is anything below a half, 2 exactly a half, and 3 anything above.
+        let rest = quarters & 3;
+        let up = match self.usr & ROUNDING {
+            _ if chop => false,
+            TO_NEAREST => rest + (whole & 1) > 2,
+            _ => rest != 0 && self.outward(number),
+        };
         (whole + u128::from(up), rest != 0)
     }
 
     /// Whether a directed rounding mode takes this number away from zero.
     fn outward(&self, number: Number) -> bool {
-        self.usr & ROUNDING == if number.negative { 2 << 22 } else { 3 << 22 }
+        self.usr & ROUNDING == if number.negative { DOWNWARD } else { UPWARD }
     }
 
     /// Rounds to `format`.
@@ -174,6 +177,8 @@ impl Context {
             Class::Zero => return format.sign(number.negative),
             _ => {}
         }
+
+        // The exponent of the last place. A subnormal has a higher one than its size would give it.
         let natural = number.top() - format.fraction - 1;
         let exponent = natural.max(format.least_exponent());
         let (significand, inexact) = self.round(number, exponent, false);
@@ -185,14 +190,17 @@ impl Context {
         if magnitude < format.infinity(false).into() {
             return format.sign(number.negative) | magnitude as i64;
         }
+
+        // A mode that rounds this number inward stops at the largest finite one, whose bits are one less than infinity.
         self.usr |= OVERFLOW | INEXACT;
-        format.infinity(number.negative) - i64::from(self.usr & ROUNDING != 0 && !self.outward(number))
+        format.infinity(number.negative) - i64::from(self.usr & ROUNDING != TO_NEAREST && !self.outward(number))
     }
 
     /// Converts to an integer from `low` to `high`. Every negative number is invalid for an unsigned result.
     pub fn integer(&mut self, format: Format, bits: i64, low: i128, high: i128) -> i64 {
         let number = format.unpack(bits);
         let limit = if number.negative { low } else { high };
+        // Anything larger fits no integer, and might not fit the arithmetic here.
         let in_reach = number.class != Class::Infinite && number.top() <= 65 && limit != 0;
         let result = match number.class {
             Class::Zero => return 0,

@@ -6,10 +6,9 @@
 use super::operand::{Operand, Register};
 use super::{Lowered, Lowering, Unsupported};
 use crate::isa::{self, hvx_histogram, modifier};
-use crate::op::vreg;
-use crate::op::{Device, Kind};
+use crate::op::{Device, Kind, reg, vreg};
 
-/// How each compound assignment combines scalars, scalar pairs and vectors.
+/// How each compound assignment combines scalars, scalar pairs and vectors. A sum of vectors depends on their lanes.
 const COMBINERS: [(&str, [&str; 3]); 5] = [
     ("+=", ["R=add(R,R)", "RR=add(RR,RR)", ""]),
     ("-=", ["R=sub(R,R)", "RR=sub(RR,RR)", ""]),
@@ -19,11 +18,12 @@ const COMBINERS: [(&str, [&str; 3]); 5] = [
 ];
 
 impl Lowering {
+    /// Lowers a statement that neither `control` nor `memory` has taken.
     pub(super) fn compute(&mut self, shape: &str, operands: &[Operand]) -> Lowered {
         match (shape, operands) {
             ("nop", _) => return Ok(()),
             // A frame too large for `allocframe` is made like this, unseen by the hardware's check.
-            ("R=add(R,R)", &[d, s, size]) if d == Operand::scalar(29) && s == d && size.constant < 0 => {
+            ("R=add(R,R)", &[d, s, size]) if d == Operand::scalar(reg::SP) && s == d && size.constant < 0 => {
                 self.push(Kind::Device(Device::CheckStack), 0, &[], &[s.plus(size.constant)]);
             }
             // These make zero whatever the register held, so no lost qfloat passes through them.
@@ -35,14 +35,16 @@ impl Lowering {
             _ => {}
         }
         if let Some(masked) = shape.strip_prefix("if (") {
-            // if (Q) V.w+=V.w
+            // `if (Q) V.w+=V.w` is a sum of all lanes, and then a choice between that and the old value.
             let (&[q, x, u], Some((test, sum))) = (operands, masked.split_once(") ")) else { return Err(Unsupported) };
-            let (lane, result) = (&sum[..3], self.temporary_like(x));
+            let lane = &sum[.."V.w".len()];
+            let result = self.temporary_like(x);
             let name = if sum.contains('+') { "vadd" } else { "vsub" };
             self.call(&format!("{lane}={name}({lane},{lane})"), &[result], &[x, u])?;
             return self.call("V=vmux(Q,V,V)", &[x], &if test == "Q" { [q, result, x] } else { [q, x, result] });
         }
 
+        // Any other is an assignment, whose results are the operands on its left. A carry is both read and written.
         let (left, right) = shape.split_once('=').ok_or(Unsupported)?;
         let (results, sources) = operands.split_at_checked(1 + left.matches(',').count()).ok_or(Unsupported)?;
         let mut results = results.to_vec();
@@ -52,11 +54,12 @@ impl Lowering {
         }
         let right = if shape.contains('V') { right.to_owned() } else { self.select_halves(right, &mut sources)? };
         let target = left.trim_end_matches(['+', '-', '&', '|', '^']);
-        self.assign(target, &shape[target.len()..=left.len()], &right, &results, &sources)
+        let assignment = &shape[target.len()..=left.len()];
+        self.assign(target, assignment, &right, &results, &sources)
     }
 
     fn histogram(&mut self, shape: &str, operands: &[Operand]) -> Lowered {
-        let input = Operand { fresh: [true, false], ..Operand::single(Register::Vector(vreg::IMPLIED)) };
+        let input = Operand { is_new: [true, false], ..Operand::single(Register::Vector(vreg::IMPLIED)) };
         let mask = self.mask_or_all(operands.first().copied().filter(|_| shape.contains('Q')))?;
         let parity = operands.last().copied().filter(|_| shape.contains('R')).unwrap_or(Operand::constant(-1));
         let handler = match shape.split(['(', ':']).next() {
@@ -92,6 +95,8 @@ impl Lowering {
         let (call, modifiers) = modifier::split(right);
         let subtracts = if assignment == "-=" { modifier::SUBTRACT } else { 0 };
         let immediate = sources.last().is_some_and(|last| last.is_constant());
+
+        // Look for a line of the tables, from the most specific key to the least. Only the last takes any assignment.
         let keys = [
             (if immediate { format!("{target}{assignment}{right}").replace("R)", "#)") } else { String::new() }, false),
             (format!("{target}{assignment}{right}"), false),
@@ -107,6 +112,7 @@ impl Lowering {
             return Ok(());
         }
 
+        // With no such line, a compound assignment is a plain one into a temporary, and then its operator.
         let result = results[0];
         if let Some((_, combiners)) = COMBINERS.iter().find(|(operator, _)| *operator == assignment) {
             let term = self.temporary_like(result);
@@ -116,9 +122,11 @@ impl Lowering {
             }
             let lane = target.replace("VV", "V").replace(".u", ".");
             let key = if assignment == "+=" { format!("{lane}=vadd({lane},{lane})") } else { combiners[2].into() };
-            return (0..1 + usize::from(result.is_pair()))
+            return (0..result.count())
                 .try_for_each(|n| self.call(&key, &[result.half(n)], &[result.half(n), term.half(n)]));
         }
+
+        // A sum or difference of pairs is one for each half.
         match sources {
             [u, v] if right.starts_with("vadd(VV") || right.starts_with("vsub(VV") => {
                 let key = format!("{target}={right}").replace("VV", "V");

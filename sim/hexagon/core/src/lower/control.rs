@@ -2,8 +2,8 @@
 
 use super::operand::{self, Operand, Register};
 use super::{Lowered, Lowering, Unsupported};
+use crate::op::usr::{self, LPCFG};
 use crate::op::{Device, Kind, Op, flow, reg};
-use crate::run::LPCFG;
 use crate::{Arch, Thread};
 
 const SP: Operand = Operand::scalar(reg::SP);
@@ -12,10 +12,12 @@ const LR: Operand = Operand::scalar(reg::LR);
 const FRAME: Operand = Operand::pair(Register::Scalar(reg::FP), Register::Scalar(reg::LR));
 const FRAMEKEY: Operand = Operand::scalar(reg::FRAMEKEY);
 
-/// The bits of `USR` that user code can change.
-const WRITABLE_USR: i32 = 0x3EFF_FF3F;
+/// A frame starts with the saved FP and LR.
+const FRAME_RECORD_BYTES: i32 = 8;
+/// `GP` keeps only multiples of this.
+const GP_ALIGNMENT: i32 = 64;
 
-/// Instructions that hand their operands to the bus, in order.
+/// Instructions that hand their operands to the bus, in order, each with the size of its access if it needs one.
 const DEVICES: [(&str, Device, u32); 22] = [
     ("R=memw_locked(R)", Device::LoadLocked, 4),
     ("RR=memd_locked(R)", Device::LoadLocked, 8),
@@ -69,6 +71,7 @@ impl Lowering {
             "R>=R" => (self.value("P=cmp.gt(R,R)", &[operands[1], operands[0]])?, true),
             _ => (self.value(&format!("P={shape}"), &operands)?, false),
         };
+        // Adding 1 flips bit 0, so a negation needs no step.
         Ok(predicate.plus(i32::from(negated != text.starts_with('!'))))
     }
 
@@ -88,7 +91,7 @@ impl Lowering {
             ("loop0(R,R)", _) => self.start_loop(reg::SA0, operands, Some(0)),
             ("loop1(R,R)", _) => self.start_loop(reg::SA1, operands, None),
             ("P=sp1loop0(R,R)" | "P=sp2loop0(R,R)" | "P=sp3loop0(R,R)", [p3, setup @ ..]) => {
-                let trips = u32::from(shape.as_bytes()[4] - b'0');
+                let trips = u32::from(shape.as_bytes()["P=sp".len()] - b'0');
                 self.start_loop(reg::SA0, setup, Some(trips)).and_then(|()| self.call("R=R", &[*p3], &[]))
             }
             ("allocframe(R)", &[size]) => self.allocate_frame(SP, size.constant),
@@ -104,7 +107,7 @@ impl Lowering {
             }
             ("R=C" | "RR=CC", &[to, from]) => self.read_control(to, from),
             ("C=R" | "CC=RR", &[to, from]) => {
-                (0..1 + usize::from(to.is_pair())).try_for_each(|n| self.write_control(to.half(n), from.half(n)))
+                (0..to.count()).try_for_each(|n| self.write_control(to.half(n), from.half(n)))
             }
             _ => return None,
         })
@@ -128,22 +131,26 @@ impl Lowering {
 
     fn allocate_frame(&mut self, sp: Operand, size: i32) -> Lowered {
         let zero = Operand::constant(0);
-        self.push(Kind::Device(Device::CheckStack), 0, &[], &[sp.plus(-8 - size)]);
+        let new_fp = sp.plus(-FRAME_RECORD_BYTES);
+        let new_sp = new_fp.plus(-size);
+        self.push(Kind::Device(Device::CheckStack), 0, &[], &[new_sp]);
         let scrambled = self.value("R=xor(R,R)", &[LR, FRAMEKEY])?;
-        self.push(Kind::StoreDouble, 0, &[], &[sp.plus(-8), zero, Operand::join(FP, scrambled)]);
-        self.call("RR=combine(R,R)", &[Operand::join(sp, FP)], &[sp.plus(-8), sp.plus(-8 - size)])
+        self.push(Kind::StoreDouble, 0, &[], &[new_fp, zero, Operand::join(FP, scrambled)]);
+        self.call("RR=combine(R,R)", &[Operand::join(sp, FP)], &[new_fp, new_sp])
     }
 
+    /// Loads the record at `fp` into the pair `frame`, and puts SP just above it.
     fn free_frame(&mut self, frame: Operand, fp: Operand, returns: bool) -> Lowered {
         let saved = self.temporary(true);
         self.push(Kind::LoadDouble, 0, &[saved], &[fp]);
         let link = self.value("R=xor(R,R)", &[saved.half(1), FRAMEKEY])?;
-        self.call("R=R", &[SP], &[fp.plus(8)])?;
+        self.call("R=R", &[SP], &[fp.plus(FRAME_RECORD_BYTES)])?;
         self.call("RR=combine(R,R)", &[frame], &[link, saved.half(0)])?;
         if returns { self.jump(link) } else { Ok(()) }
     }
 
     fn read_control(&mut self, to: Operand, from: Operand) -> Lowered {
+        // A counter is a pair of registers without storage. It is read whole, into a temporary.
         let counter = from.index() & !1;
         let from = if matches!(counter, reg::UPCYCLE | reg::PKTCOUNT | reg::UTIMER) {
             let count = self.temporary(true);
@@ -152,7 +159,7 @@ impl Lowering {
         } else {
             from
         };
-        (0..1 + usize::from(to.is_pair())).try_for_each(|n| match from.half(n).index() {
+        (0..to.count()).try_for_each(|n| match from.half(n).index() {
             reg::PREDICATES => {
                 self.call("R=bytes(P,P,P,P)", &[to.half(n)], &[0, 1, 2, 3].map(|p| Operand::scalar(reg::P0 + p)))
             }
@@ -171,9 +178,9 @@ impl Lowering {
                 if self.config.arch >= Arch::V81 {
                     self.push(Kind::Device(Device::CheckModes), 0, &[], &[from]);
                 }
-                self.call("R=and(R,R)", &[to], &[from, Operand::constant(WRITABLE_USR)])
+                self.call("R=and(R,R)", &[to], &[from, Operand::constant(usr::WRITABLE as i32)])
             }
-            reg::GP => self.call("R=and(R,R)", &[to], &[from, Operand::constant(!63)]),
+            reg::GP => self.call("R=and(R,R)", &[to], &[from, Operand::constant(!(GP_ALIGNMENT - 1))]),
             // Read-only.
             index if index == reg::PC || matches!(index & !1, reg::UPCYCLE | reg::UTIMER) => Ok(()),
             _ => self.call("R=R", &[to], &[from]),

@@ -2,7 +2,7 @@
 
 use super::Lowering;
 use super::operand::Operand;
-use crate::decode::{Class, Instruction, illegal};
+use crate::decode::{Class, Instruction, SLOT_0, SLOT_1, illegal};
 use crate::{Arch, CodeError};
 
 /// Checks that every instruction can have a slot and its HVX resources.
@@ -13,9 +13,11 @@ pub fn check(instructions: &[Instruction], arch: Arch) -> Result<(), CodeError> 
     {
         return illegal(format!("`{}` must be alone", solo.text));
     }
+
+    // Each needs one of its slots, and an unaligned access both of the low two. HVX units are shared out likewise.
     let slots = instructions.iter().map(|instruction| match instruction.text.contains("vmemu") {
-        true => vec![0b11],
-        false => [1, 2, 4, 8].into_iter().filter(|slot| instruction.slots & slot != 0).collect(),
+        true => vec![SLOT_0 | SLOT_1],
+        false => (0..4).map(|slot| SLOT_0 << slot).filter(|slot| instruction.slots & slot != 0).collect(),
     });
     if !fits(&slots.collect::<Vec<_>>(), 0) {
         return illegal("its instructions compete for a slot");
@@ -24,6 +26,8 @@ pub fn check(instructions: &[Instruction], arch: Arch) -> Result<(), CodeError> 
     if !fits(&units, 0) {
         return illegal("its instructions compete for an HVX unit");
     }
+
+    // Some instructions exclude or need another.
     if instructions.iter().filter(|i| i.text.contains("=vmem") || i.text.contains("=vgather")).count() > 1 {
         return illegal("it has two vector loads");
     }
@@ -68,16 +72,20 @@ impl Lowering {
 fn multiply_adds(shape: &str) -> Option<u16> {
     let (name, arguments) = shape.split_once('=')?.1.split_once('(')?;
     let (kind, lane) = arguments.split([',', ')']).next()?.split_once('.')?;
-    let elements = kind.len() as u16
-        * match lane.trim_start_matches('u') {
-            "b" => 128,
-            "h" => 64,
-            "w" => 32,
-            _ => return None,
-        };
+    let lanes = match lane.trim_start_matches('u') {
+        "b" => 128,
+        "h" => 64,
+        "w" => 32,
+        _ => return None,
+    };
+    // The kind is V or VV: a letter for each register.
+    let elements = kind.len() as u16 * lanes;
     match name {
+        // Three taps for each result, of which there are half as many.
         "vtmpy" => Some(elements * 3 / 2),
-        "v6mpy" => Some(288),
+        // Three runs of three bytes in each word.
+        "v6mpy" => Some(3 * 3 * 32),
+        // These use only some of their elements.
         "vdmpy" if shape.starts_with("V.") && kind == "VV" => Some(64),
         "vmpye" | "vmpyieo" => Some(32),
         _ => (name.contains("mpy") || name == "vmpa" || name == "vmps").then_some(elements),

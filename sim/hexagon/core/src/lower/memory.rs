@@ -6,25 +6,45 @@ use crate::op::{Device, Kind, WIDE_OFFSETS, reg, vreg};
 
 const ZERO: Operand = Operand::constant(0);
 
-/// Each access's name, size and load, and the operation that turns the loaded value into the result, if any.
-/// `membh` and `memubh` load twice as much for a pair.
-const ACCESSES: [(&str, i32, Kind, &str); 16] = [
-    ("memb", 1, Kind::LoadByte, ""),
-    ("memub", 1, Kind::LoadUnsignedByte, ""),
-    ("memh", 2, Kind::LoadHalf, ""),
-    ("memuh", 2, Kind::LoadUnsignedHalf, ""),
-    ("memw", 4, Kind::LoadWord, ""),
-    ("memd", 8, Kind::LoadDouble, ""),
-    ("memw_aq", 4, Kind::LoadWord, ""),
-    ("memd_aq", 8, Kind::LoadDouble, ""),
-    ("memw_rl", 4, Kind::LoadWord, ""),
-    ("memd_rl", 8, Kind::LoadDouble, ""),
-    ("membh", 2, Kind::LoadUnsignedHalf, "RR=vsxtbh(R)"),
-    ("memubh", 2, Kind::LoadUnsignedHalf, "RR=vzxtbh(R)"),
-    ("memb_fifo", 1, Kind::LoadUnsignedByte, "RR=valignb(RR,RR,R)"),
-    ("memh_fifo", 2, Kind::LoadUnsignedHalf, "RR=valignb(RR,RR,R)"),
-    ("vmem", 128, Kind::LoadVector, ""),
-    ("vmemu", 128, Kind::LoadVector, ""),
+const VECTOR_BYTES: i32 = size_of::<crate::VectorBytes>() as i32;
+
+/// A family of loads and stores, such as `memh`.
+#[derive(Clone, Copy)]
+struct Access {
+    name: &'static str,
+    size: i32,
+    load: Kind,
+    /// The operation that turns the loaded value into the result, if there is one.
+    finish: Option<&'static str>,
+}
+
+impl Access {
+    const fn new(name: &'static str, size: i32, load: Kind) -> Self {
+        Self { name, size, load, finish: None }
+    }
+
+    const fn then(self, key: &'static str) -> Self {
+        Self { finish: Some(key), ..self }
+    }
+}
+
+const ACCESSES: [Access; 16] = [
+    Access::new("memb", 1, Kind::LoadByte),
+    Access::new("memub", 1, Kind::LoadUnsignedByte),
+    Access::new("memh", 2, Kind::LoadHalf),
+    Access::new("memuh", 2, Kind::LoadUnsignedHalf),
+    Access::new("memw", 4, Kind::LoadWord),
+    Access::new("memd", 8, Kind::LoadDouble),
+    Access::new("memw_aq", 4, Kind::LoadWord),
+    Access::new("memd_aq", 8, Kind::LoadDouble),
+    Access::new("memw_rl", 4, Kind::LoadWord),
+    Access::new("memd_rl", 8, Kind::LoadDouble),
+    Access::new("membh", 2, Kind::LoadUnsignedHalf).then("RR=vsxtbh(R)"),
+    Access::new("memubh", 2, Kind::LoadUnsignedHalf).then("RR=vzxtbh(R)"),
+    Access::new("memb_fifo", 1, Kind::LoadUnsignedByte).then("RR=valignb(RR,RR,R)"),
+    Access::new("memh_fifo", 2, Kind::LoadUnsignedHalf).then("RR=valignb(RR,RR,R)"),
+    Access::new("vmem", VECTOR_BYTES, Kind::LoadVector),
+    Access::new("vmemu", VECTOR_BYTES, Kind::LoadVector),
 ];
 
 /// `base + (index << shift)`, and the operation that then updates a register: its key, result and sources.
@@ -38,6 +58,7 @@ struct Address {
 impl Lowering {
     /// `None` if the statement is of another family.
     pub(super) fn memory(&mut self, shape: &str, operands: &[Operand]) -> Option<Lowered> {
+        // A mask comes with whether it is negated.
         let (mask, shape, operands) = match shape.strip_prefix("if (").and_then(|rest| rest.split_once(") ")) {
             Some((test, body)) => (Some((operands[0], test == "!Q")), body, &operands[1..]),
             None => (None, shape, operands),
@@ -45,9 +66,11 @@ impl Lowering {
         if shape.contains("vgather") || shape.contains("vscatter") {
             return Some(self.gather_or_scatter(shape, operands, mask.map(|(mask, _)| mask)));
         }
+
+        // The addressing mode is what the first parentheses hold. A circular one has a pair of its own inside.
         let (head, tail) = shape.split_once('(')?;
         let loads = head.contains('=');
-        let access = ACCESSES.iter().find(|(name, ..)| Some(*name) == head.rsplit('=').next())?;
+        let access = ACCESSES.into_iter().find(|access| Some(access.name) == head.rsplit('=').next())?;
         let (mode, rest) = tail.split_at(tail.find("))").map_or(tail.find(')')?, |inner| inner + 1));
         Some(if loads {
             self.load(access, operands[0], mode, &operands[1..])
@@ -56,18 +79,21 @@ impl Lowering {
         })
     }
 
-    fn load(&mut self, access: &(&str, i32, Kind, &str), to: Operand, mode: &str, operands: &[Operand]) -> Lowered {
-        let &(name, mut size, mut kind, finish) = access;
-        if name.ends_with("bh") && to.is_pair() {
-            (size, kind) = (4, Kind::LoadWord);
+    fn load(&mut self, mut access: Access, to: Operand, mode: &str, operands: &[Operand]) -> Lowered {
+        // `membh` and `memubh` load twice as much for a pair.
+        if access.name.ends_with("bh") && to.is_pair() {
+            access = Access { size: 4, load: Kind::LoadWord, ..access };
         }
-        let address = self.address(mode, operands, size)?;
-        let loaded = if finish.is_empty() { to } else { self.temporary(false) };
-        self.push(kind, aux(name, &address), &[loaded], &[address.base, address.index]);
-        if name.ends_with("fifo") {
-            self.call(finish, &[to], &[loaded, to, Operand::constant(size)])?;
-        } else if !finish.is_empty() {
-            self.call(finish, &[to], &[loaded])?;
+        let address = self.address(mode, operands, access.size)?;
+        let loaded = if access.finish.is_none() { to } else { self.temporary(false) };
+        self.push(access.load, aux(access.name, &address), &[loaded], &[address.base, address.index]);
+        match access.finish {
+            // The loaded value goes in at the top, and pushes as much out at the bottom.
+            Some(key) if access.name.ends_with("fifo") => {
+                self.call(key, &[to], &[loaded, to, Operand::constant(access.size)])?;
+            }
+            Some(key) => self.call(key, &[to], &[loaded])?,
+            None => {}
         }
         self.update(address)
     }
@@ -75,7 +101,7 @@ impl Lowering {
     /// `rest` is what follows the address, such as `=R` or `+=R`.
     fn store(
         &mut self,
-        &(name, size, load, _): &(&str, i32, Kind, &str),
+        Access { name, size, load, .. }: Access,
         mode: &str,
         rest: &str,
         operands: &[Operand],
@@ -88,6 +114,8 @@ impl Lowering {
         }
         let (&value, operands) = operands.split_last().ok_or(Unsupported)?;
         let address = self.address(mode, operands, size)?;
+
+        // Find the value. An operation on memory loads the old one first.
         let modifier = match rest {
             "+=R" => "R=add(R,R)",
             "-=R" => "R=sub(R,R)",
@@ -106,6 +134,8 @@ impl Lowering {
         } else {
             value
         };
+
+        // Find the bytes of a vector that are written.
         let mask = match mask {
             Some((mask, true)) => {
                 let inverse = self.temporary_like(mask);
@@ -119,6 +149,8 @@ impl Lowering {
             }
             None => None,
         };
+
+        // Store it.
         let kind = match size {
             1 => Kind::StoreByte,
             2 => Kind::StoreHalf,
@@ -137,7 +169,7 @@ impl Lowering {
     /// Resolves the addressing `mode` of an access of `size` bytes.
     fn address(&mut self, mode: &str, operands: &[Operand], size: i32) -> Result<Address, Unsupported> {
         // The text gives vector offsets in vectors.
-        let bytes = |offset: Operand| if size == 128 { offset.constant * size } else { offset.constant };
+        let bytes = |offset: Operand| if size == VECTOR_BYTES { offset.constant * size } else { offset.constant };
         let simple = |base, update| Address { base, index: ZERO, shift: 0, update };
         let circular = |x, step, m: Operand| {
             let start = Operand::scalar(m.index() - reg::M0 + reg::CS0);
@@ -175,7 +207,8 @@ impl Lowering {
 
     fn gather_or_scatter(&mut self, shape: &str, operands: &[Operand], mask: Option<Operand>) -> Lowered {
         let mask = self.mask_or_all(mask)?;
-        let aux = if shape.contains(").w") { 4 } else { 2 } | if shape.contains("VV") { WIDE_OFFSETS } else { 0 };
+        let element_bytes = if shape.contains(").w") { 4 } else { 2 };
+        let aux = element_bytes | if shape.contains("VV") { WIDE_OFFSETS } else { 0 };
         match *operands {
             [_, base, last, offsets] if shape.contains("vgather") => {
                 let gathered = Operand::pair(Register::Vector(vreg::GATHERED), Register::Vector(vreg::GATHERED + 1));
@@ -194,7 +227,7 @@ impl Lowering {
 /// The `aux` of an access's step: the mask of a vector address, or the shift of a scalar index.
 fn aux(name: &str, address: &Address) -> u32 {
     match name {
-        "vmem" => !127,
+        "vmem" => !(VECTOR_BYTES as u32 - 1),
         "vmemu" => !0,
         _ => address.shift,
     }

@@ -1,4 +1,7 @@
 //! From a packet's assembly text to steps that can run one after another.
+//!
+//! An instruction is one *statement*, or two if it is a compound such as a compare and jump. Each statement becomes a *group*
+//! of steps, in `control`, `memory` or `compute`. `schedule` then orders the groups, and `issue` checks and times the packet.
 
 mod compute;
 mod control;
@@ -51,8 +54,9 @@ struct Lowering {
     groups: Vec<Group>,
     /// The statement in hand.
     group: Group,
-    /// The next free scalar and vector temporaries.
-    free: [u8; 2],
+    /// The next free temporary of each file.
+    free_scalar: u8,
+    free_vector: u8,
     packet: Packet,
 }
 
@@ -70,14 +74,19 @@ pub fn packet(source: &Disassembly, config: Config, avx2: bool) -> Result<(Packe
         avx2,
         groups: Vec::new(),
         group: Group::default(),
-        free: [reg::TEMPORARY, vreg::TEMPORARY],
+        free_scalar: reg::TEMPORARY,
+        free_vector: vreg::TEMPORARY,
         packet: Packet::default(),
     };
+
+    // Refuse what this chip could not issue.
     let (hmx, others): (Vec<_>, Vec<_>) = source.instructions.iter().partition(|i| i.class == Class::Hmx);
     for instruction in &others {
         check_chip(instruction, config.arch)?;
     }
     issue::check(&source.instructions, config.arch)?;
+
+    // Lower each statement. The HMX instructions go to the bus together, as one step.
     for instruction in others {
         let Instruction { address, word, text, .. } = instruction.clone();
         for statement in text.split(';') {
@@ -92,6 +101,7 @@ pub fn packet(source: &Disassembly, config: Config, avx2: bool) -> Result<(Packe
     }
     let ops = lowering.schedule()?;
 
+    // Add what belongs to the packet as a whole.
     let mut packet = lowering.packet;
     packet.cycles += if packet.hvx { config.timing.hvx_packet } else { config.timing.scalar_packet };
     packet.works |= packet.hvx;
@@ -119,9 +129,12 @@ fn check_chip(instruction: &Instruction, chip: Arch) -> Result<(), CodeError> {
 }
 
 impl Lowering {
+    /// Lowers one statement into the group in hand.
     fn statement(&mut self, text: &str, class: Class) -> Lowered {
         // Branch and cache hints change nothing here.
         let text = text.replace(":nt", "").replace(":t", "");
+
+        // A scalar condition guards the whole statement. A vector predicate, `q`, is a mask, and stays part of it.
         let (condition, text) = match text.strip_prefix("if (").and_then(|rest| rest.split_once(") ")) {
             Some((condition, body)) if !condition.contains('q') || condition.contains("cmp") => (Some(condition), body),
             _ => (None, text.as_str()),
@@ -129,6 +142,8 @@ impl Lowering {
         let guard = condition.map(|condition| self.condition(condition)).transpose()?;
         let (mut shape, mut operands) = operand::split(text, self.pc);
         self.note_timing(&shape, &operands, class);
+
+        // The packet's other statements see a `.cur` or `.tmp` result. The second never reaches its register.
         if shape.contains(".tmp=") {
             operands[0] = self.stand_in(operands[0], guard.is_some())?;
         }
@@ -137,17 +152,17 @@ impl Lowering {
             shape = shape.replace(mode, "=");
         }
 
+        // The guard comes first, and learns afterwards how many steps it is to skip.
         self.group.condition = guard;
-        let guard = guard.map(|predicate| {
+        if let Some(predicate) = guard {
             self.push(Kind::Guard, 0, &[], &[predicate]);
-            self.group.steps.len()
-        });
-        let before = self.group.steps.len();
+        }
+        let body_start = self.group.steps.len();
         self.control(&shape, &operands)
             .or_else(|| self.memory(&shape, &operands))
             .unwrap_or_else(|| self.compute(&shape, &operands))?;
-        if let Some(after_guard) = guard {
-            self.group.steps[after_guard - 1].aux = (self.group.steps.len() - before) as u32;
+        if guard.is_some() {
+            self.group.steps[body_start - 1].aux = (self.group.steps.len() - body_start) as u32;
         }
         Ok(())
     }
@@ -155,7 +170,7 @@ impl Lowering {
     /// Temporaries to hold a `.tmp` result. If it is conditional, they start as the registers that they stand in for.
     fn stand_in(&mut self, real: Operand, conditional: bool) -> Result<Operand, Unsupported> {
         let temporary = self.temporary_like(real);
-        for n in 0..1 + usize::from(real.is_pair()) {
+        for n in 0..real.count() {
             self.group.stand_ins.push((real.registers[n], temporary.registers[n]));
             if conditional {
                 self.call("V=exactly(V)", &[temporary.half(n)], &[real.half(n)])?;
@@ -164,6 +179,7 @@ impl Lowering {
         Ok(temporary)
     }
 
+    /// Each instruction gives two sources, Rs from bit 16 and Rt from bit 8. The word itself rides as the constant of the first.
     fn hmx(&mut self, instructions: &[&Instruction]) {
         let register = |word: u32, shift: u32| Operand::scalar((word >> shift & 31) as u8);
         let sources: Vec<_> =
@@ -207,8 +223,8 @@ impl Lowering {
     /// A new temporary in the same file as `like`.
     fn allocate(&mut self, like: Register) -> Register {
         let (file, free): (fn(u8) -> Register, _) = match like {
-            Register::Scalar(_) => (Register::Scalar, &mut self.free[0]),
-            Register::Vector(_) => (Register::Vector, &mut self.free[1]),
+            Register::Scalar(_) => (Register::Scalar, &mut self.free_scalar),
+            Register::Vector(_) => (Register::Vector, &mut self.free_vector),
         };
         *free += 1;
         file(*free - 1)
@@ -236,7 +252,7 @@ impl Step {
 
     /// Each architectural register that it reads, and whether it wants this packet's value.
     fn reads(&self) -> impl Iterator<Item = (Register, bool)> {
-        let reads = self.sources.iter().flat_map(|source| source.registers.into_iter().zip(source.fresh));
+        let reads = self.sources.iter().flat_map(|source| source.registers.into_iter().zip(source.is_new));
         reads.filter(|(register, _)| register.is_architectural())
     }
 
@@ -258,6 +274,7 @@ impl Step {
         )
     }
 
+    /// Its final form. A missing result goes to the sink, and a missing source reads 0.
     fn finish(&self) -> Op {
         let result = |n: usize, half: usize| match self.results.get(n).map(|result| result.registers[half]) {
             None | Some(Register::Scalar(reg::ZERO)) => reg::SINK,

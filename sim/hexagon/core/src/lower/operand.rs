@@ -58,12 +58,12 @@ pub struct Operand {
     pub registers: [Register; 2],
     pub constant: i32,
     /// For each register: whether it is read after this packet's write to it.
-    pub fresh: [bool; 2],
+    pub is_new: [bool; 2],
 }
 
 impl Operand {
     pub const fn constant(constant: i32) -> Self {
-        Self { registers: [ZERO; 2], constant, fresh: [false; 2] }
+        Self { registers: [ZERO; 2], constant, is_new: [false; 2] }
     }
 
     pub const fn single(register: Register) -> Self {
@@ -75,17 +75,17 @@ impl Operand {
     }
 
     pub const fn pair(low: Register, high: Register) -> Self {
-        Self { registers: [low, high], constant: 0, fresh: [false; 2] }
+        Self { registers: [low, high], constant: 0, is_new: [false; 2] }
     }
 
     /// Two single operands as a pair.
     pub fn join(low: Self, high: Self) -> Self {
-        Self { fresh: [low.fresh[0], high.fresh[0]], ..Self::pair(low.registers[0], high.registers[0]) }
+        Self { is_new: [low.is_new[0], high.is_new[0]], ..Self::pair(low.registers[0], high.registers[0]) }
     }
 
     /// The low (0) or high (1) register of a pair.
     pub fn half(self, n: usize) -> Self {
-        Self { fresh: [self.fresh[n], false], ..Self::single(self.registers[n]) }
+        Self { is_new: [self.is_new[n], false], ..Self::single(self.registers[n]) }
     }
 
     pub fn plus(self, constant: i32) -> Self {
@@ -101,6 +101,11 @@ impl Operand {
         self.registers[1] != ZERO
     }
 
+    /// How many registers it has, or 1 for a constant.
+    pub fn count(self) -> usize {
+        1 + usize::from(self.is_pair())
+    }
+
     pub fn is_constant(self) -> bool {
         self.registers[0] == ZERO
     }
@@ -108,14 +113,16 @@ impl Operand {
 
 /// Splits a statement of the packet at `pc` into its shape and operands.
 pub fn split(text: &str, pc: u32) -> (String, Vec<Operand>) {
-    let (mut shape, mut operands) = (String::new(), Vec::new());
+    let mut shape = String::new();
+    let mut operands = Vec::new();
     let mut rest = text;
     while let Some(first) = rest.chars().next() {
         let word = span(rest, |c| c.is_ascii_alphanumeric() || c == '_');
         if let Some((kind, mut operand, length)) = operand(rest, word, pc) {
             rest = &rest[length..];
             if let Some(tail) = rest.strip_prefix(".new") {
-                (rest, operand.fresh) = (tail, [true; 2]);
+                rest = tail;
+                operand.is_new = [true; 2];
             }
             shape.push_str(kind);
             operands.push(operand);
@@ -145,6 +152,8 @@ fn operand(text: &str, word: &str, pc: u32) -> Option<(&'static str, Operand, us
         "vtmp" => return Some(("V", Operand::single(Register::Vector(vreg::GATHERED)), 4)),
         _ => {}
     }
+
+    // A register such as `r3`, or a pair such as `r3:2`, whose high register comes first.
     let (kinds, file, base): (_, fn(u8) -> Register, _) = match word.get(..1)? {
         "r" => (["R", "RR"], Register::Scalar, 0),
         "p" => (["P", "P"], Register::Scalar, reg::P0),

@@ -16,9 +16,9 @@ impl Group {
         self.steps.iter().flat_map(Step::writes).any(|written| written == register)
     }
 
-    /// Whether it reads the new (`fresh`) or old value of something that `other` writes.
-    fn reads_from(&self, other: &Self, fresh: bool) -> bool {
-        self.steps.iter().flat_map(Step::reads).any(|(register, wanted)| wanted == fresh && other.writes(register))
+    /// Whether it reads the new value, or else the old, of something that `other` writes.
+    fn reads_from(&self, other: &Self, is_new: bool) -> bool {
+        self.steps.iter().flat_map(Step::reads).any(|(register, wanted)| wanted == is_new && other.writes(register))
     }
 
     /// Whether it reads the `.tmp` result of `other`.
@@ -43,11 +43,12 @@ impl Group {
 /// Calls `rename` on each register that `step` reads, with its `.new` flag.
 fn rename_reads(step: &mut Step, mut rename: impl FnMut(&mut Register, &mut bool)) {
     for source in &mut step.sources {
-        source.registers.iter_mut().zip(&mut source.fresh).for_each(|(register, fresh)| rename(register, fresh));
+        source.registers.iter_mut().zip(&mut source.is_new).for_each(|(register, is_new)| rename(register, is_new));
     }
 }
 
 impl Lowering {
+    /// The packet's steps, in the order in which they run.
     pub(super) fn schedule(&mut self) -> Result<Vec<Op>, CodeError> {
         let mut groups = std::mem::take(&mut self.groups);
         self.forward(&mut groups);
@@ -55,17 +56,15 @@ impl Lowering {
 
         // Saturating and float instructions set bits of USR without naming it.
         let mut written = vec![Register::Scalar(reg::USR)];
+        // Each register whose old value is read after a write to it, and the temporary that keeps that value.
         let mut copies: Vec<(Register, Register)> = Vec::new();
         let mut body = Vec::new();
         while !groups.is_empty() {
             let Some(next) = pick(&groups) else { return illegal("its .new operands depend on each other") };
             for mut step in groups.remove(next).steps {
-                rename_reads(&mut step, |register, fresh| {
-                    if !*fresh && written.contains(register) {
-                        if !copies.iter().any(|(original, _)| original == register) {
-                            copies.push((*register, self.allocate(*register)));
-                        }
-                        *register = copies.iter().find(|(original, _)| original == register).map_or(*register, |c| c.1);
+                rename_reads(&mut step, |register, is_new| {
+                    if !*is_new && written.contains(register) {
+                        *register = self.copy_of(*register, &mut copies);
                     }
                 });
                 // Several writes to one predicate are ANDed.
@@ -81,17 +80,30 @@ impl Lowering {
                 body.extend(merges);
             }
         }
+
+        // The copies go into the group in hand, which is empty by now, and run first.
         for (original, copy) in copies {
             let key = if matches!(original, Register::Scalar(_)) { "R=R" } else { "V=exactly(V)" };
             self.fixed_call(key, Operand::single(copy), &[Operand::single(original)]);
         }
-        if usize::from(self.free[1]) > vreg::COUNT {
+        if usize::from(self.free_vector) > vreg::COUNT {
             return illegal("it needs more vector temporaries than the simulator has");
         }
         self.packet.writes = written.iter().fold(0, |mask, register| mask | register.vector_bit());
         Ok(self.group.steps.iter().chain(&body).map(Step::finish).collect())
     }
 
+    /// The temporary that keeps the old value of `register`. One is added to `copies` if there is none yet.
+    fn copy_of(&mut self, register: Register, copies: &mut Vec<(Register, Register)>) -> Register {
+        if let Some(&(_, copy)) = copies.iter().find(|&&(original, _)| original == register) {
+            return copy;
+        }
+        let copy = self.allocate(register);
+        copies.push((register, copy));
+        copy
+    }
+
+    /// [`Self::call`] for a key that is certain to exist.
     fn fixed_call(&mut self, key: &str, result: Operand, sources: &[Operand]) {
         assert!(self.call(key, &[result], sources).is_ok(), "the tables lack {key}");
     }
@@ -102,15 +114,17 @@ impl Lowering {
             if !groups[producer].forwards {
                 continue;
             }
+            // A `.cur` value is in the register itself, and a `.tmp` value in a temporary.
             let loaded = groups[producer].steps.iter().flat_map(Step::writes).filter(|r| r.vector_bit() != 0);
             let routes: Vec<_> = loaded.map(|r| (r, r)).chain(groups[producer].stand_ins.iter().copied()).collect();
             for (real, holder) in routes {
                 self.packet.early_reads &= !real.vector_bit();
                 for (_, reader) in groups.iter_mut().enumerate().filter(|&(index, _)| index != producer) {
                     for step in &mut reader.steps {
-                        rename_reads(step, |register, fresh| {
-                            if (*register == real && !*fresh) || (*register == IMPLIED && holder != real) {
-                                (*register, *fresh) = (holder, true);
+                        rename_reads(step, |register, is_new| {
+                            if (*register == real && !*is_new) || (*register == IMPLIED && holder != real) {
+                                *register = holder;
+                                *is_new = true;
                             }
                         });
                     }
@@ -136,11 +150,12 @@ fn pick(groups: &[Group]) -> Option<usize> {
 /// Refuses a `.new` operand that nothing produces, and two writes to one register that can both happen.
 fn check_registers(groups: &[Group]) -> Result<(), CodeError> {
     for (index, group) in groups.iter().enumerate() {
-        for (register, fresh) in group.steps.iter().flat_map(Step::reads) {
-            if fresh && !groups.iter().any(|producer| producer.writes(register)) {
+        for (register, is_new) in group.steps.iter().flat_map(Step::reads) {
+            if is_new && !groups.iter().any(|producer| producer.writes(register)) {
                 return illegal(format!("{register}.new has no producer"));
             }
         }
+        // Two statements under different conditions may never both run, so they pass.
         for other in groups[..index].iter().filter(|other| match (other.condition, group.condition) {
             (Some(a), Some(b)) => a == b,
             _ => true,

@@ -4,7 +4,7 @@ mod products;
 mod published;
 mod refusals;
 
-use hmx_sim::{Doubt, Operation, Profile, Refusal, Unit, Word};
+use hmx_sim::{Capabilities, Doubt, Operation, Refusal, Unit, Word};
 
 const BASE: u32 = 0xFE00_0000;
 const ACTIVATIONS: u32 = BASE;
@@ -37,20 +37,20 @@ const ONE: u16 = 0x3C00;
 type Outcome = Result<Option<Doubt>, Refusal>;
 
 struct Rig {
-    profile: Profile,
+    capabilities: Capabilities,
     unit: Unit,
     vtcm: Vec<u8>,
 }
 
 impl Rig {
     /// Just locked.
-    fn fresh(profile: Profile) -> Self {
-        Self { profile, unit: Unit::new(profile), vtcm: vec![0; 8 << 20] }
+    fn fresh(capabilities: Capabilities) -> Self {
+        Self { capabilities, unit: Unit::new(capabilities), vtcm: vec![0; 8 << 20] }
     }
 
     /// With cleared accumulators and a scale of 1.0.
     fn new(version: u32) -> Self {
-        let mut rig = Self::fresh(Profile { version, float: true });
+        let mut rig = Self::fresh(Capabilities { version, float: true });
         rig.must(CLEAR, 0);
         rig.must(CLEAR_HF, 0);
         rig.bias(0, |_| ONE.into());
@@ -59,7 +59,7 @@ impl Rig {
 
     fn plan(&self, words: &[[u32; 3]]) -> Result<Operation, Refusal> {
         let words: Vec<Word> = words.iter().map(|&[word, rs, rt]| Word { word, rs, rt }).collect();
-        Operation::plan(self.profile, &words, BASE..BASE + self.vtcm.len() as u32)
+        Operation::plan(self.capabilities, &words, BASE..BASE + self.vtcm.len() as u32)
     }
 
     fn packet(&mut self, words: &[[u32; 3]]) -> Outcome {

@@ -278,7 +278,7 @@ fn a_bias_set_can_be_stored_back() {
 
 #[test]
 fn a_chip_without_float_multipliers_is_silently_wrong() {
-    let mut rig = Rig::fresh(Profile { version: 73, float: false });
+    let mut rig = Rig::fresh(Capabilities { version: 73, float: false });
     rig.must(CLEAR_HF, 0);
     rig.bias(0, |_| ONE.into());
     assert_eq!(rig.multiply_ones(), Ok(None));

@@ -5,8 +5,29 @@ use hexagon_socs::Soc;
 
 use crate::memory::Area;
 
-// Word 1.
+// The words, by their indices. A 1D descriptor has only the first four.
+/// The address of the next descriptor, or 0.
+pub(super) const LINK: usize = 0;
+pub(super) const CONTROL: usize = 1;
+const SOURCE: usize = 2;
+const DESTINATION: usize = 3;
+const TYPE: usize = 4;
+/// The width of a row, below the count of rows. The wide form has only the count's low byte here.
+const SHAPE: usize = 5;
+/// The source's stride, below the destination's. The wide form has the count's high byte, below the source's stride.
+const STRIDES: usize = 6;
+/// How far into its row the transfer has come.
+const ROW_OFFSET: usize = 7;
+
+/// The bytes before [`CONTROL`], which stay the program's to change.
+pub(super) const LINK_BYTES: u32 = 4;
+/// The offset of the byte that has [`DONE`].
+pub(super) const DONE_BYTE: u32 = 4 * CONTROL as u32 + DONE.ilog2() / 8;
+
+// The fields of `CONTROL`.
+/// The length of a 1D transfer, or the destination's stride in the wide form. A wide row's width has the same mask.
 const LENGTH: u32 = 0xFF_FFFF;
+/// Two bits from here are 0 for a descriptor of four words, and 1 for one of eight.
 const SIZE_SHIFT: u32 = 24;
 const COMPRESSED: u32 = 3 << 26;
 /// The bypass bits of the source and the destination.
@@ -14,13 +35,13 @@ const BYPASS: [u32; 2] = [1 << 29, 1 << 28];
 const ORDERED: u32 = 1 << 30;
 const DONE: u32 = 1 << 31;
 
-// Word 4 of a 2D descriptor.
+// The values of `TYPE`.
 const NARROW_TYPE: u32 = 0;
 const WIDE_TYPE: u32 = 9;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Form {
-    /// 1D: a length, in word 1.
+    /// 1D: just a length.
     Linear,
     /// 2D with 16-bit fields.
     Narrow,
@@ -37,47 +58,64 @@ pub(super) struct Descriptor {
     pub sides: [Area; 2],
 }
 
-/// How many words a descriptor with that word 1 has.
+fn size_field(control: u32) -> u32 {
+    control >> SIZE_SHIFT & 3
+}
+
+/// How many words a descriptor with that control word has.
 pub(super) fn word_count(control: u32) -> u32 {
-    if control >> SIZE_SHIFT & 3 == 0 { 4 } else { 8 }
+    if size_field(control) == 0 { 4 } else { 8 }
 }
 
 impl Descriptor {
     /// Reads a descriptor's words. An error says what is wrong, as the end of a sentence about the descriptor.
     pub fn decode(words: [u32; 8], soc: &Soc) -> Result<Self, String> {
-        let [_, control, source, destination, kind, w5, w6, offsets] = words;
-        let form = match (control >> SIZE_SHIFT & 3, kind) {
+        let control = words[CONTROL];
+        let kind = words[TYPE];
+        let form = match (size_field(control), kind) {
             (0, _) => Form::Linear,
             (1, NARROW_TYPE) if !soc.wide_dma => Form::Narrow,
             (1, WIDE_TYPE) if soc.wide_dma => Form::Wide,
             (1, _) => return Err(format!("has type word {kind:#x}, which is not simulated on v{}", soc.version)),
             (size, _) => return Err(format!("has the unknown size field {size}")),
         };
-        // The strides are the source's and then the destination's. In the wide form the count of rows straddles words 5
-        // and 6.
-        let (width, rows, strides) = match form {
-            Form::Linear => (control & LENGTH, 1, [control & LENGTH; 2]),
-            Form::Narrow => (w5 & 0xFFFF, w5 >> 16, [w6 & 0xFFFF, w6 >> 16]),
-            Form::Wide => (w5 & LENGTH, w5 >> 24 | (w6 & 0xFF) << 8, [w6 >> 8, control & LENGTH]),
+
+        let width = match form {
+            Form::Linear => control & LENGTH,
+            Form::Narrow => words[SHAPE] & 0xFFFF,
+            Form::Wide => words[SHAPE] & LENGTH,
         };
+        let rows = match form {
+            Form::Linear => 1,
+            Form::Narrow => words[SHAPE] >> 16,
+            Form::Wide => words[SHAPE] >> 24 | (words[STRIDES] & 0xFF) << 8,
+        };
+        // The source's, then the destination's.
+        let strides = match form {
+            Form::Linear => [width; 2],
+            Form::Narrow => [words[STRIDES] & 0xFFFF, words[STRIDES] >> 16],
+            Form::Wide => [words[STRIDES] >> 8, control & LENGTH],
+        };
+
         // A stride of 0 stands for the largest, which no row exceeds. The engine checks even a lone row.
         if let Some(stride) = strides.into_iter().find(|&stride| stride != 0 && stride < width) {
             return Err(format!("has rows of {width} bytes, which is more than their stride of {stride}"));
         }
         let side = |address, stride| Area { address, width, rows, stride };
+        let sides = [side(words[SOURCE], strides[0]), side(words[DESTINATION], strides[1])];
         match () {
             _ if control & DONE != 0 => Err("already has its done bit set".into()),
             _ if control & COMPRESSED != 0 => Err("asks for compression, which is not simulated".into()),
-            _ if offsets != 0 => Err("has a row offset, which is not simulated".into()),
+            _ if words[ROW_OFFSET] != 0 => Err("has a row offset, which is not simulated".into()),
             _ if width == 0 || rows == 0 => Err(format!("is empty: {rows} rows of {width} bytes")),
             _ if rows > 1 && strides.contains(&0) => Err("has a stride of 0, which means the largest stride".into()),
-            _ => Ok(Self { words, form, sides: [side(source, strides[0]), side(destination, strides[1])] }),
+            _ => Ok(Self { words, form, sides }),
         }
     }
 
     /// Its own size in bytes.
     pub fn size(&self) -> u32 {
-        4 * word_count(self.words[1])
+        4 * word_count(self.words[CONTROL])
     }
 
     /// The bytes that it moves.
@@ -87,12 +125,12 @@ impl Descriptor {
 
     /// Whether it starts only after the engine's earlier transfers have ended.
     pub fn is_ordered(&self) -> bool {
-        self.words[1] & ORDERED != 0
+        self.words[CONTROL] & ORDERED != 0
     }
 
     /// Whether its destination, or else its source, passes the caches by.
     pub fn bypasses(&self, write: bool) -> bool {
-        self.words[1] & BYPASS[usize::from(write)] != 0
+        self.words[CONTROL] & BYPASS[usize::from(write)] != 0
     }
 
     /// Its words once `moved` bytes have gone. Short of the end they describe the rest. At the end the done bit is set
@@ -107,22 +145,22 @@ impl Descriptor {
 
         let mut words = self.words;
         match self.form {
-            Form::Linear => words[1] = words[1] & !LENGTH | (width - moved as u32),
+            Form::Linear => words[CONTROL] = words[CONTROL] & !LENGTH | (width - moved as u32),
             Form::Narrow => {
-                words[5] = rows_left << 16 | width_left;
-                words[7] = into_row;
+                words[SHAPE] = rows_left << 16 | width_left;
+                words[ROW_OFFSET] = into_row;
             }
             Form::Wide => {
-                words[5] = rows_left << 24 | width_left;
-                words[6] = words[6] & !0xFF | rows_left >> 8;
-                words[7] = into_row;
+                words[SHAPE] = rows_left << 24 | width_left;
+                words[STRIDES] = words[STRIDES] & !0xFF | rows_left >> 8;
+                words[ROW_OFFSET] = into_row;
             }
         }
         if ended {
             // The addresses stay as they were given.
-            words[1] |= DONE;
+            words[CONTROL] |= DONE;
         } else {
-            for (word, side) in words[2..4].iter_mut().zip(self.sides) {
+            for (word, side) in words[SOURCE..=DESTINATION].iter_mut().zip(self.sides) {
                 *word = side.row(whole_rows) + if self.form == Form::Linear { into_row } else { 0 };
             }
         }

@@ -19,7 +19,7 @@ use crate::machine::Machine;
 use crate::memory::{Area, LINE, line, mark};
 use crate::report::{Fault, Who};
 use crate::thread::Wait;
-use descriptor::Descriptor;
+use descriptor::{DONE_BYTE, Descriptor, LINK_BYTES};
 pub(crate) use path::SharedPath;
 use path::{PARTS, Stream};
 
@@ -27,7 +27,9 @@ use path::{PARTS, Stream};
 const MOST_QUEUED: usize = 8192;
 /// The seed delays each transfer by less than this many cycles.
 const JITTER: u64 = 32;
-/// The low bits of `dmpoll`'s result, below the address of the descriptor in hand.
+/// `dmpoll` gives a status in these bits, and above them the address of the descriptor in hand.
+const STATUS_BITS: u32 = 15;
+const IDLE: u32 = 0;
 const RUNNING: u32 = 1;
 
 #[derive(Clone, Copy)]
@@ -35,6 +37,7 @@ struct Transfer {
     /// Of its descriptor.
     address: u32,
     descriptor: Descriptor,
+    /// The packet that started or linked it, which any fault is laid to.
     linked: Who,
 }
 
@@ -45,13 +48,15 @@ impl Transfer {
     }
 }
 
+/// One thread's DMA engine.
 #[derive(Default)]
 pub(crate) struct Engine {
+    /// The transfers in flight, oldest first.
     queue: VecDeque<Transfer>,
     /// How many at the front have ended without the program having seen it.
     ended: usize,
     /// Whether one has ended since the last `dmpoll`.
-    news: bool,
+    ended_since_poll: bool,
     /// The bytes of the transfer in hand that will have gone when its stream ends. Short of all, it misses the TLB there.
     reach: u64,
     stalled: bool,
@@ -96,24 +101,25 @@ impl Machine {
                 self.queue_chain(who, next)?;
             }
             (DmaOp::Poll, Some(current)) => {
-                let wait = !std::mem::take(&mut engine.news) && only_waits;
-                return Ok((current & !15 | RUNNING, wait.then_some(Wait::DmaNews)));
+                let wait = !std::mem::take(&mut engine.ended_since_poll) && only_waits;
+                return Ok((current & !STATUS_BITS | RUNNING, wait.then_some(Wait::DmaTransfer)));
             }
-            (DmaOp::Wait, Some(_)) => return Ok((0, Some(Wait::DmaIdle))),
+            (DmaOp::Wait, Some(_)) => return Ok((IDLE, Some(Wait::DmaIdle))),
             (DmaOp::Poll | DmaOp::Wait | DmaOp::Pause, None) => self.retire(who.thread, usize::MAX),
             (DmaOp::Resume(0), None) => {}
             (DmaOp::Pause | DmaOp::Resume(_), _) => {
                 return Err(Fault::new(Hazard::Instruction, "pausing and resuming a DMA chain is not simulated"));
             }
         }
-        Ok((0, None))
+        Ok((IDLE, None))
     }
 
+    /// Queues the descriptor at `address`, and all that follow it by their links.
     fn queue_chain(&mut self, who: Who, mut address: u32) -> Result<(), Fault> {
         while address != 0 {
             let space = &self.processes[who.process].space;
             let word = |n: u32| space.peek_word(address.wrapping_add(4 * n));
-            let count = descriptor::word_count(word(1).unwrap_or(0));
+            let count = descriptor::word_count(word(descriptor::CONTROL as u32).unwrap_or(0));
             if !address.is_multiple_of(4 * count) {
                 return Err(bad_descriptor(address, &format!("is not aligned to {} bytes", 4 * count)));
             }
@@ -124,7 +130,7 @@ impl Machine {
             let descriptor =
                 Descriptor::decode(words, self.config.chip.soc()).map_err(|why| bad_descriptor(address, &why))?;
             self.queue_transfer(Transfer { address, descriptor, linked: who })?;
-            address = words[0];
+            address = words[descriptor::LINK];
         }
         Ok(())
     }
@@ -138,10 +144,12 @@ impl Machine {
         if engine.queue.len() - engine.ended >= MOST_QUEUED {
             return Err(bad_descriptor(transfer.address, &format!("follows {MOST_QUEUED} queued ones")));
         }
+        // A program that never looks at what has ended must not make the queue grow without bound.
         self.retire(who.thread, (engine.queue.len() + 1).saturating_sub(MOST_QUEUED));
         self.check_side(&transfer, false)?;
         self.check_side(&transfer, true)?;
         self.count_in_flight(&transfer, 1);
+        // Accesses to this line now take the slow path, which notices a look at the done bit.
         self.processes[who.process].cache.set((transfer.address / LINE) as usize, line::DESCRIPTOR);
         let engine = &mut self.threads[who.thread].engine;
         let idle = !engine.running();
@@ -152,8 +160,11 @@ impl Machine {
         Ok(())
     }
 
+    /// Checks the destination (`write`) or the source of a new transfer against memory, the caches, HMX and other transfers.
     fn check_side(&mut self, transfer: &Transfer, write: bool) -> Result<(), Fault> {
-        let (who, area) = (transfer.linked, transfer.side(write));
+        let who = transfer.linked;
+        let area = transfer.side(write);
+        // The marks and counts tell cheaply whether another transfer may be in the way.
         let busy = if self.in_vtcm(area.address) {
             if transfer.descriptor.bypasses(write) && !self.config.chip.soc().dma_bypass_in_vtcm {
                 return Err(bad_descriptor(transfer.address, "bypasses the caches in VTCM, which faults before v73"));
@@ -169,8 +180,9 @@ impl Machine {
                 self.before_transfer(who, area, write, transfer.descriptor.bypasses(write))?;
             }
             let region = self.processes[who.process].space.region(area.address, 1);
-            region.is_some_and(|region| region.dma[1] > 0 || (write && region.dma[0] > 0))
+            region.is_some_and(|region| region.dma_may_race(write))
         };
+        // An ordered transfer waits for its own engine's earlier ones, so it cannot race with those.
         let ordered = transfer.descriptor.is_ordered().then_some(who.thread);
         match busy.then(|| self.conflict(who.process, area, write, ordered)).flatten() {
             Some(other) => self.report_conflict(who, Hazard::DmaOrder, "DMA", (area, write), other),
@@ -188,7 +200,8 @@ impl Machine {
         let region = process.space.region(area.address, area.extent()).filter(|region| region.writable || !write);
         region.map(|_| process.space.host(area.address)).ok_or_else(|| {
             let (verb, kind) = if write { ("writes", "writable") } else { ("reads", "mapped") };
-            let (extent, address) = (area.extent(), area.address);
+            let extent = area.extent();
+            let address = area.address;
             Fault::new(Hazard::Unmapped, format!("DMA {verb} {extent} bytes at {address:#010x}, not all {kind}"))
         })
     }
@@ -219,6 +232,7 @@ impl Machine {
         })
     }
 
+    /// Reports that an access by `user` races with what [`Machine::conflict`] found.
     fn report_conflict(
         &mut self,
         who: Who,
@@ -257,15 +271,16 @@ impl Machine {
         if write {
             let engine = &self.threads[who.thread].engine;
             let mut queued = engine.queue.range(engine.ended..);
-            if let Some(hit) = queued.find(|t| covers(t.address + 4, t.address + t.descriptor.size())) {
+            if let Some(hit) = queued.find(|t| covers(t.address + LINK_BYTES, t.address + t.descriptor.size())) {
                 return Err(bad_descriptor(hit.address, "is changed while it is queued"));
             }
             return Ok(());
         }
+        // Reading the done bit of a transfer that has ended shows the end of all before it, too.
         let seen = self.threads.iter().filter(|(_, thread)| thread.process == who.process).find_map(|(id, thread)| {
             let mut ended = thread.engine.queue.range(..thread.engine.ended);
             // A reused descriptor's done bit speaks of its latest transfer only.
-            let index = ended.rposition(|t| covers(t.address + 7, t.address + 8))?;
+            let index = ended.rposition(|t| covers(t.address + DONE_BYTE, t.address + DONE_BYTE + 1))?;
             Some((id, index + 1))
         });
         if let Some((thread, count)) = seen {
@@ -315,10 +330,13 @@ impl Machine {
 
     /// Puts those bytes of the transfer in hand on the path.
     fn start_stream(&mut self, thread: usize, bytes: Range<u64>, not_before: u64) {
-        let (engine, timing) = (&self.threads[thread].engine, &self.timing);
+        let engine = &self.threads[thread].engine;
+        let timing = &self.timing;
         let descriptor = engine.queue[engine.ended].descriptor;
         let count = bytes.end - bytes.start;
         let rows = count.div_ceil(descriptor.sides[0].width.into());
+
+        // Its time with the path to itself. That to DDR has a rate for bytes and one for rows, and the slower decides.
         let in_ddr = |write: bool| !self.in_vtcm(descriptor.sides[usize::from(write)].address);
         let cycles = if in_ddr(false) || in_ddr(true) {
             let is_cached = [false, true].into_iter().any(|write| in_ddr(write) && !descriptor.bypasses(write));
@@ -338,7 +356,10 @@ impl Machine {
     pub fn dma_event(&mut self, npu: usize, time: u64) {
         let Some(thread) = self.npus[npu].dma.advance(time) else { return };
         let engine = &mut self.threads[thread].engine;
-        let (transfer, reach) = (engine.queue[engine.ended], engine.reach);
+        let transfer = engine.queue[engine.ended];
+        let reach = engine.reach;
+
+        // The stream has ended, at a TLB miss or at the end of its transfer. The descriptor tells of either.
         let missed = reach < transfer.descriptor.bytes();
         let outcome = if missed {
             engine.stalled = true;
@@ -346,7 +367,7 @@ impl Machine {
             Ok(())
         } else {
             engine.ended += 1;
-            engine.news = true;
+            engine.ended_since_poll = true;
             self.move_bytes(&transfer)
         };
         if let Err(fault) = outcome.and_then(|()| self.write_back(&transfer, reach)) {
@@ -355,8 +376,10 @@ impl Machine {
         if !missed {
             self.start_transfer(thread, time + self.timing.dma_gap);
         }
+
+        // A thread asleep in a polling loop looks again. One in `dmwait` takes a miss at once, and wakes only at the end.
         match self.threads[thread].waits_for() {
-            Some(Wait::DmaNews) => self.resume(thread, time),
+            Some(Wait::DmaTransfer) => self.resume(thread, time),
             Some(Wait::DmaIdle) if missed => self.refill_tlb(thread, time),
             Some(Wait::DmaIdle) if !self.threads[thread].engine.running() => {
                 self.retire(thread, usize::MAX);
@@ -364,14 +387,14 @@ impl Machine {
             }
             _ => {}
         }
-        self.stir();
+        self.note_activity();
     }
 
     /// Writes a transfer's progress into its descriptor. Word 0, the link, is the program's.
     fn write_back(&mut self, transfer: &Transfer, moved: u64) -> Result<(), Fault> {
         let words = transfer.descriptor.written_back(moved).map(u32::to_le_bytes);
-        let changed = &words.as_flattened()[4..transfer.descriptor.size() as usize];
-        match self.processes[transfer.linked.process].space.poke(transfer.address + 4, changed) {
+        let changed = &words.as_flattened()[LINK_BYTES as usize..transfer.descriptor.size() as usize];
+        match self.processes[transfer.linked.process].space.poke(transfer.address + LINK_BYTES, changed) {
             true => Ok(()),
             false => Err(bad_descriptor(transfer.address, "is not in writable DDR")),
         }

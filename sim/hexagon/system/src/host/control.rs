@@ -1,25 +1,69 @@
 //! Domains and sessions, and the control requests.
 
 use std::ffi::CStr;
+use std::ops::RangeInclusive;
 
 use super::Device;
 use crate::code;
 use crate::machine::Machine;
+use crate::process::CallThreads;
 
 /// The domain of the first NPU.
 const CDSP: i32 = 3;
 /// A session's effective domain is its NPU's, plus this for each session before it.
 const SESSION_STEP: i32 = 8;
+/// How many sessions an NPU can have.
 const SESSIONS: u32 = 4;
 const NPU_NAMES: [&str; 4] = ["cdsp", "cdsp1", "cdsp2", "cdsp3"];
-/// The priority and stack size of FastRPC's own threads.
-const CALL_THREADS: (u32, u32) = (192, 16 << 10);
+/// FastRPC's own threads, unless the program asks for others within these bounds.
+const CALL_THREADS: CallThreads = CallThreads { priority: 192, stack_bytes: 16 << 10 };
+const PRIORITIES: RangeInclusive<i32> = 1..=255;
+const STACK_BYTES: RangeInclusive<i32> = 16 << 10..=8 << 20;
+/// In place of either, this asks for the default.
+const DEFAULT: i32 = -1;
 
-pub(crate) struct Session {
-    pub process: Option<usize>,
-    pub unsigned: bool,
-    call_threads: (u32, u32),
+/// The requests of `remote_session_control`.
+mod session_request {
+    pub const THREAD_PARAMETERS: u32 = 1;
+    pub const UNSIGNED_MODULE: u32 = 2;
+    pub const KILL_PROCESS: u32 = 6;
+    pub const RESERVE_SESSION: u32 = 13;
+    pub const EFFECTIVE_DOMAIN: u32 = 14;
+    pub const GET_URI: u32 = 15;
 }
+
+/// The requests of `remote_handle_control`.
+mod handle_request {
+    pub const LATENCY: u32 = 1;
+    pub const CAPABILITY: u32 = 2;
+}
+
+/// What [`handle_request::CAPABILITY`] can ask.
+mod attribute {
+    pub const DOMAIN_SUPPORTED: u32 = 0;
+    pub const UNSIGNED_PROCESSES: u32 = 1;
+    pub const HVX_UNITS_OF_64_BYTES: u32 = 2;
+    pub const HVX_UNITS_OF_128_BYTES: u32 = 3;
+    pub const VTCM_PAGE_BYTES: u32 = 4;
+    pub const VTCM_PAGES: u32 = 5;
+    pub const ARCHITECTURE: u32 = 6;
+    pub const HMX_DEPTH: u32 = 7;
+    pub const HMX_SPATIAL: u32 = 8;
+}
+
+/// The architecture is its two decimal digits in the low byte. Devices set bits above that too, so a program must mask them.
+const ARCHITECTURE_HIGH_BITS: u32 = 0x8C00;
+
+/// What the host has set up for one effective domain.
+pub(crate) struct Session {
+    /// `None` until something needs it.
+    pub process: Option<usize>,
+    /// Whether the program has asked for a process that loads unsigned libraries.
+    pub unsigned: bool,
+    call_threads: CallThreads,
+}
+
+// The data of three requests, as in `remote.h`.
 
 #[repr(C)]
 struct ReserveSession {
@@ -54,18 +98,23 @@ struct GetUri {
 ///
 /// # Safety
 ///
-/// `data` is null or valid for `len` bytes, which nothing else touches during the call.
+/// 1. `data` is null, or valid for reads and writes of `len` bytes.
+/// 2. Nothing else touches those bytes while the result lives.
+/// 3. Any bits are a value of `T`.
 unsafe fn request_data<'a, T>(data: *mut u8, len: u32) -> Result<&'a mut T, i32> {
     let data = Some(data.cast::<T>()).filter(|data| data.is_aligned() && len as usize == size_of::<T>());
-    // SAFETY: the caller's promise; any bits are a value of the request types.
+    // SAFETY: it is aligned and of the right size, and obligations 1 to 3 give the rest.
     data.and_then(|data| unsafe { data.as_mut() }).ok_or(code::BAD_PARAMETER)
 }
 
+/// A C string, which must be UTF-8.
+///
 /// # Safety
 ///
-/// `text` is null or ends in a NUL.
+/// 1. `text` is null, or ends in a NUL.
+/// 2. It stays unchanged while the result lives.
 pub(super) unsafe fn c_text<'a>(text: *const u8) -> Result<&'a str, i32> {
-    // SAFETY: the caller's promise.
+    // SAFETY: obligations 1 and 2.
     let text = (!text.is_null()).then(|| unsafe { CStr::from_ptr(text.cast()) });
     text.and_then(|text| text.to_str().ok()).ok_or(code::BAD_PARAMETER)
 }
@@ -136,63 +185,82 @@ impl Machine {
         }
     }
 
-    fn capability(&self, attribute: u32) -> Result<u32, i32> {
+    fn capability(&self, asked: u32) -> Result<u32, i32> {
         let config = &self.config;
-        Ok(match attribute {
-            0 | 1 | 5 => 1,
-            2 => 0,
-            3 => config.hvx_units,
-            4 => config.vtcm_bytes,
-            6 => 0x8C00 | (config.chip.version() / 10) << 4 | (config.chip.version() % 10),
-            7 => 32 * config.hmx_units,
-            8 => 64 * config.hmx_units,
+        let version = config.chip.version();
+        Ok(match asked {
+            attribute::DOMAIN_SUPPORTED | attribute::UNSIGNED_PROCESSES | attribute::VTCM_PAGES => 1,
+            attribute::HVX_UNITS_OF_64_BYTES => 0,
+            attribute::HVX_UNITS_OF_128_BYTES => config.hvx_units,
+            attribute::VTCM_PAGE_BYTES => config.vtcm_bytes,
+            attribute::ARCHITECTURE => ARCHITECTURE_HIGH_BITS | (version / 10) << 4 | (version % 10),
+            // The channels and the rows of a tile of bytes.
+            attribute::HMX_DEPTH => 32 * config.hmx_units,
+            attribute::HMX_SPATIAL => 64 * config.hmx_units,
             _ => return Err(code::BAD_PARAMETER),
         })
     }
+
+    fn set_call_threads(&mut self, domain: i32, priority: i32, stack_bytes: i32) -> Result<(), i32> {
+        let choose = |value: i32, default: u32, allowed: RangeInclusive<i32>| match value {
+            DEFAULT => Ok(default),
+            _ if allowed.contains(&value) => Ok(value as u32),
+            _ => Err(code::BAD_PARAMETER),
+        };
+        let session = self.session(domain)?;
+        session.call_threads = CallThreads {
+            priority: choose(priority, CALL_THREADS.priority, PRIORITIES)?,
+            stack_bytes: choose(stack_bytes, CALL_THREADS.stack_bytes, STACK_BYTES)?,
+        };
+        Ok(())
+    }
+
+    /// Takes the first free session of an NPU, and gives its number and effective domain. Session 0 needs no reserving.
+    fn reserve_session(&mut self, npu_name: &str) -> Result<(u32, i32), i32> {
+        let first = self.domain_of(npu_name, 0)?;
+        let mut domains = (1..SESSIONS).map(|session| (session, first + SESSION_STEP * session as i32));
+        let free = domains.find(|(_, domain)| !self.sessions.contains_key(domain));
+        let (session, domain) = free.ok_or(code::NO_SESSION)?;
+        self.session(domain)?;
+        Ok((session, domain))
+    }
 }
 
-/// Each method is the C function of its name, and has that function's contract.
+/// Each method is the C function of its name.
 impl Device {
+    /// # Safety
+    ///
+    /// 1. `data` is null, or holds `len` bytes that nothing else touches during the call.
+    /// 2. Each string that it points to ends in a NUL, and a URI's buffer has the size that is given for it.
     pub unsafe fn remote_session_control(&self, request: u32, data: *mut u8, len: u32) -> Result<(), i32> {
         let mut machine = self.lock();
-        // SAFETY: `data` holds the request's structure, whose strings end in NULs and whose buffer has the given size.
+        // SAFETY: `request_data` has obligation 1, and types of integers and pointers. The rest has obligation 2.
         unsafe {
             match request {
-                1 => {
-                    let &mut [domain, priority, stack] = request_data::<[i32; 3]>(data, len)?;
-                    let session = machine.session(domain)?;
-                    // -1 keeps the default.
-                    let choose = |value: i32, default, least, most| match value {
-                        -1 => Ok(default),
-                        _ if (least..=most).contains(&value) => Ok(value as u32),
-                        _ => Err(code::BAD_PARAMETER),
-                    };
-                    let priority = choose(priority, CALL_THREADS.0, 1, 255)?;
-                    session.call_threads = (priority, choose(stack, CALL_THREADS.1, 16 << 10, 8 << 20)?);
+                session_request::THREAD_PARAMETERS => {
+                    let &mut [domain, priority, stack_bytes] = request_data::<[i32; 3]>(data, len)?;
+                    machine.set_call_threads(domain, priority, stack_bytes)?;
                 }
-                2 => {
+                session_request::UNSIGNED_MODULE => {
                     let &mut [domain, enable] = request_data::<[i32; 2]>(data, len)?;
                     machine.session(domain)?.unsigned = enable != 0;
                 }
-                6 if machine.config.platform.kills => {
+                session_request::KILL_PROCESS if machine.config.platform.kills => {
                     let process = machine.process_of(*request_data::<i32>(data, len)?).ok_or(code::BAD_PARAMETER)?;
                     machine.stop_process(process);
                     self.changed.notify_all();
                 }
-                13 => {
+                session_request::RESERVE_SESSION => {
                     let request = request_data::<ReserveSession>(data, len)?;
-                    let first = machine.domain_of(c_text(request.domain_name)?, 0)?;
-                    let mut domains = (1..SESSIONS).map(|session| (session, first + SESSION_STEP * session as i32));
-                    let free = domains.find(|(_, domain)| !machine.sessions.contains_key(domain));
-                    let (session, domain) = free.ok_or(code::NO_SESSION)?;
-                    machine.session(domain)?;
-                    (request.session, request.effective_domain) = (session, domain as u32);
+                    let (session, domain) = machine.reserve_session(c_text(request.domain_name)?)?;
+                    request.session = session;
+                    request.effective_domain = domain as u32;
                 }
-                14 => {
+                session_request::EFFECTIVE_DOMAIN => {
                     let request = request_data::<EffectiveDomain>(data, len)?;
                     request.effective_domain = machine.domain_of(c_text(request.domain_name)?, request.session)? as u32;
                 }
-                15 => {
+                session_request::GET_URI => {
                     let request = request_data::<GetUri>(data, len)?;
                     let name = machine.read_npu_name(c_text(request.domain_name)?);
                     let session = request.session;
@@ -209,13 +277,16 @@ impl Device {
         Ok(())
     }
 
+    /// # Safety
+    ///
+    /// 1. `data` is null, or holds `len` bytes that nothing else touches during the call.
     pub unsafe fn remote_handle_control(&self, request: u32, data: *mut u8, len: u32) -> Result<(), i32> {
-        // SAFETY: `data` holds the request's structure.
+        // SAFETY: obligation 1, and the types are of integers.
         unsafe {
             match request {
                 // The model's calls always take the time that they take with this vote.
-                1 => request_data::<[u32; 2]>(data, len).map(drop),
-                2 => {
+                handle_request::LATENCY => request_data::<[u32; 2]>(data, len).map(drop),
+                handle_request::CAPABILITY => {
                     let [domain, attribute, value] = request_data::<[u32; 3]>(data, len)?;
                     let machine = self.lock();
                     machine.npu_of(*domain as i32)?;
@@ -227,6 +298,9 @@ impl Device {
         }
     }
 
+    /// # Safety
+    ///
+    /// 1. `data` is null, or holds `len` bytes that nothing else touches during the call.
     pub unsafe fn remote_handle64_control(
         &self,
         handle: u64,
@@ -235,7 +309,7 @@ impl Device {
         len: u32,
     ) -> Result<(), i32> {
         self.lock().handle(handle)?;
-        // SAFETY: the same contract.
+        // SAFETY: obligation 1.
         unsafe { self.remote_handle_control(request, data, len) }
     }
 }

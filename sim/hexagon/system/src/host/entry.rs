@@ -53,6 +53,7 @@ macro_rules! entry_points {
     };
 }
 
+/// How many copies of the entry points there are, and so how many simulators a process can hold.
 const SLOTS: usize = 32;
 static DEVICES: [RwLock<Option<Arc<Device>>>; SLOTS] = [const { RwLock::new(None) }; SLOTS];
 /// Slots are taken in rotation, so that a stale entry point is unlikely to reach a newer simulator.
@@ -104,7 +105,7 @@ impl Reply<Result<(), i32>> for i32 {
     const FAILURE: i32 = code::NO_SUCH;
     const REFUSAL: Option<i32> = Some(code::FAILED);
     fn of(value: Result<(), i32>) -> i32 {
-        value.err().unwrap_or(0)
+        value.err().unwrap_or(code::SUCCESS)
     }
 }
 
@@ -149,6 +150,8 @@ fn guarded<T, R: Reply<T>>(slot: usize, method: impl FnOnce(&Device) -> T) -> R 
     })
 }
 
+/// Defines `symbol`, which finds the copy of an entry point for one slot. A copy only adds its slot to the arguments, so the
+/// 32 of them cost little code. Each has the obligations of the [`Device`] method of its name.
 macro_rules! define {
     ($($name:ident($($argument:ident: $type:ty),*) -> $result:ty;)*) => {
         fn symbol<const SLOT: usize>(name: &str) -> Option<*mut c_void> {

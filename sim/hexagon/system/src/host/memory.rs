@@ -11,6 +11,12 @@ use crate::process::Attachment;
 /// The descriptors below it are taken to be the program's files.
 const FIRST_FD: i32 = 10;
 
+// The flags of `fastrpc_mmap`. The first two map the buffer on the DSP at once, and the others leave that to `HAP_mmap`.
+const MAP_STATIC: u32 = 0;
+const MAP_FD: u32 = 2;
+const MAP_FD_DELAYED: u32 = 3;
+const MAP_FD_NOMAP: u32 = 16;
+
 impl Machine {
     /// Takes IOVA space for a buffer, unless the process has some for it.
     fn take_iova(&mut self, process: usize, fd: i32, bytes: u64) -> Result<(), i32> {
@@ -25,6 +31,7 @@ impl Machine {
         Ok(())
     }
 
+    /// Makes a buffer reachable for a process. If that fails, the process is left without it.
     fn attach(&mut self, process: usize, fd: i32, attachment: Attachment) -> Result<(), i32> {
         let pinned = attachment.pinned;
         self.take_iova(process, fd, attachment.block.len() as u64)?;
@@ -56,7 +63,8 @@ impl Device {
     /// As in a kernel, a buffer gets the lowest free descriptor, which a mapping of a freed one may still go by.
     pub fn rpcmem_alloc2(&self, _heap: i32, _flags: u32, size: usize) -> Option<*mut u8> {
         let block = Block::new(size).filter(|_| size > 0)?;
-        let (start, mut machine) = (block.start(), self.lock());
+        let start = block.start();
+        let mut machine = self.lock();
         let fd = (FIRST_FD..).find(|fd| !machine.buffers.contains_key(fd))?;
         machine.buffers.insert(fd, Arc::new(block));
         Some(start)
@@ -67,6 +75,7 @@ impl Device {
         let Some(fd) = self.rpcmem_to_fd(buffer) else { return };
         let mut machine = self.lock();
         machine.buffers.remove(&fd);
+        // IOVA space that outlived its mapping comes back now. A buffer that the DSP still maps must not be freed.
         let mut in_reach = false;
         for (_, process) in &mut machine.processes {
             match process.attachments.get(&fd) {
@@ -94,8 +103,8 @@ impl Device {
         flags: u32,
     ) -> Result<(), i32> {
         let pinned = match flags {
-            0 | 2 => true,
-            3 | 16 => false,
+            MAP_STATIC | MAP_FD => true,
+            MAP_FD_DELAYED | MAP_FD_NOMAP => false,
             _ => return Err(code::BAD_PARAMETER),
         };
         let mut machine = self.lock_when_awake(domain);
@@ -117,7 +126,8 @@ impl Device {
         let frees_iova = machine.config.platform.unmap_frees_iova;
         let process = machine.process_of(domain).ok_or(code::NO_SUCH_MAP)?;
         let process = &mut machine.processes[process];
-        if process.attachments.get(&fd).ok_or(code::NO_SUCH_MAP)?.uses > 0 && !process.dead {
+        let attachment = process.attachments.get(&fd).ok_or(code::NO_SUCH_MAP)?;
+        if attachment.uses > 0 && !process.dead {
             machine.log(format!("fastrpc_munmap: the DSP still has fd {fd} mapped"));
             return Err(machine.mapping_error(code::on_dsp(code::BUSY)));
         }

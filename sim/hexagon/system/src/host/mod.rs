@@ -24,20 +24,25 @@ use crate::machine::Machine;
 
 /// Turns between looks at the wall clock and at other host threads.
 const TURNS_PER_LOOK: u32 = 256;
-/// How far a call that must not block lets the DSP go: in looks, and in microseconds asleep.
-const POLL: (u32, u64) = (8, 100);
+/// A call that must not block lets the DSP work for so many looks, and sleep for so many simulated microseconds.
+const POLL_LOOKS: u32 = 8;
+const POLL_SLEEP: u64 = 100;
+/// While no call attends to it, the DSP may sleep for so many simulated microseconds at a time.
+const UNATTENDED_SLEEP: u64 = 1_000_000;
 /// A call without a timeout gives up on a DSP that only sleeps for this many simulated microseconds.
 const LONGEST_SLEEP: u64 = 30_000_000;
 /// Where another host thread may yet end the DSP's sleep, it gets this much simulated sleep for as much wall time.
 const PACE: Duration = Duration::from_millis(200);
 /// How long a host thread rests before it looks again at a DSP that has nothing to do.
 const REST: Duration = Duration::from_millis(20);
+/// How long it steps aside for another that wants the lock.
+const YIELD: Duration = Duration::from_micros(100);
 
 /// How long a host call may wait.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Patience {
+enum Timeout {
     /// It does not block, but the DSP gets a fixed amount of work done.
-    None,
+    Poll,
     /// Wall time.
     Microseconds(u32),
     Forever,
@@ -51,7 +56,7 @@ pub(crate) struct Device {
     /// Signalled when a host call may have given the DSP work, or taken an answer.
     changed: Condvar,
     /// Threads that want the lock, which its holder makes way for.
-    knocking: AtomicUsize,
+    lock_waiters: AtomicUsize,
     /// Whether the DSP has run inside a call since the unattended runner last looked.
     attended: AtomicBool,
     myself: Weak<Device>,
@@ -63,7 +68,7 @@ impl Device {
         let device = Arc::new_cyclic(|myself| Device {
             machine: Mutex::new(machine),
             changed: Condvar::new(),
-            knocking: AtomicUsize::new(0),
+            lock_waiters: AtomicUsize::new(0),
             attended: AtomicBool::new(false),
             myself: myself.clone(),
         });
@@ -79,9 +84,9 @@ impl Device {
     }
 
     pub fn lock(&self) -> Guard<'_> {
-        self.knocking.fetch_add(1, Relaxed);
+        self.lock_waiters.fetch_add(1, Relaxed);
         let machine = self.machine.lock().unwrap_or_else(PoisonError::into_inner);
-        self.knocking.fetch_sub(1, Relaxed);
+        self.lock_waiters.fetch_sub(1, Relaxed);
         machine
     }
 
@@ -103,9 +108,9 @@ impl Device {
         let owing = |machine: &Machine| machine.processes.iter().any(|(process, _)| machine.owes_answer(process));
         if owing(&machine) {
             machine.find_host_writes();
-            let mut patience = machine.timing.cycles(1_000_000);
-            while self.knocking.load(Relaxed) == 0 && owing(&machine) && machine.step(&mut patience) {}
-            machine.leave_to_host();
+            let mut sleep_left = machine.timing.cycles(UNATTENDED_SLEEP);
+            while self.lock_waiters.load(Relaxed) == 0 && owing(&machine) && machine.step(&mut sleep_left) {}
+            machine.snapshot_for_host();
         }
     }
 
@@ -114,60 +119,78 @@ impl Device {
         &self,
         mut machine: Guard<'_>,
         process: Option<usize>,
-        patience: Patience,
+        timeout: Timeout,
         mut ready: impl FnMut(&mut Machine) -> Result<Option<T>, i32>,
     ) -> Result<T, i32> {
         self.changed.notify_all();
         if let Some(result) = ready(&mut machine)? {
             return Ok(result);
         }
-        let (sleep_us, deadline) = match patience {
-            Patience::None | Patience::Microseconds(0) => (POLL.1, None),
-            Patience::Microseconds(us) => (us.into(), Some(Instant::now() + Duration::from_micros(us.into()))),
-            Patience::Forever => (LONGEST_SLEEP, None),
+
+        // There are two limits: the wall time of the call, and the simulated time for which the DSP may sleep.
+        let deadline = match timeout {
+            Timeout::Microseconds(us @ 1..) => Some(Instant::now() + Duration::from_micros(us.into())),
+            _ => None,
         };
-        let polling = deadline.is_none() && patience != Patience::Forever;
+        let is_poll = deadline.is_none() && timeout != Timeout::Forever;
         // A process may be waiting for a peer, whose call a slower host thread has yet to make. Its own timeout would pass
-        // in no time if it slept at the simulator's speed.
-        let paced = patience == Patience::Forever && machine.processes.len() > 1;
+        // in no time if it slept at the simulator's speed. So its sleep is granted bit by bit, as wall time passes.
+        let is_paced = timeout == Timeout::Forever && machine.processes.len() > 1;
         let began = Instant::now();
-        let mut granted_us = if paced { PACE.as_micros() as u64 } else { sleep_us };
-        let mut sleep = machine.timing.cycles(granted_us.min(LONGEST_SLEEP));
+        let mut granted_us = match timeout {
+            Timeout::Poll | Timeout::Microseconds(0) => POLL_SLEEP,
+            Timeout::Microseconds(us) => us.into(),
+            Timeout::Forever if is_paced => PACE.as_micros() as u64,
+            Timeout::Forever => LONGEST_SLEEP,
+        };
+        let mut sleep_left = machine.timing.cycles(granted_us.min(LONGEST_SLEEP));
+
         machine.find_host_writes();
         let mut looks = 0;
         let outcome = loop {
+            // Run the DSP for a while, unless it answers or has nothing to do.
             self.attended.store(true, Relaxed);
-            let mut idle = false;
-            let found = (0..TURNS_PER_LOOK).find_map(|_| {
-                idle = !machine.step(&mut sleep);
+            let mut is_idle = false;
+            let mut outcome = None;
+            for _ in 0..TURNS_PER_LOOK {
+                is_idle = !machine.step(&mut sleep_left);
                 let running = |&process: &usize| machine.processes.contains(process) && !machine.is_stopped(process);
-                if idle && let Some(process) = process.filter(running) {
-                    machine.check_deadlock(process, patience != Patience::Forever || granted_us < LONGEST_SLEEP);
+                if is_idle && let Some(process) = process.filter(running) {
+                    let timers_may_wake = timeout != Timeout::Forever || granted_us < LONGEST_SLEEP;
+                    machine.check_deadlock(process, timers_may_wake);
                 }
-                let result = ready(&mut machine).transpose();
-                if idle { Some(result) } else { result.map(Some) }
-            });
-            looks += 1;
-            let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-            if let Some(outcome) = found.flatten() {
+                outcome = ready(&mut machine).transpose();
+                if is_idle || outcome.is_some() {
+                    break;
+                }
+            }
+            if let Some(outcome) = outcome {
                 break outcome;
-            } else if left == Some(Duration::ZERO) || (polling && (idle || looks == POLL.0)) {
-                break Err(if patience == Patience::None { code::WOULD_BLOCK } else { code::EXPIRED });
-            } else if idle || self.knocking.load(Relaxed) > 0 {
-                let rest = if idle { left.unwrap_or(REST).min(REST) } else { Duration::from_micros(100) };
-                machine.leave_to_host();
+            }
+
+            looks += 1;
+            let time_left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+            if time_left == Some(Duration::ZERO) || (is_poll && (is_idle || looks == POLL_LOOKS)) {
+                break Err(if timeout == Timeout::Poll { code::WOULD_BLOCK } else { code::EXPIRED });
+            }
+
+            // Let other host threads in, if they are waiting or only they can give the DSP work.
+            if is_idle || self.lock_waiters.load(Relaxed) > 0 {
+                let rest = if is_idle { time_left.unwrap_or(REST).min(REST) } else { YIELD };
+                machine.snapshot_for_host();
                 machine = self.changed.wait_timeout(machine, rest).unwrap_or_else(PoisonError::into_inner).0;
                 machine.find_host_writes();
-                if paced {
+                if is_paced {
                     let due_us = ((began.elapsed() + PACE).as_micros() as u64).min(LONGEST_SLEEP);
-                    sleep += machine.timing.cycles(due_us - std::mem::replace(&mut granted_us, due_us));
+                    sleep_left += machine.timing.cycles(due_us - granted_us);
+                    granted_us = due_us;
                 }
                 if let Some(outcome) = ready(&mut machine).transpose() {
                     break outcome;
                 }
             }
         };
-        machine.leave_to_host();
+        machine.snapshot_for_host();
         self.changed.notify_all();
         outcome
     }
@@ -177,10 +200,10 @@ impl Device {
 ///
 /// # Safety
 ///
-/// `out` is null or valid for a write.
+/// 1. `out` is null, or valid for a write. It need not be aligned.
 unsafe fn put<T>(out: *mut T, value: T) {
     if !out.is_null() {
-        // SAFETY: the caller's promise.
+        // SAFETY: obligation 1.
         unsafe { out.write_unaligned(value) }
     }
 }

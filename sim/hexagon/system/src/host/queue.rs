@@ -4,7 +4,7 @@
 
 use std::sync::Weak;
 
-use super::{Device, Patience, put, signal};
+use super::{Device, Timeout, put, signal};
 use crate::machine::Machine;
 use crate::queue::{Buffer, FOREVER, Packet, Queue, Ring};
 use crate::thread::Wait;
@@ -12,6 +12,11 @@ use crate::{Queues, code};
 
 const MOST_RING_BYTES: u32 = 16 << 20;
 const MOST_QUEUES: usize = 64;
+/// The sizes of rings for which the program gives 0.
+const DEFAULT_REQUEST_BYTES: u32 = 64 << 10;
+const DEFAULT_RESPONSE_BYTES: u32 = 16 << 10;
+/// The thread for callbacks lets go of the simulator this often, and so ends soon after that is dropped.
+const CALLBACK_WAIT: Timeout = Timeout::Microseconds(100_000);
 
 /// Takes the queue, an error code and the context.
 type Callback = Option<unsafe extern "C" fn(usize, i32, usize)>;
@@ -25,7 +30,7 @@ fn serve_callbacks(device: Weak<Device>, id: usize, on_packet: Callback, on_erro
     while let Some(device) = device.upgrade() {
         let mut machine = device.lock();
         let process = find(&mut machine, id).ok().and_then(|queue| queue.process);
-        let arrived = device.wait(machine, process, Patience::Microseconds(100_000), |machine| {
+        let arrived = device.wait(machine, process, CALLBACK_WAIT, |machine| {
             let now = machine.now;
             let queue = find(machine, id)?;
             match queue.responses.front(now) {
@@ -40,7 +45,7 @@ fn serve_callbacks(device: Weak<Device>, id: usize, on_packet: Callback, on_erro
             Err(_) => return,
         };
         if let Some(callback) = callback {
-            // SAFETY: the program gave the function and its context, for as long as the queue is open.
+            // SAFETY: obligation 2 of `dspqueue_create`.
             unsafe { callback(id, error, context) }
         }
         if error != 0 {
@@ -49,8 +54,12 @@ fn serve_callbacks(device: Weak<Device>, id: usize, on_packet: Callback, on_erro
     }
 }
 
-/// Each `dspqueue_` method is the C function of its name, and has that function's contract.
+/// Each `dspqueue_` method is the C function of its name.
 impl Device {
+    /// # Safety
+    ///
+    /// 1. `out` is null, or valid for a write.
+    /// 2. Another thread may call each callback with `context`, for as long as the queue is open.
     pub unsafe fn dspqueue_create(
         &self,
         domain: i32,
@@ -74,8 +83,8 @@ impl Device {
             return Err(code::BAD_PARAMETER);
         }
         let ring = |bytes, default| Ring::new(if bytes == 0 { default } else { bytes });
-        let requests = ring(request_bytes, 64 << 10);
-        let responses = ring(response_bytes, 16 << 10);
+        let requests = ring(request_bytes, DEFAULT_REQUEST_BYTES);
+        let responses = ring(response_bytes, DEFAULT_RESPONSE_BYTES);
         let id = machine.new_id();
         let queue = Queue {
             domain,
@@ -93,14 +102,17 @@ impl Device {
             let device = self.myself.clone();
             std::thread::spawn(move || serve_callbacks(device, id as usize, on_packet, on_error, context));
         }
-        // SAFETY: `out` is valid for a write.
+        // SAFETY: obligation 1.
         unsafe { put(out, id as usize) };
         Ok(())
     }
 
+    /// # Safety
+    ///
+    /// 1. `out` is null, or valid for a write.
     pub unsafe fn dspqueue_export(&self, queue: usize, out: *mut u64) -> Result<(), i32> {
         find(&mut self.lock(), queue)?;
-        // SAFETY: `out` is null or valid for a write.
+        // SAFETY: obligation 1.
         unsafe { put(out, queue as u64) };
         Ok(())
     }
@@ -118,6 +130,9 @@ impl Device {
         Ok(())
     }
 
+    /// # Safety
+    ///
+    /// 1. `buffers` is null or holds `count` of [`Buffer`], and `message` is null or holds `len` bytes.
     pub unsafe fn dspqueue_write(
         &self,
         queue: usize,
@@ -128,10 +143,15 @@ impl Device {
         message: *const u8,
         timeout: u32,
     ) -> Result<(), i32> {
-        // SAFETY: the same contract.
-        unsafe { self.write(queue, (buffers.cast(), count), (message, len), self.patience("dspqueue_write", timeout)?) }
+        // SAFETY: obligation 1.
+        unsafe {
+            self.write(queue, (buffers.cast(), count), (message, len), self.read_timeout("dspqueue_write", timeout)?)
+        }
     }
 
+    /// # Safety
+    ///
+    /// 1. `buffers` is null or holds `count` of [`Buffer`], and `message` is null or holds `len` bytes.
     pub unsafe fn dspqueue_write_noblock(
         &self,
         queue: usize,
@@ -141,10 +161,14 @@ impl Device {
         len: u32,
         message: *const u8,
     ) -> Result<(), i32> {
-        // SAFETY: the same contract.
-        unsafe { self.write(queue, (buffers.cast(), count), (message, len), Patience::None) }
+        // SAFETY: obligation 1.
+        unsafe { self.write(queue, (buffers.cast(), count), (message, len), Timeout::Poll) }
     }
 
+    /// # Safety
+    ///
+    /// 1. `flags`, `count` and `len` are each null, or valid for a write.
+    /// 2. `buffers` is null or has room for `most_buffers` of [`Buffer`], and `message` likewise for `most_bytes`.
     pub unsafe fn dspqueue_read(
         &self,
         queue: usize,
@@ -159,10 +183,14 @@ impl Device {
     ) -> Result<(), i32> {
         let buffers = (buffers.cast(), most_buffers, count);
         let message = (message, most_bytes, len);
-        // SAFETY: the same contract.
-        unsafe { self.read(queue, flags, buffers, message, self.patience("dspqueue_read", timeout)?) }
+        // SAFETY: obligations 1 and 2.
+        unsafe { self.read(queue, flags, buffers, message, self.read_timeout("dspqueue_read", timeout)?) }
     }
 
+    /// # Safety
+    ///
+    /// 1. `flags`, `count` and `len` are each null, or valid for a write.
+    /// 2. `buffers` is null or has room for `most_buffers` of [`Buffer`], and `message` likewise for `most_bytes`.
     pub unsafe fn dspqueue_read_noblock(
         &self,
         queue: usize,
@@ -176,13 +204,14 @@ impl Device {
     ) -> Result<(), i32> {
         let buffers = (buffers.cast(), most_buffers, count);
         let message = (message, most_bytes, len);
-        // SAFETY: the same contract.
-        unsafe { self.read(queue, flags, buffers, message, Patience::None) }
+        // SAFETY: obligations 1 and 2.
+        unsafe { self.read(queue, flags, buffers, message, Timeout::Poll) }
     }
 
-    fn patience(&self, function: &str, timeout: u32) -> Result<Patience, i32> {
+    /// Reads the timeout of a call, which some platforms do not allow.
+    fn read_timeout(&self, function: &str, timeout: u32) -> Result<Timeout, i32> {
         if timeout == FOREVER {
-            return Ok(Patience::Forever);
+            return Ok(Timeout::Forever);
         }
         let mut machine = self.lock();
         if !machine.config.platform.queue_timeouts {
@@ -191,35 +220,36 @@ impl Device {
             ));
             return Err(code::RPC);
         }
-        Ok(Patience::Microseconds(timeout))
+        Ok(Timeout::Microseconds(timeout))
     }
 
+    /// Waits for room in the ring of requests, and puts a packet there.
+    ///
     /// # Safety
     ///
-    /// Each pointer is null or valid for its count.
+    /// 1. Each pointer is null, or holds as many items as the count beside it.
     unsafe fn write(
         &self,
         id: usize,
         (buffers, count): (*const Buffer, u32),
         (message, len): (*const u8, u32),
-        patience: Patience,
+        timeout: Timeout,
     ) -> Result<(), i32> {
         if (buffers.is_null() && count > 0) || (message.is_null() && len > 0) {
             return Err(code::BAD_PARAMETER);
         }
         let mut machine = self.lock();
         let process = find(&mut machine, id)?.process;
-        self.wait(machine, process, patience, |machine| {
+        self.wait(machine, process, timeout, |machine| {
             let queue = find(machine, id)?;
             let process = queue.process.ok_or(code::INTERRUPTED)?;
             if !queue.requests.has_room(count, len)? {
                 return Ok(None);
             }
-            // SAFETY: the caller's promise.
-            let (mut buffers, message): (Vec<_>, _) = unsafe {
-                let buffers = (0..count as usize).map(|n| buffers.add(n).read_unaligned()).collect();
-                (buffers, (0..len as usize).map(|n| message.add(n).read()).collect())
-            };
+            // SAFETY: obligation 1.
+            let mut buffers = Vec::from_iter((0..count as usize).map(|n| unsafe { buffers.add(n).read_unaligned() }));
+            // SAFETY: obligation 1.
+            let message = Vec::from_iter((0..len as usize).map(|n| unsafe { message.add(n).read() }));
             machine.check_buffers(process, &mut buffers)?;
             let arrival = machine.send();
             if machine.config.platform.queues.deliver() {
@@ -230,27 +260,30 @@ impl Device {
         })
     }
 
+    /// Waits for a response, and copies it out.
+    ///
     /// Each triple is where to put the items, how many fit, and where to put their number.
     ///
     /// # Safety
     ///
-    /// Each pointer is null or valid for writes.
+    /// 1. `flags`, `count` and `len` are each null, or valid for a write.
+    /// 2. `buffers` and `message` are each null, or have room for as many items as are said to fit.
     unsafe fn read(
         &self,
         id: usize,
         flags: *mut u32,
         (buffers, most_buffers, count): (*mut Buffer, u32, *mut u32),
         (message, most_bytes, len): (*mut u8, u32, *mut u32),
-        patience: Patience,
+        timeout: Timeout,
     ) -> Result<(), i32> {
-        if patience != Patience::None && signal::interrupts_call() {
+        if timeout != Timeout::Poll && signal::interrupts_call() {
             return Err(code::INTERRUPTED);
         }
         let most_buffers = if buffers.is_null() { 0 } else { most_buffers };
         let most_bytes = if message.is_null() { 0 } else { most_bytes };
         let mut machine = self.lock();
         let process = find(&mut machine, id)?.process;
-        let packet = self.wait(machine, process, patience, |machine| {
+        let packet = self.wait(machine, process, timeout, |machine| {
             let now = machine.now;
             let queue = find(machine, id)?;
             // What a dead process had sent is still there to read.
@@ -261,13 +294,14 @@ impl Device {
             if std::mem::take(&mut queue.writer_waits) {
                 machine.wake_all(machine.now, |thread| thread.waits_for() == Some(Wait::Queue(id as u32)));
             }
+            // The reader gets each buffer's address on its own side.
             for buffer in &mut packet.buffers {
                 let start = machine.buffers.get(&buffer.fd).map(|block| block.start().expose_provenance());
                 buffer.address = start.map_or(0, |start| start as u64 + u64::from(buffer.offset));
             }
             Ok(Some(packet))
         })?;
-        // SAFETY: the caller's promise, and the packet fits.
+        // SAFETY: obligations 1 and 2, and `take` has found that the packet fits.
         unsafe {
             put(flags, packet.flags());
             put(count, packet.buffers.len() as u32);

@@ -1,17 +1,23 @@
 //! Opening a library by its URI, and remote calls.
 
+use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::control::c_text;
-use super::{Device, Patience, signal};
+use super::{Device, Timeout, signal};
 use crate::machine::Machine;
-use crate::memory::{Block, Kind, LINE};
+use crate::memory::{Block, LINE, RegionKind};
 use crate::thread::{Role, State, Wait};
 use crate::{code, loader};
 
+/// The `scalars` of method 0, with two input buffers and an output handle: the URI's length, the URI, and the result.
 const OPEN: u32 = 0x0002_0001;
+/// Those of method 1, with an input handle.
 const CLOSE: u32 = 0x0100_0010;
+/// `remote_arg` on the DSP: a buffer's address and length, or a handle.
+const DSP_ARGUMENT_BYTES: usize = 8;
+/// How the report of each refused library starts.
 const CANNOT_LOAD: &str = "cannot load";
 
 /// An open library.
@@ -33,9 +39,31 @@ struct Argument {
     len: usize,
 }
 
+/// The indices of a call's arguments of each kind, which come in this order.
+struct Signature {
+    inputs: Range<usize>,
+    outputs: Range<usize>,
+    handles_in: Range<usize>,
+    handles_out: Range<usize>,
+}
+
+impl Signature {
+    /// Below the method's number, `scalars` has a count for each kind: of 8, 8, 4 and 4 bits.
+    fn of(scalars: u32) -> Signature {
+        let after = |start: usize, count: u32| start..start + count as usize;
+        let inputs = after(0, scalars >> 16 & 0xFF);
+        let outputs = after(inputs.end, scalars >> 8 & 0xFF);
+        let handles_in = after(outputs.end, scalars >> 4 & 0xF);
+        let handles_out = after(handles_in.end, scalars & 0xF);
+        Signature { inputs, outputs, handles_in, handles_out }
+    }
+}
+
+/// `file:///FILE?SYMBOL&_modver=1.0&_dom=DOMAIN&_session=SESSION`.
 struct Uri<'a> {
     file: &'a str,
     symbol: &'a str,
+    /// Whether the entry point takes a handle, which `_modver=1.0` says.
     has_handle: bool,
     domain: &'a str,
     session: u32,
@@ -64,6 +92,7 @@ impl Machine {
         u32::try_from(handle).ok().and_then(|handle| self.handles.get(&handle)).copied().ok_or(code::BAD_PARAMETER)
     }
 
+    /// Looks in each directory of the search path: in its subdirectory for the domain, and then in itself.
     fn read_library(&self, uri: &Uri) -> Result<Vec<u8>, String> {
         let variable = std::env::var("DSP_LIBRARY_PATH").or_else(|_| std::env::var("ADSP_LIBRARY_PATH"));
         let listed = variable.iter().flat_map(|list| list.split(';')).filter(|directory| !directory.is_empty());
@@ -111,12 +140,13 @@ impl Machine {
         self.journal.last_fault.take_if(|fault| fault.starts_with(CANNOT_LOAD));
         let image = &mut self.processes[process].images[index];
         image.uses += 1;
-        let (base, entry) = (image.base, image.export(uri.symbol));
-        entry.map(|entry| Handle { domain, image: base, entry, remote: uri.has_handle.then_some(0) }).ok_or_else(|| {
+        let base = image.base;
+        let Some(entry) = image.export(uri.symbol) else {
             self.record_fault(format!("{} does not export {}", uri.file, uri.symbol));
             self.unload(domain, base);
-            code::on_dsp(code::NO_SUCH_SYMBOL)
-        })
+            return Err(code::on_dsp(code::NO_SUCH_SYMBOL));
+        };
+        Ok(Handle { domain, image: base, entry, remote: uri.has_handle.then_some(0) })
     }
 
     /// After a failed open, clears away a dead process to which there is no handle.
@@ -138,10 +168,14 @@ impl Machine {
     }
 }
 
-/// Each `remote_` method is the C function of its name, and has that function's contract.
+/// Each `remote_` method is the C function of its name.
 impl Device {
+    /// # Safety
+    ///
+    /// 1. `uri` is null, or ends in a NUL.
+    /// 2. `out` is null, or valid for a write.
     pub unsafe fn remote_handle64_open(&self, uri: *const u8, out: *mut u64) -> Result<(), i32> {
-        // SAFETY: the URI ends in a NUL.
+        // SAFETY: obligation 1.
         let text = unsafe { c_text(uri) }?;
         let mut machine = self.lock();
         let Some(uri) = Uri::parse(text).filter(|_| !out.is_null()) else {
@@ -151,6 +185,8 @@ impl Device {
         let domain = machine.domain_of(uri.domain, uri.session)?;
         let mut handle = machine.load(domain, &uri).inspect_err(|_| machine.end_process_if_dead(domain))?;
         drop(machine);
+
+        // A library with handles has an `open` method of its own, which gives the handle that later calls pass to it.
         let mut opened = Ok(());
         if uri.has_handle {
             let mut text = format!("{text}\0").into_bytes();
@@ -171,15 +207,19 @@ impl Device {
         }
         let id = machine.new_id();
         machine.handles.insert(id, handle);
-        // SAFETY: `out` is valid for a write.
+        // SAFETY: obligation 2, and it is not null.
         unsafe { out.write_unaligned(id.into()) };
         Ok(())
     }
 
+    /// # Safety
+    ///
+    /// 1. `arguments` is null, or has as many elements as `scalars` counts.
+    /// 2. Each buffer among them is null or valid for its length, and for writes too if it is an output.
     pub unsafe fn remote_handle64_invoke(&self, handle: u64, scalars: u32, arguments: *mut u8) -> Result<(), i32> {
         let handle = self.lock().handle(handle)?;
         let platform = self.lock().config.platform;
-        // SAFETY: there are as many arguments as `scalars` says.
+        // SAFETY: obligations 1 and 2.
         let call = |awaited| unsafe { self.call(handle, scalars, arguments.cast(), awaited) };
         if signal::interrupts_call() {
             return call(false).and(Err(code::RPC));
@@ -223,20 +263,20 @@ impl Device {
     ///
     /// # Safety
     ///
-    /// `arguments` has the elements that `scalars` counts, and each buffer is valid for its length.
+    /// 1. `arguments` is null, or has as many elements as `scalars` counts.
+    /// 2. Each buffer among them is null or valid for its length, and for writes too if it is an output.
     unsafe fn call(&self, handle: Handle, scalars: u32, arguments: *mut Argument, awaited: bool) -> Result<(), i32> {
-        let [inputs, outputs, handles_in, handles_out] =
-            [scalars >> 16 & 0xFF, scalars >> 8 & 0xFF, scalars >> 4 & 0xF, scalars & 0xF].map(|count| count as usize);
-        let buffers = inputs + outputs;
-        let count = inputs + outputs + handles_in + handles_out;
+        let Signature { inputs, outputs, handles_in, handles_out } = Signature::of(scalars);
+        let count = handles_out.end;
         if count > 0 && arguments.is_null() {
             return Err(code::BAD_PARAMETER);
         }
-        // The DSP's array of 8-byte elements comes first, then each buffer on lines of its own.
-        let mut end = 8 * count;
+
+        // Lay the call out. The DSP's array of arguments comes first, then each buffer on lines of its own.
+        let mut end = DSP_ARGUMENT_BYTES * count;
         let mut placed = Vec::new();
-        for n in 0..buffers {
-            // SAFETY: the element exists.
+        for n in inputs.start..outputs.end {
+            // SAFETY: obligation 1.
             let argument = unsafe { arguments.add(n).read_unaligned() };
             if argument.len > i32::MAX as usize || (argument.pointer.is_null() && argument.len > 0) {
                 return Err(code::BAD_PARAMETER);
@@ -251,30 +291,43 @@ impl Device {
         machine.process_of(handle.domain).ok_or(code::NO_SUCH)?;
         let process = machine.live_process_of(handle.domain)?;
         let thread = machine.system_thread(process, Role::Calls).ok_or(code::on_dsp(code::NO_MEMORY))?;
+
+        // Copy it into pages of its own, which are mapped until it returns.
         let block = Arc::new(Block::new(end).ok_or(code::NO_MEMORY)?);
-        let base = machine.processes[process].space.map(block.clone(), Kind::Private, 0).ok_or(code::NO_MEMORY)?;
+        let base =
+            machine.processes[process].space.map(block.clone(), RegionKind::Private, 0).ok_or(code::NO_MEMORY)?;
         for (n, &(argument, offset)) in placed.iter().enumerate().filter(|(_, (argument, _))| argument.len > 0) {
-            block.write(8 * n, [base + offset as u32, argument.len as u32].map(u32::to_le_bytes).as_flattened());
-            // SAFETY: the buffer is valid for its length.
+            block.write(
+                DSP_ARGUMENT_BYTES * n,
+                [base + offset as u32, argument.len as u32].map(u32::to_le_bytes).as_flattened(),
+            );
+            // SAFETY: obligation 2, and one with a length is not null.
             block.write(offset, unsafe { std::slice::from_raw_parts(argument.pointer, argument.len) });
         }
-        for n in buffers..buffers + handles_in {
-            // SAFETY: the element exists.
-            block.write(8 * n, &unsafe { arguments.add(n).cast::<[u8; 8]>().read() });
+        for n in handles_in {
+            // SAFETY: obligation 1.
+            block.write(DSP_ARGUMENT_BYTES * n, &unsafe { arguments.add(n).cast::<[u8; 8]>().read() });
         }
 
-        let (arrival, call) = (machine.send(), machine.new_id());
+        // Point the thread at the entry. It wakes when the call arrives.
+        let arrival = machine.send();
+        let call = machine.new_id();
         let server = &mut machine.threads[thread];
         match handle.remote {
             Some(remote) => server.enter(handle.entry, &[remote as u32, (remote >> 32) as u32, scalars, base]),
             None => server.enter(handle.entry, &[scalars, base]),
         }
-        (server.state, server.deadline, server.call) = (State::Waiting(Wait::Arrival), Some(arrival), Some(call));
+        server.state = State::Waiting(Wait::Arrival);
+        server.deadline = Some(arrival);
+        server.call = Some(call);
         if !awaited {
             return Ok(());
         }
-        let status = self.wait(machine, Some(process), Patience::Forever, |machine| {
-            let Some(&(_, status)) = machine.results.get(&call).filter(|result| result.0 <= machine.now) else {
+
+        // Run the DSP until the result is back. Only a call that succeeds has outputs.
+        let status = self.wait(machine, Some(process), Timeout::Forever, |machine| {
+            let arrived = machine.results.get(&call).filter(|result| result.ready_at <= machine.now);
+            let Some(status) = arrived.map(|result| result.status) else {
                 return Ok(None);
             };
             machine.results.remove(&call);
@@ -283,16 +336,16 @@ impl Device {
             }
             Ok(Some(status))
         })?;
-        if status != 0 {
+        if status != code::SUCCESS {
             return Err(status);
         }
-        // SAFETY: the buffers and elements are valid as above, and the block holds what was placed in it.
+        // SAFETY: obligations 1 and 2, and the block holds what was placed in it.
         unsafe {
-            for &(argument, offset) in placed[inputs..].iter().filter(|(argument, _)| argument.len > 0) {
+            for &(argument, offset) in placed[outputs].iter().filter(|(argument, _)| argument.len > 0) {
                 argument.pointer.copy_from(block.start().add(offset), argument.len);
             }
-            for n in buffers + handles_in..count {
-                arguments.add(n).cast::<u8>().copy_from(block.start().add(8 * n), 8);
+            for n in handles_out {
+                arguments.add(n).cast::<u8>().copy_from(block.start().add(DSP_ARGUMENT_BYTES * n), size_of::<u64>());
             }
         }
         Ok(())

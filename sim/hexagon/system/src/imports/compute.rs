@@ -1,6 +1,6 @@
 //! The compute resource manager, which shares out VTCM and HMX.
 
-use super::{Call, Import, Outcome, Reply, bad_call, give, give_code};
+use super::{Call, Import, Outcome, Reply, bad_call, returns, returns_code};
 use crate::machine::Machine;
 use crate::memory::{PAGE, VTCM_BASE};
 use crate::process::GARBAGE;
@@ -34,11 +34,14 @@ pub(crate) struct Resource {
     pub held: bool,
     id: u32,
     npu: usize,
+    /// Whether it is in *cache mode*, in which it keeps its address while it is released and acquired again.
     cached: bool,
     hmx: bool,
+    /// That of its holder. Only a more urgent thread has it asked to release.
     priority: u32,
-    /// The release callback and its context.
-    callback: (u32, u32),
+    /// The function that asks the holder to release it, or 0.
+    callback: u32,
+    context: u32,
     /// Whether the callback has been called since it was last acquired.
     asked: bool,
 }
@@ -53,7 +56,7 @@ pub(super) const IMPORTS: &[Import] = &[
     ("compute_resource_query_VTCM", query),
     ("compute_resource_attr_init", |c| {
         c.write(c.r[0], &[0; 4 * FIELDS])?;
-        c.set_word(c.r[0], MAGIC).and_then(|()| give(0))
+        c.set_word(c.r[0], MAGIC).and_then(|()| returns(0))
     }),
     ("compute_resource_attr_set_serialize", |c| set(c, &[])),
     ("compute_resource_attr_set_cache_mode", |c| set(c, &[(Field::Cached, c.r[1] & 0xFF)])),
@@ -65,7 +68,7 @@ pub(super) const IMPORTS: &[Import] = &[
         let size = get(c, Field::GrantedSize)?;
         c.set_word(c.r[1], address)?;
         c.set_word(c.r[2], size)?;
-        give_code(if size == 0 { code::FAILED } else { 0 })
+        returns_code(if size == 0 { code::FAILED } else { 0 })
     }),
     ("compute_resource_acquire", acquire),
     ("compute_resource_acquire_cached", |c| with_resource(c, acquire_cached)),
@@ -73,7 +76,7 @@ pub(super) const IMPORTS: &[Import] = &[
         with_resource(c, |c, index| {
             c.machine.resources[index].priority = c.r[1] & 0xFFFF;
             c.machine.resources_changed(c.who.now);
-            give(0)
+            returns(0)
         })
     }),
     ("compute_resource_release_cached", |c| with_resource(c, |c, index| release(c, index, false))),
@@ -89,6 +92,7 @@ impl Machine {
     }
 }
 
+/// Reads a field of the attributes at `r0`.
 fn get(call: &mut Call, field: Field) -> Result<u32, Fault> {
     if call.word(call.r[0])? != MAGIC {
         return bad_call(format!("the attributes at {:#010x} were not initialised", call.r[0]));
@@ -101,17 +105,19 @@ fn set(call: &mut Call, fields: &[(Field, u32)]) -> Reply {
     for &(field, value) in fields {
         call.set_word(call.r[0].wrapping_add(4 * field as u32), value)?;
     }
-    give(0)
+    returns(0)
 }
 
+/// Calls `action` with the index of the reservation whose id is in `r0`.
 fn with_resource(call: &mut Call, action: impl FnOnce(&mut Call, usize) -> Reply) -> Reply {
     let found = call.machine.resources.iter().find(|(_, r)| r.id == call.r[0] && r.process == call.who.process);
     match found.map(|(index, _)| index) {
         Some(index) => action(call, index),
-        None => give_code(code::BAD_PARAMETER),
+        None => returns_code(code::BAD_PARAMETER),
     }
 }
 
+/// Reports all of VTCM through `r1` and `r2`, and what is free through `r3` and `r4`.
 fn query(call: &mut Call) -> Reply {
     let npu = call.process().npu;
     let total = call.machine.config.vtcm_bytes;
@@ -121,7 +127,7 @@ fn query(call: &mut Call) -> Reply {
         // No layout is public. Its first word is taken to be the size of the largest block.
         call.set_optional(layout_out, size)?;
     }
-    give(0)
+    returns(0)
 }
 
 /// The lowest offset at which `size` bytes overlap none of the chosen reservations.
@@ -135,75 +141,101 @@ fn place(call: &Call, size: u32, chosen: impl Fn(&Resource) -> bool) -> Option<u
 
 /// Calls the release callback of each holder in the way that the calling thread outranks.
 fn ask_for(call: &mut Call, offset: u32, size: u32) {
-    let (npu, priority) = (call.process().npu, call.thread().priority);
+    let npu = call.process().npu;
+    let priority = call.thread().priority;
     let mut asked = Vec::new();
     for (_, other) in &mut call.machine.resources {
         let in_the_way = other.npu == npu && other.held && other.overlaps(offset, size);
-        if in_the_way && other.callback.0 != 0 && priority < other.priority && !other.asked {
+        if in_the_way && other.callback != 0 && priority < other.priority && !other.asked {
             other.asked = true;
-            asked.push((other.process, other.id, other.callback));
+            asked.push((other.process, other.callback, [other.id, other.context]));
         }
     }
-    for (process, id, (function, context)) in asked {
-        call.machine.call_back(process, None, function, &[id, context], call.who.now);
+    for (process, function, arguments) in asked {
+        call.machine.call_back(process, None, function, &arguments, call.who.now);
     }
 }
 
+/// Lets the calling thread use a reservation. Whatever its VTCM held before is gone.
 fn grant(call: &mut Call, index: usize) {
     let priority = call.thread().priority;
     let resource = &mut call.machine.resources[index];
-    (resource.held, resource.asked, resource.priority) = (true, false, priority);
+    resource.held = true;
+    resource.asked = false;
+    resource.priority = priority;
     call.machine.npus[resource.npu].vtcm.bytes()[resource.offset as usize..][..resource.size as usize].fill(GARBAGE);
 }
 
+/// Makes a reservation as the attributes at `r0` ask, within the timeout in `r1`. It returns the id, or 0 if it fails.
 fn acquire(call: &mut Call) -> Reply {
     let cached = get(call, Field::Cached)? != 0;
     let hmx = get(call, Field::Hmx)? != 0;
     let wanted = get(call, Field::Size)?;
     let least = get(call, Field::LeastSize)?;
-    let callback = (get(call, Field::Callback)?, get(call, Field::Context)?);
+    let callback = get(call, Field::Callback)?;
+    let context = get(call, Field::Context)?;
     let total = call.machine.config.vtcm_bytes;
     let process = call.who.process;
-    if (if least == 0 { wanted } else { least.min(wanted) }) > total || (hmx && call.machine.config.hmx_units == 0) {
+
+    // Refuse at once what the chip could never grant.
+    let needed = if least == 0 { wanted } else { least.min(wanted) };
+    if needed > total || (hmx && call.machine.config.hmx_units == 0) {
         call.machine
             .log(format!("cannot grant {wanted} of {total} bytes of VTCM{}", if hmx { " and HMX" } else { "" }));
-        return give(0);
+        return returns(0);
     }
+
+    // Find it a place, or else ask the holders to leave, and wait.
     let size = wanted.min(total).next_multiple_of(PAGE);
     // In cache mode only the address is fixed now, and it may be another session's too.
     let shared = || place(call, size, |other| other.process == process).or(Some(0)).filter(|_| cached);
     let Some(offset) = place(call, size, |other| other.held || cached).or_else(shared) else {
         ask_for(call, 0, total);
-        return if call.timed_out(call.r[1].into()) { give(0) } else { Ok(Outcome::Block(Wait::Resource)) };
+        return if call.timed_out(call.r[1].into()) { returns(0) } else { Ok(Outcome::Block(Wait::Resource)) };
     };
-    let (id, npu) = (call.machine.new_id(), call.process().npu);
-    let resource =
-        Resource { process, offset, size, held: false, id, npu, cached, hmx, priority: 0, callback, asked: false };
+
+    let id = call.machine.new_id();
+    let npu = call.process().npu;
+    let resource = Resource {
+        process,
+        offset,
+        size,
+        held: false,
+        id,
+        npu,
+        cached,
+        hmx,
+        priority: 0,
+        callback,
+        context,
+        asked: false,
+    };
     let index = call.machine.resources.insert(resource);
     if !cached {
         grant(call, index);
     }
     set(call, &[(Field::GrantedAddress, if size == 0 { 0 } else { VTCM_BASE + offset }), (Field::GrantedSize, size)])?;
-    give(id)
+    returns(id)
 }
 
 fn acquire_cached(call: &mut Call, index: usize) -> Reply {
     let Resource { offset, size, npu, cached, held, .. } = call.machine.resources[index];
     if !cached || held {
-        return give_code(if cached { code::ALREADY } else { code::BAD_PARAMETER });
+        return returns_code(if cached { code::ALREADY } else { code::BAD_PARAMETER });
     }
     if !call.machine.resources.iter().any(|(_, other)| other.npu == npu && other.held && other.overlaps(offset, size)) {
         grant(call, index);
-        return give(0);
+        return returns(0);
     }
     ask_for(call, offset, size);
-    if call.timed_out(call.r[1].into()) { give_code(code::EXPIRED) } else { Ok(Outcome::Block(Wait::Resource)) }
+    if call.timed_out(call.r[1].into()) { returns_code(code::EXPIRED) } else { Ok(Outcome::Block(Wait::Resource)) }
 }
 
+/// Gives up holding a reservation. Unless that is `for_good`, it must be in cache mode, and keeps its address.
 fn release(call: &mut Call, index: usize, for_good: bool) -> Reply {
     let Resource { offset, size, cached, held, .. } = call.machine.resources[index];
     if !(for_good || cached && held) {
-        return give_code(code::BAD_PARAMETER);
+        return returns_code(code::BAD_PARAMETER);
     }
     if held && size > 0 {
         call.machine.check_vtcm_unused(call.who, VTCM_BASE + offset, size)?;
@@ -213,32 +245,32 @@ fn release(call: &mut Call, index: usize, for_good: bool) -> Reply {
         call.machine.resources.remove(index);
     }
     call.machine.resources_changed(call.who.now);
-    give(0)
+    returns(0)
 }
 
 fn lock_hmx(call: &mut Call, index: usize) -> Reply {
     let Resource { npu, hmx, held, .. } = call.machine.resources[index];
     if !(hmx && held) {
         call.machine.log("the HMX lock is refused: that resource is not held, or has no HMX".into());
-        return give_code(code::BAD_PARAMETER);
+        return returns_code(code::BAD_PARAMETER);
     }
     if !call.process().hmx_powered {
         return Err(Fault::new(Hazard::HmxUse, "HMX is locked while it has no power, which resets the DSP"));
     }
     match call.machine.npus[npu].hmx.owner {
         None => call.machine.npus[npu].hmx.lock(call.who.thread),
-        Some(owner) if owner == call.who.thread => return give_code(code::ALREADY),
+        Some(owner) if owner == call.who.thread => return returns_code(code::ALREADY),
         Some(_) => return Ok(Outcome::Block(Wait::Resource)),
     }
-    give(0)
+    returns(0)
 }
 
 fn unlock_hmx(call: &mut Call, index: usize) -> Reply {
     if call.machine.npus[call.machine.resources[index].npu].hmx.owner != Some(call.who.thread) {
-        return give_code(code::BAD_PARAMETER);
+        return returns_code(code::BAD_PARAMETER);
     }
     let cycles = call.machine.sync_hmx(call.who)?;
     call.charge(cycles);
     call.machine.drop_hmx(call.who.thread, call.who.now);
-    give(0)
+    returns(0)
 }

@@ -1,25 +1,28 @@
 //! The heap, memory and string functions. Plain `malloc` and its relatives are absent, as on some devices.
 
-use super::{Call, Import, Reply, address_of, bad_call, give};
+use super::{Call, Import, Reply, address_of, bad_call, returns};
 use crate::Hazard;
 use crate::memory::Access;
-use crate::process::GARBAGE;
+use crate::process::{GARBAGE, HEAP_ALIGNMENT};
 use crate::report::Fault;
 
+/// An estimate of the cycles that it takes to enter and leave a routine.
+const CALL_CYCLES: u64 = 10;
+
 pub(super) const IMPORTS: &[Import] = &[
-    ("__wrap_malloc", |c| allocate(c, c.r[0], 8, GARBAGE)),
-    ("__wrap_calloc", |c| allocate(c, c.r[0].saturating_mul(c.r[1]), 8, 0)),
-    ("__wrap_memalign", |c| if c.r[0].is_power_of_two() { allocate(c, c.r[1], c.r[0], GARBAGE) } else { give(0) }),
+    ("__wrap_malloc", |c| allocate(c, c.r[0], HEAP_ALIGNMENT, GARBAGE)),
+    ("__wrap_calloc", |c| allocate(c, c.r[0].saturating_mul(c.r[1]), HEAP_ALIGNMENT, 0)),
+    ("__wrap_memalign", |c| if c.r[0].is_power_of_two() { allocate(c, c.r[1], c.r[0], GARBAGE) } else { returns(0) }),
     ("__wrap_realloc", reallocate),
-    ("__wrap_free", |c| free(c, c.r[0]).and_then(|()| give(0))),
+    ("__wrap_free", |c| free(c, c.r[0]).and_then(|()| returns(0))),
     ("memcpy", |c| copy(c, c.r[0], c.r[1], c.r[2])),
     ("memmove", |c| copy(c, c.r[0], c.r[1], c.r[2])),
     ("memset", |c| fill(c, c.r[0], c.r[1] as u8, c.r[2])),
     ("memcmp", |c| {
         charge_bytes(c, c.r[2]);
-        give(c.read(c.r[0], c.r[2])?.cmp(&c.read(c.r[1], c.r[2])?) as u32)
+        returns(c.read(c.r[0], c.r[2])?.cmp(&c.read(c.r[1], c.r[2])?) as u32)
     }),
-    ("strlen", |c| give(c.string(c.r[0], usize::MAX)?.len() as u32)),
+    ("strlen", |c| returns(c.string(c.r[0], usize::MAX)?.len() as u32)),
     ("strcmp", |c| compare(c, usize::MAX)),
     ("strncmp", |c| compare(c, c.r[2] as usize)),
     ("strcpy", |c| {
@@ -39,13 +42,13 @@ pub(super) const IMPORTS: &[Import] = &[
     ("dlsym", |c| {
         let name = c.text(c.r[1])?;
         let imported = address_of(&name, c.machine.config.chip.soc());
-        give(imported.or_else(|| c.process().images.iter().find_map(|image| image.export(&name))).unwrap_or(0))
+        returns(imported.or_else(|| c.process().images.iter().find_map(|image| image.export(&name))).unwrap_or(0))
     }),
 ];
 
-/// The entry and exit of a routine, and its loop.
+/// Charges for a routine that loops over so many bytes.
 fn charge_bytes(call: &mut Call, len: u32) {
-    call.charge(10 + u64::from(len) / call.machine.timing.copy_bytes_per_cycle);
+    call.charge(CALL_CYCLES + u64::from(len) / call.machine.timing.copy_bytes_per_cycle);
 }
 
 fn allocate(call: &mut Call, len: u32, align: u32, byte: u8) -> Reply {
@@ -53,13 +56,13 @@ fn allocate(call: &mut Call, len: u32, align: u32, byte: u8) -> Reply {
     match call.process().allocate(len, align, byte) {
         // `calloc` writes its zeros through the cache.
         Some(address) if byte == 0 => fill(call, address, 0, len),
-        address => give(address.unwrap_or(0)),
+        address => returns(address.unwrap_or(0)),
     }
 }
 
 fn free(call: &mut Call, address: u32) -> Result<(), Fault> {
     call.charge(call.machine.timing.system_call);
-    if address != 0 && call.process().heap.give_back(address).is_none() {
+    if address != 0 && call.process().heap.free(address).is_none() {
         return bad_call(format!("{address:#010x} is not an allocation, or is already free"));
     }
     Ok(())
@@ -67,11 +70,11 @@ fn free(call: &mut Call, address: u32) -> Result<(), Fault> {
 
 fn reallocate(call: &mut Call) -> Reply {
     let [old, len, ..] = call.r;
-    let Some(new) = call.process().allocate(len, 8, GARBAGE) else { return give(0) };
+    let Some(new) = call.process().allocate(len, HEAP_ALIGNMENT, GARBAGE) else { return returns(0) };
     let kept = call.process().heap.len_at(old).unwrap_or(0).min(len);
     copy(call, new, old, kept)?;
     free(call, old)?;
-    give(new)
+    returns(new)
 }
 
 fn copy(call: &mut Call, to: u32, from: u32, len: u32) -> Reply {
@@ -80,15 +83,15 @@ fn copy(call: &mut Call, to: u32, from: u32, len: u32) -> Reply {
     let destination = call.memory(to, len, Access::WIDE_STORE)?.as_mut_ptr();
     // SAFETY: both are valid for `len` bytes, and the second check unmaps nothing.
     unsafe { destination.copy_from(source, len as usize) };
-    give(to)
+    returns(to)
 }
 
 fn fill(call: &mut Call, to: u32, byte: u8, len: u32) -> Reply {
     charge_bytes(call, len);
     call.memory(to, len, Access::WIDE_STORE)?.fill(byte);
-    give(to)
+    returns(to)
 }
 
 fn compare(call: &mut Call, most: usize) -> Reply {
-    give(call.string(call.r[0], most)?.cmp(&call.string(call.r[1], most)?) as u32)
+    returns(call.string(call.r[0], most)?.cmp(&call.string(call.r[1], most)?) as u32)
 }

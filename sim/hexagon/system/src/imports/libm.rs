@@ -1,10 +1,10 @@
 //! The mathematical library, by the `libm` crate so that results do not depend on the host.
 
-use super::{Call, Import, Outcome, Reply, give};
+use super::{Call, Import, Outcome, Reply, returns};
 
 fn single(call: &mut Call, function: impl Fn(f32, f32) -> f32) -> Reply {
     call.charge(call.machine.timing.libm);
-    give(function(f32::from_bits(call.r[0]), f32::from_bits(call.r[1])).to_bits())
+    returns(function(f32::from_bits(call.r[0]), f32::from_bits(call.r[1])).to_bits())
 }
 
 fn double(call: &mut Call, function: impl Fn(f64, f64) -> f64) -> Reply {
@@ -12,6 +12,8 @@ fn double(call: &mut Call, function: impl Fn(f64, f64) -> f64) -> Reply {
     Ok(Outcome::Return(function(f64::from_bits(call.wide(0)), f64::from_bits(call.wide(2))).to_bits()))
 }
 
+/// Takes pairs of names, for double and single precision: of functions of one float, of two, and of a float and an `int`.
+/// That `int` comes in the place of the second float, so its bits are taken back out.
 macro_rules! functions {
     (one: $($d1:ident $s1:ident),*; two: $($d2:ident $s2:ident),*; with_int: $($d3:ident $s3:ident),*) => {
         pub(super) const IMPORTS: &[Import] = &[

@@ -17,13 +17,16 @@ use hexagon_socs::Soc;
 use crate::machine::Machine;
 use crate::memory::Access;
 use crate::report::{Fault, Who};
-use crate::thread::{State, Wait};
+use crate::thread::{STACK_POINTER, State, Wait};
 use crate::{Hazard, code};
 
 /// Where a thread's outermost function returns to. The imports follow it, a word apart.
 pub(crate) const RETURN_ADDRESS: u32 = 0x0010_0000;
+const WORD_BYTES: u32 = 4;
 /// Strings are read no further.
 const LONGEST_STRING: usize = 1 << 20;
+/// An estimate: a packet for each.
+const CYCLES_PER_CHARACTER: u64 = 2;
 
 /// How a call ends.
 enum Outcome {
@@ -45,24 +48,27 @@ static IMPORTS: LazyLock<Vec<(Import, bool)>> = LazyLock::new(|| {
     library.chain(system.into_iter().map(|import| (import, true))).collect()
 });
 
+/// Where an import is, if that SoC's firmware has it. No code is there: a thread that comes there stops.
 pub(crate) fn address_of(name: &str, soc: &Soc) -> Option<u32> {
     if soc.missing_imports.contains(&name) {
         return None;
     }
-    IMPORTS.iter().position(|(import, _)| import.0 == name).map(|index| RETURN_ADDRESS + 4 + 4 * index as u32)
+    let index = IMPORTS.iter().position(|&((known, _), _)| known == name)?;
+    Some(RETURN_ADDRESS + WORD_BYTES * (1 + index as u32))
 }
 
+/// Whether it is the address of an import, or [`RETURN_ADDRESS`].
 pub(crate) fn is_entry(address: u32) -> bool {
-    address.wrapping_sub(RETURN_ADDRESS) as usize / 4 <= IMPORTS.len()
+    address.wrapping_sub(RETURN_ADDRESS) / WORD_BYTES <= IMPORTS.len() as u32
 }
 
-fn give(value: u32) -> Reply {
+fn returns(value: u32) -> Reply {
     Ok(Outcome::Return(value.into()))
 }
 
 /// Returns one of FastRPC's codes, in the DSP's form.
-fn give_code(host_code: i32) -> Reply {
-    give(code::on_dsp(host_code) as u32)
+fn returns_code(host_code: i32) -> Reply {
+    returns(code::on_dsp(host_code) as u32)
 }
 
 fn bad_call<T>(text: String) -> Result<T, Fault> {
@@ -74,7 +80,7 @@ struct Call<'a> {
     machine: &'a mut Machine,
     /// The call site. Its clock moves as cycles are charged.
     who: Who,
-    /// `r0` to `r5`.
+    /// `r0` to `r5`, which hold the first six words of the arguments.
     r: [u32; 6],
     sp: u32,
     /// Whether the thread has already blocked in this call.
@@ -147,7 +153,7 @@ impl Call<'_> {
                 byte => bytes.push(byte),
             }
         }
-        self.charge(2 * bytes.len() as u64);
+        self.charge(CYCLES_PER_CHARACTER * bytes.len() as u64);
         Ok(bytes)
     }
 
@@ -159,7 +165,9 @@ impl Call<'_> {
     fn timed_out(&mut self, microseconds: u64) -> bool {
         let now = self.who.now;
         let span = self.machine.timing.cycles(microseconds);
-        *self.thread().deadline.get_or_insert(now.saturating_add(span).min(u64::MAX / 2)) <= now
+        // Clocks that go on from the latest deadline must not overflow.
+        let deadline = now.saturating_add(span).min(u64::MAX / 2);
+        *self.thread().deadline.get_or_insert(deadline) <= now
     }
 }
 
@@ -170,14 +178,19 @@ impl Machine {
         let thread = &mut self.threads[who.thread];
         let resumed = std::mem::take(&mut thread.resumed);
         let cpu = thread.cpu.get_or_insert_default();
-        let (r, sp): ([u32; 6], _) = (std::array::from_fn(|n| cpu.reg(n)), cpu.reg(29));
-        let Some(index) = ((address - RETURN_ADDRESS) as usize / 4).checked_sub(1) else {
+        let r: [u32; 6] = std::array::from_fn(|n| cpu.reg(n));
+        let sp = cpu.reg(STACK_POINTER);
+        let Some(index) = (((address - RETURN_ADDRESS) / WORD_BYTES) as usize).checked_sub(1) else {
             return self.thread_returned(who, r[0]);
         };
+
+        // Make the call. Entering the kernel is charged once, however often the thread blocks in there.
         let ((name, function), kernel) = IMPORTS[index];
         let cost = if kernel && !resumed { self.timing.system_call } else { 0 };
         let mut call = Call { machine: self, who: Who { now: who.now + cost, ..who }, r, sp, resumed };
         let outcome = function(&mut call).map_err(|fault| fault.within(name).or_by(who))?;
+
+        // The thread has the cycles that were charged, and goes on as the outcome says.
         let who = call.who;
         let thread = &mut self.threads[who.thread];
         thread.clock = who.now;

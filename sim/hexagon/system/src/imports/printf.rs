@@ -1,10 +1,13 @@
 //! Formatted text and the debug log. On the DSP, all variadic arguments are on the stack.
 
-use super::{Call, Import, Reply, bad_call, give};
+use super::{Call, Import, Reply, bad_call, returns};
 use crate::report::Fault;
 
 /// Wider fields are cut to this.
 const WIDEST: usize = 4096;
+const DEFAULT_PRECISION: usize = 6;
+/// An estimate, for each character of the result.
+const FORMAT_CYCLES: u64 = 20;
 
 pub(super) const IMPORTS: &[Import] = &[
     ("snprintf", |c| to_buffer(c, c.sp)),
@@ -12,7 +15,7 @@ pub(super) const IMPORTS: &[Import] = &[
     ("printf", |c| {
         let text = format(c, c.r[0], c.sp)?;
         c.machine.log(String::from_utf8_lossy(&text).trim_end().to_owned());
-        give(text.len() as u32)
+        returns(text.len() as u32)
     }),
     ("HAP_debug", |c| {
         let text = c.string(c.r[0], usize::MAX)?;
@@ -28,18 +31,19 @@ fn debug(call: &mut Call, text: &[u8], file: u32, line: u32) -> Reply {
     let path = if file == 0 { String::new() } else { call.text(file)? };
     let name = path.rsplit('/').next().unwrap_or_default();
     call.machine.log(format!("{name}:{line}: {}", String::from_utf8_lossy(text).trim_end()));
-    give(0)
+    returns(0)
 }
 
+/// `snprintf`, with its variadic arguments at that address.
 fn to_buffer(call: &mut Call, arguments: u32) -> Reply {
     let text = format(call, call.r[2], arguments)?;
     if let Some(room) = (call.r[1] as usize).checked_sub(1) {
         call.write(call.r[0], &[&text[..text.len().min(room)], &[0]].concat())?;
     }
-    give(text.len() as u32)
+    returns(text.len() as u32)
 }
 
-/// The next variadic argument, of 4 or 8 bytes.
+/// The next variadic argument, of 4 bytes or, if `wide`, of 8. Each is aligned to its size.
 fn argument(call: &mut Call, next: &mut u32, wide: bool) -> Result<u64, Fault> {
     let address = if wide { next.wrapping_add(7) & !7 } else { *next };
     *next = address.wrapping_add(if wide { 8 } else { 4 });
@@ -56,6 +60,7 @@ fn number(call: &mut Call, next: &mut u32, rest: &mut &[u8]) -> Result<usize, Fa
     Ok(run_of(rest, b"0123456789").iter().fold(0, |n, digit| (n * 10 + usize::from(digit - b'0')).min(WIDEST)))
 }
 
+/// Takes the leading bytes that are in `set` off `rest`.
 fn run_of<'a>(rest: &mut &'a [u8], set: &[u8]) -> &'a [u8] {
     let (run, after) = rest.split_at(rest.iter().take_while(|byte| set.contains(byte)).count());
     *rest = after;
@@ -65,12 +70,15 @@ fn run_of<'a>(rest: &mut &'a [u8], set: &[u8]) -> &'a [u8] {
 /// `printf`'s conversions. `%e` and `%g` give the right value in Rust's notation.
 fn format(call: &mut Call, pattern: u32, mut next: u32) -> Result<Vec<u8>, Fault> {
     let pattern = call.string(pattern, usize::MAX)?;
-    let (mut rest, mut out) = (pattern.as_slice(), Vec::new());
+    let mut rest = pattern.as_slice();
+    let mut out = Vec::new();
     while let Some(&byte) = rest.split_off_first() {
         if byte != b'%' {
             out.push(byte);
             continue;
         }
+
+        // Read `%[flags][width][.precision][length]conversion`.
         let flags = run_of(&mut rest, b"-+ #0");
         let width = number(call, &mut next, &mut rest)?;
         let precision = match run_of(&mut rest, b".") {
@@ -79,9 +87,11 @@ fn format(call: &mut Call, pattern: u32, mut next: u32) -> Result<Vec<u8>, Fault
         };
         let wide = matches!(run_of(&mut rest, b"hljzt"), b"ll" | b"j");
         let conversion = rest.split_off_first().copied().unwrap_or(b'%');
+
+        // Convert its argument.
         let float = b"fFeEgG".contains(&conversion);
         let value = if conversion == b'%' { 0 } else { argument(call, &mut next, wide || float)? };
-        let digits = precision.unwrap_or(6);
+        let digits = precision.unwrap_or(DEFAULT_PRECISION);
         let text: Vec<u8> = match conversion {
             b'%' => vec![b'%'],
             b'c' => vec![value as u8],
@@ -98,6 +108,8 @@ fn format(call: &mut Call, pattern: u32, mut next: u32) -> Result<Vec<u8>, Fault
             b'g' | b'G' => f64::from_bits(value).to_string().into(),
             other => return bad_call(format!("the conversion %{} is not simulated", other.escape_ascii())),
         };
+
+        // Padding goes at `split`: after the text, between a sign and its digits, or before it.
         let padding = width.saturating_sub(text.len());
         let (split, pad) = match () {
             _ if flags.contains(&b'-') => (text.len(), b' '),
@@ -106,6 +118,6 @@ fn format(call: &mut Call, pattern: u32, mut next: u32) -> Result<Vec<u8>, Fault
         };
         out.extend([&text[..split], &vec![pad; padding], &text[split..]].concat());
     }
-    call.charge(20 * out.len() as u64);
+    call.charge(FORMAT_CYCLES * out.len() as u64);
     Ok(out)
 }

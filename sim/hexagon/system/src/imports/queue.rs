@@ -1,20 +1,20 @@
 //! dspqueue, at the DSP's end.
 
-use super::{Call, Import, Outcome, Reply, give, give_code};
+use super::{Call, Import, Outcome, Reply, returns, returns_code};
 use crate::code;
 use crate::memory::Maintenance;
 use crate::queue::{Buffer, FOREVER, Packet, Queue, Reader};
 use crate::report::Fault;
 use crate::thread::Wait;
 
-/// A buffer's flags that ask for a flush and an invalidation.
+/// A buffer's flags that ask one side for a flush, and for an invalidation.
 const SENDER: [u32; 2] = [0x10, 0x20];
 const RECIPIENT: [u32; 2] = [0x40, 0x80];
 
 pub(super) const IMPORTS: &[Import] = &[
     ("dspqueue_import", import),
     ("dspqueue_close", |c| {
-        give_code(queue(c).and_then(|queue| queue.reader.take()).map_or(code::BAD_PARAMETER, |_| 0))
+        returns_code(queue(c).and_then(|queue| queue.reader.take()).map_or(code::BAD_PARAMETER, |_| 0))
     }),
     ("dspqueue_peek", |c| peek(c, Some(c.r[4]))),
     ("dspqueue_peek_noblock", |c| peek(c, None)),
@@ -31,40 +31,41 @@ fn queue<'a>(call: &'a mut Call) -> Option<&'a mut Queue> {
 }
 
 fn import(call: &mut Call) -> Reply {
+    // The id has 64 bits, and the error callback is never called.
     let [id, high, callback, _, context, out] = call.r;
     if callback == 0 && call.machine.config.platform.queues.demand_callback() {
         call.machine.log("dspqueue_import: this firmware demands a packet callback".into());
-        return give_code(code::BAD_PARAMETER);
+        return returns_code(code::BAD_PARAMETER);
     }
     let found = call.machine.queues.get_mut(&id).filter(|queue| high == 0 && queue.process == Some(call.who.process));
     match found {
-        None => return give_code(code::BAD_PARAMETER),
-        Some(queue) if queue.reader.is_some() => return give_code(code::BUSY),
+        None => return returns_code(code::BAD_PARAMETER),
+        Some(queue) if queue.reader.is_some() => return returns_code(code::BUSY),
         Some(queue) => queue.reader = Some(Reader { callback, context, told: 0 }),
     }
     call.set_word(out, id)?;
     call.machine.notify_readers(call.who.now);
-    give(0)
+    returns(0)
 }
 
-/// The ring is empty or full.
+/// Blocks on a ring that is empty or full. With no `timeout`, the call is one that must not.
 fn wait(call: &mut Call, timeout: Option<u32>) -> Reply {
     match timeout {
-        None => give_code(code::WOULD_BLOCK),
-        Some(timeout) if timeout != FOREVER && call.timed_out(timeout.into()) => give_code(code::EXPIRED),
+        None => returns_code(code::WOULD_BLOCK),
+        Some(timeout) if timeout != FOREVER && call.timed_out(timeout.into()) => returns_code(code::EXPIRED),
         Some(_) => Ok(Outcome::Block(Wait::Queue(call.r[0]))),
     }
 }
 
 fn peek(call: &mut Call, timeout: Option<u32>) -> Reply {
     let now = call.who.now;
-    let Some(queue) = queue(call) else { return give_code(code::BAD_PARAMETER) };
+    let Some(queue) = queue(call) else { return returns_code(code::BAD_PARAMETER) };
     let Some(packet) = queue.requests.front(now) else { return wait(call, timeout) };
     let values = [packet.flags(), packet.buffers.len() as u32, packet.message.len() as u32];
     for (n, value) in values.into_iter().enumerate() {
         call.set_optional(call.r[1 + n], value)?;
     }
-    give(0)
+    returns(0)
 }
 
 /// Does the cache maintenance that a buffer asks of this side, and gives its address, or 0 if it is not mapped.
@@ -87,35 +88,36 @@ fn read(call: &mut Call, timeout: Option<u32>) -> Reply {
     let mut packet = match taken {
         Ok(Some(packet)) => packet,
         Ok(None) => return wait(call, timeout),
-        Err(error) => return give_code(error),
+        Err(error) => return returns_code(error),
     };
     for buffer in &mut packet.buffers {
         buffer.address = hand_over(call, buffer, RECIPIENT)?.into();
     }
-    let (len_out, message_out) = (call.stacked(0)?, call.stacked(1)?);
+    let len_out = call.stacked(0)?;
+    let message_out = call.stacked(1)?;
     call.set_optional(flags_out, packet.flags())?;
     call.set_optional(count_out, packet.buffers.len() as u32)?;
     call.set_optional(len_out, packet.message.len() as u32)?;
     call.write(buffers_out, bytemuck::cast_slice(&packet.buffers))?;
     call.write(message_out, &packet.message)?;
-    give(0)
+    returns(0)
 }
 
 fn write(call: &mut Call, timeout: Option<u32>) -> Reply {
     let [id, _, count, buffers, len, message] = call.r;
-    let Some(queue) = queue(call) else { return give_code(code::BAD_PARAMETER) };
+    let Some(queue) = queue(call) else { return returns_code(code::BAD_PARAMETER) };
     match queue.responses.has_room(count, len) {
         Ok(true) => {}
         Ok(false) => {
             queue.writer_waits = true;
             return wait(call, timeout);
         }
-        Err(error) => return give_code(error),
+        Err(error) => return returns_code(error),
     }
     let bytes = call.read(buffers, count * size_of::<Buffer>() as u32)?;
     let mut buffers: Vec<Buffer> = bytes.chunks_exact(size_of::<Buffer>()).map(bytemuck::pod_read_unaligned).collect();
     if let Err(error) = call.machine.check_buffers(call.who.process, &mut buffers) {
-        return give_code(error);
+        return returns_code(error);
     }
     for buffer in &buffers {
         hand_over(call, buffer, SENDER)?;
@@ -123,5 +125,5 @@ fn write(call: &mut Call, timeout: Option<u32>) -> Reply {
     let message = call.read(message, len)?;
     call.machine.check_published(call.who)?;
     call.machine.post(id, false, Packet { arrival: call.who.now, buffers, message });
-    give(0)
+    returns(0)
 }

@@ -71,7 +71,8 @@ impl Block {
         let len = len.max(1).checked_next_multiple_of(page)?;
         // A spare page leaves room to align the start.
         let storage = Zeroed::<u8>::new(len.checked_add(page)?)?;
-        Some(Block { skip: storage.raw().addr().wrapping_neg() % page, storage, len })
+        let address = storage.raw().addr();
+        Some(Block { storage, skip: address.next_multiple_of(page) - address, len })
     }
 
     pub fn start(&self) -> *mut u8 {

@@ -7,7 +7,7 @@ use std::collections::{HashMap, VecDeque};
 
 use super::{LINE, Zeroed};
 
-/// The bits of a line's state, and the states in which an access needs no further look.
+/// The bits of a line's state, and the states in which an access can take the fast path.
 pub(crate) mod line {
     /// May be in the cache.
     pub const VALID: u16 = 1;
@@ -30,23 +30,27 @@ pub(crate) mod line {
     /// It is in `Cache::listed`.
     pub const LISTED: u16 = 1 << 9;
 
+    /// A hit in L1, where no done bit can be.
     #[inline]
-    pub fn plain_scalar_load(state: u16) -> bool {
+    pub fn is_fast_scalar_load(state: u16) -> bool {
         state & (IN_L1 | STALE | DESCRIPTOR) == IN_L1
     }
 
+    /// A hit on a line that is dirty already.
     #[inline]
-    pub fn plain_scalar_store(state: u16) -> bool {
+    pub fn is_fast_scalar_store(state: u16) -> bool {
         state & (DIRTY | IN_L2 | STALE | DESCRIPTOR) == DIRTY | IN_L2
     }
 
+    /// A hit in L2, on a line that has arrived.
     #[inline]
-    pub fn plain_vector_load(state: u16) -> bool {
+    pub fn is_fast_vector_load(state: u16) -> bool {
         state & (IN_L2 | STALE | COMING) == IN_L2
     }
 
+    /// As a scalar store, with no copy in L1 to take out.
     #[inline]
-    pub fn plain_vector_store(state: u16) -> bool {
+    pub fn is_fast_vector_store(state: u16) -> bool {
         state & (DIRTY | IN_L2 | IN_L1 | STALE | DESCRIPTOR) == DIRTY | IN_L2
     }
 }
@@ -54,7 +58,7 @@ pub(crate) mod line {
 use line::*;
 
 /// Lines in 4 GiB, and one more for an unaligned vector at the very end.
-const LINES: usize = (1 << 25) + 1;
+const LINES: usize = (u32::MAX / LINE) as usize + 2;
 
 /// The state of one session's caches. Its tables are indexed by a line's number, which is its address over [`LINE`].
 pub(crate) struct Cache {
@@ -127,7 +131,7 @@ impl Cache {
     }
 
     /// Notes that those bytes of a line changed in memory, if the line is cached.
-    pub fn spoil(&mut self, line: usize, bytes: u128, by: &'static str, flags: u16) {
+    pub fn mark_stale(&mut self, line: usize, bytes: u128, by: &'static str, flags: u16) {
         if self.state[line] & VALID != 0 {
             self.state[line] |= STALE | flags;
             let entry = self.changed.entry(line).or_insert((0, by));
@@ -136,7 +140,7 @@ impl Cache {
     }
 
     /// Takes the stale mark off a line.
-    pub fn freshen(&mut self, line: usize) {
+    pub fn clear_stale(&mut self, line: usize) {
         if self.state[line] & STALE != 0 {
             self.state[line] &= !(STALE | BY_PEER);
             self.changed.remove(&line);
@@ -145,7 +149,7 @@ impl Cache {
 
     /// Drops a line from the caches. That it has held a descriptor is remembered.
     pub fn invalidate(&mut self, line: usize) {
-        self.freshen(line);
+        self.clear_stale(line);
         self.state[line] &= DESCRIPTOR | LISTED;
     }
 

@@ -1,7 +1,7 @@
-//! The careful path to DDR: what an access costs, and whether the core, DMA, the host and other sessions agree on the data.
+//! The slow path to DDR: what an access costs, and whether the core, DMA, the host and other sessions agree on the data.
 
 use super::line::*;
-use super::{Area, Kind, LINE, lines_of};
+use super::{Area, LINE, RegionKind, lines_of};
 use crate::Hazard;
 use crate::machine::Machine;
 use crate::report::{Fault, Who};
@@ -56,6 +56,11 @@ fn differing_bytes(a: &[u8; LINE as usize], b: &[u8; LINE as usize]) -> u128 {
     u128::from_le_bytes(bytemuck::cast::<_, [[u8; 8]; 16]>(flags).map(gather))
 }
 
+/// The cycles from a time that the cache has kept, of which it has only the low bits, to `now`. It may be negative.
+fn age(since: u32, now: u64) -> i32 {
+    (now as u32).wrapping_sub(since) as i32
+}
+
 fn address_of(line: usize) -> u32 {
     line as u32 * LINE
 }
@@ -71,9 +76,8 @@ impl Machine {
             return Err(Fault::new(Hazard::Unmapped, format!("store to read-only address {address:#010x}")));
         }
         region.cached = true;
-        let shared = matches!(region.kind, Kind::Shared(_));
-        let [dma_readers, dma_writers] = region.dma;
-        if dma_writers > 0 || (access.write && dma_readers > 0) {
+        let shared = matches!(region.kind, RegionKind::Shared(_));
+        if region.dma_may_race(access.write) {
             self.check_transfers(who, Area::flat(address, len), access.write, "the core")?;
         }
         let mut stall = 0;
@@ -88,13 +92,13 @@ impl Machine {
             if shared && self.processes.len() > 1 {
                 self.check_peers(who, line, access)?;
             }
-            stall += self.bring(Who { now: who.now + stall, ..who }, line, shared, access);
+            stall += self.update_caches(Who { now: who.now + stall, ..who }, line, shared, access);
         }
         Ok((self.processes[who.process].space.host(address), stall))
     }
 
     /// Updates the caches for an access to one line, and gives the stall.
-    fn bring(&mut self, who: Who, line: usize, shared: bool, access: Access) -> u64 {
+    fn update_caches(&mut self, who: Who, line: usize, shared: bool, access: Access) -> u64 {
         let path_free = &mut self.npus[self.processes[who.process].npu].miss_path_free;
         let cache = &mut self.processes[who.process].cache;
         let timing = &self.timing;
@@ -145,14 +149,14 @@ impl Machine {
     fn check_stale(&mut self, who: Who, line: usize, bytes: u128, access: Access) -> Result<(), Fault> {
         let cache = &mut self.processes[who.process].cache;
         let (changed, by) = cache.changed[&line];
-        let recent = (who.now as u32).wrapping_sub(cache.since[line]) as i32 <= HANDSHAKE_CYCLES;
+        let recent = age(cache.since[line], who.now) <= HANDSHAKE_CYCLES;
         let handshake = cache.state[line] & BY_PEER != 0 && access == Access::SCALAR_LOAD && recent;
         // A load is harmless if it misses the changed bytes.
         if !access.write && (changed & bytes == 0 || handshake) {
             return Ok(());
         }
         // A store is harmless if it covers them all. Any other would write old bytes back with its line.
-        cache.freshen(line);
+        cache.clear_stale(line);
         if access.write && changed & !bytes == 0 {
             return Ok(());
         }
@@ -166,7 +170,7 @@ impl Machine {
     fn peer_lines(&self, process: usize, line: usize) -> Vec<(usize, usize)> {
         let address = address_of(line);
         let Some(region) = self.processes[process].space.region(address, 1) else { return Vec::new() };
-        let Kind::Shared(fd) = region.kind else { return Vec::new() };
+        let RegionKind::Shared(fd) = region.kind else { return Vec::new() };
         let others = self.processes.iter().filter(|&(other, _)| other != process);
         let theirs = others.filter_map(|(other, peer)| Some((other, peer.space.shared(fd).filter(|r| r.cached)?.base)));
         theirs.map(|(other, base)| (other, ((base + (address - region.base)) / LINE) as usize)).collect()
@@ -176,8 +180,7 @@ impl Machine {
     fn check_peers(&mut self, who: Who, line: usize, access: Access) -> Result<(), Fault> {
         for (peer, theirs) in self.peer_lines(who.process, line) {
             let cache = &mut self.processes[peer].cache;
-            let age = (who.now as u32).wrapping_sub(cache.since[theirs]) as i32;
-            let handshake = access == Access::SCALAR_LOAD && age <= HANDSHAKE_CYCLES;
+            let handshake = access == Access::SCALAR_LOAD && age(cache.since[theirs], who.now) <= HANDSHAKE_CYCLES;
             if cache.state[theirs] & DIRTY != 0 && !handshake {
                 let hazard = if access.write { Hazard::SharedLine } else { Hazard::MissingFlush };
                 self.hazard(who, hazard, |machine| {
@@ -185,7 +188,7 @@ impl Machine {
                     format!("{} line {:#010x}, which another session {writer}", access.verb(), address_of(line))
                 })?;
             } else if access.write {
-                cache.spoil(theirs, u128::MAX, "another session", BY_PEER);
+                cache.mark_stale(theirs, u128::MAX, "another session", BY_PEER);
             }
         }
         Ok(())
@@ -205,13 +208,13 @@ impl Machine {
         let process = &mut self.processes[who.process];
         let timing = &self.timing;
         let free = &mut self.npus[process.npu].prefetch_free;
-        // A new request replaces what is left of a long one.
+        // A new request replaces what is left of a long one: it waits behind an eighth of L2 at most.
         *free = (*free).clamp(who.now, who.now + timing.prefetch_line * timing.l2_lines as u64 / 8);
         for line in area.line_runs().flatten().take(timing.l2_lines) {
             let Some(region) = process.space.region_mut(address_of(line), 1) else { break };
             if process.cache.state[line] & IN_L2 == 0 {
                 region.cached = true;
-                process.cache.fill_l2(line, matches!(region.kind, Kind::Shared(_)));
+                process.cache.fill_l2(line, matches!(region.kind, RegionKind::Shared(_)));
                 process.cache.state[line] |= COMING;
                 *free += timing.prefetch_line;
                 process.cache.since[line] = (*free + timing.scalar_miss) as u32;
@@ -238,7 +241,7 @@ impl Machine {
         *state &= !DIRTY;
         if was & (DIRTY | SHARED) == DIRTY | SHARED && self.processes.len() > 1 {
             for (peer, theirs) in self.peer_lines(process, line) {
-                self.processes[peer].cache.spoil(theirs, u128::MAX, "another session", BY_PEER);
+                self.processes[peer].cache.mark_stale(theirs, u128::MAX, "another session", BY_PEER);
             }
         }
         if was & (DIRTY | IN_L2) == DIRTY | IN_L2 { self.timing.write_back } else { 0 }
@@ -290,16 +293,17 @@ impl Machine {
         let Some(region) = self.processes[process].space.region(area.address, 1) else { return Vec::new() };
         let same = self.processes.iter().filter_map(|(other, holder)| match region.kind {
             _ if other == process => Some((other, region)),
-            Kind::Shared(fd) => Some((other, holder.space.shared(fd)?)),
+            RegionKind::Shared(fd) => Some((other, holder.space.shared(fd)?)),
             _ => None,
         });
         let moved = |base: u32| Area { address: base + (area.address - region.base), ..area };
         same.filter(|(_, theirs)| theirs.cached).map(|(other, theirs)| (other, moved(theirs.base))).collect()
     }
 
-    /// Checks one DDR side of a new transfer against the caches, and sends accesses to it down the careful path.
+    /// Checks one DDR side of a new transfer against the caches, and sends accesses to it down the slow path.
     pub fn before_transfer(&mut self, who: Who, area: Area, write: bool, bypass: bool) -> Result<(), Fault> {
         for (holder, theirs) in self.holders(who.process, area) {
+            // Find a dirty line, and slow down every line that the core could now misuse.
             let mut dirty = None;
             let states = &mut self.processes[holder].cache.state;
             for line in theirs.line_runs().flatten() {
@@ -307,11 +311,13 @@ impl Machine {
                 if state & DIRTY != 0 {
                     dirty = dirty.or(Some(line));
                 }
-                // No access to a line that is out of both caches is plain.
+                // No access to a line that is out of both caches takes the fast path.
                 if state & DIRTY != 0 || (write && state & VALID != 0) {
                     states[line] &= !(IN_L1 | IN_L2);
                 }
             }
+
+            // Only a transfer that goes through the session's own cache sees what is dirty there.
             if let Some(line) = dirty.filter(|_| bypass || holder != who.process) {
                 self.hazard(who, Hazard::MissingFlush, |machine| {
                     let verb = if write { "writes" } else { "reads" };
@@ -334,7 +340,7 @@ impl Machine {
                 let cache = &mut self.processes[holder].cache;
                 for row in (0..theirs.rows).map(|n| theirs.row(n)) {
                     for line in lines_of(row, theirs.width) {
-                        cache.spoil(line, byte_mask(line, row, theirs.width), "DMA", 0);
+                        cache.mark_stale(line, byte_mask(line, row, theirs.width), "DMA", 0);
                     }
                 }
             }
@@ -355,14 +361,14 @@ impl Machine {
     }
 
     /// Remembers the cached shared lines, before the host gets control and may write to them.
-    pub fn leave_to_host(&mut self) {
+    pub fn snapshot_for_host(&mut self) {
         for (_, process) in self.processes.iter_mut().filter(|_| self.config.checks) {
             let copy = |line| Some((line, process.space.peek(address_of(line))?));
             process.cache.seen = process.cache.resident_shared().into_iter().filter_map(copy).collect();
         }
     }
 
-    /// Marks what the host changed since [`Machine::leave_to_host`], and lets the loops that may wait for it look again.
+    /// Marks what the host changed since [`Machine::snapshot_for_host`], and lets the loops that may wait for it look again.
     /// A mere timeout of the host must disturb nothing, or counts would depend on wall time.
     pub fn find_host_writes(&mut self) {
         let watched = self.threads.iter().any(|(_, thread)| thread.state == State::Ready && thread.spin.watches_memory);
@@ -371,7 +377,7 @@ impl Machine {
             for (line, was) in std::mem::take(&mut process.cache.seen) {
                 if let Some(is) = process.space.peek(address_of(line)).filter(|is| *is != was) {
                     let changed = differing_bytes(&is, &was);
-                    process.cache.spoil(line, changed, "the host", 0);
+                    process.cache.mark_stale(line, changed, "the host", 0);
                     self.activity += 1;
                 }
             }

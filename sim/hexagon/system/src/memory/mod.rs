@@ -1,17 +1,17 @@
 //! Memory: host storage, address spaces, the cache model and VTCM.
 
+mod allocator;
 mod block;
 mod cache;
 mod coherence;
-mod ranges;
 mod space;
 mod vtcm;
 
+pub(crate) use allocator::Allocator;
 pub(crate) use block::{Block, Zeroed};
 pub(crate) use cache::{Cache, line};
 pub(crate) use coherence::{Access, Maintenance};
-pub(crate) use ranges::Ranges;
-pub(crate) use space::{GRANULE, Kind, Space};
+pub(crate) use space::{GRANULE, RegionKind, Space};
 pub(crate) use vtcm::{VTCM_BASE, Vtcm, mark};
 
 /// Bytes in a cache line, and in a vector.

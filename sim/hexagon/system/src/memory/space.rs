@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Block, Ranges, Zeroed};
+use super::{Allocator, Block, Zeroed};
 
 /// Blocks are placed on multiples of this, with one unmapped granule after each.
 pub(crate) const GRANULE: u32 = 1 << 16;
@@ -16,7 +16,7 @@ const GRANULES: usize = (u32::MAX / GRANULE) as usize + 1;
 
 /// What a region holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Kind {
+pub(crate) enum RegionKind {
     Code,
     Private,
     /// The `rpcmem` buffer with that descriptor.
@@ -27,20 +27,30 @@ pub(crate) enum Kind {
 pub(crate) struct Region {
     pub base: u32,
     pub len: u32,
-    pub kind: Kind,
+    pub kind: RegionKind,
     pub writable: bool,
     /// Whether any line may be cached. DMA skips its per-line checks where none is.
     pub cached: bool,
     /// Transfers in flight that read it, and that write it.
     pub dma: [u32; 2],
+    /// Keeps the pages alive, which are reached through [`Space::host`].
     _storage: Arc<Block>,
 }
 
+impl Region {
+    /// Whether a transfer in flight may race with an access here. Two reads never race.
+    pub fn dma_may_race(&self, write: bool) -> bool {
+        let [readers, writers] = self.dma;
+        writers > 0 || (write && readers > 0)
+    }
+}
+
+/// What is mapped where.
 pub(crate) struct Space {
     /// Sorted by base.
     regions: Vec<Region>,
-    private: Ranges,
-    shared: Ranges,
+    private: Allocator,
+    shared: Allocator,
     /// For each granule, what to add to a DSP address to get the host's.
     offsets: Zeroed<usize>,
 }
@@ -49,22 +59,22 @@ impl Space {
     pub fn new() -> Option<Space> {
         Some(Space {
             regions: Vec::new(),
-            private: Ranges::new(PRIVATE_START, SHARED_START),
-            shared: Ranges::new(SHARED_START, SHARED_END),
+            private: Allocator::new(PRIVATE_START, SHARED_START),
+            shared: Allocator::new(SHARED_START, SHARED_END),
             offsets: Zeroed::new(GRANULES)?,
         })
     }
 
     /// Maps a block, and gives its address. Its first `code` bytes are executable and read-only.
-    pub fn map(&mut self, block: Arc<Block>, kind: Kind, code: u32) -> Option<u32> {
+    pub fn map(&mut self, block: Arc<Block>, kind: RegionKind, code: u32) -> Option<u32> {
         let len = u32::try_from(block.len()).ok()?;
-        let ranges = if matches!(kind, Kind::Shared(_)) { &mut self.shared } else { &mut self.private };
+        let ranges = if matches!(kind, RegionKind::Shared(_)) { &mut self.shared } else { &mut self.private };
         let base = ranges.take(len.checked_add(GRANULE)?, GRANULE)?;
         let granules = (base / GRANULE) as usize..(base + len).div_ceil(GRANULE) as usize;
         self.offsets[granules].fill(block.start().expose_provenance().wrapping_sub(base as usize));
-        for (base, len, kind) in [(base, code, Kind::Code), (base + code, len - code, kind)] {
+        for (base, len, kind) in [(base, code, RegionKind::Code), (base + code, len - code, kind)] {
             if len > 0 {
-                let writable = kind != Kind::Code;
+                let writable = kind != RegionKind::Code;
                 let region = Region { base, len, kind, writable, cached: false, dma: [0; 2], _storage: block.clone() };
                 self.regions.insert(self.regions.partition_point(|other| other.base < base), region);
             }
@@ -75,7 +85,7 @@ impl Space {
     /// Unmaps the block at `base`, and gives the addresses that it held.
     pub fn unmap(&mut self, base: u32) -> std::ops::Range<u32> {
         let ranges = if base >= SHARED_START { &mut self.shared } else { &mut self.private };
-        let held = base..base + ranges.give_back(base).unwrap_or(0);
+        let held = base..base + ranges.free(base).unwrap_or(0);
         self.regions.retain(|region| !held.contains(&region.base));
         held
     }
@@ -102,7 +112,7 @@ impl Space {
 
     /// Where that buffer is mapped.
     pub fn shared(&self, fd: i32) -> Option<&Region> {
-        self.regions.iter().find(|region| region.kind == Kind::Shared(fd))
+        self.regions.iter().find(|region| region.kind == RegionKind::Shared(fd))
     }
 
     pub fn shared_bytes(&self) -> u64 {

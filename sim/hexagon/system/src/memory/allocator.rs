@@ -2,16 +2,16 @@
 
 use std::collections::BTreeMap;
 
-pub(crate) struct Ranges {
+pub(crate) struct Allocator {
     start: u32,
     end: u32,
     /// The length of each range that is taken, by its start.
     taken: BTreeMap<u32, u32>,
 }
 
-impl Ranges {
-    pub fn new(start: u32, end: u32) -> Ranges {
-        Ranges { start, end, taken: BTreeMap::new() }
+impl Allocator {
+    pub fn new(start: u32, end: u32) -> Allocator {
+        Allocator { start, end, taken: BTreeMap::new() }
     }
 
     /// Takes the lowest free range of `len` bytes at a multiple of `align`, and gives its start.
@@ -33,7 +33,7 @@ impl Ranges {
     }
 
     /// Frees the range that starts at `start`, and gives its length.
-    pub fn give_back(&mut self, start: u32) -> Option<u32> {
+    pub fn free(&mut self, start: u32) -> Option<u32> {
         self.taken.remove(&start)
     }
 }
