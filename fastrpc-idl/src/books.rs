@@ -1,4 +1,4 @@
-//! The code books of the i-quants, and how tiles hold base-3 digits.
+//! The code books of the i-quants.
 //!
 //! An i-quant's block has an index into a *book* for each eight columns, or for each four in IQ3. An entry has a *level* for each
 //! of those columns, the first in its lowest bits. The entries of a book ascend.
@@ -6,49 +6,13 @@
 //! The books are part of the GGUF formats. They were converted from the grids in ggml 1.1.1's
 //! `src/ggml-common.h`: copyright (c) 2023-2026 The ggml authors, under the MIT licence.
 
-/// Base-3 digits in a byte.
+pub mod shelved;
+pub mod short_iq1;
+
+/// Base-3 digits, or *trits*, in a byte.
 pub const TRITS_IN_BYTE: usize = 5;
 /// Vectors that hold 256 of them for each row of a tile.
 pub const TRIT_VECTORS: usize = 13;
-
-/// Entries in a *shelf* of [`IQ2_XS_SHELVED`].
-pub const SHELF: usize = 8;
-
-/// [`IQ2_XS`] in an order that leaves each shelf with at most two different high bytes: those of its first entry and its last. Tiles
-/// have an index into this, and a bit for which of the two it is. The table of high bytes is then a quarter as long.
-pub static IQ2_XS_SHELVED: [u16; 512] = {
-    // For each high byte, how many entries have no place yet, and the index after the last of them.
-    let (mut counts, mut ends, mut index) = ([0; 256], [0; 256], 0);
-    while index < IQ2_XS.len() {
-        let high = (IQ2_XS[index] >> 8) as usize;
-        index += 1;
-        counts[high] += 1;
-        ends[high] = index;
-    }
-    // A shelf starts with the rarest. It is filled up by one that fits exactly, or else by the commonest.
-    let (mut shelved, mut place) = ([0; 512], 0);
-    while place < shelved.len() {
-        let room = SHELF - place % SHELF;
-        let (mut chosen, mut high) = (0, 0);
-        while high < counts.len() {
-            let (count, best) = (counts[high], counts[chosen]);
-            let is_better = if room == SHELF { count < best } else { best != room && (count == room || count > best) };
-            if count > 0 && (best == 0 || is_better) {
-                chosen = high;
-            }
-            high += 1;
-        }
-        assert!(room == SHELF || counts[chosen] >= room, "a shelf needs a third high byte");
-        let end = place + if counts[chosen] < room { counts[chosen] } else { room };
-        while place < end {
-            counts[chosen] -= 1;
-            ends[chosen] -= 1;
-            shelved[place] = IQ2_XS[ends[chosen]];
-            place += 1;
-        }
-    }
-    shelved
-};
 
 /// Of IQ1_S and IQ1_M. Eight levels of two bits stand for −1, 0 and 1.
 pub static IQ1: [u16; 2048] = [

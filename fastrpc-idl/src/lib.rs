@@ -25,12 +25,11 @@ pub mod trace;
 pub mod walk;
 
 pub use chip::{Chip, Costs};
-pub use data_type::DataType;
+pub use data_type::{DataType, TileFormat};
 pub use fastdiv::FastDiv;
-pub use tile::TileFormat;
 
 /// Raised whenever a layout or a meaning in this crate changes.
-pub const PROTOCOL_VERSION: u32 = 12;
+pub const PROTOCOL_VERSION: u32 = 13;
 
 /// Bytes in an HVX vector, and in the cache lines that two writers must not share.
 pub const VECTOR_BYTES: usize = 128;

@@ -314,7 +314,6 @@ fn halves(size: usize, multiple: usize) -> impl Iterator<Item = usize> {
 
 /// Packets for 32 × 32 weights: to bring them into the engine's form, and for each row on HVX.
 fn tile_packets((engine, fine): (Engine, u32), data_type: DataType) -> (f32, f32) {
-    use TileFormat::*;
     /// To split fp16 into two bytes.
     const SPLIT: f32 = 60.0;
     /// To rotate the weights, and now and then to do a stripe again.
@@ -324,30 +323,7 @@ fn tile_packets((engine, fine): (Engine, u32), data_type: DataType) -> (f32, f32
         None if data_type == DataType::BF16 => [120, 0, 0, 70],
         None if data_type == DataType::F8_E4M3 => [116, 0, 60, 105],
         None => [56, 0, 0, 105],
-        Some(Q1_0) => [27, 24, 1, 7],
-        Some(Q2_0) => [31, 26, 2, 7],
-        Some(Q4_0) => [32, 31, 4, 6],
-        Some(IQ4_NL) => [32, 31, 10, 5],
-        Some(MXFP4) => [34, 36, 10, 9],
-        Some(IQ4_XS) => [32, 32, 6, 5],
-        Some(Q2_K) => [73, 68, 8, 10],
-        Some(Q3_K) => [37, 40, 5, 8],
-        Some(Q3_K_WIDE) => [36, 37, 5, 10],
-        Some(Q4_1 | Q4_K) => [65, 44, 2, 10],
-        Some(Q5_0) => [49, 36, 8, 6],
-        Some(Q5_1) => [80, 50, 6, 13],
-        Some(Q5_K) => [84, 50, 7, 10],
-        Some(Q6_K) => [54, 42, 4, 12],
-        Some(Q6_K_WIDE) => [52, 41, 3, 14],
-        Some(Q8_0) => [47, 30, 2, 11],
-        Some(NVFP4) => [34, 32, 2, 10],
-        Some(TQ1_0) => [32, 26, 5, 10],
-        Some(IQ1_S) => [36, 33, 7, 12],
-        Some(IQ1_M | IQ2_S) => [42, 42, 9, 15],
-        Some(IQ2_XXS) => [42, 42, 13, 14],
-        Some(IQ2_XS) => [56, 55, 13, 22],
-        Some(IQ3_XXS) => [47, 47, 20, 21],
-        Some(IQ3_S) => [59, 57, 19, 26],
+        Some(tiles) => tiles.packets(),
     };
     match engine {
         Engine::HmxFloat => (expand as f32, 0.0),

@@ -1,9 +1,11 @@
 //! Stores quantised weights in the tiles that the DSP reads, and gives the original bytes back.
+//!
+//! This file lays out a tensor's stripes. Within a stripe, the type's `recipe` from `formats` says where each bit goes.
 
-mod coded;
 mod formats;
 mod planes;
 mod recipe;
+mod section;
 
 use crate::{DataType, Error, Tensor};
 use fastrpc_idl::TileFormat;
@@ -14,11 +16,14 @@ use std::ops::Range;
 
 const ROWS: usize = TileFormat::ROWS;
 
-/// Stripes per parallel task, at least: enough to outweigh handing them to another thread.
+/// The fewest bytes of tiles in a parallel task: enough to outweigh handing them to another thread.
 const TASK_BYTES: usize = 128 << 10;
 
 /// The most weights for which wide tiles beat compact ones that must be padded. Both take about as long for twice as many.
 const MAX_WIDE_WEIGHTS: usize = 1 << 20;
+
+/// Padding one row to a stripe, with its kept scales, grows it less than this many times.
+const MAX_GROWTH: usize = 2 * ROWS;
 
 impl Tensor {
     /// The same weights, with the type whose tiles multiply fastest. Use the result both to tile them and to plan.
@@ -55,11 +60,14 @@ pub struct Tiling {
 #[derive(Clone, Copy)]
 pub(crate) struct Placement {
     pub offset: usize,
+    /// Bytes from `offset` to its end.
     pub extent: usize,
+    /// Bytes from one row to the next, or from one stripe if it is tiled; and those of its two outer dimensions.
     pub strides: [usize; 3],
 }
 
 impl Placement {
+    /// That of a tensor which is not tiled.
     pub fn flat(offset: usize, tensor: &Tensor) -> Self {
         let [_, strides @ ..] = tensor.strides;
         Self { offset, extent: tensor.extent(), strides }
@@ -69,14 +77,13 @@ impl Placement {
 impl Tiling {
     /// The tiling of `tensor`, or `None` if it is not quantised, not contiguous, empty or beyond addressing.
     pub fn of(tensor: &Tensor) -> Option<Self> {
-        let Tensor { data_type, shape: [columns, rows, a, b], .. } = *tensor;
+        let Tensor { data_type, shape: [columns, rows, inner, outer], .. } = *tensor;
         let packed = Tensor::contiguous(data_type, tensor.shape);
         let usable = data_type.tiles().is_some()
             && columns.is_multiple_of(data_type.block_columns())
             && (0..4).all(|dimension| tensor.steps_by(dimension, packed.strides[dimension]))
-            // Padding one row to a stripe, with its kept scales, grows it less than 64 times.
-            && (1..usize::MAX / 64).contains(&packed.extent());
-        usable.then(|| Self { data_type, columns, rows, matrices: a * b })
+            && (1..usize::MAX / MAX_GROWTH).contains(&packed.extent());
+        usable.then(|| Self { data_type, columns, rows, matrices: inner * outer })
     }
 
     /// Bytes of storage that it needs.
@@ -93,17 +100,19 @@ impl Tiling {
     /// Stores `data` as the tensor's original bytes from `offset` on. Pieces may have any size and order.
     pub fn write(&self, storage: &mut [u8], offset: usize, data: &[u8]) -> Result<(), Error> {
         let stripes = self.stripes_of(storage.len(), offset, data.len())?;
-        let (recipe, row_bytes) = (self.recipe(), self.row_bytes());
+        let recipe = self.recipe();
+        let row_bytes = self.row_bytes();
         self.for_stripes(storage, stripes, |stripe, tiles, kept| {
-            let (span, part) = self.overlap(stripe, offset, data.len());
-            let piece = &data[part.start - offset..part.end - offset];
-            if part == span {
-                return recipe.pack(&piece.chunks(row_bytes).collect::<Vec<_>>(), tiles, kept);
+            let (span, covered) = self.overlap(stripe, offset, data.len());
+            let piece = &data[covered.start - offset..covered.end - offset];
+            if covered == span {
+                return recipe.pack(&Vec::from_iter(piece.chunks(row_bytes)), tiles, kept);
             }
+            // Only whole stripes can be packed, so the rest of this one is read back first.
             let mut whole = vec![0; span.len()];
             recipe.unpack(tiles, kept, &mut whole, row_bytes);
-            whole[part.start - span.start..][..piece.len()].copy_from_slice(piece);
-            recipe.pack(&whole.chunks(row_bytes).collect::<Vec<_>>(), tiles, kept)
+            whole[covered.start - span.start..][..piece.len()].copy_from_slice(piece);
+            recipe.pack(&Vec::from_iter(whole.chunks(row_bytes)), tiles, kept)
         });
         Ok(())
     }
@@ -113,22 +122,25 @@ impl Tiling {
         let len = data.len();
         let recipe = self.recipe();
         let row_bytes = self.row_bytes();
-        let pieces: Vec<_> = (self.stripes_of(storage.len(), offset, len)?)
-            .map(|stripe| {
-                let (span, part) = self.overlap(stripe, offset, len);
-                (stripe, data.split_off_mut(..part.len()).expect("the parts add up to the whole"), span, part)
-            })
-            .collect();
+
+        // Give each stripe its piece of `data`, so that they can be filled in parallel.
+        let mut pieces = Vec::new();
+        for stripe in self.stripes_of(storage.len(), offset, len)? {
+            let (_, covered) = self.overlap(stripe, offset, len);
+            pieces.push((stripe, data.split_off_mut(..covered.len()).expect("the pieces add up to the whole")));
+        }
+
         let (tiles, kept) = storage.split_at(self.stripes() * self.stripe_bytes());
-        pieces.into_par_iter().with_min_len(self.task_stripes()).for_each(|(stripe, piece, span, part)| {
+        pieces.into_par_iter().with_min_len(self.task_stripes()).for_each(|(stripe, piece)| {
             let tiles = &tiles[stripe * self.stripe_bytes()..];
             let kept = &kept[stripe * self.kept_bytes()..];
-            if part == span {
+            let (span, covered) = self.overlap(stripe, offset, len);
+            if covered == span {
                 return recipe.unpack(tiles, kept, piece, row_bytes);
             }
             let mut whole = vec![0; span.len()];
             recipe.unpack(tiles, kept, &mut whole, row_bytes);
-            piece.copy_from_slice(&whole[part.start - span.start..][..part.len()]);
+            piece.copy_from_slice(&whole[covered.start - span.start..][..covered.len()]);
         });
         Ok(())
     }
@@ -152,25 +164,32 @@ impl Tiling {
     /// storage at `offset`.
     pub(crate) fn place(&self, offset: usize, view: &Tensor, view_offset: usize) -> Option<Placement> {
         let row_bytes = self.row_bytes();
-        let matrix_bytes = self.rows * self.row_bytes();
-        let first_matrix = view_offset / matrix_bytes;
-        let within = view_offset % matrix_bytes;
-        let whole_stripes = view.shape[0] == self.columns
-            && view.steps_by(1, row_bytes)
-            && within.is_multiple_of(ROWS * row_bytes)
-            && within / row_bytes + view.shape[1] <= self.rows
-            && (2..4).all(|outer| view.shape[outer] == 1 || view.strides[outer].is_multiple_of(matrix_bytes));
-        let stripe = self.stripe_bytes();
-        let matrix = self.rows.div_ceil(ROWS) * stripe;
-        let outer = |dimension: usize| match view.shape[dimension] {
+        let matrix_bytes = self.rows * row_bytes;
+        let offset_in_matrix = view_offset % matrix_bytes;
+        let first_row = offset_in_matrix / row_bytes;
+
+        // It must have whole rows that start with a stripe and stay in their matrix, and step by whole matrices beyond those.
+        let has_whole_rows = view.shape[0] == self.columns && view.steps_by(1, row_bytes);
+        let starts_stripe = offset_in_matrix.is_multiple_of(ROWS * row_bytes);
+        let steps_by_matrices =
+            |outer: usize| view.shape[outer] == 1 || view.strides[outer].is_multiple_of(matrix_bytes);
+        if !(has_whole_rows && starts_stripe && first_row + view.shape[1] <= self.rows && (2..4).all(steps_by_matrices))
+        {
+            return None;
+        }
+
+        // Count the same stripes and matrices in the storage.
+        let stripe_bytes = self.stripe_bytes();
+        let tiled_matrix_bytes = self.rows.div_ceil(ROWS) * stripe_bytes;
+        let stride = |outer: usize| match view.shape[outer] {
             1 => 0,
-            _ => view.strides[dimension] / matrix_bytes * matrix,
+            _ => view.strides[outer] / matrix_bytes * tiled_matrix_bytes,
         };
-        whole_stripes.then(|| Placement {
-            offset: offset + first_matrix * matrix + within / (ROWS * row_bytes) * stripe,
-            extent: view.shape[1].div_ceil(ROWS) * stripe
-                + (2..4).map(|d| (view.shape[d] - 1) * outer(d)).sum::<usize>(),
-            strides: [stripe, outer(2), outer(3)],
+        let last_matrix: usize = (2..4).map(|outer| (view.shape[outer] - 1) * stride(outer)).sum();
+        Some(Placement {
+            offset: offset + view_offset / matrix_bytes * tiled_matrix_bytes + first_row / ROWS * stripe_bytes,
+            extent: last_matrix + view.shape[1].div_ceil(ROWS) * stripe_bytes,
+            strides: [stripe_bytes, stride(2), stride(3)],
         })
     }
 
@@ -186,6 +205,7 @@ impl Tiling {
         let (tiles, kept) = storage.split_at_mut(self.stripes() * self.stripe_bytes());
         let mut kept = &mut kept[stripes.start * self.kept_bytes()..];
         let tiles = tiles[stripes.start * self.stripe_bytes()..].chunks_mut(self.stripe_bytes());
+        // Most types keep no bytes, and `chunks_mut` takes no size of 0.
         let parts: Vec<_> = (stripes.zip(tiles))
             .map(|(stripe, tiles)| {
                 (stripe, tiles, kept.split_off_mut(..self.kept_bytes()).expect("the size was checked"))
@@ -200,7 +220,8 @@ impl Tiling {
 
     /// The stripes that `len` original bytes at `offset` touch, once the range and the storage are checked.
     fn stripes_of(&self, storage: usize, offset: usize, len: usize) -> Result<Range<usize>, Error> {
-        let (needed, flat) = (self.bytes(), self.flat_bytes());
+        let needed = self.bytes();
+        let flat = self.flat_bytes();
         if storage < needed {
             return Err(Error::Invalid(format!("the tiles need {needed} bytes of storage, not {storage}")));
         }
@@ -209,7 +230,8 @@ impl Tiling {
         }
         let stripe_at = |byte: usize| {
             let row = byte / self.row_bytes();
-            row / self.rows * self.rows.div_ceil(ROWS) + row % self.rows / ROWS
+            let matrix = row / self.rows;
+            matrix * self.rows.div_ceil(ROWS) + row % self.rows / ROWS
         };
         Ok(if len == 0 { 0..0 } else { stripe_at(offset)..stripe_at(offset + len - 1) + 1 })
     }
@@ -232,6 +254,7 @@ impl Tiling {
         formats::recipe(self.data_type)
     }
 
+    /// Blocks in a row.
     fn blocks(&self) -> usize {
         self.columns / self.data_type.block_columns()
     }
@@ -240,6 +263,7 @@ impl Tiling {
         self.blocks() * self.data_type.block_bytes()
     }
 
+    /// The original bytes.
     fn flat_bytes(&self) -> usize {
         self.matrices * self.rows * self.row_bytes()
     }
@@ -257,6 +281,7 @@ impl Tiling {
         self.blocks() * self.recipe().kept_bytes()
     }
 
+    /// The fewest stripes in a parallel task.
     fn task_stripes(&self) -> usize {
         TASK_BYTES.div_ceil(self.stripe_bytes())
     }

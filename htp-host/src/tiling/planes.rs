@@ -1,5 +1,6 @@
 //! Planes: the same byte of each of a stripe's 32 rows. Working on planes moves all the rows at once.
 
+use super::ROWS;
 use bytemuck::{cast, cast_ref};
 use std::array::from_fn;
 use wide::{u8x16, u64x2};
@@ -11,6 +12,9 @@ pub(super) const EMPTY: Plane = [u64x2::ZERO; 2];
 
 const _: () = assert!(cfg!(target_endian = "little"), "the DSP shares memory with a little-endian CPU");
 
+/// The side of the squares of bytes that are transposed: a CPU's vector, and half a plane.
+pub(super) const SIDE: usize = 16;
+
 /// The most bytes of a row that are turned into planes at once. They then stay in the first-level cache.
 pub(super) const SPAN: usize = 512;
 
@@ -19,9 +23,10 @@ pub(super) const SPAN: usize = 512;
 fn shuffle<const N: usize>(vectors: [u8x16; N]) -> [u8x16; N] {
     let mut shuffled = vectors;
     for index in 0..N / 2 {
-        let a = vectors[index];
-        let b = vectors[index + N / 2];
-        (shuffled[2 * index], shuffled[2 * index + 1]) = (a.interleave_low(b), a.interleave_high(b));
+        let first = vectors[index];
+        let second = vectors[index + N / 2];
+        shuffled[2 * index] = first.interleave_low(second);
+        shuffled[2 * index + 1] = first.interleave_high(second);
     }
     shuffled
 }
@@ -31,7 +36,7 @@ fn shuffle<const N: usize>(vectors: [u8x16; N]) -> [u8x16; N] {
 /// A byte's place has four bits for its vector and four for its lane. Each shuffle rotates those eight by one, so four
 /// shuffles swap the two.
 #[inline(always)]
-fn transpose(square: [u8x16; 16]) -> [u8x16; 16] {
+fn transpose(square: [u8x16; SIDE]) -> [u8x16; SIDE] {
     shuffle(shuffle(shuffle(shuffle(square))))
 }
 
@@ -40,29 +45,29 @@ fn transpose(square: [u8x16; 16]) -> [u8x16; 16] {
 fn piece(row: &[u8], at: usize) -> u8x16 {
     #[cold]
     fn short(rest: &[u8]) -> u8x16 {
-        cast(from_fn::<u8, 16, _>(|index| rest.get(index).copied().unwrap_or(0)))
+        cast(from_fn::<u8, SIDE, _>(|index| rest.get(index).copied().unwrap_or(0)))
     }
-    row.get(at..at + 16).map_or_else(|| short(row.get(at..).unwrap_or(&[])), bytemuck::pod_read_unaligned)
+    row.get(at..at + SIDE).map_or_else(|| short(row.get(at..).unwrap_or(&[])), bytemuck::pod_read_unaligned)
 }
 
 /// Sets `planes` to the bytes of `rows` from `start` on. Absent rows count as zeros.
-pub(super) fn split(rows: &[&[u8]], start: usize, planes: &mut [[Plane; 16]]) {
+pub(super) fn split(rows: &[&[u8]], start: usize, planes: &mut [[Plane; SIDE]]) {
     for half in 0..2 {
-        let rows: [&[u8]; 16] = from_fn(|row| rows.get(16 * half + row).copied().unwrap_or(&[]));
+        let rows: [&[u8]; SIDE] = from_fn(|row| rows.get(SIDE * half + row).copied().unwrap_or(&[]));
         for (index, planes) in planes.iter_mut().enumerate() {
-            let mut square = [u8x16::ZERO; 16];
-            square.iter_mut().zip(rows).for_each(|(bytes, row)| *bytes = piece(row, start + 16 * index));
+            let mut square = [u8x16::ZERO; SIDE];
+            square.iter_mut().zip(rows).for_each(|(bytes, row)| *bytes = piece(row, start + SIDE * index));
             planes.iter_mut().zip(transpose(square)).for_each(|(plane, bytes)| plane[half] = cast(bytes));
         }
     }
 }
 
 /// The inverse of [`split`]: fills each of `rows` from the start of `planes`.
-pub(super) fn join(planes: &[[Plane; 16]], rows: &mut [&mut [u8]]) {
-    for (half, rows) in rows.chunks_mut(16).enumerate() {
+pub(super) fn join(planes: &[[Plane; SIDE]], rows: &mut [&mut [u8]]) {
+    for (half, rows) in rows.chunks_mut(SIDE).enumerate() {
         for (index, planes) in planes.iter().enumerate() {
             for (row, bytes) in rows.iter_mut().zip(transpose(planes.map(|plane| cast(plane[half])))) {
-                let rest = &mut row[16 * index..];
+                let rest = &mut row[SIDE * index..];
                 match rest.first_chunk_mut() {
                     Some(whole) => *whole = bytes.to_array(),
                     None => rest.copy_from_slice(&bytes.to_array()[..rest.len()]),
@@ -72,23 +77,24 @@ pub(super) fn join(planes: &[[Plane; 16]], rows: &mut [&mut [u8]]) {
     }
 }
 
-/// Turns `WAYS` planes into 32 groups of `WAYS` bytes, one for each row. `WAYS` is 1, 2 or 4.
+/// Turns `BYTES` planes into 32 groups of `BYTES` bytes, one for each row. `BYTES` is 1, 2 or 4.
 #[inline(always)]
-pub(super) fn interleave<const WAYS: usize>(planes: &[Plane]) -> [[u8; WAYS]; 32] {
-    let planes = planes.first_chunk::<WAYS>().expect("a section has its planes");
+pub(super) fn interleave<const BYTES: usize>(planes: &[Plane]) -> [[u8; BYTES]; ROWS] {
+    let planes = planes.first_chunk::<BYTES>().expect("a section has its planes");
+    // A byte's place is its plane and then its row. Each shuffle moves one bit of the plane below those of the row.
     let half = |half: usize| {
-        (0..WAYS.ilog2()).fold(from_fn::<u8x16, WAYS, _>(|way| cast(planes[way][half])), |v, _| shuffle(v))
+        (0..BYTES.ilog2()).fold(from_fn::<u8x16, BYTES, _>(|byte| cast(planes[byte][half])), |bytes, _| shuffle(bytes))
     };
     cast([half(0), half(1)])
 }
 
 /// The inverse of [`interleave`].
 #[inline(always)]
-pub(super) fn separate<const WAYS: usize>(groups: &[[u8; WAYS]; 32], planes: &mut [Plane]) {
+pub(super) fn separate<const BYTES: usize>(groups: &[[u8; BYTES]; ROWS], planes: &mut [Plane]) {
     // Each shuffle rotates the bits of a byte's place by one. Four more, for the 16 rows, complete the turn.
-    let halves = cast_ref::<_, [[[u8; 16]; WAYS]; 2]>(groups)
+    let halves = cast_ref::<_, [[[u8; SIDE]; BYTES]; 2]>(groups)
         .map(|half| shuffle(shuffle(shuffle(shuffle(half.map(u8x16::from_array))))));
-    for (way, plane) in planes[..WAYS].iter_mut().enumerate() {
-        *plane = halves.map(|half| cast(half[way]));
+    for (byte, plane) in planes[..BYTES].iter_mut().enumerate() {
+        *plane = halves.map(|half| cast(half[byte]));
     }
 }

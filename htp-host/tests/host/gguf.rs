@@ -1,4 +1,6 @@
 //! GGUF's block formats, decoded one value at a time and with nothing taken from the repacker.
+//!
+//! A new type needs an arm in [`level`], and one in [`places_of_halves`] unless its one fp16 starts its block.
 
 use fastrpc_idl::books;
 use half::{bf16, f16};
@@ -177,7 +179,7 @@ pub fn code(data_type: DataType, block: &[u8], c: usize) -> u8 {
         Q4_K => wide_nibble(16),
         Q5_K => wide_nibble(48) | wide_bit(16) << 4,
         Q6_K => block[c / 128 * 64 + c % 64] >> (c % 128 / 64 * 4) & 15 | crumb(128) << 4,
-        _ => panic!("{data_type} has no codes"),
+        _ => panic!("{data_type} needs an arm in `level`, in htp-host/tests/host/gguf.rs"),
     }
 }
 
@@ -231,8 +233,6 @@ pub fn tiled_value(data_type: DataType, row: &[u8], c: usize) -> f32 {
 }
 
 fn value_rounding_scales(data_type: DataType, row: &[u8], c: usize, round: impl Fn(f32) -> f32) -> f32 {
-    const IQ4: [i32; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
-    const FP4: [i32; 8] = [0, 1, 2, 3, 4, 6, 8, 12];
     let (block, c) = (&row[c / data_type.block_columns() * data_type.block_bytes()..], c % data_type.block_columns());
     match data_type {
         F32 => return f32::from_le_bytes(block[..4].try_into().unwrap()),
@@ -245,18 +245,25 @@ fn value_rounding_scales(data_type: DataType, row: &[u8], c: usize, round: impl 
     if let Some(value) = book_value(data_type, block, c) {
         return value;
     }
-    let (code, (scale, min)) = (i32::from(code(data_type, block, c)), scale_and_min(data_type, block, c));
-    let level = match data_type.in_gguf() {
-        Q1_0 => 2 * code - 1,
-        Q2_0 | TQ1_0 | TQ2_0 => code - 1,
-        Q3_K => code - 4,
-        Q4_0 => code - 8,
-        Q5_0 => code - 16,
-        Q6_K => code - 32,
-        Q8_0 => (code as i8).into(),
-        IQ4_NL | IQ4_XS => IQ4[code as usize],
-        MXFP4 | NVFP4 => FP4[code as usize % 8] * if code < 8 { 1 } else { -1 },
-        _ => code,
-    };
-    level as f32 * round(scale) + round(min)
+    let (scale, min) = scale_and_min(data_type, block, c);
+    level(data_type, block, c) as f32 * round(scale) + round(min)
+}
+
+/// The whole number that the scale of column `c` of a block multiplies.
+fn level(data_type: DataType, block: &[u8], c: usize) -> i32 {
+    const IQ4: [i32; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
+    const FP4: [i32; 8] = [0, 1, 2, 3, 4, 6, 8, 12];
+    let code = || i32::from(code(data_type, block, c));
+    match data_type.in_gguf() {
+        Q1_0 => 2 * code() - 1,
+        Q2_0 | TQ1_0 | TQ2_0 => code() - 1,
+        Q3_K => code() - 4,
+        Q4_0 => code() - 8,
+        Q5_0 => code() - 16,
+        Q6_K => code() - 32,
+        Q8_0 => (code() as i8).into(),
+        IQ4_NL | IQ4_XS => IQ4[code() as usize],
+        MXFP4 | NVFP4 => FP4[code() as usize % 8] * if code() < 8 { 1 } else { -1 },
+        _ => code(),
+    }
 }

@@ -315,8 +315,8 @@ fn on_hvx_a_row_has_the_same_bits_in_any_company() {
 #[test]
 fn on_hvx_a_stripe_has_the_same_bits_in_any_company() {
     for rig in chips().map(Rig::new) {
-        for (data_type, n) in [Q4_0, Q4_1, Q4_K, Q6_K_WIDE, Q8_0].into_iter().flat_map(|one| [(one, 1536), (one, 2590)])
-        {
+        let paired = weight_types().filter(|data_type| data_type.tiles().is_some_and(|tiles| tiles.pairs_stripes()));
+        for (data_type, n) in paired.flat_map(|one| [(one, 1536), (one, 2590)]) {
             let mut case = Case::plain(data_type, 512, n, 2);
             let (singly, _) = rig.check(&case, Engines::Hvx);
             (case.activations.shape[1], case.result.shape[1]) = (1, 1);

@@ -13,8 +13,13 @@ fn quantised_types() -> Vec<DataType> {
     weight_types().filter(|data_type| data_type.block_columns() > 1).collect()
 }
 
-/// The types with coded tiles. Rows that the DSP reads from those are checked bit for bit in `walks`.
-const CODED: [DataType; 8] = [TQ1_0, IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S];
+/// The types whose tiles this file builds from their formulas. For all types, `walks` checks the rows that the DSP reads from the
+/// tiles, bit for bit.
+#[rustfmt::skip]
+const WITH_FORMULAS: [DataType; 21] = [
+    Q1_0, Q2_0, TQ2_0, Q2_K, Q4_0, Q4_1, IQ4_NL, MXFP4, NVFP4, Q5_0, Q5_1, Q8_0, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_XS,
+    Q3_K_WIDE, Q4_K_WIDE, Q5_K_WIDE, Q6_K_WIDE,
+];
 
 /// A tile's columns and bytes.
 fn tile_size(data_type: DataType) -> (usize, usize) {
@@ -115,7 +120,7 @@ fn add_compact_row(data_type: DataType, tile: &mut [u8], r: usize, block: &[u8])
 #[test]
 fn tiles_follow_their_formulas() {
     let (columns, rows, matrices) = (1280, 45, 2);
-    for data_type in quantised_types().into_iter().filter(|data_type| !CODED.contains(data_type)) {
+    for data_type in WITH_FORMULAS {
         let tensor = Tensor::contiguous(data_type, [columns, rows, matrices, 1]);
         let (flat, tiling) = (Random(1).blocks(data_type, tensor.extent()), Tiling::of(&tensor).unwrap());
         let mut storage = vec![0xaa; tiling.bytes()];
@@ -168,13 +173,12 @@ fn a_scale_that_is_not_finite_flags_its_stripe() {
     }
 }
 
-/// IQ1_S alone is a hundredth above 1.15: its digits, factors and scale are 57.2 bytes for 50, in tiles of whole half vectors.
 #[test]
 fn tiles_take_little_more_than_their_file() {
     for data_type in quantised_types().into_iter().filter(|&data_type| data_type == data_type.in_gguf()) {
         let tensor = Tensor::contiguous(data_type, [4096, 4096, 1, 1]);
         let growth = Tiling::of(&tensor).unwrap().bytes() as f64 / tensor.extent() as f64;
-        assert!(growth <= if data_type == IQ1_S { 1.161 } else { 1.15 }, "{growth} for {data_type}");
+        assert!(growth <= 1.15, "{growth} for {data_type}");
     }
 }
 

@@ -20,23 +20,23 @@ pub struct ByteRange {
 impl ByteRange {
     /// That of a format.
     pub const fn of<F: Format>() -> Self {
-        /// With a lesser `ZERO` there are as many codes above it as below, or more.
+        if let Some(values) = F::VALUES {
+            return Self::of_values(F::ZERO, largest_magnitude(values));
+        }
+        /// From this `ZERO` on, there is one code more below it than above, as in a signed byte.
         const LEAST_LOPSIDED_ZERO: u8 = 4;
-        /// A whole gain must take the largest value this far.
-        const LEAST_FILLED: u8 = 112;
         let centre = if F::MINS { F::LARGEST_CODE.div_ceil(2) } else { F::ZERO };
-        let gain = match F::VALUES {
-            Some(values) => i8::MAX as u8 / largest_magnitude(values),
-            None if F::MINS || F::ZERO >= LEAST_LOPSIDED_ZERO => i8::MIN.unsigned_abs() / centre,
-            None => i8::MAX as u8 / F::LARGEST_CODE,
-        };
-        let fraction = match F::VALUES {
-            Some(values) if gain * largest_magnitude(values) < LEAST_FILLED => {
-                (((i8::MAX as u16) << 8) / largest_magnitude(values) as u16) as u8
-            }
-            _ => 0,
-        };
-        Self { centre, gain, fraction }
+        let is_lopsided = F::MINS || F::ZERO >= LEAST_LOPSIDED_ZERO;
+        let gain = if is_lopsided { i8::MIN.unsigned_abs() / centre } else { i8::MAX as u8 / F::LARGEST_CODE };
+        Self { centre, gain, fraction: 0 }
+    }
+
+    /// That of a format whose fields stand for values up to `largest`.
+    const fn of_values(centre: u8, largest: u8) -> Self {
+        /// A whole gain will do if it takes the largest value this far.
+        const LEAST_FILLED: u8 = 112;
+        let [gain, fraction] = (((i8::MAX as u16) << 8) / largest as u16).to_be_bytes();
+        Self { centre, gain, fraction: if gain * largest < LEAST_FILLED { fraction } else { 0 } }
     }
 
     /// The gain with its fraction.
@@ -51,7 +51,8 @@ impl ByteRange {
 }
 
 const fn largest_magnitude(values: [i8; 16]) -> u8 {
-    let (mut largest, mut index) = (0, 0);
+    let mut largest = 0;
+    let mut index = 0;
     while index < values.len() {
         if values[index].unsigned_abs() > largest {
             largest = values[index].unsigned_abs();

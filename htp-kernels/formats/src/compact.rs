@@ -1,25 +1,126 @@
 //! Reads compact tiles, which hold 32 rows of a GGUF block of 256 columns in just its bytes.
 //!
-//! A tile has eight blocks' codes, then their small integer *factors*, then the fp16 that all the factors multiply. Codes and
-//! factors are packed end to end through the same byte of consecutive vectors. So nothing ever leaves its row's word, and
+//! A tile has eight blocks' codes, then their small integer *factors*, then the *common* fp16 that all the factors multiply. Codes
+//! and factors are packed end to end through the same byte of consecutive vectors. So nothing ever leaves its row's word, and
 //! unpacking needs no shuffle.
 
-use crate::{Format, Iq4Xs, Q3K, Q4K, Q5K, Q6K, Register, Scales, doubled_halves};
+use crate::unpack::{doubled_runs, either};
+use crate::{ColumnOrder, Format, IQ4_VALUES, IQ4_XS, Q3_K, Q4_K, Q5_K, Q6_K, Register, Scales};
 use fastrpc_idl::VECTOR_BYTES;
 
 /// Blocks in a tile.
-pub(crate) const BLOCKS: usize = 8;
+pub const BLOCKS: usize = 8;
 
-/// The vectors from the start of a block's tile on.
-///
-/// Where a step has two tiles, their fp16 share the vector between them. So the second starts with the next whole vector.
-#[inline(always)]
-pub(crate) fn tile<F: Format + ?Sized, R: Register>(step: &[R], block: usize) -> &[R] {
-    &step[block / BLOCKS * F::TILES.bytes().div_ceil(VECTOR_BYTES)..]
+impl Compact for Q3_K {
+    const CODE_BITS: usize = 3;
+    const FACTOR_ZERO: u8 = 32;
+}
+
+impl Format for Q3_K {
+    const ZERO: u8 = 4;
+    const GROUPS: usize = 2;
+
+    #[inline(always)]
+    fn fields<R: Register>(step: &[R], block: usize, index: usize) -> R {
+        Self::packed_fields(step, block, index)
+    }
+
+    #[inline(always)]
+    fn scales<R: Register>(step: &[R], block: usize, group: usize) -> Scales<R> {
+        Scales::without_min(Self::two_scales(step, block)[group])
+    }
+}
+
+impl Compact for Q4_K {
+    const CODE_BITS: usize = 4;
+}
+
+impl Format for Q4_K {
+    const LARGEST_CODE: u8 = 15;
+    const MINS: bool = true;
+    const ORDER: ColumnOrder = ColumnOrder::Nibbles;
+
+    #[inline(always)]
+    fn pairs<R: Register>(step: &[R], block: usize, index: usize) -> R {
+        Self::code_vectors(step, block)[index]
+    }
+
+    #[inline(always)]
+    fn fields<R: Register>(step: &[R], block: usize, index: usize) -> R {
+        Self::packed_fields(step, block, index)
+    }
+
+    #[inline(always)]
+    fn scales<R: Register>(step: &[R], block: usize, _: usize) -> Scales<R> {
+        Self::scale_and_min(step, block)
+    }
+}
+
+impl Compact for IQ4_XS {
+    const CODE_BITS: usize = 4;
+    const FACTOR_ZERO: u8 = 32;
+}
+
+impl Format for IQ4_XS {
+    const ZERO: u8 = 128;
+    const VALUES: Option<[i8; 16]> = Some(IQ4_VALUES);
+
+    #[inline(always)]
+    fn fields<R: Register>(step: &[R], block: usize, index: usize) -> R {
+        Self::packed_fields(step, block, index)
+    }
+
+    #[inline(always)]
+    fn scales<R: Register>(step: &[R], block: usize, _: usize) -> Scales<R> {
+        // A tile ends in two words for each row: three halfwords of factors, and the common fp16.
+        let vectors = Self::factor_vectors(step, block);
+        let high_halves = |words: R| words.shift_words_right(16);
+        let factors = Self::factors(&[vectors[0], high_halves(vectors[0]), vectors[1]], block);
+        Scales::without_min(factors.multiply_halves(high_halves(vectors[1]))[0])
+    }
+}
+
+impl Compact for Q5_K {
+    const CODE_BITS: usize = 5;
+}
+
+impl Format for Q5_K {
+    const LARGEST_CODE: u8 = 31;
+    const MINS: bool = true;
+
+    #[inline(always)]
+    fn fields<R: Register>(step: &[R], block: usize, index: usize) -> R {
+        Self::packed_fields(step, block, index)
+    }
+
+    #[inline(always)]
+    fn scales<R: Register>(step: &[R], block: usize, _: usize) -> Scales<R> {
+        Self::scale_and_min(step, block)
+    }
+}
+
+impl Compact for Q6_K {
+    const CODE_BITS: usize = 6;
+    const FACTOR_BITS: usize = 8;
+}
+
+impl Format for Q6_K {
+    const ZERO: u8 = 32;
+    const GROUPS: usize = 2;
+
+    #[inline(always)]
+    fn fields<R: Register>(step: &[R], block: usize, index: usize) -> R {
+        Self::packed_fields(step, block, index)
+    }
+
+    #[inline(always)]
+    fn scales<R: Register>(step: &[R], block: usize, group: usize) -> Scales<R> {
+        Scales::without_min(Self::two_scales(step, block)[group])
+    }
 }
 
 /// A format with compact tiles.
-pub(crate) trait Compact: Format {
+trait Compact: Format {
     /// Bits in a code, which are also the vectors of a block.
     const CODE_BITS: usize;
     /// Bits in a factor.
@@ -45,7 +146,7 @@ pub(crate) trait Compact: Format {
         unpack(Self::code_vectors(step, block), Self::CODE_BITS, index)
     }
 
-    /// A block's factors as fp16, from the `vectors` that they are packed through. Even and odd bytes serve alternate blocks.
+    /// A block's two factors as fp16, from the `vectors` that they are packed through. Even and odd bytes serve alternate blocks.
     #[inline(always)]
     fn factors<R: Register>(vectors: &[R], block: usize) -> R {
         let stored = unpack(vectors, Self::FACTOR_BITS, block % BLOCKS / 2);
@@ -54,29 +155,33 @@ pub(crate) trait Compact: Format {
         signed.widen_bytes()[block % 2].halfwords_to_halves()
     }
 
-    /// For tiles whose words have the scale's part in the low half and the minimum's in the high one.
+    /// [`Format::scales`] where a block's first factor is its scale's, and the second its minimum's. The last vector has their fp16.
     #[inline(always)]
     fn scale_and_min<R: Register>(step: &[R], block: usize) -> Scales<R> {
         let factors = Self::factors(Self::factor_vectors(step, block), block);
-        let [scale, min] = factors.multiply_halves(step[Self::VECTORS - 1]);
-        Scales { scale, min: R::from_qfloat(min) }
+        Scales::with_min(factors.multiply_halves(step[Self::VECTORS - 1]))
     }
 
-    /// For tiles whose words have a half for each group. They come two to a step.
+    /// The scales of a block's groups, where each has one of its factors.
     #[inline(always)]
     fn two_scales<R: Register>(step: &[R], block: usize) -> [R::Qfloat; 2] {
-        let common = crate::either(doubled_halves(step[Self::VECTORS / 2]), block / BLOCKS);
+        let common = common_between_tiles::<Self, R>(step, block);
         Self::factors(Self::factor_vectors(step, block), block).multiply_halves(common)
     }
+}
 
-    /// For tiles that end in two words for each row: three halfwords of factors, and the fp16.
-    #[inline(always)]
-    fn one_scale<R: Register>(step: &[R], block: usize) -> R::Qfloat {
-        let vectors = Self::factor_vectors(step, block);
-        let lowered = |words: R| words.shift_words_right(16);
-        let factors = Self::factors(&[vectors[0], lowered(vectors[0]), vectors[1]], block);
-        factors.multiply_halves(lowered(vectors[1]))[0]
-    }
+/// The vectors from the start of a block's tile on.
+///
+/// Where a step has two tiles, their fp16 share the vector between them. So the second starts with the next whole vector.
+#[inline(always)]
+pub fn tile<F: Format + ?Sized, R: Register>(step: &[R], block: usize) -> &[R] {
+    &step[block / BLOCKS * F::TILES.bytes().div_ceil(VECTOR_BYTES)..]
+}
+
+/// In such a step, the fp16 of a block's tile, in both halves of each row's word.
+#[inline(always)]
+pub fn common_between_tiles<F: Format + ?Sized, R: Register>(step: &[R], block: usize) -> R {
+    either(doubled_runs(step[F::VECTORS / 2]), block / BLOCKS)
 }
 
 /// In each byte, field `index` of those of `width` bits that run through that byte of `vectors`, lowest bits first.
@@ -84,33 +189,11 @@ pub(crate) trait Compact: Format {
 fn unpack<R: Register>(vectors: &[R], width: usize, index: usize) -> R {
     let vectors = &vectors[index * width / 8..];
     let from = (index * width % 8) as u32;
+    // What does not fit in the rest of the byte is at the bottom of the next vector's.
     let low_width = (8 - from).min(width as u32);
     match width as u32 - low_width {
         _ if width == 8 => vectors[0],
         0 => vectors[0].field(from, low_width, 0),
         high_width => vectors[0].field(from, low_width, 0) | vectors[1].field(0, high_width, low_width),
     }
-}
-
-impl Compact for Q3K {
-    const CODE_BITS: usize = 3;
-    const FACTOR_ZERO: u8 = 32;
-}
-
-impl Compact for Q4K {
-    const CODE_BITS: usize = 4;
-}
-
-impl Compact for Iq4Xs {
-    const CODE_BITS: usize = 4;
-    const FACTOR_ZERO: u8 = 32;
-}
-
-impl Compact for Q5K {
-    const CODE_BITS: usize = 5;
-}
-
-impl Compact for Q6K {
-    const CODE_BITS: usize = 6;
-    const FACTOR_BITS: usize = 8;
 }

@@ -13,10 +13,16 @@ pub trait Lanes:
     const BITS: u32;
     /// The float's bits below its point.
     const FRACTION_BITS: u32;
+    /// The place of the sign.
+    const SIGN_BIT: u32 = Self::BITS - 1;
+    /// The float's bits between those two.
+    const EXPONENT_BITS: u32 = Self::SIGN_BIT - Self::FRACTION_BITS;
+    /// The exponent of 1.0.
+    const BIAS: i32 = (1 << (Self::EXPONENT_BITS - 1)) - 1;
 
     /// The low bits of `value` in every lane.
     fn constant(value: i32) -> Self;
-    /// The least value stays as it is.
+    /// The magnitude. The least value stays as it is.
     fn wrapping_abs(self) -> Self;
     /// The zeros above the highest one.
     fn leading_zeros(self) -> Self;
@@ -24,11 +30,11 @@ pub trait Lanes:
     fn min(self, other: Self) -> Self;
     /// The greater.
     fn max(self, other: Self) -> Self;
-    /// Fills with zeros.
+    /// Shifts each lane, and fills it with zeros.
     fn shift_left(self, bits: u32) -> Self;
-    /// Keeps the sign.
+    /// Shifts each lane, and keeps its sign.
     fn shift_right(self, bits: u32) -> Self;
-    /// Fills with zeros.
+    /// Shifts each lane, and fills it with zeros.
     fn shift_bits_right(self, bits: u32) -> Self;
     /// Shifts each lane by its own count. Zero stays zero, whatever that is.
     fn shift_left_by(self, bits: Self) -> Self;
@@ -36,17 +42,11 @@ pub trait Lanes:
     fn shift_right_by(self, bits: Self) -> Self;
 }
 
-/// The place of the sign, the width of the exponent, and its bias.
-#[inline(always)]
-const fn layout<L: Lanes>() -> (u32, u32, i32) {
-    let exponent_bits = L::BITS - 1 - L::FRACTION_BITS;
-    (L::BITS - 1, exponent_bits, (1 << (exponent_bits - 1)) - 1)
-}
-
 /// The bits of the float that is nearest to an integer. A tie goes to the even one.
 #[inline(always)]
 pub fn to_float<L: Lanes>(integer: L) -> L {
-    let (top, dropped_bits, bias) = layout::<L>();
+    // The leading one and the fraction leave as many bits of a lane as the exponent has.
+    let dropped_bits = L::EXPONENT_BITS;
 
     // Move the leading one to the top. As a signed number the result is then the fraction less one.
     let magnitude = integer.wrapping_abs();
@@ -54,29 +54,28 @@ pub fn to_float<L: Lanes>(integer: L) -> L {
     let normal = magnitude.shift_left_by(zeros);
 
     // Add just under half a unit, and one more if the last bit that is kept is odd.
-    let is_odd = normal.shift_left(L::FRACTION_BITS).shift_right(top);
+    let is_odd = normal.shift_left(L::FRACTION_BITS).shift_right(L::SIGN_BIT);
     let rounded = (normal + L::constant((1 << (dropped_bits - 1)) - 1) - is_odd).shift_right(dropped_bits);
 
     // The exponent is one too high, for the one that the fraction lacks. A fraction that has rounded up keeps it.
-    let exponent = (L::constant(bias + L::BITS as i32) - zeros).shift_left(L::FRACTION_BITS);
-    let is_not_zero = normal.shift_right(top);
-    ((exponent + rounded) & is_not_zero) | (integer & L::constant(-1 << top))
+    let exponent = (L::constant(L::BIAS + L::BITS as i32) - zeros).shift_left(L::FRACTION_BITS);
+    let is_not_zero = normal.shift_right(L::SIGN_BIT);
+    ((exponent + rounded) & is_not_zero) | (integer & L::constant(-1 << L::SIGN_BIT))
 }
 
 /// The integer of a float's bits. It rounds toward zero and saturates, and a NaN counts as the infinity of its sign.
 #[inline(always)]
 pub fn truncate<L: Lanes>(float: L) -> L {
-    let (top, exponent_bits, bias) = layout::<L>();
-    let least = L::constant(-1 << top);
+    let least = L::constant(-1 << L::SIGN_BIT);
 
     // The significand starts with its leading one just below the sign, which is right for the greatest exponent that fits.
-    let significand = (float.shift_left(exponent_bits) | least).shift_bits_right(1);
+    let significand = (float.shift_left(L::EXPONENT_BITS) | least).shift_bits_right(1);
     let exponent = (float + float).shift_bits_right(L::FRACTION_BITS + 1);
-    let places = L::constant(bias + top as i32 - 1) - exponent;
-    let magnitude = significand.shift_right_by(places.min(L::constant(top as i32)));
+    let places = L::constant(L::BIAS + L::SIGN_BIT as i32 - 1) - exponent;
+    let magnitude = significand.shift_right_by(places.min(L::constant(L::SIGN_BIT as i32)));
 
     // Negating is to take one off and then to flip all bits. Between the two, the greatest value stands for either limit.
-    let is_negative = float.shift_right(top);
-    let floor = places.shift_right(top) ^ least;
+    let is_negative = float.shift_right(L::SIGN_BIT);
+    let floor = places.shift_right(L::SIGN_BIT) ^ least;
     (magnitude + is_negative).max(floor) ^ is_negative
 }

@@ -1,5 +1,6 @@
 //! The instructions that a format may use.
 
+use crate::unpack::HALF_VECTOR;
 use core::ops::{BitAnd, BitOr, BitXor};
 use fastrpc_idl::VECTOR_BYTES;
 
@@ -35,33 +36,33 @@ pub trait Register: Copy + BitAnd<Output = Self> + BitOr<Output = Self> + BitXor
     fn field(self, from: u32, width: u32, to: u32) -> Self;
     /// Replaces each byte, which must be below 16, by its entry.
     fn look_up(self, table: &Table) -> Self;
-    /// Replaces each byte from `32 * segment` to the next multiple of 32 by its entry, and any other by zero. A table has four
-    /// segments, which are also the next four.
+    /// Replaces each byte from `32 * segment` to the next multiple of 32 by its entry, and any other by zero. Segments go from 0
+    /// to 7, and the entries are those of the table's `segment % 4`.
     fn look_up_segment(self, table: &Table, segment: usize) -> Self;
     /// The entries in a [table of halfwords](Table::of_halfwords) for the even bytes, and for the odd ones. All must be below 16.
     fn look_up_halfwords(self, table: &Table) -> [Self; 2];
-    /// It wraps.
+    /// The sums of bytes, which wrap.
     fn add_bytes(self, other: Self) -> Self;
-    /// The bytes are unsigned, and it rounds down.
+    /// The means of unsigned bytes, rounded down. Their sums do not wrap.
     fn average_bytes(self, other: Self) -> Self;
-    /// Fills with zeros.
+    /// Shifts each byte, and fills it with zeros.
     fn shift_bytes_right(self, bits: u32) -> Self;
-    /// It wraps.
+    /// The differences of bytes, which wrap.
     fn subtract_bytes(self, other: Self) -> Self;
     /// Of signed bytes, the even ones and the odd ones, as halfwords.
     fn widen_bytes(self) -> [Self; 2];
     /// Turns signed halfwords into fp16.
     fn halfwords_to_halves(self) -> Self;
 
-    /// Drops the bits that leave each word.
+    /// Shifts each word, and drops the bits that leave it.
     fn shift_words_left(self, bits: u32) -> Self;
-    /// Keeps the sign.
+    /// Shifts each word, and keeps its sign.
     fn shift_words_right(self, bits: u32) -> Self;
-    /// Adds `other`, shifted left.
+    /// Adds the words of `other`, shifted left.
     fn add_shifted_words(self, other: Self, bits: u32) -> Self;
-    /// It wraps.
+    /// The differences of words, which wrap.
     fn subtract_words(self, other: Self) -> Self;
-    /// The words are signed.
+    /// The greater of signed words.
     fn max_words(self, other: Self) -> Self;
 
     /// Of fp16 lanes, the products of the even ones and those of the odd ones.
@@ -69,10 +70,10 @@ pub trait Register: Copy + BitAnd<Output = Self> + BitOr<Output = Self> + BitXor
     /// Of fp16 lanes, the even ones and the odd ones.
     #[inline(always)]
     fn widen_halves(self) -> [Self::Qfloat; 2] {
-        const ONE: u16 = 0x3c00;
-        self.multiply_halves(Self::splat_halfword(ONE))
+        const F16_OF_ONE: u16 = 0x3c00;
+        self.multiply_halves(Self::splat_halfword(F16_OF_ONE))
     }
-    /// Of fp32 lanes.
+    /// The sums of fp32 lanes.
     fn add_floats(self, other: Self) -> Self::Qfloat;
     /// Gives fp32 lanes.
     fn from_qfloat(value: Self::Qfloat) -> Self;
@@ -83,15 +84,29 @@ pub trait Register: Copy + BitAnd<Output = Self> + BitOr<Output = Self> + BitXor
 pub struct Table(pub [u8; VECTOR_BYTES]);
 
 impl Table {
-    /// Sixteen bytes, with `offset` added to each.
-    pub const fn new(values: [i8; 16], offset: u8) -> Self {
+    /// Entries that one look-up can reach.
+    pub const SEGMENT: usize = 32;
+
+    /// Sixteen bytes, each at the start of a halfword.
+    pub const fn of_bytes(entries: [u8; 16]) -> Self {
         let mut bytes = [0; VECTOR_BYTES];
         let mut index = 0;
-        while index < values.len() {
-            bytes[2 * index] = offset.wrapping_add_signed(values[index]);
+        while index < entries.len() {
+            bytes[2 * index] = entries[index];
             index += 1;
         }
         Self(bytes)
+    }
+
+    /// The same for signed values, with `offset` added to each.
+    pub const fn new(values: [i8; 16], offset: u8) -> Self {
+        let mut entries = [0; 16];
+        let mut index = 0;
+        while index < values.len() {
+            entries[index] = offset.wrapping_add_signed(values[index]);
+            index += 1;
+        }
+        Self::of_bytes(entries)
     }
 
     /// Four segments of 32 bytes. The first two take the even places, and the others the odd ones.
@@ -99,7 +114,7 @@ impl Table {
         let mut bytes = [0; VECTOR_BYTES];
         let mut index = 0;
         while index < entries.len() {
-            bytes[2 * (index % 64) + index / 64] = entries[index];
+            bytes[2 * (index % HALF_VECTOR) + index / HALF_VECTOR] = entries[index];
             index += 1;
         }
         Self(bytes)

@@ -3,9 +3,10 @@
 //! Overfull packets and operands that come too late cost much, and values that wait in registers cost a little. It finds the
 //! last few percent of loops that have registers to spare. It uses only integers, so that every machine finds the same.
 
-use crate::graph::{Graph, Home, Node};
+use crate::graph::Graph;
 use crate::packet::Usage;
-use crate::schedule::{Problem, Schedule};
+use crate::problem::{Edge, Problem};
+use crate::schedule::Schedule;
 
 /// The rounds of the search, which cools from one to the next.
 const ROUNDS: i32 = 200;
@@ -15,8 +16,10 @@ const MOVES: usize = 56;
 const FAULT: i32 = 1024;
 /// The cost of a register for one packet, in each try. A low one fills packets better, if the registers last.
 const RENTS: [i32; 2] = [24, 12];
-/// The rise in cost that halves a move's chance, in the first round and the last.
-const HEAT: [i32; 2] = [160, 40];
+/// The rise in cost that halves a move's chance, in the first round.
+const FIRST_HEAT: i32 = 160;
+/// That in the last.
+const LAST_HEAT: i32 = 40;
 
 /// A node's partner in a swap is up to so many places after it, in the order of their packets.
 const PARTNER_PLACES: u32 = 12;
@@ -25,26 +28,34 @@ const SWAP_PACKETS: i32 = 4;
 /// The packets that a node is moved by on its own. Half of all moves are such, and the rest are swaps.
 const NUDGES: [i32; 4] = [-2, -1, 1, 2];
 
-/// Two nodes and a gap: the second must come at least so many packets after the first.
-type Edge = (usize, usize, i32);
+/// An [`Edge`] between the times of one step. Its gap is negative if it leads into the next.
+#[derive(Clone, Copy)]
+struct Constraint {
+    first: usize,
+    second: usize,
+    gap: i32,
+}
 
-/// The packets by which some edges' gaps are too short, in all.
+/// The packets by which some gaps are too short, in all.
 #[inline(always)]
-fn shortfall(edges: &[Edge], times: &[i32]) -> i32 {
-    edges.iter().map(|&(first, second, gap)| (times[first] + gap - times[second]).max(0)).sum()
+fn shortfall(constraints: &[Constraint], times: &[i32]) -> i32 {
+    constraints.iter().map(|&Constraint { first, second, gap }| (times[first] + gap - times[second]).max(0)).sum()
 }
 
 /// For each node, what a packet's delay adds to the rent. A value's readers share it.
 fn delay_costs(graph: &Graph, rent: i32) -> Vec<i32> {
-    let reads =
-        graph.nodes.iter().enumerate().flat_map(|(reader, node)| node.inputs().map(move |input| (input.1, reader)));
-    let reads = Vec::from_iter(reads);
+    let mut reads = vec![0; graph.nodes.len()];
+    graph.nodes.iter().flat_map(|node| node.inputs()).for_each(|(_, input)| reads[input] += 1);
+
     let mut costs = vec![0; graph.nodes.len()];
-    for &(input, reader) in &reads {
-        let registers = if matches!(graph.nodes[input].home, Home::ScalarPair | Home::VectorPair) { 2 } else { 1 };
-        let share = rent * registers / reads.iter().filter(|read| read.0 == input).count() as i32;
-        // A later reader keeps the value waiting longer, and a later writer less long.
-        (costs[reader], costs[input]) = (costs[reader] + share, costs[input] - share);
+    for (reader, node) in graph.nodes.iter().enumerate() {
+        for (_, input) in node.inputs() {
+            let registers = if graph.nodes[input].home.is_pair() { 2 } else { 1 };
+            let share = rent * registers / reads[input];
+            // A later reader keeps the value waiting longer, and a later writer less long.
+            costs[reader] += share;
+            costs[input] -= share;
+        }
     }
     costs
 }
@@ -59,8 +70,8 @@ struct State {
     faults: i32,
     /// For each node, its packet from the start of its step. A step may span two periods.
     times: Vec<i32>,
-    /// For each node, the edges that it is an end of.
-    edges: Vec<Vec<Edge>>,
+    /// For each node, the constraints that it is an end of.
+    constraints: Vec<Vec<Constraint>>,
     /// For each node, what it takes of a packet.
     usages: Vec<Usage>,
     /// What [`delay_costs`] gives.
@@ -71,23 +82,22 @@ impl State {
     /// Starts from a valid schedule, with its times scaled down to the shorter `period`.
     fn new(problem: &Problem, start: &Schedule, period: usize, rent: i32) -> Self {
         let times = Vec::from_iter(start.times.iter().map(|time| (time * period / start.period) as i32));
-        let usages = Vec::from_iter(problem.graph.nodes.iter().map(Node::usage));
+        let usages = problem.usages.clone();
         let period = period as i32;
         let mut packets = vec![Usage::default(); period as usize];
         times.iter().zip(&usages).for_each(|(time, &usage)| packets[(time % period) as usize] += usage);
 
         // An edge into the next step has a period's grace.
-        let within = problem.before.iter().enumerate();
-        let within =
-            within.flat_map(|(node, before)| before.iter().map(move |&(first, gap)| (first, node, gap as i32)));
-        let carried = problem.carried.iter().map(|&(writer, reader, gap)| (writer, reader, gap as i32 - period));
-        let all = Vec::from_iter(within.chain(carried));
-        let touching = |node| all.iter().copied().filter(|edge| edge.0 == node || edge.1 == node).collect();
+        let constraint =
+            |&Edge { first, second, gap }: &Edge, grace: i32| Constraint { first, second, gap: gap as i32 - grace };
+        let within = problem.before.iter().flatten().map(|edge| constraint(edge, 0));
+        let all = Vec::from_iter(within.chain(problem.carried.iter().map(|edge| constraint(edge, period))));
+        let touching = |node| all.iter().copied().filter(|one| one.first == node || one.second == node).collect();
         Self {
             period,
             faults: packets.iter().map(|packet| packet.excess()).sum::<i32>() + shortfall(&all, &times),
             packets,
-            edges: (0..times.len()).map(touching).collect(),
+            constraints: (0..times.len()).map(touching).collect(),
             times,
             usages,
             delay_costs: delay_costs(problem.graph, rent),
@@ -97,11 +107,14 @@ impl State {
     /// Moves a node, and gives the change in cost.
     #[inline(always)]
     fn shift(&mut self, node: usize, by: i32) -> i32 {
-        let place = |time: i32| (if time < self.period { time } else { time - self.period }) as usize;
-        let from = place(self.times[node]);
-        let to = place(self.times[node] + by);
+        // Times are below two periods, so this is the remainder, without a division.
+        let packet_at = |time: i32| (if time < self.period { time } else { time - self.period }) as usize;
+        let from = packet_at(self.times[node]);
+        let to = packet_at(self.times[node] + by);
         let faults = |state: &Self| {
-            shortfall(&state.edges[node], &state.times) + state.packets[from].excess() + state.packets[to].excess()
+            shortfall(&state.constraints[node], &state.times)
+                + state.packets[from].excess()
+                + state.packets[to].excess()
         };
         let before = faults(self);
         self.times[node] += by;
@@ -120,18 +133,22 @@ impl State {
         // How many packets later the partner is, round the loop. It is negative if it is just before.
         let apart =
             (self.times[partner] - self.times[node] + 2 * self.period + SWAP_PACKETS) % self.period - SWAP_PACKETS;
+
         let moves = match random.u32(..2 * NUDGES.len() as u32) as usize {
             kind if kind < NUDGES.len() => &[(node, NUDGES[kind])][..],
             _ if (1..=SWAP_PACKETS).contains(&apart.abs()) => &[(node, apart), (partner, -apart)],
             _ => return,
         };
-        if moves.iter().all(|&(node, by)| (0..2 * self.period - 1).contains(&(self.times[node] + by))) {
-            let change: i32 = moves.iter().map(|&(node, by)| self.shift(node, by)).sum();
-            // Each further trailing zero of a random word is half as likely, so each `heat` of cost halves the chance
-            // that the move stays.
-            if change > heat * random.u32(..).trailing_zeros() as i32 + random.i32(0..heat) {
-                moves.iter().for_each(|&(node, by)| _ = self.shift(node, -by));
-            }
+        if !moves.iter().all(|&(node, by)| (0..2 * self.period - 1).contains(&(self.times[node] + by))) {
+            return;
+        }
+
+        // Make the moves, and take them back if they cost too much. Each further trailing zero of a random word is half as likely,
+        // so each `heat` of cost halves the chance that they stay.
+        let change: i32 = moves.iter().map(|&(node, by)| self.shift(node, by)).sum();
+        let allowed = heat * random.u32(..).trailing_zeros() as i32 + random.i32(0..heat);
+        if change > allowed {
+            moves.iter().for_each(|&(node, by)| _ = self.shift(node, -by));
         }
     }
 }
@@ -150,9 +167,10 @@ fn anneal(problem: &Problem, mut state: State) -> Option<Schedule> {
     let mut found = Vec::new();
     for round in 0..ROUNDS {
         order.sort_by_key(|&node| state.times[node] % state.period);
+        let heat = FIRST_HEAT + (LAST_HEAT - FIRST_HEAT) * round / ROUNDS;
         let before = found.len();
         for _ in 0..MOVES * order.len() {
-            state.try_move(&mut random, &order, HEAT[0] + (HEAT[1] - HEAT[0]) * round / ROUNDS);
+            state.try_move(&mut random, &order, heat);
             // Keep the first valid schedule of each round.
             if state.faults == 0 && found.len() == before {
                 let first = state.times.iter().copied().min().unwrap_or(0);

@@ -1,18 +1,27 @@
 //! Packs the inner loops of quantised products into Hexagon packets, as the DSP library is built.
 //!
-//! LLVM fills about three of a packet's four slots in these loops, and spills in the longer ones. So each format of
-//! `htp-formats` is run here on symbolic vectors (`hvx`), inside the arithmetic of `kernels`. That gives a `graph` of
-//! instructions, which `schedule`, `anneal` and `list` lay into the fewest packets that they find, and `emit` writes as assembly.
-//! The `sweeps` around HMX are packed in the same way. The search is seeded, so the result is the same on every machine.
+//! LLVM fills about three of a packet's four slots in these loops, and spills in the longer ones. So a loop is made here:
+//!
+//! 1. A format of `htp-formats` is run on symbolic vectors (`hvx`), inside the arithmetic of one of the `kernels`: `dot`, `expand`,
+//!    `survey`, `requantise` or `rotate`. That records a `graph` of the instructions of one step.
+//! 2. `schedule` has `list`, `modulo` and `anneal` lay those into the fewest packets that they find, with their `registers`.
+//! 3. `emit` writes the result as assembly.
+//!
+//! The `sweeps` around HMX are packed in the same way. The search is seeded, so the result is the same on every machine. It does
+//! depend on the order in which instructions are recorded, and in which random numbers are drawn.
 
 mod anneal;
+mod dot;
 mod emit;
+mod expand;
 mod graph;
 mod hvx;
 mod kernels;
 mod list;
+mod modulo;
 mod old_chips;
 mod packet;
+mod problem;
 mod registers;
 mod requantise;
 mod rotate;
@@ -24,8 +33,8 @@ mod symbolic;
 use fastrpc_idl::matmul::rotates;
 use fastrpc_idl::{Chip, TileFormat};
 use graph::Graph;
+use problem::Bottleneck;
 use schedule::Schedule;
-use std::fmt::Write;
 use sweeps::Sweep;
 
 /// What a loop does with a stripe of tiles.
@@ -45,58 +54,60 @@ pub enum Work {
     Survey,
 }
 
-/// The loops of a format. Some gain nothing from four rows at once.
+/// The loops of a format.
 pub fn works(format: TileFormat) -> Vec<Work> {
-    use TileFormat::*;
-    let most = if matches!(format, Q1_0 | Q2_0 | Q4_0 | IQ4_NL | IQ4_XS | Q5_0 | Q8_0) { 4 } else { 2 };
-    let pairs = format.pairs_stripes().then_some(Work::TwoStripes);
-    [Work::Expand, Work::Requantise, Work::Survey]
-        .into_iter()
-        .chain([1, 2, 4].into_iter().filter(|&rows| rows <= most).map(Work::Dot))
-        .chain(pairs)
-        .chain(rotates(format).then_some(Work::Rotate))
-        .collect()
+    let mut works = vec![Work::Expand, Work::Requantise, Work::Survey];
+    works.extend([1, 2, 4].into_iter().filter(|&rows| rows <= format.dot_rows()).map(Work::Dot));
+    works.extend(format.pairs_stripes().then_some(Work::TwoStripes));
+    works.extend(rotates(format).then_some(Work::Rotate));
+    works
 }
 
 /// A packed loop.
 pub struct Loop {
-    /// Its packets for 32 × 32 weights.
+    /// Its packets for 32 × 32 weights, or for a step of a sweep.
     pub packets: f64,
     /// The fewest that the slots and units allow for its instructions.
     pub bound: f64,
-    function: String,
+    /// Its Rust source.
+    pub function: String,
 }
+
+/// Writes a scheduled graph as a function of that name.
+type Emit = fn(&str, &Graph, &Schedule) -> String;
 
 /// Packs one loop.
 pub fn pack(format: TileFormat, work: Work) -> Loop {
-    let graph = kernels::trace(format, work);
+    let (emit, stripes): (Emit, usize) = match work {
+        Work::Dot(_) | Work::Expand => (emit::function, 1),
+        Work::TwoStripes => (emit::function, 2),
+        Work::Requantise | Work::Rotate | Work::Survey => (emit::sweep, 1),
+    };
+    let step = pack_step(&name(format, work), emit, || kernels::trace(format, work));
+    let blocks = (stripes * format.step_columns() / 32) as f64;
+    Loop { packets: step.packets / blocks, bound: step.bound / blocks, ..step }
+}
+
+fn pack_sweep(sweep: Sweep) -> Loop {
+    pack_step(&sweep.name(), emit::sweep, || sweep.trace())
+}
+
+/// Packs what `trace` records, and counts the packets of a step. If the oldest chips cannot run it, they get a second function.
+fn pack_step(name: &str, emit: Emit, trace: impl Fn() -> Graph) -> Loop {
+    let graph = trace();
     let schedule = schedule::search(&graph);
-    let tiles = format.step_columns() / 32 * if work == Work::TwoStripes { 2 } else { 1 };
-    let per_tile = |packets: usize| packets as f64 / tiles as f64;
-    let emit =
-        if matches!(work, Work::Requantise | Work::Rotate | Work::Survey) { emit::sweep } else { emit::function };
-    let function = for_every_chip(&name(format, work), emit, (&graph, &schedule), || kernels::trace(format, work));
-    Loop { packets: per_tile(schedule.period), bound: per_tile(schedule::bottleneck(&graph).1), function }
-}
-
-/// A loop's function. If the oldest chips cannot run it, a second one follows for those.
-fn for_every_chip(
-    name: &str,
-    emit: fn(&str, &Graph, &Schedule) -> String,
-    (graph, schedule): (&Graph, &Schedule),
-    trace: impl FnOnce() -> Graph,
-) -> String {
-    let function = emit(name, graph, schedule);
-    if !old_chips::cannot_run(graph) {
-        return function;
+    let mut function = emit(name, &graph, &schedule);
+    if old_chips::cannot_run(&graph) {
+        let (longer_graph, longer_schedule) = old_chips::pack(&graph, trace);
+        let substitute = emit(name, &longer_graph, &longer_schedule);
+        let chips = Chip::ALL.iter().filter(|chip| !chip.float_conversions);
+        let versions = Vec::from_iter(chips.map(|chip| format!("htp_arch = \"v{}\"", chip.version))).join(", ");
+        function = format!("#[cfg(not(any({versions})))]\n{function}#[cfg(any({versions}))]\n{substitute}");
     }
-    let (longer_graph, longer_schedule) = old_chips::pack(graph, trace);
-    let substitute = emit(name, &longer_graph, &longer_schedule);
-    let chips = Chip::ALL.iter().filter(|chip| !chip.float_conversions);
-    let versions = Vec::from_iter(chips.map(|chip| format!("htp_arch = \"v{}\"", chip.version))).join(", ");
-    format!("#[cfg(not(any({versions})))]\n{function}#[cfg(any({versions}))]\n{substitute}")
+    Loop { packets: schedule.period as f64, bound: Bottleneck::of(&graph).packets as f64, function }
 }
 
+/// The name of a loop's function.
 fn name(format: TileFormat, work: Work) -> String {
     match work {
         Work::Dot(rows) => format!("dot_{format:?}_{rows}"),
@@ -109,21 +120,14 @@ fn name(format: TileFormat, work: Work) -> String {
     .to_lowercase()
 }
 
-/// Packs the loops of every format.
-pub fn pack_all() -> [Vec<Loop>; TileFormat::ALL.len()] {
+/// Packs the [`works`] of every format, each format on a thread of its own.
+fn pack_all() -> Vec<Vec<Loop>> {
+    let pack_format = |format| works(format).into_iter().map(|work| pack(format, work)).collect();
     std::thread::scope(|scope| {
-        let threads = TileFormat::ALL
-            .map(|format| scope.spawn(move || works(format).iter().map(|&work| pack(format, work)).collect()));
-        threads.map(|thread| thread.join().expect("every loop can be packed"))
+        let threads = Vec::from_iter(TileFormat::ALL.iter().map(|&format| scope.spawn(move || pack_format(format))));
+        let results = TileFormat::ALL.iter().zip(threads).map(|(format, thread)| thread.join().map_err(|_| format));
+        results.collect::<Result<_, _>>().unwrap_or_else(|format| panic!("the loops of {format:?} cannot be packed"))
     })
-}
-
-/// Its packets are those for a step.
-fn pack_sweep(sweep: Sweep) -> Loop {
-    let graph = sweep.trace();
-    let schedule = schedule::search(&graph);
-    let function = for_every_chip(&sweep.name(), emit::sweep, (&graph, &schedule), || sweep.trace());
-    Loop { packets: schedule.period as f64, bound: schedule::bottleneck(&graph).1 as f64, function }
 }
 
 /// The Rust source of all sweeps.
@@ -133,24 +137,25 @@ pub fn source_of_sweeps() -> String {
 
 /// The Rust source of all loops over stripes, and of `fn loops(TileFormat) -> &Set`.
 pub fn source() -> String {
-    let mut source = String::from_iter(pack_all().into_iter().flatten().map(|packed| packed.function));
-    source += "fn loops(format: TileFormat) -> &'static Set {\n    match format {\n";
-    for format in TileFormat::ALL {
-        let names = |is_wanted: fn(&Work) -> bool| {
-            Vec::from_iter(works(format).into_iter().filter(is_wanted).map(|work| name(format, work))).join(", ")
-        };
-        _ = writeln!(
-            source,
-            "        TileFormat::{format:?} => &Set {{ expand: {}, requantise: {}, survey: {}, dots: &[{}], two_stripes: &[{}], rotate: &[{}] }},",
-            name(format, Work::Expand),
-            name(format, Work::Requantise),
-            name(format, Work::Survey),
-            names(|work| matches!(work, Work::Dot(_))),
-            names(|work| *work == Work::TwoStripes),
-            names(|work| *work == Work::Rotate),
-        );
-    }
-    source + "    }\n}\n"
+    let functions = String::from_iter(pack_all().into_iter().flatten().map(|packed| packed.function));
+    let arms = String::from_iter(TileFormat::ALL.iter().map(|&format| arm(format)));
+    format!("{functions}fn loops(format: TileFormat) -> &'static Set {{\n    match format {{\n{arms}    }}\n}}\n")
+}
+
+/// A format's line in that function.
+fn arm(format: TileFormat) -> String {
+    let names = |is_wanted: fn(&Work) -> bool| {
+        Vec::from_iter(works(format).into_iter().filter(is_wanted).map(|work| name(format, work))).join(", ")
+    };
+    format!(
+        "        TileFormat::{format:?} => &Set {{ expand: {}, requantise: {}, survey: {}, dots: &[{}], two_stripes: &[{}], rotate: &[{}] }},\n",
+        name(format, Work::Expand),
+        name(format, Work::Requantise),
+        name(format, Work::Survey),
+        names(|work| matches!(work, Work::Dot(_))),
+        names(|work| *work == Work::TwoStripes),
+        names(|work| *work == Work::Rotate),
+    )
 }
 
 #[cfg(test)]
@@ -169,7 +174,7 @@ mod tests {
     /// The tests of `htp-host` show that the loops are right.
     #[test]
     fn loops_for_one_row_are_near_their_bounds() {
-        let all = TileFormat::ALL.into_iter().zip(pack_all());
+        let all = TileFormat::ALL.iter().copied().zip(pack_all());
         println!("Packets a tile, and their bound:");
         for (format, loops) in all {
             for (work, Loop { packets, bound, .. }) in works(format).into_iter().zip(loops) {

@@ -3,7 +3,7 @@
 //! Kernels are written for newer chips. A loop with either is traced a second time, and each conversion is then spelled out as
 //! it is recorded.
 
-use crate::graph::{Graph, Home, Node, Value};
+use crate::graph::{Graph, Node, Value};
 use crate::hvx::{V, op};
 use crate::packet::Class;
 use crate::registers::Pinned;
@@ -13,6 +13,7 @@ use std::cell::Cell;
 use std::marker::PhantomData;
 use std::ops::{Add, BitAnd, BitOr, BitXor, Sub};
 
+/// Records the instructions that do what a conversion does to a value.
 type Spelling = fn(Value) -> Value;
 
 /// Each conversion, and what does the same.
@@ -23,6 +24,7 @@ const SPELLINGS: [(&str, Spelling); 4] = [
     ("{d}.h={0}.hf", |value| truncate(Integers::<i16>::of(value)).0),
 ];
 
+// Whether the loop that is being traced is for these chips.
 thread_local!(static SPELLS_OUT: Cell<bool> = Cell::default());
 
 /// Whether a loop needs a second version.
@@ -36,7 +38,7 @@ pub fn cannot_run(graph: &Graph) -> bool {
 fn is_wide(graph: &Graph, index: usize) -> bool {
     let node = &graph.nodes[index];
     let is_scalar = |value: &Value| match *value {
-        Value::Node(input, _) => matches!(graph.nodes[input].home, Home::Scalar | Home::ScalarPair),
+        Value::Node(input, _) => graph.nodes[input].home.is_scalar(),
         other => matches!(other, Value::Number(_)),
     };
     let sums_vectors = node.text.contains("+=vrmpy") && !node.operands.get(2).is_some_and(is_scalar);
@@ -66,10 +68,14 @@ pub fn pack(original: &Graph, trace: impl FnOnce() -> Graph) -> (Graph, Schedule
     let is_new_constant = |value: Value| {
         !matches!(value, Value::Node(..)) && original.nodes.iter().all(|node| !node.operands.contains(&value))
     };
+    // Each has what is made anew, and the rounds of its search.
     let attempts: [(&dyn Fn(Value) -> bool, u64); 3] = [(&|_| false, 1), (&is_new_constant, 2), (&|_| true, 40)];
     let packed = attempts.into_iter().find_map(|(is_chosen, rounds)| {
-        let graph = graph.with_fresh(is_chosen);
-        let schedule = Pinned::fits(&graph).then(|| schedule::search_briefly(&graph, rounds))??;
+        let graph = graph.rematerialised(is_chosen);
+        if !Pinned::fits(&graph) {
+            return None;
+        }
+        let schedule = schedule::search_briefly(&graph, rounds)?;
         Some((graph, schedule))
     });
     packed.expect("the loop leaves too few registers to spell out its conversions")
@@ -95,6 +101,7 @@ impl Width for i16 {
     const FRACTION_BITS: u32 = half::f16::MANTISSA_DIGITS - 1;
 }
 
+/// A symbolic vector of integers of that width.
 #[derive(Clone, Copy)]
 struct Integers<W>(Value, PhantomData<W>);
 

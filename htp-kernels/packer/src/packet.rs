@@ -2,19 +2,62 @@
 
 use std::ops::{Add, AddAssign, SubAssign};
 
-/// Counts of: slots; those that reach memory; HVX units; the shift unit; the permute unit; multipliers; vector loads; and
-/// vector stores.
+/// Something that the instructions of a packet share.
+#[derive(Clone, Copy)]
+enum Resource {
+    Slot,
+    /// One of the slots that reach memory.
+    MemorySlot,
+    /// Any of HVX's units, which are the next three kinds.
+    Unit,
+    ShiftUnit,
+    PermuteUnit,
+    Multiplier,
+    VectorLoad,
+    VectorStore,
+}
+
+const RESOURCES: usize = Resource::VectorStore as usize + 1;
+
+/// A count of each [`Resource`].
 #[derive(Clone, Copy, Default)]
-pub struct Usage(pub [u8; 8]);
+pub struct Usage(pub [u8; RESOURCES]);
 
 impl Usage {
     /// Any instructions that stay within this can be given slots and units.
-    pub const PACKET: Self = Self([4, 2, 4, 1, 1, 2, 1, 1]);
+    pub const PACKET: Self = {
+        use Resource::*;
+        Self::of(&[
+            (Slot, 4),
+            (MemorySlot, 2),
+            (Unit, 4),
+            (ShiftUnit, 1),
+            (PermuteUnit, 1),
+            (Multiplier, 2),
+            (VectorLoad, 1),
+            (VectorStore, 1),
+        ])
+    };
+
+    const fn of(mut counts: &[(Resource, u8)]) -> Self {
+        let mut usage = [0; RESOURCES];
+        while let [(resource, count), rest @ ..] = counts {
+            usage[*resource as usize] = *count;
+            counts = rest;
+        }
+        Self(usage)
+    }
 
     /// How far it goes beyond a packet.
     #[inline(always)]
     pub fn excess(self) -> i32 {
         self.0.into_iter().zip(Self::PACKET.0).map(|(used, room)| used.saturating_sub(room)).sum::<u8>().into()
+    }
+
+    /// Whether a packet has room for it.
+    #[inline(always)]
+    pub fn fits(self) -> bool {
+        self.excess() == 0
     }
 }
 
@@ -41,7 +84,7 @@ impl SubAssign for Usage {
     }
 }
 
-/// The resources of an instruction, from section "HVX resources" of Qualcomm's manual.
+/// A kind of instruction, by what it takes. Those of HVX are from section "HVX resources" of Qualcomm's manual.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Class {
     /// It moves a pointer on.
@@ -50,31 +93,36 @@ pub enum Class {
     Address,
     ScalarLoad,
     Load,
-    /// A load that only an instruction of its own packet reads. It needs no unit.
+    /// A load that only an instruction of its own packet reads: `.tmp` in assembly. It needs no unit.
     BriefLoad,
     Store,
+    /// Any unit will do.
     Alu,
     Shift,
     Permute,
     ShiftAndPermute,
+    /// It takes one of the two.
     Multiplier,
+    /// It takes both.
     Multipliers,
 }
 
 impl Class {
+    /// What such an instruction takes of a packet.
     pub fn usage(self) -> Usage {
-        Usage(match self {
-            Self::Scalar | Self::Address => [1, 0, 0, 0, 0, 0, 0, 0],
-            Self::ScalarLoad => [1, 1, 0, 0, 0, 0, 0, 0],
-            Self::Load => [1, 1, 1, 0, 0, 0, 1, 0],
-            Self::BriefLoad => [1, 1, 0, 0, 0, 0, 1, 0],
-            Self::Store => [1, 1, 1, 0, 0, 0, 0, 1],
-            Self::Alu => [1, 0, 1, 0, 0, 0, 0, 0],
-            Self::Shift => [1, 0, 1, 1, 0, 0, 0, 0],
-            Self::Permute => [1, 0, 1, 0, 1, 0, 0, 0],
-            Self::ShiftAndPermute => [1, 0, 2, 1, 1, 0, 0, 0],
-            Self::Multiplier => [1, 0, 1, 0, 0, 1, 0, 0],
-            Self::Multipliers => [1, 0, 2, 0, 0, 2, 0, 0],
+        use Resource::*;
+        Usage::of(match self {
+            Self::Scalar | Self::Address => &[(Slot, 1)],
+            Self::ScalarLoad => &[(Slot, 1), (MemorySlot, 1)],
+            Self::Load => &[(Slot, 1), (MemorySlot, 1), (Unit, 1), (VectorLoad, 1)],
+            Self::BriefLoad => &[(Slot, 1), (MemorySlot, 1), (VectorLoad, 1)],
+            Self::Store => &[(Slot, 1), (MemorySlot, 1), (Unit, 1), (VectorStore, 1)],
+            Self::Alu => &[(Slot, 1), (Unit, 1)],
+            Self::Shift => &[(Slot, 1), (Unit, 1), (ShiftUnit, 1)],
+            Self::Permute => &[(Slot, 1), (Unit, 1), (PermuteUnit, 1)],
+            Self::ShiftAndPermute => &[(Slot, 1), (Unit, 2), (ShiftUnit, 1), (PermuteUnit, 1)],
+            Self::Multiplier => &[(Slot, 1), (Unit, 1), (Multiplier, 1)],
+            Self::Multipliers => &[(Slot, 1), (Unit, 2), (Multiplier, 2)],
         })
     }
 }

@@ -1,21 +1,27 @@
 //! Gives each value a register. Nothing is ever copied or spilled: a schedule that would need it is rejected.
 
-use crate::graph::{Graph, Home, Pointer, Value};
+use crate::graph::{Graph, Home, Node, Pointer, Value};
 use std::collections::HashSet;
 
-/// Scalar registers in the order in which they are given out. Some instructions reach only the first eight. Those from 8 to
-/// 14 hold the arguments, of which the first two are soon free, and those from 16 to 27 have to be saved.
+const VECTOR_REGISTERS: usize = 32;
+/// Scalar registers in the order in which they are pinned. Some instructions reach only the first eight. Those from 8 to 14 hold
+/// the arguments, and those from 16 to 27 have to be saved.
 const SCALARS: [usize; 22] = [0, 1, 2, 3, 4, 5, 6, 7, 15, 28, 27, 26, 25, 24, 23, 22, 21, 20, 19, 18, 17, 16];
+/// Those of the arguments that the loop's set-up is done with.
 const FREED_ARGUMENTS: [usize; 2] = [8, 9];
+/// A pair starts at an even register.
+const EVEN_REGISTERS: u32 = 0x5555_5555;
 
-/// What keeps its register through the whole loop.
+/// What keeps its register through the whole loop, each with that register.
 #[derive(Clone)]
 pub struct Pinned {
+    /// The totals in their order, and then the constants.
     pub vectors: Vec<(Value, usize)>,
     pub numbers: Vec<(u32, usize)>,
     pub pointers: Vec<(Pointer, usize)>,
 }
 
+/// The registers of a whole loop.
 #[derive(Clone)]
 pub struct Registers {
     pub pinned: Pinned,
@@ -24,33 +30,27 @@ pub struct Registers {
 }
 
 impl Pinned {
+    /// Pins a graph's totals, constants and pointers. Vectors get the highest registers.
     pub fn of(graph: &Graph) -> Self {
         let mut vectors = Vec::from_iter((0..graph.totals).map(Value::Total));
         let mut numbers = Vec::new();
-        // A third operand is one of those with a short reach.
-        let operands = [2, 1, 0]
-            .into_iter()
-            .flat_map(|position| graph.nodes.iter().filter_map(move |node| node.operands.get(position)));
-        for &operand in operands {
+        // Third operands come first, since a scalar there must be in one of the first eight registers.
+        let at_position = |position: usize| graph.nodes.iter().filter_map(move |node| node.operands.get(position));
+        for &operand in [2, 1, 0].into_iter().flat_map(at_position) {
             match operand {
-                Value::Splat(_) | Value::Table(..) | Value::Book(_) | Value::Argument(_) | Value::Brief
-                    if !vectors.contains(&operand) =>
-                {
-                    vectors.push(operand)
+                Value::Node(..) | Value::Total(_) => {}
+                Value::Number(number) => push_if_new(&mut numbers, number),
+                Value::Splat(_) | Value::Table(..) | Value::Book(_) | Value::Argument(_) | Value::Brief => {
+                    push_if_new(&mut vectors, operand)
                 }
-                Value::Number(number) if !numbers.contains(&number) => numbers.push(number),
-                _ => {}
             }
         }
         let mut scalars = SCALARS.into_iter();
+        let mut next_scalar = || scalars.next().expect("a loop has too many numbers and pointers");
         Self {
-            vectors: vectors.into_iter().zip((0..32).rev()).collect(),
-            numbers: numbers.into_iter().zip(&mut scalars).collect(),
-            pointers: graph
-                .pointers
-                .iter()
-                .map(|pointer| (pointer.0, scalars.next().expect("there are few")))
-                .collect(),
+            vectors: vectors.into_iter().zip((0..VECTOR_REGISTERS).rev()).collect(),
+            numbers: numbers.into_iter().map(|number| (number, next_scalar())).collect(),
+            pointers: graph.pointers.iter().map(|&(pointer, _)| (pointer, next_scalar())).collect(),
         }
     }
 
@@ -61,68 +61,110 @@ impl Pinned {
         numbers.len() + graph.pointers.len() <= SCALARS.len()
     }
 
-    /// How many vector registers are left, and how many scalar ones.
+    /// How many registers are left in each [`file`].
     pub fn spare(&self) -> [usize; 2] {
-        [32 - self.vectors.len(), SCALARS.len() + FREED_ARGUMENTS.len() - self.scalars().count()]
+        [VECTOR_REGISTERS - self.vectors.len(), SCALARS.len() + FREED_ARGUMENTS.len() - self.scalars().count()]
     }
 
+    /// The scalar registers that are pinned.
     pub fn scalars(&self) -> impl Iterator<Item = usize> {
-        self.numbers.iter().map(|number| number.1).chain(self.pointers.iter().map(|pointer| pointer.1))
+        let numbers = self.numbers.iter().map(|&(_, register)| register);
+        numbers.chain(self.pointers.iter().map(|&(_, register)| register))
+    }
+
+    /// For each [`file`], a bit for each register that no other value may take.
+    fn unavailable(&self) -> [u32; 2] {
+        let usable = SCALARS.into_iter().chain(FREED_ARGUMENTS);
+        let free_scalars = usable.filter(|&register| self.scalars().all(|taken| taken != register));
+        [
+            u32::MAX << (VECTOR_REGISTERS - self.vectors.len()),
+            !free_scalars.fold(0, |mask, register| mask | 1 << register),
+        ]
     }
 }
 
-/// The registers, or how many values found none.
-pub fn allocate(graph: &Graph, pinned: &Pinned, times: &[usize], period: usize) -> Result<Registers, usize> {
-    // For each node, the one whose register it shares, and the half of that. For each half of those, its last use.
-    let (mut owners, mut ends) = (Vec::<(usize, usize)>::new(), Vec::from_iter(times.iter().map(|time| [time + 1; 2])));
+fn push_if_new<T: PartialEq>(list: &mut Vec<T>, item: T) {
+    if !list.contains(&item) {
+        list.push(item);
+    }
+}
+
+/// The register file of a node's result: 0 for vectors, and 1 for scalars.
+pub fn file(node: &Node) -> usize {
+    node.home.is_scalar().into()
+}
+
+/// The register that a result is in: that of a node which takes one of its own, or a half of that node's pair.
+#[derive(Clone, Copy)]
+struct Owner {
+    node: usize,
+    half: usize,
+}
+
+/// For each node, its owner: itself, unless it works in place. And for each half of an owner, the last time at which it is needed.
+fn lifetimes(graph: &Graph, times: &[usize]) -> (Vec<Owner>, Vec<[usize; 2]>) {
+    let mut owners = Vec::<Owner>::with_capacity(times.len());
+    let mut ends = Vec::from_iter(times.iter().map(|time| [time + 1; 2]));
     for (index, node) in graph.nodes.iter().enumerate() {
-        let mut owner = (index, 0);
+        let mut owner = Owner { node: index, half: 0 };
         for (position, &operand) in node.operands.iter().enumerate() {
             let Value::Node(input, half) = operand else { continue };
-            let root = owners[input].0;
-            let half = half.unwrap_or(owners[input].1);
+            let read = Owner { node: owners[input].node, half: half.unwrap_or(owners[input].half) };
             let is_overwritten = position == 0 && node.home == Home::InPlace;
-            ends[root][half] = ends[root][half].max(times[index] + usize::from(is_overwritten));
-            owner = if is_overwritten { (root, half) } else { owner };
+            let end = &mut ends[read.node][read.half];
+            *end = (*end).max(times[index] + usize::from(is_overwritten));
+            if is_overwritten {
+                owner = read;
+            }
         }
         owners.push(owner);
     }
+    (owners, ends)
+}
 
-    // For each file and packet, the registers that hold a value as it starts.
-    let free_scalars =
-        SCALARS.into_iter().chain(FREED_ARGUMENTS).filter(|&register| pinned.scalars().all(|taken| taken != register));
-    let mut busy =
-        [u32::MAX << (32 - pinned.vectors.len()), !free_scalars.fold(0, |mask, register| mask | 1 << register)]
-            .map(|mask| vec![mask; period]);
-    let (mut results, mut failures) = (vec![0; times.len()], 0);
+/// The registers for nodes at these `times`, or how many values found none.
+pub fn allocate(graph: &Graph, pinned: &Pinned, times: &[usize], period: usize) -> Result<Registers, usize> {
+    let (owners, ends) = lifetimes(graph, times);
+
+    // Pairs are the harder to place, so they choose first.
     let mut order = Vec::from_iter(0..times.len());
     order.sort_by_key(|&index| (matches!(graph.nodes[index].home, Home::Vector | Home::Scalar), times[index]));
+
+    // Each value takes the lowest register that is free for all its life. `busy` has, for each file and packet, a bit for each
+    // register that holds a value as the packet starts.
+    let mut busy = pinned.unavailable().map(|mask| vec![mask; period]);
+    let mut registers = vec![0; times.len()];
+    let mut failures = 0;
     for index in order {
-        let (file, halves) = match graph.nodes[index].home {
-            Home::Vector => (0, 1),
-            Home::VectorPair => (0, 2),
-            Home::Scalar => (1, 1),
-            Home::ScalarPair => (1, 2),
-            _ => continue,
+        let node = &graph.nodes[index];
+        let (halves, mut free) = match node.home {
+            Home::Vector | Home::Scalar => (1, u32::MAX),
+            Home::VectorPair | Home::ScalarPair => (2, EVEN_REGISTERS),
+            Home::Nowhere | Home::InPlace | Home::Total(_) => continue,
         };
-        let busy = &mut busy[file];
-        let span = |half: usize| (times[index] + 1..=ends[index][half]).map(|time| time % period);
-        let taken =
-            (0..halves).fold(0, |taken, half| taken | span(half).fold(0, |mask, packet| mask | busy[packet]) >> half);
-        let free = !taken & if halves == 2 { 0x5555_5555 } else { u32::MAX };
+        let busy = &mut busy[file(node)];
+        let life = |half: usize| (times[index] + 1..=ends[index][half]).map(|time| time % period);
+        for half in 0..halves {
+            // A pair that starts at register `r` has its second half in the next.
+            free &= !(life(half).fold(0, |mask, packet| mask | busy[packet]) >> half);
+        }
+        // The next step would overwrite a value that lives for longer than a period.
         if free == 0 || ends[index].iter().any(|end| end - times[index] > period) {
             failures += 1;
             continue;
         }
-        results[index] = free.trailing_zeros() as usize;
-        (0..halves).for_each(|half| span(half).for_each(|packet| busy[packet] |= 1 << (results[index] + half)));
+        registers[index] = free.trailing_zeros() as usize;
+        for half in 0..halves {
+            life(half).for_each(|packet| busy[packet] |= 1 << (registers[index] + half));
+        }
     }
-    let place = |(node, &(root, half)): (&crate::graph::Node, &(usize, usize))| match node.home {
-        Home::Total(row) => pinned.vectors[row].1,
-        _ => results[root] + half,
+    if failures > 0 {
+        return Err(failures);
+    }
+
+    let register_of = |(node, owner): (&Node, Owner)| match node.home {
+        Home::Total(total) => pinned.vectors[total].1,
+        _ => registers[owner.node] + owner.half,
     };
-    match failures {
-        0 => Ok(Registers { pinned: pinned.clone(), results: graph.nodes.iter().zip(&owners).map(place).collect() }),
-        _ => Err(failures),
-    }
+    Ok(Registers { pinned: pinned.clone(), results: graph.nodes.iter().zip(owners).map(register_of).collect() })
 }

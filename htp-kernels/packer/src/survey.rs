@@ -8,45 +8,63 @@ use crate::hvx::{Q, V, Vector, op_into};
 use crate::packet::Class;
 use htp_formats::{ByteRange, Format};
 
-type F = V<f32>;
+type Floats = V<f32>;
 
-/// Records the instructions of one step, and gives the count of its totals.
-///
-/// Those are: the bits of the largest bound; the same for [`reversed`] bounds; the sum of the bounds; and that of their
-/// squares.
-pub fn trace<Fm: Format>(step: &[Vector]) -> usize {
-    let range = ByteRange::of::<Fm>();
-    let bound = |block: usize, group: usize| {
-        let scales = Fm::scales(step, block, group);
-        let scale = scales.scale.get();
-        if !Fm::MINS {
-            return scale.magnitude();
-        }
-        let offset = (scale * F::splat(range.centre.into()) + scales.min.cast::<f32>()).get();
-        (scale.magnitude() * F::splat(range.reach()) + offset.magnitude()).get().magnitude()
-    };
-
-    // Combine all the step's bounds first, so that each total is touched once.
-    let mut found = None::<([V<i32>; 2], [Q; 2])>;
-    for (pair, group) in (0..Fm::PAIRS).flat_map(|pair| (0..Fm::GROUPS).map(move |group| (pair, group))) {
-        let [a, b] = [bound(2 * pair, group), bound(2 * pair + 1, group)];
-        let mut most = [a.cast::<i32>().max(b.cast()), reversed(a).max(reversed(b))];
-        let mut sums = [a + b, a * a + b * b];
-        if let Some((most_before, sums_before)) = found {
-            most = [0, 1].map(|index| most[index].max(most_before[index]));
-            sums = [0, 1].map(|index| sums[index] + sums_before[index]);
-        }
-        found = Some((most, sums));
-    }
-    let (most, sums) = found.expect("a step has scales");
-    for index in 0..2 {
-        op_into(Home::Total(index), Class::Alu, "{d}.w=vmax({0}.w,{1}.w)", &[most[index].0, Value::Total(index)]);
-        sums[index].add_into_total(Value::Total(2 + index).into(), 2 + index);
-    }
-    4
+/// What some bounds come to.
+#[derive(Clone, Copy)]
+struct Summary {
+    /// The bits of the largest, and of the largest once they are [`reversed`]. Positive floats compare as their bits do.
+    maxima: [V<i32>; 2],
+    /// Their sum, and that of their squares.
+    sums: [Q; 2],
 }
 
-/// Bits that are greater for a lesser magnitude, but least for zero. Doing it twice gives the magnitude back.
-fn reversed(magnitude: F) -> V<i32> {
+impl Summary {
+    fn of_two(first: Floats, second: Floats) -> Self {
+        Self {
+            maxima: [first.cast::<i32>().max(second.cast()), reversed(first).max(reversed(second))],
+            sums: [first + second, first * first + second * second],
+        }
+    }
+
+    fn join(self, earlier: Self) -> Self {
+        Self {
+            maxima: [0, 1].map(|index| self.maxima[index].max(earlier.maxima[index])),
+            sums: [0, 1].map(|index| self.sums[index] + earlier.sums[index]),
+        }
+    }
+}
+
+/// Records the instructions of one step, and gives the count of its totals. Those are the fields of a [`Summary`], in their order.
+pub fn trace<F: Format>(step: &[Vector]) -> usize {
+    // Combine all the step's bounds first, so that each total is touched once.
+    let groups = (0..F::PAIRS).flat_map(|pair| (0..F::GROUPS).map(move |group| (pair, group)));
+    let of_pair =
+        |(pair, group)| Summary::of_two(bound::<F>(step, 2 * pair, group), bound::<F>(step, 2 * pair + 1, group));
+    let Summary { maxima, sums } =
+        groups.map(of_pair).reduce(|earlier, next| next.join(earlier)).expect("a step has scales");
+
+    for index in 0..2 {
+        op_into(Home::Total(index), Class::Alu, "{d}.w=vmax({0}.w,{1}.w)", &[maxima[index].0, Value::Total(index)]);
+        let total = maxima.len() + index;
+        sums[index].add_into_total(Value::Total(total).into(), total);
+    }
+    maxima.len() + sums.len()
+}
+
+/// The bound of one group of a block. [`ByteRange`] has its formula.
+fn bound<F: Format>(step: &[Vector], block: usize, group: usize) -> Floats {
+    let scales = F::scales(step, block, group);
+    let scale = scales.scale.get();
+    if !F::MINS {
+        return scale.magnitude();
+    }
+    let range = ByteRange::of::<F>();
+    let offset = (scale * Floats::splat(range.centre.into()) + scales.min.cast::<f32>()).get();
+    (scale.magnitude() * Floats::splat(range.reach()) + offset.magnitude()).get().magnitude()
+}
+
+/// Bits that are greater for a lesser magnitude, but least for zero: they are negated modulo 2^31. Doing it twice gives the magnitude back.
+fn reversed(magnitude: Floats) -> V<i32> {
     (V::<i32>::zero() - magnitude.cast()) & V::<i32>::splat(i32::MAX)
 }

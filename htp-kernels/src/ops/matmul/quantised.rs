@@ -1,7 +1,7 @@
 //! Quantised weights on HVX, in integers.
 //!
 //! Activations are quantised in blocks of 32, as ggml's Q8_0 but with fp32 scales, into the vectors that
-//! `fastrpc_idl::matmul::prepared` describes. The loops that multiply them are in `htp-kernels/packer/src/kernels.rs`.
+//! `fastrpc_idl::matmul::prepared` describes. The loops that multiply them are in `htp-kernels/packer/src/dot.rs`.
 
 use super::chunk::Chunk;
 use super::order::Order;

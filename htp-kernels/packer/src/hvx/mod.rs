@@ -1,19 +1,20 @@
 //! The part of the DSP library's `hvx` that formats and kernels use. Each operation here records its instruction.
+//!
+//! Methods mean what their namesakes in `htp-kernels/src/hvx` do.
 
-use crate::graph::{Home, Node, Stream, Value, claim, maker, number_of_table, record};
+mod memory;
+
+pub use memory::{load, store, word};
+
+use crate::graph::{Home, Node, Value, claim, is_table_kept, maker, number_of_table, record};
 use crate::old_chips;
 use crate::packet::Class;
+use fastrpc_idl::VECTOR_BYTES;
 use half::f16;
 use std::marker::PhantomData;
 use std::ops::{Add, BitAnd, BitOr, BitXor, Mul, Sub};
 
-/// A load or store reaches eight vectors back and seven on.
-const REACH: usize = 8;
-/// The most vectors in a step for which each reach has a pointer of its own. Longer steps work their addresses out as they go.
-const PINNED_VECTORS: usize = 4 * REACH;
-/// How many of a code book's tables stay in registers. The others are loaded each time, from L2, which stalls for a packet.
-const KEPT_TABLES: usize = 4;
-
+/// A symbolic vector with lanes of `T`.
 pub struct V<T>(pub Value, PhantomData<T>);
 pub type Vector = V<u8>;
 
@@ -29,24 +30,29 @@ impl<T> Clone for V<T> {
 
 impl<T> Copy for V<T> {}
 
+/// A value as a vector.
 pub const fn v<T>(value: Value) -> V<T> {
     V(value, PhantomData)
 }
 
+/// Records an instruction whose result goes to `home`. [`Node::text`] has the form of its `text`.
 pub fn op_into(home: Home, class: Class, text: &str, operands: &[Value]) -> Value {
     let node = || Node { text: text.into(), class, operands: operands.into(), home, pointer: None };
     old_chips::substitute(text, operands).unwrap_or_else(|| record(node()))
 }
 
+/// Records one that gives a vector. If it accumulates, it overwrites its first operand.
 pub fn op<T>(class: Class, text: &str, operands: &[Value]) -> V<T> {
     v(op_into(if text.contains("+=") { Home::InPlace } else { Home::Vector }, class, text, operands))
 }
 
+/// The two registers of a pair, the lower first.
 fn halves(pair: Value) -> [Value; 2] {
     let Value::Node(node, None) = pair else { unreachable!("only instructions make pairs") };
     [0, 1].map(|half| Value::Node(node, Some(half)))
 }
 
+/// Records an instruction that gives a pair of vectors.
 pub fn pair(class: Class, text: &str, operands: &[Value]) -> [Value; 2] {
     halves(op_into(Home::VectorPair, class, text, operands))
 }
@@ -55,60 +61,13 @@ fn number(value: usize) -> Value {
     Value::Number(value as u32)
 }
 
-fn access(stream: Stream, index: usize, count: usize, class: Class, text: &str, operands: &[Value]) -> Value {
-    let middle = index / (2 * REACH) * 2 * REACH + REACH;
-    let mut operands = operands.to_vec();
-    let mut pointer = Some((stream, 128 * middle));
-    let mut base = "{p}".to_owned();
-    if count > PINNED_VECTORS {
-        (pointer, base) = (None, format!("{{{}}}", operands.len()));
-        operands.push(address(stream, 128 * middle));
-    }
-    let text = text.replace("{a}", &format!("vmem({base}+#{})", index as isize - middle as isize));
-    let home = if class == Class::Load { Home::Vector } else { Home::Nowhere };
-    record(Node { text, class, operands, home, pointer })
-}
-
-/// The address of a byte of this step.
-fn address(stream: Stream, offset: usize) -> Value {
-    let text = format!("{{d}}=add({{p}},#{offset})");
-    record(Node { text, class: Class::Address, operands: vec![], home: Home::Scalar, pointer: Some((stream, 0)) })
-}
-
-/// One of the `count` vectors of a stripe's weights in this step.
-pub fn load(stripe: usize, index: usize, count: usize) -> Vector {
-    let stream = Stream::Weights(stripe);
-    if index + 1 < count || count > PINNED_VECTORS || !index.is_multiple_of(2 * REACH) {
-        return v(access(stream, index, count, Class::Load, "{d}={a}", &[]));
-    }
-    // It has a pointer to itself, and so can move that on. `m0` holds the bytes of a step.
-    let text = "{d}=vmem({p}++m0)".into();
-    let pointer = Some((stream, 128 * index));
-    v(record(Node { text, class: Class::Load, operands: vec![], home: Home::Vector, pointer }))
-}
-
-/// Sets one of the `count` vectors of this step's output.
-pub fn store<T>(index: usize, count: usize, vector: V<T>) {
-    access(Stream::Output, index, count, Class::Store, "{a}={0}", &[vector.0]);
-}
-
-/// A word of a row's activations in this step. Loading it `with_partner` saves a slot, and takes a register for longer.
-pub fn word(row: usize, index: usize, with_partner: bool) -> Value {
-    let (load, home) = match with_partner {
-        true => (format!("memd({{p}}+#{})", index / 2 * 8), Home::ScalarPair),
-        false => (format!("memw({{p}}+#{})", index * 4), Home::Scalar),
-    };
-    let text = format!("{{d}}={load}");
-    let pointer = Some((Stream::Row(row), 0));
-    let loaded = record(Node { text, class: Class::ScalarLoad, operands: vec![], home, pointer });
-    if with_partner { halves(loaded)[index % 2] } else { loaded }
-}
-
+/// A vector that starts with the `len` bytes at `offset` in some `vectors`.
 pub fn window(vectors: &[Vector], offset: usize, len: usize) -> Vector {
-    let (index, shift) = (offset / 128, offset % 128);
+    let index = offset / VECTOR_BYTES;
+    let shift = offset % VECTOR_BYTES;
     match shift {
         0 => vectors[index],
-        _ if shift + len <= 128 => op(Class::Permute, "{d}=vror({0},{1})", &[vectors[index].0, number(shift)]),
+        _ if shift + len <= VECTOR_BYTES => op(Class::Permute, "{d}=vror({0},{1})", &[vectors[index].0, number(shift)]),
         _ => vectors[index].align(vectors[index + 1], shift),
     }
 }
@@ -127,7 +86,7 @@ impl<T> V<T> {
         op(Class::Multiplier, "{d}=vsplat({0})", &[word])
     }
 
-    /// A result that may be overwritten.
+    /// The same result, which no later instruction will share, so that it may be overwritten.
     pub fn claimed(self) -> Self {
         claim(self.0);
         self
@@ -197,7 +156,7 @@ impl V<u8> {
         op(Class::Shift, "{d}.ub=vlsr({0}.ub,{1})", &[self.0, Value::Number(bits)])
     }
 
-    /// A table look-up, on the idle permute unit, does for a shift and a mask.
+    /// From each byte, the `width` bits at bit `from`, moved to bit `to`, by the fewest instructions.
     pub fn field(self, from: u32, width: u32, to: u32) -> Self {
         let mask = ((1 << width) - 1) << to;
         match from {
@@ -205,6 +164,7 @@ impl V<u8> {
             _ if from == to => self & Self::splat(mask),
             // Q2_K has no register to spare for a table.
             _ if to == 0 => self.shift_right(from) & Self::splat(mask),
+            // A look-up of a nibble, on the idle permute unit, does for a shift and a mask.
             4.. => self.shift_right(4).field(from - 4, width, to),
             _ => self.look_up(Self::table(std::array::from_fn(|nibble| (nibble as u8) >> from << to & mask))),
         }
@@ -214,32 +174,24 @@ impl V<u8> {
         pair(Class::ShiftAndPermute, "{d}.uh=vzxt({0}.ub)", &[self.0]).map(v)
     }
 
+    /// A table for [`look_up`](Self::look_up).
     pub fn table(entries: [u8; 16]) -> Self {
         v(Value::Table(entries.map(u16::from), 1))
     }
 
+    /// Replaces each byte, which must be below 16, by its entry.
     pub fn look_up(self, table: Self) -> Self {
         // A table repeats after sixteen entries, and this form ignores the bits beyond. So a low nibble needs no mask.
-        let masking = maker(self.0).filter(|node| node.text.contains("vand") && node.operands[1] == Self::splat(15).0);
+        let masking = maker(self.0).filter(|node| node.text.contains("vand") && node.operands[1] == Self::splat(0xf).0);
         let indices = masking.map_or(self.0, |node| node.operands[0]);
         op(Class::Permute, "{d}.b=vlut32({0}.b,{1}.b,{2}):nomatch", &[indices, table.0, number(0)])
     }
 
-    pub fn look_up_segment(self, table: &[u8; 128], segment: usize) -> Self {
-        let table = match number_of_table(table) {
-            number if number < KEPT_TABLES => Value::Book(number),
-            number => self.load_table(number),
-        };
+    /// Replaces each byte in one segment of 32 by its entry, and any other by zero.
+    pub fn look_up_segment(self, table: &[u8; VECTOR_BYTES], segment: usize) -> Self {
+        let number = number_of_table(table);
+        let table = if is_table_kept(number) { Value::Book(number) } else { memory::load_table(number, self) };
         op(Class::Permute, &format!("{{d}}.b=vlut32({{0}}.b,{{1}}.b,#{segment})"), &[self.0, table])
-    }
-
-    /// Loads a table for these indices alone. The comment keeps that apart from the loads for others.
-    fn load_table(self, number: usize) -> Value {
-        assert!(number < REACH, "there are too many tables");
-        let Value::Node(indices, _) = self.0 else { unreachable!("indices are no constants") };
-        let text = format!("{{d}}=vmem({{p}}+#{number})/*{indices}*/");
-        let pointer = Some((Stream::Tables, 0));
-        record(Node { text, class: Class::Load, operands: vec![], home: Home::Vector, pointer })
     }
 
     pub fn average(self, other: Self) -> Self {
@@ -261,7 +213,8 @@ impl V<i8> {
 
 impl V<i16> {
     pub fn splat(value: i16) -> Self {
-        v(Value::Splat(u32::from(value as u16) * 0x1_0001))
+        let half = u32::from(value as u16);
+        v(Value::Splat(half << 16 | half))
     }
 
     pub fn to_f16(self) -> V<f16> {
@@ -314,15 +267,10 @@ impl V<f32> {
 
     /// Each value in both halfwords of its word.
     pub fn to_halves(self) -> V<f16> {
-        let [even, odd] = halves(op_into(Home::VectorPair, Class::Multipliers, "{d}=vcombine({0},{0})", &[self.0]));
-        let lift = |half| {
-            op_into(
-                Home::InPlace,
-                Class::Multipliers,
-                "{d}.qf32=vmpy({0}.sf,{1}.sf)",
-                &[half, Value::Splat(1f32.to_bits())],
-            )
-        };
+        // Only a pair of qfloats can be narrowed. So copy the vector into a pair, and multiply each half by one where it is.
+        let [even, odd] = pair(Class::Multipliers, "{d}=vcombine({0},{0})", &[self.0]);
+        let one = Self::splat(1.0);
+        let lift = |half| op_into(Home::InPlace, Class::Multipliers, "{d}.qf32=vmpy({0}.sf,{1}.sf)", &[half, one.0]);
         narrow([lift(even), lift(odd)].map(Q))
     }
 }
@@ -345,12 +293,13 @@ impl V<f16> {
     }
 }
 
-/// The two must lie in one pair of registers.
+/// Rounds two qfloats to the even and the odd fp16 of a vector. They must lie in one pair of registers.
 pub fn narrow(halves: [Q; 2]) -> V<f16> {
     op(Class::Shift, "{d}.hf={1}:{-0}.qf32", &halves.map(|half| half.0))
 }
 
 impl Q {
+    /// Converts it to fp32.
     pub fn get(self) -> V<f32> {
         op(Class::Shift, "{d}.sf={0}.qf32", &[self.0])
     }
@@ -360,7 +309,7 @@ impl Q {
         Self(op_into(Home::InPlace, Class::Multipliers, "{d}.qf32=vmpy({0}.qf32,{1}.qf32)", &[self.0, other.0]))
     }
 
-    /// Their sum, as the running total that the next pass starts from.
+    /// Their sum, as the running total that the next step starts from.
     pub fn add_into_total(self, other: Self, total: usize) -> Self {
         Self(op_into(Home::Total(total), Class::Shift, "{d}.qf32=vadd({0}.qf32,{1}.qf32)", &[self.0, other.0]))
     }

@@ -1,0 +1,121 @@
+//! The recipes of compact tiles, which hold 32 rows of a block of 256 columns in just its bytes.
+//!
+//! A *part* is 32 columns. Codes and factors are packed end to end through the same byte of consecutive vectors.
+
+use super::Array;
+use crate::DataType::{self, *};
+use crate::tiling::recipe::Recipe;
+use crate::tiling::section::{Place, Section};
+use fastrpc_idl::VECTOR_BYTES;
+
+const PARTS: usize = 8;
+
+// The arrays that make up a K-quant's codes, from their low bits up.
+pub(super) const Q3_K_CODES: [Array; 2] = [Array { at: 32, width: 2, run: 32 }, Array { at: 0, width: 1, run: 32 }];
+pub(super) const Q4_K_CODES: [Array; 1] = [Array { at: 16, width: 4, run: 32 }];
+pub(super) const Q5_K_CODES: [Array; 2] = [Array { at: 48, width: 4, run: 32 }, Array { at: 16, width: 1, run: 32 }];
+pub(super) const Q6_K_CODES: [Array; 2] = [Array { at: 0, width: 4, run: 64 }, Array { at: 128, width: 2, run: 32 }];
+
+/// The recipe of a type, if it has compact tiles.
+pub(super) fn recipe(data_type: DataType) -> Option<Recipe> {
+    let mut recipe = Recipe::new(data_type);
+    let in_order = |column: usize| (column / 4, column % 4);
+    match data_type {
+        Q3_K => {
+            let next_vector = recipe.packed_codes(&Q3_K_CODES, in_order);
+            recipe.paired_factors(next_vector, |part, half| q3_k_factor(2 * part + half));
+            recipe.scale_between_tiles(108);
+        }
+        Q4_K => {
+            // Neighbouring columns share a byte, as 12-bit activations need.
+            let next_vector = recipe.packed_codes(&Q4_K_CODES, |column| (column / 8 * 2 + column % 2, column % 8 / 2));
+            recipe.scales_and_mins(next_vector);
+        }
+        Q5_K => {
+            let next_vector = recipe.packed_codes(&Q5_K_CODES, in_order);
+            recipe.scales_and_mins(next_vector);
+        }
+        Q6_K => {
+            let next_vector = recipe.packed_codes(&Q6_K_CODES, in_order);
+            recipe.paired_factors(next_vector, |part, half| q6_k_factor(2 * part + half));
+            recipe.scale_between_tiles(208);
+        }
+        IQ4_XS => {
+            let next_vector = recipe.packed_codes(&[Array { at: 8, width: 4, run: 16 }], in_order);
+            // A row has four halfwords in two vectors. Factors run through the first three, in the low bytes for even parts.
+            let halfword = |index: usize| Section::vector(next_vector + index / 2).byte(index % 2 * 2);
+            for part in 0..PARTS {
+                let bits =
+                    Array { at: 4, width: 4, run: 1 }.bits(part).chain(Array { at: 2, width: 2, run: 1 }.bits(part));
+                for (to, from) in (part / 2 * 6..).zip(bits) {
+                    recipe.bit(from, halfword(to / 8).plus(8 * (part % 2) + to % 8));
+                }
+            }
+            recipe.scale(0, halfword(3));
+        }
+        _ => return None,
+    }
+    Some(recipe)
+}
+
+/// The bits of a block of Q3_K that make up the factor of a group of 16 columns, lowest first.
+pub(super) fn q3_k_factor(group: usize) -> Vec<usize> {
+    Array { at: 96, width: 4, run: 8 }.bits(group).chain(Array { at: 104, width: 2, run: 4 }.bits(group)).collect()
+}
+
+/// The same for Q6_K.
+pub(super) fn q6_k_factor(group: usize) -> Vec<usize> {
+    Array { at: 192, width: 8, run: 1 }.bits(group).collect()
+}
+
+/// The same for the factor of a part's scale, or of its minimum, in Q4_K and Q5_K.
+///
+/// Bytes 4 to 7 have the scales' factors for the first four parts, and bytes 8 to 11 the minimums'. The other parts have their top
+/// two bits above those, and their low nibbles in bytes 12 to 15.
+pub(super) fn q4_k_factor(part: usize, is_min: bool) -> Vec<usize> {
+    let shared_byte = 8 * (if is_min { 8 } else { 4 } + part % 4);
+    if part < 4 {
+        return (shared_byte..shared_byte + 6).collect();
+    }
+    let nibble = 8 * (12 + part % 4) + if is_min { 4 } else { 0 };
+    (nibble..nibble + 4).chain(shared_byte + 6..shared_byte + 8).collect()
+}
+
+/// The place of a `bit` in the stream that runs through one `byte` of each row's word, in the vectors from `first` on.
+fn in_stream(first: usize, byte: usize, bit: usize) -> Place {
+    Section::vector(first + bit / 8).byte(byte).plus(bit % 8)
+}
+
+impl Recipe {
+    /// Moves the codes, and gives the number of the vector after them. `order` gives a column's number in its stream, and the byte
+    /// of that stream.
+    fn packed_codes(&mut self, arrays: &[Array], order: impl Fn(usize) -> (usize, usize)) -> usize {
+        let width: usize = arrays.iter().map(|array| array.width).sum();
+        for column in 0..self.data_type.block_columns() {
+            let (number, byte) = order(column);
+            for (bit, from) in arrays.iter().flat_map(|array| array.bits(column)).enumerate() {
+                self.bit(from, in_stream(0, byte, number * width + bit));
+            }
+        }
+        PARTS * width
+    }
+
+    /// Moves the two factors of each part to the vectors from `first` on. Each has a half of the row's word, in whose low byte are
+    /// those of the even parts.
+    fn paired_factors(&mut self, first: usize, bits_of: impl Fn(usize, usize) -> Vec<usize>) {
+        for (part, half) in (0..PARTS).flat_map(|part| [(part, 0), (part, 1)]) {
+            let bits = bits_of(part, half);
+            for (bit, &from) in bits.iter().enumerate() {
+                self.bit(from, in_stream(first, 2 * half + part % 2, part / 2 * bits.len() + bit));
+            }
+        }
+    }
+
+    /// Moves the factors of Q4_K or Q5_K to the vectors from `first` on, and `d` and `−dmin` to the last.
+    fn scales_and_mins(&mut self, first: usize) {
+        self.paired_factors(first, |part, half| q4_k_factor(part, half == 1));
+        let last = Section::words(self.tiles.bytes() - VECTOR_BYTES);
+        self.scale(0, last.byte(0));
+        self.negated_scale(2, last.byte(2));
+    }
+}

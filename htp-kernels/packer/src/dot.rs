@@ -1,0 +1,112 @@
+//! One step of the loops that multiply stripes by prepared rows of activations on HVX.
+//!
+//! `vrmpy` multiplies four columns of all 32 weight rows by four activations from a scalar register, which leaves the one
+//! vector load of each packet to the weights. Codes stay unsigned: the sum starts at `−ZERO` times that of the activations.
+//!
+//! For each pair of blocks, a prepared row has a vector for each byte of its activations, the highest first. The first vector also
+//! has the pair's scales and sums, at the words that [`prepared`] names.
+
+use crate::graph::Value;
+use crate::hvx::{Q, V, Vector, word};
+use fastrpc_idl::VECTOR_BYTES;
+use fastrpc_idl::matmul::prepared;
+use htp_formats::{ColumnOrder, FIELDS, Format};
+
+/// A step of one stripe, and the row that it is multiplied by. Each such product has a total.
+#[derive(Clone, Copy)]
+struct Product<'a> {
+    step: &'a [Vector],
+    row: usize,
+}
+
+/// Records the products of the `steps` of some stripes with so many `rows`, and gives their count.
+///
+/// The arithmetic for a row and a stripe is the same whatever their company, and so are its bits.
+pub fn trace<F: Format>(steps: &[Vec<Vector>], rows: usize) -> usize {
+    let products = Vec::from_iter(steps.iter().flat_map(|step| (0..rows).map(move |row| Product { step, row })));
+    let mut totals = Vec::from_iter((0..products.len()).map(|index| Q::from(Value::Total(index))));
+    // Where a block's two groups are unpacked together, finishing it first frees their registers.
+    let is_by_blocks = F::GROUPS == 2 && matches!(F::ORDER, ColumnOrder::Transposed);
+
+    // Two terms are added together before they join a total, which halves that chain of additions. A round has both groups of a
+    // block, or else one group of both blocks in a pair.
+    for (pair, round) in (0..F::PAIRS).flat_map(|pair| (0..F::GROUPS).map(move |round| (pair, round))) {
+        let [first, second] = [0, 1].map(|half| {
+            let (block, group) = if is_by_blocks { (2 * pair + round, half) } else { (2 * pair + half, round) };
+            // With the next block's look-ups recorded first, this one's arithmetic fills their packets.
+            if is_by_blocks && rows == 1 && block + 1 < 2 * F::PAIRS {
+                _ = [block, block + 1].map(|block| F::fields(&steps[0], block, 0));
+            }
+            terms::<F>(&products, block, group)
+        });
+        let is_last = (pair + 1, round + 1) == (F::PAIRS, F::GROUPS);
+        for (index, total) in totals.iter_mut().enumerate() {
+            let sum = first[index] + second[index];
+            *total = if is_last { sum.add_into_total(*total, index) } else { sum + *total };
+        }
+    }
+    products.len()
+}
+
+/// For each product, its term for one group of a block: the columns that share their scales.
+fn terms<F: Format>(products: &[Product], block: usize, group: usize) -> Vec<Q> {
+    let bytes = F::TILES.activation_bytes();
+    // With one row there are registers enough to load both blocks' words at once.
+    let is_one_row = products.iter().all(|product| product.row == 0);
+    let of_block =
+        |row, place: usize| V::<f32>::of_word(word(row, first_word::<F>(block, 0) + place + block % 2, is_one_row));
+
+    // Each byte of the activations has a sum. That of the last, which counts for least, starts from the offset for `ZERO`.
+    let start = |row, byte| match F::MINS || byte + 1 < bytes {
+        true => V::zero(),
+        false => of_block(row, prepared::SUMS[group]).cast().claimed(),
+    };
+    let starts = |product: &Product| Vec::from_iter((0..bytes).map(|byte| start(product.row, byte)));
+    let mut sums = Vec::from_iter(products.iter().map(starts));
+
+    // All products take two vectors of codes before the next two are unpacked.
+    let group_fields = FIELDS / F::GROUPS;
+    for index in (group * group_fields..(group + 1) * group_fields).step_by(2) {
+        for (&product, sums) in products.iter().zip(&mut sums) {
+            accumulate::<F>(product, block, index, sums);
+        }
+    }
+
+    // Join the bytes' sums, and scale the whole by the activations' scale and the weights'.
+    let term = |(&Product { step, row }, sums): (&Product, Vec<V<i32>>)| {
+        let scales = F::scales(step, block, group);
+        let join = |high, low: V<i32>| low.add_shifted(high, F::TILES.activation_bits() as u32 - 8);
+        let sum = sums.into_iter().reduce(join).expect("an activation has a byte");
+        let term = sum.to_f32() * of_block(row, prepared::SCALES) * scales.scale;
+        if F::MINS { term + scales.min.cast::<f32>() * of_block(row, prepared::SUMS[group]) } else { term }
+    };
+    products.iter().zip(sums).map(term).collect()
+}
+
+/// Adds a block's vector of codes `index` and the next, times their activations, to the `sums` of a product.
+fn accumulate<F: Format>(Product { step, row }: Product, block: usize, index: usize, sums: &mut [V<i32>]) {
+    let codes = [index, index + 1].map(|index| F::codes(step, block, index));
+    let place = block % 2 * FIELDS + index;
+    let activations = |byte: usize, place: usize| word(row, first_word::<F>(block, byte) + place, true);
+
+    if F::TILES.activation_bits() == 12 {
+        // Three multiplications do for four. For two codes `x` and `y`, `prepared` splits the activations so that
+        // x (16a + c) + y (b + 16c) = 16 xa + yb + (x + 16y) c, and `x + 16y` is the byte that holds both.
+        let pairs = F::pairs(step, block, index / 2);
+        sums[1] = sums[1].add_dot(pairs, activations(1, place / 2));
+        for nibble in 0..2 {
+            sums[nibble] = sums[nibble].add_dot(codes[nibble], activations(0, place + nibble));
+        }
+        return;
+    }
+    for (byte, sum) in sums.iter_mut().enumerate() {
+        for (next, codes) in codes.into_iter().enumerate() {
+            *sum = sum.add_dot(codes, activations(byte, place + next));
+        }
+    }
+}
+
+/// The word of a prepared row's step at which the vector for one `byte` of a block's pair starts.
+fn first_word<F: Format>(block: usize, byte: usize) -> usize {
+    (block / 2 * F::TILES.activation_bytes() + byte) * VECTOR_BYTES / size_of::<u32>()
+}

@@ -1,0 +1,231 @@
+//! The assembly that all loops have: their frame, their set-up and their steps.
+
+use super::{OUTPUT, PITCH, PITCHES, ROWS, STEPS, STREAMS, TABLES, WEIGHTS};
+use crate::graph::{Graph, Node, Pointer, Stream, Value, is_short};
+use crate::registers::Pinned;
+use crate::schedule::Schedule;
+use fastrpc_idl::VECTOR_BYTES;
+use std::array::from_fn;
+use std::collections::BTreeSet;
+use std::ops::Range;
+
+/// The registers that a function must leave as it found them.
+const CALLEE_SAVED: Range<usize> = 16..28;
+const STACK_POINTER: &str = "r29";
+const PAIR_BYTES: usize = size_of::<u64>();
+
+/// A constant vector.
+pub type Halfwords = [u16; VECTOR_BYTES / 2];
+
+/// The lines of one function so far.
+pub struct Assembly<'a> {
+    graph: &'a Graph,
+    schedule: &'a Schedule,
+    pinned: &'a Pinned,
+    pub lines: Vec<String>,
+}
+
+impl<'a> Assembly<'a> {
+    pub fn new(graph: &'a Graph, schedule: &'a Schedule) -> Self {
+        Self { graph, schedule, pinned: &schedule.registers.pinned, lines: Vec::new() }
+    }
+
+    /// Adds a label, or an instruction that is a packet by itself.
+    pub fn line(&mut self, line: impl Into<String>) {
+        self.lines.push(line.into());
+    }
+
+    /// Adds a packet, which may be empty.
+    pub fn packet(&mut self, instructions: impl IntoIterator<Item = String>) {
+        let instructions = Vec::from_iter(instructions).join("; ");
+        self.line(format!("{{ {} }}", if instructions.is_empty() { "nop" } else { &instructions }));
+    }
+
+    /// Adds instructions that do not depend on one another, so many to a packet.
+    fn packets(&mut self, instructions: impl Iterator<Item = String>, in_each: usize) {
+        Vec::from_iter(instructions).chunks(in_each).for_each(|some| self.packet(some.to_vec()));
+    }
+
+    /// Ends hardware loop 0 or 1 with the last packet.
+    pub fn end_loop(&mut self, number: usize) {
+        *self.lines.last_mut().expect("a loop has a packet") += &format!(":endloop{number}");
+    }
+
+    /// The register of each total.
+    pub fn totals(&self) -> Vec<usize> {
+        self.pinned.vectors[..self.graph.totals].iter().map(|&(_, register)| register).collect()
+    }
+
+    /// The register of a pointer.
+    pub fn pointer(&self, pointer: Pointer) -> usize {
+        register_of(&self.pinned.pointers, pointer)
+    }
+
+    /// Puts the registers that the loop uses, and must keep for its caller, on the stack.
+    pub fn save_registers(&mut self) {
+        let saved = self.saved_pairs();
+        if !saved.is_empty() {
+            self.line(format!("{STACK_POINTER}=add({STACK_POINTER},#-{})", PAIR_BYTES * saved.len()));
+            self.packets(saved.iter().map(|(pair, place)| format!("{place}={pair}")), 2);
+        }
+    }
+
+    /// Takes them back.
+    pub fn restore_registers(&mut self) {
+        let saved = self.saved_pairs();
+        if !saved.is_empty() {
+            self.packets(saved.iter().map(|(pair, place)| format!("{pair}={place}")), 2);
+            self.line(format!("{STACK_POINTER}=add({STACK_POINTER},#{})", PAIR_BYTES * saved.len()));
+        }
+    }
+
+    /// Each pair of those registers, and its place on the stack.
+    fn saved_pairs(&self) -> Vec<(String, String)> {
+        let results = self.graph.nodes.iter().zip(&self.schedule.registers.results);
+        let scalar_results = results.filter(|(node, _)| node.home.is_scalar()).map(|(_, &register)| register);
+        let saved = scalar_results.chain(self.pinned.scalars()).filter(|register| CALLEE_SAVED.contains(register));
+        let lower_halves = BTreeSet::from_iter(saved.map(|register| register / 2 * 2));
+        let names = |(index, low): (usize, usize)| {
+            (format!("r{}:{low}", low + 1), format!("memd({STACK_POINTER}+#{})", index * PAIR_BYTES))
+        };
+        lower_halves.into_iter().enumerate().map(names).collect()
+    }
+
+    /// Loads the constants and points the pointers. Gives the vectors that the register [`TABLES`] must point at.
+    pub fn set_up(&mut self) -> Vec<Halfwords> {
+        let Self { graph, pinned, .. } = *self;
+
+        // The vectors and `m0` come first, since they go through `r0`, which may be pinned.
+        let steps_by_m0 =
+            |node: &Node| matches!(node.pointer, Some((Stream::Weights(_), _))) && node.text.contains("++m0");
+        if graph.nodes.iter().any(steps_by_m0) {
+            let (_, step_bytes) = graph.pointers[0];
+            self.line(format!("r0=#{step_bytes}"));
+            self.line("m0=r0");
+        }
+        let mut tables = Vec::new();
+        for &(value, register) in &pinned.vectors {
+            match value {
+                Value::Splat(word) => {
+                    self.line(format!("r0=##{word}"));
+                    self.line(format!("v{register}=vsplat(r0)"));
+                    continue;
+                }
+                Value::Table(entries, repeats) => {
+                    tables.push(from_fn(|index| entries[index / repeats % entries.len()]))
+                }
+                Value::Book(number) => tables.push(halfwords(&graph.tables[number])),
+                _ => continue,
+            }
+            self.line(format!("v{register}=vmem(r{TABLES}++#1)"));
+        }
+        // What the loop loads as it goes follows those.
+        if graph.walks(|stream| stream == Stream::Tables) {
+            tables.extend(graph.tables.iter().map(halfwords));
+        }
+
+        let are_short = pinned.numbers.iter().all(|&(number, _)| is_short(number as usize));
+        let numbers = pinned.numbers.iter().map(|(number, register)| format!("r{register}=#{number}"));
+        self.packets(numbers, if are_short { 4 } else { 2 });
+
+        self.lines.extend(pinned.pointers.iter().map(|&(pointer, register)| point(pointer, register)));
+        tables
+    }
+
+    /// Clears the totals, and runs all the steps.
+    ///
+    /// The loop's first packets hold the start of one step and the end of the one before. So the first step starts alone and joins
+    /// the loop in its middle, and the last one ends alone.
+    pub fn steps(&mut self) {
+        let Schedule { period, ref times, .. } = *self.schedule;
+        let overlap = times.iter().max().map_or(0, |last| (last + 1).saturating_sub(period));
+
+        let clear = self.totals().into_iter().map(|total| format!("v{total}=vxor(v{total},v{total})"));
+        self.packets(clear.chain([format!("loop0(3f,r{STEPS})")]), 3);
+        if overlap > 0 {
+            self.alone(0..overlap);
+            self.line("jump 4f");
+        }
+
+        self.line("3:");
+        for time in 0..period {
+            if time == overlap {
+                self.line("4:");
+            }
+            self.packet(self.instructions_at(&[time, time + period]));
+        }
+        self.end_loop(0);
+
+        self.alone(period..period + overlap);
+    }
+
+    /// Adds the packets that one step has at some `times`, without the empty ones.
+    fn alone(&mut self, times: Range<usize>) {
+        for time in times {
+            let instructions = self.instructions_at(&[time]);
+            if !instructions.is_empty() {
+                self.packet(instructions);
+            }
+        }
+    }
+
+    fn instructions_at(&self, wanted: &[usize]) -> Vec<String> {
+        let times = &self.schedule.times;
+        (0..times.len()).filter(|&index| wanted.contains(&times[index])).map(|index| self.instruction(index)).collect()
+    }
+
+    /// A node's text, with the names of its registers.
+    fn instruction(&self, index: usize) -> String {
+        let node = &self.graph.nodes[index];
+        let mut text = node.text.replace("{d}", &self.name(Value::Node(index, None)));
+        for (position, &operand) in node.operands.iter().enumerate() {
+            let name = self.name(operand);
+            text = text.replace(&format!("{{{position}}}"), &name).replace(&format!("{{-{position}}}"), &name[1..]);
+        }
+        match node.pointer {
+            Some(pointer) => text.replace("{p}", &format!("r{}", self.pointer(pointer))),
+            None => text,
+        }
+    }
+
+    /// The name of a value's register, or of its pair.
+    fn name(&self, value: Value) -> String {
+        match value {
+            Value::Node(node, half) => {
+                let home = self.graph.nodes[node].home;
+                let file = if home.is_scalar() { 'r' } else { 'v' };
+                let low = self.schedule.registers.results[node];
+                match half {
+                    None if home.is_pair() => format!("{file}{}:{low}", low + 1),
+                    _ => format!("{file}{}", low + half.unwrap_or(0)),
+                }
+            }
+            Value::Number(number) => format!("r{}", register_of(&self.pinned.numbers, number)),
+            vector => format!("v{}", register_of(&self.pinned.vectors, vector)),
+        }
+    }
+}
+
+/// The packet that sets a pointer's register for the first step.
+fn point((stream, offset): Pointer, register: usize) -> String {
+    match stream {
+        Stream::Weights(0) => format!("r{register}=add(r{WEIGHTS},#{offset})"),
+        Stream::Weights(_) => format!("r{register}=add(r{WEIGHTS},add(r{PITCH},##{offset}))"),
+        Stream::Output => format!("r{register}=add(r{OUTPUT},#{offset})"),
+        // Pointers are sorted, so the rows come in their order.
+        Stream::Row(_) => format!("{{ r{register}=r{ROWS}; r{ROWS}=add(r{ROWS},r{PITCH}) }}"),
+        Stream::Swept(number) => format!("r{register}=add(r{},#{offset})", STREAMS[number]),
+        Stream::Pitched(number) => {
+            format!("r{register}=add(r{},mpyi(r{},#{offset}))", STREAMS[number], PITCHES[number])
+        }
+        Stream::Tables => format!("r{register}=r{TABLES}"),
+    }
+}
+
+fn register_of<T: PartialEq>(pinned: &[(T, usize)], wanted: T) -> usize {
+    pinned.iter().find(|(known, _)| *known == wanted).expect("it is pinned").1
+}
+
+fn halfwords(bytes: &[u8; VECTOR_BYTES]) -> Halfwords {
+    from_fn(|index| u16::from_le_bytes(bytes.as_chunks().0[index]))
+}

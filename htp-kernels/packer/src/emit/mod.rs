@@ -1,0 +1,154 @@
+//! Writes a scheduled loop as a Rust function of one `asm!`. `loops.rs` and `sweeps.rs` in `htp-kernels/src/hvx` describe its arguments.
+
+mod assembly;
+
+use crate::graph::{Graph, Home, Stream, Value};
+use crate::schedule::Schedule;
+use crate::sweeps;
+use assembly::{Assembly, Halfwords};
+use fastrpc_idl::VECTOR_BYTES;
+
+// The registers that bring the arguments of a loop over stripes.
+const WEIGHTS: usize = 8;
+const ROWS: usize = 9;
+const PITCH: usize = 10;
+const OUTPUT: usize = 11;
+const STEPS: usize = 12;
+const STRIPES: usize = 13;
+const TABLES: usize = 14;
+// Two of those serve other ends once the loop is set up.
+const RESULT_PITCH: usize = PITCH;
+const RESULT: usize = TABLES;
+
+// Those of a sweep, beside its steps. One with totals has no pitches, and one with pitches no tables.
+const STREAMS: [usize; sweeps::STREAMS] = [WEIGHTS, ROWS, PITCH, OUTPUT];
+const ARGUMENTS: usize = 14;
+const PITCHES: [usize; 2] = [13, 14];
+const TOTALS: usize = 13;
+/// It brings the second pitch or the tables. The loop needs it, so those take the place of the arguments once these are loaded.
+const LAST_ARGUMENT: usize = 15;
+
+/// The function of a loop over stripes.
+pub fn function(name: &str, graph: &Graph, schedule: &Schedule) -> String {
+    let mut assembly = Assembly::new(graph, schedule);
+    assembly.save_registers();
+    let tables = assembly.set_up();
+
+    // The outer loop takes one stripe at a time. Each total's results are a vector for every stripe.
+    assembly.packet([
+        format!("r{RESULT_PITCH}=asl(r{STRIPES},#{})", VECTOR_BYTES.ilog2()),
+        format!("loop1(2f,r{STRIPES})"),
+    ]);
+    assembly.line("2:");
+    assembly.steps();
+
+    // Store each total, and take its row of activations back to its start.
+    for (index, total) in assembly.totals().into_iter().enumerate() {
+        let row = graph.pointers.iter().find(|((stream, _), _)| *stream == Stream::Row(index));
+        let rewind = row.map(|&(row, bytes)| format!("r{}-=mpyi(r{STEPS},##{bytes})", assembly.pointer(row)));
+        assembly.packet([from_qfloat(total)].into_iter().chain(rewind));
+
+        let address = if index == 0 { OUTPUT } else { RESULT };
+        let advance = match index + 1 == graph.totals {
+            true => format!("r{OUTPUT}=add(r{OUTPUT},#{VECTOR_BYTES})"),
+            false => format!("r{RESULT}=add(r{address},r{RESULT_PITCH})"),
+        };
+        assembly.packet([format!("vmem(r{address}+#0)=v{total}"), advance]);
+    }
+    // The inner loop may have ended in the last packet, and the outer one needs a packet of its own.
+    if graph.totals == 0 {
+        assembly.packet([]);
+    }
+    assembly.end_loop(1);
+    assembly.restore_registers();
+
+    let tables = match constant(&tables) {
+        Some(tables) => format!("inout(\"r{TABLES}\") {tables} => _"),
+        None => format!("out(\"r{TABLES}\") _"),
+    };
+    let parameters =
+        "weights: *const Vector, rows: *const Vector, pitch: usize, output: *mut Vector, steps: usize, stripes: usize";
+    let operands = format!(
+        r#"inout("r{WEIGHTS}") weights => _, inout("r{ROWS}") rows => _, inout("r{PITCH}") pitch => _,
+            inout("r{OUTPUT}") output => _, in("r{STEPS}") steps, in("r{STRIPES}") stripes, {tables}, out("r15") _"#
+    );
+    wrap(name, parameters, &assembly.lines, &operands)
+}
+
+/// The function of a sweep.
+pub fn sweep(name: &str, graph: &Graph, schedule: &Schedule) -> String {
+    let mut assembly = Assembly::new(graph, schedule);
+    assembly.save_registers();
+
+    // Load the argument vectors. The totals will go where they were.
+    for &(value, register) in &schedule.registers.pinned.vectors {
+        if let Value::Argument(index) = value {
+            assembly.line(format!("v{register}=vmem(r{ARGUMENTS}+#{index})"));
+        }
+    }
+    let keep_address = (graph.totals > 0).then(|| format!("r{TOTALS}=r{ARGUMENTS}"));
+    assembly.packet(keep_address.into_iter().chain([format!("r{ARGUMENTS}=r{LAST_ARGUMENT}")]));
+
+    // A pitched stream's pointers move on by a step's rows, which its modifier register holds.
+    for (number, pitch) in PITCHES.into_iter().enumerate() {
+        if graph.walks(|stream| stream == Stream::Pitched(number)) {
+            assembly.line(format!("r0=asl(r{pitch},#{})", sweeps::ROWS.ilog2()));
+            assembly.line(format!("m{number}=r0"));
+        }
+    }
+    let tables = assembly.set_up();
+    assembly.steps();
+
+    // Convert the totals that are qfloats, and store all.
+    for (index, total) in assembly.totals().into_iter().enumerate() {
+        if graph.nodes.iter().any(|node| node.home == Home::Total(index) && node.text.contains("qf32")) {
+            assembly.line(from_qfloat(total));
+        }
+    }
+    for (index, total) in assembly.totals().into_iter().enumerate() {
+        assembly.line(format!("vmem(r{TOTALS}+#{index})=v{total}"));
+    }
+    assembly.restore_registers();
+
+    let last_argument = constant(&tables).unwrap_or("pitches[1]".into());
+    let parameters = "streams: [*const Vector; 4], pitches: [usize; 2], arguments: *mut Vector, steps: usize";
+    let streams =
+        STREAMS.iter().enumerate().map(|(index, register)| format!("inout(\"r{register}\") streams[{index}] => _, "));
+    let operands = format!(
+        r#"{}in("r{STEPS}") steps, inout("r{}") pitches[0] => _, inout("r{LAST_ARGUMENT}") {last_argument} => _,
+            inout("r{ARGUMENTS}") arguments => _"#,
+        String::from_iter(streams),
+        PITCHES[0],
+    );
+    wrap(name, parameters, &assembly.lines, &operands)
+}
+
+/// The instruction that converts a vector register where it is.
+fn from_qfloat(register: usize) -> String {
+    format!("v{register}.sf=v{register}.qf32")
+}
+
+/// The Rust expression for the address of some tables, if there are any.
+fn constant(tables: &[Halfwords]) -> Option<String> {
+    (!tables.is_empty()).then(|| format!("&const {{ Tables({tables:?}) }}"))
+}
+
+/// A function whose whole body is these lines.
+fn wrap(name: &str, parameters: &str, lines: &[String], operands: &str) -> String {
+    let text: String = lines.iter().map(|line| format!("            {line:?},\n")).collect();
+    let scratch: String = (0..8).chain([28]).map(|register| format!("out(\"r{register}\") _, ")).collect();
+    format!(
+        r#"#[inline(never)]
+unsafe fn {name}({parameters}) {{
+    // SAFETY: the caller's contract. The block is the whole function, so it may use what a call may.
+    unsafe {{
+        core::arch::asm!(
+{text}            {operands},
+            {scratch}options(raw),
+        );
+    }}
+}}
+
+"#
+    )
+}

@@ -1,0 +1,34 @@
+//! One step of the loop that turns a stripe into HMX's tiles of fp16.
+
+use crate::hvx::{V, Vector, store};
+use fastrpc_idl::matmul::HMX_TILE_VECTORS;
+use half::f16;
+use htp_formats::{FIELDS, Format};
+
+/// The entries of a table of halfwords.
+const TABLE_ENTRIES: u32 = 16;
+
+/// Records the instructions of one step, and gives the count of its totals, which is 0.
+pub fn trace<F: Format>(step: &[Vector]) -> usize {
+    let blocks = 2 * F::PAIRS;
+    for (block, index) in (0..blocks).flat_map(|block| (0..FIELDS).map(move |index| (block, index))) {
+        let scales = F::scales(step, block, index * F::GROUPS / FIELDS);
+        let fields = F::fields(step, block, index);
+        let scale = scales.scale.get().to_halves();
+        let min = F::MINS.then_some(scales.min.cast());
+        for (half, values) in values::<F>(fields).into_iter().enumerate() {
+            store(block * HMX_TILE_VECTORS + 2 * index + half, blocks * HMX_TILE_VECTORS, values.times(scale, min));
+        }
+    }
+    0
+}
+
+/// What the even fields of a vector stand for, and what the odd ones do. One look-up gives both, if the fields are few enough.
+fn values<F: Format>(fields: Vector) -> [V<f16>; 2] {
+    if F::VALUES.is_some() || u32::from(F::ZERO) + u32::from(F::LARGEST_CODE) <= TABLE_ENTRIES {
+        let values = F::VALUES.unwrap_or(std::array::from_fn(|code| (code as u8).wrapping_sub(F::ZERO) as i8));
+        return fields.look_up_halves(values.map(f16::from));
+    }
+    let centred = |codes: V<i16>| if F::ZERO == 0 { codes } else { codes - V::<i16>::splat(F::ZERO.into()) };
+    fields.widen().map(|codes| centred(codes).to_f16())
+}

@@ -1,0 +1,137 @@
+//! Collects a thread's instructions as a kernel is traced, and makes a [`Graph`] of them.
+
+use super::{Graph, Home, Node, Stream, Value, immediate};
+use crate::packet::Class;
+use fastrpc_idl::VECTOR_BYTES;
+use std::cell::RefCell;
+use std::collections::HashMap;
+
+#[derive(Default)]
+struct Recording {
+    nodes: Vec<Node>,
+    /// The index of each node whose result a later one like it may share.
+    shared: HashMap<Node, usize>,
+    tables: Vec<[u8; VECTOR_BYTES]>,
+    /// How many of the first of those stay in registers.
+    kept_tables: usize,
+}
+
+// Symbolic vectors have operators, which leave no room to pass a recorder along.
+thread_local!(static RECORDING: RefCell<Recording> = RefCell::default());
+
+/// Records an instruction, unless there is one like it.
+pub fn record(node: Node) -> Value {
+    RECORDING.with_borrow_mut(|Recording { nodes, shared, .. }| {
+        let index = *shared.entry(node.clone()).or_insert(nodes.len());
+        if index == nodes.len() {
+            nodes.push(node);
+        }
+        Value::Node(index, None)
+    })
+}
+
+/// The number of a table of a code book, among the graph's.
+pub fn number_of_table(table: &[u8; VECTOR_BYTES]) -> usize {
+    RECORDING.with_borrow_mut(|Recording { tables, .. }| {
+        tables.iter().position(|known| known == table).unwrap_or_else(|| {
+            tables.push(*table);
+            tables.len() - 1
+        })
+    })
+}
+
+/// Has the first `count` tables of this recording stay in registers.
+pub fn keep_tables(count: usize) {
+    RECORDING.with_borrow_mut(|recording| recording.kept_tables = count);
+}
+
+/// Whether the table with that number does.
+pub fn is_table_kept(number: usize) -> bool {
+    RECORDING.with_borrow(|recording| number < recording.kept_tables)
+}
+
+/// The instruction that made `value`, unless that is a constant or half of a pair.
+pub fn maker(value: Value) -> Option<Node> {
+    let Value::Node(index, None) = value else { return None };
+    Some(RECORDING.with_borrow(|recording| recording.nodes[index].clone()))
+}
+
+/// Keeps later instructions from sharing the result of the one that made `value`, so that it may be overwritten.
+pub fn claim(value: Value) {
+    RECORDING.with_borrow_mut(|recording| recording.shared.retain(|_, index| value != Value::Node(*index, None)));
+}
+
+impl Graph {
+    /// Ends the recording, and takes what leads to a store or to one of so many `totals`.
+    pub fn finish(totals: usize, folds_loads: bool, step_bytes: impl Fn(Stream) -> usize) -> Self {
+        let Recording { mut nodes, tables, .. } = RECORDING.take();
+        if folds_loads {
+            fold_loads(&mut nodes);
+        }
+        let mut nodes = without_dead(nodes);
+
+        let step_bytes = |stream| if stream == Stream::Tables { 0 } else { step_bytes(stream) };
+        let used = nodes.iter().filter_map(|node| node.pointer);
+        let mut pointers = Vec::from_iter(used.map(|pointer @ (stream, _)| (pointer, step_bytes(stream))));
+        pointers.sort_unstable();
+        pointers.dedup();
+
+        // Move each pointer on to the next step, unless an access does that.
+        for &(pointer, bytes) in &pointers {
+            let pointer = Some(pointer);
+            if bytes > 0 && !nodes.iter().any(|node| node.pointer == pointer && node.post_increments()) {
+                let text = format!("{{p}}=add({{p}},{})", immediate(bytes));
+                nodes.push(Node { text, class: Class::Scalar, operands: vec![], home: Home::Nowhere, pointer });
+            }
+        }
+        Self { nodes, pointers, totals, tables }
+    }
+}
+
+/// For each node, how many read it on the way to a store or a total. Those count as read.
+fn count_readers(nodes: &[Node]) -> Vec<usize> {
+    let ends = nodes.iter().map(|node| matches!(node.home, Home::Nowhere | Home::Total(_)).into());
+    let mut readers = Vec::from_iter(ends);
+    for (index, node) in nodes.iter().enumerate().rev() {
+        if readers[index] > 0 {
+            node.inputs().for_each(|(_, input)| readers[input] += 1);
+        }
+    }
+    readers
+}
+
+/// Drops the nodes that nothing reads, and numbers the others anew.
+fn without_dead(nodes: Vec<Node>) -> Vec<Node> {
+    let readers = count_readers(&nodes);
+    let mut new_indices = vec![0; nodes.len()];
+    let mut live = Vec::new();
+    for (index, mut node) in nodes.into_iter().enumerate().filter(|(index, _)| readers[*index] > 0) {
+        for operand in &mut node.operands {
+            if let Value::Node(input, _) = operand {
+                *input = new_indices[*input];
+            }
+        }
+        new_indices[index] = live.len();
+        live.push(node);
+    }
+    live
+}
+
+/// Makes each load that has one reader a brief load of that reader's. A reader can have only one.
+fn fold_loads(nodes: &mut [Node]) {
+    let readers = count_readers(nodes);
+    for index in (0..nodes.len()).filter(|&index| readers[index] > 0) {
+        let is_own_load = |&(_, input): &(usize, usize)| nodes[input].class == Class::Load && readers[input] == 1;
+        let Some((position, input)) = nodes[index].inputs().filter(is_own_load).last() else { continue };
+        let load = nodes[input].clone();
+        let reader = &mut nodes[index];
+
+        // The load's address, if that is an operand, goes after the reader's own. Its result is the operand that it replaces.
+        let load_text = load.text.replace("{0}", &format!("{{{}}}", reader.operands.len()));
+        let load_text = load_text.replace("{d}", &format!("{{{position}}}.tmp"));
+        reader.text = format!("{load_text}; {}", reader.text);
+        reader.operands.extend(load.operands);
+        reader.operands[position] = Value::Brief;
+        reader.pointer = load.pointer;
+    }
+}

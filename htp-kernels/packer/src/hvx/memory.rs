@@ -1,0 +1,73 @@
+//! The loads and stores of loops over stripes.
+
+use super::{V, Vector, halves, v};
+use crate::graph::{Home, Node, Pointer, Stream, Value, record};
+use crate::packet::Class;
+use fastrpc_idl::VECTOR_BYTES;
+
+/// A load or store reaches eight vectors back from its pointer, and seven on.
+const REACH: usize = 8;
+/// So a pointer in the middle of so many vectors serves them all.
+const WINDOW: usize = 2 * REACH;
+/// The most vectors in a step for which each window has a pointer of its own. Longer steps work their addresses out as they go.
+const PINNED_VECTORS: usize = 2 * WINDOW;
+
+/// One of the `count` vectors of a stripe's weights in this step.
+pub fn load(stripe: usize, index: usize, count: usize) -> Vector {
+    let stream = Stream::Weights(stripe);
+    let is_alone_in_window = index + 1 == count && index.is_multiple_of(WINDOW);
+    if is_alone_in_window && count <= PINNED_VECTORS {
+        // It has a pointer to itself, and so can move that on. `m0` holds the bytes of a step.
+        return v(from_pointer("{d}=vmem({p}++m0)".into(), Class::Load, Home::Vector, (stream, VECTOR_BYTES * index)));
+    }
+    v(access(stream, index, count, Class::Load, "{d}={a}", &[]))
+}
+
+/// Sets one of the `count` vectors of this step's output.
+pub fn store<T>(index: usize, count: usize, vector: V<T>) {
+    access(Stream::Output, index, count, Class::Store, "{a}={0}", &[vector.0]);
+}
+
+/// A word of a row's activations in this step. Loading it `with_partner` saves a slot, and takes a register for longer.
+pub fn word(row: usize, index: usize, with_partner: bool) -> Value {
+    let load = |text: String, home: Home| from_pointer(text, Class::ScalarLoad, home, (Stream::Row(row), 0));
+    if with_partner {
+        let pair = load(format!("{{d}}=memd({{p}}+#{})", index / 2 * size_of::<u64>()), Home::ScalarPair);
+        return halves(pair)[index % 2];
+    }
+    load(format!("{{d}}=memw({{p}}+#{})", index * size_of::<u32>()), Home::Scalar)
+}
+
+/// Loads one of a code book's tables for these `indices` alone.
+pub fn load_table(number: usize, indices: Vector) -> Value {
+    assert!(number < REACH, "a format's code books may have at most {REACH} tables");
+    // The comment keeps this load apart from those for other indices, so that the table takes its register only briefly.
+    let Value::Node(user, _) = indices.0 else { unreachable!("indices are no constants") };
+    from_pointer(format!("{{d}}=vmem({{p}}+#{number})/*{user}*/"), Class::Load, Home::Vector, (Stream::Tables, 0))
+}
+
+/// Records a load or store of one of a step's `count` vectors. In its `text`, `{a}` stands for the address.
+fn access(stream: Stream, index: usize, count: usize, class: Class, text: &str, operands: &[Value]) -> Value {
+    let middle = index / WINDOW * WINDOW + REACH;
+    let middle_bytes = VECTOR_BYTES * middle;
+    let mut operands = operands.to_vec();
+    let (base, pointer) = if count <= PINNED_VECTORS {
+        ("{p}".to_owned(), Some((stream, middle_bytes)))
+    } else {
+        operands.push(from_pointer(
+            format!("{{d}}=add({{p}},#{middle_bytes})"),
+            Class::Address,
+            Home::Scalar,
+            (stream, 0),
+        ));
+        (format!("{{{}}}", operands.len() - 1), None)
+    };
+    let text = text.replace("{a}", &format!("vmem({base}+#{})", index as isize - middle as isize));
+    let home = if class == Class::Load { Home::Vector } else { Home::Nowhere };
+    record(Node { text, class, operands, home, pointer })
+}
+
+/// Records an instruction that reads no register but a pointer.
+fn from_pointer(text: String, class: Class, home: Home, pointer: Pointer) -> Value {
+    record(Node { text, class, operands: vec![], home, pointer: Some(pointer) })
+}

@@ -1,0 +1,84 @@
+//! Modulo scheduling by hill climbing, for short loops.
+//!
+//! Each node has a wish for its time, and takes the first packet from then on that has its operands and room for it. The
+//! search disturbs the wishes until all nodes fit and their values fit the registers.
+
+use crate::packet::Usage;
+use crate::problem::Problem;
+use crate::schedule::Schedule;
+
+/// Nodes that the search may place for each period that it tries.
+const EFFORT: usize = 600_000;
+/// The packets before its wish at which a node may be placed.
+const EARLINESS: f32 = 2.0;
+/// The cost of a node without a packet, a value without a register, or a packet of lateness. Two packets of a step's length cost 1.
+const FAULT: usize = 8;
+/// The most wishes that change from one trial to the next.
+const MAX_CHANGES: u32 = 3;
+/// The most packets by which one changes, either way.
+const MAX_CHANGE: f32 = 4.0;
+
+/// Looks for a schedule of that `period`. Of those that it meets, it gives the one with the shortest step, which leaves the least to
+/// do before and after the loop.
+pub fn search(problem: &Problem, period: usize) -> Option<Schedule> {
+    let mut random = fastrand::Rng::with_seed(period as u64);
+    let mut best_wishes = problem.first_wishes(period);
+    let mut best_cost = usize::MAX;
+    let mut best_unplaced = Vec::new();
+    let mut wishes = best_wishes.clone();
+    let mut found = None;
+    let mut found_length = usize::MAX;
+    for _ in 0..EFFORT / wishes.len() {
+        let (times, unplaced) = place(problem, &wishes, period);
+        let registers = problem.allocate(&times, period);
+        let faults = unplaced.len() + problem.lateness(&times, period) + registers.as_ref().err().unwrap_or(&0);
+        let length = times.iter().copied().max().unwrap_or(0);
+        if let Ok(registers) = registers
+            && faults == 0
+            && length < found_length
+        {
+            found = Some(Schedule { period, times, registers });
+            found_length = length;
+        }
+
+        // Go on from these wishes unless they are worse, so that the search can cross level ground.
+        let cost = FAULT * faults + length / 2;
+        if cost <= best_cost {
+            best_cost = cost;
+            best_unplaced = unplaced;
+            best_wishes.clone_from(&wishes);
+        }
+        wishes.clone_from(&best_wishes);
+        disturb(&mut wishes, &best_unplaced, &mut random);
+    }
+    found
+}
+
+/// Changes a few wishes. Nearly half the time, it picks one of the nodes that were left `unplaced`.
+fn disturb(wishes: &mut [f32], unplaced: &[usize], random: &mut fastrand::Rng) {
+    for _ in 0..random.u32(1..MAX_CHANGES + 1) {
+        let suspect = unplaced.get(random.u32(..2 * unplaced.len() as u32 + 1) as usize).copied();
+        let change = 2.0 * MAX_CHANGE * random.f32() - MAX_CHANGE;
+        let any = random.u32(..wishes.len() as u32) as usize;
+        wishes[suspect.unwrap_or(any)] += change;
+    }
+}
+
+/// Places the nodes, and gives their times and those that found no room.
+fn place(problem: &Problem, wishes: &[f32], period: usize) -> (Vec<usize>, Vec<usize>) {
+    let mut packets = vec![Usage::default(); period];
+    let mut times = vec![0; wishes.len()];
+    let mut unplaced = Vec::new();
+    for index in problem.turns(wishes) {
+        let usage = problem.usages[index];
+        let earliest = (wishes[index] - EARLINESS) as usize;
+        let ready = problem.before[index].iter().map(|edge| times[edge.first] + edge.gap).fold(earliest, usize::max);
+        let time = (ready..2 * period - 1).find(|time| (packets[time % period] + usage).fits());
+        match time {
+            Some(time) => packets[time % period] += usage,
+            None => unplaced.push(index),
+        }
+        times[index] = time.unwrap_or(ready);
+    }
+    (times, unplaced)
+}

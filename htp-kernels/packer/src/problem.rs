@@ -1,0 +1,136 @@
+//! What every search for a schedule works from: the nodes' needs, and the order that they must keep.
+//!
+//! A step starts every `period` packets, and its end overlaps the start of the next. A node's *time* counts packets from the start
+//! of its step, so it is in the loop's packet `time % period`.
+
+use crate::graph::{Graph, Home, Node, Value};
+use crate::packet::{Class, Usage};
+use crate::registers::{self, Pinned, Registers};
+
+/// A node that must come at least `gap` packets after another.
+#[derive(Clone, Copy)]
+pub struct Edge {
+    pub first: usize,
+    pub second: usize,
+    pub gap: usize,
+}
+
+/// A graph, prepared for searching.
+pub struct Problem<'a> {
+    pub graph: &'a Graph,
+    pub pinned: Pinned,
+    /// For each node, what it takes of a packet.
+    pub usages: Vec<Usage>,
+    /// For each node, the edges in which it is second.
+    pub before: Vec<Vec<Edge>>,
+    /// The edges into the next step: from a node that writes a pointer or a total, to one that reads it there.
+    pub carried: Vec<Edge>,
+}
+
+/// The resource that a step needs for the most packets.
+pub struct Bottleneck {
+    /// Its index in a [`Usage`].
+    resource: usize,
+    /// No schedule has a shorter period.
+    pub packets: usize,
+}
+
+impl Bottleneck {
+    pub fn of(graph: &Graph) -> Self {
+        let of_resource = |(resource, room): (usize, u8)| {
+            let total: usize = graph.nodes.iter().map(|node| usize::from(node.usage().0[resource])).sum();
+            Self { resource, packets: total.div_ceil(room.into()) }
+        };
+        let all = Usage::PACKET.0.into_iter().enumerate().map(of_resource);
+        all.max_by_key(|one| one.packets).expect("there are resources")
+    }
+}
+
+impl<'a> Problem<'a> {
+    pub fn new(graph: &'a Graph) -> Self {
+        /// The most packets that any reader has to wait.
+        const TOTAL_LATENCY: usize = 2;
+
+        let operand_edges = |(second, node): (usize, &Node)| {
+            Vec::from_iter(node.inputs().map(|(position, first)| Edge { first, second, gap: node.latency(position) }))
+        };
+        let mut before = Vec::from_iter(graph.nodes.iter().enumerate().map(operand_edges));
+
+        let mut carried = Vec::new();
+        for (writer, node) in graph.nodes.iter().enumerate() {
+            for (reader, earlier) in graph.nodes[..writer].iter().enumerate() {
+                if node.class == Class::Scalar && node.pointer == earlier.pointer {
+                    // A pointer may move on in the packet of its last use, as a packet reads before it writes.
+                    before[writer].push(Edge { first: reader, second: writer, gap: 0 });
+                    carried.push(Edge { first: writer, second: reader, gap: 1 });
+                } else if matches!(node.home, Home::Total(total) if earlier.operands.contains(&Value::Total(total))) {
+                    carried.push(Edge { first: writer, second: reader, gap: TOTAL_LATENCY });
+                }
+            }
+        }
+        Self {
+            graph,
+            pinned: Pinned::of(graph),
+            usages: graph.nodes.iter().map(Node::usage).collect(),
+            before,
+            carried,
+        }
+    }
+
+    /// The registers for nodes at these `times`, or how many values found none.
+    pub fn allocate(&self, times: &[usize], period: usize) -> Result<Registers, usize> {
+        registers::allocate(self.graph, &self.pinned, times, period)
+    }
+
+    /// For each node, the time that a search should try first: its *wish*.
+    ///
+    /// Nodes keep the order of their recording, at the pace of the bottleneck. Loads come just before their users.
+    pub fn first_wishes(&self, period: usize) -> Vec<f32> {
+        /// What a node weighs that does not use the bottleneck. One that fills it for a packet weighs 1 more.
+        const LEAST_WEIGHT: f32 = 0.1;
+
+        let nodes = &self.graph.nodes;
+        let is_paced =
+            |index: usize| !self.before[index].is_empty() && !matches!(nodes[index].class, Class::Scalar | Class::Load);
+        let scarce = Bottleneck::of(self.graph).resource;
+        let share = |index: usize| f32::from(self.usages[index].0[scarce]) / f32::from(Usage::PACKET.0[scarce]);
+        let weight = |index: usize| if is_paced(index) { LEAST_WEIGHT + share(index) } else { 0.0 };
+
+        // Spread the paced nodes over the period by their weights, and put the others at its end.
+        let pace = period as f32 / (0..nodes.len()).map(weight).sum::<f32>();
+        let mut weight_so_far = 0.0;
+        let mut wishes = Vec::from_iter((0..nodes.len()).map(|index| {
+            weight_so_far += weight(index);
+            if is_paced(index) { weight_so_far * pace } else { period as f32 }
+        }));
+
+        // From the last node back, bring each operand ahead of its user. The links of a chain of sums keep their pace.
+        let is_link = |index: usize| is_paced(index) && nodes[index].home == Home::InPlace;
+        for index in (0..nodes.len()).rev().filter(|&index| nodes[index].class != Class::Scalar) {
+            for edge in self.before[index].iter().filter(|edge| !is_link(edge.first)) {
+                wishes[edge.first] = wishes[edge.first].min(wishes[index] - edge.gap as f32 / 2.0);
+            }
+        }
+
+        // Each wish so far is where its node's share ends.
+        wishes.iter().map(|wish| wish - 1.0).collect()
+    }
+
+    /// The packets by which values come too late for the next step, in all.
+    pub fn lateness(&self, times: &[usize], period: usize) -> usize {
+        let late = |edge: &Edge| (times[edge.first] + edge.gap).saturating_sub(times[edge.second] + period);
+        self.carried.iter().map(late).sum()
+    }
+
+    /// The nodes in the order of their wishes, but none before one that it must follow.
+    pub fn turns(&self, wishes: &[f32]) -> Vec<usize> {
+        let mut turns = wishes.to_vec();
+        for (index, before) in self.before.iter().enumerate() {
+            turns[index] = before.iter().fold(turns[index], |turn, edge| turn.max(turns[edge.first]));
+        }
+        // The sort is stable, so in a tie an operand stays before its user.
+        let mut order = Vec::from_iter(0..wishes.len());
+        order.sort_by(|&a, &b| turns[a].total_cmp(&turns[b]));
+        order
+    }
+}
