@@ -8,9 +8,12 @@
 //   measure PLUGIN mamba|mamba2 HEADS TOKENS
 //
 // Prints JSON: the error against ggml's CPU backend, the type and size of each matrix of weights, the bytes of the caches,
-// then the counters at three moments. Between the first two runs a graph
+// how many copies of the op ran, and then the counters at three moments. Between the first two runs a graph
 // with one tiny product; between the last two, the same product and then the op. So the difference of the two spans is
 // what the op adds to a batch. A device that declines the op prints null.
+//
+// The tiny product's own time varies by a quarter of a small op's, with the places of its descriptors in the cache. So a
+// small op on one row comes in several copies, each with tensors of its own.
 //
 // With MEASURE_UNCHECKED set, the CPU does not run, and the error is 0 unless a result is not finite.
 
@@ -64,10 +67,14 @@ static const std::map<std::string, Shape> SHAPES = {
     {"experts", {1024, 16, 8, 64, 512, false, false, 32, 8}},  // Granite 3.0 1B A400M
 };
 
+static const int SMALL_OP_COPIES = 16;
+
 struct Case {
     ggml_backend_t backend;
     ggml_context *weights = ggml_init({1 << 20, nullptr, true}), *data = ggml_init({1 << 20, nullptr, true});
     ggml_tensor *tiny, *op;
+    // The copies that run before `op`.
+    std::vector<ggml_tensor *> copies;
     // Whether matrices are scaled so that they keep the size of what they multiply.
     bool unit_gain = false;
     // Whether matrices hold their quantised values as F16. With quantised ones the CPU rounds activations to 8 bits, and over
@@ -96,7 +103,10 @@ struct Case {
         else if (args[0] == "diffusion") op = diffusion(a, b);
         else if (args[0] == "mamba") op = scan(16, 1, a, b);
         else if (args[0] == "mamba2") op = scan(128, 64, a, b);
-        else op = small(args[0], a, b);
+        else {
+            while (b == 1 && copies.size() + 1 < SMALL_OP_COPIES) copies.push_back(small(args[0], a, b));
+            op = small(args[0], a, b);
+        }
     }
 
     ggml_tensor *matmul(ggml_type type, int k, int n, int tokens) {
@@ -349,7 +359,10 @@ int main(int argc, char **argv) {
     const std::string start = counters();
     tested.compute({tested.tiny});
     const std::string middle = counters();
-    const std::vector<float> got = tested.compute({tested.tiny, tested.op});
+    std::vector<ggml_tensor *> nodes = {tested.tiny};
+    nodes.insert(nodes.end(), tested.copies.begin(), tested.copies.end());
+    nodes.push_back(tested.op);
+    const std::vector<float> got = tested.compute(nodes);
     const std::string end = counters();
 
     ggml_backend_cpu_set_n_threads(reference.backend, 1);
@@ -362,6 +375,6 @@ int main(int argc, char **argv) {
         power += double(wanted[i]) * wanted[i];
     }
     tested.products.resize(std::max<size_t>(tested.products.size(), 1) - 1);
-    printf("[\"%g\", [%s], %lld, [%s, %s, %s]]\n", error / power, tested.products.c_str(), (long long) tested.cache_bytes, start.c_str(), middle.c_str(), end.c_str());
+    printf("[\"%g\", [%s], %lld, %zu, [%s, %s, %s]]\n", error / power, tested.products.c_str(), (long long) tested.cache_bytes, nodes.size() - 1, start.c_str(), middle.c_str(), end.c_str());
     ggml_backend_free(device);
 }

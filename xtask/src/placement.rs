@@ -5,6 +5,9 @@ use std::collections::BTreeSet;
 /// The variable, and its value, that makes the scheduler log each node with its backend.
 pub const LOGGING: (&str, &str) = ("GGML_SCHED_DEBUG", "2");
 
+/// The ops of the look-up of inputs. For a batch that mixes tokens and embeddings, llama.cpp writes the tokens' rows into a copy of those.
+const LOOK_UP: [&str; 3] = ["GET_ROWS", "DUP", "SET_ROWS"];
+
 /// The ops that a log shows on the CPU, in graphs that also have nodes on a device; or `None` if there is no such graph. The look-up of
 /// inputs does not count, since a program keeps their table in its own memory.
 pub fn left_to_the_cpu(log: &str) -> Option<BTreeSet<&str>> {
@@ -12,7 +15,7 @@ pub fn left_to_the_cpu(log: &str) -> Option<BTreeSet<&str>> {
     for graph in log.split("## SPLIT #0:") {
         let nodes = Vec::from_iter(graph.lines().filter_map(node));
         let Some(first_on_device) = nodes.iter().position(|&(_, backend)| backend != "CPU") else { continue };
-        let is_look_up = |index: usize, op: &str| index < first_on_device && op == "GET_ROWS";
+        let is_look_up = |index: usize, op: &str| index < first_on_device && LOOK_UP.contains(&op);
         let strays =
             nodes.iter().enumerate().filter(|&(index, &(op, backend))| backend == "CPU" && !is_look_up(index, op));
         found.get_or_insert_default().extend(strays.map(|(_, &(op, _))| op));

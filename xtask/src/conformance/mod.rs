@@ -95,6 +95,12 @@ pub fn run(args: &Args) -> Result<()> {
     Ok(())
 }
 
+/// The names of the cases that a plug-in accepts. None is run.
+pub fn accepted(build: &Build, plugin: &Plugin) -> Result<BTreeSet<String>> {
+    let cases = Suite { build, plugin, params: None }.run("support", None)?;
+    Ok(cases.into_iter().filter(|case| case.outcome == Outcome::Passed).map(|case| case.name).collect())
+}
+
 struct Suite<'a> {
     build: &'a Build,
     plugin: &'a Plugin,

@@ -8,7 +8,7 @@ mod socs;
 mod tables;
 
 use crate::plugin::{self, Plugin};
-use crate::{ggml, shell, sources};
+use crate::{conformance, ggml, shell, sources};
 use anyhow::{Context, Result, ensure};
 use build::Workshop;
 use ggml_source::Tree;
@@ -66,6 +66,8 @@ enum Task {
         #[arg(short, long, default_value = "")]
         params: String,
     },
+    /// Check that hexrock accepts every case of `test-backend-ops` that the C backend does.
+    Support,
     /// Generate text with the C backend.
     Generate {
         /// A GGUF file. The default is the one that `hexrock run` has cached.
@@ -135,6 +137,19 @@ pub fn run(args: &Args) -> Result<()> {
             args.on_each_arch(&workshop, &[Arch::V79], |_, theirs| {
                 let mut command = workshop.ggml.test_backend_ops(&theirs.path);
                 tables::ops(command.envs(theirs.environment).args(["-b", &theirs.device, "-o", op, "-p", params]))
+            })
+        }
+        Some(Task::Support) => {
+            let tree = tree(sources::NEWEST)?;
+            let workshop = Workshop { tree: &tree, ggml: &ggml::Build::of(&tree)? };
+            args.on_each_arch(&workshop, &[Arch::V73, Arch::V79], |arch, theirs| {
+                let ours = conformance::accepted(workshop.ggml, &Plugin::for_target(&format!("sim:{arch}"))?)?;
+                let theirs = conformance::accepted(workshop.ggml, &theirs)?;
+                println!("It accepts {} different cases, and hexrock {}.\n", theirs.len(), ours.len());
+                ensure!(!theirs.is_empty(), "the C backend accepts nothing");
+                let lacking = Vec::from_iter(theirs.difference(&ours).map(String::as_str));
+                ensure!(lacking.is_empty(), "hexrock declines:\n{}", lacking.join("\n"));
+                Ok(())
             })
         }
         Some(Task::Generate { model, prompt, tokens }) => {

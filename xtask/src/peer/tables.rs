@@ -117,8 +117,8 @@ impl Cost {
 /// The first report of each hazard that was only a warning, by its name.
 type Hazards = BTreeMap<String, String>;
 
-/// What `measure.cpp` prints: the error, the products, the bytes of the caches, and the counters.
-type Measured = (String, Vec<[usize; 4]>, f64, [Value; 3]);
+/// What `measure.cpp` prints: the error, the products, the bytes of the caches, the copies of the op, and the counters.
+type Measured = (String, Vec<[usize; 4]>, f64, i64, [Value; 3]);
 
 /// Runs `measure.cpp`. There is no cost if the backend declines the op.
 fn measure(program: &Path, backend: &Plugin, work: &Work, hazards: &mut Hazards) -> Result<Option<Cost>> {
@@ -139,7 +139,7 @@ fn measure_by(mut command: Command, backend: &Plugin, work: &Work, hazards: &mut
     let output = command.args(work.0.split(':')).output()?;
     let name = format!("{} on {}", work.0, backend.path.display());
     ensure!(output.status.success(), "{name}: {}\n{}", output.status, String::from_utf8_lossy(&output.stderr));
-    let Some((error, products, cache_bytes, [start, middle, end])) =
+    let Some((error, products, cache_bytes, copies, [start, middle, end])) =
         serde_json::from_slice::<Option<Measured>>(&output.stdout)?
     else {
         return Ok(None);
@@ -150,7 +150,7 @@ fn measure_by(mut command: Command, backend: &Plugin, work: &Work, hazards: &mut
         hazards.entry(check).or_insert(first);
     }
     let read = |stats: &Value, key| stats[key].as_i64().with_context(|| format!("the simulator gave no `{key}`"));
-    let added = |key| anyhow::Ok(read(&end, key)? - 2 * read(&middle, key)? + read(&start, key)?);
+    let added = |key| anyhow::Ok((read(&end, key)? - 2 * read(&middle, key)? + read(&start, key)?) / copies);
     let micros = added("cycles")? as f64 / read(&end, "clock_mhz")? as f64;
     let rate = |key: &str| end[key].as_f64().with_context(|| format!("the simulator gave no `{key}`"));
     let tiles = products.iter().map(|[_, k, n, _]| k * n / 1024).sum();

@@ -2,8 +2,8 @@
 
 use super::programs::complete;
 use super::{PROMPT_MACS, PROMPTS, Setup, quietly, whisper};
-use crate::{ggml, shell, sources};
-use anyhow::{Result, ensure};
+use crate::{ggml, placement, shell, sources};
+use anyhow::{Context, Result, ensure};
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -77,11 +77,27 @@ pub fn pywhispercpp(setup: &Setup) -> Result<()> {
     const SCRIPT: &str = "import sys
 from pywhispercpp.model import Model
 print(*(segment.text for segment in Model(sys.argv[1], n_threads=1).transcribe(sys.argv[2])))";
+    /// whisper.cpp's logger drops what ggml's scheduler says, so this puts ggml's own back.
+    const LOGGED_SCRIPT: &str = "import ctypes, sys
+from pywhispercpp.model import Model
+model = Model(sys.argv[1], n_threads=1)
+maps = open('/proc/self/maps').read().splitlines()
+ctypes.CDLL(next(line[line.index('/'):] for line in maps if 'libggml-base' in line)).ggml_log_set(None, None)
+model.transcribe(sys.argv[2])";
     let model = whisper::model()?;
     let speech = whisper::speech(&setup.dir)?;
-    setup.compare(&from_pypi("pywhispercpp==1.5.1")?, whisper::WORDS, whisper::ENCODER_MACS, |command| {
+    let python = from_pypi("pywhispercpp==1.5.1")?;
+    setup.compare(&python, whisper::WORDS, whisper::ENCODER_MACS, |command| {
         quietly(command.args(["-c", SCRIPT]).arg(&model).arg(&speech))
-    })
+    })?;
+
+    let mut logged = setup.exec("sim:v79", &python);
+    let output = logged.envs([placement::LOGGING]).args(["-c", LOGGED_SCRIPT]).arg(&model).arg(&speech).output()?;
+    let log = String::from_utf8_lossy(&output.stderr);
+    let left = placement::left_to_the_cpu(&log).context("the scheduler has logged no graph on the NPU")?;
+    ensure!(output.status.success() && left.is_empty(), "{left:?} ran on the CPU ({})", output.status);
+    println!("  every op ran on the NPU of sim:v79");
+    Ok(())
 }
 
 /// Tries node-llama-cpp, which has ggml 0.29.0. By itself it gives layers only to Metal, Vulkan and CUDA, so it is tried with and
