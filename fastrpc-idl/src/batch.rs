@@ -70,7 +70,7 @@ wire_enum! {
         Walk = 3,
         /// Attention, with [`attention::Params`](crate::attention::Params).
         Attention = 4,
-        /// The rows of tiled weights that I32 ids pick, in fp32. Its tensors are the tiles, the ids and the
+        /// The rows of tiled weights that I32 ids pick, or all, in fp32. Its tensors are the tiles, any ids and the
         /// result; its parameters the threads, and the columns of a job.
         TiledRows = 5,
         /// The sum of F32 rows, which replaces each of them. Its parameters are the threads, the vectors in a unit, and

@@ -66,7 +66,7 @@ data_types! {
     Q4_0 = 2, "q4_0", block(32, 18), own_tiles(32, 576) { dot_rows: 4, pairs_stripes: true, packets: [32, 31, 4, 6] };
     /// Nibbles with a scale and a minimum.
     Q4_1 = 3, "q4_1", block(32, 20),
-        own_tiles(32, 640) { activation_bits: 12, pairs_stripes: true, packets: [65, 44, 2, 10] };
+        own_tiles(32, 640) { activation_bits: 12, pairs_stripes: true, packets: [65, 37, 2, 11] };
     /// Five bits less sixteen.
     Q5_0 = 6, "q5_0", block(32, 22), own_tiles(32, 704) { dot_rows: 4, packets: [49, 36, 8, 6] };
     /// Five bits with a scale and a minimum.
@@ -80,7 +80,7 @@ data_types! {
     Q3_K = 11, "q3_K", block(256, 110), own_tiles(256, 3520) { packets: [37, 40, 5, 8] };
     /// Nibbles, with 6-bit factors for the scale and the minimum of every 32 columns.
     Q4_K = 12, "q4_K", block(256, 144),
-        own_tiles(256, 4608) { activation_bits: 12, pairs_stripes: true, packets: [65, 44, 2, 10] };
+        own_tiles(256, 4608) { activation_bits: 12, pairs_stripes: true, packets: [65, 37, 2, 11] };
     /// Five bits, with factors as in Q4_K.
     Q5_K = 13, "q5_K", block(256, 176), own_tiles(256, 5632) { activation_bits: 16, packets: [84, 50, 7, 10] };
     /// Six bits, with an 8-bit factor for every 16 columns.

@@ -156,6 +156,10 @@ pub mod features {
     /// In fp16, a [quick](super::gate::is_quick) gate takes its packed loop, as it always does in integers. That loop is good to 0.1%
     /// and carries no infinity, so the weights must be quantised and the activations a norm's.
     pub const QUICK_GATE: u32 = 4096;
+    /// The sum with the addend may be a unit off in its last place. Before v79, rounding it as the CPU does takes three times the packets.
+    pub const ROUGH_ADD: u32 = 8192;
+    /// With that, the addend is finite too, or the group is spoilt anyway. Before v79, carrying what is not takes half as long again.
+    pub const FINITE_ADD: u32 = 16_384;
 }
 
 /// The parameters of `Opcode::Product`.
@@ -236,20 +240,24 @@ pub struct HmxParts {
     pub sums: usize,
     /// For a gate, a tile's rows of both products and of their result in fp32.
     pub gate: usize,
+    /// What packing needs beyond the second set of sums and the gate's room, which it borrows. With 8-bit activations it
+    /// keeps [`PACKED_ROWS`] rows there in 16 bits, after their measures.
+    pub packing: usize,
 }
 
 impl HmxParts {
     /// For chunks of so many rows, and passes of so many columns.
     pub const fn new(engine: Engine, epilogue: Epilogue, rows: usize, columns: usize) -> Self {
-        Self {
-            weights: columns / 2,
-            sums: HMX_TILE_VECTORS + rows / 2 * if engine.is_integer_hmx() { 3 } else { 2 },
-            gate: if matches!(epilogue, Epilogue::Gate) { 3 * HMX_TILE_ROWS } else { 0 },
-        }
+        /// Each row has three measures of a vector each.
+        const MEASURES: usize = 3 * PACKED_ROWS;
+        let sums = HMX_TILE_VECTORS + rows / 2 * if engine.is_integer_hmx() { 3 } else { 2 };
+        let gate = if matches!(epilogue, Epilogue::Gate) { 3 * HMX_TILE_ROWS } else { 0 };
+        let rotated_rows = if matches!(engine, Engine::HmxBytes) { PACKED_ROWS * columns / 64 } else { 0 };
+        Self { weights: columns / 2, sums, gate, packing: (MEASURES + rotated_rows).saturating_sub(sums + gate) }
     }
 
     const fn total(&self) -> usize {
-        self.weights + 2 * self.sums + self.gate
+        self.weights + 2 * self.sums + self.gate + self.packing
     }
 }
 

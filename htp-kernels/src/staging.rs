@@ -1,6 +1,6 @@
 //! Memory that all workers fill together and then read, within one job of the pool.
 
-use crate::hvx::{V, Vector};
+use crate::hvx::{Cells, V, Vector};
 use crate::os;
 use crate::pool::Worker;
 use core::marker::PhantomData;
@@ -81,13 +81,20 @@ impl Scatter {
     }
 }
 
-/// Read access, for a worker that has had its turn.
+/// Read access. A worker must have had its turn before it waits.
 pub struct Staged<'a, 'w> {
     staging: &'a Staging<'a>,
     failed: &'w AtomicBool,
 }
 
 impl<'a> Staged<'a, '_> {
+    /// The contents, written or not, for their place to be handed to HMX.
+    #[inline(always)]
+    pub fn cells(&self) -> &'a Cells {
+        // SAFETY: they are in VTCM, and any bytes are a vector. Cells promise nothing of their contents.
+        unsafe { &*(self.staging.vectors as *const Cells) }
+    }
+
     /// Waits until the other workers have finished too, and gives the contents.
     #[inline(always)]
     pub fn wait(&self) -> &'a [Vector] {

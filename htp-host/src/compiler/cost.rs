@@ -2,8 +2,9 @@
 
 use super::flow::Flow;
 use super::graph::Input;
-use super::map::{Map, Tenant, has_tiled_slabs};
+use super::map::{Map, has_tiled_slabs};
 use super::region::{Member, Region};
+use super::tenants::Tenant;
 use super::tokens::with_tokens;
 use crate::plan::Rates;
 use crate::{Device, Tensor};
@@ -82,12 +83,13 @@ fn chunk(rates: Rates, flow: &Flow, region: &Region, map: &Map, tokens: usize) -
     let moved_by_products = [map.loaded_by_first(flow, region), map.stored_by_last(flow, region)];
     let mut moves = 0.0;
     for placed in &map.tenants {
-        let Tenant::Local(number) = placed.tenant else { continue };
+        let (Tenant::Local(number) | Tenant::Reloaded(number)) = placed.tenant else { continue };
         let local = &region.locals[number];
         // A move is hidden, unless the first member waits for it or the last has made it.
         let is_at_edge = match local.maker {
+            _ if placed.tenant == Tenant::Reloaded(number) => false,
             None => map.first_resident_user(region, number) == 0,
-            Some(maker) if local.escapes => maker + 1 == region.members.len(),
+            Some(maker) if map.is_stored(region, number) => maker + 1 == region.members.len(),
             Some(_) => continue,
         };
         // A product that makes the move itself hides even that.

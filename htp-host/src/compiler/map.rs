@@ -7,17 +7,17 @@ use super::flow::Flow;
 use super::graph::{Input, Value};
 use super::group::{Stored, Work};
 use super::place::{self, Lifetime};
-use super::region::{Local, Member, Pack, Region};
+use super::region::{Member, Pack, Region};
+use super::tenants::{self, Heir, Loading, Tenancies, Tenant, vectors};
 use crate::plan::Rates;
 use crate::{DataType, Device, Finish, Op, Tensor};
 use fastrpc_idl::VECTOR_BYTES;
 use fastrpc_idl::matmul::features::{
-    DIRECT_ACTIVATIONS, DIRECT_ADDEND, DIRECT_RESULTS, IS_PREPARED, KEEPS_PREPARED, LOADS_ACTIVATIONS, MAKES_SLAB,
-    NORMED, QUICK_GATE, STORES_RESULTS, TAKES_SLAB,
+    DIRECT_ACTIVATIONS, DIRECT_ADDEND, DIRECT_RESULTS, FINITE_ADD, IS_PREPARED, KEEPS_PREPARED, LOADS_ACTIVATIONS,
+    MAKES_SLAB, NORMED, QUICK_GATE, ROUGH_ADD, STORES_RESULTS, TAKES_SLAB,
 };
 use fastrpc_idl::matmul::{
-    Engine, Epilogue, HMX_TILE_ROWS, HMX_TILE_VECTORS, SLAB_COLUMNS, column_multiple, gate, hmx_prepared_vectors,
-    step_columns,
+    Engine, Epilogue, HMX_TILE_ROWS, SLAB_COLUMNS, column_multiple, gate, hmx_prepared_vectors, step_columns,
 };
 use std::ops::Range;
 
@@ -27,8 +27,8 @@ const SLABS: [usize; 9] = [1, 2, 3, 4, 5, 6, 8, 12, 16];
 /// free.
 const ATTENTION_SIXTEENTHS: usize = 5;
 const OP_SIXTEENTHS: usize = 2;
-/// No input that takes more of VTCM than this is loaded.
-const LOADED_SIXTEENTHS: usize = 6;
+/// A region's ring has at most so many times the least that keeps its threads supplied.
+const MOST_RINGS: usize = 3;
 /// What takes no more than one part in so many is small, such as a norm's weight.
 const SMALL_SHARE: usize = 256;
 
@@ -38,26 +38,6 @@ pub(super) struct Choice {
     /// The tokens of a chunk.
     pub chunk: usize,
     pub loading: Loading,
-}
-
-/// Which inputs VTCM holds, beside the values between the members.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Loading {
-    /// Those that are read more than once, and those that are `Late`. It also holds the sums of a chain that only leave the region.
-    Thrifty,
-    /// Each that an op on HVX is the last to read, for that op alone. It is loaded beside the member before, where the op would wait.
-    Late,
-    /// No input at all.
-    None,
-}
-
-/// Something that lies in VTCM, by the number that its local or its pack has in the region.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Tenant {
-    Local(usize),
-    Pack(usize),
-    /// The weight of a pack's norm.
-    NormWeight(usize),
 }
 
 /// A tenant with its place.
@@ -89,24 +69,20 @@ pub(super) struct Map {
     pub ring: usize,
 }
 
-/// The vectors that so many bytes take. They are whole tiles, since HMX's operands are aligned to those.
-fn vectors(bytes: usize) -> usize {
-    bytes.div_ceil(VECTOR_BYTES).next_multiple_of(HMX_TILE_VECTORS)
-}
-
 impl Map {
     /// Lays a region out, or gives `None` if it does not fit.
     pub fn new(device: &Device, flow: &Flow, region: &Region, choice: Choice) -> Option<Self> {
         let vtcm = device.vtcm_vectors();
-        let (tenants, heirs) = tenants(flow, region, choice, vtcm);
+        let Tenancies { tenants, heirs } = tenants::choose(flow, region, choice, vtcm);
         // A result that is written over an input continues that input's tenancy.
         let mut items = Vec::from_iter(tenants.iter().map(|(_, lifetime)| lifetime.clone()));
-        for &(heir, first) in &heirs {
+        for &Heir { heir, first } in &heirs {
             items[first].turns.end = items[heir].turns.end;
+            items[first].size = items[first].size.max(items[heir].size);
             items[heir] = Lifetime { size: 0, turns: 0..0 };
         }
         let mut starts = place::by_lifetime(&items, vtcm / SMALL_SHARE);
-        for &(heir, first) in &heirs {
+        for &Heir { heir, first } in &heirs {
             starts[heir] = starts[first];
         }
 
@@ -131,9 +107,15 @@ impl Map {
 
     /// Where a value starts, in bytes, if it is resident in the turn of the member `at`.
     pub fn find_value(&self, region: &Region, value: Value, at: usize) -> Option<usize> {
-        let tenant = Tenant::Local(region.local(value)?);
-        let placed = self.tenants.iter().find(|placed| placed.tenant == tenant && placed.members.contains(&at))?;
+        let local = region.local(value)?;
+        let holds_it = |placed: &&Placed| [Tenant::Local(local), Tenant::Reloaded(local)].contains(&placed.tenant);
+        let placed = self.tenants.iter().filter(holds_it).find(|placed| placed.members.contains(&at))?;
         Some(placed.vectors.start * VECTOR_BYTES)
+    }
+
+    /// Whether a local that a member makes has to reach memory: for after the region, or since it is parked there.
+    pub fn is_stored(&self, region: &Region, local: usize) -> bool {
+        region.locals[local].escapes || self.find(Tenant::Reloaded(local)).is_some()
     }
 
     /// The member that a loaded local is first needed in VTCM by.
@@ -153,8 +135,8 @@ impl Map {
         let mut highest = 0;
         let mut least_ring = 0;
         let members = 0..region.members.len();
-        let chains = members.clone().filter(|&at| is_chain(region.members[at]));
-        let others = members.filter(|&at| !is_chain(region.members[at]));
+        let chains = members.clone().filter(|&at| region.members[at].is_chain());
+        let others = members.filter(|&at| !region.members[at].is_chain());
         for at in others.chain(chains) {
             let top = self.tops[at];
             let fits = |needs: Needs| highest.max(top + needs.area) + least_ring.max(needs.ring) <= vtcm;
@@ -185,6 +167,8 @@ impl Map {
         // The ring gets what is spare, except that attention goes quicker with all the room that it can get.
         let has_attention = region.members.iter().any(|member| is_attention(flow, member.last_group()));
         let most_ring = if has_attention { least_ring } else { vtcm - highest };
+        // Weights that come far ahead would hold up the first rows, without which nothing can start.
+        let most_ring = most_ring.min(MOST_RINGS * least_ring);
         // Rings of the same size let weights come early from one region to the next.
         let usual_sizes = [vtcm / 2, vtcm / 4, vtcm / 8, vtcm / 16];
         self.ring = usual_sizes.into_iter().find(|ring| (least_ring..=most_ring).contains(ring)).unwrap_or(most_ring);
@@ -289,8 +273,9 @@ impl Map {
             // A later slab's addend is the result so far.
             own => flag(DIRECT_RESULTS | DIRECT_ADDEND, own & DIRECT_RESULTS != 0),
         };
+        let adding = flag(ROUGH_ADD | FINITE_ADD, has_finite_sums(flow, region, at));
         let taking = flag(TAKES_SLAB | KEEPS_PREPARED, has_tiled_slabs(flow, region, at));
-        flag(DIRECT_ACTIVATIONS, columns.is_multiple_of(step)) | taking | finishing
+        flag(DIRECT_ACTIVATIONS, columns.is_multiple_of(step)) | taking | finishing | adding
     }
 
     /// The feature of a member that stores its own results, if it does.
@@ -298,12 +283,15 @@ impl Map {
         flag(STORES_RESULTS, at + 1 == region.members.len() && self.stored_by_last(flow, region).is_some())
     }
 
-    /// The feature bits that say whether a member's results, and its addend, are used where they lie in VTCM.
+    /// The feature bits that say whether a member's results, and its addend, are used where they lie in VTCM, and how they are added.
     fn finishing(&self, flow: &Flow, region: &Region, at: usize) -> u32 {
         let group = region.members[at].last_group();
         let own = &flow.groups[group].group;
         let has_addend = matches!(flow.products(group).finish, Finish::Add(_));
-        flag(DIRECT_RESULTS, own.stored.iter().all(|stored| self.is_direct(region, stored.value.into(), at)))
+        // A product in integers is good to eight bits or so, beside which the last place of a sum is nothing.
+        let is_integer = flow.groups[group].hmx.is_some_and(|(engine, _)| engine.is_integer_hmx());
+        flag(ROUGH_ADD, has_addend && is_integer)
+            | flag(DIRECT_RESULTS, own.stored.iter().all(|stored| self.is_direct(region, stored.value.into(), at)))
             | flag(DIRECT_ADDEND, has_addend && self.is_direct(region, own.inputs[own.inputs.len() - 1], at))
     }
 }
@@ -317,6 +305,16 @@ pub(super) fn has_tiled_slabs(flow: &Flow, region: &Region, at: usize) -> bool {
         && flow.groups[group].hmx.is_some_and(|(engine, fine)| engine.is_integer_hmx() && fine == 0)
         && flow.groups[second].hmx == Some((Engine::HmxInteger, 0))
         && weights.shape[0].is_multiple_of(SLAB_COLUMNS.max(step_columns(weights.data_type)))
+}
+
+/// Whether a chain in integers adds only finite numbers. Packing refuses rows that are not, so an addend must be what it packs.
+fn has_finite_sums(flow: &Flow, region: &Region, at: usize) -> bool {
+    let Member::Product { pack, second: Some(second), .. } = region.members[at] else { return false };
+    let pack = &region.packs[pack];
+    let is_packed =
+        |addend: Tensor| addend == pack.rows && flow.groups[second].group.inputs.last() == Some(&pack.source);
+    flow.groups[second].hmx.is_some_and(|(engine, _)| engine.is_integer_hmx())
+        && !matches!(flow.products(second).finish, Finish::Add(addend) if !is_packed(addend))
 }
 
 /// The columns of a chain's slab for each count in [`SLABS`], from the widest down.
@@ -334,109 +332,4 @@ fn is_attention(flow: &Flow, group: usize) -> bool {
 
 fn flag(bits: u32, is_set: bool) -> u32 {
     if is_set { bits } else { 0 }
-}
-
-/// A tenant that is written over another, and the first of their line, by their numbers.
-type Heir = (usize, usize);
-
-/// Chooses what is to be resident and for how long, and which results are written over an input.
-fn tenants(flow: &Flow, region: &Region, choice: Choice, vtcm: usize) -> (Vec<(Tenant, Lifetime)>, Vec<Heir>) {
-    let end = region.members.len();
-    let mut tenants = Vec::<(Tenant, Lifetime)>::new();
-    let mut heirs = Vec::<Heir>::new();
-    // A load starts a member before it is needed, and a store may last to the end of the chunk.
-    let loaded = |users: &Range<usize>| users.start.saturating_sub(1)..users.end;
-    for (number, local) in region.locals.iter().enumerate().filter(|(_, local)| local.can_reside) {
-        let size = vectors(local.stride * if local.is_shared { 1 } else { choice.chunk });
-        let is_thrifty = choice.loading == Loading::Thrifty;
-        let turns = match local.maker {
-            None if choice.loading == Loading::None || size > vtcm / 16 * LOADED_SIXTEENTHS => continue,
-            // An op would fetch it on the dispatcher's engine too, and so wait behind any move there.
-            None if local.is_shared => loaded(&local.users),
-            None if is_thrifty && local.reads > 1 => loaded(&local.users),
-            None if may_load_late(region, local) => loaded(&(local.users.end - 1..local.users.end)),
-            Some(maker) if local.reads > 0 || (is_thrifty && is_chain(region.members[maker])) => {
-                local.users.start..if local.escapes { end } else { local.users.end }
-            }
-            _ => continue,
-        };
-
-        // A result may take over the room of an input, which may itself have taken over another's.
-        let earlier = local.maker.and_then(|maker| overwritten_input(flow, region, maker, local));
-        if let Some(earlier) = tenants.iter().position(|&(tenant, _)| Some(tenant) == earlier.map(Tenant::Local)) {
-            let first = heirs.iter().find(|&&(heir, _)| heir == earlier).map_or(earlier, |&(_, first)| first);
-            heirs.push((tenants.len(), first));
-        }
-        tenants.push((Tenant::Local(number), Lifetime { size, turns }));
-    }
-
-    // A pack needs its norm's weight while it is made, and room of its own if it outlasts that step.
-    for (number, pack) in region.packs.iter().enumerate() {
-        let columns = pack.rows.shape[0];
-        if pack.norm.is_some() {
-            let turns = loaded(&(pack.users.start..pack.users.start + 1));
-            tenants.push((Tenant::NormWeight(number), Lifetime { size: vectors(columns * size_of::<f32>()), turns }));
-        }
-        if pack.is_kept {
-            let Member::Product { group, .. } = region.members[pack.users.start] else { continue };
-            let columns = columns.next_multiple_of(column_multiple(flow.products(group).weights[0].data_type));
-            let size =
-                hmx_prepared_vectors(pack.engine, choice.chunk.next_multiple_of(pack.engine.row_multiple()), columns);
-            tenants.push((Tenant::Pack(number), Lifetime { size, turns: pack.users.clone() }));
-        }
-    }
-    (tenants, heirs)
-}
-
-/// Whether an input can be [`Loading::Late`].
-pub(super) fn may_load_late(region: &Region, local: &Local) -> bool {
-    let last = local.users.end - 1;
-    local.maker.is_none()
-        && local.can_reside
-        && !local.is_shared
-        && matches!(region.members[last], Member::Op { .. })
-        && last > local.earlier_reader.map_or(0, |earlier| earlier + 1)
-}
-
-fn is_chain(member: Member) -> bool {
-    matches!(member, Member::Product { second: Some(_), .. })
-}
-
-/// The local that a member may write its one result over: an input of the same layout that nothing needs afterwards.
-fn overwritten_input(flow: &Flow, region: &Region, at: usize, made: &Local) -> Option<usize> {
-    let group = &flow.groups[region.members[at].last_group()].group;
-    let (inputs, &[result]) = (group.work.inputs(), &group.results[..]) else { return None };
-    let is_candidate = |&number: &usize| match (&group.work, region.members[at]) {
-        // The activations are packed before any result is written.
-        (Work::Products(products), Member::Product { .. }) => {
-            matches!(products.finish, Finish::Add(addend) if addend == result) && number == inputs.len() - 1
-        }
-        // A unit's results replace its own queries, which it has read first.
-        (Work::Op(Op::Attention { queries, .. }), _) => {
-            let [columns, tokens, heads, sequences] = queries.shape;
-            let [element, token, head, sequence] = queries.strides;
-            let as_result = Tensor {
-                shape: [columns, heads, tokens, sequences],
-                strides: [element, head, token, sequence],
-                ..*queries
-            };
-            number == 0
-                && as_result == result
-                && group.inputs[1..].iter().all(|other| other.value != group.inputs[0].value)
-        }
-        (Work::Op(op), _) => {
-            // Every input that names this value must read each element just where its result goes.
-            let mut same_value =
-                (0..inputs.len()).filter(|&other| group.inputs[other].value == group.inputs[number].value);
-            op.works_in_place() && same_value.all(|other| inputs[other] == result && group.inputs[other].skipped == 0)
-        }
-        _ => false,
-    };
-    (0..inputs.len()).filter(is_candidate).filter(|&number| group.inputs[number].skipped == 0).find_map(|number| {
-        let local = region.local(group.inputs[number].value)?;
-        let earlier = &region.locals[local];
-        let is_free =
-            earlier.users.end == at + 1 && !earlier.escapes && !earlier.is_shared && earlier.stride == made.stride;
-        is_free.then_some(local)
-    })
 }

@@ -21,6 +21,7 @@ mod program;
 mod region;
 mod schedule;
 mod sink;
+mod tenants;
 mod tokens;
 
 pub use fuse::{Fusion, Fusions};

@@ -2,8 +2,9 @@
 
 use super::flow::{Boundary, Flow};
 use super::graph::{Input, Value, list};
-use super::map::{Map, Tenant};
+use super::map::Map;
 use super::region::{Member, Region};
+use super::tenants::Tenant;
 use fastrpc_idl::VECTOR_BYTES;
 use fastrpc_idl::matmul::Engine;
 use std::fmt;
@@ -34,6 +35,7 @@ struct Line {
 #[derive(Clone, Copy, Debug)]
 enum Label {
     Value { value: Value, is_loaded: bool, is_stored: bool },
+    Reloaded(Value),
     Packed(Input),
     Slab,
 }
@@ -54,10 +56,12 @@ impl Outline {
             Line { names, results, engine, slab: map.slabs[at] }
         };
         let label = |tenant: Tenant| match tenant {
-            Tenant::Local(local) => {
-                let local = &region.locals[local];
-                Label::Value { value: local.value, is_loaded: local.maker.is_none(), is_stored: local.escapes }
+            Tenant::Local(number) => {
+                let local = &region.locals[number];
+                let is_stored = map.is_stored(region, number);
+                Label::Value { value: local.value, is_loaded: local.maker.is_none(), is_stored }
             }
+            Tenant::Reloaded(number) => Label::Reloaded(region.locals[number].value),
             Tenant::Pack(pack) => Label::Packed(region.packs[pack].source),
             Tenant::NormWeight(pack) => {
                 let weight = region.packs[pack].norm.expect("it has a weight").weight;
@@ -111,6 +115,7 @@ impl fmt::Display for Outline {
                 Label::Value { value, is_loaded: true, .. } => writeln!(f, "{value}, loaded"),
                 Label::Value { value, is_stored: true, .. } => writeln!(f, "{value}, stored"),
                 Label::Value { value, .. } => writeln!(f, "{value}"),
+                Label::Reloaded(value) => writeln!(f, "{value}, loaded again"),
                 Label::Packed(input) => writeln!(f, "{input}, packed"),
                 Label::Slab => writeln!(f, "a slab"),
             }?;

@@ -2,8 +2,9 @@
 
 use super::cost;
 use super::flow::{Boundary, Flow, LONGEST, Reader};
-use super::map::{Choice, Loading, Map, may_load_late};
+use super::map::{Choice, Map};
 use super::region::Region;
+use super::tenants::{self, Loading};
 use crate::{Device, Plan};
 use fastrpc_idl::matmul::HMX_TILE_ROWS;
 use rustc_hash::FxHashMap;
@@ -186,7 +187,7 @@ fn offers_for(device: &Device, flow: &Flow, groups: Range<usize>) -> Offers {
     sizes.dedup();
 
     // For each size, try loading all that pays, or less if that does not fit, against loading nothing.
-    let has_late_loads = region.locals.iter().any(|local| may_load_late(&region, local));
+    let has_late_loads = tenants::has_late_loads(flow, &region);
     let best_for = |chunk: usize| {
         let price = |loading: Loading| {
             let choice = Choice { chunk, loading };

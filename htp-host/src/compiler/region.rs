@@ -91,6 +91,10 @@ pub(super) fn rows_of_bytes(bytes: usize, stride: usize, rows: usize) -> Tensor 
 }
 
 impl Member {
+    pub fn is_chain(self) -> bool {
+        matches!(self, Self::Product { second: Some(_), .. })
+    }
+
     /// The group whose results are the member's.
     pub fn last_group(self) -> usize {
         match self {

@@ -6,10 +6,11 @@
 use super::flow::Flow;
 use super::graph::{Input, Value};
 use super::group::{Stored, Work};
-use super::map::{Map, Tenant};
+use super::map::Map;
 use super::place::{self, Lifetime};
 use super::planner::Planner;
 use super::region::{AbsorbedNorm, Member, Region, rows_of_bytes};
+use super::tenants::Tenant;
 use super::tokens::with_tokens;
 use crate::plan::{Call, Composer, Resident, Window};
 use crate::{DataType, Device, Engines, Finish, Plan, Products, Refusal, Tensor};
@@ -95,7 +96,7 @@ impl Operands {
             }
             for (&Stored { value, .. }, &result) in group.stored.iter().zip(&group.results) {
                 let is_in_memory =
-                    |local: usize| region.locals[local].escapes || map.find(Tenant::Local(local)).is_none();
+                    |local: usize| map.is_stored(region, local) || map.find(Tenant::Local(local)).is_none();
                 if region.local(value).is_some_and(is_in_memory) {
                     outputs.push((value, result));
                     continue;
@@ -192,6 +193,7 @@ impl Writer<'_, '_> {
             Tenant::Local(local) => {
                 region.locals[local].maker.is_none() && self.map.first_resident_user(region, local) == at
             }
+            Tenant::Reloaded(local) => region.locals[local].users.end == at + 1,
             Tenant::NormWeight(pack) => region.packs[pack].users.start == at,
             Tenant::Pack(_) => false,
         })
@@ -200,7 +202,7 @@ impl Writer<'_, '_> {
     /// Starts the move that brings a tenant into VTCM, in the turn of the member `at`.
     fn load(&mut self, tenant: Tenant, at: usize) {
         let from = match tenant {
-            Tenant::Local(local) => self.home_of(local),
+            Tenant::Local(local) | Tenant::Reloaded(local) => self.home_of(local),
             Tenant::NormWeight(pack) | Tenant::Pack(pack) => {
                 let AbsorbedNorm { group, weight, .. } = self.region.packs[pack].norm.expect("it has a weight");
                 let row = self.flow.groups[group].group.work.inputs()[1];
@@ -217,11 +219,12 @@ impl Writer<'_, '_> {
         if std::mem::take(&mut self.awaits) { flags::AWAITS_MOVES } else { 0 }
     }
 
-    /// Starts the moves that take a member's resident results to memory, if they are needed after the region.
+    /// Starts the moves that take a member's resident results to memory, if they are needed there.
     fn store_results(&mut self, at: usize) {
         let stored_by_last = self.map.stored_by_last(self.flow, self.region);
         for (number, local) in self.region.locals.iter().enumerate() {
-            let is_due = local.maker == Some(at) && local.escapes && Some(number) != stored_by_last;
+            let is_due =
+                local.maker == Some(at) && self.map.is_stored(self.region, number) && Some(number) != stored_by_last;
             let Some(start) = self.map.find(Tenant::Local(number)).filter(|_| is_due) else { continue };
             let to = self.home_of(number);
             let flags = self.take_flags();
@@ -299,12 +302,9 @@ impl Writer<'_, '_> {
         let is_product = matches!(work, Work::Products(_));
         let free = self.device.vtcm_vectors() - base - if is_product { 0 } else { self.map.ring };
         let results = Vec::from_iter(outputs.iter().map(|output| output.tensor));
-        let plan = self.planner.plan_on(
-            Device { vtcm_bytes: free * VECTOR_BYTES, ..self.device },
-            work,
-            &results,
-            resident,
-        )?;
+        let has_resident_rows = inputs.first().into_iter().chain(outputs).all(Window::is_resident);
+        let device = Device { vtcm_bytes: free * VECTOR_BYTES, has_resident_rows, ..self.device };
+        let plan = self.planner.plan_on(device, work, &results, resident)?;
         let flags = self.take_flags();
         let ring = resident.map(|_| self.map.ring);
         let part = group - self.region.groups.start;
@@ -373,6 +373,8 @@ impl Writer<'_, '_> {
             let columns = start..hidden.min(start + self.map.slabs[at]);
             self.first_product(at, group, Some((number, columns.clone())))?;
 
+            // The results may take the room of a parked value, whose store must have ended.
+            self.awaits |= number == 0 && self.parks(at);
             let mut products = self.cut_products(second);
             let [mut inputs, outputs] = self.windows(second, Self::anywhere);
             // The window keeps all the columns of the weights, of which the product takes some.
@@ -399,6 +401,13 @@ impl Writer<'_, '_> {
             )?;
         }
         Ok(())
+    }
+
+    /// Whether the value that a member packs is parked.
+    fn parks(&self, at: usize) -> bool {
+        let Member::Product { pack, .. } = self.region.members[at] else { return false };
+        let local = self.region.local(self.region.packs[pack].source.value);
+        local.is_some_and(|local| self.map.find(Tenant::Reloaded(local)).is_some())
     }
 
     /// A slab as rows of fp32. One that `is_tiled` has only their shape, and its room is added to a product's `extras`.

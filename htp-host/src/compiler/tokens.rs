@@ -1,6 +1,7 @@
 //! Finds the dimension along which a group can be cut: that of its tokens, none of which depends on another.
 
 use super::group::{Group, Work};
+use crate::plan::is_expanded_from_tiles;
 use crate::{Op, RopeMode, Tensor};
 
 /// A group's count of tokens, and for each operand the dimension that has them. One with `None` is needed whole for every token.
@@ -48,7 +49,8 @@ impl Axes {
             Op::SetRows { rows, ids } if is_matrix(&rows) && ids.shape[0] == rows.shape[1] => {
                 with(rows.shape[1], &[Some(1), Some(0)], None)
             }
-            Op::Copy { x } if x.shape != result.shape => None,
+            // Tiles can be cut only between stripes.
+            Op::Copy { x } if x.shape != result.shape || is_expanded_from_tiles(&x, &result) => None,
             Op::Unary { .. }
             | Op::Binary { .. }
             | Op::Norm { .. }

@@ -357,8 +357,8 @@ fn cycles(device: &Device, way: (Engine, u32), work: &Work, blocking: &Blocking)
     let job_dma =
         DMA_GAP + fetch + transfer(rows, (job_stripes * VECTOR_BYTES) as f32) * if passes > 1 { 2.0 } else { 1.0 };
     let (per_tile, per_tile_row) = tile_packets(way, data_type);
-    // HVX takes four rows at a time, and for more goes over the stripe again.
-    let again = if engine == Engine::Hvx && rows > 4.0 { 1.2 } else { 1.0 };
+    // With more than two rows, HVX stalls on their words or goes over the stripe again.
+    let again = if engine == Engine::Hvx && rows > 2.0 { 1.3 } else { 1.0 };
     let stripe_packets = depth_tiles * (per_tile + rows * per_tile_row) * again + rows * 4.0;
     let job_hvx =
         stripes * stripe_packets * packet + JOB + (rows / work.run as f32).floor() * DESCRIPTOR_PACKETS * packet;
@@ -366,7 +366,9 @@ fn cycles(device: &Device, way: (Engine, u32), work: &Work, blocking: &Blocking)
 
     let rounds = jobs.div_ceil(threads) as f32;
     let job = job_hvx + job_hmx;
-    let limits = [jobs as f32 * job_dma + job, fetch + rounds * job, fetch + job_hvx + jobs as f32 * job_hmx];
+    // The threads' first pieces share the bandwidth. On HVX the feed hides that wait in a model, and larger jobs take fewer packets.
+    let first_fetches = fetch * if engine.is_hmx() { threads.min(jobs) as f32 } else { 1.0 };
+    let limits = [jobs as f32 * job_dma + job, first_fetches + rounds * job, fetch + job_hvx + jobs as f32 * job_hmx];
     let prepare = segments as f32 * transfer(rows, columns as f32 * 4.0);
     let start = CHUNK + if engine.is_hmx() { HMX_START } else { 0.0 };
     (passes * chunks) as f32 * (limits.into_iter().fold(0.0, f32::max) + prepare + start)

@@ -37,6 +37,10 @@ impl Window {
         Self::new(Source::Vtcm, skipped, tensor)
     }
 
+    pub fn is_resident(&self) -> bool {
+        self.source == Source::Vtcm
+    }
+
     pub fn shape_only(tensor: Tensor) -> Self {
         Self { is_shape_only: true, ..Self::resident(0, tensor) }
     }

@@ -77,10 +77,19 @@ pub(super) fn packed(draft: &mut Draft, view: View, data_type: DataType) -> Resu
     Ok(room)
 }
 
+/// Whether a copy is from a type that the DSP can read only in tiles, to another.
+pub(crate) fn is_expanded_from_tiles(x: &Tensor, result: &Tensor) -> bool {
+    x.data_type.tiles().is_some() && !x.data_type.is_for_caches() && x.data_type != result.data_type
+}
+
 /// Plans [`Op::Copy`](super::Op::Copy).
 pub(super) fn reshape(draft: &mut Draft, x: Tensor, result: &Tensor) -> Result<(), Refusal> {
     let count = |tensor: &Tensor| tensor.shape.iter().product::<usize>();
     require!(count(&x) == count(result), "{x} and {result} differ in size");
+    if is_expanded_from_tiles(&x, result) {
+        require!(x.shape == result.shape, "{x} cannot change its shape as it is expanded");
+        return matmul::tiled_rows(draft, x, None, result);
+    }
     let from = draft.input(0);
     let to = draft.output();
 
@@ -193,7 +202,7 @@ pub(super) fn get_rows(draft: &mut Draft, rows: Tensor, ids: Tensor, result: &Te
         "{rows} and {ids} do not make {result}"
     );
     if rows.data_type.tiles().is_some() {
-        return matmul::tiled_rows(draft, rows, ids, result);
+        return matmul::tiled_rows(draft, rows, Some(ids), result);
     }
     require!(rows.data_type.block_bytes() <= LANE_BYTES, "{} rows", rows.data_type);
 

@@ -275,10 +275,15 @@ fn lower(
     Ok(())
 }
 
-/// Plans [`Op::GetRows`](super::Op::GetRows) for quantised weights.
-pub(super) fn tiled_rows(draft: &mut Draft, weights: Tensor, ids: Tensor, result: &Tensor) -> Result<(), Refusal> {
+/// Plans [`Op::GetRows`](super::Op::GetRows) for quantised weights; or without `ids`, their copy.
+pub(super) fn tiled_rows(
+    draft: &mut Draft,
+    weights: Tensor,
+    ids: Option<Tensor>,
+    result: &Tensor,
+) -> Result<(), Refusal> {
     check_weights(&weights)?;
-    check_ids(&ids)?;
+    ids.iter().try_for_each(check_ids)?;
     check_rows("result", result)?;
     require!(result.data_type == DataType::F32, "{} results", result.data_type);
     let (data_type, device) = (weights.data_type, draft.device);
@@ -294,7 +299,10 @@ pub(super) fn tiled_rows(draft: &mut Draft, weights: Tensor, ids: Tensor, result
     let split = Split::new(&result.shape[1..], &[Footprint { offset: 0, digits, within: vec![4] }]);
     draft.step(
         Opcode::TiledRows,
-        vec![Source::Weights(0), Source::Input(1), Source::Output(0)],
+        [Some(Source::Weights(0)), ids.map(|_| Source::Input(1)), Some(Source::Output(0))]
+            .into_iter()
+            .flatten()
+            .collect(),
         &[threads, width as u32],
         split,
         device.vtcm_bytes / VECTOR_BYTES,

@@ -32,6 +32,7 @@ pub use attention::Attention;
 pub(crate) use blocking::{EARLY_ROWS, Rates};
 pub(crate) use compose::{Call, Composer, Window};
 pub use copy::Place;
+pub(crate) use copy::is_expanded_from_tiles;
 pub(crate) use matmul::Resident;
 pub use matmul::{Finish, Products};
 pub use op::Op;
@@ -82,6 +83,8 @@ pub struct Device {
     pub attention_engines: Engines,
     /// HMX's arithmetic for quantised weights. It can be changed in a copy too.
     pub precision: Precision,
+    /// Set in a copy that plans an op of a region whose rows are in VTCM at both ends.
+    pub(crate) has_resident_rows: bool,
 }
 
 impl Device {

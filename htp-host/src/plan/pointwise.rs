@@ -180,8 +180,19 @@ pub(super) fn unary(draft: &mut Draft, _: Tensor, function: Unary, _: &Tensor) -
     map(draft, function.formula(), draft.input(0), None, draft.output())
 }
 
-pub(super) fn binary(draft: &mut Draft, _: Tensor, _: Tensor, operation: Binary, _: &Tensor) -> Result<(), Refusal> {
-    check_floats(draft, &[])?;
+pub(super) fn binary(
+    draft: &mut Draft,
+    a: Tensor,
+    b: Tensor,
+    operation: Binary,
+    result: &Tensor,
+) -> Result<(), Refusal> {
+    // ggml also adds to floats of one byte, as when it merges an adapter into such weights.
+    let adds_to_bytes =
+        [a.data_type, b.data_type, result.data_type] == [DataType::F8_E4M3, DataType::F32, DataType::F8_E4M3];
+    if !(adds_to_bytes && operation == Binary::Add) {
+        check_floats(draft, &[])?;
+    }
     map(draft, operation.formula(), draft.input(0), Some(draft.input(1)), draft.output())
 }
 

@@ -22,6 +22,8 @@ const SHARED_STRIPES: [usize; 2] = [1, 3];
 const TRANSPOSING: usize = 2900;
 /// Moving it there and back while all threads do. Nothing hides that at the start and the end of the op.
 const MOVING: usize = 7300;
+/// Cycles for a tile, whatever it has: its transfers, and the steps and decays of its heads.
+const TILE: usize = 6000;
 
 /// The operands, with dimensions `[.., tokens, heads of a group, groups, sequences]` after their columns.
 struct Scan {
@@ -137,7 +139,8 @@ impl Scan {
                 let threads = walker().threads(device)? * device.npus as usize;
                 let rounds = (members / heads * groups * sequences).div_ceil(threads);
                 let (engine, stripes) = (usize::from(hmx), shape.stripes());
-                let unit = (SHARED_STRIPES[engine] + stripes) * tokens.len() * TOKEN[engine] + stripes * TRANSPOSING;
+                let unit =
+                    TILE + (SHARED_STRIPES[engine] + stripes) * tokens.len() * TOKEN[engine] + stripes * TRANSPOSING;
                 Some((rounds * unit + stripes * MOVING, walker()))
             });
             ways.min_by_key(|(cost, _)| *cost)

@@ -452,14 +452,16 @@ fn outlier_channels_cost_integer_hmx_no_more_than_the_cpu_loses() {
     }
 }
 
-/// With 8, these would err by 1%.
+/// With 8, these would err by 1%. With many tokens, a thread finds that out in the midst of packing, and has to put its pair off.
 #[test]
 fn uneven_weights_get_sixteen_bits() {
     for rig in chips().map(Rig::new) {
-        let mut case = Case::plain(Q8_0, 512, 96, 40);
-        with_scales(&mut case, |block| if block == 3 { 0.01 } else { 0.002 });
-        let (results, report) = rig.run(&case, Engines::Hmx).unwrap();
-        let error = relative_error(&case, &results);
-        assert!(error < 2e-3 && (report.hmx_ops, report.retries) == (1, 0), "{error}");
+        for (rows, tokens) in [(96, 40), (480, 150)] {
+            let mut case = Case::plain(Q8_0, 512, rows, tokens);
+            with_scales(&mut case, |block| if block == 3 { 0.01 } else { 0.002 });
+            let (results, report) = rig.run(&case, Engines::Hmx).unwrap();
+            let error = relative_error(&case, &results);
+            assert!(error < 2e-3 && (report.hmx_ops, report.retries) == (1, 0), "{error}");
+        }
     }
 }

@@ -15,6 +15,10 @@ struct Block {
     hidden: usize,
     data_type: DataType,
     function: Unary,
+    /// Whether what is added has a norm too, as in Gemma.
+    has_post_norm: bool,
+    /// Whether `x` is the result of a copy, and not an input of the graph.
+    copies_x: bool,
     x: Vec<f32>,
     norm: Vec<f32>,
     /// The gate's, the up's and the down's.
@@ -30,7 +34,7 @@ impl Block {
             (0..WIDTH).map(|column| value(data_type, &matrices[0], column).abs()).sum::<f32>() / WIDTH as f32;
         let norm = Vec::from_iter((0..WIDTH).map(|_| (1.0 + random.unit() / 2.0) * 0.15 / usual_weight));
         let x = Vec::from_iter((0..tokens * WIDTH).map(|_| random.unit()));
-        Self { tokens, hidden, data_type, function, x, norm, matrices }
+        Self { tokens, hidden, data_type, function, has_post_norm: false, copies_x: false, x, norm, matrices }
     }
 
     fn weights(&self, matrix: usize) -> Tensor {
@@ -49,12 +53,15 @@ impl Block {
             graph.add(op, inputs.iter().copied(), result, homes.next().unwrap())
         };
         let product = |matrix, activations| Op::MulMat { weights: self.weights(matrix), activations, precise: false };
-        let normal = add(Op::Norm { x, weight: None, norm: Norm::Rms, epsilon: EPSILON }, &[state], x);
+        let norm = Op::Norm { x, weight: None, norm: Norm::Rms, epsilon: EPSILON };
+        let state = if self.copies_x { add(Op::Copy { x }, &[state], x) } else { state };
+        let normal = add(norm, &[state], x);
         let scaled = add(Op::Binary { a: x, b: factors, operation: Binary::Multiply }, &[normal, scale], x);
         let [gate, up] = [gates, ups].map(|weights| add(product(0, x), &[weights, scaled], hidden));
         let operation = Binary::Gated(self.function);
         let gated = add(Op::Binary { a: hidden, b: hidden, operation }, &[gate, up], hidden);
         let down = add(product(2, hidden), &[downs, gated], x);
+        let down = if self.has_post_norm { add(norm, &[down], x) } else { down };
         add(Op::Binary { a: x, b: x, operation: Binary::Add }, &[down, state], x);
         graph
     }
@@ -69,14 +76,16 @@ impl Block {
             buffer
         });
         let inputs = [&self.x, &self.norm].map(|values| rig.upload(bytemuck::cast_slice(values)));
-        let made = [(); 7].map(|()| rig.upload(&vec![0xff; 4 * self.tokens * self.hidden.max(WIDTH)]));
+        let nodes = 7 + usize::from(self.has_post_norm) + usize::from(self.copies_x);
+        let made =
+            Vec::from_iter((0..nodes).map(|_| rig.upload(&vec![0xff; 4 * self.tokens * self.hidden.max(WIDTH)])));
         let mut operands = Vec::from_iter(inputs.iter().map(|buffer| buffer.flat(0)));
         operands.extend(matrices.iter().zip(tilings).map(|(buffer, tiling)| buffer.tiled(0, tiling, 0)));
         operands.extend(made.iter().map(|buffer| buffer.flat(0)));
         let scratch = rig.session.alloc(program.scratch_bytes().max(1)).unwrap();
         let report = rig.session.run(&program.tasks(&operands, Some(&scratch)));
         let report = report.unwrap_or_else(|error| panic!("{error} in\n{program}"));
-        let results = made[6].read_range(0..4 * self.x.len(), |bytes| bytemuck::cast_slice(bytes).to_vec());
+        let results = made[nodes - 1].read_range(0..4 * self.x.len(), |bytes| bytemuck::cast_slice(bytes).to_vec());
         (results, report, program.to_string())
     }
 
@@ -94,13 +103,16 @@ impl Block {
             Unary::Gelu => x / 2.0 * (1.0 + ((2.0 / std::f64::consts::PI).sqrt() * (x + 0.044_715 * x.powi(3))).tanh()),
             _ => x.max(0.0),
         };
+        let root_mean_square = |x: &[f64]| (dot(x, x) / WIDTH as f64 + f64::from(EPSILON)).sqrt();
         let token = |x: &[f32]| {
             let x = Vec::from_iter(x.iter().copied().map(f64::from));
-            let root = (dot(&x, &x) / WIDTH as f64 + f64::from(EPSILON)).sqrt();
+            let root = root_mean_square(&x);
             let normal = Vec::from_iter(x.iter().zip(&self.norm).map(|(x, &weight)| x / root * f64::from(weight)));
             let gated =
                 Vec::from_iter(gates.iter().zip(&ups).map(|(gate, up)| bend(dot(gate, &normal)) * dot(up, &normal)));
-            Vec::from_iter(downs.iter().map(|row| dot(row, &gated)))
+            let added = Vec::from_iter(downs.iter().map(|row| dot(row, &gated)));
+            let root = if self.has_post_norm { root_mean_square(&added) } else { 1.0 };
+            Vec::from_iter(added.iter().map(|value| value / root))
         };
         self.x.chunks(WIDTH).map(token).collect()
     }
@@ -158,6 +170,28 @@ fn a_block_is_right_in_any_room() {
         ["by slabs", "stored", "Norm + Products", "in bytes"].iter().all(|sign| programs.contains(sign)),
         "{programs}"
     );
+}
+
+/// The block's result takes the room of `x`, which has to come back for the last sum. The simulator would notice if its store were
+/// still under way.
+#[test]
+fn a_residual_that_does_not_fit_is_parked() {
+    for (chip, copies_x) in chips().flat_map(|chip| [(chip, false), (chip, true)]) {
+        let block = Block::new(&mut Random(5), Q4_0, Unary::Gelu, 200, 512);
+        let block = Block { has_post_norm: true, copies_x, ..block };
+        let roomy = rig(chip, Precision::W8a16, 0);
+        let parks = |&vtcm_bytes: &u32| {
+            let mut device = *roomy.session.device();
+            device.vtcm_bytes = vtcm_bytes as usize;
+            let program = device.compile(&block.graph(), Fusions::ALL).unwrap();
+            program.steps().len() == 1 && program.to_string().contains("loaded again")
+        };
+        let vtcm_bytes = (5..40).rev().map(|pages| pages << 16).find(parks).expect("some size of VTCM calls for that");
+        let (results, report, program) = block.run(&rig(chip, Precision::W8a16, vtcm_bytes));
+        let errors = block.errors(&results);
+        assert!(errors.iter().all(|&error| error < tolerance(Precision::W8a16)), "{errors:?} on {chip}:\n{program}");
+        assert!(report.retries == 0 && program.contains("loaded again"), "{program}");
+    }
 }
 
 /// HMX must never meet them, so the chunk that has one is computed again on HVX. Its inputs must still be there for that.

@@ -79,6 +79,8 @@ fn heads_and_states_of_any_size_are_right() {
             ([20, 40, 6, 1, 140], 1, true),
             ([70, 3, 35, 5, 14], 1, true),
             ([33, 24, 3, 1, 5], 1, false),
+            // Each snapshot after the first is a single token, as is all of this one's work.
+            ([256, 48, 4, 2, 2], 1, false),
             ([16, 1, 300, 1, 67], 16, false),
             ([5, 3, 4, 2, 2], 5, false),
         ] {
@@ -92,6 +94,7 @@ fn what_is_not_finite_reaches_only_its_channel_from_its_token_on() {
     for rig in chips().map(Rig::new) {
         for poison in [f32::NAN, f32::INFINITY] {
             Scan::new([16, 32, 2, 1, 80], 1, |at, x| if at == [5, 1, 30, 0] { poison } else { x }).check(&rig);
+            Scan::new([128, 32, 2, 1, 2], 1, |at, x| if at == [5, 1, 0, 0] { poison } else { x }).check(&rig);
         }
     }
 }

@@ -3,7 +3,7 @@
 //! Each code goes into the top of a halfword, and is multiplied by its block's ratio. The product has eight bits below the
 //! weight's point, so there is just one rounding that counts.
 
-use crate::graph::{Home, Value};
+use crate::graph::{Home, Value, maker};
 use crate::hvx::{V, Vector, op, op_into, pair, store, v};
 use crate::packet::Class;
 use fastrpc_idl::matmul::HMX_TILE_VECTORS;
@@ -17,9 +17,14 @@ const OFFSET_FACTOR: usize = 1;
 /// Gives the count of its totals, which is each column's sum alone.
 pub fn trace<F: Format>(step: &[Vector]) -> usize {
     let range = ByteRange::of::<F>();
+    // The centre's worth is then the ratio itself, in `block_factors`.
+    assert!(
+        !F::MINS || u32::from(range.centre) * u32::from(range.gain) == 128,
+        "codes with minimums must fill their bits"
+    );
     let mut sum = None;
     for (block, index) in (0..2 * F::PAIRS).flat_map(|block| (0..8).map(move |index| (block, index))) {
-        let (ratio, offset) = block_factors::<F>(step, block, index * F::GROUPS / 8);
+        let (ratio, offset) = block_factors::<F>(step, block, index * F::GROUPS / 8, 0);
         let [even, odd] = spread::<F>(range, step, block, index).map(|codes| {
             let product = times_fraction(codes, ratio);
             offset.map_or(product, |offset| saturating_add(product, offset))
@@ -32,16 +37,22 @@ pub fn trace<F: Format>(step: &[Vector]) -> usize {
 }
 
 /// What the centred codes of a block's group are multiplied by, and what is then added.
-pub fn block_factors<F: Format>(step: &[Vector], block: usize, group: usize) -> (V<i16>, Option<V<i16>>) {
+///
+/// That offset is the minimum plus the centre's worth. In their fixed points, the latter is the ratio shifted right by `centre_shift`.
+pub fn block_factors<F: Format>(
+    step: &[Vector],
+    block: usize,
+    group: usize,
+    centre_shift: u32,
+) -> (V<i16>, Option<V<i16>>) {
     let factor = |index: usize| v::<f32>(Value::Argument(index));
     let scales = F::scales(step, block, group);
-    let scale = scales.scale.get();
-    let ratio = in_both_halves((scale * factor(SCALE_FACTOR)).get());
+    let ratio = truncate((scales.scale.get() * factor(SCALE_FACTOR)).get());
     let offset = F::MINS.then(|| {
-        let offset = (scale * V::<f32>::splat(ByteRange::of::<F>().centre.into()) + scales.min.cast()).get();
-        in_both_halves((offset * factor(OFFSET_FACTOR)).get())
+        let min = truncate((scales.min.cast::<f32>() * factor(OFFSET_FACTOR)).get());
+        in_both_halves(op(Class::Alu, "{d}.w=vadd({0}.w,{1}.w)", &[min.0, ratio.shift_right(centre_shift).0]))
     });
-    (ratio, offset)
+    (in_both_halves(ratio), offset)
 }
 
 pub fn times_fraction(value: V<i16>, fraction: V<i16>) -> V<i16> {
@@ -67,9 +78,12 @@ pub fn add_to_total(sum: Option<Value>) {
     op_into(Home::Total(0), Class::Alu, "{d}.w=vadd({0}.w,{1}.w)", &[sum.expect("a step has codes"), Value::Total(0)]);
 }
 
-/// The top halfword of each lane as an integer, in both halves of its word.
-fn in_both_halves(value: V<f32>) -> V<i16> {
-    let words: V<i32> = op(Class::Shift, "{d}.w={0}.sf", &[value.0]);
+fn truncate(value: V<f32>) -> V<i32> {
+    op(Class::Shift, "{d}.w={0}.sf", &[value.0])
+}
+
+/// The top halfword of each word, in both its halves.
+fn in_both_halves(words: V<i32>) -> V<i16> {
     op(Class::Alu, "{d}.h=vshuffo({0}.h,{0}.h)", &[words.0])
 }
 
@@ -93,10 +107,29 @@ fn spread<F: Format>(range: ByteRange, step: &[Vector], block: usize, index: usi
         centred.wrapping_mul(i16::from_be_bytes([range.gain, range.fraction])) as u16
     };
     let fields = F::fields(step, block, index);
-    // A look-up of halfwords takes the fewest slots, but also the shift unit, which is the bound where there are no minimums to add.
+
+    let table = Value::Table(from_fn(halfword), 2);
+
+    // The shift unit is the bound. Where a byte is just its nibble times 16, with the sign flipped, a high nibble needs none of it.
+    if (0..16).all(|field| halfword(field) == (field as u16) << 12 ^ 0x8000) {
+        if let Some(bytes) = source_of(fields, "vlsr", Value::Number(4)) {
+            return split(bytes & Vector::splat(0xf0) ^ Vector::splat(0x80));
+        }
+        // This form of the look-up ignores the high nibble, so a low one needs no mask.
+        let bytes = source_of(fields, "vand", Vector::splat(0x0f).0).unwrap_or(fields);
+        let operands = [bytes.0, table, Value::Number(0)];
+        return pair(Class::ShiftAndPermute, "{d}.h=vlut16({0}.b,{1}.h,{2}):nomatch", &operands).map(v);
+    }
+    // A look-up of halfwords takes the fewest slots, but also the shift unit. So unless there are minimums to add, every other
+    // vector looks up bytes.
     if !F::MINS && range.fraction == 0 && index.is_multiple_of(2) {
         return split(fields.look_up(Vector::table(from_fn(|field| (halfword(field) >> 8) as u8))));
     }
-    let table = Value::Table(from_fn(halfword), 2);
     pair(Class::ShiftAndPermute, "{d}.h=vlut16({0}.b,{1}.h,#0)", &[fields.0, table]).map(v)
+}
+
+/// The vector that `result` was made from, if that was by this instruction with this second operand.
+fn source_of(result: Vector, instruction: &str, operand: Value) -> Option<Vector> {
+    let node = maker(result.0).filter(|node| node.text.contains(instruction) && node.operands[1] == operand)?;
+    Some(v(node.operands[0]))
 }

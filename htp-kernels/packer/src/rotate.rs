@@ -73,7 +73,10 @@ fn widen<F: Format>(step: &[Vector], block: usize, bytes: Vector, is_lowest: boo
     // Both bytes have the bias, which cancels in a difference but not in a sum.
     let sums = sums - V::<i16>::splat(2 * i16::from(BIAS) * i16::from(CODE_GAIN));
 
-    let (ratio, offset) = block_factors::<F>(step, block, 0);
+    // A ratio is for a halfword that has the codes times their gain, and whose product drops 15 bits. The lowest frequency has the
+    // centre of each of its 16 codes.
+    let centre_shift = 15 - (2 * VECTORS * usize::from(centre) * CODE_GAIN as usize).ilog2();
+    let (ratio, offset) = block_factors::<F>(step, block, 0, centre_shift);
     let [sums, differences] = [sums, differences].map(|codes| times_fraction(codes, ratio));
     [offset.filter(|_| is_lowest).map_or(sums, |offset| saturating_add(sums, offset)), differences]
 }

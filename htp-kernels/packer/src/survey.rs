@@ -55,13 +55,14 @@ pub fn trace<F: Format>(step: &[Vector]) -> usize {
 /// The bound of one group of a block. [`ByteRange`] has its formula.
 fn bound<F: Format>(step: &[Vector], block: usize, group: usize) -> Floats {
     let scales = F::scales(step, block, group);
-    let scale = scales.scale.get();
     if !F::MINS {
-        return scale.magnitude();
+        return scales.scale.get().magnitude();
     }
-    let range = ByteRange::of::<F>();
-    let offset = (scale * Floats::splat(range.centre.into()) + scales.min.cast::<f32>()).get();
-    (scale.magnitude() * Floats::splat(range.reach()) + offset.magnitude()).get().magnitude()
+    // The bytes stand for codes from zero to twice the centre, and the weight is greatest at one of those ends.
+    let highest_code = Floats::splat(ByteRange::of::<F>().centre.into()) * Floats::splat(2.0);
+    let lowest = scales.min.cast::<f32>();
+    let highest = (scales.scale * highest_code + lowest).get();
+    lowest.magnitude().cast::<i32>().max(highest.magnitude().cast()).cast()
 }
 
 /// Bits that are greater for a lesser magnitude, but least for zero: they are negated modulo 2^31. Doing it twice gives the magnitude back.

@@ -383,6 +383,13 @@ impl<'a> Pieces<'a> {
         worker.carrier.urgent = (self.first, self.count);
     }
 
+    /// Whether a piece could be borrowed without a wait.
+    #[inline(always)]
+    pub fn has_arrived(self, index: usize) -> bool {
+        let number = self.first.wrapping_add(index as u32);
+        self.feed.piece(number).state.load(Relaxed) == Life::Arrived.of(number)
+    }
+
     /// Borrows a piece. Until that has arrived, the worker carries what it can.
     ///
     /// Each thread must take its own in order, and all must be taken. It panics if the piece has been taken before.

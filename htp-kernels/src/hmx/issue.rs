@@ -28,11 +28,14 @@ pub unsafe fn clear_integers() {
 }
 
 /// A product by addresses. Its worker has worked out all that it can, as HMX idles while its own thread does.
+#[derive(Clone, Copy)]
 pub struct Product {
     /// The start of the first row and the first stripe.
     pub first: Run,
     /// Bytes from one row to the next, and from one stripe to the next.
     pub pitches: [usize; 2],
+    /// In integers, the number of its first row among those that are packed together.
+    pub first_row: usize,
     pub rows: usize,
     pub stripes: usize,
     pub depth: usize,
@@ -44,6 +47,17 @@ pub struct Product {
 }
 
 impl Product {
+    /// Takes the first row off a product in integers, which must have more.
+    #[inline(always)]
+    pub fn split_off_row(&mut self, takes_bytes: bool) -> Self {
+        let row = Self { rows: 1, ..*self };
+        self.first = Run::longest(row.first.activations + row.pitches[0], row.first.weights, row.depth);
+        self.first_row += 1;
+        self.rows -= 1;
+        self.results = row.results.map(|result| result + (TILE_BYTES << u32::from(takes_bytes)));
+        row
+    }
+
     #[inline(always)]
     pub unsafe fn in_floats(&self, duties: &mut Duties) {
         // SAFETY: 1 to 3 cover each instruction here.
@@ -105,6 +119,9 @@ impl Product {
                     in("r4") results[0], in("r5") results[1], in("r6") 0, in("r7") bias, in("r8") bias + BIAS_BYTES,
                     options(nostack),
                 );
+                if run.tiles >= LONG_RUN {
+                    duties.attend();
+                }
                 run.multiply_rest::<true>(depth);
                 results = results.map(|result| result + TILE_BYTES);
             }

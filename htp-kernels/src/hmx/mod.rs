@@ -4,10 +4,13 @@
 //! HMX thread serves. `issue` has the instructions.
 
 mod issue;
+mod packing;
+
+pub use packing::Packing;
 
 use crate::CHIP;
 use crate::failure::{Failure, failure};
-use crate::hvx::{V, Vector};
+use crate::hvx::{Cells, V, Vector};
 use crate::monitor::Probe;
 use crate::os::{self, vtcm::Vtcm};
 use crate::pool::{Duties, Worker};
@@ -73,8 +76,8 @@ pub fn prepare_to_shrink(activations: &mut [Vector]) {
 }
 
 /// `rows` of activation tiles times `stripes` of weight tiles, all `depth` tiles long.
-pub struct Operands<'a> {
-    pub activations: &'a [Vector],
+pub struct Operands<'a, A = Vector> {
+    pub activations: &'a [A],
     pub weights: &'a [Vector],
     /// Vectors from one row to the next, and from one stripe to the next.
     pub pitches: [usize; 2],
@@ -87,9 +90,11 @@ pub struct Operands<'a> {
 /// `rows` of tiles of activations times [`Loaned::weights`], all `depth` tiles long. Those are one stripe in fp16, or
 /// two stripes of bytes whose tiles alternate.
 pub struct Stripes<'a> {
-    pub activations: &'a [Vector],
+    /// All of a chunk's. If the queue has a [`Packing`], they need not be written yet.
+    pub activations: &'a Cells,
     /// Vectors from one row to the next.
     pub pitch: usize,
+    pub first_row: usize,
     pub rows: usize,
     pub depth: usize,
     /// Where each stripe's tiles of halfwords go in [`Loaned::sums`], in vectors. For integers that starts with a bias set
@@ -114,6 +119,8 @@ pub struct HmxQueue<'a> {
     bias: Option<usize>,
     /// Whether its integer activations have 8 bits, and not 16.
     takes_bytes: bool,
+    /// Present if products may be posted before their activations are packed.
+    packing: Option<&'a Packing>,
     /// A bit for each worker that has work waiting. The HMX thread clears it when the results are in place.
     posted: AtomicU32,
     /// That work, which is the worker's to write while it is not posted. It is kept here and not on the worker's stack,
@@ -144,26 +151,28 @@ impl<'a> HmxQueue<'a> {
         let factor = |power: u32| V::<i32>::splat(bits(power)).cast();
         bias[..4].copy_from_slice(&[factor(0), V::zero(), factor(SHRINKAGE_BITS), V::zero()]);
         os::sync();
-        Self::with_bias(unit, Some(address(bias)), false)
+        Self::with_bias(unit, Some(address(bias)), false, None)
     }
 
-    pub fn for_integers(unit: Unit<'a>) -> Self {
-        Self::with_bias(unit, None, false)
+    /// A queue for 16-bit activations.
+    pub fn for_integers(unit: Unit<'a>, packing: Option<&'a Packing>) -> Self {
+        Self::with_bias(unit, None, false, packing)
     }
 
+    /// A queue for 8-bit activations.
     #[inline(always)]
-    pub fn for_bytes(unit: Unit<'a>) -> Self {
+    pub fn for_bytes(unit: Unit<'a>, packing: Option<&'a Packing>) -> Self {
         if !CHIP.hmx_converts {
             panic!("this chip's HMX cannot store sums of 8-bit activations");
         }
-        Self::with_bias(unit, None, true)
+        Self::with_bias(unit, None, true, packing)
     }
 
     #[inline(always)]
-    fn with_bias(unit: Unit<'a>, bias: Option<usize>, takes_bytes: bool) -> Self {
+    fn with_bias(unit: Unit<'a>, bias: Option<usize>, takes_bytes: bool, packing: Option<&'a Packing>) -> Self {
         let (posted, closed, borrowed) = Default::default();
         let work = [const { UnsafeCell::new(MaybeUninit::uninit()) }; MAX_WORKERS];
-        Self { unit, bias, takes_bytes, posted, work, closed, borrowed }
+        Self { unit, bias, takes_bytes, packing, posted, work, closed, borrowed }
     }
 
     /// Fills `results` with a tile for each row times each stripe. The tiles of one row are together. The worker
@@ -178,7 +187,8 @@ impl<'a> HmxQueue<'a> {
     /// Starts a product in the queue's arithmetic, and leaves the worker free meanwhile.
     #[inline(always)]
     pub fn start<'v>(&self, probe: Probe, operands: Stripes, memory: Loaned<'v>) -> Running<'v> {
-        let Stripes { activations, pitch, rows, depth, places } = operands;
+        let Stripes { activations, pitch, first_row, rows, depth, places } = operands;
+        let activations = &activations[first_row * pitch..];
         let product = if self.bias.is_some() {
             let (weights, pitches) = (&*memory.weights, [pitch; 2]);
             let operands = Operands { activations, weights, pitches, rows, stripes: 1, depth, scale: Scale::One };
@@ -196,6 +206,7 @@ impl<'a> HmxQueue<'a> {
             Product {
                 first,
                 pitches: [pitch * VECTOR_BYTES, 0],
+                first_row,
                 rows,
                 stripes: 2,
                 depth,
@@ -216,7 +227,7 @@ impl<'a> HmxQueue<'a> {
     }
 
     #[inline(always)]
-    fn in_floats(&self, operands: Operands, results: &mut [Vector]) -> Product {
+    fn in_floats<A>(&self, operands: Operands<A>, results: &mut [Vector]) -> Product {
         let Operands { activations, weights, pitches, rows, stripes, depth, scale } = operands;
         let spans = [span(rows, pitches[0], depth), span(stripes, pitches[1], depth)];
         assert!(spans[0] <= activations.len() as u64 && spans[1] <= weights.len() as u64);
@@ -227,6 +238,7 @@ impl<'a> HmxQueue<'a> {
         Product {
             first,
             pitches: pitches.map(|pitch| pitch * VECTOR_BYTES),
+            first_row: 0,
             rows,
             stripes,
             depth,
@@ -277,14 +289,55 @@ impl<'a> HmxQueue<'a> {
                 self.serve_with(probe, duties, |product, duties| product.in_floats(duties));
             } else if CHIP.hmx_converts && self.takes_bytes {
                 issue::clear_integers();
+                self.follow_packing(probe, duties);
                 self.serve_with(probe, duties, |product, duties| product.in_bytes(duties));
             } else {
                 issue::clear_integers();
+                self.follow_packing(probe, duties);
                 self.serve_with(probe, duties, |product, duties| product.in_integers(duties));
             }
         }
         os::sync();
         self.unit.0.lock_hmx(false).map_err(|code| failure!(Resource, "cannot unlock HMX ({code:#x})"))
+    }
+
+    /// Multiplies rows as they are packed, a row of tiles at a time, and returns once all are packed or the workers have
+    /// failed. It leaves each product its last row, so that only [`serve_with`](Self::serve_with) finishes any.
+    ///
+    /// # Safety
+    /// See [`serve`](Self::serve).
+    #[inline(never)]
+    unsafe fn follow_packing(&self, probe: Probe, duties: &mut Duties) {
+        while let Some(whole_rows) = self.packing.and_then(Packing::whole_rows) {
+            // The first workers come first, so that some are free to convert again while HMX serves the others.
+            let mut posted = self.posted.load(Acquire);
+            let row = loop {
+                if posted == 0 {
+                    break None;
+                }
+                let cell = &self.work[posted.trailing_zeros() as usize % MAX_WORKERS];
+                // SAFETY: it is posted, and so written, and this thread's alone.
+                let product = unsafe { (*cell.get()).assume_init_mut() };
+                if product.first_row < whole_rows && product.rows > 1 {
+                    break Some(product.split_off_row(self.takes_bytes));
+                }
+                posted &= posted - 1;
+            };
+
+            let start = os::cycles();
+            match row {
+                // SAFETY: as for `serve`.
+                Some(row) if CHIP.hmx_converts && self.takes_bytes => unsafe { row.in_bytes(duties) },
+                // SAFETY: as for `serve`.
+                Some(row) => unsafe { row.in_integers(duties) },
+                None if duties.attend() => os::pause(),
+                // Nobody is left to read the sums, nor are the rows there. So nothing stays posted.
+                None => return self.posted.store(0, Relaxed),
+            }
+            if row.is_some() {
+                probe.span_from(start, Phase::HmxCompute, 0);
+            }
+        }
     }
 
     /// HMX is idle from the end of one product to the start of the next, so little is done between them.
@@ -293,7 +346,9 @@ impl<'a> HmxQueue<'a> {
     /// See [`serve`](Self::serve).
     #[inline(always)]
     unsafe fn serve_with(&self, probe: Probe, duties: &mut Duties, compute: impl Fn(&Product, &mut Duties)) {
-        let (mut thread_id, mut posted) = (0usize, 0u32);
+        // The first worker is served first. It has the oldest piece of the feed, whose room is the first that can be freed.
+        let mut thread_id = MAX_WORKERS;
+        let mut posted = 0u32;
         loop {
             if posted == 0 {
                 if !duties.attend() {
@@ -320,7 +375,7 @@ impl<'a> HmxQueue<'a> {
 }
 
 /// The address of some tiles. HMX would take its low bits for options.
-fn address(tiles: &[Vector]) -> usize {
+fn address<T>(tiles: &[T]) -> usize {
     let address = tiles.as_ptr() as usize;
     assert!(address.is_multiple_of(TILE_BYTES), "an HMX operand is not aligned");
     address

@@ -160,13 +160,15 @@ impl SlabPair<'_> {
     }
 }
 
-/// What is added to a product.
+/// How something is added to a product.
 #[derive(Clone, Copy)]
 pub enum Terms {
-    /// The same product over earlier columns.
-    Earlier,
-    /// The operand of a fused `ADD`. The sum is rounded as the CPU's is, which before v79 takes three times the packets.
-    Addend,
+    /// The last place does not matter, as for the same product over earlier columns.
+    Rough,
+    /// The same, and the terms are finite.
+    Finite,
+    /// The sum is rounded as the CPU's is, which before v79 takes three times the packets.
+    Exact,
 }
 
 /// A stripe's sums, as HMX has left them.
@@ -201,15 +203,17 @@ impl Sums<'_> {
     pub fn widen(&self, terms: Option<(&Column, Terms)>, results: &Column) {
         let sweeps: [Sweep; 2] = match (terms.map(|terms| terms.1), CHIP.extended_qfloat) {
             (None, _) => [widen_floats, widen_integers],
-            (Some(Terms::Earlier), false) => [accumulate_floats_legacy, accumulate_integers_legacy],
-            (Some(Terms::Earlier), true) => [accumulate_floats_extended, accumulate_integers_extended],
-            (Some(Terms::Addend), false) => [add_floats_legacy, add_integers_legacy],
-            (Some(Terms::Addend), true) => [add_floats_extended, add_integers_extended],
+            (Some(Terms::Rough), false) => [accumulate_floats_legacy, accumulate_integers_legacy],
+            (Some(Terms::Rough), true) | (Some(Terms::Finite), _) => {
+                [accumulate_floats_extended, accumulate_integers_extended]
+            }
+            (Some(Terms::Exact), false) => [add_floats_legacy, add_integers_legacy],
+            (Some(Terms::Exact), true) => [add_floats_extended, add_integers_extended],
         };
         let sweep = sweeps[usize::from(self.is_integer)];
         let [tiles, scales] = self.streams(results.rows());
         let mut factors = self.factors;
-        in_steps(terms.map_or(results, |terms| terms.0), results, |first, terms, results| {
+        in_steps(terms.map(|terms| terms.0), results, |first, terms, results| {
             // SAFETY: 1. There is a step. 2. All four streams have been checked for these steps. 3. It has at most one argument.
             unsafe {
                 let streams = [results.as_ptr(), terms.as_ptr(), tiles.add(first / 2), scales.add(first)];
@@ -228,7 +232,7 @@ impl Sums<'_> {
         let [gates, scales] = self.streams(results.rows());
         let [up_tiles, _] = ups.streams(results.rows());
         let mut factors = [self.factors, ups.factors];
-        in_steps(results, results, |first, _, results| {
+        in_steps(None, results, |first, _, results| {
             // SAFETY: 1. There is a step. 2. All four streams have been checked for these steps. 3. It has two arguments.
             unsafe {
                 let streams = [results.as_ptr(), gates.add(first / 2), up_tiles.add(first / 2), scales.add(first)];
@@ -254,7 +258,9 @@ impl Sums<'_> {
 
 /// Runs a sweep, which is given its first row, on whole steps of both columns. The rows after those go through a spare step.
 #[inline(always)]
-fn in_steps(terms: &Column, results: &Column, mut sweep: impl FnMut(usize, Column, Column)) {
+fn in_steps(terms: Option<&Column>, results: &Column, mut sweep: impl FnMut(usize, Column, Column)) {
+    let has_terms = terms.is_some();
+    let terms = terms.unwrap_or(results);
     let whole = results.rows() / ROWS * ROWS;
     let rest = results.rows() % ROWS;
     if whole > 0 {
@@ -263,7 +269,10 @@ fn in_steps(terms: &Column, results: &Column, mut sweep: impl FnMut(usize, Colum
     if rest > 0 {
         // A sweep writes whole steps, so it must not be let loose on the results themselves.
         let mut spare = [terms.get(whole); ROWS];
-        (1..rest).for_each(|row| spare[row] = terms.get(whole + row));
+        // Results that are only written need not be fetched.
+        if has_terms {
+            (1..rest).for_each(|row| spare[row] = terms.get(whole + row));
+        }
         let column = Column::new(cells(&mut spare), 1, ROWS);
         sweep(whole, column, column);
         results.part(whole, rest).fill(&spare);

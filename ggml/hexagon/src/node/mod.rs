@@ -81,7 +81,7 @@ pub fn check_tiles(node: Tensor, inputs: &[Input], plan: &Plan) -> Result<(), Re
             return Err("its quantised operand is a weight, and so is stored in tiles".into());
         }
         // The whole table would be tiled for each token. The CPU reads the few rows in place.
-        if !is_in_tiles && takes_tiles && node.op() == GgmlOp::GET_ROWS {
+        if !is_in_tiles && takes_tiles && [GgmlOp::GET_ROWS, GgmlOp::CPY, GgmlOp::DUP].contains(&node.op()) {
             return Err("its table is in the CPU's memory".into());
         }
     }
@@ -143,9 +143,6 @@ impl Reader<'_> {
             GgmlOp::RMS_NORM => self.norm(Norm::Rms)?,
             GgmlOp::L2_NORM => self.norm(Norm::L2)?,
             // ggml's own sum asserts this, and without assertions reads the wrong elements.
-            GgmlOp::SUM if self.peek(0)?.strides[0] != self.result.strides[0] => {
-                return Err("its rows are not contiguous".into());
-            }
             GgmlOp::SUM | GgmlOp::SUM_ROWS => Op::Sum { x: self.take(0)? },
             GgmlOp::CUMSUM => Op::RunningSum { x: self.take(0)? },
             GgmlOp::ARGMAX => Op::ArgMax { x: self.take(0)? },

@@ -4,7 +4,7 @@ mod cost;
 mod tiles;
 
 use super::copy::{copy, packed};
-use super::pointwise::check_floats;
+use super::pointwise::{check_floats, fill_view};
 use super::view::{Dim, F32_STRIDE, NONE, View};
 use super::{Draft, Footprint, Refusal, Split, reduce, require};
 use crate::{DataType, Engines, Tensor};
@@ -179,6 +179,9 @@ impl Stencil {
         check_floats(draft, &[])?;
         let kernel = draft.input(0);
         let terms = self.taps.iter().product::<usize>() * self.input.dim(3).size;
+        if terms == 0 {
+            return fill_view(draft, 0, draft.output());
+        }
         let rows = packed(draft, kernel.clone(), kernel.data_type)?.reshaped(&[terms, self.result.dim(3).size]);
         self.add_dense(draft, rows, false)
     }

@@ -34,14 +34,15 @@ impl Walker {
         // Small tiles on all threads are better than large ones on fewer. A single slot is the last resort.
         let pipelines = (1..=device.hvx_threads as usize).rev().map(|threads| (threads, 2)).chain([(1, 1)]);
         let mut walks = pipelines.flat_map(|(threads, slots)| {
-            self.tiles(threads * device.npus as usize).map(move |tile| self.describe(tile, threads, slots))
+            let tiles = self.tiles(threads * device.npus as usize, device.has_resident_rows);
+            tiles.map(move |tile| self.describe(tile, threads, slots))
         });
         // A refusal ends the search too.
         walks.find(|walk| walk.as_ref().map_or(true, |(walk, _)| walk.vtcm() <= device.vtcm_vectors()))
     }
 
     /// The columns and rows of the tiles that the kernel can take, from the best for so many threads to the smallest.
-    fn tiles(&self, threads: usize) -> impl Iterator<Item = [usize; 2]> {
+    fn tiles(&self, threads: usize, is_resident: bool) -> impl Iterator<Item = [usize; 2]> {
         let columns = self.shape[0];
         let rows = self.shape[1];
         let [column_need, row_need] = self.needs;
@@ -49,8 +50,14 @@ impl Walker {
         // The elements that a tile should have. Rounding down would make one tile too many, and so give one thread a
         // further round.
         let share = self.shape.iter().product::<usize>().div_ceil(threads);
-        let for_short_work = share.div_ceil(LEAST_TILES).clamp(LEAST_ELEMENTS, SHORT_WORK_ELEMENTS);
-        let target = for_short_work.max(share / LONG_WORK_TILES).min(MOST_ELEMENTS);
+        let target = if is_resident {
+            // No pipeline has to fill, so each thread takes its share in as few tiles as it can, of whole rows.
+            let even_share = even_piece(share, MOST_ELEMENTS).max(LEAST_ELEMENTS);
+            even_share.next_multiple_of(columns.next_multiple_of(HALF_LANES).min(MOST_ELEMENTS))
+        } else {
+            let for_short_work = share.div_ceil(LEAST_TILES).clamp(LEAST_ELEMENTS, SHORT_WORK_ELEMENTS);
+            for_short_work.max(share / LONG_WORK_TILES).min(MOST_ELEMENTS)
+        };
 
         // A transposed input limits the rows. It should get as many as that allows, since they are the length of its transfers.
         let transposed = self.ports.iter().filter(|(number, port)| self.access(*number, port) == Access::GatherColumns);

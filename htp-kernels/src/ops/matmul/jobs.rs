@@ -100,6 +100,12 @@ impl<'a> Iterator for Jobs<'a> {
 }
 
 impl<'a> Job<'a> {
+    /// Whether [`weights`](Self::weights) would not have to wait.
+    #[inline(always)]
+    pub fn has_weights(&self, pieces: Pieces) -> bool {
+        pieces.has_arrived(self.piece)
+    }
+
     /// Waits for its weights, which are padded with zeros to whole stripes. With a gate, the second half has the other target's.
     #[inline(always)]
     pub fn weights<'p>(&self, pass: &Pass, pieces: Pieces<'p>, worker: &mut Worker) -> Loan<'p> {

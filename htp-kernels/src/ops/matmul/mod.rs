@@ -20,7 +20,7 @@ mod vector;
 use super::Context;
 use crate::dma::{Orders, Pieces, stream};
 use crate::failure::Failure;
-use crate::hmx::{self, HmxQueue};
+use crate::hmx::{self, HmxQueue, Packing};
 use crate::hvx::{Loops, Vector};
 use crate::monitor::Probe;
 use crate::pool::{Assistant, Duties, Worker};
@@ -233,11 +233,13 @@ impl<'a> Pass<'a> {
             _ => shared.split_at_mut(layout.shared - HMX_TILE_VECTORS),
         };
         let unit = || hmx::Unit::needed(context.hmx);
+        let packing = self.starts_early(chunk, context.is_fine).then(|| Packing::new(threads));
+        let packing = packing.as_ref();
         let hmx_queue = match self.engine {
             Engine::Hvx => None,
             Engine::HmxFloat => Some(HmxQueue::new(unit()?, bias)),
-            Engine::HmxBytes => Some(HmxQueue::for_bytes(unit()?)),
-            _ => Some(HmxQueue::for_integers(unit()?)),
+            Engine::HmxBytes => Some(HmxQueue::for_bytes(unit()?, packing)),
+            _ => Some(HmxQueue::for_integers(unit()?, packing)),
         };
         let staging = match self.operands.prepared {
             Some(kept) => kept.staging(threads, self.params.has(IS_PREPARED)),
@@ -248,6 +250,7 @@ impl<'a> Pass<'a> {
         let hmx = hmx_queue.as_ref().zip(fit.as_ref()).map(|(hmx_queue, fit)| Hmx {
             hmx_queue,
             fit,
+            packing,
             is_fine: context.is_fine,
         });
         let serve = hmx.map(|hmx| move |probe: Probe, duties: &mut Duties| hmx.hmx_queue.serve(probe, duties));
@@ -272,18 +275,13 @@ impl<'a> Pass<'a> {
         area: &mut [Vector],
     ) {
         pieces.make_urgent(worker);
-        let prepared = match self.params.has(IS_PREPARED) {
-            true => staging.skip(worker),
-            false => {
-                staging.fill(worker, |worker, to| prepare::run(self, chunk, hmx.map(|hmx| hmx.fit), worker, area, to))
-            }
-        };
-        let (private, area) = area.split_at_mut(self.layout.private);
-        let slots = (self.blocking.depth as usize, self.layout.slot);
+        let (private, slots) = area.split_at_mut(self.layout.private);
         let jobs = Jobs::new(self, chunk, worker.probe.track);
-        match hmx {
-            None => stream(worker, area, slots, &mut vector::Multiply { pass: self, chunk, prepared, pieces }, jobs),
-            Some(hmx) => matrix::multiply((self, chunk), (prepared, pieces), hmx, jobs, worker, [private, area]),
+        if let Some(hmx) = hmx {
+            return matrix::multiply((self, chunk), (staging, pieces), hmx, jobs, worker, [private, slots]);
         }
+        let prepared = staging.fill(worker, |worker, to| prepare::run(self, chunk, None, worker, slots, to));
+        let pipeline = (self.blocking.depth as usize, self.layout.slot);
+        stream(worker, slots, pipeline, &mut vector::Multiply { pass: self, chunk, prepared, pieces }, jobs);
     }
 }

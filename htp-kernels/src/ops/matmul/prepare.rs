@@ -1,7 +1,7 @@
 //! Brings a chunk's activation rows into the form that its engine multiplies.
 
 use super::chunk::{Chunk, Segment};
-use super::matrix::{Fit, Packer, Source};
+use super::matrix::{Hmx, Packer, Source};
 use super::{Pass, float, quantised};
 use crate::CHIP;
 use crate::dma::{Direction, Rows, Stage, Transfers, stream};
@@ -14,25 +14,35 @@ use fastrpc_idl::matmul::features::{DIRECT_ACTIVATIONS, TAKES_SLAB};
 use fastrpc_idl::trace::Phase;
 use fastrpc_idl::{DataType, VECTOR_BYTES};
 
-/// On HMX so many threads leave the last rows to the others, and convert their first weights meanwhile. Two keep HMX busy until the
-/// others have converted theirs.
+/// Where HMX cannot start before all rows are packed, so many threads leave the last rows to the others, and convert their first
+/// weights meanwhile. Two keep HMX busy until the others have converted theirs.
 const EARLY_THREADS: usize = 2;
 /// The rows that a thread packs in about the time that such a conversion takes.
-const ROWS_IN_CONVERSION: usize = 16;
+pub const ROWS_IN_CONVERSION: usize = 16;
 
-/// One thread's part. `fit` is present for HMX.
+/// What a thread needs to pack rows for HMX.
+pub struct ForHmx<'a> {
+    pub hmx: Hmx<'a>,
+    /// Room for [`Packer::pack`].
+    pub spare: &'a mut [Vector],
+    /// Is called before each job, if HMX follows the packing.
+    pub before_job: &'a mut dyn FnMut(&mut Worker),
+}
+
+/// One thread's part.
 #[inline(always)]
 pub fn run(
     pass: &Pass,
     chunk: &Chunk,
-    fit: Option<&Fit>,
+    for_hmx: Option<ForHmx>,
     worker: &mut Worker,
-    area: &mut [Vector],
+    slots: &mut [Vector],
     prepared: &Scatter,
 ) {
     let thread = worker.probe.track;
     let threads = pass.blocking.threads as usize;
-    let has_head_start = fit.is_some() && threads > EARLY_THREADS && chunk.end() >= threads * ROWS_IN_CONVERSION;
+    let hmx_waits = for_hmx.as_ref().is_some_and(|for_hmx| for_hmx.hmx.packing.is_none());
+    let has_head_start = hmx_waits && threads > EARLY_THREADS && chunk.end() >= threads * ROWS_IN_CONVERSION;
     let early_threads = if has_head_start { EARLY_THREADS } else { 0 };
     // There are no more jobs than rows, and with one token most threads can tell so at once.
     if thread >= chunk.end() {
@@ -47,13 +57,15 @@ pub fn run(
         early_threads,
         last_rows: chunk.end().saturating_sub((threads - early_threads) * ROWS_IN_CONVERSION),
     };
+    let mut prepare = Prepare { pass, chunk, prepared, for_hmx, ahead: dealer.clone() };
     let jobs = core::iter::from_fn(|| dealer.next_for(thread));
-    let (spare, slots) = area.split_at_mut(pass.layout.private);
+    prepare.report_next_row(worker);
     let pipeline = (pass.blocking.depth as usize, pass.layout.slot);
-    stream(worker, slots, pipeline, &mut Prepare { pass, chunk, prepared, fit, spare }, jobs);
+    stream(worker, slots, pipeline, &mut prepare, jobs);
 }
 
 /// Deals a chunk's rows out to the threads in turn.
+#[derive(Clone)]
 struct Dealer<'a> {
     /// The next job starts at this `row` of the first of these.
     segments: &'a [Segment],
@@ -86,16 +98,24 @@ impl<'a> Dealer<'a> {
     }
 }
 
-struct Prepare<'a> {
+struct Prepare<'a, 'h> {
     pass: &'a Pass<'a>,
     chunk: &'a Chunk<'a>,
     prepared: &'a Scatter,
-    fit: Option<&'a Fit>,
-    /// The thread's private area, which has no other use yet.
-    spare: &'a mut [Vector],
+    for_hmx: Option<ForHmx<'h>>,
+    /// Deals the same jobs, one ahead of those that have been done.
+    ahead: Dealer<'a>,
 }
 
-impl Prepare<'_> {
+impl Prepare<'_, '_> {
+    /// If HMX follows the packing, tells it where this thread's next job starts.
+    #[inline(always)]
+    fn report_next_row(&mut self, worker: &Worker) {
+        let Some(packing) = self.for_hmx.as_ref().and_then(|for_hmx| for_hmx.hmx.packing) else { return };
+        let next_row = self.ahead.next_for(worker.probe.track).map(|(segment, rows)| segment.first_row + rows.start);
+        packing.report(worker.probe, next_row.map(|row| row >> self.pass.engine.row_multiple().ilog2()));
+    }
+
     /// Vectors in a row of fp32 in a slot, padded to the 128 columns that are quantised together.
     fn pitch(&self) -> usize {
         self.pass.width.next_multiple_of(128) / 32
@@ -134,7 +154,7 @@ impl Prepare<'_> {
     }
 
     #[inline(never)]
-    fn for_hmx(&mut self, fit: &Fit, (segment, rows): &(&Segment, Range<usize>), slot: &mut [Vector]) {
+    fn pack(&mut self, (segment, rows): &(&Segment, Range<usize>), slot: &mut [Vector]) {
         let pass = self.pass;
         let source = if pass.params.has(TAKES_SLAB) {
             Source::Slab
@@ -147,15 +167,17 @@ impl Prepare<'_> {
             Source::Rows { vectors: slot, pitch: self.pitch() }
         };
         let places = segment.first_row + rows.start..segment.first_row + rows.end;
-        let packer = Packer { pass, source, places, prepared: self.prepared, fit };
-        packer.pack(self.spare);
-        if rows.end == segment.rows {
+        let Some(ForHmx { hmx, spare, .. }) = &mut self.for_hmx else { return };
+        let packer = Packer { pass, source, places, prepared: self.prepared, fit: hmx.fit };
+        packer.pack(spare);
+        // In integers any bytes will do for the rows that nobody reads, but fp16 must not meet a NaN.
+        if rows.end == segment.rows && !pass.engine.is_integer_hmx() {
             packer.fill_last_tiles();
         }
     }
 }
 
-impl<'a> Stage for Prepare<'a> {
+impl<'a> Stage for Prepare<'a, '_> {
     /// Some rows of a segment.
     type Job = (&'a Segment, Range<usize>);
 
@@ -188,13 +210,17 @@ impl<'a> Stage for Prepare<'a> {
     fn compute(&mut self, job: &Self::Job, slot: &mut [Vector], worker: &mut Worker) {
         let (segment, rows) = job;
         let first_row = segment.first_row + rows.start;
-        worker.probe.span(Phase::Prepare, first_row, || match self.fit {
-            Some(fit) => self.for_hmx(fit, job, slot),
-            None => {
+        let Some(ForHmx { hmx, before_job, .. }) = &mut self.for_hmx else {
+            return worker.probe.span(Phase::Prepare, first_row, || {
                 let fetched = &mut slot[..rows.len() * self.pitch()];
                 self.widen(fetched);
                 self.for_hvx(fetched, first_row);
-            }
-        });
+            });
+        };
+        if hmx.packing.is_some() {
+            before_job(worker);
+        }
+        worker.probe.span(Phase::Prepare, first_row, || self.pack(job, slot));
+        self.report_next_row(worker);
     }
 }

@@ -14,27 +14,27 @@ use fastrpc_idl::trace::Phase;
 use fastrpc_idl::{TileFormat, VECTOR_BYTES};
 use htp_formats::{Format, with_format};
 
-/// `width` is the columns of a job: whole steps.
+/// `width` is the columns of a job: whole steps. Without `ids` it takes all rows in order.
 pub fn run(
     context: &mut Context,
     [threads, width]: [u32; 2],
     weights: &Tensor,
-    ids: &Tensor,
+    ids: Option<&Tensor>,
     result: &Tensor,
 ) -> Result<(), Failure> {
     let threads = threads as usize;
     let width = width as usize;
     let format = weights.data_type.tiles().expect("the weights are tiles");
-    let words = context.workers.probe().span(Phase::Flush, 0, || ids.words());
+    let ids = context.workers.probe().span(Phase::Flush, 0, || ids.map(|ids| (ids, ids.words())));
     let stripe_len = format.stripe_bytes(width) / VECTOR_BYTES;
     let [columns, rows, ..] = weights.shape;
     let slot_len = stripe_len + width / 32;
     let units = context.units.clone();
     context.workers.run(threads, context.vtcm, 2 * slot_len, None, &|worker, area| {
-        let [count, inner, outer, _] = ids.shape;
+        let [_, count, inner, outer] = result.shape;
         let picks = (0..outer).flat_map(|b| (0..inner).flat_map(move |a| (0..count).map(move |index| (index, a, b))));
         let jobs = picks.take(units.end).skip(units.start).flat_map(|(index, a, b)| {
-            let id = words.at(ids.row([a, b, 0]) + 4 * index);
+            let id = ids.map_or(index as i32, |(ids, words)| words.at(ids.row([a, b, 0]) + 4 * index));
             assert!((id as usize) < rows, "row {id} is asked for, but there are {rows}");
             super::steps(columns, width).map(move |first| Job {
                 stripe: weights.row([id as usize / TileFormat::ROWS, a, b]) + format.stripe_bytes(first),

@@ -224,7 +224,7 @@ fn square_long_row(row: &[Vector], sum: &mut Vector) {
 /// Each round adds the halves of two vectors into one. A vector's lanes meet in the same order however many others
 /// there are.
 #[inline(always)]
-fn sum_lanes_of_each<'a>(mut vectors: &'a mut [Vector], mut spare: &'a mut [Vector]) -> F {
+pub(super) fn sum_lanes_of_each<'a>(mut vectors: &'a mut [Vector], mut spare: &'a mut [Vector]) -> F {
     let mut bytes = size_of::<f32>();
     while vectors.len() > 1 {
         let merged = &mut spare[..vectors.len().div_ceil(2)];
@@ -296,10 +296,18 @@ fn scale_short_rows<const LEN: usize>(
 #[inline(never)]
 fn scale_long_row(x: &[Vector], scales: &F, weights: Option<&[Vector]>, y: &mut [Vector]) {
     let scale = scales.spread(0);
-    let pairs = x.as_chunks::<2>().0.iter().zip(y.as_chunks_mut().0);
+    // Eight at a time hide each other's stalls. A row is whole pairs.
+    let most = x.len() / 8 * 8;
+    scale_groups::<8>(&x[..most], scale, weights, y);
+    scale_groups::<2>(&x[most..], scale, weights.map(|weights| &weights[most..]), &mut y[most..]);
+}
+
+#[inline(always)]
+fn scale_groups<const LEN: usize>(x: &[Vector], scale: F, weights: Option<&[Vector]>, y: &mut [Vector]) {
+    let groups = x.as_chunks::<LEN>().0.iter().zip(y.as_chunks_mut().0);
     match weights.map(|weights| weights.as_chunks().0) {
-        Some(weights) => pairs.zip(weights).for_each(|((x, y), weights)| scale_group(x, scale, Some(weights), y)),
-        None => pairs.for_each(|(x, y)| scale_group(x, scale, None, y)),
+        Some(weights) => groups.zip(weights).for_each(|((x, y), weights)| scale_group(x, scale, Some(weights), y)),
+        None => groups.for_each(|(x, y)| scale_group(x, scale, None, y)),
     }
 }
 

@@ -5,7 +5,7 @@
 use super::super::order;
 use super::scaling::{ByRows, EXPONENT_SHIFT, PAIRS, ROW_LENGTH, SQUARABLE, Scaling, two_to};
 use super::{Fit, Pass};
-use crate::hvx::{Measures, Permutation, RowPair, SlabPair, V, Vector};
+use crate::hvx::{Measures, Permutation, RowPair, SlabPair, V, Vector, unroll};
 use crate::math::{self, float, int};
 use crate::staging::Scatter;
 use core::ops::Range;
@@ -210,18 +210,22 @@ impl Packer<'_> {
 #[inline(never)]
 fn narrow_to_bytes([first, second]: [&[Vector]; 2], fractions: &[V<i16>; 2], tiles: &Scatter, start: usize) {
     let [first_fractions, second_fractions] = *fractions;
-    let narrow = |first: Vector, second: Vector| {
-        let even = first.cast::<i16>().times_fraction(first_fractions);
-        let odd = second.cast::<i16>().times_fraction(second_fractions);
-        // HMX takes them as unsigned.
-        even.zip_low_bytes(odd).cast() ^ Vector::splat(0x80)
+    let scale = |first: Vector, second: Vector| {
+        [first.cast::<i16>().times_fraction(first_fractions), second.cast::<i16>().times_fraction(second_fractions)]
     };
-    let (fours, rest) = first.as_chunks::<4>();
-    let (second_fours, second_rest) = second.as_chunks::<4>();
-    for (number, (first, second)) in fours.iter().zip(second_fours).enumerate() {
-        tiles.set_all(start + 4 * number * TILE, TILE, [0, 1, 2, 3].map(|tile| narrow(first[tile], second[tile])));
+    // HMX takes them as unsigned.
+    let narrow = |[even, odd]: [V<i16>; 2]| even.zip_low_bytes(odd).cast() ^ Vector::splat(0x80);
+
+    let (eights, rest) = first.as_chunks::<8>();
+    let (second_eights, second_rest) = second.as_chunks::<8>();
+    for (number, (first, second)) in eights.iter().zip(second_eights).enumerate() {
+        let mut scaled = [[V::zero(); 2]; 8];
+        unroll!(tile < 8 => scaled[tile] = scale(first[tile], second[tile]));
+        let mut bytes = [Vector::zero(); 8];
+        unroll!(tile < 8 => bytes[tile] = narrow(scaled[tile]));
+        tiles.set_all(start + 8 * number * TILE, TILE, bytes);
     }
     for (number, (&first, &second)) in rest.iter().zip(second_rest).enumerate() {
-        tiles.set(start + (4 * fours.len() + number) * TILE, narrow(first, second));
+        tiles.set(start + (8 * eights.len() + number) * TILE, narrow(scale(first, second)));
     }
 }

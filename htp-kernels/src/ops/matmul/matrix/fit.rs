@@ -77,7 +77,7 @@ impl Fit {
     /// Why HMX's results do not stand, if they do not. It is known once all threads have finished.
     pub fn shortfall(&self, pass: &Pass, chunk: &Chunk) -> Option<Shortfall> {
         let is_resolved = |target: usize| {
-            let mut tiles = chunk.segments.iter().flat_map(|segment| tiles_of(segment.first_row, segment.rows));
+            let mut tiles = chunk.segments.iter().flat_map(tiles_of);
             tiles.all(|(tile, rows)| self.resolved[target].contains_all(tile, rows))
         };
         let mut targets = pass.share.parts().map(|(target, ..)| target).chain(pass.gated.then_some(1));
@@ -183,9 +183,14 @@ impl Fit {
     /// Takes note of the rows that some sums of a target resolve. The first stripe mostly does that for all. Says whether the
     /// segment had none left.
     #[inline(never)]
-    pub fn note(&self, target: usize, segment: &Segment, sums: &Sums, least: u16) -> bool {
+    pub fn note(&self, (target, segment): (usize, &Segment), sums: &Sums, least: u16, thread: usize) -> bool {
+        const USUAL_THREADS: usize = 6;
         let mut was_resolved = true;
-        for (index, (tile, rows)) in tiles_of(segment.first_row, segment.rows).enumerate() {
+        // The threads get their first sums at about one time. By starting at different tiles, they spare one another most.
+        let count = segment.rows.div_ceil(ROWS);
+        let start = (thread * count.div_ceil(USUAL_THREADS)).min(count);
+        for index in (start..count).chain(0..start) {
+            let (tile, rows) = tile_of(segment, index);
             if !self.resolved[target].contains_all(tile, rows) {
                 self.resolved[target].insert_all(tile, rows_that_reach(&sums.skip_rows(index * ROWS), least));
                 was_resolved = false;
@@ -212,10 +217,14 @@ fn greatest(values: V<f32>) -> f32 {
     f32::from_bits(values.magnitude().spread_max(4).first() as u32)
 }
 
-/// For each tile of some rows, which start a tile: its number, and a bit for each of the rows that it has.
-fn tiles_of(first_row: usize, rows: usize) -> impl Iterator<Item = (usize, u32)> {
-    (0..rows.div_ceil(ROWS))
-        .map(move |tile| (first_row / ROWS + tile, u32::MAX >> (ROWS * (tile + 1)).saturating_sub(rows)))
+/// A segment's tile with that `index`: its number in the chunk, and a bit for each of the rows that it has.
+#[inline(always)]
+fn tile_of(segment: &Segment, index: usize) -> (usize, u32) {
+    (segment.first_row / ROWS + index, u32::MAX >> (ROWS * (index + 1)).saturating_sub(segment.rows))
+}
+
+fn tiles_of(segment: &Segment) -> impl Iterator<Item = (usize, u32)> {
+    (0..segment.rows.div_ceil(ROWS)).map(|index| tile_of(segment, index))
 }
 
 /// A bit for each row of a tile that has a sum of at least `least`, or whose activations were all zero.

@@ -4,6 +4,8 @@
 //! `weights`, and starts HMX on them. While HMX works, it turns the sums of the pair before into `results`. `fit` judges whether
 //! this arithmetic will do for the operands at hand.
 //!
+//! In integers a worker starts its first pair *early*, in the midst of packing, and HMX takes each row of tiles as soon as it is whole.
+//!
 //! In a tile, each vector holds two rows in alternate halfwords, with a word for each column. With 8-bit activations it holds four.
 
 mod activations;
@@ -19,12 +21,13 @@ pub use fit::Fit;
 use super::Pass;
 use super::chunk::Chunk;
 use super::jobs::{Job, Jobs};
+use super::prepare::{self, ForHmx, ROWS_IN_CONVERSION};
 use crate::dma::{Direction, Loan, Pieces, Stage, Transfers, stream};
-use crate::hmx::{HmxQueue, Loaned, Running, Stripes};
+use crate::hmx::{HmxQueue, Loaned, Packing, Running, Stripes};
 use crate::hvx::Vector;
 use crate::pool::Worker;
-use crate::staging::Staged;
-use fastrpc_idl::matmul::features::{DIRECT_RESULTS, FINE, STORES_RESULTS};
+use crate::staging::{Staged, Staging};
+use fastrpc_idl::matmul::features::{DIRECT_RESULTS, FINE, IS_PREPARED, STORES_RESULTS};
 use fastrpc_idl::matmul::{Engine, Epilogue, HMX_TILE_VECTORS as TILE, HmxParts, MAX_TARGETS};
 use fastrpc_idl::trace::Phase;
 use weights::Extent;
@@ -34,6 +37,8 @@ use weights::Extent;
 pub struct Hmx<'a> {
     pub hmx_queue: &'a HmxQueue<'a>,
     pub fit: &'a Fit,
+    /// Present if first pairs start early.
+    pub packing: Option<&'a Packing>,
     /// Whether 8 bits have proved too few for these weights.
     pub is_fine: bool,
 }
@@ -41,6 +46,13 @@ pub struct Hmx<'a> {
 impl Pass<'_> {
     fn is_integer(&self) -> bool {
         self.engine.is_integer_hmx()
+    }
+
+    /// Whether first pairs are to start early. Only integers can, as no value upsets HMX there. Fine weights cannot, since a
+    /// worker waits for HMX between two stripes. With few rows, packing is over before a pair is converted.
+    pub(super) fn starts_early(&self, chunk: &Chunk, is_fine: bool) -> bool {
+        let has_many_rows = chunk.end() >= self.blocking.threads as usize * ROWS_IN_CONVERSION;
+        self.is_integer() && has_many_rows && !is_fine && !self.params.has(FINE | IS_PREPARED)
     }
 
     /// The rows of tiles that so many rows of activations take.
@@ -81,37 +93,52 @@ impl Pass<'_> {
 /// The place in a set of sums for those of a stripe's low bytes.
 const LOW: usize = 2;
 
-/// Does one thread's jobs of a chunk. Its memory is the private area and the slots.
+/// Packs one thread's rows of a chunk, and does its jobs. Its memory is the private area and the slots.
 #[inline(never)]
-pub fn multiply<'a>(
+pub fn multiply<'a, 'w: 'a>(
     (pass, chunk): (&'a Pass<'a>, &'a Chunk<'a>),
-    (prepared, pieces): (Staged<'a, 'a>, Pieces<'a>),
+    (staging, pieces): (&'a Staging<'a>, Pieces<'a>),
     hmx: Hmx<'a>,
     jobs: Jobs<'a>,
-    worker: &mut Worker,
+    worker: &mut Worker<'w>,
     [private, slots]: [&'a mut [Vector]; 2],
 ) {
     let epilogue = if pass.gated { Epilogue::Gate } else { Epilogue::None };
     let parts = HmxParts::new(pass.engine, epilogue, pass.blocking.rows as usize, pass.blocking.columns as usize);
     let (weights, rest) = private.split_at_mut(parts.weights);
     let (sums, rest) = rest.split_at_mut(parts.sums);
-    let (idle_sums, gate) = rest.split_at_mut(parts.sums);
     let mut stage = Multiply {
         pass,
         chunk,
-        prepared,
+        prepared: staging.skip(worker),
         pieces,
         hmx,
+        thread: worker.probe.track,
         ahead: jobs.clone(),
         next: None,
-        started: None,
-        idle_sums,
-        gate,
+        started: Some(Started::Postponed(Loaned { weights, sums })),
+        is_packing: true,
+        idle_sums: &mut [],
+        gate: &mut [],
         resolved: [None; _],
     };
 
-    // HMX is always a pair ahead of the pipeline, so the first pair is started here.
-    stage.start_next(Loaned { weights, sums }, worker);
+    // Packing works in the room of the second set of sums, since the first may be in use by then.
+    if !pass.params.has(IS_PREPARED) {
+        let for_hmx = ForHmx { hmx, spare: rest, before_job: &mut |worker| stage.try_early_start(worker) };
+        staging.fill(worker, |worker, to| prepare::run(pass, chunk, Some(for_hmx), worker, slots, to));
+    }
+    stage.is_packing = false;
+    let (idle_sums, rest) = rest.split_at_mut(parts.sums);
+    stage.idle_sums = idle_sums;
+    stage.gate = &mut rest[..parts.gate];
+
+    // HMX is always a pair ahead of the pipeline, so the first pair is started here at the latest.
+    stage.start_first(worker);
+    if hmx.packing.is_some() {
+        // Unlike the wait for HMX, this one ends at once if another worker fails.
+        stage.prepared.wait();
+    }
     stream(worker, slots, (pass.blocking.depth as usize, pass.layout.slot), &mut stage, jobs);
 }
 
@@ -122,11 +149,14 @@ struct Multiply<'a> {
     prepared: Staged<'a, 'a>,
     pieces: Pieces<'a>,
     hmx: Hmx<'a>,
+    thread: usize,
     /// The jobs whose weights have not been touched, which the pipeline is a pair behind.
     ahead: Jobs<'a>,
     /// A job that has pairs left, with its weights, and the first stripe of the next.
     next: Option<(Job<'a>, Loan<'a>, usize)>,
     started: Option<Started<'a>>,
+    /// Whether the thread has rows left to pack. It must then wait for nothing, as others may be waiting for those.
+    is_packing: bool,
     /// The set of sums that HMX does not have.
     idle_sums: &'a mut [Vector],
     /// The room that a gate works in.
@@ -141,6 +171,8 @@ enum Started<'a> {
     Running(Running<'a>, Outlook),
     /// HMX is not to multiply it, nor any later one.
     Refused(Loaned<'a>),
+    /// It is the first, and has to wait for the end of the thread's packing, or for its weights.
+    Postponed(Loaned<'a>),
 }
 
 /// What is needed to read a pair's sums.
@@ -156,6 +188,24 @@ impl<'a> Multiply<'a> {
     /// Stripes of results that a pair makes.
     fn results_of_pair(&self) -> usize {
         if self.pass.gated { 1 } else { 2 }
+    }
+
+    /// Starts the first pair if its weights are there, unless that has been tried.
+    #[inline(never)]
+    fn try_early_start(&mut self, worker: &mut Worker) {
+        let is_untried = matches!(self.started, Some(Started::Postponed(_))) && self.next.is_none();
+        if is_untried && self.ahead.clone().next().is_some_and(|job| job.has_weights(self.pieces)) {
+            self.start_first(worker);
+        }
+    }
+
+    /// Starts the first pair, unless it has been.
+    #[inline(always)]
+    fn start_first(&mut self, worker: &mut Worker) {
+        match self.started.take() {
+            Some(Started::Postponed(memory)) => self.start_next(memory, worker),
+            other => self.started = other,
+        }
     }
 
     /// Converts the thread's next pair, if there is one, and has HMX start on it.
@@ -181,7 +231,8 @@ impl<'a> Multiply<'a> {
             _ => self.start_in_floats(&job, stripes, memory, worker),
         });
         // After a job's last pair the loan is dropped here, which gives its room back to the feed.
-        let first = first + self.results_of_pair();
+        let is_postponed = matches!(self.started, Some(Started::Postponed(_)));
+        let first = if is_postponed { first } else { first + self.results_of_pair() };
         self.next = (first < job.count).then_some((job, loan, first));
     }
 
@@ -196,13 +247,16 @@ impl<'a> Multiply<'a> {
         worker: &Worker,
     ) -> Started<'a> {
         let pass = self.pass;
-        let tiles = &self.prepared.wait()[..pass.scales_at()];
+        if !self.is_packing {
+            self.prepared.wait();
+        }
         if self.hmx.fit.is_beyond() {
             return Started::Refused(memory);
         }
         let operands = Stripes {
-            activations: &tiles[pass.tile_rows(job.segment.first_row) * pass.tile_pitch()..],
+            activations: &self.prepared.cells()[..pass.scales_at()],
             pitch: pass.tile_pitch(),
+            first_row: pass.tile_rows(job.segment.first_row),
             rows: pass.tile_rows(job.segment.rows),
             depth: pass.width / 32,
             places: places.map(|place| pass.sums_at(place)),
@@ -215,7 +269,7 @@ impl<'a> Multiply<'a> {
     fn collect(&self, job: &Job, started: Started<'a>, worker: &mut Worker) -> (Loaned<'a>, Option<Outlook>) {
         let (memory, outlook) = match started {
             Started::Running(running, outlook) => (self.hmx.hmx_queue.wait(worker, running), outlook),
-            Started::Refused(memory) => return (memory, None),
+            Started::Refused(memory) | Started::Postponed(memory) => return (memory, None),
         };
         if let Some(stripe) = outlook.unjoined {
             let (high, low) = memory.sums.split_at_mut(self.pass.sums_at(LOW));
@@ -284,12 +338,17 @@ impl<'a> Multiply<'a> {
         let Some(grain) = self.hmx.fit.admit_integers(extents, wants_fine) else { return Started::Refused(memory) };
         if let fit::Grain::Fine(least) = grain {
             probe.span_from(start, Phase::Expand, job.first);
+            if self.is_packing {
+                return Started::Postponed(memory);
+            }
             return self.start_singly((job, stripes), memory, least, worker, |number, stripe, memory| {
                 weights::split(pass, (stripe, number), extents[number], memory)
             });
         }
         let mut memory = memory;
         for (number, extent) in extents.into_iter().enumerate() {
+            // A piece that this thread has fetched is of no use to another until it has looked.
+            worker.carry();
             weights::requantise(pass, (stripes.get(number).copied(), number), extent, &mut memory);
         }
         probe.span_from(start, Phase::Expand, job.first);
@@ -313,6 +372,7 @@ impl<'a> Multiply<'a> {
             return Started::Refused(memory);
         }
         for (number, extent) in extents.into_iter().enumerate() {
+            worker.carry();
             weights::rotate(pass, (stripes.get(number).copied(), number), extent, &mut memory);
         }
         worker.probe.span_from(start, Phase::Expand, job.first);

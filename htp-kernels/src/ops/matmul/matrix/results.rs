@@ -6,7 +6,7 @@ use super::{LOW, Multiply, gate};
 use crate::hvx::{Column, Sums, Terms, V, Vector, cells, unroll};
 use crate::tensor::Tensor;
 use fastrpc_idl::VECTOR_BYTES;
-use fastrpc_idl::matmul::features::{DIRECT_ADDEND, DIRECT_RESULTS, MAKES_SLAB};
+use fastrpc_idl::matmul::features::{DIRECT_ADDEND, DIRECT_RESULTS, FINITE_ADD, MAKES_SLAB, ROUGH_ADD};
 use fastrpc_idl::matmul::{Engine, HMX_TILE_ROWS, HMX_TILE_VECTORS as TILE};
 
 impl Multiply<'_> {
@@ -46,7 +46,8 @@ impl Multiply<'_> {
         // `fit` looks at a segment's sums until it has seen all its rows resolved.
         let mut note = |target: usize, number: usize| {
             let segment = Some(job.segment.first_row);
-            if self.resolved[target] != segment && self.hmx.fit.note(target, job.segment, &sums(number), least) {
+            let note = || self.hmx.fit.note((target, job.segment), &sums(number), least, self.thread);
+            if self.resolved[target] != segment && note() {
                 self.resolved[target] = segment;
             }
         };
@@ -74,7 +75,11 @@ impl Multiply<'_> {
             let sums = sums(stripe - first);
             // Over the first columns, what is added is a fused `ADD`'s operand. Later it is the product so far.
             let is_first = pass.params.first_column == 0 && pass.first_column == 0;
-            let terms = if is_first { Terms::Addend } else { Terms::Earlier };
+            let terms = match is_first && !pass.params.has(ROUGH_ADD) {
+                true => Terms::Exact,
+                false if pass.params.has(FINITE_ADD) => Terms::Finite,
+                false => Terms::Rough,
+            };
             sums.widen(earlier.as_ref().map(|earlier| (earlier, terms)), &results(stripe));
         }
     }

@@ -85,15 +85,16 @@ impl Extent {
         }
     }
 
-    /// A guess at what few of a column's weights exceed after their rotation, which is about 4.7 deviations.
+    /// A guess at what few of a column's weights exceed after their rotation, which is about 5.3 deviations. One stripe in a hundred
+    /// then clips; at 4.7 one in five would.
     ///
-    /// For normal weights, whose largest bound is 1.5 times the usual, that is twice the usual bound. Where all bounds are alike, the
-    /// weights lie closer to them, and it is 2.7 times. It is never below the largest, which the loop's fixed point needs.
+    /// For normal weights, whose largest bound is 1.5 times the usual, that is 2.25 times the usual bound. Where all bounds are alike, the
+    /// weights lie closer to them, and it is 3.05 times. It is never below the largest, which the loop's fixed point needs.
     #[inline(always)]
     fn rotated_level(&self, pass: &Pass) -> F {
-        const FOR_NORMAL: f32 = 2.0;
+        const FOR_NORMAL: f32 = 2.25;
         /// The factors of the usual bound and of the largest, in a line through both cases.
-        const BETWEEN: [f32; 2] = [4.1, -1.4];
+        const BETWEEN: [f32; 2] = [4.65, -1.6];
         /// Half the bits of 1, less a little that centres the error.
         const HALF_OF_ONE: i32 = 0x1fbb_4000;
         let least = super::fit::LEAST_WEIGHT;

@@ -1,9 +1,10 @@
 //! Mamba's selective scan, as `fastrpc_idl::scan` lays it out.
 //!
 //! Each token has a *step* for each head, which scales its input and its rate of decay. Here the tokens go one by one, in fp32.
-//! `chunk` takes them all at once on HMX.
+//! `chunk` takes them all at once on HMX, and `single` is for a sequence of one.
 
 mod chunk;
+mod single;
 
 use super::state::{self, Arithmetic};
 use super::{Grid, Tile};
@@ -49,12 +50,6 @@ pub(super) fn scan(
     let (steps, rest) = rest.split_at_mut(parts.steps);
     let (decays, spare) = rest.split_at_mut(parts.steps);
     let has_rates_by_state = shape.rates_by_state != 0;
-    if at.first_row == 0 {
-        state::load_transposed(start, size, state);
-        if has_rates_by_state {
-            state::load_transposed(rates, size, state_rates);
-        }
-    }
 
     // The steps and the decays of the heads. A tile may have only a few, so the costly functions get those of all tokens together.
     let heads = shape.heads as usize;
@@ -96,6 +91,17 @@ pub(super) fn scan(
     writers.trim(at.rows, size[1]);
     readers.trim(at.rows, size[1]);
     let mut tokens = Tokens { shape, count: at.rows, inputs: x, writers, readers, results: y, decays, state, spare };
+    let is_single = at.rows == 1 && at.first_row == 0 && !at.has_rows_below;
+    if is_single && !has_rates_by_state && tokens.pass_single(start, next) {
+        return;
+    }
+
+    if at.first_row == 0 {
+        state::load_transposed(start, size, tokens.state);
+        if has_rates_by_state {
+            state::load_transposed(rates, size, state_rates);
+        }
+    }
     let is_done = at.rows >= FEWEST_FOR_HMX
         && hmx_queue.is_some_and(|hmx_queue| chunk::pass(&mut tokens, for_hmx, hmx_queue, probe));
     if !is_done {

@@ -1,0 +1,211 @@
+//! Chooses which of a region's values are resident in VTCM and for how long, and which results take over the room of an input.
+
+use super::flow::Flow;
+use super::group::Work;
+use super::map::Choice;
+use super::place::Lifetime;
+use super::region::{Local, Member, Region};
+use crate::{Finish, Op, Tensor};
+use fastrpc_idl::VECTOR_BYTES;
+use fastrpc_idl::matmul::{HMX_TILE_VECTORS, column_multiple, hmx_prepared_vectors};
+use std::ops::Range;
+
+/// No input that takes more of VTCM than this is loaded.
+const LOADED_SIXTEENTHS: usize = 6;
+
+/// Which inputs VTCM holds, beside the values between the members.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Loading {
+    /// Those that are read more than once, and those that are `Late`. It also holds the sums of a chain that only leave the region.
+    Thrifty,
+    /// Each that an op on HVX is the last to read, for that op alone. It is loaded beside the member before, where the op would wait.
+    /// A value that a chain packs and such an op reads is *parked*: the chain's result takes its room, and it is loaded again.
+    Late,
+    /// No input at all.
+    None,
+}
+
+/// Something that lies in VTCM, by the number that its local or its pack has in the region.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Tenant {
+    Local(usize),
+    /// A parked local, when it comes back.
+    Reloaded(usize),
+    Pack(usize),
+    /// The weight of a pack's norm.
+    NormWeight(usize),
+}
+
+/// A tenant that is written over another, by their numbers among the tenants.
+#[derive(Clone, Copy)]
+pub(super) struct Heir {
+    pub heir: usize,
+    /// The first tenant that had this room.
+    pub first: usize,
+}
+
+/// What is resident. A tenant's turns are the members during which it needs its room.
+#[derive(Default)]
+pub(super) struct Tenancies {
+    pub tenants: Vec<(Tenant, Lifetime)>,
+    pub heirs: Vec<Heir>,
+}
+
+/// The vectors that so many bytes take. They are whole tiles, since HMX's operands are aligned to those.
+pub(super) fn vectors(bytes: usize) -> usize {
+    bytes.div_ceil(VECTOR_BYTES).next_multiple_of(HMX_TILE_VECTORS)
+}
+
+/// The turns of something that is loaded for these members. The load starts a member before.
+fn loaded_for(users: Range<usize>) -> Range<usize> {
+    users.start.saturating_sub(1)..users.end
+}
+
+/// Chooses the tenants for chunks of some size, in a VTCM of so many vectors.
+pub(super) fn choose(flow: &Flow, region: &Region, choice: Choice, vtcm: usize) -> Tenancies {
+    let mut tenancies = Tenancies::default();
+    let is_thrifty = choice.loading == Loading::Thrifty;
+    for (number, local) in region.locals.iter().enumerate().filter(|(_, local)| local.can_reside) {
+        let size = vectors(local.stride * if local.is_shared { 1 } else { choice.chunk });
+        let users = local.users.clone();
+        let last_user = users.end - 1..users.end;
+        let may_load = choice.loading != Loading::None && size <= vtcm / 16 * LOADED_SIXTEENTHS;
+        let parked_at = parking_chain(flow, region, number).filter(|_| may_load && choice.loading == Loading::Late);
+        let turns = match (local.maker, parked_at) {
+            (None, Some(chain)) => loaded_for(users.start..chain + 1),
+            (Some(_), Some(chain)) => users.start..chain + 1,
+            (None, _) if !may_load => continue,
+            // An op would fetch it on the dispatcher's engine too, and so wait behind any move there.
+            (None, _) if local.is_shared => loaded_for(users),
+            (None, _) if is_thrifty && local.reads > 1 => loaded_for(users),
+            (None, _) if may_load_late(region, local) => loaded_for(last_user.clone()),
+            (Some(maker), _) if local.reads > 0 || (is_thrifty && region.members[maker].is_chain()) => {
+                // A store may last to the end of the chunk.
+                users.start..if local.escapes { region.members.len() } else { users.end }
+            }
+            _ => continue,
+        };
+        if let Some(maker) = local.maker {
+            tenancies.inherit(flow, region, maker, local);
+        }
+        tenancies.tenants.push((Tenant::Local(number), Lifetime { size, turns }));
+        if parked_at.is_some() {
+            tenancies.tenants.push((Tenant::Reloaded(number), Lifetime { size, turns: loaded_for(last_user) }));
+        }
+    }
+
+    // A pack needs its norm's weight while it is made, and room of its own if it outlasts that step.
+    for (number, pack) in region.packs.iter().enumerate() {
+        let columns = pack.rows.shape[0];
+        if pack.norm.is_some() {
+            let size = vectors(columns * size_of::<f32>());
+            let turns = loaded_for(pack.users.start..pack.users.start + 1);
+            tenancies.tenants.push((Tenant::NormWeight(number), Lifetime { size, turns }));
+        }
+        if pack.is_kept {
+            let Member::Product { group, .. } = region.members[pack.users.start] else { continue };
+            let columns = columns.next_multiple_of(column_multiple(flow.products(group).weights[0].data_type));
+            let rows = choice.chunk.next_multiple_of(pack.engine.row_multiple());
+            let size = hmx_prepared_vectors(pack.engine, rows, columns);
+            tenancies.tenants.push((Tenant::Pack(number), Lifetime { size, turns: pack.users.clone() }));
+        }
+    }
+    tenancies
+}
+
+impl Tenancies {
+    /// Lets the next tenant, which the member `at` has `made`, take over the room of an input that is done with. That may itself
+    /// have taken over another's.
+    fn inherit(&mut self, flow: &Flow, region: &Region, at: usize, made: &Local) {
+        let is_vacated = |input: usize, (tenant, lifetime): &(Tenant, Lifetime)| {
+            let is_parked = self.tenants.iter().any(|(other, _)| *other == Tenant::Reloaded(input));
+            // The store of a value that escapes may still be reading it, but that of a parked one is awaited.
+            [Tenant::Local(input), Tenant::Reloaded(input)].contains(tenant)
+                && lifetime.turns.end == at + 1
+                && (is_parked || !region.locals[input].escapes)
+        };
+        let mut inputs = input_in_place(flow, region, at, made).into_iter().chain(packed_input(flow, region, at));
+        let Some(earlier) = inputs.find_map(|input| self.tenants.iter().position(|tenant| is_vacated(input, tenant)))
+        else {
+            return;
+        };
+        let first = self.heirs.iter().find(|known| known.heir == earlier).map_or(earlier, |known| known.first);
+        self.heirs.push(Heir { heir: self.tenants.len(), first });
+    }
+}
+
+/// Whether [`Loading::Late`] would load or park anything.
+pub(super) fn has_late_loads(flow: &Flow, region: &Region) -> bool {
+    let mut locals = region.locals.iter().enumerate();
+    locals.any(|(number, local)| {
+        (local.maker.is_none() && may_load_late(region, local)) || parking_chain(flow, region, number).is_some()
+    })
+}
+
+/// Whether a local's last reader is an op on HVX, and the member before does not need it, so that it can be loaded meanwhile.
+fn may_load_late(region: &Region, local: &Local) -> bool {
+    let last = local.users.end - 1;
+    local.can_reside
+        && !local.is_shared
+        && matches!(region.members[last], Member::Op { .. })
+        && last > local.earlier_reader.map_or(0, |earlier| earlier + 1)
+}
+
+/// The member during which a local could be parked: a chain that packs it, and whose result a later member reads.
+fn parking_chain(flow: &Flow, region: &Region, number: usize) -> Option<usize> {
+    let local = &region.locals[number];
+    let at = local.earlier_reader.filter(|&at| region.members[at].is_chain())?;
+    let result = region.locals.iter().find(|result| result.maker == Some(at))?;
+    let needs_room = result.can_reside && result.reads > 0 && input_in_place(flow, region, at, result).is_none();
+    (needs_room && packed_input(flow, region, at) == Some(number) && may_load_late(region, local)).then_some(at)
+}
+
+/// The local that a member packs and needs for nothing else, if it has one result. All rows are packed before any of that is written.
+fn packed_input(flow: &Flow, region: &Region, at: usize) -> Option<usize> {
+    let member @ Member::Product { pack, .. } = region.members[at] else { return None };
+    let pack = &region.packs[pack];
+    let last = &flow.groups[member.last_group()].group;
+    let has_addend = matches!(flow.products(member.last_group()).finish, Finish::Add(_));
+    let is_addend = has_addend && last.inputs.last().is_some_and(|addend| addend.value == pack.source.value);
+    region.local(pack.source.value).filter(|_| pack.users.start == at && last.results.len() == 1 && !is_addend)
+}
+
+/// A local that a member reads element by element, each just where that of its one result goes. It is the first whose last reader
+/// the member is.
+fn input_in_place(flow: &Flow, region: &Region, at: usize, made: &Local) -> Option<usize> {
+    let group = &flow.groups[region.members[at].last_group()].group;
+    let inputs = group.work.inputs();
+    let &[result] = &group.results[..] else { return None };
+    let is_candidate = |&number: &usize| match (&group.work, region.members[at]) {
+        (Work::Products(products), Member::Product { .. }) => {
+            matches!(products.finish, Finish::Add(addend) if addend == result) && number == inputs.len() - 1
+        }
+        // A unit's results replace its own queries, which it has read first.
+        (Work::Op(Op::Attention { queries, .. }), _) => {
+            let [columns, tokens, heads, sequences] = queries.shape;
+            let [element, token, head, sequence] = queries.strides;
+            let as_result = Tensor {
+                shape: [columns, heads, tokens, sequences],
+                strides: [element, head, token, sequence],
+                ..*queries
+            };
+            number == 0
+                && as_result == result
+                && group.inputs[1..].iter().all(|other| other.value != group.inputs[0].value)
+        }
+        (Work::Op(op), _) => {
+            // Every input that names this value must read each element just where its result goes.
+            let mut same_value =
+                (0..inputs.len()).filter(|&other| group.inputs[other].value == group.inputs[number].value);
+            op.works_in_place() && same_value.all(|other| inputs[other] == result && group.inputs[other].skipped == 0)
+        }
+        _ => false,
+    };
+    (0..inputs.len()).filter(is_candidate).filter(|&number| group.inputs[number].skipped == 0).find_map(|number| {
+        let local = region.local(group.inputs[number].value)?;
+        let earlier = &region.locals[local];
+        let is_free =
+            earlier.users.end == at + 1 && !earlier.escapes && !earlier.is_shared && earlier.stride == made.stride;
+        is_free.then_some(local)
+    })
+}
