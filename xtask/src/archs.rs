@@ -13,8 +13,17 @@ use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
 
-/// Linked into the program, which loads no plug-ins by itself.
-const LOADER: &str = "#include \"ggml-backend.h\"\nstatic const bool loaded = (ggml_backend_load_all(), true);\n";
+/// Linked into the program, which loads no plug-ins by itself. It also asks for four threads, which on fewer cores would spend nearly
+/// all their time spinning at barriers, so it gets one.
+const LOADER: &str = r#"#include "ggml-backend.h"
+#include "llama.h"
+static const bool loaded = (ggml_backend_load_all(), true);
+extern "C" llama_context *__real_llama_init_from_model(llama_model *, llama_context_params);
+extern "C" llama_context *__wrap_llama_init_from_model(llama_model *model, llama_context_params params) {
+    params.n_threads = params.n_threads_batch = 1;
+    return __real_llama_init_from_model(model, params);
+}
+"#;
 
 /// The program's verbosity at which ggml's scheduler is heard.
 const DEBUG_LEVEL: &str = "5";
@@ -134,7 +143,7 @@ fn program(workshop: &Workshop) -> Result<PathBuf> {
         flags.extend(["common", "vendor"].map(|dir| format!("-I{}", beside(dir).display())));
         let mut inputs = workshop.compile_for_host(&sources, &flags, scratch)?;
         inputs.push(library.clone());
-        shell::run(workshop.host_link(&inputs, output).args(["-Wl,--gc-sections", "-pthread"]))
+        shell::run(workshop.host_link(&inputs, output).args(["-Wl,--gc-sections,--wrap=llama_init_from_model", "-pthread"]))
     })
 }
 
