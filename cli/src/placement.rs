@@ -53,14 +53,15 @@ fn count(graph: Graph, on_cpu: bool) {
     TALLY.with_borrow_mut(|tally| {
         tally.npu_graphs += u64::from(!on_cpu);
         for node in graph.nodes() {
-            let on_cpu = on_cpu || ggml_backend::was_run_on_host(node);
+            let was_handed_back = !on_cpu && ggml_backend::was_run_on_host(node);
+            let on_cpu = on_cpu || was_handed_back;
             let work = macs(node);
             let total = if on_cpu { &mut tally.on_cpu } else { &mut tally.on_npu };
             total.all += work;
             total.weights += if node.src(0).is_some_and(Tensor::is_weight) { work } else { 0 };
             if on_cpu {
                 tally.cpu_work.push(CpuWork { macs: work, bytes: bytes(node) });
-                *tally.cpu_ops.entry((node.op_name(), reason(tally.npu, node))).or_default() += 1;
+                *tally.cpu_ops.entry((node.op_name(), reason(tally.npu, node, was_handed_back))).or_default() += 1;
             } else {
                 *tally.npu_ops.entry(node.op_name()).or_default() += 1;
                 if let Some(weights) = node.src(0).filter(|first| node.op() == Op::MUL_MAT && first.is_weight()) {
@@ -72,10 +73,11 @@ fn count(graph: Graph, on_cpu: bool) {
     });
 }
 
-fn reason(npu: Option<Registry>, node: Tensor) -> Refusal {
+fn reason(npu: Option<Registry>, node: Tensor, was_handed_back: bool) -> Refusal {
     match npu.map(|npu| npu.supports_op(node)) {
         None => "the target is the CPU".into(),
         Some(Err(refusal)) => refusal,
+        Some(Ok(())) if was_handed_back => "the backend took it, and found the CPU the better place".into(),
         Some(Ok(())) if node.sources().any(Tensor::is_weight) => "llama.cpp keeps its weights with the CPU".into(),
         Some(Ok(())) => "llama.cpp placed it beside other work on the CPU".into(),
     }

@@ -4,7 +4,7 @@ use super::backend::{check, open};
 use crate::support::ops::{Builder, op};
 use ggml_backend::Type;
 use ggml_rknpu::Placement;
-use hexrock::graph::{Node, Role};
+use hexrock::graph::{Context, Node, Role};
 use rknpu_host::Precision;
 
 const TOKENS: usize = 40;
@@ -68,6 +68,24 @@ fn flash_attention_matches_the_cpu() {
             op!(graph.ops, ggml_flash_attn_ext(queries, keys, values, mask; 0.125, bias, cap))
         });
         assert!(target.spent_since(&before)["macs"] >= (2 * 6 * TOKENS * 96 * 128) as u64);
+    }
+}
+
+/// llama.cpp's first graph, of a token for each sequence, decides whether it uses flash attention at all.
+#[test]
+fn attention_stays_with_the_cpu_for_the_probe_of_each_new_stream() {
+    let (target, _) = open(Precision::Fp16, Placement::Auto);
+    let is_taken = |tokens: usize| {
+        let ops = &Context::new();
+        let all = ops.mul_mat(ops.tensor(Type::F16, &[64, 128]), ops.tensor(Type::F32, &[64, tokens]));
+        let queries = ops.view(all, [64, tokens, 2, 1], [4 * 128, 4 * 64, 4 * 128 * tokens], 0);
+        let [keys, values] = [(); 2].map(|()| ops.tensor(Type::F16, &[64, 256, 2]));
+        let mask = ops.tensor(Type::F16, &[256, tokens]);
+        target.supports(op!(ops, ggml_flash_attn_ext(queries, keys, values, mask; 0.125, 0.0, 0.0)).tensor()).is_ok()
+    };
+    for sequences in [1, 4, 31] {
+        let _stream = target.backend().unwrap();
+        assert_eq!([sequences, sequences, 512, 4, 25, 1].map(is_taken), [false, false, true, true, true, false]);
     }
 }
 

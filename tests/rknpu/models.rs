@@ -54,6 +54,31 @@ fn a_prompt_is_one_graph_with_attention_on_the_npu() {
     }
 }
 
+#[test]
+fn a_short_prompt_is_one_graph_although_the_cpu_computes_its_attention() {
+    for target in TARGETS {
+        let report = sized(&format!("run --target {target} -n 1")).json();
+        println!("{target}: {} graphs, share {}, {}", report["npu_graphs"], report["npu_mac_share"], report["cpu_ops"]);
+        assert!(report["npu_graphs"] == 1 && report["npu_weight_mac_share"] == 1.0, "{report:#}");
+        let is_attention = |op: &&serde_json::Value| op["op"] == "FLASH_ATTN_EXT";
+        let attention = report["cpu_ops"].as_array().unwrap().iter().find(is_attention);
+        assert!(attention.is_some_and(|op| op["reason"].to_string().contains("the backend took it")), "{report:#}");
+    }
+}
+
+#[test]
+fn modelled_times_are_the_same_without_the_arithmetic() {
+    for target in ["sim:rk3588", "sim:rk3576"] {
+        let bench = || hexrock(&format!("bench model --target {target} --prompt-tokens 80 --ubatch 40"));
+        let [whole, timed] = ["0", "1"].map(|value| bench().env("HEXROCK_SIM_TIMING_ONLY", value).json());
+        for key in ["/prefill/whole_seconds", "/prefill/counters/cycles", "/decode/whole_seconds"] {
+            assert_eq!(number(&whole, key), number(&timed, key), "{key} on {target}");
+        }
+    }
+    let outcome = hexrock("check --target sim:rk3588 --tokens 40").env("HEXROCK_SIM_TIMING_ONLY", "1").outcome();
+    assert!(outcome.status == Some(1) && outcome.stderr.contains("noise"), "{outcome:#?}");
+}
+
 /// The model has 52 MB in its file, and 94 million weights.
 #[test]
 fn a_model_takes_the_finest_precision_that_fits_and_says_so() {

@@ -11,13 +11,16 @@ use ggml_backend::Registry;
 use ggml_rknpu::{PRECISIONS, Placement, Rknpu, Settings, precision_name};
 use rknpu_host::cost::Shape;
 use rknpu_host::{Device, Error, Options, Precision};
-use rknpu_sim::{Board, Config};
+use rknpu_sim::{Board, Config, Fault};
 use std::process::Command;
 use std::sync::Arc;
 
 /// Rotated weights are normally distributed, and the best 16 even steps leave 1.15% of such values' power as error.
 /// This is twice that, since a few results scatter around it.
 const W4A8_MAX_NMSE: f64 = 0.023;
+
+/// With this set to 1, a simulated board does all but multiply.
+const TIMING_ONLY_VARIABLE: &str = "HEXROCK_SIM_TIMING_ONLY";
 
 /// The RK3588's flags. They override the `GGML_RKNPU_*` variables.
 #[derive(Clone, clap::Args)]
@@ -111,6 +114,12 @@ pub(crate) fn device(board: Option<&Arc<Board>>, options: &Options) -> rknpu_hos
     board.map_or_else(|| Device::open(options), |board| rknpu_on_sim::open(board, options))
 }
 
+fn is_timing_only() -> Result<bool> {
+    let value = std::env::var_os(TIMING_ONLY_VARIABLE).unwrap_or_default();
+    ensure!(value.is_empty() || value == "0" || value == "1", "{TIMING_ONLY_VARIABLE} is {value:?}; it must be 0 or 1");
+    Ok(value == "1")
+}
+
 /// An open RK3588 or RK3576.
 pub struct Rk3588 {
     backend: Rknpu,
@@ -125,6 +134,15 @@ impl Rk3588 {
         let device = device(board.as_ref(), &settings.options)?;
         settings.check(device.info().chip)?;
         ggml_backend::log_to_ggml(ggml_rknpu::LOG_PREFIX);
+        // Only now, since opening has tested each core with a known product.
+        if let Some(board) = &board
+            && is_timing_only()?
+        {
+            hexrock_base::say(format_args!(
+                "warning: {TIMING_ONLY_VARIABLE} is set, so times are modelled as ever, but every result is noise"
+            ));
+            board.inject(Fault::NoArithmetic);
+        }
         Ok(Self { backend: Rknpu::new(device.clone(), settings), device, board })
     }
 }

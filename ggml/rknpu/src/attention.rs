@@ -21,7 +21,7 @@ const SPARE_PARTS: u64 = 16;
 
 #[derive(Clone, Copy)]
 pub struct Flash<'a> {
-    node: Tensor<'a>,
+    pub node: Tensor<'a>,
     queries: Tensor<'a>,
     pub keys: Tensor<'a>,
     values: Tensor<'a>,
@@ -66,6 +66,18 @@ impl<'a> Flash<'a> {
     /// Those of ggml's keys and values.
     pub fn position_bytes(&self) -> usize {
         self.heads.count * (Grid::of(self.keys).row_bytes() + Grid::of(self.values).row_bytes())
+    }
+
+    /// How far into the cache the mask's first plane lets any token see. llama.cpp pads its view of the cache with hidden
+    /// positions, which for a short prompt are nearly all.
+    fn positions_in_use(&self) -> Result<usize> {
+        /// Rounding up to this lets the cost model's answer serve many steps.
+        const GRANULE: usize = 32;
+        let Some(mask) = self.mask else { return Ok(self.positions) };
+        let rows = values_of::<u16>(host_bytes(mask)?)?.chunks(mask.ne()[0]).take(self.tokens);
+        let last_seen =
+            rows.filter_map(|row| row[..self.positions].iter().rposition(|&bits| bits != Mask::HIDDEN)).max();
+        Ok((last_seen.unwrap_or(0) + 1).next_multiple_of(GRANULE).min(self.positions))
     }
 
     fn parameter(&self, index: usize) -> f32 {
@@ -179,7 +191,11 @@ impl Caches {
         &mut self.common
     }
 
+    /// Computes a node on the NPU, or on the CPU if that is quicker or the NPU cannot.
     pub fn attend(&mut self, npu: &Npu, node: Flash) -> Result<()> {
+        if !npu.prefers_npu_for_attention(node, node.positions_in_use()?) {
+            return npu.on_cpu(&[node.node]);
+        }
         let outcome = (0..node.queries.ne()[3])
             .try_for_each(|sequence| node.attend(npu, self.pick(npu, &node, sequence), sequence));
         match outcome.as_ref().err().and_then(|failure| failure.downcast_ref()) {

@@ -69,6 +69,7 @@ struct Npu {
     /// Each loaded model has a clone.
     models: Arc<()>,
     verdicts: placement::Verdicts,
+    attention_probe: placement::AttentionProbe,
     uploaded_bytes: AtomicU64,
     shortage_warning: Once,
 }
@@ -87,6 +88,7 @@ impl Rknpu {
             announcements: Mutex::default(),
             models: Arc::default(),
             verdicts: placement::Verdicts::default(),
+            attention_probe: placement::AttentionProbe::default(),
             uploaded_bytes: AtomicU64::new(0),
             shortage_warning: Once::new(),
         });
@@ -166,6 +168,7 @@ impl ggml_backend::Device for Accelerator {
     }
 
     fn open(&self) -> ggml_backend::Result<Box<dyn Backend>> {
+        self.0.attention_probe.await_next();
         Ok(Box::new(compute::Stream::new(self.0.clone())))
     }
 }

@@ -11,13 +11,12 @@ use rknpu_host::cost::Shape;
 use rknpu_host::{Heads, Precision};
 use std::collections::HashMap;
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 /// The most products of a batch that are priced. Longer batches cost in proportion.
 const PRICED: usize = 48;
 /// The most ops from a product to one that follows it to the NPU: a bias, a norm, its weights, RoPE and the cache, and one more.
 const FOLLOWERS: usize = 6;
-/// llama.cpp tries flash attention on one token of each sequence, and turns it off if that leaves the CPU.
-const LEAST_ATTENDING_TOKENS: usize = 32;
 
 /// What the cost model is asked.
 #[derive(PartialEq, Eq, Hash)]
@@ -29,6 +28,34 @@ enum Question {
 /// Its answers. ggml asks several times about each node of each layer.
 #[derive(Default)]
 pub struct Verdicts(Mutex<HashMap<Question, bool>>);
+
+/// Recognises the graph with which llama.cpp resolves `-fa auto`. It turns flash attention off unless the CPU gets that op.
+///
+/// The graph has a token for each sequence. Nothing marks it, but it is the first that a new context asks about.
+#[derive(Default)]
+pub struct AttentionProbe {
+    /// Those of the first attention that was asked about, or one of the two states below.
+    tokens: AtomicUsize,
+}
+
+impl AttentionProbe {
+    const AWAITED: usize = 0;
+    const OVER: usize = usize::MAX;
+    /// A first graph with more is taken for real work, since other programs have no probe.
+    const MOST_TOKENS: usize = 31;
+
+    /// To be called when a stream is opened.
+    pub fn await_next(&self) {
+        self.tokens.store(Self::AWAITED, Relaxed);
+    }
+
+    /// Whether attention on so many tokens may be the probe's. The first other number ends the probe.
+    fn includes(&self, tokens: usize) -> bool {
+        let is_first_graph = [Self::AWAITED, tokens].contains(&self.tokens.load(Relaxed));
+        self.tokens.store(if is_first_graph { tokens } else { Self::OVER }, Relaxed);
+        is_first_graph && tokens <= Self::MOST_TOKENS
+    }
+}
 
 /// Whether a single row is the one that a prompt's logits come from. llama.cpp picks it out of the batch before the
 /// last feed-forward block, which is at most this many ops before the output head.
@@ -113,18 +140,25 @@ impl Npu {
         }
     }
 
-    fn place_attention(&self, node: Flash) -> Result<(), Refusal> {
+    fn place_attention(&self, flash: Flash) -> Result<(), Refusal> {
         self.require_fp16()?;
-        let Flash { heads, tokens, positions, .. } = node;
-        let question = Question::Attention { heads, tokens, positions, position_bytes: node.position_bytes() };
+        let is_probe = self.attention_probe.includes(flash.tokens);
         match self.settings.placement {
             Placement::Prefill => Err("the NPU is set to take only prefill".into()),
-            Placement::Npu if tokens > 1 => Ok(()),
-            _ if tokens < LEAST_ATTENDING_TOKENS => Err("attention for a few tokens stays with the CPU".into()),
-            _ => {
-                self.is_quicker(question).then_some(()).ok_or("attention: the cost model finds the CPU quicker".into())
-            }
+            Placement::Npu if flash.tokens > 1 => Ok(()),
+            _ if flash.tokens == 1 || is_probe => Err("attention for one token stays with the CPU".into()),
+            // Declining would cut the graph at each layer. The stream still gives it to the CPU if that is quicker.
+            _ if self.follows_a_product(flash.node, FOLLOWERS) => Ok(()),
+            _ if self.prefers_npu_for_attention(flash, flash.positions) => Ok(()),
+            _ => Err("attention: the cost model finds the CPU quicker".into()),
         }
+    }
+
+    /// Whether the NPU should compute attention in which only the first `positions` of the cache are seen.
+    pub(crate) fn prefers_npu_for_attention(&self, flash: Flash, positions: usize) -> bool {
+        let Flash { heads, tokens, .. } = flash;
+        let question = Question::Attention { heads, tokens, positions, position_bytes: flash.position_bytes() };
+        self.require_fp16().is_ok() && (self.settings.placement == Placement::Npu || self.is_quicker(question))
     }
 
     fn place_row_op(&self, node: Tensor) -> Result<(), Refusal> {

@@ -23,8 +23,6 @@ local::rows!(FLOATS: f32, BIASES: f32);
 
 /// Weights are multiplied by this, so that fp16 keeps all the bits of far smaller ones than the greatest.
 const WEIGHT_GAIN: f32 = 16384.0;
-/// A mask's value for a position that is not seen.
-const HIDDEN: u16 = f16::NEG_INFINITY.to_bits();
 /// The scales of a sum that has none for its columns.
 static ONES: [f32; Heads::MAX_DEPTH] = [1.0; _];
 
@@ -76,6 +74,11 @@ pub struct Mask<'a> {
     pub slopes: Option<&'a [f32]>,
 }
 
+impl Mask<'_> {
+    /// Its value for a position that is not seen.
+    pub const HIDDEN: u16 = f16::NEG_INFINITY.to_bits();
+}
+
 /// `softmax(scale × Q × Kᵀ + mask) × V`, for one sequence. Each function is called from several threads, and must not use
 /// the device.
 #[derive(Clone, Copy)]
@@ -114,13 +117,13 @@ impl Visible {
     fn of(mask: &[u16]) -> Self {
         const GROUP: usize = 32;
         // Whole groups are passed over at once.
-        let shows_some = |group: &[u16]| group.iter().fold(0, |any, bits| any | bits ^ HIDDEN) != 0;
+        let shows_some = |group: &[u16]| group.iter().fold(0, |any, bits| any | bits ^ Mask::HIDDEN) != 0;
         let Some(first) = mask.chunks(GROUP).position(shows_some) else {
             return Self { positions: 0..0, is_plain: true };
         };
         let last = mask.chunks(GROUP).rposition(shows_some).unwrap_or(first);
         let span = first * GROUP..mask.len().min((last + 1) * GROUP);
-        let is_hidden = |bits: &&u16| **bits == HIDDEN;
+        let is_hidden = |bits: &&u16| **bits == Mask::HIDDEN;
         let start = span.start + mask[span.clone()].iter().take_while(is_hidden).count();
         let end = span.end - mask[span].iter().rev().take_while(is_hidden).count();
         Self { positions: start..end, is_plain: mask[start..end].iter().fold(0, |any, bits| any | bits) == 0 }
@@ -165,7 +168,7 @@ impl Attention<'_> {
 
     fn sees(&self, position: usize) -> bool {
         let planes = self.planes();
-        let shows = |mask: Mask, index: usize| (mask.row)(index % planes, index / planes)[position] != HIDDEN;
+        let shows = |mask: Mask, index: usize| (mask.row)(index % planes, index / planes)[position] != Mask::HIDDEN;
         self.mask.is_none_or(|mask| (0..self.tokens * planes).any(|index| shows(mask, index)))
     }
 }

@@ -70,6 +70,7 @@ fn simulated(fd: c_int) -> Option<i32> {
 fn on_board<T>(failed: T, call: impl FnOnce(&Board) -> Result<T, Errno>) -> T {
     let outcome = catch_unwind(AssertUnwindSafe(|| {
         let board = BOARD.as_ref().ok_or(libc::ENODEV)?;
+        board.rest_if_idle();
         let outcome = call(board);
         board.complaints().iter().for_each(|complaint| report(complaint));
         if board.has_crashed() {

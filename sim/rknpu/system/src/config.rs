@@ -156,6 +156,9 @@ pub enum Fault {
     ColdOutput,
     /// A core hangs on the first task of a new precision, unless it was reset in between.
     PrecisionChange,
+    /// Products give noise in place of their sums. All else is checked, moved and timed as ever, so a large model's modelled
+    /// speed can be had in a fraction of the time.
+    NoArithmetic,
     /// One of an RK3576's tasks signals its end with only half of its output written.
     EarlySignal {
         /// Tasks that end well first.
@@ -192,6 +195,7 @@ pub(crate) struct Faults {
     pub dirty_pages: bool,
     pub cold_output: bool,
     pub precision_change: bool,
+    pub no_arithmetic: bool,
 }
 
 /// A board's counters.

@@ -231,7 +231,10 @@ impl Conv {
         if loses_half {
             features.chunks_mut(2 * ATOM).for_each(|pair| pair[ATOM..].fill(0));
         }
-        let sums = self.multiply(&features, &weights);
+        let sums = match state.faults.no_arithmetic {
+            true => mac::noise(self.input, self.x.output * self.y.output * self.kernels, job.id),
+            false => self.multiply(&features, &weights),
+        };
 
         let fetched = |len: usize, is_reused: bool| if is_reused { 0 } else { len as u64 };
         let bytes = fetched(features.len(), self.banks.reuses_data) + fetched(weights.len(), self.banks.reuses_weights);

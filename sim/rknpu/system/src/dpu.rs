@@ -20,6 +20,23 @@ const FIXED: &[Fixed] = &[
 const FIXED_RDMA: &[Fixed] =
     &[(0x5028, 0x5028, !0, 0, "BN operands from memory"), (0x5048, 0x5048, !0, 0, "a line gap")];
 
+/// What the first stage reads from memory for eight channels.
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub struct Coefficients {
+    pub biases: [i32; 8],
+    pub zero_point_terms: [i16; 8],
+    pub multipliers: [i16; 8],
+}
+
+impl Coefficients {
+    pub const BYTES_PER_CHANNEL: usize = size_of::<Self>() / 8;
+
+    pub fn all_in(bytes: &[u8]) -> impl Iterator<Item = Self> {
+        bytes.chunks_exact(size_of::<Self>()).map(bytemuck::pod_read_unaligned)
+    }
+}
+
 /// The convolution that feeds the DPU.
 #[derive(Clone, Copy)]
 pub struct Feed {
@@ -177,22 +194,17 @@ impl Dpu {
 
     /// Each channel's bias and multiplier.
     fn load_channels(&self, state: &mut State, job: &Running, address: u64) -> Result<Vec<[i64; 2]>, String> {
+        let what = "the channels' biases";
         if self.stage.affine == Affine::PerChannelBias {
-            let (id, range) = state.resolve(job.window, "the channels' biases", address, 4 * self.channels)?;
-            let biases = state.buffers[&id].device(range).as_chunks().0.iter();
-            return Ok(biases.map(|&bias| [i32::from_le_bytes(bias).into(), 1]).collect());
+            let biases = state.read(job.window, what, address, size_of::<i32>() * self.channels)?.as_chunks().0;
+            return Ok(biases.iter().map(|&bias| [i32::from_le_bytes(bias).into(), 1]).collect());
         }
-        // Eight channels have 64 bytes: biases, zero-point terms and multipliers.
-        let (id, range) = state.resolve(job.window, "the channels' biases", address, 8 * self.channels)?;
-        let blocks = state.buffers[&id].device(range).as_chunks::<64>().0;
-        if self.reads_zero_points && blocks.iter().any(|block| block[32..48] != [0; 16]) {
+        let bytes = state.read(job.window, what, address, Coefficients::BYTES_PER_CHANNEL * self.channels)?;
+        if self.reads_zero_points && Coefficients::all_in(bytes).any(|eight| eight.zero_point_terms != [0; 8]) {
             return Err("what a zero-point term other than 0 does is not established".into());
         }
-        let unpack = |block: &[u8; 64]| {
-            let (words, halves) = (bytemuck::cast::<_, [i32; 16]>(*block), bytemuck::cast::<_, [i16; 32]>(*block));
-            std::array::from_fn::<_, 8, _>(|lane| [words[lane].into(), halves[24 + lane].into()])
-        };
-        Ok(blocks.iter().flat_map(unpack).collect())
+        let channels = Coefficients::all_in(bytes).flat_map(|eight| eight.biases.into_iter().zip(eight.multipliers));
+        Ok(channels.map(|(bias, multiplier)| [bias.into(), multiplier.into()]).collect())
     }
 
     /// Takes a product's sums, or else its input in memory, through the stages and out.

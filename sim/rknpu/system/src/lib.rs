@@ -173,6 +173,18 @@ impl Board {
         self.state().cores = Default::default();
     }
 
+    /// Lets an RK3576 [rest](Self::rest) if it has had no job for so long, by the real clock, that its driver would have
+    /// powered it down. Programs sleep for that to clear the hazard of a partly widened output stage.
+    pub fn rest_if_idle(&self) {
+        /// Twice `rocket`'s delay of autosuspend, after which boards have always written again.
+        const IDLE: Duration = Duration::from_millis(100);
+        let mut state = self.state();
+        let may_rest = state.config.soc == Soc::Rk3576 && state.queue.is_empty();
+        if may_rest && state.last_job_end.take_if(|end| end.elapsed() >= IDLE).is_some() {
+            state.cores = Default::default();
+        }
+    }
+
     /// Arms a fault.
     pub fn inject(&self, fault: Fault) {
         self.state().inject(fault);

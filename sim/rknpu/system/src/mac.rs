@@ -93,6 +93,20 @@ pub fn depthwise(input: Input, taps: &[&[u8]], weights: &[u8], offset: i32) -> V
     (0..taps[0].len() / input.bytes(1)).map(sum).collect()
 }
 
+/// The bits of so many small sums that mean nothing. They differ from seed to seed, as real ones do from job to job, so no
+/// program finds its data unchanged and skips work.
+pub fn noise(input: Input, count: usize, seed: u32) -> Vec<u32> {
+    /// 2^32 over the golden ratio, whose multiples are spread evenly.
+    const GOLDEN: u32 = 0x9e37_79b9;
+    let start = seed.wrapping_mul(seed);
+    let top_byte = |index: u32| start.wrapping_add(index).wrapping_mul(GOLDEN) as i32 >> 24;
+    let bytes = (0..count as u32).map(top_byte);
+    match input.is_float() {
+        true => bytes.map(|byte| (byte as f32 / 128.0).to_bits()).collect(),
+        false => bytes.map(|byte| byte as u32).collect(),
+    }
+}
+
 /// The bits of the fp32 or int32 sums, as `[row][kernel]`, for `features` as `[row][channel]`.
 pub fn multiply(input: Input, features: &[u8], weights: &[u8], channels: usize) -> Vec<u32> {
     #[cfg(target_arch = "x86_64")]

@@ -2,7 +2,7 @@
 
 use crate::cbuf::spoil;
 use crate::cost::Work;
-use crate::dpu::ATOM;
+use crate::dpu::{ATOM, Coefficients};
 use crate::fetch::Running;
 use crate::mac::{self, Input};
 use crate::registers::{Fixed, Registers, first_broken};
@@ -60,7 +60,7 @@ const FIXED: &[Fixed] = &[
 const OPEN_CLAMPS: [u16; 4] = [0x4048, 0x4058, 0x4088, 0x40a4];
 const BN_CLAMPS: [u16; 2] = [0x406c, 0x4074];
 
-/// The words of the output stage, as (offset, mask, value for int8, value for int32).
+/// The words of the output stage, as (offset, mask, value for int8, value for int32). The first has the precisions.
 const OUTPUT_STAGE: [(u16, u32, u32, u32); 5] = [
     (0x4010, !0, 0, 0xa000_0002),
     (0x4030, 0xffff, 0x710, 0x310),
@@ -68,19 +68,68 @@ const OUTPUT_STAGE: [(u16, u32, u32, u32); 5] = [
     (0x4044, !0, 1, 2),
     (0x4050, !0, 0x8001_1111, 0x2_3333),
 ];
+/// That first word with int32 as the output's precision, and with int32 as the DPU's own too.
+const INT32_OUT: u32 = 0x8000_0000;
+const INT32_OUT_AND_WITHIN: u32 = 0x8000_0004;
+/// From so many positions times kernels, [`Output::HalfOfInt32`] has zeros in place of some sums.
+const HALF_OF_INT32_FAILS_AT: usize = 4096;
 
+/// What the output stage writes.
 #[derive(Clone, Copy, PartialEq)]
 enum Output {
     Int8,
     Int32,
-    /// Only some words of the stage are those of int32.
-    HalfWidened,
+    /// Only the output's precision is int32. The writer keeps to int8's bytes, which hold the first 8 sums of each 32.
+    QuarterOfInt32,
+    /// So is the DPU's own. That doubles the bytes, for the first 8 sums of each 16.
+    HalfOfInt32,
+    /// Some other mixture of the two stages. What it writes is not established, and here it is nothing.
+    Mixed,
+}
+
+impl Output {
+    fn decode(r: &Registers) -> Result<Self, String> {
+        let mut is_int8 = [false; OUTPUT_STAGE.len()];
+        let mut is_int32 = is_int8;
+        for (word, (offset, mask, of_int8, of_int32)) in OUTPUT_STAGE.into_iter().enumerate() {
+            let value = r.get(offset)? & mask;
+            is_int8[word] = value == of_int8;
+            is_int32[word] = value == of_int32;
+        }
+        let rest_is_int8 = !is_int8[1..].contains(&false);
+        match r.get(0x4010)? {
+            _ if !is_int32.contains(&false) => Ok(Self::Int32),
+            0 if rest_is_int8 => Ok(Self::Int8),
+            0 => Err("that output stage is not established".into()),
+            INT32_OUT if rest_is_int8 => Ok(Self::QuarterOfInt32),
+            INT32_OUT_AND_WITHIN if rest_is_int8 => Ok(Self::HalfOfInt32),
+            _ => Ok(Self::Mixed),
+        }
+    }
+
+    /// After a task with such a stage, the core writes nothing until it has powered down.
+    fn is_partly_widened(self) -> bool {
+        !matches!(self, Self::Int8 | Self::Int32)
+    }
+
+    fn element_bytes(self) -> usize {
+        if self == Self::Int8 { 1 } else { size_of::<i32>() }
+    }
+}
+
+struct Addresses {
+    features: u64,
+    weights: u64,
+    output: u64,
+    coefficients: u64,
+    shifts: u64,
 }
 
 pub struct Product {
     rows: usize,
     depth: usize,
     kernels: usize,
+    /// Those of the CBUF that A takes, and those that it may.
     entries: usize,
     allowed_entries: usize,
     output: Output,
@@ -88,28 +137,13 @@ pub struct Product {
     input_stride: usize,
     output_stride: usize,
     group_gap: usize,
-    /// Of A, B, C, the coefficients and the shifts.
-    addresses: [u64; 5],
+    addresses: Addresses,
     /// The least and the greatest value after the coefficients.
     clamp: (i64, i64),
+    // A result is `value × scale / 2^shift + offset`.
     scale: i64,
     shift: u32,
     offset: i64,
-}
-
-fn output_of(r: &Registers) -> Result<Output, String> {
-    let (mut narrow, mut wide) = (0, 0);
-    for (offset, mask, of_int8, of_int32) in OUTPUT_STAGE {
-        let value = r.get(offset)? & mask;
-        narrow += usize::from(value == of_int8);
-        wide += usize::from(value == of_int32);
-    }
-    match (narrow == OUTPUT_STAGE.len(), wide == OUTPUT_STAGE.len()) {
-        (true, _) => Ok(Output::Int8),
-        (_, true) => Ok(Output::Int32),
-        _ if r.get(0x4010)? != 0 => Ok(Output::HalfWidened),
-        _ => Err("that output stage is not established".into()),
-    }
 }
 
 fn clamp_of(r: &Registers) -> Result<(i64, i64), String> {
@@ -135,6 +169,8 @@ impl Product {
         let kernels = r.bits(0x1024, 15, 0)? + 1;
         let rows = width * height;
         let line_entries = (width * depth).div_ceil(64);
+
+        // Each block has its own copy of the sizes. Most registers pack two of them.
         let pair = |high: usize, low: usize| high << 16 | low;
         let copies = [
             (0x1004, 0xe),
@@ -165,17 +201,21 @@ impl Product {
         r.check_copies(&copies.map(|(offset, value)| (offset, 31, 0, value)))?;
         r.check_copies(&[(0x4030, 31, 16, kernels - 1)])?;
 
-        let mut addresses = [0; 5];
-        for (address, offset) in addresses.iter_mut().zip([0x1088, 0x1110, 0x4018, 0x5020, 0x5024]) {
-            *address = r.get(offset)?.into();
-        }
+        let address = |offset| r.get(offset).map(u64::from);
+        let addresses = Addresses {
+            features: address(0x1088)?,
+            weights: address(0x1110)?,
+            output: address(0x4018)?,
+            coefficients: address(0x5020)?,
+            shifts: address(0x5024)?,
+        };
         let product = Self {
             rows,
             depth,
             kernels,
             entries: line_entries * height,
             allowed_entries: (ENTRIES + r.bits(0x1040, 27, 16)?).min(MOST_ENTRIES),
-            output: output_of(r)?,
+            output: Output::decode(r)?,
             input_stride: r.bits(0x1094, 31, 0)?,
             output_stride: r.bits(0x401c, 31, 0)?,
             group_gap: r.bits(0x40b8, 31, 0)?,
@@ -189,129 +229,156 @@ impl Product {
     }
 
     fn objection(&self) -> Option<&'static str> {
-        let &Self { rows, depth, kernels, output_stride, group_gap, .. } = self;
-        let is_wide = self.output == Output::Int32;
+        let &Self { rows, depth, kernels, output, output_stride, group_gap, .. } = self;
+        let Addresses { features, weights, output: results, coefficients, shifts } = self.addresses;
+        let is_aligned = (features | weights | results | coefficients | shifts).is_multiple_of(ATOM as u64);
+        let has_whole_groups = depth.is_multiple_of(GROUP) && kernels.is_multiple_of(GROUP);
+        let has_int8_strides = matches!(output, Output::Int8 | Output::QuarterOfInt32 | Output::HalfOfInt32);
+        let is_scaled = (self.scale, self.offset) != (1 << self.shift, 0);
+        let is_dense = output == Output::Int32;
         first_broken(&[
+            (!has_whole_groups, "the channels or kernels are not whole groups"),
+            (!is_aligned, "an address is not 16-byte aligned"),
+            (has_int8_strides && group_gap + rows != 2 * output_stride, "that gap between groups is not established"),
             (
-                !depth.is_multiple_of(GROUP) || !kernels.is_multiple_of(GROUP),
-                "the channels or kernels are not whole groups",
-            ),
-            (self.addresses.iter().any(|address| address % 16 != 0), "an address is not 16-byte aligned"),
-            (
-                self.output == Output::Int8 && group_gap + rows != 2 * output_stride,
-                "that gap between groups is not established",
+                output == Output::HalfOfInt32 && output_stride != rows,
+                "that output for part of a tensor is not established",
             ),
             (
-                is_wide && [self.input_stride, output_stride, group_gap] != [rows, rows, 3 * rows],
+                is_dense && [self.input_stride, output_stride, group_gap] != [rows, rows, 3 * rows],
                 "int32 for part of a taller tensor is not established",
             ),
-            (is_wide && rows > 1 && !(4..=120).contains(&rows), "int32 is established for one row, and for 4 to 120"),
-            (is_wide && kernels > if rows == 1 { 8192 } else { 128 }, "int32 is not established for that many kernels"),
-            (is_wide && depth > 4096, "int32 is not established for that many channels"),
-            (is_wide && (self.scale, self.shift, self.offset) != (1, 0, 0), "scaled int32 is not established"),
+            (is_dense && rows > 1 && !(4..=120).contains(&rows), "int32 is established for one row, and for 4 to 120"),
+            (
+                is_dense && kernels > if rows == 1 { 8192 } else { 128 },
+                "int32 is not established for that many kernels",
+            ),
+            (is_dense && depth > 4096, "int32 is not established for that many channels"),
+            (is_dense && self.shift != 0, "a shift of int32 is not established"),
+            (output != Output::Int8 && is_scaled, "scaled int32 is not established"),
         ])
     }
 
     /// Why the sums are wrong, although the task finishes.
     fn flaw(&self, job: &Running) -> Option<&'static str> {
-        // The one-row int32 tasks that boards have run pass the last two.
-        let is_narrow = self.output == Output::Int8;
+        // Boards have run one-row tasks with the whole int32 stage beyond the limits on kernels and weights.
+        let is_limited = self.output != Output::Int32;
+        let overruns_writer = self.output == Output::HalfOfInt32 && self.rows * self.kernels >= HALF_OF_INT32_FAILS_AT;
         first_broken(&[
             (job.has_company, "two jobs run at once"),
             (self.entries > self.allowed_entries, "A has too many entries"),
             (self.depth > 4608, "there are over 4608 channels"),
-            (is_narrow && self.kernels > 2944, "there are over 2944 kernels"),
-            (is_narrow && self.depth * self.kernels > 6 << 20, "the weights take over 6 MiB"),
+            (is_limited && self.kernels > 2944, "there are over 2944 kernels"),
+            (is_limited && self.depth * self.kernels > 6 << 20, "the weights take over 6 MiB"),
+            (overruns_writer, "that output stage has 8 KiB or more to write"),
         ])
     }
 
-    fn read<'a>(state: &'a mut State, job: &Running, what: &str, address: u64, len: usize) -> Result<&'a [u8], String> {
-        let (id, range) = state.resolve(job.window, what, address, len)?;
-        Ok(state.buffers[&id].device(range))
+    /// The CNA's gather: every position's channels, contiguous.
+    fn load_features(&self, state: &mut State, job: &Running) -> Result<Vec<u8>, String> {
+        let &Self { rows, input_stride, .. } = self;
+        let surfaces = self.depth / ATOM;
+        let len = ATOM * ((surfaces - 1) * input_stride + rows);
+        let cube = state.read(job.window, "A", self.addresses.features, len)?.as_chunks::<ATOM>().0;
+        let atoms = (0..rows).flat_map(|row| (0..surfaces).map(move |surface| cube[surface * input_stride + row]));
+        Ok(Vec::from_iter(atoms).into_flattened())
     }
 
-    /// Each kernel's bias. Eight kernels have 64 bytes: biases, zero-point terms and multipliers.
-    fn biases(&self, state: &mut State, job: &Running) -> Result<Vec<i64>, String> {
-        let [.., coefficients, shifts] = self.addresses;
-        if Self::read(state, job, "the shifts", shifts, 4)? != [0; 4] {
+    /// Each kernel's bias.
+    fn load_biases(&self, state: &mut State, job: &Running) -> Result<Vec<i64>, String> {
+        if state.read(job.window, "the shifts", self.addresses.shifts, 4)? != [0; 4] {
             return Err("a shift of the coefficients is not simulated".into());
         }
-        let len =
-            if self.output == Output::Int32 { LEAST_COEFFICIENT_BYTES.max(8 * self.kernels) } else { 8 * self.kernels };
-        let blocks =
-            &Self::read(state, job, "the coefficients", coefficients, len)?.as_chunks::<64>().0[..self.kernels / 8];
-        let is_plain = |block: &[u8; 64]| bytemuck::cast::<_, [[i16; 8]; 4]>(*block)[2..] == [[0; 8], [1; 8]];
-        if !blocks.iter().all(is_plain) {
+        let own_len = Coefficients::BYTES_PER_CHANNEL * self.kernels;
+        let read_len = if self.output == Output::Int32 { LEAST_COEFFICIENT_BYTES.max(own_len) } else { own_len };
+        let bytes = &state.read(job.window, "the coefficients", self.addresses.coefficients, read_len)?[..own_len];
+        if Coefficients::all_in(bytes).any(|eight| eight.zero_point_terms != [0; 8] || eight.multipliers != [1; 8]) {
             return Err("zero-point terms other than 0, and multipliers other than 1, are not simulated".into());
         }
-        Ok(blocks.iter().flat_map(|&block| bytemuck::cast::<_, [[i32; 8]; 2]>(block)[0].map(i64::from)).collect())
+        Ok(Coefficients::all_in(bytes).flat_map(|eight| eight.biases.map(i64::from)).collect())
     }
 
     pub fn execute(&self, state: &mut State, job: &Running) -> Result<Work, String> {
-        let &Self { rows, depth, kernels, input_stride, .. } = self;
-        let surfaces = depth / ATOM;
-        let cube = Self::read(state, job, "A", self.addresses[0], ATOM * ((surfaces - 1) * input_stride + rows))?
-            .as_chunks::<ATOM>()
-            .0;
-        let atoms = (0..rows).flat_map(|row| (0..surfaces).map(move |surface| cube[surface * input_stride + row]));
-        let mut features = Vec::from_iter(atoms).into_flattened();
+        let &Self { rows, depth, kernels, .. } = self;
+        let mut features = self.load_features(state, job)?;
         if let Some(why) = self.flaw(job) {
             state.complain(format!("{self}: the sums are wrong, as {why}"));
             spoil(&mut features);
         }
-        let biases = self.biases(state, job)?;
-        let sums = mac::multiply(
-            Input::Byte,
-            &features,
-            Self::read(state, job, "B", self.addresses[1], depth * kernels)?,
-            depth,
-        );
+        let biases = self.load_biases(state, job)?;
+        let no_arithmetic = state.faults.no_arithmetic;
+        let weights = state.read(job.window, "B", self.addresses.weights, depth * kernels)?;
+        let sums = match no_arithmetic {
+            true => mac::noise(Input::Byte, rows * kernels, job.id),
+            false => mac::multiply(Input::Byte, &features, weights, depth),
+        };
 
-        if self.output == Output::HalfWidened {
-            state.complain(format!(
-                "{self}: the output stage is half widened, so nothing is written until a power-down"
-            ));
-            state.cores[job.core].is_mute = true;
-        }
+        // A task with a partly widened stage writes its own results. Those after it do not.
         let convert = |(&sum, bias): (&u32, &i64)| {
             let clamped = (i64::from(sum as i32) + bias).max(self.clamp.0).min(self.clamp.1);
             round(clamped * self.scale, self.shift, false) + self.offset
         };
-        if !state.cores[job.core].is_mute {
+        if state.cores[job.core].is_mute {
+            state.complain(format!(
+                "{self}: nothing is written until a power-down, as an earlier stage was half widened"
+            ));
+        } else if self.output == Output::Mixed {
+            state.complain(format!("{self}: what an output stage writes that is half widened so is not established"));
+        } else {
             self.store(state, job, &Vec::from_iter(sums.iter().zip(biases.iter().cycle()).map(convert)))?;
         }
-        let bytes = (rows + kernels) * depth + rows * kernels * if self.output == Output::Int8 { 1 } else { 4 };
+        state.cores[job.core].is_mute |= self.output.is_partly_widened();
+
+        let written = (0..kernels).filter_map(|kernel| self.place_of(0, kernel)).count() * self.output.element_bytes();
         Ok(Work {
             macs: (rows * depth * kernels) as u64,
             macs_per_cycle: (GROUP * GROUP) as u64,
-            bytes: bytes as u64,
+            bytes: ((rows + kernels) * depth + rows * written) as u64,
             output_pitch: 0,
         })
     }
 
-    /// The byte of C at which a result starts.
-    fn place_of(&self, row: usize, kernel: usize) -> usize {
-        if self.output == Output::Int8 {
-            return ATOM * (kernel / ATOM * self.output_stride + row) + kernel % ATOM;
-        }
-        // The two halves of a row's group follow one another, and fill two sets of four surfaces.
-        let (rows, half) = (self.rows, 2 * row + kernel % GROUP / 16);
-        let surface = 8 * (kernel / GROUP) + 4 * (half / rows) + kernel % 16 / 4;
-        ATOM * (surface * rows + half % rows) + 4 * (kernel % 4)
+    /// The byte of C at which a result starts, unless the stage drops it.
+    fn place_of(&self, row: usize, kernel: usize) -> Option<usize> {
+        const LANES: usize = ATOM / size_of::<i32>();
+        const HALF_GROUP: usize = GROUP / 2;
+        /// The sums in two atoms, which is all that a partly widened stage keeps of a group or of a half.
+        const KEPT: usize = 2 * LANES;
+        let group = kernel / GROUP;
+
+        // The two halves of a row's group follow one another in one stream. That is cut into two runs as long as the rows, and
+        // each run has a surface for every atom of a half.
+        let in_stream = |atoms_of_half: usize| {
+            let turn = 2 * row + kernel % GROUP / HALF_GROUP;
+            let run = 2 * group + turn / self.rows;
+            let surface = run * atoms_of_half + kernel % HALF_GROUP / LANES;
+            surface * self.rows + turn % self.rows
+        };
+        let atom = match self.output {
+            Output::Int8 => return Some(ATOM * (kernel / ATOM * self.output_stride + row) + kernel % ATOM),
+            Output::Int32 => in_stream(HALF_GROUP / LANES),
+            Output::HalfOfInt32 if kernel % HALF_GROUP < KEPT => in_stream(KEPT / LANES),
+            Output::QuarterOfInt32 if kernel % GROUP < KEPT => {
+                (2 * group + kernel % GROUP / LANES) * self.output_stride + row
+            }
+            Output::HalfOfInt32 | Output::QuarterOfInt32 | Output::Mixed => return None,
+        };
+        Some(ATOM * atom + size_of::<i32>() * (kernel % LANES))
     }
 
     fn store(&self, state: &mut State, job: &Running, values: &[i64]) -> Result<(), String> {
-        let size = if self.output == Output::Int8 { 1 } else { 4 };
-        let len = self.place_of(self.rows - 1, self.kernels - 1) + size;
-        let (id, range) = state.resolve(job.window, "C", self.addresses[2], len)?;
+        let size = self.output.element_bytes();
+        let last = (0..self.kernels).rev().find_map(|kernel| self.place_of(self.rows - 1, kernel));
+        let len = last.unwrap_or(0) + size;
+        let (id, range) = state.resolve(job.window, "C", self.addresses.output, len)?;
         let written = if state.faults.early_signal.strikes() { len / 2 } else { len };
         state.buffer(id).device_write(range, |memory| {
             for (row, values) in values.chunks(self.kernels).enumerate() {
                 for (kernel, &value) in values.iter().enumerate() {
-                    match self.place_of(row, kernel) {
-                        at if at >= written => {}
-                        at if size == 1 => memory[at] = value.clamp(-128, 127) as u8,
-                        at => memory[at..at + 4].copy_from_slice(&(value as i32).to_le_bytes()),
+                    match self.place_of(row, kernel).filter(|&at| at < written) {
+                        None => {}
+                        Some(at) if size == 1 => memory[at] = value.clamp(i8::MIN.into(), i8::MAX.into()) as u8,
+                        Some(at) => memory[at..at + size].copy_from_slice(&(value as i32).to_le_bytes()),
                     }
                 }
             }

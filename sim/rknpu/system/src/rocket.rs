@@ -9,6 +9,7 @@ use crate::memory::map_offset;
 use crate::stage::TABLE_ENTRIES;
 use crate::state::State;
 use crate::user::{EBUSY, EINVAL, ENOENT, ETIMEDOUT, User};
+use std::time::Instant;
 
 const CREATE_BO: u8 = 0x40;
 const SUBMIT: u8 = 0x41;
@@ -170,4 +171,5 @@ pub fn drain(state: &mut State) {
         job.inputs.iter().chain(&job.outputs).for_each(|&id| state.release(id));
     }
     state.stats.seconds += cost::SUBMIT + cost::together(&done, clock).max(lost);
+    state.last_job_end = Some(Instant::now());
 }

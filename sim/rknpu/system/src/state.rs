@@ -8,6 +8,7 @@ use crate::user::{EBADF, EINVAL, EIO, ENOMEM, ENOSPC};
 use crate::{Errno, rocket};
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::time::Instant;
 
 const MAX_COMPLAINTS: usize = 64;
 
@@ -27,6 +28,8 @@ pub struct State {
     pub cores: [Core; 3],
     /// Jobs that `rocket` accepted and has not run yet.
     pub queue: Vec<rocket::Job>,
+    /// When `rocket` last ran one, unless the NPU has powered down since.
+    pub last_job_end: Option<Instant>,
     pub domains: Domains,
     /// Whether a task has hung the NPU beyond any reset.
     pub frozen: bool,
@@ -47,6 +50,7 @@ impl State {
             windows: BTreeMap::new(),
             cores: Default::default(),
             queue: Vec::new(),
+            last_job_end: None,
             domains: Domains::default(),
             frozen: false,
             crashed: false,
@@ -87,6 +91,7 @@ impl State {
             Fault::Busy { waits } => self.faults.busy = Countdown::new(0, waits),
             Fault::EarlySignal { after } => self.faults.early_signal = Countdown::new(after, 1),
             Fault::StuckDomain => self.domains.excess_releases += 1,
+            Fault::NoArithmetic => self.faults.no_arithmetic = true,
             Fault::DirtyPages => self.faults.dirty_pages = true,
             Fault::ColdOutput => self.faults.cold_output = true,
             Fault::PrecisionChange => self.faults.precision_change = true,
@@ -170,6 +175,12 @@ impl State {
         let is_at_zero = found.as_ref().is_some_and(|(id, _)| self.buffers[id].address == 0);
         self.stats.zero_buffer_accesses += u64::from(is_at_zero);
         found.ok_or_else(|| format!("IOMMU fault: {what} ({len} bytes at {at:#x}) is in no buffer of window {window}"))
+    }
+
+    /// What the device sees at an address.
+    pub fn read(&mut self, window: WindowId, what: &str, at: u64, len: usize) -> Result<&[u8], String> {
+        let (id, range) = self.resolve(window, what, at, len)?;
+        Ok(self.buffers[&id].device(range))
     }
 
     /// Resets the given cores, which forget their registers and tables.

@@ -94,6 +94,35 @@ fn a_half_widened_output_stage_silences_the_simulator_until_it_powers_down() {
     }
 }
 
+/// The places are those that rocket-userspace has read off a board.
+#[test]
+fn a_stage_with_only_its_precisions_widened_writes_a_part_once() {
+    let quarter = Vec::from_iter((0..2).flat_map(|atom| (0..4).map(move |_| 4 * atom)));
+    let half = vec![0, 16, 0, 16, 4, 20, 4, 20, 0, 16, 0, 16, 4, 20, 4, 20];
+    for (precisions, first_kernels) in [(0x8000_0000, quarter), (0x8000_0004, half)] {
+        let mut client = Client::new(Config::rk3576(), None);
+        let int8_stage =
+            [(0x4030, 31 << 16 | 0x710), (0x4038, 0x0012_0080), (0x4044, 1), (0x4050, 0x8001_1111), (0x40b8, 4)];
+        let words = int8_stage.into_iter().chain([(0x4010, precisions)]);
+        let program = words.fold(ones(&mut client, 4096), |program, (offset, value)| with(program, offset, value));
+        // Each kernel's bias is its number.
+        for eight in 0..4 {
+            client.put(4096 + 64 * eight, &std::array::from_fn::<_, 8, _>(|lane| (8 * eight + lane) as i32));
+        }
+        let mut expected =
+            Vec::from_iter(first_kernels.iter().flat_map(|first| (0..4).map(move |lane| 64 + first + lane)));
+        expected.resize(128, 0);
+        client.run(std::slice::from_ref(&program)).unwrap();
+        assert_eq!(client.results::<i32>(128), expected);
+
+        // The next task leaves them as they are, though its first bias is another.
+        client.put(4096, &[1000]);
+        client.run(&[program]).unwrap();
+        assert_eq!(client.results::<i32>(128), expected);
+        client.assert_complains("until a power-down");
+    }
+}
+
 #[test]
 fn the_simulator_reads_far_beyond_the_coefficients() {
     let mut client = Client::new(Config::rk3576(), None);
