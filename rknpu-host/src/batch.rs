@@ -4,7 +4,8 @@ use crate::cost::Work;
 use crate::device::outside_pools;
 use crate::driver::{Buffer, MAX_TASKS};
 use crate::encode::{Columns, Encoding, Side};
-use crate::execute::{Passes, Rows, Sums};
+use crate::execute::{InputRows, Passes, Sums};
+use crate::float::FP32_BYTES;
 use crate::local::{self, with_row};
 use crate::plan::{Geometry, Needs, OVERLAP_CYCLES, Panel, Part, Piece, Plan, Setup, Stage, even_runs};
 use crate::product::Sink;
@@ -15,7 +16,7 @@ use std::sync::OnceLock;
 
 local::rows!(RESULTS: f32);
 
-/// What a block is of its product.
+/// Which part of which product a block is.
 struct Origin {
     product: usize,
     first_row: usize,
@@ -35,11 +36,12 @@ impl<'a> Planner<'a> {
         Self { setup, plan: Plan::new(setup), origins: Vec::new() }
     }
 
+    /// Adds the blocks of product number `product`.
     pub fn add(&mut self, product: usize, rows: usize, geometry: Geometry, panels: &[Panel], is_transient: bool) {
         if rows == 0 || panels.is_empty() {
             return;
         }
-        let reading = Work::of_bytes(4 * geometry.depth);
+        let reading = Work::of_bytes(FP32_BYTES * geometry.depth);
         let stage = |panels| Stage { parts: vec![Part { geometry, panels, input: 0, is_transient }], before: reading };
         // A very wide product takes its panels in several runs, so that scratch has room for a whole tile of rows.
         let mut most_panels = panels.len();
@@ -50,10 +52,12 @@ impl<'a> Planner<'a> {
             }
             most_panels = most_panels.div_ceil(2);
         }
+
+        // Each run has a block for each chunk of the rows. Only the first chunk may share a step with earlier products.
         for run in even_runs(panels.len(), most_panels, 1) {
             let columns = panels[run.clone()].iter().map(|panel| panel.columns.len()).sum::<usize>();
             let stages = [stage(&panels[run.clone()])];
-            let writing = Work::of_bytes(4 * columns);
+            let writing = Work::of_bytes(FP32_BYTES * columns);
             let chunks = even_runs(rows, self.setup.chunk_rows(rows, &stages, writing), 1);
             let [stage] = &stages;
             let encoding = reading + stage.encoding();
@@ -69,7 +73,7 @@ impl<'a> Planner<'a> {
         }
     }
 
-    /// Whether a block should join the last step.
+    /// Whether a block should join the last step: it fits the scratch, and some core is still short of work.
     fn has_room(&self, stage: &Stage, rows: usize) -> bool {
         let Some(step) = self.plan.steps.last() else { return false };
         let needs = Needs::of(&stage.parts);
@@ -96,6 +100,7 @@ unsafe impl Sync for Results<'_> {}
 // SAFETY: as for `Sync`.
 unsafe impl Send for Results<'_> {}
 
+/// The passes of one call.
 struct Batch<'a> {
     chip: Chip,
     operands: Vec<(Matrix<'a>, Right<'a>, Results<'a>)>,
@@ -129,6 +134,7 @@ impl Batch<'_> {
         }
     }
 
+    /// Turns one row's sums into the caller's results.
     fn finish(&self, sums: &Sums, row: usize) {
         let Origin { product, first_row, first_panel } = self.origins[sums.block];
         let (_, b, results) = self.operands[product];
@@ -170,7 +176,7 @@ impl Passes for Batch<'_> {
             .get_or_init(|| self.encoding(product).panel(matrix, piece.geometry, piece.columns.clone(), out));
     }
 
-    fn pass(&self, rows: Range<usize>, from: Option<&Sums>, to: Option<&mut Rows>) {
+    fn pass(&self, rows: Range<usize>, from: Option<&Sums>, to: Option<&mut InputRows>) {
         if let Some(sums) = from {
             rows.for_each(|row| self.finish(sums, row));
         } else if let Some(to) = to {
@@ -215,6 +221,8 @@ impl Device {
                 Right::Transient(_) => chip.require(b.geometry(chip, a.rows).precision)?,
             }
         }
+
+        // Threads write different parts of each result, so the borrows become pointers.
         let operands = Vec::from_iter(products.iter_mut().map(|Product { a, b, c }| {
             let columns = b.geometry(chip, a.rows).columns;
             let results = match c {
@@ -229,6 +237,8 @@ impl Device {
             let state = &mut *self.0.settled_state()?;
             let home = state.memory.home;
             let (plan, origins) = self.0.prepare(state, |setup, turn| batch.plan(setup, home, turn))?;
+
+            // An operand that is packed for this call needs an encoding, chosen from its values.
             let transient = |&(_, b, _): &(Matrix, Right, Results)| match b {
                 Right::Transient(matrix) if matrix.is_exact() => Some(Encoding::Exact),
                 Right::Transient(matrix) => Some(Encoding::half(matrix)),

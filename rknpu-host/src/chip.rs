@@ -3,6 +3,11 @@
 use crate::{Error, Result};
 use std::fmt;
 
+/// The elements along K in a tile of weights. Every depth is padded to a multiple of it.
+pub(crate) const TILE_DEPTH: usize = 32;
+/// The bytes of weights that a core multiplies by one row in a cycle, in every precision.
+pub(crate) const TILE_BYTES: usize = 1024;
+
 /// A Rockchip NPU. Programs are synthesised for the RK3588 and the RK3576; for the others, only the layouts are known.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -41,7 +46,7 @@ impl Precision {
 
     /// The RK3588's weight tile, which is also what one core multiplies in a cycle.
     pub const fn tile(self) -> Tile {
-        Tile { columns: 1024 / self.bytes(32), depth: 32, precision: self }
+        Tile { columns: TILE_BYTES / self.bytes(TILE_DEPTH), depth: TILE_DEPTH, precision: self }
     }
 }
 
@@ -215,6 +220,7 @@ impl Tile {
 
     /// Puts one column's weights, already padded to whole tiles, in their places.
     pub(crate) fn scatter(self, column: usize, row: &[u8], packed: &mut [u8]) {
+        // The column's group has a tile for each run of its row, and the column is one line of each.
         let run = self.precision.bytes(self.depth);
         let group = &mut packed[column / self.columns * self.columns * row.len()..][..self.columns * row.len()];
         for (tile, from) in group.chunks_exact_mut(self.columns * run).zip(row.chunks_exact(run)) {
@@ -237,7 +243,8 @@ mod tests {
             (Rk3562, Fp16, 8, 32), (Rk3562, Int8, 16, 32), (Rk356x, Fp16, 8, 16), (Rk356x, Int8, 16, 32),
         ];
         assert!(CHIPS.iter().enumerate().all(|(index, &(chip, _))| chip as usize == index));
-        let (depth, columns) = (70usize, 131usize);
+        let depth = 70usize;
+        let columns = 131usize;
         for (chip, precision, nt, kt) in documented {
             let mut rng = fastrand::Rng::with_seed(7);
             let rows: Vec<u8> = (0..precision.bytes(depth * columns)).map(|_| rng.u8(1..)).collect();

@@ -54,6 +54,7 @@ pub struct Info {
     pub sram_bytes: usize,
 }
 
+/// What one call at a time may use.
 pub(crate) struct State {
     pub memory: Memory,
     /// The bytes that a step keeps to.
@@ -62,11 +63,13 @@ pub(crate) struct State {
     pub spent: Estimate,
     /// Whose turn it is, among the cores in use, to take a small matrix.
     pub turn: usize,
+    /// The size of panels that the address windows have last served.
     pub panel_bytes: usize,
     /// The table that each core was last given. It may have lost it since.
     pub tables: [Option<Box<Tables>>; CORES],
 }
 
+/// What a device shares with its clones, weights, caches and blocks.
 pub(crate) struct Shared {
     state: Mutex<State>,
     pub threads: Threads,
@@ -120,6 +123,8 @@ impl Device {
         if !(1..=256).contains(&threads) || stages == 0 || timeout.is_zero() {
             return Err(Error::Invalid("there must be from 1 to 256 threads, a stage and a time-out".into()));
         }
+
+        // Find the NPU, and keep the cores that get a known product right.
         let found = probe(&kernel)?;
         let cores = (0..CORES).filter(|core| core_mask >> core & 1 != 0).take(found.chip.usable_cores()).collect();
         let mut memory = Memory::new(found, cores, timeout)?;
@@ -132,7 +137,7 @@ impl Device {
             core_mask: memory.cores.iter().map(|core| 1 << core).sum(),
             clock_hz: found.clock_hz,
             sram_bytes: memory
-                .zone(memory.home)
+                .open_space(memory.home)
                 .scratch
                 .iter()
                 .flat_map(|core| &core.inputs)

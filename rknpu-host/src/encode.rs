@@ -1,6 +1,8 @@
 //! Turns rows of floats into what the NPU multiplies, each with a scale that the host applies to the sums.
 
+use crate::chip::TILE_DEPTH;
 use crate::execute::Scales;
+use crate::float::power_of_two_within;
 use crate::local::{self, with_row};
 use crate::plan::Geometry;
 use crate::product::Elements;
@@ -17,12 +19,24 @@ const ORDINARY_OCTAVES: f64 = 6.0;
 /// The most powers of two in a gain, which must be a normal `f32` and so must its inverse.
 const MOST_OCTAVES: f64 = 126.0;
 
+/// An fp16 row's largest value is put from this to twice this. Products of two such then sum far within fp32, and a value a
+/// million times smaller is still normal.
+const FP16_PEAK: f32 = 128.0;
+const INT8_PEAK: f32 = i8::MAX as f32;
+/// A smaller peak is taken as this, which keeps a row's scale and its inverse finite.
+const LEAST_PEAK: f32 = 1e-35;
+/// The least size that a channel is taken to have beside the largest, and the least share of its power that counts as its spread.
+const LEAST_CHANNEL_SIZE: f64 = 1e-12;
+const LEAST_SPREAD: f64 = 1.0 / 1024.0;
+
+/// Which operand a row is of. It indexes an encoding's gains.
 #[derive(Clone, Copy)]
 pub enum Side {
     A,
     B,
 }
 
+/// How the rows of both operands are transformed and rounded.
 pub enum Encoding {
     /// fp16. Each row is scaled by a power of two, so that no finite input overflows.
     ///
@@ -37,7 +51,7 @@ pub enum Encoding {
     /// channel of huge activations and tiny weights becomes ordinary. Then Hadamard's matrix, with random signs,
     /// spreads what outliers remain over their neighbours. The gains, for A and for B, include signs and norms.
     ///
-    /// For int4, the *lead* is the rotated direction, of length 1, in which the weights are largest. The host takes it out
+    /// For int4, the *lead* is their leading principal direction, rotated and of length 1. The host takes it out
     /// of both sides, and multiplies that part itself. An output head's rows have much of it in common, which would use up
     /// their few levels.
     Rotated { gains: [Vec<f32>; 2], lead: Option<Vec<f32>> },
@@ -56,6 +70,7 @@ fn dot(a: &[f32], b: &[f32]) -> f32 {
     pairs.fold([0.0; 16], |sums, (a, b)| std::array::from_fn(|lane| sums[lane] + a[lane] * b[lane])).iter().sum()
 }
 
+/// Applies each channel's gain, and then Hadamard's matrix to each run.
 fn rotate(row: &mut [f32], gains: &[f32]) {
     rotations(row.len()).for_each(|run| simd::hadamard(&mut row[run.clone()], &gains[run]));
 }
@@ -65,7 +80,8 @@ fn rotate(row: &mut [f32], gains: &[f32]) {
 fn channel_sums(weights: Matrix, len: usize, add: impl Fn(&mut [f32], &mut [f64]) + Sync) -> Vec<f64> {
     const BATCH: usize = 1024;
     let sum_batch = |batch: usize| {
-        let (mut row, mut sums) = (vec![0.0; len], vec![0f64; len]);
+        let mut row = vec![0.0; len];
+        let mut sums = vec![0f64; len];
         for index in batch * BATCH..weights.rows.min((batch + 1) * BATCH) {
             weights.read(index, &mut row);
             if simd::peak(&row).is_finite() {
@@ -85,12 +101,15 @@ pub fn channel_squares(weights: Matrix, len: usize) -> Vec<f64> {
     })
 }
 
-/// The mean row, after one step of power iteration. Any direction gives right results, so it need not converge.
+/// The direction in which the rotated weights are largest: their mean row, after one step of power iteration. Any
+/// direction gives right results, so it need not converge.
 ///
 /// There is none if it has too little of the weights' power to be worth the host's work on every row and sum.
 fn lead_of(weights: Matrix, gains: &[f32]) -> Option<Vec<f32>> {
     const LEAST_SHARE: f64 = 0.02;
     let mut direction = Vec::new();
+
+    // The first round adds up the rows. The second weights each by its amount of that sum.
     for _ in 0..2 {
         let sums = channel_sums(weights, gains.len(), |row, sums| {
             rotate(row, gains);
@@ -100,6 +119,8 @@ fn lead_of(weights: Matrix, gains: &[f32]) -> Option<Vec<f32>> {
         let length = sums.iter().map(|sum| sum * sum).sum::<f64>().sqrt();
         direction = sums.iter().map(|sum| if length.is_normal() { (sum / length) as f32 } else { 0.0 }).collect();
     }
+
+    // The first sum is the power along the direction, and the second all of it.
     let powers = channel_sums(weights, gains.len(), |row, sums| {
         rotate(row, gains);
         sums[0] += f64::from(dot(row, &direction)).powi(2);
@@ -132,10 +153,12 @@ impl Encoding {
 
     /// The fp16 encoding that suits some weights.
     pub fn half(weights: Matrix) -> Self {
-        let squares = channel_squares(weights, weights.depth.next_multiple_of(32));
+        let squares = channel_squares(weights, weights.depth.next_multiple_of(TILE_DEPTH));
         // Each channel's root mean square, as a power of two; −∞ for a channel of zeros.
         let octave = |square: &f64| ((square / weights.rows.max(1) as f64).log2() / 2.0).round();
         let octaves = Vec::from_iter(squares[..weights.depth].iter().map(octave));
+
+        // Gains are needed only if some channel is far from the median.
         let mut used = Vec::from_iter(octaves.iter().copied().filter(|octave| octave.is_finite()));
         let middle = used.len() / 2;
         let median = if used.is_empty() { 0.0 } else { *used.select_nth_unstable_by(middle, f64::total_cmp).1 };
@@ -154,6 +177,7 @@ impl Encoding {
 
     /// The rotated encoding that suits some weights.
     pub fn rotated(weights: Matrix, precision: Precision, padded_depth: usize) -> Self {
+        // Find each channel's size.
         let mut norms = channel_squares(weights, padded_depth);
         if precision == Precision::Int4 {
             // What the rows have in common goes with the lead, so only their spread counts.
@@ -161,19 +185,22 @@ impl Encoding {
                 sums.iter_mut().zip(row).for_each(|(sum, weight)| *sum += f64::from(*weight))
             };
             for (squares, sum) in norms.iter_mut().zip(channel_sums(weights, padded_depth, add)) {
-                *squares = (*squares - sum * sum / weights.rows as f64).max(*squares / 1024.0);
+                *squares = (*squares - sum * sum / weights.rows as f64).max(*squares * LEAST_SPREAD);
             }
         }
         norms.iter_mut().for_each(|norm| *norm = norm.sqrt());
         let largest = norms.iter().copied().fold(f64::MIN_POSITIVE, f64::max);
 
+        // A is multiplied by that and B divided. Both get the same random sign, and the factor that makes Hadamard's
+        // matrix orthonormal.
         let mut signs = fastrand::Rng::with_seed(0);
         let mut gains = [vec![0.0; padded_depth], vec![0.0; padded_depth]];
         for run in rotations(padded_depth) {
             for channel in run.clone().filter(|&channel| norms[channel] > 0.0) {
-                let size = (norms[channel] / largest).max(1e-12);
+                let size = (norms[channel] / largest).max(LEAST_CHANNEL_SIZE);
                 let common = if signs.bool() { 1.0 } else { -1.0 } / (run.len() as f64).sqrt();
-                (gains[0][channel], gains[1][channel]) = ((common * size) as f32, (common / size) as f32);
+                gains[Side::A as usize][channel] = (common * size) as f32;
+                gains[Side::B as usize][channel] = (common / size) as f32;
             }
         }
         let lead = (precision == Precision::Int4).then(|| lead_of(weights, &gains[Side::B as usize])).flatten();
@@ -209,6 +236,7 @@ impl Encoding {
 
     /// The same for a padded row of floats, which it spoils.
     pub fn floats(&self, row: &mut [f32], side: Side, geometry: Geometry, out: &mut [u8]) -> Scales {
+        // Change the basis, and then round with one scale for the row.
         let mut amount = 0.0;
         if let Self::Half { gains: Some(gains) } = self {
             row.iter_mut().zip(&gains[side as usize]).for_each(|(value, gain)| *value *= gain);
@@ -216,21 +244,21 @@ impl Encoding {
             rotate(row, &gains[side as usize]);
             amount = lead.as_ref().map_or(0.0, |direction| remove_lead(row, direction));
         }
-        // The floor keeps the factors below finite.
-        let peak = simd::peak(row).clamp(1e-35, f32::INFINITY);
+        // Unlike `max`, `clamp` keeps a NaN.
+        let peak = simd::peak(row).clamp(LEAST_PEAK, f32::INFINITY);
         let scale = match (geometry.precision, side) {
             _ if !peak.is_finite() => {
                 out.fill(0);
                 f32::NAN
             }
             (Precision::Fp16, _) => {
-                let scale = f32::from_bits(peak.to_bits() & 0x7f80_0000) / 128.0;
+                let scale = power_of_two_within(peak) / FP16_PEAK;
                 simd::to_fp16(row, scale.recip(), out);
                 scale
             }
             (Precision::Int8, _) => {
-                simd::to_int8(row, 127.0 / peak, out);
-                peak / 127.0
+                simd::to_int8(row, INT8_PEAK / peak, out);
+                peak / INT8_PEAK
             }
             (Precision::Int4, Side::A) => with_row(&WHOLE, row.len(), |whole| {
                 simd::to_int8(row, int4::MAX_SPLIT / peak, whole);

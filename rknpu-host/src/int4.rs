@@ -2,6 +2,8 @@
 //!
 //! The NPU cannot mix precisions. So an int8 activation `16 h + l` goes in as two rows, of its `h` and its `l`.
 
+use crate::chip::TILE_DEPTH;
+use crate::float::ROUNDER;
 use crate::plan::Geometry;
 
 /// The largest int8 whose two nibbles are both from −8 to 7.
@@ -9,12 +11,29 @@ pub const MAX_SPLIT: f32 = 119.0;
 
 /// What no sum may exceed. The few values between this and saturation are left to the marker of an unwritten output.
 const MAX_SUM: i32 = 0x7f80;
-/// The depth at which any weights are safe.
+/// The depth at which any weights are safe: the last multiple of a tile at which products of −8 × −8 stay within that.
 const SAFE_DEPTH: usize = 480;
+
+const LOW_NIBBLE: u8 = 0xf;
+/// The steps that are tried for a row of weights put its peak at 7 levels, and at so many places beyond, so far apart.
+const CLIPPINGS: usize = 16;
+const CLIPPING_STEP: f32 = 0.4;
+
+/// How well one step suits a row of weights.
+#[derive(Default)]
+struct Fit {
+    /// The part of the row's power that its levels reproduce, in units of its peak squared.
+    power_kept: f32,
+    /// What the weights are multiplied by before they are rounded.
+    inverse: f32,
+    /// What the levels are multiplied by, for the least squared error.
+    step: f32,
+}
 
 /// Whether no row of nibbles can take a sum with these weights beyond [`MAX_SUM`].
 ///
-/// The worst has 7 for each weight of one sign and −8 for each of the other.
+/// The worst has 7 for each weight of one sign and −8 for each of the other. If the weights of the two signs add up to P and −Q,
+/// that gives `8 max(P, Q) + 7 min(P, Q)`, which is half of `15 (P + Q) + |P − Q|`.
 fn is_safe(levels: impl Iterator<Item = i32>) -> bool {
     let (sum, size) = levels.fold((0, 0), |(sum, size), level| (sum + level, size + level.abs()));
     15 * size + i32::abs(sum) <= 2 * MAX_SUM
@@ -24,8 +43,9 @@ fn is_safe(levels: impl Iterator<Item = i32>) -> bool {
 ///
 /// Every number of slices is tried, since a shorter one can fail where a longer one does not.
 pub fn longest_safe_slice(rows: &[&[i8]], geometry: Geometry) -> usize {
-    let (depth, padded) = (geometry.depth, geometry.padded_depth());
-    let depths = (geometry.slices().len()..).map(|count| padded.div_ceil(count).next_multiple_of(32));
+    let depth = geometry.depth;
+    let padded = geometry.padded_depth();
+    let depths = (geometry.slices().len()..).map(|count| padded.div_ceil(count).next_multiple_of(TILE_DEPTH));
     let all_are_safe = |&slice_depth: &usize| {
         let slices = Geometry { slice_depth, ..geometry }.slices().map(|slice| slice.start..slice.end.min(depth));
         let mut weights = rows.iter().flat_map(|rows| rows.chunks(depth));
@@ -36,14 +56,14 @@ pub fn longest_safe_slice(rows: &[&[i8]], geometry: Geometry) -> usize {
 
 /// Packs values from −8 to 7, the even one in the low nibble. What is left of `out` gets zeros.
 pub fn pack(values: impl IntoIterator<Item = i8>, out: &mut [u8]) {
-    let mut nibbles = values.into_iter().map(|value| value as u8 & 15);
+    let mut nibbles = values.into_iter().map(|value| value as u8 & LOW_NIBBLE);
     out.fill_with(|| nibbles.next().unwrap_or(0) | nibbles.next().unwrap_or(0) << 4);
 }
 
 /// Writes the row of the high nibbles, and then that of the low ones.
 pub fn split(values: &[i8], out: &mut [u8]) {
     let (high, low) = out.split_at_mut(values.len() / 2);
-    let join = |even: u8, odd: u8| even & 15 | odd << 4;
+    let join = |even: u8, odd: u8| even & LOW_NIBBLE | odd << 4;
     // The low nibble is signed, so the high one is rounded to the nearest.
     let high_of = |value: i8| (value.wrapping_add(8) >> 4) as u8;
     for ((&[even, odd], high), low) in values.as_chunks().0.iter().zip(high).zip(low) {
@@ -56,27 +76,32 @@ pub fn split(values: &[i8], out: &mut [u8]) {
 ///
 /// With so few levels it pays to clip. A negative step gives the level −8 to the other side.
 pub fn quantise(row: &[f32], peak: f32, geometry: Geometry, out: &mut [u8]) -> f32 {
-    let level = |value: f32, inverse: f32| ((value * inverse).clamp(-8.0, 7.0) + 12_582_912.0) - 12_582_912.0;
-    // Sums in lanes, so that they vectorise.
+    let level = |value: f32, inverse: f32| ((value * inverse).clamp(-8.0, 7.0) + ROUNDER) - ROUNDER;
+    // By least squares, the step for weights w and levels q is Σwq / Σq², and it keeps (Σwq)² / Σq² of their power. The sums
+    // are in lanes, so that they vectorise.
     let fit = |inverse: f32| {
-        let (mut cross, mut squares) = ([0f32; 8], [0f32; 8]);
+        let mut cross = [0f32; 8];
+        let mut squares = [0f32; 8];
         for values in row.as_chunks::<8>().0 {
             let levels = values.map(|value| level(value, inverse));
             cross = std::array::from_fn(|lane| cross[lane] + values[lane] / peak * levels[lane]);
             squares = std::array::from_fn(|lane| squares[lane] + levels[lane] * levels[lane]);
         }
         let [cross, squares] = [cross, squares].map(|lanes| lanes.iter().sum::<f32>());
-        (cross * cross / squares.max(1.0), inverse, peak * (cross / squares.max(1.0)))
+        Fit { power_kept: cross * cross / squares.max(1.0), inverse, step: peak * (cross / squares.max(1.0)) }
     };
-    let keeps_slices_safe = |&(_, inverse, _): &(f32, f32, f32)| {
+    let keeps_slices_safe = |&Fit { inverse, .. }: &Fit| {
         geometry.slices().all(|slice| is_safe(row[slice].iter().map(|&value| level(value, inverse) as i32)))
     };
-    let levels_at_peak = (0..16).flat_map(|clip| [1.0, -1.0].map(|sign| sign * (7.0 + 0.4 * clip as f32)));
+
+    // Try the best fits first.
+    let levels_at_peak =
+        (0..CLIPPINGS).flat_map(|clip| [1.0, -1.0].map(|sign| sign * (7.0 + CLIPPING_STEP * clip as f32)));
     let mut fits = Vec::from_iter(levels_at_peak.map(|levels| fit(levels / peak)));
-    fits.sort_unstable_by(|a, b| b.0.total_cmp(&a.0));
+    fits.sort_unstable_by(|a, b| b.power_kept.total_cmp(&a.power_kept));
     // Weights that are nearly all of one size need fewer levels still. With one level, any are safe.
     let coarser = (1..7).rev().map(|levels| fit(levels as f32 / peak));
-    let (_, inverse, step) = fits.into_iter().chain(coarser).find(keeps_slices_safe).unwrap_or_default();
+    let Fit { inverse, step, .. } = fits.into_iter().chain(coarser).find(keeps_slices_safe).unwrap_or_default();
     pack(row.iter().map(|&value| level(value, inverse) as i8), out);
     step
 }

@@ -1,8 +1,8 @@
 //! The one way to the NPU: programs are written, read back and validated, then run, checked and retried.
 
 use crate::driver::{Buffer, Entry, Job, MAX_TASKS};
-use crate::memory::Zone;
-use crate::regcmd::{self, Program, TRAILER, Task, Word};
+use crate::memory::OpenSpace;
+use crate::regcmd::{self, PROGRAM_ALIGNMENT, Program, TRAILER, Task, Word};
 use crate::{Banks, CORES, Chip, Driver, Error, Result};
 use std::ops::Range;
 
@@ -47,35 +47,46 @@ impl Chain<'_> {
 impl<'a> Writer<'a> {
     /// For a job whose programs lie from `start` on, and which fills the `written` bytes of `output` in their order.
     pub fn new(programs: &'a Buffer, start: usize, driver: Driver, output: &'a Buffer, written: Range<usize>) -> Self {
-        let (entries, markers) = Default::default();
-        Self { programs, driver, output, written, entries, markers, start, end: start, loads_tables: false }
+        Self {
+            programs,
+            driver,
+            output,
+            written,
+            entries: Vec::new(),
+            markers: Vec::new(),
+            start,
+            end: start,
+            loads_tables: false,
+        }
     }
 
     /// Appends a task, and validates the words that the NPU will fetch. It may read the output, and `inputs`.
     ///
     /// # Safety
-    /// Nothing else may be using the program buffer.
+    /// 1. Nothing else may use the buffer of programs during the call, the NPU included.
     pub unsafe fn push(&mut self, task: &Task, inputs: &[Range<u64>], banks: Banks) -> Result<()> {
-        // `rocket` starts each task itself, so there each ends like a last one.
-        let is_chained = self.driver != Driver::Rocket;
         let words = task.words();
-        let (start, writes) = (self.end, words.len() - TRAILER);
-        self.end += size_of_val(&words[..]).next_multiple_of(64);
+        let start = self.end;
+        let writes = words.len() - TRAILER;
+        self.end += size_of_val(&words[..]).next_multiple_of(PROGRAM_ALIGNMENT);
         if self.end > self.programs.len() || self.entries.len() == MAX_TASKS {
             return Err(Error::Program(format!("task {} does not fit its job", self.entries.len())));
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: obligation 1.
         let all: &mut [Word] = bytemuck::cast_slice_mut(unsafe { self.programs.bytes_mut(self.start..self.end) });
-        let first = (start - self.start) / 8;
+        let first = (start - self.start) / size_of::<Word>();
         // The fetcher reads pairs of words.
         all[first..].fill(Word(0));
         all[first..][..words.len()].copy_from_slice(&words);
+        // Link the task before to this one. `rocket` starts each task itself, so there each ends like a last one.
+        let is_chained = self.driver != Driver::Rocket;
         let address = self.programs.address(start);
         if let Some(last) = self.entries.last().filter(|_| is_chained) {
-            let trailer = (last.address - self.programs.address(self.start)) as usize / 8 + last.writes;
+            let trailer = (last.address - self.programs.address(self.start)) as usize / size_of::<Word>() + last.writes;
             all[trailer..][..2].copy_from_slice(&regcmd::link(address, writes));
         }
 
+        // Validate what is in the buffer, and not what was meant to be.
         let sent = Task::read(&all[first..][..words.len()])?;
         let program = Program::of(&sent)?;
         if let (Program::Product(product), Banks::Enforce) = (program, banks) {
@@ -106,32 +117,36 @@ impl<'a> Writer<'a> {
 /// Runs a job on each of some cores. A failure is met with a reset and one more try.
 ///
 /// # Safety
-/// The operands must be flushed, nothing else may use the outputs, and calls on one zone must not overlap.
-pub unsafe fn run(zone: &Zone, chains: &[Option<Chain>; CORES]) -> Result<()> {
-    // SAFETY: the caller's promise.
-    let Err(first) = (unsafe { attempt(zone, chains) }) else { return Ok(()) };
-    recover(zone, first)?;
-    // SAFETY: the caller's promise.
-    unsafe { attempt(zone, chains) }.or_else(|second| {
+/// 1. The operands must have been flushed.
+/// 2. Nothing else may use the outputs during the call.
+/// 3. Calls on one address space must not overlap.
+pub unsafe fn run(open_space: &OpenSpace, chains: &[Option<Chain>; CORES]) -> Result<()> {
+    // SAFETY: obligations 1 to 3.
+    let Err(first) = (unsafe { attempt(open_space, chains) }) else { return Ok(()) };
+    recover(open_space, first)?;
+    // SAFETY: obligations 1 to 3.
+    unsafe { attempt(open_space, chains) }.or_else(|second| {
         let cause = second.to_string();
-        recover(zone, second).and(Err(Error::JobFailed(cause)))
+        recover(open_space, second).and(Err(Error::JobFailed(cause)))
     })
 }
 
 /// Makes the NPU ready for another try after a failure, or gives the reason why there must be none.
-pub fn recover(zone: &Zone, failure: Error) -> Result<()> {
+pub fn recover(open_space: &OpenSpace, failure: Error) -> Result<()> {
     if let Error::DomainStuck { .. } = failure {
         return Err(failure);
     }
     log::warn!("an NPU job failed: {failure}");
-    zone.space.recover(&failure)
+    open_space.space.recover(&failure)
 }
 
-/// Runs the jobs once. `rocket` reports success for jobs that it dropped or that hung, so the outputs are the judge.
+/// Runs the jobs once. `rocket` reports success for jobs that it dropped or that hung, so only the markers can tell.
 ///
 /// # Safety
-/// As [`run`].
-pub unsafe fn attempt(zone: &Zone, chains: &[Option<Chain>; CORES]) -> Result<()> {
+/// 1. The operands must have been flushed.
+/// 2. Nothing else may use the outputs during the call.
+/// 3. Calls on one address space must not overlap.
+pub unsafe fn attempt(open_space: &OpenSpace, chains: &[Option<Chain>; CORES]) -> Result<()> {
     let jobs = chains.each_ref().map(|chain| chain.as_ref().map(|chain| &chain.job));
     let marker = |place: &usize| *place..place + UNWRITTEN.len();
     for chain in chains.iter().flatten() {
@@ -141,8 +156,8 @@ pub unsafe fn attempt(zone: &Zone, chains: &[Option<Chain>; CORES]) -> Result<()
         }
         chain.job.output.flush(chain.marked())?;
     }
-    // SAFETY: a `Chain` is validated and flushed; the rest is the caller's promise.
-    unsafe { zone.space.run(&jobs) }?;
+    // SAFETY: a `Chain` is validated and flushed; the rest is obligations 1 to 3.
+    unsafe { open_space.space.run(&jobs) }?;
     let is_unwritten = |chain: &Chain| {
         // SAFETY: the jobs have ended.
         chain.markers.iter().any(|place| unsafe { chain.job.output.bytes(marker(place)) } == UNWRITTEN)

@@ -5,6 +5,16 @@
 //! many products, with the caller's [passes](row) between them, and [attention](Device::attend) keeps its cache on the
 //! device. A [`Block`] chains products with activations and element-wise ops in one submit.
 //!
+//! Inside, a call goes down through these modules:
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `batch`, `pipeline`, `attention` | The three kinds of call. Each says what its rows are, and what the host does with them |
+//! | `plan` | Cuts the products into tasks, and orders the host's work and the NPU's. [`cost`] prices the result |
+//! | `execute` | Runs a plan: encodes rows (`encode`, `simd`), writes programs ([`regcmd`]) and adds up sums |
+//! | `job` | Validates a core's programs, runs them, and retries after a failure |
+//! | `memory`, `scratch`, `driver` | Buffers, and the requests of the two kernel drivers |
+//!
 //! ```no_run
 //! use rknpu_host::{Device, Layout, Matrix, Options, Precision};
 //!
@@ -27,6 +37,7 @@ mod driver;
 mod encode;
 mod error;
 mod execute;
+mod float;
 mod int4;
 mod job;
 mod kernel;

@@ -1,6 +1,6 @@
 //! Device memory: address spaces, and the arenas in them that hold weights.
 
-use crate::driver::{Buffer, Found, Space};
+use crate::driver::{Buffer, Found, PAGE_BYTES, Space};
 use crate::error::Shortage;
 use crate::kernel::errno;
 use crate::plan::{Load, Plan, Slots};
@@ -29,6 +29,7 @@ pub enum Spaces {
     Any,
 }
 
+/// A large buffer that is shared out among panels of weights.
 struct Arena {
     buffer: Arc<Buffer>,
     /// The end of each run of unused bytes, by its start. Neighbours are merged.
@@ -36,6 +37,7 @@ struct Arena {
 }
 
 impl Arena {
+    /// The first run that is long enough.
     fn take(&mut self, len: usize) -> Option<Extent> {
         let (&start, &end) = self.free.iter().find(|&(start, end)| end - start >= len)?;
         self.free.remove(&start);
@@ -60,13 +62,13 @@ pub struct Extent {
 }
 
 /// One address space. A job's programs, operands and weights must all be in the same one.
-pub struct Zone {
+pub struct OpenSpace {
     pub scratch: [Scratch; CORES],
     arenas: [Vec<Arena>; CORES],
     pub space: Box<dyn Space>,
 }
 
-impl Zone {
+impl OpenSpace {
     fn alloc_weights(&self, found: &Found, core: usize, len: usize) -> Result<Buffer> {
         check_ram(found, len, SPARE_RAM_SHARE)?;
         self.space.alloc(core, len)
@@ -88,9 +90,11 @@ fn bytes_of(arenas: &[Vec<Arena>]) -> usize {
     arenas.iter().flatten().map(|arena| arena.buffer.len()).sum()
 }
 
+/// All of a device's memory.
 pub struct Memory {
     /// By the index of the space. The first that opens stays open, and serves products without resident weights.
-    zones: Vec<Option<Zone>>,
+    open_spaces: Vec<Option<OpenSpace>>,
+    /// The index of that first one.
     pub home: usize,
     /// Where the last weights went. Earlier spaces are full.
     cursor: usize,
@@ -101,23 +105,23 @@ pub struct Memory {
 
 impl Memory {
     pub fn new(found: Found, cores: Vec<usize>, timeout: Duration) -> Result<Self> {
-        let zones = (0..MAX_SPACES).map(|_| None).collect();
-        let mut memory = Self { zones, home: 0, cursor: 0, cores, timeout, found };
+        let open_spaces = (0..MAX_SPACES).map(|_| None).collect();
+        let mut memory = Self { open_spaces, home: 0, cursor: 0, cores, timeout, found };
         memory.home = memory.first_space_with(crate::scratch::FLOOR_BYTES, Spaces::Any, |_, _| Ok(()))?.0;
         Ok(memory)
     }
 
-    pub fn zone(&self, index: usize) -> &Zone {
-        self.zones[index].as_ref().expect("a space stays open while it holds weights")
+    pub fn open_space(&self, index: usize) -> &OpenSpace {
+        self.open_spaces[index].as_ref().expect("a space stays open while it holds weights")
     }
 
-    fn open(&self, index: usize) -> Result<Zone> {
+    fn open(&self, index: usize) -> Result<OpenSpace> {
         let space = self.found.space(index, self.timeout)?;
         let mut scratch: [Scratch; CORES] = Default::default();
         for &core in &self.cores {
             scratch[core] = Scratch::new(&*space, core, &self.found)?;
         }
-        Ok(Zone { scratch, arenas: Default::default(), space })
+        Ok(OpenSpace { scratch, arenas: Default::default(), space })
     }
 
     /// Tries `attempt` in each space from the cursor on, until one has addresses left.
@@ -125,18 +129,21 @@ impl Memory {
         &mut self,
         needed: usize,
         spaces: Spaces,
-        attempt: impl Fn(&mut Zone, &Found) -> Result<T>,
+        attempt: impl Fn(&mut OpenSpace, &Found) -> Result<T>,
     ) -> Result<(usize, T)> {
         for index in (self.cursor..MAX_SPACES).chain(0..self.cursor) {
-            let was_open = self.zones[index].is_some();
+            let was_open = self.open_spaces[index].is_some();
             if !was_open && spaces == Spaces::Open {
                 continue;
             }
-            let outcome = self.zones[index].take().map_or_else(|| self.open(index), Ok).and_then(|mut zone| {
-                let outcome = attempt(&mut zone, &self.found);
-                self.zones[index] = (was_open || outcome.is_ok()).then_some(zone);
-                outcome
-            });
+
+            // A space that was opened for this attempt is closed again if it fails.
+            let outcome =
+                self.open_spaces[index].take().map_or_else(|| self.open(index), Ok).and_then(|mut open_space| {
+                    let outcome = attempt(&mut open_space, &self.found);
+                    self.open_spaces[index] = (was_open || outcome.is_ok()).then_some(open_space);
+                    outcome
+                });
             match outcome {
                 Ok(value) => {
                     self.cursor = index;
@@ -162,50 +169,59 @@ impl Memory {
 
     /// Waits for any job that an earlier call gave up on.
     pub fn settle(&self) -> Result<()> {
-        self.zones.iter().flatten().try_for_each(|zone| zone.space.settle())
+        self.open_spaces.iter().flatten().try_for_each(|open_space| open_space.space.settle())
     }
 
     /// Finds `len` bytes that `core` can read, and gives their space too.
     pub fn place(&mut self, core: usize, len: usize, spaces: Spaces) -> Result<(usize, Extent)> {
-        self.first_space_with(len, spaces, |zone, found| {
+        self.first_space_with(len, spaces, |open_space, found| {
             let full = || refusal(errno::ENOSPC);
-            if let Some(extent) = zone.arenas[core].iter_mut().find_map(|arena| arena.take(len)) {
+            if let Some(extent) = open_space.arenas[core].iter_mut().find_map(|arena| arena.take(len)) {
                 return Ok(extent);
             }
-            let own = bytes_of(&zone.arenas[core..=core]);
-            let room =
-                WINDOW_BUDGET.saturating_sub(if found.driver == Driver::Rocket { own } else { bytes_of(&zone.arenas) });
-            let least = len.next_multiple_of(4096);
+
+            // A new arena is needed. Under `rocket` each core has a window of its own.
+            let own = bytes_of(&open_space.arenas[core..=core]);
+            let room = WINDOW_BUDGET.saturating_sub(if found.driver == Driver::Rocket {
+                own
+            } else {
+                bytes_of(&open_space.arenas)
+            });
+            let least = len.next_multiple_of(PAGE_BYTES);
             if least > room {
                 return Err(full());
             }
+
+            // It doubles what the core has, or is as much of that as the driver serves.
             let mut size = own.clamp(ARENA_BYTES.start, ARENA_BYTES.end).clamp(least, room);
             let buffer = loop {
-                match zone.alloc_weights(found, core, size) {
+                match open_space.alloc_weights(found, core, size) {
                     Err(error) if error.is_no_room() && size > least => {
-                        size = (size / 2).next_multiple_of(4096).max(least)
+                        size = (size / 2).next_multiple_of(PAGE_BYTES).max(least)
                     }
                     outcome => break Arc::new(outcome?),
                 }
             };
             let mut arena = Arena { free: BTreeMap::from([(0, size)]), buffer };
             let extent = arena.take(len).ok_or_else(full);
-            zone.arenas[core].push(arena);
+            open_space.arenas[core].push(arena);
             extent
         })
     }
 
     /// Takes an extent back, and frees its arena and its space if they are left empty.
     pub fn release(&mut self, space: usize, core: usize, extent: Extent) {
-        let Some(zone) = &mut self.zones[space] else { return };
-        zone.arenas[core].retain_mut(|arena| {
+        let Some(open_space) = &mut self.open_spaces[space] else { return };
+        open_space.arenas[core].retain_mut(|arena| {
             if Arc::ptr_eq(&arena.buffer, &extent.buffer) {
                 arena.give_back(extent.bytes.clone());
             }
+
+            // Only an empty arena has one free run of its whole length.
             arena.free.get(&0) != Some(&arena.buffer.len())
         });
-        if space != self.home && bytes_of(&zone.arenas) == 0 {
-            self.zones[space] = None;
+        if space != self.home && bytes_of(&open_space.arenas) == 0 {
+            self.open_spaces[space] = None;
         }
         self.cursor = self.cursor.min(space);
     }
@@ -220,27 +236,27 @@ impl Memory {
 
     /// The same for one step's loads in one space.
     pub fn reserve(&mut self, space: usize, slots: Slots, loads: [Load; CORES]) -> Result<()> {
-        let zone = self.zones[space].as_mut().expect("a space stays open while it holds weights");
+        let open_space = self.open_spaces[space].as_mut().expect("a space stays open while it holds weights");
         self.cores.iter().try_for_each(|&core| {
             let alloc = |len| {
                 // Weights leave the spare RAM alone, so that scratch can have half of it.
                 check_ram(&self.found, len, 2 * SPARE_RAM_SHARE)?;
-                zone.space.alloc(core, len)
+                open_space.space.alloc(core, len)
             };
-            zone.scratch[core].reserve(alloc, &self.found, slots, loads[core])
+            open_space.scratch[core].reserve(alloc, &self.found, slots, loads[core])
         })
     }
 
     /// Memory in the first space that no arena holds.
     pub fn alloc(&self, core: usize, len: usize) -> Result<Buffer> {
-        self.zone(self.home).alloc_weights(&self.found, core, len).map_err(|error| self.explain(error, len))
+        self.open_space(self.home).alloc_weights(&self.found, core, len).map_err(|error| self.explain(error, len))
     }
 
     pub fn arena_bytes(&self) -> usize {
-        self.zones.iter().flatten().map(|zone| bytes_of(&zone.arenas)).sum()
+        self.open_spaces.iter().flatten().map(|open_space| bytes_of(&open_space.arenas)).sum()
     }
 
     pub fn scratch_bytes(&self) -> usize {
-        self.zones.iter().flatten().flat_map(|zone| &zone.scratch).map(Scratch::bytes).sum()
+        self.open_spaces.iter().flatten().flat_map(|open_space| &open_space.scratch).map(Scratch::bytes).sum()
     }
 }

@@ -4,7 +4,7 @@ use crate::cost::Work;
 use crate::device::outside_pools;
 use crate::driver::Buffer;
 use crate::encode::Side;
-use crate::execute::{Passes, Rows, Scales, Sums};
+use crate::execute::{InputRows, Passes, Scales, Sums};
 use crate::local::{self, with_row};
 use crate::plan::{self, Part, Piece};
 use crate::{Device, Error, Result, Weights};
@@ -30,7 +30,7 @@ pub struct Row<'a, 'b> {
     /// The same within its chunk.
     local: usize,
     from: Option<(&'a Sums<'a>, &'a Stage<'a>)>,
-    to: Option<(&'a mut Rows<'b>, &'a [&'a Weights])>,
+    to: Option<(&'a mut InputRows<'b>, &'a [&'a Weights])>,
 }
 
 impl Row<'_, '_> {
@@ -71,6 +71,7 @@ impl Row<'_, '_> {
     }
 }
 
+/// The passes of one call. Its blocks are numbered `stage × chunks + chunk`.
 struct Pipeline<'a> {
     stages: &'a [Stage<'a>],
     /// For each stage, the first weights of each encoding.
@@ -85,11 +86,12 @@ impl Passes for Pipeline<'_> {
         self.stages[piece.block / self.starts.len()].weights[piece.part].panel(piece.panel)
     }
 
-    fn pass(&self, rows: Range<usize>, from: Option<&Sums>, mut to: Option<&mut Rows>) {
+    fn pass(&self, rows: Range<usize>, from: Option<&Sums>, mut to: Option<&mut InputRows>) {
         let chunks = self.starts.len();
         // After the last stage, this is the number that a further block would have.
         let next = from.map(|sums| sums.block + chunks).or(to.as_ref().map(|rows| rows.block)).unwrap_or(0);
-        let (pass, start) = (next / chunks, self.starts[next % chunks]);
+        let pass = next / chunks;
+        let start = self.starts[next % chunks];
         for local in rows {
             let from = from.map(|sums| (sums, &self.stages[pass - 1]));
             let to = to.as_deref_mut().map(|rows| (rows, &self.encodings[pass][..]));
@@ -139,6 +141,8 @@ impl Device {
         let (planned, encodings): (Vec<_>, _) = stages.iter().map(Stage::planned).unzip();
         outside_pools(|| {
             let state = &mut *self.0.settled_state()?;
+
+            // Without a product there is only the last pass, and nothing to plan.
             if stages.is_empty() || rows == 0 {
                 state.spent += self.0.model.host(last * rows, rows);
                 let alone = |index| pass(&mut Row { pass: 0, index, local: index, from: None, to: None });
@@ -146,6 +150,8 @@ impl Device {
                 return Ok(());
             }
             let (plan, ()) = self.0.prepare(state, |setup, _| (setup.plan(rows, &planned, last), ()))?;
+
+            // The first stage's blocks tell how the rows were cut.
             let chunks = plan.blocks[..plan.blocks.len() / stages.len()].iter();
             let starts = chunks.scan(0, |start, block| Some(std::mem::replace(start, *start + block.rows))).collect();
             self.0.execute(state, &plan, &Pipeline { stages, encodings, starts, pass })

@@ -133,7 +133,8 @@ pub struct Product<'a> {
 impl<'a> Product<'a> {
     /// C = A × Bᵀ. Fails unless the shapes and types agree.
     pub fn new(a: Matrix<'a>, b: impl Into<Right<'a>>, c: impl Into<Output<'a>>) -> Result<Self> {
-        let (b, c) = (b.into(), c.into());
+        let b = b.into();
+        let c = c.into();
         let (len, is_exact) = match &c {
             Output::F32(elements) => (elements.len(), false),
             Output::I32(elements) => (elements.len(), true),

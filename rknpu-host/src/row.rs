@@ -3,14 +3,16 @@
 //!
 //! They are written in lanes, so that they compile to NEON.
 
+use crate::chip::TILE_DEPTH;
+use crate::float::{self, EXPONENT_BIAS, FP16_BYTES, MANTISSA_BITS};
 use crate::simd;
 use half::f16;
 use std::array::from_fn;
 use std::f32::consts::{LN_2, LOG2_E};
 
 const LANES: usize = 16;
-/// Adding 1.5 × 2^23 leaves the nearest integer in the low bits. This adds an exponent's bias too.
-const ROUNDER: f32 = 12_582_912.0 + 127.0;
+/// Adding this leaves the nearest integer n in the low bits, with an exponent's bias. Shifted up, those are the bits of 2^n.
+const ROUNDER: f32 = float::ROUNDER + EXPONENT_BIAS;
 
 /// `a × b + c`, in one instruction where every processor has that.
 #[inline(always)]
@@ -18,6 +20,7 @@ fn multiply_add(a: f32, b: f32, c: f32) -> f32 {
     if cfg!(target_arch = "aarch64") { a.mul_add(b, c) } else { a * b + c }
 }
 
+/// The sum of a term for each value. Lanes have sums of their own, as floats may not be reordered otherwise.
 #[inline(always)]
 fn sum_of(row: &[f32], term: impl Fn(f32) -> f32) -> f32 {
     let (groups, rest) = row.as_chunks::<LANES>();
@@ -45,9 +48,11 @@ fn exp(x: f32) -> f32 {
     let biased = multiply_add(x, LOG2_E, ROUNDER);
     let n = biased - ROUNDER;
     let r = multiply_add(n, -LN_2_PARTS[1], multiply_add(n, -LN_2_PARTS[0], x));
+
+    // The series of e^r, from r^6 down. |r| is at most half of ln 2.
     let taylor = [1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0];
     let e_to_r = taylor.into_iter().fold(1.0 / 720.0, |sum, coefficient| multiply_add(sum, r, coefficient));
-    e_to_r * f32::from_bits(biased.to_bits() << 23)
+    e_to_r * f32::from_bits(biased.to_bits() << MANTISSA_BITS)
 }
 
 /// Adds another row.
@@ -100,8 +105,8 @@ pub fn gate(row: &mut [f32], function: Gate) {
 
 /// Rounds to fp16, into two bytes for each value.
 pub fn to_halves(row: &[f32], out: &mut [u8]) {
-    let (whole, rest) = row.split_at(row.len() / 32 * 32);
-    let (out, out_rest) = out.split_at_mut(2 * whole.len());
+    let (whole, rest) = row.split_at(row.len() / TILE_DEPTH * TILE_DEPTH);
+    let (out, out_rest) = out.split_at_mut(FP16_BYTES * whole.len());
     simd::to_fp16(whole, 1.0, out);
     out_rest.as_chunks_mut().0.iter_mut().zip(rest).for_each(|(to, &from)| *to = f16::from_f32(from).to_le_bytes());
 }
@@ -146,16 +151,17 @@ pub(crate) fn greatest(row: &[f32]) -> f32 {
 /// Replaces each value by `e^(value − shift)`, as closely as fp16 needs, and gives the sum of those. No value may exceed the
 /// shift.
 pub(crate) fn exponentiate(row: &mut [f32], shift: f32) -> f32 {
-    /// This leaves far less than fp16 has.
+    /// e to this power is far less than fp16 has.
     const FLOOR: f32 = -60.0;
-    const TAYLOR: [f32; 4] = [0.055_504_11, 0.240_226_5, LN_2, 1.0];
+    /// The series of 2^r: (ln 2)^i / i!, from i = 4 down.
+    const TAYLOR: [f32; 5] = [0.009_618_129, 0.055_504_11, 0.240_226_5, LN_2, 1.0];
     let power = |value: f32| {
         // e^x = 2^n × 2^r. Unlike `max`, the comparison keeps a NaN.
         let x = if value - shift < FLOOR { FLOOR } else { value - shift };
         let biased = multiply_add(x, LOG2_E, ROUNDER);
         let r = multiply_add(x, LOG2_E, ROUNDER - biased);
-        let two_to_r = TAYLOR.into_iter().fold(0.009_618_129, |sum, coefficient| multiply_add(sum, r, coefficient));
-        two_to_r * f32::from_bits(biased.to_bits() << 23)
+        let two_to_r = TAYLOR[1..].iter().fold(TAYLOR[0], |sum, &coefficient| multiply_add(sum, r, coefficient));
+        two_to_r * f32::from_bits(biased.to_bits() << MANTISSA_BITS)
     };
     row.iter_mut().for_each(|value| *value = power(*value));
     sum_of(row, |value| value)

@@ -9,6 +9,9 @@ use crate::{Chip, Driver, Result};
 /// outputs have twice that.
 pub const FLOOR_BYTES: usize = 512 << 10;
 
+/// No buffer is smaller, which limits the number of sizes.
+const LEAST_BYTES: usize = 64 << 10;
+
 /// Buffers for one purpose, by rising size.
 #[derive(Default)]
 pub struct Pool {
@@ -23,10 +26,12 @@ impl Pool {
         self.buffers.iter().find(|buffer| buffer.len() >= len).expect("scratch is reserved before a plan runs")
     }
 
+    /// Sees that there is a buffer for `len` bytes.
+    ///
     /// The vendor's driver syncs ranges, so one buffer does for all sizes. It also keeps A at one address, which is
     /// the advice after reports of stale results. `rocket` syncs whole buffers, so it gets one for each power of two.
     fn reserve(&mut self, len: usize, driver: Driver, alloc: impl Fn(usize) -> Result<Buffer>) -> Result<()> {
-        let size = len.next_power_of_two().max(64 << 10);
+        let size = len.next_power_of_two().max(LEAST_BYTES);
         let place = self.buffers.partition_point(|buffer| buffer.len() < size);
         let larger = self.buffers.get(place).map(Buffer::len);
         if len == 0 || larger.is_some_and(|found| found == size || driver != Driver::Rocket) {
@@ -34,6 +39,7 @@ impl Pool {
         }
         match alloc(size) {
             Ok(buffer) if driver == Driver::Rocket => self.buffers.insert(place, buffer),
+            // It replaces the smaller ones, but for one in SRAM.
             Ok(buffer) => _ = self.buffers.splice(usize::from(self.on_chip > 0).., [buffer]),
             Err(error) if error.is_no_room() && larger.is_some() => {}
             Err(error) => return Err(error),
@@ -42,6 +48,7 @@ impl Pool {
     }
 }
 
+/// One core's buffers in one address space.
 #[derive(Default)]
 pub struct Scratch {
     /// One for each step whose rows the host has encoded, or is encoding.

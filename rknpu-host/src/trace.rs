@@ -12,6 +12,7 @@ use std::sync::{Mutex, PoisonError};
 
 /// The most that `hexrock regcmd` reads.
 const MAX_BYTES: usize = 16 << 20;
+const LAST_LINE: &str = "# The trace ends here, at its limit of 16 MiB\n";
 /// No task has more words, and no job more tasks.
 const MAX_WORDS: usize = 1 << 17;
 const MAX_TASKS: usize = 1 << 16;
@@ -31,11 +32,14 @@ struct Object {
     offset: Option<u64>,
 }
 
+/// The live buffers, by descriptor and handle.
+type Objects = HashMap<(i32, u32), Object>;
+
 struct State<W> {
     out: W,
+    /// The bytes so far, or `usize::MAX` once the trace has ended.
     written: usize,
-    /// By descriptor and handle.
-    objects: HashMap<(i32, u32), Object>,
+    objects: Objects,
 }
 
 /// Stands between a program and the kernel. It maps buffers by itself, so it needs to see no other call.
@@ -47,17 +51,17 @@ pub struct Tracer<K, W> {
 /// The argument of a request, if it is an `R`.
 ///
 /// # Safety
-/// `arg` must point to the structure that `request` takes.
+/// 1. `arg` must point to the structure that `request` takes.
 unsafe fn argument<R: Request>(request: u32, arg: *mut c_void) -> Option<R> {
     if (request, R::NUMBER) == (SHORT_MEM_CREATE, abi::MemCreate::NUMBER) {
         // The kernel takes the fields that it lacks as zeros.
         let mut extended = R::zeroed();
-        // SAFETY: the caller's promise.
+        // SAFETY: obligation 1.
         let given = unsafe { arg.cast::<[u8; SHORT_MEM_CREATE_BYTES]>().read() };
         bytemuck::bytes_of_mut(&mut extended)[..given.len()].copy_from_slice(&given);
         return Some(extended);
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: obligation 1.
     (request == R::NUMBER).then(|| unsafe { arg.cast::<R>().read_unaligned() })
 }
 
@@ -70,14 +74,15 @@ impl<K: Kernel, W: Write> Tracer<K, W> {
     /// Makes a request. If it is to an NPU, it is recorded; a submit's programs are, before they can hang the board.
     ///
     /// # Safety
-    /// As for [`Kernel::ioctl`].
+    /// 1. `arg` must point to the structure that `request` takes.
+    /// 2. The pointers and kernel objects in that must be valid.
     pub unsafe fn ioctl(&self, fd: i32, request: u32, arg: *mut c_void) -> io::Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: obligations 1 and 2.
         let forward = || unsafe { self.kernel.ioctl(fd, request, arg) };
-        if request >> 8 & 0xff != u32::from(b'd') || arg.is_null() || !self.is_npu(fd) {
+        if request.to_le_bytes()[1] != abi::DRM_TYPE || arg.is_null() || !self.is_npu(fd) {
             return forward();
         }
-        // SAFETY: the caller's promise, in both.
+        // SAFETY: obligations 1 and 2, in both.
         unsafe {
             self.record(|objects| self.before(objects, fd, request, arg));
             let outcome = forward();
@@ -98,15 +103,17 @@ impl<K: Kernel, W: Write> Tracer<K, W> {
         asked.is_ok() && [&b"rknpu\0"[..], b"rocket\0"].iter().any(|known| name.starts_with(known))
     }
 
-    fn record(&self, describe: impl FnOnce(&mut HashMap<(i32, u32), Object>) -> String) {
+    /// Appends the text that `describe` makes, unless the trace has ended.
+    fn record(&self, describe: impl FnOnce(&mut Objects) -> String) {
         let state = &mut *self.state.lock().unwrap_or_else(PoisonError::into_inner);
         if state.written == usize::MAX {
             return;
         }
         let mut text = describe(&mut state.objects);
         state.written += text.len();
-        if state.written > MAX_BYTES - 100 {
-            (text, state.written) = ("# The trace ends here, at its limit of 16 MiB\n".into(), usize::MAX);
+        if state.written > MAX_BYTES - LAST_LINE.len() {
+            text = LAST_LINE.into();
+            state.written = usize::MAX;
         }
         if let Err(error) = state.out.write_all(text.as_bytes()).and_then(|()| state.out.flush()) {
             // With standard error closed too, there is nobody to tell.
@@ -140,13 +147,7 @@ impl<K: Kernel, W: Write> Tracer<K, W> {
     }
 
     /// The text of the program at an address of a window.
-    fn program(
-        &self,
-        objects: &HashMap<(i32, u32), Object>,
-        (fd, domain): (i32, u32),
-        address: u64,
-        words: usize,
-    ) -> String {
+    fn program(&self, objects: &Objects, (fd, domain): (i32, u32), address: u64, words: usize) -> String {
         let holds = |((owner, _), object): &(&(i32, u32), &Object)| {
             (*owner, object.domain) == (fd, domain) && (object.address..object.address + object.len).contains(&address)
         };
@@ -157,63 +158,87 @@ impl<K: Kernel, W: Write> Tracer<K, W> {
         })
     }
 
+    /// The programs of a request, if it is a submit.
+    ///
     /// # Safety
-    /// As for [`Kernel::ioctl`].
-    unsafe fn before(&self, objects: &HashMap<(i32, u32), Object>, fd: i32, request: u32, arg: *mut c_void) -> String {
-        let mut text = String::new();
-        // SAFETY: the caller's promise.
-        if let Some(submit) = unsafe { argument::<abi::Submit>(request, arg) } {
-            let abi::Submit { flags, core_mask, domain, timeout_ms, .. } = submit;
-            _ = writeln!(
-                text,
-                "# fd {fd}: submit, flags {flags:#x}, core mask {core_mask}, domain {domain}, time-out {timeout_ms} ms"
-            );
-            let table = objects.iter().find(|(key, object)| key.0 == fd && object.pointer == submit.task_object);
-            // With a mask of 0 the driver picks a core, and each has the same tasks.
-            for core in (0..crate::CORES).filter(|core| core_mask.max(1) >> core & 1 != 0) {
-                let [first, count] = submit.start_and_count[if core_mask == 7 { core + 2 } else { core }];
-                let start = u64::from(first) * size_of::<abi::Descriptor>() as u64;
-                let Some(tasks) =
-                    table.and_then(|table| self.read::<abi::Descriptor>(table, start, MAX_TASKS.min(count as usize)))
-                else {
-                    _ = writeln!(text, "# The {count} tasks of core {core} are in no buffer that can be read");
-                    continue;
-                };
-                for (task, index) in tasks.iter().zip(first..) {
-                    _ = writeln!(text, "# Core {core}, descriptor {index}, interrupt mask {:#x}", task.int_mask);
-                    text += &self.program(objects, (fd, domain), task.program, task.writes as usize + TRAILER);
-                }
+    /// 1. `arg` must point to the structure that `request` takes.
+    /// 2. The pointers in that must be valid.
+    unsafe fn before(&self, objects: &Objects, fd: i32, request: u32, arg: *mut c_void) -> String {
+        // SAFETY: obligation 1 for the arguments, and 2 for the arrays.
+        unsafe {
+            if let Some(submit) = argument(request, arg) {
+                self.vendor_submit(objects, fd, submit)
+            } else {
+                argument(request, arg).map_or_else(String::new, |submit| self.rocket_submit(objects, fd, submit))
             }
         }
-        // SAFETY: the caller's promise, which covers the arrays that the request points to.
-        unsafe {
-            let item = |array: u64, index: u32, size: u32| {
-                std::ptr::with_exposed_provenance::<u8>(array as usize).add(index as usize * size as usize)
+    }
+
+    /// The vendor's driver finds each core's programs through descriptors, in a buffer of the NPU's.
+    fn vendor_submit(&self, objects: &Objects, fd: i32, submit: abi::Submit) -> String {
+        let mut text = String::new();
+        let abi::Submit { flags, core_mask, domain, timeout_ms, .. } = submit;
+        _ = writeln!(
+            text,
+            "# fd {fd}: submit, flags {flags:#x}, core mask {core_mask}, domain {domain}, time-out {timeout_ms} ms"
+        );
+        let table = objects.iter().find(|(key, object)| key.0 == fd && object.pointer == submit.task_object);
+        // With a mask of 0 the driver picks a core, and each has the same tasks.
+        for core in (0..crate::CORES).filter(|core| core_mask.max(1) >> core & 1 != 0) {
+            let [first, count] = submit.start_and_count[abi::Submit::slot(core_mask, core)];
+            let start = u64::from(first) * size_of::<abi::Descriptor>() as u64;
+            let Some(tasks) =
+                table.and_then(|table| self.read::<abi::Descriptor>(table, start, MAX_TASKS.min(count as usize)))
+            else {
+                _ = writeln!(text, "# The {count} tasks of core {core} are in no buffer that can be read");
+                continue;
             };
-            let submit = argument::<abi::SubmitJobs>(request, arg)
-                .filter(|submit| submit.jobs != 0 && submit.job_size as usize >= size_of::<abi::RocketJob>());
-            for (submit, index) in
-                submit.iter().flat_map(|submit| (0..submit.job_count).map(move |index| (submit, index)))
-            {
-                let job = item(submit.jobs, index, submit.job_size).cast::<abi::RocketJob>().read_unaligned();
-                _ = writeln!(text, "# fd {fd}: submit of job {index}, with {} tasks", job.task_count);
-                for index in (0..job.task_count)
-                    .filter(|_| job.tasks != 0 && job.task_size as usize >= size_of::<abi::RocketTask>())
-                {
-                    let task = item(job.tasks, index, job.task_size).cast::<abi::RocketTask>().read_unaligned();
-                    text += &self.program(objects, (fd, 0), task.program.into(), task.words as usize);
-                }
+            for (task, index) in tasks.iter().zip(first..) {
+                _ = writeln!(text, "# Core {core}, descriptor {index}, interrupt mask {:#x}", task.int_mask);
+                text += &self.program(objects, (fd, domain), task.program, task.writes as usize + TRAILER);
+            }
+        }
+        text
+    }
+
+    /// `rocket` gets an array of jobs, each with an array of tasks, in the program's own memory.
+    ///
+    /// # Safety
+    /// 1. The pointers in `submit`, and those in its jobs, must be null or valid for the sizes beside them.
+    unsafe fn rocket_submit(&self, objects: &Objects, fd: i32, submit: abi::SubmitJobs) -> String {
+        let mut text = String::new();
+        // SAFETY: obligation 1.
+        let jobs = unsafe { read_array::<abi::RocketJob>(submit.jobs, submit.job_count, submit.job_size) };
+        for (index, job) in jobs.into_iter().enumerate() {
+            _ = writeln!(text, "# fd {fd}: submit of job {index}, with {} tasks", job.task_count);
+            // SAFETY: obligation 1.
+            for task in unsafe { read_array::<abi::RocketTask>(job.tasks, job.task_count, job.task_size) } {
+                text += &self.program(objects, (fd, 0), task.program.into(), task.words as usize);
             }
         }
         text
     }
 }
 
+/// The items of an array that a request points to, `stride` bytes apart. There are none if the driver would refuse it.
+///
+/// # Safety
+/// 1. `address` must be 0, or valid for `count × stride` bytes.
+unsafe fn read_array<T: Pod>(address: u64, count: u32, stride: u32) -> Vec<T> {
+    if address == 0 || (stride as usize) < size_of::<T>() {
+        return Vec::new();
+    }
+    let start = std::ptr::with_exposed_provenance::<u8>(address as usize);
+    // SAFETY: obligation 1, and an item is no longer than its stride.
+    let read = |index: usize| unsafe { start.add(index * stride as usize).cast::<T>().read_unaligned() };
+    (0..count as usize).map(read).collect()
+}
+
 /// Follows a request that has succeeded.
 ///
 /// # Safety
-/// As for [`Kernel::ioctl`].
-unsafe fn after(objects: &mut HashMap<(i32, u32), Object>, fd: i32, request: u32, arg: *mut c_void) -> String {
+/// 1. `arg` must point to the structure that `request` takes.
+unsafe fn after(objects: &mut Objects, fd: i32, request: u32, arg: *mut c_void) -> String {
     let mut created = |handle: u32, object: Object| {
         let Object { domain, address, len, .. } = object;
         // Closing a descriptor frees its buffers unseen.
@@ -223,7 +248,7 @@ unsafe fn after(objects: &mut HashMap<(i32, u32), Object>, fd: i32, request: u32
         objects.insert((fd, handle), object);
         format!("create buffer {handle}, {len} bytes at {address:#x}")
     };
-    // SAFETY: the caller's promise.
+    // SAFETY: obligation 1.
     let text = unsafe {
         if let Some(made @ abi::MemCreate { domain, address, .. }) = argument(request, arg) {
             let text =

@@ -71,6 +71,7 @@ impl Weights {
         Ok(())
     }
 
+    /// Gives its memory back.
     fn release(&mut self, state: &mut State) {
         for (panel, extent) in self.panels.iter().zip(self.extents.drain(..)) {
             state.memory.release(panel.space, panel.core, extent);
@@ -117,6 +118,7 @@ impl Device {
         }
         matrices.iter().try_for_each(|matrix| matrix.check_range(precision))?;
 
+        // Integers cannot be given a coarser step, so their int4 slices are made short enough instead.
         let mut geometry = Geometry::new(self.info().chip, precision, layout, first.depth, 0);
         if precision == Precision::Int4 && first.is_exact() {
             let integers = matrices.iter().filter_map(|matrix| match matrix.elements {
@@ -139,9 +141,15 @@ impl Device {
         encoding: &Arc<Encoding>,
     ) -> Result<Vec<Weights>> {
         let unplaced = |matrix: &Matrix| {
-            let (panels, columns, extents) = Default::default();
             let geometry = Geometry { columns: matrix.rows, has_lead: encoding.has_lead(), ..geometry };
-            Weights { geometry, encoding: encoding.clone(), panels, columns, extents, device: self.0.clone() }
+            Weights {
+                geometry,
+                encoding: encoding.clone(),
+                panels: Vec::new(),
+                columns: Vec::new(),
+                extents: Vec::new(),
+                device: self.0.clone(),
+            }
         };
         let mut all = Vec::from_iter(matrices.iter().map(unplaced));
         // Declared after the weights, so that it is unlocked before they are dropped.
@@ -164,6 +172,8 @@ fn encoding_for(matrices: &[Matrix], geometry: Geometry) -> Result<Encoding> {
     if matrices[0].is_exact() {
         return Ok(Encoding::Exact);
     }
+
+    // Read the matrices as one, each below the one before.
     let ends = Vec::from_iter(matrices.iter().scan(0, |end, matrix| {
         *end += matrix.rows;
         Some(*end)

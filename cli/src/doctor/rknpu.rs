@@ -119,7 +119,9 @@ pub(super) fn examine(chart: &mut Chart, args: &target::Args) -> Option<()> {
 /// The error of one product against the CPU's.
 fn test(device: &Device, precision: Precision) -> Result<f64, Error> {
     let [m, k, n] = TEST_SHAPE;
-    let (a, b, mut c) = (random(m * k, 1), random(n * k, 2), vec![f32::NAN; m * n]);
+    let a = random(m * k, 1);
+    let b = random(n * k, 2);
+    let mut c = vec![f32::NAN; m * n];
     device.matmul(Matrix::f32(&a, k)?, &device.upload(Matrix::f32(&b, k)?, precision, Layout::Prefill)?, &mut c[..])?;
     let exact = a.chunks(k).flat_map(|a| b.chunks(k).map(move |b| a.iter().zip(b).map(|(a, b)| a * b).sum()));
     Ok(Difference::between(&Vec::from_iter(exact), &c).nmse)
@@ -128,7 +130,8 @@ fn test(device: &Device, precision: Precision) -> Result<f64, Error> {
 /// The best of three runs.
 fn benchmark(device: &Device, (name, precision): (&str, Precision), now: &dyn Fn() -> f64) -> Result<String, Error> {
     let [m, k, n] = BENCHMARK_SHAPE;
-    let (a, mut c) = (random(m * k, 1), vec![0.0; m * n]);
+    let a = random(m * k, 1);
+    let mut c = vec![0.0; m * n];
     let weights = device.upload(Matrix::f32(&random(n * k, 2), k)?, precision, Layout::Prefill)?;
     let seconds = (0..3).try_fold(f64::INFINITY, |least, _| {
         let start = now();

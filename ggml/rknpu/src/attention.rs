@@ -6,19 +6,25 @@
 use crate::Npu;
 use crate::grid::{Grid, Shared, check_rows, host_bytes, row_reader};
 use ggml_backend::{Refusal, Result, Tensor, Type};
-use rknpu_host::{Attention, Cache, Cached, Error, Heads, Mask};
+use rknpu_host::{Attention, Cache, Cached, Error, Heads, Mask, Precision};
 use std::collections::HashMap;
 use std::ops::Range;
 use twox_hash::XxHash3_64;
 
-/// The sources of plain attention, and the parameter that tells of an indexed bias.
+/// Plain attention has queries, keys, values, a mask and sinks.
 const OPERANDS: usize = 5;
+// The node's parameters.
+const SCALE: usize = 0;
+const MAX_BIAS: usize = 1;
+const SOFT_CAP: usize = 2;
+/// Not 0 if the bias is picked by index.
 const BIAS_KIND: usize = 5;
 /// The most layers and sequences that have a copy of their own.
 const MAX_CACHES: usize = 1024;
 /// No such copy grows into the last of so many parts of the board's memory.
 const SPARE_PARTS: u64 = 16;
 
+/// A node of flash attention whose operands the NPU can take.
 #[derive(Clone, Copy)]
 pub struct Flash<'a> {
     pub node: Tensor<'a>,
@@ -29,6 +35,7 @@ pub struct Flash<'a> {
     sinks: Option<Tensor<'a>>,
     pub heads: Heads,
     pub tokens: usize,
+    /// Those of ggml's view of the cache, hidden ones included.
     pub positions: usize,
 }
 
@@ -63,7 +70,7 @@ impl<'a> Flash<'a> {
         Ok(Self { node, queries, keys, values, mask, sinks, heads, tokens, positions })
     }
 
-    /// Those of ggml's keys and values.
+    /// The bytes of ggml's keys and values at one position.
     pub fn position_bytes(&self) -> usize {
         self.heads.count * (Grid::of(self.keys).row_bytes() + Grid::of(self.values).row_bytes())
     }
@@ -84,23 +91,28 @@ impl<'a> Flash<'a> {
         f32::from_bits(self.node.op_params()[index] as u32)
     }
 
-    /// ALiBi's: a geometric series for the greatest power of two of heads, and the terms between those for the rest.
+    /// ALiBi's slope for each head: a geometric series for the greatest power of two of heads, and the terms between
+    /// those for the rest.
     fn slopes(&self) -> Option<Vec<f32>> {
-        let (bias, heads) = (self.parameter(1), self.queries.ne()[2]);
+        let bias = self.parameter(MAX_BIAS);
+        let heads = self.queries.ne()[2];
         let whole = 1 << heads.ilog2();
         let steps = |head: usize| if head < whole { head as f32 + 1.0 } else { (head - whole) as f32 + 0.5 };
         (bias > 0.0).then(|| (0..heads).map(|head| (-bias * steps(head) / whole as f32).exp2()).collect())
     }
 
-    /// Which of the cache's sequences one of the queries' has.
+    /// The sequence of the cache that a sequence of queries attends to.
     fn cached_sequence(&self, sequence: usize) -> usize {
         sequence / (self.queries.ne()[3] / self.keys.ne()[3])
     }
 
+    /// Computes one sequence on the NPU.
     fn attend(&self, npu: &Npu, cache: &mut Cache, sequence: usize) -> Result<()> {
         let &Self { heads, tokens, positions, .. } = self;
         let query_heads = heads.count * heads.group;
         let cached = self.cached_sequence(sequence);
+
+        // ggml's operands are `[sequence][head][token or position][channel]`.
         let queries = row_reader(self.queries, sequence * query_heads * tokens)?;
         let first_cached = cached * heads.count * positions;
         let keys = row_reader(self.keys, first_cached)?;
@@ -108,11 +120,14 @@ impl<'a> Flash<'a> {
         let hash_keys = hasher(self.keys, cached)?;
         let hash_values = hasher(self.values, cached)?;
 
+        // The mask is `[sequence][plane][token][position]`, and is repeated over sequences.
         let [width, height, planes, masks] = self.mask.map_or([1; 4], Tensor::ne);
         let mask = self.mask.map(|mask| values_of::<u16>(host_bytes(mask)?)).transpose()?;
         let mask_row = |plane: usize, token: usize| {
             &mask.unwrap_or_default()[((sequence % masks * planes + plane) * height + token) * width..][..positions]
         };
+
+        // The result has tokens outside heads.
         let slopes = self.slopes();
         let result = Shared::of(self.node)?;
         let attention = Attention {
@@ -126,8 +141,8 @@ impl<'a> Flash<'a> {
                 hash: &|positions| hash_values(hash_keys(0, positions.clone()), positions),
                 position_bytes: self.position_bytes(),
             },
-            scale: self.parameter(0),
-            cap: Some(self.parameter(2)).filter(|&cap| cap != 0.0),
+            scale: self.parameter(SCALE),
+            cap: Some(self.parameter(SOFT_CAP)).filter(|&cap| cap != 0.0),
             mask: mask.map(|_| Mask { planes, row: &mask_row, slopes: slopes.as_deref() }),
             sinks: self.sinks.map(|sinks| values_of(host_bytes(sinks)?)).transpose()?,
             // SAFETY: each token and head has a row of its own, and is written once.
@@ -154,6 +169,8 @@ fn hasher(cache: Tensor<'_>, sequence: usize) -> Result<impl Fn(u64, Range<usize
     Ok(move |seed: u64, positions: Range<usize>| {
         // The same bytes are other values in another type.
         let seed = seed ^ u64::from(ty.0);
+
+        // All heads of a position lie together, so one hash covers the run.
         if is_dense {
             return XxHash3_64::oneshot_with_seed(
                 seed,
@@ -176,13 +193,17 @@ pub struct Caches {
 }
 
 impl Caches {
+    /// The copy for a sequence of a node: its own if that has room or can grow, and otherwise the common one.
     fn pick(&mut self, npu: &Npu, node: &Flash, sequence: usize) -> &mut Cache {
         let address = node.keys.data().addr() + node.cached_sequence(sequence) * node.keys.nb()[3];
         let known = self.own.get(&address).map(|&(positions, _)| positions);
-        // A copy in fp16 grows to half as much again as it needs.
-        let bytes = 3 * node.positions * node.heads.count * (node.heads.key_depth + node.heads.value_depth);
+        let elements = node.positions * node.heads.count * (node.heads.key_depth + node.heads.value_depth);
+        // A copy grows to half as much again as it needs.
+        let bytes = Precision::Fp16.bytes(elements) * 3 / 2;
         let has_room = || npu.device.ram().is_none_or(|ram| ram.available > bytes as u64 + ram.total / SPARE_PARTS);
-        if known >= Some(node.positions) || ((known.is_some() || self.own.len() < MAX_CACHES) && has_room()) {
+        let is_large_enough = known >= Some(node.positions);
+        let has_entry = known.is_some() || self.own.len() < MAX_CACHES;
+        if is_large_enough || (has_entry && has_room()) {
             let (positions, cache) = self.own.entry(address).or_default();
             *positions = node.positions.max(*positions);
             return cache;
@@ -199,6 +220,7 @@ impl Caches {
         let outcome = (0..node.queries.ne()[3])
             .try_for_each(|sequence| node.attend(npu, self.pick(npu, &node, sequence), sequence));
         match outcome.as_ref().err().and_then(|failure| failure.downcast_ref()) {
+            // A key or a value is beyond fp16.
             Some(Error::Cached { .. }) => npu.on_cpu(&[node.node]),
             _ => npu.or_on_cpu(outcome, &[node.node]),
         }

@@ -19,6 +19,7 @@ const ALIGNMENT: usize = 64;
 /// The NPU's copy of a weight: one matrix, or one for each expert.
 pub type Resident = Arc<[Weights]>;
 
+/// The backend's buffer type.
 pub struct HostType(pub Arc<Npu>);
 
 impl BufferType for HostType {
@@ -45,7 +46,8 @@ impl BufferType for HostType {
     }
 }
 
-struct Copy {
+/// A weight on the NPU, and the means to tell whether the original has changed.
+struct NpuCopy {
     resident: Resident,
     /// That of the weight's bytes when the copy was made. A repacked weight has none, as every write to it is announced.
     stamp: Option<Stamp>,
@@ -63,7 +65,7 @@ pub struct HostBuffer {
     memory: Stamped,
     /// The model that it holds, if a loader has announced one.
     load: Mutex<Option<Load>>,
-    copies: Mutex<HashMap<Grid, Copy>>,
+    copies: Mutex<HashMap<Grid, NpuCopy>>,
     /// Whether the NPU has had no memory for one of its weights. Those that have no copy then stay with the CPU.
     is_full: AtomicBool,
 }
@@ -74,6 +76,7 @@ impl HostBuffer {
         self.advance_load(Load::end)
     }
 
+    /// Takes the load a step further, and copies the groups of weights that the step gives.
     fn advance_load(&self, step: impl FnOnce(&mut Load) -> Vec<(Precision, Vec<Original>)>) -> Result<()> {
         let Some(load) = &mut *lock(&self.load) else { return Ok(()) };
         let families = step(load);
@@ -95,17 +98,18 @@ impl HostBuffer {
     /// A weight's copy, unless there is no memory for it. It is made anew if the weight has changed.
     ///
     /// # Safety
-    /// Nothing may write the weight meanwhile.
+    /// 1. Nothing may write the weight during the call.
     pub unsafe fn resident(&self, weight: Tensor) -> Result<Option<Resident>> {
         self.end_load()?;
         let grid = Grid::of(weight);
-        // SAFETY: the caller's promise.
-        let is_current = |copy: &&Copy| copy.stamp.as_ref().is_none_or(|stamp| unsafe { self.memory.matches(stamp) });
+        // SAFETY: obligation 1.
+        let is_current =
+            |copy: &&NpuCopy| copy.stamp.as_ref().is_none_or(|stamp| unsafe { self.memory.matches(stamp) });
         let current = lock(&self.copies).get(&grid).filter(is_current).map(|copy| copy.resident.clone());
         if current.is_some() || self.leaves_out(weight) {
             return Ok(current);
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: obligation 1.
         unsafe { self.copy(&[Original { grid: grid.clone(), kept: None }], self.precision_of(weight)) }?;
         Ok(lock(&self.copies).get(&grid).map(|copy| copy.resident.clone()))
     }
@@ -113,13 +117,15 @@ impl HostBuffer {
     /// Copies weights that will meet the same rows, if there is memory for them all.
     ///
     /// # Safety
-    /// Nothing may write them meanwhile.
+    /// 1. Nothing may write those weights during the call.
     unsafe fn copy(&self, family: &[Original], precision: Precision) -> Result<()> {
         // The new copies may need the memory of stale ones.
         family.iter().for_each(|original| drop(lock(&self.copies).remove(&original.grid)));
+
+        // Each expert is a matrix of its own. All are uploaded at once, so that they share an encoding.
         let mut readers = Vec::new();
         for Original { grid, kept } in family {
-            // SAFETY: the caller's promise.
+            // SAFETY: obligation 1.
             let bytes = kept.as_deref().unwrap_or_else(|| unsafe { self.memory.pages.bytes(grid.span.clone()) });
             let [depth, rows, experts, _] = grid.ne;
             for expert in 0..experts {
@@ -130,14 +136,18 @@ impl HostBuffer {
         let matrices = matrices.collect::<Result<Vec<_>, _>>()?;
         let mut uploaded = match self.npu.device.upload_together(&matrices, precision, self.npu.settings.layout) {
             Ok(uploaded) => uploaded.into_iter(),
-            Err(failure) => return self.npu.excuse(failure.into()).map(|()| self.is_full.store(true, Relaxed)),
+            Err(failure) => {
+                return self.npu.tolerate_shortage(failure.into()).map(|()| self.is_full.store(true, Relaxed));
+            }
         };
+
+        // Deal the matrices back to their weights.
         for Original { grid, kept } in family {
             let resident = Resident::from_iter(uploaded.by_ref().take(grid.ne[2]));
             self.npu.uploaded_bytes.fetch_add(resident.iter().map(Weights::bytes).sum::<usize>() as u64, Relaxed);
-            // SAFETY: the caller's promise.
+            // SAFETY: obligation 1.
             let stamp = kept.is_none().then(|| unsafe { self.memory.stamp(grid.span.clone()) });
-            lock(&self.copies).insert(grid.clone(), Copy { resident, stamp });
+            lock(&self.copies).insert(grid.clone(), NpuCopy { resident, stamp });
         }
         Ok(())
     }
@@ -167,6 +177,8 @@ unsafe impl Buffer for HostBuffer {
             // SAFETY: the caller's promise.
             (unsafe { tensor.bytes_mut() })[offset..][..data.len()].copy_from_slice(data);
         }
+
+        // A loader has written a whole weight, so its copy can be made now, and not during the first prompt.
         if data.len() == tensor.nbytes() && lock(&self.load).is_some() {
             self.advance_load(|load| load.note_write(tensor, data))?;
             pages::let_go_of_file(data);

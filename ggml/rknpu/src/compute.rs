@@ -21,13 +21,16 @@ impl Stream {
 
     /// Computes the first of `nodes`, with as many more as go well with it, and gives their number.
     fn advance(&mut self, nodes: &[Tensor], readers: &Readers) -> Result<usize> {
-        let (npu, node) = (&*self.npu, nodes[0]);
+        let npu = &*self.npu;
+        let node = nodes[0];
         let refused = |reason| format!("{node:?}: {reason}");
         match node.op() {
             Op::FLASH_ATTN_EXT => return self.caches.attend(npu, Flash::of(node).map_err(refused)?).map(|()| 1),
             Op::MUL_MAT_ID => return npu.multiply_by_experts(MulMat::of(node).map_err(refused)?).map(|()| 1),
             _ => {}
         }
+
+        // A chain is best, unless there are more independent products than one of its stages takes.
         let products = product::independent(nodes);
         if products.len() <= chain::MAX_SHARING {
             let count = chain::compute(npu, nodes, readers, &mut self.angles)?;
@@ -35,6 +38,8 @@ impl Stream {
                 return Ok(count);
             }
         }
+
+        // What no chain takes is a batch of products, or else the CPU's.
         if products.is_empty() {
             npu.on_cpu(&[node]).map(|()| 1)
         } else {
@@ -56,7 +61,7 @@ impl Backend for Stream {
 }
 
 impl Npu {
-    /// For nodes that ggml has already given to the NPU.
+    /// Computes on the CPU some nodes that ggml has given to this backend.
     pub(crate) fn on_cpu(&self, nodes: &[Tensor]) -> Result<()> {
         let is_out_of_reach = |tensor: &Tensor| tensor.data().is_null() || !(tensor.is_host() || tensor.is_repacked());
         if let Some(tensor) = nodes.iter().flat_map(|&node| node.sources().chain([node])).find(is_out_of_reach) {
@@ -68,6 +73,6 @@ impl Npu {
 
     /// Makes up for a call that found no memory, and so has left the nodes' operands as they were.
     pub(crate) fn or_on_cpu(&self, outcome: Result<()>, nodes: &[Tensor]) -> Result<()> {
-        outcome.or_else(|failure| self.excuse(failure).and_then(|()| self.on_cpu(nodes)))
+        outcome.or_else(|failure| self.tolerate_shortage(failure).and_then(|()| self.on_cpu(nodes)))
     }
 }

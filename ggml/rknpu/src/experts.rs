@@ -2,9 +2,9 @@
 
 use crate::Npu;
 use crate::grid::{Shared, indices, row_reader};
-use crate::product::{MulMat, Route};
+use crate::product::{MulMat, Route, right_operand};
 use ggml_backend::Result;
-use rknpu_host::{Matrix, Product, Right, Weights};
+use rknpu_host::{Matrix, Product, Weights};
 
 impl Npu {
     pub(crate) fn multiply_by_experts(&self, node: MulMat) -> Result<()> {
@@ -16,19 +16,25 @@ impl Npu {
         self.or_on_cpu(outcome, &[node.c])
     }
 
+    /// Without `resident` weights, each picked expert is packed for this call.
     fn experts_on_npu(&self, node: MulMat, resident: Option<&[Weights]>) -> Result<()> {
         let ids = node.c.src(2).ok_or("MUL_MAT_ID has no ids")?;
         let [k, n, experts, _] = node.b.ne();
         // A pick is a token's slot, and has a row of the result. A token has a row of A for each slot, or one for all.
-        let (slots, token_rows) = (ids.ne()[0], node.a.ne()[1]);
+        let slots = ids.ne()[0];
+        let token_rows = node.a.ne()[1];
         let mut picks = vec![Vec::new(); experts];
         indices(ids, experts)?.into_iter().enumerate().for_each(|(pick, expert)| picks[expert].push(pick));
 
-        let (read_a, c) = (&row_reader(node.a, 0)?, Shared::of(node.c)?);
+        // Each expert gets a reader and a writer of its picks' rows.
+        let read_a = &row_reader(node.a, 0)?;
+        let c = Shared::of(node.c)?;
         let mut operands = Vec::new();
         for (expert, picks) in picks.iter().enumerate().filter(|(_, picks)| !picks.is_empty()) {
             let read = move |row: usize, out: &mut [f32]| {
-                read_a(picks[row] / slots * token_rows + picks[row] % slots % token_rows, out)
+                let token = picks[row] / slots;
+                let slot = picks[row] % slots;
+                read_a(token * token_rows + slot % token_rows, out)
             };
             // SAFETY: each pick has one expert, which gives each run of its row once.
             let write =
@@ -36,12 +42,11 @@ impl Npu {
             let read_b = resident.is_none().then(|| row_reader(node.b, expert * n)).transpose()?;
             operands.push((expert, read, read_b, write));
         }
+
+        // The products borrow those, and run as one batch.
         let mut products = Vec::with_capacity(operands.len());
         for &(expert, ref read, ref read_b, ref write) in &operands {
-            let b = match (resident, read_b) {
-                (Some(weights), _) => Right::Resident(&weights[expert]),
-                (None, read) => Right::Transient(Matrix::from_fn(n, k, read.as_ref().ok_or("B has no reader")?)?),
-            };
+            let b = right_operand(resident.map(|weights| &weights[expert]), read_b.as_ref(), n, k)?;
             products.push(Product::scattered(Matrix::from_fn(picks[expert].len(), k, read)?, b, write)?);
         }
         Ok(self.device.run(&mut products)?)

@@ -28,11 +28,13 @@ impl Grid {
 
     /// Reads rows from such a tensor's bytes. It counts them across the outer dimensions, from number `first`.
     pub fn reader<'a>(&self, bytes: &'a [u8], first: usize) -> Result<impl Fn(usize, &mut [f32]) + Sync + use<'a>> {
-        let ([_, rows, planes, _], [_, nb1, nb2, nb3]) = (self.ne, self.nb);
+        let [_, rows, planes, _] = self.ne;
+        let [_, nb1, nb2, nb3] = self.nb;
         let convert = self.ty.dequantiser().ok_or("the type cannot be converted")?;
         let row_bytes = self.row_bytes();
         Ok(move |index: usize, out: &mut [f32]| {
-            let (row, plane) = ((first + index) % rows, (first + index) / rows);
+            let row = (first + index) % rows;
+            let plane = (first + index) / rows;
             convert(&bytes[row * nb1 + plane % planes * nb2 + plane / planes * nb3..][..row_bytes], out);
         })
     }
@@ -115,10 +117,13 @@ impl Shared {
         std::ptr::slice_from_raw_parts_mut(self.start.cast::<T>().wrapping_add(first), count)
     }
 
+    /// Writes floats, from number `first` on.
+    ///
     /// # Safety
-    /// The tensor must be live and of floats, and nothing else may use these meanwhile.
+    /// 1. The tensor must be live, and of floats.
+    /// 2. Nothing else may use these elements during the call.
     pub unsafe fn write(self, first: usize, values: &[f32]) {
-        // SAFETY: the caller's promise.
+        // SAFETY: obligations 1 and 2.
         unsafe { &mut *self.values(first, values.len()) }.copy_from_slice(values);
     }
 }

@@ -59,6 +59,7 @@ pub struct Rknpu {
     registry: Registry,
 }
 
+/// What the device, its buffers and its streams share.
 struct Npu {
     device: Device,
     /// Their precision is one that the chip has.
@@ -66,9 +67,9 @@ struct Npu {
     /// That of the model that was loaded last.
     precision: Mutex<Precision>,
     announcements: Mutex<load::Announcements>,
-    /// Each loaded model has a clone.
+    /// Each loaded model has a clone, so the count of references tells whether there is one.
     models: Arc<()>,
-    verdicts: placement::Verdicts,
+    answers: placement::Answers,
     attention_probe: placement::AttentionProbe,
     uploaded_bytes: AtomicU64,
     shortage_warning: Once,
@@ -77,7 +78,8 @@ struct Npu {
 impl Rknpu {
     /// Builds a registry with one device. A precision that the chip lacks gives way to its finest; see [`Settings::check`].
     pub fn new(device: Device, settings: &Settings) -> Self {
-        let (mut settings, chip) = (settings.clone(), device.info().chip);
+        let mut settings = settings.clone();
+        let chip = device.info().chip;
         if chip.require(settings.precision).is_err() {
             settings.precision = chip.precisions()[0];
         }
@@ -87,7 +89,7 @@ impl Rknpu {
             settings,
             announcements: Mutex::default(),
             models: Arc::default(),
-            verdicts: placement::Verdicts::default(),
+            answers: placement::Answers::default(),
             attention_probe: placement::AttentionProbe::default(),
             uploaded_bytes: AtomicU64::new(0),
             shortage_warning: Once::new(),
@@ -131,7 +133,7 @@ impl Npu {
     }
 
     /// Passes a failure on, unless it is a shortage of memory, which the CPU makes up for.
-    fn excuse(&self, failure: ggml_backend::Error) -> ggml_backend::Result<()> {
+    fn tolerate_shortage(&self, failure: ggml_backend::Error) -> ggml_backend::Result<()> {
         if !failure.downcast_ref().is_some_and(rknpu_host::Error::is_out_of_memory) {
             return Err(failure);
         }
@@ -141,6 +143,7 @@ impl Npu {
     }
 }
 
+/// The device as ggml sees it.
 struct Accelerator(Arc<Npu>);
 
 impl ggml_backend::Device for Accelerator {

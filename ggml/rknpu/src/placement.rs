@@ -27,7 +27,7 @@ enum Question {
 
 /// Its answers. ggml asks several times about each node of each layer.
 #[derive(Default)]
-pub struct Verdicts(Mutex<HashMap<Question, bool>>);
+pub struct Answers(Mutex<HashMap<Question, bool>>);
 
 /// Recognises the graph with which llama.cpp resolves `-fa auto`. It turns flash attention off unless the CPU gets that op.
 ///
@@ -61,6 +61,8 @@ impl AttentionProbe {
 /// last feed-forward block, which is at most this many ops before the output head.
 fn ends_a_prefill(activations: Tensor) -> bool {
     const REACH: usize = 24;
+
+    // The activations are a product's second source, and any other op's first.
     let ancestors = std::iter::successors(Some(activations), |node| node.src(usize::from(node.op() == Op::MUL_MAT)));
     let picks_from_a_batch = |node: Tensor| {
         node.op() == Op::GET_ROWS && node.src(0).is_some_and(|rows| rows.root().op() != Op::NONE && rows.ne()[1] > 1)
@@ -78,6 +80,7 @@ impl MulMat<'_> {
 }
 
 impl Npu {
+    /// ggml's `supports_op`.
     pub(crate) fn place(&self, node: Tensor) -> Result<(), Refusal> {
         if let Some(weight) = load::announced_by(node) {
             let suits =
@@ -104,7 +107,10 @@ impl Npu {
     }
 
     fn place_product(&self, product: MulMat) -> Result<(), Refusal> {
-        let (MulMat { a, b, .. }, owner) = (product, product.owner());
+        let MulMat { a, b, .. } = product;
+        let owner = product.owner();
+
+        // First, whether the NPU can have the operands at all.
         if let Some(owner) = owner {
             owner.end_load().map_err(|error| format!("its weights cannot be copied: {error}"))?;
             if owner.leaves_out(b) {
@@ -117,6 +123,8 @@ impl Npu {
         if !has_weights {
             self.require_fp16()?;
         }
+
+        // The setting decides some cases, and a prefill with dense weights is always worth it.
         let (count, m) = product.batch();
         let is_prefill = has_weights && if product.has_experts() { a.ne()[2] > 1 } else { m > 1 || ends_a_prefill(a) };
         match self.settings.placement {
@@ -125,6 +133,8 @@ impl Npu {
             Placement::Prefill if !is_prefill => return Err("the NPU is set to take only prefill".into()),
             Placement::Prefill | Placement::Auto => {}
         }
+
+        // The cost model decides the rest.
         let [k, n, ..] = b.ne();
         let resident = has_weights.then(|| owner.map_or(self.settings.precision, |owner| owner.precision_of(b)));
         let b_bytes = n * Grid::of(b).row_bytes();
@@ -171,6 +181,7 @@ impl Npu {
         is_taken.then_some(()).ok_or("it does not follow a product on the NPU".into())
     }
 
+    /// Whether at most `reach` row ops lead to the node from a product with weights that the NPU takes.
     fn follows_a_product(&self, node: Tensor, reach: usize) -> bool {
         let leads_here = |source: Tensor| match source.op() {
             Op::MUL_MAT | Op::MUL_MAT_ID => {
@@ -181,13 +192,14 @@ impl Npu {
         node.sources().map(Tensor::root).any(leads_here)
     }
 
+    /// Whether the NPU is quicker than the CPU. Answers are remembered.
     fn is_quicker(&self, question: Question) -> bool {
-        const MAX_VERDICTS: usize = 4096;
-        let mut verdicts = lock(&self.verdicts.0);
-        if verdicts.len() == MAX_VERDICTS {
-            verdicts.clear();
+        const MAX_ANSWERS: usize = 4096;
+        let mut answers = lock(&self.answers.0);
+        if answers.len() == MAX_ANSWERS {
+            answers.clear();
         }
-        *verdicts.entry(question).or_insert_with_key(|question| self.ask_cost_model(question))
+        *answers.entry(question).or_insert_with_key(|question| self.ask_cost_model(question))
     }
 
     fn ask_cost_model(&self, question: &Question) -> bool {

@@ -5,7 +5,12 @@ use crate::buffer::{HostBuffer, Resident};
 use crate::grid::{Shared, check_rows, row_reader, span};
 use crate::ranges::Ranges;
 use ggml_backend::{Op, Refusal, Result, Tensor, Type};
-use rknpu_host::{MAX_DEPTH, Matrix, Product, Right};
+use rknpu_host::{MAX_DEPTH, Matrix, Product, Right, Weights};
+
+/// The parameter of a product that holds the precision which it asks for its activations.
+const ACTIVATION_PRECISION: usize = 3;
+/// [Counts](MulMat::minds_counts) are whole multiples of one over this.
+const COUNT_DENOMINATOR: f64 = 256.0;
 
 /// A node that the NPU can compute: `c = a × bᵀ`. For `MUL_MAT`, `b` is repeated over the two outer dimensions.
 #[derive(Clone, Copy)]
@@ -32,7 +37,7 @@ impl<'a> MulMat<'a> {
         check_rows(a)?;
         check_rows(b)?;
         // Beside quantised weights the CPU would round them to 8 bits. Their range is kept by each row's scale.
-        if node.asks_for_range(3) && b.ty().block_len() == 1 {
+        if node.asks_for_range(ACTIVATION_PRECISION) && b.ty().block_len() == 1 {
             return Err("it asks for activations in more bits than the NPU takes".into());
         }
         if node.ty() != Type::F32 || !node.is_contiguous() {
@@ -67,6 +72,8 @@ impl<'a> MulMat<'a> {
     /// The number of the matrix of `b` that one of a `MUL_MAT`'s products has.
     fn matrix(&self, product: usize) -> usize {
         let [_, _, b2, b3] = self.b.ne();
+
+        // Products count `b`'s third dimension first, and then `a`'s fourth, over which `b`'s is repeated.
         product % b2 + product / b2 / (self.a.ne()[3] / b3) * b2
     }
 
@@ -86,12 +93,13 @@ impl<'a> MulMat<'a> {
         self.b.ty().block_len() == 1
     }
 
-    /// It stops at the first row that has anything else.
+    /// Whether the product minds counts, and `a` holds nothing else. It stops at the first row that does.
     pub fn multiplies_counts(&self) -> Result<bool> {
-        let (read, mut row) = (row_reader(self.a, 0)?, vec![0.0; self.a.ne()[0]]);
+        let read = row_reader(self.a, 0)?;
+        let mut row = vec![0.0; self.a.ne()[0]];
         let holds_counts = |index| {
             read(index, &mut row);
-            row.iter().all(|&value| (f64::from(value) * 256.0).fract() == 0.0)
+            row.iter().all(|&value| (f64::from(value) * COUNT_DENOMINATOR).fract() == 0.0)
         };
         Ok(self.minds_counts() && (0..self.a.ne()[1..].iter().product()).all(holds_counts))
     }
@@ -103,7 +111,7 @@ impl<'a> MulMat<'a> {
         found.map_err(|error| format!("cannot give {:?} to the NPU: {error}", self.b).into())
     }
 
-    /// All that comes before the node must have been computed.
+    /// Decides who multiplies. All that comes before the node must have been computed.
     pub fn route(&self, npu: &Npu) -> Result<Route> {
         Ok(match self.owner() {
             _ if self.multiplies_counts()? => Route::Cpu,
@@ -133,6 +141,19 @@ pub fn independent<'a>(nodes: &[Tensor<'a>]) -> Vec<MulMat<'a>> {
     nodes.iter().map_while(admit).collect()
 }
 
+/// B for one product: resident weights, or else the `n` rows of `k` that `read` gives.
+pub fn right_operand<'a>(
+    resident: Option<&'a Weights>,
+    read: Option<&'a (impl Fn(usize, &mut [f32]) + Sync)>,
+    n: usize,
+    k: usize,
+) -> Result<Right<'a>> {
+    Ok(match resident {
+        Some(weights) => Right::Resident(weights),
+        None => Right::Transient(Matrix::from_fn(n, k, read.ok_or("B has no reader")?)?),
+    })
+}
+
 impl Npu {
     /// Computes independent products in one call, in which host work overlaps the NPU's.
     pub(crate) fn multiply(&self, nodes: &[MulMat]) -> Result<()> {
@@ -148,9 +169,11 @@ impl Npu {
     }
 
     fn multiply_on_npu(&self, nodes: &[(&MulMat, Option<Resident>)]) -> Result<()> {
+        // A node is a product for each matrix of B. They borrow their readers, so those are made first.
         let mut operands = Vec::new();
         for (node, weights) in nodes {
-            let ((count, m), [k, n, ..]) = (node.batch(), node.b.ne());
+            let (count, m) = node.batch();
+            let [k, n, ..] = node.b.ne();
             for index in 0..count {
                 let read_b = weights.is_none().then(|| row_reader(node.b, node.matrix(index) * n)).transpose()?;
                 let c = Shared::of(node.c)?.values::<f32>(index * m * n, m * n);
@@ -159,10 +182,7 @@ impl Npu {
         }
         let mut products = Vec::with_capacity(operands.len());
         for &([m, k, n], ref read_a, ref read_b, weights, c) in &operands {
-            let b = match (weights, read_b) {
-                (Some(weights), _) => Right::Resident(&weights[0]),
-                (None, read) => Right::Transient(Matrix::from_fn(n, k, read.as_ref().ok_or("B has no reader")?)?),
-            };
+            let b = right_operand(weights.as_ref().map(|weights| &weights[0]), read_b.as_ref(), n, k)?;
             // SAFETY: these are rows of a contiguous F32 result, which no other product here reads or writes.
             products.push(Product::new(Matrix::from_fn(m, k, read_a)?, b, unsafe { &mut *c })?);
         }

@@ -33,7 +33,8 @@ mod tests {
     fn it_agrees_with_a_flag_for_each_address() {
         let mut rng = fastrand::Rng::with_seed(1);
         for _ in 0..200 {
-            let (mut ranges, mut flags) = (Ranges::default(), [false; 256]);
+            let mut ranges = Ranges::default();
+            let mut flags = [false; 256];
             for _ in 0..30 {
                 let start = rng.usize(..220);
                 let range = start..start + rng.usize(1..30);

@@ -51,6 +51,7 @@ fn read<T>(setting: &mut T, name: &str, expected: &str, parse: impl Fn(&str) -> 
     Ok(())
 }
 
+/// Reads a variable that holds one of some names.
 fn choose<T: Copy>(setting: &mut T, name: &str, choices: &[(&str, T)]) -> Result<()> {
     let names: Vec<_> = choices.iter().map(|choice| choice.0).collect();
     read(setting, name, &names.join(" or "), |text| {

@@ -6,7 +6,7 @@
 use crate::pages::{PageMap, Pages, page_bytes};
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use twox_hash::XxHash3_64;
 
 /// Fewer bytes are hashed about as quickly as the kernel is asked, and each seal takes one of the process's mappings.
@@ -37,13 +37,15 @@ impl Stamped {
     }
 
     fn seals(&self) -> MutexGuard<'_, Seals> {
-        self.seals.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::lock(&self.seals)
     }
 
+    /// Records what some bytes hold now, and starts to watch their whole pages.
+    ///
     /// # Safety
-    /// Nothing may write at `addresses` meanwhile.
+    /// 1. Nothing may write at `addresses` during the call.
     pub unsafe fn stamp(&self, addresses: Range<usize>) -> Stamp {
-        // SAFETY: the caller's promise.
+        // SAFETY: obligation 1.
         unsafe {
             let pages = addresses.start.next_multiple_of(page_bytes())..addresses.end / page_bytes() * page_bytes();
             let seal = self.seal(pages.clone());
@@ -59,13 +61,13 @@ impl Stamped {
     /// Whether the stamp's bytes are as they were.
     ///
     /// # Safety
-    /// Nothing may write them meanwhile.
+    /// 1. Nothing may write those bytes during the call.
     pub unsafe fn matches(&self, stamp: &Stamp) -> bool {
         let seals = self.seals();
         let sealed = stamp.seal.upgrade().filter(|pages| PageMap::get().is_some_and(|map| map.is_sealed(pages)));
         let sealed = sealed.map(|pages| Range::clone(&pages));
         drop(seals);
-        // SAFETY: the caller's promise.
+        // SAFETY: obligation 1.
         unsafe {
             match sealed {
                 Some(pages) => self.hash_ends(&stamp.addresses, &pages) == stamp.ends,
@@ -74,8 +76,10 @@ impl Stamped {
         }
     }
 
+    /// Seals some pages, unless they still are. Earlier seals that overlap them lapse.
+    ///
     /// # Safety
-    /// Nothing may write the pages meanwhile.
+    /// 1. Nothing may write the pages during the call.
     unsafe fn seal(&self, pages: Range<usize>) -> Option<Weak<Range<usize>>> {
         let map = PageMap::get().filter(|_| pages.len() >= LEAST_SEALED_BYTES)?;
         let mut seals = self.seals();
@@ -86,23 +90,25 @@ impl Stamped {
         {
             seals.remove(&start);
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: obligation 1.
         let sealed = unsafe { self.pages.seal(pages.clone()) };
         sealed.inspect_err(|error| log::debug!("a weight will be hashed at each use: {error}")).ok()?;
         Some(Arc::downgrade(seals.entry(pages.start).or_insert(Arc::new(pages))))
     }
 
     /// # Safety
-    /// Nothing may write at `addresses` meanwhile.
+    /// 1. Nothing may write at `addresses` during the call.
     unsafe fn hash(&self, addresses: Range<usize>) -> u64 {
-        // SAFETY: the caller's promise.
+        // SAFETY: obligation 1.
         XxHash3_64::oneshot(unsafe { self.pages.bytes(addresses) })
     }
 
+    /// Hashes the bytes of `addresses` that lie before `pages`, and those after.
+    ///
     /// # Safety
-    /// As [`hash`](Self::hash).
+    /// 1. Nothing may write at `addresses` during the call.
     unsafe fn hash_ends(&self, addresses: &Range<usize>, pages: &Range<usize>) -> [u64; 2] {
-        // SAFETY: the caller's promise.
+        // SAFETY: obligation 1.
         [addresses.start..pages.start, pages.end..addresses.end].map(|end| unsafe { self.hash(end) })
     }
 }

@@ -4,9 +4,11 @@
 //! each channel, in slices of a fixed number of positions, so that neither moves when the cache grows.
 
 use super::Heads;
+use crate::chip::TILE_DEPTH;
 use crate::cost::{Loop, Work};
 use crate::device::{Shared, State};
 use crate::driver::Buffer;
+use crate::float::FP16_BYTES;
 use crate::{CORES, Precision, Result, simd};
 use half::f16;
 use rayon::prelude::*;
@@ -17,7 +19,9 @@ use std::sync::Arc;
 /// partial sums.
 const SLICE: usize = 512;
 /// The positions that are compared and packed together: the depth of a tile.
-const RUN: usize = 32;
+const RUN: usize = TILE_DEPTH;
+/// The planner cuts the depth of an fp16 product at multiples of this, so a shorter slice is one too.
+const SLICE_UNIT: usize = 64;
 
 /// Gives one head's key or value at a position.
 type Read<'a> = &'a (dyn Fn(usize, usize, &mut [f32]) + Sync);
@@ -49,50 +53,57 @@ impl Cache {
     }
 }
 
-/// Where everything lies.
+/// Where everything lies in a core's buffer. Each of its heads has all its keys, and then all its values.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) struct Shape {
+pub(super) struct CacheLayout {
     pub heads: Heads,
     /// The positions in a slice, and in all.
     pub slice: usize,
     pub capacity: usize,
 }
 
-impl Shape {
+impl CacheLayout {
     pub fn new(heads: Heads, positions: usize) -> Self {
-        let slice = positions.next_multiple_of(64).min(SLICE);
+        let slice = positions.next_multiple_of(SLICE_UNIT).min(SLICE);
         Self { heads: Heads { group: 1, ..heads }, slice, capacity: positions.next_multiple_of(slice) }
     }
 
+    /// That of a key, padded to whole tiles.
     fn key_depth(self) -> usize {
-        self.heads.key_depth.next_multiple_of(32)
+        self.heads.key_depth.next_multiple_of(TILE_DEPTH)
     }
 
+    /// The channels of a value, padded to whole kernel groups.
     pub fn value_columns(self) -> usize {
         self.heads.value_depth.next_multiple_of(Precision::Fp16.tile().columns)
     }
 
+    /// Those of one head's key and value.
     pub fn position_bytes(self) -> usize {
-        2 * (self.key_depth() + self.value_columns())
+        FP16_BYTES * (self.key_depth() + self.value_columns())
+    }
+
+    fn head_bytes(self) -> usize {
+        self.capacity * self.position_bytes()
     }
 
     /// Where the keys from a position on are, for the head that is number `rank` of its core.
     pub fn keys(self, rank: usize, position: usize) -> usize {
-        rank * self.capacity * self.position_bytes() + 2 * position * self.key_depth()
+        rank * self.head_bytes() + FP16_BYTES * position * self.key_depth()
     }
 
     /// The same for the values from a slice on.
     pub fn values(self, rank: usize, slice: usize) -> usize {
-        self.keys(rank, self.capacity) + 2 * slice * self.slice * self.value_columns()
+        self.keys(rank, self.capacity) + FP16_BYTES * slice * self.slice * self.value_columns()
     }
 
     /// The host's work to find that so many positions have changed among so many, and to pack them.
     pub fn updating(self, changed: usize, hashed_bytes: usize) -> Work {
-        let elements = changed * self.heads.count * self.position_bytes() / 2;
-        // A hash takes about as many instructions for a byte as a copy does for a float.
+        let elements = changed * self.heads.count * self.position_bytes() / FP16_BYTES;
+        // A hash takes about as many instructions for a byte as a copy does for two floats.
         let hashing = Work::of_bytes(hashed_bytes) + Loop::Copy.over(2 * hashed_bytes);
-        // Values are turned on their side, one at a time.
-        hashing + Work::of_bytes(2 * elements) + Loop::EncodeFp16.over(elements) + Loop::Gate.over(elements)
+        // Values are transposed one at a time, which is priced as the dearest loop that there is a count of for one element.
+        hashing + Work::of_bytes(FP16_BYTES * elements) + Loop::EncodeFp16.over(elements) + Loop::Gate.over(elements)
     }
 }
 
@@ -105,8 +116,9 @@ struct Run {
     unfit: u32,
 }
 
+/// A cache that has its buffers.
 pub(super) struct Packed {
-    pub shape: Shape,
+    pub shape: CacheLayout,
     buffers: [Option<Buffer>; CORES],
     runs: Vec<Run>,
     cores: Vec<usize>,
@@ -122,7 +134,9 @@ impl Cache {
         heads: Heads,
         positions: usize,
     ) -> Result<&mut Packed> {
-        let mut shape = Shape::new(heads, positions);
+        let mut shape = CacheLayout::new(heads, positions);
+
+        // Keep the buffers if they suit. A cache that has outgrown them is likely to go on growing.
         let is_alike = |packed: &Packed| {
             Arc::ptr_eq(&packed.device, device)
                 && packed.shape.heads == shape.heads
@@ -130,13 +144,16 @@ impl Cache {
         };
         match self.0.take().filter(is_alike) {
             Some(packed) if packed.shape.capacity >= positions => return Ok(self.0.insert(packed)),
-            Some(_) => shape = Shape::new(heads, positions + positions / 2),
+            Some(_) => shape = CacheLayout::new(heads, positions + positions / 2),
             None => {}
         }
+
+        // Heads are dealt to the cores in turn.
         let cores = state.memory.cores.clone();
         let mut buffers: [Option<Buffer>; CORES] = Default::default();
         for (turn, &core) in cores.iter().enumerate().take(heads.count) {
-            let len = shape.keys((heads.count - turn).div_ceil(cores.len()), 0);
+            let own_heads = (heads.count - turn).div_ceil(cores.len());
+            let len = own_heads * shape.head_bytes();
             let buffer = buffers[core].insert(state.memory.alloc(core, len)?);
             // A task reads positions that have not been packed yet, and they must not be NaN.
             // SAFETY: the buffer is new.
@@ -183,8 +200,11 @@ impl Packed {
         let shape = self.shape;
         let tile = Precision::Fp16.tile();
         let mut unfit = 0;
-        let padded = shape.key_depth().max(shape.value_columns().next_multiple_of(32));
-        let (mut row, mut halves) = (vec![0.0; padded], vec![0u16; padded]);
+
+        // Rounds one key or value to fp16. Padding, and what does not fit, becomes zeros.
+        let padded = shape.key_depth().max(shape.value_columns().next_multiple_of(TILE_DEPTH));
+        let mut row = vec![0.0; padded];
+        let mut halves = vec![0u16; padded];
         let mut round = |read: Read, depth: usize, position: usize, head: usize, halves: &mut [u16]| {
             row.fill(0.0);
             if position < positions.end {
@@ -197,7 +217,10 @@ impl Packed {
             }
             simd::to_fp16(&row, 1.0, bytemuck::cast_slice_mut(halves));
         };
-        let mut turned = vec![[0u16; RUN]; shape.value_columns()];
+
+        // A key is one column of its B, and goes straight to its place. A value is one element of every column, so the
+        // run's values are transposed first.
+        let mut transposed = vec![[0u16; RUN]; shape.value_columns()];
         for head in 0..shape.heads.count {
             let (buffer, rank) = self.head(head);
             let keys = shape.keys(rank, positions.start)..shape.keys(rank, positions.start + RUN);
@@ -207,13 +230,13 @@ impl Packed {
                 round(cached.key, shape.heads.key_depth, positions.start + offset, head, &mut halves);
                 tile.scatter(offset, bytemuck::cast_slice(&halves[..shape.key_depth()]), keys);
                 round(cached.value, shape.heads.value_depth, positions.start + offset, head, &mut halves);
-                turned.iter_mut().zip(&halves).for_each(|(channel, &half)| channel[offset] = half);
+                transposed.iter_mut().zip(&halves).for_each(|(channel, &half)| channel[offset] = half);
             }
             // The run is one tile in each group of channels.
-            let first =
-                shape.values(rank, positions.start / shape.slice) + 2 * tile.columns * (positions.start % shape.slice);
-            for (group, channels) in turned.chunks(tile.columns).enumerate() {
-                let start = first + 2 * group * tile.columns * shape.slice;
+            let first = shape.values(rank, positions.start / shape.slice)
+                + FP16_BYTES * tile.columns * (positions.start % shape.slice);
+            for (group, channels) in transposed.chunks(tile.columns).enumerate() {
+                let start = first + FP16_BYTES * group * tile.columns * shape.slice;
                 // SAFETY: as above.
                 unsafe { buffer.bytes_mut(start..start + size_of_val(channels)) }
                     .copy_from_slice(bytemuck::cast_slice(channels));
@@ -222,11 +245,12 @@ impl Packed {
         unfit
     }
 
+    /// Syncs the keys of some positions, and the whole slices that their values lie in.
     fn flush(&self, positions: Range<usize>) -> Result<()> {
         let shape = self.shape;
         let slices = positions.start / shape.slice..positions.end.div_ceil(shape.slice);
         self.buffers.iter().flatten().try_for_each(|buffer| {
-            buffer.flush_each((0..buffer.len() / shape.keys(1, 0)).flat_map(|rank| {
+            buffer.flush_each((0..buffer.len() / shape.head_bytes()).flat_map(|rank| {
                 let keys = shape.keys(rank, positions.start)..shape.keys(rank, positions.end);
                 [keys, shape.values(rank, slices.start)..shape.values(rank, slices.end)]
             }))

@@ -6,9 +6,11 @@ mod plan;
 pub use cache::{Cache, Cached};
 pub(crate) use plan::estimate;
 
+use crate::chip::TILE_DEPTH;
 use crate::device::outside_pools;
 use crate::driver::Buffer;
-use crate::execute::{Passes, Rows, Scales, Sums};
+use crate::execute::{InputRows, Passes, Scales, Sums};
+use crate::float::{FP16_BYTES, power_of_two_within};
 use crate::local::{self, with_row};
 use crate::plan::Piece;
 use crate::{Device, Error, Precision, Result, row, simd};
@@ -23,6 +25,8 @@ local::rows!(FLOATS: f32, BIASES: f32);
 
 /// Weights are multiplied by this, so that fp16 keeps all the bits of far smaller ones than the greatest.
 const WEIGHT_GAIN: f32 = 16384.0;
+/// A query beyond fp16 is scaled until its largest element is from this to twice this.
+const SCALED_QUERY_PEAK: f32 = 16384.0;
 /// The scales of a sum that has none for its columns.
 static ONES: [f32; Heads::MAX_DEPTH] = [1.0; _];
 
@@ -116,12 +120,14 @@ pub(crate) struct Visible {
 impl Visible {
     fn of(mask: &[u16]) -> Self {
         const GROUP: usize = 32;
-        // Whole groups are passed over at once.
+        // Find the first and the last group that show anything. This test has no branch, and so vectorises.
         let shows_some = |group: &[u16]| group.iter().fold(0, |any, bits| any | bits ^ Mask::HIDDEN) != 0;
         let Some(first) = mask.chunks(GROUP).position(shows_some) else {
             return Self { positions: 0..0, is_plain: true };
         };
         let last = mask.chunks(GROUP).rposition(shows_some).unwrap_or(first);
+
+        // Trim the hidden positions from their ends.
         let span = first * GROUP..mask.len().min((last + 1) * GROUP);
         let is_hidden = |bits: &&u16| **bits == Mask::HIDDEN;
         let start = span.start + mask[span.clone()].iter().take_while(is_hidden).count();
@@ -129,6 +135,7 @@ impl Visible {
         Self { positions: start..end, is_plain: mask[start..end].iter().fold(0, |any, bits| any | bits) == 0 }
     }
 
+    /// What any of some tokens sees.
     fn union<'a>(all: impl IntoIterator<Item = &'a Self>) -> Self {
         let seeing = all.into_iter().filter(|one| !one.positions.is_empty()).cloned();
         let join = |a: Self, b: Self| Self {
@@ -158,7 +165,8 @@ impl Attention<'_> {
 
     /// What each token sees in each plane, token by token.
     fn visible(&self) -> Vec<Visible> {
-        let (planes, positions) = (self.planes(), self.cached.positions);
+        let planes = self.planes();
+        let positions = self.cached.positions;
         let scan = |index: usize| match self.mask {
             Some(mask) => Visible::of(&(mask.row)(index % planes, index / planes)[..positions]),
             None => Visible { positions: 0..positions, is_plain: true },
@@ -166,6 +174,7 @@ impl Attention<'_> {
         (0..self.tokens * planes).into_par_iter().with_min_len(16).map(scan).collect()
     }
 
+    /// Whether any token sees a position.
     fn sees(&self, position: usize) -> bool {
         let planes = self.planes();
         let shows = |mask: Mask, index: usize| (mask.row)(index % planes, index / planes)[position] != Mask::HIDDEN;
@@ -183,10 +192,11 @@ pub(crate) fn softmax(scores: &mut [f32], sink: f32, out: &mut [u8]) -> f32 {
         return f32::NAN;
     }
     simd::to_fp16(scores, WEIGHT_GAIN, out);
-    // The greatest score alone gives 1.
+    // The greatest score alone gives 1, so a smaller sum means that nothing is seen.
     if sum < 0.5 { 0.0 } else { (sum * WEIGHT_GAIN).recip() }
 }
 
+/// The passes of one call.
 struct Running<'a, 'b> {
     attention: &'a Attention<'b>,
     packed: &'a Packed,
@@ -202,13 +212,14 @@ impl Running<'_, '_> {
 
     /// The token and the query head of a block's row.
     fn query_of(&self, block: usize, row: usize) -> (usize, usize) {
-        let (unit, group) = (self.unit(block), self.attention.heads.group);
+        let unit = self.unit(block);
+        let group = self.attention.heads.group;
         (unit.tokens.start + row / group, unit.head * group + row % group)
     }
 
     /// Rounds a query to fp16 as it is, unless it is too large for that.
     fn encode(&self, (token, head): (usize, usize), out: &mut [u8]) -> Scales {
-        with_row(&FLOATS, out.len() / 2, |row| {
+        with_row(&FLOATS, out.len() / FP16_BYTES, |row| {
             let (query, padding) = row.split_at_mut(self.attention.heads.key_depth);
             (self.attention.query)(token, head, query);
             padding.fill(0.0);
@@ -217,8 +228,8 @@ impl Running<'_, '_> {
                 out.fill(0);
                 return Scales::of(f32::NAN);
             }
-            let power = f32::from_bits(peak.to_bits() & 0x7f80_0000);
-            let scale = if peak > f16::MAX.to_f32() { power / 16384.0 } else { 1.0 };
+
+            let scale = if peak > f16::MAX.to_f32() { power_of_two_within(peak) / SCALED_QUERY_PEAK } else { 1.0 };
             simd::to_fp16(row, scale.recip(), out);
             Scales::of(scale)
         })
@@ -234,11 +245,11 @@ impl Running<'_, '_> {
             out.fill(0);
             return Scales::of(0.0);
         }
-        // The loops take whole groups of 32, and the weights outside those are zeros.
+        // The loops take whole tiles, and the weights outside those are zeros.
         let first = self.unit(sums.block).slices.start * self.packed.shape.slice;
-        let span = seen.start / 32 * 32..seen.end.next_multiple_of(32);
-        let (before, rest) = out.split_at_mut(2 * (span.start - first));
-        let (weights, after) = rest.split_at_mut(2 * span.len());
+        let span = seen.start / TILE_DEPTH * TILE_DEPTH..seen.end.next_multiple_of(TILE_DEPTH);
+        let (before, rest) = out.split_at_mut(FP16_BYTES * (span.start - first));
+        let (weights, after) = rest.split_at_mut(FP16_BYTES * span.len());
         before.fill(0);
         after.fill(0);
 
@@ -247,6 +258,8 @@ impl Running<'_, '_> {
             let (scores, after) = rest.split_at_mut(seen.len());
             before.fill(f32::NEG_INFINITY);
             after.fill(f32::NEG_INFINITY);
+
+            // Collect the scores that are seen, from each piece that has some.
             let factor = scale * sums.scales(0, row).scale;
             for (_, piece, partials) in sums.of(0, row) {
                 let shared = seen.start.max(piece.columns.start)..seen.end.min(piece.columns.end);
@@ -256,6 +269,8 @@ impl Running<'_, '_> {
                     scale_into(products, factor, &mut scores[shared.start - seen.start..]);
                 }
             }
+
+            // Cap, mask and normalise them.
             if let Some(cap) = cap {
                 scores.iter_mut().for_each(|score| *score = cap * (*score / cap).tanh());
             }
@@ -267,6 +282,7 @@ impl Running<'_, '_> {
         })
     }
 
+    /// Adds up one row's products with the values, and hands it to the caller.
     fn finish(&self, sums: &Sums, row: usize) {
         let (token, head) = self.query_of(sums.block, row);
         with_row(&FLOATS, self.attention.heads.value_depth, |result| {
@@ -278,10 +294,12 @@ impl Running<'_, '_> {
     }
 }
 
+/// It is a function of its own so that its instructions can be counted.
 pub(crate) fn scale_into(products: &[f32], factor: f32, scores: &mut [f32]) {
     scores.iter_mut().zip(products).for_each(|(score, product)| *score = product * factor);
 }
 
+/// A hidden position's score becomes −∞ even if it is NaN.
 fn add_mask(scores: &mut [f32], mask: &[u16], slope: f32) {
     with_row(&BIASES, mask.len(), |biases| {
         mask.reinterpret_cast::<f16>().convert_to_f32_slice(biases);
@@ -293,7 +311,8 @@ fn add_mask(scores: &mut [f32], mask: &[u16], slope: f32) {
 
 impl Passes for Running<'_, '_> {
     fn panel(&self, piece: &Piece) -> (&Buffer, usize) {
-        let (unit, shape) = (self.unit(piece.block), self.packed.shape);
+        let unit = self.unit(piece.block);
+        let shape = self.packed.shape;
         let (buffer, rank) = self.packed.head(unit.head);
         match self.schedule.roles[piece.block] {
             Role::Scores(_) => (buffer, shape.keys(rank, piece.columns.start)),
@@ -301,7 +320,7 @@ impl Passes for Running<'_, '_> {
         }
     }
 
-    fn pass(&self, rows: Range<usize>, from: Option<&Sums>, mut to: Option<&mut Rows>) {
+    fn pass(&self, rows: Range<usize>, from: Option<&Sums>, mut to: Option<&mut InputRows>) {
         for row in rows {
             match (from, to.as_deref_mut()) {
                 (None, Some(to)) => {
@@ -327,10 +346,13 @@ impl Device {
         let positions = attention.cached.positions;
         outside_pools(|| {
             let state = &mut *self.0.settled_state()?;
+
+            // Find what the mask lets through.
             let visible = self.0.threads.install(|| attention.visible());
             let by_token = Vec::from_iter(visible.chunks(attention.planes()).map(Visible::union));
             let seen = Visible::union(&by_token).positions;
 
+            // Bring the copy of those positions up to date.
             let packed = cache.fit(&self.0, state, heads, positions)?;
             let updating = self.0.threads.install(|| packed.update(attention.cached, seen.clone()))?;
             state.spent += self.0.model.host(plan::scanning(visible.len(), positions) + updating, positions);
@@ -338,7 +360,9 @@ impl Device {
                 return Err(Error::Cached { position });
             }
 
-            let (space, shape) = (state.memory.home, packed.shape);
+            // Plan the products, and run them.
+            let space = state.memory.home;
+            let shape = packed.shape;
             let plan = |setup: &crate::plan::Setup, _: &mut usize| {
                 Planner { setup, space, heads, shape, visible: &by_token }.plan()
             };

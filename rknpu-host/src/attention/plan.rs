@@ -1,9 +1,10 @@
 //! Attention as a plan. A *unit* is some tokens' queries for one cached head. It is two blocks: queries times keys, and
 //! weights times values. The softmax is the pass from the one to the other.
 
-use super::cache::Shape;
+use super::cache::CacheLayout;
 use super::{Heads, Visible};
 use crate::cost::{Estimate, Loop, Model, Work};
+use crate::float::{FP16_BYTES, FP32_BYTES};
 use crate::plan::{Geometry, Panel, Part, Plan, Setup, Stage, even_runs};
 use crate::{Layout, Precision};
 use std::ops::Range;
@@ -24,7 +25,7 @@ pub struct Unit {
     pub slices: Range<usize>,
 }
 
-/// What a block is.
+/// Which of its two products a block is, and for which unit.
 #[derive(Clone, Copy)]
 pub enum Role {
     Scores(usize),
@@ -41,17 +42,18 @@ pub struct Planner<'a> {
     pub setup: &'a Setup<'a>,
     pub space: usize,
     pub heads: Heads,
-    pub shape: Shape,
+    pub shape: CacheLayout,
     /// What any head sees, by token.
     pub visible: &'a [Visible],
 }
 
 impl Planner<'_> {
+    /// Cuts the tokens into runs, and gives a unit for each run and head.
     fn units(&self) -> Vec<Unit> {
         let group = Precision::Fp16.tile().columns;
         let farthest = self.visible.iter().map(|token| token.positions.end).max().unwrap_or(0);
         // A step has a unit of each kind for each core, and their weights may share one buffer.
-        let row_bytes = 4 * farthest.next_multiple_of(self.shape.slice).max(self.shape.slice);
+        let row_bytes = 2 * FP16_BYTES * farthest.next_multiple_of(self.shape.slice).max(self.shape.slice);
         let rows = UNIT_ROWS.min(self.setup.scratch / 2 / row_bytes);
         let mut units = Vec::new();
         for tokens in even_runs(self.visible.len(), rows / self.heads.group, 1) {
@@ -68,10 +70,12 @@ impl Planner<'_> {
         units
     }
 
+    /// Some columns on the core that has the unit's head.
     fn panel(&self, unit: &Unit, columns: Range<usize>) -> Panel {
         Panel { columns, core: self.setup.cores[unit.head % self.setup.cores.len()], space: self.space }
     }
 
+    /// Adds the block of a unit's queries times its keys, and gives its number.
     fn add_scores(&self, plan: &mut Plan, unit: &Unit) -> usize {
         let depth = self.heads.key_depth;
         let Range { start, end } = unit.positions;
@@ -80,18 +84,23 @@ impl Planner<'_> {
         let panels = Vec::from_iter(runs.map(|run| self.panel(unit, start + run.start..start + run.end)));
         let parts = [Part { geometry, panels: &panels, input: 0, is_transient: false }];
 
+        // Price the passes at both ends. Widening and adding a mask costs about as much as two norms.
         let rows = unit.tokens.len() * self.heads.group;
-        let encoding = (Work::of_bytes(4 * depth) + Work::to_encode(geometry)) * rows;
+        let encoding = (Work::of_bytes(FP32_BYTES * depth) + Work::to_encode(geometry)) * rows;
         let softmax = self.visible[unit.tokens.clone()].iter().map(|token| {
             let seen = token.positions.len();
-            let masking =
-                if token.is_plain { Work::default() } else { Work::of_bytes(2 * seen) + Loop::RmsNorm.over(2 * seen) };
-            (Work::of_bytes(4 * seen) + Loop::Softmax.over(seen) + masking) * self.heads.group
+            let masking = if token.is_plain {
+                Work::default()
+            } else {
+                Work::of_bytes(FP16_BYTES * seen) + Loop::RmsNorm.over(2 * seen)
+            };
+            (Work::of_bytes(FP32_BYTES * seen) + Loop::Softmax.over(seen) + masking) * self.heads.group
         });
-        let weights = Work::of_bytes(2 * unit.slices.len() * self.shape.slice) * rows;
+        let weights = Work::of_bytes(FP16_BYTES * unit.slices.len() * self.shape.slice) * rows;
         plan.add(rows, &parts, encoding, softmax.sum::<Work>() + weights)
     }
 
+    /// The same for its weights times its values.
     fn add_values(&self, plan: &mut Plan, unit: &Unit) -> usize {
         let depth = unit.slices.len() * self.shape.slice;
         let columns = self.heads.value_depth;
@@ -101,13 +110,16 @@ impl Planner<'_> {
         let parts = vec![Part { geometry, panels: &panels, input: 0, is_transient: false }];
         let stage = Stage { parts, before: Work::default() };
         let rows = unit.tokens.len() * self.heads.group;
-        let draining = stage.summing() + Work::of_bytes(4 * columns) + Loop::Copy.over(columns);
+        let draining = stage.summing() + Work::of_bytes(FP32_BYTES * columns) + Loop::Copy.over(columns);
         plan.add(rows, &stage.parts, Work::default(), draining * rows)
     }
 
     /// Each step has the scores of some units, and the values of those whose softmax ran beside the step before.
     pub fn plan(&self) -> (Plan, Schedule) {
-        let (units, cores) = (self.units(), self.setup.cores.len());
+        let units = self.units();
+        let cores = self.setup.cores.len();
+
+        // Group the units into steps of enough work, with as many for each core.
         let most_scores = STEP_SCORES.min(self.setup.scratch / 16) * cores;
         let mut groups = Vec::<Range<usize>>::new();
         let mut scores = 0;
@@ -122,6 +134,7 @@ impl Planner<'_> {
             scores += unit.tokens.len() * self.heads.group * unit.slices.len() * self.shape.slice;
         }
 
+        // A group's values come two steps after its scores, so that the step between hides its softmax.
         let mut plan = Plan::new(self.setup);
         let mut roles = Vec::new();
         let mut score_blocks = Vec::new();
@@ -144,14 +157,14 @@ impl Planner<'_> {
 
 /// The work to find what each of so many rows of a mask lets through.
 pub fn scanning(rows: usize, positions: usize) -> Work {
-    (Work::of_bytes(2 * positions) + Loop::Arithmetic.over(positions)) * rows
+    (Work::of_bytes(FP16_BYTES * positions) + Loop::Arithmetic.over(positions)) * rows
 }
 
 /// See [`Model::attention`].
 pub fn estimate(model: &Model, heads: Heads, tokens: usize, positions: usize) -> Estimate {
     let seen = |token: usize| 0..(positions + token + 1).saturating_sub(tokens).max(1);
     let visible = Vec::from_iter((0..tokens).map(|token| Visible { positions: seen(token), is_plain: true }));
-    let shape = Shape::new(heads, positions);
+    let shape = CacheLayout::new(heads, positions);
     let (plan, _) = Planner { setup: &model.setup(), space: 0, heads, shape, visible: &visible }.plan();
     let updating = shape.updating(tokens.min(positions), positions * heads.count * shape.position_bytes());
     let mut estimate = model.price(&plan);

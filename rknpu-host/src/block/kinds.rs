@@ -1,9 +1,11 @@
 //! The blocks that there are: their steps, their weights, and what the host does to a row at each end.
 
 use super::recipe::{MAX_WIDTH, Recipe};
-use super::{Block, Ends, Table};
+use super::{Block, HostSteps, Table};
+use crate::chip::TILE_DEPTH;
+use crate::float::{FP16_BYTES, power_of_two_within};
 use crate::product::Elements;
-use crate::regcmd::{Affine, Operation, Stage};
+use crate::regcmd::{Affine, Operation, OutputStage};
 use crate::{Device, Error, Matrix, Precision, Result, simd};
 use half::f16;
 use rayon::prelude::*;
@@ -32,8 +34,17 @@ pub enum Norm {
     L2(f32),
 }
 
+/// The fraction bits of a table whose results are below 1.
+const UNIT_FRACTION_BITS: u8 = 15;
+/// Those of the table of `1 / √x`, whose results reach 4.
+const RSQRT_FRACTION_BITS: u8 = 12;
+/// Below this, `exp` is less than fp16 can add to 1.
+const LEAST_EXPONENT: f32 = -16.0;
+/// A requantised product's multipliers are fixed point, with the largest near 2 to this power.
+const MULTIPLIER_BITS: i32 = 14;
+
 pub(super) fn sigmoid() -> Table {
-    Table::direct(-12.0..=12.0, 15, |x| 1.0 / (1.0 + (-x).exp()))
+    Table::direct(-12.0..=12.0, UNIT_FRACTION_BITS, |x| 1.0 / (1.0 + (-x).exp()))
 }
 
 pub(super) fn check_widths(widths: &[usize]) -> Result<()> {
@@ -49,23 +60,26 @@ fn check_channels(name: &str, len: Option<usize>, rows: usize) -> Result<()> {
         .map_or(Ok(()), |len| Err(Error::Invalid(format!("{len} {name} for {rows} rows of weights"))))
 }
 
-/// The largest power of two up to a positive value.
+/// The largest power of two up to a positive value, within bounds that keep it and its inverse normal.
 pub(super) fn floor_power(value: f32) -> f32 {
-    f32::from_bits(value.clamp(1e-30, 1e30).to_bits() & 0x7f80_0000)
+    power_of_two_within(value.clamp(1e-30, 1e30))
 }
 
+/// The Euclidean length.
 pub(super) fn length(row: &[f32]) -> f32 {
     row.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt() as f32
 }
 
 /// Packs a recipe's fp16 weights. `fill` gets a product's number, a column, and that column's weights as zeros.
 pub(super) fn pack(recipe: &Recipe, fill: impl Fn(usize, usize, &mut [f32]) + Sync) -> Result<Vec<u8>> {
-    let (mut packed, tile) = (vec![0; recipe.weight_bytes], Precision::Fp16.tile());
+    let mut packed = vec![0; recipe.weight_bytes];
+    let tile = Precision::Fp16.tile();
     let mut rest = &mut packed[..];
     for (product, [depth, columns]) in recipe.products().enumerate() {
-        let own = rest.split_off_mut(..2 * depth * columns).expect("the recipe has counted them");
-        own.par_chunks_mut(2 * depth * tile.columns).enumerate().try_for_each(|(group, out)| {
-            let (mut row, mut bytes) = (vec![0.0; depth], vec![0; 2 * depth]);
+        let own = rest.split_off_mut(..FP16_BYTES * depth * columns).expect("the recipe has counted them");
+        own.par_chunks_mut(FP16_BYTES * depth * tile.columns).enumerate().try_for_each(|(group, out)| {
+            let mut row = vec![0.0; depth];
+            let mut bytes = vec![0; FP16_BYTES * depth];
             (0..tile.columns).try_for_each(|column| {
                 row.fill(0.0);
                 fill(product, group * tile.columns + column, &mut row);
@@ -109,33 +123,37 @@ impl Device {
         check_widths(&[depth, columns])?;
         check_channels("scales", scales.map(<[_]>::len), columns)?;
         check_channels("biases", bias.map(<[_]>::len), columns)?;
+
+        // A gate is the product times a table of it, in two more tasks. Any other table follows in the product's own
+        // task.
         let (table, is_gate) = match activation {
             Activation::None => (None, false),
             Activation::Silu => (Some(sigmoid()), true),
-            Activation::Gelu => (Some(Table::direct(-6.0..=6.0, 15, |x| 0.5 + 0.5 * libm::erf(x / 2f64.sqrt()))), true),
+            Activation::Gelu => {
+                (Some(Table::direct(-6.0..=6.0, UNIT_FRACTION_BITS, |x| 0.5 + 0.5 * libm::erf(x / 2f64.sqrt()))), true)
+            }
             Activation::Table(table) => (Some(table), false),
         };
         let mut recipe = Recipe::new(Precision::Fp16, 1, depth);
-        let stage = table.as_ref().map_or(Stage::PLAIN, Table::stage);
-        let product = recipe.product(0, columns, if is_gate { Stage::PLAIN } else { stage });
+        let stage = table.as_ref().map_or(OutputStage::PLAIN, Table::stage);
+        let product = recipe.product(0, columns, if is_gate { OutputStage::PLAIN } else { stage });
         let result = if is_gate { recipe.gated(product, stage) } else { product };
+
+        // The scales go into the weights.
         let packed = pack(&recipe, |_, column, row| {
             read_scaled(weights, column, scales.and_then(|scales| scales.get(column).copied()).unwrap_or(1.0), row);
             bias.and_then(|bias| bias.get(column)).inspect(|&&bias| row[weights.depth] = bias);
         })?;
+
+        // The host sets the input of the bias, and undoes the table's scaling.
         let [scale, shift] = table.as_ref().map_or([1.0, 0.0], |table| table.restore);
         let given = weights.depth;
         let prepare = move |rows: &mut [Vec<f32>]| {
             rows[0][given..depth].fill(1.0);
             Some(1.0)
         };
-        let ends = Ends {
-            inputs: 1,
-            depth: given,
-            prepare: Box::new(prepare),
-            results: vec![(result, columns, [scale, shift])],
-        };
-        Block::new(self, recipe, table, &packed, ends)
+        let host_steps = HostSteps::new(1, given, prepare, vec![(result, columns, [scale, shift])]);
+        Block::new(self, recipe, table, &packed, host_steps)
     }
 
     /// Divides each row by its norm, and multiplies it by `weight`. The sum of squares is a product.
@@ -152,10 +170,10 @@ impl Device {
         // ε is the square of one more element. With the largest from 1/2 to 1, the mean square is from 1/(4 n) to 1. A table
         // covers a sixteenth of that, and lifts anything smaller by 16, so it is applied until any mean has come within.
         let n = (columns + 1).next_power_of_two();
-        let table = Table::direct(0.0625..=1.0625, 12, |x| x.sqrt().recip());
+        let table = Table::direct(0.0625..=1.0625, RSQRT_FRACTION_BITS, |x| x.sqrt().recip());
         let mut recipe = Recipe::new(Precision::Fp16, 1, columns + 1);
         let squares = recipe.combine(0, Operation::Multiply, 0);
-        let mut mean = recipe.product(squares, 1, Stage::PLAIN);
+        let mut mean = recipe.product(squares, 1, OutputStage::PLAIN);
         let mut last = recipe.apply(mean, table.stage());
         let mut inverse = last;
         for _ in 1..(4 * n).ilog2().div_ceil(4) {
@@ -164,13 +182,19 @@ impl Device {
             last = recipe.apply(mean, table.stage());
             inverse = recipe.combine(inverse, Operation::Multiply, last);
         }
-        let factors = recipe.product(inverse, columns + 1, Stage::PLAIN);
+
+        // A product with the weights spreads the row's one inverse over its columns.
+        let factors = recipe.product(inverse, columns + 1, OutputStage::PLAIN);
         let result = recipe.combine(0, Operation::Multiply, factors);
-        let size = floor_power(simd::peak(&[weight, &[0.0; 32][columns % 32..]].concat()));
+
+        // The first product's weights take the mean. The second's are scaled to about 1, which the host undoes.
+        let size = floor_power(simd::peak(&[weight, &[0.0; TILE_DEPTH][columns % TILE_DEPTH..]].concat()));
         let packed = pack(&recipe, |product, column, row| match product {
             0 => row.fill(if column == 0 { (n as f32).recip() } else { 0.0 }),
             _ => row[0] = weight.get(column).map_or(0.0, |weight| weight / size),
         })?;
+
+        // A norm does not depend on its row's scale, so the host can put the largest element from 1/2 to 1.
         let prepare = move |rows: &mut [Vec<f32>]| {
             rows[0][columns] = (count * epsilon).sqrt();
             let factor = 0.5 / floor_power(simd::peak(&rows[0]));
@@ -178,37 +202,25 @@ impl Device {
             Some(1.0)
         };
         let results = vec![(result, columns, [size * (count / n as f32).sqrt(), 0.0])];
-        Block::new(
-            self,
-            recipe,
-            Some(table),
-            &packed,
-            Ends { inputs: 1, depth: columns, prepare: Box::new(prepare), results },
-        )
+        Block::new(self, recipe, Some(table), &packed, HostSteps::new(1, columns, prepare, results))
     }
 
     /// Softmax but for its division: each row gives `exp(x − max x)`, and then one more column with their sum.
     pub fn exp_and_sum(&self, columns: usize) -> Result<Block> {
         check_widths(&[columns])?;
-        let table = Table::new(-16.0..=0.0, f64::exp)?;
+        let table = Table::new(LEAST_EXPONENT..=0.0, f64::exp)?;
         let mut recipe = Recipe::new(Precision::Fp16, 1, columns);
         let exponentials = recipe.apply(0, table.stage());
-        let sum = recipe.product(exponentials, 1, Stage::PLAIN);
+        let sum = recipe.product(exponentials, 1, OutputStage::PLAIN);
         let packed = pack(&recipe, |_, column, row| row[..columns].fill(if column == 0 { 1.0 } else { 0.0 }))?;
         let prepare = move |rows: &mut [Vec<f32>]| {
             let most = rows[0][..columns].iter().copied().fold(f32::MIN, f32::max);
-            rows[0][..columns].iter_mut().for_each(|value| *value = (*value - most).clamp(-16.0, 0.0));
+            rows[0][..columns].iter_mut().for_each(|value| *value = (*value - most).clamp(LEAST_EXPONENT, 0.0));
             Some(1.0)
         };
         let [scale, shift] = table.restore;
         let results = vec![(exponentials, columns, [scale, shift]), (sum, 1, [scale, shift * columns as f32])];
-        Block::new(
-            self,
-            recipe,
-            Some(table),
-            &packed,
-            Ends { inputs: 1, depth: columns, prepare: Box::new(prepare), results },
-        )
+        Block::new(self, recipe, Some(table), &packed, HostSteps::new(1, columns, prepare, results))
     }
 
     /// An operation on two matrices with rows of `columns`, in fp16. The results must stay within ±65504.
@@ -218,13 +230,7 @@ impl Device {
         check_widths(&[columns])?;
         let mut recipe = Recipe::new(Precision::Fp16, 2, columns);
         let results = vec![(recipe.combine(0, operation, 1), columns, [1.0, 0.0])];
-        Block::new(
-            self,
-            recipe,
-            None,
-            &[],
-            Ends { inputs: 2, depth: columns, prepare: Box::new(|_| Some(1.0)), results },
-        )
+        Block::new(self, recipe, None, &[], HostSteps::new(2, columns, |_| Some(1.0), results))
     }
 
     /// `(A × Bᵀ + bias) × scale` from int8 to saturated int8, for [`Block::run_int8`]. Each row of `weights` has a bias
@@ -240,26 +246,32 @@ impl Device {
         if !(1e-9..=128.0).contains(&largest) {
             return Err(Error::Invalid(format!("the largest scale is {largest}; it must be from 1e-9 to 128")));
         }
-        // The first stage rounds to whole numbers, so it must not scale down by more than the second does.
-        let shift = 13 - largest.log2().floor() as i32;
-        let first_shift = 14 - (largest * 16.0).log2().ceil().max(0.0) as i32;
+        // A channel's scale is `multiplier / 2^first_shift × gain / 2^last_shift`. The gain is the largest scale in 14 bits, and
+        // each multiplier is that channel's share of it in as many. The first stage rounds to whole numbers, so it keeps four
+        // bits more than the result has.
+        let shift = MULTIPLIER_BITS - 1 - largest.log2().floor() as i32;
+        let first_shift = MULTIPLIER_BITS - (largest * 16.0).log2().ceil().max(0.0) as i32;
+        let last_shift = shift + MULTIPLIER_BITS - first_shift;
         let gain = (largest * 2f32.powi(shift)).round();
-        let stage = Stage {
+        let stage = OutputStage {
             affine: Some(Affine::PerChannel { address: 0, shift: first_shift as u8 }),
-            scale: (gain as i16, (shift + 14 - first_shift) as u8),
-            ..Stage::PLAIN
+            scale: (gain as i16, last_shift as u8),
+            ..OutputStage::PLAIN
         };
         let mut recipe = Recipe::new(Precision::Int8, 1, depth);
         let results = vec![(recipe.product(0, columns, stage), columns, [1.0, 0.0])];
-        let (mut packed, mut row) = (vec![0; recipe.widths[0] * recipe.widths[1]], vec![0; recipe.widths[0]]);
+
+        // Pack the weights, and after them each channel's bias and multiplier.
+        let mut packed = vec![0; recipe.widths[0] * recipe.widths[1]];
+        let mut row = vec![0; recipe.widths[0]];
         for (column, weights) in all.chunks(depth).enumerate() {
             row[..depth].copy_from_slice(bytemuck::cast_slice(weights));
             Precision::Int8.tile().scatter(column, &row, &mut packed);
         }
-        let multiplier = |scale: f32| (scale * 2f32.powi(shift + 14) / gain).round() as i16;
+        let multiplier = |scale: f32| (scale * 2f32.powi(shift + MULTIPLIER_BITS) / gain).round() as i16;
         let channels =
             bias.iter().zip(scales).map(|(&bias, &scale)| (bias, multiplier(scale))).chain(std::iter::repeat((0, 0)));
         packed.extend(Affine::pack(&Vec::from_iter(channels.take(recipe.widths[1]))));
-        Block::new(self, recipe, None, &packed, Ends { inputs: 1, depth, prepare: Box::new(|_| Some(1.0)), results })
+        Block::new(self, recipe, None, &packed, HostSteps::new(1, depth, |_| Some(1.0), results))
     }
 }

@@ -13,11 +13,12 @@ pub use table::Table;
 
 use crate::device::{Shared, State, outside_pools};
 use crate::driver::Buffer;
+use crate::float::FP16_BYTES;
 use crate::job::{self, Chain, Writer};
 use crate::memory::Memory;
 use crate::plan::{Load, Slots};
 use crate::product::Elements;
-use crate::regcmd::{Pass, Program, Sum};
+use crate::regcmd::{ATOM, Pass, Program, Sum};
 use crate::{Banks, CORES, Chip, Device, Driver, Error, Matrix, Precision, Result, simd};
 use half::f16;
 use rayon::prelude::*;
@@ -27,7 +28,9 @@ use std::sync::Arc;
 
 /// Each job ends by taking so many known values through the table, or by copying as many zeros.
 const PROBES: usize = 32;
-const PROBE_BYTES: usize = 2 * PROBES;
+const PROBE_BYTES: usize = FP16_BYTES * PROBES;
+/// The fp16 channels of one atom.
+const ATOM_CHANNELS: usize = ATOM / FP16_BYTES;
 
 /// Takes a row of each of a recipe's inputs, of which the caller's are filled in. Gives a factor for that row's results, or
 /// `None` if they might not fit fp16.
@@ -39,7 +42,7 @@ type Row<'a> = dyn Fn(Value) -> &'a [u16] + 'a;
 type Accepts = dyn Fn(&Row) -> bool + Send + Sync;
 
 /// What the host does before and after a recipe.
-struct Ends {
+struct HostSteps {
     /// How many matrices the caller gives, and the length of their rows.
     inputs: usize,
     depth: usize,
@@ -48,11 +51,22 @@ struct Ends {
     results: Vec<(Value, usize, [f32; 2])>,
 }
 
+impl HostSteps {
+    fn new(
+        inputs: usize,
+        depth: usize,
+        prepare: impl Fn(&mut [Vec<f32>]) -> Option<f32> + Send + Sync + 'static,
+        results: Vec<(Value, usize, [f32; 2])>,
+    ) -> Self {
+        Self { inputs, depth, prepare: Box::new(prepare), results }
+    }
+}
+
 /// A chain of tasks with its weights, ready to run on any number of rows. [`Device`] has a method for each kind.
 pub struct Block {
     recipe: Recipe,
     table: Option<Table>,
-    ends: Ends,
+    host_steps: HostSteps,
     accepts: Option<Box<Accepts>>,
     /// For each core. Under `rocket` they cannot share a buffer.
     weights: [Option<Arc<Buffer>>; CORES],
@@ -63,11 +77,18 @@ impl Block {
     /// The longest row at any of its steps.
     pub const MAX_WIDTH: usize = recipe::MAX_WIDTH;
 
-    fn new(device: &Device, recipe: Recipe, table: Option<Table>, packed: &[u8], ends: Ends) -> Result<Self> {
+    fn new(
+        device: &Device,
+        recipe: Recipe,
+        table: Option<Table>,
+        packed: &[u8],
+        host_steps: HostSteps,
+    ) -> Result<Self> {
         if device.info().chip != Chip::Rk3588 {
             return Err(Error::Unsupported(format!("blocks are not established on the {}", device.info().chip)));
         }
-        let (memory, mut weights) = (&device.0.state().memory, [const { None::<Arc<Buffer>> }; CORES]);
+        let memory = &device.0.state().memory;
+        let mut weights = [const { None::<Arc<Buffer>> }; CORES];
         for &core in memory.cores.iter().filter(|_| !packed.is_empty()) {
             weights[core] = weights.iter().flatten().next().cloned().filter(|_| memory.found.driver != Driver::Rocket);
             if weights[core].is_none() {
@@ -77,12 +98,12 @@ impl Block {
                 buffer.flush(0..packed.len())?;
             }
         }
-        Ok(Self { recipe, table, ends, accepts: None, weights, device: device.0.clone() })
+        Ok(Self { recipe, table, host_steps, accepts: None, weights, device: device.0.clone() })
     }
 
     /// The columns of its output.
     pub fn columns(&self) -> usize {
-        self.ends.results.iter().map(|result| result.1).sum()
+        self.host_steps.results.iter().map(|result| result.1).sum()
     }
 
     /// The bytes that its weights take on the device.
@@ -90,8 +111,10 @@ impl Block {
         self.weights.iter().flatten().map(|buffer| buffer.len() / Arc::strong_count(buffer)).sum()
     }
 
+    /// Gives the number of rows, if the operands suit the block.
     fn check(&self, precision: Precision, inputs: &[Matrix], output_len: usize) -> Result<usize> {
-        let (Ends { inputs: count, depth, .. }, rows) = (&self.ends, inputs.first().map_or(0, |input| input.rows));
+        let (HostSteps { inputs: count, depth, .. }, rows) =
+            (&self.host_steps, inputs.first().map_or(0, |input| input.rows));
         let fits = |input: &Matrix| {
             (input.rows, input.depth, input.is_exact()) == (rows, *depth, precision == Precision::Int8)
         };
@@ -116,19 +139,20 @@ impl Block {
         let rows = self.check(Precision::Fp16, inputs, output.len())?;
         let width = self.recipe.widths[0];
         let encode = |rows: Range<usize>, memory: &mut [u8]| {
-            let (first, second) = memory.split_at_mut(2 * rows.len() * width);
+            // The rows of a second input, if the recipe has one, follow all those of the first.
+            let (first, second) = memory.split_at_mut(FP16_BYTES * rows.len() * width);
             let seconds: Vec<_> = second
-                .chunks_mut(2 * width)
+                .chunks_mut(FP16_BYTES * width)
                 .map(Some)
                 .chain(std::iter::repeat_with(|| None))
                 .take(rows.len())
                 .collect();
             let blank = || vec![vec![0.0; width]; self.recipe.inputs];
-            let all = first.par_chunks_mut(2 * width).zip(seconds).zip(rows).map_init(
+            let all = first.par_chunks_mut(FP16_BYTES * width).zip(seconds).zip(rows).map_init(
                 blank,
                 |values, ((first, second), row)| {
                     inputs.iter().zip(&mut *values).for_each(|(input, values)| input.read(row, values));
-                    let factor = (self.ends.prepare)(values)
+                    let factor = (self.host_steps.prepare)(values)
                         .filter(|_| values.iter().all(|values| simd::peak(values) <= f16::MAX.to_f32()));
                     values
                         .iter()
@@ -175,6 +199,7 @@ impl Block {
             let cores = state.memory.cores.clone();
             let threads = &self.device.threads;
             for round in self.recipe.rounds(rows, cores.len()) {
+                // Reserve each core's scratch.
                 let mut loads = [Load::default(); CORES];
                 for (&core, rows) in cores.iter().zip(&round) {
                     let load = self.recipe.load(rows.len());
@@ -185,9 +210,10 @@ impl Block {
                 let reserved = state.memory.reserve(home, Slots::FIRST, loads);
                 reserved.map_err(|error| state.memory.explain(error, needed))?;
 
+                // Encode each core's rows, with the probes after them.
                 let mut jobs = Vec::new();
                 for (&core, rows) in cores.iter().zip(round) {
-                    let job = Job { block: self, core, rows, load: loads[core] };
+                    let job = CoreShare { block: self, core, rows, load: loads[core] };
                     let input = job.buffers(&state.memory)[0];
                     // SAFETY: the device is held, and no job is running.
                     let (values, probes) =
@@ -198,15 +224,18 @@ impl Block {
                     jobs.push((job, factors));
                 }
                 submit(state, &Vec::from_iter(jobs.iter().map(|job| &job.0)))?;
+
+                // Check the rows, and decode their results side by side.
                 for (job, factors) in jobs {
                     let bytes = [job.input(&state.memory), job.output(&state.memory)];
-                    threads.install(|| job.judge(bytes))?;
-                    let (values, columns) = (job.output(&state.memory), self.columns());
+                    threads.install(|| job.check_precision(bytes))?;
+                    let values = job.output(&state.memory);
+                    let columns = self.columns();
                     let rows =
                         output[job.rows.start * columns..job.rows.end * columns].par_chunks_mut(columns).zip(factors);
                     threads.install(|| {
                         rows.enumerate().for_each(|(row, (mut out, factor))| {
-                            for &(value, columns, restore) in &self.ends.results {
+                            for &(value, columns, restore) in &self.host_steps.results {
                                 let start = self.recipe.offset(value, job.rows.len())
                                     + self.recipe.precision.bytes(row * self.recipe.widths[value]);
                                 decode(
@@ -230,17 +259,17 @@ impl Block {
 }
 
 /// One core's share of a round.
-struct Job<'a> {
+struct CoreShare<'a> {
     block: &'a Block,
     core: usize,
     rows: Range<usize>,
     load: Load,
 }
 
-impl Job<'_> {
+impl CoreShare<'_> {
     /// Its input, its output and its programs.
     fn buffers<'m>(&self, memory: &'m Memory) -> [&'m Buffer; 3] {
-        let scratch = &memory.zone(memory.home).scratch[self.core];
+        let scratch = &memory.open_space(memory.home).scratch[self.core];
         let stride = memory.found.dialect().stride();
         [
             scratch.inputs[0].get(self.load.input),
@@ -255,14 +284,14 @@ impl Job<'_> {
     }
 
     /// Fails for the first row that the block does not accept.
-    fn judge(&self, [input, output]: [&[u8]; 2]) -> Result<()> {
+    fn check_precision(&self, [input, output]: [&[u8]; 2]) -> Result<()> {
         let (Some(accepts), recipe, rows) = (&self.block.accepts, &self.block.recipe, self.rows.len()) else {
             return Ok(());
         };
         let is_refused = |&row: &usize| {
             !accepts(&|value| {
                 let bytes = if value < recipe.inputs { input } else { output };
-                let len = 2 * recipe.widths[value];
+                let len = FP16_BYTES * recipe.widths[value];
                 bytemuck::cast_slice(&bytes[recipe.offset(value, rows) + row * len..][..len])
             })
         };
@@ -275,18 +304,19 @@ impl Job<'_> {
         unsafe { self.buffers(memory)[1].bytes(0..self.load.output) }
     }
 
+    /// Its tasks: one that loads the table, if asked for, then the recipe's, then the probe.
     fn chain<'m>(&self, memory: &'m Memory, load_table: bool) -> Result<Chain<'m>> {
         let [input, output, programs] = self.buffers(memory);
         let driver = memory.found.driver;
         let table = self.block.table.as_ref();
         let weights = self.block.weights[self.core].as_deref();
         let probes = [input.address(self.load.input - PROBE_BYTES), output.address(self.load.output - PROBE_BYTES)];
-        let stage = table.map_or(crate::regcmd::Stage::PLAIN, Table::stage);
+        let stage = table.map_or(crate::regcmd::OutputStage::PLAIN, Table::stage);
         let probe = Pass {
             precision: Precision::Fp16,
             sum: Sum::Fp16,
-            width: PROBES / 8,
-            channels: 8,
+            width: PROBES / ATOM_CHANNELS,
+            channels: ATOM_CHANNELS,
             stage,
             addresses: probes,
         };
@@ -315,6 +345,8 @@ impl Job<'_> {
             .0
             .iter()
             .map(|&half| f16::from_le_bytes(half).to_f32());
+
+        // A probe may be off by some counts of the table, and by the rounding of fp16.
         let count = self.block.table.as_ref().map_or(0.0, Table::count);
         results
             .zip(self.block.probes())
@@ -323,9 +355,9 @@ impl Job<'_> {
 }
 
 /// Runs a round. A core keeps its table until a reset, a rest, or another program's; the probes tell if it has.
-fn submit(state: &mut State, jobs: &[&Job]) -> Result<()> {
+fn submit(state: &mut State, jobs: &[&CoreShare]) -> Result<()> {
     let State { memory, tables, .. } = state;
-    let zone = memory.zone(memory.home);
+    let open_space = memory.open_space(memory.home);
     let table = jobs[0].block.table.as_ref().map(|table| &table.entries);
     let chains = |load_table| {
         let mut chains = [None, None, None];
@@ -334,20 +366,20 @@ fn submit(state: &mut State, jobs: &[&Job]) -> Result<()> {
             .map(|()| chains)
     };
     let passed = || jobs.iter().all(|job| job.passed(memory));
-    // `rocket` picks a core for each job, so there each job loads the table.
+    // Try without a load if every core has had this table. `rocket` picks a core for each job, so there each job loads it.
     if table.is_some()
         && memory.found.driver != Driver::Rocket
         && jobs.iter().all(|job| tables[job.core].as_ref() == table)
     {
         // SAFETY: the operands are flushed, and the device is held.
-        match unsafe { job::attempt(zone, &chains(false)?) } {
+        match unsafe { job::attempt(open_space, &chains(false)?) } {
             Ok(()) if passed() => return Ok(()),
             Ok(()) => log::debug!("the NPU has lost its table, which is loaded again"),
-            Err(failure) => job::recover(zone, failure)?,
+            Err(failure) => job::recover(open_space, failure)?,
         }
     }
     jobs.iter().filter(|_| table.is_some()).for_each(|job| tables[job.core] = table.cloned());
     // SAFETY: as above.
-    unsafe { job::run(zone, &chains(true)?) }?;
+    unsafe { job::run(open_space, &chains(true)?) }?;
     passed().then_some(()).ok_or_else(|| Error::Unsupported("a table that was just loaded gives wrong values".into()))
 }

@@ -2,9 +2,10 @@
 //!
 //! Every value is dense rows, so products use row form. An element-wise task cannot tell such memory from a cube.
 
-use crate::driver::MAX_TASKS;
-use crate::plan::{Geometry, Load, MAX_CYCLES, MAX_STREAMED, SCRATCH_BYTES, even_runs};
-use crate::regcmd::{Addresses, Affine, Form, MAX_COLUMNS, Matmul, Operation, Pass, Program, Stage, Sum};
+use crate::chip::{TILE_BYTES, TILE_DEPTH};
+
+use crate::plan::{Geometry, Load, SCRATCH_BYTES, even_runs};
+use crate::regcmd::{ATOM, Addresses, Affine, Form, MAX_COLUMNS, Matmul, Operation, OutputStage, Pass, Program, Sum};
 use crate::{Chip, Precision};
 use std::ops::Range;
 
@@ -13,17 +14,14 @@ pub const MAX_WIDTH: usize = 8192;
 /// Tasks, and room for their programs, that a job has beside those of its steps.
 pub const SPARE_TASKS: usize = 16;
 
-/// The bytes of a channel's bias, zero-point term and multiplier.
-const CHANNEL_BYTES: usize = 8;
-
 /// A value's number. The inputs come first.
 pub type Value = usize;
 
 #[derive(Clone, Copy)]
 enum Step {
     /// With the offset of its weights.
-    Product(Value, usize, Stage),
-    Apply(Value, Stage),
+    Product(Value, usize, OutputStage),
+    Apply(Value, OutputStage),
     Combine(Value, Operation, Value),
 }
 
@@ -37,6 +35,7 @@ pub struct SwigluValues {
     pub result: Value,
 }
 
+/// Values, and the step that makes each from earlier ones.
 pub struct Recipe {
     pub precision: Precision,
     pub inputs: usize,
@@ -50,17 +49,18 @@ pub struct Recipe {
 
 /// A table after 32 channels is reported to be wrong, so no value is that narrow.
 fn padded(columns: usize) -> usize {
-    columns.next_multiple_of(32).max(64)
+    columns.next_multiple_of(TILE_DEPTH).max(2 * TILE_DEPTH)
 }
 
 /// Cuts a product of dense rows into tasks. Its channels' biases, if it has any, follow its weights.
 fn tiles(whole: Matmul, Addresses { a, b, c }: Addresses) -> impl Iterator<Item = Matmul> {
     let Matmul { precision, m, k, n, .. } = whole;
-    let (a_pitch, c_pitch) = (precision.bytes(k), precision.bytes(n));
-    even_runs(n, MAX_COLUMNS, 32).flat_map(move |columns| {
+    let a_pitch = precision.bytes(k);
+    let c_pitch = precision.bytes(n);
+    even_runs(n, MAX_COLUMNS, TILE_DEPTH).flat_map(move |columns| {
         let mut stage = whole.stage;
         if let Some(Affine::PerChannel { address, .. }) = &mut stage.affine {
-            *address = b + (a_pitch * n + CHANNEL_BYTES * columns.start) as u32;
+            *address = b + (a_pitch * n + Affine::CHANNEL_BYTES * columns.start) as u32;
         }
         let height = Geometry::transient(Chip::Rk3588, precision, m, k, n).tile_rows(k, columns.len());
         even_runs(m, height, 1).map(move |rows| {
@@ -80,19 +80,19 @@ impl Recipe {
     }
 
     /// Its inputs are x and a multiple of x, and its weights those of gate, up and down. The table is the sigmoid.
-    pub fn swiglu_with(table: Stage, depth: usize, hidden: usize, columns: usize) -> (Self, SwigluValues) {
+    pub fn swiglu_with(table: OutputStage, depth: usize, hidden: usize, columns: usize) -> (Self, SwigluValues) {
         let mut recipe = Self::new(Precision::Fp16, 2, depth);
-        let gate = recipe.product(0, hidden, Stage::PLAIN);
+        let gate = recipe.product(0, hidden, OutputStage::PLAIN);
         let silu = recipe.gated(gate, table);
-        let up = recipe.product(1, hidden, Stage::PLAIN);
+        let up = recipe.product(1, hidden, OutputStage::PLAIN);
         let middle = recipe.combine(silu, Operation::Multiply, up);
-        let result = recipe.product(middle, columns, Stage::PLAIN);
+        let result = recipe.product(middle, columns, OutputStage::PLAIN);
         (recipe, SwigluValues { gate, up, middle, result })
     }
 
     /// The same for pricing.
     pub fn swiglu(depth: usize, hidden: usize, columns: usize) -> Self {
-        Self::swiglu_with(Stage::PLAIN, depth, hidden, columns).0
+        Self::swiglu_with(OutputStage::PLAIN, depth, hidden, columns).0
     }
 
     fn add(&mut self, step: Step, width: usize) -> Value {
@@ -102,14 +102,16 @@ impl Recipe {
     }
 
     /// Each channel's bias and multiplier, if `stage` has them, follow the weights.
-    pub fn product(&mut self, from: Value, columns: usize, stage: Stage) -> Value {
-        let (offset, width) = (self.weight_bytes, padded(columns));
-        self.weight_bytes +=
-            self.precision.bytes(self.widths[from] * width) + if stage.reads() { CHANNEL_BYTES * width } else { 0 };
+    pub fn product(&mut self, from: Value, columns: usize, stage: OutputStage) -> Value {
+        let offset = self.weight_bytes;
+        let width = padded(columns);
+        self.weight_bytes += self.precision.bytes(self.widths[from] * width)
+            + if stage.reads() { Affine::CHANNEL_BYTES * width } else { 0 };
         self.add(Step::Product(from, offset, stage), width)
     }
 
-    pub fn apply(&mut self, from: Value, stage: Stage) -> Value {
+    /// Takes a value through an output stage alone.
+    pub fn apply(&mut self, from: Value, stage: OutputStage) -> Value {
         self.add(Step::Apply(from, stage), self.widths[from])
     }
 
@@ -118,7 +120,7 @@ impl Recipe {
     }
 
     /// `x` times a table of `x`. SiLU and GELU are made so, since a table with their flat tails spikes on boards.
-    pub fn gated(&mut self, x: Value, table: Stage) -> Value {
+    pub fn gated(&mut self, x: Value, table: OutputStage) -> Value {
         let gate = self.apply(x, table);
         self.combine(x, Operation::Multiply, gate)
     }
@@ -145,7 +147,8 @@ impl Recipe {
 
     /// The tasks for so many rows, given the addresses of the inputs, the weights and the other values.
     pub fn programs(&self, rows: usize, [inputs, weights, others]: [u32; 3]) -> Vec<Program> {
-        let (precision, mut programs) = (self.precision, Vec::new());
+        let precision = self.precision;
+        let mut programs = Vec::new();
         let sum = if precision == Precision::Fp16 { Sum::Fp16 } else { Sum::Int8 };
         let at = |value: Value, bytes: usize| {
             (if value < self.inputs { inputs } else { others }) + (self.offset(value, rows) + bytes) as u32
@@ -162,17 +165,17 @@ impl Recipe {
                 continue;
             }
             // Each row is a surface of the cube, and each of its atoms a position.
-            let lanes = 16 / precision.bytes(1);
+            let lanes = ATOM / precision.bytes(1);
             programs.extend(even_runs(rows, MAX_COLUMNS / lanes, 1).map(|tile| {
                 let stage = match step {
-                    Step::Combine(_, operation, b) => Stage::with_second(operation, at(b, tile.start * c_pitch)),
+                    Step::Combine(_, operation, b) => OutputStage::with_second(operation, at(b, tile.start * c_pitch)),
                     Step::Product(.., stage) | Step::Apply(_, stage) => stage,
                 };
                 let addresses = [from, to].map(|value| at(value, tile.start * c_pitch));
                 Program::Pass(Pass {
                     precision,
                     sum,
-                    width: c_pitch / 16,
+                    width: c_pitch / ATOM,
                     channels: lanes * tile.len(),
                     stage,
                     addresses,
@@ -190,7 +193,7 @@ impl Recipe {
             load.tasks += 1;
             load.streamed += program.operands().iter().map(|operand| operand.2).sum::<usize>();
             if let Program::Product(Matmul { precision, m, k, n, .. }) = program {
-                load.cycles += m * precision.bytes(k) * n / 1024;
+                load.cycles += m * precision.bytes(k) * n / TILE_BYTES;
             }
         }
         load
@@ -199,8 +202,8 @@ impl Recipe {
     /// Cuts the rows into rounds, each with a job for some of `cores`.
     pub fn rounds(&self, rows: usize, cores: usize) -> Vec<Vec<Range<usize>>> {
         let mut most = rows.div_ceil(cores).min(SCRATCH_BYTES / 2 / self.row_bytes().iter().sum::<usize>()).max(1);
-        let fits = |load: Load| load.tasks <= MAX_TASKS && load.cycles <= MAX_CYCLES && load.streamed <= MAX_STREAMED;
-        while most > 1 && !fits(self.load(most)) {
+
+        while most > 1 && !self.load(most).fits_a_job() {
             most = most.div_ceil(2);
         }
         Vec::from_iter(even_runs(rows, most, 1)).chunks(cores).map(<[_]>::to_vec).collect()

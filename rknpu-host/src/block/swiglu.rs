@@ -5,7 +5,7 @@
 
 use super::kinds::{check_widths, floor_power, length, pack, read_scaled, sigmoid};
 use super::recipe::{Recipe, SwigluValues};
-use super::{Block, Ends, Row};
+use super::{Block, HostSteps, Row};
 use crate::{Device, Error, Matrix, Result};
 use rayon::prelude::*;
 
@@ -26,6 +26,7 @@ fn each_row(weights: Matrix, measure: impl Fn(&[f32]) -> f32 + Sync) -> Vec<f32>
     (0..weights.rows).into_par_iter().map_init(|| vec![0.0; weights.depth], measure).collect()
 }
 
+/// The floor keeps a quotient by it finite.
 fn largest(values: &[f32]) -> f32 {
     values.iter().copied().fold(1e-15, f32::max)
 }
@@ -34,7 +35,9 @@ fn largest(values: &[f32]) -> f32 {
 fn magnitude(bits: u16) -> f32 {
     // Its bits go to their places in an fp32, whose exponent's bias is larger by 112.
     const REBIAS: f32 = (1u128 << 112) as f32;
-    f32::from_bits(u32::from(bits & 0x7fff) << 13) * REBIAS
+    const WITHOUT_SIGN: u16 = 0x7fff;
+    const EXTRA_MANTISSA_BITS: u32 = f32::MANTISSA_DIGITS - half::f16::MANTISSA_DIGITS;
+    f32::from_bits(u32::from(bits & WITHOUT_SIGN) << EXTRA_MANTISSA_BITS) * REBIAS
 }
 
 /// Sums a term for each index, in lanes so that it vectorises. Rows are whole groups of 32.
@@ -44,8 +47,8 @@ fn sum(len: usize, term: impl Fn(usize) -> f32) -> f32 {
     (0..len / LANES).fold([0.0; LANES], add).iter().sum()
 }
 
-/// Judges a row by the values that the NPU has left of it.
-struct Judge {
+/// Bounds a row's error from the values that the NPU has left of it.
+struct ErrorBound {
     values: SwigluValues,
     /// The largest sum of magnitudes in a row of the gate's weights, and of up's.
     weight_sums: [f32; 2],
@@ -54,7 +57,7 @@ struct Judge {
     columns: usize,
 }
 
-impl Judge {
+impl ErrorBound {
     fn accepts(&self, row: &Row) -> bool {
         // The bounds have failed if the weights are so extreme that no scale could be found for them.
         if row(self.values.result)[..self.columns].iter().any(|&bits| !half::f16::from_bits(bits).is_finite()) {
@@ -69,7 +72,8 @@ impl Judge {
         let SwigluValues { gate, up, middle, result } = self.values;
         let [gate, up, middle, result] = [gate, up, middle, result].map(row);
         let middle_error = |at: usize| {
-            let (gate, up) = (magnitude(gate[at]), magnitude(up[at]));
+            let gate = magnitude(gate[at]);
+            let up = magnitude(up[at]);
             (gate * TABLE_ERROR + gate_error) * up + gate * up_error + LEAST_ROUNDING
         };
         let noise = sum(middle.len(), |at| (middle_error(at) * self.reach[at]).powi(2));
@@ -105,17 +109,22 @@ impl Device {
             return Err(Error::Invalid("gate and up must have one shape, and as many rows as down has columns".into()));
         }
         // By Cauchy and Schwarz, for an input of length 1: the most that each stage can give.
-        let (gates, ups) = (each_row(gate, length), each_row(up, length));
+        let gates = each_row(gate, length);
+        let ups = each_row(up, length);
         let middle: Vec<_> = gates.iter().zip(&ups).map(|(gate, up)| gate * up).collect();
         let last = each_row(down, |row| row.iter().zip(&middle).map(|(weight, bound)| weight.abs() * bound).sum());
         let [gate_bound, up_bound, middle_bound] = [&gates, &ups, &middle].map(|bounds| largest(bounds));
         let down_scale = floor_power(middle_bound / largest(&last));
 
+        // Down's weights are scaled so that the result's bound is the middle's.
         let table = sigmoid();
         let (recipe, values) = Recipe::swiglu_with(table.stage(), depth, hidden, columns);
         let packed = pack(&recipe, |product, column, row| {
             read_scaled([gate, up, down][product], column, if product == 2 { down_scale } else { 1.0 }, row)
         })?;
+
+        // The gate must see the row as it is. Up gets a copy that is scaled to bring the later bounds to the limit,
+        // which the host undoes.
         let prepare = move |rows: &mut [Vec<f32>]| {
             let [x, scaled] = rows else { unreachable!("the recipe has two inputs") };
             let length = length(x);
@@ -123,13 +132,16 @@ impl Device {
             scaled.iter_mut().zip(&*x).for_each(|(scaled, x)| *scaled = x * factor);
             Some((factor * down_scale).recip()).filter(|back| back.is_normal() && length * gate_bound <= LIMIT)
         };
+
+        // Each row is checked afterwards for what fp16's smallest values and the table have cost it.
         let weight_sums =
             [gate, up].map(|weights| largest(&each_row(weights, |row| row.iter().map(|weight| weight.abs()).sum())));
-        let judge = Judge { values, weight_sums, reach: column_lengths(down, recipe.widths[values.middle]), columns };
+        let error_bound =
+            ErrorBound { values, weight_sums, reach: column_lengths(down, recipe.widths[values.middle]), columns };
 
         let results = vec![(values.result, columns, [1.0, 0.0])];
-        let ends = Ends { inputs: 1, depth, prepare: Box::new(prepare), results };
-        let block = Block::new(self, recipe, Some(table), &packed, ends)?;
-        Ok(Block { accepts: Some(Box::new(move |row| judge.accepts(row))), ..block })
+        let host_steps = HostSteps::new(1, depth, prepare, results);
+        let block = Block::new(self, recipe, Some(table), &packed, host_steps)?;
+        Ok(Block { accepts: Some(Box::new(move |row| error_bound.accepts(row))), ..block })
     }
 }

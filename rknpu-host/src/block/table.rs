@@ -3,12 +3,14 @@
 //! Boards give a spike wherever a result is exactly 0. So a function's whole range is put on
 //! the table for positive indices, with entries from 1 up, and the host restores its sign and size.
 
-use crate::regcmd::{Lookup, Stage, TABLE_ENTRIES, TABLE_REACH, TABLE_STEP, Tables};
+use crate::regcmd::{Lookup, OutputStage, TABLE_ENTRIES, TABLE_REACH, TABLE_STEP, Tables};
 use crate::{Error, Result};
 use half::f16;
 use std::ops::RangeInclusive;
 
+/// The greatest entry, and the fraction bits that make it just under 1.
 const FULL_SCALE: f64 = i16::MAX as f64;
+const FRACTION_BITS: u8 = 15;
 
 /// A function, sampled at 513 even steps and interpolated between them. It is constant from half a step beyond its range.
 #[derive(Clone, Debug)]
@@ -25,8 +27,9 @@ impl Table {
         let (lookup, samples) = sample(&range, function)?;
         let (least, most) = samples.iter().fold((f64::MAX, f64::MIN), |(least, most), &y| (least.min(y), most.max(y)));
         let step = ((most - least) / (FULL_SCALE - 1.0)).max(f64::MIN_POSITIVE);
-        let restore = [32768.0 * step, least - step].map(|value| value as f32);
-        Ok(Self { restore, ..Self::of(lookup, 15, samples.map(|y| 1.0 + (y - least) / step)) })
+        // An entry is `1 + (y − least) / step`, and the NPU gives that over 2^15.
+        let restore = [f64::from(1 << FRACTION_BITS) * step, least - step].map(|value| value as f32);
+        Ok(Self { restore, ..Self::of(lookup, FRACTION_BITS, samples.map(|y| 1.0 + (y - least) / step)) })
     }
 
     /// `exp(x)` from −16 to 2.
@@ -51,8 +54,8 @@ impl Table {
         Self { entries: Box::new([[entries[0]; TABLE_ENTRIES], entries]), lookup, restore: [1.0, 0.0] }
     }
 
-    pub(super) fn stage(&self) -> Stage {
-        Stage { lookup: Some(self.lookup), ..Stage::PLAIN }
+    pub(super) fn stage(&self) -> OutputStage {
+        OutputStage { lookup: Some(self.lookup), ..OutputStage::PLAIN }
     }
 
     /// Inputs that are spread over the table, each with what the NPU must make of it.
@@ -73,6 +76,7 @@ impl Table {
     }
 }
 
+/// The look-up that maps a range onto the table, and the function's value at each entry.
 fn sample(range: &RangeInclusive<f32>, function: impl Fn(f64) -> f64) -> Result<(Lookup, [f64; TABLE_ENTRIES])> {
     let start = f64::from(*range.start());
     let end = f64::from(*range.end());
@@ -83,9 +87,11 @@ fn sample(range: &RangeInclusive<f32>, function: impl Fn(f64) -> f64) -> Result<
     }
     // The multiplier is fp16. It is rounded down, so that the table reaches the end of the range or a little further.
     let wanted = TABLE_REACH as f64 / (end - start);
-    let nearest = f16::from_f64(TABLE_REACH as f64 / (end - start));
+    let nearest = f16::from_f64(wanted);
     let multiplier = f16::from_bits(nearest.to_bits() - u16::from(nearest.to_f64() > wanted));
     let bias = (-start * multiplier.to_f64()) as f32;
+
+    // An entry's input is the look-up run backwards.
     let input =
         |entry: usize| (((entry * TABLE_STEP) as f64 - f64::from(bias)) / multiplier.to_f64()).clamp(start, end);
     let mut samples: [f64; TABLE_ENTRIES] = std::array::from_fn(|entry| function(input(entry)));

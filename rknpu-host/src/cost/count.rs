@@ -35,7 +35,9 @@ fn counted(mut work: impl FnMut()) {
 fn run(which: Loop) -> usize {
     let mut rng = fastrand::Rng::with_seed(1);
     let other = Vec::from_iter((0..4 * LEN).map(|_| rng.f32() - 0.5));
-    let (mut floats, mut bytes, mut integers) = (other[..LEN].to_vec(), vec![0u8; 8 * LEN], vec![0; LEN]);
+    let mut floats = other[..LEN].to_vec();
+    let mut bytes = vec![0u8; 8 * LEN];
+    let mut integers = vec![0; LEN];
     let (row, out, other) = black_box((&mut floats[..], &mut bytes[..], &other[..]));
     let partials = |count| Partials { bits: bytemuck::cast_slice(other), stride: LEN, count: black_box(count) };
     let mut encode = |precision: Precision| {

@@ -122,7 +122,8 @@ impl Work {
         adding + lead + Loop::Scale.over(columns) + Self::of_bytes(geometry.sum_bytes() * partials)
     }
 
-    /// One column of a transient B. It is read for its channels' sizes, and then read again and written.
+    /// One column of a transient B. It is read for its channels' sizes, which costs about as much as a layer norm, and
+    /// then read again and written.
     pub(crate) fn to_pack(geometry: Geometry) -> Self {
         let again = Self::of_bytes(2 * geometry.row_bytes()) + Loop::LayerNorm.over(geometry.padded_depth());
         Self::to_encode(geometry) + again + Loop::Scatter.over(geometry.row_bytes())

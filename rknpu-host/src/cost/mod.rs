@@ -9,24 +9,25 @@ mod host;
 pub use host::{Loop, Work};
 
 use crate::block::Recipe;
-use crate::plan::{Beat, Geometry, PANEL_BYTES, Plan, SCRATCH_BYTES, Setup, Step};
-use crate::regcmd::{Form, Program};
+use crate::float::{FP16_BYTES, FP32_BYTES};
+use crate::plan::{Geometry, PANEL_BYTES, Phase, Plan, SCRATCH_BYTES, Setup, Step};
+use crate::regcmd::{Form, Matmul, Program};
 use crate::{CORES, Chip, Layout, Options, Precision, attention, batch};
 use std::ops::AddAssign;
 
-// Seconds, and rates per second.
-const SUBMIT: f64 = 50e-6;
-const TASK: f64 = 3e-6;
-const CORE_BYTES: f64 = 11e9;
-const BUS_BYTES: f64 = 28e9;
-const CPU_WEIGHT_BYTES: f64 = 21e9;
-const CPU_MACS: f64 = 50e9;
+// From others' measurements on boards.
+const SUBMIT_SECONDS: f64 = 50e-6;
+const TASK_SECONDS: f64 = 3e-6;
+const CORE_BYTES_PER_SECOND: f64 = 11e9;
+const BUS_BYTES_PER_SECOND: f64 = 28e9;
+const CPU_WEIGHT_BYTES_PER_SECOND: f64 = 21e9;
+const CPU_MACS_PER_SECOND: f64 = 50e9;
 // The rest are assumptions.
-const HOST_BYTES: f64 = 10e9;
-const SYNC_BYTES: f64 = 20e9;
-const HOST_PER_SUBMIT: f64 = 30e-6;
+const HOST_BYTES_PER_SECOND: f64 = 10e9;
+const SYNC_BYTES_PER_SECOND: f64 = 20e9;
+const HANDOVER_SECONDS: f64 = 30e-6;
 /// A big core at 2.25 GHz, with 1.5 instructions a cycle.
-const THREAD_INSTRUCTIONS: f64 = 1.5 * 2.25e9;
+const THREAD_INSTRUCTIONS_PER_SECOND: f64 = 1.5 * 2.25e9;
 const THREADS: usize = 4;
 
 /// The size of a product.
@@ -94,13 +95,13 @@ struct Span {
 impl Span {
     /// The host's work on so many rows, which limit its threads. One thread computes while another waits for memory.
     fn stream(&mut self, work: Work, rows: usize) {
-        let instruction_rate = THREAD_INSTRUCTIONS * rows.clamp(1, THREADS) as f64;
-        self.seconds += (work.bytes / HOST_BYTES).max(work.instructions / instruction_rate);
+        let instruction_rate = THREAD_INSTRUCTIONS_PER_SECOND * rows.clamp(1, THREADS) as f64;
+        self.seconds += (work.bytes / HOST_BYTES_PER_SECOND).max(work.instructions / instruction_rate);
         self.bytes += work.bytes;
     }
 
     fn sync(&mut self, bytes: usize) {
-        self.seconds += bytes as f64 / SYNC_BYTES;
+        self.seconds += bytes as f64 / SYNC_BYTES_PER_SECOND;
     }
 }
 
@@ -144,12 +145,12 @@ impl Model {
 
     /// Bytes a second that the cores can stream together.
     pub fn bandwidth(&self) -> f64 {
-        BUS_BYTES.min(self.cores as f64 * CORE_BYTES)
+        BUS_BYTES_PER_SECOND.min(self.cores as f64 * CORE_BYTES_PER_SECOND)
     }
 
     /// Seconds that llama.cpp takes on the four big cores, for a B of `b_bytes`.
     pub fn cpu(&self, shape: Shape, b_bytes: usize) -> f64 {
-        (b_bytes as f64 / CPU_WEIGHT_BYTES).max(shape.macs() / CPU_MACS)
+        (b_bytes as f64 / CPU_WEIGHT_BYTES_PER_SECOND).max(shape.macs() / CPU_MACS_PER_SECOND)
     }
 
     /// Work of the host's on so many rows, with the NPU idle.
@@ -161,7 +162,8 @@ impl Model {
 
     /// One call with float operands. B is resident in `layout`, or without one is packed by the call.
     pub fn call(&self, precision: Precision, layout: Option<Layout>, shapes: &[Shape]) -> Estimate {
-        let (setup, mut turn) = (self.setup(), 0);
+        let setup = self.setup();
+        let mut turn = 0;
         let mut planner = batch::Planner::new(&setup);
         for (index, &Shape { m, k, n }) in shapes.iter().enumerate().filter(|(_, shape)| shape.macs() > 0.0) {
             let transient = Geometry::transient(self.chip, precision, m, k, n);
@@ -190,11 +192,11 @@ impl Model {
             let rows = round.iter().map(|rows| rows.len()).sum::<usize>();
             let [input, output] = recipe.row_bytes().map(|bytes| rows * bytes);
             // Floats are read and written at both ends, and each result is read as fp16.
-            let converted = rows * k * (4 + 2 + 4) + input;
-            // A row is judged by its inputs and by three values of the middle.
-            let judged = input + rows * n * 3 * 2;
-            let mut host = Span { seconds: HOST_PER_SUBMIT, bytes: 0.0 };
-            host.stream(Work::of_bytes(converted + judged), rows);
+            let converted = rows * k * (FP32_BYTES + FP16_BYTES + FP32_BYTES) + input;
+            // A row's error is bounded from its inputs and from three values of the middle.
+            let checked = input + rows * n * 3 * FP16_BYTES;
+            let mut host = Span { seconds: HANDOVER_SECONDS, bytes: 0.0 };
+            host.stream(Work::of_bytes(converted + checked), rows);
             host.stream(Loop::Task.over(tasks.len()), 1);
             host.sync(input + output);
             estimate += Estimate { npu, host: host.seconds, total: npu + host.seconds, steps: 1, tasks: tasks.len() };
@@ -205,14 +207,16 @@ impl Model {
     /// Seconds for the same as three products, with the activation on the CPU.
     pub fn swiglu_apart(&self, precision: Precision, layout: Layout, shape @ Shape { m, k, n }: Shape) -> f64 {
         let call = |shapes: &[Shape]| self.call(precision, Some(layout), shapes).total;
-        call(&[shape; 2]) + (3 * 4 * m * n) as f64 / HOST_BYTES + call(&[Shape { m, k: n, n: k }])
+        call(&[shape; 2]) + (3 * FP32_BYTES * m * n) as f64 / HOST_BYTES_PER_SECOND + call(&[Shape { m, k: n, n: k }])
     }
 
+    /// The cost of a plan. Each phase takes as long as the slowest of the NPU, the host and the bus that they share.
     pub(crate) fn price(&self, plan: &Plan) -> Estimate {
         let mut estimate = Estimate::default();
-        for beat in plan.beats() {
-            let (host, mut npu) = (host_work(plan, &beat), Span::default());
-            let submits = beat.run.map_or(&[][..], |step| &plan.steps[step].submits);
+        for phase in plan.phases() {
+            let host = host_work(plan, &phase);
+            let mut npu = Span::default();
+            let submits = phase.run.map_or(&[][..], |step| &plan.steps[step].submits);
             for submit in submits {
                 let pieces = submit.pieces.iter().map(|&piece| &plan.pieces[piece]);
                 let tasks =
@@ -222,8 +226,8 @@ impl Model {
                 npu.bytes += work.bytes;
                 estimate.tasks += submit.loads.iter().map(|load| load.tasks).sum::<usize>();
             }
-            let handing_over = HOST_PER_SUBMIT * submits.len() as f64;
-            let on_bus = (npu.bytes + host.bytes) / BUS_BYTES;
+            let handing_over = HANDOVER_SECONDS * submits.len() as f64;
+            let on_bus = (npu.bytes + host.bytes) / BUS_BYTES_PER_SECOND;
             estimate.total += handing_over + npu.seconds.max(host.seconds).max(on_bus);
             estimate.npu += npu.seconds;
             estimate.host += handing_over + host.seconds;
@@ -234,31 +238,44 @@ impl Model {
 
     /// One submit of some tasks, each with its core, of which so many are `busy`.
     fn npu_work(&self, busy: usize, tasks: impl Iterator<Item = (usize, Program)>) -> Span {
-        let rate = CORE_BYTES.min(BUS_BYTES / busy as f64);
-        let (mut seconds, mut bytes) = ([0.0; CORES], 0.0);
+        let rate = CORE_BYTES_PER_SECOND.min(BUS_BYTES_PER_SECOND / busy as f64);
+        let mut seconds = [0.0; CORES];
+        let mut bytes = 0.0;
         for (core, mut program) in tasks {
-            let (moved, arithmetic, pitch) = match program {
-                Program::Product(task) => (
-                    task.precision.bytes((task.m + task.n) * task.k) + task.sum.bytes() * task.m * task.n,
-                    (task.m * task.k * task.n * self.cores) as f64 / self.peak(task.precision),
-                    if let (Form::Row { c_pitch, .. }, 2..) = (task.form, task.m) {
-                        c_pitch as f64 / 1024.0
-                    } else {
-                        0.0
-                    },
-                ),
-                Program::Pass(_) => (program.operands().iter().map(|operand| operand.2).sum(), 0.0, 0.0),
+            let moved = match program {
+                Program::Product(Matmul { precision, sum, m, k, n, .. }) => {
+                    precision.bytes((m + n) * k) + sum.bytes() * m * n
+                }
+                Program::Pass(_) => program.operands().iter().map(|operand| operand.2).sum(),
             };
-            // Measured at pitches of 8, 16 and 32 KiB.
-            let slowdown = (0.8 + 0.05 * pitch).min(0.9 + 0.0375 * pitch).max(1.0);
-            seconds[core] += TASK + arithmetic.max(moved as f64 / rate) * slowdown;
+            let streaming = moved as f64 / rate;
+            let busy = match program {
+                Program::Product(task) => {
+                    let multiplying = (task.m * task.k * task.n * self.cores) as f64 / self.peak(task.precision);
+                    multiplying.max(streaming) * slowdown(&task)
+                }
+                Program::Pass(_) => streaming,
+            };
+            seconds[core] += TASK_SECONDS + busy;
             bytes += moved as f64;
         }
-        Span { seconds: SUBMIT + seconds.into_iter().fold(0.0, f64::max), bytes }
+        Span { seconds: SUBMIT_SECONDS + seconds.into_iter().fold(0.0, f64::max), bytes }
     }
 }
 
-fn host_work(plan: &Plan, beat: &Beat) -> Span {
+/// How much longer a task takes for the distance between its rows of C.
+///
+/// Boards take 1.2, 1.5 and 2.1 times as long at 8, 16 and 32 KiB, and no longer up to 4 KiB. These are the lines through those.
+fn slowdown(task: &Matmul) -> f64 {
+    let (Form::Row { c_pitch, .. }, 2..) = (task.form, task.m) else { return 1.0 };
+    let kibibytes = c_pitch as f64 / 1024.0;
+    let up_to_8 = 0.8 + 0.05 * kibibytes;
+    let from_8 = 0.9 + 0.0375 * kibibytes;
+    up_to_8.min(from_8).max(1.0)
+}
+
+/// The host's part of a phase, in the order in which it runs.
+fn host_work(plan: &Plan, phase: &Phase) -> Span {
     let mut span = Span::default();
     let loads = |step: &Step| Vec::from_iter(step.usage.iter().flat_map(|usage| usage.loads));
     // A row that several buffers hold is copied to each but the first.
@@ -269,21 +286,22 @@ fn host_work(plan: &Plan, beat: &Beat) -> Span {
     };
     let rows = |blocks: &[usize]| blocks.iter().map(|&block| plan.blocks[block].rows).sum::<usize>();
 
-    let loaded = beat.load.map_or(Vec::new(), |step| loads(&plan.steps[step]));
+    let loaded = phase.load.map_or(Vec::new(), |step| loads(&plan.steps[step]));
     let tasks = || loaded.iter().map(|load| load.tasks);
     // The programs share the threads with the first pass.
     let mut programs = Loop::Task.over(tasks().sum());
     let writers = tasks().filter(|&count| count > 0).count();
-    if let Some(step) = beat.drain.map(|step| &plan.steps[step]) {
+    if let Some(step) = phase.drain.map(|step| &plan.steps[step]) {
         span.sync(loads(step).iter().map(|load| load.output).sum());
         let blocks = step.blocks.iter().map(|&block| &plan.blocks[block]);
         let work = blocks.map(|block| block.draining + block.feeds.map(copies).unwrap_or_default());
         span.stream(work.sum::<Work>() + std::mem::take(&mut programs), rows(&step.blocks).max(writers));
     }
-    let encoding = beat.encode.iter().map(|&block| plan.blocks[block].encoding + copies(block));
-    span.stream(encoding.sum::<Work>() + programs, rows(&beat.encode).max(writers));
+    let encoding = phase.encode.iter().map(|&block| plan.blocks[block].encoding + copies(block));
+    span.stream(encoding.sum::<Work>() + programs, rows(&phase.encode).max(writers));
     span.sync(loaded.iter().map(|load| load.input).sum());
     // Each core's programs are written by one thread.
-    span.seconds = span.seconds.max(Loop::Task.over(tasks().max().unwrap_or(0)).instructions / THREAD_INSTRUCTIONS);
+    span.seconds =
+        span.seconds.max(Loop::Task.over(tasks().max().unwrap_or(0)).instructions / THREAD_INSTRUCTIONS_PER_SECOND);
     span
 }

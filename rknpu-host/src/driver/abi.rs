@@ -9,8 +9,16 @@ pub trait Request: Pod {
     const NUMBER: u32;
 }
 
+/// The letter of all DRM requests.
+pub const DRM_TYPE: u8 = b'd';
+/// Whether the caller only writes the argument, or reads it back too.
 const WRITE: u32 = 1;
 const READ_WRITE: u32 = 3;
+
+/// Linux's `_IOC`.
+const fn request_number(direction: u32, size: usize, index: u32) -> u32 {
+    direction << 30 | (size as u32) << 16 | (DRM_TYPE as u32) << 8 | index
+}
 
 /// Declares C structures, and asserts every offset, size and ioctl number against the published value.
 macro_rules! structures {
@@ -25,7 +33,7 @@ macro_rules! structures {
         $(
             impl Request for $name {
                 const NAME: &str = $label;
-                const NUMBER: u32 = $direction << 30 | (size_of::<$name>() as u32) << 16 | (b'd' as u32) << 8 | $index;
+                const NUMBER: u32 = request_number($direction, size_of::<$name>(), $index);
             }
             const _: () = assert!($name::NUMBER == $number);
         )?
@@ -71,6 +79,13 @@ structures! {
         36 output_count: u32
     }
     RocketTask, 8 { 0 program: u32, 4 words: u32 }
+}
+
+impl Submit {
+    /// Which of `start_and_count` a core takes its tasks from. A job on all three cores has the last three.
+    pub fn slot(core_mask: u32, core: usize) -> usize {
+        if core_mask == 0b111 { core + 2 } else { core }
+    }
 }
 
 /// A pointer as the drivers take it.

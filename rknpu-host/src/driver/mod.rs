@@ -7,6 +7,7 @@ mod vendor;
 
 pub use probe::{Found, probe};
 
+use crate::regcmd::ATOM;
 use crate::{CORES, Error, Kernel, Result};
 use std::ops::Range;
 use std::ptr::NonNull;
@@ -15,6 +16,9 @@ use std::time::Duration;
 
 /// The most tasks in one core's job. On an RK3588 their programs fit in 1 MiB, unless they load a table.
 pub const MAX_TASKS: usize = 960;
+
+/// The unit of both drivers' buffers.
+pub const PAGE_BYTES: usize = 4096;
 
 /// The least that a job is waited for, which is far more than any that we plan takes.
 ///
@@ -59,10 +63,13 @@ impl Node {
         Ok(Arc::new(Self { fd: kernel.open(path)?, kernel: kernel.clone() }))
     }
 
+    /// Makes a request, and gives it back as the driver has left it.
+    ///
     /// # Safety
-    /// The pointers and kernel objects in `request` must be valid, and any program that it starts validated.
+    /// 1. The pointers and kernel objects in `request` must be valid.
+    /// 2. Any program that it starts must have been validated.
     unsafe fn call<R: abi::Request>(&self, mut request: R) -> Result<R> {
-        // SAFETY: the number is that of the structure; the rest is the caller's promise.
+        // SAFETY: the number is that of the structure; the rest is obligations 1 and 2.
         let outcome = unsafe { self.kernel.ioctl(self.fd, R::NUMBER, (&raw mut request).cast()) };
         outcome.map(|()| request).map_err(|cause| Error::System { call: R::NAME, cause })
     }
@@ -103,6 +110,7 @@ unsafe impl Send for Buffer {}
 unsafe impl Sync for Buffer {}
 
 impl Buffer {
+    /// Maps a buffer that a driver has just created.
     fn map(
         node: &Arc<Node>,
         object: Box<dyn Object>,
@@ -144,30 +152,30 @@ impl Buffer {
     }
 
     /// # Safety
-    /// Neither the NPU nor another thread may write `range` while the slice lives.
+    /// 1. Neither the NPU nor another thread may write `range` while the slice lives.
     pub unsafe fn bytes(&self, range: Range<usize>) -> &[u8] {
         assert!(range.start <= range.end && range.end <= self.len);
-        // SAFETY: inside the mapping; the rest is the caller's promise.
+        // SAFETY: inside the mapping; the rest is obligation 1.
         unsafe { std::slice::from_raw_parts(self.start.as_ptr().add(range.start), range.len()) }
     }
 
     /// # Safety
-    /// Neither the NPU nor another thread may use `range` while the slice lives.
+    /// 1. Neither the NPU nor another thread may use `range` while the slice lives.
     #[expect(clippy::mut_from_ref, reason = "threads fill disjoint parts of one buffer")]
     pub unsafe fn bytes_mut(&self, range: Range<usize>) -> &mut [u8] {
         assert!(range.start <= range.end && range.end <= self.len);
-        // SAFETY: inside the mapping; the rest is the caller's promise.
+        // SAFETY: inside the mapping; the rest is obligation 1.
         unsafe { std::slice::from_raw_parts_mut(self.start.as_ptr().add(range.start), range.len()) }
     }
 
     /// Writes atoms `step` bytes apart, from `offset` on.
     ///
     /// # Safety
-    /// Neither the NPU nor another thread may use the bytes that are written meanwhile.
-    pub unsafe fn scatter(&self, offset: usize, step: usize, atoms: &[[u8; 16]]) {
-        assert!(offset + atoms.len().saturating_sub(1) * step + 16 <= self.len);
+    /// 1. Neither the NPU nor another thread may use the bytes that are written, during the call.
+    pub unsafe fn scatter(&self, offset: usize, step: usize, atoms: &[[u8; ATOM]]) {
+        assert!(offset + atoms.len().saturating_sub(1) * step + ATOM <= self.len);
         for (index, &atom) in atoms.iter().enumerate() {
-            // SAFETY: inside the mapping; the rest is the caller's promise.
+            // SAFETY: inside the mapping; the rest is obligation 1.
             unsafe { self.start.add(offset + index * step).cast().write(atom) };
         }
     }
@@ -247,7 +255,9 @@ pub trait Space: Send + Sync {
     /// Runs a job on each of some cores, side by side, and returns with their outputs fetched.
     ///
     /// # Safety
-    /// The programs must be validated and flushed, nothing else may use the outputs, and calls must not overlap.
+    /// 1. The programs must be validated, and flushed with their operands.
+    /// 2. Nothing else may use the outputs during the call.
+    /// 3. Calls on one space must not overlap.
     unsafe fn run(&self, jobs: &[Option<&Job>; CORES]) -> Result<()>;
 
     /// Waits for any job that an earlier call gave up on.

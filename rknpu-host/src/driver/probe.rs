@@ -8,6 +8,13 @@ use std::sync::Arc;
 
 const DEVICE_TREE: &str = "/proc/device-tree/compatible";
 
+/// The nodes of each kind that are tried.
+const NODES_PER_KIND: usize = 16;
+/// Earlier versions of the vendor's driver lay their requests out differently.
+const OLDEST_VERSION: u32 = 906;
+/// The vendor's usual clock, for a driver that does not tell.
+const VENDOR_CLOCK_HZ: u32 = 1_000_000_000;
+
 /// A supported NPU.
 pub struct Found {
     pub(super) node: Arc<Node>,
@@ -31,9 +38,12 @@ impl Found {
 pub fn probe(kernel: &Arc<dyn Kernel>) -> Result<Found> {
     // Card nodes come first, as time-outs have been reported on the render node.
     let families = [("/dev/dri/card", 0), ("/dev/dri/renderD", 128), ("/dev/accel/accel", 0)];
-    let (mut obstacle, mut shut) = (None, String::new());
-    for path in
-        families.iter().flat_map(|&(stem, first)| (first..first + 16).map(move |index| format!("{stem}{index}")))
+    // Why a node that may be the NPU's would not open, and a note on one that is probably a GPU's.
+    let mut obstacle = None;
+    let mut other_node = String::new();
+    for path in families
+        .iter()
+        .flat_map(|&(stem, first)| (first..first + NODES_PER_KIND).map(move |index| format!("{stem}{index}")))
     {
         match Node::open(kernel, &path) {
             Ok(node) => match driver_name(&node).as_deref() {
@@ -42,7 +52,9 @@ pub fn probe(kernel: &Arc<dyn Kernel>) -> Result<Found> {
                 _ => {}
             },
             Err(error) if error.kind() == ErrorKind::NotFound => {}
-            Err(error) if !may_be_npu(&**kernel, &path) => shut = format!(" ({path} could not be asked: {error})"),
+            Err(error) if !may_be_npu(&**kernel, &path) => {
+                other_node = format!(" ({path} could not be asked: {error})")
+            }
             Err(error) if error.kind() == ErrorKind::PermissionDenied => {
                 let remedy = "join the group that owns it (render or video)";
                 obstacle = Some(Error::NoAccess(format!("cannot open {path}: {error}; {remedy}")))
@@ -50,13 +62,15 @@ pub fn probe(kernel: &Arc<dyn Kernel>) -> Result<Found> {
             Err(cause) => obstacle = obstacle.or(Some(Error::System { call: "opening the NPU's device node", cause })),
         }
     }
+
+    // There is none to use. Give the most helpful reason.
     if !matches!(Node::open(kernel, "/dev/rknpu"), Err(error) if error.kind() == ErrorKind::NotFound) {
         return Err(Error::Unsupported(
             "the driver was built for DMA heaps (/dev/rknpu); build it with DRM GEM".into(),
         ));
     }
     let none = "no node in /dev/dri or /dev/accel belongs to the rknpu or rocket driver";
-    Err(obstacle.unwrap_or(Error::NoDevice(format!("{none}{shut}"))))
+    Err(obstacle.unwrap_or(Error::NoDevice(format!("{none}{other_node}"))))
 }
 
 /// The file in which the kernel names a node's driver and device.
@@ -83,9 +97,10 @@ fn driver_name(node: &Node) -> Option<String> {
     String::from_utf8(name.get(..answer.name_len as usize)?.to_vec()).ok()
 }
 
+/// Finds the chip, and refuses it or its driver unless they are supported.
 fn identify(node: Arc<Node>, path: String, is_vendor: bool) -> Result<Found> {
     let unsupported = |why| Err(Error::Unsupported(why));
-    // Containers hide the device tree, but not the first file.
+    // Containers hide the device tree, but not the node's uevent, which names the chip under the vendor's driver.
     let files = [uevent_of(&path), DEVICE_TREE.into()];
     let named = |file: &String| Chip::named_in(&String::from_utf8_lossy(&node.kernel.read(file).ok()?));
     let chip = match files[usize::from(!is_vendor)..].iter().find_map(named) {
@@ -104,7 +119,7 @@ fn identify(node: Arc<Node>, path: String, is_vendor: bool) -> Result<Found> {
     }
     let version = vendor::action(&node, vendor::DRIVER_VERSION)?;
     let driver = Driver::Vendor { version };
-    if version < 906 {
+    if version < OLDEST_VERSION {
         return unsupported(format!(
             "the driver is {driver}, whose requests differ; update the kernel to 0.9.6 or later"
         ));
@@ -112,6 +127,6 @@ fn identify(node: Arc<Node>, path: String, is_vendor: bool) -> Result<Found> {
     if vendor::action(&node, vendor::IOMMU_ENABLED)? == 0 {
         return unsupported("the NPU's IOMMU is off in the device tree, and large buffers need it".into());
     }
-    let clock_hz = Some(vendor::action(&node, vendor::CLOCK)?).filter(|&hz| hz > 0).unwrap_or(1_000_000_000);
+    let clock_hz = Some(vendor::action(&node, vendor::CLOCK)?).filter(|&hz| hz > 0).unwrap_or(VENDOR_CLOCK_HZ);
     Ok(Found { node, path, driver, chip, clock_hz })
 }

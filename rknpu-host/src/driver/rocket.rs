@@ -1,13 +1,12 @@
 //! Mainline Linux's `rocket` driver.
 
-use super::{Buffer, Entry, Job, Node, Object, Space, abi, fetch_outputs};
+use super::{Buffer, Entry, Job, Node, Object, PAGE_BYTES, Space, abi, fetch_outputs};
 use crate::regcmd::TRAILER;
 use crate::{CORES, Error, Kernel, Result};
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-const PAGE_BYTES: u32 = 4096;
 /// A kernel worker lets go of a job's buffers shortly after the wait for it has ended, and needs the descriptor for
 /// that. No request tells when it has, so a descriptor stays open for this long after its last job.
 const CLEANUP_GRACE: Duration = Duration::from_millis(10);
@@ -41,7 +40,7 @@ impl Descriptor {
         // The first buffer gets address 0, which every unused address register holds. This page, which lives until the
         // descriptor is closed, keeps our data from there.
         // SAFETY: the request holds only numbers.
-        unsafe { node.call(abi::CreateBo { size: PAGE_BYTES, ..Default::default() }) }?;
+        unsafe { node.call(abi::CreateBo { size: PAGE_BYTES as u32, ..Default::default() }) }?;
         Ok(Arc::new(Self { node, timeout, last_job: Mutex::new(LastJob::None) }))
     }
 
@@ -70,8 +69,11 @@ impl Descriptor {
         }
     }
 
+    /// Queues a job, without waiting for it.
+    ///
     /// # Safety
-    /// As [`Space::run`].
+    /// 1. Its programs must be validated, and flushed with their operands.
+    /// 2. Nothing else may use its output until it has been waited for.
     unsafe fn submit(&self, job: &Job) -> Result<()> {
         // The driver oopses on a job that it rejects, so nothing here may be short, null or unknown to it.
         let task = |task: &Entry| abi::RocketTask { program: task.address, words: (task.writes + TRAILER) as u32 };
@@ -87,7 +89,7 @@ impl Descriptor {
         };
         let job_size = size_of_val(&described) as u32;
         let request = abi::SubmitJobs { jobs: abi::pointer(&described), job_count: 1, job_size, reserved: 0 };
-        // SAFETY: the arrays outlive the call, which copies them; the programs are the caller's promise.
+        // SAFETY: the arrays outlive the call, which copies them; the programs are obligations 1 and 2.
         unsafe { self.node.call(request) }?;
         *self.last_job() = LastJob::InFlight(job.output.handle);
         Ok(())

@@ -1,12 +1,13 @@
 //! Rockchip's `rknpu` driver.
 
-use super::{Buffer, Job, MAX_TASKS, Node, Object, Space, abi, fetch_outputs};
+use super::{Buffer, Job, MAX_TASKS, Node, Object, PAGE_BYTES, Space, abi, fetch_outputs};
 use crate::kernel::errno;
 use crate::{CORES, Error, Result};
 use std::ops::Range;
 use std::sync::{Arc, PoisonError, RwLock};
 use std::time::Duration;
 
+// Actions.
 pub const DRIVER_VERSION: u32 = 1;
 pub const CLOCK: u32 = 2;
 const SOFT_RESET: u32 = 6;
@@ -14,15 +15,26 @@ pub const IOMMU_ENABLED: u32 = 18;
 const TOTAL_SRAM: u32 = 22;
 const LIVE_DOMAIN: u32 = 24;
 
+// Flags of a new buffer.
 const SCATTERED_AND_CACHED: u32 = 0x3;
 const KERNEL_MAPPING: u32 = 0x8;
 const TRY_SRAM: u32 = 0x100;
-/// Without it the address window fragments until the next boot. From driver 0.9.7.
+/// Without it the address window fragments until the next boot.
 const LIMIT_ALIGNMENT: u32 = 0x400;
+const LIMIT_ALIGNMENT_SINCE: u32 = 907;
+
+// Flags of a sync.
+const TO_DEVICE: u32 = 0x1;
+const FROM_DEVICE: u32 = 0x2;
+
+// Flags of a submit.
 /// A blocking job for the command fetcher, and leave for that to read ahead while a task runs.
 const FETCHER: u32 = 0x1;
 const PING_PONG: u32 = 0x4;
+/// The interrupts with which a task ends, one for each register set, and all that there are.
 const DPU_DONE: u32 = 0x300;
+const ALL_INTERRUPTS: u32 = 0x1ffff;
+const THIRD_CORE: u32 = 0b100;
 const TABLE_BYTES_PER_CORE: usize = MAX_TASKS * size_of::<abi::Descriptor>();
 
 pub fn action(node: &Node, action: u32) -> Result<u32> {
@@ -39,9 +51,10 @@ static DOMAIN_IN_USE: RwLock<u32> = RwLock::new(0);
 /// Makes a request that needs its domain to be the live one, once no request for another is under way.
 ///
 /// # Safety
-/// As [`Node::call`].
+/// 1. The pointers and kernel objects in `request` must be valid.
+/// 2. Any program that it starts must have been validated.
 unsafe fn call_in<R: abi::Request>(node: &Node, domain: u32, request: R) -> Result<R> {
-    // SAFETY: the caller's promise.
+    // SAFETY: obligations 1 and 2.
     let call = || unsafe { node.call(request) };
     let in_use = DOMAIN_IN_USE.read().unwrap_or_else(PoisonError::into_inner);
     if *in_use == domain {
@@ -56,9 +69,10 @@ unsafe fn call_in<R: abi::Request>(node: &Node, domain: u32, request: R) -> Resu
 /// The same for a request about a buffer. Those that we make are refused as invalid only if the switch fails.
 ///
 /// # Safety
-/// As [`Node::call`].
+/// 1. The pointers and kernel objects in `request` must be valid.
+/// 2. Any program that it starts must have been validated.
 unsafe fn call_for_buffer<R: abi::Request>(node: &Node, domain: u32, request: R) -> Result<R> {
-    // SAFETY: the caller's promise.
+    // SAFETY: obligations 1 and 2.
     unsafe { call_in(node, domain, request) }.map_err(|error| {
         let live = (error.errno() == Some(errno::EINVAL)).then(|| action(node, LIVE_DOMAIN).ok()).flatten();
         live.filter(|&live| live != domain).map_or(error, |live| Error::DomainStuck { live, wanted: domain })
@@ -75,9 +89,15 @@ struct Memory {
 
 impl Object for Memory {
     fn sync(&self, range: Range<usize>, to_device: bool) -> Result<()> {
-        let (offset, size) = (range.start as u64, range.len() as u64);
-        let request =
-            abi::MemSync { flags: if to_device { 1 } else { 2 }, reserved: 0, object: self.object, offset, size };
+        let offset = range.start as u64;
+        let size = range.len() as u64;
+        let request = abi::MemSync {
+            flags: if to_device { TO_DEVICE } else { FROM_DEVICE },
+            reserved: 0,
+            object: self.object,
+            offset,
+            size,
+        };
         // SAFETY: the object lives as long as `self`.
         unsafe { call_for_buffer(&self.node, self.domain, request) }.map(drop)
     }
@@ -116,7 +136,7 @@ pub struct Domain {
 
 impl Domain {
     pub(super) fn open(node: &Arc<Node>, version: u32, id: u32, timeout: Duration) -> Result<Self> {
-        let flags = SCATTERED_AND_CACHED | if version >= 907 { LIMIT_ALIGNMENT } else { 0 };
+        let flags = SCATTERED_AND_CACHED | if version >= LIMIT_ALIGNMENT_SINCE { LIMIT_ALIGNMENT } else { 0 };
         let (table, made) = create(node, id, flags | KERNEL_MAPPING, CORES * TABLE_BYTES_PER_CORE, 0)?;
         let timeout_ms = timeout.as_millis() as u32;
         Ok(Self { node: node.clone(), id, flags, timeout_ms, table, table_object: made.object })
@@ -133,7 +153,7 @@ impl Domain {
             *descriptor = abi::Descriptor {
                 enable_mask: task.enable,
                 int_mask: DPU_DONE,
-                int_clear: 0x1ffff,
+                int_clear: ALL_INTERRUPTS,
                 writes: task.writes as u32,
                 program: task.address.into(),
                 ..Default::default()
@@ -142,8 +162,11 @@ impl Domain {
         self.table.flush(range)
     }
 
+    /// Runs the jobs of the cores in `mask`, and waits for them.
+    ///
     /// # Safety
-    /// As [`Space::run`]; every core in `mask` must have a job, already described.
+    /// 1. The obligations of [`Space::run`] must be met.
+    /// 2. Every core in `mask` must have a job, already described.
     unsafe fn submit(&self, jobs: &[Option<&Job>; CORES], mask: u32) -> Result<()> {
         let mut request = abi::Submit {
             flags: if jobs.iter().flatten().any(|job| job.loads_tables) { FETCHER } else { FETCHER | PING_PONG },
@@ -156,11 +179,10 @@ impl Domain {
         };
         for (core, job) in jobs.iter().enumerate().filter(|(core, _)| mask >> core & 1 != 0) {
             let count = job.map_or(0, |job| job.tasks.len() as u32);
-            // A job on all three cores takes its ranges from the last three slots.
-            request.start_and_count[if mask == 7 { core + 2 } else { core }] = [(core * MAX_TASKS) as u32, count];
+            request.start_and_count[abi::Submit::slot(mask, core)] = [(core * MAX_TASKS) as u32, count];
             request.task_number += count;
         }
-        // SAFETY: the table lives, each selected slot is inside it, and the programs are the caller's promise.
+        // SAFETY: the table lives, each selected slot is inside it, and the programs are obligations 1 and 2.
         unsafe { call_in(&self.node, self.id, request) }.map(drop)
     }
 }
@@ -171,7 +193,8 @@ impl Space for Domain {
     }
 
     fn alloc_on_chip(&self, core: usize, len: usize) -> Result<(Buffer, usize)> {
-        let share = u64::from(action(&self.node, TOTAL_SRAM).unwrap_or(0)) / CORES as u64 / 4096 * 4096;
+        let sram_pages = action(&self.node, TOTAL_SRAM).unwrap_or(0) as usize / PAGE_BYTES;
+        let share = (sram_pages / CORES * PAGE_BYTES) as u64;
         if share == 0 {
             return Ok((self.alloc(core, len)?, 0));
         }
@@ -197,10 +220,10 @@ impl Space for Domain {
         let outcome = match mask {
             0 => Ok(()),
             // The driver accepts these two masks and never starts them, but runs two submits side by side.
-            5 | 6 => std::thread::scope(|scope| {
-                let other = std::thread::Builder::new().spawn_scoped(scope, || submit(4));
+            0b101 | 0b110 => std::thread::scope(|scope| {
+                let other = std::thread::Builder::new().spawn_scoped(scope, || submit(THIRD_CORE));
                 let other = other.map_err(|cause| Error::System { call: "starting a thread", cause })?;
-                let ours = submit(mask & 3);
+                let ours = submit(mask & !THIRD_CORE);
                 ours.and(other.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
             }),
             _ => submit(mask),

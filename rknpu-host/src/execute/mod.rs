@@ -1,8 +1,8 @@
-//! Runs a plan, beat by beat. What the rows mean is left to the caller's [`Passes`].
+//! Runs a plan, phase by phase. What the rows mean is left to the caller's [`Passes`].
 
 mod rows;
 
-pub use rows::{Rows, Scales, Sums};
+pub use rows::{InputRows, Scales, Sums};
 #[cfg(test)]
 pub use rows::{add_cube, add_halves};
 
@@ -10,7 +10,7 @@ use crate::device::{Shared, State};
 use crate::driver::Buffer;
 use crate::job::{self, Chain};
 use crate::memory::Memory;
-use crate::plan::{Beat, Block, Piece, Place, Plan, Setup, Submit};
+use crate::plan::{Phase, Piece, Place, Plan, RowBlock, Setup, Submit};
 use crate::regcmd::{Addresses, rk3576};
 use crate::scratch::FLOOR_BYTES;
 use crate::{Banks, CORES, Result};
@@ -31,7 +31,7 @@ pub trait Passes: Sync {
 
     /// Takes some rows of a block `from` its sums, or `to` its input, or from one block's sums to the next one's input.
     /// It must write every one of those rows, in each of that block's encodings.
-    fn pass(&self, rows: Range<usize>, from: Option<&Sums>, to: Option<&mut Rows>);
+    fn pass(&self, rows: Range<usize>, from: Option<&Sums>, to: Option<&mut InputRows>);
 }
 
 /// A job for each core.
@@ -63,20 +63,24 @@ impl Shared {
         state.spent += self.model.price(plan);
         let scales = Vec::from_iter((0..plan.scales).map(|_| AtomicU64::new(0)));
         let run = Run { plan, memory: &state.memory, passes, scales: &scales };
+
+        // The jobs of the step that the NPU runs next.
         let mut loaded = Vec::new();
-        for beat in plan.beats() {
-            let Some(step) = beat.run else {
-                loaded = self.threads.install(|| run.on_host(&beat))?;
+        for phase in plan.phases() {
+            let Some(step) = phase.run else {
+                loaded = self.threads.install(|| run.on_host(&phase))?;
                 continue;
             };
+
+            // This thread waits for the NPU, while the pool does the host's part.
             let mut next = Ok(Vec::new());
             self.threads.in_place_scope(|scope| {
-                if beat.drain.or(beat.load).is_some() || !beat.encode.is_empty() {
-                    scope.spawn(|_| next = run.on_host(&beat));
+                if phase.drain.or(phase.load).is_some() || !phase.encode.is_empty() {
+                    scope.spawn(|_| next = run.on_host(&phase));
                 }
                 plan.steps[step].submits.iter().zip(&loaded).try_for_each(|(submit, chains)| {
                     // SAFETY: `on_host` has flushed the step's inputs, and the host is using other steps' buffers.
-                    unsafe { job::run(run.memory.zone(submit.space), chains) }
+                    unsafe { job::run(run.memory.open_space(submit.space), chains) }
                 })
             })?;
             loaded = next?;
@@ -85,7 +89,7 @@ impl Shared {
     }
 }
 
-/// A plan that is running. By its beats and slots, the host never has a buffer of the step that the NPU has.
+/// A plan that is running. By its phases and slots, the host never has a buffer of the step that the NPU has.
 struct Run<'a> {
     plan: &'a Plan,
     memory: &'a Memory,
@@ -95,28 +99,31 @@ struct Run<'a> {
 }
 
 impl<'a> Run<'a> {
+    /// The scratch buffer that holds a step's rows at a place.
     fn input(&self, step: usize, Place { space, owner, .. }: Place) -> &'a Buffer {
-        let pool = &self.memory.zone(space).scratch[owner].inputs[self.plan.slots(step).input];
+        let pool = &self.memory.open_space(space).scratch[owner].inputs[self.plan.slots(step).input];
         pool.get(self.plan.steps[step].load(space, owner).input)
     }
 
+    /// The scratch buffer that a core writes a step's sums to.
     fn output(&self, step: usize, space: usize, core: usize) -> &'a Buffer {
-        let pool = &self.memory.zone(space).scratch[core].outputs[self.plan.slots(step).parity];
+        let pool = &self.memory.open_space(space).scratch[core].outputs[self.plan.slots(step).parity];
         pool.get(self.plan.steps[step].load(space, core).output)
     }
 
-    /// Does the host's part of a beat, and gives the jobs of the step that it has loaded.
-    fn on_host(&self, beat: &Beat) -> Result<Vec<Chains<'a>>> {
+    /// Does the host's part of a phase, and gives the jobs of the step that it has loaded.
+    fn on_host(&self, phase: &Phase) -> Result<Vec<Chains<'a>>> {
         let passes = || {
-            beat.drain.map_or(Ok(()), |step| self.drain(step))?;
-            beat.encode.par_iter().for_each(|&block| self.encode(block));
-            beat.load.map_or(Ok(()), |step| self.sync_inputs(step))
+            phase.drain.map_or(Ok(()), |step| self.drain(step))?;
+            phase.encode.par_iter().for_each(|&block| self.encode(block));
+            phase.load.map_or(Ok(()), |step| self.sync_inputs(step))
         };
         // Programs name only addresses, and so need not wait for the rows.
-        let (passed, jobs) = rayon::join(passes, || beat.load.map_or(Ok(Vec::new()), |step| self.jobs(step)));
+        let (passed, jobs) = rayon::join(passes, || phase.load.map_or(Ok(Vec::new()), |step| self.jobs(step)));
         passed.and(jobs)
     }
 
+    /// Fetches a step's sums, and takes them through their pass.
     fn drain(&self, index: usize) -> Result<()> {
         let step = &self.plan.steps[index];
         step.usage.iter().try_for_each(|usage| {
@@ -127,6 +134,7 @@ impl<'a> Run<'a> {
         Ok(())
     }
 
+    /// Packs a block's transient weights, and encodes its rows.
     fn encode(&self, index: usize) {
         let block = &self.plan.blocks[index];
         block.pieces.clone().into_par_iter().for_each(|number| {
@@ -150,7 +158,7 @@ impl<'a> Run<'a> {
         (0..bands).into_par_iter().with_min_len(least.max(1)).for_each(|index| {
             let rows = index * band..first.rows.min((index + 1) * band);
             // SAFETY: no other band has these rows, and that block's step has not started.
-            let mut to = to.map(|block| unsafe { Rows::new(self, block, rows.clone()) });
+            let mut to = to.map(|block| unsafe { InputRows::new(self, block, rows.clone()) });
             match from {
                 // SAFETY: the block's step has ended and been fetched, and the next one writes other buffers.
                 Some(block) => unsafe {
@@ -181,9 +189,11 @@ impl<'a> Run<'a> {
         self.plan.steps[index].submits.iter().map(load_submit).collect()
     }
 
+    /// Writes the programs of one core's part of a submit.
     fn chain(&self, index: usize, submit: &Submit, core: usize) -> Result<Chain<'a>> {
-        let (found, step) = (&self.memory.found, &self.plan.steps[index]);
-        let scratch = &self.memory.zone(submit.space).scratch[core];
+        let found = &self.memory.found;
+        let step = &self.plan.steps[index];
+        let scratch = &self.memory.open_space(submit.space).scratch[core];
         let stride = found.dialect().stride();
         let programs =
             scratch.programs[self.plan.slots(index).parity].get(step.load(submit.space, core).tasks * stride);
@@ -192,6 +202,8 @@ impl<'a> Run<'a> {
         let written = before.output..before.output + submit.loads[core].output;
         let mut writer = job::Writer::new(programs, before.tasks * stride, found.driver, output, written);
 
+        // `rocket` must be told every buffer that the job reads. Weights that were uploaded since the last job are
+        // synced now.
         let coefficients = scratch.coefficients.as_ref();
         let mut handles = Vec::from_iter(coefficients.into_iter().chain([programs]).map(Buffer::handle));
         for piece in submit.pieces.iter().map(|&piece| &self.plan.pieces[piece]).filter(|piece| piece.core == core) {
@@ -203,6 +215,8 @@ impl<'a> Run<'a> {
                     handles.push(buffer.handle());
                 }
             }
+
+            // Each task is checked to read only within these.
             let bounds = [
                 input.span(0..step.load(submit.space, piece.a.owner).input),
                 panel.span(start..start + piece.columns.len() * piece.geometry.row_bytes()),
@@ -210,6 +224,8 @@ impl<'a> Run<'a> {
             ];
             for (mut task, [a, b, c]) in piece.tasks() {
                 task.addresses = Addresses { a: input.address(a), b: panel.address(start + b), c: output.address(c) };
+
+                // An RK3576's shifts must follow the task's coefficients, so it takes the last of those.
                 let skipped = rk3576::COLUMN_BYTES * (rk3576::MAX_COLUMNS - task.n);
                 task.coefficients = coefficients.map_or(0, |buffer| buffer.address(skipped));
                 // SAFETY: the running step has the other buffer of programs, and one thread writes each core's.
@@ -219,7 +235,7 @@ impl<'a> Run<'a> {
         writer.finish(handles).map(Chain::fetch_later)
     }
 
-    fn block(&self, index: usize) -> &'a Block {
+    fn block(&self, index: usize) -> &'a RowBlock {
         &self.plan.blocks[index]
     }
 }

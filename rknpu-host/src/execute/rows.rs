@@ -26,15 +26,15 @@ impl Scales {
 }
 
 /// Where some rows of a block are encoded to.
-pub struct Rows<'a> {
+pub struct InputRows<'a> {
     run: &'a Run<'a>,
     pub block: usize,
     rows: Range<usize>,
 }
 
-impl<'a> Rows<'a> {
+impl<'a> InputRows<'a> {
     /// # Safety
-    /// Nothing else may use these rows of the block's inputs while it lives.
+    /// 1. Nothing else may use these rows of the block's inputs while the value lives.
     pub(super) unsafe fn new(run: &'a Run<'a>, block: usize, rows: Range<usize>) -> Self {
         Self { run, block, rows }
     }
@@ -45,6 +45,9 @@ impl<'a> Rows<'a> {
         let block = self.run.block(self.block);
         let input = &block.inputs[input];
         let len = input.geometry.a_bytes();
+
+        // A plain row is encoded in its first place, and copied to the others. Any other is encoded aside, and
+        // scattered.
         let scales = if input.geometry.order() == Order::Rows {
             let mut copies = input.places.iter().map(|&place| {
                 let start = place.offset + row * len;
@@ -72,8 +75,9 @@ impl<'a> Rows<'a> {
             let row = geometry.halves * row + half;
             for slice in geometry.slices() {
                 let [start, end] = [slice.start, slice.end].map(|depth| geometry.precision.bytes(depth));
-                let offset =
-                    start * geometry.halves * tiling.rows + row / line * line * (end - start) + row % line * ATOM;
+                let earlier_slices = start * geometry.halves * tiling.rows;
+                let earlier_lines = row / line * line * (end - start);
+                let offset = earlier_slices + earlier_lines + row % line * ATOM;
                 for &place in places {
                     let atoms = bytes[start..end].as_chunks().0;
                     // SAFETY: these atoms are those of one row, which is this band's.
@@ -99,7 +103,8 @@ impl<'a> Sums<'a> {
     /// Lends them to `work`.
     ///
     /// # Safety
-    /// The block's outputs must have been fetched, and nothing may write them meanwhile.
+    /// 1. The block's outputs must have been fetched.
+    /// 2. Nothing may write them during the call.
     pub(super) unsafe fn with(run: &Run, block: usize, rows: Range<usize>, work: impl FnOnce(&Sums)) {
         let bare = Sums { run, block, rows: rows.clone(), gathered: &[], starts: &[] };
         if run.block(block).inputs.iter().all(|input| input.geometry.order() == Order::Rows) {
@@ -107,7 +112,8 @@ impl<'a> Sums<'a> {
         }
         // The sums of a band lie side by side, so they are read together.
         let pieces = &run.plan.pieces[run.block(block).pieces.clone()];
-        let (mut starts, mut len) = (Vec::with_capacity(pieces.len()), 0);
+        let mut starts = Vec::with_capacity(pieces.len());
+        let mut len = 0;
         for piece in pieces {
             starts.push(len);
             len += if piece.geometry.order() == Order::Rows { 0 } else { rows.len() * piece.columns.len() };
@@ -122,10 +128,11 @@ impl<'a> Sums<'a> {
 
     fn output(&self, piece: &Piece) -> &'a [u8] {
         let buffer = self.run.output(self.run.block(self.block).step, piece.a.space, piece.core);
-        // SAFETY: promised to `with`.
+        // SAFETY: obligations 1 and 2 of `with`.
         unsafe { buffer.bytes(piece.c.clone()) }
     }
 
+    /// Adds up the band's slices for one piece, into plain rows. A piece that has those already is left alone.
     fn gather(&self, piece: &Piece, out: &mut [i32]) {
         let geometry = piece.geometry;
         let height = piece.tiling.height;
@@ -138,6 +145,8 @@ impl<'a> Sums<'a> {
         for (row, out) in self.rows.clone().zip(out.chunks_mut(width)) {
             for (index, slice) in self.output(piece).chunks(slice_bytes).enumerate() {
                 let tile = &slice[row / height * tile_bytes..][..tile_bytes];
+
+                // The first slice starts the sum. For int4 that has a quicker loop of its own.
                 if index == 0 && geometry.halves == 2 {
                     crate::simd::join_halves(bytemuck::cast_slice(tile), height, row % height, out);
                     continue;

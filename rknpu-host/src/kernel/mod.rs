@@ -22,7 +22,8 @@ pub(crate) mod errno {
 /// The operating system, as far as this crate uses it. [`Linux`] is the real one.
 ///
 /// # Safety
-/// A mapping must be page-aligned, and readable and writable for its length until it is unmapped.
+/// 1. A mapping must be page-aligned.
+/// 2. It must be readable and writable for its length until it is unmapped.
 pub unsafe trait Kernel: Send + Sync {
     /// Opens a device node for reading and writing.
     fn open(&self, path: &str) -> io::Result<i32>;
@@ -33,13 +34,15 @@ pub unsafe trait Kernel: Send + Sync {
     /// Closes a descriptor.
     ///
     /// # Safety
-    /// `fd` must come from [`open`](Self::open), and not be used afterwards.
+    /// 1. `fd` must come from [`open`](Self::open).
+    /// 2. It must not be used afterwards.
     unsafe fn close(&self, fd: i32);
 
     /// Makes a driver request.
     ///
     /// # Safety
-    /// `arg` must point to the structure that `request` takes, with valid contents.
+    /// 1. `arg` must point to the structure that `request` takes.
+    /// 2. The pointers and kernel objects in that must be valid.
     unsafe fn ioctl(&self, fd: i32, request: u32, arg: *mut c_void) -> io::Result<()>;
 
     /// Makes a shared, writable mapping.
@@ -48,7 +51,8 @@ pub unsafe trait Kernel: Send + Sync {
     /// Ends a mapping.
     ///
     /// # Safety
-    /// The mapping must come from [`mmap`](Self::mmap), and not be used afterwards.
+    /// 1. The mapping must come from [`mmap`](Self::mmap).
+    /// 2. It must not be used afterwards.
     unsafe fn munmap(&self, start: NonNull<u8>, len: usize);
 }
 

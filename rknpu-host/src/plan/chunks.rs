@@ -2,6 +2,7 @@
 
 use super::{Load, MAX_CYCLES, MAX_STREAMED, OVERLAP_CYCLES, Part, Plan, even_runs};
 use crate::CORES;
+use crate::chip::TILE_BYTES;
 use crate::cost::{Model, Work};
 use crate::driver::MAX_TASKS;
 
@@ -32,35 +33,31 @@ pub struct Needs {
     pub row_output: usize,
 }
 
+/// For each encoding of the rows, the first part that takes it.
+fn first_of_each_input<'a, 'b>(parts: &'a [Part<'b>]) -> impl Iterator<Item = &'a Part<'b>> {
+    let is_first = |&(index, part): &(usize, &Part)| parts[..index].iter().all(|earlier| earlier.input != part.input);
+    parts.iter().enumerate().filter(is_first).map(|(_, part)| part)
+}
+
 impl Needs {
     pub fn of(parts: &[Part]) -> Self {
-        let (mut needs, mut outputs, mut inputs) =
-            (Self { row_input: 0, fixed_input: 0, row_output: 0 }, [0; CORES], 0);
-        for &Part { geometry, panels, input, is_transient } in parts {
-            if input == inputs {
-                needs.row_input += geometry.a_bytes();
-                inputs += 1;
-            }
+        let row_input = first_of_each_input(parts).map(|part| part.geometry.a_bytes()).sum();
+        let mut fixed_input = 0;
+        let mut outputs = [0; CORES];
+        for &Part { geometry, panels, is_transient, .. } in parts {
             for panel in panels {
                 outputs[panel.core] += geometry.sum_bytes() * geometry.slices().len() * panel.columns.len();
-                needs.fixed_input += if is_transient { geometry.row_bytes() * panel.columns.len() } else { 0 };
+                fixed_input += if is_transient { geometry.row_bytes() * panel.columns.len() } else { 0 };
             }
         }
-        Self { row_output: outputs.into_iter().max().unwrap_or(0), ..needs }
+        Self { row_input, fixed_input, row_output: outputs.into_iter().max().unwrap_or(0) }
     }
 }
 
 impl Stage<'_> {
     /// What the host does to encode a row in every way that the parts take.
     pub fn encoding(&self) -> Work {
-        let mut inputs = 0;
-        let is_new = |part: &&Part| {
-            part.input == inputs && {
-                inputs += 1;
-                true
-            }
-        };
-        self.parts.iter().filter(is_new).map(|part| Work::to_encode(part.geometry)).sum()
+        first_of_each_input(&self.parts).map(|part| Work::to_encode(part.geometry)).sum()
     }
 
     /// The same to add up and scale a row's sums.
@@ -84,12 +81,14 @@ impl Stage<'_> {
         self.parts.iter().map(|part| part.geometry.most_tile_rows(narrowest(part))).min().unwrap_or(1)
     }
 
+    /// Those that one core would take to multiply one row by all its parts.
     fn row_cycles(&self) -> usize {
-        self.parts.iter().map(|part| part.geometry.a_bytes() * part.geometry.columns).sum::<usize>() / 1024
+        self.parts.iter().map(|part| part.geometry.a_bytes() * part.geometry.columns).sum::<usize>() / TILE_BYTES
     }
 }
 
 impl Setup<'_> {
+    /// The core whose input buffers all cores read, if the driver lets them.
     pub fn shared_owner(&self) -> Option<usize> {
         self.model.shares_inputs().then_some(self.cores[0])
     }
@@ -118,6 +117,8 @@ impl Setup<'_> {
     pub fn chunk_rows(&self, rows: usize, stages: &[Stage], last: Work) -> usize {
         let most = stages.iter().map(|stage| self.most_rows(stage)).min().unwrap_or(rows);
         let fewest = rows.div_ceil(most);
+
+        // So little work is not worth more submits than it needs.
         if rows * stages.iter().map(Stage::row_cycles).sum::<usize>() < OVERLAP_CYCLES {
             return rows.div_ceil(fewest);
         }
@@ -126,6 +127,8 @@ impl Setup<'_> {
         let limit = self.model.stages().min(rows / LEAST_ROWS).min(2 * tiles + 2);
         let counts = CHUNK_COUNTS.into_iter().chain([tiles]).filter(|count| (fewest + 1..=limit).contains(count));
         let mut candidates = [fewest].into_iter().chain(counts).map(|count| rows.div_ceil(count)).peekable();
+
+        // Price each candidate's whole plan, unless there is only one.
         let seconds = |chunk: usize| self.model.price(&self.in_chunks(rows, chunk, stages, last)).total;
         let first = candidates.next().unwrap_or(rows);
         if candidates.peek().is_none() {
@@ -142,16 +145,21 @@ impl Setup<'_> {
         self.in_chunks(rows, self.chunk_rows(rows, stages, last), stages, last)
     }
 
+    /// The plan with a given size of chunk. Each block is a step.
     fn in_chunks(&self, rows: usize, chunk: usize, stages: &[Stage], last: Work) -> Plan {
         let mut plan = Plan::new(self);
         let chunks = even_runs(rows, chunk, 1);
         let making = |stage: &Stage| stage.before + stage.encoding();
         for (index, stage) in stages.iter().enumerate() {
-            let (encoding, packing) = (making(stage), stage.packing());
+            let encoding = making(stage);
+            let packing = stage.packing();
             let draining = stage.summing() + stages.get(index + 1).map_or(last, making);
             for rows in chunks.clone() {
                 plan.open_step();
                 let block = plan.add(rows.len(), &stage.parts, encoding * rows.len() + packing, draining * rows.len());
+
+                // A chunk of a later stage is made from the same chunk of the stage before. Those of the first are all
+                // encoded before the second step, which ends the first pass before the next starts.
                 match block.checked_sub(chunks.len()) {
                     Some(earlier) => plan.feed(earlier, block),
                     None => plan.encode_before(block, block.min(1)),

@@ -1,12 +1,14 @@
 //! How one matrix of weights is cut: along N into *panels*, each tied to a core, and along K into *slices*. The rows that
 //! meet it are cut into *tiles*.
 
+use crate::chip::TILE_DEPTH;
+use crate::float::FP32_BYTES;
 use crate::regcmd::{self, PROVED_DATA_BANKS, TALL_DEPTH, TALL_WIDTH, rk3576};
 use crate::{Chip, Precision};
 use std::ops::Range;
 
 /// The largest K. Beyond it, int8 sums could overflow 32 bits.
-pub const MAX_DEPTH: usize = (1 << 17) - 32;
+pub const MAX_DEPTH: usize = (1 << 17) - TILE_DEPTH;
 /// The bytes of a panel, unless the address window is fragmented.
 pub const PANEL_BYTES: usize = 16 << 20;
 /// Weights smaller than this stay on one core: streaming them takes less time than a submit.
@@ -91,7 +93,7 @@ impl Geometry {
             (Precision::Int4, ..) => TALL_DEPTH,
             (_, Layout::Prefill, _) => SLICE_BYTES / precision.bytes(1),
             (_, Layout::Decode, Chip::Rk3576) => rk3576::MAX_DEPTH,
-            (_, Layout::Decode, _) => 8192,
+            (_, Layout::Decode, _) => regcmd::MAX_SIDE,
         };
         let halves = if precision == Precision::Int4 { 2 } else { 1 };
         Self { chip, precision, layout, depth, columns, halves, slice_depth, has_lead: false }
@@ -111,7 +113,7 @@ impl Geometry {
     }
 
     pub fn padded_depth(self) -> usize {
-        self.depth.next_multiple_of(32)
+        self.depth.next_multiple_of(TILE_DEPTH)
     }
 
     pub fn row_bytes(self) -> usize {
@@ -125,11 +127,14 @@ impl Geometry {
 
     /// The bytes of partial sums that a row of A gives, for one slice and column.
     pub fn sum_bytes(self) -> usize {
-        if self.precision == Precision::Int4 { 2 * self.halves } else { 4 }
+        if self.precision == Precision::Int4 { size_of::<i16>() * self.halves } else { FP32_BYTES }
     }
 
+    /// The runs of the padded depth that are packed and multiplied apart.
     pub fn slices(self) -> impl ExactSizeIterator<Item = Range<usize>> + Clone {
-        even_runs(self.padded_depth(), self.slice_depth, if self.precision == Precision::Int4 { 32 } else { 64 })
+        // int8 slices are whole entries of the banks. int4's must be free to be as long as is safe.
+        let unit = if self.precision == Precision::Int4 { TILE_DEPTH } else { regcmd::ENTRY_BYTES };
+        even_runs(self.padded_depth(), self.slice_depth, unit)
     }
 
     /// The rows of A whose atoms share cache lines, and which one thread therefore takes together.
@@ -147,8 +152,9 @@ impl Geometry {
         let by_banks = regcmd::max_rows(self.precision, depth);
         let in_proved_banks = by_banks.min(regcmd::rows_in(PROVED_DATA_BANKS, self.precision, depth));
         match (self.order(), self.precision, depth) {
-            (Order::Cube, ..) => (rk3576::ENTRIES / depth.div_ceil(64)).min(*rk3576::ROWS.end()),
+            (Order::Cube, ..) => (rk3576::ENTRIES / depth.div_ceil(regcmd::ENTRY_BYTES)).min(*rk3576::ROWS.end()),
             (Order::Tall, ..) => regcmd::tall_rows(depth) / self.halves,
+            // Boards have run only four rows at these depths.
             (_, Precision::Int8, 3073..4096) => 4,
             (_, Precision::Int8, 1025..) => in_proved_banks,
             _ if self.precision.bytes(depth) * columns <= regcmd::NARROW_B_BYTES => in_proved_banks,
@@ -182,9 +188,13 @@ impl Geometry {
     pub fn panels(self, cores: &[usize], most_bytes: usize, turn: &mut usize) -> impl Iterator<Item = Panel> {
         let group = self.precision.tile().columns;
         let groups = self.columns.div_ceil(group);
+
+        // The fewest panels that keep to the limits on columns and on bytes.
         let is_wide = self.layout == Layout::Decode && self.chip != Chip::Rk3576;
         let widest = (if is_wide { regcmd::MAX_COLUMNS } else { PANEL_COLUMNS }).min(most_bytes / self.row_bytes());
         let fewest = groups.div_ceil((widest / group).max(1));
+
+        // Unless the matrix is small, every core gets as many.
         let is_small = groups * group * self.row_bytes() < SPLIT_BYTES;
         let count = if is_small { fewest } else { fewest.next_multiple_of(cores.len()).min(groups) };
         let first = *turn;

@@ -3,19 +3,22 @@
 //!
 //! A *block* is some rows, encoded once, and the products that they go into. It has a *piece* for each panel that it meets,
 //! and a piece is a task for each slice and tile. A *step* is the blocks that the NPU computes together, as a rule in one
-//! submit. The host *drains* a block when it turns its sums into results, or into the rows of a later block.
+//! submit. The host *drains* a block when it turns its sums into results, or into the rows of a later block. A *phase* is what the NPU
+//! and the host do at the same time.
 
-mod beats;
 mod chunks;
 mod geometry;
+mod phases;
 
-pub use beats::Beat;
 pub use chunks::{Needs, Setup, Stage};
 pub use geometry::{Geometry, Layout, MAX_DEPTH, Order, PANEL_BYTES, Panel, Tiling, even_runs};
+pub use phases::Phase;
 
 use crate::CORES;
+use crate::chip::TILE_BYTES;
 use crate::cost::Work;
 use crate::driver::MAX_TASKS;
+use crate::float::FP32_BYTES;
 use crate::regcmd::{Form, Matmul};
 use std::ops::Range;
 
@@ -31,10 +34,13 @@ pub const OVERLAP_CYCLES: usize = 250_000;
 /// What is asked of one core.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Load {
+    /// Bytes of its input buffer, and of its output buffer.
     pub input: usize,
     pub output: usize,
     pub tasks: usize,
+    /// Those of its multipliers.
     pub cycles: usize,
+    /// Bytes of weights that it reads, counting each pass over them.
     pub streamed: usize,
 }
 
@@ -47,7 +53,7 @@ impl Load {
             input: 0,
             output: geometry.sum_bytes() * slices * tiling.rows * columns,
             tasks: slices * tiles * columns.div_ceil(geometry.task_columns(tiling.height)),
-            cycles: tiling.rows * geometry.a_bytes() * columns / 1024,
+            cycles: tiling.rows * geometry.a_bytes() * columns / TILE_BYTES,
             streamed: tiles * geometry.row_bytes() * columns,
         }
     }
@@ -62,7 +68,7 @@ impl Load {
         }
     }
 
-    fn fits_a_job(self) -> bool {
+    pub fn fits_a_job(self) -> bool {
         self.tasks <= MAX_TASKS && self.cycles <= MAX_CYCLES && self.streamed <= MAX_STREAMED
     }
 }
@@ -71,6 +77,7 @@ impl Load {
 #[derive(Clone, Copy)]
 pub struct Slots {
     pub input: usize,
+    /// Which of the two buffers of programs, and of outputs.
     pub parity: usize,
 }
 
@@ -106,6 +113,7 @@ pub struct Submit {
     pub before: [Load; CORES],
 }
 
+/// The blocks that the NPU computes together.
 #[derive(Debug, Default)]
 pub struct Step {
     pub blocks: Vec<usize>,
@@ -133,8 +141,9 @@ pub struct Input {
     pub first_scale: usize,
 }
 
+/// Some rows, and the products that they go into.
 #[derive(Debug)]
-pub struct Block {
+pub struct RowBlock {
     pub step: usize,
     pub rows: usize,
     pub inputs: Vec<Input>,
@@ -150,6 +159,7 @@ pub struct Block {
     pub draining: Work,
 }
 
+/// A block's rows times one panel, on one core.
 #[derive(Debug)]
 pub struct Piece {
     pub block: usize,
@@ -161,6 +171,7 @@ pub struct Piece {
     pub tiling: Tiling,
     pub columns: Range<usize>,
     pub core: usize,
+    /// Where its rows are.
     pub a: Place,
     /// Where a transient panel is, in the same buffer as A.
     pub b: Option<usize>,
@@ -168,9 +179,10 @@ pub struct Piece {
     pub c: Range<usize>,
 }
 
+/// All the work of one call. Its parts name one another by their indices here.
 pub struct Plan {
     pub steps: Vec<Step>,
-    pub blocks: Vec<Block>,
+    pub blocks: Vec<RowBlock>,
     pub pieces: Vec<Piece>,
     /// The rows of all inputs.
     pub scales: usize,
@@ -217,8 +229,14 @@ impl Step {
 
 impl Plan {
     pub fn new(setup: &Setup) -> Self {
-        let (steps, blocks, pieces) = Default::default();
-        Self { steps, blocks, pieces, scales: 0, shared_owner: setup.shared_owner(), input_slots: 2 }
+        Self {
+            steps: Vec::new(),
+            blocks: Vec::new(),
+            pieces: Vec::new(),
+            scales: 0,
+            shared_owner: setup.shared_owner(),
+            input_slots: 2,
+        }
     }
 
     /// Starts another step, which gets the blocks that are added from now on.
@@ -236,8 +254,10 @@ impl Plan {
         let index = self.blocks.len();
         let first_piece = self.pieces.len();
         let step = &mut self.steps[step_index];
-        let (mut inputs, mut ranges) = (Vec::<Input>::new(), Vec::new());
+        let mut inputs = Vec::<Input>::new();
+        let mut ranges = Vec::new();
         for (part_index, &Part { geometry, panels, input, is_transient }) in parts.iter().enumerate() {
+            // The first part that takes an encoding brings it into the block.
             if input == inputs.len() {
                 let tiling = geometry.tiling(rows, 0);
                 let first_scale = take(&mut self.scales, rows);
@@ -256,6 +276,8 @@ impl Plan {
                     places.push(Place { space, owner, offset: take(used, tiling.rows * geometry.a_bytes()) });
                     places[places.len() - 1]
                 });
+
+                // A transient panel follows the rows, and the sums go to the end of the core's output.
                 let b = is_transient.then(|| take(used, panel.columns.len() * geometry.row_bytes()));
                 let c = step.take_piece(self.pieces.len(), panel, Load::of(geometry, tiling, panel.columns.len()));
                 self.pieces.push(Piece {
@@ -274,7 +296,7 @@ impl Plan {
             }
         }
         step.blocks.push(index);
-        self.blocks.push(Block {
+        self.blocks.push(RowBlock {
             step: step_index,
             rows,
             inputs,
@@ -291,12 +313,15 @@ impl Plan {
     /// Has a block encoded before an earlier step than its own.
     pub fn encode_before(&mut self, block: usize, due: usize) {
         self.blocks[block].due = Some(due);
+
+        // Its rows hold a buffer from the step that runs meanwhile until its own.
         self.input_slots = self.input_slots.max(self.blocks[block].step - due + 2);
     }
 
     /// Has the host make one block's rows as it drains another of as many, in an earlier step.
     pub fn feed(&mut self, from: usize, to: usize) {
-        (self.blocks[from].feeds, self.blocks[to].due) = (Some(to), None);
+        self.blocks[from].feeds = Some(to);
+        self.blocks[to].due = None;
         self.input_slots = self.input_slots.max(self.blocks[to].step - self.blocks[from].step);
     }
 }
@@ -318,23 +343,24 @@ impl Piece {
                 let m = geometry.halves * tile.len();
                 let k = slice.len();
                 let n = task_columns.min(width - first_column);
+                // The bytes of a row before this slice, and in it.
                 let along = geometry.precision.bytes(slice.start);
                 let slice_bytes = geometry.precision.bytes(k);
+
+                // `Order` has the layouts of A and C.
                 let plain = Matmul::new(geometry.precision, m, k, n);
                 let by_slices = geometry.halves * (along * tiling.rows + tile.start * slice_bytes);
                 let (task, a_offset) = match geometry.order() {
                     Order::Rows => {
-                        let form = Form::Row { a_pitch: geometry.row_bytes(), c_pitch: 4 * width };
+                        let form = Form::Row { a_pitch: geometry.row_bytes(), c_pitch: FP32_BYTES * width };
                         (Matmul { form, ..plain }, tile.start * geometry.row_bytes() + along)
                     }
                     Order::Tall => (Matmul { form: Form::Tall, ..plain }, by_slices),
                     Order::Cube => (Matmul::rk3576(m, k, n), by_slices),
                 };
                 let sums_before = (index * tiling.rows + tile.start) * width + tile.len() * first_column;
-                (
-                    task,
-                    [a + a_offset, along * width + first_column * slice_bytes, c + geometry.sum_bytes() * sums_before],
-                )
+                let b_offset = along * width + first_column * slice_bytes;
+                (task, [a + a_offset, b_offset, c + geometry.sum_bytes() * sums_before])
             })
         })
     }
@@ -354,7 +380,9 @@ mod tests {
                 let top = rng.u32(0..=bits);
                 rng.usize(1..=1 << top)
             };
-            let (rows, depth, columns) = (size(12), size(17).min(MAX_DEPTH), size(14));
+            let rows = size(12);
+            let depth = size(17).min(MAX_DEPTH);
+            let columns = size(14);
             let chip = if rng.u8(..5) == 0 { Chip::Rk3576 } else { Chip::Rk3588 };
             let precision = *rng.choice(chip.precisions()).unwrap();
             let layout = if rng.bool() { Layout::Decode } else { Layout::Prefill };

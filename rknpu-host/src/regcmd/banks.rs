@@ -4,7 +4,7 @@ use crate::Precision;
 
 pub const BANKS: usize = 12;
 const BANK_ENTRIES: usize = 512;
-const ENTRY_BYTES: usize = 64;
+pub const ENTRY_BYTES: usize = 64;
 /// FEATURE_GRAINS has ten bits, and holds one more than the lines.
 pub const MAX_LINES: usize = 1022;
 /// The depth that one bank holds a kernel group of, in every precision.
@@ -34,9 +34,14 @@ pub fn shared_entries(precision: Precision, width: usize, depth: usize) -> usize
     precision.bytes(width * depth).div_ceil(ENTRY_BYTES)
 }
 
+/// Whether a row of int4 fills three quarters of its last entry.
+pub fn ends_in_three_atoms(depth: usize) -> bool {
+    Precision::Int4.bytes(depth) % ENTRY_BYTES == 3 * super::ATOM
+}
+
 /// The entries of a line in tall form. Rows that end in one atom or two share entries, and those that end in three do not.
 pub fn tall_entries(depth: usize) -> usize {
-    (if depth % 128 == 96 { entries } else { shared_entries })(Precision::Int4, TALL_WIDTH, depth)
+    (if ends_in_three_atoms(depth) { entries } else { shared_entries })(Precision::Int4, TALL_WIDTH, depth)
 }
 
 /// The most rows of a task in tall form.

@@ -22,6 +22,7 @@ impl Field {
 
     /// The field's value in its register's.
     pub fn of(self, register: u32) -> i64 {
+        // With the field at the top, one shift down drops the bits below it, and extends any sign.
         let top = register << (32 - self.low - self.width);
         if self.is_signed() { (top as i32 >> (32 - self.width)).into() } else { (top >> (32 - self.width)).into() }
     }
@@ -45,7 +46,8 @@ impl Map {
 
     pub const fn new(registers: &'static [Register]) -> Self {
         assert!(registers.len() <= MAX_REGISTERS);
-        let (mut positions, mut index) = ([Self::NONE; _], 0);
+        let mut positions = [Self::NONE; _];
+        let mut index = 0;
         while index < registers.len() {
             positions[registers[index].offset as usize / 4] = index as u8;
             index += 1;
@@ -221,6 +223,8 @@ impl Values {
 
     pub fn set_signed(&mut self, field: Field, value: i64) -> Result<()> {
         let bits = (value as u32) << field.low & field.mask();
+
+        // A value fits if it reads back.
         let index = self.map.position(field.offset).filter(|_| field.of(bits) == value).ok_or_else(|| {
             Error::Program(format!("{value} does not fit the {} bits of {}", field.width, field.name))
         })?;

@@ -21,9 +21,12 @@ impl Matmul {
         }
         let &Self { precision, m, k, n, .. } = self;
         if self.form == Form::Tall && (k > banks::TALL_DEPTH || m > banks::tall_rows(k)) {
-            let (depth, rows) = (banks::TALL_DEPTH, banks::tall_rows(k));
+            let depth = banks::TALL_DEPTH;
+            let rows = banks::tall_rows(k);
             return self.refuse(format_args!("tall form has run up to K = {depth}, and at this K up to {rows} rows"));
         }
+
+        // A program that came with its own banks is held only to what is known to fail.
         let widest = match (precision, self.banks) {
             (Precision::Fp16, _) | (_, None) => MAX_COLUMNS,
             (Precision::Int4, Some(_)) => MAX_INT4_COLUMNS,
@@ -51,6 +54,7 @@ impl Matmul {
         }
     }
 
+    /// Checks a given division of the banks between A and B.
     fn check_split(&self, (for_a, for_b): (usize, usize)) -> Result<()> {
         let &Self { precision, k, n, .. } = self;
         let data = self.data_banks();
@@ -69,12 +73,17 @@ impl Matmul {
         }
     }
 
+    /// Checks DATA_ENTRIES and FEATURE_GRAINS.
     fn check_buffering(&self, weight_banks: usize) -> Result<()> {
         let &Self { precision, k, .. } = self;
         let (width, lines) = self.plane();
-        let (entries, grains) = (self.entries(), self.grains());
+        let entries = self.entries();
+        let grains = self.grains();
         // Rows that end in one atom or two can share an entry. Those that end in three are not known to.
-        if precision == Precision::Int4 && k % 128 == 96 && entries < banks::entries(precision, width, k) {
+        if precision == Precision::Int4
+            && banks::ends_in_three_atoms(k)
+            && entries < banks::entries(precision, width, k)
+        {
             return self
                 .refuse(format_args!("DATA_ENTRIES is {entries}, and boards have run only a whole number a row"));
         }
@@ -82,11 +91,11 @@ impl Matmul {
             return self.refuse(format_args!("FEATURE_GRAINS is {grains}, and only {required} is established"));
         }
         // The vendor's runtime has fewer grains and banks for powers of two.
-        let is_touchy = precision == Precision::Fp16 && k > BANK_DEPTH && !k.is_power_of_two() && lines > 1;
+        let is_at_risk = precision == Precision::Fp16 && k > BANK_DEPTH && !k.is_power_of_two() && lines > 1;
         let safe_banks = if matches!(self.form, Form::Row { .. }) { banks::safe_weight_banks(precision, k) } else { 0 };
-        if is_touchy && grains <= lines {
+        if is_at_risk && grains <= lines {
             self.refuse(format_args!("FEATURE_GRAINS is {grains}; below {} it corrupts fp16 at such a K", lines + 1))
-        } else if is_touchy && weight_banks < safe_banks {
+        } else if is_at_risk && weight_banks < safe_banks {
             self.refuse(format_args!(
                 "fp16 rows of such a K are proved with {safe_banks} banks for B, not {weight_banks}"
             ))

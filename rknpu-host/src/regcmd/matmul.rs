@@ -3,8 +3,9 @@
 use super::banks::{self, BANKS, MAX_LINES, TALL_WIDTH};
 use super::fields::*;
 use super::rk3576;
-use super::stage::{self, ATOM, BURST_OF_16, Cube, INPUT_CODES, Stage, Sum, code_of};
+use super::stage::{self, ATOM, BURST_OF_16, Cube, INPUT_CODES, OutputStage, Sum, code_of};
 use super::stream::{Dialect, Task, Word};
+use crate::chip::TILE_DEPTH;
 use crate::{Chip, Error, Precision, Result};
 
 /// How A and C lie in memory. A surface is 16 bytes of every row.
@@ -36,6 +37,8 @@ impl Form {
     }
 }
 
+/// The most channels, and the most kernels, that the blocks can count.
+pub const MAX_SIDE: usize = 8192;
 /// The LINE_STRIDE with which boards have run whole fp16 folds. Their one line never uses it.
 const UNUSED_LINE_STRIDE: usize = 0x200;
 
@@ -79,7 +82,7 @@ pub struct Matmul {
     pub addresses: Addresses,
     /// Where the columns' biases and multipliers are. Only the RK3576 needs them.
     pub coefficients: u32,
-    pub(crate) stage: Stage,
+    pub(crate) stage: OutputStage,
     /// What stands in place of our own choice.
     pub(crate) found: Option<Buffering>,
 }
@@ -92,6 +95,8 @@ impl Matmul {
             Precision::Int8 => Sum::Int32,
             Precision::Int4 => Sum::Int16,
         };
+
+        // An absurd size must not overflow here. It is refused when the task is made.
         let form = Form::Row { a_pitch: precision.bytes(k.min(1 << 30)), c_pitch: n.saturating_mul(sum.bytes()) };
         Self {
             chip: Chip::Rk3588,
@@ -104,7 +109,7 @@ impl Matmul {
             form,
             banks: None,
             addresses: Addresses::default(),
-            stage: Stage::PLAIN,
+            stage: OutputStage::PLAIN,
             found: None,
         }
     }
@@ -112,7 +117,7 @@ impl Matmul {
     /// An RK3576's product of int8 into int32. A is surface after surface, and C is in an order of that chip's own.
     pub fn rk3576(m: usize, k: usize, n: usize) -> Self {
         // Boards have run all rows as one line wherever they fill whole entries.
-        let form = if m.wrapping_mul(k).is_multiple_of(64) { Form::Fold } else { Form::Cube };
+        let form = if m.wrapping_mul(k).is_multiple_of(banks::ENTRY_BYTES) { Form::Fold } else { Form::Cube };
         Self { chip: Chip::Rk3576, form, ..Self::new(Precision::Int8, m, k, n) }
     }
 
@@ -133,6 +138,7 @@ impl Matmul {
         }
     }
 
+    /// What the output stage works on.
     pub(super) fn cube(&self) -> Cube {
         // The DPU takes the lines of a tall task as one.
         let (width, height) = if self.form == Form::Tall { (self.m, 1) } else { self.plane() };
@@ -208,14 +214,15 @@ impl Matmul {
         Err(Error::Program(format!("{} M={} K={} N={}: {why}", self.precision, self.m, self.k, self.n)))
     }
 
+    /// Refuses sizes that the registers cannot hold, and combinations that no board has shown.
     fn check_shape(&self) -> Result<()> {
         use Precision as P;
         let &Self { precision, sum, m, k, n, form, addresses: Addresses { a, b, c }, .. } = self;
-        if !(1..=8192).contains(&n) || !n.is_multiple_of(precision.tile().columns) {
-            return self.refuse(format_args!("N must be a multiple of {}, up to 8192", precision.tile().columns));
+        if !(1..=MAX_SIDE).contains(&n) || !n.is_multiple_of(precision.tile().columns) {
+            return self.refuse(format_args!("N must be a multiple of {}, up to {MAX_SIDE}", precision.tile().columns));
         }
-        if !(1..=8192).contains(&k) || !k.is_multiple_of(32) {
-            return self.refuse("K must be a multiple of 32, up to 8192");
+        if !(1..=MAX_SIDE).contains(&k) || !k.is_multiple_of(TILE_DEPTH) {
+            return self.refuse(format_args!("K must be a multiple of {TILE_DEPTH}, up to {MAX_SIDE}"));
         }
         if !(1..=MAX_LINES).contains(&m) {
             return self.refuse(format_args!("M must be from 1 to {MAX_LINES}"));
@@ -233,7 +240,7 @@ impl Matmul {
                 self.refuse(format_args!("tall form takes int4, and a multiple of {TALL_WIDTH} rows"))
             }
             (P::Int4, _, Form::Row { .. }) => self.refuse("int4 has not been seen to run in row form"),
-            (P::Fp16, ..) if form.is_fold() && (sum != Sum::Fp16 || self.stage != Stage::PLAIN) => {
+            (P::Fp16, ..) if form.is_fold() && (sum != Sum::Fp16 || self.stage != OutputStage::PLAIN) => {
                 self.refuse("fp16 has been seen to run in fold form only into fp16, with no other stage")
             }
             (P::Fp16, ..) if form.is_fold() && m > 1 && m % 2 == 1 => {
@@ -252,6 +259,7 @@ impl Matmul {
         }
     }
 
+    /// Its register values. It gets DPU_RDMA if the dialect has that, or its output stage needs it.
     pub(crate) fn task(&self, dialect: Dialect) -> Result<Task> {
         if self.chip != Chip::Rk3588 {
             self.chip.require(self.precision)?;
@@ -301,17 +309,20 @@ impl Matmul {
         let m = self.m as i64;
         let surface_bytes = self.c_offset(0, 1);
         // Unless GROUP_LINE_OFF is set, the CNA takes lines in fours, and adds four lines to the surface stride itself.
-        let (line_off, line, surface, notch) = match self.form {
-            Form::Row { a_pitch, c_pitch } => (1, a_pitch / ATOM, 0, c_pitch / ATOM - 1),
-            Form::Cube => (0, 4, m - 4, 0),
-            Form::Fold if self.precision == Precision::Fp16 => (0, UNUSED_LINE_STRIDE, -3 * m, 0),
-            Form::Fold => (0, 4 * self.m, -3 * m, 0),
-            Form::FoldTile { tensor_rows } => (1, tensor_rows, tensor_rows as i64 - m, 0),
-            Form::Tall => (1, self.a_offset(TALL_WIDTH, 0) / ATOM, 0, 0),
+        let (line_off, line_stride, surface_stride) = match self.form {
+            Form::Row { a_pitch, .. } => (true, a_pitch / ATOM, 0),
+            Form::Cube => (false, 4, m - 4),
+            Form::Fold if self.precision == Precision::Fp16 => (false, UNUSED_LINE_STRIDE, m - 4 * m),
+            Form::Fold => (false, 4 * self.m, m - 4 * m),
+            Form::FoldTile { tensor_rows } => (true, tensor_rows, tensor_rows as i64 - m),
+            Form::Tall => (true, self.a_offset(TALL_WIDTH, 0) / ATOM, 0),
         };
-        v.set(&[GROUP_LINE_OFF], line_off)?;
-        v.set(&[LINE_STRIDE], line)?;
-        v.set_signed(SURF_STRIDE, surface)?;
+        v.set(&[GROUP_LINE_OFF], line_off.into())?;
+        v.set(&[LINE_STRIDE], line_stride)?;
+        v.set_signed(SURF_STRIDE, surface_stride)?;
+
+        // The notch is the atoms that the DPU skips between two lines of C.
+        let notch = if let Form::Row { c_pitch, .. } = self.form { c_pitch / ATOM - 1 } else { 0 };
         v.set(&[NOTCH_0, NOTCH_1], notch)?;
         let surfaces_per_group = self.precision.tile().columns * self.sum.bytes() / ATOM;
         v.set(&[SIZE_E_0, SIZE_E_1, SIZE_E_2], surfaces_per_group - 1)?;
@@ -336,6 +347,8 @@ impl Matmul {
             return stage::unestablished(v, side, "the layout of a kernel larger than 1 × 1");
         }
         let (precision, sum) = stage::types(v, CNA_IN_PRECISION)?;
+
+        // Tell the form from the strides, as the inverse of `set_strides`.
         let is_tall = precision == Precision::Int4
             && v.get(SURF_STRIDE) == 0
             && ATOM * v.get(LINE_STRIDE) == precision.bytes(TALL_WIDTH * v.get(IN_CHANNELS));
@@ -347,6 +360,8 @@ impl Matmul {
             (_, notch, _) => Form::Row { a_pitch: ATOM * v.get(LINE_STRIDE), c_pitch: ATOM * (notch + 1) },
         };
         let [a, b, c] = [A_ADDRESS, B_ADDRESS, C_ADDRESS].map(|field| v.get(field) as u32);
+
+        // Others' programs buffer A in other ways than ours, so theirs is kept if it makes sense.
         let found = Buffering { entries: v.get(DATA_ENTRIES), grains: v.get(FEATURE_GRAINS) };
         let line_entries = [banks::entries, banks::shared_entries];
         if !line_entries.iter().any(|count| count(precision, v.get(IN_WIDTH), v.get(IN_CHANNELS)) == found.entries) {
@@ -366,12 +381,13 @@ impl Matmul {
             form,
             banks: Some((v.get(DATA_BANK), v.get(WEIGHT_BANK))),
             addresses: Addresses { a, b, c },
-            stage: Stage::read(v, precision)?,
+            stage: OutputStage::read(v, precision)?,
         })
     }
 
     /// The fields that working programs set in more than one way, each with whether it has such a value in `found`.
     pub(super) fn free_fields(&self, found: &Values) -> [(Field, bool); 4] {
+        // The vendor's int8 programs count only the channels of the last entry.
         let short_count = self.precision == Precision::Int8 && found.get(IN_CHANNEL_REAL) == (self.k - 1) % 64;
         let is_one_line = self.plane().1 == 1 && found.get(GROUP_LINE_OFF) == 0;
         // Nothing is padded, so the value for that does not matter.

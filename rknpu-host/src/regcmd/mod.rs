@@ -20,9 +20,10 @@ pub use stage::{Operation, Sum};
 pub use stream::{Word, chip_of};
 pub use text::{Difference, completed, describe, describe_for, diff, format, parse, tasks};
 
-pub(crate) use banks::{NARROW_B_BYTES, PROVED_DATA_BANKS, TALL_DEPTH, TALL_WIDTH, rows_in, tall_rows};
+pub(crate) use banks::{ENTRY_BYTES, NARROW_B_BYTES, PROVED_DATA_BANKS, TALL_DEPTH, TALL_WIDTH, rows_in, tall_rows};
 pub(crate) use hazards::MAX_COLUMNS;
+pub(crate) use matmul::MAX_SIDE;
 pub(crate) use program::Operand;
-pub(crate) use stage::{ATOM, Affine, Cube, Lookup, Stage, TABLE_ENTRIES, TABLE_REACH, TABLE_STEP, Tables};
-pub(crate) use stream::{Dialect, TRAILER, Task, link};
+pub(crate) use stage::{ATOM, Affine, Cube, Lookup, OutputStage, TABLE_ENTRIES, TABLE_REACH, TABLE_STEP, Tables};
+pub(crate) use stream::{Dialect, PROGRAM_ALIGNMENT, TRAILER, Task, link};
 pub(crate) use text::lines;

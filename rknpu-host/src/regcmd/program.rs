@@ -1,7 +1,7 @@
 //! What one task does: a product, or a pass over memory.
 
 use super::fields::*;
-use super::stage::{self, ATOM, Affine, Cube, Stage, Sum};
+use super::stage::{self, ATOM, Affine, Cube, OutputStage, Sum};
 use super::stream::{Dialect, Task, Word};
 use super::{Form, Matmul, rk3576};
 use crate::{Chip, Error, Precision, Result};
@@ -20,7 +20,7 @@ pub struct Pass {
     pub width: usize,
     /// Elements at each, in surfaces of 16 bytes.
     pub channels: usize,
-    pub(crate) stage: Stage,
+    pub(crate) stage: OutputStage,
     /// The addresses of the input and of the output.
     pub(crate) addresses: [u32; 2],
 }
@@ -31,7 +31,14 @@ impl Pass {
 
     /// A copy of one atom, which is what loads the tables.
     pub(crate) fn idle(addresses: [u32; 2]) -> Self {
-        Self { precision: Precision::Int8, sum: Sum::Int8, width: 1, channels: ATOM, stage: Stage::PLAIN, addresses }
+        Self {
+            precision: Precision::Int8,
+            sum: Sum::Int8,
+            width: 1,
+            channels: ATOM,
+            stage: OutputStage::PLAIN,
+            addresses,
+        }
     }
 
     fn cube(&self) -> Cube {
@@ -69,7 +76,7 @@ impl Pass {
         let width = v.get(CUBE_WIDTH) + 1;
         let channels = v.get(CUBE_CHANNEL) + 1;
         let addresses = [SOURCE_ADDRESS, C_ADDRESS].map(|field| v.get(field) as u32);
-        Ok(Self { precision, sum, width, channels, stage: Stage::read(v, precision)?, addresses })
+        Ok(Self { precision, sum, width, channels, stage: OutputStage::read(v, precision)?, addresses })
     }
 }
 
@@ -86,8 +93,11 @@ pub enum Program {
 pub(crate) enum Operand {
     A,
     B,
+    /// Each channel's bias and multiplier, for the output stage.
     Channels,
+    /// The same on the RK3576, which always reads them.
     Coefficients,
+    /// The other operand of an element-wise op.
     Second,
     C,
 }
@@ -106,6 +116,8 @@ impl Program {
             Dialect::Rk3576 => Self::Product(rk3576::read(v)),
             Dialect::Short | Dialect::WithRdma => Self::Product(Matmul::read(v)?),
         };
+
+        // Write the task that this program would have. Any difference is a setting that we do not know.
         let expected = program.like(task, task.dialect)?;
         if expected.dialect != task.dialect {
             return Err(Error::Program(
@@ -134,14 +146,17 @@ impl Program {
 
     /// The same, with the tables of `model` and its choices where working programs differ.
     pub(crate) fn like(&self, model: &Task, dialect: Dialect) -> Result<Task> {
-        let (mut task, found) = (self.task(dialect)?, &model.values);
+        let mut task = self.task(dialect)?;
+        let found = &model.values;
         if task.dialect == Dialect::Rk3576 {
             return match model.tables {
                 Some(_) => Err(Error::Program("tables are not established on the RK3576".into())),
                 None => rk3576::follow(&mut task, found).map(|()| task),
             };
         }
-        let restarts = |field| (field, found.get(field) == 0x30 && found.get(DPU_POINTER) == found.get(RDMA_POINTER));
+        let restarts = |field| {
+            (field, found.get(field) == stage::RESTART_SETS && found.get(DPU_POINTER) == found.get(RDMA_POINTER))
+        };
         let per_channel = matches!(self.stage().affine, Some(Affine::PerChannel { .. }));
         let common = [
             (ZERO_POINT_BYPASS, true),
@@ -157,7 +172,7 @@ impl Program {
         Ok(task)
     }
 
-    pub(crate) fn stage(&self) -> &Stage {
+    pub(crate) fn stage(&self) -> &OutputStage {
         match self {
             Self::Product(Matmul { stage, .. }) | Self::Pass(Pass { stage, .. }) => stage,
         }
@@ -177,7 +192,8 @@ impl Program {
         let [input, output] = [precision.bytes(width * height * channels), sum.bytes() * width * height * channels];
         let (mut operands, stage) = match self {
             Self::Product(product) => {
-                let ([a, b, c], at) = (product.extents(), &mut product.addresses);
+                let [a, b, c] = product.extents();
+                let at = &mut product.addresses;
                 let mut operands =
                     vec![(Operand::A, &mut at.a, a), (Operand::B, &mut at.b, b), (Operand::C, &mut at.c, c)];
                 if product.chip == Chip::Rk3576 {
@@ -194,7 +210,7 @@ impl Program {
             }
         };
         if let Some(Affine::PerChannel { address, .. }) = &mut stage.affine {
-            operands.push((Operand::Channels, address, 8 * channels));
+            operands.push((Operand::Channels, address, Affine::CHANNEL_BYTES * channels));
         }
         operands.extend(stage.second.as_mut().map(|second| (Operand::Second, &mut second.address, input)));
         operands
@@ -202,13 +218,14 @@ impl Program {
 
     /// Checks that it writes only within `output`, and reads only there or within `inputs`.
     pub(crate) fn check_bounds(mut self, inputs: &[Range<u64>], output: &Range<u64>) -> Result<()> {
-        let outside = self.operands().into_iter().map(|(operand, start, len)| (operand, u64::from(*start), len)).find(
-            |&(operand, start, len)| {
-                let holds = |bound: &Range<u64>| bound.start <= start && start + len as u64 <= bound.end;
-                !(start.is_multiple_of(ATOM as u64)
-                    && (holds(output) || (operand != Operand::C && inputs.iter().any(holds))))
-            },
-        );
+        let is_inside = |&(operand, start, len): &(Operand, u64, usize)| {
+            let holds = |bound: &Range<u64>| bound.start <= start && start + len as u64 <= bound.end;
+            let is_input = operand != Operand::C && inputs.iter().any(holds);
+            start.is_multiple_of(ATOM as u64) && (holds(output) || is_input)
+        };
+        let mut operands = self.operands().into_iter().map(|(operand, start, len)| (operand, u64::from(*start), len));
+        let outside = operands.find(|operand| !is_inside(operand));
+        drop(operands);
         outside.map_or(Ok(()), |(operand, start, len)| {
             Err(Error::Program(format!("{self}: {operand:?} ({len} bytes at {start:#x}) is outside its buffers")))
         })

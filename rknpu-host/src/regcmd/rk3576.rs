@@ -4,7 +4,7 @@
 //! has told apart.
 
 use super::fields::{Field, Map, Register, Values, registers};
-use super::stage::{Affine, BURST_OF_16, Stage, Sum};
+use super::stage::{Affine, BURST_OF_16, OutputStage, Sum};
 use super::stream::{Dialect, Task};
 use super::{Addresses, Form, Matmul};
 use crate::Result;
@@ -122,7 +122,7 @@ pub const MAX_DEPTH: usize = 4096;
 pub const ENTRIES: usize = 4096;
 
 /// Each column's bias, zero-point term and multiplier.
-pub const COLUMN_BYTES: usize = 8;
+pub const COLUMN_BYTES: usize = Affine::CHANNEL_BYTES;
 /// Those of the shifts, which follow the coefficients, and what the NPU has been seen to read beyond, with a margin.
 const BYTES_AFTER_COLUMNS: usize = 64 + (64 << 10);
 
@@ -150,7 +150,7 @@ pub fn place_of(rows: usize, row: usize, atom: usize) -> usize {
 }
 
 fn line_entries(product: &Matmul) -> usize {
-    (product.plane().0 * product.k).div_ceil(64)
+    (product.plane().0 * product.k).div_ceil(super::ENTRY_BYTES)
 }
 
 /// Refuses what boards get wrong, or have not been seen to run.
@@ -173,7 +173,7 @@ pub fn check_hazards(product: &Matmul) -> Result<()> {
 pub fn task(product: &Matmul) -> Result<Task> {
     if !matches!(product.form, Form::Cube | Form::Fold) {
         return product.refuse("only cube and fold form are established on the RK3576");
-    } else if (product.sum, product.stage, product.banks) != (Sum::Int32, Stage::PLAIN, None) {
+    } else if (product.sum, product.stage, product.banks) != (Sum::Int32, OutputStage::PLAIN, None) {
         return product.refuse("only plain int32 sums, with no split of the banks, are established on the RK3576");
     }
     check_hazards(product)?;
@@ -211,6 +211,7 @@ fn set_sizes(product: &Matmul, v: &mut Values) -> Result<()> {
     v.set(&[GROUP_GAP], 3 * m)
 }
 
+/// Sets all that does not depend on the shape.
 fn set_modes(v: &mut Values) -> Result<()> {
     v.set(&[CNA_POINTER, CORE_POINTER, DPU_POINTER, RDMA_POINTER], super::stage::ALTERNATE_SETS)?;
     v.set(&[X_STRIDE, Y_STRIDE, CBUF_ENABLE, DATA_SIGNED, CVT_TYPE, CVT_BYPASS], 1)?;

@@ -14,9 +14,18 @@ pub type Tables = [[i16; TABLE_ENTRIES]; 2];
 
 /// S_POINTER's setting that makes tasks alternate between the two register sets.
 pub const ALTERNATE_SETS: usize = 0xe;
+/// The one that starts again from the first set.
+pub const RESTART_SETS: usize = 0x30;
 pub const BURST_OF_16: usize = 15;
 const TO_MEMORY: usize = 2;
+// An ALU's operations.
+const ALU_MAX: usize = 0;
+const ALU_MIN: usize = 1;
 const ALU_ADD: usize = 2;
+/// BS_READS for biases, zero-point terms and multipliers.
+const READS_ALL_THREE: usize = 0b111;
+/// COMB_USE that gives the second operand both of DPU_RDMA's channels.
+const BOTH_FOR_OPERAND: usize = 5;
 
 /// The type of a task's output.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,6 +77,9 @@ pub enum Affine {
 }
 
 impl Affine {
+    /// Those of a channel's bias, zero-point term and multiplier.
+    pub const CHANNEL_BYTES: usize = 8;
+
     /// The memory for each channel's bias and multiplier, of a multiple of eight channels.
     pub fn pack(channels: &[(i32, i16)]) -> Vec<u8> {
         let block = |eight: &[(i32, i16)]| {
@@ -110,8 +122,9 @@ pub struct Second {
     pub scale: (i16, u8),
 }
 
+/// What happens to each sum, in this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Stage {
+pub struct OutputStage {
     pub affine: Option<Affine>,
     pub lookup: Option<Lookup>,
     pub second: Option<Second>,
@@ -131,6 +144,7 @@ pub struct Cube {
     pub channels: usize,
 }
 
+/// Refuses a field's value, which selects `what`.
 pub fn unestablished<T>(v: &Values, field: Field, what: &str) -> Result<T> {
     Err(Error::Program(format!("{} is {}: {what} is not established", field.name, v.get(field))))
 }
@@ -144,7 +158,7 @@ pub fn types(v: &Values, input: Field) -> Result<(Precision, Sum)> {
     sum.map_or_else(|| unestablished(v, OUT_PRECISION, "that precision"), |entry| Ok((precision, entry.0)))
 }
 
-impl Stage {
+impl OutputStage {
     /// It changes nothing.
     pub const PLAIN: Self =
         Self { affine: None, lookup: None, second: None, scale: (1, 0), offset: 0, ties_away: false };
@@ -263,7 +277,10 @@ impl Stage {
         v.set(&[EW_ADD_FIRST], (!is_float).into())?;
         v.set(&[EW_MULTIPLY], (operation == Operation::Multiply).into())?;
         v.set(&[EW_CVT_BYPASS], (is_float && operation == Operation::Multiply).into())?;
-        v.set(&[EW_ALU_OP], code_of(&[(Operation::Min, 1), (Operation::Add, ALU_ADD)], operation))?;
+        v.set(
+            &[EW_ALU_OP],
+            code_of(&[(Operation::Max, ALU_MAX), (Operation::Min, ALU_MIN), (Operation::Add, ALU_ADD)], operation),
+        )?;
         v.set(&[EW_OFFSET], offset as u32 as usize)?;
         v.set(&[EW_SCALE], (scale.0 as u16).into())?;
         v.set(&[EW_SHIFT], scale.1.into())
@@ -280,9 +297,11 @@ impl Stage {
         v.set(&[RDMA_BURST], BURST_OF_16)?;
         v.set(&[E_WEIGHT, N_WEIGHT, B_WEIGHT, M_WEIGHT], 1)?;
         if let Some(Affine::PerChannel { address, .. }) = self.affine {
-            v.set(&[BS_READS], 0b111)?;
+            v.set(&[BS_READS], READS_ALL_THREE)?;
             v.set(&[BS_ADDRESS], address as usize)?;
         }
+
+        // The main channel reads the input, or beside a product the second operand. With neither, it is off.
         let second = self.second.map(|second| second.address);
         v.set(&[ERDMA_DISABLE], second.is_none().into())?;
         let Some(main) = source.or(second) else {
@@ -296,7 +315,7 @@ impl Stage {
         let Some(second) = second else { return Ok(()) };
         // Beside a product both channels read the operand, a surface each in turn.
         let gap = if source.is_none() { surface } else { 0 };
-        v.set(&[COMB_USE], if source.is_none() { 5 } else { 0 })?;
+        v.set(&[COMB_USE], if source.is_none() { BOTH_FOR_OPERAND } else { 0 })?;
         v.set(&[ERDMA_MODE], 1)?;
         v.set(&[ERDMA_SIZE], precision.bytes(1))?;
         v.set(&[EW_ADDRESS], second as usize + gap)?;
@@ -328,8 +347,8 @@ impl Stage {
         let second = Second {
             operation: match (v.get(EW_MULTIPLY), v.get(EW_ALU_OP)) {
                 (1, _) => Operation::Multiply,
-                (_, 0) => Operation::Max,
-                (_, 1) => Operation::Min,
+                (_, ALU_MAX) => Operation::Max,
+                (_, ALU_MIN) => Operation::Min,
                 _ => Operation::Add,
             },
             address: v.get(if v.get(DPU_FLYING_MODE) == 1 { EW_ADDRESS } else { SOURCE_ADDRESS }) as u32,
@@ -347,7 +366,7 @@ impl Stage {
     }
 }
 
-impl std::fmt::Display for Stage {
+impl std::fmt::Display for OutputStage {
     /// Each step after a comma, or nothing.
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         let affine = self.affine.map(|affine| match affine {

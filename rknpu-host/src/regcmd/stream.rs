@@ -7,13 +7,33 @@ use crate::{Chip, Error, Result};
 
 /// The words after a task's register writes.
 pub const TRAILER: usize = 4;
+/// Programs start at multiples of so many bytes.
+pub const PROGRAM_ALIGNMENT: usize = 64;
+
+// What a word can be addressed to: the fetcher, the trailer's last two words, and the blocks.
 pub const PC: u16 = 0x0101;
 pub const MARKER: u16 = 0x0041;
 pub const ENABLE: u16 = 0x0081;
+pub const CNA: u16 = 0x0201;
+pub const CORE: u16 = 0x0801;
+pub const DPU: u16 = 0x1001;
+pub const DPU_RDMA: u16 = 0x2001;
+
+// The fetcher's registers.
+const OPERATION_ENABLE: u16 = 0x08;
 pub const NEXT_ADDRESS: u16 = 0x10;
-const NEXT_AMOUNT: u16 = 0x14;
+pub const NEXT_AMOUNT: u16 = 0x14;
+
+// The bits of OPERATION_ENABLE.
+const ENABLE_CNA_AND_CORE: u32 = 0x05;
+const ENABLE_DPU: u32 = 0x08;
+const ENABLE_DPU_RDMA: u32 = 0x10;
+
+const DCOMP_CTRL: u16 = 0x1100;
+const DCOMP_REGNUM: u16 = 0x1104;
 /// The registers that an RK3588's program starts with, as the vendor's do. All but the pointers are written again later.
-const EARLY: [u16; 6] = [0x1040, 0x1104, 0x1100, 0x100c, DPU_POINTER.offset, RDMA_POINTER.offset];
+const EARLY: [u16; 6] =
+    [DATA_BANK.offset, DCOMP_REGNUM, DCOMP_CTRL, CONV_MODE.offset, DPU_POINTER.offset, RDMA_POINTER.offset];
 /// The offset of S_POINTER within each block.
 const POINTER: u16 = 4;
 
@@ -47,10 +67,10 @@ impl Word {
 /// The block that owns a register.
 pub fn block_of(offset: u16) -> u16 {
     match offset >> 12 {
-        1 => 0x0201,
-        3 => 0x0801,
-        4 => 0x1001,
-        _ => 0x2001,
+        1 => CNA,
+        3 => CORE,
+        4 => DPU,
+        _ => DPU_RDMA,
     }
 }
 
@@ -85,14 +105,14 @@ impl Dialect {
             Self::WithRdma | Self::DpuOnly => 126,
             Self::Rk3576 => 139,
         };
-        (8 * (TRAILER + writes)).next_multiple_of(64)
+        (size_of::<Word>() * (TRAILER + writes)).next_multiple_of(PROGRAM_ALIGNMENT)
     }
 
     pub fn enable(self) -> u32 {
         match self {
-            Self::Short => 0x0d,
-            Self::WithRdma | Self::Rk3576 => 0x1d,
-            Self::DpuOnly => 0x18,
+            Self::Short => ENABLE_CNA_AND_CORE | ENABLE_DPU,
+            Self::WithRdma | Self::Rk3576 => ENABLE_CNA_AND_CORE | ENABLE_DPU | ENABLE_DPU_RDMA,
+            Self::DpuOnly => ENABLE_DPU | ENABLE_DPU_RDMA,
         }
     }
 
@@ -119,13 +139,16 @@ pub struct Task {
 
 /// The first two words of a trailer, for a next program with so many writes at that address.
 pub fn link(address: u32, writes: usize) -> [Word; 2] {
-    [Word::new(PC, NEXT_ADDRESS, address), Word::new(PC, NEXT_AMOUNT, (writes as u32 + 3) / 2)]
+    // The amount is one less than the pairs of words to fetch.
+    let amount = (writes + TRAILER).div_ceil(2) - 1;
+    [Word::new(PC, NEXT_ADDRESS, address), Word::new(PC, NEXT_AMOUNT, amount as u32)]
 }
 
 fn write(offset: u16, value: u32) -> Word {
     Word::new(block_of(offset), offset, value)
 }
 
+/// The words that load both tables: for each, one that selects it, and then its entries.
 fn table_words(tables: &Tables) -> impl Iterator<Item = Word> {
     tables.iter().zip([0, LUT_TABLE.mask()]).flat_map(|(entries, table)| {
         let entries = entries.iter().map(|&entry| write(LUT_ENTRY.offset, entry as u32));
@@ -150,7 +173,7 @@ impl Task {
             Word(0),
             Word::new(PC, NEXT_AMOUNT, 0),
             Word::new(MARKER, 0, 0),
-            Word::new(ENABLE, 8, self.dialect.enable()),
+            Word::new(ENABLE, OPERATION_ENABLE, self.dialect.enable()),
         ];
         writes.chain(self.tables.iter().flat_map(|tables| table_words(tables))).chain(trailer).collect()
     }
@@ -163,10 +186,12 @@ impl Task {
     /// The same, but what it leaves out it may inherit from the task that last used its register set.
     pub fn read_after(words: &[Word], earlier: Option<&Self>) -> Result<Self> {
         let bad = |why: String| Err(Error::Program(why));
+
+        // The trailer says which blocks run.
         let Some((writes, &[_, _, marker, enable])) = words.split_last_chunk::<TRAILER>() else {
             return bad("it is shorter than a trailer".into());
         };
-        if (marker, enable.block(), enable.offset()) != (Word::new(MARKER, 0, 0), ENABLE, 8) {
+        if (marker, enable.block(), enable.offset()) != (Word::new(MARKER, 0, 0), ENABLE, OPERATION_ENABLE) {
             return bad("it does not end with the marker and the enable word, so it would never start".into());
         }
         let chip = chip_of(writes);
@@ -175,6 +200,8 @@ impl Task {
         let Some(dialect) = dialects.into_iter().find(is_meant) else {
             return bad(format!("OPERATION_ENABLE is {:#x}, which is not established on the {chip}", enable.value()));
         };
+
+        // A load of the tables comes after the registers.
         let starts_load = |word: &Word| word.offset() == LUT_WRITE.offset && word.value() != 0;
         let (writes, load) = writes.split_at(writes.iter().position(starts_load).unwrap_or(writes.len()));
         let entry = |table: usize, index: usize| {
@@ -187,12 +214,14 @@ impl Task {
             return bad("LUT_WRITE must be followed by just the 513 entries of each table".into());
         }
 
+        // Apply the writes.
         let earlier = earlier.filter(|earlier| earlier.dialect == dialect);
         let map = map_of(chip);
         let mut values = earlier.map_or(Values::zeros(map), |earlier| earlier.values.clone());
         let mut written = [false; MAX_REGISTERS];
         for word in writes.iter().filter(|word| word.block() != 0) {
-            let (block, offset) = (word.block(), word.offset());
+            let block = word.block();
+            let offset = word.offset();
             let Some(index) = map.position(offset).filter(|_| block == block_of(offset) && dialect.includes(offset))
             else {
                 return bad(format!("block {block:#06x}, offset {offset:#06x} is not a register that it may write"));
@@ -202,6 +231,8 @@ impl Task {
             }
             values.all[index] = word.value();
         }
+
+        // Only a task that inherits may leave a register out.
         match map
             .registers
             .iter()

@@ -1,7 +1,9 @@
 //! Programs as text: one word a line, as block, offset and value in hexadecimal.
 
-use super::fields::Register;
-use super::stream::{ENABLE, MARKER, NEXT_ADDRESS, PC, Task, Word, block_of, chip_of, map_of};
+use super::fields::{LUT_ENTRY, Register};
+use super::stream::{
+    CNA, CORE, DPU, DPU_RDMA, ENABLE, MARKER, NEXT_ADDRESS, NEXT_AMOUNT, PC, Task, Word, block_of, chip_of, map_of,
+};
 use crate::{Chip, Error, Result};
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -64,6 +66,7 @@ pub fn tasks(words: &[Word]) -> impl Iterator<Item = &[Word]> {
 
 /// The same, with each short task written out in full. It inherits from the task two before it, which had its register set.
 pub fn completed(words: &[Word]) -> Vec<Vec<Word>> {
+    // The last task of each register set. After the swap, the second is that of this task's set.
     let mut recent = [None, None];
     let complete = |words: &[Word]| {
         recent.swap(0, 1);
@@ -87,11 +90,11 @@ fn name(chip: Chip, word: Word) -> String {
         MARKER => return "marker".into(),
         ENABLE => return "PC.OPERATION_ENABLE".into(),
         PC if word.offset() == NEXT_ADDRESS => return "PC.BASE_ADDRESS".into(),
-        PC if word.offset() == 0x14 => return "PC.REGISTER_AMOUNTS".into(),
-        0x0201 => "CNA",
-        0x0801 => "CORE",
-        0x1001 => "DPU",
-        0x2001 => "DPU_RDMA",
+        PC if word.offset() == NEXT_AMOUNT => return "PC.REGISTER_AMOUNTS".into(),
+        CNA => "CNA",
+        CORE => "CORE",
+        DPU => "DPU",
+        DPU_RDMA => "DPU_RDMA",
         other => return format!("{other:#06x}.{:#06x}", word.offset()),
     };
     register(chip, word)
@@ -139,18 +142,29 @@ impl Difference {
 
 /// Compares two streams, task by task and field by field. The order of writes is not compared.
 pub fn diff(left: &[Word], right: &[Word]) -> Vec<Difference> {
+    // Key each side's last writes by task, offset, block and entry of a table.
     let sides = [left, right].map(|words| {
         let numbered = completed(words).into_iter().enumerate().flat_map(|(task, words)| {
             // The entries of a table go to one register, and each counts.
             let mut entries = 0..;
             let place = move |word: Word| {
-                ((task, word.offset(), word.block(), if word.offset() == 0x4104 { entries.next() } else { None }), word)
+                (
+                    (
+                        task,
+                        word.offset(),
+                        word.block(),
+                        if word.offset() == LUT_ENTRY.offset { entries.next() } else { None },
+                    ),
+                    word,
+                )
             };
             words.into_iter().filter(|word| word.block() != 0).map(place)
         });
         numbered.collect::<BTreeMap<_, _>>()
     });
-    let (chip, mut differences) = (chip_of(left), Vec::new());
+    // Compare the fields of each register that either side writes.
+    let chip = chip_of(left);
+    let mut differences = Vec::new();
     for key in sides.iter().flat_map(BTreeMap::keys).collect::<BTreeSet<_>>() {
         let fields = sides.each_ref().map(|side| side.get(key).map_or(Vec::new(), |&word| describe_for(chip, word).1));
         let mut seen = BTreeSet::new();

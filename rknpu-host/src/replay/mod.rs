@@ -4,13 +4,16 @@ mod reference;
 
 use crate::job::{self, Chain, Writer};
 use crate::kernel::errno;
-use crate::memory::{Memory, Zone};
-use crate::regcmd::{Matmul, Operand, Pass, Program, Stage, Sum, Task, Word};
+use crate::memory::{Memory, OpenSpace};
+use crate::regcmd::{ATOM, Matmul, Operand, OutputStage, Pass, Program, Sum, Task, Word};
 use crate::{CORES, Chip, Device, Error, Precision, Result};
 use reference::Case;
 
 /// The most bytes that an operand of a replayed task may span.
 const MAX_EXTENT: usize = 256 << 20;
+
+/// Room for a replay's three tasks, two of which may load the tables.
+const PROGRAM_BYTES: usize = 32 << 10;
 
 /// Whether a program is sent that breaks the bank rule, or another limit beyond which boards are known to fail.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,6 +71,7 @@ pub(crate) fn working_cores(memory: &Memory) -> Result<Vec<usize>> {
             }
             Ok(first) if first.mismatches == 0 => first,
             Err(error @ Error::DomainStuck { .. }) => return Err(error),
+            // A first job is reported to fail now and then, so it gets another try.
             _ => {
                 memory.settle()?;
                 replay(memory, core, task()?, 0, Banks::Enforce, job::run)?
@@ -84,10 +88,13 @@ pub(crate) fn working_cores(memory: &Memory) -> Result<Vec<usize>> {
     Ok(cores)
 }
 
-type Runner = unsafe fn(&Zone, &[Option<Chain>; CORES]) -> Result<()>;
+/// [`job::run`], or [`job::attempt`] for no retry.
+type Runner = unsafe fn(&OpenSpace, &[Option<Chain>; CORES]) -> Result<()>;
 
+/// Runs a task on one core, in buffers of its own.
 fn replay(memory: &Memory, core: usize, task: Task, seed: u64, banks: Banks, run: Runner) -> Result<Replay> {
-    let (mut program, found) = (Program::of(&task)?, &memory.found);
+    let mut program = Program::of(&task)?;
+    let found = &memory.found;
     if task.dialect.chip() != found.chip {
         return Err(Error::Program(format!("it is for an {}, and this is an {}", task.dialect.chip(), found.chip)));
     }
@@ -95,47 +102,53 @@ fn replay(memory: &Memory, core: usize, task: Task, seed: u64, banks: Banks, run
     let mut rng = fastrand::Rng::with_seed(seed);
     // The first atom of the inputs stays zero. A task that loads tables copies it, and so does a last task that shows
     // the job's end.
-    let (mut operands, mut ends) = (program.operands(), [16, 0]);
+    let mut input_len = ATOM;
+    let mut output_len = 0;
+    let mut operands = program.operands();
     let offsets = Vec::from_iter(operands.iter().map(|&(operand, _, len)| {
-        let end = &mut ends[usize::from(operand == Operand::C)];
+        let end = if operand == Operand::C { &mut output_len } else { &mut input_len };
         std::mem::replace(end, *end + len)
     }));
-    if ends.iter().any(|&extent| extent > MAX_EXTENT) {
+    if input_len.max(output_len) > MAX_EXTENT {
         return Err(Error::Program(format!("its operands span more than the {MAX_EXTENT} bytes that a replay allows")));
     }
-    let inputs = memory.alloc(core, ends[0])?;
-    let output = memory.alloc(core, ends[1] + 16)?;
-    let programs = memory.alloc(core, 32 << 10)?;
+
+    // Make the operands, and point the program at them.
+    let inputs = memory.alloc(core, input_len)?;
+    let output = memory.alloc(core, output_len + ATOM)?;
+    let programs = memory.alloc(core, PROGRAM_BYTES)?;
     // SAFETY: the buffer is new.
-    let bytes = unsafe { inputs.bytes_mut(0..ends[0]) };
-    bytes[..16].fill(0);
+    let bytes = unsafe { inputs.bytes_mut(0..input_len) };
+    bytes[..ATOM].fill(0);
     for ((operand, address, len), offset) in operands.iter_mut().zip(offsets) {
         **address = if *operand == Operand::C { &output } else { &inputs }.address(offset);
         if *operand != Operand::C {
             case.fill(&mut rng, *operand, &mut bytes[offset..][..*len]);
         }
     }
-    inputs.flush(0..ends[0])?;
+    inputs.flush(0..input_len)?;
 
+    // Put the task between one that loads its tables and one that shows its end, as far as it needs those.
     let copy_to = |offset| Program::Pass(Pass::idle([inputs.address(0), output.address(offset)])).task(found.dialect());
-    let (mut load, idle) = (copy_to(0)?, copy_to(ends[1])?);
+    let mut load = copy_to(0)?;
+    let idle = copy_to(output_len)?;
     case.tables = task.tables.as_deref().copied().unwrap_or(case.tables);
     load.tables = Some(Box::new(case.tables));
     // Any output may be taken for the mark of an unwritten one, but a plain product's.
     let is_plain =
-        matches!(program, Program::Product(product) if product.stage == Stage::PLAIN && product.sum != Sum::Int8);
+        matches!(program, Program::Product(product) if product.stage == OutputStage::PLAIN && product.sum != Sum::Int8);
     let tasks = [
         program.stage().lookup.map(|_| load),
         Some(program.like(&task, found.dialect())?),
         (!is_plain).then_some(idle),
     ];
-    let mut writer = Writer::new(&programs, 0, found.driver, &output, 0..ends[1] + if is_plain { 0 } else { 16 });
+    let mut writer = Writer::new(&programs, 0, found.driver, &output, 0..output_len + if is_plain { 0 } else { ATOM });
     // SAFETY: the buffer is new.
-    tasks.iter().flatten().try_for_each(|task| unsafe { writer.push(task, &[inputs.span(0..ends[0])], banks) })?;
+    tasks.iter().flatten().try_for_each(|task| unsafe { writer.push(task, &[inputs.span(0..input_len)], banks) })?;
     let mut chains = [None, None, None];
     chains[core] = Some(writer.finish(vec![programs.handle(), inputs.handle()])?);
     // SAFETY: the operands are flushed, the output is ours, and the caller holds the device.
-    unsafe { run(memory.zone(memory.home), &chains) }?;
+    unsafe { run(memory.open_space(memory.home), &chains) }?;
     // SAFETY: the job has ended.
-    Ok(case.compare(unsafe { output.bytes(0..ends[1]) }))
+    Ok(case.compare(unsafe { output.bytes(0..output_len) }))
 }

@@ -3,7 +3,8 @@
 use super::Replay;
 use crate::Precision;
 use crate::regcmd::{
-    Affine, Cube, Operand, Operation, Program, Stage, Sum, TABLE_ENTRIES, TABLE_REACH, TABLE_STEP, Tables, rk3576,
+    ATOM, Affine, Cube, Operand, Operation, OutputStage, Program, Sum, TABLE_ENTRIES, TABLE_REACH, TABLE_STEP, Tables,
+    rk3576,
 };
 use half::f16;
 use std::collections::HashMap;
@@ -21,17 +22,20 @@ fn offset(program: &Program, operand: Operand, row: usize, atom: usize) -> usize
     match (program, operand) {
         (Program::Product(product), Operand::A) => product.a_offset(row, atom),
         (Program::Product(product), Operand::C) => product.c_offset(row, atom),
-        _ => 16 * (row + atom * width * height),
+        _ => ATOM * (row + atom * width * height),
     }
 }
 
 /// For an unsigned table a sigmoid, and otherwise what the vendor's SiLU table has been found to hold.
-fn tables(stage: &Stage) -> Tables {
+fn tables(stage: &OutputStage) -> Tables {
+    /// That table reaches this far to either side of 0, and has so many counts for 1.
+    const SILU_REACH: f64 = 5.802;
+    const SILU_COUNTS: f64 = 5664.6;
     let unsigned = stage.lookup.is_some_and(|lookup| lookup.fraction_bits.is_some());
     [1.0 - TABLE_ENTRIES as f64, 0.0].map(|first| {
         std::array::from_fn(|entry| {
-            let x = (first + entry as f64) * 5.802 / 512.0;
-            ((if unsigned { 32767.0 } else { 5664.6 * x }) / (1.0 + (-x).exp())).round() as i16
+            let x = (first + entry as f64) * SILU_REACH / (TABLE_ENTRIES - 1) as f64;
+            ((if unsigned { f64::from(i16::MAX) } else { SILU_COUNTS * x }) / (1.0 + (-x).exp())).round() as i16
         })
     })
 }
@@ -60,7 +64,10 @@ impl Case {
             }
             _ => 1.0,
         };
-        let (mut values, mut bytes) = (Vec::new(), Vec::new());
+
+        // Draw the elements, both as numbers and as their bytes.
+        let mut values = Vec::new();
+        let mut bytes = Vec::new();
         while values.len() < rows * columns {
             if precision == Precision::Fp16 {
                 let value = f16::from_f32((rng.f32() * 2.0 - 1.0) * reach.min(6e4));
@@ -73,13 +80,15 @@ impl Case {
                 values.extend(parts.iter().map(|&part| f32::from(part)));
             }
         }
+
+        // Lay each row out as the task reads it.
         for (row, bytes) in bytes.chunks(precision.bytes(columns)).enumerate() {
             if operand == Operand::B {
                 precision.tile().scatter(row, bytes, memory);
                 continue;
             }
-            for (surface, atom) in bytes.chunks(16).enumerate() {
-                memory[offset(&self.program, operand, row, surface)..][..16].copy_from_slice(atom);
+            for (surface, atom) in bytes.chunks(ATOM).enumerate() {
+                memory[offset(&self.program, operand, row, surface)..][..ATOM].copy_from_slice(atom);
             }
         }
         self.values.insert(operand, values);
@@ -101,7 +110,8 @@ impl Case {
         let Program::Product(product) = self.program else {
             return (a[row * self.program.cube().channels + column].into(), 0.0);
         };
-        let (k, mut lanes) = (product.k, [0f64; 8]);
+        let k = product.k;
+        let mut lanes = [0f64; 8];
         for (a, b) in
             a[row * k..][..k].as_chunks::<8>().0.iter().zip(self.values[&Operand::B][column * k..].as_chunks::<8>().0)
         {
@@ -113,7 +123,8 @@ impl Case {
 
     /// The output stage in real numbers. Only an integer's rounding is followed.
     fn finish(&self, mut x: f64, row: usize, column: usize) -> f64 {
-        let (stage, cube) = (self.program.stage(), self.program.cube());
+        let stage = self.program.stage();
+        let cube = self.program.cube();
         let is_integer = cube.precision != Precision::Fp16;
         let scaled = |x: f64, (scale, shift): (i16, u8)| x * f64::from(scale) * 0.5f64.powi(shift.into());
         let settled = |x: f64| if is_integer { x.round_ties_even().clamp(i32::MIN.into(), i32::MAX.into()) } else { x };
@@ -125,6 +136,8 @@ impl Case {
                 scaled(x + f64::from(own[0]), (own[1] as i16, shift))
             }
         });
+
+        // A table interpolates between two entries, and goes on along a slope beyond its ends.
         if let Some(lookup) = stage.lookup {
             let index = x * f16::from_bits(lookup.multiplier).to_f64() + f64::from(f32::from_bits(lookup.bias));
             let reach = TABLE_REACH as f64;
@@ -156,6 +169,7 @@ impl Case {
             }
     }
 
+    /// Holds each element of the NPU's output against the CPU's.
     pub fn compare(&self, output: &[u8]) -> Replay {
         let Cube { sum, width, height, channels, .. } = self.program.cube();
         let stage = self.program.stage();
@@ -167,7 +181,7 @@ impl Case {
             let (x, drift) = self.input(row, column);
             let byte = column * sum.bytes();
             let exact = self.finish(x, row, column);
-            let bytes = &output[offset(&self.program, Operand::C, row, byte / 16) + byte % 16..][..sum.bytes()];
+            let bytes = &output[offset(&self.program, Operand::C, row, byte / ATOM) + byte % ATOM..][..sum.bytes()];
             let moved = |x| (self.finish(x, row, column) - exact).abs();
             let slack = count + if drift > 0.0 { moved(x - drift).max(moved(x + drift)) } else { 0.0 };
             let (found, expected, rounding): (f64, _, _) = match sum {

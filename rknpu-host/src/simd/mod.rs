@@ -41,7 +41,8 @@ mod tests {
         let mut row = random(&mut fastrand::Rng::with_seed(1), 320);
         row[..4].copy_from_slice(&[0.5 / 32.0, 1.5 / 32.0, -2.5 / 32.0, -3.0]);
         assert_eq!(peak(&row), 3.0);
-        let (mut halves, mut bytes) = ([0; 640], [0; 320]);
+        let mut halves = [0; 640];
+        let mut bytes = [0; 320];
         to_fp16(&row, 32.0, &mut halves);
         to_int8(&row, 32.0, &mut bytes);
         for (index, value) in row.iter().enumerate() {
@@ -59,8 +60,10 @@ mod tests {
     fn the_transform_is_hadamards_matrix() {
         let mut rng = fastrand::Rng::with_seed(2);
         for len in [32, 64, 128, 256, 512] {
-            let (row, gains) = (random(&mut rng, len), random(&mut rng, len));
-            let (mut turned, mut plain) = (row.clone(), row.clone());
+            let row = random(&mut rng, len);
+            let gains = random(&mut rng, len);
+            let mut turned = row.clone();
+            let mut plain = row.clone();
             hadamard(&mut turned, &gains);
             portable::hadamard(&mut plain, &gains);
             assert_eq!(turned, plain);
@@ -75,7 +78,9 @@ mod tests {
 
     #[test]
     fn halves_are_joined_for_each_row_of_a_tile() {
-        let (mut rng, height, mut out) = (fastrand::Rng::with_seed(4), 3, [0; 64]);
+        let mut rng = fastrand::Rng::with_seed(4);
+        let height = 3;
+        let mut out = [0; 64];
         let tile = Vec::from_iter((0..8 * height).map(|_| [[(); 8]; 2].map(|half| half.map(|()| rng.i16(..)))));
         for row in 0..height {
             join_halves(&tile, height, row, &mut out);
@@ -90,10 +95,13 @@ mod tests {
     fn sums_add_slices_in_order_at_any_length() {
         let mut rng = fastrand::Rng::with_seed(3);
         for (len, count) in [(1, 1), (15, 2), (16, 3), (83, 4), (300, 2)] {
-            let (stride, scales) = (len + 5, random(&mut rng, len));
+            let stride = len + 5;
+            let scales = random(&mut rng, len);
             let floats = random(&mut rng, stride * count);
             let integers: Vec<i32> = floats.iter().map(|_| rng.i32(-1 << 27..1 << 27)).collect();
-            let (mut from_floats, mut from_integers, mut exact) = (vec![9.0; len], vec![9.0; len], vec![9; len]);
+            let mut from_floats = vec![9.0; len];
+            let mut from_integers = vec![9.0; len];
+            let mut exact = vec![9; len];
             sum_fp32(Partials { bits: bytemuck::cast_slice(&floats), stride, count }, 0.3, &scales, &mut from_floats);
             let partials = Partials { bits: bytemuck::cast_slice(&integers), stride, count };
             sum_int32(partials, 0.3, &scales, &mut from_integers);

@@ -17,6 +17,7 @@ macro_rules! with_neon {
     )*};
 }
 
+/// Sixteen elements as four vectors.
 #[inline]
 fn vectors<T: Pod, V: Pod>(elements: &[T]) -> [V; 4] {
     bytemuck::pod_read_unaligned(bytemuck::cast_slice(elements))
@@ -42,6 +43,8 @@ fn by_sixteens<'a, 'b, T: Pod, V: Pod, X>(
         (Some(only), None) => {
             whole.iter_mut().zip(only).zip(extras).for_each(|((to, sums), extra)| *to = finish(vectors(sums), extra))
         }
+
+        // The running sums are kept in `out`, as bits, until the last slice finishes them.
         (Some(first), Some(last)) => {
             bytemuck::cast_slice_mut(whole).copy_from_slice(first);
             slices.for_each(|slice| {
@@ -58,6 +61,7 @@ fn by_sixteens<'a, 'b, T: Pod, V: Pod, X>(
     (Partials { bits: &partials.bits[done..], ..partials }, done, rest)
 }
 
+/// Sixteen sums times their row's scale and their columns'.
 #[target_feature(enable = "neon")]
 #[inline]
 fn scaled(sums: [float32x4_t; 4], scale: f32, scales: &[f32; 16]) -> [f32; 16] {
@@ -96,16 +100,24 @@ with_neon! {
         let high_lanes = cast([1f32, 1.0, -1.0, -1.0]);
         let butterfly = |a, b| (vaddq_f32(a, b), vsubq_f32(a, b));
         let radix_4 = |[a, b, c, d]: [float32x4_t; 4]| {
-            let ((a, b), (c, d)) = (butterfly(a, b), butterfly(c, d));
-            let ((a, c), (b, d)) = (butterfly(a, c), butterfly(b, d));
+            let (a, b) = butterfly(a, b);
+let (c, d) = butterfly(c, d);
+            let (a, c) = butterfly(a, c);
+let (b, d) = butterfly(b, d);
             [a, b, c, d]
         };
+
+        // One stage between two groups of sixteen.
         let across = |a: [_; 4], b: [_; 4]| -> [[f32; 16]; 2] {
             let results: [_; 4] = from_fn(|i| butterfly(a[i], b[i]));
             [cast(results.map(|r| r.0)), cast(results.map(|r| r.1))]
         };
+
+        // The gains, and the four stages within a group. In the first two, a lane's partner comes by a shuffle, and the
+        // lane itself is added with the sign of its side.
         let within = |values: &[f32; 16], gains: &[f32; 16]| {
-            let (values, gains) = (vectors(values), vectors(gains));
+            let values = vectors(values);
+let gains = vectors(gains);
             radix_4(from_fn(|i| {
                 let v = vmulq_f32(values[i], gains[i]);
                 let v = vfmaq_f32(vrev64q_f32(v), v, odd_lanes);
@@ -152,6 +164,7 @@ with_neon! {
     }
 
     pub fn join_halves(tile: &[[[i16; 8]; 2]], height: usize, row: usize, out: &mut [i32]) {
+        // 16 × high + low, widened to 32 bits.
         let join = |halves: [[i16; 8]; 2]| {
             let [high, low]: [int16x8_t; 2] = cast(halves);
             let first = vaddw_s16(vshll_n_s16::<4>(vget_low_s16(high)), vget_low_s16(low));

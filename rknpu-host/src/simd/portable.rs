@@ -1,11 +1,13 @@
 //! The loops in plain Rust. They define the results.
 
 use super::Partials;
+use crate::float::ROUNDER;
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
 /// The largest magnitude; not finite if any element is not.
 pub fn peak(row: &[f32]) -> f32 {
+    // As integers, the bits of magnitudes have the same order, and a NaN's are the greatest.
     f32::from_bits(row.iter().fold(0, |most, value| (value.abs().to_bits() as i32).max(most)) as u32)
 }
 
@@ -20,12 +22,12 @@ pub fn to_fp16(row: &[f32], factor: f32, out: &mut [u8]) {
 
 /// Scales into ±127 and rounds to int8.
 pub fn to_int8(row: &[f32], factor: f32, out: &mut [u8]) {
-    // Adding 1.5 × 2^23 leaves the nearest integer in the low bits.
-    out.iter_mut().zip(row).for_each(|(to, value)| *to = (value * factor + 12_582_912.0).to_bits() as u8);
+    out.iter_mut().zip(row).for_each(|(to, value)| *to = (value * factor + ROUNDER).to_bits() as u8);
 }
 
 /// Multiplies by `gains`, then by Hadamard's matrix. The length is a power of two, from 32.
 pub fn hadamard(block: &mut [f32], gains: &[f32]) {
+    // The first two stages of butterflies lie within four values. Each later one pairs values twice as far apart.
     for (values, gains) in block.as_chunks_mut::<4>().0.iter_mut().zip(gains.as_chunks::<4>().0) {
         let [a, b, c, d] = std::array::from_fn(|lane| values[lane] * gains[lane]);
         let [a, b, c, d] = [a + b, a - b, c + d, c - d];

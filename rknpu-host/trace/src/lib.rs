@@ -28,6 +28,7 @@ thread_local! {
     static OWN: Cell<(*mut c_void, Option<(c_int, c_int)>)> = const { Cell::new((std::ptr::null_mut(), None)) };
 }
 
+/// The kernel, as the next library in line presents it.
 struct Next;
 
 // SAFETY: the mappings are those of `Linux`.
@@ -47,7 +48,8 @@ unsafe impl Kernel for Next {
 
     unsafe fn ioctl(&self, fd: i32, request: u32, arg: *mut c_void) -> io::Result<()> {
         // SAFETY: the same contract.
-        let (status, error) = (unsafe { NEXT(fd, request.into(), arg) }, io::Error::last_os_error());
+        let status = unsafe { NEXT(fd, request.into(), arg) };
+        let error = io::Error::last_os_error();
         if OWN.get().0 == arg {
             OWN.set((arg, Some((status, error.raw_os_error().unwrap_or(0)))));
         }
@@ -64,6 +66,7 @@ unsafe impl Kernel for Next {
     }
 }
 
+/// The trace's file, which is created at its first write.
 struct Lazy(Option<File>);
 
 impl Write for Lazy {
@@ -84,10 +87,11 @@ fn create() -> io::Result<File> {
 }
 
 /// # Safety
-/// As `ioctl(2)`.
+/// 1. `arg` must be what `ioctl(2)` takes for this request.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ioctl(fd: c_int, request: c_ulong, arg: *mut c_void) -> c_int {
-    if request >> 8 & 0xff == c_ulong::from(b'd') {
+    // Only DRM's requests, whose second byte is this letter, can be an NPU's.
+    if request.to_le_bytes()[1] == b'd' {
         OWN.set((arg, None));
         // SAFETY: the caller's own call. Its outcome is in `OWN`, and a panic has been printed.
         _ = catch_unwind(|| unsafe { TRACER.ioctl(fd, request as u32, arg) });

@@ -67,6 +67,7 @@ enum Action<'a> {
     Apply(RowOp<'a>),
 }
 
+/// One action of a pass.
 struct Step<'a> {
     action: Action<'a>,
     /// The number of its node.
@@ -78,6 +79,7 @@ struct Step<'a> {
     may_be_counts: bool,
 }
 
+/// Products that share their input.
 struct Stage<'a> {
     input: Tensor<'a>,
     weights: Vec<Resident>,
@@ -85,6 +87,7 @@ struct Stage<'a> {
 
 struct Chain<'a> {
     tokens: usize,
+    /// How many of the graph's nodes it covers.
     nodes: usize,
     steps: Vec<Step<'a>>,
     stages: Vec<Stage<'a>>,
@@ -95,7 +98,7 @@ struct Chain<'a> {
 }
 
 impl<'a> Chain<'a> {
-    /// The longest that `nodes` start with. All before them must have been computed.
+    /// The longest chain that `nodes` start with. All nodes before them must have been computed.
     fn new(nodes: &[Tensor<'a>]) -> Result<Self> {
         let of_row_op = |_| RowOp::alone(nodes[0]).map_or(0, |(tokens, _)| tokens);
         let tokens = MulMat::of(nodes[0]).map_or_else(of_row_op, |product| product.batch().1);
@@ -120,6 +123,7 @@ impl<'a> Chain<'a> {
         Ok(chain)
     }
 
+    /// The step that computes a tensor, or what it is a view of.
     fn step_of(&self, tensor: Tensor) -> Option<usize> {
         self.values.get(&tensor.root().id()).copied()
     }
@@ -143,21 +147,26 @@ impl<'a> Chain<'a> {
         self.step_in(self.stages.len(), rows.tensor).is_none() || root.is_some_and(is_within)
     }
 
+    /// Counts a read of a value, if its own pass makes it.
     fn note_read(&mut self, pass: usize, tensor: Tensor) {
         if let Some(step) = self.step_in(pass, tensor) {
             self.steps[step].local_reads += 1;
         }
     }
 
+    /// Adds a step to the current pass.
     fn push(&mut self, action: Action<'a>, value: Option<Tensor>, may_be_counts: bool) {
         self.values.extend(value.map(|value| (value.id(), self.steps.len())));
         self.steps.push(Step { action, node: self.nodes, pass: self.stages.len(), local_reads: 0, may_be_counts });
     }
 
+    /// Adds a product to the last stage or to a new one, and says whether it could.
     fn add_product(&mut self, product: MulMat<'a>) -> Result<bool> {
         let MulMat { a, b, c } = product;
         let rows = |tensor: Tensor<'a>| Rows::of(tensor, self.tokens).filter(|rows| rows.width == tensor.ne()[0]);
         let (Some(input), Some(result)) = (rows(a), rows(c)) else { return Ok(false) };
+
+        // It needs resident weights, and operands that are complete when its stage starts.
         let is_shared =
             self.stages.last().is_some_and(|last| last.input.id() == a.id() && last.weights.len() < MAX_SHARING);
         let suits = product.owner().is_some() && !product.has_experts() && result.width <= MAX_COLUMNS;
@@ -175,6 +184,7 @@ impl<'a> Chain<'a> {
         };
         let Some(weights) = (if has_counts { None } else { product.resident()? }) else { return Ok(false) };
 
+        // A new input ends the current pass. The next one starts by reading the sums.
         if !is_shared {
             self.push(Action::Feed(input), None, false);
             self.stages.push(Stage { input: a, weights: Vec::new() });
@@ -186,6 +196,7 @@ impl<'a> Chain<'a> {
         Ok(true)
     }
 
+    /// Adds an op to the current pass, and says whether it could.
     fn add_row_op(&mut self, op: RowOp<'a>) -> bool {
         // A scatter, or an op that was built to work in place, changes a tensor that others may know by another name.
         let is_own_value = op.node.root().id() == op.node.id();
@@ -196,6 +207,8 @@ impl<'a> Chain<'a> {
         if !is_ready {
             return false;
         }
+
+        // Counts can come only from counts, by ops that may keep them whole.
         let is_exact = matches!(
             op.function,
             Function::Add | Function::Multiply | Function::Scale { .. } | Function::Gather { .. }
@@ -215,6 +228,8 @@ pub fn compute(npu: &Npu, nodes: &[Tensor], readers: &Readers, angles: &mut Angl
     while len > 0 {
         let chain = Chain::new(&nodes[..len])?;
         let program = Program::new(&chain, readers, angles)?;
+
+        // Where one token's writes would spoil another's reads, try again with a chain that ends before that node.
         match program.first_clash() {
             Some(node) => len = node,
             None if chain.nodes == 0 => break,

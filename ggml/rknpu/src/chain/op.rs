@@ -4,7 +4,9 @@ use super::rope::Rope;
 use ggml_backend::{Op, Refusal, Tensor, Type};
 use rknpu_host::row::Gate;
 
-const FLOAT: usize = size_of::<f32>();
+pub const FLOAT: usize = size_of::<f32>();
+/// The parameter of a gated op that says that the gate is the second half of the row.
+const SWAPPED: usize = 1;
 
 /// A run of floats for each token. All is counted in floats.
 #[derive(Clone, Copy)]
@@ -20,10 +22,15 @@ pub struct Rows<'a> {
 impl<'a> Rows<'a> {
     /// A tensor whose outer dimensions are so many tokens, evenly spaced, and whose inner ones have no gaps.
     pub fn of(tensor: Tensor<'a>, tokens: usize) -> Option<Self> {
-        let (ne, nb) = (tensor.ne(), tensor.nb());
+        let ne = tensor.ne();
+        let nb = tensor.nb();
+
+        // The dimensions from `split` on are the tokens.
         let split = (1..=ne.len()).rfind(|&split| ne[split..].iter().product::<usize>() == tokens)?;
         let width = ne[..split].iter().product();
         let pitch = if tokens == 1 { FLOAT * width } else { nb[split] };
+
+        // Whether some dimensions together step through memory as a single one would.
         let is_even = |dimensions: std::ops::Range<usize>, step: usize| {
             let first = dimensions.start;
             dimensions
@@ -40,6 +47,7 @@ impl<'a> Rows<'a> {
     }
 }
 
+/// What an op does to a row.
 #[derive(Clone, Copy)]
 pub enum Function<'a> {
     RmsNorm {
@@ -67,6 +75,7 @@ pub enum Function<'a> {
     },
 }
 
+/// A node, with its operands as rows.
 #[derive(Clone, Copy)]
 pub struct RowOp<'a> {
     pub node: Tensor<'a>,
@@ -84,6 +93,8 @@ impl<'a> RowOp<'a> {
         let function = Self::function(node)
             .ok_or("the Rockchip backend takes only products, attention, and what lies between those")?;
         let ne = if let Function::Scatter { .. } = function { node.src(0).unwrap_or(node).ne() } else { node.ne() };
+
+        // The tokens may be the outermost dimension, as in `[channel, head, token]`, the outer two, or all but the row.
         let outermost = ne[1..].iter().copied().rfind(|&len| len > 1).unwrap_or(1);
         let mut candidates = [outermost, ne[2] * ne[3], ne[1] * ne[2] * ne[3]].into_iter();
         candidates
@@ -110,10 +121,13 @@ impl<'a> RowOp<'a> {
 
     /// A node as an op on so many tokens, if it is one.
     pub fn of(node: Tensor<'a>, tokens: usize) -> Option<Self> {
-        let (function, source) = (Self::function(node)?, node.src(0)?);
+        let function = Self::function(node)?;
+        let source = node.src(0)?;
         let rows = |tensor| Rows::of(tensor, tokens);
         let is_matrix = |tensor: Tensor| tensor.ne()[2..] == [1, 1];
         let is_list = |ids: Tensor| ids.ne() == [tokens, 1, 1, 1] && [Type::I32, Type::I64].contains(&ids.ty());
+
+        // Find the operands. A second one has the first's shape, or is one row for all tokens.
         let (first, second) = match (function, node.src(1)) {
             (Function::Scatter { ids }, _) => {
                 let is_plain = [Type::F32, Type::F16].contains(&node.ty()) && node.is_contiguous() && is_matrix(node);
@@ -133,7 +147,7 @@ impl<'a> RowOp<'a> {
             (_, None) if matches!(node.op(), Op::SWIGLU | Op::GEGLU) => {
                 let both = rows(source).filter(|both| both.width == 2 * node.ne()[0])?;
                 let half = |index: usize| Rows { offset: index * both.width / 2, width: both.width / 2, ..both };
-                let gate = usize::from(node.op_params()[1] != 0);
+                let gate = usize::from(node.op_params()[SWAPPED] != 0);
                 (half(gate), Some(half(1 - gate)))
             }
             (_, None) => (rows(source)?, None),

@@ -1,6 +1,6 @@
 //! A chain's passes as instructions on one token's *registers*: runs of floats in a buffer of the thread's own.
 
-use super::op::{Function, RowOp, Rows};
+use super::op::{FLOAT, Function, RowOp, Rows};
 use super::rope::{Angles, Table};
 use super::{Action, Chain, Readers};
 use crate::Npu;
@@ -8,13 +8,11 @@ use crate::grid::{Shared, indices, span};
 use ggml_backend::{Result, Type};
 use rknpu_host::cost::{Loop, Work};
 use rknpu_host::row::{self, Gate};
-use rknpu_host::{Row, Stage};
+use rknpu_host::{Precision, Row, Stage};
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
-
-const FLOAT: usize = size_of::<f32>();
 
 thread_local!(static REGISTERS: RefCell<Vec<f32>> = const { RefCell::new(Vec::new()) });
 
@@ -38,11 +36,13 @@ impl Home {
     }
 }
 
+/// Where an operand is.
 enum Place {
     Register(Range<usize>),
     Home(Home),
 }
 
+/// What changes a register in place.
 enum Kernel {
     /// Each takes ε, and the length of a line.
     RmsNorm(f32, usize),
@@ -58,13 +58,36 @@ enum Kernel {
     Rope(Arc<Table>, usize),
 }
 
+/// Ranges are registers.
 enum Instruction {
-    Read { product: usize, to: Range<usize> },
-    Copy { from: Place, to: Range<usize> },
-    Gather { from: Home, rows: Vec<usize>, to: Range<usize> },
+    /// Takes the results of one of the last stage's products.
+    Read {
+        product: usize,
+        to: Range<usize>,
+    },
+    Copy {
+        from: Place,
+        to: Range<usize>,
+    },
+    /// `rows` has a number for each token.
+    Gather {
+        from: Home,
+        rows: Vec<usize>,
+        to: Range<usize>,
+    },
     Apply(Kernel, Range<usize>),
-    Store { from: Range<usize>, to: Home },
-    Scatter { from: Range<usize>, to: Shared, rows: Vec<usize>, is_half: bool },
+    Store {
+        from: Range<usize>,
+        to: Home,
+    },
+    /// `is_half` says that the tensor is F16.
+    Scatter {
+        from: Range<usize>,
+        to: Shared,
+        rows: Vec<usize>,
+        is_half: bool,
+    },
+    /// Gives the next stage its input.
     Feed(Place),
 }
 
@@ -80,7 +103,10 @@ struct Access {
 impl Access {
     /// Whether the order of tokens matters. ggml gives a value the memory of one that is dead once all tokens have passed.
     fn clashes_with(&self, other: &Self) -> bool {
-        let (ours, theirs) = (&self.addresses, &other.addresses);
+        let ours = &self.addresses;
+        let theirs = &other.addresses;
+
+        // With one pitch, and both first rows within it, a token meets only its own part of the other.
         let is_in_step =
             self.by_token.zip(other.by_token).is_some_and(|([width, pitch], [other_width, other_pitch])| {
                 pitch == other_pitch
@@ -120,11 +146,13 @@ impl Writer<'_, '_> {
         self.pass.work = self.pass.work + work;
     }
 
+    /// A new register.
     fn allocate(&mut self, width: usize) -> Range<usize> {
         self.pass.len += width;
         self.pass.len - width..self.pass.len
     }
 
+    /// Notes an access to ggml's memory, for [`Program::first_clash`] and the cost model.
     fn home(&mut self, rows: Rows, is_by_token: bool, is_write: bool) -> Result<Home> {
         let Rows { tensor, offset, width, pitch } = rows;
         let addresses = span(tensor).start + FLOAT * offset..span(tensor).end;
@@ -135,6 +163,7 @@ impl Writer<'_, '_> {
         Ok(Home { memory: Shared::of(tensor)?, offset, width, pitch })
     }
 
+    /// Where an operand is. That counts as one of its register's uses.
     fn place(&mut self, rows: Rows) -> Result<Place> {
         let Some((register, uses)) = self.registers.get_mut(&rows.tensor.root().id()) else {
             return self.home(rows, rows.pitch > 0, false).map(Place::Home);
@@ -155,9 +184,10 @@ impl Writer<'_, '_> {
         Ok(to)
     }
 
-    /// Gives the register that has the op's result.
+    /// Emits an op's instructions, and gives the register that has its result.
     fn apply(&mut self, op: RowOp, angles: &mut Angles) -> Result<Range<usize>> {
-        let (width, line) = (op.first.width, op.node.ne()[0]);
+        let width = op.first.width;
+        let line = op.node.ne()[0];
         if let Function::Gather { ids } = op.function {
             let from = self.home(op.first, false, false)?;
             let to = self.allocate(width);
@@ -177,6 +207,7 @@ impl Writer<'_, '_> {
             Function::Scale { factor, bias } => (Kernel::Scale { factor, bias }, Loop::Arithmetic),
             Function::Gate(gate) => (Kernel::Gate(gate), Loop::Gate),
             Function::Rope(rope) => (Kernel::Rope(angles.table(rope)?, line), Loop::Rope),
+            // A gather has returned above.
             Function::Gather { ids } | Function::Scatter { ids } => {
                 let to = Shared::of(op.node)?;
                 let rows = indices(ids, op.node.ne()[1])?;
@@ -193,6 +224,8 @@ impl Writer<'_, '_> {
             }
         };
         self.emit(Instruction::Apply(kernel, register.clone()), inner_loop.over(width));
+
+        // Only a gate has left its second operand.
         if let Some(gated) = second {
             self.emit(Instruction::Apply(Kernel::Multiply(gated), register.clone()), Loop::Arithmetic.over(width));
         }
@@ -200,6 +233,7 @@ impl Writer<'_, '_> {
     }
 
     fn write(mut self, pass: usize, readers: &Readers, angles: &mut Angles) -> Result<Pass> {
+        // Count each value's uses, so that the last one can work in its register.
         let steps = Vec::from_iter(self.chain.steps.iter().filter(|step| step.pass == pass));
         let mut uses = HashMap::<usize, usize>::new();
         for step in &steps {
@@ -210,6 +244,8 @@ impl Writer<'_, '_> {
             };
             operands.iter().for_each(|rows| *uses.entry(rows.tensor.root().id()).or_default() += 1);
         }
+
+        // Emit each step, and store its value if anything outside this pass may read it.
         for step in steps {
             self.node = step.node;
             let (register, result) = match step.action {
@@ -245,6 +281,8 @@ impl Program {
             Writer { chain, pass: Pass::default(), node: 0, registers: HashMap::new() }.write(pass, readers, angles)
         };
         let mut passes = (0..=chain.stages.len()).map(write).collect::<Result<Vec<_>>>()?;
+
+        // A single token has no other to get in its way.
         if chain.tokens == 1 {
             passes.iter_mut().for_each(|pass| pass.accesses.clear());
         }
@@ -283,7 +321,8 @@ impl Place {
     /// A register to change, and this place's floats, which are not in it.
     ///
     /// # Safety
-    /// A home must be live, and nothing may write the token's row there meanwhile.
+    /// 1. If the place is a home, its tensor must be live for `'a`.
+    /// 2. Nothing may write the token's row there meanwhile.
     unsafe fn beside<'a>(
         &self,
         register: &Range<usize>,
@@ -296,18 +335,21 @@ impl Place {
                     registers.get_disjoint_mut([register.clone(), own.clone()]).expect("they were allocated apart");
                 (changed, read)
             }
-            // SAFETY: the caller's promise.
+            // SAFETY: obligations 1 and 2.
             Self::Home(home) => (&mut registers[register.clone()], unsafe { &*home.row(token) }),
         }
     }
 }
 
 impl Instruction {
+    /// Runs it for one token.
+    ///
     /// # Safety
-    /// Its tensors must be live. Nothing else may write what it reads of them, or use what it writes.
+    /// 1. Its tensors must be live.
+    /// 2. Nothing else may write what it reads of them, or use what it writes.
     unsafe fn run(&self, row: &mut Row, registers: &mut [f32]) {
         let token = row.index;
-        // SAFETY: the caller's promise.
+        // SAFETY: obligations 1 and 2.
         unsafe {
             match self {
                 Self::Read { product, to } => row.read(*product, &mut registers[to.clone()]),
@@ -321,10 +363,10 @@ impl Instruction {
                 Self::Scatter { from, to, rows, is_half: false } => {
                     to.write(rows[token] * from.len(), &registers[from.clone()])
                 }
-                Self::Scatter { from, to, rows, is_half: true } => row::to_halves(
-                    &registers[from.clone()],
-                    &mut *to.values(2 * rows[token] * from.len(), 2 * from.len()),
-                ),
+                Self::Scatter { from, to, rows, is_half: true } => {
+                    let row_bytes = Precision::Fp16.bytes(from.len());
+                    row::to_halves(&registers[from.clone()], &mut *to.values(rows[token] * row_bytes, row_bytes))
+                }
                 Self::Feed(Place::Register(from)) => row.feed(&registers[from.clone()]),
                 Self::Feed(Place::Home(from)) => row.feed(&*from.row(token)),
             }
@@ -334,7 +376,8 @@ impl Instruction {
 
 impl Kernel {
     /// # Safety
-    /// As for [`Place::beside`].
+    /// 1. If its second operand is a home, that tensor must be live.
+    /// 2. Nothing may write the token's row there meanwhile.
     unsafe fn run(&self, register: &Range<usize>, token: usize, registers: &mut [f32]) {
         let values = &mut registers[register.clone()];
         match *self {
@@ -345,7 +388,7 @@ impl Kernel {
             Self::Rope(ref table, head) => table.turn(token, values.chunks_mut(head)),
             Self::Add(ref other) | Self::Multiply(ref other) => {
                 let combine = if let Self::Add(_) = self { row::add } else { row::multiply };
-                // SAFETY: the caller's promise.
+                // SAFETY: obligations 1 and 2.
                 let (values, other) = unsafe { other.beside(register, token, registers) };
                 values.chunks_mut(other.len()).for_each(|line| combine(line, other));
             }

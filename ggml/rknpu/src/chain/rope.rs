@@ -19,6 +19,7 @@ const HALVES: i32 = 2;
 /// A model has one kind for each kind of layer.
 const KEPT_TABLES: usize = 4;
 
+/// A node of RoPE with one position for each token.
 #[derive(Clone, Copy)]
 pub struct Rope<'a>(Tensor<'a>);
 
@@ -26,11 +27,12 @@ impl<'a> Rope<'a> {
     pub fn of(node: Tensor<'a>) -> Option<Self> {
         let parameters = node.op_params();
         let [head, _, tokens, _] = node.ne();
-        let [dimensions, offset] = [DIMENSIONS, OFFSET].map(|index| usize::try_from(parameters[index]).ok());
+        let dimensions = usize::try_from(parameters[DIMENSIONS]).ok()?;
+        let offset = usize::try_from(parameters[OFFSET]).ok()?;
         let is_known = [NEIGHBOURS, HALVES].contains(&parameters[MODE]) && parameters[UNTRUNCATED] == 0;
-        let fits = dimensions? > 0 && dimensions?.is_multiple_of(2) && offset? + dimensions? <= head;
+        let fits = dimensions > 0 && dimensions.is_multiple_of(2) && offset + dimensions <= head;
         let has_positions = node.src(1)?.ty() == Type::I32 && node.src(1)?.ne() == [tokens, 1, 1, 1];
-        let pairs = dimensions? / 2;
+        let pairs = dimensions / 2;
         let has_divisors =
             node.src(2).is_none_or(|all| all.ty() == Type::F32 && all.is_contiguous() && all.ne()[0] >= pairs);
         (is_known && fits && has_positions && has_divisors).then_some(Self(node))
@@ -39,7 +41,7 @@ impl<'a> Rope<'a> {
 
 /// All that the angles depend on.
 #[derive(PartialEq)]
-struct Recipe {
+struct TableKey {
     parameters: Vec<i32>,
     positions: Vec<i64>,
     /// What each pair's frequency is divided by.
@@ -47,15 +49,15 @@ struct Recipe {
 }
 
 pub struct Table {
-    recipe: Recipe,
+    key: TableKey,
     /// For each token, its cosines and then its sines.
     values: Vec<f32>,
 }
 
 impl Table {
     /// It rounds as the CPU does, since at a late position the last bit of an angle is a visible turn.
-    fn new(recipe: Recipe) -> Self {
-        let parameters = &recipe.parameters;
+    fn new(key: TableKey) -> Self {
+        let parameters = &key.parameters;
         let [base, stretch, yarn, gain, fast_turns, slow_turns] =
             std::array::from_fn(|index| f32::from_bits(parameters[FIRST_FLOAT + index] as u32));
         let dimensions = parameters[DIMENSIONS] as f32;
@@ -69,12 +71,13 @@ impl Table {
             |pair: usize| yarn * (1.0 - ((pair as f32 - fast) / (slow - fast).max(0.001)).clamp(0.0, 1.0));
         let gain = if yarn == 0.0 { gain } else { gain * (1.0 + 0.1 * stretch.recip().ln()) };
 
+        // Each pair's angle is the one before times this. The CPU too gets them by repeated multiplication.
         let ratio = base.powf(-2.0 / dimensions);
-        let pairs = recipe.divisors.len();
-        let mut values = vec![0.0; 2 * pairs * recipe.positions.len()];
-        for (row, &position) in values.chunks_mut(2 * pairs).zip(&recipe.positions) {
+        let pairs = key.divisors.len();
+        let mut values = vec![0.0; 2 * pairs * key.positions.len()];
+        for (row, &position) in values.chunks_mut(2 * pairs).zip(&key.positions) {
             let angles = std::iter::successors(Some(position as f32), |angle| Some(angle * ratio));
-            for (pair, (angle, divisor)) in angles.zip(&recipe.divisors).enumerate() {
+            for (pair, (angle, divisor)) in angles.zip(&key.divisors).enumerate() {
                 let angle = angle / divisor;
                 let share = if yarn == 0.0 { 0.0 } else { unstretched(pair) };
                 let (sine, cosine) = (stretch * angle * (1.0 - share) + angle * share).sin_cos();
@@ -82,12 +85,12 @@ impl Table {
                 row[pairs + pair] = gain * sine;
             }
         }
-        Self { recipe, values }
+        Self { key, values }
     }
 
     /// Turns a token's heads.
     pub fn turn(&self, token: usize, heads: std::slice::ChunksMut<f32>) {
-        let Recipe { parameters, divisors, .. } = &self.recipe;
+        let TableKey { parameters, divisors, .. } = &self.key;
         let (cosines, sines) = self.values[2 * divisors.len() * token..][..2 * divisors.len()].split_at(divisors.len());
         let turns = Turns { cosines, sines, are_neighbours: parameters[MODE] == NEIGHBOURS };
         heads.for_each(|head| turns.apply(&mut head[parameters[OFFSET] as usize..]));
@@ -99,6 +102,7 @@ impl Table {
 pub struct Angles(Vec<Arc<Table>>);
 
 impl Angles {
+    /// The table for a node, which is made unless an earlier layer has had the same.
     pub fn table(&mut self, Rope(node): Rope) -> Result<Arc<Table>> {
         let pairs = node.op_params()[DIMENSIONS] as usize / 2;
         let mut divisors = vec![1.0; node.src(2).map_or(pairs, |all| all.ne()[0])];
@@ -107,12 +111,12 @@ impl Angles {
             divisors.truncate(pairs);
         }
         let positions = integers(node.src(1).ok_or("ROPE has no positions")?)?;
-        let recipe = Recipe { parameters: node.op_params().to_vec(), positions, divisors };
-        if let Some(known) = self.0.iter().find(|table| table.recipe == recipe) {
+        let key = TableKey { parameters: node.op_params().to_vec(), positions, divisors };
+        if let Some(known) = self.0.iter().find(|table| table.key == key) {
             return Ok(known.clone());
         }
         self.0.truncate(KEPT_TABLES - 1);
-        self.0.insert(0, Arc::new(Table::new(recipe)));
+        self.0.insert(0, Arc::new(Table::new(key)));
         Ok(self.0[0].clone())
     }
 }

@@ -37,6 +37,7 @@ impl Need {
         Self { kind: weight.name().rsplit('.').nth(1).unwrap_or_default().into(), ne: weight.ne() }
     }
 
+    /// Those of its copy, which is padded to whole tiles.
     pub fn bytes(&self, precision: Precision) -> usize {
         let [depth, columns, experts, _] = self.ne;
         let tile = precision.tile();
@@ -44,6 +45,7 @@ impl Need {
     }
 }
 
+/// What becomes of a model's weights.
 pub struct Choice {
     /// That of the model as a whole.
     pub precision: Precision,
@@ -54,15 +56,16 @@ pub struct Choice {
 }
 
 impl Choice {
-    /// `declined` more weights have had no room already.
+    /// Fits the copies into `room` bytes. `declined` counts the weights that the loader has been refused already.
     pub fn new(needs: &[&Need], declined: usize, room: usize, settings: &Settings) -> Self {
         let fits = declined == 0 && needs.iter().map(|need| need.bytes(settings.precision)).sum::<usize>() <= room;
         let precision = if fits { settings.precision } else { coarsest(settings) };
 
-        // Layers come in their order, and the head last.
+        // Take each weight that still fits: the layers in their order, and the head last.
         let mut order = Vec::from_iter(0..needs.len());
         order.sort_by_key(|&number| HEADS.contains(&needs[number].kind.as_str()));
-        let (mut each, mut bytes) = (vec![None; needs.len()], 0);
+        let mut each = vec![None; needs.len()];
+        let mut bytes = 0;
         for number in order {
             let more = bytes + needs[number].bytes(precision);
             if more <= room {
@@ -77,6 +80,7 @@ impl Choice {
         choice
     }
 
+    /// Gives int8 to the weights of a w4a8 model that 4 bits harm most, as far as its budget goes.
     fn refine(&mut self, needs: &[&Need], room: usize) {
         let weights = needs.iter().map(|need| need.ne.iter().product::<usize>()).sum::<usize>();
         let most = room.min((weights as f64 * W4A8_BYTES_PER_WEIGHT) as usize);

@@ -71,6 +71,7 @@ impl Npu {
     }
 }
 
+/// How far a weight is on its way to the NPU.
 enum Progress {
     Awaited,
     /// It waits for the rest of its family.
@@ -87,8 +88,10 @@ struct Weight {
     progress: Progress,
 }
 
+/// The weights of one buffer, from its allocation until all are copied.
 pub struct Load {
     npu: Arc<Npu>,
+    /// A clone of [`Npu::models`].
     _counted: Arc<()>,
     announced: Announcements,
     weights: Vec<Weight>,
@@ -126,6 +129,7 @@ impl Load {
         layout
     }
 
+    /// The precisions. The first call chooses them, and logs the choice.
     fn choose(&mut self) -> &Choice {
         self.choice.get_or_insert_with(|| {
             let Announcements { ref products, file_bytes, room, .. } = self.announced;
@@ -166,9 +170,12 @@ impl Load {
             return Vec::new();
         }
         let weight = &mut self.weights[number];
+
+        // The buffer will have only the repacked bytes, which cannot be read back.
         let kept = (weight.layout == Layout::Repacked).then(|| data.to_vec());
         weight.progress = Progress::Written(Original { grid: weight.grid.clone(), kept });
 
+        // A family shares an encoding, so it is copied once its last member has come.
         let family = weight.family.clone();
         let members = Vec::from_iter((0..self.weights.len()).filter(|&other| self.weights[other].family == family));
         let is_complete = self.has_ended

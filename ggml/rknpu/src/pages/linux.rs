@@ -60,11 +60,11 @@ impl Pages {
     /// Seals whole pages. Their contents stay the same throughout, so other threads may go on reading.
     ///
     /// # Safety
-    /// Nothing may write them meanwhile.
+    /// 1. Nothing may write those pages during the call.
     pub unsafe fn seal(&self, addresses: Range<usize>) -> io::Result<()> {
         let place = self.start.as_ptr().with_addr(addresses.start).cast();
         let len = addresses.len();
-        // SAFETY: the caller's promise.
+        // SAFETY: obligation 1.
         let contents = unsafe { self.bytes(addresses) };
         // A new mapping would undo the program's `mlock`. On private memory this call does nothing but fail for that.
         // SAFETY: the pages are ours.
@@ -125,6 +125,7 @@ impl PageMap {
         MAP.as_ref().filter(|map| map.process == std::process::id())
     }
 
+    /// Whether a sealed page shows as sealed after a read, and no longer after a write.
     fn passes_trial(&self) -> bool {
         let Ok(page) = Pages::new(page_bytes()) else { return false };
         let addresses = page.start.addr().get()..page.start.addr().get() + page.len;

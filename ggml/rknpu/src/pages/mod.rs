@@ -27,11 +27,11 @@ impl Pages {
     /// The bytes at some addresses.
     ///
     /// # Safety
-    /// Nothing may write them while the slice lives.
+    /// 1. Nothing may write them while the slice lives.
     pub unsafe fn bytes(&self, addresses: Range<usize>) -> &[u8] {
         let first = self.start.addr().get();
         assert!(first <= addresses.start && addresses.end <= first + self.len);
-        // SAFETY: inside the mapping; the rest is the caller's promise.
+        // SAFETY: inside the mapping; the rest is obligation 1.
         unsafe { std::slice::from_raw_parts(self.start.as_ptr().with_addr(addresses.start), addresses.len()) }
     }
 }

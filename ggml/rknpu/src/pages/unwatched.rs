@@ -28,7 +28,7 @@ impl Pages {
     }
 
     /// # Safety
-    /// As on Linux.
+    /// 1. Nothing may write those pages during the call, as on Linux.
     pub unsafe fn seal(&self, _: Range<usize>) -> io::Result<()> {
         Err(io::ErrorKind::Unsupported.into())
     }

@@ -5,9 +5,9 @@ use ggml_backend::{Import, RawRegistry};
 /// Gives the registry.
 ///
 /// # Safety
-/// As for [`ggml_backend::Family::register_linked`].
+/// 1. `imports` must be as [`ggml_backend::Family::register_linked`] requires.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn hexrock_rknpu(imports: *const Import) -> *mut RawRegistry {
-    // SAFETY: the caller's promise.
+    // SAFETY: obligation 1.
     unsafe { ggml_rknpu::FAMILY.register_linked(imports, ggml_rknpu::open_system) }
 }

@@ -62,6 +62,7 @@ fn slot(fd: c_int) -> Option<&'static AtomicI32> {
     DESCRIPTORS.get(usize::try_from(fd).ok()?)
 }
 
+/// The board's descriptor behind one of the process's.
 fn simulated(fd: c_int) -> Option<i32> {
     slot(fd).map(|slot| slot.load(SeqCst)).filter(|&inner| inner != 0)
 }
@@ -96,6 +97,7 @@ fn memory_file(contents: &[u8]) -> Result<c_int, Errno> {
     }
 }
 
+/// The program gets a real descriptor, so that its number is given to nothing else.
 fn open_on_board(board: &Board, path: &str) -> Result<c_int, Errno> {
     if let Some(contents) = board.read_file(path) {
         return memory_file(&contents);
@@ -109,7 +111,7 @@ fn open_on_board(board: &Board, path: &str) -> Result<c_int, Errno> {
 }
 
 /// # Safety
-/// As `openat(2)`.
+/// 1. `path` must be null or a C string.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn openat(dir: c_int, path: *const c_char, flags: c_int, mode: mode_t) -> c_int {
     // Every DRM and accelerator node is ours, so that a real NPU is never reached by mistake.
@@ -127,7 +129,7 @@ pub unsafe extern "C" fn openat(dir: c_int, path: *const c_char, flags: c_int, m
 }
 
 /// # Safety
-/// As `close(2)`.
+/// 1. The descriptor must be the caller's, and not be used afterwards.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn close(fd: c_int) -> c_int {
     if let Some(inner) = slot(fd).map(|slot| slot.swap(0, SeqCst)).filter(|&inner| inner != 0) {
@@ -141,7 +143,7 @@ pub unsafe extern "C" fn close(fd: c_int) -> c_int {
 }
 
 /// # Safety
-/// As `ioctl(2)`.
+/// 1. `arg` must be what `ioctl(2)` takes for this request, with valid pointers in it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ioctl(fd: c_int, request: c_ulong, arg: *mut c_void) -> c_int {
     match simulated(fd) {
@@ -153,7 +155,7 @@ pub unsafe extern "C" fn ioctl(fd: c_int, request: c_ulong, arg: *mut c_void) ->
 }
 
 /// # Safety
-/// As `mmap(2)`.
+/// 1. With `MAP_FIXED`, nothing may still use the memory that is replaced.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn mmap(
     at: *mut c_void,
@@ -183,7 +185,7 @@ pub unsafe extern "C" fn mmap(
 }
 
 /// # Safety
-/// As `munmap(2)`.
+/// 1. The mapping must be the caller's, and not be used afterwards.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn munmap(at: *mut c_void, len: size_t) -> c_int {
     let claim = |slot: &AtomicUsize| slot.load(SeqCst) == at.addr() && slot.swap(0, SeqCst) != 0;
@@ -202,7 +204,7 @@ pub unsafe extern "C" fn munmap(at: *mut c_void, len: size_t) -> c_int {
 macro_rules! aliases {
     ($($name:ident($($arg:ident: $type:ty),*) -> $result:ty = $call:expr;)*) => {$(
         /// # Safety
-        /// As the C function of this name.
+        /// 1. The obligations of the function that it stands for must be met.
         #[unsafe(no_mangle)]
         pub unsafe extern "C" fn $name($($arg: $type),*) -> $result {
             // SAFETY: the same contract under another name.

@@ -3,6 +3,7 @@
 use crate::conv::Conv;
 use crate::dpu::ATOM;
 use crate::mac::Input;
+use crate::offsets::rk3588::*;
 use crate::registers::{Registers, first_broken};
 use crate::state::State;
 
@@ -51,7 +52,8 @@ pub fn spoil(bytes: &mut [u8]) {
 /// or two. Three atoms take an entry to themselves.
 fn line_entries(conv: &Conv) -> usize {
     const ENTRY_ATOMS: usize = ENTRY / ATOM;
-    let (width, atoms) = (conv.x.input, conv.position_bytes() / ATOM);
+    let width = conv.x.input;
+    let atoms = conv.position_bytes() / ATOM;
     let tails = match atoms % ENTRY_ATOMS {
         0 => 0,
         tail => width.div_ceil(ENTRY_ATOMS / tail),
@@ -62,13 +64,13 @@ fn line_entries(conv: &Conv) -> usize {
 impl Banks {
     pub fn decode(r: &Registers) -> Result<Self, String> {
         Ok(Self {
-            data: r.bits(0x1040, 3, 0)?,
-            weight: r.bits(0x1040, 7, 4)?,
-            entries: r.bits(0x1044, 13, 0)?,
-            grains: r.bits(0x1010, 13, 4)?,
-            first_data: r.bits(0x1040, 10, 8)?,
-            reuses_data: r.flag(0x1040, 12)?,
-            reuses_weights: r.flag(0x1040, 13)?,
+            data: r.bits(CNA_CBUF_CON0, 3, 0)?,
+            weight: r.bits(CNA_CBUF_CON0, 7, 4)?,
+            entries: r.bits(CNA_CBUF_CON1, 13, 0)?,
+            grains: r.bits(CNA_CONV_CON2, 13, 4)?,
+            first_data: r.bits(CNA_CBUF_CON0, 10, 8)?,
+            reuses_data: r.flag(CNA_CBUF_CON0, 12)?,
+            reuses_weights: r.flag(CNA_CBUF_CON0, 13)?,
         })
     }
 
@@ -76,8 +78,8 @@ impl Banks {
     pub fn objection(self, conv: &Conv) -> Option<&'static str> {
         let unshared_entries = conv.x.input * conv.position_bytes().div_ceil(ENTRY);
         let is_line =
-            self.entries == line_entries(conv) || (conv.input, self.entries) == (Input::Nibble, unshared_entries);
-        let is_deep_and_tall = conv.input == Input::Byte && conv.channels > 4096 && conv.y.input >= 16;
+            self.entries == line_entries(conv) || (conv.input, self.entries) == (Input::Int4, unshared_entries);
+        let is_deep_and_tall = conv.input == Input::Int8 && conv.channels > 4096 && conv.y.input >= 16;
         first_broken(&[
             (self.grains == 0, "FEATURE_GRAINS is zero, or wrapped in its field"),
             (self.data == 0 || self.weight == 0 || self.data + self.weight > BANKS, "the bank split is impossible"),
@@ -85,7 +87,7 @@ impl Banks {
             (is_deep_and_tall && self.grains != 30, "FEATURE_GRAINS must be 30"),
             (self.reuses_data && self.reuses_weights, "reusing both operands is not established"),
             (
-                (conv.input, conv.channels, self.weight) == (Input::Half, ONE_BANK_HANGS_AT, 1),
+                (conv.input, conv.channels, self.weight) == (Input::Fp16, ONE_BANK_HANGS_AT, 1),
                 "one weight bank is reported to hang at this depth",
             ),
         ])
@@ -93,7 +95,7 @@ impl Banks {
 
     /// The weight banks that a kernel group needs. int8 is seen to need a second one sooner than its size explains.
     fn needed_for_weights(conv: &Conv) -> usize {
-        let least = if conv.input == Input::Byte && conv.channels > 512 && !conv.depthwise { 2 } else { 1 };
+        let least = if conv.input == Input::Int8 && conv.channels > 512 && !conv.depthwise { 2 } else { 1 };
         conv.group_bytes().div_ceil(BANK_BYTES).max(least)
     }
 
@@ -124,7 +126,7 @@ impl Banks {
         let capacity = self.data * BANK_ENTRIES / self.entries;
         // The vendor runs powers of two with fewer grains and banks. Reports of other depths in row form do not tell
         // which of the two was short; cubes pass with fewer banks.
-        let is_touchy = conv.input == Input::Half && conv.channels > 1024 && !conv.channels.is_power_of_two();
+        let is_at_risk = conv.input == Input::Fp16 && conv.channels > 1024 && !conv.channels.is_power_of_two();
         let safe_weight_banks = if conv.group_line_off { conv.channels.div_ceil(512).min(BANKS - 1) } else { needed };
         if self.first_data != 0 {
             spoil_from(0, format!("FC_DATA_BANK is {}, so features are read from the wrong banks", self.first_data));
@@ -132,7 +134,10 @@ impl Banks {
             spoil_from(0, format!("a kernel group needs {needed} weight banks and has {}", self.weight));
         } else if lines > capacity {
             spoil_from(capacity, format!("{} data banks hold {capacity} of {lines} lines", self.data));
-        } else if is_touchy && !conv.depthwise && lines > 1 && (self.grains <= lines || self.weight < safe_weight_banks)
+        } else if is_at_risk
+            && !conv.depthwise
+            && lines > 1
+            && (self.grains <= lines || self.weight < safe_weight_banks)
         {
             let has = format!("FEATURE_GRAINS {} and {} weight banks", self.grains, self.weight);
             let needs = format!("{} and {safe_weight_banks}", lines + 1);

@@ -6,6 +6,8 @@ use crate::cost::Work;
 use crate::dpu::{ATOM, Dpu, Feed};
 use crate::fetch::Running;
 use crate::mac::{self, Input};
+use crate::offsets::rk3588::*;
+use crate::registers::precision::*;
 use crate::registers::{Fixed, Registers, first_broken};
 use crate::state::State;
 use std::borrow::Cow;
@@ -19,20 +21,26 @@ const CLEAN_NIBBLE_KERNELS: usize = 8128;
 const TALL_WIDTH: usize = 8;
 const TALL_LIMITS: [usize; 3] = [512, 2048, 8];
 
+/// The most kernels that the DPU counts, and the most channels and lines that boards have run. A single position has had more channels.
+const MOST_KERNELS: usize = 8192;
+const MOST_CHANNELS: usize = 8192;
+const MOST_CHANNELS_OF_ONE_POSITION: usize = 10752;
+const MOST_LINES: usize = 1022;
+
 const FIXED: &[Fixed] = &[
-    (0x100c, 0x100c, !0x2000_03f3, 0, "a convolution mode"),
-    (0x1010, 0x1010, !0x3ff0, 0, "a kernel group count"),
-    (0x1014, 0x1014, !0x03ff_003f, 0, "a deconvolution"),
-    (0x1040, 0x1040, !0x37ff, 0, "an unnamed use of the banks"),
-    (0x104c, 0x104c, !0, 0xb, "input conversion"),
-    (0x1050, 0x105c, !0, 0x1_0000, "input conversion"),
-    (0x1060, 0x1064, !0, 0, "zero skipping"),
-    (0x1068, 0x1068, !0xff, 0, "an unnamed padding"),
-    (0x1074, 0x1074, !0, 0, "zero skipping"),
-    (0x1078, 0x1078, !0, 0xf_000f, "a burst length"),
-    (0x1100, 0x1104, !0, 0, "weight decompression"),
-    (0x1140, 0x1180, !0, 0, "weight decompression or per-channel conversion"),
-    (0x3010, 0x3010, !0x703, 0, "an unnamed mode of CORE"),
+    (CNA_CONV_CON1, CNA_CONV_CON1, !0x2000_03f3, 0, "a convolution mode"),
+    (CNA_CONV_CON2, CNA_CONV_CON2, !0x3ff0, 0, "a kernel group count"),
+    (CNA_CONV_CON3, CNA_CONV_CON3, !0x03ff_003f, 0, "a deconvolution"),
+    (CNA_CBUF_CON0, CNA_CBUF_CON0, !0x37ff, 0, "an unnamed use of the banks"),
+    (CNA_CVT_CON0, CNA_CVT_CON0, !0, 0xb, "input conversion"),
+    (CNA_CVT_CON1, CNA_CVT_CON4, !0, 0x1_0000, "input conversion"),
+    (CNA_FC_CON0, CNA_FC_CON1, !0, 0, "zero skipping"),
+    (CNA_PAD_CON0, CNA_PAD_CON0, !0xff, 0, "an unnamed padding"),
+    (CNA_FC_CON2, CNA_FC_CON2, !0, 0, "zero skipping"),
+    (CNA_DMA_CON0, CNA_DMA_CON0, !0, 0xf_000f, "a burst length"),
+    (CNA_DCOMP_CTRL, CNA_DCOMP_REGNUM, !0, 0, "weight decompression"),
+    (CNA_DCOMP_AMOUNT0, CNA_CVT_CON5, !0, 0, "weight decompression or per-channel conversion"),
+    (CORE_MISC_CFG, CORE_MISC_CFG, !0x703, 0, "an unnamed mode of CORE"),
 ];
 
 pub struct Conv {
@@ -58,47 +66,48 @@ impl Conv {
     /// Reads a register set. An error says why the core would hang, or what is not known about silicon.
     pub fn decode(r: &Registers, rdma: bool) -> Result<Self, String> {
         r.check_fixed(FIXED)?;
-        let precision = r.bits(0x100c, 6, 4)?;
-        let input = match (precision, r.bits(0x4010, 31, 29)?) {
-            (0, _) => Input::Byte,
-            (2, _) => Input::Half,
-            (3, 5) => Input::Brain,
-            (6, 1) => Input::Nibble,
-            (7, 5) => Input::Tensor,
+        let precision = r.bits(CNA_CONV_CON1, 6, 4)?;
+        let input = match (precision, r.bits(DPU_DATA_FORMAT, 31, 29)?) {
+            (INT8, _) => Input::Int8,
+            (FP16, _) => Input::Fp16,
+            (BF16, FP32) => Input::Bf16,
+            (INT4, INT16) => Input::Int4,
+            (TF32, FP32) => Input::Tf32,
             (from, to) => return Err(format!("precision {from} into precision {to} is not simulated")),
         };
-        let depthwise = r.bits(0x100c, 3, 0)? == DEPTHWISE_MODE;
+        let depthwise = r.bits(CNA_CONV_CON1, 3, 0)? == DEPTHWISE_MODE;
         let group = if depthwise { input.depthwise_group() } else { input.group() };
-        let channels = r.bits(0x1024, 15, 0)?;
+        let channels = r.bits(CNA_DATA_SIZE1, 15, 0)?;
         let conv = Self {
             input,
             depthwise,
             x: Axis {
-                input: r.bits(0x1020, 26, 16)?,
-                output: r.bits(0x1028, 31, 0)?,
-                kernel: r.bits(0x1038, 28, 24)?,
-                stride: r.bits(0x1014, 2, 0)?,
-                dilation: r.bits(0x1014, 20, 16)? + 1,
-                padding: r.bits(0x1068, 7, 4)?,
+                input: r.bits(CNA_DATA_SIZE0, 26, 16)?,
+                output: r.bits(CNA_DATA_SIZE2, 31, 0)?,
+                kernel: r.bits(CNA_WEIGHT_SIZE2, 28, 24)?,
+                stride: r.bits(CNA_CONV_CON3, 2, 0)?,
+                dilation: r.bits(CNA_CONV_CON3, 20, 16)? + 1,
+                padding: r.bits(CNA_PAD_CON0, 7, 4)?,
             },
             y: Axis {
-                input: r.bits(0x1020, 10, 0)?,
-                output: r.bits(0x3014, 31, 16)? + 1,
-                kernel: r.bits(0x1038, 20, 16)?,
-                stride: r.bits(0x1014, 5, 3)?,
-                dilation: r.bits(0x1014, 25, 21)? + 1,
-                padding: r.bits(0x1068, 3, 0)?,
+                input: r.bits(CNA_DATA_SIZE0, 10, 0)?,
+                output: r.bits(CORE_DATAOUT_SIZE_0, 31, 16)? + 1,
+                kernel: r.bits(CNA_WEIGHT_SIZE2, 20, 16)?,
+                stride: r.bits(CNA_CONV_CON3, 5, 3)?,
+                dilation: r.bits(CNA_CONV_CON3, 25, 21)? + 1,
+                padding: r.bits(CNA_PAD_CON0, 3, 0)?,
             },
             channels,
-            kernels: if depthwise { channels } else { r.bits(0x1038, 13, 0)? },
-            pad_value: r.get(0x1184)?,
+            kernels: if depthwise { channels } else { r.bits(CNA_WEIGHT_SIZE2, 13, 0)? },
+            pad_value: r.get(CNA_PAD_CON1)?,
             banks: Banks::decode(r)?,
             dpu: Dpu::decode(r, rdma, Some(Feed { group, depthwise }))?,
-            features: r.get(0x1070)?.into(),
-            weights: r.get(0x1110)?.into(),
-            group_line_off: r.flag(0x100c, 29)?,
-            line_stride: r.bits(0x107c, 27, 0)? as i64,
-            surface_stride: i64::from((r.get(0x1080)? << 4) as i32 >> 4),
+            features: r.get(CNA_FEATURE_DATA_ADDR)?.into(),
+            weights: r.get(CNA_DCOMP_ADDR0)?.into(),
+            group_line_off: r.flag(CNA_CONV_CON1, 29)?,
+            line_stride: r.bits(CNA_DMA_CON1, 27, 0)? as i64,
+            // The field has 28 bits and a sign.
+            surface_stride: i64::from((r.get(CNA_DMA_CON2)? << 4) as i32 >> 4),
         };
         if let Some(why) = conv.objection().or_else(|| conv.banks.objection(&conv)) {
             return Err(format!("{conv}: {why}"));
@@ -136,18 +145,19 @@ impl Conv {
 
     /// Whether it is int4 in lines of eight positions, which the DPU takes as one line.
     fn is_tall(&self) -> bool {
-        self.input == Input::Nibble
+        self.input == Input::Int4
             && self.group_line_off
             && self.x.input == TALL_WIDTH
             && self.dpu.height == 1
             && self.y.input > 1
     }
 
+    /// Why the task would hang, or is beyond what boards have shown.
     fn objection(&self) -> Option<&'static str> {
         let &Self { input, x, y, channels, kernels, .. } = self;
         let sizes = [x.input, y.input, x.output, self.taps(), x.stride, y.stride, channels, kernels];
         let is_plane = x.input > 1 && y.input > 1;
-        let has_windows = matches!(input, Input::Half | Input::Byte) && !self.group_line_off;
+        let has_windows = matches!(input, Input::Fp16 | Input::Int8) && !self.group_line_off;
         first_broken(&[
             (sizes.contains(&0), "a size is zero, or wrapped in its field"),
             (!self.is_pointwise() && !has_windows, "only fp16 and int8 cubes are known to take more than a product"),
@@ -162,51 +172,56 @@ impl Conv {
             (is_plane && self.group_line_off && !self.is_tall(), "a plane with GROUP_LINE_OFF is not simulated"),
             (!channels.is_multiple_of(input.run()), "the channels are not whole runs"),
             (!kernels.is_multiple_of(input.group()), "the kernels are not whole groups"),
-            (kernels > 8192, "the DPU cannot count that many kernels"),
-            (channels > if x.input * y.input == 1 { 10752 } else { 8192 }, "that many channels are not established"),
+            (kernels > MOST_KERNELS, "the DPU cannot count that many kernels"),
+            (
+                channels > if x.input * y.input == 1 { MOST_CHANNELS_OF_ONE_POSITION } else { MOST_CHANNELS },
+                "that many channels are not established",
+            ),
             (
                 self.dpu.stage.has_table() && channels == 32 && self.group_line_off,
                 "a table after rows of 32 channels is reported to be wrong",
             ),
-            (y.input > 1022, "more than 1022 lines are not established"),
+            (y.input > MOST_LINES, "more than 1022 lines are not established"),
             (
-                input == Input::Nibble && self.group_line_off && y.input > 1 && !self.is_tall(),
+                input == Input::Int4 && self.group_line_off && y.input > 1 && !self.is_tall(),
                 "int4 in row form is not established",
             ),
             (
-                self.pad_value != 0 && !self.is_pointwise() && !(self.depthwise && input == Input::Byte),
+                self.pad_value != 0 && !self.is_pointwise() && !(self.depthwise && input == Input::Int8),
                 "a pad value other than 0 is established only for depthwise int8",
             ),
-            (!(self.features | self.weights).is_multiple_of(16), "an address is not 16-byte aligned"),
+            (!(self.features | self.weights).is_multiple_of(ATOM as u64), "an address is not 16-byte aligned"),
         ])
     }
 
     /// Each block has its own copy of the sizes. If they differ, one block waits for data that never comes.
     fn check_agreement(&self, r: &Registers, precision: usize) -> Result<(), String> {
         let &Self { x, y, channels, kernels, depthwise, .. } = self;
-        let real_channels = r.bits(0x1024, 29, 16)?;
-        let short_count = self.input == Input::Byte && real_channels == (channels - 1) % 64;
+
+        // The vendor's int8 programs count only the channels of the last entry here.
+        let real_channels = r.bits(CNA_DATA_SIZE1, 29, 16)?;
+        let short_count = self.input == Input::Int8 && real_channels == (channels - 1) % 64;
         // The DPU has no tf32, and takes its sums as fp32.
-        let dpu_precision = if self.input == Input::Tensor { 5 } else { precision };
+        let dpu_precision = if self.input == Input::Tf32 { FP32 } else { precision };
         let (dpu_width, dpu_height) = if self.is_tall() { (x.output * y.output, 1) } else { (x.output, y.output) };
         r.check_copies(&[
-            (0x100c, 3, 0, if depthwise { DEPTHWISE_MODE } else { 0 }),
-            (0x100c, 9, 7, precision),
-            (0x1024, 29, 16, if short_count { real_channels } else { channels - 1 }),
-            (0x102c, 31, 0, x.output * y.output),
-            (0x1030, 31, 0, self.weight_bytes()),
-            (0x1034, 18, 0, self.taps() * self.position_bytes()),
-            (0x1038, 15, 0, if depthwise { 1 } else { kernels }),
-            (0x1084, 31, 0, x.input << 16 | y.input),
-            (0x1088, 15, 0, channels),
-            (0x3010, 1, 1, depthwise.into()),
-            (0x3010, 10, 8, precision),
-            (0x3014, 15, 0, x.output - 1),
-            (0x3018, 15, 0, kernels - 1),
-            (0x4010, 2, 0, dpu_precision),
-            (0x4030, 12, 0, dpu_width - 1),
-            (0x4034, 12, 0, dpu_height - 1),
-            (0x4058, 12, 0, kernels - 1),
+            (CNA_CONV_CON1, 3, 0, if depthwise { DEPTHWISE_MODE } else { 0 }),
+            (CNA_CONV_CON1, 9, 7, precision),
+            (CNA_DATA_SIZE1, 29, 16, if short_count { real_channels } else { channels - 1 }),
+            (CNA_DATA_SIZE3, 31, 0, x.output * y.output),
+            (CNA_WEIGHT_SIZE0, 31, 0, self.weight_bytes()),
+            (CNA_WEIGHT_SIZE1, 18, 0, self.taps() * self.position_bytes()),
+            (CNA_WEIGHT_SIZE2, 15, 0, if depthwise { 1 } else { kernels }),
+            (CNA_FC_DATA_SIZE0, 31, 0, x.input << 16 | y.input),
+            (CNA_FC_DATA_SIZE1, 15, 0, channels),
+            (CORE_MISC_CFG, 1, 1, depthwise.into()),
+            (CORE_MISC_CFG, 10, 8, precision),
+            (CORE_DATAOUT_SIZE_0, 15, 0, x.output - 1),
+            (CORE_DATAOUT_SIZE_1, 15, 0, kernels - 1),
+            (DPU_DATA_FORMAT, 2, 0, dpu_precision),
+            (DPU_DATA_CUBE_WIDTH, 12, 0, dpu_width - 1),
+            (DPU_DATA_CUBE_HEIGHT, 12, 0, dpu_height - 1),
+            (DPU_WDMA_SIZE_0, 12, 0, kernels - 1),
         ])
     }
 
@@ -215,12 +230,15 @@ impl Conv {
             state.frozen = true;
             return Err(format!("{self}: {why}, which hangs the NPU until it is power-cycled"));
         }
+
+        // Fetch the operands, spoilt as silicon would spoil them.
         let (mut features, kept_weights) = self.fill_banks(state, job)?;
         self.banks.corrupt(self, state, &mut features);
         let loses_half = self.follow_wide_products(state, job)?;
         let weights = match kept_weights {
             Some(kept) => Cow::Owned(kept),
             None => {
+                // The borrow is of the buffers alone, since the cores are used while it lasts.
                 let (id, range) = state.resolve(job.window, "B", self.weights, self.weight_bytes())?;
                 Cow::Borrowed(state.buffers[&id].device(range))
             }
@@ -236,6 +254,7 @@ impl Conv {
             false => self.multiply(&features, &weights),
         };
 
+        // Leave the operands in the banks, and pass the sums on.
         let fetched = |len: usize, is_reused: bool| if is_reused { 0 } else { len as u64 };
         let bytes = fetched(features.len(), self.banks.reuses_data) + fetched(weights.len(), self.banks.reuses_weights);
         state.cores[job.core].cbuf = Some(self.banks.leave(job.id, features, &weights));
@@ -270,16 +289,16 @@ impl Conv {
     fn follow_wide_products(&self, state: &mut State, job: &Running) -> Result<bool, String> {
         let too_wide = &mut state.cores[job.core].too_wide;
         match (self.input, *too_wide) {
-            (Input::Byte, Some(Input::Nibble)) => {
+            (Input::Int8, Some(Input::Int4)) => {
                 state.complain(format!(
                     "int8 loses half of each sum after int4 with over {CLEAN_NIBBLE_KERNELS} kernels"
                 ));
                 return Ok(true);
             }
-            (Input::Byte, Some(_)) => {
+            (Input::Int8, Some(_)) => {
                 return Err(format!("int8 hangs after a float product with over {CLEAN_FLOAT_KERNELS} kernels"));
             }
-            (Input::Nibble, _) if self.kernels > CLEAN_NIBBLE_KERNELS => *too_wide = Some(self.input),
+            (Input::Int4, _) if self.kernels > CLEAN_NIBBLE_KERNELS => *too_wide = Some(self.input),
             (input, _) if input.is_float() && self.kernels > CLEAN_FLOAT_KERNELS => *too_wide = Some(input),
             _ => {}
         }
@@ -321,6 +340,8 @@ impl Conv {
 
     /// The CNA's gather: every position's channels, contiguous.
     fn load_features(&self, state: &mut State, job: &Running) -> Result<Vec<u8>, String> {
+        // Unless GROUP_LINE_OFF is set, lines go in fours: the line stride is that of four, and four are added to the
+        // surface stride.
         let width = self.x.input as i64;
         let surfaces = self.position_bytes() / ATOM;
         let step = self.surface_stride + if self.group_line_off { width } else { 4 * width };
@@ -328,7 +349,8 @@ impl Conv {
             return Err("surfaces that run backwards are not established".into());
         }
         let start_of = |position: usize| {
-            let (h, w) = (position as i64 / width, position as i64 % width);
+            let h = position as i64 / width;
+            let w = position as i64 % width;
             (w + if self.group_line_off { h * self.line_stride } else { h / 4 * self.line_stride + h % 4 * width })
                 as usize
         };

@@ -86,7 +86,9 @@ impl Core {
     pub fn write(&mut self, offset: u16, value: u32, prefetched: bool) -> Result<(), String> {
         match (offset, &mut self.cursor) {
             (LUT_ACCESS, cursor) => {
-                *cursor = (value >> 17 == 1).then_some((value as usize >> 16 & 1, value as usize & 0x3ff))
+                // Bit 17 asks for writes, bit 16 picks the table, and the low ten bits the first entry.
+                let is_write = value >> 17 == 1;
+                *cursor = is_write.then_some((value as usize >> 16 & 1, value as usize & 0x3ff))
             }
             (LUT_DATA, Some(_)) if prefetched => {
                 return Err("a chain that loads a table stalls with ping-pong on".into());

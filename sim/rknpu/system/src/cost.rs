@@ -1,4 +1,4 @@
-//! Modelled time. `docs/rk3588-simulator.md` gives the source of each figure.
+//! Modelled time. `docs/rk3588-cost.md` gives the source of each figure.
 
 /// Seconds from a submit to its first task, plus from the last task to the caller's wake-up.
 pub const SUBMIT: f64 = 50e-6;

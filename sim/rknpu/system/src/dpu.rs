@@ -3,22 +3,39 @@
 use crate::conv::DEPTHWISE_MODE;
 use crate::cost::Work;
 use crate::fetch::Running;
+use crate::offsets::rk3588::*;
+use crate::registers::precision::*;
 use crate::registers::{Fixed, Registers, first_broken};
 use crate::stage::{Affine, Output, Stage};
 use crate::state::State;
 use half::f16;
 
+/// The unit of strides, and the alignment of operands.
 pub const ATOM: usize = 16;
 
+// Parts of DPU_RDMA's FEATURE_MODE_CFG.
+const BURSTS_OF_16: usize = 0x7800;
+const BOTH_CHANNELS_FOR_OPERAND: usize = 0x500;
+const MAIN_READ_OFF: usize = 0x10;
+const FP16_TO_FP32: usize = 0x8;
+const INPUT_FROM_MEMORY: usize = 0x1;
+// What its BRDMA_CFG and ERDMA_CFG hold.
+const READ_BIASES: usize = 0x2;
+const READ_ALL_COEFFICIENTS: usize = 0xe;
+const OPERAND_FOR_EACH_ELEMENT: usize = 0x4000_0000;
+const NO_OPERAND: usize = 0x1;
+
 const FIXED: &[Fixed] = &[
-    (0x400c, 0x400c, !0x19, 0x1e4, "a DPU mode"),
-    (0x4014, 0x4014, !0, 0, "an output offset"),
-    (0x4050, 0x4050, !0x7ff, 0, "a zero-point term"),
-    (0x40c4, 0x40c4, !0, 0, "an unnamed setting"),
+    (DPU_FEATURE_MODE_CFG, DPU_FEATURE_MODE_CFG, !0x19, 0x1e4, "a DPU mode"),
+    (DPU_OFFSET_PEND, DPU_OFFSET_PEND, !0, 0, "an output offset"),
+    (DPU_BS_OW_CFG, DPU_BS_OW_CFG, !0x7ff, 0, "a zero-point term"),
+    (DPU_UNNAMED_40C4, DPU_UNNAMED_40C4, !0, 0, "an unnamed setting"),
 ];
 
-const FIXED_RDMA: &[Fixed] =
-    &[(0x5028, 0x5028, !0, 0, "BN operands from memory"), (0x5048, 0x5048, !0, 0, "a line gap")];
+const FIXED_RDMA: &[Fixed] = &[
+    (RDMA_NRDMA_CFG, RDMA_NRDMA_CFG, !0, 0, "BN operands from memory"),
+    (RDMA_SRC_DMA_CFG, RDMA_SRC_DMA_CFG, !0, 0, "a line gap"),
+];
 
 /// What the first stage reads from memory for eight channels.
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
@@ -74,43 +91,63 @@ impl Dpu {
         let group = feed.map(|feed| feed.group);
         let depthwise = feed.is_some_and(|feed| feed.depthwise);
         let conv_mode = if depthwise { DEPTHWISE_MODE } else { 0 };
-        let weight_offset = i32::from(r.bits(0x4054, 15, 0)? as i16);
-        let (stage, precision) = (Stage::decode(r)?, r.bits(0x4010, 2, 0)?);
-        let width = r.bits(0x4030, 12, 0)? + 1;
-        let height = r.bits(0x4034, 12, 0)? + 1;
-        let channels = r.bits(0x4058, 12, 0)? + 1;
+        let weight_offset = i32::from(r.bits(DPU_BS_OW_OP, 15, 0)? as i16);
+        let stage = Stage::decode(r)?;
+        let precision = r.bits(DPU_DATA_FORMAT, 2, 0)?;
+        let width = r.bits(DPU_DATA_CUBE_WIDTH, 12, 0)? + 1;
+        let height = r.bits(DPU_DATA_CUBE_HEIGHT, 12, 0)? + 1;
+        let channels = r.bits(DPU_WDMA_SIZE_0, 12, 0)? + 1;
         let input_bytes = if stage.is_float() { 2 } else { 1 };
-        let notch = r.bits(0x4038, 12, 0)?;
+        let notch = r.bits(DPU_DATA_CUBE_NOTCH_ADDR, 12, 0)?;
         let surfaces_per_group = group.unwrap_or(ATOM / input_bytes) * stage.output.bytes() / ATOM;
         let per_channel = matches!(stage.affine, Affine::PerChannel | Affine::PerChannelBias);
         let has_operand = stage.operation.is_some();
+
+        // Refuse what hangs, or what no board has shown.
         let broken = first_broken(&[
             (!rdma && (per_channel || has_operand), "an operand is to come from DPU_RDMA, which is not enabled"),
             (group.is_none() && (height > 1 || notch > 0 || per_channel), "that input from memory is not established"),
-            (group.is_none() && !matches!(precision, 0 | 2), "that precision from memory is not established"),
+            (group.is_none() && !matches!(precision, INT8 | FP16), "that precision from memory is not established"),
             (width > 4096, "widths above 4096 corrupt some positions"),
             (channels % (ATOM / input_bytes) != 0, "the channels are not whole atoms"),
-            (precision == 6 && (stage.affine != Affine::None || has_operand), "int4 with a stage is not established"),
+            (
+                precision == INT4 && (stage.affine != Affine::None || has_operand),
+                "int4 with a stage is not established",
+            ),
             (has_operand && notch > 0, "a second operand in row form is not established"),
-            (has_operand && group.is_some() && precision == 2 && width * height < 12, "a fused operand needs 12 rows"),
-            (!per_channel && r.bits(0x4050, 0, 0)? == 1, "zero-point terms are to be read, but nothing reads them"),
+            (
+                has_operand && group.is_some() && precision == FP16 && width * height < 12,
+                "a fused operand needs 12 rows",
+            ),
+            (
+                !per_channel && r.bits(DPU_BS_OW_CFG, 0, 0)? == 1,
+                "zero-point terms are to be read, but nothing reads them",
+            ),
             (weight_offset != 0 && !depthwise, "a zero-point term is established only for a depthwise convolution"),
-            (depthwise && r.flag(0x4050, 1)?, "a depthwise convolution is established only with its zero-point term"),
+            (
+                depthwise && r.flag(DPU_BS_OW_CFG, 1)?,
+                "a depthwise convolution is established only with its zero-point term",
+            ),
             (depthwise && stage.output.bytes() != input_bytes, "a depthwise convolution cannot widen its output"),
-            (matches!(precision, 3 | 5) && !stage.is_transparent(), "bf16 and tf32 with a stage are not established"),
+            (
+                matches!(precision, BF16 | FP32) && !stage.is_transparent(),
+                "bf16 and tf32 with a stage are not established",
+            ),
         ]);
         if let Some(why) = broken {
             return Err(format!("{width}x{height} positions, {channels} channels: {why}"));
         }
+
+        // The copies of each size must agree. BS_OW_CFG has one in three fields of three bits.
         r.check_copies(&[
-            (0x400c, 0, 0, group.is_none().into()),
-            (0x400c, 4, 3, conv_mode),
-            (0x4010, 28, 26, precision),
-            (0x4038, 28, 16, notch),
-            (0x403c, 28, 16, channels - 1),
-            (0x403c, 12, 0, channels - 1),
-            (0x4050, 10, 2, (surfaces_per_group - 1) * 0o111),
-            (0x405c, 31, 0, (height - 1) << 16 | (width - 1)),
+            (DPU_FEATURE_MODE_CFG, 0, 0, group.is_none().into()),
+            (DPU_FEATURE_MODE_CFG, 4, 3, conv_mode),
+            (DPU_DATA_FORMAT, 28, 26, precision),
+            (DPU_DATA_CUBE_NOTCH_ADDR, 28, 16, notch),
+            (DPU_DATA_CUBE_CHANNEL, 28, 16, channels - 1),
+            (DPU_DATA_CUBE_CHANNEL, 12, 0, channels - 1),
+            (DPU_BS_OW_CFG, 10, 2, (surfaces_per_group - 1) * 0o111),
+            (DPU_WDMA_SIZE_1, 31, 0, (height - 1) << 16 | (width - 1)),
         ])?;
         let address = |offset, used: bool| used.then(|| r.get(offset).map(u64::from)).transpose();
         let dpu = Self {
@@ -119,18 +156,22 @@ impl Dpu {
             height,
             channels,
             input_bytes,
-            source: address(0x5018, group.is_none())?,
-            per_channel: address(0x5020, per_channel)?,
-            operand: address(if group.is_none() { 0x5038 } else { 0x5018 }, has_operand)?,
-            reads_zero_points: r.bits(0x4050, 0, 0)? == 1,
-            destination: r.get(0x4020)?.into(),
+            source: address(RDMA_SRC_BASE_ADDR, group.is_none())?,
+            per_channel: address(RDMA_BS_BASE_ADDR, per_channel)?,
+            operand: address(if group.is_none() { RDMA_EW_BASE_ADDR } else { RDMA_SRC_BASE_ADDR }, has_operand)?,
+            reads_zero_points: r.bits(DPU_BS_OW_CFG, 0, 0)? == 1,
+            destination: r.get(DPU_DST_BASE_ADDR)?.into(),
             surfaces_per_group,
-            surface_stride: r.bits(0x4024, 31, 4)?,
-            group_stride: r.bits(0x40c0, 31, 4)?,
+            surface_stride: r.bits(DPU_DST_SURF_STRIDE, 31, 4)?,
+            group_stride: r.bits(DPU_SURFACE_ADD, 31, 4)?,
             notch,
             stage,
         };
-        if [dpu.source, dpu.per_channel, dpu.operand, Some(dpu.destination)].iter().flatten().any(|at| at % 16 != 0) {
+        if [dpu.source, dpu.per_channel, dpu.operand, Some(dpu.destination)]
+            .iter()
+            .flatten()
+            .any(|at| at % ATOM as u64 != 0)
+        {
             return Err("an address is not 16-byte aligned".into());
         }
         if rdma { dpu.check_reads(r, precision, conv_mode).map(|()| dpu) } else { Ok(dpu) }
@@ -140,35 +181,48 @@ impl Dpu {
     fn check_reads(&self, r: &Registers, precision: usize, conv_mode: usize) -> Result<(), String> {
         r.check_fixed(FIXED_RDMA)?;
         let surface = ATOM * self.width * self.height;
+
+        // The mode has the precision twice: that of the input, and that of the processing.
         let precisions = precision << 15 | precision << 5;
         let mode = match (self.source, self.operand) {
-            (Some(_), _) => 0x7801 | precisions | usize::from(precision == 2) << 3,
-            (None, Some(_)) => 0x7d00 | precisions,
-            (None, None) if r.bits(0x5044, 4, 4)? == 0 => {
+            (Some(_), _) => {
+                BURSTS_OF_16 | INPUT_FROM_MEMORY | precisions | if precision == FP16 { FP16_TO_FP32 } else { 0 }
+            }
+            (None, Some(_)) => BURSTS_OF_16 | BOTH_CHANNELS_FOR_OPERAND | precisions,
+            (None, None) if r.bits(RDMA_FEATURE_MODE_CFG, 4, 4)? == 0 => {
                 return Err("register 0x5044 selects a main read that nothing feeds, so the DPU waits for ever".into());
             }
-            (None, None) => 0x7810 | r.bits(0x5044, 3, 3)? << 3 | conv_mode << 1,
+            (None, None) => {
+                BURSTS_OF_16 | MAIN_READ_OFF | (r.get(RDMA_FEATURE_MODE_CFG)? as usize & FP16_TO_FP32) | conv_mode << 1
+            }
         };
         let gap = if self.source.is_none() && self.operand.is_some() { surface } else { 0 };
         let channel_reads = match self.stage.affine {
-            Affine::PerChannel => 0xe,
-            Affine::PerChannelBias => 0x2,
+            Affine::PerChannel => READ_ALL_COEFFICIENTS,
+            Affine::PerChannelBias => READ_BIASES,
             Affine::None | Affine::Fixed(_) => 0,
         };
         r.check_copies(&[
-            (0x500c, 12, 0, self.width - 1),
-            (0x5010, 12, 0, self.height - 1),
-            (0x5014, 12, 0, self.channels - 1),
-            (0x501c, 31, 0, channel_reads),
-            (0x5034, 31, 0, if self.operand.is_some() { 0x4000_0000 | self.input_bytes << 2 } else { 1 }),
-            (0x5044, 31, 0, mode),
+            (RDMA_DATA_CUBE_WIDTH, 12, 0, self.width - 1),
+            (RDMA_DATA_CUBE_HEIGHT, 12, 0, self.height - 1),
+            (RDMA_DATA_CUBE_CHANNEL, 12, 0, self.channels - 1),
+            (RDMA_BRDMA_CFG, 31, 0, channel_reads),
+            (
+                RDMA_ERDMA_CFG,
+                31,
+                0,
+                if self.operand.is_some() { OPERAND_FOR_EACH_ELEMENT | self.input_bytes << 2 } else { NO_OPERAND },
+            ),
+            (RDMA_FEATURE_MODE_CFG, 31, 0, mode),
         ])?;
         // A gap comes between surfaces, so with one surface a program may leave it as an earlier task did.
         if self.channels * self.input_bytes > ATOM {
-            r.check_copies(&[(0x504c, 31, 0, gap), (0x506c, 31, 0, gap)])?;
+            r.check_copies(&[(RDMA_SURF_NOTCH, 31, 0, gap), (RDMA_EW_SURF_NOTCH, 31, 0, gap)])?;
         }
         // Beside a product, the main channel reads the operand's even surfaces, and the other its odd ones.
-        let second = self.operand.map(|operand| [(0x5040, 31, 0, surface), (0x5038, 31, 0, operand as usize + gap)]);
+        let second = self
+            .operand
+            .map(|operand| [(RDMA_EW_SURF_STRIDE, 31, 0, surface), (RDMA_EW_BASE_ADDR, 31, 0, operand as usize + gap)]);
         second.map_or(Ok(()), |copies| r.check_copies(&copies))
     }
 
@@ -176,8 +230,8 @@ impl Dpu {
     fn load(&self, state: &mut State, job: &Running, what: &str, address: u64) -> Result<Vec<u32>, String> {
         let positions = self.width * self.height;
         let lanes = ATOM / self.input_bytes;
-        let (id, range) = state.resolve(job.window, what, address, positions * self.channels * self.input_bytes)?;
-        let atoms = state.buffers[&id].device(range).as_chunks::<ATOM>().0;
+        let atoms =
+            state.read(job.window, what, address, positions * self.channels * self.input_bytes)?.as_chunks::<ATOM>().0;
         let mut values = Vec::with_capacity(positions * self.channels);
         for atom in (0..positions)
             .flat_map(|position| (0..self.channels / lanes).map(move |surface| surface * positions + position))
@@ -225,11 +279,13 @@ impl Dpu {
         Ok(Work {
             macs: 0,
             macs_per_cycle: 1,
-            bytes: (values.len() * (read + self.stage.output.bytes()) + 8 * channels.map_or(0, |all| all.len())) as u64,
+            bytes: (values.len() * (read + self.stage.output.bytes())
+                + Coefficients::BYTES_PER_CHANNEL * channels.map_or(0, |all| all.len())) as u64,
             output_pitch: if self.height > 1 { (ATOM * (self.width + self.notch)) as u64 } else { 0 },
         })
     }
 
+    /// Writes `[position][channel]` as atoms, where the strides put them.
     fn store(&self, state: &mut State, job: &Running, values: &[u32]) -> Result<(), String> {
         let per_atom = ATOM / self.stage.output.bytes();
         let surface_at =
@@ -242,6 +298,8 @@ impl Dpu {
         if self.operand.is_some_and(|operand| (self.destination..end).contains(&operand)) {
             return Err("writing over the second operand corrupts it".into());
         }
+
+        // That fault loses all that the first job writes to a buffer.
         let cold = state.faults.cold_output;
         let buffer = state.buffer(id);
         if *buffer.first_writer.get_or_insert(job.id) == job.id && cold {
@@ -254,10 +312,10 @@ impl Dpu {
                 for (&surface, values) in surfaces.iter().zip(row.chunks_exact(per_atom)) {
                     line[surface] = match self.stage.output {
                         Output::Int8 => std::array::from_fn(|lane| values[lane] as u8),
-                        Output::Int16 | Output::Half => {
+                        Output::Int16 | Output::Fp16 => {
                             bytemuck::cast::<[u16; 8], _>(std::array::from_fn(|lane| values[lane] as u16))
                         }
-                        Output::Int32 | Output::Float => {
+                        Output::Int32 | Output::Fp32 => {
                             bytemuck::cast::<[u32; 4], _>(std::array::from_fn(|lane| values[lane]))
                         }
                     };

@@ -10,8 +10,23 @@ use crate::pool::Pool;
 use crate::rk3576;
 use crate::state::State;
 
+// What a word can be addressed to: the fetcher, the trailer's last two words, and the blocks.
+const PC: u16 = 0x0101;
+const MARKER: u16 = 0x0041;
+const ENABLE: u16 = 0x0081;
+const CNA: u16 = 0x0201;
+const CORE: u16 = 0x0801;
+const DPU: u16 = 0x1001;
+const DPU_RDMA: u16 = 0x2001;
+const PPU: u16 = 0x4001;
+const PPU_RDMA: u16 = 0x8001;
+// The fetcher's registers, and the two pointers that an RK3588's driver writes itself.
+const CNA_POINTER: u16 = 0x1004;
+const CORE_POINTER: u16 = 0x3004;
+const OPERATION_ENABLE: u16 = 0x08;
 const NEXT_ADDRESS: u16 = 0x10;
 const NEXT_AMOUNT: u16 = 0x14;
+// The sets of blocks that a task can enable.
 const MATMUL: u32 = 0x0d;
 const MATMUL_WITH_RDMA: u32 = 0x1d;
 const DPU_ONLY: u32 = 0x18;
@@ -97,6 +112,7 @@ pub fn run(state: &mut State, job: &Running, start: Start, done: &mut Vec<Work>)
     Ok(last_block)
 }
 
+/// Decodes the registers for the enabled blocks, moves those on to their other set, and runs the task.
 fn execute(state: &mut State, job: &Running, &Fetched { enable, writes, .. }: &Fetched) -> Result<Work, String> {
     let is_rocket = state.config.driver == Driver::Rocket;
     let core = &mut state.cores[job.core];
@@ -112,7 +128,7 @@ fn execute(state: &mut State, job: &Running, &Fetched { enable, writes, .. }: &F
         MATMUL if is_rocket => Err("on rocket, a product is reported to hang unless DPU_RDMA is enabled too".into()),
         MATMUL | MATMUL_WITH_RDMA => {
             let conv = Conv::decode(core.registers(), enable == MATMUL_WITH_RDMA)?;
-            if writes < LEAST_WRITES && !(is_rocket && conv.input == Input::Byte) {
+            if writes < LEAST_WRITES && !(is_rocket && conv.input == Input::Int8) {
                 return Err(format!("a task of {writes} writes is established only for int8 under rocket"));
             }
             let changes_precision = core.last_input.replace(conv.input).is_some_and(|last| last != conv.input);
@@ -141,12 +157,13 @@ fn load(state: &mut State, job: &Running, address: u32, amount: u32, prefetched:
     if !address.is_multiple_of(16) {
         return Err(format!("the program at {address:#x} is not 16-byte aligned"));
     }
-    let len = 16 * ((amount & 0xffff) as usize + 1);
+    let len = 2 * size_of::<u64>() * (usize::from(amount as u16) + 1);
     let (id, range) = state.resolve(job.window, "the program", address.into(), len)?;
     state.stats.program_bytes += len as u64;
     let core = &mut state.cores[job.core];
     let mut task = Fetched { next_address: None, next_amount: 0, enable: 0, writes: 0 };
-    let (mut marked, mut enabled) = (false, false);
+    let mut marked = false;
+    let mut enabled = false;
     for word in state.buffers[&id].device(range).as_chunks().0.iter().map(|&bytes| u64::from_le_bytes(bytes)) {
         let target = (word >> 48) as u16;
         let value = (word >> 16) as u32;
@@ -154,20 +171,20 @@ fn load(state: &mut State, job: &Running, address: u32, amount: u32, prefetched:
         match (target, offset) {
             (0, _) => {}
             _ if enabled => return Err(format!("amount {amount:#x} runs past the enable word")),
-            (0x0101, NEXT_ADDRESS) => task.next_address = Some(value),
-            (0x0101, NEXT_AMOUNT) => task.next_amount = value,
-            (0x0041, 0) => marked = true,
-            (0x0081, 8) if marked => (task.enable, enabled) = (value, true),
-            (0x0081, 8) => return Err("the enable word has no marker before it".into()),
-            (0x0201, 0x1004) | (0x0801, 0x3004) if state.config.soc != Soc::Rk3576 => {
+            (PC, NEXT_ADDRESS) => task.next_address = Some(value),
+            (PC, NEXT_AMOUNT) => task.next_amount = value,
+            (MARKER, 0) => marked = true,
+            (ENABLE, OPERATION_ENABLE) if marked => (task.enable, enabled) = (value, true),
+            (ENABLE, OPERATION_ENABLE) => return Err("the enable word has no marker before it".into()),
+            (CNA, CNA_POINTER) | (CORE, CORE_POINTER) if state.config.soc != Soc::Rk3576 => {
                 return Err(format!("the program overwrites S_POINTER {offset:#06x}, which is the kernel's"));
             }
-            (0x0201, 0x1000..0x2000)
-            | (0x0801, 0x3000..0x4000)
-            | (0x1001, 0x4000..0x5000)
-            | (0x2001, 0x5000..0x6000)
-            | (0x4001, 0x6000..0x7000)
-            | (0x8001, 0x7000..0x8000)
+            (CNA, 0x1000..0x2000)
+            | (CORE, 0x3000..0x4000)
+            | (DPU, 0x4000..0x5000)
+            | (DPU_RDMA, 0x5000..0x6000)
+            | (PPU, 0x6000..0x7000)
+            | (PPU_RDMA, 0x7000..0x8000)
                 if offset.is_multiple_of(4) =>
             {
                 core.write(offset, value, prefetched)?;

@@ -15,6 +15,7 @@ mod dpu;
 mod fetch;
 mod mac;
 mod memory;
+mod offsets;
 mod pool;
 mod registers;
 mod rk3576;
@@ -93,15 +94,16 @@ impl Board {
     /// Makes a driver request.
     ///
     /// # Safety
-    /// `arg` must point to as many readable and writable bytes as `request` encodes, and the pointers inside them
-    /// must be valid for the lengths beside them.
+    /// 1. `arg` must be null, or point to as many readable and writable bytes as `request` encodes.
+    /// 2. The pointers inside those must be null, or valid for the lengths beside them.
     pub unsafe fn ioctl(&self, fd: i32, request: u32, arg: *mut c_void) -> Result<(), Errno> {
         let [number, kind, ..] = request.to_le_bytes();
-        let len = (request >> 16 & 0x3fff) as usize;
+        // The 14 bits between those two bytes and the directions are the length of the argument.
+        let len = ((request & !(COPY_IN | COPY_OUT)) >> 16) as usize;
         if kind != DRM_TYPE {
             return Err(ENOTTY);
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: obligations 1 and 2.
         let mut given = unsafe { User::new(arg.cast(), len) }?;
         // A handler gets a copy that is extended with zeros, so programs built for an older, shorter structure work.
         let mut copy = vec![0; len.max(LONGEST_ARGUMENT)];
@@ -160,7 +162,8 @@ impl Board {
     /// Ends a mapping.
     ///
     /// # Safety
-    /// `address` must come from [`Board::mmap`], be unmapped only once, and not be used afterwards.
+    /// 1. `address` must come from [`Board::mmap`], and be unmapped only once.
+    /// 2. It must not be used afterwards.
     pub unsafe fn munmap(&self, address: NonNull<u8>) {
         let mut state = self.state();
         if let Some((&id, _)) = state.buffers.iter().find(|(_, buffer)| buffer.cpu_pointer() == address) {
@@ -212,6 +215,8 @@ fn describe(driver: Driver, arg: &mut User) -> Result<(), Errno> {
         Driver::Vendor { version } => ("rknpu", version),
         Driver::Rocket => ("rocket", 0),
     };
+
+    // Three numbers come first. The name, the date and the description are each a length and then a pointer.
     for (at, part) in [(0, version / 10_000), (4, version / 100 % 100), (8, version % 100)] {
         arg.set_u32(at, part);
     }

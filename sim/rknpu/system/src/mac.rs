@@ -21,35 +21,37 @@ const FLOAT_RUN_BYTES: usize = 64;
 /// tf32 is an fp32 without the low 13 bits of its mantissa.
 const TF32_MASK: u32 = !0x1fff;
 
+/// The exponent's bits in an fp16, and in the top half of an fp32.
+const FP16_EXPONENT: i16 = 0x7c00;
+const FP32_EXPONENT: i16 = 0x7f80;
+
 /// The type of both operands.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Input {
-    Half,
-    /// bf16.
-    Brain,
-    /// tf32.
-    Tensor,
-    Byte,
-    Nibble,
+    Fp16,
+    Bf16,
+    Tf32,
+    Int8,
+    Int4,
 }
 
 impl Input {
     pub fn is_float(self) -> bool {
-        !matches!(self, Self::Byte | Self::Nibble)
+        !matches!(self, Self::Int8 | Self::Int4)
     }
 
     pub fn bytes(self, elements: usize) -> usize {
         match self {
-            Self::Tensor => 4 * elements,
-            Self::Half | Self::Brain => 2 * elements,
-            Self::Byte => elements,
-            Self::Nibble => elements / 2,
+            Self::Tf32 => 4 * elements,
+            Self::Fp16 | Self::Bf16 => 2 * elements,
+            Self::Int8 => elements,
+            Self::Int4 => elements / 2,
         }
     }
 
     /// Channels in a tile of weights.
     pub fn run(self) -> usize {
-        if self == Self::Tensor { RUN / 2 } else { RUN }
+        if self == Self::Tf32 { RUN / 2 } else { RUN }
     }
 
     /// Kernels in a tile of weights.
@@ -65,12 +67,12 @@ impl Input {
 
 pub fn all_finite(input: Input, bytes: &[u8]) -> bool {
     // With the sign cleared, the top 16 bits of a value that is not finite are at least its type's exponent mask.
-    let larger = |most: i16, top: [u8; 2]| (i16::from_le_bytes(top) & 0x7fff).max(most);
+    let larger = |most: i16, top: [u8; 2]| (i16::from_le_bytes(top) & i16::MAX).max(most);
     match input {
-        Input::Half => bytes.as_chunks().0.iter().copied().fold(0, larger) < 0x7c00,
-        Input::Brain => bytes.as_chunks().0.iter().copied().fold(0, larger) < 0x7f80,
-        Input::Tensor => bytes.as_chunks().0.iter().map(|&[_, _, low, high]| [low, high]).fold(0, larger) < 0x7f80,
-        Input::Byte | Input::Nibble => true,
+        Input::Fp16 => bytes.as_chunks().0.iter().copied().fold(0, larger) < FP16_EXPONENT,
+        Input::Bf16 => bytes.as_chunks().0.iter().copied().fold(0, larger) < FP32_EXPONENT,
+        Input::Tf32 => bytes.as_chunks().0.iter().map(|&[_, _, low, high]| [low, high]).fold(0, larger) < FP32_EXPONENT,
+        Input::Int8 | Input::Int4 => true,
     }
 }
 
@@ -85,7 +87,7 @@ pub fn depthwise(input: Input, taps: &[&[u8]], weights: &[u8], offset: i32) -> V
         let first_weight = channel / group * taps.len() * group + channel % group;
         let pairs = taps.iter().zip((first_weight..).step_by(group));
         match input {
-            Input::Half => pairs.map(|(tap, at)| half(tap, channel) * half(weights, at)).sum::<f32>().to_bits(),
+            Input::Fp16 => pairs.map(|(tap, at)| half(tap, channel) * half(weights, at)).sum::<f32>().to_bits(),
             _ => pairs.fold(0i32, |sum, (tap, at)| sum.wrapping_add(byte(tap, channel) * (byte(weights, at) + offset)))
                 as u32,
         }
@@ -119,8 +121,8 @@ pub fn multiply(input: Input, features: &[u8], weights: &[u8], channels: usize) 
 
 fn portable(input: Input, features: &[u8], weights: &[u8], channels: usize) -> Vec<u32> {
     match input {
-        Input::Half => blocked(input, features, weights, channels, widen_halves, half_block),
-        Input::Brain | Input::Tensor => {
+        Input::Fp16 => blocked(input, features, weights, channels, widen_halves, half_block),
+        Input::Bf16 | Input::Tf32 => {
             blocked(input, features, weights, channels, |from, to| widen_singles(input, from, to), half_block)
         }
         _ => blocked(input, features, weights, channels, |from, to| widen_integers(input, from, to), integer_block),
@@ -145,6 +147,7 @@ fn blocked<T: Copy + Default, const ROWS: usize>(
     let run = if input.is_float() { RUN } else { RUN / 2 };
     let depth = channels / input.run() * run;
 
+    // Widen the features, and transpose them in blocks of `ROWS`, as `[block][channel][row]`.
     let mut lanes = vec![[T::default(); ROWS]; rows.div_ceil(ROWS) * depth];
     let mut wide = vec![T::default(); depth];
     for (row, bytes) in features.chunks(row_bytes).enumerate() {
@@ -163,6 +166,8 @@ fn blocked<T: Copy + Default, const ROWS: usize>(
                 widen(bytes, &mut group[(pass * depth + tile * run) * KERNELS..][..run * KERNELS]);
             }
         }
+
+        // Each block of rows meets the group in passes of a few kernels.
         for (lanes, sums) in lanes.chunks(depth).zip(sums.chunks_mut(ROWS * kernels)) {
             for (pass, weights) in group.chunks(depth * KERNELS).enumerate() {
                 let done = block(lanes, weights);
@@ -186,7 +191,7 @@ fn widen_halves(from: &[u8], to: &mut [f64]) {
 #[inline(always)]
 fn widen_singles(input: Input, from: &[u8], to: &mut [f64]) {
     for (&from, to) in from.as_chunks::<FLOAT_RUN_BYTES>().0.iter().zip(to.as_chunks_mut::<RUN>().0) {
-        let bits = if input == Input::Brain {
+        let bits = if input == Input::Bf16 {
             bytemuck::cast::<_, [u16; RUN]>(from).map(|top| u32::from(top) << 16)
         } else {
             let singles = bytemuck::cast::<_, [u32; RUN / 2]>(from);
@@ -198,7 +203,7 @@ fn widen_singles(input: Input, from: &[u8], to: &mut [f64]) {
 
 #[inline(always)]
 fn widen_integers(input: Input, from: &[u8], to: &mut [[i16; 2]]) {
-    if input == Input::Byte {
+    if input == Input::Int8 {
         to.as_flattened_mut().iter_mut().zip(from).for_each(|(to, &byte)| *to = (byte as i8).into());
     } else {
         to.iter_mut()
@@ -242,7 +247,7 @@ mod avx2 {
 
     #[target_feature(enable = "avx2,fma,f16c")]
     pub fn multiply(input: Input, features: &[u8], weights: &[u8], channels: usize) -> Vec<u32> {
-        if input == Input::Half {
+        if input == Input::Fp16 {
             blocked(input, features, weights, channels, |from, to| widen_halves(from, to), |a, b| half_block(a, b))
         } else if input.is_float() {
             let widen = |from: &[u8], to: &mut [f64]| widen_singles(input, from, to);
@@ -305,35 +310,40 @@ mod tests {
     /// Element `index` of a stream, as an integer: fp16 in units of 2^-24.
     fn element(input: Input, bytes: &[u8], index: usize) -> i128 {
         match input {
-            Input::Half => {
+            Input::Fp16 => {
                 (f16::from_le_bytes([bytes[2 * index], bytes[2 * index + 1]]).to_f64() * 16_777_216.0) as i128
             }
-            Input::Brain | Input::Tensor => unreachable!("they are tested through the board"),
-            Input::Byte => (bytes[index] as i8).into(),
-            Input::Nibble => (i128::from(bytes[index / 2] >> (4 * (index % 2)) & 15) ^ 8) - 8,
+            Input::Bf16 | Input::Tf32 => unreachable!("they are tested through the board"),
+            Input::Int8 => (bytes[index] as i8).into(),
+            Input::Int4 => (i128::from(bytes[index / 2] >> (4 * (index % 2)) & 15) ^ 8) - 8,
         }
     }
 
     #[test]
     fn both_paths_give_the_bits_of_exact_runs() {
         let mut rng = fastrand::Rng::with_seed(1);
-        for input in [Input::Half, Input::Byte, Input::Nibble].repeat(8) {
-            let (rows, channels, kernels) = (rng.usize(1..36), RUN * rng.usize(1..5), input.group() * rng.usize(1..3));
+        for input in [Input::Fp16, Input::Int8, Input::Int4].repeat(8) {
+            let rows = rng.usize(1..36);
+            let channels = RUN * rng.usize(1..5);
+            let kernels = input.group() * rng.usize(1..3);
             let mut random = |count: usize| -> Vec<u8> {
                 let mut word =
-                    || if input == Input::Half { rng.u16(0x2000..0x5000) | rng.u16(..2) << 15 } else { rng.u16(..) };
+                    || if input == Input::Fp16 { rng.u16(0x2000..0x5000) | rng.u16(..2) << 15 } else { rng.u16(..) };
                 (0..input.bytes(count * channels) / 2).flat_map(|_| word().to_le_bytes()).collect()
             };
-            let (features, weights) = (random(rows), random(kernels));
+            let features = random(rows);
+            let weights = random(kernels);
             let sum = |index: usize| {
-                let (row, group, kernel) = (index / kernels, index % kernels / input.group(), index % input.group());
+                let row = index / kernels;
+                let group = index % kernels / input.group();
+                let kernel = index % input.group();
                 let runs = (0..channels / RUN).map(|run| -> i128 {
                     let first = ((group * channels / RUN + run) * input.group() + kernel) * RUN;
                     let feature = |i| element(input, &features, row * channels + run * RUN + i);
                     (0..RUN).map(|i| feature(i) * element(input, &weights, first + i)).sum()
                 });
                 match input {
-                    Input::Half => runs.fold(0.0, |total, run| total + run as f32 / (1u64 << 48) as f32).to_bits(),
+                    Input::Fp16 => runs.fold(0.0, |total, run| total + run as f32 / (1u64 << 48) as f32).to_bits(),
                     _ => runs.sum::<i128>() as u32,
                 }
             };

@@ -4,6 +4,7 @@ use crate::axis::{Axis, windows};
 use crate::cost::Work;
 use crate::dpu::ATOM;
 use crate::fetch::Running;
+use crate::offsets::rk3588::*;
 use crate::registers::{Fixed, Registers, first_broken};
 use crate::state::State;
 use half::f16;
@@ -14,11 +15,11 @@ const LANES: usize = ATOM / 2;
 const LEAST_CHAINED_SIDE: usize = 4;
 
 const FIXED: &[Fixed] = &[
-    (0x6024, 0x6024, !3, 0x10, "a pooling mode"),
-    (0x6048, 0x6048, !0, 0, "a wide pad value"),
-    (0x6084, 0x6084, 0xf, 2, "a pooling that is not fp16 from memory"),
-    (0x60dc, 0x60dc, !0, 3, "a burst length"),
-    (0x7030, 0x7030, !0, 2, "a pooling that is not fp16"),
+    (PPU_OPERATION_MODE_CFG, PPU_OPERATION_MODE_CFG, !3, 0x10, "a pooling mode"),
+    (PPU_PADDING_VALUE_2, PPU_PADDING_VALUE_2, !0, 0, "a wide pad value"),
+    (PPU_DATA_FORMAT, PPU_DATA_FORMAT, 0xf, 2, "a pooling that is not fp16 from memory"),
+    (PPU_MISC_CTRL, PPU_MISC_CTRL, !0, 3, "a burst length"),
+    (PPU_RDMA_DATA_FORMAT, PPU_RDMA_DATA_FORMAT, !0, 2, "a pooling that is not fp16"),
 ];
 
 enum Method {
@@ -46,48 +47,53 @@ impl Pool {
         let axis = |index: u16| {
             let shift = 4 * u32::from(index);
             Ok::<_, String>(Axis {
-                input: r.bits(0x600c + 4 * index, 12, 0)? + 1,
-                output: r.bits(0x6018 + 4 * index, 12, 0)? + 1,
-                kernel: r.bits(0x6034, 2 * shift + 3, 2 * shift)? + 1,
-                stride: r.bits(0x6034, shift + 19, shift + 16)? + 1,
+                input: r.bits(PPU_IN_WIDTH + 4 * index, 12, 0)? + 1,
+                output: r.bits(PPU_OUT_WIDTH + 4 * index, 12, 0)? + 1,
+                kernel: r.bits(PPU_KERNEL_CFG, 2 * shift + 3, 2 * shift)? + 1,
+                stride: r.bits(PPU_KERNEL_CFG, shift + 19, shift + 16)? + 1,
                 dilation: 1,
-                padding: r.bits(0x6040, shift + 2, shift)?,
+                padding: r.bits(PPU_PADDING_CFG, shift + 2, shift)?,
             })
         };
-        let (x, y) = (axis(0)?, axis(1)?);
+        let x = axis(0)?;
+        let y = axis(1)?;
+
+        // Each is an fp16 of 2^16 over the kernel's side.
         let reciprocal = |offset| Ok::<_, String>(f16::from_bits(r.bits(offset, 15, 0)? as u16).to_f32() / 65536.0);
-        let method = match r.bits(0x6024, 1, 0)? {
-            0 => Method::Average(reciprocal(0x6038)? * reciprocal(0x603c)?),
+        let method = match r.bits(PPU_OPERATION_MODE_CFG, 1, 0)? {
+            0 => Method::Average(reciprocal(PPU_RECIP_KERNEL_WIDTH)? * reciprocal(PPU_RECIP_KERNEL_HEIGHT)?),
             1 => Method::Max,
             2 => Method::Min,
             other => return Err(format!("pooling method {other} is not established")),
         };
-        let last_channel = r.bits(0x6014, 12, 0)?;
+
+        // The PPU and its reader each have a copy of the sizes.
+        let last_channel = r.bits(PPU_IN_CHANNEL, 12, 0)?;
         r.check_copies(&[
-            (0x6020, 12, 0, last_channel),
-            (0x607c, 31, 0, ATOM * x.output * y.output),
-            (0x6084, 31, 4, x.output * y.output),
-            (0x700c, 12, 0, x.input - 1),
-            (0x7010, 12, 0, y.input - 1),
-            (0x7014, 12, 0, last_channel),
-            (0x7024, 31, 0, ATOM * x.input),
-            (0x7028, 31, 0, ATOM * x.input * y.input),
+            (PPU_OUT_CHANNEL, 12, 0, last_channel),
+            (PPU_DST_SURF_STRIDE, 31, 0, ATOM * x.output * y.output),
+            (PPU_DATA_FORMAT, 31, 4, x.output * y.output),
+            (PPU_RDMA_IN_WIDTH, 12, 0, x.input - 1),
+            (PPU_RDMA_IN_HEIGHT, 12, 0, y.input - 1),
+            (PPU_RDMA_IN_CHANNEL, 12, 0, last_channel),
+            (PPU_RDMA_SRC_LINE_STRIDE, 31, 0, ATOM * x.input),
+            (PPU_RDMA_SRC_SURF_STRIDE, 31, 0, ATOM * x.input * y.input),
         ])?;
         let pool = Self {
             x,
             y,
             surfaces: last_channel / LANES + 1,
             method,
-            pad_value: f16::from_bits(r.bits(0x6044, 15, 0)? as u16),
-            source: r.get(0x701c)?.into(),
-            destination: r.get(0x6070)?.into(),
+            pad_value: f16::from_bits(r.bits(PPU_PADDING_VALUE_1, 15, 0)? as u16),
+            source: r.get(PPU_RDMA_SRC_BASE_ADDR)?.into(),
+            destination: r.get(PPU_DST_BASE_ADDR)?.into(),
         };
         let overruns = |axis: Axis, after: usize| {
             (axis.output - 1) * axis.stride + axis.kernel > axis.padding + axis.input + after
         };
         let broken = first_broken(&[
-            (overruns(x, r.bits(0x6040, 10, 8)?), "its last window lies beyond the padded width"),
-            (overruns(y, r.bits(0x6040, 14, 12)?), "its last window lies beyond the padded height"),
+            (overruns(x, r.bits(PPU_PADDING_CFG, 10, 8)?), "its last window lies beyond the padded width"),
+            (overruns(y, r.bits(PPU_PADDING_CFG, 14, 12)?), "its last window lies beyond the padded height"),
             (matches!(pool.method, Method::Average(scale) if !scale.is_finite()), "a reciprocal is not finite"),
             (!(pool.source | pool.destination).is_multiple_of(ATOM as u64), "an address is not 16-byte aligned"),
         ]);

@@ -5,6 +5,18 @@ use std::ops::Range;
 /// The offset after the last register of the last block.
 const END: u16 = 0x8000;
 
+/// The codes of the registers' precision fields.
+pub mod precision {
+    pub const INT8: usize = 0;
+    pub const INT16: usize = 1;
+    pub const FP16: usize = 2;
+    pub const BF16: usize = 3;
+    pub const INT32: usize = 4;
+    pub const FP32: usize = 5;
+    pub const INT4: usize = 6;
+    pub const TF32: usize = 7;
+}
+
 /// Register bits that are simulated at one setting only, as (first offset, last offset, mask, value, meaning).
 pub type Fixed = (u16, u16, u32, u32, &'static str);
 
@@ -44,6 +56,7 @@ impl Registers {
 
     /// Bits `high` down to `low` of a register.
     pub fn bits(&self, offset: u16, high: u32, low: u32) -> Result<usize, String> {
+        // Shift the higher bits out at the top, and then the lower ones at the bottom.
         Ok((self.get(offset)? << (31 - high) >> (31 - high + low)) as usize)
     }
 

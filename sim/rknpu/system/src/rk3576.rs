@@ -5,6 +5,7 @@ use crate::cost::Work;
 use crate::dpu::{ATOM, Coefficients};
 use crate::fetch::Running;
 use crate::mac::{self, Input};
+use crate::offsets::rk3576::*;
 use crate::registers::{Fixed, Registers, first_broken};
 use crate::stage::round;
 use crate::state::State;
@@ -18,55 +19,55 @@ const MOST_ENTRIES: usize = 6144;
 const LEAST_COEFFICIENT_BYTES: usize = 33 << 10;
 
 const FIXED: &[Fixed] = &[
-    (0x100c, 0x100c, !0, 0, "a convolution mode or a precision"),
-    (0x1010, 0x1010, !0, 0xfff, "a way of buffering"),
-    (0x1014, 0x1014, !0, 9, "a stride, or a task that two cores share"),
-    (0x1018, 0x1018, !0x101, 0x4000_0404, "a format of features"),
-    (0x1038, 0x1038, !(1 << 31), 7, "a way of keeping weights"),
-    (0x1040, 0x1040, !0x0fff_0000, 0x1000_0000, "a reuse of the banks"),
-    (0x1048, 0x1048, !0, 0xb, "input conversion"),
-    (0x104c, 0x1050, !0, 0x1_0001, "input conversion"),
-    (0x1054, 0x1074, !0, 0, "input conversion"),
-    (0x1080, 0x1080, !0, 0, "padding"),
-    (0x108c, 0x108c, !0, 0xf_000f, "a burst length"),
-    (0x109c, 0x1104, !0, 0, "weight decompression"),
-    (0x1140, 0x1144, !0, 0, "weight decompression"),
-    (0x3018, 0x3018, !0, 0x1000_0001, "a mode of CORE"),
-    (0x3024, 0x3024, !0, 0, "truncation"),
-    (0x400c, 0x400c, !0, 0x4000_0004, "a DPU mode"),
-    (0x4014, 0x4014, !0, 0, "an output offset"),
-    (0x4028, 0x4028, !0, 0, "an unnamed setting"),
-    (0x403c, 0x403c, !0, 0, "an unnamed setting"),
-    (0x4060, 0x4060, !1, 0x902, "a mode of BN"),
-    (0x407c, 0x407c, !0, 0x0100_41c1, "an element-wise op"),
-    (0x4080, 0x4080, !0, 0, "an element-wise op"),
-    (0x4084, 0x4084, !0, 1, "an element-wise op"),
-    (0x4090, 0x409c, !0, 0, "an element-wise op"),
-    (0x40bc, 0x40bc, !0, 0, "an unnamed setting"),
-    (0x40c0, 0x40c0, !0, 0x0444_0100, "a mode of the writer"),
-    (0x40c8, 0x40cc, !0, 0, "an unnamed setting"),
-    (0x40d0, 0x40d0, !0, 0x0040_ffff, "a mode of the writer"),
-    (0x4100, 0x4194, !0, 0, "a table"),
-    (0x5018, 0x5018, !0, 0, "an input from memory"),
-    (0x501c, 0x501c, !0, 0x710, "other coefficients"),
-    (0x5028, 0x5030, !0, 0, "BN operands from memory"),
-    (0x5034, 0x5034, !0, 0x41, "a second operand"),
-    (0x5038, 0x5040, !0, 0, "a second operand"),
-    (0x5044, 0x5044, !0, 0x4000_0010, "a mode of DPU_RDMA"),
-    (0x5048, 0x507c, !0, 0, "a line gap"),
+    (CNA_CONV_CON1, CNA_CONV_CON1, !0, 0, "a convolution mode or a precision"),
+    (CNA_CONV_CON2, CNA_CONV_CON2, !0, 0xfff, "a way of buffering"),
+    (CNA_CONV_CON3, CNA_CONV_CON3, !0, 9, "a stride, or a task that two cores share"),
+    (CNA_FORMAT, CNA_FORMAT, !0x101, 0x4000_0404, "a format of features"),
+    (CNA_WEIGHT_CON, CNA_WEIGHT_CON, !(1 << 31), 7, "a way of keeping weights"),
+    (CNA_CBUF_CON0, CNA_CBUF_CON0, !0x0fff_0000, 0x1000_0000, "a reuse of the banks"),
+    (CNA_CVT_CON0, CNA_CVT_CON0, !0, 0xb, "input conversion"),
+    (CNA_CVT_CON1, CNA_CVT_CON2, !0, 0x1_0001, "input conversion"),
+    (CNA_CVT_OFFSET0, CNA_UNNAMED_1074, !0, 0, "input conversion"),
+    (CNA_PAD_CON0, CNA_PAD_CON0, !0, 0, "padding"),
+    (CNA_DMA_CON0, CNA_DMA_CON0, !0, 0xf_000f, "a burst length"),
+    (CNA_UNNAMED_109C, CNA_DCOMP_REGNUM, !0, 0, "weight decompression"),
+    (CNA_DCOMP_AMOUNT0, CNA_DCOMP_AMOUNT1, !0, 0, "weight decompression"),
+    (CORE_MISC_CFG, CORE_MISC_CFG, !0, 0x1000_0001, "a mode of CORE"),
+    (CORE_CLIP_TRUNCATE, CORE_CLIP_TRUNCATE, !0, 0, "truncation"),
+    (DPU_FEATURE_MODE_CFG, DPU_FEATURE_MODE_CFG, !0, 0x4000_0004, "a DPU mode"),
+    (DPU_OFFSET_PEND, DPU_OFFSET_PEND, !0, 0, "an output offset"),
+    (DPU_UNNAMED_4028, DPU_UNNAMED_4028, !0, 0, "an unnamed setting"),
+    (DPU_UNNAMED_403C, DPU_UNNAMED_403C, !0, 0, "an unnamed setting"),
+    (DPU_BN_CFG, DPU_BN_CFG, !1, 0x902, "a mode of BN"),
+    (DPU_EW_CFG, DPU_EW_CFG, !0, 0x0100_41c1, "an element-wise op"),
+    (DPU_EW_CVT_OFFSET_VALUE, DPU_EW_CVT_OFFSET_VALUE, !0, 0, "an element-wise op"),
+    (DPU_EW_CVT_SCALE_VALUE, DPU_EW_CVT_SCALE_VALUE, !0, 1, "an element-wise op"),
+    (DPU_UNNAMED_4090, DPU_UNNAMED_409C, !0, 0, "an element-wise op"),
+    (DPU_UNNAMED_40BC, DPU_UNNAMED_40BC, !0, 0, "an unnamed setting"),
+    (DPU_UNNAMED_40C0, DPU_UNNAMED_40C0, !0, 0x0444_0100, "a mode of the writer"),
+    (DPU_UNNAMED_40C8, DPU_UNNAMED_40CC, !0, 0, "an unnamed setting"),
+    (DPU_UNNAMED_40D0, DPU_UNNAMED_40D0, !0, 0x0040_ffff, "a mode of the writer"),
+    (DPU_LUT_4100, DPU_LUT_4194, !0, 0, "a table"),
+    (RDMA_SRC_BASE_ADDR, RDMA_SRC_BASE_ADDR, !0, 0, "an input from memory"),
+    (RDMA_BRDMA_CFG, RDMA_BRDMA_CFG, !0, 0x710, "other coefficients"),
+    (RDMA_NRDMA_CFG, RDMA_UNNAMED_5030, !0, 0, "BN operands from memory"),
+    (RDMA_ERDMA_CFG, RDMA_ERDMA_CFG, !0, 0x41, "a second operand"),
+    (RDMA_EW_BASE_ADDR, RDMA_EW_SURF_STRIDE, !0, 0, "a second operand"),
+    (RDMA_FEATURE_MODE_CFG, RDMA_FEATURE_MODE_CFG, !0, 0x4000_0010, "a mode of DPU_RDMA"),
+    (RDMA_SRC_DMA_CFG, RDMA_UNNAMED_507C, !0, 0, "a line gap"),
 ];
 
 /// Each is followed by its upper bound. Only BN's two pairs have been seen to clamp.
-const OPEN_CLAMPS: [u16; 4] = [0x4048, 0x4058, 0x4088, 0x40a4];
-const BN_CLAMPS: [u16; 2] = [0x406c, 0x4074];
+const OPEN_CLAMPS: [u16; 4] = [DPU_BS_CLAMP_0, DPU_BS_CLAMP_2, DPU_EW_CLAMP_0, DPU_OUT_CLAMP_0];
+const BN_CLAMPS: [u16; 2] = [DPU_BN_CLAMP_0, DPU_BN_CLAMP_2];
 
 /// The words of the output stage, as (offset, mask, value for int8, value for int32). The first has the precisions.
 const OUTPUT_STAGE: [(u16, u32, u32, u32); 5] = [
-    (0x4010, !0, 0, 0xa000_0002),
-    (0x4030, 0xffff, 0x710, 0x310),
-    (0x4038, !0, 0x0012_0080, 0x53),
-    (0x4044, !0, 1, 2),
-    (0x4050, !0, 0x8001_1111, 0x2_3333),
+    (DPU_DATA_FORMAT, !0, 0, 0xa000_0002),
+    (DPU_WDMA_SIZE_0, 0xffff, 0x710, 0x310),
+    (DPU_OUT_CFG, !0, 0x0012_0080, 0x53),
+    (DPU_BS_ALU_CFG, !0, 1, 2),
+    (DPU_BS_CFG, !0, 0x8001_1111, 0x2_3333),
 ];
 /// That first word with int32 as the output's precision, and with int32 as the DPU's own too.
 const INT32_OUT: u32 = 0x8000_0000;
@@ -97,7 +98,7 @@ impl Output {
             is_int32[word] = value == of_int32;
         }
         let rest_is_int8 = !is_int8[1..].contains(&false);
-        match r.get(0x4010)? {
+        match r.get(DPU_DATA_FORMAT)? {
             _ if !is_int32.contains(&false) => Ok(Self::Int32),
             0 if rest_is_int8 => Ok(Self::Int8),
             0 => Err("that output stage is not established".into()),
@@ -155,7 +156,7 @@ fn clamp_of(r: &Registers) -> Result<(i64, i64), String> {
     }
     let first = bounds(BN_CLAMPS[0])?;
     let second = bounds(BN_CLAMPS[1])?;
-    let (least, greatest) = if r.flag(0x4060, 0)? { (i32::MIN, i32::MAX) } else { first };
+    let (least, greatest) = if r.flag(DPU_BN_CFG, 0)? { (i32::MIN, i32::MAX) } else { first };
     (first == second).then_some((least.into(), greatest.into())).ok_or_else(|| "BN's two clamps differ".into())
 }
 
@@ -163,67 +164,67 @@ impl Product {
     /// Reads a register set. An error says why the core would hang, or what is not known about silicon.
     pub fn decode(r: &Registers) -> Result<Self, String> {
         r.check_fixed(FIXED)?;
-        let width = r.bits(0x102c, 31, 16)? + 1;
-        let height = r.bits(0x102c, 15, 0)? + 1;
-        let depth = r.bits(0x1028, 15, 0)? + 1;
-        let kernels = r.bits(0x1024, 15, 0)? + 1;
+        let width = r.bits(CNA_DATA_SIZE1, 31, 16)? + 1;
+        let height = r.bits(CNA_DATA_SIZE1, 15, 0)? + 1;
+        let depth = r.bits(CNA_DATA_SIZE0, 15, 0)? + 1;
+        let kernels = r.bits(CNA_WEIGHT_SIZE2, 15, 0)? + 1;
         let rows = width * height;
         let line_entries = (width * depth).div_ceil(64);
 
         // Each block has its own copy of the sizes. Most registers pack two of them.
         let pair = |high: usize, low: usize| high << 16 | low;
         let copies = [
-            (0x1004, 0xe),
-            (0x3004, 0xe),
-            (0x101c, depth * kernels),
-            (0x1020, depth),
-            (0x1024, kernels - 1),
-            (0x1028, pair(line_entries * height, depth - 1)),
-            (0x1030, pair(2 * depth, width - 1)),
-            (0x1034, rows - 1),
-            (0x103c, pair(line_entries, 0)),
-            (0x1044, pair(width, line_entries)),
-            (0x1078, pair(width - 1, height - 1)),
-            (0x107c, depth - 1),
-            (0x1090, 4 * width),
-            (0x1098, rows.next_multiple_of(4)),
-            (0x118c, pair(width - 1, width - 1)),
-            (0x301c, pair(height - 1, width - 1)),
-            (0x3020, kernels - 1),
-            (0x4020, width - 1),
-            (0x4024, height - 1),
-            (0x402c, kernels - 1),
-            (0x4034, pair(height - 1, width - 1)),
-            (0x500c, width - 1),
-            (0x5010, height - 1),
-            (0x5014, kernels - 1),
+            (CNA_S_POINTER, 0xe),
+            (CORE_S_POINTER, 0xe),
+            (CNA_WEIGHT_SIZE0, depth * kernels),
+            (CNA_WEIGHT_SIZE1, depth),
+            (CNA_WEIGHT_SIZE2, kernels - 1),
+            (CNA_DATA_SIZE0, pair(line_entries * height, depth - 1)),
+            (CNA_DATA_SIZE2, pair(2 * depth, width - 1)),
+            (CNA_DATA_SIZE3, rows - 1),
+            (CNA_CBUF_CON1, pair(line_entries, 0)),
+            (CNA_CBUF_CON2, pair(width, line_entries)),
+            (CNA_DMA_SIZE0, pair(width - 1, height - 1)),
+            (CNA_DMA_SIZE1, depth - 1),
+            (CNA_DMA_CON1, 4 * width),
+            (CNA_DMA_CON3, rows.next_multiple_of(4)),
+            (CNA_PLANE_SIZE, pair(width - 1, width - 1)),
+            (CORE_DATAOUT_SIZE_0, pair(height - 1, width - 1)),
+            (CORE_DATAOUT_SIZE_1, kernels - 1),
+            (DPU_DATA_CUBE_WIDTH, width - 1),
+            (DPU_DATA_CUBE_HEIGHT, height - 1),
+            (DPU_DATA_CUBE_CHANNEL, kernels - 1),
+            (DPU_WDMA_SIZE_1, pair(height - 1, width - 1)),
+            (RDMA_DATA_CUBE_WIDTH, width - 1),
+            (RDMA_DATA_CUBE_HEIGHT, height - 1),
+            (RDMA_DATA_CUBE_CHANNEL, kernels - 1),
         ];
         r.check_copies(&copies.map(|(offset, value)| (offset, 31, 0, value)))?;
-        r.check_copies(&[(0x4030, 31, 16, kernels - 1)])?;
+        r.check_copies(&[(DPU_WDMA_SIZE_0, 31, 16, kernels - 1)])?;
 
         let address = |offset| r.get(offset).map(u64::from);
         let addresses = Addresses {
-            features: address(0x1088)?,
-            weights: address(0x1110)?,
-            output: address(0x4018)?,
-            coefficients: address(0x5020)?,
-            shifts: address(0x5024)?,
+            features: address(CNA_FEATURE_DATA_ADDR)?,
+            weights: address(CNA_DCOMP_ADDR0)?,
+            output: address(DPU_DST_BASE_ADDR)?,
+            coefficients: address(RDMA_BS_BASE_ADDR)?,
+            shifts: address(RDMA_BS_BASE_ADDR1)?,
         };
         let product = Self {
             rows,
             depth,
             kernels,
             entries: line_entries * height,
-            allowed_entries: (ENTRIES + r.bits(0x1040, 27, 16)?).min(MOST_ENTRIES),
+            allowed_entries: (ENTRIES + r.bits(CNA_CBUF_CON0, 27, 16)?).min(MOST_ENTRIES),
             output: Output::decode(r)?,
-            input_stride: r.bits(0x1094, 31, 0)?,
-            output_stride: r.bits(0x401c, 31, 0)?,
-            group_gap: r.bits(0x40b8, 31, 0)?,
+            input_stride: r.bits(CNA_DMA_CON2, 31, 0)?,
+            output_stride: r.bits(DPU_DST_SURF_STRIDE, 31, 0)?,
+            group_gap: r.bits(DPU_SURFACE_ADD, 31, 0)?,
             addresses,
             clamp: clamp_of(r)?,
-            scale: r.bits(0x40b0, 15, 0)? as i64,
-            shift: r.bits(0x40b4, 5, 0)? as u32,
-            offset: (r.get(0x40ac)? as i32).into(),
+            scale: r.bits(DPU_OUT_CVT_SCALE, 15, 0)? as i64,
+            shift: r.bits(DPU_OUT_CVT_SHIFT, 5, 0)? as u32,
+            offset: (r.get(DPU_OUT_CVT_OFFSET)? as i32).into(),
         };
         product.objection().map_or(Ok(()), |why| Err(format!("{product}: {why}"))).map(|()| product)
     }
@@ -309,8 +310,8 @@ impl Product {
         let no_arithmetic = state.faults.no_arithmetic;
         let weights = state.read(job.window, "B", self.addresses.weights, depth * kernels)?;
         let sums = match no_arithmetic {
-            true => mac::noise(Input::Byte, rows * kernels, job.id),
-            false => mac::multiply(Input::Byte, &features, weights, depth),
+            true => mac::noise(Input::Int8, rows * kernels, job.id),
+            false => mac::multiply(Input::Int8, &features, weights, depth),
         };
 
         // A task with a partly widened stage writes its own results. Those after it do not.

@@ -16,8 +16,41 @@ const SUBMIT: u8 = 0x41;
 const PREP_BO: u8 = 0x42;
 const FINI_BO: u8 = 0x43;
 
-const JOB_BYTES: usize = 40;
-const TASK_BYTES: usize = 8;
+// The offsets of the fields in each request's structure, and in a job and a task.
+mod create_bo {
+    pub const SIZE: usize = 0;
+    pub const HANDLE: usize = 4;
+    pub const ADDRESS: usize = 8;
+    pub const MAP_OFFSET: usize = 16;
+}
+/// FINI_BO has the first two.
+mod prep_bo {
+    pub const HANDLE: usize = 0;
+    pub const RESERVED: usize = 4;
+    pub const DEADLINE_NS: usize = 8;
+}
+mod submit {
+    pub const JOBS: usize = 0;
+    pub const JOB_COUNT: usize = 8;
+    pub const JOB_SIZE: usize = 12;
+    pub const RESERVED: usize = 16;
+}
+mod job {
+    pub const TASKS: usize = 0;
+    pub const INPUTS: usize = 8;
+    pub const OUTPUTS: usize = 16;
+    pub const TASK_COUNT: usize = 24;
+    pub const TASK_SIZE: usize = 28;
+    pub const INPUT_COUNT: usize = 32;
+    pub const OUTPUT_COUNT: usize = 36;
+    pub const BYTES: usize = 40;
+}
+mod task {
+    pub const PROGRAM: usize = 0;
+    pub const WORDS: usize = 4;
+    pub const BYTES: usize = 8;
+}
+
 /// Seconds after which the scheduler resets a core and signals its job as if it had finished.
 const WATCHDOG: f64 = 0.5;
 
@@ -33,16 +66,16 @@ pub fn ioctl(state: &mut State, fd: i32, request: u8, arg: &mut User) -> Result<
     match request {
         SUBMIT => submit(state, fd, arg),
         CREATE_BO => {
-            let (handle, id) = state.create(fd, fd, arg.u32(0).into(), true)?;
-            arg.set_u32(4, handle);
-            arg.set_u64(8, state.buffer(id).address);
-            arg.set_u64(16, map_offset(id));
+            let (handle, id) = state.create(fd, fd, arg.u32(create_bo::SIZE).into(), true)?;
+            arg.set_u32(create_bo::HANDLE, handle);
+            arg.set_u64(create_bo::ADDRESS, state.buffer(id).address);
+            arg.set_u64(create_bo::MAP_OFFSET, map_offset(id));
             Ok(())
         }
-        PREP_BO | FINI_BO if arg.u32(4) == 0 => {
-            let id = state.lookup(fd, arg.u32(0)).ok_or(ENOENT)?;
+        PREP_BO | FINI_BO if arg.u32(prep_bo::RESERVED) == 0 => {
+            let id = state.lookup(fd, arg.u32(prep_bo::HANDLE)).ok_or(ENOENT)?;
             if request == PREP_BO {
-                wait(state, fd, id, arg.u64(8) as i64)?;
+                wait(state, fd, id, arg.u64(prep_bo::DEADLINE_NS) as i64)?;
             }
             sync(state, id, request);
             Ok(())
@@ -81,14 +114,15 @@ fn sync(state: &mut State, id: u32, request: u8) {
 
 fn submit(state: &mut State, fd: i32, arg: &User) -> Result<(), Errno> {
     state.stats.submits += 1;
-    let (count, stride) = (arg.u32(8) as usize, arg.u32(12) as usize);
+    let count = arg.u32(submit::JOB_COUNT) as usize;
+    let stride = arg.u32(submit::JOB_SIZE) as usize;
     if count == 0 {
         return Ok(());
     }
-    if stride < JOB_BYTES || arg.u64(16) != 0 {
+    if stride < job::BYTES || arg.u64(submit::RESERVED) != 0 {
         return Err(EINVAL);
     }
-    let jobs = arg.follow(0, count * stride)?;
+    let jobs = arg.follow(submit::JOBS, count * stride)?;
     for index in 0..count {
         // The driver frees a job that it rejects before it has given it a domain, and follows the null pointer.
         let read = read_job(state, fd, &jobs, index * stride);
@@ -108,25 +142,27 @@ fn submit(state: &mut State, fd: i32, arg: &User) -> Result<(), Errno> {
     Ok(())
 }
 
+/// Reads the job that starts `at` an offset of the array, or says why the driver rejects it.
 fn read_job(state: &State, fd: i32, jobs: &User, at: usize) -> Result<Job, &'static str> {
-    let count = jobs.u32(at + 24) as usize;
-    let stride = jobs.u32(at + 28) as usize;
+    let count = jobs.u32(at + job::TASK_COUNT) as usize;
+    let stride = jobs.u32(at + job::TASK_SIZE) as usize;
     if count == 0 {
         return Ok(Job { fd, tasks: Vec::new(), inputs: Vec::new(), outputs: Vec::new() });
-    } else if stride < TASK_BYTES {
+    } else if stride < task::BYTES {
         return Err("its task size is short");
     }
-    let list = jobs.follow(at, count * stride).map_err(|_| "its task array is null")?;
+    let list = jobs.follow(at + job::TASKS, count * stride).map_err(|_| "its task array is null")?;
     let task = |index: usize| {
-        let amount = list.u32(index * stride + 4).div_ceil(2).checked_sub(1).ok_or("a task has no words")?;
-        Ok(Start { address: list.u32(index * stride), amount, count: 1, ping_pong: true })
+        let amount = list.u32(index * stride + task::WORDS).div_ceil(2).checked_sub(1).ok_or("a task has no words")?;
+        Ok(Start { address: list.u32(index * stride + task::PROGRAM), amount, count: 1, ping_pong: true })
     };
     let buffers = |pointer: usize, count: usize| -> Result<Vec<u32>, &'static str> {
         let count = jobs.u32(at + count) as usize;
         let handle = |index: usize| state.lookup(fd, jobs.follow(at + pointer, 4 * count).ok()?.u32(4 * index));
         (0..count).map(handle).collect::<Option<_>>().ok_or("it lists an unknown handle")
     };
-    let (inputs, outputs) = (buffers(8, 32)?, buffers(16, 36)?);
+    let inputs = buffers(job::INPUTS, job::INPUT_COUNT)?;
+    let outputs = buffers(job::OUTPUTS, job::OUTPUT_COUNT)?;
     Ok(Job { fd, tasks: (0..count).map(task).collect::<Result<_, _>>()?, inputs, outputs })
 }
 
@@ -150,6 +186,8 @@ pub fn drain(state: &mut State) {
         running.has_company = has_company;
         // Tables are reported not to last from one job to the next under this driver.
         state.cores[core].tables = [[0; TABLE_ENTRIES]; 2];
+
+        // The driver starts each task itself. A job that hangs is reset, and then signalled like any other.
         let mut work: [Vec<Work>; 1] = Default::default();
         let outcome = job.tasks.iter().try_for_each(|&start| {
             if cost::together(&work, clock) > WATCHDOG {

@@ -1,14 +1,44 @@
 //! The DPU's arithmetic: BS, BN, EW with its tables, and the output converter, at the settings that boards have shown.
 
+use crate::offsets::rk3588::*;
 use crate::registers::Registers;
+use crate::registers::precision::*;
 use half::f16;
 
 pub const TABLE_ENTRIES: usize = 513;
 /// The LE table, and then LO.
 pub type Tables = [[i16; TABLE_ENTRIES]; 2];
 
+// The settings of BS_CFG and BN_CFG that boards have shown.
 const BYPASS: u32 = 0x53;
+const ADD: u32 = 0x2_0050;
 const ADD_AND_MULTIPLY: u32 = 0x2_0040;
+const ADD_FROM_MEMORY: u32 = 0x2_0150;
+const ADD_AND_MULTIPLY_FROM_MEMORY: u32 = 0x2_0140;
+/// The bits of BS_MUL_CFG that are neither its multiplier nor its shift, and the one that takes the multiplier from memory.
+const MULTIPLIER_MODE: u32 = 0xc0ff;
+const MULTIPLIER_FROM_MEMORY: u32 = 1;
+
+/// Those of EW_CFG.
+mod ew {
+    pub const BYPASS: u32 = 0x383;
+    /// Programs have a table both with the op's own bypass and without it.
+    pub const TABLE: u32 = 0x300;
+    pub const TABLE_ALONE: u32 = 0x302;
+    pub const MULTIPLY_INTEGERS: u32 = 0x9040_02c4;
+    pub const ADD_INTEGERS: u32 = 0x9042_02c0;
+    pub const MULTIPLY_FLOATS: u32 = 0x1080_03c4;
+    pub const ADD_FLOATS: u32 = 0x1082_02c0;
+    pub const MAX_OF_FLOATS: u32 = 0x1080_02c0;
+    pub const MIN_OF_FLOATS: u32 = 0x1081_02c0;
+}
+
+// The parts of OUT_CVT_SHIFT that may be set.
+const FIXED_POINT: u32 = 1 << 31;
+const TIES_AWAY: u32 = 1 << 30;
+const FRACTION_BITS: u32 = 0xf_f000;
+const SHIFT: u32 = 0x3f;
+
 /// The half-width of the range of both tables, and the step from entry to entry.
 const TABLE_REACH: f32 = 16384.0;
 const TABLE_STEP: f32 = 32.0;
@@ -21,21 +51,27 @@ pub enum Output {
     Int8,
     Int16,
     Int32,
-    Half,
-    Float,
+    Fp16,
+    Fp32,
 }
 
 impl Output {
     pub fn of(code: usize) -> Result<Self, String> {
-        let known = [Some(Self::Int8), Some(Self::Int16), Some(Self::Half), None, Some(Self::Int32), Some(Self::Float)];
-        known.get(code).copied().flatten().ok_or_else(|| format!("output precision {code} is not simulated"))
+        match code {
+            INT8 => Ok(Self::Int8),
+            INT16 => Ok(Self::Int16),
+            INT32 => Ok(Self::Int32),
+            FP16 => Ok(Self::Fp16),
+            FP32 => Ok(Self::Fp32),
+            _ => Err(format!("output precision {code} is not simulated")),
+        }
     }
 
     pub fn bytes(self) -> usize {
         match self {
             Self::Int8 => 1,
-            Self::Int16 | Self::Half => 2,
-            Self::Int32 | Self::Float => 4,
+            Self::Int16 | Self::Fp16 => 2,
+            Self::Int32 | Self::Fp32 => 4,
         }
     }
 }
@@ -97,34 +133,38 @@ pub fn round(value: i64, shift: u32, ties_away: bool) -> i64 {
 
 impl Stage {
     pub fn decode(r: &Registers) -> Result<Self, String> {
-        let float = matches!(r.bits(0x4010, 2, 0)?, 2 | 3 | 5);
-        let output = Output::of(r.bits(0x4010, 31, 29)?)?;
-        let add = i64::from(r.get(0x4044)? as i32);
-        let multiply = r.get(0x4048)?;
-        let affine = match (r.get(0x4040)?, multiply & 0xc0ff, float) {
+        let float = matches!(r.bits(DPU_DATA_FORMAT, 2, 0)?, FP16 | BF16 | FP32);
+        let output = Output::of(r.bits(DPU_DATA_FORMAT, 31, 29)?)?;
+
+        // BS adds a bias and multiplies.
+        let add = i64::from(r.get(DPU_BS_ALU_CFG)? as i32);
+        let multiply = r.get(DPU_BS_MUL_CFG)?;
+        let affine = match (r.get(DPU_BS_CFG)?, multiply & MULTIPLIER_MODE, float) {
             (BYPASS, ..) => Affine::None,
-            (0x2_0050, _, false) => Affine::Fixed([add, 1]),
+            (ADD, _, false) => Affine::Fixed([add, 1]),
             (ADD_AND_MULTIPLY, 0, false) => Affine::Fixed([add, (multiply as i32 >> 16).into()]),
-            (0x2_0140, 1, false) => Affine::PerChannel,
-            (0x2_0150, _, false) => Affine::PerChannelBias,
-            _ => return unknown(r, 0x4040, "a BS stage"),
+            (ADD_AND_MULTIPLY_FROM_MEMORY, MULTIPLIER_FROM_MEMORY, false) => Affine::PerChannel,
+            (ADD_FROM_MEMORY, _, false) => Affine::PerChannelBias,
+            _ => return unknown(r, DPU_BS_CFG, "a BS stage"),
         };
-        let affine_shift = if r.bits(0x4040, 4, 4)? == 0 { r.bits(0x4048, 13, 8)? } else { 0 };
-        if r.bits(0x4010, 25, 3)? != affine_shift << 1 {
-            return unknown(r, 0x4010, "a shift of its own for negative values");
+        let affine_shift = if r.bits(DPU_BS_CFG, 4, 4)? == 0 { r.bits(DPU_BS_MUL_CFG, 13, 8)? } else { 0 };
+        if r.bits(DPU_DATA_FORMAT, 25, 3)? != affine_shift << 1 {
+            return unknown(r, DPU_DATA_FORMAT, "a shift of its own for negative values");
         }
-        let (operation, has_table) = match (r.get(0x4070)?, float) {
-            (0x383, _) => (None, false),
-            (0x300 | 0x302, true) => (None, true),
-            (0x300 | 0x302, false) => return unknown(r, 0x4070, "a table with an integer index"),
-            (0x9040_02c4, false) | (0x1080_03c4, true) => (Some(Operation::Multiply), false),
-            (0x9042_02c0, false) | (0x1082_02c0, true) => (Some(Operation::Add), false),
-            (0x1080_02c0, true) => (Some(Operation::Max), false),
-            (0x1081_02c0, true) => (Some(Operation::Min), false),
-            _ => return unknown(r, 0x4070, "an EW stage"),
+
+        // EW has a second operand or a table. BN serves only to make a table's index.
+        let (operation, has_table) = match (r.get(DPU_EW_CFG)?, float) {
+            (ew::BYPASS, _) => (None, false),
+            (ew::TABLE | ew::TABLE_ALONE, true) => (None, true),
+            (ew::TABLE | ew::TABLE_ALONE, false) => return unknown(r, DPU_EW_CFG, "a table with an integer index"),
+            (ew::MULTIPLY_INTEGERS, false) | (ew::MULTIPLY_FLOATS, true) => (Some(Operation::Multiply), false),
+            (ew::ADD_INTEGERS, false) | (ew::ADD_FLOATS, true) => (Some(Operation::Add), false),
+            (ew::MAX_OF_FLOATS, true) => (Some(Operation::Max), false),
+            (ew::MIN_OF_FLOATS, true) => (Some(Operation::Min), false),
+            _ => return unknown(r, DPU_EW_CFG, "an EW stage"),
         };
-        if r.get(0x4060)? != if has_table { ADD_AND_MULTIPLY } else { BYPASS } {
-            return unknown(r, 0x4060, "a BN stage");
+        if r.get(DPU_BN_CFG)? != if has_table { ADD_AND_MULTIPLY } else { BYPASS } {
+            return unknown(r, DPU_BN_CFG, "a BN stage");
         }
         let stage = Self {
             float,
@@ -133,36 +173,55 @@ impl Stage {
             affine_shift: affine_shift as u32,
             lookup: has_table.then(|| Lookup::decode(r)).transpose()?,
             operation,
-            operand: ((r.get(0x4074)? as i32).into(), (r.get(0x4078)? as i16).into(), r.bits(0x4078, 21, 16)? as u32),
-            offset: r.get(0x4080)? as i32,
-            scale: (r.get(0x4084)? as i16).into(),
-            shift: r.bits(0x4088, 11, 0)? as u32,
-            ties_away: r.bits(0x4088, 30, 30)? == 1,
-            fraction_bits: (r.bits(0x4088, 31, 31)? == 1).then_some(r.bits(0x4088, 19, 12)? as i32),
+            operand: (
+                (r.get(DPU_EW_CVT_OFFSET_VALUE)? as i32).into(),
+                (r.get(DPU_EW_CVT_SCALE_VALUE)? as i16).into(),
+                r.bits(DPU_EW_CVT_SCALE_VALUE, 21, 16)? as u32,
+            ),
+            offset: r.get(DPU_OUT_CVT_OFFSET)? as i32,
+            scale: (r.get(DPU_OUT_CVT_SCALE)? as i16).into(),
+            shift: r.bits(DPU_OUT_CVT_SHIFT, 11, 0)? as u32,
+            ties_away: r.bits(DPU_OUT_CVT_SHIFT, 30, 30)? == 1,
+            fraction_bits: (r.bits(DPU_OUT_CVT_SHIFT, 31, 31)? == 1)
+                .then_some(r.bits(DPU_OUT_CVT_SHIFT, 19, 12)? as i32),
         };
+        stage.check_conversions(r).map(|()| stage)
+    }
+
+    /// Refuses conversions of the second operand and of the output that no board has shown.
+    fn check_conversions(&self, r: &Registers) -> Result<(), String> {
+        let &Self { float, output, operation, .. } = self;
+        let has_table = self.has_table();
+        let (operand_offset, operand_scale, operand_shift) = self.operand;
         let scales_operand = !float && operation == Some(Operation::Add);
-        let operand_is_plain = stage.operand.1 == 1 && stage.operand.2 == 0 && (!float || stage.operand.0 == 0);
-        if operation.is_some() && (r.bits(0x4078, 31, 22)? != 0 || !(scales_operand || operand_is_plain)) {
-            return unknown(r, 0x4078, "a conversion of the second operand");
+        let operand_is_plain = operand_scale == 1 && operand_shift == 0 && (!float || operand_offset == 0);
+        if operation.is_some()
+            && (r.bits(DPU_EW_CVT_SCALE_VALUE, 31, 22)? != 0 || !(scales_operand || operand_is_plain))
+        {
+            return unknown(r, DPU_EW_CVT_SCALE_VALUE, "a conversion of the second operand");
         }
-        let is_plain = (stage.offset, stage.scale, r.get(0x4088)?) == (0, 1, 0);
+        let is_plain = (self.offset, self.scale, r.get(DPU_OUT_CVT_SHIFT)?) == (0, 1, 0);
         let converts = match (float, output) {
-            (false, Output::Int8 | Output::Int16) => stage.shift < 48 && r.get(0x4088)? & !0x4000_003f == 0,
+            (false, Output::Int8 | Output::Int16) => {
+                self.shift < 48 && r.get(DPU_OUT_CVT_SHIFT)? & !(TIES_AWAY | SHIFT) == 0
+            }
             (false, Output::Int32) => is_plain,
             // The converter's type means nothing to an integer, which is scaled and then cast.
-            (false, Output::Float) => stage.offset == 0 && stage.scale > 0 && r.get(0x4088)? & !(1 << 31) == 0,
-            (true, Output::Half | Output::Float) => {
-                is_plain || (has_table && stage.scale == 1 && r.get(0x4088)? & !0xf_f000 == 1 << 31)
+            (false, Output::Fp32) => {
+                self.offset == 0 && self.scale > 0 && r.get(DPU_OUT_CVT_SHIFT)? & !FIXED_POINT == 0
             }
-            _ => return unknown(r, 0x4010, "that output of that precision"),
+            (true, Output::Fp16 | Output::Fp32) => {
+                is_plain || (has_table && self.scale == 1 && r.get(DPU_OUT_CVT_SHIFT)? & !FRACTION_BITS == FIXED_POINT)
+            }
+            _ => return unknown(r, DPU_DATA_FORMAT, "that output of that precision"),
         };
-        // The vendor leaves the bit set when a table gives fp32.
-        if !converts
-            || !(has_table && output == Output::Float || (r.bits(0x4084, 16, 16)? == 1) == (output == Output::Half))
-        {
-            return unknown(r, 0x4084, "with 0x4080 and 0x4088 an output conversion");
+        // The bit that narrows to fp16 must agree with the output, but the vendor leaves it set when a table gives fp32.
+        let narrows = r.flag(DPU_OUT_CVT_SCALE, 16)?;
+        let agrees = narrows == (output == Output::Fp16) || (has_table && output == Output::Fp32);
+        if !(converts && agrees) {
+            return unknown(r, DPU_OUT_CVT_SCALE, "with 0x4080 and 0x4088 an output conversion");
         }
-        Ok(stage)
+        Ok(())
     }
 
     pub fn is_float(&self) -> bool {
@@ -175,7 +234,7 @@ impl Stage {
 
     /// Whether the output has the very bits of the input.
     pub fn is_transparent(&self) -> bool {
-        let same_type = self.output == if self.float { Output::Float } else { Output::Int32 };
+        let same_type = self.output == if self.float { Output::Fp32 } else { Output::Int32 };
         same_type && self.affine == Affine::None && !self.has_table() && self.operation.is_none()
     }
 
@@ -185,7 +244,8 @@ impl Stage {
         if !self.float {
             return Ok(self.integer((x as i32).into(), channel, (operand as i32).into()));
         }
-        let (x, operand) = (f32::from_bits(x), f32::from_bits(operand));
+        let x = f32::from_bits(x);
+        let operand = f32::from_bits(operand);
         let y = match (self.operation, &self.lookup) {
             (Some(Operation::Multiply), _) => x * operand,
             (Some(Operation::Add), _) => x + operand,
@@ -198,9 +258,10 @@ impl Stage {
             return Err("an operand holds an fp16 NaN or infinity, whose handling is not established");
         }
         // A result beyond fp16's range becomes an infinity, as it does on boards.
-        Ok(if self.output == Output::Float { y.to_bits() } else { f16::from_f32(y).to_bits().into() })
+        Ok(if self.output == Output::Fp32 { y.to_bits() } else { f16::from_f32(y).to_bits().into() })
     }
 
+    /// The stages for an integer. Each saturates to 32 bits.
     fn integer(&self, x: i64, channel: [i64; 2], operand: i64) -> u32 {
         let int32 = |value: i64| value.clamp(i32::MIN.into(), i32::MAX.into());
         let [bias, multiplier] = match self.affine {
@@ -215,9 +276,9 @@ impl Stage {
         );
         let y = round(x * self.scale, self.shift, self.ties_away) + i64::from(self.offset);
         match self.output {
-            Output::Int8 => y.clamp(-0x80, 0x7f) as u32,
-            Output::Int16 => y.clamp(-0x8000, 0x7fff) as u32,
-            Output::Float => (y as f32).to_bits(),
+            Output::Int8 => y.clamp(i8::MIN.into(), i8::MAX.into()) as u32,
+            Output::Int16 => y.clamp(i16::MIN.into(), i16::MAX.into()) as u32,
+            Output::Fp32 => (y as f32).to_bits(),
             _ => y as u32,
         }
     }
@@ -241,20 +302,27 @@ impl Stage {
 
 impl Lookup {
     fn decode(r: &Registers) -> Result<Self, String> {
-        let geometry =
-            [(0x4108, 0x68), (0x410c, 0x5_0500), (0x4110, 0xffff_c000), (0x4114, 0), (0x4118, 0), (0x411c, 0x4000)];
-        for (offset, known) in geometry.into_iter().chain([(0x4068, r.get(0x4068)? & !0xffff)]) {
+        // Only the vendor's geometry is known: two tables of 512 steps of 32, which meet at 0.
+        let geometry = [
+            (DPU_LUT_CFG, 0x68),
+            (DPU_LUT_INFO, 0x5_0500),
+            (DPU_LUT_LE_START, 0xffff_c000),
+            (DPU_LUT_LE_END, 0),
+            (DPU_LUT_LO_START, 0),
+            (DPU_LUT_LO_END, 0x4000),
+        ];
+        for (offset, known) in geometry.into_iter().chain([(DPU_BN_MUL_CFG, r.get(DPU_BN_MUL_CFG)? & !0xffff)]) {
             if r.get(offset)? != known {
                 return unknown(r, offset, "a table geometry");
             }
         }
         let slope = |scale: usize, shift: usize| f32::from(scale as i16) * 2f32.powi(-(shift as i32));
         Ok(Self {
-            multiplier: f16::from_bits(r.bits(0x4068, 31, 16)? as u16).to_f32(),
-            bias: f32::from_bits(r.get(0x4064)?),
+            multiplier: f16::from_bits(r.bits(DPU_BN_MUL_CFG, 31, 16)? as u16).to_f32(),
+            bias: f32::from_bits(r.get(DPU_BN_ALU_CFG)?),
             slopes: [
-                slope(r.bits(0x4120, 15, 0)?, r.bits(0x4124, 4, 0)?),
-                slope(r.bits(0x4128, 31, 16)?, r.bits(0x412c, 9, 5)?),
+                slope(r.bits(DPU_LUT_LE_SLOPE_SCALE, 15, 0)?, r.bits(DPU_LUT_LE_SLOPE_SHIFT, 4, 0)?),
+                slope(r.bits(DPU_LUT_LO_SLOPE_SCALE, 31, 16)?, r.bits(DPU_LUT_LO_SLOPE_SHIFT, 9, 5)?),
             ],
         })
     }

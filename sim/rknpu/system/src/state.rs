@@ -109,7 +109,8 @@ impl State {
         if self.faults.no_memory.strikes() || len > ram_bytes - self.stats.live_bytes || !host_has_room(len as usize) {
             return Err(ENOMEM);
         }
-        let (top, from_top) = (1u64 << 32, driver != Driver::Rocket);
+        let top = 1u64 << 32;
+        let from_top = driver != Driver::Rocket;
         let usable = window_bytes.min(top) / PAGE as u64 * PAGE as u64;
         let span = if from_top { top - usable..top } else { 0..usable };
         let empty = Window::default();

@@ -21,26 +21,26 @@ pub struct User {
 
 impl User {
     /// # Safety
-    /// `start` must be null or valid for `len` bytes while the value lives, and so must each pointer in those bytes
-    /// that is given to [`User::follow`].
+    /// 1. `start` must be null, or valid for `len` bytes while the value lives.
+    /// 2. So must each pointer in those bytes that is given to [`User::follow`].
     pub unsafe fn new(start: *mut u8, len: usize) -> Result<Self, Errno> {
         if start.is_null() { Err(EFAULT) } else { Ok(Self { start, len }) }
     }
 
     /// The `len` bytes behind the pointer stored at `at`.
     pub fn follow(&self, at: usize, len: usize) -> Result<Self, Errno> {
-        // SAFETY: promised to `new`.
+        // SAFETY: obligation 2 of `new`.
         unsafe { Self::new(std::ptr::with_exposed_provenance_mut(self.u64(at) as usize), len) }
     }
 
     pub fn bytes(&mut self) -> &mut [u8] {
-        // SAFETY: promised to `new`.
+        // SAFETY: obligation 1 of `new`.
         unsafe { std::slice::from_raw_parts_mut(self.start, self.len) }
     }
 
     pub fn u32(&self, at: usize) -> u32 {
         assert!(at + 4 <= self.len);
-        // SAFETY: inside the bytes promised to `new`.
+        // SAFETY: obligation 1 of `new`, and it is inside those bytes.
         unsafe { self.start.add(at).cast::<u32>().read_unaligned() }
     }
 

@@ -5,7 +5,7 @@ use super::Plan;
 /// What the NPU and the host do at the same time. The host's part is in the order of these fields, but for the programs,
 /// which are written meanwhile.
 #[derive(Default)]
-pub struct Beat {
+pub struct Phase {
     /// The step that the NPU runs.
     pub run: Option<usize>,
     /// The step that is drained.
@@ -17,8 +17,11 @@ pub struct Beat {
 }
 
 impl Plan {
-    pub fn beats(&self) -> Vec<Beat> {
+    /// The plan's phases, in order.
+    pub fn phases(&self) -> Vec<Phase> {
         let count = self.steps.len();
+
+        // The blocks that must be encoded before each step.
         let mut due = vec![Vec::new(); count + 1];
         for (index, block) in self.blocks.iter().enumerate() {
             block.due.inspect(|&step| due[step].push(index));
@@ -28,20 +31,24 @@ impl Plan {
             fed.any(|block| self.blocks[block].step == step + 1)
         };
 
+        // The host readies the first step alone. After that it works beside each step, on the one before and the one
+        // after.
         let mut due = due.into_iter();
-        let first = Beat { encode: due.next().unwrap_or_default(), load: (count > 0).then_some(0), ..Beat::default() };
-        let (mut beats, mut undrained) = (vec![first], None);
+        let first =
+            Phase { encode: due.next().unwrap_or_default(), load: (count > 0).then_some(0), ..Phase::default() };
+        let mut phases = vec![first];
+        let mut undrained = None;
         for (step, encode) in due.enumerate() {
             let next = (step + 1 < count).then_some(step + 1);
-            let beat = Beat { run: Some(step), drain: undrained.take(), encode, load: None };
+            let phase = Phase { run: Some(step), drain: undrained.take(), encode, load: None };
             if next.is_none() || feeds_the_next(step) {
-                // The NPU has to wait.
-                beats.extend([beat, Beat { drain: Some(step), load: next, ..Beat::default() }]);
+                // Nothing can run until this step's sums are drained, so the NPU waits for a phase.
+                phases.extend([phase, Phase { drain: Some(step), load: next, ..Phase::default() }]);
             } else {
-                beats.push(Beat { load: next, ..beat });
+                phases.push(Phase { load: next, ..phase });
                 undrained = Some(step);
             }
         }
-        beats
+        phases
     }
 }
