@@ -1,4 +1,4 @@
-//! `cargo xtask archs`: llama.cpp's unmodified `test-llama-archs` on the Hexagon plug-in.
+//! `cargo xtask archs`: llama.cpp's unmodified `test-llama-archs` on a plug-in.
 //!
 //! That program makes a small random model of each architecture, and compares each device's logits with the CPU's. Its log
 //! shows whether anything but the look-up of inputs was left to the CPU.
@@ -81,7 +81,7 @@ pub fn run(args: &Args) -> Result<()> {
             }
             let left = placement::left_to_the_cpu(&log);
             has_reached_device |= left.is_some();
-            // The RK3588 takes only products.
+            // The Rockchip backend is an accelerator beside the CPU, which is meant to keep some ops.
             let left = left.filter(|ops| !ops.is_empty() && plugin.device == "HTP0");
             failures.extend(left.map(|ops| format!("{target} leaves {ops:?} to the CPU")));
             if rows.last().is_none_or(|[.., verdict]| !verdict.is_empty()) {

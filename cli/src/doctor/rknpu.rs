@@ -60,6 +60,7 @@ fn random(count: usize, seed: u64) -> Vec<f32> {
 }
 
 pub(super) fn examine(chart: &mut Chart, args: &target::Args) -> Option<()> {
+    // Bad settings are reported once the device is known to be there.
     let board = rknpu::board(chart.target);
     let board = if board.is_err() { chart.need("settings", board, advise)? } else { board.ok()? };
     let settings = rknpu::settings(args);
@@ -81,6 +82,8 @@ pub(super) fn examine(chart: &mut Chart, args: &target::Args) -> Option<()> {
     stages[..reached.min(2)].iter().for_each(|(name, detail)| chart.pass(name, detail));
     let device = chart.need(stages[reached].0, opened, advise)?;
     chart.need("settings", settings.and_then(|settings| settings.check(device.info().chip)), advise)?;
+
+    // Say what was found.
     let info = device.info();
     let clock = if info.driver == Driver::Rocket { "taken to be " } else { "" };
     chart.pass(
@@ -95,6 +98,7 @@ pub(super) fn examine(chart: &mut Chart, args: &target::Args) -> Option<()> {
     let (status, advice) = if has_all { (Status::Passed, None) } else { (Status::Warning, Some(FEW_CORES)) };
     chart.note("cores", status, cores, advice);
 
+    // Check one product in each precision against the CPU.
     let precisions = PRECISIONS.into_iter().filter(|(_, precision)| info.chip.precisions().contains(precision));
     for (name, precision) in precisions.clone() {
         let nmse = chart.need(name, test(&device, precision), advise)?;
@@ -107,6 +111,8 @@ pub(super) fn examine(chart: &mut Chart, args: &target::Args) -> Option<()> {
             advice,
         );
     }
+
+    // Time the two finest. A simulated board's clock is its modelled time.
     let started = Instant::now();
     let now = || board.as_ref().map_or(started.elapsed().as_secs_f64(), |board| board.stats().seconds);
     let speeds = precisions.take(2).map(|precision| benchmark(&device, precision, &now));

@@ -48,14 +48,19 @@ pub(super) enum Where {
     Npu,
 }
 
-/// The simulated boards: each one's target, what it is made of, and its name for the preloaded simulator.
-const BOARDS: [(&str, MakeConfig, &str); 3] = [
-    ("sim:rk3588", Config::vendor, "rknpu"),
-    ("sim:rk3588-rocket", Config::rocket, "rocket"),
-    ("sim:rk3576", Config::rk3576, "rocket-rk3576"),
-];
+/// A board that can be simulated.
+struct Simulated {
+    target: &'static str,
+    config: fn() -> Config,
+    /// The value of `RKNPU_SIM_DRIVER` that gives it to the preloaded simulator.
+    preload_name: &'static str,
+}
 
-type MakeConfig = fn() -> Config;
+const BOARDS: [Simulated; 3] = [
+    Simulated { target: "sim:rk3588", config: Config::vendor, preload_name: "rknpu" },
+    Simulated { target: "sim:rk3588-rocket", config: Config::rocket, preload_name: "rocket" },
+    Simulated { target: "sim:rk3576", config: Config::rk3576, preload_name: "rocket-rk3576" },
+];
 
 /// Opens `rknpu`, or one of those.
 pub(super) fn open(name: &str, args: &super::Args) -> Result<Box<dyn Npu>> {
@@ -99,13 +104,14 @@ pub(super) fn equip(name: &str, args: &super::Args, plugins: &Plugins, command: 
         return probe().context("cannot open the target rknpu");
     }
     plugins.preload(plugins::RKNPU_SIMULATOR, command)?;
-    command.envs(BOARDS.iter().filter(|board| board.0 == name).map(|board| ("RKNPU_SIM_DRIVER", board.2)));
+    command
+        .envs(BOARDS.iter().filter(|board| board.target == name).map(|board| ("RKNPU_SIM_DRIVER", board.preload_name)));
     Ok(())
 }
 
 /// The simulated board that a target's name stands for, if it stands for one.
 pub(crate) fn board(name: &str) -> rknpu_host::Result<Option<Arc<Board>>> {
-    let config = BOARDS.iter().find(|board| board.0 == name).map(|board| board.1().with_ram_from_env());
+    let config = BOARDS.iter().find(|board| board.target == name).map(|board| (board.config)().with_ram_from_env());
     Ok(config.transpose().map_err(Error::Invalid)?.map(|config| Arc::new(Board::new(config))))
 }
 

@@ -110,7 +110,9 @@ unsafe extern "C" fn graph_compute(backend: *mut RawBackend, graph: *mut RawGrap
         // A backend may hand nodes to the CPU, whose graphs then come through here too.
         let outer = ON_HOST.replace(Some(HashSet::new()));
         let status = compute(backend, graph);
-        if status == status::SUCCESS {
+        // Those nodes are reported with the graph that they came from, and must not count twice.
+        let is_handed_over = known.is_cpu && outer.is_some();
+        if status == status::SUCCESS && !is_handed_over {
             guard(c"a watcher", "count a graph", || {
                 (known.watcher)(Graph::from_raw(graph), known.is_cpu);
                 Ok(())

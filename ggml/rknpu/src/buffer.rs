@@ -170,11 +170,11 @@ unsafe impl Buffer for HostBuffer {
 
     unsafe fn set_tensor(&self, tensor: Tensor, offset: usize, data: &[u8]) -> Result<()> {
         if tensor.is_repacked() {
-            // SAFETY: the caller's promise.
+            // SAFETY: the trait's caller keeps all else off the tensor meanwhile.
             unsafe { ggml_backend::repack(tensor, data) }?;
             lock(&self.copies).remove(&Grid::of(tensor));
         } else {
-            // SAFETY: the caller's promise.
+            // SAFETY: the trait's caller keeps all else off the tensor meanwhile.
             (unsafe { tensor.bytes_mut() })[offset..][..data.len()].copy_from_slice(data);
         }
 
@@ -190,7 +190,7 @@ unsafe impl Buffer for HostBuffer {
         if tensor.is_repacked() {
             return Err(format!("{tensor:?} is repacked for the CPU; with GGML_RKNPU_REPACK=0 it can be read").into());
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: the trait's caller keeps all else off the tensor meanwhile.
         data.copy_from_slice(&unsafe { tensor.bytes() }[offset..][..data.len()]);
         Ok(())
     }

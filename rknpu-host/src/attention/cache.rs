@@ -102,7 +102,7 @@ impl CacheLayout {
         let elements = changed * self.heads.count * self.position_bytes() / FP16_BYTES;
         // A hash takes about as many instructions for a byte as a copy does for two floats.
         let hashing = Work::of_bytes(hashed_bytes) + Loop::Copy.over(2 * hashed_bytes);
-        // Values are transposed one at a time, which is priced as the dearest loop that there is a count of for one element.
+        // Values are transposed one at a time. That has no count of its own, and is priced like a gate.
         hashing + Work::of_bytes(FP16_BYTES * elements) + Loop::EncodeFp16.over(elements) + Loop::Gate.over(elements)
     }
 }

@@ -113,8 +113,8 @@ impl Block {
 
     /// Gives the number of rows, if the operands suit the block.
     fn check(&self, precision: Precision, inputs: &[Matrix], output_len: usize) -> Result<usize> {
-        let (HostSteps { inputs: count, depth, .. }, rows) =
-            (&self.host_steps, inputs.first().map_or(0, |input| input.rows));
+        let HostSteps { inputs: count, depth, .. } = &self.host_steps;
+        let rows = inputs.first().map_or(0, |input| input.rows);
         let fits = |input: &Matrix| {
             (input.rows, input.depth, input.is_exact()) == (rows, *depth, precision == Precision::Int8)
         };

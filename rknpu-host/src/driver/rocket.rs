@@ -89,7 +89,7 @@ impl Descriptor {
         };
         let job_size = size_of_val(&described) as u32;
         let request = abi::SubmitJobs { jobs: abi::pointer(&described), job_count: 1, job_size, reserved: 0 };
-        // SAFETY: the arrays outlive the call, which copies them; the programs are obligations 1 and 2.
+        // SAFETY: the arrays outlive the call, which copies them; the rest is obligations 1 and 2.
         unsafe { self.node.call(request) }?;
         *self.last_job() = LastJob::InFlight(job.output.handle);
         Ok(())
@@ -162,7 +162,7 @@ impl Space for Descriptors {
 
     unsafe fn run(&self, jobs: &[Option<&Job>; CORES]) -> Result<()> {
         let mut own_jobs = self.0.iter().zip(jobs).filter_map(|(descriptor, job)| Some((descriptor, (*job)?)));
-        // SAFETY: the caller's promise.
+        // SAFETY: obligations 1 and 2 of `Space::run`.
         own_jobs.try_for_each(|(descriptor, job)| unsafe { descriptor.submit(job) }).and(fetch_outputs(jobs))
     }
 

@@ -182,7 +182,7 @@ impl Domain {
             request.start_and_count[abi::Submit::slot(mask, core)] = [(core * MAX_TASKS) as u32, count];
             request.task_number += count;
         }
-        // SAFETY: the table lives, each selected slot is inside it, and the programs are obligations 1 and 2.
+        // SAFETY: the table lives, each selected slot is inside it by obligation 2, and the programs are valid by 1.
         unsafe { call_in(&self.node, self.id, request) }.map(drop)
     }
 }
@@ -215,7 +215,7 @@ impl Space for Domain {
                 mask |= 1 << core;
             }
         }
-        // SAFETY: the caller's promise, and each mask below is part of `mask`.
+        // SAFETY: obligations 1 to 3 of `Space::run`, and each mask below is part of `mask`.
         let submit = |mask| unsafe { self.submit(jobs, mask) };
         let outcome = match mask {
             0 => Ok(()),

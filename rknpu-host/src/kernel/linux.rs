@@ -37,7 +37,7 @@ unsafe impl Kernel for Linux {
 
     unsafe fn ioctl(&self, fd: i32, request: u32, arg: *mut c_void) -> io::Result<()> {
         loop {
-            // SAFETY: the caller's promise.
+            // SAFETY: obligations 1 and 2 of `Kernel::ioctl`.
             match checked(unsafe { libc::ioctl(fd, request as _, arg) }) {
                 // Only `rocket`'s wait is interruptible, and its deadline is absolute.
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}

@@ -3,8 +3,8 @@
 //!
 //! A *block* is some rows, encoded once, and the products that they go into. It has a *piece* for each panel that it meets,
 //! and a piece is a task for each slice and tile. A *step* is the blocks that the NPU computes together, as a rule in one
-//! submit. The host *drains* a block when it turns its sums into results, or into the rows of a later block. A *phase* is what the NPU
-//! and the host do at the same time.
+//! submit. The host *drains* a block when it turns its sums into results, or into the rows of a later block. A *phase* is what
+//! the NPU and the host do at the same time.
 
 mod chunks;
 mod geometry;

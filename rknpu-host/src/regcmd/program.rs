@@ -223,9 +223,8 @@ impl Program {
             let is_input = operand != Operand::C && inputs.iter().any(holds);
             start.is_multiple_of(ATOM as u64) && (holds(output) || is_input)
         };
-        let mut operands = self.operands().into_iter().map(|(operand, start, len)| (operand, u64::from(*start), len));
-        let outside = operands.find(|operand| !is_inside(operand));
-        drop(operands);
+        let by_value = |(operand, start, len): (Operand, &mut u32, usize)| (operand, u64::from(*start), len);
+        let outside = self.operands().into_iter().map(by_value).find(|operand| !is_inside(operand));
         outside.map_or(Ok(()), |(operand, start, len)| {
             Err(Error::Program(format!("{self}: {operand:?} ({len} bytes at {start:#x}) is outside its buffers")))
         })

@@ -30,7 +30,7 @@ unsafe impl Kernel for Simulated {
     }
 
     unsafe fn ioctl(&self, fd: i32, request: u32, arg: *mut c_void) -> io::Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the trait's obligations 1 and 2 are the board's.
         let outcome = unsafe { self.0.ioctl(fd, request, arg) };
         if log::log_enabled!(log::Level::Warn) {
             self.0.complaints().iter().for_each(|complaint| log::warn!("the simulated NPU: {complaint}"));
@@ -43,7 +43,7 @@ unsafe impl Kernel for Simulated {
     }
 
     unsafe fn munmap(&self, start: NonNull<u8>, _len: usize) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the trait's obligations 1 and 2 are the board's.
         unsafe { self.0.munmap(start) }
     }
 }

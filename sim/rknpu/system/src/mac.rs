@@ -212,6 +212,7 @@ fn widen_integers(input: Input, from: &[u8], to: &mut [[i16; 2]]) {
     }
 }
 
+/// Some rows times some kernels of floats, as `[kernel][row]`.
 fn half_block(lanes: &[[f64; HALF_ROWS]], weights: &[f64]) -> [[u32; HALF_ROWS]; KERNELS] {
     let mut totals = [[0f32; HALF_ROWS]; KERNELS];
     for (lanes, weights) in lanes.chunks_exact(RUN).zip(weights.chunks_exact(RUN * KERNELS)) {
@@ -226,6 +227,7 @@ fn half_block(lanes: &[[f64; HALF_ROWS]], weights: &[f64]) -> [[u32; HALF_ROWS];
     bytemuck::cast(totals)
 }
 
+/// The same for integers, two channels at a time.
 fn integer_block(lanes: &[[[i16; 2]; INTEGER_ROWS]], weights: &[[i16; 2]]) -> [[u32; INTEGER_ROWS]; KERNELS] {
     let mut totals = [[0i32; INTEGER_ROWS]; KERNELS];
     for (lanes, weights) in lanes.chunks_exact(RUN / 2).zip(weights.chunks_exact(RUN / 2 * KERNELS)) {
