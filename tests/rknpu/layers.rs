@@ -109,6 +109,23 @@ fn experts_match_the_cpu_resident_or_not() {
 }
 
 #[test]
+fn an_expert_is_right_whatever_the_sizes_of_the_others() {
+    const SHAPE: [usize; 3] = [64, 32, 2];
+    // Only the second is picked. Half of the first's channels are far larger than any of its.
+    let mut rng = fastrand::Rng::with_seed(1);
+    let size = |index: usize| if index < SHAPE[0] * SHAPE[1] && index.is_multiple_of(2) { 1e20 } else { 1.0 };
+    let values = Vec::from_iter((0..SHAPE.iter().product()).map(|index| (rng.f32() - 0.5) * size(index)));
+    for precision in [Precision::Fp16, Precision::Int8] {
+        let (target, _) = open(precision, Placement::Npu);
+        check(&target, Role::Weights, "uneven experts", |graph| {
+            let experts = graph.blocks(Type::F32, &SHAPE, bytemuck::cast_slice::<f32, _>(&values));
+            let picks = graph.blocks(Type::I32, &[1, TOKENS], bytemuck::cast_slice(&[1i32; TOKENS]));
+            graph.ops.mul_mat_id(experts, graph.data(Type::F32, &[SHAPE[0], 1, TOKENS]), picks)
+        });
+    }
+}
+
+#[test]
 fn an_index_out_of_range_fails_its_graph() {
     let (target, _) = open(Precision::Fp16, Placement::Npu);
     let outcome = crate::support::ops::evaluate(&target.backend().unwrap(), Role::Data, |graph| {

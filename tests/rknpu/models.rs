@@ -47,9 +47,9 @@ fn w4a8_passes_with_under_two_thirds_of_the_bytes_and_a_warning() {
 #[test]
 fn a_prompt_is_one_graph_with_attention_on_the_npu() {
     for target in TARGETS {
-        // The tiny model's attention is quicker on the CPU.
-        let placement = if is_long() { "auto" } else { "npu" };
-        let report = sized(&format!("check --tokens 200 --target {target} --rk-placement {placement}")).json();
+        // The tiny model's attention is quicker on the CPU, and so is the default one's at 200 tokens.
+        let args = if is_long() { "--tokens 512 --rk-placement auto" } else { "--tokens 200 --rk-placement npu" };
+        let report = sized(&format!("check --target {target} {args}")).json();
         assert!(report["passed"] == true && report["npu_graphs"] == 1 && report["npu_mac_share"] == 1.0, "{report:#}");
     }
 }

@@ -122,7 +122,7 @@ impl HostBuffer {
         // The new copies may need the memory of stale ones.
         family.iter().for_each(|original| drop(lock(&self.copies).remove(&original.grid)));
 
-        // Each expert is a matrix of its own. All are uploaded at once, so that they share an encoding.
+        // Each expert is a matrix of its own.
         let mut readers = Vec::new();
         for Original { grid, kept } in family {
             // SAFETY: obligation 1.
@@ -134,8 +134,14 @@ impl HostBuffer {
         }
         let matrices = readers.iter().map(|(rows, depth, read)| Matrix::from_fn(*rows, *depth, read));
         let matrices = matrices.collect::<Result<Vec<_>, _>>()?;
-        let mut uploaded = match self.npu.device.upload_together(&matrices, precision, self.npu.settings.layout) {
-            Ok(uploaded) => uploaded.into_iter(),
+
+        // Dense weights share an encoding, so that their input is encoded once. Experts each get their own rows anyway, and the
+        // gains that suit one expert's channels may erase another's.
+        let has_experts = family.iter().any(|original| original.grid.ne[2] > 1);
+        let sharing = if has_experts { 1 } else { matrices.len().max(1) };
+        let upload = |group| self.npu.device.upload_together(group, precision, self.npu.settings.layout);
+        let mut uploaded = match matrices.chunks(sharing).map(upload).collect::<Result<Vec<_>, _>>() {
+            Ok(groups) => groups.into_iter().flatten(),
             Err(failure) => {
                 return self.npu.tolerate_shortage(failure.into()).map(|()| self.is_full.store(true, Relaxed));
             }
