@@ -143,7 +143,9 @@ fn program(workshop: &Workshop) -> Result<PathBuf> {
         flags.extend(["common", "vendor"].map(|dir| format!("-I{}", beside(dir).display())));
         let mut inputs = workshop.compile_for_host(&sources, &flags, scratch)?;
         inputs.push(library.clone());
-        shell::run(workshop.host_link(&inputs, output).args(["-Wl,--gc-sections,--wrap=llama_init_from_model", "-pthread"]))
+        shell::run(
+            workshop.host_link(&inputs, output).args(["-Wl,--gc-sections,--wrap=llama_init_from_model", "-pthread"]),
+        )
     })
 }
 
