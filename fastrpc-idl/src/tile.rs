@@ -127,7 +127,7 @@ impl TileFormat {
     /// The planner's estimates of the packets that 32 × 32 weights take. In order: to expand them to fp16; to survey their scales
     /// and round them to bytes; to unpack them for HVX; and then to multiply them by each row there.
     ///
-    /// `cargo run --release -p htp-packer --example packets -- NAME` counts them.
+    /// `cargo test --release -p htp-packer loops -- --nocapture` prints the loops that they are made of.
     #[inline(always)]
     pub const fn packets(self) -> [u8; 4] {
         self.facts().packets

@@ -452,6 +452,21 @@ fn outlier_channels_cost_integer_hmx_no_more_than_the_cpu_loses() {
     }
 }
 
+/// Where a block has few values, each one's rounding error comes many times, and activations of one sign add those up.
+#[test]
+fn activations_of_one_sign_do_not_add_up_rounding_errors() {
+    for rig in chips().map(Rig::new) {
+        for data_type in [DataType::Q2_K, DataType::Q2_0, DataType::Q3_K, DataType::Q4_1, DataType::Q4_K] {
+            let mut case = Case::plain(data_type, 1024, 128, 16);
+            case.map_activations(|_, value| value.abs());
+            let (results, _) = rig.run(&case, Engines::Hmx).unwrap();
+            // Its square is the tolerance of `test-backend-ops`.
+            let error = relative_error(&case, &results);
+            assert!(error < 0.022, "{error} for {data_type} on {}", rig.simulator.config().chip);
+        }
+    }
+}
+
 /// With 8, these would err by 1%. With many tokens, a thread finds that out in the midst of packing, and has to put its pair off.
 #[test]
 fn uneven_weights_get_sixteen_bits() {

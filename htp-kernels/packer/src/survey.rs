@@ -10,6 +10,9 @@ use htp_formats::{ByteRange, Format};
 
 type Floats = V<f32>;
 
+/// From this largest code on, one more makes next to no difference to a bound.
+const MANY_CODES: u8 = 15;
+
 /// What some bounds come to.
 #[derive(Clone, Copy)]
 struct Summary {
@@ -58,11 +61,17 @@ fn bound<F: Format>(step: &[Vector], block: usize, group: usize) -> Floats {
     if !F::MINS {
         return scales.scale.get().magnitude();
     }
-    // The bytes stand for codes from zero to twice the centre, and the weight is greatest at one of those ends.
-    let highest_code = Floats::splat(ByteRange::of::<F>().centre.into()) * Floats::splat(2.0);
+    let centre = ByteRange::of::<F>().centre;
     let lowest = scales.min.cast::<f32>();
-    let highest = (scales.scale * highest_code + lowest).get();
-    lowest.magnitude().cast::<i32>().max(highest.magnitude().cast()).cast()
+    let times_scale = |code: u8| scales.scale * (Floats::splat(code.into()) * Floats::splat(1.0));
+    let greater = |a: Floats, b: Floats| a.magnitude().cast::<i32>().max(b.magnitude().cast()).cast();
+    if F::LARGEST_CODE >= MANY_CODES {
+        // The bytes stand for codes from zero to twice the centre, and the weight is greatest at one of those ends.
+        return greater(lowest, (times_scale(2 * centre) + lowest).get());
+    }
+    // Twice the centre is one more than any code. With few, that would make the steps a quarter coarser, and the rounding errors
+    // of so few values do not average out. So here the bound is that of the real codes, or what keeps the ratio below 1.
+    greater(greater(lowest, (times_scale(F::LARGEST_CODE) + lowest).get()), times_scale(centre).get())
 }
 
 /// Bits that are greater for a lesser magnitude, but least for zero: they are negated modulo 2^31. Doing it twice gives the magnitude back.
