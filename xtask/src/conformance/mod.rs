@@ -95,10 +95,9 @@ pub fn run(args: &Args) -> Result<()> {
     Ok(())
 }
 
-/// The names of the cases that a plug-in accepts. None is run.
-pub fn accepted(build: &Build, plugin: &Plugin) -> Result<BTreeSet<String>> {
-    let cases = Suite { build, plugin, params: None }.run("support", None)?;
-    Ok(cases.into_iter().filter(|case| case.outcome == Outcome::Passed).map(|case| case.name).collect())
+/// Asks a plug-in which cases it accepts, of some ops or of all. None is run.
+pub fn support(build: &Build, plugin: &Plugin, ops: Option<&str>) -> Result<Vec<Case>> {
+    Suite { build, plugin, params: None }.run("support", ops)
 }
 
 struct Suite<'a> {

@@ -7,12 +7,14 @@ mod idl;
 mod socs;
 mod tables;
 
+use crate::conformance::cases::Outcome;
 use crate::plugin::{self, Plugin};
 use crate::{conformance, ggml, shell, sources};
 use anyhow::{Context, Result, ensure};
 use build::Workshop;
 use ggml_source::Tree;
 use htp_linker::Arch;
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use tables::Work;
@@ -143,12 +145,20 @@ pub fn run(args: &Args) -> Result<()> {
             let tree = tree(sources::NEWEST)?;
             let workshop = Workshop { tree: &tree, ggml: &ggml::Build::of(&tree)? };
             args.on_each_arch(&workshop, &[Arch::V73, Arch::V79], |arch, theirs| {
-                let ours = conformance::accepted(workshop.ggml, &Plugin::for_target(&format!("sim:{arch}"))?)?;
-                let theirs = conformance::accepted(workshop.ggml, &theirs)?;
-                println!("It accepts {} different cases, and hexrock {}.\n", theirs.len(), ours.len());
-                ensure!(!theirs.is_empty(), "the C backend accepts nothing");
-                let lacking = Vec::from_iter(theirs.difference(&ours).map(String::as_str));
-                ensure!(lacking.is_empty(), "hexrock declines:\n{}", lacking.join("\n"));
+                let ours = conformance::support(workshop.ggml, &Plugin::for_target(&format!("sim:{arch}"))?, None)?;
+                let declined = Vec::from_iter(ours.iter().filter(|case| case.outcome == Outcome::Declined));
+
+                // Asked about every op, the C backend's run ends early. Only those of which we decline a case matter.
+                let ops = Vec::from_iter(BTreeSet::from_iter(declined.iter().map(|case| case.op()))).join(",");
+                let theirs = conformance::support(workshop.ggml, &theirs, Some(&ops))?;
+                let accepted = theirs.iter().filter(|case| case.outcome == Outcome::Passed);
+                let accepted = BTreeSet::from_iter(accepted.map(|case| case.name.as_str()));
+                println!("hexrock declines {} of {} cases, of these ops: {ops}.\n", declined.len(), ours.len());
+                ensure!(!accepted.is_empty(), "the C backend accepts no case of those ops");
+
+                let names = declined.iter().map(|case| case.name.as_str());
+                let lacking = Vec::from_iter(names.filter(|name| accepted.contains(name)));
+                ensure!(lacking.is_empty(), "only the C backend accepts:\n{}", lacking.join("\n"));
                 Ok(())
             })
         }
