@@ -112,7 +112,7 @@ struct Batch<'a> {
 }
 
 impl Batch<'_> {
-    fn plan(&self, setup: &Setup, home: usize, turn: &mut usize) -> (Plan, Vec<Origin>) {
+    fn plan(&self, setup: &Setup, space: usize, turn: &mut usize) -> (Plan, Vec<Origin>) {
         let mut planner = Planner::new(setup);
         for (index, &(a, b, _)) in self.operands.iter().enumerate() {
             let geometry = b.geometry(self.chip, a.rows);
@@ -120,7 +120,7 @@ impl Batch<'_> {
                 planner.add(index, a.rows, geometry, &weights.panels, false);
             } else {
                 let panels = geometry.panels(setup.cores, setup.scratch / 4, turn);
-                let panels = Vec::from_iter(panels.map(|panel| Panel { space: home, ..panel }));
+                let panels = Vec::from_iter(panels.map(|panel| Panel { space, ..panel }));
                 planner.add(index, a.rows, geometry, &panels, true);
             }
         }
@@ -235,8 +235,8 @@ impl Device {
         let mut batch = Batch { chip, operands, origins: Vec::new(), encodings: Vec::new(), columns: Vec::new() };
         outside_pools(move || {
             let state = &mut *self.0.settled_state()?;
-            let home = state.memory.home;
-            let (plan, origins) = self.0.prepare(state, |setup, turn| batch.plan(setup, home, turn))?;
+            let space = state.memory.current;
+            let (plan, origins) = self.0.prepare(state, |setup, turn| batch.plan(setup, space, turn))?;
 
             // An operand that is packed for this call needs an encoding, chosen from its values.
             let transient = |&(_, b, _): &(Matrix, Right, Results)| match b {

@@ -7,6 +7,7 @@ use crate::plan::{PANEL_BYTES, SCRATCH_BYTES};
 use crate::regcmd::Tables;
 use crate::threads::Threads;
 use crate::{CORES, Chip, Driver, Error, Kernel, Linux, Result};
+use std::ops::RangeInclusive;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -23,16 +24,26 @@ pub struct Options {
     /// The most chunks into which rows are cut, so that the host works on one while the NPU has another. The cost model
     /// picks their number. With 1, host work hides only behind the other products of a batch.
     pub stages: usize,
+    /// The bytes that weights, caches and blocks may take of each 4 GiB address window. The default, which is also the most,
+    /// is 3.25 GiB, and leaves room for scratch buffers at their largest.
+    pub window_budget: usize,
 }
 
 impl Options {
     pub(crate) const DEFAULT_STAGES: usize = 16;
+    const WINDOW_BUDGETS: RangeInclusive<usize> = 1 << 20..=3328 << 20;
 }
 
 impl Default for Options {
     fn default() -> Self {
         let threads = std::thread::available_parallelism().map_or(1, |cpus| cpus.get().min(4));
-        Self { core_mask: 0b111, timeout: Duration::from_secs(3), threads, stages: Self::DEFAULT_STAGES }
+        Self {
+            core_mask: 0b111,
+            timeout: Duration::from_secs(3),
+            threads,
+            stages: Self::DEFAULT_STAGES,
+            window_budget: *Self::WINDOW_BUDGETS.end(),
+        }
     }
 }
 
@@ -116,18 +127,23 @@ impl Device {
 
     /// As [`open`](Self::open), with the system calls going to `kernel`.
     pub fn open_on(kernel: Arc<dyn Kernel>, options: &Options) -> Result<Self> {
-        let &Options { core_mask, timeout, threads, stages } = options;
+        let &Options { core_mask, timeout, threads, stages, window_budget } = options;
         if !(1..1 << CORES).contains(&core_mask) {
             return Err(Error::Invalid(format!("the core mask is {core_mask}; it must be from 1 to 7")));
         }
         if !(1..=256).contains(&threads) || stages == 0 || timeout.is_zero() {
             return Err(Error::Invalid("there must be from 1 to 256 threads, a stage and a time-out".into()));
         }
+        if !Options::WINDOW_BUDGETS.contains(&window_budget) {
+            return Err(Error::Invalid(format!(
+                "a window's budget is {window_budget} bytes; it must be from 1 to 3328 MiB"
+            )));
+        }
 
         // Find the NPU, and keep the cores that get a known product right.
         let found = probe(&kernel)?;
         let cores = (0..CORES).filter(|core| core_mask >> core & 1 != 0).take(found.chip.usable_cores()).collect();
-        let mut memory = Memory::new(found, cores, timeout)?;
+        let mut memory = Memory::new(found, cores, options)?;
         memory.cores = crate::replay::working_cores(&memory)?;
         let found = &memory.found;
         let info = Info {

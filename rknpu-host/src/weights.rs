@@ -48,7 +48,7 @@ impl Weights {
     /// Finds memory for all panels or for none. Fragmented windows may serve smaller panels than they have refused.
     fn place(&mut self, state: &mut State, spaces: Spaces) -> Result<()> {
         // A new space may take what the open ones have stopped taking.
-        let mut panel_bytes = if spaces == Spaces::Open { state.panel_bytes } else { PANEL_BYTES };
+        let mut panel_bytes = if spaces == Spaces::Any { PANEL_BYTES } else { state.panel_bytes };
         while let Err(error) = self.place_panels(state, panel_bytes, spaces) {
             self.release(state);
             match error {
@@ -98,6 +98,14 @@ impl Drop for Weights {
 }
 
 impl Device {
+    /// Says that weights of so many [bytes](Weights::bytes) in all are about to be uploaded, in the order of their use.
+    ///
+    /// It is only a hint. With it, less RAM is left unused behind them, and a model that needs several address spaces leaves
+    /// room in each for the caches of its layers.
+    pub fn expect_weights(&self, bytes: usize) {
+        self.0.state().memory.expect_weights(bytes);
+    }
+
     /// Packs B, given as N rows of K, into the NPU's memory. After an error nothing stays allocated.
     ///
     /// Floats become fp16, or int8 or int4 with a scale for each row. Such int4 weights meet 8-bit activations, and lose
@@ -154,17 +162,31 @@ impl Device {
         let mut all = Vec::from_iter(matrices.iter().map(unplaced));
         // Declared after the weights, so that it is unlocked before they are dropped.
         let mut state = self.0.settled_state()?;
-        for weights in &mut all {
-            // Each switch between address spaces is a risk under the vendor's driver, so another is the last resort.
-            match weights.place(&mut state, Spaces::Open) {
-                Err(Error::OutOfAddresses { .. }) => weights.place(&mut state, Spaces::Any),
-                outcome => outcome,
-            }?;
-        }
+        place_together(&mut all, &mut state)?;
         self.0.threads.install(|| all.par_iter_mut().zip(matrices).for_each(|(weights, &matrix)| weights.pack(matrix)));
         drop(state);
         Ok(all)
     }
+}
+
+/// Finds memory for all the weights or for none, in one address space if it can.
+fn place_together(all: &mut [Weights], state: &mut State) -> Result<()> {
+    let mut place_all = |state: &mut State, spaces| {
+        let outcome = all.iter_mut().try_for_each(|weights| weights.place(state, spaces));
+        outcome.inspect_err(|_| all.iter_mut().for_each(|weights| weights.release(state)))
+    };
+
+    // Each switch between address spaces is a risk under the vendor's driver, so a new one is the last resort. Weights that
+    // straddle two would need switches for every chunk of rows.
+    let in_use = if state.memory.has_had_its_share() { Vec::new() } else { state.memory.spaces_in_use() };
+    for space in in_use {
+        match place_all(state, Spaces::Only(space)) {
+            Err(Error::OutOfAddresses { .. }) => {}
+            outcome => return outcome,
+        }
+    }
+    state.memory.move_on();
+    place_all(state, Spaces::Any)
 }
 
 /// The encoding that suits the rows of all these matrices, taken as one.

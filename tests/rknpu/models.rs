@@ -108,6 +108,15 @@ fn a_model_takes_the_finest_precision_that_fits_and_says_so() {
     hexrock("run --target sim:rk3588").env("HEXROCK_SIM_RAM_MIB", "8G").fails(1, &["HEXROCK_SIM_RAM_MIB", "8G"]);
 }
 
+/// A board takes an arena's pages from its RAM whether they are used or not.
+#[test]
+fn a_model_takes_little_more_than_its_weights_and_the_first_scratch() {
+    const FIRST_SCRATCH: f64 = (13 << 20) as f64;
+    let report = hexrock("run --shape small --target sim:rk3588 --rk-precision int8 -p prompt -n 1").json();
+    let [peak, uploaded] = ["/counters/peak_bytes", "/counters/uploaded_bytes"].map(|key| number(&report, key));
+    assert!(peak < 1.06 * uploaded + FIRST_SCRATCH, "{report:#}");
+}
+
 /// The CPU's repacked kernels add in another order than its plain ones, so only the same kernels give the same bits.
 #[test]
 fn the_cpu_decodes_with_the_layouts_that_it_has_alone() {

@@ -184,6 +184,7 @@ impl Npu for Rk3588 {
                 ("dma_bytes", stats.dma_bytes),
                 ("allocations", stats.allocations),
                 ("resets", stats.resets),
+                ("domain_switches", stats.domain_switches),
                 ("peak_bytes", stats.peak_bytes),
                 ("call_nanoseconds", (self.device.modelled_cost().total * 1e9) as u64),
                 ("cycles", (stats.seconds * f64::from(self.device.info().clock_hz)) as u64),

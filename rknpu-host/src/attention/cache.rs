@@ -9,6 +9,7 @@ use crate::cost::{Loop, Work};
 use crate::device::{Shared, State};
 use crate::driver::Buffer;
 use crate::float::FP16_BYTES;
+use crate::memory::OwnBuffers;
 use crate::{CORES, Precision, Result, simd};
 use half::f16;
 use rayon::prelude::*;
@@ -49,7 +50,7 @@ pub struct Cache(pub(super) Option<Packed>);
 impl Cache {
     /// The bytes that it takes on the device.
     pub fn bytes(&self) -> usize {
-        self.0.iter().flat_map(|packed| packed.buffers.iter().flatten()).map(Buffer::len).sum()
+        self.0.iter().flat_map(|packed| packed.buffers.by_core.iter().flatten()).map(|buffer| buffer.len()).sum()
     }
 }
 
@@ -119,7 +120,7 @@ struct Run {
 /// A cache that has its buffers.
 pub(super) struct Packed {
     pub shape: CacheLayout,
-    buffers: [Option<Buffer>; CORES],
+    buffers: OwnBuffers,
     runs: Vec<Run>,
     cores: Vec<usize>,
     device: Arc<Shared>,
@@ -130,7 +131,7 @@ impl Cache {
     pub(super) fn fit(
         &mut self,
         device: &Arc<Shared>,
-        state: &State,
+        state: &mut State,
         heads: Heads,
         positions: usize,
     ) -> Result<&mut Packed> {
@@ -150,15 +151,15 @@ impl Cache {
 
         // Heads are dealt to the cores in turn.
         let cores = state.memory.cores.clone();
-        let mut buffers: [Option<Buffer>; CORES] = Default::default();
-        for (turn, &core) in cores.iter().enumerate().take(heads.count) {
-            let own_heads = (heads.count - turn).div_ceil(cores.len());
-            let len = own_heads * shape.head_bytes();
-            let buffer = buffers[core].insert(state.memory.alloc(core, len)?);
-            // A task reads positions that have not been packed yet, and they must not be NaN.
+        let mut lens = [0; CORES];
+        (0..heads.count).for_each(|head| lens[cores[head % cores.len()]] += shape.head_bytes());
+        let buffers = state.memory.own_buffers(lens)?;
+
+        // A task reads positions that have not been packed yet, and they must not be NaN.
+        for buffer in buffers.by_core.iter().flatten() {
             // SAFETY: the buffer is new.
-            unsafe { buffer.bytes_mut(0..len) }.fill(0);
-            buffer.flush(0..len)?;
+            unsafe { buffer.bytes_mut(0..buffer.len()) }.fill(0);
+            buffer.flush(0..buffer.len())?;
         }
         let runs = vec![Run::default(); shape.capacity / RUN];
         Ok(self.0.insert(Packed { shape, buffers, runs, cores, device: device.clone() }))
@@ -166,9 +167,14 @@ impl Cache {
 }
 
 impl Packed {
+    /// The address space that it lies in.
+    pub fn space(&self) -> usize {
+        self.buffers.space
+    }
+
     /// A head's buffer, and its rank there.
     pub fn head(&self, head: usize) -> (&Buffer, usize) {
-        let buffer = self.buffers[self.cores[head % self.cores.len()]].as_ref();
+        let buffer = self.buffers.by_core[self.cores[head % self.cores.len()]].as_deref();
         (buffer.expect("each core with a head has one"), head / self.cores.len())
     }
 
@@ -249,7 +255,7 @@ impl Packed {
     fn flush(&self, positions: Range<usize>) -> Result<()> {
         let shape = self.shape;
         let slices = positions.start / shape.slice..positions.end.div_ceil(shape.slice);
-        self.buffers.iter().flatten().try_for_each(|buffer| {
+        self.buffers.by_core.iter().flatten().try_for_each(|buffer| {
             buffer.flush_each((0..buffer.len() / shape.head_bytes()).flat_map(|rank| {
                 let keys = shape.keys(rank, positions.start)..shape.keys(rank, positions.end);
                 [keys, shape.values(rank, slices.start)..shape.values(rank, slices.end)]

@@ -361,7 +361,7 @@ impl Device {
             }
 
             // Plan the products, and run them.
-            let space = state.memory.home;
+            let space = packed.space();
             let shape = packed.shape;
             let plan = |setup: &crate::plan::Setup, _: &mut usize| {
                 Planner { setup, space, heads, shape, visible: &by_token }.plan()

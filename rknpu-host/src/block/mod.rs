@@ -15,7 +15,7 @@ use crate::device::{Shared, State, outside_pools};
 use crate::driver::Buffer;
 use crate::float::FP16_BYTES;
 use crate::job::{self, Chain, Writer};
-use crate::memory::Memory;
+use crate::memory::{Memory, OwnBuffers};
 use crate::plan::{Load, Slots};
 use crate::product::Elements;
 use crate::regcmd::{ATOM, Pass, Program, Sum};
@@ -68,8 +68,8 @@ pub struct Block {
     table: Option<Table>,
     host_steps: HostSteps,
     accepts: Option<Box<Accepts>>,
-    /// For each core. Under `rocket` they cannot share a buffer.
-    weights: [Option<Arc<Buffer>>; CORES],
+    /// The block runs in their address space.
+    weights: OwnBuffers,
     device: Arc<Shared>,
 }
 
@@ -87,17 +87,7 @@ impl Block {
         if device.info().chip != Chip::Rk3588 {
             return Err(Error::Unsupported(format!("blocks are not established on the {}", device.info().chip)));
         }
-        let memory = &device.0.state().memory;
-        let mut weights = [const { None::<Arc<Buffer>> }; CORES];
-        for &core in memory.cores.iter().filter(|_| !packed.is_empty()) {
-            weights[core] = weights.iter().flatten().next().cloned().filter(|_| memory.found.driver != Driver::Rocket);
-            if weights[core].is_none() {
-                let buffer = weights[core].insert(Arc::new(memory.alloc(core, packed.len())?));
-                // SAFETY: the buffer is new.
-                unsafe { buffer.bytes_mut(0..packed.len()) }.copy_from_slice(packed);
-                buffer.flush(0..packed.len())?;
-            }
-        }
+        let weights = upload(&mut device.0.state().memory, packed)?;
         Ok(Self { recipe, table, host_steps, accepts: None, weights, device: device.0.clone() })
     }
 
@@ -108,7 +98,7 @@ impl Block {
 
     /// The bytes that its weights take on the device.
     pub fn bytes(&self) -> usize {
-        self.weights.iter().flatten().map(|buffer| buffer.len() / Arc::strong_count(buffer)).sum()
+        self.weights.by_core.iter().flatten().map(|buffer| buffer.len() / Arc::strong_count(buffer)).sum()
     }
 
     /// Gives the number of rows, if the operands suit the block.
@@ -205,9 +195,8 @@ impl Block {
                     let load = self.recipe.load(rows.len());
                     loads[core] = Load { input: load.input + PROBE_BYTES, output: load.output + PROBE_BYTES, ..load };
                 }
-                let home = state.memory.home;
                 let needed = loads.iter().map(|load| load.input + load.output).sum();
-                let reserved = state.memory.reserve(home, Slots::FIRST, loads);
+                let reserved = state.memory.reserve(self.weights.space, Slots::FIRST, loads);
                 reserved.map_err(|error| state.memory.explain(error, needed))?;
 
                 // Encode each core's rows, with the probes after them.
@@ -258,6 +247,28 @@ impl Block {
     }
 }
 
+/// Gives every core in use a buffer with a block's weights, if it has any.
+fn upload(memory: &mut Memory, packed: &[u8]) -> Result<OwnBuffers> {
+    if packed.is_empty() {
+        // Nothing would keep another space open.
+        return Ok(OwnBuffers { space: memory.home, by_core: Default::default() });
+    }
+
+    // Under `rocket` the cores cannot share a buffer.
+    let copies = if memory.found.driver == Driver::Rocket { memory.cores.len() } else { 1 };
+    let lens = std::array::from_fn(|core| if memory.cores[..copies].contains(&core) { packed.len() } else { 0 });
+    let mut weights = memory.own_buffers(lens)?;
+    for buffer in weights.by_core.iter().flatten() {
+        // SAFETY: the buffer is new.
+        unsafe { buffer.bytes_mut(0..packed.len()) }.copy_from_slice(packed);
+        buffer.flush(0..packed.len())?;
+    }
+    for &core in &memory.cores[copies..] {
+        weights.by_core[core] = weights.by_core[memory.cores[0]].clone();
+    }
+    Ok(weights)
+}
+
 /// One core's share of a round.
 struct CoreShare<'a> {
     block: &'a Block,
@@ -269,7 +280,7 @@ struct CoreShare<'a> {
 impl CoreShare<'_> {
     /// Its input, its output and its programs.
     fn buffers<'m>(&self, memory: &'m Memory) -> [&'m Buffer; 3] {
-        let scratch = &memory.open_space(memory.home).scratch[self.core];
+        let scratch = &memory.open_space(self.block.weights.space).scratch[self.core];
         let stride = memory.found.dialect().stride();
         [
             scratch.inputs[0].get(self.load.input),
@@ -309,7 +320,7 @@ impl CoreShare<'_> {
         let [input, output, programs] = self.buffers(memory);
         let driver = memory.found.driver;
         let table = self.block.table.as_ref();
-        let weights = self.block.weights[self.core].as_deref();
+        let weights = self.block.weights.by_core[self.core].as_deref();
         let probes = [input.address(self.load.input - PROBE_BYTES), output.address(self.load.output - PROBE_BYTES)];
         let stage = table.map_or(crate::regcmd::OutputStage::PLAIN, Table::stage);
         let probe = Pass {
@@ -357,7 +368,7 @@ impl CoreShare<'_> {
 /// Runs a round. A core keeps its table until a reset, a rest, or another program's; the probes tell if it has.
 fn submit(state: &mut State, jobs: &[&CoreShare]) -> Result<()> {
     let State { memory, tables, .. } = state;
-    let open_space = memory.open_space(memory.home);
+    let open_space = memory.open_space(jobs[0].block.weights.space);
     let table = jobs[0].block.table.as_ref().map(|table| &table.entries);
     let chains = |load_table| {
         let mut chains = [None, None, None];

@@ -81,8 +81,9 @@ pub struct Model {
     cores: usize,
     clock_hz: f64,
     stages: usize,
-    /// Whether its cores can read one buffer, as under the vendor's driver.
-    shares_inputs: bool,
+    /// Whether its cores share an address space, as under the vendor's driver. They can then read one buffer, but only
+    /// one space is live at a time.
+    shares_spaces: bool,
 }
 
 /// Some work's own seconds, and the bytes that it puts on the memory bus.
@@ -110,7 +111,7 @@ impl Model {
     pub fn new(cores: usize, clock_hz: u32) -> Self {
         let cores = cores.clamp(1, CORES);
         let clock_hz = clock_hz.max(1).into();
-        Self { chip: Chip::Rk3588, cores, clock_hz, stages: Options::DEFAULT_STAGES, shares_inputs: true }
+        Self { chip: Chip::Rk3588, cores, clock_hz, stages: Options::DEFAULT_STAGES, shares_spaces: true }
     }
 
     /// The same board with [`Options::stages`] set.
@@ -118,8 +119,8 @@ impl Model {
         Self { stages: stages.max(1), ..self }
     }
 
-    pub(crate) fn on(self, chip: Chip, shares_inputs: bool) -> Self {
-        Self { chip, shares_inputs, ..self }
+    pub(crate) fn on(self, chip: Chip, shares_spaces: bool) -> Self {
+        Self { chip, shares_spaces, ..self }
     }
 
     pub(crate) fn chip(&self) -> Chip {
@@ -131,7 +132,7 @@ impl Model {
     }
 
     pub(crate) fn shares_inputs(&self) -> bool {
-        self.shares_inputs
+        self.shares_spaces
     }
 
     pub(crate) fn setup(&self) -> Setup<'static> {
@@ -228,7 +229,10 @@ impl Model {
             }
             let handing_over = HANDOVER_SECONDS * submits.len() as f64;
             let on_bus = (npu.bytes + host.bytes) / BUS_BYTES_PER_SECOND;
-            estimate.total += handing_over + npu.seconds.max(host.seconds).max(on_bus);
+            // A sync in another domain waits until the running job has ended, and the host's pass waits with it.
+            let takes_turns = self.shares_spaces && spans_spaces(plan, &phase);
+            let busy = if takes_turns { npu.seconds + host.seconds } else { npu.seconds.max(host.seconds) };
+            estimate.total += handing_over + busy.max(on_bus);
             estimate.npu += npu.seconds;
             estimate.host += handing_over + host.seconds;
             estimate.steps += submits.len();
@@ -272,6 +276,13 @@ fn slowdown(task: &Matmul) -> f64 {
     let up_to_8 = 0.8 + 0.05 * kibibytes;
     let from_8 = 0.9 + 0.0375 * kibibytes;
     up_to_8.min(from_8).max(1.0)
+}
+
+/// Whether the jobs and the syncs of a phase are in more than one address space.
+fn spans_spaces(plan: &Plan, phase: &Phase) -> bool {
+    let steps = [phase.run, phase.drain, phase.load].into_iter().flatten();
+    let mut spaces = steps.flat_map(|step| &plan.steps[step].usage).map(|usage| usage.space);
+    spaces.next().is_some_and(|first| spaces.any(|other| other != first))
 }
 
 /// The host's part of a phase, in the order in which it runs.

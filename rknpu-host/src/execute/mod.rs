@@ -61,6 +61,8 @@ impl Shared {
     /// Runs a plan from [`prepare`](Self::prepare).
     pub(crate) fn execute(&self, state: &mut State, plan: &Plan, passes: &dyn Passes) -> Result<()> {
         state.spent += self.model.price(plan);
+        let last_submit = plan.steps.iter().flat_map(|step| &step.submits).next_back();
+        state.memory.current = last_submit.map_or(state.memory.current, |submit| submit.space);
         let scales = Vec::from_iter((0..plan.scales).map(|_| AtomicU64::new(0)));
         let run = Run { plan, memory: &state.memory, passes, scales: &scales };
 

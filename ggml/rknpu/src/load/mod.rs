@@ -150,6 +150,7 @@ impl Load {
                 ),
             }
             *lock(&self.npu.precision) = choice.precision;
+            self.npu.device.expect_weights(choice.bytes);
             choice
         })
     }

@@ -58,7 +58,7 @@ fn a_pipeline_takes_each_row_through_each_stage_once() {
 }
 
 /// The last tokens of a sequence, each of which sees a window that ends with itself.
-struct Sequence {
+pub struct Sequence {
     heads: Heads,
     keys: Vec<f32>,
     values: Vec<f32>,
@@ -68,7 +68,7 @@ struct Sequence {
 impl Sequence {
     const SCALE: f32 = 0.3;
 
-    fn new(heads: Heads, positions: usize, window: usize) -> Self {
+    pub fn new(heads: Heads, positions: usize, window: usize) -> Self {
         let [keys, values] = [(heads.key_depth, 1), (heads.value_depth, 2)]
             .map(|(depth, seed)| random_floats(positions * heads.count * depth, seed));
         Self { heads, keys, values, window }
@@ -97,7 +97,7 @@ impl Sequence {
     }
 
     /// Holds every result against the CPU's, and gives how many keys were packed.
-    fn attend(
+    pub fn attend(
         &self,
         rig: &Rig,
         cache: &mut Cache,

@@ -13,6 +13,7 @@ mod products;
 mod programs;
 mod rk3576;
 mod silicon;
+mod spaces;
 mod waits;
 
 use rknpu_host::regcmd::{Matmul, Program};
