@@ -24,6 +24,7 @@ mod cli {
 }
 mod fuzz;
 mod hexagon {
+    mod blocks;
     mod devices;
     mod fallback;
     mod field_cases;

@@ -10,6 +10,7 @@
 
 pub mod attention;
 pub mod batch;
+pub mod blocks;
 pub mod books;
 mod chip;
 mod data_type;
@@ -29,7 +30,7 @@ pub use data_type::{DataType, TileFormat};
 pub use fastdiv::FastDiv;
 
 /// Raised whenever a layout or a meaning in this crate changes.
-pub const PROTOCOL_VERSION: u32 = 13;
+pub const PROTOCOL_VERSION: u32 = 14;
 
 /// Bytes in an HVX vector, and in the cache lines that two writers must not share.
 pub const VECTOR_BYTES: usize = 128;

@@ -135,6 +135,10 @@ wire_enum! {
         LinearAttention = 23,
         /// `r, decay, k, v, a, b, state → y, state`: RWKV 7, whose state has a row for each value. It descends.
         Rwkv7 = 24,
+        /// `x → bytes`: each of up to 32 rows as one block of the type in word 0, which has a [`Layout`](crate::blocks::Layout).
+        Quantise = 25,
+        /// `bytes → y`, the way back.
+        Dequantise = 26,
     }
 }
 
@@ -276,7 +280,7 @@ impl Walk {
         let is_gate =
             [Combine::Gate, Combine::GateClamped].map(|gate| gate as u32).contains(&self.args.formula.combine);
         is_gate
-            || ![Kernel::Map, Kernel::Fill, Kernel::Band, Kernel::Keep]
+            || ![Kernel::Map, Kernel::Fill, Kernel::Band, Kernel::Keep, Kernel::Dequantise]
                 .map(|kernel| kernel as u32)
                 .contains(&self.kernel)
     }

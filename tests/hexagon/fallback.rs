@@ -40,7 +40,8 @@ fn a_declined_write_to_a_cache_without_host_buffers() {
         let rig = Rig::new(Chip::V79, Engines::Fastest);
         let results = [&rig.backend, &Backend::cpu().unwrap()].map(|backend| {
             let (state, ops) = (Context::new(), Context::new());
-            let cache = state.tensor(Type::Q4_K, &[256, 9]);
+            // The DSP does not know this type, which ggml has for its own products.
+            let cache = state.tensor(Type::Q8_K, &[256, 9]);
             let (rows, ids) = (ops.tensor(Type::F32, &[256, 2]), ops.tensor(Type::I64, &[2]));
             let write = op!(&ops, ggml_set_rows(cache, rows, ids));
             state.allocate(backend, Role::Data).unwrap();

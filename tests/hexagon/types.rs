@@ -18,7 +18,7 @@ fn assert_same_as_cpu(rig: &Rig, ty: Type, role: Role, build: impl for<'a> Fn(&B
     assert_eq!(wrong.map(|at| (at, expected[at], actual[at])), None, "{}", ty.name());
 }
 
-fn values_of(ty: Type, blocks: &[u8]) -> Vec<f32> {
+pub fn values_of(ty: Type, blocks: &[u8]) -> Vec<f32> {
     let mut values = vec![0.0; blocks.len() / ty.block_bytes() * ty.block_len()];
     ty.dequantiser().unwrap()(blocks, &mut values);
     values

@@ -1,7 +1,7 @@
 //! Finds the dimension along which a group can be cut: that of its tokens, none of which depends on another.
 
 use super::group::{Group, Work};
-use crate::plan::is_expanded_from_tiles;
+use crate::plan::is_only_for_weights;
 use crate::{Op, RopeMode, Tensor};
 
 /// A group's count of tokens, and for each operand the dimension that has them. One with `None` is needed whole for every token.
@@ -41,6 +41,8 @@ impl Axes {
             return None;
         }
         match *op {
+            // Such a type is in tiles, which can be cut only between stripes, or is converted whole, in steps of its own.
+            _ if inputs.iter().chain([&result]).any(|tensor| is_only_for_weights(tensor.data_type)) => None,
             Op::Attention { mask, .. } => with(result.shape[2], &[Some(1), None, None, mask.map(|_| 1)], Some(2)),
             Op::Rope { rope, .. } if matches!(rope.mode, RopeMode::Adjacent | RopeMode::Halves) => {
                 with(result.shape[2], &[Some(2), Some(0)], Some(2))
@@ -49,8 +51,7 @@ impl Axes {
             Op::SetRows { rows, ids } if is_matrix(&rows) && ids.shape[0] == rows.shape[1] => {
                 with(rows.shape[1], &[Some(1), Some(0)], None)
             }
-            // Tiles can be cut only between stripes.
-            Op::Copy { x } if x.shape != result.shape || is_expanded_from_tiles(&x, &result) => None,
+            Op::Copy { x } if x.shape != result.shape => None,
             Op::Unary { .. }
             | Op::Binary { .. }
             | Op::Norm { .. }

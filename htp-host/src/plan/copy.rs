@@ -1,9 +1,10 @@
 //! Ops that only move elements. Each is some copies between views.
 
+use super::blocks::{self, has_layout, is_only_for_weights};
 use super::pointwise::{check_floats, fill_view, map};
 use super::view::{Dim, NONE, UNIT, View};
 use super::walk::{Need, Port, Walker};
-use super::{Binary, Draft, Refusal, Source, matmul, require};
+use super::{Binary, Draft, Refusal, Source, check_rows, matmul, require};
 use crate::{DataType, Tensor};
 use fastrpc_idl::walk::Kernel;
 
@@ -63,6 +64,9 @@ fn as_bytes(view: &View, whole_rows: bool) -> View {
 
 /// Copies one view to another, and converts it if their types differ. A smaller `from` repeats.
 pub(super) fn copy(draft: &mut Draft, from: View, to: View) -> Result<(), Refusal> {
+    if from.data_type != to.data_type && (has_layout(from.data_type) || has_layout(to.data_type)) {
+        return blocks::convert(draft, from, to);
+    }
     let Copying { kernel, shape, from, to } = Copying::new(from, to);
     Walker::new(kernel, shape, [Need::Any; 2]).inputs([Some(from)]).output(0, to).add_to(draft)
 }
@@ -77,16 +81,12 @@ pub(super) fn packed(draft: &mut Draft, view: View, data_type: DataType) -> Resu
     Ok(room)
 }
 
-/// Whether a copy is from a type that the DSP can read only in tiles, to another.
-pub(crate) fn is_expanded_from_tiles(x: &Tensor, result: &Tensor) -> bool {
-    x.data_type.tiles().is_some() && !x.data_type.is_for_caches() && x.data_type != result.data_type
-}
-
 /// Plans [`Op::Copy`](super::Op::Copy).
 pub(super) fn reshape(draft: &mut Draft, x: Tensor, result: &Tensor) -> Result<(), Refusal> {
     let count = |tensor: &Tensor| tensor.shape.iter().product::<usize>();
     require!(count(&x) == count(result), "{x} and {result} differ in size");
-    if is_expanded_from_tiles(&x, result) {
+    // What is expanded from such a type is as a rule a weight, and so is in tiles already.
+    if is_only_for_weights(x.data_type) && x.data_type != result.data_type {
         require!(x.shape == result.shape, "{x} cannot change its shape as it is expanded");
         return matmul::tiled_rows(draft, x, None, result);
     }
@@ -224,10 +224,20 @@ pub(super) fn set_rows(draft: &mut Draft, rows: Tensor, _: Tensor, result: &Tens
     );
     require!(rows.data_type.block_bytes() <= LANE_BYTES, "{} rows", rows.data_type);
 
+    let (mut source, mut target) = (draft.input(0), draft.output());
+    if has_layout(result.data_type) {
+        // The blocks are made in the scratch, and their rows then move as bytes.
+        check_rows("result", result)?;
+        let row = Dim { size: result.row_bytes(), stride: 1 };
+        let blocks = packed(draft, source, result.data_type)?;
+        [source, target] =
+            [blocks, target].map(|view| view.cast(DataType::I8).with([&[row], &view.dims[1..]].concat()));
+    }
+
     // It is a copy whose target stays at its first row, but for the steps that each row's id adds.
-    let target = draft.output();
-    let Copying { kernel, from, to, .. } = Copying::new(draft.input(0), target.pick([0, NONE, 2, 3]));
-    Walker::new(kernel, rows.shape.into(), [Need::Pieces, Need::Any])
+    let shape = source.shape();
+    let Copying { kernel, from, to, .. } = Copying::new(source, target.pick([0, NONE, 2, 3]));
+    Walker::new(kernel, shape, [Need::Pieces, Need::Any])
         .inputs([Some(from)])
         .index(draft.input(1).pick([NONE, 0, 1, 2]), result.shape[1])
         .output(0, to.indexed(target.dim(1).stride))

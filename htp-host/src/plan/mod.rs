@@ -6,6 +6,7 @@
 
 mod attention;
 mod blocking;
+mod blocks;
 mod compose;
 mod copy;
 mod include;
@@ -30,9 +31,9 @@ mod walk;
 
 pub use attention::Attention;
 pub(crate) use blocking::{EARLY_ROWS, Rates};
+pub(crate) use blocks::is_only_for_weights;
 pub(crate) use compose::{Call, Composer, Window};
 pub use copy::Place;
-pub(crate) use copy::is_expanded_from_tiles;
 pub(crate) use matmul::Resident;
 pub use matmul::{Finish, Products};
 pub use op::Op;
@@ -281,7 +282,8 @@ impl Draft<'_> {
     /// Room for a tensor that only this plan's steps see.
     fn scratch(&mut self, data_type: DataType, shape: &[usize]) -> Result<View, Refusal> {
         let start = self.plan.scratch_bytes;
-        let bytes = shape.iter().fold(data_type.block_bytes(), |bytes, &size| bytes.saturating_mul(size));
+        let elements = shape.iter().fold(1usize, |count, &size| count.saturating_mul(size));
+        let bytes = elements.div_ceil(data_type.block_columns()).saturating_mul(data_type.block_bytes());
         require!(
             start.saturating_add(bytes) <= MAX_SCRATCH_BYTES,
             "it needs more than {} MiB of scratch",

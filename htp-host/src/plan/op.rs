@@ -96,7 +96,8 @@ ops! {
     Attention = attention::plan {
         /// `[dk, tokens, heads, sequences]`, F32.
         queries: Tensor,
-        /// `[dk, positions, h, s]`, flat, of a type [for caches](crate::DataType::is_for_caches). Consecutive heads, and sequences, of the queries share one.
+        /// `[dk, positions, h, s]`, flat. Consecutive heads, and sequences, of the queries share one.
+        /// A quantised type that is not [for caches](crate::DataType::is_for_caches) is first expanded into F32.
         keys: Tensor,
         /// `[dv, positions, h, s]`, likewise.
         values: Tensor,

@@ -1,5 +1,7 @@
 //! Ops that treat each element alone.
 
+use super::blocks::has_layout;
+use super::copy::{copy, packed};
 use super::view::{NONE, View};
 use super::walk::{Need, Walker};
 use super::{Draft, Refusal, require};
@@ -187,11 +189,17 @@ pub(super) fn binary(
     operation: Binary,
     result: &Tensor,
 ) -> Result<(), Refusal> {
-    // ggml also adds to floats of one byte, as when it merges an adapter into such weights.
-    let adds_to_bytes =
-        [a.data_type, b.data_type, result.data_type] == [DataType::F8_E4M3, DataType::F32, DataType::F8_E4M3];
-    if !(adds_to_bytes && operation == Binary::Add) {
+    // ggml also adds to quantised weights, and to floats of one byte, as when it merges an adapter into them.
+    let is_narrow = a.data_type == DataType::F8_E4M3 || a.data_type.block_columns() > 1;
+    let is_merge = is_narrow && operation == Binary::Add && b.data_type == DataType::F32;
+    if !(is_merge && [a.data_type, DataType::F32].contains(&result.data_type)) {
         check_floats(draft, &[])?;
+    }
+    if has_layout(a.data_type) {
+        require!(a.shape == result.shape, "{a} does not make {result}");
+        let sums = packed(draft, draft.input(0), DataType::F32)?;
+        map(draft, operation.formula(), sums.clone(), Some(draft.input(1)), sums.clone())?;
+        return copy(draft, sums, draft.output());
     }
     map(draft, operation.formula(), draft.input(0), Some(draft.input(1)), draft.output())
 }

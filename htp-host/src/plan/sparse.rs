@@ -1,5 +1,6 @@
 //! Sparse attention: scoring the positions, masking all but the best, and attending to a list of them.
 
+use super::blocks::as_cache;
 use super::copy::copy;
 use super::pointwise::{check_floats, is_float};
 use super::streams::{Blend, blend};
@@ -39,9 +40,9 @@ pub(super) fn score(
     );
 
     // The keys are the weights of a product, with a row for each position.
-    let mut rows = draft.input(1).pick([0, 2, NONE, 3]);
+    let mut rows = as_cache(draft, 1)?.pick([0, 2, NONE, 3]);
     // A product takes quantised weights only in tiles.
-    if keys.data_type.block_columns() > 1 {
+    if rows.data_type.block_columns() > 1 {
         let room = draft.scratch(DataType::F16, &rows.shape())?;
         copy(draft, rows, room.clone())?;
         rows = room;
@@ -125,7 +126,9 @@ pub(super) fn attend(
     _: &Tensor,
 ) -> Result<(), Refusal> {
     let [sinks, rows, biases, bins] = optional_inputs(draft, 4, [sinks, rows, biases, bins]);
-    let [mut keys, mut values, mut mask] = [1, 2, 3].map(|index| draft.input(index));
+    let mut keys = as_cache(draft, 1)?;
+    let mut values = as_cache(draft, 2)?;
+    let mut mask = draft.input(3);
 
     // Make a cache of just the listed rows, and a mask that has the biases in it.
     if let Some(rows) = rows {
@@ -133,8 +136,8 @@ pub(super) fn attend(
             rows.shape() == [mask.dim(0).size, queries.shape[3], 1, 1],
             "the lists of rows do not go with the mask"
         );
-        keys = pick_rows(draft, 1, &rows)?;
-        values = pick_rows(draft, 2, &rows)?;
+        keys = pick_rows(draft, &keys, &rows)?;
+        values = pick_rows(draft, &values, &rows)?;
     }
     require!(biases.is_some() == bins.is_some(), "biases and bins go together");
     if let Some((biases, bins)) = biases.zip(bins) {
@@ -155,10 +158,9 @@ pub(super) fn attend(
     draft.include(&op, &inputs, &draft.output())
 }
 
-/// Copies the `rows` that each sequence lists out of a cache, which is the plan's input of that number. Gives the copy,
-/// as `[depth, positions, heads, sequences]`.
-fn pick_rows(draft: &mut Draft, input: usize, rows: &View) -> Result<View, Refusal> {
-    let cache = draft.plan.inputs[input];
+/// Copies the `rows` that each sequence lists out of a cache. Gives the copy, as `[depth, positions, heads, sequences]`.
+fn pick_rows(draft: &mut Draft, view: &View, rows: &View) -> Result<View, Refusal> {
+    let cache = view.tensor();
     let [depth, cells, heads, caches] = cache.shape;
     let [positions, sequences] = rows.sizes();
     check_rows("cache", &cache)?;
@@ -172,7 +174,7 @@ fn pick_rows(draft: &mut Draft, input: usize, rows: &View) -> Result<View, Refus
         view.cast(DataType::I8).with([row, rows, Dim { size: apart, ..view.dim(2) }, sequences])
     };
     // The source moves only by the ids. A negative one gives a row of zeros.
-    let from = bytes(&draft.input(input), [UNIT; 2]);
+    let from = bytes(view, [UNIT; 2]);
     let to = bytes(&room, [room.dim(1), room.dim(3)]);
     let mut walker = Walker::new(Kernel::Map, to.shape(), [Need::Pieces; 2]);
     walker.skips = true;

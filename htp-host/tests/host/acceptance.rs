@@ -11,7 +11,7 @@ use htp_host::{
 use std::collections::BTreeSet;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-pub const KINDS: usize = 22 + OTHER_KINDS;
+pub const KINDS: usize = 23 + OTHER_KINDS;
 /// Those of [`Maker::op_of_other_models`].
 const OTHER_KINDS: usize = 24;
 
@@ -161,6 +161,15 @@ impl Maker {
                 let op =
                     Op::DeltaNet { queries, keys, values, gate, beta, state: self.floats([a, a, c, d]), snapshots: 2 };
                 (op, F32, [a * c, n * d + 2 * a * d, 1, 1])
+            }
+            21 => {
+                let data_type = [Q1_0, Q2_0, TQ1_0, MXFP4, NVFP4][self.random.below(5)];
+                let shape = [data_type.block_columns() * n, b, c, 1];
+                let op = match flag {
+                    true => Op::Copy { x: self.floats(shape) },
+                    false => Op::Binary { a: self.of(data_type, shape), b: self.floats(shape), operation: Binary::Add },
+                };
+                (op, data_type, shape)
             }
             _ => {
                 let (queries, keys, values) =

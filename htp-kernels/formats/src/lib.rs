@@ -20,7 +20,7 @@ mod unpack;
 pub use bytes::ByteRange;
 pub use fastrpc_idl::{TileFormat, with_tile_formats};
 pub use register::{Register, Table};
-pub use simple::IQ4_VALUES;
+pub use simple::{FP4_VALUES, IQ4_VALUES};
 
 use fastrpc_idl::VECTOR_BYTES;
 

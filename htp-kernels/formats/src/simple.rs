@@ -8,7 +8,7 @@ use fastrpc_idl::{TileFormat, VECTOR_BYTES};
 /// What the fields of IQ4_NL and IQ4_XS stand for.
 pub const IQ4_VALUES: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
 /// Twice each E2M1 float, which makes them whole. The scales are halved to match.
-const FP4_VALUES: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
+pub const FP4_VALUES: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
 
 /// A tile has four blocks, of a vector each.
 impl Format for Q1_0 {

@@ -31,6 +31,8 @@ const ONE: i32 = 1f32.to_bits() as i32;
 const MAX_SHIFT: i32 = 31;
 /// A shift right by this leaves all ones for a negative word, and otherwise zero.
 const SIGN_SHIFT: u32 = 31;
+/// What the product of two significands, of 48 bits, loses to fit a word.
+const DROPPED_BITS: u32 = 18;
 
 /// A magnitude as `significand × 2^(exponent − BIAS)`.
 struct Parts {
@@ -61,6 +63,16 @@ impl Parts {
     #[inline(always)]
     fn of_normal(bits: I) -> Self {
         Self { exponent: bits.shift_right(FRACTION_BITS), significand: bits & int(LEADING_ONE - 1) | int(LEADING_ONE) }
+    }
+
+    /// The product of the significands without its [`DROPPED_BITS`], but with a [sticky bit](with_sticky_bit).
+    #[inline(always)]
+    fn times(&self, other: &Self) -> I {
+        // The multiplication drops 31 bits, of which the shifts make up for 13.
+        let rounded = self.significand.shift_left(7).times_fraction(other.significand.shift_left(6));
+        // What the rounding changed is small, so the low words of the two products are enough to find it.
+        let remainder = self.significand.wrapping_mul(other.significand) - rounded.shift_left(DROPPED_BITS);
+        with_sticky_bit(rounded, remainder)
     }
 
     /// The significand as a float from 1 to 2.
@@ -150,30 +162,38 @@ pub fn multiply_each(values: &mut [Vector], factors: &[Vector]) {
 /// result counts as zero.
 #[inline(always)]
 pub fn multiply(a: F, b: F) -> F {
-    /// What the product of two significands, of 48 bits, loses to fit a word.
-    const DROPPED_BITS: u32 = 18;
     if CHIP.extended_qfloat {
         return (a * b).get();
     }
     let most = a.magnitude().max(b.magnitude());
     let least = a.magnitude().min(b.magnitude());
-    let x = Parts::of_normal(most);
-    let y = Parts::of_normal(least);
-
-    // The multiplication drops 31 bits, of which the shifts make up for 13, which leaves `DROPPED_BITS`.
-    let rounded = x.significand.shift_left(7).times_fraction(y.significand.shift_left(6));
-    // What the rounding changed is small, so the low words of the two products are enough to find it.
-    let remainder = x.significand.wrapping_mul(y.significand) - rounded.shift_left(DROPPED_BITS);
+    let product = Parts::of_normal(most).times(&Parts::of_normal(least));
 
     // Each operand brings its exponent, less half of what the product's is too high by. The smaller comes first, so
     // that the sum saturates only if the result overflows.
     let excess = |magnitude: I| int((BIAS - DROPPED_BITS as i32 / 2) << FRACTION_BITS) - (magnitude & int(INFINITY));
-    let bits = with_sticky_bit(rounded, remainder).to_f32().cast::<i32>();
+    let bits = product.to_f32().cast::<i32>();
     let bits = bits.saturating_sub(excess(least)).saturating_sub(excess(most)).min(int(INFINITY));
 
     // Flush subnormals to zero. An infinity or a NaN passes through, except that 0 × ∞ is NaN.
     let finite = bits.min(least).below(int(LEADING_ONE)).choose(V::zero(), bits);
     let magnitude = most.below(int(INFINITY)).choose(finite, least.equals(V::zero()).choose(int(NAN), most));
+    signed_as(magnitude.cast(), a ^ b)
+}
+
+/// Gives `a × b` with the CPU's bits, also for subnormals. It is longer than [`multiply`].
+#[inline(always)]
+pub fn multiply_with_subnormals(a: F, b: F) -> F {
+    let most = a.magnitude().max(b.magnitude());
+    let least = a.magnitude().min(b.magnitude());
+    let x = Parts::normalised(most);
+    let y = Parts::normalised(least);
+    let finite = round(x.times(&y), x.exponent + y.exponent - int(2 * BIAS - DROPPED_BITS as i32));
+
+    // An infinity or a NaN passes through, except that 0 × ∞ is NaN.
+    let is_finite = most.below(int(INFINITY));
+    let magnitude =
+        least.equals(V::zero()).choose(is_finite.choose(V::zero(), int(NAN)), is_finite.choose(finite, most));
     signed_as(magnitude.cast(), a ^ b)
 }
 

@@ -3,8 +3,9 @@
 mod blocking;
 mod cost;
 
+use super::blocks::{as_cache, is_only_for_weights};
 use super::view::{F32_STRIDE, View};
-use super::{Draft, Footprint, Refusal, Source, Split, check_rows, require};
+use super::{Draft, Footprint, Op, Refusal, Source, Split, check_rows, require};
 use crate::{DataType, Engines, Tensor};
 use bytemuck::Zeroable;
 use fastrpc_idl::FastDiv;
@@ -39,7 +40,7 @@ pub(super) fn slopes(draft: &mut Draft, heads: usize, max_bias: f32) -> Result<V
     draft.constant((0..heads).map(|head| slope(head).to_bits()), &[heads])
 }
 
-/// Plans [`Op::Attention`](super::Op::Attention) as one step.
+/// Plans [`Op::Attention`] as one step, after any that expand its keys and values.
 #[allow(clippy::too_many_arguments)]
 pub(super) fn plan(
     draft: &mut Draft,
@@ -54,6 +55,13 @@ pub(super) fn plan(
     use DataType::{F16, F32};
     let [depth, tokens, heads, sequences] = queries.shape;
     let positions = keys.shape[1];
+
+    if is_only_for_weights(keys.data_type) || is_only_for_weights(values.data_type) {
+        let mut inputs = vec![draft.input(0), as_cache(draft, 1)?, as_cache(draft, 2)?];
+        inputs.extend((3..draft.plan.inputs.len()).map(|index| draft.input(index)));
+        let op = Op::Attention { queries, keys: inputs[1].tensor(), values: inputs[2].tensor(), mask, sinks, scores };
+        return draft.include(&op, &Vec::from_iter(&inputs), &draft.output());
+    }
 
     // Refuse what the kernel cannot take.
     require!(draft.device.attention_engines != Engines::None, "attention is turned off (GGML_HEXAGON_FA_SELECT=0)");

@@ -85,6 +85,8 @@ pub(super) enum Need {
     Sweeps(u32),
     /// The dimension as it is given, from start to end by one thread, in pieces of at most this size. For rows only.
     Descent(usize),
+    /// The dimension as it is given, in pieces that give each lane a row. For rows only.
+    Lanes,
     /// All of the dimension at once.
     Whole,
 }

@@ -6,7 +6,7 @@ use crate::plan::view::{Dim, View};
 use crate::plan::{Device, Refusal, Source, even_piece, require};
 use bytemuck::Zeroable;
 use fastrpc_idl::walk::{self, Access, INPUTS, Kernel, Walk};
-use fastrpc_idl::{FastDiv, HALF_LANES, VECTOR_BYTES};
+use fastrpc_idl::{FastDiv, HALF_LANES, LANES, VECTOR_BYTES};
 use std::iter::successors;
 
 /// The fewest elements in a tile that outweigh its overhead.
@@ -74,6 +74,7 @@ impl Walker {
         let best_rows = match row_need {
             Need::Whole => rows,
             Need::Descent(most) => most,
+            Need::Lanes => rows.min(LANES),
             _ => {
                 // A row takes whole pairs of vectors.
                 let wanted = (target / best_columns.next_multiple_of(HALF_LANES)).max(1);
@@ -82,7 +83,7 @@ impl Walker {
         };
 
         // The others have half the rows of the one before, and once those are spent, half the columns.
-        let keeps_rows = row_need == Need::Whole || self.hmx;
+        let keeps_rows = matches!(row_need, Need::Whole | Need::Lanes) || self.hmx;
         successors(Some([best_columns, best_rows]), move |&[columns, rows]| {
             if rows > 1 && !keeps_rows {
                 Some([columns, rows.div_ceil(2)])
@@ -110,7 +111,7 @@ impl Walker {
         // which must have room for the rows of a tile: all of them, unless they can be chosen to fit.
         let is_transposed =
             height + port.halo > 1 && (1..columns.stride.min(MAX_ROW_STEP * element)).contains(&rows.stride);
-        let has_set_rows = port.own[1] || matches!(self.needs[1], Need::Whole | Need::Descent(_));
+        let has_set_rows = port.own[1] || matches!(self.needs[1], Need::Whole | Need::Lanes | Need::Descent(_));
         let lines_fit = if has_set_rows { height <= line_rows(port) } else { line_rows(port) > 0 };
         match columns.stride {
             stride if stride == element => Access::Rows,

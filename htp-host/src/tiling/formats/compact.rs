@@ -2,19 +2,13 @@
 //!
 //! A *part* is 32 columns. Codes and factors are packed end to end through the same byte of consecutive vectors.
 
-use super::Array;
 use crate::DataType::{self, *};
 use crate::tiling::recipe::Recipe;
 use crate::tiling::section::{Place, Section};
 use fastrpc_idl::VECTOR_BYTES;
+use fastrpc_idl::blocks::{self, Array, Layout};
 
 const PARTS: usize = 8;
-
-// The arrays that make up a K-quant's codes, from their low bits up.
-pub(super) const Q3_K_CODES: [Array; 2] = [Array { at: 32, width: 2, run: 32 }, Array { at: 0, width: 1, run: 32 }];
-pub(super) const Q4_K_CODES: [Array; 1] = [Array { at: 16, width: 4, run: 32 }];
-pub(super) const Q5_K_CODES: [Array; 2] = [Array { at: 48, width: 4, run: 32 }, Array { at: 16, width: 1, run: 32 }];
-pub(super) const Q6_K_CODES: [Array; 2] = [Array { at: 0, width: 4, run: 64 }, Array { at: 128, width: 2, run: 32 }];
 
 /// The recipe of a type, if it has compact tiles.
 pub(super) fn recipe(data_type: DataType) -> Option<Recipe> {
@@ -22,32 +16,31 @@ pub(super) fn recipe(data_type: DataType) -> Option<Recipe> {
     let in_order = |column: usize| (column / 4, column % 4);
     match data_type {
         Q3_K => {
-            let next_vector = recipe.packed_codes(&Q3_K_CODES, in_order);
-            recipe.paired_factors(next_vector, |part, half| q3_k_factor(2 * part + half));
+            let next_vector = recipe.packed_codes(blocks::Q3_K.codes, in_order);
+            recipe.paired_factors(next_vector, |part, half| factor_bits(&blocks::Q3_K, 2 * part + half));
             recipe.scale_between_tiles(108);
         }
         Q4_K => {
             // Neighbouring columns share a byte, as 12-bit activations need.
-            let next_vector = recipe.packed_codes(&Q4_K_CODES, |column| (column / 8 * 2 + column % 2, column % 8 / 2));
+            let next_vector =
+                recipe.packed_codes(blocks::Q4_K.codes, |column| (column / 8 * 2 + column % 2, column % 8 / 2));
             recipe.scales_and_mins(next_vector);
         }
         Q5_K => {
-            let next_vector = recipe.packed_codes(&Q5_K_CODES, in_order);
+            let next_vector = recipe.packed_codes(blocks::Q5_K.codes, in_order);
             recipe.scales_and_mins(next_vector);
         }
         Q6_K => {
-            let next_vector = recipe.packed_codes(&Q6_K_CODES, in_order);
-            recipe.paired_factors(next_vector, |part, half| q6_k_factor(2 * part + half));
+            let next_vector = recipe.packed_codes(blocks::Q6_K.codes, in_order);
+            recipe.paired_factors(next_vector, |part, half| factor_bits(&blocks::Q6_K, 2 * part + half));
             recipe.scale_between_tiles(208);
         }
         IQ4_XS => {
-            let next_vector = recipe.packed_codes(&[Array { at: 8, width: 4, run: 16 }], in_order);
+            let next_vector = recipe.packed_codes(blocks::IQ4_XS.codes, in_order);
             // A row has four halfwords in two vectors. Factors run through the first three, in the low bytes for even parts.
             let halfword = |index: usize| Section::vector(next_vector + index / 2).byte(index % 2 * 2);
             for part in 0..PARTS {
-                let bits =
-                    Array { at: 4, width: 4, run: 1 }.bits(part).chain(Array { at: 2, width: 2, run: 1 }.bits(part));
-                for (to, from) in (part / 2 * 6..).zip(bits) {
+                for (to, from) in (part / 2 * 6..).zip(factor_bits(&blocks::IQ4_XS, part)) {
                     recipe.bit(from, halfword(to / 8).plus(8 * (part % 2) + to % 8));
                 }
             }
@@ -58,27 +51,14 @@ pub(super) fn recipe(data_type: DataType) -> Option<Recipe> {
     Some(recipe)
 }
 
-/// The bits of a block of Q3_K that make up the factor of a group of 16 columns, lowest first.
-pub(super) fn q3_k_factor(group: usize) -> Vec<usize> {
-    Array { at: 96, width: 4, run: 8 }.bits(group).chain(Array { at: 104, width: 2, run: 4 }.bits(group)).collect()
-}
-
-/// The same for Q6_K.
-pub(super) fn q6_k_factor(group: usize) -> Vec<usize> {
-    Array { at: 192, width: 8, run: 1 }.bits(group).collect()
+/// The bits of a block that make up one of its [factors](Layout::factor), lowest first.
+pub(super) fn factor_bits(layout: &Layout, index: usize) -> Vec<usize> {
+    layout.factor(index).into_iter().flatten().collect()
 }
 
 /// The same for the factor of a part's scale, or of its minimum, in Q4_K and Q5_K.
-///
-/// Bytes 4 to 7 have the scales' factors for the first four parts, and bytes 8 to 11 the minimums'. The other parts have their top
-/// two bits above those, and their low nibbles in bytes 12 to 15.
 pub(super) fn q4_k_factor(part: usize, is_min: bool) -> Vec<usize> {
-    let shared_byte = 8 * (if is_min { 8 } else { 4 } + part % 4);
-    if part < 4 {
-        return (shared_byte..shared_byte + 6).collect();
-    }
-    let nibble = 8 * (12 + part % 4) + if is_min { 4 } else { 0 };
-    (nibble..nibble + 4).chain(shared_byte + 6..shared_byte + 8).collect()
+    factor_bits(&blocks::Q4_K, if is_min { PARTS + part } else { part })
 }
 
 /// The place of a `bit` in the stream that runs through one `byte` of each row's word, in the vectors from `first` on.

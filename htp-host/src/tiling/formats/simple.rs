@@ -1,12 +1,12 @@
 //! The recipes of simple tiles, in which the codes come first and then their scales. Wide tiles are of this kind too.
 
-use super::Array;
-use super::compact::{Q3_K_CODES, Q4_K_CODES, Q5_K_CODES, Q6_K_CODES, q3_k_factor, q4_k_factor, q6_k_factor};
+use super::compact::{factor_bits, q4_k_factor};
 use crate::DataType::{self, *};
 use crate::tiling::ROWS;
 use crate::tiling::recipe::{Formula, Recipe};
 use crate::tiling::section::{Place, Section};
 use fastrpc_idl::VECTOR_BYTES;
+use fastrpc_idl::blocks::{self, Array, Layout};
 
 /// The recipe of a type, if it has simple tiles. Each number is a byte of the block, or an offset in its tiles.
 pub(super) fn recipe(data_type: DataType) -> Option<Recipe> {
@@ -14,20 +14,20 @@ pub(super) fn recipe(data_type: DataType) -> Option<Recipe> {
     let tile_bytes = recipe.tiles.bytes();
     match data_type {
         Q1_0 => {
-            recipe.codes(Array { at: 2, width: 1, run: 1 }, Part::Words(0));
+            recipe.codes(blocks::Q1_0.codes[0], Part::Words(0));
             recipe.scale(0, Section::halfwords(512).byte(0));
         }
         Q2_0 => {
-            recipe.codes(Array { at: 2, width: 2, run: 1 }, Part::Words(0));
+            recipe.codes(blocks::Q2_0.codes[0], Part::Words(0));
             recipe.scale(0, Section::halfwords(512).byte(0));
         }
         TQ2_0 => {
-            recipe.codes(Array { at: 0, width: 2, run: 32 }, Part::Words(0));
+            recipe.codes(blocks::TQ2_0.codes[0], Part::Words(0));
             // Each of the block's four tiles gets a copy.
             (0..4).for_each(|tile| recipe.scale(64, Section::halfwords(tile * tile_bytes + 512).byte(0)));
         }
         Q2_K => {
-            recipe.codes(Array { at: 16, width: 2, run: 32 }, Part::Words(0));
+            recipe.codes(blocks::Q2_K.codes[0], Part::Words(0));
             for group in 0..16 {
                 recipe.byte(group, Section::bytes(group / 2 * tile_bytes + 256 + group % 2 * ROWS).byte(0));
             }
@@ -46,11 +46,11 @@ pub(super) fn recipe(data_type: DataType) -> Option<Recipe> {
             recipe.scale(2, Section::words(512).byte(2));
         }
         MXFP4 => {
-            recipe.codes(Array { at: 1, width: 4, run: 16 }, Part::Pairs);
+            recipe.codes(blocks::MXFP4.codes[0], Part::Pairs);
             recipe.byte(0, Section::bytes(512).byte(0));
         }
         NVFP4 => {
-            recipe.codes(Array { at: 4, width: 4, run: 8 }, Part::Words(0));
+            recipe.codes(blocks::NVFP4.codes[0], Part::Words(0));
             for (byte, group) in [0, 2, 1, 3].into_iter().enumerate() {
                 recipe.byte(group, Section::words(1024).byte(byte));
             }
@@ -71,27 +71,27 @@ pub(super) fn recipe(data_type: DataType) -> Option<Recipe> {
             recipe.scale(0, Section::halfwords(1024).byte(0));
         }
         Q3_K_WIDE => {
-            let [low_bits, top_bits] = Q3_K_CODES;
+            let [low_bits, top_bits] = [0, 1].map(|part| blocks::Q3_K.codes[part]);
             recipe.codes(low_bits, Part::Words(0));
             for column in 0..data_type.block_columns() {
                 recipe.inverted_bit(top_bits.start(column), recipe.place_of(column, 1, Part::Words(256)));
             }
-            recipe.two_wide_scales(q3_k_factor, -32, 384);
+            recipe.two_wide_scales(&blocks::Q3_K, -32, 384);
             recipe.keep(96..data_type.block_bytes());
         }
         Q4_K_WIDE => {
-            recipe.codes(Q4_K_CODES[0], Part::Pairs);
+            recipe.codes(blocks::Q4_K.codes[0], Part::Pairs);
             recipe.wide_scale_and_min();
         }
         Q5_K_WIDE => {
-            recipe.codes(Q5_K_CODES[0], Part::Pairs);
-            recipe.codes(Q5_K_CODES[1], Part::FifthBits(640));
+            recipe.codes(blocks::Q5_K.codes[0], Part::Pairs);
+            recipe.codes(blocks::Q5_K.codes[1], Part::FifthBits(640));
             recipe.wide_scale_and_min();
         }
         Q6_K_WIDE => {
-            recipe.codes(Q6_K_CODES[0], Part::Words(0));
-            recipe.codes(Q6_K_CODES[1], Part::Words(512));
-            recipe.two_wide_scales(q6_k_factor, 0, 768);
+            recipe.codes(blocks::Q6_K.codes[0], Part::Words(0));
+            recipe.codes(blocks::Q6_K.codes[1], Part::Words(512));
+            recipe.two_wide_scales(&blocks::Q6_K, 0, 768);
             recipe.keep(192..data_type.block_bytes());
         }
         _ => return None,
@@ -139,11 +139,11 @@ impl Recipe {
     }
 
     /// Multiplies out the scales of Q3_K or Q6_K, whose blocks end with their fp16, into two runs at `offset` in each tile.
-    fn two_wide_scales(&mut self, factor_bits: fn(usize) -> Vec<usize>, bias: i8, offset: usize) {
+    fn two_wide_scales(&mut self, layout: &Layout, bias: i8, offset: usize) {
         for group in 0..16 {
             let formula = Formula { sign: 1.0, common: self.data_type.block_bytes() - 2, bias };
             let run = Section::halfwords(group / 2 * self.tiles.bytes() + offset + group % 2 * 2 * ROWS);
-            self.product(formula, &factor_bits(group), run.byte(0));
+            self.product(formula, &factor_bits(layout, group), run.byte(0));
         }
     }
 

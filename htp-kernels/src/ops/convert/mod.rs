@@ -3,7 +3,7 @@
 //! `blocks` reads the quantised types of caches, and `quantise` writes them.
 
 pub mod blocks;
-mod quantise;
+pub mod quantise;
 
 use crate::CHIP;
 use crate::hvx::{Q, V, Vector, fence, half_magnitudes, unroll};

@@ -170,26 +170,37 @@ fn round(kind: &Kind, values: &[F; QUAD]) -> [I; QUAD] {
     values.map(|value| code(value).max(V::zero()).min(int((1 << kind.bits) - 1)))
 }
 
+/// The codes of the nearest of [`IQ4_VALUES`]. Ties go up.
+#[inline(always)]
+pub fn iq4_codes<const N: usize>(values: &[F; N]) -> [I; N] {
+    const BITS: u32 = 23;
+    // A code counts the midpoints that its value reaches. Those are whole numbers of halves.
+    let halves = values.map(|value| fixed(value, BITS).shift_right(BITS - 1));
+    let mut codes = [int(IQ4_VALUES.len() as i32 - 1); N];
+    for neighbours in core::hint::black_box(&IQ4_VALUES).windows(2) {
+        let midpoint = int(i32::from(neighbours[0]) + i32::from(neighbours[1]));
+        codes = from_fn(|index| codes[index] + (halves[index] - midpoint).shift_right(31));
+    }
+    codes
+}
+
+/// What such codes stand for.
+#[inline(always)]
+pub fn iq4_levels(codes: I) -> I {
+    (codes.cast::<u8>().look_up(V::from_bytes(IQ4_TABLE.0)).cast() & int(0xff)) - int(IQ4_ZERO.into())
+}
+
 /// For IQ4_NL: the codes of the nearest values, and the scale that fits those best if each error counts by its value squared.
 /// The CPU adds in another order, so that now and then its scale rounds to the next fp16.
 #[inline(never)]
 fn nearest_values(values: &[F; QUAD], scale: F) -> ([I; QUAD], F) {
     /// ggml gives a block with no magnitude from this on a scale of zero.
     const LEAST_MAGNITUDE: f32 = 1e-15;
-    const BITS: u32 = 23;
 
-    // A code counts the midpoints that its value reaches. Those are whole numbers of halves.
-    let halves = values.map(|value| fixed(value, BITS).shift_right(BITS - 1));
-    let mut codes = [int(IQ4_VALUES.len() as i32 - 1); QUAD];
-    for neighbours in core::hint::black_box(&IQ4_VALUES).windows(2) {
-        let midpoint = int(i32::from(neighbours[0]) + i32::from(neighbours[1]));
-        codes = from_fn(|index| codes[index] + (halves[index] - midpoint).shift_right(31));
-    }
-
+    let codes = iq4_codes(values);
     let (mut dividend, mut divisor) = (F::zero(), F::zero());
     for (code, &value) in codes.iter().zip(values) {
-        let level = (code.cast::<u8>().look_up(V::from_bytes(IQ4_TABLE.0)).cast() & int(0xff)) - int(IQ4_ZERO.into());
-        let weighted = (value * level.to_f32()).get();
+        let weighted = (value * iq4_levels(*code).to_f32()).get();
         dividend = (weighted * (value * value).get() + dividend).get();
         divisor = (weighted * weighted + divisor).get();
         fence();

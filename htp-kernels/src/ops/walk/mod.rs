@@ -1,6 +1,7 @@
 //! Walks, as `fastrpc_idl::walk` describes them. `port` moves and converts the data, so that a kernel is arithmetic alone.
 
 mod blend;
+mod blocks;
 mod linear;
 mod map;
 mod norm;
@@ -133,6 +134,8 @@ fn apply(kernel: Kernel, tile: Tile, hmx_queue: Option<&HmxQueue>, probe: Probe)
         Kernel::Scan => scan::scan(tile, hmx_queue, probe),
         Kernel::LinearAttention => linear::attend(tile),
         Kernel::Rwkv7 => linear::rwkv7(tile),
+        Kernel::Quantise => blocks::quantise(tile),
+        Kernel::Dequantise => blocks::dequantise(tile),
         _ => panic!("kernel {} has no code", kernel as u32),
     }
 }

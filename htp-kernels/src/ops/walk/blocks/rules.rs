@@ -1,0 +1,215 @@
+//! How each type chooses its block. These are the blocks of ggml's CPU backend, with each operation rounded to fp32.
+//!
+//! Let `m` be the greatest magnitude in a block, or in a group if the type has factors. A quotient by zero counts as zero.
+//!
+//! | Type | Scale and factors | Levels |
+//! |---|---|---|
+//! | Q1_0 | The mean magnitude, summed in order | −1 below zero, else 1 |
+//! | Q2_0, TQ1_0, TQ2_0 | `m` | Nearest to `x (1 / m)`; ties away from zero |
+//! | MXFP4 | `2^(⌊log₂ m⌋ − 2)`, where the logarithm is an fp32 | The first with the least error |
+//! | NVFP4 | `m / 6` as an E4M3. Ties go up, a subnormal stays one, and from 256 on it is 448 | Likewise |
+//! | Q2_K, Q4_K, Q5_K | With `s` the greatest [fitted](super::fit) step and `t` the greatest factor, the scale is `s / t`, and a factor is nearest to `step (t / s)`. Likewise for how far the floors are below zero | Nearest to `(x + depth) / step`, as both are stored |
+//! | Q3_K, Q6_K | With `s` the first fitted step of the greatest magnitude and `t` the least factor, the scale is `1 / (t / s)`, and a factor is nearest to `step (t / s)` | Nearest to `x / step`, as it is stored |
+//! | IQ4_XS | The scale is `s / t`, and a factor is nearest to `step (1 / scale)` | Nearest to `x (1 / step)`, before the scale is rounded to fp16; ties up |
+//!
+//! Other ties go to even. A group of a K-quant whose stored step is zero keeps the codes of its fit.
+//! A block with an infinity or a NaN gets a scale of NaN, unless its type has no such thing.
+
+use super::Values;
+use super::fields::{E4M3_BIAS, E4M3_LEAST_NORMAL, E4M3_NAN, E4M3_SHIFT, E4M3_UNITS, EXPONENT_SHIFT, Fields, Levels};
+use super::fit::{Group, Spans};
+use super::real::{Real, extreme, greatest, real, whole};
+use crate::hvx::{V, Vector};
+use crate::math::int;
+use core::f32::consts::LOG2_E;
+use fastrpc_idl::DataType::*;
+use htp_formats::FP4_VALUES;
+
+type I = V<i32>;
+
+/// The most groups in a block.
+const MAX_GROUPS: usize = 16;
+
+/// Fills 32 blocks, which start as zeros. `room` is two squares.
+#[inline(never)]
+pub fn choose(fields: &mut Fields, values: &mut Values, room: &mut [Vector]) {
+    match fields.data_type {
+        Q1_0 => signs(fields, values),
+        Q2_0 | TQ1_0 | TQ2_0 => ternary(fields, values),
+        MXFP4 | NVFP4 => small_floats(fields, values),
+        Q2_K => with_floors(fields, values, room, 15, &Spans { first: -0.5, count: 16, squares: false }),
+        Q4_K => with_floors(fields, values, room, 63, &Spans { first: -1.0, count: 21, squares: true }),
+        Q5_K => with_floors(fields, values, room, 63, &Spans { first: -0.5, count: 16, squares: true }),
+        Q6_K => through_zero(fields, values, room, -128),
+        _ => through_zero(fields, values, room, -32),
+    }
+    if let Some(at) = fields.layout.scale {
+        let is_finite = real(f32::INFINITY).exceeds(values.largest);
+        fields.set_half(Some(at), is_finite.choose(fields.half(at), real(f32::NAN)));
+    }
+}
+
+#[inline(never)]
+fn signs(fields: &mut Fields, values: &mut Values) {
+    let columns = fields.data_type.block_columns();
+    let mut sum = real(0.0);
+    for column in 0..columns {
+        let x = values.column(column);
+        sum = sum + x.abs();
+        fields.set_code(column, real(0.0).exceeds(x).choose_bits(int(0), int(1)));
+    }
+    fields.set_half(fields.layout.scale, sum / whole(columns as i32));
+}
+
+#[inline(never)]
+fn ternary(fields: &mut Fields, values: &mut Values) {
+    let columns = 0..fields.data_type.block_columns();
+    let scale = greatest(real(0.0), columns.clone().map(|column| values.column(column).abs()));
+    fields.set_half(fields.layout.scale, scale);
+    let inverse = scale.dividing(real(1.0));
+    for column in columns {
+        let ratio = values.column(column) * inverse;
+        let outer_code = ratio.is_positive().choose_bits(int(2), int(0));
+        fields.set_code(column, real(0.5).exceeds(ratio.abs()).choose_bits(int(1), outer_code));
+    }
+    if fields.data_type == TQ1_0 {
+        fields.finish_digits();
+    }
+}
+
+#[inline(never)]
+fn small_floats(fields: &mut Fields, values: &mut Values) {
+    /// The codes from this on are the negatives of those before.
+    const SIGN: usize = FP4_VALUES.len() / 2;
+    for group in 0..fields.groups {
+        let largest = extreme(values.columns(fields.columns(group)).0).abs();
+        fields.set_factor(group, if fields.data_type == MXFP4 { power_of_two(largest) } else { e4m3(largest) });
+        let step = fields.step(group);
+        for column in fields.columns(group) {
+            let x = values.column(column);
+            let sign = x.is_positive().choose_bits(int(0), int(SIGN as i32));
+            let mut code = V::zero();
+            let mut least_error = x.abs();
+            for (index, &level) in FP4_VALUES[..SIGN].iter().enumerate().skip(1) {
+                let error = (whole(level.into()) * step - x.abs()).abs();
+                let wins = least_error.exceeds(error);
+                code = wins.choose_bits(sign + int(index as i32), code);
+                least_error = wins.choose(error, least_error);
+            }
+            fields.set_code(column, code);
+        }
+    }
+}
+
+/// The bits of MXFP4's factor for a group with that `largest` magnitude.
+#[inline(never)]
+fn power_of_two(largest: Real) -> I {
+    /// The greatest level is from two to the power of this on.
+    const TOP_POWER: i32 = 2;
+    let exponent = largest.bits().shift_right(EXPONENT_SHIFT);
+    // Just under a power of two, the logarithm rounds up to a whole number. Its tangent there tells as much.
+    let significand = Real(((largest.bits() & int((1 << EXPONENT_SHIFT) - 1)) | real(1.0).bits()).cast());
+    let next_power = Real::of_words(exponent - int(127 - 1));
+    let logarithm = next_power - (real(2.0) - significand) * real(LOG2_E / 2.0);
+    (next_power.exceeds(logarithm).choose_bits(exponent, exponent + int(1)) - int(TOP_POWER)).max(V::zero())
+}
+
+/// The same for NVFP4.
+#[inline(never)]
+fn e4m3(largest: Real) -> I {
+    const TOP_LEVEL: f32 = 6.0;
+    /// The bits of 256.
+    const TOP_EXPONENT: i32 = 15 << 3;
+    let factor = largest / real(TOP_LEVEL);
+    let rounded = (factor.bits() + int(1 << (E4M3_SHIFT - 1))).shift_right(E4M3_SHIFT) - int(E4M3_BIAS);
+    let normal = rounded.below(int(TOP_EXPONENT)).choose(rounded, int(E4M3_NAN - 1));
+    let units = factor * real(E4M3_UNITS);
+    let subnormal = (units + real(0.5)).0.cast::<f32>().truncate().min(int(E4M3_LEAST_NORMAL - 1));
+    whole(E4M3_LEAST_NORMAL).exceeds(units).choose_bits(subnormal, normal)
+}
+
+/// Runs a search on each group, and stores the codes that it finds.
+#[inline(never)]
+fn fit_groups(fields: &mut Fields, values: &mut Values, room: &mut [Vector], fit: &mut dyn FnMut(usize, &mut Group)) {
+    let (codes, rest) = room.split_at_mut(fields.layout.group);
+    let weights = &mut rest[..codes.len()];
+    for group in 0..fields.groups {
+        let (values, trial) = values.columns(fields.columns(group));
+        fit(group, &mut Group { levels: fields.levels, values, codes, trial, weights });
+        fields.columns(group).zip(codes.iter()).for_each(|(column, code)| fields.set_code(column, code.cast()));
+    }
+}
+
+/// Chooses a K-quant's codes again, for the steps and depths that are stored.
+#[inline(never)]
+fn recode(fields: &mut Fields, values: &mut Values) {
+    for group in 0..fields.groups {
+        let step = fields.step(group);
+        let depth = fields.depth(group);
+        for column in fields.columns(group) {
+            let code = fields.levels.nearest((values.column(column) + depth) / step);
+            fields.set_code(column, step.is_not_zero().choose_bits(code, fields.code(column)));
+        }
+    }
+}
+
+#[inline(never)]
+fn with_floors(fields: &mut Fields, values: &mut Values, room: &mut [Vector], top_factor: i32, spans: &Spans) {
+    let Levels::Whole { most, .. } = fields.levels else { unreachable!("these types have whole levels") };
+    let mut steps = [V::zero(); MAX_GROUPS];
+    let mut depths = [V::zero(); MAX_GROUPS];
+    fit_groups(fields, values, room, &mut |number, group| {
+        let line = group.fit_with_floor(most, spans);
+        steps[number] = line.step.0;
+        depths[number] = (-line.floor).0;
+    });
+    share_scale(fields, &steps[..fields.groups], top_factor, 0, fields.layout.scale);
+    share_scale(fields, &depths[..fields.groups], top_factor, fields.groups, fields.layout.min_scale);
+    recode(fields, values);
+}
+
+/// Stores some numbers as the factors from `first` on, of a scale at the byte `at`.
+#[inline(never)]
+fn share_scale(fields: &mut Fields, numbers: &[Vector], top_factor: i32, first: usize, at: Option<usize>) {
+    let largest = greatest(real(0.0), numbers.iter().copied().map(Real));
+    fields.set_half(at, largest / whole(top_factor));
+    let ratio = largest.dividing(whole(top_factor));
+    for (index, &number) in (first..).zip(numbers) {
+        fields.set_factor(index, (ratio * Real(number)).nearest(0, top_factor));
+    }
+}
+
+#[inline(never)]
+fn through_zero(fields: &mut Fields, values: &mut Values, room: &mut [Vector], least_factor: i32) {
+    let mut steps = [V::zero(); MAX_GROUPS];
+    fit_groups(fields, values, room, &mut |number, group| steps[number] = group.fit_through_zero().0);
+    let steps = &steps[..fields.groups];
+
+    // The scale, and what turns a step into its factor. One is the inverse of the other.
+    let widest = extreme(steps);
+    let is_indexed = fields.data_type == IQ4_XS;
+    let (scale, ratio) = if is_indexed {
+        let scale = widest / whole(least_factor);
+        (scale, scale.dividing(real(1.0)))
+    } else {
+        let ratio = widest.dividing(whole(least_factor));
+        (ratio.dividing(real(1.0)), ratio)
+    };
+    fields.set_half(fields.layout.scale, scale);
+
+    // A block of zeros has only zero bytes in Q3_K, which there stand for the least factor.
+    let blank_factor = int(if fields.data_type == Q3_K { least_factor } else { 0 });
+    for (group, &step) in steps.iter().enumerate() {
+        let factor = (ratio * Real(step)).nearest(least_factor, -least_factor - 1);
+        fields.set_factor(group, widest.is_not_zero().choose_bits(factor, blank_factor));
+    }
+    if !is_indexed {
+        return recode(fields, values);
+    }
+    for group in 0..fields.groups {
+        let inverse = (scale * fields.factor(group)).dividing(real(1.0));
+        for column in fields.columns(group) {
+            fields.set_code(column, fields.levels.nearest(inverse * values.column(column)));
+        }
+    }
+}
