@@ -5,8 +5,9 @@
 
 use crate::link::{Access, Board, Link, Memory, NextUses, Origin, Tables};
 use crate::plan::{Source, Step, Window};
+use crate::task::Located;
 use crate::tiling::Placement;
-use crate::{Buffer, DataType, Error, Task, Tensor};
+use crate::{Buffer, DataType, Error, Plan, Task, Tensor};
 use bytemuck::Zeroable;
 use fastrpc_idl::batch::{
     MAX_BUFFERS, MAX_MAPPINGS, MAX_OPS, MAX_TENSORS, MAX_WORDS, OpDesc, Opcode, TensorDesc, VTCM_BUFFER, WORDS_BUFFER,
@@ -39,21 +40,18 @@ enum Place<'a> {
 /// A tensor that has been bound to memory.
 #[derive(Clone, Copy)]
 struct Bound<'a> {
-    tensor: Tensor,
+    /// Its type and shape. Memory that is only bytes has none.
+    tensor: Option<&'a Tensor>,
     place: Place<'a>,
     placement: Placement,
     written: bool,
 }
 
 impl<'a> Bound<'a> {
-    fn flat(tensor: Tensor, place: Place<'a>, offset: usize) -> Self {
-        // Inputs are bound in another way, so a buffer here holds an output or the scratch.
-        let written = matches!(place, Place::Buffer(_));
-        Self { tensor, place, placement: Placement::flat(offset, &tensor), written }
-    }
-
     fn bytes(len: usize, place: Place<'a>) -> Self {
-        Self::flat(Tensor::contiguous(DataType::I8, [len, 1, 1, 1]), place, 0)
+        // The only buffer that is bound as bytes is the scratch.
+        let written = matches!(place, Place::Buffer(_));
+        Self { tensor: None, place, placement: Placement { offset: 0, extent: len, strides: [len; 3] }, written }
     }
 
     fn buffer(&self) -> Option<&'a Buffer> {
@@ -61,43 +59,43 @@ impl<'a> Bound<'a> {
     }
 
     /// Narrows the tensor to the part that a window of the plan shows.
-    fn through(self, window: &Window) -> Self {
-        let Window { source, tensor, skipped, .. } = *window;
+    fn through(self, window: &'a Window) -> Self {
+        let Window { source, ref tensor, skipped, .. } = *window;
         let is_tiled = matches!(source, Source::Weights(_)) && tensor.data_type.tiles().is_some();
         if !is_tiled {
-            let placement = Placement::flat(self.placement.offset + skipped, &tensor);
+            let placement = Placement::flat(self.placement.offset + skipped, tensor);
             let extent = if window.is_shape_only { 0 } else { placement.extent };
-            return Self { tensor, placement: Placement { extent, ..placement }, ..self };
+            return Self { tensor: Some(tensor), placement: Placement { extent, ..placement }, ..self };
         }
 
         // The window counts untiled bytes, but tiles can be skipped only by whole stripes.
         let Placement { offset, extent, strides } = self.placement;
         let untiled_stripe_bytes = (TileFormat::ROWS * tensor.strides[1]).max(1);
         let skipped = skipped / untiled_stripe_bytes * strides[0];
-        Self { tensor, placement: Placement { offset: offset + skipped, extent: extent - skipped, strides }, ..self }
+        let placement = Placement { offset: offset + skipped, extent: extent - skipped, strides };
+        Self { tensor: Some(tensor), placement, ..self }
     }
 }
 
 /// The memory that the steps of one task are bound to.
 #[derive(Clone, Copy)]
 struct Binding<'a, 'b> {
-    task: &'a Task<'a>,
-    /// For each input, its buffer and its place there.
-    inputs: &'b [(&'a Buffer, Placement)],
+    plan: &'a Plan,
+    /// Its inputs, and then its outputs.
+    operands: &'b [Located<'a>],
     scratch: Option<&'a Buffer>,
 }
 
 impl<'a> Binding<'a, '_> {
     fn bind(&self, source: Source) -> Bound<'a> {
-        let Task { plan, outputs, .. } = self.task;
+        let plan = self.plan;
+        let operand = |index: usize, tensor: &'a Tensor, written: bool| {
+            let Located { buffer, placement, .. } = self.operands[index];
+            Bound { tensor: Some(tensor), place: Place::Buffer(buffer), placement, written }
+        };
         match source {
-            Source::Input(index) | Source::Weights(index) => {
-                let (buffer, placement) = self.inputs[index];
-                Bound { tensor: plan.inputs[index], place: Place::Buffer(buffer), placement, written: false }
-            }
-            Source::Output(index) => {
-                Bound::flat(plan.outputs[index], Place::Buffer(outputs[index].buffer), outputs[index].offset)
-            }
+            Source::Input(index) | Source::Weights(index) => operand(index, &plan.inputs[index], false),
+            Source::Output(index) => operand(plan.inputs.len() + index, &plan.outputs[index], true),
             Source::Scratch => Bound::bytes(plan.scratch_bytes, self.scratch.map_or(Place::Constants, Place::Buffer)),
             Source::Constants => Bound::bytes(WORD_BYTES * plan.constants.len(), Place::Constants),
             Source::Vtcm => Bound::bytes(0, Place::Vtcm),
@@ -135,7 +133,7 @@ struct Part {
 impl Part {
     /// Reserves room for so many tasks of the usual size, so that the tables are not copied as they grow.
     fn reserve(&mut self, tasks: usize) {
-        const USUAL_TENSORS: usize = 5;
+        const USUAL_TENSORS: usize = 8;
         // A product has a fallback.
         let ops = MAX_OPS.min(2 * tasks);
         self.tables.ops.reserve(ops);
@@ -169,12 +167,14 @@ impl Part {
             Place::Vtcm => (VTCM_BUFFER, 0),
         };
         let offset = start + placement.offset as u32;
+        let as_bytes = (DataType::I8, [placement.extent, 1, 1, 1]);
+        let (data_type, shape) = tensor.map_or(as_bytes, |tensor| (tensor.data_type, tensor.shape));
         self.tables.tensors.push(TensorDesc {
             buffer,
             offset,
             extent: placement.extent as u32,
-            data_type: tensor.data_type as u32,
-            shape: tensor.shape.map(|size| size as u32),
+            data_type: data_type as u32,
+            shape: shape.map(|size| size as u32),
             strides: placement.strides.map(|stride| stride as u32),
         });
     }
@@ -266,7 +266,7 @@ impl<'a> Batch<'a> {
         &mut self,
         number: usize,
         group: &'a [Step],
-        inputs: &[(&'a Buffer, Placement)],
+        operands: &[Located<'a>],
         scratch: Option<&'a Buffer>,
     ) -> Result<(), Error> {
         if self.last.is_none() {
@@ -274,9 +274,9 @@ impl<'a> Batch<'a> {
                 part.reserve(self.tasks.len() - number);
             }
         }
-        let binding = Binding { task: &self.tasks[number], inputs, scratch };
+        let binding = Binding { plan: self.tasks[number].plan, operands, scratch };
         match self.push_group(number, group, binding, |step| step.flags) {
-            Err(Error::Iova { .. }) if binding.task.plan.is_region() => self.push_fallbacks(number, group, binding),
+            Err(Error::Iova { .. }) if binding.plan.is_region() => self.push_fallbacks(number, group, binding),
             outcome => outcome,
         }
     }
@@ -312,7 +312,7 @@ impl<'a> Batch<'a> {
         self.list_accesses(&bound, &mut used);
 
         // Whatever can send the batch comes before the group's first descriptor, so that the group is never cut.
-        let words = binding.task.plan.constants.len() + group.iter().map(|step| step.params.len()).sum::<usize>();
+        let words = binding.plan.constants.len() + group.iter().map(|step| step.params.len()).sum::<usize>();
         let has_room = |part: &Part| part.has_room(group, used.len(), words);
         if self.groups >= self.links[0].batch_ops || !self.parts.iter().all(has_room) {
             self.send()?;

@@ -2,7 +2,6 @@
 
 use crate::batch::Batch;
 use crate::link::{Board, Link};
-use crate::tiling::Placement;
 use crate::{DataType, Device, Error, Op, Operand, Session, Task, Tensor};
 use fastrpc_idl::batch::MAX_OP_TENSORS;
 use std::sync::Arc;
@@ -61,13 +60,11 @@ impl Group {
 
     /// Shares a task that needs no scratch among some processes, once all have done their earlier work.
     fn submit(&mut self, links: &[Arc<Link>], task: Task) -> Result<(), Error> {
-        task.validate(|_| true)?;
-        let inputs = task.plan.inputs.iter().zip(&task.inputs);
-        let inputs =
-            Vec::from_iter(inputs.map(|(tensor, input)| (input.buffer, Placement::flat(input.offset, tensor))));
+        let mut operands = Vec::new();
+        task.locate(|_| true, &mut operands)?;
         let mut batch = Batch::new(links, Some(Board::of(&mut self.board, links)?), std::slice::from_ref(&task));
         batch.wait_for_all(0)?;
-        task.plan.groups().try_for_each(|group| batch.push(0, group, &inputs, None))?;
+        task.plan.groups().try_for_each(|group| batch.push(0, group, &operands, None))?;
         batch.send()
     }
 }

@@ -6,6 +6,7 @@ use crate::overlap::Placed;
 use crate::team::Team;
 use crate::tiling::Placement;
 use crate::{Buffer, DataType, Error, Operand, Plan, Tensor, Tiling};
+use fastrpc_idl::VECTOR_BYTES;
 use std::sync::Arc;
 
 /// A plan, with the places of its tensors.
@@ -41,38 +42,54 @@ fn grow(team: &Arc<Team>, buffer: &mut Option<Buffer>, bytes: usize) -> Result<(
     Ok(())
 }
 
+/// An operand that has been checked against its plan and its buffer.
+#[derive(Clone, Copy)]
+pub(crate) struct Located<'a> {
+    pub buffer: &'a Buffer,
+    pub placement: Placement,
+    /// The bytes that it takes from its offset on. In tiles those are all of its tiling's.
+    stored: usize,
+    /// Whether it is weights whose type has tiles, but is not whole stripes of any.
+    lacks_tiles: bool,
+}
+
 /// Sends `tasks`, and does not wait for the last batches.
 pub(crate) fn submit(team: &Arc<Team>, scratch: &mut Scratch, tasks: &[Task]) -> Result<(), Error> {
-    tasks.iter().try_for_each(|task| task.validate(|buffer| buffer.belongs_to(team)))?;
-    let numbered = || tasks.iter().enumerate().filter(|(_, task)| !task.plan.steps.is_empty());
-    let busy = || numbered().map(|(_, task)| task);
-    let tile_bytes = |task| untiled(task).map(|(_, tiling)| tiling.bytes().next_multiple_of(128)).sum();
-    grow(team, &mut scratch.steps, busy().map(|task| task.plan.scratch_bytes).max().unwrap_or(0))?;
-    let most_tile_bytes = busy().map(tile_bytes).max().unwrap_or(0);
+    // Check all tasks before any is sent, and learn what memory of its own the session needs for them.
+    let mut located = Vec::with_capacity(tasks.iter().map(Task::operand_count).sum());
+    let mut most_scratch_bytes = 0;
+    let mut most_tile_bytes = 0;
+    for task in tasks {
+        let first = located.len();
+        task.locate(|buffer| buffer.belongs_to(team), &mut located)?;
+        let tile_bytes = task.untiled(&located[first..]).map(|(_, tiling)| tile_room(tiling)).sum();
+        most_scratch_bytes = most_scratch_bytes.max(task.plan.scratch_bytes);
+        most_tile_bytes = most_tile_bytes.max(tile_bytes);
+    }
+    grow(team, &mut scratch.steps, most_scratch_bytes)?;
     grow(team, &mut scratch.tiles, most_tile_bytes)?;
 
     let links = team.links()?;
     let board = (links.len() > 1).then(|| Board::of(&mut scratch.board, &links)).transpose()?;
     let mut batch = Batch::new(&links, board, tasks);
-    let mut inputs = Vec::new();
-    for (number, task) in numbered() {
+    let mut rest = &mut located[..];
+    for (number, task) in tasks.iter().enumerate() {
+        let operands = rest.split_off_mut(..task.operand_count()).expect("each operand is located");
+        if task.plan.steps.is_empty() {
+            continue;
+        }
         let refuse = |batch: &mut Batch, reason| {
             batch.send()?;
             Err(Error::Unfit { task: number, place: task.plan.to_string(), reason })
         };
-        if task.writes_over_an_operand() {
+        if task.writes_over_an_operand(operands) {
             return refuse(&mut batch, "a result overlaps another operand");
         }
         if task.inputs.iter().any(Operand::has_wild_scales) {
             return refuse(&mut batch, WILD_SCALES);
         }
-        inputs.clear();
-        inputs.extend(
-            task.plan.inputs.iter().zip(&task.inputs).map(|(tensor, operand)| (operand.buffer, place(tensor, operand))),
-        );
         let mut offset = 0;
-        // In a model all weights are in tiles already, so they are not looked at twice.
-        for (index, tiling) in (most_tile_bytes > 0).then(|| untiled(task)).into_iter().flatten() {
+        for (index, tiling) in Vec::from_iter(task.untiled(operands)) {
             // The CPU is about to read these weights, so earlier tasks must be on their way.
             batch.send()?;
             let buffer = scratch.tiles.as_ref().expect("it has grown");
@@ -81,96 +98,111 @@ pub(crate) fn submit(team: &Arc<Team>, scratch: &mut Scratch, tasks: &[Task]) ->
                 return refuse(&mut batch, WILD_SCALES);
             }
             links[0].note(|report| report.repacked_bytes += placement.extent);
-            inputs[index] = (buffer, placement);
-            offset += tiling.bytes().next_multiple_of(128);
+            operands[index] = Located { buffer, placement, stored: tiling.bytes(), lacks_tiles: false };
+            offset += tile_room(tiling);
         }
-        task.plan.groups().try_for_each(|group| batch.push(number, group, &inputs, scratch.steps.as_ref()))?;
+        task.plan.groups().try_for_each(|group| batch.push(number, group, operands, scratch.steps.as_ref()))?;
     }
     batch.send()
 }
 
-impl Task<'_> {
+/// The scratch that some weights take once they are tiled, up to where the next may start.
+fn tile_room(tiling: Tiling) -> usize {
+    tiling.bytes().next_multiple_of(VECTOR_BYTES)
+}
+
+impl<'a> Task<'a> {
     /// Whether the DSP will take its operands as they are. Otherwise it may turn out [unfit](Error::Unfit).
     pub fn is_ready(&self) -> bool {
-        self.validate(|_| true).is_ok()
-            && !self.writes_over_an_operand()
+        let mut located = Vec::new();
+        self.locate(|_| true, &mut located).is_ok()
+            && !self.writes_over_an_operand(&located)
             && !self.inputs.iter().any(Operand::has_wild_scales)
-            && untiled(self).next().is_none()
+            && self.untiled(&located).next().is_none()
     }
 
-    /// Checks that each operand is in a buffer that `is_own`, and holds the tensor that the plan expects.
-    pub(crate) fn validate(&self, is_own: impl Fn(&Buffer) -> bool) -> Result<(), Error> {
+    fn operand_count(&self) -> usize {
+        self.inputs.len() + self.outputs.len()
+    }
+
+    /// Checks that each operand is in a buffer that `is_own`, and holds the tensor that the plan expects. Appends the inputs to
+    /// `located`, and then the outputs.
+    pub(crate) fn locate(&self, is_own: impl Fn(&Buffer) -> bool, located: &mut Vec<Located<'a>>) -> Result<(), Error> {
         let plan = self.plan;
-        let invalid = |problem: String| Err(Error::Invalid(format!("{}: {problem}", self.plan)));
+        let invalid = |problem: String| Error::Invalid(format!("{plan}: {problem}"));
+        let mut index = 0;
         for (role, expected, given) in
             [("inputs", &plan.inputs, &self.inputs), ("outputs", &plan.outputs, &self.outputs)]
         {
             if expected.len() != given.len() {
-                return invalid(format!("it takes {} {role}, not {}", expected.len(), given.len()));
+                return Err(invalid(format!("it takes {} {role}, not {}", expected.len(), given.len())));
             }
-        }
-        let pairs = plan.inputs.iter().zip(&self.inputs).chain(plan.outputs.iter().zip(&self.outputs));
-        for (index, (tensor, operand)) in pairs.enumerate() {
-            if !is_own(operand.buffer) {
-                return invalid(format!("{tensor} is in another session's buffer"));
-            }
-            let stored = match operand.tiled {
-                None => tensor.extent(),
-                Some(_) if !plan.steps.is_empty() && !plan.takes_tiles(index) => {
-                    return invalid(format!("{tensor} is in tiles, which only weights may be"));
+            for (tensor, operand) in expected.iter().zip(given) {
+                if !is_own(operand.buffer) {
+                    return Err(invalid(format!("{tensor} is in another session's buffer")));
                 }
-                Some((tiling, view_offset)) if tiling.holds(tensor, view_offset) => tiling.bytes(),
-                Some((_, view_offset)) => {
-                    return invalid(format!("{tensor} at {view_offset} is no view of its tiling"));
-                }
-            };
-            if operand.offset.saturating_add(stored) > operand.buffer.len() {
-                let (offset, len) = (operand.offset, operand.buffer.len());
-                return invalid(format!("{tensor} needs {stored} bytes at {offset}, but its buffer has {len}"));
+                located.push(Located::new(plan, index, tensor, operand).map_err(invalid)?);
+                index += 1;
             }
         }
         Ok(())
     }
 
-    /// Whether an output shares a byte with another operand, in a way that the plan does not allow. It must be valid.
-    fn writes_over_an_operand(&self) -> bool {
+    /// Whether an output shares a byte with another operand, in a way that the plan does not allow.
+    fn writes_over_an_operand(&self, located: &[Located]) -> bool {
         let Self { plan, inputs, outputs } = self;
-        let placed = |tensor: Tensor, operand: &Operand| {
-            let as_bytes = |(tiling, _): (Tiling, _)| Tensor::contiguous(DataType::I8, [tiling.bytes(), 1, 1, 1]);
-            Placed { tensor: operand.tiled.map_or(tensor, as_bytes), offset: operand.offset }
+        let operand = |index: usize| inputs.get(index).unwrap_or_else(|| &outputs[index - inputs.len()]);
+        let bytes = |index: usize| operand(index).offset..operand(index).offset + located[index].stored;
+        let placed = |index: usize| {
+            let tensor = match operand(index).tiled {
+                Some(_) => Tensor::contiguous(DataType::I8, [located[index].stored, 1, 1, 1]),
+                None => *plan.inputs.get(index).unwrap_or_else(|| &plan.outputs[index - inputs.len()]),
+            };
+            Placed { tensor, offset: operand(index).offset }
         };
-        !plan.is_region()
-            && outputs.iter().enumerate().any(|(index, output)| {
-                let written = placed(plan.outputs[index], output);
-                let is_beside = |(_, operand): &(usize, &Operand)| std::ptr::eq(operand.buffer, output.buffer);
-                let clashes_with_input = |(input, operand): (usize, &Operand)| {
-                    let read = placed(plan.inputs[input], operand);
-                    let is_allowed = plan.has_read(input) || (plan.works_in_place && read.coincides_with(&written));
-                    !is_allowed && read.overlaps(&written)
-                };
-                let clashes_with_output = |(other, operand)| placed(plan.outputs[other], operand).overlaps(&written);
-                inputs.iter().enumerate().filter(is_beside).any(clashes_with_input)
-                    || outputs[..index].iter().enumerate().filter(is_beside).any(clashes_with_output)
-            })
+        let clash = |output: usize, other: usize| {
+            // Nearly all pairs are told apart by their ends alone.
+            let are_near = std::ptr::eq(located[output].buffer, located[other].buffer)
+                && bytes(output).start < bytes(other).end
+                && bytes(other).start < bytes(output).end;
+            let is_allowed = || {
+                let is_in_place = plan.works_in_place && placed(other).coincides_with(&placed(output));
+                other < inputs.len() && (plan.has_read(other) || is_in_place)
+            };
+            are_near && !is_allowed() && placed(other).overlaps(&placed(output))
+        };
+        !plan.is_region() && (inputs.len()..located.len()).any(|output| (0..output).any(|other| clash(output, other)))
+    }
+
+    /// The inputs that have yet to be put into tiles, each with the tiling for that.
+    fn untiled(&self, located: &[Located]) -> impl Iterator<Item = (usize, Tiling)> {
+        let inputs = self.plan.inputs.iter().zip(located).enumerate();
+        inputs.filter(|(_, (_, located))| located.lacks_tiles).filter_map(|(index, (tensor, _))| {
+            Some((index, Tiling::of(&Tensor::contiguous(tensor.data_type, tensor.shape))?))
+        })
     }
 }
 
-/// Where an operand's tiles are, if it is whole stripes of some.
-fn tiles(tensor: &Tensor, operand: &Operand) -> Option<Placement> {
-    operand.tiled.and_then(|(tiling, view_offset)| tiling.place(operand.offset, tensor, view_offset))
-}
-
-fn place(tensor: &Tensor, operand: &Operand) -> Placement {
-    tiles(tensor, operand).unwrap_or_else(|| Placement::flat(operand.offset, tensor))
-}
-
-/// The inputs that have yet to be put into tiles, each with the tiling for that.
-fn untiled<'a>(task: &'a Task) -> impl Iterator<Item = (usize, Tiling)> + 'a {
-    task.plan.inputs.iter().zip(&task.inputs).enumerate().filter_map(|(index, (tensor, operand))| {
-        let lacks_tiles =
-            tensor.data_type.tiles().is_some() && tiles(tensor, operand).is_none() && task.plan.takes_tiles(index);
-        lacks_tiles.then(|| Some((index, Tiling::of(&Tensor::contiguous(tensor.data_type, tensor.shape))?)))?
-    })
+impl<'a> Located<'a> {
+    /// Locates a plan's operand with that `index`, or says why it cannot hold its `tensor`.
+    fn new(plan: &Plan, index: usize, tensor: &Tensor, operand: &Operand<'a>) -> Result<Self, String> {
+        let Operand { buffer, offset, tiled } = *operand;
+        let flat = Placement::flat(offset, tensor);
+        let is_weights = tensor.data_type.tiles().is_some() && plan.takes_tiles(index);
+        let stored = match tiled {
+            None => flat.extent,
+            Some(_) if !plan.steps.is_empty() && !plan.takes_tiles(index) => {
+                return Err(format!("{tensor} is in tiles, which only weights may be"));
+            }
+            Some((tiling, view_offset)) if tiling.holds(tensor, view_offset) => tiling.bytes(),
+            Some((_, view_offset)) => return Err(format!("{tensor} at {view_offset} is no view of its tiling")),
+        };
+        if offset.saturating_add(stored) > buffer.len() {
+            return Err(format!("{tensor} needs {stored} bytes at {offset}, but its buffer has {}", buffer.len()));
+        }
+        let tiles = tiled.filter(|_| is_weights).and_then(|(tiling, start)| tiling.place(offset, tensor, start));
+        Ok(Self { buffer, placement: tiles.unwrap_or(flat), stored, lacks_tiles: is_weights && tiles.is_none() })
+    }
 }
 
 /// Tiles an operand into `buffer` at `offset`.

@@ -16,6 +16,7 @@ pub struct Tensor {
 
 impl Tensor {
     /// Describes a tensor with no gaps.
+    #[inline]
     pub fn contiguous(data_type: DataType, shape: [usize; 4]) -> Self {
         let mut tensor = Self { data_type, shape, strides: [data_type.block_bytes(), 0, 0, 0] };
         tensor.strides[1] = tensor.row_bytes();
@@ -62,17 +63,20 @@ impl Tensor {
     }
 
     /// The shape, with a row counted in blocks. A last block that is not full counts too.
+    #[inline]
     pub(crate) fn counts(&self) -> [usize; 4] {
         let [columns, rows, matrices, batches] = self.shape;
         let blocks = self.blocks_in(columns.saturating_add(self.data_type.block_columns() - 1));
         [blocks, rows, matrices, batches]
     }
 
+    #[inline]
     pub(crate) fn row_bytes(&self) -> usize {
         self.blocks_in(self.shape[0]).saturating_mul(self.data_type.block_bytes())
     }
 
     /// The whole blocks in so many columns. Every block is a power of two long, and dividing would be much of the time to send a graph.
+    #[inline]
     fn blocks_in(&self, columns: usize) -> usize {
         columns >> self.data_type.block_columns().trailing_zeros()
     }

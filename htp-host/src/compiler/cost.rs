@@ -43,7 +43,8 @@ struct Traffic {
 
 /// The bytes of so many tokens, or of all of a tensor that has none.
 fn bytes(tensor: &Tensor, axis: Option<usize>, tokens: usize) -> usize {
-    Tensor::contiguous(tensor.data_type, with_tokens(*tensor, axis, tokens).shape).extent()
+    let part = with_tokens(*tensor, axis, tokens);
+    part.row_bytes() * part.shape[1..].iter().product::<usize>()
 }
 
 /// The cycles of a group that runs alone. One that can be in no region counts as 0, since it costs the same in every
@@ -121,7 +122,7 @@ fn member(rates: Rates, flow: &Flow, region: &Region, map: &Map, at: usize, toke
     // and come back unless they are resident.
     let slabs = flow.products(second).activations.shape[0].div_ceil(map.slabs[at]);
     let last = &flow.groups[second].group;
-    let sums = (slabs - 1) * bytes(&last.results[0], Some(1), tokens);
+    let sums = (slabs - 1) * bytes(&last.results()[0], Some(1), tokens);
     let moved_sums = if is_resident(last.stored[0].value.into()) { 0 } else { 2 * sums };
     let first_traffic = Traffic { packing, packs_slab: false, rest: 0 };
     let second_traffic = Traffic {
@@ -139,14 +140,14 @@ fn member(rates: Rates, flow: &Flow, region: &Region, map: &Map, at: usize, toke
 fn finishing(flow: &Flow, group: usize, tokens: usize, is_resident: impl Fn(Input) -> bool) -> usize {
     let own = &flow.groups[group].group;
     let mut total = 0;
-    for (stored, result) in own.stored.iter().zip(&own.results) {
+    for (stored, result) in own.stored.iter().zip(own.results()) {
         if !is_resident(stored.value.into()) {
             total += bytes(result, Some(1), tokens);
         }
     }
     // An addend is the last input, and counts as large as the result.
     if flow.products(group).epilogue() == Epilogue::Add && !is_resident(own.inputs[own.inputs.len() - 1]) {
-        total += bytes(&own.results[0], Some(1), tokens);
+        total += bytes(&own.results()[0], Some(1), tokens);
     }
     total
 }
@@ -185,7 +186,7 @@ fn product(rates: Rates, flow: &Flow, group: usize, tokens: usize, traffic: Traf
 fn op(rates: Rates, flow: &Flow, group: usize, tokens: usize, is_resident: impl Fn(Input) -> bool) -> f32 {
     let own = &flow.groups[group].group;
     let axes = flow.groups[group].axes.as_ref().expect("it has tokens");
-    let tensors = own.work.inputs();
+    let tensors = own.tensors();
     // The bytes of all operands, and of those that are in memory.
     let mut all = 0;
     let mut moved = 0;
@@ -196,7 +197,7 @@ fn op(rates: Rates, flow: &Flow, group: usize, tokens: usize, is_resident: impl 
     for ((tensor, &axis), &input) in tensors.iter().zip(&axes.inputs).zip(&own.inputs) {
         count(input, bytes(tensor, axis, tokens));
     }
-    for (stored, result) in own.stored.iter().zip(&own.results) {
+    for (stored, result) in own.stored.iter().zip(own.results()) {
         let written = match axes.results {
             Some(axis) => bytes(result, Some(axis), tokens),
             // Rows that are scattered are about as many bytes as their source.

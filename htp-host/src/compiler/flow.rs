@@ -3,11 +3,11 @@
 use super::graph::{Graph, Home, Input, Value};
 use super::group::{Group, Work};
 use super::tokens::{Axes, token_bytes};
+use crate::Device;
 use crate::plan::{EARLY_ROWS, Rates};
-use crate::{Device, Plan};
 use fastrpc_idl::matmul::Engine;
+use smallvec::SmallVec;
 use std::fmt;
-use std::sync::Arc;
 
 /// The most groups in a region. It keeps the compiler's time in proportion to the graph.
 pub(super) const LONGEST: usize = 20;
@@ -25,8 +25,6 @@ pub(super) struct Flow<'a> {
 /// A group, and what is known of it.
 pub(super) struct Stage {
     pub group: Group,
-    /// Its plan if it runs alone.
-    pub alone: Arc<Plan>,
     /// Where its tokens are, if it can be in a region.
     pub axes: Option<Axes>,
     /// For a product on HMX, its engine and whether its weights are all fine.
@@ -47,7 +45,7 @@ pub(super) struct Limit {
 pub(super) struct Uses {
     pub maker: Option<usize>,
     /// Its readers, from the first on.
-    pub readers: Vec<Reader>,
+    pub readers: SmallVec<[Reader; 2]>,
 }
 
 /// A group that reads a value.
@@ -87,10 +85,11 @@ impl fmt::Display for Boundary {
 }
 
 impl<'a> Flow<'a> {
-    /// Takes the groups in their order, each with the plan that it has on its own.
-    pub fn new(device: &Device, graph: &'a Graph, planned: Vec<(Group, Arc<Plan>)>, has_regions: bool) -> Self {
-        let mut flow = Self { graph, groups: Vec::new(), values: vec![Uses::default(); graph.values.len()] };
-        for (at, (group, alone)) in planned.into_iter().enumerate() {
+    /// Takes the groups in their order.
+    pub fn new(device: &Device, graph: &'a Graph, groups: Vec<Group>, has_regions: bool) -> Self {
+        let mut flow =
+            Self { graph, groups: Vec::with_capacity(groups.len()), values: vec![Uses::default(); graph.values.len()] };
+        for (at, group) in groups.into_iter().enumerate() {
             for (number, input) in group.inputs.iter().enumerate() {
                 flow.values[input.value.index()].readers.push(Reader { group: at, input: number });
             }
@@ -99,16 +98,18 @@ impl<'a> Flow<'a> {
             }
 
             // Only a group with work to do, on more than a few tokens, is worth a region.
-            let has_work = has_regions && !alone.steps.is_empty() && group.results[0].shape[1..] != [1, 1, 1];
+            let has_work = has_regions && !group.plan.steps.is_empty() && group.results()[0].shape[1..] != [1, 1, 1];
             let axes = has_work.then(|| Axes::of(&group)).flatten().filter(|axes| axes.tokens > EARLY_ROWS);
-            let hmx = match &group.work {
-                Work::Products(products) if alone.uses_hmx() && products.activations.shape[0] <= Rates::MAX_COLUMNS => {
+            let hmx = match &*group.work {
+                Work::Products(products)
+                    if group.plan.uses_hmx() && products.activations.shape[0] <= Rates::MAX_COLUMNS =>
+                {
                     device.hmx_for(products)
                 }
                 _ => None,
             };
             let limit = Limit { first: at, why: Boundary::NotByTokens };
-            flow.groups.push(Stage { group, alone, axes, hmx, limits: [limit; 2] });
+            flow.groups.push(Stage { group, axes, hmx, limits: [limit; 2] });
             flow.groups[at].limits = flow.limits_of(at).unwrap_or([limit; 2]);
         }
         flow
@@ -123,7 +124,7 @@ impl<'a> Flow<'a> {
     fn limits_of(&self, at: usize) -> Option<[Limit; 2]> {
         let own = self.groups[at].axes.as_ref()?;
         let mut limits = [None; 2];
-        let mut buffers = Vec::from_iter(self.homes(at).map(|home| home.buffer));
+        let mut buffers = SmallVec::<[_; MOST_BUFFERS]>::from_iter(self.homes(at).map(|home| home.buffer));
         // A group that writes over its own operand cannot be computed again, and so joins no region.
         if self.overwrites(at, at) {
             return Some([Limit { first: at + 1, why: Boundary::Overwrites }; 2]);
@@ -189,7 +190,7 @@ impl<'a> Flow<'a> {
     fn reads_by_tokens(&self, at: usize, maker: usize) -> bool {
         let made = &self.groups[maker];
         let Some(axis) = made.axes.as_ref().and_then(|axes| axes.results) else { return true };
-        for (stored, result) in made.group.stored.iter().zip(&made.group.results) {
+        for (stored, result) in made.group.stored.iter().zip(made.group.results()) {
             let (stride, bytes) = token_bytes(result, axis);
             for reader in self.uses(stored.value).readers.iter().filter(|reader| reader.group == at) {
                 // Both must step from token to token alike, and neither may reach into the next token.
@@ -207,7 +208,7 @@ impl<'a> Flow<'a> {
     pub fn token_read(&self, at: usize, number: usize) -> Option<(usize, usize)> {
         let Stage { group, axes, .. } = &self.groups[at];
         let Input { skipped, .. } = group.inputs[number];
-        let (stride, bytes) = token_bytes(&group.work.inputs()[number], axes.as_ref()?.inputs[number]?);
+        let (stride, bytes) = token_bytes(&group.tensors()[number], axes.as_ref()?.inputs[number]?);
         Some((stride, skipped + bytes))
     }
 }

@@ -3,11 +3,12 @@
 //! A graph's memory is laid out for its nodes one by one. Joining them moves reads and writes in time, so a rule only proposes a
 //! group. That is taken if its members can be brought together, it spoils none of its own operands, and the planner accepts it.
 
-use super::graph::{Graph, Input};
-use super::group::{Group, Product, Work};
+use super::graph::{Graph, Home, Input};
+use super::group::{Few, Group, Product, Work};
 use super::planner::Planner;
-use crate::{Binary, Finish, Op, Plan, Tensor};
-use std::collections::HashSet;
+use crate::{Binary, Finish, Op, Refusal, Tensor};
+use rustc_hash::FxHashSet;
+use smallvec::smallvec;
 
 /// How many nodes apart the members of a group may be. It keeps the pass's time in proportion to the graph.
 const REACH: usize = 16;
@@ -47,9 +48,16 @@ impl Fusions {
 }
 
 /// Gives the groups in the order in which they are to run. The `late` nodes are kept from their siblings.
-pub(super) fn run(graph: &Graph, fusions: Fusions, late: &HashSet<usize>, planner: &mut Planner) -> Vec<Group> {
-    let groups = (0..graph.nodes.len()).map(|node| Some(Group::of_node(graph, node))).collect();
-    let mut pass = Pass { graph, fusions, late, planner, groups };
+///
+/// It fails if the planner refuses a node that is left alone.
+pub(super) fn run(
+    graph: &Graph,
+    fusions: Fusions,
+    late: &FxHashSet<usize>,
+    planner: &mut Planner,
+) -> Result<Vec<Group>, Refusal> {
+    let turns = graph.nodes.iter().map(|_| Turn::Alone).collect();
+    let mut pass = Pass { graph, fusions, late, planner, turns };
     for node in 0..graph.nodes.len() {
         // The first rule that applies is taken, so a gate comes before the siblings that it is made of.
         let rules = [Pass::norm_and_weight, Pass::gate, Pass::siblings, Pass::product_and_add];
@@ -57,17 +65,35 @@ pub(super) fn run(graph: &Graph, fusions: Fusions, late: &HashSet<usize>, planne
             rules.into_iter().find_map(|rule| rule(&mut pass, node));
         }
     }
-    pass.groups.into_iter().flatten().collect()
+    let mut groups = Vec::with_capacity(graph.nodes.len());
+    for (node, turn) in pass.turns.into_iter().enumerate() {
+        match turn {
+            Turn::Alone => groups.push(Group::of_node(graph, pass.planner, node)?),
+            Turn::Joined(group) => groups.push(*group),
+            Turn::Moved => {}
+        }
+    }
+    Ok(groups)
+}
+
+/// What runs where a node stands in the graph.
+enum Turn {
+    /// That node.
+    Alone,
+    /// A group, of which it is a member.
+    Joined(Box<Group>),
+    /// Nothing, since the node has moved to another's turn.
+    Moved,
 }
 
 /// The state of the pass.
 struct Pass<'a, 'd> {
     graph: &'a Graph,
     fusions: Fusions,
-    late: &'a HashSet<usize>,
+    late: &'a FxHashSet<usize>,
     planner: &'a mut Planner<'d>,
-    /// For each node, the group that runs in its turn. It is `None` if the node has moved to another's turn.
-    groups: Vec<Option<Group>>,
+    /// One for each node.
+    turns: Vec<Turn>,
 }
 
 /// The other side of a node that takes a value and one more operand.
@@ -87,12 +113,10 @@ impl Pass<'_, '_> {
     fn norm_and_weight(&mut self, node: usize) -> Option<()> {
         let Op::Norm { x, weight: None, norm, epsilon } = self.graph.nodes[node].op else { return None };
         let weight = self.partner(node, Fusion::NormWeight).filter(|partner| partner.operation == Binary::Multiply)?;
-        let group = Group {
-            work: Work::Op(Op::Norm { x, weight: Some(weight.tensor), norm, epsilon }),
-            inputs: vec![self.graph.nodes[node].inputs[0], weight.input],
-            nodes: vec![node, weight.reader],
-            ..Group::of_node(self.graph, weight.reader)
-        };
+        let work = Work::Op(Op::Norm { x, weight: Some(weight.tensor), norm, epsilon });
+        let inputs = smallvec![self.graph.nodes[node].inputs[0], weight.input];
+        let nodes = smallvec![node, weight.reader];
+        let group = Group::new(self.graph, self.planner, &work, inputs, nodes, &[weight.reader]).ok()?;
         self.take(group, weight.reader)
     }
 
@@ -105,19 +129,20 @@ impl Pass<'_, '_> {
         self.partner(other, Fusion::Gate).filter(|_| self.is_alone(other))?;
         let second = Product::of_node(self.graph, other).filter(|second| second.is_sibling_of(&first))?;
         // The products go in the order of the op's operands.
-        let members = if is_right { [&first, &second] } else { [&second, &first] };
-        self.take(Product::join(self.graph, &members, Finish::Combine(operation), Some((reader, None))), reader)
+        let members = if is_right { [first, second] } else { [second, first] };
+        let group = Product::join(self.graph, self.planner, &members, Finish::Combine(operation), Some((reader, None)));
+        self.take(group.ok()?, reader)
     }
 
     /// Brings later products forward, one by one for as long as the planner takes them.
     fn siblings(&mut self, node: usize) -> Option<()> {
-        let mut members = vec![Product::of_node(self.graph, node)?];
-        let fusion = if members[0].alone.ids.is_some() { Fusion::SharedExpertInput } else { Fusion::SharedInput };
+        let mut members: Few<_> = smallvec![Product::of_node(self.graph, node)?];
+        let fusion = if members[0].ids.is_some() { Fusion::SharedExpertInput } else { Fusion::SharedInput };
         if !self.fusions.contains(fusion) || self.late.contains(&node) {
             return None;
         }
         // Any sibling is among the later readers of the same activations.
-        let activations = members[0].shared[0].value;
+        let activations = members[0].shared()[0].value;
         let readers = &self.graph.values[activations.index()].readers;
         let later = &readers[readers.partition_point(|&reader| reader <= node)..];
         for &other in later.iter().take_while(|&&other| other <= node + REACH) {
@@ -126,8 +151,8 @@ impl Pass<'_, '_> {
                 continue;
             }
             members.push(sibling);
-            let group = Product::join(self.graph, &Vec::from_iter(&members), Finish::Store, None);
-            if self.take(group, node).is_none() {
+            let group = Product::join(self.graph, self.planner, &members, Finish::Store, None);
+            if group.ok().and_then(|group| self.take(group, node)).is_none() {
                 members.pop();
             }
         }
@@ -139,14 +164,15 @@ impl Pass<'_, '_> {
         let product = Product::of_node(self.graph, node)?;
         let addend = self.partner(node, Fusion::ProductAdd).filter(|partner| partner.operation == Binary::Add)?;
         let last = Some((addend.reader, Some(addend.input)));
-        self.take(Product::join(self.graph, &[&product], Finish::Add(addend.tensor), last), addend.reader)
+        let group = Product::join(self.graph, self.planner, &[product], Finish::Add(addend.tensor), last);
+        self.take(group.ok()?, addend.reader)
     }
 }
 
 impl Pass<'_, '_> {
     /// Whether a node has not been fused with any other.
     fn is_alone(&self, node: usize) -> bool {
-        self.groups[node].as_ref().is_some_and(|group| group.nodes.len() == 1)
+        matches!(self.turns[node], Turn::Alone)
     }
 
     /// Finds the other operand of the binary op that alone reads a node's result.
@@ -171,23 +197,40 @@ impl Pass<'_, '_> {
         if !group.nodes.iter().all(|&member| self.can_move(&group, member, turn)) {
             return None;
         }
-        let plan = self.planner.plan(&group).ok()?;
-        if self.spoils_a_later_read(&group) || !self.writes_apart(&group, &plan) {
+        if self.spoils_a_later_read(&group) || !self.writes_apart(&group) {
             return None;
         }
         for &member in &group.nodes {
-            self.groups[member] = None;
+            self.turns[member] = Turn::Moved;
         }
-        self.groups[turn] = Some(group);
+        self.turns[turn] = Turn::Joined(Box::new(group));
         Some(())
     }
 
     /// Whether a member of a group can move to that `turn`, past all the other groups on its way.
     fn can_move(&self, group: &Group, member: usize, turn: usize) -> bool {
-        let Some(moved) = &self.groups[member] else { return true };
-        let between = (member.min(turn)..member.max(turn)).filter(|other| !group.nodes.contains(other));
-        let mut passed = between.filter_map(|other| self.groups[other].as_ref());
-        passed.all(|other| moved.commutes_with(other, self.graph))
+        let mut between = (member.min(turn)..member.max(turn)).filter(|other| !group.nodes.contains(other));
+        between.all(|other| !self.disturbs(member, other) && !self.disturbs(other, member))
+    }
+
+    /// Whether what runs in the turn of the `writer` writes what that in the turn of the `user` reads or writes.
+    fn disturbs(&self, writer: usize, user: usize) -> bool {
+        let [_, written] = self.homes(writer);
+        let used = self.homes(user);
+        written.iter().any(|written| used.iter().flatten().any(|used| used.overlaps(written)))
+    }
+
+    /// The homes that are read in a node's turn, and those that are written.
+    fn homes(&self, node: usize) -> [Few<&Home>; 2] {
+        let own = &self.graph.nodes[node];
+        match &self.turns[node] {
+            Turn::Alone => [
+                own.inputs.iter().map(|input| self.graph.home(input.value)).collect(),
+                smallvec![self.graph.home(own.output)],
+            ],
+            Turn::Joined(group) => [group.reads(self.graph).collect(), group.writes(self.graph).collect()],
+            Turn::Moved => Default::default(),
+        }
     }
 
     /// Whether a member, run on its own, would write where a later one reads from memory. Fused, that one would read
@@ -204,7 +247,8 @@ impl Pass<'_, '_> {
 
     /// Whether a group's results are apart from one another, and from whatever its plan has yet to read when it writes
     /// them.
-    fn writes_apart(&self, group: &Group, plan: &Plan) -> bool {
+    fn writes_apart(&self, group: &Group) -> bool {
+        let plan = &group.plan;
         for (index, stored) in group.stored.iter().enumerate() {
             let written = self.graph.home(stored.value);
             if group.stored[..index].iter().any(|earlier| self.graph.home(earlier.value).overlaps(written)) {

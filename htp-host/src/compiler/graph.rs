@@ -1,6 +1,8 @@
 //! The compiler's input.
 
+use super::group::Few;
 use crate::{Op, Tensor};
+use smallvec::SmallVec;
 use std::fmt;
 use std::ops::Range;
 
@@ -44,14 +46,14 @@ pub(super) struct Definition {
     /// The node whose result it is.
     pub maker: Option<usize>,
     /// The nodes that name it, once for each time.
-    pub readers: Vec<usize>,
+    pub readers: SmallVec<[usize; 2]>,
 }
 
 /// One op of the graph.
 #[derive(Clone, Debug)]
 pub(super) struct Node {
     pub op: Op,
-    pub inputs: Vec<Input>,
+    pub inputs: Few<Input>,
     /// The type, shape and strides of its `output`.
     pub result: Tensor,
     pub output: Value,
@@ -79,7 +81,7 @@ impl Home {
 impl Graph {
     /// Makes a value of whatever a home holds when a node reads it.
     pub fn input(&mut self, home: Home) -> Value {
-        self.values.push(Definition { home, is_private: false, maker: None, readers: Vec::new() });
+        self.values.push(Definition { home, is_private: false, maker: None, readers: SmallVec::new() });
         Value(self.values.len() - 1)
     }
 
@@ -88,7 +90,7 @@ impl Graph {
     /// # Panics
     /// If the op has another count of inputs, or one is not of this graph.
     pub fn add(&mut self, op: Op, inputs: impl IntoIterator<Item: Into<Input>>, result: Tensor, home: Home) -> Value {
-        let inputs = Vec::from_iter(inputs.into_iter().map(Into::into));
+        let inputs = Few::from_iter(inputs.into_iter().map(Into::into));
         assert_eq!(inputs.len(), op.inputs().len(), "the inputs of {}", op.name());
         for input in &inputs {
             self.values[input.value.0].readers.push(self.nodes.len());

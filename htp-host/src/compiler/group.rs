@@ -1,7 +1,14 @@
 //! Nodes that the DSP computes together.
 
 use super::graph::{Graph, Home, Input, Node, Value};
-use crate::{Finish, Op, Products, Tensor};
+use super::planner::Planner;
+use crate::{Finish, Op, Plan, Products, Refusal, Tensor};
+use smallvec::{SmallVec, smallvec};
+use std::rc::Rc;
+use std::sync::Arc;
+
+/// A list that is nearly always short, and then needs no allocation.
+pub(super) type Few<T> = SmallVec<[T; 4]>;
 
 /// What the planner is asked for.
 #[derive(Clone, PartialEq)]
@@ -13,13 +20,6 @@ pub(super) enum Work {
 
 impl Work {
     /// The tensors that it reads, in the order of its fields.
-    pub fn inputs(&self) -> Vec<Tensor> {
-        match self {
-            Self::Op(op) => op.inputs(),
-            Self::Products(products) => products.inputs(),
-        }
-    }
-
     pub fn inputs_mut(&mut self) -> Vec<&mut Tensor> {
         match self {
             Self::Op(op) => op.inputs_mut(),
@@ -35,18 +35,18 @@ impl Work {
     }
 }
 
-/// One node, or a few that are fused, as one piece of work for the planner.
+/// One node, or a few that are fused, with its plan for when it runs alone.
 #[derive(Clone)]
 pub(super) struct Group {
-    pub work: Work,
+    /// Like groups share this and their plan, which keeps a long graph in the host's caches.
+    pub work: Rc<Work>,
+    pub plan: Arc<Plan>,
     /// What it reads, in the order of the work's fields.
-    pub inputs: Vec<Input>,
+    pub inputs: Few<Input>,
     /// The numbers of its nodes, from the least up.
-    pub nodes: Vec<usize>,
+    pub nodes: Few<usize>,
     /// The results that it writes, in the order of the plan's outputs.
-    pub stored: Vec<Stored>,
-    /// The tensor of each of those.
-    pub results: Vec<Tensor>,
+    pub stored: Few<Stored>,
 }
 
 /// A result that a group writes. Those between its own nodes never exist.
@@ -57,19 +57,38 @@ pub(super) struct Stored {
 }
 
 impl Group {
+    /// Plans some work, which computes these `nodes` of the graph and writes the results of those that are `stored`.
+    pub fn new(
+        graph: &Graph,
+        planner: &mut Planner,
+        work: &Work,
+        inputs: Few<Input>,
+        nodes: Few<usize>,
+        stored: &[usize],
+    ) -> Result<Self, Refusal> {
+        let results = Few::from_iter(stored.iter().map(|&node| graph.nodes[node].result));
+        let (work, plan) = planner.plan_alone(work, &results)?;
+        let stored = stored.iter().map(|&node| Stored { node, value: graph.nodes[node].output }).collect();
+        Ok(Self { work, plan, inputs, nodes, stored })
+    }
+
     /// Makes a group of one node. A matrix product becomes [`Work::Products`], as fused ones do.
-    pub fn of_node(graph: &Graph, number: usize) -> Self {
+    pub fn of_node(graph: &Graph, planner: &mut Planner, number: usize) -> Result<Self, Refusal> {
         if let Some(product) = Product::of_node(graph, number) {
-            return Product::join(graph, &[&product], Finish::Store, None);
+            return Product::join(graph, planner, &[product], Finish::Store, None);
         }
-        let Node { op, inputs, output, result } = &graph.nodes[number];
-        Self {
-            work: Work::Op(*op),
-            inputs: inputs.clone(),
-            nodes: vec![number],
-            stored: vec![Stored { node: number, value: *output }],
-            results: vec![*result],
-        }
+        let Node { op, inputs, .. } = &graph.nodes[number];
+        Self::new(graph, planner, &Work::Op(*op), Few::from_slice(inputs), smallvec![number], &[number])
+    }
+
+    /// The tensor of each input.
+    pub fn tensors(&self) -> &[Tensor] {
+        &self.plan.inputs
+    }
+
+    /// The tensor of each result that it stores.
+    pub fn results(&self) -> &[Tensor] {
+        &self.plan.outputs
     }
 
     pub fn reads<'a>(&'a self, graph: &'a Graph) -> impl Iterator<Item = &'a Home> {
@@ -79,71 +98,67 @@ impl Group {
     pub fn writes<'a>(&'a self, graph: &'a Graph) -> impl Iterator<Item = &'a Home> {
         self.stored.iter().map(|stored| graph.home(stored.value))
     }
-
-    /// Whether the two give the same in either order: neither writes what the other uses.
-    pub fn commutes_with(&self, other: &Self, graph: &Graph) -> bool {
-        let disturbs = |writer: &Self, user: &Self| {
-            writer
-                .writes(graph)
-                .any(|written| user.reads(graph).chain(user.writes(graph)).any(|used| used.overlaps(written)))
-        };
-        !disturbs(self, other) && !disturbs(other, self)
-    }
 }
 
 /// A node that is one matrix product.
-pub(super) struct Product {
+#[derive(Clone, Copy)]
+pub(super) struct Product<'a> {
     pub number: usize,
-    /// Its work, if it is fused with nothing.
-    pub alone: Products,
-    pub weights: Input,
-    /// The activations, and any ids.
-    pub shared: Vec<Input>,
+    /// Its weights, its activations, and any ids.
+    inputs: &'a [Input],
+    weights: &'a Tensor,
+    activations: &'a Tensor,
+    pub ids: Option<&'a Tensor>,
+    precise: bool,
 }
 
-impl Product {
-    pub fn of_node(graph: &Graph, number: usize) -> Option<Self> {
+impl<'a> Product<'a> {
+    pub fn of_node(graph: &'a Graph, number: usize) -> Option<Self> {
         let Node { op, inputs, .. } = &graph.nodes[number];
-        let (weights, activations, ids, precise) = match *op {
+        let (weights, activations, ids, &precise) = match op {
             Op::MulMat { weights, activations, precise } => (weights, activations, None, precise),
             Op::MulMatId { weights, activations, ids, precise } => (weights, activations, Some(ids), precise),
             _ => return None,
         };
-        let alone = Products { weights: vec![weights], activations, ids, finish: Finish::Store, precise };
-        Some(Self { number, alone, weights: inputs[0], shared: inputs[1..].to_vec() })
+        Some(Self { number, inputs, weights, activations, ids, precise })
+    }
+
+    /// What it may share with a sibling: the activations, and any ids.
+    pub fn shared(&self) -> &'a [Input] {
+        &self.inputs[1..]
     }
 
     /// Whether the two differ only in their weights, and those are of one type.
     pub fn is_sibling_of(&self, other: &Self) -> bool {
-        let kind = |Products { weights, activations, ids, precise, .. }: &Products| {
-            (weights[0].data_type, *activations, *ids, *precise)
-        };
-        self.shared == other.shared && kind(&self.alone) == kind(&other.alone)
+        let kind = |product: &Self| (product.weights.data_type, product.activations, product.ids, product.precise);
+        self.shared() == other.shared() && kind(self) == kind(other)
     }
 
     /// Makes a group of some siblings, which stores the result of each.
     ///
     /// If there is a `last` node, that finishes them, and only its result is stored. Any input that comes with it
     /// follows theirs.
-    pub fn join(graph: &Graph, members: &[&Self], finish: Finish, last: Option<(usize, Option<Input>)>) -> Group {
+    pub fn join(
+        graph: &Graph,
+        planner: &mut Planner,
+        members: &[Self],
+        finish: Finish,
+        last: Option<(usize, Option<Input>)>,
+    ) -> Result<Group, Refusal> {
         let last_node = last.map(|(node, _)| node);
         let last_input = last.and_then(|(_, input)| input);
-        let weights = members.iter().map(|member| member.alone.weights[0]).collect();
+        let Self { activations, ids, precise, .. } = members[0];
+        let weights = members.iter().map(|member| *member.weights).collect();
+        let work = Work::Products(Products { weights, activations: *activations, ids: ids.copied(), finish, precise });
 
-        let mut inputs = Vec::from_iter(members.iter().map(|member| member.weights));
-        inputs.extend(&members[0].shared);
+        let mut inputs = Few::from_iter(members.iter().map(|member| member.inputs[0]));
+        inputs.extend_from_slice(members[0].shared());
         inputs.extend(last_input);
 
-        let mut nodes = Vec::from_iter(members.iter().map(|member| member.number));
-        let stored = last_node.map_or_else(|| nodes.clone(), |node| vec![node]);
+        let mut nodes = Few::from_iter(members.iter().map(|member| member.number));
+        let stored = last_node.map_or_else(|| nodes.clone(), |node| smallvec![node]);
         nodes.extend(last_node);
         nodes.sort_unstable();
-        Group {
-            work: Work::Products(Products { weights, finish, ..members[0].alone }),
-            inputs,
-            nodes,
-            results: stored.iter().map(|&node| graph.nodes[node].result).collect(),
-            stored: stored.into_iter().map(|node| Stored { node, value: graph.nodes[node].output }).collect(),
-        }
+        Group::new(graph, planner, &work, inputs, nodes, &stored)
     }
 }

@@ -6,7 +6,7 @@
 use super::flow::Flow;
 use super::graph::{Input, Value};
 use super::group::{Stored, Work};
-use super::place::{self, Lifetime};
+use super::place::{self, Lifetime, Many};
 use super::region::{Member, Pack, Region};
 use super::tenants::{self, Heir, Loading, Tenancies, Tenant, vectors};
 use crate::plan::Rates;
@@ -19,6 +19,7 @@ use fastrpc_idl::matmul::features::{
 use fastrpc_idl::matmul::{
     Engine, Epilogue, HMX_TILE_ROWS, SLAB_COLUMNS, column_multiple, gate, hmx_prepared_vectors, step_columns,
 };
+use smallvec::smallvec;
 use std::ops::Range;
 
 /// The counts of slabs that are tried for a chain.
@@ -62,9 +63,9 @@ pub(super) struct Map {
     pub choice: Choice,
     pub tenants: Vec<Placed>,
     /// For each member, the vector above all that lives.
-    pub tops: Vec<usize>,
+    pub tops: Many<usize>,
     /// For each chain, the hidden columns of a slab, which lies at the member's top. Otherwise 0.
-    pub slabs: Vec<usize>,
+    pub slabs: Many<usize>,
     /// The vectors of the feed.
     pub ring: usize,
 }
@@ -75,11 +76,15 @@ impl Map {
         let vtcm = device.vtcm_vectors();
         let Tenancies { tenants, heirs } = tenants::choose(flow, region, choice, vtcm);
         // A result that is written over an input continues that input's tenancy.
-        let mut items = Vec::from_iter(tenants.iter().map(|(_, lifetime)| lifetime.clone()));
+        let mut items = Many::from_iter(tenants.iter().map(|(_, lifetime)| lifetime.clone()));
         for &Heir { heir, first } in &heirs {
             items[first].turns.end = items[heir].turns.end;
             items[first].size = items[first].size.max(items[heir].size);
             items[heir] = Lifetime { size: 0, turns: 0..0 };
+        }
+        // Most maps that are tried fail here, which is much quicker than placing their tenants.
+        if place::peak(&items) > vtcm {
+            return None;
         }
         let mut starts = place::by_lifetime(&items, vtcm / SMALL_SHARE);
         for &Heir { heir, first } in &heirs {
@@ -87,15 +92,15 @@ impl Map {
         }
 
         // Each member works above the highest tenant that lives in its turn.
-        let mut placed = Vec::new();
-        let mut tops = vec![0; region.members.len()];
+        let mut placed = Vec::with_capacity(tenants.len());
+        let mut tops: Many<_> = smallvec![0; region.members.len()];
         for ((tenant, Lifetime { size, turns }), start) in tenants.into_iter().zip(starts) {
             for top in &mut tops[turns.clone()] {
                 *top = (start + size).max(*top);
             }
             placed.push(Placed { tenant, vectors: start..start + size, members: turns });
         }
-        let mut map = Self { choice, tenants: placed, slabs: vec![0; tops.len()], tops, ring: 0 };
+        let mut map = Self { choice, tenants: placed, slabs: smallvec![0; tops.len()], tops, ring: 0 };
         map.fit_members(device, flow, region)?;
         Some(map)
     }
@@ -327,7 +332,7 @@ fn slab_sizes(flow: &Flow, region: &Region, at: usize) -> [usize; SLABS.len()] {
 }
 
 fn is_attention(flow: &Flow, group: usize) -> bool {
-    matches!(flow.groups[group].group.work, Work::Op(Op::Attention { .. }))
+    matches!(*flow.groups[group].group.work, Work::Op(Op::Attention { .. }))
 }
 
 fn flag(bits: u32, is_set: bool) -> u32 {

@@ -34,8 +34,8 @@ use map::Map;
 use outline::Outline;
 use planner::Planner;
 use region::Region;
+use rustc_hash::FxHashSet;
 use std::borrow::Cow;
-use std::collections::HashSet;
 
 impl Device {
     /// Works out how to compute a graph. It refuses just those that have an op which [`plan`](Self::plan) refuses.
@@ -43,23 +43,18 @@ impl Device {
         // Several NPUs each compute some columns of an op, so none has a whole value to keep.
         let has_regions = fusions.contains(Fusion::Regions) && self.npus == 1;
 
-        // Form the groups, in their final order. Sinking adds values, so only then is the graph copied.
+        // Form the groups, in their final order, and plan each as if it ran alone. Only that can refuse the graph.
+        // Sinking adds values, so only then is the graph copied.
         let mut planner = Planner::new(self);
-        let late = if has_regions { sink::late_nodes(self, graph) } else { HashSet::new() };
-        let mut groups = fuse::run(graph, fusions, &late, &mut planner);
+        let late = if has_regions { sink::late_nodes(self, graph) } else { FxHashSet::default() };
+        let mut groups = fuse::run(graph, fusions, &late, &mut planner)?;
         let mut graph = Cow::Borrowed(graph);
-        let displaced = if late.is_empty() { HashSet::new() } else { sink::run(graph.to_mut(), &mut groups, &late) };
-
-        // Plan each group as if it ran alone. This is the only step that can refuse the graph.
-        let mut planned = Vec::new();
-        for group in groups {
-            let plan = planner.plan(&group)?;
-            planned.push((group, plan));
-        }
-        let flow = Flow::new(self, &graph, planned, has_regions);
+        let displaced =
+            if late.is_empty() { FxHashSet::default() } else { sink::run(graph.to_mut(), &mut groups, &late) };
+        let flow = Flow::new(self, &graph, groups, has_regions);
 
         // Cut the groups into pieces, and write the steps of each.
-        let mut steps = Vec::new();
+        let mut steps = Vec::with_capacity(flow.groups.len());
         for piece in partition::run(self, &flow) {
             // The shares of VTCM that ops are left with are guesses. Where one proves too small, the groups run alone.
             let as_region = piece.choice.and_then(|choice| {

@@ -131,7 +131,7 @@ impl Runs {
 /// Whether a group has a private result of more than [`LARGEST_RESULT`].
 fn is_too_large(flow: &Flow, at: usize) -> bool {
     let group = &flow.groups[at].group;
-    let mut results = group.stored.iter().zip(&group.results);
+    let mut results = group.stored.iter().zip(group.results());
     results.any(|(stored, result)| flow.graph.is_private(stored.value) && result.extent() > LARGEST_RESULT)
 }
 
@@ -169,7 +169,7 @@ fn likeness(flow: &Flow, at: usize) -> Likeness {
         let last = flow.uses(value).readers.last().map(|reader| reader.group);
         numbers.extend([flow.graph.is_private(value).into(), distance(last), flow.uses(value).readers.len()]);
     }
-    Likeness { plan: Arc::as_ptr(&flow.groups[at].alone), numbers }
+    Likeness { plan: Arc::as_ptr(&group.plan), numbers }
 }
 
 /// Prices a run of groups as a region, for each size of chunk and way of loading that is worth a try.

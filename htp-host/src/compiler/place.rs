@@ -1,6 +1,10 @@
 //! Gives places to things that are each needed for a time.
 
+use smallvec::{SmallVec, smallvec};
 use std::ops::Range;
+
+/// A list with an entry for each value or member of a region. Thousands of maps are tried, so it seldom allocates.
+pub(super) type Many<T> = SmallVec<[T; 32]>;
 
 /// Something that takes so much room during a range of turns.
 #[derive(Clone, Debug)]
@@ -14,12 +18,12 @@ pub(super) struct Lifetime {
 ///
 /// Those that live longest lie lowest, which leaves the room above the living in one piece. Those up to a `small` size
 /// lie lower still, lest one be left above a large hole.
-pub(super) fn by_lifetime(items: &[Lifetime], small: usize) -> Vec<usize> {
-    let mut order = Vec::from_iter(0..items.len());
-    order.sort_by_key(|&index| (items[index].size > small, std::cmp::Reverse(items[index].turns.len())));
-    let mut starts = vec![0; items.len()];
+pub(super) fn by_lifetime(items: &[Lifetime], small: usize) -> Many<usize> {
+    let mut order = Many::from_iter(0..items.len());
+    order.sort_unstable_by_key(|&index| (items[index].size > small, std::cmp::Reverse(items[index].turns.len()), index));
+    let mut starts: Many<_> = smallvec![0; items.len()];
     // The items that have a place, in the order of their starts.
-    let mut placed = Vec::<usize>::new();
+    let mut placed = Many::<usize>::new();
     for index in order {
         let Lifetime { size, turns } = &items[index];
         // Take the lowest gap that is large enough, among those that live at the same time.
@@ -61,6 +65,15 @@ pub(super) fn in_order(items: &[Lifetime]) -> Vec<usize> {
     starts
 }
 
+/// The most that the living items add up to in any turn. No way of placing them takes less room.
+pub(super) fn peak(items: &[Lifetime]) -> usize {
+    let mut totals: Many<_> = smallvec![0; items.iter().map(|item| item.turns.end).max().unwrap_or(0)];
+    for item in items {
+        totals[item.turns.clone()].iter_mut().for_each(|total| *total += item.size);
+    }
+    totals.into_iter().max().unwrap_or(0)
+}
+
 /// The room that the items take in all, up to the end of the highest.
 pub(super) fn extent(items: &[Lifetime], starts: &[usize]) -> usize {
     items.iter().zip(starts).map(|(item, start)| start + item.size).max().unwrap_or(0)
@@ -79,14 +92,14 @@ mod tests {
         fn no_two_meet_while_both_live(mut all in prop::collection::vec((0..12usize, 1..6usize, 1..9usize), 0..12)) {
             all.sort_unstable();
             let items = Vec::from_iter(all.iter().map(|&(first, len, size)| Lifetime { size, turns: first..first + len }));
-            for starts in [by_lifetime(&items, 2), in_order(&items)] {
+            for starts in [by_lifetime(&items, 2).to_vec(), in_order(&items)] {
                 let mut cells = std::collections::HashSet::new();
                 for (item, &start) in items.iter().zip(&starts) {
                     for cell in item.turns.clone().flat_map(|turn| (start..start + item.size).map(move |at| (turn, at))) {
                         prop_assert!(cells.insert(cell));
                     }
                 }
-                prop_assert!(extent(&items, &starts) <= items.iter().map(|item| item.size).sum());
+                prop_assert!((peak(&items)..=items.iter().map(|item| item.size).sum()).contains(&extent(&items, &starts)));
             }
         }
     }

@@ -2,13 +2,15 @@
 
 use super::flow::{Flow, Stage};
 use super::graph::{Graph, Input, Value, list};
+use super::group::Few;
 use super::outline::Outline;
 use super::place::{self, Lifetime};
 use super::region::Region;
 use super::schedule::Scheduled;
 use crate::{Buffer, Operand, Plan, Task};
 use fastrpc_idl::VECTOR_BYTES;
-use std::collections::{HashMap, HashSet};
+use rustc_hash::{FxHashMap, FxHashSet};
+use smallvec::{SmallVec, smallvec};
 use std::fmt;
 use std::sync::Arc;
 
@@ -17,7 +19,7 @@ use std::sync::Arc;
 pub struct Program {
     steps: Vec<Step>,
     /// The private values that are kept in its scratch, and where.
-    moved: HashMap<Value, usize>,
+    moved: FxHashMap<Value, usize>,
     scratch_bytes: usize,
 }
 
@@ -25,10 +27,10 @@ pub struct Program {
 #[derive(Clone, Debug)]
 pub struct Step {
     plan: Arc<Plan>,
-    inputs: Vec<Input>,
-    outputs: Vec<Value>,
-    parts: Vec<Part>,
-    outline: Option<Outline>,
+    inputs: Few<Input>,
+    outputs: Few<Value>,
+    parts: SmallVec<[Part; 1]>,
+    outline: Option<Box<Outline>>,
 }
 
 /// Some nodes of a step that are computed as one, and are timed together.
@@ -48,10 +50,10 @@ impl Program {
     ///
     /// A region writes its results at other times than the graph's homes were chosen for, as do the makers of
     /// `displaced` values. So if those are private, they go to the scratch.
-    pub(super) fn new(graph: &Graph, steps: Vec<Step>, displaced: &HashSet<Value>) -> Self {
+    pub(super) fn new(graph: &Graph, steps: Vec<Step>, displaced: &FxHashSet<Value>) -> Self {
         // Each such value lives from the step that makes it to the last that reads it. The map has the index of its
         // lifetime.
-        let mut values = HashMap::<Value, usize>::new();
+        let mut values = FxHashMap::<Value, usize>::default();
         let mut lifetimes = Vec::<Lifetime>::new();
         for (at, step) in steps.iter().enumerate() {
             for &number in step.inputs.iter().filter_map(|input| values.get(&input.value)) {
@@ -107,9 +109,9 @@ impl Program {
 }
 
 impl Part {
-    fn of(Stage { group, alone, .. }: &Stage) -> Self {
+    fn of(Stage { group, .. }: &Stage) -> Self {
         let stored = group.stored.iter().map(|stored| stored.node).collect();
-        Self { nodes: group.nodes.clone(), stored, uses_hmx: alone.uses_hmx() }
+        Self { nodes: group.nodes.to_vec(), stored, uses_hmx: group.plan.uses_hmx() }
     }
 }
 
@@ -117,10 +119,10 @@ impl Step {
     pub(super) fn of_group(stage: &Stage) -> Self {
         let outputs = stage.group.stored.iter().map(|stored| stored.value).collect();
         Self {
-            plan: stage.alone.clone(),
+            plan: stage.group.plan.clone(),
             inputs: stage.group.inputs.clone(),
             outputs,
-            parts: vec![Part::of(stage)],
+            parts: smallvec![Part::of(stage)],
             outline: None,
         }
     }
@@ -128,7 +130,13 @@ impl Step {
     pub(super) fn of_region(flow: &Flow, region: &Region, scheduled: Scheduled, outline: Outline) -> Self {
         let Scheduled { plan, inputs, outputs } = scheduled;
         let parts = flow.groups[region.groups.clone()].iter().map(Part::of).collect();
-        Self { plan: Arc::new(plan), inputs, outputs, parts, outline: Some(outline) }
+        Self {
+            plan: Arc::new(plan),
+            inputs: inputs.into(),
+            outputs: outputs.into(),
+            parts,
+            outline: Some(Box::new(outline)),
+        }
     }
 
     /// How it runs.

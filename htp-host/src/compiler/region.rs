@@ -108,7 +108,7 @@ impl Member {
 impl Flow<'_> {
     /// The work of a group that is known to be on HMX.
     pub fn products(&self, group: usize) -> &Products {
-        match &self.groups[group].group.work {
+        match &*self.groups[group].group.work {
             Work::Products(products) => products,
             Work::Op(_) => unreachable!("only products are on HMX"),
         }
@@ -117,7 +117,7 @@ impl Flow<'_> {
     /// Whether a group's one result is private, and all that read it are products on HMX before `end` that take it for their rows.
     fn feeds_only_products(&self, group: usize, end: usize) -> bool {
         let group = &self.groups[group].group;
-        let ([stored], [result]) = (&group.stored[..], &group.results[..]) else { return false };
+        let ([stored], [result]) = (&group.stored[..], group.results()) else { return false };
         let takes_rows = |reader: &Reader| {
             if reader.group >= end || self.groups[reader.group].hmx.is_none() {
                 return false;
@@ -134,9 +134,9 @@ impl Flow<'_> {
     /// Gives the rows and the epsilon of a group, if it is a norm that its readers can take in.
     fn absorbed_norm(&self, group: usize, end: usize) -> Option<(Tensor, f32)> {
         let own = &self.groups[group].group;
-        let Work::Op(Op::Norm { x, weight: Some(weight), norm: Norm::Rms, epsilon }) = own.work else { return None };
+        let Work::Op(Op::Norm { x, weight: Some(weight), norm: Norm::Rms, epsilon }) = *own.work else { return None };
         let is_plain = x.data_type == DataType::F32
-            && own.results[0].data_type == DataType::F32
+            && own.results()[0].data_type == DataType::F32
             && x.steps_by(0, size_of::<f32>())
             && weight == Tensor { strides: weight.strides, ..Tensor::contiguous(DataType::F32, [x.shape[0], 1, 1, 1]) }
             && weight.steps_by(0, size_of::<f32>())
@@ -153,7 +153,7 @@ impl Flow<'_> {
         self.feeds_only_products(group, end)
             && matches!(self.uses(own.stored[0].value).readers[..], [reader] if reader.group == group + 1)
             && !matches!(self.products(group).finish, Finish::Add(_))
-            && own.results[0].shape[0].is_multiple_of(TileFormat::ROWS)
+            && own.results()[0].shape[0].is_multiple_of(TileFormat::ROWS)
             && self.products(group + 1).weights.len() == 1
     }
 }
@@ -263,8 +263,8 @@ impl Region {
 
         // How it is read: the bytes from one token to the next, and where the first ends. A shared row counts as one
         // token.
-        let tensor = own.work.inputs()[number];
-        let is_shared = matches!(own.work, Work::Op(_)) && tensor.shape[1..] == [1; 3];
+        let tensor = own.tensors()[number];
+        let is_shared = matches!(*own.work, Work::Op(_)) && tensor.shape[1..] == [1; 3];
         let end = own.inputs[number].skipped + tensor.extent();
         let read = flow.token_read(group, number).or(is_shared.then_some((end.next_multiple_of(VECTOR_BYTES), end)));
 
@@ -295,7 +295,7 @@ impl Region {
         }
         local.users.end = member + 1;
         // Attention goes through its mask once for each head of the cache.
-        local.reads += if matches!(own.work, Work::Op(Op::Attention { .. })) && number > 0 { 2 } else { 1 };
+        local.reads += if matches!(*own.work, Work::Op(Op::Attention { .. })) && number > 0 { 2 } else { 1 };
         local.bytes = local.bytes.max(read.map_or(0, |(_, end)| end));
         local.can_reside &= read.is_some_and(|(stride, end)| stride == local.stride && end <= stride)
             && is_shared == local.is_shared
@@ -307,7 +307,7 @@ impl Region {
         let stage = &flow.groups[group];
         let member = self.members.len();
         let axis = stage.axes.as_ref().and_then(|axes| axes.results);
-        for (&Stored { value, .. }, result) in stage.group.stored.iter().zip(&stage.group.results) {
+        for (&Stored { value, .. }, result) in stage.group.stored.iter().zip(stage.group.results()) {
             let (stride, bytes) = axis.map_or((0, 0), |axis| token_bytes(result, axis));
             let is_read_later = flow.uses(value).readers.iter().any(|reader| reader.group >= self.groups.end);
             let is_packed = *result == Tensor::contiguous(result.data_type, result.shape) && stride == bytes;

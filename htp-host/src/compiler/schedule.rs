@@ -88,13 +88,13 @@ impl Operands {
         for at in region.groups.clone() {
             let group = &flow.groups[at].group;
             let axes = flow.groups[at].axes.as_ref().expect("it has tokens");
-            for (&input, tensor) in group.inputs.iter().zip(group.work.inputs()) {
+            for (&input, &tensor) in group.inputs.iter().zip(group.tensors()) {
                 let is_made_here = flow.uses(input.value).maker.is_some_and(|maker| region.groups.contains(&maker));
                 if !is_made_here && !inputs.contains(&(input, tensor)) {
                     inputs.push((input, tensor));
                 }
             }
-            for (&Stored { value, .. }, &result) in group.stored.iter().zip(&group.results) {
+            for (&Stored { value, .. }, &result) in group.stored.iter().zip(group.results()) {
                 let is_in_memory =
                     |local: usize| map.is_stored(region, local) || map.find(Tenant::Local(local)).is_none();
                 if region.local(value).is_some_and(is_in_memory) {
@@ -205,7 +205,7 @@ impl Writer<'_, '_> {
             Tenant::Local(local) | Tenant::Reloaded(local) => self.home_of(local),
             Tenant::NormWeight(pack) | Tenant::Pack(pack) => {
                 let AbsorbedNorm { group, weight, .. } = self.region.packs[pack].norm.expect("it has a weight");
-                let row = self.flow.groups[group].group.work.inputs()[1];
+                let row = self.flow.groups[group].group.tensors()[1];
                 Window { tensor: rows_of_bytes(row.extent(), row.extent(), 1), ..self.in_memory(weight, row, None) }
             }
         };
@@ -275,10 +275,10 @@ impl Writer<'_, '_> {
     fn windows(&self, group: usize, find: fn(&Self, Input, Tensor, Option<usize>) -> Window) -> [Vec<Window>; 2] {
         let own = &self.flow.groups[group].group;
         let axes = self.flow.groups[group].axes.as_ref().expect("it has tokens");
-        let inputs = own.inputs.iter().zip(own.work.inputs()).zip(&axes.inputs);
-        let results = own.stored.iter().zip(&own.results);
+        let inputs = own.inputs.iter().zip(own.tensors()).zip(&axes.inputs);
+        let results = own.stored.iter().zip(own.results());
         [
-            inputs.map(|((&input, tensor), &axis)| find(self, input, tensor, axis)).collect(),
+            inputs.map(|((&input, &tensor), &axis)| find(self, input, tensor, axis)).collect(),
             results.map(|(stored, &result)| find(self, stored.value.into(), result, axes.results)).collect(),
         ]
     }

@@ -6,7 +6,7 @@
 use super::graph::{Graph, Value};
 use super::group::{Group, Work};
 use crate::{Device, Op};
-use std::collections::HashSet;
+use rustc_hash::FxHashSet;
 
 /// How many groups before its attention a product may be.
 const REACH: usize = 24;
@@ -15,8 +15,8 @@ const REACH: usize = 24;
 const SMALL_SHARE: usize = 4;
 
 /// The nodes that lead from a product to some large queries, each read by the next alone.
-pub(super) fn late_nodes(device: &Device, graph: &Graph) -> HashSet<usize> {
-    let mut late = HashSet::new();
+pub(super) fn late_nodes(device: &Device, graph: &Graph) -> FxHashSet<usize> {
+    let mut late = FxHashSet::default();
     for (attention, node) in graph.nodes.iter().enumerate() {
         let Op::Attention { queries, .. } = node.op else { continue };
         if queries.extent() <= device.vtcm_bytes / SMALL_SHARE {
@@ -46,28 +46,27 @@ pub(super) fn late_nodes(device: &Device, graph: &Graph) -> HashSet<usize> {
 }
 
 /// Moves the groups that have such nodes. Gives the values that are now made at another time, when their homes may be in use.
-pub(super) fn run(graph: &mut Graph, groups: &mut Vec<Group>, late: &HashSet<usize>) -> HashSet<Value> {
-    let mut displaced = HashSet::new();
-    let mut at = 0;
-    while at < groups.len() && !late.is_empty() {
-        if matches!(groups[at].work, Work::Op(Op::Attention { .. })) {
-            at += sink_to(graph, groups, at, late, &mut displaced).unwrap_or(0);
+pub(super) fn run(graph: &mut Graph, groups: &mut Vec<Group>, late: &FxHashSet<usize>) -> FxHashSet<Value> {
+    let mut displaced = FxHashSet::default();
+    // The list is built anew, so that groups are inserted only near its end.
+    for group in std::mem::take(groups) {
+        let is_attention = matches!(*group.work, Work::Op(Op::Attention { .. }));
+        groups.push(group);
+        if is_attention {
+            sink_to_last(graph, groups, late, &mut displaced);
         }
-        at += 1;
     }
     displaced
 }
 
-/// Moves the groups that make the queries of the group at `attention` to just before that.
-///
-/// Gives the count of groups that it has added, or `None` if they cannot move.
-fn sink_to(
+/// Moves the groups that make the queries of the last one, an attention, to just before that. Gives `None` if they cannot move.
+fn sink_to_last(
     graph: &mut Graph,
     groups: &mut Vec<Group>,
-    attention: usize,
-    late: &HashSet<usize>,
-    displaced: &mut HashSet<Value>,
-) -> Option<usize> {
+    late: &FxHashSet<usize>,
+    displaced: &mut FxHashSet<Value>,
+) -> Option<()> {
+    let attention = groups.len() - 1;
     let window = attention.saturating_sub(REACH)..attention;
     let maker = |value: Value| window.clone().rfind(|&at| groups[at].stored.iter().any(|stored| stored.value == value));
     let is_late =
@@ -76,14 +75,15 @@ fn sink_to(
     // Find the chain of groups from the product to the queries.
     let mut chain = Vec::new();
     let mut reader = attention;
-    while !matches!(groups[reader].work, Work::Products(_)) {
+    while !matches!(*groups[reader].work, Work::Products(_)) {
         reader = maker(groups[reader].inputs[0].value).filter(is_late)?;
         chain.insert(0, reader);
     }
 
     // The product's activations are made again, if they are a norm that others read too.
     let source = groups[reader].inputs[1].value;
-    let is_shared_norm = |at: &usize| matches!(groups[*at].work, Work::Op(Op::Norm { .. })) && graph.is_private(source);
+    let is_shared_norm =
+        |at: &usize| matches!(*groups[*at].work, Work::Op(Op::Norm { .. })) && graph.is_private(source);
     let norm = maker(source).filter(is_shared_norm).filter(|_| graph.sole_reader(source).is_none());
 
     // Nothing that they move past may write what they read.
@@ -110,5 +110,5 @@ fn sink_to(
     displaced.extend(sunk.iter().map(|group| group.stored[0].value));
     let stay = Vec::from_iter((chain[0]..attention).filter(|at| !chain.contains(at)).map(|at| groups[at].clone()));
     groups.splice(chain[0]..attention, stay.into_iter().chain(sunk));
-    Some(norm.iter().len())
+    Some(())
 }

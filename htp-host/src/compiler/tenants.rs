@@ -3,7 +3,7 @@
 use super::flow::Flow;
 use super::group::Work;
 use super::map::Choice;
-use super::place::Lifetime;
+use super::place::{Lifetime, Many};
 use super::region::{Local, Member, Region};
 use crate::{Finish, Op, Tensor};
 use fastrpc_idl::VECTOR_BYTES;
@@ -47,8 +47,8 @@ pub(super) struct Heir {
 /// What is resident. A tenant's turns are the members during which it needs its room.
 #[derive(Default)]
 pub(super) struct Tenancies {
-    pub tenants: Vec<(Tenant, Lifetime)>,
-    pub heirs: Vec<Heir>,
+    pub tenants: Many<(Tenant, Lifetime)>,
+    pub heirs: Many<Heir>,
 }
 
 /// The vectors that so many bytes take. They are whole tiles, since HMX's operands are aligned to those.
@@ -167,16 +167,16 @@ fn packed_input(flow: &Flow, region: &Region, at: usize) -> Option<usize> {
     let last = &flow.groups[member.last_group()].group;
     let has_addend = matches!(flow.products(member.last_group()).finish, Finish::Add(_));
     let is_addend = has_addend && last.inputs.last().is_some_and(|addend| addend.value == pack.source.value);
-    region.local(pack.source.value).filter(|_| pack.users.start == at && last.results.len() == 1 && !is_addend)
+    region.local(pack.source.value).filter(|_| pack.users.start == at && last.results().len() == 1 && !is_addend)
 }
 
 /// A local that a member reads element by element, each just where that of its one result goes. It is the first whose last reader
 /// the member is.
 fn input_in_place(flow: &Flow, region: &Region, at: usize, made: &Local) -> Option<usize> {
     let group = &flow.groups[region.members[at].last_group()].group;
-    let inputs = group.work.inputs();
-    let &[result] = &group.results[..] else { return None };
-    let is_candidate = |&number: &usize| match (&group.work, region.members[at]) {
+    let inputs = group.tensors();
+    let &[result] = group.results() else { return None };
+    let is_candidate = |&number: &usize| match (&*group.work, region.members[at]) {
         (Work::Products(products), Member::Product { .. }) => {
             matches!(products.finish, Finish::Add(addend) if addend == result) && number == inputs.len() - 1
         }

@@ -16,15 +16,15 @@ pub(super) struct Axes {
 impl Axes {
     /// Finds a group's axes, or gives `None` if it cannot be cut along tokens.
     pub fn of(group: &Group) -> Option<Self> {
-        let inputs = group.work.inputs();
-        let result = group.results[0];
+        let inputs = group.tensors();
+        let result = group.results()[0];
         let is_matrix = |tensor: &Tensor| tensor.shape[2..] == [1, 1];
         // Axes for the first inputs; the others are whole.
         let with = |tokens: usize, given: &[Option<usize>], results| {
             let inputs = given.iter().copied().chain(std::iter::repeat(None)).take(inputs.len()).collect();
             Some(Self { tokens, inputs, results })
         };
-        let op = match &group.work {
+        let op = match &*group.work {
             Work::Op(op) => op,
             Work::Products(products) => {
                 let is_dense =
@@ -73,11 +73,11 @@ impl Axes {
 
     /// Gives the group's work and results for so many of its tokens.
     pub fn cut(&self, group: &Group, tokens: usize) -> (Work, Vec<Tensor>) {
-        let mut work = group.work.clone();
+        let mut work = Work::clone(&group.work);
         for (input, &axis) in work.inputs_mut().into_iter().zip(&self.inputs) {
             *input = with_tokens(*input, axis, tokens);
         }
-        (work, group.results.iter().map(|&result| with_tokens(result, self.results, tokens)).collect())
+        (work, group.results().iter().map(|&result| with_tokens(result, self.results, tokens)).collect())
     }
 }
 
