@@ -2,7 +2,7 @@
 
 use super::{asm, idl};
 use crate::{ggml, shell};
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use ggml_source::Tree;
 use htp_linker::{Arch, Toolchain};
 use rayon::prelude::*;
@@ -95,11 +95,12 @@ impl Workshop<'_> {
         self.program("measure", &[], &[])
     }
 
-    /// Builds `libllama`, and gives it with the flag that finds its header.
+    /// Builds `libllama`, and gives it with the flag that finds its header. A ggml that comes alone gets the llama.cpp that hexrock links.
     pub fn llama(&self) -> Result<(PathBuf, String)> {
-        let src = self.tree.dir.with_file_name("src");
-        let include = self.tree.dir.with_file_name("include");
-        ensure!(include.join("llama.h").exists(), "{} is not inside a llama.cpp tree", self.tree.dir.display());
+        let has_llama = self.tree.dir.with_file_name("include").join("llama.h").exists();
+        let ggml_dir = if has_llama { self.tree.dir.clone() } else { Tree::pinned()?.dir };
+        let src = ggml_dir.with_file_name("src");
+        let include = ggml_dir.with_file_name("include");
         let include = format!("-I{}", include.display());
         // Unoptimised, as it does none of the measured work and compiles several times faster.
         let library = cached("llama", (contents(&src)?, &self.ggml.bin_dir), "libllama.so", |scratch, output| {
@@ -117,10 +118,10 @@ impl Workshop<'_> {
         Ok((library, include))
     }
 
-    /// Builds the program of `generate.cpp`.
-    pub fn generate(&self) -> Result<PathBuf> {
+    /// Builds the program of `generate.cpp` or `divergence.cpp`, by that `name`.
+    pub fn on_llama(&self, name: &str) -> Result<PathBuf> {
         let (library, include) = self.llama()?;
-        self.program("generate", &[include], &[library])
+        self.program(name, &[include], &[library])
     }
 
     fn program(&self, name: &str, flags: &[String], libraries: &[PathBuf]) -> Result<PathBuf> {

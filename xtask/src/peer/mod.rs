@@ -3,6 +3,7 @@
 mod asm;
 pub mod build;
 mod chart;
+mod divergence;
 mod idl;
 mod socs;
 mod tables;
@@ -28,7 +29,7 @@ const MEASURED_ONLY: [(&str, &str); 2] = [("HEXROCK_SIM_DMA_ENGINE_LIMIT", "0"),
 /// What to run, and on which chip.
 #[derive(clap::Args)]
 pub struct Args {
-    /// A llama.cpp or ggml tree, or one of the versions 1.1.1, 0.26.0, 0.11.1 and 0.9.5 [default: 1.1.1; 0.26.0 for `generate`;
+    /// A llama.cpp or ggml tree, or one of the versions 1.1.1, 0.26.0, 0.11.1 and 0.9.5 [default: 1.1.1;
     /// for `published`, the nearest to what was timed]
     #[arg(long, value_name = "DIR", global = true)]
     ggml: Option<PathBuf>,
@@ -70,6 +71,12 @@ enum Task {
     },
     /// Check that hexrock accepts every case of `test-backend-ops` that the C backend does.
     Support,
+    /// Print how far each backend's predictions for a prompt of 512 tokens are from the exact ones.
+    Divergence {
+        /// A GGUF file. The default is the one that `hexrock run` has cached.
+        #[arg(short, long)]
+        model: Option<PathBuf>,
+    },
     /// Generate text with the C backend.
     Generate {
         /// A GGUF file. The default is the one that `hexrock run` has cached.
@@ -162,21 +169,34 @@ pub fn run(args: &Args) -> Result<()> {
                 Ok(())
             })
         }
+        Some(Task::Divergence { model }) => {
+            let model = model_or_default(model.as_deref())?;
+            let tree = tree(sources::NEWEST)?;
+            let workshop = Workshop { tree: &tree, ggml: &ggml::Build::libraries_of(&tree)? };
+            args.on_each_arch(&workshop, &[Arch::V79], |arch, theirs| {
+                let ours = Plugin::for_target(&format!("sim:{arch}"))?;
+                divergence::compare(&workshop.on_llama("divergence")?, &model, &ours, &theirs)
+            })
+        }
         Some(Task::Generate { model, prompt, tokens }) => {
-            let default = hexrock_cache::root()?.join("models/smollm2-135m-instruct-q4_0.gguf");
-            let model = model.as_ref().unwrap_or(&default);
-            ensure!(model.is_file(), "there is no {}; `hexrock run` fetches the default model", model.display());
-            // The newest ggml comes without llama.cpp.
-            let tree = tree(sources::PINNED)?;
+            let model = &model_or_default(model.as_deref())?;
+            let tree = tree(sources::NEWEST)?;
             let workshop = Workshop { tree: &tree, ggml: &ggml::Build::libraries_of(&tree)? };
             args.on_each_arch(&workshop, &[Arch::V79], |_, theirs| {
-                let mut command = command(&workshop.generate()?, &theirs);
+                let mut command = command(&workshop.on_llama("generate")?, &theirs);
                 print!("{prompt}");
                 std::io::Write::flush(&mut std::io::stdout())?;
                 shell::run(command.arg(model).arg(prompt).arg(tokens.to_string()))
             })
         }
     }
+}
+
+fn model_or_default(model: Option<&Path>) -> Result<PathBuf> {
+    let default = hexrock_cache::root()?.join("models/smollm2-135m-instruct-q4_0.gguf");
+    let model = model.map_or(default, Path::to_owned);
+    ensure!(model.is_file(), "there is no {}; `hexrock run` fetches the default model", model.display());
+    Ok(model)
 }
 
 fn compare(args: &Args, tree: &Tree) -> Result<()> {
