@@ -123,7 +123,11 @@ fn the_cost_model_hides_no_pass_behind_a_job_in_another_domain() {
         let upload = |()| rig.device.upload(Matrix::f32(&values, 1024).unwrap(), Precision::Int8, Layout::Prefill);
         let weights = [(); 2].map(|()| upload(()).unwrap());
         let stages = weights.each_ref().map(|weights| Stage { weights: vec![weights], before: Work::default() });
-        let pass = |row: &mut Row| (row.pass < 2).then(|| row.feed(&values[..1024])).unwrap_or_default();
+        let pass = |row: &mut Row| {
+            if row.pass < 2 {
+                row.feed(&values[..1024])
+            }
+        };
         rig.device.pipeline(256, &stages, Work::default(), &pass).unwrap();
         rig.device.modelled_cost().total
     };
