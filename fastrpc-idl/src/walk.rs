@@ -248,6 +248,8 @@ pub struct Walk {
     pub present: u32,
     /// A bit for each input that is the same in every tile, and that the kernel leaves as it is. A slot gets it once.
     pub staying: u32,
+    /// A bit for each input that lies in VTCM just as a slot would have it. The kernel reads it there, and it has no room in a slot.
+    pub lent: u32,
     /// What every index must be less than.
     pub index_limit: u32,
     /// 1 if an index may also be negative, which gives an input a row of zeros.

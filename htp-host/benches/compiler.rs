@@ -144,7 +144,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         let operand = |&(offset, tiling): &(usize, Option<Tiling>)| {
             tiling.map_or(buffer.flat(offset), |tiling| buffer.tiled(offset, tiling, 0))
         };
-        session.submit(&program.tasks(&Vec::from_iter(model.places.iter().map(operand)), None))?;
+        session.submit_borrowed(&program.bind(&Vec::from_iter(model.places.iter().map(operand)), None).tasks())?;
         let time = start.elapsed();
         session.wait().map(|_| time)
     };

@@ -7,7 +7,7 @@ use crate::link::{Access, Board, Link, Memory, NextUses, Origin, Tables};
 use crate::plan::{Source, Step, Window};
 use crate::task::Located;
 use crate::tiling::Placement;
-use crate::{Buffer, DataType, Error, Plan, Task, Tensor};
+use crate::{Buffer, DataType, Error, Plan, TaskRef, Tensor};
 use bytemuck::Zeroable;
 use fastrpc_idl::batch::{
     MAX_BUFFERS, MAX_MAPPINGS, MAX_OPS, MAX_TENSORS, MAX_WORDS, OpDesc, Opcode, TensorDesc, VTCM_BUFFER, WORDS_BUFFER,
@@ -128,6 +128,8 @@ struct Part {
     /// Where each list of words is in the table, by its address. Tasks with one plan thus share them.
     words: FxHashMap<*const [u32], u32>,
     early_products: Vec<EarlyProduct>,
+    /// The indices of the ops that [need DMA first](Step::needs_dma_first).
+    urgent_ops: Vec<usize>,
 }
 
 impl Part {
@@ -215,6 +217,7 @@ impl Part {
             }
             op.ahead = run.map_or(0, |run| run.end as u32);
         }
+        self.urgent_ops.iter().for_each(|&index| self.tables.ops[index].ahead = 0);
     }
 }
 
@@ -233,7 +236,7 @@ pub(crate) struct Batch<'a> {
     /// Present if the links must keep in step.
     board: Option<&'a Board>,
     /// All that is being submitted, in this batch and others.
-    tasks: &'a [Task<'a>],
+    tasks: &'a [TaskRef<'a>],
     /// One for each link.
     parts: Vec<Part>,
     /// The buffers that the steps use, each once.
@@ -247,7 +250,7 @@ pub(crate) struct Batch<'a> {
 }
 
 impl<'a> Batch<'a> {
-    pub fn new(links: &'a [Arc<Link>], board: Option<&'a Board>, tasks: &'a [Task<'a>]) -> Self {
+    pub fn new(links: &'a [Arc<Link>], board: Option<&'a Board>, tasks: &'a [TaskRef<'a>]) -> Self {
         Self {
             links,
             board,
@@ -396,6 +399,9 @@ impl<'a> Batch<'a> {
             if step_flags & flags::EARLY != 0 {
                 part.early_products.push(EarlyProduct { op: part.tables.ops.len(), ring_start: step.ring.start });
             }
+            if step.needs_dma_first {
+                part.urgent_ops.push(part.tables.ops.len());
+            }
             let op = OpDesc {
                 opcode: step.opcode as u32,
                 tensors: [first, part.tables.tensors.len() as u32],
@@ -486,10 +492,10 @@ impl<'a> Batch<'a> {
 }
 
 /// Finds for each buffer the first of `tasks` that uses it.
-fn next_uses(tasks: &[Task]) -> NextUses {
+fn next_uses(tasks: &[TaskRef]) -> NextUses {
     let mut uses = NextUses::default();
     for (index, task) in tasks.iter().enumerate() {
-        for operand in task.inputs.iter().chain(&task.outputs) {
+        for operand in task.inputs.iter().chain(task.outputs) {
             uses.entry(operand.buffer.memory.desc.fd).or_insert(index);
         }
     }

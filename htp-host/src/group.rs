@@ -2,7 +2,7 @@
 
 use crate::batch::Batch;
 use crate::link::{Board, Link};
-use crate::{DataType, Device, Error, Op, Operand, Session, Task, Tensor};
+use crate::{DataType, Device, Error, Op, Operand, Session, TaskRef, Tensor};
 use fastrpc_idl::batch::MAX_OP_TENSORS;
 use std::sync::Arc;
 
@@ -41,7 +41,7 @@ impl Group {
         let plan = plan.map_err(|refusal| Error::Invalid(format!("an all-reduce cannot run: {refusal}")))?;
         self.submit(
             &links,
-            Task { plan: &plan, inputs: Vec::new(), outputs: terms.iter().map(|term| term.place).collect() },
+            TaskRef { plan: &plan, inputs: &[], outputs: &Vec::from_iter(terms.iter().map(|term| term.place)) },
         )
     }
 
@@ -51,15 +51,11 @@ impl Group {
         let x = Tensor::contiguous(DataType::I8, [bytes, 1, 1, 1]);
         let plan = device.plan(&Op::Copy { x }, &x);
         let plan = plan.map_err(|refusal| Error::Invalid(format!("a copy between sessions cannot run: {refusal}")))?;
-        if bytes == 0 {
-            Ok(())
-        } else {
-            self.submit(&links, Task { plan: &plan, inputs: vec![from], outputs: vec![to] })
-        }
+        if bytes == 0 { Ok(()) } else { self.submit(&links, TaskRef { plan: &plan, inputs: &[from], outputs: &[to] }) }
     }
 
     /// Shares a task that needs no scratch among some processes, once all have done their earlier work.
-    fn submit(&mut self, links: &[Arc<Link>], task: Task) -> Result<(), Error> {
+    fn submit(&mut self, links: &[Arc<Link>], task: TaskRef) -> Result<(), Error> {
         let mut operands = Vec::new();
         task.locate(|_| true, &mut operands)?;
         let mut batch = Batch::new(links, Some(Board::of(&mut self.board, links)?), std::slice::from_ref(&task));

@@ -4,7 +4,7 @@
 //! says why it cannot run; it looks at types, shapes and strides alone. [`Session::run`] binds plans to memory and
 //! executes them. Quantised weights run fastest when they were stored through a [`Tiling`].
 //!
-//! For more than a few ops, build a [`Graph`]. [`Device::compile`] fuses and plans it, and the [`Program`] gives the tasks.
+//! For more than a few ops, build a [`Graph`]. [`Device::compile`] fuses and plans it, and the [`Program`] is then [bound](Program::bind) to memory.
 //!
 //! ```no_run
 //! use htp_host::{DataType, Driver, Op, Options, Session, Task, Tensor, Tiling};
@@ -49,7 +49,7 @@ mod tiling;
 pub mod variables;
 
 pub use buffer::{Buffer, Operand};
-pub use compiler::{Fusion, Fusions, Graph, Home, Input, Part, Program, Step, Value};
+pub use compiler::{BoundProgram, Fusion, Fusions, Graph, Home, Input, Part, Program, Step, Value};
 pub use driver::Driver;
 pub use error::Error;
 pub use fastrpc_idl::DataType;
@@ -64,7 +64,7 @@ pub use plan::{
 };
 pub use report::{Report, Span, TaskTime};
 pub use session::{Mark, Session};
-pub use task::Task;
+pub use task::{Task, TaskRef};
 pub use tensor::Tensor;
 pub use tiling::Tiling;
 pub use variables::parse_size;

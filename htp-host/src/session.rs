@@ -1,7 +1,7 @@
 //! Sessions. Those on one NPU take turns with its VTCM.
 
 use crate::link::Link;
-use crate::task::{self, Scratch, Task};
+use crate::task::{self, Scratch, Task, TaskRef};
 use crate::team::Team;
 use crate::{Buffer, Device, Driver, Engine, Error, Options, Precision, Report, Transport, Verdict, lock};
 use fastrpc_idl::Chip;
@@ -116,6 +116,11 @@ impl Session {
     ///
     /// After an error, the outputs of the failed task and of those after it are unspecified.
     pub fn run(&self, tasks: &[Task]) -> Result<Report, Error> {
+        self.run_borrowed(&Vec::from_iter(tasks.iter().map(TaskRef::from)))
+    }
+
+    /// As [`run`](Self::run), for the tasks of a [`BoundProgram`](crate::BoundProgram).
+    pub fn run_borrowed(&self, tasks: &[TaskRef]) -> Result<Report, Error> {
         let mut scratch = lock(&self.scratch);
         let sent = task::submit(&self.team, &mut scratch, tasks);
         let report = self.team.finish();
@@ -127,6 +132,11 @@ impl Session {
     ///
     /// Access to any of the session's buffers waits for them. Only [`wait`](Self::wait) says whether they succeeded.
     pub fn submit(&self, tasks: &[Task]) -> Result<(), Error> {
+        self.submit_borrowed(&Vec::from_iter(tasks.iter().map(TaskRef::from)))
+    }
+
+    /// As [`submit`](Self::submit), for the tasks of a [`BoundProgram`](crate::BoundProgram).
+    pub fn submit_borrowed(&self, tasks: &[TaskRef]) -> Result<(), Error> {
         task::submit(&self.team, &mut lock(&self.scratch), tasks)
     }
 

@@ -20,6 +20,20 @@ pub struct Task<'a> {
     pub outputs: Vec<Operand<'a>>,
 }
 
+/// A [`Task`] that borrows its operands. A [`Program`](crate::Program) has hundreds, and allocating for each would be a third of the time to send it.
+#[derive(Clone, Copy)]
+pub struct TaskRef<'a> {
+    pub(crate) plan: &'a Plan,
+    pub(crate) inputs: &'a [Operand<'a>],
+    pub(crate) outputs: &'a [Operand<'a>],
+}
+
+impl<'a> From<&'a Task<'a>> for TaskRef<'a> {
+    fn from(Task { plan, inputs, outputs }: &'a Task<'a>) -> Self {
+        Self { plan, inputs, outputs }
+    }
+}
+
 const WILD_SCALES: &str = "a scale of its weights is not finite, or is beyond the fp16 that tiles keep it in";
 
 /// A session's own buffers. They grow to fit.
@@ -54,9 +68,9 @@ pub(crate) struct Located<'a> {
 }
 
 /// Sends `tasks`, and does not wait for the last batches.
-pub(crate) fn submit(team: &Arc<Team>, scratch: &mut Scratch, tasks: &[Task]) -> Result<(), Error> {
+pub(crate) fn submit(team: &Arc<Team>, scratch: &mut Scratch, tasks: &[TaskRef]) -> Result<(), Error> {
     // Check all tasks before any is sent, and learn what memory of its own the session needs for them.
-    let mut located = Vec::with_capacity(tasks.iter().map(Task::operand_count).sum());
+    let mut located = Vec::with_capacity(tasks.iter().map(TaskRef::operand_count).sum());
     let mut most_scratch_bytes = 0;
     let mut most_tile_bytes = 0;
     for task in tasks {
@@ -111,7 +125,7 @@ fn tile_room(tiling: Tiling) -> usize {
     tiling.bytes().next_multiple_of(VECTOR_BYTES)
 }
 
-impl<'a> Task<'a> {
+impl<'a> TaskRef<'a> {
     /// Whether the DSP will take its operands as they are. Otherwise it may turn out [unfit](Error::Unfit).
     pub fn is_ready(&self) -> bool {
         let mut located = Vec::new();
@@ -131,8 +145,7 @@ impl<'a> Task<'a> {
         let plan = self.plan;
         let invalid = |problem: String| Error::Invalid(format!("{plan}: {problem}"));
         let mut index = 0;
-        for (role, expected, given) in
-            [("inputs", &plan.inputs, &self.inputs), ("outputs", &plan.outputs, &self.outputs)]
+        for (role, expected, given) in [("inputs", &plan.inputs, self.inputs), ("outputs", &plan.outputs, self.outputs)]
         {
             if expected.len() != given.len() {
                 return Err(invalid(format!("it takes {} {role}, not {}", expected.len(), given.len())));

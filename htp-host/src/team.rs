@@ -142,7 +142,7 @@ fn start(driver: &Driver, options: &Options) -> Result<Started, Error> {
             hmx: started.granted_hmx != 0 && other.is_none_or(|other| other.hmx),
             integer_hmx: started.granted_hmx != 0 && other.is_none_or(|other| other.integer_hmx),
             precision: options.precision,
-            has_resident_rows: false,
+            residents: Default::default(),
             vtcm_bytes: (started.granted_vtcm_bytes as usize).min(other.map_or(usize::MAX, |other| other.vtcm_bytes)),
             engines: options.engines,
             attention_engines: options.attention_engines,

@@ -89,7 +89,7 @@ impl<'a> Progress<'a> {
         if seat.members > 0 {
             let board = tables.buffers[seat.buffer as usize];
             assert!(board.bytes as usize >= PAGE_BYTES);
-            let address = mappings.map(tables.buffers, seat.buffer as usize, &[board])?;
+            let address = mappings.map(tables.buffers, seat.buffer as usize, &[board], &mut || {})?;
             // SAFETY: 1. The board is among what every op needs, and `unmap` leaves it.
             self.fence = Some((unsafe { Fence::new(address, seat) }, board));
         }
@@ -276,8 +276,9 @@ impl<'a> Progress<'a> {
         }
 
         // Order the weights of later ops now, so that DMA has work while this one runs.
-        if !self.group.is_spoilt && self.unordered.max(current) < op.ahead as usize {
-            self.order_early(&mut context.orders, current..op.ahead as usize, tables, mappings);
+        let later = current..if self.group.is_spoilt { 0 } else { op.ahead as usize };
+        if self.unordered.max(current) < later.end {
+            self.order_early(&mut context.orders, (later.clone(), 0), tables, mappings);
         }
 
         // SAFETY: 1. The area is checked next. The feed leaves it alone, and the last op's borrow of it has ended.
@@ -292,15 +293,27 @@ impl<'a> Progress<'a> {
         }
         context.units = op.units[0] as usize..op.units[1] as usize;
         context.is_fine = self.group.is_fine;
-        ops::run(context, op.opcode, &tables.words[op.params as usize..], &tensors)
+        // Ordering takes as long as starting an op does. So a product that has time left does the next one's.
+        let mut ahead = |orders: &mut Orders| self.order_early(orders, (later.clone(), 1), tables, mappings);
+        ops::run(context, op.opcode, &tables.words[op.params as usize..], &tensors, &mut ahead)
     }
 
-    /// Orders the weights of those `ops` that are marked as early, as far as they are mapped and the feed has room.
+    /// Orders the weights of those `ops` that are marked as early, as far as they are mapped and the feed has room. It stops
+    /// once there are enough to keep DMA busy through the first op, and through so many `products` after that.
     #[inline(never)]
-    fn order_early(&mut self, orders: &mut Orders, ops: Range<usize>, tables: &Tables, mappings: &mut Mappings) {
+    fn order_early(
+        &mut self,
+        orders: &mut Orders,
+        (ops, products): (Range<usize>, usize),
+        tables: &Tables,
+        mappings: &mut Mappings,
+    ) {
         self.unordered = self.unordered.max(ops.start);
         while let Some(op) = tables.ops[..ops.end].get(self.unordered) {
-            if op.flags & EARLY != 0 && order(orders, (self.unordered, op), tables, mappings).is_none() {
+            if op.flags & EARLY != 0
+                && (orders.fills_ring_after(ops.start, products)
+                    || order(orders, (self.unordered, op), tables, mappings).is_none())
+            {
                 return;
             }
             self.unordered += 1;
@@ -319,8 +332,6 @@ impl<'a> Progress<'a> {
     ) -> Result<Range<usize>, Failure> {
         let index = desc.buffer as usize;
         context.workers.probe().span(Phase::Map, index, || {
-            // To make room, `map` may drop any buffer that is not needed, so no transfer may be under way.
-            self.settle(context);
             let mut needed = Vec::<_, { MAX_OP_TENSORS + 1 }>::from_iter(self.fence.as_ref().map(|fence| fence.1));
             for &buffer in all.iter().filter_map(|desc| tables.buffers.get(desc.buffer as usize)) {
                 // An op with too many tensors is refused before it runs.
@@ -328,7 +339,8 @@ impl<'a> Progress<'a> {
                     _ = needed.push(buffer);
                 }
             }
-            let start = mappings.map(tables.buffers, index, &needed)?;
+            // No transfer may be under way if a buffer has to be dropped.
+            let start = mappings.map(tables.buffers, index, &needed, &mut || self.settle(context))?;
             Ok(start..start.wrapping_add(tables.buffers[index].bytes as usize))
         })
     }

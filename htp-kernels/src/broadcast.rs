@@ -1,9 +1,9 @@
 //! Memory that some workers fill and that several then read, within one job of the pool.
 //!
-//! A *slot* serves one *round* after another. In a round each of its two *parts* is written in so many *pieces*, one after another.
-//! Then the slot is read so many times.
+//! A *slot* serves one *round* after another. In a round each of its two *parts* is written in so many *pieces*, by any threads at
+//! once, and is finished by one. Then the slot is read so many times.
 
-use crate::hvx::Vector;
+use crate::hvx::{Cells, Vector};
 use crate::os;
 use crate::relay::wait_for;
 use core::cell::UnsafeCell;
@@ -33,21 +33,22 @@ pub type Slots<H> = [MaybeUninit<Slot<H>>; MAX_WORKERS];
 /// The counters and headers of one slot. They are scalar data, which cannot be in VTCM.
 pub struct Slot<H> {
     counters: Counters,
-    /// A part's first writer sets its header up, so that the threads share that work.
+    /// Where a part has one piece, its first writer sets its header up, so that the threads share that work.
     headers: UnsafeCell<MaybeUninit<[H; PARTS]>>,
 }
 
 /// How far a slot has come. The counts are never reset, so they run on through all rounds.
 #[derive(Default)]
 struct Counters {
-    /// For each part, twice the pieces that are written, and one more while a thread is at the next.
-    writings: [AtomicU32; PARTS],
+    writings_begun: [AtomicU32; PARTS],
+    writings_over: [AtomicU32; PARTS],
+    rounds_finished: [AtomicU32; PARTS],
     readings_begun: AtomicU32,
     readings_over: AtomicU32,
 }
 
-// SAFETY: a part and its header are written only by the thread that has made its `writings` odd, and once all readings of the round
-// before are over. They are read only once all pieces of the round are written, and no more often than the next round waits for.
+// SAFETY: a part and its header are written only once all readings of the round before are over, and are borrowed alone only once all
+// writings are. They are read only once both parts are finished, and no more often than the next round waits for.
 unsafe impl<H: Send + Sync> Sync for Broadcast<'_, H> {}
 
 /// A slot in one of its rounds.
@@ -70,56 +71,67 @@ impl<'a, H: Default> Broadcast<'a, H> {
         assert!(pieces > 0 && readings > 0 && count.strict_mul(part_lens[0].strict_add(part_lens[1])) <= vectors.len());
         // SAFETY: it writes the counters of each slot that it keeps, and the rest of one is `MaybeUninit`.
         let slots = unsafe {
-            slots[..count]
-                .iter_mut()
-                .for_each(|slot| (&raw mut (*slot.as_mut_ptr()).counters).write(Counters::default()));
+            for slot in slots[..count].iter_mut().map(MaybeUninit::as_mut_ptr) {
+                (&raw mut (*slot).counters).write(Counters::default());
+                let headers = (&raw mut (*slot).headers).cast::<H>();
+                (0..PARTS).filter(|_| pieces > 1).for_each(|part| headers.add(part).write(H::default()));
+            }
             slots[..count].assume_init_ref()
         };
         Self { first: vectors.as_mut_ptr(), part_lens, pieces, readings, slots, borrowed: PhantomData }
     }
 
-    /// Waits for the round before to end, and has `write` fill a part's next piece. `failed` ends any wait here.
+    /// Waits for the round before to end, and has `write` fill one piece of a part, to which it must keep. The thread that ends the part's
+    /// last piece then gets all of it to `finish`. `failed` ends any wait here.
     #[inline(always)]
     pub fn write(
         &self,
-        issue: Issue,
-        (part, piece): (usize, u32),
+        (issue, part): (Issue, usize),
         failed: &AtomicBool,
-        write: impl FnOnce(&mut H, &mut [Vector]),
+        write: impl FnOnce(&H, &Cells),
+        finish: impl FnOnce(&mut H, &mut [Vector]),
     ) {
         let Slot { counters, headers } = &self.slots[issue.slot];
         wait_for(&counters.readings_over, issue.round.strict_mul(self.readings), failed);
 
-        // Claim the part by making its count odd. That fails unless exactly the pieces before this one are written.
-        let writings = &counters.writings[part];
-        let before = 2 * (issue.round.strict_mul(self.pieces) + piece);
-        let claim = writings.compare_exchange(before, before + 1, Acquire, Relaxed);
-        assert!(piece < self.pieces && claim.is_ok(), "a piece is written out of turn");
-        // SAFETY: this thread alone has claimed the part, and nobody reads the slot until it has finished.
+        // One writing more than was agreed would race with the finishing.
+        let earlier_rounds = issue.round.strict_mul(self.pieces);
+        let begun = counters.writings_begun[part].fetch_add(1, Acquire);
+        assert!(begun.wrapping_sub(earlier_rounds) < self.pieces, "a part is written too often");
+        let header = headers.get().cast::<H>().wrapping_add(part);
+        let start = self.start(issue.slot).wrapping_add(part * self.part_lens[0]);
+        let vectors = core::ptr::slice_from_raw_parts_mut(start, self.part_lens[part]);
+        // SAFETY: until all its pieces are over, a part is only shared among their writers. If two chose the same vector, one would win.
+        // A header is set up either by `new`, or here by the only writer.
         unsafe {
-            let header = headers.get().cast::<H>().add(part);
-            if before == 0 {
+            if begun == 0 && self.pieces == 1 {
                 header.write(H::default());
             }
-            let start = self.start(issue.slot).add(part * self.part_lens[0]);
-            write(&mut *header, core::slice::from_raw_parts_mut(start, self.part_lens[part]));
+            write(&*header, &*(vectors as *const Cells));
         }
 
-        // Vector stores must have landed before another thread sees the count.
+        // Vector stores must have landed before another thread sees a count.
+        if self.pieces > 1 {
+            os::sync();
+            if counters.writings_over[part].fetch_add(1, AcqRel) + 1 < earlier_rounds + self.pieces {
+                return;
+            }
+        }
+        // SAFETY: all writers have ended, and nobody reads the slot before the store below.
+        unsafe { finish(&mut *header, &mut *vectors) };
         os::sync();
-        writings.store(before + 2, Release);
+        counters.rounds_finished[part].store(issue.round + 1, Release);
     }
 
     /// Waits for both parts, and shows `read` their headers and the whole slot.
     #[inline(always)]
     pub fn read(&self, issue: Issue, failed: &AtomicBool, read: impl FnOnce(&[H; PARTS], &[Vector])) {
         let Slot { counters, headers } = &self.slots[issue.slot];
-        let written = (issue.round + 1).strict_mul(2 * self.pieces);
-        counters.writings.iter().for_each(|writings| wait_for(writings, written, failed));
+        counters.rounds_finished.iter().for_each(|rounds| wait_for(rounds, issue.round + 1, failed));
         // The next round waits only for the agreed number of readings, so one more would race with its writers.
         let earlier = counters.readings_begun.fetch_add(1, Relaxed);
         assert!(earlier.wrapping_sub(issue.round * self.readings) < self.readings, "a slot is read too often");
-        // SAFETY: both parts are written, and the next round waits for this reading.
+        // SAFETY: both parts are finished, and the next round waits for this reading.
         unsafe {
             let vectors = core::slice::from_raw_parts(self.start(issue.slot), self.part_lens.iter().sum());
             read((*headers.get()).assume_init_ref(), vectors);

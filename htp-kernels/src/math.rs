@@ -171,6 +171,15 @@ pub fn reciprocal(x: F) -> F {
     unless_nan(x, signed_as(exponent.equals(V::zero()).choose(int(EXPONENT), magnitude).cast(), x))
 }
 
+/// The same bits as [`reciprocal`] of `x`, or of a positive `floor` if that is greater. It is quicker, but only for an `x` from 0 to 2^125.
+#[inline(always)]
+pub fn reciprocal_above(x: F, floor: f32) -> F {
+    // Positive floats compare as their bits do.
+    let bits = x.cast::<i32>().max(float(floor).cast());
+    let significand = ((bits & int(FRACTION)) | int(ONE)).cast::<f32>().reciprocal_of_significand();
+    (significand.cast() + (int(ONE) - (bits & int(EXPONENT)))).cast()
+}
+
 /// `1 / √x` for a positive, finite `x`, by Newton's method from a guess that halves the exponent.
 #[inline(always)]
 pub fn reciprocal_sqrt(x: F) -> F {
@@ -367,7 +376,30 @@ pub fn sine(phase: I, scale: F) -> F {
     (sine.to_f32() * (scale * float(1.0 / (1 << 30) as f32)).get()).get()
 }
 
-/// The same for an angle in radians, however large. It is the significand times those 64 bits of `1 / 2π` that reach the fraction.
+/// `scale` times the cosine and the sine of such an angle, as closely as [`sine`]. Together they take little more than half the multiplies.
+#[inline(always)]
+pub fn cosine_and_sine(phase: I, scale: F) -> [F; 2] {
+    /// Minimax fits of `cos(πx / 4)` and of `sin(πx / 4) / x`, in powers of `x²`, for `x` from −1 to 1.
+    const COSINE: [i32; 4] = fixed([1.0, -0.3084244885, 0.0158503976, -0.0003191602]);
+    const SINE: [i32; 4] = fixed([0.7853981525, -0.0807453673, 0.0024898720, -0.0000358773]);
+    const EIGHTH_TURN: i32 = 1 << 29;
+
+    // With an eighth of a turn added, the top two bits count the nearest quarter turns. The others give the rest, in eighths.
+    let centred = phase + int(EIGHTH_TURN);
+    let rest = centred.shift_left(2) ^ int(i32::MIN);
+    let square = rest.times_fraction(rest);
+    let cosine = polynomial::<false>(square, &COSINE);
+    let sine = polynomial::<false>(square, &SINE).times_fraction(rest);
+
+    // A quarter turn takes (c, s) to (−s, c), and a half turn changes both signs.
+    let has_quarter = centred.shift_left(1).below(I::zero());
+    let turned = [has_quarter.choose(I::zero() - sine, cosine), has_quarter.choose(cosine, sine)];
+    let unit = (scale * float(1.0 / (1 << 30) as f32)).get();
+    let signed_unit = (unit.cast() ^ (centred & int(i32::MIN))).cast::<f32>();
+    [(turned[0].to_f32() * signed_unit).get(), (turned[1].to_f32() * signed_unit).get()]
+}
+
+/// As [`phase`], for an angle in radians, however large. It is the significand times those 64 bits of `1 / 2π` that reach the fraction.
 #[inline(always)]
 fn phase_of_radians(x: F) -> I {
     /// `1 / 2π`, from the point on.

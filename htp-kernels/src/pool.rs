@@ -239,6 +239,19 @@ impl<'a, 'w> Workers<'a, 'w> {
         assistant: Option<&Assistant>,
         job: &(impl Fn(&mut Worker, &mut [Vector]) + Sync + ?Sized),
     ) -> Result<(), Failure> {
+        self.run_and_then(threads, (areas, area_len), assistant, job, None)
+    }
+
+    /// The same, with a `chore` for the dispatcher once it has done its own part.
+    #[inline(always)]
+    pub fn run_and_then(
+        &mut self,
+        threads: usize,
+        (areas, area_len): (&mut [Vector], usize),
+        assistant: Option<&Assistant>,
+        job: &(impl Fn(&mut Worker, &mut [Vector]) + Sync + ?Sized),
+        chore: Option<&mut dyn FnMut()>,
+    ) -> Result<(), Failure> {
         let pool = self.pool;
         assert!((1..=pool.workers).contains(&threads), "the op wants {threads} threads, of {}", pool.workers);
         let base = areas[..threads.strict_mul(area_len)].as_mut_ptr() as usize;
@@ -255,7 +268,7 @@ impl<'a, 'w> Workers<'a, 'w> {
         // A bit for each of the first `threads` workers, and one for the HMX thread if it has work.
         let thread_bits = ((1 << threads) - 1) | u32::from(assistant.is_some()) << HMX_THREAD;
         // SAFETY: 1. The closure outlives the call.
-        unsafe { self.run_on(thread_bits, Job::of(&by_thread)) }
+        unsafe { self.run_on(thread_bits, Job::of(&by_thread), chore) }
     }
 
     /// Has a set of threads, with the dispatcher among them, do a job.
@@ -263,7 +276,7 @@ impl<'a, 'w> Workers<'a, 'w> {
     /// # Safety
     /// 1. The job's closure must be alive until this returns.
     #[inline(never)]
-    unsafe fn run_on(&mut self, thread_bits: u32, job: Job) -> Result<(), Failure> {
+    unsafe fn run_on(&mut self, thread_bits: u32, job: Job, chore: Option<&mut dyn FnMut()>) -> Result<(), Failure> {
         let pool = self.pool;
         // SAFETY: nothing is pending. This returns only once nothing is pending again, as `work` cannot panic.
         unsafe { *pool.job.get() = Some(job) };
@@ -272,12 +285,13 @@ impl<'a, 'w> Workers<'a, 'w> {
         }
         pool.pending.store(thread_bits, Release);
         pool.work(self.own, self.catcher);
+        let chore = chore.map_or(Ok(()), |chore| self.catcher.catch(chore));
         // Leaving early would free what the others borrow. Their own waits are bounded, and the host has a deadline.
         while pool.pending.load(Acquire) != 0 {
             os::pause();
         }
         if !pool.failed.load(Relaxed) {
-            return Ok(());
+            return chore;
         }
         pool.failed.store(false, Relaxed);
         // SAFETY: nothing is pending.

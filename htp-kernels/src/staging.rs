@@ -70,6 +70,16 @@ impl Scatter {
         self.0.cast::<Vector>().wrapping_add(start)
     }
 
+    /// Zeroes `count` vectors that are `pitch` apart.
+    #[inline(always)]
+    pub fn clear(&self, start: usize, pitch: usize, count: usize) {
+        let first = self.span(start, pitch.saturating_mul(count.saturating_sub(1)).saturating_add(1)).cast_mut();
+        for index in 0..count {
+            // SAFETY: the last was just checked, and nobody reads the slice while a `Scatter` exists.
+            unsafe { first.add(index * pitch).write_volatile(Vector::zero()) }
+        }
+    }
+
     /// Sets vectors that are `pitch` apart. With one check for all, the compiler can interleave their arithmetic.
     #[inline(always)]
     pub fn set_all<T, const N: usize>(&self, start: usize, pitch: usize, values: [V<T>; N]) {

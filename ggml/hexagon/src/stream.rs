@@ -12,7 +12,7 @@ use crate::reduce::Reducer;
 use crate::schedule::{Piece, Schedules};
 use crate::verbose::{self, Profile};
 use ggml_backend::{Backend, Communicator, Event, Graph, Result, Tensor};
-use htp_host::{Buffer, Error, Group, Operand, Part, Program, Report, Step, Task};
+use htp_host::{BoundProgram, Buffer, Error, Group, Operand, Part, Report, Step, TaskRef};
 use std::any::Any;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Once};
@@ -113,17 +113,17 @@ impl Stream {
         }
     }
 
-    /// Chooses the program to run, and gives its tasks. That is the one without regions if the other lacks its scratch,
+    /// Chooses the program to run, and binds it. That is the one without regions if the other lacks its scratch,
     /// or has a task that is not ready for the DSP.
-    fn bind<'a>(&'a self, compiled: &'a Compiled, operands: &[Operand<'a>]) -> Result<(&'a Program, Vec<Task<'a>>)> {
+    fn bind<'a>(&'a self, compiled: &'a Compiled, operands: &[Operand<'a>]) -> Result<BoundProgram<'a>> {
         let program = &compiled.program;
-        let has_scratch = self.scratch_bytes() >= program.scratch_bytes();
-        let tasks = if has_scratch { program.tasks(operands, self.scratch.as_ref()) } else { Vec::new() };
-        if program.is_plain() || (has_scratch && tasks.iter().all(Task::is_ready)) {
-            return Ok((program, tasks));
+        if self.scratch_bytes() >= program.scratch_bytes() {
+            let bound = program.bind(operands, self.scratch.as_ref());
+            if program.is_plain() || bound.tasks().iter().all(TaskRef::is_ready) {
+                return Ok(bound);
+            }
         }
-        let plain = compiled.plain(&self.npu)?;
-        Ok((plain, plain.tasks(operands, None)))
+        Ok(compiled.plain(&self.npu)?.bind(operands, None))
     }
 
     /// Has the DSP run a program, and the CPU each step that is unfit.
@@ -135,7 +135,9 @@ impl Stream {
         }
         let locations = compiled.locate(nodes)?;
         let operands = Vec::from_iter(locations.iter().map(Location::operand));
-        let (program, tasks) = self.bind(compiled, &operands)?;
+        let bound = self.bind(compiled, &operands)?;
+        let program = bound.program();
+        let tasks = bound.tasks();
 
         // The DSP is sent all that is left, up to the first task that is unfit. The CPU computes that, and the loop goes on.
         let mut steps = program.steps();
@@ -159,7 +161,7 @@ impl Stream {
     }
 
     /// Sends the tasks of some steps, and waits for the [devices that it should](Self::awaited).
-    fn run_on_dsp(&self, nodes: &[Tensor], steps: &[Step], tasks: &[Task]) -> Result<()> {
+    fn run_on_dsp(&self, nodes: &[Tensor], steps: &[Step], tasks: &[TaskRef]) -> Result<()> {
         let npu = &self.npu;
         let parts = || steps.iter().flat_map(Step::parts);
         for part in parts().filter(|_| npu.settings.verbose) {
@@ -174,9 +176,9 @@ impl Stream {
             npu.record(&npu.session.wait()?);
         }
         let outcome = if npu.is_profiled || !awaited.is_empty() {
-            npu.session.run(tasks).map(Some)
+            npu.session.run_borrowed(tasks).map(Some)
         } else {
-            npu.session.submit(tasks).map(|()| None)
+            npu.session.submit_borrowed(tasks).map(|()| None)
         };
         if let Ok(Some(report)) = &outcome {
             if npu.is_profiled {

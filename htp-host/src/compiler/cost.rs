@@ -89,7 +89,7 @@ fn chunk(rates: Rates, flow: &Flow, region: &Region, map: &Map, tokens: usize) -
         // A move is hidden, unless the first member waits for it or the last has made it.
         let is_at_edge = match local.maker {
             _ if placed.tenant == Tenant::Reloaded(number) => false,
-            None => map.first_resident_user(region, number) == 0,
+            None => map.awaiting_member(region, placed, number) == 0,
             Some(maker) if map.is_stored(region, number) => maker + 1 == region.members.len(),
             Some(_) => continue,
         };

@@ -6,7 +6,7 @@
 use super::flow::Flow;
 use super::graph::{Input, Value};
 use super::group::{Stored, Work};
-use super::place::{self, Lifetime, Many};
+use super::place::{self, Lifetime, Many, Order};
 use super::region::{Member, Pack, Region};
 use super::tenants::{self, Heir, Loading, Tenancies, Tenant, vectors};
 use crate::plan::Rates;
@@ -86,28 +86,33 @@ impl Map {
         if place::peak(&items) > vtcm {
             return None;
         }
-        let mut starts = place::by_lifetime(&items, vtcm / SMALL_SHARE);
-        for &Heir { heir, first } in &heirs {
-            starts[heir] = starts[first];
-        }
 
-        // Each member works above the highest tenant that lives in its turn.
-        let mut placed = Vec::with_capacity(tenants.len());
-        let mut tops: Many<_> = smallvec![0; region.members.len()];
-        for ((tenant, Lifetime { size, turns }), start) in tenants.into_iter().zip(starts) {
-            for top in &mut tops[turns.clone()] {
-                *top = (start + size).max(*top);
+        let lay_out = |order: Order| {
+            let mut starts = place::lowest_first(&items, vtcm / SMALL_SHARE, order);
+            for &Heir { heir, first } in &heirs {
+                starts[heir] = starts[first];
             }
-            placed.push(Placed { tenant, vectors: start..start + size, members: turns });
-        }
-        let mut map = Self { choice, tenants: placed, slabs: smallvec![0; tops.len()], tops, ring: 0 };
-        map.fit_members(device, flow, region)?;
-        Some(map)
+
+            // Each member works above the highest tenant that lives in its turn.
+            let mut placed = Vec::with_capacity(tenants.len());
+            let mut tops: Many<_> = smallvec![0; region.members.len()];
+            for (&(tenant, Lifetime { size, ref turns }), start) in tenants.iter().zip(starts) {
+                for top in &mut tops[turns.clone()] {
+                    *top = (start + size).max(*top);
+                }
+                placed.push(Placed { tenant, vectors: start..start + size, members: turns.clone() });
+            }
+            let mut map = Self { choice, tenants: placed, slabs: smallvec![0; tops.len()], tops, ring: 0 };
+            map.fit_members(device, flow, region).map(|()| map)
+        };
+        // Products that share a pack have their results in VTCM together. The first also works in more room than the others.
+        let shares_first_pack = region.packs.first().is_some_and(|pack| pack.users.start == 0 && pack.users.len() > 1);
+        lay_out(Order::Longest).or_else(|| shares_first_pack.then(|| lay_out(Order::Earliest))?)
     }
 
     /// Where something starts, in bytes, if it is resident.
     pub fn find(&self, tenant: Tenant) -> Option<usize> {
-        self.tenants.iter().find(|placed| placed.tenant == tenant).map(|placed| placed.vectors.start * VECTOR_BYTES)
+        self.place_of(tenant).map(|placed| placed.vectors.start * VECTOR_BYTES)
     }
 
     /// Where a value starts, in bytes, if it is resident in the turn of the member `at`.
@@ -123,11 +128,15 @@ impl Map {
         region.locals[local].escapes || self.find(Tenant::Reloaded(local)).is_some()
     }
 
-    /// The member that a loaded local is first needed in VTCM by.
-    pub fn first_resident_user(&self, region: &Region, local: usize) -> usize {
-        let users = &region.locals[local].users;
-        let is_from_start = self.find_value(region, region.locals[local].value, users.start).is_some();
-        if is_from_start { users.start } else { users.end - 1 }
+    /// The member that waits for a local to be loaded. The load runs beside the member before, if there is one.
+    pub fn awaiting_member(&self, region: &Region, placed: &Placed, local: usize) -> usize {
+        let first_user = region.locals[local].users.start;
+        if first_user == 0 && placed.members.start == 0 { 0 } else { placed.members.start + 1 }
+    }
+
+    /// Where something lies, if it is resident.
+    pub fn place_of(&self, tenant: Tenant) -> Option<&Placed> {
+        self.tenants.iter().find(|placed| placed.tenant == tenant)
     }
 
     /// Sizes the slabs and the ring, or gives `None` if some member has too little room.
@@ -296,6 +305,7 @@ impl Map {
         // A product in integers is good to eight bits or so, beside which the last place of a sum is nothing.
         let is_integer = flow.groups[group].hmx.is_some_and(|(engine, _)| engine.is_integer_hmx());
         flag(ROUGH_ADD, has_addend && is_integer)
+            | flag(FINITE_ADD, has_addend && has_finite_sums(flow, region, at))
             | flag(DIRECT_RESULTS, own.stored.iter().all(|stored| self.is_direct(region, stored.value.into(), at)))
             | flag(DIRECT_ADDEND, has_addend && self.is_direct(region, own.inputs[own.inputs.len() - 1], at))
     }
@@ -312,14 +322,16 @@ pub(super) fn has_tiled_slabs(flow: &Flow, region: &Region, at: usize) -> bool {
         && weights.shape[0].is_multiple_of(SLAB_COLUMNS.max(step_columns(weights.data_type)))
 }
 
-/// Whether a chain in integers adds only finite numbers. Packing refuses rows that are not, so an addend must be what it packs.
+/// Whether a member's last product is in integers, and adds only finite numbers. Packing refuses rows that are not, so an addend must be what
+/// this member or an earlier one packs.
 fn has_finite_sums(flow: &Flow, region: &Region, at: usize) -> bool {
-    let Member::Product { pack, second: Some(second), .. } = region.members[at] else { return false };
-    let pack = &region.packs[pack];
-    let is_packed =
-        |addend: Tensor| addend == pack.rows && flow.groups[second].group.inputs.last() == Some(&pack.source);
-    flow.groups[second].hmx.is_some_and(|(engine, _)| engine.is_integer_hmx())
-        && !matches!(flow.products(second).finish, Finish::Add(addend) if !is_packed(addend))
+    let last = region.members[at].last_group();
+    let is_packed = |addend: Tensor| {
+        let mut packs = region.packs.iter().filter(|pack| pack.users.start <= at && pack.engine.is_integer_hmx());
+        packs.any(|pack| addend == pack.rows && flow.groups[last].group.inputs.last() == Some(&pack.source))
+    };
+    flow.groups[last].hmx.is_some_and(|(engine, _)| engine.is_integer_hmx())
+        && !matches!(flow.products(last).finish, Finish::Add(addend) if !is_packed(addend))
 }
 
 /// The columns of a chain's slab for each count in [`SLABS`], from the widest down.

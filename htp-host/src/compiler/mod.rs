@@ -26,7 +26,7 @@ mod tokens;
 
 pub use fuse::{Fusion, Fusions};
 pub use graph::{Graph, Home, Input, Value};
-pub use program::{Part, Program, Step};
+pub use program::{BoundProgram, Part, Program, Step};
 
 use crate::{Device, Refusal};
 use flow::Flow;

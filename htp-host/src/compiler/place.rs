@@ -13,14 +13,26 @@ pub(super) struct Lifetime {
     pub turns: Range<usize>,
 }
 
+/// Which items lie lowest.
+#[derive(Clone, Copy)]
+pub(super) enum Order {
+    /// Those that live longest, which leaves the room above the living in one piece.
+    Longest,
+    /// Those that start first, which leaves the most room in the first turn.
+    Earliest,
+}
+
 /// Gives each item a start, such that no two meet while both live. Every start is a sum of sizes, and so is aligned as
 /// those are.
 ///
-/// Those that live longest lie lowest, which leaves the room above the living in one piece. Those up to a `small` size
-/// lie lower still, lest one be left above a large hole.
-pub(super) fn by_lifetime(items: &[Lifetime], small: usize) -> Many<usize> {
+/// Those up to a `small` size lie below all others, lest one be left above a large hole.
+pub(super) fn lowest_first(items: &[Lifetime], small: usize, order: Order) -> Many<usize> {
+    let rank = |item: &Lifetime| match order {
+        Order::Longest => usize::MAX - item.turns.len(),
+        Order::Earliest => item.turns.start,
+    };
     let mut order = Many::from_iter(0..items.len());
-    order.sort_unstable_by_key(|&index| (items[index].size > small, std::cmp::Reverse(items[index].turns.len()), index));
+    order.sort_unstable_by_key(|&index| (items[index].size > small, rank(&items[index]), index));
     let mut starts: Many<_> = smallvec![0; items.len()];
     // The items that have a place, in the order of their starts.
     let mut placed = Many::<usize>::new();
@@ -43,7 +55,7 @@ pub(super) fn by_lifetime(items: &[Lifetime], small: usize) -> Many<usize> {
     starts
 }
 
-/// Gives starts as [`by_lifetime`] does, for items in the order of their first turns. The time for each grows only with
+/// Gives starts as [`lowest_first`] does, for items in the order of their first turns. The time for each grows only with
 /// those that live at once.
 pub(super) fn in_order(items: &[Lifetime]) -> Vec<usize> {
     // The items that are still needed, each with its start, in the order of those.
@@ -92,7 +104,7 @@ mod tests {
         fn no_two_meet_while_both_live(mut all in prop::collection::vec((0..12usize, 1..6usize, 1..9usize), 0..12)) {
             all.sort_unstable();
             let items = Vec::from_iter(all.iter().map(|&(first, len, size)| Lifetime { size, turns: first..first + len }));
-            for starts in [by_lifetime(&items, 2).to_vec(), in_order(&items)] {
+            for starts in [Order::Longest, Order::Earliest].map(|order| lowest_first(&items, 2, order).to_vec()).into_iter().chain([in_order(&items)]) {
                 let mut cells = std::collections::HashSet::new();
                 for (item, &start) in items.iter().zip(&starts) {
                     for cell in item.turns.clone().flat_map(|turn| (start..start + item.size).map(move |at| (turn, at))) {

@@ -7,7 +7,7 @@ use super::outline::Outline;
 use super::place::{self, Lifetime};
 use super::region::Region;
 use super::schedule::Scheduled;
-use crate::{Buffer, Operand, Plan, Task};
+use crate::{Buffer, Operand, Plan, TaskRef};
 use fastrpc_idl::VECTOR_BYTES;
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::{SmallVec, smallvec};
@@ -21,6 +21,13 @@ pub struct Program {
     /// The private values that are kept in its scratch, and where.
     moved: FxHashMap<Value, usize>,
     scratch_bytes: usize,
+}
+
+/// A [`Program`], with the memory that its steps read and write.
+pub struct BoundProgram<'a> {
+    program: &'a Program,
+    /// For each step in turn, its inputs and then its outputs.
+    operands: Vec<Operand<'a>>,
 }
 
 /// Some nodes that are one task: a node, a few that are fused, or a *region*, which keeps the values between its nodes in VTCM.
@@ -88,23 +95,45 @@ impl Program {
         self.moved.is_empty() && self.steps.iter().all(|step| step.outline.is_none())
     }
 
-    /// Binds the program to memory, and gives a task for each step.
+    /// Binds the program to memory.
     ///
     /// `operands` has the memory of each value, by its [index](Value::index), and must overlap only where the homes do.
     ///
     /// # Panics
     /// If `operands` is too short, or if there is no `scratch` though the program needs [some](Self::scratch_bytes).
-    pub fn tasks<'a>(&'a self, operands: &[Operand<'a>], scratch: Option<&'a Buffer>) -> Vec<Task<'a>> {
+    pub fn bind<'a>(&'a self, operands: &[Operand<'a>], scratch: Option<&'a Buffer>) -> BoundProgram<'a> {
         let find = |value: Value| match self.moved.get(&value) {
             Some(&start) => scratch.expect("the program needs scratch").flat(start),
             None => operands[value.index()],
         };
-        let task = |step: &'a Step| Task {
-            plan: &step.plan,
-            inputs: step.inputs.iter().map(|input| find(input.value).skip(input.skipped)).collect(),
-            outputs: step.outputs.iter().map(|&value| find(value)).collect(),
-        };
-        self.steps.iter().map(task).collect()
+        let count = self.steps.iter().map(|step| step.inputs.len() + step.outputs.len()).sum();
+        let mut found = Vec::with_capacity(count);
+        for step in &self.steps {
+            found.extend(step.inputs.iter().map(|input| find(input.value).skip(input.skipped)));
+            found.extend(step.outputs.iter().map(|&value| find(value)));
+        }
+        BoundProgram { program: self, operands: found }
+    }
+}
+
+impl<'a> BoundProgram<'a> {
+    /// The program that was bound.
+    pub fn program(&self) -> &'a Program {
+        self.program
+    }
+
+    /// A task for each step, to [run](crate::Session::run_borrowed) or to [submit](crate::Session::submit_borrowed).
+    pub fn tasks(&self) -> Vec<TaskRef<'_>> {
+        let mut rest = &self.operands[..];
+        let mut take = |count: usize| rest.split_off(..count).expect("each operand is bound");
+        let steps = self.program.steps.iter();
+        steps
+            .map(|step| TaskRef {
+                plan: &step.plan,
+                inputs: take(step.inputs.len()),
+                outputs: take(step.outputs.len()),
+            })
+            .collect()
     }
 }
 

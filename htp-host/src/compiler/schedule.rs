@@ -6,13 +6,13 @@
 use super::flow::Flow;
 use super::graph::{Input, Value};
 use super::group::{Stored, Work};
-use super::map::Map;
+use super::map::{Map, Placed};
 use super::place::{self, Lifetime};
 use super::planner::Planner;
 use super::region::{AbsorbedNorm, Member, Region, rows_of_bytes};
 use super::tenants::Tenant;
 use super::tokens::with_tokens;
-use crate::plan::{Call, Composer, Resident, Window};
+use crate::plan::{Call, Composer, Resident, Residents, Window};
 use crate::{DataType, Device, Engines, Finish, Plan, Products, Refusal, Tensor};
 use fastrpc_idl::VECTOR_BYTES;
 use fastrpc_idl::batch::{MAX_OPS, MAX_TENSORS, MAX_WORDS, flags};
@@ -49,8 +49,19 @@ pub(super) fn run(
         operands.outputs.iter().map(|&(_, tensor)| tensor).collect(),
     ];
     let composer = Composer::new(name, tensors, operands.scratch_bytes, device.vtcm_vectors());
-    let mut writer =
-        Writer { planner, device, flow, region, map, operands, composer, chunk: 0..0, member: 0, awaits: false };
+    let mut writer = Writer {
+        planner,
+        device,
+        flow,
+        region,
+        map,
+        operands,
+        composer,
+        chunk: 0..0,
+        member: 0,
+        awaits: false,
+        reloaded_rows: 0,
+    };
     for first in (0..region.tokens).step_by(map.choice.chunk) {
         writer.chunk = first..region.tokens.min(first + map.choice.chunk);
         writer.write_chunk()?;
@@ -134,6 +145,8 @@ struct Writer<'a, 'p> {
     member: usize,
     /// Whether the next step needs what is being loaded.
     awaits: bool,
+    /// How many rows of a parked local have been sent for, until that is all.
+    reloaded_rows: usize,
 }
 
 impl Writer<'_, '_> {
@@ -158,7 +171,7 @@ impl Writer<'_, '_> {
                 Member::Product { group, second: Some(second), .. } => self.chain(at, group, second)?,
             }
             // A step awaits all moves. So if any stores follow, the first of those does the waiting, and they stay hidden.
-            self.awaits = !next_loads.is_empty();
+            self.awaits = !next_loads.is_empty() || self.ends_a_store(at);
             self.store_results(at);
         }
 
@@ -184,25 +197,33 @@ impl Writer<'_, '_> {
         Ok(())
     }
 
+    /// Whether a value that is being stored gives its room up after a member.
+    fn ends_a_store(&self, at: usize) -> bool {
+        let is_stored = |tenant| matches!(tenant, Tenant::Local(local) if self.region.locals[local].escapes);
+        self.map.tenants.iter().any(|placed| placed.members.end == at + 1 && is_stored(placed.tenant))
+    }
+
     /// What is loaded for a member, which is the first to need it.
     fn loads(&self, at: usize) -> impl Iterator<Item = Tenant> {
         let region = self.region;
         let loaded_by_first = self.map.loaded_by_first(self.flow, region);
-        self.map.tenants.iter().map(|placed| placed.tenant).filter(move |&tenant| match tenant {
+        let is_due = move |placed: &&Placed| match placed.tenant {
             Tenant::Local(local) if Some(local) == loaded_by_first => false,
             Tenant::Local(local) => {
-                region.locals[local].maker.is_none() && self.map.first_resident_user(region, local) == at
+                region.locals[local].maker.is_none() && self.map.awaiting_member(region, placed, local) == at
             }
             Tenant::Reloaded(local) => region.locals[local].users.end == at + 1,
             Tenant::NormWeight(pack) => region.packs[pack].users.start == at,
             Tenant::Pack(_) => false,
-        })
+        };
+        self.map.tenants.iter().filter(is_due).map(|placed| placed.tenant)
     }
 
     /// Starts the move that brings a tenant into VTCM, in the turn of the member `at`.
     fn load(&mut self, tenant: Tenant, at: usize) {
         let from = match tenant {
-            Tenant::Local(local) | Tenant::Reloaded(local) => self.home_of(local),
+            Tenant::Local(local) => self.home_of(local),
+            Tenant::Reloaded(local) => return self.reload(local, self.chunk.len(), at),
             Tenant::NormWeight(pack) | Tenant::Pack(pack) => {
                 let AbsorbedNorm { group, weight, .. } = self.region.packs[pack].norm.expect("it has a weight");
                 let row = self.flow.groups[group].group.tensors()[1];
@@ -212,6 +233,31 @@ impl Writer<'_, '_> {
         let to = Window::resident(self.map.find(tenant).expect("it is resident"), from.tensor);
         let flags = self.take_flags();
         self.composer.start_move(from, to, self.map.tops[at], flags);
+    }
+
+    /// Starts the move that brings a parked local back, up to some row of the chunk, in the turn of the member `at`.
+    fn reload(&mut self, local: usize, end: usize, at: usize) {
+        let first = std::mem::replace(&mut self.reloaded_rows, end % self.chunk.len());
+        let home = self.home_of(local);
+        let rows = with_tokens(home.tensor, Some(1), end - first);
+        let skipped = first * rows.strides[1];
+        let from = Window { tensor: rows, skipped: home.skipped + skipped, ..home };
+        let to = Window::resident(self.map.find(Tenant::Reloaded(local)).expect("it is parked") + skipped, rows);
+        let flags = self.take_flags();
+        self.composer.start_move(from, to, self.map.tops[at], flags);
+    }
+
+    /// Starts to bring back those rows of a chain's parked local which go where its pack is. It is for when the last slab has been made.
+    fn reload_over_pack(&mut self, at: usize) -> Option<()> {
+        let Member::Product { pack, .. } = self.region.members[at] else { return None };
+        let local = self.parked(at)?;
+        let room = self.map.place_of(Tenant::Pack(pack)).filter(|pack| pack.members.end == at + 1)?.vectors.clone();
+        let start = self.map.place_of(Tenant::Reloaded(local))?.vectors.start;
+        let rows =
+            room.contains(&start).then(|| (room.end - start) * VECTOR_BYTES / self.region.locals[local].stride)?;
+        // The last row is left to the usual load, which is the one that is awaited.
+        let rows = rows.min(self.chunk.len() - 1);
+        (rows > 0).then(|| self.reload(local, rows, at))
     }
 
     /// Gives the flags of the next step. Only the first step after a load waits for it.
@@ -302,8 +348,11 @@ impl Writer<'_, '_> {
         let is_product = matches!(work, Work::Products(_));
         let free = self.device.vtcm_vectors() - base - if is_product { 0 } else { self.map.ring };
         let results = Vec::from_iter(outputs.iter().map(|output| output.tensor));
-        let has_resident_rows = inputs.first().into_iter().chain(outputs).all(Window::is_resident);
-        let device = Device { vtcm_bytes: free * VECTOR_BYTES, has_resident_rows, ..self.device };
+        let residents = Residents {
+            inputs: inputs.iter().enumerate().map(|(index, input)| u32::from(input.is_resident()) << index).sum(),
+            outputs: outputs.iter().all(Window::is_resident),
+        };
+        let device = Device { vtcm_bytes: free * VECTOR_BYTES, residents, ..self.device };
         let plan = self.planner.plan_on(device, work, &results, resident)?;
         let flags = self.take_flags();
         let ring = resident.map(|_| self.map.ring);
@@ -348,8 +397,7 @@ impl Writer<'_, '_> {
         ];
         let mut extras = Vec::new();
         for tenant in tenants.into_iter().flatten() {
-            let placed = self.map.tenants.iter().find(|placed| placed.tenant == tenant);
-            extras.extend(placed.map(|placed| room(placed.vectors.clone())));
+            extras.extend(self.map.place_of(tenant).map(|placed| room(placed.vectors.clone())));
         }
         extras.extend(self.homes(features));
 
@@ -374,7 +422,10 @@ impl Writer<'_, '_> {
             self.first_product(at, group, Some((number, columns.clone())))?;
 
             // The results may take the room of a parked value, whose store must have ended.
-            self.awaits |= number == 0 && self.parks(at);
+            self.awaits |= number == 0 && self.parked(at).is_some();
+            if columns.end == hidden {
+                self.reload_over_pack(at);
+            }
             let mut products = self.cut_products(second);
             let [mut inputs, outputs] = self.windows(second, Self::anywhere);
             // The window keeps all the columns of the weights, of which the product takes some.
@@ -403,11 +454,11 @@ impl Writer<'_, '_> {
         Ok(())
     }
 
-    /// Whether the value that a member packs is parked.
-    fn parks(&self, at: usize) -> bool {
-        let Member::Product { pack, .. } = self.region.members[at] else { return false };
+    /// The local that a member packs, if that is parked.
+    fn parked(&self, at: usize) -> Option<usize> {
+        let Member::Product { pack, .. } = self.region.members[at] else { return None };
         let local = self.region.local(self.region.packs[pack].source.value);
-        local.is_some_and(|local| self.map.find(Tenant::Reloaded(local)).is_some())
+        local.filter(|&local| self.map.find(Tenant::Reloaded(local)).is_some())
     }
 
     /// A slab as rows of fp32. One that `is_tiled` has only their shape, and its room is added to a product's `extras`.

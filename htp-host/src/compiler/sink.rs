@@ -2,10 +2,11 @@
 //!
 //! A long prompt is cut into chunks of tokens, and all must have written their keys and values before any is attended to. Queries
 //! that were made beside those would wait in memory meanwhile. Made afterwards, they stay in VTCM, for the price of a second norm.
+//! Where that is too high, they are still a product of their own, so that they can be stored beside that of the keys and values.
 
-use super::graph::{Graph, Value};
+use super::graph::{Graph, Input, Value};
 use super::group::{Group, Work};
-use crate::{Device, Op};
+use crate::{Binary, Device, Op};
 use rustc_hash::FxHashSet;
 
 /// How many groups before its attention a product may be.
@@ -86,6 +87,9 @@ fn sink_to_last(
         |at: &usize| matches!(*groups[*at].work, Work::Op(Op::Norm { .. })) && graph.is_private(source);
     let norm = maker(source).filter(is_shared_norm).filter(|_| graph.sole_reader(source).is_none());
 
+    // The second norm holds everything up until its input has been loaded. That pays only where it spares the load of an addend.
+    norm.is_none_or(|norm| is_added_to_product(graph, groups[norm].inputs[0].value)).then_some(())?;
+
     // Nothing that they move past may write what they read.
     let moved = || norm.iter().chain(&chain).copied();
     let is_own = |value: Value| moved().any(|at| groups[at].stored[0].value == value);
@@ -111,4 +115,14 @@ fn sink_to_last(
     let stay = Vec::from_iter((chain[0]..attention).filter(|at| !chain.contains(at)).map(|at| groups[at].clone()));
     groups.splice(chain[0]..attention, stay.into_iter().chain(sunk));
     Some(())
+}
+
+/// Whether a node adds a value to the result of a product, as most models do with their residual.
+fn is_added_to_product(graph: &Graph, value: Value) -> bool {
+    let is_product = |input: &Input| {
+        graph.maker(input.value).is_some_and(|maker| matches!(graph.nodes[maker].op, Op::MulMat { .. }))
+    };
+    let mut readers = graph.values[value.index()].readers.iter().map(|&reader| &graph.nodes[reader]);
+    readers
+        .any(|node| matches!(node.op, Op::Binary { operation: Binary::Add, .. }) && node.inputs.iter().any(is_product))
 }

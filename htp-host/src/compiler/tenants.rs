@@ -18,7 +18,7 @@ const LOADED_SIXTEENTHS: usize = 6;
 pub(super) enum Loading {
     /// Those that are read more than once, and those that are `Late`. It also holds the sums of a chain that only leave the region.
     Thrifty,
-    /// Each that an op on HVX is the last to read, for that op alone. It is loaded beside the member before, where the op would wait.
+    /// Each that an op on HVX is the last to read, for that op alone. It is loaded beside an earlier member, where the op would wait.
     /// A value that a chain packs and such an op reads is *parked*: the chain's result takes its room, and it is loaded again.
     Late,
     /// No input at all.
@@ -78,7 +78,8 @@ pub(super) fn choose(flow: &Flow, region: &Region, choice: Choice, vtcm: usize) 
             // An op would fetch it on the dispatcher's engine too, and so wait behind any move there.
             (None, _) if local.is_shared => loaded_for(users),
             (None, _) if is_thrifty && local.reads > 1 => loaded_for(users),
-            (None, _) if may_load_late(region, local) => loaded_for(last_user.clone()),
+            (None, _) if may_load_late(region, local) => late_load_turn(region, local)..users.end,
+            (Some(maker), _) if is_thrifty && local.reads == 0 && is_before_product(region, maker) => maker..maker + 2,
             (Some(maker), _) if local.reads > 0 || (is_thrifty && region.members[maker].is_chain()) => {
                 // A store may last to the end of the chunk.
                 users.start..if local.escapes { region.members.len() } else { users.end }
@@ -134,6 +135,11 @@ impl Tenancies {
     }
 }
 
+/// Whether a member is an op on HVX that a product follows. Its result is better stored beside that, than by the op itself.
+fn is_before_product(region: &Region, at: usize) -> bool {
+    matches!(region.members[at..], [Member::Op { .. }, Member::Product { .. }, ..])
+}
+
 /// Whether [`Loading::Late`] would load or park anything.
 pub(super) fn has_late_loads(flow: &Flow, region: &Region) -> bool {
     let mut locals = region.locals.iter().enumerate();
@@ -149,6 +155,14 @@ fn may_load_late(region: &Region, local: &Local) -> bool {
         && !local.is_shared
         && matches!(region.members[last], Member::Op { .. })
         && last > local.earlier_reader.map_or(0, |earlier| earlier + 1)
+}
+
+/// The member beside which a local is loaded for its last reader: the latest product that does not read it, since that takes longer than
+/// the load does. Failing that, it is the member before.
+fn late_load_turn(region: &Region, local: &Local) -> usize {
+    let last = local.users.end - 1;
+    let mut free = local.earlier_reader.map_or(0, |earlier| earlier + 1)..last;
+    free.rfind(|&at| matches!(region.members[at], Member::Product { .. })).unwrap_or(last - 1)
 }
 
 /// The member during which a local could be parked: a chain that packs it, and whose result a later member reads.

@@ -32,6 +32,9 @@ const CHUNK: f32 = 3000.0;
 /// Locking HMX, and filling up its rows of tiles.
 const HMX_START: f32 = 6000.0;
 
+/// The rows from which a product's ring gets all that is left of VTCM.
+const MANY_ROWS: usize = 256;
+
 /// The size of one NPU's share of a product.
 pub(super) struct Work {
     /// As if those of all targets were one tensor.
@@ -110,7 +113,9 @@ impl Work {
         let vtcm = device.vtcm_vectors();
         // Products whose rings have the same size follow one another without a pause.
         let is_possible = |ring: &usize| (self.least_ring(engine, &blocking)..=vtcm - area).contains(ring);
-        let ring = [vtcm / 2, vtcm / 4, vtcm / 8].into_iter().find(is_possible).unwrap_or(vtcm - area);
+        let usual = [vtcm / 2, vtcm / 4, vtcm / 8].into_iter().find(is_possible);
+        // With many rows that pause is nothing, beside the time that DMA would stand still for a full ring.
+        let ring = usual.filter(|_| self.rows_each < MANY_ROWS).unwrap_or(vtcm - area);
         Cut { engine, features: self.features | fine, blocking, area, ring, cycles }
     }
 

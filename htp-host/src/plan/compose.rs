@@ -2,6 +2,7 @@
 
 use super::{Plan, Source, Split, Step};
 use crate::{DataType, Tensor};
+use fastrpc_idl::VECTOR_BYTES;
 use fastrpc_idl::batch::{Opcode, flags};
 use std::sync::Arc;
 
@@ -37,8 +38,9 @@ impl Window {
         Self::new(Source::Vtcm, skipped, tensor)
     }
 
+    /// Whether it is in VTCM, from the start of a vector on.
     pub fn is_resident(&self) -> bool {
-        self.source == Source::Vtcm
+        self.source == Source::Vtcm && self.skipped.is_multiple_of(VECTOR_BYTES)
     }
 
     pub fn shape_only(tensor: Tensor) -> Self {
@@ -140,6 +142,7 @@ impl Composer {
             area: top..top,
             ring: 0..0,
             flags,
+            needs_dma_first: false,
             part: None,
         };
         self.push(step, vec![from, to]);

@@ -84,8 +84,27 @@ pub struct Device {
     pub attention_engines: Engines,
     /// HMX's arithmetic for quantised weights. It can be changed in a copy too.
     pub precision: Precision,
-    /// Set in a copy that plans an op of a region whose rows are in VTCM at both ends.
-    pub(crate) has_resident_rows: bool,
+    /// In a copy that plans an op of a region, which of its operands are in VTCM.
+    pub(crate) residents: Residents,
+}
+
+/// Which of an op's operands are in VTCM, from the start of a vector on.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Residents {
+    /// A bit for each input.
+    pub inputs: u32,
+    pub outputs: bool,
+}
+
+impl Residents {
+    fn has(self, source: Source) -> bool {
+        matches!(source, Source::Input(index) if self.inputs >> index & 1 != 0)
+    }
+
+    /// Whether the op's rows are there at both ends, so that no pipeline has to fill.
+    fn has_both_ends(self) -> bool {
+        self.outputs && self.has(Source::Input(0))
+    }
 }
 
 impl Device {
@@ -151,6 +170,8 @@ pub(crate) struct Step {
     pub ring: Range<usize>,
     /// Its [`flags`].
     pub flags: u32,
+    /// Whether all its threads wait for its first transfers. No weights are then ordered as it starts, which would hold those up.
+    pub needs_dma_first: bool,
     /// The part of a region that its time counts for, or `None` for that of the step before.
     pub part: Option<usize>,
 }
@@ -266,6 +287,7 @@ impl Draft<'_> {
             area: 0..vtcm,
             ring: 0..0,
             flags: flags::OPENS_GROUP,
+            needs_dma_first: false,
             part: None,
         });
     }

@@ -166,7 +166,7 @@ mod tests {
                 vtcm_bytes: 1 << 20,
                 engines,
                 attention_engines: engines,
-                has_resident_rows: false,
+                residents: Default::default(),
             };
             let shape = [[1, 3, 24, 64, 100, 4096], [1, 2, 7, 8, 16, 33], [1, 1, 1, 2, 3, 4], [1; 6]]
                 .map(|sizes| sizes[random.usize(..6)]);

@@ -103,7 +103,7 @@ impl Maker {
         let program = rig.session.device().compile(&self.graph, fusions).unwrap();
         let scratch = rig.session.alloc(program.scratch_bytes().max(1)).unwrap();
         rig.session
-            .run(&program.tasks(&operands, Some(&scratch)))
+            .run_borrowed(&program.bind(&operands, Some(&scratch)).tasks())
             .unwrap_or_else(|error| panic!("{error} in\n{}\n{program}", self.graph));
         let read = |value: &Value| {
             buffers[0].read_range(self.homes[value.index()].bytes.clone(), |bytes| bytemuck::cast_slice(bytes).to_vec())

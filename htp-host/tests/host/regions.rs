@@ -83,7 +83,7 @@ impl Block {
         operands.extend(matrices.iter().zip(tilings).map(|(buffer, tiling)| buffer.tiled(0, tiling, 0)));
         operands.extend(made.iter().map(|buffer| buffer.flat(0)));
         let scratch = rig.session.alloc(program.scratch_bytes().max(1)).unwrap();
-        let report = rig.session.run(&program.tasks(&operands, Some(&scratch)));
+        let report = rig.session.run_borrowed(&program.bind(&operands, Some(&scratch)).tasks());
         let report = report.unwrap_or_else(|error| panic!("{error} in\n{program}"));
         let results = made[nodes - 1].read_range(0..4 * self.x.len(), |bytes| bytemuck::cast_slice(bytes).to_vec());
         (results, report, program.to_string())
@@ -232,6 +232,50 @@ fn gates_that_are_all_but_shut_keep_their_precision() {
             block.x.fill(1e-6);
             let errors = block.errors(&block.run(&rig).0);
             assert!(errors.iter().all(|&error| error < 0.1), "{errors:?} for {function:?} on {chip}");
+        }
+    }
+}
+
+/// A norm and a sum work on resident rows where they lie. They must give what they do on their way through memory, whatever the rows hold.
+#[test]
+fn rows_that_stay_in_their_place_get_the_same_results() {
+    const TOKENS: usize = 75;
+    for (chip, columns) in chips().flat_map(|chip| [256, 320, 1024].map(|columns| (chip, columns))) {
+        let x = Tensor::contiguous(F32, [columns, TOKENS, 1, 1]);
+        let factors = Tensor::contiguous(F32, [columns, 1, 1, 1]);
+        let mut graph = Graph::default();
+        let mut homes = (0..).map(|buffer| Home { buffer, bytes: 0..1 });
+        let [state, weight] = [(); 2].map(|()| graph.input(homes.next().unwrap()));
+        let mut add = |op, inputs: &[Value]| {
+            inputs.iter().filter(|input| input.index() > weight.index()).for_each(|&input| graph.make_private(input));
+            graph.add(op, inputs.iter().copied(), x, homes.next().unwrap())
+        };
+        let [copy, other_copy] = [(); 2].map(|()| add(Op::Copy { x }, &[state]));
+        let normal = add(Op::Norm { x, weight: Some(factors), norm: Norm::Rms, epsilon: EPSILON }, &[copy, weight]);
+        let sum = add(Op::Binary { a: x, b: x, operation: Binary::Add }, &[normal, other_copy]);
+        let result = add(Op::Copy { x }, &[sum]);
+
+        let rig = rig(chip, Precision::W8a16, 0);
+        let mut random = Random(6);
+        // Each stray is in a row, or else in the weights.
+        for (input, stray) in [(0, 1.0), (0, f32::NAN), (0, f32::INFINITY), (0, 1e30), (1, f32::NAN)] {
+            let mut inputs = [TOKENS, 1].map(|rows| Vec::from_iter((0..rows * columns).map(|_| random.unit())));
+            let place = random.below(inputs[input].len());
+            inputs[input][place] = stray;
+            let [(in_region, program), (in_memory, _)] = [Fusions::ALL, Fusions::NONE].map(|fusions| {
+                let program = rig.session.device().compile(&graph, fusions).unwrap();
+                let mut buffers = Vec::from_iter(inputs.iter().map(|values| rig.upload(bytemuck::cast_slice(values))));
+                buffers.resize_with(result.index() + 1, || rig.upload(&vec![0; x.extent()]));
+                let operands = Vec::from_iter(buffers.iter().map(|buffer| buffer.flat(0)));
+                let scratch = rig.session.alloc(program.scratch_bytes().max(1)).unwrap();
+                let report = rig.session.run_borrowed(&program.bind(&operands, Some(&scratch)).tasks());
+                report.unwrap_or_else(|error| panic!("{error}: {:?} in\n{program}", rig.simulator.last_fault()));
+                let bits_unless_nan = |value: &f32| (!value.is_nan()).then_some(value.to_bits());
+                let read = |bytes: &[u8]| Vec::from_iter(bytemuck::cast_slice(bytes).iter().map(bits_unless_nan));
+                (buffers[result.index()].read_range(0..x.extent(), read), program.to_string())
+            });
+            assert!(program.starts_with("nodes 0, 1, 2, 3, 4: a region"), "{program}");
+            assert!(in_region == in_memory, "{stray} in input {input}, with {columns} columns on {chip}:\n{program}");
         }
     }
 }

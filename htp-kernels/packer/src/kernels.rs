@@ -15,18 +15,19 @@ pub fn trace(format: TileFormat, work: Work) -> Graph {
 fn trace_as<F: Format>(work: Work) -> Graph {
     keep_tables(F::KEPT_TABLES);
     // A kernel gets all of a step's vectors. The loads of those that it leaves unread are dropped.
-    let step = |stripe| Vec::from_iter((0..F::VECTORS).map(|index| load(stripe, index, F::VECTORS)));
+    let vectors = F::VECTORS * work.steps_at_once();
+    let step = |stripe| Vec::from_iter((0..vectors).map(|index| load(stripe, index, vectors)));
     let totals = match work {
         Work::Dot(rows) => dot::trace::<F>(&[step(0)], rows),
         Work::TwoStripes => dot::trace::<F>(&[step(0), step(1)], 1),
         Work::Expand => expand::trace::<F>(&step(0)),
         Work::Requantise => requantise::trace::<F>(&step(0)),
         Work::Rotate => rotate::trace::<F>(&step(0)),
-        Work::Survey => survey::trace::<F>(&step(0)),
+        Work::Survey { with_evenness, .. } => survey::trace::<F>(&step(0), with_evenness),
     };
 
     let step_vectors = |stream| match stream {
-        Stream::Weights(_) => F::VECTORS,
+        Stream::Weights(_) => vectors,
         Stream::Row(_) => F::PAIRS * F::TILES.activation_bytes(),
         Stream::Output => 2 * F::PAIRS * HMX_TILE_VECTORS,
         _ => unreachable!("only sweeps move through {stream:?}"),

@@ -37,6 +37,9 @@ use problem::Bottleneck;
 use schedule::Schedule;
 use sweeps::Sweep;
 
+/// The columns of the shortest step, which is two tiles.
+const SHORT_STEP_COLUMNS: usize = 64;
+
 /// What a loop does with a stripe of tiles.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Work {
@@ -51,15 +54,30 @@ pub enum Work {
     /// The same after a rotation.
     Rotate,
     /// Sums up its scales.
-    Survey,
+    Survey {
+        /// Whether it also finds how even they are, which does not matter to a rotation.
+        with_evenness: bool,
+        /// The format's steps in one of the loop's. A short step is one chain of instructions, which leaves its packets half empty.
+        steps: usize,
+    },
+}
+
+impl Work {
+    fn steps_at_once(self) -> usize {
+        if let Self::Survey { steps, .. } = self { steps } else { 1 }
+    }
 }
 
 /// The loops of a format.
 pub fn works(format: TileFormat) -> Vec<Work> {
-    let mut works = vec![Work::Expand, Work::Requantise, Work::Survey];
+    let mut works = vec![Work::Expand, Work::Requantise];
     works.extend([1, 2, 4].into_iter().filter(|&rows| rows <= format.dot_rows()).map(Work::Dot));
     works.extend(format.pairs_stripes().then_some(Work::TwoStripes));
     works.extend(rotates(format).then_some(Work::Rotate));
+    for steps in 1..=if format.step_columns() == SHORT_STEP_COLUMNS { 2 } else { 1 } {
+        works.push(Work::Survey { with_evenness: true, steps });
+        works.extend(rotates(format).then_some(Work::Survey { with_evenness: false, steps }));
+    }
     works
 }
 
@@ -81,10 +99,10 @@ pub fn pack(format: TileFormat, work: Work) -> Loop {
     let (emit, stripes): (Emit, usize) = match work {
         Work::Dot(_) | Work::Expand => (emit::function, 1),
         Work::TwoStripes => (emit::function, 2),
-        Work::Requantise | Work::Rotate | Work::Survey => (emit::sweep, 1),
+        Work::Requantise | Work::Rotate | Work::Survey { .. } => (emit::sweep, 1),
     };
     let step = pack_step(&name(format, work), emit, || kernels::trace(format, work));
-    let blocks = (stripes * format.step_columns() / 32) as f64;
+    let blocks = (stripes * work.steps_at_once() * format.step_columns() / 32) as f64;
     Loop { packets: step.packets / blocks, bound: step.bound / blocks, ..step }
 }
 
@@ -115,7 +133,8 @@ fn name(format: TileFormat, work: Work) -> String {
         Work::Expand => format!("expand_{format:?}"),
         Work::Requantise => format!("requantise_{format:?}"),
         Work::Rotate => format!("rotate_{format:?}"),
-        Work::Survey => format!("survey_{format:?}"),
+        Work::Survey { with_evenness: true, steps } => format!("survey_{format:?}_{steps}"),
+        Work::Survey { with_evenness: false, steps } => format!("survey_size_{format:?}_{steps}"),
     }
     .to_lowercase()
 }
@@ -148,13 +167,14 @@ fn arm(format: TileFormat) -> String {
         Vec::from_iter(works(format).into_iter().filter(is_wanted).map(|work| name(format, work))).join(", ")
     };
     format!(
-        "        TileFormat::{format:?} => &Set {{ expand: {}, requantise: {}, survey: {}, dots: &[{}], two_stripes: &[{}], rotate: &[{}] }},\n",
+        "        TileFormat::{format:?} => &Set {{ expand: {}, requantise: {}, survey: &[{}], dots: &[{}], two_stripes: &[{}], rotate: &[{}], survey_size: &[{}] }},\n",
         name(format, Work::Expand),
         name(format, Work::Requantise),
-        name(format, Work::Survey),
+        names(|work| matches!(work, Work::Survey { with_evenness: true, .. })),
         names(|work| matches!(work, Work::Dot(_))),
         names(|work| *work == Work::TwoStripes),
         names(|work| *work == Work::Rotate),
+        names(|work| matches!(work, Work::Survey { with_evenness: false, .. })),
     )
 }
 

@@ -77,7 +77,7 @@ impl Pinned {
         let usable = SCALARS.into_iter().chain(FREED_ARGUMENTS);
         let free_scalars = usable.filter(|&register| self.scalars().all(|taken| taken != register));
         [
-            u32::MAX << (VECTOR_REGISTERS - self.vectors.len()),
+            u32::MAX.unbounded_shl((VECTOR_REGISTERS - self.vectors.len()) as u32),
             !free_scalars.fold(0, |mask, register| mask | 1 << register),
         ]
     }

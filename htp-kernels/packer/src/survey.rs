@@ -13,46 +13,54 @@ type Floats = V<f32>;
 /// From this largest code on, one more makes next to no difference to a bound.
 const MANY_CODES: u8 = 15;
 
-/// What some bounds come to.
+/// What some bounds come to, in one respect. Positive floats compare as their bits do.
 #[derive(Clone, Copy)]
 struct Summary {
-    /// The bits of the largest, and of the largest once they are [`reversed`]. Positive floats compare as their bits do.
-    maxima: [V<i32>; 2],
-    /// Their sum, and that of their squares.
-    sums: [Q; 2],
+    greatest: V<i32>,
+    sum: Q,
 }
 
 impl Summary {
-    fn of_two(first: Floats, second: Floats) -> Self {
-        Self {
-            maxima: [first.cast::<i32>().max(second.cast()), reversed(first).max(reversed(second))],
-            sums: [first + second, first * first + second * second],
-        }
+    /// The largest, and the sum of the squares.
+    fn size([first, second]: [Floats; 2]) -> Self {
+        Self { greatest: first.cast::<i32>().max(second.cast()), sum: first * first + second * second }
+    }
+
+    /// The largest once they are [`reversed`], and the plain sum.
+    fn evenness([first, second]: [Floats; 2]) -> Self {
+        Self { greatest: reversed(first).max(reversed(second)), sum: first + second }
     }
 
     fn join(self, earlier: Self) -> Self {
-        Self {
-            maxima: [0, 1].map(|index| self.maxima[index].max(earlier.maxima[index])),
-            sums: [0, 1].map(|index| self.sums[index] + earlier.sums[index]),
-        }
+        Self { greatest: self.greatest.max(earlier.greatest), sum: self.sum + earlier.sum }
+    }
+
+    /// Adds it to two totals, from the `first` on.
+    fn add_to_totals(self, first: usize) {
+        op_into(Home::Total(first), Class::Alu, "{d}.w=vmax({0}.w,{1}.w)", &[self.greatest.0, Value::Total(first)]);
+        self.sum.add_into_total(Value::Total(first + 1).into(), first + 1);
     }
 }
 
-/// Records the instructions of one step, and gives the count of its totals. Those are the fields of a [`Summary`], in their order.
-pub fn trace<F: Format>(step: &[Vector]) -> usize {
-    // Combine all the step's bounds first, so that each total is touched once.
-    let groups = (0..F::PAIRS).flat_map(|pair| (0..F::GROUPS).map(move |group| (pair, group)));
-    let of_pair =
-        |(pair, group)| Summary::of_two(bound::<F>(step, 2 * pair, group), bound::<F>(step, 2 * pair + 1, group));
-    let Summary { maxima, sums } =
-        groups.map(of_pair).reduce(|earlier, next| next.join(earlier)).expect("a step has scales");
+/// Records the instructions for one step or several, and gives the count of the totals. Those are the two of [`Summary::size`], and then,
+/// `with_evenness`, the two of [`Summary::evenness`].
+pub fn trace<F: Format>(steps: &[Vector], with_evenness: bool) -> usize {
+    let respects: &[fn(_) -> _] = if with_evenness { &[Summary::size, Summary::evenness] } else { &[Summary::size] };
 
-    for index in 0..2 {
-        op_into(Home::Total(index), Class::Alu, "{d}.w=vmax({0}.w,{1}.w)", &[maxima[index].0, Value::Total(index)]);
-        let total = maxima.len() + index;
-        sums[index].add_into_total(Value::Total(total).into(), total);
+    // Combine all the bounds first, so that each total is touched once.
+    let mut summaries = vec![None::<Summary>; respects.len()];
+    let pairs = steps.chunks(F::VECTORS).flat_map(|step| (0..F::PAIRS).map(move |pair| (step, pair)));
+    for (step, pair, group) in pairs.flat_map(|(step, pair)| (0..F::GROUPS).map(move |group| (step, pair, group))) {
+        let bounds = [2 * pair, 2 * pair + 1].map(|block| bound::<F>(step, block, group));
+        for (summary, summarise) in summaries.iter_mut().zip(respects) {
+            let own = summarise(bounds);
+            *summary = Some(summary.map_or(own, |earlier| own.join(earlier)));
+        }
     }
-    maxima.len() + sums.len()
+    for (index, summary) in summaries.into_iter().enumerate() {
+        summary.expect("a step has scales").add_to_totals(2 * index);
+    }
+    2 * respects.len()
 }
 
 /// The bound of one group of a block. [`ByteRange`] has its formula.
@@ -74,7 +82,7 @@ fn bound<F: Format>(step: &[Vector], block: usize, group: usize) -> Floats {
     greater(greater(lowest, (times_scale(F::LARGEST_CODE) + lowest).get()), times_scale(centre).get())
 }
 
-/// Bits that are greater for a lesser magnitude, but least for zero: they are negated modulo 2^31. Doing it twice gives the magnitude back.
+/// Bits that are greater for a lesser magnitude: 2^31 less its own. For zero that wraps to the least word, and so never counts.
 fn reversed(magnitude: Floats) -> V<i32> {
-    (V::<i32>::zero() - magnitude.cast()) & V::<i32>::splat(i32::MAX)
+    V::<i32>::splat(i32::MIN) - magnitude.cast()
 }

@@ -11,6 +11,7 @@ use crate::os;
 use crate::pool::Worker;
 use bytemuck::Zeroable;
 use core::cell::UnsafeCell;
+use core::ops::Range;
 use core::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering::*};
 use fastrpc_idl::VECTOR_BYTES;
 use fastrpc_idl::matmul::{MAX_SEGMENTS, MAX_TARGETS};
@@ -147,6 +148,11 @@ pub struct Feed {
     may_have_work: AtomicBool,
     /// Whether an order is being cut up. If none is, new room is no news.
     has_order: AtomicBool,
+    /// While it `is_held`, no piece from the number `held_from` on is given room.
+    is_held: AtomicBool,
+    held_from: AtomicU32,
+    /// The number of the first piece that is [spread](Pieces::spread) over the engines, and how many are.
+    spread: [AtomicU32; 2],
     cursor: UnsafeCell<Cursor>,
     /// Counts of orders. An entry is the dispatcher's until it is placed, and again once it is taken.
     placed: AtomicU32,
@@ -231,6 +237,8 @@ impl Feed {
     /// 2. No piece may be on loan.
     /// 3. The carriers must be awake.
     pub unsafe fn cancel(&self, worker: &mut Worker) {
+        self.is_held.store(false, SeqCst);
+
         // Stop further claims. Lines that nobody has claimed will never come, so they no longer count as missing.
         let (mut oldest, end) = self.with_cursor(|cursor| {
             cursor.order.lines = 0;
@@ -274,7 +282,8 @@ impl Feed {
             let Order { line_bytes, stride, pitch, .. } = cursor.order;
             let piece = cursor.opened.wrapping_sub(1);
             let rest = &mut cursor.unclaimed[usize::from(cursor.unclaimed[0].lines == 0)];
-            let lines = rest.lines.min(cursor.most_lines[usize::from(is_urgent(piece))]);
+            let is_spread = piece.wrapping_sub(self.spread[0].load(Relaxed)) < self.spread[1].load(Relaxed);
+            let lines = rest.lines.min(cursor.most_lines[usize::from(is_urgent(piece) && !is_spread)]);
             let from = Side { address: rest.from, stride };
             let to = Side { address: rest.to, stride: pitch };
             rest.from = rest.from.wrapping_add(lines.wrapping_mul(stride));
@@ -303,6 +312,9 @@ impl Feed {
     #[inline(always)]
     fn open_piece(&self, cursor: &mut Cursor) -> Option<()> {
         let order = &mut cursor.order;
+        if self.is_held.load(SeqCst) && cursor.opened.wrapping_sub(self.held_from.load(Relaxed)).cast_signed() >= 0 {
+            return None;
+        }
 
         // Take up the next order once the last is all cut up.
         if order.lines == 0 {
@@ -381,6 +393,32 @@ impl<'a> Pieces<'a> {
     #[inline(always)]
     pub fn make_urgent(self, worker: &mut Worker) {
         worker.carrier.urgent = (self.first, self.count);
+    }
+
+    /// Has those with these `indices` come in short parts. All engines then work on one piece, and each arrives in its turn. Fetched whole, they would
+    /// share the bandwidth with one another, and all arrive late.
+    #[inline(always)]
+    pub fn spread(self, indices: Range<usize>) {
+        self.feed.spread[0].store(self.first.wrapping_add(indices.start as u32), Relaxed);
+        self.feed.spread[1].store(indices.len() as u32, Relaxed);
+    }
+
+    pub fn count(self) -> usize {
+        self.count as usize
+    }
+
+    /// Leaves DMA to other transfers, until [`resume`](Self::resume): no more is fetched than so many of these pieces.
+    #[inline(always)]
+    pub fn hold_after(self, count: usize) {
+        self.feed.held_from.store(self.first.wrapping_add(count as u32), Relaxed);
+        self.feed.is_held.store(true, SeqCst);
+    }
+
+    /// Ends any such hold.
+    #[inline(always)]
+    pub fn resume(self) {
+        self.feed.is_held.store(false, SeqCst);
+        self.feed.may_have_work.store(true, SeqCst);
     }
 
     /// Whether a piece could be borrowed without a wait.

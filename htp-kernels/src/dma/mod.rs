@@ -11,7 +11,7 @@ mod ring;
 
 pub use carrier::Carrier;
 pub use feed::{Feed, Loan, Order, Pieces};
-pub use orders::Orders;
+pub use orders::{LookAhead, Orders};
 pub use pipeline::{Stage, stream};
 pub use queue::{Lines, Queue, Rows, Transfers};
 pub use ring::{Direction, Ring};

@@ -15,6 +15,18 @@ use heapless::Deque;
 /// The most ops whose weights can be on order at once.
 const AHEAD: usize = 32;
 
+/// Orders the weights of later ops.
+pub type LookAhead<'a> = dyn FnMut(&mut Orders) + 'a;
+
+/// What one op has on order.
+#[derive(Clone, Copy)]
+struct Account {
+    op: usize,
+    pieces: u32,
+    /// The vectors of all those pieces.
+    vectors: usize,
+}
+
 /// What the dispatcher has on order, and so which part of VTCM the feed may be writing.
 pub struct Orders<'a> {
     pool: &'a Pool,
@@ -23,8 +35,8 @@ pub struct Orders<'a> {
     ring: usize,
     /// The index of the op whose orders are being placed, and the ring that it wants.
     customer: (usize, usize),
-    /// Each op that has pieces on order, with their count.
-    waiting: Deque<(usize, u32), AHEAD>,
+    /// The ops that have pieces on order.
+    waiting: Deque<Account, AHEAD>,
     /// The number of the first of all those pieces.
     first: u32,
 }
@@ -80,6 +92,15 @@ impl<'a> Orders<'a> {
         !self.waiting.is_full() && self.feed().has_room_for(MAX_TARGETS)
     }
 
+    /// Whether the ring could be filled with the weights that are on order for the ops after `op`, leaving out so many of those ops.
+    pub fn fills_ring_after(&self, op: usize, skipped: usize) -> bool {
+        let mut total = 0;
+        self.waiting.iter().filter(|account| account.op > op).skip(skipped).any(|account| {
+            total += account.vectors;
+            total >= self.ring
+        })
+    }
+
     /// Makes `op` the *customer*, which the methods below are for. Its pieces arrive in a `ring` of so many vectors.
     ///
     /// # Safety
@@ -91,7 +112,7 @@ impl<'a> Orders<'a> {
 
     /// Whether the customer's pieces are the next in the feed.
     pub fn is_ordered(&self) -> bool {
-        self.waiting.front().is_some_and(|next| next.0 == self.customer.0)
+        self.waiting.front().is_some_and(|next| next.op == self.customer.0)
     }
 
     /// Starts on the customer's orders. The ring can change its size only while nothing is on order.
@@ -106,7 +127,7 @@ impl<'a> Orders<'a> {
             self.ring = ring;
         }
         self.pool.wake_hmx_thread();
-        assert!(self.waiting.push_back((op, 0)).is_ok());
+        assert!(self.waiting.push_back(Account { op, pieces: 0, vectors: 0 }).is_ok());
     }
 
     /// Adds an order of so many `pieces`. Its addresses are offsets into `weights` and, if there is one, a `second` tensor.
@@ -124,19 +145,28 @@ impl<'a> Orders<'a> {
         };
         let [first_offset, second_offset] = order.addresses;
         order.addresses = [address(weights, first_offset), second.map_or(0, |second| address(second, second_offset))];
-        self.waiting.back_mut().expect("an op has begun").1 += pieces as u32;
+        let account = self.waiting.back_mut().expect("an op has begun");
+        account.pieces += pieces as u32;
+        account.vectors += (order.lines * (order.pitch / VECTOR_BYTES)) << u32::from(second.is_some());
         // SAFETY: 1. This is the dispatcher, and `begin` has opened the feed. 2. The lines are within tensors of
         // weights, which stay mapped by the contract of `new`.
         unsafe { self.feed().place(order, self.ring * VECTOR_BYTES) };
     }
 
-    /// Runs `work` on the customer's pieces. It must take all of them, unless it fails.
+    /// Runs `work` on the customer's pieces. It must take all of them, unless it fails. It may look `ahead` meanwhile.
     #[inline(always)]
-    pub fn with_pieces<E>(&mut self, work: impl FnOnce(Pieces) -> Result<(), E>) -> Result<(), E> {
+    pub fn with_pieces<E>(
+        &mut self,
+        ahead: &mut LookAhead,
+        work: impl FnOnce(Pieces, &mut dyn FnMut()) -> Result<(), E>,
+    ) -> Result<(), E> {
         assert!(self.is_ordered(), "the weights on order are another op's");
-        let count = self.waiting.front().map_or(0, |next| next.1);
-        // SAFETY: 1. They were ordered. 2. This borrow keeps them from being cancelled.
-        work(unsafe { Pieces::new(self.feed(), self.first, count) })?;
+        let count = self.waiting.front().map_or(0, |next| next.pieces);
+        // SAFETY: 1. They were ordered. 2. This borrow keeps them from being cancelled, which `ahead` has no worker for.
+        let pieces = unsafe { Pieces::new(self.feed(), self.first, count) };
+        let customer = self.customer;
+        work(pieces, &mut || ahead(self))?;
+        self.customer = customer;
         self.first = self.first.wrapping_add(count);
         self.waiting.pop_front();
         Ok(())

@@ -94,47 +94,46 @@ impl Product {
     }
 
     /// Each two rows of an activation tile are the low and the high bytes of one, which the store joins again.
+    ///
+    /// It first stores the `earlier` sums of another product, and calls `release` once those are in place. It leaves its own last
+    /// sums in the same way. HMX thus works on this product while the other is handed back.
     #[inline(always)]
-    pub unsafe fn in_integers(&self, duties: &mut Duties) {
+    pub unsafe fn in_integers(&self, earlier: Option<Sums>, release: impl FnOnce(), duties: &mut Duties) -> Sums {
+        let Self { first, pitches, rows, depth, bias, results, .. } = *self;
         // SAFETY: 1 to 3 cover each instruction here.
         unsafe {
-            self.first.multiply::<true>();
-            let Self { first, pitches, rows, depth, bias, mut results, .. } = *self;
-            if first.tiles >= LONG_RUN {
+            let mut done = first.tiles;
+            match earlier {
+                None => first.multiply::<true>(),
+                Some(earlier) => {
+                    let second = first.after(done, depth);
+                    first.multiply_after_storing_integers(earlier);
+                    // The wait lasts as long as the first multiply does, so the second must follow it at once.
+                    if second.tiles > 0 {
+                        second.multiply_integers_after_sync()
+                    } else {
+                        crate::os::sync()
+                    }
+                    done += second.tiles;
+                    release();
+                }
+            }
+            if done >= LONG_RUN {
                 duties.attend();
             }
-            first.multiply_rest::<true>(depth);
+            first.multiply_from::<true>(done, depth);
+
+            let mut sums = Sums { bias, results };
             for row in 1..rows {
                 let run = Run::longest(first.activations + row * pitches[0], first.weights, depth);
-                let last = run.tiles * TILE_BYTES - 1;
-                // The stores below, and then `Run::multiply`.
-                asm!(
-                    ".word 0x9207c3fe",
-                    ".word 0xa6e4e60b",
-                    ".word 0x9208c3fe",
-                    ".word 0xa6e5e60b",
-                    ".word 0x920041e0",
-                    ".word 0x9202e3e8",
-                    in("r0") run.activations, in("r1") last, in("r2") run.weights, in("r3") last,
-                    in("r4") results[0], in("r5") results[1], in("r6") 0, in("r7") bias, in("r8") bias + BIAS_BYTES,
-                    options(nostack),
-                );
+                run.multiply_after_storing_integers(sums);
                 if run.tiles >= LONG_RUN {
                     duties.attend();
                 }
                 run.multiply_rest::<true>(depth);
-                results = results.map(|result| result + TILE_BYTES);
+                sums.results = sums.results.map(|result| result + TILE_BYTES);
             }
-            // For each accumulator, `bias = mxmem2(r7 or r8)` and `mxmem(r4 or r5,r6):after.uh = acc:2x1`. That store takes the first
-            // bias set, which is v73's only one. It wraps, clears the accumulator, and goes over to the other.
-            asm!(
-                ".word 0x9207c3fe",
-                ".word 0xa6e4e60b",
-                ".word 0x9208c3fe",
-                ".word 0xa6e5e60b",
-                in("r4") results[0], in("r5") results[1], in("r6") 0, in("r7") bias, in("r8") bias + BIAS_BYTES,
-                options(nostack),
-            );
+            sums
         }
     }
 
@@ -188,6 +187,33 @@ impl Product {
     }
 }
 
+/// Where the integer sums of a row go, while they are still in the accumulators.
+#[derive(Clone, Copy)]
+#[must_use = "the sums have yet to be stored"]
+pub struct Sums {
+    bias: usize,
+    results: [usize; 2],
+}
+
+impl Sums {
+    #[inline(always)]
+    pub unsafe fn store(self) {
+        let Self { bias, results } = self;
+        // SAFETY: 1 to 3. For each accumulator, `bias = mxmem2(r7 or r8)` and `mxmem(r4 or r5,r6):after.uh = acc:2x1`. That store takes
+        // the first bias set, which is v73's only one. It wraps, clears the accumulator, and goes over to the other.
+        unsafe {
+            asm!(
+                ".word 0x9207c3fe",
+                ".word 0xa6e4e60b",
+                ".word 0x9208c3fe",
+                ".word 0xa6e5e60b",
+                in("r4") results[0], in("r5") results[1], in("r6") 0, in("r7") bias, in("r8") bias + BIAS_BYTES,
+                options(nostack),
+            );
+        }
+    }
+}
+
 /// The tiles that one instruction multiplies. A tile of weights is one in fp16, or two of bytes.
 #[derive(Clone, Copy)]
 pub struct Run {
@@ -237,13 +263,60 @@ impl Run {
         }
     }
 
+    /// In integers, first stores the `sums` so far.
+    #[inline(always)]
+    unsafe fn multiply_after_storing_integers(self, Sums { bias, results }: Sums) {
+        let last = self.tiles * TILE_BYTES - 1;
+        // SAFETY: 1 to 3. It is `Sums::store`, and then `multiply`.
+        unsafe {
+            asm!(
+                ".word 0x9207c3fe",
+                ".word 0xa6e4e60b",
+                ".word 0x9208c3fe",
+                ".word 0xa6e5e60b",
+                ".word 0x920041e0",
+                ".word 0x9202e3e8",
+                in("r0") self.activations, in("r1") last, in("r2") self.weights, in("r3") last,
+                in("r4") results[0], in("r5") results[1], in("r6") 0, in("r7") bias, in("r8") bias + BIAS_BYTES,
+                options(nostack),
+            );
+        }
+    }
+
+    /// In integers, first waits until all earlier stores have taken effect.
+    #[inline(always)]
+    unsafe fn multiply_integers_after_sync(self) {
+        let last = self.tiles * TILE_BYTES - 1;
+        // SAFETY: 1 to 3. It is `os::sync`, and then `multiply`.
+        unsafe {
+            asm!(
+                "syncht",
+                ".word 0x920041e0",
+                ".word 0x9202e3e8",
+                in("r0") self.activations, in("r1") last, in("r2") self.weights, in("r3") last,
+                options(nostack),
+            );
+        }
+    }
+
+    /// The run that starts so many tiles on, in a row of `depth`. At the row's end it has no tiles.
+    #[inline(always)]
+    fn after(self, done: usize, depth: usize) -> Self {
+        Self::longest(self.activations + done * TILE_BYTES, self.weights + done * TILE_BYTES, depth - done)
+    }
+
     /// Multiplies what follows it, up to `depth` tiles in all.
     #[inline(always)]
     unsafe fn multiply_rest<const INTEGERS: bool>(self, depth: usize) {
-        let mut done = self.tiles;
+        // SAFETY: 1 to 3.
+        unsafe { self.multiply_from::<INTEGERS>(self.tiles, depth) }
+    }
+
+    /// The same, after so many tiles that are `done`.
+    #[inline(always)]
+    unsafe fn multiply_from<const INTEGERS: bool>(self, mut done: usize, depth: usize) {
         while done < depth {
-            let run =
-                Self::longest(self.activations + done * TILE_BYTES, self.weights + done * TILE_BYTES, depth - done);
+            let run = self.after(done, depth);
             // SAFETY: 1 to 3.
             unsafe { run.multiply::<INTEGERS>() };
             done += run.tiles;

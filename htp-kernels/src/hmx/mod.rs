@@ -22,7 +22,7 @@ use fastrpc_idl::matmul::HMX_TILE_VECTORS;
 use fastrpc_idl::trace::Phase;
 use fastrpc_idl::{MAX_WORKERS, VECTOR_BYTES};
 use half::f16;
-use issue::{Product, Run};
+use issue::{Product, Run, Sums};
 
 const TILE_BYTES: usize = HMX_TILE_VECTORS * VECTOR_BYTES;
 /// Tiles that one instruction can take.
@@ -294,7 +294,7 @@ impl<'a> HmxQueue<'a> {
             } else {
                 issue::clear_integers();
                 self.follow_packing(probe, duties);
-                self.serve_with(probe, duties, |product, duties| product.in_integers(duties));
+                self.serve_integers(probe, duties);
             }
         }
         os::sync();
@@ -302,13 +302,15 @@ impl<'a> HmxQueue<'a> {
     }
 
     /// Multiplies rows as they are packed, a row of tiles at a time, and returns once all are packed or the workers have
-    /// failed. It leaves each product its last row, so that only [`serve_with`](Self::serve_with) finishes any.
+    /// failed. It leaves each product its last row, so that it finishes none.
     ///
     /// # Safety
     /// See [`serve`](Self::serve).
     #[inline(never)]
     unsafe fn follow_packing(&self, probe: Probe, duties: &mut Duties) {
-        while let Some(whole_rows) = self.packing.and_then(Packing::whole_rows) {
+        let Some(packing) = self.packing else { return };
+        let mut whole_rows = 0;
+        while packing.is_under_way(&mut whole_rows) {
             // The first workers come first, so that some are free to convert again while HMX serves the others.
             let mut posted = self.posted.load(Acquire);
             let row = loop {
@@ -329,7 +331,7 @@ impl<'a> HmxQueue<'a> {
                 // SAFETY: as for `serve`.
                 Some(row) if CHIP.hmx_converts && self.takes_bytes => unsafe { row.in_bytes(duties) },
                 // SAFETY: as for `serve`.
-                Some(row) => unsafe { row.in_integers(duties) },
+                Some(row) => unsafe { row.in_integers(None, || {}, duties).store() },
                 None if duties.attend() => os::pause(),
                 // Nobody is left to read the sums, nor are the rows there. So nothing stays posted.
                 None => return self.posted.store(0, Relaxed),
@@ -346,8 +348,7 @@ impl<'a> HmxQueue<'a> {
     /// See [`serve`](Self::serve).
     #[inline(always)]
     unsafe fn serve_with(&self, probe: Probe, duties: &mut Duties, compute: impl Fn(&Product, &mut Duties)) {
-        // The first worker is served first. It has the oldest piece of the feed, whose room is the first that can be freed.
-        let mut thread_id = MAX_WORKERS;
+        let mut worker = MAX_WORKERS;
         let mut posted = 0u32;
         loop {
             if posted == 0 {
@@ -360,18 +361,69 @@ impl<'a> HmxQueue<'a> {
                     continue;
                 }
             }
-            // The next worker that has posted, in round-robin order.
-            let later = posted >> thread_id >> 1;
-            thread_id = if later == 0 { posted.trailing_zeros() } else { thread_id as u32 + 1 + later.trailing_zeros() }
-                as usize;
+            worker = next_in_turn(posted, worker);
             let start = os::cycles();
             // SAFETY: it is posted.
-            compute(unsafe { (*self.work[thread_id % MAX_WORKERS].get()).assume_init_ref() }, duties);
+            compute(unsafe { self.work_of(worker) }, duties);
             os::sync();
-            posted = self.posted.fetch_and(!(1 << thread_id), AcqRel) & !(1 << thread_id);
-            probe.span_from(start, Phase::HmxCompute, thread_id);
+            posted = self.release(worker);
+            probe.span_from(start, Phase::HmxCompute, worker);
         }
     }
+
+    /// As [`serve_with`](Self::serve_with), for 16-bit activations. Here HMX is the bound, and handing a product back would idle it for
+    /// 4% of its time. So if another is waiting, that starts first.
+    ///
+    /// # Safety
+    /// See [`serve`](Self::serve).
+    #[inline(always)]
+    unsafe fn serve_integers(&self, probe: Probe, duties: &mut Duties) {
+        let mut worker = MAX_WORKERS;
+        // The last sums of that worker's product, if they have not been stored.
+        let mut held = None::<Sums>;
+        loop {
+            let posted = self.posted.load(Acquire) & !(u32::from(held.is_some()) << worker);
+            if posted != 0 {
+                let earlier = worker;
+                worker = next_in_turn(posted, earlier);
+                let start = os::cycles();
+                // SAFETY: it is posted.
+                held = Some(unsafe { self.work_of(worker).in_integers(held, || _ = self.release(earlier), duties) });
+                probe.span_from(start, Phase::HmxCompute, worker);
+            } else if let Some(sums) = held.take() {
+                // SAFETY: as for `serve`.
+                unsafe { sums.store() };
+                os::sync();
+                self.release(worker);
+            } else if duties.attend() {
+                os::pause();
+            } else {
+                return;
+            }
+        }
+    }
+
+    /// # Safety
+    /// 1. The worker's work must be posted.
+    #[inline(always)]
+    unsafe fn work_of(&self, worker: usize) -> &Product {
+        // SAFETY: by 1 it is written, and its worker leaves it alone.
+        unsafe { (*self.work[worker % MAX_WORKERS].get()).assume_init_ref() }
+    }
+
+    /// Tells a worker that its results are in place. Gives the others that have work posted.
+    #[inline(always)]
+    fn release(&self, worker: usize) -> u32 {
+        self.posted.fetch_and(!(1 << worker), AcqRel) & !(1 << worker)
+    }
+}
+
+/// The worker after the `last` among those that have `posted`, in round-robin order. After [`MAX_WORKERS`] comes the first, which has the
+/// oldest piece of the feed, whose room is the first that can be freed.
+#[inline(always)]
+fn next_in_turn(posted: u32, last: usize) -> usize {
+    let later = posted >> last >> 1;
+    if later == 0 { posted.trailing_zeros() as usize } else { last + 1 + later.trailing_zeros() as usize }
 }
 
 /// The address of some tiles. HMX would take its low bits for options.

@@ -1,37 +1,52 @@
 //! How far the workers have come in packing a chunk's activations, so that HMX can start on the first rows.
 
-use crate::monitor::Probe;
 use crate::os;
+use core::ops::Range;
 use core::sync::atomic::{AtomicUsize, Ordering::*};
-use fastrpc_idl::MAX_WORKERS;
+use fastrpc_idl::matmul::{HMX_TILE_ROWS, MAX_CHUNK_ROWS};
 
-/// Stands for the next row of a worker that has packed all its own.
-const NONE_LEFT: usize = usize::MAX;
-
-/// Each worker packs its rows in order, so all rows before the least of their next ones are there.
+/// The workers claim the jobs of packing in their order, each when it is free, since they also convert weights meanwhile.
 pub struct Packing {
-    /// For each worker, the row of tiles that its next row of activations is in.
-    next_rows: [AtomicUsize; MAX_WORKERS],
-    workers: usize,
+    claimed: AtomicUsize,
+    /// For each row of tiles, how many of its rows of activations are there.
+    packed: [AtomicUsize; MAX_CHUNK_ROWS / HMX_TILE_ROWS],
+    /// The logarithm of those that it has.
+    row_bits: u32,
+    tile_rows: usize,
 }
 
 impl Packing {
-    /// The first so many `workers` have yet to begin.
-    pub fn new(workers: usize) -> Self {
-        Self { next_rows: Default::default(), workers: workers.min(MAX_WORKERS) }
+    /// Nothing is packed of so many `rows`, of which a row of tiles has `row_multiple`.
+    pub fn new(rows: usize, row_multiple: usize) -> Self {
+        let row_bits = row_multiple.ilog2();
+        let tile_rows = (rows + row_multiple - 1) >> row_bits;
+        Self { claimed: AtomicUsize::new(0), packed: Default::default(), row_bits, tile_rows }
     }
 
-    /// Tells which row of tiles a worker will write to next, or that it has finished.
+    /// Gives the number of the next job. It may be beyond the last.
     #[inline(always)]
-    pub fn report(&self, probe: Probe, next_row: Option<usize>) {
+    pub fn claim(&self) -> usize {
+        self.claimed.fetch_add(1, Relaxed)
+    }
+
+    /// Tells that some rows are packed, or are padding.
+    #[inline(always)]
+    pub fn report(&self, mut rows: Range<usize>) {
         os::sync();
-        self.next_rows[probe.track].store(next_row.unwrap_or(NONE_LEFT), Release);
+        while !rows.is_empty() {
+            let tile_row = rows.start >> self.row_bits;
+            let end = rows.end.min((tile_row + 1) << self.row_bits);
+            self.packed[tile_row].fetch_add(end - rows.start, Release);
+            rows.start = end;
+        }
     }
 
-    /// How many rows of tiles are whole, or `None` once all workers have finished.
+    /// Brings a count of the leading rows of tiles that are `whole` up to date, and says whether any are not.
     #[inline(always)]
-    pub(super) fn whole_rows(&self) -> Option<usize> {
-        let next_rows = self.next_rows[..self.workers].iter().map(|row| row.load(Acquire));
-        next_rows.min().filter(|&row| row != NONE_LEFT)
+    pub(super) fn is_under_way(&self, whole: &mut usize) -> bool {
+        while *whole < self.tile_rows && self.packed[*whole].load(Acquire) == 1 << self.row_bits {
+            *whole += 1;
+        }
+        *whole < self.tile_rows
     }
 }

@@ -32,8 +32,8 @@ struct Set {
     /// Rounds a stripe to tiles of bytes. Its first stream is the stripe, and its last the tiles. It has two arguments
     /// and one total.
     requantise: Sweep,
-    /// Sums up a stripe's scales. Its one stream is the stripe, and it has four totals.
-    survey: Sweep,
+    /// Sums up a stripe's scales. Its one stream is the stripe, and it has four totals. Any second takes two steps at once.
+    survey: &'static [Sweep],
     /// The products with one row, with two and perhaps with four.
     dots: &'static [Loop],
     /// The product of one row with two stripes at once, if the format has one. It takes as many stripes again from
@@ -41,6 +41,8 @@ struct Set {
     two_stripes: &'static [Loop],
     /// The rounding after a rotation, if the format has one. It is as `requantise`, with a second total.
     rotate: &'static [Sweep],
+    /// For those formats, a quicker `survey` with only its first two totals.
+    survey_size: &'static [Sweep],
 }
 
 /// Constant vectors that the generated loops load.
@@ -115,16 +117,32 @@ impl Loops {
     /// Gives the four totals of a stripe's scales that `htp-packer`'s `survey.rs` describes.
     #[inline(always)]
     pub fn survey(&self, stripe: &[Vector]) -> [Vector; 4] {
+        // SAFETY: that is how many it has.
+        unsafe { self.totals(self.set.survey, stripe) }
+    }
+
+    /// Gives the first two of those, for the formats that have a rotation.
+    #[inline(always)]
+    pub fn survey_size(&self, stripe: &[Vector]) -> [Vector; 2] {
+        // SAFETY: that is how many it has.
+        unsafe { self.totals(self.set.survey_size, stripe) }
+    }
+
+    /// Runs either survey.
+    ///
+    /// # Safety
+    /// 1. The `sweeps` must have `TOTALS` totals.
+    #[inline(always)]
+    unsafe fn totals<const TOTALS: usize>(&self, sweeps: &[Sweep], stripe: &[Vector]) -> [Vector; TOTALS] {
         assert!(self.stripe_len <= stripe.len());
-        let mut totals = MaybeUninit::<[Vector; 4]>::uninit();
-        // SAFETY: the stripe was just checked. It has no arguments, and writes all four totals.
+        let (sweep, steps) = match *sweeps {
+            [_, by_twos] if self.steps.is_multiple_of(2) => (by_twos, self.steps / 2),
+            _ => (sweeps[0], self.steps),
+        };
+        let mut totals = MaybeUninit::<[Vector; TOTALS]>::uninit();
+        // SAFETY: the stripe was just checked. A survey has no arguments, and writes all its totals.
         unsafe {
-            (self.set.survey)(
-                [stripe.as_ptr(), null(), null(), null()],
-                [0; 2],
-                totals.as_mut_ptr().cast(),
-                self.steps,
-            );
+            sweep([stripe.as_ptr(), null(), null(), null()], [0; 2], totals.as_mut_ptr().cast(), steps);
             totals.assume_init()
         }
     }

@@ -1,9 +1,10 @@
-//! The loops around HMX that go along rows of fp32, which `htp-packer` writes, behind checks of their arguments.
+//! The loops that go along rows of fp32, around HMX and between products, which `htp-packer` writes, behind checks of their arguments.
 
 use super::{Column, Permutation, V, Vector, cells, half_magnitudes};
 use crate::CHIP;
 use crate::staging::Scatter;
-use core::ptr::null;
+use core::cell::Cell;
+use core::ptr::{null, null_mut};
 use fastrpc_idl::VECTOR_BYTES;
 use fastrpc_idl::matmul::HMX_TILE_VECTORS as TILE;
 
@@ -64,21 +65,21 @@ fn packing_arguments([even, odd]: [Vector; 2], order: &[Permutation; 2]) -> [Vec
 }
 
 impl RowPair<'_> {
-    /// Runs the first of `sweeps` along the rows, or the second if they have a norm.
+    /// Runs the first of `sweeps` along the rows, or the second if they have a norm. A step of those takes `STEP` vectors of each row.
     ///
     /// # Safety
     /// 1. `output` must be valid for all that the sweep writes along rows of this length.
     /// 2. `arguments` must hold the sweep's arguments, and have room for its totals.
     #[inline(always)]
-    unsafe fn sweep(self, sweeps: [Sweep; 2], output: *const Vector, arguments: *mut Vector) {
+    unsafe fn sweep<const STEP: usize>(self, sweeps: [Sweep; 2], output: *const Vector, arguments: *mut Vector) {
         let [even, odd] = self.rows;
         let norm = self.norm.unwrap_or(self.rows[0]);
-        assert!(even.len() >= 2 && odd.len() >= even.len() && norm.len() >= even.len());
+        assert!(even.len() >= STEP && odd.len() >= even.len() && norm.len() >= even.len());
         let streams = [even.as_ptr(), odd.as_ptr(), norm.as_ptr(), output];
         let sweep = if self.norm.is_some() { sweeps[1] } else { sweeps[0] };
-        // SAFETY: 1. There are two vectors or more. 2. The rows were just checked, and the output is this function's
+        // SAFETY: 1. There is a step. 2. The rows were just checked, and the output is this function's
         // 1. 3 is this function's 2.
-        unsafe { sweep(streams, [0; 2], arguments, even.len() / 2) }
+        unsafe { sweep(streams, [0; 2], arguments, even.len() / STEP) }
     }
 
     /// Writes the measures of both rows.
@@ -89,7 +90,7 @@ impl RowPair<'_> {
             false => [measure_floats as Sweep, measure_normed_floats],
         };
         // SAFETY: 1. It has no output. 2. It has no arguments, and writes four totals, and with a norm two more.
-        unsafe { self.sweep(sweeps, null(), (&raw mut *measures).cast()) }
+        unsafe { self.sweep::<2>(sweeps, null(), (&raw mut *measures).cast()) }
     }
 
     /// Multiplies each row by its factor, and makes them one vector of each tile from `start` on. The words of the first and the second
@@ -103,17 +104,44 @@ impl RowPair<'_> {
         let mut arguments = packing_arguments(factors.map(V::cast), order);
         let first = tiles.span(start, self.rows[0].len().saturating_sub(1) * TILE + 1);
         // SAFETY: 1. It writes a vector of each tile in that span, which a scatter allows. 2. It reads six arguments.
-        unsafe { self.sweep(sweeps, first, arguments.as_mut_ptr()) }
+        unsafe { self.sweep::<2>(sweeps, first, arguments.as_mut_ptr()) }
     }
 
     /// As [`pack`](Self::pack), but after a Hadamard transform, and into signed halfwords that lie side by side. Gives
     /// their greatest magnitudes.
     #[inline(always)]
     pub fn rotate(self, factors: [V<f32>; 2], order: &[Permutation; 2], rotated: &mut [Vector]) -> V<i16> {
+        // Long steps fill their packets better. The rows may then have one short step left.
+        const LONG_STEP: usize = 4;
+        let len = self.rows[0].len();
+        let long_len = len / LONG_STEP * LONG_STEP;
+        let mut peaks = V::zero();
+        if long_len > 0 {
+            peaks = self.rotate_from::<LONG_STEP>(0, [pack_rotated_4, pack_normed_rotated_4], factors, order, rotated);
+        }
+        if long_len < len {
+            let sweeps: [Sweep; 2] = [pack_rotated_2, pack_normed_rotated_2];
+            peaks = peaks.max(self.rotate_from::<2>(long_len, sweeps, factors, order, rotated));
+        }
+        peaks
+    }
+
+    /// Does that from the vector `start` on, as far as the rows have whole steps of the `sweeps`, which take `STEP` vectors.
+    #[inline(always)]
+    fn rotate_from<const STEP: usize>(
+        self,
+        start: usize,
+        sweeps: [Sweep; 2],
+        factors: [V<f32>; 2],
+        order: &[Permutation; 2],
+        rotated: &mut [Vector],
+    ) -> V<i16> {
+        let [even, odd] = self.rows;
+        let rest = Self { rows: [&even[start..], &odd[start..]], norm: self.norm.map(|norm| &norm[start..]), ..self };
         let mut arguments = packing_arguments(factors.map(V::cast), order);
-        let output = rotated[..self.rows[0].len()].as_mut_ptr();
-        // SAFETY: 1. It writes as many vectors as a row has. 2. It reads six arguments, and has one total.
-        unsafe { self.sweep([pack_rotated, pack_normed_rotated], output, arguments.as_mut_ptr()) };
+        let output = rotated[start..even.len()].as_mut_ptr();
+        // SAFETY: 1. It writes no more vectors than a row has. 2. It reads six arguments, and has one total.
+        unsafe { rest.sweep::<STEP>(sweeps, output, arguments.as_mut_ptr()) };
         arguments[0].cast()
     }
 }
@@ -254,6 +282,95 @@ impl Sums<'_> {
         // SAFETY: 1. There is a step. 2. All four streams have been checked for these steps. 3. It has two arguments.
         unsafe { sweep([pairs.as_mut_ptr(), gates, up_tiles, scales], [0; 2], factors.as_mut_ptr(), steps) }
     }
+}
+
+/// Adds up the squares of a row's fp32, lane by lane.
+#[inline(always)]
+pub fn sum_squares(row: &[[Vector; ROWS]]) -> V<f32> {
+    let mut total = Vector::zero();
+    if !row.is_empty() {
+        // SAFETY: 1 and 2. The row has these steps, and some. 3. It has no arguments, and one total.
+        unsafe { square_row([row.as_ptr().cast(), null(), null(), null()], [0; 2], &raw mut total, row.len()) };
+    }
+    total.cast()
+}
+
+/// Multiplies a row of fp32 by a `scale`, and then by its `weights`.
+#[inline(always)]
+pub fn scale_by_weights(
+    row: &[[Vector; ROWS]],
+    scale: V<f32>,
+    weights: &[[Vector; ROWS]],
+    results: &mut [[Vector; ROWS]],
+) {
+    assert!(weights.len() >= row.len() && results.len() >= row.len());
+    if !row.is_empty() {
+        let streams = [row.as_ptr().cast(), weights.as_ptr().cast(), results.as_mut_ptr().cast_const().cast(), null()];
+        // SAFETY: 1 and 2. All three have these steps, and some. 3. It has one argument.
+        unsafe { scale_row(streams, [0; 2], &mut scale.cast(), row.len()) };
+    }
+}
+
+/// As [`sum_squares`], for each of some `rows` that are one step long.
+#[inline(always)]
+pub fn sum_squares_of_each(rows: &[[Vector; ROWS]], sums: &mut [Vector]) {
+    assert!((1..=sums.len()).contains(&rows.len()));
+    let streams = [rows.as_ptr().cast(), sums.as_mut_ptr().cast_const(), null(), null()];
+    // SAFETY: 1 and 2 were just checked. 3. It has no arguments.
+    unsafe { square_each_row(streams, [0; 2], null_mut(), rows.len()) };
+}
+
+/// As [`scale_by_weights`], for such `rows`. Each one's scale must lie where its first result goes.
+#[inline(always)]
+pub fn scale_each_by_weights(rows: &[[Vector; ROWS]], weights: &[Vector; ROWS], results: &mut [[Vector; ROWS]]) {
+    assert!((1..=results.len()).contains(&rows.len()));
+    let results = results.as_mut_ptr().cast_const().cast();
+    let streams = [rows.as_ptr().cast(), results, results, null()];
+    // SAFETY: 1 and 2 were just checked. 3. The weights are its arguments, and it has no totals to write over them.
+    unsafe { scale_each_row(streams, [0; 2], weights.as_ptr().cast_mut(), rows.len()) };
+}
+
+/// Adds two rows of fp32 in qfloats, as far as all three have whole steps. Gives the count of those vectors.
+#[inline(always)]
+pub fn add_steps(first: &[Vector], second: &[Vector], sums: &mut [Vector]) -> usize {
+    let steps = first.len().min(second.len()).min(sums.len()) / ROWS;
+    if steps > 0 {
+        // SAFETY: 1 and 2. All three have these steps. 3. It has no arguments.
+        unsafe { add_rows([first.as_ptr(), second.as_ptr(), sums.as_mut_ptr(), null()], [0; 2], null_mut(), steps) };
+    }
+    steps * ROWS
+}
+
+/// As [`add_steps`], into the first.
+#[inline(always)]
+pub fn add_steps_in_place(sums: &[Cell<Vector>], terms: &[Vector]) -> usize {
+    let steps = sums.len().min(terms.len()) / ROWS;
+    if steps > 0 {
+        let first = sums.as_ptr().cast();
+        // SAFETY: 1 and 2. Both have these steps, and cells may be written. 3. It has no arguments.
+        unsafe { add_rows([first, terms.as_ptr(), first, null()], [0; 2], null_mut(), steps) };
+    }
+    steps * ROWS
+}
+
+/// As [`scale_by_weights`], where the row lies.
+#[inline(always)]
+pub fn scale_in_place(row: &[[Cell<Vector>; ROWS]], scale: V<f32>, weights: &[[Vector; ROWS]]) {
+    assert!((1..=weights.len()).contains(&row.len()));
+    let first = row.as_ptr().cast();
+    // SAFETY: 1 and 2 were just checked, and cells may be written. 3. It has one argument.
+    unsafe { scale_row([first, weights.as_ptr().cast(), first, null()], [0; 2], &mut scale.cast(), row.len()) };
+}
+
+/// As [`scale_each_by_weights`], where the `rows` lie. Each one's scale is the first of its `scales`.
+#[inline(always)]
+pub fn scale_each_in_place(rows: &[[Cell<Vector>; ROWS]], scales: &[[Vector; ROWS]], weights: &[Vector; ROWS]) {
+    assert!((1..=scales.len()).contains(&rows.len()));
+    let first = rows.as_ptr().cast();
+    // SAFETY: 1 and 2 were just checked, and cells may be written. 3. The weights are its arguments, and it has no totals.
+    unsafe {
+        scale_each_row([first, scales.as_ptr().cast(), first, null()], [0; 2], weights.as_ptr().cast_mut(), rows.len())
+    };
 }
 
 /// Runs a sweep, which is given its first row, on whole steps of both columns. The rows after those go through a spare step.

@@ -1,27 +1,29 @@
 //! Transposition of words.
 
-use super::{V, Vector, fence};
+use super::{Cells, V, Vector, cells, fence};
 
 /// Transposes 32 rows of words, each through `convert`. Rows of 16-bit weights become HMX tiles that way.
 ///
 /// Each of five rounds swaps one bit of the vector's number with the same bit of the word's. They go in two sweeps, as
 /// all 32 vectors would leave no register free. If the conversion needs many too, it `is_crowded`.
 #[inline(always)]
-pub fn transpose(rows: &[Vector], tiles: &mut [Vector], is_crowded: bool, convert: impl Fn(Vector) -> Vector) {
+pub fn transpose(rows: &[Vector], tiles: &Cells, is_crowded: bool, convert: impl Fn(Vector) -> Vector) {
     let pitch = rows.len() / 32;
-    let pairs = &mut tiles.as_chunks_mut::<32>().0[..pitch];
+    let pairs = &tiles.as_chunks::<32>().0[..pitch];
 
     // The first sweep swaps bits 0 to 2, within groups of eight rows.
     for (half, first) in [0, 16].into_iter().enumerate() {
-        for (column, pair) in pairs.iter_mut().enumerate() {
-            for (eighth, vectors) in pair.as_chunks_mut::<16>().0[half].as_chunks_mut::<8>().0.iter_mut().enumerate() {
+        for (column, pair) in pairs.iter().enumerate() {
+            for (eighth, vectors) in pair.as_chunks::<16>().0[half].as_chunks::<8>().0.iter().enumerate() {
                 // SAFETY: the row is below 32, and the column below the pitch. Checks would keep the loads apart.
                 let load = |row: usize| unsafe { *rows.get_unchecked((first + 8 * eighth + row) * pitch + column) };
                 let [a, b, c, d, e, f, g, h] = [0, 1, 2, 3, 4, 5, 6, 7].map(|row| convert(load(row)));
                 let low = V::transpose([a, b, c, d], 4);
                 let high = V::transpose([e, f, g, h], 4);
                 for index in 0..4 {
-                    [vectors[index], vectors[index + 4]] = low[index].exchange(high[index], 16);
+                    let [lower, upper] = low[index].exchange(high[index], 16);
+                    vectors[index].set(lower);
+                    vectors[index + 4].set(upper);
                 }
                 if is_crowded {
                     fence();
@@ -33,8 +35,8 @@ pub fn transpose(rows: &[Vector], tiles: &mut [Vector], is_crowded: bool, conver
     // The second swaps bits 3 and 4, among vectors that are eight apart.
     for pair in pairs {
         for index in 0..8 {
-            let swapped = V::transpose([0, 8, 16, 24].map(|offset| pair[index + offset]), 32);
-            [pair[index], pair[index + 8], pair[index + 16], pair[index + 24]] = swapped;
+            let swapped = V::transpose([0, 8, 16, 24].map(|offset| pair[index + offset].get()), 32);
+            [0, 8, 16, 24].into_iter().zip(swapped).for_each(|(offset, vector)| pair[index + offset].set(vector));
         }
     }
 }
@@ -42,5 +44,5 @@ pub fn transpose(rows: &[Vector], tiles: &mut [Vector], is_crowded: bool, conver
 /// Transposes 32 rows of words as they are.
 #[inline(never)]
 pub fn transpose_words(rows: &[Vector], tiles: &mut [Vector]) {
-    transpose(rows, tiles, false, |words| words);
+    transpose(rows, cells(tiles), false, |words| words);
 }

@@ -21,8 +21,8 @@ impl V<i32> {
 /// The places of a pair of vectors in each of some rows. The first is at the start of its row.
 #[derive(Clone, Copy)]
 pub struct Pairs {
-    /// The vectors from the first of a pair to the second.
-    pub apart: usize,
+    /// The vectors from the first of a pair to the second, where they are read and where they are written.
+    pub apart: [usize; 2],
     pub rows: usize,
     /// The vectors from one row to the next, where they are read and where they are written.
     pub pitches: [usize; 2],
@@ -37,12 +37,12 @@ impl Pairs {
         to: &mut [Vector],
         mut function: impl FnMut([Vector; 2]) -> [Vector; 2],
     ) {
-        let Self { apart, rows, pitches: [from_pitch, to_pitch] } = self;
-        let last = |pitch: usize| rows.saturating_sub(1) as u64 * pitch as u64 + apart as u64;
-        assert!(last(from_pitch) < from.len() as u64 && last(to_pitch) < to.len() as u64);
-        let mut from = [from.as_ptr(), from.as_ptr().wrapping_add(apart)];
+        let Self { apart: [from_apart, to_apart], rows, pitches: [from_pitch, to_pitch] } = self;
+        let last = |pitch: usize, apart: usize| rows.saturating_sub(1) as u64 * pitch as u64 + apart as u64;
+        assert!(last(from_pitch, from_apart) < from.len() as u64 && last(to_pitch, to_apart) < to.len() as u64);
+        let mut from = [from.as_ptr(), from.as_ptr().wrapping_add(from_apart)];
         let to = to.as_mut_ptr();
-        let mut to = [to, to.wrapping_add(apart)];
+        let mut to = [to, to.wrapping_add(to_apart)];
         let mut read = || {
             // SAFETY: it is called once for each row, and the last was just checked.
             let pair = unsafe { [*from[0], *from[1]] };

@@ -11,7 +11,7 @@ mod tiles;
 mod total;
 mod walk;
 
-use crate::dma::Orders;
+use crate::dma::{LookAhead, Orders};
 use crate::failure::{Failure, failure};
 use crate::hmx;
 use crate::hvx::Vector;
@@ -50,9 +50,15 @@ pub enum Shortfall {
 }
 
 /// Runs one op, whose parameters are at the start of `words`.
-pub fn run(context: &mut Context, opcode: u32, words: &[u32], tensors: &[Tensor]) -> Result<(), Failure> {
+pub fn run(
+    context: &mut Context,
+    opcode: u32,
+    words: &[u32],
+    tensors: &[Tensor],
+    ahead: &mut LookAhead,
+) -> Result<(), Failure> {
     match (Opcode::from_id(opcode), tensors) {
-        (Some(Opcode::Product), _) => matmul::run(context, params(words), tensors),
+        (Some(Opcode::Product), _) => matmul::run(context, params(words), tensors, ahead),
         (Some(Opcode::Walk), _) => walk::run(context, params(words), tensors),
         (Some(Opcode::Attention), _) => attention::run(context, params(words), tensors),
         (Some(Opcode::TiledRows), [tiles, ids, y]) => matmul::rows::run(context, *params(words), tiles, Some(ids), y),

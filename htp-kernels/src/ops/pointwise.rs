@@ -81,7 +81,10 @@ pub fn combine(formula: &Formula, values: &[Vector], others: &[Vector], results:
         ($($name:ident * $ways:tt: |$a:ident, $b:ident| $value:expr,)*) => {
             match Combine::from_id(formula.combine) {
                 Some(Combine::None) => hvx::copy(values, results),
-                Some(Combine::Add) => exactly(values, others, results, Span::add, ieee::add),
+                Some(Combine::Add) => {
+                    let done = if CHIP.extended_qfloat { hvx::add_steps(values, others, results) } else { 0 };
+                    exactly(&values[done..], &others[done..], &mut results[done..], Span::add, ieee::add)
+                }
                 Some(Combine::Subtract) => exactly(
                     values,
                     others,

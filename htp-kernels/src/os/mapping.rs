@@ -78,16 +78,22 @@ impl Mappings {
         Some(self.addresses[index])
     }
 
-    /// Gives a buffer's address. To map it, others that are not `needed` may be dropped, the newest first.
+    /// Gives a buffer's address. To map it, others that are not `needed` may be dropped, the newest first, each after a call of `settle`.
     #[inline(never)]
-    pub fn map(&mut self, buffers: &[BufferDesc], index: usize, needed: &[BufferDesc]) -> Result<usize, Failure> {
+    pub fn map(
+        &mut self,
+        buffers: &[BufferDesc],
+        index: usize,
+        needed: &[BufferDesc],
+        settle: &mut dyn FnMut(),
+    ) -> Result<usize, Failure> {
         let &buffer = buffers.get(index).ok_or_else(|| failure!(Invalid, "there is no buffer {index}"))?;
-        self.addresses[index] = self.find(buffers, index).map_or_else(|| self.add(buffer, needed), Ok)?;
+        self.addresses[index] = self.find(buffers, index).map_or_else(|| self.add(buffer, needed, settle), Ok)?;
         Ok(self.addresses[index])
     }
 
     /// Maps a buffer. While that is refused, it drops the newest mapping that is not `needed`.
-    fn add(&mut self, buffer: BufferDesc, needed: &[BufferDesc]) -> Result<usize, Failure> {
+    fn add(&mut self, buffer: BufferDesc, needed: &[BufferDesc], settle: &mut dyn FnMut()) -> Result<usize, Failure> {
         let mut refused = 0;
         loop {
             let mut tries = (0..if self.mapped.is_full() { 0 } else { MAP_TRIES }).filter_map(|_| Mapping::new(buffer));
@@ -98,6 +104,8 @@ impl Mappings {
                 self.refused_pages = if refused == 0 { self.refused_pages } else { refused };
                 return Ok(address);
             }
+
+            settle();
 
             // Make room. A full table says nothing about the size of the address space, so it does not count as a
             // refusal.

@@ -37,8 +37,8 @@ mod packets {
     pub const SUMS: f32 = 6.0;
     /// For each vector of keys or values that HVX multiplies a pair of rows by.
     pub const HVX_PRODUCT: f32 = 7.0;
-    /// For a vector of the queries.
-    pub const QUERIES: f32 = 2.5;
+    /// For a vector of the queries: to tile and survey it, and in a region to copy a result.
+    pub const QUERIES: f32 = 4.5;
 
     /// For the softmax of a pair of rows.
     pub struct Softmax {
@@ -110,11 +110,10 @@ impl Work<'_> {
         let pieces = params.pieces() as f32;
         let fetch = params.block as f32 * ENGINE_ROW_CYCLES;
 
-        // Nothing hides the first block, whose keys and values two threads load side by side.
-        let first_block = fetch + visit.load / 2.0;
-        // After that a thread fetches its first piece while it attends, but waits for most of the others.
-        let waiting = fetch * (pieces - 1.0) / pieces;
-        let loading = first_block + (visit.load + waiting) * visits as f32 / threads as f32;
+        // Nothing hides the first block, whose pieces the threads load side by side. Any later piece is fetched while its thread attends.
+        let piece = (fetch + visit.load / 2.0) / pieces;
+        let first_block = (2.0 * pieces / threads as f32).ceil() * piece;
+        let loading = first_block + visit.load * (visits - 1) as f32 / threads as f32;
 
         let busy_threads = threads.min(params.states() * params.blocks as usize);
         let rounds = (visits * params.units as usize).div_ceil(busy_threads);

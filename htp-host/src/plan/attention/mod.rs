@@ -124,6 +124,7 @@ pub(super) fn plan(
     let tensors = tensors.into_iter().chain((3..draft.plan.inputs.len()).map(Source::Input)).collect();
     let vtcm = Layout::new(&params, [depth, values.shape[0]]).total(&params);
     draft.step(Opcode::Attention, tensors, &params, split_sweeps(&params, result), vtcm);
+    draft.plan.steps.last_mut().expect("it was just added").needs_dma_first = params.shares_blocks != 0;
     Ok(())
 }
 

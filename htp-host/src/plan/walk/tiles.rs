@@ -3,8 +3,9 @@
 use super::{Need, Port, Walker};
 use crate::DataType;
 use crate::plan::view::{Dim, View};
-use crate::plan::{Device, Refusal, Source, even_piece, require};
+use crate::plan::{Device, Refusal, Residents, Source, even_piece, require};
 use bytemuck::Zeroable;
+use fastrpc_idl::pointwise::Function;
 use fastrpc_idl::walk::{self, Access, INPUTS, Kernel, Walk};
 use fastrpc_idl::{FastDiv, HALF_LANES, LANES, VECTOR_BYTES};
 use std::iter::successors;
@@ -13,8 +14,10 @@ use std::iter::successors;
 const LEAST_ELEMENTS: usize = 512;
 /// The most for short work, whose pipeline must fill quickly.
 const SHORT_WORK_ELEMENTS: usize = 8192;
-/// The most for any.
+/// The most for any that DMA moves.
 const MOST_ELEMENTS: usize = 32_768;
+/// The most for resident rows.
+const MOST_RESIDENT_ELEMENTS: usize = 131_072;
 /// A thread should have so many tiles, for its transfers to overlap its arithmetic.
 const LEAST_TILES: usize = 2;
 /// With so many it has long work, whose tiles may grow.
@@ -32,10 +35,12 @@ impl Walker {
     /// The walk and its tensors, or `None` if no tile fits.
     pub(super) fn cut(&self, device: &Device) -> Option<Result<(Walk, Vec<Source>), Refusal>> {
         // Small tiles on all threads are better than large ones on fewer. A single slot is the last resort.
-        let pipelines = (1..=device.hvx_threads as usize).rev().map(|threads| (threads, 2)).chain([(1, 1)]);
+        let is_resident = device.residents.has_both_ends();
+        let slots = if is_resident { 1 } else { 2 };
+        let pipelines = (1..=device.hvx_threads as usize).rev().map(|threads| (threads, slots)).chain([(1, 1)]);
         let mut walks = pipelines.flat_map(|(threads, slots)| {
-            let tiles = self.tiles(threads * device.npus as usize, device.has_resident_rows);
-            tiles.map(move |tile| self.describe(tile, threads, slots))
+            let tiles = self.tiles(threads * device.npus as usize, is_resident);
+            tiles.map(move |tile| self.describe(tile, threads, slots, device.residents))
         });
         // A refusal ends the search too.
         walks.find(|walk| walk.as_ref().map_or(true, |(walk, _)| walk.vtcm() <= device.vtcm_vectors()))
@@ -52,8 +57,9 @@ impl Walker {
         let share = self.shape.iter().product::<usize>().div_ceil(threads);
         let target = if is_resident {
             // No pipeline has to fill, so each thread takes its share in as few tiles as it can, of whole rows.
-            let even_share = even_piece(share, MOST_ELEMENTS).max(LEAST_ELEMENTS);
-            even_share.next_multiple_of(columns.next_multiple_of(HALF_LANES).min(MOST_ELEMENTS))
+            let even_share = even_piece(share, MOST_RESIDENT_ELEMENTS).max(LEAST_ELEMENTS);
+            let row = columns.next_multiple_of(HALF_LANES);
+            even_share.next_multiple_of(if row <= MOST_ELEMENTS { row } else { COLUMN_STEP })
         } else {
             let for_short_work = share.div_ceil(LEAST_TILES).clamp(LEAST_ELEMENTS, SHORT_WORK_ELEMENTS);
             for_short_work.max(share / LONG_WORK_TILES).min(MOST_ELEMENTS)
@@ -84,11 +90,12 @@ impl Walker {
 
         // The others have half the rows of the one before, and once those are spent, half the columns.
         let keeps_rows = matches!(row_need, Need::Whole | Need::Lanes) || self.hmx;
+        let most_columns = if is_resident { usize::MAX } else { SHORT_WORK_ELEMENTS };
         successors(Some([best_columns, best_rows]), move |&[columns, rows]| {
             if rows > 1 && !keeps_rows {
                 Some([columns, rows.div_ceil(2)])
             } else if columns > COLUMN_STEP && column_need != Need::Whole {
-                Some([width((columns / 2).min(SHORT_WORK_ELEMENTS)), rows])
+                Some([width((columns / 2).min(most_columns)), rows])
             } else {
                 None
             }
@@ -133,7 +140,13 @@ impl Walker {
 
     /// Writes the walk down for the DSP, with that size of tile and so many slots for each thread. It also gives the
     /// step's tensors.
-    fn describe(&self, tile: [usize; 2], threads: usize, slots: u32) -> Result<(Walk, Vec<Source>), Refusal> {
+    fn describe(
+        &self,
+        tile: [usize; 2],
+        threads: usize,
+        slots: u32,
+        residents: Residents,
+    ) -> Result<(Walk, Vec<Source>), Refusal> {
         let mut walk = Walk::zeroed();
         let mut tensors = Vec::new();
         // Gives a view's place in memory. Views of one source share a tensor.
@@ -158,7 +171,11 @@ impl Walker {
         // The ports follow one another in a slot, each with any staging for its gather.
         let mut slot = 0;
         for &(number, ref port) in &self.ports {
-            let laid = self.lay_out(number, port, tile, locate(&port.view));
+            let mut laid = self.lay_out(number, port, tile, locate(&port.view));
+            if residents.has(port.view.source) && self.is_lendable(number, &laid, tile) {
+                walk.lent |= 1 << number;
+                laid.len = 0;
+            }
             walk.ports[number] = walk::Port { at: slot as u32, ..laid };
             walk.present |= 1 << number;
             walk.staying |= u32::from(self.stays(number, &laid, tile)) << number;
@@ -232,6 +249,23 @@ impl Walker {
             staging: staging.map(saturated),
             ..located
         }
+    }
+
+    /// Whether a kernel only reads an input, which lies just as a slot would have it.
+    fn is_lendable(&self, number: usize, port: &walk::Port, tile: [usize; 2]) -> bool {
+        let is_only_read = match (self.kernel, number) {
+            // A norm takes the mean away where its row lies.
+            (Kernel::Normalise, 0) => self.args.words[0] == 0,
+            (Kernel::Map, 0) => self.args.formula.function == Function::Identity as u32,
+            (Kernel::Map, 1) | (Kernel::Narrow | Kernel::Rope, 0) => true,
+            _ => false,
+        };
+        let is_rows = port.access == Access::Rows as u32 && port.index_stride == 0 && port.pitch != 0;
+        let mut starts = [port.offset, port.row_stride].into_iter().chain(port.outer_strides);
+        let is_whole_pairs = self.shape[0].is_multiple_of(HALF_LANES)
+            && starts.all(|bytes| (bytes as usize).is_multiple_of(VECTOR_BYTES));
+        let has_no_gaps = tile[1] == 1 || port.row_stride as usize == port.pitch as usize * VECTOR_BYTES;
+        is_only_read && is_rows && port.data_type == DataType::F32 as u32 && is_whole_pairs && has_no_gaps
     }
 
     /// Whether an input is the same in every tile, and is left as it arrives. A slot then needs it only once.

@@ -1,10 +1,11 @@
-//! The loops around HMX that go along rows of fp32: those that pack its activations, and those that finish its sums.
+//! The loops that go along rows of fp32: those that pack HMX's activations, those that finish its sums, and those of norms and sums.
 //!
 //! A sweep takes up to four streams, and an array of argument vectors, which also gets its totals.
 //! `htp-kernels/src/hvx/sweeps.rs` says what each one's are.
 
 mod gate;
 mod pack;
+mod rows;
 mod slab;
 mod widen;
 
@@ -25,15 +26,34 @@ pub enum Sweep {
     /// Scales a pair of rows into tiles.
     Pack(Rows),
     /// Scales a pair of rows into halfwords, and rotates those.
-    PackRotated { is_normed: bool },
+    PackRotated {
+        is_normed: bool,
+        /// The vectors of each row in a step.
+        blocks: usize,
+    },
     /// As `Measure`, for a pair of rows in a slab.
     MeasureSlab,
     /// Scales such a pair into integers, where it lies.
     PackSlab,
     /// Turns sums into results.
-    Widen { is_integer: bool, addend: Addend },
+    Widen {
+        is_integer: bool,
+        addend: Addend,
+    },
     /// Turns the sums of a gate's two products into its results.
-    Gate { is_gelu: bool, form: GateForm },
+    Gate {
+        is_gelu: bool,
+        form: GateForm,
+    },
+    /// Sums the squares of a norm's row.
+    SquareRow,
+    /// Scales that row, and multiplies it by the norm's weights.
+    ScaleRow,
+    /// The same two, for rows that are one step each.
+    SquareEachRow,
+    ScaleEachRow,
+    /// Adds two rows.
+    AddRows,
 }
 
 /// What a gate takes and gives.
@@ -90,8 +110,11 @@ impl Sweep {
                 sums.into_iter().flatten().chain([Addend::None]).map(|addend| Self::Widen { is_integer, addend }),
             );
         }
-        all.extend([false, true].map(|is_normed| Self::PackRotated { is_normed }));
+        for blocks in [2, 4] {
+            all.extend([false, true].map(|is_normed| Self::PackRotated { is_normed, blocks }));
+        }
         all.extend([Self::MeasureSlab, Self::PackSlab]);
+        all.extend([Self::SquareRow, Self::ScaleRow, Self::SquareEachRow, Self::ScaleEachRow, Self::AddRows]);
         for form in [GateForm::Floats, GateForm::Integers, GateForm::Slab] {
             all.extend([false, true].map(|is_gelu| Self::Gate { is_gelu, form }));
         }
@@ -106,9 +129,16 @@ impl Sweep {
         match self {
             Self::Measure(kind) => format!("measure_{}", rows(kind)),
             Self::Pack(kind) => format!("pack_{}", rows(kind)),
-            Self::PackRotated { is_normed } => if is_normed { "pack_normed_rotated" } else { "pack_rotated" }.into(),
+            Self::PackRotated { is_normed, blocks } => {
+                format!("pack_{}rotated_{blocks}", if is_normed { "normed_" } else { "" })
+            }
             Self::MeasureSlab => "measure_slab".into(),
             Self::PackSlab => "pack_slab".into(),
+            Self::SquareRow => "square_row".into(),
+            Self::ScaleRow => "scale_row".into(),
+            Self::SquareEachRow => "square_each_row".into(),
+            Self::ScaleEachRow => "scale_each_row".into(),
+            Self::AddRows => "add_rows".into(),
             Self::Widen { is_integer, addend } => match addend {
                 Addend::None => format!("widen_{}", arithmetic(is_integer)),
                 Addend::Earlier(floats) => format!("accumulate_{}_{floats:?}", arithmetic(is_integer)).to_lowercase(),
@@ -125,9 +155,14 @@ impl Sweep {
         let totals = match self {
             Self::Measure(rows) => pack::measure(rows),
             Self::Pack(rows) => pack::pack(rows),
-            Self::PackRotated { is_normed } => pack::rotated(is_normed),
+            Self::PackRotated { is_normed, blocks } => pack::rotated(is_normed, blocks),
             Self::MeasureSlab => slab::measure(),
             Self::PackSlab => slab::pack(),
+            Self::SquareRow => rows::square(),
+            Self::ScaleRow => rows::scale(),
+            Self::SquareEachRow => rows::square_each(),
+            Self::ScaleEachRow => rows::scale_each(),
+            Self::AddRows => rows::add(),
             Self::Widen { is_integer, addend } => widen::trace(is_integer, addend),
             Self::Gate { is_gelu, form } => gate::trace(is_gelu, form),
         };

@@ -20,7 +20,6 @@ const PERMUTATIONS: usize = 2;
 const ROWS: [Walk; 2] = [Walk::Dense(0, BLOCKS), Walk::Dense(1, BLOCKS)];
 const NORM: Walk = Walk::Dense(2, BLOCKS);
 const TILES: Walk = Walk::Spaced(3, BLOCKS, HMX_TILE_VECTORS);
-const ROTATED: Walk = Walk::Dense(3, BLOCKS);
 
 /// Records a step that measures both rows, and gives the count of its totals.
 ///
@@ -58,7 +57,7 @@ pub fn measure(Rows { is_integer, is_normed }: Rows) -> usize {
 /// halves of each block's permutation.
 pub fn pack(rows: Rows) -> usize {
     for block in 0..BLOCKS {
-        let scaled = scale(rows, block);
+        let scaled = scale(rows, block, BLOCKS);
         let halfwords = if rows.is_integer { to_unsigned(to_integers(scaled)) } else { narrow(scaled).cast() };
         TILES.store(block, arrange(halfwords, block));
     }
@@ -66,33 +65,44 @@ pub fn pack(rows: Rows) -> usize {
 }
 
 /// Records a step that has the arguments of [`pack`], but leaves signed halfwords side by side. Its total is their
-/// greatest magnitudes.
+/// greatest magnitudes. It takes an even number of vectors of each row, its `step_blocks`.
 ///
 /// The 16 columns of a block whose places agree in bit 1 get a Hadamard transform, as they do in `rotate.rs`. Each stage first
 /// trades one bit of the places for the bit that tells the two vectors apart, so its butterflies are whole vectors. That leaves
 /// the four bits of the frequency rotated left by one.
-pub fn rotated(is_normed: bool) -> usize {
+pub fn rotated(is_normed: bool, step_blocks: usize) -> usize {
     /// The bytes from a word to its partner, in each stage.
     const STAGES: [usize; 4] = [4, 16, 32, 64];
     let rows = Rows { is_integer: true, is_normed };
-    let blocks = [0, 1].map(|block| arrange(to_integers(scale(rows, block)), block));
     let stage = |[first, second]: [H; 2], bytes: usize| {
         let [lower, upper] = first.exchange(second, bytes);
         [op(Class::Alu, "{d}.h=vadd({0}.h,{1}.h)", &[lower.0, upper.0]), lower - upper]
     };
-    let [first, second] = STAGES.into_iter().fold(blocks, stage);
-    let blocks = first.exchange(second, STAGES[0]);
-    (0..BLOCKS).for_each(|block| ROTATED.store(block, blocks[block]));
+    let greater = |first: Value, second: Value| op::<i16>(Class::Alu, "{d}.h=vmax({0}.h,{1}.h)", &[first, second]).0;
+    let mut peak = None;
+    for start in (0..step_blocks).step_by(BLOCKS) {
+        let blocks = [0, 1].map(|block| arrange(to_integers(scale(rows, start + block, step_blocks)), block));
+        let [first, second] = STAGES.into_iter().fold(blocks, stage);
+        let blocks = first.exchange(second, STAGES[0]);
+        (0..BLOCKS).for_each(|block| Walk::Dense(3, step_blocks).store(start + block, blocks[block]));
 
-    let magnitudes = blocks.map(|block| op::<i16>(Class::Alu, "{d}.h=vabs({0}.h):sat", &[block.0]).0);
-    let both = op::<i16>(Class::Alu, "{d}.h=vmax({0}.h,{1}.h)", &magnitudes);
-    op_into(Home::Total(0), Class::Alu, "{d}.h=vmax({0}.h,{1}.h)", &[both.0, Value::Total(0)]);
+        let [first, second] = blocks.map(|block| op::<i16>(Class::Alu, "{d}.h=vabs({0}.h):sat", &[block.0]).0);
+        let both = greater(first, second);
+        peak = Some(peak.map_or(both, |earlier| greater(earlier, both)));
+    }
+    op_into(
+        Home::Total(0),
+        Class::Alu,
+        "{d}.h=vmax({0}.h,{1}.h)",
+        &[peak.expect("a step has blocks"), Value::Total(0)],
+    );
     1
 }
 
-/// A block of both rows, times their factors and any norm.
-fn scale(Rows { is_integer, is_normed }: Rows, block: usize) -> [Q; 2] {
-    let values: [F; 2] = ROWS.map(|walk| walk.load(block));
+/// One of a step's so many `blocks` of both rows, times their factors and any norm.
+fn scale(Rows { is_integer, is_normed }: Rows, block: usize, blocks: usize) -> [Q; 2] {
+    let [first_row, second_row, norm] = [0, 1, 2].map(|number| Walk::Dense(number, blocks));
+    let values: [F; 2] = [first_row.load(block), second_row.load(block)];
     // Qfloats are narrowed from one pair of registers.
     let values = match is_integer {
         true => values.map(|value| value.0),
@@ -100,7 +110,7 @@ fn scale(Rows { is_integer, is_normed }: Rows, block: usize) -> [Q; 2] {
     };
     let home = if is_integer { Home::Vector } else { Home::InPlace };
     [0, 1].map(|row| {
-        let factor: F = if is_normed { NORM.load(block) } else { argument(row) };
+        let factor: F = if is_normed { norm.load(block) } else { argument(row) };
         let text = "{d}.qf32=vmpy({0}.sf,{1}.sf)";
         let product = Q::from(op_into(home, Class::Multipliers, text, &[values[row], factor.0]));
         if is_normed { product.times_in_place(argument::<f32>(row) * F::splat(1.0)) } else { product }

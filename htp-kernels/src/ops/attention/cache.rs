@@ -7,12 +7,15 @@ use super::guard::{self, Cells, NOT_FINITE};
 use super::jobs::Job;
 use super::oversized::{self, Size};
 use super::{KEYS, Op, VALUES};
-use crate::hvx::{V, Vector, fill_from, half_magnitudes, largest_halfword, strided, strided_mut, transpose, zero_from};
+use crate::hvx::{
+    self, V, Vector, fill_from, half_magnitudes, largest_halfword, strided, strided_mut, transpose, zero_from,
+};
 use crate::math::int;
 use crate::ops::convert::{self, blocks};
 use crate::tensor::Tensor;
 use core::cell::Cell;
 use core::ops::Range;
+use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use fastrpc_idl::DataType;
 use fastrpc_idl::matmul::HMX_TILE_VECTORS as TILE;
 use half::f16;
@@ -29,6 +32,21 @@ pub struct Cached {
     pub oversized: Cells,
     /// The values that are too large for HMX.
     pub outliers: Cells,
+    findings: Findings,
+}
+
+/// What the threads have found in the pieces of the next block, so far.
+#[derive(Default)]
+struct Findings {
+    largest: AtomicU32,
+    oversized: Cells,
+}
+
+/// What it takes to bring the rows of a piece into shape.
+struct Loader<'a> {
+    shape: Shape,
+    /// Where it notes the cells that are oversized.
+    oversized: &'a Cells,
 }
 
 /// How cells lie in the tiles.
@@ -44,37 +62,42 @@ pub struct Shape {
 impl Cached {
     /// Puts the `rows` of a piece, which have arrived, into the `tiles`.
     #[inline(never)]
-    pub fn load(&mut self, op: &Op, half: usize, job: &Job, rows: &mut [Vector], tiles: &mut [Vector]) {
-        let positions = job.positions(op).len();
+    pub fn load(&self, op: &Op, half: usize, job: &Job, rows: &mut [Vector], tiles: &hvx::Cells) {
         let piece = job.piece_positions(op);
         if piece.is_empty() {
             return;
         }
-        let across = op.layout.widths[half] / 32;
-        let along = positions.next_multiple_of(64) / 32;
-        if piece.start == 0 {
-            self.shape = Shape { is_values: half == VALUES, across, along, joined: op.params.joined };
-            self.largest = 0;
-            self.spoilt.clear();
-            self.outliers.clear();
-            self.oversized.clear();
-        }
+        let loader = Loader { shape: Shape::of(op, half, job), oversized: &self.findings.oversized };
+        let shape = loader.shape;
         let pairs = piece.start / 2..piece.end.next_multiple_of(64) / 2;
         if op.cache[half].data_type != DataType::F16 {
-            self.convert(op.cache[half], piece.clone(), rows);
+            loader.convert(op.cache[half], piece.clone(), rows);
         }
-        let rows = &mut rows[..pairs.len() * across];
-        let tiles = &mut tiles[..self.shape.len()];
-        self.pad(op.cache[half].shape[0], piece.len(), rows);
+        let rows = &mut rows[..pairs.len() * shape.across];
+        let tiles = &tiles[..shape.len()];
+        loader.pad(op.cache[half].shape[0], piece.len(), rows);
         let largest = match half {
-            KEYS => tile_keys(rows, across, &mut tiles[pairs.start * across..]),
-            _ => tile_values(rows, self.shape, pairs, tiles),
+            KEYS => tile_keys(rows, shape.across, &tiles[pairs.start * shape.across..]),
+            _ => tile_values(rows, shape, pairs, tiles),
         };
-        self.largest = self.largest.max(largest);
-        if piece.end < positions {
-            return;
+        self.findings.largest.fetch_max(largest.into(), Relaxed);
+    }
+
+    /// Looks over the `tiles`, once all pieces are loaded.
+    #[inline(never)]
+    pub fn finish(&mut self, op: &Op, half: usize, job: &Job, tiles: &mut [Vector]) {
+        self.shape = Shape::of(op, half, job);
+        self.largest = core::mem::take(self.findings.largest.get_mut()) as u16;
+        self.spoilt.clear();
+        self.outliers.clear();
+        self.oversized.clear();
+        if !self.findings.oversized.is_empty() {
+            self.oversized.include(&self.findings.oversized);
+            self.findings.oversized.clear();
         }
 
+        let positions = job.positions(op).len();
+        let tiles = &mut tiles[..self.shape.len()];
         if self.largest >= NOT_FINITE {
             self.shape.find(tiles, NOT_FINITE, &self.spoilt);
             self.shape.leave_out(tiles, &mut self.spoilt.iter());
@@ -100,7 +123,9 @@ impl Cached {
             self.shape.find(tiles, guard::least_unsafe(factor), found);
         }
     }
+}
 
+impl Loader<'_> {
     /// Turns the `rows` of some positions into fp16.
     #[inline(never)]
     fn convert(&self, tensor: &Tensor, positions: Range<usize>, rows: &mut [Vector]) {
@@ -178,6 +203,13 @@ impl Cached {
 }
 
 impl Shape {
+    /// That of the keys or the values of a job's block.
+    #[inline(always)]
+    fn of(op: &Op, half: usize, job: &Job) -> Self {
+        let along = job.positions(op).len().next_multiple_of(64) / 32;
+        Self { is_values: half == VALUES, across: op.layout.widths[half] / 32, along, joined: op.params.joined }
+    }
+
     /// Vectors in all the tiles.
     pub fn len(self) -> usize {
         self.across * self.along * TILE
@@ -245,29 +277,31 @@ impl Shape {
 
 /// Both give the bits of the largest magnitude.
 #[inline(never)]
-fn tile_keys(rows: &[Vector], across: usize, tiles: &mut [Vector]) -> u16 {
+fn tile_keys(rows: &[Vector], across: usize, tiles: &hvx::Cells) -> u16 {
     let largest = Cell::new(V::<i16>::zero());
     let note = |words: Vector| {
         largest.set(largest.get().max(half_magnitudes(words)));
         words
     };
-    for (rows, tiles) in rows.chunks(across * TILE).zip(tiles.chunks_mut(across * TILE)) {
+    for (rows, tiles) in rows.chunks(across * TILE).zip(tiles.chunks(across * TILE)) {
         transpose(rows, tiles, false, note);
     }
     largest.get().greatest()
 }
 
 #[inline(never)]
-fn tile_values(rows: &[Vector], shape: Shape, pairs: Range<usize>, tiles: &mut [Vector]) -> u16 {
+fn tile_values(rows: &[Vector], shape: Shape, pairs: Range<usize>, tiles: &hvx::Cells) -> u16 {
     let (pitch, stripe) = (shape.across / 2, shape.along * TILE);
     let mut largest = V::<i16>::zero();
     for column in 0..pitch {
-        let (lower, upper) = tiles[2 * column * stripe..][..2 * stripe].split_at_mut(stripe);
+        let (lower, upper) = tiles[2 * column * stripe..][..2 * stripe].split_at(stripe);
         let [even, odd] = [0, 1].map(|row| strided(&rows[row * pitch + column..], 2 * pitch, pairs.len()));
-        let lower = &mut lower[pairs.clone()];
-        let upper = &mut upper[pairs.clone()];
-        for ((lower, upper), (even, odd)) in lower.iter_mut().zip(upper).zip(even.zip(odd)) {
-            [*lower, *upper] = even.zip_halfwords(odd);
+        let lower = &lower[pairs.clone()];
+        let upper = &upper[pairs.clone()];
+        for ((lower, upper), (even, odd)) in lower.iter().zip(upper).zip(even.zip(odd)) {
+            let zipped = even.zip_halfwords(odd);
+            lower.set(zipped[0]);
+            upper.set(zipped[1]);
             largest = largest.max(half_magnitudes(even).max(half_magnitudes(odd)));
         }
     }

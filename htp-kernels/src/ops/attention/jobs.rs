@@ -1,7 +1,7 @@
 //! The order of a thread's work.
 //!
-//! Sweeps go in windows. Within one, each block goes to every sweep before the next does. Such a *visit* is two loads, and then
-//! a task for each unit. The threads take either whole visits in turn, or single loads and single units, with the loads some way ahead.
+//! Sweeps go in windows. Within one, each block goes to every sweep before the next does. Such a *visit* is a load for each
+//! piece of the keys and of the values, and then a task for each unit. The threads take either whole visits in turn, or single loads and single units, with the loads some way ahead.
 //!
 //! Every thread keeps to one order of all the tasks, in which each waits only for earlier ones. So the earliest can always go on.
 
@@ -164,8 +164,6 @@ pub struct Jobs<'a> {
     op: &'a Op<'a>,
     loads: Cursor,
     units: Cursor,
-    /// The next piece of the next load.
-    piece: u8,
     /// By how many units the loads are ahead.
     lead: usize,
     /// Whether the next unit's state has been set up.
@@ -178,9 +176,8 @@ impl<'a> Jobs<'a> {
     pub fn new(op: &'a Op<'a>, sweeps: Range<usize>, thread: usize) -> Self {
         Self {
             op,
-            loads: Cursor::new(op.params, sweeps.clone(), op.cache.len(), thread),
+            loads: Cursor::new(op.params, sweeps.clone(), op.cache.len() * op.params.pieces() as usize, thread),
             units: Cursor::new(op.params, sweeps, op.params.units as usize, thread),
-            piece: 0,
             // At first, DMA is left to the block that all are waiting for.
             lead: 0,
             is_started: false,
@@ -206,7 +203,7 @@ impl Iterator for Jobs<'_> {
         let task = match is_load_due {
             true if must_start && !shares_blocks => Task::Start,
             // Keys take longer than values, so threads that share them change places from round to round.
-            true if loads.item ^ (loads.issue.round & params.shares_blocks) as usize == KEYS => Task::LoadKeys,
+            true if (loads.item ^ (loads.issue.round & params.shares_blocks) as usize) % 2 == KEYS => Task::LoadKeys,
             true => Task::LoadValues,
             false if units.sweeps.is_empty() => return None,
             false if must_start => Task::StartAndAttend,
@@ -216,17 +213,13 @@ impl Iterator for Jobs<'_> {
         // Make the job, and move on the cursor that it came from.
         let is_load = matches!(task, Task::LoadKeys | Task::LoadValues);
         let (unit, cursor) = if is_load { (0, loads) } else { (units.item, units) };
-        let mut job = cursor.job(op, task, self.piece, unit);
+        let mut job = cursor.job(op, task, (cursor.item / 2) as u8, unit);
         if params.blocks == 1 {
             job.turn = self.own_turn;
         }
         match task {
             Task::Start => self.is_started = true,
-            Task::LoadKeys | Task::LoadValues if u32::from(self.piece) + 1 < params.pieces() => self.piece += 1,
-            Task::LoadKeys | Task::LoadValues => {
-                cursor.advance(params);
-                self.piece = 0;
-            }
+            Task::LoadKeys | Task::LoadValues => cursor.advance(params),
             Task::Attend | Task::StartAndAttend => {
                 cursor.advance(params);
                 self.is_started = false;

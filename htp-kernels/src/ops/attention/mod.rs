@@ -145,10 +145,13 @@ impl Stage for Thread<'_> {
     fn compute(&mut self, job: &Job, slot: &mut [Vector], worker: &mut Worker) {
         let probe = worker.probe;
         let load = |half: usize, rows: &mut [Vector]| {
-            self.op.blocks.write(job.issue, (half, job.piece.into()), self.failed, |cached, tiles| {
-                probe.span(Phase::Expand, half, || cached.load(self.op, half, job, rows, tiles));
+            let write = |cached: &Cached, tiles: &_| {
+                probe.span(Phase::Expand, half, || cached.load(self.op, half, job, rows, tiles))
+            };
+            self.op.blocks.write((job.issue, half), self.failed, write, |cached, tiles| {
+                cached.finish(self.op, half, job, tiles);
                 // The ones outlast a round. They come with the keys, while the values are still on their way.
-                if half == KEYS && job.issue.round == 0 && job.piece == 0 {
+                if half == KEYS && job.issue.round == 0 {
                     let one = V::<i16>::splat(f16::ONE.to_bits() as i16);
                     fill_from(tiles, (tiles.len() - self.op.layout.ones) * VECTOR_BYTES, one.cast());
                 }

@@ -18,7 +18,7 @@ mod skipped;
 mod vector;
 
 use super::Context;
-use crate::dma::{Orders, Pieces, stream};
+use crate::dma::{LookAhead, Orders, Pieces, stream};
 use crate::failure::Failure;
 use crate::hmx::{self, HmxQueue, Packing};
 use crate::hvx::{Loops, Vector};
@@ -29,10 +29,12 @@ use crate::tensor::Tensor;
 use chunk::Chunk;
 use core::ops::Range;
 use fastrpc_idl::matmul::features::{
-    IS_PREPARED, KEEPS_PREPARED, LOADS_ACTIVATIONS, MAKES_SLAB, NORMED, ROUTED, STORES_RESULTS,
+    DIRECT_ACTIVATIONS, DIRECT_RESULTS, IS_PREPARED, KEEPS_PREPARED, LOADS_ACTIVATIONS, MAKES_SLAB, NORMED, ROUTED,
+    STORES_RESULTS,
 };
 use fastrpc_idl::matmul::{
-    Blocking, Engine, Epilogue, HMX_TILE_VECTORS, Layout, Params, multiplied_type, step_columns, stripe_bytes,
+    Blocking, Engine, Epilogue, HMX_TILE_ROWS, HMX_TILE_VECTORS, Layout, Params, multiplied_type, step_columns,
+    stripe_bytes,
 };
 use fastrpc_idl::{DataType, TileFormat, VECTOR_BYTES};
 use jobs::Jobs;
@@ -146,13 +148,13 @@ pub fn order_early(orders: &mut Orders, params: &Params, tensors: &[Tensor], str
     jobs::order(orders, &pass, [0, 0]);
 }
 
-pub fn run(context: &mut Context, params: &Params, tensors: &[Tensor]) -> Result<(), Failure> {
+pub fn run(context: &mut Context, params: &Params, tensors: &[Tensor], ahead: &mut LookAhead) -> Result<(), Failure> {
     let operands = Operands::new(params, tensors);
     assert!(operands.prepared.is_some() || !params.has(IS_PREPARED), "the prepared rows are missing");
     for first_column in steps(operands.activations.shape[0], params.blocking.columns as usize) {
         let pass = Pass::new(params, &operands, first_column, &context.units);
         let probe = context.workers.probe();
-        let mut execute = |chunk: &Chunk| pass.execute(context, chunk);
+        let mut execute = |chunk: &Chunk| pass.execute(context, chunk, ahead);
         let mut chunk = Chunk::new(&pass);
         let has_gaps = match operands.ids {
             None => route::dense(&pass, &mut chunk, &mut execute).map(|()| false)?,
@@ -213,8 +215,13 @@ impl<'a> Pass<'a> {
         }
     }
 
+    /// Whether the activations come from memory.
+    fn fetches_rows(&self) -> bool {
+        !self.params.has(DIRECT_ACTIVATIONS) || self.operands.source.is_some()
+    }
+
     /// Prepares a chunk's rows, and multiplies them by their weights, unless an earlier chunk has fallen short.
-    fn execute(&self, context: &mut Context, chunk: &Chunk) -> Result<(), Failure> {
+    fn execute(&self, context: &mut Context, chunk: &Chunk, ahead: &mut LookAhead) -> Result<(), Failure> {
         if context.shortfall.is_some() || chunk.segments.is_empty() {
             return Ok(());
         }
@@ -233,7 +240,8 @@ impl<'a> Pass<'a> {
             _ => shared.split_at_mut(layout.shared - HMX_TILE_VECTORS),
         };
         let unit = || hmx::Unit::needed(context.hmx);
-        let packing = self.starts_early(chunk, context.is_fine).then(|| Packing::new(threads));
+        let packing =
+            self.starts_early(chunk, context.is_fine).then(|| Packing::new(chunk.end(), self.engine.row_multiple()));
         let packing = packing.as_ref();
         let hmx_queue = match self.engine {
             Engine::Hvx => None,
@@ -255,10 +263,22 @@ impl<'a> Pass<'a> {
         });
         let serve = hmx.map(|hmx| move |probe: Probe, duties: &mut Duties| hmx.hmx_queue.serve(probe, duties));
         let assistant = serve.as_ref().map(|serve| serve as &Assistant);
-        orders.with_pieces(|pieces| {
+        orders.with_pieces(ahead, |pieces, ahead| {
+            // Until the rows are there, HMX can use only each thread's first weights. Others would just hold the rows up.
+            if packing.is_some() && self.fetches_rows() {
+                pieces.hold_after(threads);
+            }
+            // With few rows, nothing but its first weights keeps a thread from starting on its long conversions. With many that come from
+            // memory, DMA is behind at the end, and HMX would get all the last jobs at once.
+            let one_for_each = threads.min(pieces.count());
+            if hmx.is_some() && chunk.end() <= HMX_TILE_ROWS {
+                pieces.spread(0..one_for_each);
+            } else if hmx.is_some() && self.fetches_rows() && !self.params.has(DIRECT_RESULTS) {
+                pieces.spread(pieces.count() - one_for_each..pieces.count());
+            }
             let work =
                 |worker: &mut Worker, area: &mut [Vector]| self.work(chunk, (&staging, pieces), hmx, worker, area);
-            workers.run(threads, areas, layout.thread, assistant, &work)
+            workers.run_and_then(threads, (areas, layout.thread), assistant, &work, Some(ahead))
         })?;
         context.shortfall = fit.and_then(|fit| fit.shortfall(self, chunk));
         Ok(())

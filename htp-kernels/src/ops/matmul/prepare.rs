@@ -4,7 +4,8 @@ use super::chunk::{Chunk, Segment};
 use super::matrix::{Hmx, Packer, Source};
 use super::{Pass, float, quantised};
 use crate::CHIP;
-use crate::dma::{Direction, Rows, Stage, Transfers, stream};
+use crate::dma::{Direction, Pieces, Rows, Stage, Transfers, stream};
+use crate::hmx::Packing;
 use crate::hvx::{Vector, zero_from};
 use crate::ops::convert;
 use crate::pool::Worker;
@@ -23,10 +24,11 @@ pub const ROWS_IN_CONVERSION: usize = 16;
 /// What a thread needs to pack rows for HMX.
 pub struct ForHmx<'a> {
     pub hmx: Hmx<'a>,
+    pub pieces: Pieces<'a>,
     /// Room for [`Packer::pack`].
     pub spare: &'a mut [Vector],
-    /// Is called before each job, if HMX follows the packing.
-    pub before_job: &'a mut dyn FnMut(&mut Worker),
+    /// Is called whenever the thread could do something else, if HMX follows the packing.
+    pub between_jobs: &'a mut dyn FnMut(&mut Worker),
 }
 
 /// One thread's part.
@@ -41,7 +43,9 @@ pub fn run(
 ) {
     let thread = worker.probe.track;
     let threads = pass.blocking.threads as usize;
-    let hmx_waits = for_hmx.as_ref().is_some_and(|for_hmx| for_hmx.hmx.packing.is_none());
+    let packing = for_hmx.as_ref().and_then(|for_hmx| for_hmx.hmx.packing);
+    let pieces = for_hmx.as_ref().map(|for_hmx| for_hmx.pieces);
+    let hmx_waits = for_hmx.is_some() && packing.is_none();
     let has_head_start = hmx_waits && threads > EARLY_THREADS && chunk.end() >= threads * ROWS_IN_CONVERSION;
     let early_threads = if has_head_start { EARLY_THREADS } else { 0 };
     // There are no more jobs than rows, and with one token most threads can tell so at once.
@@ -56,16 +60,26 @@ pub fn run(
         owners: 0..threads,
         early_threads,
         last_rows: chunk.end().saturating_sub((threads - early_threads) * ROWS_IN_CONVERSION),
+        dealt: 0,
     };
-    let mut prepare = Prepare { pass, chunk, prepared, for_hmx, ahead: dealer.clone() };
-    let jobs = core::iter::from_fn(|| dealer.next_for(thread));
-    prepare.report_next_row(worker);
-    let pipeline = (pass.blocking.depth as usize, pass.layout.slot);
-    stream(worker, slots, pipeline, &mut prepare, jobs);
+    let mut prepare = Prepare { pass, chunk, prepared, for_hmx };
+    let jobs = core::iter::from_fn(|| {
+        let job = dealer.next_for(thread, packing);
+        // All rows are on their way.
+        pieces.filter(|_| job.is_none()).inspect(|pieces| pieces.resume());
+        job
+    });
+
+    // Rows that are in VTCM already need no pipeline, so a thread claims a job only as it starts on that.
+    let is_there = !pass.fetches_rows();
+    if is_there {
+        prepare.between_jobs(worker);
+    }
+    let depth = if is_there { 1 } else { pass.blocking.depth as usize };
+    stream(worker, slots, (depth, pass.layout.slot), &mut prepare, jobs);
 }
 
-/// Deals a chunk's rows out to the threads in turn.
-#[derive(Clone)]
+/// Deals a chunk's rows out to the threads: as they claim them if HMX follows the packing, and otherwise in turn.
 struct Dealer<'a> {
     /// The next job starts at this `row` of the first of these.
     segments: &'a [Segment],
@@ -76,11 +90,14 @@ struct Dealer<'a> {
     /// So many threads get none of the prepared rows from there on.
     early_threads: usize,
     last_rows: usize,
+    /// The number of the next job.
+    dealt: usize,
 }
 
 impl<'a> Dealer<'a> {
     #[inline(always)]
-    fn next_for(&mut self, thread: usize) -> Option<(&'a Segment, Range<usize>)> {
+    fn next_for(&mut self, thread: usize, packing: Option<&Packing>) -> Option<(&'a Segment, Range<usize>)> {
+        let claimed = packing.map(Packing::claim);
         loop {
             let segment = self.segments.first()?;
             let rows = self.row..segment.rows.min(self.row + self.step);
@@ -91,7 +108,9 @@ impl<'a> Dealer<'a> {
             if rows.end == segment.rows {
                 (self.segments, self.row) = (&self.segments[1..], 0);
             }
-            if owner == thread {
+            let is_own = claimed.map_or(owner == thread, |claimed| claimed == self.dealt);
+            self.dealt += 1;
+            if is_own {
                 return Some((segment, rows));
             }
         }
@@ -103,17 +122,14 @@ struct Prepare<'a, 'h> {
     chunk: &'a Chunk<'a>,
     prepared: &'a Scatter,
     for_hmx: Option<ForHmx<'h>>,
-    /// Deals the same jobs, one ahead of those that have been done.
-    ahead: Dealer<'a>,
 }
 
 impl Prepare<'_, '_> {
-    /// If HMX follows the packing, tells it where this thread's next job starts.
     #[inline(always)]
-    fn report_next_row(&mut self, worker: &Worker) {
-        let Some(packing) = self.for_hmx.as_ref().and_then(|for_hmx| for_hmx.hmx.packing) else { return };
-        let next_row = self.ahead.next_for(worker.probe.track).map(|(segment, rows)| segment.first_row + rows.start);
-        packing.report(worker.probe, next_row.map(|row| row >> self.pass.engine.row_multiple().ilog2()));
+    fn between_jobs(&mut self, worker: &mut Worker) {
+        if let Some(for_hmx) = self.for_hmx.as_mut().filter(|for_hmx| for_hmx.hmx.packing.is_some()) {
+            (for_hmx.between_jobs)(worker);
+        }
     }
 
     /// Vectors in a row of fp32 in a slot, padded to the 128 columns that are quantised together.
@@ -210,17 +226,19 @@ impl<'a> Stage for Prepare<'a, '_> {
     fn compute(&mut self, job: &Self::Job, slot: &mut [Vector], worker: &mut Worker) {
         let (segment, rows) = job;
         let first_row = segment.first_row + rows.start;
-        let Some(ForHmx { hmx, before_job, .. }) = &mut self.for_hmx else {
+        let Some(ForHmx { hmx, .. }) = self.for_hmx else {
             return worker.probe.span(Phase::Prepare, first_row, || {
                 let fetched = &mut slot[..rows.len() * self.pitch()];
                 self.widen(fetched);
                 self.for_hvx(fetched, first_row);
             });
         };
-        if hmx.packing.is_some() {
-            before_job(worker);
-        }
         worker.probe.span(Phase::Prepare, first_row, || self.pack(job, slot));
-        self.report_next_row(worker);
+        if let Some(packing) = hmx.packing {
+            // A segment's last tiles are whole without their padding.
+            let multiple = if rows.end == segment.rows { self.pass.engine.row_multiple() } else { 1 };
+            packing.report(first_row..(segment.first_row + rows.end + multiple - 1) & !(multiple - 1));
+        }
+        self.between_jobs(worker);
     }
 }

@@ -1,10 +1,11 @@
 //! Kernels that treat each element alone.
 
 use super::Tile;
-use crate::hvx::{V, fill_from};
+use crate::CHIP;
+use crate::hvx::{self, Cells, V, fill_from};
 use crate::math::int;
 use crate::ops::{convert, pointwise};
-use fastrpc_idl::pointwise::{Formula, Function};
+use fastrpc_idl::pointwise::{Combine, Formula, Function};
 
 #[inline(never)]
 pub(super) fn map(Tile { inputs: [a, b, ..], outputs: [y, _], at, args, .. }: Tile) {
@@ -15,20 +16,37 @@ pub(super) fn map(Tile { inputs: [a, b, ..], outputs: [y, _], at, args, .. }: Ti
         pointwise::apply(&args.formula, &mut a.vectors[..a_len]);
     }
     if a.pitch == y.pitch && (b.pitch == y.pitch || !b.is_present()) {
-        return pointwise::combine(&args.formula, a.vectors, b.vectors, &mut y.vectors[..whole]);
+        return pointwise::combine(&args.formula, a.source(), b.source(), &mut y.vectors[..whole]);
     }
     for row in 0..at.rows {
         let results = &mut y.vectors[row * y.pitch..][..y.pitch];
-        pointwise::combine(&args.formula, &a.vectors[row * a.pitch..], &b.vectors[row * b.pitch..], results);
+        pointwise::combine(&args.formula, &a.source()[row * a.pitch..], &b.source()[row * b.pitch..], results);
     }
+}
+
+/// Adds the second input to the [shared `rows`](super::port::shared_rows) of the first, if that is all that the formula does. Says
+/// whether it has.
+#[inline(never)]
+pub(super) fn add_in_place(Tile { inputs: [a, b, ..], args, .. }: &Tile, rows: &Cells) -> bool {
+    let is_sum = args.formula.combine == Combine::Add as u32 && b.pitch == a.pitch;
+    // Before v79 a plain sum does not round as the CPU's does.
+    if !CHIP.extended_qfloat || !is_sum {
+        return false;
+    }
+    let terms = &b.source()[..rows.len()];
+    let done = hvx::add_steps_in_place(rows, terms);
+    for (sum, term) in rows[done..].iter().zip(&terms[done..]) {
+        sum.set((sum.get().cast::<f32>() + term.cast::<f32>()).get().cast());
+    }
+    true
 }
 
 #[inline(never)]
 pub(super) fn narrow(Tile { inputs: [x, ..], outputs: [y, _], at, .. }: Tile) {
     if x.pitch == 2 * y.pitch {
-        return convert::copy_to_f16(&x.vectors[..at.rows * x.pitch], y.vectors);
+        return convert::copy_to_f16(&x.source()[..(at.rows - 1) * x.pitch + at.len()], y.vectors);
     }
-    (0..at.rows).for_each(|row| convert::copy_to_f16(x.row(row, at.len()), y.row(row, at.len() / 2)));
+    (0..at.rows).for_each(|row| convert::copy_to_f16(x.source_row(row, at.len()), y.row(row, at.len() / 2)));
 }
 
 #[inline(never)]

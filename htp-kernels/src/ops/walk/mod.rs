@@ -35,11 +35,25 @@ use place::{Place, Places};
 struct Grid<'a> {
     vectors: &'a mut [Vector],
     pitch: usize,
+    /// In place of `vectors`, the rows of an input that is [lent](Walk::lent).
+    lent: &'a [Vector],
 }
 
 impl Grid<'_> {
     fn is_present(&self) -> bool {
-        !self.vectors.is_empty()
+        !self.source().is_empty()
+    }
+
+    /// The rows of an input that may be lent.
+    #[inline(always)]
+    fn source(&self) -> &[Vector] {
+        if self.lent.is_empty() { self.vectors } else { self.lent }
+    }
+
+    /// The first `len` vectors of one of those.
+    #[inline(always)]
+    fn source_row(&self, index: usize, len: usize) -> &[Vector] {
+        &self.source()[index * self.pitch..][..len]
     }
 
     /// The first `len` vectors of a row.
@@ -101,7 +115,16 @@ pub fn run(context: &mut Context, walk: &Walk, tensors: &[Tensor]) -> Result<(),
     context.workers.run(threads, areas, walk.area(), assistant, &move |worker, area| {
         let (private, area) = area.split_at_mut(walk.private as usize);
         let places = Places::new(walk, first + worker.probe.track..end);
-        let mut walker = Walker { walk, tensors, words, kernel, hmx_queue, private, fresh_slots: walk.depth.into() };
+        let mut walker = Walker {
+            walk,
+            tensors,
+            words,
+            kernel,
+            hmx_queue,
+            private,
+            fresh_slots: walk.depth.into(),
+            is_stored: false,
+        };
         stream(worker, area, slots, &mut walker, places);
     })
 }
@@ -113,7 +136,6 @@ fn apply(kernel: Kernel, tile: Tile, hmx_queue: Option<&HmxQueue>, probe: Probe)
         Kernel::Narrow => map::narrow(tile),
         Kernel::Fill => map::fill(tile),
         Kernel::Band => map::band(tile),
-        Kernel::Normalise => norm::normalise(tile),
         Kernel::SoftMax => reduce::softmax(tile),
         Kernel::Sum => reduce::sum(tile),
         Kernel::RunningSum => reduce::running_sum(tile),
@@ -163,6 +185,8 @@ struct Walker<'a> {
     private: &'a mut [Vector],
     /// Slots that have yet to be filled for the first time.
     fresh_slots: Cell<u32>,
+    /// Whether the kernel has left the latest tile's results [in their place](port::shared_rows).
+    is_stored: bool,
 }
 
 impl Walker<'_> {
@@ -201,7 +225,7 @@ impl Stage for Walker<'_> {
 
     fn fetch(&self, place: &Place, transfers: &mut Transfers) {
         let in_slot = if self.fresh_slots.get() == 0 { self.walk.staying } else { 0 };
-        self.transfer(Direction::Fetch, self.needed(place) & !in_slot, place, transfers);
+        self.transfer(Direction::Fetch, self.needed(place) & !(in_slot | self.walk.lent), place, transfers);
         self.fresh_slots.update(|count| count.saturating_sub(1));
     }
 
@@ -218,7 +242,10 @@ impl Stage for Walker<'_> {
                 {
                     port::arrive(port, place, vectors, staged);
                 }
-                grids[number] = Grid { vectors, pitch: port.pitch as usize };
+                grids[number] = Grid { vectors, pitch: port.pitch as usize, lent: &[] };
+            }
+            for number in numbers(walk.lent) {
+                grids[number].lent = port::lend(&walk.ports[number], self.tensors, place);
             }
         });
         let (inputs, outputs) = grids.split_first_chunk_mut().expect("there are so many");
@@ -226,8 +253,17 @@ impl Stage for Walker<'_> {
         if walk.index_skips != 0 {
             self.clear_skipped(place, inputs);
         }
+        let may_share = walk.lent & 1 != 0 && matches!(self.kernel, Kernel::Normalise | Kernel::Map);
+        let shared_rows = if may_share { port::shared_rows(walk, self.tensors, place) } else { None };
         let tile = Tile { inputs, outputs, private: self.private, at: place, args: &walk.args };
-        probe.span(Phase::HvxCompute, place.first_row, || apply(self.kernel, tile, self.hmx_queue, probe));
+        self.is_stored = probe.span(Phase::HvxCompute, place.first_row, || match (self.kernel, shared_rows) {
+            (Kernel::Normalise, _) => norm::normalise(tile, shared_rows),
+            (Kernel::Map, Some(rows)) if map::add_in_place(&tile, rows) => true,
+            (kernel, _) => {
+                apply(kernel, tile, self.hmx_queue, probe);
+                false
+            }
+        });
 
         for port in numbers(self.finished(place)).map(|number| &walk.ports[number]).filter(|port| port.converted != 0) {
             probe.span(Phase::Output, place.first_row, || {
@@ -237,6 +273,8 @@ impl Stage for Walker<'_> {
     }
 
     fn store(&self, place: &Place, transfers: &mut Transfers) {
-        self.transfer(Direction::Store, self.finished(place), place, transfers);
+        if !self.is_stored {
+            self.transfer(Direction::Store, self.finished(place), place, transfers);
+        }
     }
 }

@@ -5,7 +5,7 @@
 
 use super::reduce::{accumulate, add_up, update};
 use super::{Grid, Place, Tile};
-use crate::hvx::{Q, V, Vector, fence, unroll, zero_from};
+use crate::hvx::{self, Cells, Q, V, Vector, fence, unroll, zero_from};
 use crate::math::{self, float};
 use crate::{CHIP, ieee};
 use core::ops::Range;
@@ -17,21 +17,31 @@ type F = V<f32>;
 const NEARLY_INFINITE: f32 = f32::MAX / 4.0;
 /// The most rows in a batch: one for each lane.
 const BATCH: usize = 32;
+/// The vectors in a step of the packed loops.
+const SWEPT: usize = 8;
 
-/// Normalises the rows of a tile, for `Kernel::Normalise`.
+/// Normalises the rows of a tile, for `Kernel::Normalise`. Says whether the results are in the [`shared_rows`](super::port::shared_rows), and not in the output.
 #[inline(never)]
-pub(super) fn normalise(Tile { inputs: [x, weight, ..], outputs: [y, _], private, at, args }: Tile) {
+pub(super) fn normalise(
+    Tile { inputs: [x, weight, ..], outputs: [y, _], private, at, args }: Tile,
+    shared_rows: Option<&Cells>,
+) -> bool {
     let mut norm = Norm { x, weight, y, private, at, args };
     let is_centred = args.words[0] != 0;
     if is_centred || at.sweeps != (0..2) {
         (0..at.rows).for_each(|row| norm.one_row(row));
     } else {
-        (0..at.rows).step_by(BATCH).for_each(|first| norm.batch(first..at.rows.min(first + BATCH)));
+        let place = shared_rows.filter(|_| norm.can_scale_in_place());
+        (0..at.rows).step_by(BATCH).for_each(|first| norm.batch(first..at.rows.min(first + BATCH), place));
+        if place.is_some() {
+            return true;
+        }
     }
     // Only a tile that has made the last sweep has results.
     if !CHIP.extended_qfloat && at.sweeps.end > 1 + u8::from(is_centred) && norm.weight.is_present() {
         norm.carry_weights();
     }
+    false
 }
 
 /// The operands of one tile.
@@ -52,64 +62,114 @@ impl Norm<'_, '_> {
         math::reciprocal_sqrt((power + float(epsilon)).get().max(float(floor)))
     }
 
-    /// Normalises up to [`BATCH`] whole rows.
+    /// Normalises up to [`BATCH`] whole rows: in their `place` if they have one, and otherwise into `y`.
     #[inline(always)]
-    fn batch(&mut self, rows: Range<usize>) {
+    fn batch(&mut self, rows: Range<usize>, place: Option<&Cells>) {
         let len = self.at.len();
         let columns = self.at.columns;
         // The loops take two vectors at a time, so what lies beyond a row's end must add nothing.
         if !columns.is_multiple_of(64) {
             rows.clone().for_each(|row| zero_from(self.x.row(row, len), 4 * columns));
         }
+        // Short rows that follow each other and share their weights have loops of their own.
         let is_packed = self.x.pitch == len && self.y.pitch == len && self.weight.pitch == 0;
-        let squares = match len {
-            2 if is_packed => self.short_rows::<2>(rows.clone()),
-            4 if is_packed => self.short_rows::<4>(rows.clone()),
-            8 if is_packed => self.short_rows::<8>(rows.clone()),
-            _ => self.long_rows(rows.clone()),
+        let short_len = if is_packed { len } else { 0 };
+        let squares = match short_len {
+            2 => self.square_short_rows::<2>(rows.clone()),
+            4 => self.square_short_rows::<4>(rows.clone()),
+            8 => self.square_short_rows::<8>(rows.clone()),
+            _ => self.square_long_rows(rows.clone()),
         };
+        let mut scales = self.scale((squares * float(self.args.constants[0])).get());
+
+        let is_moderate = |squares: V<i32>| squares.first() < NEARLY_INFINITE.to_bits() as i32;
+        let are_moderate = is_moderate(squares.magnitude().spread_max(4));
+        let place = place.map(|place| &place[rows.start * len..rows.end * len]);
+        match (place, short_len) {
+            (Some(place), _) if are_moderate => return self.scale_in_place(rows, scales, place),
+            (_, 2) => self.scale_short_rows::<2>(rows.clone(), scales),
+            (_, 4) => self.scale_short_rows::<4>(rows.clone(), scales),
+            (_, 8) => self.scale_short_rows::<8>(rows.clone(), scales),
+            _ => rows.clone().for_each(|row| {
+                self.scale_row(row, &scales);
+                scales = scales.rotate(4);
+            }),
+        }
+        if are_moderate {
+            return;
+        }
 
         // Do again, one by one, any row whose sum may have met an infinity or a NaN.
-        let is_moderate = |squares: V<i32>| squares.first() < NEARLY_INFINITE.to_bits() as i32;
-        if !is_moderate(squares.magnitude().spread_max(4)) {
-            for (lane, row) in rows.enumerate() {
-                if !is_moderate(squares.magnitude().rotate(4 * lane)) {
-                    self.one_row(row);
-                }
+        for (lane, row) in rows.clone().enumerate() {
+            if !is_moderate(squares.magnitude().rotate(4 * lane)) {
+                self.one_row(row);
             }
+        }
+        for (cell, result) in place.unwrap_or_default().iter().zip(&self.y.vectors[rows.start * len..]) {
+            cell.set(*result);
+            // Without it this would be a `memmove`, whose scalar loads cannot reach VTCM.
+            fence();
         }
     }
 
-    /// Normalises rows of `LEN` vectors that follow each other and share their weights. Gives their sums of squares.
+    /// Gives the sums of squares of rows of `LEN` vectors that follow each other.
     #[inline(always)]
-    fn short_rows<const LEN: usize>(&mut self, rows: Range<usize>) -> F {
+    fn square_short_rows<const LEN: usize>(&mut self, rows: Range<usize>) -> F {
         let vectors = rows.start * LEN..rows.end * LEN;
         // The results' room holds the sums until then.
         let (sums, spare) = self.y.vectors[vectors.clone()].split_at_mut(rows.len());
-        square_short_rows(self.x.vectors[vectors.clone()].as_chunks::<LEN>().0, sums);
-        let squares = sum_lanes_of_each(sums, spare);
-        let scales = self.scale((squares * float(self.args.constants[0])).get());
-        let x = self.x.vectors[vectors.clone()].as_chunks().0;
-        let y = self.y.vectors[vectors].as_chunks_mut().0;
-        scale_short_rows::<LEN>(x, scales, self.weight.vectors.first_chunk(), y);
-        squares
+        square_short_rows(self.x.source()[vectors].as_chunks::<LEN>().0, sums);
+        sum_lanes_of_each(sums, spare)
     }
 
-    /// Normalises rows of any length and pitch. Gives their sums of squares.
+    /// The same for rows of any length and pitch.
     #[inline(always)]
-    fn long_rows(&mut self, rows: Range<usize>) -> F {
-        let len = self.at.len();
+    fn square_long_rows(&mut self, rows: Range<usize>) -> F {
         let (sums, spare) = self.y.vectors[rows.start * self.y.pitch..].split_at_mut(rows.len());
-        for (row, sum) in rows.clone().zip(&mut *sums) {
-            square_long_row(self.x.row(row, len), sum);
+        for (row, sum) in rows.zip(&mut *sums) {
+            square_long_row(self.x.source_row(row, self.at.len()), sum);
         }
-        let squares = sum_lanes_of_each(sums, spare);
-        let mut scales = self.scale((squares * float(self.args.constants[0])).get());
-        for row in rows {
-            self.scale_row(row, &scales);
+        sum_lanes_of_each(sums, spare)
+    }
+
+    /// Multiplies each of some short rows by its own lane of `scales`, and by the weights that they share.
+    #[inline(always)]
+    fn scale_short_rows<const LEN: usize>(&mut self, rows: Range<usize>, scales: F) {
+        let vectors = rows.start * LEN..rows.end * LEN;
+        let x = self.x.source()[vectors.clone()].as_chunks().0;
+        let y = self.y.vectors[vectors].as_chunks_mut().0;
+        scale_short_rows::<LEN>(x, scales, self.weight.vectors.first_chunk(), y);
+    }
+
+    /// Whether the packed loops can do all of this tile's scaling, so that its rows can be scaled where they lie.
+    #[inline(always)]
+    fn can_scale_in_place(&self) -> bool {
+        let len = self.at.len();
+        let is_whole_steps = len.is_multiple_of(SWEPT) && self.x.pitch == len;
+        let shares_weights = self.weight.is_present() && self.weight.pitch == 0;
+        is_whole_steps && shares_weights && (CHIP.extended_qfloat || math::are_finite(&self.weight.vectors[..len]))
+    }
+
+    /// Multiplies each of some `rows`, which lie in that `place`, by its own lane of `scales` and by the weights.
+    #[inline(never)]
+    fn scale_in_place(&mut self, rows: Range<usize>, mut scales: F, place: &Cells) {
+        let len = self.at.len();
+        let mut next_scale = || {
+            let scale = scales.spread(0);
             scales = scales.rotate(4);
+            scale
+        };
+        let steps = place.as_chunks::<SWEPT>().0;
+        match self.weight.vectors[..len].as_chunks().0 {
+            [weights] => {
+                let spread = &mut self.y.vectors.as_chunks_mut().0[rows];
+                spread.iter_mut().for_each(|row| row[0] = next_scale().cast());
+                hvx::scale_each_in_place(steps, spread, weights);
+            }
+            weights => (0..rows.len()).for_each(|row| {
+                hvx::scale_in_place(&steps[row * weights.len()..][..weights.len()], next_scale(), weights);
+            }),
         }
-        squares
     }
 
     /// Multiplies a row by the first lane of `scales`, and by its weights.
@@ -117,7 +177,7 @@ impl Norm<'_, '_> {
     fn scale_row(&mut self, row: usize, scales: &F) {
         let len = self.at.len();
         let weights = self.weight.is_present().then(|| &*self.weight.row(row, len));
-        scale_long_row(self.x.row(row, len), scales, weights, self.y.row(row, len));
+        scale_long_row(self.x.source_row(row, len), scales, weights, self.y.row(row, len));
     }
 
     /// Makes the tile's sweeps over a row. The private vectors hold its sums.
@@ -129,11 +189,10 @@ impl Norm<'_, '_> {
         let [sum, squares] = self.private.first_chunk_mut().expect("there is room for the sums");
         // Sweep 0 sums the squares, and sweep 1 scales the row. A centred norm has one before those, for the mean.
         let sweeps = |sweep: u8| at.sweeps.contains(&(sweep + u8::from(centred)));
-        let x = self.x.row(row, at.len());
 
         // Find the mean, and take it away in each later sweep.
         if centred && at.sweeps.start == 0 {
-            add_up(sum, at, x);
+            add_up(sum, at, self.x.row(row, at.len()));
         }
         if centred && at.sweeps.end > 1 {
             let mut mean = (sum.cast() * float(factor)).get();
@@ -141,13 +200,16 @@ impl Norm<'_, '_> {
                 // An infinity less itself would be zero. Left as it is, it shows in the squares.
                 mean = sum.cast::<f32>().magnitude().below(float(NEARLY_INFINITE).cast()).choose(mean, V::zero());
             }
-            update(x, |x| (x - mean).get());
+            update(self.x.row(row, at.len()), |x| (x - mean).get());
         }
 
         // Sum the squares.
+        if sweeps(0) && !at.columns.is_multiple_of(64) {
+            zero_from(self.x.row(row, at.len()), 4 * at.columns);
+        }
+        let x = self.x.source_row(row, at.len());
         let mut is_known_finite = false;
         if sweeps(0) {
-            zero_from(x, 4 * at.columns);
             let before = if at.first_column == 0 { V::zero() } else { *squares };
             // The sum of the squares could overflow where their mean does not.
             accumulate(squares, at, x, |x, sum| ((x * float(factor)).get() * x + sum).get());
@@ -189,28 +251,26 @@ impl Norm<'_, '_> {
     }
 }
 
-/// The sum of the squares of 2, 4 or 8 vectors, lane by lane.
+/// The sum of the squares of 2 or 4 vectors, lane by lane.
 #[inline(always)]
 fn sum_of_squares<const LEN: usize>(values: &[Vector; LEN]) -> Q {
     let square = |index: usize| values[index].cast::<f32>() * values[index].cast();
     let two = |first: usize| square(first) + square(first + 1);
-    let four = |first: usize| two(first) + two(first + 2);
-    match LEN {
-        2 => two(0),
-        4 => four(0),
-        _ => four(0) + four(4),
-    }
+    if LEN == 2 { two(0) } else { two(0) + two(2) }
 }
 
 #[inline(never)]
 fn square_short_rows<const LEN: usize>(rows: &[[Vector; LEN]], sums: &mut [Vector]) {
+    if LEN == SWEPT {
+        return hvx::sum_squares_of_each(rows.as_flattened().as_chunks().0, sums);
+    }
     rows.iter().zip(sums).for_each(|(row, sum)| *sum = sum_of_squares(row).get().cast());
 }
 
 #[inline(never)]
 fn square_long_row(row: &[Vector], sum: &mut Vector) {
-    let (eights, rest) = row.as_chunks::<8>();
-    let most = eights.iter().fold(F::zero(), |sum, eight| (sum_of_squares(eight) + sum).get());
+    let (eights, rest) = row.as_chunks::<SWEPT>();
+    let most = hvx::sum_squares(eights);
     let all = rest.as_chunks::<2>().0.iter().fold(most, |sum, pair| {
         fence();
         (sum_of_squares(pair) + sum).get()
@@ -285,6 +345,14 @@ fn scale_short_rows<const LEN: usize>(
         scales = scales.rotate(4);
         scale
     };
+    if let Some(weights) = weights.and_then(|weights| weights.first_chunk::<SWEPT>()) {
+        y.iter_mut().for_each(|y| y[0] = next_scale().cast());
+        return hvx::scale_each_by_weights(
+            x.as_flattened().as_chunks().0,
+            weights,
+            y.as_flattened_mut().as_chunks_mut().0,
+        );
+    }
     let rows = x.iter().zip(y);
     match weights {
         Some(_) => rows.for_each(|(x, y)| scale_group(x, next_scale(), weights, y)),
@@ -297,8 +365,11 @@ fn scale_short_rows<const LEN: usize>(
 fn scale_long_row(x: &[Vector], scales: &F, weights: Option<&[Vector]>, y: &mut [Vector]) {
     let scale = scales.spread(0);
     // Eight at a time hide each other's stalls. A row is whole pairs.
-    let most = x.len() / 8 * 8;
-    scale_groups::<8>(&x[..most], scale, weights, y);
+    let most = x.len() / SWEPT * SWEPT;
+    match weights {
+        Some(weights) => hvx::scale_by_weights(x.as_chunks().0, scale, weights.as_chunks().0, y.as_chunks_mut().0),
+        None => scale_groups::<SWEPT>(&x[..most], scale, None, y),
+    }
     scale_groups::<2>(&x[most..], scale, weights.map(|weights| &weights[most..]), &mut y[most..]);
 }
 

@@ -3,10 +3,11 @@
 use super::{Grid, Place, Walker, numbers};
 use crate::CHIP;
 use crate::dma::{Direction, Lines, Transfers};
-use crate::hvx::{V, Vector, fill_from, gather, unroll};
+use crate::hvx::{Cells, V, Vector, fill_from, gather, unroll};
 use crate::math::int;
 use crate::ops::convert;
-use fastrpc_idl::walk::{Access, OUTER, Port};
+use crate::tensor::Tensor;
+use fastrpc_idl::walk::{Access, INPUTS, OUTER, Port, Walk};
 use fastrpc_idl::{DataType, VECTOR_BYTES};
 
 /// A port's part of a tile.
@@ -69,6 +70,29 @@ fn lines(port: &Port, place: &Place) -> Lines {
         at: port.at as usize * VECTOR_BYTES,
         pitch: pitch * VECTOR_BYTES,
     }
+}
+
+/// A lent port's part of a tile.
+#[inline(never)]
+pub(super) fn lend<'t>(port: &Port, tensors: &'t [Tensor], place: &Place) -> &'t [Vector] {
+    let Lines { offset, bytes, count, pitch, .. } = lines(port, place);
+    &tensors[port.tensor as usize].vectors(offset)[..((count - 1) * pitch + bytes) / VECTOR_BYTES]
+}
+
+/// The tile's rows in VTCM, if the first input is lent and the first output goes just there. A kernel may then work on them *in place*,
+/// which spares a copy.
+#[inline(never)]
+pub(super) fn shared_rows<'t>(walk: &Walk, tensors: &'t [Tensor], place: &Place) -> Option<&'t Cells> {
+    let [input, output] = [0, INPUTS].map(|number| &walk.ports[number]);
+    let tensor = &tensors[output.tensor as usize];
+    let is_plain = output.access == Access::Rows as u32 && output.converted == 0 && output.index_stride == 0;
+    if !tensor.is_resident() || !is_plain || output.data_type != input.data_type {
+        return None;
+    }
+    let read = lend(input, tensors, place);
+    let [from, to] = [lines(input, place), lines(output, place)];
+    let is_alike = (from.stride, from.bytes, from.count, from.pitch) == (to.stride, to.bytes, to.count, to.pitch);
+    (is_alike && tensor.address(to.offset, 0) == read.as_ptr().addr()).then(|| &tensor.cells(to.offset)[..read.len()])
 }
 
 impl Walker<'_> {

@@ -47,11 +47,11 @@ pub(super) fn rope(Tile { inputs, outputs: [y, _], private, at, args }: Tile) {
     // The quick ways need partners in whole vectors, and before v79 finite values.
     let is_done = match (layout.whole_pairs, layout.distance) {
         (0, _) => false,
-        (_, 1) => turner.turn_whole_vectors::<true>(x.vectors, y.vectors),
-        _ => turner.turn_whole_vectors::<false>(x.vectors, y.vectors),
+        (_, 1) => turner.turn_whole_vectors::<true>(x.source(), y.vectors),
+        _ => turner.turn_whole_vectors::<false>(x.source(), y.vectors),
     };
     if !is_done {
-        turner.turn_any(x.vectors, y.vectors);
+        turner.turn_any(x.source(), y.vectors);
     }
 }
 
@@ -109,18 +109,37 @@ impl Turner<'_, '_> {
     #[inline(never)]
     fn prepare<const ADJACENT: bool>(&self, column: usize, apart: usize, y: &mut [Vector]) {
         let steps = [column, column + apart].map(|column| self.steps[column].cast::<i32>());
-        let quarter = int(QUARTER_TURN);
-        let offsets = if ADJACENT { [is_even().choose(quarter, V::zero()); 2] } else { [quarter, V::zero()] };
+        let offsets = is_even().choose(int(QUARTER_TURN), V::zero());
         let pitch = self.token_pitches[1];
         let scale = float(self.scale);
-        for token in 0..self.tokens {
-            // Only halves can follow several lists of positions, and there both vectors follow the same.
-            let position = if ADJACENT { self.positions[0].first(token).cast() } else { self.position(token, column) };
-            let first = steps[0].wrapping_mul(position);
-            let second = if ADJACENT { steps[1].wrapping_mul(position) } else { first };
+        // Only halves can follow several lists of positions, and there both vectors follow the same.
+        let sines = core::convert::identity(
+            #[inline(always)]
+            |position: V<i32>| {
+                let first = steps[0].wrapping_mul(position);
+                if !ADJACENT {
+                    let [cosine, sine] = math::cosine_and_sine(first, scale);
+                    return [cosine.cast(), sine.cast()];
+                }
+                let second = steps[1].wrapping_mul(position);
+                [math::sine(first + offsets, scale).cast(), math::sine(second + offsets, scale).cast()]
+            },
+        );
+
+        // A sine is a long chain, so with one list two tokens go at once.
+        let [list, second_list, ..] = self.positions;
+        if !second_list.is_present() {
+            let pairs = Pairs { apart: [0, apart], rows: self.tokens, pitches: [list.pitch, pitch] };
+            return pairs.map::<2>(
+                list.vectors,
+                y,
+                #[inline(always)]
+                |[position, _]| sines(position.cast()),
+            );
+        }
+        for token in (0..self.tokens).filter(|_| !ADJACENT) {
             let y = &mut y[token * pitch..][..=apart];
-            (y[0], y[apart]) =
-                (math::sine(first + offsets[0], scale).cast(), math::sine(second + offsets[1], scale).cast());
+            [y[0], y[apart]] = sines(self.position(token, column));
             fence();
         }
     }
@@ -129,7 +148,7 @@ impl Turner<'_, '_> {
     /// high halfwords of their magnitudes.
     #[inline(never)]
     fn turn_pairs<const ADJACENT: bool>(&self, apart: usize, x: &[Vector], y: &mut [Vector], largest: &mut V<i16>) {
-        let pairs = Pairs { apart, rows: self.heads, pitches: self.head_pitches };
+        let pairs = Pairs { apart: [apart; 2], rows: self.heads, pitches: self.head_pitches };
         let mut most = *largest;
         for token in 0..self.tokens {
             let x = &x[token * self.token_pitches[0]..];
@@ -187,8 +206,7 @@ impl Turner<'_, '_> {
             let fields = self.fields[column].cast::<i32>();
             let phase = self.steps[column].cast::<i32>().wrapping_mul(position);
             let scale = float(self.scale);
-            let sine = math::sine(phase, scale);
-            let cosine = math::sine(phase + int(QUARTER_TURN), scale);
+            let [cosine, sine] = math::cosine_and_sine(phase, scale);
             let is_first = (fields & int(FIRST)).equals(int(FIRST));
             let is_copied = (fields & int(FIRST | SECOND)).equals(V::zero());
             let sine = is_first.choose(math::negate(sine), sine);

@@ -75,7 +75,7 @@ impl Packer<'_> {
         let engine = self.pass.engine;
         let mut place = (self.places.end + engine.rows_in_vector() - 1) & !(engine.rows_in_vector() - 1);
         while place & (engine.row_multiple() - 1) != 0 {
-            (0..self.len()).for_each(|tile| self.prepared.set(self.start(place) + tile * TILE, Vector::zero()));
+            self.prepared.clear(self.start(place), TILE, self.len());
             place += engine.rows_in_vector();
         }
     }

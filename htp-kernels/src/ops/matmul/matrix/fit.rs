@@ -11,8 +11,8 @@ use super::super::chunk::{Chunk, Segment};
 use super::super::float;
 use super::Pass;
 use super::scaling::ROW_SUM;
-use super::weights::Extent;
-use crate::hvx::{Sums, V, Vector, largest_halfword};
+use super::weights::{Extent, Rounding};
+use crate::hvx::{Sums, V, Vector, half_magnitudes, largest_halfword, unroll};
 use crate::math::{self, are_counts, int};
 use crate::ops::Shortfall;
 use crate::ops::row_set::RowSet;
@@ -118,13 +118,13 @@ impl Fit {
     }
 
     /// If HMX may multiply by these stripes in fp16, and that is still of any use: the bits of the least sum that resolves a row.
-    pub fn admit_floats(&self, pass: &Pass, stripes: &[&[Vector]]) -> Option<u16> {
+    pub fn admit_floats(&self, pass: &Pass, rounding: Option<&Rounding>, stripes: &[&[Vector]]) -> Option<u16> {
         let mut gain = ROW_SUM;
         for stripe in stripes {
-            let largest = match pass.weight_type {
-                DataType::BF16 => bf16::from_bits(largest_halfword(stripe)).to_f32(),
-                DataType::F16 => f16::from_bits(largest_halfword(stripe)).to_f32(),
-                _ => greatest(Extent::of(pass, Some(stripe)).largest),
+            let largest = match (rounding, pass.weight_type) {
+                (Some(rounding), _) => greatest(Extent::of(rounding, Some(stripe)).largest),
+                (None, DataType::BF16) => bf16::from_bits(largest_halfword(stripe)).to_f32(),
+                (None, _) => f16::from_bits(largest_halfword(stripe)).to_f32(),
             };
             if !(..=LARGEST_FLOAT_WEIGHT).contains(&largest) {
                 self.refuse();
@@ -143,18 +143,21 @@ impl Fit {
     #[inline(never)]
     pub fn admit_integers(&self, [first, second]: [&Extent; 2], wants_fine: bool) -> Option<Grain> {
         const COLUMNS: f32 = 32.0;
-        let floor = math::float(AS_GOOD_AS_ZERO);
         // Each is positive for a stripe that needs 16 bits. Columns of zeros count for neither.
         let excess = |extent: &Extent| {
-            let is_zero = extent.largest.below(floor);
-            let spread = (extent.largest * math::reciprocal(extent.mean.max(floor))).get();
-            let thinness = (extent.least * math::reciprocal(extent.largest.max(floor))).get();
+            let is_zero = extent.largest.magnitude().below(math::float(AS_GOOD_AS_ZERO).cast());
+            let spread = (extent.largest * math::reciprocal_above(extent.mean, AS_GOOD_AS_ZERO)).get();
+            let thinness = (extent.least * math::reciprocal_above(extent.largest, AS_GOOD_AS_ZERO)).get();
             let uneven = (spread * spread + math::float(-UNEVENNESS)).get();
             [uneven, (math::float(THINNESS) - thinness).get()].map(|excess| is_zero.choose(V::zero(), excess))
         };
         let ([a, b], [c, d]) = (excess(first), excess(second));
         let [uneven, thin] = [(a + c).get(), (b + d).get()].map(V::spread_sum);
-        let is_uneven = math::float(1.0 / COLUMNS).below(uneven.max(thin)).choose(int(1), V::zero());
+        // As integers, the bits of negative floats are below those of any positive one.
+        let is_uneven = math::float(1.0 / COLUMNS)
+            .cast::<i32>()
+            .below(uneven.cast::<i32>().max(thin.cast()))
+            .choose(int(1), V::zero());
 
         let largest = largest_weights(first, second);
         // One trip to the scalar core brings both.
@@ -192,7 +195,7 @@ impl Fit {
         for index in (start..count).chain(0..start) {
             let (tile, rows) = tile_of(segment, index);
             if !self.resolved[target].contains_all(tile, rows) {
-                self.resolved[target].insert_all(tile, rows_that_reach(&sums.skip_rows(index * ROWS), least));
+                self.resolved[target].insert_all(tile, rows_that_reach(&sums.skip_rows(index * ROWS), least, rows));
                 was_resolved = false;
             }
         }
@@ -205,9 +208,10 @@ impl Fit {
 #[inline(always)]
 fn largest_weights(first: &Extent, second: &Extent) -> V<i32> {
     let of = |extent: &Extent| {
-        let faint = extent.largest.below(math::float(LEAST_WEIGHT)).choose(math::float(f32::INFINITY), V::zero());
-        let faint = extent.largest.below(math::float(AS_GOOD_AS_ZERO)).choose(V::zero(), faint);
-        extent.largest.magnitude().max(faint.magnitude())
+        let bits = extent.largest.magnitude();
+        let unless_zero =
+            bits.below(math::float(AS_GOOD_AS_ZERO).cast()).choose(bits, math::float(f32::INFINITY).cast());
+        bits.below(math::float(LEAST_WEIGHT).cast()).choose(unless_zero, bits)
     };
     of(first).max(of(second))
 }
@@ -227,19 +231,51 @@ fn tiles_of(segment: &Segment) -> impl Iterator<Item = (usize, u32)> {
     (0..segment.rows.div_ceil(ROWS)).map(|index| tile_of(segment, index))
 }
 
-/// A bit for each row of a tile that has a sum of at least `least`, or whose activations were all zero.
+/// A bit for each of a tile's `wanted` rows that has a sum of at least `least`, or whose activations were all zero. Others may have one too.
 #[inline(never)]
-fn rows_that_reach(sums: &Sums, least: u16) -> u32 {
-    // Each word has a halfword for each row of a pair. Both are compared in the high half.
-    let least = int(i32::from(least) << 16);
-    let (mut found, mut bit) = (V::<i32>::zero(), int(1));
-    for (pair, scales) in sums.tiles[..TILE].iter().zip(sums.scales.chunks(2)) {
-        let pair = if sums.is_integer { pair.cast::<i16>().magnitudes() } else { pair.cast() };
-        for (halves, scale) in pair.to_high_halves().into_iter().zip(scales) {
-            let least = scale.cast::<i32>().equals(V::zero()).choose(V::zero(), least);
-            found = halves.cast::<f32>().magnitude().below(least).choose(found, found | bit);
-            bit = bit + bit;
+fn rows_that_reach(sums: &Sums, least: u16, wanted: u32) -> u32 {
+    // Each word has a halfword for each row of a pair, and each halfword gathers a bit for each pair.
+    const WAYS: usize = 8;
+    let least = V::<i16>::splat(least as i16);
+    let mut found = V::<i16>::zero();
+    let mut bit = V::<i16>::splat(1);
+    for pairs in sums.tiles[..TILE].as_chunks::<WAYS>().0 {
+        let mut magnitudes = *pairs;
+        if sums.is_integer {
+            unroll!(way < WAYS => magnitudes[way] = pairs[way].cast::<i16>().magnitudes().cast());
+        } else {
+            unroll!(way < WAYS => magnitudes[way] = half_magnitudes(pairs[way]).cast());
         }
+        unroll!(way < WAYS => {
+            found = found | magnitudes[way].cast::<i16>().below(least).choose(V::zero(), bit);
+            bit = bit + bit;
+        });
+    }
+    let reached = interleave_halves(found.cast::<i32>().spread_or().first() as u32);
+    if wanted & !reached == 0 { reached } else { reached | rows_of_zeros(sums) }
+}
+
+/// Makes the even bits of the low halfword, and the odd bits of the high one.
+#[inline(always)]
+fn interleave_halves(word: u32) -> u32 {
+    // Each round exchanges the middle quarters of pieces that are half as long as those of the round before.
+    [(8, 0x0000_ff00), (4, 0x00f0_00f0), (2, 0x0c0c_0c0c), (1, 0x2222_2222)].into_iter().fold(
+        word,
+        |word, (apart, second_quarters)| {
+            let difference = (word ^ (word >> apart)) & second_quarters;
+            word ^ difference ^ (difference << apart)
+        },
+    )
+}
+
+/// A bit for each row of a tile whose scale is zero, as its activations all were.
+#[inline(never)]
+fn rows_of_zeros(sums: &Sums) -> u32 {
+    let mut found = V::<i32>::zero();
+    let mut bit = int(1);
+    for scale in sums.scales.iter().take(ROWS) {
+        found = scale.cast::<i32>().equals(V::zero()).choose(found | bit, found);
+        bit = bit + bit;
     }
     found.spread_or().first() as u32
 }

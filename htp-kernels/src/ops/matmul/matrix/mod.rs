@@ -30,7 +30,7 @@ use crate::staging::{Staged, Staging};
 use fastrpc_idl::matmul::features::{DIRECT_RESULTS, FINE, IS_PREPARED, STORES_RESULTS};
 use fastrpc_idl::matmul::{Engine, Epilogue, HMX_TILE_VECTORS as TILE, HmxParts, MAX_TARGETS};
 use fastrpc_idl::trace::Phase;
-use weights::Extent;
+use weights::{Extent, Rounding};
 
 /// What the threads share of HMX.
 #[derive(Clone, Copy)]
@@ -113,6 +113,7 @@ pub fn multiply<'a, 'w: 'a>(
         prepared: staging.skip(worker),
         pieces,
         hmx,
+        rounding: Rounding::new(pass),
         thread: worker.probe.track,
         ahead: jobs.clone(),
         next: None,
@@ -125,7 +126,7 @@ pub fn multiply<'a, 'w: 'a>(
 
     // Packing works in the room of the second set of sums, since the first may be in use by then.
     if !pass.params.has(IS_PREPARED) {
-        let for_hmx = ForHmx { hmx, spare: rest, before_job: &mut |worker| stage.try_early_start(worker) };
+        let for_hmx = ForHmx { hmx, pieces, spare: rest, between_jobs: &mut |worker| stage.try_early_start(worker) };
         staging.fill(worker, |worker, to| prepare::run(pass, chunk, Some(for_hmx), worker, slots, to));
     }
     stage.is_packing = false;
@@ -149,6 +150,8 @@ struct Multiply<'a> {
     prepared: Staged<'a, 'a>,
     pieces: Pieces<'a>,
     hmx: Hmx<'a>,
+    /// Present for quantised weights.
+    rounding: Option<Rounding<'a>>,
     thread: usize,
     /// The jobs whose weights have not been touched, which the pipeline is a pair behind.
     ahead: Jobs<'a>,
@@ -188,6 +191,11 @@ impl<'a> Multiply<'a> {
     /// Stripes of results that a pair makes.
     fn results_of_pair(&self) -> usize {
         if self.pass.gated { 1 } else { 2 }
+    }
+
+    #[inline(always)]
+    fn rounding(&self) -> &Rounding<'a> {
+        self.rounding.as_ref().expect("only quantised weights are rounded to integers")
     }
 
     /// Starts the first pair if its weights are there, unless that has been tried.
@@ -314,7 +322,9 @@ impl<'a> Multiply<'a> {
         memory: Loaned<'a>,
         worker: &mut Worker,
     ) -> Started<'a> {
-        let Some(least) = self.hmx.fit.admit_floats(self.pass, stripes) else { return Started::Refused(memory) };
+        let Some(least) = self.hmx.fit.admit_floats(self.pass, self.rounding.as_ref(), stripes) else {
+            return Started::Refused(memory);
+        };
         self.start_singly((job, stripes), memory, least, worker, |_, stripe, memory| {
             weights::expand(self.pass, stripe, memory.weights)
         })
@@ -331,9 +341,10 @@ impl<'a> Multiply<'a> {
         worker: &mut Worker,
     ) -> Started<'a> {
         let pass = self.pass;
+        let rounding = self.rounding();
         let probe = worker.probe;
         let start = crate::os::cycles();
-        let extents = [&Extent::of(pass, stripes.first().copied()), &Extent::of(pass, stripes.get(1).copied())];
+        let extents = [&Extent::of(rounding, stripes.first().copied()), &Extent::of(rounding, stripes.get(1).copied())];
         let wants_fine = self.hmx.is_fine || pass.params.has(FINE);
         let Some(grain) = self.hmx.fit.admit_integers(extents, wants_fine) else { return Started::Refused(memory) };
         if let fit::Grain::Fine(least) = grain {
@@ -342,14 +353,14 @@ impl<'a> Multiply<'a> {
                 return Started::Postponed(memory);
             }
             return self.start_singly((job, stripes), memory, least, worker, |number, stripe, memory| {
-                weights::split(pass, (stripe, number), extents[number], memory)
+                weights::split(rounding, (stripe, number), extents[number], memory)
             });
         }
         let mut memory = memory;
         for (number, extent) in extents.into_iter().enumerate() {
             // A piece that this thread has fetched is of no use to another until it has looked.
             worker.carry();
-            weights::requantise(pass, (stripes.get(number).copied(), number), extent, &mut memory);
+            weights::requantise(rounding, (stripes.get(number).copied(), number), extent, &mut memory);
         }
         probe.span_from(start, Phase::Expand, job.first);
         self.post(job, [0, 1], memory, Outlook { unjoined: None, least: fit::LEAST_COARSE_SUM }, worker)
@@ -364,16 +375,19 @@ impl<'a> Multiply<'a> {
         mut memory: Loaned<'a>,
         worker: &mut Worker,
     ) -> Started<'a> {
-        let pass = self.pass;
+        let rounding = self.rounding();
         let start = crate::os::cycles();
-        let extents = [&Extent::of(pass, stripes.first().copied()), &Extent::of(pass, stripes.get(1).copied())];
+        let extents = [
+            &Extent::for_rotation(rounding, stripes.first().copied()),
+            &Extent::for_rotation(rounding, stripes.get(1).copied()),
+        ];
         self.hmx.fit.admit_bytes(extents);
         if self.hmx.fit.is_beyond() {
             return Started::Refused(memory);
         }
         for (number, extent) in extents.into_iter().enumerate() {
             worker.carry();
-            weights::rotate(pass, (stripes.get(number).copied(), number), extent, &mut memory);
+            weights::rotate(rounding, (stripes.get(number).copied(), number), extent, &mut memory);
         }
         worker.probe.span_from(start, Phase::Expand, job.first);
         self.post(job, [1, LOW], memory, Outlook { unjoined: None, least: fit::LEAST_BYTE_SUM }, worker)

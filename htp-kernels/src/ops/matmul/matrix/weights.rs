@@ -8,7 +8,7 @@
 
 use super::Pass;
 use crate::hmx::Loaned;
-use crate::hvx::{Q, V, Vector, fence, transpose, transpose_words, unroll};
+use crate::hvx::{Loops, Q, V, Vector, cells, fence, transpose, transpose_words, unroll};
 use crate::math::{self, float, int};
 use fastrpc_idl::DataType;
 use fastrpc_idl::matmul::rotation::{CODE_GAIN, FRACTION_BITS};
@@ -41,7 +41,7 @@ pub fn expand(pass: &Pass, stripe: &[Vector], tiles: &mut [Vector]) {
 
 #[inline(never)]
 fn transpose_bf16(rows: &[Vector], tiles: &mut [Vector]) {
-    transpose(rows, tiles, true, narrow_bf16)
+    transpose(rows, cells(tiles), true, narrow_bf16)
 }
 
 #[inline(always)]
@@ -49,6 +49,61 @@ fn narrow_bf16(halves: Vector) -> Vector {
     let [even, odd] = halves.cast::<bf16>().widen();
     let one = V::<f32>::splat(1.0);
     Q::narrow(even * one, odd * one).cast()
+}
+
+/// The numbers that all stripes of a pass are surveyed and rounded with. Working them out for each would cost 1% of a product.
+pub struct Rounding<'a> {
+    pass: &'a Pass<'a>,
+    loops: &'a Loops,
+    /// What takes the survey's maxima, its sum and its sum of squares to an [`Extent`].
+    reach: f32,
+    mean_factor: f32,
+    square_factor: f32,
+    /// One over the pass's width.
+    column_share: f32,
+    /// The fixed point of a block's ratio, over the gain of its codes.
+    ratio_units: f32,
+    /// The square of the largest sum, in units of what 16 bits hold, is a column's times `sum_factor`, plus `sum_slack`.
+    sum_factor: f32,
+    sum_slack: f32,
+    least_shift: i32,
+}
+
+impl<'a> Rounding<'a> {
+    /// Gives `None` unless the weights are quantised.
+    #[inline(never)]
+    pub fn new(pass: &'a Pass<'a>) -> Option<Self> {
+        /// The length of a row whose sums fit unshifted, beside a column of length 1.
+        const FULL_ROW: f32 = 32_768.0;
+        let (groups, reach, ratio_units) = with_format!(pass.tiles?, F => const {
+            let range = ByteRange::of::<F>();
+            (F::GROUPS, if F::MINS { 1.0 } else { range.reach() }, (1u32 << 31) as f32 / range.full_gain())
+        });
+        let column_share = 1.0 / pass.width as f32;
+        let group_columns = (32 >> groups.ilog2()) as f32;
+
+        // With fewer bits the input bias could not round. For 16-bit activations it counts in 256ths.
+        let (row_length, least_shift) = match pass.engine {
+            Engine::HmxBytes => (pass.byte_row_length() + pass.root_of_width(), 1),
+            _ => (FULL_ROW, 9),
+        };
+        // Each weight may grow by half a step, which adds no more than `root_of_width` to the length. The square of that sum is at most
+        // (1 + 1/n) times the first's plus (1 + n) times the second's.
+        const N: f32 = 32.0;
+        let row_square = row_length * row_length * (1.0 / (FULL_ROW * FULL_ROW));
+        Some(Self {
+            pass,
+            loops: pass.loops.as_ref()?,
+            reach,
+            mean_factor: reach * group_columns * column_share,
+            square_factor: reach * reach * group_columns,
+            column_share,
+            ratio_units,
+            sum_factor: (1.0 + 1.0 / N) * row_square,
+            sum_slack: (1.0 + N) * pass.root_of_width() * pass.root_of_width() * row_square,
+            least_shift,
+        })
+    }
 }
 
 /// What the scales of a stripe of tiles say of each column. A block's *bound* is the most that any of its weights can be.
@@ -65,23 +120,32 @@ pub struct Extent {
 impl Extent {
     /// It is all zeros for a stripe which is not there.
     #[inline(never)]
-    pub fn of(pass: &Pass, stripe: Option<&[Vector]>) -> Self {
-        let (Some(tiles), Some(loops)) = (pass.tiles, &pass.loops) else {
-            panic!("only quantised weights have scales")
-        };
-        let (groups, reach) =
-            with_format!(tiles, F => (F::GROUPS, if F::MINS { 1.0 } else { const { ByteRange::of::<F>().reach() } }));
-        let [largest, reversed, sum, square] = match stripe {
-            Some(stripe) => loops.survey(stripe).map(Vector::cast::<f32>),
+    pub fn of(rounding: &Rounding, stripe: Option<&[Vector]>) -> Self {
+        let [largest, square, reversed, sum] = match stripe {
+            Some(stripe) => rounding.loops.survey(stripe).map(Vector::cast::<f32>),
             None => [V::zero(), V::zero(), V::zero(), V::zero()],
         };
         let least = ((V::<i32>::zero() - reversed.cast()) & int(i32::MAX)).cast::<f32>();
-        let blocks = pass.width / 32 * groups;
         Self {
-            largest: (largest * float(reach)).get(),
-            least: (least * float(reach)).get(),
-            mean: (sum * float(reach / blocks as f32)).get(),
-            square: (square * float(reach * reach * (32 >> groups.ilog2()) as f32)).get(),
+            largest: (largest * float(rounding.reach)).get(),
+            least: (least * float(rounding.reach)).get(),
+            mean: (sum * float(rounding.mean_factor)).get(),
+            square: (square * float(rounding.square_factor)).get(),
+        }
+    }
+
+    /// The same for a stripe that is to be rotated. That evens its weights out, so `least` and `mean` are not looked for, and are zero.
+    #[inline(never)]
+    pub fn for_rotation(rounding: &Rounding, stripe: Option<&[Vector]>) -> Self {
+        let [largest, square] = match stripe {
+            Some(stripe) => rounding.loops.survey_size(stripe).map(Vector::cast::<f32>),
+            None => [V::zero(), V::zero()],
+        };
+        Self {
+            largest: (largest * float(rounding.reach)).get(),
+            least: V::zero(),
+            mean: V::zero(),
+            square: (square * float(rounding.square_factor)).get(),
         }
     }
 
@@ -91,39 +155,30 @@ impl Extent {
     /// For normal weights, whose largest bound is 1.5 times the usual, that is 2.25 times the usual bound. Where all bounds are alike, the
     /// weights lie closer to them, and it is 3.05 times. It is never below the largest, which the loop's fixed point needs.
     #[inline(always)]
-    fn rotated_level(&self, pass: &Pass) -> F {
+    fn rotated_level(&self, rounding: &Rounding) -> F {
         const FOR_NORMAL: f32 = 2.25;
         /// The factors of the usual bound and of the largest, in a line through both cases.
         const BETWEEN: [f32; 2] = [4.65, -1.6];
         /// Half the bits of 1, less a little that centres the error.
         const HALF_OF_ONE: i32 = 0x1fbb_4000;
         let least = super::fit::LEAST_WEIGHT;
-        let mean_square = (self.square * float(1.0 / pass.width as f32)).get().max(float(least * least));
+        // Beside a positive float, others compare as their bits do.
+        let greater = |positive: F, other: F| positive.cast::<i32>().max(other.cast()).cast::<f32>();
+        let mean_square = greater(float(least * least), (self.square * float(rounding.column_share)).get());
         // Halving the exponent gives a root within 4%.
         let usual = (mean_square.cast::<i32>().shift_right(1) + int(HALF_OF_ONE)).cast::<f32>();
         let between = (usual * float(BETWEEN[0]) + self.largest * float(BETWEEN[1])).get();
-        (usual * float(FOR_NORMAL)).get().max(between).max(self.largest)
+        greater(greater((usual * float(FOR_NORMAL)).get(), between), self.largest)
     }
 
     /// The bits by which a column's sums are shifted down, if each unit of its weights stands for `1 / per_step`.
     #[inline(always)]
-    fn shift(&self, pass: &Pass, per_step: F) -> V<i32> {
-        /// The length of a row whose sums fit unshifted, beside a column of length 1.
-        const FULL_ROW: f32 = 32_768.0;
-        // With fewer bits the input bias could not round. For 16-bit activations it counts in 256ths.
-        let (row_length, least_shift) = match pass.engine {
-            Engine::HmxBytes => (pass.byte_row_length() + pass.root_of_width(), 1),
-            _ => (FULL_ROW, 9),
-        };
-        // Each weight may grow by half a step, which adds no more than `root_of_width` to the length. The square of that sum is at most
-        // (1 + 1/n) times the first's plus (1 + n) times the second's, and a root only halves an exponent.
-        const N: f32 = 32.0;
-        let row_square = row_length * row_length * (1.0 / (FULL_ROW * FULL_ROW));
-        let slack = (1.0 + N) * pass.root_of_width() * pass.root_of_width() * row_square;
-        let factor = (per_step * float((1.0 + 1.0 / N) * row_square)).get();
-        let square = ((self.square * per_step).get() * factor + float(slack)).get();
+    fn shift(&self, rounding: &Rounding, per_step: F) -> V<i32> {
+        let factor = (per_step * float(rounding.sum_factor)).get();
+        let square = ((self.square * per_step).get() * factor + float(rounding.sum_slack)).get();
+        // A root only halves an exponent.
         let exponent = square.cast::<i32>().shift_right(EXPONENT_SHIFT) - int(EXPONENT_BIAS);
-        (exponent.shift_right(1) + int(1)).max(int(least_shift))
+        (exponent.shift_right(1) + int(1)).max(int(rounding.least_shift))
     }
 }
 
@@ -160,19 +215,24 @@ fn times_two_to(value: F, power: V<i32>) -> F {
 
 /// Rounds the first or the second stripe of a pair to bytes. If it is not there, HMX multiplies whatever is, and nobody reads the sums.
 #[inline(never)]
-pub fn requantise(pass: &Pass, (stripe, number): (Option<&[Vector]>, usize), extent: &Extent, memory: &mut Loaned) {
+pub fn requantise(
+    rounding: &Rounding,
+    (stripe, number): (Option<&[Vector]>, usize),
+    extent: &Extent,
+    memory: &mut Loaned,
+) {
     let Loaned { weights, sums } = memory;
-    let (Some(stripe), Some(loops), Some(tiles)) = (stripe, &pass.loops, pass.tiles) else {
+    let Some(stripe) = stripe else {
         return write_bias_set(&mut sums[2 * number..], int(16), V::zero());
     };
-    let largest = extent.largest.max(float(super::fit::LEAST_WEIGHT));
-    let per_step = (math::reciprocal(largest) * float(STEPS)).get();
-    let ratio_units = with_format!(tiles, F => const { (1u32 << 31) as f32 / ByteRange::of::<F>().full_gain() });
+    // Positive floats compare as their bits do.
+    let largest = extent.largest.cast::<i32>().max(float(super::fit::LEAST_WEIGHT).cast()).cast::<f32>();
+    let per_step = (math::reciprocal_above(extent.largest, super::fit::LEAST_WEIGHT) * float(STEPS)).get();
     // Both end up in the high half of a word: the ratio with 15 bits below its point, and the offset with 8.
-    let factors = [(per_step * float(ratio_units)).get().cast(), times_two_to(per_step, int(24)).cast()];
-    let total = loops.requantise(stripe, factors, &mut weights[number * TILE / 2..]).cast();
+    let factors = [(per_step * float(rounding.ratio_units)).get().cast(), times_two_to(per_step, int(24)).cast()];
+    let total = rounding.loops.requantise(stripe, factors, &mut weights[number * TILE / 2..]).cast();
 
-    let shift = extent.shift(pass, per_step);
+    let shift = extent.shift(rounding, per_step);
     write_bias_set(&mut sums[2 * number..], shift, total);
     sums[FACTORS + number] = times_two_to((largest * float(1.0 / STEPS)).get(), shift).cast();
 }
@@ -182,22 +242,23 @@ pub fn requantise(pass: &Pass, (stripe, number): (Option<&[Vector]>, usize), ext
 /// The scales do not tell how large a rotated weight will be: at worst four times the largest, but mostly no larger. So the steps
 /// start from a guess, and a stripe that proves to have clipped is rounded again, with those columns' steps doubled.
 #[inline(never)]
-pub fn rotate(pass: &Pass, (stripe, number): (Option<&[Vector]>, usize), extent: &Extent, memory: &mut Loaned) {
+pub fn rotate(rounding: &Rounding, (stripe, number): (Option<&[Vector]>, usize), extent: &Extent, memory: &mut Loaned) {
     /// After so many, nothing can clip.
     const MOST_DOUBLINGS: usize = 2;
     // The factors end up in the high half of a word. A sum of 16 is four times the rotated weight, and it has 16 offsets.
     const RATIO_BITS: i32 = 31 + FRACTION_BITS as i32 - 2 - CODE_GAIN.ilog2() as i32;
     const OFFSET_BITS: i32 = 16 + FRACTION_BITS as i32 + 2;
     let Loaned { weights, sums } = memory;
-    let (Some(stripe), Some(loops)) = (stripe, &pass.loops) else {
+    let Some(stripe) = stripe else {
         return write_byte_sets(&mut sums[4 * number..], int(8), V::zero());
     };
-    let mut step = (extent.rotated_level(pass) * float(1.0 / STEPS)).get();
+    let mut step = (extent.rotated_level(rounding) * float(1.0 / STEPS)).get();
     let mut per_step = math::reciprocal(step);
     let mut doublings = 0;
     let total = loop {
         let factors = [RATIO_BITS, OFFSET_BITS].map(|bits| times_two_to(per_step, int(bits)).cast());
-        let [total, peaks] = loops.rotate(stripe, factors, &mut weights[number * TILE / 2..]).map(V::cast::<i32>);
+        let [total, peaks] =
+            rounding.loops.rotate(stripe, factors, &mut weights[number * TILE / 2..]).map(V::cast::<i32>);
         // A byte of 127 carries into its top bit.
         let clipped = (peaks + Vector::splat(1).cast()) & Vector::splat(0x80).cast();
         if doublings == MOST_DOUBLINGS || clipped.spread_or().first() == 0 {
@@ -209,20 +270,21 @@ pub fn rotate(pass: &Pass, (stripe, number): (Option<&[Vector]>, usize), extent:
         doublings += 1;
     };
 
-    let shift = extent.shift(pass, per_step);
+    let shift = extent.shift(rounding, per_step);
     write_byte_sets(&mut sums[4 * number..], shift, total);
     sums[FACTORS + number] = times_two_to(step, shift).cast();
 }
 
 /// Splits the first or the second stripe of a pair into its high and its low bytes, which HMX takes as two stripes.
 #[inline(never)]
-pub fn split(pass: &Pass, (stripe, number): (&[Vector], usize), extent: &Extent, memory: &mut Loaned) {
+pub fn split(rounding: &Rounding, (stripe, number): (&[Vector], usize), extent: &Extent, memory: &mut Loaned) {
     /// The largest weight is brought to this power of two or just above, which leaves room for rounding.
     const TOP: i32 = 13;
     /// Two factors of fp16 reach this far.
     const MOST_LIFT: i32 = 30;
     const HALF_EXPONENT_SHIFT: u32 = 10;
     const HALF_EXPONENT_BIAS: i32 = 15;
+    let pass = rounding.pass;
     expand(pass, stripe, memory.weights);
     let lift =
         (int(TOP + EXPONENT_BIAS) - extent.largest.cast::<i32>().shift_right(EXPONENT_SHIFT)).min(int(MOST_LIFT));
@@ -235,7 +297,7 @@ pub fn split(pass: &Pass, (stripe, number): (&[Vector], usize), extent: &Extent,
     let [low_total, high_total] = split_tiles(&mut memory.weights[..pass.width / 32 * TILE], factors);
 
     let per_step = times_two_to(float(1.0), lift - int(8));
-    let shift = extent.shift(pass, per_step);
+    let shift = extent.shift(rounding, per_step);
     write_bias_set(memory.sums, shift, high_total);
     write_bias_set(&mut memory.sums[2..], shift + int(8), low_total);
     memory.sums[FACTORS + number] = times_two_to(float(1.0), shift + int(8) - lift).cast();

@@ -1,0 +1,60 @@
+//! Loops over rows of fp32 for the ops between products: both passes of a norm, and a sum.
+
+use super::{ROWS, Walk, argument};
+use crate::graph::Value;
+use crate::hvx::{Q, V};
+use std::ops::Range;
+
+type F = V<f32>;
+
+const VALUES: Walk = Walk::Dense(0, ROWS);
+const OTHERS: Walk = Walk::Dense(1, ROWS);
+const RESULTS: Walk = Walk::Dense(2, ROWS);
+
+/// Records a step that adds up squares, and gives the count of its totals, which is that sum alone.
+pub fn square() -> usize {
+    sum_of_squares(0..ROWS).add_into_total(Q::from(Value::Total(0)), 0);
+    1
+}
+
+/// Records a step that multiplies by its one argument, and then by the weights in the second stream. Each product is rounded, as the CPU's is.
+pub fn scale() -> usize {
+    for index in 0..ROWS {
+        let scaled: F = (VALUES.load::<f32>(index) * argument::<f32>(0)).get();
+        RESULTS.store(index, (scaled * OTHERS.load::<f32>(index)).get());
+    }
+    0
+}
+
+/// Records a step that is a whole row, and stores the sum of its squares.
+pub fn square_each() -> usize {
+    Walk::Dense(1, 1).store(0, sum_of_squares(0..ROWS).get());
+    0
+}
+
+/// As [`scale`], for such a row. Its scale starts a step of the second stream, and the arguments are the weights.
+pub fn scale_each() -> usize {
+    let scale: F = Walk::Dense(1, ROWS).load(0);
+    for index in 0..ROWS {
+        let scaled: F = (VALUES.load::<f32>(index) * scale).get();
+        RESULTS.store(index, (scaled * argument::<f32>(index)).get());
+    }
+    0
+}
+
+/// Adds up the squares of some of a step's vectors, by halves.
+fn sum_of_squares(indices: Range<usize>) -> Q {
+    if indices.len() == 1 {
+        return VALUES.load::<f32>(indices.start) * VALUES.load::<f32>(indices.start);
+    }
+    let middle = indices.start + indices.len() / 2;
+    sum_of_squares(indices.start..middle) + sum_of_squares(middle..indices.end)
+}
+
+/// Records a step that adds the second stream to the first. Only from v79 on does that round as the CPU does.
+pub fn add() -> usize {
+    for index in 0..ROWS {
+        RESULTS.store(index, (VALUES.load::<f32>(index) + OTHERS.load::<f32>(index)).get());
+    }
+    0
+}
