@@ -72,17 +72,17 @@ pub struct Layout {
 }
 
 impl Layout {
-    /// Where the code of a column is.
+    /// The block's bits that hold the code of a column, low part first.
     #[inline]
     pub fn code(&self, column: usize) -> Parts {
         parts(self.codes, column)
     }
 
-    /// Where a factor is. Those of the minimums are numbered after those of all the groups' scales.
+    /// The block's bits that hold a factor, low part first. The minimums' factors are numbered after all the scales'.
     #[inline]
     pub fn factor(&self, index: usize) -> Parts {
         let Factors::Arrays(arrays) = self.factors else {
-            let (is_min, group) = (index / 8, index % 8);
+            let (is_min, group) = (index / 8, index % 8); // `Factors::SixBits` describes this packing.
             let shared_byte = 8 * (4 + 4 * is_min + group % 4);
             let nibble = 8 * (12 + group % 4) + 4 * is_min;
             return match group {

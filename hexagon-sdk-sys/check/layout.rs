@@ -43,6 +43,7 @@ const COUNTERPARTS: &[Counterpart] = &[
 ];
 
 /// Writes the probe from the arguments of each `assert_layout!`, without spaces: `Type,size,field:offset,...`.
+/// It compiles only if the SDK's offsets equal ours, and its sizes compare with ours as [`COUNTERPARTS`] says.
 pub fn probe(layouts: &[String]) -> Result<String, String> {
     let mut probe = String::from("#include <stddef.h>\n");
     let mut assert = |test: String| probe += &format!("_Static_assert({test}, \"{test}\");\n");

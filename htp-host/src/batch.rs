@@ -358,6 +358,8 @@ impl<'a> Batch<'a> {
     }
 
     /// Writes a step's descriptors for each process that has a share in it. Its memory must be leased.
+    ///
+    /// `number` is its task's, `bound` has its tensors, and `used` the memory that must be mapped while it runs.
     fn push_step(
         &mut self,
         number: usize,
@@ -368,6 +370,7 @@ impl<'a> Batch<'a> {
     ) -> Result<(), Error> {
         let plan = self.tasks[number].plan;
         let members = self.links.len();
+        // Two processes must not write one cache line. If a result starts within a line, the first does all the units.
         let aligned = bound.iter().all(|bound| !bound.written || bound.placement.offset % VECTOR_BYTES == 0);
         let split = if aligned { step.split } else { step.split.unaligned() };
         let is_solo = split.is_solo(members);
@@ -409,6 +412,7 @@ impl<'a> Batch<'a> {
                 units: [units.start as u32, units.end as u32],
                 area: [step.area.start as u32, step.area.end as u32],
                 ring: step.ring.len() as u32,
+                // `schedule_early_orders` sets it, once the later ops are known.
                 ahead: 0,
                 flags: step_flags,
             };

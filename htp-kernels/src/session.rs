@@ -97,7 +97,7 @@ impl Session {
         Ok(session)
     }
 
-    /// Runs a batch that has come by call, unless it is the last one over again.
+    /// Runs a batch that has come by call. Linux repeats a call if a stopped program continues; it gets the same reply.
     pub fn run(&mut self, request: &Request) -> Result<Reply, i32> {
         match request.sequence.wrapping_sub(self.last_reply.sequence) {
             _ if self.shared.packets.is_some() => return Err(AEE_EBADPARM),

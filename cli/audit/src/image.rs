@@ -53,6 +53,8 @@ fn first_version((text, version): (&str, u32)) -> Option<u32> {
     hmx_sim::first_version(u32::from_str_radix(word.trim_end_matches(')'), 16).ok()?)
 }
 
+/// Disassembles `code`, which lies at the address `start`. A word that starts no valid packet becomes one by itself,
+/// of no known version, and decoding goes on after it.
 fn decode(start: u32, code: &[u8]) -> Vec<Packet> {
     let words = Vec::from_iter(code.as_chunks().0.iter().copied().map(u32::from_le_bytes));
     let (mut packets, mut at) = (Vec::new(), 0);

@@ -28,7 +28,8 @@ pub fn say(line: impl fmt::Display) {
     let _ = io::stderr().write_all(&terminal::escaped(format!("{line}\n").as_bytes()));
 }
 
-/// Starts llama.cpp, once for the process. That uses none of ggml's devices.
+/// Starts llama.cpp, once for the process. That uses none of ggml's devices. Its log shows only the backends' warnings,
+/// unless [`llama_log::capture`] is asked for more, before or after.
 pub fn start_llama() -> Result<&'static LlamaBackend> {
     static STARTED: OnceLock<Result<LlamaBackend, String>> = OnceLock::new();
     let start = || {

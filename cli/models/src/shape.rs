@@ -131,6 +131,7 @@ impl Shape {
         tensors
     }
 
+    /// The GGUF metadata: the dimensions, and a stand-in tokeniser that spells any text in bytes.
     fn header(&self) -> Header {
         let mut header = Header::default();
         let [heads, key_heads, head] = self.heads;
@@ -160,6 +161,7 @@ impl Shape {
         header.set("tokenizer.ggml.pre", "gpt-2");
         header.set("tokenizer.ggml.tokens", tokens.iter().map(String::as_str).collect::<Vec<_>>());
         header.set("tokenizer.ggml.token_type", vec![LLAMA_TOKEN_TYPE_NORMAL as i32; tokens.len()]);
+        // llama.cpp refuses a BPE tokeniser that has no merges. This one is why "th" is a token.
         header.set("tokenizer.ggml.merges", vec!["t h"]);
         ["bos", "eos"]
             .iter()

@@ -104,6 +104,7 @@ fn synth(args: &Synth, output: &mut Output) -> Result<()> {
         product = Matmul::rk3576(args.m, args.k, args.n);
     }
     product.chip = chip;
+    // This address and the operands' are placeholders, as the program is only printed.
     product.coefficients = if chip == Chip::Rk3576 { 0x4000_0000 } else { 0 };
     product.sum = args.output.as_ref().map_or(product.sum, |name| if name == "fp16" { Sum::Fp16 } else { Sum::Fp32 });
     product.form = match (args.form.as_deref().unwrap_or_default(), args.tensor_rows, product.form) {
@@ -112,9 +113,11 @@ fn synth(args: &Synth, output: &mut Output) -> Result<()> {
         ("fold", ..) => Form::Fold,
         ("cube", ..) => Form::Cube,
         ("tall", ..) => Form::Tall,
+        // The usual pitch is for sums of four bytes.
         (.., Form::Row { a_pitch, c_pitch }) if product.sum == Sum::Fp16 => Form::Row { a_pitch, c_pitch: c_pitch / 2 },
         (.., usual) => usual,
     };
+    // B gets what A leaves of the CBUF's 12 banks.
     product.banks = args.data_banks.map(|banks| (banks.into(), 12 - usize::from(banks)));
     product.addresses = Addresses { a: 0x1000_0000, b: 0x2000_0000, c: 0x3000_0000 };
     let words = product.program(args.rocket).map_err(|error| Usage(error.to_string()))?;

@@ -192,7 +192,7 @@ impl Npu {
         node.sources().map(Tensor::root).any(leads_here)
     }
 
-    /// Whether the NPU is quicker than the CPU. Answers are remembered.
+    /// Whether the cost model finds the NPU quicker than the CPU at some products or attention. Answers are remembered.
     fn is_quicker(&self, question: Question) -> bool {
         const MAX_ANSWERS: usize = 4096;
         let mut answers = lock(&self.answers.0);

@@ -156,6 +156,8 @@ pub fn right_operand<'a>(
 
 impl Npu {
     /// Computes independent products in one call, in which host work overlaps the NPU's.
+    ///
+    /// If the NPU is short of memory, the CPU computes them instead. Any other failure is passed on.
     pub(crate) fn multiply(&self, nodes: &[MulMat]) -> Result<()> {
         let mut on_npu = Vec::with_capacity(nodes.len());
         for node in nodes {

@@ -83,7 +83,7 @@ const _: () = {
 };
 
 impl ThreadAttr {
-    /// Default attributes for a thread on a stack that the caller owns. The name is cut to 15 bytes.
+    /// Default attributes, as [the fields](Self) explain, on a stack that the caller owns. The name is cut to 15 bytes.
     pub fn new(name: &str, priority: u16, stack_addr: *mut c_void, stack_size: u32) -> Self {
         let mut padded = [0; 16];
         padded[..15].iter_mut().zip(name.bytes()).for_each(|(slot, byte)| *slot = byte);

@@ -236,6 +236,7 @@ pub(super) fn linear_attention(
         bonus.is_none_or(|bonus| bonus.shape == [queries.shape[0], queries.shape[1], 1, 1]),
         "the bonus does not go with {queries}"
     );
+    // The first four inputs have a row for each token. The bonus comes next, and all tokens share a head's row of it.
     let bonus = bonus.map(|_| draft.input(4).pick([0, NONE, 1]).port());
     recur(draft, Kernel::LinearAttention, 4, &[bonus], scale)
 }
@@ -253,6 +254,7 @@ pub(super) fn rwkv7(
     _state: Tensor,
     _: &Tensor,
 ) -> Result<(), Refusal> {
+    // All six inputs before the state have a row for each token.
     recur(draft, Kernel::Rwkv7, 6, &[], 1.0)
 }
 

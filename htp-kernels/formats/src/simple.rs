@@ -196,10 +196,10 @@ impl Format for NVFP4 {
         };
         /// An fp16 has ten bits of fraction, and an E4M3 three.
         const EXTRA_FRACTION_BITS: u32 = 10 - 3;
-        /// Their exponents' biases are 15 and 7, so as an fp16 the bits stand for a 256th of their value. We want half of it.
+        /// With biases of 15 and 7, the bits as an fp16 are a 256th of the value. Doubled `FP4_VALUES` need half of it.
         const F16_OF_128: u16 = 0x5800;
 
-        let bytes = step[8];
+        let bytes = step[8]; // The scales follow both blocks' nibbles.
         let without_nans = bytes ^ bytes.look_up_segment(&NAN_ALONE, NAN as usize / Table::SEGMENT);
         let magnitudes = without_nans & R::splat_byte(MAGNITUDE);
         let halves = magnitudes.widen_bytes()[block].shift_words_left(EXTRA_FRACTION_BITS);
@@ -276,7 +276,7 @@ impl Format for Q8_0 {
         let unsigned = |bytes: R| bytes ^ R::splat_byte(Self::ZERO);
         let vector = |index| unsigned(straddling(step, block, index));
         match (block, index) {
-            // The second tile has seven whole vectors, so the last has no partner.
+            // Block 1 is the second tile. It starts mid-vector, so has seven whole ones, and the last has no partner.
             (1, 6) => vector(6).shuffle_halfwords(),
             (1, 7) => unsigned(Self::loose_ends(step)[1]),
             _ => vector(index & !1).exchange(vector(index | 1), INTERLEAVE_HALFWORDS)[index % 2],

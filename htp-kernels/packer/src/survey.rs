@@ -63,7 +63,8 @@ pub fn trace<F: Format>(steps: &[Vector], with_evenness: bool) -> usize {
     2 * respects.len()
 }
 
-/// The bound of one group of a block. [`ByteRange`] has its formula.
+/// The bound of one group of a block, a row to a lane. [`ByteRange`] has its formula. Without minimums this is only the
+/// scale's magnitude, which is still to be multiplied by the [reach](ByteRange::reach).
 fn bound<F: Format>(step: &[Vector], block: usize, group: usize) -> Floats {
     let scales = F::scales(step, block, group);
     if !F::MINS {
@@ -71,6 +72,7 @@ fn bound<F: Format>(step: &[Vector], block: usize, group: usize) -> Floats {
     }
     let centre = ByteRange::of::<F>().centre;
     let lowest = scales.min.cast::<f32>();
+    // The scale is a qfloat, and can be multiplied only by another. Multiplying by one makes the code such.
     let times_scale = |code: u8| scales.scale * (Floats::splat(code.into()) * Floats::splat(1.0));
     let greater = |a: Floats, b: Floats| a.magnitude().cast::<i32>().max(b.magnitude().cast()).cast();
     if F::LARGEST_CODE >= MANY_CODES {
@@ -79,6 +81,7 @@ fn bound<F: Format>(step: &[Vector], block: usize, group: usize) -> Floats {
     }
     // Twice the centre is one more than any code. With few, that would make the steps a quarter coarser, and the rounding errors
     // of so few values do not average out. So here the bound is that of the real codes, or what keeps the ratio below 1.
+    // That ratio is what a byte is multiplied by: `scale / (gain × step)`.
     greater(greater(lowest, (times_scale(F::LARGEST_CODE) + lowest).get()), times_scale(centre).get())
 }
 

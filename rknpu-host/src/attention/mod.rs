@@ -135,7 +135,8 @@ impl Visible {
         Self { positions: start..end, is_plain: mask[start..end].iter().fold(0, |any, bits| any | bits) == 0 }
     }
 
-    /// What any of some tokens sees.
+    /// The span of what any of some tokens sees. It is plain if each of them is, even if positions between theirs are
+    /// hidden. So that flag is good for pricing, but not for skipping the mask.
     fn union<'a>(all: impl IntoIterator<Item = &'a Self>) -> Self {
         let seeing = all.into_iter().filter(|one| !one.positions.is_empty()).cloned();
         let join = |a: Self, b: Self| Self {

@@ -167,7 +167,9 @@ impl Geometry {
         self.slices().map(|slice| self.tile_rows(slice.len(), columns)).min().unwrap_or(1)
     }
 
-    /// Equal tiles for a panel of so many `columns`. They depend on those only in the order by rows.
+    /// Cuts `rows` evenly into the fewest tiles that tasks can take, for a panel of so many `columns`.
+    ///
+    /// With [`Order::Rows`] the last tile may be shorter. The other orders pad it, and ignore `columns`.
     pub fn tiling(self, rows: usize, columns: usize) -> Tiling {
         let count = rows.div_ceil(self.most_tile_rows(columns));
         let height = match (self.order(), rows.div_ceil(count)) {

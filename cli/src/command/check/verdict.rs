@@ -56,7 +56,7 @@ impl Distance {
         Self { measure, tokens: 0, same_top_tokens: 0, total: 0.0, max: 0.0 }
     }
 
-    /// Counts one more token.
+    /// Counts one more token, from the reference's logits or embedding for it and those that are being judged.
     pub fn add(&mut self, expected: &[f32], actual: &[f32]) {
         let distance = match self.measure {
             Measure::Kl => kl_divergence(expected, actual),

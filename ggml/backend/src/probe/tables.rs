@@ -121,6 +121,7 @@ pub(super) unsafe fn probe(functions: &Functions) -> Result<Slots> {
 
     const ELEMENTS: usize = 64;
     const BYTES: usize = ELEMENTS * size_of::<f32>();
+    // Room for `tensor`, `other` and the smallest graph.
     let context = Context::new(functions, 2, 1)?;
     let decoy = Decoy::new();
     // For whatever ggml writes by itself. No decoy touches it.
@@ -146,6 +147,7 @@ pub(super) unsafe fn probe(functions: &Functions) -> Result<Slots> {
         let registry = RegistrySlots {
             name: slot!(ggml_backend_reg_name(registry)),
             device_count: slot!(ggml_backend_reg_dev_count(registry)),
+            // Any index would do. It only has to reach the decoy.
             device: slot!(ggml_backend_reg_dev_get(registry, 3usize)),
             find_function: slot!(ggml_backend_reg_get_proc_address(registry, FUNCTION_NAME.as_ptr())),
         };

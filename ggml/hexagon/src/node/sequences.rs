@@ -91,6 +91,9 @@ impl Reader<'_> {
     }
 
     /// Plain attention, or the sparse kind if it has lists of rows or a table of biases.
+    ///
+    /// Not every ggml has those sources. `ggml_flash_attn_ext_rows` sets 5, and `ggml_flash_attn_ext_add_indexed_bias`
+    /// sets 6 and 7. [`Op::SparseAttention`] says what they hold.
     fn attention(&mut self) -> Result<Op, Refusal> {
         let queries = self.take(0)?;
         let keys = self.take(1)?;

@@ -117,7 +117,10 @@ impl Load {
         })
     }
 
-    /// Notes a tensor that has been given its place.
+    /// Notes a tensor that has been given its place in the buffer, and gives the layout in which it is to lie there.
+    ///
+    /// Only a weight that was accepted when it was announced is awaited for copying, and only until the precisions are
+    /// chosen. Any other tensor is plain, and is not noted.
     pub fn admit(&mut self, tensor: Tensor) -> Layout {
         let announced = self.announced.products.get(&describe(tensor)).copied().flatten();
         let Some(layout) = announced.filter(|_| self.choice.is_none()) else { return Layout::Plain };
@@ -159,6 +162,7 @@ impl Load {
         self.choice.as_ref().is_some_and(|choice| choice.leaves_some_out)
     }
 
+    /// The precision that was chosen for a weight, or else for the model. Before the choice, it is the one asked for.
     pub fn precision_of(&self, weight: Tensor) -> Precision {
         let own = |choice: &Choice| choice.each[*self.numbers.get(&weight.data().addr())?];
         self.choice.as_ref().map_or(self.npu.settings.precision, |choice| own(choice).unwrap_or(choice.precision))

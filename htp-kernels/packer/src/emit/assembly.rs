@@ -99,6 +99,7 @@ impl<'a> Assembly<'a> {
         let steps_by_m0 =
             |node: &Node| matches!(node.pointer, Some((Stream::Weights(_), _))) && node.text.contains("++m0");
         if graph.nodes.iter().any(steps_by_m0) {
+            // Pointers are sorted by stream, so the first is into the weights.
             let (_, step_bytes) = graph.pointers[0];
             self.line(format!("r0=#{step_bytes}"));
             self.line("m0=r0");

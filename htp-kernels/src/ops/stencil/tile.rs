@@ -1,4 +1,4 @@
-//! Where a tile is, and how its data travels.
+//! Where a tile is, and how its data travels. `fastrpc_idl::stencil` explains tiles, fields and passes.
 
 use super::Pass;
 use crate::dma::{Direction, Lines, Transfers};
@@ -56,7 +56,7 @@ impl Tile {
         let [across, down, plane, slice] = digits;
         let first = [across * params.tile[0], down * params.tile[1], plane];
         let size = [0, 1].map(|dim| params.tile[dim].min(params.axes[dim].results.strict_sub(first[dim])) as usize);
-        // A field is moved to lie within the image.
+        // Its field, the part of the input that it sees, is moved to lie within the image.
         let corner = [0, 1].map(|dim| {
             let axis = &params.axes[dim];
             let last = axis.size as usize - pass.field_size()[dim];

@@ -231,13 +231,13 @@ fn tiles_of(segment: &Segment) -> impl Iterator<Item = (usize, u32)> {
     (0..segment.rows.div_ceil(ROWS)).map(|index| tile_of(segment, index))
 }
 
-/// A bit for each of a tile's `wanted` rows that has a sum of at least `least`, or whose activations were all zero. Others may have one too.
+/// A bit for each of a tile's `wanted` rows that is resolved: the magnitude of a sum is at least `least`, or its
+/// activations were all zero. Other rows may have one too. For sums in fp16, `least` is the bits of an fp16.
 #[inline(never)]
 fn rows_that_reach(sums: &Sums, least: u16, wanted: u32) -> u32 {
-    // Each word has a halfword for each row of a pair, and each halfword gathers a bit for each pair.
     const WAYS: usize = 8;
     let least = V::<i16>::splat(least as i16);
-    let mut found = V::<i16>::zero();
+    let mut found = V::<i16>::zero(); // A word has a halfword for each row of a pair, which gathers a bit per pair.
     let mut bit = V::<i16>::splat(1);
     for pairs in sums.tiles[..TILE].as_chunks::<WAYS>().0 {
         let mut magnitudes = *pairs;
