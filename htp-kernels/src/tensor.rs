@@ -86,6 +86,12 @@ impl<'a> Tensor<'a> {
         unsafe { &*(self.resident(offset) as *const Cells) }
     }
 
+    /// Lends so many vectors of a resident tensor from `offset` on, for a thread to read, and perhaps to write its results over.
+    #[inline(always)]
+    pub fn lend(&self, offset: usize, len: usize) -> Lent<'_> {
+        Lent(&self.cells(offset)[..len])
+    }
+
     /// Lends a resident tensor for so many `workers` to fill together, unless it `is_filled` already.
     #[inline(always)]
     pub fn staging(&self, workers: usize, is_filled: bool) -> Staging<'_> {
@@ -100,6 +106,31 @@ impl<'a> Tensor<'a> {
         // SAFETY: 1. The extent is mapped.
         unsafe { cache::refresh(self.address as *const u8, self.extent) };
         Words(self)
+    }
+}
+
+/// One thread's part of a resident tensor. It cannot be written through this while it is being read through this.
+#[derive(Default)]
+pub struct Lent<'a>(&'a Cells);
+
+impl Lent<'_> {
+    #[inline(always)]
+    pub fn vectors(&self) -> &[Vector] {
+        // SAFETY: a cell has its content's layout, and writing takes `&mut self`. Whoever writes one loan while reading another first
+        // sees that they are apart.
+        unsafe { &*(core::ptr::from_ref(self.0) as *const [Vector]) }
+    }
+
+    #[inline(always)]
+    pub fn cells(&mut self) -> &Cells {
+        self.0
+    }
+
+    /// Whether the two have no vector in common.
+    #[inline(always)]
+    pub fn is_apart_from(&self, other: &Self) -> bool {
+        let [own, other] = [self.0, other.0].map(<[_]>::as_ptr_range);
+        own.end <= other.start || other.end <= own.start
     }
 }
 

@@ -96,8 +96,10 @@ impl Shared {
 
     /// The same for a call that will write to scratch buffers, which no earlier job may still be using.
     pub fn settled_state(&self) -> Result<MutexGuard<'_, State>> {
-        let state = self.state();
-        state.memory.settle().map(|()| state)
+        let mut state = self.state();
+        state.memory.settle()?;
+        state.memory.close_unused_spaces();
+        Ok(state)
     }
 }
 

@@ -73,9 +73,11 @@ impl<'a> Layers<'_, 'a> {
         op!(self.graph, ggml_mul(normal, weight))
     }
 
-    /// Adds a row, an earlier value of the same shape, or nothing; perhaps after a norm.
-    fn add_to(&mut self, x: Node<'a>) -> Node<'a> {
-        let x = if self.graph.one_in(4) { self.norm(x) } else { x };
+    /// Adds a row, an earlier value of the same shape, or nothing; perhaps after some norms and scales.
+    fn add_to(&mut self, mut x: Node<'a>) -> Node<'a> {
+        for _ in 0..self.graph.choose(&[0, 0, 0, 0, 1, 1, 2, 3]) {
+            x = if self.graph.one_in(3) { op!(self.graph, ggml_scale(x; 0.75)) } else { self.norm(x) };
+        }
         let mut terms = Vec::from_iter(self.values.iter().copied().filter(|&term| width(term) == width(x)));
         if terms.is_empty() || self.graph.one_in(4) {
             terms = vec![self.row(width(x))];

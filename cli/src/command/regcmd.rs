@@ -4,7 +4,7 @@ use super::Output;
 use crate::target::rknpu;
 use anyhow::{Context, Result, ensure};
 use hexrock_base::{Usage, files, say};
-use rknpu_host::regcmd::{self, Addresses, Form, Matmul, Program, Sum, Word};
+use rknpu_host::regcmd::{self, Addresses, BANKS, Form, Matmul, Program, Sum, Word};
 use rknpu_host::{Banks, Chip, Device, Precision};
 use rknpu_sim::Board;
 use serde_json::{Map, Value, json};
@@ -59,7 +59,7 @@ pub struct Synth {
     #[arg(long, value_name = "TYPE", value_parser = ["fp32", "fp16"])]
     output: Option<String>,
     /// Give A this many banks and B the rest, whatever the bank rule says.
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..12))]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..BANKS as i64))]
     data_banks: Option<u8>,
     /// Write the longer program that the rocket driver needs.
     #[arg(long)]
@@ -117,8 +117,8 @@ fn synth(args: &Synth, output: &mut Output) -> Result<()> {
         (.., Form::Row { a_pitch, c_pitch }) if product.sum == Sum::Fp16 => Form::Row { a_pitch, c_pitch: c_pitch / 2 },
         (.., usual) => usual,
     };
-    // B gets what A leaves of the CBUF's 12 banks.
-    product.banks = args.data_banks.map(|banks| (banks.into(), 12 - usize::from(banks)));
+    // B gets the banks that A leaves.
+    product.banks = args.data_banks.map(|banks| (banks.into(), BANKS - usize::from(banks)));
     product.addresses = Addresses { a: 0x1000_0000, b: 0x2000_0000, c: 0x3000_0000 };
     let words = product.program(args.rocket).map_err(|error| Usage(error.to_string()))?;
     let summary = Program::Product(product).to_string();

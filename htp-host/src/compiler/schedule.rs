@@ -1,7 +1,7 @@
 //! Writes a region's steps: for each chunk its loads, members and stores, and then the plain steps that it falls back to.
 //!
-//! A load starts a member early and a store as soon as it can, and both run beside the members. Weights are not scheduled here:
-//! the batch has them ordered as early as their ring is free.
+//! A load starts one or more members early, and a store as soon as it can. Both run beside the members. Weights are not scheduled
+//! here: the batch has them ordered as early as their ring is free.
 
 use super::flow::Flow;
 use super::graph::{Input, Value};
@@ -60,7 +60,7 @@ pub(super) fn run(
         chunk: 0..0,
         member: 0,
         awaits: false,
-        reloaded_rows: 0,
+        partly_reloaded: None,
     };
     for first in (0..region.tokens).step_by(map.choice.chunk) {
         writer.chunk = first..region.tokens.min(first + map.choice.chunk);
@@ -145,8 +145,8 @@ struct Writer<'a, 'p> {
     member: usize,
     /// Whether the next step needs what is being loaded.
     awaits: bool,
-    /// How many rows of a parked local have been sent for, until that is all.
-    reloaded_rows: usize,
+    /// A parked local that has been sent for in part, with the count of those rows.
+    partly_reloaded: Option<(usize, usize)>,
 }
 
 impl Writer<'_, '_> {
@@ -237,7 +237,7 @@ impl Writer<'_, '_> {
 
     /// Starts the move that brings a parked local back, up to some row of the chunk, in the turn of the member `at`.
     fn reload(&mut self, local: usize, end: usize, at: usize) {
-        let first = std::mem::replace(&mut self.reloaded_rows, end % self.chunk.len());
+        let first = self.partly_reloaded.take_if(|(begun, _)| *begun == local).map_or(0, |(_, rows)| rows);
         let home = self.home_of(local);
         let rows = with_tokens(home.tensor, Some(1), end - first);
         let skipped = first * rows.strides[1];
@@ -252,12 +252,18 @@ impl Writer<'_, '_> {
         let Member::Product { pack, .. } = self.region.members[at] else { return None };
         let local = self.parked(at)?;
         let room = self.map.place_of(Tenant::Pack(pack)).filter(|pack| pack.members.end == at + 1)?.vectors.clone();
-        let start = self.map.place_of(Tenant::Reloaded(local))?.vectors.start;
+        // The room must pass straight from the pack to the local. A member in between would use it for something else.
+        let reloaded =
+            self.map.place_of(Tenant::Reloaded(local)).filter(|reloaded| reloaded.members.start == at + 1)?;
+        let start = reloaded.vectors.start;
         let rows =
             room.contains(&start).then(|| (room.end - start) * VECTOR_BYTES / self.region.locals[local].stride)?;
         // The last row is left to the usual load, which is the one that is awaited.
         let rows = rows.min(self.chunk.len() - 1);
-        (rows > 0).then(|| self.reload(local, rows, at))
+        (rows > 0).then(|| {
+            self.reload(local, rows, at);
+            self.partly_reloaded = Some((local, rows));
+        })
     }
 
     /// Gives the flags of the next step. Only the first step after a load waits for it.

@@ -16,7 +16,8 @@ const LOADED_SIXTEENTHS: usize = 6;
 /// Which inputs VTCM holds, beside the values between the members.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Loading {
-    /// Those that are read more than once, and those that are `Late`. It also holds the sums of a chain that only leave the region.
+    /// Those that are read more than once, and those that are `Late`. It also holds results that only leave the region: the sums of
+    /// a chain, and the result of an op that a product follows, which is stored beside that product.
     Thrifty,
     /// Each that an op on HVX is the last to read, for that op alone. It is loaded beside an earlier member, where the op would wait.
     /// A value that a chain packs and such an op reads is *parked*: the chain's result takes its room, and it is loaded again.

@@ -6,7 +6,8 @@ use crate::{DataType, Tensor};
 use fastrpc_idl::batch::flags;
 
 impl Draft<'_> {
-    /// Adds the steps of an op on some views, of which `op` has the [tensors](View::tensor). None of them may be in tiles.
+    /// Adds the steps of an op on some views, of which `op` has the [tensors](View::tensor). An input is in tiles only
+    /// if its source is [`Source::Weights`].
     pub(super) fn include(&mut self, op: &Op, inputs: &[&View], result: &View) -> Result<(), Refusal> {
         let inner = self.device.plan(op, &result.tensor())?;
         let window = |view: &View| Window::new(view.source, view.offset as usize, view.tensor());

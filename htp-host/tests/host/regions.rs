@@ -15,8 +15,8 @@ struct Block {
     hidden: usize,
     data_type: DataType,
     function: Unary,
-    /// Whether what is added has a norm too, as in Gemma.
-    has_post_norm: bool,
+    /// How many times what is added goes through a norm too. In Gemma it is once.
+    post_norms: usize,
     /// Whether `x` is the result of a copy, and not an input of the graph.
     copies_x: bool,
     x: Vec<f32>,
@@ -34,7 +34,7 @@ impl Block {
             (0..WIDTH).map(|column| value(data_type, &matrices[0], column).abs()).sum::<f32>() / WIDTH as f32;
         let norm = Vec::from_iter((0..WIDTH).map(|_| (1.0 + random.unit() / 2.0) * 0.15 / usual_weight));
         let x = Vec::from_iter((0..tokens * WIDTH).map(|_| random.unit()));
-        Self { tokens, hidden, data_type, function, has_post_norm: false, copies_x: false, x, norm, matrices }
+        Self { tokens, hidden, data_type, function, post_norms: 0, copies_x: false, x, norm, matrices }
     }
 
     fn weights(&self, matrix: usize) -> Tensor {
@@ -61,7 +61,7 @@ impl Block {
         let operation = Binary::Gated(self.function);
         let gated = add(Op::Binary { a: hidden, b: hidden, operation }, &[gate, up], hidden);
         let down = add(product(2, hidden), &[downs, gated], x);
-        let down = if self.has_post_norm { add(norm, &[down], x) } else { down };
+        let down = (0..self.post_norms).fold(down, |down, _| add(norm, &[down], x));
         add(Op::Binary { a: x, b: x, operation: Binary::Add }, &[down, state], x);
         graph
     }
@@ -76,7 +76,7 @@ impl Block {
             buffer
         });
         let inputs = [&self.x, &self.norm].map(|values| rig.upload(bytemuck::cast_slice(values)));
-        let nodes = 7 + usize::from(self.has_post_norm) + usize::from(self.copies_x);
+        let nodes = 7 + self.post_norms + usize::from(self.copies_x);
         let made =
             Vec::from_iter((0..nodes).map(|_| rig.upload(&vec![0xff; 4 * self.tokens * self.hidden.max(WIDTH)])));
         let mut operands = Vec::from_iter(inputs.iter().map(|buffer| buffer.flat(0)));
@@ -110,9 +110,12 @@ impl Block {
             let normal = Vec::from_iter(x.iter().zip(&self.norm).map(|(x, &weight)| x / root * f64::from(weight)));
             let gated =
                 Vec::from_iter(gates.iter().zip(&ups).map(|(gate, up)| bend(dot(gate, &normal)) * dot(up, &normal)));
-            let added = Vec::from_iter(downs.iter().map(|row| dot(row, &gated)));
-            let root = if self.has_post_norm { root_mean_square(&added) } else { 1.0 };
-            Vec::from_iter(added.iter().map(|value| value / root))
+            let mut added = Vec::from_iter(downs.iter().map(|row| dot(row, &gated)));
+            for _ in 0..self.post_norms {
+                let root = root_mean_square(&added);
+                added.iter_mut().for_each(|value| *value /= root);
+            }
+            added
         };
         self.x.chunks(WIDTH).map(token).collect()
     }
@@ -173,12 +176,13 @@ fn a_block_is_right_in_any_room() {
 }
 
 /// The block's result takes the room of `x`, which has to come back for the last sum. The simulator would notice if its store were
-/// still under way.
+/// still under way. However many ops come before that sum, none may work in the room that `x` is coming back to.
 #[test]
 fn a_residual_that_does_not_fit_is_parked() {
-    for (chip, copies_x) in chips().flat_map(|chip| [(chip, false), (chip, true)]) {
+    let forms = [(1, false), (1, true), (2, false), (3, true)];
+    for (chip, (post_norms, copies_x)) in chips().flat_map(|chip| forms.map(|form| (chip, form))) {
         let block = Block::new(&mut Random(5), Q4_0, Unary::Gelu, 200, 512);
-        let block = Block { has_post_norm: true, copies_x, ..block };
+        let block = Block { post_norms, copies_x, ..block };
         let roomy = rig(chip, Precision::W8a16, 0);
         let parks = |&vtcm_bytes: &u32| {
             let mut device = *roomy.session.device();

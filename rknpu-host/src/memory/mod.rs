@@ -284,7 +284,7 @@ impl Memory {
         Ok(OwnBuffers { space, by_core })
     }
 
-    /// Takes an extent back, and frees its arena if that is left empty. Spaces that hold nothing any more are closed.
+    /// Takes an extent back, and frees its arena and its space if they are left empty.
     pub fn release(&mut self, space: usize, core: usize, extent: Extent) {
         let Some(open_space) = &mut self.open_spaces[space] else { return };
         open_space.arenas[core].retain_mut(|arena| {
@@ -293,7 +293,11 @@ impl Memory {
         });
         self.placed -= extent.bytes.len();
         self.cursor = self.cursor.min(space);
+        self.close_unused_spaces();
+    }
 
+    /// Closes the spaces that hold nothing any more. [`OwnBuffers`] are dropped without a word, so each call starts with this.
+    pub fn close_unused_spaces(&mut self) {
         for (index, open_space) in self.open_spaces.iter_mut().enumerate() {
             open_space.take_if(|open_space| index != self.home && open_space.is_unused());
         }

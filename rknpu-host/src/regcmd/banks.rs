@@ -2,6 +2,7 @@
 
 use crate::Precision;
 
+/// The banks of a core's buffer, the CBUF, which A and B share.
 pub const BANKS: usize = 12;
 const BANK_ENTRIES: usize = 512;
 pub const ENTRY_BYTES: usize = 64;

@@ -13,7 +13,7 @@ mod stage;
 mod stream;
 mod text;
 
-pub use banks::max_rows;
+pub use banks::{BANKS, max_rows};
 pub use matmul::{Addresses, Form, Matmul};
 pub use program::{Pass, Program};
 pub use stage::{Operation, Sum};

@@ -2,7 +2,7 @@
 
 use super::Tile;
 use crate::CHIP;
-use crate::hvx::{self, Cells, V, fill_from};
+use crate::hvx::{self, V, fill_from};
 use crate::math::int;
 use crate::ops::{convert, pointwise};
 use fastrpc_idl::pointwise::{Combine, Formula, Function};
@@ -24,15 +24,15 @@ pub(super) fn map(Tile { inputs: [a, b, ..], outputs: [y, _], at, args, .. }: Ti
     }
 }
 
-/// Adds the second input to the [shared `rows`](super::port::shared_rows) of the first, if that is all that the formula does. Says
-/// whether it has.
+/// Adds the second input to the first [in place](super::port::is_in_place), if that is all that the formula does. Says whether it has.
 #[inline(never)]
-pub(super) fn add_in_place(Tile { inputs: [a, b, ..], args, .. }: &Tile, rows: &Cells) -> bool {
+pub(super) fn add_in_place(Tile { inputs: [a, b, ..], args, .. }: &mut Tile) -> bool {
     let is_sum = args.formula.combine == Combine::Add as u32 && b.pitch == a.pitch;
     // Before v79 a plain sum does not round as the CPU's does.
-    if !CHIP.extended_qfloat || !is_sum {
+    if !CHIP.extended_qfloat || !is_sum || !a.lent.is_apart_from(&b.lent) {
         return false;
     }
+    let rows = a.lent.cells();
     let terms = &b.source()[..rows.len()];
     let done = hvx::add_steps_in_place(rows, terms);
     for (sum, term) in rows[done..].iter().zip(&terms[done..]) {

@@ -23,7 +23,7 @@ use crate::hmx::{HmxQueue, Unit};
 use crate::hvx::{Vector, zero_from};
 use crate::monitor::Probe;
 use crate::pool::{Assistant, Duties, Worker};
-use crate::tensor::{Tensor, Words};
+use crate::tensor::{Lent, Tensor, Words};
 use core::cell::Cell;
 use core::num::NonZero;
 use fastrpc_idl::trace::Phase;
@@ -36,7 +36,7 @@ struct Grid<'a> {
     vectors: &'a mut [Vector],
     pitch: usize,
     /// In place of `vectors`, the rows of an input that is [lent](Walk::lent).
-    lent: &'a [Vector],
+    lent: Lent<'a>,
 }
 
 impl Grid<'_> {
@@ -47,7 +47,8 @@ impl Grid<'_> {
     /// The rows of an input that may be lent.
     #[inline(always)]
     fn source(&self) -> &[Vector] {
-        if self.lent.is_empty() { self.vectors } else { self.lent }
+        let lent = self.lent.vectors();
+        if lent.is_empty() { self.vectors } else { lent }
     }
 
     /// The first `len` vectors of one of those.
@@ -185,7 +186,7 @@ struct Walker<'a> {
     private: &'a mut [Vector],
     /// Slots that have yet to be filled for the first time.
     fresh_slots: Cell<u32>,
-    /// Whether the kernel has left the latest tile's results [in their place](port::shared_rows).
+    /// Whether the kernel has left the latest tile's results [in their place](port::is_in_place).
     is_stored: bool,
 }
 
@@ -242,7 +243,7 @@ impl Stage for Walker<'_> {
                 {
                     port::arrive(port, place, vectors, staged);
                 }
-                grids[number] = Grid { vectors, pitch: port.pitch as usize, lent: &[] };
+                grids[number] = Grid { vectors, pitch: port.pitch as usize, lent: Lent::default() };
             }
             for number in numbers(walk.lent) {
                 grids[number].lent = port::lend(&walk.ports[number], self.tensors, place);
@@ -254,12 +255,12 @@ impl Stage for Walker<'_> {
             self.clear_skipped(place, inputs);
         }
         let may_share = walk.lent & 1 != 0 && matches!(self.kernel, Kernel::Normalise | Kernel::Map);
-        let shared_rows = if may_share { port::shared_rows(walk, self.tensors, place) } else { None };
-        let tile = Tile { inputs, outputs, private: self.private, at: place, args: &walk.args };
-        self.is_stored = probe.span(Phase::HvxCompute, place.first_row, || match (self.kernel, shared_rows) {
-            (Kernel::Normalise, _) => norm::normalise(tile, shared_rows),
-            (Kernel::Map, Some(rows)) if map::add_in_place(&tile, rows) => true,
-            (kernel, _) => {
+        let is_in_place = may_share && port::is_in_place(walk, self.tensors, place, &inputs[0].lent);
+        let mut tile = Tile { inputs, outputs, private: self.private, at: place, args: &walk.args };
+        self.is_stored = probe.span(Phase::HvxCompute, place.first_row, || match self.kernel {
+            Kernel::Normalise => norm::normalise(tile, is_in_place),
+            Kernel::Map if is_in_place && map::add_in_place(&mut tile) => true,
+            kernel => {
                 apply(kernel, tile, self.hmx_queue, probe);
                 false
             }

@@ -5,7 +5,7 @@
 
 use super::reduce::{accumulate, add_up, update};
 use super::{Grid, Place, Tile};
-use crate::hvx::{self, Cells, Q, V, Vector, fence, unroll, zero_from};
+use crate::hvx::{self, Q, V, Vector, fence, unroll, zero_from};
 use crate::math::{self, float};
 use crate::{CHIP, ieee};
 use core::ops::Range;
@@ -20,20 +20,21 @@ const BATCH: usize = 32;
 /// The vectors in a step of the packed loops.
 const SWEPT: usize = 8;
 
-/// Normalises the rows of a tile, for `Kernel::Normalise`. Says whether the results are in the [`shared_rows`](super::port::shared_rows), and not in the output.
+/// Normalises the rows of a tile, for `Kernel::Normalise`. Says whether it has done so [in place](super::port::is_in_place), and not into
+/// the output.
 #[inline(never)]
 pub(super) fn normalise(
     Tile { inputs: [x, weight, ..], outputs: [y, _], private, at, args }: Tile,
-    shared_rows: Option<&Cells>,
+    may_be_in_place: bool,
 ) -> bool {
     let mut norm = Norm { x, weight, y, private, at, args };
     let is_centred = args.words[0] != 0;
     if is_centred || at.sweeps != (0..2) {
         (0..at.rows).for_each(|row| norm.one_row(row));
     } else {
-        let place = shared_rows.filter(|_| norm.can_scale_in_place());
-        (0..at.rows).step_by(BATCH).for_each(|first| norm.batch(first..at.rows.min(first + BATCH), place));
-        if place.is_some() {
+        let is_in_place = may_be_in_place && norm.can_scale_in_place();
+        (0..at.rows).step_by(BATCH).for_each(|first| norm.batch(first..at.rows.min(first + BATCH), is_in_place));
+        if is_in_place {
             return true;
         }
     }
@@ -62,9 +63,9 @@ impl Norm<'_, '_> {
         math::reciprocal_sqrt((power + float(epsilon)).get().max(float(floor)))
     }
 
-    /// Normalises up to [`BATCH`] whole rows: in their `place` if they have one, and otherwise into `y`.
+    /// Normalises up to [`BATCH`] whole rows, in place or else into `y`.
     #[inline(always)]
-    fn batch(&mut self, rows: Range<usize>, place: Option<&Cells>) {
+    fn batch(&mut self, rows: Range<usize>, is_in_place: bool) {
         let len = self.at.len();
         let columns = self.at.columns;
         // The loops take two vectors at a time, so what lies beyond a row's end must add nothing.
@@ -84,12 +85,11 @@ impl Norm<'_, '_> {
 
         let is_moderate = |squares: V<i32>| squares.first() < NEARLY_INFINITE.to_bits() as i32;
         let are_moderate = is_moderate(squares.magnitude().spread_max(4));
-        let place = place.map(|place| &place[rows.start * len..rows.end * len]);
-        match (place, short_len) {
-            (Some(place), _) if are_moderate => return self.scale_in_place(rows, scales, place),
-            (_, 2) => self.scale_short_rows::<2>(rows.clone(), scales),
-            (_, 4) => self.scale_short_rows::<4>(rows.clone(), scales),
-            (_, 8) => self.scale_short_rows::<8>(rows.clone(), scales),
+        match short_len {
+            _ if is_in_place && are_moderate => return self.scale_in_place(rows, scales),
+            2 => self.scale_short_rows::<2>(rows.clone(), scales),
+            4 => self.scale_short_rows::<4>(rows.clone(), scales),
+            8 => self.scale_short_rows::<8>(rows.clone(), scales),
             _ => rows.clone().for_each(|row| {
                 self.scale_row(row, &scales);
                 scales = scales.rotate(4);
@@ -105,7 +105,11 @@ impl Norm<'_, '_> {
                 self.one_row(row);
             }
         }
-        for (cell, result) in place.unwrap_or_default().iter().zip(&self.y.vectors[rows.start * len..]) {
+        if !is_in_place {
+            return;
+        }
+        let vectors = rows.start * len..rows.end * len;
+        for (cell, result) in self.x.lent.cells()[vectors.clone()].iter().zip(&self.y.vectors[vectors]) {
             cell.set(*result);
             // Without it this would be a `memmove`, whose scalar loads cannot reach VTCM.
             fence();
@@ -150,16 +154,16 @@ impl Norm<'_, '_> {
         is_whole_steps && shares_weights && (CHIP.extended_qfloat || math::are_finite(&self.weight.vectors[..len]))
     }
 
-    /// Multiplies each of some `rows`, which lie in that `place`, by its own lane of `scales` and by the weights.
+    /// Multiplies each of some `rows`, where they lie, by its own lane of `scales` and by the weights.
     #[inline(never)]
-    fn scale_in_place(&mut self, rows: Range<usize>, mut scales: F, place: &Cells) {
+    fn scale_in_place(&mut self, rows: Range<usize>, mut scales: F) {
         let len = self.at.len();
         let mut next_scale = || {
             let scale = scales.spread(0);
             scales = scales.rotate(4);
             scale
         };
-        let steps = place.as_chunks::<SWEPT>().0;
+        let steps = self.x.lent.cells()[rows.start * len..rows.end * len].as_chunks::<SWEPT>().0;
         match self.weight.vectors[..len].as_chunks().0 {
             [weights] => {
                 let spread = &mut self.y.vectors.as_chunks_mut().0[rows];

@@ -3,10 +3,10 @@
 use super::{Grid, Place, Walker, numbers};
 use crate::CHIP;
 use crate::dma::{Direction, Lines, Transfers};
-use crate::hvx::{Cells, V, Vector, fill_from, gather, unroll};
+use crate::hvx::{V, Vector, fill_from, gather, unroll};
 use crate::math::int;
 use crate::ops::convert;
-use crate::tensor::Tensor;
+use crate::tensor::{Lent, Tensor};
 use fastrpc_idl::walk::{Access, INPUTS, OUTER, Port, Walk};
 use fastrpc_idl::{DataType, VECTOR_BYTES};
 
@@ -74,25 +74,25 @@ fn lines(port: &Port, place: &Place) -> Lines {
 
 /// A lent port's part of a tile.
 #[inline(never)]
-pub(super) fn lend<'t>(port: &Port, tensors: &'t [Tensor], place: &Place) -> &'t [Vector] {
+pub(super) fn lend<'t>(port: &Port, tensors: &'t [Tensor], place: &Place) -> Lent<'t> {
     let Lines { offset, bytes, count, pitch, .. } = lines(port, place);
-    &tensors[port.tensor as usize].vectors(offset)[..((count - 1) * pitch + bytes) / VECTOR_BYTES]
+    tensors[port.tensor as usize].lend(offset, ((count - 1) * pitch + bytes) / VECTOR_BYTES)
 }
 
-/// The tile's rows in VTCM, if the first input is lent and the first output goes just there. A kernel may then work on them *in place*,
-/// which spares a copy.
+/// Whether a tile's first output goes just where its first input is `lent` from. A kernel may then work on those rows *in place*, which
+/// spares a copy.
 #[inline(never)]
-pub(super) fn shared_rows<'t>(walk: &Walk, tensors: &'t [Tensor], place: &Place) -> Option<&'t Cells> {
+pub(super) fn is_in_place(walk: &Walk, tensors: &[Tensor], place: &Place, lent: &Lent) -> bool {
     let [input, output] = [0, INPUTS].map(|number| &walk.ports[number]);
     let tensor = &tensors[output.tensor as usize];
     let is_plain = output.access == Access::Rows as u32 && output.converted == 0 && output.index_stride == 0;
     if !tensor.is_resident() || !is_plain || output.data_type != input.data_type {
-        return None;
+        return false;
     }
-    let read = lend(input, tensors, place);
+    let read = lent.vectors();
     let [from, to] = [lines(input, place), lines(output, place)];
     let is_alike = (from.stride, from.bytes, from.count, from.pitch) == (to.stride, to.bytes, to.count, to.pitch);
-    (is_alike && tensor.address(to.offset, 0) == read.as_ptr().addr()).then(|| &tensor.cells(to.offset)[..read.len()])
+    is_alike && tensor.address(to.offset, size_of_val(read) as u64) == read.as_ptr().addr()
 }
 
 impl Walker<'_> {

@@ -57,9 +57,10 @@ fn caches_blocks_and_transient_operands_find_room_beside_weights_that_fill_a_win
             for cache in &mut caches {
                 assert_eq!(sequence.attend(&rig, cache, 1363..1365, 1365).unwrap(), 0, "nothing is packed again");
             }
-            drop((caches, block, weights));
-            assert_eq!(rig.board.stats().live_windows, first_windows);
+            // What is dropped after the weights gives up its space at the next call.
+            drop((weights, caches, block));
             rig.device.matmul(a, b, &mut vec![0.0; 2 * 1024][..]).unwrap();
+            assert_eq!(rig.board.stats().live_windows, first_windows);
             assert_eq!(rig.board.complaints(), [""; 0]);
         }
     }
