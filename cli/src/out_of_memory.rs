@@ -31,16 +31,23 @@ extern "C" fn instead_of_bad_alloc() {
     give_up(format_args!("llama.cpp needs more"))
 }
 
+/// The one assertion of this form in ggml. It follows `pthread_create`, which fails if there is no room for the thread's stack.
+const THREAD_STARTED: &str = "GGML_ASSERT(rc == 0)";
+
 /// ggml's abort callback. ggml logs a failed allocation with its size, and then fails an assertion.
 ///
 /// # Safety
 /// 1. `assertion` must be a terminated string.
 unsafe extern "C" fn before_abort(assertion: *const c_char) {
+    // SAFETY: obligation 1.
+    let assertion = unsafe { CStr::from_ptr(assertion) }.to_string_lossy();
+    if assertion.contains(THREAD_STARTED) {
+        give_up(format_args!("ggml cannot start another thread"));
+    }
     let cause = llama_log::cause();
     match cause.split_once("to allocate") {
         Some((_, size)) => give_up(format_args!("ggml needs {} more", size.trim_matches([' ', ')']))),
-        // SAFETY: obligation 1.
-        None => say(unsafe { CStr::from_ptr(assertion) }.to_string_lossy()),
+        None => say(assertion),
     }
 }
 

@@ -244,10 +244,14 @@ fn a_benchmark_of_many_tokens_and_few_columns_passes() {
 }
 
 /// The command in a process that may map so many MiB.
-fn limited(mut command: Command, mebibytes: u64) -> Command {
+fn limited(command: Command, mebibytes: u64) -> Command {
+    with_limit(command, libc::RLIMIT_AS as _, mebibytes)
+}
+
+fn with_limit(mut command: Command, resource: u8, mebibytes: u64) -> Command {
     let limit = libc::rlimit { rlim_cur: mebibytes << 20, rlim_max: mebibytes << 20 };
     // SAFETY: the call takes no lock and allocates nothing.
-    let set = move || (unsafe { libc::setrlimit(libc::RLIMIT_AS, &limit) } == 0).then_some(());
+    let set = move || (unsafe { libc::setrlimit(resource.into(), &limit) } == 0).then_some(());
     // SAFETY: as above.
     unsafe { command.pre_exec(move || set().ok_or_else(std::io::Error::last_os_error)) };
     command
@@ -268,6 +272,16 @@ fn no_limit_on_memory_ends_in_a_signal() {
         let outcome = limited(hexrock("run --target sim:rk3588 -n 2"), mebibytes).outcome();
         let is_explained = outcome.status == Some(1) && outcome.stderr.contains("error: ");
         assert!(outcome.status == Some(0) || is_explained, "{mebibytes} MiB: {outcome:#?}");
+    }
+}
+
+/// A thread that C starts gets a stack as large as the limit on stacks, which here is more than the process may map.
+#[test]
+fn a_thread_that_ggml_has_no_memory_for_is_an_error() {
+    tiny_model();
+    for target in ["cpu", "sim:rk3588"] {
+        let command = limited(hexrock(&format!("run --target {target} --threads 2 -n 2")), 2000);
+        with_limit(command, libc::RLIMIT_STACK as _, 4000).fails(1, &["out of memory", "thread"]);
     }
 }
 
