@@ -376,7 +376,8 @@ pub fn sine(phase: I, scale: F) -> F {
     (sine.to_f32() * (scale * float(1.0 / (1 << 30) as f32)).get()).get()
 }
 
-/// `scale` times the cosine and the sine of such an angle, as closely as [`sine`]. Together they take little more than half the multiplies.
+/// `scale` times the cosine and the sine of such an angle, in little more than half the multiplies of two calls of [`sine`].
+/// Worst error, relative to `scale`: 1.9e-7.
 #[inline(always)]
 pub fn cosine_and_sine(phase: I, scale: F) -> [F; 2] {
     /// Minimax fits of `cos(πx / 4)` and of `sin(πx / 4) / x`, in powers of `x²`, for `x` from −1 to 1.

@@ -96,18 +96,23 @@ fn sines_and_cosines_of_any_angle_err_by_what_their_comment_says() {
     assert_eq!(complaint("sin", worst), None);
 }
 
-/// With one pair, the angle is the position in radians. Its error is that of the frequency, times the position; so the
-/// reference takes the frequency as it is rounded.
 #[test]
-fn the_sine_errs_by_what_its_comment_says() {
+fn the_sines_of_rope_err_by_what_their_comments_say() {
+    assert_eq!(complaint("sine", worst_rotation(RopeMode::Adjacent, 2)), None);
+    assert_eq!(complaint("cosine_and_sine", worst_rotation(RopeMode::Halves, 4)), None);
+}
+
+/// The worst error in the first pair of a head of so many columns. There the angle is the position in radians. Its error is that of the
+/// frequency, times the position; so the reference takes the frequency as it is rounded.
+fn worst_rotation(mode: RopeMode, columns: usize) -> f64 {
     let (mut random, count) = (Random(6), 2000);
     let positions =
         Data::of(DataType::I32, [count, 1, 1, 1], |[n, ..]| (random.unit() * (1u32 << (n % 31)) as f32).round());
-    let x = Data::of(DataType::F32, [2, 1, count, 1], |[column, ..]| 1.0 - column as f32);
+    let x = Data::of(DataType::F32, [columns, 1, count, 1], |[column, ..]| f32::from(column == 0));
     let rope = Rope {
-        mode: RopeMode::Adjacent,
+        mode,
         offset: 0,
-        columns: 2,
+        columns,
         base: 1e4,
         frequency_scale: 1.0,
         extrapolation: 0.0,
@@ -120,11 +125,15 @@ fn the_sine_errs_by_what_its_comment_says() {
     let errors = chips().flat_map(|chip| {
         let op = Op::Rope { x: x.tensor, positions: positions.tensor, factors: None, rope };
         let y = Rig::new(chip).compute(op, &[&x, &positions], x.tensor).values();
+        let first_pairs = y.into_iter().step_by(columns / 2);
         let angles =
             positions.values().into_iter().map(|position| (position * f64::from(TAU.recip() as f32)).fract() * TAU);
-        angles.flat_map(|angle| [angle.cos(), angle.sin()]).zip(y).map(|(expected, got)| (expected - got).abs())
+        angles
+            .flat_map(|angle| [angle.cos(), angle.sin()])
+            .zip(first_pairs)
+            .map(|(expected, got)| (expected - got).abs())
     });
-    assert_eq!(complaint("sine", errors.max_by(f64::total_cmp).unwrap()), None);
+    errors.max_by(f64::total_cmp).unwrap()
 }
 
 #[test]

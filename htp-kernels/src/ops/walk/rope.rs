@@ -206,7 +206,11 @@ impl Turner<'_, '_> {
             let fields = self.fields[column].cast::<i32>();
             let phase = self.steps[column].cast::<i32>().wrapping_mul(position);
             let scale = float(self.scale);
-            let [cosine, sine] = math::cosine_and_sine(phase, scale);
+            // These must have the bits that `prepare` gives, or a NaN in one head would change the others.
+            let [cosine, sine] = match self.layout.distance {
+                1 => [math::sine(phase + int(QUARTER_TURN), scale), math::sine(phase, scale)],
+                _ => math::cosine_and_sine(phase, scale),
+            };
             let is_first = (fields & int(FIRST)).equals(int(FIRST));
             let is_copied = (fields & int(FIRST | SECOND)).equals(V::zero());
             let sine = is_first.choose(math::negate(sine), sine);
