@@ -185,6 +185,8 @@ pub(super) fn plan(
 fn heads_in_row(draft: &Draft) -> Option<usize> {
     /// The elements in such a row that are worth keeping on one thread, even if others then have no work.
     const SMALL_ROW_ELEMENTS: usize = 1024;
+    /// The same, if no thread then gets a second row.
+    const TINY_ROW_ELEMENTS: usize = 512;
     /// The most in any case.
     const LARGEST_ROW_ELEMENTS: usize = 4096;
     /// Bytes of VTCM for each element: it comes and goes as fp32, in each of two slots, which leave as much again for the table.
@@ -199,7 +201,11 @@ fn heads_in_row(draft: &Draft) -> Option<usize> {
     }
     let threads = device.hvx_threads as usize;
     let share = result.shape.iter().product::<usize>() / (threads * device.npus as usize);
-    let most = share.clamp(SMALL_ROW_ELEMENTS, LARGEST_ROW_ELEMENTS).min(device.vtcm_bytes / (threads * ELEMENT_BYTES));
+    let wanted = match share {
+        ..=TINY_ROW_ELEMENTS => TINY_ROW_ELEMENTS,
+        _ => share.clamp(SMALL_ROW_ELEMENTS, LARGEST_ROW_ELEMENTS),
+    };
+    let most = wanted.min(device.vtcm_bytes / (threads * ELEMENT_BYTES));
     // With one head of many in a row, each would have its own sines.
     (heads.min(2)..=heads.min(most / columns)).rfind(|&count| heads.is_multiple_of(count))
 }
