@@ -32,7 +32,8 @@ fn checks() -> Vec<Check> {
     // The default model is too narrow for most K-quants, and gets other types in their place.
     let k_quants = ["q4_k_m", "q5_k_m", "q6_k"];
     let smollm2 = ["q4_0", "q8_0", "iq4_nl", "f16"].into_iter().chain(k_quants).map(|quant| ("smollm2", quant));
-    let gpt2 = k_quants.into_iter().chain(["q2_k", "q3_k_m", "iq4_xs", "iq3_m", "tq2_0"]).map(|quant| ("gpt2", quant));
+    let others = ["q4_0", "q8_0", "q2_k", "q3_k_m", "iq4_xs", "iq3_m", "tq2_0"];
+    let gpt2 = k_quants.into_iter().chain(others).map(|quant| ("gpt2", quant));
     for (base, quant) in smollm2.chain(gpt2) {
         checks.extend(["512", "1"].map(|ubatch| ["sim:v79", base, quant, ubatch]));
     }
