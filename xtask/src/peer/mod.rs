@@ -36,7 +36,7 @@ pub struct Args {
     /// The simulated Hexagon versions [default: v73,v79 for the comparison, else v79]
     #[arg(long, value_name = "vNN", value_delimiter = ',', global = true)]
     arch: Vec<Arch>,
-    /// Draw the comparison's speed-ups in this SVG file.
+    /// Draw the speed-ups in this SVG file: those of the models, or of each `--work`.
     #[arg(long, value_name = "FILE")]
     chart: Option<PathBuf>,
     /// Compare on this instead of the usual list: TYPE:K:N:TOKENS, or another work as in that list. May be repeated.
@@ -204,7 +204,10 @@ fn compare(args: &Args, tree: &Tree) -> Result<()> {
     let mut series = Vec::new();
     args.on_each_arch(&workshop, &[Arch::V73, Arch::V79], |arch, theirs| {
         let [ours, theirs] = [Plugin::for_target(&format!("sim:{arch}"))?, theirs].map(|side| args.for_timing(side));
-        series.push((arch, tables::compare(&workshop.measure()?, &ours, &theirs, &args.work)?));
+        let mut speed_ups = tables::compare(&workshop.measure()?, &ours, &theirs, &args.work)?;
+        // The whole of the usual list would not fit a screen.
+        speed_ups.retain(|(work, _)| !args.work.is_empty() || tables::is_model(work));
+        series.push((arch, speed_ups));
         Ok(())
     })?;
     args.chart.iter().try_for_each(|path| {

@@ -93,6 +93,11 @@ impl FromStr for Work {
     }
 }
 
+/// Whether the work of this name is layers of a model.
+pub fn is_model(work: &str) -> bool {
+    work.split_once(':').is_some_and(|(kind, _)| MODELS.contains(&kind))
+}
+
 /// What one op adds to a batch.
 struct Cost {
     micros: f64,
