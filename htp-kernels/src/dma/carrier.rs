@@ -37,7 +37,8 @@ pub struct Carrier<'a> {
 }
 
 impl<'a> Carrier<'a> {
-    /// A thread that `only_carries` has no transfers of its own, which a long part could hold up.
+    /// Starts with no part in hand. The thread is a carrier if it `is_on`. One that `only_carries` has no transfers of its
+    /// own, which a long part could hold up, so all pieces are urgent to it.
     pub fn new(feed: &'a Feed, is_on: bool, only_carries: bool) -> Self {
         let state = if is_on { State::Free } else { State::Off };
         Self { feed, state, urgent: (0, if only_carries { u32::MAX } else { 0 }) }

@@ -268,6 +268,8 @@ impl Feed {
 
     /// Takes the next part, which is short unless its piece's number `is_urgent`. The caller must
     /// [`deliver`](Self::deliver) it.
+    ///
+    /// Gives `None` if there is nothing to fetch now, or if another thread has the cursor.
     #[inline(always)]
     pub(super) fn claim(&self, is_urgent: impl FnOnce(u32) -> bool) -> Option<Part> {
         self.try_with_cursor(|cursor| {
@@ -282,7 +284,9 @@ impl Feed {
             let Order { line_bytes, stride, pitch, .. } = cursor.order;
             let piece = cursor.opened.wrapping_sub(1);
             let rest = &mut cursor.unclaimed[usize::from(cursor.unclaimed[0].lines == 0)];
+            // `spread` has the number of the first such piece, and their count.
             let is_spread = piece.wrapping_sub(self.spread[0].load(Relaxed)) < self.spread[1].load(Relaxed);
+            // The first limit is that of a short part, and the second is all that a descriptor can take.
             let lines = rest.lines.min(cursor.most_lines[usize::from(is_urgent(piece) && !is_spread)]);
             let from = Side { address: rest.from, stride };
             let to = Side { address: rest.to, stride: pitch };
@@ -293,7 +297,8 @@ impl Feed {
         })?
     }
 
-    /// Notes that a part's transfer is over, and whether it `succeeded`.
+    /// Notes that the transfer of so many `lines` of the piece with that `number` is over, and whether it `succeeded`. The
+    /// piece has arrived with its last line, unless any part has failed.
     #[inline(always)]
     pub(super) fn deliver(&self, number: u32, lines: usize, succeeded: bool) {
         let piece = self.piece(number);
@@ -308,10 +313,12 @@ impl Feed {
         }
     }
 
-    /// Gives the next piece its room, if there is a piece, and room for it.
+    /// Gives the next piece its room, and leaves its lines in `cursor` to be claimed. Gives `None` if the feed is held, or
+    /// has no order, or has no room or entry for the piece.
     #[inline(always)]
     fn open_piece(&self, cursor: &mut Cursor) -> Option<()> {
         let order = &mut cursor.order;
+        // Pieces' numbers wrap, so the sign of their difference says which is later.
         if self.is_held.load(SeqCst) && cursor.opened.wrapping_sub(self.held_from.load(Relaxed)).cast_signed() >= 0 {
             return None;
         }
@@ -428,9 +435,10 @@ impl<'a> Pieces<'a> {
         self.feed.piece(number).state.load(Relaxed) == Life::Arrived.of(number)
     }
 
-    /// Borrows a piece. Until that has arrived, the worker carries what it can.
+    /// Borrows the piece with that `index` among these. Until that has arrived, the worker carries what it can.
     ///
-    /// Each thread must take its own in order, and all must be taken. It panics if the piece has been taken before.
+    /// Each thread must take its own in order, and all must be taken. It panics if the piece has been taken before or is
+    /// lost, or if another worker fails while it waits.
     #[inline(always)]
     pub fn take(self, index: usize, worker: &mut Worker) -> Loan<'a> {
         assert!(index < self.count as usize);

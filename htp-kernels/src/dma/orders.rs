@@ -56,7 +56,8 @@ impl<'a> Orders<'a> {
         &self.pool.feed
     }
 
-    /// Gives an op's area of VTCM. It panics if that meets the op's own `ring`, or one that pieces are on their way to.
+    /// Gives an op's area, which is these `vectors` of VTCM. It panics if that meets the op's own `ring`, or one that
+    /// pieces are on their way to. A ring is so many vectors at the end of VTCM.
     pub fn area(&self, vectors: Range<usize>, ring: usize) -> *mut [Vector] {
         let taken = if self.waiting.is_empty() { ring } else { ring.max(self.ring) };
         assert!(
@@ -126,6 +127,7 @@ impl<'a> Orders<'a> {
             self.first = unsafe { self.feed().open(core::ptr::slice_from_raw_parts_mut(start, ring)) };
             self.ring = ring;
         }
+        // That thread is one of the feed's carriers, whether or not the op uses HMX.
         self.pool.wake_hmx_thread();
         assert!(self.waiting.push_back(Account { op, pieces: 0, vectors: 0 }).is_ok());
     }
@@ -147,13 +149,15 @@ impl<'a> Orders<'a> {
         order.addresses = [address(weights, first_offset), second.map_or(0, |second| address(second, second_offset))];
         let account = self.waiting.back_mut().expect("an op has begun");
         account.pieces += pieces as u32;
+        // A second tensor has as many lines again.
         account.vectors += (order.lines * (order.pitch / VECTOR_BYTES)) << u32::from(second.is_some());
         // SAFETY: 1. This is the dispatcher, and `begin` has opened the feed. 2. The lines are within tensors of
         // weights, which stay mapped by the contract of `new`.
         unsafe { self.feed().place(order, self.ring * VECTOR_BYTES) };
     }
 
-    /// Runs `work` on the customer's pieces. It must take all of them, unless it fails. It may look `ahead` meanwhile.
+    /// Runs `work` on the customer's pieces. It must take all of them, unless it fails. It is also given a function that
+    /// runs `ahead`, to order later ops' weights meanwhile.
     #[inline(always)]
     pub fn with_pieces<E>(
         &mut self,
@@ -164,6 +168,7 @@ impl<'a> Orders<'a> {
         let count = self.waiting.front().map_or(0, |next| next.pieces);
         // SAFETY: 1. They were ordered. 2. This borrow keeps them from being cancelled, which `ahead` has no worker for.
         let pieces = unsafe { Pieces::new(self.feed(), self.first, count) };
+        // Looking ahead makes later ops the customer.
         let customer = self.customer;
         work(pieces, &mut || ahead(self))?;
         self.customer = customer;

@@ -90,7 +90,8 @@ impl<'a> Queue<'a> {
         unsafe { &mut *flight.buffer }
     }
 
-    /// Starts to copy the rows of one tensor to another of its shape. One is resident.
+    /// Starts to copy the rows of one tensor to another of its shape. One is resident. Their shape is the bytes in a row,
+    /// and then the rows.
     ///
     /// # Safety
     /// Both must stay mapped until the queue is drained.
@@ -146,7 +147,8 @@ impl Transfers<'_> {
         self.copy(Direction::Store, tensor, rows.of(tensor))
     }
 
-    /// Copies part of some rows between a `resident` tensor and its `home` in memory. The buffer has no part in it.
+    /// Copies these `bytes` of each of some `rows` between a `resident` tensor and its `home` in memory. The buffer has no
+    /// part in it.
     #[inline(never)]
     pub fn mirror(
         &mut self,
@@ -173,6 +175,8 @@ impl Transfers<'_> {
         self.copy(direction, tensor, lines)
     }
 
+    /// Checks `lines` against the tensor and the buffer, and copies them: at once if the tensor is resident, and otherwise
+    /// by DMA.
     #[inline(always)]
     fn copy(&mut self, direction: Direction, tensor: &Tensor, lines: Lines) {
         let Lines { offset, stride, bytes, count, at, pitch } = lines;

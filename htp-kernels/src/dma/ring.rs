@@ -124,6 +124,8 @@ impl Ring {
         unsafe { self.append(describe(Direction::Fetch, from, to, bytes as u32, rows as u32)) }
     }
 
+    /// Queues rows in as many descriptors as `most_rows` demands. It queues none if there are no bytes.
+    ///
     /// # Safety
     /// As for [`copy`](Self::copy).
     #[inline(never)]
@@ -139,6 +141,8 @@ impl Ring {
         }
     }
 
+    /// Hands a descriptor to the engine. If the ring is full, it first waits for the oldest transfer.
+    ///
     /// # Safety
     /// As for [`copy`](Self::copy).
     #[inline(always)]
@@ -150,6 +154,8 @@ impl Ring {
         unsafe { self.append(descriptor) }
     }
 
+    /// Writes a descriptor into the next slot, and links that to the one before, which hands it to the engine.
+    ///
     /// # Safety
     /// As for [`copy`](Self::copy), and the ring must not be full.
     #[inline(always)]
@@ -180,6 +186,7 @@ impl Ring {
         progress
     }
 
+    /// Frees the descriptors of the oldest transfers, as far as those have ended.
     #[inline(never)]
     fn retire_ended(&mut self) {
         while self.has_unretired(self.issued) && is_done(self.oldest()) {
@@ -200,6 +207,7 @@ impl Ring {
         unsafe { asm!("", options(nostack)) };
     }
 
+    /// Waits for each transfer before `mark`, and frees its descriptor. It panics if the engine has faulted.
     #[inline(never)]
     fn retire(&mut self, mark: usize) {
         while self.has_unretired(mark) {
@@ -226,6 +234,8 @@ impl Ring {
 }
 
 /// How many rows of `bytes` one descriptor can take, with these strides.
+///
+/// Rows with no gaps on either side go as one long row, so any number will do.
 #[inline(always)]
 pub(super) fn most_rows(bytes: usize, [from, to]: [usize; 2]) -> usize {
     if from == bytes && to == bytes {
@@ -246,6 +256,7 @@ fn is_done(descriptor: Linked) -> bool {
     unsafe { (&raw const (*descriptor.0).0[1]).read_volatile() & DONE != 0 }
 }
 
+/// How far a descriptor's transfer has come. Unless it has ended, this polls the engine.
 #[inline(always)]
 fn progress_of(descriptor: Linked) -> Progress {
     if is_done(descriptor) {
@@ -257,9 +268,15 @@ fn progress_of(descriptor: Linked) -> Progress {
     if status & STATUS == FAULTED { Progress::Faulted } else { Progress::Running }
 }
 
+/// Makes the descriptor for so many `rows` of `bytes`, which bypasses the caches wherever the chip allows it.
+///
+/// Its words are the link to the next, which `dmlink` sets; the control bits; the two addresses; and three for the shape.
 #[inline(always)]
 fn describe(direction: Direction, from: Side, to: Side, bytes: u32, rows: u32) -> Descriptor {
+    // A row that is wider than a stride is fatal to the engine, even if it is the only one.
     let (from_stride, to_stride) = if rows == 1 { (bytes, bytes) } else { (from.stride as u32, to.stride as u32) };
+    // Without wide DMA, one row is a linear transfer whose length is in the control word, and several have fields of 16
+    // bits. The wide type has 24 bits for the width and the strides, and splits the count of rows between two words.
     let (control, shape) = match (CHIP.wide_dma, rows) {
         (false, 1) => (bytes, [0; 3]),
         (false, _) => (TWO_DIMENSIONS, [0, rows << 16 | bytes, to_stride << 16 | from_stride]),

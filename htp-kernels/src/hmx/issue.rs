@@ -47,7 +47,8 @@ pub struct Product {
 }
 
 impl Product {
-    /// Takes the first row off a product in integers, which must have more.
+    /// Takes the first row of tiles off a product in integers, which must have more. If the queue `takes_bytes`, such a row
+    /// makes two tiles of results for each stripe, and otherwise one.
     #[inline(always)]
     pub fn split_off_row(&mut self, takes_bytes: bool) -> Self {
         let row = Self { rows: 1, ..*self };
@@ -58,6 +59,8 @@ impl Product {
         row
     }
 
+    /// Multiplies each row of tiles by each stripe in fp16, and stores the tiles of results one after another, row by row.
+    /// If the first multiply is long, the thread looks after the feed during it.
     #[inline(always)]
     pub unsafe fn in_floats(&self, duties: &mut Duties) {
         // SAFETY: 1 to 3 cover each instruction here.
@@ -70,6 +73,7 @@ impl Product {
                 duties.attend();
             }
             first.multiply_rest::<false>(depth);
+            // The first row has met the first stripe above. Each further tile begins by storing the one before.
             for row in 0..rows {
                 let activations = first.activations + row * pitches[0];
                 let all_weights = (usize::from(row == 0)..stripes).map(|stripe| first.weights + stripe * pitches[1]);
@@ -93,10 +97,12 @@ impl Product {
         }
     }
 
-    /// Each two rows of an activation tile are the low and the high bytes of one, which the store joins again.
+    /// Multiplies 16-bit activations by two stripes of bytes. Each two rows of an activation tile are the low and the high
+    /// bytes of one, which the store joins again.
     ///
-    /// It first stores the `earlier` sums of another product, and calls `release` once those are in place. It leaves its own last
-    /// sums in the same way. HMX thus works on this product while the other is handed back.
+    /// If there are `earlier` sums of another product, it first stores those, and calls `release` once they are in place.
+    /// It leaves its own last sums in the accumulators, and gives where they must go. HMX thus works on this product while
+    /// the other is handed back.
     #[inline(always)]
     pub unsafe fn in_integers(&self, earlier: Option<Sums>, release: impl FnOnce(), duties: &mut Duties) -> Sums {
         let Self { first, pitches, rows, depth, bias, results, .. } = *self;
@@ -137,8 +143,8 @@ impl Product {
         }
     }
 
-    /// Each row of an activation tile stands alone. A tile of sums leaves as a tile of high bytes and then one of low bytes, each
-    /// with a bias set of its own.
+    /// Multiplies 8-bit activations by two stripes of bytes, and stores all the sums. Each row of an activation tile stands
+    /// alone. A tile of sums leaves as a tile of high bytes and then one of low bytes, each with a bias set of its own.
     #[inline(always)]
     pub unsafe fn in_bytes(&self, duties: &mut Duties) {
         // What a convert is asked for. Kernels that run on devices set bit 15, to which Qualcomm's model gives no meaning.
@@ -154,6 +160,8 @@ impl Product {
                 duties.attend();
             }
             let mut run = first;
+            // Each turn finishes and stores the row before `row`. The next run is worked out before that store, to follow
+            // it at once.
             for row in 1..=rows {
                 run.multiply_rest::<true>(depth);
                 run = Run::longest(first.activations + row * pitches[0], first.weights, depth);
@@ -196,6 +204,7 @@ pub struct Sums {
 }
 
 impl Sums {
+    /// Stores both stripes' sums as halfwords, each with its own bias set.
     #[inline(always)]
     pub unsafe fn store(self) {
         let Self { bias, results } = self;
@@ -230,6 +239,8 @@ impl Run {
         Self { activations, weights, tiles: tiles.min(MAX_TILES).min(in_page(activations)).min(in_page(weights)) }
     }
 
+    /// Adds the run's products to the accumulators, in bytes if they are `INTEGERS` and otherwise in fp16. HMX is given
+    /// each operand as its address and the offset of its last byte.
     #[inline(always)]
     unsafe fn multiply<const INTEGERS: bool>(self) {
         let last = self.tiles * TILE_BYTES - 1;
@@ -247,7 +258,7 @@ impl Run {
         }
     }
 
-    /// In fp16, first stores the sums so far at `result`, and clears them.
+    /// Stores the fp16 sums so far at the address `result`, which clears them, and then multiplies the run.
     #[inline(always)]
     unsafe fn multiply_after_storing(self, result: usize) {
         let last = self.tiles * TILE_BYTES - 1;
@@ -263,7 +274,7 @@ impl Run {
         }
     }
 
-    /// In integers, first stores the `sums` so far.
+    /// Stores the integer sums so far, which clears them, and then multiplies the run.
     #[inline(always)]
     unsafe fn multiply_after_storing_integers(self, Sums { bias, results }: Sums) {
         let last = self.tiles * TILE_BYTES - 1;
@@ -283,7 +294,7 @@ impl Run {
         }
     }
 
-    /// In integers, first waits until all earlier stores have taken effect.
+    /// Waits until all earlier stores have taken effect, and then multiplies the run in integers.
     #[inline(always)]
     unsafe fn multiply_integers_after_sync(self) {
         let last = self.tiles * TILE_BYTES - 1;
@@ -312,7 +323,7 @@ impl Run {
         unsafe { self.multiply_from::<INTEGERS>(self.tiles, depth) }
     }
 
-    /// The same, after so many tiles that are `done`.
+    /// Multiplies the rest of a row of `depth` tiles that starts with this run, after so many that are `done`.
     #[inline(always)]
     unsafe fn multiply_from<const INTEGERS: bool>(self, mut done: usize, depth: usize) {
         while done < depth {

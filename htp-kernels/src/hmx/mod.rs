@@ -65,6 +65,8 @@ pub const EARLY_SHRINKAGE: f32 = (1 << (FULL_SHRINKAGE_BITS - SHRINKAGE_BITS)) a
 
 /// Shrinks tiles of activations by the part of [`FULL_SHRINKAGE_BITS`] that [`Scale::Shrunk`] does not. The small ones then become
 /// subnormal.
+///
+/// It does nothing on a chip whose HMX has a scale for its sums.
 #[inline(always)]
 pub fn prepare_to_shrink(activations: &mut [Vector]) {
     if const { !CHIP.hmx_float_scale } {
@@ -145,7 +147,8 @@ impl<'a> HmxQueue<'a> {
     /// A queue for fp16. `bias` is a tile's room in VTCM, for the conversion's parameters.
     pub fn new(unit: Unit<'a>, bias: &'a mut [Vector]) -> Self {
         // A set for each `Scale`. For each column it has that factor in fp16, and adds nothing.
-        // Where the sets have no such field, zeros leave the sums as they are.
+        // Where the sets have no such field, zeros leave the sums as they are. An fp16's exponent starts at bit 10, so that
+        // the subtraction makes 2^−power.
         let bits =
             |power: u32| if CHIP.hmx_float_scale { i32::from(f16::ONE.to_bits()) - (power << 10) as i32 } else { 0 };
         let factor = |power: u32| V::<i32>::splat(bits(power)).cast();
@@ -198,8 +201,10 @@ impl<'a> HmxQueue<'a> {
                 span(rows, pitch, depth) <= activations.len() as u64
                     && span(1, 0, depth) <= memory.weights.len() as u64
             );
+            // With 8-bit activations a row of tiles makes a tile of high bytes and one of low bytes.
             let tiles = rows << u32::from(self.takes_bytes);
             let results = places.map(|place| address(&memory.sums[place..][..tiles * HMX_TILE_VECTORS]));
+            // The two stripes' tiles alternate, so they have no pitch. Their bias sets are at the start of the sums.
             let weights = address(memory.weights);
             let bias = address(memory.sums);
             let first = Run::longest(address(activations), weights, depth);
@@ -226,9 +231,12 @@ impl<'a> HmxQueue<'a> {
         running.0
     }
 
+    /// Describes a product in fp16 by its addresses, for the HMX thread. It panics if an operand or the `results` are too
+    /// short.
     #[inline(always)]
     fn in_floats<A>(&self, operands: Operands<A>, results: &mut [Vector]) -> Product {
         let Operands { activations, weights, pitches, rows, stripes, depth, scale } = operands;
+        // The first of each two is for the activations, and the second for the weights.
         let spans = [span(rows, pitches[0], depth), span(stripes, pitches[1], depth)];
         assert!(spans[0] <= activations.len() as u64 && spans[1] <= weights.len() as u64);
         assert!(rows as u64 * stripes as u64 <= (results.len() / HMX_TILE_VECTORS) as u64);
@@ -250,6 +258,8 @@ impl<'a> HmxQueue<'a> {
         }
     }
 
+    /// Hands a product to the HMX thread, for the worker whose track `probe` has. If HMX cannot be had, it does nothing,
+    /// and `serve` reports the failure.
     #[inline(always)]
     fn post(&self, probe: Probe, product: Product) {
         if self.closed.load(Relaxed) {
@@ -263,6 +273,7 @@ impl<'a> HmxQueue<'a> {
         self.posted.fetch_or(bit, Release);
     }
 
+    /// Waits until the worker's product is done or the queue is closed, and calls `idle` meanwhile.
     #[inline(always)]
     fn wait_for(&self, probe: Probe, mut idle: impl FnMut()) {
         probe.span(Phase::HmxCompute, 0, || {
@@ -323,6 +334,7 @@ impl<'a> HmxQueue<'a> {
                 if product.first_row < whole_rows && product.rows > 1 {
                     break Some(product.split_off_row(self.takes_bytes));
                 }
+                // Go on to the next worker, by clearing the lowest bit.
                 posted &= posted - 1;
             };
 
@@ -342,13 +354,16 @@ impl<'a> HmxQueue<'a> {
         }
     }
 
-    /// HMX is idle from the end of one product to the start of the next, so little is done between them.
+    /// Runs `compute` on each posted product, for the workers in turn, until they have all finished. HMX is idle from the
+    /// end of one product to the start of the next, so little is done between them.
     ///
     /// # Safety
     /// See [`serve`](Self::serve).
     #[inline(always)]
     unsafe fn serve_with(&self, probe: Probe, duties: &mut Duties, compute: impl Fn(&Product, &mut Duties)) {
         let mut worker = MAX_WORKERS;
+        // `worker` is the last that was served, and starts beyond them all. This has a bit for each that is known to be
+        // waiting.
         let mut posted = 0u32;
         loop {
             if posted == 0 {
@@ -382,6 +397,7 @@ impl<'a> HmxQueue<'a> {
         // The last sums of that worker's product, if they have not been stored.
         let mut held = None::<Sums>;
         loop {
+            // A product whose last sums are held is still posted, and must not be started again.
             let posted = self.posted.load(Acquire) & !(u32::from(held.is_some()) << worker);
             if posted != 0 {
                 let earlier = worker;
@@ -411,7 +427,7 @@ impl<'a> HmxQueue<'a> {
         unsafe { (*self.work[worker % MAX_WORKERS].get()).assume_init_ref() }
     }
 
-    /// Tells a worker that its results are in place. Gives the others that have work posted.
+    /// Tells a worker that its results are in place. Gives a bit for each other worker that has work posted.
     #[inline(always)]
     fn release(&self, worker: usize) -> u32 {
         self.posted.fetch_and(!(1 << worker), AcqRel) & !(1 << worker)

@@ -29,7 +29,8 @@ impl Packing {
         self.claimed.fetch_add(1, Relaxed)
     }
 
-    /// Tells that some rows are packed, or are padding.
+    /// Tells the HMX thread that some of the chunk's `rows` are packed, or are padding. Each row must be reported only
+    /// once.
     #[inline(always)]
     pub fn report(&self, mut rows: Range<usize>) {
         os::sync();

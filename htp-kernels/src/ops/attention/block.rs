@@ -54,6 +54,10 @@ struct Rooms<'a> {
     statistics: &'a mut [Statistics],
 }
 
+/// Takes a job's unit through one block, and merges the outcome into the unit's state. At the last block it leaves the
+/// results in the `slot`, in which the unit's mask has arrived.
+///
+/// `tiles` has the block's keys and then its values, and `cached` is what is known of each.
 #[inline(never)]
 pub(super) fn attend(
     thread: &mut Thread,
@@ -71,6 +75,7 @@ pub(super) fn attend(
     let rooms = &mut Rooms { weights, scratch, products, statistics };
 
     let masks = Masks::new(op, job, mask);
+    // A group is 64 positions, which are two stripes. Those that the mask hides at either end are skipped.
     let groups = masks.live(job.positions(op).len().div_ceil(64));
     let ticket = op.states.join(job.turn, failed);
     let block = Block {
@@ -90,6 +95,7 @@ pub(super) fn attend(
 
     // Only the merging has to wait for the blocks before.
     if !groups.is_empty() {
+        // The state's fixed part has the tiles of the queries, and then the slopes.
         let (queries, slopes) = ticket.fixed().split_at(op.layout.fixed[0]);
         block.weigh(queries, slopes, rooms);
         block.mix(rooms);
@@ -146,7 +152,11 @@ impl Block<'_> {
         cells
     }
 
-    /// Makes the weights, and the maxima among the statistics.
+    /// Multiplies the tiles of the `queries` by the live keys, and makes the softmax's weights of those scores in
+    /// `rooms.weights`. Each band's maxima go to the first two vectors of its statistics. `slopes` has a vector for each
+    /// pair of rows, or none if the op is plain.
+    ///
+    /// It also poisons the rows that see a cell which was not finite, or a NaN or +∞ in the mask.
     #[inline(never)]
     fn weigh(&self, queries: &[Vector], slopes: &[Vector], rooms: &mut Rooms) {
         let Self { op, probe, header, cached: [cached, _], unusual_rows: hvx_rows, .. } = *self;
@@ -155,6 +165,8 @@ impl Block<'_> {
         self.cached.iter().for_each(|half| self.readers.find(&half.spoilt, &header.poisoned));
         hvx_rows.clear();
 
+        // Find the rows that must be scored on HVX. HMX must not meet the outliers, so it gets a copy of the keys without
+        // them.
         if let Some(hmx_queue) = op.hmx_queue {
             cached.find_outliers(self.keys, header.query_bound(), self.large_keys);
             self.readers.find(self.large_keys, hvx_rows);
@@ -167,6 +179,8 @@ impl Block<'_> {
                 self.by_keys(queries, safe_keys).on_hmx(hmx_queue, probe, Scale::One, rooms.weights, &mut || {});
             }
         }
+        // `biases` stays `None` unless short scores will do. `largest_bias` is the bits of the mask's largest seen
+        // magnitude.
         let (scores, bias_room) = rooms.scratch.split_at_mut(stripes * TILE);
         let mut bias_room = Some(bias_room);
         let mut biases = None;
@@ -217,7 +231,11 @@ impl Block<'_> {
         });
     }
 
-    /// Scores the rows of a band that need long scores. That is all of them, unless the band `has_short` ones.
+    /// Scores the rows of a band that need long scores, into `scores` and `peaks`. That is all of them, unless the band
+    /// `has_short` ones.
+    ///
+    /// `products` are HMX's, if it is used. Rows that are unusual, or that see a score too coarse in fp16, are multiplied
+    /// again on HVX. `room` takes a pair of rows of long scores.
     #[inline(never)]
     fn score_long(
         &self,
@@ -230,6 +248,7 @@ impl Block<'_> {
         let Self { op, header, cached: [cached, _], unusual_rows: hvx_rows, .. } = *self;
         let masks = self.readers.masks.from(self.live.start / 2);
         let mut owners = self.owners;
+        // Skip the pairs of the bands before.
         (0..band * TILE).for_each(|_| _ = owners.next_pair());
         let products = op.hmx_queue.map(|_| products);
         if let Some(products) = products
@@ -281,7 +300,8 @@ impl Block<'_> {
         if self.has_large_values() { scratch } else { self.values }
     }
 
-    /// Adds up the weights, which ends the statistics. HMX, if it is used, multiplies them by the usual values at the same time.
+    /// Adds up each row's weights, into the last two vectors of its band's statistics. HMX, if it is used, multiplies them
+    /// by the usual values at the same time, into `rooms.products`.
     #[inline(never)]
     fn mix(&self, rooms: &mut Rooms) {
         let cached = &self.cached[VALUES];
@@ -289,6 +309,8 @@ impl Block<'_> {
             let is_usual = |cell| !cached.outliers.contains(cell) && !cached.oversized.contains(cell);
             self.copy_some(VALUES, rooms.scratch, &is_usual);
         }
+        // HMX gives each band `len` tiles: that of its totals, from the stripe of ones, and one for each stripe of the
+        // values.
         let (stripes, len) = (self.live.len(), 1 + cached.shape.across);
         let products = self.op.hmx_queue.map(|hmx_queue| {
             hmx::prepare_to_shrink(&mut rooms.weights[..rooms.statistics.len() * stripes * TILE]);
@@ -307,14 +329,15 @@ impl Block<'_> {
         }
     }
 
-    /// Stands in for both steps above, where nothing is seen.
+    /// Stands in for `weigh` and `mix`, where the mask hides the whole block.
     #[inline(never)]
     fn see_nothing(&self, rooms: &mut Rooms) {
         rooms.statistics.iter_mut().for_each(|statistics| *statistics = softmax::start(None));
         zero_from(rooms.products, 0);
     }
 
-    /// Merges the block into a state's statistics and its `sums`. The last block writes `results` instead of those.
+    /// Merges the block into a state's `running` statistics and its `sums`. The last block writes `results` instead of the
+    /// sums. Without HMX, the weights are multiplied by the values only here.
     #[inline(never)]
     fn merge(
         &self,
@@ -325,6 +348,7 @@ impl Block<'_> {
     ) {
         let len = self.cached[VALUES].shape.across;
         let is_last = results.is_some();
+        // `begin_sums` tells whether an earlier block has written any.
         let (rows, earlier) = match (results, self.header.begin_sums()) {
             (results, false) => (results.unwrap_or(sums), Earlier::Nowhere),
             (None, true) => (sums, Earlier::InPlace),
@@ -335,6 +359,7 @@ impl Block<'_> {
             let shares = is_last.then(|| softmax::shares(running));
             let sums = &mut Sums { rows, earlier, len, first_pair: band * TILE, factors: &factors, shares };
             if self.op.hmx_queue.is_some() {
+                // A band's first tile has its totals, and is skipped.
                 let products = &rooms.products.as_chunks().0[band * (1 + len) + 1..][..len];
                 sums.add_tiles(self.pairs_of(band).len(), products);
             } else {
@@ -345,6 +370,7 @@ impl Block<'_> {
                     sums.add_pair(pair % TILE, room);
                 }
             }
+            // The large values are added afterwards, with the same factors. Before the last block nothing is divided.
             let shares = shares.unwrap_or([float(1.0); 2]);
             *own = [factors.own[0], factors.own[1], shares[0], shares[1]].map(V::cast);
         }
@@ -357,7 +383,8 @@ impl Block<'_> {
         }
     }
 
-    /// Adds the products of the outliers among the values, for the rows that see any.
+    /// Adds the products of the outliers among the values to the `sums` of the rows that see any. They are divided so that
+    /// HMX can multiply them. Those that are also oversized are left to `add_oversized`.
     #[cold]
     fn add_outliers(&self, rooms: &mut Rooms, sums: &mut [Vector]) {
         let Self { cached: [_, cached], unusual_rows: rows, .. } = *self;
@@ -379,12 +406,13 @@ impl Block<'_> {
             for (tile, sum) in products[band * len..][..len].iter().zip(&mut sums[row * len..]) {
                 let [even, odd] = tile[pair].cast::<f16>().widen();
                 let term = if row % 2 == 0 { even } else { odd };
+                // The gain undoes that division, and the shrinking of HMX's sums, which comes to `LIFT`.
                 sums::add_to_row(sum, row, term, VALUE_DIVISOR * LIFT, &rooms.statistics[band]);
             }
         }
     }
 
-    /// The same for the oversized ones, which are multiplied on HVX.
+    /// Adds the products of the oversized values to the `sums` of the rows that see any. They are multiplied on HVX.
     #[cold]
     fn add_oversized(&self, rooms: &mut Rooms, sums: &mut [Vector]) {
         let Self { cached: [_, cached], unusual_rows: rows, .. } = *self;
@@ -397,6 +425,7 @@ impl Block<'_> {
         let product = self.by_values(rooms.weights, oversized);
         let room = rooms.products.as_chunks_mut().0;
         let len = cached.shape.across;
+        // This undoes the values' division on their way into the tiles, and any shrinking of the weights for HMX.
         let divisor = oversized::DIVISOR * if self.op.hmx_queue.is_some() { hmx::EARLY_SHRINKAGE } else { 1.0 };
         for row in rows.iter() {
             product.on_hvx(row / 2, room);

@@ -60,7 +60,8 @@ pub struct Shape {
 }
 
 impl Cached {
-    /// Puts the `rows` of a piece, which have arrived, into the `tiles`.
+    /// Puts the `rows` of a job's piece, which have arrived, into the block's `tiles` as fp16. `half` is `KEYS` or
+    /// `VALUES`. What it finds in them is kept for `finish`.
     #[inline(never)]
     pub fn load(&self, op: &Op, half: usize, job: &Job, rows: &mut [Vector], tiles: &hvx::Cells) {
         let piece = job.piece_positions(op);
@@ -69,6 +70,7 @@ impl Cached {
         }
         let loader = Loader { shape: Shape::of(op, half, job), oversized: &self.findings.oversized };
         let shape = loader.shape;
+        // Pairs of positions, padded to a whole group of 64. In fp16 a pair takes a vector for each tile across.
         let pairs = piece.start / 2..piece.end.next_multiple_of(64) / 2;
         if op.cache[half].data_type != DataType::F16 {
             loader.convert(op.cache[half], piece.clone(), rows);
@@ -83,7 +85,8 @@ impl Cached {
         self.findings.largest.fetch_max(largest.into(), Relaxed);
     }
 
-    /// Looks over the `tiles`, once all pieces are loaded.
+    /// Looks over the `tiles` of one `half` of a block, once all pieces are loaded. It zeroes the cells that are not
+    /// finite, notes those and the unusual ones, and clears the findings for the next block.
     #[inline(never)]
     pub fn finish(&mut self, op: &Op, half: usize, job: &Job, tiles: &mut [Vector]) {
         self.shape = Shape::of(op, half, job);
@@ -103,7 +106,8 @@ impl Cached {
             self.shape.leave_out(tiles, &mut self.spoilt.iter());
             self.largest = largest_halfword(tiles);
         }
-        // No weight is above 1. fp32 holds any sum on HVX, so nothing is an outlier there.
+        // No weight is above 1, so a sum is at most the largest value times the positions. fp32 holds any sum on HVX, so
+        // nothing is an outlier there.
         if half == VALUES && op.hmx_queue.is_some() {
             self.find_outliers(tiles, positions as f32, &self.outliers);
         }
@@ -126,7 +130,7 @@ impl Cached {
 }
 
 impl Loader<'_> {
-    /// Turns the `rows` of some positions into fp16.
+    /// Turns the `rows` of some `positions` of the block, which have the type of `tensor`, into fp16 in place.
     #[inline(never)]
     fn convert(&self, tensor: &Tensor, positions: Range<usize>, rows: &mut [Vector]) {
         let data_type = tensor.data_type;
@@ -142,10 +146,11 @@ impl Loader<'_> {
             rows.chunks_mut(arrival_pitch).take(count).for_each(|row| zero_from(row, bytes));
         }
 
-        // It is quicker to look at all of them, which mostly settles it.
+        // It is quicker to look at all cells at once, which mostly shows that none is unusual.
         if oversized::size(data_type, rows, [count, arrival_pitch], 0..columns) != Size::Usual {
             positions.enumerate().for_each(|(row, position)| self.convert_cells(tensor, position, rows, row));
         } else if is_float {
+            // They go from the start of `rows` to its start, and are not scaled.
             convert::floats_to_f16(data_type, rows, [0, 0], count * pitch, 1.0);
         } else {
             // There is room for whole groups of 64 positions, and those that are absent are cleared afterwards.
@@ -158,7 +163,8 @@ impl Loader<'_> {
         if data_type == DataType::F32 { self.shape.across } else { self.shape.across / 2 }
     }
 
-    /// Converts the cells of one of the `rows` one by one, and notes those that are oversized.
+    /// Converts the cells of `rows`' row number `row`, which is that of a `position` of the block, to fp16 one by one.
+    /// Those that are oversized are divided and noted. A quantised one whose scale or minimum is not finite becomes NaN.
     #[cold]
     fn convert_cells(&self, tensor: &Tensor, position: usize, rows: &mut [Vector], row: usize) {
         let data_type = tensor.data_type;
@@ -169,7 +175,7 @@ impl Loader<'_> {
         let len = pitch >> joined;
         let is_float = data_type.block_columns() == 1;
         for turn in 0..1 << joined {
-            // Blocks grow, so the last goes first.
+            // This is done in place. Quantised blocks grow, so there the last head goes first.
             let head = if is_float { turn } else { (1 << joined) - 1 - turn };
             let columns = head * width..(head + 1) * width;
             let size = oversized::size(data_type, &rows[row * arrival_pitch..], [1, arrival_pitch], columns);
@@ -190,7 +196,8 @@ impl Loader<'_> {
         }
     }
 
-    /// Pads so many `rows` of fp16 with zeros, to multiples of 64 both ways.
+    /// Pads `count` rows of so many `columns` of fp16 with zeros, to a multiple of 64 columns, and clears the rest of
+    /// `rows`.
     #[inline(always)]
     fn pad(&self, columns: usize, count: usize, rows: &mut [Vector]) {
         let pitch = self.shape.across / 2;
@@ -238,12 +245,14 @@ impl Shape {
     /// Adds the cells that have a magnitude with at least the bits of `least`.
     #[cold]
     fn find(self, tiles: &[Vector], least: u16, found: &Cells) {
+        // The positions that share a vector are looked at together.
         let neighbours = if self.is_values { 2 } else { 32 };
         for head in 0..1 << self.joined {
             for first in (0..32 * self.along).step_by(neighbours) {
                 let (start, step, count) = self.vectors_of(first, head);
                 let most = strided(&tiles[start..], step, count).map(half_magnitudes).fold(V::zero(), V::<i16>::max);
-                // Each halfword that reaches it gets the bit of its position.
+                // Each halfword that reaches `least` becomes 1, which then moves to the bit of its position. Among values a
+                // word's high half is the second position, and among keys lane `n` is position `n`.
                 let flags =
                     most.below(V::<i16>::splat(least as i16)).choose(V::zero(), V::<i16>::splat(1)).cast::<i32>();
                 let bits = if self.is_values {
@@ -264,6 +273,7 @@ impl Shape {
     #[cold]
     pub fn leave_out(self, tiles: &mut [Vector], cells: &mut dyn Iterator<Item = usize>) {
         for (position, head) in cells.map(|cell| self.place(cell)) {
+            // The position's bits in a vector: one half of every word among values, and one word among keys.
             let own = if self.is_values {
                 int(0xffff << (16 * (position % 2)))
             } else {
@@ -275,7 +285,8 @@ impl Shape {
     }
 }
 
-/// Both give the bits of the largest magnitude.
+/// Transposes each 32 `rows` of keys in fp16 into a stripe of so many tiles `across`. Gives the bits of their largest
+/// magnitude.
 #[inline(never)]
 fn tile_keys(rows: &[Vector], across: usize, tiles: &hvx::Cells) -> u16 {
     let largest = Cell::new(V::<i16>::zero());
@@ -289,10 +300,13 @@ fn tile_keys(rows: &[Vector], across: usize, tiles: &hvx::Cells) -> u16 {
     largest.get().greatest()
 }
 
+/// Interleaves `rows` of values in fp16 two by two, into the places of these `pairs` of positions in the block's `tiles`.
+/// Gives the bits of their largest magnitude.
 #[inline(never)]
 fn tile_values(rows: &[Vector], shape: Shape, pairs: Range<usize>, tiles: &hvx::Cells) -> u16 {
     let (pitch, stripe) = (shape.across / 2, shape.along * TILE);
     let mut largest = V::<i16>::zero();
+    // A vector of a row has 64 columns, which go to two stripes.
     for column in 0..pitch {
         let (lower, upper) = tiles[2 * column * stripe..][..2 * stripe].split_at(stripe);
         let [even, odd] = [0, 1].map(|row| strided(&rows[row * pitch + column..], 2 * pitch, pairs.len()));

@@ -23,12 +23,13 @@ const SAFE_SUM: f32 = 60_000.0;
 /// The bits of infinity, and so the least magnitude that is not finite.
 pub const NOT_FINITE: u16 = f16::INFINITY.to_bits();
 
-/// Whether `largest` is finite, and stays a safe sum when it is multiplied by `factor`.
+/// Whether the fp16 with the bits `largest` is finite, and stays a safe sum when it is multiplied by `factor`.
 pub fn is_safe(largest: u16, factor: f32) -> bool {
     largest < NOT_FINITE && f16::from_bits(largest).to_f32() * factor <= SAFE_SUM
 }
 
-/// The bits of the least magnitude that is not. It is searched for, as the core has no division.
+/// The bits of the least fp16 magnitude that is not safe with `factor`. Its 15 bits are searched for, as the core has no
+/// division.
 #[cold]
 pub fn least_unsafe(factor: f32) -> u16 {
     let keep_if_safe = |safe: u16, bit: u32| if is_safe(safe | 1 << bit, factor) { safe | 1 << bit } else { safe };
@@ -65,6 +66,8 @@ impl Readers<'_> {
         }
     }
 
+    /// Adds to `found` the rows whose mask leaves any of `cells` visible, among those of the cache's head that the row
+    /// reads.
     #[cold]
     fn search(&self, cells: &Cells, found: &Rows) {
         // For each head of the cache, a 1 in the places that its cells have in a mask.
@@ -76,6 +79,8 @@ impl Readers<'_> {
             flags[cached_head][position / 64] = flags[cached_head][position / 64] | flag.cast();
             groups = position / 64 + 1;
         }
+        // The unit's heads are divided evenly, in order, among the cache's. The XOR is zero only where the mask hides a
+        // position, so the minimum keeps the flags that are seen.
         let mut cached_head = 0;
         for (row, owner @ (head, _)) in self.rows() {
             cached_head += usize::from(head == (cached_head + 1) * (self.heads >> self.shape.joined));

@@ -81,7 +81,7 @@ struct Cursor {
 }
 
 impl Cursor {
-    /// Starts at a thread's first item.
+    /// Starts at a thread's first item, where each visit has so many `items`.
     fn new(params: &Params, sweeps: Range<usize>, items: usize, thread: usize) -> Self {
         let issue = Issue { slot: 0, round: 0 };
         let mut cursor = Self { sweeps, round: 0, block: 0, place: 0, visit: 0, issue, item: 0, items };
@@ -135,7 +135,8 @@ impl Cursor {
         }
     }
 
-    /// Makes the job for a task of the current visit, and one of its units.
+    /// Makes the job for a task of the current visit, and the `unit` with that place in the sweep. Only a load uses its
+    /// `piece`.
     #[inline(always)]
     fn job(&self, op: &Op, task: Task, piece: u8, unit: usize) -> Job {
         let params = op.params;
@@ -210,10 +211,12 @@ impl Iterator for Jobs<'_> {
             false => Task::Attend,
         };
 
-        // Make the job, and move on the cursor that it came from.
+        // Make the job, and move on the cursor that it came from. A load serves all the sweep's units, and names the first.
         let is_load = matches!(task, Task::LoadKeys | Task::LoadValues);
         let (unit, cursor) = if is_load { (0, loads) } else { (units.item, units) };
+        // Each piece has two loads, of its keys and of its values.
         let mut job = cursor.job(op, task, (cursor.item / 2) as u8, unit);
+        // With one block no other thread has a part in a unit, so the thread's own state serves.
         if params.blocks == 1 {
             job.turn = self.own_turn;
         }

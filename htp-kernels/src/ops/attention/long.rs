@@ -69,9 +69,10 @@ pub struct Long<'a> {
 }
 
 impl Long<'_> {
-    /// Scores the pair of rows in vector `at` of HMX's tiles.
+    /// Makes the long `scores` of the pair of rows in vector `at` of HMX's tiles. Gives each row's greatest, lane by lane.
     #[inline(always)]
     pub fn of_tiles(&self, products: &[Tile], at: usize, scores: &mut [[Vector; 2]]) -> [V<i32>; 2] {
+        // A cap of zero means that there is none.
         if self.op.params.cap[0].to_bits() == 0 {
             return self.of_halves(products, at, f16::from_f32(UNIT * self.op.params.gain), scores);
         }
@@ -83,7 +84,8 @@ impl Long<'_> {
         self.of_floats(scores)
     }
 
-    /// Scores products in fp16, with no soft cap. Each is multiplied by `unit`.
+    /// Scores the pair of rows in vector `at` of `products` in fp16, with no soft cap. Each is multiplied by `unit`. Gives
+    /// each row's greatest, lane by lane.
     #[inline(never)]
     fn of_halves(&self, products: &[Tile], at: usize, unit: f16, scores: &mut [[Vector; 2]]) -> [V<i32>; 2] {
         let unit = short(unit.to_bits() as i16).cast();
@@ -95,7 +97,8 @@ impl Long<'_> {
         self.score(products.as_chunks().0.iter(), widen, V::<f32>::truncate, scores)
     }
 
-    /// Scores the products in fp32 that `scores` holds, in place.
+    /// Scores the products in fp32 that `scores` holds, in place, after the soft cap if that is not zero. Gives each row's
+    /// greatest, lane by lane.
     #[inline(never)]
     pub fn of_floats(&self, scores: &mut [[Vector; 2]]) -> [V<i32>; 2] {
         if self.op.params.cap[0].to_bits() != 0 {
@@ -110,7 +113,11 @@ impl Long<'_> {
         self.score(core::iter::repeat(()), widen, compress, scores)
     }
 
-    /// Adds the masks to the products that `widen` gives, two stripes at a time, and converts the sums.
+    /// Adds the masks to the products that `widen` gives, two stripes at a time, and converts the sums into `scores`. Gives
+    /// each row's greatest, lane by lane.
+    ///
+    /// `widen` is given an item of `products`, the two stripes' present `scores`, and which of the two it is to give both
+    /// rows of.
     ///
     /// A masked score is about the least integer, which is so far below [`NONE`] that its weight is zero.
     #[inline(always)]

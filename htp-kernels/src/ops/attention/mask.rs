@@ -26,7 +26,8 @@ pub struct Masks<'a> {
 }
 
 impl<'a> Masks<'a> {
-    /// Takes what has arrived, and masks what lies beyond the cache.
+    /// Takes the rows of the mask that have arrived in `vectors`, and masks what lies beyond the cache in the last group. A
+    /// position is an fp16, of two bytes.
     #[inline(always)]
     pub fn new(op: &Op, job: &Job, vectors: &'a mut [Vector]) -> Self {
         let token_pitch = if op.mask.is_some() { op.params.block as usize / GROUP } else { 0 };

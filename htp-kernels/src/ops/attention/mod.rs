@@ -60,6 +60,8 @@ struct Op<'a> {
     blocks: &'a Broadcast<'a, Cached>,
 }
 
+/// Computes this process's sweeps of an attention op. After the five tensors that it always has come the mask and then the
+/// sinks, if it has those.
 pub fn run(context: &mut Context, params: &Params, tensors: &[Tensor]) -> Result<(), Failure> {
     let [queries, keys, values, result, slopes, rest @ ..] = tensors else {
         return Err(failure!(Invalid, "attention cannot have {} tensors", tensors.len()));
@@ -115,6 +117,7 @@ pub fn run(context: &mut Context, params: &Params, tensors: &[Tensor]) -> Result
 impl Op<'_> {
     /// Whether each head has a mask of its own.
     fn has_head_masks(&self) -> bool {
+        // The first period is the mask's count of heads.
         self.params.mask_periods[0].get() > 1
     }
 }
@@ -142,6 +145,8 @@ impl Stage for Thread<'_> {
         self.op.fetch(job, transfers);
     }
 
+    /// Does a job's task. A load puts its piece into the block's tiles, which are looked over once all pieces are there.
+    /// The others set up the unit's state, or take the unit through the block, or do both.
     fn compute(&mut self, job: &Job, slot: &mut [Vector], worker: &mut Worker) {
         let probe = worker.probe;
         let load = |half: usize, rows: &mut [Vector]| {

@@ -21,7 +21,7 @@ const LEAST_FLOAT: u16 = bf16::from_f32_const(65_280.0).to_bits();
 pub enum Size {
     Usual,
     Oversized,
-    /// A block's scale or minimum is not. Before v79 zero times NaN is zero, so its values would not show that.
+    /// A block's scale or minimum is not finite. Before v79 zero times NaN is zero, so its values would not show that.
     NotFinite,
 }
 
@@ -34,6 +34,7 @@ pub fn size(data_type: DataType, rows: &[Vector], [count, pitch]: [usize; 2], co
     let largest_in =
         |column: usize| strided(&rows[column..], pitch, count).map(half_magnitudes).fold(V::zero(), V::<i16>::max);
     let Some(kind) = Kind::of(data_type) else {
+        // They are F32 or BF16, and are judged by their top 16 bits. One that is not finite counts as oversized.
         let vector = |column: usize| column.div_ceil(64) * data_type.block_bytes() / 2;
         let largest = (vector(columns.start)..vector(columns.end)).map(largest_in).fold(V::zero(), V::<i16>::max);
         let top_halves = int(if data_type == DataType::F32 { -1 << 16 } else { -1 });
@@ -55,6 +56,7 @@ pub fn size(data_type: DataType, rows: &[Vector], [count, pitch]: [usize; 2], co
             scales = V::zero();
         }
     }
+    // A value is at most `reach` times its block's scale or minimum, which must leave that much room in fp16.
     match largest.greatest() {
         NOT_FINITE.. => Size::NotFinite,
         bits if bits < NOT_FINITE - DOUBLING * kind.reach().ilog2() as u16 => Size::Usual,
@@ -74,6 +76,9 @@ pub fn divide_queries(rows: &Rows, queries: &mut [Vector], len: usize) {
 }
 
 /// Undoes the division in a pair of rows of scores, which have a vector of fp32 each for every 32 keys from `first_stripe` on.
+///
+/// `pair` is their number in the unit. `queries` and `keys` are those that were divided, and a score is multiplied once for
+/// each.
 #[cold]
 pub fn restore_scores(
     (scores, first_stripe): (&mut [[Vector; 2]], usize),

@@ -27,8 +27,8 @@ pub fn pair_at(pair: usize, tiles: usize) -> usize {
     pair / TILE * tiles * TILE + pair % TILE
 }
 
-/// A product of tiles: `pairs` of rows of `depth` tiles, times an even number of `stripes` of that depth, which are
-/// `pitch` vectors apart.
+/// A product of tiles: `pairs` of rows of `depth` tiles, times `stripes` of that depth, which are `pitch` vectors apart. On
+/// HVX the number of stripes must be even.
 pub struct Product<'a> {
     pub rows: &'a [Vector],
     pub pairs: usize,
@@ -39,7 +39,8 @@ pub struct Product<'a> {
 }
 
 impl Product<'_> {
-    /// Computes all of it on HMX into `room`, and gives the tiles. Every result must fit fp16.
+    /// Computes all of it on HMX into `room`, and gives the tiles: for each 32 rows, one for each stripe. Every result must
+    /// fit fp16. The thread does `meanwhile` while HMX works.
     #[inline(never)]
     pub fn on_hmx<'t>(
         &self,

@@ -58,12 +58,14 @@ pub struct Biases<'a> {
 }
 
 impl<'a> Biases<'a> {
-    /// Converts so many `stripes` of so many `quads` into `room`. Also gives the bits of the largest magnitude that is seen.
+    /// Converts so many `stripes` of so many `quads` into `room`, where `owners` says whose mask each row has. Also gives
+    /// the bits of the mask's largest magnitude that is seen.
     #[inline(never)]
     pub fn new(masks: Masks, mut owners: Owners, [quads, stripes]: [usize; 2], room: &'a mut [Vector]) -> (Self, u16) {
         let all = &mut room.as_chunks_mut::<QUAD>().0[..quads * stripes];
         let mut largest = V::<i16>::zero();
         for quad in 0..quads {
+            // A vector of a mask has two stripes' positions. Zipping two rows' makes a vector of each stripe's tile.
             let groups = all[quad * stripes..][..stripes].as_chunks_mut::<2>().0;
             let rows = [(); QUAD].map(
                 #[inline(always)]
@@ -107,8 +109,8 @@ fn bias(mask: Vector) -> V<i16> {
     mask.cast::<i16>().equals(short(MASKED)).choose(V::zero(), fixed.times_fraction(short(FACTOR)) + short(ORIGIN))
 }
 
-/// Makes the `scores` and `peaks` of a band's first so many `pairs` from HMX's `products`. Tells whether any of those, seen or not,
-/// may be coarse.
+/// Makes the `scores` and `peaks` of a band's first so many `pairs` from HMX's `products`, and moves `biases` on by a band.
+/// Gives true if any of those products, seen or not, may be coarse, and also if a row's scores had to be raised.
 #[inline(never)]
 pub fn score(
     op: &Op,
@@ -135,6 +137,7 @@ pub fn score(
 
     // A floor cannot lie below a masked score. A row whose floor would do so is raised instead.
     let top = top + short(ORIGIN);
+    // A short score has one fraction bit less than a long one, which is also the shift.
     let reach = short(REACH / 2);
     *peaks = Peaks { tops, floors: top.saturating_sub_unsigned(reach), shifts: short(1) };
     let shortfalls = top.equals(V::zero()).choose(V::zero(), reach.saturating_sub_unsigned(top));

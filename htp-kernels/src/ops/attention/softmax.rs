@@ -78,12 +78,14 @@ pub fn greatest_by_pair(tile: &Tile, signed: impl Fn(Vector) -> V<i16>) -> V<i16
     halves.max(halves.rotate(4 * TILE))
 }
 
-/// Gives the statistics of a band before any block. A sink counts as one score that has no value.
+/// Gives the statistics of a band before any block: the maxima of its even and its odd rows, and then their totals. Without
+/// `sinks` there is no maximum and no total yet. A sink counts as one score that has no value.
 #[inline(always)]
 pub fn start(sinks: Option<ByRow<f32>>) -> Statistics {
     let Some(sinks) = sinks else { return [int(NONE).cast(), int(NONE).cast(), V::zero(), V::zero()] };
     let scores = sinks.map(|sink| compress(math::product(sink, float(NATURAL))));
     let tops = scores.map(round_up);
+    // The total is the sink's own weight, from its height above the floor, which lies `REACH` below the maximum.
     let gaps = V::<i16>::saturate(scores[0] - tops[0], scores[1] - tops[1]);
     let totals = math::exp2_to_half(gaps + V::<i16>::splat(REACH)).widen();
     [tops[0].cast(), tops[1].cast(), totals[0].cast(), totals[1].cast()]
@@ -127,6 +129,8 @@ pub fn totals_of_weights(weights: &[Tile], pairs: usize) -> ByRow<f32> {
 
 /// Merges a block's statistics into the `running` ones, and gives the factors that bring both sums of values to the new
 /// maxima.
+///
+/// Both have the maxima of the even and the odd rows in vectors 0 and 1, and their totals in vectors 2 and 3.
 #[inline(never)]
 pub fn merge(running: &mut Statistics, block: &Statistics) -> Factors {
     let before = *running;
@@ -150,7 +154,8 @@ pub fn merge(running: &mut Statistics, block: &Statistics) -> Factors {
     Factors { own: [even_own, odd_own], earlier: [even_earlier, odd_earlier] }
 }
 
-/// What a band's sums of values are finally multiplied by. A row with nothing unmasked gives zeros.
+/// What a band's sums of values are finally multiplied by: one over each row's total, from the last two vectors of its
+/// `statistics`. A row with nothing unmasked gives zeros.
 #[inline(never)]
 pub fn shares(statistics: &Statistics) -> ByRow<f32> {
     // A band has pairs for only half of the lanes, so one reciprocal serves both rows.

@@ -53,7 +53,7 @@ impl Sums<'_> {
         }
     }
 
-    /// Adds the `products` of one pair, which have a vector of each row in fp32 for every stripe.
+    /// Adds the `products` of the band's pair number `pair`, which have a vector of each row in fp32 for every stripe.
     #[inline(never)]
     pub fn add_pair(&mut self, pair: usize, products: &[[Vector; 2]]) {
         let factors = self.factors;
@@ -75,6 +75,7 @@ impl Sums<'_> {
     /// pair and one of the two stripes.
     #[inline(always)]
     fn add(&mut self, two: usize, pairs: Range<usize>, terms: impl Fn(usize, usize) -> [Q; 2]) {
+        // The pitch and the start count vectors in twos.
         let pitch = self.len / 2;
         let earlier_factors = self.factors.earlier;
         let start = 2 * (self.first_pair + pairs.start) * pitch + two;
@@ -110,6 +111,9 @@ impl Sums<'_> {
 
 /// Computes two stripes of a pair's rows: the `terms` of each stripe, plus the `earlier` sums times their factors, all
 /// times the `shares`.
+///
+/// `pair` is its lane in the factors and the shares. `terms` go by stripe and then by row, but sums by row and then by
+/// stripe.
 #[inline(always)]
 fn sum_up(
     pair: usize,

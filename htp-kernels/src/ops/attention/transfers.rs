@@ -16,6 +16,8 @@ impl Op<'_> {
         }
     }
 
+    /// Fetches a job's piece of the keys or the values, as `half` says, to the start of the slot. Each position gets room
+    /// for its padded width in fp16, or in fp32 if that is its type.
     #[inline(never)]
     fn fetch_block(&self, half: usize, job: &Job, transfers: &mut Transfers) {
         let (params, tensor) = (self.params, self.cache[half]);
@@ -23,6 +25,7 @@ impl Op<'_> {
         if piece.is_empty() {
             return;
         }
+        // Several heads or sequences of the queries may share one of the cache.
         let head = params.head_shares[half].div_rem(job.first_head as u32).0 as usize;
         let sequence = params.sequence_shares[half].div_rem(job.sequence as u32).0 as usize;
         let blocks = tensor.shape[0] >> tensor.data_type.block_columns().ilog2();
@@ -37,6 +40,8 @@ impl Op<'_> {
         transfers.lines(Direction::Fetch, tensor, lines);
     }
 
+    /// Fetches what a unit's task needs: the fp16 mask of its block if it attends, and if it starts, its queries and each
+    /// head's slope and sink.
     #[inline(never)]
     fn fetch_operands(&self, job: &Job, transfers: &mut Transfers) {
         let params = self.params;
@@ -44,6 +49,7 @@ impl Op<'_> {
         let mask_at = queries_len * VECTOR_BYTES;
         let heads_at = mask_at + mask_len * VECTOR_BYTES;
         if let Some(mask) = self.mask.filter(|_| job.task != Task::Start) {
+            // The mask may have fewer heads and sequences than the queries, and then they repeat.
             let sequence = params.mask_periods[1].div_rem(job.sequence as u32).1;
             let pitch = 2 * params.block as usize;
             for head in 0..if self.has_head_masks() { params.heads as usize } else { 1 } {
@@ -63,6 +69,8 @@ impl Op<'_> {
             let [token_stride, head_stride, _] = self.queries.strides;
             let place = (0, 4 * self.layout.widths[KEYS]);
             self.rows(job, Direction::Fetch, self.queries, [token_stride, head_stride], place, transfers);
+            // Each head has two vectors, which start with its slope and with its sink, an fp32 each. A plain op needs no
+            // slopes.
             let slopes = (params.plain == 0).then_some(self.slopes);
             for (index, tensor) in [slopes, self.sinks].into_iter().enumerate() {
                 let Some(tensor) = tensor else { continue };
@@ -75,6 +83,7 @@ impl Op<'_> {
         }
     }
 
+    /// Stores a unit's results, which follow the operands in the slot, if the job has taken it through the last block.
     #[inline(never)]
     pub(super) fn store(&self, job: &Job, transfers: &mut Transfers) {
         if job.is_last && matches!(job.task, Task::Attend | Task::StartAndAttend) {
@@ -84,7 +93,8 @@ impl Op<'_> {
         }
     }
 
-    /// Moves a unit's rows of fp32.
+    /// Moves a unit's rows of fp32, head by head, between a tensor with these strides and the slot. There they start at
+    /// byte `at`, and are `pitch` bytes apart. With one token, one transfer takes all heads.
     fn rows(
         &self,
         job: &Job,

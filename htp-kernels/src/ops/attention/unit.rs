@@ -40,7 +40,8 @@ impl Header {
         has_sums
     }
 
-    /// Starts on queries that are `pairs` of rows, `depth` tiles long.
+    /// Starts on queries that are `pairs` of rows, `depth` tiles long. It poisons and zeroes the rows that are not finite
+    /// in fp16, and keeps the `query_bound` of the others.
     #[inline(never)]
     fn admit_queries(&self, tiles: &mut [Vector], pairs: usize, depth: usize) {
         self.poisoned.clear();
@@ -52,6 +53,8 @@ impl Header {
         self.bound.store(bound.to_bits(), Relaxed);
     }
 
+    /// Poisons and zeroes the rows that have a value which is not finite, among `pairs` of rows that are `depth` tiles
+    /// long.
     #[cold]
     fn clear_queries(&self, tiles: &mut [Vector], pairs: usize, depth: usize) {
         for row in 0..2 * pairs {
@@ -77,6 +80,8 @@ impl Header {
 }
 
 /// Sets up both parts of a state, from the rows of the queries and each head's slope and sink.
+///
+/// `per_head` has two vectors for each head, which start with its slope and with its sink.
 #[inline(never)]
 pub fn start(op: &Op, job: &Job, query_rows: &mut [Vector], per_head: &[Vector], [fixed, running]: [&mut [Vector]; 2]) {
     let header = op.states.header(job.turn.slot);
@@ -91,7 +96,8 @@ pub fn start(op: &Op, job: &Job, query_rows: &mut [Vector], per_head: &[Vector],
     header.admit_queries(queries, pairs, depth);
     header.oversized.clear();
     if !header.poisoned.is_empty() && op.cache[KEYS].data_type != DataType::F16 {
-        // Those that are not finite are poisoned again.
+        // Beside such keys, a query that is only beyond fp16 is finite on the CPU. So the poisoned ones are divided and
+        // tried again. Those that are still not finite are poisoned again.
         header.oversized.include(&header.poisoned);
         oversized::divide_queries(&header.oversized, &mut query_rows[..rows * depth], depth);
         tile_queries(op, rows, query_rows, queries);
@@ -148,9 +154,11 @@ fn pad_queries(op: &Op, count: usize, rows: &mut [Vector]) {
     }
 }
 
-/// Scales `count` rows of fp32 into tiles. The rows that fill up the last band are zeros, so that their results pass every check.
+/// Multiplies `count` rows of fp32 by the op's scale, into tiles of fp16. The rows that fill up the last band are zeros, so
+/// that their results pass every check.
 #[inline(never)]
 fn tile_queries(op: &Op, count: usize, rows: &[Vector], tiles: &mut [Vector]) {
+    // Columns go 64 at a time: two vectors of a row, which go to two tiles. The pitch counts such twos.
     let pitch = op.layout.widths[KEYS] / 64;
     let scale = float(op.params.scale);
     let rows = rows.as_chunks().0;
@@ -181,7 +189,8 @@ fn tile_queries(op: &Op, count: usize, rows: &[Vector], tiles: &mut [Vector]) {
     }
 }
 
-/// The queries' largest magnitude, and the sum over their columns of each one's largest.
+/// Gives the bits of the queries' largest magnitude in fp16, and the sum over their columns of each one's largest. They are
+/// `pairs` of rows, `depth` tiles long.
 #[inline(never)]
 fn survey(tiles: &[Vector], pairs: usize, depth: usize) -> (u16, f32) {
     let (mut most, mut bound) = (V::<i16>::zero(), V::<f32>::zero());
@@ -196,7 +205,8 @@ fn survey(tiles: &[Vector], pairs: usize, depth: usize) -> (u16, f32) {
     (most.greatest(), f32::from_bits(bound.spread_sum().cast::<i32>().first() as u32))
 }
 
-/// Readies the `results` of a unit with so many `tokens` to be stored.
+/// Readies the `results` of a unit with so many `tokens` to be stored. Each row's own columns move to its start, and
+/// poisoned rows become NaN.
 #[inline(never)]
 pub fn finish(op: &Op, header: &Header, tokens: usize, results: &mut [Vector]) {
     let rows = tokens * op.params.heads as usize;

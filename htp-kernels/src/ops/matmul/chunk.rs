@@ -61,7 +61,8 @@ impl<'a> Chunk<'a> {
         Self { pass, segments: empty(), runs: empty(), delicate: RowSet::default(), shrunk: RowSet::default() }
     }
 
-    /// Adds rows for a matrix. Whenever the chunk has no more room, it goes to `execute` and starts afresh.
+    /// Adds rows for the weight `matrix` with these indices along dimensions 2 and 3. Whenever the chunk has no more room,
+    /// it goes to `execute` and starts afresh.
     pub fn add(&mut self, matrix: [usize; 2], mut run: Run, execute: &mut Execute) -> Result<(), Failure> {
         let capacity = self.pass.blocking.rows as usize;
         let padding = self.pass.engine.row_multiple() - 1;

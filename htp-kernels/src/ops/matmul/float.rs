@@ -30,7 +30,8 @@ pub fn start_with_counts(data_type: DataType, stripes: &[Vector]) -> bool {
     math::are_counts(&floats)
 }
 
-/// Copies rows of fp32. For 16-bit weights, which widen into even and odd columns, the rows are split likewise.
+/// Copies rows of fp32 into `prepared`, from its row `first_row` on. For 16-bit weights, which widen into even and odd
+/// columns, the rows are split likewise.
 pub fn prepare(pass: &Pass, rows: Chunks<Vector>, first_row: usize, prepared: &Scatter) {
     let split = pass.weight_type != DataType::F32;
     for (row, values) in (first_row..).zip(rows) {
@@ -43,7 +44,9 @@ pub fn prepare(pass: &Pass, rows: Chunks<Vector>, first_row: usize, prepared: &S
     }
 }
 
-/// Multiplies, sharing each widened weight between two rows. A row's result does not depend on its company.
+/// Multiplies, sharing each widened weight between two rows. A row's result does not depend on the row that it goes with.
+///
+/// Before v79 a result is computed again with the CPU's bits, if its row is delicate or its stripe has a huge weight.
 pub fn multiply(pass: &Pass, mut product: Product, chunk: &Chunk) {
     let kernels: [Kernel; 2] = match pass.weight_type {
         DataType::F32 => [dot::<f32, 1>, dot::<f32, 2>],
@@ -56,6 +59,7 @@ pub fn multiply(pass: &Pass, mut product: Product, chunk: &Chunk) {
     let pitch = pass.row_pitch;
     let first_row = product.first_row;
     let mut group_start = 0;
+    // A group has `1 << size` rows, which is one or two.
     product.by_row_groups(1, pitch, |size, rows, results| {
         for (stripe, weights) in weights.clone().enumerate() {
             let has_huge_weights = kernels[size](weights, rows, pitch, &mut results[stripe..], stripes);
@@ -68,7 +72,7 @@ pub fn multiply(pass: &Pass, mut product: Product, chunk: &Chunk) {
     });
 }
 
-/// A stripe times one prepared row.
+/// Multiplies a stripe by one prepared row, with the CPU's arithmetic. Lane `n` gets the result for the stripe's row `n`.
 #[cold]
 fn dot_exactly(data_type: DataType, stripe: &[Vector], values: &[Vector]) -> Vector {
     let mut results = Vector::zero();
@@ -79,7 +83,7 @@ fn dot_exactly(data_type: DataType, stripe: &[Vector], values: &[Vector]) -> Vec
     results
 }
 
-/// Gives the sum in every lane.
+/// Multiplies one row of `weights` by a prepared row, with the CPU's arithmetic. Gives the sum in every lane.
 #[inline(never)]
 fn dot_row_exactly(data_type: DataType, weights: &[Vector], values: &[Vector]) -> V<f32> {
     /// Vectors of fp32 that are multiplied, and then added up. The registers do not hold both at once.
@@ -95,7 +99,8 @@ fn dot_row_exactly(data_type: DataType, weights: &[Vector], values: &[Vector]) -
     ieee::spread_sum(terms[0].cast())
 }
 
-/// Gives the count of vectors that it has written.
+/// Turns `weights` into fp32 at the start of `floats`, and gives the count of vectors that it has written. A vector of
+/// 16-bit weights makes one of its even columns and one of its odd ones.
 #[inline(never)]
 fn widen_exactly(data_type: DataType, weights: &[Vector], floats: &mut [Vector]) -> usize {
     if data_type == DataType::F32 {
@@ -103,6 +108,7 @@ fn widen_exactly(data_type: DataType, weights: &[Vector], floats: &mut [Vector])
         return weights.len();
     }
     for (halves, floats) in weights.iter().zip(floats.as_chunks_mut().0) {
+        // Widening as bf16 only moves each halfword to the top of a word, from where an fp16 is taken down again.
         let [even, odd] = halves.cast::<bf16>().widen().map(V::cast::<i32>);
         *floats = match data_type {
             DataType::F16 => [even, odd].map(|high| from_f16(high.shift_right(16) & int(0xffff)).cast()),
@@ -146,7 +152,10 @@ floats! {
     bf16, huge bf16::from_f32_const(HUGE), |vectors| vectors[0].cast::<bf16>().widen();
 }
 
-/// A [`Kernel`]. It takes four weight rows at a time.
+/// Multiplies a `stripe` by so many `ROWS` of `prepared`, which are `pitch` vectors apart. Each row's results are one
+/// vector, with a lane for each weight row, and those are `result_pitch` apart. It takes four weight rows at a time.
+///
+/// Before v79 it says whether any weight is so large that it needs the CPU's arithmetic. From v79 on it gives false.
 fn dot<T: Float, const ROWS: usize>(
     stripe: &[Vector],
     prepared: &[Vector],
@@ -167,6 +176,7 @@ fn dot<T: Float, const ROWS: usize>(
             for (index, weights) in weights.into_iter().enumerate() {
                 let [a, b] = T::widen(weights);
                 if !CHIP.extended_qfloat {
+                    // The high half of an fp32 is enough to tell whether it is huge.
                     let high_halves =
                         if T::VECTORS == 2 { weights[0].zip_odd_halfwords(weights[1]) } else { weights[0] };
                     largest = largest.max(half_magnitudes(high_halves));
@@ -176,6 +186,8 @@ fn dot<T: Float, const ROWS: usize>(
                 }
             }
         }
+        // Each weight row's sum is still spread over a vector. Merging pieces of 4 bytes here, and so on up to 64 below,
+        // gathers it into one lane.
         partial.iter_mut().zip(sums).for_each(|(partial, sums)| partial[quad] = fold(sums, 4));
     }
     for (row, [a, b, c, d, e, f, g, h]) in partial.into_iter().enumerate() {

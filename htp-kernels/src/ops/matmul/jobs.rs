@@ -32,7 +32,9 @@ pub fn order(orders: &mut Orders, pass: &Pass, [inner, outer]: [usize; 2]) {
     let lines_in_stripe = pass.lines_in_stripe();
     for (target, stripes, jobs) in pass.share.parts() {
         let [weights, _] = &pass.targets[target];
+        // A gate's piece also has the same stripes of the second target's weights.
         let up = pass.gated.then(|| &pass.targets[1][0]);
+        // These count lines. Tiles are padded to whole stripes in memory, but rows of floats may end within the last.
         let first = stripes.start * lines_in_stripe;
         let end = if pass.tiles.is_some() { stripes.end } else { weights.shape[1].min(stripes.end * STRIPE_ROWS) };
         let offset = |weights: &Tensor| weights.row([first, inner, outer]) + pass.skipped_bytes;
@@ -82,6 +84,7 @@ impl<'a> Jobs<'a> {
 impl<'a> Iterator for Jobs<'a> {
     type Item = Job<'a>;
 
+    /// The jobs of one segment after another are dealt to the threads in turn, and each has the feed's next piece.
     #[inline(always)]
     fn next(&mut self) -> Option<Job<'a>> {
         let share = &self.pass.share;
@@ -116,10 +119,12 @@ impl<'a> Job<'a> {
         loan
     }
 
-    /// Whatever lay in the ring could be NaN, which a zero activation would not cancel. Floats of one byte are widened here too.
+    /// Clears the columns and the rows that the job's weights lack. Whatever lay in the ring could be NaN, which a zero
+    /// activation would not cancel. Floats of one byte are widened here too.
     #[inline(never)]
     fn pad(&self, pass: &Pass, loan: &mut Loan) {
         let lines = if pass.tiles.is_some() { self.count } else { self.weight_rows };
+        // With a gate, the piece has such a part for each of the two targets.
         for weights in loan.vectors().chunks_mut(pass.share.job * pass.stripe_len) {
             let (present, absent) = weights[..self.count * pass.stripe_len].split_at_mut(lines * pass.line_pitch());
             if pass.columns < pass.width {
@@ -137,7 +142,7 @@ impl<'a> Job<'a> {
         &pass.targets[self.target][1]
     }
 
-    /// Its part of each row of that.
+    /// The bytes that it makes of each row of its result. A stripe makes one vector.
     #[inline(always)]
     pub fn result_bytes(&self) -> Range<usize> {
         let start = self.first * VECTOR_BYTES;
@@ -150,13 +155,14 @@ impl<'a> Job<'a> {
         if pass.first_column > 0 { Some(self.result(pass)) } else { pass.operands.addend }
     }
 
-    /// Whether one row of that serves all.
+    /// Whether its products are added to an addend of one row, which serves all.
     #[inline(always)]
     pub fn has_bias(&self, pass: &Pass) -> bool {
         pass.first_column == 0 && pass.operands.addend.is_some_and(|addend| addend.shape[1] == 1)
     }
 
-    /// Fetches its part of that into a slot, after the results.
+    /// Fetches its part of the `earlier` tensor, which its products are added to, into a slot after the results. Of a bias
+    /// it fetches the one row.
     #[inline(never)]
     pub fn fetch_earlier(&self, (pass, chunk): (&Pass, &Chunk), earlier: &Tensor, transfers: &mut Transfers) {
         let at = pass.layout.results;

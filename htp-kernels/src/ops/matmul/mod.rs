@@ -59,6 +59,8 @@ struct Operands<'a> {
 }
 
 impl<'a> Operands<'a> {
+    /// Tells the `tensors` apart. The activations come first, then each target's weights and result, and then those of the
+    /// others that `params` asks for, in the order of the fields.
     #[inline(always)]
     fn new(params: &Params, tensors: &'a [Tensor<'a>]) -> Self {
         let (targets, mut rest) = tensors[1..].split_at(2 * params.targets as usize);
@@ -126,8 +128,9 @@ struct Product<'a> {
 }
 
 impl<'a> Product<'a> {
-    /// Gives `multiply` groups of `1 << size` rows, each time the largest up to `most`, with their results. Prepared rows are
-    /// `pitch` apart.
+    /// Calls `multiply` for groups of `1 << size` rows, where `size` is the largest that fits and is at most `most`. It is
+    /// given `size`, and the prepared rows and the results from the group's first on. Prepared rows are `pitch` vectors
+    /// apart.
     #[inline(always)]
     fn by_row_groups(&mut self, most: usize, pitch: usize, mut multiply: impl FnMut(usize, &[Vector], &mut [Vector])) {
         let mut row = 0;
@@ -139,7 +142,8 @@ impl<'a> Product<'a> {
     }
 }
 
-/// Orders the weights of a product that has one pass, one chunk and one matrix.
+/// Orders the weights of a product that has one pass, one chunk and one matrix. So the pass starts at column 0, and the
+/// matrix's indices are 0. `stripes` are this process's share.
 pub fn order_early(orders: &mut Orders, params: &Params, tensors: &[Tensor], stripes: &Range<usize>) {
     let operands = Operands::new(params, tensors);
     let pass = Pass::new(params, &operands, 0, stripes);
@@ -148,6 +152,10 @@ pub fn order_early(orders: &mut Orders, params: &Params, tensors: &[Tensor], str
     jobs::order(orders, &pass, [0, 0]);
 }
 
+/// Computes this process's share of a product, pass by pass and chunk by chunk. `ahead` orders later ops' weights
+/// meanwhile.
+///
+/// If HMX's arithmetic will not do, that is no failure: it sets `context.shortfall`.
 pub fn run(context: &mut Context, params: &Params, tensors: &[Tensor], ahead: &mut LookAhead) -> Result<(), Failure> {
     let operands = Operands::new(params, tensors);
     assert!(operands.prepared.is_some() || !params.has(IS_PREPARED), "the prepared rows are missing");
@@ -156,11 +164,13 @@ pub fn run(context: &mut Context, params: &Params, tensors: &[Tensor], ahead: &m
         let probe = context.workers.probe();
         let mut execute = |chunk: &Chunk| pass.execute(context, chunk, ahead);
         let mut chunk = Chunk::new(&pass);
+        // Routing executes each chunk that it fills, and leaves the last. A gap is a slot whose id picks no expert.
         let has_gaps = match operands.ids {
             None => route::dense(&pass, &mut chunk, &mut execute).map(|()| false)?,
             Some(ids) => route::by_ids(&pass, ids, probe, &mut chunk, &mut execute)?,
         };
         execute(&chunk)?;
+        // No pass writes the results of gaps, so clearing them once is enough.
         if let Some(ids) = operands.ids.filter(|_| has_gaps && first_column == 0) {
             skipped::clear(context, &pass, ids)?;
         }
@@ -176,6 +186,8 @@ fn steps(end: usize, step: usize) -> impl Iterator<Item = usize> {
 }
 
 impl<'a> Pass<'a> {
+    /// Sets up the pass that starts at the activations' `first_column`. `stripes` are this process's share, numbered
+    /// through all targets.
     #[inline(never)]
     fn new(params: &'a Params, operands: &'a Operands<'a>, first_column: usize, stripes: &Range<usize>) -> Self {
         let &Operands { activations, targets, .. } = operands;
@@ -208,6 +220,7 @@ impl<'a> Pass<'a> {
             width,
             tiles,
             loops: tiles.map(|tiles| Loops::new(tiles, width)),
+            // 64 activations take two vectors in fp32, and once they are quantised, a vector for each byte of their codes.
             row_pitch: blocking.columns as usize / 64 * tiles.map_or(2, TileFormat::activation_bytes),
             skipped_bytes: bytes(params.first_column as usize + first_column),
             fetched_bytes: bytes(columns),
@@ -234,6 +247,8 @@ impl<'a> Pass<'a> {
         let layout = &self.layout;
         let threads = self.blocking.threads as usize;
         let (shared, areas) = vtcm.split_at_mut(layout.shared);
+        // Quantised rows for HVX are kept in cached memory, and others in VTCM. For HMX, the last tile there is for its
+        // bias sets.
         let (prepared, bias) = match self.engine {
             Engine::Hvx if layout.cached > 0 => (&mut cached[..layout.cached], &mut [][..]),
             Engine::Hvx => (shared, &mut [][..]),
@@ -284,7 +299,8 @@ impl<'a> Pass<'a> {
         Ok(())
     }
 
-    /// One thread's part in a chunk.
+    /// One thread's part in a chunk: it prepares its share of the rows into `staging`, and then does its jobs. With no
+    /// `hmx` it multiplies on HVX. `area` is its own VTCM.
     #[inline(always)]
     fn work(
         &self,

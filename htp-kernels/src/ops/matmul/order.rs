@@ -48,8 +48,10 @@ impl Order {
         }
     }
 
-    /// In the second block of a pair, the first and last `straddle` columns share the last vector.
+    /// Works out the permutations for tiles that unpack in this way. In the second block of a pair, the first and last
+    /// `straddle` columns share the last vector, so they come last and the others move up.
     const fn new(unpacking: Unpacking, straddle: usize) -> Self {
+        // For each of the 64 places in an unpacked pair of blocks, find which of its block's 32 columns is there.
         let (mut columns, mut place) = ([0; 64], 0);
         while place < 64 {
             let (block, within) = (place / 32, place % 32);
@@ -71,6 +73,8 @@ impl Order {
             place += 1;
         }
 
+        // Each table names the source of each place. In the quantiser's bytes, word `4g + b` has columns `4g` to `4g + 3`
+        // of block `b`.
         let (mut bytes, mut words, mut natural, mut place) = ([0; 128], [[0; 32]; 2], [[0; 32]; 2], 0);
         let mut integer_words = [[0; 32]; 2];
         while place < 128 {

@@ -31,7 +31,8 @@ pub struct ForHmx<'a> {
     pub between_jobs: &'a mut dyn FnMut(&mut Worker),
 }
 
-/// One thread's part.
+/// Prepares one thread's share of a chunk's rows into `prepared`, by way of its `slots`. They are packed for HMX if there
+/// is a `for_hmx`, and otherwise prepared for HVX.
 #[inline(always)]
 pub fn run(
     pass: &Pass,
@@ -45,6 +46,7 @@ pub fn run(
     let threads = pass.blocking.threads as usize;
     let packing = for_hmx.as_ref().and_then(|for_hmx| for_hmx.hmx.packing);
     let pieces = for_hmx.as_ref().map(|for_hmx| for_hmx.pieces);
+    // If HMX must wait for all rows, and there are enough, some threads stop early to convert their first weights.
     let hmx_waits = for_hmx.is_some() && packing.is_none();
     let has_head_start = hmx_waits && threads > EARLY_THREADS && chunk.end() >= threads * ROWS_IN_CONVERSION;
     let early_threads = if has_head_start { EARLY_THREADS } else { 0 };
@@ -65,7 +67,7 @@ pub fn run(
     let mut prepare = Prepare { pass, chunk, prepared, for_hmx };
     let jobs = core::iter::from_fn(|| {
         let job = dealer.next_for(thread, packing);
-        // All rows are on their way.
+        // With no job left, the thread's rows are all on their way, so any hold on the feed can end.
         pieces.filter(|_| job.is_none()).inspect(|pieces| pieces.resume());
         job
     });
@@ -95,12 +97,15 @@ struct Dealer<'a> {
 }
 
 impl<'a> Dealer<'a> {
+    /// Gives the thread's next job, as a segment and some of its rows. Every thread goes through the same list of jobs, and
+    /// passes over the others'. With a `packing`, its own is the one that it claims.
     #[inline(always)]
     fn next_for(&mut self, thread: usize, packing: Option<&Packing>) -> Option<(&'a Segment, Range<usize>)> {
         let claimed = packing.map(Packing::claim);
         loop {
             let segment = self.segments.first()?;
             let rows = self.row..segment.rows.min(self.row + self.step);
+            // Among the last rows, the turns of the early threads are left out.
             let is_among_last = segment.first_row + rows.start >= self.last_rows;
             let owner = self.owners.start.max(if is_among_last { self.early_threads } else { 0 });
             self.owners.start = if owner + 1 < self.owners.end { owner + 1 } else { 0 };
@@ -142,6 +147,7 @@ impl Prepare<'_, '_> {
     fn widen(&self, fetched: &mut [Vector]) {
         let (pass, pitch) = (self.pass, self.pitch());
         for row in fetched.chunks_mut(pitch) {
+            // The other types have two bytes for a column, and so arrive in the first half of the row.
             if pass.activations.data_type != DataType::F32 {
                 zero_from(&mut row[..pitch / 2], pass.columns * 2);
                 convert::to_f32(pass.activations.data_type, row);
@@ -151,9 +157,12 @@ impl Prepare<'_, '_> {
         }
     }
 
+    /// Prepares `fetched` rows of fp32 for HVX, as the chunk's rows from `first_row` on.
     #[inline(always)]
     fn for_hvx(&self, fetched: &mut [Vector], first_row: usize) {
         let (pass, pitch) = (self.pass, self.pitch());
+        // Note the rows that HVX's own arithmetic is not good enough for. From v79 on, that is needed only beside weights
+        // with minimums.
         if !CHIP.extended_qfloat || pass.tiles.is_some_and(quantised::sums_blocks) {
             for (row, values) in (first_row..).zip(fetched.chunks_mut(pitch)) {
                 match pass.tiles {
@@ -169,6 +178,8 @@ impl Prepare<'_, '_> {
         }
     }
 
+    /// Packs some rows of a segment into HMX's tiles. They are read from a slab or a resident tensor where the op has one,
+    /// and otherwise from the `slot` that they have arrived in.
     #[inline(never)]
     fn pack(&mut self, (segment, rows): &(&Segment, Range<usize>), slot: &mut [Vector]) {
         let pass = self.pass;
@@ -199,6 +210,7 @@ impl<'a> Stage for Prepare<'a, '_> {
 
     fn fetch(&self, (segment, rows): &Self::Job, transfers: &mut Transfers) {
         let Pass { activations, first_column, columns, params, .. } = *self.pass;
+        // Such rows need no slot. If they are not resident yet, they come from their home straight to their place.
         if params.has(DIRECT_ACTIVATIONS) {
             if let Some(home) = self.pass.operands.source {
                 let first = self.chunk.first_token(segment, rows.start);

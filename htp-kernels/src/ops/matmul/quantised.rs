@@ -83,7 +83,7 @@ fn scale(values: &mut [Vector], factor: f32) {
     }
 }
 
-/// Quantises rows of fp32 for weights of `format`.
+/// Quantises rows of fp32 for weights of `format`, into `prepared` from its row `first_row` on.
 #[inline(always)]
 pub fn prepare(pass: &Pass, format: TileFormat, rows: Chunks<Vector>, first_row: usize, prepared: &Scatter) {
     // One function for all would have more constants than there are registers.
@@ -96,7 +96,10 @@ pub fn prepare(pass: &Pass, format: TileFormat, rows: Chunks<Vector>, first_row:
     prepare(pass, format, rows, first_row, prepared)
 }
 
-/// Quantises rows to so many `BITS`. A format `IS_PLAIN` if it has 8 bits, one group and no minimums.
+/// Quantises rows to so many `BITS`, into `prepared` from its row `first_row` on. A format `IS_PLAIN` if it has 8 bits, one
+/// group and no minimums.
+///
+/// Four blocks make two vectors for each byte that a code has.
 #[inline(never)]
 fn prepare_as<const BITS: usize, const IS_PLAIN: bool>(
     pass: &Pass,
@@ -131,7 +134,11 @@ fn prepare_as<const BITS: usize, const IS_PLAIN: bool>(
     }
 }
 
-/// Quantises four blocks. Gives the vectors of the two pairs, each followed by that of their second bytes.
+/// Quantises four blocks to 8, 12 or 16 `bits`. Gives the vectors of the two pairs, each followed by that of their second
+/// bytes, which is zeros with 8 bits.
+///
+/// The rest describes the weights: `zero` is the code of a weight of zero, `mins` says whether they have minimums, and
+/// `groups` is the number of scales in a row of a block.
 #[inline(always)]
 fn encode(blocks: &[Vector; 4], order: &Order, zero: u8, (bits, mins, groups): (usize, bool, usize)) -> [Vector; 4] {
     let (fixed, scales) = quantise(blocks, RANGES[bits / 4 - 2]);
@@ -140,6 +147,7 @@ fn encode(blocks: &[Vector; 4], order: &Order, zero: u8, (bits, mins, groups): (
     let (codes, finer, mut sums) = match bits {
         12 => {
             let (codes, shared, sums) = share_codes(fixed);
+            // Once they are arranged, the shared codes are in the even words. This brings those together.
             (codes, arrange(order, shared, V::zero()).map(|pair| pair.unzip_words(pair)[0]), sums)
         }
         16 => {
@@ -159,6 +167,7 @@ fn encode(blocks: &[Vector; 4], order: &Order, zero: u8, (bits, mins, groups): (
     for bytes in [16, 32, 64].into_iter().take(4 - groups) {
         sums = sums + if groups == 1 { sums.rotate(bytes.into()) } else { sums.swap_pieces(bytes) };
     }
+    // A sum will be multiplied by the weights' minimum, or else it takes their zero point out of a dot product.
     let sums = if mins { (sums.to_f32() * scales).get() } else { sums.times(-i16::from(zero)).cast() };
 
     // The first four words have the blocks' scales, and the rest their sums.
@@ -167,6 +176,8 @@ fn encode(blocks: &[Vector; 4], order: &Order, zero: u8, (bits, mins, groups): (
 }
 
 /// Rounds to 12 bits. Gives the codes `a` and `b` that `prepared` describes, `c` in the places of `a`, and each word's sum.
+///
+/// Each vector has one of every four columns, with 15 fraction bits. The even columns are `low`, and the odd ones `high`.
 #[inline(always)]
 fn share_codes([first, second, third, fourth]: [V<i32>; 4]) -> (V<i8>, V<i8>, V<i32>) {
     let low = V::<i16>::round_from(first, third, 15);
@@ -183,8 +194,11 @@ fn arrange(order: &Order, codes: V<i8>, floats: V<f32>) -> [Vector; 2] {
     order.bytes.apply(codes.cast()).exchange(BY_PAIRS.apply(floats.cast()), 64)
 }
 
-/// Scales four blocks by one of the [`RANGES`]. Word `4g + b` of the four vectors has columns `4g` to `4g + 3` of
-/// block `b`, and that of the last result has the block's scale.
+/// Scales each of four blocks so that its largest magnitude becomes `top`, and truncates it to integers. That magnitude
+/// times `unit` is the block's scale. The pair is one of the [`RANGES`].
+///
+/// Word `4g + b` of the four vectors has columns `4g` to `4g + 3` of block `b`, and that of the last result has the block's
+/// scale.
 #[inline(always)]
 fn quantise(blocks: &[Vector; 4], (top, unit): (f32, f32)) -> ([V<i32>; 4], V<f32>) {
     let [a, b, c, d] = V::transpose(blocks.map(Vector::cast::<f32>), 4);
@@ -206,7 +220,8 @@ fn quantise(blocks: &[Vector; 4], (top, unit): (f32, f32)) -> ([V<i32>; 4], V<f3
     (fixed, (largest.cast::<f32>() * V::<f32>::splat(unit)).get())
 }
 
-/// Multiplies, sharing each unpacked tile among up to four rows. A row's result does not depend on its company.
+/// Multiplies, sharing each unpacked tile among up to four rows. A row's result does not depend on the rows that it goes
+/// with.
 #[inline(always)]
 pub fn multiply(pass: &Pass, loops: &Loops, mut product: Product) {
     let weights = product.weights;

@@ -15,8 +15,8 @@ const WINDOW: usize = 4096;
 /// The id of a slot that is not used.
 pub const NO_EXPERT: i32 = -1;
 
-/// Adds all rows of a product without ids to the chunk. Each matrix serves some consecutive slices along dimensions 2
-/// and 3.
+/// Adds all rows of a product without ids to the chunk, which goes to `execute` whenever it is full. Each matrix serves
+/// some consecutive slices along dimensions 2 and 3, which are `inner` and `outer` here.
 pub fn dense(pass: &Pass, chunk: &mut Chunk, execute: &mut Execute) -> Result<(), Failure> {
     let Pass { weights, activations, .. } = pass;
     let [_, result] = &pass.targets[0];
@@ -96,6 +96,7 @@ pub fn by_ids(
     let mut lists = Lists { heads: empty(), entries: empty() };
     lists.heads.resize(experts, Lists::END).expect("the planner limits the experts");
 
+    // The ids are read as I32. As an index, a negative one lies beyond all the lists.
     let mut has_gaps = false;
     for token in 0..ids.shape[1] {
         let slice = result.row([0, token, 0]);

@@ -14,7 +14,10 @@ use fastrpc_idl::trace::Phase;
 use fastrpc_idl::{TileFormat, VECTOR_BYTES};
 use htp_formats::{Format, with_format};
 
-/// `width` is the columns of a job: whole steps. Without `ids` it takes all rows in order.
+/// Fills this process's rows of `result` with the rows of `weights` that the I32 `ids` pick, in fp32. Without `ids` it
+/// takes all rows in order. It panics at an id that is no row's.
+///
+/// `width` is the columns of a job: whole steps.
 pub fn run(
     context: &mut Context,
     [threads, width]: [u32; 2],
@@ -28,10 +31,12 @@ pub fn run(
     let ids = context.workers.probe().span(Phase::Flush, 0, || ids.map(|ids| (ids, ids.words())));
     let stripe_len = format.stripe_bytes(width) / VECTOR_BYTES;
     let [columns, rows, ..] = weights.shape;
+    // A slot has a job's tiles, and then its row of fp32. Each thread has two slots.
     let slot_len = stripe_len + width / 32;
     let units = context.units.clone();
     context.workers.run(threads, context.vtcm, 2 * slot_len, None, &|worker, area| {
         let [_, count, inner, outer] = result.shape;
+        // A unit is a row of the result, by its indices along dimensions 1 to 3. Ids and results have four bytes each.
         let picks = (0..outer).flat_map(|b| (0..inner).flat_map(move |a| (0..count).map(move |index| (index, a, b))));
         let jobs = picks.take(units.end).skip(units.start).flat_map(|(index, a, b)| {
             let id = ids.map_or(index as i32, |(ids, words)| words.at(ids.row([a, b, 0]) + 4 * index));
@@ -99,6 +104,7 @@ const MAX_PAIRS: usize = 8;
 /// fp16's least number is two to the minus this.
 const LEAST_F16: i32 = 24;
 
+/// Fills `row` with the stripe's row number `lane` in fp32, a vector for each block.
 #[inline(never)]
 fn unpack<F: Format>(stripe: &[Vector], lane: usize, row: &mut [Vector]) {
     let mut pairs = [[Block { codes: V::zero(), scales: V::zero(), mins: V::zero() }; 2]; MAX_PAIRS];
@@ -108,12 +114,14 @@ fn unpack<F: Format>(stripe: &[Vector], lane: usize, row: &mut [Vector]) {
         } else {
             unroll!(pair < F::PAIRS => unpack_pair::<F>(step, pair, lane, &mut pairs[pair]));
         }
+        // MXFP4's scales are powers of two. The others are multiples of two to the minus this.
         let least_power = (F::TILES != TileFormat::MXFP4).then_some(LEAST_F16 + F::FACTOR_FRACTION_BITS as i32);
         dequantise(pairs.as_flattened(), least_power, row);
     }
 }
 
-/// Unrolled, a step of 256 columns would be long. Its pairs differ only in offsets and shifts.
+/// Unpacks row `lane` of a step's pairs of blocks. Unrolled, a step of 256 columns would be long. Its pairs differ only in
+/// offsets and shifts.
 #[inline(never)]
 fn unpack_in_loop<F: Format>(step: &[Vector], lane: usize, pairs: &mut [[Block; 2]]) {
     let step = &step[..F::VECTORS];
@@ -131,13 +139,18 @@ fn unpack_pair<F: Format>(step: &[Vector], pair: usize, lane: usize, blocks: &mu
     fence();
 }
 
+/// Unpacks row `lane` of one of a step's blocks, with a lane for each column. The codes have the format's zero point taken
+/// off.
 #[inline(always)]
 fn unpack_block<F: Format>(step: &[Vector], block: usize, lane: usize) -> Block {
     // Each word of the row enters at the top, and pushes the earlier ones down.
     let mut words = Vector::zero();
     unroll!(index < 8 => words = words.align(F::codes(step, block, index).rotate(4 * lane), 4));
+    // The 32 codes are now the last 32 bytes. They move to the start and widen to words, whose sign extension the mask
+    // drops.
     let [codes, _] = words.rotate(96).cast::<i8>().unpack()[0].unpack();
     let codes = ((codes & int(0xff)) - int(F::ZERO.into())).to_f32();
+    // A group has 16 columns. Each sets the lanes from its own first on.
     let (mut scales, mut mins) = (V::zero(), V::zero());
     unroll!(group < F::GROUPS => {
         let of_rows = F::scales(step, block, group);
@@ -151,8 +164,8 @@ fn unpack_block<F: Format>(step: &[Vector], block: usize, lane: usize) -> Block 
 
 /// Before v79, widening a scale leaves an error in its last places. This takes that away again.
 ///
-/// A scale is an fp16 times a factor of up to 128, and so a multiple of two to the minus `least_power`. Without that, it is a
-/// power of two.
+/// A scale is an fp16 times a factor of up to 128, and so a multiple of two to the minus `least_power`. If there is no
+/// `least_power`, it is a power of two.
 #[inline(always)]
 fn exact_scale(widened: V<f32>, least_power: Option<i32>) -> V<f32> {
     /// No scale has more than 18 significant bits, so these are zero.
@@ -164,6 +177,8 @@ fn exact_scale(widened: V<f32>, least_power: Option<i32>) -> V<f32> {
     let magnitude = widened.magnitude();
     let mut exact = (magnitude + int(SPARE_BITS / 2)) & int(!SPARE_BITS);
     if let Some(least_power) = least_power {
+        // Round a small scale to the nearest such multiple. Adding to the exponent counts it in halves of one, and the
+        // `max` keeps zero from going negative on the way back.
         let halves = (magnitude + int((least_power + 1) << FRACTION_BITS)).cast::<f32>().truncate();
         let whole = (halves + int(1)).shift_right(1).to_f32();
         let small = (whole.cast() - int(least_power << FRACTION_BITS)).max(V::zero());

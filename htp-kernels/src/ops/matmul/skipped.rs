@@ -36,6 +36,7 @@ impl Stage for Clear<'_> {
 pub fn clear(context: &mut Context, pass: &Pass, ids: &Tensor) -> Result<(), Failure> {
     let words = ids.words();
     let len = LARGEST_SLOT.min(context.vtcm.len() / 2);
+    // One thread does it, with two slots of `len` vectors. Ids and results have four bytes each.
     context.workers.run(1, context.vtcm, 2 * len, None, &|worker, area| {
         for (target, stripes, _) in pass.share.parts() {
             let result = &pass.targets[target][1];

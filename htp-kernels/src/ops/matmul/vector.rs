@@ -21,7 +21,8 @@ pub struct Multiply<'a> {
 }
 
 impl Multiply<'_> {
-    /// Multiplies the stripes of one target.
+    /// Multiplies the job's stripes of one target, which start `weights`, by its segment's rows. Each row of `results` gets
+    /// a vector for each stripe. It first waits until all rows are prepared.
     #[inline(always)]
     fn multiply(&self, job: &Job, weights: &[Vector], results: &mut [Vector], probe: Probe) {
         let pass = self.pass;
@@ -36,6 +37,7 @@ impl Multiply<'_> {
             rows,
             results: &mut results[..rows * job.count],
         };
+        // Only quantised weights have packed loops.
         let Some(loops) = &pass.loops else { return self.multiply_floats(job, product, probe) };
         probe.span(
             Phase::HvxCompute,
@@ -71,6 +73,8 @@ impl<'a> Stage for Multiply<'a> {
         }
     }
 
+    /// Leaves the job's results at the start of the slot. After them, the slot has what they are added to, or room for a
+    /// gate's two products.
     #[inline(always)]
     fn compute(&mut self, job: &Job<'a>, slot: &mut [Vector], worker: &mut Worker) {
         let pass = self.pass;

@@ -21,6 +21,10 @@ type I = V<i32>;
 const FIELD_TOP: i32 = 15 + SHRINKAGE_BITS as i32 - MAX_HMX_TERMS.ilog2() as i32 - WEIGHT_TOP;
 const INFINITY: i32 = f32::INFINITY.to_bits() as i32;
 
+/// Computes a tile of a dense convolution from the field in its `slot`, block by block. The results have a row of blocks
+/// for each output channel.
+///
+/// `kernel` is the pass's part of the weights, followed by each row's factor. `private` is the thread's room to work in.
 #[inline(never)]
 pub(super) fn compute(pass: &Pass, tile: &Tile, slot: Slot, private: &mut [Vector], kernel: &[Vector], probe: Probe) {
     let (layout, Slot { field, results, extras }) = (pass.layout, slot);
@@ -33,6 +37,7 @@ pub(super) fn compute(pass: &Pass, tile: &Tile, slot: Slot, private: &mut [Vecto
     // Channels go in pairs.
     zero_from(&mut field[MARGINS[0]..][inputs * layout.channel..inputs.next_multiple_of(2) * layout.channel], 0);
 
+    // Each block has a vector here, with all bits set in the lanes of its spoilt pixels. ORing that in makes a result NaN.
     zero_from(spoilt, 0);
     let mut largest = measure(pass, tile, field);
     if largest.first() >= INFINITY {
@@ -62,6 +67,7 @@ pub(super) fn compute(pass: &Pass, tile: &Tile, slot: Slot, private: &mut [Vecto
             }
         }
     }
+    // The extras are the results of the passes before.
     if pass.adds() {
         for (result, earlier) in results[..outputs * layout.blocks].iter_mut().zip(extras) {
             *result = math::sum(result.cast(), earlier.cast()).cast();
@@ -82,6 +88,7 @@ fn measure(pass: &Pass, tile: &Tile, field: &[Vector]) -> I {
     let (layout, [width, height]) = (pass.layout, pass.field_size());
     let mut most = I::zero();
     for vector in 0..layout.plane {
+        // This mask drops the sign of each value, and all of a lane that lies beyond the field's columns or lines.
         let ([columns, lines], _) = places(vector, &pass.params.field_pitch);
         let in_line = columns.below(int(width as i32)).choose(int(i32::MAX), I::zero());
         let magnitude = lines.below(int(height as i32)).choose(in_line, I::zero());
@@ -94,7 +101,8 @@ fn measure(pass: &Pass, tile: &Tile, field: &[Vector]) -> I {
     most.spread_max(4)
 }
 
-/// Marks the pixels of each block that see a value which is not finite, and then zeroes those values.
+/// Sets all bits of each block's vector in `spoilt` for the pixels that see a value which is not finite, and then zeroes
+/// those values. `gathered` is room for a tap.
 #[cold]
 fn set_aside(pass: &Pass, tile: &Tile, field: &mut [Vector], gathered: &mut [Vector], spoilt: &mut [Vector]) {
     let channels = tile.channels[0].len();
@@ -111,13 +119,16 @@ fn set_aside(pass: &Pass, tile: &Tile, field: &mut [Vector], gathered: &mut [Vec
     field.iter_mut().for_each(|x| *x = Vector::zero().blend(*x, unless_finite(x.cast())));
 }
 
-/// Makes HMX's weights of a block's patches. Two terms share a vector, so the pattern of taps repeats with every two channels.
+/// Makes HMX's weights of a block's patches, times `down`, with zeros up to a whole tile. Two terms share a vector, so the
+/// pattern of taps repeats with every two channels.
 #[inline(never)]
 fn pack_patches(pass: &Pass, block: &Block, &down: &F, gathered: &mut [Vector], patches: &mut [Vector]) {
     let taps = pass.layout.taps;
     let pairs = pass.channels[0].len().div_ceil(2);
     let (first_room, second_room) = gathered.split_at_mut(gathered.len() / 2);
     let tap_and_channel = |term: usize| if term < taps { (term, 0) } else { (term - taps, 1) };
+    // Two channels make as many vectors as there are taps. Each turn makes one of those for all pairs of channels, and so
+    // takes its two taps from every second channel.
     for vector in 0..taps {
         let [even, odd] = [2 * vector, 2 * vector + 1].map(tap_and_channel);
         let taps_of_pair =
@@ -127,6 +138,8 @@ fn pack_patches(pass: &Pass, block: &Block, &down: &F, gathered: &mut [Vector], 
     zero_from(&mut patches[pairs * taps..(pairs * taps).next_multiple_of(TILE)], 0);
 }
 
+/// Narrows what two taps see in `count` channels, times `down`, into alternate halfwords of fp16, with zeros outside the
+/// image. `to` has the vectors to write, and the pitch from one to the next.
 #[inline(never)]
 fn pack_taps([even, odd]: &[Tap; 2], &down: &F, to: (&mut [Vector], usize), count: usize) {
     // What lies outside may be anything, and so may its fp16.
@@ -136,6 +149,8 @@ fn pack_taps([even, odd]: &[Tap; 2], &down: &F, to: (&mut [Vector], usize), coun
     });
 }
 
+/// Multiplies the kernel by one block's patches, into shrunk `sums` with a tile for each 32 output channels. The kernel's
+/// rows are HMX's activations, and the patches are its one stripe of weights.
 #[inline(never)]
 fn multiply_on_hmx(
     pass: &Pass,
@@ -157,6 +172,9 @@ fn multiply_on_hmx(
 }
 
 /// Makes a block's results of HMX's sums, for so many `rows` that are `pitch` apart. Those come in fours.
+///
+/// Each row's factor undoes the scaling of its weights, and `up` that of the field. Spoilt pixels and spoilt rows become
+/// NaN.
 #[inline(never)]
 fn widen(
     sums: &[Vector],
@@ -181,7 +199,8 @@ fn widen(
     }
 }
 
-/// Makes a block's patches in fp32. Zeros make up the last eight.
+/// Makes a block's patches in fp32: a vector for each tap of one input channel after another, with zeros outside the image.
+/// Vectors of zeros make their count a multiple of eight.
 #[inline(never)]
 fn copy_patches(pass: &Pass, block: &Block, gathered: &mut [Vector], patches: &mut [Vector]) {
     let (taps, channels) = (pass.layout.taps, pass.channels[0].len());
@@ -192,12 +211,17 @@ fn copy_patches(pass: &Pass, block: &Block, gathered: &mut [Vector], patches: &m
     zero_from(&mut patches[channels * taps..(channels * taps).next_multiple_of(8)], 0);
 }
 
-/// The first rows of `kernel` times so many `terms` of the patches.
+/// Multiplies the first `KERNEL_ROWS` rows of `kernel` by so many `terms` of the patches. Gives each row's sums, with a
+/// lane for each pixel.
+///
+/// A term has a vector in `patches` and a lane in a row of the kernel, so the length of the one gives the pitch of the
+/// other.
 #[inline(never)]
 fn multiply_on_hvx(kernel: &[Vector], patches: &[Vector], terms: usize) -> [F; KERNEL_ROWS] {
     let (pitch, mut sums) = (patches.len() / 32, [float(0.0); KERNEL_ROWS]);
     for (vector, patches) in patches[..terms.next_multiple_of(8)].chunks(32).enumerate() {
         let mut weights: [F; KERNEL_ROWS] = core::array::from_fn(|row| kernel[row * pitch + vector].cast());
+        // The weights of the next four terms are always in the first four lanes.
         for four in patches.as_chunks::<4>().0 {
             unroll!(row < KERNEL_ROWS => {
                 let term = |index: usize| weights[row].spread(index) * four[index].cast();

@@ -23,7 +23,8 @@ type F = V<f32>;
 /// Weights are scaled to below this power of two.
 pub(super) const WEIGHT_TOP: i32 = 1 + SHRINKAGE_BITS as i32 / 2;
 
-/// One thread's part.
+/// Loads one thread's share of the pass's kernel into `shared`, by way of slots in its `area`. The threads take
+/// `KERNEL_ROWS` rows at a time, in turn. Rows of zeros make up the last of those, or on HMX the last tile.
 #[inline(never)]
 pub(super) fn load(pass: &Pass, worker: &mut Worker, area: &mut [Vector], shared: &Scatter) {
     let data_type = DataType::from_id(pass.params.kernel_type).expect("the kernel's type is known");
@@ -55,7 +56,8 @@ impl Loader<'_> {
         row / ROWS * (self.pass.layout.terms / 2) + row % ROWS / 2
     }
 
-    /// Keeps the factor of a row, whose `largest` magnitude is in every lane. Gives all bits if the row is finite.
+    /// Keeps `up` as the factor of a row, the bits of whose `largest` magnitude are in every lane. If that is not finite,
+    /// it keeps −1 instead. Gives all bits if the row is finite, and otherwise none.
     #[inline(always)]
     fn keep_factor(&self, row: usize, largest: V<i32>, up: F) -> Vector {
         let is_finite = largest.below(float(f32::INFINITY).cast());
@@ -63,7 +65,8 @@ impl Loader<'_> {
         is_finite.choose(int(-1), V::zero()).cast()
     }
 
-    /// Packs an even row of fp16 and the next, which need no rounding.
+    /// Packs an even `row` of fp16 and the next into HMX's tiles, each scaled by a power of two, and keeps their factors.
+    /// They need no rounding. A row that is not finite becomes zeros.
     #[inline(never)]
     fn pack_halves(&self, row: usize, [even, odd]: [&[Vector]; 2]) {
         /// 2^−9. The factor for anything smaller would be beyond fp16.
@@ -77,6 +80,7 @@ impl Loader<'_> {
             kept[number] = self.keep_factor(row + number, largest, scaling.up);
             downs[number] = scaling.down & kept[number].cast();
         }
+        // Put the factors and the masks of the two rows in alternate halfwords, as a tile has the rows.
         let downs = Q::narrow(downs[0] * float(1.0), downs[1] * float(1.0));
         let kept = kept[0].zip_halfwords(kept[1])[0];
         let scaled = |pairs: Vector| (pairs & kept).cast::<f16>().product(downs);
@@ -84,6 +88,7 @@ impl Loader<'_> {
         let tiles = self.pass.layout.terms / ROWS;
         for (index, (even, &odd)) in even.iter().zip(odd).enumerate() {
             let [lower, upper] = even.zip_halfwords(odd).map(scaled);
+            // A vector of fp16 has the terms of two tiles, but the last may have no second.
             if 2 * index + 1 < tiles {
                 self.shared.set_all(start + 2 * index * TILE, TILE, [lower, upper]);
             } else {
@@ -92,7 +97,8 @@ impl Loader<'_> {
         }
     }
 
-    /// The same for rows of fp32, for either engine.
+    /// Packs an even `row` of fp32 and the next, and keeps their factors. For HMX each is scaled by a power of two and
+    /// rounded into tiles. For HVX they are copied, and their factors are 1. A row that is not finite becomes zeros.
     #[inline(never)]
     fn pack_floats(&self, row: usize, rows: [&[Vector]; 2]) {
         let is_hmx = self.pass.kind == Kind::DenseHmx;
@@ -121,6 +127,7 @@ impl Stage for Loader<'_> {
     /// The first of some rows of the pass.
     type Job = usize;
 
+    /// Fetches the pass's terms of the job's rows, but for the rows that are only padding.
     fn fetch(&self, &first: &usize, transfers: &mut Transfers) {
         let Pass { params, layout, channels: [inputs, outputs], .. } = self.pass;
         let [offset, stride] = params.kernel_rows.map(|bytes| bytes as usize);
@@ -133,6 +140,8 @@ impl Stage for Loader<'_> {
         }
     }
 
+    /// Pads the job's rows with zeros, and packs them two by two. They are first widened to fp32, unless they are fp16 for
+    /// HMX.
     fn compute(&mut self, &first: &usize, slot: &mut [Vector], worker: &mut Worker) {
         let pitch = self.pitch();
         let is_ready = self.pass.kind == Kind::DenseHmx && self.data_type == DataType::F16;

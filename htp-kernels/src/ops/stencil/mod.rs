@@ -36,6 +36,8 @@ struct Pass<'a> {
     hmx_queue: Option<&'a HmxQueue<'a>>,
 }
 
+/// Computes this process's tiles of a convolution or a pooling, pass by pass. In each pass of a dense one, the threads
+/// first load its part of the `kernel` together. They then take the tiles in turn.
 pub fn run(
     context: &mut Context,
     params: &Params,
@@ -54,6 +56,7 @@ pub fn run(
         hmx_queue.as_ref().map(|hmx_queue| move |probe: Probe, duties: &mut Duties| hmx_queue.serve(probe, duties));
     let assistant = serve.as_ref().map(|serve| serve as &Assistant);
 
+    // Channels that are apart need only one pass. Index 0 is for the input's channels, and 1 for the result's.
     let slice = if kind.is_dense() { params.slice } else { params.channels };
     for outputs in steps(0..params.channels[1] as usize, slice[1] as usize) {
         for inputs in steps(0..params.channels[0] as usize, slice[0] as usize) {

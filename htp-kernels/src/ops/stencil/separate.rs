@@ -10,6 +10,8 @@ use fastrpc_idl::stencil::Kind;
 /// Before v79, arithmetic that carries a NaN needs many registers.
 const WAYS: usize = if CHIP.extended_qfloat { 4 } else { 2 };
 
+/// Computes a tile of a depthwise convolution or a pooling, block by block and tap by tap. The results have a row of blocks
+/// for each channel. `extras` has a depthwise kernel's rows, and `gathered` is room for a tap.
 #[inline(never)]
 pub(super) fn compute(pass: &Pass, tile: &Tile, Slot { field, results, extras }: Slot, gathered: &mut [Vector]) {
     let (layout, channels) = (pass.layout, tile.channels[0].len());
@@ -21,6 +23,7 @@ pub(super) fn compute(pass: &Pass, tile: &Tile, Slot { field, results, extras }:
         let mut counts = V::<i32>::zero();
         for index in 0..layout.taps {
             let tap = block.tap(index, [0, 1, channels], gathered);
+            // `inside` is −1 where the tap sees the image, so this counts such taps for each pixel.
             counts = counts - tap.inside;
             let results = (&mut *results, layout.blocks);
             match pass.kind {
@@ -32,6 +35,7 @@ pub(super) fn compute(pass: &Pass, tile: &Tile, Slot { field, results, extras }:
                 _ => add(&tap, results, channels),
             }
         }
+        // Only the means are divided. A window that is all padding counts as one tap, so as not to divide by zero.
         let counts = match pass.kind {
             Kind::Mean => int(layout.taps as i32),
             Kind::MeanInside => counts.max(int(1)),

@@ -38,10 +38,13 @@ pub(super) struct Tap<'a> {
 }
 
 impl<'a> Block<'a> {
+    /// Finds where the window of each pixel starts, for the tile's block with that `number`. In each pair here, the column
+    /// comes first and then the line.
     #[inline(never)]
     pub fn new(pass: &'a Pass<'a>, tile: &'a Tile, field: &'a [Vector], number: usize) -> Self {
         let params = pass.params;
         let (lanes, first) = places(number, &params.tile_pitch);
+        // Where the tile's first window starts in the input. In the padding that is negative.
         let origin =
             |dim: usize| (tile.first[dim] as u32 * params.axes[dim].stride) as i32 - params.axes[dim].padding as i32;
         let [columns, lines] =
@@ -49,6 +52,7 @@ impl<'a> Block<'a> {
         let [column, line] = [0, 1].map(|dim| first[dim] as i32 * params.axes[dim].stride as i32 + origin(dim));
         let pitch = params.field_pitch.get() as i32;
         let corner = tile.corner.map(|index| index as i32);
+        // A lane beyond the tile's columns or lines has no pixel, and is put where none of its taps sees the image.
         let is_pixel = |dim: usize| lanes[dim].below(int(tile.size[dim] as i32));
         Self {
             pass,
@@ -60,7 +64,10 @@ impl<'a> Block<'a> {
         }
     }
 
-    /// A tap of `count` of the tile's channels, every `step`th from `first` on. If it is gathered, that is into `gathered`.
+    /// Gives what the tap with that `number` sees in `count` of the tile's channels, every `step`th from `first` on. If it
+    /// is gathered, that is into `gathered`.
+    ///
+    /// Taps are numbered along the window's columns, then its lines, and then its planes.
     #[inline(never)]
     pub fn tap<'t>(&'t self, number: usize, [first, step, count]: [usize; 3], gathered: &'t mut [Vector]) -> Tap<'t> {
         let Pass { params, layout, .. } = *self.pass;
@@ -75,6 +82,7 @@ impl<'a> Block<'a> {
         let has_plane = self.tile.plane(self.pass, plane as usize).is_some();
         let inside = outside.below(I::zero()).choose(I::zero(), int(-i32::from(has_plane)));
 
+        // `distance` is in lanes from the window's start, `start` is in bytes, and `pitch` is in vectors.
         let distance = below.wrapping_mul(params.field_pitch.get() as i32).wrapping_add(right);
         let start = (MARGINS[0] + first * layout.channel + plane as usize * layout.plane) * VECTOR_BYTES;
         let pitch = step * layout.channel;
@@ -84,6 +92,7 @@ impl<'a> Block<'a> {
             let values = Shifted::new(self.field, start.wrapping_add_signed(4 * lanes as isize), pitch);
             return Tap { values, inside };
         }
+        // A gather takes offsets in bytes. The lanes that are outside get 0, which keeps them within the field.
         let offsets = (self.offsets + int(distance)).shift_left(2) & inside;
         for (index, to) in gathered[..count].iter_mut().enumerate() {
             gather(to, self.field, start + index * pitch * VECTOR_BYTES, offsets);

@@ -46,6 +46,8 @@ impl Pass<'_> {
 }
 
 impl Tile {
+    /// Finds the tile with that number among the op's units. The number's digits are its places across, down, among the
+    /// planes and among the slices of channels, and the rest is its image. Dimension 0 is the columns, and 1 the lines.
     #[inline(never)]
     pub fn new(pass: &Pass, unit: usize) -> Self {
         let params = pass.params;
@@ -62,6 +64,7 @@ impl Tile {
             let last = axis.size as usize - pass.field_size()[dim];
             ((first[dim] * axis.stride).saturating_sub(axis.padding) as usize).min(last)
         });
+        // If channels are apart, the tile has a slice of its own, which is the same for the input and the result.
         let own = (slice * params.slice[0]) as usize..((slice + 1) * params.slice[0]).min(params.channels[0]) as usize;
         let channels = if pass.kind.is_dense() { pass.channels.clone() } else { [own.clone(), own] };
         Self { first: first.map(|index| index as usize), size, corner, image: rest as usize, channels }
@@ -72,13 +75,15 @@ impl Tile {
         ((self.size[1] - 1) * pass.params.tile_pitch.get() as usize + self.size[0]).div_ceil(32)
     }
 
-    /// The plane of the input that it sees through so many taps, unless that is padding.
+    /// The plane of the input that it sees through the window's plane number `tap`, unless that is padding.
     pub fn plane(&self, pass: &Pass, tap: usize) -> Option<usize> {
         let axis = &pass.params.axes[2];
         let padded = self.first[2] * axis.stride as usize + tap * axis.dilation as usize;
         padded.checked_sub(axis.padding as usize).filter(|&plane| plane < axis.size as usize)
     }
 
+    /// Fetches the planes of its field that are not padding. After the slot's results go the results so far, if the pass
+    /// adds to them, or its channels' rows of a depthwise kernel.
     #[inline(never)]
     pub fn fetch(&self, pass: &Pass, transfers: &mut Transfers) {
         let Pass { params, layout, .. } = *pass;
@@ -120,6 +125,7 @@ impl Tile {
         });
     }
 
+    /// Its part of the output, which starts at vector `at` of a slot.
     fn results<'a>(&'a self, pass: &Pass<'a>, at: usize) -> Patch<'a> {
         Patch {
             images: &pass.params.output,
@@ -132,7 +138,8 @@ impl Tile {
         }
     }
 
-    /// Each transfer has one line of all channels, or all lines if those follow each other on both sides.
+    /// Gives `transfer` the transfers that move a `patch` of its image. Each has one line of all channels, or all lines if
+    /// those follow each other on both sides.
     #[inline(always)]
     fn send(&self, patch: &Patch, mut transfer: impl FnMut(Lines)) {
         let Patch { images, corner: [column, line, plane], size: [columns, lines], line_pitch, .. } = *patch;

@@ -60,7 +60,8 @@ impl Packer<'_> {
         }
     }
 
-    /// Writes the factors that undo the scaling of so many pairs of rows. Inlined, its constants would be spilled.
+    /// Writes the factors that undo the scaling of so many `pairs` of rows, from the chunk's row `first` on. Each row gets
+    /// a vector. Inlined, its constants would be spilled.
     #[inline(never)]
     fn keep_scales(&self, first: usize, pairs: usize, scaling: &Scaling) {
         let start = self.pass.scales_at() + first;
@@ -118,6 +119,8 @@ impl Packer<'_> {
         SlabPair { slab: self.prepared, start: self.start(place), tiles: self.len() }
     }
 
+    /// Measures the row at `place` and the next, for their scaling. Beside float weights and with no norm, it also tells
+    /// `fit` whether they are counts.
     #[inline(always)]
     fn measure(&self, place: usize, measures: &mut Measures) {
         if matches!(self.source, Source::Slab) {
@@ -130,7 +133,7 @@ impl Packer<'_> {
         pair.measure(measures);
     }
 
-    /// Packs a batch of rows of fp32 as fp16, or as 16-bit integers.
+    /// Packs so many `pairs` of rows of fp32 as fp16, or as 16-bit integers. `first` is the first's place in the chunk.
     #[inline(never)]
     fn pack_halfwords(&self, first: usize, pairs: usize, scaling: &Scaling) {
         let order = self.order();
@@ -140,8 +143,8 @@ impl Packer<'_> {
         }
     }
 
-    /// Packs a batch of a slab's rows, in place. Each factor is split into a power of two, and a fraction from a half
-    /// to one.
+    /// Packs so many `pairs` of a slab's rows in place, from row `first` on. Each factor is split into a power of two, and
+    /// a fraction from a half to one.
     #[inline(never)]
     fn pack_slab(&self, first: usize, pairs: usize, scaling: &mut Scaling) {
         const HIDDEN_BIT: i32 = 1 << EXPONENT_SHIFT;
@@ -164,10 +167,11 @@ impl Packer<'_> {
         }
     }
 
-    /// Packs a batch of rows as bytes.
+    /// Packs a batch of rows as bytes, from the chunk's row `first` on. It has a pair of rows for each of the `measures`.
     ///
     /// The rows are rotated in 16 bits, which spreads each outlier over 16 columns. A second factor then brings a row's
-    /// greatest magnitude to a byte's, unless that would make it too long for its sums.
+    /// greatest magnitude to a byte's, unless that would make it too long for its sums. `scaling.ups` is changed to undo
+    /// that too.
     #[inline(never)]
     fn pack_bytes(&self, first: usize, measures: &mut [Measures], scaling: &mut Scaling, spare: &mut [Vector]) {
         /// The transform makes a row four times as long.
@@ -205,15 +209,17 @@ impl Packer<'_> {
     }
 }
 
-/// Makes two pairs of rows a vector of each tile from `start` on, in the order 0, 2, 1, 3. Their sums then fall into the same pairs
-/// when the even and the odd bytes are parted.
+/// Multiplies two pairs of rotated rows by their `fractions`, which have 15 bits, and narrows them to bytes.
+///
+/// They make a vector of each tile from `start` on, with the rows in the order 0, 2, 1, 3. Their sums then fall into the
+/// same pairs when the even and the odd bytes are parted.
 #[inline(never)]
 fn narrow_to_bytes([first, second]: [&[Vector]; 2], fractions: &[V<i16>; 2], tiles: &Scatter, start: usize) {
     let [first_fractions, second_fractions] = *fractions;
     let scale = |first: Vector, second: Vector| {
         [first.cast::<i16>().times_fraction(first_fractions), second.cast::<i16>().times_fraction(second_fractions)]
     };
-    // HMX takes them as unsigned.
+    // HMX takes them as unsigned, and flipping the top bit adds 128.
     let narrow = |[even, odd]: [V<i16>; 2]| even.zip_low_bytes(odd).cast() ^ Vector::splat(0x80);
 
     let (eights, rest) = first.as_chunks::<8>();

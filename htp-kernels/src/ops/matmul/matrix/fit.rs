@@ -80,6 +80,7 @@ impl Fit {
             let mut tiles = chunk.segments.iter().flat_map(tiles_of);
             tiles.all(|(tile, rows)| self.resolved[target].contains_all(tile, rows))
         };
+        // The share names only the first of a gate's two targets.
         let mut targets = pass.share.parts().map(|(target, ..)| target).chain(pass.gated.then_some(1));
         let is_counting = self.has_counts.load(Relaxed)
             && (!self.has_fractions.load(Relaxed) || self.has_counting_weights.load(Relaxed));
@@ -105,7 +106,7 @@ impl Fit {
         self.is_beyond.load(Relaxed)
     }
 
-    /// Takes note of two rows that meet float weights.
+    /// Notes whether each of two rows that meet float weights is counts, or has other fractions. A row of zeros is neither.
     #[inline(never)]
     pub fn note_counts(&self, rows: [&[Vector]; 2]) {
         for row in rows {
@@ -117,8 +118,11 @@ impl Fit {
         }
     }
 
-    /// If HMX may multiply by these stripes in fp16, and that is still of any use: the bits of the least sum that resolves a row.
+    /// Refuses HMX if a weight of these stripes is too large for fp16's sums. Quantised weights come with a `rounding`.
+    ///
+    /// Gives the least sum that resolves a row, as the bits of an fp16, or `None` if any thread has refused HMX.
     pub fn admit_floats(&self, pass: &Pass, rounding: Option<&Rounding>, stripes: &[&[Vector]]) -> Option<u16> {
+        // The most that the rounding errors of one operand are multiplied by in a sum.
         let mut gain = ROW_SUM;
         for stripe in stripes {
             let largest = match (rounding, pass.weight_type) {
@@ -139,11 +143,15 @@ impl Fit {
         (!self.is_beyond()).then(|| f16::from_f32(RESOLUTION * gain as f32).to_bits())
     }
 
-    /// If HMX may multiply by a pair of stripes in integers, and that is still of any use: with how many bits.
+    /// Decides from the extents of a pair of stripes how many bits its weights get on integer HMX. They are fine if their
+    /// scales are uneven, or if the caller `wants_fine`.
+    ///
+    /// It refuses HMX if their largest is out of range. Gives `None` if any thread has refused HMX.
     #[inline(never)]
     pub fn admit_integers(&self, [first, second]: [&Extent; 2], wants_fine: bool) -> Option<Grain> {
         const COLUMNS: f32 = 32.0;
-        // Each is positive for a stripe that needs 16 bits. Columns of zeros count for neither.
+        // How far each column is beyond `UNEVENNESS`, and beyond `THINNESS`. Either sum over the columns is positive for a
+        // pair that needs 16 bits. Columns of zeros count for neither.
         let excess = |extent: &Extent| {
             let is_zero = extent.largest.magnitude().below(math::float(AS_GOOD_AS_ZERO).cast());
             let spread = (extent.largest * math::reciprocal_above(extent.mean, AS_GOOD_AS_ZERO)).get();
@@ -160,7 +168,7 @@ impl Fit {
             .choose(int(1), V::zero());
 
         let largest = largest_weights(first, second);
-        // One trip to the scalar core brings both.
+        // One trip to the scalar core brings both: `is_uneven` takes the place of the largest weight's lowest bit.
         let both = (largest.spread_max(4) & int(!1) | is_uneven).first();
         let largest = f32::from_bits(both as u32);
         let is_fine = both & 1 != 0 || wants_fine;
@@ -183,8 +191,8 @@ impl Fit {
         }
     }
 
-    /// Takes note of the rows that some sums of a target resolve. The first stripe mostly does that for all. Says whether the
-    /// segment had none left.
+    /// Notes which of a segment's rows are resolved for a target, by one stripe's `sums` that reach `least`. The first
+    /// stripe mostly does that for all. Says whether all were resolved before this call.
     #[inline(never)]
     pub fn note(&self, (target, segment): (usize, &Segment), sums: &Sums, least: u16, thread: usize) -> bool {
         const USUAL_THREADS: usize = 6;
@@ -255,7 +263,7 @@ fn rows_that_reach(sums: &Sums, least: u16, wanted: u32) -> u32 {
     if wanted & !reached == 0 { reached } else { reached | rows_of_zeros(sums) }
 }
 
-/// Makes the even bits of the low halfword, and the odd bits of the high one.
+/// Interleaves a word's two halves: bit `n` of the low one goes to bit `2n`, and bit `n` of the high one to bit `2n + 1`.
 #[inline(always)]
 fn interleave_halves(word: u32) -> u32 {
     // Each round exchanges the middle quarters of pieces that are half as long as those of the round before.

@@ -11,10 +11,12 @@ use fastrpc_idl::pointwise::{Formula, Function};
 /// What the packed loops' sigmoid is multiplied by.
 const SIGMOID_UNITS: f32 = 32_768.0;
 
-/// Brings the factors of a quick gate into the units of its loops. Says whether it is GEGLU.
+/// Brings the factors of a quick gate into the units of its loops. Those of `up` undo that, and the sigmoid's units too.
+/// Says whether it is GEGLU.
 #[inline(always)]
 fn to_units(formula: &Formula, [gate, up]: &mut [Sums; 2]) -> bool {
     let is_gelu = formula.function == Function::Gelu as u32;
+    // A swish's first parameter is its slope.
     let units = if is_gelu { GELU_UNITS } else { formula.parameters[0] * POWER_UNITS };
     gate.factors = (gate.factors.cast::<f32>() * float(units)).get().cast();
     up.factors = (up.factors.cast::<f32>() * float(1.0 / (units * SIGMOID_UNITS))).get().cast();
@@ -46,7 +48,7 @@ pub fn apply(params: &Params, both: &mut [Sums; 2], room: &mut [Vector], results
         let rows = ROWS.min(results.rows() - first);
         gate.skip_rows(first).widen(None, &Column::new(cells(gates), 1, rows));
         up.skip_rows(first).widen(None, &Column::new(cells(ups), 1, rows));
-        // The rows go in fours. What an earlier tile has left beyond them is as good as any.
+        // The rows go in fours, which copies of the first make up.
         for row in rows..rows.next_multiple_of(4) {
             (gates[row], ups[row]) = (gates[0], ups[0]);
         }

@@ -216,7 +216,8 @@ impl<'a> Multiply<'a> {
         }
     }
 
-    /// Converts the thread's next pair, if there is one, and has HMX start on it.
+    /// Converts the thread's next pair into `memory`, if there is one, and has HMX start on it. It leaves the outcome in
+    /// `started`. A pair that is postponed stays the next.
     #[inline(never)]
     fn start_next(&mut self, memory: Loaned<'a>, worker: &mut Worker) {
         let pass = self.pass;
@@ -244,7 +245,10 @@ impl<'a> Multiply<'a> {
         self.next = (first < job.count).then_some((job, loan, first));
     }
 
-    /// Starts HMX on the weights in `memory`, unless the activations have been found unfit. Their sums go to these `places`.
+    /// Starts HMX on the weights in `memory`, unless `fit` has refused HMX. Their sums go to these `places` in the set, as
+    /// `sums_at` numbers them.
+    ///
+    /// It first waits until all rows are packed, unless this thread is still packing. HMX then waits for each row itself.
     #[inline(never)]
     fn post(
         &self,
@@ -287,10 +291,10 @@ impl<'a> Multiply<'a> {
         (memory, Some(outlook))
     }
 
-    /// Starts a pair whose weights take 16 bits each, so that HMX takes a stripe at a time. It waits for all but the
-    /// last.
+    /// Starts a pair whose weights take 16 bits each, so that HMX takes a stripe at a time. It waits for all but the last.
+    /// `least` is the least sum that resolves a row.
     ///
-    /// `convert` is given each stripe with its number.
+    /// `convert` is given each stripe with its number in the pair, and puts its tiles into the memory.
     #[inline(always)]
     fn start_singly(
         &self,
@@ -303,6 +307,8 @@ impl<'a> Multiply<'a> {
         let mut number = 0;
         loop {
             worker.probe.span(Phase::Expand, job.first, || convert(number, stripes[number], &mut memory));
+            // In integers, the sums of the high bytes go to the stripe's own place, and those of the low ones to `LOW`
+            // until `collect` adds them. In fp16 only the first place is used.
             let outlook = Outlook { unjoined: self.pass.is_integer().then_some(number), least };
             let started = self.post(job, [number, LOW], memory, outlook, worker);
             number += 1;
@@ -330,8 +336,8 @@ impl<'a> Multiply<'a> {
         })
     }
 
-    /// Rounds a pair to integers and starts it, unless `fit` refuses it. A fine pair takes two bytes for a weight, and
-    /// any other one.
+    /// Rounds a pair to integers and starts it, unless `fit` refuses it. A weight takes two bytes in a fine pair, and
+    /// otherwise one. A fine pair is postponed while the thread is packing, as it would have to wait for HMX.
     #[inline(never)]
     fn start_in_integers(
         &self,
@@ -358,11 +364,12 @@ impl<'a> Multiply<'a> {
         }
         let mut memory = memory;
         for (number, extent) in extents.into_iter().enumerate() {
-            // A piece that this thread has fetched is of no use to another until it has looked.
+            // A piece that this thread has fetched is of no use to another until this one has seen it arrive.
             worker.carry();
             weights::requantise(rounding, (stripes.get(number).copied(), number), extent, &mut memory);
         }
         probe.span_from(start, Phase::Expand, job.first);
+        // HMX takes both stripes at once, and the sums of each go to its own place.
         self.post(job, [0, 1], memory, Outlook { unjoined: None, least: fit::LEAST_COARSE_SUM }, worker)
     }
 
@@ -390,6 +397,7 @@ impl<'a> Multiply<'a> {
             weights::rotate(rounding, (stripes.get(number).copied(), number), extent, &mut memory);
         }
         worker.probe.span_from(start, Phase::Expand, job.first);
+        // Each stripe's bytes of sums go one place further on, from where `finish` joins them into its own.
         self.post(job, [1, LOW], memory, Outlook { unjoined: None, least: fit::LEAST_BYTE_SUM }, worker)
     }
 }

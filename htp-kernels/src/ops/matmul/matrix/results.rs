@@ -10,7 +10,8 @@ use fastrpc_idl::matmul::features::{DIRECT_ADDEND, DIRECT_RESULTS, FINITE_ADD, M
 use fastrpc_idl::matmul::{Engine, HMX_TILE_ROWS, HMX_TILE_VECTORS as TILE};
 
 impl Multiply<'_> {
-    /// Turns the idle sums into the results of a job's stripes from `first` on.
+    /// Turns the idle sums, which are one pair's, into the results of a job's stripes from `first` on: two of them, or one
+    /// with a gate. `least` is the least sum that resolves a row.
     #[inline(never)]
     pub(super) fn finish(&mut self, job: &Job, first: usize, least: u16, slot: &mut [Vector]) {
         let pass = self.pass;
@@ -67,6 +68,7 @@ impl Multiply<'_> {
             return;
         }
         for stripe in first..job.count.min(first + 2) {
+            // A bias is one row, which a pitch of 0 repeats.
             let earlier = job.earlier(pass).map(|earlier| match reads_directly {
                 true => resident(earlier, job.first + stripe, (first_token, rows), job.has_bias(pass)),
                 false => Column::new(&own_earlier[stripe..], if job.has_bias(pass) { 0 } else { job.count }, rows),
@@ -97,7 +99,8 @@ fn resident<'t>(tensor: &'t Tensor, stripe: usize, (first, rows): (usize, usize)
     Column::new(tensor.cells(first * stride + stripe * VECTOR_BYTES), stride / VECTOR_BYTES, rows)
 }
 
-/// Makes each tile of high bytes, and the tile of low bytes after it, two tiles of halfwords.
+/// Makes each tile of high bytes, and the tile of low bytes after it, two tiles of halfwords. A vector of bytes has four
+/// rows: its even bytes make one vector of two rows, and its odd bytes the next.
 #[inline(never)]
 fn join_bytes(bytes: &[Vector], halfwords: &mut [Vector]) {
     let both_tiles = bytes.as_chunks::<{ 2 * TILE }>().0.iter().zip(halfwords.as_chunks_mut::<{ 2 * TILE }>().0);

@@ -47,7 +47,8 @@ const HUGE: i32 = two_to(127);
 pub struct ByRows<T>(pub V<T>);
 
 impl<T> ByRows<T> {
-    /// Joins the lanes of each row's vector. `rows` gives those of a pair. Beyond `pairs` of them, the last is repeated.
+    /// Reduces each row's vector to one value with `join`, for a batch of four pairs of rows. `rows` gives the vectors of a
+    /// pair. Beyond so many `pairs`, the last is repeated.
     ///
     /// Each exchange halves the lanes that a row has, and puts two rows' in one vector.
     #[inline(always)]
@@ -94,11 +95,15 @@ impl Scaling {
         }
     }
 
+    /// Finds the factors of a batch from the `measures` of its pairs of rows, for `INTEGER` HMX or for fp16. `NORMED` rows
+    /// are also divided by the root of their mean square.
     #[inline(never)]
     fn of<const INTEGER: bool, const NORMED: bool>(pass: &Pass, measures: &[Measures]) -> Self {
         let pairs = measures.len();
         let add = |a: F, b: F| (a + b).get();
         let largest = ByRows::gather(pairs, |pair| measures[pair].largest, V::<i32>::max).0;
+        // These are sums of squares for integers, and otherwise of magnitudes. `powers` are those of the squares before a
+        // norm.
         let sums = ByRows::gather(pairs, |pair| measures[pair].size, add).0;
         fence();
         let powers = if NORMED { ByRows::gather(pairs, |pair| measures[pair].power, add).0 } else { sums };

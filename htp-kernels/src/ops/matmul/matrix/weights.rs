@@ -70,11 +70,12 @@ pub struct Rounding<'a> {
 }
 
 impl<'a> Rounding<'a> {
-    /// Gives `None` unless the weights are quantised.
+    /// Works out a pass's numbers from its format, width and engine. Gives `None` unless the weights are quantised.
     #[inline(never)]
     pub fn new(pass: &'a Pass<'a>) -> Option<Self> {
         /// The length of a row whose sums fit unshifted, beside a column of length 1.
         const FULL_ROW: f32 = 32_768.0;
+        // `reach` takes a scale to its block's bound. With minimums, the survey gives the bounds themselves.
         let (groups, reach, ratio_units) = with_format!(pass.tiles?, F => const {
             let range = ByteRange::of::<F>();
             (F::GROUPS, if F::MINS { 1.0 } else { range.reach() }, (1u32 << 31) as f32 / range.full_gain())
@@ -118,13 +119,14 @@ pub struct Extent {
 }
 
 impl Extent {
-    /// It is all zeros for a stripe which is not there.
+    /// Surveys a stripe's scales. The extent is all zeros for a stripe which is not there.
     #[inline(never)]
     pub fn of(rounding: &Rounding, stripe: Option<&[Vector]>) -> Self {
         let [largest, square, reversed, sum] = match stripe {
             Some(stripe) => rounding.loops.survey(stripe).map(Vector::cast::<f32>),
             None => [V::zero(), V::zero(), V::zero(), V::zero()],
         };
+        // The survey finds the least bound as the greatest in a reversed order. This turns its bits back.
         let least = ((V::<i32>::zero() - reversed.cast()) & int(i32::MAX)).cast::<f32>();
         Self {
             largest: (largest * float(rounding.reach)).get(),
@@ -134,7 +136,8 @@ impl Extent {
         }
     }
 
-    /// The same for a stripe that is to be rotated. That evens its weights out, so `least` and `mean` are not looked for, and are zero.
+    /// Surveys the scales of a stripe that is to be rotated. That evens its weights out, so `least` and `mean` are not
+    /// looked for, and are zero. The extent is all zeros for a stripe which is not there.
     #[inline(never)]
     pub fn for_rotation(rounding: &Rounding, stripe: Option<&[Vector]>) -> Self {
         let [largest, square] = match stripe {
@@ -171,12 +174,14 @@ impl Extent {
         greater(greater((usual * float(FOR_NORMAL)).get(), between), self.largest)
     }
 
-    /// The bits by which a column's sums are shifted down, if each unit of its weights stands for `1 / per_step`.
+    /// The bits by which a column's sums are shifted down so that the largest possible fits 16 bits, if each unit of its
+    /// weights stands for `1 / per_step`.
     #[inline(always)]
     fn shift(&self, rounding: &Rounding, per_step: F) -> V<i32> {
         let factor = (per_step * float(rounding.sum_factor)).get();
         let square = ((self.square * per_step).get() * factor + float(rounding.sum_slack)).get();
-        // A root only halves an exponent.
+        // `square` is that sum's square, in units of what 16 bits hold. A root only halves an exponent, and one more rounds
+        // it up.
         let exponent = square.cast::<i32>().shift_right(EXPONENT_SHIFT) - int(EXPONENT_BIAS);
         (exponent.shift_right(1) + int(1)).max(int(rounding.least_shift))
     }
@@ -196,7 +201,9 @@ fn write_bias_set(set: &mut [Vector], shift: V<i32>, total: V<i32>) {
     set[1] = (half - total.shift_left(7)).cast();
 }
 
-/// The same for 8-bit activations: a set for the high bytes of the sums, and one for the low.
+/// Writes the parameters that make HMX divide its sums of 8-bit activations by `2^shift`, to the nearest, for columns whose
+/// bytes add up to `total`. There is a set for the high bytes of the sums, which are shifted by 8 more, and one for the
+/// low.
 #[inline(always)]
 fn write_byte_sets(sets: &mut [Vector], shift: V<i32>, total: V<i32>) {
     // Each activation has 128 added.
@@ -213,7 +220,10 @@ fn times_two_to(value: F, power: V<i32>) -> F {
     (value.cast() + power.shift_left(EXPONENT_SHIFT)).cast()
 }
 
-/// Rounds the first or the second stripe of a pair to bytes. If it is not there, HMX multiplies whatever is, and nobody reads the sums.
+/// Rounds stripe `number` of a pair, 0 or 1, to bytes in `memory.weights`, where the two stripes' tiles alternate. Its bias
+/// set of two vectors, and the factors that take its sums to results, go to `memory.sums`.
+///
+/// If the stripe is not there, HMX multiplies whatever is, and nobody reads the sums. So any valid shift will do.
 #[inline(never)]
 pub fn requantise(
     rounding: &Rounding,
@@ -237,10 +247,11 @@ pub fn requantise(
     sums[FACTORS + number] = times_two_to((largest * float(1.0 / STEPS)).get(), shift).cast();
 }
 
-/// As [`requantise`], after the rotation that 8-bit activations have had.
+/// As [`requantise`], after the rotation that 8-bit activations have had: it rounds stripe `number` of a pair to bytes, and
+/// writes its factors and its two bias sets, which take four vectors. Nobody reads the sums of a stripe that is not there.
 ///
-/// The scales do not tell how large a rotated weight will be: at worst four times the largest, but mostly no larger. So the steps
-/// start from a guess, and a stripe that proves to have clipped is rounded again, with those columns' steps doubled.
+/// The scales do not tell how large a rotated weight will be: at worst four times the largest, but mostly no larger. So the
+/// steps start from a guess, and a stripe that proves to have clipped is rounded again, with those columns' steps doubled.
 #[inline(never)]
 pub fn rotate(rounding: &Rounding, (stripe, number): (Option<&[Vector]>, usize), extent: &Extent, memory: &mut Loaned) {
     /// After so many, nothing can clip.
@@ -275,7 +286,8 @@ pub fn rotate(rounding: &Rounding, (stripe, number): (Option<&[Vector]>, usize),
     sums[FACTORS + number] = times_two_to(step, shift).cast();
 }
 
-/// Splits the first or the second stripe of a pair into its high and its low bytes, which HMX takes as two stripes.
+/// Splits stripe `number` of a pair, 0 or 1, into its high and its low bytes, which HMX takes as two stripes. Their two
+/// bias sets, and the factors that take the stripe's sums to results, go to `memory.sums`.
 #[inline(never)]
 pub fn split(rounding: &Rounding, (stripe, number): (&[Vector], usize), extent: &Extent, memory: &mut Loaned) {
     /// The largest weight is brought to this power of two or just above, which leaves room for rounding.
@@ -286,6 +298,7 @@ pub fn split(rounding: &Rounding, (stripe, number): (&[Vector], usize), extent: 
     const HALF_EXPONENT_BIAS: i32 = 15;
     let pass = rounding.pass;
     expand(pass, stripe, memory.weights);
+    // Each column is multiplied by `2^lift` to make integers of it. That may be beyond fp16, so it goes in two factors.
     let lift =
         (int(TOP + EXPONENT_BIAS) - extent.largest.cast::<i32>().shift_right(EXPONENT_SHIFT)).min(int(MOST_LIFT));
     let in_both_halves = |power: V<i32>| {
@@ -296,6 +309,7 @@ pub fn split(rounding: &Rounding, (stripe, number): (&[Vector], usize), extent: 
     let factors = [in_both_halves(half_lift), in_both_halves(lift - half_lift)];
     let [low_total, high_total] = split_tiles(&mut memory.weights[..pass.width / 32 * TILE], factors);
 
+    // A unit of the high bytes is 2^8 of the low ones. So the low sums are shifted by 8 more, and both can then be added.
     let per_step = times_two_to(float(1.0), lift - int(8));
     let shift = extent.shift(rounding, per_step);
     write_bias_set(memory.sums, shift, high_total);
