@@ -104,9 +104,11 @@ impl<'a> Progress<'a> {
                             vtcm.lend()
                         }
                     };
+                    // A barrier's number is the start of its range of units.
                     probe.span(Phase::Fence, 0, || self.fence().pass(op.units[0], idle))?;
                 }
                 _ => {
+                    // A program that waits for VTCM gets its chance before the next time slice.
                     if vtcm.is_held() && vtcm.is_wanted() {
                         vtcm.lend();
                         os::thread::sleep(HAND_OVER_US);
@@ -165,7 +167,8 @@ impl<'a> Progress<'a> {
         unsafe { Workers::with_awake(&shared.pool, worker, run) }
     }
 
-    /// Runs the ops of one time slice.
+    /// Runs the ops of one time slice. It ends with the batch, at a barrier that is slow to pass, or to give VTCM to
+    /// another program. The reply's `ops_done` says where to go on.
     fn run_ops(
         &mut self,
         shared: &Shared,
@@ -179,6 +182,7 @@ impl<'a> Progress<'a> {
         while let Some(op) = tables.ops.get(self.reply.ops_done as usize) {
             let index = self.reply.ops_done;
             if op.flags & OPENS_GROUP != 0 && index != self.group.first_op {
+                // A group that starts again keeps its state, as its first op is the same.
                 self.group = Group { first_op: index, hmx_ops: self.reply.hmx_ops, ..Group::default() };
             }
             match Opcode::from_id(op.opcode) {
@@ -189,6 +193,7 @@ impl<'a> Progress<'a> {
                 Some(Opcode::Barrier) => {
                     probe.beat(Some(index as usize));
                     let wanted = || shared.vtcm.is_wanted();
+                    // A barrier's number is the start of its range of units. If it is not passed, `run` waits for it.
                     if !probe.span(Phase::Fence, 0, || self.fence().try_pass(op.units[0], wanted))? {
                         break;
                     }
@@ -253,6 +258,7 @@ impl<'a> Progress<'a> {
         mappings: &mut Mappings,
     ) -> Result<(), Failure> {
         // Find the tensors. The resident ones must lie below the op's own area of VTCM.
+        // The op's `tensors`, `area` and `units` are each a start and an end. The area is in vectors.
         let descs = &tables.tensors[op.tensors[0] as usize..op.tensors[1] as usize];
         let area = op.area[0] as usize..op.area[1] as usize;
         let residents = context.orders.below(area.start);
@@ -275,7 +281,8 @@ impl<'a> Progress<'a> {
             context.workers.probe().span(Phase::Dma, 0, || context.workers.dispatcher().dma.drain());
         }
 
-        // Order the weights of later ops now, so that DMA has work while this one runs.
+        // Order the weights of later ops now, so that DMA has work while this one runs. The host allows that for the
+        // ops before `ahead`. In a spoilt group none are ordered.
         let later = current..if self.group.is_spoilt { 0 } else { op.ahead as usize };
         if self.unordered.max(current) < later.end {
             self.order_early(&mut context.orders, (later.clone(), 0), tables, mappings);
@@ -320,7 +327,8 @@ impl<'a> Progress<'a> {
         }
     }
 
-    /// Maps the buffer of one of an op's tensors, and gives its addresses.
+    /// Maps the buffer of `desc`, and gives its addresses. Other buffers may be dropped to make room, but not the
+    /// board, nor those of `all` the op's tensors.
     #[cold]
     fn map(
         &mut self,
@@ -346,6 +354,7 @@ impl<'a> Progress<'a> {
     }
 
     /// Drops the mappings that an op lists. Its parameters are that list, at two words for a buffer.
+    /// The end of its range of units is the number of buffers.
     fn unmap(&self, op: &OpDesc, tables: &Tables, mappings: &mut Mappings) {
         let buffers = bytemuck::cast_slice(&tables.words[op.params as usize..][..2 * op.units[1] as usize]);
         assert!(self.fence.as_ref().is_none_or(|(_, board)| !buffers.contains(board)), "the board must stay mapped");
@@ -357,6 +366,7 @@ impl<'a> Progress<'a> {
     }
 
     /// Counts an op as done. All time since the one before is its own.
+    /// An op that runs again is not timed again, so that time goes to the next new op.
     fn advance(&mut self, shared: &Shared) {
         if self.reply.ops_done == self.timed {
             Probe::new(&shared.monitor, OPS_TRACK).span_from(self.lap, Phase::Op, self.timed as usize);
@@ -385,7 +395,8 @@ impl<'a> Progress<'a> {
     }
 }
 
-/// Gives the addresses of a tensor's buffer, if that is mapped.
+/// Gives the addresses of a tensor's buffer, if that is mapped. A small constant lies among the batch's words, and a
+/// resident tensor within `residents`.
 #[inline(always)]
 fn locate(
     desc: &TensorDesc,
@@ -406,6 +417,7 @@ fn locate(
 /// Whatever is amiss with the op is reported when its turn comes.
 fn order(orders: &mut Orders, (index, op): (usize, &OpDesc), tables: &Tables, mappings: &mut Mappings) -> Option<()> {
     orders.has_room().then_some(())?;
+    // Resident tensors are not read here, so only the size of their room matters: all that is below the op's area.
     let residents = 0..op.area[0] as usize * VECTOR_BYTES;
     let mut tensors = Tensors::new();
     for desc in tables.tensors.get(op.tensors[0] as usize..op.tensors[1] as usize)? {

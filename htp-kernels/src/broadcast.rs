@@ -73,6 +73,7 @@ impl<'a, H: Default> Broadcast<'a, H> {
         let slots = unsafe {
             for slot in slots[..count].iter_mut().map(MaybeUninit::as_mut_ptr) {
                 (&raw mut (*slot).counters).write(Counters::default());
+                // Where a part has one piece, its writer sets the header up instead.
                 let headers = (&raw mut (*slot).headers).cast::<H>();
                 (0..PARTS).filter(|_| pieces > 1).for_each(|part| headers.add(part).write(H::default()));
             }
@@ -113,6 +114,7 @@ impl<'a, H: Default> Broadcast<'a, H> {
         // Vector stores must have landed before another thread sees a count.
         if self.pieces > 1 {
             os::sync();
+            // Only the writer that ends last goes on to finish the part.
             if counters.writings_over[part].fetch_add(1, AcqRel) + 1 < earlier_rounds + self.pieces {
                 return;
             }

@@ -23,6 +23,7 @@ const IDLE_US: u32 = 50_000;
 /// 2. Every other thread of its pool must be started too.
 pub unsafe fn serve(shared: &Shared) {
     let mut ring = Ring::new();
+    // The dispatcher is thread 0 of the pool.
     let worker = shared.pool.worker(&mut ring, &shared.monitor, 0);
     let mut dispatcher = Dispatcher { shared, worker, mappings: Mappings::default() };
     match &shared.packets {
@@ -58,6 +59,7 @@ impl Dispatcher<'_> {
                     }
                 }
                 None if stopping.load(SeqCst) => return Ok(()),
+                // No batch has come in time, so other programs may have VTCM.
                 None => vtcm.lend(),
             }
         }

@@ -14,7 +14,7 @@ use hexagon_sdk_sys::{RemoteArg, Scalars};
 /// on.
 type State = Lock<Option<Session>>;
 
-/// Serves one remote call.
+/// Serves one remote call. Gives 0, or an error code in the DSP's range.
 ///
 /// # Safety
 /// 1. `args` must hold the arguments that `scalars` announces.
@@ -27,6 +27,7 @@ pub unsafe extern "C" fn htp_iface_skel_handle_invoke(handle: u64, scalars: u32,
     // a live `State`, which nothing uses after `close`.
     let outcome = unsafe {
         match scalars {
+            // The handle to fill in comes after the URI's length and the URI.
             Scalars::OPEN => guarded(|| open(&mut *args.add(2))),
             Scalars::CLOSE => close((*args).handle as usize as *mut State),
             _ => match (handle as usize as *const State).as_ref() {
@@ -121,6 +122,7 @@ unsafe fn serve<M: Method>(
         }
     };
     let input = buffer(0, size_of::<M>())?;
+    // The output's argument follows that of any input.
     let output = buffer(in_bufs, size_of::<M::Output>())?;
     // SAFETY: both buffers are long enough, and any bytes are a valid `M`.
     unsafe { output.cast::<M::Output>().write_unaligned(method(input.cast::<M>().read_unaligned())?) };

@@ -63,7 +63,9 @@ const MAX_THREADS: usize = 32;
 static SLOTS: [Slot; MAX_THREADS] =
     [const { Slot { owner: AtomicU32::new(0), landing: AtomicPtr::new(null_mut()) } }; _];
 
-/// Gives the calling thread's slot, and claims one if it has none.
+/// Gives the calling thread's slot, and claims one if it has none. Gives `None` if all are taken.
+///
+/// The owner is the complement of the thread's id, since 0 marks a free slot.
 fn own_slot() -> Option<&'static Slot> {
     // SAFETY: no precondition.
     let owner = !unsafe { dsp::qurt_thread_get_id() };
@@ -168,6 +170,7 @@ unsafe extern "C" fn leave(stack: usize) -> ! {
     )
 }
 
+/// Logs the panic, and returns it as a failure from this thread's innermost `catch`. With none, it aborts.
 #[panic_handler]
 fn panic(info: &PanicInfo) -> ! {
     let (file, line) = info.location().map_or(("?", 0), |place| (place.file(), place.line()));

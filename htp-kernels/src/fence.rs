@@ -60,7 +60,7 @@ impl Fence {
         }
     }
 
-    /// Arrives at a barrier unless it has, and says whether the others have too.
+    /// Arrives at the barrier with that `number` unless it has, and says whether the others have too. It does not wait.
     fn look(&mut self, number: u32) -> Result<bool, Failure> {
         let mut wait = match self.wait.take() {
             Some(wait) => wait,
@@ -83,6 +83,7 @@ impl Fence {
     }
 
     /// Passes a barrier if that takes no more than a moment, and nobody is `waiting` for what this process holds.
+    /// Says whether it has passed. If not, it has still arrived, and a later call goes on with the same wait.
     pub fn try_pass(&mut self, number: u32, waiting: impl Fn() -> bool) -> Result<bool, Failure> {
         for _ in 0..SPINS {
             if self.look(number)? {
@@ -96,6 +97,7 @@ impl Fence {
     }
 
     /// Passes a barrier, calling `idle` before each nap. The naps grow, so that they add a sixteenth to a long wait.
+    /// It fails once they add up to more than the seat's patience.
     pub fn pass(&mut self, number: u32, idle: impl Fn()) -> Result<(), Failure> {
         let mut slept_us = 0u64;
         while !self.look(number)? {

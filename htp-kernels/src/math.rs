@@ -147,6 +147,7 @@ pub fn are_counts(values: &[Vector]) -> bool {
     /// From here on every fp32 is one.
     const ALL_COUNTS: f32 = (1 << (23 - FRACTION_BITS)) as f32;
     let excess = |values: &Vector| {
+        // A count times 256 is whole, so it keeps its bits through a conversion to integers. Only then is the excess 0.
         let magnitude = values.cast::<f32>().magnitude().min(float(ALL_COUNTS).cast());
         let scaled = magnitude + int(FRACTION_BITS << 23);
         // Adding to its exponent has made a tiny number of zero.
@@ -162,6 +163,9 @@ pub fn largest_magnitude(values: &[Vector]) -> I {
 }
 
 /// `1 / x`, within three units. `ieee::divide` is exact.
+///
+/// It inverts the significand, and negates the exponent. A subnormal result becomes zero, and a zero or subnormal `x`
+/// gives infinity.
 #[inline(always)]
 pub fn reciprocal(x: F) -> F {
     let exponent = x.cast() & int(EXPONENT);
@@ -183,7 +187,10 @@ pub fn reciprocal_above(x: F, floor: f32) -> F {
 /// `1 / √x` for a positive, finite `x`, by Newton's method from a guess that halves the exponent.
 #[inline(always)]
 pub fn reciprocal_sqrt(x: F) -> F {
+    // A float's bits are close to its logarithm. The constant restores the bias, less a little that evens out the
+    // error.
     let guess = (int(0x5f37_6000) - x.cast::<i32>().shift_right(1)).cast::<f32>();
+    // A step is `y (3/2 − x y² / 2)`. Taking 1 from the exponent halves `y`.
     (0..3).fold(guess, |y, _| {
         let minus_half_y = (negate(y).cast() - int(1 << 23)).cast::<f32>();
         (y * ((x * y).get() * minus_half_y + float(1.5)).get()).get()
@@ -193,17 +200,22 @@ pub fn reciprocal_sqrt(x: F) -> F {
 /// `2^power`, for a power from −127 to 128 with 23 fraction bits. Its whole part is then in the place of an exponent.
 #[inline(always)]
 fn exp2<const CROWDED: bool>(power: I) -> F {
+    /// `(2^f − 1) / f`, for `f` from 0 to 1.
     const POWER: [i32; 6] = fixed([0.6931471706, 0.2402272151, 0.0554959361, 0.0096524407, 0.0012689351, 0.0002082920]);
     let fraction = (power & int(FRACTION)).shift_left(8);
+    // The fraction now has 31 bits. `2^f − 1` comes with 30, and is rounded to the 23 of a float.
     let significand = (polynomial::<CROWDED>(fraction, &POWER).times_fraction(fraction) + int(64)).shift_right(7);
     ((power & int(!FRACTION)) + int(ONE) + significand).cast()
 }
 
-/// The same within 2e-6, in half the multiplications.
+/// `2^power` within 2e-6, in half the multiplications of `exp2`. The power has 23 fraction bits, so its whole part is
+/// in the place of an exponent.
 #[inline(always)]
 fn quick_exp2(power: I) -> F {
+    /// `(2^f − 1) / f`, for `f` from 0 to 1.
     const POWER: [i32; 5] = fixed([0.6931475775, 0.240206874, 0.0556586642, 0.009196802, 0.001789665]);
     let fraction = (power & int(FRACTION)).shift_left(8);
+    // The higher terms are small, so 15 of the fraction's 31 bits do for them. The sum has 30, and is cut to 23.
     let upper = [3, 2, 1]
         .into_iter()
         .fold(I::splat_afresh(&POWER[4]), |sum, index| sum.times_short_fraction(fraction) + int(POWER[index]));
@@ -217,6 +229,10 @@ pub fn exp_of_number(x: F) -> F {
     exponential::<false>(x)
 }
 
+/// `eˣ` as `2^(x log₂ e)`, where NaN counts as infinity of its sign.
+///
+/// Held within 100, `x` fits a word with 24 fraction bits, so half of `log₂ e` gives a power with 23. That is held from
+/// −127, which gives zero, to 128, which gives infinity.
 #[inline(always)]
 fn exponential<const CROWDED: bool>(x: F) -> F {
     exp2::<CROWDED>(to_fixed(within(x, 100.0), 24).times_fraction(int(HALF_LOG2_E)).max(int(-ONE)).min(int(128 << 23)))
@@ -231,10 +247,12 @@ pub fn exp(x: F) -> F {
 /// `eˣ − 1`. Worst error: 4.2e-7.
 #[inline(always)]
 pub fn expm1(x: F) -> F {
+    /// `(eˣ − 1) / x`. It serves within a half of zero, where the difference would lose bits.
     const RATIO: [i32; 7] =
         fixed([0.9999999999, 0.5000000426, 0.1666666775, 0.0416653039, 0.0083331171, 0.0013997784, 0.0001997950]);
     let power = unless_nan(x, exponential::<true>(x));
     let near = (x * from_fixed(polynomial::<true>(to_fixed(x, 31), &RATIO), 30)).get();
+    // A large power loses nothing by 1. Leaving it alone lets an infinity or a NaN through.
     let far = power.magnitude().below(rare!(1e9).cast()).choose((power - float(1.0)).get(), power);
     x.magnitude().below(rare!(0.5).cast()).choose(near, far)
 }
@@ -248,11 +266,13 @@ pub fn log(x: F) -> F {
         -0.1437948909, 0.0874585312,
     ]);
     // A subnormal gets the bits that it would have if exponents went on below 0.
+    // Its own bits count units of 2^−149.
     let bits = x.magnitude().below(int(1 << 23)).choose(x.magnitude().to_f32().cast() - int(149 << 23), x.magnitude());
     // x = 2^power (1 + rest), with 1 + rest from √½ to √2. Below 1, a step of the bits is half as long.
     let power = (bits - float(core::f32::consts::FRAC_1_SQRT_2).cast::<i32>()).shift_right(23);
     let steps = bits - power.shift_left(23) - int(ONE);
     let rest = (steps + steps.max(V::zero())).shift_left(7);
+    // `RATIO` is `ln(1 + rest) / rest`. It has 30 fraction bits and `rest` has 31, so all 61 are taken off here.
     let ratio = from_fixed(polynomial::<true>(rest, &RATIO), 61);
     let near = rest.equals(V::zero()).choose(V::zero(), (rest.to_f32() * ratio).get());
     let log = power.equals(V::zero()).choose(near, (power.to_f32() * float(LN_2 as f32) + near).get());
@@ -268,9 +288,11 @@ pub const FALLING: f32 = (-LOG2_E * (1 << 23) as f64) as f32;
 /// Models spend much of their time here, so its chain is kept short.
 #[inline(always)]
 fn gate(x: F, power: Q) -> F {
+    // `small` is `e^−a`. The sigmoid is `1 / (1 + small)`, and that times `small` for a negative `x`.
     let power = power.get().truncate();
     let small = quick_exp2(power);
-    // Two steps of Newton's method for the reciprocal, from the best straight line. They would fall short by up to 1.2e-5.
+    // Two steps of Newton's method for the reciprocal, from the best straight line. They would fall short by up to
+    // 1.2e-5, so their 2 is a little more.
     let negated = (float(-1.0) - small).get();
     let two = float(2.000_006);
     let guess = negated * rare!(8.0 / 17.0) + float(24.0 / 17.0);
@@ -278,6 +300,7 @@ fn gate(x: F, power: Q) -> F {
     let numerator = x.is_negative().choose((x * small).get(), x);
     let near = (numerator * better * (negated * better + two)).get();
     let far = level(x);
+    // A `small` of 2^−24 is lost beside 1, and one of 2^−125 is all but subnormal. Those are an `a` of 17 and of 87.
     power.abs().below(x.is_negative().choose(int(125 << 23), int(24 << 23))).choose(near, far)
 }
 
@@ -292,6 +315,7 @@ fn level(x: F) -> F {
 #[inline(always)]
 pub fn sigmoid(x: F) -> F {
     const SIGMOID_IS_HALF: i32 = 1e-8f32.to_bits() as i32;
+    // `small` is `e^−|x|`, and `upper` the sigmoid of `|x|`. That of a negative `x` is their product.
     let small = exp_of_number(x | float(-0.0));
     let upper = (small + float(1.0)).get().reciprocal_of_significand();
     // The values that the CPU gets exactly: a half at 0, and 1 once `small` is lost in the sum.
@@ -310,6 +334,7 @@ pub fn silu(x: F, slope: F) -> F {
 #[inline(always)]
 pub fn tanh(x: F) -> F {
     let near = x.magnitude().min(rare!(20.0).cast()).cast::<f32>();
+    // With `less = e^(−2|x|) − 1`, the magnitude is `−less / (less + 2)`, whose divisor is from 1 to 2.
     let less = expm1((near + near).get() | float(-0.0));
     let magnitude = abs((less * (less + float(2.0)).get().reciprocal_of_significand()).get());
     // The values that the CPU gets exactly.
@@ -325,8 +350,10 @@ pub fn softplus(x: F) -> F {
         0.9999999705, -0.4999950152, 0.3331927134, -0.2484436989, 0.1911143106, -0.1367476967, 0.0783616676,
         -0.0295885071, 0.0052534577,
     ]);
+    // It is `max(x, 0) + ln(1 + small)`, where `small` is `e^−|x|`. `RATIO` is that logarithm over `small`.
     let small = exponential::<true>(x | float(-0.0));
     let tail = product(small, from_fixed(polynomial::<true>(to_fixed(small, 31), &RATIO), 30));
+    // From 20 on the tail is lost in the sum.
     unless_nan(x, x.is_positive().choose(x.below(float(20.0)).choose((x + tail).get(), x), tail))
 }
 
@@ -348,6 +375,7 @@ pub fn gelu_erf(x: F) -> F {
         0.0998132102, 0.0982442123, 0.1057290669, 0.0250251055, 0.2206778077, -0.2336940317, 0.3209600057,
         -0.1650315217, 0.0282761354,
     ]);
+    // From 14 on, Φ(−a) is below the least normal number.
     let a = x.magnitude().min(rare!(14.0).cast()).cast::<f32>();
     let t = to_fixed(reciprocal((a * rare!(0.25) + float(1.0)).get()), 31);
     let density = exponential::<true>((a * (a * rare!(-0.5)).get()).get());
@@ -361,15 +389,22 @@ pub fn gelu_erf(x: F) -> F {
 pub fn phase(turns: F) -> I {
     let bits = turns.magnitude();
     let sign = turns.cast::<i32>().shift_right(31);
+    // The significand counts units of 2^(exponent − 150), and the phase units of 2^−32. A negative shift goes left.
     let shift = (int(150 - 32) - bits.shift_right(23)).min(int(31));
+    // Half a unit is added before a shift to the right. `sign` is all ones for a negative angle, and negates the
+    // result.
     let rounding = int(1).shift_right_by(int(1) - shift.max(V::zero()));
     ((((bits & int(FRACTION)) | int(1 << 23)) + rounding).shift_right_by(shift) ^ sign) - sign
 }
 
-/// `scale` times the sine of such an angle. Worst error, relative to `scale`: 1.6e-7.
+/// `scale` times the sine of an angle that is a fraction of a turn with 32 bits.
+/// Worst error, relative to `scale`: 1.6e-7.
 #[inline(always)]
 pub fn sine(phase: I, scale: F) -> F {
+    /// `sin(πx / 2) / x` in powers of `x²`, for `x` from −1 to 1.
     const RATIO: [i32; 6] = fixed([FRAC_PI_2, -0.6459640956, 0.0796926037, -0.0046816578, 0.0001602547, -0.0000034318]);
+    // Half a turn less an angle has the same sine, which brings it within a quarter turn, 2^30. It is then counted in
+    // quarters, with 31 fraction bits. The sine has 30.
     let folded = phase.abs().below(int(1 << 30)).choose(phase, int(i32::MIN) - phase);
     let quarters = folded.min(int((1 << 30) - 1)).shift_left(1);
     let sine = polynomial::<false>(quarters.times_fraction(quarters), &RATIO).times_fraction(quarters);
@@ -407,6 +442,7 @@ fn phase_of_radians(x: F) -> I {
     const TURN: [u32; 6] = [0x28be_60db, 0x9391_054a, 0x7f09_d5f4, 0x7d4d_3770, 0x36d8_a566, 0x4f10_e410];
     /// With this exponent field, the significand's last bit is worth 2^−64.
     const LEAST_EXPONENT: i32 = 150 - 64;
+    // Each doubling of `x` makes one more of the constant's bits give only whole turns, so that bit is skipped.
     let skipped = (x.magnitude().shift_right(23) - int(LEAST_EXPONENT)).max(V::zero());
     // Three words slide along two of zeros and the constant, to where the bits start.
     let mut words = [I::zero(), I::zero(), int(TURN[0] as i32)];
@@ -415,10 +451,12 @@ fn phase_of_radians(x: F) -> I {
         let next = [words[1], words[2], I::splat_afresh(&(*word as i32))];
         words = [0, 1, 2].map(|index| stays.choose(words[index], next[index]));
     }
+    // A window is the 32 bits that start `shift` into two words. `halve` shifts a zero in, where HVX would the sign.
     let shift = skipped & int(31);
     let halve = |word: I| word.shift_right(1) & int(i32::MAX);
     let window = |high: I, low: I| high.shift_right_by(I::zero() - shift) | halve(low).shift_right_by(int(31) - shift);
     let significand = (x.cast() & int(FRACTION)) | int(1 << 23);
+    // The phase is the low word of the first window's product, plus the high word of the second's.
     let phase = significand.wrapping_mul(window(words[0], words[1]))
         + halve(window(words[1], words[2])).times_fraction(significand);
     x.is_negative().choose(I::zero() - phase, phase)
@@ -435,6 +473,7 @@ pub fn sin(x: F, quarter: bool) -> F {
     let value = sine(phase + int(QUARTER_TURN * i32::from(quarter)), float(1.0));
     crate::hvx::fence();
     // Where a term of the series is lost in the rounding, the value is the CPU's exactly.
+    // Below 1/32 a sine is `x − x³/6`. Below 1/4096 it is `x`, and a cosine is 1.
     let (flat, near) =
         if quarter { (float(1.0), value) } else { (x, (((x * x).get() * rare!(-1.0 / 6.0)).get() * x + x).get()) };
     let near = x.magnitude().below(rare!(1.0 / 4096.0).cast()).choose(flat, near);
@@ -461,6 +500,7 @@ pub const EXP2_SAG: [i16; 3] = [-10_041, 7650, 2378];
 pub fn exp2_to_half(x: V<i16>) -> V<half::f16> {
     let short = V::<i16>::splat;
     let low_bits = x & short(0x3ff);
+    // Dropping the six whole bits leaves a fraction with 16.
     let fraction = x.shift_left(6);
     let [constant, linear, square] = EXP2_SAG.map(short);
     let sag = (square.times_unsigned_fraction(fraction) + linear).times_unsigned_fraction(fraction) + constant;

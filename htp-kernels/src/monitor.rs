@@ -45,6 +45,7 @@ impl Monitor {
     /// # Safety
     /// 1. The tables must be out of use before the reply is sent, since the host then writes others there.
     pub unsafe fn begin(&self, request: &Request) -> Result<Tables<'_>, Failure> {
+        // Gives the first `count` entries of a table, and drops what the cache has of them.
         fn fresh<T>(table: &[T], count: u32) -> Result<&[T], Failure> {
             let used =
                 table.get(..count as usize).ok_or_else(|| failure!(Invalid, "{count} descriptors are too many"))?;
@@ -105,6 +106,7 @@ impl<'a> Probe<'a> {
     }
 
     /// Records the time since the cycle counter stood at `start`, if the host has asked for events.
+    /// `detail` tells events of one phase apart, as an op's index does. Only its low 16 bits are kept.
     #[inline(always)]
     pub fn span_from(self, start: u32, phase: Phase, detail: usize) {
         if self.monitor.tracing.load(Relaxed) != 0 {
@@ -117,6 +119,7 @@ impl<'a> Probe<'a> {
         }
     }
 
+    /// Adds an event to this thread's track, if the host wants that track. One that finds no room is only counted.
     #[cold]
     fn record(self, event: Event) {
         if self.monitor.tracing.load(Relaxed) >> self.track & 1 == 0 {

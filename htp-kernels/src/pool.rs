@@ -110,7 +110,8 @@ impl Pool {
         }
     }
 
-    /// Runs the thread `thread_id`, until [`end`](Self::end).
+    /// Runs the thread `thread_id`, until [`end`](Self::end). While awake it spins for jobs, and carries the feed
+    /// between them.
     ///
     /// # Safety
     /// 1. It must be called within a `catch`, as the body of a `Thread` is.
@@ -120,6 +121,7 @@ impl Pool {
         let catcher = unsafe { Catcher::of_this_thread() };
         let mut ring = Ring::new();
         let mut worker = self.worker(&mut ring, monitor, thread_id);
+        // The index is `HMX_GROUP` for that thread, and `HVX_GROUP` for the others.
         let state = &self.states[usize::from(thread_id == HMX_THREAD)];
         let mut work_while_awake = || {
             while state.load(Acquire) == AWAKE {
@@ -142,6 +144,7 @@ impl Pool {
     }
 
     /// Does a thread's share of the pending job.
+    /// It keeps the job's first failure for the dispatcher, and clears the thread's pending bit in any case.
     fn work(&self, worker: &mut Worker, catcher: Catcher) {
         // SAFETY: this thread's bit is set, so the job is written, and `Workers::run` keeps it alive until the bit is clear.
         let outcome = catcher.catch(|| unsafe {
@@ -242,7 +245,8 @@ impl<'a, 'w> Workers<'a, 'w> {
         self.run_and_then(threads, (areas, area_len), assistant, job, None)
     }
 
-    /// The same, with a `chore` for the dispatcher once it has done its own part.
+    /// As `run`: runs `job` on `threads` workers, each with its own `area_len` vectors of `areas`, and `assistant` on
+    /// the HMX thread. The dispatcher does any `chore` once it has done its own part.
     #[inline(always)]
     pub fn run_and_then(
         &mut self,
@@ -271,7 +275,9 @@ impl<'a, 'w> Workers<'a, 'w> {
         unsafe { self.run_on(thread_bits, Job::of(&by_thread), chore) }
     }
 
-    /// Has a set of threads, with the dispatcher among them, do a job.
+    /// Has a set of threads, with the dispatcher among them, do a job. `thread_bits` has a bit for each one's id. The
+    /// dispatcher then does any `chore`, and waits for the others. A failure of the job is reported before one of the
+    /// chore.
     ///
     /// # Safety
     /// 1. The job's closure must be alive until this returns.

@@ -80,6 +80,7 @@ impl<'a, H: Default> Relay<'a, H> {
     /// Waits for the round to be opened, and gives the ticket for the turn's step.
     pub fn join<'r>(&'r self, turn: Turn, failed: &'r AtomicBool) -> Ticket<'r, H> {
         let slot = &self.slots[turn.slot];
+        // `progress` counts two for each opening or update that is over.
         wait_for(&slot.progress, 2 * (self.opening(turn) + 1), failed);
         // The next round waits only for the steps, so a ticket beyond those could read while it writes.
         assert!(
@@ -99,6 +100,7 @@ impl<'a, H: Default> Relay<'a, H> {
     }
 
     /// Runs `change` alone in a slot, once exactly `before` openings and updates are over.
+    /// `progress` is twice the number of those, and odd while a thread holds the slot.
     #[inline(always)]
     fn hold(&self, slot: usize, before: u32, failed: &AtomicBool, change: impl FnOnce()) {
         let progress = &self.slots[slot].progress;
@@ -141,6 +143,7 @@ impl<H: Default> Ticket<'_, H> {
     #[inline(always)]
     pub fn update(self, change: impl FnOnce(&mut [Vector])) {
         let Self { relay, turn, failed } = self;
+        // The round's opening and its earlier steps come first.
         relay.hold(turn.slot, relay.opening(turn) + 1 + turn.step, failed, || {
             let running = relay.start(turn.slot).wrapping_add(relay.fixed_len);
             // SAFETY: this thread holds the slot, and tickets reach only the other part.

@@ -49,6 +49,7 @@ pub struct Session {
 
 impl Session {
     /// Claims power, VTCM and memory, and starts the threads. On failure, whatever was claimed is released again.
+    /// The error is the step that failed, and its code. A request for 0 workers gets as many as the chip can run.
     pub fn start(request: &Start) -> Result<Self, (StartStep, i32)> {
         let no_memory = (StartStep::Heap, on_dsp(AEE_ENOMEMORY));
         let votes = Votes::cast(request.hmx != 0, request.corner as u8).map_err(|code| (StartStep::Power, code))?;
@@ -99,6 +100,7 @@ impl Session {
 
     /// Runs a batch that has come by call. Linux repeats a call if a stopped program continues; it gets the same reply.
     pub fn run(&mut self, request: &Request) -> Result<Reply, i32> {
+        // The same number as last time is a repeat, and the next is a new batch. A session with a queue takes neither.
         match request.sequence.wrapping_sub(self.last_reply.sequence) {
             _ if self.shared.packets.is_some() => return Err(AEE_EBADPARM),
             0 => {}
@@ -113,6 +115,7 @@ impl Session {
     /// Starts the pool's threads, the dispatcher last.
     fn spawn(&mut self) -> Result<(), i32> {
         let shared = &*self.shared;
+        // Worker 0 is the dispatcher.
         for thread_id in (1..shared.pool.workers).chain(shared.pool.has_hmx_thread.then_some(HMX_THREAD)) {
             let name = if thread_id == HMX_THREAD { "hexrock-hmx" } else { "hexrock-hvx" };
             // SAFETY: of `spawn`: 1. `shared` is on the heap, and is dropped after the threads. 2. The session drops

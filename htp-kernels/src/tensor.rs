@@ -143,6 +143,8 @@ impl Words<'_> {
     /// not be 0.
     #[inline]
     pub fn integers(self, offset: usize, stride: usize, count: usize, long: bool) -> impl Iterator<Item = i64> {
+        // This checks all up to the end of the last integer, which has 4 bytes or 8. An I64 is read as two words, low
+        // first.
         let first = self.0.address(offset, (count as u64 - 1) * stride as u64 + (4 << u32::from(long)));
         let is_aligned = (first | stride).is_multiple_of(4);
         (0..count).map(move |index| {

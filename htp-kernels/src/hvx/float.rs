@@ -73,6 +73,7 @@ impl V<f32> {
     #[inline(always)]
     pub fn reciprocal_of_significand(self) -> Self {
         let negated = self | Self::splat(-0.0);
+        // The line is `24/17 − 8x/17`, which is within 1/17. Each step, `guess × (2 − x × guess)`, squares that error.
         let guess = (negated * Self::splat(8.0 / 17.0) + Self::splat(24.0 / 17.0)).get();
         (0..3).fold(guess, |guess, _| (guess * (negated * guess + Self::splat(2.0)).get()).get())
     }
@@ -114,7 +115,7 @@ pub fn half_magnitudes(halves: Vector) -> V<i16> {
     halves.cast() & V::<i16>::splat(i16::MAX)
 }
 
-/// The greatest of those, among a multiple of 4 vectors.
+/// The bits of the greatest magnitude among some fp16 or bf16. They must be a multiple of 4 vectors.
 #[inline(never)]
 pub fn largest_halfword(halves: &[Vector]) -> u16 {
     let of_four = |[a, b, c, d]: [V<i16>; 4]| a.max(b).max(c.max(d));

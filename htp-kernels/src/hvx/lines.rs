@@ -93,7 +93,7 @@ pub unsafe fn copy_lines(from: (usize, usize), to: (usize, usize), mut bytes: us
     }
 }
 
-/// Copies `count` lines of `len` whole vectors.
+/// Copies `count` lines of `len` whole vectors. Each side is an address and the bytes from one line to the next.
 ///
 /// # Safety
 /// 1. Both sides must be in VTCM.

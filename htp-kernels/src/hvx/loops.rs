@@ -82,6 +82,7 @@ impl Loops {
 
     /// Multiplies stripes by `1 << size` prepared rows that are `pitch` apart in cached memory. Each row gets a
     /// vector of `results` for each stripe.
+    /// `weights` comes with its number of stripes. The pitch is in vectors.
     #[inline(always)]
     pub fn dot(
         &self,
@@ -135,6 +136,7 @@ impl Loops {
     #[inline(always)]
     unsafe fn totals<const TOTALS: usize>(&self, sweeps: &[Sweep], stripe: &[Vector]) -> [Vector; TOTALS] {
         assert!(self.stripe_len <= stripe.len());
+        // A second sweep takes two steps at once, so it serves only an even number of them.
         let (sweep, steps) = match *sweeps {
             [_, by_twos] if self.steps.is_multiple_of(2) => (by_twos, self.steps / 2),
             _ => (sweeps[0], self.steps),
@@ -165,6 +167,7 @@ impl Loops {
     #[inline(always)]
     fn round(&self, sweep: Sweep, stripe: &[Vector], mut factors: [Vector; 2], tiles: &mut [Vector]) -> [Vector; 2] {
         assert!(self.stripe_len <= stripe.len() && self.tiles_len <= tiles.len() + HMX_TILE_VECTORS / 2);
+        // The sweep reads the first stream and writes the last. It uses neither the others nor the pitches.
         let streams = [stripe.as_ptr(), null(), null(), tiles.as_mut_ptr().cast_const()];
         // SAFETY: both were just checked, and the last half tile is not written.
         unsafe { sweep(streams, [0; 2], factors.as_mut_ptr(), self.steps) };

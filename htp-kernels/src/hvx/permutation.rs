@@ -16,15 +16,18 @@ impl Permutation {
     /// Each pair of stages sends every byte through one of two smaller networks. Bytes that share a switch on either
     /// side must take different ones, and following that rule from byte to byte closes into loops.
     pub const fn of_bytes(mut source: [u8; 128]) -> Self {
+        // A stage's switches join the places that are `distance` apart. That bit of a setting makes the byte cross.
         let (mut inward, mut outward) = ([0; 128], [0; 128]);
         let mut distance = 64;
         while distance > 0 {
+            // Invert the permutation. `u8::MAX` marks a byte that no place has taken yet.
             let (mut place_of, mut place) = ([u8::MAX; 128], 0);
             while place < 128 {
                 assert!(place_of[source[place] as usize] == u8::MAX, "a byte is taken twice");
                 place_of[source[place] as usize] = place as u8;
                 place += 1;
             }
+            // `inner` is the permutation that is left to the smaller networks. `network`, 0 or `distance`, names one.
             let (mut inner, mut routed, mut start) = ([0; 128], [false; 128], 0);
             while start < 128 {
                 let (mut place, mut network) = (start, 0);
@@ -36,6 +39,7 @@ impl Permutation {
                     inward[enters as usize] |= enters ^ from;
                     outward[place as usize] |= leaves ^ place;
                     inner[leaves as usize] = enters;
+                    // Go on to the byte that shares this one's switch, on the way out and on the way in by turns.
                     place = if network == 0 { place ^ distance } else { place_of[(from ^ distance) as usize] };
                     network ^= distance;
                 }
@@ -47,7 +51,7 @@ impl Permutation {
         Self { inward: V::from_bytes(inward), outward: V::from_bytes(outward) }
     }
 
-    /// The same for words.
+    /// The permutation that takes word `source[i]` to place `i`.
     pub const fn of_words(source: [u8; 32]) -> Self {
         let (mut bytes, mut place) = ([0; 128], 0);
         while place < 128 {
@@ -81,6 +85,7 @@ impl Spread {
         let mut settings = [0; 128];
         let mut distance = 64;
         while distance > 0 {
+            // For each place, the byte that it holds after this stage, or `u8::MAX` if none.
             let (mut holders, mut place) = ([u8::MAX; 128], 0);
             while place < 128 {
                 let from = source[place as usize];

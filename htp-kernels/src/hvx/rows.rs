@@ -18,6 +18,7 @@ pub fn row_groups<const ROWS: usize>(items: &[Two], pitch: usize, count: usize) 
 
 /// Sets the first items of `count` pairs of rows to a function of the pair's number and of its items in `from`, or else in `to`.
 /// Two pairs go at once, to fill the packets.
+/// A row is `pitch` items long.
 #[inline(always)]
 pub fn map_row_pairs(
     from: Option<&[Two]>,

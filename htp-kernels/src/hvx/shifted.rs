@@ -29,6 +29,7 @@ pub fn zip_shifted<const WAYS: usize>(
     function: impl Fn([V<f32>; 3]) -> Vector,
 ) {
     let Some(last) = count.checked_sub(1) else { return };
+    // A shifted row needs the vector after its own too, so 1 is `beyond` for both operands.
     let reaches = |len: usize, pitch: usize, beyond: u64| last as u64 * pitch as u64 + beyond < len as u64;
     assert!(
         reaches(a.vectors.len(), a.pitch, 1) && reaches(b.vectors.len(), b.pitch, 1) && reaches(to.len(), pitch, 0)
@@ -60,7 +61,7 @@ pub fn zip_shifted<const WAYS: usize>(
     }
 }
 
-/// Every `pitch`th vector, in `count` groups.
+/// Yields every `pitch`th vector, in `count` groups of `ROWS`.
 #[inline(always)]
 pub fn strided_groups<const ROWS: usize>(
     vectors: &[Vector],

@@ -90,6 +90,7 @@ pub struct Greatest {
 /// adds biases. Where a bias is 0, so is the score.
 ///
 /// `biases` has those of one quad after another. It starts with quad `first`, and goes on from the last to the first.
+/// It writes the greatest scores and magnitudes into `room`, and gives them. There must be at least two tiles.
 #[inline(always)]
 pub fn score_quads<'g>(
     products: &[Tile],
@@ -121,6 +122,11 @@ pub fn score_quads<'g>(
     }
 }
 
+/// The pipeline of `score_quads`, along a row of tiles of `products` and one of `scores`.
+///
+/// The first quad's biases are at `biases`. Once that pointer has passed `last`, it goes back to `first`. The loop
+/// writes the magnitudes of `greatest`, and its scores for these quads.
+///
 /// # Safety
 /// Both rows must have so many `tiles`, at least 2. Biases for as many must follow `biases`, and each address from `first` to `last`.
 #[inline(never)]
@@ -216,6 +222,9 @@ pub fn weigh_quads(scores: &[Tile], quads: usize, [floors, shifts]: [&V<i16>; 2]
     unsafe { weigh(scores.as_ptr().cast(), weights.as_mut_ptr().cast(), tiles, quads, floors, shifts) }
 }
 
+/// The pipeline of `weigh_quads`, along a row of tiles of `scores` and one of `weights`. Vector `n` of a tile finds its
+/// floors and shifts in word `n` of those.
+///
 /// # Safety
 /// Both rows must have so many `tiles`, at least 2, and a tile must have so many `quads`, at least 1.
 #[inline(never)]

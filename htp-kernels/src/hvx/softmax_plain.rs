@@ -14,7 +14,9 @@ type Tile = [Vector; TILE];
 
 intrinsics! { fn max_unsigned(a: Vector, b: Vector) -> Vector = v(q6_vuh_vmax_vuhvuh(a.0, b.0)); }
 
-/// As [`score_quads`](super::score_quads).
+/// As [`score_quads`](super::score_quads), in plain code. A score is its bias plus the whole part of its product, once
+/// `power` is added to that fp16's bits. Where a bias is 0, so is the score. Quads past the first `quads` get greatest
+/// scores of 0.
 #[inline(never)]
 pub fn score_quads<'g>(
     products: &[Tile],
@@ -42,6 +44,7 @@ pub fn score_quads<'g>(
                     magnitudes = magnitudes.max(half_magnitudes(product));
                 }
             }
+            // The biases start with those of quad `first`, and wrap round from the last quad's.
             start += products.len();
             start = if start + products.len() > biases.len() { 0 } else { start };
         }
@@ -57,7 +60,8 @@ pub fn score_quads<'g>(
     }
 }
 
-/// As [`weigh_quads`](super::weigh_quads).
+/// As [`weigh_quads`](super::weigh_quads), in plain code. A weight is `exp2_to_half` of its score's height above a
+/// floor, shifted left. Vector `n` of a tile finds its floors and shifts in word `n` of those.
 #[inline(never)]
 pub fn weigh_quads(scores: &[Tile], quads: usize, [floors, shifts]: [&V<i16>; 2], weights: &mut [Tile]) {
     for quad in 0..quads.min(TILE / QUAD) {

@@ -9,7 +9,7 @@ use fastrpc_idl::VECTOR_BYTES;
 use fastrpc_idl::matmul::HMX_TILE_VECTORS as TILE;
 
 /// A generated loop that takes up to four `streams` of vectors through so many `steps`. It reads its `arguments` first,
-/// and leaves its totals there.
+/// and leaves its totals there. `pitches` are the bytes between the rows of the first two streams, if it needs any.
 ///
 /// # Safety
 /// 1. `steps` must not be 0.
@@ -73,6 +73,7 @@ impl RowPair<'_> {
     #[inline(always)]
     unsafe fn sweep<const STEP: usize>(self, sweeps: [Sweep; 2], output: *const Vector, arguments: *mut Vector) {
         let [even, odd] = self.rows;
+        // Without a norm the sweep does not read that stream, so a row stands in.
         let norm = self.norm.unwrap_or(self.rows[0]);
         assert!(even.len() >= STEP && odd.len() >= even.len() && norm.len() >= even.len());
         let streams = [even.as_ptr(), odd.as_ptr(), norm.as_ptr(), output];
@@ -102,6 +103,7 @@ impl RowPair<'_> {
             false => [pack_floats as Sweep, pack_normed_floats],
         };
         let mut arguments = packing_arguments(factors.map(V::cast), order);
+        // Each vector of a row has its own tile, so the span ends a vector into the last.
         let first = tiles.span(start, self.rows[0].len().saturating_sub(1) * TILE + 1);
         // SAFETY: 1. It writes a vector of each tile in that span, which a scatter allows. 2. It reads six arguments.
         unsafe { self.sweep::<2>(sweeps, first, arguments.as_mut_ptr()) }
@@ -126,7 +128,8 @@ impl RowPair<'_> {
         peaks
     }
 
-    /// Does that from the vector `start` on, as far as the rows have whole steps of the `sweeps`, which take `STEP` vectors.
+    /// Does the work of `rotate` from the vector `start` on, as far as the rows have whole steps of the `sweeps`, which
+    /// take `STEP` vectors. Gives the greatest magnitudes, which the sweep leaves in place of its first argument.
     #[inline(always)]
     fn rotate_from<const STEP: usize>(
         self,
@@ -172,6 +175,7 @@ impl SlabPair<'_> {
         let totals = (&raw mut *measures).cast::<Vector>().wrapping_add(1);
         // SAFETY: 1 and 2. `first` checked the span. 3. Its three totals are the second of `largest`, and both sizes.
         unsafe { measure_slab(streams, [0; 2], totals, self.tiles / Self::MEASURED_TILES) };
+        // The first total has the even row in its even halfwords, and the odd row in the others.
         let bits = half_magnitudes(measures.largest[1].cast()).to_high_halves();
         measures.largest = bits.map(|bits| bits.equals(V::zero()).choose(V::zero(), V::<f32>::splat(1.0).cast()));
     }
@@ -229,6 +233,7 @@ impl Sums<'_> {
     /// Scales the sums into fp32 `results`, and adds any `terms`, which may be in the same place.
     #[inline(never)]
     pub fn widen(&self, terms: Option<(&Column, Terms)>, results: &Column) {
+        // Each choice has the sweep for fp16 sums, and then that for integers. The `legacy` ones are for before v79.
         let sweeps: [Sweep; 2] = match (terms.map(|terms| terms.1), CHIP.extended_qfloat) {
             (None, _) => [widen_floats, widen_integers],
             (Some(Terms::Rough), false) => [accumulate_floats_legacy, accumulate_integers_legacy],
@@ -241,6 +246,7 @@ impl Sums<'_> {
         let sweep = sweeps[usize::from(self.is_integer)];
         let [tiles, scales] = self.streams(results.rows());
         let mut factors = self.factors;
+        // A vector of the tiles holds two rows, so row `first` is at half that index.
         in_steps(terms.map(|terms| terms.0), results, |first, terms, results| {
             // SAFETY: 1. There is a step. 2. All four streams have been checked for these steps. 3. It has at most one argument.
             unsafe {
@@ -260,6 +266,7 @@ impl Sums<'_> {
         let [gates, scales] = self.streams(results.rows());
         let [up_tiles, _] = ups.streams(results.rows());
         let mut factors = [self.factors, ups.factors];
+        // Nothing is added. A vector of the tiles holds two rows, so row `first` is at half that index.
         in_steps(None, results, |first, _, results| {
             // SAFETY: 1. There is a step. 2. All four streams have been checked for these steps. 3. It has two arguments.
             unsafe {
@@ -324,6 +331,7 @@ pub fn sum_squares_of_each(rows: &[[Vector; ROWS]], sums: &mut [Vector]) {
 #[inline(always)]
 pub fn scale_each_by_weights(rows: &[[Vector; ROWS]], weights: &[Vector; ROWS], results: &mut [[Vector; ROWS]]) {
     assert!((1..=results.len()).contains(&rows.len()));
+    // The streams are the rows, their scales and their results.
     let results = results.as_mut_ptr().cast_const().cast();
     let streams = [rows.as_ptr().cast(), results, results, null()];
     // SAFETY: 1 and 2 were just checked. 3. The weights are its arguments, and it has no totals to write over them.
@@ -374,6 +382,7 @@ pub fn scale_each_in_place(rows: &[[Cell<Vector>; ROWS]], scales: &[[Vector; ROW
 }
 
 /// Runs a sweep, which is given its first row, on whole steps of both columns. The rows after those go through a spare step.
+/// The sweep also gets those rows of the terms and of the results. With no terms, the results stand in for them.
 #[inline(always)]
 fn in_steps(terms: Option<&Column>, results: &Column, mut sweep: impl FnMut(usize, Column, Column)) {
     let has_terms = terms.is_some();

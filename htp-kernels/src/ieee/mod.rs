@@ -142,6 +142,7 @@ pub fn spread_sum(terms: F) -> F {
 #[inline(always)]
 pub fn combine_lanes(mut sums: F, moved: impl Fn(F, usize) -> F) -> F {
     // Unrolled, five exact sums would be a lot of code, and more than the registers hold.
+    // Hiding the first distance keeps the compiler from unrolling.
     let first_step = if CHIP.extended_qfloat { 4 } else { core::hint::black_box(4) };
     for bytes in core::iter::successors(Some(first_step), |bytes| Some(2 * bytes)).take_while(|&bytes| bytes <= 64) {
         sums = add(sums, moved(sums, bytes));

@@ -35,6 +35,8 @@ impl Span {
     /// Whether all results were right. It waits for the scalar core, so keep it out of inner loops.
     #[inline(always)]
     pub fn is_moderate(self) -> bool {
+        // Holding it at 1 keeps the words positive, and clears their low halfwords. Both extremes must be within reach
+        // of 1.
         let least = self.least.min_unsigned(int(ONE).cast()).cast::<i32>();
         (self.most - int(ONE)).max(int(ONE) - least).spread_max(4).first() <= REACH
     }

@@ -50,6 +50,7 @@ pub enum Shortfall {
 }
 
 /// Runs one op, whose parameters are at the start of `words`.
+/// A product calls `ahead` when it has time to order the weights of later ops.
 pub fn run(
     context: &mut Context,
     opcode: u32,

@@ -12,8 +12,10 @@ type F = V<f32>;
 const EXACT_WAYS: usize = if CHIP.extended_qfloat { 2 } else { 1 };
 
 /// Replaces each value by its function's.
+/// `fastrpc_idl::pointwise::Function` says what the parameters `p0` to `p3` are to each function.
 pub fn apply(formula: &Formula, values: &mut [Vector]) {
     let [p0, p1, p2, p3] = formula.parameters;
+    // Swish first holds its operand below any limit.
     if formula.function == Function::Swish as u32 && p1 < f32::INFINITY {
         each::<2>(values, move |x| math::unless_nan(x, x.min(float(p1))));
     }
@@ -44,6 +46,7 @@ pub fn apply(formula: &Formula, values: &mut [Vector]) {
             }
         };
     }
+    // Two vectors go at once, unless a number after the name says otherwise.
     functions! {
         Abs: |x| abs(x),
         Sign: |x| x.is_nan().choose(V::zero(), x.is_zero().choose(V::zero(), signed_as(float(1.0), x))),
@@ -69,12 +72,14 @@ pub fn apply(formula: &Formula, values: &mut [Vector]) {
         Elu * 1: |x| x.is_positive().choose(x, math::expm1(x)),
         Floor: |x| whole(x, x.is_negative().choose(ceiling(abs(x)), abs(x).truncate())),
         Ceil: |x| whole(x, x.is_negative().choose(abs(x).truncate(), ceiling(abs(x)))),
+        // Adding to the exponent doubles the magnitude, so this is ⌊(⌊2 |x|⌋ + 1) / 2⌋.
         Round: |x| whole(x, ((x.magnitude() + int(1 << 23)).cast::<f32>().truncate() + int(1)).shift_right(1)),
         Trunc: |x| whole(x, abs(x).truncate()),
     }
 }
 
 /// Combines `values` with `others` into `results`, as far as the shortest goes.
+/// `values` have been through the formula's function already. The limit and the bias are those of `GateClamped`.
 pub fn combine(formula: &Formula, values: &[Vector], others: &[Vector], results: &mut [Vector]) {
     let [_, limit, bias, _] = formula.parameters;
     macro_rules! combinations {
@@ -100,6 +105,7 @@ pub fn combine(formula: &Formula, values: &[Vector], others: &[Vector], results:
             }
         };
     }
+    // The number after a name is the vectors that go at once.
     combinations! {
         Divide * 1: |a, b| {
             // The compiler would overlap two, which the registers do not hold.
@@ -108,6 +114,7 @@ pub fn combine(formula: &Formula, values: &[Vector], others: &[Vector], results:
         },
         Rectify * EXACT_WAYS: |a, b| {
             let open = relu(a);
+            // Where the gate is shut the result is zero, even if `b` is not finite.
             let other = open.is_zero().choose(V::zero(), b);
             hvx::fence();
             ieee::multiply(open, other)
@@ -120,7 +127,9 @@ pub fn combine(formula: &Formula, values: &[Vector], others: &[Vector], results:
     }
 }
 
-/// As many vectors go at once as the registers hold, so that together they fill the packets.
+/// Replaces each of an even number of vectors by its `function`.
+///
+/// `WAYS` go at once, which is as many as the registers hold, so that together they fill the packets.
 #[inline(never)]
 fn each<const WAYS: usize>(values: &mut [Vector], function: impl Fn(F) -> F) {
     let (groups, rest) = values.as_chunks_mut::<WAYS>();
@@ -130,12 +139,14 @@ fn each<const WAYS: usize>(values: &mut [Vector], function: impl Fn(F) -> F) {
         *group = results;
         hvx::fence();
     }
+    // The vectors are whole pairs, so only more than two ways can leave any over.
     for value in rest.iter_mut().filter(|_| WAYS > 2) {
         *value = function(value.cast()).cast();
         hvx::fence();
     }
 }
 
+/// Sets `results` to a function of `values` and `others`, `WAYS` vectors at a time, as far as all have so many.
 #[inline(never)]
 fn both<const WAYS: usize>(values: &[Vector], others: &[Vector], results: &mut [Vector], function: impl Fn(F, F) -> F) {
     let operands = values.as_chunks::<WAYS>().0.iter().zip(others.as_chunks::<WAYS>().0);
@@ -168,7 +179,8 @@ fn exactly(
     }
 }
 
-/// Says whether the results stand.
+/// As `both`, two vectors at a time, for a function that notes its operands in a span. Says whether those were all
+/// moderate, without which the results do not stand.
 #[inline(never)]
 fn both_moderate(
     values: &[Vector],
@@ -190,6 +202,7 @@ fn both_moderate(
 fn relu(x: F) -> F {
     // As an integer, a negative number is negative too.
     let positive = x.cast::<i32>().max(V::zero());
+    // A NaN, whose bits are above those of infinity, becomes zero too.
     float(f32::INFINITY).cast::<i32>().below(positive).choose(V::zero(), positive).cast()
 }
 
@@ -200,7 +213,7 @@ fn xielu_terms(x: F, lower: F, [alpha_n, alpha_p, beta]: [f32; 3]) -> F {
     math::sum(bend, product(x, float(beta)))
 }
 
-/// It is exact where it is level, and at 0.
+/// `x / 6 + ½`, held between 0 and 1. It is exact where it is level, and at 0. A NaN gives 0.
 #[inline(always)]
 fn hard_sigmoid(x: F) -> F {
     let slope = x.is_zero().choose(float(0.5), (x * float(1.0 / 6.0) + float(0.5)).get());

@@ -62,7 +62,7 @@ pub fn widen_shrunk(pair: Vector) -> [F; 2] {
     [even.get(), odd.get()]
 }
 
-/// Fills whole `tiles` from a column of rows that are `pitch` apart.
+/// Fills whole `tiles` from a column of rows that are `pitch` apart, times the factors `down`. Two rows make a vector.
 #[inline(never)]
 pub fn pack(rows: &[Vector], pitch: usize, down: &F, tiles: &mut [Vector]) {
     let (fours, down) = (tiles.as_chunks_mut::<4>().0, *down);
@@ -72,7 +72,8 @@ pub fn pack(rows: &[Vector], pitch: usize, down: &F, tiles: &mut [Vector]) {
     }
 }
 
-/// The same, and fills `rests` with what the rounding has left over.
+/// As `pack`: fills `tiles` with fp16 of rows that are `pitch` apart, times `down`. It also fills `rests` with what
+/// that rounding has left over.
 #[inline(never)]
 pub fn split(rows: &[Vector], pitch: usize, down: &F, tiles: &mut [Vector], rests: &mut [Vector]) {
     let (twos, down) = (tiles.as_chunks_mut::<2>().0, *down);

@@ -18,6 +18,7 @@ pub fn run(context: &mut Context, [threads, len, present]: [u32; 3], terms: &[Te
     let threads = threads as usize;
     let len = len as usize;
     let units = context.units.clone();
+    // A slot has room for the sum, and then for each term. The threads take the units in turn.
     let slot_len = (1 + terms.len()) * len;
     context.workers.run(threads, context.vtcm, SLOTS * slot_len, None, &|worker, area| {
         let first = units.start + worker.probe.track;
@@ -37,6 +38,7 @@ impl Add<'_> {
     /// Describes the transfer between a unit of a term and a `place` in the slot, where the sum has place 0.
     fn stretch(&self, unit: usize, place: usize) -> Rows {
         let offset = unit * self.len * VECTOR_BYTES;
+        // The terms are fp32, and their last unit may be short.
         let bytes = (4 * self.terms[0].shape[0] - offset).min(self.len * VECTOR_BYTES);
         Rows { offset, bytes, count: 1, at: place * self.len, pitch: 0 }
     }
@@ -50,6 +52,7 @@ impl Stage for Add<'_> {
         present.zip(1..).for_each(|((_, term), place)| transfers.fetch(term, self.stretch(unit, place)));
     }
 
+    /// Adds up the terms that are present, which follow the sum in the slot without gaps.
     fn compute(&mut self, &unit: &usize, slot: &mut [Vector], worker: &mut Worker) {
         let probe = worker.probe;
         probe.span(Phase::HvxCompute, unit, || {

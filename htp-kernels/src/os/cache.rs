@@ -22,6 +22,7 @@ pub unsafe fn synchronise<T>(start: *const T, count: usize) {
     if bytes == 0 {
         return;
     }
+    // Cleaning the whole cache takes no range. If it is refused, the lines are cleaned one by one after all.
     if bytes > WHOLE_CACHE_BYTES {
         // SAFETY: nothing is discarded unwritten.
         let code =

@@ -18,6 +18,7 @@ impl Mapping {
     /// Maps a buffer for reading and writing, unless the firmware refuses.
     pub fn new(buffer: BufferDesc) -> Option<Self> {
         let access = dsp::HAP_PROT_READ | dsp::HAP_PROT_WRITE;
+        // The older call takes a signed length. The zeros below are the flags and the offset.
         let length = i32::try_from(buffer.bytes).ok()?;
         // SAFETY: the firmware chooses the address, and checks the descriptor.
         let address = unsafe {
@@ -94,6 +95,7 @@ impl Mappings {
 
     /// Maps a buffer. While that is refused, it drops the newest mapping that is not `needed`.
     fn add(&mut self, buffer: BufferDesc, needed: &[BufferDesc], settle: &mut dyn FnMut()) -> Result<usize, Failure> {
+        // The total of pages that the firmware has last refused, or 0.
         let mut refused = 0;
         loop {
             let mut tries = (0..if self.mapped.is_full() { 0 } else { MAP_TRIES }).filter_map(|_| Mapping::new(buffer));

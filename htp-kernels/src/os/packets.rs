@@ -25,6 +25,9 @@ impl Packets {
     }
 
     /// Waits for the next request, and gives `None` after the timeout.
+    ///
+    /// The peek does the waiting, and gives 0 once a packet is there. The read then takes its message, with no room for
+    /// buffers.
     pub fn receive(&self, timeout_us: u32) -> Result<Option<Request>, i32> {
         let mut request = Request::default();
         let mut flags = 0;

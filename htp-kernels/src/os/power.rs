@@ -14,12 +14,15 @@ fn vote(mut request: PowerRequest) -> Result<(), i32> {
     super::check(unsafe { dsp::HAP_power_set(SESSIONS.as_ptr().cast(), &mut request) })
 }
 
-/// Fixes the clocks at a corner, or with none hands them back to the firmware's scaling.
+/// Fixes the clocks at a corner, or with `HAP_DCVS_VCORNER_DISABLE` hands them back to the firmware's scaling.
+///
+/// Fixed clocks also keep the DSP from sleeping. If the newer request is refused, the older is tried.
 fn clocks(corner: u8) -> Result<(), i32> {
     let corners = Corners::fixed(corner);
     let fixed = corner != dsp::HAP_DCVS_VCORNER_DISABLE;
     let dcvs_enable = u8::from(!fixed);
     let dcvs_option = dsp::HAP_DCVS_V2_PERFORMANCE_MODE;
+    // A `set_` field of 1 says that the setting after it counts.
     let newer = DcvsV3 {
         set_dcvs_enable: 1,
         dcvs_enable,

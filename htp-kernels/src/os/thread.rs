@@ -36,6 +36,7 @@ impl Thread {
         }
         // The closure waits for its thread just above the stack.
         let stack = Block::new(stack_bytes + size_of::<F>()).ok_or(on_dsp(AEE_ENOMEMORY))?;
+        // A lower number is more urgent.
         let priority = priority().saturating_sub(PRIORITY_BOOST).clamp(MOST_URGENT, LEAST_URGENT) as u16;
         let mut attributes = dsp::ThreadAttr::new(name, priority, stack.as_ptr(), stack_bytes as u32);
         let mut id = 0;

@@ -22,8 +22,9 @@ macro_rules! call {
     };
 }
 
-/// Set when another program waits, and once any has.
+/// Set when another program waits, until VTCM is next taken.
 static WANTED: AtomicBool = AtomicBool::new(false);
+/// Set for good once any program has waited.
 static CONTESTED: AtomicBool = AtomicBool::new(false);
 
 extern "C" fn on_wanted(_id: u32, _context: *mut c_void) -> i32 {
@@ -57,16 +58,20 @@ impl Vtcm {
             call!(compute_resource_query_VTCM(0, &mut total, &mut total_layout, &mut free, &mut free_layout))?;
             let bytes = if limit == 0 { total } else { limit.min(total) };
             call!(compute_resource_attr_init(&mut attributes))?;
+            // Do not queue behind other clients. Cached mode fixes the address now, and leaves its use to `take`.
             call!(compute_resource_attr_set_serialize(&mut attributes, 0))?;
             call!(compute_resource_attr_set_cache_mode(&mut attributes, 1))?;
             let least_page = if CHIP.vtcm_is_one_page { bytes } else { bytes.min(CHIP.hmx_page_bytes) };
+            // The size that is wanted, the least page, and the least size that will do.
             call!(compute_resource_attr_set_vtcm_param_v2(&mut attributes, bytes, least_page, bytes))?;
+            // The firmware tells of a waiting program only if it takes the callback, and `take` can lower our priority.
             let told = call!(compute_resource_attr_set_release_callback(&mut attributes, on_wanted, null_mut()))
                 .is_ok()
                 && dsp::compute_resource_update_priority.is_some();
             if hmx {
                 call!(compute_resource_attr_set_hmx_param(&mut attributes, 1))?;
             }
+            // An id of 0 is a refusal.
             let id = dsp::compute_resource_acquire.map_or(0, |acquire| acquire(&mut attributes, RESERVE_TIMEOUT_US));
             if id == 0 {
                 return Err(on_dsp(AEE_ENOMEMORY));

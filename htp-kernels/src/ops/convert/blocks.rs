@@ -35,6 +35,7 @@ pub struct Kind {
 impl Kind {
     /// `None` for any other type.
     pub const fn of(data_type: DataType) -> Option<Self> {
+        // The bits of a code, and the code that stands for zero. Q8_0's codes are signed.
         let (bits, zero, has_min) = match data_type {
             DataType::Q8_0 => (8, 0, false),
             DataType::Q4_0 => (4, 8, false),
@@ -117,6 +118,7 @@ impl Reader {
         }
         Self {
             kind,
+            // A column has two places, so `place / 2` is its number. A byte of fifth bits serves eight columns.
             codes: Spread::new(by_place!(|place| start(kind, place) + kind.codes_at() + place / 2 % code_bytes)),
             fifth_bits: Spread::new(by_place!(|place| start(kind, place) + kind.fifth_bits_at() + place / 16 % 4)),
             scales: Spread::new(by_place!(|place| start(kind, place) + place % 2)),
@@ -144,12 +146,13 @@ impl Reader {
         row[first].align(row[second], shift)
     }
 
-    /// A pair's codes less their zero.
+    /// A pair's codes less their zero, with a halfword for each column.
     #[inline(always)]
     fn levels(&self, pair: Vector) -> V<i16> {
         let (kind, short) = (self.kind, V::<i16>::splat);
         let bytes = self.codes.apply(pair);
         if kind.bits == 8 {
+            // The byte fills both halves of its halfword, so this extends its sign.
             return bytes.shift_right(8);
         }
         let mut codes = bytes.shift_bits_right_by(NIBBLE_SHIFTS) & short(0x0f);
@@ -162,7 +165,7 @@ impl Reader {
         codes - short(kind.zero)
     }
 
-    /// A pair's values, rounded once. The `factor` is a power of two from 2^−14 to 1.
+    /// A pair's values in fp16, rounded once. They are multiplied by any `factor`, a power of two from 2^−14 to 1.
     #[inline(always)]
     fn halves(&self, pair: Vector, factor: Option<V<f16>>) -> Vector {
         let levels = self.levels(pair).to_f16();
@@ -178,7 +181,8 @@ impl Reader {
     }
 }
 
-/// Turns the blocks at the start of `count` rows into the fp16 that fill them. It goes on to the next multiple of four rows.
+/// Turns the blocks at the start of `count` rows into the fp16 that fill them. It goes on to the next multiple of four
+/// rows. A row is `pitch` vectors, one for each pair. The last pair goes first, so that no block is overwritten unread.
 #[inline(never)]
 pub fn rows_to_f16(data_type: DataType, rows: &mut [Vector], [count, pitch]: [usize; 2]) {
     /// With more, the compiler would move qfloats.
@@ -197,7 +201,7 @@ pub fn rows_to_f16(data_type: DataType, rows: &mut [Vector], [count, pitch]: [us
     })
 }
 
-/// The same for some `pairs` of one row, times a power of two from 2^−14 to 1. With 1 it has the same bits.
+/// As `rows_to_f16` for some `pairs` of one row, times a power of two from 2^−14 to 1. With 1 it has the same bits.
 #[cold]
 pub fn pairs_to_f16(data_type: DataType, row: &mut [Vector], pairs: Range<usize>, factor: f16) {
     let reader = Reader::of(data_type);
@@ -209,6 +213,7 @@ pub fn pairs_to_f16(data_type: DataType, row: &mut [Vector], pairs: Range<usize>
 }
 
 /// Turns the blocks at the start of `row` into the fp32 that fill it, with the CPU's bits.
+/// It goes from the end, so that no block is overwritten unread. Each pair gives two vectors, one for each block.
 #[inline(never)]
 pub(super) fn to_f32(data_type: DataType, row: &mut [Vector]) {
     let reader = Reader::of(data_type);
@@ -221,6 +226,8 @@ pub(super) fn to_f32(data_type: DataType, row: &mut [Vector]) {
     }
 }
 
+/// One block's values. Its scale and its minimum are fp16, in the low half of each word.
+///
 /// It is a call, as the loop has no registers left for its constants.
 #[inline(never)]
 fn block_to_f32([levels, scales, mins]: [V<i32>; 3], has_min: bool) -> Vector {

@@ -17,6 +17,7 @@ use htp_formats::Table;
 const F8_NAN: u8 = 0x7f;
 
 /// Turns the elements at the start of `row` into the fp32 that fill it. Its length is even.
+/// It goes from the end, so that no element is overwritten unread.
 #[inline(never)]
 pub fn to_f32(data_type: DataType, row: &mut [Vector]) {
     match data_type {
@@ -39,7 +40,7 @@ pub fn to_f32(data_type: DataType, row: &mut [Vector]) {
     }
 }
 
-/// The way back.
+/// Turns the fp32 that fill `row` into elements at its start. Its length is even.
 #[inline(never)]
 pub fn from_f32(data_type: DataType, row: &mut [Vector]) {
     match data_type {
@@ -49,12 +50,15 @@ pub fn from_f32(data_type: DataType, row: &mut [Vector]) {
             (0..row.len() / 2).for_each(|index| row[index] = narrow_pair([row[2 * index], row[2 * index + 1]]))
         }
         DataType::BF16 => narrow(row, |bits| {
+            // Keep the high half, rounded to the nearest and ties to even. A NaN gets its quiet bit, so that it stays
+            // one.
             let rounded = (bits + int(0x7fff) + (bits.shift_right(16) & int(1))).shift_right(16);
             bits.cast::<f32>().is_nan().choose(bits.shift_right(16) | int(0x40), rounded)
         }),
         DataType::F8_E4M3 => {
             narrow(row, to_f8);
             let halves = row.len() / 2;
+            // Each E4M3 is in a halfword so far. Two vectors of those make one of bytes.
             for index in 0..halves.div_ceil(2) {
                 let [lower, upper] = [0, 1].map(|half| row[2 * index + half].cast::<i16>().low_bytes());
                 row[index] = lower.align(upper, VECTOR_BYTES / 2).cast();
@@ -69,6 +73,8 @@ pub fn from_f32(data_type: DataType, row: &mut [Vector]) {
 pub fn f8_to_f16(row: &mut [Vector]) {
     /// Vectors that go at once, to fill the packets.
     const WAYS: usize = 4;
+    // A vector of bytes gives two. It goes from the end, so that none is overwritten unread: first come the vectors
+    // past the whole groups.
     let whole = row.len() / (2 * WAYS);
     for index in (2 * WAYS * whole..row.len()).rev() {
         let [first, second] = widen_f8(row[index / 2]);
@@ -83,12 +89,15 @@ pub fn f8_to_f16(row: &mut [Vector]) {
     }
 }
 
-/// A normal E4M3 has its exponent and two bits of its fraction in the high byte of an fp16, and the last in the low one. Tables
-/// mend the others.
+/// The fp16 of a vector of E4M3: those of its lower half, and those of its upper.
+///
+/// A normal E4M3 has its exponent and two bits of its fraction in the high byte of an fp16, and the last in the low
+/// one. Tables mend the others.
 #[inline(always)]
 fn widen_f8(bytes: Vector) -> [Vector; 2] {
     /// What the greater bias of fp16's exponent adds to the high byte.
     const BIAS: u8 = (15 - 7) << 2;
+    /// The magnitudes below this are subnormal, and count 512ths.
     const SUBNORMALS: u8 = 8;
     /// The bits by which a byte of the fp16 differs from what a normal number would have there.
     const fn mending(byte: usize) -> Table {
@@ -111,7 +120,9 @@ fn widen_f8(bytes: Vector) -> [Vector; 2] {
     let low = (bytes.cast::<i16>().shift_left(7).cast() & top_bit) ^ magnitudes.look_up_segment(low_mending, 0);
     // That is half of the magnitude, plus the bias.
     let high = magnitudes.average(V::<u8>::splat(2 * BIAS)) | (bytes & top_bit);
+    // Of the four segments of 32 magnitudes, the first has the subnormals and the last the NaN.
     let mended = magnitudes.look_up_segment(high_mending, 0) | magnitudes.look_up_segment(high_mending, 3);
+    // With all bits of its size set, an exchange alternates the bytes of both.
     low.exchange(high ^ mended, VECTOR_BYTES - 1)
 }
 
@@ -123,9 +134,11 @@ fn to_f8(bits: V<i32>) -> V<i32> {
     let magnitude = bits.cast::<f32>().magnitude();
     let above = magnitude.shift_right(23) - int(LEAST_NORMAL);
     let significand = magnitude & int(0x7f_ffff) | int(1 << 23);
+    // Three of the 23 fraction bits stay, and fewer for a subnormal. Dropping 30 leaves zero of anything.
     let dropped = (int(20) - above.min(V::zero())).min(int(30));
     // A normal number's leading one adds 1 to its exponent.
     let finite = round_off(significand, dropped) + above.max(V::zero()).shift_left(3);
+    // The greatest number is just below the NaN.
     let signed = finite.min(int(i32::from(F8_NAN) - 1)) | (bits.shift_right(24) & int(0x80));
     bits.cast::<f32>().is_nan().choose(int(F8_NAN.into()), signed)
 }
@@ -144,6 +157,7 @@ pub fn floats_to_f16(data_type: DataType, rows: &mut [Vector], [from, to]: [usiz
     }
 }
 
+/// Turns the halfwords in the lower half of `row` into the words that fill it. `convert` gets them sign-extended.
 #[inline(always)]
 fn widen(row: &mut [Vector], convert: impl Fn(V<i32>) -> V<i32>) {
     for index in (0..row.len() / 2).rev() {
@@ -152,6 +166,7 @@ fn widen(row: &mut [Vector], convert: impl Fn(V<i32>) -> V<i32>) {
     }
 }
 
+/// Turns the words that fill `row` into halfwords in its lower half. Those are the low halves of what `convert` gives.
 #[inline(always)]
 fn narrow(row: &mut [Vector], convert: impl Fn(V<i32>) -> V<i32>) {
     for index in 0..row.len() / 2 {
@@ -163,12 +178,14 @@ fn narrow(row: &mut [Vector], convert: impl Fn(V<i32>) -> V<i32>) {
 #[inline(always)]
 pub fn from_f16(halves: V<i32>) -> V<i32> {
     let magnitude = halves & int(0x7fff);
+    // The fraction gains 13 bits, and the bias 112. From infinity on, 224 takes the exponent from 31 to 255.
     let normal = magnitude.shift_left(13) + magnitude.below(int(0x7c00)).choose(int(112 << 23), int(224 << 23));
+    // Below 0x400 the bits count units of 2^−24. The maximum keeps zero as it is.
     let subnormal = (magnitude.to_f32().cast() - int(24 << 23)).max(V::zero());
     magnitude.below(int(0x400)).choose(subnormal, normal) | (halves.shift_left(16) & int(i32::MIN))
 }
 
-/// Converts an even number of vectors of fp32 into the start of `to`.
+/// Converts an even number of vectors of fp32 into fp16 at the start of `to`, with the CPU's bits.
 #[inline(never)]
 pub fn copy_to_f16(from: &[Vector], to: &mut [Vector]) {
     /// The fewest pairs that repay a check of the results.
@@ -178,6 +195,7 @@ pub fn copy_to_f16(from: &[Vector], to: &mut [Vector]) {
     if CHIP.extended_qfloat {
         return narrow_pairs::<4>(pairs, to, narrow_pair);
     }
+    // Try the quick way, which holds only for finite results. If any is not, all are done again.
     if pairs.len() >= FEWEST {
         let mut largest = V::<i16>::zero();
         narrow_pairs::<4>(
@@ -197,7 +215,8 @@ pub fn copy_to_f16(from: &[Vector], to: &mut [Vector]) {
     narrow_pairs::<2>(pairs, to, narrow_pair);
 }
 
-/// As many pairs go at once as the registers hold.
+/// Sets each vector of `to` to what `narrow` makes of a pair. `WAYS` go at once, which is as many as the registers
+/// hold.
 #[inline(always)]
 fn narrow_pairs<const WAYS: usize>(
     pairs: &[[Vector; 2]],
@@ -252,11 +271,15 @@ fn to_f16(both: [Vector; 2]) -> Vector {
     // Fifteen bits from the leading one on. The last is set if any beyond it is.
     let significand = ((magnitude & short(0x7f)) | short(0x80)).shift_left(7) | low.shift_bits_right(9);
     let significand = significand | (low & short(0x1ff)).min_unsigned(one);
+    // A normal result keeps eleven of those bits. Below 2^−14, whose exponent field is 113, it keeps fewer.
     let dropped = short(113).saturating_sub_unsigned(exponent) + short(4);
     let almost_half = short(0x7fff).shift_bits_right_by(short(16) - dropped);
     let rounded =
         (significand + almost_half + (significand.shift_bits_right_by(dropped) & one)).shift_bits_right_by(dropped);
+    // A normal number's leading one adds 1 to its exponent.
     let finite = exponent.saturating_sub_unsigned(short(113)).min_unsigned(short(30)).shift_left(10) + rounded;
+    // Below 2^−25 all rounds to zero, and what overflows becomes infinity, 0x7c00.
     let bits = exponent.below(short(102)).choose(V::zero(), finite.min_unsigned(short(0x7c00)));
+    // What is above fp32's infinity becomes the quiet NaN. `high ^ magnitude` is the sign.
     (short(0x7f80).below(magnitude | low.min_unsigned(one)).choose(short(0x7e00), bits) | (high ^ magnitude)).cast()
 }

@@ -39,6 +39,7 @@ pub(super) fn from_f32(data_type: DataType, row: &mut [Vector]) {
     for first in (0..row.len()).step_by(QUAD) {
         // Where there are only two, the last is taken thrice, and its copies end up in the row's padding.
         let mut values = V::transpose(from_fn(|block| row[(first + block).min(row.len() - 1)].cast()), 4);
+        // IQ4_NL then fits its scale again, to the codes that it has found.
         let (scale, min) = normalise(kind, &mut values);
         let (codes, scale) =
             if kind.is_indexed { nearest_values(&values, scale) } else { (round(kind, &values), scale) };
@@ -61,6 +62,7 @@ impl Writer {
     }
 
     /// Adds the first `len` of some `bytes`, which is less than all.
+    /// A vector of `row` is written as soon as it is full.
     #[inline(always)]
     fn append(&mut self, row: &mut [Vector], bytes: Vector, len: usize) {
         let room = VECTOR_BYTES - self.bytes % VECTOR_BYTES;
@@ -98,6 +100,8 @@ fn first_columns() -> I {
 }
 
 /// Takes any minimum from the values, and divides them by their scale. Gives the scale and the minimum.
+/// With a minimum, the scale takes the greatest code to the block's range. Otherwise it takes the least level to the
+/// value of the greatest magnitude. A scale of zero leaves zeros.
 #[inline(never)]
 fn normalise(kind: &Kind, values: &mut [F; QUAD]) -> (F, F) {
     let (scale, min) = if kind.has_min {
@@ -123,6 +127,7 @@ fn extreme(values: &[F; QUAD]) -> F {
         let sign = values[index].cast::<i32>().shift_right(31) & int(1);
         values[index].magnitude().equals(largest).choose(rank | sign, V::zero())
     };
+    // `largest.min(1)` is 0 for a block of zeros, and otherwise keeps only the winning claim's sign.
     let sign = (greatest(from_fn(claim)) & largest.min(int(1))).shift_left(31);
     (largest | sign).cast()
 }
@@ -179,6 +184,7 @@ pub fn iq4_codes<const N: usize>(values: &[F; N]) -> [I; N] {
     let mut codes = [int(IQ4_VALUES.len() as i32 - 1); N];
     for neighbours in core::hint::black_box(&IQ4_VALUES).windows(2) {
         let midpoint = int(i32::from(neighbours[0]) + i32::from(neighbours[1]));
+        // The shift gives −1 for each midpoint that the value is below.
         codes = from_fn(|index| codes[index] + (halves[index] - midpoint).shift_right(31));
     }
     codes
@@ -197,6 +203,7 @@ fn nearest_values(values: &[F; QUAD], scale: F) -> ([I; QUAD], F) {
     /// ggml gives a block with no magnitude from this on a scale of zero.
     const LEAST_MAGNITUDE: f32 = 1e-15;
 
+    // The values have been divided by `scale`. With levels `l`, it is to be multiplied by `Σ x³ l / Σ x² l²`.
     let codes = iq4_codes(values);
     let (mut dividend, mut divisor) = (F::zero(), F::zero());
     for (code, &value) in codes.iter().zip(values) {
@@ -217,13 +224,16 @@ const SCALES_AT: usize = FIFTH_BITS_AT + QUAD * FIFTH_BYTES;
 const MINS_AT: usize = SCALES_AT + QUAD * HALF_BYTES;
 const END: usize = MINS_AT + QUAD * HALF_BYTES;
 
-/// All that four blocks of any kind may need, in one vector.
+/// All that four blocks of any kind may need, in one vector: the nibbles of their codes, their fifth bits, and then the
+/// `floats` in fp16, which are their scales and their minimums.
 #[inline(never)]
 fn gather([a, b, c, d]: [I; QUAD], floats: [F; 2]) -> Vector {
+    // A word gets four neighbouring columns. Those sixteen later are half a vector on, and become the high nibbles.
     let bytes = a.add_shifted(b, 8).add_shifted(c, 16).add_shifted(d, 24);
     let low = bytes & int(0x0f0f_0f0f);
     let nibbles = low.add_shifted(low.rotate(VECTOR_BYTES / 2), 4);
 
+    // Each column's fifth bit goes to the bit of that number, in one word for the block. The negative shift goes left.
     let [a, b, c, d] = [a, b, c, d].map(|codes| codes.shift_right(4));
     let four_bits = a.add_shifted(b, 1).add_shifted(c, 2).add_shifted(d, 3);
     let fifth_bits = across_block(four_bits.shift_right_by(V::zero() - first_columns()), |a, b| a | b);
@@ -242,6 +252,7 @@ struct Layout {
 }
 
 impl Layout {
+    /// Works out, for each byte of four blocks that lie end to end, where `gather` has left it.
     const fn new(data_type: DataType) -> Self {
         let kind = Kind::of(data_type).expect("the type has such blocks");
         let (mut sources, mut is_taken, mut place) = ([0; VECTOR_BYTES], [false; VECTOR_BYTES], 0);
@@ -262,6 +273,7 @@ impl Layout {
                 FIFTH_BITS_AT + block * FIFTH_BYTES + byte - kind.fifth_bits_at()
             } else {
                 let column = byte - kind.codes_at();
+                // A word has four of a block's bytes, and the blocks' words take turns.
                 column / 4 * APART + 4 * block + column % 4
             };
             (sources[place], is_taken[source]) = (source as u8, true);
@@ -271,7 +283,7 @@ impl Layout {
     }
 }
 
-/// Q8_0, a block at a time.
+/// Turns the fp32 that fill `row` into blocks of Q8_0 at its start. Each vector is a block.
 #[inline(never)]
 fn to_bytes(row: &mut [Vector]) {
     let mut writer = Writer::new();
@@ -280,12 +292,15 @@ fn to_bytes(row: &mut [Vector]) {
         let largest = values.magnitude().spread_max(4).cast::<f32>();
         let scale = byte_scale(largest);
         let codes = byte_codes(values, largest);
+        // The scale's last halfword, and then the codes as bytes.
         let packed = scale.align(V::<i16>::pack(codes, codes).low_bytes().cast(), VECTOR_BYTES - HALF_BYTES);
         writer.append(row, packed, DataType::Q8_0.block_bytes());
     }
     writer.finish(row);
 }
 
+/// Q8_0's scale for that `largest` magnitude, as fp16 in every halfword.
+///
 /// It is a call, as the loop has no registers left for its constants.
 #[inline(never)]
 fn byte_scale(largest: V<f32>) -> Vector {
@@ -303,12 +318,15 @@ fn byte_codes(values: V<f32>, largest: V<f32>) -> V<i32> {
     let extra = int(127 << 17).below(divisor).choose(int(1), V::zero());
     let inverse = (divisor | int(127 << 23)).cast::<f32>().reciprocal_of_significand();
     let guess = (inverse * (float((127 << 17) as f32).cast() + extra.shift_left(23)).cast()).get().truncate();
+    // So the wrapped product is the guess's remainder. Over the divisor, it is the guess's error with 23 fraction bits.
     let excess = (guess.wrapping_mul(divisor).to_f32() * inverse).get().truncate();
     let quotient = guess - (excess + int(1 << 22)).shift_right(23);
 
+    // The product of the significands comes with 29 or 30 bits, of which those beyond fp32's 24 are `spare`.
     let product = significand(values).shift_left(6).times_fraction(quotient.shift_left(7));
     let spare = product.below(int(1 << 29)).choose(int(5), int(6));
     let shift = int(22) + extra + largest.cast::<i32>().shift_right(23) - exponent - spare;
+    // Round it to fp32, and then drop the `shift` bits that are below the point. Zeros and subnormals give 0.
     let magnitude = round_off(round_off(product, spare), shift.min(int(30)));
     exponent.equals(V::zero()).choose(V::zero(), values.is_negative().choose(V::zero() - magnitude, magnitude))
 }

@@ -34,6 +34,11 @@ impl<'a> Head<'a> {
     }
 }
 
+/// Computes `Kernel::LinearAttention`. For each token the state decays and takes in `k` times `v`, and `r` reads it.
+/// The result is that times constant 0. With a bonus, as in RWKV 6, a token reads the state before its own write, and
+/// that write times the bonus.
+///
+/// The state comes from `start` with the head's first tile, and goes to `next` with its last.
 #[inline(never)]
 pub(super) fn attend(Tile { inputs, outputs: [y, next], private, at, args }: Tile) {
     let [r, decay, k, v, bonus, start, _] = inputs;
@@ -83,12 +88,17 @@ fn triple_sum(a: &[Vector], b: &[Vector], c: &[Vector]) -> F {
     }))
 }
 
+/// Computes `Kernel::Rwkv7`. For each token `a` reads the state. Then the state decays, and takes in `k` times `v` and
+/// `b` times what was read, and `r` reads the result.
+///
+/// The state comes from `start` with the head's first tile, and goes to `next` with its last.
 #[inline(never)]
 pub(super) fn rwkv7(Tile { inputs, outputs: [y, next], private, at, .. }: Tile) {
     let [r, decay, k, v, a, b, start] = inputs;
     let (size, mut head) = (at.columns, Head::new(private, at));
     if at.first_row == 0 {
         state::load_transposed(start, [size, size], head.state);
+        // The last spread is ones, which are the decays of a token's second write.
         fill_from(head.spreads[5], 0, float(1.0).cast());
     }
     let [rs, decays, ks, vs, r#as, bs] = [&mut *r, decay, k, v, a, b].map(|grid| grid.trim(at.rows, size));
@@ -108,6 +118,7 @@ pub(super) fn rwkv7(Tile { inputs, outputs: [y, next], private, at, .. }: Tile) 
     }
 
     if !at.has_rows_below {
+        // `start` has been read, so its room is spare.
         state::store_transposed(head.state, [size, size], start.vectors, next);
     }
 }

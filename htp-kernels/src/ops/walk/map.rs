@@ -7,6 +7,8 @@ use crate::math::int;
 use crate::ops::{convert, pointwise};
 use fastrpc_idl::pointwise::{Combine, Formula, Function};
 
+/// Computes `Kernel::Map`: applies the formula's function to `a`, and combines that with any `b`. An input with a pitch
+/// of 0 has one row, which serves for all.
 #[inline(never)]
 pub(super) fn map(Tile { inputs: [a, b, ..], outputs: [y, _], at, args, .. }: Tile) {
     // Padding is computed with the rest, since one long loop is faster than many short ones.
@@ -41,6 +43,8 @@ pub(super) fn add_in_place(Tile { inputs: [a, b, ..], args, .. }: &mut Tile) -> 
     true
 }
 
+/// Computes `Kernel::Narrow`, which converts fp32 to fp16. If the results' pitch is half the input's, all rows go as
+/// one.
 #[inline(never)]
 pub(super) fn narrow(Tile { inputs: [x, ..], outputs: [y, _], at, .. }: Tile) {
     if x.pitch == 2 * y.pitch {
@@ -49,11 +53,14 @@ pub(super) fn narrow(Tile { inputs: [x, ..], outputs: [y, _], at, .. }: Tile) {
     (0..at.rows).for_each(|row| convert::copy_to_f16(x.source_row(row, at.len()), y.row(row, at.len() / 2)));
 }
 
+/// Computes `Kernel::Fill`, which puts the bits of word 0 in every lane.
 #[inline(never)]
 pub(super) fn fill(Tile { outputs: [y, _], at, args, .. }: Tile) {
     fill_from(&mut y.vectors[..at.rows * y.pitch], 0, int(args.words[0]).cast());
 }
 
+/// Computes `Kernel::Band`. It keeps the elements whose column less their row is from word 0 to word 1, and gives the
+/// others the bits of word 2.
 #[inline(never)]
 pub(super) fn band(Tile { inputs: [x, ..], outputs: [y, _], at, args, .. }: Tile) {
     let (least, most) = (int(args.words[0]), int(args.words[1]));
@@ -66,6 +73,7 @@ pub(super) fn band(Tile { inputs: [x, ..], outputs: [y, _], at, args, .. }: Tile
     }
 }
 
+/// Computes `Kernel::Ramp`, one row that has `start + step × column`.
 #[inline(never)]
 pub(super) fn ramp(Tile { outputs: [y, _], at, args, .. }: Tile) {
     let [start, step, _] = args.constants;

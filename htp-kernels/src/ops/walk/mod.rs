@@ -78,6 +78,7 @@ impl Grid<'_> {
     /// Zeroes what lies past so many columns of the first `rows`, and gives those rows.
     #[inline(never)]
     fn trim(&mut self, rows: usize, columns: usize) -> &[Vector] {
+        // With a pitch of 0, one row serves for all. A vector has 32 columns.
         let (rows, pitch) = if self.pitch == 0 { (1, self.vectors.len()) } else { (rows, self.pitch) };
         if columns < 32 * pitch {
             (0..rows).for_each(|row| zero_from(self.row(row, pitch), columns * size_of::<f32>()));
@@ -95,6 +96,8 @@ struct Tile<'a> {
     args: &'a Args,
 }
 
+/// Runs this process's units of a walk. The threads take them in turn, and each streams its tiles through its own
+/// slots.
 pub fn run(context: &mut Context, walk: &Walk, tensors: &[Tensor]) -> Result<(), Failure> {
     let kernel = Kernel::from_id(walk.kernel).ok_or_else(|| failure!(Invalid, "unknown kernel {}", walk.kernel))?;
     let words = (walk.index.access != Access::Absent as u32)
@@ -102,6 +105,7 @@ pub fn run(context: &mut Context, walk: &Walk, tensors: &[Tensor]) -> Result<(),
     let threads = walk.threads as usize;
     let slots = (walk.depth as usize, walk.slot as usize);
     let (first, end) = (context.units.start, context.units.end);
+    // A thread's area has its private vectors and then its slots. HMX's bias sets follow all the areas.
     let (areas, bias) = context.vtcm.split_at_mut(threads * walk.area());
     // A queue is large, and is not so much as moved for a walk that has none.
     let own_queue;
@@ -130,6 +134,7 @@ pub fn run(context: &mut Context, walk: &Walk, tensors: &[Tensor]) -> Result<(),
     })
 }
 
+/// Runs a kernel on a tile. `Kernel::Normalise` is not here, as it may work in place, so the walker calls it itself.
 #[inline(always)]
 fn apply(kernel: Kernel, tile: Tile, hmx_queue: Option<&HmxQueue>, probe: Probe) {
     match kernel {
@@ -166,7 +171,7 @@ fn apply(kernel: Kernel, tile: Tile, hmx_queue: Option<&HmxQueue>, probe: Probe)
 /// The bits of the inputs in a set of ports.
 const INPUT_BITS: u32 = (1 << INPUTS) - 1;
 
-/// The numbers of a set's ports, in order.
+/// The numbers of a set's ports, in order. A set has a bit for each port.
 #[inline(always)]
 fn numbers(mut ports: u32) -> impl Iterator<Item = usize> {
     core::iter::from_fn(move || {
@@ -191,20 +196,23 @@ struct Walker<'a> {
 }
 
 impl Walker<'_> {
-    /// Those of some ports that follow the tiles down the rows.
+    /// Those of some ports that follow the tiles down the rows, as they have no `rows` of their own. A set has a bit
+    /// for each.
     #[inline(never)]
     fn following(&self, ports: u32) -> u32 {
         numbers(ports).filter(|&number| self.walk.ports[number].rows == 0).fold(0, |set, number| set | 1 << number)
     }
 
-    /// The inputs that a tile has.
+    /// A bit for each input that a tile has. In a walk that descends, one with rows of its own comes only with the
+    /// first.
     #[inline(always)]
     fn needed(&self, place: &Place) -> u32 {
         let inputs = self.walk.present & INPUT_BITS;
         if self.walk.descends != 0 && place.first_row > 0 { self.following(inputs) } else { inputs }
     }
 
-    /// The outputs for which a tile has its final values. One with columns of its own has them at the end of a row.
+    /// A bit for each output for which a tile has its final values. None has before the last sweep. One with rows of
+    /// its own has them with the last tile down, and one with columns of its own at the end of a row.
     #[inline(always)]
     fn finished(&self, place: &Place) -> u32 {
         let outputs = self.walk.present & !INPUT_BITS;
@@ -225,11 +233,13 @@ impl Stage for Walker<'_> {
     type Job = Place;
 
     fn fetch(&self, place: &Place, transfers: &mut Transfers) {
+        // Inputs that are the same in every tile are fetched into each slot once, and lent ones never.
         let in_slot = if self.fresh_slots.get() == 0 { self.walk.staying } else { 0 };
         self.transfer(Direction::Fetch, self.needed(place) & !(in_slot | self.walk.lent), place, transfers);
         self.fresh_slots.update(|count| count.saturating_sub(1));
     }
 
+    /// Brings a tile's inputs into rows of fp32, runs the kernel, and converts the outputs that are finished.
     fn compute(&mut self, place: &Place, slot: &mut [Vector], worker: &mut Worker) {
         let probe = worker.probe;
         let (walk, mut rest) = (self.walk, &mut *slot);
@@ -237,6 +247,7 @@ impl Stage for Walker<'_> {
         probe.span(Phase::Prepare, place.first_row, || {
             for number in numbers(walk.present) {
                 let port = &walk.ports[number];
+                // Each port has its rows, and after them the vectors that a gather picks from.
                 let area = rest.split_off_mut(..(port.len + port.staging[0]) as usize).expect("ports fit in a slot");
                 let (vectors, staged) = area.split_at_mut(port.len as usize);
                 if (port.access != Access::Rows as u32 || port.converted != 0) && self.needed(place) >> number & 1 != 0
@@ -254,6 +265,7 @@ impl Stage for Walker<'_> {
         if walk.index_skips != 0 {
             self.clear_skipped(place, inputs);
         }
+        // These two kernels can write over their first input, if that is lent and the output goes to the same place.
         let may_share = walk.lent & 1 != 0 && matches!(self.kernel, Kernel::Normalise | Kernel::Map);
         let is_in_place = may_share && port::is_in_place(walk, self.tensors, place, &inputs[0].lent);
         let mut tile = Tile { inputs, outputs, private: self.private, at: place, args: &walk.args };

@@ -29,6 +29,7 @@ pub(super) fn normalise(
 ) -> bool {
     let mut norm = Norm { x, weight, y, private, at, args };
     let is_centred = args.words[0] != 0;
+    // A tile of whole rows makes both sweeps: one sums the squares, and one scales. A centred norm has a third.
     if is_centred || at.sweeps != (0..2) {
         (0..at.rows).for_each(|row| norm.one_row(row));
     } else {
@@ -81,6 +82,7 @@ impl Norm<'_, '_> {
             8 => self.square_short_rows::<8>(rows.clone()),
             _ => self.square_long_rows(rows.clone()),
         };
+        // Each row has a lane of these. Constant 0 is the factor on its sum of squares.
         let mut scales = self.scale((squares * float(self.args.constants[0])).get());
 
         let is_moderate = |squares: V<i32>| squares.first() < NEARLY_INFINITE.to_bits() as i32;
@@ -116,7 +118,7 @@ impl Norm<'_, '_> {
         }
     }
 
-    /// Gives the sums of squares of rows of `LEN` vectors that follow each other.
+    /// Gives the sums of squares of rows of `LEN` vectors that follow each other, with a lane for each row.
     #[inline(always)]
     fn square_short_rows<const LEN: usize>(&mut self, rows: Range<usize>) -> F {
         let vectors = rows.start * LEN..rows.end * LEN;
@@ -126,7 +128,8 @@ impl Norm<'_, '_> {
         sum_lanes_of_each(sums, spare)
     }
 
-    /// The same for rows of any length and pitch.
+    /// Gives the sums of squares of rows of any length and pitch, with a lane for each row. It uses their results'
+    /// room.
     #[inline(always)]
     fn square_long_rows(&mut self, rows: Range<usize>) -> F {
         let (sums, spare) = self.y.vectors[rows.start * self.y.pitch..].split_at_mut(rows.len());
@@ -165,6 +168,7 @@ impl Norm<'_, '_> {
         };
         let steps = self.x.lent.cells()[rows.start * len..rows.end * len].as_chunks::<SWEPT>().0;
         match self.weight.vectors[..len].as_chunks().0 {
+            // Rows of one step go through one loop, which finds each row's scale in the unused room of its results.
             [weights] => {
                 let spread = &mut self.y.vectors.as_chunks_mut().0[rows];
                 spread.iter_mut().for_each(|row| row[0] = next_scale().cast());
@@ -188,6 +192,7 @@ impl Norm<'_, '_> {
     #[inline(never)]
     fn one_row(&mut self, row: usize) {
         let at = self.at;
+        // The factor multiplies the sum, for the mean, and likewise the sum of the squares.
         let factor = self.args.constants[0];
         let centred = self.args.words[0] != 0;
         let [sum, squares] = self.private.first_chunk_mut().expect("there is room for the sums");
@@ -263,6 +268,7 @@ fn sum_of_squares<const LEN: usize>(values: &[Vector; LEN]) -> Q {
     if LEN == 2 { two(0) } else { two(0) + two(2) }
 }
 
+/// Sets each of the `sums` to the squares of a row, added lane by lane. `LEN` is 2, 4 or 8.
 #[inline(never)]
 fn square_short_rows<const LEN: usize>(rows: &[[Vector; LEN]], sums: &mut [Vector]) {
     if LEN == SWEPT {
@@ -271,6 +277,7 @@ fn square_short_rows<const LEN: usize>(rows: &[[Vector; LEN]], sums: &mut [Vecto
     rows.iter().zip(sums).for_each(|(row, sum)| *sum = sum_of_squares(row).get().cast());
 }
 
+/// Sets `sum` to the squares of a row, added lane by lane. The row is whole pairs of vectors.
 #[inline(never)]
 fn square_long_row(row: &[Vector], sum: &mut Vector) {
     let (eights, rest) = row.as_chunks::<SWEPT>();
@@ -349,6 +356,7 @@ fn scale_short_rows<const LEN: usize>(
         scales = scales.rotate(4);
         scale
     };
+    // Rows of a whole step take the packed loop, which finds each row's scale where its first result goes.
     if let Some(weights) = weights.and_then(|weights| weights.first_chunk::<SWEPT>()) {
         y.iter_mut().for_each(|y| y[0] = next_scale().cast());
         return hvx::scale_each_by_weights(
@@ -377,6 +385,7 @@ fn scale_long_row(x: &[Vector], scales: &F, weights: Option<&[Vector]>, y: &mut 
     scale_groups::<2>(&x[most..], scale, weights.map(|weights| &weights[most..]), &mut y[most..]);
 }
 
+/// Multiplies the whole groups of `LEN` vectors in `x` by a scale, and by any weights.
 #[inline(always)]
 fn scale_groups<const LEN: usize>(x: &[Vector], scale: F, weights: Option<&[Vector]>, y: &mut [Vector]) {
     let groups = x.as_chunks::<LEN>().0.iter().zip(y.as_chunks_mut().0);
@@ -397,7 +406,7 @@ fn overflow_or_nan(before: Vector, values: &[Vector], centred: bool) -> Vector {
     own.max(before.cast::<f32>().magnitude()).spread_max(4).cast()
 }
 
-/// Divides by infinity or by NaN.
+/// Divides by a `divisor` that is infinity or NaN. A finite value over infinity is zero, and all else is NaN.
 #[cold]
 fn divide_by_non_finite(values: &[Vector], divisor: F, results: &mut [Vector]) {
     for (x, y) in values.iter().zip(results) {

@@ -10,6 +10,8 @@ type I = V<i32>;
 /// From an index of words to their offset.
 const WORD_SHIFT: u32 = 2;
 
+/// Computes `Kernel::LookUp`: the entry of its row's table for each index, plus the addend.
+///
 /// Word 0 is the length of a table. An index beyond it gets the nearest entry.
 #[inline(never)]
 pub(super) fn look_up(Tile { inputs: [table, indices, addend, ..], outputs: [y, _], at, args, .. }: Tile) {
@@ -27,6 +29,8 @@ pub(super) fn look_up(Tile { inputs: [table, indices, addend, ..], outputs: [y, 
     }
 }
 
+/// Computes `Kernel::Weave`: one row that has the first column of each row of `x`, then the second, and so on. Word 0
+/// is the number of those rows, and word 1 the elements that are left out at the start.
 #[inline(never)]
 pub(super) fn weave(Tile { inputs: [x, ..], outputs: [y, _], at, args, .. }: Tile) {
     let mut places = I::LANES + int(args.words[1]);
@@ -42,7 +46,11 @@ pub(super) fn weave(Tile { inputs: [x, ..], outputs: [y, _], at, args, .. }: Til
     }
 }
 
-/// A mark is scattered to each column that is kept. A lane that does not count has the index −1.
+/// Computes `Kernel::Keep`: the mask in the columns that are picked or extra, and −∞ in the others.
+///
+/// A pick counts if it is below `choices`, and any score of it is above −∞. With `blocks`, it stands for the
+/// `block_len` columns that are listed there. A mark is scattered to each column that is kept. A lane that does not
+/// count has the index −1.
 #[inline(never)]
 pub(super) fn keep(
     Tile { inputs: [mask, picks, scores, blocks, extras, ..], outputs: [y, _], private, at, args }: Tile,
@@ -54,6 +62,7 @@ pub(super) fn keep(
         zero_from(marks, 0);
         let mut mark = |columns: I| {
             let own = below(columns - int(at.first_column as i32), at.columns as i32);
+            // A column that is not the tile's gets an offset past the end, which the scatter drops.
             let offsets = own.below(V::zero()).choose(int(size_of_val(marks) as i32), own.shift_left(WORD_SHIFT));
             scatter(marks, offsets, int(1));
         };
@@ -72,6 +81,7 @@ pub(super) fn keep(
             let offsets = picks.max(V::zero()).wrapping_mul(int(block_len)).shift_left(WORD_SHIFT);
             for member in 0..block_len as usize {
                 gather(found, blocks.vectors, member << WORD_SHIFT, offsets);
+                // The shift makes −1 of the columns of a pick that does not count.
                 mark(found.cast() | picks.shift_right(31));
             }
         }
@@ -83,13 +93,13 @@ pub(super) fn keep(
     }
 }
 
-/// The indices that are from 0 to below `limit`.
+/// Keeps the indices that are from 0 to below `limit`, and makes −1 of the others.
 #[inline(always)]
 fn below(indices: I, limit: i32) -> I {
     indices.below(int(limit)).choose(indices.max(int(-1)), int(-1))
 }
 
-/// The vectors that have the first so many indices of a row.
+/// The vectors that have the first so many indices of a row. The lanes past those are −1.
 #[inline(always)]
 fn first_lanes(row: &[Vector], count: i32) -> impl Iterator<Item = I> {
     let used = &row[..(count as usize).div_ceil(32)];

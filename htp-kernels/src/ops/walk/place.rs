@@ -44,6 +44,8 @@ impl<'a> Places<'a> {
         Self { walk, units, place: Place::default(), goes_on: false }
     }
 
+    /// Moves `place` to the next tile. A unit goes down the rows if the walk descends, or else along them, once for
+    /// each sweep. After that comes the thread's next unit. The walk's `size` and `tile` are columns and then rows.
     #[inline(never)]
     fn advance(&mut self) {
         let (walk, place) = (self.walk, &mut self.place);
@@ -71,6 +73,7 @@ impl<'a> Places<'a> {
 /// numbers rise, so no earlier one has reached them either, and they are 0.
 #[inline(always)]
 fn start(walk: &Walk, unit: u32, place: &mut Place) {
+    // The digits of a unit's number are its tile along the rows, its tile down them, and its outer indices.
     let [columns, rows, outer @ ..] = &walk.radices;
     let (number, along) = columns.div_rem(unit);
     let (mut number, down) = rows.div_rem(number);
@@ -85,6 +88,7 @@ fn start(walk: &Walk, unit: u32, place: &mut Place) {
     assert!(first_column < walk.size[0] && first_row < walk.size[1], "a tile is beyond its walk");
     (place.first_column, place.first_row) = (first_column as usize, first_row as usize);
     place.rows = walk.tile[1].min(walk.size[1] - first_row) as usize;
+    // A row in pieces takes one sweep at a time, and a whole row all at once.
     place.sweeps = if walk.size[0] > walk.tile[0] { 0..1 } else { 0..walk.sweeps as u8 };
 }
 

@@ -19,6 +19,8 @@ struct Part {
 }
 
 impl Part {
+    /// A port whose `rows` or `columns` are 0 has those of the tile. With a pitch of 0, it has one row that serves for
+    /// all.
     #[inline(always)]
     fn of(port: &Port, place: &Place) -> Self {
         let rows = if port.rows == 0 { place.rows + port.halo as usize } else { port.rows as usize };
@@ -44,7 +46,9 @@ fn data_type(port: &Port) -> DataType {
     DataType::from_id(port.data_type).expect("a port's type is known")
 }
 
-/// The offset of a port's part of a tile, whose columns come in blocks of `1 << shift`.
+/// The byte offset in its tensor of a port's part of a tile, whose columns come in blocks of `1 << shift`.
+///
+/// A port with columns or rows of its own does not move with the tile's. The sums wrap, as a stride may be negative.
 #[inline(always)]
 fn start(port: &Port, place: &Place, shift: u32) -> usize {
     let column = if port.columns == 0 { place.first_column as u32 >> shift } else { 0 };
@@ -61,6 +65,7 @@ fn start(port: &Port, place: &Place, shift: u32) -> usize {
 #[inline(always)]
 fn lines(port: &Port, place: &Place) -> Lines {
     let Part { columns, rows, pitch } = Part::of(port, place);
+    // The bytes in a block of its type, and the logarithm of a block's columns.
     let [size, shift] = port.block;
     Lines {
         offset: start(port, place, shift),
@@ -101,12 +106,14 @@ impl Walker<'_> {
     pub(super) fn transfer(&self, direction: Direction, ports: u32, place: &Place, transfers: &mut Transfers) {
         for port in numbers(ports).map(|number| &self.walk.ports[number]) {
             let mut lines = lines(port, place);
+            // Each row of such a port also moves by its index, so only a single row is sure to be one transfer.
             let is_indexed = port.index_stride != 0;
             if port.access != Access::Rows as u32 || is_indexed && lines.count > 1 {
                 self.transfer_pieces(direction, port, place, lines, transfers);
                 continue;
             }
             if is_indexed {
+                // A row that is skipped does not travel.
                 let Some(index) = self.index(place, 0) else { continue };
                 lines.offset += index * port.index_stride as usize;
             }
@@ -115,6 +122,7 @@ impl Walker<'_> {
     }
 
     /// Moves a part that is not simply its `lines`.
+    /// Its elements have gaps between them, or one stands for a row, or its rows are picked by indices.
     #[inline(never)]
     fn transfer_pieces(
         &self,
@@ -132,9 +140,12 @@ impl Walker<'_> {
         let row_stride = port.row_stride as usize;
         let mut send = |lines| transfers.lines(direction, tensor, lines);
         let lines = if access == Access::Splat { Lines { bytes: size, ..lines } } else { lines };
+        // A row's index, which is 0 for a port that has none, or `None` if the row is skipped.
         let picked = |row: usize| if port.index_stride == 0 { Some(0) } else { self.index(place, row) };
         match access {
             Access::GatherRows | Access::GatherColumns => {
+                // Whole lines come, gaps included, into the staging vectors after the port's rows. Each direction is a
+                // count and a stride in bytes.
                 let mut along = (columns, column_stride);
                 let mut across = (rows, row_stride);
                 if access == Access::GatherColumns {
@@ -142,6 +153,7 @@ impl Walker<'_> {
                 }
                 let bytes = (along.0 - 1) * along.1 + size;
                 let (count, stride) = across;
+                // This is the bytes between lines there. If memory has the same, they travel as one.
                 let pitch = port.staging[1] as usize;
                 let (bytes, count) = if pitch == stride { ((count - 1) * stride + bytes, 1) } else { (bytes, count) };
                 send(Lines { stride, bytes, count, at: lines.at + port.len as usize * VECTOR_BYTES, pitch, ..lines });
@@ -174,7 +186,7 @@ impl Walker<'_> {
         }
     }
 
-    /// Puts zeros in the rows that were not fetched.
+    /// Puts zeros in the rows of indexed inputs that were not fetched, because their index is negative.
     #[inline(never)]
     pub(super) fn clear_skipped(&self, place: &Place, inputs: &mut [Grid]) {
         for (_, grid) in self.walk.ports.iter().zip(inputs).filter(|(port, _)| port.index_stride != 0) {
@@ -194,7 +206,7 @@ impl Walker<'_> {
         words.integers(start(port, place, 0) + row * stride, stride, count, is_long)
     }
 
-    /// The index of one of a tile's rows, unless it is skipped.
+    /// The index of one of a tile's rows. It is `None` if that is negative, in a walk that skips such rows.
     #[inline(never)]
     fn index(&self, place: &Place, row: usize) -> Option<usize> {
         let index = self.indices(place, row, 1).next().expect("one was asked for");
@@ -206,7 +218,8 @@ impl Walker<'_> {
         Some(index as usize)
     }
 
-    /// The same, and how many rows from there on have consecutive indices, up to `most`.
+    /// The index of one of a tile's rows, and how many rows from there on have consecutive indices, up to `most`. A row
+    /// that is skipped gives `None` and 1.
     #[inline(never)]
     fn run(&self, place: &Place, row: usize, most: usize) -> (Option<usize>, usize) {
         let Some(first) = self.index(place, row) else { return (None, 1) };
@@ -217,7 +230,9 @@ impl Walker<'_> {
     }
 }
 
-/// Finishes an input that DMA has brought.
+/// Finishes an input that DMA has brought: it fills each row with its one element, or gathers the rows from what is
+/// `staged`. Then it converts them to fp32, if the kernel wants that. Elements have `size` bytes, 2 or 4 for a splat or
+/// a gather.
 #[inline(never)]
 pub(super) fn arrive(port: &Port, place: &Place, vectors: &mut [Vector], staged: &[Vector]) {
     let (part, access) = (Part::of(port, place), access(port));
@@ -229,6 +244,7 @@ pub(super) fn arrive(port: &Port, place: &Place, vectors: &mut [Vector], staged:
             fill_from(row, 0, value.spread(0));
         }),
         Access::GatherRows | Access::GatherColumns => {
+            // Bytes between rows and between columns in what is staged, whose lines are `staging[1]` apart.
             let (row_step, column_step) = match access {
                 Access::GatherRows => (port.staging[1] as usize, port.column_stride as usize),
                 _ => (port.row_stride as usize, port.staging[1] as usize),
@@ -246,6 +262,7 @@ pub(super) fn arrive(port: &Port, place: &Place, vectors: &mut [Vector], staged:
         }
         _ => {}
     }
+    // A conversion takes whole pairs of vectors, which are 64 columns of fp32.
     if port.converted != 0 {
         part.rows(vectors, part.columns.div_ceil(64) * 2, |_, row| convert::to_f32(data_type(port), row));
     }
@@ -261,6 +278,7 @@ pub(super) fn leave(port: &Port, place: &Place, is_rough: bool, vectors: &mut [V
     part.rows(vectors, part.columns.div_ceil(64) * 2, |_, row| {
         if !CHIP.extended_qfloat && is_rough {
             row.iter_mut().for_each(|bits| {
+                // Round off the last four bits. That could turn a NaN into something else.
                 *bits = bits.cast::<f32>().is_nan().choose(*bits, ((bits.cast() + int(8)) & int(!15)).cast())
             });
         }

@@ -8,6 +8,8 @@ use crate::math::{self, float};
 
 type F = V<f32>;
 
+/// Computes `Kernel::Convolve`. Row `r` of `y` is the sum, over the taps `t`, of row `t` of `taps` times row `r + t` of
+/// `x`. Word 0 is the number of taps.
 #[inline(never)]
 pub(super) fn convolve(Tile { inputs: [x, taps, ..], outputs: [y, _], at, args, .. }: Tile) {
     for row in 0..at.rows {
@@ -20,6 +22,8 @@ pub(super) fn convolve(Tile { inputs: [x, taps, ..], outputs: [y, _], at, args, 
     }
 }
 
+/// Computes `Kernel::Solve`: finds `x` with `a x = b`, where `a` is lower triangular, by substitution from the first
+/// row down. `entry` spreads one element of a row of `a` over all lanes.
 #[inline(never)]
 pub(super) fn solve(Tile { inputs: [b, a, ..], outputs: [x, _], at, .. }: Tile) {
     for row in 0..at.rows {
@@ -39,6 +43,9 @@ pub(super) fn solve(Tile { inputs: [b, a, ..], outputs: [x, _], at, .. }: Tile) 
     }
 }
 
+/// Computes `Kernel::DeltaNet`, the gated delta rule, for one head with a row for each token. With a `count`, only so
+/// many tokens are taken, of which word 0 came before this tile's.
+///
 /// The state is transposed while the tokens pass, so that no sum goes across lanes. The private vectors hold it, in a
 /// stripe for each 32 of its rows, and then three vectors for each column of a token.
 #[inline(never)]
@@ -51,7 +58,7 @@ pub(super) fn delta_net(Tile { inputs, outputs: [y, next], private, at, args }: 
     let stripe_len = 32 * at.len();
     let (transposed, spread) = private.split_at_mut(stripes * stripe_len);
     let spread = &mut spread.as_chunks_mut::<3>().0[..size];
-    // With a pitch of 0, all tokens have one gate.
+    // The gates come as the logarithms of the decays. With a pitch of 0, all tokens have one gate.
     for token in 0..if gate.pitch == 0 { 1 } else { count } {
         gate.row(token, stripes).iter_mut().for_each(|gate| *gate = math::exp(gate.cast()).cast());
     }
@@ -77,6 +84,8 @@ pub(super) fn delta_net(Tile { inputs, outputs: [y, next], private, at, args }: 
         || ([&*q, k, v, gate].into_iter().all(is_moderate)
             && (0..count).all(|token| are_moderate(&[beta.first(token)]))
             && is_state_moderate(transposed));
+    // Take the quick arithmetic first. Before v79 it stands only if all was moderate, and else the careful one starts
+    // over.
     tokens.pass::<false>(transposed, spread, y);
     let stands = CHIP.extended_qfloat || (starts_moderate && is_moderate(y) && is_state_moderate(transposed));
     if !stands {
@@ -101,6 +110,8 @@ struct Tokens<'a, 'g> {
 
 impl Tokens<'_, '_> {
     /// Takes the `transposed` state through them, and writes their outputs. `spread` has room for each column of a token.
+    /// For each token the state decays, and `k` reads what it knows. The difference of `v` from that, times `beta`, is
+    /// written at `k`. Then `q` reads the answer. Before v79 it must be `CAREFUL` if anything may not be finite.
     #[inline(never)]
     fn pass<const CAREFUL: bool>(&self, transposed: &mut [Vector], spread: &mut [[Vector; 3]], y: &mut Grid) {
         let Self { q, k, v, gate, beta, .. } = *self;

@@ -22,6 +22,7 @@ pub(super) fn accumulate(total: &mut Vector, at: &Place, values: &[Vector], term
     for [a, b, c, d] in fours {
         sums = [term(a.cast(), sums[0]), term(b.cast(), sums[1]), term(c.cast(), sums[2]), term(d.cast(), sums[3])];
     }
+    // The vectors are whole pairs, so two are left or none.
     if let [a, b] = *rest {
         [sums[0], sums[1]] = [term(a.cast(), sums[0]), term(b.cast(), sums[1])];
     }
@@ -65,6 +66,7 @@ fn unless_spoilt(x: F, score: F) -> F {
 
 /// Computes `Kernel::SoftMax`, in three sweeps: for the greatest score, for the total of the exponentials, and for the
 /// results.
+/// A score is `x` times constant 0, plus any mask times its slope. A sink is one more score, which has no result.
 #[inline(never)]
 pub(super) fn softmax(Tile { inputs: [x, mask, slope, sink, ..], outputs: [y, _], private, at, args }: Tile) {
     let [top, total] = private.first_chunk_mut().expect("there is room for the statistics");
@@ -149,6 +151,7 @@ fn share_of_top(total: F, sink: F) -> F {
     ieee::divide(float(1.0), whole)
 }
 
+/// Computes `Kernel::Sum`. A row's total so far is in the first private vector, and is complete at the row's end.
 #[inline(never)]
 pub(super) fn sum(Tile { inputs: [x, ..], outputs: [y, _], private, at, .. }: Tile) {
     for row in 0..at.rows {
@@ -158,6 +161,7 @@ pub(super) fn sum(Tile { inputs: [x, ..], outputs: [y, _], private, at, .. }: Ti
 }
 
 /// Gives each column the sum of its row up to there.
+/// The first private vector carries that sum from one tile of a row to the next.
 #[inline(never)]
 pub(super) fn running_sum(Tile { inputs: [x, ..], outputs: [y, _], private, at, .. }: Tile) {
     for row in 0..at.rows {
@@ -180,6 +184,7 @@ pub(super) fn argmax(Tile { inputs: [x, ..], outputs: [y, _], private, at, .. }:
         let x = x.row(row, at.len());
         // Pad with the bits that have the lowest rank. `best` starts just above that, so the padding never wins.
         fill_from(x, 4 * at.columns, int(-1).cast());
+        // Each lane's best rank and its column. The private vectors carry them from one tile of a row to the next.
         let (mut best, mut place) = match at.first_column {
             0 => (int(i32::MIN + 1), V::zero()),
             _ => (private[0].cast(), private[1].cast()),

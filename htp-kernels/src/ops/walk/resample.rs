@@ -24,6 +24,8 @@ struct Taps {
     gain: F,
 }
 
+/// Computes `Kernel::Resample`. Each result is a weighted sum of some *taps*, which are neighbouring elements of `x`. A
+/// tap beyond the bounds reads the nearest element within them. The filters that only pick an element have no weights.
 #[inline(never)]
 pub(super) fn resample(Tile { inputs: [x, ..], outputs: [y, _], private, at, args }: Tile) {
     let how: Resampling = bytemuck::cast(args.words);
@@ -35,6 +37,7 @@ pub(super) fn resample(Tile { inputs: [x, ..], outputs: [y, _], private, at, arg
     let [positions, lines] = if is_vertical { [at.rows, vectors] } else { [vectors, at.rows] };
     let [position_pitch, line_pitch] = if is_vertical { [y.pitch, 1] } else { [1, y.pitch] };
     let [index_bytes, line_bytes] = if is_vertical { [row_bytes, VECTOR_BYTES] } else { [size_of::<f32>(), row_bytes] };
+    // Down the rows all lanes have one index, and each reads its own word of that row.
     let lane_offsets = if is_vertical { I::LANES.shift_left(2) } else { I::zero() };
     for position in 0..positions {
         let numbers = match is_vertical {
@@ -54,6 +57,7 @@ pub(super) fn resample(Tile { inputs: [x, ..], outputs: [y, _], private, at, arg
             let weights = taps.weights(tap);
             let mut first = 0;
             while first < lines {
+                // Gather as many lines as the private vectors hold, and then add them to their sums.
                 let batch = &mut private[..(lines - first).min(how.batch.max(1) as usize)];
                 (first..).zip(&mut *batch).for_each(|(line, to)| gather(to, x.vectors, line * line_bytes, offsets));
                 for (sum, term) in strided_mut(&mut results[first * line_pitch..], line_pitch, batch.len()).zip(&*batch)
@@ -69,7 +73,8 @@ pub(super) fn resample(Tile { inputs: [x, ..], outputs: [y, _], private, at, arg
 }
 
 impl Taps {
-    /// For the results with these numbers.
+    /// Finds the taps of the results with these `numbers`. Result `j` has the place `(j + offset) / scale − offset` in
+    /// the source. A triangle reaches so far to each side, and its weights are scaled to add up to 1.
     #[inline(never)]
     fn new(filter: Filter, how: &Resampling, &[scale, offset, reach]: &[f32; 3], &numbers: &I) -> Self {
         let last = int(how.size as i32 - 1);
@@ -78,7 +83,7 @@ impl Taps {
         let places = add(&centres, -offset);
         let mut taps =
             Self { filter, places, first: I::zero(), bounds: [I::zero(), last], slope: float(1.0), gain: float(1.0) };
-        // A place is above −1.
+        // A place is above −1, so with 1 added it is positive, and truncating rounds it down.
         let floor = || add(&places, 1.0).truncate() - int(1);
         taps.first = match filter {
             Filter::Nearest => places.truncate(),
@@ -92,11 +97,13 @@ impl Taps {
             taps.bounds = [taps.first.min(last), (end - int(1)).min(last)];
             taps.slope = math::reciprocal(float(reach));
             let total = (0..how.taps as i32).fold(F::zero(), |total, tap| (total + taps.weights(tap)).get());
+            // The floor keeps a total of zero from giving infinity.
             taps.gain = math::reciprocal(total.max(float(1e-20)));
         }
         taps
     }
 
+    /// The weights of the element that is `tap` after each lane's first, by its distance from the lane's place.
     #[inline(never)]
     fn weights(&self, tap: i32) -> F {
         /// The cubic's slope at a distance of 1.
@@ -107,6 +114,7 @@ impl Taps {
             [b, c, d].into_iter().fold(float(a), |sum, coefficient| (sum * distance + float(coefficient)).get())
         };
         if self.filter == Filter::Cubic {
+            // Keys' cubic has one polynomial within a distance of 1, and another beyond. The highest power comes first.
             let near = horner([A + 2.0, -A - 3.0, 0.0, 1.0]);
             return distance.below(float(1.0)).choose(near, horner([A, -5.0 * A, 8.0 * A, -4.0 * A]));
         }
@@ -114,6 +122,7 @@ impl Taps {
         if self.filter == Filter::Linear {
             return height;
         }
+        // A triangle's taps past its last index count for nothing.
         self.bounds[1].below(indices).choose(F::zero(), (height * self.gain).get())
     }
 }

@@ -20,6 +20,7 @@ pub(super) fn rope(Tile { inputs, outputs: [y, _], private, at, args }: Tile) {
     let [x, table, factors, positions @ ..] = inputs;
     let layout: &Layout = bytemuck::cast_ref(&args.words);
     let len = layout.head_vectors as usize;
+    // The table's first row has each column's turns per position, and its second the column's fields.
     let fields = &table.vectors[table.pitch..];
 
     // Turn each column's frequency into a phase. Times a position, that wraps round to the angle, however large the
@@ -27,6 +28,7 @@ pub(super) fn rope(Tile { inputs, outputs: [y, _], private, at, args }: Tile) {
     let steps = &mut private[..len];
     for ((step, turns), fields) in steps.iter_mut().zip(&*table.vectors).zip(fields) {
         let mut turns = turns.cast::<f32>();
+        // A frequency is divided by its factor, whose byte offset is among the fields.
         if factors.is_present() {
             gather(step, factors.vectors, 0, fields.cast() & int(FACTOR));
             turns = (turns * math::reciprocal(step.cast())).get();
@@ -44,7 +46,8 @@ pub(super) fn rope(Tile { inputs, outputs: [y, _], private, at, args }: Tile) {
     let scale = args.constants[0];
     let turner = Turner { layout, steps, fields, positions, scale, tokens, token_pitches, heads, head_pitches };
 
-    // The quick ways need partners in whole vectors, and before v79 finite values.
+    // The quick ways need partners in whole vectors, and before v79 finite values. At a distance of 1 they are
+    // adjacent.
     let is_done = match (layout.whole_pairs, layout.distance) {
         (0, _) => false,
         (_, 1) => turner.turn_whole_vectors::<true>(x.source(), y.vectors),
@@ -80,6 +83,7 @@ impl Turner<'_, '_> {
         let [first, others @ ..] = self.positions;
         let mut position = first.first(token).cast();
         if others[0].is_present() {
+            // The field is the number of a list of positions. There is either one list or four.
             let list = self.fields[column].cast() & int(POSITION);
             unroll!(index < 3 => {
                 position = list.equals(int(1 + index as i32)).choose(others[index].first(token).cast(), position)
@@ -106,6 +110,8 @@ impl Turner<'_, '_> {
 
     /// For each token, leaves two vectors where its first head's results will be. Of two partners, the first has the cosine
     /// and the second the sine.
+    /// They are for the head's vector `column` and the one that is so far `apart`, and `y` starts at the first of
+    /// those.
     #[inline(never)]
     fn prepare<const ADJACENT: bool>(&self, column: usize, apart: usize, y: &mut [Vector]) {
         let steps = [column, column + apart].map(|column| self.steps[column].cast::<i32>());
@@ -198,6 +204,7 @@ impl Turner<'_, '_> {
     #[inline(never)]
     fn turn_any(&self, x: &[Vector], y: &mut [Vector]) {
         let len = self.steps.len();
+        // From the first of two partners to the second, in bytes. A column that is neither is copied.
         let distance = 4 * self.layout.distance as isize;
         for (token, column) in (0..self.tokens).flat_map(|token| (0..len).map(move |column| (token, column))) {
             let x = &x[token * self.token_pitches[0]..];

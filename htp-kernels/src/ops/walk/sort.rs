@@ -9,7 +9,9 @@ const LANES: usize = 32;
 /// The key that pads a row to a power of two. Every real key is below it, so the padding sorts last.
 const PADDING: i32 = i32::MAX;
 
-/// Sorts each row, for `Kernel::Sort`.
+/// Sorts each row, for `Kernel::Sort`. The outputs are any keys, in rising order, and their columns.
+///
+/// Row `r` numbers its columns from `first + r × step`. The keys are `padded` to so many, a power of two.
 #[inline(never)]
 pub(super) fn sort(Tile { inputs: [x, ..], outputs, private, at, args }: Tile) {
     let [flip, first, step, padded, _] = args.words;
@@ -33,7 +35,8 @@ pub(super) fn sort(Tile { inputs: [x, ..], outputs, private, at, args }: Tile) {
     }
 }
 
-/// Merges two sorted blocks, for `Kernel::Merge`.
+/// Merges two sorted blocks, for `Kernel::Merge`. Each has a row of keys and a row of their columns. The first output
+/// gets the lower half, and any second the upper.
 #[inline(never)]
 pub(super) fn merge(Tile { inputs, outputs, private, at, .. }: Tile) {
     let len = at.len();
@@ -60,6 +63,7 @@ fn merge_runs(keys: &mut [Vector], columns: &mut [Vector], run: usize) {
 /// Puts each key in order with the one whose position differs by the bits of `partner`.
 #[inline(never)]
 fn exchange(keys: &mut [Vector], columns: &mut [Vector], partner: usize) {
+    // `across` brings each lane its partner's lane, and `vectors` has the bits by which their vectors' numbers differ.
     let across = |vector: Vector| vector.swap_pieces((partner % LANES * 4) as u8).cast::<i32>();
     let vectors = partner / LANES;
     let columns = &mut columns[..keys.len()];

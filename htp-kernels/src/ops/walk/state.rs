@@ -44,6 +44,7 @@ pub fn are_moderate(values: &[Vector]) -> bool {
 }
 
 /// Makes stripes of a grid that has a row for each of so many values, and a column for each key. It must have room for squares.
+/// A stripe is 32 rows of the grid, transposed. What lies past the last value or the last key becomes zero.
 #[inline(never)]
 pub fn load_transposed(grid: &mut Grid, [values, keys]: [usize; 2], stripes: &mut [Vector]) {
     let stripe_len = 32 * grid.pitch;
@@ -58,7 +59,8 @@ pub fn load_transposed(grid: &mut Grid, [values, keys]: [usize; 2], stripes: &mu
     zero_from(stripes, 0);
 }
 
-/// The way back. Each square goes through `spare`.
+/// Turns stripes back into a grid that has a row for each of so many values, and a column for each key. Each square of
+/// 32 × 32 goes through `spare`.
 #[inline(never)]
 pub fn store_transposed(stripes: &[Vector], [values, keys]: [usize; 2], spare: &mut [Vector], grid: &mut Grid) {
     let (square, pitch) = (&mut spare[..32], grid.pitch);
@@ -129,6 +131,7 @@ impl Arithmetic {
     }
 }
 
+/// The sum over the keys of the stripe times `readers`. Two sums take turns, so that no addition waits for the one before.
 #[inline(never)]
 fn read<const CAREFUL: bool>(stripe: &mut [Vector], readers: &[Vector]) -> F {
     let mut sums = [F::zero(); 2];
@@ -141,6 +144,7 @@ fn read<const CAREFUL: bool>(stripe: &mut [Vector], readers: &[Vector]) -> F {
     math::sum(sums[0], sums[1])
 }
 
+/// Multiplies the stripe by each key's decay, and adds the key times `values`.
 #[inline(never)]
 fn write<const CAREFUL: bool>(stripe: &mut [Vector], decays_and_keys: [&[Vector]; 2], &values: &F) {
     by_keys::<CAREFUL>(
@@ -151,6 +155,8 @@ fn write<const CAREFUL: bool>(stripe: &mut [Vector], decays_and_keys: [&[Vector]
     );
 }
 
+/// Multiplies the stripe by `decay`, and adds each key times `values`. Gives the sum over the keys of the new stripe
+/// times the readers.
 #[inline(never)]
 fn write_and_read<const CAREFUL: bool>(
     stripe: &mut [Vector],
@@ -171,6 +177,7 @@ fn write_and_read<const CAREFUL: bool>(
 }
 
 /// Visits each key of a stripe, with its vectors of two spreads. The fences keep LLVM from pipelining the loop, which it gets wrong.
+/// The keys go eight at a time, or one at a time for the long `CAREFUL` arithmetic.
 #[inline(always)]
 fn by_keys<const CAREFUL: bool>(
     stripe: &mut [Vector],

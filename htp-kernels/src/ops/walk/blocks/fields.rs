@@ -47,6 +47,7 @@ pub enum Levels {
 }
 
 impl Levels {
+    /// The levels of a type that has a layout. Those that are not named here are MXFP4 and NVFP4.
     fn of(data_type: DataType) -> Self {
         let whole = |least, most| Self::Whole { least, most };
         match data_type {
@@ -65,6 +66,7 @@ impl Levels {
     /// The level of each code.
     #[inline(never)]
     pub fn level(&self, codes: I) -> Real {
+        /// A table's entries have no sign, so each is its level plus this.
         const FP4_ZERO: u8 = 128;
         static FP4_TABLE: Table = Table::new(FP4_VALUES, FP4_ZERO);
         Real::of_words(match *self {
@@ -136,6 +138,7 @@ impl<'a> Fields<'a> {
         self.set_bits(high, number.shift_right(low.len() as u32));
     }
 
+    /// The code of a column, in each block.
     #[inline(never)]
     pub fn code(&self, column: usize) -> I {
         if self.data_type != TQ1_0 {
@@ -146,7 +149,9 @@ impl<'a> Fields<'a> {
         (self.bits(&byte).times(POWERS_OF_THREE[digit]) & int(0xff)).times(3).shift_right(8)
     }
 
-    /// For TQ1_0, each must be set just once, from zero, before [`finish_digits`](Self::finish_digits).
+    /// Sets the code of a column. For TQ1_0, each must be set just once, from zero, before
+    /// [`finish_digits`](Self::finish_digits).
+    /// The first digit of a byte is its highest.
     #[inline(never)]
     pub fn set_code(&mut self, column: usize, code: I) {
         if self.data_type != TQ1_0 {
@@ -178,6 +183,7 @@ impl<'a> Fields<'a> {
         // Levels of FP4 are doubled to make them whole, so its factors are halved.
         match self.data_type {
             Q1_0 | Q2_0 | TQ1_0 | TQ2_0 => real(1.0),
+            // It is a signed byte.
             Q6_K => Real::of_words(stored.shift_left(24).shift_right(24)),
             // It is 2^(stored − 128), which is subnormal for 0 and 1.
             MXFP4 => {
@@ -234,6 +240,7 @@ impl<'a> Fields<'a> {
 /// The bytes come in runs of 32, 16 and 4. Consecutive columns go along a run before they take its next digit.
 #[inline(always)]
 fn ternary_place(column: usize) -> (Range<usize>, usize) {
+    // A byte has five digits, so the runs start at the columns 0, 160 and 240.
     let (first_byte, run) = match column {
         ..160 => (0, 32usize),
         160..240 => (32, 16),

@@ -114,6 +114,7 @@ impl Group<'_> {
     #[inline(never)]
     pub fn fit_through_zero(&mut self) -> Real {
         let extreme = extreme(self.values);
+        // Q3_K, whose least level is −4, then Q6_K, then IQ4_XS. The module's table lists the trials of each.
         let step = match self.levels {
             Levels::Whole { least: least @ -4, .. } => {
                 self.try_at(whole(least) / extreme, None);
@@ -128,18 +129,21 @@ impl Group<'_> {
                 self.best_of(real(1.0) / (extreme / whole(-least)), &mut (-7..=7).map(|k| whole(k + least) / extreme))
             }
         };
+        // A group that is all but zero gets zeros for its codes and its step.
         let is_blank = real(LEAST_MAGNITUDE).exceeds(extreme.abs());
         zero_from(self.trial, 0);
         self.keep(is_blank);
         is_blank.choose(real(0.0), step)
     }
 
-    /// One column's terms of `P` and `Q`.
+    /// One column's terms of `P` and `Q`, which are `w x l` and `w l l` for the weight `w = x²` and the code's level
+    /// `l`.
     #[inline(never)]
     fn terms(&self, x: Real, code: V<i32>) -> Moments {
         let level = self.levels.level(code);
         let weight = x * x;
         // A choice between two products would move a qfloat, so the choice is between their operands.
+        // IQ4_XS multiplies in the other order, which rounds differently.
         let [first, second] = if matches!(self.levels, Levels::Iq4) { [level, x] } else { [x, level] };
         Moments { cross: weight * first * second, square: weight * level * level }
     }
@@ -151,7 +155,8 @@ impl Group<'_> {
         terms.fold(Moments { cross: real(0.0), square: real(0.0) }, Moments::plus)
     }
 
-    /// The step of the trial with the most merit.
+    /// Makes a trial at the ratio `first` and at each of the `others`. Keeps the codes of the one with the most merit,
+    /// `P² / Q`, and gives its step.
     #[inline(never)]
     fn best_of(&mut self, first: Real, others: &mut dyn Iterator<Item = Real>) -> Real {
         self.try_at(first, None);
@@ -201,6 +206,7 @@ impl Group<'_> {
     }
 
     /// Finds the codes and the line of a type whose levels go from zero to `top`.
+    /// It starts from the line that spans the values, and then tries each of the `spans` for a smaller weighted error.
     #[inline(never)]
     pub fn fit_with_floor(&mut self, top: i32, spans: &Spans) -> Line {
         // Weigh the values.
@@ -238,7 +244,8 @@ impl Group<'_> {
         best
     }
 
-    /// The best line for the latest trial, given `Σ w` and `Σ w x`, and where its levels determine one.
+    /// The line of weighted least squares for the latest trial, given `Σ w` and `Σ w x`. If its floor would be
+    /// positive, it goes through zero instead. The mask has the lanes whose levels determine a line.
     #[inline(never)]
     fn least_squares(&self, weight_sum: Real, value_sum: Real) -> (Line, Mask) {
         let [mut level_sum, mut square, mut cross] = [real(0.0); 3];
@@ -257,7 +264,8 @@ impl Group<'_> {
         (Line::choose(free.floor.is_positive(), through_zero, free), determinant.is_positive())
     }
 
-    /// The weighted error of a line through the latest trial's levels.
+    /// The weighted error of a line through the latest trial's levels. It sums the misses' `squares`, or else their
+    /// magnitudes.
     #[inline(never)]
     fn error(&self, line: &Line, squares: bool) -> Real {
         total(self.columns().map(|[x, weight, level]| {

@@ -53,6 +53,7 @@ struct Values<'a> {
 
 impl Values<'_> {
     /// Some columns of one square, and as many vectors that are free until the next call.
+    /// A square is transposed only if it is not the one that is held.
     #[inline(never)]
     fn columns(&mut self, columns: Range<usize>) -> (&[Vector], &mut [Vector]) {
         let index = columns.start / LANES;
@@ -80,7 +81,7 @@ fn word_squares<'a>(fields: &'a mut Fields) -> impl Iterator<Item = (usize, &'a 
     fields.words.chunks_mut(LANES).take(fields.data_type.block_bytes().div_ceil(VECTOR_BYTES)).enumerate()
 }
 
-/// Makes a block of each row.
+/// Makes a block of each row, in the type that word 0 names. The rows are transposed, so that each block has a lane.
 #[inline(never)]
 pub(super) fn quantise(Tile { inputs: [x, ..], outputs: [blocks, _], private, at, args }: Tile) {
     let (words, rest) = private.split_at_mut(WORDS);
@@ -95,7 +96,8 @@ pub(super) fn quantise(Tile { inputs: [x, ..], outputs: [blocks, _], private, at
     }
 }
 
-/// Makes a row of each block, with the CPU's bits.
+/// Makes a row of each block, with the CPU's bits. Word 0 names their type. The blocks are transposed, so that each has
+/// a lane, and each 32 columns are transposed back as soon as they are whole.
 #[inline(never)]
 pub(super) fn dequantise(Tile { inputs: [blocks, ..], outputs: [y, _], private, at, args }: Tile) {
     let (words, rest) = private.split_at_mut(WORDS);

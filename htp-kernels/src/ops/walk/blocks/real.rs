@@ -90,6 +90,8 @@ impl Real {
     /// Where it is greater. The two zeros are equal, and nothing is greater or less than NaN.
     #[inline(never)]
     pub fn exceeds(self, other: Self) -> Mask {
+        // Integers in the order of the values. A NaN ranks highest as `other` and lowest as `self`, so it never
+        // compares.
         let rank = |x: F, of_nan: i32| {
             x.is_nan().choose(int(of_nan), x.is_negative().choose(V::zero() - x.magnitude(), x.magnitude()))
         };

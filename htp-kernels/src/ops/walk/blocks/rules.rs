@@ -33,6 +33,7 @@ const MAX_GROUPS: usize = 16;
 /// Fills 32 blocks, which start as zeros. `room` is two squares.
 #[inline(never)]
 pub fn choose(fields: &mut Fields, values: &mut Values, room: &mut [Vector]) {
+    // The number after `room` is the greatest factor that the type can store, or for signed factors the least.
     match fields.data_type {
         Q1_0 => signs(fields, values),
         Q2_0 | TQ1_0 | TQ2_0 => ternary(fields, values),
@@ -43,12 +44,14 @@ pub fn choose(fields: &mut Fields, values: &mut Values, room: &mut [Vector]) {
         Q6_K => through_zero(fields, values, room, -128),
         _ => through_zero(fields, values, room, -32),
     }
+    // A block with an infinity or a NaN gets a scale of NaN.
     if let Some(at) = fields.layout.scale {
         let is_finite = real(f32::INFINITY).exceeds(values.largest);
         fields.set_half(Some(at), is_finite.choose(fields.half(at), real(f32::NAN)));
     }
 }
 
+/// Q1_0: the scale is the mean magnitude, and the code is 0 below zero and otherwise 1.
 #[inline(never)]
 fn signs(fields: &mut Fields, values: &mut Values) {
     let columns = fields.data_type.block_columns();
@@ -61,6 +64,8 @@ fn signs(fields: &mut Fields, values: &mut Values) {
     fields.set_half(fields.layout.scale, sum / whole(columns as i32));
 }
 
+/// Q2_0, TQ1_0 and TQ2_0: the scale is the greatest magnitude. The codes 0, 1 and 2 stand for −1, 0 and 1, and a value
+/// gets the nearest, with ties away from zero.
 #[inline(never)]
 fn ternary(fields: &mut Fields, values: &mut Values) {
     let columns = 0..fields.data_type.block_columns();
@@ -77,6 +82,8 @@ fn ternary(fields: &mut Fields, values: &mut Values) {
     }
 }
 
+/// MXFP4 and NVFP4: a group's factor comes from its greatest magnitude, and a value gets the first code with the least
+/// error. The search starts from code 0, which stands for zero.
 #[inline(never)]
 fn small_floats(fields: &mut Fields, values: &mut Values) {
     /// The codes from this on are the negatives of those before.
@@ -109,12 +116,14 @@ fn power_of_two(largest: Real) -> I {
     let exponent = largest.bits().shift_right(EXPONENT_SHIFT);
     // Just under a power of two, the logarithm rounds up to a whole number. Its tangent there tells as much.
     let significand = Real(((largest.bits() & int((1 << EXPONENT_SHIFT) - 1)) | real(1.0).bits()).cast());
+    // 127 is the exponent's bias, and `LOG2_E / 2` the slope of `log₂` at 2.
     let next_power = Real::of_words(exponent - int(127 - 1));
     let logarithm = next_power - (real(2.0) - significand) * real(LOG2_E / 2.0);
     (next_power.exceeds(logarithm).choose_bits(exponent, exponent + int(1)) - int(TOP_POWER)).max(V::zero())
 }
 
-/// The same for NVFP4.
+/// The bits of NVFP4's factor for a group with that `largest` magnitude: a sixth of it, as an E4M3. Ties go up, a
+/// subnormal stays one, and from 256 on it is the greatest number, 448.
 #[inline(never)]
 fn e4m3(largest: Real) -> I {
     const TOP_LEVEL: f32 = 6.0;
@@ -129,6 +138,7 @@ fn e4m3(largest: Real) -> I {
 }
 
 /// Runs a search on each group, and stores the codes that it finds.
+/// `fit` is given the group's number. `room` holds its codes and its weights meanwhile.
 #[inline(never)]
 fn fit_groups(fields: &mut Fields, values: &mut Values, room: &mut [Vector], fit: &mut dyn FnMut(usize, &mut Group)) {
     let (codes, rest) = room.split_at_mut(fields.layout.group);
@@ -141,6 +151,7 @@ fn fit_groups(fields: &mut Fields, values: &mut Values, room: &mut [Vector], fit
 }
 
 /// Chooses a K-quant's codes again, for the steps and depths that are stored.
+/// A group whose step is zero keeps those that it has.
 #[inline(never)]
 fn recode(fields: &mut Fields, values: &mut Values) {
     for group in 0..fields.groups {
@@ -153,6 +164,8 @@ fn recode(fields: &mut Fields, values: &mut Values) {
     }
 }
 
+/// Q2_K, Q4_K and Q5_K: fits a line to each group. The steps share one scale and the depths another, with factors up to
+/// `top_factor`. A depth is how far the floor is below zero. The codes are then chosen again for what is stored.
 #[inline(never)]
 fn with_floors(fields: &mut Fields, values: &mut Values, room: &mut [Vector], top_factor: i32, spans: &Spans) {
     let Levels::Whole { most, .. } = fields.levels else { unreachable!("these types have whole levels") };
@@ -169,6 +182,7 @@ fn with_floors(fields: &mut Fields, values: &mut Values, room: &mut [Vector], to
 }
 
 /// Stores some numbers as the factors from `first` on, of a scale at the byte `at`.
+/// The scale is chosen so that the greatest number gets `top_factor`.
 #[inline(never)]
 fn share_scale(fields: &mut Fields, numbers: &[Vector], top_factor: i32, first: usize, at: Option<usize>) {
     let largest = greatest(real(0.0), numbers.iter().copied().map(Real));
@@ -179,6 +193,8 @@ fn share_scale(fields: &mut Fields, numbers: &[Vector], top_factor: i32, first: 
     }
 }
 
+/// Q3_K, Q6_K and IQ4_XS: fits a step to each group. The steps share a scale, at which the one of the greatest
+/// magnitude gets the negative `least_factor`. The codes are then chosen again for those factors.
 #[inline(never)]
 fn through_zero(fields: &mut Fields, values: &mut Values, room: &mut [Vector], least_factor: i32) {
     let mut steps = [V::zero(); MAX_GROUPS];
@@ -207,6 +223,7 @@ fn through_zero(fields: &mut Fields, values: &mut Values, room: &mut [Vector], l
         return recode(fields, values);
     }
     for group in 0..fields.groups {
+        // IQ4_XS chooses its codes by the scale as it was before the rounding to fp16.
         let inverse = (scale * fields.factor(group)).dividing(real(1.0));
         for column in fields.columns(group) {
             fields.set_code(column, fields.levels.nearest(inverse * values.column(column)));

@@ -69,7 +69,7 @@ pub(super) fn pass<'a>(
         largest: take(parts.largest).as_chunks_mut().0,
     };
 
-    // Tokens that change nothing fill the chunk.
+    // Tokens that change nothing fill the chunk. Their decays, which are in the room of the results, are 1.
     for grid in [&mut *tokens.inputs, tokens.writers, tokens.readers] {
         zero_from(&mut grid.vectors[tokens.count * grid.pitch..CHUNK * grid.pitch], 0);
     }
@@ -78,6 +78,7 @@ pub(super) fn pass<'a>(
     let Some([writing, reading]) = chunk.measure(tokens) else { return false };
     chunk.overlap(tokens, &writing.down, &reading.down);
     for stripe in 0..shape.stripes() {
+        // The first of a stripe's two is the greatest of its inputs.
         let down = Scaling::new(chunk.largest[stripe][0].cast(), INPUT_TOP).down;
         let tiles = &mut chunk.inputs[stripe * STRIPE..][..STRIPE];
         tiles::pack(&tokens.inputs.vectors[stripe..], tokens.inputs.pitch, &down, tiles);
@@ -101,12 +102,16 @@ impl Chunk<'_> {
         let [writers, readers] = [&*tokens.writers, tokens.readers]
             .map(|grid| tiles::largest(grid.vectors, 1, CHUNK * grid.pitch).spread_max(4));
         let decays = crate::math::largest_magnitude(&tokens.decays[..tokens.count]);
+        // A decay above 1 makes the state grow, so it counts as out of range.
         let most = float(1.0).cast::<i32>().below(decays).choose(int(i32::MAX), most.max(writers).max(readers));
         (most.spread_max(4).first() < MODERATE.to_bits() as i32)
             .then(|| [Scaling::new(writers, READER_TOP), Scaling::new(readers, READER_TOP)])
     }
 
-    /// Packs the readers and the writers, and multiplies them.
+    /// Packs the readers and the writers, times their factors `down`, and multiplies them into the `overlaps`, in fp32.
+    ///
+    /// Each is split into a rounded set of tiles and the rest. The readers go as rounded, rest, rounded, and the
+    /// writers as rounded, rounded, rest. So one product of thrice the depth has all terms but that of both rests.
     #[inline(never)]
     fn overlap(&mut self, tokens: &mut Tokens, writer_down: &F, reader_down: &F) {
         let (depth, set) = (self.state_tiles, self.state_tiles * TILE);
@@ -127,6 +132,8 @@ impl Chunk<'_> {
             let (again, rest) = others.split_at_mut(set);
             tiles::split(tokens.spare, 1, writer_down, rounded, rest);
             hvx::copy(rounded, again);
+            // Keep the writers for the product that writes the state: for each 32 states, the rounded tiles and then
+            // the rests.
             for row in 0..depth {
                 let to = &mut self.writers_by_state[2 * STRIPE * row + tile * TILE..];
                 hvx::copy(&rounded[row * TILE..][..TILE], to);
@@ -142,6 +149,7 @@ impl Chunk<'_> {
             depth: 3 * depth,
             scale: Scale::One,
         };
+        // The room of the decayed overlaps is free until a head needs it, so it takes the sums.
         multiply(self.hmx_queue, self.probe, operands, self.decayed, &mut || {});
         for (pairs, rows) in self.decayed.as_chunks::<TILE>().0.iter().zip(self.overlaps.as_chunks_mut::<ROWS>().0) {
             for (&pair, rows) in pairs.iter().zip(rows.as_chunks_mut::<2>().0) {
@@ -150,7 +158,7 @@ impl Chunk<'_> {
         }
     }
 
-    /// Finds what a head's tokens read of the chunk's own inputs.
+    /// Finds what a head's tokens read of the chunk's own inputs, and leaves it in the head's lanes of `own_parts`.
     #[inline(never)]
     fn read_own(&mut self, tokens: &Tokens, head: usize) {
         decay_overlaps(self.overlaps, tokens.decays, head, self.decayed);
@@ -174,14 +182,15 @@ impl Chunk<'_> {
                     hvx::copy(sums, to);
                     continue;
                 }
-                // The first lanes are the last head's.
+                // The head starts within this stripe, whose first lanes belong to earlier heads.
                 let is_earlier = V::<i32>::LANES.below(int((channels.start - 32 * stripe) as i32));
                 to.iter_mut().zip(sums).for_each(|(to, sums)| *to = is_earlier.choose(*to, *sums));
             }
         }
     }
 
-    /// For two stripes, reads the state, finishes the results, and writes the state.
+    /// For the two stripes from `first` on, reads the state, finishes the results, and writes the state. The factors
+    /// `up` undo the scaling of the writers and the readers.
     #[inline(never)]
     fn meet_state(&mut self, tokens: &mut Tokens, first: usize, [writer_up, reader_up]: &[F; 2]) {
         let stripe_len = tokens.shape.stripe_len();
@@ -191,6 +200,7 @@ impl Chunk<'_> {
         let of_inputs = |number: usize| Scaling::new(largest[number][0].cast(), INPUT_TOP);
         let of_state = |number: usize| Scaling::new(largest[number][1].cast(), STATE_TOP);
         for number in 0..2 {
+            // The state comes twice, to meet both the rounded readers and their rests.
             let (tiles, again) = weights[2 * set * number..].split_at_mut(set);
             tiles::pack(&tokens.state[(first + number) * stripe_len..], 1, &of_state(number).down, tiles);
             hvx::copy(tiles, again);
@@ -215,6 +225,7 @@ impl Chunk<'_> {
             }
         });
 
+        // Each stripe's inputs come twice, to meet both the rounded writers and their rests.
         for copy in 0..4 {
             hvx::copy(&decayed[copy / 2 * STRIPE..][..STRIPE], &mut weights[copy * STRIPE..]);
         }
@@ -230,6 +241,7 @@ impl Chunk<'_> {
         let written_up = |number: usize| (of_inputs(number).up * *writer_up).get();
         multiply(self.hmx_queue, self.probe, operands, sums, &mut || {
             for number in 0..2 {
+                // A result has its own part, and what it has read of the state. Each has its own scaling to undo.
                 let ups = [(written_up(number) * *reader_up).get(), (of_state(number).up * *reader_up).get()];
                 let parts = [&self.own_parts[(first + number) * STRIPE..], &self.decayed[number * TILE..]];
                 finish(parts, &ups, &mut tokens.results.vectors[first + number..], pitch);
@@ -248,12 +260,15 @@ fn multiply(hmx_queue: &HmxQueue, probe: Probe, operands: Operands, sums: &mut [
 }
 
 /// Makes a head's triangle of the overlaps. Each row of decays is the one before times the token's own, and 1 on the diagonal.
+/// A row is a token that reads, and its two halves have a lane for each that writes. Lanes of later tokens stay zero.
+/// `decays` has a vector for each token, with a lane for each head.
 #[inline(never)]
 fn decay_overlaps(overlaps: &[Vector], decays: &[Vector], head: usize, tiles: &mut [Vector]) {
     const { assert!(CHUNK_TILES == 2) };
     let mut since = [F::zero(); 2];
     let rows = overlaps.as_chunks::<{ 2 * ROWS }>().0.iter().zip(decays[..CHUNK].as_chunks::<ROWS>().0);
     for (tile, ((overlaps, decays), tiles)) in rows.zip(tiles.as_chunks_mut::<STRIPE>().0).enumerate() {
+        // How far each lane of the first half is ahead of the row's token.
         let mut ahead = V::<i32>::LANES - int((tile * ROWS) as i32);
         for pair in 0..TILE {
             let mut rows = [since; 2];
@@ -276,6 +291,8 @@ fn decay_overlaps(overlaps: &[Vector], decays: &[Vector], head: usize, tiles: &m
 }
 
 /// Packs a stripe's inputs, each times the decays of the tokens after it. Gives the decay over the whole chunk.
+/// Both have a row for each token, `pitch` apart. The inputs are also multiplied by `down`. It goes from the last token
+/// back.
 #[inline(never)]
 fn decay_inputs([inputs, decays]: [&[Vector]; 2], pitch: usize, &down: &F, tiles: &mut [Vector; STRIPE]) -> F {
     let mut after = float(1.0);
@@ -295,6 +312,8 @@ fn decay_inputs([inputs, decays]: [&[Vector]; 2], pitch: usize, &down: &F, tiles
 }
 
 /// Replaces a stripe's decays by its results. The tiles of its own part are together, and those of the state's are two apart.
+/// A result is its own part times `own_up`, plus the state's part times `carried`. That starts as the factor which
+/// undoes the state's scaling, and takes in each token's decay. The tokens' rows are `pitch` apart.
 #[inline(never)]
 fn finish([own, earlier]: [&[Vector]; 2], &[own_up, mut carried]: &[F; 2], results: &mut [Vector], pitch: usize) {
     let mut rows = hvx::strided_mut(results, pitch, CHUNK);

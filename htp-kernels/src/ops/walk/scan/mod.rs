@@ -34,6 +34,10 @@ struct Tokens<'a, 'g> {
     spare: &'a mut [Vector],
 }
 
+/// Computes `Kernel::Scan` for some heads and a chunk of tokens. A step is the softplus of its raw value, and a decay
+/// is `e` to the step times a rate.
+///
+/// The state comes from `start` with the first chunk, stays in the private vectors, and goes to `next` with the last.
 #[inline(never)]
 pub(super) fn scan(
     Tile { inputs, outputs: [y, next], private, at, args }: Tile,
@@ -54,10 +58,12 @@ pub(super) fn scan(
     // The steps and the decays of the heads. A tile may have only a few, so the costly functions get those of all tokens together.
     let heads = shape.heads as usize;
     let head_vectors = shape.heads.div_ceil(32) as usize;
+    // Those functions take whole pairs of vectors.
     let len = (at.rows * heads).div_ceil(64) * 2;
     crowd(raw_steps.vectors, raw_steps.pitch, [heads, at.rows], &mut steps[..len]);
     apply(Function::Softplus, &mut steps[..len]);
     if !has_rates_by_state {
+        // With a pitch of 0, the one row of rates serves every token.
         crowd(rates.vectors, 0, [heads, at.rows], &mut decays[..len]);
         multiply_column(decays, 1, strided(steps, 1, len));
         apply(Function::Exp, &mut decays[..len]);
@@ -65,8 +71,10 @@ pub(super) fn scan(
     }
     part(steps, [heads, at.rows]);
 
-    // The same for each channel.
+    // Multiply each channel's inputs by its head's steps, and leave its decays in the room of the results. If each
+    // state has a rate, its steps are left there instead.
     let inputs = x.trim(at.rows, at.columns);
+    // The quick way takes a pair of stripes, which is 64 channels, if one head has them all.
     let is_plain = !has_rates_by_state && head_vectors == 1 && at.rows.is_multiple_of(4);
     let is_plain = is_plain && !Arithmetic::for_operands(&[inputs, &steps[..at.rows]]).is_careful();
     for pair in 0..shape.stripes() / 2 {
@@ -91,6 +99,7 @@ pub(super) fn scan(
     writers.trim(at.rows, size[1]);
     readers.trim(at.rows, size[1]);
     let mut tokens = Tokens { shape, count: at.rows, inputs: x, writers, readers, results: y, decays, state, spare };
+    // A sequence of one token need not transpose the state.
     let is_single = at.rows == 1 && at.first_row == 0 && !at.has_rows_below;
     if is_single && !has_rates_by_state && tokens.pass_single(start, next) {
         return;
@@ -130,7 +139,9 @@ fn crowd_one(from: &[Vector], pitch: usize, [columns, rows]: [usize; 2], vector:
     gather(to, from, 0, (row.wrapping_mul(int(32 * pitch as i32)) + column).shift_left(2));
 }
 
-/// Moves each of those rows to the start of a vector. The lanes past its columns get other rows' values.
+/// Undoes `crowd` in place: moves each of so many `rows` of `columns`, which lie without gaps, to the start of a
+/// vector. The lanes past its columns get other rows' values. It goes from the end, so that nothing is overwritten
+/// unread.
 #[inline(never)]
 fn part(values: &mut [Vector], [columns, rows]: [usize; 2]) {
     let row_vectors = columns.div_ceil(32);
@@ -162,10 +173,13 @@ fn channels_of(shape: &Shape, head: usize) -> Range<usize> {
 #[inline(never)]
 fn expand(shape: &Shape, stripe: usize, by_head: &[Vector], rows: &mut [Vector], pitch: usize, count: usize) {
     let head_vectors = shape.heads.div_ceil(32) as usize;
+    // With one channel to a head, the heads' vectors are the stripes.
     if shape.width == 1 {
         let values = strided(&by_head[stripe.min(head_vectors - 1)..], head_vectors, count);
         return hvx::strided_mut(rows, pitch, count).zip(values).for_each(|(to, values)| *to = values);
     }
+    // Each head that reaches into the stripe sets all lanes from its first on, so the next overwrites what is not its
+    // own.
     let lanes = 32 * stripe..32 * (stripe + 1);
     let last = shape.heads as usize - 1;
     let reaches = |&head: &usize| head == last || channels_of(shape, head).end > lanes.start;
@@ -179,6 +193,7 @@ fn expand(shape: &Shape, stripe: usize, by_head: &[Vector], rows: &mut [Vector],
 
 /// The quick way for a pair of stripes that has only one head, and whose tokens come in fours: it multiplies the inputs by their steps,
 /// and gives each channel its decays.
+/// `steps` and `decays` have a vector for each token, with a lane for each head. The others' rows are `pitch` apart.
 #[inline(never)]
 fn expand_one_head(
     head: usize,
@@ -219,6 +234,7 @@ impl Tokens<'_, '_> {
         let keys = shape.states.next_multiple_of(8) as usize;
         let [x, b, c, decays] = [&**inputs, writers, readers, results].map(|grid| grid.first_rows(*count));
         let arithmetic = Arithmetic::for_operands(&[x, b, c, decays, state, rates]);
+        // A token's writers, readers and decays are spread, with a vector for each state. Those go in eights.
         let (written, rest) = spare.split_at_mut(keys);
         let (read, rest) = rest.split_at_mut(keys);
         let state_decays = &mut rest[..keys];
@@ -229,6 +245,7 @@ impl Tokens<'_, '_> {
                 let states = &mut state[stripe * stripe_len..][..keys];
                 let values = inputs.vectors[token * inputs.pitch + stripe].cast();
                 let result = &mut results.vectors[token * results.pitch + stripe];
+                // Until now the result's place has the channels' decays, or with `rates` their steps.
                 if rates.is_empty() {
                     *result = arithmetic.write_and_read(states, [written, read], [result.cast(), values]).cast();
                     continue;

@@ -44,6 +44,7 @@ impl Tokens<'_, '_> {
             *result = sum_lanes_of_each(sums, spare).cast();
         }
 
+        // `largest` has the high halves of the old states' magnitudes, which compare as bf16 do.
         let has_huge_state =
             !CHIP.extended_qfloat && largest.cast::<i16>().greatest() >= bf16::from_f32_const(MODERATE).to_bits();
         if has_huge_state || Arithmetic::for_operands(&[inputs, writers, readers, decays]).is_careful() {
