@@ -17,6 +17,7 @@ fn main() -> ExitCode {
     ExitCode::FAILURE
 }
 
+/// Builds the versions that `HEXROCK_DSP_ARCHS` names, or all, and writes the entries of `LIBRARIES` as `libraries.rs`.
 fn build() -> Result<()> {
     println!("cargo::rerun-if-env-changed=HEXROCK_DSP_ARCHS");
     let archs = match env::var("HEXROCK_DSP_ARCHS") {
@@ -31,6 +32,7 @@ fn build() -> Result<()> {
     let target_dir = out_dir.ancestors().take(DEPTH_OF_OUT_DIR + 1).filter(is_cargos).last().unwrap_or(&out_dir);
     let builder = Builder::new(Path::new("../htp-kernels"), &target_dir.join("dsp"))?;
 
+    // Oldest first and each once, however they were named.
     let archs = Vec::from_iter(Arch::ALL.into_iter().filter(|arch| archs.contains(arch)));
     for input in builder.build_all(&archs, &out_dir)? {
         println!("cargo::rerun-if-changed={}", input.display());
@@ -43,6 +45,7 @@ fn build() -> Result<()> {
         digest.update(fs::read(&path)?);
         writeln!(table, "Library {{ version: {version}, file_name: {name:?}, bytes: include_bytes!({path:?}) }},")?;
     }
+    // The first 16 hex digits name the directory that the libraries are unpacked into.
     println!("cargo::rustc-env=HTP_LIBS_DIGEST={:.16x}", digest.finalize());
     Ok(fs::write(out_dir.join("libraries.rs"), format!("&[\n{table}]"))?)
 }

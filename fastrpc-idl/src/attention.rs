@@ -96,10 +96,12 @@ impl Params {
         self.hmx != 0 && self.plain != 0
     }
 
-    /// In a unit of so many `tokens`, the quads after which the rows' masks repeat.
+    /// In a unit of so many `tokens`, the quads after which the rows' masks repeat. A quad is eight rows, which go through the
+    /// softmax together. Only so many quads need the mask as integers.
     pub fn bias_quads(&self, tokens: usize) -> usize {
         const ROWS: usize = 2 * QUAD;
         let all = (tokens * self.heads as usize).div_ceil(ROWS);
+        // The first period is the mask's count of heads. Without a mask, all quads are alike.
         match (self.masked, self.mask_periods[0].get()) {
             (0, _) => 1,
             // All heads have one mask, so it repeats after the least common multiple of the tokens and a quad's rows. In
@@ -140,15 +142,17 @@ pub struct Layout {
 }
 
 impl Layout {
-    /// The layout for keys and values of these widths.
+    /// The layout for keys and values of these `widths`, which are the columns of one head of each. All lengths are in vectors.
     pub fn new(params: &Params, widths: [usize; 2]) -> Self {
         const TILE: usize = HMX_TILE_VECTORS;
+        // A head is padded to whole vectors of fp16, and joined heads count as one wider head.
         let widths @ [key, value] = widths.map(|width| width.next_multiple_of(HALF_LANES) << params.joined);
         let tokens = params.tokens as usize;
         let heads = params.heads as usize;
         let block = params.block as usize;
         let rows = tokens * heads;
         let stripes = block / HMX_TILE_ROWS;
+        // This is 0 or 1, so as a factor it leaves out what only HMX needs.
         let hmx = params.hmx as usize;
         let (pairs, bands) = (rows.div_ceil(2), rows.div_ceil(HMX_TILE_ROWS));
 
@@ -169,6 +173,7 @@ impl Layout {
         let operands = [
             products.max(rows.next_multiple_of(2 * QUAD) * (key / LANES)),
             mask_rows * (block / HALF_LANES),
+            // A slope and a sink for each head.
             2 * heads,
         ];
         // A piece of an F32 cache arrives at twice the size of its tiles.
@@ -179,6 +184,7 @@ impl Layout {
         // `−n mod TILE` is what `n` lacks for that.
         let padded = |len: usize, before: usize| len + hmx * ((before + len).wrapping_neg() % TILE);
         Self {
+            // Plain attention keeps no slopes, and a cache of one block no running sums.
             fixed: [bands * TILE * (key / HMX_TILE_ROWS), if params.plain == 0 { pairs } else { 0 }],
             running: [if params.blocks > 1 { results } else { 0 }, bands * STATISTICS],
             tiles: [keys + ones, values],

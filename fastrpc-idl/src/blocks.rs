@@ -30,7 +30,8 @@ impl Array {
     /// The block's bit at which a number starts.
     #[inline]
     pub fn start(self, index: usize) -> usize {
-        // The DSP has no instruction that divides.
+        // The bits that earlier runs take of a byte, counted on through those that are full. The DSP has no instruction
+        // that divides.
         let bits_below = (index >> self.run.trailing_zeros()) * self.width;
         let byte = self.at + bits_below / 8 * self.run + (index & (self.run - 1));
         8 * byte + bits_below % 8

@@ -83,7 +83,7 @@ impl Wait {
         if self.asks_host { HOST } else { self.awaited }
     }
 
-    /// Takes that line, fresh from memory.
+    /// Takes the line that `wants` has named, fresh from memory, and says how the wait goes on.
     pub fn step(&mut self, line: Line) -> Verdict {
         // The numbers wrap, so it is the sign of their difference that tells who is ahead.
         if !self.asks_host && line.arrived.wrapping_sub(self.number) as i32 >= 0 {

@@ -250,8 +250,11 @@ impl HmxParts {
     pub const fn new(engine: Engine, epilogue: Epilogue, rows: usize, columns: usize) -> Self {
         /// Each row has three measures of a vector each.
         const MEASURES: usize = 3 * PACKED_ROWS;
+        // A vector has two rows of a stripe's sums. A pair has two stripes, and integers have a third place for low bytes.
         let sums = HMX_TILE_VECTORS + rows / 2 * if engine.is_integer_hmx() { 3 } else { 2 };
+        // A tile's rows of both products and of their result, a vector for each.
         let gate = if matches!(epilogue, Epilogue::Gate) { 3 * HMX_TILE_ROWS } else { 0 };
+        // A vector holds 64 halfwords: so many columns of a rotated row, or two columns of a stripe of weights.
         let rotated_rows = if matches!(engine, Engine::HmxBytes) { PACKED_ROWS * columns / 64 } else { 0 };
         Self { weights: columns / 2, sums, gate, packing: (MEASURES + rotated_rows).saturating_sub(sums + gate) }
     }
@@ -285,7 +288,7 @@ pub struct Layout {
 }
 
 impl Layout {
-    /// The layout for a product of `depth` columns. `features` are the [`Params::features`].
+    /// The layout, in vectors, for a product that sums over `depth` columns in all. `features` are the [`Params::features`].
     pub fn new(
         engine: Engine,
         weights: DataType,
@@ -297,6 +300,8 @@ impl Layout {
         let columns = blocking.columns as usize;
         let rows = blocking.rows as usize;
         let unless = |feature: u32, vectors: usize| if features & feature == 0 { vectors } else { 0 };
+        // On HVX, quantised activations take a vector for each byte of 64 columns, and those in fp32 one for 32
+        // columns. On HMX, a tile's room for the bias sets follows the prepared rows.
         let (cached, shared, private) = match (engine, weights.tiles()) {
             (Engine::Hvx, Some(tiles)) => (rows * (columns / 64) * tiles.activation_bytes(), 0, 0),
             (Engine::Hvx, None) => (0, rows * (columns / 32), 0),
@@ -305,15 +310,19 @@ impl Layout {
                 (0, prepared + HMX_TILE_VECTORS, HmxParts::new(engine, epilogue, rows, columns).total())
             }
         };
+        // HMX applies a gate in the private area. HVX keeps both its products in the slot, each in an even number of
+        // vectors, which is why their sum is made a multiple of four.
         let stripes = if engine.is_hmx() { blocking.job.get() as usize } else { blocking.stripes(epilogue) };
         let per_job = (rows * stripes).next_multiple_of(4);
         let results = unless(features::DIRECT_RESULTS, per_job);
+        // What follows the results in a slot: those of earlier passes, an addend, or a gate's two products.
         let extras = match epilogue {
             _ if depth > columns => per_job,
             Epilogue::Add => unless(features::DIRECT_ADDEND, per_job),
             Epilogue::Gate if !engine.is_hmx() => per_job,
             _ => 0,
         };
+        // Before that, the same slot takes the rows of fp32 that are fetched to be prepared.
         let fetched = blocking.prepare_rows as usize * (columns / 32);
         let slot = (results + extras).max(unless(features::DIRECT_ACTIVATIONS | features::IS_PREPARED, fetched));
         let thread = (private + blocking.depth as usize * slot).next_multiple_of(HMX_TILE_VECTORS);
@@ -343,6 +352,7 @@ pub mod gate {
     /// Whether a gate has packed loops: it is a plain SwiGLU or GEGLU.
     #[inline(always)]
     pub fn is_quick(formula: &Formula) -> bool {
+        // A swish holds its input below a limit, so an infinite one is none.
         let [slope, limit, ..] = formula.parameters;
         let is_swish =
             formula.function == Function::Swish as u32 && limit == f32::INFINITY && QUICK_SLOPES.contains(&slope);

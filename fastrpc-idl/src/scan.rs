@@ -84,32 +84,41 @@ impl Shape {
         (self.states as usize).div_ceil(HMX_TILE_ROWS)
     }
 
-    /// The private vectors.
+    /// The lengths, in vectors, of what a thread keeps from one tile to the next.
     pub const fn parts(&self) -> Parts {
         let state = self.stripes() * self.stripe_len();
         Parts {
             hmx: if self.hmx == 0 { 0 } else { self.hmx_parts().total() },
             state,
             rates: if self.rates_by_state == 0 { 0 } else { state },
+            // A vector has the steps of 32 heads for one token.
             steps: CHUNK * self.heads.div_ceil(32) as usize,
+            // For one token: what writes each state, what reads it, and its decay.
             spare: 3 * self.stripe_len(),
         }
     }
 
-    /// HMX's share of those.
+    /// The lengths, in vectors, of the parts of a thread's private area that serve HMX.
     pub const fn hmx_parts(&self) -> HmxParts {
+        // The vectors of 32 columns for all a chunk's tokens, in fp16; and the tiles that a channel's states fill.
         let (chunk, states) = (CHUNK_TILES * TILE, self.state_tiles());
+        // A stripe of weights is as deep as the states, or as the tokens.
         let longer = if states > CHUNK_TILES { states } else { CHUNK_TILES };
         // A head that does not start a stripe reaches into one more.
         let head_stripes = self.width.div_ceil(32) as usize + 1;
         HmxParts {
+            // A split operand has two sets of tiles: its fp16, and what rounding left over. The readers repeat the first.
             readers: 3 * states * chunk,
             writers_by_state: 2 * states * chunk,
+            // A row of fp32 for each token, with a column for each token.
             overlaps: CHUNK * CHUNK_TILES,
             decayed: CHUNK_TILES * chunk,
             inputs: self.stripes() * chunk,
+            // Two stripes, each twice over.
             weights: 2 * 2 * longer * TILE,
+            // Room for two such stripes, or for a chunk of each stripe that one head reaches into.
             sums: if 2 * longer * TILE > head_stripes * chunk { 2 * longer * TILE } else { head_stripes * chunk },
+            // For each stripe, a vector for its inputs and one for its states.
             largest: (2 * self.stripes()).next_multiple_of(TILE),
         }
     }

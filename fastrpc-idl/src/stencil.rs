@@ -154,12 +154,14 @@ pub struct Layout {
 }
 
 impl Layout {
-    /// The layout of a stencil of that kind.
+    /// The layout, in vectors, of a stencil of that kind.
     pub fn new(kind: Kind, params: &Params) -> Self {
         let [inputs, outputs] = params.slice.map(|channels| channels as usize);
         let taps: usize = params.axes.iter().map(|axis| axis.taps.get() as usize).product();
+        // A tile's size is its columns and then its lines. Its pixels lie in lanes, line after line, in blocks of a vector each.
         let blocks = ((params.tile[1] - 1) * params.tile_pitch.get() + params.tile[0]).div_ceil(LANES as u32) as usize;
         let plane = (params.field_lines as usize * params.field_pitch.get() as usize).div_ceil(LANES);
+        // The third axis is that of the planes. A field has one for each of the window's taps along it.
         let channel = plane * params.axes[2].taps.get() as usize;
 
         // A dense sum is a product of the kernel, `rows` by `terms`, and the patches of a block, `terms` by 32 pixels.
@@ -172,13 +174,16 @@ impl Layout {
             _ => [0; 3],
         };
 
-        // A slot, and what a thread keeps beside its slots.
+        // A slot, and what a thread keeps beside its slots. For HMX, two taps are gathered at once, each into half the
+        // room. A half needs a vector for each pair of channels, and one more that a shifted load may touch. Four extra
+        // vectors cover that.
         let gathered = if params.gathers == 0 { 0 } else { inputs + 4 };
         let field = MARGINS[0] + inputs.next_multiple_of(2) * channel + MARGINS[1];
         let results = outputs.next_multiple_of(KERNEL_ROWS) * blocks;
         let extras = match kind {
             // A shifted load may touch one vector past the last row.
             Kind::Depthwise => inputs * taps.div_ceil(LANES) + 1,
+            // If a pass has only some of the input channels, it fetches the results so far.
             _ if kind.is_dense() && params.slice[0] < params.channels[0] => results,
             _ => 0,
         };

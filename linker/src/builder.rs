@@ -56,7 +56,8 @@ impl Builder {
         Ok(Self { toolchain, rust_src, crate_dir, target_dir, _lock })
     }
 
-    /// [Builds](Self::build) several versions into `output_dir`, under their usual names.
+    /// [Builds](Self::build) several versions into `output_dir`, under their usual names. Returns the local files that they were
+    /// made from, for a build script to watch.
     ///
     /// Cargo locks its directory, so each version has its own. The last is built first, being the quickest. The others then
     /// start from copies of its dependencies, and are compiled side by side.
@@ -111,6 +112,8 @@ impl Builder {
         let archive = archives().next().context("cargo made no archive")?;
         self.toolchain.link([&archive], output)?;
 
+        // Cargo lists the sources in a make rule beside the archive. Those of `core`, and generated ones, are not watched. The
+        // manifests and lock files in the directories above the others are.
         let mut inputs = prerequisites(&fs::read_to_string(archive.with_extension("d"))?);
         inputs.retain(|path| !path.starts_with(&self.rust_src) && !path.starts_with(&self.target_dir));
         let dirs = inputs.iter().flat_map(|path| path.ancestors());
@@ -125,6 +128,9 @@ impl Builder {
         self.run(self.cargo("cargo-clippy", &self.target_dir.join("clippy")).arg("clippy"), arch, &["-Dwarnings"])
     }
 
+    /// A command for cargo or `cargo-clippy` that builds the crate in the target directory `dir`. It has the pinned
+    /// compiler and the source of `core`, and none of the outer build's settings. Its standard error is piped, for
+    /// `run` to filter.
     fn cargo(&self, program: &str, dir: &Path) -> Command {
         let mut command = Command::new(self.toolchain.program(program));
         for (name, _) in env::vars_os() {
@@ -140,11 +146,14 @@ impl Builder {
             // Empty values also override what configuration files say.
             .envs([("RUSTC_WRAPPER", ""), ("RUSTC_WORKSPACE_WRAPPER", ""), ("CARGO_ENCODED_RUSTFLAGS", "")])
             .envs([("CARGO_TARGET_DIR", dir), ("CARGO_BUILD_BUILD_DIR", dir)])
+            // Cargo would take a build script's standard output for instructions.
             .stdout(io::stderr())
             .stderr(Stdio::piped());
         command
     }
 
+    /// Runs a `command` from `Self::cargo` on the crate's library, as one version sees it, and passes its messages on
+    /// to standard error.
     fn run(&self, command: &mut Command, arch: Arch, rustc_flags: &[&str]) -> Result<()> {
         command.args(["--lib", "--profile=dsp", "--config"]).arg(self.target_dir.join("dsp.toml"));
         command.arg("--").args(rustc_flags).args([
@@ -152,7 +161,8 @@ impl Builder {
             r#"--check-cfg=cfg(htp_arch,values("v68","v69","v73","v75","v79","v81"))"#.into(),
         ]);
         let mut child = command.spawn().with_context(|| format!("cannot start {}", command.get_program().display()))?;
-        // rustc warns of each HVX feature in every build, and has no switch for that.
+        // rustc warns of each of the three HVX features in every build, and has no switch for that. So each such
+        // warning is dropped, up to the empty line that ends it, and so is cargo's count of them.
         let mut muted = false;
         for line in io::BufReader::new(child.stderr.take().context("cargo has no output")?).split(b'\n') {
             let line = String::from_utf8_lossy(&line?).into_owned();

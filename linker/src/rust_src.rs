@@ -56,8 +56,9 @@ fn is_library(dir: &Path) -> bool {
     dir.join("Cargo.lock").is_file() && dir.join("core/src/lib.rs").is_file()
 }
 
-/// Has rustup install the source into the toolchain.
+/// Has rustup install the source into the toolchain. If the source is still missing, the error is rustup's last line.
 fn add_component(toolchain: &Toolchain) -> Result<()> {
+    // rustup names a toolchain's directory after it.
     let name = toolchain.sysroot.file_name().unwrap_or_default();
     let mut command = Command::new("rustup");
     command.args(["--quiet", "component", "add", "rust-src", "--toolchain"]).arg(name).env("RUST_BACKTRACE", "0");
@@ -73,7 +74,8 @@ fn add_component(toolchain: &Toolchain) -> Result<()> {
     Ok(())
 }
 
-/// Unpacks the conda package at `url` as `dir`, which appears complete or not at all.
+/// Unpacks the conda package at `url` as `dir`, which appears complete or not at all. The package must have that
+/// `sha256`, in hex.
 fn fetch(url: &str, sha256: &str, dir: &Path) -> Result<()> {
     let parent = dir.parent().context("the cache has no parent directory")?;
     // Of several builds at once, one downloads and the others find its copy.

@@ -52,6 +52,7 @@ const fn next_high_byte(unplaced: &[usize; BYTES], room: usize) -> usize {
         let count = unplaced[high];
         let best = unplaced[chosen];
         let is_better = if room == SHELF { count < best } else { best != room && (count == room || count > best) };
+        // A `best` of 0 means that none has been chosen yet.
         if count > 0 && (best == 0 || is_better) {
             chosen = high;
         }

@@ -67,11 +67,13 @@ pub const SECONDS: [u8; 512] = [
     0xff, 0xb6, 0xe3, 0xab, 0xe4, 0x62, 0xed, 0x97, 0x48, 0x80, 0x9a, 0xf8, 0x9d, 0x97, 0xfb, 0x95, 0xed, 0x9d,
 ];
 
-/// The entry that a code stands for. About half of all codes give one that is not in the book, or that another gives too.
+/// The entry that a code of 12 bits stands for: eight levels of two bits, the first column's lowest. About half of all codes give
+/// one that is not in the book, or that another gives too.
 pub fn entry(code: u16) -> u16 {
     /// Each column's bit in the two bytes. This order lets the DSP unpack their sum as it does an entry of IQ2.
     const BIT_OF_COLUMN: [u8; 8] = [0, 4, 2, 6, 1, 5, 3, 7];
 
+    // Each level is the sum of one bit of `first` and the same bit of `second`. The nibble's top bit picks a half of `SECONDS`.
     let [low, nibble] = code.to_le_bytes();
     let nibble = usize::from(nibble);
     let first = low ^ FIRST_FLIPS[nibble];

@@ -44,6 +44,7 @@ pub static IQ1_SECONDS: TwoPages = TwoPages::new(short_iq1::SECONDS);
 ///
 /// Even levels are in the low nibble and odd ones in the high nibble, so that one mask gives two neighbouring fields.
 const fn byte_of<const N: usize>(book: &[u16; N], bits: usize, half: usize) -> [u8; N] {
+    // An entry has eight levels of two bits, or four of three. `half` is 0 or 1.
     let levels_in_byte = if bits == 2 { 4 } else { 2 };
     let mut bytes = [0; N];
     let mut place = 0;
@@ -51,6 +52,7 @@ const fn byte_of<const N: usize>(book: &[u16; N], bits: usize, half: usize) -> [
         let index = place / levels_in_byte;
         let level = place % levels_in_byte;
         let value = (book[index] >> (bits * (half * levels_in_byte + level))) as u8 % (1 << bits);
+        // Levels 2 and 3, which only entries of eight have, lie two bits above levels 0 and 1.
         bytes[index] |= value << (level % 2 * 4 + level / 2 * 2);
         place += 1;
     }
@@ -93,6 +95,7 @@ pub struct TwoPages {
 }
 
 impl TwoPages {
+    /// From a byte for each index. The second page is kept as its exclusive or with the first.
     const fn new(mut bytes: [u8; 2 * PAGE]) -> Self {
         let mut index = 0;
         while index < PAGE {

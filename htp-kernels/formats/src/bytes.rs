@@ -18,7 +18,7 @@ pub struct ByteRange {
 }
 
 impl ByteRange {
-    /// That of a format.
+    /// The centre and the largest gain with which a format's codes, or the values that they stand for, fit signed bytes.
     pub const fn of<F: Format>() -> Self {
         if let Some(values) = F::VALUES {
             return Self::of_values(F::ZERO, largest_magnitude(values));
@@ -27,6 +27,7 @@ impl ByteRange {
         const LEAST_LOPSIDED_ZERO: u8 = 4;
         let centre = if F::MINS { F::LARGEST_CODE.div_ceil(2) } else { F::ZERO };
         let is_lopsided = F::MINS || F::ZERO >= LEAST_LOPSIDED_ZERO;
+        // Lopsided codes take their lowest to −128. Others reach at least as far up as down, and must stay within 127.
         let gain = if is_lopsided { i8::MIN.unsigned_abs() / centre } else { i8::MAX as u8 / F::LARGEST_CODE };
         Self { centre, gain, fraction: 0 }
     }
@@ -35,6 +36,7 @@ impl ByteRange {
     const fn of_values(centre: u8, largest: u8) -> Self {
         /// A whole gain will do if it takes the largest value this far.
         const LEAST_FILLED: u8 = 112;
+        // 127 over the largest value, with eight bits below the point.
         let [gain, fraction] = (((i8::MAX as u16) << 8) / largest as u16).to_be_bytes();
         Self { centre, gain, fraction: if gain * largest < LEAST_FILLED { fraction } else { 0 } }
     }

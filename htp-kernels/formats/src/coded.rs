@@ -35,6 +35,8 @@ impl Format for TQ1_0 {
     #[inline(always)]
     fn fields<R: Register>(step: &[R], block: usize, index: usize) -> R {
         // The bytes come in stretches of eight vectors, four and one. Each has its columns' first digits, then the second, and so on.
+        // `number` counts a tile's 64 vectors of fields. Five digits of eight vectors make 40, five of four 20, and the
+        // last has four.
         let (vector, digit) = match block % BLOCKS * FIELDS + index {
             number @ ..40 => (number % 8, number / 8),
             number @ 40..60 => (8 + number % 4, (number - 40) / 4),
@@ -71,6 +73,7 @@ impl Format for IQ1_S {
     fn fields<R: Register>(step: &[R], block: usize, index: usize) -> R {
         // Trits need the bit in one nibble only. But a second mask would take a register, and dot products drop the other for free.
         let lowered = |levels: R| levels | (Self::is_lowered(step, block) & R::splat_byte(BOTH_NIBBLES << LOWERED));
+        // Blocks 0, 2 and 4 are coded. The trits of the others follow one another without gaps.
         let coded_before = block.div_ceil(2).min(CODED_PARTS.len());
         let from_trits = || field(lowered(Self::trits(step, block - coded_before, index)), 4, 0, 0);
         if !block.is_multiple_of(2) {
@@ -105,6 +108,7 @@ impl IQ1_S {
         const EVEN_BITS: u8 = 0x55;
 
         let low_bytes = step[LOW_BYTE_VECTORS + number];
+        // The top nibbles of the codes. The first block has them beside the fp16, and the others share a vector.
         let nibbles = match number {
             0 => field(spread_low_nibbles(step[Self::VECTORS - 1]), 4, 0, 0),
             _ => field(step[NIBBLE_VECTOR], 4, number - 1, 0),
@@ -153,6 +157,7 @@ impl Format for IQ1_M {
 
         // A word's low half has the bit of each group's first eight columns, and its high half that of the others. Those columns
         // have two bytes of a field each, so each byte of bits is doubled.
+        // A group is 16 columns, which is four vectors of fields, and a byte has the bits of eight groups.
         let group = 2 * block + index / 4;
         let bits = step[TRIT_VECTORS];
         let doubled = either(bits.exchange(bits, 1), group / 8);
@@ -201,6 +206,8 @@ impl Format for IQ2_XS {
         /// The bits of a shelf's number that are in the index's low byte. The two more go above them.
         const SHELF_BITS: u32 = 8 - SHELF.ilog2();
 
+        // A block has a vector of indices and then one of signs. After all blocks come the top bits: two of each byte
+        // for a block, so that a vector serves four.
         let indices = step[2 * block];
         let top_bits = step[2 * BLOCKS + block / 4];
         let ninth_bit = 2 * (block as u32 % 4);
@@ -271,15 +278,18 @@ impl Format for IQ3_S {
 
     #[inline(always)]
     fn fields<R: Register>(step: &[R], block: usize, index: usize) -> R {
+        /// Four vectors of nibbles for the first block of a pair; then two of indices, and one of signs, for the second.
         const PAIR_VECTORS: usize = 4 + 2 + 1;
 
         let pair = &step[block / 2 * PAIR_VECTORS..];
         if block.is_multiple_of(2) {
             return field(pair[index / 2], 4, index, 0);
         }
+        // A vector of indices serves four of fields. Its ninth bits are one bit of each byte, in the vector after all the pairs.
         let indices = pair[4 + index / 4];
         let ninth_bits = field(step[BLOCKS / 2 * PAIR_VECTORS], 1, block - 1 + index / 4, 0);
         let [first, second] = &books::IQ3_S;
+        // An entry's two bytes have two levels each, in nibbles.
         let entries = [first.look_up(indices, ninth_bits), second.look_up(indices, ninth_bits)];
         with_sign(entries[index / 2 % 2], pair[6], index)
     }
@@ -304,7 +314,8 @@ trait Coded: Format {
         trit(tile::<Self, R>(step, block)[vector], digit)
     }
 
-    /// The fp16 of a block's tile, in both halves of each row's word.
+    /// The fp16 of a block's tile, in both halves of each row's word. It is the last vector, unless a tile ends half
+    /// way through one. Then a step has two tiles, whose fp16 share the vector between them.
     #[inline(always)]
     fn common<R: Register>(step: &[R], block: usize) -> R {
         match Self::TILES.bytes() % VECTOR_BYTES {
@@ -320,7 +331,7 @@ trait Coded: Format {
         field(tile::<Self, R>(step, block)[last_vector - Self::GROUPS + four / 2], 4, four, 0)
     }
 
-    /// [`Format::scales`].
+    /// [`Format::scales`]: the tile's common fp16, times what the factor of a block's group stands for.
     #[inline(always)]
     fn scale<R: Register>(step: &[R], block: usize, group: usize) -> Scales<R> {
         let number = block % BLOCKS * Self::GROUPS + group;
@@ -339,6 +350,7 @@ const fn odd_factors(bits: u32, fraction_bits: u32) -> Table {
     let mut nibble = 0;
     while nibble < halves.len() {
         let odd = 2 * (nibble as u32 % (1 << bits)) + 1;
+        // The highest bit gives the exponent, and the bits below it go to the top of the fraction.
         let power = odd.ilog2();
         let fraction = (odd - (1 << power)) << (F16_FRACTION_BITS - power);
         halves[nibble] = ((F16_BIAS + power - fraction_bits) << F16_FRACTION_BITS | fraction) as u16;

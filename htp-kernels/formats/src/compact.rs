@@ -73,6 +73,7 @@ impl Format for IQ4_XS {
     #[inline(always)]
     fn scales<R: Register>(step: &[R], block: usize, _: usize) -> Scales<R> {
         // A tile ends in two words for each row: three halfwords of factors, and the common fp16.
+        // `factors` wants those halfwords at the bottom of three vectors. Its even lane, number 0, is then this block's.
         let vectors = Self::factor_vectors(step, block);
         let high_halves = |words: R| words.shift_words_right(16);
         let factors = Self::factors(&[vectors[0], high_halves(vectors[0]), vectors[1]], block);

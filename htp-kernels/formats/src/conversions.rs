@@ -53,7 +53,7 @@ pub fn to_float<L: Lanes>(integer: L) -> L {
     let zeros = magnitude.leading_zeros();
     let normal = magnitude.shift_left_by(zeros);
 
-    // Add just under half a unit, and one more if the last bit that is kept is odd.
+    // Add just under half a unit, and one more if the last bit that is kept is odd. `is_odd` is then −1.
     let is_odd = normal.shift_left(L::FRACTION_BITS).shift_right(L::SIGN_BIT);
     let rounded = (normal + L::constant((1 << (dropped_bits - 1)) - 1) - is_odd).shift_right(dropped_bits);
 
@@ -70,12 +70,15 @@ pub fn truncate<L: Lanes>(float: L) -> L {
 
     // The significand starts with its leading one just below the sign, which is right for the greatest exponent that fits.
     let significand = (float.shift_left(L::EXPONENT_BITS) | least).shift_bits_right(1);
+    // Doubling drops the sign.
     let exponent = (float + float).shift_bits_right(L::FRACTION_BITS + 1);
+    // How far to shift the significand down. It is negative if the float is too large.
     let places = L::constant(L::BIAS + L::SIGN_BIT as i32 - 1) - exponent;
     let magnitude = significand.shift_right_by(places.min(L::constant(L::SIGN_BIT as i32)));
 
     // Negating is to take one off and then to flip all bits. Between the two, the greatest value stands for either limit.
     let is_negative = float.shift_right(L::SIGN_BIT);
+    // This is the greatest integer if the float is too large, and otherwise the least, which changes nothing.
     let floor = places.shift_right(L::SIGN_BIT) ^ least;
     (magnitude + is_negative).max(floor) ^ is_negative
 }

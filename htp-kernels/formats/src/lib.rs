@@ -102,7 +102,7 @@ pub trait Format: Tiled {
         Self::fields(step, block, 2 * index).add_shifted_words(Self::fields(step, block, 2 * index + 1), 4)
     }
 
-    /// A vector of fields as codes.
+    /// Vector `index` of a block's fields as codes. They are the same, unless the format has `VALUES` to look them up in.
     #[inline(always)]
     fn codes<R: Register>(step: &[R], block: usize, index: usize) -> R {
         let fields = Self::fields(step, block, index);

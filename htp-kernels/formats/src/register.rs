@@ -87,7 +87,7 @@ impl Table {
     /// Entries that one look-up can reach.
     pub const SEGMENT: usize = 32;
 
-    /// Sixteen bytes, each at the start of a halfword.
+    /// Sixteen bytes, each at the start of a halfword, where `vlut32` looks for those of its first segment.
     pub const fn of_bytes(entries: [u8; 16]) -> Self {
         let mut bytes = [0; VECTOR_BYTES];
         let mut index = 0;
@@ -98,7 +98,7 @@ impl Table {
         Self(bytes)
     }
 
-    /// The same for signed values, with `offset` added to each.
+    /// As `of_bytes`, for signed values with `offset` added to each, which makes them unsigned codes.
     pub const fn new(values: [i8; 16], offset: u8) -> Self {
         let mut entries = [0; 16];
         let mut index = 0;
@@ -109,7 +109,7 @@ impl Table {
         Self::of_bytes(entries)
     }
 
-    /// Four segments of 32 bytes. The first two take the even places, and the others the odd ones.
+    /// Four segments of 32 bytes, where `vlut32` looks for them. The first two take the even places, and the others the odd ones.
     pub const fn of_segments(entries: [u8; VECTOR_BYTES]) -> Self {
         let mut bytes = [0; VECTOR_BYTES];
         let mut index = 0;
@@ -120,7 +120,7 @@ impl Table {
         Self(bytes)
     }
 
-    /// Sixteen halfwords, each at the start of a word.
+    /// Sixteen halfwords, each at the start of a word, where `vlut16` looks for them.
     pub const fn of_halfwords(entries: [u16; 16]) -> Self {
         let mut bytes = [0; VECTOR_BYTES];
         let mut index = 0;

@@ -61,6 +61,7 @@ impl Format for Q2_K {
         const SHARE: usize = 320;
         const SHARE_BYTES: usize = VECTOR_BYTES / 8;
 
+        // A step is eight tiles. Their shares make one vector: the scales' fp16 for all 32 rows, and then the minimums'.
         // Each share enters at the top of the vector, and pushes the earlier ones down.
         let push_share = |shares: R, tile| shares.align(Self::bytes(step, tile, SHARE, SHARE_BYTES), SHARE_BYTES);
         let [common_scale, common_min] = doubled_runs([0, 1, 2, 3, 4, 5, 6, 7].into_iter().fold(R::zero(), push_share));
@@ -165,6 +166,7 @@ impl Format for MXFP4 {
         const F32_FRACTION_BITS: u32 = f32::MANTISSA_DIGITS - 1;
 
         // An E8M0 is the exponent of an fp32. One less halves it, and the two smallest powers then come out as 0.
+        // The rows' exponents follow a tile's four vectors of nibbles. Each goes to the bottom of its row's word.
         let exponent = by_rows(Self::bytes(step, block, 4 * VECTOR_BYTES, TileFormat::ROWS)) & R::splat_word(0xff);
         let halved = exponent.subtract_words(R::splat_word(1)).max_words(R::zero());
         // Adding zero makes it a qfloat.
@@ -200,8 +202,10 @@ impl Format for NVFP4 {
         const F16_OF_128: u16 = 0x5800;
 
         let bytes = step[8]; // The scales follow both blocks' nibbles.
+        // The table has the NaN as its own entry and zeros elsewhere, so the exclusive or clears just that byte.
         let without_nans = bytes ^ bytes.look_up_segment(&NAN_ALONE, NAN as usize / Table::SEGMENT);
         let magnitudes = without_nans & R::splat_byte(MAGNITUDE);
+        // The even bytes are the first block's, and the odd ones the second's. Each half of a word then has one group's scale.
         let halves = magnitudes.widen_bytes()[block].shift_words_left(EXTRA_FRACTION_BITS);
         Scales::without_min(halves.multiply_halves(R::splat_halfword(F16_OF_128))[group])
     }
@@ -251,6 +255,7 @@ impl Format for Q6_K_WIDE {
     #[inline(always)]
     fn fields<R: Register>(step: &[R], block: usize, index: usize) -> R {
         let nibbles = field(Self::vector(step, block, index / 2), 4, index, 0);
+        // After the four vectors of nibbles come two of top bits. A byte of those has two bits for each of four fields.
         let top_bits = Self::vector(step, block, 4 + index / 4);
         match index % 4 {
             // A byte's last two bits need no mask, and one instruction moves them back and adds them.
@@ -278,7 +283,9 @@ impl Format for Q8_0 {
         match (block, index) {
             // Block 1 is the second tile. It starts mid-vector, so has seven whole ones, and the last has no partner.
             (1, 6) => vector(6).shuffle_halfwords(),
+            // The two half vectors at its ends make up the eighth.
             (1, 7) => unsigned(Self::loose_ends(step)[1]),
+            // A vector has four columns as two runs of halfwords. Interleaving two vectors gives each row a word in both results.
             _ => vector(index & !1).exchange(vector(index | 1), INTERLEAVE_HALFWORDS)[index % 2],
         }
     }
@@ -302,7 +309,8 @@ impl Q8_0 {
 
 /// A vector of codes from a step of two tiles that end in half a vector of scales, with no realigning.
 ///
-/// The second tile's vectors are taken as they lie. Its two loose ends make up the last.
+/// `tile` is 0 or 1. The second starts half way through the step's middle vector, and its whole vectors are taken as
+/// they lie. Its two loose ends, in the middle vector and in the last, make up its last.
 #[inline(always)]
 fn straddling<R: Register>(step: &[R], tile: usize, index: usize) -> R {
     let middle = step.len() / 2;

@@ -42,7 +42,8 @@ fn shortfall(constraints: &[Constraint], times: &[i32]) -> i32 {
     constraints.iter().map(|&Constraint { first, second, gap }| (times[first] + gap - times[second]).max(0)).sum()
 }
 
-/// For each node, what a packet's delay adds to the rent. A value's readers share it.
+/// For each node, what it costs to put it one packet later, which is negative if that frees registers. `rent` is the cost
+/// of one register for one packet, and a value's readers share it.
 fn delay_costs(graph: &Graph, rent: i32) -> Vec<i32> {
     let mut reads = vec![0; graph.nodes.len()];
     graph.nodes.iter().flat_map(|node| node.inputs()).for_each(|(_, input)| reads[input] += 1);
@@ -79,7 +80,8 @@ struct State {
 }
 
 impl State {
-    /// Starts from a valid schedule, with its times scaled down to the shorter `period`.
+    /// Starts from a valid schedule, with its times scaled down to the shorter `period`. That may overfill packets and shorten
+    /// gaps, which count as faults. `rent` is the cost of one register for one packet.
     fn new(problem: &Problem, start: &Schedule, period: usize, rent: i32) -> Self {
         let times = Vec::from_iter(start.times.iter().map(|time| (time * period / start.period) as i32));
         let usages = problem.usages.clone();
@@ -104,7 +106,7 @@ impl State {
         }
     }
 
-    /// Moves a node, and gives the change in cost.
+    /// Moves a node later `by` so many packets, or earlier if that is negative. Gives the rise in cost, from faults and rent.
     #[inline(always)]
     fn shift(&mut self, node: usize, by: i32) -> i32 {
         // Times are below two periods, so this is the remainder, without a division.
@@ -139,6 +141,7 @@ impl State {
             _ if (1..=SWAP_PACKETS).contains(&apart.abs()) => &[(node, apart), (partner, -apart)],
             _ => return,
         };
+        // Each move is a node and the packets by which it is put later. A step must stay shorter than two periods.
         if !moves.iter().all(|&(node, by)| (0..2 * self.period - 1).contains(&(self.times[node] + by))) {
             return;
         }
@@ -173,6 +176,7 @@ fn anneal(problem: &Problem, mut state: State) -> Option<Schedule> {
             state.try_move(&mut random, &order, heat);
             // Keep the first valid schedule of each round.
             if state.faults == 0 && found.len() == before {
+                // The times may all have drifted, so count them from the first node's.
                 let first = state.times.iter().copied().min().unwrap_or(0);
                 found.push(Vec::from_iter(state.times.iter().map(|time| (time - first) as usize)));
             }

@@ -19,7 +19,7 @@ struct Product<'a> {
     row: usize,
 }
 
-/// Records the products of the `steps` of some stripes with so many `rows`, and gives their count.
+/// Records the products of the `steps` of some stripes with so many `rows`, and gives their count. Each has a total.
 ///
 /// The arithmetic for a row and a stripe is the same whatever their company, and so are its bits.
 pub fn trace<F: Format>(steps: &[Vec<Vector>], rows: usize) -> usize {
@@ -39,6 +39,7 @@ pub fn trace<F: Format>(steps: &[Vec<Vector>], rows: usize) -> usize {
             }
             terms::<F>(&products, block, group)
         });
+        // Only the step's last sum goes into the register that the next step reads.
         let is_last = (pair + 1, round + 1) == (F::PAIRS, F::GROUPS);
         for (index, total) in totals.iter_mut().enumerate() {
             let sum = first[index] + second[index];
@@ -53,10 +54,13 @@ fn terms<F: Format>(products: &[Product], block: usize, group: usize) -> Vec<Q> 
     let bytes = F::TILES.activation_bytes();
     // With one row there are registers enough to load both blocks' words at once.
     let is_one_row = products.iter().all(|product| product.row == 0);
+    // Splats a block's word from the prepared row. The words of a pair's two blocks lie side by side, from word `place` on.
     let of_block =
         |row, place: usize| V::<f32>::of_word(word(row, first_word::<F>(block, 0) + place + block % 2, is_one_row));
 
-    // Each byte of the activations has a sum. That of the last, which counts for least, starts from the offset for `ZERO`.
+    // Each byte of the activations has a sum. That of the last, which counts for least, starts from the offset for
+    // `ZERO`. Formats with minimums have no such offset: their word has the activations' sum in fp32, which the minimum
+    // multiplies below.
     let start = |row, byte| match F::MINS || byte + 1 < bytes {
         true => V::zero(),
         false => of_block(row, prepared::SUMS[group]).cast().claimed(),
@@ -75,6 +79,7 @@ fn terms<F: Format>(products: &[Product], block: usize, group: usize) -> Vec<Q> 
     // Join the bytes' sums, and scale the whole by the activations' scale and the weights'.
     let term = |(&Product { step, row }, sums): (&Product, Vec<V<i32>>)| {
         let scales = F::scales(step, block, group);
+        // The high byte of an activation lies above its other bits, which are 4 or 8.
         let join = |high, low: V<i32>| low.add_shifted(high, F::TILES.activation_bits() as u32 - 8);
         let sum = sums.into_iter().reduce(join).expect("an activation has a byte");
         let term = sum.to_f32() * of_block(row, prepared::SCALES) * scales.scale;
@@ -83,15 +88,19 @@ fn terms<F: Format>(products: &[Product], block: usize, group: usize) -> Vec<Q> 
     products.iter().zip(sums).map(term).collect()
 }
 
-/// Adds a block's vector of codes `index` and the next, times their activations, to the `sums` of a product.
+/// Adds a block's vector of codes `index` and the next, times their activations, to the `sums` of a product. It has a
+/// sum for each byte of an activation, the highest first. `index` is even.
 fn accumulate<F: Format>(Product { step, row }: Product, block: usize, index: usize, sums: &mut [V<i32>]) {
     let codes = [index, index + 1].map(|index| F::codes(step, block, index));
+    // A vector of codes meets one word of four activations. The second block's words follow the first's, and are loaded in pairs.
     let place = block % 2 * FIELDS + index;
     let activations = |byte: usize, place: usize| word(row, first_word::<F>(block, byte) + place, true);
 
     if F::TILES.activation_bits() == 12 {
         // Three multiplications do for four. For two codes `x` and `y`, `prepared` splits the activations so that
         // x (16a + c) + y (b + 16c) = 16 xa + yb + (x + 16y) c, and `x + 16y` is the byte that holds both.
+        // The first vector of activations has `a` and `b`, and the second a word of `c` for each two vectors of codes.
+        // Sum 0 takes `xa`, which counts 16 times, and sum 1 the rest.
         let pairs = F::pairs(step, block, index / 2);
         sums[1] = sums[1].add_dot(pairs, activations(1, place / 2));
         for nibble in 0..2 {

@@ -8,7 +8,8 @@ use htp_formats::{FIELDS, Format};
 /// The entries of a table of halfwords.
 const TABLE_ENTRIES: u32 = 16;
 
-/// Records the instructions of one step, and gives the count of its totals, which is 0.
+/// Records the instructions that turn one step of a stripe into a tile of fp16 for each block. Gives the count of its totals,
+/// which is 0.
 pub fn trace<F: Format>(step: &[Vector]) -> usize {
     let blocks = 2 * F::PAIRS;
     for (block, index) in (0..blocks).flat_map(|block| (0..FIELDS).map(move |index| (block, index))) {
@@ -16,6 +17,8 @@ pub fn trace<F: Format>(step: &[Vector]) -> usize {
         let fields = F::fields(step, block, index);
         let scale = scales.scale.get().to_halves();
         let min = F::MINS.then_some(scales.min.cast());
+        // A vector of fields has four columns, and one of the tile has two. So the even fields make one, and the odd
+        // ones the next.
         for (half, values) in values::<F>(fields).into_iter().enumerate() {
             store(block * HMX_TILE_VECTORS + 2 * index + half, blocks * HMX_TILE_VECTORS, values.times(scale, min));
         }
@@ -23,7 +26,8 @@ pub fn trace<F: Format>(step: &[Vector]) -> usize {
     0
 }
 
-/// What the even fields of a vector stand for, and what the odd ones do. One look-up gives both, if the fields are few enough.
+/// What the even fields of a vector stand for, and what the odd ones do: their codes less `ZERO`, in fp16 and not yet scaled.
+/// One look-up gives both, if the fields are few enough.
 fn values<F: Format>(fields: Vector) -> [V<f16>; 2] {
     if F::VALUES.is_some() || u32::from(F::ZERO) + u32::from(F::LARGEST_CODE) <= TABLE_ENTRIES {
         let values = F::VALUES.unwrap_or(std::array::from_fn(|code| (code as u8).wrapping_sub(F::ZERO) as i8));

@@ -68,12 +68,13 @@ impl Work {
     }
 }
 
-/// The loops of a format.
+/// Lists the loops that are generated for a format.
 pub fn works(format: TileFormat) -> Vec<Work> {
     let mut works = vec![Work::Expand, Work::Requantise];
     works.extend([1, 2, 4].into_iter().filter(|&rows| rows <= format.dot_rows()).map(Work::Dot));
     works.extend(format.pairs_stripes().then_some(Work::TwoStripes));
     works.extend(rotates(format).then_some(Work::Rotate));
+    // One short step would leave a survey's packets half empty, so such formats also get a survey that takes two at once.
     for steps in 1..=if format.step_columns() == SHORT_STEP_COLUMNS { 2 } else { 1 } {
         works.push(Work::Survey { with_evenness: true, steps });
         works.extend(rotates(format).then_some(Work::Survey { with_evenness: false, steps }));
@@ -94,7 +95,7 @@ pub struct Loop {
 /// Writes a scheduled graph as a function of that name.
 type Emit = fn(&str, &Graph, &Schedule) -> String;
 
-/// Packs one loop.
+/// Packs one loop over stripes. Its packets and their bound are given for 32 × 32 weights, and not for a step.
 pub fn pack(format: TileFormat, work: Work) -> Loop {
     let (emit, stripes): (Emit, usize) = match work {
         Work::Dot(_) | Work::Expand => (emit::function, 1),
@@ -102,6 +103,7 @@ pub fn pack(format: TileFormat, work: Work) -> Loop {
         Work::Requantise | Work::Rotate | Work::Survey { .. } => (emit::sweep, 1),
     };
     let step = pack_step(&name(format, work), emit, || kernels::trace(format, work));
+    // The blocks of 32 rows by 32 columns in one step of the loop.
     let blocks = (stripes * work.steps_at_once() * format.step_columns() / 32) as f64;
     Loop { packets: step.packets / blocks, bound: step.bound / blocks, ..step }
 }
@@ -110,7 +112,10 @@ fn pack_sweep(sweep: Sweep) -> Loop {
     pack_step(&sweep.name(), emit::sweep, || sweep.trace())
 }
 
-/// Packs what `trace` records, and counts the packets of a step. If the oldest chips cannot run it, they get a second function.
+/// Packs what `trace` records, and has `emit` write it as a function of that `name`.
+///
+/// If the oldest chips cannot run it, they get a second function of the same name, and `cfg` picks one. The packets and their
+/// bound are those of one step on the newer chips.
 fn pack_step(name: &str, emit: Emit, trace: impl Fn() -> Graph) -> Loop {
     let graph = trace();
     let schedule = schedule::search(&graph);
@@ -161,7 +166,7 @@ pub fn source() -> String {
     format!("{functions}fn loops(format: TileFormat) -> &'static Set {{\n    match format {{\n{arms}    }}\n}}\n")
 }
 
-/// A format's line in that function.
+/// A format's match arm in the generated `fn loops`: the names of its loops, as a `Set` of `htp-kernels/src/hvx/loops.rs`.
 fn arm(format: TileFormat) -> String {
     let names = |is_wanted: fn(&Work) -> bool| {
         Vec::from_iter(works(format).into_iter().filter(is_wanted).map(|work| name(format, work))).join(", ")

@@ -72,6 +72,7 @@ fn lookahead(problem: &Problem) -> usize {
     if problem.graph.walks(|stream| matches!(stream, Stream::Swept(_))) { 4 } else { 1 }
 }
 
+/// The registers' worth of other nodes' results that a node reads, each once. A result that is no pair counts as half 0.
 fn parts_read(node: &Node) -> Vec<Part> {
     let part = |value: &Value| match *value {
         Value::Node(input, half) => Some(2 * input + half.unwrap_or(0)),
@@ -84,7 +85,10 @@ fn parts_read(node: &Node) -> Vec<Part> {
 }
 
 impl<'a> Queue<'a> {
-    /// One of many possible queues, from wishes that are spread over so many `packets`.
+    /// One of many possible queues, from wishes that are spread over so many `packets`. A node's wish is the time that
+    /// it would like.
+    ///
+    /// `random` decides how far the wishes are disturbed, how many registers stay in reserve, and how far ahead the queue looks.
     fn new(problem: &'a Problem, packets: usize, random: &mut fastrand::Rng) -> Self {
         let nodes = &problem.graph.nodes;
         let disturbance = MAX_DISTURBANCE * random.f32();
@@ -95,7 +99,8 @@ impl<'a> Queue<'a> {
         };
         let order = problem.turns(&Vec::from_iter(problem.first_wishes(packets).into_iter().zip(nodes).map(disturb)));
 
-        // From the back, the first reader that we meet is the one that frees a part's register.
+        // From the back, the first reader that we meet is the one that frees a part's register. A node has two parts,
+        // one for each half of a pair, and only those that are read take a register.
         let reads = Vec::from_iter(nodes.iter().map(parts_read));
         let mut readers = vec![0; 2 * nodes.len()];
         let mut takes = vec![Count::default(); nodes.len()];
@@ -118,7 +123,8 @@ impl<'a> Queue<'a> {
         Self { problem, order, window, room, readers, reads, takes, growth }
     }
 
-    /// Lays out a step that starts among the `tail` of the one before. Gives the nodes' times, and what they take of each packet.
+    /// Lays out a step that starts among the `tail` of the one before, which is that step's last packets. Gives the nodes' times,
+    /// and what this step alone takes of each packet.
     fn fill(&self, tail: &[Packet]) -> (Vec<usize>, Vec<Packet>) {
         let mut layout =
             Layout { times: vec![None; self.order.len()], readers: self.readers.clone(), packets: Vec::new() };
@@ -134,7 +140,8 @@ impl<'a> Queue<'a> {
         }
     }
 
-    /// Makes the next packet of those `waiting` nodes that can join it, beside what the `earlier_step` has in it.
+    /// Makes the next packet of those `waiting` nodes that can join it, beside what the `earlier_step` has in it. They
+    /// leave `waiting`, and the others stay in their order.
     fn add_packet(&self, layout: &mut Layout, waiting: &mut Vec<usize>, earlier_step: Packet) {
         let Problem { graph, before, usages, .. } = self.problem;
         let now = layout.packets.len();
@@ -147,11 +154,13 @@ impl<'a> Queue<'a> {
         waiting.retain(|&node| {
             let is_met = |edge: &Edge| layout.times[edge.first].is_some_and(|time| time + edge.gap <= now);
             if (earlier_step.usage + usage + usages[node]).fits() && before[node].iter().all(is_met) {
-                // Out of turn, it need not free the same registers.
+                // Out of turn, it need not free the same registers. It frees those of which it is now the last reader.
                 let mut growth = self.takes[node];
                 let freed = self.reads[node].iter().filter(|&&part| layout.readers[part] == 1);
                 freed.for_each(|part| growth[file(&graph.nodes[part / 2])] -= 1);
 
+                // A node in its turn goes without a check. One that passes others must leave them their registers, in both
+                // files, unless it frees as many as it takes.
                 let left = |file: usize| self.room[file] - earlier_step.live[file] - live[file];
                 let leaves_room = |peak: Count| (0..2).all(|file| growth[file] <= (left(file) - peak[file]).max(0));
                 if peak.is_none_or(leaves_room) {
@@ -169,10 +178,12 @@ impl<'a> Queue<'a> {
         layout.packets.push(Packet { usage, live });
     }
 
-    /// The schedule in which a step starts among `tail`, if that holds together and takes fewer packets than `limit`.
+    /// The schedule in which a step starts among `tail`, the last packets of the step before. There is none unless its period is
+    /// below `limit`, and all its values find registers.
     fn wrap(&self, tail: &[Packet], limit: usize) -> Option<Schedule> {
         // Laid out anew, the step may end otherwise than `tail`. So find the most that it can share with itself.
         let (times, packets) = self.fill(tail);
+        // The packets that two steps share must have room for both, and pointers and totals must be ready for the second.
         let is_sound = |&period: &usize| {
             let mut shared = packets.iter().zip(&packets[period..]);
             shared.all(|(head, tail)| (head.usage + tail.usage).fits()) && self.problem.lateness(&times, period) == 0
@@ -187,23 +198,26 @@ pub fn search(problem: &Problem, least: usize) -> Option<Schedule> {
     search_queues(problem, least, (0..TRIALS).map(|seed| (seed, least)))
 }
 
-/// The same with few queues at once. Further `rounds` have slower ones, until one fits the registers: a slow queue keeps to the
-/// order of recording, in which few values are alive at once.
+/// As `search`, with few queues at once. Further `rounds` have slower ones, until one fits the registers: a slow queue
+/// keeps to the order of recording, in which few values are alive at once.
 pub fn search_briefly(problem: &Problem, least: usize, rounds: u64) -> Option<Schedule> {
     const AT_ONCE: u64 = 8;
     (0..rounds).find_map(|round| {
+        // Each queue has a seed of its own, and spreads its wishes over 1 to 32 times the `least` packets that a step can take.
         let queue = |trial: u64| (round * AT_ONCE + trial, least << (round % 4 + trial % 3));
         search_queues(problem, least, (0..AT_ONCE).map(queue))
     })
 }
 
-/// The best schedule from some `queues`. Each has a seed, and the packets over which it spreads the nodes' wishes.
+/// The schedule with the shortest period from some `queues`, unless none fits the registers. Each has a seed, and the
+/// packets over which it spreads the nodes' wishes. No period can be below `least`.
 fn search_queues(problem: &Problem, least: usize, queues: impl Iterator<Item = (u64, usize)>) -> Option<Schedule> {
     let mut best = None::<Schedule>;
     for (seed, packets) in queues {
         let queue = Queue::new(problem, packets, &mut fastrand::Rng::with_seed(seed));
+        // The packets of a step that overlaps no other. Its end stands in for that of the step before.
         let (_, alone) = queue.fill(&[]);
-        // Try each even overlap, from half the step down, that could beat the best so far.
+        // Try each even overlap that could beat the best so far, the longest first. None is more than half the step.
         let max_overlap = (OVERLAP * lookahead(problem)).min(alone.len() / 4 * 2);
         for overlap in (0..=max_overlap).rev().step_by(2) {
             let limit = best.as_ref().map_or(usize::MAX, |best| best.period);

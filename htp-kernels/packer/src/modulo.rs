@@ -30,6 +30,7 @@ pub fn search(problem: &Problem, period: usize) -> Option<Schedule> {
     let mut found_length = usize::MAX;
     for _ in 0..EFFORT / wishes.len() {
         let (times, unplaced) = place(problem, &wishes, period);
+        // Its error is the count of the values that found no register.
         let registers = problem.allocate(&times, period);
         let faults = unplaced.len() + problem.lateness(&times, period) + registers.as_ref().err().unwrap_or(&0);
         let length = times.iter().copied().max().unwrap_or(0);
@@ -42,6 +43,7 @@ pub fn search(problem: &Problem, period: usize) -> Option<Schedule> {
         }
 
         // Go on from these wishes unless they are worse, so that the search can cross level ground.
+        // Of wishes with as many faults, those with the shorter step are better.
         let cost = FAULT * faults + length / 2;
         if cost <= best_cost {
             best_cost = cost;
@@ -57,6 +59,7 @@ pub fn search(problem: &Problem, period: usize) -> Option<Schedule> {
 /// Changes a few wishes. Nearly half the time, it picks one of the nodes that were left `unplaced`.
 fn disturb(wishes: &mut [f32], unplaced: &[usize], random: &mut fastrand::Rng) {
     for _ in 0..random.u32(1..MAX_CHANGES + 1) {
+        // An index beyond the list, which just over half of these are, leaves the choice to `any`.
         let suspect = unplaced.get(random.u32(..2 * unplaced.len() as u32 + 1) as usize).copied();
         let change = 2.0 * MAX_CHANGE * random.f32() - MAX_CHANGE;
         let any = random.u32(..wishes.len() as u32) as usize;
@@ -64,7 +67,10 @@ fn disturb(wishes: &mut [f32], unplaced: &[usize], random: &mut fastrand::Rng) {
     }
 }
 
-/// Places the nodes, and gives their times and those that found no room.
+/// Places each node in the first packet, from just before its wish on, that has its operands and room for it.
+///
+/// Gives the nodes' times, and the nodes that found no room. Those get the time at which they were ready, so that their users
+/// can still be placed.
 fn place(problem: &Problem, wishes: &[f32], period: usize) -> (Vec<usize>, Vec<usize>) {
     let mut packets = vec![Usage::default(); period];
     let mut times = vec![0; wishes.len()];
@@ -73,6 +79,7 @@ fn place(problem: &Problem, wishes: &[f32], period: usize) -> (Vec<usize>, Vec<u
         let usage = problem.usages[index];
         let earliest = (wishes[index] - EARLINESS) as usize;
         let ready = problem.before[index].iter().map(|edge| times[edge.first] + edge.gap).fold(earliest, usize::max);
+        // A step must stay shorter than two periods.
         let time = (ready..2 * period - 1).find(|time| (packets[time % period] + usage).fits());
         match time {
             Some(time) => packets[time % period] += usage,

@@ -41,6 +41,7 @@ fn is_wide(graph: &Graph, index: usize) -> bool {
         Value::Node(input, _) => graph.nodes[input].home.is_scalar(),
         other => matches!(other, Value::Number(_)),
     };
+    // Its operands are the sum and the two factors. With a scalar as the second factor, it takes one multiplier on v68 too.
     let sums_vectors = node.text.contains("+=vrmpy") && !node.operands.get(2).is_some_and(is_scalar);
     node.class == Class::Multiplier && (node.text.ends_with(":sat") || sums_vectors)
 }
@@ -68,7 +69,7 @@ pub fn pack(original: &Graph, trace: impl FnOnce() -> Graph) -> (Graph, Schedule
     let is_new_constant = |value: Value| {
         !matches!(value, Value::Node(..)) && original.nodes.iter().all(|node| !node.operands.contains(&value))
     };
-    // Each has what is made anew, and the rounds of its search.
+    // Each has what is made anew, and the rounds of its search. The last gets many, as there is nothing to fall back on.
     let attempts: [(&dyn Fn(Value) -> bool, u64); 3] = [(&|_| false, 1), (&is_new_constant, 2), (&|_| true, 40)];
     let packed = attempts.into_iter().find_map(|(is_chosen, rounds)| {
         let graph = graph.rematerialised(is_chosen);

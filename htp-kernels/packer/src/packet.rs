@@ -39,6 +39,7 @@ impl Usage {
         ])
     };
 
+    /// The usage with these counts, and none of any other resource.
     const fn of(mut counts: &[(Resource, u8)]) -> Self {
         let mut usage = [0; RESOURCES];
         while let [(resource, count), rest @ ..] = counts {
@@ -108,7 +109,8 @@ pub enum Class {
 }
 
 impl Class {
-    /// What such an instruction takes of a packet.
+    /// What such an instruction takes of a packet. Each HVX unit counts twice: as a `Unit`, and as its own kind if it
+    /// must be that.
     pub fn usage(self) -> Usage {
         use Resource::*;
         Usage::of(match self {

@@ -36,6 +36,7 @@ pub struct Bottleneck {
 }
 
 impl Bottleneck {
+    /// Finds the resource whose uses in a step, over what one packet has of it, come to the most packets.
     pub fn of(graph: &Graph) -> Self {
         let of_resource = |(resource, room): (usize, u8)| {
             let total: usize = graph.nodes.iter().map(|node| usize::from(node.usage().0[resource])).sum();
@@ -47,6 +48,7 @@ impl Bottleneck {
 }
 
 impl<'a> Problem<'a> {
+    /// Finds the gaps that a graph's nodes must keep, within a step and into the next, and pins its constants and pointers.
     pub fn new(graph: &'a Graph) -> Self {
         /// The most packets that any reader has to wait.
         const TOTAL_LATENCY: usize = 2;
@@ -59,6 +61,7 @@ impl<'a> Problem<'a> {
         let mut carried = Vec::new();
         for (writer, node) in graph.nodes.iter().enumerate() {
             for (reader, earlier) in graph.nodes[..writer].iter().enumerate() {
+                // Only the nodes that move a pointer on are of this class.
                 if node.class == Class::Scalar && node.pointer == earlier.pointer {
                     // A pointer may move on in the packet of its last use, as a packet reads before it writes.
                     before[writer].push(Edge { first: reader, second: writer, gap: 0 });
@@ -90,6 +93,7 @@ impl<'a> Problem<'a> {
         const LEAST_WEIGHT: f32 = 0.1;
 
         let nodes = &self.graph.nodes;
+        // Loads, moves of pointers, and nodes that follow no other are not paced.
         let is_paced =
             |index: usize| !self.before[index].is_empty() && !matches!(nodes[index].class, Class::Scalar | Class::Load);
         let scarce = Bottleneck::of(self.graph).resource;
@@ -108,6 +112,8 @@ impl<'a> Problem<'a> {
         let is_link = |index: usize| is_paced(index) && nodes[index].home == Home::InPlace;
         for index in (0..nodes.len()).rev().filter(|&index| nodes[index].class != Class::Scalar) {
             for edge in self.before[index].iter().filter(|edge| !is_link(edge.first)) {
+                // An operand wishes to be at least half its gap ahead. The searches enforce the whole gap as they place
+                // the nodes.
                 wishes[edge.first] = wishes[edge.first].min(wishes[index] - edge.gap as f32 / 2.0);
             }
         }
@@ -122,7 +128,7 @@ impl<'a> Problem<'a> {
         self.carried.iter().map(late).sum()
     }
 
-    /// The nodes in the order of their wishes, but none before one that it must follow.
+    /// The nodes' indices in the order of the times that they wish for, but none before one that it must follow.
     pub fn turns(&self, wishes: &[f32]) -> Vec<usize> {
         let mut turns = wishes.to_vec();
         for (index, before) in self.before.iter().enumerate() {

@@ -72,7 +72,8 @@ impl Pinned {
         numbers.chain(self.pointers.iter().map(|&(_, register)| register))
     }
 
-    /// For each [`file`], a bit for each register that no other value may take.
+    /// For the vector registers and then the scalar ones, a bit for each that no node's result may take. Those are the
+    /// pinned ones, which among vectors are the highest, and the scalars that a loop may not use.
     fn unavailable(&self) -> [u32; 2] {
         let usable = SCALARS.into_iter().chain(FREED_ARGUMENTS);
         let free_scalars = usable.filter(|&register| self.scalars().all(|taken| taken != register));
@@ -101,9 +102,11 @@ struct Owner {
     half: usize,
 }
 
-/// For each node, its owner: itself, unless it works in place. And for each half of an owner, the last time at which it is needed.
+/// For each node, its owner: itself, or if it works in place, the owner of its first operand. And for each half of an owner, the
+/// last time at which it is needed. A result that is no pair has only half 0.
 fn lifetimes(graph: &Graph, times: &[usize]) -> (Vec<Owner>, Vec<[usize; 2]>) {
     let mut owners = Vec::<Owner>::with_capacity(times.len());
+    // A result holds its register into the next packet even if nothing reads it. So does one that is made in place.
     let mut ends = Vec::from_iter(times.iter().map(|time| [time + 1; 2]));
     for (index, node) in graph.nodes.iter().enumerate() {
         let mut owner = Owner { node: index, half: 0 };
@@ -122,7 +125,7 @@ fn lifetimes(graph: &Graph, times: &[usize]) -> (Vec<Owner>, Vec<[usize; 2]>) {
     (owners, ends)
 }
 
-/// The registers for nodes at these `times`, or how many values found none.
+/// The registers for nodes at these `times`, in a loop of `period` packets, or how many values found none.
 pub fn allocate(graph: &Graph, pinned: &Pinned, times: &[usize], period: usize) -> Result<Registers, usize> {
     let (owners, ends) = lifetimes(graph, times);
 
@@ -137,6 +140,7 @@ pub fn allocate(graph: &Graph, pinned: &Pinned, times: &[usize], period: usize) 
     let mut failures = 0;
     for index in order {
         let node = &graph.nodes[index];
+        // How many registers it needs, and a bit for each that it could start at.
         let (halves, mut free) = match node.home {
             Home::Vector | Home::Scalar => (1, u32::MAX),
             Home::VectorPair | Home::ScalarPair => (2, EVEN_REGISTERS),

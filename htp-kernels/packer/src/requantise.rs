@@ -14,21 +14,25 @@ use std::array::from_fn;
 const SCALE_FACTOR: usize = 0;
 const OFFSET_FACTOR: usize = 1;
 
-/// Gives the count of its totals, which is each column's sum alone.
+/// Records the instructions that round one step of a stripe to a tile of signed bytes for each block.
+///
+/// Gives the count of its totals, which is 1: for each row of weights, which is a column to HMX, the sum of its bytes.
 pub fn trace<F: Format>(step: &[Vector]) -> usize {
     let range = ByteRange::of::<F>();
-    // The centre's worth is then the ratio itself, in `block_factors`.
+    // The centre's worth is then the ratio itself, in `block_factors`, which is why that is given a shift of 0.
     assert!(
         !F::MINS || u32::from(range.centre) * u32::from(range.gain) == 128,
         "codes with minimums must fill their bits"
     );
     let mut sum = None;
+    // A block has eight vectors of fields, which its groups share out in order.
     for (block, index) in (0..2 * F::PAIRS).flat_map(|block| (0..8).map(move |index| (block, index))) {
         let (ratio, offset) = block_factors::<F>(step, block, index * F::GROUPS / 8, 0);
         let [even, odd] = spread::<F>(range, step, block, index).map(|codes| {
             let product = times_fraction(codes, ratio);
             offset.map_or(product, |offset| saturating_add(product, offset))
         });
+        // This rounds away the eight bits below the point, and puts the even and the odd bytes together again.
         let bytes: Vector = op(Class::Shift, "{d}.b=vround({0}.h,{1}.h):sat", &[odd.0, even.0]);
         sum = Some(keep::<F>(bytes, block, index, sum));
     }
@@ -36,7 +40,8 @@ pub fn trace<F: Format>(step: &[Vector]) -> usize {
     1
 }
 
-/// What the centred codes of a block's group are multiplied by, and what is then added.
+/// What the centred codes of a block's group are multiplied by, the *ratio*; and with minimums, what is then added. Each row has
+/// them in fixed point, in both halves of its word. The loop's two arguments turn a scale and a minimum into those units.
 ///
 /// That offset is the minimum plus the centre's worth. In their fixed points, the latter is the ratio shifted right by `centre_shift`.
 pub fn block_factors<F: Format>(
@@ -55,6 +60,7 @@ pub fn block_factors<F: Format>(
     (in_both_halves(ratio), offset)
 }
 
+/// Multiplies by a fraction with 15 bits below its point, and rounds.
 pub fn times_fraction(value: V<i16>, fraction: V<i16>) -> V<i16> {
     op(Class::Multiplier, "{d}.h=vmpy({0}.h,{1}.h):<<1:rnd:sat", &[value.0, fraction.0])
 }
@@ -63,7 +69,8 @@ pub fn saturating_add(first: V<i16>, second: V<i16>) -> V<i16> {
     op(Class::Alu, "{d}.h=vadd({0}.h,{1}.h):sat", &[first.0, second.0])
 }
 
-/// Stores a vector of a block's tile, and adds its bytes to the columns' `sum` so far.
+/// Stores vector `index` of a block's tile, and gives the columns' `sum` so far with its bytes added. That is `None` for a step's
+/// first vector. A dot product with ones adds up the four bytes of each word.
 pub fn keep<F: Format>(bytes: Vector, block: usize, index: usize, sum: Option<Value>) -> Value {
     store(block * HMX_TILE_VECTORS + index, 2 * F::PAIRS * HMX_TILE_VECTORS, bytes);
     let ones = Vector::splat(1);
@@ -87,8 +94,10 @@ fn in_both_halves(words: V<i32>) -> V<i16> {
     op(Class::Alu, "{d}.h=vshuffo({0}.h,{0}.h)", &[words.0])
 }
 
-/// The signed bytes of a vector's even codes and of its odd ones, each in the top of a halfword.
+/// The even codes and the odd ones of a block's vector `index`, each less the centre of its `range` and times the gain. Each is a
+/// signed byte in the top of a halfword, with any fraction of the gain below it.
 fn spread<F: Format>(range: ByteRange, step: &[Vector], block: usize, index: usize) -> [V<i16>; 2] {
+    // Puts the even bytes, and the odd ones, in the top of halfwords over zeros.
     let split = |bytes: Vector| {
         [
             op(Class::Alu, "{d}.b=vshuffe({0}.b,{1}.b)", &[bytes.0, Vector::zero().0]),
@@ -97,17 +106,20 @@ fn spread<F: Format>(range: ByteRange, step: &[Vector], block: usize, index: usi
     };
     let largest_field = if F::MINS { F::LARGEST_CODE } else { F::ZERO - 1 + F::ZERO };
     if F::VALUES.is_none() && largest_field >= 16 {
-        // The codes are too short to spill into the next byte.
+        // A table has only 16 entries, so these codes are shifted by their gain. They are too short to spill into the next byte.
+        // The centre is then 128, and flipping the top bit takes that off.
         let codes = F::codes(step, block, index);
         let filled = if range.gain == 1 { codes } else { codes.cast::<i32>().shift_left(range.gain.ilog2()).cast() };
         return split(filled ^ Vector::splat(0x80));
     }
+    // A field's entry in a table. The gain and its fraction make a number with eight bits below its point.
     let halfword = |field: usize| {
         let centred = F::VALUES.map_or(field as i16 - i16::from(range.centre), |values| values[field].into());
         centred.wrapping_mul(i16::from_be_bytes([range.gain, range.fraction])) as u16
     };
     let fields = F::fields(step, block, index);
 
+    // `vlut16` looks for each entry at the start of a word, so each is there twice.
     let table = Value::Table(from_fn(halfword), 2);
 
     // The shift unit is the bound. Where a byte is just its nibble times 16, with the sign flipped, a high nibble needs none of it.

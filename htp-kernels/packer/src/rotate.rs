@@ -16,9 +16,10 @@ const VECTORS: usize = 8;
 /// What is added to each sum of eight centred codes, since the widening takes them as unsigned.
 const BIAS: u8 = 128;
 
-/// Records the instructions of one step. Gives the count of its totals, which are each column's sum, and the greatest
-/// magnitude in each byte.
+/// Records a step that rotates a stripe's weights and rounds them. Gives the count of its totals: each column's sum,
+/// and the greatest magnitude in each byte.
 pub fn trace<F: Format>(step: &[Vector]) -> usize {
+    // The transform is of the codes, so a block must have one scale, and a sum of eight centred codes must fit a byte.
     assert!(F::GROUPS == 1 && F::VALUES.is_none() && ByteRange::of::<F>().centre <= BIAS / VECTORS as u8);
     let greater = "{d}.ub=vmax({0}.ub,{1}.ub)";
     let mut sum = None;
@@ -28,6 +29,7 @@ pub fn trace<F: Format>(step: &[Vector]) -> usize {
         let [lower, upper] = [0..VECTORS / 2, VECTORS / 2..VECTORS].map(|half| transform::<F>(step, block, half));
         for frequency in 0..VECTORS / 2 {
             let [low, high] = butterfly([lower[frequency], upper[frequency]]);
+            // Only the sum of all eight vectors is the lowest frequency. A difference never is.
             let [even, odd] = [widen::<F>(step, block, low, frequency == 0), widen::<F>(step, block, high, false)];
             // The bits of the frequency are rotated left by one, as `sweeps/pack.rs` leaves those of the activations.
             for last_stage in 0..2 {
@@ -44,11 +46,12 @@ pub fn trace<F: Format>(step: &[Vector]) -> usize {
     2
 }
 
-/// The transform across some of a block's vectors of codes, whose count is a power of two.
+/// The Hadamard transform across some of a block's vectors of codes, byte by byte. Their count is a power of two, and it gives as
+/// many vectors, the sum of all first.
 fn transform<F: Format>(step: &[Vector], block: usize, indices: Range<usize>) -> Vec<Vector> {
     if indices.len() == 1 {
         let codes = F::codes(step, block, indices.start);
-        // The first input is added to every output.
+        // The first input is added to every output. So flipping its top bit, which adds `BIAS`, gives them all the bias.
         return vec![if indices.start == 0 { codes ^ Vector::splat(BIAS) } else { codes }];
     }
     let middle = indices.start + indices.len() / 2;
@@ -62,10 +65,15 @@ fn butterfly([first, second]: [Vector; 2]) -> [Vector; 2] {
     [op(Class::Alu, "{d}.b=vadd({0}.b,{1}.b)", &[first.0, second.0]), first - second]
 }
 
-/// The sums and the differences of neighbouring bytes, in steps. What all codes have in common shows only in the `lowest` frequency.
+/// The last stage of the rotation: the sums and the differences of neighbouring `bytes`, scaled by their block's ratio. They are
+/// halfwords that count steps of the rounding, with `FRACTION_BITS` below the point.
+///
+/// What all codes have in common, the centre and any minimum, shows only in the lowest frequency. `is_lowest` says that these
+/// bytes have that, as sums of eight codes.
 fn widen<F: Format>(step: &[Vector], block: usize, bytes: Vector, is_lowest: bool) -> [V<i16>; 2] {
     let centre = ByteRange::of::<F>().centre;
     let bytes = if is_lowest { bytes - Vector::splat(centre * VECTORS as u8) } else { bytes };
+    // `vdmpy` multiplies each two neighbours by two of these factors and adds them. That widens them, and applies the gain.
     let [sums, differences] = [CODE_GAIN, -CODE_GAIN].map(|second| {
         let factors = u32::from_le_bytes([CODE_GAIN, second, CODE_GAIN, second].map(i8::cast_unsigned));
         op::<i16>(Class::Multiplier, "{d}.h=vdmpy({0}.ub,{1}.b)", &[bytes.0, Value::Number(factors)])
@@ -76,6 +84,7 @@ fn widen<F: Format>(step: &[Vector], block: usize, bytes: Vector, is_lowest: boo
     // A ratio is for a halfword that has the codes times their gain, and whose product drops 15 bits. The lowest frequency has the
     // centre of each of its 16 codes.
     let centre_shift = 15 - (2 * VECTORS * usize::from(centre) * CODE_GAIN as usize).ilog2();
+    // A block that is rotated has only group 0.
     let (ratio, offset) = block_factors::<F>(step, block, 0, centre_shift);
     let [sums, differences] = [sums, differences].map(|codes| times_fraction(codes, ratio));
     [offset.filter(|_| is_lowest).map_or(sums, |offset| saturating_add(sums, offset)), differences]

@@ -20,6 +20,9 @@ pub struct Schedule {
 }
 
 /// The schedule with the shortest period that the searches find.
+///
+/// A long loop gets only list scheduling, unless that runs out of registers. Any other also gets the slower search for
+/// short loops.
 pub fn search(graph: &Graph) -> Schedule {
     let problem = Problem::new(graph);
     let least = Bottleneck::of(graph).packets;
@@ -38,16 +41,17 @@ pub fn search_briefly(graph: &Graph, rounds: u64) -> Option<Schedule> {
     list::search_briefly(&Problem::new(graph), Bottleneck::of(graph).packets, rounds)
 }
 
-/// Tries periods from the `least` up until one works, and then squeezes that.
+/// Tries periods from the `least` up to four times that, until one works, and then squeezes that by annealing.
 fn search_short(problem: &Problem, least: usize) -> Schedule {
-    /// The periods that are tried from the least to twice that, at most.
+    /// The most periods that are tried between the least and twice that. It sets the stride, which stays the same beyond.
     const TRIES: usize = 40;
 
     let mut periods = (least..4 * least).step_by(least.div_ceil(TRIES));
     let found =
         periods.find_map(|period| modulo::search(problem, period)).expect("a long enough period has room for anything");
 
-    // Loops that store tiles, or have four rows, are short of registers, and annealing seldom helps them.
+    // Only loops with one total or two, and no tiles to store, are squeezed. Those that store tiles, or have four rows and so
+    // four totals, are short of registers, and annealing seldom helps them.
     let graph = problem.graph;
     if !(1..=2).contains(&graph.totals) || graph.walks(|stream| stream == Stream::Output) {
         return found;

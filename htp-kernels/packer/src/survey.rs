@@ -63,8 +63,8 @@ pub fn trace<F: Format>(steps: &[Vector], with_evenness: bool) -> usize {
     2 * respects.len()
 }
 
-/// The bound of one group of a block, a row to a lane. [`ByteRange`] has its formula. Without minimums this is only the
-/// scale's magnitude, which is still to be multiplied by the [reach](ByteRange::reach).
+/// The most that a weight of a block's group can be, a row to a lane. [`ByteRange`] has its formula. Without minimums
+/// this is only the scale's magnitude, which is still to be multiplied by the [reach](ByteRange::reach).
 fn bound<F: Format>(step: &[Vector], block: usize, group: usize) -> Floats {
     let scales = F::scales(step, block, group);
     if !F::MINS {
@@ -74,6 +74,7 @@ fn bound<F: Format>(step: &[Vector], block: usize, group: usize) -> Floats {
     let lowest = scales.min.cast::<f32>();
     // The scale is a qfloat, and can be multiplied only by another. Multiplying by one makes the code such.
     let times_scale = |code: u8| scales.scale * (Floats::splat(code.into()) * Floats::splat(1.0));
+    // The greater magnitude. Positive floats compare as their bits do.
     let greater = |a: Floats, b: Floats| a.magnitude().cast::<i32>().max(b.magnitude().cast()).cast();
     if F::LARGEST_CODE >= MANY_CODES {
         // The bytes stand for codes from zero to twice the centre, and the weight is greatest at one of those ends.

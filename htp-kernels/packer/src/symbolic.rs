@@ -44,6 +44,7 @@ impl Register for Vector {
     }
 
     fn look_up(self, table: &Table) -> Self {
+        // A `Table` has each entry at the start of a halfword.
         self.look_up(Self::table(std::array::from_fn(|index| table.0[2 * index])))
     }
 
@@ -52,6 +53,7 @@ impl Register for Vector {
     }
 
     fn look_up_halfwords(self, table: &Table) -> [Self; 2] {
+        // A `Table` of halfwords has each at the start of a word.
         let entry = |index: usize| f16::from_le_bytes([table.0[4 * index], table.0[4 * index + 1]]);
         self.look_up_halves(std::array::from_fn(entry)).map(V::cast)
     }

@@ -61,7 +61,7 @@ impl<'a> Assembly<'a> {
         register_of(&self.pinned.pointers, pointer)
     }
 
-    /// Puts the registers that the loop uses, and must keep for its caller, on the stack.
+    /// Puts the registers that the loop uses, and must keep for its caller, on the stack. A packet has slots for two stores.
     pub fn save_registers(&mut self) {
         let saved = self.saved_pairs();
         if !saved.is_empty() {
@@ -70,7 +70,7 @@ impl<'a> Assembly<'a> {
         }
     }
 
-    /// Takes them back.
+    /// Loads what `save_registers` put on the stack, two pairs to a packet, and gives that room back.
     pub fn restore_registers(&mut self) {
         let saved = self.saved_pairs();
         if !saved.is_empty() {
@@ -79,7 +79,8 @@ impl<'a> Assembly<'a> {
         }
     }
 
-    /// Each pair of those registers, and its place on the stack.
+    /// Each pair of scalar registers with one that the loop uses and must keep for its caller, and its place on the
+    /// stack. Both are in assembly. A pair starts at an even register.
     fn saved_pairs(&self) -> Vec<(String, String)> {
         let results = self.graph.nodes.iter().zip(&self.schedule.registers.results);
         let scalar_results = results.filter(|(node, _)| node.home.is_scalar()).map(|(_, &register)| register);
@@ -91,11 +92,13 @@ impl<'a> Assembly<'a> {
         lower_halves.into_iter().enumerate().map(names).collect()
     }
 
-    /// Loads the constants and points the pointers. Gives the vectors that the register [`TABLES`] must point at.
+    /// Adds the code that loads the constants and points the pointers. Gives the vectors that the register [`TABLES`]
+    /// must point at.
     pub fn set_up(&mut self) -> Vec<Halfwords> {
         let Self { graph, pinned, .. } = *self;
 
         // The vectors and `m0` come first, since they go through `r0`, which may be pinned.
+        // A load of weights that moves its pointer on takes the bytes of a step from `m0`.
         let steps_by_m0 =
             |node: &Node| matches!(node.pointer, Some((Stream::Weights(_), _))) && node.text.contains("++m0");
         if graph.nodes.iter().any(steps_by_m0) {
@@ -116,6 +119,7 @@ impl<'a> Assembly<'a> {
                     tables.push(from_fn(|index| entries[index / repeats % entries.len()]))
                 }
                 Value::Book(number) => tables.push(halfwords(&graph.tables[number])),
+                // Totals, arguments and brief loads are no constants.
                 _ => continue,
             }
             self.line(format!("v{register}=vmem(r{TABLES}++#1)"));
@@ -125,6 +129,7 @@ impl<'a> Assembly<'a> {
             tables.extend(graph.tables.iter().map(halfwords));
         }
 
+        // A packet has four slots, and a long number takes two, with its constant extender.
         let are_short = pinned.numbers.iter().all(|&(number, _)| is_short(number as usize));
         let numbers = pinned.numbers.iter().map(|(number, register)| format!("r{register}=#{number}"));
         self.packets(numbers, if are_short { 4 } else { 2 });
@@ -133,12 +138,13 @@ impl<'a> Assembly<'a> {
         tables
     }
 
-    /// Clears the totals, and runs all the steps.
+    /// Adds the code that clears the totals and runs all the steps, as hardware loop 0.
     ///
     /// The loop's first packets hold the start of one step and the end of the one before. So the first step starts alone and joins
     /// the loop in its middle, and the last one ends alone.
     pub fn steps(&mut self) {
         let Schedule { period, ref times, .. } = *self.schedule;
+        // The packets by which a step outlasts the period. Label 3 is the loop's top, and label 4 follows so many packets.
         let overlap = times.iter().max().map_or(0, |last| (last + 1).saturating_sub(period));
 
         let clear = self.totals().into_iter().map(|total| format!("v{total}=vxor(v{total},v{total})"));
@@ -160,7 +166,7 @@ impl<'a> Assembly<'a> {
         self.alone(period..period + overlap);
     }
 
-    /// Adds the packets that one step has at some `times`, without the empty ones.
+    /// Adds the packets that one step has at some `times`, with nothing of any other step, and without the empty ones.
     fn alone(&mut self, times: Range<usize>) {
         for time in times {
             let instructions = self.instructions_at(&[time]);
@@ -175,7 +181,9 @@ impl<'a> Assembly<'a> {
         (0..times.len()).filter(|&index| wanted.contains(&times[index])).map(|index| self.instruction(index)).collect()
     }
 
-    /// A node's text, with the names of its registers.
+    /// A node's text, with the names of its registers in place of `{d}` for its result, `{0}` and so on for its
+    /// operands, and `{p}` for its pointer. `{-0}` takes the name without its letter, as the second register of a pair
+    /// is written.
     fn instruction(&self, index: usize) -> String {
         let node = &self.graph.nodes[index];
         let mut text = node.text.replace("{d}", &self.name(Value::Node(index, None)));
@@ -189,7 +197,7 @@ impl<'a> Assembly<'a> {
         }
     }
 
-    /// The name of a value's register, or of its pair.
+    /// The name of a value's register, or of its pair, which is written as in `v3:2`.
     fn name(&self, value: Value) -> String {
         match value {
             Value::Node(node, half) => {
@@ -207,13 +215,14 @@ impl<'a> Assembly<'a> {
     }
 }
 
-/// The packet that sets a pointer's register for the first step.
+/// The packet that sets a pointer's register for the first step. Its `offset` is in bytes, or in rows if the stream is pitched.
 fn point((stream, offset): Pointer, register: usize) -> String {
     match stream {
         Stream::Weights(0) => format!("r{register}=add(r{WEIGHTS},#{offset})"),
+        // The second of two stripes lies one pitch after the first.
         Stream::Weights(_) => format!("r{register}=add(r{WEIGHTS},add(r{PITCH},##{offset}))"),
         Stream::Output => format!("r{register}=add(r{OUTPUT},#{offset})"),
-        // Pointers are sorted, so the rows come in their order.
+        // Pointers are sorted, so the rows come in their order. Each leaves the argument's register at the next row.
         Stream::Row(_) => format!("{{ r{register}=r{ROWS}; r{ROWS}=add(r{ROWS},r{PITCH}) }}"),
         Stream::Swept(number) => format!("r{register}=add(r{},#{offset})", STREAMS[number]),
         Stream::Pitched(number) => {

@@ -28,13 +28,15 @@ const TOTALS: usize = 13;
 /// It brings the second pitch or the tables. The loop needs it, so those take the place of the arguments once these are loaded.
 const LAST_ARGUMENT: usize = 15;
 
-/// The function of a loop over stripes.
+/// The Rust source of a loop over stripes. It runs all the steps of each stripe in turn, and then stores that stripe's totals
+/// in fp32. `Loop` in `htp-kernels/src/hvx/loops.rs` describes its arguments.
 pub fn function(name: &str, graph: &Graph, schedule: &Schedule) -> String {
     let mut assembly = Assembly::new(graph, schedule);
     assembly.save_registers();
     let tables = assembly.set_up();
 
-    // The outer loop takes one stripe at a time. Each total's results are a vector for every stripe.
+    // The outer loop, hardware loop 1 from label 2, takes one stripe at a time. Each total's results are a vector for every
+    // stripe, and those of the next total follow.
     assembly.packet([
         format!("r{RESULT_PITCH}=asl(r{STRIPES},#{})", VECTOR_BYTES.ilog2()),
         format!("loop1(2f,r{STRIPES})"),
@@ -48,6 +50,7 @@ pub fn function(name: &str, graph: &Graph, schedule: &Schedule) -> String {
         let rewind = row.map(|&(row, bytes)| format!("r{}-=mpyi(r{STEPS},##{bytes})", assembly.pointer(row)));
         assembly.packet([from_qfloat(total)].into_iter().chain(rewind));
 
+        // `RESULT` goes from one total's place to the next. After the last, `OUTPUT` moves on to the next stripe's vector.
         let address = if index == 0 { OUTPUT } else { RESULT };
         let advance = match index + 1 == graph.totals {
             true => format!("r{OUTPUT}=add(r{OUTPUT},#{VECTOR_BYTES})"),
@@ -75,7 +78,8 @@ pub fn function(name: &str, graph: &Graph, schedule: &Schedule) -> String {
     wrap(name, parameters, &assembly.lines, &operands)
 }
 
-/// The function of a sweep.
+/// The Rust source of a sweep. It loads its argument vectors, runs its steps, and stores its totals over the arguments.
+/// `Sweep` in `htp-kernels/src/hvx/sweeps.rs` describes how it is called.
 pub fn sweep(name: &str, graph: &Graph, schedule: &Schedule) -> String {
     let mut assembly = Assembly::new(graph, schedule);
     assembly.save_registers();
@@ -86,6 +90,7 @@ pub fn sweep(name: &str, graph: &Graph, schedule: &Schedule) -> String {
             assembly.line(format!("v{register}=vmem(r{ARGUMENTS}+#{index})"));
         }
     }
+    // The arguments' register is also that of the tables and of the second pitch. One of those now takes it over.
     let keep_address = (graph.totals > 0).then(|| format!("r{TOTALS}=r{ARGUMENTS}"));
     assembly.packet(keep_address.into_iter().chain([format!("r{ARGUMENTS}=r{LAST_ARGUMENT}")]));
 
@@ -110,6 +115,7 @@ pub fn sweep(name: &str, graph: &Graph, schedule: &Schedule) -> String {
     }
     assembly.restore_registers();
 
+    // No sweep has both tables and a second pitch, so they arrive in the same register.
     let last_argument = constant(&tables).unwrap_or("pitches[1]".into());
     let parameters = "streams: [*const Vector; 4], pitches: [usize; 2], arguments: *mut Vector, steps: usize";
     let streams =
@@ -133,9 +139,10 @@ fn constant(tables: &[Halfwords]) -> Option<String> {
     (!tables.is_empty()).then(|| format!("&const {{ Tables({tables:?}) }}"))
 }
 
-/// A function whose whole body is these lines.
+/// The source of a function whose whole body is these `lines` of assembly. `operands` are those of its `asm!`.
 fn wrap(name: &str, parameters: &str, lines: &[String], operands: &str) -> String {
     let text: String = lines.iter().map(|line| format!("            {line:?},\n")).collect();
+    // These are the registers that a loop may overwrite without saving them, beside those that bring its arguments.
     let scratch: String = (0..8).chain([28]).map(|register| format!("out(\"r{register}\") _, ")).collect();
     format!(
         r#"#[inline(never)]

@@ -19,7 +19,7 @@ struct Recording {
 // Symbolic vectors have operators, which leave no room to pass a recorder along.
 thread_local!(static RECORDING: RefCell<Recording> = RefCell::default());
 
-/// Records an instruction, unless there is one like it.
+/// Records an instruction, and gives its result. If an equal one was recorded and not claimed, it gives that one's instead.
 pub fn record(node: Node) -> Value {
     RECORDING.with_borrow_mut(|Recording { nodes, shared, .. }| {
         let index = *shared.entry(node.clone()).or_insert(nodes.len());
@@ -30,7 +30,7 @@ pub fn record(node: Node) -> Value {
     })
 }
 
-/// The number of a table of a code book, among the graph's.
+/// The index of a code book's table among the graph's. A table that is new is added to them.
 pub fn number_of_table(table: &[u8; VECTOR_BYTES]) -> usize {
     RECORDING.with_borrow_mut(|Recording { tables, .. }| {
         tables.iter().position(|known| known == table).unwrap_or_else(|| {
@@ -63,6 +63,9 @@ pub fn claim(value: Value) {
 
 impl Graph {
     /// Ends the recording, and takes what leads to a store or to one of so many `totals`.
+    ///
+    /// With `folds_loads`, a vector load that has one reader may join that reader's packet, as a brief load. `step_bytes` gives
+    /// the bytes by which a stream's pointers move on in each step, or 0 if no instruction is to be added for that.
     pub fn finish(totals: usize, folds_loads: bool, step_bytes: impl Fn(Stream) -> usize) -> Self {
         let Recording { mut nodes, tables, .. } = RECORDING.take();
         if folds_loads {
@@ -70,6 +73,7 @@ impl Graph {
         }
         let mut nodes = without_dead(nodes);
 
+        // Every step reads the same tables, so their pointer stays where it is.
         let step_bytes = |stream| if stream == Stream::Tables { 0 } else { step_bytes(stream) };
         let used = nodes.iter().filter_map(|node| node.pointer);
         let mut pointers = Vec::from_iter(used.map(|pointer @ (stream, _)| (pointer, step_bytes(stream))));
@@ -88,10 +92,12 @@ impl Graph {
     }
 }
 
-/// For each node, how many read it on the way to a store or a total. Those count as read.
+/// For each node, how often it is read on the way to a store or a total. A store or a total itself counts as read once, so
+/// 0 means that the node is dead.
 fn count_readers(nodes: &[Node]) -> Vec<usize> {
     let ends = nodes.iter().map(|node| matches!(node.home, Home::Nowhere | Home::Total(_)).into());
     let mut readers = Vec::from_iter(ends);
+    // Operands come before their users, so going backwards a node's count is complete when it is reached.
     for (index, node) in nodes.iter().enumerate().rev() {
         if readers[index] > 0 {
             node.inputs().for_each(|(_, input)| readers[input] += 1);
@@ -117,7 +123,8 @@ fn without_dead(nodes: Vec<Node>) -> Vec<Node> {
     live
 }
 
-/// Makes each load that has one reader a brief load of that reader's. A reader can have only one.
+/// Makes each vector load that has one reader a brief load of that reader's: a `.tmp` load in the same packet, which needs no
+/// unit. A reader can have only one, and takes the last. The load's own node stays, but is then dead.
 fn fold_loads(nodes: &mut [Node]) {
     let readers = count_readers(nodes);
     for index in (0..nodes.len()).filter(|&index| readers[index] > 0) {

@@ -7,10 +7,12 @@ use crate::packet::Class;
 const SHORT_REACH_POSITION: usize = 2;
 
 impl Graph {
-    /// The same loop, but that the chosen splats, numbers and loads of weights are made anew for each use.
+    /// The same loop, but that the chosen splats, numbers and loads of weights are made anew for each use. That takes more slots,
+    /// and frees the registers that held them in between.
     pub fn rematerialised(&self, is_chosen: impl Fn(Value) -> bool) -> Self {
         let is_reloaded = |index: usize| {
             let node = &self.nodes[index];
+            // A load that moves its pointer on would move it again.
             let is_repeatable = node.class == Class::Load && !node.post_increments();
             is_repeatable
                 && matches!(node.pointer, Some((Stream::Weights(_), _)))

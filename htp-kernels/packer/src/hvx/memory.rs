@@ -12,7 +12,8 @@ const WINDOW: usize = 2 * REACH;
 /// The most vectors in a step for which each window has a pointer of its own. Longer steps work their addresses out as they go.
 const PINNED_VECTORS: usize = 2 * WINDOW;
 
-/// One of the `count` vectors of a stripe's weights in this step.
+/// Records the load of vector `index`, of the `count` that a stripe's weights have in a step. `stripe` is its number among
+/// those that the loop takes together.
 pub fn load(stripe: usize, index: usize, count: usize) -> Vector {
     let stream = Stream::Weights(stripe);
     let is_alone_in_window = index + 1 == count && index.is_multiple_of(WINDOW);
@@ -28,7 +29,9 @@ pub fn store<T>(index: usize, count: usize, vector: V<T>) {
     access(Stream::Output, index, count, Class::Store, "{a}={0}", &[vector.0]);
 }
 
-/// A word of a row's activations in this step. Loading it `with_partner` saves a slot, and takes a register for longer.
+/// Records the load of word `index` of a row's activations in this step, and gives its scalar register.
+///
+/// `with_partner` loads the aligned pair of words that it is in. That saves a slot, and takes a register for longer.
 pub fn word(row: usize, index: usize, with_partner: bool) -> Value {
     let load = |text: String, home: Home| from_pointer(text, Class::ScalarLoad, home, (Stream::Row(row), 0));
     if with_partner {
@@ -46,11 +49,14 @@ pub fn load_table(number: usize, indices: Vector) -> Value {
     from_pointer(format!("{{d}}=vmem({{p}}+#{number})/*{user}*/"), Class::Load, Home::Vector, (Stream::Tables, 0))
 }
 
-/// Records a load or store of one of a step's `count` vectors. In its `text`, `{a}` stands for the address.
+/// Records a load or store of vector `index` of a step's `count`, and gives what a load brings. In its `text`, `{a}` stands for
+/// the address.
 fn access(stream: Stream, index: usize, count: usize, class: Class, text: &str, operands: &[Value]) -> Value {
+    // An instruction's offset is short, so it counts vectors from the middle of the `WINDOW` that this one is in.
     let middle = index / WINDOW * WINDOW + REACH;
     let middle_bytes = VECTOR_BYTES * middle;
     let mut operands = operands.to_vec();
+    // A short step has a pointer for each window. A long one has only one, and works out the middle as a further operand.
     let (base, pointer) = if count <= PINNED_VECTORS {
         ("{p}".to_owned(), Some((stream, middle_bytes)))
     } else {

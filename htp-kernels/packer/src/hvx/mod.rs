@@ -61,7 +61,8 @@ fn number(value: usize) -> Value {
     Value::Number(value as u32)
 }
 
-/// A vector that starts with the `len` bytes at `offset` in some `vectors`.
+/// A vector that starts with the `len` bytes at byte `offset` in some `vectors`. Its other bytes may be anything, so bytes that
+/// lie within one vector need only a rotation of that.
 pub fn window(vectors: &[Vector], offset: usize, len: usize) -> Vector {
     let index = offset / VECTOR_BYTES;
     let shift = offset % VECTOR_BYTES;
@@ -165,6 +166,7 @@ impl V<u8> {
             // Q2_K has no register to spare for a table.
             _ if to == 0 => self.shift_right(from) & Self::splat(mask),
             // A look-up of a nibble, on the idle permute unit, does for a shift and a mask.
+            // A field from bit 4 on is first brought down into the low nibble.
             4.. => self.shift_right(4).field(from - 4, width, to),
             _ => self.look_up(Self::table(std::array::from_fn(|nibble| (nibble as u8) >> from << to & mask))),
         }
@@ -179,7 +181,7 @@ impl V<u8> {
         v(Value::Table(entries.map(u16::from), 1))
     }
 
-    /// Replaces each byte, which must be below 16, by its entry.
+    /// Replaces each byte, which must be below 16, by its entry in the first segment, number 0, of a `table`.
     pub fn look_up(self, table: Self) -> Self {
         // A table repeats after sixteen entries, and this form ignores the bits beyond. So a low nibble needs no mask.
         let masking = maker(self.0).filter(|node| node.text.contains("vand") && node.operands[1] == Self::splat(0xf).0);
@@ -293,7 +295,7 @@ impl V<f16> {
     }
 }
 
-/// Rounds two qfloats to the even and the odd fp16 of a vector. They must lie in one pair of registers.
+/// Rounds two qfloats to the even and the odd fp16 of a vector. They must lie in one pair of registers, the lower first.
 pub fn narrow(halves: [Q; 2]) -> V<f16> {
     op(Class::Shift, "{d}.hf={1}:{-0}.qf32", &halves.map(|half| half.0))
 }

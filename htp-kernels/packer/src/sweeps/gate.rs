@@ -31,7 +31,7 @@ const FALLING: [f32; 3] = [-0.691_83, 0.231_93, -0.040_16];
 /// The same for `1 / (1 + x)`.
 const RECIPROCAL: [f32; 4] = [-0.990_57, 0.890_48, -0.569_25, 0.169_59];
 
-/// Records the instructions of one step, which has no totals.
+/// Records one step of SwiGLU, or of GEGLU if `is_gelu`, on `ROWS` rows. Gives the count of its totals, which is 0.
 ///
 /// The first argument takes the gate's sums to its value in [`POWER_UNITS`] or [`GELU_UNITS`], together with the rows'
 /// scales. The second does the same for the other sums, and undoes those units and the sigmoid's 15 bits.
@@ -42,6 +42,7 @@ pub fn trace(is_gelu: bool, form: GateForm) -> usize {
     for rows in 0..ROWS / 2 {
         // Scale the gates of two rows, and take their sigmoids together in halfwords.
         let scales: [F; 2] = [0, 1].map(|half| SCALES.load(2 * rows + half));
+        // A vector of sums has two rows in alternate halfwords. Multiplying by one parts them, and makes them qfloats.
         let sums = load(GATES, rows).widening_mul(V::<f16>::splat(f16::ONE));
         let gates = [0, 1].map(|half| sums[half].times_in_place(scales[half] * argument(0)));
         // Both conversions saturate.
@@ -67,7 +68,7 @@ pub fn trace(is_gelu: bool, form: GateForm) -> usize {
     0
 }
 
-/// GELU's power is `x (a + b x²)`.
+/// GELU's power is `x (a + b x²)`. It takes `x` in `GELU_UNITS`, and gives the power in `POWER_UNITS`.
 fn gelu_power(x: H) -> H {
     let one = (1 << FRACTION_BITS) as f32;
     let [a, b] = GELU.map(|factor| factor * POWER_UNITS / GELU_UNITS);
@@ -86,6 +87,7 @@ fn sigmoid(power: H, signs: H) -> (H, [Value; 2]) {
     let right = |value: H, bits: u32| shift("{d}.h=vasr({0}.h,{1})", value, bits);
 
     // `e` is 2^−fraction, shifted right by the whole part. `share` is then 1 / (1 + e).
+    // `power` is a magnitude in 256ths. A shift by 15 leaves nothing of a fraction, so none need be longer.
     let whole = right(power, POWER_FRACTION_BITS);
     let falling = polynomial(left(power, FRACTION_BITS - POWER_FRACTION_BITS) & H::splat(i16::MAX), &FALLING);
     let places: H = op(Class::Alu, "{d}.h=vmin({0}.h,{1}.h)", &[whole.0, H::splat(FRACTION_BITS as i16).0]);
@@ -96,6 +98,7 @@ fn sigmoid(power: H, signs: H) -> (H, [Value; 2]) {
     let is_shut = right(signs, FRACTION_BITS);
     let numerator = op(Class::Alu, "{d}.h=vmax({0}.h,{1}.h)", &[falling.0, (is_shut ^ H::splat(i16::MAX)).0]);
     let exponents = left(whole & is_shut, EXPONENT_SHIFT);
+    // These put the even lanes' exponents, and the odd lanes', in the high halves of words.
     let spread = ["{d}.h=vshuffe({0}.h,{1}.h)", "{d}.h=vshuffo({0}.h,{1}.h)"];
     (times(share, numerator), spread.map(|text| op::<i16>(Class::Alu, text, &[exponents.0, H::zero().0]).0))
 }

@@ -110,6 +110,7 @@ impl Sweep {
                 sums.into_iter().flatten().chain([Addend::None]).map(|addend| Self::Widen { is_integer, addend }),
             );
         }
+        // Steps of four vectors fill their packets better. Steps of two take what those leave of a row.
         for blocks in [2, 4] {
             all.extend([false, true].map(|is_normed| Self::PackRotated { is_normed, blocks }));
         }
@@ -166,6 +167,8 @@ impl Sweep {
             Self::Widen { is_integer, addend } => widen::trace(is_integer, addend),
             Self::Gate { is_gelu, form } => gate::trace(is_gelu, form),
         };
+        // Tracing has noted how many vectors a step takes of each stream. Pitched ones move on as they are accessed,
+        // and so get 0.
         let steps = STEP_VECTORS.take();
         let bytes = |stream| if let Stream::Swept(number) = stream { steps[number] * VECTOR_BYTES } else { 0 };
         Graph::finish(totals, true, bytes)
@@ -192,6 +195,7 @@ pub const ROWS: usize = 8;
 impl Walk {
     /// Records a load or a store of the step's vector with that `index`. In its `text`, `{a}` stands for the address.
     fn access(self, index: usize, class: Class, text: &str, operands: &[Value]) -> Value {
+        // Notes by how many vectors a step moves that stream on, for `Sweep::trace`.
         let note_step = |number: usize, vectors: usize| {
             let mut steps = STEP_VECTORS.get();
             steps[number] = vectors;
@@ -202,6 +206,7 @@ impl Walk {
                 note_step(number, count);
                 ((Stream::Swept(number), 0), format!("vmem({{p}}+#{index})"))
             }
+            // Each vector has a pointer of its own, so many bytes into the step.
             Self::Spaced(number, count, apart) => {
                 note_step(number, count * apart);
                 ((Stream::Swept(number), index * apart * VECTOR_BYTES), "vmem({p}+#0)".into())
@@ -225,6 +230,7 @@ impl Walk {
 
     /// Loads for one reader alone, which takes a slot but neither a unit nor a register.
     fn peek<T>(self, index: usize) -> V<T> {
+        // The first claim takes any earlier load of this vector out of sharing, so that the second load is a new one.
         self.load::<T>(index).claimed();
         self.load(index).claimed()
     }

@@ -31,6 +31,7 @@ pub fn measure(Rows { is_integer, is_normed }: Rows) -> usize {
     for (row, walk) in ROWS.into_iter().enumerate() {
         let values: [F; 2] = [0, 1].map(|block| walk.load(block));
         let magnitudes = values.map(F::magnitude);
+        // Positive floats compare as their bits do.
         let both = magnitudes[0].cast::<i32>().max(magnitudes[1].cast());
         op_into(Home::Total(row), Class::Alu, "{d}.w=vmax({0}.w,{1}.w)", &[both.0, Value::Total(row)]);
 
@@ -54,7 +55,7 @@ pub fn measure(Rows { is_integer, is_normed }: Rows) -> usize {
 }
 
 /// Records a step that packs both rows into tiles. Its arguments are what each row is multiplied by, and then both
-/// halves of each block's permutation.
+/// halves of each block's permutation. Gives the count of its totals, which is 0.
 pub fn pack(rows: Rows) -> usize {
     for block in 0..BLOCKS {
         let scaled = scale(rows, block, BLOCKS);
@@ -83,7 +84,9 @@ pub fn rotated(is_normed: bool, step_blocks: usize) -> usize {
     for start in (0..step_blocks).step_by(BLOCKS) {
         let blocks = [0, 1].map(|block| arrange(to_integers(scale(rows, start + block, step_blocks)), block));
         let [first, second] = STAGES.into_iter().fold(blocks, stage);
+        // One more trade makes the bit that tells the vectors apart the block's again.
         let blocks = first.exchange(second, STAGES[0]);
+        // The output is the last stream, number 3.
         (0..BLOCKS).for_each(|block| Walk::Dense(3, step_blocks).store(start + block, blocks[block]));
 
         let [first, second] = blocks.map(|block| op::<i16>(Class::Alu, "{d}.h=vabs({0}.h):sat", &[block.0]).0);
@@ -99,11 +102,12 @@ pub fn rotated(is_normed: bool, step_blocks: usize) -> usize {
     1
 }
 
-/// One of a step's so many `blocks` of both rows, times their factors and any norm.
+/// Vector `block` of both rows, times any norm and each row's factor, which is the argument with the row's number. A step has so
+/// many `blocks` of each row.
 fn scale(Rows { is_integer, is_normed }: Rows, block: usize, blocks: usize) -> [Q; 2] {
     let [first_row, second_row, norm] = [0, 1, 2].map(|number| Walk::Dense(number, blocks));
     let values: [F; 2] = [first_row.load(block), second_row.load(block)];
-    // Qfloats are narrowed from one pair of registers.
+    // Qfloats are narrowed to fp16 from one pair of registers. So for fp16 the rows are copied into a pair, and multiplied there.
     let values = match is_integer {
         true => values.map(|value| value.0),
         false => pair(Class::Multipliers, "{d}=vcombine({1},{0})", &values.map(|value| value.0)),
@@ -113,6 +117,7 @@ fn scale(Rows { is_integer, is_normed }: Rows, block: usize, blocks: usize) -> [
         let factor: F = if is_normed { norm.load(block) } else { argument(row) };
         let text = "{d}.qf32=vmpy({0}.sf,{1}.sf)";
         let product = Q::from(op_into(home, Class::Multipliers, text, &[values[row], factor.0]));
+        // A qfloat can be multiplied only by another. Multiplying by one makes the row's factor such.
         if is_normed { product.times_in_place(argument::<f32>(row) * F::splat(1.0)) } else { product }
     })
 }

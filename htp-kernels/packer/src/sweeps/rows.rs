@@ -32,7 +32,8 @@ pub fn square_each() -> usize {
     0
 }
 
-/// As [`scale`], for such a row. Its scale starts a step of the second stream, and the arguments are the weights.
+/// As [`scale`], for a step that is a whole row. Its scale starts a step of the second stream, and the arguments are the weights.
+/// Gives the count of its totals, which is 0.
 pub fn scale_each() -> usize {
     let scale: F = Walk::Dense(1, ROWS).load(0);
     for index in 0..ROWS {

@@ -24,6 +24,7 @@ pub fn measure() -> usize {
     let bits = both.into_iter().reduce(|bits, more| bits | more).expect("there are tiles");
     op_into(Home::Total(0), Class::Alu, "{d}=vor({0},{1})", &[bits.0, Value::Total(0)]);
 
+    // A bf16 in the high half of a word is an fp32. The even row is moved there, over zeros, and the odd one is there already.
     let even = |both: H| op::<f32>(Class::Alu, "{d}.h=vshuffe({0}.h,{1}.h)", &[both.0, H::zero().0]);
     // The even row stays below the odd one as further digits. They add under 1% to its length, which only has to be a bound.
     let odd = |both: H| both.cast::<f32>();
@@ -38,8 +39,9 @@ pub fn measure() -> usize {
 ///
 /// A row's factor is a power of two times a fraction, which takes the shift unit less than a product of floats does.
 /// The first two arguments have the fractions, in their high halfwords. The permutations follow, and then what is added
-/// to both rows' exponents.
+/// to both rows' exponents. Gives the count of its totals, which is 0.
 pub fn pack() -> usize {
+    /// The argument that is added to the exponents. Two fractions and four vectors of permutations come before it.
     const LIFTS: usize = 6;
     for tile in 0..ROWS {
         let lifted: H =
@@ -51,6 +53,7 @@ pub fn pack() -> usize {
             let operands = [truncate(rows[row]).0, argument::<i16>(row).0];
             op(Class::Multipliers, "{d}.w=vmpyo({0}.w,{1}.h):<<1:rnd:sat", &operands)
         });
+        // The first and the second tile of each pair have their own order.
         PACKED.store(tile, arrange(to_unsigned(round(scaled)), tile % 2));
     }
     0

@@ -13,14 +13,20 @@ const TERMS: Walk = Walk::Pitched(1);
 const SUMS: Walk = Walk::Dense(2, ROWS / 2);
 const SCALES: Walk = Walk::Dense(3, ROWS);
 
-/// Records the instructions of one step, which has no totals. Integers have one argument: what each column is
+/// Records a step that scales `ROWS` rows of HMX's sums into fp32, and adds any `addend`. Gives the count of its
+/// totals, which is 0.
+///
+/// The sums are fp16, or halfwords if `is_integer`. Integers have one argument: what each column is
 /// multiplied by.
 pub fn trace(is_integer: bool, addend: Addend) -> usize {
     for row in 0..ROWS {
         let sums = if is_integer { SUMS.load::<i16>(row / 2).to_f16() } else { SUMS.load(row / 2) };
+        // A vector has two rows in alternate halfwords. Multiplying by one parts them, and makes them qfloats.
         let (sum, scale): (Q, F) = (sums.widening_mul(V::<f16>::splat(f16::ONE))[row % 2], SCALES.load(row));
         let product = if is_integer { sum * (scale * argument(0)) } else { sum.get() * scale };
         let term = || TERMS.load::<f32>(row);
+        // An exact sum starts from the product rounded to fp32. Legacy arithmetic would change a term that has zero added to it,
+        // or that is not finite, so there such a term is passed on as it is.
         let result = match addend {
             Addend::None => product.get(),
             Addend::Earlier(Floats::Extended) => (product + term()).get(),
@@ -49,10 +55,12 @@ fn unless_term_stands(sum: F, product: F, term: F) -> F {
     // Each difference is negative just where its case holds.
     let stands =
         (bits(f32::MAX) - term.magnitude().cast()) | (product.magnitude().cast() - bits(2.0 * f32::MIN_POSITIVE));
+    // This picks the term where the mask is all ones, and the sum elsewhere.
     sum ^ ((sum ^ term) & mask(stands).cast())
 }
 
-/// The IEEE sum of finite numbers, but that a subnormal one may be off by the least normal number.
+/// The IEEE sum of finite numbers, but that a subnormal one may be off by the least normal number. It adds their significands as
+/// integers, since before v79 HVX's own sum may be a unit off.
 fn exact_sum(a: F, b: F) -> F {
     /// The larger becomes a whole number from this on, with six bits below its significand.
     const TOP: f32 = (1 << 29) as f32;
@@ -66,6 +74,7 @@ fn exact_sum(a: F, b: F) -> F {
 
     // Adding to the exponents scales both alike, and the conversion to integers then aligns them.
     let most = first.max(second);
+    // The bits of infinity mask the exponent.
     let lift = bits(TOP) - (most & bits(f32::INFINITY));
     let small = add(min(first, second), lift).max(I::zero());
     let kept = truncate(small);
