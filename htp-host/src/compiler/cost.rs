@@ -53,6 +53,7 @@ pub(super) fn alone(device: &Device, flow: &Flow, group: usize) -> f32 {
     let stage = &flow.groups[group];
     let rates = Rates::of(device);
     let Some(axes) = &stage.axes else { return 0.0 };
+    // Outside a region, no operand is resident.
     if stage.hmx.is_none() {
         return op(rates, flow, group, axes.tokens, |_| false);
     }
@@ -95,6 +96,7 @@ fn chunk(rates: Rates, flow: &Flow, region: &Region, map: &Map, tokens: usize) -
         };
         // A product that makes the move itself hides even that.
         let is_exposed = is_at_edge && !moved_by_products.contains(&Some(number));
+        // Every move costs its share for the traffic, and one that is exposed all its time besides.
         let cycles = rates.moving(local.rows(tokens).shape.iter().product());
         moves += cycles * (rates.traffic_share() + f32::from(is_exposed));
     }
@@ -136,7 +138,7 @@ fn member(rates: Rates, flow: &Flow, region: &Region, map: &Map, at: usize, toke
         + rates.traffic_share() * rates.packets(FINISH * (sums / VECTOR_BYTES) as f32)
 }
 
-/// The bytes of a product's results and addend that are in memory.
+/// The bytes of a product's results and addend that are in memory, for so many tokens. Those are their rows, dimension 1.
 fn finishing(flow: &Flow, group: usize, tokens: usize, is_resident: impl Fn(Input) -> bool) -> usize {
     let own = &flow.groups[group].group;
     let mut total = 0;
@@ -157,6 +159,7 @@ fn product(rates: Rates, flow: &Flow, group: usize, tokens: usize, traffic: Traf
     let products = flow.products(group);
     let weights = products.weights[0];
     let stripes: usize = products.weights.iter().map(|weights| weights.shape[1].div_ceil(TileFormat::ROWS)).sum();
+    // A tile is 32 columns of a stripe.
     let tiles = (stripes * weights.shape[0].div_ceil(32)) as f32;
     let hmx = flow.groups[group].hmx.expect("it is on HMX");
     let (multiplying, converting) = rates.hmx_tile(hmx, weights.data_type, tokens);
@@ -165,12 +168,15 @@ fn product(rates: Rates, flow: &Flow, group: usize, tokens: usize, traffic: Traf
         _ if traffic.packs_slab => PACK_SLAB,
         _ => PACK,
     };
+    // The packets for each vector of sums. A gate takes two such vectors at once.
     let finishing = FINISH + if products.epilogue() == Epilogue::Gate { GATE / 2.0 } else { 0.0 };
     let on_hvx = rates.packets(tiles * converting + (stripes * tokens) as f32 * finishing);
     // A job's results are a short line of each row.
+    // That is a vector for each of a pair of stripes, or one for a gate of the two.
     let line_bytes = VECTOR_BYTES * if products.epilogue() == Epilogue::Gate { 1 } else { 2 };
     let moving =
         rates.moving(stripes * TileFormat::ROWS * weights.row_bytes()) + rates.scattering(traffic.rest, line_bytes);
+    // A vector has 32 activations. Packing them overlaps their fetch.
     let packing =
         |fetched: usize| rates.packets((tokens * weights.shape[0] / 32) as f32 * pack).max(rates.moving(fetched));
     // Packing comes first. Then HMX, HVX and DMA overlap, so the slowest counts in full, and the latter two cost a
@@ -181,8 +187,8 @@ fn product(rates: Rates, flow: &Flow, group: usize, tokens: usize, traffic: Traf
         + VECTOR_SHARE * on_hvx
 }
 
-/// The cycles of any other group. What it computes takes the same time however it is cut, so only a share for each
-/// vector is counted.
+/// The cycles for so many tokens of a group that is no product on HMX. What it computes takes the same time however it is cut, so
+/// only a share for each vector is counted.
 fn op(rates: Rates, flow: &Flow, group: usize, tokens: usize, is_resident: impl Fn(Input) -> bool) -> f32 {
     let own = &flow.groups[group].group;
     let axes = flow.groups[group].axes.as_ref().expect("it has tokens");

@@ -27,7 +27,7 @@ pub(super) struct Stage {
     pub group: Group,
     /// Where its tokens are, if it can be in a region.
     pub axes: Option<Axes>,
-    /// For a product on HMX, its engine and whether its weights are all fine.
+    /// For a product on HMX whose depth fits one pass, its engine, with `features::FINE` if all its weights are fine or else 0.
     pub hmx: Option<(Engine, u32)>,
     /// How far back a region that has it may start: if the region has one chunk, and if it has more.
     pub limits: [Limit; 2],
@@ -85,7 +85,8 @@ impl fmt::Display for Boundary {
 }
 
 impl<'a> Flow<'a> {
-    /// Takes the groups in their order.
+    /// Takes the groups in their order, and finds each one's tokens, engine and limits. Without `has_regions`, none gets axes,
+    /// and so none can be in a region.
     pub fn new(device: &Device, graph: &'a Graph, groups: Vec<Group>, has_regions: bool) -> Self {
         let mut flow =
             Self { graph, groups: Vec::with_capacity(groups.len()), values: vec![Uses::default(); graph.values.len()] };
@@ -100,6 +101,7 @@ impl<'a> Flow<'a> {
             // Only a group with work to do, on more than a few tokens, is worth a region.
             let has_work = has_regions && !group.plan.steps.is_empty() && group.results()[0].shape[1..] != [1, 1, 1];
             let axes = has_work.then(|| Axes::of(&group)).flatten().filter(|axes| axes.tokens > EARLY_ROWS);
+            // A region's products on HMX have one pass. A deeper one can be there only as a `Member::Op`.
             let hmx = match &*group.work {
                 Work::Products(products)
                     if group.plan.uses_hmx() && products.activations.shape[0] <= Rates::MAX_COLUMNS =>
@@ -123,6 +125,7 @@ impl<'a> Flow<'a> {
     /// region.
     fn limits_of(&self, at: usize) -> Option<[Limit; 2]> {
         let own = self.groups[at].axes.as_ref()?;
+        // The first is for a region of one chunk, and the second for one of more.
         let mut limits = [None; 2];
         let mut buffers = SmallVec::<[_; MOST_BUFFERS]>::from_iter(self.homes(at).map(|home| home.buffer));
         // A group that writes over its own operand cannot be computed again, and so joins no region.
@@ -153,6 +156,7 @@ impl<'a> Flow<'a> {
                 break;
             }
         }
+        // Where nothing was met, a region may start with the graph.
         Some(limits.map(|limit| limit.unwrap_or(Limit { first: 0, why: Boundary::End })))
     }
 
@@ -175,7 +179,8 @@ impl<'a> Flow<'a> {
         self.lasting_writes(writer).any(|(_, written)| reads().any(|read| read.overlaps(written)))
     }
 
-    /// Whether a group uses memory that an earlier one writes, other than by reading that very value.
+    /// Whether the group `at` uses memory that an earlier one writes. Reading that very value does not count, if it is written
+    /// token by token.
     fn meets_writes_of(&self, at: usize, writer: usize) -> bool {
         let Stage { group, .. } = &self.groups[at];
         let is_by_tokens = self.groups[writer].axes.as_ref().is_some_and(|axes| axes.results.is_some());
@@ -189,6 +194,7 @@ impl<'a> Flow<'a> {
     /// Whether each token of a group reads only its own token of what an earlier one makes.
     fn reads_by_tokens(&self, at: usize, maker: usize) -> bool {
         let made = &self.groups[maker];
+        // Rows that are scattered have no tokens to compare. `meets_writes_of` looks at those.
         let Some(axis) = made.axes.as_ref().and_then(|axes| axes.results) else { return true };
         for (stored, result) in made.group.stored.iter().zip(made.group.results()) {
             let (stride, bytes) = token_bytes(result, axis);

@@ -130,6 +130,7 @@ impl Pass<'_, '_> {
         let second = Product::of_node(self.graph, other).filter(|second| second.is_sibling_of(&first))?;
         // The products go in the order of the op's operands.
         let members = if is_right { [first, second] } else { [second, first] };
+        // The op finishes them, and brings no further input.
         let group = Product::join(self.graph, self.planner, &members, Finish::Combine(operation), Some((reader, None)));
         self.take(group.ok()?, reader)
     }
@@ -185,6 +186,7 @@ impl Pass<'_, '_> {
             self.graph.sole_reader(own.output).filter(|&reader| reader <= node + REACH && self.is_alone(reader))?;
         let user = &self.graph.nodes[reader];
         let Op::Binary { a, b, operation } = user.op else { return None };
+        // The node's result is the left operand on side 0, and the partner is on the other.
         let side = user.inputs.iter().position(|&input| input == own.output.into())?;
         let is_alike = (own.result.shape, own.result.data_type) == (user.result.shape, user.result.data_type);
         let partner =
@@ -193,6 +195,7 @@ impl Pass<'_, '_> {
     }
 
     /// Puts a group in the `turn` of one of its nodes, in place of its members, if that changes no result.
+    /// It gives `None`, and changes nothing, if it might.
     fn take(&mut self, group: Group, turn: usize) -> Option<()> {
         if !group.nodes.iter().all(|&member| self.can_move(&group, member, turn)) {
             return None;

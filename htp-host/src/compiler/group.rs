@@ -113,6 +113,7 @@ pub(super) struct Product<'a> {
 }
 
 impl<'a> Product<'a> {
+    /// Gives the node of that number as a product, or `None` if it is another op.
     pub fn of_node(graph: &'a Graph, number: usize) -> Option<Self> {
         let Node { op, inputs, .. } = &graph.nodes[number];
         let (weights, activations, ids, &precise) = match op {
@@ -151,6 +152,7 @@ impl<'a> Product<'a> {
         let weights = members.iter().map(|member| *member.weights).collect();
         let work = Work::Products(Products { weights, activations: *activations, ids: ids.copied(), finish, precise });
 
+        // The inputs are in the order of the work's fields: each member's weights, what they share, and any addend.
         let mut inputs = Few::from_iter(members.iter().map(|member| member.inputs[0]));
         inputs.extend_from_slice(members[0].shared());
         inputs.extend(last_input);

@@ -102,6 +102,7 @@ impl Map {
                 }
                 placed.push(Placed { tenant, vectors: start..start + size, members: turns.clone() });
             }
+            // `fit_members` sets the slabs and the ring.
             let mut map = Self { choice, tenants: placed, slabs: smallvec![0; tops.len()], tops, ring: 0 };
             map.fit_members(device, flow, region).map(|()| map)
         };
@@ -129,6 +130,7 @@ impl Map {
     }
 
     /// The member that waits for a local to be loaded. The load runs beside the member before, if there is one.
+    /// `placed` is that local's place, whose first turn is that of the load.
     pub fn awaiting_member(&self, region: &Region, placed: &Placed, local: usize) -> usize {
         let first_user = region.locals[local].users.start;
         if first_user == 0 && placed.members.start == 0 { 0 } else { placed.members.start + 1 }
@@ -174,6 +176,7 @@ impl Map {
             highest = highest.max(top + needs.area);
             least_ring = least_ring.max(needs.ring);
         }
+        // Only products need a ring.
         if least_ring == 0 {
             return Some(());
         }
@@ -189,7 +192,8 @@ impl Map {
         Some(())
     }
 
-    /// What a member of products needs. A chain has slabs of so many columns.
+    /// The room that the member `at` needs for its products. If it is a chain, its slabs have `slab` columns, and the area
+    /// includes one.
     fn needs(&self, rates: Rates, flow: &Flow, region: &Region, at: usize, slab: usize) -> Needs {
         let Member::Product { group, second, .. } = region.members[at] else { return Needs { area: 0, ring: 0 } };
         let of = |group: usize, depth: usize, epilogue: Epilogue, features: u32| {
@@ -199,6 +203,7 @@ impl Map {
             Needs { area, ring }
         };
         let products = flow.products(group);
+        // The first product is sized as it is for the first slab, when it may have to pack its rows.
         let mut most =
             of(group, products.activations.shape[0], products.epilogue(), self.features(flow, region, at, 0));
         let Some(second) = second else { return most };
@@ -207,6 +212,7 @@ impl Map {
         // and for the last, which may be shorter.
         let hidden = flow.products(second).activations.shape[0];
         let last = hidden - (hidden - 1) / slab * slab;
+        // A form is a slab's number and its columns.
         let forms = [(0, slab), (1, slab), (1, last)];
         for (number, columns) in forms.into_iter().take(if slab < hidden { forms.len() } else { 1 }) {
             let epilogue = if number == 0 { flow.products(second).epilogue() } else { Epilogue::Add };
@@ -216,7 +222,7 @@ impl Map {
         Needs { area: self.slab_vectors(flow, region, at, slab) + most.area, ..most }
     }
 
-    /// The room of a member's slab of so many columns.
+    /// The vectors of a member's slab of so many columns. It is in the form of packed tiles, or else rows of fp32.
     pub fn slab_vectors(&self, flow: &Flow, region: &Region, at: usize, columns: usize) -> usize {
         match has_tiled_slabs(flow, region, at) {
             true => {
@@ -242,7 +248,7 @@ impl Map {
         region.local(value).filter(|&local| region.locals[local].escapes && self.find(Tenant::Local(local)).is_some())
     }
 
-    /// Whether a group can pack its rows from where they are.
+    /// Whether a group can pack the rows of that `pack` from where they are. They must be resident F32, and whole steps long.
     fn packs_directly(&self, flow: &Flow, region: &Region, group: usize, pack: usize) -> bool {
         let Pack { source: input, rows, .. } = region.packs[pack];
         let step = step_columns(flow.products(group).weights[0].data_type);
@@ -256,7 +262,7 @@ impl Map {
         self.find_value(region, input.value, at).is_some() && input.skipped.is_multiple_of(VECTOR_BYTES)
     }
 
-    /// The feature bits of a member's first product, for the slab with that number.
+    /// The feature bits of a member's first product, for the slab with that number. Outside a chain, the number is 0.
     pub fn features(&self, flow: &Flow, region: &Region, at: usize, slab: usize) -> u32 {
         let Member::Product { group, pack, second } = region.members[at] else { return 0 };
         let is_direct = self.packs_directly(flow, region, group, pack);
@@ -273,6 +279,7 @@ impl Map {
             Some(_) => DIRECT_RESULTS | flag(MAKES_SLAB, has_tiled_slabs(flow, region, at)),
             None => self.finishing(flow, region, at) | self.storing(flow, region, at),
         };
+        // The quick gate carries no infinity, so it needs quantised weights and a norm's rows.
         let is_bounded = pack.norm.is_some() && pack.tiles.is_some();
         flag(KEEPS_PREPARED, pack.is_kept) | flag(QUICK_GATE, is_bounded) | preparing | finishing
     }

@@ -41,12 +41,14 @@ enum Label {
 }
 
 impl Outline {
+    /// Sums up a region's members, and what lies in VTCM from the bottom up. `end` is why the region has no further group.
     pub fn new(flow: &Flow, region: &Region, map: &Map, end: Boundary) -> Self {
         let line = |(at, &member): (usize, &Member)| {
             let (groups, engine) = match member {
                 Member::Op { group } => (vec![group], None),
                 Member::Product { group, pack, second } => {
                     let pack = &region.packs[pack];
+                    // A norm that is taken in is named only with the member that packs its rows.
                     let norm = pack.norm.filter(|_| pack.users.start == at).map(|norm| norm.group);
                     (norm.into_iter().chain([group]).chain(second).collect(), Some(pack.engine))
                 }

@@ -79,6 +79,7 @@ pub(super) fn run(device: &Device, flow: &Flow) -> Vec<Piece> {
             let offer = (!is_barred).then(|| {
                 let offers;
                 (run, offers) = runs.extend(run, likenesses[last], || offers_for(device, flow, start..last + 1));
+                // The first offer is for one chunk, and the second for any number.
                 offers[usize::from(may_be_cut)]
             });
 
@@ -148,6 +149,7 @@ fn number_likenesses(flow: &Flow) -> Vec<usize> {
     numbers
 }
 
+/// Describes a group by its plan, and by how far away the makers and the readers of its values are.
 fn likeness(flow: &Flow, at: usize) -> Likeness {
     let group = &flow.groups[at].group;
     // Any group that is too far away to share a region is as good as none.
@@ -173,6 +175,7 @@ fn likeness(flow: &Flow, at: usize) -> Likeness {
 }
 
 /// Prices a run of groups as a region, for each size of chunk and way of loading that is worth a try.
+/// It gives the best with all tokens in one chunk, and the best of all. A single group is no region, and has neither.
 fn offers_for(device: &Device, flow: &Flow, groups: Range<usize>) -> Offers {
     if groups.len() == 1 {
         return [None; 2];

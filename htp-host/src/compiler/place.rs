@@ -27,6 +27,7 @@ pub(super) enum Order {
 ///
 /// Those up to a `small` size lie below all others, lest one be left above a large hole.
 pub(super) fn lowest_first(items: &[Lifetime], small: usize, order: Order) -> Many<usize> {
+    // The least rank is placed first, and so lies lowest.
     let rank = |item: &Lifetime| match order {
         Order::Longest => usize::MAX - item.turns.len(),
         Order::Earliest => item.turns.start,

@@ -84,7 +84,7 @@ impl Program {
         &self.steps
     }
 
-    /// The memory of its own that it needs while it runs. It is 0 unless it has regions.
+    /// The memory of its own that it needs while it runs. It is 0 if regions were not allowed.
     pub fn scratch_bytes(&self) -> usize {
         self.scratch_bytes
     }
@@ -145,6 +145,7 @@ impl Part {
 }
 
 impl Step {
+    /// Makes the step of a group that runs alone.
     pub(super) fn of_group(stage: &Stage) -> Self {
         let outputs = stage.group.stored.iter().map(|stored| stored.value).collect();
         Self {
@@ -156,6 +157,7 @@ impl Step {
         }
     }
 
+    /// Makes the step of a region, with a part for each of its groups.
     pub(super) fn of_region(flow: &Flow, region: &Region, scheduled: Scheduled, outline: Outline) -> Self {
         let Scheduled { plan, inputs, outputs } = scheduled;
         let parts = flow.groups[region.groups.clone()].iter().map(Part::of).collect();
@@ -189,6 +191,7 @@ impl fmt::Display for Program {
             if let Some(outline) = outline {
                 return outline.fmt(f);
             }
+            // A plan's name is its op, followed by its inputs.
             let name = plan.name.split(" of ").next().unwrap_or_default();
             let engine = if plan.uses_hmx() { "HMX" } else { "HVX" };
             let vtcm = plan.vtcm_bytes().div_ceil(1 << 10);

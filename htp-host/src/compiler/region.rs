@@ -131,10 +131,12 @@ impl Flow<'_> {
         self.graph.is_private(stored.value) && !readers.is_empty() && readers.iter().all(takes_rows)
     }
 
-    /// Gives the rows and the epsilon of a group, if it is a norm that its readers can take in.
+    /// Gives the rows and the epsilon of a group, if it is a norm that its readers can take in. They must all be in the region,
+    /// which ends before the group `end`.
     fn absorbed_norm(&self, group: usize, end: usize) -> Option<(Tensor, f32)> {
         let own = &self.groups[group].group;
         let Work::Op(Op::Norm { x, weight: Some(weight), norm: Norm::Rms, epsilon }) = *own.work else { return None };
+        // Packing does only an RMS norm of F32 rows with no gaps, whose weight is one such row.
         let is_plain = x.data_type == DataType::F32
             && own.results()[0].data_type == DataType::F32
             && x.steps_by(0, size_of::<f32>())
@@ -147,7 +149,9 @@ impl Flow<'_> {
         (is_absorbed && self.uses(own.stored[0].value).readers.iter().all(is_whole_steps)).then_some((x, epsilon))
     }
 
-    /// Whether a group and the next are a chain.
+    /// Whether a group of products and the next are a chain, in a region that ends before the group `end`.
+    ///
+    /// The first must add nothing, and make whole stripes of columns, which only the second reads. That must be a single product.
     fn starts_chain(&self, group: usize, end: usize) -> bool {
         let own = &self.groups[group].group;
         self.feeds_only_products(group, end)
@@ -196,16 +200,18 @@ impl Region {
         self.packs[pack].is_kept |= second.is_some();
         let last = second.unwrap_or(group);
         if matches!(flow.products(last).finish, Finish::Add(_)) {
+            // The addend is the last input.
             self.note_read(flow, last, flow.groups[last].group.inputs.len() - 1);
         }
         self.note_results(flow, last);
         self.members.push(Member::Product { group, pack, second });
     }
 
-    /// Finds or adds the pack of a group's activations, for the next member.
+    /// Finds or adds the pack of a group's activations, for the next member. Gives its number.
     fn pack_for(&mut self, flow: &Flow, group: usize, engine: Engine) -> usize {
         let products = flow.products(group);
         let member = self.members.len();
+        // The activations follow the weights among the inputs.
         let number = products.weights.len();
         let input = flow.groups[group].group.inputs[number];
         let tiles = products.weights[0].data_type.tiles();
@@ -224,6 +230,7 @@ impl Region {
         if let Some(maker) = flow.uses(input.value).maker.filter(|maker| self.groups.contains(maker))
             && let Some((rows, epsilon)) = flow.absorbed_norm(maker, self.groups.end)
         {
+            // A norm's inputs are its rows and its weight.
             let inputs = &flow.groups[maker].group.inputs;
             pack.source = inputs[0];
             pack.rows = rows;
@@ -255,7 +262,7 @@ impl Region {
         lasting.all(|stored| !flow.graph.home(stored.value).overlaps(flow.graph.home(value)))
     }
 
-    /// Notes that the next member reads an input of a group.
+    /// Notes that the next member reads a group's input of that `number`.
     fn note_read(&mut self, flow: &Flow, group: usize, number: usize) {
         let own = &flow.groups[group].group;
         let value = own.inputs[number].value;
@@ -295,6 +302,7 @@ impl Region {
         }
         local.users.end = member + 1;
         // Attention goes through its mask once for each head of the cache.
+        // So any input but its queries counts as two reads, which makes it worth loading.
         local.reads += if matches!(*own.work, Work::Op(Op::Attention { .. })) && number > 0 { 2 } else { 1 };
         local.bytes = local.bytes.max(read.map_or(0, |(_, end)| end));
         local.can_reside &= read.is_some_and(|(stride, end)| stride == local.stride && end <= stride)
@@ -308,6 +316,7 @@ impl Region {
         let member = self.members.len();
         let axis = stage.axes.as_ref().and_then(|axes| axes.results);
         for (&Stored { value, .. }, result) in stage.group.stored.iter().zip(stage.group.results()) {
+            // Rows that are scattered get a stride of 0, and so cannot be resident.
             let (stride, bytes) = axis.map_or((0, 0), |axis| token_bytes(result, axis));
             let is_read_later = flow.uses(value).readers.iter().any(|reader| reader.group >= self.groups.end);
             let is_packed = *result == Tensor::contiguous(result.data_type, result.shape) && stride == bytes;

@@ -91,6 +91,7 @@ struct Operands {
 }
 
 impl Operands {
+    /// Sorts the values of a region's groups into inputs, outputs and spares. Spares that are not needed at once share scratch.
     fn new(flow: &Flow, region: &Region, map: &Map) -> Self {
         let mut inputs = Vec::new();
         let mut outputs = Vec::new();
@@ -153,6 +154,7 @@ impl Writer<'_, '_> {
     /// Writes one chunk's steps, which are one group to the DSP.
     fn write_chunk(&mut self) -> Result<(), Refusal> {
         self.composer.open_group();
+        // What the first member needs has no earlier member to be loaded beside.
         let first_loads = Vec::from_iter(self.loads(0));
         for &tenant in &first_loads {
             self.load(tenant, 0);
@@ -167,6 +169,7 @@ impl Writer<'_, '_> {
             }
             match member {
                 Member::Op { group } => self.op(at, group)?,
+                // Outside a chain there is no slab.
                 Member::Product { group, second: None, .. } => self.first_product(at, group, None)?,
                 Member::Product { group, second: Some(second), .. } => self.chain(at, group, second)?,
             }
@@ -225,6 +228,7 @@ impl Writer<'_, '_> {
             Tenant::Local(local) => self.home_of(local),
             Tenant::Reloaded(local) => return self.reload(local, self.chunk.len(), at),
             Tenant::NormWeight(pack) | Tenant::Pack(pack) => {
+                // A pack itself is never loaded. The weight is its norm's second input, and has no tokens.
                 let AbsorbedNorm { group, weight, .. } = self.region.packs[pack].norm.expect("it has a weight");
                 let row = self.flow.groups[group].group.tensors()[1];
                 Window { tensor: rows_of_bytes(row.extent(), row.extent(), 1), ..self.in_memory(weight, row, None) }
@@ -236,6 +240,7 @@ impl Writer<'_, '_> {
     }
 
     /// Starts the move that brings a parked local back, up to some row of the chunk, in the turn of the member `at`.
+    /// It goes on after any rows that have been sent for already.
     fn reload(&mut self, local: usize, end: usize, at: usize) {
         let first = self.partly_reloaded.take_if(|(begun, _)| *begun == local).map_or(0, |(_, rows)| rows);
         let home = self.home_of(local);
@@ -248,6 +253,7 @@ impl Writer<'_, '_> {
     }
 
     /// Starts to bring back those rows of a chain's parked local which go where its pack is. It is for when the last slab has been made.
+    /// It gives `None` if there are no such rows.
     fn reload_over_pack(&mut self, at: usize) -> Option<()> {
         let Member::Product { pack, .. } = self.region.members[at] else { return None };
         let local = self.parked(at)?;
@@ -298,11 +304,13 @@ impl Writer<'_, '_> {
     }
 
     /// Finds the chunk's part of a tensor in memory, which is where the fallback has every value.
+    /// `axis` is the dimension that has the tokens. With `None` it gives the whole tensor.
     fn in_memory(&self, input: Input, tensor: Tensor, axis: Option<usize>) -> Window {
         let Operands { inputs, outputs, spares, .. } = &self.operands;
         let part = with_tokens(tensor, axis, self.chunk.len());
         let skipped = axis.map_or(0, |axis| self.chunk.start * tensor.strides[axis]);
         if let Some((_, start)) = spares.iter().find(|&&(value, _)| value == input.value) {
+            // A spare holds just the one chunk, so no earlier tokens are skipped.
             return Window::scratch(start + input.skipped, part);
         }
         match outputs.iter().position(|&(value, _)| value == input.value) {
@@ -341,7 +349,10 @@ impl Writer<'_, '_> {
         stage.axes.as_ref().expect("it has tokens").cut(&stage.group, self.chunk.len())
     }
 
-    /// Plans some work in the VTCM above `base`, and adds its steps.
+    /// Plans some work in the VTCM above the vector `base`, and adds its steps. Their time counts for `group`.
+    ///
+    /// Products that read a pack or a slab say how they are `resident`. `windows` has the inputs, the results, and any tensors
+    /// that follow each step's own.
     fn call(
         &mut self,
         group: usize,
@@ -367,7 +378,7 @@ impl Writer<'_, '_> {
         Ok(())
     }
 
-    /// Writes a member that is not on HMX.
+    /// Writes a member that is planned as it would be outside a region, but in the VTCM above its top.
     fn op(&mut self, at: usize, group: usize) -> Result<(), Refusal> {
         let [inputs, outputs] = self.windows(group, Self::anywhere);
         self.call(group, self.map.tops[at], (&self.cut(group).0, None), [&inputs, &outputs, &[]])
@@ -439,6 +450,7 @@ impl Writer<'_, '_> {
             let storing = if columns.end == hidden { self.map.storing(self.flow, self.region, at) } else { 0 };
             let features = self.map.second_features(self.flow, self.region, at, number, columns.len()) | storing;
             let mut extras = Vec::new();
+            // The second product has one tensor of weights, so input 1 is its activations.
             inputs[1] = self.slab(at, columns.len(), features & TAKES_SLAB != 0, &mut extras);
             extras.extend(self.homes(features));
             products.activations = inputs[1].tensor;
@@ -449,6 +461,7 @@ impl Writer<'_, '_> {
                 products.finish = Finish::Add(outputs[0].tensor);
             }
             let hmx = self.flow.groups[second].hmx.expect("it is on HMX");
+            // It takes in no norm, and so has no epsilon.
             let how = Resident { hmx, features, first_column: start, epsilon: 0.0 };
             self.call(
                 second,

@@ -25,6 +25,7 @@ pub(super) fn late_nodes(device: &Device, graph: &Graph) -> FxHashSet<usize> {
         }
         // Walk back from the queries. The chain counts only if it reaches a product.
         let mut chain = Vec::new();
+        // The queries are attention's first input, and the chain goes on through the first of each op.
         let mut value = node.inputs[0].value;
         while let Some(maker) = graph.maker(value) {
             if graph.sole_reader(value).is_none() || maker + REACH <= attention {
@@ -61,6 +62,7 @@ pub(super) fn run(graph: &mut Graph, groups: &mut Vec<Group>, late: &FxHashSet<u
 }
 
 /// Moves the groups that make the queries of the last one, an attention, to just before that. Gives `None` if they cannot move.
+/// Only groups with a `late` node move, and with them a copy of their norm. It adds their results to `displaced`.
 fn sink_to_last(
     graph: &mut Graph,
     groups: &mut Vec<Group>,
@@ -82,6 +84,7 @@ fn sink_to_last(
     }
 
     // The product's activations are made again, if they are a norm that others read too.
+    // They follow its weights among the inputs.
     let source = groups[reader].inputs[1].value;
     let is_shared_norm =
         |at: &usize| matches!(*groups[*at].work, Work::Op(Op::Norm { .. })) && graph.is_private(source);

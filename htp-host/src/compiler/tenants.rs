@@ -19,8 +19,9 @@ pub(super) enum Loading {
     /// Those that are read more than once, and those that are `Late`. It also holds results that only leave the region: the sums of
     /// a chain, and the result of an op that a product follows, which is stored beside that product.
     Thrifty,
-    /// Each that an op on HVX is the last to read, for that op alone. It is loaded beside an earlier member, where the op would wait.
-    /// A value that a chain packs and such an op reads is *parked*: the chain's result takes its room, and it is loaded again.
+    /// Each that a `Member::Op` is the last to read, for that op alone. It is loaded beside an earlier member, where the op
+    /// would wait. A value that a chain packs and such an op reads is *parked*: the chain's result takes its room, and it is
+    /// loaded again.
     Late,
     /// No input at all.
     None,
@@ -72,6 +73,8 @@ pub(super) fn choose(flow: &Flow, region: &Region, choice: Choice, vtcm: usize) 
         let last_user = users.end - 1..users.end;
         let may_load = choice.loading != Loading::None && size <= vtcm / 16 * LOADED_SIXTEENTHS;
         let parked_at = parking_chain(flow, region, number).filter(|_| may_load && choice.loading == Loading::Late);
+        // The members during which it has room. A local with no maker is an input of the region, and one that is skipped stays in
+        // memory.
         let turns = match (local.maker, parked_at) {
             (None, Some(chain)) => loaded_for(users.start..chain + 1),
             (Some(_), Some(chain)) => users.start..chain + 1,
@@ -80,6 +83,7 @@ pub(super) fn choose(flow: &Flow, region: &Region, choice: Choice, vtcm: usize) 
             (None, _) if local.is_shared => loaded_for(users),
             (None, _) if is_thrifty && local.reads > 1 => loaded_for(users),
             (None, _) if may_load_late(region, local) => late_load_turn(region, local)..users.end,
+            // It only leaves the region, and is stored beside the next member.
             (Some(maker), _) if is_thrifty && local.reads == 0 && is_before_product(region, maker) => maker..maker + 2,
             (Some(maker), _) if local.reads > 0 || (is_thrifty && region.members[maker].is_chain()) => {
                 // A store may last to the end of the chunk.
@@ -136,7 +140,7 @@ impl Tenancies {
     }
 }
 
-/// Whether a member is an op on HVX that a product follows. Its result is better stored beside that, than by the op itself.
+/// Whether a member is a `Member::Op` that a product follows. Its result is better stored beside that, than by the op itself.
 fn is_before_product(region: &Region, at: usize) -> bool {
     matches!(region.members[at..], [Member::Op { .. }, Member::Product { .. }, ..])
 }
@@ -149,7 +153,7 @@ pub(super) fn has_late_loads(flow: &Flow, region: &Region) -> bool {
     })
 }
 
-/// Whether a local's last reader is an op on HVX, and the member before does not need it, so that it can be loaded meanwhile.
+/// Whether a local's last reader is a `Member::Op`, and the member before does not need it, so that it can be loaded meanwhile.
 fn may_load_late(region: &Region, local: &Local) -> bool {
     let last = local.users.end - 1;
     local.can_reside
@@ -166,7 +170,8 @@ fn late_load_turn(region: &Region, local: &Local) -> usize {
     free.rfind(|&at| matches!(region.members[at], Member::Product { .. })).unwrap_or(last - 1)
 }
 
-/// The member during which a local could be parked: a chain that packs it, and whose result a later member reads.
+/// The member during which the local of that `number` could be parked: a chain that packs it, and whose result a later member
+/// reads.
 fn parking_chain(flow: &Flow, region: &Region, number: usize) -> Option<usize> {
     let local = &region.locals[number];
     let at = local.earlier_reader.filter(|&at| region.members[at].is_chain())?;
@@ -187,12 +192,14 @@ fn packed_input(flow: &Flow, region: &Region, at: usize) -> Option<usize> {
 
 /// A local that a member reads element by element, each just where that of its one result goes. It is the first whose last reader
 /// the member is.
+/// The member is the one `at`, and `made` is its result.
 fn input_in_place(flow: &Flow, region: &Region, at: usize, made: &Local) -> Option<usize> {
     let group = &flow.groups[region.members[at].last_group()].group;
     let inputs = group.tensors();
     let &[result] = group.results() else { return None };
     let is_candidate = |&number: &usize| match (&*group.work, region.members[at]) {
         (Work::Products(products), Member::Product { .. }) => {
+            // A product can replace only its addend, which is its last input.
             matches!(products.finish, Finish::Add(addend) if addend == result) && number == inputs.len() - 1
         }
         // A unit's results replace its own queries, which it has read first.

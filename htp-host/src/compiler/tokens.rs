@@ -19,7 +19,7 @@ impl Axes {
         let inputs = group.tensors();
         let result = group.results()[0];
         let is_matrix = |tensor: &Tensor| tensor.shape[2..] == [1, 1];
-        // Axes for the first inputs; the others are whole.
+        // Takes the count of tokens, the axes of the first inputs, and that of the results. Any other input is whole.
         let with = |tokens: usize, given: &[Option<usize>], results| {
             let inputs = given.iter().copied().chain(std::iter::repeat(None)).take(inputs.len()).collect();
             Some(Self { tokens, inputs, results })
@@ -43,11 +43,15 @@ impl Axes {
         match *op {
             // Such a type is in tiles, which can be cut only between stripes, or is converted whole, in steps of its own.
             _ if inputs.iter().chain([&result]).any(|tensor| is_only_for_weights(tensor.data_type)) => None,
+            // The queries and the mask have a row for each token. Every token needs all the keys and values.
             Op::Attention { mask, .. } => with(result.shape[2], &[Some(1), None, None, mask.map(|_| 1)], Some(2)),
+            // The positions are one list. The other modes have four, one after another, which no single axis cuts.
             Op::Rope { rope, .. } if matches!(rope.mode, RopeMode::Adjacent | RopeMode::Halves) => {
                 with(result.shape[2], &[Some(2), Some(0)], Some(2))
             }
+            // The ids have a row for each token, and any token may pick any of the rows.
             Op::AddRows { .. } => with(result.shape[2], &[Some(2), None, Some(1)], Some(2)),
+            // Each token has a row and an id, which may send it anywhere in the result.
             Op::SetRows { rows, ids } if is_matrix(&rows) && ids.shape[0] == rows.shape[1] => {
                 with(rows.shape[1], &[Some(1), Some(0)], None)
             }
@@ -89,7 +93,7 @@ pub(super) fn with_tokens(mut tensor: Tensor, axis: Option<usize>, tokens: usize
     tensor
 }
 
-/// The bytes from one token of a tensor to the next, and from its first to past its last.
+/// The bytes from one token of a tensor to the next along its `axis`, and the bytes that one token spans.
 pub(super) fn token_bytes(tensor: &Tensor, axis: usize) -> (usize, usize) {
     (tensor.strides[axis], with_tokens(*tensor, Some(axis), 1).extent())
 }

@@ -67,10 +67,11 @@ impl Work {
         Layout::new(engine, self.weights.data_type, self.weights.shape[0], self.epilogue, self.features, blocking)
     }
 
-    /// The least ring that keeps all threads supplied.
+    /// The vectors of the least ring that keeps all threads supplied.
     fn least_ring(&self, engine: Engine, blocking: &Blocking) -> usize {
         let stripes = blocking.stripes(self.epilogue);
         let pieces = match blocking.threads as usize {
+            // One thread with one slot is the last resort, in which nothing overlaps.
             1 if blocking.depth == 1 => 1,
             threads if engine.is_hmx() && stripes <= 2 => BRIEF_PIECES.min(threads + 1),
             // Each thread holds a piece, and another must be able to come meanwhile.
@@ -79,6 +80,8 @@ impl Work {
         pieces * stripes * stripe_bytes(self.weights.data_type, blocking.columns as usize) / VECTOR_BYTES
     }
 
+    /// Whether a blocking has room: in VTCM for its area and its least ring, and in cached memory for its quantised rows. A gate
+    /// needs finished sums, and so must have one pass.
     fn fits(&self, device: &Device, engine: Engine, blocking: &Blocking) -> bool {
         let layout = self.layout(engine, blocking);
         layout.total + self.least_ring(engine, blocking) <= device.vtcm_vectors()
@@ -102,12 +105,14 @@ impl Work {
         if engine.is_hmx() && self.epilogue != Epilogue::Gate { 2 } else { 1 }
     }
 
-    /// The most that are worth trying.
+    /// The most stripes of results in a job that are worth trying: those of one thread's share of the weights, up to 32 stripes
+    /// of weights. A gate makes one stripe of results from two of those.
     fn most_job(&self, threads: u32) -> usize {
         let most = self.weights.shape[1].div_ceil(TileFormat::ROWS * threads as usize).min(32);
         most.div_ceil(if self.epilogue == Epilogue::Gate { 2 } else { 1 })
     }
 
+    /// Completes a blocking that fits with its area and its ring. `fine` is `features::FINE` or 0.
     fn cut(&self, device: &Device, (engine, fine): (Engine, u32), blocking: Blocking, cycles: f32) -> Cut {
         let area = self.layout(engine, &blocking).total;
         let vtcm = device.vtcm_vectors();
@@ -119,7 +124,8 @@ impl Work {
         Cut { engine, features: self.features | fine, blocking, area, ring, cycles }
     }
 
-    /// On HMX in one pass and one chunk, with all the threads.
+    /// The way on HMX in one pass and one chunk, with all the threads and the least ring, or `None` if that does not fit.
+    /// `fine` is `features::FINE` or 0. The way is not priced, so its cycles are 0.
     pub fn whole(&self, device: &Device, engine: Engine, fine: u32) -> Option<Cut> {
         let blocking = whole_blocking(device, engine, self.weights, self.rows_each, self.least_job(engine));
         let cut =
@@ -127,7 +133,7 @@ impl Work {
         (self.fits(device, engine, &blocking) && self.rows_each <= MAX_CHUNK_ROWS).then(cut)
     }
 
-    /// The way that should be quickest, or `None` if none fits.
+    /// The way that should be quickest on an engine, or `None` if none fits. `fine` is `features::FINE` or 0.
     pub fn cheapest(&self, device: &Device, engine: Engine, fine: u32) -> Option<Cut> {
         let price = |blocking: Blocking| (blocking, cycles(device, (engine, fine), self, &blocking));
         let general = self.search(device, engine, price)?;
@@ -137,7 +143,8 @@ impl Work {
         Some(self.cut(device, (engine, fine), blocking, cycles))
     }
 
-    /// For few rows, the best way that leaves half of VTCM to the feed.
+    /// For few rows, the best blocking that leaves half of VTCM to the feed, with the least cycles that any such has. It gives
+    /// `None` if none fits, or unless the weights are one matrix of tiles that can be met in one pass.
     fn in_half(&self, device: &Device, engine: Engine, price: impl Fn(Blocking) -> Priced) -> Option<Priced> {
         let data_type = self.weights.data_type;
         let depth = self.weights.shape[0];
@@ -150,6 +157,7 @@ impl Work {
         let in_pairs = is_one_row && data_type.tiles().is_some_and(TileFormat::pairs_stripes);
         let least = self.least_job(engine);
         let jobs = (least..=self.most_job(threads).max(least)).rev();
+        // Where stripes go in pairs, a job has whole pairs or a single stripe. Each thread has two slots.
         let shapes = jobs.filter(|&job| !(in_pairs || least == 2) || job == 1 || job % 2 == 0).map(|job| Blocking {
             threads,
             depth: 2,
@@ -165,6 +173,7 @@ impl Work {
         };
         let priced = Vec::from_iter(shapes.filter(fits).map(price));
         // Larger jobs take fewer packets. For one row that is worth a longer last job, which the feed hides in a model.
+        // So the largest job is taken whose cycles are within this factor of the least.
         let slack = match (in_pairs, is_one_row) {
             (true, _) => 1.03,
             (false, true) => 1.01,
@@ -174,6 +183,8 @@ impl Work {
         priced.into_iter().find(|priced| priced.1 <= slack * least).map(|(blocking, _)| (blocking, least))
     }
 
+    /// Finds the best blocking in all of VTCM, with its cycles, or `None` if none fits. It settles the threads first, then the
+    /// pass, the chunk and the job by their `price`, and last the transfers of activations.
     fn search(&self, device: &Device, engine: Engine, price: impl Fn(Blocking) -> Priced) -> Option<Priced> {
         let data_type = self.weights.data_type;
         let depth = self.weights.shape[0];
@@ -186,6 +197,7 @@ impl Work {
         // then the buffering.
         let widths = || halves(depth.div_ceil(depth.div_ceil(MAX_COLUMNS)), multiple);
         let least_job = self.least_job(engine);
+        // A crew is its threads, the slots of each, the rows of a chunk in the engine's multiples, and the stripes of a job.
         let crews = (1..=device.hvx_threads).rev().map(|threads| (threads, 2, 4, least_job)).chain([(1, 1, 1, 1)]);
         let mut candidates = crews.flat_map(|(threads, depth, rows, job)| {
             widths().map(move |columns| Blocking {
@@ -213,12 +225,14 @@ impl Work {
         let (mut best, cycles) = shapes.filter(fits).map(price).min_by(|a, b| a.1.total_cmp(&b.1))?;
 
         // Spend what VTCM is left on longer transfers of activations, then on keeping more of them in flight.
+        // `share` is the rows of one transfer: half of a thread's part of the chunk, up to 16.
         let share = self.rows_each.min(best.rows as usize).div_ceil(2 * best.threads as usize).min(16);
         // HMX's rows are scaled in batches, which cost the same however full they are.
         let share =
             if engine.is_hmx() && share > PACKED_ROWS / 2 { share.next_multiple_of(PACKED_ROWS) } else { share };
         let longer =
             halves(share, prepare_rows as usize).map(move |rows| Blocking { prepare_rows: rows as u32, ..best });
+        // Neither may leave the feed less than twice its least ring.
         let leaves_ring = |blocking: &Blocking| {
             self.layout(engine, blocking).total + 2 * self.least_ring(engine, blocking) <= device.vtcm_vectors()
         };
@@ -231,6 +245,8 @@ impl Work {
 /// With its cycles.
 type Priced = (Blocking, f32);
 
+/// The blocking that takes all the depth in one pass and all `rows` in one chunk, on all threads with two slots each. A job has
+/// `job` stripes of results.
 fn whole_blocking(device: &Device, engine: Engine, weights: Tensor, rows: usize, job: usize) -> Blocking {
     Blocking {
         threads: device.hvx_threads,
@@ -278,6 +294,7 @@ impl<'a> Rates<'a> {
     }
 
     /// Cycles for HMX to multiply a tile of weights by so many rows, and packets to convert that tile.
+    /// `hmx` is the engine, with `features::FINE` or 0.
     pub fn hmx_tile(&self, hmx: (Engine, u32), data_type: DataType, rows: usize) -> (f32, f32) {
         (rows.div_ceil(HMX_TILE_ROWS) as f32 * hmx_cycles(&self.costs, hmx), tile_packets(hmx, data_type).0)
     }
@@ -301,6 +318,8 @@ impl<'a> Rates<'a> {
     pub const MAX_COLUMNS: usize = MAX_COLUMNS;
 }
 
+/// Cycles for HMX to multiply a tile of weights by 32 rows, or 0 on HVX. Fine weights take two bytes, and so twice the time.
+/// Activations of one byte take half.
 fn hmx_cycles(costs: &Costs, (engine, fine): (Engine, u32)) -> f32 {
     match engine {
         Engine::HmxFloat => costs.hmx_tile,
@@ -318,12 +337,14 @@ fn halves(size: usize, multiple: usize) -> impl Iterator<Item = usize> {
 }
 
 /// Packets for 32 × 32 weights: to bring them into the engine's form, and for each row on HVX.
+/// `fine` is 0 unless all weights get 16 bits.
 fn tile_packets((engine, fine): (Engine, u32), data_type: DataType) -> (f32, f32) {
     /// To split fp16 into two bytes.
     const SPLIT: f32 = 60.0;
     /// To rotate the weights, and now and then to do a stripe again.
     const ROTATE: f32 = 14.0;
     // Rounding to bytes includes the survey of the scales.
+    // Weights with no tiles are floats, which are never rounded so.
     let [expand, requantise, unpack, row] = match data_type.tiles() {
         None if data_type == DataType::BF16 => [120, 0, 0, 70],
         None if data_type == DataType::F8_E4M3 => [116, 0, 60, 105],
@@ -338,6 +359,8 @@ fn tile_packets((engine, fine): (Engine, u32), data_type: DataType) -> (f32, f32
     }
 }
 
+/// The cycles of a product with that blocking. `way` is its engine, with `features::FINE` or 0.
+///
 /// DMA, the busiest HVX thread and HMX overlap, so the slowest counts. Filling and draining the pipeline comes on top.
 fn cycles(device: &Device, way: (Engine, u32), work: &Work, blocking: &Blocking) -> f32 {
     let (engine, data_type) = (way.0, work.weights.data_type);
@@ -349,6 +372,7 @@ fn cycles(device: &Device, way: (Engine, u32), work: &Work, blocking: &Blocking)
     let chunks = (work.matrices * padded_each).div_ceil(capacity);
     // A segment is the part of a chunk that belongs to one matrix.
     let segments = (work.matrices * padded_each.div_ceil(capacity)).div_ceil(chunks);
+    // From here on, `rows` is those of a segment, `jobs` those of a chunk, and `stripes` the weights of an average job.
     let rows = work.rows_each.div_ceil(padded_each.div_ceil(capacity)) as f32;
     let job_stripes = blocking.job.get() as usize;
     let jobs_each: usize = work.stripes.iter().map(|count| count.div_ceil(job_stripes)).sum();
@@ -359,6 +383,8 @@ fn cycles(device: &Device, way: (Engine, u32), work: &Work, blocking: &Blocking)
     let costs @ Costs { dma_bytes, packet, .. } = device.chip().costs;
     let transfer = |rows: f32, bytes: f32| rows * (bytes / dma_bytes).max(DMA_ROW);
     let fetch = transfer(1.0, stripes * stripe_bytes(data_type, columns) as f32);
+    // A job fetches its weights, and stores a vector for each row and stripe. With several passes it also fetches the sums so
+    // far.
     let job_dma =
         DMA_GAP + fetch + transfer(rows, (job_stripes * VECTOR_BYTES) as f32) * if passes > 1 { 2.0 } else { 1.0 };
     let (per_tile, per_tile_row) = tile_packets(way, data_type);
@@ -373,7 +399,9 @@ fn cycles(device: &Device, way: (Engine, u32), work: &Work, blocking: &Blocking)
     let job = job_hvx + job_hmx;
     // The threads' first pieces share the bandwidth. On HVX the feed hides that wait in a model, and larger jobs take fewer packets.
     let first_fetches = fetch * if engine.is_hmx() { threads.min(jobs) as f32 } else { 1.0 };
+    // A chunk's time if DMA sets the pace, if the threads do, and if HMX does.
     let limits = [jobs as f32 * job_dma + job, first_fetches + rounds * job, fetch + job_hvx + jobs as f32 * job_hmx];
+    // Before that, the chunk's activations are fetched, at four bytes each.
     let prepare = segments as f32 * transfer(rows, columns as f32 * 4.0);
     let start = CHUNK + if engine.is_hmx() { HMX_START } else { 0.0 };
     (passes * chunks) as f32 * (limits.into_iter().fold(0.0, f32::max) + prepare + start)

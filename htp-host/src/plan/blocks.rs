@@ -34,6 +34,7 @@ pub(super) fn convert(draft: &mut Draft, from: View, to: View) -> Result<(), Ref
     let values = |view: &View| view.reshaped(&[columns, count]).port();
     let bytes =
         |view: &View| view.cast(DataType::I8).reshaped(&[block_type.block_bytes(), count]).port().raw().own_columns();
+    // The side with the blocks travels as plain bytes, since a port could not convert it.
     let (kernel, input, output) = match is_writing {
         true => (Kernel::Quantise, values(&from), bytes(&room)),
         false => (Kernel::Dequantise, bytes(&from), values(&room)),

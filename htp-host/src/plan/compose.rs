@@ -43,6 +43,7 @@ impl Window {
         self.source == Source::Vtcm && self.skipped.is_multiple_of(VECTOR_BYTES)
     }
 
+    /// Makes a window for a step that needs only a tensor's shape. It counts as lying at the start of VTCM.
     pub fn shape_only(tensor: Tensor) -> Self {
         Self { is_shape_only: true, ..Self::resident(0, tensor) }
     }
@@ -79,7 +80,7 @@ pub(crate) struct Composer {
 }
 
 impl Composer {
-    /// The first `scratch_bytes` of the scratch are the caller's. VTCM is in vectors.
+    /// Starts the plan of a region that has `vtcm` vectors. The first `scratch_bytes` of the scratch are the caller's.
     pub fn new(name: String, [inputs, outputs]: [Vec<Tensor>; 2], scratch_bytes: usize, vtcm: usize) -> Self {
         let plan = Plan { scratch_bytes, is_region: true, ..Plan::empty(name.into(), inputs, outputs) };
         Self { plan, vtcm, scratch_start: scratch_bytes, constants: Vec::new(), opens_group: true }
@@ -132,7 +133,8 @@ impl Composer {
         }
     }
 
-    /// Adds a step that starts to copy some rows of bytes. VTCM is in use below `top`.
+    /// Adds a step that starts to copy some rows of bytes. VTCM is in use below the vector `top`. `flags` is
+    /// `flags::AWAITS_MOVES` if earlier moves must end first, or else 0.
     pub fn start_move(&mut self, from: Window, to: Window, top: usize, flags: u32) {
         let step = Step {
             opcode: Opcode::Move,
@@ -157,6 +159,8 @@ impl Composer {
         step.tensors.extend(self.plan.add_windows(windows));
         if std::mem::take(&mut self.opens_group) {
             step.flags |= flags::OPENS_GROUP;
+            // A move takes its part from the step before. The first step of a group has none to take, so it counts for the
+            // first part.
             step.part.get_or_insert(0);
         }
         self.plan.steps.push(step);

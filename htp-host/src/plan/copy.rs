@@ -31,6 +31,8 @@ struct Copying {
 }
 
 impl Copying {
+    /// Chooses the kernel and the ports, by the two types. The walk has the shape of `to`, in bytes if blocks are too large for
+    /// a lane.
     fn new(from: View, to: View) -> Self {
         // Between two types the elements pass through fp32. The ports convert them, but for fp16, which has a kernel.
         if from.data_type != to.data_type {
@@ -88,6 +90,7 @@ pub(super) fn reshape(draft: &mut Draft, x: Tensor, result: &Tensor) -> Result<(
     // What is expanded from such a type is as a rule a weight, and so is in tiles already.
     if is_only_for_weights(x.data_type) && x.data_type != result.data_type {
         require!(x.shape == result.shape, "{x} cannot change its shape as it is expanded");
+        // With no ids, it takes every row in order.
         return matmul::tiled_rows(draft, x, None, result);
     }
     let from = draft.input(0);
@@ -181,7 +184,8 @@ pub(super) fn pad(
     pieces.into_iter().try_for_each(|(from, to)| copy(draft, from, to))
 }
 
-/// Copies a view into the middle of another, and zeroes the rest. Where `before` has no entry, it starts with the other.
+/// Copies a view into the middle of another, and zeroes the rest. `before` has the zeros that precede it along each dimension,
+/// and one that it leaves out has none.
 pub(super) fn surround(draft: &mut Draft, from: View, before: &[usize], mut to: View) -> Result<(), Refusal> {
     // Peel off the margins from the outermost dimension inwards, so that no element is written twice.
     for dim in (0..to.dims.len()).rev() {
@@ -196,6 +200,7 @@ pub(super) fn surround(draft: &mut Draft, from: View, before: &[usize], mut to: 
 
 /// Plans [`Op::GetRows`](super::Op::GetRows).
 pub(super) fn get_rows(draft: &mut Draft, rows: Tensor, ids: Tensor, result: &Tensor) -> Result<(), Refusal> {
+    // Each of the `a × b` matrices has `count` ids.
     let [count, a, b, lists] = ids.shape;
     require!(
         result.shape == [rows.shape[0], count, a, b] && lists == 1 && rows.shape[2..] == [a, b],
@@ -207,6 +212,7 @@ pub(super) fn get_rows(draft: &mut Draft, rows: Tensor, ids: Tensor, result: &Te
     require!(rows.data_type.block_bytes() <= LANE_BYTES, "{} rows", rows.data_type);
 
     // It is a copy whose source stays at its first row, but for the steps that each row's id adds.
+    // The ids, input 1, stand on end, so that each row of the walk has one.
     let source = draft.input(0);
     let Copying { kernel, shape, from, to } = Copying::new(source.pick([0, NONE, 2, 3]), draft.output());
     Walker::new(kernel, shape, [Need::Pieces, Need::Any])
@@ -235,6 +241,7 @@ pub(super) fn set_rows(draft: &mut Draft, rows: Tensor, _: Tensor, result: &Tens
     }
 
     // It is a copy whose target stays at its first row, but for the steps that each row's id adds.
+    // The ids, input 1, stand on end, so that each row of the walk has one.
     let shape = source.shape();
     let Copying { kernel, from, to, .. } = Copying::new(source, target.pick([0, NONE, 2, 3]));
     Walker::new(kernel, shape, [Need::Pieces, Need::Any])

@@ -93,11 +93,13 @@ impl Device {
         if self.engines == Engines::Hvx || products.precise || weights.data_type == DataType::F32 {
             return None;
         }
+        // Only quantised weights can be multiplied in integers.
         let has_integers = self.integer_hmx && weights.data_type.tiles().is_some();
         let tokens = products.ids.map_or(products.activations.shape[1..].iter().product(), |ids| ids.shape[1]);
         let is_short_prompt = self.engines == Engines::Fastest && SHORT_PROMPT.contains(&tokens);
         let may_be_coarse = self.precision != Precision::Fp16 && weights.shape[1] < VOCABULARY_ROWS && !is_short_prompt;
         let has_enough_tokens = tokens >= ROTATED_TOKENS || self.engines == Engines::Hmx;
+        // `self.hmx` is HMX in fp16. Weights that may not be coarse take that, or failing it 16-bit integers.
         match (has_integers, self.hmx) {
             (true, _) if may_be_coarse && has_enough_tokens && self.may_rotate(products) => Some((Engine::HmxBytes, 0)),
             (true, _) if may_be_coarse => Some((Engine::HmxInteger, 0)),
@@ -169,6 +171,9 @@ pub(super) fn routed(
     )
 }
 
+/// Checks some products, and adds their step. One on HMX is followed by its fallback on HVX, unless it is `resident` in a region.
+///
+/// The draft's inputs are the weights, the activations, and then any ids or addend.
 fn lower(
     draft: &mut Draft,
     products: &Products,
@@ -187,6 +192,7 @@ fn lower(
     check_formula(&gate)?;
     let first = weights[0];
     let is_matrix = ids.is_none() && [a, b] == [1, 1];
+    // Both products of a gate are checked against its one result.
     for (weights, result) in weights.iter().zip(results.iter().cycle()) {
         let rows = ids.map_or([m, a, b], |ids| [ids.shape[0], ids.shape[1], 1]);
         check(draft.device, weights, &activations, result, [weights.shape[1], rows[0], rows[1], rows[2]])?;
@@ -202,6 +208,8 @@ fn lower(
     }
 
     let [depth, _, c, d] = first.shape;
+    // The matrices that are read, the rows that each meets, how many of those follow one another in memory, and how many slices
+    // of activations share a matrix along dimensions 2 and 3.
     let (matrices, rows_each, run, broadcast) = match ids {
         None => {
             require!(a.is_multiple_of(c) && b.is_multiple_of(d), "{first} does not broadcast to {activations}");
@@ -218,6 +226,7 @@ fn lower(
             (matrices, (used * tokens).div_ceil(matrices), 1, [1, 1])
         }
     };
+    // NPUs divide the stripes among them. Each stripe makes one vector of every row of its result.
     let footprint =
         |result: &Tensor| Footprint { offset: 0, digits: vec![VECTOR_BYTES as isize], within: result.long_strides() };
     let units = results.iter().map(|result| result.shape[0].div_ceil(TileFormat::ROWS)).sum();
@@ -243,11 +252,14 @@ fn lower(
     let first_way = &ways[0];
     let rows = results[0].shape[1..].iter().product::<usize>();
     draft.plan.hmx = first_way.engine.is_hmx();
+    // All activations are read first only in one pass and one chunk. Another NPU might still be reading them, and a product on
+    // HMX may have to run again.
     draft.plan.reads_first = npus == 1
         && !draft.plan.hmx
         && first_way.blocking.columns as usize >= depth
         && rows <= (first_way.blocking.rows as usize).min(MAX_SEGMENTS);
 
+    // The step's tensors are the activations, each target's weights and result, and then any addend or ids.
     let targets = (0..count).flat_map(|index| [Source::Weights(index), Source::Output(index % results.len())]);
     let rest = (count + 1..draft.plan.inputs.len()).map(Source::Input);
     let tensors = Vec::from_iter([Source::Input(count)].into_iter().chain(targets).chain(rest));
@@ -287,6 +299,8 @@ pub(super) fn tiled_rows(
     check_rows("result", result)?;
     require!(result.data_type == DataType::F32, "{} results", result.data_type);
     let (data_type, device) = (weights.data_type, draft.device);
+    // A job is `width` columns of one row. Each of a thread's two slots holds so much of the row's stripe, and of the row in
+    // fp32. The widest job is taken that leaves room for all threads, or else the narrowest.
     let step = step_columns(data_type).max(data_type.block_columns());
     let widths = (1..=weights.shape[0].min(1024).div_ceil(step)).rev().map(|steps| steps * step);
     let threads_for = |width: usize| (device.vtcm_bytes / (2 * (stripe_bytes(data_type, width) + 4 * width))) as u32;
@@ -295,6 +309,7 @@ pub(super) fn tiled_rows(
     if threads == 0 {
         return Err(draft.too_little_vtcm());
     }
+    // A unit is one row of the result, whose elements are 4 bytes apart.
     let digits = result.strides[1..].iter().map(|&stride| stride as isize).collect();
     let split = Split::new(&result.shape[1..], &[Footprint { offset: 0, digits, within: vec![4] }]);
     draft.step(
@@ -310,12 +325,14 @@ pub(super) fn tiled_rows(
     Ok(())
 }
 
+/// Refuses ids that the DSP cannot read as rows of aligned words.
 fn check_ids(ids: &Tensor) -> Result<(), Refusal> {
     require!(ids.data_type == DataType::I32, "{} ids", ids.data_type);
     require!(ids.strides[1].is_multiple_of(4), "id rows are not aligned");
     check_rows("id", ids)
 }
 
+/// Refuses weights that are empty, whose rows have gaps, or whose tiles no buffer could hold.
 fn check_weights(weights: &Tensor) -> Result<(), Refusal> {
     let tiled_bytes =
         Tiling::of(&Tensor::contiguous(weights.data_type, weights.shape)).map_or(0, |tiling| tiling.bytes());
@@ -324,6 +341,7 @@ fn check_weights(weights: &Tensor) -> Result<(), Refusal> {
     check_rows("weight", weights)
 }
 
+/// Refuses one product if the kernels cannot take its tensors, or if its result lacks the `result_shape` that its operands make.
 fn check(
     device: &Device,
     weights: &Tensor,
@@ -345,6 +363,7 @@ fn check(
 }
 
 /// The way to take; and after one on HMX, the one on HVX that it falls back to.
+/// `hmx` is HMX's engine with its `features::FINE` or 0, if the work may have it. It gives `None` if no way on HVX fits.
 fn choose(device: &Device, work: &Work, hmx: Option<(Engine, u32)>) -> Option<Vec<Cut>> {
     let on_hvx = work.cheapest(device, Engine::Hvx, 0)?;
     let on_hmx = hmx.and_then(|(engine, fine)| work.cheapest(device, engine, fine));

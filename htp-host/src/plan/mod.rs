@@ -207,6 +207,7 @@ impl Plan {
 
     /// Whether it has read all of one input before it writes.
     pub(crate) fn has_read(&self, input: usize) -> bool {
+        // A product's first tensor is its activations.
         self.reads_first && self.steps[0].tensors[0] == Source::Input(input)
     }
 
@@ -232,6 +233,7 @@ impl Plan {
             || self.windows.iter().any(|window| window.source == Source::Weights(input))
     }
 
+    /// Makes a plan with these operands, and no steps yet.
     fn empty(name: Arc<str>, inputs: Vec<Tensor>, outputs: Vec<Tensor>) -> Self {
         Self {
             name,
@@ -277,7 +279,8 @@ struct Draft<'a> {
 }
 
 impl Draft<'_> {
-    /// Adds a step that is a group by itself, and works in the first `vtcm` vectors.
+    /// Adds a step that is a group by itself, and works in the first `vtcm` vectors. Its `tensors` and `params` are those that
+    /// the opcode takes, and `split` says how NPUs may share it.
     fn step(&mut self, opcode: Opcode, tensors: Vec<Source>, params: &impl Pod, split: Split, vtcm: usize) {
         self.plan.steps.push(Step {
             opcode,
@@ -315,7 +318,8 @@ impl Draft<'_> {
         Ok(View::packed(Source::Scratch, start, data_type, shape))
     }
 
-    /// A tensor of words that travels with the batch.
+    /// A tensor of words that travels with the batch. There must be a word for each element of `shape`. Its view is F32, whatever
+    /// the words hold.
     fn constant(&mut self, words: impl IntoIterator<Item = u32>, shape: &[usize]) -> Result<View, Refusal> {
         let start = self.plan.constants.len();
         let count = shape.iter().product::<usize>();

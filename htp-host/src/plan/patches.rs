@@ -25,6 +25,7 @@ pub(super) fn of_images(
     dilation: [usize; 2],
     _: &Tensor,
 ) -> Result<(), Refusal> {
+    // Along the planes there is one tap, no padding, and one plane of patches.
     let with = |[across, down]: [usize; 2], deep: usize| [across, down, deep];
     let sliding = Sliding { stride: with(stride, 1), padding: with(padding, 0), dilation: with(dilation, 1) };
     unfold(draft, as_volumes(&draft.input(0)), with(kernel, 1), sliding, 1)
@@ -61,6 +62,7 @@ fn unfold(
 ) -> Result<(), Refusal> {
     check_floats(draft, &[])?;
     let result = draft.plan.outputs[0];
+    // A patch has a term for each tap of each channel.
     let [terms, width, height, planes] = result.shape;
     let [_, _, _, channels, count] = source.sizes();
     require!(
@@ -142,8 +144,10 @@ pub(super) fn convolve_transposed(
 
     let patches = draft.scratch(DataType::F32, &[width, height, 1, terms, count])?;
     let input = as_volumes(&draft.input(1));
+    // To be precise, an F32 kernel stays off HMX.
     let stencil = Stencil { input, result: patches.clone(), taps: [1; 3], sliding: Sliding::PLAIN };
     stencil.add_dense(draft, rows, kernel.data_type == DataType::F32)?;
+    // No columns are skipped.
     fold(draft, patches.reshaped(&[width, height, across, down, outputs, count]), stride, 0, draft.output())
 }
 
@@ -166,6 +170,7 @@ fn fold(draft: &mut Draft, patches: View, stride: [usize; 2], skipped: usize, re
     );
     let rounds = across.div_ceil(phases);
     let line_rounds = down.div_ceil(line_phases);
+    // This bounds the walks that are added below.
     let overlaps = rounds.min(width + 1) * line_rounds;
     require!(overlaps <= MAX_OVERLAPS, "{overlaps} patches overlap; {MAX_OVERLAPS} is the limit");
 
@@ -225,6 +230,7 @@ fn weave(draft: &mut Draft, sums: View, skipped: usize, result: View) -> Result<
         let mut from = sums.slice(0, first..first + (dropped + columns).div_ceil(phases));
         from.dims.insert(2, Dim { size: pieces, stride: piece_places as isize * sums.dim(0).stride });
 
+        // The kernel's words are the rows that it weaves, and the elements that it leaves out at the start.
         let mut walker = Walker::new(Kernel::Weave, to.shape(), [Need::Whole; 2]);
         walker.args.words[0] = phases as i32;
         walker.args.words[1] = dropped as i32;

@@ -182,6 +182,7 @@ pub(super) fn unary(draft: &mut Draft, _: Tensor, function: Unary, _: &Tensor) -
     map(draft, function.formula(), draft.input(0), None, draft.output())
 }
 
+/// Plans `Op::Binary`. Its tensors must be floats, except that F32 may be added to a narrower type.
 pub(super) fn binary(
     draft: &mut Draft,
     a: Tensor,
@@ -196,6 +197,7 @@ pub(super) fn binary(
         check_floats(draft, &[])?;
     }
     if has_layout(a.data_type) {
+        // No port converts such blocks, so the sum is made in an F32 copy.
         require!(a.shape == result.shape, "{a} does not make {result}");
         let sums = packed(draft, draft.input(0), DataType::F32)?;
         map(draft, operation.formula(), sums.clone(), Some(draft.input(1)), sums.clone())?;
@@ -206,6 +208,7 @@ pub(super) fn binary(
 
 /// Plans [`Op::AddRows`](super::Op::AddRows) as a sum whose second operand moves by the ids.
 pub(super) fn add_rows(draft: &mut Draft, _: Tensor, rows: Tensor, _: Tensor, result: &Tensor) -> Result<(), Refusal> {
+    // Input 1 is the rows, and input 2 the ids.
     check_floats(draft, &[2])?;
     let picked = draft.input(1);
     let mut walker = Walker::new(Kernel::Map, result.shape.into(), [Need::Pieces, Need::Any]);
@@ -236,6 +239,7 @@ pub(super) fn fill_view(draft: &mut Draft, bits: i32, view: View) -> Result<(), 
 
 /// Plans [`Op::Triangle`](super::Op::Triangle).
 pub(super) fn triangle(draft: &mut Draft, _: Tensor, kept: Triangle, _: &Tensor) -> Result<(), Refusal> {
+    // The least and the greatest column less row that is kept. The others become zeros.
     let diagonals = match kept {
         Triangle::Upper => [1, i32::MAX],
         Triangle::UpperAndDiagonal => [0, i32::MAX],

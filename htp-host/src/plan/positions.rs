@@ -118,6 +118,7 @@ pub(super) fn add_relative(
 
     // The scores become `[columns of keys, lines of keys, width, height, heads]`. Each term repeats along one of the first two.
     let [from, to] = [draft.input(0), draft.output()].map(|view| view.split(1, width).split(0, side));
+    // Input 2 is `down`, and input 1 is `across`.
     let by_line = draft.input(2).pick([NONE, 0, 1, 2, 3]);
     let by_column = draft.input(1).pick([0, NONE, 1, 2, 3]);
     map(draft, Binary::Add.formula(), from, Some(by_line), to.clone())?;

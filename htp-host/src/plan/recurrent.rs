@@ -42,6 +42,7 @@ pub(super) fn convolve(draft: &mut Draft, x: Tensor, taps: Tensor, result: &Tens
 pub(super) fn solve(draft: &mut Draft, a: Tensor, b: Tensor, result: &Tensor) -> Result<(), Refusal> {
     check_floats(draft, &[])?;
     require!(a.shape[..2] == [b.shape[1]; 2] && result.shape == b.shape, "{a} and {b} do not make {result}");
+    // The kernel takes `b` first.
     let inputs = [draft.input(1).port(), draft.input(0).port().own_columns()];
     let walker = Walker::new(Kernel::Solve, result.shape.into(), [Need::Pieces, Need::Whole]);
     walker.inputs(inputs.map(Some)).output(0, draft.output()).add_to(draft)
@@ -121,6 +122,8 @@ impl DeltaTokens {
             let part = |view: View| view.slice(1, first..end).port();
             let mut walker = Walker::new(Kernel::DeltaNet, outputs.slice(1, first..end).shape(), [Need::Whole; 2]);
             walker.private = private;
+            // The kernel multiplies the outputs by this constant. The word tells it how many of a count's tokens came before
+            // these.
             walker.args.constants[0] = 1.0 / (size as f32).sqrt();
             walker.args.words[0] = first as i32;
             let inputs = [
@@ -161,6 +164,7 @@ pub(super) fn delta_net(
     require!(snapshots > 0, "there are no snapshots");
     let [size, heads, _, sequences] = values.shape;
     let (outputs, states) = outputs_and_states(draft, &values.shape, &[size, size, heads, sequences, snapshots])?;
+    // Input 5 is the state before the tokens.
     DeltaTokens::of(draft, outputs)?.add_to(draft, draft.input(5), &states)
 }
 
@@ -191,6 +195,7 @@ pub(super) fn replay_delta_net(
     check_floats(draft, &[COUNTS])?;
     let [size, heads, _, sequences] = values.shape;
     let pending = pending_keys.shape[2];
+    // There is one snapshot.
     let (outputs, kept) = outputs_and_states(draft, &values.shape, &[size, size, heads, sequences, 1])?;
     let new = DeltaTokens::of(draft, outputs)?;
     require!(
@@ -260,6 +265,7 @@ pub(super) fn rwkv7(
 
 /// Adds the walk of a linear recurrence. Its ports are the plan's first `by_token` inputs, which have a row for each
 /// head of each token; then some `others`; and then the plan's last input, the state.
+/// `scale` multiplies the outputs, if the kernel takes one.
 fn recur(
     draft: &mut Draft,
     kernel: Kernel,

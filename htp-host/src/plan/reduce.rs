@@ -51,6 +51,7 @@ fn normalise(
     let centred = norm == Norm::Layer;
     // One sweep adds up the squares, and one divides. Before those, a third may find the mean.
     let mut walker = along_rows(Kernel::Normalise, &y, 2 + u32::from(centred))?;
+    // Word 0 has the kernel take the mean away.
     walker.args.words[0] = centred.into();
     // The kernel divides by `√max(c0 Σx² + c1, c2)`.
     walker.args.constants = match norm {
@@ -78,6 +79,7 @@ pub(super) fn group_norm(
     // Each whole group is a row, and so is what they leave.
     for range in whole_and_rest(image, group) {
         let rows = |view: &View| view.reshaped(&[image, images]).slice(0, range.clone()).split(0, group);
+        // The op has no weight.
         normalise(draft, [rows(&from), rows(&draft.output())], None, Norm::Layer, epsilon)?;
     }
     Ok(())
@@ -95,9 +97,11 @@ pub(super) fn softmax(
 ) -> Result<(), Refusal> {
     check_floats(draft, &[])?;
     let [_, rows, heads, _] = result.shape;
+    // A list with a value for each head lies along the walk's heads, as one column that all rows share.
     let per_head = |view: View| view.pick([NONE, NONE, 0]).port().own_columns();
     require!(mask.is_none_or(|mask| mask.shape[1] >= rows), "the mask has too few rows");
     let slopes = (max_bias > 0.0 && mask.is_some()).then(|| slopes(draft, heads, max_bias)).transpose()?;
+    // The sinks are the plan's last input, whether or not there is a mask.
     let inputs = [
         Some(draft.input(0).port()),
         mask.map(|_| draft.input(1).slice(1, 0..rows).port()),
@@ -143,6 +147,7 @@ pub(super) fn average(draft: &mut Draft, terms: View, means: View) -> Result<(),
     map(draft, share.formula(), sums, None, means)
 }
 
+/// Plans `Op::RunningSum`, with one sweep along each row.
 pub(super) fn running_sum(draft: &mut Draft, _: Tensor, _: &Tensor) -> Result<(), Refusal> {
     check_floats(draft, &[])?;
     along_rows(Kernel::RunningSum, &draft.output(), 1)?
@@ -158,6 +163,7 @@ pub(super) fn argmax(draft: &mut Draft, x: Tensor, result: &Tensor) -> Result<()
         result.shape == [x.shape[1], 1, 1, 1] && x.shape[2..] == [1, 1],
         "{result} does not match the rows of {x}"
     );
+    // The result stands on end, with one I32 for each row of `x`. One sweep finds it.
     let places = draft.output().pick([NONE, 0]).port().raw().own_columns();
     along_rows(Kernel::ArgMax, &draft.input(0), 1)?
         .inputs([Some(draft.input(0).port())])

@@ -65,6 +65,7 @@ pub(super) fn resize(
         // Where the centres of the corners meet, it is the gaps between elements that are stretched.
         let has_corners = aligns_corners && dim < 2 && size > 1 && results > 1;
         let scale = if has_corners { (results - 1) as f32 / (size - 1) as f32 } else { ratio(dim) };
+        // A triangle covers one element to each side, or where the image shrinks, as many as make one result.
         let reach = (1.0 / scale).max(1.0);
         let (filter, taps) = match if dim < 2 { interpolation } else { Interpolation::Nearest } {
             Interpolation::Nearest => (Filter::Nearest, 1),
@@ -72,6 +73,7 @@ pub(super) fn resize(
             Interpolation::Antialiased => (Filter::Triangle, (2.0 * reach).ceil() as usize + 1),
             Interpolation::Bicubic => (Filter::Cubic, 4),
         };
+        // An element counts as being at the centre of its cell, unless the corners meet or the nearest is taken.
         let offset = if aligns_corners || filter == Filter::Nearest { 0.0 } else { 0.5 };
 
         // All passes but the last leave their results in the scratch.

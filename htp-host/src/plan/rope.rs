@@ -63,7 +63,7 @@ pub struct Rope {
 }
 
 impl Rope {
-    /// The position that a pair follows, and how many steps its frequency is below the highest.
+    /// Which of a token's positions a pair follows, from 0 to 3, and how many steps its frequency is below the highest.
     fn source(&self, pair: usize) -> (usize, usize) {
         let (RopeMode::Sections(sections) | RopeMode::Interleaved(sections) | RopeMode::Vision(sections)) = self.mode
         else {
@@ -111,8 +111,10 @@ pub(super) fn plan(
     rope: Rope,
     result: &Tensor,
 ) -> Result<(), Refusal> {
+    // Input 1, the positions, is of integers.
     check_floats(draft, &[1])?;
     let [columns, _, tokens, _] = result.shape;
+    // The pairs that are rotated, and the lists of positions, each of which has an entry for every token.
     let (pairs, lists) = match rope.mode {
         RopeMode::Adjacent | RopeMode::Halves => (rope.columns / 2, 1),
         RopeMode::Sections(sections) | RopeMode::Interleaved(sections) | RopeMode::Vision(sections) => {
@@ -129,6 +131,7 @@ pub(super) fn plan(
     require!(factors.is_none_or(|factors| factors.shape[0] >= pairs), "there are fewer frequency factors than pairs");
 
     // The table has two words for each column: its frequency, and its fields. Both are 0 for a column that is copied.
+    // `distance` is the columns from the first of a pair to the second.
     let distance = if rope.mode == RopeMode::Adjacent { 1 } else { pairs };
     let entry = |column: usize| match column.checked_sub(rope.offset).filter(|_| column < end) {
         None => [0, 0],
@@ -175,6 +178,7 @@ pub(super) fn plan(
     let mut walker = Walker::new(Kernel::Rope, y.shape(), [Need::Whole, Need::Pieces]);
     let yarn = if rope.extrapolation == 0.0 { 1.0 } else { 1.0 - YARN_GAIN * rope.frequency_scale.ln() };
     walker.args.words = bytemuck::cast(layout);
+    // The kernel multiplies the rotated columns by this.
     walker.args.constants[0] = rope.magnitude * yarn;
     walker.private = layout.head_vectors as usize;
     let inputs = [Some(x.port()), Some(table), factors].into_iter().chain((0..lists).map(list));

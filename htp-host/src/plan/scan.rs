@@ -48,7 +48,7 @@ enum Start {
     Own(View),
 }
 
-/// There is a step for each snapshot. The first also has the earlier tokens.
+/// Plans `Op::Scan`, with a step for each snapshot. The first also has the earlier tokens.
 #[allow(clippy::too_many_arguments)]
 pub(super) fn plan(
     draft: &mut Draft,
@@ -62,6 +62,7 @@ pub(super) fn plan(
     snapshots: usize,
     _: &Tensor,
 ) -> Result<(), Refusal> {
+    // The inputs are numbered as the arguments are, from the states at 0 to the ids at 6.
     check_floats(draft, &[6])?;
     let [width, heads, tokens, sequences] = x.shape;
     let [size, groups, ..] = writers.shape;
@@ -81,12 +82,14 @@ pub(super) fn plan(
     require!([x, writers, readers].iter().all(Tensor::is_nested), "an input's elements overlap");
     let (outputs, kept) = outputs_and_states(draft, &x.shape, &[size, width, heads, sequences, snapshots])?;
 
+    // A group's members are the heads that share its writers and readers. The views get the dimensions that `Scan` has.
     let members = heads / groups;
     let by_token = |view: View| view.split(1, members).pick([0, 3, 1, 2, 4]);
     let by_group = |view: View| view.pick([0, 2, NONE, 1, 3]);
     let rates_by_state = rates.shape[0] > 1;
     let mut rates = draft.input(3).pick([0, NONE, 1]);
     if rates_by_state && width > 1 {
+        // The kernel wants a rate for each state of each channel, so a head's rates are repeated for all its channels.
         let room = draft.scratch(DataType::F32, &[size, width, heads])?;
         copy(draft, rates, room.clone())?;
         rates = room;
@@ -108,6 +111,7 @@ pub(super) fn plan(
         choices: all.dim(3),
     };
     let mut first = 0;
+    // Snapshot `slot` is the state with so many tokens still to come. Each step starts from the one before.
     for slot in (0..snapshots.min(tokens)).rev() {
         let end = kept.slice(4, slot..slot + 1).pick([0, 1, 2, 3]).split(2, members);
         scan.add_to(draft, first..tokens - slot, &start, &end)?;
@@ -118,12 +122,14 @@ pub(super) fn plan(
 
 impl Scan {
     /// Adds the walk over some tokens that has the best number of heads in a tile.
+    /// It takes the states from `start`, and leaves them in `end`. It is on HMX wherever that is allowed and fits.
     fn add_to(&self, draft: &mut Draft, tokens: Range<usize>, start: &Start, end: &View) -> Result<(), Refusal> {
         let device = draft.device;
         let [width, _, members, groups, sequences] = [0, 1, 2, 3, 4].map(|dim| self.x.dim(dim).size);
         let states = self.writers.dim(0).size;
         let suits_hmx = tokens.len() >= FEWEST_FOR_HMX && states <= MAX_HMX_STATES && width > 1 && !self.rates_by_state;
         let may_use_hmx = suits_hmx && device.hmx && matches!(device.engines, Engines::Fastest | Engines::Hmx);
+        // The kernel takes at most 32 heads in a tile, unless each has one channel.
         let most_heads = (MAX_CHANNELS / width).clamp(1, if width == 1 { MAX_CHANNELS } else { 32 });
 
         let best = |hmx: bool| {
@@ -139,6 +145,7 @@ impl Scan {
                 let threads = walker().threads(device)? * device.npus as usize;
                 let rounds = (members / heads * groups * sequences).div_ceil(threads);
                 let (engine, stripes) = (usize::from(hmx), shape.stripes());
+                // The cycles for one thread to take a tile's heads through all the tokens.
                 let unit =
                     TILE + (SHARED_STRIPES[engine] + stripes) * tokens.len() * TOKEN[engine] + stripes * TRANSPOSING;
                 Some((rounds * unit + stripes * MOVING, walker()))
@@ -149,9 +156,12 @@ impl Scan {
         way.ok_or_else(|| draft.too_little_vtcm())?.1.add_to(draft)
     }
 
+    /// Makes the walk over some tokens, with the heads in a tile and the engine that `shape` has. It takes the states from
+    /// `start`, and leaves them in `end`.
     fn walker(&self, shape: Shape, tokens: Range<usize>, start: &Start, end: &View) -> Walker {
         let heads = shape.heads as usize;
         // A tile's heads join an earlier dimension, whose elements they continue.
+        // That is the columns, 0, for what has a row for each token; and the rows, 1, for what has a row for each channel.
         let joined = |view: &View, dim: usize| {
             let mut view = view.split(2, heads);
             let (own, of_heads) = (view.dims[dim], view.dims.remove(2));
@@ -168,6 +178,7 @@ impl Scan {
         };
 
         let outputs = joined(&part(&self.outputs), 0);
+        // On HMX a tile has room for a whole chunk, however few the tokens are.
         let rows = if shape.hmx == 0 { CHUNK.min(tokens.len()) } else { CHUNK };
         let mut walker = Walker::new(Kernel::Scan, outputs.shape(), [Need::Whole, Need::Descent(rows)]);
         (walker.args.words, walker.private, walker.hmx) =

@@ -40,6 +40,8 @@ pub(super) fn plan(draft: &mut Draft, x: Tensor, descending: bool, result: &Tens
     };
     let whole_rows = |view: View| view.port().raw().own_columns();
     if columns <= block {
+        // One walk does it all. Every row numbers its columns from 0. Of the outputs, keys and columns, only the second is
+        // wanted.
         return sort(draft.input(0), 0, 0, columns.next_power_of_two().max(LEAST_COLUMNS))
             .output(1, whole_rows(draft.output()))
             .add_to(draft);
@@ -62,6 +64,7 @@ pub(super) fn plan(draft: &mut Draft, x: Tensor, descending: bool, result: &Tens
     if kept <= block {
         // A tournament: only the lower block of each merge goes on.
         while count > 1 {
+            // With `false`, the upper one is not written.
             merge(draft, blocks.slice(2, 0..count / 2), blocks.slice(2, count / 2..count), false)?;
             count /= 2;
         }
@@ -79,6 +82,7 @@ pub(super) fn plan(draft: &mut Draft, x: Tensor, descending: bool, result: &Tens
     }
 
     // Copy out the columns that are kept: the whole blocks, and then the rest.
+    // They are each block's second row.
     let sorted = blocks.slice(1, 1..2);
     let whole = kept / block;
     copy(
@@ -93,6 +97,7 @@ pub(super) fn plan(draft: &mut Draft, x: Tensor, descending: bool, result: &Tens
 /// Plans the columns of each row's greatest values. It sorts them, and then swaps the first two, as ggml's CPU backend
 /// does to show that their order means nothing.
 pub(super) fn top(draft: &mut Draft, x: Tensor, result: &Tensor) -> Result<(), Refusal> {
+    // The greatest comes first.
     plan(draft, x, true, result)?;
     let [kept, a, b, c] = result.shape;
     if kept < 2 {
@@ -106,6 +111,7 @@ pub(super) fn top(draft: &mut Draft, x: Tensor, result: &Tensor) -> Result<(), R
 }
 
 /// Leaves the lesser half of each two blocks in `lower`, and if `both`, the greater in `upper`.
+/// Each block is sorted, and has a row of keys and a row of their columns.
 fn merge(draft: &mut Draft, lower: View, upper: View, both: bool) -> Result<(), Refusal> {
     let mut walker = Walker::new(Kernel::Merge, lower.shape(), [Need::Whole; 2]);
     // It holds the keys and the columns of both blocks.

@@ -29,6 +29,7 @@ pub(super) fn score(
     mask: Tensor,
     result: &Tensor,
 ) -> Result<(), Refusal> {
+    // The inputs are numbered as the arguments are. The keys, input 1, need not be floats.
     check_floats(draft, &[1])?;
     let [depth, heads, tokens, sequences] = queries.shape;
     let positions = result.shape[0];
@@ -59,6 +60,7 @@ pub(super) fn score(
         let product = Op::MulMat { weights: rows.tensor(), activations: queries.tensor(), precise: false };
         draft.include(&product, &[&rows, &queries], &products)?;
 
+        // The heads are the rows of the blend. Each has one weight for all positions, and the mask is added once.
         let weights = draft.input(2).slice(1, some.clone()).pick([NONE, 0, 1, 3]);
         let [mask, scores] =
             [draft.input(3), draft.output()].map(|view| view.slice(1, some.clone()).pick([0, NONE, 1, 3]));
@@ -94,10 +96,12 @@ pub(super) fn keep(
         "the scores do not go with the blocks, or {mask} with {result}"
     );
 
+    // The mask and the picks are inputs 0 and 1.
     let [scores, blocks, extras] = optional_inputs(draft, 2, [scores, blocks, extras]);
     require!(blocks.as_ref().is_none_or(View::is_packed), "the blocks have gaps");
     let columns = |view: &Option<View>| view.as_ref().map_or(0, |view| view.dim(0).size);
     let mut walker = Walker::new(Kernel::Keep, result.shape.into(), [Need::Pieces, Need::Any]);
+    // The words count a row's picks, the choices, the columns of a block and a row's extras. What is absent counts 0.
     walker.args.words = [picks.shape[0], choices, columns(&blocks), columns(&extras), 0].map(|count| count as i32);
     let ids = |view: View| view.port().raw().own_columns();
     let inputs = [
@@ -125,6 +129,7 @@ pub(super) fn attend(
     scores: Attention,
     _: &Tensor,
 ) -> Result<(), Refusal> {
+    // The queries, the keys, the values and the mask are inputs 0 to 3.
     let [sinks, rows, biases, bins] = optional_inputs(draft, 4, [sinks, rows, biases, bins]);
     let mut keys = as_cache(draft, 1)?;
     let mut values = as_cache(draft, 2)?;
@@ -202,6 +207,7 @@ fn add_biases(draft: &mut Draft, queries: Tensor, mask: View, biases: View, bins
     // A tile is the heads of one token, which share its bins. Each has its own table.
     let by_head = room.pick([0, 2, 1, 3]);
     let mut walker = Walker::new(Kernel::LookUp, by_head.shape(), [Need::Pieces; 2]);
+    // Word 0 is the entries of a table.
     walker.args.words[0] = biases.dim(0).size as i32;
     let inputs = [
         biases.split(2, tokens).port().own_columns(),

@@ -33,6 +33,7 @@ impl Split {
     /// the lowest first.
     pub(super) fn new(radices: &[usize], results: &[Footprint]) -> Self {
         let units = radices.iter().product();
+        // The units between two cuts within the digit at `level`, if it can be cut. The lowest such digit gives the finest cuts.
         let chunk_at = |level: usize| {
             // The steps of this digit after which every result has moved by whole lines. Each factor of two in a stride
             // halves them.
@@ -63,7 +64,7 @@ impl Split {
         members == 1 || self.units.div_ceil(self.chunk) < members
     }
 
-    /// The units that one of `members` NPUs computes.
+    /// The units that the NPU numbered `member`, of so many `members`, computes. The chunks are spread as evenly as can be.
     pub fn share(self, member: usize, members: usize) -> Range<usize> {
         if self.is_solo(members) {
             return 0..if member == 0 { self.units } else { 0 };

@@ -34,6 +34,7 @@ pub(super) fn blend(
     shape[1] = a.dim(1).size;
     require!(shape[1] > 0, "there is nothing to add up");
     let mut walker = Walker::new(Kernel::Blend, shape, [Need::Pieces, Need::Whole]);
+    // A formula of zeros leaves `a` as it is.
     walker.args.formula = function.map_or(Formula::zeroed(), Unary::formula);
     walker.args.constants[0] = scale;
     let inputs = [Some(a.port()), Some(b.port()), addend.map(|addend| addend.port().own_rows())];
@@ -57,6 +58,7 @@ pub(super) fn merge(
             && rest == 1,
         "{streams} and {weights} do not make {result}"
     );
+    // The streams are the rows of the blend. Unless they are gated, each has one weight for all its columns.
     let weights = if gated { draft.input(1) } else { draft.input(1).pick([NONE, 0, 1]) };
     let function = gated.then_some(Unary::Sigmoid);
     blend(
@@ -85,6 +87,7 @@ pub(super) fn update(
     );
 
     // Each stream starts as its share of `x`.
+    // The inputs are numbered as the arguments are, from `x` at 0 to the mixing at 3.
     let sums = draft.output();
     let weights = draft.input(2).pick([NONE, 0, 1]);
     map(draft, Binary::Multiply.formula(), draft.input(0).pick([0, NONE, 1]), Some(weights), sums.clone())?;

@@ -22,6 +22,7 @@ impl Device {
             let threads = self.hvx_threads as usize;
             // A slot has a unit of the sum, and one of each term.
             let room = self.vtcm_vectors() / (SLOTS * threads * (1 + counted.len()));
+            // The vectors of a unit: an even share for each thread of each NPU, within the limits.
             let len =
                 vectors.div_ceil(threads * self.npus as usize).clamp(LEAST_UNIT_VECTORS, MOST_UNIT_VECTORS).min(room);
             if len == 0 {

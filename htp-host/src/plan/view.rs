@@ -45,6 +45,7 @@ impl View {
         let mut stride = self.data_type.block_bytes();
         let dims = shape.iter().enumerate().map(|(index, &size)| {
             let dim = Dim { size, stride: stride as isize };
+            // Along a row, the stride is from block to block.
             stride *= if index == 0 { size / self.data_type.block_columns() } else { size };
             dim
         });
@@ -96,13 +97,15 @@ impl View {
     /// Part of one dimension.
     pub fn slice(&self, index: usize, range: Range<usize>) -> Self {
         let mut view = self.clone();
+        // Along a row, the stride is from block to block.
         let block = if index == 0 { self.data_type.block_columns() } else { 1 };
         view.offset += (range.start / block) as isize * view.dims[index].stride;
         view.dims[index].size = range.len();
         view
     }
 
-    /// Makes two dimensions of one, the first of them `inner` long. A dimension of 1 stays so in both.
+    /// Makes two dimensions of the one at `index`, the first of them `inner` long. One that is shorter than that keeps its
+    /// size, and the second is then 1.
     pub fn split(&self, index: usize, inner: usize) -> Self {
         let mut view = self.clone();
         let Dim { size, stride } = self.dim(index);

@@ -75,6 +75,7 @@ impl Work<'_> {
     /// The units that are worth trying.
     fn units(&self) -> impl Iterator<Item = Unit> {
         let [_, all_tokens, all_heads, _] = self.queries.shape;
+        // The query heads for each head of the keys, and of the values.
         let [key_share, value_share] = self.base.head_shares.map(|share| share.get() as usize);
 
         // Some heads that use one head of the keys and one of the values, by as many tokens as there is room for, or fewer.
@@ -104,6 +105,7 @@ impl Work<'_> {
         let [_, all_tokens, all_heads, _] = self.queries.shape;
         let positions = self.cache[0].shape[1];
         self.units().flat_map(move |Unit { heads, tokens, joined }| {
+            // The units that one set of heads has along the tokens. Only the last may be shorter.
             let all_units = all_tokens.div_ceil(tokens);
             let with_unit = Params {
                 tokens: tokens as u32,
@@ -112,6 +114,7 @@ impl Work<'_> {
                 joined,
                 ..self.base
             };
+            // The longest block, in steps. It spreads the positions evenly, and joined heads leave room for fewer of them.
             let most_steps =
                 even_piece(positions.div_ceil(BLOCK_STEP), MAX_BLOCK.min(MAX_CELLS >> joined) / BLOCK_STEP);
             halves(most_steps).map(|steps| BLOCK_STEP * steps).flat_map(move |block| {
@@ -151,6 +154,7 @@ impl Work<'_> {
         let with_threads = |threads: u32| {
             // Shared blocks must cover the units that are under way, and as many again for the loads to be ahead.
             let enough = (1 + (2 * threads).div_ceil(cut.units)).min(visits).min(MAX_WORKERS as u32);
+            // The least is two slots for each thread, and one sweep at a time.
             Params { threads, resident: if shares_blocks { enough } else { threads }, depth: 2, window: 1, ..cut }
         };
         let least = (1..=self.device.hvx_threads.min(turns)).rev().map(with_threads).find(fits)?;
@@ -170,6 +174,7 @@ impl Work<'_> {
 /// threads share them. Only shared blocks are worth loading in pieces: whole, in halves or in quarters.
 fn with_each_loading(cut: Params) -> impl Iterator<Item = Params> {
     let may_share = cut.units as usize >= SHARING_UNITS && (cut.heads * cut.tokens) as usize >= SHARING_ROWS;
+    // A piece has `1 << piece_bits` positions.
     let whole_bits = cut.block.next_power_of_two().ilog2();
     let least_bits = whole_bits.saturating_sub(MOST_HALVINGS).max(BLOCK_STEP.ilog2());
     let piece_sizes = (least_bits..=whole_bits).rev().filter(move |_| may_share);

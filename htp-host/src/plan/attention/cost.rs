@@ -111,6 +111,7 @@ impl Work<'_> {
         let fetch = params.block as f32 * ENGINE_ROW_CYCLES;
 
         // Nothing hides the first block, whose pieces the threads load side by side. Any later piece is fetched while its thread attends.
+        // A piece is of the keys or of the values. So each has half of the load to share, and there are twice `pieces` in all.
         let piece = (fetch + visit.load / 2.0) / pieces;
         let first_block = (2.0 * pieces / threads as f32).ceil() * piece;
         let loading = first_block + visit.load * (visits - 1) as f32 / threads as f32;
@@ -134,6 +135,7 @@ impl Work<'_> {
         first_blocks + rounds as f32 * visit.total + pauses as f32 * visit.attend / 2.0
     }
 
+    /// The cycles that one unit takes at one block, once that is loaded.
     fn attending(&self, params: &Params, layout: &Layout) -> Attending {
         let Costs { hmx_tile, packet, .. } = self.device.chip().costs;
         let rows = (params.tokens * params.heads) as usize;
@@ -192,6 +194,7 @@ impl Work<'_> {
         self.cache.iter().zip(layout.widths).map(fetching).sum()
     }
 
+    /// Cycles for DMA to bring one row of so many bytes.
     fn fetching_row(&self, bytes: usize) -> f32 {
         (bytes as f32 / self.device.chip().costs.dma_bytes).max(ROW_CYCLES)
     }

@@ -57,6 +57,7 @@ pub(super) fn plan(
     let positions = keys.shape[1];
 
     if is_only_for_weights(keys.data_type) || is_only_for_weights(values.data_type) {
+        // Plan it again, with F32 copies of such keys or values. Inputs 3 and on are the mask and the sinks.
         let mut inputs = vec![draft.input(0), as_cache(draft, 1)?, as_cache(draft, 2)?];
         inputs.extend((3..draft.plan.inputs.len()).map(|index| draft.input(index)));
         let op = Op::Attention { queries, keys: inputs[1].tensor(), values: inputs[2].tensor(), mask, sinks, scores };
@@ -120,6 +121,7 @@ pub(super) fn plan(
     let work = blocking::Work { device: draft.device, base, queries, cache: [keys, values] };
     let params = work.cheapest().ok_or_else(|| draft.too_little_vtcm())?;
     draft.plan.hmx = params.hmx != 0;
+    // The step's first tensors are the queries, the keys, the values, the result and the slopes.
     let tensors = [Source::Input(0), Source::Input(1), Source::Input(2), Source::Output(0), Source::Constants];
     let tensors = tensors.into_iter().chain((3..draft.plan.inputs.len()).map(Source::Input)).collect();
     let vtcm = Layout::new(&params, [depth, values.shape[0]]).total(&params);

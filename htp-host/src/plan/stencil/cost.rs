@@ -48,6 +48,7 @@ struct Transfers {
 /// The cycles of a stencil over so many images.
 pub(super) fn cycles(device: &Device, kind: Kind, params: &Params, layout: &Layout, images: usize) -> f32 {
     let costs = device.chip().costs;
+    // Side 0 is the input channels, and side 1 the output channels.
     let passes =
         |side: usize| if kind.is_dense() { params.channels[side].div_ceil(params.slice[side]) as f32 } else { 1.0 };
     let input_passes = passes(0);
@@ -68,6 +69,7 @@ pub(super) fn cycles(device: &Device, kind: Kind, params: &Params, layout: &Layo
     let all_tiles = params.radices.iter().map(|radix| radix.get() as usize).product::<usize>() * images;
     let tiles = all_tiles.div_ceil(device.npus as usize);
     let threads = params.threads as usize;
+    // `depth` is the slots of each thread.
     let each_turn = if params.depth == 1 { computing + moving } else { computing };
     let busiest = (tiles.div_ceil(threads) as f32 * each_turn).max(tiles as f32 * moving.max(multiplying));
     // Nothing hides each thread's first tile. With more rounds than one, the threads also end about half a tile apart.
@@ -91,6 +93,7 @@ fn tile_transfers(device: &Device, params: &Params, input_passes: f32) -> Transf
             queueing: transfers as f32 * packets::TRANSFER,
         }
     };
+    // The axes are the columns, the lines and the planes. A field has a plane for each tap along the last.
     let [inputs, outputs] = params.slice;
     let field_size = [params.field_pitch.get().min(params.axes[0].size), params.field_lines];
     let field = plane(field_size, &params.field_pitch, params.input.line, inputs);
@@ -119,6 +122,7 @@ fn block_packets(kind: Kind, params: &Params, layout: &Layout) -> f32 {
         }
         _ => packets::SEPARATE_TERM * terms,
     };
+    // `gathers` is 1 if each term is a gather, and else 0.
     packets::BLOCK + taps + params.gathers as f32 * packets::GATHER * terms + arithmetic
 }
 

@@ -43,14 +43,15 @@ impl Sliding {
     /// A window at every place, and no padding.
     pub const PLAIN: Self = Self { stride: [1; 3], padding: [0; 3], dilation: [1; 3] };
 
-    /// How many elements of the padded input lie between the first tap of the first result and the last tap of the
-    /// last, along one dimension.
+    /// How many elements of the padded input the windows span along one dimension, from the first tap of the first result to the
+    /// last tap of the last. Both ends count.
     pub(super) fn reach(&self, dim: usize, taps: usize, results: usize) -> usize {
         let steps = |count: usize, step: usize| (count - 1).saturating_mul(step);
         steps(results, self.stride[dim]).saturating_add(steps(taps, self.dilation[dim])).saturating_add(1)
     }
 
     /// Refuses windows that are not on the input. As in ggml, one alone may overhang the padding by less than a stride.
+    /// `taps` and the first three of `results` are along the columns, the lines and the planes.
     pub(super) fn check(&self, taps: [usize; 3], input: &View, results: &[usize]) -> Result<(), Refusal> {
         require!(!taps.contains(&0) && !input.shape().contains(&0), "the window or the input is empty");
         for (dim, &results) in results.iter().enumerate().take(3) {
@@ -109,6 +110,7 @@ pub(super) fn convolve_volumes(
     sliding: Sliding,
     result: &Tensor,
 ) -> Result<(), Refusal> {
+    // The kernel has a window for each pair of an input and an output channel.
     let [width, height, depth, pairs] = kernel.shape;
     let are_whole = channels > 0 && pairs.is_multiple_of(channels) && volumes.shape[3].is_multiple_of(channels);
     require!(
@@ -135,6 +137,7 @@ pub(super) fn convolve_channels(
         kernel.shape[2..] == [1, channels] && result.shape[2] == channels,
         "{kernel} and {images} do not make {result}"
     );
+    // The DSP takes the kernel as F32, with a row of taps for each channel.
     let rows = packed(draft, draft.input(0), DataType::F32)?.reshaped(&[width * height, channels]);
     let [input, result] = [draft.input(1), draft.output()].map(|view| as_volumes(&view));
     Stencil { input, result, taps: [width, height, 1], sliding }.add_to(draft, &[Kind::Depthwise], Some(rows))
@@ -180,9 +183,11 @@ impl Stencil {
         let kernel = draft.input(0);
         let terms = self.taps.iter().product::<usize>() * self.input.dim(3).size;
         if terms == 0 {
+            // A sum of no terms is zero.
             return fill_view(draft, 0, draft.output());
         }
         let rows = packed(draft, kernel.clone(), kernel.data_type)?.reshaped(&[terms, self.result.dim(3).size]);
+        // It need not be precise, so it may have HMX.
         self.add_dense(draft, rows, false)
     }
 
@@ -197,6 +202,7 @@ impl Stencil {
     }
 
     /// Adds it as a step of the quickest of some `kinds`.
+    /// The `kernel` has a row for each output channel. Pooling has none.
     fn add_to(mut self, draft: &mut Draft, kinds: &[Kind], kernel: Option<View>) -> Result<(), Refusal> {
         self.sliding.check(self.taps, &self.input, &self.result.shape())?;
         require!(self.input.dim(4).size == self.result.dim(4).size, "the result has another number of images");
@@ -246,6 +252,7 @@ impl Stencil {
     }
 
     /// The parameters that do not depend on the tiles.
+    /// Pooling has no `kernel`.
     fn describe(&self, kernel: Option<&View>) -> Params {
         let images = |view: &View| {
             let [line, plane, channel, image] = [1, 2, 3, 4].map(|dim| view.dim(dim).stride as u32);
@@ -272,6 +279,7 @@ impl Stencil {
 
     /// Finds where the tiles may be divided among NPUs.
     fn split(&self, params: &Params) -> Split {
+        // A tile's number has a digit for each dimension of the result: columns, lines, planes, channels and images.
         let result = &self.result;
         let radices = params.radices.iter().map(|radix| radix.get() as usize).chain([result.dim(4).size]);
         let tile_shape = [params.tile[0], params.tile[1], 1, params.slice[1], 1];

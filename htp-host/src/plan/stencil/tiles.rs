@@ -31,6 +31,7 @@ pub(super) fn cheapest(device: &Device, kind: Kind, base: &Params, images: usize
             let apart = if kind.is_dense() { 1 } else { base.channels[0].div_ceil(slice[0]) };
             let mut params = Params { kind: kind as u32, slice, ..tiled };
             params.radices[3] = FastDiv::new(apart);
+            // `depth` is the slots of each thread.
             for depth in [2, 1] {
                 params.depth = depth;
                 let layout = Layout::new(kind, &params);
@@ -124,6 +125,7 @@ fn tilings(base: &Params) -> Vec<Params> {
                 if pixels > MAX_PIXELS || field_pitch > MAX_FIELD_PITCH {
                     continue;
                 }
+                // The last digit is for slices of channels, which the caller sets.
                 let radices = [across.results.div_ceil(columns), down.results.div_ceil(lines), deep.results, 1];
                 found.push(Params {
                     tile: [columns, lines],

@@ -156,6 +156,7 @@ impl Walker {
         }
         self.check_types()?;
         self.arrange()?;
+        // The first `?` is for want of a tile that fits, and the second for a refusal.
         let (walk, tensors) = self.cut(draft.device).ok_or_else(|| draft.too_little_vtcm())??;
         draft.plan.hmx |= self.hmx;
         draft.step(Opcode::Walk, tensors, &walk, self.split(&walk), walk.vtcm());
@@ -194,6 +195,7 @@ impl Walker {
             _ => stride(dim),
         };
         let digits = (0..walk.radices.len()).map(digit).collect();
+        // A unit may have several columns and rows, but has one index of each outer dimension.
         let within = (0..2).filter(|&dim| view.dim(dim).size > 1 || self.shape[dim] > 1).map(stride).collect();
         (index_stride % VECTOR_BYTES as isize == 0).then_some(Footprint { offset: view.offset, digits, within })
     }

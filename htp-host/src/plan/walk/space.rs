@@ -11,6 +11,7 @@ const FAIR_ROWS: usize = 16;
 impl Walker {
     /// Every view, with whether it has its own columns and rows.
     fn views(&mut self) -> impl Iterator<Item = (&mut View, [bool; 2])> {
+        // The indices have one column whatever the walk's are, and follow its rows.
         let index = self.index.iter_mut().map(|(view, _)| (view, [true, false]));
         self.ports.iter_mut().map(|(_, port)| (&mut port.view, port.own)).chain(index)
     }
@@ -56,7 +57,8 @@ impl Walker {
         Ok(())
     }
 
-    /// Splits each dimension along which a view repeats, so that it has a stride for each part.
+    /// Splits each dimension along which a view repeats, so that it has a stride for each part. The first `pinned` dimensions
+    /// cannot be split, so a view must have all of each, or a size of 1.
     fn unroll_repeats(&mut self, pinned: usize) -> Result<(), Refusal> {
         let mut dim = 0;
         while let Some(&size) = self.shape.get(dim) {

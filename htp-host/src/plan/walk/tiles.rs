@@ -32,10 +32,11 @@ const MAX_GATHER_STEP: isize = 256;
 const MAX_LINE_BYTES: usize = 512;
 
 impl Walker {
-    /// The walk and its tensors, or `None` if no tile fits.
+    /// The walk with the best tile that fits VTCM, and its step's tensors. It gives `None` if no tile fits.
     pub(super) fn cut(&self, device: &Device) -> Option<Result<(Walk, Vec<Source>), Refusal>> {
         // Small tiles on all threads are better than large ones on fewer. A single slot is the last resort.
         let is_resident = device.residents.has_both_ends();
+        // A second slot lets DMA run beside the arithmetic. Rows that are resident at both ends do not need that.
         let slots = if is_resident { 1 } else { 2 };
         let pipelines = (1..=device.hvx_threads as usize).rev().map(|threads| (threads, slots)).chain([(1, 1)]);
         let mut walks = pipelines.flat_map(|(threads, slots)| {
@@ -47,6 +48,7 @@ impl Walker {
     }
 
     /// The columns and rows of the tiles that the kernel can take, from the best for so many threads to the smallest.
+    /// `threads` counts those of all NPUs. `is_resident` says that the op's first input and its results are in VTCM.
     fn tiles(&self, threads: usize, is_resident: bool) -> impl Iterator<Item = [usize; 2]> {
         let columns = self.shape[0];
         let rows = self.shape[1];
@@ -103,6 +105,7 @@ impl Walker {
     }
 
     /// Chooses the quickest way in which the port with that number can travel.
+    /// The inputs have the numbers below `INPUTS`.
     fn access(&self, number: usize, port: &Port) -> Access {
         let [columns, rows] = [0, 1].map(|dim| port.view.dims[dim]);
         let [width, height] = [0, 1].map(|dim| if port.own[dim] { port.view.dims[dim].size } else { self.shape[dim] });
@@ -140,6 +143,8 @@ impl Walker {
 
     /// Writes the walk down for the DSP, with that size of tile and so many slots for each thread. It also gives the
     /// step's tensors.
+    /// `tile` is its columns and rows. An input among the `residents` may be lent to the kernel where it lies, with no room in
+    /// a slot.
     fn describe(
         &self,
         tile: [usize; 2],
@@ -179,6 +184,7 @@ impl Walker {
             walk.ports[number] = walk::Port { at: slot as u32, ..laid };
             walk.present |= 1 << number;
             walk.staying |= u32::from(self.stays(number, &laid, tile)) << number;
+            // `staging[0]` is the vectors of the staging.
             slot += u64::from(laid.len) + u64::from(laid.staging[0]);
         }
         if let Some((view, limit)) = &self.index {
@@ -191,6 +197,8 @@ impl Walker {
         // A unit of work is one tile; or all those along its rows, with sweeps; or all those down its columns, in a
         // descent.
         walk.sweeps = if let Need::Sweeps(sweeps) = self.needs[0] { sweeps } else { 0 };
+        // A unit's number has a digit for the tiles along the columns, one for those down the rows, and one for each outer
+        // dimension.
         let mut radices = [1; 2 + walk::OUTER];
         radices[..self.shape.len()].copy_from_slice(&self.shape);
         radices[0] = if walk.sweeps > 0 { 1 } else { radices[0].div_ceil(tile[0]) };
@@ -214,7 +222,8 @@ impl Walker {
         Ok((walk, tensors))
     }
 
-    /// Adds a port's place in VTCM to its place in memory.
+    /// Adds a port's form in VTCM to its place in memory, which `located` has. `tile` is the columns and the rows of the walk's
+    /// tiles. The caller sets where in a slot it starts.
     fn lay_out(&self, number: usize, port: &Port, tile: [usize; 2], located: walk::Port) -> walk::Port {
         let view = &port.view;
         let access = self.access(number, port);
@@ -241,6 +250,7 @@ impl Walker {
             access: access as u32,
             converted: converted.into(),
             index_stride: port.index_stride as u32,
+            // A count of 0 stands for the tile's own columns, or rows.
             columns: if port.own[0] { columns as u32 } else { 0 },
             rows: if port.own[1] { rows as u32 } else { 0 },
             halo: port.halo as u32,
@@ -251,15 +261,17 @@ impl Walker {
         }
     }
 
-    /// Whether a kernel only reads an input, which lies just as a slot would have it.
+    /// Whether the kernel only reads its input of that `number`, and that lies just as a slot would have it. If it is resident,
+    /// the kernel can then read it where it is. `tile` is the columns and the rows of a tile.
     fn is_lendable(&self, number: usize, port: &walk::Port, tile: [usize; 2]) -> bool {
         let is_only_read = match (self.kernel, number) {
-            // A norm takes the mean away where its row lies.
+            // A norm that takes the mean away, which word 0 asks for, does so where its row lies.
             (Kernel::Normalise, 0) => self.args.words[0] == 0,
             (Kernel::Map, 0) => self.args.formula.function == Function::Identity as u32,
             (Kernel::Map, 1) | (Kernel::Narrow | Kernel::Rope, 0) => true,
             _ => false,
         };
+        // A pitch of 0 means that one row serves for all.
         let is_rows = port.access == Access::Rows as u32 && port.index_stride == 0 && port.pitch != 0;
         let mut starts = [port.offset, port.row_stride].into_iter().chain(port.outer_strides);
         let is_whole_pairs = self.shape[0].is_multiple_of(HALF_LANES)
@@ -274,6 +286,7 @@ impl Walker {
         // `Keep`.
         let is_only_read =
             matches!((self.kernel, number), (Kernel::Normalise, 1) | (Kernel::Rope, 1 | 2) | (Kernel::Keep, 3));
+        // A port that counts its columns or rows has the same ones in every tile. With a pitch of 0, one row serves for all.
         let has_same_columns = port.columns != 0 || tile[0] >= self.shape[0];
         let has_same_rows = port.rows != 0 || port.pitch == 0;
         let arrives_ready = port.access == Access::Rows as u32 && port.converted == 0;
