@@ -64,11 +64,13 @@ impl<'a> Bound<'a> {
         let is_tiled = matches!(source, Source::Weights(_)) && tensor.data_type.tiles().is_some();
         if !is_tiled {
             let placement = Placement::flat(self.placement.offset + skipped, tensor);
+            // An extent of 0 lets the DSP touch none of its bytes.
             let extent = if window.is_shape_only { 0 } else { placement.extent };
             return Self { tensor: Some(tensor), placement: Placement { extent, ..placement }, ..self };
         }
 
-        // The window counts untiled bytes, but tiles can be skipped only by whole stripes.
+        // The window counts untiled bytes, but tiles can be skipped only by whole stripes. The tensor's `strides[1]` is an
+        // untiled row's bytes, and the placement's `strides[0]` a tiled stripe's.
         let Placement { offset, extent, strides } = self.placement;
         let untiled_stripe_bytes = (TileFormat::ROWS * tensor.strides[1]).max(1);
         let skipped = skipped / untiled_stripe_bytes * strides[0];
@@ -87,6 +89,7 @@ struct Binding<'a, 'b> {
 }
 
 impl<'a> Binding<'a, '_> {
+    /// Finds the memory of one of a step's tensors. Outputs and the scratch count as written.
     fn bind(&self, source: Source) -> Bound<'a> {
         let plan = self.plan;
         let operand = |index: usize, tensor: &'a Tensor, written: bool| {
@@ -96,8 +99,10 @@ impl<'a> Binding<'a, '_> {
         match source {
             Source::Input(index) | Source::Weights(index) => operand(index, &plan.inputs[index], false),
             Source::Output(index) => operand(plan.inputs.len() + index, &plan.outputs[index], true),
+            // The scratch is absent only if the plan needs none of it. The constants then stand in as the place of no bytes.
             Source::Scratch => Bound::bytes(plan.scratch_bytes, self.scratch.map_or(Place::Constants, Place::Buffer)),
             Source::Constants => Bound::bytes(WORD_BYTES * plan.constants.len(), Place::Constants),
+            // All of VTCM is bound from its start, and a window then gives a tensor its offset and its extent.
             Source::Vtcm => Bound::bytes(0, Place::Vtcm),
             Source::Window(index) => self.bind(plan.windows[index].source).through(&plan.windows[index]),
         }
@@ -162,6 +167,9 @@ impl Part {
     }
 
     /// Adds a tensor's descriptor. What lies within a buffer fits in 32 bits.
+    ///
+    /// `constants` are its plan's, and join the batch's words if the tensor lies among them. Memory that is only bytes is
+    /// described as one row of I8.
     fn add_tensor(&mut self, Bound { tensor, place, placement, .. }: Bound, constants: &[u32]) {
         let (buffer, start) = match place {
             Place::Buffer(buffer) => (self.add_buffer(&buffer.memory), 0),
@@ -182,6 +190,9 @@ impl Part {
     }
 
     /// Whether the tables can take a group of steps, at the worst.
+    ///
+    /// The worst is that all of the group's `new_buffers` and `new_words` are not in the tables yet, and that each step needs a
+    /// barrier.
     fn has_room(&self, group: &[Step], new_buffers: usize, new_words: usize) -> bool {
         let Tables { buffers, tensors, ops, words, .. } = &self.tables;
         let new_ops = group.len() * (1 + EXTRA_OPS) + LAST_OPS;
@@ -196,11 +207,14 @@ impl Part {
 
     /// Says for each op how far ahead weights may be ordered as it starts. Those of a later product can come if all ops up to it
     /// keep out of its ring, and none of them orders into another or drops a mapping.
+    ///
+    /// It sets each op's `ahead`: the products before that index may order their weights, so 0 allows none.
     fn schedule_early_orders(&mut self) {
         // Going backwards, each op extends the run of the ops after it, starts another, or leaves none.
         let mut products = self.early_products.iter().rev().peekable();
         let mut run: Option<FeedRun> = None;
         for (index, op) in self.tables.ops.iter_mut().enumerate().rev() {
+            // A fallback runs only if its group is spoilt, so it does not end a run.
             if op.flags & flags::FALLBACK != 0 {
                 continue;
             }
@@ -250,6 +264,7 @@ pub(crate) struct Batch<'a> {
 }
 
 impl<'a> Batch<'a> {
+    /// An empty batch for the processes of `links`, which meet at `board` if there is one. Its steps will be those of `tasks`.
     pub fn new(links: &'a [Arc<Link>], board: Option<&'a Board>, tasks: &'a [TaskRef<'a>]) -> Self {
         Self {
             links,
@@ -265,6 +280,8 @@ impl<'a> Batch<'a> {
     }
 
     /// Adds a group of the steps of task `number`, after sending the others if it might not fit.
+    ///
+    /// `operands` are the task's inputs and then its outputs, and `scratch` is for what its steps hand to each other.
     pub fn push(
         &mut self,
         number: usize,
@@ -272,6 +289,7 @@ impl<'a> Batch<'a> {
         operands: &[Located<'a>],
         scratch: Option<&'a Buffer>,
     ) -> Result<(), Error> {
+        // The batch is empty, and may get all the tasks that are left.
         if self.last.is_none() {
             for part in &mut self.parts {
                 part.reserve(self.tasks.len() - number);
@@ -292,13 +310,14 @@ impl<'a> Batch<'a> {
                 *part = Part::default();
             }
         }
+        // Each becomes a group of its own, and loses the flag that would have it run only after a spoilt one.
         for step in region.iter().filter(|step| step.flags & flags::FALLBACK != 0) {
             self.push_group(number, std::slice::from_ref(step), binding, |_| flags::OPENS_GROUP)?;
         }
         Ok(())
     }
 
-    /// Adds steps that must be in one batch, each with the flags that `flags_of` gives it.
+    /// Adds steps of task `number` that must be in one batch, each with the flags that `flags_of` gives it.
     fn push_group(
         &mut self,
         number: usize,
@@ -317,6 +336,7 @@ impl<'a> Batch<'a> {
         // Whatever can send the batch comes before the group's first descriptor, so that the group is never cut.
         let words = binding.plan.constants.len() + group.iter().map(|step| step.params.len()).sum::<usize>();
         let has_room = |part: &Part| part.has_room(group, used.len(), words);
+        // The first link's limit on the groups in a batch stands for all.
         if self.groups >= self.links[0].batch_ops || !self.parts.iter().all(has_room) {
             self.send()?;
         }
@@ -423,7 +443,8 @@ impl<'a> Batch<'a> {
         Ok(())
     }
 
-    /// Keeps the memory of a task's next group within reach of every process.
+    /// Keeps `used`, the memory of the next group of task `number`, within reach of every process. If there is no IOVA space
+    /// for it, the batch so far is sent first.
     fn lease(&mut self, number: usize, used: &[Access]) -> Result<(), Error> {
         let mut has_room = true;
         for (link, part) in self.links.iter().zip(&mut self.parts) {
@@ -458,6 +479,7 @@ impl<'a> Batch<'a> {
             if !victims.is_empty() {
                 part.tables.unmap(&victims, task.clone());
             }
+            // The link fills in the patience as it sends the batch.
             part.tables.seat = Seat { members, member, buffer: part.add_buffer(&board.memory), patience_ms: 0 };
             part.tables.board = board.downgrade();
             part.tables.ops.push(OpDesc { opcode: Opcode::Barrier as u32, units, ..OpDesc::zeroed() });
@@ -469,6 +491,7 @@ impl<'a> Batch<'a> {
     /// Sends the steps so far, if there are any, and leaves the batch empty.
     pub fn send(&mut self) -> Result<(), Error> {
         let Some(last) = self.last else { return Ok(()) };
+        // A batch that has a board ends with a barrier.
         self.wait_for_all(last.task)?;
         self.parts.iter_mut().for_each(Part::schedule_early_orders);
         let empty = Self::new(self.links, self.board, self.tasks);
@@ -495,7 +518,7 @@ impl<'a> Batch<'a> {
     }
 }
 
-/// Finds for each buffer the first of `tasks` that uses it.
+/// Finds for each buffer, by its file descriptor, the index of the first of `tasks` that uses it.
 fn next_uses(tasks: &[TaskRef]) -> NextUses {
     let mut uses = NextUses::default();
     for (index, task) in tasks.iter().enumerate() {

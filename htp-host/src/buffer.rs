@@ -49,7 +49,8 @@ impl Buffer {
         self.write_range(0..self.len, writer)
     }
 
-    /// As [`read`](Self::read), for some of the bytes. It panics if they are outside the buffer.
+    /// As [`read`](Self::read), for some of the bytes. It panics if they are outside the buffer. While a hung DSP may yet write
+    /// to them, `reader` gets a copy.
     pub fn read_range<T>(&self, range: Range<usize>, reader: impl FnOnce(&[u8]) -> T) -> T {
         let _access = self.access.read().unwrap_or_else(PoisonError::into_inner);
         let bytes = self.pointer_to(range);
@@ -62,7 +63,8 @@ impl Buffer {
         reader(unsafe { &*bytes })
     }
 
-    /// As [`write`](Self::write), for some of the bytes. It panics if they are outside the buffer.
+    /// As [`write`](Self::write), for some of the bytes. It panics if they are outside the buffer. While a hung DSP may yet
+    /// write to them, `writer` gets a copy, which is then written back.
     pub fn write_range<T>(&self, range: Range<usize>, writer: impl FnOnce(&mut [u8]) -> T) -> T {
         let _access = self.lock();
         let bytes = self.pointer_to(range);
@@ -114,7 +116,7 @@ impl Buffer {
     }
 }
 
-/// Copies bytes that may be changing, into memory that is aligned for any element.
+/// Copies bytes that may be changing, into memory that is aligned for any element. The last word is filled up with zeros.
 ///
 /// # Safety
 /// 1. All of `bytes` must stay mapped during the call.
@@ -150,6 +152,7 @@ impl Operand<'_> {
         let _access = self.buffer.access.read().unwrap_or_else(PoisonError::into_inner);
         let range = tiling.flags();
         let flags = self.buffer.pointer_to(self.offset + range.start..self.offset + range.end);
+        // Each stripe has a byte, which is set if one of its scales is not finite.
         let mut any_flag = 0;
         for index in 0..flags.len() {
             // SAFETY: they are within the allocation, and the lock keeps the host's writers out.

@@ -29,6 +29,8 @@ impl<T> Pending<T> {
 }
 
 impl CallThread {
+    /// Starts the thread, with signals blocked. It ends once this has been dropped and its jobs are done, or at the first job
+    /// after `cancel`.
     pub fn new() -> Result<Self, Error> {
         let (jobs, inbox) = mpsc::channel::<Job>();
         let cancelled = Arc::new(AtomicBool::new(false));

@@ -64,6 +64,7 @@ fn library_names() -> impl Iterator<Item = PathBuf> {
     beside_service().into_iter().chain([NAME.into()])
 }
 
+/// Loads the FastRPC library under the first of its names that works. The error says why each has failed.
 fn open_library() -> Result<&'static libloading::Library, Error> {
     let mut failures = Vec::new();
     for name in library_names() {
@@ -145,7 +146,7 @@ pub struct Driver {
 }
 
 impl Driver {
-    /// Loads the system's `libcdsprpc`.
+    /// Loads the system's `libcdsprpc`. Once that has succeeded, later calls give a clone of the same driver.
     pub fn load() -> Result<Self, Error> {
         // A program has one copy of the library, and so must have one record of its sessions.
         static LOADED: Mutex<Option<Driver>> = Mutex::new(None);
@@ -161,6 +162,7 @@ impl Driver {
         open_library().is_ok()
     }
 
+    /// Loads the library, and looks up its functions. It fails if one that is required is missing.
     fn find() -> Result<Self, Error> {
         let library = open_library()?;
         let resolve = move |name: &str| {
@@ -196,6 +198,7 @@ impl Driver {
         CallThread::new()?.run("telling its version", timeout, move || driver.ask_arch())?
     }
 
+    /// Asks the driver for the first NPU's Hexagon version, such as 79. It can block.
     fn ask_arch(&self) -> Result<u32, Error> {
         let mut query = Capability { domain: sys::CDSP_DOMAIN_ID as u32, attribute: sys::ARCH_VER, value: 0 };
         // SAFETY: the request's own struct, with its size.
@@ -224,6 +227,9 @@ impl Driver {
     }
 
     /// Readies a session of an NPU for an unsigned library: the first, or with `own` one that nobody uses.
+    ///
+    /// Each of its two turns of calls to the driver may take `timeout`. It also waits for any library that is still closing
+    /// there.
     pub(crate) fn prepare_domain(&self, npu: u32, own: bool, timeout: Duration) -> Result<Domain, Error> {
         const PLACE: &str = "preparing a session";
         let thread = CallThread::new()?;
@@ -289,6 +295,7 @@ impl Driver {
         };
         // SAFETY: (1) it is the request's own struct, and (2) the string outlives the call.
         let code = unsafe { self.session_control(sys::FASTRPC_GET_EFFECTIVE_DOMAIN_ID, &mut query) };
+        // A code of 0 is success.
         let id = match (code, npu) {
             (0, _) => query.effective_domain_id as i32,
             // Drivers that predate the request have one session, under the base id.
@@ -414,6 +421,7 @@ impl Driver {
     pub(crate) unsafe fn close(&self, handle: u64) -> bool {
         // SAFETY: obligations 1 and 2. A second call is made only if the driver itself has refused the first.
         let close = || unsafe { (self.api.remote_handle64_close)(handle) };
+        // A general failure gets one more try.
         let code = match close() {
             AEE_EFAILED => close(),
             code => code,
@@ -425,7 +433,7 @@ impl Driver {
         code == 0 || means_death(code) || code == AEE_ECONNREFUSED
     }
 
-    /// Keeps the CPU out of its deepest sleep while `handle` is open, which shortens every call. Best effort.
+    /// Keeps the CPU out of its deepest sleep while `handle` is open, which shortens every call. A failure is only logged.
     pub(crate) fn reduce_latency(&self, handle: u64) {
         let mut latency = Latency { mode: sys::RPC_PM_QOS, latency_us: WAKE_LATENCY_US };
         // SAFETY: the request's own struct, with its size.

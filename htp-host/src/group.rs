@@ -45,7 +45,8 @@ impl Group {
         )
     }
 
-    /// Copies so many bytes from a place in one session to one in another. It follows their work, and returns, as an all-reduce does.
+    /// Copies so many bytes from the first of `ends` to the second. Each is a session with a flat place in one of its buffers.
+    /// It follows their work, and returns, as an all-reduce does.
     pub fn copy(&mut self, ends @ [(_, from), (_, to)]: [(&Session, Operand); 2], bytes: usize) -> Result<(), Error> {
         let (links, device) = members(ends.into_iter())?;
         let x = Tensor::contiguous(DataType::I8, [bytes, 1, 1, 1]);
@@ -57,8 +58,10 @@ impl Group {
     /// Shares a task that needs no scratch among some processes, once all have done their earlier work.
     fn submit(&mut self, links: &[Arc<Link>], task: TaskRef) -> Result<(), Error> {
         let mut operands = Vec::new();
+        // `members` has checked whose buffers they are.
         task.locate(|_| true, &mut operands)?;
         let mut batch = Batch::new(links, Some(Board::of(&mut self.board, links)?), std::slice::from_ref(&task));
+        // It is the batch's only task, and so has the number 0.
         batch.wait_for_all(0)?;
         task.plan.groups().try_for_each(|group| batch.push(0, group, &operands, None))?;
         batch.send()
@@ -66,6 +69,8 @@ impl Group {
 }
 
 /// The processes of some sessions, each of which has an operand, and what all of them have to work with.
+///
+/// It fails if an operand is not flat in its session's buffer, or if two sessions share a process. There must be at least one.
 fn members<'a>(parts: impl Iterator<Item = (&'a Session, Operand<'a>)>) -> Result<(Vec<Arc<Link>>, Device), Error> {
     // All run one plan, which may count only on the least that any of them has.
     let mut links = Vec::new();

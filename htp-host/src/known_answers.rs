@@ -66,7 +66,8 @@ impl From<Refusal> for Failure {
     }
 }
 
-/// Makes integers from -4 to 3, with no pattern that a transposed or shifted tile would share. Their sums are exact in fp16.
+/// Makes `count` integers from -4 to 3, with no pattern that a transposed or shifted tile would share. Their sums are exact in
+/// fp16. `seed` is where they start in one fixed sequence.
 fn values(seed: usize, count: usize) -> Vec<f32> {
     /// 2^32 over the golden ratio, as in Fibonacci hashing.
     const MULTIPLIER: u32 = 0x9e37_79b9;
@@ -76,7 +77,8 @@ fn values(seed: usize, count: usize) -> Vec<f32> {
     (seed..seed + count).map(|index| top_bits(index) as f32 - MIDDLE).collect()
 }
 
-/// Multiplies every row of `activations` by every row of `weights`.
+/// Multiplies every row of `activations` by every row of `weights`. Rows have `DEPTH` columns, and the result has a row for
+/// each row of activations.
 fn products(weights: &[f32], activations: &[f32]) -> Vec<f32> {
     let mut sums = Vec::new();
     for activation_row in activations.chunks(DEPTH) {
@@ -103,12 +105,15 @@ fn floats(bytes: &[u8]) -> impl Iterator<Item = f32> {
 
 impl Session {
     /// Runs a known-answer test. HMX is tried even if it failed at open.
+    ///
+    /// A failure that the DSP reports is a verdict of `Wrong`. Only other failures, such as a lost process, are errors.
     pub fn test(&self, engine: Engine) -> Result<Verdict, Error> {
         let outcome = match engine {
             Engine::HmxFloat | Engine::HmxInteger | Engine::HmxBytes if !self.has_hmx => return Ok(Verdict::Absent),
             Engine::HmxBytes if !self.device().chip().hmx_converts => return Ok(Verdict::Absent),
             Engine::Dma => self.test_copy(),
             Engine::Hvx => {
+                // F16 weights try its floats, and Q8_0 weights its integers.
                 [DataType::F16, DataType::Q8_0].into_iter().try_for_each(|ty| self.test_product(ty, Engines::Hvx))
             }
             Engine::HmxFloat => self.test_product(DataType::F16, Engines::Hmx),
@@ -136,7 +141,8 @@ impl Session {
 
         let operands = (0..inputs.len()).map(|index| buffer.flat(place(index))).collect();
         let report = self.run(&[Task { plan, inputs: operands, outputs: vec![buffer.flat(result_start)] }])?;
-        // A right answer proves nothing about HMX if HVX has taken over.
+        // A right answer proves nothing about HMX if HVX has taken over. Each NPU must count an op on HMX, and none a second
+        // run.
         if plan.uses_hmx() && (report.hmx_ops < self.device().npus as usize || report.retries > 0) {
             return Err(Failure::Wrong("its results were out of range".into()));
         }
@@ -151,14 +157,16 @@ impl Session {
         const ELEMENT_BYTES: usize = size_of::<i32>();
         let result = Tensor::contiguous(DataType::I32, [COLUMNS, ROWS, 1, 1]);
         let x = Tensor { strides: [ELEMENT_BYTES, ELEMENT_BYTES * COLUMNS_WITH_GAP, 0, 0], ..result };
+        // Each word differs from all others. They are floats for `compare`, and I32 to the DSP, which only moves their bits.
         let words = Vec::from_iter((0..COLUMNS_WITH_GAP * ROWS).map(|index| index as f32));
         let plan = self.device().plan(&Op::Copy { x }, &result)?;
         let copy = self.evaluate(&plan, &[bytemuck::cast_slice(&words)])?;
         compare(floats(&copy), words.chunks(COLUMNS_WITH_GAP).flat_map(|row| &row[..COLUMNS]).copied())
     }
 
-    /// Tests a product on HVX, or on HMX in fp16.
+    /// Tests a product with weights of F16 or Q8_0, on HVX or on HMX in fp16, as `engines` says.
     fn test_product(&self, data_type: DataType, engines: Engines) -> Result<(), Failure> {
+        // HMX is allowed here even if it failed at open.
         let device = Device { engines, hmx: true, precision: Precision::Fp16, ..*self.device() };
         // Each NPU gets a stripe.
         let n = SIDE * device.npus as usize;
@@ -183,6 +191,9 @@ impl Session {
     }
 
     /// Tests a product on HMX in integers, with two whole tiles of rows and both accumulators.
+    ///
+    /// With `Precision::W8a8` the activations are bytes, and the weights Q4_0. Otherwise they have 16 bits, and the weights are
+    /// Q8_0.
     fn test_integers(&self, precision: Precision) -> Result<(), Failure> {
         /// Added to each activation, so that none is a whole number.
         const FRACTION: f32 = 0.37;
@@ -190,6 +201,7 @@ impl Session {
         const SUM_PER_MARGIN: f32 = 256.0;
         let device = Device { engines: Engines::Hmx, integer_hmx: true, precision, ..*self.device() };
         let is_in_bytes = precision == Precision::W8a8;
+        // A tile of bytes has twice as many rows.
         let tokens = if is_in_bytes { 4 * SIDE } else { 2 * SIDE };
         // Each NPU gets a pair of stripes.
         let n = 2 * SIDE * device.npus as usize;
@@ -219,7 +231,7 @@ impl Session {
     }
 }
 
-/// Encodes weights as Q8_0 blocks with a scale of 1.
+/// Encodes weights, which must be whole numbers that fit a signed byte, as Q8_0 blocks with a scale of 1.
 fn as_q8_0(weights: &[f32]) -> Vec<u8> {
     let mut bytes = Vec::new();
     for block in weights.chunks(DataType::Q8_0.block_columns()) {
@@ -231,6 +243,7 @@ fn as_q8_0(weights: &[f32]) -> Vec<u8> {
 
 /// Encodes weights as Q4_0 blocks with a scale of [`WEIGHT_UNIT`]. Byte `i` has the codes of weights `i` and `i + 16`.
 fn as_q4_0(weights: &[f32]) -> Vec<u8> {
+    /// The code that stands for a weight of 0.
     const ZERO: f32 = 8.0;
     let code = |weight: f32| (weight / WEIGHT_UNIT + ZERO) as u8;
     let mut bytes = Vec::new();

@@ -260,6 +260,7 @@ fn parse_precision(text: &str) -> Option<Precision> {
     Some(precision)
 }
 
+/// Reads a name of `GGML_HEXAGON_POWER_MODE`. Several names share each choice of clocks.
 fn parse_clocks(text: &str) -> Option<Clocks> {
     match text {
         "burst" => Some(Clocks::Highest),
@@ -270,6 +271,8 @@ fn parse_clocks(text: &str) -> Option<Clocks> {
     }
 }
 
+/// Reads `GGML_HEXAGON_PROFILE`, whose levels are those of llama.cpp's own backend. Level 2, or a list of events, asks for
+/// hardware counters, and gets the tasks' times alone.
 fn parse_trace(text: &str) -> Option<Trace> {
     /// llama.cpp's own backend takes a list of events, one for each of the DSP's hardware counters.
     const COUNTERS: usize = 8;
@@ -290,6 +293,7 @@ fn parse_timeout(text: &str) -> Option<Duration> {
     Duration::try_from_secs_f64(seconds).ok().filter(|timeout| !timeout.is_zero())
 }
 
+/// Reads `GGML_HEXAGON_MM_SELECT` or `GGML_HEXAGON_FA_SELECT`. The levels from 2 to 4 all leave the choice to the planner.
 fn parse_engines(text: &str) -> Option<Engines> {
     match text {
         "0" => Some(Engines::None),

@@ -45,7 +45,7 @@ impl Placed {
         self.offset + self.tensor.extent()
     }
 
-    /// Its stretches of consecutive bytes, in the order of their starts.
+    /// Its stretches of consecutive bytes in the buffer, in the order of their starts. It must not be empty.
     fn runs(&self) -> Vec<Range<usize>> {
         let mut dimensions = Vec::from_iter(self.tensor.strides.into_iter().zip(self.tensor.counts()));
         dimensions.sort_unstable();

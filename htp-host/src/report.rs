@@ -65,7 +65,7 @@ pub struct Span {
 impl Report {
     /// Joins the reports of a session's NPUs.
     pub(crate) fn side_by_side(mut reports: impl Iterator<Item = Self>) -> Self {
-        // The first NPU's report supplies the batches and the tasks' times.
+        // The first NPU's report supplies the batches, the repacked bytes and the tasks' times.
         let mut all = reports.next().unwrap_or_default();
         for (member, other) in (1..).zip(reports) {
             all.cycles = all.cycles.max(other.cycles);
@@ -93,7 +93,9 @@ impl Report {
         self.hmx_ops += reply.hmx_ops as usize;
         self.retries += reply.retries as usize;
         for (thread, events) in tracks.enumerate() {
+            // The reply also counts the events for which the track had no room.
             self.dropped_spans += reply.events[thread] as usize - events.len();
+            // That track is no thread's. It has an event for each op, in their order.
             if thread == OPS_TRACK {
                 for (event, (task, part)) in events.iter().zip(tasks.by_ref()) {
                     self.add_op_time(event, task, part);
@@ -113,6 +115,7 @@ impl Report {
         }
     }
 
+    /// Adds a thread's events, but for any whose phase is unknown. `side_by_side` sets their member later.
     fn add_spans(&mut self, thread: usize, events: &[Event]) {
         for &Event { phase, detail, start, cycles, .. } in events {
             if let Some(phase) = Phase::from_id(phase.into()) {

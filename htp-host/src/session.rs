@@ -49,6 +49,8 @@ impl Session {
     /// Fails if the chip is newer than every library, and has changed the rules of DMA or HVX.
     fn test_newer_chip(&self, driver: &Driver, timeout: Duration) -> Result<(), Error> {
         let library = self.device.arch;
+        // Only a chip that has got the newest library is asked for its version. If the driver does not say, it counts as no
+        // newer.
         let is_newest = Chip::ALL.last().is_some_and(|chip| chip.version == library);
         let arch = if is_newest { driver.arch_within(timeout).unwrap_or(library) } else { library };
         if arch <= library {
@@ -76,8 +78,10 @@ impl Session {
             self.device.precision = Precision::W8a16;
         }
         if let Verdict::Wrong(fault) = self.test(Engine::HmxFloat)? {
+            // While integers work, quantised weights stay on HMX.
             let left = if self.device.integer_hmx { "attention and float weights" } else { "matrix products" };
             log::warn!("HMX failed its fp16 known-answer test ({fault}); {left} will run on HVX");
+            // This field stands for the fp16 half alone.
             self.device.hmx = false;
         }
         Ok(())

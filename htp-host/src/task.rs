@@ -50,6 +50,7 @@ pub(crate) struct Scratch {
 /// Makes `buffer` hold at least `bytes`.
 fn grow(team: &Arc<Team>, buffer: &mut Option<Buffer>, bytes: usize) -> Result<(), Error> {
     if buffer.as_ref().map_or(0, Buffer::len) < bytes {
+        // The old one is freed first, to make room. Its bytes are not kept.
         *buffer = None;
         *buffer = Some(Buffer::new(team, bytes)?);
     }
@@ -68,6 +69,9 @@ pub(crate) struct Located<'a> {
 }
 
 /// Sends `tasks`, and does not wait for the last batches.
+///
+/// Weights that are not in tiles are tiled into `scratch` on the way. At a task that is unfit, it sends those before it and
+/// fails with `Error::Unfit`.
 pub(crate) fn submit(team: &Arc<Team>, scratch: &mut Scratch, tasks: &[TaskRef]) -> Result<(), Error> {
     // Check all tasks before any is sent, and learn what memory of its own the session needs for them.
     let mut located = Vec::with_capacity(tasks.iter().map(TaskRef::operand_count).sum());
@@ -102,15 +106,18 @@ pub(crate) fn submit(team: &Arc<Team>, scratch: &mut Scratch, tasks: &[TaskRef])
         if task.inputs.iter().any(Operand::has_wild_scales) {
             return refuse(&mut batch, WILD_SCALES);
         }
+        // Tile the weights that lack tiles into the scratch, one after another, and bind the task to those copies.
         let mut offset = 0;
         for (index, tiling) in Vec::from_iter(task.untiled(operands)) {
             // The CPU is about to read these weights, so earlier tasks must be on their way.
             batch.send()?;
             let buffer = scratch.tiles.as_ref().expect("it has grown");
             let placement = repack(buffer, offset, tiling, &task.plan.inputs[index], &task.inputs[index])?;
+            // The operand is the whole tiled tensor, so its view starts at 0.
             if buffer.tiled(offset, tiling, 0).has_wild_scales() {
                 return refuse(&mut batch, WILD_SCALES);
             }
+            // The reports of a session's NPUs are joined, and this figure is taken from the first.
             links[0].note(|report| report.repacked_bytes += placement.extent);
             operands[index] = Located { buffer, placement, stored: tiling.bytes(), lacks_tiles: false };
             offset += tile_room(tiling);
@@ -162,11 +169,15 @@ impl<'a> TaskRef<'a> {
     }
 
     /// Whether an output shares a byte with another operand, in a way that the plan does not allow.
+    ///
+    /// `located` has the inputs and then the outputs, and every index here counts through both. A region is not examined, since
+    /// the compiler has kept its operands apart.
     fn writes_over_an_operand(&self, located: &[Located]) -> bool {
         let Self { plan, inputs, outputs } = self;
         let operand = |index: usize| inputs.get(index).unwrap_or_else(|| &outputs[index - inputs.len()]);
         let bytes = |index: usize| operand(index).offset..operand(index).offset + located[index].stored;
         let placed = |index: usize| {
+            // Tiles count as one run of bytes.
             let tensor = match operand(index).tiled {
                 Some(_) => Tensor::contiguous(DataType::I8, [located[index].stored, 1, 1, 1]),
                 None => *plan.inputs.get(index).unwrap_or_else(|| &plan.outputs[index - inputs.len()]),
@@ -178,6 +189,7 @@ impl<'a> TaskRef<'a> {
             let are_near = std::ptr::eq(located[output].buffer, located[other].buffer)
                 && bytes(output).start < bytes(other).end
                 && bytes(other).start < bytes(output).end;
+            // An output may lie over an input that has been read in full by then, or exactly on one if the op works in place.
             let is_allowed = || {
                 let is_in_place = plan.works_in_place && placed(other).coincides_with(&placed(output));
                 other < inputs.len() && (plan.has_read(other) || is_in_place)
@@ -187,7 +199,7 @@ impl<'a> TaskRef<'a> {
         !plan.is_region() && (inputs.len()..located.len()).any(|output| (0..output).any(|other| clash(output, other)))
     }
 
-    /// The inputs that have yet to be put into tiles, each with the tiling for that.
+    /// The inputs that have yet to be put into tiles, each as its index with the tiling for that.
     fn untiled(&self, located: &[Located]) -> impl Iterator<Item = (usize, Tiling)> {
         let inputs = self.plan.inputs.iter().zip(located).enumerate();
         inputs.filter(|(_, (_, located))| located.lacks_tiles).filter_map(|(index, (tensor, _))| {
@@ -197,13 +209,14 @@ impl<'a> TaskRef<'a> {
 }
 
 impl<'a> Located<'a> {
-    /// Locates a plan's operand with that `index`, or says why it cannot hold its `tensor`.
+    /// Locates a plan's operand, or says why it cannot hold its `tensor`. `index` counts the inputs and then the outputs.
     fn new(plan: &Plan, index: usize, tensor: &Tensor, operand: &Operand<'a>) -> Result<Self, String> {
         let Operand { buffer, offset, tiled } = *operand;
         let flat = Placement::flat(offset, tensor);
         let is_weights = tensor.data_type.tiles().is_some() && plan.takes_tiles(index);
         let stored = match tiled {
             None => flat.extent,
+            // A plan with no steps reads nothing, so its operands may be in any form.
             Some(_) if !plan.steps.is_empty() && !plan.takes_tiles(index) => {
                 return Err(format!("{tensor} is in tiles, which only weights may be"));
             }
@@ -213,12 +226,13 @@ impl<'a> Located<'a> {
         if offset.saturating_add(stored) > buffer.len() {
             return Err(format!("{tensor} needs {stored} bytes at {offset}, but its buffer has {}", buffer.len()));
         }
+        // Weights that are flat, or are a view that cuts through stripes, get no place in tiles here. `submit` tiles them.
         let tiles = tiled.filter(|_| is_weights).and_then(|(tiling, start)| tiling.place(offset, tensor, start));
         Ok(Self { buffer, placement: tiles.unwrap_or(flat), stored, lacks_tiles: is_weights && tiles.is_none() })
     }
 }
 
-/// Tiles an operand into `buffer` at `offset`.
+/// Tiles an operand, which holds `tensor`, into `buffer` at `offset`. It gives the place of the new tiles.
 fn repack(
     buffer: &Buffer,
     offset: usize,
@@ -229,6 +243,7 @@ fn repack(
     operand.buffer.read(|bytes| {
         let mut source = &bytes[operand.offset..];
         let mut untiled = Vec::new();
+        // A view that cuts through another tensor's tiles is first read back into its original bytes.
         if let Some((parent, view_offset)) = operand.tiled {
             untiled.resize(tensor.extent(), 0);
             parent.read(source, view_offset, &mut untiled)?;

@@ -23,6 +23,8 @@ struct Started {
 
 impl Team {
     /// Starts the processes, and says what each of them has at least.
+    ///
+    /// If the usual place is taken by a lost process, the session gets processes of its own.
     pub fn open(driver: Driver, options: &Options) -> Result<(Self, Device), Error> {
         let Started { links, device, transport } = match start(&driver, options) {
             Err(error @ Error::Call { .. }) => start_elsewhere(&driver, options, error),
@@ -46,6 +48,9 @@ impl Team {
     }
 
     /// Replaces the processes by new ones that have all that `device` says.
+    ///
+    /// It fails with `Error::Stuck`, and keeps the old ones, while one of those may yet write. After any other failure there
+    /// are none, until this is called again.
     pub fn reopen(&self, device: &Device) -> Result<(), Error> {
         let mut links = lock(&self.links);
         links.iter().flatten().for_each(|link| link.settle());
@@ -72,6 +77,7 @@ impl Team {
         links.as_ref().map(drop).map_err(Error::clone)
     }
 
+    /// Starts the processes again. If the usual place is taken by a lost or hung one, the session gets processes of its own.
     fn restart(&self) -> Result<Started, Error> {
         match start(&self.driver, &self.options) {
             Err(error @ (Error::Call { .. } | Error::Stuck)) => start_elsewhere(&self.driver, &self.options, error),
@@ -79,7 +85,7 @@ impl Team {
         }
     }
 
-    /// Allocates memory that each process maps when an op first needs it.
+    /// Allocates memory, and registers it with each process that has room. A process maps it when an op first needs it.
     pub fn alloc(&self, bytes: usize) -> Result<Memory, Error> {
         let links = self.links()?;
         let memory = Memory::new(&self.driver, bytes)?;
@@ -100,6 +106,7 @@ impl Team {
     }
 }
 
+/// Waits for all the links, and joins their reports. If any has failed, it gives the failure that the others follow from.
 fn finish(links: &[Arc<Link>]) -> Result<Report, Error> {
     let outcomes: Vec<_> = links.iter().map(|link| link.finish()).collect();
     match Error::root(outcomes.iter().filter_map(|outcome| outcome.as_ref().err().cloned())) {
@@ -117,7 +124,7 @@ fn start_elsewhere(driver: &Driver, options: &Options, error: Error) -> Result<S
     start(driver, &Options { own_process: true, ..options.clone() })
 }
 
-/// Starts a process on each NPU.
+/// Starts a process on each NPU of `options`. The transport that it gives is the queue only if all have one.
 fn start(driver: &Driver, options: &Options) -> Result<Started, Error> {
     let npus = &options.npus;
     let mut links = Vec::new();

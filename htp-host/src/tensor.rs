@@ -18,6 +18,7 @@ impl Tensor {
     /// Describes a tensor with no gaps.
     #[inline]
     pub fn contiguous(data_type: DataType, shape: [usize; 4]) -> Self {
+        // The outer strides are filled in below. They saturate if the tensor is beyond counting.
         let mut tensor = Self { data_type, shape, strides: [data_type.block_bytes(), 0, 0, 0] };
         tensor.strides[1] = tensor.row_bytes();
         for dimension in 2..4 {
@@ -32,6 +33,7 @@ impl Tensor {
         if self.is_empty() {
             return 0;
         }
+        // The last block starts `count - 1` strides along each dimension, and its own bytes come on top.
         let spans =
             self.counts().into_iter().zip(self.strides).map(|(count, stride)| (count - 1).saturating_mul(stride));
         spans.fold(self.data_type.block_bytes(), usize::saturating_add)

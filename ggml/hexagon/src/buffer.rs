@@ -86,8 +86,10 @@ unsafe impl Buffer for Shared {
         self.size
     }
 
+    /// Writes `data` from `offset` in the tensor on, both in ggml's own layout. A quantised weight is stored in tiles.
     unsafe fn set_tensor(&self, tensor: Tensor, offset: usize, data: &[u8]) -> Result<()> {
         let root = tensor.root();
+        // If the whole root is being written, its present bytes need not be carried over into tiles.
         let stored = self.storage().prepare(root, data.len() == root.nbytes())?;
 
         // An ordinary write waits for all of the DSP's work, which would stall a pipeline at each of its inputs.
@@ -154,6 +156,7 @@ impl Location {
 pub fn locate(tensor: Tensor) -> Result<Location> {
     let buffer: &Shared = tensor.buffer().ok_or_else(|| format!("{tensor:?} is not in one of its buffers"))?;
     let root = tensor.root();
+    // It is not about to be overwritten, so its bytes are carried over.
     let stored = buffer.storage().prepare(root, false)?;
     let offset = tensor.data().addr() - root.data().addr();
     Ok(Location { memory: stored.memory, start: stored.start, tiling: stored.tiling, offset })

@@ -33,10 +33,12 @@ fn home(tensor: Tensor) -> Home {
     Home { buffer: tensor.buffer_id(), bytes: start..start + tensor.nbytes() }
 }
 
-/// Declines a node that has quantised weights, which are stored in tiles, among its tensors where its plan cannot take those.
+/// Declines a node that reads or writes quantised weights in a way that does not suit how they are stored. `inputs` are those
+/// of its translation. Only a node that has such weights, and is no product, is planned again for this.
 fn check_tiled_operands(npu: &Npu, node: Tensor, inputs: &[node::Input]) -> Result<(), Refusal> {
     // Products take their weights in tiles, and nothing else of theirs can be quantised.
     let is_product = matches!(node.op(), Op::MUL_MAT | Op::MUL_MAT_ID);
+    // A type is quantised if its blocks have more than one element.
     let is_tiled = |tensor: Tensor| tensor.ty().block_len() > 1 && tensor.is_weight();
     if is_product || !node.sources().chain([node]).any(is_tiled) {
         return Ok(());
@@ -95,7 +97,7 @@ impl Compiled {
         Ok(Self { program, graph, plain: OnceCell::new(), places })
     }
 
-    /// Gives the program without regions, whose steps the CPU can take over one by one.
+    /// Gives the program without regions, whose steps the CPU can take over one by one. It is compiled when it is first needed.
     pub fn plain(&self, npu: &Npu) -> Result<&Program> {
         if self.program.is_plain() {
             return Ok(&self.program);
@@ -108,7 +110,8 @@ impl Compiled {
         Ok(self.plain.get_or_init(|| plain))
     }
 
-    /// Finds where each value is now. The nodes must be those that were compiled, or just like them.
+    /// Finds where each value is now, in the order of the graph's values. The nodes must be those that were compiled, or just
+    /// like them.
     pub fn locate(&self, nodes: &[Tensor]) -> Result<Vec<Location>> {
         let find = |&Place { node, source }: &Place| {
             let tensor = match source {

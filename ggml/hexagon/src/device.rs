@@ -30,6 +30,8 @@ pub struct Npu {
 
 impl Npu {
     /// Opens a session, and logs what it has in the words of llama.cpp's own backend.
+    ///
+    /// `totals` are shared by all devices. `takes_turns` says that another device has one of its NPUs too.
     pub fn open(
         name: &str,
         driver: Driver,
@@ -71,8 +73,8 @@ impl Npu {
         tensor.buffer_name().is_some_and(|name| name.trim_end_matches(HOST_SUFFIX) == self.name)
     }
 
-    /// Declines a node unless it and its sources all lie in this device's memory. One that works [in place](in_place)
-    /// may not.
+    /// Declines a node unless it and the sources that it reads are all empty or in this device's memory. A node that works [in
+    /// place](in_place) can lie in another backend's.
     pub fn reaches(&self, node: Tensor) -> Result<(), Refusal> {
         // The kernel of IM2COL gives only a shape, and may be anywhere.
         let unread_sources = usize::from(matches!(node.op(), Op::IM2COL | Op::IM2COL_3D));
@@ -140,6 +142,8 @@ impl HtpDevice {
 }
 
 impl Device for HtpDevice {
+    /// What ggml is told of it: a GPU with a buffer type of its own and, unless that is turned off, one that the CPU can use
+    /// too.
     fn info(&self) -> DeviceInfo {
         DeviceInfo {
             name: self.name.clone(),
@@ -160,6 +164,11 @@ impl Device for HtpDevice {
         }
     }
 
+    /// Says whether ggml may give this device a node, or why not.
+    ///
+    /// That is the planner's answer, with two exceptions. A node that works in place is declined if another backend is likely
+    /// to compute its root. And a declined node is taken if its result lies in our memory, or is likely to, and the CPU's code
+    /// can compute it.
     fn supports_op(&self, node: Tensor) -> Result<(), Refusal> {
         let npu = self.npu()?;
         let expects_root = in_place::expects_root(&npu, node);

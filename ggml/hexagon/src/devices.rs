@@ -42,7 +42,7 @@ impl Default for Devices {
 }
 
 impl Devices {
-    /// Reads `GGML_HEXAGON_DEVICES`, or else its old name `GGML_HEXAGON_NDEV`.
+    /// Reads `GGML_HEXAGON_DEVICES`, or else its old name `GGML_HEXAGON_NDEV`. With neither, it gives the default.
     pub fn from_env() -> Result<Self, Error> {
         let new = variables::from_env("DEVICES");
         let old = variables::from_env("NDEV");
@@ -112,7 +112,8 @@ fn parse_number(text: &str) -> Option<u32> {
     digits.parse().ok().filter(|&number| number < MAX_NUMBER)
 }
 
-/// Reads `HTP<npu>[:<process>]`, or `HTP<label>[<npus>[:<process>]]` whose outer brackets are literal.
+/// Reads `HTP<npu>[:<process>]`, or `HTP<label>[<npus>[:<process>]]` whose outer brackets are literal. The process is 0 unless
+/// it is given, and the name is the text without its spaces. It gives `None` if the text is malformed.
 fn parse_entry(text: &str) -> Option<Entry> {
     let mut place = text.strip_prefix("HTP")?;
     let bracketed = place.split_once('[');

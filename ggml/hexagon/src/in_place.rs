@@ -28,7 +28,8 @@ pub struct StaleCopy {
     pub view: usize,
 }
 
-/// Finds the stale copies that `nodes` read, in their order.
+/// Finds the stale copies that `nodes` read, in their order. A copy is stale if an earlier one of the nodes has written to its
+/// original's root. It fails if it cannot tell which view is the original.
 pub fn stale_copies(npu: &Npu, graph: Graph, nodes: &[Tensor]) -> Result<Vec<StaleCopy>> {
     // The tensors of other backends that the nodes so far have written to.
     let mut changed_roots = HashSet::new();
@@ -60,6 +61,7 @@ pub fn stale_copies(npu: &Npu, graph: Graph, nodes: &[Tensor]) -> Result<Vec<Sta
 /// A copy has no link to its original. It has its layout, and the name `BACKEND#NAME#NUMBER`, as far as there is room for that.
 fn is_copy(npu: &Npu, copy: Tensor, view: Tensor) -> bool {
     let layout = |tensor: Tensor| (tensor.ty(), tensor.ne(), tensor.nb());
+    // A copy is no op's result, and only another backend's tensor is copied.
     if copy.op() != Op::NONE || layout(copy) != layout(view) || npu.holds(view) {
         return false;
     }

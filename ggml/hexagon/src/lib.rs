@@ -83,6 +83,8 @@ pub struct Totals {
 
 impl Htp {
     /// Starts the DSP library for each device, and builds their registry. It fails if any of them does.
+    ///
+    /// Each device gets `options` with its own NPUs and process. The backend's other settings come from the environment.
     pub fn open(driver: Driver, options: Options, devices: &Devices) -> Result<Self, Error> {
         devices.warnings.iter().for_each(|warning| log::warn!("{warning}"));
         let settings = Arc::new(Settings::from_env()?);
@@ -95,6 +97,7 @@ impl Htp {
             options.own_process = entry.process > 0;
             let takes_turns = entries.iter().any(|other| other != entry && other.shares_an_npu(entry));
             let npu = Npu::open(&entry.name, driver.clone(), &options, &settings, &totals, takes_turns);
+            // Among several devices, the error says which one has failed.
             npu.map(Arc::new).map_err(|error| match entries.len() {
                 1 => error,
                 _ => Error::Invalid(format!("{} of GGML_HEXAGON_DEVICES: {error}", entry.name)),

@@ -42,7 +42,8 @@ impl Pipeline {
         }
     }
 
-    /// Has two devices copy a tensor once both are ready, if it is flat in their memory. Says whether they will.
+    /// Has two devices copy the tensor `from` to `to` once both are ready, and says whether they will. They will if they are
+    /// different devices, and each tensor is in its device's own memory and is neither a weight nor host memory.
     ///
     /// `earlier` is the pipeline of the source's stream, whose devices this one then depends on too.
     pub fn copy(&mut self, earlier: &Self, [(source, from), (target, to)]: [(&Arc<Npu>, Tensor); 2]) -> Result<bool> {

@@ -9,6 +9,8 @@ const VOCABULARY_ROWS: usize = 30_000;
 
 /// Finds the ids of those among `nodes` whose results are private. A result is if all that name it or a view of it are among the
 /// nodes, or are such views; and none of them writes there.
+///
+/// `whole` is the graph that the nodes are a part of.
 pub fn private_results(whole: Graph, nodes: &[Tensor]) -> HashSet<usize> {
     let views = Vec::from_iter(whole.views());
     let sources = || nodes.iter().chain(&views).flat_map(|node| node.sources());
@@ -33,7 +35,8 @@ pub fn private_results(whole: Graph, nodes: &[Tensor]) -> HashSet<usize> {
         }
     }
 
-    // The program may read the activations of a model's last product, unknown to ggml.
+    // The program may read the activations of a model's last product, unknown to ggml. A product may be the last if it has a
+    // column for each word of a vocabulary, or if nothing here reads it.
     for &node in nodes.iter().filter(|node| node.op() == Op::MUL_MAT) {
         let may_be_last = node.ne()[0] >= VOCABULARY_ROWS || !readers_here.contains_key(&node.id());
         if may_be_last && let Some(activations) = node.src(1) {

@@ -11,6 +11,9 @@ use std::any::Any;
 pub struct Reducer(Group);
 
 impl Communicator for Reducer {
+    /// Starts to replace each backend's tensor by the sum of all. One that was not computed counts as zeros.
+    ///
+    /// It gives `false`, and leaves the sum to ggml, unless all are F32 with no gaps and of one size.
     fn all_reduce(&mut self, backends: &mut [&mut dyn Backend], tensors: &[Tensor]) -> Result<bool> {
         let elements = tensors[0].elements();
         let is_plain_row =
@@ -34,6 +37,7 @@ impl Communicator for Reducer {
             counts: tensor.is_computed(),
         });
         self.0.all_reduce(&Vec::from_iter(terms), elements)?;
+        // All devices share their totals.
         npus[0].count(|totals| totals.all_reduces += 1);
         Ok(true)
     }

@@ -49,6 +49,7 @@ impl Schedules {
         if self.0.get(&key).is_some_and(|kept| kept.signature == signature) {
             return Ok(());
         }
+        // No record of their use is kept, so all go. Those that are still needed are made again.
         if self.0.len() == MAX_SCHEDULES {
             self.0.clear();
         }
@@ -63,7 +64,8 @@ impl Schedules {
     }
 }
 
-/// Cuts a graph at the nodes that the DSP declines, which are rare.
+/// Cuts a graph's `nodes` into the pieces of a schedule. Most graphs are one piece for the DSP. Others are cut at the nodes
+/// that it declines, and at those that read stale copies. It fails at a node that the CPU's code cannot compute either.
 fn cut(npu: &Npu, graph: Graph, nodes: &[Tensor]) -> Result<Vec<Piece>> {
     let for_dsp = |range: Range<usize>| {
         Compiled::new(npu, graph, &nodes[range.clone()])
@@ -97,7 +99,7 @@ fn cut(npu: &Npu, graph: Graph, nodes: &[Tensor]) -> Result<Vec<Piece>> {
 fn signature(graph: Graph, nodes: &[Tensor]) -> Vec<usize> {
     /// In place of a source's number, it marks the node's own result.
     const RESULT: usize = usize::MAX;
-    // The counts of readers decide which results are private.
+    // The counts of readers decide which results are private. `usize::MAX` stands for an output, or a count that is unknown.
     let readers = |tensor: Tensor| graph.readers(tensor).unwrap_or(usize::MAX);
     let mut words = Vec::from_iter(graph.views().flat_map(|view| [view.id(), view.root().id(), readers(view)]));
     for &node in nodes {

@@ -115,6 +115,9 @@ fn parse_filter(text: &str) -> Option<Regex> {
 }
 
 /// Reads up to three sizes: the limit for buffers, another for those of weights, and the memory to report.
+///
+/// It gives `None` if they are malformed or out of range. Without the third, the memory is 0, which stands for the device's
+/// share of the system's.
 fn set_sizes(limits: &mut Limits, text: &str) -> Option<()> {
     let sizes: Vec<u64> = text.split(',').map(|size| parse_size(size.trim())).collect::<Option<_>>()?;
     let (buffers, reported) = sizes.split_at(sizes.len().min(2));
@@ -122,7 +125,7 @@ fn set_sizes(limits: &mut Limits, text: &str) -> Option<()> {
     if reported.len() > 1 || !buffers.iter().all(|size| allowed.contains(size)) {
         return None;
     }
-    // ggml asks for one limit, and so gets the one for weights.
+    // ggml asks for one limit, and so gets the one for weights if that is given.
     limits.buffer = *buffers.last()? as usize;
     limits.reported = reported.first().copied().unwrap_or(0).try_into().ok()?;
     Some(())

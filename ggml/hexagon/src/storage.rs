@@ -17,7 +17,7 @@ use std::sync::Arc;
 /// An HVX vector, and a cache line.
 pub const ALIGNMENT: usize = 128;
 
-/// The tiling in which such a tensor is stored as a weight, if it has one.
+/// The tiling in which such a tensor is stored as a weight, if it has one. `shape` and `strides` are ggml's `ne` and `nb`.
 pub fn tiling_of(ty: Type, shape: [usize; 4], strides: [usize; 4]) -> Option<Tiling> {
     // Most tensors are not quantised, and are asked about for every token.
     if ty.block_len() <= 1 {
@@ -92,6 +92,7 @@ fn allocate(device: &HtpDevice, bytes: usize) -> Result<Arc<Buffer>> {
 }
 
 impl Storage {
+    /// Allocates `size` bytes on a device, which is restarted first if it was lost. Nothing is in tiles yet.
     pub fn new(device: HtpDevice, size: usize) -> Result<Self> {
         let memory = allocate(&device, size)?;
         Ok(Self {
@@ -111,11 +112,13 @@ impl Storage {
         &self.memory
     }
 
-    /// Says where `root` is now.
+    /// Says where `root`, a tensor of this buffer that is no view, is now. If the weights have been moved out and it is not one
+    /// of them, all are moved back first.
     pub fn find(&mut self, root: Tensor) -> Result<Stored> {
         let offset = root.data().addr() - self.base;
         let (start, tiling) = match &self.layout {
             Layout::WithRoom(tiled) => {
+                // The tiles that are listed at this offset may be an earlier tensor's.
                 let is_its_own = |tiling: &Tiling| tiling_of(root.ty(), root.ne(), root.nb()) == Some(*tiling);
                 (offset, tiled.get(&offset).copied().filter(is_its_own))
             }
@@ -157,7 +160,8 @@ impl Storage {
         Ok(in_tiles)
     }
 
-    /// Takes the tensors that were tiled in place for flat from now on. It waits for any work that uses the memory.
+    /// From now on, takes the tensors that were tiled in place to be flat. Their bytes stay as they are. It waits for any work
+    /// that uses the memory.
     pub fn forget_tiles(&mut self) {
         // Borrowing no bytes does nothing but wait.
         self.memory.write_range(0..0, |_| ());
@@ -167,6 +171,8 @@ impl Storage {
     }
 
     /// Moves weights, which are flat and are all that the buffer holds, to memory that has room for their tiles.
+    ///
+    /// They stay where they are if none has tiles, or if that memory cannot be had.
     pub fn move_out(&mut self, tensors: &[Loaded]) -> Result<()> {
         // However this ends, nothing may be tiled in place.
         self.layout = Layout::Tight;
@@ -201,7 +207,8 @@ impl Storage {
         Ok(())
     }
 
-    /// Undoes [`move_out`](Self::move_out), though at another address.
+    /// Undoes [`move_out`](Self::move_out): the weights are flat again, at ggml's offsets, though in new memory at another
+    /// address. It does nothing unless they were moved out.
     pub fn move_back(&mut self) -> Result<()> {
         let Layout::MovedOut(weights) = &self.layout else { return Ok(()) };
         let memory = allocate(&self.device, self.size)?;

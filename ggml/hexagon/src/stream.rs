@@ -40,7 +40,8 @@ fn pick<'a>(nodes: &[Tensor<'a>], numbers: &[usize]) -> Vec<Tensor<'a>> {
     numbers.iter().map(|&number| nodes[number]).collect()
 }
 
-/// The same report with each part of a step as a task of its own.
+/// The same report with each part of a step as a task of its own. The report's tasks are `steps`, and the new ones are numbered
+/// through the parts of all of them.
 fn by_parts(report: &Report, steps: &[Step]) -> Report {
     let mut first_parts = Vec::new();
     let mut parts = 0;
@@ -68,7 +69,8 @@ impl Stream {
         }
     }
 
-    /// Readies its device for more work.
+    /// Readies its device for more work, and gives it. A lost DSP is restarted, unless the stream's earlier work has a failure
+    /// that has not been told yet. That is then the error.
     pub fn start(&mut self) -> Result<Arc<Npu>> {
         if self.npu.session.is_lost() {
             self.synchronize()?;
@@ -89,10 +91,11 @@ impl Stream {
             if has_output && Arc::ptr_eq(last, &self.npu) {
                 return &self.split;
             }
+            // A device that shares an NPU with another finishes before that one starts.
             return if self.npu.takes_turns { own } else { &[] };
         }
 
-        // A pipeline runs on, until the program could see its work.
+        // A pipeline runs on, until the program could see its work. Outside one, a device waits for itself.
         match self.pipeline.devices() {
             [] => own,
             devices if is_exposed(nodes) => devices,
@@ -104,7 +107,7 @@ impl Stream {
         self.scratch.as_ref().map_or(0, Buffer::len)
     }
 
-    /// Makes the scratch at least so large, if there is memory for that. Without it, a graph runs op by op.
+    /// Makes the scratch at least so large, if there is memory for that. Without it, a graph runs without regions.
     fn grow_scratch(&mut self, bytes: usize) {
         if self.scratch_bytes() < bytes {
             // The old one is freed first, to make room.
@@ -115,6 +118,8 @@ impl Stream {
 
     /// Chooses the program to run, and binds it. That is the one without regions if the other lacks its scratch,
     /// or has a task that is not ready for the DSP.
+    ///
+    /// `operands` are the places of the graph's values, in their order.
     fn bind<'a>(&'a self, compiled: &'a Compiled, operands: &[Operand<'a>]) -> Result<BoundProgram<'a>> {
         let program = &compiled.program;
         if self.scratch_bytes() >= program.scratch_bytes() {
@@ -127,6 +132,9 @@ impl Stream {
     }
 
     /// Has the DSP run a program, and the CPU each step that is unfit.
+    ///
+    /// `nodes` are those that it was compiled from. If graphs are only to be compiled, it keeps the program's text and runs
+    /// nothing.
     fn run(&self, nodes: &[Tensor], compiled: &Compiled) -> Result<()> {
         static WARNING: Once = Once::new();
         if let Some(kept) = &mut *self.npu.programs() {
@@ -144,6 +152,7 @@ impl Stream {
         let mut tasks = &tasks[..];
         while !steps.is_empty() {
             let Err(error) = self.run_on_dsp(nodes, steps, tasks) else { break };
+            // `task` counts from the first of those that were just sent.
             let Some(&Error::Unfit { task, .. }) = error.downcast_ref() else { return Err(error) };
             WARNING.call_once(|| log::warn!("the CPU takes {error}"));
             // With regions, values are not where the CPU would look for them.
@@ -161,12 +170,16 @@ impl Stream {
     }
 
     /// Sends the tasks of some steps, and waits for the [devices that it should](Self::awaited).
+    ///
+    /// `tasks` has one for each step, and the steps' parts number their nodes as in `nodes`. If several devices fail, the error
+    /// is the one that the others follow from.
     fn run_on_dsp(&self, nodes: &[Tensor], steps: &[Step], tasks: &[TaskRef]) -> Result<()> {
         let npu = &self.npu;
         let parts = || steps.iter().flat_map(Step::parts);
         for part in parts().filter(|_| npu.settings.verbose) {
             part.nodes.iter().for_each(|&node| verbose::op(&npu.name, "execute-op", nodes[node], engine(part)));
         }
+        // All of a part's nodes but one count as fused.
         npu.count(|totals| totals.fused_nodes += parts().map(|part| part.nodes.len() as u64 - 1).sum::<u64>());
 
         // There is a report if this device has been waited for, as it always is for a profile.
@@ -219,6 +232,8 @@ impl Stream {
 }
 
 impl Backend for Stream {
+    /// Runs the pieces of a graph's schedule in order. In a tensor split or a pipeline, the DSP may still be at work
+    /// afterwards.
     fn compute(&mut self, graph: Graph) -> Result<()> {
         let nodes: Vec<_> = graph.nodes().collect();
         if nodes.is_empty() {
@@ -264,6 +279,9 @@ impl Backend for Stream {
         if recorded.is_some_and(|(npu, _)| Arc::ptr_eq(npu, &self.npu)) { Ok(()) } else { event.wait() }
     }
 
+    /// Starts to copy `from`, on the stream `source`, to `to` on this one. With `false` it has not, and ggml makes the copy.
+    ///
+    /// The NPUs copy only for a source that is one of our streams, is in a pipeline, and has its NPUs to itself.
     fn copy_from(&mut self, source: &mut dyn Backend, from: Tensor, to: Tensor) -> Result<bool> {
         // Outside a pipeline the source has finished, and the host's copy is the quicker.
         let source = (source as &mut dyn Any).downcast_mut::<Self>();
@@ -275,6 +293,10 @@ impl Backend for Stream {
         self.pipeline.copy(&source.pipeline, [(&npus[0], from), (&npus[1], to)])
     }
 
+    /// Makes this stream and the `others` a tensor split, in that order, and gives what adds up their results on the NPUs.
+    ///
+    /// It gives `None` if one is not our stream, if the all-reduce is turned off, or if they are too many. ggml then does the
+    /// sums.
     fn join(&mut self, others: &mut [&mut dyn Backend]) -> Option<Box<dyn Communicator>> {
         let others = others.iter_mut().map(|other| (*other as &mut dyn Any).downcast_mut::<Self>());
         let streams: Vec<_> = [Some(self)].into_iter().chain(others).collect::<Option<_>>()?;
@@ -282,6 +304,7 @@ impl Backend for Stream {
         // Every stream learns of the split, even if ggml is left to do the sums.
         let split: Vec<_> = streams.iter().map(|stream| stream.npu.clone()).collect();
         streams.into_iter().for_each(|stream| stream.split = split.clone());
+        // All devices share their settings.
         (split[0].settings.all_reduce && split.len() <= Group::MAX_SESSIONS).then(|| Box::new(Reducer::default()) as _)
     }
 }

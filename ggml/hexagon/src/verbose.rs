@@ -11,9 +11,11 @@ fn fields(node: Tensor) -> [String; 5] {
         format!("{} -> {}", node.sources().map(show).collect::<Vec<_>>().join(" x "), show(node))
     };
     [
+        // A name must not break the line, or its fields.
         field(|tensor| tensor.name().replace(|c: char| c == '|' || c.is_control(), "_")),
         field(|tensor| dimensions(tensor, tensor.ne())),
         field(|tensor| tensor.ty().name().into()),
+        // A `!` marks a tensor that is not contiguous.
         field(|tensor| dimensions(tensor, tensor.nb()) + if tensor.is_contiguous() { "" } else { "!" }),
         field(|tensor| tensor.buffer_name().unwrap_or("NONE").into()),
     ]
@@ -43,7 +45,7 @@ pub fn task(nodes: &[Tensor], engine: &str) -> [String; 2] {
     [ops.join("+"), format!("{names}|{dims}|{types}|{strides}|{engine}")]
 }
 
-/// The name that llama.cpp's own backend has for a phase.
+/// The name that llama.cpp's own backend has for a phase. Those that are not listed count as HVX's arithmetic.
 fn event_name(phase: Phase) -> &'static str {
     match phase {
         Phase::Dma | Phase::Feed => "DMA",
@@ -58,11 +60,12 @@ fn event_name(phase: Phase) -> &'static str {
     }
 }
 
-/// Logs a line for the whole graph, one for each task, and two for each span.
+/// Logs a line for the whole graph, one for each task, and two for each span. It logs nothing if no task was timed.
 pub fn profile(Profile { device, report, tasks }: &Profile) {
     /// Keeps the clock rate finite if the timer has not advanced.
     const MIN_MICROSECONDS: f64 = 1e-3;
     let Some(first) = report.tasks.first() else { return };
+    // Cycles in a microsecond. The same rate turns each task's cycles into its time.
     let mhz = report.cycles as f64 / (report.seconds * 1e6).max(MIN_MICROSECONDS);
     let time =
         |cycles: u64, start: u32| format!("usec {:.0} cycles {cycles} start {start} mhz {mhz:.1}", cycles as f64 / mhz);
@@ -73,6 +76,7 @@ pub fn profile(Profile { device, report, tasks }: &Profile) {
     }
     for span in &report.spans {
         let event = event_name(span.phase);
+        // A device's further NPUs have their number after its name.
         let device = if span.member == 0 { device.into() } else { format!("{device}/{}", span.member) };
         for (edge, cycles) in [("start", span.start), ("stop", span.start.wrapping_add(span.cycles))] {
             log::debug!("{device} trace-evt {event}: thread {} info {} {edge} {cycles}", span.thread, span.detail);

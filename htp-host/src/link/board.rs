@@ -60,6 +60,7 @@ impl Board {
         Ok(slot.insert(board))
     }
 
+    /// Makes a board whose members are `links`, in that order. There must be at least one.
     fn new(links: &[Arc<Link>]) -> Result<Self, Error> {
         if links.len() > MAX_MEMBERS {
             return Err(Error::Invalid(format!(

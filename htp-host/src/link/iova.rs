@@ -48,6 +48,8 @@ impl Link {
     }
 
     /// Leases memory without making room, and says whether there was room for all of it.
+    ///
+    /// What it has leased before a refusal stays in `leases`.
     pub fn try_lease(self: &Arc<Self>, used: &[Access], leases: &mut Leases) -> Result<bool, Error> {
         for &access in used {
             if let Attempt::Refused(_) = self.lease_one(access, leases)? {
@@ -58,6 +60,9 @@ impl Link {
     }
 
     /// Leases memory, and makes room for it if need be. That waits for the batches in flight.
+    ///
+    /// The leases are added to `leases`. `next_uses` is asked only if a buffer must be withdrawn. It fails with `Error::Iova`
+    /// if no link has an idle buffer left.
     pub fn lease(
         self: &Arc<Self>,
         used: &[Access],
@@ -115,18 +120,22 @@ impl Link {
         }
     }
 
-    /// Withdraws the idle buffer that is needed last, to make room for one that is `wanted`. Says whether it could.
+    /// Withdraws the idle buffer that is needed last, to make room for one that is `wanted`. That is `None` if the room is for
+    /// another link. Says whether it could.
     fn evict(&self, wanted: Option<BufferDesc>, next_uses: &NextUses) -> bool {
         let state = &mut self.state();
-        // Once the batches in flight have ended, only those that are still being written hold leases.
+        // Wait until no batch is in flight. Only those that are still being written then hold leases.
         self.take_replies(state, 0);
         let Ok(registered) = state.process.registered() else { return false };
+        // With one reference, which is the process's own, nobody has it on lease.
         let idle = registered.values().filter(|registration| Arc::strong_count(registration) == 1);
         let victim = state.window.needed_last(idle.map(|registration| registration.0.desc), wanted, next_uses);
         victim.is_some_and(|victim| self.withdraw(state, victim))
     }
 
     /// Makes the error for a buffer that the driver refuses though nothing is left to withdraw.
+    ///
+    /// `code` is the driver's. If the process proves to be dead, it is given up, and that is the error.
     fn explain_refusal(&self, wanted: BufferDesc, code: i32) -> Error {
         let state = &mut self.state();
         // The open library has one code for a lack of room and for a dead process.
@@ -153,8 +162,10 @@ impl Link {
 
     /// Has the DSP drop its mapping of a buffer, and then unregisters that. Says whether it could.
     fn withdraw(&self, state: &mut State, buffer: BufferDesc) -> bool {
+        // The DSP can have mapped only a buffer that some op has used.
         if state.window.evict(buffer) {
             let mut tables = Tables::default();
+            // The op belongs to no task, and its time is not reported, so the task's number means nothing.
             tables.unmap(&[buffer], Origin { task: 0, part: None, name: "unmapping a buffer".into() });
             self.run_aside(state, tables);
         }

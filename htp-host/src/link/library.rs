@@ -9,7 +9,8 @@ use hexagon_sdk_sys::error::Code;
 use std::ffi::CString;
 use std::path::{self, Path};
 
-/// Opens the newest library that the chip can run, and says which chip it was built for.
+/// Opens the newest library that the chip can run, in a process on that `npu`. It gives the process, and the chip that the
+/// library was built for.
 pub(super) fn open(driver: Driver, options: &Options, npu: u32) -> Result<(Process, Chip), Error> {
     let version = options.arch.map_or_else(|| driver.arch_within(options.timeout), Ok)?;
     let chip = Chip::for_version(version).ok_or(Error::OldChip(version))?;
@@ -45,7 +46,8 @@ pub(super) fn open(driver: Driver, options: &Options, npu: u32) -> Result<(Proce
 /// The inner error is what is wrong with the library or its place. The outer one ends the search.
 type Attempt = Result<Result<(), String>, Error>;
 
-/// Tries the absolute path, which leaves the environment alone, and then the search path, which every driver has.
+/// Opens the library `file` of a directory. It tries the absolute path, which leaves the environment alone, and then the search
+/// path, which every driver has.
 fn open_in(process: &mut Process, directory: &Path, file: &str) -> Attempt {
     let found = path::absolute(directory).and_then(|directory| directory.join(file).metadata().map(|_| directory));
     let directory = match found {
@@ -74,7 +76,8 @@ fn open_uri(process: &mut Process, uri: CString) -> Attempt {
     if error.is_fatal() { Err(error) } else { Ok(Err(Code(code).to_string())) }
 }
 
-/// Asks an open library whether it is ours, for this chip and of this protocol.
+/// Asks an open library whether it is ours, for this chip and of this protocol. The inner error says how it is not, and the
+/// outer one is that the process is lost.
 fn identify(process: &mut Process, chip: Chip) -> Attempt {
     const REMEDY: &str = "replace it with the one from this build of hexrock";
     Ok(match process.call(Identify {}) {

@@ -31,7 +31,7 @@ unsafe impl Send for Allocation {}
 unsafe impl Sync for Allocation {}
 
 impl Allocation {
-    /// Allocates whole pages, which the kernel has zeroed.
+    /// Allocates whole pages for so many bytes, and at least one. The kernel has zeroed them.
     fn new(driver: &Driver, bytes: usize) -> Result<Self, Error> {
         let refusal = |reason| Error::Memory { bytes, reason };
         if bytes > MAX_BYTES {
@@ -40,6 +40,7 @@ impl Allocation {
 
         let api = &driver.api;
         let size = bytes.max(1).next_multiple_of(PAGE_BYTES);
+        // Not every driver has `rpcmem_alloc2`, which differs in taking a size of full width.
         // SAFETY: the calls take no pointers, and a size up to `MAX_BYTES` fits in an `i32`.
         let ptr = unsafe {
             match api.rpcmem_alloc2 {
@@ -66,7 +67,8 @@ impl Allocation {
         Ok(allocation)
     }
 
-    /// Takes IOVA space for it in a domain, and gives the driver's code. It can block.
+    /// Takes IOVA space for all of it, from offset 0, in a domain. The DSP maps it later, by itself. It gives the driver's
+    /// code, which is 0 for success, and can block.
     pub(super) fn map(&self, domain: Domain) -> i32 {
         let BufferDesc { fd, bytes } = self.desc;
         let ptr = self.ptr.as_ptr().cast();

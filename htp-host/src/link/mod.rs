@@ -58,7 +58,7 @@ pub(crate) struct Link {
 }
 
 impl Link {
-    /// Opens and starts the library, and says what it was granted and how batches travel.
+    /// Opens and starts the library on an NPU. It gives the link, what the library was granted, and how batches travel.
     pub fn open(driver: Driver, options: &Options, npu: u32) -> Result<(Arc<Self>, Started, Transport), Error> {
         let (process, chip) = library::open(driver.clone(), options, npu)?;
         let control = Memory::new(&driver, size_of::<Control>())?;
@@ -93,6 +93,7 @@ impl Link {
         link.control_lease.get_or_init(|| lease);
 
         let request = Start {
+            // `transport::start` fills this in, if it makes a queue.
             queue: 0,
             workers: options.hvx_threads,
             hmx: options.hmx.into(),
@@ -147,6 +148,7 @@ impl Drop for Link {
         let process = &mut self.state().process;
         if let Err(error) = process.call(Stop {}) {
             log::debug!("{error}");
+            // It may still be running, so try to kill it.
             process.lose(&error, true);
         }
     }

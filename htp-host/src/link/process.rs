@@ -49,6 +49,7 @@ pub(super) struct Process {
 }
 
 impl Process {
+    /// Takes a prepared `domain`, in which no library is open yet. If its threads cannot start, the domain is put back.
     pub fn new(driver: Driver, domain: Domain, timeout: Duration) -> Result<Self, Error> {
         let new_thread = || CallThread::new().inspect_err(|_| driver.put_back(domain));
         let resources = Resources {
@@ -81,7 +82,8 @@ impl Process {
         }
     }
 
-    /// Makes calls that can block. If they outlast the timeout, the process is lost.
+    /// Makes calls that can block, and gives their result. If they outlast the timeout, the process is lost, and is killed if
+    /// it can be. `place` names them in that error.
     pub fn bounded<T: Send + 'static>(
         &mut self,
         place: &str,
@@ -127,7 +129,8 @@ impl Process {
         Ok(*lock(&self.resources()?.queue))
     }
 
-    /// Makes the queue, and gives the id by which the DSP imports it. The inner error is why there is none.
+    /// Makes the queue, and gives the id by which the DSP imports it. The inner error is why there is none, and the outer one
+    /// is that the process is lost.
     pub fn open_queue(&mut self) -> Result<Result<u64, Error>, Error> {
         let domain = self.domain;
         let slot = self.resources()?.queue.clone();
@@ -160,7 +163,7 @@ impl Process {
         }
     }
 
-    /// Lets the process map an allocation.
+    /// Lets the process map an allocation, which takes IOVA space. The driver's refusal is an `Error::Call`.
     pub fn register(&mut self, allocation: &Arc<Allocation>) -> Result<(), Error> {
         let domain = self.domain;
         let shared = allocation.clone();
@@ -175,6 +178,7 @@ impl Process {
     /// Withdraws a registration once the DSP has dropped its mapping, and says whether it could. If not, the allocation stays
     /// alive: a new one would get its descriptor, which the DSP still takes for the old pages.
     pub fn unregister(&mut self, fd: u32) -> Result<bool, Error> {
+        // What is not registered counts as withdrawn.
         let Some(allocation) = self.registered()?.get(&fd).map(|entry| entry.0.clone()) else { return Ok(true) };
         let domain = self.domain;
         let shared = allocation.clone();
@@ -184,6 +188,8 @@ impl Process {
     }
 
     /// Gives the process up, and closes the library in the background. With `kill`, it first tries to end the process.
+    ///
+    /// Later calls fail with `cause`. It does nothing to a process that is lost already.
     pub fn lose(&mut self, cause: &Error, kill: bool) {
         let Status::Open(Resources { control, batches, .. }) = &self.status else { return };
         control.cancel();
@@ -207,7 +213,9 @@ impl Process {
         thread.start(move || driver.kill(domain)).wait(self.grace()) == Some(true)
     }
 
-    /// Hands all that is held to a thread that gives it back. Later calls fail with `cause`.
+    /// Hands all that is held to a thread that gives it back, and gives that thread's progress. Later calls fail with `cause`.
+    ///
+    /// `stage` says whether the library has stopped already, and `patience` how long others are to wait for the closing.
     fn close(&mut self, cause: &Error, stage: Stage, patience: Duration) -> Arc<Ending> {
         let ending = Arc::new(Ending::new(stage, patience));
         let lost = Status::Lost { cause: cause.clone(), ending: ending.clone() };
@@ -231,6 +239,7 @@ impl Drop for Process {
             ending.reaches(Stage::Closed);
             return;
         }
+        // Its owner has stopped the library. If closing outlasts the timeout, the process is killed.
         let ending = self.close(&Error::Invalid("it is closed".into()), Stage::Stopped, self.timeout);
         if !ending.reaches(Stage::Closed) {
             log::warn!("the DSP did not close its library in {:?}", self.timeout);
@@ -245,6 +254,8 @@ impl Drop for Process {
 impl Resources {
     /// Releases everything, and advances `ending` as it goes. Any step may block for ever, and the memory is freed only
     /// after the last.
+    ///
+    /// `stage` is `Running` if the library may still be at work.
     fn release(self, driver: Driver, domain: Domain, stage: Stage, ending: &Ending) {
         // Without a kill, closing is what stops a library. The last handle takes the process with it; any other is closed
         // on the DSP, once the batch has ended.
@@ -267,6 +278,7 @@ impl Resources {
             // SAFETY: (1) the handle is open, and (2) nothing else is left to use it.
             Some(&handle) if closed_first.is_none() => _ = unsafe { driver.close(handle) },
             Some(_) => {}
+            // No library was ever opened, so the driver will not take the session back.
             None => driver.put_back(domain),
         }
         drop((registered, driver));

@@ -24,6 +24,7 @@ pub(super) struct Queue {
 unsafe impl Send for Queue {}
 
 impl Queue {
+    /// Makes a queue to the process of `domain`. It fails if the driver has no queues.
     pub fn create(driver: &Driver, domain: Domain) -> Result<Self, Error> {
         let action = || "creating the packet queue".to_owned();
         let api = driver.api.queues.ok_or_else(|| Error::Call { action: action(), code: AEE_EUNSUPPORTEDAPI })?;
@@ -51,6 +52,7 @@ impl Queue {
     pub unsafe fn write(self, request: &Request) -> Result<(), Error> {
         let message = bytemuck::bytes_of(request).as_ptr();
         let length = size_of::<Request>() as u32;
+        // The packet has no flags and no buffers: it is only the message.
         // SAFETY: obligation 1, and the message is live.
         let write =
             || unsafe { (self.api.dspqueue_write)(self.raw, 0, 0, null_mut(), length, message, DSPQUEUE_TIMEOUT_NONE) };
@@ -88,6 +90,7 @@ impl Queue {
                 poll(self.raw, &mut flags, 0, &mut buffers, null_mut(), room, &mut length, message)
             }
         };
+        // A code of 0 is success. A packet of another size is not a reply of ours.
         match normalize(code) {
             AEE_EEXPIRED | AEE_EWOULDBLOCK => Ok(None),
             0 if length == room => Ok(Some(reply)),

@@ -47,7 +47,7 @@ pub(crate) struct Origin {
 }
 
 impl Tables {
-    /// Adds an op that drops mappings.
+    /// Adds an op that drops the mappings of `buffers`. Each is one of its units, and their descriptors are its parameters.
     pub fn unmap(&mut self, buffers: &[BufferDesc], task: Origin) {
         let params = self.words.len() as u32;
         let units = [0, buffers.len() as u32];
@@ -86,9 +86,10 @@ impl State {
         Self { sequence: 0, in_flight: VecDeque::new(), report: Report::default(), failure: None, window, process }
     }
 
-    /// Ends the session, and gives the cause back. Work that is under way must not keep others waiting, and what it
-    /// writes is used no more until it has surely stopped.
+    /// Gives the process up, and gives the cause back. The batches in flight fail. Their boards are cancelled, so that nobody
+    /// waits for them, and what they write is used no more until the process has surely stopped.
     pub fn lose(&mut self, cause: Error) -> Error {
+        // The process is killed only if it has work under way.
         self.process.lose(&cause, !self.in_flight.is_empty());
         let ending = self.process.ending().expect("it is lost");
         for batch in self.in_flight.drain(..) {
@@ -153,7 +154,8 @@ impl Link {
         self.state().failure = Some(failure);
     }
 
-    /// Runs a batch of the link's own after those in flight, and leaves their outcome for [`finish`](Self::finish).
+    /// Runs a batch of the link's own after those in flight, waits for it, and leaves their outcome for
+    /// [`finish`](Self::finish). It does nothing if the process is lost.
     pub(super) fn run_aside(&self, state: &mut State, tables: Tables) {
         self.take_replies(state, 0);
         if state.process.check().is_err() {
@@ -176,6 +178,8 @@ impl Link {
     }
 
     /// Writes a batch into the control block, and sends its request. There must be room for another in flight.
+    ///
+    /// If the request cannot be sent, the process is lost.
     fn send(&self, state: &mut State, tables: Tables) -> Result<(), Error> {
         state.sequence = state.sequence.wrapping_add(1);
         // SAFETY: the block is a `Control`. The lock is held, and no request in flight uses these tables.
@@ -191,7 +195,8 @@ impl Link {
             ops: tables.ops.len() as u32,
             words: tables.words.len() as u32,
             trace: self.trace,
-            // A member that gives up first can name the one that it waited for.
+            // The wait at a barrier is half the timeout. The member then gives up before the host does, and can name the one
+            // that it waited for.
             seat: Seat { patience_ms: (self.timeout / 2).as_millis().try_into().unwrap_or(u32::MAX), ..tables.seat },
         };
         let reply = Awaited::send(&state.process, request).map_err(|error| state.lose(error))?;
@@ -239,7 +244,8 @@ impl Link {
         }
     }
 
-    /// Waits a while for the oldest batch in flight, and says whether that has ended, well or not.
+    /// Waits up to `patience` for the oldest batch in flight, and says whether that has ended, well or not. A reply to another
+    /// request, or a failure of the driver, loses the process.
     fn poll(&self, state: &mut State, patience: Duration) -> bool {
         let outcome = state.in_flight[0].reply.receive(&state.process, patience);
         let place = || self.place(&state.in_flight[0], self.heartbeat().op);
@@ -258,6 +264,7 @@ impl Link {
     /// [`finish`](Self::finish) gives.
     fn take_reply(&self, state: &mut State, reply: &Reply) {
         let batch = state.in_flight.pop_front().expect("the reply is to a batch in flight");
+        // The DSP had to drop other mappings to make one, so its window is smaller than was thought.
         if reply.refused_pages > 0 {
             state.window.refused(u64::from(reply.refused_pages) * PAGE_BYTES as u64);
         }
@@ -278,6 +285,7 @@ impl Link {
         // It has failed, so the other members of its board must not wait for it.
         batch.board.upgrade().inspect(|board| board.cancel());
         let text = reply.message.get(..reply.message_bytes as usize).unwrap_or(&reply.message);
+        // After a failure, `ops_done` is the index of the op that failed.
         let place = self.place(&batch, reply.ops_done);
         let message = String::from_utf8_lossy(text).into();
         let error = if reply.status == Status::Peer as u32 {

@@ -42,6 +42,8 @@ impl fmt::Display for Transport {
 }
 
 /// Starts the library, with a queue if one is wanted and proves to work.
+///
+/// It sets the `queue` of `request` itself, and gives what the library was granted and how batches will travel.
 pub(super) fn start(process: &mut Process, request: Start, wants_queue: bool) -> Result<(Started, Transport), Error> {
     let queue = if wants_queue {
         process.open_queue()?.map_err(|error| error.to_string())
@@ -54,6 +56,7 @@ pub(super) fn start(process: &mut Process, request: Start, wants_queue: bool) ->
     // The queue is used only if it was made, the DSP has imported it, and it answers. Otherwise this says why not.
     let reason = match (queue, started.queue_code as i32) {
         (Err(reason), _) => reason,
+        // A code of 0 says that the DSP has imported it.
         (Ok(_), 0) => {
             let queue = process.queue()?.expect("it has been made");
             // SAFETY: (1) the queue is closed only after this thread's calls, and the job holds the driver.
@@ -84,12 +87,13 @@ fn start_library(process: &mut Process, request: Start) -> Result<Started, Error
         Some(StartStep::Vtcm) => "claiming VTCM, which another program may hold,",
         Some(StartStep::Heap) => "allocating from the DSP's heap",
         Some(StartStep::Thread) => "creating a DSP thread",
+        // The only other step is `Control`.
         Some(_) => "mapping the control block on the DSP",
     };
     Err(Error::Call { action: action.into(), code: started.failed_code as i32 })
 }
 
-/// Sends an empty batch. The error is why the queue is of no use.
+/// Sends an empty batch, and polls for the reply for as long as `TRIAL`. The error is why the queue is of no use.
 ///
 /// # Safety
 /// 1. The queue must be open, and its driver alive, until the call returns.
@@ -123,6 +127,7 @@ impl Awaited {
         if let Some(queue) = process.queue()? {
             // SAFETY: (1) the process has the queue and the driver, so the one is open and the other alive.
             unsafe { queue.write(&request) }?;
+            // `receive` begins the read.
             return Ok(Self { pending: None });
         }
         let handle = process.handle()?;
@@ -131,7 +136,8 @@ impl Awaited {
         Ok(Self { pending: Some(call) })
     }
 
-    /// Waits a while for the reply, which must be the oldest that is due. The error is the driver's code.
+    /// Waits up to `patience` for the reply, which must be the oldest that is due. It gives `None` if that has not come yet,
+    /// and may then be called again. The error is the driver's code.
     pub fn receive(&mut self, process: &Process, patience: Duration) -> Result<Option<Reply>, i32> {
         if self.pending.is_none()
             && let Ok(Some(queue)) = process.queue()

@@ -66,6 +66,7 @@ impl Window {
         self.clock += 1;
 
         // Count the op's buffers as mapped. The previous use of one that comes back is when the cycle was last at this point.
+        // The clock is 1 at the first op, so a use at 0 means none.
         let mut cycle_start = 0;
         for (buffer, written) in used {
             let entry =
@@ -98,7 +99,9 @@ impl Window {
         victims
     }
 
-    /// Chooses which of some buffers to give up for another that is `wanted`.
+    /// Chooses which of some buffers to give up for another that is `wanted`, or gives `None` if there are none.
+    ///
+    /// The last use of the wanted one marks the start of the cycle. Without such a use that is 0, and no buffer counts as idle.
     pub fn needed_last(
         &self,
         buffers: impl Iterator<Item = BufferDesc>,
@@ -109,7 +112,8 @@ impl Window {
         buffers.max_by_key(|&buffer| self.eviction_rank(buffer, cycle_start, next_uses))
     }
 
-    /// Ranks a buffer. `cycle_start` is when the cycle was last at this point.
+    /// Ranks a buffer: the greatest goes first. `cycle_start` is the clock when the cycle was last at this point. A buffer that
+    /// no op has used has a last use of 0.
     fn eviction_rank(&self, buffer: BufferDesc, cycle_start: u64, next_uses: &NextUses) -> EvictionRank {
         let entry = self.entries.get(&buffer.fd);
         let last_use = entry.map_or(0, |entry| entry.last_use);
@@ -127,6 +131,7 @@ impl Window {
         self.mapped_bytes <= self.room && self.mapped_count <= MAX_MAPPINGS
     }
 
+    /// Counts a buffer as mapped no longer, if it was. Its entry stays.
     fn unmap(&mut self, buffer: BufferDesc) {
         if let Some(entry) = self.entries.get_mut(&buffer.fd)
             && entry.mapped

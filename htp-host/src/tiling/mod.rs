@@ -75,7 +75,8 @@ impl Placement {
 }
 
 impl Tiling {
-    /// The tiling of `tensor`, or `None` if it is not quantised, not contiguous, empty or beyond addressing.
+    /// The tiling of `tensor`, or `None` if it is not quantised, not contiguous, not of whole blocks, empty or beyond
+    /// addressing.
     pub fn of(tensor: &Tensor) -> Option<Self> {
         let Tensor { data_type, shape: [columns, rows, inner, outer], .. } = *tensor;
         let packed = Tensor::contiguous(data_type, tensor.shape);
@@ -98,6 +99,8 @@ impl Tiling {
     }
 
     /// Stores `data` as the tensor's original bytes from `offset` on. Pieces may have any size and order.
+    ///
+    /// `storage` starts with this tensor's tiles. It fails if that is too short, or if the bytes are outside the tensor.
     pub fn write(&self, storage: &mut [u8], offset: usize, data: &[u8]) -> Result<(), Error> {
         let stripes = self.stripes_of(storage.len(), offset, data.len())?;
         let recipe = self.recipe();
@@ -118,6 +121,8 @@ impl Tiling {
     }
 
     /// Fills `data` with the tensor's original bytes from `offset` on.
+    ///
+    /// `storage` starts with this tensor's tiles. It fails if that is too short, or if the bytes are outside the tensor.
     pub fn read(&self, storage: &[u8], offset: usize, mut data: &mut [u8]) -> Result<(), Error> {
         let len = data.len();
         let recipe = self.recipe();
@@ -149,6 +154,7 @@ impl Tiling {
     pub(crate) fn gather(&self, storage: &mut [u8], tensor: &Tensor, source: &[u8]) {
         self.for_stripes(storage, 0..self.stripes(), |stripe, tiles, kept| {
             let (matrix, rows) = self.locate(stripe);
+            // Matrices are numbered through dimension 2, and then dimension 3.
             let start = matrix % tensor.shape[2] * tensor.strides[2] + matrix / tensor.shape[2] * tensor.strides[3];
             let rows: Vec<_> = rows.map(|row| &source[start + row * tensor.strides[1]..][..self.row_bytes()]).collect();
             self.recipe().pack(&rows, tiles, kept)
@@ -160,8 +166,9 @@ impl Tiling {
         view.data_type == self.data_type && view_offset.saturating_add(view.extent()) <= self.flat_bytes()
     }
 
-    /// Where the DSP finds the tiles of a view that it [holds](Self::holds), if that is whole stripes of
-    /// storage at `offset`.
+    /// Where the DSP finds the tiles of a view that it [holds](Self::holds), or `None` if the view is not whole stripes.
+    ///
+    /// The storage is at `offset` in its buffer, and the view starts `view_offset` into the original bytes.
     pub(crate) fn place(&self, offset: usize, view: &Tensor, view_offset: usize) -> Option<Placement> {
         let row_bytes = self.row_bytes();
         let matrix_bytes = self.rows * row_bytes;
@@ -182,6 +189,7 @@ impl Tiling {
         let stripe_bytes = self.stripe_bytes();
         let tiled_matrix_bytes = self.rows.div_ceil(ROWS) * stripe_bytes;
         let stride = |outer: usize| match view.shape[outer] {
+            // A dimension of one element takes no step, and its stride may be anything.
             1 => 0,
             _ => view.strides[outer] / matrix_bytes * tiled_matrix_bytes,
         };
@@ -193,7 +201,8 @@ impl Tiling {
         })
     }
 
-    /// Visits stripes in parallel, each with its tiles and its kept bytes. The visit gives the stripe's flag.
+    /// Visits stripes in parallel, each with its number, its tiles and its kept bytes. The visit gives the stripe's flag:
+    /// whether one of its scales is not finite.
     fn for_stripes(
         &self,
         storage: &mut [u8],
@@ -218,7 +227,8 @@ impl Tiling {
             .for_each(|((stripe, tiles, kept), flag)| *flag = visit(stripe, tiles, kept).into());
     }
 
-    /// The stripes that `len` original bytes at `offset` touch, once the range and the storage are checked.
+    /// The stripes that `len` original bytes at `offset` touch. It fails if those are outside the tensor, or if `storage`, a
+    /// length in bytes, is too little for its tiles.
     fn stripes_of(&self, storage: usize, offset: usize, len: usize) -> Result<Range<usize>, Error> {
         let needed = self.bytes();
         let flat = self.flat_bytes();

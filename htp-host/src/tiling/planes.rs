@@ -50,8 +50,10 @@ fn piece(row: &[u8], at: usize) -> u8x16 {
     row.get(at..at + SIDE).map_or_else(|| short(row.get(at..).unwrap_or(&[])), bytemuck::pod_read_unaligned)
 }
 
-/// Sets `planes` to the bytes of `rows` from `start` on. Absent rows count as zeros.
+/// Sets `planes` to the bytes of up to 32 `rows` from `start` on: plane `i` has byte `start + i` of each. Absent rows count as
+/// zeros, as do bytes past a row's end.
 pub(super) fn split(rows: &[&[u8]], start: usize, planes: &mut [[Plane; SIDE]]) {
+    // Each half of a plane has 16 rows, and is made by transposing squares of 16 bytes.
     for half in 0..2 {
         let rows: [&[u8]; SIDE] = from_fn(|row| rows.get(SIDE * half + row).copied().unwrap_or(&[]));
         for (index, planes) in planes.iter_mut().enumerate() {
@@ -63,6 +65,8 @@ pub(super) fn split(rows: &[&[u8]], start: usize, planes: &mut [[Plane; SIDE]]) 
 }
 
 /// The inverse of [`split`]: fills each of `rows` from the start of `planes`.
+///
+/// The rows must end within the last 16 planes.
 pub(super) fn join(planes: &[[Plane; SIDE]], rows: &mut [&mut [u8]]) {
     for (half, rows) in rows.chunks_mut(SIDE).enumerate() {
         for (index, planes) in planes.iter().enumerate() {

@@ -48,7 +48,7 @@ impl Section {
         Self::unbroken(offset, 4)
     }
 
-    /// The same from the start of a vector.
+    /// A word for each row, which fills the vector with this `index`.
     pub fn vector(index: usize) -> Self {
         Self::words(index * VECTOR_BYTES)
     }
@@ -77,7 +77,8 @@ impl Section {
         self.bit(8 * byte)
     }
 
-    /// Fills the section in `tiles` from the first of `planes`, one for each byte of a row.
+    /// Fills the section in `tiles`, which start with its block's. `planes` starts with the section's own, one for each byte of
+    /// a row.
     #[inline(always)]
     pub fn store(&self, planes: &[Plane], tiles: &mut [u8]) {
         match self.row_bytes {
@@ -87,7 +88,7 @@ impl Section {
         }
     }
 
-    /// The way back.
+    /// Reads the section from `tiles`, which start with its block's, into the first of `planes`, one for each byte of a row.
     #[inline(always)]
     pub fn load(&self, tiles: &[u8], planes: &mut [Plane]) {
         match self.row_bytes {
@@ -97,6 +98,7 @@ impl Section {
         }
     }
 
+    /// `store`, for rows of `ROW_BYTES`. A section that is not scattered takes one copy.
     #[inline(always)]
     fn store_as<const ROW_BYTES: usize>(&self, planes: &[Plane], tiles: &mut [u8]) {
         let rows = interleave::<ROW_BYTES>(planes);
@@ -108,6 +110,7 @@ impl Section {
         }
     }
 
+    /// `load`, for rows of `ROW_BYTES`.
     #[inline(always)]
     fn load_as<const ROW_BYTES: usize>(&self, tiles: &[u8], planes: &mut [Plane]) {
         let mut rows = [[0; ROW_BYTES]; ROWS];

@@ -29,6 +29,9 @@ fn with_unit(mut tensor: Tensor, dim: usize) -> Tensor {
 
 impl Reader<'_> {
     /// The node's op, or `None` if it is not one of this file's.
+    ///
+    /// A number is a source's for `take`, and a parameter's for `int`, `float`, `size` and `sizes`. Both are where ggml's
+    /// constructor puts them. That for `sliding` is how many dimensions the kernel moves along.
     pub(super) fn of_images(&mut self) -> Result<Option<Op>, Refusal> {
         Ok(Some(match self.node.op() {
             GgmlOp::CONV_2D => Op::Conv2d { kernel: self.take(0)?, images: self.take(1)?, sliding: self.sliding(2)? },
@@ -61,6 +64,7 @@ impl Reader<'_> {
             GgmlOp::COL2IM_1D => {
                 Op::OverlapAdd { patches: self.take(0)?, stride: self.size(0)?, padding: self.size(2)? }
             }
+            // A signal is an image of one line here too. Parameter 0 is the kind of pooling, in both.
             GgmlOp::POOL_1D => {
                 let [window, stride, padding] = self.sizes([1, 2, 3])?;
                 self.pool([window, 1], [stride, 1], [padding, 0], Pooling::MeanInside)?
@@ -89,6 +93,8 @@ impl Reader<'_> {
     }
 
     /// Reads the first parameters: the strides of so many dimensions, then their paddings, and then their dilations.
+    ///
+    /// Further dimensions keep a stride and a dilation of 1, and no padding.
     fn sliding(&self, dims: usize) -> Result<Sliding, Refusal> {
         let mut sliding = Sliding::PLAIN;
         for dim in 0..dims {
@@ -105,6 +111,9 @@ impl Reader<'_> {
     }
 
     /// ggml's `IM2COL`, in one dimension or in two.
+    ///
+    /// Source 0 is the kernel, and source 1 the images. The parameters are pairs, for across and down, and then whether it has
+    /// two.
     fn patches(&mut self) -> Result<Op, Refusal> {
         let [width, height, ..] = self.kernel_shape()?;
         let mut images = self.take(1)?;
@@ -125,8 +134,9 @@ impl Reader<'_> {
         Ok(Op::Patches { images, kernel, stride, padding, dilation })
     }
 
-    /// Pooling by the maximum or by the `mean`, in which ggml's `POOL_2D` counts the padding and its `POOL_1D` does
-    /// not.
+    /// A pooling node, whose parameter 0 chooses the maximum or the mean. Each pair is for across and down.
+    ///
+    /// `mean` is the kind of mean: ggml's `POOL_2D` counts the padding in it, and its `POOL_1D` does not.
     fn pool(
         &mut self,
         window: [usize; 2],
@@ -139,6 +149,7 @@ impl Reader<'_> {
             pool::AVG => mean,
             _ => return Err(NO_KERNEL),
         };
+        // Nothing moves along the third dimension.
         let sliding =
             Sliding { stride: [stride[0], stride[1], 1], padding: [padding[0], padding[1], 0], ..Sliding::PLAIN };
         Ok(Op::Pool { images: self.take(0)?, window, sliding, pooling })

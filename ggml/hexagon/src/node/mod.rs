@@ -68,11 +68,14 @@ pub fn plan(device: Device, node: Tensor) -> Result<Plan, Refusal> {
 }
 
 /// Declines a node whose quantised weights are not stored as its plan needs them.
+///
+/// `inputs` are those of its translation, in the plan's order. Such weights are in tiles unless they lie in host memory.
 pub fn check_tiles(node: Tensor, inputs: &[Input], plan: &Plan) -> Result<(), Refusal> {
     let sources = inputs.iter().filter_map(|input| node.src(input.source));
     let wishes = sources.enumerate().map(|(index, tensor)| (tensor, plan.takes_tiles(index)));
     // No plan writes tiles.
     for (tensor, takes_tiles) in wishes.chain([(node, false)]) {
+        // A type is quantised if its blocks have more than one element.
         if !tensor.is_weight() || tensor.ty().block_len() <= 1 {
             continue;
         }
@@ -97,6 +100,9 @@ pub fn translate(node: Tensor) -> Result<Translated, Refusal> {
 
 impl Reader<'_> {
     /// The node's op. Each arm takes the sources in the order of the op's fields.
+    ///
+    /// A number is a source's for `take` and `optional`, and a parameter's for `int`, `float`, `size` and `sizes`. Both are
+    /// where ggml's constructor puts them.
     fn op(&mut self) -> Result<Op, Refusal> {
         let op = self.node.op();
         if let Some(function) = self.unary(op) {
@@ -142,7 +148,7 @@ impl Reader<'_> {
             GgmlOp::NORM => self.norm(Norm::Layer)?,
             GgmlOp::RMS_NORM => self.norm(Norm::Rms)?,
             GgmlOp::L2_NORM => self.norm(Norm::L2)?,
-            // ggml's own sum asserts this, and without assertions reads the wrong elements.
+            // The shape of the result tells the two apart.
             GgmlOp::SUM | GgmlOp::SUM_ROWS => Op::Sum { x: self.take(0)? },
             GgmlOp::CUMSUM => Op::RunningSum { x: self.take(0)? },
             GgmlOp::ARGMAX => Op::ArgMax { x: self.take(0)? },
@@ -162,6 +168,7 @@ impl Reader<'_> {
             GgmlOp::GET_ROWS => Op::GetRows { rows: self.weights()?, ids: self.take(1)? },
             GgmlOp::SET_ROWS => Op::SetRows { rows: self.take(0)?, ids: self.take(1)? },
             GgmlOp::MEAN => Op::Mean { x: self.take(0)? },
+            // Parameter 1 is where it stops, which the length of the result already says.
             GgmlOp::ARANGE => Op::Ramp { start: self.float(0), step: self.float(2) },
             GgmlOp::DIAG_MASK_INF => Op::MaskFuture { x: self.take(0)?, past: self.size(0)?, value: f32::NEG_INFINITY },
             GgmlOp::DIAG_MASK_ZERO => Op::MaskFuture { x: self.take(0)?, past: self.size(0)?, value: 0.0 },
@@ -183,6 +190,8 @@ impl Reader<'_> {
     }
 
     /// The function of an op that treats each element alone, or `None` for any other.
+    ///
+    /// The numbers are those of the node's parameters, where ggml's constructor puts them.
     fn unary(&self, op: GgmlOp) -> Option<Unary> {
         Some(match op {
             GgmlOp::SCALE => Unary::Affine { scale: self.float(0), bias: self.float(1) },
@@ -210,6 +219,7 @@ impl Reader<'_> {
             GgmlOp::EXP => Unary::Exp,
             GgmlOp::EXPM1 => Unary::Expm1,
             GgmlOp::SOFTPLUS => Unary::Softplus,
+            // Parameter 0 is ggml's number for the function.
             GgmlOp::XIELU => Unary::Xielu {
                 alpha_n: self.float(1),
                 alpha_p: self.float(2),
@@ -229,6 +239,8 @@ impl Reader<'_> {
     }
 
     /// What a gated linear unit does with its two operands, or `None` for any other op.
+    ///
+    /// A clamped one has its limit in parameter 3. OpenAI's also has a slope in parameter 2, and adds 1 to its second operand.
     fn gate(&self, op: GgmlOp) -> Option<Binary> {
         Some(match op {
             GgmlOp::REGLU => Binary::Gated(Unary::Relu),
@@ -243,6 +255,8 @@ impl Reader<'_> {
     }
 
     /// A gated linear unit. With one source, its operands are the two halves of each row.
+    ///
+    /// The gate's function then goes on the first half, or on the second if parameter 1 says that they are swapped.
     fn gated(&mut self, operation: Binary) -> Result<Op, Refusal> {
         if self.node.src(1).is_some() {
             return self.binary(operation);
@@ -259,8 +273,10 @@ impl Reader<'_> {
         Ok(Op::Norm { x: self.take(0)?, weight: None, norm, epsilon: self.float(0) })
     }
 
-    /// The angles. ggml calls the turns `beta_fast` and `beta_slow`, the extrapolation `ext_factor`, and the magnitude
-    /// `attn_factor`.
+    /// Reads the angles of a RoPE node. The numbers are those of its parameters, where ggml puts them.
+    ///
+    /// ggml calls the columns `n_dims`, the turns `beta_fast` and `beta_slow`, the extrapolation `ext_factor`, and the
+    /// magnitude `attn_factor`.
     fn rope(&self) -> Result<Rope, Refusal> {
         let columns = self.size(1)?;
         let offset = self.size(15)?;
@@ -282,13 +298,15 @@ impl Reader<'_> {
             extrapolation: self.float(7),
             original_context: self.int(4) as f32,
             turns: [self.float(9), self.float(10)],
+            // It is 0 unless `ggml_rope_set_truncate` has turned truncation off.
             whole_ramp: self.int(3) == 0,
             magnitude: self.float(8),
             inverse: self.node.op() == GgmlOp::ROPE_BACK,
         })
     }
 
-    /// ggml's `SET`, or if it `adds`, its `ACC`.
+    /// ggml's `SET`, or if it `adds`, its `ACC`. The parameters are the three outer strides of the part's place, its offset in
+    /// bytes, and whether it works in place.
     fn insert(&mut self, adds: bool) -> Result<Op, Refusal> {
         let place = htp_host::Place { offset: self.size(3)?, strides: self.sizes([0, 1, 2])? };
         Ok(Op::Insert { base: self.take(0)?, part: self.take(1)?, place, adds, in_place: self.int(4) != 0 })

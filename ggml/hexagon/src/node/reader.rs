@@ -39,6 +39,8 @@ impl Reader<'_> {
     }
 
     /// Takes a source that has no gaps in another shape, which `shape` makes from that of the first source.
+    ///
+    /// It is declined if it has gaps, or if the new shape has another size.
     pub fn reshaped(&mut self, source: usize, shape: impl Fn([usize; 4]) -> [usize; 4]) -> Result<Tensor, Refusal> {
         let tensor = self.take(source)?;
         let reshaped = Tensor::contiguous(tensor.data_type, shape(self.peek(0)?.shape));
@@ -49,7 +51,7 @@ impl Reader<'_> {
         Ok(reshaped)
     }
 
-    /// Takes some columns of a source.
+    /// Takes some columns of a source, whose type must have one element in a block. It is declined if it has too few.
     pub fn columns(&mut self, source: usize, columns: Range<usize>) -> Result<Tensor, Refusal> {
         let mut tensor = self.peek(source)?;
         if tensor.shape[0] < columns.end {

@@ -13,6 +13,9 @@ const MATRIX_SCALE: Range<usize> = 2..3;
 
 impl Reader<'_> {
     /// The node's op, or `None` if it is not one of this file's.
+    ///
+    /// A number is a parameter's for `int`, `float` and `size`, and otherwise a source's. Both are where ggml's constructor
+    /// puts them. Sources are taken in the order of the op's fields, which need not be ggml's.
     pub(super) fn of_sequences(&mut self) -> Result<Option<Op>, Refusal> {
         Ok(Some(match self.node.op() {
             GgmlOp::FLASH_ATTN_EXT => self.attention()?,
@@ -35,7 +38,7 @@ impl Reader<'_> {
                 writers: self.take(4)?,
                 readers: self.take(5)?,
                 ids: self.take(6)?,
-                // An older ggml has no such parameter.
+                // An older ggml has no such parameter. It then reads as 0, and the last state alone is kept.
                 snapshots: self.size(0)?.max(1),
             },
             GgmlOp::SOLVE_TRI => Op::Solve { a: self.take(0)?, b: self.take(1)? },
@@ -112,6 +115,9 @@ impl Reader<'_> {
     }
 
     /// The gated delta rule, with a replay if it has pending tokens.
+    ///
+    /// Only `ggml_gated_delta_net_ext` sets sources 6 to 9, which describe those tokens. Parameter 0 is the number of states to
+    /// keep, and parameter 2 the switch for keeping the replayed state.
     fn delta_net(&mut self) -> Result<Op, Refusal> {
         let queries = self.take(0)?;
         let keys = self.take(1)?;
@@ -132,6 +138,7 @@ impl Reader<'_> {
             pending_keys: self.take(6)?,
             pending_values: self.take(7)?,
             pending_gates: self.take(8)?,
+            // There is one for each sequence.
             counts: self.reshaped(9, |_| [values.shape[3], 1, 1, 1])?,
             keeps_replayed: self.int(2) != 0,
         })

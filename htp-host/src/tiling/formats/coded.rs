@@ -36,14 +36,17 @@ pub(super) fn recipe(data_type: DataType) -> Option<Recipe> {
     Some(recipe)
 }
 
-/// A block has 52 bytes of trits, and its fp16.
+/// Writes the recipe of TQ1_0. A block has 52 bytes of trits, and its fp16.
 fn tq1_0(recipe: &mut Recipe) {
     recipe.leading_vectors(0, TRIT_VECTORS);
     recipe.last_scale(4 * TRIT_VECTORS);
 }
 
-/// A block has its fp16, the low bytes of 32 indices, and a halfword for each part. That has the top three bits of four indices,
-/// a factor, and the bit that lowers the part's weights.
+/// Writes the recipe of IQ1_S. A block has its fp16, the low bytes of 32 indices, and a halfword for each part. That has the
+/// top three bits of four indices, a factor, and the bit that lowers the part's weights.
+///
+/// The closure `halfword` gives a bit of the block. A tile has some parts' entries as trits, and the others' as codes of 12
+/// bits.
 fn iq1_s(recipe: &mut Recipe) {
     let halfword = |part: usize| 8 * 34 + 16 * part;
     let indices = Indices::new(&books::IQ1, 32, |run| (2 + run, halfword(run / 4) + run % 4 * 3));
@@ -56,6 +59,7 @@ fn iq1_s(recipe: &mut Recipe) {
     let codes = recipe.derive(Recoded::new(indices, runs, 0..1 << short_iq1::BITS, short_iq1::entry));
     for (number, byte) in (0..short_iq1::CODED_PARTS.len()).flat_map(|number| (0..4).map(move |byte| (number, byte))) {
         let code = codes + 2 * (4 * number + byte);
+        // The first coded part has its top nibbles in the last vector, beside the fp16. The other two share a vector.
         let nibble = match number {
             0 => Section::vector(last).bit(4 * EVEN_FIRST[byte]),
             _ => Section::vector(short_iq1::NIBBLE_VECTOR).byte(byte).plus(4 * (number - 1)),
@@ -70,14 +74,18 @@ fn iq1_s(recipe: &mut Recipe) {
     recipe.scale(0, Section::vector(last).byte(2));
 }
 
-/// A block has the low bytes of 32 indices, and a nibble for each with its top bits and the bit that lowers its weights. Then come
-/// four halfwords, each with four factors and a nibble of the fp16.
+/// Writes the recipe of IQ1_M. A block has the low bytes of 32 indices, and a nibble for each with its top bits and the bit
+/// that lowers its weights. Then come four halfwords, each with four factors and a nibble of the fp16.
+///
+/// The closures give bits of the block. A tile has the entries as trits, a vector of the lowering bits, the factors of three
+/// bits, and the fp16 in the high half of the last word.
 fn iq1_m(recipe: &mut Recipe) {
     let nibble = |run: usize| 8 * 32 + 4 * run;
     let halfword = |index: usize| 8 * 48 + 16 * index;
     let last = recipe.last_vector();
 
     recipe.trits(Indices::new(&books::IQ1, 32, |run| (run, nibble(run))), &ALL_PARTS);
+    // The lowering bits of even runs go to the low half of a row's word, and those of odd runs to the high half.
     (0..32).for_each(|run| recipe.bit(nibble(run) + 3, Section::vector(TRIT_VECTORS).bit(run % 2 * 16 + run / 2)));
 
     // Two bits of each factor fill a vector, and the third bits half of the last.
@@ -89,7 +97,11 @@ fn iq1_m(recipe: &mut Recipe) {
     recipe.scattered_scale(|bit| halfword(bit / 4) + 12 + bit % 4, Section::vector(last).byte(2));
 }
 
-/// A block has its fp16, and two words for each part: four indices; and seven signs for each octet, with a factor above them.
+/// Writes the recipe of IQ2_XXS. A block has its fp16, and two words for each part: four indices; and seven signs for each
+/// octet, with a factor above them.
+///
+/// The closure gives a bit of the block. A tile has a vector of indices and one of signs for each part, then the factors of
+/// four bits, and the fp16.
 fn iq2_xxs(recipe: &mut Recipe) {
     let second_word = |part: usize| 8 * (6 + 8 * part);
     let sign_of = recipe.signs_with_parities(|octet| second_word(octet / 4) + octet % 4 * 7);
@@ -103,7 +115,11 @@ fn iq2_xxs(recipe: &mut Recipe) {
     recipe.last_scale(0);
 }
 
-/// A block has its fp16, a halfword for each run with an index of nine bits and seven signs, and 16 factors.
+/// Writes the recipe of IQ2_XS. A block has its fp16, a halfword for each run with an index of nine bits and seven signs, and
+/// 16 factors.
+///
+/// A tile has a vector of the codes' low bytes and one of signs for each part. Then come two vectors of the codes' top two
+/// bits, the factors of four bits, and the fp16.
 fn iq2_xs(recipe: &mut Recipe) {
     let halfword = |run: usize| 8 * (2 + 2 * run);
     let sign_of = recipe.signs_with_parities(|run| halfword(run) + 9);
@@ -128,7 +144,10 @@ fn iq2_xs(recipe: &mut Recipe) {
     recipe.last_scale(0);
 }
 
-/// A block has its fp16, the low bytes of 32 indices, a sign for each column, two top bits for each index, and 16 factors.
+/// Writes the recipe of IQ2_S. A block has its fp16, the low bytes of 32 indices, a sign for each column, two top bits for each
+/// index, and 16 factors.
+///
+/// A tile has the entries as trits, a vector of signs for each part, the factors of four bits, and the fp16.
 fn iq2_s(recipe: &mut Recipe) {
     recipe.trits(Indices::new(&books::IQ2_S, 32, |run| (2 + run, 8 * 66 + 2 * run)), &ALL_PARTS);
     (0..PARTS).for_each(|part| recipe.signs(part, |column| 8 * 34 + column, TRIT_VECTORS + part));
@@ -136,7 +155,11 @@ fn iq2_s(recipe: &mut Recipe) {
     recipe.scale_between_tiles(0);
 }
 
-/// A block has its fp16, 64 indices, and a word for each part: seven signs for each octet, with a factor above them.
+/// Writes the recipe of IQ3_XXS. A block has its fp16, 64 indices, and a word for each part: seven signs for each octet, with a
+/// factor above them.
+///
+/// The closure gives a bit of the block. A tile has two vectors of indices and one of signs for each part, then the factors of
+/// four bits, and the fp16.
 fn iq3_xxs(recipe: &mut Recipe) {
     let word = |part: usize| 8 * (66 + 4 * part);
     let sign_of = recipe.signs_with_parities(|octet| word(octet / 4) + octet % 4 * 7);
@@ -148,7 +171,11 @@ fn iq3_xxs(recipe: &mut Recipe) {
     recipe.last_scale(0);
 }
 
-/// A block has its fp16, the low bytes of 64 indices, their ninth bits, a sign for each column, and eight factors.
+/// Writes the recipe of IQ3_S. A block has its fp16, the low bytes of 64 indices, their ninth bits, a sign for each column, and
+/// eight factors.
+///
+/// A tile has seven vectors for each two parts. Then come a vector of the odd parts' ninth bits, the factors of four bits, and
+/// the fp16.
 fn iq3_s(recipe: &mut Recipe) {
     /// Four of nibbles for an even part, and two of indices and one of signs for the next.
     const PAIR_VECTORS: usize = 4 + 2 + 1;
@@ -164,6 +191,7 @@ fn iq3_s(recipe: &mut Recipe) {
     for pair in 0..PARTS / 2 {
         let first = pair * PAIR_VECTORS;
         for column in 0..32 {
+            // An entry is two bytes, and has the levels of four columns. A column's nibble is its level, with its sign above.
             let entry = entries + 2 * (8 * pair + column / 4);
             let (field, byte) = field_and_byte(column);
             let nibble = Section::vector(first + field / 2).byte(byte).plus(field % 2 * 4);
@@ -171,6 +199,7 @@ fn iq3_s(recipe: &mut Recipe) {
             recipe.bit(sign_of(64 * pair + column), nibble.plus(LEVEL_BITS));
         }
 
+        // The odd part keeps GGUF's eight indices, four to a vector.
         let odd_part = 2 * pair + 1;
         for (half, byte) in (0..2).flat_map(|half| (0..4).map(move |byte| (half, byte))) {
             let run = 8 * odd_part + 4 * half + byte;
@@ -227,6 +256,7 @@ impl Recipe {
 
     /// Moves `count` factors of `width` bits to a nibble each, in the vectors before the last. `start` gives each one's first bit.
     fn factors(&mut self, count: usize, width: usize, start: impl Fn(usize) -> usize) {
+        // A row's word has eight nibbles. Of each eight factors, the first four take the low ones of its bytes.
         let first_vector = self.last_vector() - count / 8;
         for factor in 0..count {
             let byte = Section::vector(first_vector + factor / 8).byte(EVEN_FIRST[factor % 4]);

@@ -11,8 +11,11 @@ use fastrpc_idl::blocks::{self, Array, Layout};
 const PARTS: usize = 8;
 
 /// The recipe of a type, if it has compact tiles.
+///
+/// A bare number that is given for a scale is the byte of the GGUF block at which its fp16 starts.
 pub(super) fn recipe(data_type: DataType) -> Option<Recipe> {
     let mut recipe = Recipe::new(data_type);
+    // Columns take turns at the four bytes of a row's word.
     let in_order = |column: usize| (column / 4, column % 4);
     match data_type {
         Q3_K => {
@@ -37,7 +40,8 @@ pub(super) fn recipe(data_type: DataType) -> Option<Recipe> {
         }
         IQ4_XS => {
             let next_vector = recipe.packed_codes(blocks::IQ4_XS.codes, in_order);
-            // A row has four halfwords in two vectors. Factors run through the first three, in the low bytes for even parts.
+            // A row has four halfwords in two vectors. Factors of six bits run through the first three, in the low bytes for
+            // even parts. The fourth is the block's fp16.
             let halfword = |index: usize| Section::vector(next_vector + index / 2).byte(index % 2 * 2);
             for part in 0..PARTS {
                 for (to, from) in (part / 2 * 6..).zip(factor_bits(&blocks::IQ4_XS, part)) {
@@ -67,8 +71,10 @@ fn in_stream(first: usize, byte: usize, bit: usize) -> Place {
 }
 
 impl Recipe {
-    /// Moves the codes, and gives the number of the vector after them. `order` gives a column's number in its stream, and the byte
-    /// of that stream.
+    /// Moves the codes, which `arrays` make up from their low bits on, and gives the number of the vector after them.
+    ///
+    /// Each byte of a row's word carries a stream of codes through the vectors. `order` gives a column's number in its stream,
+    /// and the byte of that stream.
     fn packed_codes(&mut self, arrays: &[Array], order: impl Fn(usize) -> (usize, usize)) -> usize {
         let width: usize = arrays.iter().map(|array| array.width).sum();
         for column in 0..self.data_type.block_columns() {
@@ -82,6 +88,8 @@ impl Recipe {
 
     /// Moves the two factors of each part to the vectors from `first` on. Each has a half of the row's word, in whose low byte are
     /// those of the even parts.
+    ///
+    /// `bits_of` gives the block's bits for a part's factor 0 or 1, lowest first.
     fn paired_factors(&mut self, first: usize, bits_of: impl Fn(usize, usize) -> Vec<usize>) {
         for (part, half) in (0..PARTS).flat_map(|part| [(part, 0), (part, 1)]) {
             let bits = bits_of(part, half);

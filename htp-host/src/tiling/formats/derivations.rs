@@ -37,6 +37,8 @@ impl Indices {
         self.book[self.index(block, run)]
     }
 
+    /// Writes the index of `entry` into a block, as that of a `run`. Its high bits there must be clear.
+    ///
     /// Tiles that have not been written yet may hold an entry that is not in the book. It counts as the first.
     fn set_entry(&self, block: &mut [u8], run: usize, entry: u16) {
         let (low_byte, high_bits) = self.places[run];
@@ -79,7 +81,8 @@ pub(super) struct Recoded {
 }
 
 impl Recoded {
-    /// `entry_of` says what a code stands for. Each entry of the book must have one among `all_codes`, and gets the last.
+    /// Recodes these `runs` of a block, in their order. `entry_of` says which entry a code stands for. Each entry of the book
+    /// must have a code among `all_codes`, and gets the last.
     pub fn new(
         indices: Indices,
         runs: impl Iterator<Item = usize>,
@@ -154,6 +157,8 @@ impl Derivation for Trits {
         4 * self.vectors()
     }
 
+    /// Looks up the entries of the parts, and writes their levels as digits, five to a byte. A level has two bits in an entry.
+    /// A byte holds its digits' number as a fraction of 256.
     fn derive(&self, block: &[u8], derived: &mut [u8]) {
         const LOW_LEVEL_OF_EACH_BYTE: u32 = 0x0303_0303;
 
@@ -174,6 +179,8 @@ impl Derivation for Trits {
         }
     }
 
+    /// Puts each pair of entries together from its digits, and writes their indices into the block. A level has two bits in an
+    /// entry, and each five fields have a word of `derived`.
     fn recover(&self, derived: &[u8], block: &mut [u8]) {
         for (first_field, run) in self.pairs() {
             let mut pair = 0;

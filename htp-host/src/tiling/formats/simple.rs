@@ -8,7 +8,11 @@ use crate::tiling::section::{Place, Section};
 use fastrpc_idl::VECTOR_BYTES;
 use fastrpc_idl::blocks::{self, Array, Layout};
 
-/// The recipe of a type, if it has simple tiles. Each number is a byte of the block, or an offset in its tiles.
+/// The recipe of a type, if it has simple tiles. `docs/tiles.md` has these layouts as tables.
+///
+/// The number that makes a `Section` or a `Part` is an offset in the block's tiles, in bytes, and a section's `byte` picks one
+/// of a row's there. An array's `at`, the first argument of the recipe's `scale` and `byte`, and the range to `keep` are bytes
+/// of the GGUF block. Where a type has two arrays of codes, the first has the low bits.
 pub(super) fn recipe(data_type: DataType) -> Option<Recipe> {
     let mut recipe = Recipe::new(data_type);
     let tile_bytes = recipe.tiles.bytes();
@@ -29,6 +33,7 @@ pub(super) fn recipe(data_type: DataType) -> Option<Recipe> {
         Q2_K => {
             recipe.codes(blocks::Q2_K.codes[0], Part::Words(0));
             for group in 0..16 {
+                // A group of 16 columns has a byte with its scale and its minimum, and a tile has two groups.
                 recipe.byte(group, Section::bytes(group / 2 * tile_bytes + 256 + group % 2 * ROWS).byte(0));
             }
             // Four tiles share out the rows' `d`, and the other four their `dmin`.
@@ -51,6 +56,7 @@ pub(super) fn recipe(data_type: DataType) -> Option<Recipe> {
         }
         NVFP4 => {
             recipe.codes(blocks::NVFP4.codes[0], Part::Words(0));
+            // A row's word has the scales of the block's four groups, the even ones first.
             for (byte, group) in [0, 2, 1, 3].into_iter().enumerate() {
                 recipe.byte(group, Section::words(1024).byte(byte));
             }
@@ -76,6 +82,7 @@ pub(super) fn recipe(data_type: DataType) -> Option<Recipe> {
             for column in 0..data_type.block_columns() {
                 recipe.inverted_bit(top_bits.start(column), recipe.place_of(column, 1, Part::Words(256)));
             }
+            // Its factors are stored plus 32.
             recipe.two_wide_scales(&blocks::Q3_K, -32, 384);
             recipe.keep(96..data_type.block_bytes());
         }
@@ -121,12 +128,13 @@ impl Recipe {
         }
     }
 
-    /// Where a part has the `width` bits of one of the block's columns.
+    /// Where a part has the `width` bits of one of the block's columns. `Part` describes each order.
     fn place_of(&self, column: usize, width: usize, part: Part) -> Place {
         let tile = column / self.tiles.columns() * self.tiles.bytes();
         let column = column % self.tiles.columns();
         match part {
             Part::Words(offset) => {
+                // This is the bit among a row's words, counted as if they lay end to end. They are in fact a vector apart.
                 let bit = Array { at: 0, width, run: 4 }.start(column);
                 Section::words(tile + offset + bit / 32 * VECTOR_BYTES).bit(bit % 32)
             }
@@ -139,6 +147,8 @@ impl Recipe {
     }
 
     /// Multiplies out the scales of Q3_K or Q6_K, whose blocks end with their fp16, into two runs at `offset` in each tile.
+    ///
+    /// A block has 16 groups of 16 columns, so a tile has two. `bias` is added to each stored factor.
     fn two_wide_scales(&mut self, layout: &Layout, bias: i8, offset: usize) {
         for group in 0..16 {
             let formula = Formula { sign: 1.0, common: self.data_type.block_bytes() - 2, bias };
@@ -148,6 +158,9 @@ impl Recipe {
     }
 
     /// Multiplies out the scales and minimums of Q4_K or Q5_K, whose blocks start with `d`, `dmin` and 12 bytes of factors.
+    ///
+    /// Each of a block's eight tiles has a word for each row after its 512 bytes of nibbles: the scale, and the negated
+    /// minimum. The block's first 16 bytes are kept.
     fn wide_scale_and_min(&mut self) {
         for tile in 0..8 {
             let words = Section::words(tile * self.tiles.bytes() + 512);

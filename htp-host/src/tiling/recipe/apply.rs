@@ -19,6 +19,8 @@ const SIGN: u8 = 0x80;
 
 impl Recipe {
     /// Tiles up to 32 rows, and gives whether any scale in the tiles is not finite.
+    ///
+    /// It fills one stripe's `tiles`, and `kept` with the bytes that are kept apart for reading back.
     pub fn pack(&self, rows: &[&[u8]], tiles: &mut [u8], kept: &mut [u8]) -> bool {
         if self.derivations.is_empty() {
             return self.pack_extended(rows, tiles, kept);
@@ -36,7 +38,8 @@ impl Recipe {
         self.pack_extended(&Vec::from_iter(extended_rows.chunks(row_bytes)), tiles, kept)
     }
 
-    /// Restores as many rows of `row_bytes` as fit in `rows`.
+    /// Restores the original bytes of one stripe from its `tiles` and its `kept` bytes: as many rows of `row_bytes` as fit in
+    /// `rows`.
     pub fn unpack(&self, tiles: &[u8], kept: &[u8], rows: &mut [u8], row_bytes: usize) {
         if self.derivations.is_empty() {
             return self.unpack_extended(tiles, kept, rows, row_bytes);
@@ -52,7 +55,7 @@ impl Recipe {
         }
     }
 
-    /// [`pack`](Self::pack), for blocks that have their derived bytes.
+    /// [`pack`](Self::pack), for blocks that have their derived bytes. It too gives whether any scale is not finite.
     fn pack_extended(&self, rows: &[&[u8]], tiles: &mut [u8], kept: &mut [u8]) -> bool {
         let tile_bytes = self.tile_bytes();
         let is_present: Plane = bytemuck::cast(from_fn::<u8, ROWS, _>(|row| if row < rows.len() { 0xff } else { 0 }));
@@ -72,6 +75,7 @@ impl Recipe {
                     planes.iter_mut().for_each(|plane| *plane = from_fn(|half| plane[half] & is_present[half]));
                 }
 
+                // Adding one to an exponent of all ones, that of an infinity or a NaN, carries into the sign's bit.
                 for &bytes in self.exponent_planes.iter().flat_map(|&plane| &planes[plane]) {
                     carries |= (bytes & in_each_byte(EXPONENT)) + in_each_byte(EXPONENT_ONE);
                 }
@@ -85,7 +89,7 @@ impl Recipe {
         carries & in_each_byte(SIGN) != u64x2::ZERO
     }
 
-    /// The way back.
+    /// `unpack`, for blocks that have their derived bytes. `row_bytes` counts those too.
     fn unpack_extended(&self, tiles: &[u8], kept: &[u8], rows: &mut [u8], row_bytes: usize) {
         let tile_bytes = self.tile_bytes();
         let mut span_planes = [[EMPTY; SIDE]; SPAN / SIDE];
@@ -116,7 +120,10 @@ impl Recipe {
         block * self.kept_bytes()..(block + 1) * self.kept_bytes()
     }
 
-    /// The sections of one of a stripe's blocks, each with its first plane. Those that are rotated past the end come first.
+    /// The sections of one of a stripe's blocks, each with its first plane. `tile_bytes` is the size of the block's tiles.
+    ///
+    /// In an odd block they are moved on by the recipe's rotation, and one that thus starts past the end wraps round to the
+    /// start.
     fn sections_of(&self, block: usize, tile_bytes: usize) -> impl Iterator<Item = (Section, usize)> {
         let rotation = block % 2 * self.odd_rotation;
         self.sections.iter().map(move |&(section, plane)| {
@@ -142,7 +149,7 @@ impl Move {
         }
     }
 
-    /// Here it comes after them, and drops what has come from another row.
+    /// Undoes `forward`. The mask comes after the shifts, and drops what has come from another row.
     #[inline(always)]
     fn back(&self, planes: &[Plane], block: &mut [Plane]) {
         for (to, &from) in block[self.byte].iter_mut().zip(&planes[self.plane]) {
@@ -152,6 +159,8 @@ impl Move {
 }
 
 impl Product {
+    /// Multiplies out one scale for all 32 rows. It reads the common fp16 from the planes of `block` and the factor from its
+    /// own plane, and writes the fp16 result to its two planes.
     fn apply(&self, block: &[Plane], planes: &mut [Plane]) {
         let Self { formula, factor_plane, result_plane } = self;
         let mut halves: [f16; ROWS] = bytemuck::cast(interleave::<2>(&block[formula.common..]));

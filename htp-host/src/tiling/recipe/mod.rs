@@ -121,14 +121,14 @@ impl Recipe {
         self.scattered_scale(|bit| 8 * from + bit, to);
     }
 
-    /// The same, and changes its sign.
+    /// Moves the fp16 at byte `from`, and changes its sign. If it is not finite, its stripe is flagged.
     pub fn negated_scale(&mut self, from: usize, to: Place) {
         self.bits(8 * from, SIGN_BIT, to);
         self.inverted_bit(8 * from + SIGN_BIT, to.plus(SIGN_BIT));
         self.watch_exponent(to);
     }
 
-    /// Moves an fp16 whose bits are anywhere.
+    /// Moves an fp16 whose bits are anywhere. `from` gives the block's bit for each of its own.
     pub fn scattered_scale(&mut self, from: impl Fn(usize) -> usize, to: Place) {
         (0..=SIGN_BIT).for_each(|bit| self.bit(from(bit), to.plus(bit)));
         self.watch_exponent(to);
@@ -161,7 +161,7 @@ impl Recipe {
         ROWS * self.kept.len()
     }
 
-    /// Puts derived bytes after each block, and gives the number of the first.
+    /// Puts derived bytes after each block, and gives the offset of the first from the block's start.
     pub fn derive(&mut self, derivation: impl Derivation + 'static) -> usize {
         let first = self.extended_bytes;
         self.extended_bytes += derivation.bytes();
@@ -169,6 +169,7 @@ impl Recipe {
         first
     }
 
+    /// Has `pack` check that the fp16 at this place is finite.
     fn watch_exponent(&mut self, scale: Place) {
         let high_byte = self.plane_of(scale.plus(8));
         self.exponent_planes.push(high_byte);
@@ -197,7 +198,8 @@ impl Recipe {
         self.move_to_plane(from, plane, to.bit % 8, is_inverted);
     }
 
-    /// Adds a bit to the move that its neighbours take, or starts one.
+    /// Moves the block's bit `from` to bit `to` of each row's byte in a plane. It joins the move that takes its neighbours
+    /// there by the same shift, or starts one.
     fn move_to_plane(&mut self, from: usize, plane: usize, to: usize, is_inverted: bool) {
         let byte = from / 8;
         let right = (from % 8).saturating_sub(to) as u32;
