@@ -36,14 +36,17 @@ impl<'a> Planner<'a> {
         Self { setup, plan: Plan::new(setup), origins: Vec::new() }
     }
 
-    /// Adds the blocks of product number `product`.
+    /// Adds the blocks of product number `product`: `rows` rows of A times the `panels` of a B that is packed as
+    /// `geometry`. `is_transient` says that the call itself must pack B.
     pub fn add(&mut self, product: usize, rows: usize, geometry: Geometry, panels: &[Panel], is_transient: bool) {
         if rows == 0 || panels.is_empty() {
             return;
         }
+        // The cost, for each row, of reading the caller's floats. `writing` below is the same for its results.
         let reading = Work::of_bytes(FP32_BYTES * geometry.depth);
         let stage = |panels| Stage { parts: vec![Part { geometry, panels, input: 0, is_transient }], before: reading };
-        // A very wide product takes its panels in several runs, so that scratch has room for a whole tile of rows.
+        // A very wide product takes its panels in several runs, so that scratch has room for half a tile of rows, or for
+        // all there are. At least two rows are asked for, since `most_rows` gives 1 even if none fits.
         let mut most_panels = panels.len();
         while most_panels > 1 {
             let run = stage(&panels[..most_panels]);
@@ -112,6 +115,8 @@ struct Batch<'a> {
 }
 
 impl Batch<'_> {
+    /// Plans all the products, and gives each block's origin too. Transient operands go to address space `space`. `turn`
+    /// says which core gets the next panel, and is moved on.
     fn plan(&self, setup: &Setup, space: usize, turn: &mut usize) -> (Plan, Vec<Origin>) {
         let mut planner = Planner::new(setup);
         for (index, &(a, b, _)) in self.operands.iter().enumerate() {
@@ -119,6 +124,7 @@ impl Batch<'_> {
             if let Right::Resident(weights) = b {
                 planner.add(index, a.rows, geometry, &weights.panels, false);
             } else {
+                // A transient panel shares the input buffer with the rows, and keeps to a quarter of it.
                 let panels = geometry.panels(setup.cores, setup.scratch / 4, turn);
                 let panels = Vec::from_iter(panels.map(|panel| Panel { space, ..panel }));
                 planner.add(index, a.rows, geometry, &panels, true);
@@ -134,10 +140,11 @@ impl Batch<'_> {
         }
     }
 
-    /// Turns one row's sums into the caller's results.
+    /// Turns one row's sums into the caller's results. `row` counts from the start of the block.
     fn finish(&self, sums: &Sums, row: usize) {
         let Origin { product, first_row, first_panel } = self.origins[sums.block];
         let (_, b, results) = self.operands[product];
+        // A batch's block has one part and one input, both number 0. `real` leaves out the columns that are padding.
         for (number, piece, partials) in sums.of(0, row) {
             let real = piece.columns.start..piece.columns.end.min(piece.geometry.columns);
             let columns = match b {
@@ -176,6 +183,7 @@ impl Passes for Batch<'_> {
             .get_or_init(|| self.encoding(product).panel(matrix, piece.geometry, piece.columns.clone(), out));
     }
 
+    /// Either finishes some rows of a block or encodes them. It is never both, as no block of a batch feeds another.
     fn pass(&self, rows: Range<usize>, from: Option<&Sums>, to: Option<&mut InputRows>) {
         if let Some(sums) = from {
             rows.for_each(|row| self.finish(sums, row));

@@ -1,7 +1,8 @@
 //! Finds the big cores of a chip that also has little ones. A pass ends with its slowest thread, so one on a little core
 //! would hold up the NPU.
 
-/// The numbers of the cores that are nearly as capable as the best, unless all are.
+/// Takes pairs of a core's number and its capacity. Gives the numbers of the cores that are within a quarter of the best,
+/// or none if all are.
 #[cfg_attr(not(unix), allow(dead_code, reason = "only Linux tells capacities"))]
 fn big_among(capacities: &[(usize, u32)]) -> Vec<usize> {
     let best = capacities.iter().map(|&(_, capacity)| capacity).max().unwrap_or(0);
@@ -28,7 +29,7 @@ pub fn find() -> Vec<usize> {
     big_among(&cores.map(capacity).collect::<Option<Vec<_>>>().unwrap_or_default())
 }
 
-/// Keeps this thread to some cores from [`find`].
+/// Keeps this thread to some cores from [`find`]. An empty list changes nothing, and a refusal is only logged.
 #[cfg(unix)]
 pub fn keep_to(cores: &[usize]) {
     // SAFETY: zeros are an empty set, each number has come from such a set, and the call gets its size.

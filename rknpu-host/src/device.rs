@@ -19,7 +19,7 @@ pub struct Options {
     pub core_mask: u32,
     /// How long a job may take before the NPU is reset; at least 2 s are given. `rocket` resets by itself.
     pub timeout: Duration,
-    /// Threads for the host's passes. They keep to the big cores, and the default is 4.
+    /// Threads for the host's passes. They keep to the big cores, and the default is one for each CPU, up to 4.
     pub threads: usize,
     /// The most chunks into which rows are cut, so that the host works on one while the NPU has another. The cost model
     /// picks their number. With 1, host work hides only behind the other products of a batch.
@@ -89,7 +89,8 @@ pub(crate) struct Shared {
 }
 
 impl Shared {
-    /// A panic in a caller's row reader leaves nothing half done that the next call does not redo.
+    /// Locks the state, even after a panic. One in a caller's row reader leaves nothing half done that the next call does
+    /// not redo.
     pub fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }

@@ -64,7 +64,7 @@ pub struct Columns {
     leads: Vec<f32>,
 }
 
-/// Sums in lanes, so that it vectorises. Rows are whole groups of 32.
+/// The dot product. It sums in lanes, so that it vectorises. Rows are whole groups of 32, so nothing is left over.
 fn dot(a: &[f32], b: &[f32]) -> f32 {
     let pairs = a.as_chunks::<16>().0.iter().zip(b.as_chunks::<16>().0);
     pairs.fold([0.0; 16], |sums, (a, b)| std::array::from_fn(|lane| sums[lane] + a[lane] * b[lane])).iter().sum()
@@ -75,8 +75,10 @@ fn rotate(row: &mut [f32], gains: &[f32]) {
     rotations(row.len()).for_each(|run| simd::hadamard(&mut row[run.clone()], &gains[run]));
 }
 
-/// For each channel, the sum of what `add` makes of the finite rows. Fixed batches, added in order, keep it the same
-/// whatever the threads do.
+/// Gives `len` sums over the finite rows of `weights`. `add` gets each row, padded with zeros to `len`, and the sums to add
+/// to.
+///
+/// Fixed batches, added in order, keep the result the same whatever the threads do.
 fn channel_sums(weights: Matrix, len: usize, add: impl Fn(&mut [f32], &mut [f64]) + Sync) -> Vec<f64> {
     const BATCH: usize = 1024;
     let sum_batch = |batch: usize| {
@@ -151,7 +153,8 @@ impl Encoding {
         matches!(self, Self::Rotated { lead: Some(_), .. })
     }
 
-    /// The fp16 encoding that suits some weights.
+    /// The fp16 encoding that suits some weights. If a channel's size is far from the median, each channel gets a power of
+    /// two by which A is multiplied and B divided.
     pub fn half(weights: Matrix) -> Self {
         let squares = channel_squares(weights, weights.depth.next_multiple_of(TILE_DEPTH));
         // Each channel's root mean square, as a power of two; −∞ for a channel of zeros.
@@ -167,6 +170,8 @@ impl Encoding {
             return Self::Half { gains: None };
         }
         // Weights come to 1 or more, so an activation comes to at most the size of its products, and overflows only with them.
+        // Each pair is A's gain and B's. Where the weights are all zeros, A's is 0, so those activations do not set a row's
+        // scale.
         let gains = octaves.iter().map(|&octave| {
             let own = if is_ordinary(octave) { median } else { octave };
             let gain = (own - ORDINARY_OCTAVES - 1.0).clamp(-MOST_OCTAVES, MOST_OCTAVES).exp2() as f32;
@@ -175,7 +180,8 @@ impl Encoding {
         Self::Half { gains: Some(<(Vec<_>, Vec<_>)>::from_iter(gains).into()) }
     }
 
-    /// The rotated encoding that suits some weights.
+    /// The rotated encoding that suits some weights, in int8 or int4. `padded_depth` is the length of a row with its
+    /// padding. Only int4 may get a lead.
     pub fn rotated(weights: Matrix, precision: Precision, padded_depth: usize) -> Self {
         // Find each channel's size.
         let mut norms = channel_squares(weights, padded_depth);
@@ -193,6 +199,7 @@ impl Encoding {
 
         // A is multiplied by that and B divided. Both get the same random sign, and the factor that makes Hadamard's
         // matrix orthonormal.
+        // The seed is fixed, so the same weights always get the same encoding. Channels of zeros keep gains of 0.
         let mut signs = fastrand::Rng::with_seed(0);
         let mut gains = [vec![0.0; padded_depth], vec![0.0; padded_depth]];
         for run in rotations(padded_depth) {
@@ -216,7 +223,9 @@ impl Encoding {
         std::ptr::eq(self, other) || matches!((self, other), (Self::Half { gains: None }, Self::Half { gains: None }))
     }
 
-    /// Writes one padded row of a matrix. A row that is not finite becomes zeros with a scale of NaN.
+    /// Encodes row `index` of a matrix into `out`, padded, and gives the scales that its sums will need.
+    ///
+    /// Integers are stored as they are. A row that is not finite becomes zeros with a scale of NaN.
     pub fn row(&self, matrix: Matrix, side: Side, geometry: Geometry, index: usize, out: &mut [u8]) -> Scales {
         if let Elements::Integers(all) = matrix.elements {
             let values = &all[index * matrix.depth..][..matrix.depth];
@@ -234,7 +243,10 @@ impl Encoding {
         })
     }
 
-    /// The same for a padded row of floats, which it spoils.
+    /// Encodes a padded row of floats into `out`, and gives the scales that its sums will need. It spoils `row`.
+    ///
+    /// A row that is not finite becomes zeros with a scale of NaN. A row of A that meets int4 is rounded to 8 bits, and
+    /// written as two rows of nibbles.
     pub fn floats(&self, row: &mut [f32], side: Side, geometry: Geometry, out: &mut [u8]) -> Scales {
         // Change the basis, and then round with one scale for the row.
         let mut amount = 0.0;
@@ -270,7 +282,8 @@ impl Encoding {
         Scales { scale, lead: amount }
     }
 
-    /// Packs some columns' weights as `[slice of K][tiles]`.
+    /// Packs some columns' weights into `out` as `[slice of K][tiles]`, and gives what the host keeps of each. A column is
+    /// a row of `matrix`. Those beyond its last are padding, which gets zeros and no scale.
     pub fn panel(&self, matrix: Matrix, geometry: Geometry, columns: Range<usize>, out: &mut [u8]) -> Columns {
         let precision = geometry.precision;
         let mut kept = Vec::with_capacity(columns.len());
@@ -298,6 +311,7 @@ impl Encoding {
             Self::Half { .. } => simd::sum_fp32(partials, row.scale, &columns.scales, out),
             Self::Rotated { .. } => {
                 simd::sum_int32(partials, row.scale, &columns.scales, out);
+                // Add the part along the lead, which was taken out of both sides. Without a lead, `leads` is empty.
                 out.iter_mut().zip(&columns.leads).for_each(|(out, amount)| *out += row.lead * amount);
             }
         }

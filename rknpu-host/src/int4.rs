@@ -39,7 +39,8 @@ fn is_safe(levels: impl Iterator<Item = i32>) -> bool {
     15 * size + i32::abs(sum) <= 2 * MAX_SUM
 }
 
-/// The greatest depth of a slice, up to that of `geometry`, at which all these rows of weights are safe.
+/// The greatest depth of a slice, up to that of `geometry`, at which no sum with these weights can saturate. Each
+/// item of `rows` is a whole matrix. If no longer slice will do, it is the depth at which any weights are safe.
 ///
 /// Every number of slices is tried, since a shorter one can fail where a longer one does not.
 pub fn longest_safe_slice(rows: &[&[i8]], geometry: Geometry) -> usize {
@@ -60,7 +61,8 @@ pub fn pack(values: impl IntoIterator<Item = i8>, out: &mut [u8]) {
     out.fill_with(|| nibbles.next().unwrap_or(0) | nibbles.next().unwrap_or(0) << 4);
 }
 
-/// Writes the row of the high nibbles, and then that of the low ones.
+/// Writes each value as `16 h + l`, with both parts from −8 to 7: the packed row of all `h`, and then that of all `l`. No
+/// value may exceed `MAX_SPLIT`.
 pub fn split(values: &[i8], out: &mut [u8]) {
     let (high, low) = out.split_at_mut(values.len() / 2);
     let join = |even: u8, odd: u8| even & LOW_NIBBLE | odd << 4;
@@ -72,9 +74,11 @@ pub fn split(values: &[i8], out: &mut [u8]) {
     }
 }
 
-/// Rounds a row of weights, and gives its step: of those that keep every slice safe, the one with the least squared error.
+/// Rounds a row of weights to levels from −8 to 7, and packs those into `out`. `peak` is the row's largest magnitude.
 ///
-/// With so few levels it pays to clip. A negative step gives the level −8 to the other side.
+/// It gives the step, by which a level is multiplied to get its weight back. Of those that are tried and keep every slice's
+/// sums from saturating, it is the one with the least squared error. With so few levels it pays to clip. A negative step
+/// gives the level −8 to the other side.
 pub fn quantise(row: &[f32], peak: f32, geometry: Geometry, out: &mut [u8]) -> f32 {
     let level = |value: f32, inverse: f32| ((value * inverse).clamp(-8.0, 7.0) + ROUNDER) - ROUNDER;
     // By least squares, the step for weights w and levels q is Σwq / Σq², and it keeps (Σwq)² / Σq² of their power. The sums

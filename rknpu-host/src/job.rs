@@ -60,7 +60,8 @@ impl<'a> Writer<'a> {
         }
     }
 
-    /// Appends a task, and validates the words that the NPU will fetch. It may read the output, and `inputs`.
+    /// Appends a task, and validates the words that the NPU will fetch. It may read the output, and the device addresses in
+    /// `inputs`. `banks` says whether a product that boards are known to get wrong is refused.
     ///
     /// # Safety
     /// 1. Nothing else may use the buffer of programs during the call, the NPU included.
@@ -98,6 +99,7 @@ impl<'a> Writer<'a> {
             && product.chip == Chip::Rk3576
         {
             let start = (product.addresses.c - self.output.address(0)) as usize;
+            // The marker takes the last bytes of C, whose extent is the third.
             self.markers.push(start + product.extents()[2] - UNWRITTEN.len());
         }
         self.loads_tables |= sent.tables.is_some();
@@ -114,7 +116,8 @@ impl<'a> Writer<'a> {
     }
 }
 
-/// Runs a job on each of some cores. A failure is met with a reset and one more try.
+/// Runs a job on each of some cores. After a failure it lets the driver recover, and tries once more. A second failure is
+/// `Error::JobFailed`, unless recovering from it fails too.
 ///
 /// # Safety
 /// 1. The operands must have been flushed.

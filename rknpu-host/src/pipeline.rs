@@ -34,7 +34,8 @@ pub struct Row<'a, 'b> {
 }
 
 impl Row<'_, '_> {
-    /// Gives its results for one product of the stage before. It panics unless there is that product, with that many.
+    /// Fills `out` with this row's results for product number `product` of the stage before. It panics unless there is that
+    /// product, and `out` has one element for each of its columns.
     pub fn read(&self, product: usize, out: &mut [f32]) {
         let (sums, stage) = self.from.expect("the first pass has no results to read");
         let weights = stage.weights[product];
@@ -46,9 +47,11 @@ impl Row<'_, '_> {
         }
     }
 
-    /// Makes it of these values in the next stage. It panics unless that is there, has their depth, and has had no others.
+    /// Gives the next stage these values as its input for this row. It panics in the last pass, on a second call, and
+    /// unless there are as many values as that stage's depth.
     pub fn feed(&mut self, values: &[f32]) {
         let (rows, encodings) = self.to.take().expect("a row is fed once, and not in the last pass");
+        // The row is encoded once for each encoding that the stage's weights use.
         for (input, weights) in encodings.iter().enumerate() {
             with_row(&PADDED, weights.geometry.padded_depth(), |row| {
                 let (real, padding) = row.split_at_mut(weights.geometry.depth);
@@ -59,7 +62,7 @@ impl Row<'_, '_> {
         }
     }
 
-    /// Sees that the NPU gets no stale bytes for a row that was not fed.
+    /// Sees that the NPU gets no stale bytes for a row that was not fed. It becomes zeros, and its results will be NaN.
     fn end(self) {
         let Some((rows, encodings)) = self.to else { return };
         for input in 0..encodings.len() {
@@ -86,9 +89,10 @@ impl Passes for Pipeline<'_> {
         self.stages[piece.block / self.starts.len()].weights[piece.part].panel(piece.panel)
     }
 
+    /// Calls the caller's pass for some rows of a chunk. `from` is `None` in the first pass, and `to` in the last.
     fn pass(&self, rows: Range<usize>, from: Option<&Sums>, mut to: Option<&mut InputRows>) {
         let chunks = self.starts.len();
-        // After the last stage, this is the number that a further block would have.
+        // The block that these rows go into. After the last stage, it is the number that a further block would have.
         let next = from.map(|sums| sums.block + chunks).or(to.as_ref().map(|rows| rows.block)).unwrap_or(0);
         let pass = next / chunks;
         let start = self.starts[next % chunks];
@@ -113,7 +117,8 @@ impl<'a> Stage<'a> {
         (!self.weights.is_empty() && self.weights.iter().all(suits)).then_some(()).ok_or_else(refusal)
     }
 
-    /// Itself as the planner takes it, and the first weights of each encoding.
+    /// Gives the stage as the planner takes it, and the first weights of each distinct encoding. Each part's `input` is an
+    /// index into those, so products that share an encoding share their encoded rows.
     fn planned(&self) -> (plan::Stage<'a>, Vec<&'a Weights>) {
         let mut encodings = Vec::<&Weights>::new();
         let parts = Vec::from_iter(self.weights.iter().map(|&weights| {

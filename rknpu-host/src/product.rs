@@ -20,6 +20,7 @@ pub struct Matrix<'a> {
 }
 
 impl<'a> Matrix<'a> {
+    /// A matrix of `len` elements in all. Fails unless `depth` is within the limits and they are whole rows of it.
     fn new(len: usize, depth: usize, elements: Elements<'a>) -> Result<Self> {
         if !(1..=MAX_DEPTH).contains(&depth) {
             return Err(Error::Invalid(format!("K is {depth}; it must be from 1 to {MAX_DEPTH}")));
@@ -158,7 +159,7 @@ impl<'a> Product<'a> {
     }
 }
 
-/// Gives the columns of C if the operands agree with each other, and with its type.
+/// Gives the columns of C if the operands agree with each other, and with its type. `is_exact` says that C holds integers.
 fn check(a: Matrix, b: Right, is_exact: bool) -> Result<usize> {
     let (columns, depth, has_integers) = match b {
         Right::Resident(weights) => (weights.geometry.columns, weights.geometry.depth, weights.encoding.is_exact()),

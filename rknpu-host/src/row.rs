@@ -43,7 +43,8 @@ fn mean_of(row: &[f32], term: impl Fn(f32) -> f32 + Copy) -> f32 {
 fn exp(x: f32) -> f32 {
     /// ln 2 in two parts, of which the first has so few bits that its multiples are exact.
     const LN_2_PARTS: [f32; 2] = [0.693_145_75, 1.428_606_8e-6];
-    // e^x = 2^n × e^r. At the ends, 2^n has the bits of zero and of infinity.
+    // e^x = 2^n × e^r, where n is the integer nearest to x / ln 2. At the ends of the clamp, 2^n has the bits of zero and
+    // of infinity.
     let x = x.clamp(-88.0, 89.0);
     let biased = multiply_add(x, LOG2_E, ROUNDER);
     let n = biased - ROUNDER;
@@ -123,7 +124,7 @@ pub struct Turns<'a> {
 }
 
 impl Turns<'_> {
-    /// Turns one head.
+    /// Rotates each pair of one head's values by its angle.
     pub fn apply(self, head: &mut [f32]) {
         let angles = self.cosines.iter().zip(self.sines);
         let turn = |x: f32, y: f32, (cos, sin): (&f32, &f32)| [x * cos - y * sin, x * sin + y * cos];

@@ -41,6 +41,7 @@ impl Pool {
             Ok(buffer) if driver == Driver::Rocket => self.buffers.insert(place, buffer),
             // It replaces the smaller ones, but for one in SRAM.
             Ok(buffer) => _ = self.buffers.splice(usize::from(self.on_chip > 0).., [buffer]),
+            // If memory is short, a larger buffer will do.
             Err(error) if error.is_no_room() && larger.is_some() => {}
             Err(error) => return Err(error),
         }
@@ -61,6 +62,8 @@ pub struct Scratch {
 }
 
 impl Scratch {
+    /// Allocates a core's first buffers, with two each for inputs, programs and outputs. The first input starts in SRAM if
+    /// the driver has any.
     pub fn new(space: &dyn Space, core: usize, found: &Found) -> Result<Self> {
         // Weights have been measured to gain nothing from SRAM. It goes to A, which each panel reads again.
         let (input, on_chip) = space.alloc_on_chip(core, FLOOR_BYTES)?;
@@ -83,7 +86,8 @@ impl Scratch {
         Ok(scratch)
     }
 
-    /// Makes room for a core's part of a step.
+    /// Makes room for `load`, a core's part of a step, in the buffers that `slots` names. `alloc` makes a buffer of so many
+    /// bytes.
     pub fn reserve(
         &mut self,
         alloc: impl Fn(usize) -> Result<Buffer> + Copy,

@@ -79,6 +79,7 @@ impl<K: Kernel, W: Write> Tracer<K, W> {
     pub unsafe fn ioctl(&self, fd: i32, request: u32, arg: *mut c_void) -> io::Result<()> {
         // SAFETY: obligations 1 and 2.
         let forward = || unsafe { self.kernel.ioctl(fd, request, arg) };
+        // A request's second byte is its type, and both drivers use DRM's.
         if request.to_le_bytes()[1] != abi::DRM_TYPE || arg.is_null() || !self.is_npu(fd) {
             return forward();
         }
@@ -94,8 +95,10 @@ impl<K: Kernel, W: Write> Tracer<K, W> {
         }
     }
 
-    /// It asks each time, as a descriptor's number may have been given to another device since.
+    /// Whether a descriptor's driver is `rknpu` or `rocket`. It asks each time, as the number may have been given to
+    /// another device since.
     fn is_npu(&self, fd: i32) -> bool {
+        // The driver may fill all but the last byte, so the name always ends in a zero.
         let mut name = [0u8; 8];
         let mut version = abi::Version { name_len: 7, name: abi::pointer(name.as_mut_ptr()), ..Default::default() };
         // SAFETY: the request's own structure, with room for the name.
@@ -103,7 +106,8 @@ impl<K: Kernel, W: Write> Tracer<K, W> {
         asked.is_ok() && [&b"rknpu\0"[..], b"rocket\0"].iter().any(|known| name.starts_with(known))
     }
 
-    /// Appends the text that `describe` makes, unless the trace has ended.
+    /// Appends the text that `describe` makes, unless the trace has ended. It ends at its limit of bytes or at a failed
+    /// write, and `written` is then `usize::MAX`.
     fn record(&self, describe: impl FnOnce(&mut Objects) -> String) {
         let state = &mut *self.state.lock().unwrap_or_else(PoisonError::into_inner);
         if state.written == usize::MAX {
@@ -122,7 +126,8 @@ impl<K: Kernel, W: Write> Tracer<K, W> {
         }
     }
 
-    /// Copies `count` items from `start` bytes into a buffer.
+    /// Copies `count` items out of a buffer, from its byte `start` on, through a mapping of its own. The buffer is given as
+    /// its entry in `Objects`. The result is `None` if they lie beyond its end, or it cannot be mapped.
     fn read<T: Pod>(
         &self,
         (&(fd, handle), object): (&(i32, u32), &Object),
@@ -130,6 +135,7 @@ impl<K: Kernel, W: Write> Tracer<K, W> {
         count: usize,
     ) -> Option<Vec<T>> {
         let end = start.checked_add((count * size_of::<T>()) as u64).filter(|&end| end <= object.len)? as usize;
+        // `rocket` has told the offset to map from. The vendor's driver must be asked for it.
         let mut map = abi::MemMap { handle, ..Default::default() };
         // SAFETY: the request's own structure.
         let mut ask =
@@ -146,7 +152,8 @@ impl<K: Kernel, W: Write> Tracer<K, W> {
         }
     }
 
-    /// The text of the program at an address of a window.
+    /// The text of a program of so many `words`, at a device address in the window of a descriptor and a domain. If it
+    /// cannot be read, the text is a comment that says so.
     fn program(&self, objects: &Objects, (fd, domain): (i32, u32), address: u64, words: usize) -> String {
         let holds = |((owner, _), object): &(&(i32, u32), &Object)| {
             (*owner, object.domain) == (fd, domain) && (object.address..object.address + object.len).contains(&address)
@@ -158,7 +165,7 @@ impl<K: Kernel, W: Write> Tracer<K, W> {
         })
     }
 
-    /// The programs of a request, if it is a submit.
+    /// The text of a request's programs if it is a submit to either driver, and otherwise an empty string.
     ///
     /// # Safety
     /// 1. `arg` must point to the structure that `request` takes.
@@ -174,7 +181,8 @@ impl<K: Kernel, W: Write> Tracer<K, W> {
         }
     }
 
-    /// The vendor's driver finds each core's programs through descriptors, in a buffer of the NPU's.
+    /// The text of a submit to the vendor's driver, with each core's programs. The driver finds those through task
+    /// descriptors, which lie in a buffer of the NPU's.
     fn vendor_submit(&self, objects: &Objects, fd: i32, submit: abi::Submit) -> String {
         let mut text = String::new();
         let abi::Submit { flags, core_mask, domain, timeout_ms, .. } = submit;
@@ -201,7 +209,8 @@ impl<K: Kernel, W: Write> Tracer<K, W> {
         text
     }
 
-    /// `rocket` gets an array of jobs, each with an array of tasks, in the program's own memory.
+    /// The text of a submit to `rocket`, with its programs. That driver gets an array of jobs, each with an array of tasks,
+    /// in the program's own memory. It has no domains, so its buffers are noted under domain 0.
     ///
     /// # Safety
     /// 1. The pointers in `submit`, and those in its jobs, must be null or valid for the sizes beside them.
@@ -234,14 +243,15 @@ unsafe fn read_array<T: Pod>(address: u64, count: u32, stride: u32) -> Vec<T> {
     (0..count as usize).map(read).collect()
 }
 
-/// Follows a request that has succeeded.
+/// Notes in `objects` any buffer that a successful request has created or destroyed, and gives the trace's line for the
+/// request.
 ///
 /// # Safety
 /// 1. `arg` must point to the structure that `request` takes.
 unsafe fn after(objects: &mut Objects, fd: i32, request: u32, arg: *mut c_void) -> String {
     let mut created = |handle: u32, object: Object| {
         let Object { domain, address, len, .. } = object;
-        // Closing a descriptor frees its buffers unseen.
+        // Closing a descriptor frees its buffers unseen. So any that the new one overlaps must be gone.
         objects.retain(|key, old| {
             (key.0, old.domain) != (fd, domain) || old.address >= address + len || address >= old.address + old.len
         });

@@ -45,7 +45,8 @@ impl Weights {
         Arc::ptr_eq(&self.device, &device.0).then_some(()).ok_or_else(foreign)
     }
 
-    /// Finds memory for all panels or for none. Fragmented windows may serve smaller panels than they have refused.
+    /// Finds memory in `spaces` for all panels or for none. Fragmented windows may serve smaller panels than they have
+    /// refused, so each lack of addresses quarters their size. The size that has worked is kept for the next weights.
     fn place(&mut self, state: &mut State, spaces: Spaces) -> Result<()> {
         // A new space may take what the open ones have stopped taking.
         let mut panel_bytes = if spaces == Spaces::Any { PANEL_BYTES } else { state.panel_bytes };
@@ -60,6 +61,8 @@ impl Weights {
         Ok(())
     }
 
+    /// Cuts the weights into panels of at most `panel_bytes`, and finds each an extent. After an error, the caller must
+    /// release those that it has found.
     fn place_panels(&mut self, state: &mut State, panel_bytes: usize, spaces: Spaces) -> Result<()> {
         self.panels = self.geometry.panels(&state.memory.cores, panel_bytes, &mut state.turn).collect();
         for panel in &mut self.panels {
@@ -78,6 +81,7 @@ impl Weights {
         }
     }
 
+    /// Encodes `matrix` into the panels, which must have been placed, and keeps each column's scales.
     fn pack(&mut self, matrix: Matrix) {
         let pack = |(panel, extent): (&Panel, &Extent)| {
             // SAFETY: the extent is this panel's alone, and no job can name it before the upload returns.
@@ -127,12 +131,14 @@ impl Device {
         matrices.iter().try_for_each(|matrix| matrix.check_range(precision))?;
 
         // Integers cannot be given a coarser step, so their int4 slices are made short enough instead.
+        // The columns are 0 for now, as each matrix has its own.
         let mut geometry = Geometry::new(self.info().chip, precision, layout, first.depth, 0);
         if precision == Precision::Int4 && first.is_exact() {
             let integers = matrices.iter().filter_map(|matrix| match matrix.elements {
                 Elements::Integers(all) => Some(all),
                 _ => None,
             });
+            // A's integers are nibbles too, so its rows are not split in two.
             geometry.halves = 1;
             geometry.slice_depth = int4::longest_safe_slice(&Vec::from_iter(integers), geometry);
         }
@@ -142,6 +148,7 @@ impl Device {
         })
     }
 
+    /// Makes resident weights of each matrix, or of none. They all get `encoding`, and `geometry` with their own columns.
     fn place_and_pack(
         &self,
         matrices: &[Matrix],

@@ -98,7 +98,7 @@ impl CacheLayout {
         self.keys(rank, self.capacity) + FP16_BYTES * slice * self.slice * self.value_columns()
     }
 
-    /// The host's work to find that so many positions have changed among so many, and to pack them.
+    /// The host's work to hash so many bytes of the caller's cache, and to pack the positions that have `changed`.
     pub fn updating(self, changed: usize, hashed_bytes: usize) -> Work {
         let elements = changed * self.heads.count * self.position_bytes() / FP16_BYTES;
         // A hash takes about as many instructions for a byte as a copy does for two floats.
@@ -127,7 +127,9 @@ pub(super) struct Packed {
 }
 
 impl Cache {
-    /// Sees that there is room for so many positions, with half as many again if it has to grow.
+    /// Sees that there is room for so many positions, and gives the cache with its buffers. New buffers start empty.
+    ///
+    /// A cache that is outgrown gets room for half as many again, unless its slices were still shorter than the new ones.
     pub(super) fn fit(
         &mut self,
         device: &Arc<Shared>,
@@ -172,7 +174,7 @@ impl Packed {
         self.buffers.space
     }
 
-    /// A head's buffer, and its rank there.
+    /// A head's buffer, and its rank: its number among the heads in that buffer.
     pub fn head(&self, head: usize) -> (&Buffer, usize) {
         let buffer = self.buffers.by_core[self.cores[head % self.cores.len()]].as_deref();
         (buffer.expect("each core with a head has one"), head / self.cores.len())
@@ -183,7 +185,7 @@ impl Packed {
         positions.filter(|position| self.runs[position / RUN].unfit >> (position % RUN) & 1 != 0)
     }
 
-    /// Packs and syncs those of some positions that have changed, and gives the work that it was.
+    /// Packs and syncs those runs of some positions whose length or hash has changed. Gives the modelled work that it was.
     pub fn update(&mut self, cached: Cached, positions: Range<usize>) -> Result<Work> {
         let runs = positions.start / RUN..positions.end.div_ceil(RUN);
         let refresh = |index: usize| {
@@ -201,7 +203,8 @@ impl Packed {
         Ok(self.shape.updating(changed.len() * RUN, runs.len() * RUN * cached.position_bytes))
     }
 
-    /// Packs one run for every head, and gives its unfit positions.
+    /// Packs one run for every head, with zeros after `positions` if that is shorter. Gives a bit for each position of the
+    /// run at which some head's key or value is not finite in fp16.
     fn pack(&self, cached: Cached, positions: Range<usize>) -> u32 {
         let shape = self.shape;
         let tile = Precision::Fp16.tile();

@@ -118,6 +118,7 @@ pub(crate) struct Visible {
 }
 
 impl Visible {
+    /// What a token sees, from its row of the mask as the bits of fp16. If all is hidden, the range is empty.
     fn of(mask: &[u16]) -> Self {
         const GROUP: usize = 32;
         // Find the first and the last group that show anything. This test has no branch, and so vectorises.
@@ -164,7 +165,7 @@ impl Attention<'_> {
             .ok_or_else(|| Error::Invalid("a mask needs a plane, and sinks and slopes one value a head".into()))
     }
 
-    /// What each token sees in each plane, token by token.
+    /// What each token sees in each plane of the mask, at the index `token × planes + plane`.
     fn visible(&self) -> Vec<Visible> {
         let planes = self.planes();
         let positions = self.cached.positions;
@@ -183,7 +184,10 @@ impl Attention<'_> {
     }
 }
 
-/// Turns scores into weights in fp16, and gives what their products with the values are to be multiplied by.
+/// Turns scores into weights in fp16, in `out`, and gives what their products with the values are to be multiplied by. That
+/// factor does softmax's division. It is 0 if nothing is seen, and NaN if a score is.
+///
+/// `sink` is one more score, which only adds to the divisor; −∞ stands for none. `scores` is spoilt.
 pub(crate) fn softmax(scores: &mut [f32], sink: f32, out: &mut [u8]) -> f32 {
     // The floor leaves zeros, and not NaN, if all are hidden.
     let top = row::greatest(scores).max(sink).max(f32::MIN);
@@ -218,7 +222,8 @@ impl Running<'_, '_> {
         (unit.tokens.start + row / group, unit.head * group + row % group)
     }
 
-    /// Rounds a query to fp16 as it is, unless it is too large for that.
+    /// Rounds a query to fp16, into `out`, and gives the scale for its scores. That is 1, unless the query is too large for
+    /// fp16 and has been divided by it. A query that is not finite becomes zeros with a scale of NaN.
     fn encode(&self, (token, head): (usize, usize), out: &mut [u8]) -> Scales {
         with_row(&FLOATS, out.len() / FP16_BYTES, |row| {
             let (query, padding) = row.split_at_mut(self.attention.heads.key_depth);
@@ -236,7 +241,9 @@ impl Running<'_, '_> {
         })
     }
 
-    /// From one row's products with the keys to its weights, for the whole of the unit's slices.
+    /// Turns one row's products with the keys into its weights, and gives the scale for their products with the values.
+    ///
+    /// `out` has an fp16 for every position in the unit's slices, and gets zeros outside the range that the token sees.
     fn weigh(&self, sums: &Sums, row: usize, out: &mut [u8]) -> Scales {
         let &Attention { scale, cap, mask, sinks, .. } = self.attention;
         let (token, head) = self.query_of(sums.block, row);
@@ -260,7 +267,8 @@ impl Running<'_, '_> {
             before.fill(f32::NEG_INFINITY);
             after.fill(f32::NEG_INFINITY);
 
-            // Collect the scores that are seen, from each piece that has some.
+            // Collect the scores that are seen, from each piece that has some. The block has one part and one input, both
+            // number 0, and a key is never deeper than one slice.
             let factor = scale * sums.scales(0, row).scale;
             for (_, piece, partials) in sums.of(0, row) {
                 let shared = seen.start.max(piece.columns.start)..seen.end.min(piece.columns.end);
@@ -287,6 +295,7 @@ impl Running<'_, '_> {
     fn finish(&self, sums: &Sums, row: usize) {
         let (token, head) = self.query_of(sums.block, row);
         with_row(&FLOATS, self.attention.heads.value_depth, |result| {
+            // The values are one panel, so this runs once. The row has a scale, and the columns have none.
             for (_, _, partials) in sums.of(0, row) {
                 simd::sum_fp32(partials, sums.scales(0, row).scale, &ONES, result);
             }
@@ -295,12 +304,12 @@ impl Running<'_, '_> {
     }
 }
 
-/// It is a function of its own so that its instructions can be counted.
+/// Writes each product times `factor` to `scores`. It is a function of its own so that its instructions can be counted.
 pub(crate) fn scale_into(products: &[f32], factor: f32, scores: &mut [f32]) {
     scores.iter_mut().zip(products).for_each(|(score, product)| *score = product * factor);
 }
 
-/// A hidden position's score becomes −∞ even if it is NaN.
+/// Adds `slope` times the mask, given as the bits of fp16. A hidden position's score becomes −∞ even if it is NaN.
 fn add_mask(scores: &mut [f32], mask: &[u16], slope: f32) {
     with_row(&BIASES, mask.len(), |biases| {
         mask.reinterpret_cast::<f16>().convert_to_f32_slice(biases);
@@ -321,6 +330,7 @@ impl Passes for Running<'_, '_> {
         }
     }
 
+    /// A row comes here three times: to encode its query, to turn its scores into weights, and to hand over its result.
     fn pass(&self, rows: Range<usize>, from: Option<&Sums>, mut to: Option<&mut InputRows>) {
         for row in rows {
             match (from, to.as_deref_mut()) {

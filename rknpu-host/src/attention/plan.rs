@@ -50,6 +50,7 @@ pub struct Planner<'a> {
 impl Planner<'_> {
     /// Cuts the tokens into runs, and gives a unit for each run and head.
     fn units(&self) -> Vec<Unit> {
+        // The positions in a kernel group. It has nothing to do with a group of heads.
         let group = Precision::Fp16.tile().columns;
         let farthest = self.visible.iter().map(|token| token.positions.end).max().unwrap_or(0);
         // A step has a unit of each kind for each core, and their weights may share one buffer.
@@ -58,6 +59,7 @@ impl Planner<'_> {
         let mut units = Vec::new();
         for tokens in even_runs(self.visible.len(), rows / self.heads.group, 1) {
             let seen = Visible::union(&self.visible[tokens.clone()]).positions;
+            // Tokens that see nothing still get one kernel group, so that no product is empty.
             let positions = seen.start / group * group..seen.end.max(seen.start + 1).next_multiple_of(group);
             let slices = positions.start / self.shape.slice..positions.end.div_ceil(self.shape.slice);
             units.extend((0..self.heads.count).map(|head| Unit {
@@ -100,11 +102,13 @@ impl Planner<'_> {
         plan.add(rows, &parts, encoding, softmax.sum::<Work>() + weights)
     }
 
-    /// The same for its weights times its values.
+    /// Adds the block of a unit's weights times its values, and gives its number. It has no cost of encoding, as its rows
+    /// are made when the scores are drained.
     fn add_values(&self, plan: &mut Plan, unit: &Unit) -> usize {
         let depth = unit.slices.len() * self.shape.slice;
         let columns = self.heads.value_depth;
         let geometry = Geometry::new(self.setup.model.chip(), Precision::Fp16, Layout::Prefill, depth, columns);
+        // The depth is the positions, and must be cut as the cache has cut them.
         let geometry = Geometry { slice_depth: self.shape.slice, ..geometry };
         let panels = [self.panel(unit, 0..self.shape.value_columns())];
         let parts = vec![Part { geometry, panels: &panels, input: 0, is_transient: false }];
@@ -114,12 +118,15 @@ impl Planner<'_> {
         plan.add(rows, &stage.parts, Work::default(), draining * rows)
     }
 
+    /// Gives the plan, and what each of its blocks stands for.
+    ///
     /// Each step has the scores of some units, and the values of those whose softmax ran beside the step before.
     pub fn plan(&self) -> (Plan, Schedule) {
         let units = self.units();
         let cores = self.setup.cores.len();
 
-        // Group the units into steps of enough work, with as many for each core.
+        // Group the units into steps of enough work, with as many for each core. A score takes four bytes, so a step aims
+        // to fill no more than a quarter of a core's scratch.
         let most_scores = STEP_SCORES.min(self.setup.scratch / 16) * cores;
         let mut groups = Vec::<Range<usize>>::new();
         let mut scores = 0;
@@ -138,6 +145,7 @@ impl Planner<'_> {
         let mut plan = Plan::new(self.setup);
         let mut roles = Vec::new();
         let mut score_blocks = Vec::new();
+        // A single group has no step between.
         let lag = groups.len().min(2);
         for step in 0..groups.len() + lag {
             plan.open_step();
@@ -160,7 +168,8 @@ pub fn scanning(rows: usize, positions: usize) -> Work {
     (Work::of_bytes(FP16_BYTES * positions) + Loop::Arithmetic.over(positions)) * rows
 }
 
-/// See [`Model::attention`].
+/// The modelled cost of attention for the last `tokens` of `positions`, each of which sees itself and all before it. The
+/// whole cache is hashed, and only those tokens are packed. See [`Model::attention`].
 pub fn estimate(model: &Model, heads: Heads, tokens: usize, positions: usize) -> Estimate {
     let seen = |token: usize| 0..(positions + token + 1).saturating_sub(tokens).max(1);
     let visible = Vec::from_iter((0..tokens).map(|token| Visible { positions: seen(token), is_plain: true }));

@@ -70,7 +70,8 @@ pub(super) fn length(row: &[f32]) -> f32 {
     row.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt() as f32
 }
 
-/// Packs a recipe's fp16 weights. `fill` gets a product's number, a column, and that column's weights as zeros.
+/// Packs a recipe's fp16 weights, one product after another. `fill` gets a product's number, a column, and that column's
+/// weights as zeros, which it sets. Fails if a weight is not finite in fp16.
 pub(super) fn pack(recipe: &Recipe, fill: impl Fn(usize, usize, &mut [f32]) + Sync) -> Result<Vec<u8>> {
     let mut packed = vec![0; recipe.weight_bytes];
     let tile = Precision::Fp16.tile();
@@ -134,6 +135,7 @@ impl Device {
             }
             Activation::Table(table) => (Some(table), false),
         };
+        // The recipe has one input, which is value 0.
         let mut recipe = Recipe::new(Precision::Fp16, 1, depth);
         let stage = table.as_ref().map_or(OutputStage::PLAIN, Table::stage);
         let product = recipe.product(0, columns, if is_gate { OutputStage::PLAIN } else { stage });
@@ -171,6 +173,8 @@ impl Device {
         // covers a sixteenth of that, and lifts anything smaller by 16, so it is applied until any mean has come within.
         let n = (columns + 1).next_power_of_two();
         let table = Table::direct(0.0625..=1.0625, RSQRT_FRACTION_BITS, |x| x.sqrt().recip());
+        // The recipe has one input, which is value 0. Each round multiplies the mean by the square of the last look-up,
+        // which brings it nearer to 1, and `inverse` is the product of all the look-ups.
         let mut recipe = Recipe::new(Precision::Fp16, 1, columns + 1);
         let squares = recipe.combine(0, Operation::Multiply, 0);
         let mut mean = recipe.product(squares, 1, OutputStage::PLAIN);
@@ -188,6 +192,7 @@ impl Device {
         let result = recipe.combine(0, Operation::Multiply, factors);
 
         // The first product's weights take the mean. The second's are scaled to about 1, which the host undoes.
+        // `peak` takes whole groups of 32, so zeros are appended.
         let size = floor_power(simd::peak(&[weight, &[0.0; TILE_DEPTH][columns % TILE_DEPTH..]].concat()));
         let packed = pack(&recipe, |product, column, row| match product {
             0 => row.fill(if column == 0 { (n as f32).recip() } else { 0.0 }),
@@ -201,6 +206,7 @@ impl Device {
             rows[0].iter_mut().for_each(|value| *value *= factor);
             Some(1.0)
         };
+        // The NPU's mean was over `n`, and the norm's is over `count`.
         let results = vec![(result, columns, [size * (count / n as f32).sqrt(), 0.0])];
         Block::new(self, recipe, Some(table), &packed, HostSteps::new(1, columns, prepare, results))
     }
@@ -210,6 +216,7 @@ impl Device {
         check_widths(&[columns])?;
         let table = Table::new(LEAST_EXPONENT..=0.0, f64::exp)?;
         let mut recipe = Recipe::new(Precision::Fp16, 1, columns);
+        // Value 0 is the input. The sum is a product with one column of ones.
         let exponentials = recipe.apply(0, table.stage());
         let sum = recipe.product(exponentials, 1, OutputStage::PLAIN);
         let packed = pack(&recipe, |_, column, row| row[..columns].fill(if column == 0 { 1.0 } else { 0.0 }))?;
@@ -219,6 +226,7 @@ impl Device {
             Some(1.0)
         };
         let [scale, shift] = table.restore;
+        // The host undoes the table's scaling. The sum has the table's shift once for each column.
         let results = vec![(exponentials, columns, [scale, shift]), (sum, 1, [scale, shift * columns as f32])];
         Block::new(self, recipe, Some(table), &packed, HostSteps::new(1, columns, prepare, results))
     }
@@ -229,6 +237,7 @@ impl Device {
     pub fn elementwise(&self, operation: Operation, columns: usize) -> Result<Block> {
         check_widths(&[columns])?;
         let mut recipe = Recipe::new(Precision::Fp16, 2, columns);
+        // Values 0 and 1 are the two inputs. The host scales neither them nor the result.
         let results = vec![(recipe.combine(0, operation, 1), columns, [1.0, 0.0])];
         Block::new(self, recipe, None, &[], HostSteps::new(2, columns, |_| Some(1.0), results))
     }
@@ -253,6 +262,7 @@ impl Device {
         let first_shift = MULTIPLIER_BITS - (largest * 16.0).log2().ceil().max(0.0) as i32;
         let last_shift = shift + MULTIPLIER_BITS - first_shift;
         let gain = (largest * 2f32.powi(shift)).round();
+        // The address is filled in when the product is cut into tasks.
         let stage = OutputStage {
             affine: Some(Affine::PerChannel { address: 0, shift: first_shift as u8 }),
             scale: (gain as i16, last_shift as u8),
@@ -261,7 +271,8 @@ impl Device {
         let mut recipe = Recipe::new(Precision::Int8, 1, depth);
         let results = vec![(recipe.product(0, columns, stage), columns, [1.0, 0.0])];
 
-        // Pack the weights, and after them each channel's bias and multiplier.
+        // Pack the weights, and after them each channel's bias and multiplier. The two widths are the padded depth and
+        // columns.
         let mut packed = vec![0; recipe.widths[0] * recipe.widths[1]];
         let mut row = vec![0; recipe.widths[0]];
         for (column, weights) in all.chunks(depth).enumerate() {

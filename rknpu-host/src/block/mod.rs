@@ -52,6 +52,8 @@ struct HostSteps {
 }
 
 impl HostSteps {
+    /// For `inputs` matrices with rows of `depth`. `prepare` readies a row of each, and gives a factor for its results, or
+    /// `None` to refuse it. Each of `results` is a value, its real columns, and the scale and the shift that the host applies.
     fn new(
         inputs: usize,
         depth: usize,
@@ -77,6 +79,7 @@ impl Block {
     /// The longest row at any of its steps.
     pub const MAX_WIDTH: usize = recipe::MAX_WIDTH;
 
+    /// Uploads `packed`, the weights of the recipe's products, which is empty if it has none. Fails on any chip but the RK3588.
     fn new(
         device: &Device,
         recipe: Recipe,
@@ -98,10 +101,12 @@ impl Block {
 
     /// The bytes that its weights take on the device.
     pub fn bytes(&self) -> usize {
+        // A buffer that several cores share is counted once.
         self.weights.by_core.iter().flatten().map(|buffer| buffer.len() / Arc::strong_count(buffer)).sum()
     }
 
-    /// Gives the number of rows, if the operands suit the block.
+    /// Gives the number of rows, if the operands suit the block. `precision` is that of the method that was called, and
+    /// `output_len` counts elements.
     fn check(&self, precision: Precision, inputs: &[Matrix], output_len: usize) -> Result<usize> {
         let HostSteps { inputs: count, depth, .. } = &self.host_steps;
         let rows = inputs.first().map_or(0, |input| input.rows);
@@ -142,6 +147,7 @@ impl Block {
                 blank,
                 |values, ((first, second), row)| {
                     inputs.iter().zip(&mut *values).for_each(|(input, values)| input.read(row, values));
+                    // A row has no factor if `prepare` refuses it, or leaves a value that is not finite in fp16.
                     let factor = (self.host_steps.prepare)(values)
                         .filter(|_| values.iter().all(|values| simd::peak(values) <= f16::MAX.to_f32()));
                     values
@@ -169,6 +175,7 @@ impl Block {
             for (row, out) in rows.clone().zip(memory.chunks_mut(self.recipe.widths[0])) {
                 out[..input.depth].copy_from_slice(bytemuck::cast_slice(&all[row * input.depth..][..input.depth]));
             }
+            // Integers are copied as they are, so these factors are not used.
             Ok(vec![1.0; rows.len()])
         };
         self.execute(rows, output, encode, |bytes, _, _, out| {
@@ -176,7 +183,10 @@ impl Block {
         })
     }
 
-    /// `encode` fills a job's input and gives each row's factor; `decode` converts a row of one result.
+    /// Takes `rows` rows through the block, in rounds of a job on each core, and fills `output`.
+    ///
+    /// `encode` writes some rows into a job's input, and gives each row's factor. `decode` converts a row of one result. It
+    /// gets the bytes from that row on, the row's factor, the result's scale and shift, and the place for it.
     fn execute<T: Send>(
         &self,
         rows: usize,
@@ -203,6 +213,7 @@ impl Block {
                 let mut jobs = Vec::new();
                 for (&core, rows) in cores.iter().zip(round) {
                     let job = CoreShare { block: self, core, rows, load: loads[core] };
+                    // The first of a core's buffers is its input.
                     let input = job.buffers(&state.memory)[0];
                     // SAFETY: the device is held, and no job is running.
                     let (values, probes) =
@@ -247,7 +258,7 @@ impl Block {
     }
 }
 
-/// Gives every core in use a buffer with a block's weights, if it has any.
+/// Gives every core in use a buffer with a block's weights, if it has any. Where they can, all share one.
 fn upload(memory: &mut Memory, packed: &[u8]) -> Result<OwnBuffers> {
     if packed.is_empty() {
         // Nothing would keep another space open.
@@ -294,7 +305,8 @@ impl CoreShare<'_> {
         unsafe { self.buffers(memory)[0].bytes(0..self.load.input) }
     }
 
-    /// Fails for the first row that the block does not accept.
+    /// Fails for the first row that the block does not accept, as judged from the bytes of the job's input and output. A
+    /// block that has no such test accepts all.
     fn check_precision(&self, [input, output]: [&[u8]; 2]) -> Result<()> {
         let (Some(accepts), recipe, rows) = (&self.block.accepts, &self.block.recipe, self.rows.len()) else {
             return Ok(());
@@ -315,7 +327,10 @@ impl CoreShare<'_> {
         unsafe { self.buffers(memory)[1].bytes(0..self.load.output) }
     }
 
-    /// Its tasks: one that loads the table, if asked for, then the recipe's, then the probe.
+    /// Writes its job: a task that loads the table, if there is one and `load_table` is set, then the recipe's, then the
+    /// probe.
+    ///
+    /// The probe takes the known values at the end of the input through the table, to the end of the output.
     fn chain<'m>(&self, memory: &'m Memory, load_table: bool) -> Result<Chain<'m>> {
         let [input, output, programs] = self.buffers(memory);
         let driver = memory.found.driver;
@@ -349,7 +364,8 @@ impl CoreShare<'_> {
         writer.finish(read.into_iter().chain([programs]).map(Buffer::handle).collect())
     }
 
-    /// Whether the core had the table to the end.
+    /// Whether the probes at the end of the output are right, which shows that the core had the table to the end. Without a
+    /// table they must be zeros.
     fn passed(&self, memory: &Memory) -> bool {
         let results = self.output(memory)[self.load.output - PROBE_BYTES..]
             .as_chunks()
@@ -365,7 +381,8 @@ impl CoreShare<'_> {
     }
 }
 
-/// Runs a round. A core keeps its table until a reset, a rest, or another program's; the probes tell if it has.
+/// Runs a round, whose `jobs` are all of one block. A core keeps its table until a reset, a rest, or another program's; the
+/// probes tell if it has. If not, the round is run again with a load of the table.
 fn submit(state: &mut State, jobs: &[&CoreShare]) -> Result<()> {
     let State { memory, tables, .. } = state;
     let open_space = memory.open_space(jobs[0].block.weights.space);

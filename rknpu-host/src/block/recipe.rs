@@ -52,7 +52,8 @@ fn padded(columns: usize) -> usize {
     columns.next_multiple_of(TILE_DEPTH).max(2 * TILE_DEPTH)
 }
 
-/// Cuts a product of dense rows into tasks. Its channels' biases, if it has any, follow its weights.
+/// Cuts a product of dense rows, whose operands start at these addresses, into tasks. C has elements of the same size as
+/// A's. The channels' biases, if it has any, follow its weights.
 fn tiles(whole: Matmul, Addresses { a, b, c }: Addresses) -> impl Iterator<Item = Matmul> {
     let Matmul { precision, m, k, n, .. } = whole;
     let a_pitch = precision.bytes(k);
@@ -79,7 +80,11 @@ impl Recipe {
         Self { precision, inputs, widths: vec![padded(columns); inputs], steps: Vec::new(), weight_bytes: 0 }
     }
 
-    /// Its inputs are x and a multiple of x, and its weights those of gate, up and down. The table is the sigmoid.
+    /// The recipe of a SwiGLU block, and the values by which its rows are judged. Rows go from `depth` through `hidden` to
+    /// `columns`.
+    ///
+    /// Input 0 is x, for the gate, and input 1 a multiple of x, for up. The weights are those of gate, up and down, and
+    /// `table` is the sigmoid.
     pub fn swiglu_with(table: OutputStage, depth: usize, hidden: usize, columns: usize) -> (Self, SwigluValues) {
         let mut recipe = Self::new(Precision::Fp16, 2, depth);
         let gate = recipe.product(0, hidden, OutputStage::PLAIN);
@@ -101,7 +106,8 @@ impl Recipe {
         self.widths.len() - 1
     }
 
-    /// Each channel's bias and multiplier, if `stage` has them, follow the weights.
+    /// Adds a step that multiplies `from` by weights with so many columns, and gives its value. The weights follow those of
+    /// earlier products. Each channel's bias and multiplier, if `stage` has them, follow the weights.
     pub fn product(&mut self, from: Value, columns: usize, stage: OutputStage) -> Value {
         let offset = self.weight_bytes;
         let width = padded(columns);
@@ -150,6 +156,7 @@ impl Recipe {
         let precision = self.precision;
         let mut programs = Vec::new();
         let sum = if precision == Precision::Fp16 { Sum::Fp16 } else { Sum::Int8 };
+        // The address of a byte of a value.
         let at = |value: Value, bytes: usize| {
             (if value < self.inputs { inputs } else { others }) + (self.offset(value, rows) + bytes) as u32
         };
@@ -164,7 +171,8 @@ impl Recipe {
                 programs.extend(tiles(product, Addresses { a: at(from, 0), b, c: at(to, 0) }).map(Program::Product));
                 continue;
             }
-            // Each row is a surface of the cube, and each of its atoms a position.
+            // Any other step is element-wise. Each row is a surface of the cube, and each of its atoms a position. A
+            // surface counts as `lanes` channels, so the limit on a task's columns limits its rows.
             let lanes = ATOM / precision.bytes(1);
             programs.extend(even_runs(rows, MAX_COLUMNS / lanes, 1).map(|tile| {
                 let stage = match step {
@@ -185,10 +193,12 @@ impl Recipe {
         programs
     }
 
-    /// What so many rows ask of a core.
+    /// What so many rows ask of a core, with some spare tasks. Here `streamed` counts the bytes of every operand, and not
+    /// only the weights.
     pub fn load(&self, rows: usize) -> Load {
         let [input, output] = self.row_bytes().map(|bytes| rows * bytes);
         let mut load = Load { input, output, tasks: SPARE_TASKS, ..Load::default() };
+        // Only sizes are needed, so any addresses will do.
         for mut program in self.programs(rows, [0; 3]) {
             load.tasks += 1;
             load.streamed += program.operands().iter().map(|operand| operand.2).sum::<usize>();
@@ -199,7 +209,8 @@ impl Recipe {
         load
     }
 
-    /// Cuts the rows into rounds, each with a job for some of `cores`.
+    /// Cuts the rows into rounds. Each round has a range of rows for each of at most so many `cores`. A range fits one job,
+    /// and its values take at most half of the scratch.
     pub fn rounds(&self, rows: usize, cores: usize) -> Vec<Vec<Range<usize>>> {
         let mut most = rows.div_ceil(cores).min(SCRATCH_BYTES / 2 / self.row_bytes().iter().sum::<usize>()).max(1);
 

@@ -18,6 +18,7 @@ const TABLE_ERROR: f32 = 1.5 / (1 << 15) as f32;
 /// The most that those fixed errors may be of a row's values, in the root mean square: 4 of fp16's own roundings.
 const TOLERANCE: f32 = 1.0 / (1 << 9) as f32;
 
+/// Gives what `measure` makes of each row.
 fn each_row(weights: Matrix, measure: impl Fn(&[f32]) -> f32 + Sync) -> Vec<f32> {
     let measure = |row: &mut Vec<f32>, index| {
         weights.read(index, row);
@@ -26,7 +27,7 @@ fn each_row(weights: Matrix, measure: impl Fn(&[f32]) -> f32 + Sync) -> Vec<f32>
     (0..weights.rows).into_par_iter().map_init(|| vec![0.0; weights.depth], measure).collect()
 }
 
-/// The floor keeps a quotient by it finite.
+/// The greatest value, with a floor that keeps a quotient by it finite.
 fn largest(values: &[f32]) -> f32 {
     values.iter().copied().fold(1e-15, f32::max)
 }
@@ -58,11 +59,14 @@ struct ErrorBound {
 }
 
 impl ErrorBound {
+    /// Whether the errors of fixed size, from the table and from fp16's subnormals, are within `TOLERANCE` of a row's
+    /// values, both in the middle and in the result. `row` gives that row of any of the recipe's values.
     fn accepts(&self, row: &Row) -> bool {
         // The bounds have failed if the weights are so extreme that no scale could be found for them.
         if row(self.values.result)[..self.columns].iter().any(|&bits| !half::f16::from_bits(bits).is_finite()) {
             return false;
         }
+        // Value 0 is the gate's input, and value 1 is up's. A row of zeros is exact.
         let input_sums = [0, 1].map(row).map(|x| sum(x.len(), |at| magnitude(x[at])));
         if input_sums == [0.0; 2] {
             return true;
@@ -76,6 +80,7 @@ impl ErrorBound {
             let up = magnitude(up[at]);
             (gate * TABLE_ERROR + gate_error) * up + gate * up_error + LEAST_ROUNDING
         };
+        // Each middle channel counts by the size of the weights that read it.
         let noise = sum(middle.len(), |at| (middle_error(at) * self.reach[at]).powi(2));
         let signal = sum(middle.len(), |at| (magnitude(middle[at]) * self.reach[at]).powi(2));
 
@@ -116,7 +121,7 @@ impl Device {
         let [gate_bound, up_bound, middle_bound] = [&gates, &ups, &middle].map(|bounds| largest(bounds));
         let down_scale = floor_power(middle_bound / largest(&last));
 
-        // Down's weights are scaled so that the result's bound is the middle's.
+        // Down's weights, which are those of product 2, are scaled so that the result's bound is the middle's.
         let table = sigmoid();
         let (recipe, values) = Recipe::swiglu_with(table.stage(), depth, hidden, columns);
         let packed = pack(&recipe, |product, column, row| {
@@ -128,6 +133,7 @@ impl Device {
         let prepare = move |rows: &mut [Vec<f32>]| {
             let [x, scaled] = rows else { unreachable!("the recipe has two inputs") };
             let length = length(x);
+            // Up's sums grow with the row's length, and the middle with its square.
             let factor = floor_power(LIMIT / length / up_bound.max(length * middle_bound).max(1.0));
             scaled.iter_mut().zip(&*x).for_each(|(scaled, x)| *scaled = x * factor);
             Some((factor * down_scale).recip()).filter(|back| back.is_normal() && length * gate_bound <= LIMIT)

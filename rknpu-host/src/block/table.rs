@@ -48,6 +48,8 @@ impl Table {
         Self::of(lookup, fraction_bits, samples.map(|y| y * f64::from(1 << fraction_bits)))
     }
 
+    /// A table whose entries are `counts`, in units of 2 to the minus `fraction_bits`. None is below 1, as a result of 0
+    /// spikes. The table for negative indices repeats the first, so the function is constant below its range.
     fn of(lookup: Lookup, fraction_bits: u8, counts: [f64; TABLE_ENTRIES]) -> Self {
         let entries = counts.map(|count| count.round().clamp(1.0, FULL_SCALE) as i16);
         let lookup = Lookup { fraction_bits: Some(fraction_bits), ..lookup };
@@ -63,6 +65,8 @@ impl Table {
         let multiplier = f16::from_bits(self.lookup.multiplier).to_f32();
         let bias = f32::from_bits(self.lookup.bias);
         std::array::from_fn(|probe| {
+            // Run the look-up backwards from an index. Rounding the input to fp16 moves it, so its place is found again,
+            // and the result is interpolated in the table for positive indices.
             let x = f16::from_f32(((probe * TABLE_REACH / N + TABLE_STEP) as f32 - bias) / multiplier);
             let place = ((x.to_f32() * multiplier + bias) / TABLE_STEP as f32).clamp(0.0, (TABLE_ENTRIES - 1) as f32);
             let [left, right] = [place.floor(), place.ceil()].map(|entry| f32::from(self.entries[1][entry as usize]));
@@ -77,6 +81,9 @@ impl Table {
 }
 
 /// The look-up that maps a range onto the table, and the function's value at each entry.
+///
+/// The look-up has no slope beyond the ends. Fails for a range that is too narrow, too wide or too far out, and for a
+/// function that is not finite there.
 fn sample(range: &RangeInclusive<f32>, function: impl Fn(f64) -> f64) -> Result<(Lookup, [f64; TABLE_ENTRIES])> {
     let start = f64::from(*range.start());
     let end = f64::from(*range.end());

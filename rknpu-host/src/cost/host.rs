@@ -92,7 +92,7 @@ impl Work {
         Self { bytes: bytes as f64, instructions: 0.0 }
     }
 
-    /// From a row of floats to its bytes in an input buffer.
+    /// The work that takes one row of floats to its bytes in an input buffer.
     pub(crate) fn to_encode(geometry: Geometry) -> Self {
         let encode = match geometry.precision {
             Precision::Fp16 => Loop::EncodeFp16,
@@ -109,7 +109,7 @@ impl Work {
             + Self::of_bytes(geometry.a_bytes())
     }
 
-    /// From a row's partial sums for so many columns to floats.
+    /// The work that takes one row's partial sums for so many columns to floats.
     pub(crate) fn to_sum(geometry: Geometry, columns: usize) -> Self {
         let partials = geometry.slices().len() * columns;
         let adding = match geometry.order() {

@@ -161,7 +161,8 @@ impl Model {
         Estimate { host: span.seconds, total: span.seconds, ..Estimate::default() }
     }
 
-    /// One call with float operands. B is resident in `layout`, or without one is packed by the call.
+    /// One call with float operands, and a product for each of `shapes`. B is resident in `layout`, or without one is
+    /// packed by the call.
     pub fn call(&self, precision: Precision, layout: Option<Layout>, shapes: &[Shape]) -> Estimate {
         let setup = self.setup();
         let mut turn = 0;
@@ -185,6 +186,7 @@ impl Model {
         let recipe = Recipe::swiglu(k, n, k);
         let mut estimate = Estimate::default();
         for round in recipe.rounds(m, self.cores) {
+            // Only sizes are priced, so any addresses will do.
             let programs = |(core, rows): (usize, &std::ops::Range<usize>)| {
                 recipe.programs(rows.len(), [0; 3]).into_iter().map(move |task| (core, task))
             };
@@ -240,7 +242,10 @@ impl Model {
         estimate
     }
 
-    /// One submit of some tasks, each with its core, of which so many are `busy`.
+    /// The time and the traffic of one submit. Each task comes with its core, and `busy` is the number of cores that share
+    /// the bus.
+    ///
+    /// A task takes the longer of its arithmetic and its traffic, and the submit ends with its slowest core.
     fn npu_work(&self, busy: usize, tasks: impl Iterator<Item = (usize, Program)>) -> Span {
         let rate = CORE_BYTES_PER_SECOND.min(BUS_BYTES_PER_SECOND / busy as f64);
         let mut seconds = [0.0; CORES];
@@ -255,6 +260,7 @@ impl Model {
             let streaming = moved as f64 / rate;
             let busy = match program {
                 Program::Product(task) => {
+                    // The peak is that of all cores, and a task has one.
                     let multiplying = (task.m * task.k * task.n * self.cores) as f64 / self.peak(task.precision);
                     multiplying.max(streaming) * slowdown(&task)
                 }
@@ -267,9 +273,11 @@ impl Model {
     }
 }
 
-/// How much longer a task takes for the distance between its rows of C.
+/// The factor by which a task takes longer for the distance between its rows of C. Only row form with several rows has one
+/// above 1.
 ///
-/// Boards take 1.2, 1.5 and 2.1 times as long at 8, 16 and 32 KiB, and no longer up to 4 KiB. These are the lines through those.
+/// Boards take 1.2, 1.5 and 2.1 times as long at 8, 16 and 32 KiB, and no longer up to 4 KiB. These are the lines through
+/// those.
 fn slowdown(task: &Matmul) -> f64 {
     let (Form::Row { c_pitch, .. }, 2..) = (task.form, task.m) else { return 1.0 };
     let kibibytes = c_pitch as f64 / 1024.0;
@@ -285,7 +293,8 @@ fn spans_spaces(plan: &Plan, phase: &Phase) -> bool {
     spaces.next().is_some_and(|first| spaces.any(|other| other != first))
 }
 
-/// The host's part of a phase, in the order in which it runs.
+/// The time and the traffic of the host's part of a phase. It drains one step, encodes blocks, and syncs another step's
+/// inputs, and meanwhile writes that step's programs.
 fn host_work(plan: &Plan, phase: &Phase) -> Span {
     let mut span = Span::default();
     let loads = |step: &Step| Vec::from_iter(step.usage.iter().flat_map(|usage| usage.loads));

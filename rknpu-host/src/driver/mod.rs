@@ -110,7 +110,8 @@ unsafe impl Send for Buffer {}
 unsafe impl Sync for Buffer {}
 
 impl Buffer {
-    /// Maps a buffer that a driver has just created.
+    /// Maps a buffer of `len` bytes that a driver has just created. `address` is where the NPU sees it, and `offset` is
+    /// what `mmap` takes for it. After an error, dropping `object` destroys it.
     fn map(
         node: &Arc<Node>,
         object: Box<dyn Object>,

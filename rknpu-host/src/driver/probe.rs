@@ -35,8 +35,10 @@ impl Found {
     }
 }
 
+/// Finds the first device node that belongs to `rknpu` or `rocket`, and identifies its NPU.
 pub fn probe(kernel: &Arc<dyn Kernel>) -> Result<Found> {
     // Card nodes come first, as time-outs have been reported on the render node.
+    // Each kind is the stem of a path, and the number of its first node.
     let families = [("/dev/dri/card", 0), ("/dev/dri/renderD", 128), ("/dev/accel/accel", 0)];
     // Why a node that may be the NPU's would not open, and a note on one that is probably a GPU's.
     let mut obstacle = None;
@@ -78,7 +80,8 @@ fn uevent_of(path: &str) -> String {
     path.replace("/dev/dri", "/sys/class/drm").replace("/dev/accel", "/sys/class/accel") + "/device/uevent"
 }
 
-/// Tells a node that would not open from a GPU's. Where its driver is hidden, a Rockchip machine is enough.
+/// Whether a node that would not open may be the NPU's, and not a GPU's. Where its driver is hidden, a Rockchip machine is
+/// enough.
 fn may_be_npu(kernel: &dyn Kernel, path: &str) -> bool {
     let text = |file: &str| kernel.read(file).map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
     match text(&uevent_of(path)) {
@@ -88,6 +91,7 @@ fn may_be_npu(kernel: &dyn Kernel, path: &str) -> bool {
     }
 }
 
+/// The name of a DRM node's driver. It is `None` if the request fails, or the name is too long to be one of ours.
 fn driver_name(node: &Node) -> Option<String> {
     let mut name = [0u8; 16];
     let request =
@@ -97,12 +101,14 @@ fn driver_name(node: &Node) -> Option<String> {
     String::from_utf8(name.get(..answer.name_len as usize)?.to_vec()).ok()
 }
 
-/// Finds the chip, and refuses it or its driver unless they are supported.
+/// Finds the chip, and refuses it or its driver unless they are supported. `is_vendor` says that the driver is `rknpu`, and
+/// not `rocket`.
 fn identify(node: Arc<Node>, path: String, is_vendor: bool) -> Result<Found> {
     let unsupported = |why| Err(Error::Unsupported(why));
     // Containers hide the device tree, but not the node's uevent, which names the chip under the vendor's driver.
     let files = [uevent_of(&path), DEVICE_TREE.into()];
     let named = |file: &String| Chip::named_in(&String::from_utf8_lossy(&node.kernel.read(file).ok()?));
+    // Under `rocket` the uevent is skipped.
     let chip = match files[usize::from(!is_vendor)..].iter().find_map(named) {
         Some(chip) if !chip.precisions().is_empty() => chip,
         Some(chip) => return unsupported(format!("{path} is an {chip}, whose registers are not established")),

@@ -35,6 +35,7 @@ fn deadline(timeout: Duration) -> i64 {
 }
 
 impl Descriptor {
+    /// Opens the node once more, for a window and a queue of its own. `timeout` limits each wait for a job.
     fn open(kernel: &Arc<dyn Kernel>, path: &str, timeout: Duration) -> Result<Arc<Self>> {
         let node = Node::open(kernel, path).map_err(|cause| Error::System { call: "opening the NPU again", cause })?;
         // The first buffer gets address 0, which every unused address register holds. This page, which lives until the
@@ -98,6 +99,8 @@ impl Descriptor {
 
 impl Drop for Descriptor {
     fn drop(&mut self) {
+        // The kernel needs the descriptor for a while after a job. If one may still be running, the node is leaked, and so
+        // stays open.
         match *self.last_job() {
             LastJob::None => {}
             LastJob::Ended(when) => std::thread::sleep(CLEANUP_GRACE.saturating_sub(when.elapsed())),
@@ -113,6 +116,7 @@ struct BufferObject {
 
 impl Object for BufferObject {
     fn sync(&self, _range: Range<usize>, to_device: bool) -> Result<()> {
+        // The request that hands a buffer to the CPU is also the wait for its job.
         if !to_device {
             return self.descriptor.wait(self.handle);
         }

@@ -50,6 +50,8 @@ static DOMAIN_IN_USE: RwLock<u32> = RwLock::new(0);
 
 /// Makes a request that needs its domain to be the live one, once no request for another is under way.
 ///
+/// Requests for the domain in use share the lock. One for another holds it alone.
+///
 /// # Safety
 /// 1. The pointers and kernel objects in `request` must be valid.
 /// 2. Any program that it starts must have been validated.
@@ -66,7 +68,8 @@ unsafe fn call_in<R: abi::Request>(node: &Node, domain: u32, request: R) -> Resu
     call()
 }
 
-/// The same for a request about a buffer. Those that we make are refused as invalid only if the switch fails.
+/// As `call_in`, for a request about a buffer. Those that we make are refused as invalid only if the switch of domains
+/// fails. So that refusal becomes `Error::DomainStuck` if another domain is live.
 ///
 /// # Safety
 /// 1. The pointers and kernel objects in `request` must be valid.
@@ -113,7 +116,8 @@ impl Drop for Memory {
     }
 }
 
-/// Creates a buffer, and gives what the driver says of it.
+/// Creates and maps a buffer in a domain, and gives what the driver says of it too. `sram_size` is how many of its bytes
+/// are wanted in SRAM.
 fn create(node: &Arc<Node>, domain: u32, flags: u32, len: usize, sram_size: u64) -> Result<(Buffer, abi::MemCreate)> {
     let request = abi::MemCreate { flags, size: len as u64, domain, sram_size, ..Default::default() };
     // SAFETY: these requests hold only numbers.
@@ -135,6 +139,7 @@ pub struct Domain {
 }
 
 impl Domain {
+    /// Opens domain `id`, by creating its table of descriptors. `version` is the driver's, and `timeout` limits each job.
     pub(super) fn open(node: &Arc<Node>, version: u32, id: u32, timeout: Duration) -> Result<Self> {
         let flags = SCATTERED_AND_CACHED | if version >= LIMIT_ALIGNMENT_SINCE { LIMIT_ALIGNMENT } else { 0 };
         let (table, made) = create(node, id, flags | KERNEL_MAPPING, CORES * TABLE_BYTES_PER_CORE, 0)?;
@@ -168,6 +173,7 @@ impl Domain {
     /// 1. The obligations of [`Space::run`] must be met.
     /// 2. Every core in `mask` must have a job, already described.
     unsafe fn submit(&self, jobs: &[Option<&Job>; CORES], mask: u32) -> Result<()> {
+        // A job that loads tables must not be read ahead, so it runs without ping-pong. The call blocks, and has no fence.
         let mut request = abi::Submit {
             flags: if jobs.iter().flatten().any(|job| job.loads_tables) { FETCHER } else { FETCHER | PING_PONG },
             timeout_ms: self.timeout_ms,
@@ -179,6 +185,7 @@ impl Domain {
         };
         for (core, job) in jobs.iter().enumerate().filter(|(core, _)| mask >> core & 1 != 0) {
             let count = job.map_or(0, |job| job.tasks.len() as u32);
+            // Each core has its own `MAX_TASKS` descriptors in the table.
             request.start_and_count[abi::Submit::slot(mask, core)] = [(core * MAX_TASKS) as u32, count];
             request.task_number += count;
         }
@@ -193,6 +200,7 @@ impl Space for Domain {
     }
 
     fn alloc_on_chip(&self, core: usize, len: usize) -> Result<(Buffer, usize)> {
+        // Each core gets an equal share, in whole pages. A driver that refuses the question is taken to have none.
         let sram_pages = action(&self.node, TOTAL_SRAM).unwrap_or(0) as usize / PAGE_BYTES;
         let share = (sram_pages / CORES * PAGE_BYTES) as u64;
         if share == 0 {

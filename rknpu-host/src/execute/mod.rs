@@ -38,7 +38,10 @@ pub trait Passes: Sync {
 type Chains<'a> = [Option<Chain<'a>>; CORES];
 
 impl Shared {
-    /// Gives what `build` makes, once the scratch for its plan is there. If that cannot be had, it asks for smaller steps.
+    /// Gives what `build` makes, once the scratch for its plan is there. `build` gets the setup, and whose turn it is among
+    /// the cores to take a panel.
+    ///
+    /// If memory is short, it halves the size of steps, for later calls too, and builds again.
     pub(crate) fn prepare<T>(
         &self,
         state: &mut State,
@@ -52,13 +55,15 @@ impl Shared {
                     state.scratch_bytes /= 2;
                     log::info!("NPU memory is short: jobs are now cut to {} bytes", state.scratch_bytes);
                 }
+                // The refused size is not known here, so the error names that of a core's first output buffer.
                 Err(error) => return Err(state.memory.explain(error, 2 * FLOOR_BYTES)),
                 Ok(()) => return Ok((plan, rest)),
             }
         }
     }
 
-    /// Runs a plan from [`prepare`](Self::prepare).
+    /// Runs a plan from [`prepare`](Self::prepare), with `passes` for the host's part. It also adds the plan's modelled
+    /// cost to what has been spent, and notes the address space in which it ends.
     pub(crate) fn execute(&self, state: &mut State, plan: &Plan, passes: &dyn Passes) -> Result<()> {
         state.spent += self.model.price(plan);
         let last_submit = plan.steps.iter().flat_map(|step| &step.submits).next_back();
@@ -125,7 +130,8 @@ impl<'a> Run<'a> {
         passed.and(jobs)
     }
 
-    /// Fetches a step's sums, and takes them through their pass.
+    /// Fetches the sums of step number `index`. Each block's go through their pass, to the caller or into the block that it
+    /// feeds.
     fn drain(&self, index: usize) -> Result<()> {
         let step = &self.plan.steps[index];
         step.usage.iter().try_for_each(|usage| {
@@ -136,7 +142,7 @@ impl<'a> Run<'a> {
         Ok(())
     }
 
-    /// Packs a block's transient weights, and encodes its rows.
+    /// Packs the transient weights of block number `index`, and encodes its rows from the caller's.
     fn encode(&self, index: usize) {
         let block = &self.plan.blocks[index];
         block.pieces.clone().into_par_iter().for_each(|number| {
@@ -149,13 +155,16 @@ impl<'a> Run<'a> {
         self.pass(None, Some(index));
     }
 
-    /// Shares the rows of one or two blocks among the threads, in bands.
+    /// Runs the pass that reads the sums of block `from`, or writes the input of block `to`, or both.
+    ///
+    /// The threads share the rows in bands, which are the rows whose atoms share cache lines.
     fn pass(&self, from: Option<usize>, to: Option<usize>) {
         let blocks = || from.into_iter().chain(to).map(|block| &self.plan.blocks[block]);
         let Some(first) = blocks().next() else { return };
         let band = blocks().flat_map(|block| &block.inputs).map(|input| input.geometry.band()).max().unwrap_or(1);
         let work = if from.is_some() { first.draining } else { first.encoding };
         let bands = first.rows.div_ceil(band);
+        // The fewest bands that are worth handing to a thread.
         let least = (GRAIN * bands as f64 / work.instructions.max(1.0)) as usize;
         (0..bands).into_par_iter().with_min_len(least.max(1)).for_each(|index| {
             let rows = index * band..first.rows.min((index + 1) * band);
@@ -171,6 +180,7 @@ impl<'a> Run<'a> {
         });
     }
 
+    /// Makes the input buffers of step number `index` visible to the NPU.
     fn sync_inputs(&self, index: usize) -> Result<()> {
         for usage in &self.plan.steps[index].usage {
             for (owner, load) in usage.loads.iter().enumerate().filter(|(_, load)| load.input > 0) {
@@ -180,7 +190,7 @@ impl<'a> Run<'a> {
         Ok(())
     }
 
-    /// Writes a step's programs.
+    /// Writes the programs of step number `index`. For each of its submits, it gives a job for each core that has tasks.
     fn jobs(&self, index: usize) -> Result<Vec<Chains<'a>>> {
         let load_submit = |submit: &Submit| {
             let mut chains = [None, None, None];
@@ -191,7 +201,8 @@ impl<'a> Run<'a> {
         self.plan.steps[index].submits.iter().map(load_submit).collect()
     }
 
-    /// Writes the programs of one core's part of a submit.
+    /// Writes and validates the programs of one core's part of a submit, which is of step number `index`. Its programs and
+    /// its sums follow those of the step's earlier submits in the same buffers.
     fn chain(&self, index: usize, submit: &Submit, core: usize) -> Result<Chain<'a>> {
         let found = &self.memory.found;
         let step = &self.plan.steps[index];
@@ -210,6 +221,7 @@ impl<'a> Run<'a> {
         let mut handles = Vec::from_iter(coefficients.into_iter().chain([programs]).map(Buffer::handle));
         for piece in submit.pieces.iter().map(|&piece| &self.plan.pieces[piece]).filter(|piece| piece.core == core) {
             let input = self.input(index, piece.a);
+            // A transient B lies in the input buffer, and the caller knows where a resident one is.
             let (panel, start) = piece.b.map_or_else(|| self.passes.panel(piece), |start| (input, start));
             for buffer in [input, panel] {
                 if !handles.contains(&buffer.handle()) {

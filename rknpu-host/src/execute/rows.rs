@@ -39,7 +39,8 @@ impl<'a> InputRows<'a> {
         Self { run, block, rows }
     }
 
-    /// Has `fill` write all the bytes of one row, in one of the block's encodings.
+    /// Has `fill` write all the bytes of one row, and keeps the scales that it gives. `input` is the number of one of the
+    /// block's encodings, and `row` counts from the start of the block.
     pub fn write(&mut self, input: usize, row: usize, fill: impl FnOnce(&mut [u8]) -> Scales) {
         assert!(self.rows.contains(&row));
         let block = self.run.block(self.block);
@@ -68,9 +69,11 @@ impl<'a> InputRows<'a> {
         self.run.scales[input.first_scale + row].store(bytemuck::cast(scales), Relaxed);
     }
 
-    /// Puts each atom of a row among those of the other rows of its line.
+    /// Puts each atom of an encoded row among those of the other rows of its line, in each of a step's buffers that holds
+    /// the input. The layout is `[slice][line][atom][row of the line]`.
     fn scatter(&self, step: usize, Input { geometry, tiling, places, .. }: &Input, row: usize, bytes: &[u8]) {
         let line = if geometry.order() == Order::Tall { TALL_WIDTH } else { tiling.height };
+        // A row that is split into high and low nibbles is two neighbouring rows to the NPU.
         for (half, bytes) in bytes.chunks(geometry.row_bytes()).enumerate() {
             let row = geometry.halves * row + half;
             for slice in geometry.slices() {
@@ -100,7 +103,8 @@ pub struct Sums<'a> {
 }
 
 impl<'a> Sums<'a> {
-    /// Lends them to `work`.
+    /// Lends `work` the sums of some rows of a block. Those that the NPU has not left as plain rows are first gathered into
+    /// such.
     ///
     /// # Safety
     /// 1. The block's outputs must have been fetched.
@@ -132,7 +136,8 @@ impl<'a> Sums<'a> {
         unsafe { buffer.bytes(piece.c.clone()) }
     }
 
-    /// Adds up the band's slices for one piece, into plain rows. A piece that has those already is left alone.
+    /// Adds up the band's slices for one piece, into `out` as `[row][column]`. It does nothing for a piece whose sums are
+    /// plain rows already.
     fn gather(&self, piece: &Piece, out: &mut [i32]) {
         let geometry = piece.geometry;
         let height = piece.tiling.height;
@@ -162,7 +167,8 @@ impl<'a> Sums<'a> {
         }
     }
 
-    /// The pieces of one of the block's parts, each with its number and with a row's partial sums.
+    /// The pieces of one of the block's products, each with its number in the plan and with a row's partial sums. Where
+    /// those have been gathered, they are one slice.
     pub fn of(&self, part: usize, row: usize) -> impl Iterator<Item = (usize, &'a Piece, Partials<'a>)> {
         assert!(self.rows.contains(&row));
         let block = self.run.block(self.block);
@@ -186,7 +192,8 @@ impl<'a> Sums<'a> {
     }
 }
 
-/// Adds one row's int16 sums from a tile of so many rows. Two halves are those of its high nibbles and of its low ones.
+/// Adds one row's int16 sums to `out`, from a tile of `height` rows that lies as `[8 columns][row]`. Two halves are the
+/// sums of its high nibbles, which count 16 times, and of its low ones.
 pub fn add_halves<const HALVES: usize>(tile: &[[[i16; 8]; HALVES]], height: usize, row: usize, out: &mut [i32]) {
     for (out, halves) in out.as_chunks_mut::<8>().0.iter_mut().zip(tile[row..].iter().step_by(height)) {
         let add =
@@ -196,7 +203,8 @@ pub fn add_halves<const HALVES: usize>(tile: &[[[i16; 8]; HALVES]], height: usiz
     }
 }
 
-/// Adds one row's sums from an RK3576's tile of so many rows.
+/// Adds one row's sums to `out`, from an RK3576's tile of `height` rows. An atom has four sums. Each group of 32 columns
+/// has eight atoms of the row, at the same places in every group.
 pub fn add_cube(tile: &[[i32; 4]], height: usize, row: usize, out: &mut [i32]) {
     let places: [usize; 8] = std::array::from_fn(|atom| rk3576::place_of(height, row, atom));
     let groups = out.as_chunks_mut::<4>().0.as_chunks_mut::<8>().0;

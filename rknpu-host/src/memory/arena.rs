@@ -31,7 +31,7 @@ impl Arena {
         self.free.get(&0) == Some(&self.len())
     }
 
-    /// The first run that is long enough.
+    /// Takes `len` bytes from the start of the first free run that is long enough, if there is one.
     pub fn take(&mut self, len: usize) -> Option<Extent> {
         let (&start, &end) = self.free.iter().find(|&(start, end)| end - start >= len)?;
         self.free.remove(&start);
@@ -41,7 +41,7 @@ impl Arena {
         Some(Extent { buffer: self.buffer.clone(), bytes: start..start + len })
     }
 
-    /// Frees an extent, if it is one of this arena's.
+    /// Frees an extent, if it is one of this arena's, and merges it with any free run on either side.
     pub fn give_back(&mut self, Extent { buffer, bytes }: &Extent) {
         if !Arc::ptr_eq(&self.buffer, buffer) {
             return;

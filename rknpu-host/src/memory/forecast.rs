@@ -17,6 +17,8 @@ pub struct Forecast {
 
 impl Forecast {
     /// For `coming` bytes beside those that are `placed`. The current space has `held` of those, and any takes `capacity`.
+    ///
+    /// If all fit one space, it gets all. Otherwise they are shared evenly among the fewest that leave room for caches.
     pub fn new(placed: usize, coming: usize, held: usize, capacity: usize) -> Self {
         let end = placed.saturating_add(coming);
         if end <= capacity {

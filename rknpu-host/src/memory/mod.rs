@@ -102,7 +102,8 @@ impl OpenSpace {
         Ok(extent)
     }
 
-    /// Gives a buffer to each core whose length is not 0.
+    /// Gives each core whose length in bytes is not 0 a buffer of its own, which counts against the window's budget while
+    /// it lives.
     fn lend(&mut self, found: &Found, lens: [usize; CORES]) -> Result<[Option<Arc<Buffer>>; CORES]> {
         let mut buffers: [Option<Arc<Buffer>>; CORES] = Default::default();
         for (core, len) in lens.into_iter().enumerate().filter(|&(_, len)| len > 0) {
@@ -157,6 +158,7 @@ pub struct Memory {
 }
 
 impl Memory {
+    /// Opens the first address space that has room for the scratch of `cores`. That becomes the home, which stays open.
     pub fn new(found: Found, cores: Vec<usize>, options: &Options) -> Result<Self> {
         let mut memory = Self {
             open_spaces: (0..MAX_SPACES).map(|_| None).collect(),
@@ -178,6 +180,7 @@ impl Memory {
         self.open_spaces[index].as_ref().expect("a space stays open while it holds anything")
     }
 
+    /// Opens address space number `index`, with the first scratch buffers of each core in use.
     fn open(&self, index: usize) -> Result<OpenSpace> {
         let space = self.found.space(index, self.timeout)?;
         let mut scratch: [Scratch; CORES] = Default::default();
@@ -193,7 +196,8 @@ impl Memory {
         })
     }
 
-    /// Tries `attempt` in each of some spaces, until one has addresses left.
+    /// Tries `attempt` in each of some spaces, opened if need be, until one has addresses left. Gives that one's index with
+    /// the result. Any other failure ends the search. `needed` is only the size in bytes that an error reports.
     fn first_space_with<T>(
         &mut self,
         candidates: impl IntoIterator<Item = usize>,
@@ -266,6 +270,7 @@ impl Memory {
     /// Finds `len` bytes that `core` can read, and gives their space too.
     pub fn place(&mut self, core: usize, len: usize, spaces: Spaces) -> Result<(usize, Extent)> {
         // The pages of an arena are taken from the RAM whether they are used or not.
+        // So a new one keeps to a core's part of the weights that this space still expects.
         let wanted = self.forecast.as_ref().map_or(usize::MAX, |forecast| forecast.due(self.placed) / self.cores.len());
         let candidates = self.round_from_cursor().filter(|&index| [Spaces::Any, Spaces::Only(index)].contains(&spaces));
         let (space, extent) =
@@ -292,6 +297,7 @@ impl Memory {
             !arena.is_unused()
         });
         self.placed -= extent.bytes.len();
+        // That space has room again, so the next weights start no later.
         self.cursor = self.cursor.min(space);
         self.close_unused_spaces();
     }

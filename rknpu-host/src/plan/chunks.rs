@@ -40,6 +40,8 @@ fn first_of_each_input<'a, 'b>(parts: &'a [Part<'b>]) -> impl Iterator<Item = &'
 }
 
 impl Needs {
+    /// The bytes of scratch that a block of these parts takes. Each encoding of a row counts once, and the fixed input is
+    /// the transient weights.
     pub fn of(parts: &[Part]) -> Self {
         let row_input = first_of_each_input(parts).map(|part| part.geometry.a_bytes()).sum();
         let mut fixed_input = 0;
@@ -93,7 +95,8 @@ impl Setup<'_> {
         self.model.shares_inputs().then_some(self.cores[0])
     }
 
-    /// The most rows of one block.
+    /// The most rows that one block of a stage may have, within the scratch and the limits of a job. It is 1 even if no row
+    /// fits.
     pub fn most_rows(&self, stage: &Stage) -> usize {
         let needs = Needs::of(&stage.parts);
         let by_input = self.scratch.saturating_sub(needs.fixed_input) / needs.row_input.max(1);
@@ -108,12 +111,13 @@ impl Setup<'_> {
                 most = most.min(tiles.max(1) * height);
             }
         }
-        // Tiles are padded.
+        // Leave room for the rows with which each tile may be padded to a whole band.
         let padding = stage.parts.iter().map(|part| part.geometry.band() - 1).max().unwrap_or(0);
         most.saturating_sub(padding * most.div_ceil(stage.tile_rows())).max(1)
     }
 
-    /// The rows of a chunk, for the least modelled time. `last` is what the host does with a row of the last stage's sums.
+    /// The most rows of a chunk, for the least modelled time of `rows` rows through the stages. `last` is what the host
+    /// does with a row of the last stage's sums.
     pub fn chunk_rows(&self, rows: usize, stages: &[Stage], last: Work) -> usize {
         let most = stages.iter().map(|stage| self.most_rows(stage)).min().unwrap_or(rows);
         let fewest = rows.div_ceil(most);
@@ -122,7 +126,8 @@ impl Setup<'_> {
         if rows * stages.iter().map(Stage::row_cycles).sum::<usize>() < OVERLAP_CYCLES {
             return rows.div_ceil(fewest);
         }
-        // Each chunk that is lower than a tile reads the weights once more.
+        // Each chunk that is lower than a tile reads the weights once more, so little more than two for each tile are
+        // tried.
         let tiles = rows.div_ceil(stages.iter().map(Stage::tile_rows).min().unwrap_or(rows));
         let limit = self.model.stages().min(rows / LEAST_ROWS).min(2 * tiles + 2);
         let counts = CHUNK_COUNTS.into_iter().chain([tiles]).filter(|count| (fewest + 1..=limit).contains(count));
@@ -145,7 +150,8 @@ impl Setup<'_> {
         self.in_chunks(rows, self.chunk_rows(rows, stages, last), stages, last)
     }
 
-    /// The plan with a given size of chunk. Each block is a step.
+    /// The plan that takes `rows` rows through the stages, in chunks of at most `chunk`. Each block is a step. `last` is
+    /// what the host does with a row of the last stage's sums.
     fn in_chunks(&self, rows: usize, chunk: usize, stages: &[Stage], last: Work) -> Plan {
         let mut plan = Plan::new(self);
         let chunks = even_runs(rows, chunk, 1);

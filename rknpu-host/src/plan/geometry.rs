@@ -87,7 +87,8 @@ pub fn even_runs(len: usize, most: usize, unit: usize) -> impl ExactSizeIterator
 }
 
 impl Geometry {
-    /// The packing of weights that meet floats.
+    /// The packing of weights that meet floats, with K as `depth` and N as `columns`. Beside int4, a row of A is rounded to
+    /// 8 bits and split into two rows of nibbles.
     pub fn new(chip: Chip, precision: Precision, layout: Layout, depth: usize, columns: usize) -> Self {
         let slice_depth = match (precision, layout, chip) {
             (Precision::Int4, ..) => TALL_DEPTH,
@@ -146,8 +147,8 @@ impl Geometry {
         }
     }
 
-    /// The rows of one task of so many `columns`. This keeps inside what has run on boards, which can be less than the
-    /// banks allow.
+    /// The most rows of A in one task, for a slice of this `depth` and so many `columns`. This keeps inside what has run on
+    /// boards, which can be less than the banks allow.
     pub fn tile_rows(self, depth: usize, columns: usize) -> usize {
         let by_banks = regcmd::max_rows(self.precision, depth);
         let in_proved_banks = by_banks.min(regcmd::rows_in(PROVED_DATA_BANKS, self.precision, depth));
@@ -156,13 +157,14 @@ impl Geometry {
             (Order::Tall, ..) => regcmd::tall_rows(depth) / self.halves,
             // Boards have run only four rows at these depths.
             (_, Precision::Int8, 3073..4096) => 4,
+            // Deep int8, and any task with a narrow B, has been seen to run only with A in fewer banks.
             (_, Precision::Int8, 1025..) => in_proved_banks,
             _ if self.precision.bytes(depth) * columns <= regcmd::NARROW_B_BYTES => in_proved_banks,
             _ => by_banks,
         }
     }
 
-    /// The same for the deepest slice.
+    /// The same for all slices: the fewest that any of them allows.
     pub fn most_tile_rows(self, columns: usize) -> usize {
         self.slices().map(|slice| self.tile_rows(slice.len(), columns)).min().unwrap_or(1)
     }
@@ -186,7 +188,10 @@ impl Geometry {
         if self.chip == Chip::Rk3576 && rows > 1 { rk3576::TALL_COLUMNS } else { regcmd::MAX_COLUMNS }
     }
 
-    /// Cuts N among `cores`, from the one whose `turn` it is; the turn moves on by one for each panel.
+    /// Cuts N into panels of whole kernel groups, each of at most `most_bytes` unless one group is more.
+    ///
+    /// They are dealt to `cores`, from the index `turn` on; the turn moves on by one for each panel. Their address space is
+    /// left at 0, for the caller to set.
     pub fn panels(self, cores: &[usize], most_bytes: usize, turn: &mut usize) -> impl Iterator<Item = Panel> {
         let group = self.precision.tile().columns;
         let groups = self.columns.div_ceil(group);

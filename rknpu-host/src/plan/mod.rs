@@ -45,7 +45,8 @@ pub struct Load {
 }
 
 impl Load {
-    /// That of one piece, without its input.
+    /// The load of one piece: the rows of `tiling` times a panel of so many `columns`. Its input is left out, as pieces
+    /// share that.
     fn of(geometry: Geometry, tiling: Tiling, columns: usize) -> Self {
         let tiles = tiling.tiles().len();
         let slices = geometry.slices().len();
@@ -210,7 +211,8 @@ impl Step {
         self.usage.iter().find(|usage| usage.space == space).map_or(Load::default(), |usage| usage.loads[core])
     }
 
-    /// Gives a piece to the last submit in its space, or to a new one. Returns the bytes of its output.
+    /// Gives piece number `piece` to the last submit in its space, or to a new one if its core's job there would be too
+    /// large. Returns the range of bytes that its sums get in that core's output buffer.
     fn take_piece(&mut self, piece: usize, panel: &Panel, load: Load) -> Range<usize> {
         let before = *self.usage_mut(panel.space);
         self.usage_mut(panel.space)[panel.core] = before[panel.core].plus(load);
@@ -235,6 +237,7 @@ impl Plan {
             pieces: Vec::new(),
             scales: 0,
             shared_owner: setup.shared_owner(),
+            // The host fills one step's input while the NPU reads another's.
             input_slots: 2,
         }
     }
@@ -248,7 +251,10 @@ impl Plan {
         Slots { input: step % self.input_slots, parity: step % 2 }
     }
 
-    /// Adds a block to the last step, and gives its number. It is encoded just in time, unless that is changed.
+    /// Adds a block of `rows` rows to the last step, and gives its number. It is encoded just in time, unless that is
+    /// changed.
+    ///
+    /// `encoding` and `draining` are the host's work on all its rows, before the NPU's and after it.
     pub fn add(&mut self, rows: usize, parts: &[Part], encoding: Work, draining: Work) -> usize {
         let step_index = self.steps.len() - 1;
         let index = self.blocks.len();
@@ -259,6 +265,7 @@ impl Plan {
         for (part_index, &Part { geometry, panels, input, is_transient }) in parts.iter().enumerate() {
             // The first part that takes an encoding brings it into the block.
             if input == inputs.len() {
+                // An input's tiling is used only by the orders that ignore the columns.
                 let tiling = geometry.tiling(rows, 0);
                 let first_scale = take(&mut self.scales, rows);
                 inputs.push(Input { geometry, tiling, places: Vec::new(), first_scale });
@@ -327,7 +334,8 @@ impl Plan {
 }
 
 impl Piece {
-    /// Its tasks, each with the offsets of its A in the input, its B in the panel and its C in the output.
+    /// Its tasks, by slice, then by tile of rows, then by run of columns. Each comes without addresses, and with the
+    /// offsets in bytes of its A in the input, its B in the panel and its C in the output.
     pub fn tasks(&self) -> impl Iterator<Item = (Matmul, [usize; 3])> {
         let &Self { geometry, tiling, .. } = self;
         let width = self.columns.len();

@@ -75,7 +75,7 @@ pub fn max_rows(precision: Precision, depth: usize) -> usize {
     rows_in(BANKS - safe_weight_banks(precision, depth), precision, depth)
 }
 
-/// The FEATURE_GRAINS of tall and deep int8 tasks, which are known to work with no other.
+/// The FEATURE_GRAINS of int8 tasks that are deep and have many lines, which are known to work with no other.
 pub fn required_grains(precision: Precision, depth: usize, lines: usize) -> Option<usize> {
     (precision == Precision::Int8 && depth > 4096 && lines >= 16).then_some(30)
 }

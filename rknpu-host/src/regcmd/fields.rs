@@ -44,6 +44,7 @@ pub struct Map {
 impl Map {
     const NONE: u8 = u8::MAX;
 
+    /// Indexes the registers by their offsets, which are multiples of 4.
     pub const fn new(registers: &'static [Register]) -> Self {
         assert!(registers.len() <= MAX_REGISTERS);
         let mut positions = [Self::NONE; _];
@@ -221,6 +222,8 @@ impl Values {
         fields.iter().try_for_each(|&field| self.set_signed(field, value.try_into().unwrap_or(i64::MAX)))
     }
 
+    /// Sets one field, whose value may be negative if it is signed. Fails if that does not fit, or the chip lacks the
+    /// register.
     pub fn set_signed(&mut self, field: Field, value: i64) -> Result<()> {
         let bits = (value as u32) << field.low & field.mask();
 

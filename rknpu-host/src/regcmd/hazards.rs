@@ -40,6 +40,7 @@ impl Matmul {
             return self.refuse(format_args!("fp16 folds have run in {FP16_FOLD_BANKS} banks, and this needs {data}"));
         }
         // A fold is one line, and boards have run it with whatever banks that leaves.
+        // Even so, B gets at least two, as one can hang a board.
         let weight = match self.form.is_fold() {
             true => banks::least_weight_banks(precision, k).max(2),
             false => banks::safe_weight_banks(precision, k),
@@ -73,7 +74,8 @@ impl Matmul {
         }
     }
 
-    /// Checks DATA_ENTRIES and FEATURE_GRAINS.
+    /// Refuses a DATA_ENTRIES or a FEATURE_GRAINS that boards have not run or have got wrong, and too few `weight_banks`
+    /// for B in deep fp16 rows.
     fn check_buffering(&self, weight_banks: usize) -> Result<()> {
         let &Self { precision, k, .. } = self;
         let (width, lines) = self.plane();

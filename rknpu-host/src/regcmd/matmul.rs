@@ -88,7 +88,8 @@ pub struct Matmul {
 }
 
 impl Matmul {
-    /// An RK3588's product of dense rows, with the widest sum.
+    /// An RK3588's product of dense rows, M × K by N × K, with the widest sum. Its addresses are 0, and nothing is checked
+    /// yet.
     pub fn new(precision: Precision, m: usize, k: usize, n: usize) -> Self {
         let sum = match precision {
             Precision::Fp16 => Sum::Fp32,
@@ -145,7 +146,7 @@ impl Matmul {
         Cube { precision: self.precision, sum: self.sum, width, height, channels: self.n }
     }
 
-    /// The bytes from the start of A to one atom of a row.
+    /// The bytes from the start of A to one atom of a row. An atom is 16 bytes, and `atom` counts along the row.
     pub(crate) fn a_offset(&self, row: usize, atom: usize) -> usize {
         match self.form {
             Form::Row { a_pitch, .. } => row * a_pitch + ATOM * atom,
@@ -179,7 +180,7 @@ impl Matmul {
         ]
     }
 
-    /// DATA_ENTRIES.
+    /// DATA_ENTRIES: the CBUF's entries of 64 bytes that one line of A takes. A program that was read keeps its own count.
     pub(super) fn entries(&self) -> usize {
         match (self.found, self.form) {
             (Some(found), _) => found.entries,
@@ -188,8 +189,8 @@ impl Matmul {
         }
     }
 
-    /// FEATURE_GRAINS: all lines and one more, as fewer corrupt fp16 at some depths. int8 rows and tall
-    /// form are proved with fewer.
+    /// FEATURE_GRAINS, the lines that are buffered before the product starts. It is all lines and one more, as fewer
+    /// corrupt fp16 at some depths. int8 rows and tall form are proved with fewer. A program that was read keeps its own.
     pub(super) fn grains(&self) -> usize {
         if let Some(found) = self.found {
             return found.grains;
@@ -227,6 +228,7 @@ impl Matmul {
         if !(1..=MAX_LINES).contains(&m) {
             return self.refuse(format_args!("M must be from 1 to {MAX_LINES}"));
         }
+        // Whether a pitch is whole atoms, covers a row of so many bytes, and fits 32 bits.
         let holds = |pitch: usize, row: usize| (row..1 << 32).contains(&pitch) && pitch.is_multiple_of(ATOM);
         if let Some(why) = self.stage.objection(precision, sum) {
             return self.refuse(why);
@@ -260,6 +262,8 @@ impl Matmul {
     }
 
     /// Its register values. It gets DPU_RDMA if the dialect has that, or its output stage needs it.
+    ///
+    /// Fails for a shape that is not established. On the RK3588, hazards are refused too unless `banks` is set.
     pub(crate) fn task(&self, dialect: Dialect) -> Result<Task> {
         if self.chip != Chip::Rk3588 {
             self.chip.require(self.precision)?;
@@ -277,10 +281,13 @@ impl Matmul {
         if dialect == Dialect::Short && !self.stage.reads() {
             return Ok(Task::new(values, dialect));
         }
+        // The stage has no source in memory, as the product feeds it.
         self.stage.set_reads(&mut values, self.cube(), None)?;
         Ok(Task::new(values, Dialect::WithRdma))
     }
 
+    /// Sets the convolution's sizes, and the division of the CBUF. Some fields hold a count less one. Unless `banks` is
+    /// set, B gets all the banks that A does not need.
     fn set_sizes(&self, v: &mut Values) -> Result<()> {
         let &Self { precision, m, k, n, .. } = self;
         let (width, height) = self.plane();
@@ -305,8 +312,11 @@ impl Matmul {
         v.set(&[FEATURE_GRAINS], self.grains())
     }
 
+    /// Sets where A, B and C lie: their addresses, and the strides that the form gives A and C. Strides count atoms of 16
+    /// bytes.
     fn set_strides(&self, v: &mut Values) -> Result<()> {
         let m = self.m as i64;
+        // From one atom of a row of C to its next.
         let surface_bytes = self.c_offset(0, 1);
         // Unless GROUP_LINE_OFF is set, the CNA takes lines in fours, and adds four lines to the surface stride itself.
         let (line_off, line_stride, surface_stride) = match self.form {
@@ -324,6 +334,7 @@ impl Matmul {
         // The notch is the atoms that the DPU skips between two lines of C.
         let notch = if let Form::Row { c_pitch, .. } = self.form { c_pitch / ATOM - 1 } else { 0 };
         v.set(&[NOTCH_0, NOTCH_1], notch)?;
+        // The atoms that one kernel group's sums take in a row of C.
         let surfaces_per_group = self.precision.tile().columns * self.sum.bytes() / ATOM;
         v.set(&[SIZE_E_0, SIZE_E_1, SIZE_E_2], surfaces_per_group - 1)?;
         v.set(&[DST_SURF_ATOMS], surface_bytes / ATOM)?;
@@ -341,7 +352,8 @@ impl Matmul {
         v.set(&[DATA_SIGNED, CVT_TYPE, CVT_BYPASS, QD_EN, CVT_SCALE0, CVT_SCALE1, CVT_SCALE2, CVT_SCALE3], 1)
     }
 
-    /// Reads what a product can vary.
+    /// Reads what a product can vary from an RK3588's register values. Whoever calls this holds all fields against those
+    /// that the result would set.
     pub(super) fn read(v: &Values) -> Result<Self> {
         if let Some(&side) = [KERNEL_WIDTH, KERNEL_HEIGHT].iter().find(|&&side| v.get(side) != 1) {
             return stage::unestablished(v, side, "the layout of a kernel larger than 1 × 1");
@@ -385,7 +397,8 @@ impl Matmul {
         })
     }
 
-    /// The fields that working programs set in more than one way, each with whether it has such a value in `found`.
+    /// The fields that working programs set in more than one way. Each comes with whether its value in `found`, the
+    /// registers of another program, is one of those ways. With `true`, any value is.
     pub(super) fn free_fields(&self, found: &Values) -> [(Field, bool); 4] {
         // The vendor's int8 programs count only the channels of the last entry.
         let short_count = self.precision == Precision::Int8 && found.get(IN_CHANNEL_REAL) == (self.k - 1) % 64;

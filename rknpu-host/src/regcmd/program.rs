@@ -29,7 +29,7 @@ impl Pass {
     /// A width of 8191 is known to corrupt some positions, and this one not to.
     pub(crate) const MAX_WIDTH: usize = 4096;
 
-    /// A copy of one atom, which is what loads the tables.
+    /// A copy of one atom, from the first address to the second. It is the task that carries a load of the tables.
     pub(crate) fn idle(addresses: [u32; 2]) -> Self {
         Self {
             precision: Precision::Int8,
@@ -45,6 +45,8 @@ impl Pass {
         Cube { precision: self.precision, sum: self.sum, width: self.width, height: 1, channels: self.channels }
     }
 
+    /// Its register values, for the DPU and DPU_RDMA alone. Fails for a pass that boards get wrong or have not been seen to
+    /// run.
     fn task(&self) -> Result<Task> {
         let &Self { precision, sum, width, channels, stage, addresses: [input, output] } = self;
         let objection = [
@@ -60,9 +62,11 @@ impl Pass {
             return Err(Error::Program(format!("{}: {why}", Program::Pass(*self))));
         }
         let mut v = Values::ZERO;
+        // A wider output has so many surfaces for each of the input's.
         let surfaces = sum.bytes() / precision.bytes(1);
         stage.set(&mut v, self.cube())?;
         stage.set_reads(&mut v, self.cube(), Some(input))?;
+        // Flying mode makes the DPU take its input from memory, and not from a product.
         v.set(&[DPU_FLYING_MODE, ZERO_POINT_BYPASS], 1)?;
         v.set(&[SIZE_E_0, SIZE_E_1, SIZE_E_2], surfaces - 1)?;
         v.set(&[DST_SURF_ATOMS], width)?;
@@ -144,7 +148,7 @@ impl Program {
         }
     }
 
-    /// The same, with the tables of `model` and its choices where working programs differ.
+    /// Its task in `dialect`, with the tables of `model`, and with that task's choices where working programs differ.
     pub(crate) fn like(&self, model: &Task, dialect: Dialect) -> Result<Task> {
         let mut task = self.task(dialect)?;
         let found = &model.values;
@@ -154,6 +158,7 @@ impl Program {
                 None => rk3576::follow(&mut task, found).map(|()| task),
             };
         }
+        // Each pair is a field, and whether it is taken from the model. The pointers are if both restart the register sets.
         let restarts = |field| {
             (field, found.get(field) == stage::RESTART_SETS && found.get(DPU_POINTER) == found.get(RDMA_POINTER))
         };
@@ -186,7 +191,8 @@ impl Program {
         }
     }
 
-    /// Each operand with its address, and the bytes from the first that it touches to the last.
+    /// Each operand with its address, which the caller may change, and the bytes from the first that it touches to the
+    /// last.
     pub(crate) fn operands(&mut self) -> Vec<(Operand, &mut u32, usize)> {
         let Cube { precision, sum, width, height, channels } = self.cube();
         let [input, output] = [precision.bytes(width * height * channels), sum.bytes() * width * height * channels];

@@ -138,7 +138,7 @@ pub fn fill_coefficients(columns: usize, memory: &mut [u8]) {
     rest.fill(0);
 }
 
-/// Which atom of C holds four sums of a row.
+/// Which atom of C, in a task of `rows` rows, holds the four sums that are atom number `atom` of a row.
 ///
 /// Each 32 columns are a group. Its two halves of each row, row after row, fill two runs of four surfaces.
 pub fn place_of(rows: usize, row: usize, atom: usize) -> usize {
@@ -170,6 +170,7 @@ pub fn check_hazards(product: &Matmul) -> Result<()> {
     }
 }
 
+/// The register values of a product. Fails for one that boards get wrong, or have not been seen to run.
 pub fn task(product: &Matmul) -> Result<Task> {
     if !matches!(product.form, Form::Cube | Form::Fold) {
         return product.refuse("only cube and fold form are established on the RK3576");
@@ -184,10 +185,12 @@ pub fn task(product: &Matmul) -> Result<Task> {
     for (field, address) in [(A_ADDRESS, a), (B_ADDRESS, b), (C_ADDRESS, c), (BS_ADDRESS, product.coefficients)] {
         values.set(&[field], address as usize)?;
     }
+    // The shifts follow the columns' coefficients.
     values.set(&[SHIFT_ADDRESS], product.coefficients as usize + COLUMN_BYTES * product.n)?;
     Ok(Task::new(values, Dialect::Rk3576))
 }
 
+/// Sets all that depends on the shape. Most sizes are a count less one, and strides count atoms of 16 bytes.
 fn set_sizes(product: &Matmul, v: &mut Values) -> Result<()> {
     let &Matmul { m, k, n, .. } = product;
     let (width, height) = product.plane();
@@ -208,10 +211,12 @@ fn set_sizes(product: &Matmul, v: &mut Values) -> Result<()> {
     v.set(&[LINE_STRIDE], 4 * width)?;
     v.set(&[SURF_STRIDE, DST_SURF_ATOMS], m)?;
     v.set(&[SURF_ATOMS], m.next_multiple_of(4))?;
+    // No other gap is established for a dense C of int32.
     v.set(&[GROUP_GAP], 3 * m)
 }
 
-/// Sets all that does not depend on the shape.
+/// Sets all that does not depend on the shape. Scales of 1 and clamps at the ends of int32 leave the sums as they are. No
+/// manual explains the `_MODE` words, so they have the values that boards have run.
 fn set_modes(v: &mut Values) -> Result<()> {
     v.set(&[CNA_POINTER, CORE_POINTER, DPU_POINTER, RDMA_POINTER], super::stage::ALTERNATE_SETS)?;
     v.set(&[X_STRIDE, Y_STRIDE, CBUF_ENABLE, DATA_SIGNED, CVT_TYPE, CVT_BYPASS], 1)?;

@@ -83,6 +83,7 @@ impl Affine {
     /// The memory for each channel's bias and multiplier, of a multiple of eight channels.
     pub fn pack(channels: &[(i32, i16)]) -> Vec<u8> {
         let block = |eight: &[(i32, i16)]| {
+            // Eight channels have their biases, then their int16 zero-point terms, which are 0, and then their multipliers.
             let biases = eight.iter().flat_map(|channel| channel.0.to_le_bytes());
             Vec::from_iter(biases.chain([0; 16]).chain(eight.iter().flat_map(|channel| channel.1.to_le_bytes())))
         };
@@ -172,8 +173,10 @@ impl OutputStage {
         self.second.is_some() || matches!(self.affine, Some(Affine::PerChannel { .. }))
     }
 
-    /// Why boards have not been seen to do this, if they have not.
+    /// Why boards have not been seen to run this stage from an input of `precision` to an output of `sum`, or `None` if
+    /// they have.
     pub fn objection(&self, precision: Precision, sum: Sum) -> Option<&'static str> {
+        // A scale is a multiplier and a shift, so `(1, 0)` changes nothing.
         let converts = (self.scale, self.offset, self.ties_away) != ((1, 0), 0, false);
         let unsigned = self.lookup.is_some_and(|lookup| lookup.fraction_bits.is_some());
         let scales_second = self.second.is_some_and(|second| second.scale != (1, 0));
@@ -200,7 +203,8 @@ impl OutputStage {
         }
     }
 
-    /// Sets the DPU's fields, but for where its output goes.
+    /// Sets the DPU's fields, but for where its output goes. Sizes are a count less one, and signed values go in as their
+    /// bits.
     pub fn set(&self, v: &mut Values, cube: Cube) -> Result<()> {
         let Cube { precision, sum, width, height, channels } = cube;
         v.set(&[DPU_POINTER], ALTERNATE_SETS)?;
@@ -222,6 +226,7 @@ impl OutputStage {
         self.set_second(v, precision)
     }
 
+    /// Sets the DPU's first unit, BS, to add the bias, multiply and shift, or bypasses it if the stage does none of that.
     fn set_affine(&self, v: &mut Values) -> Result<()> {
         let Some(affine) = self.affine else { return v.set(&[BS_BYPASS, BS_ALU_BYPASS, BS_MUL_BYPASS], 1) };
         v.set(&[BS_ALU_OP], ALU_ADD)?;
@@ -240,6 +245,8 @@ impl OutputStage {
         v.set(&[BS_SHIFT, BS_NEGATIVE_SHIFT], shift.into())
     }
 
+    /// Sets the look-up, or bypasses it. The BN unit makes the index. The table LE has the negative indices, and LO the
+    /// others.
     fn set_lookup(&self, v: &mut Values) -> Result<()> {
         let Some(Lookup { multiplier, bias, slopes: [below, above], fraction_bits }) = self.lookup else {
             return v.set(&[BN_BYPASS, BN_ALU_BYPASS, BN_MUL_BYPASS, EW_LUT_BYPASS], 1);
@@ -266,12 +273,15 @@ impl OutputStage {
         Ok(())
     }
 
+    /// Sets the element-wise unit, EW, to combine each value with the second operand, whose type is `precision`.
     fn set_second(&self, v: &mut Values, precision: Precision) -> Result<()> {
         let Some(Second { operation, offset, scale, .. }) = self.second else {
+            // The look-up lies in this unit too, so that keeps it on.
             v.set(&[EW_BYPASS], self.lookup.is_none().into())?;
             return v.set(&[EW_OP_BYPASS, EW_CVT_BYPASS, EW_SCALE], 1);
         };
         let is_float = precision == Precision::Fp16;
+        // Mode 1 is an operand for each element, and not one that is broadcast.
         v.set(&[EW_DATA_MODE, EW_FROM_MEMORY], 1)?;
         v.set(&[EW_DATA_SIZE], precision.bytes(1))?;
         v.set(&[EW_ADD_FIRST], (!is_float).into())?;
@@ -286,7 +296,8 @@ impl OutputStage {
         v.set(&[EW_SHIFT], scale.1.into())
     }
 
-    /// Sets DPU_RDMA's fields. `source` is the input, unless a product is. A read that is on and not fed hangs the core.
+    /// Sets DPU_RDMA's fields. `source` is the address of the input, or `None` if that is a product. A read that is on and
+    /// not fed hangs the core.
     pub fn set_reads(&self, v: &mut Values, cube: Cube, source: Option<u32>) -> Result<()> {
         let Cube { precision, sum, width, height, channels } = cube;
         let surface = ATOM * cube.width * cube.height;
@@ -344,6 +355,8 @@ impl OutputStage {
             slopes: [scale(LE_SCALE_BELOW, LE_SHIFT_BELOW), scale(LO_SCALE_ABOVE, LO_SHIFT_ABOVE)],
             fraction_bits: (v.get(OUT_CVT_TYPE) == 1).then(|| v.get(MINUS_EXP) as u8),
         };
+        // In a pass, which has flying mode, the second operand has an address of its own. Beside a product it has the
+        // source's.
         let second = Second {
             operation: match (v.get(EW_MULTIPLY), v.get(EW_ALU_OP)) {
                 (1, _) => Operation::Multiply,

@@ -98,7 +98,7 @@ pub(super) fn map_of(chip: Chip) -> &'static Map {
 }
 
 impl Dialect {
-    /// Room for a program that loads no table.
+    /// The bytes of room for a program that loads no table: its register writes and its trailer, aligned.
     pub const fn stride(self) -> usize {
         let writes = match self {
             Self::Short => 108,
@@ -165,10 +165,12 @@ impl Task {
     pub fn words(&self) -> Vec<Word> {
         let early = if self.dialect == Dialect::Rk3576 { &rk3576::EARLY[..] } else { &EARLY };
         let all = self.values.map.registers.iter().map(|register| register.offset);
+        // The blocks' pointers are written only among the early registers.
         let offsets = early.iter().copied().chain(all.filter(|offset| offset & 0xfff != POINTER));
         let writes = offsets
             .filter(|&offset| self.dialect.includes(offset))
             .map(|offset| write(offset, self.values.register(offset)));
+        // The first two words would link to a next program. The last starts the blocks.
         let trailer = [
             Word(0),
             Word::new(PC, NEXT_AMOUNT, 0),
@@ -183,7 +185,8 @@ impl Task {
         Self::read_after(words, None)
     }
 
-    /// The same, but what it leaves out it may inherit from the task that last used its register set.
+    /// Reads a program. A register that it leaves out is inherited from `earlier`, the task that last used its register
+    /// set. Without such a task of the same dialect, it must write them all.
     pub fn read_after(words: &[Word], earlier: Option<&Self>) -> Result<Self> {
         let bad = |why: String| Err(Error::Program(why));
 
@@ -204,6 +207,7 @@ impl Task {
         // A load of the tables comes after the registers.
         let starts_load = |word: &Word| word.offset() == LUT_WRITE.offset && word.value() != 0;
         let (writes, load) = writes.split_at(writes.iter().position(starts_load).unwrap_or(writes.len()));
+        // Each table is one word that selects it, and then its entries. Words for block 0 do nothing.
         let entry = |table: usize, index: usize| {
             load.get(table * (1 + TABLE_ENTRIES) + 1 + index).map_or(0, |word| word.value() as i16)
         };

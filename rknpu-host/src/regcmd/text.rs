@@ -64,7 +64,8 @@ pub fn tasks(words: &[Word]) -> impl Iterator<Item = &[Word]> {
     pieces.filter_map(|piece| Some(&piece[piece.iter().position(|word| word.block() != 0)?..]))
 }
 
-/// The same, with each short task written out in full. It inherits from the task two before it, which had its register set.
+/// Splits a stream into tasks, and writes out in full each that leaves registers out. It inherits those from the task two
+/// before it, which had its register set. A task that cannot be read stays as it is.
 pub fn completed(words: &[Word]) -> Vec<Vec<Word>> {
     // The last task of each register set. After the swap, the second is that of this task's set.
     let mut recent = [None, None];
@@ -84,6 +85,7 @@ fn register(chip: Chip, word: Word) -> Option<&'static Register> {
     map.position(word.offset()).filter(|_| word.block() == block_of(word.offset())).map(|index| &map.registers[index])
 }
 
+/// The name of a word's register, as `BLOCK.NAME`. A part that is not known is given in hexadecimal.
 fn name(chip: Chip, word: Word) -> String {
     let block = match word.block() {
         0 => return "no-op".into(),
@@ -107,6 +109,8 @@ pub fn describe(word: Word) -> (String, Vec<(&'static str, i64)>) {
 }
 
 /// A word's register, and its fields with their values. Bits that no field names come last, as `OTHER_BITS`.
+///
+/// A register without named fields has one value for all its bits.
 pub fn describe_for(chip: Chip, word: Word) -> (String, Vec<(&'static str, i64)>) {
     let fields = register(chip, word).map_or(&[][..], |register| register.fields);
     let mut values: Vec<_> = fields.iter().map(|field| (field.name, field.of(word.value()))).collect();

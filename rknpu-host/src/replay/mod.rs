@@ -39,17 +39,19 @@ pub struct Replay {
 }
 
 impl Device {
-    /// Runs one task's program, with its addresses replaced, on the first core in use.
+    /// Runs one task's program, with its addresses replaced, on the first core in use, and compares it with the CPU.
     ///
-    /// One that looks values up gets a table of ours, unless it loads its own.
+    /// Its operands are drawn from `seed`. One that looks values up gets a table of ours, unless it loads its own.
     pub fn replay(&self, program: &[Word], seed: u64, banks: Banks) -> Result<Replay> {
         let mut state = self.0.settled_state()?;
+        // The replay may replace a block's table.
         state.tables = Default::default();
         replay(&state.memory, state.memory.cores[0], Task::read(program)?, seed, banks, job::run)
     }
 }
 
-/// Runs a known product on each core, and gives those that the chip has.
+/// Runs a known product on each core that was asked for, and gives those that the chip has. Fails if one gets it wrong
+/// twice.
 pub(crate) fn working_cores(memory: &Memory) -> Result<Vec<usize>> {
     let mut cores = Vec::new();
     for &core in &memory.cores {
@@ -91,7 +93,8 @@ pub(crate) fn working_cores(memory: &Memory) -> Result<Vec<usize>> {
 /// [`job::run`], or [`job::attempt`] for no retry.
 type Runner = unsafe fn(&OpenSpace, &[Option<Chain>; CORES]) -> Result<()>;
 
-/// Runs a task on one core, in buffers of its own.
+/// Runs a task on one core, in buffers of its own and on operands that are drawn from `seed`, and compares it with the CPU.
+/// `banks` says whether known hazards are refused, and `run` whether a failure is retried.
 fn replay(memory: &Memory, core: usize, task: Task, seed: u64, banks: Banks, run: Runner) -> Result<Replay> {
     let mut program = Program::of(&task)?;
     let found = &memory.found;
@@ -134,7 +137,8 @@ fn replay(memory: &Memory, core: usize, task: Task, seed: u64, banks: Banks, run
     let idle = copy_to(output_len)?;
     case.tables = task.tables.as_deref().copied().unwrap_or(case.tables);
     load.tables = Some(Box::new(case.tables));
-    // Any output may be taken for the mark of an unwritten one, but a plain product's.
+    // Only a plain product's output can never look like the marker of an unwritten one. Any other task is followed by a
+    // copy of zeros, which takes the marker instead.
     let is_plain =
         matches!(program, Program::Product(product) if product.stage == OutputStage::PLAIN && product.sum != Sum::Int8);
     let tasks = [

@@ -16,7 +16,7 @@ pub struct Case {
     pub tables: Tables,
 }
 
-/// The bytes from the start of an operand to one atom of a row.
+/// The bytes from the start of an operand to one atom of a row. All but a product's A and C lie surface after surface.
 fn offset(program: &Program, operand: Operand, row: usize, atom: usize) -> usize {
     let Cube { width, height, .. } = program.cube();
     match (program, operand) {
@@ -32,6 +32,7 @@ fn tables(stage: &OutputStage) -> Tables {
     const SILU_REACH: f64 = 5.802;
     const SILU_COUNTS: f64 = 5664.6;
     let unsigned = stage.lookup.is_some_and(|lookup| lookup.fraction_bits.is_some());
+    // The table for negative indices ends at 0, and the other starts there. `first` counts entries from 0.
     [1.0 - TABLE_ENTRIES as f64, 0.0].map(|first| {
         std::array::from_fn(|entry| {
             let x = (first + entry as f64) * SILU_REACH / (TABLE_ENTRIES - 1) as f64;
@@ -76,6 +77,7 @@ impl Case {
             } else {
                 let byte = rng.i8(..);
                 bytes.push(byte as u8);
+                // A byte of int4 is two signed nibbles, the low one first.
                 let parts = if precision == Precision::Int8 { &[byte][..] } else { &[byte << 4 >> 4, byte >> 4] };
                 values.extend(parts.iter().map(|&part| f32::from(part)));
             }
@@ -94,6 +96,7 @@ impl Case {
         self.values.insert(operand, values);
     }
 
+    /// Makes up each channel's bias and multiplier, and lays them out in `memory`. As numbers, they are kept in pairs.
     fn fill_channels(&mut self, rng: &mut fastrand::Rng, memory: &mut [u8]) {
         let channels = (0..self.program.cube().channels).map(|_| (rng.i32(-50_000..50_000), rng.i16(1..16_384)));
         let channels: Vec<_> = channels.collect();
@@ -104,7 +107,8 @@ impl Case {
         );
     }
 
-    /// What goes into the output stage, and how far rounding may have moved it.
+    /// What goes into the output stage for one element, and how far the NPU's rounding may have moved it. That is the sum
+    /// of a product, or an element of a pass's input.
     fn input(&self, row: usize, column: usize) -> (f64, f64) {
         let a = &self.values[&Operand::A];
         let Program::Product(product) = self.program else {
@@ -121,7 +125,8 @@ impl Case {
         (lanes.iter().sum(), if product.precision == Precision::Fp16 { k as f64 * 1e-7 + 1e-4 } else { 0.0 })
     }
 
-    /// The output stage in real numbers. Only an integer's rounding is followed.
+    /// What the output stage makes of `x`, the element at a row and a column, in real numbers. Only an integer's rounding
+    /// is followed, and the result is not yet saturated to the output's type.
     fn finish(&self, mut x: f64, row: usize, column: usize) -> f64 {
         let stage = self.program.stage();
         let cube = self.program.cube();
@@ -132,6 +137,7 @@ impl Case {
             None => x,
             Some(Affine::Fixed { bias, multiplier }) => scaled(x + f64::from(bias), multiplier.unwrap_or((1, 0))),
             Some(Affine::PerChannel { shift, .. }) => {
+                // Each channel has its bias and then its multiplier.
                 let own = &self.values[&Operand::Channels][2 * column..];
                 scaled(x + f64::from(own[0]), (own[1] as i16, shift))
             }
@@ -182,8 +188,10 @@ impl Case {
             let byte = column * sum.bytes();
             let exact = self.finish(x, row, column);
             let bytes = &output[offset(&self.program, Operand::C, row, byte / ATOM) + byte % ATOM..][..sum.bytes()];
+            // The input's own rounding is allowed for by what it would do to the result.
             let moved = |x| (self.finish(x, row, column) - exact).abs();
             let slack = count + if drift > 0.0 { moved(x - drift).max(moved(x + drift)) } else { 0.0 };
+            // An fp16 may be off by one step: a part in 1024, or about 6e-8 among the subnormals.
             let (found, expected, rounding): (f64, _, _) = match sum {
                 Sum::Fp32 => (bytemuck::pod_read_unaligned::<f32>(bytes).into(), f64::from(exact as f32), 0.0),
                 Sum::Fp16 => (f16::from_le_bytes([bytes[0], bytes[1]]).into(), exact, exact.abs() / 1024.0 + 6e-8),

@@ -23,8 +23,8 @@ fn vectors<T: Pod, V: Pod>(elements: &[T]) -> [V; 4] {
     bytemuck::pod_read_unaligned(bytemuck::cast_slice(elements))
 }
 
-/// Adds the slices in order, and has `finish` turn each sixteen sums into results, with the next of `extras`. It gives the columns
-/// that are left, their first number, and their partial sums.
+/// Adds the slices in order, and has `finish` turn each sixteen sums into results, with the next of `extras`. For the columns
+/// that are left over, it gives their partial sums, the number of the first, and their part of `out`.
 ///
 /// Each loop only steps through runs of memory, and so has no bounds to check.
 #[inline(always)]
@@ -95,6 +95,7 @@ with_neon! {
         }
     }
 
+    // Multiplies by `gains`, then by Hadamard's matrix, in stages of butterflies. The length is a power of two, from 32.
     pub fn hadamard(block: &mut [f32], gains: &[f32]) {
         let odd_lanes = cast([1f32, -1.0, 1.0, -1.0]);
         let high_lanes = cast([1f32, 1.0, -1.0, -1.0]);
@@ -163,6 +164,8 @@ let gains = vectors(gains);
         portable::sum_int32(partials, scale, &scales[done..], rest);
     }
 
+    // One row's int4 sums, from a tile of `height` rows that lies as `[8 columns][row][high, low]`. It takes 32 columns at
+    // a time.
     pub fn join_halves(tile: &[[[i16; 8]; 2]], height: usize, row: usize, out: &mut [i32]) {
         // 16 × high + low, widened to 32 bits.
         let join = |halves: [[i16; 8]; 2]| {
@@ -177,6 +180,7 @@ let gains = vectors(gains);
     }
 
     pub fn sum_exact(partials: Partials, out: &mut [i32]) {
+        // The sums need no finishing, so the extras are only a range that does not run out.
         let (partials, _, rest) = by_sixteens(partials, out, 0..usize::MAX, |a, b| vaddq_s32(a, b), |sums, _| cast(sums));
         portable::sum_exact(partials, rest);
     }

@@ -11,7 +11,7 @@ pub fn peak(row: &[f32]) -> f32 {
     f32::from_bits(row.iter().fold(0, |most, value| (value.abs().to_bits() as i32).max(most)) as u32)
 }
 
-/// Scales and rounds to fp16.
+/// Multiplies by `factor` and rounds to fp16, into two bytes for each value. Only whole groups of 32 are converted.
 pub fn to_fp16(row: &[f32], factor: f32, out: &mut [u8]) {
     for (from, to) in row.as_chunks::<32>().0.iter().zip(out.as_chunks_mut::<64>().0) {
         let mut halves = [f16::ZERO; 32];

@@ -46,6 +46,8 @@ unsafe impl Kernel for Next {
         unsafe { Linux.close(fd) }
     }
 
+    /// Passes a request on. If it is the program's own, and not one of the tracer's, its status and `errno` are kept in
+    /// `OWN`.
     unsafe fn ioctl(&self, fd: i32, request: u32, arg: *mut c_void) -> io::Result<()> {
         // SAFETY: the same contract.
         let status = unsafe { NEXT(fd, request.into(), arg) };
@@ -86,6 +88,9 @@ fn create() -> io::Result<File> {
     File::create(&name).map_err(|error| io::Error::new(error.kind(), format!("{}: {error}", name.display())))
 }
 
+/// Stands in for the C library's `ioctl`. The program gets the status and the `errno` of its own request. That is made just
+/// once, even if the tracer panics.
+///
 /// # Safety
 /// 1. `arg` must be what `ioctl(2)` takes for this request.
 #[unsafe(no_mangle)]
