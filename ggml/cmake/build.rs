@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 const SOURCE: &str = "../../cmake/registration.c";
 
+/// Compiles `registration.c` for the backend in the name of the package, with the list of ggml's functions that it includes.
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed={SOURCE}");
     let out_dir = PathBuf::from(env::var("OUT_DIR")?);

@@ -8,6 +8,7 @@ use std::{env, fs};
 const SOURCE_DIRS: [&str; 4] = [".", "arch/arm", "llamafile", "tiled"];
 const DEFINITIONS: [&str; 4] = ["NDEBUG", "_GNU_SOURCE", "GGML_USE_CPU_REPACK", "GGML_USE_LLAMAFILE"];
 
+/// Compiles ggml's CPU backend for ARMv8.2 with dot products and fp16. It does nothing unless the target is an AArch64 Unix.
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=build.rs");
     if env::var("CARGO_CFG_TARGET_ARCH")? != "aarch64" || env::var_os("CARGO_CFG_UNIX").is_none() {

@@ -29,6 +29,7 @@ fn type_count(header: &str) -> Option<&str> {
     Some(number)
 }
 
+/// Writes the three files that `lib.rs` includes: the bindings, the number of types, and the functions that can be looked up.
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let tree = Tree::pinned().map_err(|error| error.to_string())?;
     println!("cargo::rerun-if-changed={}", tree.dir.join("include").display());

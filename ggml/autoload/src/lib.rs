@@ -71,7 +71,7 @@ impl Ggml {
 /// The handle in [`Ggml`], or null until ggml has been found.
 static FOUND: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
 
-/// Finds the program's one ggml.
+/// Finds the program's one ggml. It gives `None` if there is none, and stops the program if there are two.
 ///
 /// Once found, it is searched for again only if the program has loaded more libraries. This holds no lock, as it may be called
 /// under the loader's.
@@ -95,7 +95,8 @@ fn plugin_path() -> Option<&'static CStr> {
     unsafe { libc::getenv(c"GGML_BACKEND_PATH".as_ptr()).as_ref().map(|path| CStr::from_ptr(path)) }
 }
 
-/// Has ggml load the plug-in, once, unless the program has done that or is about to. A failure stops the program.
+/// Has ggml load the plug-in that `GGML_BACKEND_PATH` names, once, unless the program has done that or is about to. A
+/// failure stops the program.
 fn load_plugin(ggml: Ggml) {
     type CountBackends = extern "C" fn() -> usize;
     type Load = extern "C" fn(*const c_char) -> *mut c_void;
@@ -153,9 +154,11 @@ static AT_EXIT: extern "C" fn() = at_exit;
 extern "C" fn at_exit() {
     /// Every ggml names this in the message of an assertion.
     const MARK: &[u8] = b"ggml_backend_buffer_get_base(";
+    // All is well if a ggml was found, or if the plug-in was loaded or never asked for.
     if !FOUND.load(SeqCst).is_null() || plugin_path().is_none_or(objects::is_loaded) {
         return;
     }
+    // This library has the mark too, as the constant above.
     let own = Object::own().map(|own| own.name);
     let marked = objects::with_constant(MARK).into_iter().filter(|object| Some(&object.name) != own.as_ref());
     for object in marked.filter(|object| !object.exports(c"ggml_init")) {

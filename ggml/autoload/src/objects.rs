@@ -30,7 +30,7 @@ fn for_each(mut visit: impl FnMut(&libc::dl_phdr_info) -> ControlFlow<()>) {
     unsafe { libc::dl_iterate_phdr(Some(call), (&raw mut visit).cast()) };
 }
 
-/// The addresses and flags of an object's mapped segments.
+/// The addresses and flags of an object's mapped segments, each as far as it comes from the file.
 fn segments(info: &libc::dl_phdr_info) -> impl Iterator<Item = (Range<usize>, u32)> {
     // SAFETY: the loader describes so many headers.
     let headers = (0..usize::from(info.dlpi_phnum)).map(|index| unsafe { &*info.dlpi_phdr.add(index) });
@@ -40,7 +40,7 @@ fn segments(info: &libc::dl_phdr_info) -> impl Iterator<Item = (Range<usize>, u3
     })
 }
 
-/// Lists the objects whose descriptions pass a test.
+/// Lists the loaded objects whose descriptions pass a test. That runs under the loader's lock, and must not call the loader.
 fn matching(mut is_wanted: impl FnMut(&libc::dl_phdr_info) -> bool) -> Vec<Object> {
     // SAFETY: it only asks.
     let program_headers = unsafe { libc::getauxval(libc::AT_PHDR) } as usize;
@@ -49,6 +49,7 @@ fn matching(mut is_wanted: impl FnMut(&libc::dl_phdr_info) -> bool) -> Vec<Objec
         if is_wanted(info) {
             // SAFETY: a name is terminated.
             let name = unsafe { info.dlpi_name.as_ref().map(|name| CStr::from_ptr(name)) }.unwrap_or_default().into();
+            // ELF lists the segments in the order of their addresses.
             let span = segments(info).map(|(addresses, _)| addresses).reduce(|first, last| first.start..last.end);
             let is_program = info.dlpi_phdr.addr() == program_headers;
             objects.push(Object { name, is_program, addresses: span.unwrap_or_default() });
@@ -76,6 +77,7 @@ pub fn with_constant(bytes: &[u8]) -> Vec<Object> {
 
 /// How many objects have ever been loaded.
 pub fn loads() -> u64 {
+    // Every description has the same count, so the first will do.
     let mut count = 0;
     for_each(|info| {
         count = info.dlpi_adds;

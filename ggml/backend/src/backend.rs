@@ -70,7 +70,8 @@ impl Opened {
         }
     }
 
-    /// Does something of whose failure ggml cannot hear. That is logged, and fails the next graph.
+    /// Does something of whose failure ggml cannot hear. A failure is logged as one to do `what`, gives `None`, and fails
+    /// the next graph.
     pub(crate) fn attempt<T>(&mut self, what: &str, work: impl FnOnce(&mut dyn Backend) -> Result<T>) -> Option<T> {
         let outcome = guard(&self.device.name, what, || work(&mut *self.backend));
         self.failed |= outcome.is_none();
@@ -90,10 +91,12 @@ impl Opened {
         }
 
         unscheduled::release_results(graph)?;
+        // A scheduler has marked the weights already, and gives us only nodes that the device takes.
         if self.device.is_scheduled() {
             return self.backend.compute(graph);
         }
         unscheduled::adopt_weights(graph)?;
+        // The CPU can take over declined nodes in place only if they are in host memory.
         // SAFETY: a device's type is never freed.
         if unsafe { (ggml().ggml_backend_buft_is_host)(self.device.own_type) } {
             unscheduled::share_with_cpu(graph, self.device, &mut *self.backend, &mut self.cpu)
@@ -106,6 +109,7 @@ impl Opened {
 /// A device's `init_backend`. It gives null after a failure.
 pub(crate) extern "C" fn open(raw_device: *mut RawDevice, _parameters: *const c_char) -> *mut RawBackend {
     let device = DeviceEntry::of(raw_device);
+    // A stream takes its buffer type from the device that it names. The twin is this device with the CPU's type.
     if !device.twin.is_null() && device.device.computes_in_cpu_buffers() {
         return open(device.twin, ptr::null());
     }
@@ -162,6 +166,8 @@ pub(crate) unsafe extern "C" fn set_threads(backend: *mut RawBackend, threads: c
     }
 }
 
+/// A backend's `graph_compute`. It gives ggml's status, and logs the cause of a failure.
+///
 /// # Safety
 /// 1. `backend` must be what [`open`] has made, and in use by nothing else.
 /// 2. The graph and its tensors must stay valid during the call.

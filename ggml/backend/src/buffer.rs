@@ -167,6 +167,8 @@ extern "C" fn is_host(buft: *mut RawBufferType) -> bool {
     TypeEntry::of(buft).ask(|kind| kind.is_host()).unwrap_or(false)
 }
 
+/// The bytes to set aside for a tensor. They are never fewer than its own, even if the backend's answer panics.
+///
 /// # Safety
 /// 1. `tensor` must be live.
 unsafe extern "C" fn alloc_size(buft: *mut RawBufferType, tensor: *const RawTensor) -> usize {
@@ -175,7 +177,8 @@ unsafe extern "C" fn alloc_size(buft: *mut RawBufferType, tensor: *const RawTens
     TypeEntry::of(buft).ask(|kind| kind.alloc_size(tensor)).unwrap_or(0).max(tensor.nbytes())
 }
 
-/// Allocates a buffer, or gives null. A host type that has run out gives ordinary memory instead.
+/// Allocates a buffer of `size` bytes, or gives null. One that comes out too small or misaligned counts as a failure.
+/// After any failure, a host type gives ordinary memory instead.
 extern "C" fn alloc_buffer(buft: *mut RawBufferType, size: usize) -> *mut RawBuffer {
     let owner = TypeEntry::of(buft);
     let allocated = guard(&owner.name, &format!("allocate {size} bytes"), || {
@@ -206,6 +209,7 @@ extern "C" fn alloc_buffer(buft: *mut RawBufferType, size: usize) -> *mut RawBuf
     unsafe { (ggml().ggml_backend_buffer_init)(buft, buffer_table(), Box::into_raw(Box::new(entry)).cast(), size) }
 }
 
+/// The functions of every buffer of ours, each in the slot where the running ggml looks for it.
 fn buffer_table() -> Table {
     let slots = &ggml().slots.buffer;
     Table::new(&[
@@ -294,7 +298,8 @@ unsafe extern "C" fn get_base(buffer: *mut RawBuffer) -> *mut c_void {
     unsafe { (*BufferEntry::place(buffer)).base.as_ptr().cast() }
 }
 
-/// Lets the buffer choose a tensor's layout, and hands one that is to be repacked to its companion.
+/// Lets the buffer choose a tensor's layout, and hands one that is to be repacked to its companion. A view has the
+/// layout of its root. ggml is always told of success: a failure marks the buffer, and fails the graphs that read it.
 ///
 /// # Safety
 /// 1. `buffer` must be what `alloc_buffer` has made, and no other thread may be laying it out.
@@ -310,6 +315,8 @@ unsafe extern "C" fn init_tensor(buffer: *mut RawBuffer, tensor: *mut RawTensor)
     status::SUCCESS
 }
 
+/// A buffer's `set_tensor`: writes `size` bytes of `data` to a tensor, from its byte `offset` on.
+///
 /// # Safety
 /// 1. `tensor` must be live, and lie in `buffer`, which `alloc_buffer` has made.
 /// 2. Nothing else may use its bytes meanwhile.
@@ -332,6 +339,8 @@ unsafe extern "C" fn set_tensor(
     });
 }
 
+/// A buffer's `get_tensor`: reads `size` bytes of a tensor, from its byte `offset` on, into `data`.
+///
 /// # Safety
 /// 1. `tensor` must be live, and lie in `buffer`, which `alloc_buffer` has made.
 /// 2. Nothing may write its bytes meanwhile.
@@ -351,7 +360,8 @@ unsafe extern "C" fn get_tensor(
     BufferEntry::access(buffer, "read a tensor", |entry| unsafe { entry.buffer.get_tensor(tensor, offset, data) });
 }
 
-/// Sets some bytes of a tensor to one value, by writing them a piece at a time.
+/// Sets `size` bytes of a tensor, from byte `offset` on, to one value. They are written a piece at a time, which bounds
+/// the memory that this takes.
 ///
 /// # Safety
 /// 1. `tensor` must be live, and lie in `buffer`, which `alloc_buffer` has made.
@@ -376,6 +386,8 @@ unsafe extern "C" fn fill_tensor(
     });
 }
 
+/// Sets every byte of a buffer to `value`, and drops what was known of its tensors.
+///
 /// Programs clear buffers of state, such as a KV cache, and never buffers of weights. ggml aborts if state lies where
 /// no backend can run the op that updates it, so a cleared buffer is relabelled with the device's host type, if it
 /// has one. The CPU can then run there whatever the device declines.
@@ -390,6 +402,7 @@ unsafe extern "C" fn clear(buffer: *mut RawBuffer, value: u8) {
             crate::unscheduled::release(buffer, entry)?;
             entry.buffer.forget_tensors();
             entry.buffer.fill(value)?;
+            // A buffer keeps its type if the program has marked it, or if it may have given up its host memory as weights.
             let host_type = entry.device().host_type;
             let is_unmarked = (ggml().ggml_backend_buffer_get_usage)(buffer) == usage::ANY;
             if !host_type.is_null() && is_unmarked && !entry.contents.may_have_moved() {
@@ -400,6 +413,7 @@ unsafe extern "C" fn clear(buffer: *mut RawBuffer, value: u8) {
     });
 }
 
+/// A buffer's `reset`, which ggml calls before it lays tensors out afresh. The buffer no longer counts as adopted weights.
 extern "C" fn reset(buffer: *mut RawBuffer) {
     BufferEntry::access(buffer, "reset a buffer", |entry| {
         // SAFETY: ggml calls a buffer's functions with that buffer.

@@ -87,7 +87,8 @@ pub(crate) unsafe extern "C" fn all_reduce(joined: *mut c_void, tensors: *mut *m
     if let Some(is_done) = outcome {
         return is_done;
     }
-    // ggml has no way to hear of a failure here, so that fails the graph that follows on each backend.
+    // ggml has no way to hear of a failure here, so that fails the graph that follows on each backend. ggml then need not
+    // add by itself.
     for backend in opened {
         backend.failed = true;
     }

@@ -28,6 +28,7 @@ pub(crate) struct Context<'a> {
 impl<'a> Context<'a> {
     /// Makes a context with room for so many tensors, and for a graph of so many nodes.
     pub fn new(functions: &'a Functions, tensors: usize, nodes: usize) -> Result<Self> {
+        // `false` leaves out the graph's gradients.
         // SAFETY: both functions only compute a size.
         let bytes = unsafe {
             tensors * (functions.ggml_tensor_overhead)() + (functions.ggml_graph_overhead_custom)(nodes, false)
@@ -57,7 +58,7 @@ impl<'a> Context<'a> {
         unsafe { (self.functions.ggml_new_tensor)(self.raw, ty, shape.len() as _, shape.as_ptr()) }
     }
 
-    /// Makes the one graph, which is empty.
+    /// Makes the one graph, which is empty and has no gradients.
     pub fn graph(&self) -> *mut RawGraph {
         // SAFETY: the context is live.
         unsafe { (self.functions.ggml_new_graph_custom)(self.raw, self.nodes, false) }

@@ -43,6 +43,7 @@ impl Cpu {
     /// 1. They and their sources must be valid, and in host memory.
     /// 2. Nothing else may be using them.
     pub unsafe fn compute(&mut self, nodes: &[*const RawTensor]) -> Result<()> {
+        // The nodes exist already, so only a graph needs room.
         let context = Context::new(ggml(), 0, nodes.len())?;
         // It has no use counts, and so the CPU fuses nothing in it.
         let graph = context.graph();
@@ -80,7 +81,7 @@ impl Copies {
         self.0.entry(root.id()).or_insert_with(read).as_mut_ptr().cast()
     }
 
-    /// A tensor like this one that lies in the copies, and has no sources.
+    /// A tensor like this one that lies in the copies, and has no sources. It takes the room of one tensor in `context`.
     fn stand_in(&mut self, context: &Context, tensor: Tensor) -> *mut RawTensor {
         let description = RawTensor {
             data: self.of(tensor.root()).wrapping_add(tensor.view_offset()).cast(),
@@ -90,6 +91,7 @@ impl Copies {
             src: [ptr::null_mut(); _],
             ..*tensor.raw()
         };
+        // Any type and shape would do, as the description overwrites them.
         // SAFETY: ggml makes it, so that it has the fields after ours.
         unsafe {
             let stand_in = context.tensor(Type::F32, &[1]);
@@ -137,6 +139,7 @@ pub unsafe fn compute_on_cpu(nodes: &[Tensor], results: &[Tensor]) -> Result<()>
     let mut cpu = Cpu::default();
     for &node in nodes {
         check_cpu_supports(node)?;
+        // Room for stand-ins of the node and of its sources, and for the smallest graph.
         let context = Context::new(ggml(), 1 + Tensor::MAX_SOURCES, 1)?;
         let sources = std::array::from_fn(|index| {
             node.src(index).map_or(ptr::null_mut(), |source| copies.stand_in(&context, source))
@@ -149,6 +152,7 @@ pub unsafe fn compute_on_cpu(nodes: &[Tensor], results: &[Tensor]) -> Result<()>
         }
         note_run_on_host(node);
     }
+    // Copies are of whole roots, so a result that is a view is stored with all of its root.
     for root in results.iter().map(|result| result.root()) {
         let tensor = ptr::from_ref(root.raw()).cast_mut();
         // SAFETY: the copy has all its bytes, and by obligation 2 nothing else is using them.

@@ -103,6 +103,9 @@ pub(crate) struct DeviceEntry {
 
 impl DeviceEntry {
     /// Builds ggml's table for a device. ggml never frees one.
+    ///
+    /// An accelerator also gets a twin: a second table that has the CPU's buffer type, and is in no registry's list. Its
+    /// streams name the twin when they are to keep their results in the CPU's buffers.
     pub(crate) fn leak(device: Box<dyn Device>, registry_name: &str, registry: *mut RawRegistry) -> *mut RawDevice {
         let device = Arc::<dyn Device>::from(device);
         let info = device.info();
@@ -113,7 +116,7 @@ impl DeviceEntry {
         Self::leak_as(device, info, twin.unwrap_or_default(), registry_name, registry)
     }
 
-    /// Builds one table, which shows a device as `info` says.
+    /// Builds one table, which shows a device as `info` says. `twin` is its table with the CPU's buffer type, or null.
     fn leak_as(
         device: Arc<dyn Device>,
         info: DeviceInfo,
@@ -139,6 +142,7 @@ impl DeviceEntry {
             (slots.free_event, event::free as Word),
             (slots.await_event, event::synchronize as Word),
         ]);
+        // The GUID is a hash of the registry's name, so all devices of one registry share it.
         let mut hasher = DefaultHasher::new();
         registry_name.hash(&mut hasher);
         let entry = |raw| Self {
@@ -210,6 +214,8 @@ extern "C" fn device_type(device: *mut RawDevice) -> c_int {
     }
 }
 
+/// A device's `get_props`. The fields that are not set here stay null or false.
+///
 /// # Safety
 /// 1. `properties` must be valid for writing, and zeroed.
 unsafe extern "C" fn properties(device: *mut RawDevice, properties: *mut Properties) {
@@ -265,5 +271,6 @@ unsafe extern "C" fn supports_buft(device: *mut RawDevice, buft: *mut RawBufferT
     let is_host = || unsafe { (ggml().ggml_backend_buft_is_host)(buft) };
     // SAFETY: (1) is our obligation 1.
     let is_copied = || entry.device.copies_repacked_weights() && unsafe { crate::repack::is_repacked_type(buft) };
+    // An accelerator also reads any host memory, and has no need to read repacked weights of which it keeps a copy.
     buft == entry.own_type || buft == entry.host_type || (entry.kind == Kind::Accelerator && (is_host() || is_copied()))
 }

@@ -26,6 +26,7 @@ pub(crate) fn table_of(device: *mut RawDevice) -> Table {
     Table([device as Word; WORDS])
 }
 
+/// A device's `event_new`. It gives null if the device has no events, or fails to make one.
 pub(crate) extern "C" fn new(raw_device: *mut RawDevice) -> *mut RawEvent {
     let device = DeviceEntry::of(raw_device);
     let event = guard(&device.name, "make an event", || Ok(device.device.new_event())).flatten();
@@ -78,7 +79,8 @@ pub(crate) unsafe extern "C" fn wait(backend: *mut RawBackend, event: *mut RawEv
     opened.attempt("wait for an event", |backend| backend.follow(&mut *entry.event));
 }
 
-/// A backend's `cpy_tensor_async`. With `false`, ggml makes the copy itself.
+/// A backend's `cpy_tensor_async`: starts to copy `from`, on `source`, to `to`, on `target`. With `false`, ggml makes the
+/// copy itself. That is always so within one backend, and from one that is not ours.
 ///
 /// # Safety
 /// 1. `source` must be a live backend, and in use by nothing else.

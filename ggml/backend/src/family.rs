@@ -43,14 +43,14 @@ impl Family {
     }
 
     /// Gives the registry to the ggml that is loading the plug-in, or null if that is refused. It is the body of
-    /// [`plugin!`](crate::plugin).
+    /// [`plugin!`](crate::plugin). `open` opens the family's devices, and is called only the first time.
     ///
     /// # Safety
     /// 1. `caller` must be the address to which `ggml_backend_init` returns.
     /// 2. No other thread may be using ggml's list of backends, as is so while ggml loads a plug-in.
     #[doc(hidden)]
     pub unsafe fn load(&self, caller: *const c_void, open: fn() -> Result<Registry>) -> *mut RawRegistry {
-        // ggml unloads a plug-in that it turns down, and a thread of ours may outlast that.
+        // ggml unloads a plug-in that it turns down, and a thread of ours may outlast that. Finding our library pins it.
         Library::own();
         let bind_to_caller = || {
             let library = Library::holding(caller).ok_or("the library that loads this plug-in cannot be found")?;
@@ -74,7 +74,7 @@ impl Family {
     }
 
     /// Gives the registry to a program that links both ggml and the backend, or null if its ggml is refused. ggml may be in the
-    /// midst of making its list of backends.
+    /// midst of making its list of backends. `open` opens the family's devices, and is called only the first time.
     ///
     /// # Safety
     /// 1. `imports` must be a list that ends with a null name.
@@ -89,7 +89,8 @@ impl Family {
         self.start(bind_to_imports, open).map_or(ptr::null_mut(), Registry::raw)
     }
 
-    /// Binds to ggml, and opens the devices the first time. It gives `None` if that ggml is refused.
+    /// Binds to ggml, and opens the devices the first time. If that ggml is refused it gives `None`, or ends the process if
+    /// the environment requires this family.
     fn start(&self, bind: impl FnOnce() -> Result<()>, open: fn() -> Result<Registry>) -> Option<Registry> {
         if let Err(cause) = catch(bind) {
             // ggml's log may be the very thing that is missing.
@@ -100,7 +101,8 @@ impl Family {
         Some(*self.registry.get_or_init(|| self.open(open)))
     }
 
-    /// Makes the registry. It has no devices if another family is required, or if `open` fails.
+    /// Makes the registry. It has no devices if the environment requires another family, or if `open` fails. If it requires
+    /// this one, that failure ends the process instead.
     fn open(&self, open: fn() -> Result<Registry>) -> Registry {
         if required().is_some_and(|name| name != self.name) {
             return Registry::new(self.name, Vec::new());

@@ -256,6 +256,7 @@ pub(crate) unsafe fn text<'a>(pointer: *const c_char) -> Option<&'a str> {
 /// 1. `resolve` must give null, or the address of one ggml's function of that name.
 /// 2. Those functions must stay loaded.
 pub unsafe fn bind(resolve: &dyn Fn(&CStr) -> *const c_void) -> Result<()> {
+    // One call at a time, so that the probes do not run twice at once.
     static TURN: Mutex<()> = Mutex::new(());
     let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
     // SAFETY: (1) is our obligation 1.

@@ -66,7 +66,8 @@ impl<'a> Graph<'a> {
     }
 }
 
-/// Looks up how often a graph uses a tensor. ggml keeps that in a hash table of addresses, with linear probing.
+/// Looks up how often a graph uses a tensor. ggml keeps that in a hash table of addresses, with linear probing. It gives
+/// `None` if the graph has no counts, or the tensor is not in the table.
 ///
 /// # Safety
 /// 1. The graph must be valid.

@@ -27,6 +27,7 @@ impl Memory {
 
 #[cfg(unix)]
 fn read() -> Option<Memory> {
+    // A line is such as "MemTotal:   8000000 kB", where the unit is 1024 bytes.
     let lines = std::fs::read_to_string("/proc/meminfo").ok()?;
     let bytes = |label: &str| {
         let kibibytes = lines.lines().find_map(|line| line.strip_prefix(label)?.strip_suffix("kB"))?;

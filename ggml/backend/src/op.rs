@@ -86,12 +86,14 @@ pub(crate) struct Forms {
 }
 
 impl Forms {
-    /// Makes the table from the `proved` ops, each with the number that ggml has for it.
+    /// Makes the table from the `proved` ops, each with the number that ggml has for it. `doubted` has those that a probe
+    /// has failed on, each with the cause.
     pub fn new(proved: impl IntoIterator<Item = (Number, Form)>, doubted: Vec<(Op, String)>) -> Self {
         const NUMBERS: usize = 1 << u8::BITS;
         let mut by_number = vec![Entry::Plain(None); NUMBERS];
         for (number, form) in proved {
             let entry = &mut by_number[usize::from(number.op)];
+            // Unary ops share one number, as do gated ones. The first of them turns its entry into a table by function.
             match (number.function.map(usize::from), &mut *entry) {
                 (None, _) => *entry = Entry::Plain(Some(form)),
                 (Some(function), Entry::Family(forms)) => forms[function] = Some(form),
@@ -103,6 +105,7 @@ impl Forms {
         Self { by_number, doubted }
     }
 
+    /// What is proved of a node's op, if anything. A unary or gated op has its function's number as its first parameter.
     fn form(&self, node: &RawTensor) -> Option<Form> {
         match self.by_number.get(node.op as usize)? {
             Entry::Plain(form) => *form,
@@ -120,6 +123,7 @@ impl Forms {
         if self.doubted.iter().any(|(op, _)| op.name() == name) {
             return Some("this ggml has it in a form that hexrock does not know".into());
         }
+        // The excess is a mask of unproved parameters, and one of unproved sources. The lowest is named, a source first.
         let (part, bits) = match self.form(node)?.excess(node) {
             [0, 0] => return None,
             [parameters, 0] => ("parameter", parameters),

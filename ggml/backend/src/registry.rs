@@ -38,7 +38,7 @@ impl Registry {
             let devices = devices.into_iter().map(|device| DeviceEntry::leak(device, name, raw)).collect();
             (table, Entry { name: c_string(name), devices })
         });
-        // Whether ggml has this function tells which version of its interface it has.
+        // The number is ggml's `GGML_BACKEND_API_VERSION`. No function gives it, but this one came with version 3.
         let version = if ggml().ggml_backend_buft_alloc_buffer_n.is_some() { 3 } else { 2 };
         // SAFETY: nothing uses it yet.
         unsafe { *api_version(raw) = version };

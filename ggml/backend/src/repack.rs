@@ -28,7 +28,8 @@ pub(crate) unsafe fn is_repacked_type(buft: *mut RawBufferType) -> bool {
     unsafe { text((ggml().ggml_backend_buft_name)(buft)) == Some(TYPE_NAME) }
 }
 
-/// Allocates one byte of that type, if the CPU backend has it among its extra ones.
+/// Allocates a buffer of the CPU backend's type for repacked weights, if it has that among its extra ones. The buffer has
+/// one byte, since ggml gives an empty one no functions. It is null if the allocation fails.
 fn allocate_sample() -> Option<*mut RawBuffer> {
     let cpu = ggml().cpu_device()?;
     // SAFETY: (1) the device is ggml's, and (2) every ggml gives the function of that name this type.
@@ -64,6 +65,7 @@ unsafe fn lent<F: Copy>(slot: Slot) -> Result<(*mut RawBuffer, F)> {
 pub fn cpu_repacks(product: Tensor) -> bool {
     let Some(sample) = sample() else { return false };
     let Some(weights) = product.src(0) else { return false };
+    // Room for two stand-ins, whose type and shape will be overwritten, and the smallest graph.
     let Ok(context) = Context::new(ggml(), 2, 1) else { return false };
 
     // The CPU takes a product whose weights are in such a buffer only if it can repack them. So it is asked about one.
@@ -98,7 +100,8 @@ pub unsafe fn repack(tensor: Tensor, data: &[u8]) -> Result<()> {
 pub(crate) struct Companion(AtomicPtr<RawBuffer>);
 
 impl Companion {
-    /// Takes a tensor over from the buffer, which has this table and this size.
+    /// Takes a tensor over from the buffer, which has this table and `size` bytes, and has the CPU backend choose its layout.
+    /// The companion, which the first call makes, is a second name for the buffer with the CPU's type for repacked weights.
     ///
     /// # Safety
     /// 1. The buffer must be live and own this companion, and no other thread may be laying it out.
@@ -139,6 +142,7 @@ impl Drop for Companion {
     fn drop(&mut self) {
         let companion = *self.0.get_mut();
         if !companion.is_null() {
+            // The companion has our buffer's `free`, which would free the context that the two share.
             // SAFETY: it is freed once, and without its function it leaves the context, which is its buffer's, alone.
             unsafe {
                 *word_of(companion, ggml().slots.buffer.free) = ptr::null();

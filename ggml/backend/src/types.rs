@@ -72,7 +72,7 @@ impl Type {
         unsafe { (ggml().ggml_type_size)(self.in_tables()) }
     }
 
-    /// ggml's own conversion of whole blocks to `f32`, if it has one for this type.
+    /// ggml's own conversion of whole blocks to `f32`, if it has one for this type. For F32 itself it is a copy.
     ///
     /// The function panics unless its input is aligned for the type and holds exactly the output's elements.
     pub fn dequantiser(self) -> Option<impl Fn(&[u8], &mut [f32]) + Copy + Send + Sync> {

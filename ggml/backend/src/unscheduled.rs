@@ -58,7 +58,8 @@ impl Contents {
         self.leaves.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Records that the program has written to `root`. Only a leaf that is no input, and overlaps no other, can be a weight.
+    /// Records that the program has written to `root`, in the buffer that starts at `base`. Only a leaf that is no input, and
+    /// overlaps no other, can be a weight. Any other write rules out for good that the buffer is adopted as weights.
     pub fn note_write(&self, base: NonNull<u8>, root: Tensor) {
         let mut leaves = self.leaves();
         let Some(known) = &mut *leaves else { return };
@@ -79,7 +80,8 @@ impl Contents {
     }
 }
 
-/// Notes that a buffer holds more than weights.
+/// Notes that a buffer holds more than weights, so that it is never adopted from now on. If it has been adopted as
+/// weights, that is undone.
 ///
 /// # Safety
 /// 1. The buffer must be live.
@@ -95,7 +97,7 @@ pub(crate) unsafe fn release(buffer: *mut RawBuffer, entry: &BufferEntry) -> Res
     Ok(())
 }
 
-/// Releases every buffer that a graph writes in.
+/// Releases every buffer of ours that a graph writes in: it holds more than weights, even if it was adopted as such.
 pub(crate) fn release_results(graph: Graph) -> Result<()> {
     let mut last = None;
     for (buffer, entry) in graph.nodes().filter_map(|node| node.raw_buffer().zip(node.buffer_entry())) {
@@ -109,6 +111,7 @@ pub(crate) fn release_results(graph: Graph) -> Result<()> {
 }
 
 /// Adopts each buffer that a graph's products take weights from, if it holds only leaves and the program has not marked it.
+/// The backend is told that it holds weights, and ggml marks it so.
 pub(crate) fn adopt_weights(graph: Graph) -> Result<()> {
     let products = graph.nodes().filter(|node| matches!(node.op(), Op::MUL_MAT | Op::MUL_MAT_ID));
     for weights in products.filter_map(|node| node.src(0)) {
@@ -120,6 +123,7 @@ pub(crate) fn adopt_weights(graph: Graph) -> Result<()> {
         if !is_unmarked || leaves.is_empty() {
             continue;
         }
+        // This is noted first, as even an attempt that fails may have moved the bytes.
         entry.contents.was_adopted.store(true, Relaxed);
         entry.buffer.take_as_weights(&Vec::from_iter(leaves.into_values()))?;
         entry.contents.is_adopted.store(true, Relaxed);
@@ -144,6 +148,7 @@ pub(crate) fn share_with_cpu(
         let part = graph.part(first..last + 1);
         if is_taken {
             backend.compute(part)?;
+            // The CPU may read the results next.
             backend.synchronize()?;
         } else {
             compute_declined(part, cpu)?;

@@ -40,6 +40,7 @@ pub struct Flash<'a> {
 }
 
 impl<'a> Flash<'a> {
+    /// Reads a `FLASH_ATTN_EXT` node, or says why the NPU cannot take it.
     pub fn of(node: Tensor<'a>) -> Result<Self, Refusal> {
         let [Some(queries), Some(keys), Some(values), mask, sinks] = std::array::from_fn(|index| node.src(index))
         else {
@@ -49,9 +50,11 @@ impl<'a> Flash<'a> {
             return Err("it picks cells or biases by index".into());
         }
         [queries, keys, values].into_iter().try_for_each(check_rows)?;
+        // The NPU keeps its copy in fp16. A block of one element means a type that is not quantised, such as F32 or BF16.
         if [keys, values].iter().any(|cache| cache.ty() != Type::F16 && cache.ty().block_len() == 1) {
             return Err("its cache has more range than the NPU takes".into());
         }
+        // The cache has `count` heads and `caches` sequences. Equal groups of the queries' heads and sequences share each.
         let [key_depth, tokens, query_heads, sequences] = queries.ne();
         let [_, positions, count, caches] = keys.ne();
         let is_plain = |tensor: Tensor, ty| tensor.ty() == ty && tensor.is_contiguous();
@@ -76,7 +79,7 @@ impl<'a> Flash<'a> {
     }
 
     /// How far into the cache the mask's first plane lets any token see. llama.cpp pads its view of the cache with hidden
-    /// positions, which for a short prompt are nearly all.
+    /// positions, which for a short prompt are nearly all. The count is rounded up, and is only for the cost model.
     fn positions_in_use(&self) -> Result<usize> {
         /// Rounding up to this lets the cost model's answer serve many steps.
         const GRANULE: usize = 32;
@@ -92,7 +95,7 @@ impl<'a> Flash<'a> {
     }
 
     /// ALiBi's slope for each head: a geometric series for the greatest power of two of heads, and the terms between
-    /// those for the rest.
+    /// those for the rest. It gives `None` if the node has no ALiBi.
     fn slopes(&self) -> Option<Vec<f32>> {
         let bias = self.parameter(MAX_BIAS);
         let heads = self.queries.ne()[2];
@@ -106,7 +109,8 @@ impl<'a> Flash<'a> {
         sequence / (self.queries.ne()[3] / self.keys.ne()[3])
     }
 
-    /// Computes one sequence on the NPU.
+    /// Computes one sequence of queries on the NPU. `cache` is the NPU's copy of its keys and values, which is brought up to
+    /// date where their hashes have changed.
     fn attend(&self, npu: &Npu, cache: &mut Cache, sequence: usize) -> Result<()> {
         let &Self { heads, tokens, positions, .. } = self;
         let query_heads = heads.count * heads.group;
@@ -138,10 +142,12 @@ impl<'a> Flash<'a> {
                 positions,
                 key: &|position, head, out| keys(head * positions + position, out),
                 value: &|position, head, out| values(head * positions + position, out),
+                // The keys' hash, from a seed of 0, is the seed of the values'.
                 hash: &|positions| hash_values(hash_keys(0, positions.clone()), positions),
                 position_bytes: self.position_bytes(),
             },
             scale: self.parameter(SCALE),
+            // To ggml, 0 means no cap.
             cap: Some(self.parameter(SOFT_CAP)).filter(|&cap| cap != 0.0),
             mask: mask.map(|_| Mask { planes, row: &mask_row, slopes: slopes.as_deref() }),
             sinks: self.sinks.map(|sinks| values_of(host_bytes(sinks)?)).transpose()?,
@@ -158,7 +164,7 @@ fn values_of<T: bytemuck::Pod>(bytes: &[u8]) -> Result<&[T]> {
     bytemuck::try_cast_slice(bytes).map_err(|_| "an operand of attention is not aligned".into())
 }
 
-/// Hashes what one sequence of a cache has at some positions, given a seed.
+/// Gives a function that hashes what one sequence of ggml's keys, or of its values, has at some positions, given a seed.
 fn hasher(cache: Tensor<'_>, sequence: usize) -> Result<impl Fn(u64, Range<usize>) -> u64 + Sync> {
     let [_, position_pitch, head_pitch, sequence_pitch] = cache.nb();
     let bytes = &host_bytes(cache)?[sequence * sequence_pitch..];
@@ -193,13 +199,16 @@ pub struct Caches {
 }
 
 impl Caches {
-    /// The copy for a sequence of a node: its own if that has room or can grow, and otherwise the common one.
+    /// The NPU's copy of the cache for a sequence of a node: its own if that is large enough or there is memory for it to
+    /// grow. Otherwise its own is freed, and it gets the common one.
     fn pick(&mut self, npu: &Npu, node: &Flash, sequence: usize) -> &mut Cache {
+        // A copy goes by the address of its keys, and is listed with the most positions that it has had.
         let address = node.keys.data().addr() + node.cached_sequence(sequence) * node.keys.nb()[3];
         let known = self.own.get(&address).map(|&(positions, _)| positions);
         let elements = node.positions * node.heads.count * (node.heads.key_depth + node.heads.value_depth);
         // A copy grows to half as much again as it needs.
         let bytes = Precision::Fp16.bytes(elements) * 3 / 2;
+        // A share of the board's memory is kept spare. If the memory is unknown, there is taken to be room.
         let has_room = || npu.device.ram().is_none_or(|ram| ram.available > bytes as u64 + ram.total / SPARE_PARTS);
         let is_large_enough = known >= Some(node.positions);
         let has_entry = known.is_some() || self.own.len() < MAX_CACHES;
@@ -217,6 +226,7 @@ impl Caches {
         if !npu.prefers_npu_for_attention(node, node.positions_in_use()?) {
             return npu.on_cpu(&[node.node]);
         }
+        // The outermost dimension counts sequences.
         let outcome = (0..node.queries.ne()[3])
             .try_for_each(|sequence| node.attend(npu, self.pick(npu, &node, sequence), sequence));
         match outcome.as_ref().err().and_then(|failure| failure.downcast_ref()) {

@@ -35,6 +35,7 @@ impl BufferType for HostType {
         true
     }
 
+    /// Allocates zeroed host memory. If a loader has announced weights since the last buffer, this one is taken to be for them.
     fn alloc(&self, size: usize) -> Result<Box<dyn Buffer>> {
         Ok(Box::new(HostBuffer {
             memory: Stamped::new(Pages::new(size)?),
@@ -95,12 +96,14 @@ impl HostBuffer {
         (self.is_full.load(Relaxed) || weight.is_repacked()) && !lock(&self.copies).contains_key(&Grid::of(weight))
     }
 
-    /// A weight's copy, unless there is no memory for it. It is made anew if the weight has changed.
+    /// A weight's copy on the NPU. It is made if there is none yet, and anew if the weight has changed. `None` means that the
+    /// CPU must multiply: there is no memory for a copy, or the bytes are repacked and cannot be read.
     ///
     /// # Safety
     /// 1. Nothing may write the weight during the call.
     pub unsafe fn resident(&self, weight: Tensor) -> Result<Option<Resident>> {
         self.end_load()?;
+        // A copy without a stamp is of a repacked weight, and is current for as long as it exists.
         let grid = Grid::of(weight);
         // SAFETY: obligation 1.
         let is_current =
@@ -114,7 +117,8 @@ impl HostBuffer {
         Ok(lock(&self.copies).get(&grid).map(|copy| copy.resident.clone()))
     }
 
-    /// Copies weights that will meet the same rows, if there is memory for them all.
+    /// Copies weights that will meet the same rows to the NPU, if there is memory for them all. A shortage is no error: none
+    /// is copied, and the buffer is marked as full.
     ///
     /// # Safety
     /// 1. Nothing may write those weights during the call.
@@ -122,7 +126,7 @@ impl HostBuffer {
         // The new copies may need the memory of stale ones.
         family.iter().for_each(|original| drop(lock(&self.copies).remove(&original.grid)));
 
-        // Each expert is a matrix of its own.
+        // Each expert is a matrix of its own. The third dimension counts them, and is 1 for a dense weight.
         let mut readers = Vec::new();
         for Original { grid, kept } in family {
             // SAFETY: obligation 1.
@@ -147,7 +151,8 @@ impl HostBuffer {
             }
         };
 
-        // Deal the matrices back to their weights.
+        // Deal the matrices back to their weights, one for each expert. A stamp will tell whether the bytes have changed since.
+        // A weight that came as `kept` bytes is repacked, and needs none, as every write to it is announced.
         for Original { grid, kept } in family {
             let resident = Resident::from_iter(uploaded.by_ref().take(grid.ne[2]));
             self.npu.uploaded_bytes.fetch_add(resident.iter().map(Weights::bytes).sum::<usize>() as u64, Relaxed);
@@ -174,10 +179,12 @@ unsafe impl Buffer for HostBuffer {
         lock(&self.load).as_mut().map_or(Layout::Plain, |load| load.admit(tensor))
     }
 
+    /// Writes a tensor, in the CPU's own layout if it is repacked. Such a tensor can be written only as a whole.
     unsafe fn set_tensor(&self, tensor: Tensor, offset: usize, data: &[u8]) -> Result<()> {
         if tensor.is_repacked() {
             // SAFETY: the trait's caller keeps all else off the tensor meanwhile.
             unsafe { ggml_backend::repack(tensor, data) }?;
+            // Its copy has no stamp that would show the change.
             lock(&self.copies).remove(&Grid::of(tensor));
         } else {
             // SAFETY: the trait's caller keeps all else off the tensor meanwhile.
@@ -187,6 +194,7 @@ unsafe impl Buffer for HostBuffer {
         // A loader has written a whole weight, so its copy can be made now, and not during the first prompt.
         if data.len() == tensor.nbytes() && lock(&self.load).is_some() {
             self.advance_load(|load| load.note_write(tensor, data))?;
+            // If the bytes came from the model's mapped file, the process need not hold those pages too.
             pages::let_go_of_file(data);
         }
         Ok(())

@@ -19,7 +19,8 @@ impl Stream {
         Self { npu, caches: Caches::default(), angles: Angles::default() }
     }
 
-    /// Computes the first of `nodes`, with as many more as go well with it, and gives their number.
+    /// Computes the first of `nodes`, with as many more as go well with it, and gives their number, which is at least 1.
+    /// `readers` tells a chain which of its values must be stored.
     fn advance(&mut self, nodes: &[Tensor], readers: &Readers) -> Result<usize> {
         let npu = &*self.npu;
         let node = nodes[0];
@@ -71,7 +72,8 @@ impl Npu {
         unsafe { ggml_backend::compute_in_place(nodes, self.settings.options.threads) }
     }
 
-    /// Makes up for a call that found no memory, and so has left the nodes' operands as they were.
+    /// Has the CPU compute `nodes` if `outcome` says that the NPU found no memory for them, and so has left their operands as
+    /// they were. Any other outcome is passed on.
     pub(crate) fn or_on_cpu(&self, outcome: Result<()>, nodes: &[Tensor]) -> Result<()> {
         outcome.or_else(|failure| self.tolerate_shortage(failure).and_then(|()| self.on_cpu(nodes)))
     }

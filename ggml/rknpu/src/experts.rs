@@ -7,6 +7,7 @@ use ggml_backend::Result;
 use rknpu_host::{Matrix, Product, Weights};
 
 impl Npu {
+    /// Computes a `MUL_MAT_ID` on the NPU, or on the CPU if its route says so or the NPU is short of memory.
     pub(crate) fn multiply_by_experts(&self, node: MulMat) -> Result<()> {
         let outcome = match node.route(self)? {
             Route::Resident(weights) => self.experts_on_npu(node, Some(&weights)),
@@ -16,9 +17,12 @@ impl Npu {
         self.or_on_cpu(outcome, &[node.c])
     }
 
-    /// Without `resident` weights, each picked expert is packed for this call.
+    /// Computes a `MUL_MAT_ID` as one product for each expert that has been picked, on the rows that picked it.
+    ///
+    /// `resident` has a matrix for each expert. Without it, each picked expert is packed for this call.
     fn experts_on_npu(&self, node: MulMat, resident: Option<&[Weights]>) -> Result<()> {
         let ids = node.c.src(2).ok_or("MUL_MAT_ID has no ids")?;
+        // Each expert's matrix has `n` rows, of depth `k`.
         let [k, n, experts, _] = node.b.ne();
         // A pick is a token's slot, and has a row of the result. A token has a row of A for each slot, or one for all.
         let slots = ids.ne()[0];

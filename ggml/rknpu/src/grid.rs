@@ -26,7 +26,8 @@ impl Grid {
         self.ne[0] / self.ty.block_len() * self.ty.block_bytes()
     }
 
-    /// Reads rows from such a tensor's bytes. It counts them across the outer dimensions, from number `first`.
+    /// Gives a function that converts a row of such a tensor, whose `bytes` these are, to floats. It numbers the rows across all
+    /// outer dimensions, and its row 0 is the tensor's row `first`.
     pub fn reader<'a>(&self, bytes: &'a [u8], first: usize) -> Result<impl Fn(usize, &mut [f32]) + Sync + use<'a>> {
         let [_, rows, planes, _] = self.ne;
         let [_, nb1, nb2, nb3] = self.nb;
@@ -65,7 +66,7 @@ pub fn row_reader(tensor: Tensor<'_>, first: usize) -> Result<impl Fn(usize, &mu
     Grid::of(tensor).reader(host_bytes(tensor)?, first)
 }
 
-/// The values of such an operand of I32 or I64, row after row.
+/// The values of a vector or a matrix in host memory, row after row. Any type but I64 is read as I32.
 pub fn integers(tensor: Tensor) -> Result<Vec<i64>> {
     let bytes = host_bytes(tensor)?;
     let [width, height, ..] = tensor.ne();
@@ -83,7 +84,7 @@ pub fn integers(tensor: Tensor) -> Result<Vec<i64>> {
         .ok_or_else(|| format!("{tensor:?} does not hold integers").into())
 }
 
-/// The same where each picks one of so many things.
+/// The values of a vector or a matrix of integers, each of which picks one of `count` things. One out of range is an error.
 pub fn indices(tensor: Tensor, count: usize) -> Result<Vec<usize>> {
     let check = |index: i64| {
         let valid = usize::try_from(index).ok().filter(|&index| index < count);

@@ -165,7 +165,8 @@ impl ggml_backend::Device for Accelerator {
         true
     }
 
-    /// Other programs than llama.cpp put their weights in a stream's buffers, which must then be ours.
+    /// It does while llama.cpp has a model loaded, as each holds a clone of `models`. Other programs put their weights in a
+    /// stream's buffers, which must then be ours.
     fn computes_in_cpu_buffers(&self) -> bool {
         Arc::strong_count(&self.0.models) > 1
     }

@@ -64,6 +64,7 @@ fn ends_a_prefill(activations: Tensor) -> bool {
 
     // The activations are a product's second source, and any other op's first.
     let ancestors = std::iter::successors(Some(activations), |node| node.src(usize::from(node.op() == Op::MUL_MAT)));
+    // Rows that come from a leaf are embeddings, and no batch.
     let picks_from_a_batch = |node: Tensor| {
         node.op() == Op::GET_ROWS && node.src(0).is_some_and(|rows| rows.root().op() != Op::NONE && rows.ne()[1] > 1)
     };
@@ -80,7 +81,8 @@ impl MulMat<'_> {
 }
 
 impl Npu {
-    /// ggml's `supports_op`.
+    /// ggml's `supports_op`: whether the NPU takes a node, or else why not. A loader's question about where to put a weight
+    /// comes this way too, and is answered apart.
     pub(crate) fn place(&self, node: Tensor) -> Result<(), Refusal> {
         if let Some(weight) = load::announced_by(node) {
             let suits =
@@ -106,6 +108,7 @@ impl Npu {
         self.device.info().chip.require(Precision::Fp16).map_err(|error| format!("it needs fp16: {error}").into())
     }
 
+    /// Whether the NPU takes a product, or else why not. The first question about a model's weights also ends their load.
     fn place_product(&self, product: MulMat) -> Result<(), Refusal> {
         let MulMat { a, b, .. } = product;
         let owner = product.owner();
@@ -124,7 +127,8 @@ impl Npu {
             self.require_fp16()?;
         }
 
-        // The setting decides some cases, and a prefill with dense weights is always worth it.
+        // The setting decides some cases, and a prefill with dense weights is always worth it. The node is `count` products of
+        // `m` rows each. With experts, A's third dimension counts the tokens.
         let (count, m) = product.batch();
         let is_prefill = has_weights && if product.has_experts() { a.ne()[2] > 1 } else { m > 1 || ends_a_prefill(a) };
         match self.settings.placement {
@@ -134,7 +138,8 @@ impl Npu {
             Placement::Prefill | Placement::Auto => {}
         }
 
-        // The cost model decides the rest.
+        // The cost model decides the rest. `resident` is the precision of B's copy, if it has or will get one, and `b_bytes` is
+        // what the CPU would read of one matrix.
         let [k, n, ..] = b.ne();
         let resident = has_weights.then(|| owner.map_or(self.settings.precision, |owner| owner.precision_of(b)));
         let b_bytes = n * Grid::of(b).row_bytes();
@@ -150,6 +155,10 @@ impl Npu {
         }
     }
 
+    /// Whether the NPU takes a node of attention, or else why not. It never does for one token.
+    ///
+    /// Unless it is set to take all it can, it also declines llama.cpp's trial graph for `-fa auto`, since flash attention is
+    /// turned off if the CPU does not get that.
     fn place_attention(&self, flash: Flash) -> Result<(), Refusal> {
         self.require_fp16()?;
         let is_probe = self.attention_probe.includes(flash.tokens);
@@ -171,6 +180,8 @@ impl Npu {
         self.require_fp16().is_ok() && (self.settings.placement == Placement::Npu || self.is_quicker(question))
     }
 
+    /// Whether the NPU takes an op that works on each token by itself, or else why not. The host computes such an op in the
+    /// passes between products, so it is taken only soon after one of those, unless the NPU is set to take all it can.
     fn place_row_op(&self, node: Tensor) -> Result<(), Refusal> {
         // A batch without outputs has these among its last layer's products.
         if node.elements() == 0 {
@@ -181,7 +192,7 @@ impl Npu {
         is_taken.then_some(()).ok_or("it does not follow a product on the NPU".into())
     }
 
-    /// Whether at most `reach` row ops lead to the node from a product with weights that the NPU takes.
+    /// Whether the node is at most `reach` ops after a product with weights that the NPU takes, with only row ops between.
     fn follows_a_product(&self, node: Tensor, reach: usize) -> bool {
         let leads_here = |source: Tensor| match source.op() {
             Op::MUL_MAT | Op::MUL_MAT_ID => {
@@ -202,19 +213,23 @@ impl Npu {
         *answers.entry(question).or_insert_with_key(|question| self.ask_cost_model(question))
     }
 
+    /// Whether the NPU is modelled to take fewer seconds than the CPU.
     fn ask_cost_model(&self, question: &Question) -> bool {
         let model = self.device.cost_model();
         match *question {
             Question::Products { shape, count, resident, b_bytes } => {
-                // Without the page map, weights are read at each use to see that they have not changed.
+                // Without the page map, weights are read at each use to see that they have not changed. That is priced as a
+                // product on the CPU with no rows, and counts against the NPU.
                 let is_hashed = resident.is_some() && PageMap::get().is_none();
                 let check = if is_hashed { model.cpu(Shape { m: 0, ..shape }, b_bytes) } else { 0.0 };
+                // A B that is not resident has no layout, and is packed in fp16 by the call.
                 let layout = resident.map(|_| self.settings.layout);
                 let call = model.call(resident.unwrap_or(Precision::Fp16), layout, &[shape; PRICED][..count]);
                 call.total < (model.cpu(shape, b_bytes) - check) * count as f64
             }
             Question::Attention { heads, tokens, positions, position_bytes } => {
-                // The CPU too passes over what a causal mask hides.
+                // The CPU too passes over what a causal mask hides: on average, half of the new tokens' positions. Its two
+                // products, by the keys and by the values, are priced as one that has both depths.
                 let seen = positions - tokens.min(positions) / 2;
                 let shape =
                     Shape { m: tokens * heads.count * heads.group, k: heads.key_depth + heads.value_depth, n: seen };

@@ -29,14 +29,16 @@ pub enum Route {
 }
 
 impl<'a> MulMat<'a> {
-    /// Takes `MUL_MAT_ID` too.
+    /// Reads a `MUL_MAT` or a `MUL_MAT_ID`, or says why the NPU cannot take it. ggml's source 0 is `b`, the weights, and its
+    /// source 1 is `a`, the activations.
     pub fn of(node: Tensor<'a>) -> Result<Self, Refusal> {
         let (Op::MUL_MAT | Op::MUL_MAT_ID, Some(b), Some(a)) = (node.op(), node.src(0), node.src(1)) else {
             return Err("it is no product".into());
         };
         check_rows(a)?;
         check_rows(b)?;
-        // Beside quantised weights the CPU would round them to 8 bits. Their range is kept by each row's scale.
+        // Only weights that are not quantised, whose blocks have one element, are refused for this. Beside quantised weights the
+        // CPU would round the activations to 8 bits. Their range is kept by each row's scale.
         if node.asks_for_range(ACTIVATION_PRECISION) && b.ty().block_len() == 1 {
             return Err("it asks for activations in more bits than the NPU takes".into());
         }
@@ -59,12 +61,14 @@ impl<'a> MulMat<'a> {
         let [_, rows, a2, a3] = self.a.ne();
         let [_, columns, b2, b3] = self.b.ne();
         if self.has_experts() {
+            // The result has a row for each time that an expert is picked, and `b2` counts the experts.
             let picks = self.c.elements() / columns.max(1);
             let experts = b2.min(picks).max(1);
             (experts, picks.div_ceil(experts))
         } else if [b2, b3] == [1, 1] {
             (1, rows * a2 * a3)
         } else {
+            // Each matrix of `b` serves `a2 / b2` consecutive ones of `a`. That repeats along `a`'s last dimension.
             (b2 * a3, rows * a2 / b2)
         }
     }
@@ -93,7 +97,8 @@ impl<'a> MulMat<'a> {
         self.b.ty().block_len() == 1
     }
 
-    /// Whether the product minds counts, and `a` holds nothing else. It stops at the first row that does.
+    /// Whether the weights are not quantised and `a` holds only counts, which are whole multiples of 1/256. The CPU must then
+    /// multiply, so that the sums are exact. The search stops at the first row that holds anything else.
     pub fn multiplies_counts(&self) -> Result<bool> {
         let read = row_reader(self.a, 0)?;
         let mut row = vec![0.0; self.a.ne()[0]];
@@ -111,7 +116,10 @@ impl<'a> MulMat<'a> {
         found.map_err(|error| format!("cannot give {:?} to the NPU: {error}", self.b).into())
     }
 
-    /// Decides who multiplies. All that comes before the node must have been computed.
+    /// Decides who multiplies. All that comes before the node must have been computed, as this reads `a`.
+    ///
+    /// The CPU does if `a` holds counts that must stay exact, or if weights in our buffer get no copy. The NPU packs any other
+    /// `b` for the call, which takes fp16.
     pub fn route(&self, npu: &Npu) -> Result<Route> {
         Ok(match self.owner() {
             _ if self.multiplies_counts()? => Route::Cpu,
@@ -170,10 +178,12 @@ impl Npu {
         self.or_on_cpu(self.multiply_on_npu(&on_npu), &Vec::from_iter(on_npu.iter().map(|(node, _)| node.c)))
     }
 
+    /// Runs independent `MUL_MAT`s as one batch. Each comes with the NPU's copy of its B, or `None` if the call is to pack that.
     fn multiply_on_npu(&self, nodes: &[(&MulMat, Option<Resident>)]) -> Result<()> {
         // A node is a product for each matrix of B. They borrow their readers, so those are made first.
         let mut operands = Vec::new();
         for (node, weights) in nodes {
+            // Each of its products takes `m` rows of depth `k`, and gives `m` rows of `n`.
             let (count, m) = node.batch();
             let [k, n, ..] = node.b.ne();
             for index in 0..count {
@@ -184,6 +194,7 @@ impl Npu {
         }
         let mut products = Vec::with_capacity(operands.len());
         for &([m, k, n], ref read_a, ref read_b, weights, c) in &operands {
+            // Without experts, a resident weight is one matrix.
             let b = right_operand(weights.as_ref().map(|weights| &weights[0]), read_b.as_ref(), n, k)?;
             // SAFETY: these are rows of a contiguous F32 result, which no other product here reads or writes.
             products.push(Product::new(Matrix::from_fn(m, k, read_a)?, b, unsafe { &mut *c })?);

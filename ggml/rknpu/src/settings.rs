@@ -20,7 +20,7 @@ pub enum Placement {
     Auto,
     /// No others, but for a prefill's experts where that is quicker.
     Prefill,
-    /// All that it can compute.
+    /// All that it can compute, but for attention on one token.
     Npu,
 }
 
@@ -63,6 +63,7 @@ impl Settings {
     /// The defaults, changed by the environment. A value that makes no sense is an error.
     pub fn from_env() -> Result<Self> {
         let mut settings = Self::default();
+        // `None` leaves the precision to the chip and the memory.
         let mut precision = None;
         let precisions = PRECISIONS.iter().map(|&(name, precision)| (name, Some(precision))).chain([("auto", None)]);
         choose(&mut precision, "GGML_RKNPU_PRECISION", &Vec::from_iter(precisions))?;
@@ -72,6 +73,7 @@ impl Settings {
         choose(layout, "GGML_RKNPU_LAYOUT", &[("prefill", Layout::Prefill), ("decode", Layout::Decode)])?;
         let placements = [("auto", Placement::Auto), ("prefill", Placement::Prefill), ("npu", Placement::Npu)];
         choose(placement, "GGML_RKNPU_PLACEMENT", &placements)?;
+        // The mask has a bit for each of up to three cores. The longest timeout is an hour.
         let up_to = |most: u32| move |text: &str| text.parse().ok().filter(|number| (1..=most).contains(number));
         read(&mut options.core_mask, "GGML_RKNPU_CORE_MASK", "from 1 to 7", up_to(7))?;
         read(&mut options.threads, "GGML_RKNPU_THREADS", "from 1 to 256", |text| Some(up_to(256)(text)? as usize))?;

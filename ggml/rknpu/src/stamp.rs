@@ -51,6 +51,7 @@ impl Stamped {
             let seal = self.seal(pages.clone());
             Stamp {
                 hash: self.hash(addresses.clone()),
+                // Without a seal, only the hash of the whole is ever compared, so the ends need none.
                 ends: seal.as_ref().map_or([0; 2], |_| self.hash_ends(&addresses, &pages)),
                 seal: seal.unwrap_or_default(),
                 addresses,
@@ -58,7 +59,8 @@ impl Stamped {
         }
     }
 
-    /// Whether the stamp's bytes are as they were.
+    /// Whether the stamp's bytes are as they were. If its whole pages are still sealed, they have not been written, and only the
+    /// bytes before and after them are hashed. Otherwise all are.
     ///
     /// # Safety
     /// 1. Nothing may write those bytes during the call.
@@ -76,7 +78,10 @@ impl Stamped {
         }
     }
 
-    /// Seals some pages, unless they still are. Earlier seals that overlap them lapse.
+    /// Seals some pages, unless they still are, so that the kernel will show any write to them. Earlier seals that overlap them
+    /// lapse, and the result, too, can be upgraded only until that happens to it.
+    ///
+    /// It gives `None` if there is no page map, the pages are too few to be worth it, or the system refuses.
     ///
     /// # Safety
     /// 1. Nothing may write the pages during the call.

@@ -68,7 +68,8 @@ fn unpacked_package() -> Option<PathBuf> {
     candidates.find(|dir| dir.join(".cargo-ok").exists())
 }
 
-/// Has cargo fetch the workspace's packages and say where they are. This covers vendored sources too.
+/// Has cargo fetch the workspace's packages, and gives the directory of the one that has llama.cpp's source. This covers
+/// vendored sources too.
 fn ask_cargo() -> Result<PathBuf> {
     let output = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()))
         .args(["metadata", "--format-version=1", "--locked", "--filter-platform=host-tuple"])

@@ -11,6 +11,7 @@ pub(crate) struct Library {
     name: Option<&'static CStr>,
 }
 
+/// Asks the loader for the file name and the base of what is mapped at an address.
 fn locate(address: *const c_void) -> Option<libc::Dl_info> {
     // SAFETY: zeros are a valid `Dl_info`, and any address may be asked about.
     unsafe {
@@ -20,7 +21,7 @@ fn locate(address: *const c_void) -> Option<libc::Dl_info> {
 }
 
 impl Library {
-    /// Finds the one that is mapped at an address.
+    /// Finds the one that is mapped at an address, and keeps it loaded from now on.
     pub fn holding(address: *const c_void) -> Option<Self> {
         let found = locate(address)?;
         // SAFETY: the name is the loader's own terminated string. Only what is already loaded is opened, so nothing runs.

@@ -38,12 +38,15 @@ impl Library {
 
     /// The modules in its table of imports.
     fn dependencies(&self) -> Vec<HMODULE> {
+        // A module's handle is the address of its image, and the headers give offsets from that.
         let at = |offset: u32| self.0.wrapping_byte_add(offset as usize);
         // SAFETY: the loader has checked these headers, and the table ends with an entry that has no name.
         unsafe {
+            // The image starts with a DOS header, whose `e_lfanew` is the offset of the NT headers.
             let headers = at((*self.0.cast::<IMAGE_DOS_HEADER>()).e_lfanew as u32).cast::<IMAGE_NT_HEADERS64>();
             let table =
                 (*headers).OptionalHeader.DataDirectory[usize::from(IMAGE_DIRECTORY_ENTRY_IMPORT)].VirtualAddress;
+            // It imports nothing.
             if table == 0 {
                 return Vec::new();
             }

@@ -27,6 +27,7 @@ const PATIENCE: Duration = Duration::from_secs(60);
 pub(crate) unsafe fn run(functions: Functions, resolve: Resolver) -> Result<Ggml> {
     // SAFETY: obligation 1. Each step relies only on what those before it have proved.
     unsafe {
+        // One `?` is for an abort, a panic or a hang, and the other for the probe's own verdict.
         let structs = survive(functions, move || structs::probe(&functions))??;
         let slots = survive(functions, move || tables::probe(&functions))??;
         let forms = ops::probe(functions, resolve)?;
@@ -71,7 +72,8 @@ fn survive<T: Send + 'static>(functions: Functions, probe: impl FnOnce() -> T + 
     Ok(outcome?)
 }
 
-/// ggml's abort callback during a probe. On the probe's thread it never returns, and so ggml never aborts.
+/// ggml's abort callback during a probe. On the probe's thread it reports the message and never returns, and so ggml
+/// never aborts. On any other it passes the message on to the program's own callback, or else prints it.
 ///
 /// # Safety
 /// 1. `message` must be null or a terminated string.

@@ -243,7 +243,7 @@ pub(crate) fn constructors() -> impl Iterator<Item = &'static str> {
 struct Runnable(&'static Probe, Vec<Function>);
 
 impl Runnable {
-    /// Builds the row's node, and judges it.
+    /// Builds the row's node, and judges it. It gives ggml's number for the op, and what the row has proved of it.
     ///
     /// # Safety
     /// 1. The functions must be those of a ggml whose tensors have been probed, and the one that this row was resolved
@@ -272,6 +272,7 @@ pub(super) unsafe fn probe(functions: Functions, resolve: Resolver) -> Result<Fo
     let rows = Vec::from_iter(PROBES.iter().filter_map(find));
     // SAFETY: (1) is our obligation 1.
     let run = move |row: &Runnable| unsafe { row.run(&functions) };
+    // All rows are first tried on one thread.
     let all = rows.clone();
     let outcomes = survive(functions, move || Vec::from_iter(all.iter().map(run))).unwrap_or_else(|_| {
         // One of them aborts. With a thread for each, it takes no other with it.

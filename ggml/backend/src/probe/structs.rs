@@ -20,7 +20,8 @@ pub(crate) struct Structs {
     pub counts_uses: bool,
 }
 
-/// Checks the types, tensors, graphs and devices' properties.
+/// Checks the types, tensors and graphs, and the size of a device's properties. It gives what may differ among the
+/// versions that pass.
 ///
 /// # Safety
 /// 1. The functions must be one ggml's.
@@ -87,6 +88,7 @@ unsafe fn check_tensors(functions: &Functions, context: &Context) -> Result<usiz
     // SAFETY: the name comes after all our fields, so once it is found in its place they lie inside the tensor.
     unsafe {
         let tensor = context.tensor(Type::F16, &SHAPE);
+        // `RawTensor` declares all that comes before the name, so the name must start where that ends.
         require((functions.ggml_get_name)(tensor) == tensor.add(1).cast_const().cast(), "the size of ggml_tensor")?;
         let RawTensor { ty, ne, nb, .. } = *tensor;
         require(ty == Type::F16 && ne == SHAPE && nb == STRIDES, "a tensor's type, shape or strides")?;
@@ -132,6 +134,7 @@ unsafe fn check_graphs(functions: &Functions, context: &Context) -> Result<Graph
         let result = add(used_once, used_twice);
         let graph = context.graph();
         (functions.ggml_build_forward_expand)(graph, result);
+        // A ggml from before 0.9.6 sets no flag, and computes every node.
         let flags = (*result).flags;
         require(flags == 0 || flags == flag::COMPUTE, "the flag of a node that is to be computed")?;
 
@@ -141,6 +144,7 @@ unsafe fn check_graphs(functions: &Functions, context: &Context) -> Result<Graph
             let end = start.saturating_add(slots.saturating_mul(bytes_each));
             start.is_multiple_of(bytes_each) && context.addresses().contains(&start) && end <= context.addresses().end
         };
+        // Last come the counts: the sums above name `leaf` three times, the next two as their names say, and `result` never.
         let counts_uses = nodes == (functions.ggml_graph_nodes)(graph)
             && holds(use_counts.addr(), size_of::<i32>())
             && holds(keys.addr(), size_of::<usize>())
@@ -155,6 +159,7 @@ unsafe fn check_graphs(functions: &Functions, context: &Context) -> Result<Graph
 /// # Safety
 /// 1. The functions must be one ggml's.
 unsafe fn check_properties_size(functions: &Functions) -> Result<()> {
+    // All bits start as ones, so the words that ggml zeroes can be counted.
     let mut room = [u64::MAX; 128];
     // SAFETY: the decoy's functions write nothing, and the room is many times what any ggml has needed.
     unsafe { (functions.ggml_backend_dev_get_props)(Decoy::new().as_ptr(), room.as_mut_ptr().cast()) };
@@ -176,6 +181,7 @@ pub(crate) unsafe fn check_properties(functions: &Functions) -> Result<()> {
         let mut total = 0;
         (functions.ggml_backend_dev_get_props)(cpu, &mut properties);
         (functions.ggml_backend_dev_memory)(cpu, &mut free, &mut total);
+        // Free memory may change between the calls, so it is left out. The two flags are what ggml's CPU device has.
         let agrees = properties.name == (functions.ggml_backend_dev_name)(cpu)
             && properties.description == (functions.ggml_backend_dev_description)(cpu)
             && properties.total_bytes == total

@@ -33,6 +33,7 @@ extern "C" fn note_call<const SLOT: Slot>(a: usize, b: usize, c: usize, d: usize
 pub(super) struct Decoy(UnsafeCell<Table>);
 
 impl Decoy {
+    /// A table in which the function in each word notes the number of that word.
     fn table() -> Table {
         macro_rules! table {
             ($($slot:literal)*) => { Table([$(note_call::<$slot> as Word),*]) };
@@ -59,7 +60,8 @@ impl Decoy {
     }
 }
 
-/// The one word that `call` calls. It must pass on the `expected` arguments.
+/// The one word of a decoy that `call` calls. Its first arguments must be the `expected` ones, of which `NARROW` matches
+/// anything. `function` is the name of ggml's function, for the error.
 fn called(function: &str, expected: &[usize], call: impl FnOnce()) -> Result<Slot> {
     CALLS.take();
     call();
@@ -178,6 +180,7 @@ pub(super) unsafe fn probe(functions: &Functions) -> Result<Slots> {
         ANSWER.set(true.into());
         let copy = slot!(ggml_backend_tensor_copy_async(backend, backend, node, other));
         ANSWER.set(BYTES);
+        // ggml passes these two on in the opposite order, which `slot!` cannot express.
         let record = || (functions.ggml_backend_event_record)(event, backend);
         let backend = BackendSlots {
             guid: field!(ggml_backend_guid(decoy)),

@@ -22,6 +22,7 @@ const SQUARE: [i64; 2] = [4, 4];
 
 impl<'a> Trial<'a> {
     pub fn new(functions: &'a Functions) -> Result<Self> {
+        // Room for the sources, as many again for the node and any other tensors, and the smallest graph.
         let context = Context::new(functions, 2 * MAX_SOURCES, 1)?;
         Ok(Self { functions, context, sources: [ptr::null_mut(); _], parameters: [0; _], later: None })
     }
@@ -97,7 +98,7 @@ impl<'a> Trial<'a> {
         values.as_ptr()
     }
 
-    /// Four of them.
+    /// RoPE's four sections, from this parameter on. Any values would do that differ from the call's others.
     pub fn sections(&mut self, first: usize) -> *const i32 {
         self.ints(first, &[11, 12, 13, 14])
     }
@@ -113,12 +114,14 @@ impl<'a> Trial<'a> {
         self.float_stored_as(index, index as f32 + 0.5, index as f32 + 0.5)
     }
 
+    /// A float `argument`, for which the node is expected to keep `stored`.
     pub fn float_stored_as(&mut self, index: usize, argument: f32, stored: f32) -> f32 {
         self.int(index, stored.to_bits() as i32);
         argument
     }
 
-    /// Holds the node against what was noted. It gives ggml's number for the op, and the form that is thereby proved.
+    /// Holds the node against the sources and parameters that were noted. It gives ggml's number for the op, and the form
+    /// that is thereby proved: a bit for each parameter and each source that was set, and found in its place.
     ///
     /// # Safety
     /// 1. `node` must be null, or the tensor that the constructor has made.
@@ -136,7 +139,7 @@ impl<'a> Trial<'a> {
         let function = (name != family).then(|| u8::try_from(node.op_params[0])).transpose()?;
         let number = Number { op: node.op.try_into()?, function };
         if matches!(op, Op::NONE | Op::VIEW | Op::RESHAPE | Op::PERMUTE | Op::TRANSPOSE) {
-            // Their shapes and strides say everything.
+            // Their shapes and strides say everything, so any parameter or source is allowed.
             return Ok((number, Form { op, parameters: u16::MAX, sources: u16::MAX }));
         }
 

@@ -42,14 +42,15 @@ impl<'a> Readers<'a> {
         Self { graph, views, last: graph.nodes().last() }
     }
 
-    /// How often ops name a value or a view of it, unless anything else may read it.
+    /// How often the ops of the whole graph name a value, or a view of it, as a source. It gives `None` if the program may read
+    /// it too, or ggml does not say.
     fn count(&self, value: Tensor) -> Option<usize> {
         // A program's callback gets a graph's last node, and may look at its sources.
         if self.last?.sources().any(|source| source.root().id() == value.id()) {
             return None;
         }
         let views = self.views.get(&value.id()).map_or(&[][..], Vec::as_slice);
-        // What nothing reads is a result. Each view counts as a reader of what it was made from.
+        // What nothing reads is a result. ggml counts each view as a reader of what it was made from, and that is taken off.
         let readers = |tensor: Tensor| self.graph.readers(tensor).filter(|&count| count > 0);
         views.iter().try_fold(readers(value)?, |sum, &view| Some(sum + readers(view)? - 1))
     }
@@ -100,6 +101,7 @@ struct Chain<'a> {
 impl<'a> Chain<'a> {
     /// The longest chain that `nodes` start with. All nodes before them must have been computed.
     fn new(nodes: &[Tensor<'a>]) -> Result<Self> {
+        // The first node sets the number of tokens, which all others must have. A product has one for each row of A.
         let of_row_op = |_| RowOp::alone(nodes[0]).map_or(0, |(tokens, _)| tokens);
         let tokens = MulMat::of(nodes[0]).map_or_else(of_row_op, |product| product.batch().1);
         let mut chain = Self {
@@ -138,7 +140,8 @@ impl<'a> Chain<'a> {
         self.overwritten.iter().any(|other| span.start < other.end && other.start < span.end)
     }
 
-    /// Whether the current pass has what it needs of an operand for each token: no other token's part of a value in the making.
+    /// Whether the current pass can read an operand token by token. It can if the operand is complete before the pass. If the
+    /// pass itself computes it, each token's part must lie within that token's own row of the value.
     fn can_read(&self, rows: Rows) -> bool {
         let root = Rows::of(rows.tensor.root(), self.tokens);
         let is_within = |root: Rows| {
@@ -154,15 +157,19 @@ impl<'a> Chain<'a> {
         }
     }
 
-    /// Adds a step to the current pass.
+    /// Adds a step to the current pass. `value` is the tensor that it computes, if that has memory of its own.
+    /// `may_be_counts` says whether that may hold only whole multiples of 1/256, which a graph may expect to stay exact.
     fn push(&mut self, action: Action<'a>, value: Option<Tensor>, may_be_counts: bool) {
         self.values.extend(value.map(|value| (value.id(), self.steps.len())));
         self.steps.push(Step { action, node: self.nodes, pass: self.stages.len(), local_reads: 0, may_be_counts });
     }
 
-    /// Adds a product to the last stage or to a new one, and says whether it could.
+    /// Adds a product to the last stage if it shares that one's input, or else to a new one, and says whether it could.
+    ///
+    /// It cannot if the CPU must multiply: float weights by counts, which are whole multiples of 1/256 and must stay exact.
     fn add_product(&mut self, product: MulMat<'a>) -> Result<bool> {
         let MulMat { a, b, c } = product;
+        // Each token must have just one row of A, and one of the result.
         let rows = |tensor: Tensor<'a>| Rows::of(tensor, self.tokens).filter(|rows| rows.width == tensor.ne()[0]);
         let (Some(input), Some(result)) = (rows(a), rows(c)) else { return Ok(false) };
 
@@ -184,12 +191,14 @@ impl<'a> Chain<'a> {
         };
         let Some(weights) = (if has_counts { None } else { product.resident()? }) else { return Ok(false) };
 
-        // A new input ends the current pass. The next one starts by reading the sums.
+        // A new input ends the current pass. The next one starts by reading the sums. Feeding computes no value, and sums are
+        // not taken for counts.
         if !is_shared {
             self.push(Action::Feed(input), None, false);
             self.stages.push(Stage { input: a, weights: Vec::new() });
         }
         let stage = self.stages.len() - 1;
+        // A stage has the number of the pass that feeds it.
         self.note_read(stage, a);
         self.push(Action::Read { product: self.stages[stage].weights.len(), result }, Some(c), false);
         self.stages[stage].weights.push(weights);
@@ -200,6 +209,8 @@ impl<'a> Chain<'a> {
     fn add_row_op(&mut self, op: RowOp<'a>) -> bool {
         // A scatter, or an op that was built to work in place, changes a tensor that others may know by another name.
         let is_own_value = op.node.root().id() == op.node.id();
+        // What it reads whole must not come from this chain. No source may lie where the chain has written in place, and it may
+        // not itself write in one of the chain's values.
         let is_ready = op.token_operands().all(|rows| self.can_read(rows))
             && op.tables().all(|table| self.step_of(table).is_none())
             && !op.node.sources().any(|source| self.is_overwritten(source))
@@ -208,7 +219,8 @@ impl<'a> Chain<'a> {
             return false;
         }
 
-        // Counts can come only from counts, by ops that may keep them whole.
+        // Counts, which are whole multiples of 1/256, can come only from counts, by ops that may keep them whole. A source from
+        // outside the chain may hold them.
         let is_exact = matches!(
             op.function,
             Function::Add | Function::Multiply | Function::Scale { .. } | Function::Gather { .. }
@@ -222,7 +234,10 @@ impl<'a> Chain<'a> {
     }
 }
 
-/// Computes the chain that `nodes` start with, and gives its length, which may be 0.
+/// Computes the chain that `nodes` start with, and gives the number of its nodes. With 0, nothing has been computed.
+///
+/// `readers` tells which values must be stored, and `angles` keeps RoPE's tables. If the NPU is short of memory, the CPU
+/// computes those nodes.
 pub fn compute(npu: &Npu, nodes: &[Tensor], readers: &Readers, angles: &mut Angles) -> Result<usize> {
     let mut len = nodes.len().min(MAX_NODES);
     while len > 0 {

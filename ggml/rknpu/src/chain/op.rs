@@ -20,7 +20,8 @@ pub struct Rows<'a> {
 }
 
 impl<'a> Rows<'a> {
-    /// A tensor whose outer dimensions are so many tokens, evenly spaced, and whose inner ones have no gaps.
+    /// Sees a tensor as a run of floats for each token. It must be aligned F32. Its outer dimensions must be so many tokens,
+    /// evenly spaced and not overlapping, and its inner ones must have no gaps. Otherwise this gives `None`.
     pub fn of(tensor: Tensor<'a>, tokens: usize) -> Option<Self> {
         let ne = tensor.ne();
         let nb = tensor.nb();
@@ -28,6 +29,7 @@ impl<'a> Rows<'a> {
         // The dimensions from `split` on are the tokens.
         let split = (1..=ne.len()).rfind(|&split| ne[split..].iter().product::<usize>() == tokens)?;
         let width = ne[..split].iter().product();
+        // This is in bytes. A single token has no dimension to take it from.
         let pitch = if tokens == 1 { FLOAT * width } else { nb[split] };
 
         // Whether some dimensions together step through memory as a single one would.
@@ -92,6 +94,7 @@ impl<'a> RowOp<'a> {
     pub fn alone(node: Tensor<'a>) -> Result<(usize, Self), Refusal> {
         let function = Self::function(node)
             .ok_or("the Rockchip backend takes only products, attention, and what lies between those")?;
+        // A scatter's node has the shape of its destination, so its tokens are counted in the rows that it puts there.
         let ne = if let Function::Scatter { .. } = function { node.src(0).unwrap_or(node).ne() } else { node.ne() };
 
         // The tokens may be the outermost dimension, as in `[channel, head, token]`, the outer two, or all but the row.
@@ -102,7 +105,9 @@ impl<'a> RowOp<'a> {
             .ok_or("its operands are not plain rows of floats".into())
     }
 
+    /// What a node does to a row, with its parameters, or `None` if a chain has no such op.
     fn function(node: Tensor<'a>) -> Option<Function<'a>> {
+        // ggml keeps a float parameter as its bits. The indices below are those of ggml's parameters and sources.
         let float = |index: usize| f32::from_bits(node.op_params()[index] as u32);
         Some(match node.op() {
             Op::RMS_NORM => Function::RmsNorm { epsilon: float(0) },
@@ -119,7 +124,8 @@ impl<'a> RowOp<'a> {
         })
     }
 
-    /// A node as an op on so many tokens, if it is one.
+    /// A node as an op on so many tokens, with its operands and result as a run of floats for each. It gives `None` if a chain
+    /// has no such op, or the shapes or types do not suit.
     pub fn of(node: Tensor<'a>, tokens: usize) -> Option<Self> {
         let function = Self::function(node)?;
         let source = node.src(0)?;
@@ -134,12 +140,15 @@ impl<'a> RowOp<'a> {
                 let first = rows(source).filter(|first| is_plain && is_list(ids) && first.width == node.ne()[0])?;
                 return Some(Self { node, function, first, second: None, result: None });
             }
+            // Its operand is a table, which is seen as its own rows and not as tokens.
             (Function::Gather { ids }, _) => {
                 (Rows::of(source, source.ne()[1]).filter(|_| is_list(ids) && is_matrix(source))?, None)
             }
+            // RoPE has a position for each index of the third dimension, so those must be the tokens.
             (Function::Rope(_), _) => (rows(source).filter(|_| node.ne()[2..] == [tokens, 1])?, None),
             (_, Some(other)) if other.ne() == source.ne() => (rows(source)?, Some(rows(other)?)),
             (Function::Add | Function::Multiply, Some(other)) if other.ne() == [source.ne()[0], 1, 1, 1] => {
+                // With a pitch of 0, every token gets the same row.
                 (rows(source)?, Some(Rows { pitch: 0, ..Rows::of(other, 1)? }))
             }
             (_, Some(_)) => return None,
@@ -147,6 +156,7 @@ impl<'a> RowOp<'a> {
             (_, None) if matches!(node.op(), Op::SWIGLU | Op::GEGLU) => {
                 let both = rows(source).filter(|both| both.width == 2 * node.ne()[0])?;
                 let half = |index: usize| Rows { offset: index * both.width / 2, width: both.width / 2, ..both };
+                // The gate is the first half, unless the node says that they are swapped.
                 let gate = usize::from(node.op_params()[SWAPPED] != 0);
                 (half(gate), Some(half(1 - gate)))
             }

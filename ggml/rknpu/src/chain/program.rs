@@ -101,7 +101,8 @@ struct Access {
 }
 
 impl Access {
-    /// Whether the order of tokens matters. ggml gives a value the memory of one that is dead once all tokens have passed.
+    /// Whether the order of tokens matters: the two overlap, one writes, and a token may meet another's part. That comes about
+    /// because ggml gives a value the memory of one that is dead once all tokens have passed.
     fn clashes_with(&self, other: &Self) -> bool {
         let ours = &self.addresses;
         let theirs = &other.addresses;
@@ -152,7 +153,8 @@ impl Writer<'_, '_> {
         self.pass.len - width..self.pass.len
     }
 
-    /// Notes an access to ggml's memory, for [`Program::first_clash`] and the cost model.
+    /// Gives the place of some rows in ggml's memory, and notes the access for [`Program::first_clash`] and the cost model.
+    /// `is_by_token` says that each token uses only its own row.
     fn home(&mut self, rows: Rows, is_by_token: bool, is_write: bool) -> Result<Home> {
         let Rows { tensor, offset, width, pitch } = rows;
         let addresses = span(tensor).start + FLOAT * offset..span(tensor).end;
@@ -163,9 +165,11 @@ impl Writer<'_, '_> {
         Ok(Home { memory: Shared::of(tensor)?, offset, width, pitch })
     }
 
-    /// Where an operand is. That counts as one of its register's uses.
+    /// Where an operand is read: in a register if this pass has computed it, which counts as one of that register's uses, or
+    /// else in ggml's memory.
     fn place(&mut self, rows: Rows) -> Result<Place> {
         let Some((register, uses)) = self.registers.get_mut(&rows.tensor.root().id()) else {
+            // It is a read, and goes token by token unless all tokens share one row.
             return self.home(rows, rows.pitch > 0, false).map(Place::Home);
         };
         *uses -= 1;
@@ -173,7 +177,8 @@ impl Writer<'_, '_> {
         Ok(Place::Register(start..start + rows.width))
     }
 
-    /// A register with an operand in it, which nothing else will read.
+    /// A register with an operand in it, which nothing else will read, and so may be changed. It is the operand's own if that
+    /// has no uses left, and otherwise a copy.
     fn take(&mut self, rows: Rows) -> Result<Range<usize>> {
         let from = self.place(rows)?;
         if let (Place::Register(register), Some((_, 0))) = (&from, self.registers.get(&rows.tensor.root().id())) {
@@ -184,11 +189,14 @@ impl Writer<'_, '_> {
         Ok(to)
     }
 
-    /// Emits an op's instructions, and gives the register that has its result.
+    /// Emits an op's instructions, each with its work for the cost model, and gives the register that has its result. For a
+    /// scatter, that is the row that it has stored. `angles` keeps RoPE's tables.
     fn apply(&mut self, op: RowOp, angles: &mut Angles) -> Result<Range<usize>> {
         let width = op.first.width;
+        // A token's row may have several lines, such as heads. Norms and RoPE take each by itself.
         let line = op.node.ne()[0];
         if let Function::Gather { ids } = op.function {
+            // Any token may read any row of the table, and none writes it.
             let from = self.home(op.first, false, false)?;
             let to = self.allocate(width);
             let rows = indices(ids, op.first.tensor.ne()[1])?;
@@ -210,6 +218,7 @@ impl Writer<'_, '_> {
             // A gather has returned above.
             Function::Gather { ids } | Function::Scatter { ids } => {
                 let to = Shared::of(op.node)?;
+                // Each token writes the row that its id picks, which may be any. The work below includes the bytes of that row.
                 let rows = indices(ids, op.node.ne()[1])?;
                 self.pass.accesses.push(Access {
                     node: self.node,
@@ -232,6 +241,8 @@ impl Writer<'_, '_> {
         Ok(register)
     }
 
+    /// Turns the steps of the chain's pass number `pass` into instructions. `readers` tells which values are read outside the
+    /// pass, and `angles` keeps RoPE's tables.
     fn write(mut self, pass: usize, readers: &Readers, angles: &mut Angles) -> Result<Pass> {
         // Count each value's uses, so that the last one can work in its register.
         let steps = Vec::from_iter(self.chain.steps.iter().filter(|step| step.pass == pass));
@@ -262,8 +273,10 @@ impl Writer<'_, '_> {
                 Action::Apply(op) => (self.apply(op, angles)?, op.result),
             };
             let Some(result @ Rows { tensor, .. }) = result else { continue };
+            // An op that works in place changes another tensor's memory. Its result is always stored, and read from there.
             let is_own_value = tensor.root().id() == tensor.id();
             if !is_own_value || readers.count(tensor) != Some(step.local_reads) {
+                // Each token writes its own row.
                 let to = self.home(result, true, true)?;
                 self.emit(Instruction::Store { from: register.clone(), to }, Loop::Copy.over(result.width));
             }
@@ -276,6 +289,7 @@ impl Writer<'_, '_> {
 }
 
 impl Program {
+    /// Writes the instructions of a chain: a pass before each stage of products, and one after the last.
     pub(super) fn new(chain: &Chain, readers: &Readers, angles: &mut Angles) -> Result<Self> {
         let write = |pass| {
             Writer { chain, pass: Pass::default(), node: 0, registers: HashMap::new() }.write(pass, readers, angles)
@@ -289,7 +303,8 @@ impl Program {
         Ok(Self { passes })
     }
 
-    /// The first node that cannot share its pass with those before it.
+    /// The number in the chain of the first node that cannot share its pass with those before it, as one token's writes would
+    /// get in the way of another.
     pub fn first_clash(&self) -> Option<usize> {
         self.passes.iter().find_map(|Pass { accesses, .. }| {
             let clashes =
@@ -298,9 +313,11 @@ impl Program {
         })
     }
 
-    /// There must be no clash.
+    /// Takes all tokens through the chain: the NPU multiplies, and host threads run the passes between its stages.
+    /// `first_clash` must have found none.
     pub(super) fn run(&self, npu: &Npu, chain: &Chain) -> Result<()> {
         let stages = Vec::from_iter(chain.stages.iter().zip(&self.passes).map(|(stage, pass)| Stage {
+            // A chain has no experts, so each weight is one matrix.
             weights: stage.weights.iter().map(|resident| &resident[0]).collect(),
             before: pass.work,
         }));
@@ -313,12 +330,13 @@ impl Program {
                 pass.instructions.iter().for_each(|instruction| unsafe { instruction.run(row, registers) });
             })
         };
+        // There is one more pass than there are stages, and its work is given apart.
         Ok(npu.device.pipeline(chain.tokens, &stages, passes[stages.len()].work, &on_row)?)
     }
 }
 
 impl Place {
-    /// A register to change, and this place's floats, which are not in it.
+    /// Borrows the floats of `register`, to change, and a token's floats in this place, to read. The two must not overlap.
     ///
     /// # Safety
     /// 1. If the place is a home, its tensor must be live for `'a`.
@@ -342,7 +360,8 @@ impl Place {
 }
 
 impl Instruction {
-    /// Runs it for one token.
+    /// Runs it for one token. `row` has the token's number, gives it the last stage's results, and takes the next stage's input.
+    /// The instruction's ranges are indices of `registers`.
     ///
     /// # Safety
     /// 1. Its tensors must be live.
@@ -375,6 +394,9 @@ impl Instruction {
 }
 
 impl Kernel {
+    /// Changes one token's `register`, which is a range of `registers`, in place. Norms take it line by line, and RoPE head by
+    /// head. A second operand that is shorter than the register is repeated along it.
+    ///
     /// # Safety
     /// 1. If its second operand is a home, that tensor must be live.
     /// 2. Nothing may write the token's row there meanwhile.

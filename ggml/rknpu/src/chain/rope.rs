@@ -24,6 +24,9 @@ const KEPT_TABLES: usize = 4;
 pub struct Rope<'a>(Tensor<'a>);
 
 impl<'a> Rope<'a> {
+    /// Takes a `ROPE` node if it pairs neighbours or halves, and turns a whole number of pairs within each head.
+    ///
+    /// Its source 1 has the position of each token. Source 2, if it is there, has a divisor for the frequency of each pair.
     pub fn of(node: Tensor<'a>) -> Option<Self> {
         let parameters = node.op_params();
         let [head, _, tokens, _] = node.ne();
@@ -55,20 +58,26 @@ pub struct Table {
 }
 
 impl Table {
+    /// Works out the cosine and sine of each pair's angle at each of the key's positions, both times the gain.
+    ///
     /// It rounds as the CPU does, since at a late position the last bit of an angle is a visible turn.
     fn new(key: TableKey) -> Self {
         let parameters = &key.parameters;
+        // ggml calls these `freq_base`, `freq_scale`, `ext_factor`, `attn_factor`, `beta_fast` and `beta_slow`.
         let [base, stretch, yarn, gain, fast_turns, slow_turns] =
             std::array::from_fn(|index| f32::from_bits(parameters[FIRST_FLOAT + index] as u32));
         let dimensions = parameters[DIMENSIONS] as f32;
 
         // YaRN stretches the pairs that turn slowly over the trained context, leaves the fast ones, and blends between.
+        // `pair_with` gives the pair that makes so many turns over that context. The bounds, and the 0.001 that keeps the
+        // blend from dividing by zero, are ggml's.
         let pair_with =
             |turns: f32| dimensions * (parameters[TRAINED_CONTEXT] as f32 / (turns * TAU)).ln() / (2.0 * base.ln());
         let fast = pair_with(fast_turns).floor().max(0.0);
         let slow = pair_with(slow_turns).ceil().min(dimensions - 1.0);
         let unstretched =
             |pair: usize| yarn * (1.0 - ((pair as f32 - fast) / (slow - fast).max(0.001)).clamp(0.0, 1.0));
+        // YaRN also lengthens the vectors by a tenth of the logarithm of the context's growth.
         let gain = if yarn == 0.0 { gain } else { gain * (1.0 + 0.1 * stretch.recip().ln()) };
 
         // Each pair's angle is the one before times this. The CPU too gets them by repeated multiplication.
@@ -102,9 +111,11 @@ impl Table {
 pub struct Angles(Vec<Arc<Table>>);
 
 impl Angles {
-    /// The table for a node, which is made unless an earlier layer has had the same.
+    /// The table of angles for a node. It is made unless one of the last few that were made has the same parameters, positions
+    /// and divisors, as that of an earlier layer mostly has.
     pub fn table(&mut self, Rope(node): Rope) -> Result<Arc<Table>> {
         let pairs = node.op_params()[DIMENSIONS] as usize / 2;
+        // Source 2, if it is there, divides each pair's frequency. Its row is read whole, and may be longer than needed.
         let mut divisors = vec![1.0; node.src(2).map_or(pairs, |all| all.ne()[0])];
         if let Some(all) = node.src(2) {
             row_reader(all, 0)?(0, &mut divisors);

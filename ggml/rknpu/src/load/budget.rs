@@ -37,7 +37,7 @@ impl Need {
         Self { kind: weight.name().rsplit('.').nth(1).unwrap_or_default().into(), ne: weight.ne() }
     }
 
-    /// Those of its copy, which is padded to whole tiles.
+    /// The bytes of its copy on the NPU, which is padded to whole tiles.
     pub fn bytes(&self, precision: Precision) -> usize {
         let [depth, columns, experts, _] = self.ne;
         let tile = precision.tile();
@@ -57,6 +57,9 @@ pub struct Choice {
 
 impl Choice {
     /// Fits the copies into `room` bytes. `declined` counts the weights that the loader has been refused already.
+    ///
+    /// The precision is the one asked for if all weights fit in it, and otherwise the coarsest that the settings allow. Weights
+    /// that still do not fit stay with the CPU. If all of a w4a8 model fits, its most sensitive weights get int8.
     pub fn new(needs: &[&Need], declined: usize, room: usize, settings: &Settings) -> Self {
         let fits = declined == 0 && needs.iter().map(|need| need.bytes(settings.precision)).sum::<usize>() <= room;
         let precision = if fits { settings.precision } else { coarsest(settings) };
@@ -80,7 +83,8 @@ impl Choice {
         choice
     }
 
-    /// Gives int8 to the weights of a w4a8 model that 4 bits harm most, as far as its budget goes.
+    /// Gives int8 to the weights of a w4a8 model that 4 bits harm most, as far as its budget goes. That is a fixed number of
+    /// bytes for each of the model's elements, and at most `room` bytes. All of `needs` must have int4 so far.
     fn refine(&mut self, needs: &[&Need], room: usize) {
         let weights = needs.iter().map(|need| need.ne.iter().product::<usize>()).sum::<usize>();
         let most = room.min((weights as f64 * W4A8_BYTES_PER_WEIGHT) as usize);

@@ -45,12 +45,15 @@ pub struct Announcements {
 }
 
 impl Npu {
-    /// Answers a loader. `verdict` is whether the NPU can compute the node as a product with these weights.
+    /// Answers a loader that asks, with `node`, whether `weight` may go in our buffer, and notes the weight for that buffer.
+    ///
+    /// `verdict` is whether the NPU can compute the node as a product with these weights. Even so they are refused if the
+    /// model's weights so far, with the copies at their coarsest, would not fit in memory.
     pub(crate) fn announce(&self, node: Tensor, weight: Tensor, verdict: Result<(), Refusal>) -> Result<(), Refusal> {
         let description = describe(weight);
         let mut all = lock(&self.announcements);
         let is_product = matches!(node.op(), Op::MUL_MAT | Op::MUL_MAT_ID);
-        // llama.cpp makes trial loads, which allocate nothing.
+        // llama.cpp makes trial loads, which allocate nothing. So weights that come a second time start a new load.
         if is_product && all.products.contains_key(&description) {
             *all = Announcements::default();
         }
@@ -61,6 +64,7 @@ impl Npu {
         let room = *all.room.get_or_insert_with(|| budget::room(&self.device));
         let copy_bytes = all.copy_bytes + Need::of(weight).bytes(budget::coarsest(&self.settings));
         if all.file_bytes + copy_bytes > room {
+            // Without a layout, it counts as declined.
             all.products.insert(description, None);
             return Err("the NPU has no memory left for its weights".into());
         }
@@ -88,7 +92,7 @@ struct Weight {
     progress: Progress,
 }
 
-/// The weights of one buffer, from its allocation until all are copied.
+/// The weights of one buffer, from its allocation until it is cleared, reset or freed.
 pub struct Load {
     npu: Arc<Npu>,
     /// A clone of [`Npu::models`].
@@ -103,7 +107,7 @@ pub struct Load {
 }
 
 impl Load {
-    /// Takes over what has been announced, if anything has.
+    /// Takes over what has been announced, for a new buffer. It gives `None` unless some weight was accepted.
     pub fn begin(npu: &Arc<Npu>) -> Option<Self> {
         let announced = std::mem::take(&mut *lock(&npu.announcements));
         announced.products.values().any(Option::is_some).then(|| Self {
@@ -125,6 +129,7 @@ impl Load {
         let announced = self.announced.products.get(&describe(tensor)).copied().flatten();
         let Some(layout) = announced.filter(|_| self.choice.is_none()) else { return Layout::Plain };
         let need = Need::of(tensor);
+        // Weights that meet the same rows share a key, which is the name of the first of them. Any other has its own name.
         let first = FAMILIES.iter().find(|kinds| kinds.contains(&need.kind.as_str())).map(|kinds| kinds[0]);
         let family = first.map_or(tensor.name().into_owned(), |first| tensor.name().replace(&need.kind, first));
         self.numbers.insert(tensor.data().addr(), self.weights.len());
@@ -132,7 +137,8 @@ impl Load {
         layout
     }
 
-    /// The precisions. The first call chooses them, and logs the choice.
+    /// The precisions of the weights. The first call chooses them for the memory that the originals leave, logs the choice, and
+    /// tells the device how many bytes to expect.
     fn choose(&mut self) -> &Choice {
         self.choice.get_or_insert_with(|| {
             let Announcements { ref products, file_bytes, room, .. } = self.announced;
@@ -144,6 +150,7 @@ impl Load {
             let precision = precision_name(choice.precision);
             let mebibytes = choice.bytes >> 20;
             let asked = precision_name(self.npu.settings.precision);
+            // This counts the matrices that stay with the CPU.
             match declined + choice.each.iter().filter(|one| one.is_none()).count() {
                 0 if precision == asked => log::info!("the NPU's weights take {mebibytes} MiB in {precision}"),
                 0 => log::warn!("the NPU's weights take {mebibytes} MiB in {precision}, as memory is too short for {asked}"),
@@ -168,7 +175,8 @@ impl Load {
         self.choice.as_ref().map_or(self.npu.settings.precision, |choice| own(choice).unwrap_or(choice.precision))
     }
 
-    /// Notes that a whole tensor has been written, and gives the weights to copy now.
+    /// Notes that a whole tensor has been written with `data`, and gives the weights to copy now, in groups that each have one
+    /// precision and can share an encoding. There are none if the tensor gets no copy, or its family is not complete yet.
     pub fn note_write(&mut self, tensor: Tensor, data: &[u8]) -> Vec<(Precision, Vec<Original>)> {
         let Some(&number) = self.numbers.get(&tensor.data().addr()) else { return Vec::new() };
         if self.weights[number].grid != Grid::of(tensor) || self.choose().each[number].is_none() {
@@ -190,7 +198,9 @@ impl Load {
         if is_complete { self.take_written(members) } else { Vec::new() }
     }
 
-    /// Gives the weights that are still to be copied. A loader that does not map its file reads plain ones straight into place.
+    /// Ends the load, and gives the weights that are still to be copied, in groups with their precision. Later calls give none.
+    ///
+    /// A loader that does not map its file reads plain weights straight into place, so those still awaited count as written.
     pub fn end(&mut self) -> Vec<(Precision, Vec<Original>)> {
         if std::mem::replace(&mut self.has_ended, true) || self.weights.is_empty() {
             return Vec::new();
@@ -203,7 +213,8 @@ impl Load {
         self.take_written(0..self.weights.len())
     }
 
-    /// Those among some weights that have been written, in groups that can share an encoding.
+    /// Takes those of the weights with these numbers that have been written and are to get a copy. They come in groups that can
+    /// share an encoding: of one family, depth and precision. Afterwards, none of these that gets a copy is awaited.
     fn take_written(&mut self, numbers: impl IntoIterator<Item = usize>) -> Vec<(Precision, Vec<Original>)> {
         let mut groups = BTreeMap::new();
         for number in numbers {

@@ -27,6 +27,7 @@ pub fn page_bytes() -> usize {
 pub fn let_go_of_file(bytes: &[u8]) {
     let start = bytes.as_ptr().addr();
     let end = bytes.as_ptr_range().end.addr();
+    // Only pages that lie wholly within the bytes are unmapped.
     let pages = start.next_multiple_of(page_bytes())..end / page_bytes() * page_bytes();
     if !pages.is_empty() && PageMap::get().is_some_and(|map| map.is_sealed(&pages)) {
         // SAFETY: no page has contents of the process's own, and nothing writes one while it is borrowed. Locked pages refuse.
@@ -48,6 +49,7 @@ impl Pages {
         Self::map(len, None)
     }
 
+    /// Maps `len` bytes privately, to read and write: the start of a file, or without one, zeros.
     fn map(len: usize, file: Option<&File>) -> io::Result<Self> {
         let (flags, fd) = file.map_or((libc::MAP_ANONYMOUS, -1), |file| (0, file.as_raw_fd()));
         let access = libc::PROT_READ | libc::PROT_WRITE;
@@ -57,7 +59,8 @@ impl Pages {
         start.map(|start| Self { start, len }).ok_or_else(io::Error::last_os_error)
     }
 
-    /// Seals whole pages. Their contents stay the same throughout, so other threads may go on reading.
+    /// Seals whole pages: moves their contents to a file in RAM, and maps that privately in their place, so that the page map
+    /// shows any later write. The contents stay the same throughout, so other threads may go on reading.
     ///
     /// # Safety
     /// 1. Nothing may write those pages during the call.
@@ -77,6 +80,7 @@ impl Pages {
         if unsafe { libc::syscall(libc::SYS_mremap, sealed.start.as_ptr(), len, len, MOVE_TO_ADDRESS, place) } == -1 {
             return Err(io::Error::last_os_error());
         }
+        // The mapping has moved, so nothing is left to unmap at its old address.
         std::mem::forget(sealed);
         Ok(())
     }
@@ -89,6 +93,7 @@ impl Drop for Pages {
     }
 }
 
+/// Makes a file with these contents, which is in RAM and has no path.
 fn file_in_ram(contents: &[u8]) -> io::Result<File> {
     // Writing beyond `ulimit -f` would raise a fatal signal.
     let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
@@ -138,8 +143,10 @@ impl PageMap {
         }
     }
 
-    /// Whether the process has no copy of its own of any of some pages. If they were sealed, none has been written since.
+    /// Whether the process has no copy of its own of any of the whole pages at some addresses. If they were sealed, none has
+    /// been written since. The answer is no if the page map cannot be read.
     pub fn is_sealed(&self, addresses: &Range<usize>) -> bool {
+        // The map has an entry for each page, and so many are read at once.
         const BATCH: usize = 1024;
         let pages = addresses.start / page_bytes()..addresses.end / page_bytes();
         let mut entries = [[0; ENTRY_BYTES]; BATCH];
