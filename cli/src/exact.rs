@@ -51,12 +51,15 @@ impl Device for ExactDevice {
         }
     }
 
+    /// Takes products of contiguous weights that can be expanded.
+    /// Those of F32 weights are left to the CPU, which rounds nothing there.
     fn supports_op(&self, node: Tensor) -> Result<(), Refusal> {
         let is_product = matches!(node.op(), Op::MUL_MAT | Op::MUL_MAT_ID);
         let (Some(weights), Some(rows), true) = (node.src(0), node.src(1), is_product) else {
             return Err("it is no product".into());
         };
         let can_expand = weights.ty() != Type::F32 && weights.ty().dequantiser().is_some() && weights.is_contiguous();
+        // The activations must be F32, with no gaps within a row.
         let has_plain_rows = rows.ty() == Type::F32 && rows.nb()[0] == size_of::<f32>() && node.is_contiguous();
         if can_expand && has_plain_rows { Ok(()) } else { Err("its operands are left to the CPU".into()) }
     }
@@ -110,7 +113,7 @@ struct Row {
     result: usize,
 }
 
-/// Computes a `MUL_MAT` or a `MUL_MAT_ID`.
+/// Computes a `MUL_MAT` or a `MUL_MAT_ID` in fp32. Source 0 is the weights, and source 1 the activations.
 fn multiply(node: Tensor) -> Result<()> {
     let (weights, activations) = node.src(0).zip(node.src(1)).ok_or("an operand is missing")?;
     let [depth, width, ..] = weights.ne();
@@ -157,6 +160,7 @@ fn rows_by_matrix(node: Tensor, weights: Tensor, activations: Tensor) -> Result<
         let row = result % rows;
         let inner = result / rows % inner_count;
         let outer = result / rows / inner_count;
+        // Only a `MUL_MAT_ID` has source 2, its ids. There `inner` is the token, and `row` counts the token's experts.
         let matrix = match node.src(2) {
             // Where there are fewer matrices than slices of activations, neighbouring slices share one.
             None => {
@@ -178,7 +182,7 @@ fn rows_by_matrix(node: Tensor, weights: Tensor, activations: Tensor) -> Result<
     Ok(lists)
 }
 
-/// The dot product of each row of `a` with each row of `b`. All rows have `depth` values.
+/// The dot product of each row of `a` with each row of `b`. All rows have `depth` values. The result has a row for each of `a`'s.
 fn times_transposed(a: &[f32], b: &[f32], depth: usize) -> Vec<f32> {
     let rows = a.len() / depth;
     let columns = b.len() / depth;
@@ -191,6 +195,7 @@ fn times_transposed(a: &[f32], b: &[f32], depth: usize) -> Vec<f32> {
         let b = b.as_ptr();
         let sums = sums.as_mut_ptr();
         // Each matrix comes with the strides of its rows and of its columns. Swapping those of `b` transposes it.
+        // The factors 1.0 and 0.0 are those of the product, and of what `sums` held.
         matrixmultiply::sgemm(rows, depth, columns, 1.0, a, pitch, 1, b, 1, pitch, 0.0, sums, sums_pitch, 1);
     }
     sums

@@ -52,6 +52,7 @@ impl Backend {
     /// Computes `node` and all it depends on. Their contexts must have been allocated on this backend.
     pub fn compute(&self, node: Node) -> Result<()> {
         assert!(!node.tensor().data().is_null(), "the graph is not allocated");
+        // It holds only the graph, which is made without gradients.
         let scratch = Context::new();
         // SAFETY: the node is live, and the graph lives in `scratch` until the call has returned.
         let status = unsafe {
@@ -89,7 +90,8 @@ pub struct Context {
 impl Context {
     const TENSORS: usize = 1024;
 
-    /// An empty context, with room for 1024 tensors.
+    /// An empty context, with room for the descriptions of 1024 tensors and for one graph without gradients.
+    /// Their data comes from `allocate`.
     #[expect(clippy::new_without_default)]
     pub fn new() -> Self {
         // SAFETY: ggml allocates the memory itself, and aborts if it cannot.
@@ -125,7 +127,8 @@ impl Context {
         Node::new(unsafe { ggml_get_rows(self.raw, table.0, ids.0) })
     }
 
-    /// A window on `source`, with the byte strides of its three outer dimensions and a byte offset.
+    /// A window of the shape `ne` on `source`, with the byte strides `nb` of its three outer dimensions and a byte offset.
+    /// It panics if the window leaves the source.
     pub fn view<'a>(&'a self, source: Node<'a>, ne: [usize; 4], nb: [usize; 3], offset: usize) -> Node<'a> {
         // ggml's own check of the extent wraps round.
         let spans = ne[1..].iter().zip(nb).map(|(count, stride)| count.saturating_sub(1).strict_mul(stride));
@@ -249,7 +252,8 @@ impl Node<'_> {
     }
 }
 
-/// Makes seeded rows of `k` values from -1 to 1. Quantising is slow, so beyond 4096 rows earlier ones recur at random.
+/// Makes seeded rows of `k` values from -1 to 1, as the bytes of the type `ty`.
+/// Quantising is slow, so beyond 4096 rows earlier ones recur at random.
 pub fn random_rows(ty: Type, k: usize, rows: usize, seed: u64) -> Vec<u8> {
     const MAX_DISTINCT_ROWS: usize = 4096;
     let mut random = fastrand::Rng::with_seed(seed);

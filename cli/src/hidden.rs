@@ -45,7 +45,8 @@ impl Args {
 }
 
 impl Recorder {
-    /// Has a context report to this recorder.
+    /// Gives `params` with a callback that reports to this recorder.
+    /// It fails if a chosen layer is not among the model's `layer_count`.
     ///
     /// # Safety
     /// 1. The recorder must outlive the context.
@@ -65,7 +66,8 @@ impl Recorder {
         }
     }
 
-    /// Writes `hidden_states.N` as F32 rows of `width`, one for each of `input_ids`.
+    /// Writes the safetensors file, and gives its path. It has `tokens` as `input_ids`, and for each layer
+    /// `hidden_states.N`, with an F32 row of `width` for each token.
     pub fn save(self, tokens: &[LlamaToken], width: usize) -> Result<PathBuf> {
         let layers = self.layers.into_inner();
         let ids = Vec::from_iter(tokens.iter().map(|token| token.0));
@@ -83,6 +85,7 @@ impl Recorder {
 }
 
 /// The layer whose input a node is or reads, and that input.
+/// Nodes are known by llama.cpp's names for them, which end in the layer's number. Any other node gives `None`.
 fn layer_input(node: Tensor<'_>) -> Option<(u32, Tensor<'_>)> {
     // One layer's output is the next one's input.
     if let Some(before) = node.name().strip_prefix("l_out-") {

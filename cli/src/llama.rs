@@ -102,6 +102,7 @@ pub enum Kind {
 }
 
 impl Kind {
+    /// Tells from the metadata. T5 is known by its architecture's name, and other encoders by attention that is not causal.
     fn of(model: &LlamaModel) -> Self {
         let architecture = model.meta_val_str("general.architecture").unwrap_or_default();
         let causal = model.meta_val_str(&format!("{architecture}.attention.causal"));
@@ -147,6 +148,7 @@ impl<'a> Model<'a> {
             Ok(model) => Ok(Self { kind: Kind::of(&model), model, target, adapter: None }),
             Err(_) => {
                 let cause = llama_log::cause();
+                // llama.cpp's errors have no kinds, so a damaged file is known by the words in its log.
                 if cause.contains("failed to read") || cause.contains("file bounds") || cause.contains("exceeds") {
                     bail!("the model {name} is truncated or damaged: {cause}");
                 }
@@ -223,6 +225,7 @@ impl<'a> Model<'a> {
         let messages = if system.is_empty() { &both[1..] } else { &both[..] };
 
         // Filling the template with holes shows which text is its own.
+        // The `true` below has it end with the opening of the assistant's reply.
         let blanks = messages.iter().map(|&(role, _)| LlamaChatMessage::new(role.into(), HOLE.into()).ok());
         let template = self.model.chat_template(None).ok()?;
         let frame = self.model.apply_chat_template(&template, &blanks.collect::<Option<Vec<_>>>()?, true).ok()?;
@@ -235,7 +238,7 @@ impl<'a> Model<'a> {
         }
         let kept = &messages[messages.len() - holes..];
 
-        // The last argument of `tokenize` says whether special tokens are recognised.
+        // The two flags of `tokenize` say whether a start or end token is added, and whether special tokens are recognised.
         let mut tokens = self.tokenise(pieces[0]);
         for ((_, text), piece) in kept.iter().zip(&pieces[1..]) {
             tokens.extend(self.model.vocab().tokenize(text.as_bytes(), false, false));
@@ -244,18 +247,20 @@ impl<'a> Model<'a> {
         Some(tokens)
     }
 
-    /// The bytes of a token, or `None` if it ends the text.
+    /// The bytes of a token, or `None` if it ends the text. Other control tokens have no bytes.
     pub fn piece(&self, token: LlamaToken) -> Option<Vec<u8>> {
         let vocabulary = self.model.vocab();
         (!vocabulary.is_eog(token)).then(|| vocabulary.token_to_piece(token, false, None))
     }
 
     /// Starts a sequence of at most `tokens` tokens, and a fresh count of what runs where.
+    /// If `hidden` is given, it records the layers' inputs.
     pub fn session<'s>(&'s self, tokens: usize, args: &Args, hidden: Option<&'s Recorder>) -> Result<Session<'s>> {
         let Args { ubatch, threads, .. } = args.resolved(self.target);
         let threads = threads.unwrap_or(1) as i32;
         // An encoder takes its whole input at once.
         let longest_batch = if self.kind == Kind::Decoder { ubatch.min(tokens as u32) } else { tokens as u32 };
+        // This is the most that `append` passes on at once. The decoder of a model with both parts keeps to `ubatch`.
         let batch_len = if self.kind == Kind::Encoder { longest_batch } else { longest_batch.min(ubatch) };
         // Left to choose, llama.cpp picks its attention kernel by device, and `check` would measure that choice.
         let params = LlamaContextParams::default()
@@ -319,11 +324,13 @@ impl Session<'_> {
         if self.model.kind != Kind::EncoderDecoder {
             return self.append(tokens, 0, receive);
         }
+        // There is one sequence, number 0, and every token's output is wanted.
         let mut batch = LlamaBatch::new(tokens.len(), 1);
         batch.add_sequence(tokens, 0, true)?;
         self.context.encode(&mut batch).map_err(|_| failure(self.model.target, "cannot evaluate the encoder"))?;
 
         // The decoder reads the tokens one place later, after its start token if it has one.
+        // A negative id means that it has none.
         let start = Some(self.model.model.decode_start_token()).filter(|start| start.0 >= 0);
         let shifted = Vec::from_iter(start.iter().chain(tokens).copied().take(tokens.len()));
         self.append(&shifted, 0, receive)
@@ -335,6 +342,7 @@ impl Session<'_> {
         const LONG_PROMPT: usize = 128;
         // A caller that wants every token's output has a bar of its own.
         let bar = (first_output >= LONG_PROMPT).then(|| progress::steps("Reading the prompt", tokens.len()));
+        // There is one sequence, number 0. The last argument of `add` says whether a token's output is wanted.
         let mut batch = LlamaBatch::new(self.batch_len, 1);
         for (start, chunk) in (0..).step_by(self.batch_len).zip(tokens.chunks(self.batch_len)) {
             batch.clear();

@@ -45,6 +45,7 @@ unsafe extern "C" fn before_abort(assertion: *const c_char) {
         give_up(format_args!("ggml cannot start another thread"));
     }
     let cause = llama_log::cause();
+    // An abort with another cause only has its assertion shown, and ggml then goes on to abort.
     match cause.split_once("to allocate") {
         Some((_, size)) => give_up(format_args!("ggml needs {} more", size.trim_matches([' ', ')']))),
         None => say(assertion),
@@ -64,6 +65,7 @@ fn checked(memory: *mut u8, bytes: usize) -> *mut u8 {
     if memory.is_null() { give_up(format_args!("{bytes} more bytes are needed")) } else { memory }
 }
 
+/// Says that memory has run out, and ends the process with status 1. `need` says what was wanted.
 #[cold]
 fn give_up(need: std::fmt::Arguments) -> ! {
     static IS_ENDING: AtomicBool = AtomicBool::new(false);

@@ -49,15 +49,18 @@ pub(crate) fn start(npu: Option<Registry>) {
     }
 }
 
+/// Adds a graph that a device has computed to the tally. `on_cpu` says whether that device is the CPU's.
 fn count(graph: Graph, on_cpu: bool) {
     TALLY.with_borrow_mut(|tally| {
         tally.npu_graphs += u64::from(!on_cpu);
         for node in graph.nodes() {
+            // An NPU's backend may have had the host compute a node of its graph. That counts for the CPU.
             let was_handed_back = !on_cpu && ggml_backend::was_run_on_host(node);
             let on_cpu = on_cpu || was_handed_back;
             let work = macs(node);
             let total = if on_cpu { &mut tally.on_cpu } else { &mut tally.on_npu };
             total.all += work;
+            // A product's weights are its source 0.
             total.weights += if node.src(0).is_some_and(Tensor::is_weight) { work } else { 0 };
             if on_cpu {
                 tally.cpu_work.push(CpuWork { macs: work, bytes: bytes(node) });
@@ -73,6 +76,8 @@ fn count(graph: Graph, on_cpu: bool) {
     });
 }
 
+/// Why a node ran on the CPU. `npu` is `None` if the target is the CPU, and `was_handed_back` says that the NPU's backend
+/// was given the node and had the host compute it.
 fn reason(npu: Option<Registry>, node: Tensor, was_handed_back: bool) -> Refusal {
     match npu.map(|npu| npu.supports_op(node)) {
         None => "the target is the CPU".into(),
@@ -85,6 +90,7 @@ fn reason(npu: Option<Registry>, node: Tensor, was_handed_back: bool) -> Refusal
 
 /// The multiply-adds of a matrix op as its shapes define them, masked positions included; 0 for any other op.
 fn macs(node: Tensor) -> u64 {
+    // `each` is the multiply-adds for one element of the result: a product's depth, or a filter's width × height × channels.
     let ne = |source| node.src(source).map_or([0; 4], Tensor::ne);
     // By name, since the wrapper gives only the ops that a backend reads.
     let each = match node.op_name() {
@@ -92,6 +98,7 @@ fn macs(node: Tensor) -> u64 {
         "OUT_PROD" => ne(0)[1],
         "CONV_2D" => ne(0)[..3].iter().product(),
         // Each query meets each key, and then each value.
+        // Sources 0 to 2 are the queries, keys and values. Their dimension 0 is a head's length, and 1 counts positions.
         "FLASH_ATTN_EXT" => return (ne(0)[1..].iter().product::<usize>() * ne(1)[1] * (ne(1)[0] + ne(2)[0])) as u64,
         _ => 0,
     };
@@ -102,9 +109,12 @@ fn macs(node: Tensor) -> u64 {
 fn bytes(node: Tensor) -> usize {
     let of = |source| node.src(source).map_or(0, Tensor::nbytes);
     match node.op() {
+        // The rows that are copied count twice, as read and as written. They are the result here, and source 0 in `SET_ROWS`.
         Op::GET_ROWS => 2 * node.nbytes(),
         Op::SET_ROWS => 2 * of(0),
         Op::MUL_MAT_ID => {
+            // The result has a row for each pick of an expert, and no more matrices than that are read.
+            // Source 1 is the activations.
             let experts = node.src(0).map_or(1, |weights| weights.ne()[2]);
             of(0) / experts * experts.min(node.ne()[1] * node.ne()[2]) + of(1) + node.nbytes()
         }

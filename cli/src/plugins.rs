@@ -68,8 +68,8 @@ impl Plugins {
         })
     }
 
-    /// Has a program load a library before all others. That list cannot have a path with a space, so it gets a bare name.
-    /// Windows has no such list, and is only told where to look.
+    /// Has a program load a library before all others. `LD_PRELOAD` cannot have a path with a space, so it gets a bare
+    /// name, and `LD_LIBRARY_PATH` the directory. Windows has no such list, and is only told where to look.
     pub fn preload(&self, library: Library, command: &mut Command) -> Result<()> {
         let path = self.path(library)?;
         let dir = path.with_file_name("");
@@ -94,6 +94,7 @@ fn unpacked(Library { place, bytes, .. }: Library) -> Result<PathBuf> {
     // The contents count, since `/usr/local/lib` may have llama.cpp's own backend under the same name.
     // On Windows the one in `bin` is a copy, not a link. llama.cpp's programs load that by themselves, and must not get both.
     let dirs = if cfg!(windows) { ["bin", "lib"].as_slice() } else { &["lib"] };
+    // An archive's root is the directory above the program's.
     let root = env::current_exe().map(|program| program.with_file_name("").with_file_name(""));
     let mut in_archive = root.iter().flat_map(|root| dirs.iter().map(|dir| root.join(dir).join(place)));
     if let Some(path) = in_archive.find(|path| std::fs::read(path).is_ok_and(|found| found == bytes)) {

@@ -22,12 +22,13 @@ pub fn find(name: &OsStr) -> Result<PathBuf> {
     which::which(name).ok().with_context(|| format!("there is no program {}, or it may not be run", name.display()))
 }
 
-/// Looks at a program without running it.
+/// Tells how a program has ggml, from its file and the plug-ins beside it, without running it.
+/// One that cannot be read or judged counts as reachable.
 pub fn ggml_of(path: &Path) -> Ggml {
     // SAFETY: the file is only read. One that is cut short meanwhile could not have been run either.
     let bytes = std::fs::File::open(path).and_then(|file| unsafe { memmap2::Mmap::map(&file) });
     let beside = path.canonicalize().and_then(|path| path.with_file_name("libggml-hexagon.so").canonicalize());
-    // Ours has the RK3588's plug-in next to it.
+    // Our Hexagon plug-in has the RK3588's next to it, so one that is alone is llama.cpp's own.
     let has_another = beside.is_ok_and(|plugin| !plugin.with_file_name("libggml-rknpu.so").exists());
     match bytes.ok().and_then(|bytes| examine(&bytes)).unwrap_or(Ggml::Reachable) {
         Ggml::Reachable if has_another => Ggml::WithHexagon,

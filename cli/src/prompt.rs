@@ -30,6 +30,8 @@ impl Args {
         self.file.as_deref().filter(|path| *path != "-")
     }
 
+    /// The prompt from `-p`, `-f`, the arguments or standard input. The default serves if no option gives one and nothing
+    /// is piped in. An empty prompt is wrong usage.
     pub fn text(&self) -> Result<String> {
         let text = match (&self.prompt, &self.file) {
             (Some(text), _) => text.clone(),

@@ -60,6 +60,7 @@ impl Args {
         if temperature == 0.0 {
             return Sampler { chain: None };
         }
+        // llama.cpp's seeds have 32 bits, and the greatest means "any". So this one is folded into the range below that.
         let common_seed = common_seed.map(|seed| (seed % (u64::from(LAST_SEED) + 1)) as u32);
         let seed = self.sampling_seed.or(common_seed).unwrap_or_else(|| fastrand::u32(..=LAST_SEED));
         // In llama.cpp's order. Each filter keeps at least one token.
@@ -80,12 +81,14 @@ impl Sampler {
         self.chain.as_ref().map(|(_, seed)| *seed)
     }
 
+    /// Picks the next token from the logits of the whole vocabulary: the likeliest if it is greedy, and otherwise a draw.
     pub fn choose(&mut self, logits: &[f32]) -> Result<LlamaToken> {
         let likeliest = argmax(logits).context("the model's logits are not numbers")?;
         let Some((chain, _)) = &mut self.chain else { return Ok(LlamaToken(likeliest as i32)) };
         // With the top one at 0, no temperature is so low that the scaled logits overflow to +∞.
         let candidates =
             (0..).zip(logits).map(|(id, logit)| LlamaTokenData::new(LlamaToken(id), logit - logits[likeliest], 0.0));
+        // They are not sorted, and the samplers work out the probabilities, which are 0 so far.
         let mut candidates = LlamaTokenDataArray::from_iter(candidates, false);
         candidates.apply_sampler(chain);
         candidates.selected_token().context("the sampler has drawn no token")

@@ -21,6 +21,7 @@ pub fn spelt_out(mut arguments: Vec<OsString>) -> Vec<OsString> {
     if subcommand.is_some_and(|name| name == "exec") {
         return arguments;
     }
+    // Whether the next argument is an option's free text, which is left as it is.
     let mut is_text = false;
     for argument in arguments.iter_mut().skip(1) {
         if std::mem::take(&mut is_text) {

@@ -32,7 +32,7 @@ fn is_return(text: &str) -> bool {
     text.contains("dealloc_return") || (text.contains("jumpr") && text.ends_with("r31"))
 }
 
-/// Whether a function has a way out. Those that panic have none.
+/// Whether a function has a way out: a return, an indirect jump, or a jump beyond its own code. Those that panic have none.
 fn returns(function: &Function) -> bool {
     let leaves = |text: &String| {
         is_return(text) || (text.contains("jump") && target(text).is_none_or(|to| !function.range.contains(&to)))
@@ -60,6 +60,7 @@ fn connect_indirect_jumps(successors: &mut [Vec<usize>], jumps: &[usize]) {
     for &index in successors.iter().flatten() {
         reached[index] = true;
     }
+    // Packet 0 is the function's entry, which needs nothing to lead to it.
     for index in (1..reached.len()).filter(|&index| !reached[index]) {
         // The cases of a table follow its jump.
         let earlier = &jumps[..jumps.partition_point(|&jump| jump < index)];
@@ -107,12 +108,14 @@ impl Flow {
         connect_indirect_jumps(&mut successors, &indirect_jumps);
 
         let mut flow = Self { successors, depths: vec![0; packets.len()], innermost: Vec::new() };
+        // The outermost loops have the depth 1.
         flow.find_loops(&Vec::from_iter(0..packets.len()), 1);
         flow.innermost.sort();
         flow
     }
 
     /// Finds the loops among some packets, which are in order, and the loops within those. Says whether there were any.
+    /// Their packets get the depth `depth`, and those of the loops within get more.
     fn find_loops(&mut self, members: &[usize], depth: usize) -> bool {
         let inside = |all: &[usize], index: &usize| all.binary_search(index).is_ok();
         let edges = members.iter().flat_map(|&from| self.successors[from].iter().map(move |&to| (from, to)));

@@ -60,6 +60,7 @@ fn decode(start: u32, code: &[u8]) -> Vec<Packet> {
     let (mut packets, mut at) = (Vec::new(), 0);
     while at < words.len() {
         let address = start + 4 * at as u32;
+        // A packet has at most four words, of four bytes each.
         let decoded = hexagon_core::disassemble(&words[at..words.len().min(at + 4)], address).ok();
         packets.push(Packet {
             address,
@@ -87,7 +88,7 @@ impl Image {
         let file =
             ElfFile32::<LittleEndian>::parse(bytes).ok().filter(|file| file.architecture() == Architecture::Hexagon);
         let file = file.context("it is not a Hexagon ELF file, or is damaged")?;
-        // The version is in the flags as if its digits were hexadecimal.
+        // The version is in the flags' low ten bits, as if its digits were hexadecimal: 0x79 is v79. 0 stands for an unknown one.
         let version = format!("{:x}", file.elf_header().e_flags.get(LittleEndian) & 0x3ff).parse().unwrap_or(0);
         let symbols = file.symbols().chain(file.dynamic_symbols());
         let mut symbols =
@@ -99,9 +100,11 @@ impl Image {
             let size = symbol.size();
             let name = printable(symbol.name_bytes()?);
             let Some(section) = symbol.section_index() else { continue };
+            // A symbol that starts within the last function is passed over. That drops aliases, and those in both tables.
             if functions.last().is_some_and(|last| u64::from(last.range.end) > start) {
                 continue;
             }
+            // To bound the work on a damaged file, the code and a sixteenth of the names may come to twice the file's size.
             total += size + name.len() as u64 / 16;
             let code = file.section_by_index(section)?.data_range(start, size)?;
             let code = code.filter(|_| start + size < 1 << 32 && total <= 2 * bytes.len() as u64);
@@ -130,10 +133,12 @@ impl Image {
     }
 }
 
-/// The stubs are at the end of their section, in the order of their relocations.
+/// The names of the imported functions, cut to 256 bytes, by the addresses of their stubs. It gives `None` if the file
+/// lacks the tables, or they are damaged. The stubs are at the end of their section, in the order of their relocations.
 fn imports(file: &ElfFile32<LittleEndian>) -> Option<BTreeMap<u32, String>> {
     let stubs = file.section_by_name(".plt")?;
     let symbols = file.dynamic_symbol_table()?;
+    // An `Elf32_Rela` has 12 bytes, of which bytes 5 to 7 are its symbol's index.
     let relocations = file.section_by_name(".rela.plt")?.data().ok()?.as_chunks::<12>().0;
     let first = (stubs.address() + stubs.size()).checked_sub(STUB_BYTES * relocations.len() as u64)?;
     let import = |(address, entry): (u64, &[u8; 12])| {

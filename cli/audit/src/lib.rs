@@ -47,6 +47,7 @@ fn is_helper(name: &str) -> bool {
     ["__hexagon_", "__qdsp_", "compiler_builtins::"].iter().any(|prefix| name.starts_with(prefix))
 }
 
+/// Whether a routine works on f64: one of libm's, or one of the compiler's, whose names have `df` for that type.
 fn takes_doubles(callee: &str) -> bool {
     const LIBM: &str = "sin cos tan tanh exp exp2 expm1 log log2 log1p pow sqrt erf floor ceil round fmod fma";
     LIBM.split(' ').any(|name| name == callee) || (callee.starts_with("__") && callee.contains("df"))
@@ -73,7 +74,7 @@ pub fn missing_instructions(image: &Image, function: &Function) -> Vec<Finding> 
     all
 }
 
-/// Everything in one function, by address.
+/// Everything in one function, by address. The compiler's own routines are searched only for missing instructions.
 pub fn findings(image: &Image, function: &Function, flow: &Flow) -> Vec<Finding> {
     let mut all = missing_instructions(image, function);
     if is_helper(&function.name) {
@@ -85,6 +86,7 @@ pub fn findings(image: &Image, function: &Function, flow: &Flow) -> Vec<Finding>
     for (index, packet) in function.packets.iter().enumerate() {
         for text in &packet.instructions {
             let callee = flow::target(text).and_then(|address| image.name_at(address)).unwrap_or_default();
+            // Instructions have `df` for f64 too, as in `r1:0=dfadd(..)`, `convert_df2sf(..)` and `convert_sf2df(..)`.
             if takes_doubles(callee) || ["=df", "_df2", "2df(", "=sfdf"].iter().any(|part| text.contains(part)) {
                 add(Kind::Promotion, index, if callee.is_empty() { text } else { callee }.into());
             } else if divides(callee) && flow.depths[index] > 0 {
@@ -92,10 +94,12 @@ pub fn findings(image: &Image, function: &Function, flow: &Flow) -> Vec<Finding>
             }
         }
     }
+    // A spill counts only in an innermost loop without a call, since vectors cross calls on the stack.
     let calls = |&index: &usize| function.packets[index].instructions.iter().any(|text| text.contains("call"));
     let is_hot = std::collections::HashSet::<_>::from_iter(
         flow.innermost.iter().filter(|cycle| !cycle.iter().any(calls)).flatten(),
     );
+    // A move harms a qfloat only on a chip where that has hidden bits to lose.
     let has_hidden_bits = fastrpc_idl::Chip::for_version(image.version).is_some_and(|chip| chip.extended_qfloat);
     for (kind, index, detail) in values::trace(function, flow) {
         let matters = if kind == Kind::Spill { is_hot.contains(&index) } else { has_hidden_bits };

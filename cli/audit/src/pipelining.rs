@@ -28,13 +28,14 @@ fn offset_load(text: &str) -> Option<(&str, i64)> {
     operand(read, OFFSET)
 }
 
-/// The instructions from `before` packets before one, up to but without the packet that is `after` it.
+/// The instructions of the packets from `index - before` up to, but without, `index + after`.
 fn around(function: &Function, index: usize, before: usize, after: usize) -> impl Iterator<Item = &String> {
     let packets = function.packets.iter().take(index + after).skip(index.saturating_sub(before));
     packets.flat_map(|packet| &packet.instructions)
 }
 
-/// The step of the store that last wrote `register` before a packet, if it was such a store that did.
+/// The step of the store with a post-increment that last wrote `register` before packet `index`. It gives `None` if
+/// something else wrote it last, or nothing has within `REACH` packets and since the end of a loop.
 fn last_step(function: &Function, index: usize, register: &str) -> Option<i64> {
     let earlier = function.packets[index.saturating_sub(REACH)..index].iter().rev();
     let since_last_loop = earlier.take_while(|packet| packet.ends_loop == [false; 2]);
@@ -54,7 +55,8 @@ fn last_step(function: &Function, index: usize, register: &str) -> Option<i64> {
     None
 }
 
-/// Whether an instruction of a packet is a load that has the marks of the fault.
+/// Whether `text`, an instruction of packet `index`, has the marks of the pipeliner's fault: it loads from two steps beyond
+/// a pointer that a store has just stepped, it is the only such load nearby, and a hardware loop is set up close to it.
 fn skips_an_element(function: &Function, index: usize, text: &str) -> bool {
     let Some((register, offset)) = offset_load(text) else { return false };
     if last_step(function, index, register).is_none_or(|step| offset != 2 * step) {

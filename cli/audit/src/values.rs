@@ -60,7 +60,8 @@ struct State {
     spilled: BTreeMap<Place, Content>,
 }
 
-/// The numbers of a register or a pair that is written like `v3:2.qf32`, if it is of that file.
+/// The numbers of a register or a pair that is written like `v3:2.qf32`, if it is of that `file`: `v` for vectors, `r` for
+/// scalars.
 fn registers(operand: &str, file: char) -> impl Iterator<Item = usize> {
     let numbers = operand.strip_prefix(file).and_then(|rest| rest.split('.').next()).unwrap_or_default();
     numbers.split(':').filter_map(|number| number.parse().ok().filter(|&number| number < REGISTERS))
@@ -121,7 +122,7 @@ impl State {
         Some(self.pointer(register)?.plus(index.wrapping_mul(VECTOR_BYTES)))
     }
 
-    /// Where the value of a scalar expression points. `address` is that of its packet.
+    /// Where on the stack the value of a scalar expression points, if that is known. `address` is that of its packet.
     fn evaluate(&self, value: &str, address: u32) -> Option<Place> {
         let Some((operation, arguments)) = value.split_once('(') else { return self.pointer(value) };
 
@@ -137,6 +138,7 @@ impl State {
         let constant = constant.trim_start_matches('#').parse().ok()?;
         match operation {
             "add" => Some(place.plus(constant)),
+            // A mask aligns the pointer, which moves it by an unknown amount. So places are counted anew from there.
             "and" => Some(Place::at(Base::Aligned(address))),
             _ => None,
         }
@@ -144,6 +146,7 @@ impl State {
 
     /// What an instruction's result inherits from the vectors that it reads. A qfloat that is read as anything else has been
     /// moved, and reading a moved one as a qfloat is reported.
+    /// `address` is that of the instruction's packet, which is recorded as the one that made the move.
     fn inherited(&self, assignment: &Assignment, address: u32, report: &mut dyn FnMut(Kind, String)) -> Content {
         let mut content = Content::Plain;
         for operand in operands(assignment.value) {
@@ -206,6 +209,7 @@ impl State {
     }
 
     /// The state after a packet. Its instructions see each other's results only as `.cur`, `.tmp` and `.new`.
+    /// `report` gets each access to a fixed place on the stack, and each use of a moved qfloat.
     fn after(&self, packet: &Packet, report: &mut dyn FnMut(Kind, String)) -> Self {
         // The state that the packet's own instructions read, and the one that it leaves.
         let mut visible = self.clone();
@@ -237,6 +241,7 @@ impl State {
 
             // A `.tmp` load is seen within its packet only, and a `.cur` load both there and afterwards.
             for register in registers(result.trim_end_matches(['+', '-', '|', '&', '^']), 'v') {
+                // A write with a condition may not happen, so the register may still hold what it did.
                 let kept = if is_conditional { next.vectors[register] } else { Content::Plain };
                 if result.ends_with(".tmp") || result.ends_with(".cur") {
                     visible.vectors[register] = content;
@@ -267,7 +272,8 @@ impl State {
     }
 }
 
-/// Lists each access to a vector on the stack, and each use of a qfloat that may have been moved, with its packet's index.
+/// Lists each access to a vector at a fixed place on the stack, and each use of a qfloat that may have been moved. An entry
+/// has the kind, the index of the packet, and the text for a report.
 pub fn trace(function: &Function, flow: &Flow) -> Vec<(Kind, usize, String)> {
     let packets = &function.packets;
     let is_relevant = |text: &String| text.contains("vmem") || text.contains(".qf");

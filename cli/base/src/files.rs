@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 const MAX_TEXT_BYTES: u64 = 16 << 20;
 const BYTE_ORDER_MARK: char = '\u{feff}';
 
+/// Reads a source to its end, and fails if it has more than `limit` bytes.
 fn bytes_from(source: impl Read, limit: u64) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     source.take(limit + 1).read_to_end(&mut bytes)?;
@@ -85,7 +86,8 @@ impl Staged {
         }
     }
 
-    /// Gives it a name in its directory. A file that has the name stays until that moment.
+    /// Syncs it to disk and names it `path`, which must be in the directory that it was made in.
+    /// A file that has that name stays until that moment.
     pub fn publish(self, path: &Path) -> Result<()> {
         let named = self.file().sync_all().and_then(|()| match self {
             #[cfg(target_os = "linux")]

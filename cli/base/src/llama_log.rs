@@ -16,7 +16,8 @@ thread_local! {
     static TENSOR_BAR: RefCell<Option<ProgressBar>> = const { RefCell::new(None) };
 }
 
-/// Takes over the log. If `verbose`, all of it goes to standard error; if not, only the backends' warnings.
+/// Takes over the log. Once any call has been `verbose`, all of it goes to standard error; until then, only the backends'
+/// warnings.
 pub fn capture(verbose: bool) {
     VERBOSE.fetch_or(verbose, Ordering::Relaxed);
     // SAFETY: `receive` has the callback's type and uses no context.
@@ -36,13 +37,14 @@ pub fn follow_tensors<T>(bar: ProgressBar, quantise: impl FnOnce() -> T) -> T {
     result
 }
 
-/// llama.cpp's log callback.
+/// llama.cpp's log callback. It shows what is to be shown, keeps the first error for `cause`, and moves the quantiser's bar.
 ///
 /// # Safety
 /// 1. `text` must be a terminated string.
 unsafe extern "C" fn receive(level: llama_cpp_sys_2::ggml_log_level, text: *const c_char, _: *mut c_void) {
     // SAFETY: obligation 1.
     let text = unsafe { CStr::from_ptr(text) }.to_string_lossy();
+    // The backends' lines are known by their prefix, `ggml-`.
     if VERBOSE.load(Ordering::Relaxed) {
         let _ = std::io::stderr().write_all(&terminal::escaped(text.as_bytes()));
     } else if Level(level) == Level::WARN && text.starts_with("ggml-") {

@@ -14,6 +14,7 @@ pub fn bytes(label: &str, total: Option<u64>) -> ProgressBar {
     bar(label, counter, "{msg} [{bar:30}] {bytes}/{total_bytes} {bytes_per_sec}")
 }
 
+/// Styles a bar by indicatif's `template`. On a terminal it is redrawn twice a second, even if nothing advances.
 fn bar(label: &str, bar: ProgressBar, template: &str) -> ProgressBar {
     let style = ProgressStyle::with_template(template).expect("the templates above are valid").progress_chars("=> ");
     let bar = bar.with_style(style).with_message(label.to_owned()).with_finish(ProgressFinish::AndClear);

@@ -77,6 +77,7 @@ impl Architecture {
 }
 
 impl Llama {
+    /// Checks the settings and writes them into `header`, and lists the tensors to convert.
     fn describe(&self, header: &mut Header) -> Result<Vec<Mapping>> {
         let heads = self.num_attention_heads;
         let kv_heads = self.num_key_value_heads;
@@ -94,6 +95,7 @@ impl Llama {
         header.set("llama.rope.dimension_count", self.hidden_size / heads);
         header.set("llama.rope.freq_base", self.rope_theta);
 
+        // Each entry has a module's name in the checkpoint, its name in the GGUF file, and how its matrix is rearranged.
         let outer = [("model.embed_tokens", "token_embd", Same), ("model.norm", "output_norm", Same)];
         let layer = [
             ("input_layernorm", "attn_norm", Same),
@@ -107,6 +109,7 @@ impl Llama {
             ("mlp.down_proj", "ffn_down", Same),
         ];
         let mut tensors = mappings(&outer, "", "", &["weight"]);
+        // A tied model has no output head of its own, as the token embeddings serve.
         if !self.tie_word_embeddings {
             tensors.extend(mappings(&[("lm_head", "output", Same)], "", "", &["weight"]));
         }
@@ -118,6 +121,7 @@ impl Llama {
 }
 
 impl Gpt2 {
+    /// Checks the settings and writes them into `header`, and lists the tensors to convert.
     fn describe(&self, header: &mut Header) -> Result<Vec<Mapping>> {
         /// How many times as wide as the model GPT-2's feed-forward layers are.
         const EXPANSION: u32 = 4;
@@ -131,6 +135,7 @@ impl Gpt2 {
         describe_sizes(header, "gpt2", sizes)?;
         header.set("gpt2.attention.layer_norm_epsilon", self.layer_norm_epsilon);
         let layer = [
+            // A module's name in the checkpoint, its name in the GGUF file, and how its matrix is rearranged.
             ("ln_1", "attn_norm", Same),
             ("attn.c_attn", "attn_qkv", Transposed),
             ("attn.c_proj", "attn_output", Transposed),
@@ -156,6 +161,7 @@ struct Sizes {
     heads: u32,
 }
 
+/// Checks the sizes, and writes them into `header` under `architecture`, which is llama.cpp's name for the model's kind.
 fn describe_sizes(header: &mut Header, architecture: &str, sizes: Sizes) -> Result<()> {
     let Sizes { layers, context, width, feed_forward, heads } = sizes;
     ensure!(layers > 0 && ![context, width, feed_forward, heads].contains(&0), "a size in config.json is 0");
@@ -174,6 +180,7 @@ fn describe_sizes(header: &mut Header, architecture: &str, sizes: Sizes) -> Resu
 }
 
 /// Lists the tensors of some modules, each of which has these `parameters`, such as `weight` and `bias`.
+/// `from_prefix` goes before their names in the checkpoint, and `to_prefix` before those in the GGUF file.
 fn mappings(modules: &[Module], from_prefix: &str, to_prefix: &str, parameters: &[&str]) -> Vec<Mapping> {
     let mut tensors = Vec::new();
     for &(from, to, layout) in modules {

@@ -24,7 +24,7 @@ pub struct Checkpoint<'a> {
     pub weights: &'a [u8],
 }
 
-/// Writes the GGUF file.
+/// Writes a checkpoint as an F16 GGUF file. `base` gives the model's name, and the way its tokeniser splits text.
 pub fn to_gguf(base: Base, checkpoint: Checkpoint, mut out: impl Write) -> Result<()> {
     let Checkpoint { config, tokeniser, tokeniser_config, weights } = checkpoint;
     let settings: serde_json::Value = serde_json::from_slice(tokeniser_config).context("tokenizer_config.json")?;
@@ -77,7 +77,7 @@ impl<'a> Conversion<'a> {
             (layout, &[rows, columns]) => (layout, vec![columns, rows]),
             _ => bail!("{name} has the shape {shape:?}"),
         };
-        // llama.cpp adds these to F32 activations, and never quantises them.
+        // Vectors and position embeddings stay F32. llama.cpp applies them to F32 activations, and never quantises them.
         let stays_f32 = ne.len() == 1 || mapping.to.starts_with("position");
         let ty = if stays_f32 { Type::F32 } else { Type::F16 };
         let element_bytes = if stays_f32 { size_of::<f32>() } else { size_of::<f16>() };
@@ -85,6 +85,8 @@ impl<'a> Conversion<'a> {
         Ok(Self { source, layout, ty })
     }
 
+    /// Writes the tensor's data in its new layout and type, padded to GGUF's alignment.
+    /// `plan` has allowed only F16, BF16 and F32.
     fn write(&self, out: &mut impl Write) -> std::io::Result<()> {
         let bytes = self.source.data();
         let values: Vec<f32> = match self.source.dtype() {
@@ -102,6 +104,7 @@ impl<'a> Conversion<'a> {
     }
 }
 
+/// Brings a row-major matrix of the checkpoint, which has `rows` rows there, into the order that ggml wants.
 fn rearrange(values: Vec<f32>, rows: usize, layout: Layout) -> Vec<f32> {
     let columns = values.len() / rows;
     match layout {
@@ -164,6 +167,7 @@ impl Tokeniser {
             Merge::Pair(pair) => pair.join(" "),
         };
         let merges: Vec<_> = self.model.merges.iter().map(join).collect();
+        // This is llama.cpp's name for byte-level BPE, whatever the model.
         header.set("tokenizer.ggml.model", "gpt2");
         header.set("tokenizer.ggml.tokens", tokens);
         header.set("tokenizer.ggml.token_type", types);

@@ -85,6 +85,7 @@ impl Header {
         (ne.len() as u32).append_to(out);
         ne.iter().for_each(|&n| (n as u64).append_to(out));
         ty.0.append_to(out);
+        // The tensor's offset from the start of the data.
         (self.data_bytes as u64).append_to(out);
         self.data_bytes += bytes.next_multiple_of(ALIGNMENT);
     }
@@ -108,6 +109,7 @@ pub fn write_padded(out: &mut impl Write, bytes: &[u8]) -> io::Result<()> {
 }
 
 /// Whether ggml can read a file's header, and the file is long enough for all that this describes.
+/// One without tensors is not whole.
 pub fn is_whole(path: &Path) -> anyhow::Result<bool> {
     hexrock_base::start_llama()?;
     let name = CString::new(path.as_os_str().as_encoded_bytes())?;

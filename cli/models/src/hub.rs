@@ -61,6 +61,7 @@ pub fn fetch(repository: &str, name: &str, scratch_dir: &Path) -> Result<Mmap> {
     map(staged.file())
 }
 
+/// Copies all that is at `url` into `file`. `name` labels the progress bar.
 fn download(url: &str, name: &str, mut file: &File) -> Result<()> {
     let response = get(url, 0)?;
     let bar = progress::bytes(name, response.header("Content-Length").and_then(|length| length.parse().ok()));
@@ -81,7 +82,8 @@ fn stall_timeout() -> Result<Duration> {
     Ok(Duration::from_secs(seconds.get().into()))
 }
 
-/// Asks the hub for what is at `url`, from byte `first` on. Unless the status is [`PARTIAL_CONTENT`], it sends all.
+/// Asks the hub for what is at `url`, from byte `first` on.
+/// Unless the status is [`PARTIAL_CONTENT`], the answer starts at byte 0.
 pub fn get(url: &str, first: u64) -> Result<ureq::Response> {
     ensure!(!is_offline(), "HF_HUB_OFFLINE is set");
     let patience = stall_timeout()?;

@@ -56,6 +56,7 @@ impl Quant {
         let c_path = |path: &Path| CString::new(path.as_os_str().as_encoded_bytes());
         let from = c_path(source)?;
         let to = c_path(destination)?;
+        // The bar's length is 0 until the quantiser's log tells how many tensors there are.
         // SAFETY: the paths and parameters outlive the call, which catches its own exceptions.
         let status = llama_log::follow_tensors(progress::steps("Quantising", 0), || unsafe {
             let params = llama_model_quantize_params { ftype: self.file_type, ..llama_model_quantize_default_params() };

@@ -29,6 +29,7 @@ pub struct Choice {
 impl std::str::FromStr for Choice {
     type Err = &'static str;
 
+    /// Reads `OWNER/NAME` or `OWNER/NAME:QUANT`. The format `latest` counts as none.
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let (repository, format) = text.split_once(':').map_or((text, None), |(name, format)| (name, Some(format)));
         let is_name = |name: &str| {
@@ -80,6 +81,7 @@ impl Entry {
         Some(Part { stem, number: number.parse().ok()?, count: count.parse().ok()? })
     }
 
+    /// Whether it is a model's only GGUF file, or the first part of a split one.
     fn starts_a_model(&self) -> bool {
         let is_companion = COMPANIONS.iter().any(|word| self.file_name().contains(word));
         self.path.ends_with(".gguf") && !is_companion && self.part().is_none_or(|part| part.number == 1)
@@ -107,7 +109,8 @@ impl Choice {
             return Ok(paths.swap_remove(0));
         }
 
-        // Named after the contents, so that a file that has changed on the hub is fetched anew.
+        // The directory is named by 16 digits of a hash of the parts' names, sizes and checksums, so that a file that has
+        // changed on the hub is fetched anew.
         let mut version = Sha256::new();
         for Entry { path, size, lfs } in &parts {
             version.update(format!("{path} {size} {}\n", lfs.as_ref().map_or("", |lfs| &lfs.oid)));
@@ -123,8 +126,8 @@ impl Choice {
         Ok(dir.join(parts[0].file_name()))
     }
 
-    /// Asks for the hub's list of files, and keeps it in `dir`. If the hub does not answer, it gives the one that it gave
-    /// last time.
+    /// Asks for the hub's list of files, and keeps it in `dir`.
+    /// If that request fails in any way, the list that was kept last time is given.
     fn listing(&self, dir: &Path) -> Result<Vec<Entry>> {
         let url = format!("{}/api/models/{}/tree/main?recursive=true", hub::endpoint(), self.repository);
         let kept = dir.join("files.json");
@@ -149,6 +152,8 @@ impl Choice {
         }
     }
 
+    /// Picks a model's file: the one named by `file`, or else the first in the chosen format. With neither, the usual
+    /// formats are tried in turn, and then any model. The error lists the models that there are.
     fn choose<'a>(&self, listing: &'a [Entry], file: Option<&str>) -> Result<&'a Entry> {
         let models = || listing.iter().filter(|entry| entry.starts_a_model());
         let in_format = |format: &str| models().find(|entry| entry.has_format(format));
@@ -167,7 +172,7 @@ impl Choice {
     }
 }
 
-/// All the files of a model, in order.
+/// All the files of the model that `chosen` belongs to, in order. It is alone unless its name says that the model is split.
 fn parts_of<'a>(chosen: &'a Entry, listing: &'a [Entry]) -> Result<Vec<&'a Entry>> {
     let Some(Part { stem, count: count @ 1.., .. }) = chosen.part() else { return Ok(vec![chosen]) };
     let find = |number| {

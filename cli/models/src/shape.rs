@@ -85,6 +85,7 @@ impl clap::ValueEnum for Shape {
 }
 
 /// The types of most matrices and of those that `llama-quantize` favours, for the formats that have just those two.
+/// A single type is both. `q4_k_m` and `q5_k_m`, in which `_m` marks a mixture, favour with Q6_K. Other formats are refused.
 fn types(quant: Quant) -> Result<[Type; 2]> {
     let (name, mixed) = quant.name.strip_suffix("_m").map_or((quant.name, false), |name| (name, true));
     let ty = crate::weight_types()?.into_iter().find(|ty| ty.name().eq_ignore_ascii_case(name));
@@ -94,9 +95,11 @@ fn types(quant: Quant) -> Result<[Type; 2]> {
 }
 
 impl Shape {
-    /// Each tensor's name, type, columns and rows. Norms have no rows.
+    /// Each tensor's name, type, columns and rows. A norm's weights are a vector, which 0 rows stand for. Most matrices get
+    /// the type `usual`. In some layers, attention's values and the down projection get `favoured`.
     fn tensors(&self, [usual, favoured]: [Type; 2]) -> Vec<(String, Type, usize, usize)> {
         let Self { layers, width, feed_forward, heads: [heads, key_heads, head], vocabulary, .. } = *self;
+        // The output head is Q6_K, unless the usual type has more than a byte for each weight.
         let wide = usual.block_bytes() > usual.block_len();
         let output = if wide { usual } else { Type::Q6_K };
         let mut tensors = Vec::new();
@@ -175,6 +178,7 @@ impl Shape {
         let mut header = self.header();
         let mut out = std::io::BufWriter::new(out);
         let row_bytes = |ty: Type, columns: usize| columns / ty.block_len() * ty.block_bytes();
+        // A tensor of 0 rows is a norm's vector. It has one dimension, and all its weights are 1.
         for &(ref name, ty, columns, rows) in &tensors {
             header.add_tensor(
                 name,
@@ -185,6 +189,7 @@ impl Shape {
         }
         header.write(&mut out)?;
         let mut random = fastrand::Rng::with_seed(1);
+        // Quantising is slow, so matrices of one type and depth draw their rows from one pool.
         let mut pools = HashMap::new();
         for &(_, ty, columns, rows) in progress::steps("Generating", tensors.len()).wrap_iter(tensors.iter()) {
             if rows == 0 {
@@ -192,6 +197,7 @@ impl Shape {
                 continue;
             }
             let pool = pools.entry((ty, columns)).or_insert_with(|| {
+                // Uniform within this bound, weights have the variance 1 / columns.
                 let weights =
                     (0..DISTINCT_ROWS * columns).map(|_| (2.0 * random.f32() - 1.0) * (3.0 / columns as f32).sqrt());
                 crate::quantise(ty, columns, &Vec::from_iter(weights))

@@ -15,13 +15,14 @@ pub fn weight_types() -> Result<Vec<Type>> {
     Ok((0..TYPE_COUNT).map(Type).filter(usable).collect())
 }
 
-/// Converts rows of `k` values to one of [`weight_types`], by ggml's own quantiser.
+/// Converts rows of `k` values to the bytes of one of [`weight_types`], by ggml's own quantiser.
 pub fn quantise(ty: Type, k: usize, values: &[f32]) -> Vec<u8> {
     assert!(k.is_multiple_of(ty.block_len()) && values.len().is_multiple_of(k));
     let len = values.len() / ty.block_len() * ty.block_bytes();
     // Words, as blocks have aligned fields.
     let mut words = vec![0u32; len.div_ceil(size_of::<u32>())];
     let rows = (values.len() / k) as i64;
+    // ggml is told to start at element 0, and is given no importance matrix.
     let to = words.as_mut_ptr().cast();
     // SAFETY: the output has room for every block of the input.
     unsafe { ggml_quantize_chunk(ty, values.as_ptr(), to, 0, rows, k as i64, ptr::null()) };

@@ -51,6 +51,8 @@ pub struct Matmul {
 }
 
 impl Matmul {
+    /// The product that the options describe. An unknown type, a depth that is not whole blocks, or too great a size is
+    /// wrong usage.
     fn product(&self) -> Result<Product> {
         let types = hexrock_models::weight_types()?;
         let ty = types.iter().copied().find(|ty| ty.name().eq_ignore_ascii_case(&self.ty)).ok_or_else(|| {
@@ -75,6 +77,7 @@ pub fn run(command: &Command, output: &mut Output) -> Result<()> {
     }
 }
 
+/// Runs `bench model`, and reports the speed of prefill and of decode: modelled on a simulator, and otherwise by the wall clock.
 fn model(args: &Model, output: &mut Output) -> Result<()> {
     let target = args.target.open_for_measuring()?;
     output.fields(json!({ "target": target.name(), "simulated": target.is_simulated() }))?;
@@ -82,9 +85,11 @@ fn model(args: &Model, output: &mut Output) -> Result<()> {
     args.workload.run(&target, |stage, tokens| {
         let wall_seconds = started.elapsed().as_secs_f64();
         let placement = placement::take();
-        // Each product's least time is a share of the whole stage's.
+        // Each cost has the NPU's time for the whole stage, and one product's least time as a share of that. So `modelled`
+        // takes the seconds from any of them, and adds up the shares.
         let costs = Vec::from_iter(placement.npu_products.iter().filter_map(|&product| target.cost(product, &before)));
         let modelled = costs.first().map(|first| (first.modelled_seconds, costs.iter().map(|cost| cost.roofline_share).sum::<f64>()));
+        // This has the host's part and the CPU's ops too. Only a Rockchip simulator models those.
         let whole = target.whole_seconds(&before, &placement.cpu_work);
         let seconds = if target.is_simulated() { whole.or(modelled.map(|(seconds, _)| seconds)) } else { Some(wall_seconds) };
         if stage == Stage::WarmUp {
@@ -110,6 +115,7 @@ fn model(args: &Model, output: &mut Output) -> Result<()> {
     })
 }
 
+/// Runs `bench matmul`. It times the second run of one product, and fails if the result is too far from the CPU's.
 fn matmul(args: &Matmul, output: &mut Output) -> Result<()> {
     let product @ Product { ty, k, n, tokens } = args.product()?;
     let target = args.target.open_for_measuring()?;
@@ -118,6 +124,7 @@ fn matmul(args: &Matmul, output: &mut Output) -> Result<()> {
     let result = describe(product, &weights, &scratch);
     let declined = |reason| anyhow!("{} declines this product: {reason}", target.name());
     target.supports(result.tensor()).map_err(declined)?;
+    // The weights and the activations, from the seeds 1 and 2.
     let operands = [graph::random_rows(ty, k, n, 1), graph::random_rows(Type::F32, k, tokens, 2)];
     let load = |backend: &Backend, weights: &Context, scratch: &Context, result: Node| -> Result<()> {
         weights.allocate(backend, Role::Weights)?;
@@ -130,6 +137,7 @@ fn matmul(args: &Matmul, output: &mut Output) -> Result<()> {
     load(&backend, &weights, &scratch, result).map_err(|error| target.explain(error))?;
     // A backend that found no memory for them has left the product to the CPU.
     target.supports(result.tensor()).map_err(declined)?;
+    // These bytes are NaNs, so that the first run's result cannot pass for the second's.
     result.write(0, &vec![0xff; result.tensor().nbytes()]);
     let (before, started) = (target.counters(), Instant::now());
     backend.compute(result).map_err(|error| target.explain(error))?;
@@ -148,6 +156,7 @@ fn matmul(args: &Matmul, output: &mut Output) -> Result<()> {
     output.text(format!("{target}\nproduct     {} weights, k {k}, n {n}, tokens {tokens}\n", ty.name()))?;
     output.text(cost.as_ref().map_or(format!("wall time   {:.1} µs\n", wall_seconds * 1e6), ToString::to_string))?;
     if let Some((whole, cost)) = whole.zip(cost.as_ref()) {
+        // The same least time, as a share of the whole call.
         let share = cost.roofline_share * cost.modelled_seconds / whole;
         output.text(format!(
             "whole call  {:.1} µs with the host's part, {:.1}% of the same (modelled)\n",
@@ -157,6 +166,7 @@ fn matmul(args: &Matmul, output: &mut Output) -> Result<()> {
     }
     output.text(format!("error       {verdict}\n"))?;
     output.fields(json!({
+        // The nulls stay only where there is no modelled cost to replace them.
         "type": ty.name(), "k": k, "n": n, "tokens": tokens,
         "max_error": difference.max_error, "nmse": difference.nmse, "nmse_limit": limit, "verified": verified,
         "wall_seconds": wall_seconds, "whole_seconds": whole,

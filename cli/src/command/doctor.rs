@@ -14,6 +14,7 @@ pub struct Args {
     target: target::Args,
 }
 
+/// A check's lines in the report. Its advice is indented by 23 columns, to stand under its detail.
 fn show(check: &Check) -> String {
     let mut text = format!("  {:<8}{:<13}{}\n", check.status.word(), check.name, check.detail);
     for (label, advice) in [("meaning", check.meaning), ("remedy", check.remedy)] {
@@ -39,6 +40,7 @@ fn kernel() -> Option<String> {
     Some(std::fs::read_to_string("/proc/sys/kernel/osrelease").ok()?.trim().into())
 }
 
+/// Runs `doctor`. It fails if no NPU is found, or if a check of the one that is found fails. Warnings pass.
 pub fn run(args: &Args, output: &mut Output) -> Result<()> {
     let asked = args.target.target.as_str();
     ensure!(asked != "cpu", Usage("the doctor examines NPUs, and `cpu` is none".into()));

@@ -22,6 +22,7 @@ pub struct Args {
     target: target::Args,
 }
 
+/// Runs `exec`: sets up the environment for the target, and becomes the program. It returns only with an error.
 pub fn run(args: &Args, output: &Output) -> Result<()> {
     ensure!(!output.is_json(), Usage("exec has no --json, as standard output is the program's".into()));
     let path = program::find(&args.command[0])?;
@@ -47,6 +48,7 @@ pub fn run(args: &Args, output: &Output) -> Result<()> {
         }
         let plugins = Plugins::new(args.plugins.as_deref())?;
         args.target.equip(name, &plugins, &mut command)?;
+        // Not every program looks for plug-ins. This library makes it load ours.
         if cfg!(unix) {
             plugins.preload(plugins::AUTOLOAD, &mut command)?;
         }

@@ -53,6 +53,8 @@ fn hexadecimal(text: &str) -> Result<u32, std::num::ParseIntError> {
     u32::from_str_radix(text.trim_start_matches("0x"), 16)
 }
 
+/// Packet `index` of a function as one line of assembly.
+/// Where a jump or call goes is in hexadecimal, with its name if it has one.
 fn show(image: &Image, function: &Function, index: usize) -> String {
     let packet = &function.packets[index];
     let named = packet.instructions.iter().map(|text| match audit::target(text) {
@@ -63,11 +65,13 @@ fn show(image: &Image, function: &Function, index: usize) -> String {
         ),
         None => text.clone(),
     });
+    // The index has a bit for each of the two hardware loops that the packet may end.
     let end = ["", ":endloop0", ":endloop1", ":endloop01"]
         [usize::from(packet.ends_loop[0]) + 2 * usize::from(packet.ends_loop[1])];
     format!("{{ {} }}{end}", Vec::from_iter(named).join("; "))
 }
 
+/// Prints the function and the packet that each address lies in, for `--addr2line`. An address outside all functions is an error.
 fn locate(image: &Image, addresses: &[u32], output: &mut Output) -> Result<()> {
     let mut places = Vec::new();
     for &address in addresses {
@@ -82,10 +86,14 @@ fn locate(image: &Image, addresses: &[u32], output: &mut Output) -> Result<()> {
     output.fields(json!({ "places": places }))
 }
 
+/// Runs `inspect`: lists the findings in a library, or does what `--addr2line` or `--plan` asks.
+/// Findings fail it only with `--strict`.
 pub fn run(args: &Args, output: &mut Output) -> Result<()> {
+    // clap lets the library be left out only with `--plan`.
     let Some(path) = &args.library else { return plan::run(&args.workload, &args.target, output) };
     let built_in =
         htp_libs::LIBRARIES.iter().find(|library| path.as_os_str() == format!("v{}", library.version).as_str());
+    // A file may have up to 64 MiB.
     let bytes = built_in.map_or_else(|| files::read(path, 64 << 20), |library| Ok(library.bytes.into()))?;
     let image = Image::parse(&bytes).with_context(|| format!("cannot inspect {}", path.display()))?;
     if !args.addr2line.is_empty() {

@@ -70,7 +70,8 @@ impl Output {
         Ok(())
     }
 
-    /// Reports how the command ended.
+    /// Prints the JSON object if there is one, and any error. The status is 2 for wrong usage, 1 for another failure, and 0
+    /// for success or if standard output's reader has left.
     pub fn finish(self, mut result: Result<()>) -> ExitCode {
         if let Some(mut object) = self.object {
             if let Err(error) = &result {

@@ -95,8 +95,10 @@ fn read(path: &Path) -> Result<Vec<Word>> {
     regcmd::parse(&files::read_text(path)?).with_context(|| path.display().to_string())
 }
 
+/// Prints the register program for the one-task product that the options describe. One that the chip cannot run is wrong usage.
 fn synth(args: &Synth, output: &mut Output) -> Result<()> {
     let chip = if args.chip == "rk3576" { Chip::Rk3576 } else { Chip::Rk3588 };
+    // A chip lists its finest precision first.
     let precision = args.precision.unwrap_or(chip.precisions()[0]);
     chip.require(precision).map_err(|error| Usage(error.to_string()))?;
     let mut product = Matmul::new(precision, args.m, args.k, args.n);
@@ -134,6 +136,7 @@ fn word_json(chip: Chip, word: Word) -> Value {
     json!({ "block": word.block(), "offset": word.offset(), "value": word.value(), "register": register, "fields": fields })
 }
 
+/// A field's value as text. Addresses, and bits that belong to no named field, are in hexadecimal.
 fn show(field: &str, value: i64) -> String {
     if field.ends_with("ADDRESS") || ["VALUE", "OTHER_BITS"].contains(&field) {
         format!("{value:#x}")
@@ -142,8 +145,10 @@ fn show(field: &str, value: i64) -> String {
     }
 }
 
+/// Prints each task of a program: what it computes or why it cannot be replayed, and then its words with their non-zero fields.
 fn decode(words: &[Word], output: &mut Output) -> Result<()> {
     let mut tasks = Vec::new();
+    // A short task inherits registers from an earlier one. `words` is what it writes, and `whole` has the rest filled in.
     for (index, (words, whole)) in regcmd::tasks(words).zip(regcmd::completed(words)).enumerate() {
         let chip = regcmd::chip_of(&whole);
         let program = Program::read(&whole).map(|program| program.to_string());
@@ -151,6 +156,7 @@ fn decode(words: &[Word], output: &mut Output) -> Result<()> {
         output.text(format!("# task {index}: {remark}\n"))?;
         for &word in words {
             let (register, fields) = regcmd::describe_for(chip, word);
+            // `VALUE` stands for all of a register without fields, which the line shows anyway.
             let set = fields.iter().filter(|&&(name, value)| value != 0 && name != "VALUE");
             let set: String = set.map(|&(name, value)| format!(" {name}={}", show(name, value))).collect();
             let line = format!("{:#06x} {:#010x}  {register:<26}{set}", word.offset(), word.value());
@@ -161,6 +167,8 @@ fn decode(words: &[Word], output: &mut Output) -> Result<()> {
     output.fields(json!({ "tasks": tasks }))
 }
 
+/// Lists the fields in which two programs differ, and fails if there are any.
+/// Where operands and the next task lie counts only with `addresses`.
 fn diff(left: &[Word], right: &[Word], addresses: bool, output: &mut Output) -> Result<()> {
     let mut listed = Vec::new();
     for difference in regcmd::diff(left, right).iter().filter(|difference| addresses || !difference.is_placement()) {
@@ -175,7 +183,8 @@ fn diff(left: &[Word], right: &[Word], addresses: bool, output: &mut Output) -> 
     output.text(if addresses { "the same\n" } else { "the same, addresses and links aside\n" })
 }
 
-/// The target's name, its device, and its board if it is simulated.
+/// Opens a target, and gives its name, its device, and its board if it is simulated. `auto` is the machine's own NPU, or
+/// without one the simulator of `chip`.
 fn open(target: &str, chip: Chip) -> Result<(&str, Device, Option<Arc<Board>>)> {
     let target = match target {
         "auto" if rknpu::is_present() => "rknpu",
@@ -190,10 +199,12 @@ fn open(target: &str, chip: Chip) -> Result<(&str, Device, Option<Arc<Board>>)> 
     Ok((target, rknpu::device(board.as_ref(), &ggml_rknpu::Settings::from_env()?.options)?, board))
 }
 
+/// Runs each task of a program by itself on random operands, and fails if any result differs from the CPU's.
 fn replay(args: &Replay, output: &mut Output) -> Result<()> {
     let words = read(&args.file)?;
     let (target, device, board) = open(&args.target, regcmd::chip_of(&words))?;
     let simulated = board.is_some();
+    // `matched` stays false if a task ends the command with an error.
     output.fields(json!({ "target": target, "simulated": simulated, "matched": false }))?;
     let (mut tasks, mut wrong) = (Vec::new(), 0);
     for (index, words) in regcmd::completed(&words).iter().enumerate() {

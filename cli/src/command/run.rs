@@ -53,6 +53,7 @@ struct ContextLimit {
 }
 
 impl Args {
+    /// The context that `-c` asks for, which may not exceed the model's. With 0 or without `-c`, it is all of the model's.
     fn context_limit(&self, model: &Model) -> Result<ContextLimit> {
         let trained = model.context_limit();
         let asked = self.ctx_size.unwrap_or(0) as usize;
@@ -88,6 +89,7 @@ impl Args {
     }
 }
 
+/// Runs `run`: generates text until it ends, reaches `-n` tokens or fills the context, and then says what ran where.
 pub fn run(args: &Args, output: &mut Output) -> Result<()> {
     // What can be refused quickly comes before the model, which may have to be fetched.
     ensure!(args.lora_scale.is_finite(), Usage("--lora-scale must be a finite number".into()));
@@ -118,6 +120,7 @@ pub fn run(args: &Args, output: &mut Output) -> Result<()> {
     let after_prefill = target.counters();
     // The file of hidden states is finished even if nobody reads the text.
     let show = |text: &[u8]| if recorder.is_some() { output.text(text) } else { output.stream(text) };
+    // Without a chat, the text continues the prompt, so that is shown first.
     if !chat {
         show(prompt.as_bytes())?;
     }

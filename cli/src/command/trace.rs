@@ -84,6 +84,7 @@ impl<W: Write> Timeline<W> {
         writeln!(self.out, ",{event}")
     }
 
+    /// Writes a bar, after the events that name its process and its track if those are new. Both are numbered from 1.
     fn slice(&mut self, slice: Slice) -> std::io::Result<()> {
         let Slice { process, track, name, start_us, duration_us, details } = slice;
         let next_pid = self.processes.len() + 1;
@@ -140,6 +141,7 @@ impl Timed<'_> {
 fn in_order(report: &htp_host::Report) -> Vec<Timed<'_>> {
     /// How many cycles before the first task a span may start, and still be sorted before it.
     const LEAD: u32 = 1 << 24;
+    // Starts are the low word of a cycle counter, which may wrap. So they are compared as distances from this origin.
     let origin = report.tasks.first().map_or(0, |task| task.start).wrapping_sub(LEAD);
     let mut all = Vec::from_iter(report.tasks.iter().map(Timed::Task));
     all.extend(report.spans.iter().map(Timed::Span));
@@ -147,7 +149,8 @@ fn in_order(report: &htp_host::Report) -> Vec<Timed<'_>> {
     all
 }
 
-/// Writes the timeline's file.
+/// Writes the graphs' tasks and spans in the JSON that Perfetto opens.
+/// `megahertz` is the DSP's clock, which turns cycles into microseconds.
 fn write(out: impl Write, graphs: &[&Profile], megahertz: f64) -> std::io::Result<()> {
     let mut timeline = Timeline { out, tracks: BTreeMap::new(), processes: BTreeMap::new() };
     // With one event in the opening, every other can start with a comma.
@@ -172,6 +175,7 @@ fn write(out: impl Write, graphs: &[&Profile], megahertz: f64) -> std::io::Resul
                     })?;
                 }
                 Timed::Span(span) => {
+                    // Each further NPU of a session gets a group of tracks of its own.
                     let process = if span.member == 0 { device.clone() } else { format!("{device}/{}", span.member) };
                     timeline.slice(Slice {
                         process: &process,
@@ -196,7 +200,7 @@ struct Total<'a> {
     cycles: u64,
 }
 
-/// Adds up times by name, the longest first.
+/// Adds up times, in cycles, by name. The longest total comes first.
 fn ranked<'a>(times: impl Iterator<Item = (&'a str, u64)>) -> Vec<Total<'a>> {
     let mut by_name = BTreeMap::new();
     for (name, cycles) in times {
@@ -224,6 +228,7 @@ fn summarise(stage: Stage, graphs: &[Profile], megahertz: f64, output: &Output) 
         anyhow::Ok(Value::from_iter(rows.iter().map(as_json)))
     };
 
+    // The first of a task's two strings names its ops.
     let op_times = graphs
         .iter()
         .flat_map(|graph| graph.report.tasks.iter().map(|timed| (&*graph.tasks[timed.task][0], timed.cycles)));
@@ -247,6 +252,7 @@ fn summarise_functions(functions: &[Hotspot], output: &Output) -> Result<Value> 
     Ok(functions.iter().map(as_json).collect())
 }
 
+/// Runs `trace`: writes the timeline of a prefill and a decode, and prints where their time went.
 pub fn run(args: &Args, output: &mut Output) -> Result<()> {
     /// Keeps the clock rate finite if the timer has not advanced.
     const MIN_MICROSECONDS: f64 = 1e-3;

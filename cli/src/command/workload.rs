@@ -55,7 +55,8 @@ impl Args {
         self.run_with(if target.is_simulated() { ON_A_SIMULATOR } else { ON_A_DEVICE }, target, done)
     }
 
-    /// Runs the stages with the `usual` numbers of tokens unless the user has given others.
+    /// Loads the model, and runs a warm-up, a prefill and a decode of random tokens. Their numbers are the `usual` ones
+    /// unless the user has given others. After each stage, `done` gets its number of tokens.
     pub fn run_with(
         &self,
         usual: Lengths,

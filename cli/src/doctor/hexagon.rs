@@ -56,6 +56,7 @@ const ENGINES: [(Engine, &str, &str, Status, Advice); 4] = [
     (Engine::HmxInteger, "hmx-int8", "a product in 8-bit integers", Status::Warning, NO_INT8),
 ];
 
+/// What an error means for the user, and its remedy. One of no listed kind is taken for a crash.
 fn advise(error: &Error) -> Advice {
     match error {
         Error::NoDriver(_) => NO_DRIVER,
@@ -68,7 +69,9 @@ fn advise(error: &Error) -> Advice {
     }
 }
 
+/// Records a Hexagon NPU's checks in `chart`, from its driver to a benchmark. `None` means that a failure has cut them short.
 pub(super) fn examine(chart: &mut Chart, args: &target::Args) -> Option<()> {
+    // An error that is not `htp_host`'s is put down to a setting.
     let advise_any = |error: &anyhow::Error| error.downcast_ref().map_or(BAD_SETTING, advise);
     let driver = chart.need("driver", hexagon::driver(chart.target, args), advise_any)?;
     chart.pass(
@@ -99,13 +102,15 @@ pub(super) fn examine(chart: &mut Chart, args: &target::Args) -> Option<()> {
     Some(())
 }
 
-/// Only Linux proper has programs open the DSP's files themselves.
+/// Checks that the DSP's device files may be opened. One that is refused fails, which gives `None`, and one that is missing
+/// is only a warning. Only Linux proper has programs open these files themselves.
 fn permissions(chart: &mut Chart) -> Option<()> {
     if !cfg!(target_os = "linux") || chart.target != "htp" {
         chart.note("permissions", Status::Skipped, "no device file is needed", None);
         return Some(());
     }
     let mut missing = Vec::new();
+    // One file of each list is needed.
     for choices in [&["/dev/fastrpc-cdsp", "/dev/fastrpc-cdsp-secure"][..], &["/dev/dma_heap/system"]] {
         let present = Vec::from_iter(choices.iter().filter(|path| std::path::Path::new(path).exists()));
         match present.first() {
@@ -130,15 +135,18 @@ fn may_read(path: &str) -> bool {
     !std::fs::File::open(path).is_err_and(|error| error.kind() == std::io::ErrorKind::PermissionDenied)
 }
 
-/// The best of three runs, by the DSP's own timer.
+/// Times a product of Q4_0 weights, and gives a line for the report: the rate at which weights are read for one token, and
+/// that of multiply-adds for many. Each is the best of three runs, by the DSP's own timer.
 fn benchmark(session: &Session) -> Result<String, Error> {
     const SIDE: usize = 4096;
     let weights = Tensor::contiguous(DataType::Q4_0, [SIDE, SIDE, 1, 1]);
     let tiling = Tiling::of(&weights).expect("Q4_0 has tiles");
     let stored = session.alloc(tiling.bytes())?;
+    // The result is not checked. This byte makes every block's scale a small, finite fp16.
     stored.write(|storage| tiling.write(storage, 0, &vec![0x23; weights.extent()]))?;
     let seconds = |tokens: usize| {
         let rows = Tensor::contiguous(DataType::F32, [SIDE, tokens, 1, 1]);
+        // The weights are square, so the result has the shape of the activations.
         let plan = session.device().plan(&Op::MulMat { weights, activations: rows, precise: false }, &rows);
         let plan = plan.map_err(|refusal| Error::Invalid(refusal.to_string()))?;
         let x = session.alloc(rows.extent())?;

@@ -71,7 +71,8 @@ impl Chart<'_> {
         self.note(name, Status::Passed, detail, None);
     }
 
-    /// Gives the value, or records the failure.
+    /// Gives the value, or records that the check `name` has failed, with what `advise` says of the error.
+    /// A success is not recorded.
     fn need<T, E: Display>(
         &mut self,
         name: &'static str,

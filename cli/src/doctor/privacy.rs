@@ -20,6 +20,7 @@ const MIN_PATH_BYTES: usize = 3;
 pub struct Scrubber(Vec<(String, String)>);
 
 impl Scrubber {
+    /// Collects the paths to hide. Those of a variable become `$NAME`, the home directory `~`, and the current directory `.`.
     pub fn new() -> Self {
         let mut paths = Vec::new();
         for (name, value) in PATHS.into_iter().filter_map(|name| Some((name, hexrock_cache::variable(name)?))) {
@@ -31,6 +32,7 @@ impl Scrubber {
         paths.extend(env::current_dir().map(|dir| (dir, ".".into())));
         let paths = paths.into_iter().map(|(path, name)| (path.to_string_lossy().into_owned(), name));
         let mut paths = Vec::from_iter(paths.filter(|(path, _)| path.len() >= MIN_PATH_BYTES));
+        // The longest is replaced first, since a shorter one may be its start.
         paths.sort_by_key(|(path, _)| std::cmp::Reverse(path.len()));
         Self(paths)
     }

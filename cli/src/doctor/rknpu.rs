@@ -30,10 +30,11 @@ const FEW_CORES: Advice = Advice(
     "on an RK3588, read dmesg and check the power supply",
 );
 
-/// Each crosses the edges of tiles, and is shared by all cores.
+/// Tokens, depth and rows of weights. Each shape crosses the edges of tiles, and is shared by all cores.
 const TEST_SHAPE: [usize; 3] = [37, 700, 300];
 const BENCHMARK_SHAPE: [usize; 3] = [256, 1024, 1536];
 
+/// What an error means for the user, and its remedy.
 fn advise(error: &Error) -> Advice {
     match error {
         Error::NoDevice(_) => NO_DRIVER,
@@ -59,6 +60,7 @@ fn random(count: usize, seed: u64) -> Vec<f32> {
     (0..count).map(|_| 2.0 * random.f32() - 1.0).collect()
 }
 
+/// Records a Rockchip NPU's checks in `chart`, from its driver to a benchmark. `None` means that a failure has cut them short.
 pub(super) fn examine(chart: &mut Chart, args: &target::Args) -> Option<()> {
     // Bad settings are reported once the device is known to be there.
     let board = rknpu::board(chart.target);
@@ -73,18 +75,21 @@ pub(super) fn examine(chart: &mut Chart, args: &target::Args) -> Option<()> {
         ("chip", ""),
         ("cores", ""),
     ];
+    // The index in `stages` of the check that an error is blamed on.
     let reached = match &opened {
         Err(Error::NoDevice(_)) => 0,
         Err(Error::NoAccess(_)) => 1,
         Ok(_) | Err(Error::Unsupported(_)) => 2,
         Err(_) => 3,
     };
+    // The chip and the cores are reported below, with what was found.
     stages[..reached.min(2)].iter().for_each(|(name, detail)| chart.pass(name, detail));
     let device = chart.need(stages[reached].0, opened, advise)?;
     chart.need("settings", settings.and_then(|settings| settings.check(device.info().chip)), advise)?;
 
     // Say what was found.
     let info = device.info();
+    // Under rocket the clock is assumed, not read.
     let clock = if info.driver == Driver::Rocket { "taken to be " } else { "" };
     chart.pass(
         "chip",
@@ -94,6 +99,7 @@ pub(super) fn examine(chart: &mut Chart, args: &target::Args) -> Option<()> {
     let usable = info.chip.usable_cores();
     let limit_note = if usable < info.chip.cores() { "; two at once are not established" } else { "" };
     let cores = format!("{working} of {usable} pass their test{limit_note}");
+    // Cores that the settings leave out are not missed.
     let has_all = working == usable.min(options.core_mask.count_ones() as usize);
     let (status, advice) = if has_all { (Status::Passed, None) } else { (Status::Warning, Some(FEW_CORES)) };
     chart.note("cores", status, cores, advice);
@@ -122,18 +128,20 @@ pub(super) fn examine(chart: &mut Chart, args: &target::Args) -> Option<()> {
     Some(())
 }
 
-/// The error of one product against the CPU's.
+/// The normalised mean squared error of one product against the CPU's in f32. The operands are random, from fixed seeds.
 fn test(device: &Device, precision: Precision) -> Result<f64, Error> {
     let [m, k, n] = TEST_SHAPE;
     let a = random(m * k, 1);
     let b = random(n * k, 2);
+    // A result that is never written makes the error infinite.
     let mut c = vec![f32::NAN; m * n];
     device.matmul(Matrix::f32(&a, k)?, &device.upload(Matrix::f32(&b, k)?, precision, Layout::Prefill)?, &mut c[..])?;
     let exact = a.chunks(k).flat_map(|a| b.chunks(k).map(move |b| a.iter().zip(b).map(|(a, b)| a * b).sum()));
     Ok(Difference::between(&Vec::from_iter(exact), &c).nmse)
 }
 
-/// The best of three runs.
+/// Times a product in a precision, and gives the best of three runs as text, in billions of multiply-adds a second. `name`
+/// is the precision's, and `now` reads a clock in seconds.
 fn benchmark(device: &Device, (name, precision): (&str, Precision), now: &dyn Fn() -> f64) -> Result<String, Error> {
     let [m, k, n] = BENCHMARK_SHAPE;
     let a = random(m * k, 1);

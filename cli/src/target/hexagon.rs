@@ -44,6 +44,7 @@ pub(crate) fn options(args: &Args) -> Result<Options> {
     with_libraries(options)
 }
 
+/// Unpacks the embedded DSP libraries into the cache and names that directory, unless the options have one already.
 fn with_libraries(mut options: Options) -> Result<Options> {
     // A directory that the user has named is not quietly passed over for ours.
     if options.library_dirs.is_empty() {
@@ -52,6 +53,7 @@ fn with_libraries(mut options: Options) -> Result<Options> {
     Ok(options)
 }
 
+/// The simulator's configuration for a target such as `sim:v79`, from the options and the environment.
 fn config(name: &str, args: &Args) -> Result<Config> {
     let mut config = Config::new(name.trim_start_matches("sim:").parse()?);
     (config.seed, config.checks, config.profile) = (args.seed.unwrap_or(0), !args.no_checks, args.traced);
@@ -60,9 +62,12 @@ fn config(name: &str, args: &Args) -> Result<Config> {
     Ok(config)
 }
 
+/// Sets up a llama.cpp program's environment for the Hexagon target `name`: the plug-in, the DSP libraries, and the
+/// simulator if it is one. For `htp` it sees that a DSP answers.
 pub(super) fn equip(name: &str, args: &Args, plugins: &Plugins, command: &mut Command) -> Result<()> {
     let plugin = plugins.path(plugins::HEXAGON)?;
-    // Only in an archive does it have the DSP libraries beside it.
+    // Only in an archive does the plug-in have the DSP libraries beside it.
+    // Otherwise it is told the first directory of the options, which always have one.
     if !htp_libs::LIBRARIES.iter().all(|library| plugin.with_file_name(library.file_name).exists()) {
         command.env("GGML_HEXAGON_LIBHTP_DIR", &options(args)?.library_dirs[0]);
     }
@@ -70,12 +75,12 @@ pub(super) fn equip(name: &str, args: &Args, plugins: &Plugins, command: &mut Co
     command.envs(args.htp_precision.as_ref().map(|precision| ("GGML_HEXAGON_PRECISION", precision)));
     let Some(chip) = name.strip_prefix("sim:") else { return probe().context("cannot open the target htp") };
     let Config { seed, checks, npus, .. } = config(name, args)?;
-    // There the plug-in asks the driver's service before it searches.
+    // On Windows the plug-in asks the driver's service before it searches, and so would never find the simulator.
     ensure!(
         !(cfg!(windows) && Driver::is_installed()),
         "this machine has Qualcomm's driver, which a program would take for {name}"
     );
-    // Once loaded, it answers to the driver's name.
+    // Once it is loaded, the simulator answers to the driver's name.
     plugins.preload(plugins::HEXAGON_SIMULATOR, command)?;
     let numbers = [("SEED", seed), ("CHECKS", checks.into()), ("NPUS", npus.into())];
     command
@@ -127,7 +132,7 @@ impl Hexagon {
         self.htp.only_compile();
     }
 
-    /// The printed forms of the graphs that were given to it since then, or since the last call.
+    /// The printed forms of the graphs that were given to it since `only_compile`, or since the last call.
     pub fn take_programs(&self) -> Vec<String> {
         self.htp.take_programs()
     }
@@ -143,6 +148,8 @@ impl Npu for Hexagon {
         self.htp.registry()
     }
 
+    /// Describes the first device's units. The devices' names are added only if there are several devices, or several NPUs
+    /// in one.
     fn description(&self) -> String {
         let devices = self.htp.devices();
         let htp_host::Device { arch, npus, hvx_threads, hmx, integer_hmx, vtcm_bytes, .. } = devices[0].1;
@@ -159,6 +166,8 @@ impl Npu for Hexagon {
         format!("Hexagon v{arch} with {hvx_threads} HVX threads, {hmx} and {vtcm} MiB of VTCM{names}{checks}")
     }
 
+    /// A check is of full length on a device, and on one simulated v79 with one NPU.
+    /// Only 8-bit activations have a limit of their own.
     fn tolerance(&self) -> Tolerance {
         let is_plain = matches!(self.htp.devices()[..], [(_, htp_host::Device { npus: 1, .. })]);
         let full_length =
@@ -167,6 +176,7 @@ impl Npu for Hexagon {
         Tolerance { full_length, coarse_kl_limit: is_coarse.then_some(W8A8_KL_LIMIT) }
     }
 
+    /// The backend's totals, and on a simulator that one's counts too.
     fn counters(&self) -> Counters {
         let ggml_hexagon::Totals {
             batches,
@@ -190,6 +200,8 @@ impl Npu for Hexagon {
         self.simulator.iter().flat_map(|simulator| simulator.stats().fields()).chain(host).collect()
     }
 
+    /// The roofline is the longer of fetching the weights by DMA and multiplying on HMX, each shared among the NPUs. It
+    /// gives `None` on a device, and for a type that the DSP lacks.
     fn cost(&self, product: Product, spent: &Counters) -> Option<Cost> {
         let rates = self.simulator.as_ref()?.rates();
         let cycles = spent["cycles"];
@@ -197,12 +209,14 @@ impl Npu for Hexagon {
         // What the DSP must fetch: tiles, without the bytes that only serve to read a tensor back, or plain rows.
         let data_type = DataType::from_id(ty.0)?;
         let weight_bytes = match data_type.tiles() {
+            // A tile has 32 rows.
             Some(format) => n.div_ceil(32) * (k / format.columns()) * format.bytes(),
             None => n * k * data_type.block_bytes(),
         };
         let npus = f64::from(self.htp.devices()[0].1.npus);
+        // This and `multiplying` are in cycles.
         let streaming = weight_bytes as f64 / rates.dma_bytes_per_cycle / npus;
-        // An activation of 16 bits is two bytes to HMX.
+        // Integer HMX multiplies bytes, so an activation of 16 bits halves its rate. It is halved for w8a8 too.
         let rate = if spent["hmx_integer_macs"] > 0 {
             rates.hmx_integer_macs_per_cycle / 2.0
         } else {

@@ -110,14 +110,15 @@ impl Args {
         }
     }
 
-    /// The same, but the NPU also takes work that it would leave to the CPU as quicker there.
+    /// Opens the chosen target. Unless `--rk-placement` is given, a Rockchip NPU also takes work that it would leave to the
+    /// CPU as quicker there.
     pub fn open_for_measuring(&self) -> Result<Target> {
         let mut args = self.clone();
         args.rk3588.rk_placement.get_or_insert(rknpu::Where::Npu);
         args.open()
     }
 
-    /// The same, and a Hexagon NPU keeps the times of its work.
+    /// Opens the chosen target as `open` does, and has a Hexagon NPU keep the times of its work.
     pub fn open_for_tracing(&self) -> Result<Target> {
         Self { traced: true, ..self.clone() }.open()
     }

@@ -62,7 +62,7 @@ const BOARDS: [Simulated; 3] = [
     Simulated { target: "sim:rk3576", config: Config::rk3576, preload_name: "rocket-rk3576" },
 ];
 
-/// Opens `rknpu`, or one of those.
+/// Opens `rknpu`, or one of the simulated `BOARDS`.
 pub(super) fn open(name: &str, args: &super::Args) -> Result<Box<dyn Npu>> {
     Ok(Box::new(Rk3588::open(board(name)?, &settings(args)?)?))
 }
@@ -91,11 +91,14 @@ fn probe() -> Result<()> {
     Ok(Device::open(&Options::default()).map(drop)?)
 }
 
+/// Sets up a llama.cpp program's environment for the Rockchip target `name`: the plug-in, the flags' settings, and the
+/// simulator if it is one. For `rknpu` it sees that the NPU opens.
 pub(super) fn equip(name: &str, args: &super::Args, plugins: &Plugins, command: &mut Command) -> Result<()> {
     ensure!(cfg!(unix), "other programs can use an RK3588 only on Linux and Android");
     let settings = settings(args)?;
     command.env("GGML_BACKEND_PATH", plugins.path(plugins::RKNPU)?);
     command.env(ggml_backend::REQUIRED_VARIABLE, ggml_rknpu::REGISTRY_NAME);
+    // A precision is passed on only if the user has fixed it. Otherwise the plug-in chooses by the chip and the memory.
     command.envs(settings.keeps_precision.then(|| ("GGML_RKNPU_PRECISION", precision_name(settings.precision))));
     if let Some(choice) = args.rk3588.rk_placement.and_then(|choice| choice.to_possible_value()) {
         command.env("GGML_RKNPU_PLACEMENT", choice.get_name());
@@ -162,6 +165,7 @@ impl Npu for Rk3588 {
         self.backend.description()
     }
 
+    /// int8 and w4a8 are coarser than the CPU, so each has a fixed limit on the mean KL divergence, in nats.
     fn tolerance(&self) -> Tolerance {
         let coarse = |limit| Tolerance { coarse_kl_limit: Some(limit), full_length: true };
         match self.backend.precision() {
@@ -175,6 +179,8 @@ impl Npu for Rk3588 {
         if self.backend.precision() == Precision::Int4 { W4A8_MAX_NMSE } else { Difference::MAX_NMSE }
     }
 
+    /// On a device, only the bytes that were uploaded. A simulated board adds its own counts and two modelled times:
+    /// `cycles` is the NPU's part, and `call_nanoseconds` has the host's too.
     fn counters(&self) -> Counters {
         let simulated = self.board.iter().map(|board| board.stats()).flat_map(|stats| {
             [
@@ -193,10 +199,13 @@ impl Npu for Rk3588 {
         simulated.chain([("uploaded_bytes", self.backend.uploaded_bytes())]).collect()
     }
 
+    /// The roofline is the longer of streaming the weights and multiplying at the peak rate, in seconds.
+    /// A device counts no cycles, and gives `None`.
     fn cost(&self, Product { k, n, tokens, .. }: Product, spent: &Counters) -> Option<Cost> {
         let model = self.device.cost_model();
         let cycles = *spent.get("cycles")?;
         let modelled_seconds = cycles as f64 / f64::from(self.device.info().clock_hz);
+        // In w4a8, a row of 8-bit activations is multiplied as two rows of int4.
         let halves = if self.backend.precision() == Precision::Int4 { 2.0 } else { 1.0 };
         let multiplying = Shape { m: tokens, k, n }.macs() / model.peak(self.backend.precision()) * halves;
         let streaming = self.backend.precision().bytes(k * n) as f64 / model.bandwidth();
@@ -211,6 +220,7 @@ impl Npu for Rk3588 {
 
     fn whole_seconds(&self, spent: &Counters, on_cpu: &[CpuWork]) -> Option<f64> {
         let model = self.device.cost_model();
+        // The model of the CPU reads only a shape's multiply-adds, so any shape with that many will do.
         let of_cpu = on_cpu.iter().map(|work| model.cpu(Shape { m: 1, k: 1, n: work.macs as usize }, work.bytes));
         Some(*spent.get("call_nanoseconds")? as f64 / 1e9 + of_cpu.sum::<f64>())
     }

@@ -54,6 +54,8 @@ struct References {
 }
 
 impl References {
+    /// Evaluates the start of `text` with the model at `path`, on the CPU and then exactly. It takes the tokens that
+    /// `--tokens` asks for, or else `usual_tokens` or as many as there is room and text for.
     /// llama.cpp uses any accelerator that it knows of, so this must be done before the target is registered.
     fn compute(args: &Args, path: &Path, text: &str, batching: llama::Args, usual_tokens: usize) -> Result<Self> {
         let cpu_target = Target::cpu()?;
@@ -79,6 +81,7 @@ impl References {
             anyhow::Ok(logits)
         };
         let cpu = evaluate(model, args.cpu_ubatch.unwrap_or(batching.ubatch), "Evaluating on the CPU")?;
+        // While this lives, a model that is loaded for the CPU has its products computed in fp32.
         let _device = Exact::register();
         // It expands the weights for each batch, so small ones would be slow.
         let exact = evaluate(
@@ -90,6 +93,8 @@ impl References {
     }
 }
 
+/// Runs `check`. It fails if the target's outputs are too far from the reference, if its top token differs too often, or if
+/// the CPU has done any product with weights.
 pub fn run(args: &Args, output: &mut Output) -> Result<()> {
     let text = args.file.as_deref().map_or(Ok(TEXT.to_owned()), files::read_text)?;
     ensure!(!text.is_empty(), "the text is empty");
@@ -121,6 +126,8 @@ pub fn run(args: &Args, output: &mut Output) -> Result<()> {
     drop(bar);
     let placement = placement::take();
 
+    // A target that rounds as the CPU does lies near that, and one that rounds less lies near the exact result.
+    // The nearer counts.
     let is_by_cpu = !args.exact && from_cpu.mean() < from_exact.mean();
     let (judged, reference) = if is_by_cpu { (from_cpu, "the CPU") } else { (from_exact, "the exact result") };
     let (mean, top1) = (judged.mean(), judged.top1());
@@ -128,6 +135,7 @@ pub fn run(args: &Args, output: &mut Output) -> Result<()> {
     // A backend may have settled on its precision only as the model was loaded.
     let tolerance = target.tolerance();
     let limit = tolerance.coarse_kl_limit.unwrap_or(cpu_from_exact.limit());
+    // Top tokens are judged only for logits, over a full length, and in a precision that is no coarser than the CPU's.
     let top1_floor = (tolerance.coarse_kl_limit.is_none() && count >= FULL_TOKENS && measure == Measure::Kl)
         .then(|| cpu_from_exact.top1_floor());
 
@@ -143,6 +151,7 @@ pub fn run(args: &Args, output: &mut Output) -> Result<()> {
         failures.push(format!("the top token agrees {:.1}% of the time, below {:.1}%", 100.0 * top1, 100.0 * floor));
     }
     if placement.npu_weight_mac_share < 1.0 {
+        // A percentage, rounded down to a tenth so that it never reads 100.
         let share = (1000.0 * placement.npu_weight_mac_share).floor() / 10.0;
         failures.push(format!("the NPU did {share}% of the work of the weight matmuls, and must do it all"));
     }
@@ -160,6 +169,7 @@ pub fn run(args: &Args, output: &mut Output) -> Result<()> {
          {top_token}\
          result      {}\n",
         path.display(),
+        // An encoder takes all its tokens in one batch.
         if measure == Measure::Nmse { count } else { count.min(batching.ubatch as usize) },
         from_exact.mean(),
         from_cpu.mean(),

@@ -30,8 +30,8 @@ impl Measure {
         if self == Self::Kl { "KL divergence" } else { "NMSE" }
     }
 
-    /// The range that the limit on its mean is held to. Unquantised weights leave the CPU all but exact, and some models leave it
-    /// so far off that twice that would pass anything.
+    /// The least and the most that the limit on its mean may be. Unquantised weights leave the CPU all but exact, and some
+    /// models leave it so far off that twice that would pass anything.
     fn limits(self) -> (f64, f64) {
         const LEAST_KL: f64 = 0.002;
         const MOST: f64 = 0.03;
