@@ -14,7 +14,29 @@ fn bypasses_proxy(url: &str) -> bool {
     let Ok(parsed) = ureq::get(url).request_url() else { return true };
     let setting = |name| env::var(name).ok().filter(|value| !value.is_empty());
     let list = setting("no_proxy").or_else(|| setting("NO_PROXY")).unwrap_or_default();
-    let mut entries = list.split(',').map(|entry| entry.trim().trim_start_matches('.'));
+    is_listed(parsed.host(), &list)
+}
+
+/// Whether a `list` with commas has a `host`, a domain above it, or `*`. Case does not matter, nor do dots at either end.
+fn is_listed(host: &str, list: &str) -> bool {
     // With a dot before both, only whole labels match.
-    entries.any(|entry| entry == "*" || format!(".{}", parsed.host()).ends_with(&format!(".{entry}")))
+    let dotted = |name: &str| format!(".{}", name.trim().trim_matches('.').to_ascii_lowercase());
+    list.split(',').any(|entry| entry.trim() == "*" || dotted(host).ends_with(&dotted(entry)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::is_listed;
+
+    #[test]
+    fn a_list_has_hosts_by_whole_labels_however_they_are_typed() {
+        for host in ["hub.example.com", "Hub.Example.com."] {
+            for list in ["*", "example.com", "other, .Example.COM", "hub.example.com.,"] {
+                assert!(is_listed(host, list), "{host} in {list:?}");
+            }
+            for list in ["", ",", ".", "ample.com", "example", "www.hub.example.com"] {
+                assert!(!is_listed(host, list), "{host} in {list:?}");
+            }
+        }
+    }
 }

@@ -20,6 +20,18 @@ fn many_tokens_go_to_hmx_and_stay_under_its_roofline() {
     assert!(report["counters"]["hmx_ops"] == 1 && number(&report, "/roofline_share") <= 1.0, "{report:#}");
 }
 
+/// A roofline that HMX sets is the least time that HMX could take, so it cannot be more than it did take.
+#[test]
+fn the_roofline_has_the_rate_of_each_precision() {
+    for precision in ["w8a16", "fp16", "w8a8"] {
+        let shape = "--type q4_0 -k 1024 -n 1024 --tokens 1024";
+        let report = hexrock(&format!("bench matmul {shape} --target sim:v73 --htp-precision {precision}")).json();
+        let least = number(&report, "/roofline_share") * number(&report, "/cycles");
+        let busy = number(&report, "/counters/hmx_busy_cycles");
+        assert!((0.4..=1.0).contains(&(least / busy)), "{precision}: {report:#}");
+    }
+}
+
 #[test]
 fn what_is_not_modelled_is_null() {
     let report = hexrock("bench matmul --type f16 -k 64 -n 3 --target cpu").json();

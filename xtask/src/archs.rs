@@ -14,10 +14,13 @@ use std::path::PathBuf;
 use std::process::Command;
 
 /// Linked into the program, which loads no plug-ins by itself. It also asks for four threads, which on fewer cores would spend nearly
-/// all their time spinning at barriers, so it gets one.
+/// all their time spinning at barriers, so it gets one. Its logger has a thread of its own, which is made to write the last lines at exit.
 const LOADER: &str = r#"#include "ggml-backend.h"
 #include "llama.h"
+#include "log.h"
+#include <cstdlib>
 static const bool loaded = (ggml_backend_load_all(), true);
+static const int flushes = std::atexit([] { common_log_pause(common_log_main()); });
 extern "C" llama_context *__real_llama_init_from_model(llama_model *, llama_context_params);
 extern "C" llama_context *__wrap_llama_init_from_model(llama_model *model, llama_context_params params) {
     params.n_threads = params.n_threads_batch = 1;

@@ -216,9 +216,10 @@ impl Npu for Hexagon {
         let npus = f64::from(self.htp.devices()[0].1.npus);
         // This and `multiplying` are in cycles.
         let streaming = weight_bytes as f64 / rates.dma_bytes_per_cycle / npus;
-        // Integer HMX multiplies bytes, so an activation of 16 bits halves its rate. It is halved for w8a8 too.
+        // Integer HMX multiplies bytes, so an activation of 16 bits halves its rate.
+        let activation_bytes = if self.htp.devices()[0].1.precision == Precision::W8a8 { 1.0 } else { 2.0 };
         let rate = if spent["hmx_integer_macs"] > 0 {
-            rates.hmx_integer_macs_per_cycle / 2.0
+            rates.hmx_integer_macs_per_cycle / activation_bytes
         } else {
             rates.hmx_macs_per_cycle
         };

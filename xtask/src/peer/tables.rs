@@ -162,13 +162,18 @@ fn measure_by(mut command: Command, backend: &Plugin, work: &Work, hazards: &mut
     let float_rate = rate("hmx_macs_per_cycle")?;
     let integer_rate = rate("hmx_integer_macs_per_cycle")?;
     let integer_macs = added("hmx_integer_macs")? as f64;
+    // An activation of 16 bits is two bytes to HMX.
+    let is_w8a8 = std::env::var("GGML_HEXAGON_PRECISION").is_ok_and(|name| name.eq_ignore_ascii_case("w8a8"));
+    let activation_bytes = if is_w8a8 { 1.0 } else { 2.0 };
     let mut least = cache_bytes / rate("dma_bytes_per_cycle")?;
     for [id, k, n, tokens] in products {
         let data_type = DataType::from_id(id as u32).with_context(|| format!("{name}: unknown type {id}"))?;
         let bytes = n * k / data_type.block_columns() * data_type.block_bytes();
-        // An activation of 16 bits is two bytes to HMX.
-        let macs_per_cycle =
-            if data_type.tiles().is_some() && integer_macs > 0.0 { integer_rate / 2.0 } else { float_rate };
+        let macs_per_cycle = if data_type.tiles().is_some() && integer_macs > 0.0 {
+            integer_rate / activation_bytes
+        } else {
+            float_rate
+        };
         least += (bytes as f64 / rate("dma_bytes_per_cycle")?).max((k * n * tokens) as f64 / macs_per_cycle);
     }
     let roofline = least / added("cycles")? as f64;
