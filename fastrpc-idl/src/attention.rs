@@ -143,6 +143,9 @@ pub struct Layout {
 
 impl Layout {
     /// The layout for keys and values of these `widths`, which are the columns of one head of each. All lengths are in vectors.
+    ///
+    /// It is for one *unit*, which has a row of queries for each of its tokens and heads. A *band* is 32 of those rows, and a
+    /// *quad* is eight, or `QUAD` pairs. A stripe is 32 positions of a block, and *short* scores are halfwords.
     pub fn new(params: &Params, widths: [usize; 2]) -> Self {
         const TILE: usize = HMX_TILE_VECTORS;
         // A head is padded to whole vectors of fp16, and joined heads count as one wider head.

@@ -277,7 +277,8 @@ impl Walk {
         self.area().saturating_mul(self.threads as usize).saturating_add(self.hmx as usize * HMX_TILE_VECTORS)
     }
 
-    /// Whether a result that is exact on the CPU may be a few units off here, before v79.
+    /// Whether a result that is exact on the CPU may be a few units in the last place off here, as HVX's own arithmetic leaves it
+    /// before v79. If so, an output's last bits are rounded off before it is converted from fp32, so that ties stay ties.
     pub fn misses_exact_results(&self) -> bool {
         let is_gate =
             [Combine::Gate, Combine::GateClamped].map(|gate| gate as u32).contains(&self.args.formula.combine);

@@ -35,6 +35,9 @@ impl Declarations {
         Ok(found)
     }
 
+    /// Records what an item declares, so that our bindings can be compared with bindgen's of the C headers. A constant's value
+    /// or a function's signature goes into `facts` under its name, and an `assert_layout!` into `layouts`. Other items are
+    /// ignored.
     fn add(&mut self, item: &Item) -> syn::Result<()> {
         match item {
             Item::Const(item) => match &*item.expr {

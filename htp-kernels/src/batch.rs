@@ -412,7 +412,8 @@ fn locate(
     Some(start..start.wrapping_add(bytes))
 }
 
-/// Orders the weights of the op with that index, or gives `None` if that has to wait.
+/// Asks the feed to fetch the weights of the op with that index into its ring, before the op's turn. Gives `None` if that has to
+/// wait: the feed has no room for more orders, or one of the op's tensors is not mapped or not valid.
 ///
 /// Whatever is amiss with the op is reported when its turn comes.
 fn order(orders: &mut Orders, (index, op): (usize, &OpDesc), tables: &Tables, mappings: &mut Mappings) -> Option<()> {

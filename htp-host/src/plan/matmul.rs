@@ -109,10 +109,12 @@ impl Device {
         }
     }
 
-    /// Whether some products may have 8-bit activations.
+    /// Whether some products may have 8-bit activations. For that both operands are *rotated*: a Hadamard transform spreads the
+    /// outliers, and leaves the product as it is.
     ///
-    /// Those that narrow their rows to half or less keep 16. Such wide rows come from a gate, and have the worst outliers; and rotating
-    /// them would cost more than so few columns save. So do experts, whose time goes to converting their weights.
+    /// Products with at most half as many rows of weights as their depth keep 16 bits. Such wide activations come from a gate,
+    /// and have the worst outliers; and rotating them would cost more than so few results save. Experts keep 16 bits too, as
+    /// their time goes to converting their weights.
     fn may_rotate(&self, products: &Products) -> bool {
         let [depth, rows, ..] = products.weights[0].shape;
         self.precision == Precision::W8a8

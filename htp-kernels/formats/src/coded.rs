@@ -69,6 +69,10 @@ impl Format for IQ1_S {
     const KEPT_TABLES: usize = 2;
     const VALUES: Option<[i8; 16]> = Some(IQ1_VALUES);
 
+    /// Vector `index` of the eight that hold the IQ1_S codes of a `block` of 32 columns, from the tile in `step`. Each row has
+    /// a word with four codes. A code is a level of 0, 1 or 2 for −1, 0 or 1. Its `LOWERED` bit takes an eighth off, or else
+    /// one is added. A *coded* block has indices into a code book, and the others have their levels as base-3 digits, or
+    /// *trits*.
     #[inline(always)]
     fn fields<R: Register>(step: &[R], block: usize, index: usize) -> R {
         // Trits need the bit in one nibble only. But a second mask would take a register, and dot products drop the other for free.
@@ -151,6 +155,10 @@ impl Format for IQ1_M {
     const ORDER: ColumnOrder = ColumnOrder::Transposed;
     const VALUES: Option<[i8; 16]> = Some(IQ1_VALUES);
 
+    /// Vector `index` of the eight that hold the IQ1_M codes of a `block` of 32 columns, from the tile in `step`. Each row has
+    /// a word with four codes. A code is a level of 0, 1 or 2 for −1, 0 or 1. Its `LOWERED` bit takes an eighth off, or else
+    /// one is added. The tile has the levels as base-3 digits, or *trits*, and then a vector with one such bit for every eight
+    /// columns.
     #[inline(always)]
     fn fields<R: Register>(step: &[R], block: usize, index: usize) -> R {
         let levels = Self::trits(step, block, index);

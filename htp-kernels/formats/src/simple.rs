@@ -53,6 +53,9 @@ impl Format for Q2_K {
         field(Self::vector(step, block, index / 4), 2, index, 0)
     }
 
+    /// Q2_K's scale, as a qfloat, and its minimum, in fp32, for each of the 32 rows. They are those of tile `block` of the
+    /// `step`, and `group` is 0 for its first 16 columns or 1 for the others. Each is a 4-bit factor times an fp16 that the
+    /// step shares.
     #[inline(always)]
     fn scales<R: Register>(step: &[R], block: usize, group: usize) -> Scales<R> {
         /// Where a tile has a run of bytes for each group: the scale's factor in the low nibble, and the minimum's above.

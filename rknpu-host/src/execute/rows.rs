@@ -167,8 +167,12 @@ impl<'a> Sums<'a> {
         }
     }
 
-    /// The pieces of one of the block's products, each with its number in the plan and with a row's partial sums. Where
-    /// those have been gathered, they are one slice.
+    /// The pieces of the block's product number `part`, each with its number in the plan and with the partial sums of a `row`,
+    /// which counts from the start of the block.
+    ///
+    /// A *block* here is some rows of activations, and a *piece* is those times some columns of the weights, on one core. A row
+    /// has partial sums for each *slice* of the depth. Where those have been gathered, they are added up already, and are one
+    /// slice.
     pub fn of(&self, part: usize, row: usize) -> impl Iterator<Item = (usize, &'a Piece, Partials<'a>)> {
         assert!(self.rows.contains(&row));
         let block = self.run.block(self.block);

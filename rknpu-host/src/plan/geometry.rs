@@ -149,6 +149,9 @@ impl Geometry {
 
     /// The most rows of A in one task, for a slice of this `depth` and so many `columns`. This keeps inside what has run on
     /// boards, which can be less than the banks allow.
+    ///
+    /// A is the activations, and B the weights, whose `columns` these are. `Cube` is the RK3576's order in memory, and `Tall`
+    /// that for int4, where a row of int8 activations becomes two `halves`.
     pub fn tile_rows(self, depth: usize, columns: usize) -> usize {
         let by_banks = regcmd::max_rows(self.precision, depth);
         let in_proved_banks = by_banks.min(regcmd::rows_in(PROVED_DATA_BANKS, self.precision, depth));

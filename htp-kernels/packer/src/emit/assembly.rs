@@ -167,6 +167,9 @@ impl<'a> Assembly<'a> {
     }
 
     /// Adds the packets that one step has at some `times`, with nothing of any other step, and without the empty ones.
+    ///
+    /// Steps overlap within the loop, so this makes its prologue and its epilogue: the start of the first step, and the end of
+    /// the last. A time counts packets from the start of a step.
     fn alone(&mut self, times: Range<usize>) {
         for time in times {
             let instructions = self.instructions_at(&[time]);

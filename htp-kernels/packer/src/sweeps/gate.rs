@@ -31,9 +31,10 @@ const FALLING: [f32; 3] = [-0.691_83, 0.231_93, -0.040_16];
 /// The same for `1 / (1 + x)`.
 const RECIPROCAL: [f32; 4] = [-0.990_57, 0.890_48, -0.569_25, 0.169_59];
 
-/// Records one step of SwiGLU, or of GEGLU if `is_gelu`, on `ROWS` rows. Gives the count of its totals, which is 0.
+/// Records one step of SwiGLU, or of GEGLU if `is_gelu`, on `ROWS` rows. Gives the count of its totals, the vectors that one step
+/// hands to the next, which is 0. `form` says whether the two products' sums are fp16 or integers, and the results fp32 or bf16.
 ///
-/// The first argument takes the gate's sums to its value in [`POWER_UNITS`] or [`GELU_UNITS`], together with the rows'
+/// The loop's first argument takes the gate's sums to its value in [`POWER_UNITS`] or [`GELU_UNITS`], together with the rows'
 /// scales. The second does the same for the other sums, and undoes those units and the sigmoid's 15 bits.
 pub fn trace(is_gelu: bool, form: GateForm) -> usize {
     let load = |walk: Walk, rows: usize| {

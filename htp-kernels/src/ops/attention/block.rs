@@ -300,8 +300,11 @@ impl Block<'_> {
         if self.has_large_values() { scratch } else { self.values }
     }
 
-    /// Adds up each row's weights, into the last two vectors of its band's statistics. HMX, if it is used, multiplies them
-    /// by the usual values at the same time, into `rooms.products`.
+    /// Adds up each query row's softmax weights, into the last two vectors of the statistics of its band of 32 rows. HMX, if it
+    /// is used, multiplies them by the usual values at the same time, into `rooms.products`.
+    ///
+    /// The *usual* values are those that are not too large for HMX. `add_outliers` and `add_oversized` see to the others. The
+    /// product is *shrunk* by `LIFT`, the largest weight, before it is rounded to fp16. If HMX cannot do that, the weights are.
     #[inline(never)]
     fn mix(&self, rooms: &mut Rooms) {
         let cached = &self.cached[VALUES];
