@@ -17,9 +17,36 @@ pub fn escaped(text: &[u8]) -> Vec<u8> {
     out
 }
 
+/// Escapes a text that comes in pieces, such as tokens. Two of those may each have half of a control character.
+#[derive(Default)]
+pub struct Escaper {
+    held_back: Option<u8>,
+}
+
+impl Escaper {
+    /// The first byte of U+0080 to U+009F, which are the only control characters that take more than one.
+    const CONTROL_START: u8 = 0xc2;
+
+    /// The next `piece`, [`escaped`]. If its last byte may start a control character, that comes with the piece after it.
+    pub fn escape(&mut self, piece: &[u8]) -> Vec<u8> {
+        let mut text = [self.held_back.as_slice(), piece].concat();
+        self.held_back = text.pop_if(|&mut last| last == Self::CONTROL_START);
+        escaped(&text)
+    }
+}
+
 #[cfg(test)]
 mod tests {
-    use super::escaped;
+    use super::{Escaper, escaped};
+
+    #[test]
+    fn a_text_is_escaped_alike_however_it_is_cut() {
+        let text = "a\u{9b}2J\u{1b}£\u{85}日\n".as_bytes();
+        for len in 1..=text.len() {
+            let mut escaper = Escaper::default();
+            assert_eq!(Vec::from_iter(text.chunks(len).flat_map(|piece| escaper.escape(piece))), escaped(text));
+        }
+    }
 
     #[test]
     fn only_control_characters_change() {

@@ -12,9 +12,11 @@ pub mod trace;
 mod workload;
 
 use anyhow::{Context, Result};
-use hexrock_base::{Usage, say, terminal};
+use hexrock_base::terminal::Escaper;
+use hexrock_base::{Usage, say};
 use serde::Serialize;
 use serde_json::{Map, Value};
+use std::cell::RefCell;
 use std::fmt;
 use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
@@ -88,9 +90,10 @@ impl Output {
 }
 
 fn print(bytes: &[u8]) -> Result<()> {
+    thread_local!(static ESCAPER: RefCell<Escaper> = RefCell::default());
     let mut stdout = io::stdout().lock();
     // A file or a pipe gets the text as it is.
-    let bytes = if stdout.is_terminal() { &terminal::escaped(bytes) } else { bytes };
+    let bytes = if stdout.is_terminal() { &ESCAPER.with_borrow_mut(|escaper| escaper.escape(bytes)) } else { bytes };
     match stdout.write_all(bytes).and_then(|()| stdout.flush()) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Err(ReaderHasLeft.into()),
         written => written.context("cannot write to standard output"),
