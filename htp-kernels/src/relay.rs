@@ -47,7 +47,9 @@ pub struct Turn {
 }
 
 impl<'a, H: Default> Relay<'a, H> {
-    /// Cuts `vectors` into `count` slots of `slot_len`, of which `fixed_len` are fixed. A round has so many `steps`.
+    /// Cuts `vectors` into `count` slots of `slot_len`, whose counters and headers go into `slots`. A slot is used in
+    /// rounds. In each, one thread sets it up, and then so many `steps` update it in order. They only read its first
+    /// `fixed_len` vectors.
     #[inline(never)]
     pub fn new(
         vectors: &'a mut [Vector],
@@ -66,7 +68,9 @@ impl<'a, H: Default> Relay<'a, H> {
         &self.slots[slot].header
     }
 
-    /// Waits for the round before to end, and has `write` set up the fixed and the running part. `failed` ends any wait here.
+    /// Begins the turn's round in its slot, once all steps of the round before are over. `write` sets up the fixed part,
+    /// which the steps only read, and the running part, which they update. It panics if a worker has `failed` while it
+    /// waits.
     #[inline(always)]
     pub fn open(&self, turn: Turn, failed: &AtomicBool, write: impl FnOnce(&mut [Vector], &mut [Vector])) {
         self.hold(turn.slot, self.opening(turn), failed, || {
@@ -77,12 +81,14 @@ impl<'a, H: Default> Relay<'a, H> {
         });
     }
 
-    /// Waits for the round to be opened, and gives the ticket for the turn's step.
+    /// Waits until the slot has been set up for the turn's round. Gives a ticket, with which the thread can read the fixed
+    /// part at once, and update the running part when its step is due.
     pub fn join<'r>(&'r self, turn: Turn, failed: &'r AtomicBool) -> Ticket<'r, H> {
         let slot = &self.slots[turn.slot];
         // `progress` counts two for each opening or update that is over.
         wait_for(&slot.progress, 2 * (self.opening(turn) + 1), failed);
-        // The next round waits only for the steps, so a ticket beyond those could read while it writes.
+        // A round gives out one ticket for each step. The next round waits only for those, and would overwrite what a
+        // further one reads.
         assert!(
             slot.tickets.fetch_add(1, Relaxed).wrapping_sub(turn.round * self.steps) < self.steps
                 && turn.step < self.steps
@@ -99,8 +105,8 @@ impl<'a, H: Default> Relay<'a, H> {
         self.first.wrapping_add(slot * self.slot_len)
     }
 
-    /// Runs `change` alone in a slot, once exactly `before` openings and updates are over.
-    /// `progress` is twice the number of those, and odd while a thread holds the slot.
+    /// Runs `change` while no other thread changes the `slot`, once that has been set up or updated exactly `before` times.
+    /// This keeps the changes in a fixed order. `progress` is twice that count, and odd while a thread holds the slot.
     #[inline(always)]
     fn hold(&self, slot: usize, before: u32, failed: &AtomicBool, change: impl FnOnce()) {
         let progress = &self.slots[slot].progress;
@@ -139,7 +145,8 @@ impl<H: Default> Ticket<'_, H> {
         unsafe { core::slice::from_raw_parts(self.relay.start(self.turn.slot), self.relay.fixed_len) }
     }
 
-    /// Waits for the earlier steps, and has `change` update the running part.
+    /// Takes the ticket's step: waits for the round's earlier steps, and has `change` update the slot's running part, which
+    /// follows the fixed one.
     #[inline(always)]
     pub fn update(self, change: impl FnOnce(&mut [Vector])) {
         let Self { relay, turn, failed } = self;

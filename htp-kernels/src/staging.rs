@@ -38,7 +38,8 @@ impl<'a> Staging<'a> {
         Self { vectors, unstarted: all(), unfinished: all(), borrowed: PhantomData }
     }
 
-    /// Gives a worker its one turn to write, and then the right to wait for the rest.
+    /// Has a worker `write` its share of the contents, which it may do only once. Gives the handle with which it can wait
+    /// for the other workers' shares, and then read them all.
     pub fn fill<'w>(&self, worker: &mut Worker<'w>, write: impl FnOnce(&mut Worker<'w>, &Scatter)) -> Staged<'_, 'w> {
         let bit = 1 << worker.probe.track;
         assert!(self.unstarted.fetch_and(!bit, Relaxed) & bit != 0, "a worker has one turn to write");
@@ -48,7 +49,7 @@ impl<'a> Staging<'a> {
         self.skip(worker)
     }
 
-    /// Gives a worker that has no turn the right to wait for the contents.
+    /// Gives a worker the handle with which it can wait for the contents, without writing any.
     pub fn skip<'w>(&self, worker: &Worker<'w>) -> Staged<'_, 'w> {
         Staged { staging: self, failed: worker.failed }
     }
@@ -109,7 +110,8 @@ impl<'a> Staged<'a, '_> {
     #[inline(always)]
     pub fn wait(&self) -> &'a [Vector] {
         os::spin_until("the other workers", || {
-            // Only the first failure is reported, so this one just gets the thread out.
+            // A worker that has failed will never finish. Only its failure is reported, so this panic just gets the thread
+            // out.
             assert!(!self.failed.load(Relaxed));
             self.staging.unfinished.load(Acquire) == 0
         });

@@ -44,10 +44,11 @@ impl<'a> Carrier<'a> {
         Self { feed, state, urgent: (0, if only_carries { u32::MAX } else { 0 }) }
     }
 
-    /// Delivers the part in hand if it has arrived, and starts the next. It neither waits nor panics. `dma` must be the
-    /// same each time.
+    /// Does this thread's share in fetching the feed: it reports its part of a piece once that has arrived, and starts on
+    /// the next. It neither waits nor panics. `dma` must be the same each time.
     ///
-    /// While a part is on its way this polls the engine, which would otherwise stay stalled after a TLB miss.
+    /// While a transfer is on its way this polls the engine, which would otherwise stay stalled after a TLB miss. A thread
+    /// whose state is `Off` fetches nothing for the feed, and only polls.
     #[inline(always)]
     pub fn carry(&mut self, dma: &mut Queue, probe: Probe) {
         match &self.state {
@@ -67,7 +68,8 @@ impl<'a> Carrier<'a> {
         self.start_next(dma);
     }
 
-    /// Claims a part and starts its transfer, if there is one and the ring has a free descriptor.
+    /// Claims a part of the feed and starts its transfer, if there is one and the engine's ring of descriptors has room.
+    /// The `urgent` pieces, which are a first number and a count, may be claimed whole. Others come in short parts.
     #[inline(never)]
     fn start_next(&mut self, dma: &mut Queue) {
         if dma.ring.is_full() {

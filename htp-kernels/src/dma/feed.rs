@@ -46,8 +46,8 @@ impl Order {
         if self.addresses[1] == 0 { 1 } else { 2 }
     }
 
-    /// Gives an order for the same bytes. Lines that follow one another become single vectors, so that a part can have
-    /// any length.
+    /// Gives an order for the same bytes. If its lines have no gaps between them, in memory or in VTCM, each vector becomes
+    /// a line. A part is whole lines, and can then have any length.
     #[inline(always)]
     fn simplified(self) -> Self {
         if self.line_bytes != self.stride || self.line_bytes != self.pitch {
@@ -168,7 +168,8 @@ unsafe impl Sync for Feed {}
 unsafe impl Zeroable for Feed {}
 
 impl Feed {
-    /// Runs `change`, which must not panic, unless another thread has the cursor.
+    /// Locks the cursor, which says how far the orders have been cut into pieces, and runs `change` on it. Gives `None` at
+    /// once if another thread has the lock. `change` must not panic, as that would leave it locked.
     #[inline(always)]
     fn try_with_cursor<T>(&self, change: impl FnOnce(&mut Cursor) -> T) -> Option<T> {
         if self.locked.swap(1, Acquire) != 0 {
@@ -180,7 +181,7 @@ impl Feed {
         Some(value)
     }
 
-    /// Waits for the cursor, and runs `change`, which must not panic.
+    /// Waits for the lock on the cursor, and runs `change` on it. That must not panic, which would leave it locked.
     fn with_cursor<T>(&self, mut change: impl FnMut(&mut Cursor) -> T) -> T {
         let mut value = None;
         os::spin_until("the feed's cursor", || {
@@ -212,7 +213,9 @@ impl Feed {
         self.placed.load(Relaxed).wrapping_sub(self.taken.load(Acquire)) as usize + orders <= ORDERS
     }
 
-    /// Adds an order. It panics if too many wait, or if a piece is larger than the room, which has `room_bytes`.
+    /// Adds an order to the queue, from which the threads that carry the feed take it. It panics if too many wait, or if a
+    /// piece is larger than the ring in VTCM, which has `room_bytes`. A piece has `step` lines from each of the order's one
+    /// or two addresses.
     ///
     /// # Safety
     /// 1. Only the dispatcher may call this, and only after [`open`](Self::open).
@@ -266,10 +269,10 @@ impl Feed {
         self.may_have_work.load(Relaxed)
     }
 
-    /// Takes the next part, which is short unless its piece's number `is_urgent`. The caller must
-    /// [`deliver`](Self::deliver) it.
+    /// Takes the next part to fetch, which the caller must then [`deliver`](Self::deliver). It is short, so that it holds
+    /// up no other transfer of that thread for long, unless `is_urgent` says so of its piece's number.
     ///
-    /// Gives `None` if there is nothing to fetch now, or if another thread has the cursor.
+    /// Gives `None` if there is nothing to fetch now, or if another thread has locked the cursor.
     #[inline(always)]
     pub(super) fn claim(&self, is_urgent: impl FnOnce(u32) -> bool) -> Option<Part> {
         self.try_with_cursor(|cursor| {
@@ -280,11 +283,12 @@ impl Feed {
                 self.may_have_work.store(true, Relaxed);
             }
 
-            // Cut the part from the first place that has lines left.
+            // A piece has lines from one or two places in memory. Cut the part from the first that has any left.
             let Order { line_bytes, stride, pitch, .. } = cursor.order;
             let piece = cursor.opened.wrapping_sub(1);
             let rest = &mut cursor.unclaimed[usize::from(cursor.unclaimed[0].lines == 0)];
-            // `spread` has the number of the first such piece, and their count.
+            // Pieces that are spread over all engines come in short parts even if they are urgent. `spread` has the number
+            // of the first, and their count.
             let is_spread = piece.wrapping_sub(self.spread[0].load(Relaxed)) < self.spread[1].load(Relaxed);
             // The first limit is that of a short part, and the second is all that a descriptor can take.
             let lines = rest.lines.min(cursor.most_lines[usize::from(is_urgent(piece) && !is_spread)]);
@@ -313,8 +317,11 @@ impl Feed {
         }
     }
 
-    /// Gives the next piece its room, and leaves its lines in `cursor` to be claimed. Gives `None` if the feed is held, or
-    /// has no order, or has no room or entry for the piece.
+    /// Cuts the next piece from the current order, gives it room in the ring, and leaves its lines in `cursor` to be
+    /// claimed. They come from one or two places in memory.
+    ///
+    /// Gives `None` if `hold_after` has paused the feed before this piece, if there is no order, or if the ring or the
+    /// table of pieces is full.
     #[inline(always)]
     fn open_piece(&self, cursor: &mut Cursor) -> Option<()> {
         let order = &mut cursor.order;
@@ -335,7 +342,8 @@ impl Feed {
             *order = unsafe { *self.orders[taken as usize % ORDERS].get() };
             self.taken.store(taken.wrapping_add(1), Release);
             let most = most_rows(order.line_bytes, [order.stride, order.pitch]);
-            // The shift stands in for a division by the pitch, and gives up to twice as many lines.
+            // These are the most lines in a short part and in an urgent one. The shift stands in for a division by the
+            // pitch, and gives up to twice as many lines.
             cursor.most_lines = [(AHEAD_BYTES >> order.pitch.ilog2()).clamp(1, most), most];
         }
 
@@ -345,16 +353,16 @@ impl Feed {
         }
 
         // The piece goes after the newest, or at the start of the room if it would pass the end.
-        let held = cursor.opened.wrapping_sub(cursor.freed) as usize;
+        let in_ring = cursor.opened.wrapping_sub(cursor.freed) as usize;
         let place_bytes = order.step * order.pitch;
         let bytes = place_bytes * order.places();
         let [start, end] = cursor.room;
-        let address = if held == 0 || cursor.head + bytes > end { start } else { cursor.head };
+        let address = if in_ring == 0 || cursor.head + bytes > end { start } else { cursor.head };
         // Pieces lie in order, so the oldest is the first that this one could run into. If it lies beyond the newest,
         // this one must not go back to the start either.
         let oldest = self.piece(cursor.freed).address.load(Relaxed);
         let collides = (address..address + bytes).contains(&oldest) || (address < cursor.head && oldest >= cursor.head);
-        if held == PIECES || (held > 0 && collides) {
+        if in_ring == PIECES || (in_ring > 0 && collides) {
             return None;
         }
 
@@ -435,7 +443,7 @@ impl<'a> Pieces<'a> {
         self.feed.piece(number).state.load(Relaxed) == Life::Arrived.of(number)
     }
 
-    /// Borrows the piece with that `index` among these. Until that has arrived, the worker carries what it can.
+    /// Borrows the piece with that `index` among these. Until that has arrived, the worker helps to fetch the feed.
     ///
     /// Each thread must take its own in order, and all must be taken. It panics if the piece has been taken before or is
     /// lost, or if another worker fails while it waits.
@@ -444,8 +452,8 @@ impl<'a> Pieces<'a> {
         assert!(index < self.count as usize);
         let number = self.first.wrapping_add(index as u32);
         let piece = self.feed.piece(number);
-        // The four stages after `Coming` have consecutive states, and no other piece's state lies among them. So one
-        // unsigned comparison tests both the number and the stage.
+        // A state is the piece's number above its stage. The four stages after `Coming` have consecutive states, and no
+        // other piece's state lies among them. So one unsigned comparison tests both the number and the stage.
         let is_over = || piece.state.load(Acquire).wrapping_sub(Life::Lost.of(number)) < Life::STAGES_AFTER_COMING;
         if !is_over() {
             // This ends when the carriers' engines have finished or failed, or with another worker's failure. If an

@@ -56,8 +56,9 @@ impl<'a> Orders<'a> {
         &self.pool.feed
     }
 
-    /// Gives an op's area, which is these `vectors` of VTCM. It panics if that meets the op's own `ring`, or one that
-    /// pieces are on their way to. A ring is so many vectors at the end of VTCM.
+    /// Gives the part of VTCM that an op may work in, which is these `vectors`. It panics if that overlaps the feed's ring:
+    /// either the `ring` that the op wants, or the one that pieces are already on their way to. A ring is so many vectors
+    /// at the end of VTCM.
     pub fn area(&self, vectors: Range<usize>, ring: usize) -> *mut [Vector] {
         let taken = if self.waiting.is_empty() { ring } else { ring.max(self.ring) };
         assert!(
@@ -76,11 +77,11 @@ impl<'a> Orders<'a> {
         self.waiting.is_empty()
     }
 
-    /// Forgets what is on order.
+    /// Drops all the weights that have been ordered from the feed, and waits until DMA no longer writes to the ring.
     pub fn cancel(&mut self, dispatcher: &mut Worker) {
         if !self.waiting.is_empty() {
-            // SAFETY: 1. This is the dispatcher. 2. It is between jobs. 3. `begin` has woken the HMX thread, and the
-            // time slice the others.
+            // SAFETY: 1. This is the dispatcher. 2. It is between jobs, so no piece is on loan. 3. The threads that carry
+            // the feed are awake: `begin` has woken the HMX thread, and the time slice the others.
             unsafe { self.feed().cancel(dispatcher) };
             self.waiting.clear();
             // The next pieces' numbers are not known until the feed is opened again.
@@ -116,7 +117,8 @@ impl<'a> Orders<'a> {
         self.waiting.front().is_some_and(|next| next.op == self.customer.0)
     }
 
-    /// Starts on the customer's orders. The ring can change its size only while nothing is on order.
+    /// Opens an account for the orders of the `customer`, which is the op that `serve` has named. If that wants a ring of
+    /// another size, at the end of VTCM, the feed is opened anew. Nothing may then be on order.
     pub fn begin(&mut self) {
         let (op, ring) = self.customer;
         if ring != self.ring {
@@ -132,7 +134,8 @@ impl<'a> Orders<'a> {
         assert!(self.waiting.push_back(Account { op, pieces: 0, vectors: 0 }).is_ok());
     }
 
-    /// Adds an order of so many `pieces`. Its addresses are offsets into `weights` and, if there is one, a `second` tensor.
+    /// Adds an order of so many `pieces`, for the op that has last begun. Each piece has `order.step` lines, but the last
+    /// may have fewer. The order's addresses are still offsets, into `weights` and, if there is one, a `second` tensor.
     #[inline(always)]
     pub fn place(&mut self, weights: &Tensor, second: Option<&Tensor>, mut order: Order, pieces: usize) {
         // A wrong count would give all later pieces to the wrong jobs.
@@ -156,8 +159,9 @@ impl<'a> Orders<'a> {
         unsafe { self.feed().place(order, self.ring * VECTOR_BYTES) };
     }
 
-    /// Runs `work` on the customer's pieces. It must take all of them, unless it fails. It is also given a function that
-    /// runs `ahead`, to order later ops' weights meanwhile.
+    /// Runs `work` on the pieces of the `customer`, the op that `serve` has named, and then closes its account. `work` must
+    /// take all of them, unless it fails. It is also given a function that runs `ahead`, to order later ops' weights
+    /// meanwhile.
     #[inline(always)]
     pub fn with_pieces<E>(
         &mut self,

@@ -39,7 +39,8 @@ pub fn stream<S: Stage>(
     let mut flights = Deque::<_, MAX_DEPTH>::new();
     for job in jobs.by_ref().take(depth) {
         let slot = area.split_off_mut(..slot_len).expect("the slots fit in their area");
-        // SAFETY: the loop below pops every flight. A panic ends the whole job, after which the pool drains the queue.
+        // SAFETY: the loop below pops every flight. A panic ends all of this thread's work, after which the pool drains the
+        // queue.
         let flight = unsafe { worker.dma.push(slot, |transfers| stage.fetch(&job, transfers)) };
         _ = flights.push_back((flight, Some(job)));
     }
@@ -59,6 +60,7 @@ pub fn stream<S: Stage>(
         let flight = unsafe { worker.dma.push(slot, exchange) };
         // One was just taken out, so there is room.
         _ = flights.push_back((flight, next));
+        // The heartbeat tells the host that the DSP is still at work.
         probe.beat(None);
     }
 }

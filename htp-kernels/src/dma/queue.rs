@@ -73,12 +73,14 @@ impl<'a> Queue<'a> {
         let before = self.ring.mark();
         describe(&mut Transfers { ring: self.ring, buffer });
         self.pushed = self.pushed.wrapping_add(1);
-        // With no transfers of its own, it must not wait for a move that runs beside the op.
+        // A mark is the count of descriptors so far. A push with none of its own gets no mark, or it would wait for a move
+        // of a resident tensor that runs beside the op.
         let mark = Some(self.ring.mark()).filter(|&mark| mark != before);
         InFlight { buffer, turn: self.pushed, mark, borrowed: PhantomData }
     }
 
-    /// Waits for the oldest push, which `flight` must be.
+    /// Waits for the transfers of the oldest push, which `flight` must be, and gives its buffer back. A push with no
+    /// transfers has no mark to wait for.
     #[inline(always)]
     pub(super) fn pop<'v>(&mut self, flight: InFlight<'v>) -> &'v mut [Vector] {
         self.popped = self.popped.wrapping_add(1);
@@ -147,8 +149,8 @@ impl Transfers<'_> {
         self.copy(Direction::Store, tensor, rows.of(tensor))
     }
 
-    /// Copies these `bytes` of each of some `rows` between a `resident` tensor and its `home` in memory. The buffer has no
-    /// part in it.
+    /// Copies these `bytes` of each of some `rows` between a `resident` tensor and its `home` in memory. The buffer of this
+    /// push has no part in it, but its pop waits for the copy.
     #[inline(never)]
     pub fn mirror(
         &mut self,

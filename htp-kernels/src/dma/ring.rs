@@ -84,10 +84,11 @@ impl Ring {
         self.issued.wrapping_sub(self.retired) == SLOTS
     }
 
-    /// Queues `rows` rows of `bytes`, in as few descriptors as the engine's limits allow.
+    /// Has the DMA engine copy so many `rows` of `bytes`, in as few descriptors as its limits allow. Rows with no gaps on
+    /// either side go as one.
     ///
     /// # Safety
-    /// Both sides must be mapped, and be left alone until a later mark has been waited for.
+    /// Both sides must be mapped, and be left alone until `wait` has returned for a `mark` that is taken after this call.
     #[inline(always)]
     pub(super) unsafe fn copy(
         &mut self,
@@ -162,7 +163,8 @@ impl Ring {
     unsafe fn append(&mut self, descriptor: Descriptor) {
         let slot = &raw mut self.slots[self.issued % SLOTS];
         let tail = &raw mut self.slots[self.issued.wrapping_sub(1) % SLOTS];
-        // SAFETY: the slot is retired and is not the tail. `release` publishes it, and earlier stores, to the engine.
+        // SAFETY: the slot's last transfer has ended, and it is not the tail. `release` publishes it, and earlier stores,
+        // to the engine.
         unsafe {
             slot.write(descriptor);
             asm!("release({slot}):at", "dmlink({tail},{slot})", slot = in(reg) slot, tail = in(reg) tail, options(nostack));
@@ -170,13 +172,14 @@ impl Ring {
         self.issued = self.issued.wrapping_add(1);
     }
 
-    /// How far the last transfer before `mark` has come. If its descriptor has been used again since, the answer is about a
-    /// later transfer, and so is never too early.
+    /// Tells, without waiting, how far the last transfer before `mark` has come. A mark is the count of descriptors that
+    /// had been issued when it was taken. If that descriptor has been used again since, the answer is about a later
+    /// transfer, and so is never too early.
     #[inline(always)]
     pub(super) fn progress(&mut self, mark: usize) -> Progress {
         let progress = progress_of(Linked(&raw const self.slots[mark.wrapping_sub(1) % SLOTS]));
         if progress == Progress::Ended {
-            // A thread that only carries never waits, so nothing else would free its descriptors.
+            // A thread that only fetches for the feed never calls `wait`, so nothing else would free its descriptors.
             if mark.wrapping_sub(self.retired) == 1 {
                 self.retired = mark;
             } else {
@@ -194,7 +197,8 @@ impl Ring {
         }
     }
 
-    /// Waits for every transfer before `mark`.
+    /// Waits for every transfer before `mark`, which is a count of the descriptors issued. Those are then retired, and so
+    /// free to be used again.
     #[inline(always)]
     pub(super) fn wait(&mut self, mark: usize) {
         // Most often there is one, and it has ended.
@@ -207,7 +211,8 @@ impl Ring {
         unsafe { asm!("", options(nostack)) };
     }
 
-    /// Waits for each transfer before `mark`, and frees its descriptor. It panics if the engine has faulted.
+    /// Waits for each transfer before `mark`, which is a count of the descriptors issued, and frees its descriptor. It
+    /// panics if the engine has faulted.
     #[inline(never)]
     fn retire(&mut self, mark: usize) {
         while self.has_unretired(mark) {
@@ -256,7 +261,8 @@ fn is_done(descriptor: Linked) -> bool {
     unsafe { (&raw const (*descriptor.0).0[1]).read_volatile() & DONE != 0 }
 }
 
-/// How far a descriptor's transfer has come. Unless it has ended, this polls the engine.
+/// How far a descriptor's transfer has come. Unless it has ended, this polls the engine, which stays stalled after a TLB
+/// miss until its thread does so.
 #[inline(always)]
 fn progress_of(descriptor: Linked) -> Progress {
     if is_done(descriptor) {

@@ -15,15 +15,15 @@ use core::arch::asm;
 /// A multiply of so many tiles lasts long enough for the thread to look after the feed. Where runs are shorter, HMX is slower too.
 const LONG_RUN: usize = if MAX_TILES < 16 { MAX_TILES } else { 16 };
 
-/// `mxclracc.hf`.
+/// Clears the fp16 accumulator, with `mxclracc.hf`.
 pub unsafe fn clear_floats() {
-    // SAFETY: 1.
+    // SAFETY: the caller has locked HMX.
     unsafe { asm!(".word 0xa6e0c013", options(nostack)) }
 }
 
-/// `mxclracc`.
+/// Clears the integer accumulators, with `mxclracc`.
 pub unsafe fn clear_integers() {
-    // SAFETY: 1.
+    // SAFETY: the caller has locked HMX.
     unsafe { asm!(".word 0xa6e0c011", options(nostack)) }
 }
 
@@ -47,8 +47,9 @@ pub struct Product {
 }
 
 impl Product {
-    /// Takes the first row of tiles off a product in integers, which must have more. If the queue `takes_bytes`, such a row
-    /// makes two tiles of results for each stripe, and otherwise one.
+    /// Takes the first row of activation tiles off a product in integers, which must have more rows, and gives it as a
+    /// product of its own. With 8-bit activations, which `takes_bytes` tells of, such a row makes two tiles of results for
+    /// each stripe, and otherwise one.
     #[inline(always)]
     pub fn split_off_row(&mut self, takes_bytes: bool) -> Self {
         let row = Self { rows: 1, ..*self };
@@ -60,10 +61,10 @@ impl Product {
     }
 
     /// Multiplies each row of tiles by each stripe in fp16, and stores the tiles of results one after another, row by row.
-    /// If the first multiply is long, the thread looks after the feed during it.
+    /// A run is the tiles that one instruction takes. If the first is long, the thread carries the feed during it.
     #[inline(always)]
     pub unsafe fn in_floats(&self, duties: &mut Duties) {
-        // SAFETY: 1 to 3 cover each instruction here.
+        // SAFETY: the caller has locked HMX and cleared its accumulators, and all addresses are in VTCM.
         unsafe {
             // `bias = mxmem2(r0)`.
             asm!(".word 0x9200c3fe", in("r0") self.bias, options(nostack));
@@ -97,8 +98,9 @@ impl Product {
         }
     }
 
-    /// Multiplies 16-bit activations by two stripes of bytes. Each two rows of an activation tile are the low and the high
-    /// bytes of one, which the store joins again.
+    /// Multiplies 16-bit activations by two stripes of bytes, a row of tiles at a time. Each two rows of an activation tile
+    /// are the low and the high bytes of one, which the store joins again. A run is the tiles that one instruction takes,
+    /// and during a long one the thread carries the feed.
     ///
     /// If there are `earlier` sums of another product, it first stores those, and calls `release` once they are in place.
     /// It leaves its own last sums in the accumulators, and gives where they must go. HMX thus works on this product while
@@ -106,7 +108,7 @@ impl Product {
     #[inline(always)]
     pub unsafe fn in_integers(&self, earlier: Option<Sums>, release: impl FnOnce(), duties: &mut Duties) -> Sums {
         let Self { first, pitches, rows, depth, bias, results, .. } = *self;
-        // SAFETY: 1 to 3 cover each instruction here.
+        // SAFETY: the caller has locked HMX and cleared its accumulators, and all addresses are in VTCM.
         unsafe {
             let mut done = first.tiles;
             match earlier {
@@ -114,7 +116,8 @@ impl Product {
                 Some(earlier) => {
                     let second = first.after(done, depth);
                     first.multiply_after_storing_integers(earlier);
-                    // The wait lasts as long as the first multiply does, so the second must follow it at once.
+                    // The wait for the stored sums lasts as long as the first multiply does, so the second must follow it
+                    // at once.
                     if second.tiles > 0 {
                         second.multiply_integers_after_sync()
                     } else {
@@ -143,17 +146,21 @@ impl Product {
         }
     }
 
-    /// Multiplies 8-bit activations by two stripes of bytes, and stores all the sums. Each row of an activation tile stands
-    /// alone. A tile of sums leaves as a tile of high bytes and then one of low bytes, each with a bias set of its own.
+    /// Multiplies 8-bit activations by two stripes of bytes, and stores all the sums. A tile of activations has 64 rows.
+    /// Each stripe's sums for it are stored as a tile of high bytes and then one of low bytes, each with a bias set of its
+    /// own.
+    ///
+    /// A run is the tiles that one instruction takes. If the first is long, the thread carries the feed during it.
     #[inline(always)]
     pub unsafe fn in_bytes(&self, duties: &mut Duties) {
-        // What a convert is asked for. Kernels that run on devices set bit 15, to which Qualcomm's model gives no meaning.
+        // The options of a convert. `WRAP` keeps a sum's byte without saturating, and `RETAIN` leaves the sums in the
+        // accumulator. Kernels that run on devices set bit 15, to which Qualcomm's model gives no meaning.
         const WRAP: usize = 1 << 15 | 1 << 1;
         const RETAIN: usize = 1;
         /// The mask with which devices have been seen to store all 64 rows.
         const ALL_ROWS: usize = 0xf00;
         let Self { first, pitches, rows, depth, bias, mut results, .. } = *self;
-        // SAFETY: 1 to 3 cover each instruction here.
+        // SAFETY: the caller has locked HMX and cleared its accumulators, and all addresses are in VTCM.
         unsafe {
             first.multiply::<true>();
             if first.tiles >= LONG_RUN {
@@ -204,12 +211,13 @@ pub struct Sums {
 }
 
 impl Sums {
-    /// Stores both stripes' sums as halfwords, each with its own bias set.
+    /// Stores the two stripes' integer sums from HMX's two accumulators as halfwords, each with its own bias set.
     #[inline(always)]
     pub unsafe fn store(self) {
         let Self { bias, results } = self;
-        // SAFETY: 1 to 3. For each accumulator, `bias = mxmem2(r7 or r8)` and `mxmem(r4 or r5,r6):after.uh = acc:2x1`. That store takes
-        // the first bias set, which is v73's only one. It wraps, clears the accumulator, and goes over to the other.
+        // SAFETY: the caller has locked HMX and cleared its accumulators, and all addresses are in VTCM. The words are, for
+        // each accumulator, `bias = mxmem2(r7 or r8)` and `mxmem(r4 or r5,r6):after.uh = acc:2x1`. That store takes the
+        // first bias set, which is v73's only one. It wraps, clears the accumulator, and goes over to the other.
         unsafe {
             asm!(
                 ".word 0x9207c3fe",
@@ -232,19 +240,21 @@ pub struct Run {
 }
 
 impl Run {
-    /// As many of so many `tiles` as can go at once.
+    /// Makes the run of as many of so many `tiles` as one instruction can take, from these addresses on. No operand may
+    /// straddle a page.
     #[inline(always)]
     pub fn longest(activations: usize, weights: usize, tiles: usize) -> Self {
         let in_page = |address: usize| (PAGE_BYTES - address % PAGE_BYTES) / TILE_BYTES;
         Self { activations, weights, tiles: tiles.min(MAX_TILES).min(in_page(activations)).min(in_page(weights)) }
     }
 
-    /// Adds the run's products to the accumulators, in bytes if they are `INTEGERS` and otherwise in fp16. HMX is given
-    /// each operand as its address and the offset of its last byte.
+    /// Multiplies the run's tiles with one instruction, and adds the products to the accumulators. They are bytes if they
+    /// are `INTEGERS`, and otherwise fp16. HMX is given each operand as its address and the offset of its last byte.
     #[inline(always)]
     unsafe fn multiply<const INTEGERS: bool>(self) {
         let last = self.tiles * TILE_BYTES - 1;
-        // SAFETY: 1 to 3. `{ activation.ub = mxmem(r0,r1):deep; weight.b = mxmem(r2,r3):deep }`, or
+        // SAFETY: the caller has locked HMX and cleared its accumulators, and all addresses are in VTCM. The words are
+        // `{ activation.ub = mxmem(r0,r1):deep; weight.b = mxmem(r2,r3):deep }`, or
         // `{ activation.hf = mxmem(r0,r1):deep; weight.hf = mxmem(r2,r3) }`.
         unsafe {
             asm!(
@@ -258,11 +268,13 @@ impl Run {
         }
     }
 
-    /// Stores the fp16 sums so far at the address `result`, which clears them, and then multiplies the run.
+    /// Stores the fp16 sums so far at the address `result`, which clears them, and then multiplies the run's tiles. Both
+    /// are in one `asm!`, so that HMX does not idle between them.
     #[inline(always)]
     unsafe fn multiply_after_storing(self, result: usize) {
         let last = self.tiles * TILE_BYTES - 1;
-        // SAFETY: 1 to 3. `mxmem(r4,r5):after.hf = acc`, and then as above.
+        // SAFETY: the caller has locked HMX and cleared its accumulators, and all addresses are in VTCM. The words are
+        // `mxmem(r4,r5):after.hf = acc`, and then those of `multiply` in fp16.
         unsafe {
             asm!(
                 ".word 0xa6e4e504",
@@ -274,11 +286,13 @@ impl Run {
         }
     }
 
-    /// Stores the integer sums so far, which clears them, and then multiplies the run.
+    /// Stores both stripes' integer sums so far at `results`, each with its bias set, which clears them. It then multiplies
+    /// the run's tiles. All is in one `asm!`, so that HMX does not idle in between.
     #[inline(always)]
     unsafe fn multiply_after_storing_integers(self, Sums { bias, results }: Sums) {
         let last = self.tiles * TILE_BYTES - 1;
-        // SAFETY: 1 to 3. It is `Sums::store`, and then `multiply`.
+        // SAFETY: the caller has locked HMX and cleared its accumulators, and all addresses are in VTCM. The words are
+        // those of `Sums::store`, and then of `multiply` in integers.
         unsafe {
             asm!(
                 ".word 0x9207c3fe",
@@ -294,11 +308,13 @@ impl Run {
         }
     }
 
-    /// Waits until all earlier stores have taken effect, and then multiplies the run in integers.
+    /// Waits until all earlier stores have taken effect, and then multiplies the run's tiles in integers. Both are in one
+    /// `asm!`, so that HMX idles no longer than it must.
     #[inline(always)]
     unsafe fn multiply_integers_after_sync(self) {
         let last = self.tiles * TILE_BYTES - 1;
-        // SAFETY: 1 to 3. It is `os::sync`, and then `multiply`.
+        // SAFETY: the caller has locked HMX and cleared its accumulators, and all addresses are in VTCM. After `syncht`,
+        // the words are those of `multiply` in integers.
         unsafe {
             asm!(
                 "syncht",
@@ -319,16 +335,17 @@ impl Run {
     /// Multiplies what follows it, up to `depth` tiles in all.
     #[inline(always)]
     unsafe fn multiply_rest<const INTEGERS: bool>(self, depth: usize) {
-        // SAFETY: 1 to 3.
+        // SAFETY: the caller has locked HMX and cleared its accumulators, and all addresses are in VTCM.
         unsafe { self.multiply_from::<INTEGERS>(self.tiles, depth) }
     }
 
-    /// Multiplies the rest of a row of `depth` tiles that starts with this run, after so many that are `done`.
+    /// Multiplies the rest of a row of `depth` tiles that starts with this run, after so many that are `done`. It goes in
+    /// runs, each as long as one instruction can take.
     #[inline(always)]
     unsafe fn multiply_from<const INTEGERS: bool>(self, mut done: usize, depth: usize) {
         while done < depth {
             let run = self.after(done, depth);
-            // SAFETY: 1 to 3.
+            // SAFETY: the caller has locked HMX and cleared its accumulators, and all addresses are in VTCM.
             unsafe { run.multiply::<INTEGERS>() };
             done += run.tiles;
         }

@@ -63,10 +63,11 @@ pub const SHRINKAGE_BITS: u32 = if CHIP.hmx_float_scale { FULL_SHRINKAGE_BITS } 
 /// What [`prepare_to_shrink`] divides by.
 pub const EARLY_SHRINKAGE: f32 = (1 << (FULL_SHRINKAGE_BITS - SHRINKAGE_BITS)) as f32;
 
-/// Shrinks tiles of activations by the part of [`FULL_SHRINKAGE_BITS`] that [`Scale::Shrunk`] does not. The small ones then become
-/// subnormal.
+/// Readies tiles of `activations` for a product with [`Scale::Shrunk`], whose sums are to be divided by two to the
+/// [`FULL_SHRINKAGE_BITS`] so that they fit fp16.
 ///
-/// It does nothing on a chip whose HMX has a scale for its sums.
+/// On a chip whose HMX scales its sums, this does nothing. On others it divides the activations instead, and the small ones
+/// become subnormal.
 #[inline(always)]
 pub fn prepare_to_shrink(activations: &mut [Vector]) {
     if const { !CHIP.hmx_float_scale } {
@@ -144,11 +145,11 @@ fn span(count: usize, pitch: usize, tiles: usize) -> u64 {
 }
 
 impl<'a> HmxQueue<'a> {
-    /// A queue for fp16. `bias` is a tile's room in VTCM, for the conversion's parameters.
+    /// Makes a queue for products in fp16. `bias` is a tile's room in VTCM, where it writes the bias sets.
     pub fn new(unit: Unit<'a>, bias: &'a mut [Vector]) -> Self {
-        // A set for each `Scale`. For each column it has that factor in fp16, and adds nothing.
-        // Where the sets have no such field, zeros leave the sums as they are. An fp16's exponent starts at bit 10, so that
-        // the subtraction makes 2^−power.
+        // Each `Scale` has a set of two vectors. The first has its factor in fp16 for each column, and the second is zeros.
+        // On a chip whose sets have no such factor, zeros leave the sums as they are. An fp16's exponent starts at bit 10,
+        // so that the subtraction makes 2^−power.
         let bits =
             |power: u32| if CHIP.hmx_float_scale { i32::from(f16::ONE.to_bits()) - (power << 10) as i32 } else { 0 };
         let factor = |power: u32| V::<i32>::splat(bits(power)).cast();
@@ -187,7 +188,10 @@ impl<'a> HmxQueue<'a> {
         self.wait_for(probe, || {});
     }
 
-    /// Starts a product in the queue's arithmetic, and leaves the worker free meanwhile.
+    /// Has the HMX thread start on rows of activation tiles times `memory.weights`, and returns at once. The sums go to the
+    /// operands' `places` in `memory.sums`, which `wait` gives back.
+    ///
+    /// Only a queue for fp16 has a `bias` of its own. There the weights are one stripe, and in integers they are two.
     #[inline(always)]
     pub fn start<'v>(&self, probe: Probe, operands: Stripes, memory: Loaned<'v>) -> Running<'v> {
         let Stripes { activations, pitch, first_row, rows, depth, places } = operands;
@@ -232,7 +236,8 @@ impl<'a> HmxQueue<'a> {
     }
 
     /// Describes a product in fp16 by its addresses, for the HMX thread. It panics if an operand or the `results` are too
-    /// short.
+    /// short. The product `is_one_run` if a single instruction can take the depth of any row and stripe, which needs each
+    /// operand to lie within a page.
     #[inline(always)]
     fn in_floats<A>(&self, operands: Operands<A>, results: &mut [Vector]) -> Product {
         let Operands { activations, weights, pitches, rows, stripes, depth, scale } = operands;
@@ -258,8 +263,8 @@ impl<'a> HmxQueue<'a> {
         }
     }
 
-    /// Hands a product to the HMX thread, for the worker whose track `probe` has. If HMX cannot be had, it does nothing,
-    /// and `serve` reports the failure.
+    /// Hands a product to the HMX thread, for the worker whose number is `probe.track`. If HMX cannot be had, it does
+    /// nothing, and `serve` reports the failure.
     #[inline(always)]
     fn post(&self, probe: Probe, product: Product) {
         if self.closed.load(Relaxed) {
@@ -282,11 +287,12 @@ impl<'a> HmxQueue<'a> {
                 self.posted.load(Acquire) >> probe.track & 1 == 0 || self.closed.load(Relaxed)
             })
         });
-        // The slices were written behind the compiler's back.
+        // HMX has written the results, which the compiler does not know of. This keeps reads of them after the wait.
         os::sync();
     }
 
-    /// Serves the workers in turn until they have finished. This is the HMX thread's part.
+    /// Does the HMX thread's part in an op: it locks HMX, and multiplies the products that the workers post, in turn, until
+    /// they have all finished. The queue is for fp16 if it has a `bias`, and otherwise for activations of 8 or 16 bits.
     pub fn serve(&self, probe: Probe, duties: &mut Duties) -> Result<(), Failure> {
         if let Err(code) = self.unit.0.lock_hmx(true) {
             self.closed.store(true, Relaxed);
@@ -312,8 +318,10 @@ impl<'a> HmxQueue<'a> {
         self.unit.0.lock_hmx(false).map_err(|code| failure!(Resource, "cannot unlock HMX ({code:#x})"))
     }
 
-    /// Multiplies rows as they are packed, a row of tiles at a time, and returns once all are packed or the workers have
-    /// failed. It leaves each product its last row, so that it finishes none.
+    /// Starts on the posted products while the workers are still packing the activations, by multiplying each row of tiles
+    /// once it is whole. It returns when all are packed, or the workers have failed.
+    ///
+    /// It leaves each product its last row, so that it finishes none, and the loop that follows hands them all back.
     ///
     /// # Safety
     /// See [`serve`](Self::serve).
@@ -344,6 +352,7 @@ impl<'a> HmxQueue<'a> {
                 Some(row) if CHIP.hmx_converts && self.takes_bytes => unsafe { row.in_bytes(duties) },
                 // SAFETY: as for `serve`.
                 Some(row) => unsafe { row.in_integers(None, || {}, duties).store() },
+                // No row is ready. `attend` carries the feed, and tells whether any worker is still at work.
                 None if duties.attend() => os::pause(),
                 // Nobody is left to read the sums, nor are the rows there. So nothing stays posted.
                 None => return self.posted.store(0, Relaxed),
@@ -362,8 +371,8 @@ impl<'a> HmxQueue<'a> {
     #[inline(always)]
     unsafe fn serve_with(&self, probe: Probe, duties: &mut Duties, compute: impl Fn(&Product, &mut Duties)) {
         let mut worker = MAX_WORKERS;
-        // `worker` is the last that was served, and starts beyond them all. This has a bit for each that is known to be
-        // waiting.
+        // `worker` is the last that was served, and starts beyond them all. `posted` has a bit for each that is known to be
+        // waiting. While none is, `attend` carries the feed, and tells whether any is still at work.
         let mut posted = 0u32;
         loop {
             if posted == 0 {
@@ -386,8 +395,10 @@ impl<'a> HmxQueue<'a> {
         }
     }
 
-    /// As [`serve_with`](Self::serve_with), for 16-bit activations. Here HMX is the bound, and handing a product back would idle it for
-    /// 4% of its time. So if another is waiting, that starts first.
+    /// Multiplies the posted products of 16-bit activations, for the workers in turn, until they have all finished.
+    ///
+    /// Here HMX limits the speed, and handing a product back would idle it for 4% of its time. So a product's last sums are
+    /// held in the accumulators, and if another is waiting, that one stores them as it starts.
     ///
     /// # Safety
     /// See [`serve`](Self::serve).
@@ -419,6 +430,8 @@ impl<'a> HmxQueue<'a> {
         }
     }
 
+    /// Gives the product that a worker has posted.
+    ///
     /// # Safety
     /// 1. The worker's work must be posted.
     #[inline(always)]

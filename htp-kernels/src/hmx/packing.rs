@@ -29,8 +29,8 @@ impl Packing {
         self.claimed.fetch_add(1, Relaxed)
     }
 
-    /// Tells the HMX thread that some of the chunk's `rows` are packed, or are padding. Each row must be reported only
-    /// once.
+    /// Tells the HMX thread that some of the chunk's `rows` are packed, or are padding. It counts them for each row of
+    /// tiles, which has `1 << row_bits` of them, so each must be reported only once.
     #[inline(always)]
     pub fn report(&self, mut rows: Range<usize>) {
         os::sync();

@@ -72,8 +72,8 @@ pub fn pack(rows: &[Vector], pitch: usize, down: &F, tiles: &mut [Vector]) {
     }
 }
 
-/// As `pack`: fills `tiles` with fp16 of rows that are `pitch` apart, times `down`. It also fills `rests` with what
-/// that rounding has left over.
+/// Fills `tiles` with fp16 of a column of `rows` of fp32 that are `pitch` vectors apart, times the factors `down`. Two rows
+/// make a vector. `rests` gets what that rounding has left over, also in fp16, so that the two together hold more bits.
 #[inline(never)]
 pub fn split(rows: &[Vector], pitch: usize, down: &F, tiles: &mut [Vector], rests: &mut [Vector]) {
     let (twos, down) = (tiles.as_chunks_mut::<2>().0, *down);

@@ -75,7 +75,7 @@ pub(super) fn attend(
     let rooms = &mut Rooms { weights, scratch, products, statistics };
 
     let masks = Masks::new(op, job, mask);
-    // A group is 64 positions, which are two stripes. Those that the mask hides at either end are skipped.
+    // Positions go in groups of 64, which are two stripes of keys. Those that the mask hides at either end are skipped.
     let groups = masks.live(job.positions(op).len().div_ceil(64));
     let ticket = op.states.join(job.turn, failed);
     let block = Block {
@@ -106,6 +106,7 @@ pub(super) fn attend(
         let [sums, running] = parts(running, op.layout.running);
         let results = job.is_last.then_some(&mut *results);
         if !groups.is_empty() || job.is_last {
+            // The 2 only tells this span from the softmax's in a trace.
             probe.span(Phase::HvxCompute, 2, || block.merge(rooms, running.as_chunks_mut().0, sums, results));
         }
     });
@@ -118,14 +119,15 @@ impl Block<'_> {
         band * TILE..self.pairs.min((band + 1) * TILE)
     }
 
-    /// The queries times the live ones among some `keys`.
+    /// Describes the product of the `queries` by those stripes of `keys` that the mask leaves visible.
     fn by_keys<'p>(&self, queries: &'p [Vector], keys: &'p [Vector]) -> Product<'p> {
         let depth = self.cached[KEYS].shape.across;
         let weights = &keys[self.live.start * depth * TILE..];
         Product { rows: queries, pairs: self.pairs, depth, weights, pitch: depth * TILE, stripes: self.live.len() }
     }
 
-    /// The weights times the live ones among some `values`.
+    /// Describes the product of the softmax's `weights` by the tiles of `values`, over the stripes of positions that the
+    /// mask leaves visible. The values take the place of the product's weights.
     fn by_values<'p>(&self, weights: &'p [Vector], values: &'p [Vector]) -> Product<'p> {
         let shape = self.cached[VALUES].shape;
         let depth = self.live.len();
@@ -140,7 +142,10 @@ impl Block<'_> {
         }
     }
 
-    /// Makes a `copy` of one half of the block, with zeros for the cells that are not kept. Gives the part after the stripe of ones.
+    /// Makes a `copy` of the block's keys or values, as `half` says, with zeros for the cells that are not kept.
+    ///
+    /// For HMX a stripe of ones comes before the values, to add up the softmax's weights. It is copied too, and this gives
+    /// the part after it.
     #[cold]
     fn copy_some<'c>(&self, half: usize, copy: &'c mut [Vector], is_kept: &dyn Fn(usize) -> bool) -> &'c mut [Vector] {
         let (tiles, ones) =
@@ -152,9 +157,10 @@ impl Block<'_> {
         cells
     }
 
-    /// Multiplies the tiles of the `queries` by the live keys, and makes the softmax's weights of those scores in
-    /// `rooms.weights`. Each band's maxima go to the first two vectors of its statistics. `slopes` has a vector for each
-    /// pair of rows, or none if the op is plain.
+    /// Multiplies the tiles of the `queries` by the keys that the mask leaves visible, and makes the softmax's weights of
+    /// those scores in `rooms.weights`. Each band's maxima go to the first two vectors of its statistics. `slopes` has
+    /// ALiBi's factors for the mask, a vector for each pair of rows. It is empty if the op is plain, with neither ALiBi nor
+    /// a soft cap.
     ///
     /// It also poisons the rows that see a cell which was not finite, or a NaN or +∞ in the mask.
     #[inline(never)]
@@ -179,8 +185,8 @@ impl Block<'_> {
                 self.by_keys(queries, safe_keys).on_hmx(hmx_queue, probe, Scale::One, rooms.weights, &mut || {});
             }
         }
-        // `biases` stays `None` unless short scores will do. `largest_bias` is the bits of the mask's largest seen
-        // magnitude.
+        // `biases` is the mask as short scores, and stays `None` unless those will do. `largest_bias` is the bits of the
+        // mask's largest seen magnitude.
         let (scores, bias_room) = rooms.scratch.split_at_mut(stripes * TILE);
         let mut bias_room = Some(bias_room);
         let mut biases = None;
@@ -219,6 +225,7 @@ impl Block<'_> {
                 let tiles = &mut weights[band * stripes..][..stripes];
                 let pairs = self.pairs_of(band).len();
                 let mut peaks = long::no_peaks();
+                // Try short scores first, and make long ones for the rows that those do not serve.
                 let is_unusual =
                     biases.as_mut().is_none_or(|biases| short::score(op, tiles, pairs, biases, scores, &mut peaks));
                 if is_unusual || !hvx_rows.is_empty() {
@@ -234,8 +241,9 @@ impl Block<'_> {
     /// Scores the rows of a band that need long scores, into `scores` and `peaks`. That is all of them, unless the band
     /// `has_short` ones.
     ///
-    /// `products` are HMX's, if it is used. Rows that are unusual, or that see a score too coarse in fp16, are multiplied
-    /// again on HVX. `room` takes a pair of rows of long scores.
+    /// `products` are the band's queries times the keys, if HMX is used. A row is multiplied on HVX if there is no HMX, if
+    /// it meets an outlier or something oversized, or if it sees a score so large that fp16's steps are too wide. `slopes`
+    /// has ALiBi's factors for each pair of rows, and `room` takes one pair's long scores.
     #[inline(never)]
     fn score_long(
         &self,
@@ -283,6 +291,7 @@ impl Block<'_> {
         }
     }
 
+    /// Poisons the rows whose mask has a NaN or +∞.
     #[cold]
     fn poison_by_mask(&self, masks: Masks) {
         let spoilt = self.readers.rows().filter(|&(_, owner)| masks.is_spoilt(owner, self.live.len() / 2));
@@ -303,8 +312,9 @@ impl Block<'_> {
     /// Adds up each query row's softmax weights, into the last two vectors of the statistics of its band of 32 rows. HMX, if it
     /// is used, multiplies them by the usual values at the same time, into `rooms.products`.
     ///
-    /// The *usual* values are those that are not too large for HMX. `add_outliers` and `add_oversized` see to the others. The
-    /// product is *shrunk* by `LIFT`, the largest weight, before it is rounded to fp16. If HMX cannot do that, the weights are.
+    /// The *usual* values are those that are not too large for HMX. `add_outliers` and `add_oversized` see to the others.
+    /// The product is divided by `LIFT`, the largest weight, before it is rounded to fp16. On a chip whose HMX cannot scale
+    /// its sums, the weights are divided instead.
     #[inline(never)]
     fn mix(&self, rooms: &mut Rooms) {
         let cached = &self.cached[VALUES];
@@ -339,8 +349,9 @@ impl Block<'_> {
         zero_from(rooms.products, 0);
     }
 
-    /// Merges the block into a state's `running` statistics and its `sums`. The last block writes `results` instead of the
-    /// sums. Without HMX, the weights are multiplied by the values only here.
+    /// Merges the block into a state's `running` maxima and totals, and into its `sums` of weighted values. The last block
+    /// is given `results`, and writes the sums there, divided by the totals. Without HMX, the weights are multiplied by the
+    /// values only here.
     #[inline(never)]
     fn merge(
         &self,
@@ -373,7 +384,8 @@ impl Block<'_> {
                     sums.add_pair(pair % TILE, room);
                 }
             }
-            // The large values are added afterwards, with the same factors. Before the last block nothing is divided.
+            // Outliers and oversized values are added afterwards, so keep their factors in place of the block's statistics.
+            // The shares are one over the totals, or 1 before the last block.
             let shares = shares.unwrap_or([float(1.0); 2]);
             *own = [factors.own[0], factors.own[1], shares[0], shares[1]].map(V::cast);
         }
@@ -386,8 +398,9 @@ impl Block<'_> {
         }
     }
 
-    /// Adds the products of the outliers among the values to the `sums` of the rows that see any. They are divided so that
-    /// HMX can multiply them. Those that are also oversized are left to `add_oversized`.
+    /// Adds the outliers among the values, times their weights, to the `sums` of the rows that see any. The main product
+    /// has left them out. Here they are divided, so that HMX's sums of them fit fp16. Those that are also oversized are
+    /// left to `add_oversized`.
     #[cold]
     fn add_outliers(&self, rooms: &mut Rooms, sums: &mut [Vector]) {
         let Self { cached: [_, cached], unusual_rows: rows, .. } = *self;
@@ -396,9 +409,9 @@ impl Block<'_> {
         let Some(hmx_queue) = self.op.hmx_queue.filter(|_| !rows.is_empty()) else { return };
         let is_kept = |cell| cached.outliers.contains(cell) && !cached.oversized.contains(cell);
         let outliers = self.copy_some(VALUES, rooms.scratch, &is_kept);
-        let divisor = V::<i16>::splat(f16::from_f32_const(1.0 / VALUE_DIVISOR).to_bits() as i16).cast();
+        let reciprocal = V::<i16>::splat(f16::from_f32_const(1.0 / VALUE_DIVISOR).to_bits() as i16).cast();
         for halves in &mut *outliers {
-            *halves = halves.cast::<f16>().product(divisor).cast();
+            *halves = halves.cast::<f16>().product(reciprocal).cast();
             fence();
         }
         let product = self.by_values(rooms.weights, outliers);
@@ -415,7 +428,9 @@ impl Block<'_> {
         }
     }
 
-    /// Adds the products of the oversized values to the `sums` of the rows that see any. They are multiplied on HVX.
+    /// Adds the oversized values, times their weights, to the `sums` of the rows that see any. The main product has left
+    /// them out, and here they are multiplied on HVX. By now `rooms.statistics` has the factors that `merge` gave the
+    /// block's other sums.
     #[cold]
     fn add_oversized(&self, rooms: &mut Rooms, sums: &mut [Vector]) {
         let Self { cached: [_, cached], unusual_rows: rows, .. } = *self;
@@ -429,12 +444,12 @@ impl Block<'_> {
         let room = rooms.products.as_chunks_mut().0;
         let len = cached.shape.across;
         // This undoes the values' division on their way into the tiles, and any shrinking of the weights for HMX.
-        let divisor = oversized::DIVISOR * if self.op.hmx_queue.is_some() { hmx::EARLY_SHRINKAGE } else { 1.0 };
+        let gain = oversized::DIVISOR * if self.op.hmx_queue.is_some() { hmx::EARLY_SHRINKAGE } else { 1.0 };
         for row in rows.iter() {
             product.on_hvx(row / 2, room);
             for (terms, sum) in room.iter().zip(&mut sums[row * len..][..len]) {
                 let factors = &rooms.statistics[row / 2 / TILE];
-                sums::add_to_row(sum, row, terms[row % 2].cast(), divisor, factors);
+                sums::add_to_row(sum, row, terms[row % 2].cast(), gain, factors);
             }
         }
     }

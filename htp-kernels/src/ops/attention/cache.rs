@@ -60,8 +60,8 @@ pub struct Shape {
 }
 
 impl Cached {
-    /// Puts the `rows` of a job's piece, which have arrived, into the block's `tiles` as fp16. `half` is `KEYS` or
-    /// `VALUES`. What it finds in them is kept for `finish`.
+    /// Puts the `rows` that a job has fetched, which are some of a block's positions, into the block's `tiles` as fp16.
+    /// `half` is `KEYS` or `VALUES`. Their largest magnitude and their oversized cells are noted for `finish`.
     #[inline(never)]
     pub fn load(&self, op: &Op, half: usize, job: &Job, rows: &mut [Vector], tiles: &hvx::Cells) {
         let piece = job.piece_positions(op);
@@ -85,8 +85,9 @@ impl Cached {
         self.findings.largest.fetch_max(largest.into(), Relaxed);
     }
 
-    /// Looks over the `tiles` of one `half` of a block, once all pieces are loaded. It zeroes the cells that are not
-    /// finite, notes those and the unusual ones, and clears the findings for the next block.
+    /// Looks over the `tiles` of a block's keys or values, as `half` says, once all positions are loaded. It zeroes the
+    /// cells that are not finite, and notes them as `spoilt`. It also notes the oversized cells and the values that are
+    /// outliers, and clears what the loads have found, for the next block.
     #[inline(never)]
     pub fn finish(&mut self, op: &Op, half: usize, job: &Job, tiles: &mut [Vector]) {
         self.shape = Shape::of(op, half, job);
@@ -130,7 +131,8 @@ impl Cached {
 }
 
 impl Loader<'_> {
-    /// Turns the `rows` of some `positions` of the block, which have the type of `tensor`, into fp16 in place.
+    /// Turns the `rows` of some `positions` of the block, which have the type of `tensor`, into fp16 in place. Each then
+    /// takes `pitch` vectors, one for every two tiles across.
     #[inline(never)]
     fn convert(&self, tensor: &Tensor, positions: Range<usize>, rows: &mut [Vector]) {
         let data_type = tensor.data_type;
@@ -146,7 +148,7 @@ impl Loader<'_> {
             rows.chunks_mut(arrival_pitch).take(count).for_each(|row| zero_from(row, bytes));
         }
 
-        // It is quicker to look at all cells at once, which mostly shows that none is unusual.
+        // It is quicker to look at all cells at once, which mostly shows that fp16 holds them all.
         if oversized::size(data_type, rows, [count, arrival_pitch], 0..columns) != Size::Usual {
             positions.enumerate().for_each(|(row, position)| self.convert_cells(tensor, position, rows, row));
         } else if is_float {
@@ -164,7 +166,8 @@ impl Loader<'_> {
     }
 
     /// Converts the cells of `rows`' row number `row`, which is that of a `position` of the block, to fp16 one by one.
-    /// Those that are oversized are divided and noted. A quantised one whose scale or minimum is not finite becomes NaN.
+    /// There is one for each joined head. Those that are beyond fp16 are divided, and noted as oversized. A quantised one
+    /// whose scale or minimum is not finite becomes NaN.
     #[cold]
     fn convert_cells(&self, tensor: &Tensor, position: usize, rows: &mut [Vector], row: usize) {
         let data_type = tensor.data_type;
@@ -190,6 +193,7 @@ impl Loader<'_> {
                 let from = row * arrival_pitch + head * (arrival_pitch >> joined);
                 convert::floats_to_f16(data_type, rows, [from, start], len, factor);
             } else {
+                // A pair of quantised blocks makes one vector of fp16.
                 let pairs = head * len..(head + 1) * len;
                 blocks::pairs_to_f16(data_type, &mut rows[row * pitch..], pairs, f16::from_f32(factor));
             }
@@ -232,7 +236,11 @@ impl Shape {
         (cell >> self.joined, cell & ((1 << self.joined) - 1))
     }
 
-    /// The first vector that a cell has a part in, the step to the next, and their count.
+    /// Finds the vectors of the tiles that hold the cell of a `position` and a joined `head`. Gives the first's index, the
+    /// step to the next, and their count.
+    ///
+    /// Values have a stripe for each 32 columns, with a vector for each two positions. Keys have a stripe for each 32
+    /// positions, each of which has a word in every vector.
     fn vectors_of(self, position: usize, head: usize) -> (usize, usize, usize) {
         let tiles = self.across >> self.joined;
         if self.is_values {
@@ -242,7 +250,7 @@ impl Shape {
         }
     }
 
-    /// Adds the cells that have a magnitude with at least the bits of `least`.
+    /// Adds to `found` the cells of the `tiles` that have a magnitude of at least `least`, which is the bits of an fp16.
     #[cold]
     fn find(self, tiles: &[Vector], least: u16, found: &Cells) {
         // The positions that share a vector are looked at together.
@@ -252,7 +260,8 @@ impl Shape {
                 let (start, step, count) = self.vectors_of(first, head);
                 let most = strided(&tiles[start..], step, count).map(half_magnitudes).fold(V::zero(), V::<i16>::max);
                 // Each halfword that reaches `least` becomes 1, which then moves to the bit of its position. Among values a
-                // word's high half is the second position, and among keys lane `n` is position `n`.
+                // word's high half is the second position, and among keys lane `n` is position `n`, whose flag the negative
+                // count shifts left by `n`.
                 let flags =
                     most.below(V::<i16>::splat(least as i16)).choose(V::zero(), V::<i16>::splat(1)).cast::<i32>();
                 let bits = if self.is_values {
@@ -269,7 +278,7 @@ impl Shape {
         }
     }
 
-    /// Zeroes some cells.
+    /// Zeroes some `cells` in the `tiles` of a block's keys or values.
     #[cold]
     pub fn leave_out(self, tiles: &mut [Vector], cells: &mut dyn Iterator<Item = usize>) {
         for (position, head) in cells.map(|cell| self.place(cell)) {
@@ -295,7 +304,9 @@ fn tile_keys(rows: &[Vector], across: usize, tiles: &hvx::Cells) -> u16 {
         words
     };
     for (rows, tiles) in rows.chunks(across * TILE).zip(tiles.chunks(across * TILE)) {
-        transpose(rows, tiles, false, note);
+        // `note` needs few registers.
+        let is_crowded = false;
+        transpose(rows, tiles, is_crowded, note);
     }
     largest.get().greatest()
 }

@@ -70,7 +70,8 @@ impl Readers<'_> {
     /// reads.
     #[cold]
     fn search(&self, cells: &Cells, found: &Rows) {
-        // For each head of the cache, a 1 in the places that its cells have in a mask.
+        // For each head of the cache, a 1 in the places that its cells have in a mask. That has a halfword for each
+        // position, and so 64 in a vector.
         let mut flags = [[V::<i16>::zero(); MAX_BLOCK / 64]; MAX_JOINED];
         let mut groups = 0;
         for (position, cached_head) in cells.iter().map(|cell| self.shape.place(cell)) {

@@ -81,7 +81,8 @@ struct Cursor {
 }
 
 impl Cursor {
-    /// Starts at a thread's first item, where each visit has so many `items`.
+    /// Starts at the `thread`'s first item in the `sweeps`. Each visit has so many `items`, which are its loads or its
+    /// units. Threads that share blocks take items in turn, and others take whole visits in turn.
     fn new(params: &Params, sweeps: Range<usize>, items: usize, thread: usize) -> Self {
         let issue = Issue { slot: 0, round: 0 };
         let mut cursor = Self { sweeps, round: 0, block: 0, place: 0, visit: 0, issue, item: 0, items };
@@ -111,7 +112,8 @@ impl Cursor {
         }
     }
 
-    /// Moves on by `count` visits, which must be at most the number of blocks in VTCM.
+    /// Moves on by `count` visits, which must be at most the number of blocks in VTCM. Those blocks' rooms are used in a
+    /// circle: `issue` has the visit's room, and how often the circle has been gone round.
     #[inline(never)]
     fn skip_visits(&mut self, params: &Params, count: usize) {
         self.visit += count;
@@ -120,7 +122,8 @@ impl Cursor {
             self.issue = Issue { slot: self.issue.slot - params.resident as usize, round: self.issue.round + 1 };
         }
 
-        // After the window's last sweep comes its next block, and after the last block the next window.
+        // A window here is the sweeps that are under way together, and all of them get a block before any gets the next.
+        // After the last block comes the next window.
         self.place += count;
         while let window @ 1.. = self.sweeps.len().min(params.window as usize)
             && self.place >= window
@@ -135,8 +138,8 @@ impl Cursor {
         }
     }
 
-    /// Makes the job for a task of the current visit, and the `unit` with that place in the sweep. Only a load uses its
-    /// `piece`.
+    /// Makes the job for a task of the current visit, and the `unit` with that place in the sweep. Only a load uses
+    /// `piece`, which says which of the block's runs of positions it brings.
     #[inline(always)]
     fn job(&self, op: &Op, task: Task, piece: u8, unit: usize) -> Job {
         let params = op.params;
@@ -154,6 +157,7 @@ impl Cursor {
             first_token,
             tokens: (op.queries.shape[1] - first_token).min(tokens),
             sequence: sequence as usize,
+            // Each unit of the sweeps that are under way has a state, which the blocks update in order.
             turn: Turn { slot: self.place * units + unit, round: self.round, step: self.block },
             issue: self.issue,
         }
@@ -174,12 +178,14 @@ pub struct Jobs<'a> {
 }
 
 impl<'a> Jobs<'a> {
+    /// Lists a `thread`'s jobs in the `sweeps`. A visit has a load of keys and one of values for each run of positions that
+    /// a block is fetched in, and then a job for each unit.
     pub fn new(op: &'a Op<'a>, sweeps: Range<usize>, thread: usize) -> Self {
         Self {
             op,
             loads: Cursor::new(op.params, sweeps.clone(), op.cache.len() * op.params.pieces() as usize, thread),
             units: Cursor::new(op.params, sweeps, op.params.units as usize, thread),
-            // At first, DMA is left to the block that all are waiting for.
+            // At first the loads do not run ahead, which leaves DMA to the block that all are waiting for.
             lead: 0,
             is_started: false,
             own_turn: Turn { slot: thread, round: 0, step: 0 },
@@ -190,13 +196,16 @@ impl<'a> Jobs<'a> {
 impl Iterator for Jobs<'_> {
     type Item = Job;
 
+    /// Gives the thread's next load of keys or values if that is due, and otherwise its next unit's task. `loads` and
+    /// `units` go through the same visits, and the loads keep `lead` units ahead.
     #[inline(never)]
     fn next(&mut self) -> Option<Job> {
         let Self { op, ref mut loads, ref mut units, .. } = *self;
         let params = op.params;
         let shares_blocks = op.params.shares_blocks != 0;
 
-        // Choose the task. A load is due once the units have come within `lead` of its visit.
+        // Choose the task. A load is due once the units have come within `lead` of its visit. A unit's state is set up at
+        // block 0, and a thread with blocks of its own does that before the loads, whose data takes longer to come.
         let is_load_due = !loads.sweeps.is_empty()
             && (units.sweeps.is_empty()
                 || loads.visit * units.items <= units.visit * units.items + units.item + self.lead);
@@ -214,7 +223,7 @@ impl Iterator for Jobs<'_> {
         // Make the job, and move on the cursor that it came from. A load serves all the sweep's units, and names the first.
         let is_load = matches!(task, Task::LoadKeys | Task::LoadValues);
         let (unit, cursor) = if is_load { (0, loads) } else { (units.item, units) };
-        // Each piece has two loads, of its keys and of its values.
+        // Each run of a block's positions has two loads, of its keys and of its values.
         let mut job = cursor.job(op, task, (cursor.item / 2) as u8, unit);
         // With one block no other thread has a part in a unit, so the thread's own state serves.
         if params.blocks == 1 {
@@ -227,7 +236,8 @@ impl Iterator for Jobs<'_> {
                 cursor.advance(params);
                 self.is_started = false;
                 self.own_turn.round += 1;
-                // Halfway between the last reader of a slot and its next, a load is least likely to wait or to be waited for.
+                // A load is put halfway between the last unit that reads the block which it replaces and the first that
+                // reads its own. There it is least likely to wait, or to be waited for.
                 self.lead = if shares_blocks { ((params.resident - 1) * params.units / 2) as usize } else { 0 };
             }
         }
@@ -249,8 +259,8 @@ impl Owners {
         Self { head: 0, token: 0, tokens: job.tokens, heads: op.params.heads as usize }
     }
 
-    /// Gives the head and the token of each of the next two rows. Beyond the last row, the last head's tokens come
-    /// round again.
+    /// Gives the head and the token of each of the next two rows. A unit's rows are the tokens of its first head, then
+    /// those of its second, and so on. Beyond the last row, the last head's tokens come round again.
     #[inline(always)]
     pub fn next_pair(&mut self) -> [(usize, usize); 2] {
         [(); 2].map(

@@ -42,16 +42,18 @@ pub fn slopes([even, odd]: [V<f32>; 2]) -> Vector {
     Q::narrow(even * float(NATURAL), odd * float(NATURAL)).cast()
 }
 
-/// Converts a score of any size to a long one. Beyond a knee it rises with the logarithm, so huge scores keep their
-/// order. Two that differ by more than the rounding of a query to fp16 still differ by 8 halvings.
+/// Rounds a `score` of any size, which is in 1024ths of ln 2, to a long one. Beyond a knee at 2^28 the result rises only
+/// with the logarithm, so huge scores fit a word and keep their order. Two that differ by more than the rounding of a query
+/// to fp16 still get weights that differ by 8 halvings.
 #[inline(always)]
 pub fn compress(score: V<f32>) -> V<i32> {
     const KNEE: i32 = ((1 << 28) as f32).to_bits() as i32;
-    /// It keeps the integer between [`NONE`] and its negative. No queries and keys that are finite on the CPU reach it.
+    /// This is 46 doublings beyond the knee, in an fp32's bits. It keeps the integer between [`NONE`] and its negative. No
+    /// queries and keys that are finite on the CPU reach it.
     const MOST_STEPS: i32 = 46 << 23;
 
-    // The bits of a float rise with its logarithm. So up to the knee the value counts, and beyond it twice the rest of
-    // the bits.
+    // The bits of a float rise with its logarithm. The result is the value up to the knee, plus twice the amount by which
+    // its bits exceed the knee's.
     let magnitude = score.magnitude();
     let sign = score.cast::<i32>().shift_right(31);
     let linear = magnitude.min(int(KNEE));
@@ -69,7 +71,8 @@ pub struct Long<'a> {
 }
 
 impl Long<'_> {
-    /// Makes the long `scores` of the pair of rows in vector `at` of HMX's tiles. Gives each row's greatest, lane by lane.
+    /// Makes the long `scores` of one pair of rows, from vector `at` of each tile of HMX's `products` of queries and keys.
+    /// `scores` gets a vector of each row for every tile. Gives each row's greatest, lane by lane.
     #[inline(always)]
     pub fn of_tiles(&self, products: &[Tile], at: usize, scores: &mut [[Vector; 2]]) -> [V<i32>; 2] {
         // A cap of zero means that there is none.
@@ -84,8 +87,8 @@ impl Long<'_> {
         self.of_floats(scores)
     }
 
-    /// Scores the pair of rows in vector `at` of `products` in fp16, with no soft cap. Each is multiplied by `unit`. Gives
-    /// each row's greatest, lane by lane.
+    /// Makes the long `scores` of the pair of rows in vector `at` of each tile of `products`, which are fp16, where there
+    /// is no soft cap. `unit` is the factor that takes a product to a long score. Gives each row's greatest, lane by lane.
     #[inline(never)]
     fn of_halves(&self, products: &[Tile], at: usize, unit: f16, scores: &mut [[Vector; 2]]) -> [V<i32>; 2] {
         let unit = short(unit.to_bits() as i16).cast();
@@ -97,13 +100,14 @@ impl Long<'_> {
         self.score(products.as_chunks().0.iter(), widen, V::<f32>::truncate, scores)
     }
 
-    /// Scores the products in fp32 that `scores` holds, in place, after the soft cap if that is not zero. Gives each row's
-    /// greatest, lane by lane.
+    /// Turns a pair of rows of products in fp32, which `scores` holds, into long scores in place. It applies the soft cap,
+    /// unless that is zero, and adds the masks. Gives each row's greatest, lane by lane.
     #[inline(never)]
     pub fn of_floats(&self, scores: &mut [[Vector; 2]]) -> [V<i32>; 2] {
         if self.op.params.cap[0].to_bits() != 0 {
             cap(scores, self.op.params.cap);
         }
+        // The gain takes a product to units of ln 2, and `UNIT` to 1024ths of those.
         let unit = float(UNIT * self.op.params.gain);
         let widen = |(): &(), rows: &[[Vector; 2]; 2], stripe: usize| {
             // Both stripes at once are more than the registers hold.
@@ -113,11 +117,12 @@ impl Long<'_> {
         self.score(core::iter::repeat(()), widen, compress, scores)
     }
 
-    /// Adds the masks to the products that `widen` gives, two stripes at a time, and converts the sums into `scores`. Gives
-    /// each row's greatest, lane by lane.
+    /// Makes the long `scores` of a pair of rows: it adds their masks, times their slopes, to their products, and converts
+    /// the sums with `to_integer`. Gives each row's greatest, lane by lane.
     ///
-    /// `widen` is given an item of `products`, the two stripes' present `scores`, and which of the two it is to give both
-    /// rows of.
+    /// It takes two stripes of keys at a time, for which `products` has one item. `widen` is given that item, the two
+    /// stripes' present `scores`, and 0 or 1 for the stripe. It gives both rows' products in that stripe, in the units of
+    /// long scores.
     ///
     /// A masked score is about the least integer, which is so far below [`NONE`] that its weight is zero.
     #[inline(always)]
@@ -162,8 +167,11 @@ fn cap(products: &mut [[Vector; 2]], [cap, inverse]: [f32; 2]) {
     }
 }
 
-/// Puts long scores, less their greatest, into vector `at` of the tiles. Each of `tops` has that greatest among its
-/// lanes. Only the `wanted` rows change.
+/// Narrows a pair of rows of `long` scores to the halfwords that the softmax takes, in vector `at` of the `tiles`. Each has
+/// its row's greatest taken off, and `ORIGIN` added to make it unsigned. `peaks` gets what the softmax needs to weigh those
+/// rows.
+///
+/// Each of `tops` has its row's greatest score among its lanes. Only the `wanted` rows change.
 #[inline(never)]
 pub fn narrow(
     long: &[[Vector; 2]],
@@ -172,7 +180,7 @@ pub fn narrow(
     (tiles, at): (&mut [Tile], usize),
     peaks: &mut Peaks,
 ) {
-    let tops = tops.map(|top| round_up(top.spread_max(4)));
+    let tops = tops.map(|top| round_up(top.spread_max(size_of::<i32>())));
     // A mask of the wanted rows: the even row has the low half of each word, and the odd row the high one.
     let [even, odd] = wanted.map(|is_wanted| i32::from(is_wanted) * 0xffff);
     let own = int(even | (odd << 16));
@@ -182,8 +190,8 @@ pub fn narrow(
         tile[at % TILE] = (gaps + short(ORIGIN)).cast().blend(tile[at % TILE], own);
     }
 
-    // Note the rows' peaks. Their greatest score is now `ORIGIN`, and their halfwords have all the bits of a long
-    // score.
+    // Note the rows' peaks. Their greatest score is now `ORIGIN`, and the floor, at which no weight is left, lies `REACH`
+    // below that. The halfwords have all the fraction bits of a long score, so they need no shift.
     for row in (0..2).filter(|&row| wanted[row]) {
         peaks.tops[row] = with_lane(peaks.tops[row], at, tops[row]);
     }

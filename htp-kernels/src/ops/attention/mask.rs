@@ -26,8 +26,10 @@ pub struct Masks<'a> {
 }
 
 impl<'a> Masks<'a> {
-    /// Takes the rows of the mask that have arrived in `vectors`, and masks what lies beyond the cache in the last group. A
-    /// position is an fp16, of two bytes.
+    /// Takes the rows of a unit's mask for one block, which have arrived in `vectors`. Each vector has a group of 64
+    /// positions, as fp16 of two bytes. Positions of the last group that lie beyond the cache are masked here.
+    ///
+    /// A pitch is 0 where all heads, or all tokens, share their rows. `count` is the number of rows that differ.
     #[inline(always)]
     pub fn new(op: &Op, job: &Job, vectors: &'a mut [Vector]) -> Self {
         let token_pitch = if op.mask.is_some() { op.params.block as usize / GROUP } else { 0 };
@@ -61,8 +63,8 @@ impl<'a> Masks<'a> {
         Self { vectors: &self.vectors[group..], ..self }
     }
 
-    /// Finds the range from the first of so many `groups` that any row sees, to the last. It is empty if all are
-    /// masked.
+    /// Finds the range of groups, of 64 positions each, from the first that any row sees to the last, among so many
+    /// `groups`. It is empty if all are masked.
     #[inline(never)]
     pub fn live(&self, groups: usize) -> Range<usize> {
         let is_live = |&group: &usize| {

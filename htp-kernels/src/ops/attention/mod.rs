@@ -62,6 +62,9 @@ struct Op<'a> {
 
 /// Computes this process's sweeps of an attention op. After the five tensors that it always has come the mask and then the
 /// sinks, if it has those.
+///
+/// The workers share two things in VTCM: the units' states, which they update block by block in order, and the blocks that
+/// are loaded, which one or more of them write and all may read. The HMX thread is their assistant.
 pub fn run(context: &mut Context, params: &Params, tensors: &[Tensor]) -> Result<(), Failure> {
     let [queries, keys, values, result, slopes, rest @ ..] = tensors else {
         return Err(failure!(Invalid, "attention cannot have {} tensors", tensors.len()));
@@ -145,8 +148,9 @@ impl Stage for Thread<'_> {
         self.op.fetch(job, transfers);
     }
 
-    /// Does a job's task. A load puts its piece into the block's tiles, which are looked over once all pieces are there.
-    /// The others set up the unit's state, or take the unit through the block, or do both.
+    /// Does a job's task. A load puts some positions of the keys or the values into the block's tiles, which are looked
+    /// over once all positions are there. The other tasks set up the unit's state, or take the unit through the block, or
+    /// do both.
     fn compute(&mut self, job: &Job, slot: &mut [Vector], worker: &mut Worker) {
         let probe = worker.probe;
         let load = |half: usize, rows: &mut [Vector]| {
@@ -155,7 +159,8 @@ impl Stage for Thread<'_> {
             };
             self.op.blocks.write((job.issue, half), self.failed, write, |cached, tiles| {
                 cached.finish(self.op, half, job, tiles);
-                // The ones outlast a round. They come with the keys, while the values are still on their way.
+                // HMX adds up the softmax's weights by multiplying them by a stripe of ones, which follows the keys. No
+                // later block overwrites that, so it is written only in round 0, the first use of this room.
                 if half == KEYS && job.issue.round == 0 {
                     let one = V::<i16>::splat(f16::ONE.to_bits() as i16);
                     fill_from(tiles, (tiles.len() - self.op.layout.ones) * VECTOR_BYTES, one.cast());

@@ -25,8 +25,9 @@ pub enum Size {
     NotFinite,
 }
 
-/// The size of the largest among some `columns` of `count` rows, which lie `pitch` vectors apart as they have arrived. Floats
-/// must have zeros up to the next multiple of 64 columns.
+/// Tells whether fp16 holds all of some `columns` of `count` rows of keys or values. The rows are still of `data_type`, and
+/// lie `pitch` vectors apart. Floats must have zeros up to the next multiple of 64 columns. Quantised rows are judged by
+/// their blocks' scales and minimums alone.
 #[inline(never)]
 pub fn size(data_type: DataType, rows: &[Vector], [count, pitch]: [usize; 2], columns: Range<usize>) -> Size {
     /// What doubling adds to the bits of an fp16.
@@ -48,7 +49,7 @@ pub fn size(data_type: DataType, rows: &[Vector], [count, pitch]: [usize; 2], co
     for block in blocks.clone() {
         let offset = block * kind.bytes;
         let is_its_word = V::<i32>::LANES.equals(int((offset % VECTOR_BYTES / 4) as i32));
-        // Blocks with minimums are whole words.
+        // `scales` masks the fp16 scale that starts each block. With a minimum after it, the two fill a word.
         scales = is_its_word.choose(int(if kind.has_min { -1 } else { 0xffff << (8 * (offset % 4)) }), scales);
         let column = offset / VECTOR_BYTES;
         if block + 1 == blocks.end || (offset + kind.bytes) / VECTOR_BYTES > column {
@@ -64,7 +65,8 @@ pub fn size(data_type: DataType, rows: &[Vector], [count, pitch]: [usize; 2], co
     }
 }
 
-/// Divides some `rows` among queries in fp32, which have `len` vectors each.
+/// Divides the oversized `rows` among some `queries`, so that fp16 holds them. The queries are fp32, and have `len` vectors
+/// each.
 #[cold]
 pub fn divide_queries(rows: &Rows, queries: &mut [Vector], len: usize) {
     for (_, query) in queries.chunks_mut(len).enumerate().filter(|&(row, _)| rows.contains(row)) {
@@ -75,7 +77,8 @@ pub fn divide_queries(rows: &Rows, queries: &mut [Vector], len: usize) {
     }
 }
 
-/// Undoes the division in a pair of rows of scores, which have a vector of fp32 each for every 32 keys from `first_stripe` on.
+/// Multiplies a pair of rows of scores by `DIVISOR` where an oversized query or key was divided by it to fit fp16. They
+/// have a vector of fp32 each for every 32 keys from `first_stripe` on.
 ///
 /// `pair` is their number in the unit. `queries` and `keys` are those that were divided, and a score is multiplied once for
 /// each.
@@ -100,7 +103,7 @@ pub fn restore_scores(
     }
 }
 
-/// It is a call, so that no loop around it holds a qfloat.
+/// Multiplies by `DIVISOR`. It is a call, so that no loop around it holds a qfloat.
 #[inline(never)]
 fn multiplied(values: Vector) -> Vector {
     math::product(values.cast(), float(DIVISOR)).cast()

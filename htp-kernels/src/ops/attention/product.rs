@@ -39,8 +39,8 @@ pub struct Product<'a> {
 }
 
 impl Product<'_> {
-    /// Computes all of it on HMX into `room`, and gives the tiles: for each 32 rows, one for each stripe. Every result must
-    /// fit fp16. The thread does `meanwhile` while HMX works.
+    /// Computes the whole product on HMX into `room`, and gives the tiles: for each 32 rows, one for each stripe. The sums
+    /// are multiplied by `scale`, and must then fit fp16. The thread does `meanwhile` while HMX works.
     #[inline(never)]
     pub fn on_hmx<'t>(
         &self,
@@ -58,7 +58,8 @@ impl Product<'_> {
         tiles.as_chunks().0
     }
 
-    /// Computes a pair of rows on HVX, as a vector of each in fp32 for every stripe.
+    /// Computes the product's rows `2 × pair` and the next on HVX, two stripes at a time. For every stripe, `results` gets
+    /// a vector of fp32 for each of the two rows.
     #[inline(never)]
     pub fn on_hvx(&self, pair: usize, results: &mut [[Vector; 2]]) {
         let rows = &self.rows[pair_at(pair, self.depth)..];
@@ -66,8 +67,8 @@ impl Product<'_> {
             let stripes = [0, 1].map(|stripe| &self.weights[(2 * two + stripe) * self.pitch..][..self.depth * TILE]);
             let mut sums = [[V::<f32>::zero(); 2]; 2];
             for tile in 0..self.depth {
-                // A vector of weights has two steps of the depth in each word. So each row needs its own two values for
-                // those steps, in every word.
+                // Each word of the weights has two neighbouring places of the depth. `BY_ROWS` gives each row a word with
+                // its own values for those two, which `spread` then copies to every lane.
                 let words = BY_ROWS.apply(rows[tile * TILE]).cast::<f16>();
                 let [first, second] = stripes.map(|stripe| &stripe[tile * TILE..][..TILE]);
                 for (index, (first, second)) in first.iter().zip(second).enumerate() {

@@ -58,8 +58,9 @@ pub struct Biases<'a> {
 }
 
 impl<'a> Biases<'a> {
-    /// Converts so many `stripes` of so many `quads` into `room`, where `owners` says whose mask each row has. Also gives
-    /// the bits of the mask's largest magnitude that is seen.
+    /// Converts a unit's mask to short scores in `room`, laid out as the tiles are, for so many `stripes` of 32 positions
+    /// and so many `quads` of rows. `owners` gives each row's head and token, which pick its mask. Also gives the fp16 bits
+    /// of the mask's largest magnitude, apart from the −∞ that hides a position.
     #[inline(never)]
     pub fn new(masks: Masks, mut owners: Owners, [quads, stripes]: [usize; 2], room: &'a mut [Vector]) -> (Self, u16) {
         let all = &mut room.as_chunks_mut::<QUAD>().0[..quads * stripes];
@@ -96,7 +97,8 @@ impl<'a> Biases<'a> {
     }
 }
 
-/// Converts a vector of a mask to the short scores that it makes of products of zero.
+/// Converts a vector of a mask, in fp16, to short scores, to which the products can then be added. They are unsigned:
+/// `ORIGIN` stands for zero, and 0 for a position that is hidden.
 #[inline(always)]
 fn bias(mask: Vector) -> V<i16> {
     /// Fraction bits on the way, beyond those of the result.
@@ -109,8 +111,12 @@ fn bias(mask: Vector) -> V<i16> {
     mask.cast::<i16>().equals(short(MASKED)).choose(V::zero(), fixed.times_fraction(short(FACTOR)) + short(ORIGIN))
 }
 
-/// Makes the `scores` and `peaks` of a band's first so many `pairs` from HMX's `products`, and moves `biases` on by a band.
-/// Gives true if any of those products, seen or not, may be coarse, and also if a row's scores had to be raised.
+/// Makes the short `scores` of a band's first so many `pairs`, from HMX's `products` and the mask's `biases`, which it
+/// moves on by a band. `peaks` gets each row's greatest score, and its floor: the score at which no weight is left. Scores
+/// are unsigned, with `ORIGIN` for zero and 0 for one that is masked.
+///
+/// Gives true if the caller must look for rows that need long scores. That is so if any product, masked or not, is so large
+/// that fp16's steps are too wide, and also if a row's scores had to be raised.
 #[inline(never)]
 pub fn score(
     op: &Op,
@@ -135,13 +141,14 @@ pub fn score(
     let tops = [top.cast::<i32>().shift_left(16), top.cast::<i32>() & int(-1 << 16)]
         .map(|high| high.equals(int(i32::MIN)).choose(int(NONE), high.shift_right(15)));
 
-    // A floor cannot lie below a masked score. A row whose floor would do so is raised instead.
+    // A floor lies `reach` below the greatest score, but cannot go below 0. Where it would, the row's scores are raised by
+    // the shortfall instead.
     let top = top + short(ORIGIN);
     // A short score has one fraction bit less than a long one, which is also the shift.
     let reach = short(REACH / 2);
     *peaks = Peaks { tops, floors: top.saturating_sub_unsigned(reach), shifts: short(1) };
     let shortfalls = top.equals(V::zero()).choose(V::zero(), reach.saturating_sub_unsigned(top));
-    // One trip to the scalar core tells of both rare cases.
+    // Reading a vector into a scalar register is slow, so one read tells of both rare cases.
     let is_unusual =
         shortfalls.equals(V::zero()).choose(greatest.magnitudes, short(i16::MAX)).greatest() >= least_coarse(op);
     if is_unusual && shortfalls.greatest() != 0 {
@@ -150,7 +157,8 @@ pub fn score(
     is_unusual
 }
 
-/// Adds word `n` of `amounts` to the scores of pair `n` that are not masked.
+/// Adds word `n` of `amounts`, a halfword for each row, to the short `scores` of pair `n`, for the first so many `pairs`. A
+/// score of 0 is masked, and stays 0.
 #[cold]
 fn raise(scores: &mut [Tile], pairs: usize, amounts: V<i16>) {
     for pair in 0..pairs {
@@ -162,7 +170,8 @@ fn raise(scores: &mut [Tile], pairs: usize, amounts: V<i16>) {
     }
 }
 
-/// Adds the rows that see a coarse score, among some `pairs` of one band.
+/// Adds to `found` the rows, among some `pairs` of one band, that see a product so large that fp16's steps are too wide for
+/// a score. `products` are HMX's for that band. `owners` gives each row's head and token, which pick its mask.
 #[cold]
 pub fn find_coarse_rows(
     op: &Op,

@@ -63,7 +63,8 @@ pub fn with_lane<T>(all: V<T>, pair: usize, one: V<T>) -> V<T> {
 /// `signed` turns a vector into signed halfwords that are in the right order.
 #[inline(always)]
 pub fn greatest_by_pair(tile: &Tile, signed: impl Fn(Vector) -> V<i16>) -> V<i16> {
-    // Each join trades half the lanes of one pair for lanes of another.
+    // The tile's 16 vectors are reduced to one. Each join takes the greater of neighbouring pieces of `bytes`, and
+    // interleaves the outcomes of two vectors. The pieces double from 4 bytes to 32.
     let join = |first: V<i16>, second: V<i16>, bytes: usize| {
         let [even, odd] = first.exchange(second, bytes);
         even.max(odd)
@@ -79,13 +80,15 @@ pub fn greatest_by_pair(tile: &Tile, signed: impl Fn(Vector) -> V<i16>) -> V<i16
 }
 
 /// Gives the statistics of a band before any block: the maxima of its even and its odd rows, and then their totals. Without
-/// `sinks` there is no maximum and no total yet. A sink counts as one score that has no value.
+/// `sinks` there is no maximum and no total yet. A sink counts as one score that has no value. The maxima are long scores,
+/// to which `NATURAL` converts.
 #[inline(always)]
 pub fn start(sinks: Option<ByRow<f32>>) -> Statistics {
     let Some(sinks) = sinks else { return [int(NONE).cast(), int(NONE).cast(), V::zero(), V::zero()] };
     let scores = sinks.map(|sink| compress(math::product(sink, float(NATURAL))));
     let tops = scores.map(round_up);
-    // The total is the sink's own weight, from its height above the floor, which lies `REACH` below the maximum.
+    // The total is the sink's own weight. That is worked out from its height above the score at which no weight is left,
+    // which lies `REACH` below the maximum.
     let gaps = V::<i16>::saturate(scores[0] - tops[0], scores[1] - tops[1]);
     let totals = math::exp2_to_half(gaps + V::<i16>::splat(REACH)).widen();
     [tops[0].cast(), tops[1].cast(), totals[0].cast(), totals[1].cast()]
@@ -111,7 +114,8 @@ pub fn totals_of_product(tile: &Tile) -> ByRow<f32> {
     greatest_by_pair(tile, V::cast).cast::<f16>().widening_mul(lift.cast()).map(|total| total.get())
 }
 
-/// A band's totals without HMX, from the weights of its first so many `pairs`.
+/// Adds up each row of the softmax's `weights` on HVX, for a band's first so many `pairs`. Gives a vector for the even rows
+/// and one for the odd, in which lane `n` belongs to pair `n`.
 #[inline(never)]
 pub fn totals_of_weights(weights: &[Tile], pairs: usize) -> ByRow<f32> {
     let mut totals = [V::zero(); 2];
@@ -130,7 +134,8 @@ pub fn totals_of_weights(weights: &[Tile], pairs: usize) -> ByRow<f32> {
 /// Merges a block's statistics into the `running` ones, and gives the factors that bring both sums of values to the new
 /// maxima.
 ///
-/// Both have the maxima of the even and the odd rows in vectors 0 and 1, and their totals in vectors 2 and 3.
+/// Both have the maxima of the even and the odd rows in vectors 0 and 1, and their totals of weights in vectors 2 and 3. A
+/// maximum is a long score that is a whole number of ln 2, or `UNIT`s, so each factor is a power of two.
 #[inline(never)]
 pub fn merge(running: &mut Statistics, block: &Statistics) -> Factors {
     let before = *running;

@@ -36,11 +36,13 @@ pub enum Earlier<'a> {
 }
 
 impl Sums<'_> {
-    /// Adds HMX's `products` for so many `pairs`, a tile for each stripe.
+    /// Adds a block's weighted values to the sums of a band's first so many `pairs` of rows. `products` has them from HMX,
+    /// a tile for each stripe of 32 columns.
     #[inline(never)]
     pub fn add_tiles(&mut self, pairs: usize, products: &[Tile]) {
         let factors = self.factors;
-        // This also makes up for HMX's shrinking.
+        // `factors.own` brings the block to the rows' new maxima. `LIFT` undoes the division that made HMX's products fit
+        // fp16.
         let own = Q::narrow(factors.own[0] * float(LIFT), factors.own[1] * float(LIFT));
         let products = products.as_chunks::<2>().0;
         for (two, tiles) in products.iter().enumerate() {
@@ -53,7 +55,8 @@ impl Sums<'_> {
         }
     }
 
-    /// Adds the `products` of the band's pair number `pair`, which have a vector of each row in fp32 for every stripe.
+    /// Adds a block's weighted values to the sums of the band's pair number `pair`. `products` has them from HVX, with a
+    /// vector of each row in fp32 for every stripe of 32 columns. `factors.own` brings them to the rows' new maxima.
     #[inline(never)]
     pub fn add_pair(&mut self, pair: usize, products: &[[Vector; 2]]) {
         let factors = self.factors;
@@ -71,8 +74,11 @@ impl Sums<'_> {
         }
     }
 
-    /// Adds to stripes `2 × two` and the next, in some `pairs` of rows. `terms` gives what is added to both rows, for a
-    /// pair and one of the two stripes.
+    /// Adds a block's terms to the sums of some `pairs` of the band's rows, in the two stripes of 32 columns from `2 × two`
+    /// on. `terms` gives both rows' terms, for a pair and one of the two stripes.
+    ///
+    /// The sums of earlier blocks, if there are any, are first rescaled to the new maxima. At the last block there are
+    /// `shares`, one over each row's total, which turn the sums into results.
     #[inline(always)]
     fn add(&mut self, two: usize, pairs: Range<usize>, terms: impl Fn(usize, usize) -> [Q; 2]) {
         // The pitch and the start count vectors in twos.
@@ -109,8 +115,8 @@ impl Sums<'_> {
     }
 }
 
-/// Computes two stripes of a pair's rows: the `terms` of each stripe, plus the `earlier` sums times their factors, all
-/// times the `shares`.
+/// Computes two stripes of a pair's rows: the `terms` of each stripe, plus the `earlier` sums times their factors, which
+/// bring them to the new maxima. At the last block all is multiplied by the `shares`, which are one over each row's total.
 ///
 /// `pair` is its lane in the factors and the shares. `terms` go by stripe and then by row, but sums by row and then by
 /// stripe.
@@ -130,7 +136,8 @@ fn sum_up(
                 sums = [earlier[row][0].cast() * factor + sums[0], earlier[row][1].cast() * factor + sums[1]];
             }
             if let Some(shares) = shares {
-                // As a qfloat, it saves converting each sum. Before v79 the product also clears what is left of a sum of zeros.
+                // Adding zero makes the share a qfloat, which saves converting each sum. Before v79 the product also clears
+                // what is left of a sum of zeros.
                 let share = shares[row].spread(pair) + V::zero();
                 sums = [sums[0] * share, sums[1] * share];
             }

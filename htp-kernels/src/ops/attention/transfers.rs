@@ -7,6 +7,7 @@ use crate::tensor::Tensor;
 use fastrpc_idl::{DataType, VECTOR_BYTES};
 
 impl Op<'_> {
+    /// Fetches what a job's task needs.
     #[inline(always)]
     pub(super) fn fetch(&self, job: &Job, transfers: &mut Transfers) {
         match job.task {
@@ -16,8 +17,8 @@ impl Op<'_> {
         }
     }
 
-    /// Fetches a job's piece of the keys or the values, as `half` says, to the start of the slot. Each position gets room
-    /// for its padded width in fp16, or in fp32 if that is its type.
+    /// Fetches a job's positions of the keys or the values, as `half` says, to the start of the slot. One line has a
+    /// position's cells of all the joined heads. It gets room for its padded width in fp16, or in fp32 if that is its type.
     #[inline(never)]
     fn fetch_block(&self, half: usize, job: &Job, transfers: &mut Transfers) {
         let (params, tensor) = (self.params, self.cache[half]);
@@ -42,6 +43,8 @@ impl Op<'_> {
 
     /// Fetches what a unit's task needs: the fp16 mask of its block if it attends, and if it starts, its queries and each
     /// head's slope and sink.
+    ///
+    /// They lie in the slot in the order queries, mask, heads. An element of the mask has two bytes, and all others four.
     #[inline(never)]
     fn fetch_operands(&self, job: &Job, transfers: &mut Transfers) {
         let params = self.params;
@@ -67,10 +70,11 @@ impl Op<'_> {
         }
         if job.task != Task::Attend {
             let [token_stride, head_stride, _] = self.queries.strides;
+            // The byte at which the rows start in the slot, and their pitch.
             let place = (0, 4 * self.layout.widths[KEYS]);
             self.rows(job, Direction::Fetch, self.queries, [token_stride, head_stride], place, transfers);
-            // Each head has two vectors, which start with its slope and with its sink, an fp32 each. A plain op needs no
-            // slopes.
+            // Each head has two vectors, which start with its slope and with its sink, an fp32 each. A plain op has no
+            // ALiBi, and so needs no slopes.
             let slopes = (params.plain == 0).then_some(self.slopes);
             for (index, tensor) in [slopes, self.sinks].into_iter().enumerate() {
                 let Some(tensor) = tensor else { continue };

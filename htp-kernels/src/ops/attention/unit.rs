@@ -40,8 +40,9 @@ impl Header {
         has_sums
     }
 
-    /// Starts on queries that are `pairs` of rows, `depth` tiles long. It poisons and zeroes the rows that are not finite
-    /// in fp16, and keeps the `query_bound` of the others.
+    /// Checks the `tiles` of a unit's queries, which are so many `pairs` of rows, `depth` tiles long. It poisons and zeroes
+    /// the rows that are not finite in fp16. For the others it keeps a bound on the sum of a row's magnitudes, by which the
+    /// keys that could overflow are found.
     #[inline(never)]
     fn admit_queries(&self, tiles: &mut [Vector], pairs: usize, depth: usize) {
         self.poisoned.clear();
@@ -79,7 +80,9 @@ impl Header {
     }
 }
 
-/// Sets up both parts of a state, from the rows of the queries and each head's slope and sink.
+/// Sets up a unit's state before its first block, from the `query_rows` in fp32. The `fixed` part gets the queries as
+/// tiles, and ALiBi's slopes. The `running` part gets the softmax's first maxima and totals, which are those of the sinks
+/// if there are any.
 ///
 /// `per_head` has two vectors for each head, which start with its slope and with its sink.
 #[inline(never)]
@@ -96,8 +99,9 @@ pub fn start(op: &Op, job: &Job, query_rows: &mut [Vector], per_head: &[Vector],
     header.admit_queries(queries, pairs, depth);
     header.oversized.clear();
     if !header.poisoned.is_empty() && op.cache[KEYS].data_type != DataType::F16 {
-        // Beside such keys, a query that is only beyond fp16 is finite on the CPU. So the poisoned ones are divided and
-        // tried again. Those that are still not finite are poisoned again.
+        // The CPU converts queries to fp16 only for keys of F16. With other keys, a query that is just beyond fp16 stays
+        // finite there. So the poisoned ones are divided and tried again. Those that are still not finite are poisoned
+        // again.
         header.oversized.include(&header.poisoned);
         oversized::divide_queries(&header.oversized, &mut query_rows[..rows * depth], depth);
         tile_queries(op, rows, query_rows, queries);
@@ -107,7 +111,7 @@ pub fn start(op: &Op, job: &Job, query_rows: &mut [Vector], per_head: &[Vector],
     header.has_sums.store(0, Relaxed);
     let statistics = &mut statistics.as_chunks_mut().0[..pairs.div_ceil(TILE)];
     if op.params.plain != 0 && op.sinks.is_none() {
-        // All heads start alike.
+        // With no ALiBi and no sinks, all heads start alike.
         return statistics.iter_mut().for_each(|statistics| *statistics = softmax::start(None));
     }
     let mut owners = Owners::of(op, job);
@@ -132,7 +136,10 @@ pub fn start(op: &Op, job: &Job, query_rows: &mut [Vector], per_head: &[Vector],
     }
 }
 
-/// Pads `count` rows of fp32 with zeros, and adds rows of zeros up to a whole quad. Where heads are joined, each goes to the columns of its own.
+/// Pads `count` rows of queries in fp32 with zeros to the width of the keys, and adds rows of zeros up to a whole quad.
+///
+/// Where heads of the cache are joined, a row of keys has them side by side. Each query then moves to the columns of the
+/// head that it reads, and has zeros in the others.
 #[inline(always)]
 fn pad_queries(op: &Op, count: usize, rows: &mut [Vector]) {
     let len = op.layout.widths[KEYS] / 32;
@@ -154,8 +161,8 @@ fn pad_queries(op: &Op, count: usize, rows: &mut [Vector]) {
     }
 }
 
-/// Multiplies `count` rows of fp32 by the op's scale, into tiles of fp16. The rows that fill up the last band are zeros, so
-/// that their results pass every check.
+/// Multiplies `count` rows of queries in fp32 by the op's scale, into tiles of fp16, a quad of eight rows at a time. The
+/// rows that fill up the last band are zeros, so that they give nothing that is out of range.
 #[inline(never)]
 fn tile_queries(op: &Op, count: usize, rows: &[Vector], tiles: &mut [Vector]) {
     // Columns go 64 at a time: two vectors of a row, which go to two tiles. The pitch counts such twos.
@@ -189,8 +196,8 @@ fn tile_queries(op: &Op, count: usize, rows: &[Vector], tiles: &mut [Vector]) {
     }
 }
 
-/// Gives the bits of the queries' largest magnitude in fp16, and the sum over their columns of each one's largest. They are
-/// `pairs` of rows, `depth` tiles long.
+/// Gives the bits of the queries' largest magnitude in fp16, and the sum over their columns of each one's largest. No row's
+/// magnitudes add up to more than that. The queries are so many `pairs` of rows, `depth` tiles long.
 #[inline(never)]
 fn survey(tiles: &[Vector], pairs: usize, depth: usize) -> (u16, f32) {
     let (mut most, mut bound) = (V::<i16>::zero(), V::<f32>::zero());
@@ -205,13 +212,14 @@ fn survey(tiles: &[Vector], pairs: usize, depth: usize) -> (u16, f32) {
     (most.greatest(), f32::from_bits(bound.spread_sum().cast::<i32>().first() as u32))
 }
 
-/// Readies the `results` of a unit with so many `tokens` to be stored. Each row's own columns move to its start, and
-/// poisoned rows become NaN.
+/// Readies the `results` of a unit with so many `tokens` to be stored. Poisoned rows become NaN.
+///
+/// Where heads of the cache are joined, a row has results for all of them side by side. Those of the head that it reads
+/// move to its start.
 #[inline(never)]
 pub fn finish(op: &Op, header: &Header, tokens: usize, results: &mut [Vector]) {
     let rows = tokens * op.params.heads as usize;
     let len = op.layout.widths[VALUES] / 32;
-    // Where heads are joined, each row takes the columns of its own.
     let own_len = len >> op.params.joined;
     let rows_each = rows >> op.params.joined;
     for cached_head in 1..1 << op.params.joined {

@@ -61,8 +61,8 @@ impl<'a> Chunk<'a> {
         Self { pass, segments: empty(), runs: empty(), delicate: RowSet::default(), shrunk: RowSet::default() }
     }
 
-    /// Adds rows for the weight `matrix` with these indices along dimensions 2 and 3. Whenever the chunk has no more room,
-    /// it goes to `execute` and starts afresh.
+    /// Adds a `run` of consecutive rows of activations, which meet the weight `matrix` with these indices along dimensions
+    /// 2 and 3. Whenever the chunk has no more room, it goes to `execute` and starts afresh.
     pub fn add(&mut self, matrix: [usize; 2], mut run: Run, execute: &mut Execute) -> Result<(), Failure> {
         let capacity = self.pass.blocking.rows as usize;
         let padding = self.pass.engine.row_multiple() - 1;
@@ -95,8 +95,9 @@ impl<'a> Chunk<'a> {
         Ok(())
     }
 
-    /// As [`add`](Self::add), for runs of one row each. The other threads wait meanwhile, so those that just continue a
-    /// segment take a short way.
+    /// Adds `rows` of activations that meet one weight `matrix`, as [`add`](Self::add) does, where each run is a single
+    /// row. The other threads wait meanwhile, so after a segment's first row, as many as fit are pushed without further
+    /// checks.
     #[inline(always)]
     pub fn add_rows(
         &mut self,
@@ -121,7 +122,8 @@ impl<'a> Chunk<'a> {
         self.segments.last().map_or(0, |last| last.first_row + last.rows)
     }
 
-    /// Visits the runs that make up some rows of a segment, each with its position among those rows.
+    /// Visits some `rows` of a segment, in runs that are consecutive in the activations. `visit` is given each run, after
+    /// its position among those rows.
     pub fn for_runs(&self, segment: &Segment, rows: Range<usize>, mut visit: impl FnMut(usize, Run)) {
         let runs = &self.runs[segment.runs.clone()];
         // Routed rows are a run each, and need no search.
@@ -149,7 +151,8 @@ impl<'a> Chunk<'a> {
         self.runs[segment.runs.start].first + row
     }
 
-    /// Gives what is left of a run after its first so many `rows`.
+    /// Gives what is left of a run of consecutive rows after its first so many `rows`. `activations` is a byte offset, and
+    /// `first` a row's number in the result.
     fn skip(&self, run: Run, rows: usize) -> Run {
         Run {
             activations: run.activations + rows * self.pass.activations.strides[0],

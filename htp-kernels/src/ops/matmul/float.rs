@@ -44,9 +44,11 @@ pub fn prepare(pass: &Pass, rows: Chunks<Vector>, first_row: usize, prepared: &S
     }
 }
 
-/// Multiplies, sharing each widened weight between two rows. A row's result does not depend on the row that it goes with.
+/// Multiplies stripes of float weights by prepared rows on HVX, sharing each widened weight between two rows. A row's
+/// result does not depend on the row that it goes with.
 ///
-/// Before v79 a result is computed again with the CPU's bits, if its row is delicate or its stripe has a huge weight.
+/// Before v79 that arithmetic is not IEEE's. So a result is computed again as the CPU would, if its stripe has a huge
+/// weight or its row is delicate: it is huge or not finite, or the CPU's sums of it may be exact.
 pub fn multiply(pass: &Pass, mut product: Product, chunk: &Chunk) {
     let kernels: [Kernel; 2] = match pass.weight_type {
         DataType::F32 => [dot::<f32, 1>, dot::<f32, 2>],
@@ -60,7 +62,8 @@ pub fn multiply(pass: &Pass, mut product: Product, chunk: &Chunk) {
     let first_row = product.first_row;
     let mut group_start = 0;
     // A group has `1 << size` rows, which is one or two.
-    product.by_row_groups(1, pitch, |size, rows, results| {
+    let largest_size = 1;
+    product.by_row_groups(largest_size, pitch, |size, rows, results| {
         for (stripe, weights) in weights.clone().enumerate() {
             let has_huge_weights = kernels[size](weights, rows, pitch, &mut results[stripe..], stripes);
             let is_delicate = |row: &usize| has_huge_weights || chunk.delicate.contains(first_row + group_start + row);
@@ -86,7 +89,8 @@ fn dot_exactly(data_type: DataType, stripe: &[Vector], values: &[Vector]) -> Vec
 /// Multiplies one row of `weights` by a prepared row, with the CPU's arithmetic. Gives the sum in every lane.
 #[inline(never)]
 fn dot_row_exactly(data_type: DataType, weights: &[Vector], values: &[Vector]) -> V<f32> {
-    /// Vectors of fp32 that are multiplied, and then added up. The registers do not hold both at once.
+    /// So many vectors of fp32 are multiplied, and only then added up. The registers do not hold what both steps need at
+    /// once.
     const PIECE: usize = 16;
     // The first is the sum so far.
     let mut terms = [Vector::zero(); 1 + PIECE];
@@ -205,6 +209,7 @@ fn merge(a: V<f32>, b: V<f32>, bytes: usize) -> V<f32> {
     (even + odd).get()
 }
 
+/// Merges four vectors into one, by adding neighbouring pieces of `bytes` and then of twice that.
 #[inline(always)]
 fn fold([a, b, c, d]: [V<f32>; 4], bytes: usize) -> V<f32> {
     merge(merge(a, b, bytes), merge(c, d, bytes), 2 * bytes)

@@ -26,7 +26,9 @@ impl Pass<'_> {
     }
 }
 
-/// Orders a piece for each job of one matrix, which has these indices along dimensions 2 and 3.
+/// Orders from the feed a piece for each job of one matrix, which has these indices along dimensions 2 and 3. Each of the
+/// product's targets, a tensor of weights with its result, gets an order. A line is a stripe of tiles, or one row of
+/// floats.
 #[inline(never)]
 pub fn order(orders: &mut Orders, pass: &Pass, [inner, outer]: [usize; 2]) {
     let lines_in_stripe = pass.lines_in_stripe();
@@ -84,7 +86,10 @@ impl<'a> Jobs<'a> {
 impl<'a> Iterator for Jobs<'a> {
     type Item = Job<'a>;
 
-    /// The jobs of one segment after another are dealt to the threads in turn, and each has the feed's next piece.
+    /// Gives the thread's next job. The jobs of one segment after another are dealt to the threads in turn, and each has
+    /// the feed's next piece.
+    ///
+    /// Each segment meets all the stripes of this process's `share`, and `position` counts through those.
     #[inline(always)]
     fn next(&mut self) -> Option<Job<'a>> {
         let share = &self.pass.share;
@@ -119,12 +124,13 @@ impl<'a> Job<'a> {
         loan
     }
 
-    /// Clears the columns and the rows that the job's weights lack. Whatever lay in the ring could be NaN, which a zero
-    /// activation would not cancel. Floats of one byte are widened here too.
+    /// Clears the columns and the rows that the job's weights lack for whole stripes of the pass's width. Whatever lay in
+    /// the ring could be NaN, which a zero activation would not cancel. Floats of one byte are widened here too. A line is
+    /// a stripe of tiles, or one row of floats.
     #[inline(never)]
     fn pad(&self, pass: &Pass, loan: &mut Loan) {
         let lines = if pass.tiles.is_some() { self.count } else { self.weight_rows };
-        // With a gate, the piece has such a part for each of the two targets.
+        // With a gate, the piece has such a part for each of its two matrices.
         for weights in loan.vectors().chunks_mut(pass.share.job * pass.stripe_len) {
             let (present, absent) = weights[..self.count * pass.stripe_len].split_at_mut(lines * pass.line_pitch());
             if pass.columns < pass.width {
@@ -162,7 +168,7 @@ impl<'a> Job<'a> {
     }
 
     /// Fetches its part of the `earlier` tensor, which its products are added to, into a slot after the results. Of a bias
-    /// it fetches the one row.
+    /// it fetches the one row. A stripe makes one vector of each row.
     #[inline(never)]
     pub fn fetch_earlier(&self, (pass, chunk): (&Pass, &Chunk), earlier: &Tensor, transfers: &mut Transfers) {
         let at = pass.layout.results;

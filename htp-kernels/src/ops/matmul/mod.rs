@@ -59,8 +59,8 @@ struct Operands<'a> {
 }
 
 impl<'a> Operands<'a> {
-    /// Tells the `tensors` apart. The activations come first, then each target's weights and result, and then those of the
-    /// others that `params` asks for, in the order of the fields.
+    /// Tells the `tensors` apart. The activations come first. Then come the targets, each a tensor of weights that they are
+    /// multiplied by and its result, and then those of the others that `params` asks for, in the order of the fields.
     #[inline(always)]
     fn new(params: &Params, tensors: &'a [Tensor<'a>]) -> Self {
         let (targets, mut rest) = tensors[1..].split_at(2 * params.targets as usize);
@@ -164,7 +164,8 @@ pub fn run(context: &mut Context, params: &Params, tensors: &[Tensor], ahead: &m
         let probe = context.workers.probe();
         let mut execute = |chunk: &Chunk| pass.execute(context, chunk, ahead);
         let mut chunk = Chunk::new(&pass);
-        // Routing executes each chunk that it fills, and leaves the last. A gap is a slot whose id picks no expert.
+        // Routing executes each chunk that it fills, and leaves the last. A gap is an id that picks no expert, and its
+        // results are zeros.
         let has_gaps = match operands.ids {
             None => route::dense(&pass, &mut chunk, &mut execute).map(|()| false)?,
             Some(ids) => route::by_ids(&pass, ids, probe, &mut chunk, &mut execute)?,
@@ -186,8 +187,8 @@ fn steps(end: usize, step: usize) -> impl Iterator<Item = usize> {
 }
 
 impl<'a> Pass<'a> {
-    /// Sets up the pass that starts at the activations' `first_column`. `stripes` are this process's share, numbered
-    /// through all targets.
+    /// Sets up the pass that starts at the activations' `first_column`. `stripes` are this process's share, numbered on
+    /// through the weights of all targets, which are the products that share these activations.
     #[inline(never)]
     fn new(params: &'a Params, operands: &'a Operands<'a>, first_column: usize, stripes: &Range<usize>) -> Self {
         let &Operands { activations, targets, .. } = operands;
@@ -199,6 +200,7 @@ impl<'a> Pass<'a> {
         let data_type = weights.data_type;
         let gated = epilogue == Epilogue::Gate;
         let columns = (depth - first_column).min(blocking.columns as usize);
+        // The kernels take so many columns at a time, a power of two, and `width` pads the pass to that.
         let step = step_columns(data_type);
         let width = (columns + step - 1) & !(step - 1);
         let tiles = data_type.tiles();
@@ -233,12 +235,14 @@ impl<'a> Pass<'a> {
         !self.params.has(DIRECT_ACTIVATIONS) || self.operands.source.is_some()
     }
 
-    /// Prepares a chunk's rows, and multiplies them by their weights, unless an earlier chunk has fallen short.
+    /// Prepares a chunk's rows, and multiplies them by their weights, on all workers. It sets `context.shortfall` if HMX's
+    /// arithmetic proves not to do, and does nothing if an earlier chunk has set that.
     fn execute(&self, context: &mut Context, chunk: &Chunk, ahead: &mut LookAhead) -> Result<(), Failure> {
         if context.shortfall.is_some() || chunk.segments.is_empty() {
             return Ok(());
         }
         let Context { workers, vtcm, cached, orders, .. } = context;
+        // An earlier op may have ordered the weights already.
         if !orders.is_ordered() {
             orders.begin();
             chunk.segments.iter().for_each(|segment| jobs::order(orders, self, segment.matrix));
@@ -255,6 +259,7 @@ impl<'a> Pass<'a> {
             _ => shared.split_at_mut(layout.shared - HMX_TILE_VECTORS),
         };
         let unit = || hmx::Unit::needed(context.hmx);
+        // With a `packing`, HMX starts on the first rows while the workers still pack the others.
         let packing =
             self.starts_early(chunk, context.is_fine).then(|| Packing::new(chunk.end(), self.engine.row_multiple()));
         let packing = packing.as_ref();
@@ -269,6 +274,7 @@ impl<'a> Pass<'a> {
             None => Staging::new(prepared, threads),
         };
 
+        // `fit` gathers what the workers find out about whether HMX's arithmetic will do.
         let fit = hmx_queue.is_some().then(Fit::default);
         let hmx = hmx_queue.as_ref().zip(fit.as_ref()).map(|(hmx_queue, fit)| Hmx {
             hmx_queue,
@@ -279,12 +285,14 @@ impl<'a> Pass<'a> {
         let serve = hmx.map(|hmx| move |probe: Probe, duties: &mut Duties| hmx.hmx_queue.serve(probe, duties));
         let assistant = serve.as_ref().map(|serve| serve as &Assistant);
         orders.with_pieces(ahead, |pieces, ahead| {
-            // Until the rows are there, HMX can use only each thread's first weights. Others would just hold the rows up.
+            // Until the rows are packed, HMX can use only each thread's first piece. So the feed pauses after those, and
+            // leaves DMA to the rows.
             if packing.is_some() && self.fetches_rows() {
                 pieces.hold_after(threads);
             }
-            // With few rows, nothing but its first weights keeps a thread from starting on its long conversions. With many that come from
-            // memory, DMA is behind at the end, and HMX would get all the last jobs at once.
+            // Pieces that are spread over all DMA engines arrive one after another, and not all late together. With few
+            // rows that is done for the first ones, which are all that the threads wait for. With many rows from memory it
+            // is done for the last, as DMA is behind by then and HMX would get those jobs all at once.
             let one_for_each = threads.min(pieces.count());
             if hmx.is_some() && chunk.end() <= HMX_TILE_ROWS {
                 pieces.spread(0..one_for_each);
@@ -310,6 +318,7 @@ impl<'a> Pass<'a> {
         worker: &mut Worker,
         area: &mut [Vector],
     ) {
+        // This op's pieces are needed now, so the thread fetches them whole, and not in short parts.
         pieces.make_urgent(worker);
         let (private, slots) = area.split_at_mut(self.layout.private);
         let jobs = Jobs::new(self, chunk, worker.probe.track);

@@ -36,6 +36,8 @@ enum Unpacking {
 }
 
 impl Order {
+    /// Gives the permutations that put activations in the order in which the columns of format `F` come out when its tiles
+    /// are unpacked.
     #[inline(always)]
     pub fn of<F: Format>() -> &'static Self {
         match F::ORDER {
@@ -48,8 +50,11 @@ impl Order {
         }
     }
 
-    /// Works out the permutations for tiles that unpack in this way. In the second block of a pair, the first and last
-    /// `straddle` columns share the last vector, so they come last and the others move up.
+    /// Works out the permutations that put activations in the order in which a format's columns are unpacked. `ColumnOrder`
+    /// describes each such order, and the first loop has it as a formula.
+    ///
+    /// Where tiles end half way through a vector, the first and the last `straddle` columns of every second block share a
+    /// vector. They then come last in their block, and the others move up.
     const fn new(unpacking: Unpacking, straddle: usize) -> Self {
         // For each of the 64 places in an unpacked pair of blocks, find which of its block's 32 columns is there.
         let (mut columns, mut place) = ([0; 64], 0);
@@ -60,6 +65,7 @@ impl Order {
                     within % 2 * 8 + within / 8 * 4 + within / 2 % 2 * 2 + within / 4 % 2
                 }
                 Unpacking::Nibbles | Unpacking::ExchangedNibbles => within / 8 * 8 + within % 4 * 2 + within / 4 % 2,
+                // The last eight columns of the two blocks are not exchanged.
                 Unpacking::ExchangedPairs if place < 56 => within / 8 * 8 + [0, 1, 4, 5, 2, 3, 6, 7][within % 8],
                 Unpacking::Plain | Unpacking::ExchangedPairs => within,
                 Unpacking::Transposed => within / 16 * 16 + within % 4 * 4 + within / 4 % 4,
@@ -73,8 +79,9 @@ impl Order {
             place += 1;
         }
 
-        // Each table names the source of each place. In the quantiser's bytes, word `4g + b` has columns `4g` to `4g + 3`
-        // of block `b`.
+        // Each table names the source of each place. `bytes` is for HVX, `words` for HMX in fp16 and `integer_words` for
+        // HMX in integers, and `natural` leads back to the columns' own order. In the quantiser's bytes, word `4g + b` has
+        // columns `4g` to `4g + 3` of block `b`.
         let (mut bytes, mut words, mut natural, mut place) = ([0; 128], [[0; 32]; 2], [[0; 32]; 2], 0);
         let mut integer_words = [[0; 32]; 2];
         while place < 128 {

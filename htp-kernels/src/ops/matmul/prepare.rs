@@ -46,7 +46,8 @@ pub fn run(
     let threads = pass.blocking.threads as usize;
     let packing = for_hmx.as_ref().and_then(|for_hmx| for_hmx.hmx.packing);
     let pieces = for_hmx.as_ref().map(|for_hmx| for_hmx.pieces);
-    // If HMX must wait for all rows, and there are enough, some threads stop early to convert their first weights.
+    // With a `packing`, HMX takes rows as they are packed, and otherwise it waits for all. If there are enough, the early
+    // threads then leave the last rows to the others, and convert their first weights meanwhile.
     let hmx_waits = for_hmx.is_some() && packing.is_none();
     let has_head_start = hmx_waits && threads > EARLY_THREADS && chunk.end() >= threads * ROWS_IN_CONVERSION;
     let early_threads = if has_head_start { EARLY_THREADS } else { 0 };
@@ -67,7 +68,7 @@ pub fn run(
     let mut prepare = Prepare { pass, chunk, prepared, for_hmx };
     let jobs = core::iter::from_fn(|| {
         let job = dealer.next_for(thread, packing);
-        // With no job left, the thread's rows are all on their way, so any hold on the feed can end.
+        // The feed may have been paused, to leave DMA to the rows. With no job left, this thread's are all on their way.
         pieces.filter(|_| job.is_none()).inspect(|pieces| pieces.resume());
         job
     });
@@ -97,15 +98,16 @@ struct Dealer<'a> {
 }
 
 impl<'a> Dealer<'a> {
-    /// Gives the thread's next job, as a segment and some of its rows. Every thread goes through the same list of jobs, and
-    /// passes over the others'. With a `packing`, its own is the one that it claims.
+    /// Gives the next rows that the thread is to prepare, as a segment and some of its rows. Every thread goes through the
+    /// same list of jobs, and passes over the others'. They take turns, unless there is a `packing`, from which each claims
+    /// the next job's number when it is free.
     #[inline(always)]
     fn next_for(&mut self, thread: usize, packing: Option<&Packing>) -> Option<(&'a Segment, Range<usize>)> {
         let claimed = packing.map(Packing::claim);
         loop {
             let segment = self.segments.first()?;
             let rows = self.row..segment.rows.min(self.row + self.step);
-            // Among the last rows, the turns of the early threads are left out.
+            // The first so many threads stop early to convert weights, so they get no turn among the last rows.
             let is_among_last = segment.first_row + rows.start >= self.last_rows;
             let owner = self.owners.start.max(if is_among_last { self.early_threads } else { 0 });
             self.owners.start = if owner + 1 < self.owners.end { owner + 1 } else { 0 };
@@ -161,8 +163,8 @@ impl Prepare<'_, '_> {
     #[inline(always)]
     fn for_hvx(&self, fetched: &mut [Vector], first_row: usize) {
         let (pass, pitch) = (self.pass, self.pitch());
-        // Note the rows that HVX's own arithmetic is not good enough for. From v79 on, that is needed only beside weights
-        // with minimums.
+        // Note the delicate rows, which HVX's own arithmetic is not good enough for, so that their results are put right
+        // later. From v79 on, that is needed only for weights with minimums.
         if !CHIP.extended_qfloat || pass.tiles.is_some_and(quantised::sums_blocks) {
             for (row, values) in (first_row..).zip(fetched.chunks_mut(pitch)) {
                 match pass.tiles {
@@ -208,9 +210,11 @@ impl<'a> Stage for Prepare<'a, '_> {
     /// Some rows of a segment.
     type Job = (&'a Segment, Range<usize>);
 
+    /// Fetches the pass's columns of a job's rows of activations, into the slot.
     fn fetch(&self, (segment, rows): &Self::Job, transfers: &mut Transfers) {
         let Pass { activations, first_column, columns, params, .. } = *self.pass;
-        // Such rows need no slot. If they are not resident yet, they come from their home straight to their place.
+        // Direct activations are read from a resident tensor, and need no slot. If they are not resident yet, they come
+        // from their home straight to their place.
         if params.has(DIRECT_ACTIVATIONS) {
             if let Some(home) = self.pass.operands.source {
                 let first = self.chunk.first_token(segment, rows.start);
@@ -235,6 +239,8 @@ impl<'a> Stage for Prepare<'a, '_> {
         });
     }
 
+    /// Prepares a job's rows for HVX, or packs them for HMX. If HMX takes rows as they are packed, it reports these, and
+    /// lets the thread try to start on its first weights.
     fn compute(&mut self, job: &Self::Job, slot: &mut [Vector], worker: &mut Worker) {
         let (segment, rows) = job;
         let first_row = segment.first_row + rows.start;
@@ -247,7 +253,7 @@ impl<'a> Stage for Prepare<'a, '_> {
         };
         worker.probe.span(Phase::Prepare, first_row, || self.pack(job, slot));
         if let Some(packing) = hmx.packing {
-            // A segment's last tiles are whole without their padding.
+            // With a segment's last rows, the padding that fills their tiles is reported too.
             let multiple = if rows.end == segment.rows { self.pass.engine.row_multiple() } else { 1 };
             packing.report(first_row..(segment.first_row + rows.end + multiple - 1) & !(multiple - 1));
         }

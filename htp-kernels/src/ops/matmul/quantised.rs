@@ -50,8 +50,11 @@ pub fn sums_blocks(format: TileFormat) -> bool {
     with_format!(format, F => F::MINS)
 }
 
-/// Notes a row that is not finite, and shrinks a huge one, for [`restore`]. That is needed for formats that [`sums_blocks`], and
-/// for all before v79, where sums saturate when they should overflow, and take a NaN for a number.
+/// Checks the `values` of a chunk's `row` before they are quantised. If they are huge or not finite, it notes the row as
+/// delicate, and divides a finite one so that no sum overflows. [`restore`] then puts its results right.
+///
+/// That is needed for formats that [`sums_blocks`]. Before v79 it is needed for all, as sums there saturate when they
+/// should overflow, and take a NaN for a number.
 #[inline(always)]
 pub fn admit(chunk: &Chunk, row: usize, values: &mut [Vector]) {
     let largest = f32::from_bits(math::largest_magnitude(values).first() as u32);
@@ -86,7 +89,8 @@ fn scale(values: &mut [Vector], factor: f32) {
 /// Quantises rows of fp32 for weights of `format`, into `prepared` from its row `first_row` on.
 #[inline(always)]
 pub fn prepare(pass: &Pass, format: TileFormat, rows: Chunks<Vector>, first_row: usize, prepared: &Scatter) {
-    // One function for all would have more constants than there are registers.
+    // One function for all would have more constants than there are registers. The commonest kind of format, with no
+    // minimums and one scale in a block, has its own.
     let prepare = match (format.activation_bits(), with_format!(format, F => !F::MINS && F::GROUPS == 1)) {
         (8, true) => prepare_as::<8, true>,
         (8, false) => prepare_as::<8, false>,
@@ -96,10 +100,10 @@ pub fn prepare(pass: &Pass, format: TileFormat, rows: Chunks<Vector>, first_row:
     prepare(pass, format, rows, first_row, prepared)
 }
 
-/// Quantises rows to so many `BITS`, into `prepared` from its row `first_row` on. A format `IS_PLAIN` if it has 8 bits, one
-/// group and no minimums.
+/// Quantises rows of activations to so many `BITS`, into `prepared` from its row `first_row` on. A format `IS_PLAIN` if it
+/// takes 8 bits, and its blocks have one scale and no minimum.
 ///
-/// Four blocks make two vectors for each byte that a code has.
+/// Four blocks of 32 activations go at a time, and make two vectors for each byte that a code has.
 #[inline(never)]
 fn prepare_as<const BITS: usize, const IS_PLAIN: bool>(
     pass: &Pass,
@@ -113,7 +117,7 @@ fn prepare_as<const BITS: usize, const IS_PLAIN: bool>(
     let bytes = BITS.div_ceil(8);
     for (row, mut values) in (first_row..).zip(rows.map(|values| values.as_chunks().0)) {
         let mut at = row * pass.row_pitch;
-        // The commonest kind has registers for two of these long chains at once.
+        // `encode` is a long chain of dependent steps. For a plain format, the registers hold two of them at once.
         if IS_PLAIN {
             let twos;
             (twos, values) = values.as_chunks();
@@ -134,13 +138,15 @@ fn prepare_as<const BITS: usize, const IS_PLAIN: bool>(
     }
 }
 
-/// Quantises four blocks to 8, 12 or 16 `bits`. Gives the vectors of the two pairs, each followed by that of their second
-/// bytes, which is zeros with 8 bits.
+/// Quantises four blocks of 32 activations to 8, 12 or 16 `bits`, in the `order` of the weights' columns. Each two blocks
+/// make two vectors. The first has a byte of each code, and then the blocks' scales and sums. The second has the codes'
+/// further bits, and is zeros with 8.
 ///
 /// The rest describes the weights: `zero` is the code of a weight of zero, `mins` says whether they have minimums, and
 /// `groups` is the number of scales in a row of a block.
 #[inline(always)]
 fn encode(blocks: &[Vector; 4], order: &Order, zero: u8, (bits, mins, groups): (usize, bool, usize)) -> [Vector; 4] {
+    // `RANGES` has an entry for 8, 12 and 16 bits, in that order.
     let (fixed, scales) = quantise(blocks, RANGES[bits / 4 - 2]);
 
     // Round to codes, and sum the four in each word.
@@ -175,9 +181,12 @@ fn encode(blocks: &[Vector; 4], order: &Order, zero: u8, (bits, mins, groups): (
     [low, finer[0], high, finer[1]]
 }
 
-/// Rounds to 12 bits. Gives the codes `a` and `b` that `prepared` describes, `c` in the places of `a`, and each word's sum.
+/// Rounds activations to 12 bits, for weights that have two nibbles in a byte. The two activations for such a byte, `low`
+/// and `high`, are written as three bytes with `low = 16 a + c` and `high = b + 16 c`. So `a` and `b` multiply the nibbles,
+/// and `c` the whole byte.
 ///
 /// Each vector has one of every four columns, with 15 fraction bits. The even columns are `low`, and the odd ones `high`.
+/// Gives `a` and `b` in alternate bytes, `c` in the places of `a`, and the sum of each word's four activations.
 #[inline(always)]
 fn share_codes([first, second, third, fourth]: [V<i32>; 4]) -> (V<i8>, V<i8>, V<i32>) {
     let low = V::<i16>::round_from(first, third, 15);
@@ -194,11 +203,11 @@ fn arrange(order: &Order, codes: V<i8>, floats: V<f32>) -> [Vector; 2] {
     order.bytes.apply(codes.cast()).exchange(BY_PAIRS.apply(floats.cast()), 64)
 }
 
-/// Scales each of four blocks so that its largest magnitude becomes `top`, and truncates it to integers. That magnitude
-/// times `unit` is the block's scale. The pair is one of the [`RANGES`].
+/// Scales each of four blocks of 32 activations so that its largest magnitude becomes `top`, and truncates it to integers.
+/// Also gives each block's scale, which is that magnitude times `unit`. `top` and `unit` are one of the [`RANGES`].
 ///
-/// Word `4g + b` of the four vectors has columns `4g` to `4g + 3` of block `b`, and that of the last result has the block's
-/// scale.
+/// In lane `4g + b`, the four vectors have columns `4g` to `4g + 3` of block `b`, one each, and the scales have that
+/// block's. So a block's lanes are 16 bytes apart.
 #[inline(always)]
 fn quantise(blocks: &[Vector; 4], (top, unit): (f32, f32)) -> ([V<i32>; 4], V<f32>) {
     let [a, b, c, d] = V::transpose(blocks.map(Vector::cast::<f32>), 4);
@@ -220,8 +229,8 @@ fn quantise(blocks: &[Vector; 4], (top, unit): (f32, f32)) -> ([V<i32>; 4], V<f3
     (fixed, (largest.cast::<f32>() * V::<f32>::splat(unit)).get())
 }
 
-/// Multiplies, sharing each unpacked tile among up to four rows. A row's result does not depend on the rows that it goes
-/// with.
+/// Multiplies stripes of quantised weights by prepared rows on HVX, in groups of `1 << size` rows. Each unpacked tile is
+/// shared among up to four. A row's result does not depend on the rows that it goes with.
 #[inline(always)]
 pub fn multiply(pass: &Pass, loops: &Loops, mut product: Product) {
     let weights = product.weights;

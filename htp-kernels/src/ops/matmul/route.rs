@@ -63,7 +63,8 @@ impl Lists {
     /// The link that ends a list. It is beyond any entry, so looking it up gives `None`.
     const END: u16 = u16::MAX;
 
-    /// Adds all rows to a chunk, expert by expert, and starts afresh.
+    /// Adds all listed rows to a chunk, expert by expert, and empties the lists. Each expert has a linked list of entries,
+    /// which starts at its `head`. An entry's `slot` is its row among its token's results.
     #[inline(never)]
     fn flush(&mut self, chunk: &mut Chunk, execute: &mut Execute) -> Result<(), Failure> {
         for (expert, head) in self.heads.iter_mut().enumerate() {
@@ -78,7 +79,9 @@ impl Lists {
     }
 }
 
-/// Adds all rows of a product with ids to the chunk. Each slot of each token has an id, which picks its matrix.
+/// Adds all rows of a routed product to the chunk, which goes to `execute` whenever it is full. Each token has some ids,
+/// and each id picks an expert's matrix. A `slot` here is an id's place among its token's. The rows are first sorted into a
+/// linked list for each expert, so that they share its weights.
 ///
 /// Tells whether any id is [`NO_EXPERT`].
 #[inline(never)]
@@ -96,13 +99,14 @@ pub fn by_ids(
     let mut lists = Lists { heads: empty(), entries: empty() };
     lists.heads.resize(experts, Lists::END).expect("the planner limits the experts");
 
-    // The ids are read as I32. As an index, a negative one lies beyond all the lists.
+    // As an index, a negative id lies beyond all the lists.
+    let are_i64 = false;
     let mut has_gaps = false;
     for token in 0..ids.shape[1] {
         let slice = result.row([0, token, 0]);
         // The slots take the token's rows of activations in turn. Often there is one for all.
         let mut row = 0;
-        for (slot, id) in words.integers(ids.row([token, 0, 0]), size_of::<i32>(), ids.shape[0], false).enumerate() {
+        for (slot, id) in words.integers(ids.row([token, 0, 0]), size_of::<i32>(), ids.shape[0], are_i64).enumerate() {
             if lists.entries.is_full() {
                 lists.flush(chunk, execute)?;
             }

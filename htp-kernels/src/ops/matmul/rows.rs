@@ -17,7 +17,8 @@ use htp_formats::{Format, with_format};
 /// Fills this process's rows of `result` with the rows of `weights` that the I32 `ids` pick, in fp32. Without `ids` it
 /// takes all rows in order. It panics at an id that is no row's.
 ///
-/// `width` is the columns of a job: whole steps.
+/// `width` is the columns of a job, a multiple of those that the format unpacks at a time. A job fetches that much of the
+/// stripe that its row is in.
 pub fn run(
     context: &mut Context,
     [threads, width]: [u32; 2],
@@ -36,7 +37,8 @@ pub fn run(
     let units = context.units.clone();
     context.workers.run(threads, context.vtcm, 2 * slot_len, None, &|worker, area| {
         let [_, count, inner, outer] = result.shape;
-        // A unit is a row of the result, by its indices along dimensions 1 to 3. Ids and results have four bytes each.
+        // `units` are this process's rows of the result, which `picks` lists by their indices along dimensions 1 to 3. Ids
+        // and results have four bytes each.
         let picks = (0..outer).flat_map(|b| (0..inner).flat_map(move |a| (0..count).map(move |index| (index, a, b))));
         let jobs = picks.take(units.end).skip(units.start).flat_map(|(index, a, b)| {
             let id = ids.map_or(index as i32, |(ids, words)| words.at(ids.row([a, b, 0]) + 4 * index));
@@ -104,17 +106,21 @@ const MAX_PAIRS: usize = 8;
 /// fp16's least number is two to the minus this.
 const LEAST_F16: i32 = 24;
 
-/// Fills `row` with the stripe's row number `lane` in fp32, a vector for each block.
+/// Fills `row` with the stripe's row number `lane` in fp32, a vector for each block. It goes by steps, each of which is the
+/// `F::PAIRS` pairs of blocks whose tiles fill whole vectors.
 #[inline(never)]
 fn unpack<F: Format>(stripe: &[Vector], lane: usize, row: &mut [Vector]) {
     let mut pairs = [[Block { codes: V::zero(), scales: V::zero(), mins: V::zero() }; 2]; MAX_PAIRS];
     for (step, row) in stripe.chunks_exact(F::VECTORS).zip(row.chunks_mut(2 * F::PAIRS)) {
         if F::TILES.columns() == 256 {
+            // Unrolled, the code for such tiles would be long. Hiding the count of pairs keeps the compiler from unrolling
+            // the loop.
             unpack_in_loop::<F>(step, lane, core::hint::black_box(&mut pairs[..F::PAIRS]));
         } else {
             unroll!(pair < F::PAIRS => unpack_pair::<F>(step, pair, lane, &mut pairs[pair]));
         }
-        // MXFP4's scales are powers of two. The others are multiples of two to the minus this.
+        // MXFP4's scales are powers of two. The others are multiples of two to the minus `least_power`, from which
+        // `dequantise` can tell their exact values.
         let least_power = (F::TILES != TileFormat::MXFP4).then_some(LEAST_F16 + F::FACTOR_FRACTION_BITS as i32);
         dequantise(pairs.as_flattened(), least_power, row);
     }
@@ -130,6 +136,7 @@ fn unpack_in_loop<F: Format>(step: &[Vector], lane: usize, pairs: &mut [[Block; 
     }
 }
 
+/// Unpacks row `lane` of both blocks of a `pair`, from a `step` of a stripe's tiles.
 #[inline(always)]
 fn unpack_pair<F: Format>(step: &[Vector], pair: usize, lane: usize, blocks: &mut [Block; 2]) {
     // Interleaved, the blocks would need more registers than there are, and a qfloat must not be spilled.
@@ -139,18 +146,18 @@ fn unpack_pair<F: Format>(step: &[Vector], pair: usize, lane: usize, blocks: &mu
     fence();
 }
 
-/// Unpacks row `lane` of one of a step's blocks, with a lane for each column. The codes have the format's zero point taken
-/// off.
+/// Unpacks one row of one `block`, from a `step`: some tiles of a stripe that fill whole vectors. There each of the 32 rows
+/// has a `lane`. In the result each column has one, and the codes have the format's zero point taken off.
 #[inline(always)]
 fn unpack_block<F: Format>(step: &[Vector], block: usize, lane: usize) -> Block {
-    // Each word of the row enters at the top, and pushes the earlier ones down.
+    // The row's codes are a word in each of eight vectors. Each word enters at the top, and pushes the earlier ones down.
     let mut words = Vector::zero();
     unroll!(index < 8 => words = words.align(F::codes(step, block, index).rotate(4 * lane), 4));
     // The 32 codes are now the last 32 bytes. They move to the start and widen to words, whose sign extension the mask
     // drops.
     let [codes, _] = words.rotate(96).cast::<i8>().unpack()[0].unpack();
     let codes = ((codes & int(0xff)) - int(F::ZERO.into())).to_f32();
-    // A group has 16 columns. Each sets the lanes from its own first on.
+    // A block has one scale, or one for each group of 16 columns. Each group sets the lanes from its own first on.
     let (mut scales, mut mins) = (V::zero(), V::zero());
     unroll!(group < F::GROUPS => {
         let of_rows = F::scales(step, block, group);
@@ -187,7 +194,10 @@ fn exact_scale(widened: V<f32>, least_power: Option<i32>) -> V<f32> {
     (exact | (widened.cast() ^ magnitude)).cast()
 }
 
-/// Fills `row` with `codes × scales + mins`, with the CPU's bits.
+/// Fills `row` with `codes × scales + mins`, a vector for each block, rounded as the CPU does.
+///
+/// Before v79 the scales are a little off from their widening. They are multiples of two to the minus `least_power`, or
+/// else powers of two, from which their stored values are found again.
 #[inline(never)]
 fn dequantise(blocks: &[Block], least_power: Option<i32>, row: &mut [Vector]) {
     let as_stored = |widened| if CHIP.extended_qfloat { widened } else { exact_scale(widened, least_power) };

@@ -19,8 +19,10 @@ pub struct Share {
 }
 
 impl Share {
-    /// Finds each target's part of `stripes`, which are numbered through all targets. With a gate only the first target
-    /// counts.
+    /// Finds each target's part of this process's `stripes`, which are numbered on through all targets. A target is a
+    /// tensor of weights and its result. With a gate only the first counts, as its jobs take the second's stripes too.
+    ///
+    /// Positions count through those parts, each padded to whole jobs of `job_size` stripes.
     pub fn new(targets: &[[Tensor; 2]], gated: bool, stripes: &Range<usize>, job_size: FastDiv) -> Self {
         let targets = if gated { &targets[..1] } else { targets };
         let job = job_size.get() as usize;
@@ -31,6 +33,7 @@ impl Share {
         for (index, [weights, _]) in targets.iter().enumerate() {
             let count = weights.shape[1].div_ceil(TileFormat::ROWS);
             let [start, end] = [stripes.start, stripes.end].map(|edge| edge.saturating_sub(before).min(count));
+            // Keep what must be added to a position to give its stripe, and the row of weights at which the part ends.
             share.parts[index] = (start.wrapping_sub(position), weights.shape[1].min(end * TileFormat::ROWS));
             share.jobs[index] = job_size.div_rem((end - start + job - 1) as u32).0 as usize;
             position += share.jobs[index] * job;

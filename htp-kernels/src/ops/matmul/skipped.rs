@@ -44,11 +44,11 @@ pub fn clear(context: &mut Context, pass: &Pass, ids: &Tensor) -> Result<(), Fai
             let first = stripes.start * VECTOR_BYTES;
             let bytes = 4 * result.shape[0].min(stripes.end * TileFormat::ROWS) - first;
 
-            // Cut each skipped row into pieces that fit a slot.
-            let slots = (0..ids.shape[1]).flat_map(|token| (0..ids.shape[0]).map(move |slot| (token, slot)));
-            let skipped = slots.filter(|&(token, slot)| words.at(ids.row([token, 0, 0]) + 4 * slot) == NO_EXPERT);
-            let pieces = skipped.flat_map(|(token, slot)| {
-                let row = result.row([slot, token, 0]) + first;
+            // Cut each skipped row into pieces of at most `len` vectors. `which` is an id's place among its token's.
+            let all = (0..ids.shape[1]).flat_map(|token| (0..ids.shape[0]).map(move |which| (token, which)));
+            let skipped = all.filter(|&(token, which)| words.at(ids.row([token, 0, 0]) + 4 * which) == NO_EXPERT);
+            let pieces = skipped.flat_map(|(token, which)| {
+                let row = result.row([which, token, 0]) + first;
                 let step = len * VECTOR_BYTES;
                 super::steps(bytes, step).map(move |start| (row + start, step.min(bytes - start)))
             });

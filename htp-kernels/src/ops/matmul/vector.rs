@@ -21,7 +21,7 @@ pub struct Multiply<'a> {
 }
 
 impl Multiply<'_> {
-    /// Multiplies the job's stripes of one target, which start `weights`, by its segment's rows. Each row of `results` gets
+    /// Multiplies the job's stripes of one matrix, which start `weights`, by its segment's rows. Each row of `results` gets
     /// a vector for each stripe. It first waits until all rows are prepared.
     #[inline(always)]
     fn multiply(&self, job: &Job, weights: &[Vector], results: &mut [Vector], probe: Probe) {
@@ -45,6 +45,7 @@ impl Multiply<'_> {
             #[inline(always)]
             || quantised::multiply(pass, loops, product),
         );
+        // Put right the results of the rows that were huge or not finite when they were quantised.
         if !self.chunk.delicate.is_empty() {
             quantised::restore(self.chunk, first_row..first_row + rows, results, job.count);
         }
@@ -73,8 +74,8 @@ impl<'a> Stage for Multiply<'a> {
         }
     }
 
-    /// Leaves the job's results at the start of the slot. After them, the slot has what they are added to, or room for a
-    /// gate's two products.
+    /// Multiplies a job's weights by its segment's rows on HVX, and applies any gate or addition. It leaves the results at
+    /// the start of the slot. After them, the slot has what they are added to, or room for a gate's two products.
     #[inline(always)]
     fn compute(&mut self, job: &Job<'a>, slot: &mut [Vector], worker: &mut Worker) {
         let pass = self.pass;
@@ -85,6 +86,7 @@ impl<'a> Stage for Multiply<'a> {
 
         // The loan ends as soon as the products are done, so that the feed can refill its room.
         if pass.gated {
+            // The pointwise kernels take vectors in pairs.
             let even = len.next_multiple_of(2);
             let (gate, up) = extras[..2 * even].split_at_mut(even);
             self.multiply_both(job, loan.vectors(), (gate, up), probe);
@@ -108,7 +110,7 @@ impl<'a> Stage for Multiply<'a> {
     }
 }
 
-/// Adds `terms`, which repeat, to `results`. It rounds as the `ADD` that it stands for.
+/// Adds `terms`, which repeat, to `results`. It stands for a fused `ADD`, and rounds as the CPU would for that.
 #[inline(never)]
 fn add_repeating(results: &mut [Vector], terms: &[Vector]) {
     for (result, term) in results.iter_mut().zip(terms.iter().cycle()) {

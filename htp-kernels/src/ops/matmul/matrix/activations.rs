@@ -31,7 +31,8 @@ pub struct Packer<'a> {
 }
 
 impl Packer<'_> {
-    /// Packs the rows, and refuses HMX if any is beyond its arithmetic.
+    /// Scales the rows of activations and packs them into HMX's tiles, and refuses HMX if any is out of range. They go in
+    /// batches of `PACKED_ROWS`: each is measured, given its factors, and then packed.
     ///
     /// `spare` needs room for a batch's measures, and for 8-bit activations also for its rows in 16 bits.
     #[inline(never)]
@@ -53,7 +54,8 @@ impl Packer<'_> {
             strays = strays | scaling.strays;
         }
 
-        // One trip to the scalar core serves all batches.
+        // `strays` has bits set if any row was out of range. Reading a vector into a scalar register is slow, so that is
+        // done once for all batches. The weights of a fused norm must be small enough to be squared, too.
         let has_huge_norm = self.norm().is_some_and(|norm| math::largest_magnitude(norm).first() >= SQUARABLE.end);
         if has_huge_norm || strays.spread_or().first() != 0 {
             self.fit.refuse();
@@ -70,7 +72,8 @@ impl Packer<'_> {
         }
     }
 
-    /// Clears the rest of the tiles that the last row is in.
+    /// Zeroes the rows after this packer's last, up to the end of their row of tiles. `place` is a row's number in the
+    /// chunk, and rows that share a vector are cleared together, in each tile along the depth.
     #[inline(never)]
     pub fn fill_last_tiles(&self) {
         let engine = self.pass.engine;
@@ -119,8 +122,10 @@ impl Packer<'_> {
         SlabPair { slab: self.prepared, start: self.start(place), tiles: self.len() }
     }
 
-    /// Measures the row at `place` and the next, for their scaling. Beside float weights and with no norm, it also tells
-    /// `fit` whether they are counts.
+    /// Measures the chunk's row number `place` and the next, to find their scaling from.
+    ///
+    /// With float weights and no norm, it also tells `fit` whether they are counts: multiples of 1/256, which the CPU
+    /// multiplies exactly and HMX would not.
     #[inline(always)]
     fn measure(&self, place: usize, measures: &mut Measures) {
         if matches!(self.source, Source::Slab) {
@@ -143,8 +148,8 @@ impl Packer<'_> {
         }
     }
 
-    /// Packs so many `pairs` of a slab's rows in place, from row `first` on. Each factor is split into a power of two, and
-    /// a fraction from a half to one.
+    /// Packs so many `pairs` of a slab's rows in place, from row `first` on. They are bf16, and lie where their tiles will.
+    /// Each row's factor in `scaling.downs` is split into a power of two, its lift, and a fraction from a half to one.
     #[inline(never)]
     fn pack_slab(&self, first: usize, pairs: usize, scaling: &mut Scaling) {
         const HIDDEN_BIT: i32 = 1 << EXPONENT_SHIFT;
@@ -169,12 +174,12 @@ impl Packer<'_> {
 
     /// Packs a batch of rows as bytes, from the chunk's row `first` on. It has a pair of rows for each of the `measures`.
     ///
-    /// The rows are rotated in 16 bits, which spreads each outlier over 16 columns. A second factor then brings a row's
-    /// greatest magnitude to a byte's, unless that would make it too long for its sums. `scaling.ups` is changed to undo
-    /// that too.
+    /// The rows are rotated in 16 bits, by a Hadamard transform that spreads each outlier over 16 columns. A second factor
+    /// then brings a row's greatest magnitude to a byte's, unless its Euclidean length would then let a sum overflow.
+    /// `scaling.ups` is changed to undo that too.
     #[inline(never)]
     fn pack_bytes(&self, first: usize, measures: &mut [Measures], scaling: &mut Scaling, spare: &mut [Vector]) {
-        /// The transform makes a row four times as long.
+        /// This makes up for the transform, which multiplies a row's Euclidean length by four.
         const SHRINKAGE: f32 = 0.25;
         /// 1, as a fraction of 15 bits.
         const ONE: f32 = 32_768.0;
@@ -209,7 +214,8 @@ impl Packer<'_> {
     }
 }
 
-/// Multiplies two pairs of rotated rows by their `fractions`, which have 15 bits, and narrows them to bytes.
+/// Multiplies two pairs of rows of activations, in 16 bits, by their `fractions`, which have 15 bits, and narrows them to
+/// bytes.
 ///
 /// They make a vector of each tile from `start` on, with the rows in the order 0, 2, 1, 3. Their sums then fall into the
 /// same pairs when the even and the odd bytes are parted.

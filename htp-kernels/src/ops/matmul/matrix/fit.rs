@@ -74,7 +74,10 @@ pub struct Fit {
 }
 
 impl Fit {
-    /// Why HMX's results do not stand, if they do not. It is known once all threads have finished.
+    /// Tells why HMX's results for a chunk do not stand, if they do not. It is known once all threads have finished.
+    ///
+    /// They stand if no operand was out of range, and every row is resolved for each target, which is one of the product's
+    /// matrices. `Coarse` asks for another try with 16-bit weights, and `Range` for the group's fallback.
     pub fn shortfall(&self, pass: &Pass, chunk: &Chunk) -> Option<Shortfall> {
         let is_resolved = |target: usize| {
             let mut tiles = chunk.segments.iter().flat_map(tiles_of);
@@ -82,6 +85,8 @@ impl Fit {
         };
         // The share names only the first of a gate's two targets.
         let mut targets = pass.share.parts().map(|(target, ..)| target).chain(pass.gated.then_some(1));
+        // Counts are multiples of 1/256, which the CPU multiplies exactly and HMX does not. That matters if all rows are
+        // counts, or if some are and the weights are too.
         let is_counting = self.has_counts.load(Relaxed)
             && (!self.has_fractions.load(Relaxed) || self.has_counting_weights.load(Relaxed));
         if self.is_beyond() || is_counting {
@@ -106,7 +111,8 @@ impl Fit {
         self.is_beyond.load(Relaxed)
     }
 
-    /// Notes whether each of two rows that meet float weights is counts, or has other fractions. A row of zeros is neither.
+    /// Notes whether each of two rows of activations is all counts, or has other fractions. Counts are multiples of 1/256,
+    /// whose products with float weights may be exact on the CPU, and would not be on HMX. A row of zeros is neither.
     #[inline(never)]
     pub fn note_counts(&self, rows: [&[Vector]; 2]) {
         for row in rows {
@@ -118,11 +124,13 @@ impl Fit {
         }
     }
 
-    /// Refuses HMX if a weight of these stripes is too large for fp16's sums. Quantised weights come with a `rounding`.
+    /// Refuses HMX if a weight of these stripes is too large for fp16's sums. Quantised weights come with a `rounding`, and
+    /// are judged by their scales.
     ///
     /// Gives the least sum that resolves a row, as the bits of an fp16, or `None` if any thread has refused HMX.
     pub fn admit_floats(&self, pass: &Pass, rounding: Option<&Rounding>, stripes: &[&[Vector]]) -> Option<u16> {
-        // The most that the rounding errors of one operand are multiplied by in a sum.
+        // The most that the rounding errors of one operand are multiplied by in a sum. Each row of activations is scaled so
+        // that its magnitudes add up to at most `ROW_SUM`.
         let mut gain = ROW_SUM;
         for stripe in stripes {
             let largest = match (rounding, pass.weight_type) {
@@ -133,6 +141,7 @@ impl Fit {
             if !(..=LARGEST_FLOAT_WEIGHT).contains(&largest) {
                 self.refuse();
             }
+            // Counts are multiples of 1/256. If both operands are such, the CPU's result is exact, and HMX's will not do.
             if self.has_counts.load(Relaxed) && float::start_with_counts(pass.weight_type, stripe) {
                 self.has_counting_weights.store(true, Relaxed);
             }
@@ -143,10 +152,11 @@ impl Fit {
         (!self.is_beyond()).then(|| f16::from_f32(RESOLUTION * gain as f32).to_bits())
     }
 
-    /// Decides from the extents of a pair of stripes how many bits its weights get on integer HMX. They are fine if their
-    /// scales are uneven, or if the caller `wants_fine`.
+    /// Decides whether the weights of a pair of stripes are fine or coarse on integer HMX, from their extents: the largest,
+    /// least and mean bound that the blocks' scales put on each column's weights. They are fine if those are uneven, or if
+    /// the caller `wants_fine`, and then come with the least sum that resolves a row.
     ///
-    /// It refuses HMX if their largest is out of range. Gives `None` if any thread has refused HMX.
+    /// It refuses HMX if the largest weight is out of range. Gives `None` if any thread has refused HMX.
     #[inline(never)]
     pub fn admit_integers(&self, [first, second]: [&Extent; 2], wants_fine: bool) -> Option<Grain> {
         const COLUMNS: f32 = 32.0;
@@ -161,15 +171,17 @@ impl Fit {
         };
         let ([a, b], [c, d]) = (excess(first), excess(second));
         let [uneven, thin] = [(a + c).get(), (b + d).get()].map(V::spread_sum);
-        // As integers, the bits of negative floats are below those of any positive one.
+        // A sum counts as positive from 1/32 on. As integers, the bits of negative floats are below those of any positive
+        // one.
         let is_uneven = math::float(1.0 / COLUMNS)
             .cast::<i32>()
             .below(uneven.cast::<i32>().max(thin.cast()))
             .choose(int(1), V::zero());
 
         let largest = largest_weights(first, second);
-        // One trip to the scalar core brings both: `is_uneven` takes the place of the largest weight's lowest bit.
-        let both = (largest.spread_max(4) & int(!1) | is_uneven).first();
+        // Reading a vector into a scalar register is slow, so one read brings both: `is_uneven` takes the place of the
+        // largest weight's lowest bit.
+        let both = (largest.spread_max(size_of::<i32>()) & int(!1) | is_uneven).first();
         let largest = f32::from_bits(both as u32);
         let is_fine = both & 1 != 0 || wants_fine;
         let is_too_small = is_fine && (AS_GOOD_AS_ZERO..LEAST_FINE_WEIGHT).contains(&largest);
@@ -191,13 +203,15 @@ impl Fit {
         }
     }
 
-    /// Notes which of a segment's rows are resolved for a target, by one stripe's `sums` that reach `least`. The first
-    /// stripe mostly does that for all. Says whether all were resolved before this call.
+    /// Notes which of a segment's rows are resolved, because one stripe's `sums` for them reach `least`. `target` says
+    /// which of the product's matrices the stripe is of. The first stripe mostly resolves all rows. Says whether all were
+    /// resolved before this call.
     #[inline(never)]
     pub fn note(&self, (target, segment): (usize, &Segment), sums: &Sums, least: u16, thread: usize) -> bool {
         const USUAL_THREADS: usize = 6;
         let mut was_resolved = true;
-        // The threads get their first sums at about one time. By starting at different tiles, they spare one another most.
+        // The threads get their first sums at about one time. Each starts at a tile of its own, and then mostly finds that
+        // the others have done the rest.
         let count = segment.rows.div_ceil(ROWS);
         let start = (thread * count.div_ceil(USUAL_THREADS)).min(count);
         for index in (start..count).chain(0..start) {
@@ -211,8 +225,8 @@ impl Fit {
     }
 }
 
-/// The bits of the largest weight in each column of two stripes. They are infinity's for a column that is not zero, but too small for
-/// its step.
+/// Gives the bits of the largest weight in each lane of two stripes, where a lane is one row of weights. A row that is not
+/// zero, but too small to be scaled to integers, gets infinity's, so that the caller finds it out of range.
 #[inline(always)]
 fn largest_weights(first: &Extent, second: &Extent) -> V<i32> {
     let of = |extent: &Extent| {
@@ -243,6 +257,7 @@ fn tiles_of(segment: &Segment) -> impl Iterator<Item = (usize, u32)> {
 /// activations were all zero. Other rows may have one too. For sums in fp16, `least` is the bits of an fp16.
 #[inline(never)]
 fn rows_that_reach(sums: &Sums, least: u16, wanted: u32) -> u32 {
+    /// So many vectors go at once, each with a pair of rows.
     const WAYS: usize = 8;
     let least = V::<i16>::splat(least as i16);
     let mut found = V::<i16>::zero(); // A word has a halfword for each row of a pair, which gathers a bit per pair.
@@ -276,7 +291,7 @@ fn interleave_halves(word: u32) -> u32 {
     )
 }
 
-/// A bit for each row of a tile whose scale is zero, as its activations all were.
+/// Gives a bit for each of the first tile's rows whose scale is zero, which means that its activations all were.
 #[inline(never)]
 fn rows_of_zeros(sums: &Sums) -> u32 {
     let mut found = V::<i32>::zero();

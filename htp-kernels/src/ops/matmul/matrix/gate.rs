@@ -11,8 +11,9 @@ use fastrpc_idl::pointwise::{Formula, Function};
 /// What the packed loops' sigmoid is multiplied by.
 const SIGMOID_UNITS: f32 = 32_768.0;
 
-/// Brings the factors of a quick gate into the units of its loops. Those of `up` undo that, and the sigmoid's units too.
-/// Says whether it is GEGLU.
+/// Readies the sums of a gate's two products for the packed loops of SwiGLU or GEGLU, which work in fixed point. It
+/// multiplies the columns' factors of `gate` by the units of the loop's input. Those of `up` undo that, and the units of
+/// the loop's sigmoid too. Says whether it is GEGLU.
 #[inline(always)]
 fn to_units(formula: &Formula, [gate, up]: &mut [Sums; 2]) -> bool {
     let is_gelu = formula.function == Function::Gelu as u32;
@@ -36,6 +37,8 @@ pub fn apply_for_slab(formula: &Formula, both: &mut [Sums; 2], rows: usize, pair
 #[inline(never)]
 pub fn apply(params: &Params, both: &mut [Sums; 2], room: &mut [Vector], results: &Column) {
     let formula = &params.gate;
+    // A plain SwiGLU or GEGLU is quick: it has a packed loop, which is good to 0.1%. Sums in fp16 take that only if the
+    // plan allows it.
     if (both[0].is_integer || params.has(QUICK_GATE)) && is_quick(formula) {
         let is_gelu = to_units(formula, both);
         return both[0].gate(&both[1], is_gelu, results);
@@ -48,7 +51,7 @@ pub fn apply(params: &Params, both: &mut [Sums; 2], room: &mut [Vector], results
         let rows = ROWS.min(results.rows() - first);
         gate.skip_rows(first).widen(None, &Column::new(cells(gates), 1, rows));
         up.skip_rows(first).widen(None, &Column::new(cells(ups), 1, rows));
-        // The rows go in fours, which copies of the first make up.
+        // The pointwise kernels take several vectors at a time, so copies of the first row make up a multiple of four.
         for row in rows..rows.next_multiple_of(4) {
             (gates[row], ups[row]) = (gates[0], ups[0]);
         }

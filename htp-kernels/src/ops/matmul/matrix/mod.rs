@@ -93,7 +93,10 @@ impl Pass<'_> {
 /// The place in a set of sums for those of a stripe's low bytes.
 const LOW: usize = 2;
 
-/// Packs one thread's rows of a chunk, and does its jobs. Its memory is the private area and the slots.
+/// Does one thread's part in a chunk on HMX: it packs its share of the rows into `staging`, and then does its `jobs`.
+///
+/// `private` holds the weights that it has converted, two sets of sums, and a gate's room. HMX fills one set while the
+/// thread turns the other into results, in the `slots`.
 #[inline(never)]
 pub fn multiply<'a, 'w: 'a>(
     (pass, chunk): (&'a Pass<'a>, &'a Chunk<'a>),
@@ -134,10 +137,12 @@ pub fn multiply<'a, 'w: 'a>(
     stage.idle_sums = idle_sums;
     stage.gate = &mut rest[..parts.gate];
 
-    // HMX is always a pair ahead of the pipeline, so the first pair is started here at the latest.
+    // HMX always works one pair of stripes ahead of the pipeline. The first may have been started between two jobs of
+    // packing, and otherwise it is started here.
     stage.start_first(worker);
     if hmx.packing.is_some() {
-        // Unlike the wait for HMX, this one ends at once if another worker fails.
+        // HMX may still be waiting for other workers' rows. Wait for those here, since this wait ends at once if a worker
+        // fails, and that for HMX does not.
         stage.prepared.wait();
     }
     stream(worker, slots, (pass.blocking.depth as usize, pass.layout.slot), &mut stage, jobs);
@@ -216,8 +221,11 @@ impl<'a> Multiply<'a> {
         }
     }
 
-    /// Converts the thread's next pair into `memory`, if there is one, and has HMX start on it. It leaves the outcome in
-    /// `started`. A pair that is postponed stays the next.
+    /// Converts the thread's next pair of stripes into `memory`, if there is one, and has HMX start on it. It leaves the
+    /// outcome in `started`.
+    ///
+    /// `next` keeps a job that has pairs left, with its weights and the number of its next stripe, and `ahead` has the jobs
+    /// after that. A pair that is postponed until the thread has packed its rows stays the next.
     #[inline(never)]
     fn start_next(&mut self, memory: Loaned<'a>, worker: &mut Worker) {
         let pass = self.pass;
@@ -245,8 +253,9 @@ impl<'a> Multiply<'a> {
         self.next = (first < job.count).then_some((job, loan, first));
     }
 
-    /// Starts HMX on the weights in `memory`, unless `fit` has refused HMX. Their sums go to these `places` in the set, as
-    /// `sums_at` numbers them.
+    /// Starts HMX on the weights in `memory` and the rows of the job's segment, unless some thread has refused HMX. The
+    /// sums go to these `places` in `memory.sums`: 0 and 1 are those of a pair's stripes, and `LOW` is a third. `outlook`
+    /// is kept, to read the sums by.
     ///
     /// It first waits until all rows are packed, unless this thread is still packing. HMX then waits for each row itself.
     #[inline(never)]
@@ -276,7 +285,11 @@ impl<'a> Multiply<'a> {
         Started::Running(self.hmx.hmx_queue.start(worker.probe, operands, memory), outlook)
     }
 
-    /// Waits for HMX. Gives the memory back, and how to read its sums if there are any.
+    /// Waits for HMX to finish the pair of stripes that was `started`. Gives the memory back, and how to read its sums if
+    /// there are any.
+    ///
+    /// A fine stripe has separate sums for its weights' high and low bytes, which are added here. A vector has two rows of
+    /// them.
     #[inline(never)]
     fn collect(&self, job: &Job, started: Started<'a>, worker: &mut Worker) -> (Loaned<'a>, Option<Outlook>) {
         let (memory, outlook) = match started {
@@ -291,8 +304,8 @@ impl<'a> Multiply<'a> {
         (memory, Some(outlook))
     }
 
-    /// Starts a pair whose weights take 16 bits each, so that HMX takes a stripe at a time. It waits for all but the last.
-    /// `least` is the least sum that resolves a row.
+    /// Starts HMX on a pair of stripes whose weights take 16 bits each, so that `memory` holds only one at a time. It waits
+    /// for all but the last. `least` is the least sum that resolves a row.
     ///
     /// `convert` is given each stripe with its number in the pair, and puts its tiles into the memory.
     #[inline(always)]
@@ -319,7 +332,8 @@ impl<'a> Multiply<'a> {
         }
     }
 
-    /// Expands a pair to fp16 and starts it, unless `fit` refuses it.
+    /// Converts a pair of `stripes` to fp16 in `memory` and starts HMX on them, unless their weights are out of range or
+    /// another thread has refused HMX. `least` is the least sum that resolves a row.
     #[inline(never)]
     fn start_in_floats(
         &self,
@@ -336,8 +350,12 @@ impl<'a> Multiply<'a> {
         })
     }
 
-    /// Rounds a pair to integers and starts it, unless `fit` refuses it. A weight takes two bytes in a fine pair, and
-    /// otherwise one. A fine pair is postponed while the thread is packing, as it would have to wait for HMX.
+    /// Rounds a pair of `stripes` to integers in `memory`, and starts HMX on them and on 16-bit activations, unless HMX is
+    /// refused. Their extents, which are the bounds that their scales put on the weights, decide whether they are fine or
+    /// coarse.
+    ///
+    /// A fine pair goes a stripe at a time, with a wait for HMX between. So it is postponed while the thread has rows to
+    /// pack, which HMX may be waiting for.
     #[inline(never)]
     fn start_in_integers(
         &self,
@@ -373,7 +391,9 @@ impl<'a> Multiply<'a> {
         self.post(job, [0, 1], memory, Outlook { unjoined: None, least: fit::LEAST_COARSE_SUM }, worker)
     }
 
-    /// Rotates a pair, rounds it to bytes and starts it, unless `fit` refuses it.
+    /// Rounds a pair of `stripes` to bytes in `memory`, and starts HMX on them and on 8-bit activations, unless HMX is
+    /// refused. They are first rotated by the Hadamard transform that the activations have had. Their extents are the
+    /// bounds that their scales put on the weights.
     #[inline(never)]
     fn start_in_bytes(
         &self,
@@ -397,7 +417,7 @@ impl<'a> Multiply<'a> {
             weights::rotate(rounding, (stripes.get(number).copied(), number), extent, &mut memory);
         }
         worker.probe.span_from(start, Phase::Expand, job.first);
-        // Each stripe's bytes of sums go one place further on, from where `finish` joins them into its own.
+        // The sums come as high and low bytes, in places 1 and 2, which is `LOW`. `finish` joins them into places 0 and 1.
         self.post(job, [1, LOW], memory, Outlook { unjoined: None, least: fit::LEAST_BYTE_SUM }, worker)
     }
 }
@@ -405,16 +425,19 @@ impl<'a> Multiply<'a> {
 impl<'a> Stage for Multiply<'a> {
     type Job = Job<'a>;
 
+    /// Fetches what a job's products are added to, unless that is read where it is. The weights come by the feed.
     fn fetch(&self, job: &Job<'a>, transfers: &mut Transfers) {
         if let Some(earlier) = job.earlier(self.pass).filter(|_| !self.reads_directly()) {
             job.fetch_earlier((self.pass, self.chunk), earlier, transfers);
         }
     }
 
+    /// Turns a job's pairs of stripes into results in the `slot`, one after another. HMX has been started on each
+    /// beforehand. A pair that was refused has no `outlook`, and gives no results.
     fn compute(&mut self, job: &Job<'a>, slot: &mut [Vector], worker: &mut Worker) {
         for first in super::steps(job.count, self.results_of_pair()) {
-            // Take this pair's sums and give HMX the other set, so that it works on the next pair while these are
-            // finished.
+            // The thread has two sets of sums. Take this pair's and give HMX the other, so that it works on the next pair
+            // while these are finished.
             let started = self.started.take().expect("each pair is started before its turn");
             let (mut memory, outlook) = self.collect(job, started, worker);
             core::mem::swap(&mut memory.sums, &mut self.idle_sums);
@@ -426,8 +449,11 @@ impl<'a> Stage for Multiply<'a> {
         }
     }
 
+    /// Sends a job's results to memory: from the slot, or from the resident tensor that they were written to directly, if
+    /// that has to be stored.
     fn store(&self, job: &Job<'a>, transfers: &mut Transfers) {
-        // A refused pair has no results, and an earlier try's must not be replaced by what lay in the slot.
+        // Once HMX is refused, a job may have no results. Those of an earlier try must not be replaced by what lay in the
+        // slot.
         if self.hmx.fit.is_beyond() {
             return;
         }

@@ -10,14 +10,17 @@ use fastrpc_idl::matmul::features::{DIRECT_ADDEND, DIRECT_RESULTS, FINITE_ADD, M
 use fastrpc_idl::matmul::{Engine, HMX_TILE_ROWS, HMX_TILE_VECTORS as TILE};
 
 impl Multiply<'_> {
-    /// Turns the idle sums, which are one pair's, into the results of a job's stripes from `first` on: two of them, or one
-    /// with a gate. `least` is the least sum that resolves a row.
+    /// Turns the sums that HMX has made of one pair of stripes, which are now `idle_sums`, into the results of a job's
+    /// stripes from `first` on: two of them, or one with a gate. `least` is the least sum that resolves a row.
+    ///
+    /// The sums have three places, which `sums_at` finds: 0 and 1 for the stripes, and `LOW`, which is spare by the time
+    /// that they are read.
     #[inline(never)]
     pub(super) fn finish(&mut self, job: &Job, first: usize, least: u16, slot: &mut [Vector]) {
         let pass = self.pass;
         let rows = job.segment.rows;
         if pass.engine == Engine::HmxBytes {
-            // HMX has left each stripe's bytes one place further on.
+            // HMX has left each stripe's sums as high and low bytes, one place further on.
             for stripe in 0..2 {
                 let (joined, bytes) = self.idle_sums.split_at_mut(pass.sums_at(stripe + 1));
                 join_bytes(&bytes[..rows.next_multiple_of(2 * HMX_TILE_ROWS) / 2], &mut joined[pass.sums_at(stripe)..]);
@@ -37,14 +40,16 @@ impl Multiply<'_> {
             is_integer: pass.is_integer(),
         };
 
-        // Results go straight to a resident tensor, or else into the slot, from which DMA stores them.
+        // Results go straight to a resident tensor, or else into the slot, from which DMA stores them. The last argument of
+        // `resident` says whether one row serves all, which only a bias does.
         let (own_results, own_earlier) = cells(slot).split_at(pass.layout.results);
         let results = |stripe: usize| match pass.params.has(DIRECT_RESULTS) {
             true => resident(job.result(pass), job.first + stripe, (first_token, rows), false),
             false => Column::new(&own_results[stripe..], job.count, rows),
         };
 
-        // `fit` looks at a segment's sums until it has seen all its rows resolved.
+        // `fit` looks at a segment's sums until it has seen all its rows resolved, for each target, which is one of the
+        // product's matrices.
         let mut note = |target: usize, number: usize| {
             let segment = Some(job.segment.first_row);
             let note = || self.hmx.fit.note((target, job.segment), &sums(number), least, self.thread);
@@ -58,7 +63,8 @@ impl Multiply<'_> {
             let Some(slab) = pass.operands.destination.filter(|_| pass.params.has(MAKES_SLAB)) else {
                 return gate::apply(pass.params, &mut [sums(0), sums(1)], self.gate, &results(first));
             };
-            // The loop takes even steps, so its results reach their tiles by way of the spare place.
+            // The gate's loop writes its results with no gaps, and the slab's tiles are a pitch apart. So they go by way of
+            // the spare place.
             gate::apply_for_slab(&pass.params.gate, &mut [sums(0), sums(1)], rows, spare);
             let tiles = slab.cells((job.first + first) * TILE * VECTOR_BYTES);
             let tile_pitch = job.result(pass).shape[0] / 32 * TILE;
@@ -75,7 +81,8 @@ impl Multiply<'_> {
             });
             note(job.target, stripe - first);
             let sums = sums(stripe - first);
-            // Over the first columns, what is added is a fused `ADD`'s operand. Later it is the product so far.
+            // Over the first columns, what is added is a fused `ADD`'s operand. That sum is rounded as the CPU's is, unless
+            // the plan allows less. Later it is the product so far, whose last place does not matter.
             let is_first = pass.params.first_column == 0 && pass.first_column == 0;
             let terms = match is_first && !pass.params.has(ROUGH_ADD) {
                 true => Terms::Exact,
@@ -99,8 +106,8 @@ fn resident<'t>(tensor: &'t Tensor, stripe: usize, (first, rows): (usize, usize)
     Column::new(tensor.cells(first * stride + stripe * VECTOR_BYTES), stride / VECTOR_BYTES, rows)
 }
 
-/// Makes each tile of high bytes, and the tile of low bytes after it, two tiles of halfwords. A vector of bytes has four
-/// rows: its even bytes make one vector of two rows, and its odd bytes the next.
+/// Joins HMX's sums of 8-bit activations: each tile of high bytes, and the tile of low bytes after it, make two tiles of
+/// halfwords. A vector of bytes has four rows: its even bytes make one vector of two rows, and its odd bytes the next.
 #[inline(never)]
 fn join_bytes(bytes: &[Vector], halfwords: &mut [Vector]) {
     let both_tiles = bytes.as_chunks::<{ 2 * TILE }>().0.iter().zip(halfwords.as_chunks_mut::<{ 2 * TILE }>().0);

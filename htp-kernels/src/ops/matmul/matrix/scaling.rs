@@ -47,8 +47,8 @@ const HUGE: i32 = two_to(127);
 pub struct ByRows<T>(pub V<T>);
 
 impl<T> ByRows<T> {
-    /// Reduces each row's vector to one value with `join`, for a batch of four pairs of rows. `rows` gives the vectors of a
-    /// pair. Beyond so many `pairs`, the last is repeated.
+    /// Reduces each row's vector to one value with `join`, for a batch of four pairs of rows. Each of the eight rows gets
+    /// four lanes of the result. `rows` gives the vectors of a pair. Beyond so many `pairs`, the last is repeated.
     ///
     /// Each exchange halves the lanes that a row has, and puts two rows' in one vector.
     #[inline(always)]
@@ -85,6 +85,8 @@ pub struct Scaling {
 }
 
 impl Scaling {
+    /// Finds the factors that scale a batch of activation rows for HMX, from the `measures` of its pairs of rows. Each kind
+    /// of arithmetic has its own code, with a fused norm and without.
     #[inline(always)]
     pub fn new(pass: &Pass, measures: &[Measures]) -> Self {
         match (pass.is_integer(), pass.operands.norm.is_some()) {
@@ -95,8 +97,11 @@ impl Scaling {
         }
     }
 
-    /// Finds the factors of a batch from the `measures` of its pairs of rows, for `INTEGER` HMX or for fp16. `NORMED` rows
-    /// are also divided by the root of their mean square.
+    /// Finds the factors of a batch of activation rows from the `measures` of its pairs of rows. For `INTEGER` HMX they
+    /// bring a row's Euclidean length to `ROW_LENGTH`, and for fp16 the sum of its magnitudes to just below `ROW_SUM`, so
+    /// that no sum can overflow. The results of `NORMED` rows are also divided by the root of their mean square.
+    ///
+    /// `strays` has bits set for the rows that are out of range.
     #[inline(never)]
     fn of<const INTEGER: bool, const NORMED: bool>(pass: &Pass, measures: &[Measures]) -> Self {
         let pairs = measures.len();

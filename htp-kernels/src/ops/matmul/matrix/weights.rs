@@ -27,7 +27,8 @@ const EXPONENT_BIAS: i32 = 127;
 /// The largest weight in steps.
 const STEPS: f32 = 127.0;
 
-/// Turns a stripe into tiles of fp16.
+/// Turns a stripe of weights into HMX's tiles of fp16: by its format's packed loops if it is quantised, and otherwise by
+/// transposing its rows.
 #[inline(never)]
 pub fn expand(pass: &Pass, stripe: &[Vector], tiles: &mut [Vector]) {
     let tiles = &mut tiles[..pass.width / 32 * TILE];
@@ -41,7 +42,9 @@ pub fn expand(pass: &Pass, stripe: &[Vector], tiles: &mut [Vector]) {
 
 #[inline(never)]
 fn transpose_bf16(rows: &[Vector], tiles: &mut [Vector]) {
-    transpose(rows, cells(tiles), true, narrow_bf16)
+    // The conversion needs many registers.
+    let is_crowded = true;
+    transpose(rows, cells(tiles), is_crowded, narrow_bf16)
 }
 
 #[inline(always)]
@@ -70,12 +73,18 @@ pub struct Rounding<'a> {
 }
 
 impl<'a> Rounding<'a> {
-    /// Works out a pass's numbers from its format, width and engine. Gives `None` unless the weights are quantised.
+    /// Works out the numbers with which a pass's weights are bounded from their scales, and rounded to integers for HMX.
+    /// Gives `None` unless the weights are quantised.
+    ///
+    /// A sum is at most the Euclidean length of its row of activations times that of its column of weights. `sum_factor`
+    /// and `sum_slack` take a column's squared length to the square of that bound, in units of what 16 bits hold.
     #[inline(never)]
     pub fn new(pass: &'a Pass<'a>) -> Option<Self> {
         /// The length of a row whose sums fit unshifted, beside a column of length 1.
         const FULL_ROW: f32 = 32_768.0;
-        // `reach` takes a scale to its block's bound. With minimums, the survey gives the bounds themselves.
+        // `reach` takes a scale to its block's bound, the most that a weight of it can be. With minimums, the survey of the
+        // scales gives the bounds themselves. `ratio_units` is the fixed point in which the loops take a scale's ratio to a
+        // step, over the gain that they give the codes.
         let (groups, reach, ratio_units) = with_format!(pass.tiles?, F => const {
             let range = ByteRange::of::<F>();
             (F::GROUPS, if F::MINS { 1.0 } else { range.reach() }, (1u32 << 31) as f32 / range.full_gain())
@@ -83,13 +92,14 @@ impl<'a> Rounding<'a> {
         let column_share = 1.0 / pass.width as f32;
         let group_columns = (32 >> groups.ilog2()) as f32;
 
-        // With fewer bits the input bias could not round. For 16-bit activations it counts in 256ths.
+        // Sums are rounded by adding half of their last place in the bias set, so they must be shifted by at least 1. For
+        // 16-bit activations that addend counts in units of 256, which takes 8 more.
         let (row_length, least_shift) = match pass.engine {
             Engine::HmxBytes => (pass.byte_row_length() + pass.root_of_width(), 1),
             _ => (FULL_ROW, 9),
         };
-        // Each weight may grow by half a step, which adds no more than `root_of_width` to the length. The square of that sum is at most
-        // (1 + 1/n) times the first's plus (1 + n) times the second's.
+        // Rounding may add half a step to each weight, and so up to `root_of_width` to a column's length. For any N, (a +
+        // b)² is at most (1 + 1/N) a² + (1 + N) b², which bounds the new square without a root.
         const N: f32 = 32.0;
         let row_square = row_length * row_length * (1.0 / (FULL_ROW * FULL_ROW));
         Some(Self {
@@ -119,7 +129,9 @@ pub struct Extent {
 }
 
 impl Extent {
-    /// Surveys a stripe's scales. The extent is all zeros for a stripe which is not there.
+    /// Finds what a stripe's scales say of each row of weights, a lane for each. A block's bound is the most that any of
+    /// its weights can be. The extent has the largest, the least and the mean bound, and a bound on the sum of the weights'
+    /// squares. It is all zeros for a stripe which is not there.
     #[inline(never)]
     pub fn of(rounding: &Rounding, stripe: Option<&[Vector]>) -> Self {
         let [largest, square, reversed, sum] = match stripe {
@@ -136,8 +148,9 @@ impl Extent {
         }
     }
 
-    /// Surveys the scales of a stripe that is to be rotated. That evens its weights out, so `least` and `mean` are not
-    /// looked for, and are zero. The extent is all zeros for a stripe which is not there.
+    /// Finds from a stripe's scales, for each row of weights, a bound on the `largest` weight and on the sum of their
+    /// squares. The stripe is to be rotated by a Hadamard transform, which evens its weights out, so `least` and `mean` are
+    /// not looked for, and are zero. The extent is all zeros for a stripe which is not there.
     #[inline(never)]
     pub fn for_rotation(rounding: &Rounding, stripe: Option<&[Vector]>) -> Self {
         let [largest, square] = match stripe {
@@ -152,11 +165,13 @@ impl Extent {
         }
     }
 
-    /// A guess at what few of a column's weights exceed after their rotation, which is about 5.3 deviations. One stripe in a hundred
-    /// then clips; at 4.7 one in five would.
+    /// Guesses a magnitude that few of a column's weights exceed after their Hadamard transform, to set their step by. It
+    /// is about 5.3 standard deviations. One stripe in a hundred then clips; at 4.7 one in five would.
     ///
-    /// For normal weights, whose largest bound is 1.5 times the usual, that is 2.25 times the usual bound. Where all bounds are alike, the
-    /// weights lie closer to them, and it is 3.05 times. It is never below the largest, which the loop's fixed point needs.
+    /// A block's bound is the most that its weights can be, and the usual bound is the root of the mean square of those.
+    /// For normally distributed weights, whose largest bound is 1.5 times the usual, the guess is 2.25 times the usual.
+    /// Where all bounds are alike, the weights lie closer to them, and it is 3.05 times. It is never below the largest
+    /// bound, which the loop's fixed point needs.
     #[inline(always)]
     fn rotated_level(&self, rounding: &Rounding) -> F {
         const FOR_NORMAL: f32 = 2.25;
@@ -174,14 +189,15 @@ impl Extent {
         greater(greater((usual * float(FOR_NORMAL)).get(), between), self.largest)
     }
 
-    /// The bits by which a column's sums are shifted down so that the largest possible fits 16 bits, if each unit of its
-    /// weights stands for `1 / per_step`.
+    /// Gives the bits by which each column's sums must be shifted down for the largest possible one to fit 16 bits, once
+    /// its weights have been multiplied by `per_step` and rounded to integers. `self.square` bounds the sum of their
+    /// squares before that.
     #[inline(always)]
     fn shift(&self, rounding: &Rounding, per_step: F) -> V<i32> {
         let factor = (per_step * float(rounding.sum_factor)).get();
         let square = ((self.square * per_step).get() * factor + float(rounding.sum_slack)).get();
-        // `square` is that sum's square, in units of what 16 bits hold. A root only halves an exponent, and one more rounds
-        // it up.
+        // `square` is the largest sum's square, in units of what 16 bits hold. Halving its exponent takes the root, and
+        // adding one rounds that up.
         let exponent = square.cast::<i32>().shift_right(EXPONENT_SHIFT) - int(EXPONENT_BIAS);
         (exponent.shift_right(1) + int(1)).max(int(rounding.least_shift))
     }
@@ -196,17 +212,20 @@ const EXPONENT_FIELD: u32 = 10;
 #[inline(always)]
 fn write_bias_set(set: &mut [Vector], shift: V<i32>, total: V<i32>) {
     set[0] = (int(UNSHIFTED) - shift).shift_left(EXPONENT_FIELD).cast();
-    // Each activation has 32,768 added, and the store takes 256ths of the sums. A negative count shifts left.
+    // The second vector is added to the sums, in units of 256. It has half of the result's last place, for which a negative
+    // count shifts left. It also takes off the 32,768 that each activation has added, which is 128 such units times
+    // `total`.
     let half = int(1).shift_right_by(int(9) - shift);
     set[1] = (half - total.shift_left(7)).cast();
 }
 
-/// Writes the parameters that make HMX divide its sums of 8-bit activations by `2^shift`, to the nearest, for columns whose
-/// bytes add up to `total`. There is a set for the high bytes of the sums, which are shifted by 8 more, and one for the
-/// low.
+/// Writes the two bias sets that make HMX divide its sums of 8-bit activations by `2^shift`, to the nearest, for columns
+/// whose bytes of weights add up to `total`. One is for the high bytes of the sums, which are shifted by 8 more, and one
+/// for the low. Each has a vector with the power of two, and one that is added to the sums.
 #[inline(always)]
 fn write_byte_sets(sets: &mut [Vector], shift: V<i32>, total: V<i32>) {
-    // Each activation has 128 added.
+    // `half` is half of the result's last place, for which a negative count shifts left. Each activation has 128 added, so
+    // 128 times `total` is taken off again.
     let half = int(1).shift_right_by(int(1) - shift);
     let bias = (half - total.shift_left(7)).cast();
     let exponent = |bits: i32| (int(UNSHIFTED - bits) - shift).shift_left(EXPONENT_FIELD).cast();
@@ -223,7 +242,8 @@ fn times_two_to(value: F, power: V<i32>) -> F {
 /// Rounds stripe `number` of a pair, 0 or 1, to bytes in `memory.weights`, where the two stripes' tiles alternate. Its bias
 /// set of two vectors, and the factors that take its sums to results, go to `memory.sums`.
 ///
-/// If the stripe is not there, HMX multiplies whatever is, and nobody reads the sums. So any valid shift will do.
+/// Each column's largest weight, which `extent` has, becomes `STEPS`. If the stripe is not there, HMX multiplies whatever
+/// is, and nobody reads the sums. So any valid shift will do.
 #[inline(never)]
 pub fn requantise(
     rounding: &Rounding,
@@ -238,7 +258,8 @@ pub fn requantise(
     // Positive floats compare as their bits do.
     let largest = extent.largest.cast::<i32>().max(float(super::fit::LEAST_WEIGHT).cast()).cast::<f32>();
     let per_step = (math::reciprocal_above(extent.largest, super::fit::LEAST_WEIGHT) * float(STEPS)).get();
-    // Both end up in the high half of a word: the ratio with 15 bits below its point, and the offset with 8.
+    // The loop multiplies each block's scale by the first factor and its offset by the second, to count them in steps. Both
+    // end up in the high half of a word: the scale with 15 bits below its point, and the offset with 8, which makes 24.
     let factors = [(per_step * float(rounding.ratio_units)).get().cast(), times_two_to(per_step, int(24)).cast()];
     let total = rounding.loops.requantise(stripe, factors, &mut weights[number * TILE / 2..]).cast();
 
@@ -247,16 +268,20 @@ pub fn requantise(
     sums[FACTORS + number] = times_two_to((largest * float(1.0 / STEPS)).get(), shift).cast();
 }
 
-/// As [`requantise`], after the rotation that 8-bit activations have had: it rounds stripe `number` of a pair to bytes, and
-/// writes its factors and its two bias sets, which take four vectors. Nobody reads the sums of a stripe that is not there.
+/// Rotates stripe `number` of a pair, 0 or 1, by the Hadamard transform of 16 columns that 8-bit activations have had, and
+/// rounds it to bytes in `memory.weights`. Its two bias sets, which take four vectors, and the factors that take its sums
+/// to results, go to `memory.sums`. Nobody reads the sums of a stripe that is not there.
 ///
 /// The scales do not tell how large a rotated weight will be: at worst four times the largest, but mostly no larger. So the
-/// steps start from a guess, and a stripe that proves to have clipped is rounded again, with those columns' steps doubled.
+/// step, which is the weight that a byte of 1 stands for, starts from a guess, and a stripe that proves to have clipped is
+/// rounded again, with those columns' steps doubled.
 #[inline(never)]
 pub fn rotate(rounding: &Rounding, (stripe, number): (Option<&[Vector]>, usize), extent: &Extent, memory: &mut Loaned) {
     /// After so many, nothing can clip.
     const MOST_DOUBLINGS: usize = 2;
-    // The factors end up in the high half of a word. A sum of 16 is four times the rotated weight, and it has 16 offsets.
+    // The loop multiplies each block's scale and offset by `per_step` times two to these, and takes the high half of the
+    // word. The transform's sum of 16 codes is four times the rotated weight, hence the − 2. It has 16 offsets, hence the +
+    // 2.
     const RATIO_BITS: i32 = 31 + FRACTION_BITS as i32 - 2 - CODE_GAIN.ilog2() as i32;
     const OFFSET_BITS: i32 = 16 + FRACTION_BITS as i32 + 2;
     let Loaned { weights, sums } = memory;
@@ -270,7 +295,8 @@ pub fn rotate(rounding: &Rounding, (stripe, number): (Option<&[Vector]>, usize),
         let factors = [RATIO_BITS, OFFSET_BITS].map(|bits| times_two_to(per_step, int(bits)).cast());
         let [total, peaks] =
             rounding.loops.rotate(stripe, factors, &mut weights[number * TILE / 2..]).map(V::cast::<i32>);
-        // A byte of 127 carries into its top bit.
+        // `peaks` has the bytes' greatest magnitudes. One of 127 may have clipped, and adding 1 carries it into the top
+        // bit.
         let clipped = (peaks + Vector::splat(1).cast()) & Vector::splat(0x80).cast();
         if doublings == MOST_DOUBLINGS || clipped.spread_or().first() == 0 {
             break total;
@@ -286,8 +312,9 @@ pub fn rotate(rounding: &Rounding, (stripe, number): (Option<&[Vector]>, usize),
     sums[FACTORS + number] = times_two_to(step, shift).cast();
 }
 
-/// Splits stripe `number` of a pair, 0 or 1, into its high and its low bytes, which HMX takes as two stripes. Their two
-/// bias sets, and the factors that take the stripe's sums to results, go to `memory.sums`.
+/// Rounds stripe `number` of a fine pair, 0 or 1, to 16-bit integers, and splits those into their high and their low bytes
+/// in `memory.weights`, which HMX takes as two stripes. Their two bias sets, and the factors that take the stripe's sums to
+/// results, go to `memory.sums`.
 #[inline(never)]
 pub fn split(rounding: &Rounding, (stripe, number): (&[Vector], usize), extent: &Extent, memory: &mut Loaned) {
     /// The largest weight is brought to this power of two or just above, which leaves room for rounding.
@@ -317,12 +344,13 @@ pub fn split(rounding: &Rounding, (stripe, number): (&[Vector], usize), extent: 
     memory.sums[FACTORS + number] = times_two_to(float(1.0), shift + int(8) - lift).cast();
 }
 
-/// Replaces each tile of fp16, times both factors, by a tile of high bytes and one of low bytes. Gives the sums of the low, and the high.
+/// Multiplies each tile of fp16 weights by both factors, truncates it to 16-bit integers, and replaces it by a tile of high
+/// bytes and one of low bytes. Gives each column's sum of the low bytes, and of the high ones.
 #[inline(never)]
 fn split_tiles(tiles: &mut [Vector], [first, second]: [V<f16>; 2]) -> [V<i32>; 2] {
     let mut totals = [V::<i32>::zero(); 2];
     for tile in tiles.as_chunks_mut::<TILE>().0 {
-        // Zeros would be set by `memset`.
+        // Any first value will do, and for zeros the compiler would call `memset`.
         let mut lows = [tile[0]; TILE / 2];
         unroll!(index < TILE / 2 => {
             let [even, odd] = [0, 1].map(|half| tile[2 * index + half].cast::<f16>().product(first).product(second).truncate());
@@ -331,6 +359,7 @@ fn split_tiles(tiles: &mut [Vector], [first, second]: [V<f16>; 2]) -> [V<i32>; 2
             let high = V::<i8>::round_halfwords(even, odd);
             totals = [totals[0] + low.word_sums(), totals[1] + high.word_sums()];
             (tile[index], lows[index]) = (high.cast(), low.cast());
+            // This keeps the compiler from starting more of the unrolled loop than the registers hold.
             if index % 2 == 1 {
                 fence();
             }
