@@ -65,7 +65,7 @@ impl<'a> Progress<'a> {
         Self { reply, lap, start, fence: None, group: Group::default(), unordered: 0, timed: 0 }
     }
 
-    /// Runs the ops of a request, in as many time slices as that takes.
+    /// Runs the ops of a request, in as many time slices as that takes. An *op* here is one step of the batch.
     ///
     /// # Safety
     /// 1. Only the dispatcher may call this, with its own worker, while the pool's other threads run `serve`.
@@ -141,6 +141,8 @@ impl<'a> Progress<'a> {
                 shared.vtcm.take().map_err(|code| failure!(Resource, "another program keeps VTCM ({code:#x})"))?;
             (vtcm, core::slice::from_raw_parts_mut(shared.cached.as_ptr(), QUANTISED_VECTORS))
         };
+        // `orders` are the requests to the feed for weights. `compute` gives the context its `vtcm` and `units` op by
+        // op.
         let run = |workers| {
             // SAFETY: 1. This is the one dispatcher. 2. It cancels in `settle`, which comes before any unmapping and
             // below. 3. `compute` takes each op's area from the orders, and bounds its residents by that.
@@ -198,7 +200,8 @@ impl<'a> Progress<'a> {
                         break;
                     }
                 }
-                // A sound group skips its fallback ops, and a spoilt one skips all the others.
+                // A group skips its fallback ops, unless HMX's results were refused (it is *spoilt*). Then it skips all
+                // the others.
                 _ if (op.flags & FALLBACK != 0) != self.group.is_spoilt => {}
                 _ => {
                     probe.beat(Some(index as usize));
@@ -220,14 +223,17 @@ impl<'a> Progress<'a> {
                 break;
             }
         }
-        // If the process dies before it begins the next batch, the host must not take this one's last op for one of that.
+        // The heartbeat tells the host which op is running. Reset it to op 0, so that if the process dies before it
+        // begins the next batch, the host does not blame the op of that batch which has this index.
         if self.reply.ops_done as usize == tables.ops.len() {
             probe.beat(Some(0));
         }
         Ok(())
     }
 
-    /// Drops what the group has done. It starts again if its weights can be finer, and otherwise goes on to its fallback.
+    /// Drops what the current group has done, as HMX's arithmetic would not do for one of its ops. If coarse weights
+    /// were to blame, the group starts again with fine ones. Otherwise it is marked as spoilt, so that only its
+    /// fallback runs.
     #[cold]
     fn fall_back(&mut self, context: &mut Context, shortfall: Shortfall) {
         self.settle(context);
@@ -249,7 +255,8 @@ impl<'a> Progress<'a> {
         self.unordered = 0;
     }
 
-    /// Runs one op, other than a barrier or an unmapping. A move is only started.
+    /// Runs one op, other than a barrier or an unmapping. A *move*, which is a plain copy between two tensors, is only
+    /// started.
     fn compute(
         &mut self,
         context: &mut Context,
@@ -281,8 +288,9 @@ impl<'a> Progress<'a> {
             context.workers.probe().span(Phase::Dma, 0, || context.workers.dispatcher().dma.drain());
         }
 
-        // Order the weights of later ops now, so that DMA has work while this one runs. The host allows that for the
-        // ops before `ahead`. In a spoilt group none are ordered.
+        // Ask the feed for the weights of later ops now, so that DMA has work while this one runs. The host allows that
+        // for the ops before `ahead`, and `unordered` is the first that has not been looked at. A group that has gone
+        // over to its fallback asks for none.
         let later = current..if self.group.is_spoilt { 0 } else { op.ahead as usize };
         if self.unordered.max(current) < later.end {
             self.order_early(&mut context.orders, (later.clone(), 0), tables, mappings);
@@ -300,13 +308,15 @@ impl<'a> Progress<'a> {
         }
         context.units = op.units[0] as usize..op.units[1] as usize;
         context.is_fine = self.group.is_fine;
-        // Ordering takes as long as starting an op does. So a product that has time left does the next one's.
+        // Asking for weights takes as long as starting an op does. So a product with time to spare calls this, which
+        // looks one product further ahead.
         let mut ahead = |orders: &mut Orders| self.order_early(orders, (later.clone(), 1), tables, mappings);
         ops::run(context, op.opcode, &tables.words[op.params as usize..], &tensors, &mut ahead)
     }
 
-    /// Orders the weights of those `ops` that are marked as early, as far as they are mapped and the feed has room. It stops
-    /// once there are enough to keep DMA busy through the first op, and through so many `products` after that.
+    /// Asks the feed to fetch the weights of those `ops` that are marked as early, as far as they are mapped and the
+    /// feed has room. It stops once there are enough to keep DMA busy through the first op, and through so many
+    /// `products` after that. The next call goes on from the op `unordered`.
     #[inline(never)]
     fn order_early(
         &mut self,
@@ -342,7 +352,7 @@ impl<'a> Progress<'a> {
         context.workers.probe().span(Phase::Map, index, || {
             let mut needed = Vec::<_, { MAX_OP_TENSORS + 1 }>::from_iter(self.fence.as_ref().map(|fence| fence.1));
             for &buffer in all.iter().filter_map(|desc| tables.buffers.get(desc.buffer as usize)) {
-                // An op with too many tensors is refused before it runs.
+                // A push fails only for an op with too many tensors, which is refused before it runs.
                 if !needed.contains(&buffer) {
                     _ = needed.push(buffer);
                 }
@@ -365,8 +375,8 @@ impl<'a> Progress<'a> {
         &mut self.fence.as_mut().expect("a batch with barriers has a board").0
     }
 
-    /// Counts an op as done. All time since the one before is its own.
-    /// An op that runs again is not timed again, so that time goes to the next new op.
+    /// Counts an op as done, and records all the time since the one before as its own. Ops run again when their group
+    /// starts over. They are then not timed again, so that time goes to the next new op.
     fn advance(&mut self, shared: &Shared) {
         if self.reply.ops_done == self.timed {
             Probe::new(&shared.monitor, OPS_TRACK).span_from(self.lap, Phase::Op, self.timed as usize);
@@ -382,7 +392,8 @@ impl<'a> Progress<'a> {
         self.reply.cycles += u64::from(self.lap.wrapping_sub(start));
     }
 
-    /// Completes the reply. A failure releases the other members of the board.
+    /// Completes the reply with the batch's time and any failure. A failure is also marked on the board, so that other
+    /// NPUs stop waiting at their barriers.
     pub fn end(mut self, outcome: Result<(), Failure>) {
         if let Err(failure) = outcome {
             self.fence.iter().for_each(|(fence, _)| fence.fail());

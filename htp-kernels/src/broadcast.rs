@@ -59,8 +59,11 @@ pub struct Issue {
 }
 
 impl<'a, H: Default> Broadcast<'a, H> {
-    /// Cuts `vectors` into `count` slots. Each has parts of these lengths, and so many `pieces` and `readings` in a
-    /// round.
+    /// Cuts `vectors` into `count` slots, each of two parts with these lengths. `slots` is room for their counters and
+    /// headers.
+    ///
+    /// A slot is used in rounds. In each, both parts are written in so many `pieces`, and the slot then has so many
+    /// `readings`.
     pub fn new(
         vectors: &'a mut [Vector],
         slots: &'a mut Slots<H>,
@@ -82,8 +85,12 @@ impl<'a, H: Default> Broadcast<'a, H> {
         Self { first: vectors.as_mut_ptr(), part_lens, pieces, readings, slots, borrowed: PhantomData }
     }
 
-    /// Waits for the round before to end, and has `write` fill one piece of a part, to which it must keep. The thread that ends the part's
-    /// last piece then gets all of it to `finish`. `failed` ends any wait here.
+    /// Writes one piece of one `part` of a slot, in the round that `issue` names. It waits until the round before has
+    /// been read. `write` then gets the part's header and all its vectors, but must keep to its own piece, as other
+    /// threads write theirs meanwhile.
+    ///
+    /// The thread that ends the part's last piece runs `finish` on the whole part, and releases it to the readers.
+    /// `failed` ends any wait here.
     #[inline(always)]
     pub fn write(
         &self,
@@ -125,7 +132,8 @@ impl<'a, H: Default> Broadcast<'a, H> {
         counters.rounds_finished[part].store(issue.round + 1, Release);
     }
 
-    /// Waits for both parts, and shows `read` their headers and the whole slot.
+    /// Waits until both parts of a slot are finished for the round that `issue` names, and shows `read` their headers
+    /// and the whole slot. `failed` ends the wait.
     #[inline(always)]
     pub fn read(&self, issue: Issue, failed: &AtomicBool, read: impl FnOnce(&[H; PARTS], &[Vector])) {
         let Slot { counters, headers } = &self.slots[issue.slot];

@@ -16,12 +16,14 @@ const LINGER_US: u32 = 10_000;
 /// How often an idle dispatcher looks whether it should stop.
 const IDLE_US: u32 = 50_000;
 
-/// Runs the dispatcher's thread, until the session stops.
+/// Runs the dispatcher's thread, until the session stops. Requests come through `dspqueue` if the session has one, and
+/// otherwise by remote call. At the end it gives up VTCM.
 ///
 /// # Safety
 /// 1. A session must have only one such thread.
 /// 2. Every other thread of its pool must be started too.
 pub unsafe fn serve(shared: &Shared) {
+    // This ring has the thread's DMA descriptors.
     let mut ring = Ring::new();
     // The dispatcher is thread 0 of the pool.
     let worker = shared.pool.worker(&mut ring, &shared.monitor, 0);
@@ -46,8 +48,10 @@ struct Dispatcher<'a> {
 }
 
 impl Dispatcher<'_> {
-    /// Answers requests from the packet queue. It stops only once that is empty, since the host's reads have no
-    /// timeout.
+    /// Answers requests from `dspqueue`, until the session is stopping and no request is left. It answers them all
+    /// because the host's reads have no timeout.
+    ///
+    /// VTCM is kept for `LINGER_US` after a batch, in case another follows, unless other programs may want it.
     fn serve_queue(&mut self, packets: &Packets) -> Result<(), i32> {
         let Shared { vtcm, stopping, .. } = self.shared;
         loop {
@@ -70,7 +74,8 @@ impl Dispatcher<'_> {
         let Shared { mailbox, vtcm, .. } = self.shared;
         // SAFETY: 1. This is the one dispatcher.
         while unsafe { mailbox.serve(|request| self.answer(request)) } {
-            // A futex has no timeout, so nothing would end a wait with VTCM in hand.
+            // The wait for the next call has no timeout, so VTCM is given up first, or other programs could be kept
+            // from it for good.
             vtcm.lend();
         }
     }

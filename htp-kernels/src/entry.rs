@@ -14,7 +14,8 @@ use hexagon_sdk_sys::{RemoteArg, Scalars};
 /// on.
 type State = Lock<Option<Session>>;
 
-/// Serves one remote call. Gives 0, or an error code in the DSP's range.
+/// Serves one remote call. Gives 0, or an error code in the DSP's range. FastRPC finds it by its name. `scalars` packs
+/// the method's number and the counts of its arguments.
 ///
 /// # Safety
 /// 1. `args` must hold the arguments that `scalars` announces.
@@ -81,7 +82,7 @@ unsafe fn invoke(session: &mut Option<Session>, scalars: Scalars, args: *mut Rem
 
 /// Starts a session. The same request over again gets the same answer, so a call that was interrupted can be repeated.
 ///
-/// A step that fails is named in the answer, since a failed call would return no outputs.
+/// A stage of the start that fails is named in the answer, since a failed call would return no outputs.
 fn start(session: &mut Option<Session>, request: &Start) -> Result<Started, i32> {
     if let Some(running) = session {
         let is_repeat = bytemuck::bytes_of(&running.request) == bytemuck::bytes_of(request);

@@ -73,7 +73,9 @@ fn own_slot() -> Option<&'static Slot> {
     held.or_else(|| SLOTS.iter().find(|slot| slot.owner.compare_exchange(0, owner, Acquire, Relaxed).is_ok()))
 }
 
-/// Runs `body`, and returns a panic in it as a failure.
+/// Runs `body`, and returns a panic in it as a failure. There is no unwinder: the panic handler jumps straight back
+/// here, and runs no destructor. It finds the way through the thread's entry in `SLOTS`, which stands in for
+/// thread-local storage.
 pub fn catch<T>(body: impl FnOnce() -> T) -> Result<T, Failure> {
     let slot = own_slot().ok_or_else(|| failure!(Resource, "more than {} threads are in the library", SLOTS.len()))?;
     let outcome = Catcher { slot, on_one_thread: PhantomData }.catch(body);
@@ -101,7 +103,8 @@ impl Catcher {
         Self { slot: own_slot().expect("a thread in a `catch` has a slot"), on_one_thread: PhantomData }
     }
 
-    /// Runs `body`, and returns a panic in it as a failure.
+    /// Runs `body`, and returns a panic in it as a failure. A *landing* records where the panic handler is to jump back
+    /// to, and takes its failure.
     #[inline(always)]
     pub fn catch<T, F: FnOnce() -> T>(self, body: F) -> Result<T, Failure> {
         /// Neither field is dropped in place: the body is moved out, and the value is there only if that has returned.
@@ -109,6 +112,8 @@ impl Catcher {
             body: ManuallyDrop<F>,
             value: MaybeUninit<T>,
         }
+        /// Takes the body out of the `Call` at `call`, runs it, and leaves its value there. It has the C ABI, so that
+        /// the assembly of `enter` can call it.
         extern "C" fn run<T, F: FnOnce() -> T>(call: *mut ()) {
             // SAFETY: `catch` passes its own `Call`, once.
             let (body, value) = unsafe {
@@ -170,7 +175,8 @@ unsafe extern "C" fn leave(stack: usize) -> ! {
     )
 }
 
-/// Logs the panic, and returns it as a failure from this thread's innermost `catch`. With none, it aborts.
+/// Logs the panic, and returns it as a failure from this thread's innermost `catch`. With none, it aborts. There is no
+/// unwinder, so it jumps straight to the stack pointer that the `catch` has saved in its *landing*.
 #[panic_handler]
 fn panic(info: &PanicInfo) -> ! {
     let (file, line) = info.location().map_or(("?", 0), |place| (place.file(), place.line()));

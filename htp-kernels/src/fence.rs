@@ -49,11 +49,11 @@ impl Fence {
         unsafe { self.line(self.seat.member as usize).read_volatile() }
     }
 
-    /// Sets this process's line, and flushes it for the others to see.
+    /// Sets this process's entry on the board, and flushes it from the cache for the others to see.
     #[inline(never)]
     fn write(&self, line: Line) {
         let own = self.line(self.seat.member as usize);
-        // SAFETY: as for `own`.
+        // SAFETY: the line is on the board, and only this process writes it.
         unsafe {
             own.write_volatile(line);
             cache::synchronise(own, 1);
@@ -72,6 +72,8 @@ impl Fence {
             }
         };
         loop {
+            // Read the other members' entries on the board one by one. At one that has yet to arrive, keep the wait for
+            // the next call.
             match wait.step(self.read(wait.wants())) {
                 Verdict::Pass => return Ok(true),
                 Verdict::Next => {}
@@ -97,7 +99,7 @@ impl Fence {
     }
 
     /// Passes a barrier, calling `idle` before each nap. The naps grow, so that they add a sixteenth to a long wait.
-    /// It fails once they add up to more than the seat's patience.
+    /// It fails once they add up to more than `patience_ms`.
     pub fn pass(&mut self, number: u32, idle: impl Fn()) -> Result<(), Failure> {
         let mut slept_us = 0u64;
         while !self.look(number)? {

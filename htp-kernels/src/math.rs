@@ -7,7 +7,7 @@
 //! The test `htp-host/tests/host/functions.rs` measures them on the simulator, and holds these comments to it.
 
 use crate::CHIP;
-use crate::hvx::{Q, V, Vector};
+use crate::hvx::{ALL_LANES, Q, V, Vector};
 use core::f64::consts::{FRAC_PI_2, LN_2, LOG2_E};
 
 type F = V<f32>;
@@ -29,14 +29,14 @@ pub fn int(value: i32) -> I {
     I::splat(value)
 }
 
-/// A constant that is made where it is used. See [`polynomial`].
-macro_rules! rare {
+/// A constant in every lane, made where it is used so that it holds no register through the loop. See [`polynomial`].
+macro_rules! float_afresh {
     ($value:expr) => {
         I::splat_afresh(&const { f32::to_bits($value) as i32 }).cast::<f32>()
     };
 }
 
-/// Coefficients with 30 fraction bits.
+/// Converts a polynomial's coefficients to fixed point, with 30 fraction bits.
 const fn fixed<const N: usize>(coefficients: [f64; N]) -> [i32; N] {
     let (mut fixed, mut index) = ([0; N], 0);
     while index < N {
@@ -67,7 +67,7 @@ fn to_fixed(x: F, bits: i32) -> I {
     (x.cast() + int(bits << 23)).cast::<f32>().truncate()
 }
 
-/// The way back, for a number that is not zero.
+/// The float for `x`, which has `bits` fraction bits and must not be zero.
 #[inline(always)]
 fn from_fixed(x: I, bits: i32) -> F {
     (x.to_f32().cast() - int(bits << 23)).cast()
@@ -110,7 +110,8 @@ pub fn carrying(result: F, a: F, b: F) -> F {
     a.magnitude().max(b.magnitude()).below(int(EXPONENT)).choose(result, float(f32::NAN))
 }
 
-/// `a + b`, within a unit. Before v79 an infinity or a NaN would otherwise be taken for a large number.
+/// `a + b`, within a unit in the last place. Before v79 HVX takes an infinity or a NaN for a large number, so this
+/// passes those through.
 #[inline(always)]
 pub fn sum(a: F, b: F) -> F {
     if CHIP.extended_qfloat {
@@ -120,7 +121,9 @@ pub fn sum(a: F, b: F) -> F {
     a.magnitude().max(b.magnitude()).below(int(EXPONENT)).choose((a + b).get(), larger)
 }
 
-/// `a b`, likewise. Before v79 an overflow would otherwise give the bits of a NaN, and zero times a large value a small one.
+/// `a × b`, within a unit in the last place, and with infinities and NaNs passed through. Before v79 HVX takes those
+/// for large numbers. It also gives the bits of a NaN for an overflow, and a small number for zero times a large one,
+/// which this mends.
 #[inline(always)]
 pub fn product(a: F, b: F) -> F {
     let product = (a * b).get();
@@ -140,7 +143,8 @@ pub fn are_finite(values: &[Vector]) -> bool {
 }
 
 /// Whether some fp32 are all *counts*: whole multiples of 1/256, such as indices, ones and halves. The CPU's sums of their
-/// products are exact, so a graph may rely on that. Measured values fail within the first few vectors.
+/// products are exact, so a graph may rely on that. Ordinary activations fail within the first few
+/// vectors, so it checks four at a time and stops early.
 #[inline(never)]
 pub fn are_counts(values: &[Vector]) -> bool {
     const FRACTION_BITS: i32 = 8;
@@ -150,19 +154,19 @@ pub fn are_counts(values: &[Vector]) -> bool {
         // A count times 256 is whole, so it keeps its bits through a conversion to integers. Only then is the excess 0.
         let magnitude = values.cast::<f32>().magnitude().min(float(ALL_COUNTS).cast());
         let scaled = magnitude + int(FRACTION_BITS << 23);
-        // Adding to its exponent has made a tiny number of zero.
+        // Adding to the exponent has turned a zero into a tiny number, which is not whole. The minimum gives it 0 again.
         (scaled ^ scaled.cast::<f32>().truncate().to_f32().cast()).min(magnitude)
     };
-    values.chunks(4).all(|some| some.iter().map(excess).fold(I::zero(), I::max).spread_max(4).first() == 0)
+    values.chunks(4).all(|some| some.iter().map(excess).fold(I::zero(), I::max).spread_max(ALL_LANES).first() == 0)
 }
 
 /// In every lane, the bits of the greatest magnitude among some fp32.
 #[inline(always)]
 pub fn largest_magnitude(values: &[Vector]) -> I {
-    values.iter().fold(I::zero(), |most, values| most.max(values.cast::<f32>().magnitude())).spread_max(4)
+    values.iter().fold(I::zero(), |most, values| most.max(values.cast::<f32>().magnitude())).spread_max(ALL_LANES)
 }
 
-/// `1 / x`, within three units. `ieee::divide` is exact.
+/// `1 / x`, within three units in the last place. `ieee::divide` is exact.
 ///
 /// It inverts the significand, and negates the exponent. A subnormal result becomes zero, and a zero or subnormal `x`
 /// gives infinity.
@@ -253,8 +257,8 @@ pub fn expm1(x: F) -> F {
     let power = unless_nan(x, exponential::<true>(x));
     let near = (x * from_fixed(polynomial::<true>(to_fixed(x, 31), &RATIO), 30)).get();
     // A large power loses nothing by 1. Leaving it alone lets an infinity or a NaN through.
-    let far = power.magnitude().below(rare!(1e9).cast()).choose((power - float(1.0)).get(), power);
-    x.magnitude().below(rare!(0.5).cast()).choose(near, far)
+    let far = power.magnitude().below(float_afresh!(1e9).cast()).choose((power - float(1.0)).get(), power);
+    x.magnitude().below(float_afresh!(0.5).cast()).choose(near, far)
 }
 
 /// `ln x`. Worst error: 3.8e-7.
@@ -268,7 +272,8 @@ pub fn log(x: F) -> F {
     // A subnormal gets the bits that it would have if exponents went on below 0.
     // Its own bits count units of 2^−149.
     let bits = x.magnitude().below(int(1 << 23)).choose(x.magnitude().to_f32().cast() - int(149 << 23), x.magnitude());
-    // x = 2^power (1 + rest), with 1 + rest from √½ to √2. Below 1, a step of the bits is half as long.
+    // x = 2^power (1 + rest), with 1 + rest from √½ to √2. Below 1, a step of the bits is worth half as much, so
+    // the steps above 1 count twice. That makes units of 2^−24, and the shift those of 2^−31.
     let power = (bits - float(core::f32::consts::FRAC_1_SQRT_2).cast::<i32>()).shift_right(23);
     let steps = bits - power.shift_left(23) - int(ONE);
     let rest = (steps + steps.max(V::zero())).shift_left(7);
@@ -283,9 +288,13 @@ pub fn log(x: F) -> F {
 /// What takes a magnitude to the power of two that is `e` to its negative, in fixed point.
 pub const FALLING: f32 = (-LOG2_E * (1 << 23) as f64) as f32;
 
-/// `x × sigmoid(±a)`, with the sign of `x`, from `power`, which is `a` times [`FALLING`].
-/// From 17 on the result is exactly `x`, so that a product of 16-bit floats that is a tie stays one, and from −87 on it is zero.
-/// Models spend much of their time here, so its chain is kept short.
+/// The core of SiLU and GELU: `x × sigmoid(a)` for a positive `x`, and `x × sigmoid(−a)` for a negative one. `a` is not
+/// negative, and comes as `power`, which is `a` times [`FALLING`]: the power of two that equals `e^−a`, with 23
+/// fraction bits.
+///
+/// From an `a` of 17 on, a positive `x` comes back exactly, so that a product of 16-bit floats that is a tie stays one.
+/// From 87 on, a negative one gives zero. Models spend much of their time here, so its chain of dependent instructions
+/// is kept short.
 #[inline(always)]
 fn gate(x: F, power: Q) -> F {
     // `small` is `e^−a`. The sigmoid is `1 / (1 + small)`, and that times `small` for a negative `x`.
@@ -295,19 +304,20 @@ fn gate(x: F, power: Q) -> F {
     // 1.2e-5, so their 2 is a little more.
     let negated = (float(-1.0) - small).get();
     let two = float(2.000_006);
-    let guess = negated * rare!(8.0 / 17.0) + float(24.0 / 17.0);
+    let guess = negated * float_afresh!(8.0 / 17.0) + float(24.0 / 17.0);
     let better = (guess * (negated * guess.get() + two)).get();
     let numerator = x.is_negative().choose((x * small).get(), x);
     let near = (numerator * better * (negated * better + two)).get();
-    let far = level(x);
+    let far = asymptote(x);
     // A `small` of 2^−24 is lost beside 1, and one of 2^−125 is all but subnormal. Those are an `a` of 17 and of 87.
     power.abs().below(x.is_negative().choose(int(125 << 23), int(24 << 23))).choose(near, far)
 }
 
-/// What such a function is far from zero: `x`, but zero for a finite negative. The CPU makes no number of −∞.
+/// What SiLU and GELU are far from zero: `x`, but zero for a finite negative. −∞ stays, as the CPU makes no number of
+/// it either.
 #[inline(always)]
-fn level(x: F) -> F {
-    // As integers, those are the lowest.
+fn asymptote(x: F) -> F {
+    // As signed integers, the finite negatives are those below the bits of −∞.
     x.cast::<i32>().below(int(!FRACTION)).choose(V::zero(), x)
 }
 
@@ -320,7 +330,7 @@ pub fn sigmoid(x: F) -> F {
     let upper = (small + float(1.0)).get().reciprocal_of_significand();
     // The values that the CPU gets exactly: a half at 0, and 1 once `small` is lost in the sum.
     let upper = x.magnitude().below(int(SIGMOID_IS_HALF)).choose(float(0.5), upper);
-    let upper = x.magnitude().below(rare!(17.0).cast()).choose(upper, float(1.0));
+    let upper = x.magnitude().below(float_afresh!(17.0).cast()).choose(upper, float(1.0));
     unless_nan(x, x.is_negative().choose(product(small, upper), upper))
 }
 
@@ -333,12 +343,13 @@ pub fn silu(x: F, slope: F) -> F {
 /// `tanh x`. Worst error: 8.0e-7.
 #[inline(always)]
 pub fn tanh(x: F) -> F {
-    let near = x.magnitude().min(rare!(20.0).cast()).cast::<f32>();
+    // Holding the magnitude at 20, where the result has long been 1, keeps the arithmetic finite.
+    let near = x.magnitude().min(float_afresh!(20.0).cast()).cast::<f32>();
     // With `less = e^(−2|x|) − 1`, the magnitude is `−less / (less + 2)`, whose divisor is from 1 to 2.
     let less = expm1((near + near).get() | float(-0.0));
     let magnitude = abs((less * (less + float(2.0)).get().reciprocal_of_significand()).get());
-    // The values that the CPU gets exactly.
-    let magnitude = x.magnitude().below(rare!(9.1).cast()).choose(magnitude, float(1.0));
+    // The values that the CPU gets exactly: from 9.1 on the magnitude rounds to 1, and a zero stays as it is.
+    let magnitude = x.magnitude().below(float_afresh!(9.1).cast()).choose(magnitude, float(1.0));
     unless_nan(x, x.is_zero().choose(x, signed_as(magnitude, x)))
 }
 
@@ -361,30 +372,30 @@ pub fn softplus(x: F) -> F {
 #[inline(always)]
 pub fn gelu(x: F) -> F {
     const SLOPE: f32 = 1.595_769 * FALLING;
-    let near = x.magnitude().min(rare!(20.0).cast()).cast::<f32>();
+    let near = x.magnitude().min(float_afresh!(20.0).cast()).cast::<f32>();
     let slope = ((near * near).get() * float(0.044715 * SLOPE) + float(SLOPE)).get();
     gate(x, near * slope)
 }
 
-/// `x Φ(x)`. Worst error: 9.2e-6.
+/// GELU by its definition, `x Φ(x)`, where Φ is the normal distribution function. Worst error: 9.2e-6.
 #[inline(always)]
 pub fn gelu_erf(x: F) -> F {
-    // Φ(−a) = t P(t) exp(−a² / 2), where t = 1 / (1 + a / 4).
+    // Φ(−a) = t P(t) exp(−a² / 2), where t = 1 / (1 + a / 4), and P is this fitted polynomial.
     #[rustfmt::skip]
     const TAIL: [i32; 9] = fixed([
         0.0998132102, 0.0982442123, 0.1057290669, 0.0250251055, 0.2206778077, -0.2336940317, 0.3209600057,
         -0.1650315217, 0.0282761354,
     ]);
     // From 14 on, Φ(−a) is below the least normal number.
-    let a = x.magnitude().min(rare!(14.0).cast()).cast::<f32>();
-    let t = to_fixed(reciprocal((a * rare!(0.25) + float(1.0)).get()), 31);
-    let density = exponential::<true>((a * (a * rare!(-0.5)).get()).get());
+    let a = x.magnitude().min(float_afresh!(14.0).cast()).cast::<f32>();
+    let t = to_fixed(reciprocal((a * float_afresh!(0.25) + float(1.0)).get()), 31);
+    let density = exponential::<true>((a * (a * float_afresh!(-0.5)).get()).get());
     let tail = product(from_fixed(polynomial::<true>(t, &TAIL).times_fraction(t), 30), density);
     let near = product(x, x.is_negative().choose(tail, (float(1.0) - tail).get()));
-    x.magnitude().below(rare!(14.0).cast()).choose(near, level(x))
+    x.magnitude().below(float_afresh!(14.0).cast()).choose(near, asymptote(x))
 }
 
-/// An angle in turns as a fraction with 32 bits. Whole turns wrap away. It must be below 2^22.
+/// Turns an angle in turns, which must be below 2^22, into a fraction of a turn with 32 bits. Whole turns wrap away.
 #[inline(always)]
 pub fn phase(turns: F) -> I {
     let bits = turns.magnitude();
@@ -411,7 +422,8 @@ pub fn sine(phase: I, scale: F) -> F {
     (sine.to_f32() * (scale * float(1.0 / (1 << 30) as f32)).get()).get()
 }
 
-/// `scale` times the cosine and the sine of such an angle, in little more than half the multiplies of two calls of [`sine`].
+/// `scale` times the cosine and the sine of an angle that is a fraction of a turn with 32 bits. It takes little more
+/// than half the multiplies of two calls of [`sine`].
 /// Worst error, relative to `scale`: 1.9e-7.
 #[inline(always)]
 pub fn cosine_and_sine(phase: I, scale: F) -> [F; 2] {
@@ -435,7 +447,8 @@ pub fn cosine_and_sine(phase: I, scale: F) -> [F; 2] {
     [(turned[0].to_f32() * signed_unit).get(), (turned[1].to_f32() * signed_unit).get()]
 }
 
-/// As [`phase`], for an angle in radians, however large. It is the significand times those 64 bits of `1 / 2π` that reach the fraction.
+/// Turns an angle in radians, however large, into a fraction of a turn with 32 bits. This is Payne and Hanek's
+/// reduction: it multiplies the significand by just those 64 bits of `1 / 2π` that reach the fraction.
 #[inline(always)]
 fn phase_of_radians(x: F) -> I {
     /// `1 / 2π`, from the point on.
@@ -444,7 +457,8 @@ fn phase_of_radians(x: F) -> I {
     const LEAST_EXPONENT: i32 = 150 - 64;
     // Each doubling of `x` makes one more of the constant's bits give only whole turns, so that bit is skipped.
     let skipped = (x.magnitude().shift_right(23) - int(LEAST_EXPONENT)).max(V::zero());
-    // Three words slide along two of zeros and the constant, to where the bits start.
+    // Think of the constant with two words of zeros before it. Each lane picks the three words of that in which its 64
+    // bits lie, by moving on a word for every 32 bits that it skips.
     let mut words = [I::zero(), I::zero(), int(TURN[0] as i32)];
     for (passed, word) in (1..).zip(&TURN[1..]) {
         let stays = skipped.below(I::splat_afresh(&(32 * passed)));
@@ -462,7 +476,7 @@ fn phase_of_radians(x: F) -> I {
     x.is_negative().choose(I::zero() - phase, phase)
 }
 
-/// `sin x`, or with a `quarter` turn `cos x`. Worst error, relative to 1: 2.2e-7.
+/// `sin x`, or with a `quarter` turn added `cos x`. Worst error, relative to 1: 2.2e-7.
 ///
 /// A sine near 0 is as good relative to itself.
 #[inline(always)]
@@ -474,10 +488,13 @@ pub fn sin(x: F, quarter: bool) -> F {
     crate::hvx::fence();
     // Where a term of the series is lost in the rounding, the value is the CPU's exactly.
     // Below 1/32 a sine is `x − x³/6`. Below 1/4096 it is `x`, and a cosine is 1.
-    let (flat, near) =
-        if quarter { (float(1.0), value) } else { (x, (((x * x).get() * rare!(-1.0 / 6.0)).get() * x + x).get()) };
-    let near = x.magnitude().below(rare!(1.0 / 4096.0).cast()).choose(flat, near);
-    let value = x.magnitude().below(rare!(1.0 / 32.0).cast()).choose(near, value);
+    let (flat, near) = if quarter {
+        (float(1.0), value)
+    } else {
+        (x, (((x * x).get() * float_afresh!(-1.0 / 6.0)).get() * x + x).get())
+    };
+    let near = x.magnitude().below(float_afresh!(1.0 / 4096.0).cast()).choose(flat, near);
+    let value = x.magnitude().below(float_afresh!(1.0 / 32.0).cast()).choose(near, value);
     x.magnitude().below(int(EXPONENT)).choose(value, float(f32::NAN))
 }
 
@@ -485,7 +502,8 @@ pub fn sin(x: F, quarter: bool) -> F {
 #[inline(always)]
 pub fn divide_lanes(numbers: I, divisor: usize) -> [I; 2] {
     let divisor = int(divisor as i32);
-    // The middle of a unit is far from any multiple.
+    // With a half added, the quotient is never near a whole number, so the reciprocal's error cannot change its whole
+    // part.
     let quotients = ((numbers.to_f32() + float(0.5)).get() * reciprocal(divisor.to_f32())).get().truncate();
     [quotients, numbers - quotients.wrapping_mul(divisor)]
 }

@@ -40,12 +40,14 @@ impl Monitor {
         self.mapping.address as *mut Control
     }
 
-    /// Begins a request, and gives its descriptors fresh from memory.
+    /// Begins a request: resets the trace, and gives the request's tables of descriptors, fresh from the memory that
+    /// the host shares. Each batch in flight has its own set, which its sequence number picks.
     ///
     /// # Safety
     /// 1. The tables must be out of use before the reply is sent, since the host then writes others there.
     pub unsafe fn begin(&self, request: &Request) -> Result<Tables<'_>, Failure> {
-        // Gives the first `count` entries of a table, and drops what the cache has of them.
+        // Gives the first `count` entries of a table, and drops what the cache has of them, as the host has written
+        // them anew.
         fn fresh<T>(table: &[T], count: u32) -> Result<&[T], Failure> {
             let used =
                 table.get(..count as usize).ok_or_else(|| failure!(Invalid, "{count} descriptors are too many"))?;
@@ -67,7 +69,8 @@ impl Monitor {
         }
     }
 
-    /// Flushes the request's events, and says how many each thread had.
+    /// Flushes the request's trace events from the cache, for the host to read. Gives how many each thread's track has
+    /// had, including those that found no room.
     pub fn finish(&self) -> [u32; TRACKS] {
         core::array::from_fn(|track| {
             let count = self.counts[track].load(Relaxed);
@@ -119,7 +122,8 @@ impl<'a> Probe<'a> {
         }
     }
 
-    /// Adds an event to this thread's track, if the host wants that track. One that finds no room is only counted.
+    /// Adds an event to this thread's track of the trace, if the host has set that track's bit in `tracing`. One that
+    /// finds no room is only counted.
     #[cold]
     fn record(self, event: Event) {
         if self.monitor.tracing.load(Relaxed) >> self.track & 1 == 0 {
@@ -142,11 +146,13 @@ impl<'a> Probe<'a> {
         }
     }
 
-    /// Writes the heartbeat. The host only looks for a change, so the cycle counter serves as its value.
+    /// Writes the heartbeat, by which the host sees that the DSP is alive, and the index of any `op` that begins. The
+    /// host only looks for a change, so the cycle counter serves as its value.
     #[inline(never)]
     fn publish(self, op: Option<usize>) {
         self.monitor.last_beat.store(os::cycles(), Relaxed);
-        // SAFETY: the block is mapped, and only this thread writes the field. Reading it would be a miss.
+        // SAFETY: the block is mapped, and only this thread writes the field. Counting up would have to read it, which
+        // would miss the cache.
         unsafe {
             let heartbeat = &raw mut (*self.monitor.control()).heartbeat;
             (*heartbeat).beats = os::cycles();

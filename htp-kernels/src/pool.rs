@@ -84,6 +84,8 @@ pub struct Pool {
 unsafe impl Sync for Pool {}
 
 impl Pool {
+    /// Makes the shared state for so many HVX `workers`, the dispatcher included, and perhaps a thread for HMX. It
+    /// starts no thread. Gives `None` if the heap has no room for the feed.
     pub fn new(workers: usize, has_hmx_thread: bool) -> Option<Self> {
         Some(Self {
             workers,
@@ -97,8 +99,10 @@ impl Pool {
         })
     }
 
+    /// Makes what the thread `thread_id` works with. `ring` is room for the descriptors of its DMA engine.
     pub fn worker<'a>(&'a self, ring: &'a mut Ring, monitor: &'a Monitor, thread_id: usize) -> Worker<'a> {
-        // The dispatcher keeps its engine free, unless it is the only worker.
+        // A *carrier* lends its DMA engine to the feed. The dispatcher, thread 0, keeps its own free, unless it is the
+        // only worker. The HMX thread has no transfers but the feed's.
         let is_carrier = thread_id != 0 || self.workers == 1;
         let carrier = Carrier::new(&self.feed, is_carrier, thread_id == HMX_THREAD);
         Worker {
@@ -110,8 +114,8 @@ impl Pool {
         }
     }
 
-    /// Runs the thread `thread_id`, until [`end`](Self::end). While awake it spins for jobs, and carries the feed
-    /// between them.
+    /// Runs the thread `thread_id`, until [`end`](Self::end). While awake it spins, waiting for jobs, and between them
+    /// it keeps the feed's transfers going. Each thread but HMX's holds an HVX unit meanwhile.
     ///
     /// # Safety
     /// 1. It must be called within a `catch`, as the body of a `Thread` is.
@@ -207,7 +211,8 @@ impl Duties<'_, '_> {
 }
 
 impl<'a, 'w> Workers<'a, 'w> {
-    /// Wakes the HVX workers for the length of `batch`, which must not panic.
+    /// Wakes the HVX workers, takes an HVX unit, and runs `batch` with the means to give them jobs. Then all threads go
+    /// back to sleep. `batch` must not panic, which would skip that. `own` is the calling thread's worker.
     ///
     /// # Safety
     /// 1. Only one thread may do this, with the worker of thread 0.
@@ -232,7 +237,7 @@ impl<'a, 'w> Workers<'a, 'w> {
     }
 
     /// Runs `job` on `threads` workers, each with its own `area_len` vectors of `areas`, and `assistant` on the HMX thread.
-    /// Returns when all have, with the first failure.
+    /// It returns when all have finished, with the first failure if there was one.
     #[inline(always)]
     pub fn run(
         &mut self,

@@ -98,7 +98,8 @@ impl Session {
         Ok(session)
     }
 
-    /// Runs a batch that has come by call. Linux repeats a call if a stopped program continues; it gets the same reply.
+    /// Runs a batch that has come by remote call. Linux repeats a call when a program that was stopped continues, so a
+    /// repeat gets the same reply without running again.
     pub fn run(&mut self, request: &Request) -> Result<Reply, i32> {
         // The same number as last time is a repeat, and the next is a new batch. A session with a queue takes neither.
         match request.sequence.wrapping_sub(self.last_reply.sequence) {

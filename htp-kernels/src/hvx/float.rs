@@ -88,13 +88,13 @@ impl V<f16> {
         pub fn product(self, other: Self) -> Self = v(q6_vhf_equals_wqf32(q6_wqf32_vmpy_vhfvhf(self.0, other.0)));
     }
 
-    /// The even lanes and the odd ones. Before v79 they may be a unit off in the last place.
+    /// Widens the even lanes and the odd ones to qfloats. Before v79 they may be a unit off in the last place.
     #[inline(always)]
     pub fn to_q(self) -> [Q; 2] {
         self.widening_mul(V::<i16>::splat(f16::ONE.to_bits() as i16).cast())
     }
 
-    /// The same, converted.
+    /// Widens the even lanes and the odd ones to fp32. Before v79 they may be a unit off in the last place.
     #[inline(always)]
     pub fn widen(self) -> [V<f32>; 2] {
         self.to_q().map(Q::get)
@@ -102,7 +102,7 @@ impl V<f16> {
 }
 
 impl V<bf16> {
-    /// The even lanes and the odd ones.
+    /// Widens the even lanes and the odd ones to fp32, exactly.
     #[inline(always)]
     pub fn widen(self) -> [V<f32>; 2] {
         self.cast::<i16>().to_high_halves().map(V::cast)

@@ -101,7 +101,8 @@ pub unsafe fn copy_lines(from: (usize, usize), to: (usize, usize), mut bytes: us
 /// 3. All addresses and strides must be whole vectors, and neither `len` nor `count` may be 0.
 #[inline(always)]
 unsafe fn copy_vectors(from: (usize, usize), to: (usize, usize), len: usize, count: usize) {
-    // The longer of the two directions is the inner loop. Each is a count of steps, and the bytes of one on each side.
+    // The longer of the two directions is the inner loop. Each is a count of steps, the bytes of a step in the source,
+    // and those in the target.
     let along = (len, VECTOR_BYTES, VECTOR_BYTES);
     let across = (count, from.1, to.1);
     let (inner, outer) = if len >= count { (along, across) } else { (across, along) };
@@ -112,7 +113,8 @@ unsafe fn copy_vectors(from: (usize, usize), to: (usize, usize), len: usize, cou
 }
 
 /// Copies `count` vectors, at a step in bytes on each side. One packet loads a vector and stores it, which the
-/// compiler's own loop takes two for.
+/// compiler's own loop takes two for. The arguments come in r0 to r4, and `.cur` lets the store see the load of its own
+/// packet.
 ///
 /// # Safety
 /// 1. Both sides must have `count` vectors at those steps.
@@ -171,7 +173,8 @@ unsafe fn copy_bytes(from: usize, to: usize, bytes: usize) {
 /// 1. Those bytes of the vector at `address` must be valid to write.
 #[inline(always)]
 unsafe fn store_where(mask: Vector, address: usize, value: Vector) {
-    /// Does the store in assembly, since the compiler cannot select the intrinsic for it.
+    /// Does the store in assembly, since the compiler cannot select the intrinsic for it. Each byte of the first vector
+    /// that is not zero selects that byte of the second.
     ///
     /// # Safety
     /// 1. As for `store_where`.

@@ -9,6 +9,10 @@ use fastrpc_idl::{TileFormat, VECTOR_BYTES};
 
 /// A bound on the columns of a stripe, which keeps its lengths from overflowing.
 const COLUMN_LIMIT: usize = 1 << 20;
+/// The columns of one of HMX's tiles.
+const TILE_COLUMNS: usize = 32;
+/// The columns of two blocks of activations, which are prepared together.
+const PAIR_COLUMNS: usize = 64;
 
 /// A generated loop over weights. It takes `stripes` of `steps` each from `weights`. Prepared `rows` are `pitch` bytes
 /// apart.
@@ -65,17 +69,19 @@ pub struct Loops {
 }
 
 impl Loops {
-    /// Finds the loops for stripes of so many `columns`, which must be whole steps of the format.
+    /// Finds the loops for stripes of so many `columns`. Those must be a multiple of the format's *step*, the columns
+    /// that one iteration of its loops takes.
     pub fn new(format: TileFormat, columns: usize) -> Self {
         let step = format.step_columns();
         assert!((1..COLUMN_LIMIT).contains(&columns) && columns & (step - 1) == 0);
         let stripe_len = format.stripe_bytes(columns) / VECTOR_BYTES;
-        let row_len = columns / 64 * format.activation_bytes();
-        let tiles_len = columns / 32 * HMX_TILE_VECTORS;
+        // For each pair of blocks, a prepared row has one vector for each byte of an activation.
+        let row_len = columns / PAIR_COLUMNS * format.activation_bytes();
+        let tiles_len = columns / TILE_COLUMNS * HMX_TILE_VECTORS;
         Self { set: loops(format), steps: columns >> step.ilog2(), stripe_len, row_len, tiles_len }
     }
 
-    /// The largest `size` for [`dot`](Self::dot).
+    /// The logarithm of the most rows that [`dot`](Self::dot) can take at once, which is its largest `size`.
     pub fn most(&self) -> usize {
         self.set.dots.len() - 1
     }
@@ -101,7 +107,8 @@ impl Loops {
         let mut results = results.as_mut_ptr();
         // SAFETY: 1. Each loop runs only if it has stripes. 2. All three slices were just checked.
         unsafe {
-            // A single row goes through both halves of the stripes at once, which leaves at most one stripe over.
+            // For a single row, some formats have a loop that takes a stripe from each half of the `weights` at once.
+            // That leaves at most one stripe over.
             if let ([two_stripes], 0, half @ 1..) = (self.set.two_stripes, size, stripes / 2) {
                 let apart = half * self.stripe_len;
                 two_stripes(weights, rows, apart * VECTOR_BYTES, results, self.steps, half);
@@ -115,28 +122,31 @@ impl Loops {
         }
     }
 
-    /// Gives the four totals of a stripe's scales that `htp-packer`'s `survey.rs` describes.
+    /// Sums up the bounds that a stripe's scales put on its weights. The four totals, which `htp-packer`'s `survey.rs`
+    /// describes, tell how large and how even those are.
     #[inline(always)]
     pub fn survey(&self, stripe: &[Vector]) -> [Vector; 4] {
         // SAFETY: that is how many it has.
         unsafe { self.totals(self.set.survey, stripe) }
     }
 
-    /// Gives the first two of those, for the formats that have a rotation.
+    /// Gives only the first two totals of `survey`: the largest bound on a stripe's weights, and the sum of the bounds'
+    /// squares. It is for the formats that can have a Hadamard transform.
     #[inline(always)]
     pub fn survey_size(&self, stripe: &[Vector]) -> [Vector; 2] {
         // SAFETY: that is how many it has.
         unsafe { self.totals(self.set.survey_size, stripe) }
     }
 
-    /// Runs either survey.
+    /// Runs a *survey*, a generated loop that sums up the scales of a stripe, and gives the vectors of totals that it
+    /// ends with. `sweeps` has that loop, and perhaps a second form of it.
     ///
     /// # Safety
     /// 1. The `sweeps` must have `TOTALS` totals.
     #[inline(always)]
     unsafe fn totals<const TOTALS: usize>(&self, sweeps: &[Sweep], stripe: &[Vector]) -> [Vector; TOTALS] {
         assert!(self.stripe_len <= stripe.len());
-        // A second sweep takes two steps at once, so it serves only an even number of them.
+        // The second form does two iterations at once, so it serves only an even number of them.
         let (sweep, steps) = match *sweeps {
             [_, by_twos] if self.steps.is_multiple_of(2) => (by_twos, self.steps / 2),
             _ => (sweeps[0], self.steps),
@@ -156,14 +166,18 @@ impl Loops {
         self.round(self.set.requantise, stripe, factors, tiles)[0]
     }
 
-    /// As [`requantise`](Self::requantise), after a rotation, for the formats that have one. It also gives the greatest
-    /// magnitudes of the bytes.
+    /// As [`requantise`](Self::requantise), which rounds a stripe to HMX's tiles of bytes, but after a Hadamard
+    /// transform, for the formats that have one. Gives the sums of the bytes, and their greatest magnitudes.
     #[inline(always)]
     pub fn rotate(&self, stripe: &[Vector], factors: [Vector; 2], tiles: &mut [Vector]) -> [Vector; 2] {
         self.round(self.set.rotate[0], stripe, factors, tiles)
     }
 
-    /// Runs either sweep that rounds a stripe, and gives its totals, which it writes over the factors.
+    /// Runs a generated loop that rounds a stripe of weights to HMX's `tiles` of bytes, after multiplying its scales
+    /// and offsets by the `factors`. Gives the totals that the loop writes over those: the sums of the bytes, and after
+    /// a Hadamard transform their greatest magnitudes.
+    ///
+    /// A tile of bytes fills only the first half of the room of one in fp16, so `tiles` may be half a tile short.
     #[inline(always)]
     fn round(&self, sweep: Sweep, stripe: &[Vector], mut factors: [Vector; 2], tiles: &mut [Vector]) -> [Vector; 2] {
         assert!(self.stripe_len <= stripe.len() && self.tiles_len <= tiles.len() + HMX_TILE_VECTORS / 2);

@@ -23,7 +23,7 @@ pub fn strided(vectors: &[Vector], pitch: usize, count: usize) -> impl Iterator<
     (0..count).map(move |index| unsafe { *vectors.get_unchecked(index * pitch) })
 }
 
-/// The same, for writing. `pitch` must not be 0.
+/// The first `count` of every `pitch`th vector, for writing. `pitch` must not be 0.
 #[inline(always)]
 pub fn strided_mut(vectors: &mut [Vector], pitch: usize, count: usize) -> impl Iterator<Item = &mut Vector> {
     assert!(pitch > 0 && (count == 0 || ((count - 1) as u64 * pitch as u64) < vectors.len() as u64));
@@ -32,8 +32,8 @@ pub fn strided_mut(vectors: &mut [Vector], pitch: usize, count: usize) -> impl I
     (0..count).map(move |index| unsafe { &mut *first.add(index * pitch) })
 }
 
-/// In each of some rows of `pitch` vectors, sets number `to` to a function of the two numbers `from`. `WAYS` rows go at once, to
-/// fill the packets, and there must be a multiple of that.
+/// In each of `count` rows of `pitch` vectors, sets the vector at index `to` to a function of the two at the indices
+/// `from`. `WAYS` rows go at once, to fill the packets, and `count` must be a multiple of that.
 #[inline(always)]
 pub fn map_in_rows<const WAYS: usize>(
     rows: &mut [Vector],
@@ -72,6 +72,7 @@ pub fn zero_from(vectors: &mut [Vector], offset: usize) {
 pub fn fill_from(vectors: &mut [Vector], offset: usize, filler: Vector) {
     let (index, kept) = (offset / VECTOR_BYTES, offset % VECTOR_BYTES);
     if kept != 0 {
+        // The mask has ones in the first `kept` bytes, which stay as they are.
         vectors[index] = vectors[index].blend(filler, V::<u8>::splat(0xff).align(V::zero(), VECTOR_BYTES - kept));
     }
     for vector in &mut vectors[offset.div_ceil(VECTOR_BYTES)..] {

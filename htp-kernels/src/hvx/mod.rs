@@ -49,6 +49,11 @@ pub struct V<T>(HvxVector, PhantomData<T>);
 pub type Vector = V<u8>;
 static_assertions::const_assert!(size_of::<Vector>() == 128 && align_of::<Vector>() == 128);
 
+/// The bytes in a lane of fp32 or of `i32`.
+pub const LANE_BYTES: usize = 4;
+/// The distance at which `spread_max` takes the greatest of all lanes.
+pub const ALL_LANES: usize = LANE_BYTES;
+
 /// In each byte, the offset of its word.
 const WORD_OFFSETS: Vector = {
     let (mut bytes, mut index) = ([0; 128], 0);
@@ -116,7 +121,7 @@ impl<T> V<T> {
         v(self.0)
     }
 
-    /// A constant.
+    /// The vector that has these bytes, for constants.
     pub const fn from_bytes(bytes: [u8; 128]) -> Self {
         // SAFETY: any bytes are a valid vector.
         v(unsafe { core::mem::transmute::<[u8; 128], HvxVector>(bytes) })
@@ -265,11 +270,11 @@ impl V<i16> {
         [4, 8, 16, 32, 64].into_iter().fold(self, |most, bytes| most.max(most.rotate(bytes)))
     }
 
-    /// The greatest of lanes that are not negative. It is as slow as [`first`](V::first).
+    /// The greatest of its halfwords, none of which may be negative. It is as slow as [`first`](V::first).
     #[inline]
     pub fn greatest(self) -> u16 {
         let words = self.cast::<i32>();
-        (words.max(words.shift_left(16)).spread_max(4).first() >> 16) as u16
+        (words.max(words.shift_left(16)).spread_max(ALL_LANES).first() >> 16) as u16
     }
 }
 
@@ -310,7 +315,8 @@ impl V<i32> {
         pub fn first(self) -> i32 = q6_r_vextract_vr(self.0, 0);
     }
 
-    /// A splat that is made where it stands, and not before its loop.
+    /// Fills all lanes with `value`. The volatile read keeps the compiler from doing so before the loop, where the
+    /// vector would take a register or be spilt.
     #[inline(always)]
     pub fn splat_afresh(value: &i32) -> Self {
         // SAFETY: a read through a reference.

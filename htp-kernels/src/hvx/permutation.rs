@@ -11,10 +11,11 @@ pub struct Permutation {
 }
 
 impl Permutation {
-    /// The permutation that takes byte `source[i]` to place `i`. Compiling fails if it is none.
+    /// The permutation that takes byte `source[i]` to place `i`. Compiling fails if `source` is no permutation.
     ///
-    /// Each pair of stages sends every byte through one of two smaller networks. Bytes that share a switch on either
-    /// side must take different ones, and following that rule from byte to byte closes into loops.
+    /// It sets the switches of a Beneš network, whose `inward` half is HVX's `vdelta` and whose `outward` half is
+    /// `vrdelta`. Each pair of stages sends every byte through one of two smaller networks. Bytes that share a switch
+    /// on either side must take different ones, and following that rule from byte to byte closes into loops.
     pub const fn of_bytes(mut source: [u8; 128]) -> Self {
         // A stage's switches join the places that are `distance` apart. That bit of a setting makes the byte cross.
         let (mut inward, mut outward) = ([0; 128], [0; 128]);
@@ -61,7 +62,7 @@ impl Permutation {
         Self::of_bytes(bytes)
     }
 
-    /// Those of `vdelta`, and of `vrdelta`.
+    /// The control vectors of its two instructions, `vdelta` and then `vrdelta`.
     #[inline(always)]
     pub(super) fn settings(&self) -> [Vector; 2] {
         [self.inward, self.outward]
@@ -77,10 +78,12 @@ impl Permutation {
 pub struct Spread(Vector);
 
 impl Spread {
-    /// It takes byte `source[i]` to place `i`. Compiling fails if two bytes would meet on their way, which they do not if the
-    /// sources of any aligned run of places are no further apart than the run is long.
+    /// Finds the control of HVX's `vdelta` that takes byte `source[i]` to place `i`. Compiling fails if two bytes would
+    /// meet on their way. They do not if the sources of any aligned run of places are no further apart than the run is
+    /// long.
     ///
-    /// Each stage of `vdelta` settles one bit of a byte's place, from the highest down.
+    /// Each stage of `vdelta` settles one bit of a byte's place, from the highest down. A place takes the byte that is
+    /// `distance` away if its setting has that bit.
     pub const fn new(source: [u8; 128]) -> Self {
         let mut settings = [0; 128];
         let mut distance = 64;

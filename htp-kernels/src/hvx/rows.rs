@@ -5,7 +5,8 @@ use super::Vector;
 /// Two neighbouring vectors of a row.
 pub type Two = [Vector; 2];
 
-/// Yields the first item of each row, for `count` groups of `ROWS` rows. A row is `pitch` items long.
+/// Yields the first item of each row, for `count` groups of `ROWS` rows. A row is `pitch` items long. An item is two
+/// neighbouring vectors.
 #[inline(always)]
 pub fn row_groups<const ROWS: usize>(items: &[Two], pitch: usize, count: usize) -> impl Iterator<Item = [Two; ROWS]> {
     assert!(reaches(items.len(), pitch, ROWS.strict_mul(count)));
@@ -16,9 +17,9 @@ pub fn row_groups<const ROWS: usize>(items: &[Two], pitch: usize, count: usize) 
     )
 }
 
-/// Sets the first items of `count` pairs of rows to a function of the pair's number and of its items in `from`, or else in `to`.
-/// Two pairs go at once, to fill the packets.
-/// A row is `pitch` items long.
+/// Goes through `count` pairs of rows, which are `pitch` items long. An item is two neighbouring vectors. `function`
+/// gets a pair's number and the first item of both its rows, and its result goes to those places in `to`. Without a
+/// `from`, it works in place. Two pairs go at once, to fill the packets.
 #[inline(always)]
 pub fn map_row_pairs(
     from: Option<&[Two]>,

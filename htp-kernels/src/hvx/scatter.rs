@@ -21,6 +21,7 @@ pub fn await_scatters(marker: &mut Vector) {
     unsafe {
         asm!("vmem({0}+#0):scatter_release", in(reg) &raw mut *marker, options(nostack));
         (&raw const *marker).read_volatile();
+        // This keeps the compiler from moving later accesses to before the load.
         asm!("", options(nostack));
     }
 }

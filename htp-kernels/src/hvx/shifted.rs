@@ -12,15 +12,17 @@ pub struct Shifted<'a> {
 }
 
 impl<'a> Shifted<'a> {
-    /// The first starts `offset` bytes into `vectors`. The vector after each must be there too.
+    /// The first row's vector starts `offset` bytes into `vectors`, and the rows are `pitch` vectors apart. The vector
+    /// after each must be there too.
     #[inline(always)]
     pub fn new(vectors: &'a [Vector], offset: usize, pitch: usize) -> Self {
         Self { vectors: &vectors[offset / VECTOR_BYTES..], pitch, shift: offset % VECTOR_BYTES }
     }
 }
 
-/// Sets every `pitch`th vector of `to`, `count` in all, to a function of those of `a` and `b` and of itself. `WAYS` go at once, to fill
-/// the packets. What the function ignores is not loaded.
+/// Goes down `count` rows, and sets one vector of each in `to`, where rows are `pitch` apart. `function` gets that
+/// row's vectors of `a` and of `b`, which may start at any byte, and what `to` had. What it ignores is not loaded.
+/// `WAYS` rows go at once, to fill the packets.
 #[inline(always)]
 pub fn zip_shifted<const WAYS: usize>(
     [a, b]: [Shifted; 2],

@@ -34,7 +34,8 @@ impl V<i16> {
     }
 }
 
-/// Bytes from where a quad's walk through so many `tiles` ends to where the next one's starts.
+/// Bytes from where a pointer is once it has taken four neighbouring vectors, a *quad*, from each of so many `tiles`,
+/// back to the next quad of the first tile.
 #[inline(always)]
 fn to_next_quad(tiles: usize) -> isize {
     (QUAD as isize - (tiles * TILE) as isize) * VECTOR_BYTES as isize
@@ -86,11 +87,15 @@ pub struct Greatest {
     pub magnitudes: V<i16>,
 }
 
-/// Makes `scores` of the first so many `quads` of `products` in fp16: it adds `power` to their bits, truncates them to integers, and
-/// adds biases. Where a bias is 0, so is the score.
+/// For attention's softmax, turns a row of tiles of fp16 `products` into `scores` in fixed point. Only the first so
+/// many `quads` are done. A *quad* is four neighbouring vectors of every tile.
 ///
-/// `biases` has those of one quad after another. It starts with quad `first`, and goes on from the last to the first.
-/// It writes the greatest scores and magnitudes into `room`, and gives them. There must be at least two tiles.
+/// Adding `power` to a product's bits scales it by a power of two. It is then truncated to an integer, and added to its
+/// bias, which comes from the mask. A bias of 0 masks the score, which is then 0 too. `biases` has those of all tiles
+/// for one quad after another. They are taken from number `first` on, and wrap round at the end.
+///
+/// It writes the greatest scores, and the greatest magnitudes of the products, into `room`, and gives them. There must
+/// be at least two tiles.
 #[inline(always)]
 pub fn score_quads<'g>(
     products: &[Tile],
@@ -122,10 +127,14 @@ pub fn score_quads<'g>(
     }
 }
 
-/// The pipeline of `score_quads`, along a row of tiles of `products` and one of `scores`.
+/// The loop of `score_quads`, pipelined by hand. Each of the `scores` is its bias plus the whole part of one of the
+/// fp16 `products`, once `power` is added to that one's bits; or 0 where the bias is 0.
 ///
-/// The first quad's biases are at `biases`. Once that pointer has passed `last`, it goes back to `first`. The loop
-/// writes the magnitudes of `greatest`, and its scores for these quads.
+/// The inner loop goes along a row of `tiles`, and takes four neighbouring vectors, a *quad*, of each. The outer one
+/// goes through the `quads`. The first quad's biases are at `biases`. Once that pointer has passed `last`, it goes back
+/// to `first`. `greatest` gets the greatest magnitudes of the products, and the greatest scores of these quads.
+///
+/// The compiler cannot allot vector registers here, so constants number them.
 ///
 /// # Safety
 /// Both rows must have so many `tiles`, at least 2. Biases for as many must follow `biases`, and each address from `first` to `last`.
@@ -209,8 +218,12 @@ macro_rules! weigh_four {
     )};
 }
 
-/// Makes `weights` of the first so many `quads` of unsigned `scores`. Each is `exp2_to_half` of a score's height above its floor,
-/// shifted left. Vector `n` of a tile finds its two floors and shifts in word `n` of `floors` and `shifts`.
+/// For attention's softmax, turns a row of tiles of unsigned `scores` into their exponentials, the `weights`. Only the
+/// first so many `quads` are done. A *quad* is four neighbouring vectors of every tile.
+///
+/// Each weight is `2^(x − 15)` in fp16, by `exp2_to_half`. `x` is how far the score is above its floor, or 0, shifted
+/// left by its shift. Vector `n` of a tile has two rows, whose floors and shifts are the halves of word `n` of `floors`
+/// and `shifts`.
 #[inline(always)]
 pub fn weigh_quads(scores: &[Tile], quads: usize, [floors, shifts]: [&V<i16>; 2], weights: &mut [Tile]) {
     if const { !CHIP.high_products } {
@@ -222,8 +235,13 @@ pub fn weigh_quads(scores: &[Tile], quads: usize, [floors, shifts]: [&V<i16>; 2]
     unsafe { weigh(scores.as_ptr().cast(), weights.as_mut_ptr().cast(), tiles, quads, floors, shifts) }
 }
 
-/// The pipeline of `weigh_quads`, along a row of tiles of `scores` and one of `weights`. Vector `n` of a tile finds its
-/// floors and shifts in word `n` of those.
+/// The loop of `weigh_quads`, pipelined by hand, which turns softmax's `scores` into their exponentials. Each weight is
+/// `2^(x − 15)` in fp16, by `exp2_to_half`. `x` is how far the score is above its floor, or 0, shifted left by its
+/// shift. Vector `n` of a tile has two rows, whose floors and shifts are the halves of word `n` of `floors` and
+/// `shifts`. `sag` is that function's polynomial.
+///
+/// The inner loop goes along a row of `tiles`, and takes four neighbouring vectors, a *quad*, of each. The outer one
+/// goes through the `quads`. The compiler cannot allot vector registers here, so constants number them.
 ///
 /// # Safety
 /// Both rows must have so many `tiles`, at least 2, and a tile must have so many `quads`, at least 1.

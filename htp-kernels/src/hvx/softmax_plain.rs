@@ -14,9 +14,12 @@ type Tile = [Vector; TILE];
 
 intrinsics! { fn max_unsigned(a: Vector, b: Vector) -> Vector = v(q6_vuh_vmax_vuhvuh(a.0, b.0)); }
 
-/// As [`score_quads`](super::score_quads), in plain code. A score is its bias plus the whole part of its product, once
-/// `power` is added to that fp16's bits. Where a bias is 0, so is the score. Quads past the first `quads` get greatest
-/// scores of 0.
+/// As [`score_quads`](super::score_quads), for chips that lack an instruction of its assembly. It makes softmax's
+/// `scores` in fixed point, for the first so many `quads`. A *quad* is four neighbouring vectors of every tile.
+///
+/// A score is its bias plus the whole part of its product, once `power` is added to that fp16's bits to scale it. A
+/// bias of 0 masks the score, which is then 0 too. `room` gets the greatest magnitudes of the products, and the
+/// greatest scores of each vector of a tile, which are 0 for the other quads.
 #[inline(never)]
 pub fn score_quads<'g>(
     products: &[Tile],
@@ -60,8 +63,13 @@ pub fn score_quads<'g>(
     }
 }
 
-/// As [`weigh_quads`](super::weigh_quads), in plain code. A weight is `exp2_to_half` of its score's height above a
-/// floor, shifted left. Vector `n` of a tile finds its floors and shifts in word `n` of those.
+/// As [`weigh_quads`](super::weigh_quads), for chips that lack an instruction of its assembly. It turns softmax's
+/// `scores` into their exponentials, for the first so many `quads`. A *quad* is four neighbouring vectors of every
+/// tile.
+///
+/// Each weight is `2^(x − 15)` in fp16, by `exp2_to_half`. `x` is how far the score is above its floor, or 0, shifted
+/// left by its shift. Vector `n` of a tile has two rows, whose floors and shifts are the halves of word `n` of `floors`
+/// and `shifts`.
 #[inline(never)]
 pub fn weigh_quads(scores: &[Tile], quads: usize, [floors, shifts]: [&V<i16>; 2], weights: &mut [Tile]) {
     for quad in 0..quads.min(TILE / QUAD) {

@@ -20,8 +20,10 @@ pub(super) type Sweep =
 
 include!(concat!(env!("OUT_DIR"), "/sweeps.rs"));
 
-/// The rows of results in a step.
+/// What one iteration of most sweeps takes: so many rows of results, or vectors of a row.
 const ROWS: usize = 8;
+/// The `pitches` of a sweep that uses none.
+const NO_PITCHES: [usize; 2] = [0; 2];
 
 /// Two rows of activations, which are whole pairs of vectors.
 #[derive(Clone, Copy)]
@@ -65,7 +67,9 @@ fn packing_arguments([even, odd]: [Vector; 2], order: &[Permutation; 2]) -> [Vec
 }
 
 impl RowPair<'_> {
-    /// Runs the first of `sweeps` along the rows, or the second if they have a norm. A step of those takes `STEP` vectors of each row.
+    /// Runs the first of `sweeps` along both rows, or the second if they are to be multiplied by a norm's weights. One
+    /// iteration takes `STEP` vectors of each row. The sweep reads constant vectors from `arguments`, and leaves there
+    /// the totals that it has summed up.
     ///
     /// # Safety
     /// 1. `output` must be valid for all that the sweep writes along rows of this length.
@@ -78,12 +82,14 @@ impl RowPair<'_> {
         assert!(even.len() >= STEP && odd.len() >= even.len() && norm.len() >= even.len());
         let streams = [even.as_ptr(), odd.as_ptr(), norm.as_ptr(), output];
         let sweep = if self.norm.is_some() { sweeps[1] } else { sweeps[0] };
-        // SAFETY: 1. There is a step. 2. The rows were just checked, and the output is this function's
-        // 1. 3 is this function's 2.
-        unsafe { sweep(streams, [0; 2], arguments, even.len() / STEP) }
+        // SAFETY: 1. There is a step. 2. The rows were just checked, and the caller vouches for the output.
+        // 3. The caller vouches for the arguments.
+        unsafe { sweep(streams, NO_PITCHES, arguments, even.len() / STEP) }
     }
 
-    /// Writes the measures of both rows.
+    /// Measures both rows of activations lane by lane, so that their scales for HMX can be chosen. It finds the
+    /// greatest magnitude, the sum of the squares (for integers) or of the magnitudes (for fp16), and with a norm the
+    /// sum of the squares before it.
     #[inline(always)]
     pub fn measure(self, measures: &mut Measures) {
         let sweeps = match self.is_integer {
@@ -94,8 +100,11 @@ impl RowPair<'_> {
         unsafe { self.sweep::<2>(sweeps, null(), (&raw mut *measures).cast()) }
     }
 
-    /// Multiplies each row by its factor, and makes them one vector of each tile from `start` on. The words of the first and the second
-    /// tile of each pair have their own order. Integers have `ACTIVATION_FRACTION_BITS` after that factor.
+    /// Packs both rows of activations for HMX, each times its factor. Two vectors of fp32, one from each row, become
+    /// one vector of a tile, at `start` and at the same place in each following tile.
+    ///
+    /// `order` puts the columns in the order of the weights': one permutation is for the even tiles, and one for the
+    /// odd. Integers have `ACTIVATION_FRACTION_BITS` bits below the point, once multiplied by the factor.
     #[inline(always)]
     pub fn pack(self, factors: [V<f32>; 2], order: &[Permutation; 2], (tiles, start): (&Scatter, usize)) {
         let sweeps = match self.is_integer {
@@ -109,11 +118,12 @@ impl RowPair<'_> {
         unsafe { self.sweep::<2>(sweeps, first, arguments.as_mut_ptr()) }
     }
 
-    /// As [`pack`](Self::pack), but after a Hadamard transform, and into signed halfwords that lie side by side. Gives
-    /// their greatest magnitudes.
+    /// Multiplies both rows of activations by their `factors`, gives them a Hadamard transform, and writes them as
+    /// signed halfwords into consecutive vectors of `rotated`. `order` permutes the columns, as in
+    /// [`pack`](Self::pack). Gives the greatest magnitudes of the results, lane by lane.
     #[inline(always)]
     pub fn rotate(self, factors: [V<f32>; 2], order: &[Permutation; 2], rotated: &mut [Vector]) -> V<i16> {
-        // Long steps fill their packets better. The rows may then have one short step left.
+        // Iterations of four vectors fill their packets better. The rows may then have two vectors left.
         const LONG_STEP: usize = 4;
         let len = self.rows[0].len();
         let long_len = len / LONG_STEP * LONG_STEP;
@@ -128,8 +138,9 @@ impl RowPair<'_> {
         peaks
     }
 
-    /// Does the work of `rotate` from the vector `start` on, as far as the rows have whole steps of the `sweeps`, which
-    /// take `STEP` vectors. Gives the greatest magnitudes, which the sweep leaves in place of its first argument.
+    /// Does the work of `rotate`, which packs both rows after a Hadamard transform, from the vector `start` on. It goes
+    /// as far as the `sweeps` can, which take `STEP` vectors at a time. Gives the greatest magnitudes, which the sweep
+    /// leaves in place of its first argument.
     #[inline(always)]
     fn rotate_from<const STEP: usize>(
         self,
@@ -168,13 +179,17 @@ impl SlabPair<'_> {
         self.slab.span(self.start, (self.tiles - 1) * TILE + 1)
     }
 
-    /// Writes the measures of both rows. In place of the greatest magnitude it gives 1, or 0 for lanes of zeros.
+    /// Measures two rows of a slab, which are bf16 in alternate halfwords, lane by lane. `size` gets the sums of their
+    /// squares. `largest` only tells whether there is anything but zeros: it gets the bits of 1.0 if so, and
+    /// otherwise 0.
     #[inline(always)]
     pub fn measure(self, measures: &mut Measures) {
         let streams = [self.first(), null(), null(), null()];
+        // The sweep writes three vectors: the OR of all values' bits, and then both sums. Starting one vector into the
+        // measures puts the sums in `size`.
         let totals = (&raw mut *measures).cast::<Vector>().wrapping_add(1);
         // SAFETY: 1 and 2. `first` checked the span. 3. Its three totals are the second of `largest`, and both sizes.
-        unsafe { measure_slab(streams, [0; 2], totals, self.tiles / Self::MEASURED_TILES) };
+        unsafe { measure_slab(streams, NO_PITCHES, totals, self.tiles / Self::MEASURED_TILES) };
         // The first total has the even row in its even halfwords, and the odd row in the others.
         let bits = half_magnitudes(measures.largest[1].cast()).to_high_halves();
         measures.largest = bits.map(|bits| bits.equals(V::zero()).choose(V::zero(), V::<f32>::splat(1.0).cast()));
@@ -230,7 +245,8 @@ impl Sums<'_> {
         [self.tiles.as_ptr(), self.scales.as_ptr()]
     }
 
-    /// Scales the sums into fp32 `results`, and adds any `terms`, which may be in the same place.
+    /// Turns a stripe's sums from HMX into fp32 `results`, times each row's scale and each column's factor. It adds any
+    /// `terms`, which may be in the same place as the results. They come with how exact that addition must be.
     #[inline(never)]
     pub fn widen(&self, terms: Option<(&Column, Terms)>, results: &Column) {
         // Each choice has the sweep for fp16 sums, and then that for integers. The `legacy` ones are for before v79.
@@ -257,7 +273,9 @@ impl Sums<'_> {
         });
     }
 
-    /// Writes SwiGLU or GEGLU of these sums and of `ups`. `htp-packer`'s `sweeps/gate.rs` says what both `factors` must be.
+    /// Writes SwiGLU or GEGLU of two stripes of HMX's sums into fp32 `results`. These sums go through the function, and
+    /// `ups` multiply that. The columns' `factors` of both must include the sweep's fixed-point units, which
+    /// `htp-packer`'s `sweeps/gate.rs` gives.
     #[inline(never)]
     pub fn gate(&self, ups: &Self, is_gelu: bool, results: &Column) {
         let sweeps: [Sweep; 2] =
@@ -276,8 +294,8 @@ impl Sums<'_> {
         });
     }
 
-    /// As [`gate`](Self::gate), for so many rows of integer sums, which become pairs of rows in bf16. It writes whole
-    /// steps.
+    /// Writes SwiGLU or GEGLU of these integer sums and of `ups` into a slab, as bf16. Each vector of `pairs` gets two
+    /// rows. It goes on past so many `rows`, to the next multiple of `ROWS`.
     #[inline(never)]
     pub fn gate_for_slab(&self, ups: &Self, is_gelu: bool, rows: usize, pairs: &mut [Vector]) {
         let sweep: Sweep = if is_gelu { geglu_slab } else { swiglu_slab };
@@ -287,22 +305,24 @@ impl Sums<'_> {
         let steps = rows.div_ceil(ROWS);
         assert!(steps > 0 && steps * ROWS / 2 <= pairs.len());
         // SAFETY: 1. There is a step. 2. All four streams have been checked for these steps. 3. It has two arguments.
-        unsafe { sweep([pairs.as_mut_ptr(), gates, up_tiles, scales], [0; 2], factors.as_mut_ptr(), steps) }
+        unsafe { sweep([pairs.as_mut_ptr(), gates, up_tiles, scales], NO_PITCHES, factors.as_mut_ptr(), steps) }
     }
 }
 
-/// Adds up the squares of a row's fp32, lane by lane.
+/// Adds up the squares of a row's fp32, lane by lane. The row comes in *steps* of `ROWS` vectors, one for each
+/// iteration of the sweep.
 #[inline(always)]
 pub fn sum_squares(row: &[[Vector; ROWS]]) -> V<f32> {
     let mut total = Vector::zero();
     if !row.is_empty() {
-        // SAFETY: 1 and 2. The row has these steps, and some. 3. It has no arguments, and one total.
-        unsafe { square_row([row.as_ptr().cast(), null(), null(), null()], [0; 2], &raw mut total, row.len()) };
+        // SAFETY: 1 and 2. The row has these steps, of which there is at least one. 3. It has no arguments, and one total.
+        unsafe { square_row([row.as_ptr().cast(), null(), null(), null()], NO_PITCHES, &raw mut total, row.len()) };
     }
     total.cast()
 }
 
-/// Multiplies a row of fp32 by a `scale`, and then by its `weights`.
+/// Multiplies a row of fp32 by a `scale`, and then by a norm's `weights`. All come in *steps* of `ROWS` vectors, one
+/// for each iteration of the sweep.
 #[inline(always)]
 pub fn scale_by_weights(
     row: &[[Vector; ROWS]],
@@ -313,21 +333,22 @@ pub fn scale_by_weights(
     assert!(weights.len() >= row.len() && results.len() >= row.len());
     if !row.is_empty() {
         let streams = [row.as_ptr().cast(), weights.as_ptr().cast(), results.as_mut_ptr().cast_const().cast(), null()];
-        // SAFETY: 1 and 2. All three have these steps, and some. 3. It has one argument.
-        unsafe { scale_row(streams, [0; 2], &mut scale.cast(), row.len()) };
+        // SAFETY: 1 and 2. All three have these steps, of which there is at least one. 3. It has one argument.
+        unsafe { scale_row(streams, NO_PITCHES, &mut scale.cast(), row.len()) };
     }
 }
 
-/// As [`sum_squares`], for each of some `rows` that are one step long.
+/// Adds up the squares of each of some `rows` of `ROWS` vectors, lane by lane.
 #[inline(always)]
 pub fn sum_squares_of_each(rows: &[[Vector; ROWS]], sums: &mut [Vector]) {
     assert!((1..=sums.len()).contains(&rows.len()));
     let streams = [rows.as_ptr().cast(), sums.as_mut_ptr().cast_const(), null(), null()];
     // SAFETY: 1 and 2 were just checked. 3. It has no arguments.
-    unsafe { square_each_row(streams, [0; 2], null_mut(), rows.len()) };
+    unsafe { square_each_row(streams, NO_PITCHES, null_mut(), rows.len()) };
 }
 
-/// As [`scale_by_weights`], for such `rows`. Each one's scale must lie where its first result goes.
+/// Multiplies each of some `rows` of fp32 by its own scale, and then by the `weights` that all share. The caller must
+/// have put each row's scale in the first vector of its `results`.
 #[inline(always)]
 pub fn scale_each_by_weights(rows: &[[Vector; ROWS]], weights: &[Vector; ROWS], results: &mut [[Vector; ROWS]]) {
     assert!((1..=results.len()).contains(&rows.len()));
@@ -335,54 +356,67 @@ pub fn scale_each_by_weights(rows: &[[Vector; ROWS]], weights: &[Vector; ROWS], 
     let results = results.as_mut_ptr().cast_const().cast();
     let streams = [rows.as_ptr().cast(), results, results, null()];
     // SAFETY: 1 and 2 were just checked. 3. The weights are its arguments, and it has no totals to write over them.
-    unsafe { scale_each_row(streams, [0; 2], weights.as_ptr().cast_mut(), rows.len()) };
+    unsafe { scale_each_row(streams, NO_PITCHES, weights.as_ptr().cast_mut(), rows.len()) };
 }
 
-/// Adds two rows of fp32 in qfloats, as far as all three have whole steps. Gives the count of those vectors.
+/// Adds two rows of fp32 with HVX's own rounding, in *steps* of `ROWS` vectors, as far as all three slices have whole
+/// ones. Gives the number of vectors that it has done.
 #[inline(always)]
 pub fn add_steps(first: &[Vector], second: &[Vector], sums: &mut [Vector]) -> usize {
     let steps = first.len().min(second.len()).min(sums.len()) / ROWS;
     if steps > 0 {
         // SAFETY: 1 and 2. All three have these steps. 3. It has no arguments.
-        unsafe { add_rows([first.as_ptr(), second.as_ptr(), sums.as_mut_ptr(), null()], [0; 2], null_mut(), steps) };
+        unsafe {
+            add_rows([first.as_ptr(), second.as_ptr(), sums.as_mut_ptr(), null()], NO_PITCHES, null_mut(), steps)
+        };
     }
     steps * ROWS
 }
 
-/// As [`add_steps`], into the first.
+/// Adds `terms` to `sums`, both fp32, in *steps* of `ROWS` vectors, as far as both have whole ones. Gives the number of
+/// vectors that it has done.
 #[inline(always)]
 pub fn add_steps_in_place(sums: &[Cell<Vector>], terms: &[Vector]) -> usize {
     let steps = sums.len().min(terms.len()) / ROWS;
     if steps > 0 {
         let first = sums.as_ptr().cast();
         // SAFETY: 1 and 2. Both have these steps, and cells may be written. 3. It has no arguments.
-        unsafe { add_rows([first, terms.as_ptr(), first, null()], [0; 2], null_mut(), steps) };
+        unsafe { add_rows([first, terms.as_ptr(), first, null()], NO_PITCHES, null_mut(), steps) };
     }
     steps * ROWS
 }
 
-/// As [`scale_by_weights`], where the row lies.
+/// Multiplies a row of fp32, in place, by a `scale` and then by its `weights`.
 #[inline(always)]
 pub fn scale_in_place(row: &[[Cell<Vector>; ROWS]], scale: V<f32>, weights: &[[Vector; ROWS]]) {
     assert!((1..=weights.len()).contains(&row.len()));
     let first = row.as_ptr().cast();
     // SAFETY: 1 and 2 were just checked, and cells may be written. 3. It has one argument.
-    unsafe { scale_row([first, weights.as_ptr().cast(), first, null()], [0; 2], &mut scale.cast(), row.len()) };
+    unsafe { scale_row([first, weights.as_ptr().cast(), first, null()], NO_PITCHES, &mut scale.cast(), row.len()) };
 }
 
-/// As [`scale_each_by_weights`], where the `rows` lie. Each one's scale is the first of its `scales`.
+/// Multiplies each of some `rows` of fp32, in place, by its own scale and then by the `weights` that all share. A row's
+/// scale is the first vector of its entry in `scales`.
 #[inline(always)]
 pub fn scale_each_in_place(rows: &[[Cell<Vector>; ROWS]], scales: &[[Vector; ROWS]], weights: &[Vector; ROWS]) {
     assert!((1..=scales.len()).contains(&rows.len()));
     let first = rows.as_ptr().cast();
     // SAFETY: 1 and 2 were just checked, and cells may be written. 3. The weights are its arguments, and it has no totals.
     unsafe {
-        scale_each_row([first, scales.as_ptr().cast(), first, null()], [0; 2], weights.as_ptr().cast_mut(), rows.len())
+        scale_each_row(
+            [first, scales.as_ptr().cast(), first, null()],
+            NO_PITCHES,
+            weights.as_ptr().cast_mut(),
+            rows.len(),
+        )
     };
 }
 
-/// Runs a sweep, which is given its first row, on whole steps of both columns. The rows after those go through a spare step.
-/// The sweep also gets those rows of the terms and of the results. With no terms, the results stand in for them.
+/// Runs a sweep that can only do multiples of `ROWS` rows on all the rows of `results`. Those that are left over go
+/// through a buffer on the stack.
+///
+/// `sweep` is given the number of its first row, and its rows of the terms to add and of the results. With no terms,
+/// the results stand in for them.
 #[inline(always)]
 fn in_steps(terms: Option<&Column>, results: &Column, mut sweep: impl FnMut(usize, Column, Column)) {
     let has_terms = terms.is_some();

@@ -2,17 +2,19 @@
 
 use super::{Cells, V, Vector, cells, fence};
 
-/// Transposes 32 rows of words, each through `convert`. Rows of 16-bit weights become HMX tiles that way. Each square
-/// of 32 × 32 words becomes 32 consecutive vectors of `tiles`, which is a pair of HMX's tiles.
+/// Transposes 32 rows of words, each vector of which first goes through `convert`. Rows of 16-bit weights become HMX
+/// tiles that way. Each square of 32 × 32 words becomes 32 consecutive vectors of `tiles`, which is a pair of HMX's
+/// tiles.
 ///
-/// Each of five rounds swaps one bit of the vector's number with the same bit of the word's. They go in two sweeps, as
-/// all 32 vectors would leave no register free. If the conversion needs many too, it `is_crowded`.
+/// Each of five rounds swaps one bit of the vector's number with the same bit of the word's. They go in two stages, as
+/// all 32 vectors would leave no register free. If the conversion needs many registers too, it `is_crowded`, and fences
+/// keep the groups of rows from overlapping.
 #[inline(always)]
 pub fn transpose(rows: &[Vector], tiles: &Cells, is_crowded: bool, convert: impl Fn(Vector) -> Vector) {
     let pitch = rows.len() / 32;
     let pairs = &tiles.as_chunks::<32>().0[..pitch];
 
-    // The first sweep swaps bits 0 to 2, within groups of eight rows. Bit `n` moves pieces of `4 << n` bytes.
+    // The first stage swaps bits 0 to 2, within groups of eight rows. Bit `n` moves pieces of `4 << n` bytes.
     for (half, first) in [0, 16].into_iter().enumerate() {
         for (column, pair) in pairs.iter().enumerate() {
             for (eighth, vectors) in pair.as_chunks::<16>().0[half].as_chunks::<8>().0.iter().enumerate() {

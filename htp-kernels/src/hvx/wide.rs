@@ -29,7 +29,8 @@ pub struct Pairs {
 }
 
 impl Pairs {
-    /// Sets the pairs of `to` to a function of those of `from`. `WAYS` go at once, to fill the packets.
+    /// In each row, sets two vectors of `to` to a function of two of `from`: the row's first, and the one that is so
+    /// many `apart` from it. `WAYS` rows go at once, to fill the packets.
     #[inline(always)]
     pub fn map<const WAYS: usize>(
         self,

@@ -82,7 +82,8 @@ impl Parts {
     }
 }
 
-/// Gives `a + b`, rounded as the CPU does.
+/// Gives `a + b`, rounded as the CPU does. From v79 on HVX does that itself. Before, it adds the significands as
+/// integers.
 #[inline(always)]
 pub fn add(a: F, b: F) -> F {
     /// Extra bits below the significands. They leave a word just room for the sum.
@@ -170,8 +171,9 @@ pub fn multiply(a: F, b: F) -> F {
     let least = a.magnitude().min(b.magnitude());
     let product = Parts::of_normal(most).times(&Parts::of_normal(least));
 
-    // Each operand brings its exponent, less half of what the product's is too high by. The smaller comes first, so
-    // that the sum saturates only if the result overflows.
+    // The significands' product, as a float, still lacks both operands' exponents, and its own is too high by
+    // `2 × BIAS − DROPPED_BITS`. Each `excess` adds one exponent and takes off half of that. The smaller comes first,
+    // so that the sum saturates only if the result overflows.
     let excess = |magnitude: I| int((BIAS - DROPPED_BITS as i32 / 2) << FRACTION_BITS) - (magnitude & int(INFINITY));
     let bits = product.to_f32().cast::<i32>();
     let bits = bits.saturating_sub(excess(least)).saturating_sub(excess(most)).min(int(INFINITY));
@@ -189,6 +191,7 @@ pub fn multiply_with_subnormals(a: F, b: F) -> F {
     let least = a.magnitude().min(b.magnitude());
     let x = Parts::normalised(most);
     let y = Parts::normalised(least);
+    // Each operand is `significand × 2^(exponent − BIAS)`, and `times` drops the low `DROPPED_BITS` of their product.
     let finite = round(x.times(&y), x.exponent + y.exponent - int(2 * BIAS - DROPPED_BITS as i32));
 
     // An infinity or a NaN passes through, except that 0 × ∞ is NaN.
@@ -228,7 +231,8 @@ pub fn divide(a: F, b: F) -> F {
     signed_as(int(INFINITY).below(dividend.max(divisor)).choose(int(NAN), magnitude).cast(), a ^ b)
 }
 
-/// Gives `√x`. An exact root is found exactly. Another is rounded the wrong way only if it is within a millionth of a unit of a tie.
+/// Gives `√x`. An exact root is found exactly. Another is rounded the wrong way only if it is within a millionth of a
+/// unit in the last place of a tie.
 #[inline(always)]
 pub fn sqrt(x: F) -> F {
     let Parts { exponent, significand } = Parts::normalised(x.magnitude());

@@ -2,7 +2,7 @@
 //! from 2^−62 to 2^62, whose results can be neither subnormal nor infinite. A [`Span`] says afterwards whether they did.
 
 use super::{BIAS, F, FRACTION_BITS, I, INFINITY, LEADING_ONE, ONE};
-use crate::hvx::V;
+use crate::hvx::{ALL_LANES, V};
 use crate::math::int;
 
 const SIGN: i32 = i32::MIN;
@@ -32,16 +32,18 @@ impl Span {
         self.least = self.least.min_unsigned((small - int(1)).cast());
     }
 
-    /// Whether all results were right. It waits for the scalar core, so keep it out of inner loops.
+    /// Whether all the magnitudes that it has noted were zero or from 2^−62 to 2^62, so that the results were right. It
+    /// waits for the scalar core, so keep it out of inner loops.
     #[inline(always)]
     pub fn is_moderate(self) -> bool {
         // Holding it at 1 keeps the words positive, and clears their low halfwords. Both extremes must be within reach
         // of 1.
         let least = self.least.min_unsigned(int(ONE).cast()).cast::<i32>();
-        (self.most - int(ONE)).max(int(ONE) - least).spread_max(4).first() <= REACH
+        (self.most - int(ONE)).max(int(ONE) - least).spread_max(ALL_LANES).first() <= REACH
     }
 
-    /// Gives `a + b`, and notes what that depends on. Only the larger must be moderate.
+    /// Gives `a + b` with the CPU's bits, provided that the larger is *moderate*: zero, or from 2^−62 to 2^62 in
+    /// magnitude. It notes that magnitude, for `is_moderate` to check afterwards.
     #[inline(always)]
     pub fn add(&mut self, a: F, b: F) -> F {
         /// The larger operand becomes a whole number from this power of two on, with six bits below its significand.
@@ -68,7 +70,8 @@ impl Span {
         most.equals(V::zero()).choose(a & b, sum.equals(V::zero()).choose(V::zero(), nonzero))
     }
 
-    /// Gives `a × b`, and notes both magnitudes.
+    /// Gives `a × b` with the CPU's bits, provided that both are *moderate*: zero, or from 2^−62 to 2^62 in magnitude.
+    /// It notes both magnitudes, for `is_moderate` to check afterwards.
     #[inline(always)]
     pub fn multiply(&mut self, a: F, b: F) -> F {
         /// Each significand moves up so far, to the top of a positive word.

@@ -49,8 +49,8 @@ pub enum Shortfall {
     Range,
 }
 
-/// Runs one op, whose parameters are at the start of `words`.
-/// A product calls `ahead` when it has time to order the weights of later ops.
+/// Runs one step of a batch, whose parameters are at the start of `words`. A product calls `ahead` when it has time to
+/// ask the feed for the weights of later steps.
 pub fn run(
     context: &mut Context,
     opcode: u32,

@@ -11,8 +11,8 @@ type F = V<f32>;
 /// Vectors that an exact sum or product takes at once. Before v79 one needs most of the registers.
 const EXACT_WAYS: usize = if CHIP.extended_qfloat { 2 } else { 1 };
 
-/// Replaces each value by its function's.
-/// `fastrpc_idl::pointwise::Function` says what the parameters `p0` to `p3` are to each function.
+/// Applies the formula's function to each fp32 of `values`, in place. `fastrpc_idl::pointwise::Function` says what the
+/// parameters `p0` to `p3` are to each function. The constant of `each` is how many vectors go at once.
 pub fn apply(formula: &Formula, values: &mut [Vector]) {
     let [p0, p1, p2, p3] = formula.parameters;
     // Swish first holds its operand below any limit.
@@ -52,7 +52,7 @@ pub fn apply(formula: &Formula, values: &mut [Vector]) {
         Sign: |x| x.is_nan().choose(V::zero(), x.is_zero().choose(V::zero(), signed_as(float(1.0), x))),
         Negate: |x| negate(x),
         Step: |x| x.is_nan().choose(V::zero(), x.is_positive().choose(float(1.0), V::zero())),
-        // The CPU's comparisons make these numbers of a NaN.
+        // As in the CPU's comparisons, a NaN becomes the upper bound here, and zero in `Relu` and `LeakyRelu`.
         Clamp: |x| x.is_nan().choose(float(p1), x.min(float(p1))).max(float(p0)),
         Relu: |x| relu(x),
         LeakyRelu * 1: |x| x.is_nan().choose(V::zero(), x.is_positive().choose(x, ieee::multiply(x, float(p0)))),
@@ -70,6 +70,8 @@ pub fn apply(formula: &Formula, values: &mut [Vector]) {
         HardSigmoid: |x| hard_sigmoid(x),
         HardSwish * 1: |x| ieee::multiply(x, hard_sigmoid(x)),
         Elu * 1: |x| x.is_positive().choose(x, math::expm1(x)),
+        // `whole` gives an integer magnitude the sign of `x`, or gives `x` itself if that is too large to have a
+        // fraction.
         Floor: |x| whole(x, x.is_negative().choose(ceiling(abs(x)), abs(x).truncate())),
         Ceil: |x| whole(x, x.is_negative().choose(abs(x).truncate(), ceiling(abs(x)))),
         // Adding to the exponent doubles the magnitude, so this is ⌊(⌊2 |x|⌋ + 1) / 2⌋.
@@ -86,6 +88,8 @@ pub fn combine(formula: &Formula, values: &[Vector], others: &[Vector], results:
         ($($name:ident * $ways:tt: |$a:ident, $b:ident| $value:expr,)*) => {
             match Combine::from_id(formula.combine) {
                 Some(Combine::None) => hvx::copy(values, results),
+                // From v79 on, a sweep adds all but the last few vectors. `exactly` rounds as the CPU does, and takes a
+                // quick and a general form of the operation.
                 Some(Combine::Add) => {
                     let done = if CHIP.extended_qfloat { hvx::add_steps(values, others, results) } else { 0 };
                     exactly(&values[done..], &others[done..], &mut results[done..], Span::add, ieee::add)
@@ -157,7 +161,9 @@ fn both<const WAYS: usize>(values: &[Vector], others: &[Vector], results: &mut [
     }
 }
 
-/// As [`both`], for a function that before v79 has a `quick` form for moderate numbers. A block with others is done again.
+/// Sets `results` to a function of `values` and `others`, rounded as the CPU does. `general` serves for all numbers.
+/// Before v79 there is a `quick` form too, which holds only for *moderate* ones: zero, and magnitudes from 2^−62 to
+/// 2^62. Each run of `BLOCK` vectors tries that first, and is done again if it had others.
 #[inline(always)]
 fn exactly(
     values: &[Vector],
@@ -179,8 +185,8 @@ fn exactly(
     }
 }
 
-/// As `both`, two vectors at a time, for a function that notes its operands in a span. Says whether those were all
-/// moderate, without which the results do not stand.
+/// Sets `results` to a function of `values` and `others`, two vectors at a time. The function notes its operands'
+/// magnitudes in a `Span`. Says whether those were all zero or from 2^−62 to 2^62. If not, the results may be wrong.
 #[inline(never)]
 fn both_moderate(
     values: &[Vector],
@@ -228,7 +234,7 @@ fn ceiling(magnitude: F) -> V<i32> {
     down.to_f32().cast::<i32>().below(magnitude.cast()).choose(down + int(1), down)
 }
 
-/// `x` with a whole `magnitude`, unless it is so large that it has no fraction.
+/// The integer `magnitude` as a float with the sign of `x`, or `x` itself if that is so large that it has no fraction.
 #[inline(always)]
 fn whole(x: F, magnitude: V<i32>) -> F {
     x.magnitude().below(float((1 << 23) as f32).cast()).choose(signed_as(magnitude.to_f32(), x), x)

@@ -13,7 +13,8 @@ use fastrpc_idl::trace::Phase;
 /// The slots of each thread's pipeline.
 const SLOTS: usize = 2;
 
-/// Runs this process's units. A unit is `len` vectors long, and `present` has a bit for each term that counts.
+/// Runs this process's part of an all-reduce: it adds up the fp32 tensors `terms`, and writes the sum over each of
+/// them. `present` has a bit for each term that counts. The work is cut into *units* of `len` vectors.
 pub fn run(context: &mut Context, [threads, len, present]: [u32; 3], terms: &[Tensor]) -> Result<(), Failure> {
     let threads = threads as usize;
     let len = len as usize;
@@ -47,12 +48,14 @@ impl Add<'_> {
 impl Stage for Add<'_> {
     type Job = usize;
 
+    /// Fetches a unit of each term that is present, into the slot's places from 1 on. Place 0 is for the sum.
     fn fetch(&self, &unit: &usize, transfers: &mut Transfers) {
         let present = self.terms.iter().enumerate().filter(|(index, _)| self.present >> index & 1 != 0);
         present.zip(1..).for_each(|((_, term), place)| transfers.fetch(term, self.stretch(unit, place)));
     }
 
-    /// Adds up the terms that are present, which follow the sum in the slot without gaps.
+    /// Adds up one unit of the terms that are present. The slot has room for the sum, and then those terms without
+    /// gaps.
     fn compute(&mut self, &unit: &usize, slot: &mut [Vector], worker: &mut Worker) {
         let probe = worker.probe;
         probe.span(Phase::HvxCompute, unit, || {
@@ -66,6 +69,7 @@ impl Stage for Add<'_> {
         });
     }
 
+    /// Writes the sum, at place 0 of the slot, over that unit of every term.
     fn store(&self, &unit: &usize, transfers: &mut Transfers) {
         self.terms.iter().for_each(|term| transfers.store(term, self.stretch(unit, 0)));
     }

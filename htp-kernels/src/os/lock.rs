@@ -27,7 +27,8 @@ impl<T> Lock<T> {
         // SAFETY: the lock is held.
         let result = body(unsafe { &mut *self.value.get() });
         self.state.store(FREE, Release);
-        // The next holder may have freed the lock by now. A wake takes only the word's address.
+        // The next holder may have deallocated the lock by now. That is harmless, as a wake uses only the word's
+        // address.
         thread::wake(&self.state);
         result
     }

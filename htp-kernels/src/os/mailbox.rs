@@ -30,7 +30,8 @@ impl Mailbox {
         Self { state: AtomicU32::new(IDLE), request: Request::zeroed().into(), reply: Reply::zeroed().into() }
     }
 
-    /// Hands over a request, and sleeps until it is answered. The host has the deadline.
+    /// Hands a request to the dispatcher, and sleeps until it is answered. There is no timeout here, as the host has
+    /// its own.
     ///
     /// # Safety
     /// 1. Only one thread may be in here or in [`close`](Self::close) at a time.

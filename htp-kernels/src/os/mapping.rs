@@ -32,6 +32,7 @@ impl Mapping {
 }
 
 impl Drop for Mapping {
+    /// Unmaps the buffer, by the newer call if that is what has mapped it.
     fn drop(&mut self) {
         // SAFETY: the mapping is ours, and no op outlives the borrow that it was found through.
         unsafe {
@@ -79,7 +80,8 @@ impl Mappings {
         Some(self.addresses[index])
     }
 
-    /// Gives a buffer's address. To map it, others that are not `needed` may be dropped, the newest first, each after a call of `settle`.
+    /// Gives the address of the batch's buffer with that `index`, and maps it if need be. To make room, others that are
+    /// not `needed` may be dropped, the newest first. `settle` is called before that, and must end all transfers.
     #[inline(never)]
     pub fn map(
         &mut self,
@@ -93,7 +95,9 @@ impl Mappings {
         Ok(self.addresses[index])
     }
 
-    /// Maps a buffer. While that is refused, it drops the newest mapping that is not `needed`.
+    /// Maps a buffer. While that is refused, it drops the newest mapping that is not `needed`. It first calls
+    /// `settle`, which must end all transfers. Gives the buffer's address. The counts of pages that were mapped and
+    /// refused go to the host, which learns from them how much room there is.
     fn add(&mut self, buffer: BufferDesc, needed: &[BufferDesc], settle: &mut dyn FnMut()) -> Result<usize, Failure> {
         // The total of pages that the firmware has last refused, or 0.
         let mut refused = 0;

@@ -57,7 +57,8 @@ impl Packets {
         }
     }
 
-    /// Sends a reply. It never waits, as the ring has room for the replies to all the batches in flight.
+    /// Sends a reply. It never waits, as the ring has room for the replies to all the batches in flight. The zeros are
+    /// its flags and its count of buffers.
     pub fn send(&self, reply: &Reply) -> Result<(), i32> {
         let bytes = bytemuck::bytes_of(reply);
         // SAFETY: the queue is open, and the message is live.

@@ -14,7 +14,8 @@ fn vote(mut request: PowerRequest) -> Result<(), i32> {
     super::check(unsafe { dsp::HAP_power_set(SESSIONS.as_ptr().cast(), &mut request) })
 }
 
-/// Fixes the clocks at a corner, or with `HAP_DCVS_VCORNER_DISABLE` hands them back to the firmware's scaling.
+/// Fixes the clocks at a `corner`, which is one of the firmware's levels of voltage and frequency.
+/// `HAP_DCVS_VCORNER_DISABLE` hands them back to its dynamic scaling, DCVS.
 ///
 /// Fixed clocks also keep the DSP from sleeping. If the newer request is refused, the older is tried.
 fn clocks(corner: u8) -> Result<(), i32> {
@@ -39,7 +40,9 @@ fn clocks(corner: u8) -> Result<(), i32> {
     vote(PowerRequest::dcvs_v3(newer)).or_else(|_| vote(PowerRequest::dcvs_v2(older)))
 }
 
-/// Switches HMX, by the best request that the firmware takes. Without the clock vote it is several times slower.
+/// Switches HMX's power on or off, by the best request that the firmware takes. That is the newer one, with a vote for
+/// HMX's highest clock, without which it is several times slower. Next come the same without that vote, and the older
+/// request.
 fn hmx(on: bool) -> Result<(), i32> {
     let plain = HmxV2 { set_power: 1, power_up: on.into(), ..HmxV2::default() };
     let clocked = HmxV2 { set_clock: on.into(), corners: Corners::fixed(dsp::HAP_DCVS_EXP_VCORNER_MAX), ..plain };
@@ -67,7 +70,9 @@ pub struct Votes {
 }
 
 impl Votes {
-    /// Votes for clocks at a `corner`, for HVX, and for HMX if it is wanted. Only a refusal of the clocks is an error.
+    /// Asks the firmware for clocks at a `corner`, one of its levels of voltage and frequency, and for power to HVX,
+    /// and to HMX if that is wanted. Only a refusal of the clocks is an error. It counts the process's sessions, so
+    /// that the last to end withdraws these votes.
     pub fn cast(want_hmx: bool, corner: u8) -> Result<Self, i32> {
         alone(|| {
             // The class is a hint, and some firmware keeps HVX powered and refuses the vote. Only the clocks are vital.
@@ -83,6 +88,8 @@ impl Votes {
 }
 
 impl Drop for Votes {
+    /// Switches HMX off if this is the process's last session to use it. If it is the last of all, it also switches HVX
+    /// off and hands the clocks back to the firmware.
     fn drop(&mut self) {
         // Whatever is refused here lapses with the process.
         alone(|| {

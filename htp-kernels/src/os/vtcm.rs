@@ -14,6 +14,8 @@ use hexagon_sdk_sys::error::{AEE_ENOMEMORY, AEE_EUNSUPPORTEDAPI, on_dsp};
 
 const RESERVE_TIMEOUT_US: u32 = 1_000_000;
 const TAKE_TIMEOUT_US: u32 = 10_000_000;
+/// How much less urgent our hold on the memory is than the thread that has taken it. A higher number is less urgent.
+const PRIORITY_DROP: u32 = 10;
 
 /// Calls a weak import. Lacking it is an error.
 macro_rules! call {
@@ -27,6 +29,7 @@ static WANTED: AtomicBool = AtomicBool::new(false);
 /// Set for good once any program has waited.
 static CONTESTED: AtomicBool = AtomicBool::new(false);
 
+/// The firmware's callback, for when another program waits for VTCM.
 extern "C" fn on_wanted(_id: u32, _context: *mut c_void) -> i32 {
     WANTED.store(true, Relaxed);
     CONTESTED.store(true, Relaxed);
@@ -46,8 +49,8 @@ pub struct Vtcm {
 }
 
 impl Vtcm {
-    /// Reserves up to `limit` bytes, or all if that is 0. An HMX operand must not span two pages, so it is one page if the chip
-    /// has them that large.
+    /// Reserves up to `limit` bytes of VTCM, or all if that is 0, and HMX with it if `hmx` is set. An HMX operand must
+    /// not span two pages, so it asks for one page if the chip has them that large.
     pub fn reserve(limit: u32, hmx: bool) -> Result<Self, i32> {
         let mut total = 0;
         let mut free = 0;
@@ -64,7 +67,8 @@ impl Vtcm {
             let least_page = if CHIP.vtcm_is_one_page { bytes } else { bytes.min(CHIP.hmx_page_bytes) };
             // The size that is wanted, the least page, and the least size that will do.
             call!(compute_resource_attr_set_vtcm_param_v2(&mut attributes, bytes, least_page, bytes))?;
-            // The firmware tells of a waiting program only if it takes the callback, and `take` can lower our priority.
+            // We are `told` of a waiting program only if the firmware accepts the callback, and has the call by which
+            // `take` lowers our priority.
             let told = call!(compute_resource_attr_set_release_callback(&mut attributes, on_wanted, null_mut()))
                 .is_ok()
                 && dsp::compute_resource_update_priority.is_some();
@@ -84,10 +88,10 @@ impl Vtcm {
         }
     }
 
-    /// Takes the memory into use.
+    /// Acquires the reserved memory unless we hold it already, and gives all of it. That may wait for another program.
     ///
     /// # Safety
-    /// The last result must be out of use, and this one must be before [`lend`](Self::lend) is called.
+    /// The slice that the last call gave must be out of use. This one must be out of use before [`lend`](Self::lend) is called.
     pub unsafe fn take<'a>(&self) -> Result<&'a mut [Vector], i32> {
         // SAFETY: the id is live, and once it is acquired the memory is ours. Any bytes are valid vectors.
         unsafe {
@@ -95,8 +99,9 @@ impl Vtcm {
                 WANTED.store(false, Relaxed);
                 call!(compute_resource_acquire_cached(self.id, TAKE_TIMEOUT_US))?;
                 self.held.store(true, Relaxed);
-                // Only those who outrank the holder cause a callback, so step down below our own level.
-                _ = call!(compute_resource_update_priority(self.id, super::thread::priority() + 10));
+                // The firmware reports a waiting program only if that outranks the holder, so step down below our own
+                // level.
+                _ = call!(compute_resource_update_priority(self.id, super::thread::priority() + PRIORITY_DROP));
             }
             Ok(core::slice::from_raw_parts_mut(self.base as *mut Vector, self.bytes as usize / size_of::<Vector>()))
         }

@@ -33,7 +33,8 @@ pub struct Kind {
 }
 
 impl Kind {
-    /// `None` for any other type.
+    /// Describes the blocks of one of the simple types of 32 columns that a cache may have. Gives `None` for any other
+    /// type.
     pub const fn of(data_type: DataType) -> Option<Self> {
         // The bits of a code, and the code that stands for zero. Q8_0's codes are signed.
         let (bits, zero, has_min) = match data_type {
@@ -49,7 +50,7 @@ impl Kind {
         Some(Self { bytes: data_type.block_bytes(), has_min, bits, zero, is_indexed })
     }
 
-    /// No value is more than this many times the greater of its block's scale and minimum. It is a power of two.
+    /// A power of two such that no value is more than that many times the greater of its block's scale and minimum.
     pub const fn reach(self) -> u16 {
         match self.zero {
             0 if self.has_min => 1 << self.bits,
@@ -58,6 +59,7 @@ impl Kind {
         }
     }
 
+    /// The byte of a block at which any fifth bits start, after its fp16 scale and any minimum.
     pub(super) const fn fifth_bits_at(self) -> usize {
         HALF_BYTES << self.has_min as u32
     }
@@ -109,6 +111,9 @@ macro_rules! with_reader {
 }
 
 impl Reader {
+    /// Works out the byte shuffles that take two neighbouring blocks, a *pair*, to a vector with a halfword for each of
+    /// their 64 columns. Each shuffle gives a column one of its parts: the byte of its code, the byte of its fifth bit,
+    /// its scale or its minimum. `by_place!` lists the source of each byte of the result.
     const fn new(data_type: DataType) -> Self {
         let kind = Kind::of(data_type).expect("the type has such blocks");
         let code_bytes = kind.bytes - kind.codes_at();
@@ -131,8 +136,8 @@ impl Reader {
         with_reader!(data_type, reader => reader)
     }
 
-    /// The two vectors of a row that have one of its pairs, and the byte at which that starts. Neither is after number `pair`, so a
-    /// row can be widened from its end.
+    /// Finds the two blocks from number `2 × pair` on: the two vectors of the row that they lie in, and the byte at
+    /// which they start. Neither vector is after number `pair`, so a row can be widened from its end.
     #[inline(always)]
     fn place(&self, pair: usize) -> ([usize; 2], usize) {
         let offset = pair * 2 * self.kind.bytes;
@@ -140,13 +145,15 @@ impl Reader {
         ([first, pair.min(first + 1)], offset % VECTOR_BYTES)
     }
 
+    /// A vector that starts with a row's two blocks from number `2 × pair` on.
     #[inline(always)]
     fn pair(&self, row: &[Vector], pair: usize) -> Vector {
         let ([first, second], shift) = self.place(pair);
         row[first].align(row[second], shift)
     }
 
-    /// A pair's codes less their zero, with a halfword for each column.
+    /// Decodes the 64 columns of a `pair` of blocks, which starts the vector, into a halfword each. These are the whole
+    /// numbers that the scales multiply.
     #[inline(always)]
     fn levels(&self, pair: Vector) -> V<i16> {
         let (kind, short) = (self.kind, V::<i16>::splat);
@@ -155,6 +162,7 @@ impl Reader {
             // The byte fills both halves of its halfword, so this extends its sign.
             return bytes.shift_right(8);
         }
+        // The first 16 columns of a block have the low nibbles, and the others the high ones.
         let mut codes = bytes.shift_bits_right_by(NIBBLE_SHIFTS) & short(0x0f);
         if kind.bits == 5 {
             codes = codes | (self.fifth_bits.apply(pair).shift_bits_right_by(FIFTH_SHIFTS) & short(0x10));
@@ -165,7 +173,8 @@ impl Reader {
         codes - short(kind.zero)
     }
 
-    /// A pair's values in fp16, rounded once. They are multiplied by any `factor`, a power of two from 2^−14 to 1.
+    /// The 64 values of a `pair` of blocks in fp16, rounded once. They are multiplied by any `factor`, a power of two
+    /// from 2^−14 to 1.
     #[inline(always)]
     fn halves(&self, pair: Vector, factor: Option<V<f16>>) -> Vector {
         let levels = self.levels(pair).to_f16();
@@ -181,11 +190,12 @@ impl Reader {
     }
 }
 
-/// Turns the blocks at the start of `count` rows into the fp16 that fill them. It goes on to the next multiple of four
-/// rows. A row is `pitch` vectors, one for each pair. The last pair goes first, so that no block is overwritten unread.
+/// Turns the blocks at the start of each of `count` rows into the fp16 that fill it. It goes on to the next multiple of
+/// four rows. A row is `pitch` vectors, one for each *pair* of blocks. The last pair goes first, so that no block is
+/// overwritten unread.
 #[inline(never)]
 pub fn rows_to_f16(data_type: DataType, rows: &mut [Vector], [count, pitch]: [usize; 2]) {
-    /// With more, the compiler would move qfloats.
+    /// The rows that go at once. With more, the compiler would copy qfloats, which loses bits.
     const WAYS: usize = 4;
     with_reader!(data_type, reader => {
         for pair in (0..pitch).rev() {
@@ -201,7 +211,9 @@ pub fn rows_to_f16(data_type: DataType, rows: &mut [Vector], [count, pitch]: [us
     })
 }
 
-/// As `rows_to_f16` for some `pairs` of one row, times a power of two from 2^−14 to 1. With 1 it has the same bits.
+/// Turns some `pairs` of the blocks at the start of `row` into fp16, times a `factor` that is a power of two from 2^−14
+/// to 1. Pair `n` becomes vector `n`, and the last goes first, so that none is overwritten unread. With a factor of 1
+/// it gives the same bits as `rows_to_f16`.
 #[cold]
 pub fn pairs_to_f16(data_type: DataType, row: &mut [Vector], pairs: Range<usize>, factor: f16) {
     let reader = Reader::of(data_type);
@@ -213,7 +225,7 @@ pub fn pairs_to_f16(data_type: DataType, row: &mut [Vector], pairs: Range<usize>
 }
 
 /// Turns the blocks at the start of `row` into the fp32 that fill it, with the CPU's bits.
-/// It goes from the end, so that no block is overwritten unread. Each pair gives two vectors, one for each block.
+/// It goes from the end, so that no block is overwritten unread. It reads the blocks two at a time, and each gives a vector.
 #[inline(never)]
 pub(super) fn to_f32(data_type: DataType, row: &mut [Vector]) {
     let reader = Reader::of(data_type);

@@ -16,8 +16,8 @@ use htp_formats::Table;
 /// E4M3's NaN, which is also the mask of a magnitude.
 const F8_NAN: u8 = 0x7f;
 
-/// Turns the elements at the start of `row` into the fp32 that fill it. Its length is even.
-/// It goes from the end, so that no element is overwritten unread.
+/// Turns the elements of `data_type` at the start of `row` into the fp32 that fill it, in place. The row is an even
+/// number of vectors. It goes from the end, so that no element is overwritten unread.
 #[inline(never)]
 pub fn to_f32(data_type: DataType, row: &mut [Vector]) {
     match data_type {
@@ -40,7 +40,8 @@ pub fn to_f32(data_type: DataType, row: &mut [Vector]) {
     }
 }
 
-/// Turns the fp32 that fill `row` into elements at its start. Its length is even.
+/// Turns the fp32 that fill `row` into elements of `data_type` at its start, in place. The row is an even number of
+/// vectors.
 #[inline(never)]
 pub fn from_f32(data_type: DataType, row: &mut [Vector]) {
     match data_type {
@@ -99,7 +100,8 @@ fn widen_f8(bytes: Vector) -> [Vector; 2] {
     const BIAS: u8 = (15 - 7) << 2;
     /// The magnitudes below this are subnormal, and count 512ths.
     const SUBNORMALS: u8 = 8;
-    /// The bits by which a byte of the fp16 differs from what a normal number would have there.
+    /// A table over E4M3's magnitudes, for the low (0) or the high (1) `byte` of their fp16. An entry is the XOR of the
+    /// true byte with what the rule for normal numbers gives, so it is zero but for the subnormals and the NaN.
     const fn mending(byte: usize) -> Table {
         let (mut entries, mut magnitude) = ([0; VECTOR_BYTES], 0);
         while magnitude <= F8_NAN {
@@ -143,8 +145,9 @@ fn to_f8(bits: V<i32>) -> V<i32> {
     bits.cast::<f32>().is_nan().choose(int(F8_NAN.into()), signed)
 }
 
-/// Turns the F32 or BF16 that start at vector `from` of `rows` into `len` vectors of fp16 from `to` on, times a power of two.
-/// F32 may move down, and BF16 must stay where it is. Before v79 a tie may round either way.
+/// Turns F32 or BF16 in `rows` into `len` vectors of fp16 from vector `to` on, times a `factor` that is a power of two.
+/// F32 is read from vector `from` on, which must not be before `to`. BF16 is converted in place, at `to`. Before v79 a
+/// tie may round either way.
 #[inline(never)]
 pub fn floats_to_f16(data_type: DataType, rows: &mut [Vector], [from, to]: [usize; 2], len: usize, factor: f32) {
     let factor = math::float(factor);
@@ -153,6 +156,7 @@ pub fn floats_to_f16(data_type: DataType, rows: &mut [Vector], [from, to]: [usiz
         return rows[to..][..len].iter_mut().for_each(|halves| *halves = narrow(halves.cast::<bf16>().widen()));
     }
     for index in 0..len {
+        // `narrow` interleaves the two vectors' values, and the deal puts them back in order.
         rows[to + index] = narrow([0, 1].map(|half| rows[from + 2 * index + half].cast())).deal_halfwords();
     }
 }
@@ -235,10 +239,12 @@ fn narrow_pairs<const WAYS: usize>(
     }
 }
 
-/// As [`to_f16`], by the qfloats of before v79. What should be infinity or NaN has the exponent of those, and any fraction.
+/// Converts two vectors of fp32 into one of fp16, with ties to even, by the qfloats of before v79. It is right only for
+/// finite results. What should be infinity or NaN gets the exponent of those, and any fraction.
 ///
-/// Their product with 1 moves a tie a unit away from zero, and nothing else onto or across one. So a number and the one just
-/// below it convert alike unless it is a tie. Then they differ by 1, and the even one is the greater less any odd bit.
+/// In those qfloats, a product with 1 makes a tie round away from zero, and changes nothing else. So a number and the
+/// one whose bits are 1 less convert alike unless it is a tie. Then they differ by 1, and the even result is the
+/// greater without any odd bit.
 #[inline(always)]
 fn narrow_within_range([lower, upper]: [Vector; 2]) -> Vector {
     let convert = |lower: V<i32>, upper: V<i32>| {
@@ -259,7 +265,8 @@ fn narrow_pair(both: [Vector; 2]) -> Vector {
     Q::narrow(lower, upper).deal_halfwords().cast()
 }
 
-/// The bits of fp16 for those of fp32, rounding to the nearest and ties to even. It works on halfwords, 64 at once.
+/// Converts two vectors of fp32 into one of fp16 by integer arithmetic, rounding to the nearest and ties to even. It
+/// splits each fp32 into its `high` and `low` halfwords, so as to work on all 64 at once.
 #[inline(always)]
 fn to_f16(both: [Vector; 2]) -> Vector {
     let ([lower, upper], short) = (both.map(V::cast), V::<i16>::splat);

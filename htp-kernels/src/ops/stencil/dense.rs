@@ -7,7 +7,7 @@ use super::kernel::WEIGHT_TOP;
 use super::taps::{Block, Tap, places};
 use super::{Pass, Slot, Tile};
 use crate::hmx::{HmxQueue, Operands, SHRINKAGE_BITS, Scale};
-use crate::hvx::{V, Vector, fence, strided, strided_mut, unroll, zero_from, zip_shifted};
+use crate::hvx::{ALL_LANES, V, Vector, fence, strided, strided_mut, unroll, zero_from, zip_shifted};
 use crate::math::{self, float, int};
 use crate::monitor::Probe;
 use crate::ops::tiles::{self, Scaling};
@@ -21,10 +21,12 @@ type I = V<i32>;
 const FIELD_TOP: i32 = 15 + SHRINKAGE_BITS as i32 - MAX_HMX_TERMS.ilog2() as i32 - WEIGHT_TOP;
 const INFINITY: i32 = f32::INFINITY.to_bits() as i32;
 
-/// Computes a tile of a dense convolution from the field in its `slot`, block by block. The results have a row of blocks
-/// for each output channel.
+/// Computes a tile of a dense convolution from its *field*, the part of the input that it sees. It goes by *blocks* of
+/// 32 pixels, one to a lane. What each tap of the window sees of a block makes its *patches*, which the kernel
+/// multiplies, on HMX or else on HVX. The results have a row of blocks for each output channel.
 ///
-/// `kernel` is the pass's part of the weights, followed by each row's factor. `private` is the thread's room to work in.
+/// `kernel` is the pass's part of the weights, followed by a factor for each row, which undoes its scaling and is
+/// negative if the row is not finite. `private` is the thread's room to work in.
 #[inline(never)]
 pub(super) fn compute(pass: &Pass, tile: &Tile, slot: Slot, private: &mut [Vector], kernel: &[Vector], probe: Probe) {
     let (layout, Slot { field, results, extras }) = (pass.layout, slot);
@@ -34,10 +36,11 @@ pub(super) fn compute(pass: &Pass, tile: &Tile, slot: Slot, private: &mut [Vecto
     let (kernel, factors) = kernel.split_at(layout.kernel);
     let inputs = tile.channels[0].len();
     let outputs = tile.channels[1].len();
-    // Channels go in pairs.
+    // HMX's patches take the channels in pairs, so an odd count gets one more, of zeros.
     zero_from(&mut field[MARGINS[0]..][inputs * layout.channel..inputs.next_multiple_of(2) * layout.channel], 0);
 
-    // Each block has a vector here, with all bits set in the lanes of its spoilt pixels. ORing that in makes a result NaN.
+    // A pixel is *spoilt* if its window has a value that is not finite. Each block has a vector here, with all bits set
+    // in the lanes of such pixels. ORing that in makes a result NaN.
     zero_from(spoilt, 0);
     let mut largest = measure(pass, tile, field);
     if largest.first() >= INFINITY {
@@ -76,13 +79,16 @@ pub(super) fn compute(pass: &Pass, tile: &Tile, slot: Slot, private: &mut [Vecto
     }
 }
 
-/// All bits, which are a NaN, if a row's factor says that it is not finite.
+/// All bits set, which is a NaN, if a kernel row's `factor` is negative, as it is for a row that is not finite.
+/// Otherwise 0.
 #[inline(always)]
 fn spoilt_by(factor: Vector) -> I {
     factor.cast::<i32>().shift_right(31)
 }
 
-/// In every lane, the bits of the greatest magnitude in a field.
+/// In every lane, the bits of the greatest magnitude in a tile's *field*, the part of the input that it sees. After a
+/// margin, that has each channel's planes, one for each tap along the third axis. Planes that are padding were not
+/// fetched, and are left out.
 #[inline(never)]
 fn measure(pass: &Pass, tile: &Tile, field: &[Vector]) -> I {
     let (layout, [width, height]) = (pass.layout, pass.field_size());
@@ -98,29 +104,32 @@ fn measure(pass: &Pass, tile: &Tile, field: &[Vector]) -> I {
             most = values.fold(most, |most, values| most.max(values.cast() & magnitude));
         }
     }
-    most.spread_max(4)
+    most.spread_max(ALL_LANES)
 }
 
-/// Sets all bits of each block's vector in `spoilt` for the pixels that see a value which is not finite, and then zeroes
-/// those values. `gathered` is room for a tap.
+/// Finds the pixels of a tile whose window has a value that is not finite, and then zeroes those values in the input,
+/// `field`. `spoilt` has a vector for each block of 32 pixels, and gets all bits set in those pixels' lanes. `gathered`
+/// is room for what one tap of the window sees.
 #[cold]
 fn set_aside(pass: &Pass, tile: &Tile, field: &mut [Vector], gathered: &mut [Vector], spoilt: &mut [Vector]) {
     let channels = tile.channels[0].len();
-    let unless_finite = |x: F| x.magnitude().below(int(INFINITY)).choose(I::zero(), int(-1));
+    let ones_if_not_finite = |x: F| x.magnitude().below(int(INFINITY)).choose(I::zero(), int(-1));
     for number in 0..tile.blocks(pass) {
         let block = Block::new(pass, tile, field, number);
         for index in 0..pass.layout.taps {
             let Tap { values, inside } = block.tap(index, [0, 1, channels], gathered);
+            // With a pitch of 0, all channels go into the one vector.
             zip_shifted::<1>([values; 2], (&mut spoilt[number..], 0), channels, |[x, _, marks]| {
-                (marks.cast() | (unless_finite(x) & inside)).cast()
+                (marks.cast() | (ones_if_not_finite(x) & inside)).cast()
             });
         }
     }
-    field.iter_mut().for_each(|x| *x = Vector::zero().blend(*x, unless_finite(x.cast())));
+    field.iter_mut().for_each(|x| *x = Vector::zero().blend(*x, ones_if_not_finite(x.cast())));
 }
 
-/// Makes HMX's weights of a block's patches, times `down`, with zeros up to a whole tile. Two terms share a vector, so the
-/// pattern of taps repeats with every two channels.
+/// Packs what a block of 32 pixels sees into `patches`, as HMX's weights in fp16, times `down`, with zeros up to a
+/// whole tile. They have a row for each *term* of the sum, which is one tap of the window in one input channel. Two
+/// terms share a vector, so the pattern of taps repeats with every two channels. `gathered` is room for two taps.
 #[inline(never)]
 fn pack_patches(pass: &Pass, block: &Block, &down: &F, gathered: &mut [Vector], patches: &mut [Vector]) {
     let taps = pass.layout.taps;
@@ -149,8 +158,9 @@ fn pack_taps([even, odd]: &[Tap; 2], &down: &F, to: (&mut [Vector], usize), coun
     });
 }
 
-/// Multiplies the kernel by one block's patches, into shrunk `sums` with a tile for each 32 output channels. The kernel's
-/// rows are HMX's activations, and the patches are its one stripe of weights.
+/// Multiplies the convolution's kernel by the `patches` of one block of 32 pixels, which have a row for each tap of
+/// each input channel. The kernel's rows are HMX's activations, and the patches are its one stripe of weights. `sums`
+/// gets a tile for each 32 output channels, *shrunk* by a power of two to fit fp16.
 #[inline(never)]
 fn multiply_on_hmx(
     pass: &Pass,
@@ -162,6 +172,7 @@ fn multiply_on_hmx(
     let operands = Operands {
         activations: kernel,
         weights: patches,
+        // 32 rows of fp16 take half a vector for each term. The one stripe needs no pitch.
         pitches: [pass.layout.terms / 2, 0],
         rows: pass.channels[1].len().div_ceil(ROWS),
         stripes: 1,
@@ -171,10 +182,11 @@ fn multiply_on_hmx(
     hmx_queue.multiply(probe, operands, sums, &mut || {});
 }
 
-/// Makes a block's results of HMX's sums, for so many `rows` that are `pitch` apart. Those come in fours.
+/// Turns HMX's `sums` for a block of 32 pixels into fp32 `results`, for so many output channels, the `rows`, which are
+/// `pitch` apart. It goes on to a multiple of four rows.
 ///
-/// Each row's factor undoes the scaling of its weights, and `up` that of the field. Spoilt pixels and spoilt rows become
-/// NaN.
+/// Each row's factor undoes the scaling of its weights, and `up` that of the input. A result becomes NaN if its pixel
+/// has all bits set in `spoilt`, or if its row's factor is negative. Those mark operands that were not finite.
 #[inline(never)]
 fn widen(
     sums: &[Vector],
@@ -199,8 +211,9 @@ fn widen(
     }
 }
 
-/// Makes a block's patches in fp32: a vector for each tap of one input channel after another, with zeros outside the image.
-/// Vectors of zeros make their count a multiple of eight.
+/// Copies what a block of 32 pixels sees into `patches`, in fp32: a vector for each tap of the window, for one input
+/// channel after another, with zeros outside the image. Vectors of zeros make their count a multiple of eight.
+/// `gathered` is room for one tap.
 #[inline(never)]
 fn copy_patches(pass: &Pass, block: &Block, gathered: &mut [Vector], patches: &mut [Vector]) {
     let (taps, channels) = (pass.layout.taps, pass.channels[0].len());
@@ -211,11 +224,11 @@ fn copy_patches(pass: &Pass, block: &Block, gathered: &mut [Vector], patches: &m
     zero_from(&mut patches[channels * taps..(channels * taps).next_multiple_of(8)], 0);
 }
 
-/// Multiplies the first `KERNEL_ROWS` rows of `kernel` by so many `terms` of the patches. Gives each row's sums, with a
-/// lane for each pixel.
+/// Multiplies the first `KERNEL_ROWS` rows of a convolution's `kernel` by the `patches` of 32 pixels. Gives each row's
+/// sums, with a lane for each pixel.
 ///
-/// A term has a vector in `patches` and a lane in a row of the kernel, so the length of the one gives the pitch of the
-/// other.
+/// The sums have so many `terms`, padded with zeros to a multiple of eight. A term has a vector in `patches` and a lane
+/// in a row of the kernel, so the length of the one gives the pitch of the other.
 #[inline(never)]
 fn multiply_on_hvx(kernel: &[Vector], patches: &[Vector], terms: usize) -> [F; KERNEL_ROWS] {
     let (pitch, mut sums) = (patches.len() / 32, [float(0.0); KERNEL_ROWS]);

@@ -51,7 +51,8 @@ impl Loader<'_> {
         self.pass.channels[0].len() * self.pass.layout.taps * self.data_type.block_bytes()
     }
 
-    /// Where a row's first vector goes among the tiles. It shares that with its neighbour.
+    /// The vector of HMX's tiles at which a row of the kernel starts. Two rows share each vector, so 32 rows take half
+    /// a vector for each term of the sum.
     fn tile_start(&self, row: usize) -> usize {
         row / ROWS * (self.pass.layout.terms / 2) + row % ROWS / 2
     }
@@ -65,8 +66,9 @@ impl Loader<'_> {
         is_finite.choose(int(-1), V::zero()).cast()
     }
 
-    /// Packs an even `row` of fp16 and the next into HMX's tiles, each scaled by a power of two, and keeps their factors.
-    /// They need no rounding. A row that is not finite becomes zeros.
+    /// Packs two rows of a convolution's fp16 kernel, the even `row` and the next, into HMX's tiles. Each is scaled by
+    /// a power of two, which needs no rounding, and `keep_factor` stores the inverse for the results. A row that is not
+    /// finite becomes zeros, by its mask in `kept`.
     #[inline(never)]
     fn pack_halves(&self, row: usize, [even, odd]: [&[Vector]; 2]) {
         /// 2^−9. The factor for anything smaller would be beyond fp16.
@@ -97,8 +99,10 @@ impl Loader<'_> {
         }
     }
 
-    /// Packs an even `row` of fp32 and the next, and keeps their factors. For HMX each is scaled by a power of two and
-    /// rounded into tiles. For HVX they are copied, and their factors are 1. A row that is not finite becomes zeros.
+    /// Packs two rows of a convolution's fp32 kernel, the even `row` and the next, into the memory that the threads
+    /// share. For HMX each is scaled by a power of two and rounded into tiles, and `keep_factor` stores the inverse for
+    /// the results. For HVX they are copied, and their factors are 1. A row that is not finite becomes zeros, by its
+    /// mask in `kept`.
     #[inline(never)]
     fn pack_floats(&self, row: usize, rows: [&[Vector]; 2]) {
         let is_hmx = self.pass.kind == Kind::DenseHmx;
@@ -127,7 +131,9 @@ impl Stage for Loader<'_> {
     /// The first of some rows of the pass.
     type Job = usize;
 
-    /// Fetches the pass's terms of the job's rows, but for the rows that are only padding.
+    /// Fetches up to `KERNEL_ROWS` rows of the convolution's kernel, from the pass's output channel number `first` on.
+    /// Of each row it takes only the weights of the pass's input channels. Rows past the last channel are padding, and
+    /// are not fetched.
     fn fetch(&self, &first: &usize, transfers: &mut Transfers) {
         let Pass { params, layout, channels: [inputs, outputs], .. } = self.pass;
         let [offset, stride] = params.kernel_rows.map(|bytes| bytes as usize);
@@ -140,8 +146,8 @@ impl Stage for Loader<'_> {
         }
     }
 
-    /// Pads the job's rows with zeros, and packs them two by two. They are first widened to fp32, unless they are fp16 for
-    /// HMX.
+    /// Pads the fetched rows of the convolution's kernel with zeros, and packs them two by two. Rows past the last
+    /// output channel become all zeros. They are first widened to fp32, unless they are fp16 for HMX.
     fn compute(&mut self, &first: &usize, slot: &mut [Vector], worker: &mut Worker) {
         let pitch = self.pitch();
         let is_ready = self.pass.kind == Kind::DenseHmx && self.data_type == DataType::F16;

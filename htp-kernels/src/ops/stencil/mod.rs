@@ -36,8 +36,9 @@ struct Pass<'a> {
     hmx_queue: Option<&'a HmxQueue<'a>>,
 }
 
-/// Computes this process's tiles of a convolution or a pooling, pass by pass. In each pass of a dense one, the threads
-/// first load its part of the `kernel` together. They then take the tiles in turn.
+/// Computes this process's tiles of a convolution or a pooling. A *dense* convolution, which sums over all input
+/// channels, goes in passes, each with a slice of the input and of the output channels. In each pass, the threads first
+/// load its part of the `kernel` together, into `shared`. They then take the tiles in turn.
 pub fn run(
     context: &mut Context,
     params: &Params,
@@ -56,7 +57,8 @@ pub fn run(
         hmx_queue.as_ref().map(|hmx_queue| move |probe: Probe, duties: &mut Duties| hmx_queue.serve(probe, duties));
     let assistant = serve.as_ref().map(|serve| serve as &Assistant);
 
-    // Channels that are apart need only one pass. Index 0 is for the input's channels, and 1 for the result's.
+    // Where each channel keeps to itself, one pass has them all. Index 0 is for the input's channels, and 1 for the
+    // result's.
     let slice = if kind.is_dense() { params.slice } else { params.channels };
     for outputs in steps(0..params.channels[1] as usize, slice[1] as usize) {
         for inputs in steps(0..params.channels[0] as usize, slice[0] as usize) {
@@ -70,6 +72,8 @@ pub fn run(
                 };
                 let (private, slots) =
                     area.split_at_mut(layout.patches + layout.sums + layout.gathered + layout.blocks);
+                // A probe's track is its thread's number, so this has every `threads`th tile from the thread's own
+                // first.
                 let own_units = steps(units.start + worker.probe.track..units.end, threads);
                 let tiles = own_units.map(|units| Tile::new(pass, units.start));
                 stream(
@@ -86,7 +90,8 @@ pub fn run(
     Ok(())
 }
 
-/// A range in pieces of a `size`. Unlike `step_by` it needs no division.
+/// Cuts a range into consecutive ranges of a `size`, of which the last may be shorter. Unlike `step_by` it needs no
+/// division, which the DSP lacks.
 fn steps(Range { mut start, end }: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
     assert!(size > 0, "a slice cannot be empty");
     core::iter::from_fn(move || {
@@ -109,6 +114,9 @@ impl Stage for Stencil<'_> {
         tile.fetch(self.pass, transfers);
     }
 
+    /// Computes one tile of a convolution or a pooling. The slot has the input that it sees, room for its results, and
+    /// then any earlier results or depthwise weights. A dense convolution first waits until all threads have loaded its
+    /// kernel.
     fn compute(&mut self, tile: &Tile, slot: &mut [Vector], worker: &mut Worker) {
         let (pass, probe) = (self.pass, worker.probe);
         let (field, rest) = slot.split_at_mut(pass.layout.field);

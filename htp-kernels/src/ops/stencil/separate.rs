@@ -10,8 +10,9 @@ use fastrpc_idl::stencil::Kind;
 /// Before v79, arithmetic that carries a NaN needs many registers.
 const WAYS: usize = if CHIP.extended_qfloat { 4 } else { 2 };
 
-/// Computes a tile of a depthwise convolution or a pooling, block by block and tap by tap. The results have a row of blocks
-/// for each channel. `extras` has a depthwise kernel's rows, and `gathered` is room for a tap.
+/// Computes a tile of a depthwise convolution or a pooling from its `field`, the part of the input that it sees. It
+/// goes by *blocks* of 32 pixels, one to a lane, and in each through the taps of the window. The results have a row of
+/// blocks for each channel. `extras` has a depthwise kernel's rows, and `gathered` is room for what one tap sees.
 #[inline(never)]
 pub(super) fn compute(pass: &Pass, tile: &Tile, Slot { field, results, extras }: Slot, gathered: &mut [Vector]) {
     let (layout, channels) = (pass.layout, tile.channels[0].len());
@@ -49,7 +50,8 @@ pub(super) fn compute(pass: &Pass, tile: &Tile, Slot { field, results, extras }:
     }
 }
 
-/// A NaN counts as the greatest.
+/// For each channel, raises a block's results to what one tap sees inside the image. A NaN counts as the greatest.
+/// `results` comes with its pitch.
 #[inline(never)]
 fn keep_greatest(&Tap { values, inside }: &Tap, results: (&mut [Vector], usize), channels: usize) {
     zip_shifted::<2>([values; 2], results, channels, |[x, _, most]| {
@@ -57,12 +59,13 @@ fn keep_greatest(&Tap { values, inside }: &Tap, results: (&mut [Vector], usize),
     });
 }
 
+/// For each channel, adds what one tap sees inside the image to a block's results, which come with their pitch.
 #[inline(never)]
 fn add(&Tap { values, inside }: &Tap, results: (&mut [Vector], usize), channels: usize) {
     zip_shifted::<WAYS>([values; 2], results, channels, |[x, _, sum]| math::sum(x & inside.cast(), sum).cast());
 }
 
-/// Each channel's weight is the first lane of `weights`.
+/// As `add`, times each channel's weight, which is the first lane of its row of `weights`.
 #[inline(never)]
 fn add_weighted(&Tap { values, inside }: &Tap, weights: Shifted, results: (&mut [Vector], usize), channels: usize) {
     zip_shifted::<WAYS>([values, weights], results, channels, |[x, weights, sum]| {

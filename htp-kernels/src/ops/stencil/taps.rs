@@ -38,11 +38,13 @@ pub(super) struct Tap<'a> {
 }
 
 impl<'a> Block<'a> {
-    /// Finds where the window of each pixel starts, for the tile's block with that `number`. In each pair here, the column
-    /// comes first and then the line.
+    /// Finds where the window of each pixel starts, for the tile's block of 32 pixels with that `number`. `starts` has
+    /// those places in the image. `offsets` has them as lanes into the `field`, the part of the input that is in VTCM,
+    /// which begins at the tile's `corner`. In each pair here, the column comes first and then the line.
     #[inline(never)]
     pub fn new(pass: &'a Pass<'a>, tile: &'a Tile, field: &'a [Vector], number: usize) -> Self {
         let params = pass.params;
+        // The place in the tile of each lane's pixel, and of the first lane's.
         let (lanes, first) = places(number, &params.tile_pitch);
         // Where the tile's first window starts in the input. In the padding that is negative.
         let origin =
@@ -64,8 +66,9 @@ impl<'a> Block<'a> {
         }
     }
 
-    /// Gives what the tap with that `number` sees in `count` of the tile's channels, every `step`th from `first` on. If it
-    /// is gathered, that is into `gathered`.
+    /// Gives what one tap of the window sees for the block's 32 pixels, in `count` of the tile's channels, every
+    /// `step`th from `first` on. It also marks the lanes for which that is inside the image. If the pixels' inputs are
+    /// neighbours, the values are unaligned loads from the field. Otherwise they are gathered into `gathered`.
     ///
     /// Taps are numbered along the window's columns, then its lines, and then its planes.
     #[inline(never)]

@@ -34,7 +34,7 @@ struct Patch<'a> {
 }
 
 impl Pass<'_> {
-    /// The columns and lines that each field has.
+    /// The columns and lines of a tile's *field*, the part of the input that it sees.
     pub fn field_size(&self) -> [usize; 2] {
         [self.params.field_pitch.get().min(self.params.axes[0].size), self.params.field_lines].map(|size| size as usize)
     }
@@ -46,7 +46,7 @@ impl Pass<'_> {
 }
 
 impl Tile {
-    /// Finds the tile with that number among the op's units. The number's digits are its places across, down, among the
+    /// Finds the tile of results with the number `unit`. The number's digits are its places across, down, among the
     /// planes and among the slices of channels, and the rest is its image. Dimension 0 is the columns, and 1 the lines.
     #[inline(never)]
     pub fn new(pass: &Pass, unit: usize) -> Self {
@@ -64,13 +64,14 @@ impl Tile {
             let last = axis.size as usize - pass.field_size()[dim];
             ((first[dim] * axis.stride).saturating_sub(axis.padding) as usize).min(last)
         });
-        // If channels are apart, the tile has a slice of its own, which is the same for the input and the result.
+        // Where each channel keeps to itself, the tile has a slice of its own, which is the same for the input and the
+        // result.
         let own = (slice * params.slice[0]) as usize..((slice + 1) * params.slice[0]).min(params.channels[0]) as usize;
         let channels = if pass.kind.is_dense() { pass.channels.clone() } else { [own.clone(), own] };
         Self { first: first.map(|index| index as usize), size, corner, image: rest as usize, channels }
     }
 
-    /// Blocks that have any of its pixels.
+    /// The number of vectors, or *blocks* of 32 lanes, that the tile's pixels take in one channel.
     pub fn blocks(&self, pass: &Pass) -> usize {
         ((self.size[1] - 1) * pass.params.tile_pitch.get() as usize + self.size[0]).div_ceil(32)
     }
@@ -82,8 +83,9 @@ impl Tile {
         padded.checked_sub(axis.padding as usize).filter(|&plane| plane < axis.size as usize)
     }
 
-    /// Fetches the planes of its field that are not padding. After the slot's results go the results so far, if the pass
-    /// adds to them, or its channels' rows of a depthwise kernel.
+    /// Fetches the tile's *field*, the part of the input that it sees: a plane for each tap along the third axis, but
+    /// for those that are padding. In the slot, room for the results follows. After that go the results so far, if the
+    /// pass adds to them, or the tile's rows of a depthwise kernel.
     #[inline(never)]
     pub fn fetch(&self, pass: &Pass, transfers: &mut Transfers) {
         let Pass { params, layout, .. } = *pass;
@@ -118,6 +120,7 @@ impl Tile {
         }
     }
 
+    /// Stores the tile's results, which follow its input in the slot.
     #[inline(never)]
     pub fn store(&self, pass: &Pass, transfers: &mut Transfers) {
         self.send(&self.results(pass, pass.layout.field), |lines| {
@@ -125,7 +128,7 @@ impl Tile {
         });
     }
 
-    /// Its part of the output, which starts at vector `at` of a slot.
+    /// Describes the tile's rectangle of the output for DMA, with its place in the slot from vector `at` on.
     fn results<'a>(&'a self, pass: &Pass<'a>, at: usize) -> Patch<'a> {
         Patch {
             images: &pass.params.output,
@@ -138,8 +141,9 @@ impl Tile {
         }
     }
 
-    /// Gives `transfer` the transfers that move a `patch` of its image. Each has one line of all channels, or all lines if
-    /// those follow each other on both sides.
+    /// Calls `transfer` for each DMA transfer that it takes to move a `patch`, which is a rectangle in some channels of
+    /// the tile's image. Each has one line of all channels, or all lines if those follow each other both in memory and
+    /// in VTCM.
     #[inline(always)]
     fn send(&self, patch: &Patch, mut transfer: impl FnMut(Lines)) {
         let Patch { images, corner: [column, line, plane], size: [columns, lines], line_pitch, .. } = *patch;

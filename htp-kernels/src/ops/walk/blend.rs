@@ -9,8 +9,8 @@ use crate::ops::pointwise;
 
 type F = V<f32>;
 
-/// Computes `Kernel::Blend`, which gives one row: the sum over the rows of `f(a) b`, times constant 0, plus any addend.
-/// `f` is the formula's function.
+/// Computes `Kernel::Blend`, which gives one row: the sum over the rows of `f(a) b`, times `constants[0]`, plus any
+/// addend. `f` is the formula's function.
 #[inline(never)]
 pub(super) fn blend(Tile { inputs: [a, b, addend, ..], outputs: [y, _], at, args, .. }: Tile) {
     let len = a.first_rows(at.rows).len();
@@ -29,8 +29,8 @@ pub(super) fn blend(Tile { inputs: [a, b, addend, ..], outputs: [y, _], at, args
 const ALONG_ROWS: u8 = 4;
 const ALONG_COLUMNS: u8 = 16;
 
-/// Computes `Kernel::Sinkhorn`. Each 16 columns are a square of 4 × 4, whose rows go through a softmax, plus epsilon.
-/// Its columns and rows are then normalised in turn, until the columns have had word 0 turns.
+/// Computes `Kernel::Sinkhorn`. Each 16 columns are a matrix of 4 × 4, whose rows go through a softmax, plus epsilon.
+/// Its columns and rows are then divided by their sums in turn, until the columns have been so `words[0]` times.
 #[inline(never)]
 pub(super) fn sinkhorn(Tile { inputs: [x, ..], outputs: [y, _], at, args, .. }: Tile) {
     let x = x.row(0, at.len());

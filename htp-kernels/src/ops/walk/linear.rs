@@ -18,6 +18,8 @@ struct Head<'a> {
 }
 
 impl<'a> Head<'a> {
+    /// Cuts the private vectors into a head's state and six *spreads*, each of which has a vector for every column of a
+    /// token.
     fn new(private: &'a mut [Vector], at: &Place) -> Self {
         let stripe_len = 32 * at.len();
         let (state, mut rest) = private.split_at_mut(at.len() * stripe_len);
@@ -25,7 +27,8 @@ impl<'a> Head<'a> {
         Self { state, stripe_len, spreads: core::array::from_fn(spread) }
     }
 
-    /// Spreads a token's rows of some grids.
+    /// Fills a vector with each element of a token's row, for each of some grids. Each grid has its own one of the
+    /// `spreads`.
     #[inline(never)]
     fn spread(&mut self, grids: &[&Grid], token: usize) {
         for (grid, spread) in grids.iter().zip(&mut self.spreads) {
@@ -34,16 +37,18 @@ impl<'a> Head<'a> {
     }
 }
 
-/// Computes `Kernel::LinearAttention`. For each token the state decays and takes in `k` times `v`, and `r` reads it.
-/// The result is that times constant 0. With a bonus, as in RWKV 6, a token reads the state before its own write, and
-/// that write times the bonus.
+/// Computes `Kernel::LinearAttention` for some tokens of one head, a row each. The state is a matrix of keys by values.
+/// For each token it is multiplied by `decay`, and takes in the outer product of `k` and `v`. The result is the product
+/// of `r` with it, times `constants[0]`. With a `bonus`, as in RWKV 6, a token reads the state before its own write,
+/// and adds that write times the bonus.
 ///
-/// The state comes from `start` with the head's first tile, and goes to `next` with its last.
+/// The state comes from `start` with the head's first tile, stays in the private vectors, and goes to `next` with its
+/// last.
 #[inline(never)]
 pub(super) fn attend(Tile { inputs, outputs: [y, next], private, at, args }: Tile) {
     let [r, decay, k, v, bonus, start, _] = inputs;
     let (size, mut head) = (at.columns, Head::new(private, at));
-    // The state has a row for each key, so a stripe is one of its columns.
+    // The state has a row for each key. It is kept in *stripes* of 32 values, each with one vector of every row.
     let stripes = size.div_ceil(32);
     if at.first_row == 0 {
         start.trim(size, size);
@@ -59,6 +64,7 @@ pub(super) fn attend(Tile { inputs, outputs: [y, next], private, at, args }: Til
     }
 
     for token in 0..at.rows {
+        // Give each of the token's elements a whole vector.
         head.spread(&[r, decay, k], token);
         let [readers, decays, keys, ..] = &head.spreads;
         let own = bonus.is_present().then(|| triple_sum(r.row(token, stripes), k.row(token, stripes), bonus.vectors));
@@ -88,17 +94,22 @@ fn triple_sum(a: &[Vector], b: &[Vector], c: &[Vector]) -> F {
     }))
 }
 
-/// Computes `Kernel::Rwkv7`. For each token `a` reads the state. Then the state decays, and takes in `k` times `v` and
-/// `b` times what was read, and `r` reads the result.
+/// Computes `Kernel::Rwkv7` for some tokens of one head, a row each. The state is a matrix of keys by values, kept in
+/// *stripes* of 32 values with a vector for each key. A row *reads* it by their product over the keys.
 ///
-/// The state comes from `start` with the head's first tile, and goes to `next` with its last.
+/// For each token `a` reads the state. Then the state decays, and takes in the outer products of `k` with `v` and of
+/// `b` with what was read. `r` reads the result.
+///
+/// The state comes from `start` with the head's first tile, stays in the private vectors, and goes to `next` with its
+/// last.
 #[inline(never)]
 pub(super) fn rwkv7(Tile { inputs, outputs: [y, next], private, at, .. }: Tile) {
     let [r, decay, k, v, a, b, start] = inputs;
     let (size, mut head) = (at.columns, Head::new(private, at));
     if at.first_row == 0 {
         state::load_transposed(start, [size, size], head.state);
-        // The last spread is ones, which are the decays of a token's second write.
+        // Five `spreads` give each element of a token's rows a whole vector. The sixth is ones, the decays of a token's
+        // second write.
         fill_from(head.spreads[5], 0, float(1.0).cast());
     }
     let [rs, decays, ks, vs, r#as, bs] = [&mut *r, decay, k, v, a, b].map(|grid| grid.trim(at.rows, size));

@@ -26,7 +26,9 @@ pub(super) fn map(Tile { inputs: [a, b, ..], outputs: [y, _], at, args, .. }: Ti
     }
 }
 
-/// Adds the second input to the first [in place](super::port::is_in_place), if that is all that the formula does. Says whether it has.
+/// Adds the second input to the first, if the formula combines them by a plain sum, and says whether it has. The first
+/// must be resident, and be the output too: see [`is_in_place`](super::port::is_in_place). The formula's function needs
+/// no check, as the host lends that input to the kernel only if it is the identity.
 #[inline(never)]
 pub(super) fn add_in_place(Tile { inputs: [a, b, ..], args, .. }: &mut Tile) -> bool {
     let is_sum = args.formula.combine == Combine::Add as u32 && b.pitch == a.pitch;
@@ -36,6 +38,7 @@ pub(super) fn add_in_place(Tile { inputs: [a, b, ..], args, .. }: &mut Tile) -> 
     }
     let rows = a.lent.cells();
     let terms = &b.source()[..rows.len()];
+    // A sweep does all but the last few vectors.
     let done = hvx::add_steps_in_place(rows, terms);
     for (sum, term) in rows[done..].iter().zip(&terms[done..]) {
         sum.set((sum.get().cast::<f32>() + term.cast::<f32>()).get().cast());
@@ -53,14 +56,14 @@ pub(super) fn narrow(Tile { inputs: [x, ..], outputs: [y, _], at, .. }: Tile) {
     (0..at.rows).for_each(|row| convert::copy_to_f16(x.source_row(row, at.len()), y.row(row, at.len() / 2)));
 }
 
-/// Computes `Kernel::Fill`, which puts the bits of word 0 in every lane.
+/// Computes `Kernel::Fill`, which puts the bits of `words[0]` in every lane.
 #[inline(never)]
 pub(super) fn fill(Tile { outputs: [y, _], at, args, .. }: Tile) {
     fill_from(&mut y.vectors[..at.rows * y.pitch], 0, int(args.words[0]).cast());
 }
 
-/// Computes `Kernel::Band`. It keeps the elements whose column less their row is from word 0 to word 1, and gives the
-/// others the bits of word 2.
+/// Computes `Kernel::Band`, a mask of diagonals. It keeps the elements whose column less their row is from `words[0]`
+/// to `words[1]`, and gives the others the bits of `words[2]`.
 #[inline(never)]
 pub(super) fn band(Tile { inputs: [x, ..], outputs: [y, _], at, args, .. }: Tile) {
     let (least, most) = (int(args.words[0]), int(args.words[1]));

@@ -44,14 +44,14 @@ impl Grid<'_> {
         !self.source().is_empty()
     }
 
-    /// The rows of an input that may be lent.
+    /// The rows of an input: where they are resident, if it is lent, and otherwise in the slot.
     #[inline(always)]
     fn source(&self) -> &[Vector] {
         let lent = self.lent.vectors();
         if lent.is_empty() { self.vectors } else { lent }
     }
 
-    /// The first `len` vectors of one of those.
+    /// The first `len` vectors of a row of an input, whether that is lent or in the slot.
     #[inline(always)]
     fn source_row(&self, index: usize, len: usize) -> &[Vector] {
         &self.source()[index * self.pitch..][..len]
@@ -96,18 +96,20 @@ struct Tile<'a> {
     args: &'a Args,
 }
 
-/// Runs this process's units of a walk. The threads take them in turn, and each streams its tiles through its own
-/// slots.
+/// Runs this process's units of a walk. A *unit* is the tiles that one thread must do in order. The threads take them
+/// in turn, and each streams its tiles through its own slots, the buffers of its DMA pipeline.
 pub fn run(context: &mut Context, walk: &Walk, tensors: &[Tensor]) -> Result<(), Failure> {
     let kernel = Kernel::from_id(walk.kernel).ok_or_else(|| failure!(Invalid, "unknown kernel {}", walk.kernel))?;
+    // If indices pick the rows, the scalar core reads them, so the cache must first drop what it has of them.
     let words = (walk.index.access != Access::Absent as u32)
         .then(|| context.workers.probe().span(Phase::Flush, 0, || tensors[walk.index.tensor as usize].words()));
     let threads = walk.threads as usize;
     let slots = (walk.depth as usize, walk.slot as usize);
     let (first, end) = (context.units.start, context.units.end);
-    // A thread's area has its private vectors and then its slots. HMX's bias sets follow all the areas.
+    // A thread's area has its private vectors, which last from tile to tile, and then its slots. Room for HMX's biases
+    // follows all the areas.
     let (areas, bias) = context.vtcm.split_at_mut(threads * walk.area());
-    // A queue is large, and is not so much as moved for a walk that has none.
+    // An `HmxQueue` is large, so it stays outside the `Option`, where a walk that has none does not pay for moving it.
     let own_queue;
     let mut hmx_queue = None;
     if walk.hmx != 0 {
@@ -196,23 +198,26 @@ struct Walker<'a> {
 }
 
 impl Walker<'_> {
-    /// Those of some ports that follow the tiles down the rows, as they have no `rows` of their own. A set has a bit
-    /// for each.
+    /// Those of some `ports` that move with the tiles down the rows, as they have no fixed number of `rows`. Both sets
+    /// have a bit for each port.
     #[inline(never)]
     fn following(&self, ports: u32) -> u32 {
         numbers(ports).filter(|&number| self.walk.ports[number].rows == 0).fold(0, |set, number| set | 1 << number)
     }
 
-    /// A bit for each input that a tile has. In a walk that descends, one with rows of its own comes only with the
-    /// first.
+    /// The set of inputs, a bit for each port, that the tile at `place` needs. In a walk that `descends`, where one
+    /// thread goes down all the rows, an input with a fixed number of rows, such as a state, comes only with the first
+    /// tile.
     #[inline(always)]
     fn needed(&self, place: &Place) -> u32 {
         let inputs = self.walk.present & INPUT_BITS;
         if self.walk.descends != 0 && place.first_row > 0 { self.following(inputs) } else { inputs }
     }
 
-    /// A bit for each output for which a tile has its final values. None has before the last sweep. One with rows of
-    /// its own has them with the last tile down, and one with columns of its own at the end of a row.
+    /// The set of outputs, a bit for each port, that have their final values after the tile at `place`. None has before
+    /// the last *sweep*, or trip along the row. Most outputs move with the tiles. One with a fixed number of `rows`,
+    /// such as a state, is final only with the last tile down. One with a fixed number of `columns`, such as a sum, is
+    /// final at the end of a row.
     #[inline(always)]
     fn finished(&self, place: &Place) -> u32 {
         let outputs = self.walk.present & !INPUT_BITS;
@@ -232,14 +237,18 @@ impl Walker<'_> {
 impl Stage for Walker<'_> {
     type Job = Place;
 
+    /// Fetches the inputs that the tile at `place` needs.
     fn fetch(&self, place: &Place, transfers: &mut Transfers) {
-        // Inputs that are the same in every tile are fetched into each slot once, and lent ones never.
+        // Inputs that are the same in every tile, the `staying` ones, are fetched into each slot once. The `lent` ones
+        // are read where they are resident, and are never fetched.
         let in_slot = if self.fresh_slots.get() == 0 { self.walk.staying } else { 0 };
         self.transfer(Direction::Fetch, self.needed(place) & !(in_slot | self.walk.lent), place, transfers);
         self.fresh_slots.update(|count| count.saturating_sub(1));
     }
 
-    /// Brings a tile's inputs into rows of fp32, runs the kernel, and converts the outputs that are finished.
+    /// Brings a tile's inputs into rows of fp32, runs the kernel, and converts the outputs that are finished. `present`
+    /// and `lent` have a bit for each port. A *lent* input is resident, and is read where it lies instead of in the
+    /// slot. `is_stored` notes that the kernel has written its results in place, so that they need no transfer.
     fn compute(&mut self, place: &Place, slot: &mut [Vector], worker: &mut Worker) {
         let probe = worker.probe;
         let (walk, mut rest) = (self.walk, &mut *slot);
@@ -285,6 +294,7 @@ impl Stage for Walker<'_> {
         }
     }
 
+    /// Stores the outputs that the tile has finished, unless the kernel has written them in place.
     fn store(&self, place: &Place, transfers: &mut Transfers) {
         if !self.is_stored {
             self.transfer(Direction::Store, self.finished(place), place, transfers);

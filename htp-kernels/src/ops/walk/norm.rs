@@ -5,7 +5,7 @@
 
 use super::reduce::{accumulate, add_up, update};
 use super::{Grid, Place, Tile};
-use crate::hvx::{self, Q, V, Vector, fence, unroll, zero_from};
+use crate::hvx::{self, ALL_LANES, LANE_BYTES, Q, V, Vector, fence, unroll, zero_from};
 use crate::math::{self, float};
 use crate::{CHIP, ieee};
 use core::ops::Range;
@@ -20,8 +20,9 @@ const BATCH: usize = 32;
 /// The vectors in a step of the packed loops.
 const SWEPT: usize = 8;
 
-/// Normalises the rows of a tile, for `Kernel::Normalise`. Says whether it has done so [in place](super::port::is_in_place), and not into
-/// the output.
+/// Normalises the rows of a tile, for `Kernel::Normalise`. A *centred* norm first takes away each row's mean. With
+/// `may_be_in_place`, the input is resident just where the output belongs. Says whether the results were then written
+/// [over the input](super::port::is_in_place), and not into `y`.
 #[inline(never)]
 pub(super) fn normalise(
     Tile { inputs: [x, weight, ..], outputs: [y, _], private, at, args }: Tile,
@@ -29,7 +30,8 @@ pub(super) fn normalise(
 ) -> bool {
     let mut norm = Norm { x, weight, y, private, at, args };
     let is_centred = args.words[0] != 0;
-    // A tile of whole rows makes both sweeps: one sums the squares, and one scales. A centred norm has a third.
+    // A norm takes two *sweeps* along a row: one sums the squares, and one scales. A centred norm has a third. A tile
+    // makes them all if it has whole rows, and otherwise one.
     if is_centred || at.sweeps != (0..2) {
         (0..at.rows).for_each(|row| norm.one_row(row));
     } else {
@@ -41,6 +43,7 @@ pub(super) fn normalise(
     }
     // Only a tile that has made the last sweep has results.
     if !CHIP.extended_qfloat && at.sweeps.end > 1 + u8::from(is_centred) && norm.weight.is_present() {
+        // Before v79, a weight that is not finite does not make its result NaN by itself.
         norm.carry_weights();
     }
     false
@@ -64,14 +67,15 @@ impl Norm<'_, '_> {
         math::reciprocal_sqrt((power + float(epsilon)).get().max(float(floor)))
     }
 
-    /// Normalises up to [`BATCH`] whole rows, in place or else into `y`.
+    /// Normalises up to [`BATCH`] whole rows, in place or else into `y`. Each row's sum of squares gets a lane, so that
+    /// one reciprocal square root serves them all.
     #[inline(always)]
     fn batch(&mut self, rows: Range<usize>, is_in_place: bool) {
         let len = self.at.len();
         let columns = self.at.columns;
         // The loops take two vectors at a time, so what lies beyond a row's end must add nothing.
         if !columns.is_multiple_of(64) {
-            rows.clone().for_each(|row| zero_from(self.x.row(row, len), 4 * columns));
+            rows.clone().for_each(|row| zero_from(self.x.row(row, len), LANE_BYTES * columns));
         }
         // Short rows that follow each other and share their weights have loops of their own.
         let is_packed = self.x.pitch == len && self.y.pitch == len && self.weight.pitch == 0;
@@ -82,34 +86,36 @@ impl Norm<'_, '_> {
             8 => self.square_short_rows::<8>(rows.clone()),
             _ => self.square_long_rows(rows.clone()),
         };
-        // Each row has a lane of these. Constant 0 is the factor on its sum of squares.
+        // `constants[0]` is the factor on a row's sum of squares.
         let mut scales = self.scale((squares * float(self.args.constants[0])).get());
 
-        let is_moderate = |squares: V<i32>| squares.first() < NEARLY_INFINITE.to_bits() as i32;
-        let are_moderate = is_moderate(squares.magnitude().spread_max(4));
+        // Before v79, arithmetic on an infinity or a NaN may leave a finite number, but none below `NEARLY_INFINITE`.
+        let is_in_range = |squares: V<i32>| squares.first() < NEARLY_INFINITE.to_bits() as i32;
+        let are_in_range = is_in_range(squares.magnitude().spread_max(ALL_LANES));
         match short_len {
-            _ if is_in_place && are_moderate => return self.scale_in_place(rows, scales),
+            _ if is_in_place && are_in_range => return self.scale_in_place(rows, scales),
             2 => self.scale_short_rows::<2>(rows.clone(), scales),
             4 => self.scale_short_rows::<4>(rows.clone(), scales),
             8 => self.scale_short_rows::<8>(rows.clone(), scales),
             _ => rows.clone().for_each(|row| {
                 self.scale_row(row, &scales);
-                scales = scales.rotate(4);
+                scales = scales.rotate(LANE_BYTES);
             }),
         }
-        if are_moderate {
+        if are_in_range {
             return;
         }
 
         // Do again, one by one, any row whose sum may have met an infinity or a NaN.
         for (lane, row) in rows.clone().enumerate() {
-            if !is_moderate(squares.magnitude().rotate(4 * lane)) {
+            if !is_in_range(squares.magnitude().rotate(LANE_BYTES * lane)) {
                 self.one_row(row);
             }
         }
         if !is_in_place {
             return;
         }
+        // The results have gone into `y` after all, so copy them over the input.
         let vectors = rows.start * len..rows.end * len;
         for (cell, result) in self.x.lent.cells()[vectors.clone()].iter().zip(&self.y.vectors[vectors]) {
             cell.set(*result);
@@ -157,13 +163,14 @@ impl Norm<'_, '_> {
         is_whole_steps && shares_weights && (CHIP.extended_qfloat || math::are_finite(&self.weight.vectors[..len]))
     }
 
-    /// Multiplies each of some `rows`, where they lie, by its own lane of `scales` and by the weights.
+    /// Multiplies each of some `rows` of the resident input, in place, by its own lane of `scales` and by the weights.
+    /// A row is whole *steps* of `SWEPT` vectors.
     #[inline(never)]
     fn scale_in_place(&mut self, rows: Range<usize>, mut scales: F) {
         let len = self.at.len();
         let mut next_scale = || {
             let scale = scales.spread(0);
-            scales = scales.rotate(4);
+            scales = scales.rotate(LANE_BYTES);
             scale
         };
         let steps = self.x.lent.cells()[rows.start * len..rows.end * len].as_chunks::<SWEPT>().0;
@@ -188,7 +195,8 @@ impl Norm<'_, '_> {
         scale_long_row(self.x.source_row(row, len), scales, weights, self.y.row(row, len));
     }
 
-    /// Makes the tile's sweeps over a row. The private vectors hold its sums.
+    /// Normalises the tile's part of one row. That takes several *sweeps* along the row. A tile with whole rows makes
+    /// them all, and any other the one in `at.sweeps`. The private vectors carry the row's sums from tile to tile.
     #[inline(never)]
     fn one_row(&mut self, row: usize) {
         let at = self.at;
@@ -214,7 +222,7 @@ impl Norm<'_, '_> {
 
         // Sum the squares.
         if sweeps(0) && !at.columns.is_multiple_of(64) {
-            zero_from(self.x.row(row, at.len()), 4 * at.columns);
+            zero_from(self.x.row(row, at.len()), LANE_BYTES * at.columns);
         }
         let x = self.x.source_row(row, at.len());
         let mut is_known_finite = false;
@@ -244,7 +252,7 @@ impl Norm<'_, '_> {
         }
     }
 
-    /// Makes NaN of the results whose weights are not finite, as arithmetic does itself from v79 on.
+    /// Sets the results to NaN wherever their weights are not finite, as the arithmetic itself does from v79 on.
     #[inline(never)]
     fn carry_weights(&mut self) {
         let rows = self.at.rows;
@@ -310,7 +318,9 @@ pub(super) fn sum_lanes_of_each<'a>(mut vectors: &'a mut [Vector], mut spare: &'
     sums.cast()
 }
 
-/// Makes one round of [`sum_lanes_of_each`]. A last vector with no partner is merged with itself.
+/// Makes one round of [`sum_lanes_of_each`]: merges each two `vectors` into one, which has half as many partial sums of
+/// both, in alternate runs of `bytes`. A last vector with no partner is merged with itself. Four pairs go at once, to
+/// fill the packets.
 #[inline(never)]
 fn merge_pairs(vectors: &[Vector], bytes: usize, merged: &mut [Vector]) {
     let (eights, rest) = vectors.as_chunks::<8>();
@@ -343,7 +353,7 @@ fn scale_group<const LEN: usize>(x: &[Vector; LEN], scale: F, weights: Option<&[
     unroll!(index < LEN => y[index] = results[index].cast());
 }
 
-/// Multiplies each row by its own lane of `scales`, and by the weights.
+/// Multiplies each row of `LEN` vectors by its own lane of `scales`, and by any weights, which all rows share.
 #[inline(never)]
 fn scale_short_rows<const LEN: usize>(
     x: &[[Vector; LEN]],
@@ -353,10 +363,10 @@ fn scale_short_rows<const LEN: usize>(
 ) {
     let mut next_scale = || {
         let scale = scales.spread(0);
-        scales = scales.rotate(4);
+        scales = scales.rotate(LANE_BYTES);
         scale
     };
-    // Rows of a whole step take the packed loop, which finds each row's scale where its first result goes.
+    // Rows of `SWEPT` vectors take a sweep of the packer's, which finds each row's scale where its first result goes.
     if let Some(weights) = weights.and_then(|weights| weights.first_chunk::<SWEPT>()) {
         y.iter_mut().for_each(|y| y[0] = next_scale().cast());
         return hvx::scale_each_by_weights(
@@ -366,6 +376,7 @@ fn scale_short_rows<const LEN: usize>(
         );
     }
     let rows = x.iter().zip(y);
+    // Each arm is a loop of its own, with no test of the weights in it.
     match weights {
         Some(_) => rows.for_each(|(x, y)| scale_group(x, next_scale(), weights, y)),
         None => rows.for_each(|(x, y)| scale_group(x, next_scale(), None, y)),
@@ -376,7 +387,7 @@ fn scale_short_rows<const LEN: usize>(
 #[inline(never)]
 fn scale_long_row(x: &[Vector], scales: &F, weights: Option<&[Vector]>, y: &mut [Vector]) {
     let scale = scales.spread(0);
-    // Eight at a time hide each other's stalls. A row is whole pairs.
+    // Eight vectors at a time hide each other's stalls. The rest goes in twos, as a row has an even number.
     let most = x.len() / SWEPT * SWEPT;
     match weights {
         Some(weights) => hvx::scale_by_weights(x.as_chunks().0, scale, weights.as_chunks().0, y.as_chunks_mut().0),
@@ -395,15 +406,17 @@ fn scale_groups<const LEN: usize>(x: &[Vector], scale: F, weights: Option<&[Vect
     }
 }
 
-/// What a sum of squares that is not finite would be from v79 on, given the sum `before` these values.
+/// Before v79 HVX knows no infinity or NaN, so this works out which of the two a sum of squares that has left the range
+/// should be. It is NaN if there is one among the `values` or in the sum `before` them, and otherwise infinity. The
+/// values of a `centred` norm have had their mean taken away.
 #[cold]
 fn overflow_or_nan(before: Vector, values: &[Vector], centred: bool) -> Vector {
     let largest = math::largest_magnitude(values);
     // Less the mean, an infinity is NaN; but before v79 the two are then just numbers near the top of the range.
-    let is_spoilt = float(if centred { NEARLY_INFINITE } else { f32::INFINITY }).cast::<i32>().below(largest);
-    let own = is_spoilt.choose(float(f32::NAN), float(f32::INFINITY)).cast::<i32>();
+    let has_nan = float(if centred { NEARLY_INFINITE } else { f32::INFINITY }).cast::<i32>().below(largest);
+    let own = has_nan.choose(float(f32::NAN), float(f32::INFINITY)).cast::<i32>();
     // The bits of NaN are above those of infinity, so a NaN in any lane or any earlier tile wins.
-    own.max(before.cast::<f32>().magnitude()).spread_max(4).cast()
+    own.max(before.cast::<f32>().magnitude()).spread_max(ALL_LANES).cast()
 }
 
 /// Divides by a `divisor` that is infinity or NaN. A finite value over infinity is zero, and all else is NaN.

@@ -12,7 +12,7 @@ const WORD_SHIFT: u32 = 2;
 
 /// Computes `Kernel::LookUp`: the entry of its row's table for each index, plus the addend.
 ///
-/// Word 0 is the length of a table. An index beyond it gets the nearest entry.
+/// `words[0]` is the length of a table. An index beyond it gets the nearest entry.
 #[inline(never)]
 pub(super) fn look_up(Tile { inputs: [table, indices, addend, ..], outputs: [y, _], at, args, .. }: Tile) {
     let last = int(args.words[0] - 1);
@@ -29,8 +29,8 @@ pub(super) fn look_up(Tile { inputs: [table, indices, addend, ..], outputs: [y, 
     }
 }
 
-/// Computes `Kernel::Weave`: one row that has the first column of each row of `x`, then the second, and so on. Word 0
-/// is the number of those rows, and word 1 the elements that are left out at the start.
+/// Computes `Kernel::Weave`, which interleaves the rows of `x` into one: the first column of each row, then the second,
+/// and so on. `words[0]` is the number of those rows, and `words[1]` the elements that are left out at the start.
 #[inline(never)]
 pub(super) fn weave(Tile { inputs: [x, ..], outputs: [y, _], at, args, .. }: Tile) {
     let mut places = I::LANES + int(args.words[1]);
@@ -46,11 +46,12 @@ pub(super) fn weave(Tile { inputs: [x, ..], outputs: [y, _], at, args, .. }: Til
     }
 }
 
-/// Computes `Kernel::Keep`: the mask in the columns that are picked or extra, and −∞ in the others.
+/// Computes `Kernel::Keep`: gives the mask's values in the columns that a row's `picks` or `extras` list, and −∞ in the
+/// others.
 ///
-/// A pick counts if it is below `choices`, and any score of it is above −∞. With `blocks`, it stands for the
-/// `block_len` columns that are listed there. A mark is scattered to each column that is kept. A lane that does not
-/// count has the index −1.
+/// A pick counts if it is from 0 to below `choices`, and, if there are `scores`, if its score is above −∞. With
+/// `blocks`, it stands for the `block_len` columns that are listed there. A mark is scattered to each column that is
+/// kept. An index that does not count becomes −1, as `below` makes of any that is out of range.
 #[inline(never)]
 pub(super) fn keep(
     Tile { inputs: [mask, picks, scores, blocks, extras, ..], outputs: [y, _], private, at, args }: Tile,

@@ -44,8 +44,10 @@ impl<'a> Places<'a> {
         Self { walk, units, place: Place::default(), goes_on: false }
     }
 
-    /// Moves `place` to the next tile. A unit goes down the rows if the walk descends, or else along them, once for
-    /// each sweep. After that comes the thread's next unit. The walk's `size` and `tile` are columns and then rows.
+    /// Moves `place` to the thread's next tile. A *unit* is the tiles that one thread must do in order. They go down
+    /// the rows if the walk `descends`, or else along them, once for each of its `sweeps`. With neither, a unit is one
+    /// tile. After that comes the thread's next unit, and the threads take those in turn. The walk's `size` and `tile`
+    /// are columns and then rows.
     #[inline(never)]
     fn advance(&mut self) {
         let (walk, place) = (self.walk, &mut self.place);
@@ -69,8 +71,10 @@ impl<'a> Places<'a> {
     }
 }
 
-/// Moves `place` to the first tile of a unit. The outer indices that the unit's number does not reach stay as they are: the
-/// numbers rise, so no earlier one has reached them either, and they are 0.
+/// Moves `place` to the first tile of a *unit*, the tiles that one thread does in order.
+///
+/// It stops dividing once the unit's number is used up, and leaves the higher outer indices alone. They are still 0,
+/// since a thread's units come in rising order.
 #[inline(always)]
 fn start(walk: &Walk, unit: u32, place: &mut Place) {
     // The digits of a unit's number are its tile along the rows, its tile down them, and its outer indices.
@@ -88,7 +92,8 @@ fn start(walk: &Walk, unit: u32, place: &mut Place) {
     assert!(first_column < walk.size[0] && first_row < walk.size[1], "a tile is beyond its walk");
     (place.first_column, place.first_row) = (first_column as usize, first_row as usize);
     place.rows = walk.tile[1].min(walk.size[1] - first_row) as usize;
-    // A row in pieces takes one sweep at a time, and a whole row all at once.
+    // A *sweep* is one of the kernel's trips along a row. A tile makes one if the row is wider than it, and otherwise
+    // all.
     place.sweeps = if walk.size[0] > walk.tile[0] { 0..1 } else { 0..walk.sweeps as u8 };
 }
 

@@ -19,8 +19,8 @@ struct Part {
 }
 
 impl Part {
-    /// A port whose `rows` or `columns` are 0 has those of the tile. With a pitch of 0, it has one row that serves for
-    /// all.
+    /// The size of a port's part of the tile at `place`. A port whose `rows` or `columns` are 0 has those of the tile,
+    /// and its `halo` of rows beyond. With a pitch of 0, it has one row that serves for all.
     #[inline(always)]
     fn of(port: &Port, place: &Place) -> Self {
         let rows = if port.rows == 0 { place.rows + port.halo as usize } else { port.rows as usize };
@@ -31,7 +31,7 @@ impl Part {
         }
     }
 
-    /// The first `len` vectors of each row.
+    /// Visits the first `len` vectors of each row, with the row's number.
     #[inline(always)]
     fn rows(&self, vectors: &mut [Vector], len: usize, mut visit: impl FnMut(usize, &mut [Vector])) {
         (0..self.rows).for_each(|row| visit(row, &mut vectors[row * self.pitch..][..len]));
@@ -61,7 +61,8 @@ fn start(port: &Port, place: &Place, shift: u32) -> usize {
     offset as usize
 }
 
-/// A port's part of a tile, if it travels as whole rows.
+/// Describes the DMA transfer of a port's part of a tile, if that travels as whole rows. `offset` and `stride` are in
+/// its tensor, and `at` and `pitch` in the slot, all in bytes.
 #[inline(always)]
 fn lines(port: &Port, place: &Place) -> Lines {
     let Part { columns, rows, pitch } = Part::of(port, place);
@@ -77,15 +78,16 @@ fn lines(port: &Port, place: &Place) -> Lines {
     }
 }
 
-/// A lent port's part of a tile.
+/// A resident port's part of a tile, for the kernel to read where it lies.
 #[inline(never)]
 pub(super) fn lend<'t>(port: &Port, tensors: &'t [Tensor], place: &Place) -> Lent<'t> {
     let Lines { offset, bytes, count, pitch, .. } = lines(port, place);
     tensors[port.tensor as usize].lend(offset, ((count - 1) * pitch + bytes) / VECTOR_BYTES)
 }
 
-/// Whether a tile's first output goes just where its first input is `lent` from. A kernel may then work on those rows *in place*, which
-/// spares a copy.
+/// Whether a tile's first output belongs just where its first input is. That input must be `lent`: resident, and read
+/// where it lies. A kernel may then work on those rows *in place*, which spares a copy. The outputs' ports follow the
+/// `INPUTS`.
 #[inline(never)]
 pub(super) fn is_in_place(walk: &Walk, tensors: &[Tensor], place: &Place, lent: &Lent) -> bool {
     let [input, output] = [0, INPUTS].map(|number| &walk.ports[number]);
@@ -101,12 +103,13 @@ pub(super) fn is_in_place(walk: &Walk, tensors: &[Tensor], place: &Place, lent: 
 }
 
 impl Walker<'_> {
-    /// Moves the parts of a tile that belong to a set of ports.
+    /// Adds the transfers that fetch or store the tile at `place`, for each port that has a bit in `ports`.
     #[inline(never)]
     pub(super) fn transfer(&self, direction: Direction, ports: u32, place: &Place, transfers: &mut Transfers) {
         for port in numbers(ports).map(|number| &self.walk.ports[number]) {
             let mut lines = lines(port, place);
-            // Each row of such a port also moves by its index, so only a single row is sure to be one transfer.
+            // In an indexed port each row has an index, read from a tensor, which moves it by so many `index_stride`s.
+            // So only a single row is sure to be one transfer.
             let is_indexed = port.index_stride != 0;
             if port.access != Access::Rows as u32 || is_indexed && lines.count > 1 {
                 self.transfer_pieces(direction, port, place, lines, transfers);
@@ -121,8 +124,8 @@ impl Walker<'_> {
         }
     }
 
-    /// Moves a part that is not simply its `lines`.
-    /// Its elements have gaps between them, or one stands for a row, or its rows are picked by indices.
+    /// Adds the transfers for a port's part of a tile that cannot travel as its plain `lines`. Its elements have gaps
+    /// between them, or one stands for a whole row (`Splat`), or its rows are picked by indices.
     #[inline(never)]
     fn transfer_pieces(
         &self,
@@ -144,8 +147,8 @@ impl Walker<'_> {
         let picked = |row: usize| if port.index_stride == 0 { Some(0) } else { self.index(place, row) };
         match access {
             Access::GatherRows | Access::GatherColumns => {
-                // Whole lines come, gaps included, into the staging vectors after the port's rows. Each direction is a
-                // count and a stride in bytes.
+                // Whole rows, or whole columns, come with their gaps into the staging vectors after the port's rows,
+                // where `arrive` picks from them. Each direction is a count and a stride in bytes.
                 let mut along = (columns, column_stride);
                 let mut across = (rows, row_stride);
                 if access == Access::GatherColumns {
@@ -153,7 +156,7 @@ impl Walker<'_> {
                 }
                 let bytes = (along.0 - 1) * along.1 + size;
                 let (count, stride) = across;
-                // This is the bytes between lines there. If memory has the same, they travel as one.
+                // The bytes from one staged line to the next. If memory has the same, all lines travel as one.
                 let pitch = port.staging[1] as usize;
                 let (bytes, count) = if pitch == stride { ((count - 1) * stride + bytes, 1) } else { (bytes, count) };
                 send(Lines { stride, bytes, count, at: lines.at + port.len as usize * VECTOR_BYTES, pitch, ..lines });
@@ -206,7 +209,8 @@ impl Walker<'_> {
         words.integers(start(port, place, 0) + row * stride, stride, count, is_long)
     }
 
-    /// The index of one of a tile's rows. It is `None` if that is negative, in a walk that skips such rows.
+    /// Reads the index that picks one of a tile's rows, from the walk's tensor of indices. It is `None` if that is
+    /// negative, in a walk that skips such rows. Any other that is out of range panics.
     #[inline(never)]
     fn index(&self, place: &Place, row: usize) -> Option<usize> {
         let index = self.indices(place, row, 1).next().expect("one was asked for");
@@ -230,9 +234,9 @@ impl Walker<'_> {
     }
 }
 
-/// Finishes an input that DMA has brought: it fills each row with its one element, or gathers the rows from what is
-/// `staged`. Then it converts them to fp32, if the kernel wants that. Elements have `size` bytes, 2 or 4 for a splat or
-/// a gather.
+/// Finishes an input that DMA has brought into `vectors`. A splat's rows are each filled with their one element. A
+/// gather's are picked from what is `staged`, which came with gaps or transposed. Elements have `size` bytes, which for
+/// those two is 2 or 4. Then the rows are converted to fp32, if the kernel wants that.
 #[inline(never)]
 pub(super) fn arrive(port: &Port, place: &Place, vectors: &mut [Vector], staged: &[Vector]) {
     let (part, access) = (Part::of(port, place), access(port));
@@ -268,17 +272,18 @@ pub(super) fn arrive(port: &Port, place: &Place, vectors: &mut [Vector], staged:
     }
 }
 
-/// Converts an output for DMA to take.
+/// Converts the rows of an output from fp32 to the port's type, in place, for DMA to take.
 ///
-/// Before v79, HVX's own arithmetic misses an exact result by a few units in the last place. Sums and products of 16-bit floats are
-/// often exact ties, which would then all round the same way. So a result that `is_rough` first loses those bits.
+/// Before v79, HVX's own arithmetic misses an exact result by a few units in the last place. Sums and products of
+/// 16-bit floats are often exact ties, which would then all round the same way. So a result of that arithmetic, which
+/// `is_rough`, first loses those bits.
 #[inline(never)]
 pub(super) fn leave(port: &Port, place: &Place, is_rough: bool, vectors: &mut [Vector]) {
     let part = Part::of(port, place);
     part.rows(vectors, part.columns.div_ceil(64) * 2, |_, row| {
         if !CHIP.extended_qfloat && is_rough {
             row.iter_mut().for_each(|bits| {
-                // Round off the last four bits. That could turn a NaN into something else.
+                // Round off the last four bits. A NaN is left alone, as that could turn it into something else.
                 *bits = bits.cast::<f32>().is_nan().choose(*bits, ((bits.cast() + int(8)) & int(!15)).cast())
             });
         }

@@ -9,7 +9,7 @@ use crate::math::{self, float};
 type F = V<f32>;
 
 /// Computes `Kernel::Convolve`. Row `r` of `y` is the sum, over the taps `t`, of row `t` of `taps` times row `r + t` of
-/// `x`. Word 0 is the number of taps.
+/// `x`. `words[0]` is the number of taps.
 #[inline(never)]
 pub(super) fn convolve(Tile { inputs: [x, taps, ..], outputs: [y, _], at, args, .. }: Tile) {
     for row in 0..at.rows {
@@ -44,10 +44,10 @@ pub(super) fn solve(Tile { inputs: [b, a, ..], outputs: [x, _], at, .. }: Tile) 
 }
 
 /// Computes `Kernel::DeltaNet`, the gated delta rule, for one head with a row for each token. With a `count`, only so
-/// many tokens are taken, of which word 0 came before this tile's.
+/// many tokens are taken, of which `words[0]` came before this tile's. The new state goes to `next`.
 ///
 /// The state is transposed while the tokens pass, so that no sum goes across lanes. The private vectors hold it, in a
-/// stripe for each 32 of its rows, and then three vectors for each column of a token.
+/// *stripe* for each 32 of its rows, and then three vectors for each column of a token.
 #[inline(never)]
 pub(super) fn delta_net(Tile { inputs, outputs: [y, next], private, at, args }: Tile) {
     let [q, k, v, gate, beta, state, count] = inputs;
@@ -84,8 +84,8 @@ pub(super) fn delta_net(Tile { inputs, outputs: [y, next], private, at, args }: 
         || ([&*q, k, v, gate].into_iter().all(is_moderate)
             && (0..count).all(|token| are_moderate(&[beta.first(token)]))
             && is_state_moderate(transposed));
-    // Take the quick arithmetic first. Before v79 it stands only if all was moderate, and else the careful one starts
-    // over.
+    // Take the quick arithmetic first. Before v79 that knows no infinity or NaN, so it stands only if all was
+    // *moderate*, or far from overflowing. Otherwise the careful one starts over.
     tokens.pass::<false>(transposed, spread, y);
     let stands = CHIP.extended_qfloat || (starts_moderate && is_moderate(y) && is_state_moderate(transposed));
     if !stands {
@@ -109,9 +109,13 @@ struct Tokens<'a, 'g> {
 }
 
 impl Tokens<'_, '_> {
-    /// Takes the `transposed` state through them, and writes their outputs. `spread` has room for each column of a token.
-    /// For each token the state decays, and `k` reads what it knows. The difference of `v` from that, times `beta`, is
-    /// written at `k`. Then `q` reads the answer. Before v79 it must be `CAREFUL` if anything may not be finite.
+    /// Takes the `transposed` state through the tokens by the gated delta rule, and writes their outputs to `y`. The
+    /// state is in *stripes*, with a lane for each of 32 values and a vector for each column of the keys. `spread` is
+    /// room for a token's decay, `k` and `q`, each column of which fills a vector.
+    ///
+    /// For each token the state decays, and its product with `k` is what it already knows. The difference of `v` from
+    /// that, times `beta`, is added as an outer product with `k`. The product with `q` is then the answer. Before v79
+    /// it must be `CAREFUL` if anything may not be finite.
     #[inline(never)]
     fn pass<const CAREFUL: bool>(&self, transposed: &mut [Vector], spread: &mut [[Vector; 3]], y: &mut Grid) {
         let Self { q, k, v, gate, beta, .. } = *self;
@@ -149,7 +153,7 @@ impl Tokens<'_, '_> {
     }
 }
 
-/// Visits each column of a stripe of the state, with that of a token.
+/// Visits each vector of the delta rule's `state`, with the token's decay, key and query for that column.
 ///
 /// The columns go eight at a time, and the rest behind fences. LLVM 22 miscompiles the plain loop: where it pipelines a store
 /// that steps its pointer over three stages, the load through that pointer skips an element.

@@ -1,7 +1,7 @@
 //! Kernels that reduce along rows. A row that is wider than a tile has its running values in the private vectors.
 
 use super::{Place, Tile};
-use crate::hvx::{V, Vector, fence, fill_from, zero_from};
+use crate::hvx::{ALL_LANES, LANE_BYTES, V, Vector, fence, fill_from, zero_from};
 use crate::math::{self, float, int};
 use crate::{CHIP, ieee};
 use fastrpc_idl::VECTOR_BYTES;
@@ -33,17 +33,19 @@ pub(super) fn accumulate(total: &mut Vector, at: &Place, values: &[Vector], term
 /// Adds a piece of a row to its `total`, as [`accumulate`] does.
 #[inline(never)]
 pub(super) fn add_up(total: &mut Vector, at: &Place, values: &mut [Vector]) {
-    zero_from(values, 4 * at.columns);
+    zero_from(values, LANE_BYTES * at.columns);
     accumulate(total, at, values, |x, sum| (x + sum).get());
 }
 
-/// As [`add_up`], but a sum that has no rounding error on the CPU has none here, so it can serve as a count.
+/// Adds the tile's part of a row to its `total`, which starts afresh at the first column, and at the row's end is in
+/// every lane. Unlike in [`add_up`], a sum that has no rounding error on the CPU has none here, so it can serve as a
+/// count.
 #[inline(never)]
 fn add_up_exactly(total: &mut Vector, at: &Place, values: &mut [Vector]) {
     if CHIP.extended_qfloat {
         return add_up(total, at, values);
     }
-    zero_from(values, 4 * at.columns);
+    zero_from(values, LANE_BYTES * at.columns);
     let sums = ieee::add_each(if at.first_column == 0 { F::zero() } else { total.cast() }, values);
     *total = if at.ends { ieee::spread_sum(sums) } else { sums }.cast();
 }
@@ -58,15 +60,17 @@ pub(super) fn update(values: &mut [Vector], function: impl Fn(F) -> F) {
 
 /// `score`, but NaN where `x` is NaN or +∞. Either makes NaN of its whole row, and this NaN is the greatest in any row.
 #[inline(always)]
-fn unless_spoilt(x: F, score: F) -> F {
+fn nan_if_invalid(x: F, score: F) -> F {
     // A negative number's magnitude is lowered by one, which leaves only −∞ on the other side of the limit.
     let magnitude = x.magnitude() + x.cast::<i32>().shift_right(31);
     magnitude.below(float(f32::INFINITY).cast()).choose(score, float(f32::NAN))
 }
 
-/// Computes `Kernel::SoftMax`, in three sweeps: for the greatest score, for the total of the exponentials, and for the
-/// results.
-/// A score is `x` times constant 0, plus any mask times its slope. A sink is one more score, which has no result.
+/// Computes `Kernel::SoftMax`, in three *sweeps* along each row: for the greatest score, for the total of the
+/// exponentials, and for the results. A tile with whole rows makes all three, and any other the one in `at.sweeps`.
+///
+/// A score is `x` times `constants[0]`, plus any mask times its slope. A sink is one more score, which has no result.
+/// An operand that is NaN or +∞ makes NaN of its score, and so of its row.
 #[inline(never)]
 pub(super) fn softmax(Tile { inputs: [x, mask, slope, sink, ..], outputs: [y, _], private, at, args }: Tile) {
     let [top, total] = private.first_chunk_mut().expect("there is room for the statistics");
@@ -76,7 +80,7 @@ pub(super) fn softmax(Tile { inputs: [x, mask, slope, sink, ..], outputs: [y, _]
         let x = x.row(row, at.len());
         let y = y.row(row, at.len());
         let sink =
-            if sink.is_present() { unless_spoilt(sink.first(row).cast(), sink.first(row).cast()) } else { lowest };
+            if sink.is_present() { nan_if_invalid(sink.first(row).cast(), sink.first(row).cast()) } else { lowest };
 
         // Every sweep begins by making the scores, in the room of the results.
         if mask.is_present() {
@@ -85,20 +89,21 @@ pub(super) fn softmax(Tile { inputs: [x, mask, slope, sink, ..], outputs: [y, _]
                 let x = x.cast::<f32>();
                 let mask = mask.cast::<f32>();
                 let score = math::sum(math::product(x, scale), math::product(mask, slope));
-                *y = unless_spoilt(mask, unless_spoilt(x, score)).cast();
+                *y = nan_if_invalid(mask, nan_if_invalid(x, score)).cast();
                 fence();
             }
         } else {
             for (x, y) in x.iter().zip(&mut *y) {
-                *y = unless_spoilt(x.cast(), math::product(x.cast(), scale)).cast();
+                *y = nan_if_invalid(x.cast(), math::product(x.cast(), scale)).cast();
             }
         }
 
-        // Find the greatest score, of which the sink is one.
+        // Find the greatest score, of which the sink is one. `rank` maps floats to integers in the same order.
         if at.sweeps.start == 0 {
-            fill_from(y, 4 * at.columns, lowest.cast());
+            fill_from(y, LANE_BYTES * at.columns, lowest.cast());
             let start = if at.first_column == 0 { sink } else { top.cast() }.rank();
-            *top = F::from_rank(y.iter().fold(start, |most, y| most.max(y.cast::<f32>().rank())).spread_max(4)).cast();
+            *top = F::from_rank(y.iter().fold(start, |most, y| most.max(y.cast::<f32>().rank())).spread_max(ALL_LANES))
+                .cast();
         }
 
         // Both later sweeps need the exponentials.
@@ -110,7 +115,7 @@ pub(super) fn softmax(Tile { inputs: [x, mask, slope, sink, ..], outputs: [y, _]
             add_up_exactly(total, at, y);
         }
         if at.sweeps.end > 2 {
-            // A row in which all is masked is NaN too, as on the CPU.
+            // `share` is 1 over the total. A row in which all is masked is NaN too, as on the CPU.
             let has_top = top.magnitude().below(float(f32::INFINITY).cast());
             let share = has_top.choose(share_of_top(total.cast(), (sink - top).get()), float(f32::NAN));
             apportion(y, share);
@@ -118,7 +123,7 @@ pub(super) fn softmax(Tile { inputs: [x, mask, slope, sink, ..], outputs: [y, _]
     }
 }
 
-/// Replaces each score by `e` to the power of how far it lies above `top`.
+/// Replaces each score by `e^(score − top)`, where `top` is its row's greatest.
 #[inline(never)]
 fn exponentiate(scores: &mut [Vector], top: F) {
     // Before v79, a number less itself is not quite zero.
@@ -129,8 +134,8 @@ fn exponentiate(scores: &mut [Vector], top: F) {
     );
 }
 
-/// Multiplies the exponentials by `share`. The ones and the zeros give exact results, as in a row whose greatest scores
-/// leave nothing to the others.
+/// Multiplies a softmax's exponentials by `share`, which is 1 over their total. Ones and zeros give exact results even
+/// before v79, so that a row whose greatest scores leave nothing to the others is exact.
 #[inline(never)]
 fn apportion(powers: &mut [Vector], share: F) {
     let weight = |power: Vector| {
@@ -183,7 +188,7 @@ pub(super) fn argmax(Tile { inputs: [x, ..], outputs: [y, _], private, at, .. }:
     for row in 0..at.rows {
         let x = x.row(row, at.len());
         // Pad with the bits that have the lowest rank. `best` starts just above that, so the padding never wins.
-        fill_from(x, 4 * at.columns, int(-1).cast());
+        fill_from(x, LANE_BYTES * at.columns, int(-1).cast());
         // Each lane's best rank and its column. The private vectors carry them from one tile of a row to the next.
         let (mut best, mut place) = match at.first_column {
             0 => (int(i32::MIN + 1), V::zero()),
@@ -200,6 +205,7 @@ pub(super) fn argmax(Tile { inputs: [x, ..], outputs: [y, _], private, at, .. }:
         }
         (private[0], private[1]) = (best.cast(), place.cast());
         // Each lane has its own best. Of those that have the row's, take the greatest column.
-        y.row(row, 1)[0] = best.equals(best.spread_max(4)).choose(place, V::zero()).spread_max(4).cast();
+        y.row(row, 1)[0] =
+            best.equals(best.spread_max(ALL_LANES)).choose(place, V::zero()).spread_max(ALL_LANES).cast();
     }
 }

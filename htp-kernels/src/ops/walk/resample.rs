@@ -73,8 +73,9 @@ pub(super) fn resample(Tile { inputs: [x, ..], outputs: [y, _], private, at, arg
 }
 
 impl Taps {
-    /// Finds the taps of the results with these `numbers`. Result `j` has the place `(j + offset) / scale − offset` in
-    /// the source. A triangle reaches so far to each side, and its weights are scaled to add up to 1.
+    /// Finds the *taps*, the elements of the source that are weighted and summed, for the results with these `numbers`.
+    /// Result `j` has the place `(j + offset) / scale − offset` in the source. The triangle filter goes as far as
+    /// `reach` to each side, and its `gain` makes its weights add up to 1.
     #[inline(never)]
     fn new(filter: Filter, how: &Resampling, &[scale, offset, reach]: &[f32; 3], &numbers: &I) -> Self {
         let last = int(how.size as i32 - 1);
@@ -97,13 +98,14 @@ impl Taps {
             taps.bounds = [taps.first.min(last), (end - int(1)).min(last)];
             taps.slope = math::reciprocal(float(reach));
             let total = (0..how.taps as i32).fold(F::zero(), |total, tap| (total + taps.weights(tap)).get());
-            // The floor keeps a total of zero from giving infinity.
+            // The lower bound keeps a total of zero from giving infinity.
             taps.gain = math::reciprocal(total.max(float(1e-20)));
         }
         taps
     }
 
-    /// The weights of the element that is `tap` after each lane's first, by its distance from the lane's place.
+    /// For each lane's result, the filter's weight for the element of the source that is `tap` after its first. That
+    /// depends on the element's distance from the result's place.
     #[inline(never)]
     fn weights(&self, tap: i32) -> F {
         /// The cubic's slope at a distance of 1.

@@ -14,17 +14,19 @@ type F = V<f32>;
 /// A quarter of a turn as a *phase*, which is a fraction of a turn with 32 bits. Adding it makes a cosine of a sine.
 const QUARTER_TURN: i32 = 1 << 30;
 
-/// Rotates the heads of a tile, for `Kernel::Rope`.
+/// Computes `Kernel::Rope`, the rotary position embedding. Each column of a head is rotated with its *partner*, which
+/// is `distance` columns away, by an angle of its frequency times the token's position.
 #[inline(never)]
 pub(super) fn rope(Tile { inputs, outputs: [y, _], private, at, args }: Tile) {
     let [x, table, factors, positions @ ..] = inputs;
     let layout: &Layout = bytemuck::cast_ref(&args.words);
     let len = layout.head_vectors as usize;
-    // The table's first row has each column's turns per position, and its second the column's fields.
+    // The table's first row has each column's frequency, in turns per position. Its second has bit fields: which
+    // partner the column is, which list of positions it follows, and where its factor is.
     let fields = &table.vectors[table.pitch..];
 
-    // Turn each column's frequency into a phase. Times a position, that wraps round to the angle, however large the
-    // position is.
+    // Turn each column's frequency into a *phase*, a fraction of a turn with 32 bits. Times a position, that wraps
+    // round to the angle, however large the position is.
     let steps = &mut private[..len];
     for ((step, turns), fields) in steps.iter_mut().zip(&*table.vectors).zip(fields) {
         let mut turns = turns.cast::<f32>();
@@ -77,7 +79,8 @@ struct Turner<'a, 'g> {
 }
 
 impl Turner<'_, '_> {
-    /// Gives each lane of one vector of a token's heads the position that it follows.
+    /// The position by which RoPE rotates each lane of a head's vector number `column`, for one token. In multimodal
+    /// RoPE a token has four, and each column's bit fields say which it follows.
     #[inline(always)]
     fn position(&self, token: usize, column: usize) -> V<i32> {
         let [first, others @ ..] = self.positions;
@@ -92,7 +95,10 @@ impl Turner<'_, '_> {
         position
     }
 
-    /// Turns whole vectors two at a time, with two sines for both: `ADJACENT` lanes are partners, or else the two vectors are.
+    /// The quick way of RoPE, for when the rotated columns are an even number of whole vectors. It rotates two vectors
+    /// of each head at a time, and copies those outside. The two columns that are rotated together are `ADJACENT`
+    /// lanes, or else the same lane of both vectors.
+    ///
     /// Says whether the results stand, which before v79 they do only if all values were finite.
     #[inline(always)]
     fn turn_whole_vectors<const ADJACENT: bool>(&self, x: &[Vector], y: &mut [Vector]) -> bool {
@@ -105,20 +111,25 @@ impl Turner<'_, '_> {
         }
         self.copy(0..start, x, y);
         self.copy(start + 2 * count..self.steps.len(), x, y);
+        // `largest` has the high halves of the magnitudes, which compare as bf16 do.
         CHIP.extended_qfloat || largest.greatest() < bf16::INFINITY.to_bits()
     }
 
-    /// For each token, leaves two vectors where its first head's results will be. Of two partners, the first has the cosine
-    /// and the second the sine.
-    /// They are for the head's vector `column` and the one that is so far `apart`, and `y` starts at the first of
-    /// those.
+    /// Computes RoPE's cosines and sines for a head's vector `column` and the one that is so far `apart`. For each
+    /// token it leaves them in `y`, where its first head's results for those vectors will be. `y` starts at the first
+    /// of those.
+    ///
+    /// Of the two columns that are rotated together, the first gets the cosine and the second the sine. They are
+    /// `ADJACENT` lanes, or else the same lane of both vectors. An angle is a column's step times the position, as a
+    /// fraction of a turn with 32 bits.
     #[inline(never)]
     fn prepare<const ADJACENT: bool>(&self, column: usize, apart: usize, y: &mut [Vector]) {
         let steps = [column, column + apart].map(|column| self.steps[column].cast::<i32>());
         let offsets = is_even().choose(int(QUARTER_TURN), V::zero());
         let pitch = self.token_pitches[1];
         let scale = float(self.scale);
-        // Only halves can follow several lists of positions, and there both vectors follow the same.
+        // A token has several positions, each from its own list, only where partners are not adjacent. Both vectors
+        // then follow the same. `identity` only lets the closure have an attribute.
         let sines = core::convert::identity(
             #[inline(always)]
             |position: V<i32>| {
@@ -132,7 +143,7 @@ impl Turner<'_, '_> {
             },
         );
 
-        // A sine is a long chain, so with one list two tokens go at once.
+        // A sine is a long chain of dependent instructions, so with one list two tokens go at once.
         let [list, second_list, ..] = self.positions;
         if !second_list.is_present() {
             let pairs = Pairs { apart: [0, apart], rows: self.tokens, pitches: [list.pitch, pitch] };
@@ -150,8 +161,12 @@ impl Turner<'_, '_> {
         }
     }
 
-    /// Turns two vectors of every head by what [`prepare`](Self::prepare) has left. Before v79 it raises `largest` to the
-    /// high halfwords of their magnitudes.
+    /// Rotates two vectors of every head, which are so far `apart`, by the cosines and sines that
+    /// [`prepare`](Self::prepare) has left at their places in `y`. The two columns that are rotated together are
+    /// `ADJACENT` lanes, or else the same lane of both vectors.
+    ///
+    /// Before v79 it raises `largest` to the high halfwords of the inputs' magnitudes, by which the caller finds any
+    /// that are not finite.
     #[inline(never)]
     fn turn_pairs<const ADJACENT: bool>(&self, apart: usize, x: &[Vector], y: &mut [Vector], largest: &mut V<i16>) {
         let pairs = Pairs { apart: [apart; 2], rows: self.heads, pitches: self.head_pitches };
@@ -187,7 +202,8 @@ impl Turner<'_, '_> {
         *largest = most;
     }
 
-    /// Copies some vectors of every head.
+    /// Copies the vectors with the numbers in `columns` from `x` to `y`, in every head of every token. Index 0 of a
+    /// pitch is for `x`, and 1 for `y`.
     #[inline(always)]
     fn copy(&self, columns: Range<usize>, x: &[Vector], y: &mut [Vector]) {
         for column in columns {
@@ -200,7 +216,9 @@ impl Turner<'_, '_> {
         }
     }
 
-    /// Turns partners at any distance, and carries what is not finite.
+    /// The general way of RoPE. It rotates each column with its *partner*, at any distance, and gives NaN where either
+    /// is not finite. `column` counts a head's vectors. An angle is a column's step times the position, as a fraction
+    /// of a turn with 32 bits.
     #[inline(never)]
     fn turn_any(&self, x: &[Vector], y: &mut [Vector]) {
         let len = self.steps.len();
@@ -222,7 +240,8 @@ impl Turner<'_, '_> {
             let is_copied = (fields & int(FIRST | SECOND)).equals(V::zero());
             let sine = is_first.choose(math::negate(sine), sine);
 
-            // A partner's vectors are held within the head. Lanes that would need others have no partner on that side.
+            // The two vectors that a byte offset into a head straddles, and the shift. They are clamped to the head,
+            // which only affects lanes that have no partner on that side.
             let reach = |offset: isize| {
                 let index = offset.div_euclid(VECTOR_BYTES as isize);
                 let vectors = [index, index + 1].map(|index| index.clamp(0, len as isize - 1) as usize);

@@ -1,7 +1,7 @@
 //! Bitonic sorting of keys, which their columns follow. The private vectors hold the keys and then the columns.
 
 use super::Tile;
-use crate::hvx::{self, V, Vector, fill_from};
+use crate::hvx::{self, LANE_BYTES, V, Vector, fill_from};
 use crate::math::int;
 
 /// The keys in a vector.
@@ -9,7 +9,8 @@ const LANES: usize = 32;
 /// The key that pads a row to a power of two. Every real key is below it, so the padding sorts last.
 const PADDING: i32 = i32::MAX;
 
-/// Sorts each row, for `Kernel::Sort`. The outputs are any keys, in rising order, and their columns.
+/// Sorts each row by a bitonic sort, for `Kernel::Sort`. A value's *key* is an integer in the same order. The outputs
+/// are the keys in rising order, if they are wanted, and the column that each came from.
 ///
 /// Row `r` numbers its columns from `first + r × step`. The keys are `padded` to so many, a power of two.
 #[inline(never)]
@@ -21,7 +22,7 @@ pub(super) fn sort(Tile { inputs: [x, ..], outputs, private, at, args }: Tile) {
         for (x, key) in x.row(row, at.columns.div_ceil(LANES)).iter().zip(&mut *keys) {
             *key = (x.cast::<f32>().rank() ^ int(flip)).min(int(PADDING - 1)).cast();
         }
-        fill_from(keys, 4 * at.columns, int(PADDING).cast());
+        fill_from(keys, LANE_BYTES * at.columns, int(PADDING).cast());
         let mut numbers = V::<i32>::LANES + int(first + (at.first_row + row) as i32 * step);
         for column in &mut *columns {
             (*column, numbers) = (numbers.cast(), numbers + int(LANES as i32));
@@ -35,12 +36,12 @@ pub(super) fn sort(Tile { inputs: [x, ..], outputs, private, at, args }: Tile) {
     }
 }
 
-/// Merges two sorted blocks, for `Kernel::Merge`. Each has a row of keys and a row of their columns. The first output
-/// gets the lower half, and any second the upper.
+/// Merges two sorted lists, for `Kernel::Merge`. Each input has a row of keys, and a row of the columns that they came
+/// from. The first output gets the lower half, and any second the upper.
 #[inline(never)]
 pub(super) fn merge(Tile { inputs, outputs, private, at, .. }: Tile) {
     let len = at.len();
-    // Put the keys of both blocks side by side, and then their columns.
+    // Put the keys of both lists side by side, and then their columns.
     for (plane, both) in private.chunks_exact_mut(2 * len).enumerate() {
         (0..2).for_each(|half| hvx::copy(inputs[half].row(plane, len), &mut both[half * len..]));
     }
@@ -60,7 +61,8 @@ fn merge_runs(keys: &mut [Vector], columns: &mut [Vector], run: usize) {
     (0..run.ilog2() - 1).rev().for_each(|level| exchange(keys, columns, 1 << level));
 }
 
-/// Puts each key in order with the one whose position differs by the bits of `partner`.
+/// One stage of a bitonic sort: puts each key in order with the one whose position is its own XOR `partner`. The lesser
+/// goes to the lower position, and `columns` move with their keys.
 #[inline(never)]
 fn exchange(keys: &mut [Vector], columns: &mut [Vector], partner: usize) {
     // `across` brings each lane its partner's lane, and `vectors` has the bits by which their vectors' numbers differ.

@@ -17,7 +17,8 @@ pub fn multiply<const CAREFUL: bool>(a: F, b: F) -> F {
     if CAREFUL { math::product(a, b) } else { (a * b).get() }
 }
 
-/// `a b + c`, likewise.
+/// `a b + c`. Before v79 HVX knows no infinity or NaN, so it must be `CAREFUL` if there may be one. That takes many
+/// registers, hence the fence.
 #[inline(always)]
 pub fn multiply_add<const CAREFUL: bool>(a: F, b: F, c: F) -> F {
     if CAREFUL {
@@ -28,7 +29,7 @@ pub fn multiply_add<const CAREFUL: bool>(a: F, b: F, c: F) -> F {
     }
 }
 
-/// `a b + c d`, likewise.
+/// `a b + c d`. Before v79 it must be `CAREFUL` if anything may not be finite.
 #[inline(always)]
 fn two_products<const CAREFUL: bool>([a, b]: [F; 2], [c, d]: [F; 2]) -> F {
     if CAREFUL { multiply_add::<true>(a, b, math::product(c, d)) } else { (a * b + c * d).get() }
@@ -43,8 +44,9 @@ pub fn are_moderate(values: &[Vector]) -> bool {
     math::largest_magnitude(values).first() < MODERATE.to_bits() as i32
 }
 
-/// Makes stripes of a grid that has a row for each of so many values, and a column for each key. It must have room for squares.
-/// A stripe is 32 rows of the grid, transposed. What lies past the last value or the last key becomes zero.
+/// Transposes a recurrence's state into `stripes`, each with a lane for each of 32 values and a vector for each key.
+/// `grid` has a row for each of so many `values`, and a column for each of the `keys`, and room for a multiple of 32
+/// rows. What lies past the last value or the last key becomes zero.
 #[inline(never)]
 pub fn load_transposed(grid: &mut Grid, [values, keys]: [usize; 2], stripes: &mut [Vector]) {
     let stripe_len = 32 * grid.pitch;
@@ -59,8 +61,9 @@ pub fn load_transposed(grid: &mut Grid, [values, keys]: [usize; 2], stripes: &mu
     zero_from(stripes, 0);
 }
 
-/// Turns stripes back into a grid that has a row for each of so many values, and a column for each key. Each square of
-/// 32 × 32 goes through `spare`.
+/// Transposes a recurrence's state back from `stripes`, each with a lane for each of 32 values and a vector for each
+/// key. `grid` gets a row for each of so many `values`, and a column for each of the `keys`. Each square of 32 × 32
+/// goes through `spare`.
 #[inline(never)]
 pub fn store_transposed(stripes: &[Vector], [values, keys]: [usize; 2], spare: &mut [Vector], grid: &mut Grid) {
     let (square, pitch) = (&mut spare[..32], grid.pitch);
@@ -74,7 +77,7 @@ pub fn store_transposed(stripes: &[Vector], [values, keys]: [usize; 2], spare: &
     }
 }
 
-/// Fills each vector of `spread`, which are eights, with a lane of `row`.
+/// Fills vector `i` of `spread` with element `i` of a `row` of fp32. `spread` must be a multiple of eight vectors.
 #[inline(never)]
 pub fn spread(row: &[Vector], spread: &mut [Vector]) {
     for (&(mut keys), some) in row.iter().zip(spread.chunks_mut(32)) {
@@ -93,7 +96,7 @@ pub struct Arithmetic {
 }
 
 impl Arithmetic {
-    /// That for some operands. They are looked at only before v79.
+    /// Chooses the arithmetic for some operands. Before v79 it is the slow, careful one if any is huge or not finite.
     #[inline(always)]
     pub fn for_operands(operands: &[&[Vector]]) -> Self {
         Self { is_careful: !CHIP.extended_qfloat && !operands.iter().all(|values| are_moderate(values)) }
@@ -118,7 +121,9 @@ impl Arithmetic {
         write(stripe, [decays, keys], &values)
     }
 
-    /// Writes with one decay for all keys, and then reads.
+    /// Multiplies a stripe of a recurrence's state, which has a vector for each key, by the decay, and adds each key
+    /// times the values. Gives the sum over the keys of the new stripe times the readers. It takes the slower
+    /// arithmetic if that has to pass on infinities and NaNs.
     #[inline(always)]
     pub fn write_and_read(
         self,
@@ -131,7 +136,9 @@ impl Arithmetic {
     }
 }
 
-/// The sum over the keys of the stripe times `readers`. Two sums take turns, so that no addition waits for the one before.
+/// Reads a stripe of a recurrence's state, which has a lane for each of 32 values and a vector for each key. Gives the
+/// sum over the keys of the stripe times `readers`. Two sums take turns, so that no addition waits for the one before.
+/// Before v79 it must be `CAREFUL` if anything may not be finite.
 #[inline(never)]
 fn read<const CAREFUL: bool>(stripe: &mut [Vector], readers: &[Vector]) -> F {
     let mut sums = [F::zero(); 2];
@@ -144,7 +151,9 @@ fn read<const CAREFUL: bool>(stripe: &mut [Vector], readers: &[Vector]) -> F {
     math::sum(sums[0], sums[1])
 }
 
-/// Multiplies the stripe by each key's decay, and adds the key times `values`.
+/// Updates a stripe of a recurrence's state, which has a lane for each of 32 values and a vector for each key. Each
+/// vector is multiplied by its key's decay, and gains the key times `values`. Before v79 it must be `CAREFUL` if
+/// anything may not be finite.
 #[inline(never)]
 fn write<const CAREFUL: bool>(stripe: &mut [Vector], decays_and_keys: [&[Vector]; 2], &values: &F) {
     by_keys::<CAREFUL>(
@@ -155,8 +164,9 @@ fn write<const CAREFUL: bool>(stripe: &mut [Vector], decays_and_keys: [&[Vector]
     );
 }
 
-/// Multiplies the stripe by `decay`, and adds each key times `values`. Gives the sum over the keys of the new stripe
-/// times the readers.
+/// Updates a stripe of a recurrence's state, which has a lane for each of 32 values and a vector for each key. Each
+/// vector is multiplied by `decay`, and gains its key times `values`. Gives the sum over the keys of the new stripe
+/// times the readers. Before v79 it must be `CAREFUL` if anything may not be finite.
 #[inline(never)]
 fn write_and_read<const CAREFUL: bool>(
     stripe: &mut [Vector],
@@ -176,8 +186,9 @@ fn write_and_read<const CAREFUL: bool>(
     sum
 }
 
-/// Visits each key of a stripe, with its vectors of two spreads. The fences keep LLVM from pipelining the loop, which it gets wrong.
-/// The keys go eight at a time, or one at a time for the long `CAREFUL` arithmetic.
+/// Visits each vector of a stripe of a recurrence's state, one for each key, with the vectors of `a` and `b` for that
+/// key. The keys go eight at a time, and must be a multiple of that, or one at a time for the long `CAREFUL`
+/// arithmetic. The fences keep LLVM from pipelining the loop, which it gets wrong.
 #[inline(always)]
 fn by_keys<const CAREFUL: bool>(
     stripe: &mut [Vector],

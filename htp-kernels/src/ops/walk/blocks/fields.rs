@@ -47,7 +47,8 @@ pub enum Levels {
 }
 
 impl Levels {
-    /// The levels of a type that has a layout. Those that are not named here are MXFP4 and NVFP4.
+    /// The *levels* of a type that has a layout, which are the numbers that its codes stand for before they are scaled.
+    /// The types that are not named here are MXFP4 and NVFP4.
     fn of(data_type: DataType) -> Self {
         let whole = |least, most| Self::Whole { least, most };
         match data_type {
@@ -63,7 +64,7 @@ impl Levels {
         }
     }
 
-    /// The level of each code.
+    /// The number that each code stands for, before it is scaled.
     #[inline(never)]
     pub fn level(&self, codes: I) -> Real {
         /// A table's entries have no sign, so each is its level plus this.
@@ -112,14 +113,14 @@ impl<'a> Fields<'a> {
         group * self.layout.group..(group + 1) * self.layout.group
     }
 
-    /// Some bits that are within a word.
+    /// Reads a range of bits of each block. It must be within one word.
     #[inline(never)]
     fn bits(&self, bits: &Range<usize>) -> I {
         let word = self.words[bits.start / WORD_BITS].cast::<i32>();
         word.shift_right((bits.start % WORD_BITS) as u32) & int((1 << bits.len()) - 1)
     }
 
-    /// Sets them to the low bits of a number.
+    /// Sets a range of bits of each block, within one word, to the low bits of a number.
     #[inline(never)]
     fn set_bits(&mut self, bits: &Range<usize>, number: I) {
         let shift = (bits.start % WORD_BITS) as u32;
@@ -127,6 +128,7 @@ impl<'a> Fields<'a> {
         *word = number.shift_left(shift).cast().blend(*word, int(((1 << bits.len()) - 1) << shift));
     }
 
+    /// Reads a number whose low and high bits lie in different places of each block.
     #[inline(always)]
     fn number(&self, [low, high]: &Parts) -> I {
         self.bits(low).add_shifted(self.bits(high), low.len() as u32)
@@ -138,13 +140,14 @@ impl<'a> Fields<'a> {
         self.set_bits(high, number.shift_right(low.len() as u32));
     }
 
-    /// The code of a column, in each block.
+    /// The code of a column in each of 32 blocks, one to a lane.
     #[inline(never)]
     pub fn code(&self, column: usize) -> I {
         if self.data_type != TQ1_0 {
             return self.number(&self.layout.code(column));
         }
-        // The byte is a fraction. Multiplying it by three brings out its next digit.
+        // TQ1_0 keeps five digits of base 3 in a byte, as a fraction of 256. Multiplying by a power of three, modulo
+        // 256, drops the digits before this one. One more factor of three lifts it above the point.
         let (byte, digit) = ternary_place(column);
         (self.bits(&byte).times(POWERS_OF_THREE[digit]) & int(0xff)).times(3).shift_right(8)
     }
@@ -176,21 +179,23 @@ impl<'a> Fields<'a> {
         int(if matches!(self.data_type, Q3_K | IQ4_XS) { 32 } else { 0 })
     }
 
-    /// What a factor stands for. Those of the minimums are numbered after those of all the groups' steps.
+    /// Decodes a *factor* of each of 32 blocks, one to a lane. That is the small number which a group of columns has of
+    /// its own, and which multiplies the block's scale. The groups' factors for the scale come first, and then those
+    /// for the scale of the minimums.
     #[inline(never)]
     pub fn factor(&self, index: usize) -> Real {
         let stored = self.number(&self.layout.factor(index));
         // Levels of FP4 are doubled to make them whole, so its factors are halved.
         match self.data_type {
             Q1_0 | Q2_0 | TQ1_0 | TQ2_0 => real(1.0),
-            // It is a signed byte.
+            // Q6_K's is a signed byte.
             Q6_K => Real::of_words(stored.shift_left(24).shift_right(24)),
-            // It is 2^(stored − 128), which is subnormal for 0 and 1.
+            // MXFP4's is 2^(stored − 128), which is subnormal for 0 and 1.
             MXFP4 => {
                 let subnormal = (stored + int(1)).shift_left(EXPONENT_SHIFT - 2);
                 Real(stored.below(int(2)).choose(subnormal, (stored - int(1)).shift_left(EXPONENT_SHIFT)).cast())
             }
-            // ggml takes no heed of the sign, and reads the positive NaN as zero.
+            // NVFP4's is an E4M3. ggml takes no heed of the sign, and reads the positive NaN as zero.
             NVFP4 => {
                 let magnitude = stored.equals(int(E4M3_NAN)).choose(V::zero(), stored & int(E4M3_NAN));
                 let normal = (magnitude + int(E4M3_BIAS)).shift_left(E4M3_SHIFT);
@@ -207,7 +212,7 @@ impl<'a> Fields<'a> {
         self.set_number(&self.layout.factor(index), factor + self.factor_bias());
     }
 
-    /// The fp16 at a byte.
+    /// The fp16 at the byte `at` of each block.
     #[inline(never)]
     pub fn half(&self, at: usize) -> Real {
         Real(convert::from_f16(self.bits(&(8 * at..8 * at + HALF_BITS))).cast())
@@ -222,20 +227,22 @@ impl<'a> Fields<'a> {
         self.set_bits(&(8 * at..8 * at + HALF_BITS), pair[0].cast::<i16>().unpack()[0]);
     }
 
-    /// What a group's levels are multiplied by.
+    /// What the levels of a group of columns are multiplied by: any scale of the block, times the group's own factor.
     #[inline(never)]
     pub fn step(&self, group: usize) -> Real {
         self.layout.scale.map_or(real(1.0), |at| self.half(at)) * self.factor(group)
     }
 
-    /// What is then taken from them.
+    /// What is taken from a group's levels once they are multiplied by its step. It is zero for a type without
+    /// minimums.
     #[inline(never)]
-    pub fn depth(&self, group: usize) -> Real {
+    pub fn minimum(&self, group: usize) -> Real {
         self.layout.min_scale.map_or(real(0.0), |at| self.half(at) * self.factor(self.groups + group))
     }
 }
 
-/// The bits of the byte of TQ1_0 that has a column, and which digit that is, from the highest down.
+/// Where a block of TQ1_0 keeps a column: the range of bits of its byte, and which of that byte's digits of base 3 it
+/// is, from the highest down.
 ///
 /// The bytes come in runs of 32, 16 and 4. Consecutive columns go along a run before they take its next digit.
 #[inline(always)]

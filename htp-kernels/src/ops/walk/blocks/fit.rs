@@ -26,7 +26,7 @@ use htp_formats::IQ4_VALUES;
 
 /// The distance between the trials of a K-quant.
 const TENTH: f32 = 0.1;
-/// A group with no magnitude from this on counts as zeros.
+/// A group whose magnitudes are all below this counts as zeros.
 const LEAST_MAGNITUDE: f32 = 1e-15;
 
 /// The later trials of a type with a floor. Number `k` spans `first + 0.1 k + n`.
@@ -64,6 +64,7 @@ impl Moments {
         Self { cross: self.cross + other.cross, square: self.square + other.square }
     }
 
+    /// The step of least squares, or zero if all the levels or weights are zero.
     #[inline(always)]
     fn step(self) -> Real {
         self.square.is_positive().choose(self.cross / self.square, real(0.0))
@@ -94,7 +95,7 @@ impl Group<'_> {
         weighted.zip(self.trial.iter()).map(|((x, &weight), code)| [x, Real(weight), self.levels.level(code.cast())])
     }
 
-    /// Makes the trial at `ratio`, of the values less any `floor`.
+    /// Makes a trial: gives each value, less any `floor` and times `ratio`, the code of the nearest level.
     #[inline(never)]
     fn try_at(&mut self, ratio: Real, floor: Option<Real>) {
         for (code, &x) in self.trial.iter_mut().zip(self.values) {
@@ -102,7 +103,7 @@ impl Group<'_> {
         }
     }
 
-    /// Keeps the latest trial where it has won.
+    /// Copies the codes of the latest trial over the best so far, in the lanes where it `wins`.
     #[inline(never)]
     fn keep(&mut self, wins: Mask) {
         for (code, &tried) in self.codes.iter_mut().zip(self.trial.iter()) {
@@ -110,7 +111,11 @@ impl Group<'_> {
         }
     }
 
-    /// Finds the codes and the step of a type whose levels go through zero.
+    /// Quantises a group of columns as `step × level`, with no minimum, by the search that ggml's CPU backend makes. It
+    /// leaves the codes in `codes`, and gives the step. Each lane is another block.
+    ///
+    /// A *trial* at a ratio gives each value the level that is nearest to that ratio times the value. The ratios take
+    /// the value of the greatest magnitude to about the least level.
     #[inline(never)]
     pub fn fit_through_zero(&mut self) -> Real {
         let extreme = extreme(self.values);
@@ -136,27 +141,31 @@ impl Group<'_> {
         is_blank.choose(real(0.0), step)
     }
 
-    /// One column's terms of `P` and `Q`, which are `w x l` and `w l l` for the weight `w = x²` and the code's level
-    /// `l`.
+    /// One column's terms of the two sums that give the step of least squares, `cross / square`. They are `w x l` and
+    /// `w l l`, for the value `x`, its weight `w = x²`, and the code's level `l`.
     #[inline(never)]
     fn terms(&self, x: Real, code: V<i32>) -> Moments {
         let level = self.levels.level(code);
         let weight = x * x;
-        // A choice between two products would move a qfloat, so the choice is between their operands.
+        // A choice between two products would copy a qfloat, so the choice is between their operands.
         // IQ4_XS multiplies in the other order, which rounds differently.
         let [first, second] = if matches!(self.levels, Levels::Iq4) { [level, x] } else { [x, level] };
         Moments { cross: weight * first * second, square: weight * level * level }
     }
 
-    /// `P` and `Q` of the latest trial.
+    /// The sums `Σ w x l` and `Σ w l l` over the columns, for the values `x`, their weights `w`, and the levels `l` of
+    /// the latest trial.
     #[inline(never)]
     fn moments(&self) -> Moments {
         let terms = self.values().zip(self.trial.iter()).map(|(x, code)| self.terms(x, code.cast()));
         terms.fold(Moments { cross: real(0.0), square: real(0.0) }, Moments::plus)
     }
 
-    /// Makes a trial at the ratio `first` and at each of the `others`. Keeps the codes of the one with the most merit,
-    /// `P² / Q`, and gives its step.
+    /// Rounds the values to levels after multiplying them by the ratio `first`, and again by each of the `others`.
+    /// Keeps the codes that fit best, and gives their step.
+    ///
+    /// For values `x`, levels `l` and weights `w`, the step of least squares is `cross / square`, where `cross` is
+    /// `Σ w x l` and `square` is `Σ w l l`. The error is then least where the *merit*, `cross² / square`, is greatest.
     #[inline(never)]
     fn best_of(&mut self, first: Real, others: &mut dyn Iterator<Item = Real>) -> Real {
         self.try_at(first, None);
@@ -174,7 +183,12 @@ impl Group<'_> {
         best.step()
     }
 
-    /// Improves the latest trial a column at a time, and gives its step.
+    /// Improves the codes in `trial` by coordinate descent, a column at a time, as ggml does for Q3_K. Leaves them in
+    /// `codes`, and gives their step.
+    ///
+    /// For values `x`, levels `l` and weights `w`, the step of least squares is `cross / square`, where `cross` is
+    /// `Σ w x l` and `square` is `Σ w l l`. A change is kept if it raises the *merit*, `cross² / square`, which lowers
+    /// the error.
     #[inline(never)]
     fn descend(&mut self) -> Real {
         const ROUNDS: usize = 5;
@@ -205,8 +219,12 @@ impl Group<'_> {
         all.step()
     }
 
-    /// Finds the codes and the line of a type whose levels go from zero to `top`.
-    /// It starts from the line that spans the values, and then tries each of the `spans` for a smaller weighted error.
+    /// Quantises a group of columns as `step × level + floor`, with levels from 0 to `top` and no floor above zero, by
+    /// the search that ggml's CPU backend makes. It leaves the codes in `codes`, and gives the step and the floor. Each
+    /// lane is another block.
+    ///
+    /// The first trial stretches the values' range over exactly `top` levels. Each of the `spans` stretches it over a
+    /// few tenths more or less, rounds to levels, and fits a line to those. The least weighted error wins.
     #[inline(never)]
     pub fn fit_with_floor(&mut self, top: i32, spans: &Spans) -> Line {
         // Weigh the values.
@@ -244,8 +262,9 @@ impl Group<'_> {
         best
     }
 
-    /// The line of weighted least squares for the latest trial, given `Σ w` and `Σ w x`. If its floor would be
-    /// positive, it goes through zero instead. The mask has the lanes whose levels determine a line.
+    /// Fits `step × level + floor` to the values `x` by least squares with the weights `w`, for the levels of the codes
+    /// in `trial`. It is given `Σ w` and `Σ w x`. If the floor would be positive, the line goes through zero instead.
+    /// The mask has the lanes whose levels determine a line.
     #[inline(never)]
     fn least_squares(&self, weight_sum: Real, value_sum: Real) -> (Line, Mask) {
         let [mut level_sum, mut square, mut cross] = [real(0.0); 3];

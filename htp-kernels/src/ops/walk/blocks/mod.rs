@@ -30,7 +30,7 @@ fn read_square(grid: &Grid, rows: usize, index: usize, spare: &mut [Vector], squ
     transpose_words(spare, square);
 }
 
-/// The way back.
+/// Transposes a `square` of 32 × 32 words back, by way of `spare`, into vector number `index` of some rows.
 #[inline(never)]
 fn write_square(square: &[Vector], spare: &mut [Vector], grid: &mut Grid, rows: usize, index: usize) {
     transpose_words(square, spare);
@@ -52,8 +52,9 @@ struct Values<'a> {
 }
 
 impl Values<'_> {
-    /// Some columns of one square, and as many vectors that are free until the next call.
-    /// A square is transposed only if it is not the one that is held.
+    /// Gives a vector for each of some `columns`, with a lane for each block, and as many spare vectors that are free
+    /// until the next call. The columns must be within one *square*, the 32 that are transposed together. That is done
+    /// only if it is not the square that is `held`, and also updates the `largest` magnitude.
     #[inline(never)]
     fn columns(&mut self, columns: Range<usize>) -> (&[Vector], &mut [Vector]) {
         let index = columns.start / LANES;
@@ -75,13 +76,15 @@ fn data_type(args: &Args) -> DataType {
     DataType::from_id(args.words[0] as u32).expect("the blocks' type is known")
 }
 
-/// Each square of a block's words, with its number.
+/// The vectors that have the blocks' words, 32 at a time, each set with its number.
 #[inline(always)]
 fn word_squares<'a>(fields: &'a mut Fields) -> impl Iterator<Item = (usize, &'a mut [Vector])> {
     fields.words.chunks_mut(LANES).take(fields.data_type.block_bytes().div_ceil(VECTOR_BYTES)).enumerate()
 }
 
-/// Makes a block of each row, in the type that word 0 names. The rows are transposed, so that each block has a lane.
+/// Computes `Kernel::Quantise`: makes a block of each of up to 32 rows, in the type that `args` names. The rows are
+/// transposed, in *squares* of 32 × 32 words, so that each block has a lane. The blocks' `words` are built in that
+/// form, and transposed back at the end.
 #[inline(never)]
 pub(super) fn quantise(Tile { inputs: [x, ..], outputs: [blocks, _], private, at, args }: Tile) {
     let (words, rest) = private.split_at_mut(WORDS);
@@ -96,8 +99,9 @@ pub(super) fn quantise(Tile { inputs: [x, ..], outputs: [blocks, _], private, at
     }
 }
 
-/// Makes a row of each block, with the CPU's bits. Word 0 names their type. The blocks are transposed, so that each has
-/// a lane, and each 32 columns are transposed back as soon as they are whole.
+/// Computes `Kernel::Dequantise`: makes a row of fp32 of each of up to 32 blocks, with the CPU's bits. `args` names
+/// their type. The blocks' words are transposed, so that each block has a lane, and each *square* of 32 columns is
+/// transposed back as soon as it is whole.
 #[inline(never)]
 pub(super) fn dequantise(Tile { inputs: [blocks, ..], outputs: [y, _], private, at, args }: Tile) {
     let (words, rest) = private.split_at_mut(WORDS);
@@ -108,10 +112,11 @@ pub(super) fn dequantise(Tile { inputs: [blocks, ..], outputs: [y, _], private, 
         read_square(blocks, at.rows, index, spare, words);
     }
     for group in 0..fields.groups {
+        // A group is the columns that share a step and a minimum. The step multiplies the level that a code stands for.
         let step = fields.step(group);
-        let depth = fields.depth(group);
+        let minimum = fields.minimum(group);
         for column in fields.columns(group) {
-            square[column % LANES] = (step * fields.levels.level(fields.code(column)) - depth).0;
+            square[column % LANES] = (step * fields.levels.level(fields.code(column)) - minimum).0;
             if column % LANES == LANES - 1 {
                 write_square(square, spare, y, at.rows, column / LANES);
             }

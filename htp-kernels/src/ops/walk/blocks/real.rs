@@ -30,7 +30,7 @@ impl Mask {
         Real(self.choose_bits(then.0, otherwise.0))
     }
 
-    /// The same for any lanes of words.
+    /// As `choose`, for words of any type.
     #[inline(always)]
     pub fn choose_bits<T>(self, then: V<T>, otherwise: V<T>) -> V<T> {
         then.blend(otherwise, self.0)
@@ -87,7 +87,8 @@ impl Real {
         (fraction - int(1 << 22)).max(int(least)).min(int(most))
     }
 
-    /// Where it is greater. The two zeros are equal, and nothing is greater or less than NaN.
+    /// Flags the lanes in which `self` is greater than `other`. The two zeros are equal, and nothing is greater or less
+    /// than NaN.
     #[inline(never)]
     pub fn exceeds(self, other: Self) -> Mask {
         // Integers in the order of the values. A NaN ranks highest as `other` and lowest as `self`, so it never

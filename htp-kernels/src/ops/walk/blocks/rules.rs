@@ -8,7 +8,7 @@
 //! | Q2_0, TQ1_0, TQ2_0 | `m` | Nearest to `x (1 / m)`; ties away from zero |
 //! | MXFP4 | `2^(⌊log₂ m⌋ − 2)`, where the logarithm is an fp32 | The first with the least error |
 //! | NVFP4 | `m / 6` as an E4M3. Ties go up, a subnormal stays one, and from 256 on it is 448 | Likewise |
-//! | Q2_K, Q4_K, Q5_K | With `s` the greatest [fitted](super::fit) step and `t` the greatest factor, the scale is `s / t`, and a factor is nearest to `step (t / s)`. Likewise for how far the floors are below zero | Nearest to `(x + depth) / step`, as both are stored |
+//! | Q2_K, Q4_K, Q5_K | With `s` the greatest [fitted](super::fit) step and `t` the greatest factor, the scale is `s / t`, and a factor is nearest to `step (t / s)`. Likewise for how far the floors are below zero | Nearest to `(x + minimum) / step`, as both are stored |
 //! | Q3_K, Q6_K | With `s` the first fitted step of the greatest magnitude and `t` the least factor, the scale is `1 / (t / s)`, and a factor is nearest to `step (t / s)` | Nearest to `x / step`, as it is stored |
 //! | IQ4_XS | The scale is `s / t`, and a factor is nearest to `step (1 / scale)` | Nearest to `x (1 / step)`, before the scale is rounded to fp16; ties up |
 //!
@@ -30,10 +30,13 @@ type I = V<i32>;
 /// The most groups in a block.
 const MAX_GROUPS: usize = 16;
 
-/// Fills 32 blocks, which start as zeros. `room` is two squares.
+/// Quantises `values` into the `fields` of 32 blocks, one to a lane, by the rule that ggml's CPU backend has for their
+/// type. The fields must start as zeros. `room` is 64 spare vectors.
 #[inline(never)]
 pub fn choose(fields: &mut Fields, values: &mut Values, room: &mut [Vector]) {
-    // The number after `room` is the greatest factor that the type can store, or for signed factors the least.
+    // Each group of columns stores a small *factor* on its block's scale. The number after `room` is the greatest that
+    // the type can store, or for signed factors the least. `Spans` has the trials of ggml's search. The last arm is
+    // Q3_K and IQ4_XS.
     match fields.data_type {
         Q1_0 => signs(fields, values),
         Q2_0 | TQ1_0 | TQ2_0 => ternary(fields, values),
@@ -71,6 +74,7 @@ fn ternary(fields: &mut Fields, values: &mut Values) {
     let columns = 0..fields.data_type.block_columns();
     let scale = greatest(real(0.0), columns.clone().map(|column| values.column(column).abs()));
     fields.set_half(fields.layout.scale, scale);
+    // This is `1 / scale`, or zero for a scale of zero.
     let inverse = scale.dividing(real(1.0));
     for column in columns {
         let ratio = values.column(column) * inverse;
@@ -82,8 +86,8 @@ fn ternary(fields: &mut Fields, values: &mut Values) {
     }
 }
 
-/// MXFP4 and NVFP4: a group's factor comes from its greatest magnitude, and a value gets the first code with the least
-/// error. The search starts from code 0, which stands for zero.
+/// Quantises blocks of MXFP4 and NVFP4. Each group of columns gets a scale, its *factor*, from its greatest magnitude.
+/// A value then gets the first code with the least error. The search starts from code 0, which stands for zero.
 #[inline(never)]
 fn small_floats(fields: &mut Fields, values: &mut Values) {
     /// The codes from this on are the negatives of those before.
@@ -108,13 +112,15 @@ fn small_floats(fields: &mut Fields, values: &mut Values) {
     }
 }
 
-/// The bits of MXFP4's factor for a group with that `largest` magnitude.
+/// The byte of MXFP4's scale for a block with that `largest` magnitude: the biased exponent of
+/// `2^(⌊log₂ largest⌋ − 2)`, or 0 if that would be negative.
 #[inline(never)]
 fn power_of_two(largest: Real) -> I {
-    /// The greatest level is from two to the power of this on.
+    /// The exponent of FP4's greatest number, 6.
     const TOP_POWER: i32 = 2;
     let exponent = largest.bits().shift_right(EXPONENT_SHIFT);
-    // Just under a power of two, the logarithm rounds up to a whole number. Its tangent there tells as much.
+    // The CPU's logarithm is an fp32, which just under a power of two rounds up to a whole number. To find where it
+    // does, this follows the logarithm's tangent down from the next power, with the same rounding.
     let significand = Real(((largest.bits() & int((1 << EXPONENT_SHIFT) - 1)) | real(1.0).bits()).cast());
     // 127 is the exponent's bias, and `LOG2_E / 2` the slope of `log₂` at 2.
     let next_power = Real::of_words(exponent - int(127 - 1));
@@ -122,8 +128,9 @@ fn power_of_two(largest: Real) -> I {
     (next_power.exceeds(logarithm).choose_bits(exponent, exponent + int(1)) - int(TOP_POWER)).max(V::zero())
 }
 
-/// The bits of NVFP4's factor for a group with that `largest` magnitude: a sixth of it, as an E4M3. Ties go up, a
-/// subnormal stays one, and from 256 on it is the greatest number, 448.
+/// The bits of NVFP4's scale for a group of columns with that `largest` magnitude: a sixth of it, as an E4M3, since 6
+/// is FP4's greatest number. As in ggml, ties go up, a subnormal never rounds up to a normal number, and from 256 on it
+/// is the greatest number, 448.
 #[inline(never)]
 fn e4m3(largest: Real) -> I {
     const TOP_LEVEL: f32 = 6.0;
@@ -137,8 +144,8 @@ fn e4m3(largest: Real) -> I {
     whole(E4M3_LEAST_NORMAL).exceeds(units).choose_bits(subnormal, normal)
 }
 
-/// Runs a search on each group, and stores the codes that it finds.
-/// `fit` is given the group's number. `room` holds its codes and its weights meanwhile.
+/// Runs the search `fit` on each *group*, the columns of a block that share a step, and stores the codes that it finds.
+/// `fit` is also given the group's number. `room` holds the group's codes and the weights of its errors meanwhile.
 #[inline(never)]
 fn fit_groups(fields: &mut Fields, values: &mut Values, room: &mut [Vector], fit: &mut dyn FnMut(usize, &mut Group)) {
     let (codes, rest) = room.split_at_mut(fields.layout.group);
@@ -150,58 +157,65 @@ fn fit_groups(fields: &mut Fields, values: &mut Values, room: &mut [Vector], fit
     }
 }
 
-/// Chooses a K-quant's codes again, for the steps and depths that are stored.
-/// A group whose step is zero keeps those that it has.
+/// Chooses a K-quant's codes again, now that each group's step and minimum have been rounded to what the block can
+/// store. A value is `step × level − minimum`. A group whose step is zero keeps the codes that it has.
 #[inline(never)]
 fn recode(fields: &mut Fields, values: &mut Values) {
     for group in 0..fields.groups {
         let step = fields.step(group);
-        let depth = fields.depth(group);
+        let minimum = fields.minimum(group);
         for column in fields.columns(group) {
-            let code = fields.levels.nearest((values.column(column) + depth) / step);
+            let code = fields.levels.nearest((values.column(column) + minimum) / step);
             fields.set_code(column, step.is_not_zero().choose_bits(code, fields.code(column)));
         }
     }
 }
 
-/// Q2_K, Q4_K and Q5_K: fits a line to each group. The steps share one scale and the depths another, with factors up to
-/// `top_factor`. A depth is how far the floor is below zero. The codes are then chosen again for what is stored.
+/// Quantises blocks of Q2_K, Q4_K and Q5_K. It fits `step × level + floor` to each group of columns, by the trials in
+/// `spans`. The floor, negated, is the group's minimum.
+///
+/// The steps are stored as whole factors, up to `top_factor`, of one scale for the block, and the minimums as factors
+/// of another. The codes are then chosen again for what is stored.
 #[inline(never)]
 fn with_floors(fields: &mut Fields, values: &mut Values, room: &mut [Vector], top_factor: i32, spans: &Spans) {
     let Levels::Whole { most, .. } = fields.levels else { unreachable!("these types have whole levels") };
     let mut steps = [V::zero(); MAX_GROUPS];
-    let mut depths = [V::zero(); MAX_GROUPS];
+    let mut minimums = [V::zero(); MAX_GROUPS];
     fit_groups(fields, values, room, &mut |number, group| {
         let line = group.fit_with_floor(most, spans);
         steps[number] = line.step.0;
-        depths[number] = (-line.floor).0;
+        minimums[number] = (-line.floor).0;
     });
     share_scale(fields, &steps[..fields.groups], top_factor, 0, fields.layout.scale);
-    share_scale(fields, &depths[..fields.groups], top_factor, fields.groups, fields.layout.min_scale);
+    share_scale(fields, &minimums[..fields.groups], top_factor, fields.groups, fields.layout.min_scale);
     recode(fields, values);
 }
 
-/// Stores some numbers as the factors from `first` on, of a scale at the byte `at`.
-/// The scale is chosen so that the greatest number gets `top_factor`.
+/// Stores some `numbers`, one for each group of a block's columns, as whole multiples of one fp16 scale, so that the
+/// greatest is `top_factor` times that. The scale goes to the block's byte `at`, and the multiples to its factors from
+/// number `first` on.
 #[inline(never)]
 fn share_scale(fields: &mut Fields, numbers: &[Vector], top_factor: i32, first: usize, at: Option<usize>) {
     let largest = greatest(real(0.0), numbers.iter().copied().map(Real));
     fields.set_half(at, largest / whole(top_factor));
+    // This is `top_factor / largest`, or zero if all are zero.
     let ratio = largest.dividing(whole(top_factor));
     for (index, &number) in (first..).zip(numbers) {
         fields.set_factor(index, (ratio * Real(number)).nearest(0, top_factor));
     }
 }
 
-/// Q3_K, Q6_K and IQ4_XS: fits a step to each group. The steps share a scale, at which the one of the greatest
-/// magnitude gets the negative `least_factor`. The codes are then chosen again for those factors.
+/// Quantises blocks of Q3_K, Q6_K and IQ4_XS, whose values are `step × level`. It fits a step to each group of columns.
+/// The steps are stored as whole factors of one scale for the block, at which the step of the greatest magnitude gets
+/// the negative `least_factor`. The codes are then chosen again for what is stored.
 #[inline(never)]
 fn through_zero(fields: &mut Fields, values: &mut Values, room: &mut [Vector], least_factor: i32) {
     let mut steps = [V::zero(); MAX_GROUPS];
     fit_groups(fields, values, room, &mut |number, group| steps[number] = group.fit_through_zero().0);
     let steps = &steps[..fields.groups];
 
-    // The scale, and what turns a step into its factor. One is the inverse of the other.
+    // The scale, and what turns a step into its factor. One is the inverse of the other, and ggml's types differ in
+    // which is rounded first. `a.dividing(b)` is `b / a`, or zero if `a` is.
     let widest = extreme(steps);
     let is_indexed = fields.data_type == IQ4_XS;
     let (scale, ratio) = if is_indexed {

@@ -9,7 +9,7 @@
 use super::super::state::MODERATE;
 use super::{Tokens, channels_of};
 use crate::hmx::{HmxQueue, Operands, SHRINKAGE_BITS, Scale};
-use crate::hvx::{self, Q, V, Vector, fence, fill_from, strided_groups, transpose_words, unroll, zero_from};
+use crate::hvx::{self, ALL_LANES, Q, V, Vector, fence, fill_from, strided_groups, transpose_words, unroll, zero_from};
 use crate::math::{float, int};
 use crate::monitor::Probe;
 use crate::ops::tiles::{self, Scaling};
@@ -44,7 +44,13 @@ struct Chunk<'a> {
     largest: &'a mut [[Vector; 2]],
 }
 
-/// Takes the state through the tokens, unless they are beyond this arithmetic: huge, not finite, or growing. Says whether it did.
+/// Takes Mamba 2's state through a chunk of tokens at once, by products on HMX, and leaves their results. Says whether
+/// it did, which it does not if a value is huge or not finite, or a decay is above 1. `room` is cut up for the
+/// operands.
+///
+/// A token's *writers* and *readers* are Mamba's B and C. Its result has two parts: what it reads of the chunk's own
+/// inputs, which `read_own` finds, and what it reads of the state before the chunk, which `meet_state` adds. A *stripe*
+/// is 32 channels. Operands are scaled `down` into fp16's range, and results `up` again.
 #[inline(never)]
 pub(super) fn pass<'a>(
     tokens: &mut Tokens,
@@ -89,7 +95,9 @@ pub(super) fn pass<'a>(
 }
 
 impl Chunk<'_> {
-    /// Finds the greatest of each channel's inputs and states. Gives the scalings of the writers and the readers, if all is in range.
+    /// Finds the greatest magnitude of each channel's inputs, and of its states, and keeps those two in `largest` for
+    /// each *stripe* of 32 channels. Gives the powers of two that scale the writers and the readers, Mamba's B and C,
+    /// for fp16. Gives `None` if any of these is `MODERATE` or more, or not finite.
     #[inline(never)]
     fn measure(&mut self, tokens: &Tokens) -> Option<[Scaling; 2]> {
         let stripe_len = tokens.shape.stripe_len();
@@ -100,18 +108,20 @@ impl Chunk<'_> {
             most = most.max(largest[0].cast()).max(largest[1].cast());
         }
         let [writers, readers] = [&*tokens.writers, tokens.readers]
-            .map(|grid| tiles::largest(grid.vectors, 1, CHUNK * grid.pitch).spread_max(4));
+            .map(|grid| tiles::largest(grid.vectors, 1, CHUNK * grid.pitch).spread_max(ALL_LANES));
         let decays = crate::math::largest_magnitude(&tokens.decays[..tokens.count]);
         // A decay above 1 makes the state grow, so it counts as out of range.
         let most = float(1.0).cast::<i32>().below(decays).choose(int(i32::MAX), most.max(writers).max(readers));
-        (most.spread_max(4).first() < MODERATE.to_bits() as i32)
+        (most.spread_max(ALL_LANES).first() < MODERATE.to_bits() as i32)
             .then(|| [Scaling::new(writers, READER_TOP), Scaling::new(readers, READER_TOP)])
     }
 
-    /// Packs the readers and the writers, times their factors `down`, and multiplies them into the `overlaps`, in fp32.
+    /// Computes the `overlaps`, in fp32: the dot product of each token's readers with each token's writers, which are
+    /// Mamba's C and B. Both are first multiplied by their factors `down`, and stay packed for the later products.
     ///
-    /// Each is split into a rounded set of tiles and the rest. The readers go as rounded, rest, rounded, and the
-    /// writers as rounded, rounded, rest. So one product of thrice the depth has all terms but that of both rests.
+    /// For more bits than fp16 has, each is split into a rounded `set` of tiles and the rest. The readers go as
+    /// rounded, rest, rounded, and the writers as rounded, rounded, rest. So one product of thrice the depth has all
+    /// terms but that of both rests.
     #[inline(never)]
     fn overlap(&mut self, tokens: &mut Tokens, writer_down: &F, reader_down: &F) {
         let (depth, set) = (self.state_tiles, self.state_tiles * TILE);
@@ -158,7 +168,10 @@ impl Chunk<'_> {
         }
     }
 
-    /// Finds what a head's tokens read of the chunk's own inputs, and leaves it in the head's lanes of `own_parts`.
+    /// For one head of Mamba 2's scan, finds the part of each token's result that comes from the chunk's own inputs,
+    /// and not from the state before it. That is the product of the inputs with a triangular matrix, which says how
+    /// much each token reads of each earlier one after the decay between them. It goes into the head's lanes of
+    /// `own_parts`, where a *stripe* is 32 channels.
     #[inline(never)]
     fn read_own(&mut self, tokens: &Tokens, head: usize) {
         decay_overlaps(self.overlaps, tokens.decays, head, self.decayed);
@@ -189,8 +202,12 @@ impl Chunk<'_> {
         }
     }
 
-    /// For the two stripes from `first` on, reads the state, finishes the results, and writes the state. The factors
-    /// `up` undo the scaling of the writers and the readers.
+    /// Ends a chunk of Mamba 2's scan for two *stripes* of 32 channels, from number `first` on. One product on HMX
+    /// reads the state before the chunk, which completes the results. Another gives what the chunk's inputs add to the
+    /// state.
+    ///
+    /// The readers and the writers, Mamba's C and B, are each packed as rounded fp16 and the rests of that rounding.
+    /// The factors `up` undo their scaling. `multiply` runs its closure while HMX works.
     #[inline(never)]
     fn meet_state(&mut self, tokens: &mut Tokens, first: usize, [writer_up, reader_up]: &[F; 2]) {
         let stripe_len = tokens.shape.stripe_len();
@@ -217,6 +234,7 @@ impl Chunk<'_> {
         // Meanwhile the inputs decay to the end of the chunk. Their tiles take the place of the plain ones, which have been used.
         let pitch = tokens.inputs.pitch;
         let decayed = &mut self.inputs[first * STRIPE..][..2 * STRIPE];
+        // Each stripe's decay over the whole chunk.
         let totals = &mut tokens.spare[..2];
         multiply(self.hmx_queue, self.probe, operands, &mut self.decayed[..], &mut || {
             for (number, tiles) in decayed.as_chunks_mut::<STRIPE>().0.iter_mut().enumerate() {
@@ -259,9 +277,12 @@ fn multiply(hmx_queue: &HmxQueue, probe: Probe, operands: Operands, sums: &mut [
     hmx_queue.multiply(probe, operands, sums, meanwhile);
 }
 
-/// Makes a head's triangle of the overlaps. Each row of decays is the one before times the token's own, and 1 on the diagonal.
-/// A row is a token that reads, and its two halves have a lane for each that writes. Lanes of later tokens stay zero.
-/// `decays` has a vector for each token, with a lane for each head.
+/// Packs a head's triangular matrix of Mamba 2's scan into `tiles`. The entry for a token that reads (a row) and an
+/// earlier one that writes (a column) is their *overlap*, the dot product of Mamba's C and B, times the decay between
+/// them.
+///
+/// A row has two halves of 32 lanes. Its decays, `since`, are those of the row before times the token's own, and 1 on
+/// the diagonal. Lanes of later tokens stay zero. `decays` has a vector for each token, with a lane for each head.
 #[inline(never)]
 fn decay_overlaps(overlaps: &[Vector], decays: &[Vector], head: usize, tiles: &mut [Vector]) {
     const { assert!(CHUNK_TILES == 2) };
@@ -290,15 +311,15 @@ fn decay_overlaps(overlaps: &[Vector], decays: &[Vector], head: usize, tiles: &m
     }
 }
 
-/// Packs a stripe's inputs, each times the decays of the tokens after it. Gives the decay over the whole chunk.
-/// Both have a row for each token, `pitch` apart. The inputs are also multiplied by `down`. It goes from the last token
-/// back.
+/// Packs the inputs of 32 channels of Mamba 2's scan into `tiles`, each times `down` and times the decays of all the
+/// tokens after it. Gives the decay over the whole chunk. `inputs` and `decays` have a row for each token, `pitch`
+/// apart. It goes from the last token back, four at a time.
 #[inline(never)]
 fn decay_inputs([inputs, decays]: [&[Vector]; 2], pitch: usize, &down: &F, tiles: &mut [Vector; STRIPE]) -> F {
     let mut after = float(1.0);
     let fours = |rows| strided_groups::<4>(rows, pitch, CHUNK / 4);
     for ((x, decays), pairs) in fours(inputs).zip(fours(decays)).zip(tiles.as_chunks_mut::<2>().0).rev() {
-        // Products of neighbours keep the chain short.
+        // Multiplying neighbours first keeps the chain of dependent products short.
         let [a, b, c, d] = decays.map(V::cast::<f32>);
         let (first_two, last_two) = ((a * b).get(), (c * d).get());
         let late = (after * down).get();
@@ -311,9 +332,12 @@ fn decay_inputs([inputs, decays]: [&[Vector]; 2], pitch: usize, &down: &F, tiles
     after
 }
 
-/// Replaces a stripe's decays by its results. The tiles of its own part are together, and those of the state's are two apart.
-/// A result is its own part times `own_up`, plus the state's part times `carried`. That starts as the factor which
-/// undoes the state's scaling, and takes in each token's decay. The tokens' rows are `pitch` apart.
+/// Completes the results of 32 channels of Mamba 2's scan. `results` has a row for each token, `pitch` apart, which
+/// holds the token's decays until then.
+///
+/// A result is what the token has read of the chunk's `own` inputs, times `own_up`, plus what it has read of the
+/// `earlier` state, times `carried`. Both factors undo a scaling, and `carried` also takes in each token's decay. The
+/// tiles of `own` are consecutive, and those of `earlier` alternate with another stripe's.
 #[inline(never)]
 fn finish([own, earlier]: [&[Vector]; 2], &[own_up, mut carried]: &[F; 2], results: &mut [Vector], pitch: usize) {
     let mut rows = hvx::strided_mut(results, pitch, CHUNK);
@@ -339,7 +363,9 @@ fn finish([own, earlier]: [&[Vector]; 2], &[own_up, mut carried]: &[F; 2], resul
     }
 }
 
-/// Decays a stripe of the state, and adds tiles that are two apart, times `up`.
+/// Updates the state of 32 channels of Mamba 2's scan, which has a vector for each state. It multiplies that by the
+/// chunk's `decay`, and adds HMX's `sums` times `up`, which undoes their scaling. It takes every second tile of the
+/// sums, as the others are another stripe's.
 #[inline(never)]
 fn add_to_state(stripe: &mut [Vector], &[decay, up]: &[F; 2], sums: &[Vector]) {
     for (tile, states) in stripe.as_chunks_mut::<ROWS>().0.iter_mut().enumerate() {

@@ -34,8 +34,9 @@ struct Tokens<'a, 'g> {
     spare: &'a mut [Vector],
 }
 
-/// Computes `Kernel::Scan` for some heads and a chunk of tokens. A step is the softplus of its raw value, and a decay
-/// is `e` to the step times a rate.
+/// Computes `Kernel::Scan`, Mamba's selective scan, for some heads and a chunk of tokens, a row each. A *channel* is a
+/// column of `x`, and a *stripe* is 32 of those. The `writers` and `readers` are Mamba's B and C. A *step*, its Δ, is
+/// the softplus of its raw value, and a *decay* is `e` to the step times a rate, its A.
 ///
 /// The state comes from `start` with the first chunk, stays in the private vectors, and goes to `next` with the last.
 #[inline(never)]
@@ -55,7 +56,8 @@ pub(super) fn scan(
     let (decays, spare) = rest.split_at_mut(parts.steps);
     let has_rates_by_state = shape.rates_by_state != 0;
 
-    // The steps and the decays of the heads. A tile may have only a few, so the costly functions get those of all tokens together.
+    // The steps and the decays of the heads. A tile may have only a few heads, so `crowd` puts all tokens' values end
+    // to end for the costly functions, and `uncrowd` gives each token its own vectors again.
     let heads = shape.heads as usize;
     let head_vectors = shape.heads.div_ceil(32) as usize;
     // Those functions take whole pairs of vectors.
@@ -67,9 +69,9 @@ pub(super) fn scan(
         crowd(rates.vectors, 0, [heads, at.rows], &mut decays[..len]);
         multiply_column(decays, 1, strided(steps, 1, len));
         apply(Function::Exp, &mut decays[..len]);
-        part(decays, [heads, at.rows]);
+        uncrowd(decays, [heads, at.rows]);
     }
-    part(steps, [heads, at.rows]);
+    uncrowd(steps, [heads, at.rows]);
 
     // Multiply each channel's inputs by its head's steps, and leave its decays in the room of the results. If each
     // state has a rate, its steps are left there instead.
@@ -125,13 +127,15 @@ fn apply(function: Function, values: &mut [Vector]) {
     pointwise::apply(&Formula { function: function as u32, ..Formula::zeroed() }, values);
 }
 
-/// Fills `to` with some columns of some rows, which are `pitch` apart, and leaves no gaps. The last is repeated to the end.
+/// Gathers the first columns of some rows, which are `pitch` apart, end to end into `to`. `size` is the columns and the
+/// rows. The last element is repeated to the end.
 #[inline(never)]
 fn crowd(from: &[Vector], pitch: usize, size: [usize; 2], to: &mut [Vector]) {
     to.iter_mut().enumerate().for_each(|(vector, to)| crowd_one(from, pitch, size, vector, to));
 }
 
-/// One vector of that. Within the loop, the division's constants would be spilt.
+/// Gathers one `vector` of what `crowd` gives: the columns of some rows, end to end. It is a call, since within the
+/// loop the division's constants would be spilt.
 #[inline(never)]
 fn crowd_one(from: &[Vector], pitch: usize, [columns, rows]: [usize; 2], vector: usize, to: &mut Vector) {
     let numbers = (V::<i32>::LANES + int(32 * vector as i32)).min(int((columns * rows - 1) as i32));
@@ -139,11 +143,11 @@ fn crowd_one(from: &[Vector], pitch: usize, [columns, rows]: [usize; 2], vector:
     gather(to, from, 0, (row.wrapping_mul(int(32 * pitch as i32)) + column).shift_left(2));
 }
 
-/// Undoes `crowd` in place: moves each of so many `rows` of `columns`, which lie without gaps, to the start of a
-/// vector. The lanes past its columns get other rows' values. It goes from the end, so that nothing is overwritten
+/// Moves each of so many `rows` of `columns` fp32, which `crowd` has put end to end, to the start of a vector, in
+/// place. The lanes past its columns get other rows' values. It goes from the end, so that nothing is overwritten
 /// unread.
 #[inline(never)]
-fn part(values: &mut [Vector], [columns, rows]: [usize; 2]) {
+fn uncrowd(values: &mut [Vector], [columns, rows]: [usize; 2]) {
     let row_vectors = columns.div_ceil(32);
     let last = (columns * rows - 1) / 32;
     for row in (0..rows).rev() {
@@ -168,8 +172,9 @@ fn channels_of(shape: &Shape, head: usize) -> Range<usize> {
     head * shape.width as usize..(head + 1) * shape.width as usize
 }
 
-/// Sets a stripe's lanes, in so many `rows` that are `pitch` apart, to the values of their heads. Lanes past the last channel get
-/// the last head's, or any of a head that is not there.
+/// Gives each of the 32 channels in a `stripe` the value of its head, for `count` tokens. `by_head` has a lane for each
+/// head of each token, and the tokens' `rows` are `pitch` apart. Lanes past the last channel get the last head's value,
+/// or anything if a head has only one channel.
 #[inline(never)]
 fn expand(shape: &Shape, stripe: usize, by_head: &[Vector], rows: &mut [Vector], pitch: usize, count: usize) {
     let head_vectors = shape.heads.div_ceil(32) as usize;
@@ -191,9 +196,12 @@ fn expand(shape: &Shape, stripe: usize, by_head: &[Vector], rows: &mut [Vector],
     }
 }
 
-/// The quick way for a pair of stripes that has only one head, and whose tokens come in fours: it multiplies the inputs by their steps,
-/// and gives each channel its decays.
-/// `steps` and `decays` have a vector for each token, with a lane for each head. The others' rows are `pitch` apart.
+/// The quick way to prepare the scan's 64 channels from `64 × pair` on, if they all belong to one `head` and the tokens
+/// are a multiple of four. It multiplies their `inputs` by the head's steps, Mamba's Δ, and fills `channels` with its
+/// decays.
+///
+/// `steps` and `decays` have a vector for each token, with a lane for each head. The others have a row for each token,
+/// `pitch` apart.
 #[inline(never)]
 fn expand_one_head(
     head: usize,
@@ -226,7 +234,11 @@ fn expand_one_head(
 }
 
 impl Tokens<'_, '_> {
-    /// Takes the state through the tokens one by one. `rates` has stripes like it, or nothing.
+    /// Takes Mamba's state through the tokens one by one, in fp32. For each, the state decays and takes in the inputs
+    /// times the `writers`, Mamba's B. Its product with the `readers`, C, is the result.
+    ///
+    /// The state is in *stripes* of 32 channels, with a vector for each of a channel's states. In Mamba 1 each of those
+    /// has its own rate of decay, which `rates` has in the same form. Otherwise that is empty.
     #[inline(never)]
     fn pass(&mut self, rates: &[Vector]) {
         let Self { shape, count, inputs, writers, readers, results, state, spare, .. } = self;
@@ -259,7 +271,7 @@ impl Tokens<'_, '_> {
     }
 }
 
-/// Each rate times the steps.
+/// Multiplies each vector of `rates` by the channels' `steps`. These are the logarithms of Mamba 1's decays.
 #[inline(never)]
 fn exponents(rates: &[Vector], steps: &Vector, products: &mut [Vector]) {
     let steps = steps.cast();

@@ -15,8 +15,9 @@ const GROUP: usize = 4;
 type Group = [Vector; GROUP];
 
 impl Tokens<'_, '_> {
-    /// Takes the state from `start` to `next` through the one token, and says whether it could. It needs whole stripes of
-    /// channels, 128 or 256 states as models have, and before v79 moderate operands.
+    /// Takes Mamba's state from `start` to `next` through a single token, without transposing it, and says whether it
+    /// could. It needs a multiple of 32 channels, which go in *stripes* of so many, and 128 or 256 states, as models
+    /// have. Before v79 all operands must also be below `MODERATE`.
     #[inline(never)]
     pub(super) fn pass_single(&mut self, start: &Grid, next: &mut Grid) -> bool {
         let channels = (self.shape.heads * self.shape.width) as usize;
@@ -31,7 +32,8 @@ impl Tokens<'_, '_> {
         let inputs = &self.inputs.vectors[..stripes];
         let decays = &self.results.vectors[..stripes];
 
-        // The results wait in the room of the transposed state, since the other way would need the decays that are in theirs.
+        // The results wait in the unused room of the transposed state. Their own has the decays, which the general way
+        // needs if this one fails.
         let results = &mut self.state[..stripes];
         let (largest, spare) = self.spare.split_first_mut().expect("there is spare room");
         let (sums, spare) = spare[..2 * LANES].split_at_mut(LANES);
@@ -55,9 +57,13 @@ impl Tokens<'_, '_> {
     }
 }
 
-/// Updates the rows of 32 channels, which have so many `GROUPS` of states, and a lane each of the decays and the inputs. Each of the
-/// `sums` gets what its channel reads, lane by lane. Before v79, each halfword of `largest` is raised to
-/// the high half of some states' magnitudes.
+/// Takes the states of 32 channels of Mamba's scan through one token, from `before` to `after`. Each channel has a row
+/// of so many `GROUPS` of four vectors, and a lane of `decays` and of `inputs`. A state becomes
+/// `state × decay + writer × input`. Each of the `sums` gets its channel's new states times the `readers`, with the
+/// lanes still to be added up.
+///
+/// Before v79, the halfwords of `largest` are raised to the high halves of the old states' magnitudes, so that the
+/// caller can check their range.
 #[inline(never)]
 fn update_stripe<const GROUPS: usize>(
     (before, after): (&[Group], &mut [Group]),
