@@ -3,6 +3,8 @@
 #[cfg(feature = "sdk-check")]
 mod check;
 
+/// With the `sdk-check` feature, compares the crate's declarations with an SDK's headers. It also passes its own path and
+/// the host's triple to `tests/sdk_check.rs`, which runs this script again.
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
     #[cfg(feature = "sdk-check")]

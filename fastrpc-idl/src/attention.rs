@@ -96,8 +96,9 @@ impl Params {
         self.hmx != 0 && self.plain != 0
     }
 
-    /// In a unit of so many `tokens`, the quads after which the rows' masks repeat. A quad is eight rows, which go through the
-    /// softmax together. Only so many quads need the mask as integers.
+    /// How many *quads* of rows need the attention mask converted to integers, before its pattern repeats. A quad is eight
+    /// rows of queries, which go through the softmax together. The rows are those of one unit of work: so many `tokens` of
+    /// each of its heads.
     pub fn bias_quads(&self, tokens: usize) -> usize {
         const ROWS: usize = 2 * QUAD;
         let all = (tokens * self.heads as usize).div_ceil(ROWS);
@@ -142,13 +143,13 @@ pub struct Layout {
 }
 
 impl Layout {
-    /// The layout for keys and values of these `widths`, which are the columns of one head of each. All lengths are in vectors.
+    /// Sizes attention's buffers in VTCM, in vectors. `widths` are the columns of one head of the keys, and of the values.
     ///
     /// It is for one *unit*, which has a row of queries for each of its tokens and heads. A *band* is 32 of those rows, and a
     /// *quad* is eight, or `QUAD` pairs. A stripe is 32 positions of a block, and *short* scores are halfwords.
     pub fn new(params: &Params, widths: [usize; 2]) -> Self {
         const TILE: usize = HMX_TILE_VECTORS;
-        // A head is padded to whole vectors of fp16, and joined heads count as one wider head.
+        // A head is padded to whole vectors of fp16, and `1 << joined` neighbouring heads count as one wider head.
         let widths @ [key, value] = widths.map(|width| width.next_multiple_of(HALF_LANES) << params.joined);
         let tokens = params.tokens as usize;
         let heads = params.heads as usize;
@@ -167,6 +168,7 @@ impl Layout {
 
         // A block is in fp16. The scratch is the largest of what it holds in turn.
         let [keys, values] = widths.map(|width| block * (width / HALF_LANES));
+        // HMX also multiplies the softmax's weights by ones, which gives each row's total.
         let ones = hmx * stripes * TILE;
         let scratch = (stripes * TILE + biases).max(keys).max(ones + values);
 
@@ -179,7 +181,8 @@ impl Layout {
             // A slope and a sink for each head.
             2 * heads,
         ];
-        // A piece of an F32 cache arrives at twice the size of its tiles.
+        // A slot, one buffer of a thread's pipeline, takes those operands or a piece of a block. If the cache is F32, which is
+        // `wide_cache`, that piece arrives at twice the size of its tiles.
         let piece = block.min(1 << params.piece_bits) * ((key.max(value) / HALF_LANES) << params.wide_cache);
         let arrivals = piece.max(operands.iter().sum());
         let results = 2 * pairs * (value / LANES);
@@ -187,7 +190,8 @@ impl Layout {
         // `−n mod TILE` is what `n` lacks for that.
         let padded = |len: usize, before: usize| len + hmx * ((before + len).wrapping_neg() % TILE);
         Self {
-            // Plain attention keeps no slopes, and a cache of one block no running sums.
+            // The queries' tiles and the mask's slopes. Attention is `plain` if all slopes are 1, and then keeps none.
+            // A cache of one block needs no running sums.
             fixed: [bands * TILE * (key / HMX_TILE_ROWS), if params.plain == 0 { pairs } else { 0 }],
             running: [if params.blocks > 1 { results } else { 0 }, bands * STATISTICS],
             tiles: [keys + ones, values],

@@ -79,11 +79,15 @@ impl Layout {
         parts(self.codes, column)
     }
 
-    /// The block's bits that hold a factor, low part first. The minimums' factors are numbered after all the scales'.
+    /// The ranges of a GGUF block's bits that hold the factor with this `index`, low part first. A factor is the small
+    /// number by which one group of columns multiplies the block's scale. The minimums' factors are numbered after all the
+    /// scales'.
     #[inline]
     pub fn factor(&self, index: usize) -> Parts {
         let Factors::Arrays(arrays) = self.factors else {
-            let (is_min, group) = (index / 8, index % 8); // `Factors::SixBits` describes this packing.
+            // Q4_K and Q5_K have factors of six bits. Bytes 4 to 7 have the scales' for the first four groups, and bytes 8 to 11
+            // the minimums'. The other groups have their top two bits above those, and their low nibbles in bytes 12 to 15.
+            let (is_min, group) = (index / 8, index % 8);
             let shared_byte = 8 * (4 + 4 * is_min + group % 4);
             let nibble = 8 * (12 + group % 4) + 4 * is_min;
             return match group {

@@ -124,7 +124,7 @@ impl Chip {
         Self::SUCCESSORS.contains(&version) || Self::ALL.iter().any(|chip| chip.version == version)
     }
 
-    /// The newest row whose library runs on a chip of that version, or `None` if the chip is too old for any.
+    /// The newest of the known chips whose library runs on a chip of that version, or `None` if the chip is too old for any.
     pub const fn for_version(version: u32) -> Option<Self> {
         let mut index = Self::ALL.len();
         while index > 0 {

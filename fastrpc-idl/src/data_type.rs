@@ -144,7 +144,8 @@ impl DataType {
         self.facts().name
     }
 
-    /// The GGUF type whose blocks it has: itself, unless it is wide.
+    /// The GGUF type whose blocks it has. That is itself, but for the wide types, which only ask for other tiles of the
+    /// same blocks.
     pub const fn in_gguf(self) -> Self {
         match self {
             Self::Q3_K_WIDE => Self::Q3_K,

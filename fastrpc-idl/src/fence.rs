@@ -83,7 +83,9 @@ impl Wait {
         if self.asks_host { HOST } else { self.awaited }
     }
 
-    /// Takes the line that `wants` has named, fresh from memory, and says how the wait goes on.
+    /// Takes one step of waiting at a barrier, and says how the wait goes on. `line` is the board's cache line that `wants`
+    /// has named, fresh from memory. Each NPU, or *member*, writes the last barrier that it has reached in its own line,
+    /// and they are awaited one by one. The host's line tells whether a member has died.
     pub fn step(&mut self, line: Line) -> Verdict {
         // The numbers wrap, so it is the sign of their difference that tells who is ahead.
         if !self.asks_host && line.arrived.wrapping_sub(self.number) as i32 >= 0 {

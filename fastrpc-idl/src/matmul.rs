@@ -246,15 +246,19 @@ pub struct HmxParts {
 }
 
 impl HmxParts {
-    /// For chunks of so many rows, and passes of so many columns.
+    /// Sizes a thread's private buffers for a product on HMX, in vectors, for chunks of so many `rows` and passes of so
+    /// many `columns`. They hold a stripe of converted weights, the sums, a gate's operands, and scratch for packing
+    /// activations. Packing borrows one set of sums and the gate's room, so only what it needs beyond those counts.
     pub const fn new(engine: Engine, epilogue: Epilogue, rows: usize, columns: usize) -> Self {
-        /// Each row has three measures of a vector each.
+        /// A row is scaled by its greatest magnitude and two sums, which take a vector each.
         const MEASURES: usize = 3 * PACKED_ROWS;
-        // A vector has two rows of a stripe's sums. A pair has two stripes, and integers have a third place for low bytes.
+        // A tile's room for the columns' parameters comes first. A vector has two rows of a stripe's sums. A pair has two
+        // stripes, and integers have a third place for low bytes.
         let sums = HMX_TILE_VECTORS + rows / 2 * if engine.is_integer_hmx() { 3 } else { 2 };
         // A tile's rows of both products and of their result, a vector for each.
         let gate = if matches!(epilogue, Epilogue::Gate) { 3 * HMX_TILE_ROWS } else { 0 };
-        // A vector holds 64 halfwords: so many columns of a rotated row, or two columns of a stripe of weights.
+        // A vector holds 64 halfwords: two columns of a stripe of weights, or 64 of a row that waits in 16 bits, after its
+        // Hadamard rotation, to be rounded to bytes.
         let rotated_rows = if matches!(engine, Engine::HmxBytes) { PACKED_ROWS * columns / 64 } else { 0 };
         Self { weights: columns / 2, sums, gate, packing: (MEASURES + rotated_rows).saturating_sub(sums + gate) }
     }
@@ -288,7 +292,11 @@ pub struct Layout {
 }
 
 impl Layout {
-    /// The layout, in vectors, for a product that sums over `depth` columns in all. `features` are the [`Params::features`].
+    /// Sizes the buffers of a product that sums over `depth` columns in all, in vectors. `features` are the
+    /// [`Params::features`], of which the direct ones say that an operand is used where it lies, and needs no buffer.
+    ///
+    /// The prepared activations are `cached` in ordinary memory, or `shared` in VTCM. Each thread has a `private` area, and
+    /// `blocking.depth` *slots*, the buffers of its pipeline, which each serve one job.
     pub fn new(
         engine: Engine,
         weights: DataType,
@@ -301,7 +309,7 @@ impl Layout {
         let rows = blocking.rows as usize;
         let unless = |feature: u32, vectors: usize| if features & feature == 0 { vectors } else { 0 };
         // On HVX, quantised activations take a vector for each byte of 64 columns, and those in fp32 one for 32
-        // columns. On HMX, a tile's room for the bias sets follows the prepared rows.
+        // columns. On HMX, the prepared rows are followed by a tile's room for the bias sets, which control its stores.
         let (cached, shared, private) = match (engine, weights.tiles()) {
             (Engine::Hvx, Some(tiles)) => (rows * (columns / 64) * tiles.activation_bytes(), 0, 0),
             (Engine::Hvx, None) => (0, rows * (columns / 32), 0),

@@ -84,7 +84,9 @@ impl Shape {
         (self.states as usize).div_ceil(HMX_TILE_ROWS)
     }
 
-    /// The lengths, in vectors, of what a thread keeps from one tile to the next.
+    /// The lengths, in vectors, of what a thread keeps from one tile of Mamba's selective scan to the next. A stripe is 32
+    /// channels, one to a lane, and has a vector for each of their states. `rates` are the states' rates of decay, if each
+    /// has its own, and `steps` are the time steps of a chunk of tokens.
     pub const fn parts(&self) -> Parts {
         let state = self.stripes() * self.stripe_len();
         Parts {
@@ -98,10 +100,16 @@ impl Shape {
         }
     }
 
-    /// The lengths, in vectors, of the parts of a thread's private area that serve HMX.
+    /// The lengths, in vectors, of a thread's buffers for running a chunk of Mamba's selective scan as products on HMX.
+    ///
+    /// The *writers* and *readers* are Mamba's B and C, which take each token into the states and out of them. `overlaps`
+    /// is the product of the two, and `decayed` the same with one head's decay. A stripe is 32 channels, and `TILE` the
+    /// vectors of a tile.
     pub const fn hmx_parts(&self) -> HmxParts {
-        // The vectors of 32 columns for all a chunk's tokens, in fp16; and the tiles that a channel's states fill.
-        let (chunk, states) = (CHUNK_TILES * TILE, self.state_tiles());
+        // The vectors of 32 columns for all a chunk's tokens, in fp16.
+        let chunk = CHUNK_TILES * TILE;
+        // The tiles that a channel's states fill.
+        let states = self.state_tiles();
         // A stripe of weights is as deep as the states, or as the tokens.
         let longer = if states > CHUNK_TILES { states } else { CHUNK_TILES };
         // A head that does not start a stripe reaches into one more.
@@ -118,7 +126,7 @@ impl Shape {
             weights: 2 * 2 * longer * TILE,
             // Room for two such stripes, or for a chunk of each stripe that one head reaches into.
             sums: if 2 * longer * TILE > head_stripes * chunk { 2 * longer * TILE } else { head_stripes * chunk },
-            // For each stripe, a vector for its inputs and one for its states.
+            // For each stripe, a vector for the greatest of its inputs, and one for that of its states.
             largest: (2 * self.stripes()).next_multiple_of(TILE),
         }
     }

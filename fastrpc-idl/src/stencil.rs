@@ -154,7 +154,12 @@ pub struct Layout {
 }
 
 impl Layout {
-    /// The layout, in vectors, of a stencil of that kind.
+    /// Sizes the VTCM buffers of a convolution or a pooling, in vectors.
+    ///
+    /// Results are made in tiles of some columns by some lines. A tile's *field* is the part of the input that it sees, and
+    /// a *tap* is one position in the window. A *dense* convolution sums over all input channels, a slice of them in each
+    /// pass, and keeps a factor for each row of its kernel. A *slot* is one buffer of a thread's pipeline, which has
+    /// `params.depth` of them.
     pub fn new(kind: Kind, params: &Params) -> Self {
         let [inputs, outputs] = params.slice.map(|channels| channels as usize);
         let taps: usize = params.axes.iter().map(|axis| axis.taps.get() as usize).product();

@@ -42,8 +42,9 @@ const COUNTERPARTS: &[Counterpart] = &[
     Counterpart::new("HmxV2", "HAP_power_hmx_payload_v2", ">=", "corners=target_corner"),
 ];
 
-/// Writes the probe from the arguments of each `assert_layout!`, without spaces: `Type,size,field:offset,...`.
-/// It compiles only if the SDK's offsets equal ours, and its sizes compare with ours as [`COUNTERPARTS`] says.
+/// Writes a *probe*: C source whose static assertions hold our structs' layouts against the SDK's. `layouts` has the
+/// arguments of each `assert_layout!`, without spaces: `Type,size,field:offset,...`. The probe compiles only if the SDK's
+/// offsets equal ours, and its sizes compare with ours as [`COUNTERPARTS`] says.
 pub fn probe(layouts: &[String]) -> Result<String, String> {
     let mut probe = String::from("#include <stddef.h>\n");
     let mut assert = |test: String| probe += &format!("_Static_assert({test}, \"{test}\");\n");

@@ -91,6 +91,9 @@ fn compiler_headers() -> Option<String> {
     Some(String::from_utf8(output.stdout).ok()?.trim().to_owned())
 }
 
+/// Compares our declarations for one `side`, the host or the DSP, with the headers of the SDK at `root`. Functions and
+/// constants that differ or are missing go into `findings`. It fails if the headers cannot be parsed, or if a struct's
+/// layout differs.
 fn compare(side: &Side, root: &Path, findings: &mut Findings) -> Result<(), Box<dyn std::error::Error>> {
     let dirs = include_dirs(side, root);
     for dir in &dirs {
@@ -135,6 +138,8 @@ fn compare(side: &Side, root: &Path, findings: &mut Findings) -> Result<(), Box<
     Ok(())
 }
 
+/// Holds each of our function signatures and constants against the SDK's of the same name, and notes in `findings` those
+/// that differ, and those that the SDK lacks.
 fn compare_facts(side: &Side, ours: &Declarations, theirs: &Declarations, findings: &mut Findings) {
     // The C library's functions are in none of these headers.
     for (name, fact) in ours.facts.iter().filter(|(name, _)| !name.starts_with("__wrap_") && *name != "abort") {
@@ -146,7 +151,8 @@ fn compare_facts(side: &Side, ours: &Declarations, theirs: &Declarations, findin
     }
 }
 
-/// Finds those of a side's directories of headers that this SDK has.
+/// Lists the directories under the SDK's `root` that have headers for one `side`, the host or the DSP. Those that do not
+/// exist are left out. A `*` in a pattern stands for each entry of its directory.
 fn include_dirs(side: &Side, root: &Path) -> Vec<PathBuf> {
     let mut patterns = Vec::from_iter(INCLUDE_DIRS.split(' '));
     if side.is_dsp() {

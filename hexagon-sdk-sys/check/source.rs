@@ -19,6 +19,8 @@ pub fn constant(value: u32) -> String {
 }
 
 impl Declarations {
+    /// Collects the constants, function signatures and layout assertions of some Rust `sources`, ours or bindgen's, in a
+    /// form that can be compared. `pointer_bytes` is the size of a pointer on the processor that they are for.
     pub fn parse(sources: &[&str], pointer_bytes: usize) -> syn::Result<Self> {
         let mut found = Self { pointer_bytes, ..Self::default() };
         let mut items = Vec::new();
@@ -76,6 +78,8 @@ impl Declarations {
         Ok(())
     }
 
+    /// Records a call of one of the crate's two macros that declare something. `assert_layout!` gives a struct's size and
+    /// offsets. `weak!` holds function declarations, which are parsed as an `extern` block. Other macros are ignored.
     fn add_macro(&mut self, call: &syn::Macro) -> syn::Result<()> {
         if call.path.is_ident("assert_layout") {
             self.layouts.push(call.tokens.to_string().split_whitespace().collect());
@@ -85,6 +89,7 @@ impl Declarations {
         Ok(())
     }
 
+    /// A function's signature as comparable text, with each type reduced to the way in which it is passed.
     fn signature<'a>(&self, inputs: impl Iterator<Item = &'a Type>, output: &ReturnType) -> String {
         let inputs = inputs.map(|ty| self.class(ty)).collect::<Vec<_>>().join(", ");
         match output {

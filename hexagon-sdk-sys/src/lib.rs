@@ -75,7 +75,8 @@ impl Scalars {
         u32::from_be_bytes([self.method & Self::METHOD_MASK, self.in_bufs, self.out_bufs, handles])
     }
 
-    /// Unpacks a word, ignoring its three attribute bits.
+    /// Unpacks the word that describes a FastRPC call. From the top it has three bits of attributes, which are ignored,
+    /// five for the method, eight for each count of buffers, and four for each count of handles.
     pub const fn from_bits(bits: u32) -> Self {
         let [method, in_bufs, out_bufs, handles] = bits.to_be_bytes();
         Self {

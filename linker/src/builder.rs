@@ -56,7 +56,7 @@ impl Builder {
         Ok(Self { toolchain, rust_src, crate_dir, target_dir, _lock })
     }
 
-    /// [Builds](Self::build) several versions into `output_dir`, under their usual names. Returns the local files that they were
+    /// [Builds](Self::build) the library for each of `archs` into `output_dir`. Returns the local files that they were
     /// made from, for a build script to watch.
     ///
     /// Cargo locks its directory, so each version has its own. The last is built first, being the quickest. The others then
@@ -95,12 +95,12 @@ impl Builder {
             let files = fs::read_dir(&products).into_iter().flatten().flatten().map(|entry| entry.path());
             files.filter(|path| path.extension().is_some_and(|extension| extension == "a"))
         };
-        // These are only links, which cargo restores. Without them, the one that appears is this crate's.
+        // Old archives are only hard links, which cargo restores. With them removed, the one that appears is this crate's.
         archives().try_for_each(fs::remove_file)?;
         let codegen = [
             &format!("-Ctarget-cpu=hexagon{arch}"),
             &format!("-Ctarget-feature=+hvx{arch},+hvx-length128b,+hvx-qfloat"),
-            // That pass keeps IEEE values in qfloat form, which a spill corrupts from v79 on.
+            // LLVM's qfloat optimiser keeps IEEE values in qfloat form, which a spill corrupts from v79 on.
             "-Cllvm-args=-disable-qfp-opt",
             // A call of `memcpy` or `memset` costs thirty packets before it moves anything, so small structs go inline.
             "-Cllvm-args=-max-store-memcpy=16",

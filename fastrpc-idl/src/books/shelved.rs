@@ -42,7 +42,9 @@ pub static BOOK: [u16; 512] = {
     book
 };
 
-/// The high byte whose entries go next on a shelf that has `room` for so many, given how many of each are `unplaced`.
+/// Helps to sort a code book's entries into *shelves* of eight that each have at most two different high bytes. Gives the
+/// high byte whose entries go next on a shelf that has `room` for so many. `unplaced` counts the entries that are left of
+/// each.
 ///
 /// A shelf starts with the rarest. It is filled up by one that fits exactly, or else by the commonest.
 const fn next_high_byte(unplaced: &[usize; BYTES], room: usize) -> usize {

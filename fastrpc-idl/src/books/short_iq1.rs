@@ -67,8 +67,9 @@ pub const SECONDS: [u8; 512] = [
     0xff, 0xb6, 0xe3, 0xab, 0xe4, 0x62, 0xed, 0x97, 0x48, 0x80, 0x9a, 0xf8, 0x9d, 0x97, 0xfb, 0x95, 0xed, 0x9d,
 ];
 
-/// The entry that a code of 12 bits stands for: eight levels of two bits, the first column's lowest. About half of all codes give
-/// one that is not in the book, or that another gives too.
+/// Decodes one of our 12-bit codes for the entries of IQ1's code book. An entry is eight levels, each 0, 1 or 2 in two
+/// bits, with the first column's lowest. The tables come from a search for any that give every entry a code. About half of
+/// all codes give an entry that is not in the book, or that another gives too.
 pub fn entry(code: u16) -> u16 {
     /// Each column's bit in the two bytes. This order lets the DSP unpack their sum as it does an entry of IQ2.
     const BIT_OF_COLUMN: [u8; 8] = [0, 4, 2, 6, 1, 5, 3, 7];

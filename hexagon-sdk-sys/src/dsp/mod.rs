@@ -83,7 +83,9 @@ const _: () = {
 };
 
 impl ThreadAttr {
-    /// Default attributes, as [the fields](Self) explain, on a stack that the caller owns. The name is cut to 15 bytes.
+    /// The attributes of a QuRT thread, on a stack that the caller owns. The name is cut to 15 bytes, to leave room for its
+    /// NUL. The other numbers are defaults: an affinity of 0xff allows any hardware thread, and 255 and 0xfffe ask for the
+    /// default bus priority and `timetest_id`.
     pub fn new(name: &str, priority: u16, stack_addr: *mut c_void, stack_size: u32) -> Self {
         let mut padded = [0; 16];
         padded[..15].iter_mut().zip(name.bytes()).for_each(|(slot, byte)| *slot = byte);

@@ -28,8 +28,9 @@ const MAX_GROWTH: usize = 2 * ROWS;
 impl Tensor {
     /// The same weights, with the type whose tiles multiply fastest. Use the result both to tile them and to plan.
     ///
-    /// That is the type they have, but for small matrices of Q3_K or Q6_K with an odd number of blocks in a row. Kernels take
-    /// compact tiles of those in pairs, so such rows are padded in VTCM. Wide tiles need no padding.
+    /// That is the type they have, but for small matrices of Q3_K or Q6_K with an odd number of blocks in a row. Kernels
+    /// take the ordinary tiles of those in pairs, so such rows are padded in VTCM. *Wide* tiles, whose scales are
+    /// multiplied out into fp16, are larger but need no padding.
     #[must_use]
     pub fn with_fastest_tiles(self) -> Self {
         let wide = match self.data_type {
@@ -80,6 +81,7 @@ impl Tiling {
     pub fn of(tensor: &Tensor) -> Option<Self> {
         let Tensor { data_type, shape: [columns, rows, inner, outer], .. } = *tensor;
         let packed = Tensor::contiguous(data_type, tensor.shape);
+        // Tiling grows a tensor less than `MAX_GROWTH` times, so the last test keeps its size from overflowing.
         let usable = data_type.tiles().is_some()
             && columns.is_multiple_of(data_type.block_columns())
             && (0..4).all(|dimension| tensor.steps_by(dimension, packed.strides[dimension]))
@@ -135,6 +137,7 @@ impl Tiling {
             pieces.push((stripe, data.split_off_mut(..covered.len()).expect("the pieces add up to the whole")));
         }
 
+        // After all tiles come the original scale bytes, for types whose tiles have only rounded scales.
         let (tiles, kept) = storage.split_at(self.stripes() * self.stripe_bytes());
         pieces.into_par_iter().with_min_len(self.task_stripes()).for_each(|(stripe, piece)| {
             let tiles = &tiles[stripe * self.stripe_bytes()..];
@@ -201,8 +204,11 @@ impl Tiling {
         })
     }
 
-    /// Visits stripes in parallel, each with its number, its tiles and its kept bytes. The visit gives the stripe's flag:
-    /// whether one of its scales is not finite.
+    /// Visits some `stripes` in parallel, each with its number, its tiles and its kept bytes. Those are the original scale
+    /// bytes of types whose tiles have only rounded scales. The visit gives the stripe's flag: whether one of its scales is
+    /// not finite.
+    ///
+    /// `storage` has all tiles, then all kept bytes, and then a flag for each stripe.
     fn for_stripes(
         &self,
         storage: &mut [u8],

@@ -64,7 +64,8 @@ pub(super) fn split(rows: &[&[u8]], start: usize, planes: &mut [[Plane; SIDE]]) 
     }
 }
 
-/// The inverse of [`split`]: fills each of `rows` from the start of `planes`.
+/// Transposes `planes` back into up to 32 `rows`: byte `i` of each row comes from plane `i`, which has a byte for every
+/// row. It undoes [`split`], in squares of 16 rows by 16 planes.
 ///
 /// The rows must end within the last 16 planes.
 pub(super) fn join(planes: &[[Plane; SIDE]], rows: &mut [&mut [u8]]) {
@@ -81,21 +82,24 @@ pub(super) fn join(planes: &[[Plane; SIDE]], rows: &mut [&mut [u8]]) {
     }
 }
 
-/// Turns `BYTES` planes into 32 groups of `BYTES` bytes, one for each row. `BYTES` is 1, 2 or 4.
+/// Transposes `BYTES` planes into 32 groups of `BYTES` bytes, one for each row. A plane has one byte of each of 32 rows, in
+/// two halves of 16. `BYTES` is 1, 2 or 4.
 #[inline(always)]
 pub(super) fn interleave<const BYTES: usize>(planes: &[Plane]) -> [[u8; BYTES]; ROWS] {
     let planes = planes.first_chunk::<BYTES>().expect("a section has its planes");
-    // A byte's place is its plane and then its row. Each shuffle moves one bit of the plane below those of the row.
+    // A byte's index in its half has the bits of its plane above those of its row. Each shuffle moves the top bit to the bottom.
     let half = |half: usize| {
         (0..BYTES.ilog2()).fold(from_fn::<u8x16, BYTES, _>(|byte| cast(planes[byte][half])), |bytes, _| shuffle(bytes))
     };
     cast([half(0), half(1)])
 }
 
-/// The inverse of [`interleave`].
+/// Transposes 32 `groups` of `BYTES` bytes, one for each row, into the first `BYTES` `planes`. Plane `i` gets byte `i` of
+/// every row, in two halves of 16 rows. It undoes [`interleave`].
 #[inline(always)]
 pub(super) fn separate<const BYTES: usize>(groups: &[[u8; BYTES]; ROWS], planes: &mut [Plane]) {
-    // Each shuffle rotates the bits of a byte's place by one. Four more, for the 16 rows, complete the turn.
+    // A byte's index in its half has four bits for its row, above those for its plane. Each shuffle rotates the index left by
+    // one bit, so four move the row to the bottom.
     let halves = cast_ref::<_, [[[u8; SIDE]; BYTES]; 2]>(groups)
         .map(|half| shuffle(shuffle(shuffle(shuffle(half.map(u8x16::from_array))))));
     for (byte, plane) in planes[..BYTES].iter_mut().enumerate() {

@@ -98,7 +98,9 @@ impl Section {
         }
     }
 
-    /// `store`, for rows of `ROW_BYTES`. A section that is not scattered takes one copy.
+    /// Writes this section of `tiles`, which has `ROW_BYTES` bytes for each of 32 rows, from `planes` that each have one
+    /// byte of every row. Each quarter of the rows starts `pitch` bytes after the one before. If that leaves no gaps, one
+    /// copy does.
     #[inline(always)]
     fn store_as<const ROW_BYTES: usize>(&self, planes: &[Plane], tiles: &mut [u8]) {
         let rows = interleave::<ROW_BYTES>(planes);
@@ -110,7 +112,8 @@ impl Section {
         }
     }
 
-    /// `load`, for rows of `ROW_BYTES`.
+    /// Reads this section of `tiles`, which has `ROW_BYTES` bytes for each of 32 rows, into `planes` that each get one byte
+    /// of every row. Each quarter of the rows starts `pitch` bytes after the one before.
     #[inline(always)]
     fn load_as<const ROW_BYTES: usize>(&self, tiles: &[u8], planes: &mut [Plane]) {
         let mut rows = [[0; ROW_BYTES]; ROWS];

@@ -40,9 +40,11 @@ pub static IQ1_FIRST_FLIPS: Table = Table::of_bytes(short_iq1::FIRST_FLIPS);
 pub static IQ1_SECOND_FLIPS: Table = Table::of_bytes(short_iq1::SECOND_FLIPS);
 pub static IQ1_SECONDS: TwoPages = TwoPages::new(short_iq1::SECONDS);
 
-/// For each entry of a book whose levels have so many `bits`: the first or the second `half` of its levels, as a byte.
+/// Makes a table with one byte for each entry of a code `book`, which has the first or the second `half` of the entry's
+/// levels. A level is one column's number, of so many `bits`.
 ///
-/// Even levels are in the low nibble and odd ones in the high nibble, so that one mask gives two neighbouring fields.
+/// Even levels are in the low nibble and odd ones in the high nibble, so that one mask gives the levels of two neighbouring
+/// columns.
 const fn byte_of<const N: usize>(book: &[u16; N], bits: usize, half: usize) -> [u8; N] {
     // An entry has eight levels of two bits, or four of three. `half` is 0 or 1.
     let levels_in_byte = if bits == 2 { 4 } else { 2 };
@@ -76,7 +78,9 @@ pub fn look_up<R: Register>([first, second]: &[Page; 2], indices: R) -> [R; 2] {
     [in_segments(&first.0, indices), in_segments(&second.0, indices)]
 }
 
-/// Replaces each index by its byte in some tables. It is in one of their segments, and gets zero from the others.
+/// Replaces each byte of `indices` by its entry in some `tables` of 128 bytes each, taken end to end. One HVX look-up
+/// reaches only a *segment* of 32 entries, and gives zero for an index outside it. So this looks in every segment, and
+/// joins the results.
 #[inline(always)]
 pub fn in_segments<R: Register>(tables: &[Table], indices: R) -> R {
     const IN_TABLE: usize = VECTOR_BYTES / Table::SEGMENT;
@@ -95,7 +99,8 @@ pub struct TwoPages {
 }
 
 impl TwoPages {
-    /// From a byte for each index. The second page is kept as its exclusive or with the first.
+    /// Makes a look-up table for indices of nine bits from its 512 `bytes`, as two *pages* of 256. The second is kept as
+    /// its exclusive or with the first, so that choosing between them takes only a mask and an exclusive or.
     const fn new(mut bytes: [u8; 2 * PAGE]) -> Self {
         let mut index = 0;
         while index < PAGE {

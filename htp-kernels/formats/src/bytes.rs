@@ -18,7 +18,9 @@ pub struct ByteRange {
 }
 
 impl ByteRange {
-    /// The centre and the largest gain with which a format's codes, or the values that they stand for, fit signed bytes.
+    /// Works out how a format's codes, or the `VALUES` that they stand for, become signed bytes for HMX. A byte is the code
+    /// less the `centre`, times the `gain`, which is the largest that fits. `ZERO` is the code of a weight of zero, and
+    /// formats with minimums, `MINS`, have none.
     pub const fn of<F: Format>() -> Self {
         if let Some(values) = F::VALUES {
             return Self::of_values(F::ZERO, largest_magnitude(values));
@@ -52,6 +54,7 @@ impl ByteRange {
     }
 }
 
+/// The greatest absolute value. It is a plain loop because iterators are not `const`.
 const fn largest_magnitude(values: [i8; 16]) -> u8 {
     let mut largest = 0;
     let mut index = 0;

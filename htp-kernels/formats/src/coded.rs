@@ -5,7 +5,7 @@
 //! A field of an i-quant is a *level* of up to three bits, and a bit for its sign or for IQ1's offset.
 
 use crate::compact::{BLOCKS, common_between_tiles, tile};
-use crate::unpack::{either, field, moved, repeat};
+use crate::unpack::{either, field, moved, nibble, repeat};
 use crate::{ColumnOrder, FIELDS, Format, Register, Scales, Table, books};
 use crate::{IQ1_M, IQ1_S, IQ2_S, IQ2_XS, IQ2_XXS, IQ3_S, IQ3_XXS, TQ1_0};
 use fastrpc_idl::VECTOR_BYTES;
@@ -32,6 +32,9 @@ impl Coded for TQ1_0 {}
 impl Format for TQ1_0 {
     const ZERO: u8 = 1;
 
+    /// Vector `index` of the eight that hold the codes of a `block` of 32 columns in `step`, a byte for each weight. A code
+    /// is 0, 1 or 2, stored as a base-3 digit, five to a byte. A tile has eight blocks, and keeps GGUF's order of those
+    /// bytes and digits.
     #[inline(always)]
     fn fields<R: Register>(step: &[R], block: usize, index: usize) -> R {
         // The bytes come in stretches of eight vectors, four and one. Each has its columns' first digits, then the second, and so on.
@@ -75,11 +78,12 @@ impl Format for IQ1_S {
     /// *trits*.
     #[inline(always)]
     fn fields<R: Register>(step: &[R], block: usize, index: usize) -> R {
-        // Trits need the bit in one nibble only. But a second mask would take a register, and dot products drop the other for free.
+        // This sets the `LOWERED` bit in both nibbles, as coded blocks need. Trits fill only the low one, but a mask of their own
+        // would take a register, and dot products drop the high nibble for free.
         let lowered = |levels: R| levels | (Self::is_lowered(step, block) & R::splat_byte(BOTH_NIBBLES << LOWERED));
         // Blocks 0, 2 and 4 are coded. The trits of the others follow one another without gaps.
         let coded_before = block.div_ceil(2).min(CODED_PARTS.len());
-        let from_trits = || field(lowered(Self::trits(step, block - coded_before, index)), 4, 0, 0);
+        let from_trits = || nibble(lowered(Self::trits(step, block - coded_before, index)), 0);
         if !block.is_multiple_of(2) {
             return from_trits();
         }
@@ -88,7 +92,7 @@ impl Format for IQ1_S {
         if coded_before == CODED_PARTS.len() {
             return from_trits();
         }
-        field(lowered(two_of_eight_levels(entries, index)), 4, index, 0)
+        nibble(lowered(two_of_eight_levels(entries, index)), index)
     }
 
     #[inline(always)]
@@ -106,7 +110,9 @@ impl IQ1_S {
         at_top.shift_words_right(31)
     }
 
-    /// The two bytes of the four entries of a coded block, which is the first, second or third: `number` 0, 1 or 2.
+    /// Decodes one of a tile's three blocks that are stored as codes of 12 bits: `number` 0, 1 or 2. Each row has four
+    /// codes, one in each byte of its word, and each stands for an entry of the code book: eight levels of two bits. Gives
+    /// the entries' first bytes and their second bytes.
     #[inline(always)]
     fn entries<R: Register>(step: &[R], number: usize) -> [R; 2] {
         const EVEN_BITS: u8 = 0x55;
@@ -114,12 +120,13 @@ impl IQ1_S {
         let low_bytes = step[LOW_BYTE_VECTORS + number];
         // The top nibbles of the codes. The first block has them beside the fp16, and the others share a vector.
         let nibbles = match number {
-            0 => field(spread_low_nibbles(step[Self::VECTORS - 1]), 4, 0, 0),
-            _ => field(step[NIBBLE_VECTOR], 4, number - 1, 0),
+            0 => nibble(spread_low_nibbles(step[Self::VECTORS - 1]), 0),
+            _ => nibble(step[NIBBLE_VECTOR], number - 1),
         };
 
-        // The two bytes whose sum, bit by bit, is the eight levels. A nibble's top bit picks the page. The pages come first, as
-        // only the first tables stay in registers.
+        // A code stands for two bytes, and each of its eight levels is the sum of one bit of each. `short_iq1` defines them. The
+        // nibble's top bit is the ninth of the index into `IQ1_SECONDS`. That is looked up first, as only the first tables that
+        // are used stay in registers.
         let unflipped = books::IQ1_SECONDS.look_up(low_bytes, nibbles.shift_bytes_right(3));
         let first = low_bytes ^ nibbles.look_up_segment(&books::IQ1_FIRST_FLIPS, 0);
         let second = unflipped ^ nibbles.look_up_segment(&books::IQ1_SECOND_FLIPS, 0);
@@ -163,9 +170,9 @@ impl Format for IQ1_M {
     fn fields<R: Register>(step: &[R], block: usize, index: usize) -> R {
         let levels = Self::trits(step, block, index);
 
-        // A word's low half has the bit of each group's first eight columns, and its high half that of the others. Those columns
-        // have two bytes of a field each, so each byte of bits is doubled.
-        // A group is 16 columns, which is four vectors of fields, and a byte has the bits of eight groups.
+        // A group is 16 columns, which is four vectors of fields. In `bits`, the low half of a row's word has a bit for each
+        // group's first eight columns, and the high half one for the others. In a vector of fields, the same halves of the word
+        // have those columns. So the exchange doubles each half's byte that has this group's bit, among those of eight groups.
         let group = 2 * block + index / 4;
         let bits = step[TRIT_VECTORS];
         let doubled = either(bits.exchange(bits, 1), group / 8);
@@ -187,6 +194,7 @@ impl Format for IQ2_XXS {
     const ORDER: ColumnOrder = ColumnOrder::Transposed;
     const VALUES: Option<[i8; 16]> = Some(IQ2_VALUES);
 
+    /// A block has a vector of indices into the code book, each for eight columns, and then one of signs.
     #[inline(always)]
     fn fields<R: Register>(step: &[R], block: usize, index: usize) -> R {
         let entries = books::look_up(&books::IQ2_XXS, step[2 * block]);
@@ -209,6 +217,12 @@ impl Format for IQ2_XS {
     const ORDER: ColumnOrder = ColumnOrder::Transposed;
     const VALUES: Option<[i8; 16]> = Some(IQ2_VALUES);
 
+    /// Vector `index` of the eight that hold the fields of a `block` of 32 columns in `step`, a byte for each weight. A
+    /// field is a level from the code book, with its sign at bit 3. An index of nine bits gives an entry of two bytes,
+    /// which are looked up apart.
+    ///
+    /// The book is reordered so that each *shelf* of eight entries has at most two different second bytes. A tenth bit says
+    /// which, so a second byte is looked up by the shelf and that bit, in a table a quarter as long.
     #[inline(always)]
     fn fields<R: Register>(step: &[R], block: usize, index: usize) -> R {
         /// The bits of a shelf's number that are in the index's low byte. The two more go above them.
@@ -242,10 +256,11 @@ impl Format for IQ2_S {
     const ORDER: ColumnOrder = ColumnOrder::Transposed;
     const VALUES: Option<[i8; 16]> = Some(IQ2_VALUES);
 
+    /// The tile has all levels as base-3 digits, and then a vector of signs for each block.
     #[inline(always)]
     fn fields<R: Register>(step: &[R], block: usize, index: usize) -> R {
         let signs = tile::<Self, R>(step, block)[TRIT_VECTORS + block % BLOCKS];
-        Self::trits(step, block, index) | field(two_signs(signs, index), 4, index, 0)
+        Self::trits(step, block, index) | nibble(two_signs(signs, index), index)
     }
 
     #[inline(always)]
@@ -263,6 +278,7 @@ impl Format for IQ3_XXS {
     const ORDER: ColumnOrder = ColumnOrder::Transposed;
     const VALUES: Option<[i8; 16]> = Some(IQ3_XXS_VALUES);
 
+    /// A block has two vectors of indices into the code book, each for four columns, and then one of signs.
     #[inline(always)]
     fn fields<R: Register>(step: &[R], block: usize, index: usize) -> R {
         let entries = books::look_up(&books::IQ3_XXS, step[3 * block + index / 4]);
@@ -284,6 +300,9 @@ impl Format for IQ3_S {
     const ORDER: ColumnOrder = ColumnOrder::Transposed;
     const VALUES: Option<[i8; 16]> = Some(IQ3_S_VALUES);
 
+    /// Vector `index` of the eight that hold the fields of a `block` of 32 columns in `step`, a byte for each weight. A
+    /// field is a level of three bits, with its sign above it. Even blocks have theirs written out as nibbles. Odd ones
+    /// have indices of nine bits into the code book, each for four columns.
     #[inline(always)]
     fn fields<R: Register>(step: &[R], block: usize, index: usize) -> R {
         /// Four vectors of nibbles for the first block of a pair; then two of indices, and one of signs, for the second.
@@ -291,9 +310,10 @@ impl Format for IQ3_S {
 
         let pair = &step[block / 2 * PAIR_VECTORS..];
         if block.is_multiple_of(2) {
-            return field(pair[index / 2], 4, index, 0);
+            return nibble(pair[index / 2], index);
         }
         // A vector of indices serves four of fields. Its ninth bits are one bit of each byte, in the vector after all the pairs.
+        // Each odd block has two bits there, from bit `block - 1` on.
         let indices = pair[4 + index / 4];
         let ninth_bits = field(step[BLOCKS / 2 * PAIR_VECTORS], 1, block - 1 + index / 4, 0);
         let [first, second] = &books::IQ3_S;
@@ -336,7 +356,7 @@ trait Coded: Format {
     #[inline(always)]
     fn four_factors<R: Register>(step: &[R], block: usize, four: usize) -> R {
         let last_vector = (Self::TILES.bytes() - 1) / VECTOR_BYTES;
-        field(tile::<Self, R>(step, block)[last_vector - Self::GROUPS + four / 2], 4, four, 0)
+        nibble(tile::<Self, R>(step, block)[last_vector - Self::GROUPS + four / 2], four)
     }
 
     /// [`Format::scales`]: the tile's common fp16, times what the factor of a block's group stands for.
@@ -389,7 +409,7 @@ fn two_of_eight_levels<R: Register>([first, second]: [R; 2], index: usize) -> R 
 /// Field `index`, from the nibbles with its level and its neighbour's, and from the block's signs.
 #[inline(always)]
 fn with_sign<R: Register>(two_levels: R, signs: R, index: usize) -> R {
-    field(two_levels | two_signs(signs, index), 4, index, 0)
+    nibble(two_levels | two_signs(signs, index), index)
 }
 
 /// The signs of a field and of its neighbour, each in the place that it has in their nibbles.

@@ -70,6 +70,8 @@ impl Format for IQ4_XS {
         Self::packed_fields(step, block, index)
     }
 
+    /// IQ4_XS's scale for each of the 32 rows in one `block` of 32 columns, as a qfloat. It is the block's factor of six
+    /// bits, times the fp16 that all eight blocks of the tile share.
     #[inline(always)]
     fn scales<R: Register>(step: &[R], block: usize, _: usize) -> Scales<R> {
         // A tile ends in two words for each row: three halfwords of factors, and the common fp16.
@@ -185,7 +187,9 @@ pub fn common_between_tiles<F: Format + ?Sized, R: Register>(step: &[R], block: 
     either(doubled_runs(step[F::VECTORS / 2]), block / BLOCKS)
 }
 
-/// In each byte, field `index` of those of `width` bits that run through that byte of `vectors`, lowest bits first.
+/// Extracts number `index` from each of 128 streams of numbers that are `width` bits wide, and gives it in that stream's
+/// byte. A stream is the same byte of each of the `vectors` in turn, and its numbers are packed end to end, lowest bits
+/// first.
 #[inline(always)]
 fn unpack<R: Register>(vectors: &[R], width: usize, index: usize) -> R {
     let vectors = &vectors[index * width / 8..];

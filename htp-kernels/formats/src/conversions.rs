@@ -48,7 +48,7 @@ pub fn to_float<L: Lanes>(integer: L) -> L {
     // The leading one and the fraction leave as many bits of a lane as the exponent has.
     let dropped_bits = L::EXPONENT_BITS;
 
-    // Move the leading one to the top. As a signed number the result is then the fraction less one.
+    // Move the leading one into the sign bit. Read as a signed fraction, the result is then the float's fraction less 1.0.
     let magnitude = integer.wrapping_abs();
     let zeros = magnitude.leading_zeros();
     let normal = magnitude.shift_left_by(zeros);
@@ -57,7 +57,8 @@ pub fn to_float<L: Lanes>(integer: L) -> L {
     let is_odd = normal.shift_left(L::FRACTION_BITS).shift_right(L::SIGN_BIT);
     let rounded = (normal + L::constant((1 << (dropped_bits - 1)) - 1) - is_odd).shift_right(dropped_bits);
 
-    // The exponent is one too high, for the one that the fraction lacks. A fraction that has rounded up keeps it.
+    // The exponent is made one too high, since adding that negative fraction borrows one from it. A fraction that has rounded
+    // up to zero borrows nothing, which is the carry that it needs.
     let exponent = (L::constant(L::BIAS + L::BITS as i32) - zeros).shift_left(L::FRACTION_BITS);
     let is_not_zero = normal.shift_right(L::SIGN_BIT);
     ((exponent + rounded) & is_not_zero) | (integer & L::constant(-1 << L::SIGN_BIT))

@@ -102,7 +102,9 @@ pub trait Format: Tiled {
         Self::fields(step, block, 2 * index).add_shifted_words(Self::fields(step, block, 2 * index + 1), 4)
     }
 
-    /// Vector `index` of a block's fields as codes. They are the same, unless the format has `VALUES` to look them up in.
+    /// Vector `index` of the eight that hold a block's codes, a byte for each weight. They are its unpacked `fields`
+    /// themselves, unless those are indices into the format's `VALUES`. Then a code is the value plus `ZERO`, which makes
+    /// it unsigned.
     #[inline(always)]
     fn codes<R: Register>(step: &[R], block: usize, index: usize) -> R {
         let fields = Self::fields(step, block, index);

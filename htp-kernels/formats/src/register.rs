@@ -87,7 +87,8 @@ impl Table {
     /// Entries that one look-up can reach.
     pub const SEGMENT: usize = 32;
 
-    /// Sixteen bytes, each at the start of a halfword, where `vlut32` looks for those of its first segment.
+    /// A table for HVX's byte look-up, `vlut32`, with these entries for the indices 0 to 15. That instruction takes them
+    /// from the even bytes of its vector.
     pub const fn of_bytes(entries: [u8; 16]) -> Self {
         let mut bytes = [0; VECTOR_BYTES];
         let mut index = 0;
@@ -109,7 +110,8 @@ impl Table {
         Self::of_bytes(entries)
     }
 
-    /// Four segments of 32 bytes, where `vlut32` looks for them. The first two take the even places, and the others the odd ones.
+    /// A table of 128 entries for HVX's byte look-up, `vlut32`, which reaches one *segment* of 32 at a time. That
+    /// instruction takes the first 64 entries from the even bytes of its vector, and the others from the odd ones.
     pub const fn of_segments(entries: [u8; VECTOR_BYTES]) -> Self {
         let mut bytes = [0; VECTOR_BYTES];
         let mut index = 0;

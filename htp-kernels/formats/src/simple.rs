@@ -1,6 +1,6 @@
 //! Reads simple tiles, in which the codes come first and then their scales. Wide tiles are of this kind too.
 
-use crate::unpack::{HALF_VECTOR, INTERLEAVE_HALFWORDS, ReadTiles, by_rows, doubled_runs, field, widened_runs};
+use crate::unpack::{HALF_VECTOR, INTERLEAVE_HALFWORDS, ReadTiles, by_rows, doubled_runs, field, nibble, widened_runs};
 use crate::{ColumnOrder, Format, Register, Scales, Table};
 use crate::{IQ4_NL, MXFP4, NVFP4, Q1_0, Q2_0, Q2_K, Q3_K_WIDE, Q4_0, Q4_1, Q5_0, Q5_1, Q6_K_WIDE, Q8_0};
 use fastrpc_idl::{TileFormat, VECTOR_BYTES};
@@ -14,6 +14,7 @@ pub const FP4_VALUES: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6
 impl Format for Q1_0 {
     const ZERO: u8 = 1;
 
+    /// A tile has a vector for each of four blocks, and bit `index` of each of its bytes is a weight.
     #[inline(always)]
     fn fields<R: Register>(step: &[R], block: usize, index: usize) -> R {
         // Doubled, a bit is one below `ZERO` or one above.
@@ -31,6 +32,7 @@ impl Format for Q2_0 {
     const ZERO: u8 = 1;
     const LARGEST_CODE: u8 = 2;
 
+    /// A tile has two vectors for each of two blocks. Each of their bytes has four codes of two bits.
     #[inline(always)]
     fn fields<R: Register>(step: &[R], block: usize, index: usize) -> R {
         field(Self::vector(step, block / 2, block % 2 * 2 + index / 4), 2, index, 0)
@@ -48,6 +50,7 @@ impl Format for Q2_K {
     const MINS: bool = true;
     const GROUPS: usize = 2;
 
+    /// A tile is one block, and starts with two vectors. Each of their bytes has four codes of two bits.
     #[inline(always)]
     fn fields<R: Register>(step: &[R], block: usize, index: usize) -> R {
         field(Self::vector(step, block, index / 4), 2, index, 0)
@@ -58,9 +61,9 @@ impl Format for Q2_K {
     /// step shares.
     #[inline(always)]
     fn scales<R: Register>(step: &[R], block: usize, group: usize) -> Scales<R> {
-        /// Where a tile has a run of bytes for each group: the scale's factor in the low nibble, and the minimum's above.
+        /// Where a tile has a byte for each group and row: the scale's factor in the low nibble, and the minimum's above.
         const FACTORS: usize = 256;
-        /// Where it has its share of the two runs of fp16 that those multiply.
+        /// Where it has its eighth of the fp16 that those multiply, which are two for each row.
         const SHARE: usize = 320;
         const SHARE_BYTES: usize = VECTOR_BYTES / 8;
 
@@ -85,12 +88,14 @@ impl Format for Q3_K_WIDE {
     const ZERO: u8 = 4;
     const GROUPS: usize = 2;
 
+    /// A code has two low bits, from the tile's first two vectors, and a top bit, which its third vector has inverted.
     #[inline(always)]
     fn fields<R: Register>(step: &[R], block: usize, index: usize) -> R {
         let top_bits = Self::vector(step, block, 2) ^ R::splat_byte(0xff);
         field(Self::vector(step, block, index / 4), 2, index, 0) | field(top_bits, 1, index, 2)
     }
 
+    /// The tile's fourth vector has an fp16 for each row for the first 16 columns, and then the same for the others.
     #[inline(always)]
     fn scales<R: Register>(step: &[R], block: usize, group: usize) -> Scales<R> {
         Scales::without_min(widened_runs(Self::vector(step, block, 3))[group])
@@ -102,10 +107,11 @@ impl Format for Q4_0 {
     const ZERO: u8 = 8;
     const ORDER: ColumnOrder = ColumnOrder::StraddlingNibbles;
 
+    /// A tile has four vectors of nibbles. Each is rearranged into a word for each row, and gives two vectors of fields.
     #[inline(always)]
     fn fields<R: Register>(step: &[R], block: usize, index: usize) -> R {
         let vectors = [0, 1, 2, 3].map(|vector| straddling(step, block, vector));
-        field(exchanged_by_rows(vectors, index / 2), 4, index, 0)
+        nibble(exchanged_by_rows(vectors, index / 2), index)
     }
 
     #[inline(always)]
@@ -144,9 +150,10 @@ impl Format for Q4_1 {
 
     #[inline(always)]
     fn fields<R: Register>(step: &[R], block: usize, index: usize) -> R {
-        field(Self::pairs(step, block, index / 2), 4, index, 0)
+        nibble(Self::pairs(step, block, index / 2), index)
     }
 
+    /// After its four vectors of nibbles, a tile has a word for each row: the scale and the minimum, in fp16.
     #[inline(always)]
     fn scales<R: Register>(step: &[R], block: usize, _: usize) -> Scales<R> {
         Scales::with_min(Self::vector(step, block, 4).widen_halves())
@@ -161,9 +168,11 @@ impl Format for MXFP4 {
 
     #[inline(always)]
     fn fields<R: Register>(step: &[R], block: usize, index: usize) -> R {
-        field(by_rows(Self::vector(step, block, index / 2)), 4, index, 0)
+        nibble(by_rows(Self::vector(step, block, index / 2)), index)
     }
 
+    /// MXFP4's scale for each of the 32 rows of tile `block` in the `step`, as a qfloat. It is a power of two, stored as an
+    /// E8M0 byte. It is halved here, because the format's values are doubled to make them whole numbers.
     #[inline(always)]
     fn scales<R: Register>(step: &[R], block: usize, _: usize) -> Scales<R> {
         const F32_FRACTION_BITS: u32 = f32::MANTISSA_DIGITS - 1;
@@ -186,9 +195,12 @@ impl Format for NVFP4 {
 
     #[inline(always)]
     fn fields<R: Register>(step: &[R], block: usize, index: usize) -> R {
-        field(step[4 * block + index / 2], 4, index, 0)
+        nibble(step[4 * block + index / 2], index)
     }
 
+    /// NVFP4's scale for each of the 32 rows, as a qfloat. The `step` is one tile with two blocks of 32 columns, and each
+    /// `block` has two groups of 16. A scale is stored as an E4M3 byte. It is halved here, because the format's values are
+    /// doubled to make them whole numbers.
     #[inline(always)]
     fn scales<R: Register>(step: &[R], block: usize, group: usize) -> Scales<R> {
         /// ggml takes this NaN for zero, and ignores the sign of any other byte.
@@ -218,9 +230,10 @@ impl Format for NVFP4 {
 impl Format for Q5_0 {
     const ZERO: u8 = 16;
 
+    /// A code has a nibble from the tile's first four vectors, and above it one bit from the fifth.
     #[inline(always)]
     fn fields<R: Register>(step: &[R], block: usize, index: usize) -> R {
-        let nibbles = field(Self::vector(step, block, index / 2), 4, index, 0);
+        let nibbles = nibble(Self::vector(step, block, index / 2), index);
         let fifth_bits = field(Self::vector(step, block, 4), 1, index, 4);
         nibbles | fifth_bits
     }
@@ -237,13 +250,15 @@ impl Format for Q5_1 {
     const MINS: bool = true;
     const ORDER: ColumnOrder = ColumnOrder::Nibbles;
 
+    /// A code has a nibble from the tile's first four vectors, and above it one bit from the sixth.
     #[inline(always)]
     fn fields<R: Register>(step: &[R], block: usize, index: usize) -> R {
-        let nibbles = field(by_rows(Self::vector(step, block, index / 2)), 4, index, 0);
+        let nibbles = nibble(by_rows(Self::vector(step, block, index / 2)), index);
         let fifth_bits = field(by_rows(Self::vector(step, block, 5)), 1, index, 4);
         nibbles | fifth_bits
     }
 
+    /// After its four vectors of nibbles, a tile has a word for each row: the scale and the minimum, in fp16.
     #[inline(always)]
     fn scales<R: Register>(step: &[R], block: usize, _: usize) -> Scales<R> {
         Scales::with_min(Self::vector(step, block, 4).widen_halves())
@@ -255,18 +270,22 @@ impl Format for Q6_K_WIDE {
     const ZERO: u8 = 32;
     const GROUPS: usize = 2;
 
+    /// Vector `index` of the eight that hold the 6-bit codes of a `block` of 32 columns in `step`, a byte for each weight.
+    /// A code is a nibble with two more bits above it, which the tile keeps apart.
     #[inline(always)]
     fn fields<R: Register>(step: &[R], block: usize, index: usize) -> R {
-        let nibbles = field(Self::vector(step, block, index / 2), 4, index, 0);
+        let nibbles = nibble(Self::vector(step, block, index / 2), index);
         // After the four vectors of nibbles come two of top bits. A byte of those has two bits for each of four fields.
         let top_bits = Self::vector(step, block, 4 + index / 4);
         match index % 4 {
-            // A byte's last two bits need no mask, and one instruction moves them back and adds them.
+            // A byte's last two bits need no mask, and one instruction moves them up to bit 4 and adds them.
             3 => nibbles.add_shifted_words(top_bits.shift_bytes_right(6), 4),
+            // The others are the two bits with that `index` in the byte, moved to bit 4.
             _ => nibbles | field(top_bits, 2, index, 4),
         }
     }
 
+    /// The tile's seventh vector has an fp16 for each row for the first 16 columns, and then the same for the others.
     #[inline(always)]
     fn scales<R: Register>(step: &[R], block: usize, group: usize) -> Scales<R> {
         Scales::without_min(widened_runs(Self::vector(step, block, 6))[group])
@@ -278,17 +297,22 @@ impl Format for Q8_0 {
     const ZERO: u8 = 128;
     const ORDER: ColumnOrder = ColumnOrder::StraddlingBytes;
 
+    /// Vector `index` of the eight that hold the Q8_0 codes of a `block` of 32 columns in `step`, a byte for each weight.
+    /// The step has two tiles of one block each: eight vectors of signed bytes, and half a vector of scales. The columns
+    /// come out in the format's `ORDER`, which takes the fewest shuffles.
     #[inline(always)]
     fn fields<R: Register>(step: &[R], block: usize, index: usize) -> R {
         // Flipping a byte's sign adds 128 to it.
         let unsigned = |bytes: R| bytes ^ R::splat_byte(Self::ZERO);
         let vector = |index| unsigned(straddling(step, block, index));
         match (block, index) {
-            // Block 1 is the second tile. It starts mid-vector, so has seven whole ones, and the last has no partner.
+            // Block 1 is the second tile. It starts mid-vector, so has seven whole vectors. The last of those has no
+            // partner to be interleaved with, so its own two halves are.
             (1, 6) => vector(6).shuffle_halfwords(),
             // The two half vectors at its ends make up the eighth.
             (1, 7) => unsigned(Self::loose_ends(step)[1]),
-            // A vector has four columns as two runs of halfwords. Interleaving two vectors gives each row a word in both results.
+            // Each half of a vector has two columns, in a halfword for each row. Interleaving two vectors gives each row a word
+            // in both results.
             _ => vector(index & !1).exchange(vector(index | 1), INTERLEAVE_HALFWORDS)[index % 2],
         }
     }
@@ -310,10 +334,10 @@ impl Q8_0 {
     }
 }
 
-/// A vector of codes from a step of two tiles that end in half a vector of scales, with no realigning.
+/// Vector `index` of the codes of `tile` 0 or 1, in a `step` of two tiles that each end in half a vector of scales.
 ///
-/// `tile` is 0 or 1. The second starts half way through the step's middle vector, and its whole vectors are taken as
-/// they lie. Its two loose ends, in the middle vector and in the last, make up its last.
+/// The second tile starts half way through the step's middle vector. To save realigning it, its whole vectors are taken as
+/// they lie, and its first and last half vectors of codes together make up its last. That changes the order of its columns.
 #[inline(always)]
 fn straddling<R: Register>(step: &[R], tile: usize, index: usize) -> R {
     let middle = step.len() / 2;

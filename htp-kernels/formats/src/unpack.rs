@@ -34,6 +34,12 @@ pub fn field<R: Register>(vector: R, width: u32, index: usize, to: u32) -> R {
     vector.field(index as u32 * width % 8, width, to)
 }
 
+/// From each byte, the low nibble if `index` is even, and else the high one, moved down.
+#[inline(always)]
+pub fn nibble<R: Register>(vector: R, index: usize) -> R {
+    field(vector, 4, index, 0)
+}
+
 /// Moves bit `from` of each byte to bit `to`, and the others alike, and keeps those of `mask`. It leaves the permute unit to
 /// look-ups, which [`field`] may not. Whole words are shifted, so the mask must drop what comes in from a neighbour.
 #[inline(always)]

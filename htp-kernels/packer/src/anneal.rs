@@ -89,7 +89,7 @@ impl State {
         let mut packets = vec![Usage::default(); period as usize];
         times.iter().zip(&usages).for_each(|(time, &usage)| packets[(time % period) as usize] += usage);
 
-        // An edge into the next step has a period's grace.
+        // The next step starts a period later, so an edge into it needs that much less of a gap between the two times.
         let constraint =
             |&Edge { first, second, gap }: &Edge, grace: i32| Constraint { first, second, gap: gap as i32 - grace };
         let within = problem.before.iter().flatten().map(|edge| constraint(edge, 0));
@@ -106,7 +106,9 @@ impl State {
         }
     }
 
-    /// Moves a node later `by` so many packets, or earlier if that is negative. Gives the rise in cost, from faults and rent.
+    /// Moves an instruction, the `node`, later `by` so many packets, or earlier if that is negative. Gives the rise in the
+    /// cost that annealing minimises: that of the *faults*, which are overfull packets and operands that come too late, and
+    /// that of holding values in registers.
     #[inline(always)]
     fn shift(&mut self, node: usize, by: i32) -> i32 {
         // Times are below two periods, so this is the remainder, without a division.
@@ -127,15 +129,19 @@ impl State {
         FAULT * more + self.delay_costs[node] * by
     }
 
-    /// Tries to move a node, or to have two that lie close together change places. `order` has the nodes by their packets.
+    /// Makes one trial of simulated annealing. It moves a random node by a packet or two, or has two that lie close
+    /// together change places. `order` has the nodes sorted by their packets. `heat` is the temperature: the higher it is,
+    /// the likelier a move for the worse is to stay.
     fn try_move(&mut self, random: &mut fastrand::Rng, order: &[usize], heat: i32) {
         let place = random.u32(..order.len() as u32) as usize;
         let node = order[place];
         let partner = order[(place + random.u32(1..PARTNER_PLACES + 1) as usize) % order.len()];
         // How many packets later the partner is, round the loop. It is negative if it is just before.
+        // Adding two periods keeps the dividend positive.
         let apart =
             (self.times[partner] - self.times[node] + 2 * self.period + SWAP_PACKETS) % self.period - SWAP_PACKETS;
 
+        // Half of the draws nudge the node. The others swap it with its partner, if that is near enough.
         let moves = match random.u32(..2 * NUDGES.len() as u32) as usize {
             kind if kind < NUDGES.len() => &[(node, NUDGES[kind])][..],
             _ if (1..=SWAP_PACKETS).contains(&apart.abs()) => &[(node, apart), (partner, -apart)],
@@ -161,8 +167,9 @@ pub fn squeeze(problem: &Problem, start: &Schedule, period: usize) -> Option<Sch
     RENTS.into_iter().find_map(|rent| anneal(problem, State::new(problem, start, period, rent)))
 }
 
-/// Runs the search. Of the valid schedules that it meets and has registers for, it gives the one with the shortest
-/// step, which leaves the least to do before and after the loop.
+/// Runs simulated annealing from `state`, cooling from round to round, to find a valid schedule of its period. Of those
+/// that it meets and has registers for, it gives the one with the shortest step, which leaves the least to do before and
+/// after the loop.
 fn anneal(problem: &Problem, mut state: State) -> Option<Schedule> {
     let period = state.period as usize;
     let mut random = fastrand::Rng::with_seed(state.period as u64);

@@ -19,9 +19,11 @@ struct Product<'a> {
     row: usize,
 }
 
-/// Records the products of the `steps` of some stripes with so many `rows`, and gives their count. Each has a total.
+/// Records one step of the loop that multiplies stripes by so many `rows` of activations on HVX. `steps` has each stripe's
+/// vectors of weights for this step. Each pairing of a stripe and a row has a running sum, its total, and this gives their
+/// count.
 ///
-/// The arithmetic for a row and a stripe is the same whatever their company, and so are its bits.
+/// The arithmetic for a pairing does not depend on how many others the loop has, so neither do its result's bits.
 pub fn trace<F: Format>(steps: &[Vec<Vector>], rows: usize) -> usize {
     let products = Vec::from_iter(steps.iter().flat_map(|step| (0..rows).map(move |row| Product { step, row })));
     let mut totals = Vec::from_iter((0..products.len()).map(|index| Q::from(Value::Total(index))));
@@ -49,7 +51,8 @@ pub fn trace<F: Format>(steps: &[Vec<Vector>], rows: usize) -> usize {
     products.len()
 }
 
-/// For each product, its term for one group of a block: the columns that share their scales.
+/// For each of the `products` of a stripe and a row, records what one `group` of a `block` adds to its dot product: a
+/// qfloat for each of the stripe's 32 rows. A block is 32 columns, and a group is those of them that share a scale.
 fn terms<F: Format>(products: &[Product], block: usize, group: usize) -> Vec<Q> {
     let bytes = F::TILES.activation_bytes();
     // With one row there are registers enough to load both blocks' words at once.
@@ -58,9 +61,9 @@ fn terms<F: Format>(products: &[Product], block: usize, group: usize) -> Vec<Q> 
     let of_block =
         |row, place: usize| V::<f32>::of_word(word(row, first_word::<F>(block, 0) + place + block % 2, is_one_row));
 
-    // Each byte of the activations has a sum. That of the last, which counts for least, starts from the offset for
-    // `ZERO`. Formats with minimums have no such offset: their word has the activations' sum in fp32, which the minimum
-    // multiplies below.
+    // Each byte of the activations has a sum. Codes are `ZERO` too large, so the lowest byte's sum starts from −`ZERO` times
+    // the sum of the activations, which the row has at `SUMS`. `claimed` lets that start be overwritten. Formats with minimums
+    // have no `ZERO`. Their word at `SUMS` has the activations' plain sum in fp32, which the minimum multiplies below.
     let start = |row, byte| match F::MINS || byte + 1 < bytes {
         true => V::zero(),
         false => of_block(row, prepared::SUMS[group]).cast().claimed(),
@@ -88,13 +91,15 @@ fn terms<F: Format>(products: &[Product], block: usize, group: usize) -> Vec<Q> 
     products.iter().zip(sums).map(term).collect()
 }
 
-/// Adds a block's vector of codes `index` and the next, times their activations, to the `sums` of a product. It has a
-/// sum for each byte of an activation, the highest first. `index` is even.
+/// Records the dot products of a `block`'s vectors of codes `index` and `index + 1` with their activations, and adds them
+/// to the `sums` of one stripe and one row. There is a sum for each byte of a quantised activation, the highest first.
+/// `index` is even.
 fn accumulate<F: Format>(Product { step, row }: Product, block: usize, index: usize, sums: &mut [V<i32>]) {
     let codes = [index, index + 1].map(|index| F::codes(step, block, index));
     // A vector of codes meets one word of four activations. The second block's words follow the first's, and are loaded in pairs.
     let place = block % 2 * FIELDS + index;
-    let activations = |byte: usize, place: usize| word(row, first_word::<F>(block, byte) + place, true);
+    let with_partner = true;
+    let activations = |byte: usize, place: usize| word(row, first_word::<F>(block, byte) + place, with_partner);
 
     if F::TILES.activation_bits() == 12 {
         // Three multiplications do for four. For two codes `x` and `y`, `prepared` splits the activations so that

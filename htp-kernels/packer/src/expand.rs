@@ -26,8 +26,9 @@ pub fn trace<F: Format>(step: &[Vector]) -> usize {
     0
 }
 
-/// What the even fields of a vector stand for, and what the odd ones do: their codes less `ZERO`, in fp16 and not yet scaled.
-/// One look-up gives both, if the fields are few enough.
+/// Turns a vector of `fields`, a byte for each weight, into the weights' values in fp16, before their scale. It gives those
+/// of the even bytes, and those of the odd ones. A value is the code less `ZERO`, or the field's entry in the format's
+/// `VALUES`. One table look-up gives both vectors, if all fields are below 16.
 fn values<F: Format>(fields: Vector) -> [V<f16>; 2] {
     if F::VALUES.is_some() || u32::from(F::ZERO) + u32::from(F::LARGEST_CODE) <= TABLE_ENTRIES {
         let values = F::VALUES.unwrap_or(std::array::from_fn(|code| (code as u8).wrapping_sub(F::ZERO) as i8));

@@ -36,6 +36,7 @@ fn trace_as<F: Format>(work: Work) -> Graph {
         Stream::Output => 2 * F::PAIRS * HMX_TILE_VECTORS,
         _ => unreachable!("only sweeps move through {stream:?}"),
     };
-    // Loops that expand gain nothing by brief loads.
-    Graph::finish(totals, work != Work::Expand, |stream| VECTOR_BYTES * step_vectors(stream))
+    // Folding a load into its reader's packet saves an HVX unit, by which loops that expand weights to fp16 gain nothing.
+    let folds_loads = work != Work::Expand;
+    Graph::finish(totals, folds_loads, |stream| VECTOR_BYTES * step_vectors(stream))
 }

@@ -68,7 +68,9 @@ impl Work {
     }
 }
 
-/// Lists the loops that are generated for a format.
+/// Lists the loops that are generated for a format. They expand weights to fp16, or round them to bytes with or without a
+/// Hadamard rotation, for HMX; take dot products with 1, 2 or 4 rows on HVX; or *survey* a stripe's scales, to find how
+/// large and how even its weights are. Evenness does not matter to weights that are rotated.
 pub fn works(format: TileFormat) -> Vec<Work> {
     let mut works = vec![Work::Expand, Work::Requantise];
     works.extend([1, 2, 4].into_iter().filter(|&rows| rows <= format.dot_rows()).map(Work::Dot));
@@ -95,7 +97,8 @@ pub struct Loop {
 /// Writes a scheduled graph as a function of that name.
 type Emit = fn(&str, &Graph, &Schedule) -> String;
 
-/// Packs one loop over stripes. Its packets and their bound are given for 32 × 32 weights, and not for a step.
+/// Schedules and writes the loop that does this `work` on stripes of that `format`. The result's `packets`, and their lower
+/// `bound`, are given for 32 × 32 weights and not for a step, so that formats can be compared.
 pub fn pack(format: TileFormat, work: Work) -> Loop {
     let (emit, stripes): (Emit, usize) = match work {
         Work::Dot(_) | Work::Expand => (emit::function, 1),
@@ -112,10 +115,10 @@ fn pack_sweep(sweep: Sweep) -> Loop {
     pack_step(&sweep.name(), emit::sweep, || sweep.trace())
 }
 
-/// Packs what `trace` records, and has `emit` write it as a function of that `name`.
+/// Schedules the step that `trace` records, and has `emit` write its loop as a function of that `name`.
 ///
-/// If the oldest chips cannot run it, they get a second function of the same name, and `cfg` picks one. The packets and their
-/// bound are those of one step on the newer chips.
+/// If v68 and v69 cannot run it, they get a second function of the same name, and `cfg` picks one. The result's `packets`,
+/// and their lower `bound`, are those of one step on the newer chips.
 fn pack_step(name: &str, emit: Emit, trace: impl Fn() -> Graph) -> Loop {
     let graph = trace();
     let schedule = schedule::search(&graph);

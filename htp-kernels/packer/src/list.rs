@@ -72,7 +72,8 @@ fn lookahead(problem: &Problem) -> usize {
     if problem.graph.walks(|stream| matches!(stream, Stream::Swept(_))) { 4 } else { 1 }
 }
 
-/// The registers' worth of other nodes' results that a node reads, each once. A result that is no pair counts as half 0.
+/// Lists the registers that a node reads from other nodes' results, each once. A register is given as a `Part`: twice the
+/// index of the node that makes it, plus 1 for the upper half of a pair.
 fn parts_read(node: &Node) -> Vec<Part> {
     let part = |value: &Value| match *value {
         Value::Node(input, half) => Some(2 * input + half.unwrap_or(0)),
@@ -85,10 +86,12 @@ fn parts_read(node: &Node) -> Vec<Part> {
 }
 
 impl<'a> Queue<'a> {
-    /// One of many possible queues, from wishes that are spread over so many `packets`. A node's wish is the time that
-    /// it would like.
+    /// Makes a randomised queue for list scheduling: the order in which nodes are offered a place in a packet, and how many
+    /// registers each takes and frees in that order. Nodes are sorted by their *wishes*, which are ideal times spread over
+    /// so many `packets`.
     ///
-    /// `random` decides how far the wishes are disturbed, how many registers stay in reserve, and how far ahead the queue looks.
+    /// `random` decides how far the wishes are disturbed, how many registers stay in reserve, and how far ahead the queue
+    /// looks.
     fn new(problem: &'a Problem, packets: usize, random: &mut fastrand::Rng) -> Self {
         let nodes = &problem.graph.nodes;
         let disturbance = MAX_DISTURBANCE * random.f32();
@@ -123,8 +126,9 @@ impl<'a> Queue<'a> {
         Self { problem, order, window, room, readers, reads, takes, growth }
     }
 
-    /// Lays out a step that starts among the `tail` of the one before, which is that step's last packets. Gives the nodes' times,
-    /// and what this step alone takes of each packet.
+    /// List-schedules one step, packet by packet, choosing among the first `window` nodes of the queue that have no place
+    /// yet. Its first packets are shared with `tail`, the last packets of the step before. Gives the nodes' times, and what
+    /// this step alone takes of each packet.
     fn fill(&self, tail: &[Packet]) -> (Vec<usize>, Vec<Packet>) {
         let mut layout =
             Layout { times: vec![None; self.order.len()], readers: self.readers.clone(), packets: Vec::new() };
@@ -142,6 +146,10 @@ impl<'a> Queue<'a> {
 
     /// Makes the next packet of those `waiting` nodes that can join it, beside what the `earlier_step` has in it. They
     /// leave `waiting`, and the others stay in their order.
+    ///
+    /// `waiting` is in the queue's order, and a node is *in its turn* if none before it still waits. Registers are counted
+    /// for each of the two files, vectors and scalars. A `part` is one register of a result, and `part / 2` the node that
+    /// makes it.
     fn add_packet(&self, layout: &mut Layout, waiting: &mut Vec<usize>, earlier_step: Packet) {
         let Problem { graph, before, usages, .. } = self.problem;
         let now = layout.packets.len();
@@ -178,8 +186,9 @@ impl<'a> Queue<'a> {
         layout.packets.push(Packet { usage, live });
     }
 
-    /// The schedule in which a step starts among `tail`, the last packets of the step before. There is none unless its period is
-    /// below `limit`, and all its values find registers.
+    /// Makes a loop's schedule, in which each step starts among `tail`, the last packets of the step before. There is none
+    /// unless its period, the packets from one step's start to the next, is below `limit`, and all its values find
+    /// registers.
     fn wrap(&self, tail: &[Packet], limit: usize) -> Option<Schedule> {
         // Laid out anew, the step may end otherwise than `tail`. So find the most that it can share with itself.
         let (times, packets) = self.fill(tail);
@@ -198,8 +207,11 @@ pub fn search(problem: &Problem, least: usize) -> Option<Schedule> {
     search_queues(problem, least, (0..TRIALS).map(|seed| (seed, least)))
 }
 
-/// As `search`, with few queues at once. Further `rounds` have slower ones, until one fits the registers: a slow queue
-/// keeps to the order of recording, in which few values are alive at once.
+/// A short search by list scheduling, which tries eight random orders of the nodes, or *queues*, in each of up to so many
+/// `rounds`. It gives the best schedule of the first round in which any fits the registers.
+///
+/// Rounds differ in how many packets they spread the nodes' wishes over. The more those are, the closer a queue keeps to
+/// the order of recording, in which few values are alive at once.
 pub fn search_briefly(problem: &Problem, least: usize, rounds: u64) -> Option<Schedule> {
     const AT_ONCE: u64 = 8;
     (0..rounds).find_map(|round| {
@@ -209,8 +221,9 @@ pub fn search_briefly(problem: &Problem, least: usize, rounds: u64) -> Option<Sc
     })
 }
 
-/// The schedule with the shortest period from some `queues`, unless none fits the registers. Each has a seed, and the
-/// packets over which it spreads the nodes' wishes. No period can be below `least`.
+/// List-schedules the loop once for each of some `queues`, which are random orders of its nodes. Gives the schedule with
+/// the shortest period, unless none fits the registers. A queue is given as its random seed, and the packets over which it
+/// spreads the nodes' wishes. No period can be below `least`.
 fn search_queues(problem: &Problem, least: usize, queues: impl Iterator<Item = (u64, usize)>) -> Option<Schedule> {
     let mut best = None::<Schedule>;
     for (seed, packets) in queues {

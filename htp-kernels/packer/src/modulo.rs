@@ -18,8 +18,9 @@ const MAX_CHANGES: u32 = 3;
 /// The most packets by which one changes, either way.
 const MAX_CHANGE: f32 = 4.0;
 
-/// Looks for a schedule of that `period`. Of those that it meets, it gives the one with the shortest step, which leaves the least to
-/// do before and after the loop.
+/// Looks for a modulo schedule of that `period` by hill climbing. Each node has a *wish*, the time from which it is placed,
+/// and each trial changes a few of those. Of the valid schedules that it meets, it gives the one with the shortest step,
+/// which leaves the least to do before and after the loop.
 pub fn search(problem: &Problem, period: usize) -> Option<Schedule> {
     let mut random = fastrand::Rng::with_seed(period as u64);
     let mut best_wishes = problem.first_wishes(period);
@@ -56,7 +57,8 @@ pub fn search(problem: &Problem, period: usize) -> Option<Schedule> {
     found
 }
 
-/// Changes a few wishes. Nearly half the time, it picks one of the nodes that were left `unplaced`.
+/// Moves a few of the nodes' `wishes`, the times at which they are to be placed, by a random amount either way. Nearly half
+/// the time, it picks one of the nodes that were left `unplaced`, if there are any.
 fn disturb(wishes: &mut [f32], unplaced: &[usize], random: &mut fastrand::Rng) {
     for _ in 0..random.u32(1..MAX_CHANGES + 1) {
         // An index beyond the list, which just over half of these are, leaves the choice to `any`.

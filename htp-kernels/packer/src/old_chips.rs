@@ -34,7 +34,8 @@ pub fn cannot_run(graph: &Graph) -> bool {
     (0..graph.nodes.len()).any(|index| converts(&graph.nodes[index]) || is_wide(graph, index))
 }
 
-/// Whether a node takes both multipliers only on v68. Those are the ones that saturate, and sums of four products of two vectors.
+/// Whether the node at `index` takes one multiplier on later chips, but both on v68. Such are the multiplies that saturate,
+/// and a `vrmpy` of two vectors that accumulates.
 fn is_wide(graph: &Graph, index: usize) -> bool {
     let node = &graph.nodes[index];
     let is_scalar = |value: &Value| match *value {
@@ -52,10 +53,11 @@ pub fn substitute(text: &str, operands: &[Value]) -> Option<Value> {
     Some(spelling(operands[0]))
 }
 
-/// Traces the loop of `original` again for these chips, and packs it.
+/// Makes the version of a loop for v68 and v69, and schedules it. `trace` records the step of `original` again, now with
+/// integer arithmetic in place of the conversions between floats and integers that those chips lack.
 ///
-/// The search is short, since these chips wait for memory more than for HVX. Where registers run out, the conversions' constants
-/// give theirs up, and then all else that can be made anew.
+/// The search is short, since they wait for memory more than for HVX. Where registers run out, the conversions' constants
+/// are made anew for each use, and then all else that can be.
 pub fn pack(original: &Graph, trace: impl FnOnce() -> Graph) -> (Graph, Schedule) {
     SPELLS_OUT.set(true);
     let mut graph = trace();
@@ -69,7 +71,8 @@ pub fn pack(original: &Graph, trace: impl FnOnce() -> Graph) -> (Graph, Schedule
     let is_new_constant = |value: Value| {
         !matches!(value, Value::Node(..)) && original.nodes.iter().all(|node| !node.operands.contains(&value))
     };
-    // Each has what is made anew, and the rounds of its search. The last gets many, as there is nothing to fall back on.
+    // Each attempt says which values are made anew, and how many rounds its search gets. The last gets many, as there is
+    // nothing to fall back on.
     let attempts: [(&dyn Fn(Value) -> bool, u64); 3] = [(&|_| false, 1), (&is_new_constant, 2), (&|_| true, 40)];
     let packed = attempts.into_iter().find_map(|(is_chosen, rounds)| {
         let graph = graph.rematerialised(is_chosen);

@@ -48,7 +48,9 @@ impl Bottleneck {
 }
 
 impl<'a> Problem<'a> {
-    /// Finds the gaps that a graph's nodes must keep, within a step and into the next, and pins its constants and pointers.
+    /// Prepares a graph for scheduling. It finds which instructions must follow which, and by how many packets: `before`
+    /// has those edges within a step, and `carried` those into the next. It also gives the constants and pointers their
+    /// fixed registers.
     pub fn new(graph: &'a Graph) -> Self {
         /// The most packets that any reader has to wait.
         const TOTAL_LATENCY: usize = 2;
@@ -87,7 +89,8 @@ impl<'a> Problem<'a> {
 
     /// For each node, the time that a search should try first: its *wish*.
     ///
-    /// Nodes keep the order of their recording, at the pace of the bottleneck. Loads come just before their users.
+    /// Most nodes are *paced*: they keep the order of their recording, and are spread over the `period` so that the
+    /// scarcest resource is used evenly. The others, such as loads, come just before their users.
     pub fn first_wishes(&self, period: usize) -> Vec<f32> {
         /// What a node weighs that does not use the bottleneck. One that fills it for a packet weighs 1 more.
         const LEAST_WEIGHT: f32 = 0.1;
@@ -108,7 +111,8 @@ impl<'a> Problem<'a> {
             if is_paced(index) { weight_so_far * pace } else { period as f32 }
         }));
 
-        // From the last node back, bring each operand ahead of its user. The links of a chain of sums keep their pace.
+        // From the last node back, bring each operand ahead of its user. Paced nodes that work in place, as in a chain of sums,
+        // stay where they are.
         let is_link = |index: usize| is_paced(index) && nodes[index].home == Home::InPlace;
         for index in (0..nodes.len()).rev().filter(|&index| nodes[index].class != Class::Scalar) {
             for edge in self.before[index].iter().filter(|edge| !is_link(edge.first)) {
@@ -118,7 +122,7 @@ impl<'a> Problem<'a> {
             }
         }
 
-        // Each wish so far is where its node's share ends.
+        // Each wish so far is the end of its node's share of the period, so start a packet earlier.
         wishes.iter().map(|wish| wish - 1.0).collect()
     }
 

@@ -30,7 +30,8 @@ pub struct Registers {
 }
 
 impl Pinned {
-    /// Pins a graph's totals, constants and pointers. Vectors get the highest registers.
+    /// Gives each of a graph's totals, constants, arguments and pointers a register of its own for the whole loop, which is
+    /// to *pin* it. Vectors get the highest registers. All `.tmp` loads, which are `Value::Brief`, share one.
     pub fn of(graph: &Graph) -> Self {
         let mut vectors = Vec::from_iter((0..graph.totals).map(Value::Total));
         let mut numbers = Vec::new();
@@ -102,8 +103,11 @@ struct Owner {
     half: usize,
 }
 
-/// For each node, its owner: itself, or if it works in place, the owner of its first operand. And for each half of an owner, the
-/// last time at which it is needed. A result that is no pair has only half 0.
+/// Works out how long registers are in use, if the nodes issue at these `times`.
+///
+/// First it gives each node's *owner*, the node whose register holds its result: itself, or if it overwrites its first
+/// operand, that one's owner. Then it gives the last time at which each owner's register is needed, for both halves of a
+/// pair. A result that is no pair has only half 0.
 fn lifetimes(graph: &Graph, times: &[usize]) -> (Vec<Owner>, Vec<[usize; 2]>) {
     let mut owners = Vec::<Owner>::with_capacity(times.len());
     // A result holds its register into the next packet even if nothing reads it. So does one that is made in place.

@@ -7,27 +7,31 @@ use crate::graph::{Home, Value, maker};
 use crate::hvx::{V, Vector, op, op_into, pair, store, v};
 use crate::packet::Class;
 use fastrpc_idl::matmul::HMX_TILE_VECTORS;
-use htp_formats::{ByteRange, Format};
+use htp_formats::{ByteRange, FIELDS, Format};
 use std::array::from_fn;
 
 /// The loop's arguments: what scales and offsets are multiplied by, for their fixed point in the top of a word.
 const SCALE_FACTOR: usize = 0;
 const OFFSET_FACTOR: usize = 1;
 
-/// Records the instructions that round one step of a stripe to a tile of signed bytes for each block.
+/// Records the instructions that round one step of a stripe to a tile of signed bytes for each block, as integer HMX takes
+/// them. Each code, less the *centre* of the codes and times a *gain* that fills a byte, is multiplied by a ratio that
+/// comes from its scale. With minimums, an offset is then added.
 ///
 /// Gives the count of its totals, which is 1: for each row of weights, which is a column to HMX, the sum of its bytes.
 pub fn trace<F: Format>(step: &[Vector]) -> usize {
     let range = ByteRange::of::<F>();
-    // The centre's worth is then the ratio itself, in `block_factors`, which is why that is given a shift of 0.
+    // The offset must put back the centre that is taken off the codes. If the centre times the gain is 128, what that adds in
+    // fixed point is just the ratio, with no shift.
     assert!(
         !F::MINS || u32::from(range.centre) * u32::from(range.gain) == 128,
         "codes with minimums must fill their bits"
     );
+    let centre_shift = 0;
     let mut sum = None;
-    // A block has eight vectors of fields, which its groups share out in order.
-    for (block, index) in (0..2 * F::PAIRS).flat_map(|block| (0..8).map(move |index| (block, index))) {
-        let (ratio, offset) = block_factors::<F>(step, block, index * F::GROUPS / 8, 0);
+    // A block's groups share out its vectors of fields in order.
+    for (block, index) in (0..2 * F::PAIRS).flat_map(|block| (0..FIELDS).map(move |index| (block, index))) {
+        let (ratio, offset) = block_factors::<F>(step, block, index * F::GROUPS / FIELDS, centre_shift);
         let [even, odd] = spread::<F>(range, step, block, index).map(|codes| {
             let product = times_fraction(codes, ratio);
             offset.map_or(product, |offset| saturating_add(product, offset))
@@ -40,10 +44,13 @@ pub fn trace<F: Format>(step: &[Vector]) -> usize {
     1
 }
 
-/// What the centred codes of a block's group are multiplied by, the *ratio*; and with minimums, what is then added. Each row has
-/// them in fixed point, in both halves of its word. The loop's two arguments turn a scale and a minimum into those units.
+/// Records the two numbers that take a `group` of a `block` from its codes to HMX's bytes. The *ratio* multiplies the
+/// codes, from which their centre has been taken. In formats with minimums, an *offset* is then added. Each row has them in
+/// fixed point, in both halves of its word. The loop's two arguments are what a scale and a minimum are multiplied by for
+/// that.
 ///
-/// That offset is the minimum plus the centre's worth. In their fixed points, the latter is the ratio shifted right by `centre_shift`.
+/// The offset is the minimum plus the centre times the scale. In fixed point, that product is the ratio shifted right by
+/// `centre_shift`.
 pub fn block_factors<F: Format>(
     step: &[Vector],
     block: usize,
@@ -69,8 +76,9 @@ pub fn saturating_add(first: V<i16>, second: V<i16>) -> V<i16> {
     op(Class::Alu, "{d}.h=vadd({0}.h,{1}.h):sat", &[first.0, second.0])
 }
 
-/// Stores vector `index` of a block's tile, and gives the columns' `sum` so far with its bytes added. That is `None` for a step's
-/// first vector. A dot product with ones adds up the four bytes of each word.
+/// Stores `bytes` as vector `index` of a block's tile for HMX, and gives `sum` with them added. That is the sum so far of
+/// each row of weights, a word for each, and is `None` for a step's first vector. A dot product with ones adds up the four
+/// bytes of each word.
 pub fn keep<F: Format>(bytes: Vector, block: usize, index: usize, sum: Option<Value>) -> Value {
     store(block * HMX_TILE_VECTORS + index, 2 * F::PAIRS * HMX_TILE_VECTORS, bytes);
     let ones = Vector::splat(1);
@@ -94,8 +102,9 @@ fn in_both_halves(words: V<i32>) -> V<i16> {
     op(Class::Alu, "{d}.h=vshuffo({0}.h,{0}.h)", &[words.0])
 }
 
-/// The even codes and the odd ones of a block's vector `index`, each less the centre of its `range` and times the gain. Each is a
-/// signed byte in the top of a halfword, with any fraction of the gain below it.
+/// Widens the even codes and the odd ones of a block's vector `index` to halfwords. Each has the `range`'s centre taken off
+/// and is multiplied by its gain, so that the codes fill a signed byte. That byte is the top of the halfword, and what the
+/// gain's fraction adds is below it. Each branch is the cheapest way for some formats.
 fn spread<F: Format>(range: ByteRange, step: &[Vector], block: usize, index: usize) -> [V<i16>; 2] {
     // Puts the even bytes, and the odd ones, in the top of halfwords over zeros.
     let split = |bytes: Vector| {
@@ -106,7 +115,7 @@ fn spread<F: Format>(range: ByteRange, step: &[Vector], block: usize, index: usi
     };
     let largest_field = if F::MINS { F::LARGEST_CODE } else { F::ZERO - 1 + F::ZERO };
     if F::VALUES.is_none() && largest_field >= 16 {
-        // A table has only 16 entries, so these codes are shifted by their gain. They are too short to spill into the next byte.
+        // A table has only 16 entries, so larger codes get their gain by a shift. They are too short to spill into the next byte.
         // The centre is then 128, and flipping the top bit takes that off.
         let codes = F::codes(step, block, index);
         let filled = if range.gain == 1 { codes } else { codes.cast::<i32>().shift_left(range.gain.ilog2()).cast() };
@@ -122,7 +131,8 @@ fn spread<F: Format>(range: ByteRange, step: &[Vector], block: usize, index: usi
     // `vlut16` looks for each entry at the start of a word, so each is there twice.
     let table = Value::Table(from_fn(halfword), 2);
 
-    // The shift unit is the bound. Where a byte is just its nibble times 16, with the sign flipped, a high nibble needs none of it.
+    // The shift unit limits this loop. Where the byte is just the field times 16 with its top bit flipped, a field that was
+    // shifted down from a high nibble can be masked where it was instead. `source_of` finds the vector that it came from.
     if (0..16).all(|field| halfword(field) == (field as u16) << 12 ^ 0x8000) {
         if let Some(bytes) = source_of(fields, "vlsr", Value::Number(4)) {
             return split(bytes & Vector::splat(0xf0) ^ Vector::splat(0x80));

@@ -16,8 +16,11 @@ const VECTORS: usize = 8;
 /// What is added to each sum of eight centred codes, since the widening takes them as unsigned.
 const BIAS: u8 = 128;
 
-/// Records a step that rotates a stripe's weights and rounds them. Gives the count of its totals: each column's sum,
-/// and the greatest magnitude in each byte.
+/// Records a step that *rotates* a stripe's weights and rounds them to tiles of bytes for HMX. The rotation is a Hadamard
+/// transform of each 16 weights of a block, in four stages of butterflies. A *frequency* is one of its outputs, and the
+/// lowest is the sum of all.
+///
+/// Gives the count of its totals, which is 2: the sum of each row of weights, and the greatest magnitude in each byte lane.
 pub fn trace<F: Format>(step: &[Vector]) -> usize {
     // The transform is of the codes, so a block must have one scale, and a sum of eight centred codes must fit a byte.
     assert!(F::GROUPS == 1 && F::VALUES.is_none() && ByteRange::of::<F>().centre <= BIAS / VECTORS as u8);
@@ -48,6 +51,9 @@ pub fn trace<F: Format>(step: &[Vector]) -> usize {
 
 /// The Hadamard transform across some of a block's vectors of codes, byte by byte. Their count is a power of two, and it gives as
 /// many vectors, the sum of all first.
+///
+/// The outputs are signed. Those that vector 0 goes into get `BIAS`, which is 128, added, since `widen` takes them as
+/// unsigned.
 fn transform<F: Format>(step: &[Vector], block: usize, indices: Range<usize>) -> Vec<Vector> {
     if indices.len() == 1 {
         let codes = F::codes(step, block, indices.start);
@@ -65,11 +71,12 @@ fn butterfly([first, second]: [Vector; 2]) -> [Vector; 2] {
     [op(Class::Alu, "{d}.b=vadd({0}.b,{1}.b)", &[first.0, second.0]), first - second]
 }
 
-/// The last stage of the rotation: the sums and the differences of neighbouring `bytes`, scaled by their block's ratio. They are
-/// halfwords that count steps of the rounding, with `FRACTION_BITS` below the point.
+/// The last stage of the Hadamard transform of a block's weights. Gives the sums and the differences of neighbouring
+/// `bytes`, times a *ratio* that comes from the block's scale. They are halfwords in units of the final bytes, with
+/// `FRACTION_BITS` below the point. The `bytes` are unsigned, with `BIAS` added.
 ///
-/// What all codes have in common, the centre and any minimum, shows only in the lowest frequency. `is_lowest` says that these
-/// bytes have that, as sums of eight codes.
+/// What all codes have in common, their centre and any minimum, shows only in the transform's first output, the sum of all.
+/// `is_lowest` says that these bytes lead to that one, and so are sums of eight codes.
 fn widen<F: Format>(step: &[Vector], block: usize, bytes: Vector, is_lowest: bool) -> [V<i16>; 2] {
     let centre = ByteRange::of::<F>().centre;
     let bytes = if is_lowest { bytes - Vector::splat(centre * VECTORS as u8) } else { bytes };
@@ -81,8 +88,8 @@ fn widen<F: Format>(step: &[Vector], block: usize, bytes: Vector, is_lowest: boo
     // Both bytes have the bias, which cancels in a difference but not in a sum.
     let sums = sums - V::<i16>::splat(2 * i16::from(BIAS) * i16::from(CODE_GAIN));
 
-    // A ratio is for a halfword that has the codes times their gain, and whose product drops 15 bits. The lowest frequency has the
-    // centre of each of its 16 codes.
+    // The offset must put back the centres that were taken off all 16 codes, times the gain and the ratio. A product with the
+    // ratio drops 15 bits, and the rest is a power of two, so that is the ratio shifted right by this.
     let centre_shift = 15 - (2 * VECTORS * usize::from(centre) * CODE_GAIN as usize).ilog2();
     // A block that is rotated has only group 0.
     let (ratio, offset) = block_factors::<F>(step, block, 0, centre_shift);

@@ -41,7 +41,8 @@ pub fn search_briefly(graph: &Graph, rounds: u64) -> Option<Schedule> {
     list::search_briefly(&Problem::new(graph), Bottleneck::of(graph).packets, rounds)
 }
 
-/// Tries periods from the `least` up to four times that, until one works, and then squeezes that by annealing.
+/// Schedules a loop of few instructions. It tries modulo scheduling with periods from the `least` that the resources allow
+/// up to four times that, until one works. Then it tries for a shorter period by simulated annealing.
 fn search_short(problem: &Problem, least: usize) -> Schedule {
     /// The most periods that are tried between the least and twice that. It sets the stride, which stays the same beyond.
     const TRIES: usize = 40;

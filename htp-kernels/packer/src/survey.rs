@@ -42,17 +42,20 @@ impl Summary {
     }
 }
 
-/// Records the instructions for one step or several, and gives the count of the totals. Those are the two of [`Summary::size`], and then,
-/// `with_evenness`, the two of [`Summary::evenness`].
+/// Records a loop's step that sums up a stripe's scales, before its weights are converted for HMX. `steps` has the vectors
+/// of one of the format's steps, or of several. A *bound* is the largest magnitude that a weight in some group can have.
+///
+/// Gives the count of the totals, which have a lane for each row. They are the greatest bound and the sum of the bounds'
+/// squares. `with_evenness` adds two more: one that tells the least bound that is not zero, and the bounds' plain sum.
 pub fn trace<F: Format>(steps: &[Vector], with_evenness: bool) -> usize {
-    let respects: &[fn(_) -> _] = if with_evenness { &[Summary::size, Summary::evenness] } else { &[Summary::size] };
+    let summarisers: &[fn(_) -> _] = if with_evenness { &[Summary::size, Summary::evenness] } else { &[Summary::size] };
 
     // Combine all the bounds first, so that each total is touched once.
-    let mut summaries = vec![None::<Summary>; respects.len()];
+    let mut summaries = vec![None::<Summary>; summarisers.len()];
     let pairs = steps.chunks(F::VECTORS).flat_map(|step| (0..F::PAIRS).map(move |pair| (step, pair)));
     for (step, pair, group) in pairs.flat_map(|(step, pair)| (0..F::GROUPS).map(move |group| (step, pair, group))) {
         let bounds = [2 * pair, 2 * pair + 1].map(|block| bound::<F>(step, block, group));
-        for (summary, summarise) in summaries.iter_mut().zip(respects) {
+        for (summary, summarise) in summaries.iter_mut().zip(summarisers) {
             let own = summarise(bounds);
             *summary = Some(summary.map_or(own, |earlier| own.join(earlier)));
         }
@@ -60,11 +63,12 @@ pub fn trace<F: Format>(steps: &[Vector], with_evenness: bool) -> usize {
     for (index, summary) in summaries.into_iter().enumerate() {
         summary.expect("a step has scales").add_to_totals(2 * index);
     }
-    2 * respects.len()
+    2 * summarisers.len()
 }
 
-/// The most that a weight of a block's group can be, a row to a lane. [`ByteRange`] has its formula. Without minimums
-/// this is only the scale's magnitude, which is still to be multiplied by the [reach](ByteRange::reach).
+/// The largest magnitude that a weight of a block's group can have, a row to a lane. It decides how coarsely the row is
+/// rounded to bytes. Without minimums this is only the scale's magnitude, which the caller multiplies by the codes'
+/// [reach](ByteRange::reach). The `centre` is the code that becomes a byte of zero.
 fn bound<F: Format>(step: &[Vector], block: usize, group: usize) -> Floats {
     let scales = F::scales(step, block, group);
     if !F::MINS {
@@ -80,9 +84,9 @@ fn bound<F: Format>(step: &[Vector], block: usize, group: usize) -> Floats {
         // The bytes stand for codes from zero to twice the centre, and the weight is greatest at one of those ends.
         return greater(lowest, (times_scale(2 * centre) + lowest).get());
     }
-    // Twice the centre is one more than any code. With few, that would make the steps a quarter coarser, and the rounding errors
-    // of so few values do not average out. So here the bound is that of the real codes, or what keeps the ratio below 1.
-    // That ratio is what a byte is multiplied by: `scale / (gain × step)`.
+    // Twice the centre is one more than any code. With few codes, that would make the rounding a quarter coarser, and the errors
+    // of so few values do not average out. So here the bound is that of the real codes. It is at least the centre times the
+    // scale, since the loop that rounds multiplies each code by a fraction, which a lesser bound would take beyond 1.
     greater(greater(lowest, (times_scale(F::LARGEST_CODE) + lowest).get()), times_scale(centre).get())
 }
 

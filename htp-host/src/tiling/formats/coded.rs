@@ -18,7 +18,8 @@ const ALL_PARTS: [usize; PARTS] = [0, 1, 2, 3, 4, 5, 6, 7];
 /// For each byte of a word, which of four things it has, if the DSP takes the even bytes first. It is its own inverse.
 const EVEN_FIRST: [usize; 4] = [0, 2, 1, 3];
 
-/// The recipe of a type, if it has coded tiles.
+/// The recipe that says where each bit of a type's GGUF block goes, if the type has *coded* tiles. Those hold base-3
+/// digits, or indices into a code book.
 pub(super) fn recipe(data_type: DataType) -> Option<Recipe> {
     let describe: fn(&mut Recipe) = match data_type {
         TQ1_0 => tq1_0,
@@ -42,11 +43,15 @@ fn tq1_0(recipe: &mut Recipe) {
     recipe.last_scale(4 * TRIT_VECTORS);
 }
 
-/// Writes the recipe of IQ1_S. A block has its fp16, the low bytes of 32 indices, and a halfword for each part. That has the
-/// top three bits of four indices, a factor, and the bit that lowers the part's weights.
+/// Writes the recipe of IQ1_S. Each *run* of eight columns has an index into the code book, and a *part* is four runs.
 ///
-/// The closure `halfword` gives a bit of the block. A tile has some parts' entries as trits, and the others' as codes of 12
-/// bits.
+/// A GGUF block has its fp16, the low bytes of the 32 indices, and from byte 34 on a halfword for each part, whose first
+/// bit `halfword` gives. That has the top three bits of four indices, a factor of three bits, and the bit that lowers the
+/// part's weights by an eighth.
+///
+/// A tile has five parts' entries as base-3 digits, and the others' as codes of 12 bits. `derive` puts those codes after
+/// the block, in a halfword each, in the order 0, 2, 1, 3 of each part's runs. The tile ends with a vector of factors, and
+/// the fp16.
 fn iq1_s(recipe: &mut Recipe) {
     let halfword = |part: usize| 8 * 34 + 16 * part;
     let indices = Indices::new(&books::IQ1, 32, |run| (2 + run, halfword(run / 4) + run % 4 * 3));
@@ -68,17 +73,20 @@ fn iq1_s(recipe: &mut Recipe) {
         recipe.bits(8 * (code + 1), 4, nibble);
     }
 
-    // The factors leave the top bit of each nibble free.
+    // The factors leave the top bit of each nibble free. The parts' lowering bits take those, from the highest down.
     recipe.factors(PARTS, 3, |part| halfword(part) + 12);
     (0..PARTS).for_each(|part| recipe.bit(halfword(part) + 15, Section::vector(last - 1).bit(31 - 4 * part)));
     recipe.scale(0, Section::vector(last).byte(2));
 }
 
-/// Writes the recipe of IQ1_M. A block has the low bytes of 32 indices, and a nibble for each with its top bits and the bit
-/// that lowers its weights. Then come four halfwords, each with four factors and a nibble of the fp16.
+/// Writes the recipe of IQ1_M. Each *run* of eight columns has an index into the code book.
 ///
-/// The closures give bits of the block. A tile has the entries as trits, a vector of the lowering bits, the factors of three
-/// bits, and the fp16 in the high half of the last word.
+/// A GGUF block has the low bytes of the 32 indices. From byte 32 on, each run has a nibble with its index's top three
+/// bits, and the bit that lowers its weights by an eighth. From byte 48 on come four halfwords, each with four factors of
+/// three bits and a nibble of the fp16. `nibble` and `halfword` give the first bit of each.
+///
+/// A tile has the entries as base-3 digits, a vector of the lowering bits, the factors, and the fp16 in the high half of
+/// the last word.
 fn iq1_m(recipe: &mut Recipe) {
     let nibble = |run: usize| 8 * 32 + 4 * run;
     let halfword = |index: usize| 8 * 48 + 16 * index;
@@ -88,7 +96,7 @@ fn iq1_m(recipe: &mut Recipe) {
     // The lowering bits of even runs go to the low half of a row's word, and those of odd runs to the high half.
     (0..32).for_each(|run| recipe.bit(nibble(run) + 3, Section::vector(TRIT_VECTORS).bit(run % 2 * 16 + run / 2)));
 
-    // Two bits of each factor fill a vector, and the third bits half of the last.
+    // Two bits of each factor fill a vector, and the third bits half of the last. Each `four` factors go in the order 0, 2, 1, 3.
     for (four, byte) in (0..4).flat_map(|four| (0..4).map(move |byte| (four, byte))) {
         let factor = halfword(four) + 3 * EVEN_FIRST[byte];
         recipe.bits(factor, 2, Section::vector(last - 1).byte(byte).plus(2 * four));
@@ -97,11 +105,15 @@ fn iq1_m(recipe: &mut Recipe) {
     recipe.scattered_scale(|bit| halfword(bit / 4) + 12 + bit % 4, Section::vector(last).byte(2));
 }
 
-/// Writes the recipe of IQ2_XXS. A block has its fp16, and two words for each part: four indices; and seven signs for each
-/// octet, with a factor above them.
+/// Writes the recipe of IQ2_XXS. Each *run*, or octet, of eight columns has an index into the code book, and a *part* is
+/// four runs.
 ///
-/// The closure gives a bit of the block. A tile has a vector of indices and one of signs for each part, then the factors of
-/// four bits, and the fp16.
+/// A GGUF block has its fp16, and two words for each part. The first has four indices. The second, whose first bit
+/// `second_word` gives, has seven signs for each run and then a factor of four bits. The eighth sign is the parity of the
+/// seven.
+///
+/// A tile has two vectors for each part: its indices in the order 0, 2, 1, 3, and all its signs. Then come the factors and
+/// the fp16.
 fn iq2_xxs(recipe: &mut Recipe) {
     let second_word = |part: usize| 8 * (6 + 8 * part);
     let sign_of = recipe.signs_with_parities(|octet| second_word(octet / 4) + octet % 4 * 7);
@@ -115,16 +127,19 @@ fn iq2_xxs(recipe: &mut Recipe) {
     recipe.last_scale(0);
 }
 
-/// Writes the recipe of IQ2_XS. A block has its fp16, a halfword for each run with an index of nine bits and seven signs, and
-/// 16 factors.
+/// Writes the recipe of IQ2_XS. Each *run* of eight columns has an index into the code book, and a *part* is four runs.
 ///
-/// A tile has a vector of the codes' low bytes and one of signs for each part. Then come two vectors of the codes' top two
-/// bits, the factors of four bits, and the fp16.
+/// A GGUF block has its fp16, and a halfword for each run with an index of nine bits and seven signs. The eighth sign is
+/// their parity. From byte 66 on come 16 factors of four bits.
+///
+/// A tile has codes of ten bits in place of the indices. Each part has a vector of their low bytes, in the order 0, 2, 1,
+/// 3, and one of signs. Then come two vectors of the codes' top two bits, the factors, and the fp16.
 fn iq2_xs(recipe: &mut Recipe) {
     let halfword = |run: usize| 8 * (2 + 2 * run);
     let sign_of = recipe.signs_with_parities(|run| halfword(run) + 9);
 
-    // A code is an index into the shelved book, under a bit that is set unless the entry has the high byte of its shelf's first.
+    // The DSP's book is reordered so that each shelf of eight entries has at most two different high bytes. A code is an index
+    // into that book, under a bit that is set if the entry's high byte is not that of its shelf's first.
     let book = &shelved::BOOK;
     let is_second = |index: usize| book[index] >> 8 != book[index / SHELF * SHELF] >> 8;
     let all_codes = (0..book.len()).map(|index| (index + book.len() * usize::from(is_second(index))) as u16);
@@ -155,11 +170,12 @@ fn iq2_s(recipe: &mut Recipe) {
     recipe.scale_between_tiles(0);
 }
 
-/// Writes the recipe of IQ3_XXS. A block has its fp16, 64 indices, and a word for each part: seven signs for each octet, with a
-/// factor above them.
+/// Writes the recipe of IQ3_XXS. Each *run* of four columns has an index into the code book, and a *part* is 32 columns.
 ///
-/// The closure gives a bit of the block. A tile has two vectors of indices and one of signs for each part, then the factors of
-/// four bits, and the fp16.
+/// A GGUF block has its fp16, the 64 indices, and from byte 66 on a word for each part, whose first bit `word` gives. That
+/// has seven signs for each octet of columns, and then a factor of four bits. The eighth sign is the parity of the seven.
+///
+/// A tile has two vectors of indices and one of signs for each part, then the factors, and the fp16.
 fn iq3_xxs(recipe: &mut Recipe) {
     let word = |part: usize| 8 * (66 + 4 * part);
     let sign_of = recipe.signs_with_parities(|octet| word(octet / 4) + octet % 4 * 7);
@@ -171,11 +187,12 @@ fn iq3_xxs(recipe: &mut Recipe) {
     recipe.last_scale(0);
 }
 
-/// Writes the recipe of IQ3_S. A block has its fp16, the low bytes of 64 indices, their ninth bits, a sign for each column, and
-/// eight factors.
+/// Writes the recipe of IQ3_S. Each *run* of four columns has an index into the code book, and a *part* is 32 columns.
 ///
-/// A tile has seven vectors for each two parts. Then come a vector of the odd parts' ninth bits, the factors of four bits, and
-/// the fp16.
+/// A GGUF block has its fp16 and the low bytes of the 64 indices. Their ninth bits start at byte 66, a sign for each column
+/// at byte 74, and eight factors of four bits at byte 106.
+///
+/// A tile has seven vectors for each two parts. Then come a vector of the odd parts' ninth bits, the factors, and the fp16.
 fn iq3_s(recipe: &mut Recipe) {
     /// Four of nibbles for an even part, and two of indices and one of signs for the next.
     const PAIR_VECTORS: usize = 4 + 2 + 1;
@@ -254,9 +271,11 @@ impl Recipe {
         (0..32).for_each(|column| self.bit(sign_of(32 * part + column), sign_place(vector, column)));
     }
 
-    /// Moves `count` factors of `width` bits to a nibble each, in the vectors before the last. `start` gives each one's first bit.
+    /// Moves `count` of a block's scale factors, of `width` bits, to a nibble each in the vectors just before the tile's
+    /// last. `start` gives each one's first bit in the GGUF block.
     fn factors(&mut self, count: usize, width: usize, start: impl Fn(usize) -> usize) {
         // A row's word has eight nibbles. Of each eight factors, the first four take the low ones of its bytes.
+        // Each four go in the order 0, 2, 1, 3, since the DSP takes the even bytes first.
         let first_vector = self.last_vector() - count / 8;
         for factor in 0..count {
             let byte = Section::vector(first_vector + factor / 8).byte(EVEN_FIRST[factor % 4]);

@@ -10,7 +10,9 @@ use fastrpc_idl::blocks::{self, Array, Layout};
 
 const PARTS: usize = 8;
 
-/// The recipe of a type, if it has compact tiles.
+/// The recipe that says where each bit of a type's GGUF block goes, if the type has *compact* tiles. Those hold 32 rows of
+/// a block in just its bytes: the codes, then the factors of each *part* of 32 columns, and then the fp16 that the factors
+/// multiply.
 ///
 /// A bare number that is given for a scale is the byte of the GGUF block at which its fp16 starts.
 pub(super) fn recipe(data_type: DataType) -> Option<Recipe> {
@@ -71,10 +73,12 @@ fn in_stream(first: usize, byte: usize, bit: usize) -> Place {
 }
 
 impl Recipe {
-    /// Moves the codes, which `arrays` make up from their low bits on, and gives the number of the vector after them.
+    /// Moves a block's codes to the start of its tile, and gives the number of the vector after them. `arrays` say where
+    /// GGUF has each code's bits, the low ones first.
     ///
-    /// Each byte of a row's word carries a stream of codes through the vectors. `order` gives a column's number in its stream,
-    /// and the byte of that stream.
+    /// Each row has a word in every vector. The same byte of that word, through consecutive vectors, is a *stream* of codes
+    /// that are packed end to end. For a column, `order` gives its code's number within its stream, and which of the four
+    /// bytes that is.
     fn packed_codes(&mut self, arrays: &[Array], order: impl Fn(usize) -> (usize, usize)) -> usize {
         let width: usize = arrays.iter().map(|array| array.width).sum();
         for column in 0..self.data_type.block_columns() {
@@ -86,10 +90,11 @@ impl Recipe {
         PARTS * width
     }
 
-    /// Moves the two factors of each part to the vectors from `first` on. Each has a half of the row's word, in whose low byte are
-    /// those of the even parts.
+    /// Moves the two scale factors of each *part* of 32 columns to the vectors from `first` on. They are packed end to end
+    /// through the same byte of a row's word in consecutive vectors. Factor 0 uses the word's low half, and factor 1 its
+    /// high half. In each half, even parts use the low byte and odd parts the high one.
     ///
-    /// `bits_of` gives the block's bits for a part's factor 0 or 1, lowest first.
+    /// `bits_of` gives the GGUF block's bits for a part's factor 0 or 1, lowest first.
     fn paired_factors(&mut self, first: usize, bits_of: impl Fn(usize, usize) -> Vec<usize>) {
         for (part, half) in (0..PARTS).flat_map(|part| [(part, 0), (part, 1)]) {
             let bits = bits_of(part, half);

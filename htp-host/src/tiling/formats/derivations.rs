@@ -37,7 +37,8 @@ impl Indices {
         self.book[self.index(block, run)]
     }
 
-    /// Writes the index of `entry` into a block, as that of a `run`. Its high bits there must be clear.
+    /// Finds `entry` in the code book, and writes its index into a GGUF `block`, as that of the `run` of columns with this
+    /// number. The index's high bits there must be clear.
     ///
     /// Tiles that have not been written yet may hold an entry that is not in the book. It counts as the first.
     fn set_entry(&self, block: &mut [u8], run: usize, entry: u16) {
@@ -81,8 +82,9 @@ pub(super) struct Recoded {
 }
 
 impl Recoded {
-    /// Recodes these `runs` of a block, in their order. `entry_of` says which entry a code stands for. Each entry of the book
-    /// must have a code among `all_codes`, and gets the last.
+    /// Prepares to replace a block's indices into its code book by other numbers, or *codes*, which the DSP decodes more
+    /// cheaply. `runs` lists the indices to replace, in the order in which their codes are written. `entry_of` says which
+    /// entry a code stands for. Each entry of the book must have a code among `all_codes`, and gets the last.
     pub fn new(
         indices: Indices,
         runs: impl Iterator<Item = usize>,
@@ -157,8 +159,11 @@ impl Derivation for Trits {
         4 * self.vectors()
     }
 
-    /// Looks up the entries of the parts, and writes their levels as digits, five to a byte. A level has two bits in an entry.
-    /// A byte holds its digits' number as a fraction of 256.
+    /// Looks up the code book's entries for a block's `parts`, and writes their levels as base-3 digits, five to a byte. A
+    /// byte holds its digits' number as a fraction of 256.
+    ///
+    /// An entry has eight levels of two bits, so a pair of entries is a word with four levels in each byte. A `field` is
+    /// the same level of all four bytes, and five fields make a word of `derived`.
     fn derive(&self, block: &[u8], derived: &mut [u8]) {
         const LOW_LEVEL_OF_EACH_BYTE: u32 = 0x0303_0303;
 
@@ -179,8 +184,11 @@ impl Derivation for Trits {
         }
     }
 
-    /// Puts each pair of entries together from its digits, and writes their indices into the block. A level has two bits in an
-    /// entry, and each five fields have a word of `derived`.
+    /// Undoes `derive`: it puts the code book's entries together from their base-3 digits, and writes their indices into
+    /// the block.
+    ///
+    /// An entry has eight levels of two bits, so a pair of entries is a word with four levels in each byte. A `field` is
+    /// the same level of all four bytes, and five fields make a word of `derived`.
     fn recover(&self, derived: &[u8], block: &mut [u8]) {
         for (first_field, run) in self.pairs() {
             let mut pair = 0;

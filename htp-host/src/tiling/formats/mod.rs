@@ -12,7 +12,7 @@ use super::recipe::Recipe;
 use crate::DataType;
 use std::sync::OnceLock;
 
-/// The recipe of a quantised type.
+/// The recipe of a quantised type, which says where each bit of its GGUF block goes in its tiles. It is made on first use.
 pub(super) fn recipe(data_type: DataType) -> &'static Recipe {
     static RECIPES: [OnceLock<Recipe>; DataType::ALL.len()] = [const { OnceLock::new() }; _];
     let index = DataType::ALL.iter().position(|&known| known == data_type).expect("every type is listed");

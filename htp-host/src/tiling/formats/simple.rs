@@ -8,7 +8,8 @@ use crate::tiling::section::{Place, Section};
 use fastrpc_idl::VECTOR_BYTES;
 use fastrpc_idl::blocks::{self, Array, Layout};
 
-/// The recipe of a type, if it has simple tiles. `docs/tiles.md` has these layouts as tables.
+/// The recipe that says where each bit of a type's GGUF block goes, if the type has *simple* tiles, in which the codes come
+/// first and then their scales. `docs/tiles.md` has these layouts as tables.
 ///
 /// The number that makes a `Section` or a `Part` is an offset in the block's tiles, in bytes, and a section's `byte` picks one
 /// of a row's there. An array's `at`, the first argument of the recipe's `scale` and `byte`, and the range to `keep` are bytes
@@ -128,18 +129,22 @@ impl Recipe {
         }
     }
 
-    /// Where a part has the `width` bits of one of the block's columns. `Part` describes each order.
+    /// Where a block's tiles have `width` bits of the code of one `column`, in each row. `part` says how that stretch of a
+    /// tile is laid out, and at which byte it starts, unless that is 0.
     fn place_of(&self, column: usize, width: usize, part: Part) -> Place {
         let tile = column / self.tiles.columns() * self.tiles.bytes();
         let column = column % self.tiles.columns();
         match part {
             Part::Words(offset) => {
+                // Each byte of a row's word has every fourth column, from its lowest bits up.
                 // This is the bit among a row's words, counted as if they lay end to end. They are in fact a vector apart.
                 let bit = Array { at: 0, width, run: 4 }.start(column);
                 Section::words(tile + offset + bit / 32 * VECTOR_BYTES).bit(bit % 32)
             }
+            // Every two columns have a byte for each row, or in the next case a halfword.
             Part::Pairs => Section::bytes(tile + column / 2 * ROWS).bit(column % 2 * 4),
             Part::BytePairs => Section::halfwords(tile + column / 2 * 2 * ROWS).byte(column % 2),
+            // Each row has four bytes, 32 apart. They line up with those of `Pairs` once the DSP has turned both into words.
             Part::FifthBits(offset) => {
                 Section::bytes(tile + offset + column % 8 / 2 * ROWS).bit(column / 8 * 2 + column % 2)
             }
@@ -157,15 +162,17 @@ impl Recipe {
         }
     }
 
-    /// Multiplies out the scales and minimums of Q4_K or Q5_K, whose blocks start with `d`, `dmin` and 12 bytes of factors.
+    /// Has the scales and minimums of Q4_K or Q5_K multiplied out into an fp16 each. A block starts with `d` at byte 0,
+    /// `dmin` at byte 2, and 12 bytes of factors. A `Formula` is its sign, times the fp16 at byte `common`, times a factor.
     ///
     /// Each of a block's eight tiles has a word for each row after its 512 bytes of nibbles: the scale, and the negated
-    /// minimum. The block's first 16 bytes are kept.
+    /// minimum. Those are rounded, so the block's first 16 bytes are also kept apart, for reading back.
     fn wide_scale_and_min(&mut self) {
         for tile in 0..8 {
             let words = Section::words(tile * self.tiles.bytes() + 512);
-            self.product(Formula { sign: 1.0, common: 0, bias: 0 }, &q4_k_factor(tile, false), words.byte(0));
-            self.product(Formula { sign: -1.0, common: 2, bias: 0 }, &q4_k_factor(tile, true), words.byte(2));
+            let [scale_bits, min_bits] = [false, true].map(|is_min| q4_k_factor(tile, is_min));
+            self.product(Formula { sign: 1.0, common: 0, bias: 0 }, &scale_bits, words.byte(0));
+            self.product(Formula { sign: -1.0, common: 2, bias: 0 }, &min_bits, words.byte(2));
         }
         self.keep(0..16);
     }

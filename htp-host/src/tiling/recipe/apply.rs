@@ -18,9 +18,11 @@ const EXPONENT_ONE: u8 = 0x04;
 const SIGN: u8 = 0x80;
 
 impl Recipe {
-    /// Tiles up to 32 rows, and gives whether any scale in the tiles is not finite.
+    /// Turns up to 32 `rows` of GGUF blocks into one stripe's `tiles`, and gives whether any scale there is not finite.
+    /// `kept` gets the original bytes that cannot be read back from the tiles.
     ///
-    /// It fills one stripe's `tiles`, and `kept` with the bytes that are kept apart for reading back.
+    /// Some tiles hold bytes that are *derived* from a block, such as its code book's entries. Each block is then first
+    /// copied and extended by those, so that their bits can be moved like its own.
     pub fn pack(&self, rows: &[&[u8]], tiles: &mut [u8], kept: &mut [u8]) -> bool {
         if self.derivations.is_empty() {
             return self.pack_extended(rows, tiles, kept);
@@ -40,6 +42,9 @@ impl Recipe {
 
     /// Restores the original bytes of one stripe from its `tiles` and its `kept` bytes: as many rows of `row_bytes` as fit in
     /// `rows`.
+    ///
+    /// Some tiles hold bytes that are *derived* from a block, such as its code book's entries. Each block is then first
+    /// restored with those after it, and the bits that it still lacks are recovered from them.
     pub fn unpack(&self, tiles: &[u8], kept: &[u8], rows: &mut [u8], row_bytes: usize) {
         if self.derivations.is_empty() {
             return self.unpack_extended(tiles, kept, rows, row_bytes);
@@ -55,7 +60,12 @@ impl Recipe {
         }
     }
 
-    /// [`pack`](Self::pack), for blocks that have their derived bytes. It too gives whether any scale is not finite.
+    /// Does the work of [`pack`](Self::pack), for blocks that are followed by any bytes that are derived from them. It too
+    /// gives whether any scale is not finite.
+    ///
+    /// It takes a *span* of a few blocks at a time, and transposes it into planes, each the same byte of all 32 rows. For
+    /// each block, the recipe's `moves` copy bits into the planes of its tiles, and its `products` multiply out scales.
+    /// Those planes are then stored, section by section.
     fn pack_extended(&self, rows: &[&[u8]], tiles: &mut [u8], kept: &mut [u8]) -> bool {
         let tile_bytes = self.tile_bytes();
         let is_present: Plane = bytemuck::cast(from_fn::<u8, ROWS, _>(|row| if row < rows.len() { 0xff } else { 0 }));
@@ -89,7 +99,11 @@ impl Recipe {
         carries & in_each_byte(SIGN) != u64x2::ZERO
     }
 
-    /// `unpack`, for blocks that have their derived bytes. `row_bytes` counts those too.
+    /// Restores `rows` from a stripe's `tiles` and `kept` bytes, with each block followed by any bytes that are derived
+    /// from it. `row_bytes` counts those too.
+    ///
+    /// It takes a *span* of a few blocks at a time. Each block's tiles are loaded into planes, each the same byte of all 32
+    /// rows. The recipe's bit moves are then run backwards, and the span's planes are transposed into the rows.
     fn unpack_extended(&self, tiles: &[u8], kept: &[u8], rows: &mut [u8], row_bytes: usize) {
         let tile_bytes = self.tile_bytes();
         let mut span_planes = [[EMPTY; SIDE]; SPAN / SIDE];
@@ -100,7 +114,8 @@ impl Recipe {
                 for (section, plane) in self.sections_of(index, tile_bytes) {
                     section.load(&tiles[index * tile_bytes..], &mut planes[plane..]);
                 }
-                // The planes of products' factors stay zero, so their moves restore nothing: the kept bytes do that.
+                // The tiles lack the factors of scales that were multiplied out. Their planes stay zero, so their moves restore
+                // nothing, and the kept bytes do that.
                 block.fill(EMPTY);
                 bytemuck::cast_slice_mut(&mut block[self.kept.clone()]).copy_from_slice(&kept[self.kept_range(index)]);
                 self.moves.iter().for_each(|one| one.back(&planes, block));
@@ -159,8 +174,9 @@ impl Move {
 }
 
 impl Product {
-    /// Multiplies out one scale for all 32 rows. It reads the common fp16 from the planes of `block` and the factor from its
-    /// own plane, and writes the fp16 result to its two planes.
+    /// Multiplies out one scale for all 32 rows: an fp16 that the whole GGUF block shares, times a small integer factor. A
+    /// plane is one byte of each row. The fp16 is in two planes of `block`. The factor has been gathered into one of
+    /// `planes`, and the result goes to two others as an fp16.
     fn apply(&self, block: &[Plane], planes: &mut [Plane]) {
         let Self { formula, factor_plane, result_plane } = self;
         let mut halves: [f16; ROWS] = bytemuck::cast(interleave::<2>(&block[formula.common..]));

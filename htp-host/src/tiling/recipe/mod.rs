@@ -79,7 +79,7 @@ struct Move {
 }
 
 impl Recipe {
-    /// A recipe that moves nothing yet.
+    /// An empty recipe for a quantised type. The caller then adds where each bit of a GGUF block goes in the type's tiles.
     pub fn new(data_type: DataType) -> Self {
         Self {
             data_type,
@@ -181,7 +181,9 @@ impl Recipe {
         self.planes - count
     }
 
-    /// The plane of a place's byte. A section gets its planes when it is first used.
+    /// The number of the plane in which the byte at some place in the tiles is put together. A plane is a scratch array
+    /// with one byte for each of the 32 rows. A `section` of the tiles has a few bytes for each row, and gets a plane for
+    /// each when it is first used.
     fn plane_of(&mut self, Place { section, bit }: Place) -> usize {
         assert!(bit < 8 * section.row_bytes, "{}: a row has no bit {bit} at offset {}", self.data_type, section.offset);
         let known = self.sections.iter().find(|(known, _)| *known == section).map(|&(_, first)| first);

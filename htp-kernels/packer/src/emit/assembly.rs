@@ -79,8 +79,8 @@ impl<'a> Assembly<'a> {
         }
     }
 
-    /// Each pair of scalar registers with one that the loop uses and must keep for its caller, and its place on the
-    /// stack. Both are in assembly. A pair starts at an even register.
+    /// Lists the callee-saved scalar registers that the loop uses, as aligned pairs, which one instruction can store or
+    /// load. Each comes as two pieces of assembly: the pair's name, and its place on the stack.
     fn saved_pairs(&self) -> Vec<(String, String)> {
         let results = self.graph.nodes.iter().zip(&self.schedule.registers.results);
         let scalar_results = results.filter(|(node, _)| node.home.is_scalar()).map(|(_, &register)| register);
@@ -92,8 +92,9 @@ impl<'a> Assembly<'a> {
         lower_halves.into_iter().enumerate().map(names).collect()
     }
 
-    /// Adds the code that loads the constants and points the pointers. Gives the vectors that the register [`TABLES`]
-    /// must point at.
+    /// Adds the code before the loop that fills the pinned registers: it loads the constants, and sets each pointer to its
+    /// start. Gives the constant vectors that this code and the loop load from memory, in order. The register [`TABLES`]
+    /// must point at them.
     pub fn set_up(&mut self) -> Vec<Halfwords> {
         let Self { graph, pinned, .. } = *self;
 
@@ -119,12 +120,12 @@ impl<'a> Assembly<'a> {
                     tables.push(from_fn(|index| entries[index / repeats % entries.len()]))
                 }
                 Value::Book(number) => tables.push(halfwords(&graph.tables[number])),
-                // Totals, arguments and brief loads are no constants.
+                // Totals, arguments and the register for `.tmp` loads hold no constants.
                 _ => continue,
             }
             self.line(format!("v{register}=vmem(r{TABLES}++#1)"));
         }
-        // What the loop loads as it goes follows those.
+        // A loop that reloads a code book's tables in each step finds them after the constants above.
         if graph.walks(|stream| stream == Stream::Tables) {
             tables.extend(graph.tables.iter().map(halfwords));
         }
@@ -143,12 +144,15 @@ impl<'a> Assembly<'a> {
     /// The loop's first packets hold the start of one step and the end of the one before. So the first step starts alone and joins
     /// the loop in its middle, and the last one ends alone.
     pub fn steps(&mut self) {
+        /// The instructions in each packet that clears totals or sets the loop up. This leaves one of the four slots unused.
+        const START_INSTRUCTIONS: usize = 3;
+
         let Schedule { period, ref times, .. } = *self.schedule;
         // The packets by which a step outlasts the period. Label 3 is the loop's top, and label 4 follows so many packets.
         let overlap = times.iter().max().map_or(0, |last| (last + 1).saturating_sub(period));
 
         let clear = self.totals().into_iter().map(|total| format!("v{total}=vxor(v{total},v{total})"));
-        self.packets(clear.chain([format!("loop0(3f,r{STEPS})")]), 3);
+        self.packets(clear.chain([format!("loop0(3f,r{STEPS})")]), START_INSTRUCTIONS);
         if overlap > 0 {
             self.alone(0..overlap);
             self.line("jump 4f");
@@ -179,6 +183,7 @@ impl<'a> Assembly<'a> {
         }
     }
 
+    /// The assembly of each node whose time is one of those `wanted`.
     fn instructions_at(&self, wanted: &[usize]) -> Vec<String> {
         let times = &self.schedule.times;
         (0..times.len()).filter(|&index| wanted.contains(&times[index])).map(|index| self.instruction(index)).collect()
@@ -218,7 +223,9 @@ impl<'a> Assembly<'a> {
     }
 }
 
-/// The packet that sets a pointer's register for the first step. Its `offset` is in bytes, or in rows if the stream is pitched.
+/// The packet that sets a pointer's `register` for the first step, from the register in which the function gets its
+/// `stream`. The `offset` is in bytes, or in rows if the stream is *pitched*: one whose rows lie a pitch apart that is
+/// known only at run time.
 fn point((stream, offset): Pointer, register: usize) -> String {
     match stream {
         Stream::Weights(0) => format!("r{register}=add(r{WEIGHTS},#{offset})"),
@@ -235,6 +242,7 @@ fn point((stream, offset): Pointer, register: usize) -> String {
     }
 }
 
+/// The register that `wanted` has in a list of values and their registers.
 fn register_of<T: PartialEq>(pinned: &[(T, usize)], wanted: T) -> usize {
     pinned.iter().find(|(known, _)| *known == wanted).expect("it is pinned").1
 }

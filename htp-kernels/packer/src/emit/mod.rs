@@ -78,8 +78,9 @@ pub fn function(name: &str, graph: &Graph, schedule: &Schedule) -> String {
     wrap(name, parameters, &assembly.lines, &operands)
 }
 
-/// The Rust source of a sweep. It loads its argument vectors, runs its steps, and stores its totals over the arguments.
-/// `Sweep` in `htp-kernels/src/hvx/sweeps.rs` describes how it is called.
+/// The Rust source of a sweep: a function of that `name` with one loop and no outer one. It loads its argument vectors,
+/// runs its steps, and stores its totals over the arguments. `Sweep` in `htp-kernels/src/hvx/sweeps.rs` describes how it is
+/// called.
 pub fn sweep(name: &str, graph: &Graph, schedule: &Schedule) -> String {
     let mut assembly = Assembly::new(graph, schedule);
     assembly.save_registers();
@@ -94,7 +95,8 @@ pub fn sweep(name: &str, graph: &Graph, schedule: &Schedule) -> String {
     let keep_address = (graph.totals > 0).then(|| format!("r{TOTALS}=r{ARGUMENTS}"));
     assembly.packet(keep_address.into_iter().chain([format!("r{ARGUMENTS}=r{LAST_ARGUMENT}")]));
 
-    // A pitched stream's pointers move on by a step's rows, which its modifier register holds.
+    // In a pitched stream, rows lie a pitch apart. Each access moves its pointer on by a step's rows, whose bytes it takes from
+    // the modifier register `m0` or `m1`.
     for (number, pitch) in PITCHES.into_iter().enumerate() {
         if graph.walks(|stream| stream == Stream::Pitched(number)) {
             assembly.line(format!("r0=asl(r{pitch},#{})", sweeps::ROWS.ilog2()));

@@ -19,7 +19,8 @@ struct Recording {
 // Symbolic vectors have operators, which leave no room to pass a recorder along.
 thread_local!(static RECORDING: RefCell<Recording> = RefCell::default());
 
-/// Records an instruction, and gives its result. If an equal one was recorded and not claimed, it gives that one's instead.
+/// Adds an instruction to this thread's recording, and gives its result. If an equal one was recorded before, it gives that
+/// one's result instead, unless `claim` has reserved that for being overwritten.
 pub fn record(node: Node) -> Value {
     RECORDING.with_borrow_mut(|Recording { nodes, shared, .. }| {
         let index = *shared.entry(node.clone()).or_insert(nodes.len());
@@ -45,7 +46,7 @@ pub fn keep_tables(count: usize) {
     RECORDING.with_borrow_mut(|recording| recording.kept_tables = count);
 }
 
-/// Whether the table with that number does.
+/// Whether the table with that number stays in a register.
 pub fn is_table_kept(number: usize) -> bool {
     RECORDING.with_borrow(|recording| number < recording.kept_tables)
 }
@@ -62,10 +63,12 @@ pub fn claim(value: Value) {
 }
 
 impl Graph {
-    /// Ends the recording, and takes what leads to a store or to one of so many `totals`.
+    /// Ends this thread's recording, and makes a graph of the instructions that lead to a store or to one of so many
+    /// `totals`.
     ///
-    /// With `folds_loads`, a vector load that has one reader may join that reader's packet, as a brief load. `step_bytes` gives
-    /// the bytes by which a stream's pointers move on in each step, or 0 if no instruction is to be added for that.
+    /// With `folds_loads`, a vector load that has one reader may join that reader's packet as a `.tmp` load, which takes no
+    /// HVX unit. `step_bytes` gives the bytes by which a stream's pointers move on in each step, or 0 if no instruction is
+    /// to be added for that.
     pub fn finish(totals: usize, folds_loads: bool, step_bytes: impl Fn(Stream) -> usize) -> Self {
         let Recording { mut nodes, tables, .. } = RECORDING.take();
         if folds_loads {

@@ -34,6 +34,7 @@ impl Graph {
                         let scalar = push(set_scalar(word));
                         push(splat(scalar))
                     }
+                    // From the third operand on, only the first eight scalar registers will do, so such a number stays pinned.
                     Value::Number(word) if position < SHORT_REACH_POSITION && is_chosen(*operand) => {
                         push(set_scalar(word))
                     }

@@ -18,7 +18,8 @@ pub fn load(stripe: usize, index: usize, count: usize) -> Vector {
     let stream = Stream::Weights(stripe);
     let is_alone_in_window = index + 1 == count && index.is_multiple_of(WINDOW);
     if is_alone_in_window && count <= PINNED_VECTORS {
-        // It has a pointer to itself, and so can move that on. `m0` holds the bytes of a step.
+        // One pointer reaches a `WINDOW` of vectors, and this one's would serve no other. So the load itself can move it on to
+        // the next step, which saves an addition. `m0` holds the bytes of a step.
         return v(from_pointer("{d}=vmem({p}++m0)".into(), Class::Load, Home::Vector, (stream, VECTOR_BYTES * index)));
     }
     v(access(stream, index, count, Class::Load, "{d}={a}", &[]))
@@ -52,7 +53,7 @@ pub fn load_table(number: usize, indices: Vector) -> Value {
 /// Records a load or store of vector `index` of a step's `count`, and gives what a load brings. In its `text`, `{a}` stands for
 /// the address.
 fn access(stream: Stream, index: usize, count: usize, class: Class, text: &str, operands: &[Value]) -> Value {
-    // An instruction's offset is short, so it counts vectors from the middle of the `WINDOW` that this one is in.
+    // An instruction's offset is short, so one pointer reaches only `WINDOW` vectors, from the middle of them.
     let middle = index / WINDOW * WINDOW + REACH;
     let middle_bytes = VECTOR_BYTES * middle;
     let mut operands = operands.to_vec();

@@ -163,7 +163,7 @@ impl V<u8> {
         match from {
             _ if to == 0 && from + width == 8 => self.shift_right(from),
             _ if from == to => self & Self::splat(mask),
-            // Q2_K has no register to spare for a table.
+            // A look-up as below would do here too, but the loops of Q2_K have no register to spare for its table.
             _ if to == 0 => self.shift_right(from) & Self::splat(mask),
             // A look-up of a nibble, on the idle permute unit, does for a shift and a mask.
             // A field from bit 4 on is first brought down into the low nibble.

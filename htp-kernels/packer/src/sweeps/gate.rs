@@ -31,15 +31,18 @@ const FALLING: [f32; 3] = [-0.691_83, 0.231_93, -0.040_16];
 /// The same for `1 / (1 + x)`.
 const RECIPROCAL: [f32; 4] = [-0.990_57, 0.890_48, -0.569_25, 0.169_59];
 
-/// Records one step of SwiGLU, or of GEGLU if `is_gelu`, on `ROWS` rows. Gives the count of its totals, the vectors that one step
-/// hands to the next, which is 0. `form` says whether the two products' sums are fp16 or integers, and the results fp32 or bf16.
+/// Records one step of SwiGLU, or of GEGLU if `is_gelu`, on `ROWS` rows of HMX's sums for the gate and the up products.
+/// Gives the count of its totals, the vectors that one step hands to the next, which is 0. `form` says whether the sums are
+/// fp16 or integers, and the results fp32 or bf16.
 ///
-/// The loop's first argument takes the gate's sums to its value in [`POWER_UNITS`] or [`GELU_UNITS`], together with the rows'
-/// scales. The second does the same for the other sums, and undoes those units and the sigmoid's 15 bits.
+/// The gate's sums, times their row's scale and the loop's argument 0, are its value in the fixed point that the sigmoid
+/// takes: [`POWER_UNITS`] or [`GELU_UNITS`]. Argument 1 scales the up product's sums, and also undoes that fixed point and
+/// the sigmoid's 15 bits.
 pub fn trace(is_gelu: bool, form: GateForm) -> usize {
     let load = |walk: Walk, rows: usize| {
         if form == GateForm::Floats { walk.load(rows) } else { walk.load::<i16>(rows).to_f16() }
     };
+    // `rows` numbers the pairs of rows, and `half` is one row of a pair.
     for rows in 0..ROWS / 2 {
         // Scale the gates of two rows, and take their sigmoids together in halfwords.
         let scales: [F; 2] = [0, 1].map(|half| SCALES.load(2 * rows + half));
@@ -52,6 +55,7 @@ pub fn trace(is_gelu: bool, form: GateForm) -> usize {
         let (share, exponents) = sigmoid(if is_gelu { gelu_power(magnitude) } else { magnitude }, fixed);
 
         // A result is gate × sigmoid × up. The sigmoid's exponent is taken off that of the row's scale.
+        // `peek` loads that scale again, so that it needs no register meanwhile.
         let shared = load(UPS, rows).widening_mul(share.to_f16());
         let results = [0, 1].map(|half| {
             let operands = [SCALES.peek::<f32>(2 * rows + half).0, exponents[half]];
@@ -77,11 +81,12 @@ fn gelu_power(x: H) -> H {
     times(x, op(Class::Alu, "{d}.h=vadd({0}.h,{1}.h):sat", &[quadratic.0, H::splat(fixed(a)).0]))
 }
 
-/// `1 / (1 + 2^∓power)`, where the upper sign goes with `signs` that are not negative. It is a fraction, times two to the minus
-/// some exponents, which are given for the even and the odd lanes where an fp32 has its own.
+/// Records a sigmoid in base 2, in 16-bit fixed point. `power` is its argument's magnitude in 256ths, and `signs` has its
+/// sign. With `e = 2^−power`, it is `1 / (1 + e)`, or `e / (1 + e)` where the sign is negative.
 ///
-/// With `e = 2^−power`, it is `1 / (1 + e)` or `e / (1 + e)`. The whole part of the power is the second's exponent, so a gate that is
-/// all but shut keeps its precision.
+/// It gives a fraction of 15 bits, and the exponents of the powers of two by which that is still to be divided. For a
+/// negative sign those are the whole part of the power, so a tiny result keeps its precision. They come as two vectors, for
+/// the even lanes and the odd ones, in the bits where an fp32 has its exponent.
 fn sigmoid(power: H, signs: H) -> (H, [Value; 2]) {
     let shift = |text: &str, value: H, bits: u32| op::<i16>(Class::Shift, text, &[value.0, Value::Number(bits)]);
     let left = |value: H, bits: u32| shift("{d}.h=vasl({0}.h,{1})", value, bits);
@@ -95,7 +100,7 @@ fn sigmoid(power: H, signs: H) -> (H, [Value; 2]) {
     let share = polynomial(op(Class::Shift, "{d}.h=vlsr({0}.h,{1}.h)", &[falling.0, places.0]), &RECIPROCAL);
 
     // `is_shut` is all ones for a negative gate. XOR with the largest fraction then gives the least halfword, which
-    // loses to `falling`; otherwise it gives one, which wins.
+    // loses to `falling`; otherwise it gives that largest fraction, which stands for 1 and wins.
     let is_shut = right(signs, FRACTION_BITS);
     let numerator = op(Class::Alu, "{d}.h=vmax({0}.h,{1}.h)", &[falling.0, (is_shut ^ H::splat(i16::MAX)).0]);
     let exponents = left(whole & is_shut, EXPONENT_SHIFT);

@@ -97,7 +97,9 @@ pub enum Floats {
 }
 
 impl Sweep {
-    /// Lists every sweep that is generated.
+    /// Lists every sweep that is generated. Some measure activations and pack them for HMX, some *widen* its sums to fp32
+    /// results or take them through a gate, and the others serve norms and additions. `Legacy` floats are those of chips
+    /// before v79.
     pub fn all() -> Vec<Self> {
         let mut all = Vec::new();
         for is_integer in [false, true] {
@@ -110,7 +112,7 @@ impl Sweep {
                 sums.into_iter().flatten().chain([Addend::None]).map(|addend| Self::Widen { is_integer, addend }),
             );
         }
-        // Steps of four vectors fill their packets better. Steps of two take what those leave of a row.
+        // `blocks` is the vectors of each row in a step. Four fill their packets better, and two take what those leave of a row.
         for blocks in [2, 4] {
             all.extend([false, true].map(|is_normed| Self::PackRotated { is_normed, blocks }));
         }
@@ -167,11 +169,12 @@ impl Sweep {
             Self::Widen { is_integer, addend } => widen::trace(is_integer, addend),
             Self::Gate { is_gelu, form } => gate::trace(is_gelu, form),
         };
-        // Tracing has noted how many vectors a step takes of each stream. Pitched ones move on as they are accessed,
-        // and so get 0.
+        // Tracing has noted how many vectors a step takes of each stream. The other streams, whose rows lie a pitch apart,
+        // move on as they are accessed, and so get 0.
         let steps = STEP_VECTORS.take();
         let bytes = |stream| if let Stream::Swept(number) = stream { steps[number] * VECTOR_BYTES } else { 0 };
-        Graph::finish(totals, true, bytes)
+        let folds_loads = true;
+        Graph::finish(totals, folds_loads, bytes)
     }
 }
 
@@ -193,7 +196,9 @@ enum Walk {
 pub const ROWS: usize = 8;
 
 impl Walk {
-    /// Records a load or a store of the step's vector with that `index`. In its `text`, `{a}` stands for the address.
+    /// Records a load or a store of this stream's vector `index` within the step, and gives what a load brings. In its
+    /// `text`, `{a}` stands for the address. A stream's vectors lie side by side, a fixed number `apart`, or a pitch apart
+    /// that is known only at run time.
     fn access(self, index: usize, class: Class, text: &str, operands: &[Value]) -> Value {
         // Notes by how many vectors a step moves that stream on, for `Sweep::trace`.
         let note_step = |number: usize, vectors: usize| {
@@ -211,7 +216,8 @@ impl Walk {
                 note_step(number, count * apart);
                 ((Stream::Swept(number), index * apart * VECTOR_BYTES), "vmem({p}+#0)".into())
             }
-            // Each row has a pointer of its own, so the accesses may come in any order.
+            // Each row has a pointer of its own, so the accesses may come in any order. Each moves its pointer on to the
+            // next step, by the bytes in the stream's modifier register.
             Self::Pitched(number) => ((Stream::Pitched(number), index), format!("vmem({{p}}++m{number})")),
         };
         let home = if class == Class::Load { Home::Vector } else { Home::Nowhere };

@@ -21,10 +21,12 @@ const ROWS: [Walk; 2] = [Walk::Dense(0, BLOCKS), Walk::Dense(1, BLOCKS)];
 const NORM: Walk = Walk::Dense(2, BLOCKS);
 const TILES: Walk = Walk::Spaced(3, BLOCKS, HMX_TILE_VECTORS);
 
-/// Records a step that measures both rows, and gives the count of its totals.
+/// Records a step that measures two vectors of each of two rows of activations, from which their scales for HMX are worked
+/// out. If `is_normed`, the rows are multiplied by a norm's weights. Gives the count of its totals.
 ///
-/// Those are, for both rows in turn: the greatest magnitude; the size of what is packed, which is the sum of its
-/// squares for integers and of its magnitudes for floats; and with a norm, the sum of the squares before it.
+/// There are two totals of each kind, one for each row. First comes the greatest magnitude, before any norm. Those from
+/// `SIZES` on sum the values as they are packed: their squares for integers, and their magnitudes for fp16. With a norm,
+/// those from `POWERS` on sum the squares before it.
 pub fn measure(Rows { is_integer, is_normed }: Rows) -> usize {
     let add_up =
         |[first, second]: [Q; 2], total: usize| (first + second).add_into_total(Value::Total(total).into(), total);
@@ -54,8 +56,12 @@ pub fn measure(Rows { is_integer, is_normed }: Rows) -> usize {
     if is_normed { POWERS + ROWS.len() } else { SIZES + ROWS.len() }
 }
 
-/// Records a step that packs both rows into tiles. Its arguments are what each row is multiplied by, and then both
-/// halves of each block's permutation. Gives the count of its totals, which is 0.
+/// Records a step that scales two rows of fp32 activations, and stores them in HMX's tiles as fp16 or as unsigned
+/// halfwords. A `block` is 32 columns of both rows, and becomes one vector of a tile. Gives the count of its totals, which
+/// is 0.
+///
+/// The loop's arguments are what each row is multiplied by. Then come two vectors for each block, with which `arrange`
+/// permutes its columns into the order in which the weights unpack.
 pub fn pack(rows: Rows) -> usize {
     for block in 0..BLOCKS {
         let scaled = scale(rows, block, BLOCKS);
@@ -65,12 +71,14 @@ pub fn pack(rows: Rows) -> usize {
     0
 }
 
-/// Records a step that has the arguments of [`pack`], but leaves signed halfwords side by side. Its total is their
-/// greatest magnitudes. It takes an even number of vectors of each row, its `step_blocks`.
+/// Records a step that scales two rows of activations to signed halfwords, *rotates* them by a Hadamard transform, and
+/// stores the vectors side by side. It has the arguments of [`pack`], and takes `step_blocks` vectors of each row, an even
+/// number. A block is such a vector, of 32 columns. Gives the count of its totals, which is 1: the results' greatest
+/// magnitudes.
 ///
-/// The 16 columns of a block whose places agree in bit 1 get a Hadamard transform, as they do in `rotate.rs`. Each stage first
-/// trades one bit of the places for the bit that tells the two vectors apart, so its butterflies are whole vectors. That leaves
-/// the four bits of the frequency rotated left by one.
+/// One transform takes the 16 columns of a block whose places agree in bit 1, as it does for the weights in `rotate.rs`.
+/// Each stage first trades one bit of the places for the bit that tells two vectors apart, so its butterflies are whole
+/// vectors. That leaves the four bits of each output's number rotated left by one.
 pub fn rotated(is_normed: bool, step_blocks: usize) -> usize {
     /// The bytes from a word to its partner, in each stage.
     const STAGES: [usize; 4] = [4, 16, 32, 64];
@@ -102,8 +110,9 @@ pub fn rotated(is_normed: bool, step_blocks: usize) -> usize {
     1
 }
 
-/// Vector `block` of both rows, times any norm and each row's factor, which is the argument with the row's number. A step has so
-/// many `blocks` of each row.
+/// Loads vector `block` of both rows of activations, and gives each times its row's factor and any norm's weights, as
+/// qfloats. The factor is the loop's argument with the row's number. A step has so many `blocks`, or vectors, of each row.
+/// `is_integer` says that the results will become integers, and not fp16.
 fn scale(Rows { is_integer, is_normed }: Rows, block: usize, blocks: usize) -> [Q; 2] {
     let [first_row, second_row, norm] = [0, 1, 2].map(|number| Walk::Dense(number, blocks));
     let values: [F; 2] = [first_row.load(block), second_row.load(block)];

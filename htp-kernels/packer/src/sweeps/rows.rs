@@ -32,8 +32,9 @@ pub fn square_each() -> usize {
     0
 }
 
-/// As [`scale`], for a step that is a whole row. Its scale starts a step of the second stream, and the arguments are the weights.
-/// Gives the count of its totals, which is 0.
+/// Records the second pass of a norm, for rows that are just one step of `ROWS` vectors long. It multiplies a row by its
+/// scale, and then by the norm's weights, which are the loop's arguments. The scale is the first of every `ROWS` vectors in
+/// stream 1. Gives the count of its totals, which is 0.
 pub fn scale_each() -> usize {
     let scale: F = Walk::Dense(1, ROWS).load(0);
     for index in 0..ROWS {

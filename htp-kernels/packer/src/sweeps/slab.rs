@@ -17,8 +17,9 @@ const PACKED: Walk = Walk::Pitched(0);
 const UNPACKED: Walk = Walk::Pitched(1);
 const _: () = assert!(32 * ROWS == SLAB_COLUMNS);
 
-/// Records a step that measures both rows, and gives the count of its totals. Those are the bits that any value has,
-/// and then the sums of the squares of each row.
+/// Records a step that measures two rows of a slab, from which their scales for HMX are worked out. The rows are bf16 in
+/// alternate halfwords, with one vector in each tile. Gives the count of its totals, which is 3. The first is the OR of all
+/// values, which shows where all are zero. The others are the sums of the squares of each row.
 pub fn measure() -> usize {
     let both: [H; MEASURED_TILES] = std::array::from_fn(|tile| MEASURED.load(tile));
     let bits = both.into_iter().reduce(|bits, more| bits | more).expect("there are tiles");
@@ -26,7 +27,7 @@ pub fn measure() -> usize {
 
     // A bf16 in the high half of a word is an fp32. The even row is moved there, over zeros, and the odd one is there already.
     let even = |both: H| op::<f32>(Class::Alu, "{d}.h=vshuffe({0}.h,{1}.h)", &[both.0, H::zero().0]);
-    // The even row stays below the odd one as further digits. They add under 1% to its length, which only has to be a bound.
+    // The even row's bits stay in the odd one's fraction. They add under 1% to its norm, which only has to be an upper bound.
     let odd = |both: H| both.cast::<f32>();
     for (total, values) in [(1, both.map(even)), (2, both.map(odd))] {
         let [a, b, c, d] = values.map(|value| value * value);
@@ -35,11 +36,13 @@ pub fn measure() -> usize {
     3
 }
 
-/// Records a step that turns both rows into integers, in place.
+/// Records a step that scales two rows of a slab from bf16 to the unsigned halfwords that HMX takes, in place. The rows lie
+/// in alternate halfwords, with one vector in each tile, and a step takes `ROWS` tiles. Gives the count of its totals,
+/// which is 0.
 ///
-/// A row's factor is a power of two times a fraction, which takes the shift unit less than a product of floats does.
-/// The first two arguments have the fractions, in their high halfwords. The permutations follow, and then what is added
-/// to both rows' exponents. Gives the count of its totals, which is 0.
+/// A row's factor is applied as a power of two and then a fraction, which takes the shift unit less than a product of
+/// floats does. The first two arguments have the fractions, in their high halfwords. The permutations into the weights'
+/// order of columns follow, and then what is added to both rows' exponents.
 pub fn pack() -> usize {
     /// The argument that is added to the exponents. Two fractions and four vectors of permutations come before it.
     const LIFTS: usize = 6;

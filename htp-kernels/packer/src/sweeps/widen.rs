@@ -13,11 +13,10 @@ const TERMS: Walk = Walk::Pitched(1);
 const SUMS: Walk = Walk::Dense(2, ROWS / 2);
 const SCALES: Walk = Walk::Dense(3, ROWS);
 
-/// Records a step that scales `ROWS` rows of HMX's sums into fp32, and adds any `addend`. Gives the count of its
-/// totals, which is 0.
+/// Records a step that turns `ROWS` rows of HMX's sums for a stripe into fp32 results. It multiplies each by its row's
+/// scale, and adds a term from memory if there is an `addend`. Gives the count of its totals, which is 0.
 ///
-/// The sums are fp16, or halfwords if `is_integer`. Integers have one argument: what each column is
-/// multiplied by.
+/// The sums are fp16, or halfwords if `is_integer`. Then the loop has one argument, a further factor for each column.
 pub fn trace(is_integer: bool, addend: Addend) -> usize {
     for row in 0..ROWS {
         let sums = if is_integer { SUMS.load::<i16>(row / 2).to_f16() } else { SUMS.load(row / 2) };
@@ -25,8 +24,8 @@ pub fn trace(is_integer: bool, addend: Addend) -> usize {
         let (sum, scale): (Q, F) = (sums.widening_mul(V::<f16>::splat(f16::ONE))[row % 2], SCALES.load(row));
         let product = if is_integer { sum * (scale * argument(0)) } else { sum.get() * scale };
         let term = || TERMS.load::<f32>(row);
-        // An exact sum starts from the product rounded to fp32. Legacy arithmetic would change a term that has zero added to it,
-        // or that is not finite, so there such a term is passed on as it is.
+        // An exact sum starts from the product rounded to fp32. Before v79, `Legacy` arithmetic would change a term that has
+        // zero added to it, or that is not finite, so there such a term is passed on as it is.
         let result = match addend {
             Addend::None => product.get(),
             Addend::Earlier(Floats::Extended) => (product + term()).get(),
@@ -62,7 +61,7 @@ fn unless_term_stands(sum: F, product: F, term: F) -> F {
 /// The IEEE sum of finite numbers, but that a subnormal one may be off by the least normal number. It adds their significands as
 /// integers, since before v79 HVX's own sum may be a unit off.
 fn exact_sum(a: F, b: F) -> F {
-    /// The larger becomes a whole number from this on, with six bits below its significand.
+    /// The larger operand is scaled to between this and twice this. As an integer it then has six bits below its significand.
     const TOP: f32 = (1 << 29) as f32;
     let add = |x: I, y: I| op::<i32>(Class::Alu, "{d}.w=vadd({0}.w,{1}.w)", &[x.0, y.0]);
     let min = |x: I, y: I| op::<i32>(Class::Alu, "{d}.w=vmin({0}.w,{1}.w)", &[x.0, y.0]);
