@@ -47,8 +47,8 @@ fn bytes(tensor: &Tensor, axis: Option<usize>, tokens: usize) -> usize {
     part.row_bytes() * part.shape[1..].iter().product::<usize>()
 }
 
-/// The cycles of a group that runs alone. One that can be in no region counts as 0, since it costs the same in every
-/// partition.
+/// Estimates the cycles of a group that runs alone. One that cannot be cut along tokens can be in no region. It counts as 0,
+/// since it costs the same however the graph is cut into regions.
 pub(super) fn alone(device: &Device, flow: &Flow, group: usize) -> f32 {
     let stage = &flow.groups[group];
     let rates = Rates::of(device);
@@ -59,6 +59,7 @@ pub(super) fn alone(device: &Device, flow: &Flow, group: usize) -> f32 {
     }
     let rows = flow.products(group).activations;
     // A product whose prepared rows do not all fit takes them in chunks, and reads its weights again for each.
+    // They take two bytes for each element. Their tokens are dimension 1.
     let prepared_bytes = axes.tokens * rows.shape[0] * size_of::<u16>();
     let chunks = (prepared_bytes as f32 / (PREPARED_SHARE * device.vtcm_bytes as f32)).ceil();
     let tokens = axes.tokens.div_ceil(chunks as usize);
@@ -78,7 +79,8 @@ pub(super) fn region(device: &Device, flow: &Flow, region: &Region, map: &Map) -
     whole_chunks as f32 * of(map.choice.chunk) + of(rest)
 }
 
-/// The cycles of one chunk of so many tokens.
+/// Estimates a region's cycles for one chunk of so many tokens: those of its members, and of the *moves* that load and store
+/// its resident values.
 fn chunk(rates: Rates, flow: &Flow, region: &Region, map: &Map, tokens: usize) -> f32 {
     let members: f32 = (0..region.members.len()).map(|at| member(rates, flow, region, map, at, tokens)).sum();
 
@@ -87,7 +89,8 @@ fn chunk(rates: Rates, flow: &Flow, region: &Region, map: &Map, tokens: usize) -
     for placed in &map.tenants {
         let (Tenant::Local(number) | Tenant::Reloaded(number)) = placed.tenant else { continue };
         let local = &region.locals[number];
-        // A move is hidden, unless the first member waits for it or the last has made it.
+        // A move runs beside a member, and so is hidden, unless it loads what the first member waits for or stores what the
+        // last has made. A value with no maker is loaded, and one that is made and not stored does not move.
         let is_at_edge = match local.maker {
             _ if placed.tenant == Tenant::Reloaded(number) => false,
             None => map.awaiting_member(region, placed, number) == 0,
@@ -96,14 +99,14 @@ fn chunk(rates: Rates, flow: &Flow, region: &Region, map: &Map, tokens: usize) -
         };
         // A product that makes the move itself hides even that.
         let is_exposed = is_at_edge && !moved_by_products.contains(&Some(number));
-        // Every move costs its share for the traffic, and one that is exposed all its time besides.
+        // Even a hidden move costs a share of its time, as it slows HMX down. One that is exposed costs all its time besides.
         let cycles = rates.moving(local.rows(tokens).shape.iter().product());
         moves += cycles * (rates.traffic_share() + f32::from(is_exposed));
     }
     members + moves
 }
 
-/// The cycles of one member of a region, for so many tokens.
+/// Estimates the cycles of the member `at` of a region for so many tokens, which are dimension 1 of a product's operands.
 fn member(rates: Rates, flow: &Flow, region: &Region, map: &Map, at: usize, tokens: usize) -> f32 {
     let is_resident = |input: Input| map.find_value(region, input.value, at).is_some();
     let Member::Product { group, pack, second } = region.members[at] else {
@@ -126,19 +129,22 @@ fn member(rates: Rates, flow: &Flow, region: &Region, map: &Map, at: usize, toke
     let last = &flow.groups[second].group;
     let sums = (slabs - 1) * bytes(&last.results()[0], Some(1), tokens);
     let moved_sums = if is_resident(last.stored[0].value.into()) { 0 } else { 2 * sums };
+    // The slab stays in VTCM, so the first product stores nothing, and the second packs its rows without fetching any.
     let first_traffic = Traffic { packing, packs_slab: false, rest: 0 };
     let second_traffic = Traffic {
         packing: Some(0),
         packs_slab: has_tiled_slabs(flow, region, at),
         rest: finishing(flow, second, tokens, is_resident) + moved_sums,
     };
+    // The last term is a share of HVX's time to add those sums.
     2.0 * slabs as f32 * PRODUCT_START
         + product(rates, flow, group, tokens, first_traffic)
         + product(rates, flow, second, tokens, second_traffic)
         + rates.traffic_share() * rates.packets(FINISH * (sums / VECTOR_BYTES) as f32)
 }
 
-/// The bytes of a product's results and addend that are in memory, for so many tokens. Those are their rows, dimension 1.
+/// The bytes that a product moves as it finishes so many tokens: those of its results and its addend that are not resident.
+/// The tokens are their rows, dimension 1.
 fn finishing(flow: &Flow, group: usize, tokens: usize, is_resident: impl Fn(Input) -> bool) -> usize {
     let own = &flow.groups[group].group;
     let mut total = 0;
@@ -154,7 +160,9 @@ fn finishing(flow: &Flow, group: usize, tokens: usize, is_resident: impl Fn(Inpu
     total
 }
 
-/// The cycles of a group of products on HMX for so many tokens, apart from its start.
+/// Estimates the cycles of a group of products on HMX for so many tokens, apart from its start. `traffic` has the bytes that
+/// it moves beside its weights: `packing` is those that it fetches to pack its rows, or `None` if they are packed already,
+/// and `rest` is its results and addend.
 fn product(rates: Rates, flow: &Flow, group: usize, tokens: usize, traffic: Traffic) -> f32 {
     let products = flow.products(group);
     let weights = products.weights[0];
@@ -162,7 +170,9 @@ fn product(rates: Rates, flow: &Flow, group: usize, tokens: usize, traffic: Traf
     // A tile is 32 columns of a stripe.
     let tiles = (stripes * weights.shape[0].div_ceil(32)) as f32;
     let hmx = flow.groups[group].hmx.expect("it is on HMX");
+    // HMX's cycles for each tile, and HVX's packets to convert one.
     let (multiplying, converting) = rates.hmx_tile(hmx, weights.data_type, tokens);
+    // The packets to pack a vector of activations, by the engine.
     let pack = match hmx.0 {
         Engine::HmxBytes => PACK_BYTES,
         _ if traffic.packs_slab => PACK_SLAB,
@@ -187,8 +197,8 @@ fn product(rates: Rates, flow: &Flow, group: usize, tokens: usize, traffic: Traf
         + VECTOR_SHARE * on_hvx
 }
 
-/// The cycles for so many tokens of a group that is no product on HMX. What it computes takes the same time however it is cut, so
-/// only a share for each vector is counted.
+/// Estimates the cycles for so many tokens of a group that is no product on HMX. Its arithmetic takes the same time in a
+/// region or out of one, so that counts only as a flat rate for each vector. What differs is the bytes that DMA moves.
 fn op(rates: Rates, flow: &Flow, group: usize, tokens: usize, is_resident: impl Fn(Input) -> bool) -> f32 {
     let own = &flow.groups[group].group;
     let axes = flow.groups[group].axes.as_ref().expect("it has tokens");
@@ -206,7 +216,7 @@ fn op(rates: Rates, flow: &Flow, group: usize, tokens: usize, is_resident: impl 
     for (stored, result) in own.stored.iter().zip(own.results()) {
         let written = match axes.results {
             Some(axis) => bytes(result, Some(axis), tokens),
-            // Rows that are scattered are about as many bytes as their source.
+            // Rows that ids scatter are about as many bytes as their source, the first input.
             None => bytes(&tensors[0], Some(1), tokens),
         };
         count(stored.value.into(), written);

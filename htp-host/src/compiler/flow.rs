@@ -70,6 +70,7 @@ pub(super) enum Boundary {
 }
 
 impl fmt::Display for Boundary {
+    /// Says why a region ends, for the printed form of a program. In these words, "this" is the region.
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(match self {
             Self::End => "the graph ends",
@@ -85,8 +86,10 @@ impl fmt::Display for Boundary {
 }
 
 impl<'a> Flow<'a> {
-    /// Takes the groups in their order, and finds each one's tokens, engine and limits. Without `has_regions`, none gets axes,
-    /// and so none can be in a region.
+    /// Takes the groups in their order, and notes who makes and reads each value. For each group it finds its `axes`, the
+    /// dimensions that have its tokens; its engine on HMX; and its `limits`, how far back a region that has it may start.
+    ///
+    /// Without `has_regions`, none gets axes, and so none can be in a region.
     pub fn new(device: &Device, graph: &'a Graph, groups: Vec<Group>, has_regions: bool) -> Self {
         let mut flow =
             Self { graph, groups: Vec::with_capacity(groups.len()), values: vec![Uses::default(); graph.values.len()] };
@@ -121,14 +124,14 @@ impl<'a> Flow<'a> {
         &self.values[value.index()]
     }
 
-    /// Finds a group's limits, by looking back until each kind of region has met one. Gives `None` if it can be in no
-    /// region.
+    /// Finds the earliest group that may share a region with the group `at`, and why no earlier one may: for a region of one
+    /// chunk, and for one of several. Gives `None` if the group cannot be cut along tokens.
     fn limits_of(&self, at: usize) -> Option<[Limit; 2]> {
         let own = self.groups[at].axes.as_ref()?;
         // The first is for a region of one chunk, and the second for one of more.
         let mut limits = [None; 2];
         let mut buffers = SmallVec::<[_; MOST_BUFFERS]>::from_iter(self.homes(at).map(|home| home.buffer));
-        // A group that writes over its own operand cannot be computed again, and so joins no region.
+        // A region's fallback computes it again. So a group that writes over its own operand joins no region.
         if self.overwrites(at, at) {
             return Some([Limit { first: at + 1, why: Boundary::Overwrites }; 2]);
         }
@@ -147,7 +150,7 @@ impl<'a> Flow<'a> {
                 _ if at - earlier >= LONGEST || buffers.len() > MOST_BUFFERS => Some(Boundary::Longest),
                 _ => self.overwrites(at, earlier).then_some(Boundary::Overwrites),
             };
-            // With several chunks, the first would also run before the earlier group has written the later ones.
+            // With several chunks, this group would also take the first before the earlier group has written the others.
             let for_chunks = for_both.or_else(|| self.meets_writes_of(at, earlier).then_some(Boundary::AllTokens));
             for (limit, why) in limits.iter_mut().zip([for_both, for_chunks]) {
                 *limit = limit.or(why.map(|why| Limit { first: earlier + 1, why }));
@@ -173,14 +176,17 @@ impl<'a> Flow<'a> {
         values.filter(|&value| !self.graph.is_private(value)).map(|value| (value, self.graph.home(value)))
     }
 
-    /// Whether a group writes where another has read. A region could then not be computed again.
+    /// Whether a region would have the group `writer` write where the group `reader` has read. Its fallback could then not
+    /// compute it again.
     fn overwrites(&self, writer: usize, reader: usize) -> bool {
         let reads = || self.groups[reader].group.reads(self.graph);
         self.lasting_writes(writer).any(|(_, written)| reads().any(|read| read.overlaps(written)))
     }
 
-    /// Whether the group `at` uses memory that an earlier one writes. Reading that very value does not count, if it is written
-    /// token by token.
+    /// Whether the group `at` reads or writes the home of a result of the earlier group `writer` that is not private. It must
+    /// then wait for all the writer's tokens, so the two cannot go through several chunks together.
+    ///
+    /// Reading that very value does not count if it is written token by token, as rows that ids scatter are not.
     fn meets_writes_of(&self, at: usize, writer: usize) -> bool {
         let Stage { group, .. } = &self.groups[at];
         let is_by_tokens = self.groups[writer].axes.as_ref().is_some_and(|axes| axes.results.is_some());
@@ -191,10 +197,11 @@ impl<'a> Flow<'a> {
         })
     }
 
-    /// Whether each token of a group reads only its own token of what an earlier one makes.
+    /// Whether each token of the group `at` reads only its own token of what the earlier group `maker` makes, if it reads
+    /// any.
     fn reads_by_tokens(&self, at: usize, maker: usize) -> bool {
         let made = &self.groups[maker];
-        // Rows that are scattered have no tokens to compare. `meets_writes_of` looks at those.
+        // A result whose rows are scattered by ids has no tokens to compare. `meets_writes_of` looks at those.
         let Some(axis) = made.axes.as_ref().and_then(|axes| axes.results) else { return true };
         for (stored, result) in made.group.stored.iter().zip(made.group.results()) {
             let (stride, bytes) = token_bytes(result, axis);

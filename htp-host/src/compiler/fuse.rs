@@ -47,7 +47,8 @@ impl Fusions {
     }
 }
 
-/// Gives the groups in the order in which they are to run. The `late` nodes are kept from their siblings.
+/// Fuses what nodes it can, and gives the groups in the order in which they are to run. The `late` nodes make attention's
+/// queries and are to be moved, so they are not fused with other products of the same activations.
 ///
 /// It fails if the planner refuses a node that is left alone.
 pub(super) fn run(
@@ -59,7 +60,7 @@ pub(super) fn run(
     let turns = graph.nodes.iter().map(|_| Turn::Alone).collect();
     let mut pass = Pass { graph, fusions, late, planner, turns };
     for node in 0..graph.nodes.len() {
-        // The first rule that applies is taken, so a gate comes before the siblings that it is made of.
+        // The first rule that applies is taken. `gate` comes before `siblings`, which would join its two products without it.
         let rules = [Pass::norm_and_weight, Pass::gate, Pass::siblings, Pass::product_and_add];
         if pass.is_alone(node) {
             rules.into_iter().find_map(|rule| rule(&mut pass, node));
@@ -101,7 +102,7 @@ struct Partner {
     /// The number of that node.
     reader: usize,
     operation: Binary,
-    /// Whether it is the right operand.
+    /// Whether this other side is the right operand, and the value the left.
     is_right: bool,
     input: Input,
     tensor: Tensor,
@@ -109,7 +110,8 @@ struct Partner {
 
 /// The rules. Each starts from the group's first node, and gives `Some` if it has applied.
 impl Pass<'_, '_> {
-    /// Joins a norm and the multiplication that follows it.
+    /// Fuses the norm at `node` with the multiplication that alone reads it, whose other operand becomes its weight. It gives
+    /// `Some` if it has done so.
     fn norm_and_weight(&mut self, node: usize) -> Option<()> {
         let Op::Norm { x, weight: None, norm, epsilon } = self.graph.nodes[node].op else { return None };
         let weight = self.partner(node, Fusion::NormWeight).filter(|partner| partner.operation == Binary::Multiply)?;
@@ -120,22 +122,27 @@ impl Pass<'_, '_> {
         self.take(group, weight.reader)
     }
 
-    /// Joins two products of the same activations, and the binary op that combines their results.
+    /// Fuses the product at `node`, a later one of the same activations, and the binary op that combines their results. It
+    /// gives `Some` if it has done so.
     fn gate(&mut self, node: usize) -> Option<()> {
         let first = Product::of_node(self.graph, node)?;
         let Partner { reader, operation, is_right, input, .. } = self.partner(node, Fusion::Gate)?;
-        // The op's other operand must be a later sibling, which nothing else reads either.
+        // The op's other operand must be a later product that differs only in its weights, and which nothing else reads
+        // either.
         let other = (node + 1..reader).find(|&other| Input::from(self.graph.nodes[other].output) == input)?;
         self.partner(other, Fusion::Gate).filter(|_| self.is_alone(other))?;
         let second = Product::of_node(self.graph, other).filter(|second| second.is_sibling_of(&first))?;
-        // The products go in the order of the op's operands.
+        // The products go in the order of the op's operands. `is_right` says that `second` is the right one.
         let members = if is_right { [first, second] } else { [second, first] };
         // The op finishes them, and brings no further input.
         let group = Product::join(self.graph, self.planner, &members, Finish::Combine(operation), Some((reader, None)));
         self.take(group.ok()?, reader)
     }
 
-    /// Brings later products forward, one by one for as long as the planner takes them.
+    /// Fuses the product at `node` with its *siblings*: later products that differ only in their weights. Each is tried in
+    /// turn, and is left out if the planner refuses it or it cannot be brought forward. It gives `Some` if any has joined.
+    ///
+    /// A `late` product makes attention's queries, and stays apart so that it can be moved.
     fn siblings(&mut self, node: usize) -> Option<()> {
         let mut members: Few<_> = smallvec![Product::of_node(self.graph, node)?];
         let fusion = if members[0].ids.is_some() { Fusion::SharedExpertInput } else { Fusion::SharedInput };
@@ -160,7 +167,7 @@ impl Pass<'_, '_> {
         (members.len() > 1).then_some(())
     }
 
-    /// Joins a product and the addition that follows it.
+    /// Fuses the product at `node` with the addition that alone reads it. It gives `Some` if it has done so.
     fn product_and_add(&mut self, node: usize) -> Option<()> {
         let product = Product::of_node(self.graph, node)?;
         let addend = self.partner(node, Fusion::ProductAdd).filter(|partner| partner.operation == Binary::Add)?;
@@ -194,8 +201,8 @@ impl Pass<'_, '_> {
         (self.fusions.contains(fusion) && is_alike && [a, b][side] == own.result).then_some(partner)
     }
 
-    /// Puts a group in the `turn` of one of its nodes, in place of its members, if that changes no result.
-    /// It gives `None`, and changes nothing, if it might.
+    /// Has a group run in place of its nodes, at the point in the graph's order where the one numbered `turn` stands. It
+    /// gives `None`, and changes nothing, if that might change a result.
     fn take(&mut self, group: Group, turn: usize) -> Option<()> {
         if !group.nodes.iter().all(|&member| self.can_move(&group, member, turn)) {
             return None;
@@ -210,20 +217,21 @@ impl Pass<'_, '_> {
         Some(())
     }
 
-    /// Whether a member of a group can move to that `turn`, past all the other groups on its way.
+    /// Whether the node `member` of a group can run where the node `turn` stands, without a conflict with what it passes.
     fn can_move(&self, group: &Group, member: usize, turn: usize) -> bool {
         let mut between = (member.min(turn)..member.max(turn)).filter(|other| !group.nodes.contains(other));
         between.all(|other| !self.disturbs(member, other) && !self.disturbs(other, member))
     }
 
-    /// Whether what runs in the turn of the `writer` writes what that in the turn of the `user` reads or writes.
+    /// Whether what runs where the node `writer` stands writes memory that is read or written where the node `user` does.
     fn disturbs(&self, writer: usize, user: usize) -> bool {
         let [_, written] = self.homes(writer);
         let used = self.homes(user);
         written.iter().any(|written| used.iter().flatten().any(|used| used.overlaps(written)))
     }
 
-    /// The homes that are read in a node's turn, and those that are written.
+    /// The homes that are read, and those that are written, by what now runs where a node stands: the node itself, a fused
+    /// group, or nothing if the node has moved into a group elsewhere.
     fn homes(&self, node: usize) -> [Few<&Home>; 2] {
         let own = &self.graph.nodes[node];
         match &self.turns[node] {
@@ -236,8 +244,8 @@ impl Pass<'_, '_> {
         }
     }
 
-    /// Whether a member, run on its own, would write where a later one reads from memory. Fused, that one would read
-    /// other data.
+    /// Whether one of a group's nodes, run on its own, would write over an input of the group that a later one reads. Fused,
+    /// that write does not come first, so the later node would read other data.
     fn spoils_a_later_read(&self, group: &Group) -> bool {
         group.nodes.iter().any(|&node| {
             let written = self.graph.home(self.graph.nodes[node].output);
@@ -248,8 +256,8 @@ impl Pass<'_, '_> {
         })
     }
 
-    /// Whether a group's results are apart from one another, and from whatever its plan has yet to read when it writes
-    /// them.
+    /// Whether a group's results overlap neither one another, nor an input that its plan has yet to read when it writes them.
+    /// A plan that works in place may write exactly over an input.
     fn writes_apart(&self, group: &Group) -> bool {
         let plan = &group.plan;
         for (index, stored) in group.stored.iter().enumerate() {

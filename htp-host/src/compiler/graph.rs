@@ -79,7 +79,7 @@ impl Home {
 }
 
 impl Graph {
-    /// Makes a value of whatever a home holds when a node reads it.
+    /// Adds a value that no node makes. A node that reads it gets whatever its home holds at that time.
     pub fn input(&mut self, home: Home) -> Value {
         self.values.push(Definition { home, is_private: false, maker: None, readers: SmallVec::new() });
         Value(self.values.len() - 1)

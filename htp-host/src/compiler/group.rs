@@ -91,10 +91,12 @@ impl Group {
         &self.plan.outputs
     }
 
+    /// The homes of its inputs.
     pub fn reads<'a>(&'a self, graph: &'a Graph) -> impl Iterator<Item = &'a Home> {
         self.inputs.iter().map(|input| graph.home(input.value))
     }
 
+    /// The homes of the results that it stores.
     pub fn writes<'a>(&'a self, graph: &'a Graph) -> impl Iterator<Item = &'a Home> {
         self.stored.iter().map(|stored| graph.home(stored.value))
     }
@@ -124,21 +126,21 @@ impl<'a> Product<'a> {
         Some(Self { number, inputs, weights, activations, ids, precise })
     }
 
-    /// What it may share with a sibling: the activations, and any ids.
+    /// The inputs that it may share with another product: the activations, and any ids.
     pub fn shared(&self) -> &'a [Input] {
         &self.inputs[1..]
     }
 
-    /// Whether the two differ only in their weights, and those are of one type.
+    /// Whether the two products differ only in their weights, and those are of one type. Such *siblings* can be one step.
     pub fn is_sibling_of(&self, other: &Self) -> bool {
         let kind = |product: &Self| (product.weights.data_type, product.activations, product.ids, product.precise);
         self.shared() == other.shared() && kind(self) == kind(other)
     }
 
-    /// Makes a group of some siblings, which stores the result of each.
+    /// Makes one group of products that share their activations. Without `last`, it stores the result of each.
     ///
-    /// If there is a `last` node, that finishes them, and only its result is stored. Any input that comes with it
-    /// follows theirs.
+    /// `last` is the number of the node that does what `finish` says, a gate or an addition, with the addend if there is one.
+    /// Only that node's result is then stored.
     pub fn join(
         graph: &Graph,
         planner: &mut Planner,

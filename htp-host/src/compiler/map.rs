@@ -71,11 +71,13 @@ pub(super) struct Map {
 }
 
 impl Map {
-    /// Lays a region out, or gives `None` if it does not fit.
+    /// Lays a region out in VTCM for that `choice` of chunk and of loading, or gives `None` if it does not fit. The tenants
+    /// lie at the bottom, each member works above those, and the ring is at the end.
     pub fn new(device: &Device, flow: &Flow, region: &Region, choice: Choice) -> Option<Self> {
         let vtcm = device.vtcm_vectors();
         let Tenancies { tenants, heirs } = tenants::choose(flow, region, choice, vtcm);
-        // A result that is written over an input continues that input's tenancy.
+        // An *heir* is a result that is written over an input. It takes no room of its own, but prolongs that of the `first`
+        // tenant there.
         let mut items = Many::from_iter(tenants.iter().map(|(_, lifetime)| lifetime.clone()));
         for &Heir { heir, first } in &heirs {
             items[first].turns.end = items[heir].turns.end;
@@ -106,7 +108,9 @@ impl Map {
             let mut map = Self { choice, tenants: placed, slabs: smallvec![0; tops.len()], tops, ring: 0 };
             map.fit_members(device, flow, region).map(|()| map)
         };
-        // Products that share a pack have their results in VTCM together. The first also works in more room than the others.
+        // Products that share a pack have their results in VTCM together, and the first works in more room than the others.
+        // So if they start the region, placing the earliest tenants lowest may fit where placing the longest-lived there does
+        // not.
         let shares_first_pack = region.packs.first().is_some_and(|pack| pack.users.start == 0 && pack.users.len() > 1);
         lay_out(Order::Longest).or_else(|| shares_first_pack.then(|| lay_out(Order::Earliest))?)
     }
@@ -141,7 +145,8 @@ impl Map {
         self.tenants.iter().find(|placed| placed.tenant == tenant)
     }
 
-    /// Sizes the slabs and the ring, or gives `None` if some member has too little room.
+    /// Once the tenants have their places, chooses each chain's widest slab that fits, and the size of the ring. It gives
+    /// `None` if some member has too little room to work in above its `top`, the end of the tenants in its turn.
     fn fit_members(&mut self, device: &Device, flow: &Flow, region: &Region) -> Option<()> {
         let vtcm = device.vtcm_vectors();
         let rates = Rates::of(device);
@@ -158,6 +163,7 @@ impl Map {
             let fits = |needs: Needs| highest.max(top + needs.area) + least_ring.max(needs.ring) <= vtcm;
             let needs = match region.members[at] {
                 Member::Op { group } => {
+                    // A plain op is planned later, with all that is free. Here it is only left a least share of VTCM.
                     let sixteenths = if is_attention(flow, group) { ATTENTION_SIXTEENTHS } else { OP_SIXTEENTHS };
                     Needs { area: vtcm / 16 * sixteenths, ring: 0 }
                 }
@@ -192,8 +198,8 @@ impl Map {
         Some(())
     }
 
-    /// The room that the member `at` needs for its products. If it is a chain, its slabs have `slab` columns, and the area
-    /// includes one.
+    /// The vectors that the member `at` needs for its products: an area to work in, and a ring. If it is a chain, its slabs
+    /// have `slab` columns, and the area includes one.
     fn needs(&self, rates: Rates, flow: &Flow, region: &Region, at: usize, slab: usize) -> Needs {
         let Member::Product { group, second, .. } = region.members[at] else { return Needs { area: 0, ring: 0 } };
         let of = |group: usize, depth: usize, epilogue: Epilogue, features: u32| {
@@ -211,6 +217,7 @@ impl Map {
         // The second product has up to three forms: for the first slab, for a later one, which adds to the sums so far,
         // and for the last, which may be shorter.
         let hidden = flow.products(second).activations.shape[0];
+        // The columns of the last slab, from 1 to `slab`.
         let last = hidden - (hidden - 1) / slab * slab;
         // A form is a slab's number and its columns.
         let forms = [(0, slab), (1, slab), (1, last)];
@@ -222,7 +229,8 @@ impl Map {
         Needs { area: self.slab_vectors(flow, region, at, slab) + most.area, ..most }
     }
 
-    /// The vectors of a member's slab of so many columns. It is in the form of packed tiles, or else rows of fp32.
+    /// The vectors that a slab of so many columns takes for the member `at`, with a row for each token of a chunk. It is in
+    /// the form of packed tiles, or else rows of fp32.
     pub fn slab_vectors(&self, flow: &Flow, region: &Region, at: usize, columns: usize) -> usize {
         match has_tiled_slabs(flow, region, at) {
             true => {
@@ -248,7 +256,8 @@ impl Map {
         region.local(value).filter(|&local| region.locals[local].escapes && self.find(Tenant::Local(local)).is_some())
     }
 
-    /// Whether a group can pack the rows of that `pack` from where they are. They must be resident F32, and whole steps long.
+    /// Whether a group can pack the rows of that `pack` from where they are. They must be resident F32, and a whole number of
+    /// the columns that the kernel takes at a time.
     fn packs_directly(&self, flow: &Flow, region: &Region, group: usize, pack: usize) -> bool {
         let Pack { source: input, rows, .. } = region.packs[pack];
         let step = step_columns(flow.products(group).weights[0].data_type);
@@ -262,7 +271,9 @@ impl Map {
         self.find_value(region, input.value, at).is_some() && input.skipped.is_multiple_of(VECTOR_BYTES)
     }
 
-    /// The feature bits of a member's first product, for the slab with that number. Outside a chain, the number is 0.
+    /// The `features` that the DSP gets for the first product of the member `at`, for the slab with that number. Outside a
+    /// chain, the number is 0. They say how it gets its packed rows and where its results go. `DIRECT` ones mean that an
+    /// operand is used where it lies in VTCM.
     pub fn features(&self, flow: &Flow, region: &Region, at: usize, slab: usize) -> u32 {
         let Member::Product { group, pack, second } = region.members[at] else { return 0 };
         let is_direct = self.packs_directly(flow, region, group, pack);
@@ -279,13 +290,14 @@ impl Map {
             Some(_) => DIRECT_RESULTS | flag(MAKES_SLAB, has_tiled_slabs(flow, region, at)),
             None => self.finishing(flow, region, at) | self.storing(flow, region, at),
         };
-        // The quick gate carries no infinity, so it needs quantised weights and a norm's rows.
+        // The gate's quicker loop does not pass infinities on. Quantised weights times a norm's rows make none.
         let is_bounded = pack.norm.is_some() && pack.tiles.is_some();
         flag(KEEPS_PREPARED, pack.is_kept) | flag(QUICK_GATE, is_bounded) | preparing | finishing
     }
 
-    /// The feature bits of a chain's second product, for the slab with that number and so many columns. The last slab
-    /// adds [`storing`](Self::storing).
+    /// The `features` that the DSP gets for the second product of the chain `at`, for the slab with that number and so many
+    /// columns. `DIRECT` ones mean that an operand is used where it lies in VTCM. For the last slab, the caller adds
+    /// [`storing`](Self::storing).
     pub fn second_features(&self, flow: &Flow, region: &Region, at: usize, slab: usize, columns: usize) -> u32 {
         let second = region.members[at].last_group();
         let step = step_columns(flow.products(second).weights[0].data_type);
@@ -294,7 +306,9 @@ impl Map {
             // A later slab's addend is the result so far.
             own => flag(DIRECT_RESULTS | DIRECT_ADDEND, own & DIRECT_RESULTS != 0),
         };
+        // Finite sums from integers may be added the quick way, which can be a unit off in the last place.
         let adding = flag(ROUGH_ADD | FINITE_ADD, has_finite_sums(flow, region, at));
+        // A slab that is in tiles already is packed where it lies.
         let taking = flag(TAKES_SLAB | KEEPS_PREPARED, has_tiled_slabs(flow, region, at));
         flag(DIRECT_ACTIVATIONS, columns.is_multiple_of(step)) | taking | finishing | adding
     }
@@ -304,7 +318,9 @@ impl Map {
         flag(STORES_RESULTS, at + 1 == region.members.len() && self.stored_by_last(flow, region).is_some())
     }
 
-    /// The feature bits that say whether a member's results, and its addend, are used where they lie in VTCM, and how they are added.
+    /// The feature bits for the results and the addend of the member `at`. `DIRECT` ones say that they are used where they
+    /// lie in VTCM. The others allow a quicker addition: a rough one may be a unit off in its last place, and a finite one
+    /// need not handle infinities or NaN.
     fn finishing(&self, flow: &Flow, region: &Region, at: usize) -> u32 {
         let group = region.members[at].last_group();
         let own = &flow.groups[group].group;
@@ -318,8 +334,12 @@ impl Map {
     }
 }
 
-/// Whether a member is a chain whose slabs are bf16, already in the places of the second product's tiles. They then take a third of the
-/// room. bf16 rounds a value by about 0.15%, which is lost beside 8-bit weights, but would not be beside finer ones.
+/// Whether the member `at` is a chain whose slabs are bf16, already in the places of the second product's tiles. They then
+/// take a third of the room that fp32 and its packed copy would.
+///
+/// The first products must end in a gate that has a quick loop, and all must be on integer HMX with coarse weights, for which
+/// the second field of `hmx` is 0. bf16 rounds a value by about 0.15%, which is lost beside 8-bit weights, but would not be
+/// beside finer ones.
 pub(super) fn has_tiled_slabs(flow: &Flow, region: &Region, at: usize) -> bool {
     let Member::Product { group, second: Some(second), .. } = region.members[at] else { return false };
     let weights = flow.products(second).weights[0];
@@ -329,8 +349,9 @@ pub(super) fn has_tiled_slabs(flow: &Flow, region: &Region, at: usize) -> bool {
         && weights.shape[0].is_multiple_of(SLAB_COLUMNS.max(step_columns(weights.data_type)))
 }
 
-/// Whether a member's last product is in integers, and adds only finite numbers. Packing refuses rows that are not, so an addend must be what
-/// this member or an earlier one packs.
+/// Whether the last product of the member `at` is in integers, and any addend is known to be finite. It can then add without
+/// handling infinities or NaN. Packing for integers sends a chunk to the fallback unless its rows are finite, so the addend
+/// must be rows that this member or an earlier one packs.
 fn has_finite_sums(flow: &Flow, region: &Region, at: usize) -> bool {
     let last = region.members[at].last_group();
     let is_packed = |addend: Tensor| {

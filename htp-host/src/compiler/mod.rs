@@ -43,8 +43,9 @@ impl Device {
         // Several NPUs each compute some columns of an op, so none has a whole value to keep.
         let has_regions = fusions.contains(Fusion::Regions) && self.npus == 1;
 
-        // Form the groups, in their final order, and plan each as if it ran alone. Only that can refuse the graph.
-        // Sinking adds values, so only then is the graph copied.
+        // Form the groups, in their final order, and plan each as if it ran alone. Only that can refuse the graph. The `late`
+        // nodes make attention's queries, and `sink` moves them down to it. That adds values, so only then is the graph
+        // copied.
         let mut planner = Planner::new(self);
         let late = if has_regions { sink::late_nodes(self, graph) } else { FxHashSet::default() };
         let mut groups = fuse::run(graph, fusions, &late, &mut planner)?;
@@ -53,7 +54,7 @@ impl Device {
             if late.is_empty() { FxHashSet::default() } else { sink::run(graph.to_mut(), &mut groups, &late) };
         let flow = Flow::new(self, &graph, groups, has_regions);
 
-        // Cut the groups into pieces, and write the steps of each.
+        // Cut the groups into runs, and write the steps of each. A run with a `choice` of chunk is to be a region.
         let mut steps = Vec::with_capacity(flow.groups.len());
         for piece in partition::run(self, &flow) {
             // The shares of VTCM that ops are left with are guesses. Where one proves too small, the groups run alone.

@@ -41,14 +41,15 @@ enum Label {
 }
 
 impl Outline {
-    /// Sums up a region's members, and what lies in VTCM from the bottom up. `end` is why the region has no further group.
+    /// Collects what is printed of a region: a line for each member, and what lies in VTCM from the bottom up. `end` is why
+    /// the region has no further group.
     pub fn new(flow: &Flow, region: &Region, map: &Map, end: Boundary) -> Self {
         let line = |(at, &member): (usize, &Member)| {
             let (groups, engine) = match member {
                 Member::Op { group } => (vec![group], None),
                 Member::Product { group, pack, second } => {
                     let pack = &region.packs[pack];
-                    // A norm that is taken in is named only with the member that packs its rows.
+                    // A norm that is applied during packing is named only with the member that packs its rows.
                     let norm = pack.norm.filter(|_| pack.users.start == at).map(|norm| norm.group);
                     (norm.into_iter().chain([group]).chain(second).collect(), Some(pack.engine))
                 }
@@ -74,7 +75,7 @@ impl Outline {
         for placed in &map.tenants {
             tenants.push((label(placed.tenant), placed.vectors.clone(), placed.members.clone()));
         }
-        // A slab is no tenant of the map: it lies at its member's top.
+        // A slab is no tenant of the map: it lies at its member's top, just above the tenants.
         for (at, (&slab, &top)) in map.slabs.iter().zip(&map.tops).enumerate() {
             if slab > 0 {
                 tenants.push((Label::Slab, top..top + map.slab_vectors(flow, region, at, slab), at..at + 1));
@@ -92,6 +93,8 @@ fn kibibytes(vectors: usize) -> usize {
 
 /// It goes on from the line that names the region's nodes.
 impl fmt::Display for Outline {
+    /// Prints a region's tokens and why it ends, a line for each member, and then what lies where in VTCM during which
+    /// members. The text calls a member a step.
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         writeln!(f, "a region of {} tokens, {} at a time; {}", self.tokens, self.chunk, self.end)?;
         for (at, Line { names, results, engine, slab }) in self.members.iter().enumerate() {

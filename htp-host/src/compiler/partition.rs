@@ -49,7 +49,10 @@ struct Runs {
     offers: Vec<Offers>,
 }
 
-/// Gives the pieces, in order. It works back from the last group, so that the best way on from each later one is known.
+/// Cuts the groups into the runs that cost the fewest cycles in all, and gives those in order. Each is a region with its
+/// `choice` of chunk, or one group on its own.
+///
+/// This is dynamic programming: it works back from the last group, so that the best way on from each later one is known.
 pub(super) fn run(device: &Device, flow: &Flow) -> Vec<Piece> {
     let count = flow.groups.len();
     let likenesses = number_likenesses(flow);
@@ -69,6 +72,7 @@ pub(super) fn run(device: &Device, flow: &Flow) -> Vec<Piece> {
         let mut cut_limit = Boundary::Vtcm;
         for last in start..count.min(start + LONGEST + 1) {
             let stage = &flow.groups[last];
+            // The first group that may share a region with `last`, if the region has one chunk and if it has more.
             let [whole, in_chunks] = stage.limits;
             let is_barred = stage.axes.is_none() || start < whole.first || is_too_large(flow, last);
             if may_be_cut && start < in_chunks.first {
@@ -136,7 +140,8 @@ fn is_too_large(flow: &Flow, at: usize) -> bool {
     results.any(|(stored, result)| flow.graph.is_private(stored.value) && result.extent() > LARGEST_RESULT)
 }
 
-/// Gives each group a number, which is the same for like ones. That of a group which can be in no region is never used.
+/// Gives each group a number, which is the same for groups that add the same to a region's cost, such as one op in each
+/// layer. A run of such numbers is then priced only once. That of a group which can be in no region is never used.
 fn number_likenesses(flow: &Flow) -> Vec<usize> {
     let mut known = FxHashMap::default();
     let mut numbers = vec![0; flow.groups.len()];
@@ -149,7 +154,8 @@ fn number_likenesses(flow: &Flow) -> Vec<usize> {
     numbers
 }
 
-/// Describes a group by its plan, and by how far away the makers and the readers of its values are.
+/// Describes a group by its plan, and by how far away the makers and the readers of its values are. That is all that a
+/// region's cost takes from it, so it is the key under which the same group of another layer shares its price.
 fn likeness(flow: &Flow, at: usize) -> Likeness {
     let group = &flow.groups[at].group;
     // Any group that is too far away to share a region is as good as none.
@@ -182,14 +188,15 @@ fn offers_for(device: &Device, flow: &Flow, groups: Range<usize>) -> Offers {
     }
     let region = Region::new(flow, groups);
 
-    // Spread the tokens evenly over the chunks, in whole tiles.
+    // The sizes of chunk, from the largest down. Each spreads the tokens evenly over the chunks, in whole tiles.
     let mut sizes = Vec::from_iter(CHUNKS.map(|most| {
         let even = region.tokens.div_ceil(region.tokens.div_ceil(most));
         even.next_multiple_of(HMX_TILE_ROWS).min(region.tokens)
     }));
     sizes.dedup();
 
-    // For each size, try loading all that pays, or less if that does not fit, against loading nothing.
+    // For each size, compare loading inputs into VTCM with loading none. `Thrifty` loads all that pays. If that does not fit,
+    // `Late` loads an input only for the op that reads it last.
     let has_late_loads = tenants::has_late_loads(flow, &region);
     let best_for = |chunk: usize| {
         let price = |loading: Loading| {
@@ -200,6 +207,7 @@ fn offers_for(device: &Device, flow: &Flow, groups: Range<usize>) -> Offers {
         [loaded, price(Loading::None)].into_iter().flatten().min_by(|a, b| a.1.total_cmp(&b.1))
     };
     let sizes = sizes.into_iter().filter(|&chunk| region.tokens.div_ceil(chunk) <= MOST_CHUNKS);
+    // Only the first few sizes that fit are priced. Smaller chunks would just read the weights more often.
     let offers = Vec::from_iter(sizes.filter_map(best_for).take(CHUNKS_TRIED));
     let whole = offers.iter().copied().find(|(choice, _)| choice.chunk == region.tokens);
     [whole, offers.into_iter().min_by(|a, b| a.1.total_cmp(&b.1))]

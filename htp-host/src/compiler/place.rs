@@ -22,8 +22,8 @@ pub(super) enum Order {
     Earliest,
 }
 
-/// Gives each item a start, such that no two meet while both live. Every start is a sum of sizes, and so is aligned as
-/// those are.
+/// Gives each item a start in one stretch of memory, such that no two overlap if their `turns`, the times when they are
+/// needed, do. `order` says which lie lowest. Every start is a sum of sizes, and so is aligned as those are.
 ///
 /// Those up to a `small` size lie below all others, lest one be left above a large hole.
 pub(super) fn lowest_first(items: &[Lifetime], small: usize, order: Order) -> Many<usize> {
@@ -56,8 +56,9 @@ pub(super) fn lowest_first(items: &[Lifetime], small: usize, order: Order) -> Ma
     starts
 }
 
-/// Gives starts as [`lowest_first`] does, for items in the order of their first turns. The time for each grows only with
-/// those that live at once.
+/// Gives each item the lowest start at which it overlaps no earlier one that is still needed. The items must come in the
+/// order of their first `turns`, the times when they are needed. Unlike [`lowest_first`], it takes time for each only in
+/// proportion to those that live at once.
 pub(super) fn in_order(items: &[Lifetime]) -> Vec<usize> {
     // The items that are still needed, each with its start, in the order of those.
     let mut living = Vec::<(usize, &Lifetime)>::new();

@@ -45,8 +45,8 @@ impl<'a> Planner<'a> {
         Ok((known.work.clone(), known.plan.clone()?))
     }
 
-    /// Plans some work for a changed copy of the device, such as one with less VTCM. Products in a region say how they
-    /// are `resident`.
+    /// Plans some work for a changed copy of the device, such as one with less VTCM, or finds that plan in the cache.
+    /// `resident` is for a region's products on HMX, and says how they use what is in VTCM.
     pub fn plan_on(
         &mut self,
         device: Device,
@@ -57,7 +57,8 @@ impl<'a> Planner<'a> {
         self.find(device, work, results, resident).plan.clone()
     }
 
-    /// Looks a request up, and plans it if it is new.
+    /// Looks a request up among the last `KEPT_PLANS`, and plans it if it is new. A refusal is remembered too. `resident` is
+    /// for products of a region, and says how they use VTCM.
     fn find(&mut self, device: Device, work: &Work, results: &[Tensor], resident: Option<Resident>) -> &Known {
         let is_same = |known: &Known| {
             known.device == device && known.resident == resident && known.results == results && *known.work == *work

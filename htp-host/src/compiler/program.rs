@@ -53,10 +53,11 @@ pub struct Part {
 }
 
 impl Program {
-    /// Makes a program of some steps, and lays out its scratch.
+    /// Makes a program of some steps, each a group or a whole region, and lays out its scratch memory.
     ///
-    /// A region writes its results at other times than the graph's homes were chosen for, as do the makers of
-    /// `displaced` values. So if those are private, they go to the scratch.
+    /// ggml chose the homes for nodes that run one by one. A region, which is a step with an `outline`, writes its results at
+    /// other times, and so do the makers of the `displaced` values, which have been moved. So if those are private, they go
+    /// to the scratch.
     pub(super) fn new(graph: &Graph, steps: Vec<Step>, displaced: &FxHashSet<Value>) -> Self {
         // Each such value lives from the step that makes it to the last that reads it. The map has the index of its
         // lifetime.
@@ -122,7 +123,8 @@ impl<'a> BoundProgram<'a> {
         self.program
     }
 
-    /// A task for each step, to [run](crate::Session::run_borrowed) or to [submit](crate::Session::submit_borrowed).
+    /// A task for each of the program's groups and regions, in order, to [run](crate::Session::run_borrowed) or to
+    /// [submit](crate::Session::submit_borrowed).
     pub fn tasks(&self) -> Vec<TaskRef<'_>> {
         let mut rest = &self.operands[..];
         let mut take = |count: usize| rest.split_off(..count).expect("each operand is bound");
@@ -138,6 +140,7 @@ impl<'a> BoundProgram<'a> {
 }
 
 impl Part {
+    /// The part that a group's nodes make.
     fn of(Stage { group, .. }: &Stage) -> Self {
         let stored = group.stored.iter().map(|stored| stored.node).collect();
         Self { nodes: group.nodes.to_vec(), stored, uses_hmx: group.plan.uses_hmx() }
@@ -145,7 +148,8 @@ impl Part {
 }
 
 impl Step {
-    /// Makes the step of a group that runs alone.
+    /// Makes the program's entry for a group that runs alone. It has one part, the nodes that are timed together, and no
+    /// `outline`, which is what is printed of a region.
     pub(super) fn of_group(stage: &Stage) -> Self {
         let outputs = stage.group.stored.iter().map(|stored| stored.value).collect();
         Self {
@@ -157,7 +161,8 @@ impl Step {
         }
     }
 
-    /// Makes the step of a region, with a part for each of its groups.
+    /// Makes the program's entry for a region, from its `scheduled` plan and the `outline` that is printed of it. Each of its
+    /// groups is a part, which is timed on its own.
     pub(super) fn of_region(flow: &Flow, region: &Region, scheduled: Scheduled, outline: Outline) -> Self {
         let Scheduled { plan, inputs, outputs } = scheduled;
         let parts = flow.groups[region.groups.clone()].iter().map(Part::of).collect();
@@ -185,6 +190,7 @@ impl Step {
 /// A line for each step, such as `nodes 0, 1: %4 = Products(%0, %1, %3) on HVX in 12 KiB`. A region goes on with its own steps, and
 /// with what lies where in VTCM.
 impl fmt::Display for Program {
+    /// Lists each step with its nodes. A region, which has an `outline`, prints that in place of an op.
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         self.steps.iter().try_for_each(|Step { plan, inputs, outputs, parts, outline }| {
             write!(f, "nodes {}: ", list(parts.iter().flat_map(|part| &part.nodes)))?;

@@ -114,7 +114,8 @@ impl Flow<'_> {
         }
     }
 
-    /// Whether a group's one result is private, and all that read it are products on HMX before `end` that take it for their rows.
+    /// Whether a group's one result is private, and is read only by products on HMX before the group `end`, each of which
+    /// takes all of it as its activations.
     fn feeds_only_products(&self, group: usize, end: usize) -> bool {
         let group = &self.groups[group].group;
         let ([stored], [result]) = (&group.stored[..], group.results()) else { return false };
@@ -131,18 +132,21 @@ impl Flow<'_> {
         self.graph.is_private(stored.value) && !readers.is_empty() && readers.iter().all(takes_rows)
     }
 
-    /// Gives the rows and the epsilon of a group, if it is a norm that its readers can take in. They must all be in the region,
-    /// which ends before the group `end`.
+    /// Gives the input rows and the epsilon of a group, if it is a norm that the products which read it can apply as they
+    /// pack their activations. They must all be in the region, which ends before the group `end`.
     fn absorbed_norm(&self, group: usize, end: usize) -> Option<(Tensor, f32)> {
         let own = &self.groups[group].group;
         let Work::Op(Op::Norm { x, weight: Some(weight), norm: Norm::Rms, epsilon }) = *own.work else { return None };
-        // Packing does only an RMS norm of F32 rows with no gaps, whose weight is one such row.
+        // Packing does only an RMS norm of F32 rows with no gaps, whose weight is one such row. It adds epsilon to a row's
+        // mean square and takes the root, without the floor that the norm's own kernel has, so epsilon must not be negative.
+        // The bound of 1 is not derived from the kernel; models' epsilons are far below it.
         let is_plain = x.data_type == DataType::F32
             && own.results()[0].data_type == DataType::F32
             && x.steps_by(0, size_of::<f32>())
             && weight == Tensor { strides: weight.strides, ..Tensor::contiguous(DataType::F32, [x.shape[0], 1, 1, 1]) }
             && weight.steps_by(0, size_of::<f32>())
             && (0.0..1.0).contains(&epsilon);
+        // A row must be a whole number of the columns that each reader's kernel takes at a time.
         let is_whole_steps =
             |reader: &Reader| x.shape[0].is_multiple_of(step_columns(self.products(reader.group).weights[0].data_type));
         let is_absorbed = is_plain && self.feeds_only_products(group, end);
@@ -151,7 +155,8 @@ impl Flow<'_> {
 
     /// Whether a group of products and the next are a chain, in a region that ends before the group `end`.
     ///
-    /// The first must add nothing, and make whole stripes of columns, which only the second reads. That must be a single product.
+    /// The first must have no addend, and its result must have a multiple of 32 columns and be read by the second alone, as
+    /// its activations. The second must be a single product.
     fn starts_chain(&self, group: usize, end: usize) -> bool {
         let own = &self.groups[group].group;
         self.feeds_only_products(group, end)
@@ -163,14 +168,15 @@ impl Flow<'_> {
 }
 
 impl Region {
-    /// Makes a region of some groups, which must be within one another's limits.
+    /// Makes a region of some groups, by finding its members and the values between them. The groups' `limits` must allow
+    /// them to share a region.
     pub fn new(flow: &Flow, groups: Range<usize>) -> Self {
         let tokens = flow.groups[groups.start].axes.as_ref().expect("a region's groups have tokens").tokens;
         let mut region =
             Self { groups: groups.clone(), tokens, members: Vec::new(), packs: Vec::new(), locals: Vec::new() };
         let mut group = groups.start;
         while group < groups.end {
-            // A norm that is taken in is no member, and a chain is one member of two groups.
+            // A norm that its readers apply as they pack is no member, and a chain is one member of two groups.
             if flow.absorbed_norm(group, groups.end).is_none() {
                 region.add_member(flow, group);
                 group = region.members[region.members.len() - 1].last_group();
@@ -185,7 +191,8 @@ impl Region {
         self.locals.iter().position(|local| local.value == value)
     }
 
-    /// Appends the member that begins with a group, and notes what it reads and makes.
+    /// Appends the member that begins with a group, and notes what it reads and makes. It is a plain op, or products on HMX,
+    /// which take in the next group too if the two are a chain.
     fn add_member(&mut self, flow: &Flow, group: usize) {
         let Some((engine, _)) = flow.groups[group].hmx else {
             for number in 0..flow.groups[group].group.inputs.len() {
@@ -207,7 +214,8 @@ impl Region {
         self.members.push(Member::Product { group, pack, second });
     }
 
-    /// Finds or adds the pack of a group's activations, for the next member. Gives its number.
+    /// Finds or adds the *pack* that the next member needs: its group's activations in the form that `engine` multiplies.
+    /// Gives the pack's number.
     fn pack_for(&mut self, flow: &Flow, group: usize, engine: Engine) -> usize {
         let products = flow.products(group);
         let member = self.members.len();
@@ -216,7 +224,7 @@ impl Region {
         let input = flow.groups[group].group.inputs[number];
         let tiles = products.weights[0].data_type.tiles();
 
-        // If the activations are a norm that is taken in, what is read is that norm's own input.
+        // If the activations are a norm that is applied during packing, what is read is that norm's own input.
         let mut pack = Pack {
             source: input,
             rows: products.activations,
@@ -255,21 +263,22 @@ impl Region {
         self.packs.len() - 1
     }
 
-    /// Whether no group of the region changes a value through another name.
+    /// Whether no group of the region writes another value into the memory of this one.
     fn is_steady(&self, flow: &Flow, value: Value) -> bool {
         let stored = flow.groups[self.groups.clone()].iter().flat_map(|stage| &stage.group.stored);
         let mut lasting = stored.filter(|stored| stored.value != value && !flow.graph.is_private(stored.value));
         lasting.all(|stored| !flow.graph.home(stored.value).overlaps(flow.graph.home(value)))
     }
 
-    /// Notes that the next member reads a group's input of that `number`.
+    /// Notes in `locals`, the region's values, that the next member reads a group's input of that `number`. It adds the value
+    /// if that is new, and finds whether it can still be resident.
     fn note_read(&mut self, flow: &Flow, group: usize, number: usize) {
         let own = &flow.groups[group].group;
         let value = own.inputs[number].value;
         let member = self.members.len();
 
-        // How it is read: the bytes from one token to the next, and where the first ends. A shared row counts as one
-        // token.
+        // How it is read: the bytes from one token to the next, and where the first ends. A *shared* row, one that serves all
+        // tokens as a norm's weight does, counts as one token.
         let tensor = own.tensors()[number];
         let is_shared = matches!(*own.work, Work::Op(_)) && tensor.shape[1..] == [1; 3];
         let end = own.inputs[number].skipped + tensor.extent();
@@ -310,17 +319,19 @@ impl Region {
             && can_reside(&tensor, local.stride);
     }
 
-    /// Notes that the next member makes the results of a group.
+    /// Adds a group's results to `locals`, the region's values, as made by the next member. One that `escapes` is needed
+    /// after the region.
     fn note_results(&mut self, flow: &Flow, group: usize) {
         let stage = &flow.groups[group];
         let member = self.members.len();
         let axis = stage.axes.as_ref().and_then(|axes| axes.results);
         for (&Stored { value, .. }, result) in stage.group.stored.iter().zip(stage.group.results()) {
-            // Rows that are scattered get a stride of 0, and so cannot be resident.
+            // Rows that ids scatter get a stride of 0, and so cannot be resident.
             let (stride, bytes) = axis.map_or((0, 0), |axis| token_bytes(result, axis));
             let is_read_later = flow.uses(value).readers.iter().any(|reader| reader.group >= self.groups.end);
             let is_packed = *result == Tensor::contiguous(result.data_type, result.shape) && stride == bytes;
-            // Others may know a result by another name, and a later member would then miss it.
+            // A result that is not private may be read as another value with the same home. A later member would then miss
+            // what is only in VTCM.
             let is_unshared = flow.graph.is_private(value) || group + 1 == self.groups.end;
             self.locals.push(Local {
                 value,

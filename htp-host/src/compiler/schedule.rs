@@ -32,8 +32,8 @@ pub(super) struct Scheduled {
     pub outputs: Vec<Value>,
 }
 
-/// Writes a region's plan. It gives `None` if a chunk would not fit a batch, and a refusal if some member cannot be
-/// planned.
+/// Writes a region's plan, chunk by chunk. It gives `None` if a chunk would not fit a batch, and a refusal if some member
+/// cannot be planned.
 pub(super) fn run(
     planner: &mut Planner,
     flow: &Flow,
@@ -68,6 +68,7 @@ pub(super) fn run(
     }
     let Writer { composer, operands, .. } = writer;
     let plan = composer.finish();
+    // Each chunk is one group to the DSP, and must go in one batch. It may take only a share, since ops may be added there.
     let fits_batch = plan.groups().all(|steps| {
         let words = plan.constants.len() + steps.iter().map(|step| step.params.len()).sum::<usize>();
         let tensors: usize = steps.iter().map(|step| step.tensors.len()).sum();
@@ -91,7 +92,9 @@ struct Operands {
 }
 
 impl Operands {
-    /// Sorts the values of a region's groups into inputs, outputs and spares. Spares that are not needed at once share scratch.
+    /// Sorts the values of a region's groups into the inputs and the outputs of its plan, and *spares*: results that reach
+    /// memory only in the fallback. Each spare gets scratch for one chunk, which it shares with those that are needed at
+    /// other times.
     fn new(flow: &Flow, region: &Region, map: &Map) -> Self {
         let mut inputs = Vec::new();
         let mut outputs = Vec::new();
@@ -151,7 +154,8 @@ struct Writer<'a, 'p> {
 }
 
 impl Writer<'_, '_> {
-    /// Writes one chunk's steps, which are one group to the DSP.
+    /// Writes one chunk's steps, which are one group to the DSP: the members, with the loads and stores that run beside them,
+    /// and then the fallback. Setting `awaits` makes the next step wait for all loads and stores so far.
     fn write_chunk(&mut self) -> Result<(), Refusal> {
         self.composer.open_group();
         // What the first member needs has no earlier member to be loaded beside.
@@ -173,7 +177,8 @@ impl Writer<'_, '_> {
                 Member::Product { group, second: None, .. } => self.first_product(at, group, None)?,
                 Member::Product { group, second: Some(second), .. } => self.chain(at, group, second)?,
             }
-            // A step awaits all moves. So if any stores follow, the first of those does the waiting, and they stay hidden.
+            // A step can wait only for all moves at once. So if any stores follow, the first of those does the waiting, and
+            // the next member need not wait for them.
             self.awaits = !next_loads.is_empty() || self.ends_a_store(at);
             self.store_results(at);
         }
@@ -206,7 +211,8 @@ impl Writer<'_, '_> {
         self.map.tenants.iter().any(|placed| placed.members.end == at + 1 && is_stored(placed.tenant))
     }
 
-    /// What is loaded for a member, which is the first to need it.
+    /// The tenants whose load from memory the member `at` is the first to wait for. They do not include the one that the
+    /// first member loads by itself.
     fn loads(&self, at: usize) -> impl Iterator<Item = Tenant> {
         let region = self.region;
         let loaded_by_first = self.map.loaded_by_first(self.flow, region);
@@ -222,13 +228,14 @@ impl Writer<'_, '_> {
         self.map.tenants.iter().filter(is_due).map(|placed| placed.tenant)
     }
 
-    /// Starts the move that brings a tenant into VTCM, in the turn of the member `at`.
+    /// Adds a step that starts to copy a tenant from memory into VTCM, to run beside the member `at`.
     fn load(&mut self, tenant: Tenant, at: usize) {
         let from = match tenant {
             Tenant::Local(local) => self.home_of(local),
             Tenant::Reloaded(local) => return self.reload(local, self.chunk.len(), at),
             Tenant::NormWeight(pack) | Tenant::Pack(pack) => {
-                // A pack itself is never loaded. The weight is its norm's second input, and has no tokens.
+                // Packed rows are never loaded, only the weight of a norm that is applied as they are packed. That is the
+                // norm's second input, and has no tokens.
                 let AbsorbedNorm { group, weight, .. } = self.region.packs[pack].norm.expect("it has a weight");
                 let row = self.flow.groups[group].group.tensors()[1];
                 Window { tensor: rows_of_bytes(row.extent(), row.extent(), 1), ..self.in_memory(weight, row, None) }
@@ -239,8 +246,8 @@ impl Writer<'_, '_> {
         self.composer.start_move(from, to, self.map.tops[at], flags);
     }
 
-    /// Starts the move that brings a parked local back, up to some row of the chunk, in the turn of the member `at`.
-    /// It goes on after any rows that have been sent for already.
+    /// Adds a step that starts to bring the parked value with the number `local` back into VTCM, to run beside the member
+    /// `at`. It copies the chunk's rows before `end`, but for any that an earlier call has sent for.
     fn reload(&mut self, local: usize, end: usize, at: usize) {
         let first = self.partly_reloaded.take_if(|(begun, _)| *begun == local).map_or(0, |(_, rows)| rows);
         let home = self.home_of(local);
@@ -252,8 +259,9 @@ impl Writer<'_, '_> {
         self.composer.start_move(from, to, self.map.tops[at], flags);
     }
 
-    /// Starts to bring back those rows of a chain's parked local which go where its pack is. It is for when the last slab has been made.
-    /// It gives `None` if there are no such rows.
+    /// Starts early to load the value that the chain `at` has parked. Once the last slab has been made, the chain's packed
+    /// activations are done with, so those rows of the value that go in their room can come already. It gives `None` if there
+    /// are no such rows.
     fn reload_over_pack(&mut self, at: usize) -> Option<()> {
         let Member::Product { pack, .. } = self.region.members[at] else { return None };
         let local = self.parked(at)?;
@@ -264,7 +272,7 @@ impl Writer<'_, '_> {
         let start = reloaded.vectors.start;
         let rows =
             room.contains(&start).then(|| (room.end - start) * VECTOR_BYTES / self.region.locals[local].stride)?;
-        // The last row is left to the usual load, which is the one that is awaited.
+        // At least the last row is left to the value's own load, which is the one that its reader waits for.
         let rows = rows.min(self.chunk.len() - 1);
         (rows > 0).then(|| {
             self.reload(local, rows, at);
@@ -277,7 +285,8 @@ impl Writer<'_, '_> {
         if std::mem::take(&mut self.awaits) { flags::AWAITS_MOVES } else { 0 }
     }
 
-    /// Starts the moves that take a member's resident results to memory, if they are needed there.
+    /// Adds the steps that start to copy the resident results of the member `at` to memory, if they are needed there: after
+    /// the region, or because they are parked. It leaves out the one that the last member stores by itself.
     fn store_results(&mut self, at: usize) {
         let stored_by_last = self.map.stored_by_last(self.flow, self.region);
         for (number, local) in self.region.locals.iter().enumerate() {
@@ -303,7 +312,9 @@ impl Writer<'_, '_> {
         loaded.into_iter().chain(stored).map(|local| self.home_of(local))
     }
 
-    /// Finds the chunk's part of a tensor in memory, which is where the fallback has every value.
+    /// Finds the chunk's part of a tensor in memory, which is where the fallback has every value. It lies in an input or an
+    /// output of the region's plan, or in scratch if it is a *spare*, which only the fallback stores.
+    ///
     /// `axis` is the dimension that has the tokens. With `None` it gives the whole tensor.
     fn in_memory(&self, input: Input, tensor: Tensor, axis: Option<usize>) -> Window {
         let Operands { inputs, outputs, spares, .. } = &self.operands;
@@ -331,7 +342,8 @@ impl Writer<'_, '_> {
         }
     }
 
-    /// Gives the windows of a group's inputs and of its results, each by way of `find`.
+    /// Gives where the chunk's part of each of a group's inputs lies, and that of each of its results. `find` is `in_memory`
+    /// or `anywhere`, and gets each operand with its tensor and the dimension that has its tokens.
     fn windows(&self, group: usize, find: fn(&Self, Input, Tensor, Option<usize>) -> Window) -> [Vec<Window>; 2] {
         let own = &self.flow.groups[group].group;
         let axes = self.flow.groups[group].axes.as_ref().expect("it has tokens");
@@ -349,10 +361,10 @@ impl Writer<'_, '_> {
         stage.axes.as_ref().expect("it has tokens").cut(&stage.group, self.chunk.len())
     }
 
-    /// Plans some work in the VTCM above the vector `base`, and adds its steps. Their time counts for `group`.
+    /// Plans some work in the VTCM above the vector `base`, and adds its steps. In a profile, their time counts for `group`.
     ///
-    /// Products that read a pack or a slab say how they are `resident`. `windows` has the inputs, the results, and any tensors
-    /// that follow each step's own.
+    /// `resident` is for products on HMX, and says how they use what is in VTCM. `windows` says where the operands lie: the
+    /// inputs, the results, and any tensors that follow each step's own.
     fn call(
         &mut self,
         group: usize,
@@ -384,6 +396,7 @@ impl Writer<'_, '_> {
         self.call(group, self.map.tops[at], (&self.cut(group).0, None), [&inputs, &outputs, &[]])
     }
 
+    /// Gives the work of a group on HMX for the chunk's tokens.
     fn cut_products(&self, group: usize) -> Products {
         match self.cut(group).0 {
             Work::Products(products) => products,
@@ -391,8 +404,8 @@ impl Writer<'_, '_> {
         }
     }
 
-    /// Writes the products that read a member's pack. In a chain they make a `slab`, given as its number and its hidden
-    /// columns.
+    /// Writes the step for the products of `group`, with which the member `at` begins. They pack their activations, or use
+    /// those that an earlier step has packed. In a chain they make a `slab`, given as its number and its hidden columns.
     fn first_product(&mut self, at: usize, group: usize, slab: Option<(usize, Range<usize>)>) -> Result<(), Refusal> {
         let Member::Product { pack: number, .. } = self.region.members[at] else { unreachable!("it has a pack") };
         let pack = &self.region.packs[number];
@@ -406,8 +419,8 @@ impl Writer<'_, '_> {
             0 => self.anywhere(pack.source, pack.rows, Some(1)),
             _ => Window::shape_only(products.activations),
         };
-        // The extra operands are the norm's weight, the pack's own room, and the homes that the product moves by
-        // itself.
+        // The extra operands are the weight of a norm that is applied during packing, the room of packed rows that outlast
+        // the step, and the homes that the product loads from or stores to by itself.
         let tenants = [
             (features & NORMED != 0).then_some(Tenant::NormWeight(number)),
             pack.is_kept.then_some(Tenant::Pack(number)),
@@ -431,7 +444,8 @@ impl Writer<'_, '_> {
         self.call(group, self.above_slab(at), (&Work::Products(products), Some(how)), [&inputs, &outputs, &extras])
     }
 
-    /// Writes a chain: for each slab, the products that make it, and then the one that uses it.
+    /// Writes the steps of the chain that is the member `at`: for each slab, the products of `group` that make it, and then
+    /// the product of `second` that uses it.
     fn chain(&mut self, at: usize, group: usize, second: usize) -> Result<(), Refusal> {
         let hidden = self.flow.products(second).activations.shape[0];
         for (number, start) in (0..hidden).step_by(self.map.slabs[at]).enumerate() {
@@ -445,7 +459,7 @@ impl Writer<'_, '_> {
             }
             let mut products = self.cut_products(second);
             let [mut inputs, outputs] = self.windows(second, Self::anywhere);
-            // The window keeps all the columns of the weights, of which the product takes some.
+            // The operand keeps all the columns of the weights. The product takes the slab's, from `first_column` on.
             products.weights[0].shape[0] = columns.len();
             let storing = if columns.end == hidden { self.map.storing(self.flow, self.region, at) } else { 0 };
             let features = self.map.second_features(self.flow, self.region, at, number, columns.len()) | storing;
@@ -461,7 +475,7 @@ impl Writer<'_, '_> {
                 products.finish = Finish::Add(outputs[0].tensor);
             }
             let hmx = self.flow.groups[second].hmx.expect("it is on HMX");
-            // It takes in no norm, and so has no epsilon.
+            // It applies no norm, and so has no epsilon.
             let how = Resident { hmx, features, first_column: start, epsilon: 0.0 };
             self.call(
                 second,
@@ -480,7 +494,9 @@ impl Writer<'_, '_> {
         local.filter(|&local| self.map.find(Tenant::Reloaded(local)).is_some())
     }
 
-    /// A slab as rows of fp32. One that `is_tiled` has only their shape, and its room is added to a product's `extras`.
+    /// Describes a slab of the chain `at` as an operand: the chunk's rows of so many columns in fp32, just above the tenants.
+    /// A slab that `is_tiled` lies as HMX's tiles instead. The operand then has only its shape, and its room is added to
+    /// `extras`, the product's further tensors.
     fn slab(&self, at: usize, columns: usize, is_tiled: bool, extras: &mut Vec<Window>) -> Window {
         let rows = Tensor::contiguous(DataType::F32, [columns, self.chunk.len(), 1, 1]);
         if !is_tiled {

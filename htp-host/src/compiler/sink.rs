@@ -9,13 +9,14 @@ use super::group::{Group, Work};
 use crate::{Binary, Device, Op};
 use rustc_hash::FxHashSet;
 
-/// How many groups before its attention a product may be.
+/// How many nodes, or groups, before its attention a product may be.
 const REACH: usize = 24;
 /// Queries that take no more than one part in so many of VTCM are left alone, since all their tokens may well fit at
 /// once.
 const SMALL_SHARE: usize = 4;
 
-/// The nodes that lead from a product to some large queries, each read by the next alone.
+/// Finds the nodes that should run just before their attention, so that its queries can stay in VTCM: those from the product
+/// that makes large queries to the queries themselves. Each must be read by the next alone.
 pub(super) fn late_nodes(device: &Device, graph: &Graph) -> FxHashSet<usize> {
     let mut late = FxHashSet::default();
     for (attention, node) in graph.nodes.iter().enumerate() {
@@ -23,9 +24,9 @@ pub(super) fn late_nodes(device: &Device, graph: &Graph) -> FxHashSet<usize> {
         if queries.extent() <= device.vtcm_bytes / SMALL_SHARE {
             continue;
         }
-        // Walk back from the queries. The chain counts only if it reaches a product.
+        // Walk back from the queries. The nodes on the way count only if it reaches a product.
         let mut chain = Vec::new();
-        // The queries are attention's first input, and the chain goes on through the first of each op.
+        // The queries are attention's first input, and the way goes on through the first of each op.
         let mut value = node.inputs[0].value;
         while let Some(maker) = graph.maker(value) {
             if graph.sole_reader(value).is_none() || maker + REACH <= attention {
@@ -47,7 +48,8 @@ pub(super) fn late_nodes(device: &Device, graph: &Graph) -> FxHashSet<usize> {
     late
 }
 
-/// Moves the groups that have such nodes. Gives the values that are now made at another time, when their homes may be in use.
+/// Moves the groups that have `late` nodes, which make an attention's queries, down to just before that attention. Gives the
+/// values that are now made at another time, when their homes may be in use.
 pub(super) fn run(graph: &mut Graph, groups: &mut Vec<Group>, late: &FxHashSet<usize>) -> FxHashSet<Value> {
     let mut displaced = FxHashSet::default();
     // The list is built anew, so that groups are inserted only near its end.
@@ -61,8 +63,10 @@ pub(super) fn run(graph: &mut Graph, groups: &mut Vec<Group>, late: &FxHashSet<u
     displaced
 }
 
-/// Moves the groups that make the queries of the last one, an attention, to just before that. Gives `None` if they cannot move.
-/// Only groups with a `late` node move, and with them a copy of their norm. It adds their results to `displaced`.
+/// Moves the groups that make the queries of the last group, an attention, to just before that. They must have `late` nodes,
+/// and lead back to a product. It adds their results to `displaced`, or gives `None` if they cannot move.
+///
+/// If that product reads a norm that others read too, the norm stays, and a second copy of it goes with the product.
 fn sink_to_last(
     graph: &mut Graph,
     groups: &mut Vec<Group>,
@@ -75,7 +79,7 @@ fn sink_to_last(
     let is_late =
         |at: &usize| groups[*at].stored.len() == 1 && groups[*at].nodes.iter().any(|node| late.contains(node));
 
-    // Find the chain of groups from the product to the queries.
+    // Find the groups from the product to the queries, in their order.
     let mut chain = Vec::new();
     let mut reader = attention;
     while !matches!(*groups[reader].work, Work::Products(_)) {
@@ -90,7 +94,8 @@ fn sink_to_last(
         |at: &usize| matches!(*groups[*at].work, Work::Op(Op::Norm { .. })) && graph.is_private(source);
     let norm = maker(source).filter(is_shared_norm).filter(|_| graph.sole_reader(source).is_none());
 
-    // The second norm holds everything up until its input has been loaded. That pays only where it spares the load of an addend.
+    // The second norm holds everything up until its input has been loaded. That pays only if the same value is also added to
+    // a product, as a residual is, since it then need not be loaded for that.
     norm.is_none_or(|norm| is_added_to_product(graph, groups[norm].inputs[0].value)).then_some(())?;
 
     // Nothing that they move past may write what they read.
@@ -120,7 +125,7 @@ fn sink_to_last(
     Some(())
 }
 
-/// Whether a node adds a value to the result of a product, as most models do with their residual.
+/// Whether any node adds `value` to the result of a product, as most models do with their residual.
 fn is_added_to_product(graph: &Graph, value: Value) -> bool {
     let is_product = |input: &Input| {
         graph.maker(input.value).is_some_and(|maker| matches!(graph.nodes[maker].op, Op::MulMat { .. }))

@@ -63,7 +63,8 @@ fn loaded_for(users: Range<usize>) -> Range<usize> {
     users.start.saturating_sub(1)..users.end
 }
 
-/// Chooses the tenants for chunks of some size, in a VTCM of so many vectors.
+/// Chooses what a region keeps in a VTCM of so many vectors, and during which members. `choice` has the size of a chunk, and
+/// says which inputs are loaded: `Thrifty` loads all that pays, and `Late` only what a plain op is the last to read.
 pub(super) fn choose(flow: &Flow, region: &Region, choice: Choice, vtcm: usize) -> Tenancies {
     let mut tenancies = Tenancies::default();
     let is_thrifty = choice.loading == Loading::Thrifty;
@@ -79,11 +80,12 @@ pub(super) fn choose(flow: &Flow, region: &Region, choice: Choice, vtcm: usize) 
             (None, Some(chain)) => loaded_for(users.start..chain + 1),
             (Some(_), Some(chain)) => users.start..chain + 1,
             (None, _) if !may_load => continue,
-            // An op would fetch it on the dispatcher's engine too, and so wait behind any move there.
+            // One row that serves all tokens. An op would fetch it on the dispatcher's DMA engine, which the loads and stores
+            // use too, and so wait behind those.
             (None, _) if local.is_shared => loaded_for(users),
             (None, _) if is_thrifty && local.reads > 1 => loaded_for(users),
             (None, _) if may_load_late(region, local) => late_load_turn(region, local)..users.end,
-            // It only leaves the region, and is stored beside the next member.
+            // No member reads it. It keeps its room through the next member, while it is stored.
             (Some(maker), _) if is_thrifty && local.reads == 0 && is_before_product(region, maker) => maker..maker + 2,
             (Some(maker), _) if local.reads > 0 || (is_thrifty && region.members[maker].is_chain()) => {
                 // A store may last to the end of the chunk.
@@ -120,12 +122,13 @@ pub(super) fn choose(flow: &Flow, region: &Region, choice: Choice, vtcm: usize) 
 }
 
 impl Tenancies {
-    /// Lets the next tenant, which the member `at` has `made`, take over the room of an input that is done with. That may itself
-    /// have taken over another's.
+    /// Lets the tenant that is added next, the result that the member `at` has `made`, take over the room of an input that
+    /// the member is done with, if there is one. It is noted as an *heir* of the first tenant that had that room.
     fn inherit(&mut self, flow: &Flow, region: &Region, at: usize, made: &Local) {
         let is_vacated = |input: usize, (tenant, lifetime): &(Tenant, Lifetime)| {
             let is_parked = self.tenants.iter().any(|(other, _)| *other == Tenant::Reloaded(input));
-            // The store of a value that escapes may still be reading it, but that of a parked one is awaited.
+            // A value that is needed after the region may still be being stored from there. The store of a parked one is
+            // awaited.
             [Tenant::Local(input), Tenant::Reloaded(input)].contains(tenant)
                 && lifetime.turns.end == at + 1
                 && (is_parked || !region.locals[input].escapes)
@@ -180,7 +183,8 @@ fn parking_chain(flow: &Flow, region: &Region, number: usize) -> Option<usize> {
     (needs_room && packed_input(flow, region, at) == Some(number) && may_load_late(region, local)).then_some(at)
 }
 
-/// The local that a member packs and needs for nothing else, if it has one result. All rows are packed before any of that is written.
+/// The number of the local that the member `at` packs, if that is not also its addend and the member has one result. All rows
+/// are packed before any of the result is written, so the result may take the local's room.
 fn packed_input(flow: &Flow, region: &Region, at: usize) -> Option<usize> {
     let member @ Member::Product { pack, .. } = region.members[at] else { return None };
     let pack = &region.packs[pack];
@@ -190,9 +194,8 @@ fn packed_input(flow: &Flow, region: &Region, at: usize) -> Option<usize> {
     region.local(pack.source.value).filter(|_| pack.users.start == at && last.results().len() == 1 && !is_addend)
 }
 
-/// A local that a member reads element by element, each just where that of its one result goes. It is the first whose last reader
-/// the member is.
-/// The member is the one `at`, and `made` is its result.
+/// Finds a local that the member `at` can write its one result, `made`, over in place, and gives its number. The member must
+/// read each element of it just where the result's goes, and nothing may need it afterwards.
 fn input_in_place(flow: &Flow, region: &Region, at: usize, made: &Local) -> Option<usize> {
     let group = &flow.groups[region.members[at].last_group()].group;
     let inputs = group.tensors();
@@ -202,7 +205,8 @@ fn input_in_place(flow: &Flow, region: &Region, at: usize, made: &Local) -> Opti
             // A product can replace only its addend, which is its last input.
             matches!(products.finish, Finish::Add(addend) if addend == result) && number == inputs.len() - 1
         }
-        // A unit's results replace its own queries, which it has read first.
+        // Attention reads some queries before it writes their results, which can replace them. It has the heads and the
+        // tokens the other way round in its result.
         (Work::Op(Op::Attention { queries, .. }), _) => {
             let [columns, tokens, heads, sequences] = queries.shape;
             let [element, token, head, sequence] = queries.strides;

@@ -14,7 +14,8 @@ pub(super) struct Axes {
 }
 
 impl Axes {
-    /// Finds a group's axes, or gives `None` if it cannot be cut along tokens.
+    /// Finds a group's count of tokens, and each operand's *axis*: the dimension that has them, or `None` if every token
+    /// needs all of the operand. It gives `None` if the group cannot be cut along tokens.
     pub fn of(group: &Group) -> Option<Self> {
         let inputs = group.tensors();
         let result = group.results()[0];
@@ -41,7 +42,8 @@ impl Axes {
             return None;
         }
         match *op {
-            // Such a type is in tiles, which can be cut only between stripes, or is converted whole, in steps of its own.
+            // A quantised type that is only for weights is in tiles, which can be cut only between stripes, or is converted
+            // whole, in steps of its own.
             _ if inputs.iter().chain([&result]).any(|tensor| is_only_for_weights(tensor.data_type)) => None,
             // The queries and the mask have a row for each token. Every token needs all the keys and values.
             Op::Attention { mask, .. } => with(result.shape[2], &[Some(1), None, None, mask.map(|_| 1)], Some(2)),
@@ -55,6 +57,7 @@ impl Axes {
             Op::SetRows { rows, ids } if is_matrix(&rows) && ids.shape[0] == rows.shape[1] => {
                 with(rows.shape[1], &[Some(1), Some(0)], None)
             }
+            // A copy into another shape has no one dimension of tokens on both sides.
             Op::Copy { x } if x.shape != result.shape => None,
             Op::Unary { .. }
             | Op::Binary { .. }

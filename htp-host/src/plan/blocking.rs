@@ -16,7 +16,7 @@ const MAX_COLUMNS: usize = QUANTISED_VECTORS / 4 * 64;
 /// that weights keep coming through the ops around it.
 pub(crate) const EARLY_ROWS: usize = 32;
 
-/// The pieces that the ring needs on HMX, where a thread holds one only while it converts its one pair.
+/// The most pieces that the ring needs on HMX if a job is one pair of stripes. A thread holds it only while it converts it.
 const BRIEF_PIECES: usize = 4;
 
 // In core cycles. The first is a published figure; the rest are counts from the kernels.
@@ -67,12 +67,14 @@ impl Work {
         Layout::new(engine, self.weights.data_type, self.weights.shape[0], self.epilogue, self.features, blocking)
     }
 
-    /// The vectors of the least ring that keeps all threads supplied.
+    /// The vectors of the least ring that keeps all threads supplied with weights, if the product is cut up as `blocking`
+    /// says.
     fn least_ring(&self, engine: Engine, blocking: &Blocking) -> usize {
         let stripes = blocking.stripes(self.epilogue);
         let pieces = match blocking.threads as usize {
-            // One thread with one slot is the last resort, in which nothing overlaps.
+            // One thread with one buffer is the last resort, in which nothing overlaps.
             1 if blocking.depth == 1 => 1,
+            // A thread holds a single pair of stripes only while it converts that for HMX, so a few pieces serve all.
             threads if engine.is_hmx() && stripes <= 2 => BRIEF_PIECES.min(threads + 1),
             // Each thread holds a piece, and another must be able to come meanwhile.
             threads => threads + 1,
@@ -89,7 +91,7 @@ impl Work {
             && (self.epilogue != Epilogue::Gate || blocking.columns as usize >= self.weights.shape[0])
     }
 
-    /// Whether its weights are tiles that it meets in one pass and one chunk.
+    /// Whether its weights are one matrix of tiles that it reads just once, in one pass and one chunk.
     pub fn is_met_once(&self, blocking: &Blocking) -> bool {
         self.is_one_matrix_of_tiles()
             && blocking.columns as usize >= self.weights.shape[0]
@@ -112,15 +114,18 @@ impl Work {
         most.div_ceil(if self.epilogue == Epilogue::Gate { 2 } else { 1 })
     }
 
-    /// Completes a blocking that fits with its area and its ring. `fine` is `features::FINE` or 0.
+    /// Completes a `blocking` that fits, and whose estimated `cycles` are known, with its shares of VTCM: the area that the
+    /// product works in, and the ring. `fine` is `features::FINE` or 0.
     fn cut(&self, device: &Device, (engine, fine): (Engine, u32), blocking: Blocking, cycles: f32) -> Cut {
         let area = self.layout(engine, &blocking).total;
         let vtcm = device.vtcm_vectors();
-        // Products whose rings have the same size follow one another without a pause.
+        // Products whose rings have the same size follow one another without a pause. So the ring takes the largest of three
+        // standard sizes that is possible.
         let is_possible = |ring: &usize| (self.least_ring(engine, &blocking)..=vtcm - area).contains(ring);
-        let usual = [vtcm / 2, vtcm / 4, vtcm / 8].into_iter().find(is_possible);
-        // With many rows that pause is nothing, beside the time that DMA would stand still for a full ring.
-        let ring = usual.filter(|_| self.rows_each < MANY_ROWS).unwrap_or(vtcm - area);
+        let standard = [vtcm / 2, vtcm / 4, vtcm / 8].into_iter().find(is_possible);
+        // With many rows it takes all that is left. That pause is then nothing, beside the time that DMA would stand still
+        // because the ring is full.
+        let ring = standard.filter(|_| self.rows_each < MANY_ROWS).unwrap_or(vtcm - area);
         Cut { engine, features: self.features | fine, blocking, area, ring, cycles }
     }
 
@@ -133,18 +138,23 @@ impl Work {
         (self.fits(device, engine, &blocking) && self.rows_each <= MAX_CHUNK_ROWS).then(cut)
     }
 
-    /// The way that should be quickest on an engine, or `None` if none fits. `fine` is `features::FINE` or 0.
+    /// The way to cut the product up that should be quickest on an engine, or `None` if none fits. It prefers one that leaves
+    /// half of VTCM to the feed. `fine` is `features::FINE` or 0.
     pub fn cheapest(&self, device: &Device, engine: Engine, fine: u32) -> Option<Cut> {
         let price = |blocking: Blocking| (blocking, cycles(device, (engine, fine), self, &blocking));
         let general = self.search(device, engine, price)?;
-        // Passes set the order of additions, which must not depend on the number of rows.
+        // The way in half of VTCM must have the same passes as the general one, since they set the order of additions, which
+        // must not depend on the number of rows.
         let in_half = self.in_half(device, engine, price).filter(|(blocking, _)| blocking.columns == general.0.columns);
         let (blocking, cycles) = in_half.unwrap_or(general);
         Some(self.cut(device, (engine, fine), blocking, cycles))
     }
 
-    /// For few rows, the best blocking that leaves half of VTCM to the feed, with the least cycles that any such has. It gives
-    /// `None` if none fits, or unless the weights are one matrix of tiles that can be met in one pass.
+    /// For few rows, chooses a blocking that leaves half of VTCM to the feed, so that weights keep coming through the ops
+    /// around it. Only the stripes of a job are free to choose. The cycles that it gives are the least `price` of any such
+    /// blocking.
+    ///
+    /// It gives `None` if none fits, or unless the weights are one matrix of tiles that takes one pass.
     fn in_half(&self, device: &Device, engine: Engine, price: impl Fn(Blocking) -> Priced) -> Option<Priced> {
         let data_type = self.weights.data_type;
         let depth = self.weights.shape[0];
@@ -154,10 +164,12 @@ impl Work {
             return None;
         }
         let is_one_row = engine == Engine::Hvx && self.rows_each == 1;
+        // In some formats, one row goes quicker through two stripes at once.
         let in_pairs = is_one_row && data_type.tiles().is_some_and(TileFormat::pairs_stripes);
         let least = self.least_job(engine);
         let jobs = (least..=self.most_job(threads).max(least)).rev();
-        // Where stripes go in pairs, a job has whole pairs or a single stripe. Each thread has two slots.
+        // Where stripes go in pairs, as they also do on HMX, whose `least` is 2, a job has whole pairs or a single stripe.
+        // The blocking's `depth` is the buffers of each thread.
         let shapes = jobs.filter(|&job| !(in_pairs || least == 2) || job == 1 || job % 2 == 0).map(|job| Blocking {
             threads,
             depth: 2,
@@ -172,8 +184,9 @@ impl Work {
                 && self.layout(engine, blocking).total.max(self.least_ring(engine, blocking)) <= half
         };
         let priced = Vec::from_iter(shapes.filter(fits).map(price));
-        // Larger jobs take fewer packets. For one row that is worth a longer last job, which the feed hides in a model.
-        // So the largest job is taken whose cycles are within this factor of the least.
+        // Larger jobs take fewer packets. For one row that is worth a longer last job, since in a whole model the feed goes
+        // on to the next product's weights meanwhile. So the largest job is taken whose cycles are within this factor of the
+        // least. The factors are tuned, not derived.
         let slack = match (in_pairs, is_one_row) {
             (true, _) => 1.03,
             (false, true) => 1.01,
@@ -183,9 +196,17 @@ impl Work {
         priced.into_iter().find(|priced| priced.1 <= slack * least).map(|(blocking, _)| (blocking, least))
     }
 
-    /// Finds the best blocking in all of VTCM, with its cycles, or `None` if none fits. It settles the threads first, then the
-    /// pass, the chunk and the job by their `price`, and last the transfers of activations.
+    /// Finds the best *blocking*, the sizes in which the product is cut up, in all of VTCM. It gives that with its cycles, or
+    /// `None` if none fits. It settles the threads first, then the pass, the chunk and the job by their `price`, and last the
+    /// transfers of activations.
     fn search(&self, device: &Device, engine: Engine, price: impl Fn(Blocking) -> Priced) -> Option<Priced> {
+        // These three are choices that bound the search, and no limits of the kernels.
+        /// The rows that a chunk should have room for, in multiples of those that the engine takes at once.
+        const FAIR_ROW_MULTIPLES: u32 = 4;
+        /// The widths of a pass that are priced on HMX, each half the one before.
+        const HMX_WIDTHS: usize = 4;
+        /// The most rows of activations in one transfer.
+        const MOST_TRANSFER_ROWS: usize = 16;
         let data_type = self.weights.data_type;
         let depth = self.weights.shape[0];
         let multiple = column_multiple(data_type);
@@ -197,12 +218,15 @@ impl Work {
         // then the buffering.
         let widths = || halves(depth.div_ceil(depth.div_ceil(MAX_COLUMNS)), multiple);
         let least_job = self.least_job(engine);
-        // A crew is its threads, the slots of each, the rows of a chunk in the engine's multiples, and the stripes of a job.
-        let crews = (1..=device.hvx_threads).rev().map(|threads| (threads, 2, 4, least_job)).chain([(1, 1, 1, 1)]);
-        let mut candidates = crews.flat_map(|(threads, depth, rows, job)| {
+        // A crew is its threads, the buffers of each, the rows of a chunk in the engine's multiples, and the stripes of a job.
+        let crews = (1..=device.hvx_threads)
+            .rev()
+            .map(|threads| (threads, 2, FAIR_ROW_MULTIPLES, least_job))
+            .chain([(1, 1, 1, 1)]);
+        let mut candidates = crews.flat_map(|(threads, buffers, rows, job)| {
             widths().map(move |columns| Blocking {
                 threads,
-                depth,
+                depth: buffers,
                 columns: columns as u32,
                 rows: rows * row_multiple as u32,
                 prepare_rows,
@@ -212,8 +236,8 @@ impl Work {
         let base = candidates.find(fits)?;
 
         // On HMX a narrower pass leaves room for more rows, so that weights are converted less often.
-        let widths =
-            widths().filter(|&columns| columns <= base.columns as usize).take(if engine.is_hmx() { 4 } else { 1 });
+        let tried = if engine.is_hmx() { HMX_WIDTHS } else { 1 };
+        let widths = widths().filter(|&columns| columns <= base.columns as usize).take(tried);
         let all_rows = self.matrices * self.rows_each.next_multiple_of(row_multiple);
         let least_job = base.job.get() as usize;
         let shapes = widths.flat_map(|columns| {
@@ -225,9 +249,9 @@ impl Work {
         let (mut best, cycles) = shapes.filter(fits).map(price).min_by(|a, b| a.1.total_cmp(&b.1))?;
 
         // Spend what VTCM is left on longer transfers of activations, then on keeping more of them in flight.
-        // `share` is the rows of one transfer: half of a thread's part of the chunk, up to 16.
-        let share = self.rows_each.min(best.rows as usize).div_ceil(2 * best.threads as usize).min(16);
-        // HMX's rows are scaled in batches, which cost the same however full they are.
+        // `share` is the rows of one transfer: half of a thread's part of the chunk, up to the limit.
+        let share = self.rows_each.min(best.rows as usize).div_ceil(2 * best.threads as usize).min(MOST_TRANSFER_ROWS);
+        // HMX's rows are scaled `PACKED_ROWS` at a time, which costs the same for fewer.
         let share =
             if engine.is_hmx() && share > PACKED_ROWS / 2 { share.next_multiple_of(PACKED_ROWS) } else { share };
         let longer =
@@ -237,7 +261,7 @@ impl Work {
             self.layout(engine, blocking).total + 2 * self.least_ring(engine, blocking) <= device.vtcm_vectors()
         };
         best = longer.into_iter().filter(fits).find(leaves_ring).unwrap_or(best);
-        let deeper = (best.depth..MAX_DEPTH as u32).rev().map(move |depth| Blocking { depth, ..best });
+        let deeper = (best.depth..MAX_DEPTH as u32).rev().map(move |buffers| Blocking { depth: buffers, ..best });
         Some((deeper.filter(fits).find(leaves_ring).unwrap_or(best), cycles))
     }
 }
@@ -245,8 +269,8 @@ impl Work {
 /// With its cycles.
 type Priced = (Blocking, f32);
 
-/// The blocking that takes all the depth in one pass and all `rows` in one chunk, on all threads with two slots each. A job has
-/// `job` stripes of results.
+/// The sizes for a product that takes all the depth in one pass and all `rows` in one chunk, as one in a region does. It has
+/// all threads, and the field `depth` gives each two buffers. A job has `job` stripes of results.
 fn whole_blocking(device: &Device, engine: Engine, weights: Tensor, rows: usize, job: usize) -> Blocking {
     Blocking {
         threads: device.hvx_threads,
@@ -299,8 +323,8 @@ impl<'a> Rates<'a> {
         (rows.div_ceil(HMX_TILE_ROWS) as f32 * hmx_cycles(&self.costs, hmx), tile_packets(hmx, data_type).0)
     }
 
-    /// The vectors of the area and of the ring that [`Device::plan_resident`] will take, for weights of which only the type and the
-    /// depth count.
+    /// The vectors of VTCM that [`Device::plan_resident`] will take for a product with so many `rows` of activations: the
+    /// area that it works in, and the least ring. Of `weights`, only the type and the depth count.
     pub fn resident_needs(
         &self,
         engine: Engine,
@@ -336,15 +360,15 @@ fn halves(size: usize, multiple: usize) -> impl Iterator<Item = usize> {
         .map(move |n| n * multiple)
 }
 
-/// Packets for 32 × 32 weights: to bring them into the engine's form, and for each row on HVX.
-/// `fine` is 0 unless all weights get 16 bits.
+/// Estimates HVX's packets for 32 × 32 weights: to bring them into the engine's form, and to multiply them by each row, which
+/// is 0 on HMX. `fine` is 0 unless all weights get 16 bits.
 fn tile_packets((engine, fine): (Engine, u32), data_type: DataType) -> (f32, f32) {
     /// To split fp16 into two bytes.
     const SPLIT: f32 = 60.0;
-    /// To rotate the weights, and now and then to do a stripe again.
+    /// For the Hadamard transform that 8-bit activations need, and now and then to do a stripe again.
     const ROTATE: f32 = 14.0;
-    // Rounding to bytes includes the survey of the scales.
-    // Weights with no tiles are floats, which are never rounded so.
+    // The estimates are: to expand the weights to fp16; to look through their scales and round them to bytes; to unpack them
+    // for HVX; and to multiply them by a row there. Weights with no tiles are floats, which are never rounded to bytes.
     let [expand, requantise, unpack, row] = match data_type.tiles() {
         None if data_type == DataType::BF16 => [120, 0, 0, 70],
         None if data_type == DataType::F8_E4M3 => [116, 0, 60, 105],
@@ -359,11 +383,14 @@ fn tile_packets((engine, fine): (Engine, u32), data_type: DataType) -> (f32, f32
     }
 }
 
-/// The cycles of a product with that blocking. `way` is its engine, with `features::FINE` or 0.
+/// Estimates the cycles of a product that is cut up as `blocking` says. `way` is its engine, with `features::FINE` or 0.
 ///
 /// DMA, the busiest HVX thread and HMX overlap, so the slowest counts. Filling and draining the pipeline comes on top.
 fn cycles(device: &Device, way: (Engine, u32), work: &Work, blocking: &Blocking) -> f32 {
-    let (engine, data_type) = (way.0, work.weights.data_type);
+    /// The packets that a stripe is taken to cost for each row, whatever its depth.
+    const ROW_PACKETS: f32 = 4.0;
+    let (engine, _) = way;
+    let data_type = work.weights.data_type;
     let passes = work.weights.shape[0].div_ceil(blocking.columns as usize);
     let columns = work.weights.shape[0].div_ceil(passes).next_multiple_of(data_type.block_columns().max(32));
     let capacity = blocking.rows as usize;
@@ -372,7 +399,8 @@ fn cycles(device: &Device, way: (Engine, u32), work: &Work, blocking: &Blocking)
     let chunks = (work.matrices * padded_each).div_ceil(capacity);
     // A segment is the part of a chunk that belongs to one matrix.
     let segments = (work.matrices * padded_each.div_ceil(capacity)).div_ceil(chunks);
-    // From here on, `rows` is those of a segment, `jobs` those of a chunk, and `stripes` the weights of an average job.
+    // From here on, `rows` is those of a segment, `jobs` those of a chunk, and `stripes` those of weights in an average job.
+    // A tile has 32 columns, and HMX takes 32 rows at once.
     let rows = work.rows_each.div_ceil(padded_each.div_ceil(capacity)) as f32;
     let job_stripes = blocking.job.get() as usize;
     let jobs_each: usize = work.stripes.iter().map(|count| count.div_ceil(job_stripes)).sum();
@@ -381,6 +409,7 @@ fn cycles(device: &Device, way: (Engine, u32), work: &Work, blocking: &Blocking)
     let depth_tiles = columns as f32 / 32.0;
 
     let costs @ Costs { dma_bytes, packet, .. } = device.chip().costs;
+    // The cycles for DMA to move some rows of so many bytes. A row takes a least time, however short it is.
     let transfer = |rows: f32, bytes: f32| rows * (bytes / dma_bytes).max(DMA_ROW);
     let fetch = transfer(1.0, stripes * stripe_bytes(data_type, columns) as f32);
     // A job fetches its weights, and stores a vector for each row and stripe. With several passes it also fetches the sums so
@@ -388,16 +417,18 @@ fn cycles(device: &Device, way: (Engine, u32), work: &Work, blocking: &Blocking)
     let job_dma =
         DMA_GAP + fetch + transfer(rows, (job_stripes * VECTOR_BYTES) as f32) * if passes > 1 { 2.0 } else { 1.0 };
     let (per_tile, per_tile_row) = tile_packets(way, data_type);
-    // With more than two rows, HVX stalls on their words or goes over the stripe again.
+    // With more than two rows, HVX stalls on reading their activations, or goes over the stripe again. The factor is tuned.
     let again = if engine == Engine::Hvx && rows > 2.0 { 1.3 } else { 1.0 };
-    let stripe_packets = depth_tiles * (per_tile + rows * per_tile_row) * again + rows * 4.0;
+    let stripe_packets = depth_tiles * (per_tile + rows * per_tile_row) * again + rows * ROW_PACKETS;
+    // Each `run` of rows that follow one another in memory takes a transfer, which the thread must describe.
     let job_hvx =
         stripes * stripe_packets * packet + JOB + (rows / work.run as f32).floor() * DESCRIPTOR_PACKETS * packet;
     let job_hmx = stripes * depth_tiles * (rows / 32.0).ceil() * hmx_cycles(&costs, way);
 
     let rounds = jobs.div_ceil(threads) as f32;
     let job = job_hvx + job_hmx;
-    // The threads' first pieces share the bandwidth. On HVX the feed hides that wait in a model, and larger jobs take fewer packets.
+    // The threads' first pieces share the bandwidth. On HVX only one counts: in a whole model the feed hides that wait, and
+    // counting it would favour small jobs, which take more packets.
     let first_fetches = fetch * if engine.is_hmx() { threads.min(jobs) as f32 } else { 1.0 };
     // A chunk's time if DMA sets the pace, if the threads do, and if HMX does.
     let limits = [jobs as f32 * job_dma + job, first_fetches + rounds * job, fetch + job_hvx + jobs as f32 * job_hmx];

@@ -13,12 +13,14 @@ pub(crate) fn is_only_for_weights(data_type: DataType) -> bool {
     data_type.tiles().is_some() && !data_type.is_for_caches()
 }
 
-/// Whether the kernels here take it. They take all such types that ggml's CPU backend can write, and so none with a code book.
+/// Whether a type is one of the quantised ones that only weights have, and the kernels here convert its flat blocks. They
+/// take all such types that ggml's CPU backend can write, and so none with a code book.
 pub(super) fn has_layout(data_type: DataType) -> bool {
     Layout::of(data_type).is_some()
 }
 
-/// Copies between two views of one shape, of which one [has a layout](has_layout).
+/// Copies between two views of one shape, and quantises or dequantises them. One has a quantised type that ports cannot
+/// convert, but [these kernels can](has_layout).
 ///
 /// The kernels give each block a lane, so they want one long list of blocks. A side that has gaps goes by way of the scratch.
 pub(super) fn convert(draft: &mut Draft, from: View, to: View) -> Result<(), Refusal> {
@@ -46,7 +48,8 @@ pub(super) fn convert(draft: &mut Draft, from: View, to: View) -> Result<(), Ref
     if to.is_packed() { Ok(()) } else { copy(draft, room, to) }
 }
 
-/// The plan's input of that number, or a copy in F32 if no cache has its type.
+/// Gives the plan's input of that number in a type that attention takes for keys and values. If its type is a quantised one
+/// that only weights have, this adds the steps that expand it into an F32 copy in scratch.
 pub(super) fn as_cache(draft: &mut Draft, input: usize) -> Result<View, Refusal> {
     let view = draft.input(input);
     if !is_only_for_weights(view.data_type) {
@@ -55,7 +58,7 @@ pub(super) fn as_cache(draft: &mut Draft, input: usize) -> Result<View, Refusal>
     if has_layout(view.data_type) {
         return packed(draft, view, DataType::F32);
     }
-    // The DSP reads code books only in tiles.
+    // The other types have code books, and the DSP reads those only in tiles.
     let room = draft.scratch(DataType::F32, &view.shape())?;
     draft.include(&Op::Copy { x: view.tensor() }, &[&View { source: Source::Weights(input), ..view }], &room)?;
     Ok(room)

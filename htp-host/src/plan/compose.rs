@@ -58,7 +58,7 @@ pub(crate) struct Call<'a> {
     pub extras: &'a [Window],
     /// The vector of VTCM at which its area starts.
     pub base: usize,
-    /// Where its weights arrive, if not in a ring of the plan's own size.
+    /// The vectors of the ring that its weights arrive in, if that is not of the plan's own size.
     pub ring: Option<usize>,
     /// [`flags::FALLBACK`], [`flags::AWAITS_MOVES`] or none.
     pub flags: u32,
@@ -91,7 +91,8 @@ impl Composer {
         self.opens_group = true;
     }
 
-    /// Adds a plan's steps. The region has a fallback of its own, so the plan's is left out.
+    /// Adds a plan's steps to the region's, with their operands where `call` says that they lie, and its `extras` after each
+    /// step's own. The region has a fallback of its own, so the plan's is left out.
     pub fn call(&mut self, call: &Call) {
         let Call { plan, inputs, outputs, extras, base, ring, flags: call_flags, part } = *call;
         let is_fallback = call_flags & flags::FALLBACK != 0;
@@ -118,7 +119,9 @@ impl Composer {
             }));
             windows.extend(extras);
 
-            // Its area moves up to `base`, and its ring ends where the region's VTCM does.
+            // Its area moves up to `base`, and its ring ends where the region's VTCM does. Of its own flags it keeps only
+            // `EARLY`, which lets the feed fetch its weights ahead. `part` says which of the region's groups its time counts
+            // for.
             let ring = if step.ring.is_empty() { 0 } else { ring.unwrap_or(step.ring.len()) };
             let step = Step {
                 tensors: Vec::new(),
@@ -133,8 +136,8 @@ impl Composer {
         }
     }
 
-    /// Adds a step that starts to copy some rows of bytes. VTCM is in use below the vector `top`. `flags` is
-    /// `flags::AWAITS_MOVES` if earlier moves must end first, or else 0.
+    /// Adds a *move*: a step that starts DMA to copy some rows of bytes, and does not wait for that. VTCM is in use below the
+    /// vector `top`. `flags` is `flags::AWAITS_MOVES` if earlier moves must end first, or else 0.
     pub fn start_move(&mut self, from: Window, to: Window, top: usize, flags: u32) {
         let step = Step {
             opcode: Opcode::Move,
@@ -154,19 +157,19 @@ impl Composer {
         self.plan
     }
 
-    /// Adds a step whose tensors are these windows.
+    /// Adds a step, whose tensors lie where these `windows` say. It opens a group if one is due.
     fn push(&mut self, mut step: Step, windows: Vec<Window>) {
         step.tensors.extend(self.plan.add_windows(windows));
         if std::mem::take(&mut self.opens_group) {
             step.flags |= flags::OPENS_GROUP;
-            // A move takes its part from the step before. The first step of a group has none to take, so it counts for the
-            // first part.
+            // `part` says which of the region's nodes a step's time counts for. A move has none, and counts with the step
+            // before. The first step of a group has no such step, so it counts for the first part.
             step.part.get_or_insert(0);
         }
         self.plan.steps.push(step);
     }
 
-    /// The bytes before a plan's constants among the region's. They are copied there at its first call.
+    /// The offset in bytes of a plan's constants among the region's. They are copied there the first time that it is asked.
     fn constants_of(&mut self, plan: &Arc<Plan>) -> usize {
         if let Some(&(_, start)) = self.constants.iter().find(|(known, _)| Arc::ptr_eq(known, plan)) {
             return start;

@@ -31,8 +31,8 @@ struct Copying {
 }
 
 impl Copying {
-    /// Chooses the kernel and the ports, by the two types. The walk has the shape of `to`, in bytes if blocks are too large for
-    /// a lane.
+    /// Chooses the kernel and the ports of a walk that copies `from` to `to`, by their types. The walk has the shape of `to`,
+    /// in bytes if blocks are too large for a lane of 32 bits. A `raw` port is not converted to or from fp32.
     fn new(from: View, to: View) -> Self {
         // Between two types the elements pass through fp32. The ports convert them, but for fp16, which has a kernel.
         if from.data_type != to.data_type {
@@ -52,8 +52,8 @@ impl Copying {
     }
 }
 
-/// A view of blocks as one of bytes, which has one more dimension. A row of that is a block, or with `whole_rows` all
-/// the blocks of a row.
+/// Turns a view of blocks into one of bytes, which has one more dimension. A row of bytes is one block, or with `whole_rows`
+/// all the blocks of a row, which must then have no gaps.
 fn as_bytes(view: &View, whole_rows: bool) -> View {
     let block_bytes = view.data_type.block_bytes();
     let blocks = Dim { size: view.dims[0].size / view.data_type.block_columns(), ..view.dims[0] };
@@ -73,7 +73,8 @@ pub(super) fn copy(draft: &mut Draft, from: View, to: View) -> Result<(), Refusa
     Walker::new(kernel, shape, [Need::Any; 2]).inputs([Some(from)]).output(0, to).add_to(draft)
 }
 
-/// The view, or a copy if it has gaps or another type.
+/// Gives a view's elements as `data_type` with no gaps. That is the view itself if it is so already, and else a copy in
+/// scratch, whose steps it adds.
 pub(super) fn packed(draft: &mut Draft, view: View, data_type: DataType) -> Result<View, Refusal> {
     if view.is_packed() && view.data_type == data_type {
         return Ok(view);
@@ -83,11 +84,12 @@ pub(super) fn packed(draft: &mut Draft, view: View, data_type: DataType) -> Resu
     Ok(room)
 }
 
-/// Plans [`Op::Copy`](super::Op::Copy).
+/// Plans [`Op::Copy`](super::Op::Copy), which copies the elements of `x` in their order into a result of any shape, and
+/// converts their type.
 pub(super) fn reshape(draft: &mut Draft, x: Tensor, result: &Tensor) -> Result<(), Refusal> {
     let count = |tensor: &Tensor| tensor.shape.iter().product::<usize>();
     require!(count(&x) == count(result), "{x} and {result} differ in size");
-    // What is expanded from such a type is as a rule a weight, and so is in tiles already.
+    // What is expanded from a quantised type that no cache has is as a rule a weight, and so is in tiles already.
     if is_only_for_weights(x.data_type) && x.data_type != result.data_type {
         require!(x.shape == result.shape, "{x} cannot change its shape as it is expanded");
         // With no ids, it takes every row in order.
@@ -143,7 +145,8 @@ pub(super) fn concat(
     copy(draft, draft.input(1), draft.output().slice(dimension, a.shape[dimension]..result.shape[dimension]))
 }
 
-/// Plans [`Op::Pad`](super::Op::Pad).
+/// Plans [`Op::Pad`](super::Op::Pad), which places `x` in a larger result, with `before` elements ahead of it along each
+/// dimension. The rest is zeros, or if it is `circular`, repeats of `x`.
 pub(super) fn pad(
     draft: &mut Draft,
     x: Tensor,
@@ -184,8 +187,8 @@ pub(super) fn pad(
     pieces.into_iter().try_for_each(|(from, to)| copy(draft, from, to))
 }
 
-/// Copies a view into the middle of another, and zeroes the rest. `before` has the zeros that precede it along each dimension,
-/// and one that it leaves out has none.
+/// Copies a view into the middle of another, and zeroes the rest. `before` has the count of zeros that precede it along each
+/// dimension. Dimensions beyond the end of that list have none.
 pub(super) fn surround(draft: &mut Draft, from: View, before: &[usize], mut to: View) -> Result<(), Refusal> {
     // Peel off the margins from the outermost dimension inwards, so that no element is written twice.
     for dim in (0..to.dims.len()).rev() {
@@ -198,7 +201,8 @@ pub(super) fn surround(draft: &mut Draft, from: View, before: &[usize], mut to: 
     copy(draft, from, to)
 }
 
-/// Plans [`Op::GetRows`](super::Op::GetRows).
+/// Plans [`Op::GetRows`](super::Op::GetRows), which copies out the `rows` that `ids` pick. Quantised weights are expanded
+/// into F32.
 pub(super) fn get_rows(draft: &mut Draft, rows: Tensor, ids: Tensor, result: &Tensor) -> Result<(), Refusal> {
     // Each of the `a × b` matrices has `count` ids.
     let [count, a, b, lists] = ids.shape;
@@ -211,8 +215,8 @@ pub(super) fn get_rows(draft: &mut Draft, rows: Tensor, ids: Tensor, result: &Te
     }
     require!(rows.data_type.block_bytes() <= LANE_BYTES, "{} rows", rows.data_type);
 
-    // It is a copy whose source stays at its first row, but for the steps that each row's id adds.
-    // The ids, input 1, stand on end, so that each row of the walk has one.
+    // It is a copy whose source stays at its first row, but for the strides that each row's id adds.
+    // The ids, input 1, become one column, so that each row of the walk has one.
     let source = draft.input(0);
     let Copying { kernel, shape, from, to } = Copying::new(source.pick([0, NONE, 2, 3]), draft.output());
     Walker::new(kernel, shape, [Need::Pieces, Need::Any])
@@ -222,7 +226,8 @@ pub(super) fn get_rows(draft: &mut Draft, rows: Tensor, ids: Tensor, result: &Te
         .add_to(draft)
 }
 
-/// Plans [`Op::SetRows`](super::Op::SetRows).
+/// Plans [`Op::SetRows`](super::Op::SetRows), which writes each of some `rows` to the row of the result that its id picks,
+/// and converts it. The result's other rows stay as they are.
 pub(super) fn set_rows(draft: &mut Draft, rows: Tensor, _: Tensor, result: &Tensor) -> Result<(), Refusal> {
     require!(
         rows.shape[0] == result.shape[0] && rows.shape[2..] == result.shape[2..],
@@ -232,7 +237,7 @@ pub(super) fn set_rows(draft: &mut Draft, rows: Tensor, _: Tensor, result: &Tens
 
     let (mut source, mut target) = (draft.input(0), draft.output());
     if has_layout(result.data_type) {
-        // The blocks are made in the scratch, and their rows then move as bytes.
+        // No port can write this quantised type. So its blocks are made in the scratch, and their rows then move as bytes.
         check_rows("result", result)?;
         let row = Dim { size: result.row_bytes(), stride: 1 };
         let blocks = packed(draft, source, result.data_type)?;
@@ -240,8 +245,8 @@ pub(super) fn set_rows(draft: &mut Draft, rows: Tensor, _: Tensor, result: &Tens
             [blocks, target].map(|view| view.cast(DataType::I8).with([&[row], &view.dims[1..]].concat()));
     }
 
-    // It is a copy whose target stays at its first row, but for the steps that each row's id adds.
-    // The ids, input 1, stand on end, so that each row of the walk has one.
+    // It is a copy whose target stays at its first row, but for the strides that each row's id adds.
+    // The ids, input 1, become one column, so that each row of the walk has one.
     let shape = source.shape();
     let Copying { kernel, from, to, .. } = Copying::new(source, target.pick([0, NONE, 2, 3]));
     Walker::new(kernel, shape, [Need::Pieces, Need::Any])
@@ -251,7 +256,8 @@ pub(super) fn set_rows(draft: &mut Draft, rows: Tensor, _: Tensor, result: &Tens
         .add_to(draft)
 }
 
-/// Plans [`Op::Insert`](super::Op::Insert).
+/// Plans [`Op::Insert`](super::Op::Insert): the result is `base`, with `part` written over it at the offset and strides of
+/// `place`, or added there if it `adds`. With `in_place`, the result's memory holds `base` already.
 pub(super) fn insert(
     draft: &mut Draft,
     base: Tensor,

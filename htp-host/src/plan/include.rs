@@ -6,8 +6,8 @@ use crate::{DataType, Tensor};
 use fastrpc_idl::batch::flags;
 
 impl Draft<'_> {
-    /// Adds the steps of an op on some views, of which `op` has the [tensors](View::tensor). An input is in tiles only
-    /// if its source is [`Source::Weights`].
+    /// Plans another op as a part of this one, and adds its steps. Its operands are these views, and `op` must have their
+    /// [tensors](View::tensor). An input is in tiles only if its source is [`Source::Weights`].
     pub(super) fn include(&mut self, op: &Op, inputs: &[&View], result: &View) -> Result<(), Refusal> {
         let inner = self.device.plan(op, &result.tensor())?;
         let window = |view: &View| Window::new(view.source, view.offset as usize, view.tensor());
@@ -17,7 +17,7 @@ impl Draft<'_> {
         let table = Tensor::contiguous(DataType::I32, [inner.constants.len(), 1, 1, 1]);
         let constants = Window::new(Source::Constants, self.plan.append_constants(&inner), table);
 
-        // Its steps stay as they are, but see each of their tensors through a window.
+        // Its steps stay as they are, but each of their tensors becomes a `Window`, which says where it lies in our memory.
         self.plan.hmx |= inner.hmx;
         for step in inner.steps {
             let tensors = self.plan.add_windows(step.tensors.iter().map(|&source| match source {

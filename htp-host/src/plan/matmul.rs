@@ -86,7 +86,8 @@ impl Products {
 }
 
 impl Device {
-    /// HMX's engine for some products, with [`features::FINE`] if it applies, or `None` if they cannot have HMX.
+    /// Chooses HMX's arithmetic for some products, or gives `None` if they cannot have HMX. The second field is
+    /// [`features::FINE`] if all weights are to get 16 bits in integers, and else 0.
     pub(crate) fn hmx_for(&self, products: &Products) -> Option<(Engine, u32)> {
         let weights = products.weights[0];
         // F32 weights are kept for what is sensitive, such as routers. HMX would cut them to 11 bits.
@@ -96,8 +97,11 @@ impl Device {
         // Only quantised weights can be multiplied in integers.
         let has_integers = self.integer_hmx && weights.data_type.tiles().is_some();
         let tokens = products.ids.map_or(products.activations.shape[1..].iter().product(), |ids| ids.shape[1]);
+        // A short prompt is quick in any arithmetic, so it gets the finer one. So do the many rows that score a vocabulary,
+        // since nothing after them averages their errors out.
         let is_short_prompt = self.engines == Engines::Fastest && SHORT_PROMPT.contains(&tokens);
         let may_be_coarse = self.precision != Precision::Fp16 && weights.shape[1] < VOCABULARY_ROWS && !is_short_prompt;
+        // 8-bit activations, `HmxBytes`, need the weights to be transformed, which pays only with many tokens.
         let has_enough_tokens = tokens >= ROTATED_TOKENS || self.engines == Engines::Hmx;
         // `self.hmx` is HMX in fp16. Weights that may not be coarse take that, or failing it 16-bit integers.
         match (has_integers, self.hmx) {
@@ -124,7 +128,9 @@ impl Device {
             && 2 * rows > depth
     }
 
-    /// Plans products of a region. The one step has its tensors in the order of [`Params`], without the norm's and the prepared rows.
+    /// Plans a region's products on HMX as one step with no fallback. `how` says how they use what is in VTCM. The step has
+    /// its tensors in the order of [`Params`], but the caller adds those that only a region has, such as a norm's weight and
+    /// the prepared rows.
     pub(crate) fn plan_resident(
         &self,
         products: &Products,
@@ -140,7 +146,7 @@ impl Device {
     }
 }
 
-/// Plans [`Op::MulMat`](super::Op::MulMat).
+/// Plans [`Op::MulMat`](super::Op::MulMat), a product with no ids, as a group of one. To be `precise` rules out HMX.
 pub(super) fn dense(
     draft: &mut Draft,
     weights: Tensor,
@@ -156,7 +162,7 @@ pub(super) fn dense(
     )
 }
 
-/// Plans [`Op::MulMatId`](super::Op::MulMatId).
+/// Plans [`Op::MulMatId`](super::Op::MulMatId), a routed product, as a group of one. To be `precise` rules out HMX.
 pub(super) fn routed(
     draft: &mut Draft,
     weights: Tensor,
@@ -183,7 +189,9 @@ fn lower(
     resident: Option<Resident>,
 ) -> Result<(), Refusal> {
     let Products { ref weights, activations, ids, finish, .. } = *products;
-    let (count, [_, m, a, b]) = (weights.len(), activations.shape);
+    let count = weights.len();
+    // The activations are `a × b` slices of `m` rows. Further down, the weights are `c × d` matrices.
+    let [_, m, a, b] = activations.shape;
     let epilogue = products.epilogue();
     let (gate, counts_fit) = match finish {
         Finish::Store => (Formula::zeroed(), (1..=MAX_TARGETS).contains(&count) && results.len() == count),
@@ -199,7 +207,7 @@ fn lower(
         let rows = ids.map_or([m, a, b], |ids| [ids.shape[0], ids.shape[1], 1]);
         check(draft.device, weights, &activations, result, [weights.shape[1], rows[0], rows[1], rows[2]])?;
         let alike = weights.data_type == first.data_type && weights.shape[2..] == first.shape[2..];
-        // A gate's two matrices travel as one order.
+        // The feed fetches a gate's two matrices in one request, so their rows must have the same stride.
         let alike = alike && (epilogue != Epilogue::Gate || weights.steps_by(1, first.strides[1]));
         require!(alike && (is_matrix || *result == results[0]), "{weights} and {first} are not alike");
     }
@@ -218,6 +226,7 @@ fn lower(
             (c * d, m * (a / c) * (b / d), m, [(a / c) as u32, (b / d) as u32])
         }
         Some(ids) => {
+            // Each token uses so many of the `c` experts.
             let [used, tokens, ..] = ids.shape;
             check_ids(&ids)?;
             require!(ids.shape[2..] == [1, 1] && d == 1, "{first} or {ids} has too many dimensions");
@@ -236,6 +245,7 @@ fn lower(
     let npus = if split.is_solo(draft.device.npus as usize) { 1 } else { draft.device.npus as usize };
     let stripes = |rows: usize| rows.div_ceil(TileFormat::ROWS * npus);
     let all_rows = weights.iter().map(|weights| stripes(weights.shape[1]) * TileFormat::ROWS).sum();
+    // One NPU's share, with the rows of all the weights as one tensor.
     let work = Work {
         weights: Tensor { shape: [depth, all_rows, c, d], ..first },
         stripes: results.iter().map(|result| stripes(result.shape[0])).collect(),
@@ -254,8 +264,8 @@ fn lower(
     let first_way = &ways[0];
     let rows = results[0].shape[1..].iter().product::<usize>();
     draft.plan.hmx = first_way.engine.is_hmx();
-    // All activations are read first only in one pass and one chunk. Another NPU might still be reading them, and a product on
-    // HMX may have to run again.
+    // `reads_first` promises that all activations are read before any result is written. That takes one pass and one chunk.
+    // It also takes one NPU, as another might still be reading, and HVX, as a product on HMX may have to run again.
     draft.plan.reads_first = npus == 1
         && !draft.plan.hmx
         && first_way.blocking.columns as usize >= depth
@@ -283,35 +293,41 @@ fn lower(
         if number > 0 {
             step.flags = flags::FALLBACK;
         } else if device.feed && work.is_met_once(&cut.blocking) {
+            // It reads its weights once and in order, so the feed can fetch them before it starts.
             step.flags |= flags::EARLY;
         }
     }
     Ok(())
 }
 
-/// Plans [`Op::GetRows`](super::Op::GetRows) for quantised weights; or without `ids`, their copy.
+/// Plans [`Op::GetRows`](super::Op::GetRows) for quantised weights, which lie in tiles: it expands the rows that `ids` pick
+/// into F32. Without `ids` it expands all rows.
 pub(super) fn tiled_rows(
     draft: &mut Draft,
     weights: Tensor,
     ids: Option<Tensor>,
     result: &Tensor,
 ) -> Result<(), Refusal> {
+    /// The columns of the widest job that is tried, before rounding. It is a choice: the kernel has no limit but VTCM.
+    const MOST_JOB_COLUMNS: usize = 1024;
     check_weights(&weights)?;
     ids.iter().try_for_each(check_ids)?;
     check_rows("result", result)?;
     require!(result.data_type == DataType::F32, "{} results", result.data_type);
     let (data_type, device) = (weights.data_type, draft.device);
-    // A job is `width` columns of one row. Each of a thread's two slots holds so much of the row's stripe, and of the row in
-    // fp32. The widest job is taken that leaves room for all threads, or else the narrowest.
+    // A job is `width` columns of one row, a multiple of the `step` that the kernel takes at a time. Each of a thread's two
+    // buffers holds so much of the row's stripe, and of the row in fp32. The widest job is taken that leaves room for all
+    // threads, or else the narrowest.
     let step = step_columns(data_type).max(data_type.block_columns());
-    let widths = (1..=weights.shape[0].min(1024).div_ceil(step)).rev().map(|steps| steps * step);
-    let threads_for = |width: usize| (device.vtcm_bytes / (2 * (stripe_bytes(data_type, width) + 4 * width))) as u32;
+    let widths = (1..=weights.shape[0].min(MOST_JOB_COLUMNS).div_ceil(step)).rev().map(|steps| steps * step);
+    let threads_for =
+        |width: usize| (device.vtcm_bytes / (2 * (stripe_bytes(data_type, width) + size_of::<f32>() * width))) as u32;
     let width = widths.clone().find(|&width| threads_for(width) >= device.hvx_threads).unwrap_or(step);
     let threads = threads_for(width).min(device.hvx_threads);
     if threads == 0 {
         return Err(draft.too_little_vtcm());
     }
-    // A unit is one row of the result, whose elements are 4 bytes apart.
+    // NPUs divide the rows of the result, whose elements are 4 bytes apart.
     let digits = result.strides[1..].iter().map(|&stride| stride as isize).collect();
     let split = Split::new(&result.shape[1..], &[Footprint { offset: 0, digits, within: vec![4] }]);
     draft.step(

@@ -211,7 +211,7 @@ impl Plan {
         self.reads_first && self.steps[0].tensors[0] == Source::Input(input)
     }
 
-    /// The VTCM that its steps work in, unless it comes to a fallback.
+    /// The VTCM that its steps work in, not counting those of a fallback.
     pub(crate) fn vtcm_bytes(&self) -> usize {
         let usual = self.steps.iter().filter(|step| step.flags & flags::FALLBACK == 0);
         usual.map(|step| step.area.end * VECTOR_BYTES).max().unwrap_or(0)
@@ -279,8 +279,8 @@ struct Draft<'a> {
 }
 
 impl Draft<'_> {
-    /// Adds a step that is a group by itself, and works in the first `vtcm` vectors. Its `tensors` and `params` are those that
-    /// the opcode takes, and `split` says how NPUs may share it.
+    /// Adds a step that is a group by itself, and works in the first `vtcm` vectors of VTCM. Its `tensors` and `params` are
+    /// those that the opcode takes, and `split` says how NPUs may share it.
     fn step(&mut self, opcode: Opcode, tensors: Vec<Source>, params: &impl Pod, split: Split, vtcm: usize) {
         self.plan.steps.push(Step {
             opcode,
@@ -304,7 +304,8 @@ impl Draft<'_> {
         View::of(Source::Output(0), &self.plan.outputs[0])
     }
 
-    /// Room for a tensor that only this plan's steps see.
+    /// Reserves room with no gaps in the plan's scratch, the memory in DDR that only its own steps see, and gives a view of
+    /// it.
     fn scratch(&mut self, data_type: DataType, shape: &[usize]) -> Result<View, Refusal> {
         let start = self.plan.scratch_bytes;
         let elements = shape.iter().fold(1usize, |count, &size| count.saturating_mul(size));
@@ -340,7 +341,8 @@ impl Device {
         Ok(Plan { works_in_place: op.works_in_place(), ..plan })
     }
 
-    /// Makes a plan whose steps `lower` adds, unless there is nothing to compute.
+    /// Makes the plan of the op with that `name`. It checks the operands, and has `lower` add the steps, unless the results
+    /// are empty.
     fn draft(
         &self,
         name: &str,

@@ -76,7 +76,7 @@ ops! {
     MulMat = matmul::dense {
         /// `[k, n, c, d]`, where `c` divides `a` and `d` divides `b`. Consecutive slices of activations share a matrix.
         weights: Tensor,
-        /// `[k, m, a, b]`, F32 or F16.
+        /// `[k, m, a, b]`, F32, F16 or BF16.
         activations: Tensor,
         /// Asks for sums and results in fp32, which rules out HMX.
         precise: bool,
@@ -85,7 +85,7 @@ ops! {
     MulMatId = matmul::routed {
         /// `[k, n, experts]`.
         weights: Tensor,
-        /// `[k, r, tokens]`, F32 or F16, where `r` divides `used`. Slot `i` of a token takes row `i % r`.
+        /// `[k, r, tokens]`, F32, F16 or BF16, where `r` divides `used`. Slot `i` of a token takes row `i % r`.
         activations: Tensor,
         /// `[used, tokens]`, I32. An id of −1 gives a row of zeros.
         ids: Tensor,
@@ -615,7 +615,8 @@ ops! {
 }
 
 impl Op {
-    /// Whether each part of the result is written only after that part of each input has been read.
+    /// Whether the result may lie exactly over an input: each part of it is written only after that part of each input has
+    /// been read.
     pub(crate) fn works_in_place(&self) -> bool {
         use Op::*;
         matches!(

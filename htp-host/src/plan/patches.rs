@@ -15,7 +15,8 @@ const MAX_OVERLAPS: usize = 192;
 /// Results that are woven in one tile.
 const WOVEN: usize = 4096;
 
-/// Plans [`Op::Patches`](super::Op::Patches), with each image as a volume of one plane.
+/// Plans [`Op::Patches`](super::Op::Patches), or im2col: each row of the result is what a convolution's window, of the size
+/// `kernel`, covers at one place. Each image counts as a volume of one plane.
 pub(super) fn of_images(
     draft: &mut Draft,
     _: Tensor,
@@ -31,7 +32,9 @@ pub(super) fn of_images(
     unfold(draft, as_volumes(&draft.input(0)), with(kernel, 1), sliding, 1)
 }
 
-/// Plans [`Op::Patches3d`](super::Op::Patches3d).
+/// Plans [`Op::Patches3d`](super::Op::Patches3d), or im2col for volumes: each row of the result is what a convolution's
+/// window, of the size `kernel`, covers at one place. The input's last dimension has the `channels` of one volume after
+/// another.
 pub(super) fn of_volumes(
     draft: &mut Draft,
     volumes: Tensor,
@@ -48,11 +51,11 @@ pub(super) fn of_volumes(
     unfold(draft, draft.input(0).split(3, channels), kernel, sliding, result.shape[3] / count)
 }
 
-/// Writes each patch of `[width, height, planes, channels, volumes]` as a row of the result. Each volume gives `depth`
-/// planes of patches.
+/// Writes each *patch* of `source`, what a sliding window of so many `taps` covers at one place, as a row of the result. The
+/// source is `[width, height, planes, channels, volumes]`, and each volume gives `depth` planes of patches.
 ///
-/// The taps along a line are too few to make a good transfer. So each tap is first copied out for all patches, and that
-/// is transposed.
+/// The taps along a line are too few to make a good transfer. So each tap is first copied out for all patches, and that is
+/// transposed.
 fn unfold(
     draft: &mut Draft,
     mut source: View,
@@ -101,7 +104,8 @@ fn unfold(
     copy(draft, room.reshaped(&[places, terms, count]).pick([1, 0, 2]), patches)
 }
 
-/// Plans [`Op::OverlapAdd`](super::Op::OverlapAdd), with each channel as an image of one line.
+/// Plans [`Op::OverlapAdd`](super::Op::OverlapAdd), which adds up `patches` of samples that start a `stride` apart in time,
+/// and leaves out the first `padding` samples. Each channel counts as an image of one line.
 pub(super) fn overlap_add(
     draft: &mut Draft,
     patches: Tensor,
@@ -114,12 +118,13 @@ pub(super) fn overlap_add(
         return Err(Refusal(format!("{patches} or {result} is no matrix")));
     };
     require!(!patches.is_empty() && terms.is_multiple_of(channels), "{patches} has no {channels} channels");
-    // From `[taps, channels, patches]` to the order that `fold` takes.
+    // From `[taps, channels, patches]` to the order that `fold` takes: `[patches, 1, taps, 1, channels, 1]`.
     let patches = draft.input(0).split(0, terms / channels).pick([2, NONE, 0, NONE, 1, NONE]);
     fold(draft, patches, [stride, 1], padding, draft.output().pick([0, NONE, 1, NONE]))
 }
 
-/// Plans [`Op::TransposedConv2d`](super::Op::TransposedConv2d): it makes each pixel's patch, and adds those up.
+/// Plans [`Op::TransposedConv2d`](super::Op::TransposedConv2d), a transposed convolution. Each pixel makes a patch of the
+/// kernel's size, and those are added up a `stride` apart.
 pub(super) fn convolve_transposed(
     draft: &mut Draft,
     kernel: Tensor,
@@ -144,7 +149,7 @@ pub(super) fn convolve_transposed(
 
     let patches = draft.scratch(DataType::F32, &[width, height, 1, terms, count])?;
     let input = as_volumes(&draft.input(1));
-    // To be precise, an F32 kernel stays off HMX.
+    // An F32 kernel asks for precision, and so stays off HMX.
     let stencil = Stencil { input, result: patches.clone(), taps: [1; 3], sliding: Sliding::PLAIN };
     stencil.add_dense(draft, rows, kernel.data_type == DataType::F32)?;
     // No columns are skipped.
@@ -212,8 +217,8 @@ fn fold(draft: &mut Draft, patches: View, stride: [usize; 2], skipped: usize, re
     }
 }
 
-/// Makes each line of the result from the sums of [`fold`], by taking a column from each phase in turn. It leaves out the
-/// first `skipped` columns.
+/// Makes each line of the result from the sums of [`fold`]. Those have a row for each *phase*: with `n` phases, phase `p` has
+/// the columns `p`, `p + n` and so on. So it takes a column from each in turn. It leaves out the first `skipped` columns.
 fn weave(draft: &mut Draft, sums: View, skipped: usize, result: View) -> Result<(), Refusal> {
     let phases = sums.dim(1).size;
     // A line goes in pieces, which are whole vectors of each phase.

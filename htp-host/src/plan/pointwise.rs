@@ -101,7 +101,8 @@ pub enum Triangle {
 }
 
 impl Unary {
-    /// It as the DSP takes it. [`Function`] says what the parameters mean.
+    /// Encodes the function for the DSP, with no second operand. [`Function`] says what the parameters mean. A swish's second
+    /// is a limit on its input, and so is infinite here.
     pub(super) fn formula(self) -> Formula {
         // The functions before the `;` have no parameters, and the same name on the DSP.
         macro_rules! plain {
@@ -126,7 +127,8 @@ impl Unary {
 }
 
 impl Binary {
-    /// It as the DSP takes it: a function of `a`, which is then combined with `b`.
+    /// Encodes the operation for the DSP: a function of the left operand, which is then combined with the right one. A gated
+    /// ReLU has a way of combining of its own, `Rectify`.
     pub(crate) fn formula(self) -> Formula {
         let plain =
             |combine| Formula { function: Function::Identity as u32, combine: combine as u32, parameters: [0.0; 4] };
@@ -159,7 +161,8 @@ pub(super) fn check_floats(draft: &Draft, except: &[usize]) -> Result<(), Refusa
     Ok(())
 }
 
-/// Refuses parameters that the kernel does not handle.
+/// Refuses parameters that the kernel does not handle. Only a swish has such: `m sigmoid(slope m)`, where `m` is the lesser
+/// of its input and `limit`, needs both to be positive.
 pub(super) fn check_formula(formula: &Formula) -> Result<(), Refusal> {
     let [slope, limit, ..] = formula.parameters;
     require!(
@@ -169,7 +172,8 @@ pub(super) fn check_formula(formula: &Formula) -> Result<(), Refusal> {
     Ok(())
 }
 
-/// Applies a formula to views that repeat over `result`.
+/// Adds a walk that applies a formula to each element of `a`, and of `b` if it takes two. A view that is smaller than
+/// `result` repeats.
 pub(super) fn map(draft: &mut Draft, formula: Formula, a: View, b: Option<View>, result: View) -> Result<(), Refusal> {
     check_formula(&formula)?;
     let mut walker = Walker::new(Kernel::Map, result.shape(), [Need::Any; 2]);
@@ -177,12 +181,14 @@ pub(super) fn map(draft: &mut Draft, formula: Formula, a: View, b: Option<View>,
     walker.inputs([Some(a.port()), b.map(View::port)]).output(0, result).add_to(draft)
 }
 
+/// Plans `Op::Unary`, a function of each element.
 pub(super) fn unary(draft: &mut Draft, _: Tensor, function: Unary, _: &Tensor) -> Result<(), Refusal> {
     check_floats(draft, &[])?;
     map(draft, function.formula(), draft.input(0), None, draft.output())
 }
 
-/// Plans `Op::Binary`. Its tensors must be floats, except that F32 may be added to a narrower type.
+/// Plans `Op::Binary`, arithmetic on the elements of two tensors. They must be floats, except that F32 may be added to a
+/// narrower type.
 pub(super) fn binary(
     draft: &mut Draft,
     a: Tensor,
@@ -197,7 +203,7 @@ pub(super) fn binary(
         check_floats(draft, &[])?;
     }
     if has_layout(a.data_type) {
-        // No port converts such blocks, so the sum is made in an F32 copy.
+        // No port converts this quantised type, which only weights have, so the sum is made in an F32 copy.
         require!(a.shape == result.shape, "{a} does not make {result}");
         let sums = packed(draft, draft.input(0), DataType::F32)?;
         map(draft, operation.formula(), sums.clone(), Some(draft.input(1)), sums.clone())?;
@@ -206,15 +212,18 @@ pub(super) fn binary(
     map(draft, operation.formula(), draft.input(0), Some(draft.input(1)), draft.output())
 }
 
-/// Plans [`Op::AddRows`](super::Op::AddRows) as a sum whose second operand moves by the ids.
+/// Plans [`Op::AddRows`](super::Op::AddRows), which adds to each row of its first input the one of `rows` that its id picks.
+/// It is a sum whose second operand moves by the ids.
 pub(super) fn add_rows(draft: &mut Draft, _: Tensor, rows: Tensor, _: Tensor, result: &Tensor) -> Result<(), Refusal> {
     // Input 1 is the rows, and input 2 the ids.
     check_floats(draft, &[2])?;
     let picked = draft.input(1);
     let mut walker = Walker::new(Kernel::Map, result.shape.into(), [Need::Pieces, Need::Any]);
     walker.args.formula = Binary::Add.formula();
+    // A negative id adds a row of zeros.
     walker.skips = true;
-    // Ids are read only for a port with a stride. A single row may have none, and any will do, as its only id is 0.
+    // Ids are read only for a port whose stride is not 0. A single row may have a stride of 0, and any other will do for it,
+    // as its only id is 0.
     let stride = if rows.shape[1] == 1 { VECTOR_BYTES as isize } else { picked.dim(1).stride };
     require!(stride != 0, "the rows of {rows} lie on each other");
     let inputs = [draft.input(0).port(), picked.pick([0]).port().indexed(stride)];
@@ -225,6 +234,7 @@ pub(super) fn add_rows(draft: &mut Draft, _: Tensor, rows: Tensor, _: Tensor, re
         .add_to(draft)
 }
 
+/// Plans `Op::Fill`, which sets every element to `value`.
 pub(super) fn fill(draft: &mut Draft, value: f32, _: &Tensor) -> Result<(), Refusal> {
     check_floats(draft, &[])?;
     fill_view(draft, value.to_bits() as i32, draft.output())
@@ -237,9 +247,9 @@ pub(super) fn fill_view(draft: &mut Draft, bits: i32, view: View) -> Result<(), 
     walker.output(0, view).add_to(draft)
 }
 
-/// Plans [`Op::Triangle`](super::Op::Triangle).
+/// Plans [`Op::Triangle`](super::Op::Triangle), which keeps a triangle or the diagonal of each matrix, and zeroes the rest.
 pub(super) fn triangle(draft: &mut Draft, _: Tensor, kept: Triangle, _: &Tensor) -> Result<(), Refusal> {
-    // The least and the greatest column less row that is kept. The others become zeros.
+    // An element is kept if its column minus its row is from the first of these to the second.
     let diagonals = match kept {
         Triangle::Upper => [1, i32::MAX],
         Triangle::UpperAndDiagonal => [0, i32::MAX],
@@ -250,12 +260,13 @@ pub(super) fn triangle(draft: &mut Draft, _: Tensor, kept: Triangle, _: &Tensor)
     band(draft, diagonals, 0.0)
 }
 
-/// Plans [`Op::MaskFuture`](super::Op::MaskFuture).
+/// Plans [`Op::MaskFuture`](super::Op::MaskFuture), which puts `value` in the elements whose column is more than `past`
+/// beyond their row.
 pub(super) fn mask_future(draft: &mut Draft, _: Tensor, past: usize, value: f32, _: &Tensor) -> Result<(), Refusal> {
     band(draft, [i32::MIN, past.try_into().unwrap_or(i32::MAX)], value)
 }
 
-/// Keeps the elements whose column less their row is from `first` to `last`, and sets the others to `filler`.
+/// Copies the elements whose column minus their row is from `first` to `last`, and sets the others to `filler`.
 fn band(draft: &mut Draft, [first, last]: [i32; 2], filler: f32) -> Result<(), Refusal> {
     check_floats(draft, &[])?;
     let mut walker = Walker::new(Kernel::Band, draft.output().shape(), [Need::Pieces; 2]);

@@ -17,7 +17,8 @@ pub(super) fn ramp(draft: &mut Draft, start: f32, step: f32, result: &Tensor) ->
     walker.output(0, draft.output()).add_to(draft)
 }
 
-/// Plans [`Op::TimestepEmbedding`](super::Op::TimestepEmbedding). With an odd width, the last column is zero.
+/// Plans [`Op::TimestepEmbedding`](super::Op::TimestepEmbedding): for each time, a row of the cosines and then the sines of
+/// it times some frequencies, which fall from 1 towards `1 / max_period`. With an odd width, the last column is zero.
 pub(super) fn timestep_embedding(
     draft: &mut Draft,
     times: Tensor,
@@ -34,14 +35,16 @@ pub(super) fn timestep_embedding(
     let frequency = |column: usize| (-max_period.ln() * column as f32 / half as f32).exp().to_bits();
     let frequencies = draft.constant((0..half).map(frequency), &[half])?;
     let [cosines, sines, rest] = [0..half, half..2 * half, 2 * half..columns].map(|part| draft.output().slice(0, part));
-    // The angles wait where their cosines go.
+    // The angles are kept where their cosines go, so the sines come first.
     map(draft, Binary::Multiply.formula(), frequencies, Some(draft.input(0).pick([NONE, 0])), cosines.clone())?;
     map(draft, Unary::Sin.formula(), cosines.clone(), None, sines)?;
     map(draft, Unary::Cos.formula(), cosines.clone(), None, cosines)?;
     fill_view(draft, 0, rest)
 }
 
-/// Checks that some `windows` cover an `image`. Gives its shape with the padding, and them as `[channels, side, across, side, down]`.
+/// Checks that some square `windows`, `[channels, side, side, count]`, cover an `image`, `[channels, width, height]`. Gives
+/// the image's shape when it is padded to whole windows, and the windows in the order of its pixels, as
+/// `[channels, side, across, side, down]`.
 fn cover(image: &View, windows: &View) -> Result<([usize; 4], View), Refusal> {
     let [channels, width, height, count] = image.sizes();
     let side = windows.dim(1).size.max(1);
@@ -59,7 +62,8 @@ fn in_windows(image: &View, side: usize) -> View {
     image.split(2, side).split(1, side)
 }
 
-/// Plans [`Op::Windows`](super::Op::Windows) as a copy, from a padded image if the windows overhang.
+/// Plans [`Op::Windows`](super::Op::Windows), which cuts an image into squares. It is a copy, from an image that is padded
+/// with zeros if the squares overhang.
 pub(super) fn windows(draft: &mut Draft, image: Tensor, result: &Tensor) -> Result<(), Refusal> {
     check_floats(draft, &[])?;
     let mut from = draft.input(0);
@@ -72,7 +76,8 @@ pub(super) fn windows(draft: &mut Draft, image: Tensor, result: &Tensor) -> Resu
     copy(draft, in_windows(&from, result.shape[1]), to)
 }
 
-/// Plans [`Op::JoinWindows`](super::Op::JoinWindows) as a copy, by way of a padded image if the windows overhang.
+/// Plans [`Op::JoinWindows`](super::Op::JoinWindows), which puts an image together from its squares. It is a copy, by way of
+/// a padded image if they overhang.
 pub(super) fn join_windows(draft: &mut Draft, windows: Tensor, result: &Tensor) -> Result<(), Refusal> {
     check_floats(draft, &[])?;
     let (padded, from) = cover(&draft.output(), &draft.input(0))?;
@@ -84,7 +89,8 @@ pub(super) fn join_windows(draft: &mut Draft, windows: Tensor, result: &Tensor) 
     copy(draft, room.slice(1, 0..result.shape[1]).slice(2, 0..result.shape[2]), draft.output())
 }
 
-/// Plans [`Op::RelativeRows`](super::Op::RelativeRows). Key `k` and query `q` get row `keys − 1 + q − k` of the table.
+/// Plans [`Op::RelativeRows`](super::Op::RelativeRows), which gives each key and query the row of a `table` for their
+/// distance. Key `k` and query `q` get row `keys − 1 + q − k`.
 pub(super) fn relative_rows(draft: &mut Draft, table: Tensor, result: &Tensor) -> Result<(), Refusal> {
     check_floats(draft, &[])?;
     let [columns, keys, queries, count] = result.shape;
@@ -99,7 +105,8 @@ pub(super) fn relative_rows(draft: &mut Draft, table: Tensor, result: &Tensor) -
     Walker::new(Kernel::Map, to.shape(), [Need::Pieces; 2]).inputs([Some(from.port())]).output(0, to).add_to(draft)
 }
 
-/// Plans [`Op::AddRelative`](super::Op::AddRelative) as two sums.
+/// Plans [`Op::AddRelative`](super::Op::AddRelative) as two sums. The keys form a square, and the queries an image. Each
+/// score gets a term from `across` for its key's column, and one from `down` for its key's line.
 pub(super) fn add_relative(
     draft: &mut Draft,
     scores: Tensor,

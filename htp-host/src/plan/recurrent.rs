@@ -18,7 +18,8 @@ fn row_vectors(columns: usize) -> usize {
     columns.div_ceil(LANES).next_multiple_of(2)
 }
 
-/// Plans [`Op::Convolve`](super::Op::Convolve).
+/// Plans [`Op::Convolve`](super::Op::Convolve), a convolution along time in which each channel has its own `taps`. `x` has a
+/// row for each channel, which starts with the earlier values that the first token needs.
 pub(super) fn convolve(draft: &mut Draft, x: Tensor, taps: Tensor, result: &Tensor) -> Result<(), Refusal> {
     check_floats(draft, &[])?;
     let [channels, tokens, sequences, _] = result.shape;
@@ -28,17 +29,19 @@ pub(super) fn convolve(draft: &mut Draft, x: Tensor, taps: Tensor, result: &Tens
         "{x} and {taps} do not make {result}"
     );
     let mut walker = Walker::new(Kernel::Convolve, result.shape.into(), [Need::Pieces; 2]);
+    // Word 0 is the taps of a channel.
     walker.args.words[0] = count as i32;
     // Both inputs are transposed, to have a lane for each channel. A tile's tokens need `count − 1` more rows of `x`.
     let window = draft.input(0).pick([1, 0, 2]).port();
-    // With one token the rows would count as a broadcast, were they not the port's own.
+    // A `halo` is such further rows. With one token, the walk's one row would make them a broadcast, so the tile takes all
+    // rows as its own instead.
     let window = if tokens == 1 { window.own_rows() } else { window.halo(count - 1) };
     let inputs = [window, draft.input(1).pick([1, 0]).port().own_rows()];
     walker.inputs(inputs.map(Some)).output(0, draft.output()).add_to(draft)
 }
 
-/// Plans [`Op::Solve`](super::Op::Solve). Each row of the result needs those before it, so a tile has all rows, and all
-/// of `a`.
+/// Plans [`Op::Solve`](super::Op::Solve), which solves `a x = b` for a lower triangular `a`. Each row of the result needs
+/// those before it, so a tile has all rows, and all of `a`.
 pub(super) fn solve(draft: &mut Draft, a: Tensor, b: Tensor, result: &Tensor) -> Result<(), Refusal> {
     check_floats(draft, &[])?;
     require!(a.shape[..2] == [b.shape[1]; 2] && result.shape == b.shape, "{a} and {b} do not make {result}");
@@ -48,7 +51,8 @@ pub(super) fn solve(draft: &mut Draft, a: Tensor, b: Tensor, result: &Tensor) ->
     walker.inputs(inputs.map(Some)).output(0, draft.output()).add_to(draft)
 }
 
-/// Views of the two parts of a recurrence's result, in these shapes: the outputs, and the states that follow them.
+/// Splits a recurrent op's one result into two views of these shapes: the outputs for its tokens, and the states that follow
+/// them. It refuses a result that is not just so many F32 with no gaps.
 pub(super) fn outputs_and_states(draft: &Draft, outputs: &[usize], states: &[usize]) -> Result<(View, View), Refusal> {
     let count = |shape: &[usize]| shape.iter().fold(1usize, |count, &size| count.saturating_mul(size));
     let result = draft.plan.outputs[0];
@@ -71,7 +75,8 @@ struct DeltaTokens {
 }
 
 impl DeltaTokens {
-    /// The tokens in the plan's first five inputs, checked against the state in its sixth.
+    /// Collects the operands of the gated delta rule from the plan's first five inputs: queries, keys, values, gate and beta.
+    /// It checks them against the state, which is the sixth. `outputs` is where the tokens' outputs go.
     fn of(draft: &Draft, outputs: View) -> Result<Self, Refusal> {
         let [queries, keys, values, _, _, state, ..] = draft.plan.inputs[..] else { unreachable!("it has six inputs") };
         let [size, heads, tokens, sequences] = values.shape;
@@ -88,11 +93,11 @@ impl DeltaTokens {
         Ok(Self { inputs: std::array::from_fn(|index| draft.input(index)), outputs, counts: None })
     }
 
-    /// Takes a `state` through the tokens, and keeps some `snapshots` of it, which are their fifth dimension. Snapshot `i`
-    /// is the state with `i` tokens still to come.
+    /// Adds the walks that take a `state` through the tokens by the gated delta rule, and keep some `snapshots` of it, along
+    /// that view's fifth dimension. Snapshot `i` is the state with `i` tokens still to come.
     ///
-    /// A step writes one state. So each snapshot has a step, and the tokens before the oldest have as few as VTCM allows.
-    /// The state goes from step to step through the snapshots.
+    /// A step writes one state. So each snapshot has a step, and the tokens before the oldest have as few as VTCM allows. The
+    /// state goes from step to step through the snapshots.
     fn add_to(&self, draft: &mut Draft, state: View, snapshots: &View) -> Result<(), Refusal> {
         let [size, _, tokens, sequences] = self.outputs.sizes();
         let [queries, keys, values, gate, beta] = &self.inputs;
@@ -122,8 +127,8 @@ impl DeltaTokens {
             let part = |view: View| view.slice(1, first..end).port();
             let mut walker = Walker::new(Kernel::DeltaNet, outputs.slice(1, first..end).shape(), [Need::Whole; 2]);
             walker.private = private;
-            // The kernel multiplies the outputs by this constant. The word tells it how many of a count's tokens came before
-            // these.
+            // The kernel multiplies the outputs by this constant. Any `counts` say how many tokens each sequence takes in
+            // all, so word 0 tells it how many came before these.
             walker.args.constants[0] = 1.0 / (size as f32).sqrt();
             walker.args.words[0] = first as i32;
             let inputs = [
@@ -147,7 +152,8 @@ impl DeltaTokens {
     }
 }
 
-/// Plans [`Op::DeltaNet`](super::Op::DeltaNet).
+/// Plans [`Op::DeltaNet`](super::Op::DeltaNet), the gated delta rule. The result has the tokens' outputs, and then so many
+/// `snapshots` of the state: after the last token, after the one before, and so on.
 #[allow(clippy::too_many_arguments)]
 pub(super) fn delta_net(
     draft: &mut Draft,
@@ -168,8 +174,10 @@ pub(super) fn delta_net(
     DeltaTokens::of(draft, outputs)?.add_to(draft, draft.input(5), &states)
 }
 
-/// Plans [`Op::DeltaNetReplay`](super::Op::DeltaNetReplay) as the delta rule twice: for the pending tokens, and for the
-/// new ones.
+/// Plans [`Op::DeltaNetReplay`](super::Op::DeltaNetReplay) as the gated delta rule twice: for some *pending* tokens, which
+/// the state has yet to take in, and then for the new ones. `counts` says how many pending tokens each sequence takes.
+///
+/// The result has the new tokens' outputs, and one state: that after them, or with `keeps_replayed`, that before them.
 #[allow(clippy::too_many_arguments)]
 pub(super) fn replay_delta_net(
     draft: &mut Draft,
@@ -210,7 +218,8 @@ pub(super) fn replay_delta_net(
         "{counts} is not an I32 for each sequence"
     );
 
-    // Pending tokens have no queries. Their keys stand in, and the outputs are dropped.
+    // Pending tokens have no queries. Their keys stand in, and the outputs are dropped. `pending_gates` has all their gates,
+    // and then their betas.
     let [gates, betas] = [0..pending, pending..2 * pending].map(|half| draft.input(PENDING_GATES).slice(2, half));
     let replayed = DeltaTokens {
         inputs: [draft.input(PENDING_KEYS), draft.input(PENDING_KEYS), draft.input(PENDING_VALUES), gates, betas],
@@ -224,7 +233,8 @@ pub(super) fn replay_delta_net(
     new.add_to(draft, kept.pick([0, 1, 2, 3]), &last)
 }
 
-/// Plans [`Op::LinearAttention`](super::Op::LinearAttention).
+/// Plans [`Op::LinearAttention`](super::Op::LinearAttention): gated linear attention, or with a `bonus`, RWKV 6. A token then
+/// reads the state before its own write, and that write times the bonus. `scale` multiplies the outputs.
 #[allow(clippy::too_many_arguments)]
 pub(super) fn linear_attention(
     draft: &mut Draft,
@@ -246,7 +256,8 @@ pub(super) fn linear_attention(
     recur(draft, Kernel::LinearAttention, 4, &[bonus], scale)
 }
 
-/// Plans [`Op::Rwkv7`](super::Op::Rwkv7).
+/// Plans [`Op::Rwkv7`](super::Op::Rwkv7), RWKV 7's recurrence, whose state becomes
+/// `state × decays + (state · a) b + values keys` at each token.
 #[allow(clippy::too_many_arguments)]
 pub(super) fn rwkv7(
     draft: &mut Draft,
@@ -259,7 +270,7 @@ pub(super) fn rwkv7(
     _state: Tensor,
     _: &Tensor,
 ) -> Result<(), Refusal> {
-    // All six inputs before the state have a row for each token.
+    // All six inputs before the state have a row for each token. There are no other ports, and the outputs are not scaled.
     recur(draft, Kernel::Rwkv7, 6, &[], 1.0)
 }
 
@@ -273,7 +284,8 @@ fn recur(
     others: &[Option<Port>],
     scale: f32,
 ) -> Result<(), Refusal> {
-    /// The most rows of a token that the kernel spreads, and the columns that it spreads at a time.
+    /// The most rows of a token that the kernel *spreads*, giving each element a vector of its own; and the columns that it
+    /// spreads at a time.
     const SPREAD_ROWS: usize = 6;
     const SPREAD_STEP: usize = 8;
     check_floats(draft, &[])?;
@@ -297,7 +309,7 @@ fn recur(
     let by_sequence = |view: View| view.split(2, tokens).pick([0, 2, 1, 3]);
     let outputs = by_sequence(outputs);
     let mut walker = Walker::new(kernel, outputs.shape(), [Need::Whole, Need::Descent(tokens.min(LINEAR_TOKENS))]);
-    // The kernel keeps the state, as a square of whole vectors. It also spreads a token's rows over a vector for each column.
+    // The kernel's private vectors have the state, as a square of whole vectors, and the rows that it spreads.
     let state_vectors = LANES * row_vectors(size) * row_vectors(size);
     walker.private = state_vectors + SPREAD_ROWS * size.next_multiple_of(SPREAD_STEP);
     walker.args.constants[0] = scale;

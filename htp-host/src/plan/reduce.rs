@@ -27,7 +27,7 @@ fn along_rows(kernel: Kernel, x: &View, sweeps: u32) -> Result<Walker, Refusal> 
     Ok(Walker::new(kernel, x.shape(), [Need::Sweeps(sweeps), Need::Any]))
 }
 
-/// Plans [`Op::Norm`](super::Op::Norm).
+/// Plans [`Op::Norm`](super::Op::Norm), which normalises each row of the first input, and multiplies it by any `weight`.
 pub(super) fn norm(
     draft: &mut Draft,
     _: Tensor,
@@ -49,11 +49,11 @@ fn normalise(
     epsilon: f32,
 ) -> Result<(), Refusal> {
     let centred = norm == Norm::Layer;
-    // One sweep adds up the squares, and one divides. Before those, a third may find the mean.
+    // The kernel goes along each row once to add up the squares, and once to divide. Before those, it may find the mean.
     let mut walker = along_rows(Kernel::Normalise, &y, 2 + u32::from(centred))?;
     // Word 0 has the kernel take the mean away.
     walker.args.words[0] = centred.into();
-    // The kernel divides by `√max(c0 Σx² + c1, c2)`.
+    // The kernel divides by `√max(c0 Σx² + c1, c2)`, where `c0` to `c2` are these. The last keeps the divisor from zero.
     walker.args.constants = match norm {
         Norm::L2 => [1.0, 0.0, (epsilon * epsilon).max(f32::MIN_POSITIVE)],
         _ => [1.0 / x.dim(0).size as f32, epsilon, f32::MIN_POSITIVE],
@@ -61,7 +61,8 @@ fn normalise(
     walker.inputs([Some(x.port()), weight.map(View::port)]).output(0, y).add_to(draft)
 }
 
-/// Plans [`Op::GroupNorm`](super::Op::GroupNorm).
+/// Plans [`Op::GroupNorm`](super::Op::GroupNorm), which gives each of so many `groups` of an image's channels a mean of 0 and
+/// a variance of 1.
 pub(super) fn group_norm(
     draft: &mut Draft,
     x: Tensor,
@@ -76,7 +77,7 @@ pub(super) fn group_norm(
     let [width, height, channels, images] = x.shape;
     let image = width * height * channels;
     let group = width * height * channels.div_ceil(groups);
-    // Each whole group is a row, and so is what they leave.
+    // Each whole group is one row of a layer norm. A last group with fewer channels takes a walk of its own.
     for range in whole_and_rest(image, group) {
         let rows = |view: &View| view.reshaped(&[image, images]).slice(0, range.clone()).split(0, group);
         // The op has no weight.
@@ -85,7 +86,8 @@ pub(super) fn group_norm(
     Ok(())
 }
 
-/// Plans [`Op::SoftMax`](super::Op::SoftMax).
+/// Plans [`Op::SoftMax`](super::Op::SoftMax), the softmax of each row of `scale x + slope mask`. Each head's slope is ALiBi's
+/// for `max_bias`, or 1 if that is 0. `sinks` has one more term of each head's denominator.
 pub(super) fn softmax(
     draft: &mut Draft,
     _: Tensor,
@@ -108,13 +110,13 @@ pub(super) fn softmax(
         slopes.map(per_head),
         sinks.map(|_| per_head(draft.input(draft.plan.inputs.len() - 1))),
     ];
-    // Its sweeps find the maximum, add up the exponentials, and divide.
+    // It goes along each row three times: to find the maximum, to add up the exponentials, and to divide.
     let mut walker = along_rows(Kernel::SoftMax, &draft.output(), 3)?;
     walker.args.constants[0] = scale;
     walker.inputs(inputs).output(0, draft.output()).add_to(draft)
 }
 
-/// Plans [`Op::Sum`](super::Op::Sum).
+/// Plans [`Op::Sum`](super::Op::Sum): the sum of each row, or of everything if the result is one element.
 pub(super) fn sum(draft: &mut Draft, x: Tensor, result: &Tensor) -> Result<(), Refusal> {
     check_floats(draft, &[])?;
     let [_, rows, matrices, batches] = x.shape;
@@ -129,10 +131,12 @@ pub(super) fn sum(draft: &mut Draft, x: Tensor, result: &Tensor) -> Result<(), R
     sum_rows(draft, sums.reshaped(&[rows * matrices * batches]), draft.output())
 }
 
+/// Adds a walk that writes the sum of each row of `terms` to the one column of `sums`.
 fn sum_rows(draft: &mut Draft, terms: View, sums: View) -> Result<(), Refusal> {
     along_rows(Kernel::Sum, &terms, 1)?.inputs([Some(terms.port())]).output(0, sums.port().own_columns()).add_to(draft)
 }
 
+/// Plans `Op::Mean`, the mean of each row.
 pub(super) fn mean(draft: &mut Draft, x: Tensor, result: &Tensor) -> Result<(), Refusal> {
     check_floats(draft, &[])?;
     require!(result.shape[0] == 1 && result.shape[1..] == x.shape[1..], "{result} are no means of {x}");
@@ -156,14 +160,14 @@ pub(super) fn running_sum(draft: &mut Draft, _: Tensor, _: &Tensor) -> Result<()
         .add_to(draft)
 }
 
-/// Plans [`Op::ArgMax`](super::Op::ArgMax).
+/// Plans [`Op::ArgMax`](super::Op::ArgMax), which finds the last column that has the greatest value of each row of a matrix.
 pub(super) fn argmax(draft: &mut Draft, x: Tensor, result: &Tensor) -> Result<(), Refusal> {
     require!(x.data_type == DataType::F32 && result.data_type == DataType::I32, "{x} into {result}");
     require!(
         result.shape == [x.shape[1], 1, 1, 1] && x.shape[2..] == [1, 1],
         "{result} does not match the rows of {x}"
     );
-    // The result stands on end, with one I32 for each row of `x`. One sweep finds it.
+    // The result becomes one column, with an I32 for each row of `x`. Going along the row once finds it.
     let places = draft.output().pick([NONE, 0]).port().raw().own_columns();
     along_rows(Kernel::ArgMax, &draft.input(0), 1)?
         .inputs([Some(draft.input(0).port())])

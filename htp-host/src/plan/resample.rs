@@ -40,7 +40,9 @@ struct Sampling {
     reach: f32,
 }
 
-/// Plans [`Op::Resize`](super::Op::Resize), with a pass for each dimension whose size changes.
+/// Plans [`Op::Resize`](super::Op::Resize), which stretches `x` to the result's shape, with a walk for each dimension whose
+/// size changes. `interpolation` is for the first two, and the others take the nearest element. With `aligns_corners`, the
+/// centres of the corner pixels meet, and not their edges.
 pub(super) fn resize(
     draft: &mut Draft,
     x: Tensor,
@@ -51,7 +53,7 @@ pub(super) fn resize(
     check_floats(draft, &[])?;
     require!(!x.is_empty(), "an empty tensor cannot be resized");
     let ratio = |dim: usize| result.shape[dim] as f32 / x.shape[dim] as f32;
-    // What shrinks goes first, which leaves less for the other passes.
+    // What shrinks goes first, which leaves less for the other walks.
     let mut dims = Vec::from_iter((0..4).filter(|&dim| result.shape[dim] != x.shape[dim]));
     dims.sort_by_key(|&dim| ratio(dim) > 1.0);
     let Some(&last) = dims.last() else { return copy(draft, draft.input(0), draft.output()) };
@@ -65,7 +67,8 @@ pub(super) fn resize(
         // Where the centres of the corners meet, it is the gaps between elements that are stretched.
         let has_corners = aligns_corners && dim < 2 && size > 1 && results > 1;
         let scale = if has_corners { (results - 1) as f32 / (size - 1) as f32 } else { ratio(dim) };
-        // A triangle covers one element to each side, or where the image shrinks, as many as make one result.
+        // Antialiasing weights the source by a triangle. That covers one element to each side, or where the image shrinks, as
+        // many as make one result. `taps` is the most elements in a result.
         let reach = (1.0 / scale).max(1.0);
         let (filter, taps) = match if dim < 2 { interpolation } else { Interpolation::Nearest } {
             Interpolation::Nearest => (Filter::Nearest, 1),
@@ -76,7 +79,7 @@ pub(super) fn resize(
         // An element counts as being at the centre of its cell, unless the corners meet or the nearest is taken.
         let offset = if aligns_corners || filter == Filter::Nearest { 0.0 } else { 0.5 };
 
-        // All passes but the last leave their results in the scratch.
+        // All walks but the last leave their results in the scratch.
         let mut shape = from.shape();
         shape[dim] = results;
         let to = if dim == last { draft.output() } else { draft.scratch(DataType::F32, &shape)? };
@@ -86,8 +89,10 @@ pub(super) fn resize(
     Ok(())
 }
 
-/// Plans [`Op::Reflect`](super::Op::Reflect).
+/// Plans [`Op::Reflect`](super::Op::Reflect), which pads each row with its mirror image: `before` elements at its start, and
+/// at its end as many as fill the result.
 pub(super) fn reflect(draft: &mut Draft, x: Tensor, before: usize, result: &Tensor) -> Result<(), Refusal> {
+    // This reverses a row. Each result is one element, and nothing is scaled or shifted.
     const MIRROR: Sampling = Sampling { filter: Filter::Mirror, taps: 1, scale: 1.0, offset: 0.0, reach: 1.0 };
     check_floats(draft, &[])?;
     let size = x.shape[0];
@@ -103,6 +108,7 @@ pub(super) fn reflect(draft: &mut Draft, x: Tensor, before: usize, result: &Tens
     for (from, to) in [(1..before + 1, 0..before), (size - 1 - after..size - 1, end..end + after)] {
         let from = draft.input(0).slice(0, from);
         let to = draft.output().slice(0, to);
+        // One element is its own reverse.
         if to.dim(0).size == 1 {
             copy(draft, from, to)?;
         } else {
@@ -112,7 +118,8 @@ pub(super) fn reflect(draft: &mut Draft, x: Tensor, before: usize, result: &Tens
     Ok(())
 }
 
-/// Resamples the first view into the second along one dimension. A tile has all of the source along that.
+/// Adds a walk that resamples the first view into the second along the dimension `dim`. A tile has all of the source along
+/// that.
 fn resample(draft: &mut Draft, views: [View; 2], dim: usize, sampling: Sampling) -> Result<(), Refusal> {
     let Sampling { filter, taps, scale, offset, reach } = sampling;
     // The kernel goes along the columns or down the rows, so an outer dimension changes places with the rows.
@@ -135,6 +142,7 @@ fn resample(draft: &mut Draft, views: [View; 2], dim: usize, sampling: Sampling)
     let mut walker = Walker::new(Kernel::Resample, to.shape(), [Need::Pieces, rows]);
     walker.args.words = bytemuck::cast(resampling);
     walker.args.constants = [scale, offset, reach];
+    // The kernel has a vector for each gather that is under way at once.
     walker.private = BATCH;
     walker.inputs([Some(from)]).output(0, to).add_to(draft)
 }

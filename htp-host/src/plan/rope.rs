@@ -63,7 +63,9 @@ pub struct Rope {
 }
 
 impl Rope {
-    /// Which of a token's positions a pair follows, from 0 to 3, and how many steps its frequency is below the highest.
+    /// For one pair of rotated columns, gives which of a token's positions it follows, and the `i` of its frequency,
+    /// `base^(−2i / columns)`. Multimodal RoPE has four positions, with a *section* of pairs for each. Other modes have only
+    /// position 0.
     fn source(&self, pair: usize) -> (usize, usize) {
         let (RopeMode::Sections(sections) | RopeMode::Interleaved(sections) | RopeMode::Vision(sections)) = self.mode
         else {
@@ -80,7 +82,8 @@ impl Rope {
         (section, if let RopeMode::Vision(_) = self.mode { sector - start(section) } else { pair })
     }
 
-    /// A pair's angle for each position, in turns.
+    /// The angle by which a pair of columns is rotated for each position, in whole turns of 2π. YaRN stretches the context by
+    /// scaling the low frequencies, spares the high ones, and has a ramp between.
     fn frequency(&self, pair: usize) -> f32 {
         let columns = self.columns as f64;
         let base = f64::from(self.base);
@@ -102,7 +105,8 @@ impl Rope {
     }
 }
 
-/// Plans a rotary embedding as one walk. The draft's inputs are the rows, the positions and any frequency factors.
+/// Plans a rotary position embedding, RoPE, as one walk. The draft's inputs are the rows, the positions and any `factors`,
+/// which divide each pair's frequency. Every mode comes down to a table that gives each column its frequency and its partner.
 pub(super) fn plan(
     draft: &mut Draft,
     _: Tensor,
@@ -138,8 +142,8 @@ pub(super) fn plan(
         Some(place) => {
             let (pair, second) =
                 if distance == 1 { (place / 2, place % 2 == 1) } else { (place % pairs, place >= pairs) };
-            // The fields are the byte offset of the pair's factor, the list of positions in the two bits below that,
-            // and the side.
+            // The fields are the byte offset of the pair's factor; which list of positions it follows, in the two low bits
+            // that this leaves free; and whether the column is the first of its pair or the second.
             let (list, _) = rope.source(pair);
             let fields = (size_of::<f32>() * pair + list) as i32 | if second { SECOND } else { FIRST };
             [rope.frequency(pair).to_bits(), fields as u32]
@@ -176,6 +180,7 @@ pub(super) fn plan(
         first_vector: (rope.offset / LANES) as u32,
     };
     let mut walker = Walker::new(Kernel::Rope, y.shape(), [Need::Whole, Need::Pieces]);
+    // YaRN's factor grows with the logarithm of how far the context is stretched, which is `1 / frequency_scale`.
     let yarn = if rope.extrapolation == 0.0 { 1.0 } else { 1.0 - YARN_GAIN * rope.frequency_scale.ln() };
     walker.args.words = bytemuck::cast(layout);
     // The kernel multiplies the rotated columns by this.
@@ -185,7 +190,9 @@ pub(super) fn plan(
     walker.inputs(inputs).output(0, y).add_to(draft)
 }
 
-/// How many heads of a token make one row, so that a tile can have several tokens. `None` if each must be a row by itself.
+/// Chooses how many heads of a token lie side by side in one row of RoPE's walk, so that a tile can have several tokens. It
+/// is the most that divide the heads, and are within a thread's share of the work and of VTCM. It gives `None` if each must
+/// be a row by itself.
 fn heads_in_row(draft: &Draft) -> Option<usize> {
     /// The elements in such a row that are worth keeping on one thread, even if others then have no work.
     const SMALL_ROW_ELEMENTS: usize = 1024;
@@ -210,7 +217,7 @@ fn heads_in_row(draft: &Draft) -> Option<usize> {
         _ => share.clamp(SMALL_ROW_ELEMENTS, LARGEST_ROW_ELEMENTS),
     };
     let most = wanted.min(device.vtcm_bytes / (threads * ELEMENT_BYTES));
-    // With one head of many in a row, each would have its own sines.
+    // The heads in a row share their sines, which are costly. So a row needs at least two, unless there is only one.
     (heads.min(2)..=heads.min(most / columns)).rfind(|&count| heads.is_multiple_of(count))
 }
 

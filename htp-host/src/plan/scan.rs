@@ -48,7 +48,11 @@ enum Start {
     Own(View),
 }
 
-/// Plans `Op::Scan`, with a step for each snapshot. The first also has the earlier tokens.
+/// Plans `Op::Scan`, Mamba's selective scan. `steps`, `rates`, `writers` and `readers` are Mamba's Δ, A, B and C, and `ids`
+/// pick each sequence's first state among `states`.
+///
+/// The result has the outputs, and then so many `snapshots` of the state: after the last token, after the one before, and so
+/// on. Each snapshot takes a walk, and the first walk also has the earlier tokens.
 #[allow(clippy::too_many_arguments)]
 pub(super) fn plan(
     draft: &mut Draft,
@@ -86,6 +90,7 @@ pub(super) fn plan(
     let members = heads / groups;
     let by_token = |view: View| view.split(1, members).pick([0, 3, 1, 2, 4]);
     let by_group = |view: View| view.pick([0, 2, NONE, 1, 3]);
+    // Mamba 1 has a rate for each state. Otherwise each head has one.
     let rates_by_state = rates.shape[0] > 1;
     let mut rates = draft.input(3).pick([0, NONE, 1]);
     if rates_by_state && width > 1 {
@@ -121,10 +126,11 @@ pub(super) fn plan(
 }
 
 impl Scan {
-    /// Adds the walk over some tokens that has the best number of heads in a tile.
-    /// It takes the states from `start`, and leaves them in `end`. It is on HMX wherever that is allowed and fits.
+    /// Adds the walk of Mamba's scan over some tokens, with the number of heads in a tile that should be quickest. It takes
+    /// the states from `start`, and leaves them in `end`. It is on HMX wherever that is allowed and fits.
     fn add_to(&self, draft: &mut Draft, tokens: Range<usize>, start: &Start, end: &View) -> Result<(), Refusal> {
         let device = draft.device;
+        // A head has `width` channels, each with so many `states`. A group's `members` are the heads that share B and C.
         let [width, _, members, groups, sequences] = [0, 1, 2, 3, 4].map(|dim| self.x.dim(dim).size);
         let states = self.writers.dim(0).size;
         let suits_hmx = tokens.len() >= FEWEST_FOR_HMX && states <= MAX_HMX_STATES && width > 1 && !self.rates_by_state;
@@ -145,7 +151,9 @@ impl Scan {
                 let threads = walker().threads(device)? * device.npus as usize;
                 let rounds = (members / heads * groups * sequences).div_ceil(threads);
                 let (engine, stripes) = (usize::from(hmx), shape.stripes());
-                // The cycles for one thread to take a tile's heads through all the tokens.
+                // The cycles for one thread to take a tile's heads through all the tokens. A stripe is 32 channels. Each
+                // costs its tokens and the transposing of its state, and preparing B and C costs as much as a few more.
+                // Moving the states comes on top, as nothing hides it.
                 let unit =
                     TILE + (SHARED_STRIPES[engine] + stripes) * tokens.len() * TOKEN[engine] + stripes * TRANSPOSING;
                 Some((rounds * unit + stripes * MOVING, walker()))
@@ -156,11 +164,12 @@ impl Scan {
         way.ok_or_else(|| draft.too_little_vtcm())?.1.add_to(draft)
     }
 
-    /// Makes the walk over some tokens, with the heads in a tile and the engine that `shape` has. It takes the states from
-    /// `start`, and leaves them in `end`.
+    /// Makes the walk of Mamba's scan over some tokens. `shape` has the kernel's arguments, among them the heads in a tile
+    /// and the engine. It takes the states from `start`, and leaves them in `end`. The writers and the readers are Mamba's B
+    /// and C.
     fn walker(&self, shape: Shape, tokens: Range<usize>, start: &Start, end: &View) -> Walker {
         let heads = shape.heads as usize;
-        // A tile's heads join an earlier dimension, whose elements they continue.
+        // Dimension 2 has the heads. Those of one tile are merged into an earlier dimension, whose elements they continue.
         // That is the columns, 0, for what has a row for each token; and the rows, 1, for what has a row for each channel.
         let joined = |view: &View, dim: usize| {
             let mut view = view.split(2, heads);
@@ -170,6 +179,7 @@ impl Scan {
         };
         let part = |view: &View| view.slice(1, tokens.clone());
         let by_channel = |view: &View| joined(view, 1).port().own_columns().own_rows();
+        // The kernel transposes what has a row for each channel, and so needs room for whole squares of it.
         let rates = match self.rates_by_state {
             true => by_channel(&self.rates).room_for_squares(),
             false => {

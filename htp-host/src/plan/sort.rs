@@ -18,17 +18,21 @@ const LEAST_COLUMNS: usize = 2 * LANES;
 /// Bytes of VTCM that a merge takes for each column of a block.
 const MERGE_BYTES: usize = 48;
 
-/// Plans the sorting of each row. The result has the numbers of its first columns in that order, as many as it is wide.
+/// Plans an argsort: each row of the result has the numbers of that row's columns in the order of their values, or the first
+/// so many if it is narrower. A long row is sorted in *blocks* of columns, which are then merged. A *key* is a value as an
+/// integer that sorts alike.
 pub(super) fn plan(draft: &mut Draft, x: Tensor, descending: bool, result: &Tensor) -> Result<(), Refusal> {
     require!(x.data_type == DataType::F32 && result.data_type == DataType::I32, "{x} into {result}");
     let [columns, a, b, c] = x.shape;
     let kept = result.shape[0];
     require!(kept <= columns && result.shape[1..] == [a, b, c], "{result} does not match the rows of {x}");
 
-    // A block is a power of two, no larger than a merge has room for. Adding 1 and halving rounds down to one.
+    // A block is a power of two, no larger than a merge has room for. Adding 1, rounding up and halving gives the greatest
+    // power of two that is not above a number.
     let most = (draft.device.vtcm_bytes / MERGE_BYTES + 1).next_power_of_two() / 2;
     let block = kept.next_power_of_two().clamp(SMALL_BLOCK, LARGEST_BLOCK).min(most).max(LEAST_COLUMNS);
-    // A walk that sorts rows of `padded` keys. It numbers the columns of row `r` from `first + r × step`.
+    // A walk that sorts each row of `values`, padded to `padded` keys. It numbers the columns of row `r` from
+    // `first + r × step`.
     let sort = |values: View, first: usize, step: usize, padded: usize| {
         let rows = if step == 0 { Need::Any } else { Need::Pieces };
         let mut walker = Walker::new(Kernel::Sort, values.shape(), [Need::Whole, rows]);
@@ -70,8 +74,8 @@ pub(super) fn plan(draft: &mut Draft, x: Tensor, descending: bool, result: &Tens
         }
     }
 
-    // A bitonic network sorts runs of 2 blocks, then of 4, and so on. The first round of each level meets the upper
-    // half in reverse.
+    // If more blocks are left, a bitonic network sorts runs of 2, then of 4, and so on. The first round of each level meets
+    // the upper half in reverse.
     for level in 1..=count.ilog2() {
         for round in (1..=level).rev() {
             let runs = blocks.split(2, 1 << round);
@@ -94,8 +98,8 @@ pub(super) fn plan(draft: &mut Draft, x: Tensor, descending: bool, result: &Tens
     copy(draft, rest, draft.output().slice(0, whole * block..kept))
 }
 
-/// Plans the columns of each row's greatest values. It sorts them, and then swaps the first two, as ggml's CPU backend
-/// does to show that their order means nothing.
+/// Plans top-k: the numbers of the columns that have each row's greatest values. It sorts them, and then swaps the first two,
+/// as ggml's CPU backend does to show that their order means nothing.
 pub(super) fn top(draft: &mut Draft, x: Tensor, result: &Tensor) -> Result<(), Refusal> {
     // The greatest comes first.
     plan(draft, x, true, result)?;
@@ -110,8 +114,8 @@ pub(super) fn top(draft: &mut Draft, x: Tensor, result: &Tensor) -> Result<(), R
     })
 }
 
-/// Leaves the lesser half of each two blocks in `lower`, and if `both`, the greater in `upper`.
-/// Each block is sorted, and has a row of keys and a row of their columns.
+/// Adds a walk that merges each sorted block of `lower` with that of `upper`, in place. The lesser half goes to `lower`, and
+/// if `both`, the greater to `upper`. A block has a row of sorting keys, and a row of the columns that they came from.
 fn merge(draft: &mut Draft, lower: View, upper: View, both: bool) -> Result<(), Refusal> {
     let mut walker = Walker::new(Kernel::Merge, lower.shape(), [Need::Whole; 2]);
     // It holds the keys and the columns of both blocks.

@@ -20,7 +20,8 @@ fn optional_inputs<const N: usize>(draft: &Draft, first: usize, tensors: [Option
     tensors.map(|tensor| tensor.and_then(|_| views.next()))
 }
 
-/// Plans [`Op::Indexer`].
+/// Plans [`Op::Indexer`], which scores each position of a cache for sparse attention: `Σ weight × relu(query · key)` over the
+/// heads, plus the mask.
 pub(super) fn score(
     draft: &mut Draft,
     queries: Tensor,
@@ -49,7 +50,8 @@ pub(super) fn score(
         rows = room;
     }
 
-    // Each round multiplies the queries of some tokens by all keys, and then adds up their heads.
+    // Each round multiplies the queries of some tokens by all keys, and then adds up their heads. It takes as many tokens as
+    // `PRODUCT_BYTES` has room for, or more if there would be too many rounds.
     let token_bytes = (size_of::<f32>() * positions * sequences).saturating_mul(heads).max(1);
     let round = (PRODUCT_BYTES / token_bytes).max(tokens.div_ceil(MAX_ROUNDS)).min(tokens);
     let room = draft.scratch(DataType::F32, &[positions, heads, round, sequences])?;
@@ -60,7 +62,7 @@ pub(super) fn score(
         let product = Op::MulMat { weights: rows.tensor(), activations: queries.tensor(), precise: false };
         draft.include(&product, &[&rows, &queries], &products)?;
 
-        // The heads are the rows of the blend. Each has one weight for all positions, and the mask is added once.
+        // `blend` sums over the rows, which are the heads. Each has one weight for all positions, and the mask is added once.
         let weights = draft.input(2).slice(1, some.clone()).pick([NONE, 0, 1, 3]);
         let [mask, scores] =
             [draft.input(3), draft.output()].map(|view| view.slice(1, some.clone()).pick([0, NONE, 1, 3]));
@@ -73,7 +75,11 @@ pub(super) fn score(
     Ok(())
 }
 
-/// Plans [`Op::KeepColumns`] as one walk.
+/// Plans [`Op::KeepColumns`] as one walk. Each row of the result is the `mask` in the columns that its `picks` choose or its
+/// `extras` list, and −∞ in the others.
+///
+/// With `blocks`, a pick chooses one of those lists of columns. With `scores`, it counts only if its choice has a score above
+/// −∞.
 pub(super) fn keep(
     draft: &mut Draft,
     mask: Tensor,
@@ -114,7 +120,9 @@ pub(super) fn keep(
     walker.inputs(inputs).output(0, draft.output()).add_to(draft)
 }
 
-/// Plans [`Op::SparseAttention`].
+/// Plans [`Op::SparseAttention`] as plain attention, after steps that prepare its operands. `rows` lists the rows of the
+/// cache that each sequence attends to. `bins` pick one of each head's `biases` for each position, which is added to the
+/// mask.
 #[allow(clippy::too_many_arguments)]
 pub(super) fn attend(
     draft: &mut Draft,
@@ -163,7 +171,8 @@ pub(super) fn attend(
     draft.include(&op, &inputs, &draft.output())
 }
 
-/// Copies the `rows` that each sequence lists out of a cache. Gives the copy, as `[depth, positions, heads, sequences]`.
+/// Copies the `rows` that each sequence lists out of the keys or values in `view`, into scratch. A *cell* is one position of
+/// that cache. Gives the copy, as `[depth, positions, heads, sequences]`.
 fn pick_rows(draft: &mut Draft, view: &View, rows: &View) -> Result<View, Refusal> {
     let cache = view.tensor();
     let [depth, cells, heads, caches] = cache.shape;
@@ -191,8 +200,8 @@ fn pick_rows(draft: &mut Draft, view: &View, rows: &View) -> Result<View, Refusa
     Ok(room)
 }
 
-/// Makes an F16 mask for each head: the given mask, plus the one of that head's `biases` that each position's bin
-/// picks.
+/// Makes an F16 mask for each head in scratch, and gives it. It is the given mask plus a bias: `biases` has a table for each
+/// head of each token, and `bins` the entry of it for each position.
 fn add_biases(draft: &mut Draft, queries: Tensor, mask: View, biases: View, bins: View) -> Result<View, Refusal> {
     let [_, tokens, heads, sequences] = queries.shape;
     let positions = mask.dim(0).size;

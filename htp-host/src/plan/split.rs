@@ -29,8 +29,11 @@ pub(crate) struct Split {
 }
 
 impl Split {
-    /// Finds the finest cuts that keep every result to separate lines. A unit's number has digits of these `radices`,
-    /// the lowest first.
+    /// Finds the finest places at which a step's units of work can be divided among NPUs, such that no two NPUs write the
+    /// same cache line of any of the `results`. If there are none, all units stay together.
+    ///
+    /// A unit's number has digits of these `radices`, the lowest first. Each result gives its bytes for one step of each
+    /// digit.
     pub(super) fn new(radices: &[usize], results: &[Footprint]) -> Self {
         let units = radices.iter().product();
         // The units between two cuts within the digit at `level`, if it can be cut. The lowest such digit gives the finest cuts.
@@ -41,7 +44,7 @@ impl Split {
                 |result: &Footprint| VECTOR_BYTES >> result.digits[level].trailing_zeros().min(VECTOR_BYTES.ilog2());
             let steps = results.iter().map(to_line).max()?;
             let below = radices[..level].iter().product::<usize>();
-            // A chunk must not straddle a step of a higher digit.
+            // The units between two cuts must not straddle a step of a higher digit.
             let whole = radices[level].is_multiple_of(steps) || below * radices[level] == units;
             let apart = results.iter().all(|result| result.parts_on_lines(radices, level, steps));
             (radices[level] > steps && whole && apart).then_some(below * steps)
@@ -49,7 +52,7 @@ impl Split {
         Self { units, chunk: (0..radices.len()).find_map(chunk_at).unwrap_or(units) }
     }
 
-    /// Makes the split of units that each write whole lines of their own.
+    /// Makes the split of units that each write whole cache lines of their own, and so may be cut anywhere.
     pub fn lines(units: usize) -> Self {
         Self { units, chunk: 1 }
     }
@@ -75,9 +78,10 @@ impl Split {
 }
 
 impl Footprint {
-    /// Whether it keeps to separate lines when it is cut every so many `steps` of a digit, and at each higher digit.
+    /// Whether the units on the two sides of each cut write separate cache lines of this result. A unit's number has digits
+    /// of these `radices`. The cuts come every so many `steps` of the digit at `level`, and at each step of a higher one.
     ///
-    /// It does if all that is at least as far apart as the cuts starts on a line.
+    /// They do if the result starts on a line, and every stride that is at least that of the nearest cuts is whole lines.
     fn parts_on_lines(&self, radices: &[usize], level: usize, steps: usize) -> bool {
         // A digit of radix 1 never steps, so its stride does not matter.
         let used = |levels: Range<usize>| levels.filter(|&at| radices[at] > 1).map(|at| self.digits[at]);

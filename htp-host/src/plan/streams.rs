@@ -24,7 +24,8 @@ pub(super) struct Blend {
     pub addend: Option<View>,
 }
 
-/// Computes a blend into the one row of `result`.
+/// Adds a walk that computes `scale × Σ function(a) b + addend` into the one row of `result`, where the sum is over the rows
+/// of `a` and `b`.
 pub(super) fn blend(
     draft: &mut Draft,
     Blend { a, function, b, scale, addend }: Blend,
@@ -41,7 +42,8 @@ pub(super) fn blend(
     walker.inputs(inputs).output(0, result.port().own_rows()).add_to(draft)
 }
 
-/// Plans [`Op::MergeStreams`](super::Op::MergeStreams).
+/// Plans [`Op::MergeStreams`](super::Op::MergeStreams): for each token, `scale` times a weighted sum of the model's several
+/// residual `streams`. If it is `gated`, there is a weight for each element, which first goes through a sigmoid.
 pub(super) fn merge(
     draft: &mut Draft,
     streams: Tensor,
@@ -58,7 +60,7 @@ pub(super) fn merge(
             && rest == 1,
         "{streams} and {weights} do not make {result}"
     );
-    // The streams are the rows of the blend. Unless they are gated, each has one weight for all its columns.
+    // `blend` sums over the rows, which are the streams. Unless they are gated, each has one weight for all its columns.
     let weights = if gated { draft.input(1) } else { draft.input(1).pick([NONE, 0, 1]) };
     let function = gated.then_some(Unary::Sigmoid);
     blend(
@@ -68,7 +70,8 @@ pub(super) fn merge(
     )
 }
 
-/// Plans [`Op::UpdateStreams`](super::Op::UpdateStreams).
+/// Plans [`Op::UpdateStreams`](super::Op::UpdateStreams), for a model with several residual `streams`. Each becomes its
+/// weight times `x`, plus its old value, or with `mixing`, plus a weighted sum of all the old streams.
 pub(super) fn update(
     draft: &mut Draft,
     x: Tensor,
@@ -102,7 +105,9 @@ pub(super) fn update(
     blend(draft, Blend { a: shares, function: None, b: old, scale: 1.0, addend: Some(sums.clone()) }, sums)
 }
 
-/// Plans [`Op::Sinkhorn`](super::Op::Sinkhorn).
+/// Plans [`Op::Sinkhorn`](super::Op::Sinkhorn), which makes each token's matrix for mixing residual streams from
+/// `scale × logits + bias`. Its rows go through a softmax. Its columns and rows are then normalised in turn, with `epsilon`
+/// added to each sum, until the columns have had so many `turns`.
 pub(super) fn mixing(
     draft: &mut Draft,
     logits: Tensor,

@@ -13,14 +13,15 @@ const MOST_UNIT_VECTORS: usize = 256;
 const SLOTS: usize = 2;
 
 impl Device {
-    /// Plans the sum of some terms of so many `elements`, which replaces each of them. The terms are the plan's
-    /// outputs, and `counted` says of each whether it is added.
+    /// Plans an all-reduce: the sum of some rows of so many F32 `elements`, which is written over each of them. These terms
+    /// are the plan's outputs. `counted` has an entry for each, which says whether it is added or only overwritten.
     pub(crate) fn plan_total(&self, counted: &[bool], elements: usize) -> Result<Plan, Refusal> {
         let rows = vec![Tensor::contiguous(DataType::F32, [elements, 1, 1, 1]); counted.len()];
         self.draft("an all-reduce", Vec::new(), rows, |draft| {
             let vectors = elements.div_ceil(LANES);
             let threads = self.hvx_threads as usize;
-            // A slot has a unit of the sum, and one of each term.
+            // A unit is the vectors that a thread adds at a time. Each of its buffers has a unit of the sum, and one of each
+            // term.
             let room = self.vtcm_vectors() / (SLOTS * threads * (1 + counted.len()));
             // The vectors of a unit: an even share for each thread of each NPU, within the limits.
             let len =

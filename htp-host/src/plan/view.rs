@@ -40,7 +40,8 @@ impl View {
         Self { source, data_type, offset: offset as isize, dims: Vec::new() }.reshaped(shape)
     }
 
-    /// The elements from its first on, with no gaps, in another shape.
+    /// A view with the same start and another shape, whose elements follow one another with no gaps. It ignores the old
+    /// strides.
     pub fn reshaped(&self, shape: &[usize]) -> Self {
         let mut stride = self.data_type.block_bytes();
         let dims = shape.iter().enumerate().map(|(index, &size)| {
@@ -56,7 +57,7 @@ impl View {
         self.dims.iter().map(|dim| dim.size).collect()
     }
 
-    /// Its first four dimensions, none of which may run backwards.
+    /// Describes its first four dimensions as a tensor, without its offset. None of them may have a negative stride.
     pub fn tensor(&self) -> Tensor {
         let dims = [0, 1, 2, 3].map(|index| self.dim(index));
         Tensor {
@@ -94,7 +95,7 @@ impl View {
         self.with(order.map(|index| self.dim(index)))
     }
 
-    /// Part of one dimension.
+    /// Keeps only a `range` of the dimension at `index`.
     pub fn slice(&self, index: usize, range: Range<usize>) -> Self {
         let mut view = self.clone();
         // Along a row, the stride is from block to block.
@@ -104,26 +105,29 @@ impl View {
         view
     }
 
-    /// Makes two dimensions of the one at `index`, the first of them `inner` long. One that is shorter than that keeps its
-    /// size, and the second is then 1.
+    /// Makes two dimensions of the one at `index`: the first has `inner` of its elements, and the second counts such runs. A
+    /// dimension that is shorter than `inner` keeps its size, and the second is then 1.
     pub fn split(&self, index: usize, inner: usize) -> Self {
         let mut view = self.clone();
         let Dim { size, stride } = self.dim(index);
+        // Along a row, the stride is from block to block.
         let block = if index == 0 { self.data_type.block_columns() } else { 1 };
+        // A dimension that the view lacks has size 1.
         view.dims.resize(self.dims.len().max(index + 1), UNIT);
         view.dims[index].size = size.min(inner);
         view.dims.insert(index + 1, Dim { size: size.div_ceil(inner), stride: stride * (inner / block) as isize });
         view
     }
 
-    /// One dimension, last index first.
+    /// The same elements, with the dimension at `index` running backwards.
     pub fn reversed(&self, index: usize) -> Self {
         let mut view = self.slice(index, self.dims[index].size - 1..self.dims[index].size);
         view.dims[index] = Dim { stride: -self.dims[index].stride, ..self.dims[index] };
         view
     }
 
-    /// The same bits as another type of the same size.
+    /// The same memory as another type. The sizes and strides stay, so the caller must set those if the elements differ in
+    /// size.
     pub fn cast(&self, data_type: DataType) -> Self {
         Self { data_type, ..self.clone() }
     }

@@ -45,7 +45,8 @@ fn halves(most: usize) -> impl Iterator<Item = usize> + Clone {
 }
 
 impl Work<'_> {
-    /// The parameters of the quickest way, or `None` if none fits. Of equals it takes the first.
+    /// Tries each way to cut attention up, on each engine that is allowed, and gives the parameters of the quickest, or
+    /// `None` if none fits. Of equals it takes the first.
     pub fn cheapest(&self) -> Option<Params> {
         let vtcm = self.device.vtcm_vectors();
         let hmx_choices: &[bool] = match self.device.attention_engines {
@@ -72,7 +73,8 @@ impl Work<'_> {
         best.map(|(params, _)| params)
     }
 
-    /// The units that are worth trying.
+    /// The shapes of *unit* that are worth trying. A unit is the queries that are attended together: some tokens of some
+    /// heads, with a row for each token of each head.
     fn units(&self) -> impl Iterator<Item = Unit> {
         let [_, all_tokens, all_heads, _] = self.queries.shape;
         // The query heads for each head of the keys, and of the values.
@@ -88,7 +90,8 @@ impl Work<'_> {
                 .map(move |tokens| Unit { heads, tokens, joined: 0 })
         });
 
-        // Or all the queries of two or more neighbouring heads of the cache, if those follow each other in whole vectors.
+        // Or all the queries of `1 << joined` neighbouring heads of the cache, if those follow each other in whole vectors.
+        // They are then fetched as one wider head, since DMA is slow with short rows.
         let lie_together =
             |tensor: &Tensor| tensor.shape[0].is_multiple_of(HALF_LANES) && tensor.strides[2] == tensor.row_bytes();
         let can_join = self.cache.iter().all(lie_together) && key_share == value_share;
@@ -100,7 +103,8 @@ impl Work<'_> {
         single.chain(joined)
     }
 
-    /// Each unit with each size of block, each length of sweep and each way to load the blocks.
+    /// The ways to cut attention up: each shape of unit, the tokens and heads that are attended together, with each size of
+    /// block, each count of units in a sweep, and each way to load the blocks.
     fn cuts(&self) -> impl Iterator<Item = Params> {
         let [_, all_tokens, all_heads, _] = self.queries.shape;
         let positions = self.cache[0].shape[1];
@@ -114,11 +118,13 @@ impl Work<'_> {
                 joined,
                 ..self.base
             };
-            // The longest block, in steps. It spreads the positions evenly, and joined heads leave room for fewer of them.
+            // The longest block, in multiples of `BLOCK_STEP`. It spreads the positions evenly. If `1 << joined` heads of the
+            // cache are fetched as one, there is room for fewer positions.
             let most_steps =
                 even_piece(positions.div_ceil(BLOCK_STEP), MAX_BLOCK.min(MAX_CELLS >> joined) / BLOCK_STEP);
             halves(most_steps).map(|steps| BLOCK_STEP * steps).flat_map(move |block| {
-                // With one block, a unit's state does not outlast its thread's job, so a sweep may have any number.
+                // A unit keeps its running sums, its *state*, in VTCM from block to block. With one block that does not
+                // outlast its thread's job, so a sweep may have any number of units.
                 let most_units = if positions <= block { all_units } else { all_units.min(MAX_STATES) };
                 let sweep_lengths = (1..=most_units).filter(move |&units| all_units.is_multiple_of(units));
                 sweep_lengths.flat_map(move |units| {
@@ -126,6 +132,7 @@ impl Work<'_> {
                         block: block as u32,
                         blocks: positions.div_ceil(block) as u32,
                         units: units as u32,
+                        // The sweeps along the heads, and along the tokens.
                         radices: [all_heads / heads, all_units / units].map(|radix| FastDiv::new(radix as u32)),
                         ..with_unit
                     })
@@ -140,8 +147,9 @@ impl Work<'_> {
         (in_sequence * self.queries.shape[3]).div_ceil(self.device.npus as usize)
     }
 
-    /// Spends `room` vectors on threads, then on sweeps that are under way at once, then on a deeper pipeline. It gives
-    /// `None` if not even one thread fits.
+    /// Completes a `cut` of attention to fit `room` vectors of VTCM. It spends them on threads, then on a `window` of sweeps
+    /// that are under way at once, then on the `depth` of each thread's pipeline. It gives `None` if not even one thread
+    /// fits.
     fn fit(&self, cut: Params, layout: &Layout, room: usize) -> Option<Params> {
         let fits = |params: &Params| layout.total(params) <= room;
         let shares_blocks = cut.shares_blocks != 0;
@@ -152,7 +160,8 @@ impl Work<'_> {
 
         // The most threads that fit with the least of everything else.
         let with_threads = |threads: u32| {
-            // Shared blocks must cover the units that are under way, and as many again for the loads to be ahead.
+            // `resident` is the blocks in VTCM at once. Shared ones must cover the units that are under way, and as many
+            // again for the loads to be ahead.
             let enough = (1 + (2 * threads).div_ceil(cut.units)).min(visits).min(MAX_WORKERS as u32);
             // The least is two slots for each thread, and one sweep at a time.
             Params { threads, resident: if shares_blocks { enough } else { threads }, depth: 2, window: 1, ..cut }
@@ -170,8 +179,9 @@ impl Work<'_> {
     }
 }
 
-/// A cut in which each thread loads its own blocks; and then, if there is enough work to share, those in which the
-/// threads share them. Only shared blocks are worth loading in pieces: whole, in halves or in quarters.
+/// Gives a `cut` of attention with each way to load its blocks. In the first, each thread loads its own. In the others, which
+/// need enough queries to divide, the threads share each block. Only shared blocks are worth loading in parts, here called
+/// pieces: whole, in halves or in quarters.
 fn with_each_loading(cut: Params) -> impl Iterator<Item = Params> {
     let may_share = cut.units as usize >= SHARING_UNITS && (cut.heads * cut.tokens) as usize >= SHARING_ROWS;
     // A piece has `1 << piece_bits` positions.

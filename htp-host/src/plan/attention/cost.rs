@@ -73,10 +73,13 @@ struct Visit {
 }
 
 impl Work<'_> {
-    /// The cost of a way, in cycles. `feed_room` is the vectors of VTCM that it leaves to the feed.
+    /// Estimates the cost in cycles of attention that is cut up as `params` says. `feed_room` is the vectors of VTCM that it
+    /// leaves to the feed. Beside the time, it charges a share for the traffic, and credits a share of what the feed fetches
+    /// meanwhile.
     pub(super) fn cycles(&self, params: &Params, layout: &Layout, feed_room: usize) -> f32 {
         let units = params.units as f32;
         let visits = (self.sweeps(params) * params.blocks as usize) as f32;
+        // For one unit of queries at one block: a worker's cycles, and those for which it holds HMX.
         let Attending { worker: attend, hmx } = self.attending(params, layout);
         let load = self.loading(params, layout);
         let visit =
@@ -103,25 +106,29 @@ impl Work<'_> {
         elapsed + TRAFFIC_COST * moving - FEED_SAVING * feeding
     }
 
-    /// The workers' time from start to end, if they share each block and take its units in turn.
+    /// The workers' cycles from start to end, if they share each block and take its units of queries in turn. `visit` has the
+    /// cycles to `load` a block into tiles, and to `attend` to it with one unit.
     fn with_shared_blocks(&self, params: &Params, visit: &Visit) -> f32 {
         let visits = self.sweeps(params) * params.blocks as usize;
         let threads = params.threads as usize;
         let pieces = params.pieces() as f32;
         let fetch = params.block as f32 * ENGINE_ROW_CYCLES;
 
-        // Nothing hides the first block, whose pieces the threads load side by side. Any later piece is fetched while its thread attends.
-        // A piece is of the keys or of the values. So each has half of the load to share, and there are twice `pieces` in all.
+        // Nothing hides the first block, which the threads load side by side. Any later one is fetched while they attend. A
+        // block's keys go in so many `pieces`, and so do its values, and each of the two is half of the load.
         let piece = (fetch + visit.load / 2.0) / pieces;
         let first_block = (2.0 * pieces / threads as f32).ceil() * piece;
         let loading = first_block + visit.load * (visits - 1) as f32 / threads as f32;
 
+        // There is work only for the units whose running sums are in VTCM at once, at each block.
         let busy_threads = threads.min(params.states() * params.blocks as usize);
         let rounds = (visits * params.units as usize).div_ceil(busy_threads);
         loading + rounds as f32 * visit.attend
     }
 
-    /// The workers' time from start to end, if each loads blocks of its own.
+    /// The workers' cycles from start to end, if each loads blocks of its own. `params.window` is the sweeps that are under
+    /// way at once. `visit` has the cycles for DMA to bring one `position`, to `attend` with one unit of queries, and in
+    /// `total`.
     fn with_own_blocks(&self, params: &Params, visit: &Visit) -> f32 {
         let sweeps = self.sweeps(params);
         let busy_threads = params.threads.min(params.window * params.blocks);
@@ -135,7 +142,8 @@ impl Work<'_> {
         first_blocks + rounds as f32 * visit.total + pauses as f32 * visit.attend / 2.0
     }
 
-    /// The cycles that one unit takes at one block, once that is loaded.
+    /// The cycles that one unit of queries takes at one block, once that is loaded: a worker's, and those for which HMX is
+    /// taken.
     fn attending(&self, params: &Params, layout: &Layout) -> Attending {
         let Costs { hmx_tile, packet, .. } = self.device.chip().costs;
         let rows = (params.tokens * params.heads) as usize;
@@ -143,7 +151,8 @@ impl Work<'_> {
         let block = params.block as f32;
         let stripes = block / HMX_TILE_ROWS as f32;
 
-        // HVX takes the rows in pairs, through the softmax and the sums; and through both products, if HMX does not.
+        // HVX takes the rows in pairs, through the softmax and the sums; and through both products, if HMX does not. A stripe
+        // is 32 positions. *Short* scores are halfwords, and go through the softmax `QUAD` pairs at a time.
         let softmax = if params.has_short_scores() { packets::SHORT } else { packets::LONG };
         let mut each_pair = softmax.each_block + stripes * softmax.each_stripe + value_tiles * packets::SUMS;
         if params.hmx == 0 {
@@ -155,7 +164,8 @@ impl Work<'_> {
         let queries = rows as f32 * key_tiles * packets::QUERIES / params.blocks as f32;
         let on_hvx = packet * (packets::JOB + packets::ATTEND + queries + pairs as f32 * each_pair);
 
-        // HMX makes so many tiles of results for each 32 rows, each from `depth` tiles. The values have a stripe of ones.
+        // HMX makes so many tiles of results for each *band* of 32 rows, each from `depth` tiles. The values get one more
+        // tile of columns, all ones, whose product is the sum of the softmax's weights.
         let on_hmx = |tiles: f32, depth: f32| {
             let each_band = tiles * (depth * hmx_tile + HMX_STORE_CYCLES);
             if params.hmx == 0 { 0.0 } else { rows.div_ceil(HMX_TILE_ROWS) as f32 * each_band + HMX_CALL_CYCLES }
@@ -168,12 +178,13 @@ impl Work<'_> {
         let mask = packet * mask_vectors as f32 * packets::MASK;
         Attending {
             worker: on_hvx + mask.max(by_keys) + by_values,
-            // Half of each call is the worker's alone.
+            // Half of each of the two calls is the worker's alone. `params.hmx` is 1 or 0.
             hmx: by_keys + by_values - params.hmx as f32 * HMX_CALL_CYCLES,
         }
     }
 
-    /// Cycles for a worker to tile a block. Each piece is one job for its keys and one for its values.
+    /// Cycles for a worker to lay a block's keys and values out as tiles. The block arrives in `pieces`, each of which is one
+    /// job for its keys and one for its values.
     fn loading(&self, params: &Params, layout: &Layout) -> f32 {
         let tiling = |(tensor, width): (&Tensor, usize)| {
             let each_vector = if tensor.data_type == DataType::F16 { packets::TILE_F16 } else { packets::TILE_OTHER };
@@ -186,6 +197,7 @@ impl Work<'_> {
     /// Cycles for DMA to bring the key and the value of one position.
     fn fetching_position(&self, params: &Params, layout: &Layout) -> f32 {
         let fetching = |(tensor, width): (&Tensor, usize)| {
+            // `1 << joined` neighbouring heads are fetched as one row.
             let bytes = tensor.row_bytes() << params.joined;
             // Rows that follow one another both in memory and in VTCM travel as one, and so have no least time.
             let has_no_gaps = bytes == tensor.strides[1] && bytes == size_of::<f16>() * width;

@@ -40,7 +40,9 @@ pub(super) fn slopes(draft: &mut Draft, heads: usize, max_bias: f32) -> Result<V
     draft.constant((0..heads).map(|head| slope(head).to_bits()), &[heads])
 }
 
-/// Plans [`Op::Attention`] as one step, after any that expand its keys and values.
+/// Plans [`Op::Attention`] as one step, after any that expand its keys and values. `sinks` has one more score for each head,
+/// of a position with no value. `scores` has the scale, the soft cap, and ALiBi's `max_bias`, which gives each head a slope
+/// that multiplies its mask.
 #[allow(clippy::too_many_arguments)]
 pub(super) fn plan(
     draft: &mut Draft,
@@ -104,12 +106,14 @@ pub(super) fn plan(
     slopes(draft, heads, scores.max_bias)?;
     let divisor = |size: usize| FastDiv::new(size as u32);
     let base = Params {
+        // The heads, and the sequences, of the queries that share one of the cache.
         head_shares: [keys, values].map(|cache| divisor(heads / cache.shape[2])),
         sequence_shares: [keys, values].map(|cache| divisor(sequences / cache.shape[3])),
         mask_periods: [2, 3].map(|dim| divisor(mask.map_or(1, |mask| mask.shape[dim]))),
         wide_cache: [keys, values].iter().any(|cache| cache.data_type == F32).into(),
         masked: mask.is_some().into(),
         sinks: sinks.is_some().into(),
+        // There is no soft cap, and no slope to apply.
         plain: (cap == 0.0 && (scores.max_bias <= 0.0 || mask.is_none())).into(),
         scale: scores.scale * LOG2_E / gain,
         gain,
@@ -130,9 +134,10 @@ pub(super) fn plan(
     Ok(())
 }
 
-/// Finds where the sweeps may be divided among NPUs.
+/// Finds where the sweeps may be divided among NPUs, such that no two write the same cache line of the result.
 fn split_sweeps(params: &Params, result: &Tensor) -> Split {
-    // A sweep's number has a digit for each of the result's outer dimensions: heads, tokens and sequences.
+    // A sweep's number has a digit for each of the result's outer dimensions: heads, tokens and sequences. `digits` is the
+    // bytes for one step of each, and `within` the strides between the elements of one sweep.
     let radices = [params.radices[0].get() as usize, params.radices[1].get() as usize, result.shape[3]];
     let sweep_shape = [params.heads, params.tokens * params.units, 1].map(|count| count as isize);
     let strides = [1, 2, 3].map(|dim| result.strides[dim] as isize);

@@ -45,7 +45,8 @@ struct Transfers {
     queueing: f32,
 }
 
-/// The cycles of a stencil over so many images.
+/// Estimates the cycles of a convolution or a pooling over so many images, cut up as `params` says. A *dense* one sums over
+/// all input channels. It takes a pass for each slice of those with each slice of the output channels.
 pub(super) fn cycles(device: &Device, kind: Kind, params: &Params, layout: &Layout, images: usize) -> f32 {
     let costs = device.chip().costs;
     // Side 0 is the input channels, and side 1 the output channels.
@@ -54,7 +55,8 @@ pub(super) fn cycles(device: &Device, kind: Kind, params: &Params, layout: &Layo
     let input_passes = passes(0);
     let output_passes = passes(1);
 
-    // One tile. A dense kernel first surveys its field, for the greatest value and any that is not finite.
+    // One tile, whose pixels go in blocks of 32. A dense kernel first looks through its *field*, the input that the tile
+    // sees, for the greatest value and any that is not finite.
     let Transfers { moving, queueing } = tile_transfers(device, params, input_passes);
     let survey = if kind.is_dense() { layout.field as f32 + layout.plane as f32 * packets::TAP } else { 0.0 };
     let hmx_tiles = match kind {
@@ -79,7 +81,9 @@ pub(super) fn cycles(device: &Device, kind: Kind, params: &Params, layout: &Layo
     input_passes * output_passes * (PASS_CYCLES + loading + filling + busiest)
 }
 
-/// The transfers of one tile, on average over the passes.
+/// What one tile's transfers take: DMA's cycles for `moving`, and its thread's packets for `queueing` them. They are of its
+/// *field*, the input that it sees, and of its results. It is the average over the `input_passes`, one for each slice of the
+/// input channels.
 fn tile_transfers(device: &Device, params: &Params, input_passes: f32) -> Transfers {
     let rates = Rates::of(device);
     // One plane of some channels. Lines that have no gaps, in memory or in VTCM, travel as one.
@@ -108,7 +112,8 @@ fn tile_transfers(device: &Device, params: &Params, input_passes: f32) -> Transf
     }
 }
 
-/// A thread's packets for one block of pixels.
+/// A thread's packets for one block of 32 pixels of a tile. A *term* is one tap of one input channel, and a *row* is an
+/// output channel.
 fn block_packets(kind: Kind, params: &Params, layout: &Layout) -> f32 {
     let [inputs, outputs] = params.slice.map(|channels| channels as usize);
     let terms = (inputs * layout.taps) as f32;
@@ -126,7 +131,8 @@ fn block_packets(kind: Kind, params: &Params, layout: &Layout) -> f32 {
     packets::BLOCK + taps + params.gathers as f32 * packets::GATHER * terms + arithmetic
 }
 
-/// The cycles to load a pass's part of a dense kernel. All threads pack its rows as they arrive.
+/// The cycles to load one pass's part of a dense convolution's weights, which are its kernel. They have a row for each output
+/// channel. All threads pack the rows as they arrive, so the slower of DMA and packing counts.
 fn kernel_cycles(device: &Device, params: &Params, layout: &Layout) -> f32 {
     let [inputs, outputs] = params.slice.map(|channels| channels as usize);
     let element_bytes = DataType::from_id(params.kernel_type).map_or(size_of::<f32>(), DataType::block_bytes);

@@ -50,8 +50,9 @@ impl Sliding {
         steps(results, self.stride[dim]).saturating_add(steps(taps, self.dilation[dim])).saturating_add(1)
     }
 
-    /// Refuses windows that are not on the input. As in ggml, one alone may overhang the padding by less than a stride.
-    /// `taps` and the first three of `results` are along the columns, the lines and the planes.
+    /// Refuses a sliding window that does not stay on the padded input for so many `results`. As in ggml, a single window may
+    /// overhang the padding by less than a stride. `taps`, the window's size, and the first three of `results` are along the
+    /// columns, the lines and the planes.
     pub(super) fn check(&self, taps: [usize; 3], input: &View, results: &[usize]) -> Result<(), Refusal> {
         require!(!taps.contains(&0) && !input.shape().contains(&0), "the window or the input is empty");
         for (dim, &results) in results.iter().enumerate().take(3) {
@@ -84,7 +85,8 @@ pub(super) fn as_volumes(images: &View) -> View {
     images.pick([0, 1, NONE, 2, 3])
 }
 
-/// Plans [`Op::Conv2d`](super::Op::Conv2d).
+/// Plans [`Op::Conv2d`](super::Op::Conv2d), a convolution over `[width, height, channels, images]`, as one over volumes of
+/// one plane. The draft's inputs are the kernel's weights and the images.
 pub(super) fn convolve_images(
     draft: &mut Draft,
     kernel: Tensor,
@@ -101,7 +103,8 @@ pub(super) fn convolve_images(
     stencil.convolve(draft)
 }
 
-/// Plans [`Op::Conv3d`](super::Op::Conv3d).
+/// Plans [`Op::Conv3d`](super::Op::Conv3d), a convolution over volumes with so many input `channels`. The last dimension of
+/// the input, and of the result, has the channels of one volume after another.
 pub(super) fn convolve_volumes(
     draft: &mut Draft,
     kernel: Tensor,
@@ -122,7 +125,8 @@ pub(super) fn convolve_volumes(
     Stencil { input, result, taps: [width, height, depth], sliding }.convolve(draft)
 }
 
-/// Plans [`Op::DepthwiseConv2d`](super::Op::DepthwiseConv2d).
+/// Plans [`Op::DepthwiseConv2d`](super::Op::DepthwiseConv2d), which convolves each channel of some images with its own window
+/// of the `kernel`.
 pub(super) fn convolve_channels(
     draft: &mut Draft,
     kernel: Tensor,
@@ -143,7 +147,8 @@ pub(super) fn convolve_channels(
     Stencil { input, result, taps: [width, height, 1], sliding }.add_to(draft, &[Kind::Depthwise], Some(rows))
 }
 
-/// Plans [`Op::Pool`](super::Op::Pool).
+/// Plans [`Op::Pool`](super::Op::Pool): the mean or the greatest of each sliding `window`, of that width and height, in each
+/// channel.
 pub(super) fn pool(
     draft: &mut Draft,
     images: Tensor,
@@ -156,7 +161,8 @@ pub(super) fn pool(
     require!(result.shape[2..] == images.shape[2..], "{images} does not make {result}");
     let input = draft.input(0);
     let [width, height, channels, count] = images.shape;
-    // A window that is the whole image would fill only one lane. Its mean is that of a row.
+    // A window that is the whole image has one result, which would fill only one lane of a vector. Its mean is planned as
+    // that of a row.
     let is_whole = window == [width, height] && result.shape[..2] == [1, 1] && sliding.padding == [0; 3];
     if is_whole && sliding.dilation == [1; 3] && pooling != Pooling::Max && input.is_packed() {
         let planes = input.reshaped(&[width * height, 1, channels, count]);
@@ -177,7 +183,7 @@ fn has_plain_lines(view: &View) -> bool {
 }
 
 impl Stencil {
-    /// Adds it as a dense convolution whose kernel is the plan's first input.
+    /// Adds it as a dense convolution, one that sums over all input channels, whose weights are the plan's first input.
     fn convolve(self, draft: &mut Draft) -> Result<(), Refusal> {
         check_floats(draft, &[])?;
         let kernel = draft.input(0);
@@ -191,7 +197,8 @@ impl Stencil {
         self.add_dense(draft, rows, false)
     }
 
-    /// Adds it as a dense convolution whose kernel has a row for each output channel. To be `precise` rules out HMX.
+    /// Adds it as a dense convolution, one that sums over all input channels. The weights in `kernel` have a row for each
+    /// output channel. To be `precise` rules out HMX, which multiplies in fp16.
     pub fn add_dense(self, draft: &mut Draft, kernel: View, precise: bool) -> Result<(), Refusal> {
         let has_hmx = draft.device.hmx && !precise;
         let kinds: &[Kind] = match draft.device.engines {
@@ -201,15 +208,15 @@ impl Stencil {
         self.add_to(draft, kinds, Some(kernel))
     }
 
-    /// Adds it as a step of the quickest of some `kinds`.
-    /// The `kernel` has a row for each output channel. Pooling has none.
+    /// Adds this convolution or pooling to a plan, as a step of the quickest of some `kinds`. The weights in `kernel` have a
+    /// row for each output channel. Pooling has none.
     fn add_to(mut self, draft: &mut Draft, kinds: &[Kind], kernel: Option<View>) -> Result<(), Refusal> {
         self.sliding.check(self.taps, &self.input, &self.result.shape())?;
         require!(self.input.dim(4).size == self.result.dim(4).size, "the result has another number of images");
         let taps = self.taps.iter().try_fold(1usize, |taps, &more| taps.checked_mul(more));
         require!(taps.is_some_and(|taps| taps < MAX_SIZE), "the window has 2^28 taps or more");
 
-        // The kernel takes and gives plain lines. Any others go by way of the scratch.
+        // The DSP takes and gives *plain* lines, of F32 with no gaps. Any others go by way of the scratch.
         if !has_plain_lines(&self.input) {
             self.input = packed(draft, self.input, DataType::F32)?;
         }
@@ -237,8 +244,8 @@ impl Stencil {
         if has_plain_lines(&wanted) { Ok(()) } else { copy(draft, made, wanted) }
     }
 
-    /// Makes each plane one long line, which fills the lanes better. It can if each result comes from its own pixel
-    /// alone, and the planes have no gaps.
+    /// Makes each plane of the input and of the result one long line, which fills the vectors better. It does so only if each
+    /// result comes from its own pixel alone, and the planes have no gaps.
     fn join_lines(&mut self) {
         let Sliding { stride, padding, .. } = self.sliding;
         let is_pointwise = self.taps[..2] == [1, 1] && stride[..2] == [1, 1] && padding[..2] == [0, 0];
@@ -251,8 +258,8 @@ impl Stencil {
         }
     }
 
-    /// The parameters that do not depend on the tiles.
-    /// Pooling has no `kernel`.
+    /// The DSP's parameters that do not depend on the tiles: where the operands lie, and how the window moves. `kernel` has
+    /// the weights, with a row for each output channel. Pooling has none.
     fn describe(&self, kernel: Option<&View>) -> Params {
         let images = |view: &View| {
             let [line, plane, channel, image] = [1, 2, 3, 4].map(|dim| view.dim(dim).stride as u32);
@@ -277,9 +284,10 @@ impl Stencil {
         }
     }
 
-    /// Finds where the tiles may be divided among NPUs.
+    /// Finds where the tiles may be divided among NPUs, such that no two write the same cache line of the result.
     fn split(&self, params: &Params) -> Split {
-        // A tile's number has a digit for each dimension of the result: columns, lines, planes, channels and images.
+        // A tile's number has a digit for each dimension of the result: columns, lines, planes, channels and images. `digits`
+        // is the bytes for one step of each.
         let result = &self.result;
         let radices = params.radices.iter().map(|radix| radix.get() as usize).chain([result.dim(4).size]);
         let tile_shape = [params.tile[0], params.tile[1], 1, params.slice[1], 1];

@@ -20,18 +20,20 @@ pub(super) struct Way {
     pub cycles: f32,
 }
 
-/// The best way for so many images, or `None` if none fits. It tries each shape of tile with each slice of the
-/// channels.
+/// The quickest way to cut up a convolution or a pooling of so many images, or `None` if none fits VTCM. `base` has the
+/// parameters that do not depend on that. It tries each shape of tile with each *slice*, the input and output channels that
+/// are taken at once.
 pub(super) fn cheapest(device: &Device, kind: Kind, base: &Params, images: usize) -> Option<Way> {
     let slices = slices(kind, base);
     let mut best = None::<Way>;
     for tiled in tilings(base) {
         for &slice in &slices {
-            // A dense stencil takes its slices in passes. For any other, they are one more digit of a tile's number.
+            // A dense stencil, which sums over all input channels, takes its slices in passes. For any other, each slice has
+            // tiles of its own, and the fourth digit of a tile's number counts them.
             let apart = if kind.is_dense() { 1 } else { base.channels[0].div_ceil(slice[0]) };
             let mut params = Params { kind: kind as u32, slice, ..tiled };
             params.radices[3] = FastDiv::new(apart);
-            // `depth` is the slots of each thread.
+            // `depth` is the buffers of each thread.
             for depth in [2, 1] {
                 params.depth = depth;
                 let layout = Layout::new(kind, &params);
@@ -45,7 +47,7 @@ pub(super) fn cheapest(device: &Device, kind: Kind, base: &Params, images: usize
                 if best.as_ref().is_none_or(|best| cycles < best.cycles) {
                     best = Some(Way { kind, params, cycles });
                 }
-                // A single slot is only for want of room.
+                // A single buffer is tried only if two leave no room for all threads.
                 if params.threads == device.hvx_threads {
                     break;
                 }
@@ -55,17 +57,19 @@ pub(super) fn cheapest(device: &Device, kind: Kind, base: &Params, images: usize
     best
 }
 
-/// `size`, and even pieces of it that are ever smaller, down to `multiple`.
+/// The sizes that are worth trying for the parts of something that is `size` long: `size` itself, and then ever smaller
+/// multiples of `multiple`, down to that. Each cuts it about evenly.
 fn pieces(size: u32, multiple: u32) -> impl Iterator<Item = u32> {
     successors(Some(size), move |&piece| {
-        // Half as many pieces again. Rounding up must not bring back the same size.
+        // Aim for one and a half times as many parts. Rounding up must not bring back the same size.
         let count = size.div_ceil(piece);
         let next = size.div_ceil(count + count.div_ceil(2)).next_multiple_of(multiple);
         (piece > multiple).then(|| next.min((piece - 1) / multiple * multiple))
     })
 }
 
-/// The numbers of input and output channels that are worth trying, for a pass if it is dense, and else for a tile.
+/// The numbers of input and output channels that are worth taking at once. A dense convolution, which sums over all input
+/// channels, takes so many in a pass. Any other kind takes so many in a tile, and as many outputs as inputs.
 fn slices(kind: Kind, params: &Params) -> Vec<[u32; 2]> {
     let [inputs, outputs] = params.channels;
     if !kind.is_dense() {
@@ -73,8 +77,9 @@ fn slices(kind: Kind, params: &Params) -> Vec<[u32; 2]> {
     }
     let taps: usize = params.axes.iter().map(|axis| axis.taps.get() as usize).product();
     let is_hmx = kind == Kind::DenseHmx;
-    // Input channels go in pairs.
+    // Input channels go in pairs. With too many terms, a sum on HMX could overflow.
     let can_sum = |inputs: &u32| !is_hmx || inputs.next_multiple_of(2) as usize * taps <= MAX_HMX_TERMS;
+    // Output channels are rows of the weights, which go so many at a time.
     let rows = if is_hmx { HMX_TILE_ROWS } else { KERNEL_ROWS } as u32;
     let both = |inputs| pieces(outputs, rows).map(move |outputs| [inputs, outputs]);
     pieces(inputs, 2).filter(can_sum).flat_map(both).collect()
@@ -95,7 +100,8 @@ struct Lanes {
     gathers: bool,
 }
 
-/// The ways to lay out a tile of so many columns and lines.
+/// The ways to lay out a tile of so many columns and lines of results in the lanes of vectors, with its *field*, the input
+/// that it sees. A pitch is the lanes from one line to the next, and a *block* is the 32 results in one vector.
 ///
 /// Gathers serve any. The quicker shifted loads need the neighbours in a block to be neighbours in the field.
 fn ways_to_lay_out([across, down, _]: &[Axis; 3], columns: u32, lines: u32) -> Vec<Lanes> {
@@ -114,7 +120,8 @@ fn ways_to_lay_out([across, down, _]: &[Axis; 3], columns: u32, lines: u32) -> V
     ways
 }
 
-/// The parameters with each shape of tile that is worth trying.
+/// Gives `base` with each shape of tile, some columns by some lines of the result, and each layout of it that is worth
+/// trying. A tile's *field* is the input that it sees, and a pitch is the lanes from one line to the next.
 fn tilings(base: &Params) -> Vec<Params> {
     let [across, down, deep] = &base.axes;
     let mut found = Vec::new();
@@ -125,7 +132,7 @@ fn tilings(base: &Params) -> Vec<Params> {
                 if pixels > MAX_PIXELS || field_pitch > MAX_FIELD_PITCH {
                     continue;
                 }
-                // The last digit is for slices of channels, which the caller sets.
+                // The tiles across, down and along the planes. The last is the slices of channels, which the caller sets.
                 let radices = [across.results.div_ceil(columns), down.results.div_ceil(lines), deep.results, 1];
                 found.push(Params {
                     tile: [columns, lines],

@@ -36,6 +36,7 @@ impl From<View> for Port {
 }
 
 impl View {
+    /// Makes an operand of a walk, which the kernel sees as fp32, in the walk's own tiles.
     pub(super) fn port(self) -> Port {
         self.into()
     }
@@ -110,7 +111,8 @@ pub(super) struct Walker {
 }
 
 impl Walker {
-    /// Starts a walk over `shape`, with what its kernel `needs` along the columns and along the rows.
+    /// Starts a walk over `shape`, with no ports yet. `needs` says how the kernel lets the columns, and the rows, be cut into
+    /// tiles.
     pub fn new(kernel: Kernel, shape: Vec<usize>, needs: [Need; 2]) -> Self {
         Self {
             kernel,
@@ -180,14 +182,16 @@ impl Walker {
         Split::new(&radices, &footprints.unwrap_or_default())
     }
 
-    /// Where the units write an output, or `None` if indices could send the rows of any two to one cache line.
+    /// Describes which bytes of an output each unit of work writes, so that NPUs can divide the units. It gives `None` if
+    /// indices could send the rows of any two to one cache line.
     fn footprint(&self, walk: &Walk, port: &Port) -> Option<Footprint> {
         let view = &port.view;
         let index_stride = port.index_stride as isize;
         // An index may send a row to any multiple of its stride.
         let stride =
             |dim: usize| if dim > 0 && view.dim(dim).stride == 0 { index_stride } else { view.dim(dim).stride };
-        // A unit's number counts tiles along the columns and the rows, and single steps along the other dimensions.
+        // A unit's number has a digit for each dimension. It counts tiles along the columns and the rows, and single steps
+        // along the others. This is the bytes for one step of it, which is 0 where every tile has all of the port.
         let digit = |dim: usize| match dim {
             0 | 1 if port.own[dim] => 0,
             0 => stride(0) * (walk.tile[0] as usize / view.data_type.block_columns()) as isize,
@@ -200,7 +204,8 @@ impl Walker {
         (index_stride % VECTOR_BYTES as isize == 0).then_some(Footprint { offset: view.offset, digits, within })
     }
 
-    /// Refuses a port that the DSP cannot convert, or whose blocks it would have to take apart.
+    /// Refuses a port that the DSP cannot convert to or from fp32, or whose quantised blocks it would have to take apart. A
+    /// `raw` port is not converted, and the types that it converts are those of attention's caches, and I32.
     fn check_types(&self) -> Result<(), Refusal> {
         for (_, Port { view, raw, .. }) in &self.ports {
             let data_type = view.data_type;

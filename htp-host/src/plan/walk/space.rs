@@ -16,7 +16,8 @@ impl Walker {
         self.ports.iter_mut().map(|(_, port)| (&mut port.view, port.own)).chain(index)
     }
 
-    /// Leaves every view with the walk's own dimensions, at least two of them, and a stride of 0 where it broadcasts.
+    /// Simplifies the walk's dimensions: as few as possible, with those first that make the longest transfers. Every view is
+    /// left with the walk's own dimensions, at least two of them, and a stride of 0 where it broadcasts.
     pub(super) fn arrange(&mut self) -> Result<(), Refusal> {
         // Give every view the same count of dimensions.
         let rank = self.views().map(|(view, _)| view.dims.len()).max().unwrap_or(0).max(self.shape.len()).max(2);
@@ -57,8 +58,9 @@ impl Walker {
         Ok(())
     }
 
-    /// Splits each dimension along which a view repeats, so that it has a stride for each part. The first `pinned` dimensions
-    /// cannot be split, so a view must have all of each, or a size of 1.
+    /// Splits each dimension along which a shorter view repeats into its period and the repeats, so that strides alone
+    /// describe the view: that of the repeats is 0. The first `pinned` dimensions cannot be split, so a view must have all of
+    /// each, or a size of 1.
     fn unroll_repeats(&mut self, pinned: usize) -> Result<(), Refusal> {
         let mut dim = 0;
         while let Some(&size) = self.shape.get(dim) {
@@ -95,8 +97,8 @@ impl Walker {
         self.views().for_each(|(view, _)| view.dims = order.iter().map(|&dim| view.dim(dim)).collect());
     }
 
-    /// Chooses the dimension for a tile's rows: the one along which a transposed input is contiguous, or else the
-    /// nearest of fair length, or else the longest.
+    /// Chooses the dimension for a tile's rows: the one along which a transposed port is contiguous, or else the innermost of
+    /// fair length, or else the longest.
     fn best_rows(&self) -> usize {
         let dims = || 1..self.shape.len();
         for (_, port) in &self.ports {
@@ -108,7 +110,7 @@ impl Walker {
             }
         }
         let fair = dims().find(|&dim| self.shape[dim] >= FAIR_ROWS);
-        // `max_by_key` takes the last of equals, which after `rev` is the nearest.
+        // `max_by_key` takes the last of equals, which after `rev` is the innermost.
         fair.or_else(|| dims().rev().max_by_key(|&dim| self.shape[dim])).unwrap_or(1)
     }
 }

@@ -32,11 +32,13 @@ const MAX_GATHER_STEP: isize = 256;
 const MAX_LINE_BYTES: usize = 512;
 
 impl Walker {
-    /// The walk with the best tile that fits VTCM, and its step's tensors. It gives `None` if no tile fits.
+    /// Chooses the threads and the best tile that fit VTCM, and gives the walk as the DSP takes it, with its step's tensors.
+    /// It gives `None` if no tile fits.
     pub(super) fn cut(&self, device: &Device) -> Option<Result<(Walk, Vec<Source>), Refusal>> {
-        // Small tiles on all threads are better than large ones on fewer. A single slot is the last resort.
+        // Small tiles on all threads are better than large ones on fewer. A *slot* is a thread's buffer for one tile, and one
+        // thread with one slot is the last resort.
         let is_resident = device.residents.has_both_ends();
-        // A second slot lets DMA run beside the arithmetic. Rows that are resident at both ends do not need that.
+        // A second slot lets DMA run beside the arithmetic. That is of no use if the first input and the results are in VTCM.
         let slots = if is_resident { 1 } else { 2 };
         let pipelines = (1..=device.hvx_threads as usize).rev().map(|threads| (threads, slots)).chain([(1, 1)]);
         let mut walks = pipelines.flat_map(|(threads, slots)| {
@@ -54,8 +56,8 @@ impl Walker {
         let rows = self.shape[1];
         let [column_need, row_need] = self.needs;
 
-        // The elements that a tile should have. Rounding down would make one tile too many, and so give one thread a
-        // further round.
+        // `target` is the elements that a tile should have. A thread's `share` is rounded up: otherwise there would be one
+        // tile too many, and one thread would have a further round.
         let share = self.shape.iter().product::<usize>().div_ceil(threads);
         let target = if is_resident {
             // No pipeline has to fill, so each thread takes its share in as few tiles as it can, of whole rows.
@@ -63,6 +65,8 @@ impl Walker {
             let row = columns.next_multiple_of(HALF_LANES);
             even_share.next_multiple_of(if row <= MOST_ELEMENTS { row } else { COLUMN_STEP })
         } else {
+            // A thread needs a few tiles for its transfers to overlap its arithmetic, and small ones fill the pipeline
+            // quickly. They grow only once it has many.
             let for_short_work = share.div_ceil(LEAST_TILES).clamp(LEAST_ELEMENTS, SHORT_WORK_ELEMENTS);
             for_short_work.max(share / LONG_WORK_TILES).min(MOST_ELEMENTS)
         };
@@ -81,6 +85,7 @@ impl Walker {
         };
         let best_rows = match row_need {
             Need::Whole => rows,
+            // A descent takes the rows in order, at most so many at a time. `Lanes` gives each lane of a vector a row.
             Need::Descent(most) => most,
             Need::Lanes => rows.min(LANES),
             _ => {
@@ -104,7 +109,10 @@ impl Walker {
         })
     }
 
-    /// Chooses the quickest way in which the port with that number can travel.
+    /// Chooses the quickest way in which the port with that number can travel between memory and VTCM: as whole rows; as one
+    /// element that HVX splats over a row; as whole rows or columns with their gaps, from which HVX gathers the elements; or
+    /// else one element at a time.
+    ///
     /// The inputs have the numbers below `INPUTS`.
     fn access(&self, number: usize, port: &Port) -> Access {
         let [columns, rows] = [0, 1].map(|dim| port.view.dims[dim]);
@@ -117,8 +125,8 @@ impl Walker {
         // A gather fetches the gaps too, which another tile may be writing.
         let may_gather = fits_lanes && port.index_stride == 0 && is_aligned && !self.writes_into(&port.view);
 
-        // It is transposed if its rows are closer together than its columns. Each column is then one line of a gather,
-        // which must have room for the rows of a tile: all of them, unless they can be chosen to fit.
+        // It is transposed if its rows are closer together than its columns. Each column is then fetched whole for a gather.
+        // That has room for `line_rows`, which must cover the rows of a tile: all of them, unless they can be chosen to fit.
         let is_transposed =
             height + port.halo > 1 && (1..columns.stride.min(MAX_ROW_STEP * element)).contains(&rows.stride);
         let has_set_rows = port.own[1] || matches!(self.needs[1], Need::Whole | Need::Lanes | Need::Descent(_));
@@ -141,10 +149,10 @@ impl Walker {
         })
     }
 
-    /// Writes the walk down for the DSP, with that size of tile and so many slots for each thread. It also gives the
-    /// step's tensors.
-    /// `tile` is its columns and rows. An input among the `residents` may be lent to the kernel where it lies, with no room in
-    /// a slot.
+    /// Writes the walk down for the DSP, with a `tile` of so many columns and rows, and so many `slots`, or buffers for a
+    /// tile, for each thread. It also gives the step's tensors.
+    ///
+    /// An input among the `residents` may be *lent* to the kernel where it lies in VTCM, with no room in a slot.
     fn describe(
         &self,
         tile: [usize; 2],
@@ -173,7 +181,8 @@ impl Walker {
             }
         };
 
-        // The ports follow one another in a slot, each with any staging for its gather.
+        // The ports follow one another in a slot, each with any *staging*, the room that its gather picks from. An input that
+        // is `staying` is the same in every tile, and is fetched into a slot only once.
         let mut slot = 0;
         for &(number, ref port) in &self.ports {
             let mut laid = self.lay_out(number, port, tile, locate(&port.view));
@@ -194,8 +203,9 @@ impl Walker {
             walk.index_skips = self.skips.into();
         }
 
-        // A unit of work is one tile; or all those along its rows, with sweeps; or all those down its columns, in a
-        // descent.
+        // A unit of work is one tile. With *sweeps*, one thread goes along each row so many times, and a unit is all the
+        // tiles along its rows. In a *descent*, one thread goes from the first row to the last, and it is all those down its
+        // columns.
         walk.sweeps = if let Need::Sweeps(sweeps) = self.needs[0] { sweeps } else { 0 };
         // A unit's number has a digit for the tiles along the columns, one for those down the rows, and one for each outer
         // dimension.
@@ -222,20 +232,24 @@ impl Walker {
         Ok((walk, tensors))
     }
 
-    /// Adds a port's form in VTCM to its place in memory, which `located` has. `tile` is the columns and the rows of the walk's
-    /// tiles. The caller sets where in a slot it starts.
+    /// Completes the DSP's description of the port with that `number`: `located` has its place in memory, and this adds its
+    /// form in VTCM. `tile` is the columns and the rows of the walk's tiles. The caller sets where in a thread's buffer it
+    /// starts.
     fn lay_out(&self, number: usize, port: &Port, tile: [usize; 2], located: walk::Port) -> walk::Port {
         let view = &port.view;
         let access = self.access(number, port);
         let element = view.data_type.block_bytes();
+        // Along a dimension that is its `own`, every tile has all of the port. Its `halo` is rows beyond the tile's.
         let [columns, rows] = [0, 1].map(|dim| if port.own[dim] { view.dims[dim].size } else { tile[dim] });
         // Where an input is the same in all rows, one of them serves.
         let shared = number < INPUTS && view.dims[1].stride == 0 && port.index_stride == 0 && self.shape[1] > 1;
         let rows = if shared { 1 } else { rows + port.halo };
-        // A row takes whole pairs of vectors, which is what a vector of halfwords widens to.
+        // A row takes whole pairs of vectors, which is what a vector of halfwords widens to. It is fp32, unless the port is
+        // `raw`.
         let row_bytes = columns * if port.raw { element } else { size_of::<f32>() };
         let pitch = row_bytes.div_ceil(VECTOR_BYTES).next_multiple_of(2);
 
+        // A gather also needs room for what it picks from.
         let along_row = Dim { size: columns, ..view.dims[0] };
         let along_column = Dim { size: rows, ..view.dims[1] };
         let staging = match access {
@@ -261,18 +275,21 @@ impl Walker {
         }
     }
 
-    /// Whether the kernel only reads its input of that `number`, and that lies just as a slot would have it. If it is resident,
-    /// the kernel can then read it where it is. `tile` is the columns and the rows of a tile.
+    /// Whether the kernel only reads its input of that `number`, and that lies just as it would after being fetched into a
+    /// thread's buffer. If it is resident, the kernel can then read it where it is. `tile` is the columns and the rows of a
+    /// tile.
     fn is_lendable(&self, number: usize, port: &walk::Port, tile: [usize; 2]) -> bool {
         let is_only_read = match (self.kernel, number) {
-            // A norm that takes the mean away, which word 0 asks for, does so where its row lies.
+            // A norm that takes the mean away, which its first word of arguments asks for, does so in its input's rows.
             (Kernel::Normalise, 0) => self.args.words[0] == 0,
+            // A map applies its function to its first input in place.
             (Kernel::Map, 0) => self.args.formula.function == Function::Identity as u32,
             (Kernel::Map, 1) | (Kernel::Narrow | Kernel::Rope, 0) => true,
             _ => false,
         };
         // A pitch of 0 means that one row serves for all.
         let is_rows = port.access == Access::Rows as u32 && port.index_stride == 0 && port.pitch != 0;
+        // Each row must start on a vector, and be whole pairs of vectors of fp32.
         let mut starts = [port.offset, port.row_stride].into_iter().chain(port.outer_strides);
         let is_whole_pairs = self.shape[0].is_multiple_of(HALF_LANES)
             && starts.all(|bytes| (bytes as usize).is_multiple_of(VECTOR_BYTES));
@@ -280,10 +297,11 @@ impl Walker {
         is_only_read && is_rows && port.data_type == DataType::F32 as u32 && is_whole_pairs && has_no_gaps
     }
 
-    /// Whether an input is the same in every tile, and is left as it arrives. A slot then needs it only once.
+    /// Whether the input of that `number` is the same in every tile, and is left as it arrives. It is then fetched only once
+    /// into each of a thread's buffers. `tile` is the columns and the rows of a tile.
     fn stays(&self, number: usize, port: &walk::Port, tile: [usize; 2]) -> bool {
-        // A kernel may spoil its inputs. It does not a norm's weight, RoPE's table and factors, or the blocks of
-        // `Keep`.
+        // A kernel may write over its inputs. These it leaves alone: a norm's weight, RoPE's table and factors, and the lists
+        // of columns of `Keep`.
         let is_only_read =
             matches!((self.kernel, number), (Kernel::Normalise, 1) | (Kernel::Rope, 1 | 2) | (Kernel::Keep, 3));
         // A port that counts its columns or rows has the same ones in every tile. With a pitch of 0, one row serves for all.
@@ -294,8 +312,9 @@ impl Walker {
     }
 }
 
-/// The [staging](walk::Port::staging) for a gather of elements of so many bytes: its vectors, and the bytes from line to
-/// line there. Each line comes whole, with the gaps `along` it.
+/// Sizes the [staging](walk::Port::staging), the room in VTCM from which HVX gathers elements of so many bytes. DMA brings
+/// some `lines` there, the rows or the columns of a tile, each whole with the gaps `along` it. Gives the room's vectors, and
+/// the bytes from line to line in it.
 fn staging(along: Dim, lines: Dim, element: usize) -> [usize; 2] {
     let line_bytes = (along.size - 1) * along.stride as usize + element;
     // Lines that are close together come in one transfer, and so keep their distance. Others start a vector each.
