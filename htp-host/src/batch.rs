@@ -58,7 +58,8 @@ impl<'a> Bound<'a> {
         if let Place::Buffer(buffer) = self.place { Some(buffer) } else { None }
     }
 
-    /// Narrows the tensor to the part that a window of the plan shows.
+    /// Narrows the tensor to a view of it. A plan's `Window` is such a view: another tensor that starts `skipped` bytes into
+    /// this one. It has nothing to do with the DSP's mappings.
     fn through(self, window: &'a Window) -> Self {
         let Window { source, ref tensor, skipped, .. } = *window;
         let is_tiled = matches!(source, Source::Weights(_)) && tensor.data_type.tiles().is_some();
@@ -102,14 +103,15 @@ impl<'a> Binding<'a, '_> {
             // The scratch is absent only if the plan needs none of it. The constants then stand in as the place of no bytes.
             Source::Scratch => Bound::bytes(plan.scratch_bytes, self.scratch.map_or(Place::Constants, Place::Buffer)),
             Source::Constants => Bound::bytes(WORD_BYTES * plan.constants.len(), Place::Constants),
-            // All of VTCM is bound from its start, and a window then gives a tensor its offset and its extent.
+            // VTCM is bound as no bytes at its start. A `Source::Window`, which is a view of another source, then gives a
+            // tensor its offset and its extent.
             Source::Vtcm => Bound::bytes(0, Place::Vtcm),
             Source::Window(index) => self.bind(plan.windows[index].source).through(&plan.windows[index]),
         }
     }
 }
 
-/// A product whose weights may be ordered before it starts.
+/// A product whose weights may be fetched before it starts.
 struct EarlyProduct {
     /// Its index among the ops.
     op: usize,
@@ -138,14 +140,15 @@ struct Part {
 }
 
 impl Part {
-    /// Reserves room for so many tasks of the usual size, so that the tables are not copied as they grow.
+    /// Reserves room for so many tasks, so that the tables are seldom copied as they grow. The sizes are only estimates.
     fn reserve(&mut self, tasks: usize) {
-        const USUAL_TENSORS: usize = 8;
-        // A product has a fallback.
-        let ops = MAX_OPS.min(2 * tasks);
+        const TENSORS_PER_TASK: usize = 8;
+        /// A product is one op, and its fallback another.
+        const OPS_PER_TASK: usize = 2;
+        let ops = MAX_OPS.min(OPS_PER_TASK * tasks);
         self.tables.ops.reserve(ops);
         self.tables.tasks.reserve(ops);
-        self.tables.tensors.reserve(MAX_TENSORS.min(USUAL_TENSORS * tasks));
+        self.tables.tensors.reserve(MAX_TENSORS.min(TENSORS_PER_TASK * tasks));
     }
 
     /// Adds a list of words unless it is in the table already, and gives the index of its first.
@@ -168,8 +171,8 @@ impl Part {
 
     /// Adds a tensor's descriptor. What lies within a buffer fits in 32 bits.
     ///
-    /// `constants` are its plan's, and join the batch's words if the tensor lies among them. Memory that is only bytes is
-    /// described as one row of I8.
+    /// `constants` are its plan's. If the tensor lies among them, they are added to the batch's table of 32-bit words, which
+    /// then serves as its buffer. Memory that has no type and shape is described as one row of I8.
     fn add_tensor(&mut self, Bound { tensor, place, placement, .. }: Bound, constants: &[u32]) {
         let (buffer, start) = match place {
             Place::Buffer(buffer) => (self.add_buffer(&buffer.memory), 0),
@@ -191,13 +194,14 @@ impl Part {
 
     /// Whether the tables can take a group of steps, at the worst.
     ///
-    /// The worst is that all of the group's `new_buffers` and `new_words` are not in the tables yet, and that each step needs a
-    /// barrier.
+    /// The group uses `new_buffers` buffers, and `new_words` words of parameters and constants. The worst is that none of those
+    /// is in the tables yet, and that each step also needs a barrier and ops that drop mappings.
     fn has_room(&self, group: &[Step], new_buffers: usize, new_words: usize) -> bool {
         let Tables { buffers, tensors, ops, words, .. } = &self.tables;
         let new_ops = group.len() * (1 + EXTRA_OPS) + LAST_OPS;
         let new_tensors: usize = group.iter().map(|step| step.tensors.len()).sum();
-        // No more mappings are dropped than there were, and than the steps make.
+        // An op that drops mappings names them in words. At most, those are all that the DSP had as the batch started, and each
+        // of the group's buffers once for each step.
         let unmap_words = EXTRA_WORDS + WORDS_PER_MAPPING * new_buffers * group.len();
         ops.len() + new_ops <= MAX_OPS
             && buffers.len() + new_buffers <= MAX_BUFFERS
@@ -205,16 +209,18 @@ impl Part {
             && words.len() + new_words + unmap_words <= MAX_WORDS
     }
 
-    /// Says for each op how far ahead weights may be ordered as it starts. Those of a later product can come if all ops up to it
-    /// keep out of its ring, and none of them orders into another or drops a mapping.
+    /// Decides, for each op, which later products' weights the feed may start to fetch as that op starts.
     ///
-    /// It sets each op's `ahead`: the products before that index may order their weights, so 0 allows none.
-    fn schedule_early_orders(&mut self) {
+    /// A product's weights can come early if all ops up to it keep out of its ring, none of them is a product that cannot be
+    /// fetched early or has another ring, and none drops a mapping. Such a stretch of ops is a `FeedRun`.
+    ///
+    /// It sets each op's `ahead`: the weights of the products before that index may be fetched, so 0 allows none.
+    fn schedule_early_fetches(&mut self) {
         // Going backwards, each op extends the run of the ops after it, starts another, or leaves none.
         let mut products = self.early_products.iter().rev().peekable();
         let mut run: Option<FeedRun> = None;
         for (index, op) in self.tables.ops.iter_mut().enumerate().rev() {
-            // A fallback runs only if its group is spoilt, so it does not end a run.
+            // A fallback runs only if HMX's arithmetic would not do for its group, so it does not end a run.
             if op.flags & flags::FALLBACK != 0 {
                 continue;
             }
@@ -226,11 +232,13 @@ impl Part {
             } else if op.opcode == Opcode::Product as u32 || op.opcode == Opcode::Unmap as u32 {
                 run = None;
             } else {
+                // `area` is the start and the end of the op's VTCM. A ring lies at the end of VTCM.
                 let area_end = op.area[1] as usize;
                 run = run.filter(|run| area_end <= run.ring_start);
             }
             op.ahead = run.map_or(0, |run| run.end as u32);
         }
+        // All threads of these ops wait for the op's own first transfers, which the feed would hold up.
         self.urgent_ops.iter().for_each(|&index| self.tables.ops[index].ahead = 0);
     }
 }
@@ -279,7 +287,7 @@ impl<'a> Batch<'a> {
         }
     }
 
-    /// Adds a group of the steps of task `number`, after sending the others if it might not fit.
+    /// Adds a group of the steps of task `number`, after sending the batch so far if the group might not fit in its tables.
     ///
     /// `operands` are the task's inputs and then its outputs, and `scratch` is for what its steps hand to each other.
     pub fn push(
@@ -297,6 +305,7 @@ impl<'a> Batch<'a> {
         }
         let binding = Binding { plan: self.tasks[number].plan, operands, scratch };
         match self.push_group(number, group, binding, |step| step.flags) {
+            // There is too little IOVA space for all of a region's buffers at once. Its fallbacks need them a few at a time.
             Err(Error::Iova { .. }) if binding.plan.is_region() => self.push_fallbacks(number, group, binding),
             outcome => outcome,
         }
@@ -310,7 +319,8 @@ impl<'a> Batch<'a> {
                 *part = Part::default();
             }
         }
-        // Each becomes a group of its own, and loses the flag that would have it run only after a spoilt one.
+        // Each becomes a group of its own, and loses the flag that would have it run only when HMX's arithmetic has failed the
+        // region.
         for step in region.iter().filter(|step| step.flags & flags::FALLBACK != 0) {
             self.push_group(number, std::slice::from_ref(step), binding, |_| flags::OPENS_GROUP)?;
         }
@@ -325,7 +335,8 @@ impl<'a> Batch<'a> {
         binding: Binding<'a, '_>,
         flags_of: impl Fn(&Step) -> u32,
     ) -> Result<(), Error> {
-        // Bind the tensors of all the steps, to learn what memory the group needs.
+        // Bind the tensors of all the steps, to learn what memory the group needs. The two lists are reused, to save
+        // allocations.
         let mut bound = std::mem::take(&mut self.spare_bound);
         let mut used = std::mem::take(&mut self.spare_accesses);
         let sources = group.iter().flat_map(|step| &step.tensors);
@@ -352,7 +363,7 @@ impl<'a> Batch<'a> {
             self.push_step(number, step, flags_of(step), own, &used)?;
         }
 
-        // `send` locks these.
+        // Note the buffers, which `send` locks against the CPU's access.
         for buffer in bound.iter().filter_map(Bound::buffer) {
             if !self.buffers.iter().any(|&known| std::ptr::eq(known, buffer)) {
                 self.buffers.push(buffer);
@@ -379,7 +390,8 @@ impl<'a> Batch<'a> {
 
     /// Writes a step's descriptors for each process that has a share in it. Its memory must be leased.
     ///
-    /// `number` is its task's, `bound` has its tensors, and `used` the memory that must be mapped while it runs.
+    /// `number` is its task's, `bound` has its tensors, and `used` the memory that must be mapped while it runs. A step's work
+    /// is counted in *units*, such as a product's stripes, and each process gets a range of them.
     fn push_step(
         &mut self,
         number: usize,
@@ -390,7 +402,8 @@ impl<'a> Batch<'a> {
     ) -> Result<(), Error> {
         let plan = self.tasks[number].plan;
         let members = self.links.len();
-        // Two processes must not write one cache line. If a result starts within a line, the first does all the units.
+        // Two processes must not write one cache line. If a result starts within a line, the first process does all the units.
+        // A step that it does alone is *solo*.
         let aligned = bound.iter().all(|bound| !bound.written || bound.placement.offset % VECTOR_BYTES == 0);
         let split = if aligned { step.split } else { step.split.unaligned() };
         let is_solo = split.is_solo(members);
@@ -419,6 +432,8 @@ impl<'a> Batch<'a> {
             for &tensor in bound {
                 part.add_tensor(tensor, &plan.constants);
             }
+            // For `schedule_early_fetches`, note whether the op's weights may be fetched before it starts, and whether the feed
+            // must leave DMA to it as it starts.
             if step_flags & flags::EARLY != 0 {
                 part.early_products.push(EarlyProduct { op: part.tables.ops.len(), ring_start: step.ring.start });
             }
@@ -432,7 +447,7 @@ impl<'a> Batch<'a> {
                 units: [units.start as u32, units.end as u32],
                 area: [step.area.start as u32, step.area.end as u32],
                 ring: step.ring.len() as u32,
-                // `schedule_early_orders` sets it, once the later ops are known.
+                // `schedule_early_fetches` sets it, once the later ops are known.
                 ahead: 0,
                 flags: step_flags,
             };
@@ -465,7 +480,7 @@ impl<'a> Batch<'a> {
     /// Adds a barrier, if there is a board. It counts as part of task `number`.
     pub fn wait_for_all(&mut self, number: usize) -> Result<(), Error> {
         let Some(board) = self.board else { return Ok(()) };
-        // A barrier's op has its number in place of a range of units.
+        // Where another op has the range of its work, a barrier has its own number.
         let units = [board.next_barrier(), 0];
         let members = self.links.len() as u32;
         let used = [Access::write(&board.memory)];
@@ -479,7 +494,8 @@ impl<'a> Batch<'a> {
             if !victims.is_empty() {
                 part.tables.unmap(&victims, task.clone());
             }
-            // The link fills in the patience as it sends the batch.
+            // The seat tells the process where the board is, and which member it is. The link fills in `patience_ms`, the
+            // longest wait at a barrier, as it sends the batch.
             part.tables.seat = Seat { members, member, buffer: part.add_buffer(&board.memory), patience_ms: 0 };
             part.tables.board = board.downgrade();
             part.tables.ops.push(OpDesc { opcode: Opcode::Barrier as u32, units, ..OpDesc::zeroed() });
@@ -493,7 +509,7 @@ impl<'a> Batch<'a> {
         let Some(last) = self.last else { return Ok(()) };
         // A batch that has a board ends with a barrier.
         self.wait_for_all(last.task)?;
-        self.parts.iter_mut().for_each(Part::schedule_early_orders);
+        self.parts.iter_mut().for_each(Part::schedule_early_fetches);
         let empty = Self::new(self.links, self.board, self.tasks);
         let Self { links, board, parts, mut buffers, .. } = std::mem::replace(self, empty);
 
@@ -501,7 +517,8 @@ impl<'a> Batch<'a> {
         buffers.sort_unstable_by_key(|&buffer| std::ptr::from_ref(buffer));
         let _access: Vec<_> = buffers.iter().map(|buffer| buffer.lock()).collect();
 
-        // Once one member has its part, it waits for the others, so nothing may then wait for it.
+        // Wait for room on every link before any is sent its part. A process that has its part waits at barriers for the
+        // others, so the host must not block between two of them.
         if let Some(error) = Error::root(links.iter().filter_map(|link| link.make_room().err())) {
             return Err(error);
         }

@@ -49,11 +49,12 @@ impl Buffer {
         self.write_range(0..self.len, writer)
     }
 
-    /// As [`read`](Self::read), for some of the bytes. It panics if they are outside the buffer. While a hung DSP may yet write
-    /// to them, `reader` gets a copy.
+    /// Lends out some of the bytes, once no op is using them. It panics if they are outside the buffer. While a hung DSP may
+    /// yet write to them, `reader` gets a copy.
     pub fn read_range<T>(&self, range: Range<usize>, reader: impl FnOnce(&[u8]) -> T) -> T {
         let _access = self.access.read().unwrap_or_else(PoisonError::into_inner);
         let bytes = self.pointer_to(range);
+        // This waits for the batches in flight, and is false if a hung DSP may yet write.
         if !self.settle() {
             // SAFETY: (1) `pointer_to` has checked that they are within the allocation.
             let words = unsafe { snapshot(bytes) };
@@ -63,11 +64,12 @@ impl Buffer {
         reader(unsafe { &*bytes })
     }
 
-    /// As [`write`](Self::write), for some of the bytes. It panics if they are outside the buffer. While a hung DSP may yet
-    /// write to them, `writer` gets a copy, which is then written back.
+    /// Lends out some of the bytes for changing, once nothing else is using them. It panics if they are outside the buffer.
+    /// While a hung DSP may yet write to them, `writer` gets a copy, which is then written back.
     pub fn write_range<T>(&self, range: Range<usize>, writer: impl FnOnce(&mut [u8]) -> T) -> T {
         let _access = self.lock();
         let bytes = self.pointer_to(range);
+        // This waits for the batches in flight, and is false if a hung DSP may yet write.
         if !self.settle() {
             // SAFETY: (1) `pointer_to` has checked that they are within the allocation.
             let mut words = unsafe { snapshot(bytes) };
@@ -107,6 +109,7 @@ impl Buffer {
         Operand { buffer: self, offset, tiled: Some((tiling, view_offset)) }
     }
 
+    /// Keeps the host's other threads from the bytes. It does not wait for the DSP.
     pub(crate) fn lock(&self) -> RwLockWriteGuard<'_, ()> {
         self.access.write().unwrap_or_else(PoisonError::into_inner)
     }

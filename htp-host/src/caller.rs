@@ -29,8 +29,8 @@ impl<T> Pending<T> {
 }
 
 impl CallThread {
-    /// Starts the thread, with signals blocked. It ends once this has been dropped and its jobs are done, or at the first job
-    /// after `cancel`.
+    /// Starts the thread, with signals blocked. It ends once this has been dropped and the closures that it was given have run,
+    /// or at the first one after `cancel`.
     pub fn new() -> Result<Self, Error> {
         let (jobs, inbox) = mpsc::channel::<Job>();
         let cancelled = Arc::new(AtomicBool::new(false));
@@ -43,13 +43,13 @@ impl CallThread {
                 job();
             }
         };
-        // A thread starts with its parent's mask.
+        // A thread starts with its parent's mask of signals. A signal would strand a call in Linux's driver.
         let thread = without_signals(|| std::thread::Builder::new().name("hexrock-rpc".into()).spawn(serve));
         let thread = thread.map_err(|error| Error::NoDriver(format!("cannot start a thread to call it: {error}")))?;
         Ok(Self { jobs, cancelled, thread })
     }
 
-    /// Queues a job, and returns at once.
+    /// Queues a closure for the thread, and returns at once with a handle by which to wait for its result.
     pub fn start<T: Send + 'static>(&self, job: impl FnOnce() -> T + Send + 'static) -> Pending<T> {
         let (result, pending) = mpsc::sync_channel(1);
         // Sending the result fails if nobody waits any more.
@@ -59,7 +59,8 @@ impl CallThread {
         Pending(pending)
     }
 
-    /// Does a job, and gives up on it after the timeout. `place` names it in the error.
+    /// Has the thread run a closure, and stops waiting for it after the timeout. It may then still be running. `place` names it
+    /// in the error.
     pub fn run<T: Send + 'static>(
         &self,
         place: &str,
@@ -113,6 +114,7 @@ pub(crate) fn without_signals<T>(body: impl FnOnce() -> T) -> T {
 mod tests {
     use super::*;
 
+    /// Whether the calling thread has that signal blocked.
     fn is_blocked(signal: i32) -> bool {
         // SAFETY: zeros are a valid set, and without a new mask the call only reads the old one.
         unsafe {

@@ -50,7 +50,8 @@ fn library_names() -> impl Iterator<Item = PathBuf> {
     ["libcdsprpc.so", "libcdsprpc.so.1"].into_iter().map(PathBuf::from)
 }
 
-/// Windows keeps it in the driver store, beside the binary of the NPU's service, and on no search path.
+/// The paths to try for the FastRPC library, in order. Windows keeps it in the driver store, beside the binary of the NPU's
+/// service, and on no search path. The bare name is the last resort.
 #[cfg(windows)]
 fn library_names() -> impl Iterator<Item = PathBuf> {
     const NAME: &str = "libcdsprpc.dll";
@@ -96,7 +97,8 @@ macro_rules! entry_points {
         }
 
         impl Api {
-            /// Looks up every function.
+            /// Looks up every function, and fails if a required one is missing. Those for queues are taken all together, or not
+            /// at all.
             ///
             /// # Safety
             /// 1. For a name, `find` must give `None` or a thread-safe function that is like `libcdsprpc`'s of that name.
@@ -226,22 +228,23 @@ impl Driver {
         unsafe { (self.api.remote_session_control)(request, (data as *mut T).cast(), size_of::<T>() as u32) }
     }
 
-    /// Readies a session of an NPU for an unsigned library: the first, or with `own` one that nobody uses.
+    /// Chooses a domain on an NPU, and asks that its process may load a library that has no signature. A domain is the place
+    /// for one DSP process, which the driver calls a session. It is the NPU's first, which is shared, or with `own` one that
+    /// nobody uses.
     ///
-    /// Each of its two turns of calls to the driver may take `timeout`. It also waits for any library that is still closing
-    /// there.
+    /// Choosing and asking may each take `timeout`. It also waits for any library that is still closing there.
     pub(crate) fn prepare_domain(&self, npu: u32, own: bool, timeout: Duration) -> Result<Domain, Error> {
         const PLACE: &str = "preparing a session";
         let thread = CallThread::new()?;
 
-        // Looking for the first session also shows whether there is such an NPU.
+        // Looking for the first domain also shows whether there is such an NPU.
         let driver = self.clone();
         let domain = thread.run(PLACE, timeout, move || {
             let first = driver.first_domain(npu)?;
             if own { driver.reserve(npu) } else { Ok(first) }
         })??;
 
-        // From here on, a failure must not lose a session that has been reserved.
+        // From here on, a failure must keep a reserved domain for the next attempt, since the driver will not take it back.
         let make_ready = || {
             self.await_endings(domain)?;
             let driver = self.clone();
@@ -251,7 +254,7 @@ impl Driver {
         Ok(domain)
     }
 
-    /// Waits for the libraries that are still closing in a session. They would withdraw a new one's buffers with their own.
+    /// Waits for the libraries that are still closing in a domain. They would withdraw a new one's buffers with their own.
     fn await_endings(&self, domain: Domain) -> Result<(), Error> {
         let endings = lock(&self.sessions).endings.clone();
         let is_free = endings.iter().all(|(place, ending)| *place != domain || ending.reaches(Stage::Closed));
@@ -284,7 +287,8 @@ impl Driver {
         check(code, || format!("asking for an unsigned DSP process on NPU {}", domain.npu))
     }
 
-    /// Finds session 0 of an NPU.
+    /// Finds an NPU's first domain: the place for a DSP process that exists without being reserved, which the driver calls
+    /// session 0. It fails if there is no such NPU.
     fn first_domain(&self, npu: u32) -> Result<Domain, Error> {
         let name = domain_name(npu);
         let mut query = EffectiveDomain {
@@ -303,7 +307,8 @@ impl Driver {
             (_, 1) => sys::CDSP1_DOMAIN_ID,
             (code, _) => return Err(Error::Call { action: format!("finding NPU {npu}"), code }),
         };
-        // The open library compares only the start of a name, and so takes `cdsp2` for `cdsp`.
+        // The open-source FastRPC library compares only the start of a name, and so takes `cdsp2` for `cdsp`. A further NPU
+        // that gets the id of one of the first two therefore does not exist.
         let has_same_id = |other| self.first_domain(other).is_ok_and(|other| other.id == id);
         if npu >= KNOWN_NPUS && (0..KNOWN_NPUS).any(has_same_id) {
             return Err(Error::Call { action: format!("finding NPU {npu}"), code: AEE_EBADPARM });
@@ -311,7 +316,8 @@ impl Driver {
         Ok(Domain { npu, session: 0, id })
     }
 
-    /// Gives a session that nobody uses: one that was put back, or else a new one.
+    /// Gives a domain, which is a place for a DSP process, that nobody uses. That is one that was reserved before and never
+    /// opened, or else a new one.
     fn reserve(&self, npu: u32) -> Result<Domain, Error> {
         if let Some(domain) = lock(&self.sessions).unused.extract_if(.., |domain| domain.npu == npu).next() {
             return Ok(domain);
@@ -323,6 +329,7 @@ impl Driver {
             domain_name_len: name.count_bytes() as u32,
             session_name: label.as_ptr(),
             session_name_len: label.count_bytes() as u32,
+            // The driver fills in these two.
             effective_domain_id: 0,
             session_id: 0,
         };
@@ -332,14 +339,14 @@ impl Driver {
         Ok(Domain { npu, session: request.session_id, id: request.effective_domain_id as i32 })
     }
 
-    /// Keeps a reserved session, in which nothing could be opened, for the next attempt.
+    /// Keeps a reserved domain, in which nothing could be opened, for the next attempt.
     pub(crate) fn put_back(&self, domain: Domain) {
         if domain.session != 0 {
             lock(&self.sessions).unused.push(domain);
         }
     }
 
-    /// Ends the process of a session, and says whether it could.
+    /// Ends the DSP process of a domain, and says whether it could.
     pub(crate) fn kill(&self, mut domain: Domain) -> bool {
         // No program is known to have made this request of the Windows driver.
         if cfg!(windows) {
@@ -351,7 +358,7 @@ impl Driver {
         })
     }
 
-    /// Opens the library that `module` names in that session, and gives its handle. The error is the driver's code.
+    /// Opens the library that `module` names in a domain's process, and gives its handle. The error is the driver's code.
     pub(crate) fn open(&self, domain: Domain, module: &CStr) -> Result<u64, i32> {
         let uri = self.uri_in(domain, module);
         let mut handle = 0;
@@ -362,7 +369,7 @@ impl Driver {
         }
     }
 
-    /// Extends a module's URI by the session that it is to be opened in.
+    /// Extends `module`, the URI of a DSP library, by the domain that it is to be opened in.
     fn uri_in(&self, domain: Domain, module: &CStr) -> CString {
         let name = domain_name(domain.npu);
         let mut uri = vec![0u8; module.count_bytes() + URI_SUFFIX_BYTES];
@@ -379,7 +386,7 @@ impl Driver {
         let code = unsafe { self.session_control(sys::FASTRPC_GET_URI, &mut query) };
         match CStr::from_bytes_until_nul(&uri) {
             Ok(uri) if code == 0 => uri.to_owned(),
-            // Not every driver answers that request.
+            // Not every driver answers that request, so the suffix is then written here.
             _ => {
                 let suffix = format!("&_dom={}&_session={}", name.to_string_lossy(), domain.session);
                 CString::new([module.to_bytes(), suffix.as_bytes()].concat()).expect("no part has a NUL")
@@ -387,7 +394,7 @@ impl Driver {
         }
     }
 
-    /// Calls a method, and waits for it. The error is the driver's code.
+    /// Calls a method of the DSP library that `handle` names, and waits for it. The error is the driver's code.
     ///
     /// # Safety
     /// 1. The handle must be open as the call begins.
@@ -405,6 +412,7 @@ impl Driver {
             }
         }
 
+        // In one word, FastRPC is told the method and how many buffers go each way.
         let scalars = Scalars { method: M::ID, in_bufs, out_bufs, ..Scalars::default() }.to_bits();
         // SAFETY: the handle is open by obligation 1, and the arguments are the live buffers that `scalars` counts.
         match unsafe { (self.api.remote_handle64_invoke)(handle, scalars, arguments.as_mut_ptr()) } {
@@ -429,7 +437,7 @@ impl Driver {
         if code != 0 {
             log::debug!("closing the DSP library failed: {}", Code(code));
         }
-        // The last is what a dead process gives on Windows. Elsewhere it is met only at open.
+        // A dead process has stopped too. On Windows it gives `AEE_ECONNREFUSED`, which elsewhere is met only at open.
         code == 0 || means_death(code) || code == AEE_ECONNREFUSED
     }
 

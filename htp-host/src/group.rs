@@ -27,7 +27,8 @@ impl Group {
     /// Most sessions in a group.
     pub const MAX_SESSIONS: usize = MAX_OP_TENSORS;
 
-    /// Replaces each term, a row of `elements`, by the sum of all. They get the same bits.
+    /// Replaces each term, a row of so many `elements` of F32, by the sum of all. They get the same bits. A term whose `counts`
+    /// is not set adds nothing, but gets the sum too.
     ///
     /// It follows what each session was given before, and returns early as [`Session::submit`] does. Each session must
     /// be in a DSP process of its own.
@@ -68,9 +69,11 @@ impl Group {
     }
 }
 
-/// The processes of some sessions, each of which has an operand, and what all of them have to work with.
+/// Gathers the links of sessions that are to share a task, and a `Device` to plan it for. `parts` has each session with its
+/// operand of that task.
 ///
-/// It fails if an operand is not flat in its session's buffer, or if two sessions share a process. There must be at least one.
+/// It fails if an operand is not flat in its session's buffer, or if two sessions share a process. There must be at least one
+/// session.
 fn members<'a>(parts: impl Iterator<Item = (&'a Session, Operand<'a>)>) -> Result<(Vec<Arc<Link>>, Device), Error> {
     // All run one plan, which may count only on the least that any of them has.
     let mut links = Vec::new();
@@ -90,7 +93,7 @@ fn members<'a>(parts: impl Iterator<Item = (&'a Session, Operand<'a>)>) -> Resul
         if links[..index].iter().any(|other| other.shares_process(link)) {
             return Err(Error::Invalid("two sessions of a group are in one DSP process".into()));
         }
-        // Two processes on one NPU could each hold some vector units and wait for the rest.
+        // Two processes on one NPU could each hold some vector units and wait for the rest. With one thread each, they cannot.
         if links[..index].iter().any(|other| other.npu() == link.npu()) {
             device.hvx_threads = 1;
         }

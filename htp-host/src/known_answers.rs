@@ -104,12 +104,13 @@ fn floats(bytes: &[u8]) -> impl Iterator<Item = f32> {
 }
 
 impl Session {
-    /// Runs a known-answer test. HMX is tried even if it failed at open.
+    /// Runs a known-answer test. HMX is tried even if it failed its test when the session was opened.
     ///
     /// A failure that the DSP reports is a verdict of `Wrong`. Only other failures, such as a lost process, are errors.
     pub fn test(&self, engine: Engine) -> Result<Verdict, Error> {
         let outcome = match engine {
             Engine::HmxFloat | Engine::HmxInteger | Engine::HmxBytes if !self.has_hmx => return Ok(Verdict::Absent),
+            // 8-bit activations are used only where HMX can convert sums and store them in separate instructions.
             Engine::HmxBytes if !self.device().chip().hmx_converts => return Ok(Verdict::Absent),
             Engine::Dma => self.test_copy(),
             Engine::Hvx => {
@@ -141,8 +142,8 @@ impl Session {
 
         let operands = (0..inputs.len()).map(|index| buffer.flat(place(index))).collect();
         let report = self.run(&[Task { plan, inputs: operands, outputs: vec![buffer.flat(result_start)] }])?;
-        // A right answer proves nothing about HMX if HVX has taken over. Each NPU must count an op on HMX, and none a second
-        // run.
+        // A right answer proves nothing about HMX if HVX has taken over. So each NPU must have counted an op on HMX, and none
+        // may have computed it again by its fallback.
         if plan.uses_hmx() && (report.hmx_ops < self.device().npus as usize || report.retries > 0) {
             return Err(Failure::Wrong("its results were out of range".into()));
         }
@@ -179,7 +180,8 @@ impl Session {
         }
 
         let w = values(WEIGHT_SEED, DEPTH * n);
-        // Beside float weights, whole numbers would be multiplied by another path than a model's activations are.
+        // With float weights, HMX leaves activations to HVX if all are multiples of 1/256. So they are scaled by a smaller
+        // power of two, which keeps the sums exact, and that is undone for the comparison.
         let x = Vec::from_iter(values(ACTIVATION_SEED, DEPTH * SIDE).into_iter().map(|x| x * ACTIVATION_UNIT));
         let bytes: Vec<u8> = match data_type {
             DataType::Q8_0 => as_q8_0(&w),
@@ -190,14 +192,15 @@ impl Session {
         compare(floats(&results).map(in_units), products(&w, &x).into_iter().map(in_units))
     }
 
-    /// Tests a product on HMX in integers, with two whole tiles of rows and both accumulators.
+    /// Tests a product on HMX in integers, with two whole tiles of tokens, and a pair of stripes so that both of HMX's
+    /// accumulators are used.
     ///
     /// With `Precision::W8a8` the activations are bytes, and the weights Q4_0. Otherwise they have 16 bits, and the weights are
     /// Q8_0.
     fn test_integers(&self, precision: Precision) -> Result<(), Failure> {
         /// Added to each activation, so that none is a whole number.
         const FRACTION: f32 = 0.37;
-        /// The margin for a sum grows by one for each so much of its size.
+        /// The margin for a sum grows by the sum's magnitude over this.
         const SUM_PER_MARGIN: f32 = 256.0;
         let device = Device { engines: Engines::Hmx, integer_hmx: true, precision, ..*self.device() };
         let is_in_bytes = precision == Precision::W8a8;
@@ -214,17 +217,19 @@ impl Session {
             return Err(Failure::Wrong("there is too little VTCM to run it".into()));
         }
 
-        // Q8_0's reach of 128 becomes 127 steps, which leaves codes up to 64 as they are.
+        // For HMX, the DSP rounds Q8_0's range of 128 to 127 steps. That leaves codes up to 64 as they are, and these are at
+        // most 60.
         let w = Vec::from_iter(values(WEIGHT_SEED, DEPTH * n).into_iter().map(|w| w * WEIGHT_UNIT));
         let bytes = if is_in_bytes { as_q4_0(&w) } else { as_q8_0(&w) };
         let x = Vec::from_iter(values(ACTIVATION_SEED, DEPTH * tokens).into_iter().map(|x| x + FRACTION));
         let results = self.evaluate(&plan, &[&bytes, bytemuck::cast_slice(&x)])?;
 
-        // Q8_0's weights come back in steps of 128/127.
+        // Each of those steps stands for 128/127, so Q8_0's sums come out larger by that factor.
         let gain = if is_in_bytes { 1.0 } else { 128.0 / 127.0 };
         let expected = Vec::from_iter(products(&w, &x).into_iter().map(|sum| sum * gain));
-        // Each sum is rounded to 16 bits, which costs it less than 1 here, and then to 11. Rotated operands are rounded, which
-        // costs it up to 100, where a wrong byte would cost hundreds. A sum may be off by `TOLERANCE` times its margin.
+        // A sum may be off by `TOLERANCE` times its margin. It leaves HMX in 16 bits, which costs it less than 1 here. It is
+        // then rounded to 11 significant bits, which `SUM_PER_MARGIN` allows for. With `W8a8` both operands are also rounded
+        // after a Hadamard rotation. That costs it up to 100, whereas a wrong byte would cost hundreds.
         let margin = if is_in_bytes { 640.0 } else { 8.0 };
         let in_units = |(sum, expected): (f32, &f32)| sum / (margin + expected.abs() / SUM_PER_MARGIN);
         compare(floats(&results).zip(&expected).map(in_units), expected.iter().copied().zip(&expected).map(in_units))

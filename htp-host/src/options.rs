@@ -61,7 +61,8 @@ pub enum Clocks {
 }
 
 impl Clocks {
-    /// The voltage corner that the DSP votes for.
+    /// The voltage corner, Qualcomm's word for a level of voltage and clock, that the DSP asks its firmware for. `DISABLE` asks
+    /// for none, and leaves the choice to the firmware.
     pub(crate) fn corner(self) -> u8 {
         /// The nominal corner, `HAP_DCVS_VCORNER_NOM`.
         const NOMINAL: u8 = 4;
@@ -131,6 +132,8 @@ pub struct Options {
 }
 
 impl Default for Options {
+    /// All of the first NPU, in the DSP process that sessions share. A limit of 0 on threads or VTCM means all, and `None`
+    /// leaves the window and the version to the chip.
     fn default() -> Self {
         Self {
             library_dirs: Vec::new(),
@@ -293,7 +296,8 @@ fn parse_timeout(text: &str) -> Option<Duration> {
     Duration::try_from_secs_f64(seconds).ok().filter(|timeout| !timeout.is_zero())
 }
 
-/// Reads `GGML_HEXAGON_MM_SELECT` or `GGML_HEXAGON_FA_SELECT`. The levels from 2 to 4 all leave the choice to the planner.
+/// Reads `GGML_HEXAGON_MM_SELECT` or `GGML_HEXAGON_FA_SELECT`. The levels from 2 to 4 all leave the choice to the planner, and
+/// 0 has it refuse such ops, so that the CPU gets them.
 fn parse_engines(text: &str) -> Option<Engines> {
     match text {
         "0" => Some(Engines::None),

@@ -63,7 +63,8 @@ pub struct Span {
 }
 
 impl Report {
-    /// Joins the reports of a session's NPUs.
+    /// Joins the reports of a session's NPUs. They ran at the same time, so the time is the slowest one's, and counts add up.
+    /// Each span of the trace gets its NPU's index as its `member`.
     pub(crate) fn side_by_side(mut reports: impl Iterator<Item = Self>) -> Self {
         // The first NPU's report supplies the batches, the repacked bytes and the tasks' times.
         let mut all = reports.next().unwrap_or_default();
@@ -79,7 +80,10 @@ impl Report {
         all
     }
 
-    /// Adds the reply to a batch. `tracks` gives the events of each track, and `tasks` the task and the part of each op.
+    /// Adds the reply to a batch. `tracks` gives the lists of trace events: one for each DSP thread, and one of the ops' times.
+    ///
+    /// `tasks` gives, for each op, its task's number and the part of that task which its time counts for. A region has several
+    /// parts that are timed apart, and `None` means that of the op before.
     pub(crate) fn add<'a>(
         &mut self,
         reply: &Reply,

@@ -46,7 +46,8 @@ impl Session {
         Ok(session)
     }
 
-    /// Fails if the chip is newer than every library, and has changed the rules of DMA or HVX.
+    /// If the chip is newer than every DSP library, runs the known-answer tests of DMA and HVX, and fails if either is wrong.
+    /// Such a chip gets the newest library, whose assumptions may no longer hold.
     fn test_newer_chip(&self, driver: &Driver, timeout: Duration) -> Result<(), Error> {
         let library = self.device.arch;
         // Only a chip that has got the newest library is asked for its version. If the driver does not say, it counts as no

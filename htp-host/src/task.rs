@@ -70,8 +70,8 @@ pub(crate) struct Located<'a> {
 
 /// Sends `tasks`, and does not wait for the last batches.
 ///
-/// Weights that are not in tiles are tiled into `scratch` on the way. At a task that is unfit, it sends those before it and
-/// fails with `Error::Unfit`.
+/// Weights that are not in tiles are tiled into `scratch` on the way. A task is unfit if a result overlaps another operand, or
+/// if its weights have a scale that tiles cannot hold. At such a task, it sends those before it and fails with `Error::Unfit`.
 pub(crate) fn submit(team: &Arc<Team>, scratch: &mut Scratch, tasks: &[TaskRef]) -> Result<(), Error> {
     // Check all tasks before any is sent, and learn what memory of its own the session needs for them.
     let mut located = Vec::with_capacity(tasks.iter().map(TaskRef::operand_count).sum());
@@ -109,7 +109,8 @@ pub(crate) fn submit(team: &Arc<Team>, scratch: &mut Scratch, tasks: &[TaskRef])
         // Tile the weights that lack tiles into the scratch, one after another, and bind the task to those copies.
         let mut offset = 0;
         for (index, tiling) in Vec::from_iter(task.untiled(operands)) {
-            // The CPU is about to read these weights, so earlier tasks must be on their way.
+            // The CPU is about to read these weights, and to write the scratch. Those accesses wait only for tasks that have
+            // been sent.
             batch.send()?;
             let buffer = scratch.tiles.as_ref().expect("it has grown");
             let placement = repack(buffer, offset, tiling, &task.plan.inputs[index], &task.inputs[index])?;
@@ -214,6 +215,7 @@ impl<'a> Located<'a> {
         let Operand { buffer, offset, tiled } = *operand;
         let flat = Placement::flat(offset, tensor);
         let is_weights = tensor.data_type.tiles().is_some() && plan.takes_tiles(index);
+        // The bytes that it takes in its buffer. For a view of tiles, those are all of its tiling's.
         let stored = match tiled {
             None => flat.extent,
             // A plan with no steps reads nothing, so its operands may be in any form.
@@ -253,7 +255,8 @@ fn repack(
         Ok(())
     })?;
     let packed = Tensor::contiguous(tensor.data_type, tensor.shape);
-    Ok(tiling.place(offset, &packed, 0).expect("a whole tensor is a plain view of itself"))
+    let view_offset = 0;
+    Ok(tiling.place(offset, &packed, view_offset).expect("a whole tensor is a plain view of itself"))
 }
 
 #[cfg(test)]

@@ -22,9 +22,9 @@ struct Started {
 }
 
 impl Team {
-    /// Starts the processes, and says what each of them has at least.
+    /// Starts a DSP process on each NPU of `options`. The `Device` describes the resources that every one of them has.
     ///
-    /// If the usual place is taken by a lost process, the session gets processes of its own.
+    /// If the domain that sessions share is still taken by a lost process, the session gets processes of its own.
     pub fn open(driver: Driver, options: &Options) -> Result<(Self, Device), Error> {
         let Started { links, device, transport } = match start(&driver, options) {
             Err(error @ Error::Call { .. }) => start_elsewhere(&driver, options, error),
@@ -47,7 +47,8 @@ impl Team {
         self.links().map_or(true, |links| links.iter().any(|link| link.is_lost()))
     }
 
-    /// Replaces the processes by new ones that have all that `device` says.
+    /// Replaces the processes by new ones. Those must have at least the threads, VTCM and HMX of `device`, which existing plans
+    /// count on.
     ///
     /// It fails with `Error::Stuck`, and keeps the old ones, while one of those may yet write. After any other failure there
     /// are none, until this is called again.
@@ -61,7 +62,7 @@ impl Team {
 
         // A failure that the program has not heard of yet is passed on to the new processes, which report it.
         let unreported = links.as_ref().ok().and_then(|links| finish(links).err());
-        // A process starts afresh only once its last handle is closed.
+        // A process starts afresh only once its last handle is closed, so the old links are dropped first.
         *links = Ok(Vec::new());
         *links = self.restart().and_then(|Started { links, device: new, transport }| {
             let lacks_hmx = (device.hmx || device.integer_hmx) && !new.hmx;
@@ -77,7 +78,8 @@ impl Team {
         links.as_ref().map(drop).map_err(Error::clone)
     }
 
-    /// Starts the processes again. If the usual place is taken by a lost or hung one, the session gets processes of its own.
+    /// Starts the processes again. If the domain that sessions share is taken by a lost or hung one, the session gets processes
+    /// of its own.
     fn restart(&self) -> Result<Started, Error> {
         match start(&self.driver, &self.options) {
             Err(error @ (Error::Call { .. } | Error::Stuck)) => start_elsewhere(&self.driver, &self.options, error),
@@ -115,8 +117,9 @@ fn finish(links: &[Arc<Link>]) -> Result<Report, Error> {
     }
 }
 
-/// Tries again if `error` says that the usual place is taken by a lost process. One keeps its place while any handle to it
-/// is open: another session's, or one that the open library has failed to close. A process of our own does as well.
+/// Tries again if `error` says that the domain that sessions share is taken by a lost process. One keeps its domain while any
+/// handle to it is open: another session's, or one that the open-source FastRPC library has failed to close. A process of our
+/// own does as well.
 fn start_elsewhere(driver: &Driver, options: &Options, error: Error) -> Result<Started, Error> {
     if !error.is_fatal() || options.own_process {
         return Err(error);
@@ -138,7 +141,8 @@ fn start(driver: &Driver, options: &Options) -> Result<Started, Error> {
         if own_transport != Transport::Queue {
             transport = own_transport;
         }
-        // All processes run the same plans, so those may count only on what every one has been granted.
+        // All processes run the same plans, so those may count only on what every one has been granted. `other` is the least of
+        // those so far.
         let other = least.as_ref();
         least = Some(Device {
             arch: link.arch(),
@@ -146,6 +150,7 @@ fn start(driver: &Driver, options: &Options) -> Result<Started, Error> {
             threads: started.threads,
             feed: options.feed,
             hvx_threads: started.granted_workers.min(other.map_or(u32::MAX, |other| other.hvx_threads)),
+            // HMX in fp16, and in integers. The session's known-answer tests may clear either.
             hmx: started.granted_hmx != 0 && other.is_none_or(|other| other.hmx),
             integer_hmx: started.granted_hmx != 0 && other.is_none_or(|other| other.integer_hmx),
             precision: options.precision,

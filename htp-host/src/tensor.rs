@@ -18,7 +18,7 @@ impl Tensor {
     /// Describes a tensor with no gaps.
     #[inline]
     pub fn contiguous(data_type: DataType, shape: [usize; 4]) -> Self {
-        // The outer strides are filled in below. They saturate if the tensor is beyond counting.
+        // The outer strides are filled in below. They saturate if they overflow.
         let mut tensor = Self { data_type, shape, strides: [data_type.block_bytes(), 0, 0, 0] };
         tensor.strides[1] = tensor.row_bytes();
         for dimension in 2..4 {
@@ -27,7 +27,7 @@ impl Tensor {
         tensor
     }
 
-    /// The distance from its first byte to just past its last, or `usize::MAX` if that is beyond counting.
+    /// The distance from its first byte to just past its last, or `usize::MAX` if that overflows.
     #[inline]
     pub fn extent(&self) -> usize {
         if self.is_empty() {

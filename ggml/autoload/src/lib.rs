@@ -45,6 +45,7 @@ stand_in_for! {
     ggml_backend_init_best ggml_backend_init_by_name ggml_backend_init_by_type
 }
 
+/// Makes a C string of text that ends with a NUL, at compile time.
 const fn c_name(terminated: &'static str) -> &'static CStr {
     match CStr::from_bytes_with_nul(terminated.as_bytes()) {
         Ok(name) => name,
@@ -74,7 +75,7 @@ static FOUND: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
 /// Finds the program's one ggml. It gives `None` if there is none, and stops the program if there are two.
 ///
 /// Once found, it is searched for again only if the program has loaded more libraries. This holds no lock, as it may be called
-/// under the loader's.
+/// while the system's loader holds its own.
 fn find_ggml() -> Option<Ggml> {
     static LOADS_AT_LAST_SEARCH: AtomicU64 = AtomicU64::new(0);
     let loads = objects::loads();
@@ -110,13 +111,14 @@ fn load_plugin(ggml: Ggml) {
     // SAFETY: and so has this one.
     let load = unsafe { transmute::<*mut c_void, Load>(ggml.function(LOADER)) };
 
-    // A program that finds no backend loads them all, ours included. It would not if it found ours alone.
+    // While ggml has no backend, nothing is loaded: a program that finds none loads them all, ours included. If it found ours,
+    // it would not load the others, not even the CPU's.
     if count_backends() == 0 || IS_SETTLED.swap(true, SeqCst) {
         return;
     }
     // The program may have loaded it, or be loading it now, in which case the plug-in itself has called.
     if !objects::is_loaded(path) && load(path.as_ptr()).is_null() {
-        // Its own log may be silenced, so the loader is asked why.
+        // ggml's log may be silenced, so the system's loader is asked why.
         let cause = objects::why_it_cannot_load(path).unwrap_or("ggml turns it down".into());
         stop(&format!("the plug-in {} is not loaded: {cause}", path.to_string_lossy()));
     }
@@ -150,9 +152,10 @@ extern "C" fn at_start() {
 #[unsafe(link_section = ".fini_array")]
 static AT_EXIT: extern "C" fn() = at_exit;
 
-/// Warns of a library that has a ggml and keeps it to itself. Only at the end is it certain that no other ggml will turn up.
+/// At exit, warns of a library that contains a ggml and does not export it, so that the plug-in could not be loaded into it.
+/// Only at the end is it certain that no other ggml will turn up.
 extern "C" fn at_exit() {
-    /// Every ggml names this in the message of an assertion.
+    /// Text by which a ggml can be found without symbols: every one has it in the message of an assertion.
     const MARK: &[u8] = b"ggml_backend_buffer_get_base(";
     // All is well if a ggml was found, or if the plug-in was loaded or never asked for.
     if !FOUND.load(SeqCst).is_null() || plugin_path().is_none_or(objects::is_loaded) {

@@ -15,7 +15,8 @@ pub struct Object {
     addresses: Range<usize>,
 }
 
-/// Visits each object under the loader's lock, so `visit` must not call the loader. The program comes first.
+/// Visits the program and each loaded library under the lock of the system's loader, so `visit` must not call the loader. The
+/// program comes first.
 fn for_each(mut visit: impl FnMut(&libc::dl_phdr_info) -> ControlFlow<()>) {
     type Visit<'a> = &'a mut dyn FnMut(&libc::dl_phdr_info) -> ControlFlow<()>;
     /// # Safety
@@ -63,7 +64,7 @@ pub fn all() -> Vec<Object> {
     matching(|_| true)
 }
 
-/// Lists the objects that have these bytes in a read-only segment.
+/// Lists the loaded objects, the program or libraries, that have these bytes in a read-only segment.
 pub fn with_constant(bytes: &[u8]) -> Vec<Object> {
     matching(|info| {
         let mut constant = segments(info).filter(|(_, flags)| flags & (READABLE | WRITABLE) == READABLE);
@@ -75,7 +76,7 @@ pub fn with_constant(bytes: &[u8]) -> Vec<Object> {
     })
 }
 
-/// How many objects have ever been loaded.
+/// How many objects the system's loader has ever loaded into this process. It changes whenever a library is added.
 pub fn loads() -> u64 {
     // Every description has the same count, so the first will do.
     let mut count = 0;

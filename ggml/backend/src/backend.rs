@@ -78,8 +78,8 @@ impl Opened {
         outcome
     }
 
-    /// Has the backend compute a graph. For a program [without a scheduler](unscheduled), it also does the scheduler's
-    /// jobs.
+    /// Has the backend compute a graph. For a program [without a scheduler](unscheduled), such as ggml's RPC server, it also
+    /// works out which buffers hold weights, and gives declined nodes to the CPU.
     fn compute(&mut self, graph: Graph) -> Result<()> {
         // This is the first chance to tell ggml of the failures that it could not hear of.
         let mut inputs = graph.nodes().flat_map(Tensor::sources);
@@ -90,8 +90,9 @@ impl Opened {
             return Err("the graph before this one failed".into());
         }
 
+        // A buffer that this graph writes in cannot be one of weights.
         unscheduled::release_results(graph)?;
-        // A scheduler has marked the weights already, and gives us only nodes that the device takes.
+        // A program with a scheduler has marked its weights already, and gives us only nodes that the device takes.
         if self.device.is_scheduled() {
             return self.backend.compute(graph);
         }
@@ -106,15 +107,17 @@ impl Opened {
     }
 }
 
-/// A device's `init_backend`. It gives null after a failure.
+/// A device's `init_backend`: opens a stream of work, which ggml calls a backend. It gives null after a failure.
 pub(crate) extern "C" fn open(raw_device: *mut RawDevice, _parameters: *const c_char) -> *mut RawBackend {
     let device = DeviceEntry::of(raw_device);
-    // A stream takes its buffer type from the device that it names. The twin is this device with the CPU's type.
+    // ggml takes a stream's buffer type from the device that the stream points to. So one that is to keep its results in the
+    // CPU's buffers is opened on the twin, which is this device again with the CPU's type.
     if !device.twin.is_null() && device.device.computes_in_cpu_buffers() {
         return open(device.twin, ptr::null());
     }
     let Some(backend) = guard(&device.name, "open", || device.device.open()) else { return ptr::null_mut() };
     family::note_opened();
+    // Fill in ggml's struct. `slots` says which of its words is which in the running ggml.
     let slots = &ggml().slots.backend;
     let mut table = Table::new(&[
         (slots.guid, device.guid.as_ptr().cast()),

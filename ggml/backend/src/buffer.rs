@@ -125,7 +125,8 @@ pub(crate) struct TypeEntry {
 }
 
 impl TypeEntry {
-    /// Builds ggml's table for a type. ggml never frees one.
+    /// Builds the struct of function pointers that ggml knows a buffer type by, each in the slot where the running ggml looks
+    /// for it. ggml never frees one.
     pub(crate) fn leak(kind: Box<dyn BufferType>, device: *mut RawDevice) -> *mut RawBufferType {
         let slots = &ggml().slots.buffer_type;
         let table = Table::new(&[
@@ -298,8 +299,9 @@ unsafe extern "C" fn get_base(buffer: *mut RawBuffer) -> *mut c_void {
     unsafe { (*BufferEntry::place(buffer)).base.as_ptr().cast() }
 }
 
-/// Lets the buffer choose a tensor's layout, and hands one that is to be repacked to its companion. A view has the
-/// layout of its root. ggml is always told of success: a failure marks the buffer, and fails the graphs that read it.
+/// A buffer's `init_tensor`: lets the buffer choose a tensor's layout. One that is to be in the CPU backend's repacked layout
+/// is handed to the companion, a second ggml buffer over the same memory whose type tells the CPU so. A view has the layout of
+/// its root. ggml is always told of success: a failure marks the buffer, and fails the graphs that read it.
 ///
 /// # Safety
 /// 1. `buffer` must be what `alloc_buffer` has made, and no other thread may be laying it out.
@@ -402,7 +404,8 @@ unsafe extern "C" fn clear(buffer: *mut RawBuffer, value: u8) {
             crate::unscheduled::release(buffer, entry)?;
             entry.buffer.forget_tensors();
             entry.buffer.fill(value)?;
-            // A buffer keeps its type if the program has marked it, or if it may have given up its host memory as weights.
+            // A buffer keeps its type if the program has set its usage, or if it was once taken for weights, which may have
+            // moved its bytes away from the address that the CPU would use.
             let host_type = entry.device().host_type;
             let is_unmarked = (ggml().ggml_backend_buffer_get_usage)(buffer) == usage::ANY;
             if !host_type.is_null() && is_unmarked && !entry.contents.may_have_moved() {
@@ -413,7 +416,8 @@ unsafe extern "C" fn clear(buffer: *mut RawBuffer, value: u8) {
     });
 }
 
-/// A buffer's `reset`, which ggml calls before it lays tensors out afresh. The buffer no longer counts as adopted weights.
+/// A buffer's `reset`, which ggml calls before it lays tensors out afresh. If we had guessed that the buffer holds weights,
+/// that is undone.
 extern "C" fn reset(buffer: *mut RawBuffer) {
     BufferEntry::access(buffer, "reset a buffer", |entry| {
         // SAFETY: ggml calls a buffer's functions with that buffer.

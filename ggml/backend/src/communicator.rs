@@ -37,7 +37,8 @@ fn members<'a>(opened: &'a mut [&mut Opened]) -> Vec<&'a mut dyn Backend> {
     opened.iter_mut().map(|opened| &mut *opened.backend as &mut dyn Backend).collect()
 }
 
-/// ggml's `ggml_backend_comm_init`. It gives null if the backends have no all-reduce of their own.
+/// ggml's `ggml_backend_comm_init`: joins the backends of a tensor split, and gives the handle by which they add up their
+/// results. It gives null if the backends have no all-reduce of their own.
 ///
 /// # Safety
 /// 1. `backends` must point to `count` distinct backends, which outlive the result.
@@ -67,7 +68,8 @@ pub(crate) unsafe extern "C" fn free(joined: *mut c_void) {
     guard_drop(c"an all-reduce", "close", joined);
 }
 
-/// ggml's `ggml_backend_comm_allreduce_tensor`. With `false`, ggml copies and adds by itself.
+/// ggml's `ggml_backend_comm_allreduce_tensor`: replaces each backend's tensor by the sum of all. With `false`, ggml copies and
+/// adds by itself.
 ///
 /// # Safety
 /// 1. `joined` must be what [`init`] has made.

@@ -19,7 +19,7 @@ pub(crate) struct Cpu {
 }
 
 impl Cpu {
-    /// Gives the backend, with the number of threads that has been asked for.
+    /// Gives ggml's CPU backend, which the first call opens, with the number of threads that has been asked for.
     fn open(&mut self) -> Result<*mut RawBackend> {
         type SetThreads = unsafe extern "C" fn(*mut RawBackend, c_int);
         let device = ggml().cpu_device().ok_or("there is no CPU backend")?;
@@ -70,7 +70,7 @@ impl Drop for Cpu {
 struct Copies(HashMap<usize, Vec<Line>>);
 
 impl Copies {
-    /// The copy of `root`, which is read the first time.
+    /// The address of the host's copy of `root`, a tensor that is no view. The first call for it reads it from its backend.
     fn of(&mut self, root: Tensor) -> *mut u8 {
         let read = || {
             let mut lines = Line::zeros(root.nbytes());
@@ -81,7 +81,8 @@ impl Copies {
         self.0.entry(root.id()).or_insert_with(read).as_mut_ptr().cast()
     }
 
-    /// A tensor like this one that lies in the copies, and has no sources. It takes the room of one tensor in `context`.
+    /// Makes a tensor like this one for the CPU to work on: its data is in the host's copy of its root, and it has no sources.
+    /// It takes the room of one tensor in `context`.
     fn stand_in(&mut self, context: &Context, tensor: Tensor) -> *mut RawTensor {
         let description = RawTensor {
             data: self.of(tensor.root()).wrapping_add(tensor.view_offset()).cast(),
@@ -114,7 +115,7 @@ fn check_cpu_supports(node: Tensor) -> Result<()> {
     Ok(())
 }
 
-/// Computes nodes where they lie, on so many threads.
+/// Has the CPU backend compute nodes where they lie, on so many threads.
 ///
 /// # Safety
 /// 1. The nodes must be of a graph that the calling backend is computing, in memory that the CPU reads.
@@ -128,8 +129,8 @@ pub unsafe fn compute_in_place(nodes: &[Tensor], threads: usize) -> Result<()> {
     Ok(())
 }
 
-/// Computes `nodes` in turn, on copies of their tensors, and then stores those that are `results`. A result may lie
-/// where an input did.
+/// Has the CPU backend compute `nodes` in turn, on host copies of their tensors, and then writes those that are `results` back
+/// to their buffers. A result may lie where an input did.
 ///
 /// # Safety
 /// 1. The nodes must be of a graph that the calling backend is computing.

@@ -102,10 +102,11 @@ pub(crate) struct DeviceEntry {
 }
 
 impl DeviceEntry {
-    /// Builds ggml's table for a device. ggml never frees one.
+    /// Builds the table of function pointers that ggml knows a device by. ggml never frees one.
     ///
-    /// An accelerator also gets a twin: a second table that has the CPU's buffer type, and is in no registry's list. Its
-    /// streams name the twin when they are to keep their results in the CPU's buffers.
+    /// An accelerator also gets a twin: a second table that has the CPU's buffer type, and is in no registry's list. ggml takes
+    /// a stream's buffer type from its device, so streams are opened on the twin when they are to keep their results in the
+    /// CPU's buffers.
     pub(crate) fn leak(device: Box<dyn Device>, registry_name: &str, registry: *mut RawRegistry) -> *mut RawDevice {
         let device = Arc::<dyn Device>::from(device);
         let info = device.info();
@@ -116,7 +117,8 @@ impl DeviceEntry {
         Self::leak_as(device, info, twin.unwrap_or_default(), registry_name, registry)
     }
 
-    /// Builds one table, which shows a device as `info` says. `twin` is its table with the CPU's buffer type, or null.
+    /// Builds one table of function pointers, which shows a device to ggml as `info` says. Each goes in the slot where the
+    /// running ggml looks for it. `twin` is the same device's table with the CPU's buffer type, or null.
     fn leak_as(
         device: Arc<dyn Device>,
         info: DeviceInfo,
@@ -181,8 +183,8 @@ impl DeviceEntry {
 
     /// Whether the device takes a node. Those with nothing to compute are taken without asking it.
     pub(crate) fn supports(&self, node: Tensor) -> Result<(), Refusal> {
-        // llama.cpp leaves empty products in the graph of a batch with no outputs. Were one declined, ggml would copy
-        // its weights to the CPU.
+        // llama.cpp leaves empty products in the graph for a batch of tokens that has no outputs. Were one declined, ggml would
+        // copy its weights to the CPU.
         if node.is_noop() || (node.elements() == 0 && matches!(node.op(), Op::MUL_MAT | Op::MUL_MAT_ID)) {
             return Ok(());
         }
@@ -271,6 +273,7 @@ unsafe extern "C" fn supports_buft(device: *mut RawDevice, buft: *mut RawBufferT
     let is_host = || unsafe { (ggml().ggml_backend_buft_is_host)(buft) };
     // SAFETY: (1) is our obligation 1.
     let is_copied = || entry.device.copies_repacked_weights() && unsafe { crate::repack::is_repacked_type(buft) };
-    // An accelerator also reads any host memory, and has no need to read repacked weights of which it keeps a copy.
+    // An accelerator also reads any host memory, and accepts the CPU backend's repacked weights if it may keep a copy of its
+    // own, which it reads in their place.
     buft == entry.own_type || buft == entry.host_type || (entry.kind == Kind::Accelerator && (is_host() || is_copied()))
 }

@@ -42,7 +42,7 @@ impl Family {
         Self { name, log_prefix, registry: OnceLock::new() }
     }
 
-    /// Gives the registry to the ggml that is loading the plug-in, or null if that is refused. It is the body of
+    /// Gives the registry to the ggml that is loading the plug-in, or null if that ggml fails the probes. It is the body of
     /// [`plugin!`](crate::plugin). `open` opens the family's devices, and is called only the first time.
     ///
     /// # Safety
@@ -50,7 +50,8 @@ impl Family {
     /// 2. No other thread may be using ggml's list of backends, as is so while ggml loads a plug-in.
     #[doc(hidden)]
     pub unsafe fn load(&self, caller: *const c_void, open: fn() -> Result<Registry>) -> *mut RawRegistry {
-        // ggml unloads a plug-in that it turns down, and a thread of ours may outlast that. Finding our library pins it.
+        // ggml unloads a plug-in that it turns down, and a thread of ours may outlast that. Looking our own library up keeps it
+        // loaded for good.
         Library::own();
         let bind_to_caller = || {
             let library = Library::holding(caller).ok_or("the library that loads this plug-in cannot be found")?;
@@ -89,11 +90,11 @@ impl Family {
         self.start(bind_to_imports, open).map_or(ptr::null_mut(), Registry::raw)
     }
 
-    /// Binds to ggml, and opens the devices the first time. If that ggml is refused it gives `None`, or ends the process if
-    /// the environment requires this family.
+    /// Calls `bind`, which finds and probes the program's ggml, and then `open` if the devices are not open yet. If that ggml
+    /// is refused it gives `None`, or ends the process if `HEXROCK_REQUIRE_BACKEND` names this family of NPUs.
     fn start(&self, bind: impl FnOnce() -> Result<()>, open: fn() -> Result<Registry>) -> Option<Registry> {
         if let Err(cause) = catch(bind) {
-            // ggml's log may be the very thing that is missing.
+            // This goes to standard error, since ggml's log may be the very thing that is missing.
             self.say(&cause);
             self.stop_if_required();
             return None;
@@ -101,13 +102,14 @@ impl Family {
         Some(*self.registry.get_or_init(|| self.open(open)))
     }
 
-    /// Makes the registry. It has no devices if the environment requires another family, or if `open` fails. If it requires
-    /// this one, that failure ends the process instead.
+    /// Makes the registry, which is ggml's list of this family's devices. It is empty if `HEXROCK_REQUIRE_BACKEND` names
+    /// another family, or if `open` fails. If it names this one, that failure ends the process instead.
     fn open(&self, open: fn() -> Result<Registry>) -> Registry {
         if required().is_some_and(|name| name != self.name) {
             return Registry::new(self.name, Vec::new());
         }
         log_to_ggml(self.log_prefix);
+        // These ops failed their probes: this ggml does not build their nodes as we expect.
         for (op, cause) in &ggml().forms.doubted {
             log::info!(target: self.log_prefix, "{} of {} is left to the CPU ({cause})", op.name(), ggml().title());
         }
@@ -159,6 +161,7 @@ pub(crate) fn note_computed() {
     HAS_COMPUTED.store(true, Relaxed);
 }
 
+/// At exit, warns if the program has opened a device and never given it a graph.
 extern "C" fn warn_if_idle() {
     if HAS_OPENED.load(Relaxed) && !HAS_COMPUTED.load(Relaxed) {
         let advice = "Ask for GPU layers: -ngl 99 in llama.cpp, n_gpu_layers=-1 in Python";

@@ -40,6 +40,8 @@ macro_rules! functions {
             const NAMES: &[(&str, Need)] =
                 &[$((stringify!($name), Need::Required),)* $((stringify!($optional), Need::Optional),)*];
 
+            /// Looks up all of ggml's functions by their names. It fails if a required one is missing.
+            ///
             /// # Safety
             /// 1. What `resolve` finds must be ggml's function of that name.
             unsafe fn look_up(resolve: Resolver) -> Result<Self> {
@@ -248,7 +250,8 @@ pub(crate) unsafe fn text<'a>(pointer: *const c_char) -> Option<&'a str> {
     (!pointer.is_null()).then(|| unsafe { CStr::from_ptr(pointer) }.to_str().ok())?
 }
 
-/// Makes the wrapper call the ggml whose functions `resolve` finds, if that passes the probes.
+/// Makes this crate call the ggml whose functions `resolve` finds, if that passes the probes, which check its layouts and
+/// numbers.
 ///
 /// A second call with the same ggml does nothing, and one with another fails.
 ///

@@ -23,6 +23,7 @@ impl log::Log for Logger {
         true
     }
 
+    /// Passes a record to ggml's log as one line, after the prefix of the backend that it is from.
     fn log(&self, record: &Record) {
         let level = match record.level() {
             Level::Error => log_level::ERROR,

@@ -25,6 +25,7 @@ impl Memory {
     }
 }
 
+/// Reads the machine's available and total memory from `/proc/meminfo`.
 #[cfg(unix)]
 fn read() -> Option<Memory> {
     // A line is such as "MemTotal:   8000000 kB", where the unit is 1024 bytes.

@@ -86,8 +86,9 @@ pub(crate) struct Forms {
 }
 
 impl Forms {
-    /// Makes the table from the `proved` ops, each with the number that ggml has for it. `doubted` has those that a probe
-    /// has failed on, each with the cause.
+    /// Makes the table from the `proved` ops, each with the number that ggml has for it and its form: the parameters and
+    /// sources that the probes have found in their expected places. `doubted` has those that a probe has failed on, each with
+    /// the cause.
     pub fn new(proved: impl IntoIterator<Item = (Number, Form)>, doubted: Vec<(Op, String)>) -> Self {
         const NUMBERS: usize = 1 << u8::BITS;
         let mut by_number = vec![Entry::Plain(None); NUMBERS];
@@ -118,12 +119,14 @@ impl Forms {
         self.form(node).filter(|form| form.excess(node) == [0, 0]).map_or(Op::OTHER, |form| form.op)
     }
 
-    /// Why a node, whose op ggml calls `name`, is [`Op::OTHER`] although hexrock knows that op. Otherwise `None`.
+    /// Says why a node, whose op ggml calls `name`, counts as [`Op::OTHER`] although hexrock knows that op. Either the op
+    /// failed its probe, or the node has a parameter or a source that no probe has seen. For any other node it gives `None`.
     pub fn doubt(&self, node: &RawTensor, name: &str) -> Option<Refusal> {
         if self.doubted.iter().any(|(op, _)| op.name() == name) {
             return Some("this ggml has it in a form that hexrock does not know".into());
         }
-        // The excess is a mask of unproved parameters, and one of unproved sources. The lowest is named, a source first.
+        // `excess` gives a mask of the node's parameters that no probe has seen, and one of such sources. The lowest is named,
+        // a source first.
         let (part, bits) = match self.form(node)?.excess(node) {
             [0, 0] => return None,
             [parameters, 0] => ("parameter", parameters),

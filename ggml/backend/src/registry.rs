@@ -25,7 +25,7 @@ struct Entry {
 }
 
 impl Registry {
-    /// Builds the tables for `devices`, which may be empty.
+    /// Builds the tables of function pointers through which ggml lists and calls `devices`. There may be none.
     pub fn new(name: &str, devices: Vec<Box<dyn Device>>) -> Self {
         let slots = &ggml().slots.registry;
         let table = Table::new(&[
@@ -38,7 +38,8 @@ impl Registry {
             let devices = devices.into_iter().map(|device| DeviceEntry::leak(device, name, raw)).collect();
             (table, Entry { name: c_string(name), devices })
         });
-        // The number is ggml's `GGML_BACKEND_API_VERSION`. No function gives it, but this one came with version 3.
+        // The number is ggml's `GGML_BACKEND_API_VERSION`. No function gives it, but `ggml_backend_buft_alloc_buffer_n` came
+        // with version 3.
         let version = if ggml().ggml_backend_buft_alloc_buffer_n.is_some() { 3 } else { 2 };
         // SAFETY: nothing uses it yet.
         unsafe { *api_version(raw) = version };
@@ -63,7 +64,8 @@ impl Registry {
         let listed = ggml().registries();
         // SAFETY: obligation 1, and those in the list are live.
         unsafe {
-            // The loader insists on its own version. The layouts are proved, whatever number that has.
+            // The loader turns down a registry whose API version is not its own, so that is copied from one that it has taken.
+            // The probes have checked the layouts, whatever the number is.
             if let Some(&other) = listed.first() {
                 *api_version(self.0) = *api_version(other);
             }

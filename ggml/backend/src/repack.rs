@@ -61,14 +61,15 @@ unsafe fn lent<F: Copy>(slot: Slot) -> Result<(*mut RawBuffer, F)> {
     Ok((sample, function))
 }
 
-/// Whether the CPU backend has a layout of its own for the weights of a product.
+/// Whether the CPU backend would repack the weights of a product, into a layout of its own that it multiplies faster.
 pub fn cpu_repacks(product: Tensor) -> bool {
     let Some(sample) = sample() else { return false };
     let Some(weights) = product.src(0) else { return false };
     // Room for two stand-ins, whose type and shape will be overwritten, and the smallest graph.
     let Ok(context) = Context::new(ggml(), 2, 1) else { return false };
 
-    // The CPU takes a product whose weights are in such a buffer only if it can repack them. So it is asked about one.
+    // `sample` is a buffer of the CPU's type for repacked weights. The CPU takes a product whose weights are in such a buffer
+    // only if it can repack them. So it is asked about a copy of this one, with its weights there.
     // SAFETY: ggml makes both stand-ins, so that they have the fields after ours. They outlast the question.
     unsafe {
         let [repacked, node] = [(); 2].map(|()| context.tensor(Type::F32, &[1]));
@@ -87,6 +88,7 @@ pub unsafe fn repack(tensor: Tensor, data: &[u8]) -> Result<()> {
     if !tensor.is_repacked() || tensor.root().id() != tensor.id() || data.len() != tensor.nbytes() {
         return Err(format!("{tensor:?} can be repacked only as a whole").into());
     }
+    // The CPU backend does the repacking, through the `set_tensor` of a sample buffer of its own.
     // SAFETY: that is the slot's type. The tensor has its layout from `adopt`, and the rest is obligation 1.
     unsafe {
         let (sample, set) = lent::<SetTensor>(ggml().slots.buffer.set_tensor)?;
@@ -100,8 +102,12 @@ pub unsafe fn repack(tensor: Tensor, data: &[u8]) -> Result<()> {
 pub(crate) struct Companion(AtomicPtr<RawBuffer>);
 
 impl Companion {
-    /// Takes a tensor over from the buffer, which has this table and `size` bytes, and has the CPU backend choose its layout.
-    /// The companion, which the first call makes, is a second name for the buffer with the CPU's type for repacked weights.
+    /// Assigns a tensor of `buffer` to its companion, and has the CPU backend choose the tensor's repacked layout. `table` and
+    /// `size` are the buffer's functions and bytes.
+    ///
+    /// The CPU knows a repacked weight by its buffer's type. So the companion, which the first call makes, is a second ggml
+    /// buffer over the same memory that has this type. `sample` is a buffer of the CPU's own, which lends the type and its
+    /// `init_tensor`.
     ///
     /// # Safety
     /// 1. The buffer must be live and own this companion, and no other thread may be laying it out.
@@ -139,6 +145,8 @@ impl Companion {
 }
 
 impl Drop for Companion {
+    /// Frees the companion, if there is one: the second ggml buffer over our buffer's memory, which holds its repacked weights.
+    /// The memory itself is left alone.
     fn drop(&mut self) {
         let companion = *self.0.get_mut();
         if !companion.is_null() {

@@ -58,8 +58,9 @@ impl Contents {
         self.leaves.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Records that the program has written to `root`, in the buffer that starts at `base`. Only a leaf that is no input, and
-    /// overlaps no other, can be a weight. Any other write rules out for good that the buffer is adopted as weights.
+    /// Records that the program has written to `root`, in the buffer that starts at `base`, so that we can guess later whether
+    /// the buffer holds weights. Only a leaf, which is no op's result, can be a weight, and only if it is no input and overlaps
+    /// no other. Any other write rules that guess out for good, which `None` in `leaves` stands for.
     pub fn note_write(&self, base: NonNull<u8>, root: Tensor) {
         let mut leaves = self.leaves();
         let Some(known) = &mut *leaves else { return };
@@ -80,8 +81,8 @@ impl Contents {
     }
 }
 
-/// Notes that a buffer holds more than weights, so that it is never adopted from now on. If it has been adopted as
-/// weights, that is undone.
+/// Notes that a buffer holds more than weights. If it has been *adopted*, which is to be treated as weights although the
+/// program did not mark it so, that is undone. It is never adopted from now on.
 ///
 /// # Safety
 /// 1. The buffer must be live.
@@ -97,7 +98,7 @@ pub(crate) unsafe fn release(buffer: *mut RawBuffer, entry: &BufferEntry) -> Res
     Ok(())
 }
 
-/// Releases every buffer of ours that a graph writes in: it holds more than weights, even if it was adopted as such.
+/// Notes that each buffer of ours that a graph writes in holds more than weights. If we had guessed otherwise, that is undone.
 pub(crate) fn release_results(graph: Graph) -> Result<()> {
     let mut last = None;
     for (buffer, entry) in graph.nodes().filter_map(|node| node.raw_buffer().zip(node.buffer_entry())) {
@@ -110,8 +111,10 @@ pub(crate) fn release_results(graph: Graph) -> Result<()> {
     Ok(())
 }
 
-/// Adopts each buffer that a graph's products take weights from, if it holds only leaves and the program has not marked it.
-/// The backend is told that it holds weights, and ggml marks it so.
+/// Guesses which buffers hold weights, for a program that does not mark them, such as ggml's RPC server.
+///
+/// A buffer is *adopted* as weights if one of the graph's products takes its weights from there, if only leaves have been
+/// written to it, and if the program has set no usage for it. The backend is then told so, and ggml marks it.
 pub(crate) fn adopt_weights(graph: Graph) -> Result<()> {
     let products = graph.nodes().filter(|node| matches!(node.op(), Op::MUL_MAT | Op::MUL_MAT_ID));
     for weights in products.filter_map(|node| node.src(0)) {

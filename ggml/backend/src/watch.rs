@@ -52,8 +52,8 @@ fn watched() -> MutexGuard<'static, Vec<Watched>> {
     WATCHED.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Reports to `watcher` from every backend that is opened on `device` from now on. For that it puts ours in place of the
-/// device's function that opens one. A second call changes nothing.
+/// Reports to `watcher` from every backend that is opened on `device` from now on. For that it replaces the device's function
+/// that opens a backend by `init_backend`. A second call changes nothing.
 ///
 /// # Safety
 /// 1. `device` must be a live device that no other thread is using.
@@ -87,7 +87,8 @@ unsafe extern "C" fn init_backend(device: *mut RawDevice, parameters: *const c_c
         let backend = (known.init)(device, parameters);
         if !backend.is_null() {
             let place = word_of(backend, ggml().slots.backend.compute).cast::<Option<Compute>>();
-            // The backend may name its device's twin, and `graph_compute` looks it up by the device that it names.
+            // `graph_compute` finds this record by the backend's own device. That may be another than the one that opened it:
+            // an accelerator has a twin with the CPU's buffer type.
             let device = (ggml().ggml_backend_get_device)(backend).addr();
             let mut watched = watched();
             watched.retain(|other| other.device != device);
@@ -108,8 +109,8 @@ unsafe extern "C" fn graph_compute(backend: *mut RawBackend, graph: *mut RawGrap
         else {
             return status::FAILED;
         };
-        // A backend may hand nodes to the CPU, whose graphs then come through here too. In such an inner call, `outer` is
-        // the set of nodes that the backend has noted so far.
+        // `ON_HOST` collects, for the watcher, the nodes that the backend computes on the CPU after all. The CPU's graphs for
+        // those come through here too. Only in such an inner call is `outer` present: it is the backend's set so far.
         let outer = ON_HOST.replace(Some(HashSet::new()));
         let status = compute(backend, graph);
         // Those nodes are reported with the graph that they came from, and must not count twice.

@@ -92,7 +92,8 @@ unsafe impl Buffer for Shared {
         // If the whole root is being written, its present bytes need not be carried over into tiles.
         let stored = self.storage().prepare(root, data.len() == root.nbytes())?;
 
-        // An ordinary write waits for all of the DSP's work, which would stall a pipeline at each of its inputs.
+        // An ordinary write waits for all of the DSP's work, which would stall a pipeline at each of its inputs. ggml's
+        // scheduler keeps several copies of those, each guarded by an event of its own, so they are written without waiting.
         if stored.tiling.is_none() && self.has_own_event(tensor) {
             let start = stored.start + tensor.view_offset() + offset;
             if start + data.len() > stored.memory.len() {
@@ -156,8 +157,9 @@ impl Location {
 pub fn locate(tensor: Tensor) -> Result<Location> {
     let buffer: &Shared = tensor.buffer().ok_or_else(|| format!("{tensor:?} is not in one of its buffers"))?;
     let root = tensor.root();
-    // It is not about to be overwritten, so its bytes are carried over.
-    let stored = buffer.storage().prepare(root, false)?;
+    // Its present bytes are to be carried over into the tiles.
+    let overwritten = false;
+    let stored = buffer.storage().prepare(root, overwritten)?;
     let offset = tensor.data().addr() - root.data().addr();
     Ok(Location { memory: stored.memory, start: stored.start, tiling: stored.tiling, offset })
 }

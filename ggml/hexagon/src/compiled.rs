@@ -34,7 +34,7 @@ fn home(tensor: Tensor) -> Home {
 }
 
 /// Declines a node that reads or writes quantised weights in a way that does not suit how they are stored. `inputs` are those
-/// of its translation. Only a node that has such weights, and is no product, is planned again for this.
+/// that `node::translate` gave for it. Only a node that has such weights, and is no product, is planned again for this.
 fn check_tiled_operands(npu: &Npu, node: Tensor, inputs: &[node::Input]) -> Result<(), Refusal> {
     // Products take their weights in tiles, and nothing else of theirs can be quantised.
     let is_product = matches!(node.op(), Op::MUL_MAT | Op::MUL_MAT_ID);
@@ -49,7 +49,11 @@ fn check_tiled_operands(npu: &Npu, node: Tensor, inputs: &[node::Input]) -> Resu
 }
 
 impl Compiled {
-    /// Compiles `nodes`, which are consecutive in the graph `whole`. It fails if any of them is declined.
+    /// Compiles `nodes`, which are consecutive in the graph `whole`, into a program for the DSP. It fails if any of them is
+    /// declined.
+    ///
+    /// For each value, `places` notes which node's result or source it is, so that a later graph just like this one can reuse
+    /// the program.
     pub fn new(npu: &Npu, whole: Graph, nodes: &[Tensor]) -> Result<Self, Refusal> {
         let mut graph = htp_host::Graph::default();
         let mut values = HashMap::<usize, Value>::new();
@@ -65,7 +69,8 @@ impl Compiled {
             let mut read = Vec::new();
             for &node::Input { source, skipped } in &inputs {
                 let tensor = node.src(source).ok_or("an input is missing")?;
-                // All who read a private result name the one value, whichever view they see it through.
+                // All who read a private result name the one value, whichever view they see it through. The view's offset is
+                // then added to `skipped`, the bytes before the first that is read.
                 let is_private = private.contains(&tensor.root().id());
                 let (tensor, skipped) =
                     if is_private { (tensor.root(), tensor.view_offset() + skipped) } else { (tensor, skipped) };
@@ -110,8 +115,8 @@ impl Compiled {
         Ok(self.plain.get_or_init(|| plain))
     }
 
-    /// Finds where each value is now, in the order of the graph's values. The nodes must be those that were compiled, or just
-    /// like them.
+    /// Finds where each value is now, in the order of the graph's values. Each was noted as a node's result, or as one of its
+    /// sources. The nodes must be those that were compiled, or just like them.
     pub fn locate(&self, nodes: &[Tensor]) -> Result<Vec<Location>> {
         let find = |&Place { node, source }: &Place| {
             let tensor = match source {

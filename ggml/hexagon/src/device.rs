@@ -29,7 +29,8 @@ pub struct Npu {
 }
 
 impl Npu {
-    /// Opens a session, and logs what it has in the words of llama.cpp's own backend.
+    /// Opens a session, and logs what it has in the words of llama.cpp's own backend. DMA64 stands for 64-bit DMA addresses,
+    /// which we never use.
     ///
     /// `totals` are shared by all devices. `takes_turns` says that another device has one of its NPUs too.
     pub fn open(
@@ -73,10 +74,10 @@ impl Npu {
         tensor.buffer_name().is_some_and(|name| name.trim_end_matches(HOST_SUFFIX) == self.name)
     }
 
-    /// Declines a node unless it and the sources that it reads are all empty or in this device's memory. A node that works [in
-    /// place](in_place) can lie in another backend's.
+    /// Declines a node unless it and the sources that it reads are all empty or in this device's memory. That can fail for a
+    /// node that we were given, since one that works [in place](in_place) may lie in another backend's.
     pub fn reaches(&self, node: Tensor) -> Result<(), Refusal> {
-        // The kernel of IM2COL gives only a shape, and may be anywhere.
+        // The first source of IM2COL, the convolution's kernel, gives only a shape, and may be anywhere.
         let unread_sources = usize::from(matches!(node.op(), Op::IM2COL | Op::IM2COL_3D));
         let mut used = node.sources().skip(unread_sources).chain([node]);
         if used.all(|tensor| self.holds(tensor) || tensor.elements() == 0) {
@@ -167,10 +168,12 @@ impl Device for HtpDevice {
     /// Says whether ggml may give this device a node, or why not.
     ///
     /// That is the planner's answer, with two exceptions. A node that works in place is declined if another backend is likely
-    /// to compute its root. And a declined node is taken if its result lies in our memory, or is likely to, and the CPU's code
-    /// can compute it.
+    /// to compute its root, the tensor whose memory it writes in. And a declined node is taken if its result lies in our
+    /// memory, or is likely to, and the CPU's code can compute it.
     fn supports_op(&self, node: Tensor) -> Result<(), Refusal> {
         let npu = self.npu()?;
+        // It is `None` unless the node works in place in a result that has no memory yet. Otherwise it says whether this device
+        // is likely to compute that result.
         let expects_root = in_place::expects_root(&npu, node);
         // ggml aborts if no backend will write a result in its place. This one then borrows the CPU's code.
         let is_in_own_memory = is_beyond_the_cpu(node) || expects_root == Some(true);

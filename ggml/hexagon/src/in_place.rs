@@ -28,8 +28,10 @@ pub struct StaleCopy {
     pub view: usize,
 }
 
-/// Finds the stale copies that `nodes` read, in their order. A copy is stale if an earlier one of the nodes has written to its
-/// original's root. It fails if it cannot tell which view is the original.
+/// Finds the stale copies that `nodes` read, in their order.
+///
+/// ggml's scheduler copies a view of another backend's tensor to this device before any of the nodes runs. The copy is stale if
+/// an earlier one of them then writes to that tensor in place. It fails if it cannot tell which view is the original.
 pub fn stale_copies(npu: &Npu, graph: Graph, nodes: &[Tensor]) -> Result<Vec<StaleCopy>> {
     // The tensors of other backends that the nodes so far have written to.
     let mut changed_roots = HashSet::new();
@@ -56,7 +58,7 @@ pub fn stale_copies(npu: &Npu, graph: Graph, nodes: &[Tensor]) -> Result<Vec<Sta
     Ok(found)
 }
 
-/// Whether `copy` looks like the scheduler's copy of `view`.
+/// Whether `copy` looks like the copy that ggml's scheduler has made of `view`, another backend's tensor, for this device.
 ///
 /// A copy has no link to its original. It has its layout, and the name `BACKEND#NAME#NUMBER`, as far as there is room for that.
 fn is_copy(npu: &Npu, copy: Tensor, view: Tensor) -> bool {

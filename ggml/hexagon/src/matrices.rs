@@ -19,7 +19,8 @@ pub fn is_needed() -> bool {
 pub struct Matrices(pub HtpDevice);
 
 impl Device for Matrices {
-    /// The device's own description, under another name and as an accelerator that offers no host memory.
+    /// The device's own description, under another name and as an accelerator that offers no host memory. llama.cpp offers
+    /// every accelerator the weights of the layers that are on the CPU.
     fn info(&self) -> DeviceInfo {
         let info = self.0.info();
         DeviceInfo {
@@ -34,7 +35,8 @@ impl Device for Matrices {
         self.0.memory()
     }
 
-    /// Takes a product whose weights, its first source, lie in this device's memory, if the DSP can compute it.
+    /// Takes a product whose weights, its first source, lie in this device's memory, if the DSP can compute it. This device
+    /// serves a program that keeps its layers on the CPU, so all else stays there.
     fn supports_op(&self, node: Tensor) -> Result<(), Refusal> {
         let npu = self.0.npu()?;
         let is_product = matches!(node.op(), Op::MUL_MAT | Op::MUL_MAT_ID);

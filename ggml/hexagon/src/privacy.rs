@@ -7,8 +7,8 @@ use std::collections::{HashMap, HashSet};
 /// embeddings, without marking them as an output.
 const VOCABULARY_ROWS: usize = 30_000;
 
-/// Finds the ids of those among `nodes` whose results are private. A result is if all that name it or a view of it are among the
-/// nodes, or are such views; and none of them writes there.
+/// Finds the ids of those among `nodes` whose results are private. That is so if only these nodes read a result, directly or
+/// through views, and no other node works in place in it.
 ///
 /// `whole` is the graph that the nodes are a part of.
 pub fn private_results(whole: Graph, nodes: &[Tensor]) -> HashSet<usize> {

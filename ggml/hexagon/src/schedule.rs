@@ -42,7 +42,8 @@ struct Schedule {
 pub struct Schedules(HashMap<usize, Schedule>);
 
 impl Schedules {
-    /// Makes a schedule for a graph's `nodes`, unless the one that is kept still serves. There must be some nodes.
+    /// Compiles a graph's `nodes` into a schedule, unless the one that is kept under their first node was made for a graph just
+    /// like this. There must be some nodes.
     pub fn update(&mut self, npu: &Npu, graph: Graph, nodes: &[Tensor]) -> Result<()> {
         let key = nodes[0].id();
         let signature = signature(graph, nodes);
@@ -64,8 +65,11 @@ impl Schedules {
     }
 }
 
-/// Cuts a graph's `nodes` into the pieces of a schedule. Most graphs are one piece for the DSP. Others are cut at the nodes
-/// that it declines, and at those that read stale copies. It fails at a node that the CPU's code cannot compute either.
+/// Cuts a graph's `nodes` into a schedule: programs for the DSP, and what the host does between them.
+///
+/// Most graphs are one program. Others are cut at the nodes that the DSP declines, which the CPU computes. They are also cut
+/// where a node reads a stale copy: one that ggml's scheduler made of a tensor that has since been changed in place, and that
+/// must be made again. It fails at a node that the CPU's code cannot compute either.
 fn cut(npu: &Npu, graph: Graph, nodes: &[Tensor]) -> Result<Vec<Piece>> {
     let for_dsp = |range: Range<usize>| {
         Compiled::new(npu, graph, &nodes[range.clone()])
@@ -95,7 +99,7 @@ fn cut(npu: &Npu, graph: Graph, nodes: &[Tensor]) -> Result<Vec<Piece>> {
     Ok(pieces)
 }
 
-/// Lists all that a schedule depends on. Graphs with equal lists can share one.
+/// Lists, as numbers, all that compiling a graph depends on. Graphs with equal lists can share one compiled schedule.
 fn signature(graph: Graph, nodes: &[Tensor]) -> Vec<usize> {
     /// In place of a source's number, it marks the node's own result.
     const RESULT: usize = usize::MAX;

@@ -114,7 +114,8 @@ fn parse_filter(text: &str) -> Option<Regex> {
     RegexBuilder::new(&format!("^(?:{text})$")).case_insensitive(true).build().ok()
 }
 
-/// Reads up to three sizes: the limit for buffers, another for those of weights, and the memory to report.
+/// Reads `GGML_HEXAGON_MBUF` into `limits`. It has up to three sizes: the limit for buffers, another for those of weights, and
+/// the memory to report.
 ///
 /// It gives `None` if they are malformed or out of range. Without the third, the memory is 0, which stands for the device's
 /// share of the system's.
@@ -139,7 +140,8 @@ impl Settings {
         Ok(settings)
     }
 
-    /// Reads the variables through `lookup`, which takes a name without its prefix. It also gives the warnings to log.
+    /// Reads the `GGML_HEXAGON_*` variables through `lookup`, which takes a name without its prefix. It also gives the warnings
+    /// to log.
     fn read(lookup: impl Fn(&str) -> Option<String>) -> Result<(Self, Vec<String>), Error> {
         let lookup = |name: &str| lookup(name).filter(|value| !value.is_empty());
         let limits = Limits { buffer: BUFFER_BYTES, reported: 0, host_buffers: true };

@@ -19,7 +19,7 @@ pub const ALIGNMENT: usize = 128;
 
 /// The tiling in which such a tensor is stored as a weight, if it has one. `shape` and `strides` are ggml's `ne` and `nb`.
 pub fn tiling_of(ty: Type, shape: [usize; 4], strides: [usize; 4]) -> Option<Tiling> {
-    // Most tensors are not quantised, and are asked about for every token.
+    // Most tensors are not quantised, and this is called on them for every token, so they return early.
     if ty.block_len() <= 1 {
         return None;
     }
@@ -112,8 +112,10 @@ impl Storage {
         &self.memory
     }
 
-    /// Says where `root`, a tensor of this buffer that is no view, is now. If the weights have been moved out and it is not one
-    /// of them, all are moved back first.
+    /// Says where `root`, a tensor of this buffer that is no view, is now, and whether it is in tiles.
+    ///
+    /// That is at ggml's offset, unless the buffer's weights have been moved out to other memory, to get room for their tiles.
+    /// If they have and it is not one of them, all are moved back first.
     pub fn find(&mut self, root: Tensor) -> Result<Stored> {
         let offset = root.data().addr() - self.base;
         let (start, tiling) = match &self.layout {
@@ -131,6 +133,7 @@ impl Storage {
                 };
                 (moved.start, moved.tiling)
             }
+            // There may be no room for tiles, so nothing is in them.
             Layout::Tight => (offset, None),
         };
         Ok(Stored { memory: self.memory.clone(), start, tiling })
@@ -145,6 +148,7 @@ impl Storage {
         if flat.tiling.is_some() {
             return Ok(flat);
         }
+        // Only in this layout is there room to tile a tensor where it lies.
         let Layout::WithRoom(tiled) = &mut self.layout else { return Ok(flat) };
         let Some(tiling) = tiling_of(root.ty(), root.ne(), root.nb()) else { return Ok(flat) };
         // Any tiles that are listed here belong to another tensor, which this one replaces.
@@ -170,7 +174,8 @@ impl Storage {
         }
     }
 
-    /// Moves weights, which are flat and are all that the buffer holds, to memory that has room for their tiles.
+    /// Moves weights, which are flat and are all that the buffer holds, to memory that has room for their tiles. That is for a
+    /// client of ggml's RPC server, which leaves no such room.
     ///
     /// They stay where they are if none has tiles, or if that memory cannot be had.
     pub fn move_out(&mut self, tensors: &[Loaded]) -> Result<()> {
@@ -207,8 +212,8 @@ impl Storage {
         Ok(())
     }
 
-    /// Undoes [`move_out`](Self::move_out): the weights are flat again, at ggml's offsets, though in new memory at another
-    /// address. It does nothing unless they were moved out.
+    /// Undoes [`move_out`](Self::move_out), which gave the weights other places and tiled them. They are flat again, at ggml's
+    /// offsets, though in new memory at another address. It does nothing unless they were moved out.
     pub fn move_back(&mut self) -> Result<()> {
         let Layout::MovedOut(weights) = &self.layout else { return Ok(()) };
         let memory = allocate(&self.device, self.size)?;

@@ -40,8 +40,10 @@ fn pick<'a>(nodes: &[Tensor<'a>], numbers: &[usize]) -> Vec<Tensor<'a>> {
     numbers.iter().map(|&number| nodes[number]).collect()
 }
 
-/// The same report with each part of a step as a task of its own. The report's tasks are `steps`, and the new ones are numbered
-/// through the parts of all of them.
+/// Renumbers a report's times so that each part is a task of its own. A step of a program is one task, and its parts are the
+/// sets of its nodes that are timed together, of which a region has several.
+///
+/// The report's tasks are `steps`, and the new ones are numbered through the parts of all of them.
 fn by_parts(report: &Report, steps: &[Step]) -> Report {
     let mut first_parts = Vec::new();
     let mut parts = 0;
@@ -58,6 +60,7 @@ fn by_parts(report: &Report, steps: &[Step]) -> Report {
 }
 
 impl Stream {
+    /// An idle stream of work on a device. It is in no tensor split or pipeline until ggml makes it so.
     pub fn new(npu: Arc<Npu>) -> Self {
         Self {
             npu,
@@ -70,7 +73,7 @@ impl Stream {
     }
 
     /// Readies its device for more work, and gives it. A lost DSP is restarted, unless the stream's earlier work has a failure
-    /// that has not been told yet. That is then the error.
+    /// that has not been reported to ggml yet. That is then the error.
     pub fn start(&mut self) -> Result<Arc<Npu>> {
         if self.npu.session.is_lost() {
             self.synchronize()?;
@@ -95,7 +98,8 @@ impl Stream {
             return if self.npu.takes_turns { own } else { &[] };
         }
 
-        // A pipeline runs on, until the program could see its work. Outside one, a device waits for itself.
+        // A pipeline runs on, until the program could see its work: in an output, or in host memory that may change. Outside
+        // one, a device waits for itself.
         match self.pipeline.devices() {
             [] => own,
             devices if is_exposed(nodes) => devices,
@@ -116,8 +120,9 @@ impl Stream {
         }
     }
 
-    /// Chooses the program to run, and binds it. That is the one without regions if the other lacks its scratch,
-    /// or has a task that is not ready for the DSP.
+    /// Chooses the program to run, and binds it. The one with regions is chosen unless there is too little scratch memory for
+    /// it, or one of its tasks has an operand that the DSP may not take as it is. Only without regions can the CPU take over
+    /// such a task.
     ///
     /// `operands` are the places of the graph's values, in their order.
     fn bind<'a>(&'a self, compiled: &'a Compiled, operands: &[Operand<'a>]) -> Result<BoundProgram<'a>> {
@@ -131,7 +136,8 @@ impl Stream {
         Ok(compiled.plain(&self.npu)?.bind(operands, None))
     }
 
-    /// Has the DSP run a program, and the CPU each step that is unfit.
+    /// Has the DSP run a program, and the CPU each task of it that is *unfit*: one that the DSP would get wrong, because a
+    /// result overlaps another operand, or the weights have a scale that tiles cannot hold.
     ///
     /// `nodes` are those that it was compiled from. If graphs are only to be compiled, it keeps the program's text and runs
     /// nothing.
@@ -155,7 +161,8 @@ impl Stream {
             // `task` counts from the first of those that were just sent.
             let Some(&Error::Unfit { task, .. }) = error.downcast_ref() else { return Err(error) };
             WARNING.call_once(|| log::warn!("the CPU takes {error}"));
-            // With regions, values are not where the CPU would look for them.
+            // With regions, values are not where the CPU would look for them. Without, a task has one part, which lists its
+            // fused nodes and those of them whose results are stored.
             let part = match steps[task].parts() {
                 [part] if program.is_plain() => part,
                 _ => return Err(error),
@@ -171,8 +178,9 @@ impl Stream {
 
     /// Sends the tasks of some steps, and waits for the [devices that it should](Self::awaited).
     ///
-    /// `tasks` has one for each step, and the steps' parts number their nodes as in `nodes`. If several devices fail, the error
-    /// is the one that the others follow from.
+    /// These are a program's steps, and `tasks` has one for each. A step has parts, each of which is some nodes that are
+    /// computed as one, given by their indices in `nodes`. If several devices fail, the error is the one that the others follow
+    /// from.
     fn run_on_dsp(&self, nodes: &[Tensor], steps: &[Step], tasks: &[TaskRef]) -> Result<()> {
         let npu = &self.npu;
         let parts = || steps.iter().flat_map(Step::parts);
@@ -200,7 +208,8 @@ impl Stream {
             npu.record(report);
         }
 
-        // Wait for the other devices. After a failure that is all of them, so that nothing is left under way, or untold.
+        // Wait for the other devices of the tensor split or the pipeline. After a failure that is all of them, so that no work
+        // is left under way, and no failure unreported.
         let partners = if self.split.is_empty() { self.pipeline.devices() } else { &self.split };
         let still_awaited = match &outcome {
             Ok(Some(_)) if partners.is_empty() => &[],
@@ -219,7 +228,8 @@ impl Stream {
         Error::root(failures).map_or(Ok(()), |error| Err(error.into()))
     }
 
-    /// Keeps the times of some steps if the program has asked for that, and otherwise logs them.
+    /// Logs the times of some steps, with an entry for each set of fused nodes. After `Htp::keep_profiles` it keeps them
+    /// instead.
     fn profile(&self, nodes: &[Tensor], steps: &[Step], report: &Report) {
         let describe = |part: &Part| verbose::task(&pick(nodes, &part.nodes), engine(part));
         let tasks = steps.iter().flat_map(Step::parts).map(describe).collect();
@@ -232,8 +242,8 @@ impl Stream {
 }
 
 impl Backend for Stream {
-    /// Runs the pieces of a graph's schedule in order. In a tensor split or a pipeline, the DSP may still be at work
-    /// afterwards.
+    /// Computes a graph by its schedule, which is compiled unless it is kept already: programs on the DSP, and between them any
+    /// declined nodes on the CPU. In a tensor split or a pipeline, the DSP may still be at work afterwards.
     fn compute(&mut self, graph: Graph) -> Result<()> {
         let nodes: Vec<_> = graph.nodes().collect();
         if nodes.is_empty() {
@@ -247,6 +257,7 @@ impl Backend for Stream {
                 Piece::Dsp { nodes: ref range, ref compiled } => self.run(&nodes[range.clone()], compiled)?,
                 // SAFETY: (1) it is a node of this graph, and (2) an access to a buffer waits for the DSP.
                 Piece::Cpu(at) => unsafe { ggml_backend::compute_on_cpu(&[nodes[at]], &[nodes[at]]) }?,
+                // ggml's scheduler has copied a view of a tensor that a node has since changed in place. Copy it again.
                 Piece::Refresh(StaleCopy { reader, source, view }) => {
                     let pair = graph.views().nth(view).zip(nodes[reader].src(source));
                     let (original, copy) = pair.ok_or("the graph's views have changed")?;

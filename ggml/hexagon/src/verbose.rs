@@ -45,7 +45,8 @@ pub fn task(nodes: &[Tensor], engine: &str) -> [String; 2] {
     [ops.join("+"), format!("{names}|{dims}|{types}|{strides}|{engine}")]
 }
 
-/// The name that llama.cpp's own backend has for a phase. Those that are not listed count as HVX's arithmetic.
+/// The name that llama.cpp's own backend has for a phase of a DSP thread's work, in a trace. Those that are not listed count as
+/// HVX's arithmetic.
 fn event_name(phase: Phase) -> &'static str {
     match phase {
         Phase::Dma | Phase::Feed => "DMA",
@@ -60,7 +61,8 @@ fn event_name(phase: Phase) -> &'static str {
     }
 }
 
-/// Logs a line for the whole graph, one for each task, and two for each span. It logs nothing if no task was timed.
+/// Logs a line for the whole graph, one for each task, and two for each span, which is a stretch of one DSP thread's time. They
+/// have the form of llama.cpp's own backend, which scripts parse. It logs nothing if no task was timed.
 pub fn profile(Profile { device, report, tasks }: &Profile) {
     /// Keeps the clock rate finite if the timer has not advanced.
     const MIN_MICROSECONDS: f64 = 1e-3;

@@ -33,6 +33,7 @@ pub fn linked_function(name: &CStr) -> *const c_void {
             }
         }};
     }
+    // The build script writes this file: one call of `look_up!`, with the names of all those functions.
     include!(concat!(env!("OUT_DIR"), "/imports.rs"))
 }
 

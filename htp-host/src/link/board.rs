@@ -49,7 +49,8 @@ impl Fences {
 pub(crate) struct Board(Arc<Fences>);
 
 impl Board {
-    /// Gives the board in `slot`, or puts a new one there unless that is sound and has just these members.
+    /// Gives a board for `links`. That is the one kept in `slot`, if no failure has cancelled it and its members are just
+    /// these, in this order. Otherwise a new one replaces it there.
     pub fn of<'a>(slot: &'a mut Option<Self>, links: &[Arc<Link>]) -> Result<&'a Self, Error> {
         let has_members = |board: &Self| board.members.iter().map(Weak::as_ptr).eq(links.iter().map(Arc::as_ptr));
         let kept = slot.take().filter(|board| !board.broken.load(SeqCst) && has_members(board));
@@ -71,7 +72,8 @@ impl Board {
         let memory = Memory::new(&links[0].driver, PAGE_BYTES)?;
         let members = links.iter().map(Arc::downgrade).collect();
         let fences = Fences { memory, members, next: FIRST_BARRIER.into(), broken: false.into() };
-        // The page starts as zeros, which would count as being past the first barrier.
+        // Each member's line has the number of the last barrier that it has come to. The numbers start just below `u32::MAX`
+        // and wrap, so the zeros of a new page would count as being past the first barrier.
         for member in 0..links.len() {
             fences.write(member, Line { arrived: FIRST_BARRIER - 1, failed: 0 });
         }

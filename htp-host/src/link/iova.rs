@@ -47,7 +47,8 @@ impl Link {
         self.register(&mut self.state(), memory).map(drop)
     }
 
-    /// Leases memory without making room, and says whether there was room for all of it.
+    /// Leases memory for a batch, which keeps it registered until that has ended. It withdraws no other buffer, and says
+    /// whether there was IOVA space for all of it.
     ///
     /// What it has leased before a refusal stays in `leases`.
     pub fn try_lease(self: &Arc<Self>, used: &[Access], leases: &mut Leases) -> Result<bool, Error> {
@@ -59,7 +60,8 @@ impl Link {
         Ok(true)
     }
 
-    /// Leases memory, and makes room for it if need be. That waits for the batches in flight.
+    /// Leases memory for a batch, which keeps it registered until that has ended. If IOVA space is short, it waits for the
+    /// batches in flight, and withdraws idle buffers, which are those that nobody has on lease.
     ///
     /// The leases are added to `leases`. `next_uses` is asked only if a buffer must be withdrawn. It fails with `Error::Iova`
     /// if no link has an idle buffer left.
@@ -77,7 +79,8 @@ impl Link {
         for &access in present.into_iter().chain(absent) {
             let wanted = access.memory.desc;
             while let Attempt::Refused(code) = self.lease_one(access, leases)? {
-                // Other sessions may be in this process, and on Windows all processes seem to have one space.
+                // Other links' buffers can make room too: they may be in this process, and on Windows all processes seem to
+                // have one IOVA space.
                 let from_others = || self.driver.links().iter().any(|other| other.evict(None, &NextUses::default()));
                 let made_room = self.evict(Some(wanted), &next_uses()) || from_others();
                 if !made_room {
@@ -88,7 +91,8 @@ impl Link {
         Ok(())
     }
 
-    /// Adds one memory to a batch's leases, and registers it first if need be. It makes no room.
+    /// Adds one allocation to a batch's leases, and registers it first if need be. If the driver refuses that, nothing is added
+    /// and no other buffer is withdrawn. It fails while a lost process may yet write to the allocation.
     fn lease_one(self: &Arc<Self>, Access { memory, written }: Access, leases: &mut Leases) -> Result<Attempt, Error> {
         let fd = memory.desc.fd;
         if let Some(lease) = leases.held.get_mut(&fd) {
@@ -104,7 +108,8 @@ impl Link {
         Ok(attempt)
     }
 
-    /// Registers memory with the process, unless it is so already. A failure other than a refusal loses the process.
+    /// Registers memory with the process, unless it is so already. That takes IOVA space, and the driver may refuse it. After
+    /// any other failure the process is given up as lost.
     fn register(self: &Arc<Self>, state: &mut State, memory: &Memory) -> Result<Attempt, Error> {
         if state.process.registered()?.contains_key(&memory.desc.fd) {
             return Ok(Attempt::Registered);
@@ -114,17 +119,17 @@ impl Link {
                 memory.add_user(self);
                 Ok(Attempt::Registered)
             }
-            // Drivers have different codes for a lack of room.
+            // Drivers have different codes for a lack of room, so any that does not mean a dead process is taken for that.
             Err(error @ Error::Call { code, .. }) if !error.is_fatal() => Ok(Attempt::Refused(code)),
             Err(error) => Err(state.lose(error)),
         }
     }
 
-    /// Withdraws the idle buffer that is needed last, to make room for one that is `wanted`. That is `None` if the room is for
-    /// another link. Says whether it could.
+    /// Withdraws the idle buffer whose next use is furthest off, to make IOVA space for one that is `wanted`. That is `None` if
+    /// the room is for another link. Says whether it could.
     fn evict(&self, wanted: Option<BufferDesc>, next_uses: &NextUses) -> bool {
         let state = &mut self.state();
-        // Wait until no batch is in flight. Only those that are still being written then hold leases.
+        // Wait until no batch is in flight. The only batches that then hold leases are those that the host is still building.
         self.take_replies(state, 0);
         let Ok(registered) = state.process.registered() else { return false };
         // With one reference, which is the process's own, nobody has it on lease.
@@ -138,7 +143,8 @@ impl Link {
     /// `code` is the driver's. If the process proves to be dead, it is given up, and that is the error.
     fn explain_refusal(&self, wanted: BufferDesc, code: i32) -> Error {
         let state = &mut self.state();
-        // The open library has one code for a lack of room and for a dead process.
+        // The open-source FastRPC library has one code for a lack of room and for a dead process. A harmless call tells them
+        // apart.
         if let Err(error) = state.process.call(Identify {})
             && error.is_fatal()
         {
@@ -162,7 +168,7 @@ impl Link {
 
     /// Has the DSP drop its mapping of a buffer, and then unregisters that. Says whether it could.
     fn withdraw(&self, state: &mut State, buffer: BufferDesc) -> bool {
-        // The DSP can have mapped only a buffer that some op has used.
+        // The DSP can have mapped only a buffer that some op has used, and `evict` says whether one has.
         if state.window.evict(buffer) {
             let mut tables = Tables::default();
             // The op belongs to no task, and its time is not reported, so the task's number means nothing.

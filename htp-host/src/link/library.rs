@@ -54,6 +54,7 @@ fn open_in(process: &mut Process, directory: &Path, file: &str) -> Attempt {
         Ok(directory) => directory,
         Err(error) => return Ok(Err(error.to_string())),
     };
+    // A URI cannot hold `?` or `&`, and the search path cannot hold `;`. This error is returned only if both ways are barred.
     let by_path = match search::uri(&directory.join(file)) {
         Some(uri) => open_uri(process, uri)?,
         None => Err("FastRPC cannot take a path that has `;` and also `?` or `&`".into()),
@@ -76,8 +77,8 @@ fn open_uri(process: &mut Process, uri: CString) -> Attempt {
     if error.is_fatal() { Err(error) } else { Ok(Err(Code(code).to_string())) }
 }
 
-/// Asks an open library whether it is ours, for this chip and of this protocol. The inner error says how it is not, and the
-/// outer one is that the process is lost.
+/// Asks the DSP library that has just been opened whether it is ours, for this chip and of this protocol. The inner error says
+/// how it is not, and the outer one is that the process is lost.
 fn identify(process: &mut Process, chip: Chip) -> Attempt {
     const REMEDY: &str = "replace it with the one from this build of hexrock";
     Ok(match process.call(Identify {}) {

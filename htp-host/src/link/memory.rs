@@ -13,7 +13,7 @@ use std::sync::{Arc, Mutex, Weak};
 
 /// Most bytes in one allocation: v73 maps less than 2 GiB at a time.
 pub(crate) const MAX_BYTES: usize = (2 << 30) - PAGE_BYTES;
-/// What the open library passes on as an allocation's address when its `mmap` has failed.
+/// What the open-source FastRPC library passes on as an allocation's address when its `mmap` has failed.
 const MAP_FAILED: usize = usize::MAX;
 
 /// An `rpcmem` allocation. It is freed once its owner and every DSP process have let go of it.

@@ -62,7 +62,8 @@ impl Link {
     pub fn open(driver: Driver, options: &Options, npu: u32) -> Result<(Arc<Self>, Started, Transport), Error> {
         let (process, chip) = library::open(driver.clone(), options, npu)?;
         let control = Memory::new(&driver, size_of::<Control>())?;
-        // The control block is always mapped, so buffers get what is left of the address space.
+        // The control block is the shared memory for batches' descriptors, the heartbeat and trace events. It is always mapped,
+        // so buffers get what is left of the address space.
         let window_bytes = options.window_bytes.unwrap_or(chip.window_bytes);
         let window = Window::new(window_bytes.saturating_sub(control.desc.bytes.into()));
         let link = Arc::new(Self {
@@ -73,13 +74,14 @@ impl Link {
             driver,
             chip,
             timeout: options.timeout,
+            // A bit for each list of events that is recorded. There is a list for each thread, and one for the ops' times.
             trace: match options.trace {
                 Trace::Off => 0,
                 Trace::Tasks => 1 << OPS_TRACK,
                 Trace::Threads => u32::MAX,
             },
             batch_ops: options.batch_ops.clamp(1, MAX_OPS),
-            // All batches write their events to one place.
+            // All batches write their trace events to one place, so with a trace only one may be in flight.
             most_in_flight: if options.trace != Trace::Off {
                 1
             } else {
@@ -142,6 +144,7 @@ impl Link {
 }
 
 impl Drop for Link {
+    /// Waits for the batches in flight, and stops the library. Dropping the fields then closes it.
     fn drop(&mut self) {
         self.settle();
         // The queue cannot be closed, nor memory withdrawn, while the DSP uses them.
@@ -149,7 +152,8 @@ impl Drop for Link {
         if let Err(error) = process.call(Stop {}) {
             log::debug!("{error}");
             // It may still be running, so try to kill it.
-            process.lose(&error, true);
+            let kill = true;
+            process.lose(&error, kill);
         }
     }
 }

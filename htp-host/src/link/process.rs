@@ -49,7 +49,8 @@ pub(super) struct Process {
 }
 
 impl Process {
-    /// Takes a prepared `domain`, in which no library is open yet. If its threads cannot start, the domain is put back.
+    /// Takes a `domain` from `Driver::prepare_domain`, in which no library is open yet, and starts the two threads that make
+    /// the driver's blocking calls. If they cannot start, the driver keeps the domain for the next attempt.
     pub fn new(driver: Driver, domain: Domain, timeout: Duration) -> Result<Self, Error> {
         let new_thread = || CallThread::new().inspect_err(|_| driver.put_back(domain));
         let resources = Resources {
@@ -82,8 +83,8 @@ impl Process {
         }
     }
 
-    /// Makes calls that can block, and gives their result. If they outlast the timeout, the process is lost, and is killed if
-    /// it can be. `place` names them in that error.
+    /// Makes calls that can block, on another thread, and gives their result. If they outlast the timeout, the process is lost,
+    /// and is killed if it can be. `place` names them in that error.
     pub fn bounded<T: Send + 'static>(
         &mut self,
         place: &str,
@@ -91,7 +92,8 @@ impl Process {
     ) -> Result<T, Error> {
         let driver = self.driver.clone();
         let outcome = self.resources()?.control.run(place, self.timeout, move || calls(&driver));
-        outcome.inspect_err(|stall| self.lose(stall, true))
+        let kill = true;
+        outcome.inspect_err(|stall| self.lose(stall, kill))
     }
 
     /// Starts a call that lasts as long as a batch, after those that were started before.
@@ -129,15 +131,16 @@ impl Process {
         Ok(*lock(&self.resources()?.queue))
     }
 
-    /// Makes the queue, and gives the id by which the DSP imports it. The inner error is why there is none, and the outer one
-    /// is that the process is lost.
+    /// Makes the dspqueue, and gives the id by which the DSP imports it. The inner error is why there is none, and the outer
+    /// one is that the process is lost.
     pub fn open_queue(&mut self) -> Result<Result<u64, Error>, Error> {
         let domain = self.domain;
         let slot = self.resources()?.queue.clone();
         self.bounded("creating the packet queue", move |driver| {
             let queue = Queue::create(driver, domain)?;
+            // The thread that makes it stores it, so that it is closed in the end even if this call outlasts the timeout.
             *lock(&slot) = Some(queue);
-            // SAFETY: (1) it has just been made, and this job holds the driver.
+            // SAFETY: (1) it has just been made, and this closure holds the driver.
             unsafe { queue.export() }
         })
     }
@@ -168,7 +171,7 @@ impl Process {
         let domain = self.domain;
         let shared = allocation.clone();
         let action = format!("sharing {} bytes with the DSP", allocation.desc.bytes);
-        // It counts as registered from before the call, which may succeed after it has been given up.
+        // It counts as registered from before the call, which may yet succeed after the wait for it has timed out.
         self.set_registered(allocation, true);
         let code = self.bounded(&action, move |_| shared.map(domain))?;
         self.set_registered(allocation, code == 0);
@@ -192,6 +195,7 @@ impl Process {
     /// Later calls fail with `cause`. It does nothing to a process that is lost already.
     pub fn lose(&mut self, cause: &Error, kill: bool) {
         let Status::Open(Resources { control, batches, .. }) = &self.status else { return };
+        // Drop the calls that have not begun, on both of its threads.
         control.cancel();
         batches.cancel();
         let stage = if kill && self.kill() { Stage::Stopped } else { Stage::Running };
@@ -213,7 +217,8 @@ impl Process {
         thread.start(move || driver.kill(domain)).wait(self.grace()) == Some(true)
     }
 
-    /// Hands all that is held to a thread that gives it back, and gives that thread's progress. Later calls fail with `cause`.
+    /// Starts a thread that closes the library and the queue, and withdraws the buffers. It gives the `Ending` by which to wait
+    /// for that thread's progress. Later calls fail with `cause`.
     ///
     /// `stage` says whether the library has stopped already, and `patience` how long others are to wait for the closing.
     fn close(&mut self, cause: &Error, stage: Stage, patience: Duration) -> Arc<Ending> {
@@ -233,6 +238,7 @@ impl Process {
 }
 
 impl Drop for Process {
+    /// Closes the library, and waits a limited time for that, so that a hung DSP cannot hang the program.
     fn drop(&mut self) {
         // A lost process is closing already, and gets what is left of its time for that.
         if let Some(ending) = self.ending() {
@@ -252,13 +258,13 @@ impl Drop for Process {
 }
 
 impl Resources {
-    /// Releases everything, and advances `ending` as it goes. Any step may block for ever, and the memory is freed only
-    /// after the last.
+    /// Closes the library and the queue, and withdraws the buffers. It advances `ending` to `Stopped` once the DSP can write no
+    /// more, and to `Closed` at the end. Any step may block for ever, and the memory is freed only after the last.
     ///
     /// `stage` is `Running` if the library may still be at work.
     fn release(self, driver: Driver, domain: Domain, stage: Stage, ending: &Ending) {
-        // Without a kill, closing is what stops a library. The last handle takes the process with it; any other is closed
-        // on the DSP, once the batch has ended.
+        // A library that has been neither stopped nor killed is stopped by closing its handle, so that comes first. Closing a
+        // process's last handle ends the process; any other is closed on the DSP, once the batch has ended.
         let closed_first = self.handle.get().copied().filter(|_| stage == Stage::Running);
         // SAFETY: (1) the handle is open, and (2) the calls that have not begun are cancelled.
         if closed_first.is_some_and(|handle| !unsafe { driver.close(handle) }) {
@@ -278,7 +284,7 @@ impl Resources {
             // SAFETY: (1) the handle is open, and (2) nothing else is left to use it.
             Some(&handle) if closed_first.is_none() => _ = unsafe { driver.close(handle) },
             Some(_) => {}
-            // No library was ever opened, so the driver will not take the session back.
+            // No library was ever opened, so the driver will not take the domain back. It is kept for the next attempt.
             None => driver.put_back(domain),
         }
         drop((registered, driver));

@@ -24,12 +24,14 @@ pub(super) struct Queue {
 unsafe impl Send for Queue {}
 
 impl Queue {
-    /// Makes a queue to the process of `domain`. It fails if the driver has no queues.
+    /// Makes a dspqueue to the process of `domain`. It fails if the driver has no queues.
     pub fn create(driver: &Driver, domain: Domain) -> Result<Self, Error> {
         let action = || "creating the packet queue".to_owned();
         let api = driver.api.queues.ok_or_else(|| Error::Call { action: action(), code: AEE_EUNSUPPORTEDAPI })?;
         let mut raw = null_mut();
-        // SAFETY: default ring sizes, no callbacks, and a place for the queue.
+        // The zeros are the flags, and the default sizes for the rings of requests and of replies. There are no callbacks for
+        // packets or errors, and so no context for them.
+        // SAFETY: the only pointer that is not null is a place for the queue.
         check(unsafe { (api.dspqueue_create)(domain.id, 0, 0, 0, None, None, null_mut(), &mut raw) }, action)?;
         Ok(Self { api, raw })
     }
@@ -45,14 +47,15 @@ impl Queue {
         Ok(id)
     }
 
-    /// Sends a request. That never waits, as the ring has room for many more than are ever in flight.
+    /// Sends a request. That never waits, as the queue has room for many more than are ever in flight.
     ///
     /// # Safety
     /// 1. The queue must be open, and its driver alive, until the call returns.
     pub unsafe fn write(self, request: &Request) -> Result<(), Error> {
         let message = bytemuck::bytes_of(request).as_ptr();
         let length = size_of::<Request>() as u32;
-        // The packet has no flags and no buffers: it is only the message.
+        // The two zeros and the null say that the message has no flags and no buffers. Signals are blocked, since one would
+        // strand the call in Linux's driver.
         // SAFETY: obligation 1, and the message is live.
         let write =
             || unsafe { (self.api.dspqueue_write)(self.raw, 0, 0, null_mut(), length, message, DSPQUEUE_TIMEOUT_NONE) };
@@ -68,7 +71,8 @@ impl Queue {
         let message = (&raw mut reply).cast();
         let room = size_of::<Reply>() as u32;
         let mut length = 0;
-        // A reply has no flags and no buffers, but the driver needs places for them.
+        // A reply has no flags and no buffers, but the driver needs places for them. The 0 and the null below are the room for
+        // buffers.
         let mut flags = 0;
         let mut buffers = 0;
         let QueueApi { dspqueue_read: read, dspqueue_read_noblock: poll, .. } = self.api;
@@ -90,7 +94,7 @@ impl Queue {
                 poll(self.raw, &mut flags, 0, &mut buffers, null_mut(), room, &mut length, message)
             }
         };
-        // A code of 0 is success. A packet of another size is not a reply of ours.
+        // A code of 0 is success. A message of another size is not a reply of ours.
         match normalize(code) {
             AEE_EEXPIRED | AEE_EWOULDBLOCK => Ok(None),
             0 if length == room => Ok(Some(reply)),

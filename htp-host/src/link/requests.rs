@@ -86,8 +86,9 @@ impl State {
         Self { sequence: 0, in_flight: VecDeque::new(), report: Report::default(), failure: None, window, process }
     }
 
-    /// Gives the process up, and gives the cause back. The batches in flight fail. Their boards are cancelled, so that nobody
-    /// waits for them, and what they write is used no more until the process has surely stopped.
+    /// Gives the process up as lost, and returns `cause` for the caller to pass on. The batches in flight fail. Their boards
+    /// are cancelled, so that nobody waits for them, and no op may use the buffers that they write until the process has surely
+    /// stopped.
     pub fn lose(&mut self, cause: Error) -> Error {
         // The process is killed only if it has work under way.
         self.process.lose(&cause, !self.in_flight.is_empty());
@@ -154,8 +155,8 @@ impl Link {
         self.state().failure = Some(failure);
     }
 
-    /// Runs a batch of the link's own after those in flight, waits for it, and leaves their outcome for
-    /// [`finish`](Self::finish). It does nothing if the process is lost.
+    /// Runs a batch that the link itself needs, such as one that drops a mapping, and waits for it. It comes after those in
+    /// flight, and changes nothing in what [`finish`](Self::finish) will say of them. It does nothing if the process is lost.
     pub(super) fn run_aside(&self, state: &mut State, tables: Tables) {
         self.take_replies(state, 0);
         if state.process.check().is_err() {
@@ -177,7 +178,9 @@ impl Link {
         self.control.ptr.cast().as_ptr()
     }
 
-    /// Writes a batch into the control block, and sends its request. There must be room for another in flight.
+    /// Writes a batch's descriptors into the control block, which the DSP shares, and sends the request that says how many
+    /// there are. The block has a set of tables for each batch that can be in flight, and they are used in turn. There must be
+    /// room for another in flight.
     ///
     /// If the request cannot be sent, the process is lost.
     fn send(&self, state: &mut State, tables: Tables) -> Result<(), Error> {
@@ -195,8 +198,8 @@ impl Link {
             ops: tables.ops.len() as u32,
             words: tables.words.len() as u32,
             trace: self.trace,
-            // The wait at a barrier is half the timeout. The member then gives up before the host does, and can name the one
-            // that it waited for.
+            // The seat is the process's place on its board. Its wait at a barrier is half the timeout, so that it gives up
+            // before the host does, and can name the process that it waited for.
             seat: Seat { patience_ms: (self.timeout / 2).as_millis().try_into().unwrap_or(u32::MAX), ..tables.seat },
         };
         let reply = Awaited::send(&state.process, request).map_err(|error| state.lose(error))?;
@@ -209,7 +212,8 @@ impl Link {
     /// the process is lost, which leaves none.
     pub(super) fn take_replies(&self, state: &mut State, left: usize) {
         while state.in_flight.len() > left {
-            // Members of a board wait for each other, so the progress of one counts for all.
+            // A DSP shows progress by a counter in shared memory, its heartbeat. Processes that share a board wait for each
+            // other, so the progress of one counts for all.
             let partners = self.partners(state);
             let beats =
                 || partners.iter().fold(self.heartbeat().beats, |sum, link| sum.wrapping_add(link.heartbeat().beats));
@@ -221,6 +225,7 @@ impl Link {
                     last_beats = new_beats;
                     last_progress = Instant::now();
                 } else if last_progress.elapsed() < self.timeout {
+                    // This process may be waiting for one that has died. Taking that one's reply cancels the board.
                     partners.iter().for_each(|partner| partner.look_for_failure());
                 } else {
                     let place = self.place(&state.in_flight[0], self.heartbeat().op);
@@ -245,7 +250,7 @@ impl Link {
     }
 
     /// Waits up to `patience` for the oldest batch in flight, and says whether that has ended, well or not. A reply to another
-    /// request, or a failure of the driver, loses the process.
+    /// request, or a failure of the driver, has the process given up as lost.
     fn poll(&self, state: &mut State, patience: Duration) -> bool {
         let outcome = state.in_flight[0].reply.receive(&state.process, patience);
         let place = || self.place(&state.in_flight[0], self.heartbeat().op);
@@ -264,11 +269,13 @@ impl Link {
     /// [`finish`](Self::finish) gives.
     fn take_reply(&self, state: &mut State, reply: &Reply) {
         let batch = state.in_flight.pop_front().expect("the reply is to a batch in flight");
-        // The DSP had to drop other mappings to make one, so its window is smaller than was thought.
+        // The DSP had to drop other mappings to make one, so its window is smaller than was thought. `refused_pages` is how
+        // much it could not map at once.
         if reply.refused_pages > 0 {
             state.window.refused(u64::from(reply.refused_pages) * PAGE_BYTES as u64);
         }
         if reply.status == Status::Ok as u32 {
+            // A track is one list of trace events in the control block. The reply also counts those that did not fit.
             // SAFETY: the block is a `Control`. Events are written only by a batch that is alone in flight, and this one
             // flushed them before replying.
             let track = |(index, &count): (usize, &u32)| unsafe {

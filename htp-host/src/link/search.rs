@@ -24,8 +24,8 @@ pub(super) fn is_listable(directory: &Path) -> bool {
     !directory.to_string_lossy().contains(SEPARATOR)
 }
 
-/// Runs `open` with `directory`, if there is one, at the head of the driver's search path. The driver reads the path at
-/// each open, so the program gets its own back afterwards.
+/// Runs `open` with `directory`, if there is one, at the head of the driver's search path. The path is in environment
+/// variables, which the driver reads at each open. They get their earlier values back afterwards.
 pub(super) fn with_search_path<T>(directory: Option<&Path>, open: impl FnOnce() -> T) -> T {
     // No open may see the path of another.
     static ENVIRONMENT: Mutex<()> = Mutex::new(());
@@ -34,13 +34,14 @@ pub(super) fn with_search_path<T>(directory: Option<&Path>, open: impl FnOnce() 
     let before = VARIABLES.map(std::env::var_os);
     let current_path = before.iter().flatten().next();
 
-    // A program with threads of its own can set the path itself, and so see to it that nothing changes its environment.
+    // Nothing is changed if the directory leads the path already. So a program whose threads read the environment can avoid a
+    // race by setting the path itself.
     let starts_with_directory = |path: &OsString| path.to_string_lossy().split(SEPARATOR).next() == directory.to_str();
     if current_path.is_some() && before.iter().flatten().all(starts_with_directory) {
         return open();
     }
 
-    // The rest of the path stays, as the driver may find its shell file there.
+    // The rest of the path stays, as the driver may find the `fastrpc_shell` files there, which a DSP process needs.
     let mut path = OsString::from(directory);
     if let Some(rest) = current_path {
         path.push(SEPARATOR.to_string());
@@ -56,9 +57,10 @@ pub(super) fn with_search_path<T>(directory: Option<&Path>, open: impl FnOnce() 
     outcome
 }
 
+/// Sets an environment variable of this process, or with `None` removes it.
 fn set_variable(name: &str, value: Option<&OsString>) {
-    // SAFETY: Rust's own readers take a lock, and Windows has one for all. C code that reads the environment on another
-    // thread at this moment would race. The open library has no other way to be given a directory, so this is done only
+    // SAFETY: Rust's own readers take a lock, and Windows has one for all. C code that reads the environment on another thread
+    // at this moment would race. The open-source FastRPC library has no other way to be given a directory, so this is done only
     // after an absolute path has failed.
     unsafe {
         match value {

@@ -59,7 +59,7 @@ pub(super) fn start(process: &mut Process, request: Start, wants_queue: bool) ->
         // A code of 0 says that the DSP has imported it.
         (Ok(_), 0) => {
             let queue = process.queue()?.expect("it has been made");
-            // SAFETY: (1) the queue is closed only after this thread's calls, and the job holds the driver.
+            // SAFETY: (1) the queue is closed only after this thread's calls, and the closure holds the driver.
             let trial = process.bounded("trying the packet queue", move |_| unsafe { try_queue(queue) })?;
             let Err(reason) = trial else { return Ok((started, Transport::Queue)) };
             // The DSP lets go of the queue only when the library stops.
@@ -67,6 +67,7 @@ pub(super) fn start(process: &mut Process, request: Start, wants_queue: bool) ->
             started = start_library(process, Start { queue: NO_QUEUE, ..request })?;
             reason
         }
+        // Firmware with Qualcomm's Queue Monitor refuses with this code a queue that has no callbacks, as ours has not.
         (Ok(_), code) if normalize(code) == AEE_EBADPARM => {
             "the firmware has a Queue Monitor, or demands packet callbacks".into()
         }
@@ -76,11 +77,13 @@ pub(super) fn start(process: &mut Process, request: Start, wants_queue: bool) ->
     Ok((started, Transport::Calls { reason }))
 }
 
-/// Calls the library's `Start`, and turns a step that has failed on the DSP into an error.
+/// Calls the library's `Start`, and gives what it was granted. If a stage of starting has failed on the DSP, the error names
+/// that.
 fn start_library(process: &mut Process, request: Start) -> Result<Started, Error> {
     let started = process.call(request)?;
     let action = match StartStep::from_id(started.failed_step) {
-        // The open library reports success, with no outputs, for a call that fails while its session is closing.
+        // The open-source FastRPC library reports success, with all outputs zero, for a call that fails while its session is
+        // closing. A real start grants at least one worker.
         None if started.granted_workers == 0 => "starting the DSP library",
         None => return Ok(started),
         Some(StartStep::Power) => "voting for the DSP's clocks",
@@ -105,8 +108,9 @@ unsafe fn try_queue(queue: Queue) -> Result<(), String> {
         // Time is up only if a read that began after it has found nothing, however long this thread was kept waiting.
         let is_last = began.elapsed() >= TRIAL;
         // A read that blocks could not be taken back.
+        let block = false;
         // SAFETY: (1) is our obligation 1.
-        match unsafe { queue.read(false) } {
+        match unsafe { queue.read(block) } {
             Ok(Some(_)) => return Ok(()),
             Ok(None) if is_last => return Err(format!("the packet queue did not answer in {TRIAL:?}")),
             Ok(None) => std::thread::sleep(TRIAL_PAUSE),
@@ -122,7 +126,8 @@ pub(super) struct Awaited {
 }
 
 impl Awaited {
-    /// Sends a request, after all that were sent before.
+    /// Sends a request, after all that were sent before, and does not wait for its reply. It goes through the dspqueue if there
+    /// is one, and otherwise as a FastRPC call that another thread makes.
     pub fn send(process: &Process, request: Request) -> Result<Self, Error> {
         if let Some(queue) = process.queue()? {
             // SAFETY: (1) the process has the queue and the driver, so the one is open and the other alive.
@@ -142,8 +147,10 @@ impl Awaited {
         if self.pending.is_none()
             && let Ok(Some(queue)) = process.queue()
         {
-            // SAFETY: (1) the queue is closed only after this thread's calls, and the job holds the driver.
-            self.pending = process.begin(move |_| unsafe { queue.read(true) }).ok();
+            // The read waits without limit, but on another thread. This one waits for that below.
+            const BLOCK: bool = true;
+            // SAFETY: (1) the queue is closed only after that thread's calls, and the closure holds the driver.
+            self.pending = process.begin(move |_| unsafe { queue.read(BLOCK) }).ok();
         }
         let Some(outcome) = self.pending.as_ref().and_then(|pending| pending.wait(patience)) else { return Ok(None) };
         self.pending = None;

@@ -55,7 +55,11 @@ impl Window {
         self.room = self.room.min(bytes - 1);
     }
 
-    /// Notes that an op uses these buffers, each with whether it writes there, and gives those to drop first.
+    /// Notes that an op uses these buffers, each with whether it writes there, and gives the mappings that the DSP must drop
+    /// before it, so that they fit.
+    ///
+    /// Decoding goes through the weights in a cycle, once for each token, so the buffers that are needed last are dropped. One
+    /// that an op has written is *pinned*, and goes only if no other can.
     ///
     /// `next_uses` is asked only if some must go.
     pub fn admit(
@@ -65,8 +69,8 @@ impl Window {
     ) -> Vec<BufferDesc> {
         self.clock += 1;
 
-        // Count the op's buffers as mapped. The previous use of one that comes back is when the cycle was last at this point.
-        // The clock is 1 at the first op, so a use at 0 means none.
+        // Count the op's buffers as mapped. If one must be mapped again, its previous use was one cycle ago. The clock counts
+        // ops from 1, so a use at 0 means none.
         let mut cycle_start = 0;
         for (buffer, written) in used {
             let entry =
@@ -101,7 +105,9 @@ impl Window {
 
     /// Chooses which of some buffers to give up for another that is `wanted`, or gives `None` if there are none.
     ///
-    /// The last use of the wanted one marks the start of the cycle. Without such a use that is 0, and no buffer counts as idle.
+    /// Decoding goes through the weights in a cycle, so the wanted one was last used one cycle ago. A buffer that has not been
+    /// used since, and is not in `next_uses`, counts as idle, and goes before others. If the wanted one has no last use, none
+    /// is idle.
     pub fn needed_last(
         &self,
         buffers: impl Iterator<Item = BufferDesc>,
@@ -112,8 +118,12 @@ impl Window {
         buffers.max_by_key(|&buffer| self.eviction_rank(buffer, cycle_start, next_uses))
     }
 
-    /// Ranks a buffer: the greatest goes first. `cycle_start` is the clock when the cycle was last at this point. A buffer that
-    /// no op has used has a last use of 0.
+    /// Ranks a buffer for dropping: the greatest goes first, and the fields are compared in their order.
+    ///
+    /// So buffers that no op has written go first. Among those come first the idle ones, which have no known next use and have
+    /// sat out a whole cycle through the weights; `cycle_start` is the count of ops one cycle ago. Then come those whose next
+    /// use is furthest off, and then the most recently used, which a cycle needs last. A buffer that no op has used has a last
+    /// use of 0.
     fn eviction_rank(&self, buffer: BufferDesc, cycle_start: u64, next_uses: &NextUses) -> EvictionRank {
         let entry = self.entries.get(&buffer.fd);
         let last_use = entry.map_or(0, |entry| entry.last_use);
@@ -131,7 +141,7 @@ impl Window {
         self.mapped_bytes <= self.room && self.mapped_count <= MAX_MAPPINGS
     }
 
-    /// Counts a buffer as mapped no longer, if it was. Its entry stays.
+    /// Counts a buffer as mapped no longer, if it was. The record of its uses stays.
     fn unmap(&mut self, buffer: BufferDesc) {
         if let Some(entry) = self.entries.get_mut(&buffer.fd)
             && entry.mapped

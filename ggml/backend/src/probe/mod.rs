@@ -20,7 +20,8 @@ use std::time::Duration;
 /// How long one probe may take. They take about a millisecond; this is for a machine that is very busy.
 const PATIENCE: Duration = Duration::from_secs(60);
 
-/// Runs all the probes. It fails if no backend can work with this ggml.
+/// Runs all the probes, which call ggml's own functions to find out how it lays out its structs, its tables of functions and
+/// its ops' nodes. It fails if no backend can work with this ggml.
 ///
 /// # Safety
 /// 1. The functions, and what `resolve` finds, must be one ggml's.

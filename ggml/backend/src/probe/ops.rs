@@ -243,7 +243,8 @@ pub(crate) fn constructors() -> impl Iterator<Item = &'static str> {
 struct Runnable(&'static Probe, Vec<Function>);
 
 impl Runnable {
-    /// Builds the row's node, and judges it. It gives ggml's number for the op, and what the row has proved of it.
+    /// Runs one row of `PROBES`: has ggml's constructor build a node, and checks that each argument has turned up where it is
+    /// expected. It gives ggml's number for the op, and the parameters and sources that were found in their places.
     ///
     /// # Safety
     /// 1. The functions must be those of a ggml whose tensors have been probed, and the one that this row was resolved
@@ -259,7 +260,8 @@ impl Runnable {
     }
 }
 
-/// Runs every row whose functions this ggml has. It fails if an [essential](ESSENTIAL) op is not proved.
+/// Finds out which ops have their sources and parameters where the backends read them. Each row of `PROBES` builds one node to
+/// prove that, and is run if this ggml has its functions. It fails if an [essential](ESSENTIAL) op is not proved.
 ///
 /// # Safety
 /// 1. The functions, and what `resolve` finds, must be those of a ggml whose tensors have been probed.
@@ -272,14 +274,15 @@ pub(super) unsafe fn probe(functions: Functions, resolve: Resolver) -> Result<Fo
     let rows = Vec::from_iter(PROBES.iter().filter_map(find));
     // SAFETY: (1) is our obligation 1.
     let run = move |row: &Runnable| unsafe { row.run(&functions) };
-    // All rows are first tried on one thread.
+    // `survive` runs its work on a thread, and gives an error if ggml aborts there. All rows are first tried on one.
     let all = rows.clone();
     let outcomes = survive(functions, move || Vec::from_iter(all.iter().map(run))).unwrap_or_else(|_| {
         // One of them aborts. With a thread for each, it takes no other with it.
         rows.iter().cloned().map(|row| survive(functions, move || run(&row))?).collect()
     });
 
-    // The rows of one op add up to its form. If any of them fails, the op is doubted as a whole.
+    // An op's form is the parameters and sources that its rows have proved, taken together. If any of them fails, the whole op
+    // is doubted, and so left to the CPU.
     let mut proved = Vec::<(Number, Form)>::new();
     let mut doubted = Vec::new();
     for (Runnable(probe, _), outcome) in rows.iter().zip(outcomes) {

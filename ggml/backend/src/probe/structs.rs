@@ -20,8 +20,8 @@ pub(crate) struct Structs {
     pub counts_uses: bool,
 }
 
-/// Checks the types, tensors and graphs, and the size of a device's properties. It gives what may differ among the
-/// versions that pass.
+/// Checks that the running ggml lays out its types, tensors, graphs and devices' properties as `abi` declares them. It gives
+/// what may differ among the versions that pass.
 ///
 /// # Safety
 /// 1. The functions must be one ggml's.
@@ -45,7 +45,8 @@ pub(super) unsafe fn probe(functions: &Functions) -> Result<Structs> {
 /// 1. The functions must be one ggml's.
 unsafe fn check_types(functions: &Functions) -> Result<()> {
     for &(ty, name) in Type::NAMED {
-        // SAFETY: the numbers rise, and in a ggml with fewer types a name is wrong before they leave its tables.
+        // SAFETY: the types are tried in rising order. A ggml with fewer gives a wrong name, which ends the loop, before a
+        // number is beyond its tables.
         let found = unsafe { text((functions.ggml_type_name)(ty)) };
         require(
             found.is_some_and(|found| found.eq_ignore_ascii_case(name)),
@@ -74,13 +75,14 @@ unsafe fn check_types(functions: &Functions) -> Result<()> {
     }
 }
 
-/// Checks all of a tensor's fields but those of an op and the buffer, which later probes use. Gives the length of the
-/// longest name.
+/// Checks that ggml's tensors have their fields where `RawTensor` has them. The op, its parameters and sources, and the buffer
+/// are left to later probes. Gives the length of the longest name.
 ///
 /// # Safety
 /// 1. The functions must be one ggml's.
 /// 2. [`check_types`] must have passed.
 unsafe fn check_tensors(functions: &Functions, context: &Context) -> Result<usize> {
+    /// Any sizes would do that can be told apart, and so would any offset within the tensor.
     const SHAPE: [i64; 4] = [2, 3, 5, 7];
     /// Those of that shape in F16.
     const STRIDES: [usize; 4] = [2, 4, 12, 60];
@@ -144,7 +146,7 @@ unsafe fn check_graphs(functions: &Functions, context: &Context) -> Result<Graph
             let end = start.saturating_add(slots.saturating_mul(bytes_each));
             start.is_multiple_of(bytes_each) && context.addresses().contains(&start) && end <= context.addresses().end
         };
-        // Last come the counts: the sums above name `leaf` three times, the next two as their names say, and `result` never.
+        // The last test is of the counts themselves, which are how often each tensor is an operand of the sums above.
         let counts_uses = nodes == (functions.ggml_graph_nodes)(graph)
             && holds(use_counts.addr(), size_of::<i32>())
             && holds(keys.addr(), size_of::<usize>())
@@ -159,7 +161,7 @@ unsafe fn check_graphs(functions: &Functions, context: &Context) -> Result<Graph
 /// # Safety
 /// 1. The functions must be one ggml's.
 unsafe fn check_properties_size(functions: &Functions) -> Result<()> {
-    // All bits start as ones, so the words that ggml zeroes can be counted.
+    // All bits start as ones, so the words that ggml zeroes can be counted. The device is a decoy, which fills in nothing.
     let mut room = [u64::MAX; 128];
     // SAFETY: the decoy's functions write nothing, and the room is many times what any ggml has needed.
     unsafe { (functions.ggml_backend_dev_get_props)(Decoy::new().as_ptr(), room.as_mut_ptr().cast()) };
@@ -167,7 +169,8 @@ unsafe fn check_properties_size(functions: &Functions) -> Result<()> {
     require(zeroed == size_of::<Properties>(), "the size of ggml_backend_dev_props")
 }
 
-/// Compares the properties of the CPU's device, if there is one yet, with its answers to the single questions.
+/// Compares the properties of the CPU's device, if there is one yet, with what ggml's functions for the name, the memory and so
+/// on give. That shows that `Properties` has its fields in the right places.
 ///
 /// # Safety
 /// 1. [`probe`] must have passed.

@@ -33,7 +33,8 @@ extern "C" fn note_call<const SLOT: Slot>(a: usize, b: usize, c: usize, d: usize
 pub(super) struct Decoy(UnsafeCell<Table>);
 
 impl Decoy {
-    /// A table in which the function in each word notes the number of that word.
+    /// Makes a stand-in for any of ggml's structs of function pointers. Each of its 64 pointers is to a function that only
+    /// records its own index and its arguments, which shows the one that ggml has called.
     fn table() -> Table {
         macro_rules! table {
             ($($slot:literal)*) => { Table([$(note_call::<$slot> as Word),*]) };
@@ -60,8 +61,11 @@ impl Decoy {
     }
 }
 
-/// The one word of a decoy that `call` calls. Its first arguments must be the `expected` ones, of which `NARROW` matches
-/// anything. `function` is the name of ggml's function, for the error.
+/// Runs `call`, which hands a function of ggml's a decoy: a table of function pointers that record their calls in `CALLS`. It
+/// gives the index of the pointer that ggml called, and fails unless there was just one call.
+///
+/// That call's first arguments must be the `expected` ones, of which `NARROW` matches anything. `function` is the name of
+/// ggml's function, for the error.
 fn called(function: &str, expected: &[usize], call: impl FnOnce()) -> Result<Slot> {
     CALLS.take();
     call();
@@ -101,7 +105,10 @@ impl Argument for u8 {
     }
 }
 
-/// Finds the slots of every kind of object, by calling each of ggml's public functions on a decoy.
+/// Finds the slot, or index, of each pointer in ggml's registries, devices, backends, buffer types and buffers.
+///
+/// Each of ggml's public functions is given a decoy: a table whose every pointer is to a function that records its call and
+/// returns `ANSWER`. The pointer that ggml calls, or returns, shows the slot.
 ///
 /// # Safety
 /// 1. The functions must be those of a ggml whose tensors have been probed.
@@ -129,7 +136,8 @@ pub(super) unsafe fn probe(functions: &Functions) -> Result<Slots> {
     // For whatever ggml writes by itself. No decoy touches it.
     let mut room = [0usize; WORDS];
     let room: *mut c_void = room.as_mut_ptr().cast();
-    // ggml asserts that a base is not null, and that a tensor gets its own size.
+    // ggml asserts that a buffer's base is not null, and that a tensor is allotted at least its own size. This answer passes
+    // both.
     ANSWER.set(BYTES);
     let mut event = crate::event::table_of(decoy.as_ptr());
     let event: *mut RawEvent = (&raw mut event).cast();

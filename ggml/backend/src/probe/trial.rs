@@ -120,8 +120,9 @@ impl<'a> Trial<'a> {
         argument
     }
 
-    /// Holds the node against the sources and parameters that were noted. It gives ggml's number for the op, and the form
-    /// that is thereby proved: a bit for each parameter and each source that was set, and found in its place.
+    /// Checks that a node which ggml's constructor has built has just the sources and parameters that this trial passed, each
+    /// at its expected index. It gives ggml's number for the op, and the form that is thereby proved: a bit for each parameter
+    /// and each source that was set, and found in its place.
     ///
     /// # Safety
     /// 1. `node` must be null, or the tensor that the constructor has made.
@@ -143,7 +144,7 @@ impl<'a> Trial<'a> {
             return Ok((number, Form { op, parameters: u16::MAX, sources: u16::MAX }));
         }
 
-        // That number is expected too, and a parameter that this ggml ignores is not.
+        // The function's number is expected too. `later` is a parameter that an older ggml lacks, so it may be 0.
         if let Some(function) = function {
             self.parameters[0] = function.into();
         }

@@ -20,7 +20,7 @@ mod pool {
 }
 
 /// Inserts a dimension of size 1 at `dim`, and moves those after it outwards. The last, which must be 1, is dropped.
-fn with_unit(mut tensor: Tensor, dim: usize) -> Tensor {
+fn with_unit_dimension(mut tensor: Tensor, dim: usize) -> Tensor {
     tensor.shape[dim..].rotate_right(1);
     tensor.strides[dim..].rotate_right(1);
     tensor.shape[dim] = 1;
@@ -28,7 +28,7 @@ fn with_unit(mut tensor: Tensor, dim: usize) -> Tensor {
 }
 
 impl Reader<'_> {
-    /// The node's op, or `None` if it is not one of this file's.
+    /// Translates a node of a vision, speech or diffusion model into the planner's op, or gives `None` for any other.
     ///
     /// A number is a source's for `take`, and a parameter's for `int`, `float`, `size` and `sizes`. Both are where ggml's
     /// constructor puts them. That for `sliding` is how many dimensions the kernel moves along.
@@ -46,9 +46,9 @@ impl Reader<'_> {
             },
             // A signal is an image of one line.
             GgmlOp::CONV_TRANSPOSE_1D => {
-                self.result = with_unit(self.result, 1);
-                let kernel = with_unit(self.take(0)?, 1);
-                let images = with_unit(self.take(1)?, 1);
+                self.result = with_unit_dimension(self.result, 1);
+                let kernel = with_unit_dimension(self.take(0)?, 1);
+                let images = with_unit_dimension(self.take(1)?, 1);
                 Op::TransposedConv2d { kernel, images, stride: [self.size(0)?, 1] }
             }
             // It has one stride for both dimensions.
@@ -110,10 +110,10 @@ impl Reader<'_> {
         Ok(self.node.src(0).ok_or("an input is missing")?.ne())
     }
 
-    /// ggml's `IM2COL`, in one dimension or in two.
+    /// Translates ggml's `IM2COL`, which lays out the patches under a convolution's kernel as rows, in one dimension or in two.
     ///
-    /// Source 0 is the kernel, and source 1 the images. The parameters are pairs, for across and down, and then whether it has
-    /// two.
+    /// Source 0 is the kernel, and source 1 the images. The parameters are the stride, the padding and the dilation, each
+    /// across and then down, and last whether there are two dimensions.
     fn patches(&mut self) -> Result<Op, Refusal> {
         let [width, height, ..] = self.kernel_shape()?;
         let mut images = self.take(1)?;
@@ -128,8 +128,9 @@ impl Reader<'_> {
             stride[1] = 1;
             padding[1] = 0;
             dilation[1] = 1;
-            images = with_unit(images, 1);
-            self.result = with_unit(self.result, 2);
+            // The images get a height of 1, and so does the result, whose dimension 0 runs along a patch.
+            images = with_unit_dimension(images, 1);
+            self.result = with_unit_dimension(self.result, 2);
         }
         Ok(Op::Patches { images, kernel, stride, padding, dilation })
     }

@@ -69,7 +69,8 @@ pub fn plan(device: Device, node: Tensor) -> Result<Plan, Refusal> {
 
 /// Declines a node whose quantised weights are not stored as its plan needs them.
 ///
-/// `inputs` are those of its translation, in the plan's order. Such weights are in tiles unless they lie in host memory.
+/// `inputs` are the sources that its plan reads, in the plan's order. Quantised weights are in tiles unless they lie in host
+/// memory.
 pub fn check_tiles(node: Tensor, inputs: &[Input], plan: &Plan) -> Result<(), Refusal> {
     let sources = inputs.iter().filter_map(|input| node.src(input.source));
     let wishes = sources.enumerate().map(|(index, tensor)| (tensor, plan.takes_tiles(index)));
@@ -83,7 +84,8 @@ pub fn check_tiles(node: Tensor, inputs: &[Input], plan: &Plan) -> Result<(), Re
         if is_in_tiles && !takes_tiles {
             return Err("its quantised operand is a weight, and so is stored in tiles".into());
         }
-        // The whole table would be tiled for each token. The CPU reads the few rows in place.
+        // To look up rows of a table that is not in tiles, the whole table would be tiled for each token. The CPU reads the few
+        // rows in place.
         if !is_in_tiles && takes_tiles && [GgmlOp::GET_ROWS, GgmlOp::CPY, GgmlOp::DUP].contains(&node.op()) {
             return Err("its table is in the CPU's memory".into());
         }
@@ -99,7 +101,8 @@ pub fn translate(node: Tensor) -> Result<Translated, Refusal> {
 }
 
 impl Reader<'_> {
-    /// The node's op. Each arm takes the sources in the order of the op's fields.
+    /// Translates the node into the planner's op. To `take` a source makes it the op's next input, so each arm takes the
+    /// sources in the order of the op's fields.
     ///
     /// A number is a source's for `take` and `optional`, and a parameter's for `int`, `float`, `size` and `sizes`. Both are
     /// where ggml's constructor puts them.
@@ -172,6 +175,7 @@ impl Reader<'_> {
             GgmlOp::ARANGE => Op::Ramp { start: self.float(0), step: self.float(2) },
             GgmlOp::DIAG_MASK_INF => Op::MaskFuture { x: self.take(0)?, past: self.size(0)?, value: f32::NEG_INFINITY },
             GgmlOp::DIAG_MASK_ZERO => Op::MaskFuture { x: self.take(0)?, past: self.size(0)?, value: 0.0 },
+            // Both write a tensor into a part of another. The flag says whether it is added to what is there.
             GgmlOp::SET => self.insert(false)?,
             GgmlOp::ACC => self.insert(true)?,
             _ => return Err(self.node.doubt().unwrap_or(NO_KERNEL)),
@@ -183,8 +187,8 @@ impl Reader<'_> {
         /// The parameters that hold the precision of the sums, and that of the activations.
         const SUMS: usize = 0;
         const ACTIVATIONS: usize = 3;
-        // Beside quantised weights, activations keep fp32's range on both engines, and HMX leaves them more bits than
-        // HVX, or the CPU, does.
+        // What is asked for the activations matters only with float weights, whose types have no tiles. With quantised ones,
+        // activations keep fp32's range on both HMX and HVX, and HMX leaves them more bits than HVX, or the CPU, does.
         let has_float_weights = || self.peek(0).is_ok_and(|weights| weights.data_type.tiles().is_none());
         self.node.asks_for_range(SUMS) || (self.node.asks_for_range(ACTIVATIONS) && has_float_weights())
     }
@@ -273,10 +277,11 @@ impl Reader<'_> {
         Ok(Op::Norm { x: self.take(0)?, weight: None, norm, epsilon: self.float(0) })
     }
 
-    /// Reads the angles of a RoPE node. The numbers are those of its parameters, where ggml puts them.
+    /// Reads the settings of a node of rotary position embedding (RoPE). The numbers are those of its parameters, where ggml
+    /// puts them.
     ///
     /// ggml calls the columns `n_dims`, the turns `beta_fast` and `beta_slow`, the extrapolation `ext_factor`, and the
-    /// magnitude `attn_factor`.
+    /// magnitude `attn_factor`. The offset is the first column that is rotated, and the sections are those of multimodal RoPE.
     fn rope(&self) -> Result<Rope, Refusal> {
         let columns = self.size(1)?;
         let offset = self.size(15)?;
@@ -298,7 +303,8 @@ impl Reader<'_> {
             extrapolation: self.float(7),
             original_context: self.int(4) as f32,
             turns: [self.float(9), self.float(10)],
-            // It is 0 unless `ggml_rope_set_truncate` has turned truncation off.
+            // Whether YaRN's ramp between the two turns is widened to whole pairs of columns. The parameter is 0 unless
+            // `ggml_rope_set_truncate` has turned that off.
             whole_ramp: self.int(3) == 0,
             magnitude: self.float(8),
             inverse: self.node.op() == GgmlOp::ROPE_BACK,

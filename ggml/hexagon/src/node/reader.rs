@@ -38,7 +38,7 @@ impl Reader<'_> {
         Ok(Tensor { data_type: root.with_fastest_tiles().data_type, ..weights })
     }
 
-    /// Takes a source that has no gaps in another shape, which `shape` makes from that of the first source.
+    /// Makes a contiguous source the op's next input, seen in another shape. `shape` makes that from the shape of source 0.
     ///
     /// It is declined if it has gaps, or if the new shape has another size.
     pub fn reshaped(&mut self, source: usize, shape: impl Fn([usize; 4]) -> [usize; 4]) -> Result<Tensor, Refusal> {
@@ -51,7 +51,8 @@ impl Reader<'_> {
         Ok(reshaped)
     }
 
-    /// Takes some columns of a source, whose type must have one element in a block. It is declined if it has too few.
+    /// Makes some columns of a source the op's next input. Its type must not be quantised. It is declined if it has too few
+    /// columns.
     pub fn columns(&mut self, source: usize, columns: Range<usize>) -> Result<Tensor, Refusal> {
         let mut tensor = self.peek(source)?;
         if tensor.shape[0] < columns.end {

@@ -12,7 +12,8 @@ const MATRIX_MIXES: Range<usize> = 8..24;
 const MATRIX_SCALE: Range<usize> = 2..3;
 
 impl Reader<'_> {
-    /// The node's op, or `None` if it is not one of this file's.
+    /// Translates a node of attention, of a recurrence or of hyper-connections into the planner's op, or gives `None` for any
+    /// other.
     ///
     /// A number is a parameter's for `int`, `float` and `size`, and otherwise a source's. Both are where ggml's constructor
     /// puts them. Sources are taken in the order of the op's fields, which need not be ggml's.
@@ -82,6 +83,8 @@ impl Reader<'_> {
                 weights: self.take(2)?,
                 mixing: self.optional(3)?,
             },
+            // The sources have columns for merging the streams, for updating them, and for the matrix that mixes them. Only the
+            // matrix's are read.
             GgmlOp::DSV4_HC_COMB => Op::Sinkhorn {
                 logits: self.columns(0, MATRIX_MIXES)?,
                 scale: self.columns(1, MATRIX_SCALE)?,
@@ -93,7 +96,8 @@ impl Reader<'_> {
         }))
     }
 
-    /// Plain attention, or the sparse kind if it has lists of rows or a table of biases.
+    /// Translates `FLASH_ATTN_EXT` into plain attention, or into the sparse kind if it has lists of rows or a table of biases.
+    /// The numbers are those of its sources, and for `float` of its parameters.
     ///
     /// Not every ggml has those sources. `ggml_flash_attn_ext_rows` sets 5, and `ggml_flash_attn_ext_add_indexed_bias`
     /// sets 6 and 7. [`Op::SparseAttention`] says what they hold.
@@ -114,7 +118,8 @@ impl Reader<'_> {
         Ok(Op::SparseAttention { queries, keys, values, mask, sinks, rows, biases, bins, scores })
     }
 
-    /// The gated delta rule, with a replay if it has pending tokens.
+    /// Translates `GATED_DELTA_NET`, the recurrence of the gated delta rule. It may have pending tokens, which the state has
+    /// yet to go through. Those are then replayed before the new ones.
     ///
     /// Only `ggml_gated_delta_net_ext` sets sources 6 to 9, which describe those tokens. Parameter 0 is the number of states to
     /// keep, and parameter 2 the switch for keeping the replayed state.
