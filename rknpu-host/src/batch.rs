@@ -36,13 +36,14 @@ impl<'a> Planner<'a> {
         Self { setup, plan: Plan::new(setup), origins: Vec::new() }
     }
 
-    /// Adds the blocks of product number `product`: `rows` rows of A times the `panels` of a B that is packed as
+    /// Adds the row blocks of product number `product`: `rows` rows of A times the `panels` of a B that is packed as
     /// `geometry`. `is_transient` says that the call itself must pack B.
     pub fn add(&mut self, product: usize, rows: usize, geometry: Geometry, panels: &[Panel], is_transient: bool) {
         if rows == 0 || panels.is_empty() {
             return;
         }
-        // The cost, for each row, of reading the caller's floats. `writing` below is the same for its results.
+        // `reading` is the cost, for each row, of reading the caller's floats, and `writing` below is the same for its
+        // results. A `Stage` is how the planner takes products that share their rows. Here it has just one.
         let reading = Work::of_bytes(FP32_BYTES * geometry.depth);
         let stage = |panels| Stage { parts: vec![Part { geometry, panels, input: 0, is_transient }], before: reading };
         // A very wide product takes its panels in several runs, so that scratch has room for half a tile of rows, or for
@@ -76,7 +77,9 @@ impl<'a> Planner<'a> {
         }
     }
 
-    /// Whether a block should join the last step: it fits the scratch, and some core is still short of work.
+    /// Whether a row block of so many rows, with the products of `stage`, should join the last step. It must fit the
+    /// scratch, and some core must still be short of work. Once each has `OVERLAP_CYCLES`, a new step is better, as the
+    /// host's work can then overlap the NPU's.
     fn has_room(&self, stage: &Stage, rows: usize) -> bool {
         let Some(step) = self.plan.steps.last() else { return false };
         let needs = Needs::of(&stage.parts);
@@ -115,19 +118,21 @@ struct Batch<'a> {
 }
 
 impl Batch<'_> {
-    /// Plans all the products, and gives each block's origin too. Transient operands go to address space `space`. `turn`
-    /// says which core gets the next panel, and is moved on.
+    /// Plans all the products, and gives for each row block the product, rows and panels that it comes from. Transient
+    /// operands go to address space `space`. `turn` says which core gets the next panel, and is moved on.
     fn plan(&self, setup: &Setup, space: usize, turn: &mut usize) -> (Plan, Vec<Origin>) {
         let mut planner = Planner::new(setup);
         for (index, &(a, b, _)) in self.operands.iter().enumerate() {
             let geometry = b.geometry(self.chip, a.rows);
             if let Right::Resident(weights) = b {
-                planner.add(index, a.rows, geometry, &weights.panels, false);
+                let is_transient = false;
+                planner.add(index, a.rows, geometry, &weights.panels, is_transient);
             } else {
                 // A transient panel shares the input buffer with the rows, and keeps to a quarter of it.
                 let panels = geometry.panels(setup.cores, setup.scratch / 4, turn);
                 let panels = Vec::from_iter(panels.map(|panel| Panel { space, ..panel }));
-                planner.add(index, a.rows, geometry, &panels, true);
+                let is_transient = true;
+                planner.add(index, a.rows, geometry, &panels, is_transient);
             }
         }
         (planner.plan, planner.origins)
@@ -140,11 +145,13 @@ impl Batch<'_> {
         }
     }
 
-    /// Turns one row's sums into the caller's results. `row` counts from the start of the block.
+    /// Adds up and scales one row's partial sums, and writes them to the caller's results. `row` counts from the start of
+    /// the row block.
     fn finish(&self, sums: &Sums, row: usize) {
         let Origin { product, first_row, first_panel } = self.origins[sums.block];
         let (_, b, results) = self.operands[product];
-        // A batch's block has one part and one input, both number 0. `real` leaves out the columns that are padding.
+        // Such a row block has one part and one encoding, both number 0. `real` leaves out the columns that are padding,
+        // and `columns` has the scale of each column.
         for (number, piece, partials) in sums.of(0, row) {
             let real = piece.columns.start..piece.columns.end.min(piece.geometry.columns);
             let columns = match b {
@@ -183,7 +190,8 @@ impl Passes for Batch<'_> {
             .get_or_init(|| self.encoding(product).panel(matrix, piece.geometry, piece.columns.clone(), out));
     }
 
-    /// Either finishes some rows of a block or encodes them. It is never both, as no block of a batch feeds another.
+    /// Either turns the sums `from` of some rows into the caller's results, or encodes those rows of the caller's A into
+    /// `to`, in its one encoding, number 0. It is never both, as these products are independent.
     fn pass(&self, rows: Range<usize>, from: Option<&Sums>, to: Option<&mut InputRows>) {
         if let Some(sums) = from {
             rows.for_each(|row| self.finish(sums, row));
@@ -199,7 +207,8 @@ impl Passes for Batch<'_> {
 }
 
 impl Right<'_> {
-    /// How it is packed to meet so many rows.
+    /// How B is packed for a product with so many rows of A. A transient B is packed as int8 if it holds integers, and
+    /// otherwise as fp16.
     fn geometry(self, chip: Chip, rows: usize) -> Geometry {
         match self {
             Self::Resident(weights) => weights.geometry,

@@ -11,7 +11,8 @@ fn big_among(capacities: &[(usize, u32)]) -> Vec<usize> {
     Some(Vec::from_iter(big.map(|&(core, _)| core))).filter(|big| big.len() < capacities.len()).unwrap_or_default()
 }
 
-/// The big ones among the cores that this thread may use; none if there is nothing to choose.
+/// The numbers of the big CPU cores among those that this thread may use. There are none if all are about as fast, or the
+/// kernel does not tell their capacities.
 #[cfg(unix)]
 pub fn find() -> Vec<usize> {
     // SAFETY: zeros are an empty set, and the call gets its size.

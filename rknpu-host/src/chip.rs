@@ -204,8 +204,9 @@ pub struct Tile {
 }
 
 impl Tile {
-    /// Packs a matrix that is given as rows of `row_bytes`, one for each column of C. Both its depth and its columns are
-    /// padded with zeros to whole tiles.
+    /// Packs a matrix of weights into tiles of this size, as `[columns / tile][depth / tile][column][depth]`. It is given
+    /// as rows of `row_bytes`, one for each column of C. Both its depth and its columns are padded with zeros to whole
+    /// tiles.
     pub fn pack(self, rows: &[u8], row_bytes: usize) -> Result<Vec<u8>> {
         if row_bytes == 0 || !rows.len().is_multiple_of(row_bytes) {
             return Err(Error::Invalid(format!("{} bytes are not whole rows of {row_bytes}", rows.len())));
@@ -222,7 +223,8 @@ impl Tile {
     /// Copies `row`, the weights of one column of C, to their places in the matrix `packed`. The row must already be padded
     /// to whole tiles.
     pub(crate) fn scatter(self, column: usize, row: &[u8], packed: &mut [u8]) {
-        // The column's group has a tile for each run of its row, and the column is one line of each.
+        // A tile of weights is a kernel group by `self.depth` elements. The column's group has a tile for each such run of
+        // its row, and the column is one line of each.
         let run = self.precision.bytes(self.depth);
         let group = &mut packed[column / self.columns * self.columns * row.len()..][..self.columns * row.len()];
         for (tile, from) in group.chunks_exact_mut(self.columns * run).zip(row.chunks_exact(run)) {

@@ -35,6 +35,8 @@ impl Options {
 }
 
 impl Default for Options {
+    /// All three cores, a thread for each CPU up to the four big ones that a board has, and the largest budget for a
+    /// window.
     fn default() -> Self {
         let threads = std::thread::available_parallelism().map_or(1, |cpus| cpus.get().min(4));
         Self {
@@ -128,7 +130,8 @@ impl Device {
         Self::open_on(Arc::new(Linux), options)
     }
 
-    /// As [`open`](Self::open), with the system calls going to `kernel`.
+    /// Opens the NPU as [`open`](Self::open) does, with the system calls going to `kernel`, such as a simulated board. It
+    /// checks the options, finds the NPU, tests each core, and starts the host's threads.
     pub fn open_on(kernel: Arc<dyn Kernel>, options: &Options) -> Result<Self> {
         let &Options { core_mask, timeout, threads, stages, window_budget } = options;
         if !(1..1 << CORES).contains(&core_mask) {
@@ -164,7 +167,8 @@ impl Device {
                 .sum(),
         };
         let model = Model::new(memory.cores.len(), found.clock_hz).with_stages(stages);
-        let model = model.on(found.chip, found.driver != Driver::Rocket);
+        let shares_spaces = found.driver != Driver::Rocket;
+        let model = model.on(found.chip, shares_spaces);
         let threads = Threads::start(threads)?;
         let state = State {
             memory,

@@ -103,9 +103,10 @@ pub fn channel_squares(weights: Matrix, len: usize) -> Vec<f64> {
     })
 }
 
-/// The direction in which the rotated weights are largest: their mean row, after one step of power iteration. Any
-/// direction gives right results, so it need not converge.
+/// Finds the lead of some int4 weights: the direction in which their rows are largest, once `rotate` has applied `gains`
+/// and Hadamard's matrix. The host multiplies that part itself, so that it does not use up the weights' few levels.
 ///
+/// It is their mean row, after one step of power iteration. Any direction gives right results, so it need not converge.
 /// There is none if it has too little of the weights' power to be worth the host's work on every row and sum.
 fn lead_of(weights: Matrix, gains: &[f32]) -> Option<Vec<f32>> {
     const LEAST_SHARE: f64 = 0.02;
@@ -153,8 +154,9 @@ impl Encoding {
         matches!(self, Self::Rotated { lead: Some(_), .. })
     }
 
-    /// The fp16 encoding that suits some weights. If a channel's size is far from the median, each channel gets a power of
-    /// two by which A is multiplied and B divided.
+    /// The fp16 encoding that suits some weights. If any channel's weights are far larger or smaller than the median, each
+    /// channel gets a gain, a power of two by which A is multiplied and B divided. That leaves the product as it is, and
+    /// keeps the rest of each row out of fp16's subnormals.
     pub fn half(weights: Matrix) -> Self {
         let squares = channel_squares(weights, weights.depth.next_multiple_of(TILE_DEPTH));
         // Each channel's root mean square, as a power of two; −∞ for a channel of zeros.
@@ -169,9 +171,9 @@ impl Encoding {
         if octaves.iter().all(|&octave| is_ordinary(octave)) {
             return Self::Half { gains: None };
         }
-        // Weights come to 1 or more, so an activation comes to at most the size of its products, and overflows only with them.
-        // Each pair is A's gain and B's. Where the weights are all zeros, A's is 0, so those activations do not set a row's
-        // scale.
+        // Ordinary channels all get the median's gain. The gain is so small that even the least of them has weights of 1 or
+        // more, so an activation becomes no larger than its products, and overflows only if they do. Each pair is A's gain
+        // and B's. Where the weights are all zeros, A's is 0, so those activations do not set a row's scale.
         let gains = octaves.iter().map(|&octave| {
             let own = if is_ordinary(octave) { median } else { octave };
             let gain = (own - ORDINARY_OCTAVES - 1.0).clamp(-MOST_OCTAVES, MOST_OCTAVES).exp2() as f32;
@@ -180,8 +182,12 @@ impl Encoding {
         Self::Half { gains: Some(<(Vec<_>, Vec<_>)>::from_iter(gains).into()) }
     }
 
-    /// The rotated encoding that suits some weights, in int8 or int4. `padded_depth` is the length of a row with its
-    /// padding. Only int4 may get a lead.
+    /// The encoding in int8 or int4 that suits some weights. Each channel gets a gain that makes its weights as large as
+    /// any other's, with the inverse for its activations. Both are then rotated, by Hadamard's matrix on runs of channels,
+    /// which spreads outliers. All that cancels in the product.
+    ///
+    /// `padded_depth` is the length of a row with its padding. Only int4 may get a lead, a direction that the rows of
+    /// weights have in common, and which the host multiplies itself.
     pub fn rotated(weights: Matrix, precision: Precision, padded_depth: usize) -> Self {
         // Find each channel's size.
         let mut norms = channel_squares(weights, padded_depth);
@@ -223,7 +229,8 @@ impl Encoding {
         std::ptr::eq(self, other) || matches!((self, other), (Self::Half { gains: None }, Self::Half { gains: None }))
     }
 
-    /// Encodes row `index` of a matrix into `out`, padded, and gives the scales that its sums will need.
+    /// Encodes row `index` of a matrix into `out`, padded, and gives the scales that its sums will need. `side` says
+    /// whether it is of the activations or of the weights.
     ///
     /// Integers are stored as they are. A row that is not finite becomes zeros with a scale of NaN.
     pub fn row(&self, matrix: Matrix, side: Side, geometry: Geometry, index: usize, out: &mut [u8]) -> Scales {
@@ -243,12 +250,15 @@ impl Encoding {
         })
     }
 
-    /// Encodes a padded row of floats into `out`, and gives the scales that its sums will need. It spoils `row`.
+    /// Encodes a padded row of floats into `out`, and gives the scales that its sums will need. `side` says whether it is
+    /// of the activations or of the weights. `row` is overwritten.
     ///
     /// A row that is not finite becomes zeros with a scale of NaN. A row of A that meets int4 is rounded to 8 bits, and
     /// written as two rows of nibbles.
     pub fn floats(&self, row: &mut [f32], side: Side, geometry: Geometry, out: &mut [u8]) -> Scales {
-        // Change the basis, and then round with one scale for the row.
+        // First make the changes of basis that cancel in the product: a gain for each channel, and for integers Hadamard's
+        // matrix. `amount` is the row's part along the lead, a direction that is taken out for the host to multiply itself.
+        // The row is then rounded with one scale.
         let mut amount = 0.0;
         if let Self::Half { gains: Some(gains) } = self {
             row.iter_mut().zip(&gains[side as usize]).for_each(|(value, gain)| *value *= gain);
@@ -282,8 +292,11 @@ impl Encoding {
         Scales { scale, lead: amount }
     }
 
-    /// Packs some columns' weights into `out` as `[slice of K][tiles]`, and gives what the host keeps of each. A column is
-    /// a row of `matrix`. Those beyond its last are padding, which gets zeros and no scale.
+    /// Encodes some columns' weights into `out`, slice after slice, each in the NPU's tiles of weights. A column is a row
+    /// of `matrix`. Those beyond its last are padding, which gets zeros and no scale.
+    ///
+    /// It gives what the host needs to finish their sums: each column's scale, and its part along the lead, if there is
+    /// such a direction that the host multiplies itself.
     pub fn panel(&self, matrix: Matrix, geometry: Geometry, columns: Range<usize>, out: &mut [u8]) -> Columns {
         let precision = geometry.precision;
         let mut kept = Vec::with_capacity(columns.len());
@@ -304,14 +317,16 @@ impl Encoding {
         Columns { scales: kept.iter().map(|column| column.scale).collect(), leads }
     }
 
-    /// Turns a row's partial sums for one panel into its results. Exact ones are the bits of int32.
+    /// Adds up a row's partial sums for one panel, and applies the scales of the row and of the columns, into `out`.
+    /// Products of the caller's own integers are not scaled, and `out` then gets the bits of int32.
     pub fn finish(&self, partials: Partials, row: Scales, columns: &Columns, out: &mut [f32]) {
         match self {
             Self::Exact => simd::sum_exact(partials, bytemuck::cast_slice_mut(out)),
             Self::Half { .. } => simd::sum_fp32(partials, row.scale, &columns.scales, out),
             Self::Rotated { .. } => {
                 simd::sum_int32(partials, row.scale, &columns.scales, out);
-                // Add the part along the lead, which was taken out of both sides. Without a lead, `leads` is empty.
+                // Add the product along the lead, the direction that was taken out of both operands before they were
+                // rounded. Without a lead, `leads` is empty.
                 out.iter_mut().zip(&columns.leads).for_each(|(out, amount)| *out += row.lead * amount);
             }
         }

@@ -39,10 +39,11 @@ fn is_safe(levels: impl Iterator<Item = i32>) -> bool {
     15 * size + i32::abs(sum) <= 2 * MAX_SUM
 }
 
-/// The greatest depth of a slice, up to that of `geometry`, at which no sum with these weights can saturate. Each
-/// item of `rows` is a whole matrix. If no longer slice will do, it is the depth at which any weights are safe.
+/// The greatest depth of a slice, up to that of `geometry`, at which no int4 activations can saturate an int16 sum with
+/// these weights. Each item of `rows` is a whole matrix. If no longer slice will do, it is the depth at which any weights
+/// are safe.
 ///
-/// Every number of slices is tried, since a shorter one can fail where a longer one does not.
+/// Every number of slices is tried in turn, since a shorter slice can fail where a longer one does not.
 pub fn longest_safe_slice(rows: &[&[i8]], geometry: Geometry) -> usize {
     let depth = geometry.depth;
     let padded = geometry.padded_depth();
@@ -61,8 +62,9 @@ pub fn pack(values: impl IntoIterator<Item = i8>, out: &mut [u8]) {
     out.fill_with(|| nibbles.next().unwrap_or(0) | nibbles.next().unwrap_or(0) << 4);
 }
 
-/// Writes each value as `16 h + l`, with both parts from −8 to 7: the packed row of all `h`, and then that of all `l`. No
-/// value may exceed `MAX_SPLIT`.
+/// Splits int8 activations into two rows of nibbles, since the NPU cannot multiply int8 by int4. Each value is `16 h + l`,
+/// with both parts from −8 to 7. `out` gets the packed row of all `h`, and then that of all `l`. No value may exceed
+/// `MAX_SPLIT`.
 pub fn split(values: &[i8], out: &mut [u8]) {
     let (high, low) = out.split_at_mut(values.len() / 2);
     let join = |even: u8, odd: u8| even & LOW_NIBBLE | odd << 4;
@@ -80,6 +82,7 @@ pub fn split(values: &[i8], out: &mut [u8]) {
 /// sums from saturating, it is the one with the least squared error. With so few levels it pays to clip. A negative step
 /// gives the level −8 to the other side.
 pub fn quantise(row: &[f32], peak: f32, geometry: Geometry, out: &mut [u8]) -> f32 {
+    // Adding `ROUNDER` and taking it away rounds to the nearest integer.
     let level = |value: f32, inverse: f32| ((value * inverse).clamp(-8.0, 7.0) + ROUNDER) - ROUNDER;
     // By least squares, the step for weights w and levels q is Σwq / Σq², and it keeps (Σwq)² / Σq² of their power. The sums
     // are in lanes, so that they vectorise.
@@ -98,7 +101,7 @@ pub fn quantise(row: &[f32], peak: f32, geometry: Geometry, out: &mut [u8]) -> f
         geometry.slices().all(|slice| is_safe(row[slice].iter().map(|&value| level(value, inverse) as i32)))
     };
 
-    // Try the best fits first.
+    // The candidates put the peak at level 7, or beyond it, where it is clipped. Try the best fits first.
     let levels_at_peak =
         (0..CLIPPINGS).flat_map(|clip| [1.0, -1.0].map(|sign| sign * (7.0 + CLIPPING_STEP * clip as f32)));
     let mut fits = Vec::from_iter(levels_at_peak.map(|levels| fit(levels / peak)));

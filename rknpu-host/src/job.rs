@@ -45,7 +45,8 @@ impl Chain<'_> {
 }
 
 impl<'a> Writer<'a> {
-    /// For a job whose programs lie from `start` on, and which fills the `written` bytes of `output` in their order.
+    /// Starts a job whose programs go into `programs`, from byte `start` on. Its tasks must fill the `written` bytes of
+    /// `output` in rising order, as the last of those bytes show whether it has ended.
     pub fn new(programs: &'a Buffer, start: usize, driver: Driver, output: &'a Buffer, written: Range<usize>) -> Self {
         Self {
             programs,
@@ -60,8 +61,8 @@ impl<'a> Writer<'a> {
         }
     }
 
-    /// Appends a task, and validates the words that the NPU will fetch. It may read the output, and the device addresses in
-    /// `inputs`. `banks` says whether a product that boards are known to get wrong is refused.
+    /// Appends a task's program to the job, and validates the words that the NPU will fetch. The task may read the output,
+    /// and the device addresses in `inputs`. `banks` says whether a product that boards are known to get wrong is refused.
     ///
     /// # Safety
     /// 1. Nothing else may use the buffer of programs during the call, the NPU included.
@@ -76,10 +77,11 @@ impl<'a> Writer<'a> {
         // SAFETY: obligation 1.
         let all: &mut [Word] = bytemuck::cast_slice_mut(unsafe { self.programs.bytes_mut(self.start..self.end) });
         let first = (start - self.start) / size_of::<Word>();
-        // The fetcher reads pairs of words.
+        // The NPU fetches pairs of words, so the padding after a program must be zeros, which do nothing.
         all[first..].fill(Word(0));
         all[first..][..words.len()].copy_from_slice(&words);
-        // Link the task before to this one. `rocket` starts each task itself, so there each ends like a last one.
+        // A program ends in a trailer, whose first two words name the next one. Link the task before to this one. `rocket`
+        // starts each task itself, so there each ends like a last one.
         let is_chained = self.driver != Driver::Rocket;
         let address = self.programs.address(start);
         if let Some(last) = self.entries.last().filter(|_| is_chained) {
@@ -94,7 +96,8 @@ impl<'a> Writer<'a> {
             product.check_hazards()?;
         }
         program.check_bounds(inputs, &self.output.span(self.written.clone()))?;
-        // Some of the RK3576's kernels end a task before it has written all of its output, so there each has a marker.
+        // Under some Linux kernels, an RK3576's task ends before it has written all of its output. So there each task gets
+        // a marker, a value that is put in its output beforehand and must be gone afterwards.
         if let Program::Product(product) = program
             && product.chip == Chip::Rk3576
         {
@@ -143,7 +146,9 @@ pub fn recover(open_space: &OpenSpace, failure: Error) -> Result<()> {
     open_space.space.recover(&failure)
 }
 
-/// Runs the jobs once. `rocket` reports success for jobs that it dropped or that hung, so only the markers can tell.
+/// Runs a job on each of some cores, once. `rocket` reports success for jobs that it dropped or that hung. So the value
+/// `UNWRITTEN`, which no result can be, is first put at each job's markers, such as the end of its output. It is a failure
+/// if any is still there afterwards.
 ///
 /// # Safety
 /// 1. The operands must have been flushed.

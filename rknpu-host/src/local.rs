@@ -3,7 +3,8 @@
 use std::cell::Cell;
 use std::thread::LocalKey;
 
-/// Lends `len` elements of this thread's. They hold whatever its last use left.
+/// Lends `work` a row of `len` elements from this thread's `store`, which grows if need be. They hold whatever the last use
+/// left in them.
 pub fn with_row<T: Clone + Default, R>(
     store: &'static LocalKey<Cell<Vec<T>>>,
     len: usize,

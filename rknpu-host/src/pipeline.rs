@@ -34,12 +34,13 @@ pub struct Row<'a, 'b> {
 }
 
 impl Row<'_, '_> {
-    /// Fills `out` with this row's results for product number `product` of the stage before. It panics unless there is that
-    /// product, and `out` has one element for each of its columns.
+    /// Fills `out` with this row's results for product number `product` of the stage before, a stage being the products
+    /// that share an input. It panics unless there is that product, and `out` has one element for each of its columns.
     pub fn read(&self, product: usize, out: &mut [f32]) {
         let (sums, stage) = self.from.expect("the first pass has no results to read");
         let weights = stage.weights[product];
         assert_eq!(out.len(), weights.geometry.columns);
+        // `local` is the row's number within its chunk. `real` leaves out the columns that are padding.
         for (_, piece, partials) in sums.of(product, self.local) {
             let real = piece.columns.start..piece.columns.end.min(out.len());
             let scales = sums.scales(piece.input, self.local);
@@ -47,8 +48,8 @@ impl Row<'_, '_> {
         }
     }
 
-    /// Gives the next stage these values as its input for this row. It panics in the last pass, on a second call, and
-    /// unless there are as many values as that stage's depth.
+    /// Gives these values to the pipeline's next products, as their input for this row. It panics in the last pass, on a
+    /// second call, and unless there are as many values as those products' depth.
     pub fn feed(&mut self, values: &[f32]) {
         let (rows, encodings) = self.to.take().expect("a row is fed once, and not in the last pass");
         // The row is encoded once for each encoding that the stage's weights use.
@@ -62,7 +63,8 @@ impl Row<'_, '_> {
         }
     }
 
-    /// Sees that the NPU gets no stale bytes for a row that was not fed. It becomes zeros, and its results will be NaN.
+    /// Ends the host's pass for this row. If the caller has not fed it to the next products, it becomes zeros with a scale
+    /// of NaN in each encoding, so that the NPU gets no stale bytes, and its results will be NaN.
     fn end(self) {
         let Some((rows, encodings)) = self.to else { return };
         for input in 0..encodings.len() {
@@ -89,10 +91,12 @@ impl Passes for Pipeline<'_> {
         self.stages[piece.block / self.starts.len()].weights[piece.part].panel(piece.panel)
     }
 
-    /// Calls the caller's pass for some rows of a chunk. `from` is `None` in the first pass, and `to` in the last.
+    /// Calls the caller's function for some rows of a chunk, between two stages of products. `from` has the sums of the
+    /// stage before, and is `None` in the first pass. `to` takes the input of the next, and is `None` in the last.
     fn pass(&self, rows: Range<usize>, from: Option<&Sums>, mut to: Option<&mut InputRows>) {
         let chunks = self.starts.len();
-        // The block that these rows go into. After the last stage, it is the number that a further block would have.
+        // The row block that these rows go into, numbered `stage × chunks + chunk`. After the last stage, it is the number
+        // that a further one would have.
         let next = from.map(|sums| sums.block + chunks).or(to.as_ref().map(|rows| rows.block)).unwrap_or(0);
         let pass = next / chunks;
         let start = self.starts[next % chunks];
@@ -107,6 +111,8 @@ impl Passes for Pipeline<'_> {
 }
 
 impl<'a> Stage<'a> {
+    /// Fails unless the stage has weights, and all are on this device, were uploaded from floats, have one depth, and have
+    /// columns.
     fn check(&self, device: &Device) -> Result<()> {
         self.weights.iter().try_for_each(|weights| weights.check_device(device))?;
         let suits = |weights: &&Weights| {
@@ -134,9 +140,9 @@ impl<'a> Stage<'a> {
 }
 
 impl Device {
-    /// Takes `rows` rows through the stages. `pass` gets each row before each stage and after the last: it
-    /// [reads](Row::read) the results of the stage before, and [feeds](Row::feed) the next. `last` is the work of that last
-    /// pass, as in [`Stage::before`].
+    /// Takes `rows` rows through a sequence of stages, each of which is some products that share their input. `pass` gets
+    /// each row before each stage and after the last: it [reads](Row::read) the results of the stage before, and
+    /// [feeds](Row::feed) the next. `last` is the work of that last pass for the cost model, as in [`Stage::before`].
     ///
     /// The rows go in chunks, so that the passes run while the NPU does. A pass has ended for all rows before the next
     /// starts. `pass` is called from several threads, and must not use the device or drop weights. If memory is short, the

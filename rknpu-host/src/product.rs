@@ -147,15 +147,16 @@ impl<'a> Product<'a> {
         Ok(Self { a, b, c: Sink::Dense(c) })
     }
 
-    /// The same for floats whose rows of C lie apart. `write` gets each run of a row once: the row's number, the run's first
-    /// column, and its values. It is called from several threads, and must not use the device or drop weights.
+    /// C = A × Bᵀ for floats, where the rows of C lie apart. `write` gets each run of a row once: the row's number, the
+    /// run's first column, and its values. It is called from several threads, and must not use the device or drop weights.
     pub fn scattered(
         a: Matrix<'a>,
         b: impl Into<Right<'a>>,
         write: &'a (dyn Fn(usize, usize, &[f32]) + Sync),
     ) -> Result<Self> {
         let b = b.into();
-        check(a, b, false).map(|_| Self { a, b, c: Sink::Scattered(write) })
+        let is_exact = false;
+        check(a, b, is_exact).map(|_| Self { a, b, c: Sink::Scattered(write) })
     }
 }
 

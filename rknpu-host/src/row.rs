@@ -38,13 +38,13 @@ fn mean_of(row: &[f32], term: impl Fn(f32) -> f32 + Copy) -> f32 {
     }
 }
 
-/// `e^x` within 3e-7 of itself. It is 0 below −87.7, and infinite above 88.4.
+/// `e^x`, with a relative error below 3e-7. It is 0 below −87.7, and infinite above 88.4.
 #[inline(always)]
 fn exp(x: f32) -> f32 {
     /// ln 2 in two parts, of which the first has so few bits that its multiples are exact.
     const LN_2_PARTS: [f32; 2] = [0.693_145_75, 1.428_606_8e-6];
-    // e^x = 2^n × e^r, where n is the integer nearest to x / ln 2. At the ends of the clamp, 2^n has the bits of zero and
-    // of infinity.
+    // e^x = 2^n × e^r, where n is the integer nearest to x / ln 2. Adding `ROUNDER` leaves n plus an exponent's bias in the
+    // low bits, which shifted up are the bits of 2^n. At the ends of the clamp, those are zero and infinity.
     let x = x.clamp(-88.0, 89.0);
     let biased = multiply_add(x, LOG2_E, ROUNDER);
     let n = biased - ROUNDER;
@@ -157,7 +157,8 @@ pub(crate) fn exponentiate(row: &mut [f32], shift: f32) -> f32 {
     /// The series of 2^r: (ln 2)^i / i!, from i = 4 down.
     const TAYLOR: [f32; 5] = [0.009_618_129, 0.055_504_11, 0.240_226_5, LN_2, 1.0];
     let power = |value: f32| {
-        // e^x = 2^n × 2^r. Unlike `max`, the comparison keeps a NaN.
+        // e^x = 2^n × 2^r, where n is the integer nearest to x / ln 2. Adding `ROUNDER` leaves n plus an exponent's bias in
+        // the low bits, which shifted up are the bits of 2^n. Unlike `max`, the comparison keeps a NaN.
         let x = if value - shift < FLOOR { FLOOR } else { value - shift };
         let biased = multiply_add(x, LOG2_E, ROUNDER);
         let r = multiply_add(x, LOG2_E, ROUNDER - biased);

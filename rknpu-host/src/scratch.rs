@@ -26,10 +26,10 @@ impl Pool {
         self.buffers.iter().find(|buffer| buffer.len() >= len).expect("scratch is reserved before a plan runs")
     }
 
-    /// Sees that there is a buffer for `len` bytes.
+    /// Sees that this pool of scratch buffers has one for `len` bytes. `alloc` makes a buffer of so many bytes.
     ///
-    /// The vendor's driver syncs ranges, so one buffer does for all sizes. It also keeps A at one address, which is
-    /// the advice after reports of stale results. `rocket` syncs whole buffers, so it gets one for each power of two.
+    /// The vendor's driver syncs ranges, so one buffer does for all sizes. That also keeps A at one address, which is the
+    /// advice after reports of stale results. `rocket` syncs whole buffers, so it gets one for each power of two.
     fn reserve(&mut self, len: usize, driver: Driver, alloc: impl Fn(usize) -> Result<Buffer>) -> Result<()> {
         let size = len.next_power_of_two().max(LEAST_BYTES);
         let place = self.buffers.partition_point(|buffer| buffer.len() < size);
@@ -76,6 +76,7 @@ impl Scratch {
         for pool in &mut scratch.outputs {
             pool.reserve(2 * FLOOR_BYTES, found.driver, alloc)?;
         }
+        // An RK3576 always reads a bias and a multiplier for each column. These leave the sums as they are.
         if found.chip == Chip::Rk3576 {
             let len = rk3576::coefficient_bytes(rk3576::MAX_COLUMNS);
             let buffer = scratch.coefficients.insert(alloc(len)?);
@@ -86,8 +87,8 @@ impl Scratch {
         Ok(scratch)
     }
 
-    /// Makes room for `load`, a core's part of a step, in the buffers that `slots` names. `alloc` makes a buffer of so many
-    /// bytes.
+    /// Makes room for `load`, a core's part of a step. Steps take turns with the buffers, so `slots` says which input
+    /// buffer this one has, and which of the two for programs and for outputs. `alloc` makes a buffer of so many bytes.
     pub fn reserve(
         &mut self,
         alloc: impl Fn(usize) -> Result<Buffer> + Copy,

@@ -48,7 +48,8 @@ pub struct Tracer<K, W> {
     state: Mutex<State<W>>,
 }
 
-/// The argument of a request, if it is an `R`.
+/// Reads the argument of an ioctl if `request` is the one that takes an `R`, and otherwise gives `None`. Programs that were
+/// built before MEM_CREATE had a domain send it shorter, under another number, and that is read too.
 ///
 /// # Safety
 /// 1. `arg` must point to the structure that `request` takes.
@@ -71,7 +72,8 @@ impl<K: Kernel, W: Write> Tracer<K, W> {
         Self { kernel, state: Mutex::new(State { out, written: 0, objects: HashMap::new() }) }
     }
 
-    /// Makes a request. If it is to an NPU, it is recorded; a submit's programs are, before they can hang the board.
+    /// Passes a request on to the kernel, and records it if it is to an NPU. A submit's programs are recorded before it is
+    /// made, as they may hang the board.
     ///
     /// # Safety
     /// 1. `arg` must point to the structure that `request` takes.

@@ -119,7 +119,8 @@ impl Device {
         Ok(self.upload_together(&[matrix], precision, layout)?.remove(0))
     }
 
-    /// The same for matrices that will meet the same rows, which a [pipeline](Self::pipeline) then encodes just once.
+    /// Packs several matrices of weights that multiply the same activations into the NPU's memory, as `upload` does one.
+    /// They share an encoding, so a [pipeline](Self::pipeline) encodes each row of activations just once for them all.
     pub fn upload_together(&self, matrices: &[Matrix], precision: Precision, layout: Layout) -> Result<Vec<Weights>> {
         let Some(first) = matrices.first() else { return Ok(Vec::new()) };
         self.info().chip.require(precision)?;
@@ -130,8 +131,8 @@ impl Device {
         }
         matrices.iter().try_for_each(|matrix| matrix.check_range(precision))?;
 
-        // Integers cannot be given a coarser step, so their int4 slices are made short enough instead.
-        // The columns are 0 for now, as each matrix has its own.
+        // int4 sums have only 16 bits. Floats are rounded coarsely enough not to saturate those, but integers must stay as
+        // they are, so their slices are made short enough instead. The columns are 0 for now, as each matrix has its own.
         let mut geometry = Geometry::new(self.info().chip, precision, layout, first.depth, 0);
         if precision == Precision::Int4 && first.is_exact() {
             let integers = matrices.iter().filter_map(|matrix| match matrix.elements {
@@ -148,7 +149,8 @@ impl Device {
         })
     }
 
-    /// Makes resident weights of each matrix, or of none. They all get `encoding`, and `geometry` with their own columns.
+    /// Finds memory for all the matrices or for none, and packs them there as resident weights. They all get `encoding`,
+    /// and `geometry` with their own columns.
     fn place_and_pack(
         &self,
         matrices: &[Matrix],
@@ -183,8 +185,9 @@ fn place_together(all: &mut [Weights], state: &mut State) -> Result<()> {
         outcome.inspect_err(|_| all.iter_mut().for_each(|weights| weights.release(state)))
     };
 
-    // Each switch between address spaces is a risk under the vendor's driver, so a new one is the last resort. Weights that
-    // straddle two would need switches for every chunk of rows.
+    // Each switch between address spaces is a risk under the vendor's driver, so a new one is opened only if those in use
+    // have no room, or the current one has had its share of a large model. Weights that straddle two would need switches
+    // for every chunk of rows.
     let in_use = if state.memory.has_had_its_share() { Vec::new() } else { state.memory.spaces_in_use() };
     for space in in_use {
         match place_all(state, Spaces::Only(space)) {

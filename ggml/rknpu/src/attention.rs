@@ -78,8 +78,10 @@ impl<'a> Flash<'a> {
         self.heads.count * (Grid::of(self.keys).row_bytes() + Grid::of(self.values).row_bytes())
     }
 
-    /// How far into the cache the mask's first plane lets any token see. llama.cpp pads its view of the cache with hidden
-    /// positions, which for a short prompt are nearly all. The count is rounded up, and is only for the cost model.
+    /// How many positions of the cache are in use: those up to the last that the mask shows to any token. llama.cpp pads
+    /// its view of the cache with hidden positions, which for a short prompt are nearly all.
+    ///
+    /// The count is only for the cost model, so it is rounded up, and only the mask of the first head and sequence is read.
     fn positions_in_use(&self) -> Result<usize> {
         /// Rounding up to this lets the cost model's answer serve many steps.
         const GRANULE: usize = 32;
@@ -124,14 +126,15 @@ impl<'a> Flash<'a> {
         let hash_keys = hasher(self.keys, cached)?;
         let hash_values = hasher(self.values, cached)?;
 
-        // The mask is `[sequence][plane][token][position]`, and is repeated over sequences.
+        // The mask is `[sequence][plane][token][position]`. Its planes are repeated over the heads, and all of it over the
+        // sequences.
         let [width, height, planes, masks] = self.mask.map_or([1; 4], Tensor::ne);
         let mask = self.mask.map(|mask| values_of::<u16>(host_bytes(mask)?)).transpose()?;
         let mask_row = |plane: usize, token: usize| {
             &mask.unwrap_or_default()[((sequence % masks * planes + plane) * height + token) * width..][..positions]
         };
 
-        // The result has tokens outside heads.
+        // The result is `[sequence][token][head][channel]`.
         let slopes = self.slopes();
         let result = Shared::of(self.node)?;
         let attention = Attention {
@@ -199,8 +202,9 @@ pub struct Caches {
 }
 
 impl Caches {
-    /// The NPU's copy of the cache for a sequence of a node: its own if that is large enough or there is memory for it to
-    /// grow. Otherwise its own is freed, and it gets the common one.
+    /// Picks the `Cache` that holds the NPU's copy of one sequence's keys and values. Each layer and sequence keeps one of
+    /// its own, as long as that is large enough or there is memory for it to grow. Otherwise its own is freed, and it gets
+    /// the common one, which has to be packed anew for each user.
     fn pick(&mut self, npu: &Npu, node: &Flash, sequence: usize) -> &mut Cache {
         // A copy goes by the address of its keys, and is listed with the most positions that it has had.
         let address = node.keys.data().addr() + node.cached_sequence(sequence) * node.keys.nb()[3];

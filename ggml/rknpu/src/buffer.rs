@@ -35,7 +35,8 @@ impl BufferType for HostType {
         true
     }
 
-    /// Allocates zeroed host memory. If a loader has announced weights since the last buffer, this one is taken to be for them.
+    /// Allocates zeroed host memory. If llama.cpp's loader has asked about weights since the last buffer was allocated,
+    /// this buffer is taken to be for them, and gets a `Load` that copies them to the NPU as they are written.
     fn alloc(&self, size: usize) -> Result<Box<dyn Buffer>> {
         Ok(Box::new(HostBuffer {
             memory: Stamped::new(Pages::new(size)?),
@@ -103,7 +104,8 @@ impl HostBuffer {
     /// 1. Nothing may write the weight during the call.
     pub unsafe fn resident(&self, weight: Tensor) -> Result<Option<Resident>> {
         self.end_load()?;
-        // A copy without a stamp is of a repacked weight, and is current for as long as it exists.
+        // A stamp tells whether the bytes are still those that were copied. A repacked weight has none, as a write to it
+        // removes its copy.
         let grid = Grid::of(weight);
         // SAFETY: obligation 1.
         let is_current =
@@ -117,8 +119,8 @@ impl HostBuffer {
         Ok(lock(&self.copies).get(&grid).map(|copy| copy.resident.clone()))
     }
 
-    /// Copies weights that will meet the same rows to the NPU, if there is memory for them all. A shortage is no error: none
-    /// is copied, and the buffer is marked as full.
+    /// Copies a `family` of weights, which multiply the same activations, to the NPU, if there is memory for them all. A
+    /// shortage is no error: none is copied, and the buffer is marked as full.
     ///
     /// # Safety
     /// 1. Nothing may write those weights during the call.
@@ -126,7 +128,8 @@ impl HostBuffer {
         // The new copies may need the memory of stale ones.
         family.iter().for_each(|original| drop(lock(&self.copies).remove(&original.grid)));
 
-        // Each expert is a matrix of its own. The third dimension counts them, and is 1 for a dense weight.
+        // Each expert is a matrix of its own. The third dimension counts them, and is 1 for a dense weight. `kept` has the
+        // file's bytes of a weight that the buffer holds only repacked, in the CPU's own layout.
         let mut readers = Vec::new();
         for Original { grid, kept } in family {
             // SAFETY: obligation 1.
@@ -139,8 +142,8 @@ impl HostBuffer {
         let matrices = readers.iter().map(|(rows, depth, read)| Matrix::from_fn(*rows, *depth, read));
         let matrices = matrices.collect::<Result<Vec<_>, _>>()?;
 
-        // Dense weights share an encoding, so that their input is encoded once. Experts each get their own rows anyway, and the
-        // gains that suit one expert's channels may erase another's.
+        // Dense weights are uploaded together, so that their input is scaled and rounded just once. Experts each get their
+        // own rows anyway, and the scaling that suits one expert's channels may erase another's.
         let has_experts = family.iter().any(|original| original.grid.ne[2] > 1);
         let sharing = if has_experts { 1 } else { matrices.len().max(1) };
         let upload = |group| self.npu.device.upload_together(group, precision, self.npu.settings.layout);
@@ -151,8 +154,8 @@ impl HostBuffer {
             }
         };
 
-        // Deal the matrices back to their weights, one for each expert. A stamp will tell whether the bytes have changed since.
-        // A weight that came as `kept` bytes is repacked, and needs none, as every write to it is announced.
+        // Deal the matrices back to their weights, one for each expert. A stamp, which has a hash of the bytes, will tell
+        // whether they have changed since. A repacked weight needs none, as every write to it comes through `set_tensor`.
         for Original { grid, kept } in family {
             let resident = Resident::from_iter(uploaded.by_ref().take(grid.ne[2]));
             self.npu.uploaded_bytes.fetch_add(resident.iter().map(Weights::bytes).sum::<usize>() as u64, Relaxed);
@@ -179,12 +182,13 @@ unsafe impl Buffer for HostBuffer {
         lock(&self.load).as_mut().map_or(Layout::Plain, |load| load.admit(tensor))
     }
 
-    /// Writes a tensor, in the CPU's own layout if it is repacked. Such a tensor can be written only as a whole.
+    /// Writes `data` into a tensor, from byte `offset` on. A repacked tensor is converted to the CPU's own layout, and can
+    /// be written only as a whole. While a model loads, this also copies its weights to the NPU.
     unsafe fn set_tensor(&self, tensor: Tensor, offset: usize, data: &[u8]) -> Result<()> {
         if tensor.is_repacked() {
             // SAFETY: the trait's caller keeps all else off the tensor meanwhile.
             unsafe { ggml_backend::repack(tensor, data) }?;
-            // Its copy has no stamp that would show the change.
+            // Its copy on the NPU has no hash by which the change would be noticed, so it is dropped now.
             lock(&self.copies).remove(&Grid::of(tensor));
         } else {
             // SAFETY: the trait's caller keeps all else off the tensor meanwhile.
@@ -200,6 +204,7 @@ unsafe impl Buffer for HostBuffer {
         Ok(())
     }
 
+    /// Reads a tensor's bytes from `offset` on. It fails for one that is repacked, whose original layout is gone.
     unsafe fn get_tensor(&self, tensor: Tensor, offset: usize, data: &mut [u8]) -> Result<()> {
         if tensor.is_repacked() {
             return Err(format!("{tensor:?} is repacked for the CPU; with GGML_RKNPU_REPACK=0 it can be read").into());

@@ -19,8 +19,8 @@ impl Stream {
         Self { npu, caches: Caches::default(), angles: Angles::default() }
     }
 
-    /// Computes the first of `nodes`, with as many more as go well with it, and gives their number, which is at least 1.
-    /// `readers` tells a chain which of its values must be stored.
+    /// Computes the first of `nodes`, with as many more as can run in the same call, and gives their number, which is at
+    /// least 1. `readers` tells which values are read later, and so must be stored.
     fn advance(&mut self, nodes: &[Tensor], readers: &Readers) -> Result<usize> {
         let npu = &*self.npu;
         let node = nodes[0];
@@ -31,7 +31,8 @@ impl Stream {
             _ => {}
         }
 
-        // A chain is best, unless there are more independent products than one of its stages takes.
+        // A chain, which runs products and the ops between them as one pipeline, is best. It is not tried if there are more
+        // independent products than it lets share one input.
         let products = product::independent(nodes);
         if products.len() <= chain::MAX_SHARING {
             let count = chain::compute(npu, nodes, readers, &mut self.angles)?;
@@ -50,6 +51,7 @@ impl Stream {
 }
 
 impl Backend for Stream {
+    /// Computes a graph's nodes in order, several at a time where they can share a call of the NPU.
     fn compute(&mut self, graph: Graph) -> Result<()> {
         let nodes = Vec::from_iter(graph.nodes());
         let readers = Readers::new(graph);

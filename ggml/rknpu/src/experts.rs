@@ -24,7 +24,8 @@ impl Npu {
         let ids = node.c.src(2).ok_or("MUL_MAT_ID has no ids")?;
         // Each expert's matrix has `n` rows, of depth `k`.
         let [k, n, experts, _] = node.b.ne();
-        // A pick is a token's slot, and has a row of the result. A token has a row of A for each slot, or one for all.
+        // Each token has `slots` ids. A pick is one of those, numbered across all tokens, and has a row of the result. A
+        // token has a row of A for each slot, or one for all.
         let slots = ids.ne()[0];
         let token_rows = node.a.ne()[1];
         let mut picks = vec![Vec::new(); experts];

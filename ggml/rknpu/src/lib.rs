@@ -76,7 +76,8 @@ struct Npu {
 }
 
 impl Rknpu {
-    /// Builds a registry with one device. A precision that the chip lacks gives way to its finest; see [`Settings::check`].
+    /// Builds ggml's registry with one device. If the chip lacks the precision that the settings ask for, its most precise
+    /// one is taken instead. [`Settings::check`] tells beforehand whether the user has ruled that out.
     pub fn new(device: Device, settings: &Settings) -> Self {
         let mut settings = settings.clone();
         let chip = device.info().chip;
@@ -123,6 +124,7 @@ impl Rknpu {
 }
 
 impl Npu {
+    /// One line for people, with the chip, its cores in use, their clock, the driver and the weights' precision.
     fn description(&self) -> String {
         let info = self.device.info();
         let chip = info.chip;
@@ -147,6 +149,8 @@ impl Npu {
 struct Accelerator(Arc<Npu>);
 
 impl ggml_backend::Device for Accelerator {
+    /// The device is an accelerator, except in ggml's RPC server, which passes over accelerators and so is told that it is
+    /// a GPU.
     fn info(&self) -> DeviceInfo {
         DeviceInfo {
             name: REGISTRY_NAME.into(),

@@ -57,8 +57,9 @@ impl AttentionProbe {
     }
 }
 
-/// Whether a single row is the one that a prompt's logits come from. llama.cpp picks it out of the batch before the
-/// last feed-forward block, which is at most this many ops before the output head.
+/// Whether a single row of activations is the one that a prompt's logits come from, and so belongs to a prefill. llama.cpp
+/// picks it out of the batch with a `GET_ROWS` before the last feed-forward block, which is at most `REACH` ops before the
+/// output head.
 fn ends_a_prefill(activations: Tensor) -> bool {
     const REACH: usize = 24;
 
@@ -93,6 +94,7 @@ impl Npu {
                 suits.then_some(()).ok_or("the NPU keeps only matrices of weights".into()),
             );
         }
+        // This ggml may have a known op in a form that we do not know.
         if let Some(doubt) = node.doubt() {
             return Err(doubt);
         }
@@ -108,12 +110,14 @@ impl Npu {
         self.device.info().chip.require(Precision::Fp16).map_err(|error| format!("it needs fp16: {error}").into())
     }
 
-    /// Whether the NPU takes a product, or else why not. The first question about a model's weights also ends their load.
+    /// Whether the NPU takes a product, or else why not. The first question about a model's weights also ends their load,
+    /// and copies to the NPU those that are still due.
     fn place_product(&self, product: MulMat) -> Result<(), Refusal> {
         let MulMat { a, b, .. } = product;
         let owner = product.owner();
 
-        // First, whether the NPU can have the operands at all.
+        // First, whether the NPU can have the operands at all. `owner` is our buffer, if the weights lie in one. Any B but
+        // weights is packed for each call, in fp16.
         if let Some(owner) = owner {
             owner.end_load().map_err(|error| format!("its weights cannot be copied: {error}"))?;
             if owner.leaves_out(b) {
@@ -138,8 +142,9 @@ impl Npu {
             Placement::Prefill | Placement::Auto => {}
         }
 
-        // The cost model decides the rest. `resident` is the precision of B's copy, if it has or will get one, and `b_bytes` is
-        // what the CPU would read of one matrix.
+        // The cost model decides the rest. `resident` is the precision of B's copy, if it has or will get one, and
+        // `b_bytes` is what the CPU would read of one matrix. No more than `PRICED` products are priced, as more cost in
+        // proportion.
         let [k, n, ..] = b.ne();
         let resident = has_weights.then(|| owner.map_or(self.settings.precision, |owner| owner.precision_of(b)));
         let b_bytes = n * Grid::of(b).row_bytes();
@@ -183,7 +188,7 @@ impl Npu {
     /// Whether the NPU takes an op that works on each token by itself, or else why not. The host computes such an op in the
     /// passes between products, so it is taken only soon after one of those, unless the NPU is set to take all it can.
     fn place_row_op(&self, node: Tensor) -> Result<(), Refusal> {
-        // A batch without outputs has these among its last layer's products.
+        // A batch without outputs has empty nodes among its last layer's products. They cost nothing to take.
         if node.elements() == 0 {
             return Ok(());
         }
@@ -218,8 +223,8 @@ impl Npu {
         let model = self.device.cost_model();
         match *question {
             Question::Products { shape, count, resident, b_bytes } => {
-                // Without the page map, weights are read at each use to see that they have not changed. That is priced as a
-                // product on the CPU with no rows, and counts against the NPU.
+                // Where the kernel's page map cannot tell that weights have not been written, they are hashed at each use.
+                // That is priced as a product on the CPU with no rows, and counts against the NPU.
                 let is_hashed = resident.is_some() && PageMap::get().is_none();
                 let check = if is_hashed { model.cpu(Shape { m: 0, ..shape }, b_bytes) } else { 0.0 };
                 // A B that is not resident has no layout, and is packed in fp16 by the call.

@@ -37,8 +37,9 @@ impl<'a> MulMat<'a> {
         };
         check_rows(a)?;
         check_rows(b)?;
-        // Only weights that are not quantised, whose blocks have one element, are refused for this. Beside quantised weights the
-        // CPU would round the activations to 8 bits. Their range is kept by each row's scale.
+        // A node may ask that its activations keep more bits than the NPU gives them. That is heeded only for weights that
+        // are not quantised, whose blocks have one element. Beside quantised weights the CPU too would round the
+        // activations to 8 bits, and each row's scale keeps their range.
         if node.asks_for_range(ACTIVATION_PRECISION) && b.ty().block_len() == 1 {
             return Err("it asks for activations in more bits than the NPU takes".into());
         }
@@ -55,8 +56,9 @@ impl<'a> MulMat<'a> {
         self.c.op() == Op::MUL_MAT_ID
     }
 
-    /// The number of products, and the rows of each. All rows that meet one matrix of `b` in a run go together, so
-    /// grouped-query attention packs each head's keys once. For experts it is what an even choice would give.
+    /// How many plain products the node is, and the rows of `a` in each. Consecutive rows that meet the same matrix of `b`
+    /// are one product, so grouped-query attention packs each head's keys once. For experts it is an estimate, as if the
+    /// tokens picked them evenly.
     pub fn batch(&self) -> (usize, usize) {
         let [_, rows, a2, a3] = self.a.ne();
         let [_, columns, b2, b3] = self.b.ne();
@@ -97,8 +99,9 @@ impl<'a> MulMat<'a> {
         self.b.ty().block_len() == 1
     }
 
-    /// Whether the weights are not quantised and `a` holds only counts, which are whole multiples of 1/256. The CPU must then
-    /// multiply, so that the sums are exact. The search stops at the first row that holds anything else.
+    /// Whether the weights are not quantised and `a` holds only counts: whole multiples of 1/256, such as indices, ones and
+    /// halves. A graph may rely on their sums being exact, which fp16 does not give, so the CPU must then multiply. The
+    /// search stops at the first row that holds anything else.
     pub fn multiplies_counts(&self) -> Result<bool> {
         let read = row_reader(self.a, 0)?;
         let mut row = vec![0.0; self.a.ne()[0]];
@@ -118,8 +121,8 @@ impl<'a> MulMat<'a> {
 
     /// Decides who multiplies. All that comes before the node must have been computed, as this reads `a`.
     ///
-    /// The CPU does if `a` holds counts that must stay exact, or if weights in our buffer get no copy. The NPU packs any other
-    /// `b` for the call, which takes fp16.
+    /// The CPU does if `a` holds values such as indices, whose sums must stay exact, or if the weights lie in our buffer
+    /// and get no copy on the NPU. Any other `b` is packed for this one call, if the chip has the fp16 that this takes.
     pub fn route(&self, npu: &Npu) -> Result<Route> {
         Ok(match self.owner() {
             _ if self.multiplies_counts()? => Route::Cpu,

@@ -40,7 +40,9 @@ impl Stamped {
         crate::lock(&self.seals)
     }
 
-    /// Records what some bytes hold now, and starts to watch their whole pages.
+    /// Records a hash of some bytes, by which `matches` can tell later whether they have changed. Where it can, it also
+    /// seals the whole pages among them, so that the kernel shows any write there, and only the bytes at the two ends need
+    /// hashing again.
     ///
     /// # Safety
     /// 1. Nothing may write at `addresses` during the call.
@@ -59,8 +61,9 @@ impl Stamped {
         }
     }
 
-    /// Whether the stamp's bytes are as they were. If its whole pages are still sealed, they have not been written, and only the
-    /// bytes before and after them are hashed. Otherwise all are.
+    /// Whether some bytes are as they were when `stamp` recorded their hash. If the kernel's page map shows that their
+    /// whole pages are still sealed, and so have not been written, only the bytes before and after those are hashed.
+    /// Otherwise all are.
     ///
     /// # Safety
     /// 1. Nothing may write those bytes during the call.
@@ -78,8 +81,9 @@ impl Stamped {
         }
     }
 
-    /// Seals some pages, unless they still are, so that the kernel will show any write to them. Earlier seals that overlap them
-    /// lapse, and the result, too, can be upgraded only until that happens to it.
+    /// Seals some pages, unless they still are, so that the kernel will show any write to them. The result is a handle that
+    /// can be upgraded until any of those pages is sealed anew. That hides earlier writes, so the seals that overlap the
+    /// new one are dropped.
     ///
     /// It gives `None` if there is no page map, the pages are too few to be worth it, or the system refuses.
     ///

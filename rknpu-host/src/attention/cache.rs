@@ -127,9 +127,11 @@ pub(super) struct Packed {
 }
 
 impl Cache {
-    /// Sees that there is room for so many positions, and gives the cache with its buffers. New buffers start empty.
+    /// Sees that the NPU's copy of the keys and values has room for so many positions, and gives it. New buffers start
+    /// empty.
     ///
-    /// A cache that is outgrown gets room for half as many again, unless its slices were still shorter than the new ones.
+    /// A cache that is outgrown gets room for half as many again. The exception is one so short that its values were packed
+    /// in shorter slices than they need now, which is replaced as if there had been none.
     pub(super) fn fit(
         &mut self,
         device: &Arc<Shared>,
@@ -185,7 +187,8 @@ impl Packed {
         positions.filter(|position| self.runs[position / RUN].unfit >> (position % RUN) & 1 != 0)
     }
 
-    /// Packs and syncs those runs of some positions whose length or hash has changed. Gives the modelled work that it was.
+    /// Brings the NPU's copy of some positions up to date. They are taken in runs of `RUN`, and a run is packed and flushed
+    /// if its length or its hash has changed. Gives the host's work that this was, for the cost model.
     pub fn update(&mut self, cached: Cached, positions: Range<usize>) -> Result<Work> {
         let runs = positions.start / RUN..positions.end.div_ceil(RUN);
         let refresh = |index: usize| {
@@ -194,7 +197,7 @@ impl Packed {
             (self.runs[index].packed != packed).then(|| (index, Run { packed, unfit: self.pack(cached, positions) }))
         };
         let changed: Vec<_> = runs.clone().into_par_iter().filter_map(refresh).collect();
-        // If a sync fails, they are packed again next time.
+        // The changed runs count as unpacked until the flush has succeeded, so after a failure they are packed again.
         changed.iter().for_each(|&(index, _)| self.runs[index] = Run::default());
         if let Some(((first, _), (last, _))) = changed.first().zip(changed.last()) {
             self.flush(first * RUN..(last + 1) * RUN)?;
@@ -203,8 +206,9 @@ impl Packed {
         Ok(self.shape.updating(changed.len() * RUN, runs.len() * RUN * cached.position_bytes))
     }
 
-    /// Packs one run for every head, with zeros after `positions` if that is shorter. Gives a bit for each position of the
-    /// run at which some head's key or value is not finite in fp16.
+    /// Packs the keys and values of one run of `RUN` positions as the NPU's weights, for every head, with zeros after
+    /// `positions` if that is shorter. Gives a bit for each position of the run at which some head's key or value is not
+    /// finite in fp16.
     fn pack(&self, cached: Cached, positions: Range<usize>) -> u32 {
         let shape = self.shape;
         let tile = Precision::Fp16.tile();
@@ -231,6 +235,7 @@ impl Packed {
         // run's values are transposed first.
         let mut transposed = vec![[0u16; RUN]; shape.value_columns()];
         for head in 0..shape.heads.count {
+            // `rank` is the head's number among those in its core's buffer.
             let (buffer, rank) = self.head(head);
             let keys = shape.keys(rank, positions.start)..shape.keys(rank, positions.start + RUN);
             // SAFETY: these bytes are the run's own, and no job is running.
@@ -241,7 +246,8 @@ impl Packed {
                 round(cached.value, shape.heads.value_depth, positions.start + offset, head, &mut halves);
                 transposed.iter_mut().zip(&halves).for_each(|(channel, &half)| channel[offset] = half);
             }
-            // The run is one tile in each group of channels.
+            // A slice of the values is `[kernel group][run][channel of the group][position of the run]`, so this run has
+            // one stretch of bytes in each kernel group.
             let first = shape.values(rank, positions.start / shape.slice)
                 + FP16_BYTES * tile.columns * (positions.start % shape.slice);
             for (group, channels) in transposed.chunks(tile.columns).enumerate() {
@@ -254,7 +260,8 @@ impl Packed {
         unfit
     }
 
-    /// Syncs the keys of some positions, and the whole slices that their values lie in.
+    /// Flushes to the NPU the keys of some positions, and the whole slices that their values lie in. Each core's buffer
+    /// holds several heads, and `rank` is a head's number there.
     fn flush(&self, positions: Range<usize>) -> Result<()> {
         let shape = self.shape;
         let slices = positions.start / shape.slice..positions.end.div_ceil(shape.slice);

@@ -51,7 +51,8 @@ impl Heads {
     /// The most positions in a cache. With more, a unit's tasks would not fit one job.
     pub const MAX_POSITIONS: usize = 1 << 17;
 
-    /// Fails unless these heads, with so many positions, are within those limits.
+    /// Fails unless the heads' sizes and number, and the number of positions, are at least 1 and within the NPU's limits
+    /// for attention.
     pub fn check(self, positions: usize) -> Result<()> {
         let limits = [
             ("elements in a key", self.key_depth, Self::MAX_DEPTH),
@@ -118,7 +119,9 @@ pub(crate) struct Visible {
 }
 
 impl Visible {
-    /// What a token sees, from its row of the mask as the bits of fp16. If all is hidden, the range is empty.
+    /// What a token sees, from its row of the mask as the bits of fp16: the range from the first position that is not
+    /// hidden to the last, which is empty if all are. It is plain if the mask is zero throughout that range, and so need
+    /// not be added.
     fn of(mask: &[u16]) -> Self {
         const GROUP: usize = 32;
         // Find the first and the last group that show anything. This test has no branch, and so vectorises.
@@ -136,8 +139,9 @@ impl Visible {
         Self { positions: start..end, is_plain: mask[start..end].iter().fold(0, |any, bits| any | bits) == 0 }
     }
 
-    /// The span of what any of some tokens sees. It is plain if each of them is, even if positions between theirs are
-    /// hidden. So that flag is good for pricing, but not for skipping the mask.
+    /// The range that covers all that any of some tokens sees. `is_plain` says that each token's mask is zero within its
+    /// own range. Positions between those ranges may still be hidden, so that flag is good for pricing, but not for
+    /// skipping the mask.
     fn union<'a>(all: impl IntoIterator<Item = &'a Self>) -> Self {
         let seeing = all.into_iter().filter(|one| !one.positions.is_empty()).cloned();
         let join = |a: Self, b: Self| Self {
@@ -153,6 +157,8 @@ impl Attention<'_> {
         self.mask.map_or(1, |mask| mask.planes)
     }
 
+    /// Fails unless the sizes are within the limits, any mask has at least one plane, and any sinks and slopes have a value
+    /// for each query head.
     fn check(&self) -> Result<()> {
         self.heads.check(self.cached.positions)?;
         let is_for_each_head =
@@ -165,7 +171,8 @@ impl Attention<'_> {
             .ok_or_else(|| Error::Invalid("a mask needs a plane, and sinks and slopes one value a head".into()))
     }
 
-    /// What each token sees in each plane of the mask, at the index `token × planes + plane`.
+    /// What each token sees, at the index `token × planes + plane`. The mask has a plane for all heads, or several that the
+    /// heads take in turn.
     fn visible(&self) -> Vec<Visible> {
         let planes = self.planes();
         let positions = self.cached.positions;
@@ -173,6 +180,7 @@ impl Attention<'_> {
             Some(mask) => Visible::of(&(mask.row)(index % planes, index / planes)[..positions]),
             None => Visible { positions: 0..positions, is_plain: true },
         };
+        // A thread takes at least 16 rows of the mask at a time.
         (0..self.tokens * planes).into_par_iter().with_min_len(16).map(scan).collect()
     }
 
@@ -184,10 +192,11 @@ impl Attention<'_> {
     }
 }
 
-/// Turns scores into weights in fp16, in `out`, and gives what their products with the values are to be multiplied by. That
-/// factor does softmax's division. It is 0 if nothing is seen, and NaN if a score is.
+/// Turns a row of scores into softmax's weights in fp16, in `out`, and gives the factor by which their products with the
+/// values must be multiplied. That does softmax's division, and undoes `WEIGHT_GAIN`, which keeps small weights out of
+/// fp16's subnormals. The factor is 0 if all positions are hidden, and NaN if a score is NaN.
 ///
-/// `sink` is one more score, which only adds to the divisor; −∞ stands for none. `scores` is spoilt.
+/// `sink` is one more score, which only adds to the divisor; −∞ stands for none. `scores` is overwritten.
 pub(crate) fn softmax(scores: &mut [f32], sink: f32, out: &mut [u8]) -> f32 {
     // The floor leaves zeros, and not NaN, if all are hidden.
     let top = row::greatest(scores).max(sink).max(f32::MIN);
@@ -241,9 +250,11 @@ impl Running<'_, '_> {
         })
     }
 
-    /// Turns one row's products with the keys into its weights, and gives the scale for their products with the values.
+    /// Turns one query's products with the keys into softmax's weights, and gives the scale for their products with the
+    /// values. `row` is the query's number in the row block of `sums`.
     ///
-    /// `out` has an fp16 for every position in the unit's slices, and gets zeros outside the range that the token sees.
+    /// `out` has an fp16 for every position in the slices of values that this row block sees any of. It gets zeros outside
+    /// the range that the token sees.
     fn weigh(&self, sums: &Sums, row: usize, out: &mut [u8]) -> Scales {
         let &Attention { scale, cap, mask, sinks, .. } = self.attention;
         let (token, head) = self.query_of(sums.block, row);
@@ -253,7 +264,8 @@ impl Running<'_, '_> {
             out.fill(0);
             return Scales::of(0.0);
         }
-        // The loops take whole tiles, and the weights outside those are zeros.
+        // `first` is the position that `out` starts at. The loops take whole groups of `TILE_DEPTH` positions, so `span` is
+        // the seen range rounded out to those, and the weights outside it are zeros.
         let first = self.unit(sums.block).slices.start * self.packed.shape.slice;
         let span = seen.start / TILE_DEPTH * TILE_DEPTH..seen.end.next_multiple_of(TILE_DEPTH);
         let (before, rest) = out.split_at_mut(FP16_BYTES * (span.start - first));
@@ -267,8 +279,8 @@ impl Running<'_, '_> {
             before.fill(f32::NEG_INFINITY);
             after.fill(f32::NEG_INFINITY);
 
-            // Collect the scores that are seen, from each piece that has some. The block has one part and one input, both
-            // number 0, and a key is never deeper than one slice.
+            // Collect the scores that are seen, from each piece that has some. The row block has one part and one encoding,
+            // both number 0, and a key is never deeper than one slice.
             let factor = scale * sums.scales(0, row).scale;
             for (_, piece, partials) in sums.of(0, row) {
                 let shared = seen.start.max(piece.columns.start)..seen.end.min(piece.columns.end);
@@ -291,7 +303,8 @@ impl Running<'_, '_> {
         })
     }
 
-    /// Adds up one row's products with the values, and hands it to the caller.
+    /// Adds up the partial sums of one row's products with the values, scales them, and hands that result to the caller.
+    /// `row` counts from the start of the row block, which has one part and one encoding, both number 0.
     fn finish(&self, sums: &Sums, row: usize) {
         let (token, head) = self.query_of(sums.block, row);
         with_row(&FLOATS, self.attention.heads.value_depth, |result| {
@@ -320,6 +333,8 @@ fn add_mask(scores: &mut [f32], mask: &[u16], slope: f32) {
 }
 
 impl Passes for Running<'_, '_> {
+    /// The buffer, and the offset in it, of the cached keys or values that a piece multiplies by. Its row block belongs to
+    /// a unit, which is some tokens' queries for one head of the cache. `rank` is that head's number within the buffer.
     fn panel(&self, piece: &Piece) -> (&Buffer, usize) {
         let unit = self.unit(piece.block);
         let shape = self.packed.shape;
@@ -330,7 +345,9 @@ impl Passes for Running<'_, '_> {
         }
     }
 
-    /// A row comes here three times: to encode its query, to turn its scores into weights, and to hand over its result.
+    /// The host's work on some rows. Each comes here three times: to encode its query, to turn its scores into softmax's
+    /// weights, and to hand over its result. `from` has the sums that are read, and `to` takes the rows of the next
+    /// product, in its one encoding, number 0.
     fn pass(&self, rows: Range<usize>, from: Option<&Sums>, mut to: Option<&mut InputRows>) {
         for row in rows {
             match (from, to.as_deref_mut()) {

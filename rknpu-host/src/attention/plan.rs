@@ -48,12 +48,14 @@ pub struct Planner<'a> {
 }
 
 impl Planner<'_> {
-    /// Cuts the tokens into runs, and gives a unit for each run and head.
+    /// Cuts attention into units. A unit is the queries of some consecutive tokens for one head of the cache, with the
+    /// positions that they see.
     fn units(&self) -> Vec<Unit> {
         // The positions in a kernel group. It has nothing to do with a group of heads.
         let group = Precision::Fp16.tile().columns;
         let farthest = self.visible.iter().map(|token| token.positions.end).max().unwrap_or(0);
-        // A step has a unit of each kind for each core, and their weights may share one buffer.
+        // A row of softmax's weights has an fp16 for each position. The two factors of 2 leave room for other units: a step
+        // has some for each core, and their weights may share one buffer.
         let row_bytes = 2 * FP16_BYTES * farthest.next_multiple_of(self.shape.slice).max(self.shape.slice);
         let rows = UNIT_ROWS.min(self.setup.scratch / 2 / row_bytes);
         let mut units = Vec::new();
@@ -77,7 +79,8 @@ impl Planner<'_> {
         Panel { columns, core: self.setup.cores[unit.head % self.setup.cores.len()], space: self.space }
     }
 
-    /// Adds the block of a unit's queries times its keys, and gives its number.
+    /// Adds the row block that multiplies a unit's queries by its keys, and gives its number. A unit is some tokens'
+    /// queries for one head of the cache. The keys are the B of that product, with a column for each position.
     fn add_scores(&self, plan: &mut Plan, unit: &Unit) -> usize {
         let depth = self.heads.key_depth;
         let Range { start, end } = unit.positions;
@@ -86,7 +89,8 @@ impl Planner<'_> {
         let panels = Vec::from_iter(runs.map(|run| self.panel(unit, start + run.start..start + run.end)));
         let parts = [Part { geometry, panels: &panels, input: 0, is_transient: false }];
 
-        // Price the passes at both ends. Widening and adding a mask costs about as much as two norms.
+        // Price the host's work: encoding the queries before the product, and the softmax after it, which writes `weights`.
+        // Converting a mask from fp16 and adding it costs about as much as two norms.
         let rows = unit.tokens.len() * self.heads.group;
         let encoding = (Work::of_bytes(FP32_BYTES * depth) + Work::to_encode(geometry)) * rows;
         let softmax = self.visible[unit.tokens.clone()].iter().map(|token| {
@@ -102,8 +106,9 @@ impl Planner<'_> {
         plan.add(rows, &parts, encoding, softmax.sum::<Work>() + weights)
     }
 
-    /// Adds the block of a unit's weights times its values, and gives its number. It has no cost of encoding, as its rows
-    /// are made when the scores are drained.
+    /// Adds the row block that multiplies a unit's softmax weights by its values, and gives its number. A unit is some
+    /// tokens' queries for one head of the cache. There is no cost of encoding, as the rows are made when the scores are
+    /// drained.
     fn add_values(&self, plan: &mut Plan, unit: &Unit) -> usize {
         let depth = unit.slices.len() * self.shape.slice;
         let columns = self.heads.value_depth;
@@ -118,9 +123,11 @@ impl Planner<'_> {
         plan.add(rows, &stage.parts, Work::default(), draining * rows)
     }
 
-    /// Gives the plan, and what each of its blocks stands for.
+    /// Plans attention, and gives what each of the plan's row blocks stands for.
     ///
-    /// Each step has the scores of some units, and the values of those whose softmax ran beside the step before.
+    /// A unit is some tokens' queries for one head of the cache, and has two row blocks: its scores, and its product with
+    /// the values. Each step has the scores of some units, and the values of those whose softmax the host did during the
+    /// step before.
     pub fn plan(&self) -> (Plan, Schedule) {
         let units = self.units();
         let cores = self.setup.cores.len();

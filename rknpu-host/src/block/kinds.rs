@@ -70,8 +70,8 @@ pub(super) fn length(row: &[f32]) -> f32 {
     row.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt() as f32
 }
 
-/// Packs a recipe's fp16 weights, one product after another. `fill` gets a product's number, a column, and that column's
-/// weights as zeros, which it sets. Fails if a weight is not finite in fp16.
+/// Packs the fp16 weights of all the products in a `Block`'s recipe, one product after another. `fill` gets a product's
+/// number, a column, and that column's weights as zeros, which it sets. Fails if a weight is not finite in fp16.
 pub(super) fn pack(recipe: &Recipe, fill: impl Fn(usize, usize, &mut [f32]) + Sync) -> Result<Vec<u8>> {
     let mut packed = vec![0; recipe.weight_bytes];
     let tile = Precision::Fp16.tile();
@@ -108,9 +108,10 @@ pub(super) fn read_scaled(weights: Matrix, index: usize, factor: f32, row: &mut 
 }
 
 impl Device {
-    /// `f(scale × (A × Bᵀ) + bias)` in fp16, with a scale and a bias for each row of `weights`.
+    /// Builds a `Block`, a sequence of tasks for one submit, that computes `f(scale × (A × Bᵀ) + bias)` in fp16. B is
+    /// `weights`, each of whose rows has a scale and a bias, and `f` is the activation.
     ///
-    /// The sums must stay within ±65504 unless a table takes them.
+    /// The sums must stay within ±65504, unless the activation is a `Table`.
     pub fn linear(
         &self,
         weights: Matrix,
@@ -118,15 +119,16 @@ impl Device {
         bias: Option<&[f32]>,
         activation: Activation,
     ) -> Result<Block> {
-        // The float path has no bias of its own, so that is the weight of an input that is always 1.
+        // No bias in the output stage is established for floats, so the bias is the weight of one more input, which is
+        // always 1.
         let columns = weights.rows;
         let depth = weights.depth + usize::from(bias.is_some());
         check_widths(&[depth, columns])?;
         check_channels("scales", scales.map(<[_]>::len), columns)?;
         check_channels("biases", bias.map(<[_]>::len), columns)?;
 
-        // A gate is the product times a table of it, in two more tasks. Any other table follows in the product's own
-        // task.
+        // SiLU and GELU are the product times a table of it, in two more tasks. The table is the sigmoid, or the normal
+        // distribution's Φ, which is flat beyond ±6. Any other table follows in the product's own task.
         let (table, is_gate) = match activation {
             Activation::None => (None, false),
             Activation::Silu => (Some(sigmoid()), true),
@@ -147,7 +149,8 @@ impl Device {
             bias.and_then(|bias| bias.get(column)).inspect(|&&bias| row[weights.depth] = bias);
         })?;
 
-        // The host sets the input of the bias, and undoes the table's scaling.
+        // The host sets the input of the bias, and undoes the table's scaling. The rows themselves are not scaled, so their
+        // factor is 1.
         let [scale, shift] = table.as_ref().map_or([1.0, 0.0], |table| table.restore);
         let given = weights.depth;
         let prepare = move |rows: &mut [Vec<f32>]| {
@@ -158,7 +161,8 @@ impl Device {
         Block::new(self, recipe, table, &packed, host_steps)
     }
 
-    /// Divides each row by its norm, and multiplies it by `weight`. The sum of squares is a product.
+    /// Builds a `Block`, a sequence of tasks for one submit, that divides each row by its norm and multiplies it by
+    /// `weight`. The sum of squares is a product, and its inverse root comes from a look-up table.
     pub fn norm(&self, norm: Norm, weight: &[f32]) -> Result<Block> {
         let columns = weight.len();
         let (count, epsilon) = match norm {
@@ -169,8 +173,9 @@ impl Device {
         if !(0.0..=1e6).contains(&epsilon) {
             return Err(Error::Invalid(format!("a norm's ε is {epsilon}")));
         }
-        // ε is the square of one more element. With the largest from 1/2 to 1, the mean square is from 1/(4 n) to 1. A table
-        // covers a sixteenth of that, and lifts anything smaller by 16, so it is applied until any mean has come within.
+        // ε goes in as the square of one more element. The host puts a row's largest element from 1/2 to 1, so the mean
+        // square over `n` is from 1/(4 n) to 1. The table of 1/√x reaches down only to 1/16, and gives 4 below that. So it
+        // takes a look-up for each factor of 16, or four bits, in 4 n.
         let n = (columns + 1).next_power_of_two();
         let table = Table::direct(0.0625..=1.0625, RSQRT_FRACTION_BITS, |x| x.sqrt().recip());
         // The recipe has one input, which is value 0. Each round multiplies the mean by the square of the last look-up,
@@ -211,7 +216,8 @@ impl Device {
         Block::new(self, recipe, Some(table), &packed, HostSteps::new(1, columns, prepare, results))
     }
 
-    /// Softmax but for its division: each row gives `exp(x − max x)`, and then one more column with their sum.
+    /// Builds a `Block`, a sequence of tasks for one submit, that is softmax but for its division. Each row of `columns`
+    /// gives `exp(x − max x)`, and then one more column with their sum.
     pub fn exp_and_sum(&self, columns: usize) -> Result<Block> {
         check_widths(&[columns])?;
         let table = Table::new(LEAST_EXPONENT..=0.0, f64::exp)?;
@@ -221,6 +227,7 @@ impl Device {
         let sum = recipe.product(exponentials, 1, OutputStage::PLAIN);
         let packed = pack(&recipe, |_, column, row| row[..columns].fill(if column == 0 { 1.0 } else { 0.0 }))?;
         let prepare = move |rows: &mut [Vec<f32>]| {
+            // The host subtracts the maximum, and keeps the row within the table's range. Its results need no factor.
             let most = rows[0][..columns].iter().copied().fold(f32::MIN, f32::max);
             rows[0][..columns].iter_mut().for_each(|value| *value = (*value - most).clamp(LEAST_EXPONENT, 0.0));
             Some(1.0)
@@ -242,8 +249,8 @@ impl Device {
         Block::new(self, recipe, None, &[], HostSteps::new(2, columns, |_| Some(1.0), results))
     }
 
-    /// `(A × Bᵀ + bias) × scale` from int8 to saturated int8, for [`Block::run_int8`]. Each row of `weights` has a bias
-    /// and a scale, which keeps 14 bits relative to the largest.
+    /// Builds a `Block` that computes `(A × Bᵀ + bias) × scale` from int8 to saturated int8, for [`Block::run_int8`]. B is
+    /// `weights`, each of whose rows has a bias and a scale. A scale keeps 14 bits relative to the largest.
     pub fn requantised(&self, weights: Matrix, bias: &[i32], scales: &[f32]) -> Result<Block> {
         let Matrix { rows: columns, depth, elements: Elements::Integers(all) } = weights else {
             return Err(Error::Invalid("a requantised product needs int8 weights".into()));
@@ -255,9 +262,9 @@ impl Device {
         if !(1e-9..=128.0).contains(&largest) {
             return Err(Error::Invalid(format!("the largest scale is {largest}; it must be from 1e-9 to 128")));
         }
-        // A channel's scale is `multiplier / 2^first_shift × gain / 2^last_shift`. The gain is the largest scale in 14 bits, and
-        // each multiplier is that channel's share of it in as many. The first stage rounds to whole numbers, so it keeps four
-        // bits more than the result has.
+        // The output stage scales twice, so a channel's scale is `multiplier / 2^first_shift × gain / 2^last_shift`. The
+        // gain is the largest scale in 14 bits, and each multiplier is that channel's share of it in as many. The first
+        // scaling rounds to whole numbers, so its result is left at least 16 times as large as the final one.
         let shift = MULTIPLIER_BITS - 1 - largest.log2().floor() as i32;
         let first_shift = MULTIPLIER_BITS - (largest * 16.0).log2().ceil().max(0.0) as i32;
         let last_shift = shift + MULTIPLIER_BITS - first_shift;
@@ -268,6 +275,7 @@ impl Device {
             scale: (gain as i16, last_shift as u8),
             ..OutputStage::PLAIN
         };
+        // The recipe has one input, which is value 0. The host scales neither that nor the result.
         let mut recipe = Recipe::new(Precision::Int8, 1, depth);
         let results = vec![(recipe.product(0, columns, stage), columns, [1.0, 0.0])];
 

@@ -52,8 +52,11 @@ struct HostSteps {
 }
 
 impl HostSteps {
-    /// For `inputs` matrices with rows of `depth`. `prepare` readies a row of each, and gives a factor for its results, or
-    /// `None` to refuse it. Each of `results` is a value, its real columns, and the scale and the shift that the host applies.
+    /// Describes what the host does before and after a `Block`'s tasks, for `inputs` matrices with rows of `depth`.
+    ///
+    /// `prepare` may change a row of each input. It gives a factor by which that row's results are multiplied, or `None` to
+    /// refuse it. Each of `results` is the number of one of the recipe's values, its columns without padding, and the scale
+    /// and the shift that the host applies to it.
     fn new(
         inputs: usize,
         depth: usize,
@@ -79,7 +82,8 @@ impl Block {
     /// The longest row at any of its steps.
     pub const MAX_WIDTH: usize = recipe::MAX_WIDTH;
 
-    /// Uploads `packed`, the weights of the recipe's products, which is empty if it has none. Fails on any chip but the RK3588.
+    /// Makes a block that runs the tasks of `recipe`, with any look-up `table` that those use. It uploads `packed`, the
+    /// weights of the recipe's products, which is empty if it has none. Fails on any chip but the RK3588.
     fn new(
         device: &Device,
         recipe: Recipe,
@@ -127,7 +131,8 @@ impl Block {
         Ok(rows)
     }
 
-    /// Runs it on rows of floats, in one submit on each core unless they are very many.
+    /// Takes each row of `inputs` through the block's tasks in fp16, and writes its results to `output`. That is one submit
+    /// on each core, unless the rows are very many.
     ///
     /// A row that is not finite, or too large or too small for fp16, is [`Error::Range`].
     pub fn run(&self, inputs: &[Matrix], output: &mut [f32]) -> Result<()> {
@@ -147,7 +152,8 @@ impl Block {
                 blank,
                 |values, ((first, second), row)| {
                     inputs.iter().zip(&mut *values).for_each(|(input, values)| input.read(row, values));
-                    // A row has no factor if `prepare` refuses it, or leaves a value that is not finite in fp16.
+                    // `prepare` may scale the row, and gives the factor that undoes that in its results. There is none if
+                    // it refuses the row, or leaves a value that is not finite in fp16.
                     let factor = (self.host_steps.prepare)(values)
                         .filter(|_| values.iter().all(|values| simd::peak(values) <= f16::MAX.to_f32()));
                     values
@@ -166,7 +172,8 @@ impl Block {
         })
     }
 
-    /// Runs a [requantised product](Device::requantised).
+    /// Runs a [requantised product](Device::requantised) on rows of int8. Each is padded with zeros to `widths[0]`, the
+    /// width of the NPU's input.
     pub fn run_int8(&self, input: Matrix, output: &mut [i8]) -> Result<()> {
         let rows = self.check(Precision::Int8, &[input], output.len())?;
         let Elements::Integers(all) = input.elements else { unreachable!("it was checked") };
@@ -183,10 +190,11 @@ impl Block {
         })
     }
 
-    /// Takes `rows` rows through the block, in rounds of a job on each core, and fills `output`.
+    /// Takes `rows` rows through the block's tasks, in rounds of a job on each core, and fills `output`.
     ///
-    /// `encode` writes some rows into a job's input, and gives each row's factor. `decode` converts a row of one result. It
-    /// gets the bytes from that row on, the row's factor, the result's scale and shift, and the place for it.
+    /// `encode` writes some rows into a job's input, and gives for each row a factor for its results. `decode` converts a
+    /// row of one result. It gets the bytes from that row on, the row's factor, the result's scale and shift, and the place
+    /// for it.
     fn execute<T: Send>(
         &self,
         rows: usize,
@@ -199,7 +207,8 @@ impl Block {
             let cores = state.memory.cores.clone();
             let threads = &self.device.threads;
             for round in self.recipe.rounds(rows, cores.len()) {
-                // Reserve each core's scratch.
+                // Reserve each core's scratch. Both buffers end in the probes: known values that the job takes through the
+                // look-up table, to show that the core still has it.
                 let mut loads = [Load::default(); CORES];
                 for (&core, rows) in cores.iter().zip(&round) {
                     let load = self.recipe.load(rows.len());
@@ -261,7 +270,7 @@ impl Block {
 /// Gives every core in use a buffer with a block's weights, if it has any. Where they can, all share one.
 fn upload(memory: &mut Memory, packed: &[u8]) -> Result<OwnBuffers> {
     if packed.is_empty() {
-        // Nothing would keep another space open.
+        // Without a buffer to keep a space open, the block runs in the home space, which never closes.
         return Ok(OwnBuffers { space: memory.home, by_core: Default::default() });
     }
 
@@ -289,7 +298,8 @@ struct CoreShare<'a> {
 }
 
 impl CoreShare<'_> {
-    /// Its input, its output and its programs.
+    /// The scratch buffers for this core's job: its input, its output and its programs. A block's rounds do not overlap, so
+    /// it uses only the first of each kind.
     fn buffers<'m>(&self, memory: &'m Memory) -> [&'m Buffer; 3] {
         let scratch = &memory.open_space(self.block.weights.space).scratch[self.core];
         let stride = memory.found.dialect().stride();
@@ -305,8 +315,9 @@ impl CoreShare<'_> {
         unsafe { self.buffers(memory)[0].bytes(0..self.load.input) }
     }
 
-    /// Fails for the first row that the block does not accept, as judged from the bytes of the job's input and output. A
-    /// block that has no such test accepts all.
+    /// Fails for the first row whose results may be too imprecise. The block's `accepts` judges that, with a function that
+    /// gives the row of any of the recipe's values, from the bytes of the job's input and output. A block without that test
+    /// accepts all rows.
     fn check_precision(&self, [input, output]: [&[u8]; 2]) -> Result<()> {
         let (Some(accepts), recipe, rows) = (&self.block.accepts, &self.block.recipe, self.rows.len()) else {
             return Ok(());
@@ -327,10 +338,11 @@ impl CoreShare<'_> {
         unsafe { self.buffers(memory)[1].bytes(0..self.load.output) }
     }
 
-    /// Writes its job: a task that loads the table, if there is one and `load_table` is set, then the recipe's, then the
-    /// probe.
+    /// Writes this core's job: a task that loads the look-up table, if there is one and `load_table` is set, then the
+    /// recipe's tasks, then the probe.
     ///
-    /// The probe takes the known values at the end of the input through the table, to the end of the output.
+    /// The probe takes the known values at the end of the input through the table, to the end of the output. Its results
+    /// show whether the core had the table.
     fn chain<'m>(&self, memory: &'m Memory, load_table: bool) -> Result<Chain<'m>> {
         let [input, output, programs] = self.buffers(memory);
         let driver = memory.found.driver;
@@ -364,8 +376,8 @@ impl CoreShare<'_> {
         writer.finish(read.into_iter().chain([programs]).map(Buffer::handle).collect())
     }
 
-    /// Whether the probes at the end of the output are right, which shows that the core had the table to the end. Without a
-    /// table they must be zeros.
+    /// Whether the probes, the known values that the job has taken through the look-up table last, have come out right.
+    /// That shows that the core had the table to the end. Without a table they must be zeros.
     fn passed(&self, memory: &Memory) -> bool {
         let results = self.output(memory)[self.load.output - PROBE_BYTES..]
             .as_chunks()
@@ -373,7 +385,7 @@ impl CoreShare<'_> {
             .iter()
             .map(|&half| f16::from_le_bytes(half).to_f32());
 
-        // A probe may be off by some counts of the table, and by the rounding of fp16.
+        // A probe may be off by four units of the table's entries, and by a part in 256 for the rounding of fp16.
         let count = self.block.table.as_ref().map_or(0.0, Table::count);
         results
             .zip(self.block.probes())
@@ -381,8 +393,10 @@ impl CoreShare<'_> {
     }
 }
 
-/// Runs a round, whose `jobs` are all of one block. A core keeps its table until a reset, a rest, or another program's; the
-/// probes tell if it has. If not, the round is run again with a load of the table.
+/// Runs a job on each of some cores, all for one `Block`, and loads its look-up table only if need be.
+///
+/// A core keeps its table until it is reset or powers down, or another program loads one. Each job ends by looking up known
+/// values, which `passed` checks. If they are wrong, the jobs run again with a load of the table.
 fn submit(state: &mut State, jobs: &[&CoreShare]) -> Result<()> {
     let State { memory, tables, .. } = state;
     let open_space = memory.open_space(jobs[0].block.weights.space);

@@ -52,8 +52,9 @@ fn padded(columns: usize) -> usize {
     columns.next_multiple_of(TILE_DEPTH).max(2 * TILE_DEPTH)
 }
 
-/// Cuts a product of dense rows, whose operands start at these addresses, into tasks. C has elements of the same size as
-/// A's. The channels' biases, if it has any, follow its weights.
+/// Cuts a product of dense rows, whose operands start at these addresses, into tasks: by columns, and then by rows. C has
+/// elements of the same size as A's. If the output stage has a bias and a multiplier for each column, they follow the
+/// weights.
 fn tiles(whole: Matmul, Addresses { a, b, c }: Addresses) -> impl Iterator<Item = Matmul> {
     let Matmul { precision, m, k, n, .. } = whole;
     let a_pitch = precision.bytes(k);
@@ -80,11 +81,11 @@ impl Recipe {
         Self { precision, inputs, widths: vec![padded(columns); inputs], steps: Vec::new(), weight_bytes: 0 }
     }
 
-    /// The recipe of a SwiGLU block, and the values by which its rows are judged. Rows go from `depth` through `hidden` to
-    /// `columns`.
+    /// The steps of a SwiGLU block, and the numbers of the values from which a row's error is bounded afterwards. Rows go
+    /// from `depth` through `hidden` to `columns`.
     ///
-    /// Input 0 is x, for the gate, and input 1 a multiple of x, for up. The weights are those of gate, up and down, and
-    /// `table` is the sigmoid.
+    /// There are two inputs. Value 0 is x, for the gate, and value 1 a multiple of x, for up. The weights are those of
+    /// gate, up and down, and `table` looks up the sigmoid.
     pub fn swiglu_with(table: OutputStage, depth: usize, hidden: usize, columns: usize) -> (Self, SwigluValues) {
         let mut recipe = Self::new(Precision::Fp16, 2, depth);
         let gate = recipe.product(0, hidden, OutputStage::PLAIN);
@@ -151,7 +152,8 @@ impl Recipe {
         self.precision.bytes(rows * self.widths[first..value].iter().sum::<usize>())
     }
 
-    /// The tasks for so many rows, given the addresses of the inputs, the weights and the other values.
+    /// The tasks that take so many rows through the recipe's steps. Each step makes one value, a matrix that is numbered
+    /// after the inputs. The three addresses are those of the inputs, of the weights, and of all other values.
     pub fn programs(&self, rows: usize, [inputs, weights, others]: [u32; 3]) -> Vec<Program> {
         let precision = self.precision;
         let mut programs = Vec::new();
@@ -171,8 +173,9 @@ impl Recipe {
                 programs.extend(tiles(product, Addresses { a: at(from, 0), b, c: at(to, 0) }).map(Program::Product));
                 continue;
             }
-            // Any other step is element-wise. Each row is a surface of the cube, and each of its atoms a position. A
-            // surface counts as `lanes` channels, so the limit on a task's columns limits its rows.
+            // Any other step is element-wise, so the task need not know the real shape. It is told that each row is a
+            // surface, and each of the row's atoms a position. A surface counts as `lanes` channels, so the limit on a
+            // task's columns limits its rows.
             let lanes = ATOM / precision.bytes(1);
             programs.extend(even_runs(rows, MAX_COLUMNS / lanes, 1).map(|tile| {
                 let stage = match step {
@@ -193,8 +196,8 @@ impl Recipe {
         programs
     }
 
-    /// What so many rows ask of a core, with some spare tasks. Here `streamed` counts the bytes of every operand, and not
-    /// only the weights.
+    /// What so many rows ask of a core. The spare tasks leave room for the programs that load and test the look-up table.
+    /// Here `streamed` counts the bytes of every operand, and not only the weights.
     pub fn load(&self, rows: usize) -> Load {
         let [input, output] = self.row_bytes().map(|bytes| rows * bytes);
         let mut load = Load { input, output, tasks: SPARE_TASKS, ..Load::default() };

@@ -59,8 +59,11 @@ struct ErrorBound {
 }
 
 impl ErrorBound {
-    /// Whether the errors of fixed size, from the table and from fp16's subnormals, are within `TOLERANCE` of a row's
-    /// values, both in the middle and in the result. `row` gives that row of any of the recipe's values.
+    /// Whether a row that has been through SwiGLU is precise enough. The sigmoid's table and fp16's subnormals cause errors
+    /// of a fixed size, which must be within `TOLERANCE` of the row's values. That is tested for the middle,
+    /// `silu(gate) × up`, and for the result.
+    ///
+    /// `row` gives that row of any of the recipe's values, as the bits of fp16.
     fn accepts(&self, row: &Row) -> bool {
         // The bounds have failed if the weights are so extreme that no scale could be found for them.
         if row(self.values.result)[..self.columns].iter().any(|&bits| !half::f16::from_bits(bits).is_finite()) {
@@ -71,7 +74,8 @@ impl ErrorBound {
         if input_sums == [0.0; 2] {
             return true;
         }
-        // Each input and each weight may be off by the least rounding, and so may the sum.
+        // `LEAST_ROUNDING` is half the step between subnormals. Each input and each weight may be off by that, and the 2
+        // allows for the rounding of the sum.
         let [gate_error, up_error] = [0, 1].map(|at| LEAST_ROUNDING * (input_sums[at] + self.weight_sums[at] + 2.0));
         let SwigluValues { gate, up, middle, result } = self.values;
         let [gate, up, middle, result] = [gate, up, middle, result].map(row);
@@ -100,11 +104,11 @@ fn column_lengths(weights: Matrix, width: usize) -> Vec<f32> {
 }
 
 impl Device {
-    /// `(silu(A × gateᵀ) × (A × upᵀ)) × downᵀ` in fp16.
+    /// Builds a `Block`, a sequence of tasks for one submit, that computes `(silu(A × gateᵀ) × (A × upᵀ)) × downᵀ` in fp16.
     ///
-    /// Each row is scaled by a bound that keeps all but the gate's sums within fp16. A row for which those might not be
-    /// is [`Error::Range`]. So is one whose results might be off by more than 0.2% for their smallness, as when all its
-    /// gates are far below 0.
+    /// Each row is scaled by a bound that keeps all but the gate's sums within fp16. When the block is run, a row for which
+    /// those might overflow is [`Error::Range`]. So is one whose values are so small that its results might be off by more
+    /// than 0.2%, as when all its gates are far below 0.
     pub fn swiglu(&self, gate: Matrix, up: Matrix, down: Matrix) -> Result<Block> {
         let depth = gate.depth;
         let hidden = gate.rows;
@@ -113,7 +117,8 @@ impl Device {
         if (up.depth, up.rows, down.depth) != (depth, hidden, hidden) {
             return Err(Error::Invalid("gate and up must have one shape, and as many rows as down has columns".into()));
         }
-        // By Cauchy and Schwarz, for an input of length 1: the most that each stage can give.
+        // By the Cauchy–Schwarz inequality, these are the most that an input of length 1 can give in each channel: of gate,
+        // of up, of the middle, which is `silu(gate) × up`, and of the result.
         let gates = each_row(gate, length);
         let ups = each_row(up, length);
         let middle: Vec<_> = gates.iter().zip(&ups).map(|(gate, up)| gate * up).collect();
@@ -128,8 +133,8 @@ impl Device {
             read_scaled([gate, up, down][product], column, if product == 2 { down_scale } else { 1.0 }, row)
         })?;
 
-        // The gate must see the row as it is. Up gets a copy that is scaled to bring the later bounds to the limit,
-        // which the host undoes.
+        // The gate must see the row as it is. Up gets a copy that is scaled to bring the later bounds to `LIMIT`, half of
+        // fp16's range. `prepare` gives the factor that undoes this scaling and down's.
         let prepare = move |rows: &mut [Vec<f32>]| {
             let [x, scaled] = rows else { unreachable!("the recipe has two inputs") };
             let length = length(x);

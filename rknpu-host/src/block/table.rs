@@ -22,12 +22,15 @@ pub struct Table {
 }
 
 impl Table {
-    /// Samples `function`, which must be finite there. Results have the precision of fp16 relative to its spread.
+    /// Makes a look-up table of `function` over `range`, where it must be finite. Its values are mapped onto the entries
+    /// from 1 up, since boards give a spike for a result of 0, and the host maps the results back. So they have the
+    /// precision of fp16 relative to the function's spread.
     pub fn new(range: RangeInclusive<f32>, function: impl Fn(f64) -> f64) -> Result<Self> {
         let (lookup, samples) = sample(&range, function)?;
         let (least, most) = samples.iter().fold((f64::MAX, f64::MIN), |(least, most), &y| (least.min(y), most.max(y)));
         let step = ((most - least) / (FULL_SCALE - 1.0)).max(f64::MIN_POSITIVE);
-        // An entry is `1 + (y − least) / step`, and the NPU gives that over 2^15.
+        // An entry is `1 + (y − least) / step`, and the NPU gives that over 2^15. `restore` is the scale and the shift that
+        // make y of it again.
         let restore = [f64::from(1 << FRACTION_BITS) * step, least - step].map(|value| value as f32);
         Ok(Self { restore, ..Self::of(lookup, FRACTION_BITS, samples.map(|y| 1.0 + (y - least) / step)) })
     }
@@ -60,13 +63,15 @@ impl Table {
         OutputStage { lookup: Some(self.lookup), ..OutputStage::PLAIN }
     }
 
-    /// Inputs that are spread over the table, each with what the NPU must make of it.
+    /// `N` inputs that are spread over the table's range, each with the result that the NPU must give for it. They test
+    /// whether a core has this table.
     pub(super) fn probes<const N: usize>(&self) -> [(f16, f32); N] {
         let multiplier = f16::from_bits(self.lookup.multiplier).to_f32();
         let bias = f32::from_bits(self.lookup.bias);
         std::array::from_fn(|probe| {
-            // Run the look-up backwards from an index. Rounding the input to fp16 moves it, so its place is found again,
-            // and the result is interpolated in the table for positive indices.
+            // The NPU looks up the index `x × multiplier + bias`, and has an entry every `TABLE_STEP` indices. Solve that
+            // for x. Rounding x to fp16 moves it, so its place is found again, and the result is interpolated in
+            // `entries[1]`, the table for positive indices. `count` is what one unit of an entry comes out as.
             let x = f16::from_f32(((probe * TABLE_REACH / N + TABLE_STEP) as f32 - bias) / multiplier);
             let place = ((x.to_f32() * multiplier + bias) / TABLE_STEP as f32).clamp(0.0, (TABLE_ENTRIES - 1) as f32);
             let [left, right] = [place.floor(), place.ceil()].map(|entry| f32::from(self.entries[1][entry as usize]));
@@ -80,7 +85,8 @@ impl Table {
     }
 }
 
-/// The look-up that maps a range onto the table, and the function's value at each entry.
+/// Gives the look-up that maps a range onto the table's indices, as `x × multiplier + bias`, and the function's value at
+/// each entry. There is an entry every `TABLE_STEP` indices, from 0 to `TABLE_REACH`.
 ///
 /// The look-up has no slope beyond the ends. Fails for a range that is too narrow, too wide or too far out, and for a
 /// function that is not finite there.
@@ -105,7 +111,8 @@ fn sample(range: &RangeInclusive<f32>, function: impl Fn(f64) -> f64) -> Result<
     if let Some(entry) = samples.iter().position(|y| !(*y as f32).is_finite()) {
         return Err(Error::Invalid(format!("a table's function is {} at {}", samples[entry], input(entry))));
     }
-    // The last entry may lie up to half a step past the end. It goes on along the line that is right at the end.
+    // The last entry may lie up to half a step past the end of the range, where it was sampled. It is extrapolated, so that
+    // interpolation gives the sampled value at that end.
     let [.., before, last] = &mut samples;
     let reached = (end - input(TABLE_ENTRIES - 2)) * multiplier.to_f64() / TABLE_STEP as f64;
     *last = *before + (*last - *before) / reached;

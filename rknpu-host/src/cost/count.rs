@@ -31,7 +31,9 @@ fn counted(mut work: impl FnMut()) {
     hexrock_count_mark();
 }
 
-/// Gives the elements that were counted.
+/// Runs one of the host's loops on made-up data, between the marks by which QEMU's log counts its instructions. Gives the
+/// number of elements that the count must be divided by. `black_box` keeps the compiler from specialising the loop for
+/// these sizes and values.
 fn run(which: Loop) -> usize {
     let mut rng = fastrand::Rng::with_seed(1);
     let other = Vec::from_iter((0..4 * LEN).map(|_| rng.f32() - 0.5));
@@ -61,7 +63,7 @@ fn run(which: Loop) -> usize {
             let atoms = black_box(&mut *out).as_chunks_mut::<16>().0.iter_mut().step_by(black_box(8));
             atoms.zip(bytemuck::cast_slice(&other[..LEN / 4])).for_each(|(to, from)| *to = *from);
         }),
-        // A sum is priced as one of these for each slice, and the next, which errs high by a slice.
+        // A sum is priced as an `AddSlice` for each slice and one `Scale`. That errs high, as `Scale` reads a slice too.
         Loop::AddSlice => {
             counted(|| simd::sum_exact(partials(4), black_box(&mut integers)));
             return 4 * LEN;

@@ -92,7 +92,9 @@ impl Work {
         Self { bytes: bytes as f64, instructions: 0.0 }
     }
 
-    /// The work that takes one row of floats to its bytes in an input buffer.
+    /// The host's work to encode one row of floats into an input buffer. Unless the NPU takes plain rows, that includes
+    /// scattering its atoms. For some int4 weights it includes taking out the lead, the one direction that the host
+    /// multiplies itself.
     pub(crate) fn to_encode(geometry: Geometry) -> Self {
         let encode = match geometry.precision {
             Precision::Fp16 => Loop::EncodeFp16,
@@ -109,12 +111,14 @@ impl Work {
             + Self::of_bytes(geometry.a_bytes())
     }
 
-    /// The work that takes one row's partial sums for so many columns to floats.
+    /// The host's work to add up one row's partial sums for so many columns, and scale them to floats. For some int4
+    /// weights that includes adding the product along the lead, the one direction that the host multiplies itself.
     pub(crate) fn to_sum(geometry: Geometry, columns: usize) -> Self {
         let partials = geometry.slices().len() * columns;
         let adding = match geometry.order() {
             Order::Rows => Loop::AddSlice.over(partials),
-            // These are gathered first.
+            // In these orders the sums are first gathered into plain rows. int4 has two halves of each, for the
+            // activations' high and low nibbles, and its first slice has a quicker loop.
             Order::Tall => Loop::JoinHalves.over(columns) + Loop::AddHalves.over(partials - columns),
             Order::Cube => Loop::AddCube.over(partials) + Loop::AddSlice.over(columns),
         };

@@ -161,8 +161,8 @@ impl Model {
         Estimate { host: span.seconds, total: span.seconds, ..Estimate::default() }
     }
 
-    /// One call with float operands, and a product for each of `shapes`. B is resident in `layout`, or without one is
-    /// packed by the call.
+    /// The modelled cost of one call with float operands, and a product for each of `shapes`. B is resident in `layout`, or
+    /// without one is packed by the call.
     pub fn call(&self, precision: Precision, layout: Option<Layout>, shapes: &[Shape]) -> Estimate {
         let setup = self.setup();
         let mut turn = 0;
@@ -181,7 +181,8 @@ impl Model {
         attention::estimate(self, heads, tokens, positions)
     }
 
-    /// One call of a [SwiGLU block](crate::Device::swiglu) on `m` rows of `k`, with `n` columns in the middle.
+    /// The modelled cost of one call of a [SwiGLU block](crate::Device::swiglu) on `m` rows of `k`, with `n` hidden values
+    /// each. It runs in rounds of a job on each core, and the host's work does not overlap the NPU's.
     pub fn swiglu(&self, Shape { m, k, n }: Shape) -> Estimate {
         let recipe = Recipe::swiglu(k, n, k);
         let mut estimate = Estimate::default();
@@ -196,7 +197,8 @@ impl Model {
             let [input, output] = recipe.row_bytes().map(|bytes| rows * bytes);
             // Floats are read and written at both ends, and each result is read as fp16.
             let converted = rows * k * (FP32_BYTES + FP16_BYTES + FP32_BYTES) + input;
-            // A row's error is bounded from its inputs and from three values of the middle.
+            // To bound a row's error, the host reads its inputs and three rows of hidden values: gate, up and their gated
+            // product.
             let checked = input + rows * n * 3 * FP16_BYTES;
             let mut host = Span { seconds: HANDOVER_SECONDS, bytes: 0.0 };
             host.stream(Work::of_bytes(converted + checked), rows);
@@ -213,7 +215,8 @@ impl Model {
         call(&[shape; 2]) + (3 * FP32_BYTES * m * n) as f64 / HOST_BYTES_PER_SECOND + call(&[Shape { m, k: n, n: k }])
     }
 
-    /// The cost of a plan. Each phase takes as long as the slowest of the NPU, the host and the bus that they share.
+    /// The modelled cost of a plan. A phase is what the NPU and the host do at the same time, and takes as long as the
+    /// slowest of those two and the memory bus that they share.
     pub(crate) fn price(&self, plan: &Plan) -> Estimate {
         let mut estimate = Estimate::default();
         for phase in plan.phases() {
@@ -293,8 +296,9 @@ fn spans_spaces(plan: &Plan, phase: &Phase) -> bool {
     spaces.next().is_some_and(|first| spaces.any(|other| other != first))
 }
 
-/// The time and the traffic of the host's part of a phase. It drains one step, encodes blocks, and syncs another step's
-/// inputs, and meanwhile writes that step's programs.
+/// The time and the memory traffic of the host's part of a phase, which is what it does while the NPU runs one step. It
+/// drains an earlier step, encodes row blocks, and flushes the next step's inputs, and meanwhile writes that step's
+/// programs.
 fn host_work(plan: &Plan, phase: &Phase) -> Span {
     let mut span = Span::default();
     let loads = |step: &Step| Vec::from_iter(step.usage.iter().flat_map(|usage| usage.loads));
@@ -308,7 +312,8 @@ fn host_work(plan: &Plan, phase: &Phase) -> Span {
 
     let loaded = phase.load.map_or(Vec::new(), |step| loads(&plan.steps[step]));
     let tasks = || loaded.iter().map(|load| load.tasks);
-    // The programs share the threads with the first pass.
+    // Writing the programs shares the threads with the draining, or if there is none, with the encoding. The last argument
+    // of `stream` is how many threads the work could keep busy.
     let mut programs = Loop::Task.over(tasks().sum());
     let writers = tasks().filter(|&count| count > 0).count();
     if let Some(step) = phase.drain.map(|step| &plan.steps[step]) {

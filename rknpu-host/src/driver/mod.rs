@@ -42,6 +42,7 @@ pub enum Driver {
 }
 
 impl std::fmt::Display for Driver {
+    /// The driver's name. The vendor's has its version too, which it reports as 10000 × major + 100 × minor + patch.
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         match self {
             Self::Vendor { version } => {

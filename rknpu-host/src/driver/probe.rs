@@ -80,8 +80,8 @@ fn uevent_of(path: &str) -> String {
     path.replace("/dev/dri", "/sys/class/drm").replace("/dev/accel", "/sys/class/accel") + "/device/uevent"
 }
 
-/// Whether a node that would not open may be the NPU's, and not a GPU's. Where its driver is hidden, a Rockchip machine is
-/// enough.
+/// Whether a device node that would not open may be the NPU's, and not a GPU's. Its uevent file in `/sys` tells. Where that
+/// cannot be read, it is enough that the device tree names a Rockchip chip.
 fn may_be_npu(kernel: &dyn Kernel, path: &str) -> bool {
     let text = |file: &str| kernel.read(file).map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
     match text(&uevent_of(path)) {

@@ -35,7 +35,8 @@ fn deadline(timeout: Duration) -> i64 {
 }
 
 impl Descriptor {
-    /// Opens the node once more, for a window and a queue of its own. `timeout` limits each wait for a job.
+    /// Opens the device node once more. Under `rocket`, each file descriptor has an address window and a queue of jobs of
+    /// its own. `timeout` limits each wait for a job.
     fn open(kernel: &Arc<dyn Kernel>, path: &str, timeout: Duration) -> Result<Arc<Self>> {
         let node = Node::open(kernel, path).map_err(|cause| Error::System { call: "opening the NPU again", cause })?;
         // The first buffer gets address 0, which every unused address register holds. This page, which lives until the
@@ -98,9 +99,10 @@ impl Descriptor {
 }
 
 impl Drop for Descriptor {
+    /// Puts off closing the file descriptor until the kernel has finished with its last job, as closing it sooner can crash
+    /// the kernel.
     fn drop(&mut self) {
-        // The kernel needs the descriptor for a while after a job. If one may still be running, the node is leaked, and so
-        // stays open.
+        // If a job may still be running, the node is leaked, and so stays open.
         match *self.last_job() {
             LastJob::None => {}
             LastJob::Ended(when) => std::thread::sleep(CLEANUP_GRACE.saturating_sub(when.elapsed())),
@@ -115,6 +117,7 @@ struct BufferObject {
 }
 
 impl Object for BufferObject {
+    /// Hands the whole buffer to the NPU, or back to the CPU. `rocket` cannot sync a range.
     fn sync(&self, _range: Range<usize>, to_device: bool) -> Result<()> {
         // The request that hands a buffer to the CPU is also the wait for its job.
         if !to_device {
@@ -130,8 +133,10 @@ impl Object for BufferObject {
 }
 
 impl Drop for BufferObject {
+    /// Frees the buffer. If a job may still be writing it, this first waits for that job.
     fn drop(&mut self) {
-        // A job keeps the buffers that it reads. Its output is the only means to wait for it.
+        // The kernel keeps the buffers that a job reads alive by itself. But a job can be waited for only through its
+        // output, so this is the last chance.
         let is_awaited = matches!(*self.descriptor.last_job(), LastJob::InFlight(output) if output == self.handle);
         if is_awaited && let Err(error) = self.descriptor.settle() {
             log::warn!("an NPU descriptor stays open until the process ends: {error}");
@@ -155,6 +160,7 @@ impl Descriptors {
 }
 
 impl Space for Descriptors {
+    /// Creates and maps a buffer through that core's file descriptor, so only that core's jobs can use it.
     fn alloc(&self, core: usize, len: usize) -> Result<Buffer> {
         let descriptor = &self.0[core];
         let size = len.try_into().map_err(|_| Error::Invalid(format!("a buffer of {len} bytes exceeds 4 GiB")))?;

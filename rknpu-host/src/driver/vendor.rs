@@ -48,7 +48,8 @@ pub fn action(node: &Node, action: u32) -> Result<u32> {
 /// switch it under them, which breaks every later switch and allocation until a reboot.
 static DOMAIN_IN_USE: RwLock<u32> = RwLock::new(0);
 
-/// Makes a request that needs its domain to be the live one, once no request for another is under way.
+/// Makes a request for which the driver must switch to `domain`, once none of this process's requests for another domain is
+/// under way. A switch under an aborted job would break the driver until a reboot.
 ///
 /// Requests for the domain in use share the lock. One for another holds it alone.
 ///
@@ -91,6 +92,7 @@ struct Memory {
 }
 
 impl Object for Memory {
+    /// Makes a range of bytes visible to the NPU, or to the CPU. Unlike `rocket`, this driver syncs only that range.
     fn sync(&self, range: Range<usize>, to_device: bool) -> Result<()> {
         let offset = range.start as u64;
         let size = range.len() as u64;
@@ -147,7 +149,9 @@ impl Domain {
         Ok(Self { node: node.clone(), id, flags, timeout_ms, table, table_object: made.object })
     }
 
-    /// Writes a job's descriptors afresh: one left over from a program of another length hangs the core.
+    /// Writes the descriptors of a core's job into that core's part of the table. The driver reads one for each task, to
+    /// find its program and the interrupt that ends it. They are written afresh each time, as one left over from a program
+    /// of another length hangs the core.
     fn describe(&self, core: usize, job: &Job) -> Result<()> {
         assert!((1..=MAX_TASKS).contains(&job.tasks.len()));
         let range =
@@ -173,7 +177,8 @@ impl Domain {
     /// 1. The obligations of [`Space::run`] must be met.
     /// 2. Every core in `mask` must have a job, already described.
     unsafe fn submit(&self, jobs: &[Option<&Job>; CORES], mask: u32) -> Result<()> {
-        // A job that loads tables must not be read ahead, so it runs without ping-pong. The call blocks, and has no fence.
+        // `FETCHER` has the NPU fetch the register commands itself, and `PING_PONG` lets it read a task's while the one
+        // before runs. A job that loads look-up tables must not be read ahead. The call blocks, and has no fence.
         let mut request = abi::Submit {
             flags: if jobs.iter().flatten().any(|job| job.loads_tables) { FETCHER } else { FETCHER | PING_PONG },
             timeout_ms: self.timeout_ms,
@@ -199,6 +204,8 @@ impl Space for Domain {
         Ok(create(&self.node, self.id, self.flags, len, 0)?.0)
     }
 
+    /// Allocates a buffer whose start lies in the chip's SRAM, and gives how many of its bytes do. Without any SRAM to be
+    /// had, it is a plain buffer, and that number is 0.
     fn alloc_on_chip(&self, core: usize, len: usize) -> Result<(Buffer, usize)> {
         // Each core gets an equal share, in whole pages. A driver that refuses the question is taken to have none.
         let sram_pages = action(&self.node, TOTAL_SRAM).unwrap_or(0) as usize / PAGE_BYTES;
@@ -206,7 +213,7 @@ impl Space for Domain {
         if share == 0 {
             return Ok((self.alloc(core, len)?, 0));
         }
-        // The two flags have been seen to fail together.
+        // `LIMIT_ALIGNMENT` is left out, as it has been seen to fail together with `TRY_SRAM`.
         match create(&self.node, self.id, self.flags & !LIMIT_ALIGNMENT | TRY_SRAM, len, share) {
             Ok((buffer, made)) => Ok((buffer, made.sram_size as usize)),
             // This path says ENOMEM for a full window too, so a plain buffer tells what is short.
@@ -215,6 +222,8 @@ impl Space for Domain {
         }
     }
 
+    /// Describes each core's job to the driver, runs them side by side, as a rule in one submit, and fetches their outputs,
+    /// even after a failure.
     unsafe fn run(&self, jobs: &[Option<&Job>; CORES]) -> Result<()> {
         let mut mask = 0;
         for (core, job) in jobs.iter().enumerate() {
@@ -239,6 +248,7 @@ impl Space for Domain {
         outcome.and(fetch_outputs(jobs))
     }
 
+    /// Resets the NPU after a failed job, unless the failure shows that it has been reset already.
     fn recover(&self, failure: &Error) -> Result<()> {
         // After a time-out the driver has reset the cores itself, and a job that it calls invalid was ended by someone
         // else's reset. One more would only abort the jobs that other programs have started since.

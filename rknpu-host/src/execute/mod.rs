@@ -38,8 +38,8 @@ pub trait Passes: Sync {
 type Chains<'a> = [Option<Chain<'a>>; CORES];
 
 impl Shared {
-    /// Gives what `build` makes, once the scratch for its plan is there. `build` gets the setup, and whose turn it is among
-    /// the cores to take a panel.
+    /// Has `build` make a plan, and reserves the scratch buffers for it. Gives the plan with whatever else `build` has
+    /// made. `build` gets the setup, and whose turn it is among the cores to take a panel.
     ///
     /// If memory is short, it halves the size of steps, for later calls too, and builds again.
     pub(crate) fn prepare<T>(
@@ -62,12 +62,14 @@ impl Shared {
         }
     }
 
-    /// Runs a plan from [`prepare`](Self::prepare), with `passes` for the host's part. It also adds the plan's modelled
-    /// cost to what has been spent, and notes the address space in which it ends.
+    /// Runs a plan from [`prepare`](Self::prepare), with `passes` for the host's part. It goes phase by phase, a phase
+    /// being what the NPU and the host do at the same time. It also adds the plan's modelled cost to what has been spent,
+    /// and notes the address space in which it ends.
     pub(crate) fn execute(&self, state: &mut State, plan: &Plan, passes: &dyn Passes) -> Result<()> {
         state.spent += self.model.price(plan);
         let last_submit = plan.steps.iter().flat_map(|step| &step.submits).next_back();
         state.memory.current = last_submit.map_or(state.memory.current, |submit| submit.space);
+        // Each row's scales are kept here, as bits, from its encoding until its sums are drained.
         let scales = Vec::from_iter((0..plan.scales).map(|_| AtomicU64::new(0)));
         let run = Run { plan, memory: &state.memory, passes, scales: &scales };
 
@@ -118,7 +120,8 @@ impl<'a> Run<'a> {
         pool.get(self.plan.steps[step].load(space, core).output)
     }
 
-    /// Does the host's part of a phase, and gives the jobs of the step that it has loaded.
+    /// Does the host's part of a phase, while the NPU runs a step. It drains an earlier step, encodes row blocks, and
+    /// readies the step `phase.load` by flushing its inputs and writing its programs. Gives that step's jobs.
     fn on_host(&self, phase: &Phase) -> Result<Vec<Chains<'a>>> {
         let passes = || {
             phase.drain.map_or(Ok(()), |step| self.drain(step))?;
@@ -130,8 +133,8 @@ impl<'a> Run<'a> {
         passed.and(jobs)
     }
 
-    /// Fetches the sums of step number `index`. Each block's go through their pass, to the caller or into the block that it
-    /// feeds.
+    /// Fetches the sums of step number `index`, and has the host take each row block's to the caller, or into the later row
+    /// block that it feeds. Of each output, the end was fetched with the job, to see that it had been written.
     fn drain(&self, index: usize) -> Result<()> {
         let step = &self.plan.steps[index];
         step.usage.iter().try_for_each(|usage| {
@@ -142,7 +145,8 @@ impl<'a> Run<'a> {
         Ok(())
     }
 
-    /// Packs the transient weights of block number `index`, and encodes its rows from the caller's.
+    /// Readies the input of row block number `index`: packs any transient weights, which lie at `piece.b` in the input
+    /// buffer, and encodes its rows from the caller's.
     fn encode(&self, index: usize) {
         let block = &self.plan.blocks[index];
         block.pieces.clone().into_par_iter().for_each(|number| {
@@ -155,9 +159,10 @@ impl<'a> Run<'a> {
         self.pass(None, Some(index));
     }
 
-    /// Runs the pass that reads the sums of block `from`, or writes the input of block `to`, or both.
+    /// Runs the host's pass that reads the sums of row block `from`, or writes the input of row block `to`, or both.
     ///
-    /// The threads share the rows in bands, which are the rows whose atoms share cache lines.
+    /// The threads share the rows in bands. A band is the rows whose atoms share cache lines, so one thread takes them
+    /// together.
     fn pass(&self, from: Option<usize>, to: Option<usize>) {
         let blocks = || from.into_iter().chain(to).map(|block| &self.plan.blocks[block]);
         let Some(first) = blocks().next() else { return };
@@ -180,7 +185,8 @@ impl<'a> Run<'a> {
         });
     }
 
-    /// Makes the input buffers of step number `index` visible to the NPU.
+    /// Makes the input buffers of step number `index` visible to the NPU. `owner` is the core that a buffer belongs to,
+    /// though others may read it too.
     fn sync_inputs(&self, index: usize) -> Result<()> {
         for usage in &self.plan.steps[index].usage {
             for (owner, load) in usage.loads.iter().enumerate().filter(|(_, load)| load.input > 0) {
@@ -239,7 +245,8 @@ impl<'a> Run<'a> {
             for (mut task, [a, b, c]) in piece.tasks() {
                 task.addresses = Addresses { a: input.address(a), b: panel.address(start + b), c: output.address(c) };
 
-                // An RK3576's shifts must follow the task's coefficients, so it takes the last of those.
+                // An RK3576 reads a bias and a multiplier for each column, and then shifts that must follow those directly.
+                // One buffer serves all tasks, so a narrower task takes the last of its columns.
                 let skipped = rk3576::COLUMN_BYTES * (rk3576::MAX_COLUMNS - task.n);
                 task.coefficients = coefficients.map_or(0, |buffer| buffer.address(skipped));
                 // SAFETY: the running step has the other buffer of programs, and one thread writes each core's.

@@ -39,20 +39,21 @@ impl<'a> InputRows<'a> {
         Self { run, block, rows }
     }
 
-    /// Has `fill` write all the bytes of one row, and keeps the scales that it gives. `input` is the number of one of the
-    /// block's encodings, and `row` counts from the start of the block.
+    /// Has `fill` write all the bytes of one encoded row, puts them in each buffer from which a core reads them, and keeps
+    /// the scales that `fill` gives. `input` is the number of one of the row block's encodings, and `row` counts from the
+    /// start of the block.
     pub fn write(&mut self, input: usize, row: usize, fill: impl FnOnce(&mut [u8]) -> Scales) {
         assert!(self.rows.contains(&row));
         let block = self.run.block(self.block);
         let input = &block.inputs[input];
         let len = input.geometry.a_bytes();
 
-        // A plain row is encoded in its first place, and copied to the others. Any other is encoded aside, and
-        // scattered.
+        // A plain row is encoded straight into the first buffer, and copied to the others. In any other order it is encoded
+        // aside, and its atoms are scattered.
         let scales = if input.geometry.order() == Order::Rows {
             let mut copies = input.places.iter().map(|&place| {
                 let start = place.offset + row * len;
-                // SAFETY: the row is this band's, and each place is in another buffer.
+                // SAFETY: only this value has the row, and each place is in another buffer.
                 unsafe { self.run.input(block.step, place).bytes_mut(start..start + len) }
             });
             let first = copies.next().expect("an input has a piece that reads it");
@@ -83,7 +84,7 @@ impl<'a> InputRows<'a> {
                 let offset = earlier_slices + earlier_lines + row % line * ATOM;
                 for &place in places {
                     let atoms = bytes[start..end].as_chunks().0;
-                    // SAFETY: these atoms are those of one row, which is this band's.
+                    // SAFETY: these atoms are those of one row, which only this value has.
                     unsafe { self.run.input(step, place).scatter(place.offset + offset, line * ATOM, atoms) };
                 }
             }
@@ -103,8 +104,8 @@ pub struct Sums<'a> {
 }
 
 impl<'a> Sums<'a> {
-    /// Lends `work` the sums of some rows of a block. Those that the NPU has not left as plain rows are first gathered into
-    /// such.
+    /// Lends `work` the sums of some rows of a row block. Where the NPU has not left them as plain rows, their slices are
+    /// first added up into plain rows in a buffer of this thread's.
     ///
     /// # Safety
     /// 1. The block's outputs must have been fetched.
@@ -114,7 +115,7 @@ impl<'a> Sums<'a> {
         if run.block(block).inputs.iter().all(|input| input.geometry.order() == Order::Rows) {
             return work(&bare);
         }
-        // The sums of a band lie side by side, so they are read together.
+        // These rows' sums share cache lines, so they are gathered together. `starts` has each piece's place in the buffer.
         let pieces = &run.plan.pieces[run.block(block).pieces.clone()];
         let mut starts = Vec::with_capacity(pieces.len());
         let mut len = 0;
@@ -136,8 +137,8 @@ impl<'a> Sums<'a> {
         unsafe { buffer.bytes(piece.c.clone()) }
     }
 
-    /// Adds up the band's slices for one piece, into `out` as `[row][column]`. It does nothing for a piece whose sums are
-    /// plain rows already.
+    /// Adds up the slices of these rows' sums for one piece, into `out` as `[row][column]`. It does nothing for a piece
+    /// whose sums are plain rows already. With two `halves`, each row has separate sums for its high and its low nibbles.
     fn gather(&self, piece: &Piece, out: &mut [i32]) {
         let geometry = piece.geometry;
         let height = piece.tiling.height;
@@ -167,12 +168,11 @@ impl<'a> Sums<'a> {
         }
     }
 
-    /// The pieces of the block's product number `part`, each with its number in the plan and with the partial sums of a `row`,
-    /// which counts from the start of the block.
+    /// The pieces of the row block's product number `part`, each with its number in the plan and with the partial sums of a
+    /// `row`, which counts from the start of the block.
     ///
-    /// A *block* here is some rows of activations, and a *piece* is those times some columns of the weights, on one core. A row
-    /// has partial sums for each *slice* of the depth. Where those have been gathered, they are added up already, and are one
-    /// slice.
+    /// A row has partial sums for each slice of the depth. Where the NPU has not left them as plain rows, they have been
+    /// gathered and added up already, and are one slice.
     pub fn of(&self, part: usize, row: usize) -> impl Iterator<Item = (usize, &'a Piece, Partials<'a>)> {
         assert!(self.rows.contains(&row));
         let block = self.run.block(self.block);
@@ -196,8 +196,9 @@ impl<'a> Sums<'a> {
     }
 }
 
-/// Adds one row's int16 sums to `out`, from a tile of `height` rows that lies as `[8 columns][row]`. Two halves are the
-/// sums of its high nibbles, which count 16 times, and of its low ones.
+/// Adds one row's int16 sums of an int4 product to `out`, from a tile of `height` rows that lies as
+/// `[8 columns][row][half]`. With two halves, the first has the sums of the activations' high nibbles, which count 16
+/// times, and the second those of their low ones.
 pub fn add_halves<const HALVES: usize>(tile: &[[[i16; 8]; HALVES]], height: usize, row: usize, out: &mut [i32]) {
     for (out, halves) in out.as_chunks_mut::<8>().0.iter_mut().zip(tile[row..].iter().step_by(height)) {
         let add =

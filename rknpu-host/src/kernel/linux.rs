@@ -35,6 +35,7 @@ unsafe impl Kernel for Linux {
         unsafe { libc::close(fd) };
     }
 
+    /// Makes the request, and repeats it if a signal interrupts it.
     unsafe fn ioctl(&self, fd: i32, request: u32, arg: *mut c_void) -> io::Result<()> {
         loop {
             // SAFETY: obligations 1 and 2 of `Kernel::ioctl`.

@@ -16,9 +16,12 @@ pub struct Forecast {
 }
 
 impl Forecast {
-    /// For `coming` bytes beside those that are `placed`. The current space has `held` of those, and any takes `capacity`.
+    /// Plans how `coming` more bytes of weights are shared among address spaces, beside the `placed` bytes that the device
+    /// has already. The current space has `held` of those, and any space takes `capacity`.
     ///
-    /// If all fit one space, it gets all. Otherwise they are shared evenly among the fewest that leave room for caches.
+    /// If all fit one space, it gets all. Otherwise they are shared evenly among the fewest that leave room for attention's
+    /// caches. `end` and `share_end` are what `placed` will be once all weights have come, and once the current space has
+    /// had its share.
     pub fn new(placed: usize, coming: usize, held: usize, capacity: usize) -> Self {
         let end = placed.saturating_add(coming);
         if end <= capacity {

@@ -71,7 +71,8 @@ impl OpenSpace {
         self.arenas.iter().all(Vec::is_empty) && self.lent.iter().flatten().all(|buffer| buffer.strong_count() == 0)
     }
 
-    /// Finds `len` bytes in a core's arenas. A new arena has no more than `wanted`, unless `len` is more.
+    /// Finds `len` bytes in a core's arenas, and allocates another arena if none has room. That has no more than `wanted`
+    /// bytes, unless `len` is more.
     fn place(&mut self, found: &Found, core: usize, len: usize, wanted: usize) -> Result<Extent> {
         if let Some(extent) = self.arenas[core].iter_mut().find_map(|arena| arena.take(len)) {
             return Ok(extent);
@@ -84,8 +85,8 @@ impl OpenSpace {
             return Err(refusal(errno::ENOSPC));
         }
 
-        // It doubles what the core has, or is as much of that as the driver serves. The last room of a window is shared
-        // among its cores, as one core's part is of no use once another has none.
+        // It doubles the bytes that the core has in arenas, within limits, and is halved for as long as the driver refuses
+        // it. The last room of a window is shared among its cores, as one core's part is of no use once another has none.
         let doubling = bytes_of(&self.arenas[core..=core]).clamp(ARENA_BYTES.start, ARENA_BYTES.end);
         let own_room = room / cores_of_window(found, core).len();
         let mut size = doubling.min(wanted).min(own_room).max(least) / PAGE_BYTES * PAGE_BYTES;
@@ -267,7 +268,8 @@ impl Memory {
         self.round_from_cursor().filter(|&index| self.open_spaces[index].is_some()).collect()
     }
 
-    /// Finds `len` bytes that `core` can read, and gives their space too.
+    /// Finds `len` bytes for weights that `core` can read, in one of `spaces`, and gives the index of that space too. The
+    /// search starts at the cursor, the space where the last weights went, and goes round.
     pub fn place(&mut self, core: usize, len: usize, spaces: Spaces) -> Result<(usize, Extent)> {
         // The pages of an arena are taken from the RAM whether they are used or not.
         // So a new one keeps to a core's part of the weights that this space still expects.
@@ -297,12 +299,13 @@ impl Memory {
             !arena.is_unused()
         });
         self.placed -= extent.bytes.len();
-        // That space has room again, so the next weights start no later.
+        // That space has room again, so the cursor, where the search for the next weights' space starts, goes back to it.
         self.cursor = self.cursor.min(space);
         self.close_unused_spaces();
     }
 
-    /// Closes the spaces that hold nothing any more. [`OwnBuffers`] are dropped without a word, so each call starts with this.
+    /// Closes the spaces that hold nothing any more, but for the home space, which stays open. Dropping [`OwnBuffers`] does
+    /// not tell the memory, so each call of the device starts with this.
     pub fn close_unused_spaces(&mut self) {
         for (index, open_space) in self.open_spaces.iter_mut().enumerate() {
             open_space.take_if(|open_space| index != self.home && open_space.is_unused());
@@ -320,12 +323,13 @@ impl Memory {
         Ok(())
     }
 
-    /// The same for one step's loads in one space.
+    /// Sees that each core has scratch buffers in `space` that are large enough for its load in one step. `slots` says
+    /// which of its buffers that step uses.
     pub fn reserve(&mut self, space: usize, slots: Slots, loads: [Load; CORES]) -> Result<()> {
         let open_space = self.open_spaces[space].as_mut().expect("a space stays open while it holds anything");
         self.cores.iter().try_for_each(|&core| {
             let alloc = |len| {
-                // Weights leave the spare RAM alone, so that scratch can have half of it.
+                // Weights must leave one part in `SPARE_RAM_SHARE` of the RAM free. Scratch may take half of that.
                 check_ram(&self.found, len, 2 * SPARE_RAM_SHARE)?;
                 open_space.space.alloc(core, len)
             };

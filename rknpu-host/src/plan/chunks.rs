@@ -40,8 +40,9 @@ fn first_of_each_input<'a, 'b>(parts: &'a [Part<'b>]) -> impl Iterator<Item = &'
 }
 
 impl Needs {
-    /// The bytes of scratch that a block of these parts takes. Each encoding of a row counts once, and the fixed input is
-    /// the transient weights.
+    /// The bytes of scratch that a row block with these parts takes: of input and of output for each row, and of input
+    /// whatever its rows, which is the transient weights. Each encoding of a row counts once, and the output is that of the
+    /// core with the most.
     pub fn of(parts: &[Part]) -> Self {
         let row_input = first_of_each_input(parts).map(|part| part.geometry.a_bytes()).sum();
         let mut fixed_input = 0;
@@ -95,8 +96,8 @@ impl Setup<'_> {
         self.model.shares_inputs().then_some(self.cores[0])
     }
 
-    /// The most rows that one block of a stage may have, within the scratch and the limits of a job. It is 1 even if no row
-    /// fits.
+    /// The most rows that one row block with the products of `stage` may have, within the scratch and the limits of a job.
+    /// It is 1 even if no row fits.
     pub fn most_rows(&self, stage: &Stage) -> usize {
         let needs = Needs::of(&stage.parts);
         let by_input = self.scratch.saturating_sub(needs.fixed_input) / needs.row_input.max(1);
@@ -111,13 +112,14 @@ impl Setup<'_> {
                 most = most.min(tiles.max(1) * height);
             }
         }
-        // Leave room for the rows with which each tile may be padded to a whole band.
+        // Unless the NPU takes plain rows, each tile may be padded to a multiple of `band` rows. Leave room for those.
         let padding = stage.parts.iter().map(|part| part.geometry.band() - 1).max().unwrap_or(0);
         most.saturating_sub(padding * most.div_ceil(stage.tile_rows())).max(1)
     }
 
-    /// The most rows of a chunk, for the least modelled time of `rows` rows through the stages. `last` is what the host
-    /// does with a row of the last stage's sums.
+    /// Chooses the most rows of a chunk, for the least modelled time of `rows` rows through the stages. A stage is the
+    /// products that share an input. More chunks let more of the host's work overlap the NPU's, and cost more submits.
+    /// `last` is the host's work on a row of the last stage's results.
     pub fn chunk_rows(&self, rows: usize, stages: &[Stage], last: Work) -> usize {
         let most = stages.iter().map(|stage| self.most_rows(stage)).min().unwrap_or(rows);
         let fewest = rows.div_ceil(most);
@@ -126,8 +128,8 @@ impl Setup<'_> {
         if rows * stages.iter().map(Stage::row_cycles).sum::<usize>() < OVERLAP_CYCLES {
             return rows.div_ceil(fewest);
         }
-        // Each chunk that is lower than a tile reads the weights once more, so little more than two for each tile are
-        // tried.
+        // Each chunk with fewer rows than a tile reads the weights once more, so little more than two chunks for each tile
+        // are tried. `model.stages` is the user's limit on the number of chunks.
         let tiles = rows.div_ceil(stages.iter().map(Stage::tile_rows).min().unwrap_or(rows));
         let limit = self.model.stages().min(rows / LEAST_ROWS).min(2 * tiles + 2);
         let counts = CHUNK_COUNTS.into_iter().chain([tiles]).filter(|count| (fewest + 1..=limit).contains(count));
@@ -150,8 +152,9 @@ impl Setup<'_> {
         self.in_chunks(rows, self.chunk_rows(rows, stages, last), stages, last)
     }
 
-    /// The plan that takes `rows` rows through the stages, in chunks of at most `chunk`. Each block is a step. `last` is
-    /// what the host does with a row of the last stage's sums.
+    /// The plan that takes `rows` rows through the stages, in chunks of at most `chunk`. A stage is the products that share
+    /// an input. Each chunk of each stage is a row block, in a step of its own. `last` is the host's work on a row of the
+    /// last stage's results.
     fn in_chunks(&self, rows: usize, chunk: usize, stages: &[Stage], last: Work) -> Plan {
         let mut plan = Plan::new(self);
         let chunks = even_runs(rows, chunk, 1);
@@ -164,8 +167,9 @@ impl Setup<'_> {
                 plan.open_step();
                 let block = plan.add(rows.len(), &stage.parts, encoding * rows.len() + packing, draining * rows.len());
 
-                // A chunk of a later stage is made from the same chunk of the stage before. Those of the first are all
-                // encoded before the second step, which ends the first pass before the next starts.
+                // A chunk of a later stage is made from the same chunk of the stage before. Of the first stage's chunks,
+                // the first is encoded before step 0 and all others before step 1, so that the first pass has ended for all
+                // rows before the next starts.
                 match block.checked_sub(chunks.len()) {
                     Some(earlier) => plan.feed(earlier, block),
                     None => plan.encode_before(block, block.min(1)),

@@ -87,8 +87,11 @@ pub fn even_runs(len: usize, most: usize, unit: usize) -> impl ExactSizeIterator
 }
 
 impl Geometry {
-    /// The packing of weights that meet floats, with K as `depth` and N as `columns`. Beside int4, a row of A is rounded to
-    /// 8 bits and split into two rows of nibbles.
+    /// How weights are packed for activations that come as floats, with K as `depth` and N as `columns`. Prefill gets short
+    /// slices, which leave the CBUF room for many rows, and decode the longest that a task takes.
+    ///
+    /// Beside int4 weights, a row of A is rounded to 8 bits and split into two `halves`, a row of high nibbles and one of
+    /// low.
     pub fn new(chip: Chip, precision: Precision, layout: Layout, depth: usize, columns: usize) -> Self {
         let slice_depth = match (precision, layout, chip) {
             (Precision::Int4, ..) => TALL_DEPTH,
@@ -177,6 +180,8 @@ impl Geometry {
     /// With [`Order::Rows`] the last tile may be shorter. The other orders pad it, and ignore `columns`.
     pub fn tiling(self, rows: usize, columns: usize) -> Tiling {
         let count = rows.div_ceil(self.most_tile_rows(columns));
+        // A tall tile is whole lines, of `band` rows each. An RK3576's tile has one row, or else at least the start of
+        // `ROWS`, as boards have run none between.
         let height = match (self.order(), rows.div_ceil(count)) {
             (Order::Rows, height) => return Tiling { height, rows },
             (Order::Tall, height) => height.next_multiple_of(self.band()),
@@ -199,7 +204,8 @@ impl Geometry {
         let group = self.precision.tile().columns;
         let groups = self.columns.div_ceil(group);
 
-        // The fewest panels that keep to the limits on columns and on bytes.
+        // The fewest panels that keep to the limits on columns and on bytes. Panels for many rows are narrower, as rows of
+        // C that lie far apart slow the NPU down.
         let is_wide = self.layout == Layout::Decode && self.chip != Chip::Rk3576;
         let widest = (if is_wide { regcmd::MAX_COLUMNS } else { PANEL_COLUMNS }).min(most_bytes / self.row_bytes());
         let fewest = groups.div_ceil((widest / group).max(1));

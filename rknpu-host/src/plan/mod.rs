@@ -1,10 +1,11 @@
 //! How products become tasks, and when the host works on each. This is pure arithmetic, shared by the executor and the
 //! cost model.
 //!
-//! A *block* is some rows, encoded once, and the products that they go into. It has a *piece* for each panel that it meets,
-//! and a piece is a task for each slice and tile. A *step* is the blocks that the NPU computes together, as a rule in one
-//! submit. The host *drains* a block when it turns its sums into results, or into the rows of a later block. A *phase* is what
-//! the NPU and the host do at the same time.
+//! A *row block*, or block, is some rows, encoded once, and the products that they go into. It has a *piece* for each panel
+//! that it meets, and a piece is a task for each slice and tile.
+//!
+//! A *step* is the blocks that the NPU computes together, as a rule in one submit. The host *drains* a block when it turns
+//! its sums into results, or into the rows of a later block. A *phase* is what the NPU and the host do at the same time.
 
 mod chunks;
 mod geometry;
@@ -46,7 +47,8 @@ pub struct Load {
 
 impl Load {
     /// The load of one piece: the rows of `tiling` times a panel of so many `columns`. Its input is left out, as pieces
-    /// share that.
+    /// share that. A core multiplies a row by `TILE_BYTES` of weights in a cycle, and streams all the weights once for each
+    /// tile of rows.
     fn of(geometry: Geometry, tiling: Tiling, columns: usize) -> Self {
         let tiles = tiling.tiles().len();
         let slices = geometry.slices().len();
@@ -59,6 +61,7 @@ impl Load {
         }
     }
 
+    /// What both loads ask of a core together.
     fn plus(self, more: Self) -> Self {
         Self {
             input: self.input + more.input,
@@ -230,6 +233,7 @@ impl Step {
 }
 
 impl Plan {
+    /// A plan with no steps yet.
     pub fn new(setup: &Setup) -> Self {
         Self {
             steps: Vec::new(),
@@ -251,8 +255,9 @@ impl Plan {
         Slots { input: step % self.input_slots, parity: step % 2 }
     }
 
-    /// Adds a block of `rows` rows to the last step, and gives its number. It is encoded just in time, unless that is
-    /// changed.
+    /// Adds a row block of `rows` rows to the last step, and gives its number. It gets a piece for each panel of each of
+    /// `parts`, with places in the scratch buffers. Its rows are encoded just before its step, unless `encode_before` or
+    /// `feed` changes that.
     ///
     /// `encoding` and `draining` are the host's work on all its rows, before the NPU's and after it.
     pub fn add(&mut self, rows: usize, parts: &[Part], encoding: Work, draining: Work) -> usize {
@@ -263,9 +268,9 @@ impl Plan {
         let mut inputs = Vec::<Input>::new();
         let mut ranges = Vec::new();
         for (part_index, &Part { geometry, panels, input, is_transient }) in parts.iter().enumerate() {
-            // The first part that takes an encoding brings it into the block.
+            // `input` is the number of the encoding in which a part takes the rows. The first part with a new one adds it.
             if input == inputs.len() {
-                // An input's tiling is used only by the orders that ignore the columns.
+                // An input's tiling is used only by the orders that ignore the columns, so 0 will do for those.
                 let tiling = geometry.tiling(rows, 0);
                 let first_scale = take(&mut self.scales, rows);
                 inputs.push(Input { geometry, tiling, places: Vec::new(), first_scale });
@@ -355,7 +360,8 @@ impl Piece {
                 let along = geometry.precision.bytes(slice.start);
                 let slice_bytes = geometry.precision.bytes(k);
 
-                // `Order` has the layouts of A and C.
+                // Unless A is plain rows, it lies slice after slice, and within a slice tile after tile. So does C in every
+                // order. Beside int4 a row of A may be two `halves`, its high and its low nibbles.
                 let plain = Matmul::new(geometry.precision, m, k, n);
                 let by_slices = geometry.halves * (along * tiling.rows + tile.start * slice_bytes);
                 let (task, a_offset) = match geometry.order() {

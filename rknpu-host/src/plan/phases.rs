@@ -17,7 +17,9 @@ pub struct Phase {
 }
 
 impl Plan {
-    /// The plan's phases, in order.
+    /// The plan's phases, in order. A phase is what happens at the same time: the NPU runs one step, while the host drains
+    /// the step before, encodes the row blocks that are due, and loads the next step, which is to flush its inputs and
+    /// write its programs.
     pub fn phases(&self) -> Vec<Phase> {
         let count = self.steps.len();
 

@@ -14,7 +14,8 @@ const ONE_BANK_HANGS_AT: usize = 384;
 const FP16_FOLD_BANKS: usize = 4;
 
 impl Matmul {
-    /// Refuses what is known to fail. Without [`banks`](Self::banks), it also keeps to our own margins.
+    /// Refuses a product that boards are known to get wrong or to hang on. Unless [`banks`](Self::banks) gives a division
+    /// of the CBUF, as a program that was read does, it also keeps to our own, wider margins.
     pub(crate) fn check_hazards(&self) -> Result<()> {
         if self.chip == Chip::Rk3576 {
             return super::rk3576::check_hazards(self);
@@ -55,7 +56,7 @@ impl Matmul {
         }
     }
 
-    /// Checks a given division of the banks between A and B.
+    /// Refuses a division of the CBUF's banks between A and B that gives either too few, or is known to hang a board.
     fn check_split(&self, (for_a, for_b): (usize, usize)) -> Result<()> {
         let &Self { precision, k, n, .. } = self;
         let data = self.data_banks();
@@ -74,8 +75,9 @@ impl Matmul {
         }
     }
 
-    /// Refuses a DATA_ENTRIES or a FEATURE_GRAINS that boards have not run or have got wrong, and too few `weight_banks`
-    /// for B in deep fp16 rows.
+    /// Refuses ways to buffer A in the CBUF that boards have not run or have got wrong, and too few `weight_banks` for B in
+    /// deep fp16 rows. DATA_ENTRIES is the entries that a line takes, and FEATURE_GRAINS the lines that are buffered before
+    /// the product starts.
     fn check_buffering(&self, weight_banks: usize) -> Result<()> {
         let &Self { precision, k, .. } = self;
         let (width, lines) = self.plane();
@@ -92,7 +94,8 @@ impl Matmul {
         if let Some(required) = banks::required_grains(precision, k, lines).filter(|&required| required != grains) {
             return self.refuse(format_args!("FEATURE_GRAINS is {grains}, and only {required} is established"));
         }
-        // The vendor's runtime has fewer grains and banks for powers of two.
+        // Deep fp16 with several lines needs all of them buffered, and more banks for B. Depths that are powers of two are
+        // exempt, as the vendor's runtime runs those with fewer of both.
         let is_at_risk = precision == Precision::Fp16 && k > BANK_DEPTH && !k.is_power_of_two() && lines > 1;
         let safe_banks = if matches!(self.form, Form::Row { .. }) { banks::safe_weight_banks(precision, k) } else { 0 };
         if is_at_risk && grains <= lines {

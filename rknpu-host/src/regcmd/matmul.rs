@@ -159,7 +159,7 @@ impl Matmul {
         }
     }
 
-    /// The same for C.
+    /// The bytes from the start of C to one atom of a row. `atom` counts along the row.
     pub(crate) fn c_offset(&self, row: usize, atom: usize) -> usize {
         match self.form {
             _ if self.chip == Chip::Rk3576 => ATOM * rk3576::place_of(self.m, row, atom),
@@ -189,13 +189,14 @@ impl Matmul {
         }
     }
 
-    /// FEATURE_GRAINS, the lines that are buffered before the product starts. It is all lines and one more, as fewer
-    /// corrupt fp16 at some depths. int8 rows and tall form are proved with fewer. A program that was read keeps its own.
+    /// FEATURE_GRAINS, the lines of A that are buffered before the product starts. As a rule it is all lines and one more,
+    /// as fewer corrupt fp16 at some depths. For int8 rows and tall form, boards have run no more than fill two banks, and
+    /// deep int8 with many lines works with only one value. A program that was read keeps its own.
     pub(super) fn grains(&self) -> usize {
         if let Some(found) = self.found {
             return found.grains;
         }
-        let lines = self.plane().1;
+        let (_, lines) = self.plane();
         let proved = match (self.precision, self.form) {
             (Precision::Int8, Form::Row { .. }) => banks::two_banks_of_lines(self.entries()).min(lines + 1),
             (_, Form::Tall) => {
@@ -253,6 +254,7 @@ impl Matmul {
             {
                 self.refuse("a pitch is shorter than its row, or not a multiple of 16 bytes")
             }
+            // The bound keeps the tensor's strides within their fields of 28 bits.
             (_, _, Form::FoldTile { tensor_rows }) if !(m..1 << 24).contains(&tensor_rows) => {
                 self.refuse(format_args!("it is not a tile of a tensor of {tensor_rows} rows"))
             }
@@ -261,9 +263,11 @@ impl Matmul {
         }
     }
 
-    /// Its register values. It gets DPU_RDMA if the dialect has that, or its output stage needs it.
+    /// The product's register values. They include DPU_RDMA's if the dialect has that unit, or the output stage reads
+    /// memory.
     ///
-    /// Fails for a shape that is not established. On the RK3588, hazards are refused too unless `banks` is set.
+    /// Fails for a shape that is not established. On the RK3588, what boards get wrong is refused too, unless `banks` gives
+    /// a division of the CBUF, so that the limits can be probed.
     pub(crate) fn task(&self, dialect: Dialect) -> Result<Task> {
         if self.chip != Chip::Rk3588 {
             self.chip.require(self.precision)?;
@@ -352,8 +356,8 @@ impl Matmul {
         v.set(&[DATA_SIGNED, CVT_TYPE, CVT_BYPASS, QD_EN, CVT_SCALE0, CVT_SCALE1, CVT_SCALE2, CVT_SCALE3], 1)
     }
 
-    /// Reads what a product can vary from an RK3588's register values. Whoever calls this holds all fields against those
-    /// that the result would set.
+    /// Reads a product from an RK3588's register values. It looks only at the fields in which products differ. The caller
+    /// must check all others, by comparing them with those that the result would set.
     pub(super) fn read(v: &Values) -> Result<Self> {
         if let Some(&side) = [KERNEL_WIDTH, KERNEL_HEIGHT].iter().find(|&&side| v.get(side) != 1) {
             return stage::unestablished(v, side, "the layout of a kernel larger than 1 × 1");
@@ -398,10 +402,11 @@ impl Matmul {
     }
 
     /// The fields that working programs set in more than one way. Each comes with whether its value in `found`, the
-    /// registers of another program, is one of those ways. With `true`, any value is.
+    /// registers of another program, is one of those ways, and so may be copied. With `true`, any value is.
     pub(super) fn free_fields(&self, found: &Values) -> [(Field, bool); 4] {
-        // The vendor's int8 programs count only the channels of the last entry.
+        // The vendor's int8 programs count only the channels of the last 64-byte entry.
         let short_count = self.precision == Precision::Int8 && found.get(IN_CHANNEL_REAL) == (self.k - 1) % 64;
+        // A single line never uses the stride between lines. Programs have that of four lines, or a fixed value.
         let is_one_line = self.plane().1 == 1 && found.get(GROUP_LINE_OFF) == 0;
         // Nothing is padded, so the value for that does not matter.
         [

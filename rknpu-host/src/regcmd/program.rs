@@ -29,7 +29,8 @@ impl Pass {
     /// A width of 8191 is known to corrupt some positions, and this one not to.
     pub(crate) const MAX_WIDTH: usize = 4096;
 
-    /// A copy of one atom, from the first address to the second. It is the task that carries a load of the tables.
+    /// A task that does next to nothing: it copies one atom, from the first address to the second. A load of the look-up
+    /// tables must be part of some task, and this is that task.
     pub(crate) fn idle(addresses: [u32; 2]) -> Self {
         Self {
             precision: Precision::Int8,
@@ -45,8 +46,8 @@ impl Pass {
         Cube { precision: self.precision, sum: self.sum, width: self.width, height: 1, channels: self.channels }
     }
 
-    /// Its register values, for the DPU and DPU_RDMA alone. Fails for a pass that boards get wrong or have not been seen to
-    /// run.
+    /// The register values of this task, which takes memory through the output stage with no product, and so programs only
+    /// the DPU and DPU_RDMA. Fails for one that boards get wrong or have not been seen to run.
     fn task(&self) -> Result<Task> {
         let &Self { precision, sum, width, channels, stage, addresses: [input, output] } = self;
         let objection = [
@@ -112,7 +113,8 @@ impl Program {
         Self::of(&Task::read(words)?)
     }
 
-    /// Reads the shape from some fields, and holds all the others against it.
+    /// Recognises what a task does, or names the first field whose setting is not established. It reads the shape from some
+    /// fields, and compares all the others with those that we would set for that shape.
     pub(crate) fn of(task: &Task) -> Result<Self> {
         let v = &task.values;
         let program = match task.dialect {
@@ -148,7 +150,8 @@ impl Program {
         }
     }
 
-    /// Its task in `dialect`, with the tables of `model`, and with that task's choices where working programs differ.
+    /// This program's task in `dialect`, made to resemble `model`, a task that was read. It gets the look-up tables that
+    /// `model` loads, and its values for the fields that working programs set in more than one way.
     pub(crate) fn like(&self, model: &Task, dialect: Dialect) -> Result<Task> {
         let mut task = self.task(dialect)?;
         let found = &model.values;
@@ -158,7 +161,8 @@ impl Program {
                 None => rk3576::follow(&mut task, found).map(|()| task),
             };
         }
-        // Each pair is a field, and whether it is taken from the model. The pointers are if both restart the register sets.
+        // Each pair is a field, and whether it is taken from the model. A unit has two sets of registers, and its pointer
+        // says how tasks take turns with them. The pointers are taken if both say to start again from the first set.
         let restarts = |field| {
             (field, found.get(field) == stage::RESTART_SETS && found.get(DPU_POINTER) == found.get(RDMA_POINTER))
         };
@@ -191,8 +195,8 @@ impl Program {
         }
     }
 
-    /// Each operand with its address, which the caller may change, and the bytes from the first that it touches to the
-    /// last.
+    /// Each piece of memory that the task uses: which operand it is, its address, which the caller may change, and the
+    /// bytes from the first that the task touches to the last.
     pub(crate) fn operands(&mut self) -> Vec<(Operand, &mut u32, usize)> {
         let Cube { precision, sum, width, height, channels } = self.cube();
         let [input, output] = [precision.bytes(width * height * channels), sum.bytes() * width * height * channels];
@@ -238,6 +242,8 @@ impl Program {
 }
 
 impl fmt::Display for Program {
+    /// One line for people: the sizes, the types, a product's form, and what the output stage does. The chip is named
+    /// unless it is the RK3588.
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let Cube { precision, sum, width, channels, .. } = self.cube();
         let types = format!("{precision} into {}", format!("{sum:?}").to_lowercase());

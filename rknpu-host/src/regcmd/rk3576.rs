@@ -153,7 +153,7 @@ fn line_entries(product: &Matmul) -> usize {
     (product.plane().0 * product.k).div_ceil(super::ENTRY_BYTES)
 }
 
-/// Refuses what boards get wrong, or have not been seen to run.
+/// Refuses a product that RK3576 boards get wrong, or have not been seen to run.
 pub fn check_hazards(product: &Matmul) -> Result<()> {
     let &Matmul { m, k, n, .. } = product;
     let entries = line_entries(product) * product.plane().1;
@@ -211,12 +211,14 @@ fn set_sizes(product: &Matmul, v: &mut Values) -> Result<()> {
     v.set(&[LINE_STRIDE], 4 * width)?;
     v.set(&[SURF_STRIDE, DST_SURF_ATOMS], m)?;
     v.set(&[SURF_ATOMS], m.next_multiple_of(4))?;
-    // No other gap is established for a dense C of int32.
+    // The gap between kernel groups in C. Boards have run only this value for a dense C of int32.
     v.set(&[GROUP_GAP], 3 * m)
 }
 
-/// Sets all that does not depend on the shape. Scales of 1 and clamps at the ends of int32 leave the sums as they are. No
-/// manual explains the `_MODE` words, so they have the values that boards have run.
+/// Sets all that does not depend on the shape. Scales of 1 and clamps at the ends of int32 leave the sums as they are.
+///
+/// No manual covers these registers, and nobody has told the bits of the `_MODE` words apart. So the two lists have the
+/// whole values with which boards have run int8 into int32.
 fn set_modes(v: &mut Values) -> Result<()> {
     v.set(&[CNA_POINTER, CORE_POINTER, DPU_POINTER, RDMA_POINTER], super::stage::ALTERNATE_SETS)?;
     v.set(&[X_STRIDE, Y_STRIDE, CBUF_ENABLE, DATA_SIGNED, CVT_TYPE, CVT_BYPASS], 1)?;
@@ -238,7 +240,8 @@ fn set_modes(v: &mut Values) -> Result<()> {
         (EW_READ_MODE, 0x41),
         (RDMA_MODE, 0x4000_0010),
     ];
-    // These go together. With only some of them, no later job writes anything until the NPU has powered down.
+    // These make the output int32, and go together. With only some of them, part of C is missing, and no later job writes
+    // anything until the NPU has powered down.
     let of_wide_output = [
         (OUT_PRECISION, 5),
         (DPU_PROC_PRECISION, 2),
@@ -250,7 +253,11 @@ fn set_modes(v: &mut Values) -> Result<()> {
     of_int8.into_iter().chain(of_wide_output).try_for_each(|(field, value)| v.set(&[field], value))
 }
 
-/// Reads what a product can vary. Whoever calls this holds all fields against those that the result would set.
+/// Reads a product from an RK3576's register values, in which sizes are a count less one. So a height of 0 is a single
+/// line, which is fold form.
+///
+/// It looks only at the fields in which products differ. The caller must check all others, by comparing them with those
+/// that the result would set.
 pub fn read(v: &Values) -> Matmul {
     let [a, b, c] = [A_ADDRESS, B_ADDRESS, C_ADDRESS].map(|field| v.get(field) as u32);
     Matmul {

@@ -24,6 +24,8 @@ const ALU_MIN: usize = 1;
 const ALU_ADD: usize = 2;
 /// BS_READS for biases, zero-point terms and multipliers.
 const READS_ALL_THREE: usize = 0b111;
+/// EW_DATA_MODE and ERDMA_MODE for a second operand that has a value for each element, and not one for each channel.
+const PER_ELEMENT: usize = 1;
 /// COMB_USE that gives the second operand both of DPU_RDMA's channels.
 const BOTH_FOR_OPERAND: usize = 5;
 
@@ -80,7 +82,8 @@ impl Affine {
     /// Those of a channel's bias, zero-point term and multiplier.
     pub const CHANNEL_BYTES: usize = 8;
 
-    /// The memory for each channel's bias and multiplier, of a multiple of eight channels.
+    /// Lays out each channel's bias and multiplier as the output stage reads them from memory. The channels must be a
+    /// multiple of eight.
     pub fn pack(channels: &[(i32, i16)]) -> Vec<u8> {
         let block = |eight: &[(i32, i16)]| {
             // Eight channels have their biases, then their int16 zero-point terms, which are 0, and then their multipliers.
@@ -176,7 +179,8 @@ impl OutputStage {
     /// Why boards have not been seen to run this stage from an input of `precision` to an output of `sum`, or `None` if
     /// they have.
     pub fn objection(&self, precision: Precision, sum: Sum) -> Option<&'static str> {
-        // A scale is a multiplier and a shift, so `(1, 0)` changes nothing.
+        // A scale is a multiplier and a shift, so `(1, 0)` changes nothing. A table with fraction bits has unsigned
+        // entries. The reasons name the register fields that are at fault.
         let converts = (self.scale, self.offset, self.ties_away) != ((1, 0), 0, false);
         let unsigned = self.lookup.is_some_and(|lookup| lookup.fraction_bits.is_some());
         let scales_second = self.second.is_some_and(|second| second.scale != (1, 0));
@@ -203,10 +207,11 @@ impl OutputStage {
         }
     }
 
-    /// Sets the DPU's fields, but for where its output goes. Sizes are a count less one, and signed values go in as their
-    /// bits.
+    /// Sets the DPU's fields for this output stage, but for where its output goes. `cube` has the types and the size of
+    /// what it works on. Sizes are a count less one, and signed values go in as their bits.
     pub fn set(&self, v: &mut Values, cube: Cube) -> Result<()> {
         let Cube { precision, sum, width, height, channels } = cube;
+        // The unit has two sets of registers, which tasks take in turn.
         v.set(&[DPU_POINTER], ALTERNATE_SETS)?;
         v.set(&[OUTPUT_MODE], TO_MEMORY)?;
         v.set(&[DPU_BURST], BURST_OF_16)?;
@@ -220,6 +225,7 @@ impl OutputStage {
         v.set(&[OUT_SHIFT], self.scale.1.into())?;
         v.set(&[OUT_OFFSET], self.offset as u32 as usize)?;
         v.set(&[TIES_AWAY], self.ties_away.into())?;
+        // Values go through three units, BS, BN and EW, which the three calls below set. None applies its ReLU.
         v.set(&[BS_RELU_BYPASS, BN_RELU_BYPASS, EW_RELU_BYPASS], 1)?;
         self.set_affine(v)?;
         self.set_lookup(v)?;
@@ -242,11 +248,13 @@ impl OutputStage {
                 shift
             }
         };
+        // Negative values have a shift of their own, and get the same.
         v.set(&[BS_SHIFT, BS_NEGATIVE_SHIFT], shift.into())
     }
 
-    /// Sets the look-up, or bypasses it. The BN unit makes the index. The table LE has the negative indices, and LO the
-    /// others.
+    /// Sets the look-up in a table, or bypasses it. The DPU's second unit, BN, makes the index, as `x × multiplier + bias`.
+    /// The table LE has the negative indices, and LO the others. Beyond their ends the result goes on along a slope, which
+    /// is a scale and a shift.
     fn set_lookup(&self, v: &mut Values) -> Result<()> {
         let Some(Lookup { multiplier, bias, slopes: [below, above], fraction_bits }) = self.lookup else {
             return v.set(&[BN_BYPASS, BN_ALU_BYPASS, BN_MUL_BYPASS, EW_LUT_BYPASS], 1);
@@ -257,6 +265,7 @@ impl OutputStage {
             (&[BN_ALU_OPERAND], bias as usize),
             // The second table wins where both apply, and above both.
             (&[LUT_PRIORITIES], 0b110),
+            // This is the value with which boards have run tables. What the others do is not established.
             (&[LUT_MUX], 2),
             (&[LE_INDEX_SHIFT, LO_INDEX_SHIFT], TABLE_STEP.ilog2() as usize),
             (&[LE_START], (TABLE_REACH as u32).wrapping_neg() as usize),
@@ -265,6 +274,7 @@ impl OutputStage {
             (&[LE_SHIFT_BELOW], below.1.into()),
             (&[LO_SCALE_ABOVE], (above.0 as u16).into()),
             (&[LO_SHIFT_ABOVE], above.1.into()),
+            // With fraction bits, the result is divided by 2 to that power.
             (&[OUT_CVT_TYPE], fraction_bits.is_some().into()),
             (&[MINUS_EXP], fraction_bits.unwrap_or(0).into()),
         ] {
@@ -284,6 +294,8 @@ impl OutputStage {
         // Mode 1 is an operand for each element, and not one that is broadcast.
         v.set(&[EW_DATA_MODE, EW_FROM_MEMORY], 1)?;
         v.set(&[EW_DATA_SIZE], precision.bytes(1))?;
+        // The operand's converter adds an offset to an integer before it scales it. Boards have run products of floats with
+        // that converter bypassed.
         v.set(&[EW_ADD_FIRST], (!is_float).into())?;
         v.set(&[EW_MULTIPLY], (operation == Operation::Multiply).into())?;
         v.set(&[EW_CVT_BYPASS], (is_float && operation == Operation::Multiply).into())?;
@@ -296,8 +308,9 @@ impl OutputStage {
         v.set(&[EW_SHIFT], scale.1.into())
     }
 
-    /// Sets DPU_RDMA's fields. `source` is the address of the input, or `None` if that is a product. A read that is on and
-    /// not fed hangs the core.
+    /// Sets the fields of DPU_RDMA, which reads what the output stage takes from memory: each channel's bias and
+    /// multiplier, a second operand, and the input at `source`. That is `None` if the input comes from a product. A read
+    /// that is on and not fed hangs the core.
     pub fn set_reads(&self, v: &mut Values, cube: Cube, source: Option<u32>) -> Result<()> {
         let Cube { precision, sum, width, height, channels } = cube;
         let surface = ATOM * cube.width * cube.height;
@@ -306,13 +319,15 @@ impl OutputStage {
         v.set(&[RDMA_HEIGHT], height - 1)?;
         v.set(&[RDMA_CHANNEL], channels - 1)?;
         v.set(&[RDMA_BURST], BURST_OF_16)?;
+        // The unit has four channels for reading, which get equal weights.
         v.set(&[E_WEIGHT, N_WEIGHT, B_WEIGHT, M_WEIGHT], 1)?;
         if let Some(Affine::PerChannel { address, .. }) = self.affine {
             v.set(&[BS_READS], READS_ALL_THREE)?;
             v.set(&[BS_ADDRESS], address as usize)?;
         }
 
-        // The main channel reads the input, or beside a product the second operand. With neither, it is off.
+        // The main channel reads the input, or beside a product the second operand. With neither, it is off. The channel
+        // ERDMA reads only a second operand. Flying mode says that the input comes from memory.
         let second = self.second.map(|second| second.address);
         v.set(&[ERDMA_DISABLE], second.is_none().into())?;
         let Some(main) = source.or(second) else {
@@ -327,19 +342,23 @@ impl OutputStage {
         // Beside a product both channels read the operand, a surface each in turn.
         let gap = if source.is_none() { surface } else { 0 };
         v.set(&[COMB_USE], if source.is_none() { BOTH_FOR_OPERAND } else { 0 })?;
-        v.set(&[ERDMA_MODE], 1)?;
+        v.set(&[ERDMA_MODE], PER_ELEMENT)?;
         v.set(&[ERDMA_SIZE], precision.bytes(1))?;
         v.set(&[EW_ADDRESS], second as usize + gap)?;
         v.set(&[EW_SURF_BYTES], surface)?;
         v.set(&[SURF_GAP, EW_SURF_GAP], gap)
     }
 
-    /// Reads what a stage can vary. Whoever calls this holds all fields against those that the result would set.
+    /// Reads an output stage from a task's register values, for an input of `precision`. The DPU's unit BS has the bias and
+    /// the scale, BN makes a table's index, and EW has the table and the second operand.
+    ///
+    /// It looks only at the fields in which stages differ. The caller must check all others, by comparing them with those
+    /// that the result would set.
     pub fn read(v: &Values, precision: Precision) -> Result<Self> {
         let scale = |scale, shift| (v.get(scale) as i16, v.get(shift) as u8);
         if v.get(EW_LUT_BYPASS) == 0 && precision != Precision::Fp16 {
             return unestablished(v, BN_MULTIPLIER, "how a table's index is made from an integer");
-        } else if v.get(EW_OP_BYPASS) == 0 && v.get(EW_DATA_MODE) != 1 {
+        } else if v.get(EW_OP_BYPASS) == 0 && v.get(EW_DATA_MODE) != PER_ELEMENT {
             return unestablished(v, EW_DATA_MODE, "an operand that is broadcast");
         }
         let affine = match v.get(BS_ALU_FROM_MEMORY) {
@@ -355,8 +374,8 @@ impl OutputStage {
             slopes: [scale(LE_SCALE_BELOW, LE_SHIFT_BELOW), scale(LO_SCALE_ABOVE, LO_SHIFT_ABOVE)],
             fraction_bits: (v.get(OUT_CVT_TYPE) == 1).then(|| v.get(MINUS_EXP) as u8),
         };
-        // In a pass, which has flying mode, the second operand has an address of its own. Beside a product it has the
-        // source's.
+        // A task without a product has flying mode, and its second operand is at EW_ADDRESS. Beside a product it is at
+        // SOURCE_ADDRESS.
         let second = Second {
             operation: match (v.get(EW_MULTIPLY), v.get(EW_ALU_OP)) {
                 (1, _) => Operation::Multiply,
@@ -380,7 +399,8 @@ impl OutputStage {
 }
 
 impl std::fmt::Display for OutputStage {
-    /// Each step after a comma, or nothing.
+    /// Describes what the stage does, for the end of a task's description: each step after a comma, or nothing if it has
+    /// none.
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         let affine = self.affine.map(|affine| match affine {
             Affine::Fixed { .. } => "with a bias".into(),

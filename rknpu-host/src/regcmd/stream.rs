@@ -64,7 +64,7 @@ impl Word {
     }
 }
 
-/// The block that owns a register.
+/// The code by which a register command addresses the unit that owns a register. Each unit has 4 KiB of offsets.
 pub fn block_of(offset: u16) -> u16 {
     match offset >> 12 {
         1 => CNA,
@@ -98,7 +98,8 @@ pub(super) fn map_of(chip: Chip) -> &'static Map {
 }
 
 impl Dialect {
-    /// The bytes of room for a program that loads no table: its register writes and its trailer, aligned.
+    /// The bytes of room for a program that loads no table: its register writes and the trailer that starts it, aligned.
+    /// The numbers are the writes of a product in each dialect. A task for the DPU alone has fewer, and gets the same room.
     pub const fn stride(self) -> usize {
         let writes = match self {
             Self::Short => 108,
@@ -161,16 +162,18 @@ impl Task {
         Self { values, dialect, tables: None }
     }
 
-    /// The program, as the last of a chain. It writes every register, as the sets keep whatever earlier jobs left in them.
+    /// The task's program, as the last of a job: its register writes, any load of the tables, and a trailer that starts it.
+    /// It writes every register of its units, as they keep whatever earlier jobs left in them.
     pub fn words(&self) -> Vec<Word> {
         let early = if self.dialect == Dialect::Rk3576 { &rk3576::EARLY[..] } else { &EARLY };
         let all = self.values.map.registers.iter().map(|register| register.offset);
-        // The blocks' pointers are written only among the early registers.
+        // A few registers are written first. Among them are the units' pointers, which choose between their two sets of
+        // registers, and are not written again. The low 12 bits of an offset are that within its unit.
         let offsets = early.iter().copied().chain(all.filter(|offset| offset & 0xfff != POINTER));
         let writes = offsets
             .filter(|&offset| self.dialect.includes(offset))
             .map(|offset| write(offset, self.values.register(offset)));
-        // The first two words would link to a next program. The last starts the blocks.
+        // The first two words would link to a next program. The marker is a fixed word, and the last starts the units.
         let trailer = [
             Word(0),
             Word::new(PC, NEXT_AMOUNT, 0),
@@ -185,12 +188,15 @@ impl Task {
         Self::read_after(words, None)
     }
 
-    /// Reads a program. A register that it leaves out is inherited from `earlier`, the task that last used its register
-    /// set. Without such a task of the same dialect, it must write them all.
+    /// Reads a task from its program's words, each of which has a block, the unit that it is for, with a register's offset
+    /// and a value.
+    ///
+    /// A core has two sets of registers, which tasks take in turn. A register that the program leaves out is inherited from
+    /// `earlier`, the task that last used its set. Without such a task of the same dialect, it must write them all.
     pub fn read_after(words: &[Word], earlier: Option<&Self>) -> Result<Self> {
         let bad = |why: String| Err(Error::Program(why));
 
-        // The trailer says which blocks run.
+        // The last four words are the trailer, which says which units run.
         let Some((writes, &[_, _, marker, enable])) = words.split_last_chunk::<TRAILER>() else {
             return bad("it is shorter than a trailer".into());
         };

@@ -19,10 +19,11 @@ fn hexadecimal(cell: &str) -> Option<u32> {
     u32::from_str_radix(cell.strip_prefix("0x").or(cell.strip_prefix("0X"))?, 16).ok()
 }
 
-/// Reads words, also as editors and spreadsheets save them.
+/// Reads register commands from text, with one to a line as its block, offset and value in hexadecimal. It also takes them
+/// as editors and spreadsheets save them.
 ///
-/// Cells may be quoted, and parted by blanks, commas, semicolons or bars. Lines may end in LF, CRLF or CR. Blank lines,
-/// `#` comments, the header line and a byte-order mark are skipped.
+/// Cells may be quoted, and parted by blanks, commas, semicolons or bars. Lines may end in LF, CRLF or CR. Blank lines, `#`
+/// comments, the header line and a byte-order mark are skipped.
 pub fn parse(text: &str) -> Result<Vec<Word>> {
     let mut words = Vec::new();
     let lines = text.lines().flat_map(|line| line.trim_end_matches('\r').split('\r'));
@@ -64,8 +65,9 @@ pub fn tasks(words: &[Word]) -> impl Iterator<Item = &[Word]> {
     pieces.filter_map(|piece| Some(&piece[piece.iter().position(|word| word.block() != 0)?..]))
 }
 
-/// Splits a stream into tasks, and writes out in full each that leaves registers out. It inherits those from the task two
-/// before it, which had its register set. A task that cannot be read stays as it is.
+/// Splits a stream of register commands into tasks, and writes out in full each that leaves registers out. A core has two
+/// sets of registers, which tasks take in turn, so a task inherits those from the task two before it. A task that cannot be
+/// read stays as it is.
 pub fn completed(words: &[Word]) -> Vec<Vec<Word>> {
     // The last task of each register set. After the swap, the second is that of this task's set.
     let mut recent = [None, None];
@@ -85,7 +87,8 @@ fn register(chip: Chip, word: Word) -> Option<&'static Register> {
     map.position(word.offset()).filter(|_| word.block() == block_of(word.offset())).map(|index| &map.registers[index])
 }
 
-/// The name of a word's register, as `BLOCK.NAME`. A part that is not known is given in hexadecimal.
+/// The name of the register that a command writes, as `BLOCK.NAME`. A block is a unit of the core, and `PC` the one that
+/// fetches the commands. A part that is not known is given in hexadecimal.
 fn name(chip: Chip, word: Word) -> String {
     let block = match word.block() {
         0 => return "no-op".into(),
@@ -144,7 +147,8 @@ impl Difference {
     }
 }
 
-/// Compares two streams, task by task and field by field. The order of writes is not compared.
+/// Compares two streams of register commands, task by task and field by field. The order of writes is not compared, and
+/// words for block 0, which do nothing, are left out.
 pub fn diff(left: &[Word], right: &[Word]) -> Vec<Difference> {
     // Key each side's last writes by task, offset, block and entry of a table.
     let sides = [left, right].map(|words| {

@@ -50,9 +50,10 @@ impl Device {
     }
 }
 
-/// Runs a known product on each core that was asked for, and gives those that the chip has. Fails if one gets it wrong
-/// twice.
+/// Runs a small product with a known result on each core that was asked for, and gives those that the chip has. Fails if
+/// one gets it wrong twice.
 pub(crate) fn working_cores(memory: &Memory) -> Result<Vec<usize>> {
+    const SEED: u64 = 0;
     let mut cores = Vec::new();
     for &core in &memory.cores {
         let known = match memory.found.chip {
@@ -60,7 +61,7 @@ pub(crate) fn working_cores(memory: &Memory) -> Result<Vec<usize>> {
             _ => Matmul::new(Precision::Fp16, 4, 64, 32),
         };
         let task = || known.task(memory.found.dialect());
-        let outcome = match replay(memory, core, task()?, 0, Banks::Enforce, job::attempt) {
+        let outcome = match replay(memory, core, task()?, SEED, Banks::Enforce, job::attempt) {
             // The device tree calls a chip with its third core fused off an RK3588, but the driver refuses the mask.
             Err(error) if core == CORES - 1 && error.errno() == Some(errno::EINVAL) => {
                 if cores.is_empty() {
@@ -76,7 +77,7 @@ pub(crate) fn working_cores(memory: &Memory) -> Result<Vec<usize>> {
             // A first job is reported to fail now and then, so it gets another try.
             _ => {
                 memory.settle()?;
-                replay(memory, core, task()?, 0, Banks::Enforce, job::run)?
+                replay(memory, core, task()?, SEED, Banks::Enforce, job::run)?
             }
         };
         if outcome.mismatches > 0 {
@@ -137,8 +138,8 @@ fn replay(memory: &Memory, core: usize, task: Task, seed: u64, banks: Banks, run
     let idle = copy_to(output_len)?;
     case.tables = task.tables.as_deref().copied().unwrap_or(case.tables);
     load.tables = Some(Box::new(case.tables));
-    // Only a plain product's output can never look like the marker of an unwritten one. Any other task is followed by a
-    // copy of zeros, which takes the marker instead.
+    // The end of a job's output gets a marker, a value that must be gone once the job has run. Only a plain product's
+    // output can never look like it. Any other task is followed by a copy of zeros, which takes the marker instead.
     let is_plain =
         matches!(program, Program::Product(product) if product.stage == OutputStage::PLAIN && product.sum != Sum::Int8);
     let tasks = [

@@ -26,9 +26,10 @@ fn offset(program: &Program, operand: Operand, row: usize, atom: usize) -> usize
     }
 }
 
-/// For an unsigned table a sigmoid, and otherwise what the vendor's SiLU table has been found to hold.
+/// Makes look-up tables for a replayed task that loads none. If its entries are unsigned they hold a sigmoid, and otherwise
+/// what the vendor's SiLU table has been found to hold.
 fn tables(stage: &OutputStage) -> Tables {
-    /// That table reaches this far to either side of 0, and has so many counts for 1.
+    /// That table reaches this far to either side of 0, and its entries are SiLU times `SILU_COUNTS`.
     const SILU_REACH: f64 = 5.802;
     const SILU_COUNTS: f64 = 5664.6;
     let unsigned = stage.lookup.is_some_and(|lookup| lookup.fraction_bits.is_some());
@@ -46,7 +47,8 @@ impl Case {
         Self { program, values: HashMap::new(), tables: tables(program.stage()) }
     }
 
-    /// Makes up an operand, and lays it out in `memory`.
+    /// Draws random values for one of the task's operands, keeps them for the CPU's reference, and lays them out in
+    /// `memory` as the task reads them.
     pub fn fill(&mut self, rng: &mut fastrand::Rng, operand: Operand, memory: &mut [u8]) {
         let Cube { precision, width, height, channels, .. } = self.program.cube();
         let depth = if let Program::Product(product) = self.program { product.k } else { channels };
@@ -58,7 +60,8 @@ impl Case {
             Operand::Coefficients => return rk3576::fill_coefficients(channels, memory),
             Operand::C => return,
         };
-        // The input of a table reaches a quarter beyond both of its ends.
+        // Floats are drawn from ±`reach`, and kept within fp16. As the input of a table, they go a quarter beyond both of
+        // its ends.
         let reach = match (self.program, self.program.stage().lookup) {
             (Program::Pass(_), Some(lookup)) => {
                 1.25 * TABLE_REACH as f32 / f16::from_bits(lookup.multiplier).to_f32().abs()
@@ -107,8 +110,8 @@ impl Case {
         );
     }
 
-    /// What goes into the output stage for one element, and how far the NPU's rounding may have moved it. That is the sum
-    /// of a product, or an element of a pass's input.
+    /// What goes into the output stage for one element, and how far the NPU's rounding may have moved it. For a product
+    /// that is the sum. For a task without one it is an element of the input, which is exact.
     fn input(&self, row: usize, column: usize) -> (f64, f64) {
         let a = &self.values[&Operand::A];
         let Program::Product(product) = self.program else {
@@ -121,7 +124,8 @@ impl Case {
         {
             lanes = std::array::from_fn(|lane| lanes[lane] + f64::from(a[lane]) * f64::from(b[lane]));
         }
-        // An fp32 sum is rounded twice for each run of 32, at magnitudes that stay well below K.
+        // Integer sums are exact. An fp32 sum is rounded twice for each run of 32, at magnitudes that stay well below K, so
+        // the allowance grows with K.
         (lanes.iter().sum(), if product.precision == Precision::Fp16 { k as f64 * 1e-7 + 1e-4 } else { 0.0 })
     }
 
@@ -175,11 +179,13 @@ impl Case {
             }
     }
 
-    /// Holds each element of the NPU's output against the CPU's.
+    /// Compares each element of the NPU's output with what the CPU computes. Gives how many differ by more than rounding
+    /// explains, and the largest difference.
     pub fn compare(&self, output: &[u8]) -> Replay {
         let Cube { sum, width, height, channels, .. } = self.program.cube();
         let stage = self.program.stage();
-        // How a table interpolates, and how a scaled operand is rounded, is known only to a count.
+        // How a table interpolates, and how a scaled operand is rounded, is known only to one unit in the last place.
+        // `count` is that unit, or 0 for a task with neither.
         let count = stage.lookup.map(|lookup| 0.5f64.powi(lookup.fraction_bits.unwrap_or(0).into()));
         let count = count.or(stage.second.filter(|second| second.scale.1 > 0).map(|_| 1.0)).unwrap_or(0.0);
         let mut outcome = Replay { program: self.program, mismatches: 0, max_error: 0.0 };

@@ -23,10 +23,11 @@ fn vectors<T: Pod, V: Pod>(elements: &[T]) -> [V; 4] {
     bytemuck::pod_read_unaligned(bytemuck::cast_slice(elements))
 }
 
-/// Adds the slices in order, and has `finish` turn each sixteen sums into results, with the next of `extras`. For the columns
-/// that are left over, it gives their partial sums, the number of the first, and their part of `out`.
+/// Adds up a row's partial sums, slice after slice, sixteen columns at a time. `add` adds two vectors, and `finish` turns
+/// sixteen sums into results, with the next of `extras`, such as those columns' scales.
 ///
-/// Each loop only steps through runs of memory, and so has no bounds to check.
+/// For the columns that are left over, it gives their partial sums, the number of the first, and their part of `out`. Each
+/// loop only steps through runs of memory, and so has no bounds to check.
 #[inline(always)]
 fn by_sixteens<'a, 'b, T: Pod, V: Pod, X>(
     partials: Partials<'a>,
@@ -70,8 +71,9 @@ fn scaled(sums: [float32x4_t; 4], scale: f32, scales: &[f32; 16]) -> [f32; 16] {
 }
 
 with_neon! {
+    // The largest magnitude in a row of whole groups of sixteen. It is not finite if any element is not.
     pub fn peak(row: &[f32]) -> f32 {
-        // As integers, so that a NaN is larger than everything.
+        // The magnitudes are compared as integers, which have the same order, with a NaN larger than everything.
         let step = |most: [uint32x4_t; 4], next: [float32x4_t; 4]| {
             from_fn(|i| vmaxq_u32(most[i], vreinterpretq_u32_f32(vabsq_f32(next[i]))))
         };
@@ -79,6 +81,7 @@ with_neon! {
         f32::from_bits(vmaxvq_u32(vmaxq_u32(vmaxq_u32(a, b), vmaxq_u32(c, d))))
     }
 
+    // Multiplies by `factor` and rounds to fp16, into two bytes for each value. Only whole groups of sixteen are converted.
     pub fn to_fp16(row: &[f32], factor: f32, out: &mut [u8]) {
         for (from, to) in row.chunks_exact(16).zip(out.as_chunks_mut::<32>().0) {
             let narrow = |values| vreinterpret_u16_f16(vcvt_f16_f32(vmulq_n_f32(values, factor)));
@@ -86,6 +89,8 @@ with_neon! {
         }
     }
 
+    // Multiplies by `factor`, rounds to the nearest integer, and narrows that with saturation to 16 bits and then to int8.
+    // Only whole groups of sixteen are converted.
     pub fn to_int8(row: &[f32], factor: f32, out: &mut [u8]) {
         for (from, to) in row.chunks_exact(16).zip(out.as_chunks_mut::<16>().0) {
             let [a, b, c, d] = vectors(from).map(|values| vcvtnq_s32_f32(vmulq_n_f32(values, factor)));
@@ -102,9 +107,9 @@ with_neon! {
         let butterfly = |a, b| (vaddq_f32(a, b), vsubq_f32(a, b));
         let radix_4 = |[a, b, c, d]: [float32x4_t; 4]| {
             let (a, b) = butterfly(a, b);
-let (c, d) = butterfly(c, d);
+            let (c, d) = butterfly(c, d);
             let (a, c) = butterfly(a, c);
-let (b, d) = butterfly(b, d);
+            let (b, d) = butterfly(b, d);
             [a, b, c, d]
         };
 
@@ -118,7 +123,7 @@ let (b, d) = butterfly(b, d);
         // lane itself is added with the sign of its side.
         let within = |values: &[f32; 16], gains: &[f32; 16]| {
             let values = vectors(values);
-let gains = vectors(gains);
+            let gains = vectors(gains);
             radix_4(from_fn(|i| {
                 let v = vmulq_f32(values[i], gains[i]);
                 let v = vfmaq_f32(vrev64q_f32(v), v, odd_lanes);
@@ -131,7 +136,7 @@ let gains = vectors(gains);
         for (pair, gains) in groups.as_chunks_mut::<2>().0.iter_mut().zip(gains.as_chunks::<2>().0) {
             *pair = across(within(&pair[0], &gains[0]), within(&pair[1], &gains[1]));
         }
-        // The rest go two at a time, and the last may be alone.
+        // The later stages go two at a time, and the last may be alone. `stride` counts groups of sixteen.
         let mut stride = 2;
         while 4 * stride <= groups.len() {
             for run in groups.chunks_exact_mut(4 * stride) {
@@ -150,6 +155,7 @@ let gains = vectors(gains);
         low.iter_mut().zip(high).for_each(|(low, high)| [*low, *high] = across(vectors(low), vectors(high)));
     }
 
+    // Adds up a row's fp32 partial sums, and applies the row's `scale` and each column's.
     pub fn sum_fp32(partials: Partials, scale: f32, scales: &[f32], out: &mut [f32]) {
         let columns = scales[..out.len()].as_chunks().0.iter();
         let finish = |sums, columns| scaled(sums, scale, columns);
@@ -157,6 +163,7 @@ let gains = vectors(gains);
         portable::sum_fp32(partials, scale, &scales[done..], rest);
     }
 
+    // Adds up a row's int32 partial sums exactly, and applies the row's `scale` and each column's.
     pub fn sum_int32(partials: Partials, scale: f32, scales: &[f32], out: &mut [f32]) {
         let columns = scales[..out.len()].as_chunks().0.iter();
         let finish = |sums: [_; 4], columns| scaled(sums.map(|sums| vcvtq_f32_s32(sums)), scale, columns);
@@ -164,8 +171,9 @@ let gains = vectors(gains);
         portable::sum_int32(partials, scale, &scales[done..], rest);
     }
 
-    // One row's int4 sums, from a tile of `height` rows that lies as `[8 columns][row][high, low]`. It takes 32 columns at
-    // a time.
+    // Writes one row's sums of an int4 product to `out`, from a tile of `height` rows that lies as
+    // `[8 columns][row][high, low]`. Those two are the sums of the activations' high and low nibbles. It takes 32 columns,
+    // or four atoms, at a time.
     pub fn join_halves(tile: &[[[i16; 8]; 2]], height: usize, row: usize, out: &mut [i32]) {
         // 16 × high + low, widened to 32 bits.
         let join = |halves: [[i16; 8]; 2]| {
@@ -179,6 +187,7 @@ let gains = vectors(gains);
         }
     }
 
+    // Adds up a row's int32 partial sums.
     pub fn sum_exact(partials: Partials, out: &mut [i32]) {
         // The sums need no finishing, so the extras are only a range that does not run out.
         let (partials, _, rest) = by_sixteens(partials, out, 0..usize::MAX, |a, b| vaddq_s32(a, b), |sums, _| cast(sums));

@@ -42,15 +42,16 @@ impl<'a> Readers<'a> {
         Self { graph, views, last: graph.nodes().last() }
     }
 
-    /// How often the ops of the whole graph name a value, or a view of it, as a source. It gives `None` if the program may read
-    /// it too, or ggml does not say.
+    /// How often the ops of the whole graph name a value, or a view of it, as a source. It gives `None` if the application
+    /// may read it too, or ggml does not say.
     fn count(&self, value: Tensor) -> Option<usize> {
-        // A program's callback gets a graph's last node, and may look at its sources.
+        // An application's callback gets a graph's last node, and may look at its sources.
         if self.last?.sources().any(|source| source.root().id() == value.id()) {
             return None;
         }
         let views = self.views.get(&value.id()).map_or(&[][..], Vec::as_slice);
-        // What nothing reads is a result. ggml counts each view as a reader of what it was made from, and that is taken off.
+        // A tensor that no op reads is there for the application. ggml counts each view as a reader of what it was made
+        // from, so 1 is taken off for each.
         let readers = |tensor: Tensor| self.graph.readers(tensor).filter(|&count| count > 0);
         views.iter().try_fold(readers(value)?, |sum, &view| Some(sum + readers(view)? - 1))
     }
@@ -99,7 +100,8 @@ struct Chain<'a> {
 }
 
 impl<'a> Chain<'a> {
-    /// The longest chain that `nodes` start with. All nodes before them must have been computed.
+    /// The longest chain that `nodes` start with: consecutive products, and ops that work on each token by itself, which
+    /// can run as one pipeline. It may be empty. All nodes before them must have been computed.
     fn new(nodes: &[Tensor<'a>]) -> Result<Self> {
         // The first node sets the number of tokens, which all others must have. A product has one for each row of A.
         let of_row_op = |_| RowOp::alone(nodes[0]).map_or(0, |(tokens, _)| tokens);
@@ -164,9 +166,11 @@ impl<'a> Chain<'a> {
         self.steps.push(Step { action, node: self.nodes, pass: self.stages.len(), local_reads: 0, may_be_counts });
     }
 
-    /// Adds a product to the last stage if it shares that one's input, or else to a new one, and says whether it could.
+    /// Adds a product to the chain, and says whether it could. Products that share an input are a stage, so it joins the
+    /// last stage or starts a new one. Before each stage the host makes a pass over the tokens.
     ///
-    /// It cannot if the CPU must multiply: float weights by counts, which are whole multiples of 1/256 and must stay exact.
+    /// It cannot be added if its weights are not quantised and its activations may be counts: whole multiples of 1/256,
+    /// such as indices, whose sums a graph may expect to be exact. The CPU must multiply those.
     fn add_product(&mut self, product: MulMat<'a>) -> Result<bool> {
         let MulMat { a, b, c } = product;
         // Each token must have just one row of A, and one of the result.
@@ -191,8 +195,8 @@ impl<'a> Chain<'a> {
         };
         let Some(weights) = (if has_counts { None } else { product.resident()? }) else { return Ok(false) };
 
-        // A new input ends the current pass. The next one starts by reading the sums. Feeding computes no value, and sums are
-        // not taken for counts.
+        // A new input ends the current pass, and the next one starts by reading the sums. The two steps pass `false` for
+        // `may_be_counts`, as feeding computes no value, and sums are not taken for counts.
         if !is_shared {
             self.push(Action::Feed(input), None, false);
             self.stages.push(Stage { input: a, weights: Vec::new() });
@@ -205,12 +209,13 @@ impl<'a> Chain<'a> {
         Ok(true)
     }
 
-    /// Adds an op to the current pass, and says whether it could.
+    /// Adds an op that works on each token by itself to the current pass, which is the host's work after the chain's last
+    /// products so far. It says whether it could.
     fn add_row_op(&mut self, op: RowOp<'a>) -> bool {
         // A scatter, or an op that was built to work in place, changes a tensor that others may know by another name.
         let is_own_value = op.node.root().id() == op.node.id();
-        // What it reads whole must not come from this chain. No source may lie where the chain has written in place, and it may
-        // not itself write in one of the chain's values.
+        // Its `tables`, the sources of which any token may read any part, must not come from this chain. No source may lie
+        // where the chain has written in place, and it may not itself write in one of the chain's values.
         let is_ready = op.token_operands().all(|rows| self.can_read(rows))
             && op.tables().all(|table| self.step_of(table).is_none())
             && !op.node.sources().any(|source| self.is_overwritten(source))
@@ -219,8 +224,8 @@ impl<'a> Chain<'a> {
             return false;
         }
 
-        // Counts, which are whole multiples of 1/256, can come only from counts, by ops that may keep them whole. A source from
-        // outside the chain may hold them.
+        // Track whether its value may be counts: whole multiples of 1/256, which a later product must keep exact. They can
+        // come only from counts, by ops that may keep them whole. A source from outside the chain may hold them.
         let is_exact = matches!(
             op.function,
             Function::Add | Function::Multiply | Function::Scale { .. } | Function::Gather { .. }
@@ -234,7 +239,8 @@ impl<'a> Chain<'a> {
     }
 }
 
-/// Computes the chain that `nodes` start with, and gives the number of its nodes. With 0, nothing has been computed.
+/// Computes the chain that `nodes` start with, and gives the number of its nodes. With 0, nothing has been computed. A
+/// chain is consecutive products, and ops that work on each token by itself, which run as one pipeline.
 ///
 /// `readers` tells which values must be stored, and `angles` keeps RoPE's tables. If the NPU is short of memory, the CPU
 /// computes those nodes.

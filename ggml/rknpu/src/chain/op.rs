@@ -90,7 +90,8 @@ pub struct RowOp<'a> {
 }
 
 impl<'a> RowOp<'a> {
-    /// How many tokens to take a node for if nothing before it tells, and the op that it then is.
+    /// Reads a node as an op on each token's row, where no earlier node tells how many tokens there are. It gives the first
+    /// number of tokens that suits the node's shape, with the op, or else why there is none.
     pub fn alone(node: Tensor<'a>) -> Result<(usize, Self), Refusal> {
         let function = Self::function(node)
             .ok_or("the Rockchip backend takes only products, attention, and what lies between those")?;
@@ -105,7 +106,8 @@ impl<'a> RowOp<'a> {
             .ok_or("its operands are not plain rows of floats".into())
     }
 
-    /// What a node does to a row, with its parameters, or `None` if a chain has no such op.
+    /// What a node does to a token's row, with its parameters, or `None` if it is not an op that the host computes between
+    /// products.
     fn function(node: Tensor<'a>) -> Option<Function<'a>> {
         // ggml keeps a float parameter as its bits. The indices below are those of ggml's parameters and sources.
         let float = |index: usize| f32::from_bits(node.op_params()[index] as u32);
@@ -124,8 +126,8 @@ impl<'a> RowOp<'a> {
         })
     }
 
-    /// A node as an op on so many tokens, with its operands and result as a run of floats for each. It gives `None` if a chain
-    /// has no such op, or the shapes or types do not suit.
+    /// Reads a node as an op on so many tokens, whose operands and result have a run of floats for each. It gives `None` if
+    /// it is not an op that the host computes between products, or the shapes or types do not suit.
     pub fn of(node: Tensor<'a>, tokens: usize) -> Option<Self> {
         let function = Self::function(node)?;
         let source = node.src(0)?;

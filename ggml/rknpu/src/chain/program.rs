@@ -101,13 +101,15 @@ struct Access {
 }
 
 impl Access {
-    /// Whether the order of tokens matters: the two overlap, one writes, and a token may meet another's part. That comes about
-    /// because ggml gives a value the memory of one that is dead once all tokens have passed.
+    /// Whether two accesses to ggml's memory forbid taking tokens through their ops one at a time: they overlap, one
+    /// writes, and one token's part of the one may meet another token's part of the other. That comes about because ggml
+    /// reuses a value's memory as soon as its last reader has run, which it expects to have run for all tokens.
     fn clashes_with(&self, other: &Self) -> bool {
         let ours = &self.addresses;
         let theirs = &other.addresses;
 
-        // With one pitch, and both first rows within it, a token meets only its own part of the other.
+        // `by_token` has the bytes of a token's part, and those from one token's to the next. If that pitch is the same for
+        // both, and their first parts lie within one pitch, a token meets only its own part of the other.
         let is_in_step =
             self.by_token.zip(other.by_token).is_some_and(|([width, pitch], [other_width, other_pitch])| {
                 pitch == other_pitch
@@ -160,13 +162,13 @@ impl Writer<'_, '_> {
         let addresses = span(tensor).start + FLOAT * offset..span(tensor).end;
         let by_token = is_by_token.then_some([FLOAT * width, FLOAT * pitch]);
         self.pass.accesses.push(Access { node: self.node, addresses, by_token, is_write });
-        // A row that all tokens share stays in the cache.
+        // With a pitch of 0 all tokens share one row, which stays in the cache.
         self.pass.work = self.pass.work + Work::of_bytes(if pitch == 0 { 0 } else { FLOAT * width });
         Ok(Home { memory: Shared::of(tensor)?, offset, width, pitch })
     }
 
-    /// Where an operand is read: in a register if this pass has computed it, which counts as one of that register's uses, or
-    /// else in ggml's memory.
+    /// Where an operand is read. If an earlier op of this pass has computed it, that is in a register, a run of floats in
+    /// the thread's own buffer, which then has one use fewer left. Otherwise it is in ggml's memory.
     fn place(&mut self, rows: Rows) -> Result<Place> {
         let Some((register, uses)) = self.registers.get_mut(&rows.tensor.root().id()) else {
             // It is a read, and goes token by token unless all tokens share one row.
@@ -177,10 +179,11 @@ impl Writer<'_, '_> {
         Ok(Place::Register(start..start + rows.width))
     }
 
-    /// A register with an operand in it, which nothing else will read, and so may be changed. It is the operand's own if that
-    /// has no uses left, and otherwise a copy.
+    /// Gives a register, a run of floats in the thread's own buffer, that holds an operand and may be changed in place. It
+    /// is the operand's own register if this is its last use, and otherwise a new one with a copy.
     fn take(&mut self, rows: Rows) -> Result<Range<usize>> {
         let from = self.place(rows)?;
+        // The 0 is the number of uses that are left.
         if let (Place::Register(register), Some((_, 0))) = (&from, self.registers.get(&rows.tensor.root().id())) {
             return Ok(register.clone());
         }
@@ -189,15 +192,18 @@ impl Writer<'_, '_> {
         Ok(to)
     }
 
-    /// Emits an op's instructions, each with its work for the cost model, and gives the register that has its result. For a
-    /// scatter, that is the row that it has stored. `angles` keeps RoPE's tables.
+    /// Emits the instructions that do an op for one token, each with its work for the cost model. It gives the register
+    /// that has the result, which is a run of floats in the thread's own buffer. For a scatter, that is the row that it has
+    /// stored. `angles` keeps RoPE's tables.
     fn apply(&mut self, op: RowOp, angles: &mut Angles) -> Result<Range<usize>> {
         let width = op.first.width;
         // A token's row may have several lines, such as heads. Norms and RoPE take each by itself.
         let line = op.node.ne()[0];
         if let Function::Gather { ids } = op.function {
             // Any token may read any row of the table, and none writes it.
-            let from = self.home(op.first, false, false)?;
+            let is_by_token = false;
+            let is_write = false;
+            let from = self.home(op.first, is_by_token, is_write)?;
             let to = self.allocate(width);
             let rows = indices(ids, op.first.tensor.ne()[1])?;
             self.emit(Instruction::Gather { from, rows, to: to.clone() }, Loop::Copy.over(width));
@@ -234,15 +240,17 @@ impl Writer<'_, '_> {
         };
         self.emit(Instruction::Apply(kernel, register.clone()), inner_loop.over(width));
 
-        // Only a gate has left its second operand.
+        // Only a gate has not taken its second operand above. Its result is multiplied by that.
         if let Some(gated) = second {
             self.emit(Instruction::Apply(Kernel::Multiply(gated), register.clone()), Loop::Arithmetic.over(width));
         }
         Ok(register)
     }
 
-    /// Turns the steps of the chain's pass number `pass` into instructions. `readers` tells which values are read outside the
-    /// pass, and `angles` keeps RoPE's tables.
+    /// Writes the instructions of the chain's pass number `pass`: all that the host does for one token between two stages
+    /// of products. Values stay in registers, which are runs of floats in the thread's own buffer.
+    ///
+    /// `readers` tells which values are read outside the pass, and `angles` keeps RoPE's tables.
     fn write(mut self, pass: usize, readers: &Readers, angles: &mut Angles) -> Result<Pass> {
         // Count each value's uses, so that the last one can work in its register.
         let steps = Vec::from_iter(self.chain.steps.iter().filter(|step| step.pass == pass));
@@ -277,7 +285,9 @@ impl Writer<'_, '_> {
             let is_own_value = tensor.root().id() == tensor.id();
             if !is_own_value || readers.count(tensor) != Some(step.local_reads) {
                 // Each token writes its own row.
-                let to = self.home(result, true, true)?;
+                let is_by_token = true;
+                let is_write = true;
+                let to = self.home(result, is_by_token, is_write)?;
                 self.emit(Instruction::Store { from: register.clone(), to }, Loop::Copy.over(result.width));
             }
             if is_own_value {
@@ -289,14 +299,17 @@ impl Writer<'_, '_> {
 }
 
 impl Program {
-    /// Writes the instructions of a chain: a pass before each stage of products, and one after the last.
+    /// Writes the host's instructions for a chain of nodes. Products that share an input are a stage. There is a pass over
+    /// the tokens before each stage, and one after the last. `readers` tells which values must be stored, and `angles`
+    /// keeps RoPE's tables.
     pub(super) fn new(chain: &Chain, readers: &Readers, angles: &mut Angles) -> Result<Self> {
         let write = |pass| {
             Writer { chain, pass: Pass::default(), node: 0, registers: HashMap::new() }.write(pass, readers, angles)
         };
         let mut passes = (0..=chain.stages.len()).map(write).collect::<Result<Vec<_>>>()?;
 
-        // A single token has no other to get in its way.
+        // The accesses are kept to find where one token's writes would spoil another's reads, which a single token cannot
+        // do.
         if chain.tokens == 1 {
             passes.iter_mut().for_each(|pass| pass.accesses.clear());
         }
@@ -313,8 +326,8 @@ impl Program {
         })
     }
 
-    /// Takes all tokens through the chain: the NPU multiplies, and host threads run the passes between its stages.
-    /// `first_clash` must have found none.
+    /// Takes all tokens through the chain. The NPU computes each stage, which is the products that share an input, and host
+    /// threads run the passes of instructions between those. `first_clash` must have found no tokens in each other's way.
     pub(super) fn run(&self, npu: &Npu, chain: &Chain) -> Result<()> {
         let stages = Vec::from_iter(chain.stages.iter().zip(&self.passes).map(|(stage, pass)| Stage {
             // A chain has no experts, so each weight is one matrix.

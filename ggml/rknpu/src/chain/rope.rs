@@ -24,7 +24,9 @@ const KEPT_TABLES: usize = 4;
 pub struct Rope<'a>(Tensor<'a>);
 
 impl<'a> Rope<'a> {
-    /// Takes a `ROPE` node if it pairs neighbours or halves, and turns a whole number of pairs within each head.
+    /// Takes a `ROPE` node if it turns a whole number of pairs within each head, and a pair is two neighbours or the same
+    /// place in two halves. The parameter `UNTRUNCATED` is 0 unless `ggml_rope_set_truncate` has turned truncation off,
+    /// which is not supported.
     ///
     /// Its source 1 has the position of each token. Source 2, if it is there, has a divisor for the frequency of each pair.
     pub fn of(node: Tensor<'a>) -> Option<Self> {

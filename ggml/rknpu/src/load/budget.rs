@@ -56,10 +56,12 @@ pub struct Choice {
 }
 
 impl Choice {
-    /// Fits the copies into `room` bytes. `declined` counts the weights that the loader has been refused already.
+    /// Chooses a precision for the NPU's copy of each weight in `needs`, so that the copies fit `room` bytes. `declined`
+    /// counts the weights that the loader has been refused already.
     ///
-    /// The precision is the one asked for if all weights fit in it, and otherwise the coarsest that the settings allow. Weights
-    /// that still do not fit stay with the CPU. If all of a w4a8 model fits, its most sensitive weights get int8.
+    /// The precision is the one asked for if all weights fit in it, and otherwise the coarsest that the settings allow.
+    /// Weights that still do not fit stay with the CPU. If the precision is int4 and all fit, the most sensitive weights
+    /// get int8.
     pub fn new(needs: &[&Need], declined: usize, room: usize, settings: &Settings) -> Self {
         let fits = declined == 0 && needs.iter().map(|need| need.bytes(settings.precision)).sum::<usize>() <= room;
         let precision = if fits { settings.precision } else { coarsest(settings) };

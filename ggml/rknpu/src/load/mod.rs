@@ -107,11 +107,13 @@ pub struct Load {
 }
 
 impl Load {
-    /// Takes over what has been announced, for a new buffer. It gives `None` unless some weight was accepted.
+    /// Starts the load of a model into a new buffer, with the weights that llama.cpp's loader has asked about since the
+    /// last buffer was allocated. It gives `None` unless some weight was accepted.
     pub fn begin(npu: &Arc<Npu>) -> Option<Self> {
         let announced = std::mem::take(&mut *lock(&npu.announcements));
         announced.products.values().any(Option::is_some).then(|| Self {
             npu: npu.clone(),
+            // This reference is how the device knows that a model is loaded.
             _counted: npu.models.clone(),
             announced,
             weights: Vec::new(),
@@ -123,13 +125,14 @@ impl Load {
 
     /// Notes a tensor that has been given its place in the buffer, and gives the layout in which it is to lie there.
     ///
-    /// Only a weight that was accepted when it was announced is awaited for copying, and only until the precisions are
-    /// chosen. Any other tensor is plain, and is not noted.
+    /// A weight that was accepted when the loader asked about it is listed for a copy on the NPU, unless the precisions of
+    /// the copies have been chosen already. Any other tensor keeps its plain layout, and is not noted.
     pub fn admit(&mut self, tensor: Tensor) -> Layout {
         let announced = self.announced.products.get(&describe(tensor)).copied().flatten();
         let Some(layout) = announced.filter(|_| self.choice.is_none()) else { return Layout::Plain };
         let need = Need::of(tensor);
-        // Weights that meet the same rows share a key, which is the name of the first of them. Any other has its own name.
+        // Weights that multiply the same activations, such as a layer's for queries, keys and values, are a family, which
+        // goes by the name of the first of them. Any other weight is a family by itself.
         let first = FAMILIES.iter().find(|kinds| kinds.contains(&need.kind.as_str())).map(|kinds| kinds[0]);
         let family = first.map_or(tensor.name().into_owned(), |first| tensor.name().replace(&need.kind, first));
         self.numbers.insert(tensor.data().addr(), self.weights.len());
@@ -137,8 +140,8 @@ impl Load {
         layout
     }
 
-    /// The precisions of the weights. The first call chooses them for the memory that the originals leave, logs the choice, and
-    /// tells the device how many bytes to expect.
+    /// The precision of each weight's copy on the NPU. The first call chooses them to fit the memory that is left beside
+    /// the weights of the model's file, logs the choice, and tells the device how many bytes to expect.
     fn choose(&mut self) -> &Choice {
         self.choice.get_or_insert_with(|| {
             let Announcements { ref products, file_bytes, room, .. } = self.announced;
@@ -175,8 +178,9 @@ impl Load {
         self.choice.as_ref().map_or(self.npu.settings.precision, |choice| own(choice).unwrap_or(choice.precision))
     }
 
-    /// Notes that a whole tensor has been written with `data`, and gives the weights to copy now, in groups that each have one
-    /// precision and can share an encoding. There are none if the tensor gets no copy, or its family is not complete yet.
+    /// Notes that a whole tensor has been written with `data`, and gives the weights to copy to the NPU now, in groups that
+    /// are uploaded together in one precision. There are none if the tensor gets no copy, or until all of its family, the
+    /// weights that multiply the same activations, have been written.
     pub fn note_write(&mut self, tensor: Tensor, data: &[u8]) -> Vec<(Precision, Vec<Original>)> {
         let Some(&number) = self.numbers.get(&tensor.data().addr()) else { return Vec::new() };
         if self.weights[number].grid != Grid::of(tensor) || self.choose().each[number].is_none() {
@@ -188,7 +192,8 @@ impl Load {
         let kept = (weight.layout == Layout::Repacked).then(|| data.to_vec());
         weight.progress = Progress::Written(Original { grid: weight.grid.clone(), kept });
 
-        // A family shares an encoding, so it is copied once its last member has come.
+        // A family's input is scaled and rounded in one way that suits all members, so they are copied once the last has
+        // come.
         let family = weight.family.clone();
         let members = Vec::from_iter((0..self.weights.len()).filter(|&other| self.weights[other].family == family));
         let is_complete = self.has_ended
@@ -213,8 +218,11 @@ impl Load {
         self.take_written(0..self.weights.len())
     }
 
-    /// Takes those of the weights with these numbers that have been written and are to get a copy. They come in groups that can
-    /// share an encoding: of one family, depth and precision. Afterwards, none of these that gets a copy is awaited.
+    /// Takes those of the weights with these numbers that have been written and are to get a copy on the NPU. They come in
+    /// groups that can be uploaded together: of one depth and precision, and of one family, which multiplies the same
+    /// activations.
+    ///
+    /// Each of these weights that is to get a copy then counts as copied, even if it had not been written.
     fn take_written(&mut self, numbers: impl IntoIterator<Item = usize>) -> Vec<(Precision, Vec<Original>)> {
         let mut groups = BTreeMap::new();
         for number in numbers {

@@ -22,13 +22,14 @@ pub fn page_bytes() -> usize {
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
 }
 
-/// Unmaps the pages of some bytes if they are a file's own, so that the process does not hold them beside their copy. They come
-/// back when they are read.
+/// Unmaps the pages of some bytes if they come unchanged from a mapped file, so that the process does not hold them beside
+/// the copy that it has made. They come back when they are read.
 pub fn let_go_of_file(bytes: &[u8]) {
     let start = bytes.as_ptr().addr();
     let end = bytes.as_ptr_range().end.addr();
     // Only pages that lie wholly within the bytes are unmapped.
     let pages = start.next_multiple_of(page_bytes())..end / page_bytes() * page_bytes();
+    // `is_sealed` says that the process has no private copy of any of them, which would be lost.
     if !pages.is_empty() && PageMap::get().is_some_and(|map| map.is_sealed(&pages)) {
         // SAFETY: no page has contents of the process's own, and nothing writes one while it is borrowed. Locked pages refuse.
         unsafe {
@@ -69,7 +70,8 @@ impl Pages {
         let len = addresses.len();
         // SAFETY: obligation 1.
         let contents = unsafe { self.bytes(addresses) };
-        // A new mapping would undo the program's `mlock`. On private memory this call does nothing but fail for that.
+        // A new mapping would undo an `mlock` by the application. On private memory this `msync` does nothing, except that
+        // it fails if the pages are locked.
         // SAFETY: the pages are ours.
         if unsafe { libc::msync(place, len, libc::MS_INVALIDATE) } != 0 {
             return Err(io::Error::last_os_error());
@@ -130,7 +132,8 @@ impl PageMap {
         MAP.as_ref().filter(|map| map.process == std::process::id())
     }
 
-    /// Whether a sealed page shows as sealed after a read, and no longer after a write.
+    /// Tests that the kernel's page map can be trusted to show writes. A page is sealed, which maps it privately from a
+    /// file. It must still show as the file's after a read, and no longer after a write.
     fn passes_trial(&self) -> bool {
         let Ok(page) = Pages::new(page_bytes()) else { return false };
         let addresses = page.start.addr().get()..page.start.addr().get() + page.len;
