@@ -5,8 +5,8 @@ use std::ffi::CStr;
 
 /// Puts the fastest CPU backend in place of the linked one.
 ///
-/// On AArch64 the linked backend runs on every core. Where all cores have the dot-product and fp16 instructions, there is
-/// one that uses them.
+/// On AArch64 the linked backend uses only instructions that every core has. If this machine has the dot-product and fp16
+/// instructions, an embedded one that uses them is loaded. Elsewhere nothing changes.
 ///
 /// # Safety
 /// 1. Nothing may have used ggml's devices.

@@ -12,7 +12,7 @@ use std::ptr::NonNull;
 
 const NAME: &str = "EXACT";
 /// Rows of weights that a thread expands at once.
-const SLAB_ROWS: usize = 128;
+const PORTION_ROWS: usize = 128;
 
 /// A cache line.
 const ALIGNMENT: usize = 64;
@@ -40,6 +40,7 @@ impl Drop for Exact {
 struct ExactDevice;
 
 impl Device for ExactDevice {
+    /// Describes the device that computes the exact result as an accelerator beside the CPU, with a buffer type of its own.
     fn info(&self) -> DeviceInfo {
         DeviceInfo {
             name: NAME.into(),
@@ -51,8 +52,8 @@ impl Device for ExactDevice {
         }
     }
 
-    /// Takes products of contiguous weights that can be expanded.
-    /// Those of F32 weights are left to the CPU, which rounds nothing there.
+    /// Takes products of contiguous weights that ggml can expand to F32. Those of F32 weights are left to the CPU, which
+    /// rounds nothing there.
     fn supports_op(&self, node: Tensor) -> Result<(), Refusal> {
         let is_product = matches!(node.op(), Op::MUL_MAT | Op::MUL_MAT_ID);
         let (Some(weights), Some(rows), true) = (node.src(0), node.src(1), is_product) else {
@@ -131,17 +132,18 @@ fn multiply(node: Tensor) -> Result<()> {
         if rows.is_empty() {
             continue;
         }
-        // The threads share the matrix by slabs, and each multiplies its slab by all the rows.
+        // The threads share the matrix in portions of some rows. Each expands its portion to F32, and multiplies it by all the
+        // rows of activations.
         let row_values = |row: &Row| bytemuck::cast_slice::<_, f32>(&values[row.offset..][..size_of::<f32>() * depth]);
         let gathered = Vec::from_iter(rows.iter().map(row_values)).concat();
-        let slabs = matrix.par_chunks(SLAB_ROWS * row_bytes).map(|slab| {
-            let mut expanded = vec![0.0; slab.len() / row_bytes * depth];
-            expand(slab, &mut expanded);
+        let sums_by_portion = matrix.par_chunks(PORTION_ROWS * row_bytes).map(|portion| {
+            let mut expanded = vec![0.0; portion.len() / row_bytes * depth];
+            expand(portion, &mut expanded);
             times_transposed(&gathered, &expanded, depth)
         });
-        // A slab has given some columns of each row of results.
-        for (first, slab) in (0..).step_by(SLAB_ROWS).zip(slabs.collect::<Vec<_>>()) {
-            for (row, sums) in rows.iter().zip(slab.chunks(slab.len() / rows.len())) {
+        // A portion has given some columns of each row of results.
+        for (first, portion_sums) in (0..).step_by(PORTION_ROWS).zip(sums_by_portion.collect::<Vec<_>>()) {
+            for (row, sums) in rows.iter().zip(portion_sums.chunks(portion_sums.len() / rows.len())) {
                 results[row.result * width + first..][..sums.len()].copy_from_slice(sums);
             }
         }
@@ -149,7 +151,8 @@ fn multiply(node: Tensor) -> Result<()> {
     Ok(())
 }
 
-/// Lists for each matrix of the weights the rows that it multiplies.
+/// Lists, for each matrix of a product's weights, the rows of activations that it multiplies. A `Row` has the byte offset of
+/// those activations, and the number of the row of `node` that gets the result.
 fn rows_by_matrix(node: Tensor, weights: Tensor, activations: Tensor) -> Result<Vec<Vec<Row>>> {
     // Here `inner` and `outer` are ggml's dimensions 2 and 3.
     let [_, rows, inner_count, outer_count] = node.ne();
@@ -209,7 +212,7 @@ mod tests {
     /// The products of a backend, with weights of this type that have the values of some Q4_K.
     fn products(backend: &graph::Backend, ty: Type) -> [Vec<f32>; 2] {
         const DEPTH: usize = 256;
-        const WIDTH: usize = SLAB_ROWS + 3;
+        const WIDTH: usize = PORTION_ROWS + 3;
         let (blocks, mut floats) = (random_rows(Type::Q4_K, DEPTH, WIDTH * 3, 1), vec![0.0; DEPTH * WIDTH * 3]);
         Type::Q4_K.dequantiser().unwrap()(&blocks, &mut floats);
         let context = Context::new();

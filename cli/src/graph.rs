@@ -127,10 +127,10 @@ impl Context {
         Node::new(unsafe { ggml_get_rows(self.raw, table.0, ids.0) })
     }
 
-    /// A window of the shape `ne` on `source`, with the byte strides `nb` of its three outer dimensions and a byte offset.
-    /// It panics if the window leaves the source.
+    /// A view of the shape `ne` into `source`, from the byte `offset` on, with the byte strides `nb` for its three outer
+    /// dimensions. It panics if the view leaves the source.
     pub fn view<'a>(&'a self, source: Node<'a>, ne: [usize; 4], nb: [usize; 3], offset: usize) -> Node<'a> {
-        // ggml's own check of the extent wraps round.
+        // ggml's own check of the extent can overflow. This one cannot, and makes the sum in the full check below safe.
         let spans = ne[1..].iter().zip(nb).map(|(count, stride)| count.saturating_sub(1).strict_mul(stride));
         assert!(spans.fold(offset, usize::strict_add) <= source.tensor().nbytes(), "the view leaves its source");
         let [a, b, c, d] = ne.map(|n| n as i64);
@@ -155,7 +155,8 @@ impl Context {
         Node::new(make(self.raw))
     }
 
-    /// Gives memory to the tensors that have none. A context that this one has views of must come first.
+    /// Gives memory on `backend` to the tensors that have none. `role` says whether it holds weights, which the backend may
+    /// lay out as it likes. A context that this one has views of must be allocated first.
     pub fn allocate(&self, backend: &Backend, role: Role) -> Result<()> {
         // SAFETY: both are live; the buffer is freed with the context.
         let buffer = unsafe { ggml_backend_alloc_ctx_tensors(self.raw, backend.0.as_ptr()) };
@@ -284,7 +285,8 @@ impl Difference {
     /// What llama.cpp's `test-backend-ops` allows a matmul.
     pub const MAX_NMSE: f64 = 5e-4;
 
-    /// Compares two results of one length.
+    /// Compares a result with its reference. It gives the largest error as a share of the reference's largest magnitude, and
+    /// the NMSE, which is the sum of squared errors over the reference's sum of squares.
     pub fn between(expected: &[f32], actual: &[f32]) -> Self {
         assert_eq!(expected.len(), actual.len());
         let mut worst_error = 0f64;

@@ -157,7 +157,7 @@ impl<'a> Model<'a> {
         }
     }
 
-    /// Applies a LoRA adapter in the sessions to come.
+    /// Loads a LoRA adapter, which every later evaluation of the model applies with the strength `scale`.
     pub fn adapt(&mut self, path: &Path, scale: f32) -> Result<()> {
         let name = path.display();
         let is_gguf = hexrock_base::files::is_gguf(path).with_context(|| format!("cannot read the adapter {name}"))?;
@@ -198,7 +198,7 @@ impl<'a> Model<'a> {
     pub fn start_beyond<'t>(&self, text: &'t str, tokens: usize) -> &'t str {
         /// A shorter text is tokenised in a moment.
         const FIRST_BYTES: usize = 64 << 10;
-        /// More tokens than a cut can change.
+        /// Cutting a text changes its last few tokens. This is more than those.
         const MARGIN: usize = 64;
         let lengths = std::iter::successors(Some(FIRST_BYTES), |len| len.checked_mul(2));
         let mut starts = lengths.take_while(|&len| len < text.len()).map(|len| &text[..text.floor_char_boundary(len)]);
@@ -253,14 +253,14 @@ impl<'a> Model<'a> {
         (!vocabulary.is_eog(token)).then(|| vocabulary.token_to_piece(token, false, None))
     }
 
-    /// Starts a sequence of at most `tokens` tokens, and a fresh count of what runs where.
-    /// If `hidden` is given, it records the layers' inputs.
+    /// Makes a llama.cpp context for one sequence of at most `tokens` tokens, and starts a fresh count of the ops that run on
+    /// each device. If `hidden` is given, it records the layers' inputs.
     pub fn session<'s>(&'s self, tokens: usize, args: &Args, hidden: Option<&'s Recorder>) -> Result<Session<'s>> {
         let Args { ubatch, threads, .. } = args.resolved(self.target);
         let threads = threads.unwrap_or(1) as i32;
         // An encoder takes its whole input at once.
         let longest_batch = if self.kind == Kind::Decoder { ubatch.min(tokens as u32) } else { tokens as u32 };
-        // This is the most that `append` passes on at once. The decoder of a model with both parts keeps to `ubatch`.
+        // This is the most that `append` passes on at once. The decoder of an encoder-decoder model keeps to `ubatch`.
         let batch_len = if self.kind == Kind::Encoder { longest_batch } else { longest_batch.min(ubatch) };
         // Left to choose, llama.cpp picks its attention kernel by device, and `check` would measure that choice.
         let params = LlamaContextParams::default()
@@ -318,8 +318,8 @@ impl Session<'_> {
         self.position = 0;
     }
 
-    /// Appends tokens, and passes the logits after each to `receive`; from an encoder, each one's embedding. A model that has
-    /// both parts reads the tokens, and is then made to repeat them.
+    /// Appends tokens, and passes the logits after each to `receive`; from an encoder, each one's embedding. An
+    /// encoder-decoder model encodes the tokens, and its decoder is then given the same ones as if it had written them.
     pub fn evaluate(&mut self, tokens: &[LlamaToken], receive: impl FnMut(&[f32])) -> Result<()> {
         if self.model.kind != Kind::EncoderDecoder {
             return self.append(tokens, 0, receive);
@@ -338,7 +338,7 @@ impl Session<'_> {
 
     /// Evaluates tokens a batch at a time, and passes the output of each, from index `first_output` on, to `receive`.
     fn append(&mut self, tokens: &[LlamaToken], first_output: usize, mut receive: impl FnMut(&[f32])) -> Result<()> {
-        /// A device is done with fewer tokens before a bar could be read.
+        /// A shorter prompt gets no progress bar, since a device is done with it before one could be read.
         const LONG_PROMPT: usize = 128;
         // A caller that wants every token's output has a bar of its own.
         let bar = (first_output >= LONG_PROMPT).then(|| progress::steps("Reading the prompt", tokens.len()));

@@ -70,7 +70,7 @@ fn checked(memory: *mut u8, bytes: usize) -> *mut u8 {
 fn give_up(need: std::fmt::Arguments) -> ! {
     static IS_ENDING: AtomicBool = AtomicBool::new(false);
     if IS_ENDING.swap(true, Relaxed) {
-        // Another thread is writing the message.
+        // Another thread is writing the message, and is given time to finish it.
         std::thread::sleep(std::time::Duration::from_secs(1));
     } else {
         let remedy = "free some, lift any limit such as ulimit -v, or choose a smaller model or shape";

@@ -38,7 +38,8 @@ struct Tally {
 // ggml hands out a graph's pieces on the thread that asked for it.
 thread_local!(static TALLY: RefCell<Tally> = RefCell::default());
 
-/// Counts afresh, on the backends that are opened from now on. `npu` is asked why it left an op to the CPU.
+/// Starts a fresh count of the ops that each device computes, on the backends that are opened from now on. `npu` is the
+/// target's backend, if it has one, which is asked why it left an op to the CPU.
 pub(crate) fn start(npu: Option<Registry>) {
     TALLY.set(Tally { npu, ..Tally::default() });
     // SAFETY: these are ggml's own devices, and the program uses llama.cpp from one thread.
@@ -92,7 +93,7 @@ fn reason(npu: Option<Registry>, node: Tensor, was_handed_back: bool) -> Refusal
 fn macs(node: Tensor) -> u64 {
     // `each` is the multiply-adds for one element of the result: a product's depth, or a filter's width × height × channels.
     let ne = |source| node.src(source).map_or([0; 4], Tensor::ne);
-    // By name, since the wrapper gives only the ops that a backend reads.
+    // Ops are matched by name, since `Op` has constants only for those that our backends read.
     let each = match node.op_name() {
         "MUL_MAT" | "MUL_MAT_ID" => ne(0)[0],
         "OUT_PROD" => ne(0)[1],
@@ -150,7 +151,7 @@ pub struct Placement {
     pub(crate) cpu_work: Vec<CpuWork>,
 }
 
-/// Ends the count, and begins another.
+/// Gives what has run on the NPU and on the CPU since `start` or the last call, and counts afresh from here.
 pub fn take() -> Placement {
     let Tally { on_npu, on_cpu, npu_graphs, npu_ops, cpu_ops, npu_products, cpu_work, npu } = TALLY.take();
     TALLY.set(Tally { npu, ..Tally::default() });
@@ -159,6 +160,7 @@ pub fn take() -> Placement {
     let weights = on_npu.weights + on_cpu.weights;
     Placement {
         npu_mac_share: share(on_npu.all, all),
+        // The share that the NPU would have if it ran all products with weights, and nothing else.
         npu_mac_share_floor: share(weights, all),
         npu_weight_mac_share: share(on_npu.weights, weights),
         npu_macs: on_npu.all,
@@ -172,6 +174,7 @@ pub fn take() -> Placement {
 }
 
 impl fmt::Display for Placement {
+    /// Writes a line with the NPU's shares of the work and its ops, and then one for each reason why ops ran on the CPU.
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         // Rounded down, so that 100% means all.
         let percent = |share: f64| (1000.0 * share).floor() / 10.0;

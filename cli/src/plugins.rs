@@ -56,7 +56,8 @@ impl Plugins {
         }
     }
 
-    /// Finds the file of a library. A directory may be an archive's `lib`, or the one that cargo has built in.
+    /// Finds the file of a library: in the directory that the user has named, or else by unpacking the embedded one. That
+    /// directory may be an archive's `lib`, or the one that cargo has built in, where the files have other names.
     pub fn path(&self, library: Library) -> Result<PathBuf> {
         let Self::In(dir) = self else { return unpacked(library) };
         let built = format!("{DLL_PREFIX}{}{DLL_SUFFIX}", library.package);
@@ -109,7 +110,7 @@ fn unpacked(Library { place, bytes, .. }: Library) -> Result<PathBuf> {
     Ok(path)
 }
 
-/// Puts an entry at the front of one of the loader's lists.
+/// Puts `entry` at the front of a list such as `LD_LIBRARY_PATH`, named by `variable`, in a command's environment.
 fn prepend(command: &mut Command, variable: &str, entry: &Path) {
     let mut list = entry.as_os_str().to_owned();
     // The list is the one that the command has been given already, or else this process's.

@@ -22,8 +22,9 @@ pub fn find(name: &OsStr) -> Result<PathBuf> {
     which::which(name).ok().with_context(|| format!("there is no program {}, or it may not be run", name.display()))
 }
 
-/// Tells how a program has ggml, from its file and the plug-ins beside it, without running it.
-/// One that cannot be read or judged counts as reachable.
+/// Tells whether our plug-ins can reach a program's ggml, and whether llama.cpp's own Hexagon backend comes with it. It looks
+/// at the program's file and the plug-ins beside it, and does not run it. One that cannot be read or judged counts as
+/// reachable.
 pub fn ggml_of(path: &Path) -> Ggml {
     // SAFETY: the file is only read. One that is cut short meanwhile could not have been run either.
     let bytes = std::fs::File::open(path).and_then(|file| unsafe { memmap2::Mmap::map(&file) });
@@ -36,7 +37,9 @@ pub fn ggml_of(path: &Path) -> Ggml {
     }
 }
 
-/// Tells from a program's bytes how it has ggml. It gives `None` unless they are an ELF file that it can judge.
+/// Tells from a program's bytes whether our plug-ins can reach its ggml. They cannot if that is linked statically and not
+/// exported. `WithHexagon` means that it links llama.cpp's own Hexagon backend. It gives `None` unless the bytes are an ELF
+/// file that it can judge.
 pub fn examine(bytes: &[u8]) -> Option<Ggml> {
     let file = ElfFile64::<Endianness>::parse(bytes).ok()?;
     let endian = file.endian();

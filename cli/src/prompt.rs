@@ -65,9 +65,10 @@ fn read_standard_input() -> Result<String> {
             say("Reading the prompt from standard input, until that is closed. -p gives one without it");
         }
     };
-    // Without a thread, the wait is only not announced.
+    // If the thread cannot start, all that is lost is the announcement.
     drop(std::thread::Builder::new().spawn(announce));
     let text = files::text_from(io::stdin().lock()).context("cannot read standard input");
+    // Closing the channel wakes the thread, which then says nothing.
     drop(finished);
     text
 }

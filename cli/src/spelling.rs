@@ -14,7 +14,8 @@ const OPTIONS: [(&str, &str); 6] = [
 /// Options whose value may start with a hyphen.
 const BEFORE_TEXT: [&str; 3] = ["-p", "--prompt", "--system"];
 
-/// Replaces each of [`OPTIONS`] in a command line by its long form.
+/// Replaces each of [`OPTIONS`] in a command line by its long form. They are llama.cpp's options of one hyphen and several
+/// letters, such as `-hf`, which clap would take for several options.
 pub fn spelt_out(mut arguments: Vec<OsString>) -> Vec<OsString> {
     let subcommand = arguments.iter().skip(1).find(|argument| !argument.as_encoded_bytes().starts_with(b"-"));
     // All that follows `exec` may be another program's.

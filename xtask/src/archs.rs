@@ -48,6 +48,8 @@ pub struct Args {
     seed: u64,
 }
 
+/// Runs llama.cpp's `test-llama-archs` on each target, and prints a row for each model. It fails if a model differs from the
+/// CPU's, if an architecture that was asked for is skipped or unknown, or if a Hexagon target leaves ops to the CPU.
 pub fn run(args: &Args) -> Result<()> {
     let tree = Tree::selected()?;
     let build = Build::of(&tree)?;
@@ -63,11 +65,13 @@ pub fn run(args: &Args) -> Result<()> {
             let mut command = Command::new(&program);
             command.env("GGML_BACKEND_PATH", &plugin.path).envs(plugin.environment.clone()).envs([placement::LOGGING]);
             command.args(["-v", DEBUG_LEVEL, "-b", &plugin.device, "-s", &args.seed.to_string()]);
+            // This regular expression matches the wanted architectures that have not been tried yet.
             command.args(["-a", &format!("^(?!({})$)({wanted})$", tried.join("|"))]);
             let output = command.current_dir(&build.bin_dir).output()?;
             let (rows, log) = (rows(&String::from_utf8_lossy(&output.stdout)), String::from_utf8_lossy(&output.stderr));
 
-            // It counts a skip, and a device that is not there, as success. It skips some architectures on any device.
+            // The program's status does not tell of a skip, or of a device that is not there. It skips some architectures on
+            // any device. A model that it cannot make at all counts as a skip here.
             let is_unknown = log.contains(UNKNOWN_MODEL);
             for [arch, kind, verdict] in &rows {
                 let verdict = if verdict.is_empty() && is_unknown { "SKIP" } else { verdict };
@@ -87,6 +91,7 @@ pub fn run(args: &Args) -> Result<()> {
             // The Rockchip backend is an accelerator beside the CPU, which is meant to keep some ops.
             let left = left.filter(|ops| !ops.is_empty() && plugin.device == "HTP0");
             failures.extend(left.map(|ops| format!("{target} leaves {ops:?} to the CPU")));
+            // A last row without a verdict is the model at which the program has ended early.
             if rows.last().is_none_or(|[.., verdict]| !verdict.is_empty()) {
                 break;
             }
@@ -98,7 +103,7 @@ pub fn run(args: &Args) -> Result<()> {
     Ok(())
 }
 
-/// Gives a cell of the program's table without its colours and padding.
+/// Gives a cell of the table that `test-llama-archs` prints, without its terminal colours and padding.
 fn plain_text(cell: &str) -> String {
     // A colour runs from an escape character to the next `m`.
     let mut pieces = cell.split('\x1b');
@@ -111,7 +116,8 @@ fn plain_text(cell: &str) -> String {
     Vec::from_iter(text.split_whitespace()).join(" ")
 }
 
-/// Reads the architecture, the kind of model and the verdict from each row of the program's table.
+/// Reads the architecture, the kind of model and the verdict from each row of the table that `test-llama-archs` prints. The
+/// test of the kind leaves out the table's heading and all other lines.
 fn rows(output: &str) -> Vec<[String; 3]> {
     let row = |line: &str| match &Vec::from_iter(line.split('|').map(plain_text))[..] {
         [_, arch, _, kind, verdict, ..] if kind == "Dense" || kind == "MoE" => {
@@ -122,15 +128,17 @@ fn rows(output: &str) -> Vec<[String; 3]> {
     output.lines().filter_map(row).collect()
 }
 
-/// Builds the program with the few files of llama.cpp's `common` that it uses, and drops what those need beyond that.
+/// Builds llama.cpp's `test-llama-archs` into the cache, and gives its path. It gets only the few files of llama.cpp's
+/// `common` that it uses, and the linker drops their unused functions, which would need more.
+/// `LOADER` is C++ that loads the plug-ins, and wraps `llama_init_from_model` so that a model gets one thread.
 fn program(workshop: &Workshop) -> Result<PathBuf> {
     let (library, include) = workshop.llama()?;
     let test = crate::sources::llama_cpp_with_tests()?.join("tests/test-llama-archs.cpp");
     let beside = |name: &str| workshop.tree.dir.with_file_name(name);
     let source = fs::read(&test)?;
     cached("archs", (&source, &library, &include, LOADER), "test-llama-archs", |scratch, output| {
-        // It includes private headers as `../src/…`. Away from its own tree, which may be of another release with other numbers
-        // for the architectures, it finds the library's by way of the include path.
+        // The source is compiled from a copy, since it includes private headers as `../src/…`. Those of its own tree may be of
+        // another release, which numbers the architectures differently. The copy finds `library`'s through the include path.
         let test = scratch.join("tests/test-llama-archs.cpp");
         fs::create_dir_all(scratch.join("tests"))?;
         fs::write(&test, &source)?;

@@ -28,7 +28,8 @@ impl Args {
         Self { target: Some(platform.triple.into()), ..Self::default() }
     }
 
-    /// The tree whose programs the archive carries, if it carries any.
+    /// The source tree of the llama.cpp whose programs go into the archive: that of `--llama-cpp`, or else of the environment
+    /// variable, or else a fetched release. It is `None` with `--no-programs`.
     fn programs_tree(&self) -> Result<Option<Tree>> {
         if self.no_programs {
             return Ok(None);
@@ -42,7 +43,7 @@ impl Args {
     }
 }
 
-/// Packages of libraries, and their places in the archive.
+/// Lists the libraries in a system's archive: for each, the cargo package that builds it and its path in the archive.
 fn libraries(system: System) -> Vec<(&'static str, &'static str)> {
     const ON_UNIX: [(&str, &str); 6] = [
         ("ggml-hexagon-plugin", "lib/libggml-hexagon.so"),
@@ -97,6 +98,7 @@ impl Archive {
         names.iter().try_for_each(|name| self.add(&from.join(name), &format!("{to}/{}", name.display())))
     }
 
+    /// Adds a symbolic link at the path `link`, which points to `target`.
     fn add_link(&mut self, link: &str, target: &str) -> Result<()> {
         let mut header = tar::Header::new_gnu();
         header.set_entry_type(tar::EntryType::Symlink);
@@ -106,7 +108,8 @@ impl Archive {
     }
 }
 
-/// Builds the archive in `target/dist`, and gives its path. It has one directory, of the same name.
+/// Builds the release archive, a `.tar.gz` in `target/dist`, and gives its path. All its files are in one directory, which is
+/// named as the archive is.
 pub fn build(args: &Args) -> Result<PathBuf> {
     let platform = Platform::named(args.target.as_deref())?;
     let llama_cpp = args.programs_tree()?;
@@ -156,17 +159,20 @@ pub fn unpack(archive: &Path, dir: &Path) -> Result<PathBuf> {
     Ok(fs::read_dir(dir)?.next().context("the archive is empty")??.path())
 }
 
-/// The file that cargo has made of a package, for its place in the archive.
+/// The path of the library that cargo has built from `package`. Its extension is that of `place`, its path in the archive.
 fn built(platform: Platform, package: &str, place: &str) -> PathBuf {
     let prefix = if platform.system == System::Windows { "" } else { "lib" };
     let extension = Path::new(place).extension().unwrap_or_default();
     platform.release_dir().join(format!("{prefix}{}", package.replace('-', "_"))).with_extension(extension)
 }
 
+/// Builds `hexrock`, our host libraries and the DSP libraries of all Hexagon versions, and adds them to the archive. The DSP
+/// libraries are written to `scratch` first.
 fn add_our_binaries(archive: &mut Archive, scratch: &Path) -> Result<()> {
     let platform = archive.platform;
     let libraries = libraries(platform.system);
     let mut command = platform.cargo("build")?;
+    // A developer may have set this variable, which would leave some versions' DSP libraries out of the program.
     command.env_remove("HEXROCK_DSP_ARCHS").arg("--package=hexrock");
     shell::run(command.args(libraries.iter().flat_map(|(package, _)| ["--package", package])))?;
     let program = if platform.system == System::Windows { "hexrock.exe" } else { "hexrock" };
@@ -182,6 +188,7 @@ fn add_our_binaries(archive: &mut Archive, scratch: &Path) -> Result<()> {
     Ok(())
 }
 
+/// Adds one file with the licences of all the crates that the archive's binaries link. It is written to `scratch` first.
 fn add_licences_of_crates(archive: &mut Archive, scratch: &Path) -> Result<()> {
     const NAME: &str = "LICENSE-crates";
     let libraries = libraries(archive.platform.system).into_iter().map(|(package, _)| package);
@@ -190,22 +197,25 @@ fn add_licences_of_crates(archive: &mut Archive, scratch: &Path) -> Result<()> {
     archive.add(&scratch.join(NAME), NAME)
 }
 
+/// Adds what a CMake project needs to link our static libraries: the header, the package's files and an example.
 fn add_cmake_package(archive: &mut Archive, scratch: &Path) -> Result<()> {
     let source = shell::workspace_root().join("ggml/cmake");
     archive.add(&source.join("hexrock.h"), "include/hexrock.h")?;
     for name in ["hexrock-config.cmake", "hook.h.in", "registration.c"] {
         archive.add(&source.join(name), &format!("lib/cmake/hexrock/{name}"))?;
     }
+    // This generated file lists the functions of ggml that the backends call.
     let imports = scratch.join("imports.inc");
     fs::write(&imports, ggml_backend::imports_in_c())?;
     archive.add(&imports, "lib/cmake/hexrock/imports.inc")?;
     archive.add_all(&source.join("example"), "example")
 }
 
+/// Adds llama.cpp's programs from the directory `built_in`, and puts our plug-ins beside them, where they look for backends.
 fn add_programs(archive: &mut Archive, built_in: &Path) -> Result<()> {
     archive.add_all(built_in, "bin")?;
     if archive.platform.system == System::Windows {
-        // Links need a privilege there.
+        // Making a symbolic link needs a privilege on Windows, so it gets a copy.
         let place = "bin/ggml-hexagon.dll";
         return archive.add(&built(archive.platform, "ggml-hexagon-plugin", place), place);
     }

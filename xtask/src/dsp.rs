@@ -15,11 +15,13 @@ pub struct Args {
     clippy: bool,
 }
 
+/// Builds the DSP library of each chosen Hexagon version and prints its path, or with `--clippy` lints it.
 pub fn run(args: &Args) -> Result<()> {
     let builder = builder()?;
     if args.clippy {
         return args.arch.iter().try_for_each(|&arch| builder.clippy(arch));
     }
+    // This puts the chosen versions in order, and drops repeats.
     let archs = Vec::from_iter(Arch::ALL.into_iter().filter(|arch| args.arch.contains(arch)));
     builder.build_all(&archs, &dir())?;
     archs.iter().for_each(|arch| println!("{}", dir().join(arch.library_name()).display()));

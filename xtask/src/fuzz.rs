@@ -32,6 +32,7 @@ pub struct Args {
     seed: u64,
 }
 
+/// Runs the parsers' fuzzer and then the graphs', or only what the filter names. Any other filter picks some parsers.
 pub fn run(args: &Args) -> Result<()> {
     match args.filter.as_str() {
         "" => parsers(args, "").and_then(|()| graphs(args)),
@@ -47,7 +48,9 @@ fn test(name: &str) -> Command {
     command
 }
 
+/// Runs the fuzzer of random graphs on all the chosen simulators at once, in a process for each. It fails if any does.
 fn graphs(args: &Args) -> Result<()> {
+    // The test program is built first. It has one test for each simulator, named as the target is without `sim:`.
     shell::run(test("graph-fuzzer").arg("--no-run"))?;
     let start = |target: &String| {
         let mut command = test("graph-fuzzer");
@@ -61,23 +64,27 @@ fn graphs(args: &Args) -> Result<()> {
     Ok(())
 }
 
+/// Runs the parsers' fuzz tests whose names start with `filter`. The crates that parse are built with counters of coverage,
+/// which guide the fuzzer. For that, cargo calls this same program in place of `rustc`; see `wrap_rustc`.
 fn parsers(args: &Args, filter: &str) -> Result<()> {
     let mut command = test("end-to-end");
-    // Besides catching more, this makes cargo keep these builds apart from the usual ones, and share all others.
+    // Overflow checks catch more faults. The changed profile also makes cargo keep these crates' instrumented builds apart
+    // from their ordinary ones, while all other crates' builds are shared.
     for name in PARSING_CRATES {
         command.arg("--config").arg(format!("profile.release.package.{name}.overflow-checks=true"));
     }
     command.env("RUSTC_WRAPPER", std::env::current_exe()?).env(WRAPPER_VARIABLE, "1");
-    // The counters are read in the process, and all its threads share them.
+    // The fuzzer reads the counters in memory, so no file is wanted. All threads share them, so one test runs at a time.
     command.env("LLVM_PROFILE_FILE", "/dev/null").args(["--", "--nocapture", "--test-threads=1"]);
     shell::run(command.arg(format!("fuzz::{filter}")).env("HEXROCK_FUZZ_ROUNDS", args.rounds.to_string()))
 }
 
-/// If cargo has called this program to wrap `rustc`: runs that, and gives its exit code. Cargo itself has no stable way to
-/// instrument only some crates.
+/// If cargo has called this program to wrap `rustc`, runs that and gives its exit code; otherwise gives `None`. It adds
+/// counters of coverage to the crates that parse, since cargo has no stable way to instrument only some crates.
 pub fn wrap_rustc() -> Option<i32> {
     std::env::var_os(WRAPPER_VARIABLE)?;
     let arguments = Vec::<OsString>::from_iter(std::env::args_os().skip(1));
+    // A wrapper's first argument is the path of the real compiler.
     let mut rustc = Command::new(arguments.first()?);
     rustc.args(&arguments[1..]);
     let is_parsing = std::env::var("CARGO_PKG_NAME").is_ok_and(|name| PARSING_CRATES.contains(&name.as_str()));

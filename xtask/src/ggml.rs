@@ -42,6 +42,8 @@ impl Build {
         Self::make(tree, "ggml")
     }
 
+    /// Builds the CMake target `target` from ggml's source `tree`, in the cache. `PROJECT` is the text of a CMake project that
+    /// has ggml's shared libraries and `test-backend-ops`.
     fn make(tree: &Tree, target: &str) -> Result<Self> {
         // The test program's source is the tree's own, if it has one.
         let own_tests = [tree.dir.join("tests"), tree.dir.with_file_name("tests")];
@@ -98,7 +100,8 @@ pub fn cache_dir() -> Result<PathBuf> {
     Ok(hexrock_cache::root()?.join("xtask"))
 }
 
-/// Creates `dir` and keeps other tasks out of it while the file is open.
+/// Creates `dir`, and takes the lock that keeps other `cargo xtask` processes out of it, waiting if need be. The lock is held
+/// until the returned file is dropped.
 pub fn lock(dir: &Path) -> Result<File> {
     fs::create_dir_all(dir).with_context(|| format!("cannot create {}", dir.display()))?;
     let file = File::create(dir.join("lock"))?;

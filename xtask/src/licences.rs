@@ -10,7 +10,8 @@ use std::path::Path;
 /// What the names of files with a licence or a notice start with.
 const FILE_NAMES: [&str; 4] = ["LICENSE", "LICENCE", "COPYING", "NOTICE"];
 
-/// One text for all the crates that `packages` link on a platform. Crates that have the same file share its one copy.
+/// Makes one text with the licences of all the outside crates that `packages` link on the platform `triple`. A licence file
+/// that several crates have is given once, under all their names.
 pub fn of_crates(packages: &[&str], triple: &str) -> Result<String> {
     let mut tree = shell::cargo();
     tree.args([
@@ -33,7 +34,7 @@ pub fn of_crates(packages: &[&str], triple: &str) -> Result<String> {
     for package in metadata["packages"].as_array().context("cargo lists no packages")? {
         let field = |key: &str| package[key].as_str().unwrap_or_default();
         let name = format!("{} v{}", field("name"), field("version"));
-        // Our own have no source.
+        // The workspace's own crates have no `source`.
         if field("source").is_empty() || !linked.contains(&name) {
             continue;
         }
@@ -50,6 +51,7 @@ pub fn of_crates(packages: &[&str], triple: &str) -> Result<String> {
     Ok(whole)
 }
 
+/// Reads the licence and notice files in a crate's folder. They are known by the starts of their names, in any case.
 fn texts_in(folder: &Path) -> Result<Vec<String>> {
     let mut texts = Vec::new();
     for entry in folder.read_dir().with_context(|| format!("cannot read {}", folder.display()))? {

@@ -64,6 +64,8 @@ enum Task {
     Stock(stock::Args),
 }
 
+/// Runs the chosen subcommand. While `cargo xtask fuzz` builds, cargo also starts this program as a wrapper of `rustc`, and it
+/// then does only that.
 fn main() -> anyhow::Result<()> {
     if let Some(code) = fuzz::wrap_rustc() {
         std::process::exit(code);

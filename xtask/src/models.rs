@@ -24,12 +24,14 @@ pub struct Args {
 /// The values of `--target`, `--base`, `--quant` and `--ubatch`.
 type Check = [&'static str; 4];
 
+/// Lists the runs of `hexrock check`, each as its target, model, weight format and tokens in a batch. v79 gets many formats,
+/// in batches of 512 and token by token. Three other versions get the two commonest.
 fn checks() -> Vec<Check> {
     let mut checks = Vec::new();
     for target in ["sim:v73", "sim:v75", "sim:v81"] {
         checks.extend(["q4_0", "q8_0"].map(|quant| [target, "smollm2", quant, "512"]));
     }
-    // The default model is too narrow for most K-quants, and gets other types in their place.
+    // SmolLM2 is too narrow for most K-quants, and the quantiser puts other types in their place. So GPT-2 gets them too.
     let k_quants = ["q4_k_m", "q5_k_m", "q6_k"];
     let smollm2 = ["q4_0", "q8_0", "iq4_nl", "f16"].into_iter().chain(k_quants).map(|quant| ("smollm2", quant));
     let others = ["q4_0", "q8_0", "q2_k", "q3_k_m", "iq4_xs", "iq3_m", "tq2_0"];
@@ -38,10 +40,12 @@ fn checks() -> Vec<Check> {
         checks.extend(["512", "1"].map(|ubatch| ["sim:v79", base, quant, ubatch]));
     }
     // Token by token takes longest, so it comes last.
-    checks.sort_by_key(|check| check[3] == "1");
+    checks.sort_by_key(|&[.., ubatch]| ubatch == "1");
     checks
 }
 
+/// Runs the checks that have all the given words, `--jobs` at a time, and prints a row of a table as each ends. It fails if
+/// any has failed.
 pub fn run(args: &Args) -> Result<()> {
     let mut checks = checks();
     checks.retain(|check| args.words.iter().all(|word| check.contains(&word.as_str())));
@@ -91,6 +95,8 @@ pub fn report(args: &[&str]) -> Result<Value> {
         .with_context(|| format!("hexrock ended with {}: {}", output.status, said.trim()))
 }
 
+/// Formats one line of the Markdown table, from a check's arguments, the JSON that `hexrock check` printed for it, and its
+/// wall time. A figure that the JSON lacks becomes `-`.
 fn row(check: &Check, report: &Value, seconds: u64) -> String {
     let cell = |key: &str, show: fn(f64) -> String| report[key].as_f64().map_or("-".into(), show);
     let percent = |share: f64| format!("{:.1}%", 100.0 * share);

@@ -9,6 +9,8 @@ pub struct Args {
     rounds: u32,
 }
 
+/// Runs the tests that compare the simulated Hexagon core with LLVM's disassembler and with QEMU. A plain `cargo test` ignores
+/// them.
 pub fn run(args: &Args) -> anyhow::Result<()> {
     let cargo_test = || {
         let mut cargo = shell::cargo();

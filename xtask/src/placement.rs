@@ -8,10 +8,13 @@ pub const LOGGING: (&str, &str) = ("GGML_SCHED_DEBUG", "2");
 /// The ops of the look-up of inputs. For a batch that mixes tokens and embeddings, llama.cpp writes the tokens' rows into a copy of those.
 const LOOK_UP: [&str; 3] = ["GET_ROWS", "DUP", "SET_ROWS"];
 
-/// The ops that a log shows on the CPU, in graphs that also have nodes on a device; or `None` if there is no such graph. The look-up of
-/// inputs does not count, since a program keeps their table in its own memory.
+/// Reads the log that ggml's scheduler writes under `LOGGING`, and gives the ops that ran on the CPU in graphs that also have
+/// nodes on a device. It gives `None` if there is no such graph.
+/// The look-up of the tokens' embeddings at a graph's start does not count, since a program keeps that table in its own
+/// memory.
 pub fn left_to_the_cpu(log: &str) -> Option<BTreeSet<&str>> {
     let mut found = None::<BTreeSet<_>>;
+    // The scheduler splits each graph among the backends, so the heading of split 0 starts a graph.
     for graph in log.split("## SPLIT #0:") {
         let nodes = Vec::from_iter(graph.lines().filter_map(node));
         let Some(first_on_device) = nodes.iter().position(|&(_, backend)| backend != "CPU") else { continue };

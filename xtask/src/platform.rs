@@ -58,7 +58,8 @@ impl Platform {
         foreign_dir().join(self.triple).join("release")
     }
 
-    /// A cargo command for release builds, with the platform's C compiler and linker. It names them if they are missing.
+    /// Makes the command `cargo SUBCOMMAND` for a release build for the platform, with a C compiler and a linker for it: the
+    /// NDK's for Android, and otherwise Zig's. It fails if those cannot be had.
     pub fn cargo(self, subcommand: &str) -> Result<Command> {
         if self.system == System::Android {
             let mut command = self.cargo_without_tools(subcommand)?;
@@ -86,7 +87,8 @@ impl Platform {
         Ok(command)
     }
 
-    /// Makes a cargo command build for the platform. Without rustup's standard library for that, the command builds one.
+    /// Makes a cargo command build for the platform. `target` is its triple, to which Zig's builds add the version of glibc.
+    /// If rustup has not installed the platform's standard library, the command builds one from source.
     fn set_target(self, cargo: &mut Command, target: &str) -> Result<()> {
         cargo.args(["--release", "--locked", "--target", target, "--target-dir"]).arg(foreign_dir());
         let toolchain = Toolchain::find()?;
@@ -96,7 +98,7 @@ impl Platform {
         Ok(())
     }
 
-    /// The options that make CMake build ggml for it.
+    /// The options that make CMake cross-compile ggml for the platform: with the NDK for Android, and otherwise with Zig.
     pub fn cmake_options(self) -> Result<Vec<String>> {
         let mut options = Vec::from_iter(self.ggml_features().iter().map(|name| format!("-D{name}=ON")));
         if self.system == System::Android {
@@ -140,6 +142,7 @@ impl Platform {
     }
 }
 
+/// Has a cargo command for Android take its compilers, its linker and bindgen's system headers from the NDK.
 fn use_ndk(cargo: &mut Command) -> Result<()> {
     let ndk = android_ndk()?;
     let tools = ndk.join("toolchains/llvm/prebuilt/linux-x86_64");

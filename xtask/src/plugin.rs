@@ -18,13 +18,13 @@ pub struct Plugin {
 }
 
 impl Plugin {
-    /// Builds everything for a `sim:` target of `hexrock`, into `target/release/plugins`.
+    /// Builds the plug-in and the simulator for a target such as `sim:v79`, into `target/release/plugins`.
     pub fn for_target(target: &str) -> Result<Self> {
         let dir = shell::release_dir().join("plugins");
         match target.strip_prefix("sim:") {
-            Some("rk3588") => rk3588(&dir, "rknpu"),
-            Some("rk3588-rocket") => rk3588(&dir, "rocket"),
-            Some("rk3576") => rk3588(&dir, "rocket-rk3576"),
+            Some("rk3588") => rockchip(&dir, "rknpu"),
+            Some("rk3588-rocket") => rockchip(&dir, "rocket"),
+            Some("rk3576") => rockchip(&dir, "rocket-rk3576"),
             Some(chip) => hexagon(&dir, chip),
             None => bail!("{target} is not a simulated target such as sim:v79"),
         }
@@ -38,7 +38,8 @@ impl Plugin {
         Self { path: self.path.clone(), device: self.device.clone(), environment }
     }
 
-    /// Makes a Hexagon device of so many NPUs.
+    /// Has the Hexagon plug-in join `npus` simulated NPUs into one ggml device, whose name gives their range, as `HTP0[0-3]`
+    /// does. With one NPU, or for the Rockchip plug-in, nothing changes.
     pub fn on_npus(mut self, npus: u8) -> Self {
         if npus > 1 && self.device == "HTP0" {
             self.device = format!("HTP0[0-{}]", npus - 1);
@@ -49,8 +50,11 @@ impl Plugin {
     }
 }
 
+/// Builds the Hexagon plug-in, its DSP libraries and the simulated driver into `dir`. `chip` is a target's name without
+/// `sim:`, which is a version such as `v79` or an SoC such as `x-elite`.
 fn hexagon(dir: &Path, chip: &str) -> Result<Plugin> {
-    // The simulator knows which version an SoC has, and refuses a name that is none. So such a name gets every library.
+    // A name that starts with a version needs only that DSP library. Which version an SoC has is the simulator's knowledge, so
+    // any other name gets them all. The simulator refuses it later if it is no SoC's.
     let named = chip.split('-').next().and_then(|version| version.parse().ok());
     let archs = named.map_or(Arch::ALL.to_vec(), |arch| vec![arch]);
     let path = dir.join("libggml-hexagon.so");
@@ -61,8 +65,9 @@ fn hexagon(dir: &Path, chip: &str) -> Result<Plugin> {
     Ok(Plugin { path, device: "HTP0".into(), environment })
 }
 
-/// The NPU is made to take every product that it can, decode included.
-fn rk3588(dir: &Path, driver: &str) -> Result<Plugin> {
+/// Builds the Rockchip plug-in and its simulator into `dir`. `driver` names the kernel driver and board to simulate. The NPU
+/// is made to take every product that it can, decode included.
+fn rockchip(dir: &Path, driver: &str) -> Result<Plugin> {
     let path = dir.join("libggml-rknpu.so");
     let board = dir.join("simulator/librknpu_sim_preload.so");
     build_libraries(&[("ggml-rknpu-plugin", &path), ("rknpu-sim-preload", &board)])?;
@@ -71,7 +76,7 @@ fn rk3588(dir: &Path, driver: &str) -> Result<Plugin> {
     Ok(Plugin { path, device: "RKNPU".into(), environment })
 }
 
-/// Builds the shared object of each package, and copies it to the path beside the package's name.
+/// For each pair of a cargo package and a path, builds the package's shared object and copies it to that path.
 pub fn build_libraries(libraries: &[(&str, &Path)]) -> Result<()> {
     let packages = libraries.iter().flat_map(|&(package, _)| ["--package", package]);
     let mut cargo = shell::cargo();

@@ -13,7 +13,8 @@ const LINUX_LIBRARIES: [&str; 8] =
     ["libc.so", "libm.so", "libdl.so", "libpthread.so", "librt.so", "libutil.so", "ld-linux", "libggml"];
 const ANDROID_LIBRARIES: [&str; 6] = ["libc.so", "libm.so", "libdl.so", "liblog.so", "libandroid.so", "libggml"];
 
-/// Examines a program or shared library. Other files pass, such as texts and the DSP's 32-bit libraries.
+/// Fails if a program or shared library might not load on every machine of `system` that we support. A file that is not 64-bit
+/// ELF passes, such as a text, a Windows program or one of the DSP's 32-bit libraries.
 pub fn examine(path: &Path, system: System) -> Result<()> {
     let bytes = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
     let Ok(file) = Elf::parse(bytes.as_slice()) else { return Ok(()) };
@@ -37,7 +38,8 @@ fn needs_only(file: &Elf, allowed: &[&str]) -> Result<()> {
     Ok(())
 }
 
-/// Fails if the file needs a version of a symbol that the `oldest` glibc does not have.
+/// Fails if the file needs a version of a symbol that the `oldest` glibc does not have. `oldest` is a major and a minor
+/// number. A version that is not named like `GLIBC_2.31` fails too.
 fn takes_glibc(file: &Elf, oldest: [u32; 2]) -> Result<()> {
     let endian = file.endian();
     let sections = file.elf_section_table();
@@ -54,6 +56,7 @@ fn takes_glibc(file: &Elf, oldest: [u32; 2]) -> Result<()> {
     Ok(())
 }
 
+/// Fails if the file could not load on an Android phone with pages of 16 KiB, to which each loaded segment must be aligned.
 fn takes_large_pages(file: &Elf) -> Result<()> {
     let endian = file.endian();
     for segment in file.elf_program_headers().iter().filter(|segment| segment.p_type(endian) == elf::PT_LOAD) {
@@ -67,6 +70,7 @@ fn takes_large_pages(file: &Elf) -> Result<()> {
 mod tests {
     use super::*;
 
+    /// The test program itself is the sample. It needs a glibc newer than 2.2 and system libraries, and has pages of 4 KiB.
     #[test]
     fn each_rule_can_fail() {
         let bytes = std::fs::read(std::env::current_exe().unwrap()).unwrap();

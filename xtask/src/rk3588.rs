@@ -28,6 +28,8 @@ pub fn run(args: &Args) -> Result<()> {
     })
 }
 
+/// Runs the tests of the test binary `program` that `filters` select, at their long sizes and with their output shown.
+/// `option` is one more option for that binary.
 fn test(program: &str, option: Option<&str>, filters: &[&str]) -> Result<()> {
     let cargo_test = || {
         let mut cargo = shell::cargo();
@@ -38,13 +40,16 @@ fn test(program: &str, option: Option<&str>, filters: &[&str]) -> Result<()> {
     harness::run(cargo_test, &options, filters)
 }
 
-/// The instructions from each mark to its partner. QEMU logs a line for each, which ends with its function's name.
+/// Counts the instructions between each pair of calls of the function `MARK`: from the first call to the second, from the
+/// third to the fourth, and so on. QEMU's `log` has a line for each instruction, which ends with its function's name.
 fn between_marks(log: impl BufRead) -> Result<Vec<u64>> {
     let mut counts = Vec::new();
+    // The count so far, while a pair of calls is open.
     let mut open = None;
     let mut was_mark = false;
     for line in log.lines() {
         let is_mark = line?.ends_with(MARK);
+        // A call takes several lines. Its first closes the open count, or else opens one.
         if is_mark && !was_mark {
             counts.extend(open);
             open = open.is_none().then_some(0);
@@ -56,13 +61,17 @@ fn between_marks(log: impl BufRead) -> Result<Vec<u64>> {
     Ok(counts)
 }
 
+/// Counts under QEMU the instructions that each of `rknpu-host`'s loops on the CPU takes for an element, and prints them
+/// beside the cost model's figures. It fails if a figure is off by more than `TOLERANCE`.
 fn count_instructions() -> Result<()> {
     let scratch = tempfile::tempdir()?;
     let log = scratch.path().join("log");
     let mut cargo = AARCH64_LINUX.cargo("test")?;
+    // QEMU logs each translated block as it runs, and is told to make a block of each instruction.
     cargo.env(AARCH64_LINUX.setting("RUNNER"), "qemu-aarch64 -cpu cortex-a76 -d exec,nochain");
-    // The first is the older name of the second.
+    // `QEMU_SINGLESTEP` is the older name of `QEMU_ONE_INSN_PER_TB`.
     cargo.envs([("QEMU_SINGLESTEP", "1"), ("QEMU_ONE_INSN_PER_TB", "1"), ("QEMU_LD_PREFIX", AARCH64_LIBRARIES)]);
+    // The log names functions only if the program keeps its symbols.
     cargo.env("QEMU_LOG_FILENAME", &log).env("CARGO_PROFILE_RELEASE_STRIP", "false");
     cargo.args([
         "--package=rknpu-host",
@@ -77,6 +86,7 @@ fn count_instructions() -> Result<()> {
     ensure!(output.status.success(), "the loops did not run under qemu-aarch64");
 
     let counts = between_marks(BufReader::new(std::fs::File::open(&log)?))?;
+    // For each loop, the test prints `loop NAME ELEMENTS FIGURE`.
     let printed = String::from_utf8(output.stdout)?;
     let loops = Vec::from_iter(printed.lines().filter_map(|line| line.strip_prefix("loop ")));
     ensure!(!loops.is_empty() && loops.len() == counts.len(), "{} loops have {} counts", loops.len(), counts.len());

@@ -50,6 +50,8 @@ pub struct Args {
     part: Option<Part>,
 }
 
+/// Builds `hexrock`, and tries a model on several devices and then one that is larger than the window, or only the chosen
+/// part.
 pub fn run(args: &Args) -> Result<()> {
     shell::run(shell::cargo().args(["build", "--release", "--quiet", "--package", "hexrock"]))?;
     let is_wanted = |part| args.part.is_none_or(|only| only == part);
@@ -62,7 +64,8 @@ pub fn run(args: &Args) -> Result<()> {
     Ok(())
 }
 
-/// Runs `hexrock`, and gives its report and the most memory that it had beside mapped files, sampled every 20 ms.
+/// Runs `hexrock` with `args`, and with `devices` for `GGML_HEXAGON_DEVICES`. It gives the JSON report, and the most bytes of
+/// memory that the process had, not counting mapped files. That is sampled every 20 ms.
 fn hexrock(args: &str, devices: &str) -> Result<(Value, f64)> {
     let mut command = Command::new(shell::release_dir().join("hexrock"));
     let child = command
@@ -94,6 +97,8 @@ fn cycles(report: &Value, counters: &str) -> Result<f64> {
     Ok(number(report, &format!("/{counters}/cycles"))? + number(report, &format!("/{counters}/call_cycles"))?)
 }
 
+/// Divides the default model among simulated devices in each way of `SPLITS`, and prints a row for each. It has the KL
+/// divergence, the modelled time of a prefill of 128 tokens, and that of one decoded token.
 fn devices() -> Result<()> {
     println!(
         "| Split by (simulated v79) | Devices | Mean KL | Modelled ms, 128 tokens | For one more |\n|---|---|---:|---:|---:|"
@@ -108,6 +113,8 @@ fn devices() -> Result<()> {
     })
 }
 
+/// Checks and runs a model whose weights are larger than the DSP's address window, so that some are mapped anew for each
+/// token. It fails if that takes too much memory, or if much more is mapped anew than does not fit.
 fn window() -> Result<()> {
     /// With less on the NPU, the window would hardly be tried.
     const MIN_BUFFER_BYTES: f64 = 4.5 * GIGABYTE;

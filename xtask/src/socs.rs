@@ -19,9 +19,11 @@ pub struct Args {
     seeds: u32,
 }
 
+/// Tries the default model on each simulated Rockchip board once, and on each Snapdragon with several seeds. The trials run in
+/// parallel, and each prints a row of a table. It fails if any does.
 pub fn run(args: &Args) -> Result<()> {
     build_hexrock()?;
-    // It fetches the model, which the others would all do at once.
+    // This run fetches the model, which the parallel trials would otherwise all do at once.
     report(&["run", "--target", "cpu", "-n", "1"])?;
     let snapdragons = Vec::from_iter(Chip::sold().map(|chip| format!("sim:{}", chip.own_name())));
     let seeded = (0..args.seeds).flat_map(|seed| snapdragons.iter().map(move |target| (target.as_str(), seed)));
@@ -32,7 +34,8 @@ pub fn run(args: &Args) -> Result<()> {
     Ok(())
 }
 
-/// Prints a row of the table.
+/// Tries `hexrock run` and `hexrock check` on a target with one seed of its simulator, prints the outcome as a row of a
+/// Markdown table, and says whether both have passed.
 fn passes(target: &str, seed: u32) -> bool {
     let outcome = try_target(target, &seed.to_string());
     let cells = match &outcome {
@@ -46,7 +49,7 @@ fn passes(target: &str, seed: u32) -> bool {
     outcome.is_ok()
 }
 
-/// Gives the report of the check.
+/// Sees that `hexrock run` gives the expected reply on a target and that `hexrock check` passes, and gives the latter's JSON.
 fn try_target(target: &str, seed: &str) -> Result<Value> {
     let run = report(&["run", "--target", target, "--seed", seed, "-n", REPLY.1])?;
     ensure!(run["text"] == REPLY.0, "run wrote {}: {}", run["text"], run["error"]);

@@ -16,12 +16,12 @@ pub struct Zig {
 }
 
 impl Zig {
-    /// Fetches it into the user's cache, unless it is there.
+    /// Installs Zig and `cargo-zigbuild` from PyPI into the user's cache, unless they are there.
     pub fn get() -> Result<Self> {
         let home = ggml::dir_for("zig", PACKAGES)?;
         let _lock = ggml::lock(&home)?;
         let dir = home.join("packages");
-        // It gets its name only when it is whole.
+        // They are installed elsewhere and then moved here, so a directory that exists is whole.
         if !dir.exists() {
             eprintln!("Fetching {}", PACKAGES.join(" and "));
             let staging = tempfile::tempdir_in(&home)?;
@@ -33,10 +33,11 @@ impl Zig {
         Ok(Self { dir })
     }
 
+    /// The environment that makes `cargo-zigbuild` use this copy of Zig, and makes both keep their caches beside it.
     fn variables(&self) -> [(&'static str, PathBuf); 4] {
         [
             ("CARGO_ZIGBUILD_ZIG_PATH", self.dir.join("ziglang/zig")),
-            // It would otherwise prefer whichever Zig the user's Python has.
+            // It would prefer whichever Zig the user's Python has. With the program `false` for Python, it finds none.
             ("CARGO_ZIGBUILD_PYTHON_PATH", "false".into()),
             ("CARGO_ZIGBUILD_CACHE_DIR", self.dir.with_file_name("wrappers")),
             ("ZIG_GLOBAL_CACHE_DIR", self.dir.with_file_name("cache")),
@@ -54,15 +55,15 @@ impl Zig {
         command
     }
 
-    /// A program that is Zig's `cc`, `c++`, `ar` or `ranlib` for one of its targets, or its plain `clang` for one of Clang's.
-    /// Build systems want each as a single path.
+    /// Writes a shell script that runs one of Zig's tools, and gives its path, since build systems want a tool as a single
+    /// path. `name` is `cc`, `c++`, `ar` or `ranlib`, with a `target` as Zig spells it; or `clang`, with one as Clang does.
     pub fn tool(&self, name: &str, target: &str) -> Result<PathBuf> {
         let quote = |path: &PathBuf| format!("'{}'", path.to_string_lossy().replace('\'', r"'\''"));
         let variables = self.variables().map(|(name, value)| format!("{name}={}", quote(&value))).join(" ");
         let wrapped = format!("{} zig {name} --", quote(&self.zigbuild()));
         let command = match name {
             "clang" => format!("{} clang --target={target}", quote(&self.dir.join("ziglang/zig"))),
-            // Unless told, Zig adds debug information, and checks to unoptimised code.
+            // By default Zig adds debug information, and puts sanitiser checks into unoptimised code.
             "cc" | "c++" => format!("{wrapped} -target {target} -g0 -fno-sanitize=all"),
             _ => wrapped,
         };

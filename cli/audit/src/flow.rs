@@ -44,7 +44,8 @@ fn index_at(packets: &[Packet], address: u32) -> Option<usize> {
     packets.binary_search_by_key(&address, |packet| packet.address).ok()
 }
 
-/// The packets at which a hardware loop can start. `set_up` is the start of its instruction, such as `loop0(#`.
+/// The indices of the packets at which one of Hexagon's two hardware loops can start. `set_up` is how the instruction that
+/// sets it up begins, such as `loop0(#`. The address of the loop's first packet follows that, in decimal.
 fn loop_starts(packets: &[Packet], set_up: &str) -> BTreeSet<usize> {
     let start = |text: &String| {
         let (_, operands) = text.split_once(set_up)?;
@@ -54,7 +55,8 @@ fn loop_starts(packets: &[Packet], set_up: &str) -> BTreeSet<usize> {
     packets.iter().flat_map(|packet| &packet.instructions).filter_map(start).collect()
 }
 
-/// Makes each packet that nothing reaches a successor of one of the indirect `jumps`, which are in order.
+/// Guesses where a function's indirect jumps go. Each packet that nothing reaches is added to the `successors` of the last of
+/// the `jumps` before it, or else of the first. All are indices of packets, and `jumps` is sorted.
 fn connect_indirect_jumps(successors: &mut [Vec<usize>], jumps: &[usize]) {
     let mut reached = vec![false; successors.len()];
     for &index in successors.iter().flatten() {
@@ -62,7 +64,7 @@ fn connect_indirect_jumps(successors: &mut [Vec<usize>], jumps: &[usize]) {
     }
     // Packet 0 is the function's entry, which needs nothing to lead to it.
     for index in (1..reached.len()).filter(|&index| !reached[index]) {
-        // The cases of a table follow its jump.
+        // Such a jump is taken to go through a table, whose cases come after it.
         let earlier = &jumps[..jumps.partition_point(|&jump| jump < index)];
         if let Some(&jump) = earlier.last().or(jumps.first()) {
             successors[jump].push(index);
@@ -71,7 +73,8 @@ fn connect_indirect_jumps(successors: &mut [Vec<usize>], jumps: &[usize]) {
 }
 
 impl Flow {
-    /// Follows a function's jumps and loops. An indirect jump is taken to reach every packet that nothing else does.
+    /// Works out where each packet of a function can go next, and from that its loops. An indirect jump is taken to reach the
+    /// packets that nothing else does.
     pub fn of(image: &Image, function: &Function) -> Self {
         let packets = &function.packets;
         let hardware_loops = ["loop0(#", "loop1(#"].map(|set_up| loop_starts(packets, set_up));
@@ -114,8 +117,8 @@ impl Flow {
         flow
     }
 
-    /// Finds the loops among some packets, which are in order, and the loops within those. Says whether there were any.
-    /// Their packets get the depth `depth`, and those of the loops within get more.
+    /// Finds the loops among `members`, which are sorted indices of packets, and says whether there are any. Their packets get
+    /// the nesting `depth`, and the loops within them are found in turn. Those with none inside are added to `innermost`.
     fn find_loops(&mut self, members: &[usize], depth: usize) -> bool {
         let inside = |all: &[usize], index: &usize| all.binary_search(index).is_ok();
         let edges = members.iter().flat_map(|&from| self.successors[from].iter().map(move |&to| (from, to)));

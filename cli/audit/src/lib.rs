@@ -74,7 +74,9 @@ pub fn missing_instructions(image: &Image, function: &Function) -> Vec<Finding> 
     all
 }
 
-/// Everything in one function, by address. The compiler's own routines are searched only for missing instructions.
+/// Lists all that may make one function slow or wrong, sorted by address: instructions that the chip lacks, f64, divisions and
+/// spilled vectors in loops, qfloats that were copied, and loads that LLVM has misplaced. The compiler's own routines are
+/// searched only for the first.
 pub fn findings(image: &Image, function: &Function, flow: &Flow) -> Vec<Finding> {
     let mut all = missing_instructions(image, function);
     if is_helper(&function.name) {
@@ -99,7 +101,7 @@ pub fn findings(image: &Image, function: &Function, flow: &Flow) -> Vec<Finding>
     let is_hot = std::collections::HashSet::<_>::from_iter(
         flow.innermost.iter().filter(|cycle| !cycle.iter().any(calls)).flatten(),
     );
-    // A move harms a qfloat only on a chip where that has hidden bits to lose.
+    // On newer chips a qfloat has extra bits in its register, which a copy or a spill drops. Elsewhere that does no harm.
     let has_hidden_bits = fastrpc_idl::Chip::for_version(image.version).is_some_and(|chip| chip.extended_qfloat);
     for (kind, index, detail) in values::trace(function, flow) {
         let matters = if kind == Kind::Spill { is_hot.contains(&index) } else { has_hidden_bits };
@@ -111,7 +113,7 @@ pub fn findings(image: &Image, function: &Function, flow: &Flow) -> Vec<Finding>
         .into_iter()
         .for_each(|(index, load)| add(Kind::SkippingLoad, index, load.into()));
     all.sort_by_key(|finding| finding.address);
-    // A pair of registers is one finding.
+    // An instruction that reads a pair of registers may have been reported for both.
     all.dedup();
     all
 }

@@ -34,8 +34,9 @@ fn around(function: &Function, index: usize, before: usize, after: usize) -> imp
     packets.flat_map(|packet| &packet.instructions)
 }
 
-/// The step of the store with a post-increment that last wrote `register` before packet `index`. It gives `None` if
-/// something else wrote it last, or nothing has within `REACH` packets and since the end of a loop.
+/// If the last write of `register` before packet `index` is a store's post-increment, as in `memw(r4++#4)=r0`, gives the bytes
+/// that it adds. It gives `None` if something else wrote it last, or nothing has within `REACH` packets and since the end of a
+/// loop.
 fn last_step(function: &Function, index: usize, register: &str) -> Option<i64> {
     let earlier = function.packets[index.saturating_sub(REACH)..index].iter().rev();
     let since_last_loop = earlier.take_while(|packet| packet.ends_loop == [false; 2]);
@@ -55,8 +56,9 @@ fn last_step(function: &Function, index: usize, register: &str) -> Option<i64> {
     None
 }
 
-/// Whether `text`, an instruction of packet `index`, has the marks of the pipeliner's fault: it loads from two steps beyond
-/// a pointer that a store has just stepped, it is the only such load nearby, and a hardware loop is set up close to it.
+/// Whether `text`, an instruction of packet `index`, has the marks of a fault of LLVM's software pipeliner, by which a loop's
+/// prologue skips an element. It loads at an offset of twice what a store has just added to the pointer, it is the only load
+/// at an offset from that pointer nearby, and a hardware loop is set up close to it.
 fn skips_an_element(function: &Function, index: usize, text: &str) -> bool {
     let Some((register, offset)) = offset_load(text) else { return false };
     if last_step(function, index, register).is_none_or(|step| offset != 2 * step) {
@@ -69,7 +71,8 @@ fn skips_an_element(function: &Function, index: usize, text: &str) -> bool {
     is_alone && is_in_prologue
 }
 
-/// Lists each suspect load, with the index of its packet.
+/// Lists the loads that LLVM's software pipeliner seems to have given a wrong offset, so that a loop skips an element. Each
+/// comes with the index of its packet.
 pub fn skipping_loads(function: &Function) -> Vec<(usize, &str)> {
     let mut found = Vec::new();
     for (index, packet) in function.packets.iter().enumerate() {

@@ -95,7 +95,8 @@ impl<'a> Assignment<'a> {
     }
 }
 
-/// The order in which a packet's instructions can pass vectors to each other: loads, then arithmetic, then stores.
+/// An instruction's rank in the order in which those of a packet can pass vectors to each other: 0 for a vector load, 2 for a
+/// vector store, and 1 for all else.
 fn stage_in_packet(text: &str) -> u8 {
     if text.contains("=vmem") {
         0
@@ -144,10 +145,11 @@ impl State {
         }
     }
 
-    /// What an instruction's result inherits from the vectors that it reads. A qfloat that is read as anything else has been
-    /// moved, and reading a moved one as a qfloat is reported.
+    /// What an instruction's result inherits from the vectors that it reads. A qfloat that is read as anything else, as by a
+    /// copy or a store, counts as *moved*: it may have lost its extra bits. `report` gets each use of a moved one as a qfloat.
     /// `address` is that of the instruction's packet, which is recorded as the one that made the move.
     fn inherited(&self, assignment: &Assignment, address: u32, report: &mut dyn FnMut(Kind, String)) -> Content {
+        // `max` keeps the worst, in the order plain, qfloat, moved.
         let mut content = Content::Plain;
         for operand in operands(assignment.value) {
             let is_read_as_qfloat = operand.contains(".qf");
@@ -208,8 +210,9 @@ impl State {
         }
     }
 
-    /// The state after a packet. Its instructions see each other's results only as `.cur`, `.tmp` and `.new`.
-    /// `report` gets each access to a fixed place on the stack, and each use of a moved qfloat.
+    /// Gives what is known of the registers and the stack once `packet` has run. Its instructions see each other's results
+    /// only as `.cur`, `.tmp` and `.new`. `report` gets each access to a vector at a fixed place on the stack, and each use of
+    /// a qfloat that a copy or a spill has damaged.
     fn after(&self, packet: &Packet, report: &mut dyn FnMut(Kind, String)) -> Self {
         // The state that the packet's own instructions read, and the one that it leaves.
         let mut visible = self.clone();
@@ -258,7 +261,8 @@ impl State {
         next
     }
 
-    /// The state where two paths meet. A pointer is known if both agree, and a vector holds what either may hold.
+    /// The state where two paths meet. A pointer is known if both agree. A vector, in a register or on the stack, gets the
+    /// worse of its two contents, in the order plain, qfloat, moved qfloat.
     fn join(&self, other: &Self) -> Self {
         let mut spilled = self.spilled.clone();
         for (&place, &content) in &other.spilled {
@@ -272,8 +276,9 @@ impl State {
     }
 }
 
-/// Lists each access to a vector at a fixed place on the stack, and each use of a qfloat that may have been moved. An entry
-/// has the kind, the index of the packet, and the text for a report.
+/// Follows a function's data flow. It lists each access to a vector at a fixed place on the stack, and each use of a qfloat
+/// that may have been copied or spilled, which can drop some of its bits. An entry has the kind, the index of the packet, and
+/// the text for a report.
 pub fn trace(function: &Function, flow: &Flow) -> Vec<(Kind, usize, String)> {
     let packets = &function.packets;
     let is_relevant = |text: &String| text.contains("vmem") || text.contains(".qf");

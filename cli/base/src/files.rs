@@ -49,7 +49,8 @@ pub enum Staged {
 }
 
 impl Staged {
-    /// Makes an empty file in `dir`.
+    /// Makes an empty file in `dir`, which gets its real name only from `publish`. On Linux it has no name until then, so not
+    /// even a killed process leaves it behind. Where that fails, it has a hidden temporary one.
     pub fn new(dir: &Path) -> Result<Self> {
         #[cfg(target_os = "linux")]
         {
@@ -93,7 +94,7 @@ impl Staged {
             #[cfg(target_os = "linux")]
             Self::Nameless(_) => {
                 use rustix::fs::{AtFlags, CWD, linkat};
-                // A link cannot replace a file, but a renaming can.
+                // A link cannot replace a file, but a renaming can. So it is linked under a temporary name first.
                 let link = |name: &Path| Ok(linkat(CWD, self.path(), CWD, name, AtFlags::SYMLINK_FOLLOW)?);
                 Ok(tempfile::Builder::new().make_in(directory_of(path), link)?.persist(path)?)
             }
@@ -123,13 +124,14 @@ pub struct OutputFile {
 }
 
 impl OutputFile {
-    /// Prepares to write `path`. It refuses to replace a model, or the command's text `input`.
+    /// Prepares to write `path`, through a temporary file that replaces it at `finish`. It refuses to replace a model, or
+    /// `input`, the file that the command reads its text from.
     pub fn new(path: &Path, input: Option<&Path>) -> Result<Self> {
         let prepare = || {
             let path = follow_links(path)?;
             let existing = fs::metadata(&path).ok();
             ensure!(existing.as_ref().is_none_or(Metadata::is_file) && path.file_name().is_some(), "it is not a file");
-            // By its contents, as a model may have parts that the command line does not name.
+            // A model is known by its contents, as it may have parts that the command line does not name.
             ensure!(!is_gguf(&path).unwrap_or(false), "it is a GGUF model, which would be lost");
             let real = |path: &Path| fs::canonicalize(path).ok();
             let is_input = input.and_then(real).is_some_and(|input| Some(input) == real(&path));

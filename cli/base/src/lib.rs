@@ -33,7 +33,8 @@ pub fn say(line: impl fmt::Display) {
 pub fn start_llama() -> Result<&'static LlamaBackend> {
     static STARTED: OnceLock<Result<LlamaBackend, String>> = OnceLock::new();
     let start = || {
-        llama_log::capture(false);
+        let verbose = false;
+        llama_log::capture(verbose);
         ggml_sys::bind().map_err(|error| error.to_string())?;
         LlamaBackend::init().map_err(|error| error.to_string())
     };

@@ -37,7 +37,8 @@ pub fn follow_tensors<T>(bar: ProgressBar, quantise: impl FnOnce() -> T) -> T {
     result
 }
 
-/// llama.cpp's log callback. It shows what is to be shown, keeps the first error for `cause`, and moves the quantiser's bar.
+/// llama.cpp's log callback. It shows everything with `--verbose`, and otherwise only the backends' warnings. It also keeps the
+/// first error for `cause`, and moves the quantiser's progress bar by that one's lines.
 ///
 /// # Safety
 /// 1. `text` must be a terminated string.

@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 /// nothing is built, as under `cargo check`, the slice is empty.
 #[proc_macro]
 pub fn shared_object(dependency: TokenStream) -> TokenStream {
+    // A macro runs inside the compiler, whose command line has `--extern NAME=PATH` for each dependency.
     let prefix = format!("{dependency}=");
     let mut arguments = std::env::args_os().filter_map(|argument| argument.into_string().ok());
     let library = arguments.find_map(|argument| argument.strip_prefix(&prefix).map(PathBuf::from));

@@ -60,7 +60,8 @@ struct Conversion<'a> {
 }
 
 impl<'a> Conversion<'a> {
-    /// Checks a tensor and announces it in `header`.
+    /// Checks a tensor of the checkpoint, chooses its type and shape in the GGUF file, and lists it in `header`. `mapping` has
+    /// its names in both, and how it is rearranged.
     fn plan(source: TensorView<'a>, mapping: &Mapping, header: &mut Header) -> Result<Self> {
         let name = &mapping.from;
         let dtype = source.dtype();
@@ -113,7 +114,8 @@ fn rearrange(values: Vec<f32>, rows: usize, layout: Layout) -> Vec<f32> {
             (0..columns).flat_map(|column| values[column..].iter().step_by(columns)).copied().collect()
         }
         Layout::Interleaved(heads) => {
-            // Rows 2i and 2i + 1 of a head are row i of its first half and row i of its second.
+            // RoPE turns pairs of values. Transformers pairs a head's first half with its second, and ggml pairs neighbours.
+            // So rows 2i and 2i + 1 of a head become row i of its first half and row i of its second.
             let head_rows = rows / heads;
             let source = |row: usize| {
                 let head_start = row / head_rows * head_rows;

@@ -61,9 +61,9 @@ impl<T: Value> Value for Vec<T> {
 /// All of a file that comes before the tensors' data.
 #[derive(Default)]
 pub struct Header {
-    keys: u64,
+    key_count: u64,
     metadata: Vec<u8>,
-    tensors: u64,
+    tensor_count: u64,
     descriptions: Vec<u8>,
     data_bytes: usize,
 }
@@ -71,7 +71,7 @@ pub struct Header {
 impl Header {
     /// Adds a key and its value.
     pub fn set<T: Value>(&mut self, key: &str, value: T) {
-        self.keys += 1;
+        self.key_count += 1;
         key.append_to(&mut self.metadata);
         T::TYPE.append_to(&mut self.metadata);
         value.append_to(&mut self.metadata);
@@ -79,7 +79,7 @@ impl Header {
 
     /// Announces the next tensor, of `bytes` bytes, with its dimensions innermost first.
     pub fn add_tensor(&mut self, name: &str, ty: Type, ne: &[usize], bytes: usize) {
-        self.tensors += 1;
+        self.tensor_count += 1;
         let out = &mut self.descriptions;
         name.append_to(out);
         (ne.len() as u32).append_to(out);
@@ -94,8 +94,8 @@ impl Header {
     pub fn write(self, out: &mut impl Write) -> io::Result<()> {
         let mut bytes = MAGIC.to_vec();
         VERSION.append_to(&mut bytes);
-        self.tensors.append_to(&mut bytes);
-        self.keys.append_to(&mut bytes);
+        self.tensor_count.append_to(&mut bytes);
+        self.key_count.append_to(&mut bytes);
         bytes.extend(self.metadata);
         bytes.extend(self.descriptions);
         write_padded(out, &bytes)
@@ -118,7 +118,7 @@ pub fn is_whole(path: &Path) -> anyhow::Result<bool> {
     unsafe {
         let header = gguf_init_from_file(name.as_ptr(), gguf_init_params { no_alloc: true, ctx: std::ptr::null_mut() });
         if header.is_null() {
-            // Taken, or it would pass for the cause of a later failure.
+            // This clears ggml's logged error, which would otherwise pass for the cause of a later failure.
             llama_log::cause();
             return Ok(false);
         }

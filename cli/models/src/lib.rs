@@ -100,7 +100,7 @@ fn is_cached(path: &Path) -> Result<bool> {
     Ok(is_whole)
 }
 
-/// Gives the cached file of a shape with random weights, which is made first if need be.
+/// Gives the cached GGUF file of a model with the dimensions of `shape` and random weights, which is made first if need be.
 fn generated(shape: Shape, quant: Quant) -> Result<PathBuf> {
     let dir = hexrock_cache::dir("models")?;
     let path = dir.join(format!("random-{}-{}.gguf", shape.name, quant.name));
@@ -113,7 +113,8 @@ fn generated(shape: Shape, quant: Quant) -> Result<PathBuf> {
     Ok(path)
 }
 
-/// Gives the cached file of `base` in a format, which is made first if need be. All formats are made from the F16 one.
+/// Gives the cached GGUF file of the model `base` in the format `quant`, which is made first if need be. The F16 file is
+/// converted from the checkpoint on the hub, and all others are quantised from that.
 fn cached(base: Base, quant: Quant) -> Result<PathBuf> {
     let dir = hexrock_cache::dir("models")?;
     let path = dir.join(format!("{}-{}.gguf", base.name().to_lowercase(), quant.name));
@@ -127,7 +128,7 @@ fn cached(base: Base, quant: Quant) -> Result<PathBuf> {
         let source = cached(base, Quant::F16)?;
         say(format_args!("Quantising {} to {}", base.name(), quant.name));
         if let Err(error) = quant.make(&source, &staged.path()) {
-            // llama.cpp's error does not say that the disk is full.
+            // llama.cpp's error does not say if the disk is full, so a trial write looks for such a cause.
             let Some(obstacle) = staged.obstacle() else { return Err(error) };
             bail!("cannot write {}: {obstacle} (HEXROCK_CACHE chooses another place)", path.display());
         }

@@ -11,7 +11,7 @@ use std::io::{self, Read, Seek};
 use std::path::{Path, PathBuf};
 
 /// The formats that are tried in turn when no format is named. After them, any model will do.
-const USUAL_FORMATS: [&str; 2] = ["Q4_K_M", "Q8_0"];
+const DEFAULT_FORMATS: [&str; 2] = ["Q4_K_M", "Q8_0"];
 /// Words in the names of GGUF files that only go with a model, and are none themselves.
 const COMPANIONS: [&str; 3] = ["mmproj", "imatrix", "mtp-"];
 /// The longest listing that is read. The hub lists up to 1000 files at once, in about 300 bytes each.
@@ -152,15 +152,15 @@ impl Choice {
         }
     }
 
-    /// Picks a model's file: the one named by `file`, or else the first in the chosen format. With neither, the usual
-    /// formats are tried in turn, and then any model. The error lists the models that there are.
+    /// Picks a model's file from the repository's `listing`: the one named by `file`, or else the first in the chosen format.
+    /// With neither, `DEFAULT_FORMATS` are tried in turn, and then any model. The error lists the models that there are.
     fn choose<'a>(&self, listing: &'a [Entry], file: Option<&str>) -> Result<&'a Entry> {
         let models = || listing.iter().filter(|entry| entry.starts_a_model());
         let in_format = |format: &str| models().find(|entry| entry.has_format(format));
         let found = match (file, &self.format) {
             (Some(file), _) => listing.iter().find(|entry| entry.path == file && file.ends_with(".gguf")),
             (None, Some(format)) => in_format(format),
-            (None, None) => USUAL_FORMATS.into_iter().find_map(in_format).or(models().next()),
+            (None, None) => DEFAULT_FORMATS.into_iter().find_map(in_format).or(models().next()),
         };
         found.ok_or_else(|| {
             let offered = Vec::from_iter(models().map(|entry| entry.path.as_str())).join(", ");
@@ -182,7 +182,8 @@ fn parts_of<'a>(chosen: &'a Entry, listing: &'a [Entry]) -> Result<Vec<&'a Entry
     (1..=count).map(find).collect()
 }
 
-/// Downloads a file. What has arrived is kept beside `path` until it is whole, and the next try goes on from there.
+/// Downloads the file that `entry` lists from `url` to `path`. What has arrived is kept beside `path` until it is whole, and
+/// the next try goes on from there.
 fn download(url: &str, entry: &Entry, path: &Path) -> Result<()> {
     let partial = path.with_added_extension("part");
     fs::create_dir_all(path.with_file_name(""))?;
@@ -201,6 +202,7 @@ fn download(url: &str, entry: &Entry, path: &Path) -> Result<()> {
     fetch_the_rest(url, entry, &mut file)?;
 
     let digest = sha256_of(&mut file, entry.size)?;
+    // The hub lists a SHA-256, as `oid`, only for the files that it keeps in Git LFS.
     let has_its_digest = entry.lfs.as_ref().is_none_or(|lfs| lfs.oid.eq_ignore_ascii_case(&digest));
     if length(&file)? != entry.size || !has_its_digest {
         fs::remove_file(&partial)?;
@@ -214,7 +216,7 @@ fn length(file: &File) -> io::Result<u64> {
     Ok(file.metadata()?.len())
 }
 
-/// Appends to `file` until it has the entry's size.
+/// Downloads what `file` still lacks of the size that `entry` lists, and appends it.
 fn fetch_the_rest(url: &str, entry: &Entry, file: &mut File) -> Result<()> {
     let bar = progress::bytes(entry.file_name(), Some(entry.size));
     let append = |file: &mut File| {

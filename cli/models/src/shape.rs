@@ -96,33 +96,33 @@ fn types(quant: Quant) -> Result<[Type; 2]> {
 
 impl Shape {
     /// Each tensor's name, type, columns and rows. A norm's weights are a vector, which 0 rows stand for. Most matrices get
-    /// the type `usual`. In some layers, attention's values and the down projection get `favoured`.
-    fn tensors(&self, [usual, favoured]: [Type; 2]) -> Vec<(String, Type, usize, usize)> {
+    /// the type `common`. In some layers, attention's values and the down projection get `favoured`.
+    fn tensors(&self, [common, favoured]: [Type; 2]) -> Vec<(String, Type, usize, usize)> {
         let Self { layers, width, feed_forward, heads: [heads, key_heads, head], vocabulary, .. } = *self;
-        // The output head is Q6_K, unless the usual type has more than a byte for each weight.
-        let wide = usual.block_bytes() > usual.block_len();
-        let output = if wide { usual } else { Type::Q6_K };
+        // The output head is Q6_K, unless the common type has more than a byte for each weight.
+        let wide = common.block_bytes() > common.block_len();
+        let output = if wide { common } else { Type::Q6_K };
         let mut tensors = Vec::new();
         let mut add = |name: &str, ty, columns, rows| tensors.push((format!("{name}.weight"), ty, columns, rows));
-        add("token_embd", if self.tied { output } else { usual }, width, vocabulary);
+        add("token_embd", if self.tied { output } else { common }, width, vocabulary);
         add("output_norm", Type::F32, width, 0);
         if !self.tied {
             add("output", output, width, vocabulary);
         }
         for layer in 0..layers {
-            // The first and last eighths of the layers, and every third between them.
+            // As in llama.cpp's quantiser: the first and last eighths of the layers, and every third between them.
             let is_favoured = layer < layers / 8 || layer >= 7 * layers / 8 || (layer - layers / 8) % 3 == 2;
-            let sensitive = if is_favoured { favoured } else { usual };
+            let sensitive = if is_favoured { favoured } else { common };
             let head_norms = [("attn_q_norm", Type::F32, head, 0), ("attn_k_norm", Type::F32, head, 0)];
             let parts = [
                 ("attn_norm", Type::F32, width, 0),
-                ("attn_q", usual, width, heads * head),
-                ("attn_k", usual, width, key_heads * head),
+                ("attn_q", common, width, heads * head),
+                ("attn_k", common, width, key_heads * head),
                 ("attn_v", sensitive, width, key_heads * head),
-                ("attn_output", usual, heads * head, width),
+                ("attn_output", common, heads * head, width),
                 ("ffn_norm", Type::F32, width, 0),
-                ("ffn_gate", usual, width, feed_forward),
-                ("ffn_up", usual, width, feed_forward),
+                ("ffn_gate", common, width, feed_forward),
+                ("ffn_up", common, width, feed_forward),
                 ("ffn_down", sensitive, feed_forward, width),
             ];
             for (name, ty, columns, rows) in
@@ -153,11 +153,13 @@ impl Shape {
         ] {
             header.set(&format!("{}.{key}", self.architecture), value as u32);
         }
+        // With random weights, any plausible values will do for these two and for the context's length.
         header.set(&format!("{}.attention.layer_norm_rms_epsilon", self.architecture), 1e-5f32);
         header.set(&format!("{}.rope.freq_base", self.architecture), 5e5f32);
 
         // Byte-level BPE writes a printable byte as itself, and numbers the others from U+0100.
         let bytes = ('!'..='~').chain('\u{a1}'..='\u{ac}').chain('\u{ae}'..).take(256).map(String::from);
+        // Made-up words fill the rest of the vocabulary. The last of them both starts and ends a text.
         let tokens: Vec<_> =
             bytes.chain(["th".into()]).chain((0..).map(|n| format!("w{n}"))).take(self.vocabulary).collect();
         header.set("tokenizer.ggml.model", "gpt2");
@@ -172,7 +174,8 @@ impl Shape {
         header
     }
 
-    /// Writes the GGUF file. Each product keeps the spread of its input, so the logits spread by about 1.
+    /// Writes a GGUF model of this shape, with random weights in the format `quant`. They are scaled so that each product
+    /// keeps the variance of its input, which gives logits with a standard deviation of about 1.
     pub fn write(&self, quant: Quant, out: impl Write) -> Result<()> {
         let tensors = self.tensors(types(quant)?);
         let mut header = self.header();

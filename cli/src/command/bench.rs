@@ -133,7 +133,7 @@ fn matmul(args: &Matmul, output: &mut Output) -> Result<()> {
         backend.compute(result)
     };
 
-    // The first run maps buffers and makes resident copies, which a model pays for once.
+    // The first run maps buffers and makes the backend's own copies of the weights, which a model pays for once.
     load(&backend, &weights, &scratch, result).map_err(|error| target.explain(error))?;
     // A backend that found no memory for them has left the product to the CPU.
     target.supports(result.tensor()).map_err(declined)?;

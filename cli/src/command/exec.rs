@@ -29,7 +29,8 @@ pub fn run(args: &Args, output: &Output) -> Result<()> {
     let name = args.target.resolved();
     let mut command = Command::new(&path);
     command.args(&args.command[1..]).env_remove("GGML_BACKEND_PATH");
-    // A program may find our backends by itself. An NPU's target puts its own name here.
+    // Our backends offer no device when this variable names another, so a program that finds them by itself stays on the CPU.
+    // For an NPU's target, `equip` puts that backend's name here.
     command.env(ggml_backend::REQUIRED_VARIABLE, "CPU");
     if name != "cpu" {
         let linked = program::ggml_of(&path);

@@ -86,11 +86,12 @@ fn locate(image: &Image, addresses: &[u32], output: &mut Output) -> Result<()> {
     output.fields(json!({ "places": places }))
 }
 
-/// Runs `inspect`: lists the findings in a library, or does what `--addr2line` or `--plan` asks.
-/// Findings fail it only with `--strict`.
+/// Runs `inspect`: lists what may make a DSP library's code slow or wrong, or does what `--addr2line` or `--plan` asks. Such
+/// findings fail it only with `--strict`.
 pub fn run(args: &Args, output: &mut Output) -> Result<()> {
     // clap lets the library be left out only with `--plan`.
     let Some(path) = &args.library else { return plan::run(&args.workload, &args.target, output) };
+    // A name such as `v79` stands for the library that is embedded in this program.
     let built_in =
         htp_libs::LIBRARIES.iter().find(|library| path.as_os_str() == format!("v{}", library.version).as_str());
     // A file may have up to 64 MiB.
@@ -111,6 +112,7 @@ pub fn run(args: &Args, output: &mut Output) -> Result<()> {
         let flow = Flow::of(&image, function);
         findings.extend(audit::findings(&image, function, &flow).into_iter().filter(|found| is_wanted(found.kind)));
         if args.disasm {
+            // A packet's line has a bar for each loop that it is in.
             let line = |index: usize| {
                 format!(
                     "{:#8x} {:<4}{}",

@@ -89,7 +89,10 @@ impl Output {
     }
 }
 
+/// Writes to standard output and flushes it. On a terminal, control characters are spelt out, so that a model's text cannot
+/// control it. A closed pipe gives the error `ReaderHasLeft`.
 fn print(bytes: &[u8]) -> Result<()> {
+    // It lasts from call to call, since a character may be split between two.
     thread_local!(static ESCAPER: RefCell<Escaper> = RefCell::default());
     let mut stdout = io::stdout().lock();
     // A file or a pipe gets the text as it is.

@@ -6,8 +6,8 @@ use crate::target::{self, hexagon::Hexagon};
 use anyhow::{Context, Result};
 use serde_json::json;
 
-/// Prints the programs that a model's prefill and decode compile to.
-/// None is run, so even a simulator gets a device's length of prompt.
+/// Runs `inspect --plan`: prints what the Hexagon backend compiles a model's graphs to, for prefill and for decode. Nothing is
+/// run, so even a simulator gets the long default prompt of a real device.
 pub fn run(workload: &workload::Args, target: &target::Args, output: &mut Output) -> Result<()> {
     let target = target.open()?;
     let hexagon = target.npu::<Hexagon>().context("only a Hexagon NPU has such a plan")?;

@@ -82,6 +82,7 @@ pub struct Replay {
     probe_banks: bool,
 }
 
+/// Runs a subcommand of `regcmd`, which makes, explains, compares or runs a Rockchip NPU's register programs.
 pub fn run(command: &Command, output: &mut Output) -> Result<()> {
     match command {
         Command::Synth(args) => synth(args, output),
@@ -96,6 +97,7 @@ fn read(path: &Path) -> Result<Vec<Word>> {
 }
 
 /// Prints the register program for the one-task product that the options describe. One that the chip cannot run is wrong usage.
+/// A is the activations, B the weights and C the result. A *form* is how A and C lie in memory.
 fn synth(args: &Synth, output: &mut Output) -> Result<()> {
     let chip = if args.chip == "rk3576" { Chip::Rk3576 } else { Chip::Rk3588 };
     // A chip lists its finest precision first.
@@ -106,7 +108,8 @@ fn synth(args: &Synth, output: &mut Output) -> Result<()> {
         product = Matmul::rk3576(args.m, args.k, args.n);
     }
     product.chip = chip;
-    // This address and the operands' are placeholders, as the program is only printed.
+    // Only the RK3576 reads biases and multipliers from memory. Their address and the operands' are placeholders, as the
+    // program is only printed.
     product.coefficients = if chip == Chip::Rk3576 { 0x4000_0000 } else { 0 };
     product.sum = args.output.as_ref().map_or(product.sum, |name| if name == "fp16" { Sum::Fp16 } else { Sum::Fp32 });
     product.form = match (args.form.as_deref().unwrap_or_default(), args.tensor_rows, product.form) {
@@ -115,9 +118,9 @@ fn synth(args: &Synth, output: &mut Output) -> Result<()> {
         ("fold", ..) => Form::Fold,
         ("cube", ..) => Form::Cube,
         ("tall", ..) => Form::Tall,
-        // The usual pitch is for sums of four bytes.
+        // The default distance between rows of C is for sums of four bytes, and fp16 has two.
         (.., Form::Row { a_pitch, c_pitch }) if product.sum == Sum::Fp16 => Form::Row { a_pitch, c_pitch: c_pitch / 2 },
-        (.., usual) => usual,
+        (.., default) => default,
     };
     // B gets the banks that A leaves.
     product.banks = args.data_banks.map(|banks| (banks.into(), BANKS - usize::from(banks)));
@@ -208,9 +211,11 @@ fn replay(args: &Replay, output: &mut Output) -> Result<()> {
     output.fields(json!({ "target": target, "simulated": simulated, "matched": false }))?;
     let (mut tasks, mut wrong) = (Vec::new(), 0);
     for (index, words) in regcmd::completed(&words).iter().enumerate() {
+        // `--probe-banks` sends even a task that breaks a limit beyond which boards are known to fail.
         let banks = if args.probe_banks { Banks::Probe } else { Banks::Enforce };
         let outcome = device.replay(words, args.seed, banks);
-        // The first complaint is the cause, and the retry's follow from it.
+        // A simulator records why a job hung or computed rubbish. The first reason is the cause, and those of the retry follow
+        // from it.
         let complaint = board.as_ref().and_then(|board| board.complaints().into_iter().next());
         let complaint = complaint.map_or(String::new(), |complaint| format!(" (the simulator says: {complaint})"));
         let outcome = outcome.with_context(|| format!("task {index}{complaint}"))?;

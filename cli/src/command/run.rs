@@ -108,8 +108,8 @@ pub fn run(args: &Args, output: &mut Output) -> Result<()> {
     let limit = args.context_limit(&model)?;
     let (tokens, chat) = args.tokenise(&model, &prompt, limit)?;
     let wanted = (args.tokens as usize).min(limit.tokens - tokens.len());
-    let cells = if args.ctx_size.is_some() { limit.tokens } else { tokens.len() + wanted };
-    let mut session = model.session(cells, &args.batching, recorder.as_ref())?;
+    let cache_tokens = if args.ctx_size.is_some() { limit.tokens } else { tokens.len() + wanted };
+    let mut session = model.session(cache_tokens, &args.batching, recorder.as_ref())?;
     let mut sampler = args.sampling.sampler(args.target.seed);
 
     // Prefill.

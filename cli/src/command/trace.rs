@@ -29,7 +29,7 @@ pub struct Args {
     target: target::Args,
 }
 
-/// The name of the track that a span is drawn on.
+/// The name of the timeline's track on which a span is drawn. A span is a timed stretch of one DSP thread's work.
 fn track_of(span: &Span) -> String {
     match span.phase {
         Phase::Feed if span.thread == HMX_THREAD => "DMA feed".into(),
@@ -43,7 +43,8 @@ fn track_of(span: &Span) -> String {
     }
 }
 
-/// What a span is called in the timeline and in the summary.
+/// What a span, a timed stretch of one DSP thread's work, is called in the timeline and in the summary. Only the HMX thread
+/// multiplies on HMX, so another thread in that phase is waiting for it.
 fn name_of(span: &Span) -> &'static str {
     match span.phase {
         Phase::Feed => "fetch weights",
@@ -84,7 +85,8 @@ impl<W: Write> Timeline<W> {
         writeln!(self.out, ",{event}")
     }
 
-    /// Writes a bar, after the events that name its process and its track if those are new. Both are numbered from 1.
+    /// Writes one bar of the timeline as a trace event, after the events that name its process and its track if those are new.
+    /// A process is a group of tracks, here an NPU's. Both are numbered from 1.
     fn slice(&mut self, slice: Slice) -> std::io::Result<()> {
         let Slice { process, track, name, start_us, duration_us, details } = slice;
         let next_pid = self.processes.len() + 1;
@@ -137,7 +139,8 @@ impl Timed<'_> {
     }
 }
 
-/// Lists a graph's tasks and spans by their starts.
+/// Lists all that the DSP has timed in one graph, sorted by start: its tasks, and the spans, which are stretches of single
+/// threads' work.
 fn in_order(report: &htp_host::Report) -> Vec<Timed<'_>> {
     /// How many cycles before the first task a span may start, and still be sorted before it.
     const LEAD: u32 = 1 << 24;
@@ -149,8 +152,8 @@ fn in_order(report: &htp_host::Report) -> Vec<Timed<'_>> {
     all
 }
 
-/// Writes the graphs' tasks and spans in the JSON that Perfetto opens.
-/// `megahertz` is the DSP's clock, which turns cycles into microseconds.
+/// Writes the graphs' timeline in the JSON that Perfetto opens, with a bar for each task and for each span, a stretch of one
+/// thread's work. `megahertz` is the DSP's clock, which turns cycles into microseconds.
 fn write(out: impl Write, graphs: &[&Profile], megahertz: f64) -> std::io::Result<()> {
     let mut timeline = Timeline { out, tracks: BTreeMap::new(), processes: BTreeMap::new() };
     // With one event in the opening, every other can start with a comma.
@@ -161,6 +164,7 @@ fn write(out: impl Write, graphs: &[&Profile], megahertz: f64) -> std::io::Resul
     let mut clock = Clock::default();
     for Profile { device, report, tasks, .. } in graphs {
         for timed in in_order(report) {
+            // Starts are the low word of the cycle counter. `clock` turns them into cycles since the first.
             let start_us = clock.advance_to(timed.start()) as f64 / megahertz;
             match timed {
                 Timed::Task(task) => {
@@ -269,7 +273,8 @@ pub fn run(args: &Args, output: &mut Output) -> Result<()> {
         Ok(())
     })?;
 
-    // Events are timed in cycles. The DSP's two clocks, over the whole run, give the rate of those.
+    // Events are timed in cycles. The DSP reports each graph both in cycles and in seconds, and the two sums give its clock
+    // rate.
     let graphs = Vec::from_iter(stages.iter().flat_map(|(_, graphs)| graphs));
     let sum = |figure: fn(&htp_host::Report) -> f64| graphs.iter().map(|graph| figure(&graph.report)).sum::<f64>();
     let megahertz = sum(|report| report.cycles as f64) / sum(|report| report.seconds * 1e6).max(MIN_MICROSECONDS);

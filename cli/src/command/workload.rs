@@ -55,16 +55,16 @@ impl Args {
         self.run_with(if target.is_simulated() { ON_A_SIMULATOR } else { ON_A_DEVICE }, target, done)
     }
 
-    /// Loads the model, and runs a warm-up, a prefill and a decode of random tokens. Their numbers are the `usual` ones
-    /// unless the user has given others. After each stage, `done` gets its number of tokens.
+    /// Loads the model, and runs a warm-up, a prefill and a decode of random tokens. Their lengths are the `defaults` unless
+    /// the user has given others. After each stage, `done` gets its number of tokens.
     pub fn run_with(
         &self,
-        usual: Lengths,
+        defaults: Lengths,
         target: &Target,
         mut done: impl FnMut(Stage, usize) -> Result<()>,
     ) -> Result<()> {
-        let prompt = self.prompt_tokens.unwrap_or(usual.prompt) as usize;
-        let steps = self.tokens.unwrap_or(usual.decoded) as usize;
+        let prompt = self.prompt_tokens.unwrap_or(defaults.prompt) as usize;
+        let steps = self.tokens.unwrap_or(defaults.decoded) as usize;
         let path = self.model.path()?;
         // SAFETY: the program uses llama.cpp from one thread.
         unsafe { target.register() };

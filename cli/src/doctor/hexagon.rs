@@ -1,6 +1,6 @@
 //! The checks of a Hexagon NPU.
 
-use super::{Advice, BAD_SETTING, Chart, Status, WRONG_ANSWER};
+use super::{Advice, BAD_SETTING, Checklist, Status, WRONG_ANSWER};
 use crate::target::{self, hexagon};
 use htp_host::{DataType, Engine, Error, Op, Session, Task, Tensor, Tiling, Verdict};
 
@@ -69,44 +69,48 @@ fn advise(error: &Error) -> Advice {
     }
 }
 
-/// Records a Hexagon NPU's checks in `chart`, from its driver to a benchmark. `None` means that a failure has cut them short.
-pub(super) fn examine(chart: &mut Chart, args: &target::Args) -> Option<()> {
+/// Records a Hexagon NPU's checks in `checklist`, from its driver to a benchmark. `None` means that a failure has cut them
+/// short.
+pub(super) fn examine(checklist: &mut Checklist, args: &target::Args) -> Option<()> {
     // An error that is not `htp_host`'s is put down to a setting.
     let advise_any = |error: &anyhow::Error| error.downcast_ref().map_or(BAD_SETTING, advise);
-    let driver = chart.need("driver", hexagon::driver(chart.target, args), advise_any)?;
-    chart.pass(
+    let driver = checklist.need("driver", hexagon::driver(checklist.target, args), advise_any)?;
+    checklist.pass(
         "driver",
-        if chart.target == "htp" { "libcdsprpc has every call that is needed" } else { "the simulator" },
+        if checklist.target == "htp" { "libcdsprpc has every call that is needed" } else { "the simulator" },
     );
-    permissions(chart)?;
-    let options = chart.need("settings", hexagon::options(args), advise_any)?;
-    let arch = chart.need("chip", options.arch.map_or_else(|| driver.arch(), Ok), |_| NO_CHIP)?;
-    chart.need("chip", fastrpc_idl::Chip::for_version(arch).ok_or(Error::OldChip(arch)), advise)?;
-    chart.pass("chip", format_args!("Hexagon v{arch}"));
-    let session = chart.need("library", Session::open(driver, &options), advise)?;
+    permissions(checklist)?;
+    let options = checklist.need("settings", hexagon::options(args), advise_any)?;
+    let arch = checklist.need("chip", options.arch.map_or_else(|| driver.arch(), Ok), |_| NO_CHIP)?;
+    checklist.need("chip", fastrpc_idl::Chip::for_version(arch).ok_or(Error::OldChip(arch)), advise)?;
+    checklist.pass("chip", format_args!("Hexagon v{arch}"));
+    let session = checklist.need("library", Session::open(driver, &options), advise)?;
     let htp_host::Device { arch, hvx_threads, vtcm_bytes, .. } = *session.device();
-    chart.pass(
+    checklist.pass(
         "library",
         format_args!("v{arch} runs, with {hvx_threads} HVX threads and {} KiB of VTCM", vtcm_bytes >> 10),
     );
-    chart.pass("transport", session.transport());
+    checklist.pass("transport", session.transport());
+    // Each of the DSP's units does a small test. `status` and `advice` are for a wrong answer.
     for (engine, name, what, status, advice) in ENGINES {
-        match chart.need(name, session.test(engine), advise)? {
-            Verdict::Right => chart.pass(name, what),
-            Verdict::Absent => chart.note(name, Status::Skipped, "there is no HMX, or GGML_HEXAGON_NHMX is 0", None),
-            Verdict::Wrong(fault) => chart.note(name, status, format_args!("{what}: {fault}"), Some(advice)),
+        match checklist.need(name, session.test(engine), advise)? {
+            Verdict::Right => checklist.pass(name, what),
+            Verdict::Absent => {
+                checklist.note(name, Status::Skipped, "there is no HMX, or GGML_HEXAGON_NHMX is 0", None)
+            }
+            Verdict::Wrong(fault) => checklist.note(name, status, format_args!("{what}: {fault}"), Some(advice)),
         }
     }
-    let speeds = chart.need("benchmark", benchmark(&session), advise)?;
-    chart.pass("benchmark", format_args!("{speeds} ({})", chart.clock()));
+    let speeds = checklist.need("benchmark", benchmark(&session), advise)?;
+    checklist.pass("benchmark", format_args!("{speeds} ({})", checklist.clock()));
     Some(())
 }
 
 /// Checks that the DSP's device files may be opened. One that is refused fails, which gives `None`, and one that is missing
-/// is only a warning. Only Linux proper has programs open these files themselves.
-fn permissions(chart: &mut Chart) -> Option<()> {
-    if !cfg!(target_os = "linux") || chart.target != "htp" {
-        chart.note("permissions", Status::Skipped, "no device file is needed", None);
+/// is only a warning. It is skipped on a simulator, and on Android and Windows, where programs do not open these files.
+fn permissions(checklist: &mut Checklist) -> Option<()> {
+    if !cfg!(target_os = "linux") || checklist.target != "htp" {
+        checklist.note("permissions", Status::Skipped, "no device file is needed", None);
         return Some(());
     }
     let mut missing = Vec::new();
@@ -116,12 +120,12 @@ fn permissions(chart: &mut Chart) -> Option<()> {
         match present.first() {
             None => missing.push(choices[0]),
             Some(_) if present.iter().any(|path| may_read(path)) => {}
-            Some(path) => chart.need("permissions", Err(format!("{path} may not be opened")), |_| NO_ACCESS)?,
+            Some(path) => checklist.need("permissions", Err(format!("{path} may not be opened")), |_| NO_ACCESS)?,
         }
     }
     match missing[..] {
-        [] => chart.pass("permissions", "the DSP and the DMA heap may be opened"),
-        _ => chart.note(
+        [] => checklist.pass("permissions", "the DSP and the DMA heap may be opened"),
+        _ => checklist.note(
             "permissions",
             Status::Warning,
             format_args!("there is no {}", missing.join(" and no ")),
@@ -156,6 +160,7 @@ fn benchmark(session: &Session) -> Result<String, Error> {
             [Task { plan: &plan, inputs: vec![stored.tiled(0, tiling, 0), x.flat(0)], outputs: vec![y.flat(0)] }];
         (0..3).try_fold(f64::INFINITY, |least, _| Ok::<_, Error>(least.min(session.run(&tasks)?.seconds)))
     };
+    // Without HMX a product of many tokens is far slower, so it gets fewer.
     let tokens = if session.device().hmx || session.device().integer_hmx { 256 } else { 16 };
     let bytes = weights.extent() as f64 / seconds(1)?;
     let macs = (SIDE * SIDE * tokens) as f64 / seconds(tokens)?;

@@ -21,6 +21,7 @@ pub enum Status {
 }
 
 impl Status {
+    /// How the status is shown in the doctor's report. A failure is in capitals, to stand out.
     pub fn word(self) -> &'static str {
         match self {
             Self::Passed => "ok",
@@ -53,13 +54,13 @@ const WRONG_ANSWER: Advice = Advice(
 );
 
 /// The checks of one target so far.
-struct Chart<'a> {
+struct Checklist<'a> {
     target: &'a str,
     checks: Vec<Check>,
     show: &'a mut dyn FnMut(&Check),
 }
 
-impl Chart<'_> {
+impl Checklist<'_> {
     fn note(&mut self, name: &'static str, status: Status, detail: impl Display, advice: Option<Advice>) {
         let (meaning, remedy) = advice.map(|Advice(meaning, remedy)| (meaning, remedy)).unzip();
         let check = Check { target: self.target.into(), name, status, detail: format!("{detail:#}"), meaning, remedy };
@@ -90,7 +91,11 @@ impl Chart<'_> {
 
 /// Checks a target until one failure makes the rest pointless. If the first check has failed, there is no such NPU.
 pub fn examine(target: &str, args: &target::Args, show: &mut dyn FnMut(&Check)) -> Vec<Check> {
-    let mut chart = Chart { target, checks: Vec::new(), show };
-    _ = if target::is_rockchip(target) { rknpu::examine(&mut chart, args) } else { hexagon::examine(&mut chart, args) };
-    chart.checks
+    let mut checklist = Checklist { target, checks: Vec::new(), show };
+    _ = if target::is_rockchip(target) {
+        rknpu::examine(&mut checklist, args)
+    } else {
+        hexagon::examine(&mut checklist, args)
+    };
+    checklist.checks
 }

@@ -1,6 +1,6 @@
 //! The checks of a Rockchip NPU.
 
-use super::{Advice, BAD_SETTING, Chart, Status, WRONG_ANSWER};
+use super::{Advice, BAD_SETTING, Checklist, Status, WRONG_ANSWER};
 use crate::graph::Difference;
 use crate::target::{self, rknpu};
 use ggml_rknpu::PRECISIONS;
@@ -60,14 +60,16 @@ fn random(count: usize, seed: u64) -> Vec<f32> {
     (0..count).map(|_| 2.0 * random.f32() - 1.0).collect()
 }
 
-/// Records a Rockchip NPU's checks in `chart`, from its driver to a benchmark. `None` means that a failure has cut them short.
-pub(super) fn examine(chart: &mut Chart, args: &target::Args) -> Option<()> {
-    // Bad settings are reported once the device is known to be there.
-    let board = rknpu::board(chart.target);
-    let board = if board.is_err() { chart.need("settings", board, advise)? } else { board.ok()? };
+/// Records a Rockchip NPU's checks in `checklist`, from its driver to a benchmark. `None` means that a failure has cut them
+/// short.
+pub(super) fn examine(checklist: &mut Checklist, args: &target::Args) -> Option<()> {
+    // This is `None` for the machine's own NPU, and fails only if the simulator's settings are bad.
+    let board = rknpu::board(checklist.target);
+    let board = if board.is_err() { checklist.need("settings", board, advise)? } else { board.ok()? };
+    // Bad settings of the backend are reported once the device is known to be there. Until then the defaults serve.
     let settings = rknpu::settings(args);
     let options = settings.as_ref().map(|settings| settings.options.clone()).unwrap_or_default();
-    // Opening goes through these in order, so its error tells how far it came.
+    // Opening goes through the `stages` in order, so its error tells how far it came.
     let opened = rknpu::device(board.as_ref(), &options);
     let stages = [
         ("driver", "the kernel has an NPU driver"),
@@ -83,15 +85,15 @@ pub(super) fn examine(chart: &mut Chart, args: &target::Args) -> Option<()> {
         Err(_) => 3,
     };
     // The chip and the cores are reported below, with what was found.
-    stages[..reached.min(2)].iter().for_each(|(name, detail)| chart.pass(name, detail));
-    let device = chart.need(stages[reached].0, opened, advise)?;
-    chart.need("settings", settings.and_then(|settings| settings.check(device.info().chip)), advise)?;
+    stages[..reached.min(2)].iter().for_each(|(name, detail)| checklist.pass(name, detail));
+    let device = checklist.need(stages[reached].0, opened, advise)?;
+    checklist.need("settings", settings.and_then(|settings| settings.check(device.info().chip)), advise)?;
 
     // Say what was found.
     let info = device.info();
     // Under rocket the clock is assumed, not read.
     let clock = if info.driver == Driver::Rocket { "taken to be " } else { "" };
-    chart.pass(
+    checklist.pass(
         "chip",
         format_args!("{} under {} at {}, {clock}{} MHz", info.chip, info.driver, info.path, info.clock_hz / 1_000_000),
     );
@@ -102,15 +104,15 @@ pub(super) fn examine(chart: &mut Chart, args: &target::Args) -> Option<()> {
     // Cores that the settings leave out are not missed.
     let has_all = working == usable.min(options.core_mask.count_ones() as usize);
     let (status, advice) = if has_all { (Status::Passed, None) } else { (Status::Warning, Some(FEW_CORES)) };
-    chart.note("cores", status, cores, advice);
+    checklist.note("cores", status, cores, advice);
 
     // Check one product in each precision against the CPU.
     let precisions = PRECISIONS.into_iter().filter(|(_, precision)| info.chip.precisions().contains(precision));
     for (name, precision) in precisions.clone() {
-        let nmse = chart.need(name, test(&device, precision), advise)?;
+        let nmse = checklist.need(name, test(&device, precision), advise)?;
         let (status, advice) =
             if nmse <= limit(precision) { (Status::Passed, None) } else { (Status::Failed, Some(WRONG_ANSWER)) };
-        chart.note(
+        checklist.note(
             name,
             status,
             format_args!("a product errs by {nmse:.1e} (NMSE; the limit is {:.0e})", limit(precision)),
@@ -118,13 +120,16 @@ pub(super) fn examine(chart: &mut Chart, args: &target::Args) -> Option<()> {
         );
     }
 
-    // Time the two finest. A simulated board's clock is its modelled time.
+    // Time the two most exact precisions. A simulated board's clock is its modelled time.
     let started = Instant::now();
     let now = || board.as_ref().map_or(started.elapsed().as_secs_f64(), |board| board.stats().seconds);
     let speeds = precisions.take(2).map(|precision| benchmark(&device, precision, &now));
-    let speeds: Vec<_> = chart.need("benchmark", speeds.collect(), advise)?;
+    let speeds: Vec<_> = checklist.need("benchmark", speeds.collect(), advise)?;
     let part = if board.is_some() { ", the NPU's part" } else { "" };
-    chart.pass("benchmark", format_args!("G multiply-adds a second: {} ({}{part})", speeds.join(", "), chart.clock()));
+    checklist.pass(
+        "benchmark",
+        format_args!("G multiply-adds a second: {} ({}{part})", speeds.join(", "), checklist.clock()),
+    );
     Some(())
 }
 

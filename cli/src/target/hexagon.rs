@@ -200,8 +200,9 @@ impl Npu for Hexagon {
         self.simulator.iter().flat_map(|simulator| simulator.stats().fields()).chain(host).collect()
     }
 
-    /// The roofline is the longer of fetching the weights by DMA and multiplying on HMX, each shared among the NPUs. It
-    /// gives `None` on a device, and for a type that the DSP lacks.
+    /// Gives the modelled cost of a product, during which the counters gained `spent`. The roofline is the longer of fetching
+    /// the weights by DMA and multiplying on HMX, each shared among the NPUs. It gives `None` on a real device, and for a type
+    /// that the DSP lacks.
     fn cost(&self, product: Product, spent: &Counters) -> Option<Cost> {
         let rates = self.simulator.as_ref()?.rates();
         let cycles = spent["cycles"];
@@ -227,6 +228,7 @@ impl Npu for Hexagon {
         Some(Cost {
             cycles,
             modelled_seconds: rates.seconds(cycles),
+            // This figure counts 32 × 32 weights as a tile, whatever the type's own tiles are.
             packets_per_tile: Some(spent["packets"] as f64 / (k.div_ceil(32) * n.div_ceil(32)) as f64),
             roofline_share: streaming.max(multiplying) / cycles as f64,
             roofline_bound: if streaming >= multiplying { "DMA bandwidth" } else { "the HMX rate" },

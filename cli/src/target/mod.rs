@@ -78,8 +78,8 @@ pub(crate) fn is_rockchip(name: &str) -> bool {
     name.trim_start_matches("sim:").starts_with("rk")
 }
 
-/// The first NPU whose driver this machine has, or else the fallback, which it announces. One that is there and then fails
-/// is an error: a simulator in its place would pass for it.
+/// Chooses the target for `auto`: the first NPU whose driver this machine has, or else the `FALLBACK` simulator, which it
+/// announces. An NPU is chosen even if it will fail to open, since a simulator in its place could be mistaken for it.
 fn automatic() -> &'static str {
     let is_present =
         |name: &&str| if is_rockchip(name) { rknpu::is_present() } else { htp_host::Driver::is_installed() };
@@ -311,7 +311,8 @@ impl Target {
         with_fault(error, self.npu.as_ref().and_then(|npu| npu.fault()))
     }
 
-    /// The JSON fields that name the target, with the counts since `before`. Those of memory include the model's load.
+    /// The JSON fields that describe the target, with what its counters have gained since `before`. The two counters of memory
+    /// are given in full, so that they include the model's load.
     pub(crate) fn report(&self, before: &Counters) -> Value {
         let mut before = before.clone();
         before.retain(|name, _| !["uploaded_bytes", "peak_bytes"].contains(name));

@@ -18,6 +18,9 @@ use std::sync::Arc;
 /// Rotated weights are normally distributed, and the best 16 even steps leave 1.15% of such values' power as error.
 /// This is twice that, since a few results scatter around it.
 const W4A8_MAX_NMSE: f64 = 0.023;
+/// The mean KL divergences that `check` allows in int8 and in w4a8. `docs/rk3588.md` has what the default model reaches.
+const INT8_KL_LIMIT: f64 = 0.03;
+const W4A8_KL_LIMIT: f64 = 0.25;
 
 /// With this set to 1, a simulated board does all but multiply.
 const TIMING_ONLY_VARIABLE: &str = "HEXROCK_SIM_TIMING_ONLY";
@@ -143,7 +146,7 @@ impl Rk3588 {
         let device = device(board.as_ref(), &settings.options)?;
         settings.check(device.info().chip)?;
         ggml_backend::log_to_ggml(ggml_rknpu::LOG_PREFIX);
-        // Only now, since opening has tested each core with a known product.
+        // The simulator may skip its arithmetic only from here on, since opening has tested each core with a known product.
         if let Some(board) = &board
             && is_timing_only()?
         {
@@ -165,13 +168,14 @@ impl Npu for Rk3588 {
         self.backend.description()
     }
 
-    /// int8 and w4a8 are coarser than the CPU, so each has a fixed limit on the mean KL divergence, in nats.
+    /// What `hexrock check` allows. int8 and w4a8 round more than the CPU does, so each has a fixed limit on the mean KL
+    /// divergence. In fp16 the limit follows from the CPU's own error. Every check is of full length.
     fn tolerance(&self) -> Tolerance {
         let coarse = |limit| Tolerance { coarse_kl_limit: Some(limit), full_length: true };
         match self.backend.precision() {
             Precision::Fp16 => Tolerance::default(),
-            Precision::Int8 => coarse(0.03),
-            Precision::Int4 => coarse(0.25),
+            Precision::Int8 => coarse(INT8_KL_LIMIT),
+            Precision::Int4 => coarse(W4A8_KL_LIMIT),
         }
     }
 
@@ -199,8 +203,8 @@ impl Npu for Rk3588 {
         simulated.chain([("uploaded_bytes", self.backend.uploaded_bytes())]).collect()
     }
 
-    /// The roofline is the longer of streaming the weights and multiplying at the peak rate, in seconds.
-    /// A device counts no cycles, and gives `None`.
+    /// Gives the modelled cost of a product, during which the counters gained `spent`. The roofline is the longer of streaming
+    /// the weights and multiplying at the peak rate, in seconds. A real device counts no cycles, and gives `None`.
     fn cost(&self, Product { k, n, tokens, .. }: Product, spent: &Counters) -> Option<Cost> {
         let model = self.device.cost_model();
         let cycles = *spent.get("cycles")?;

@@ -18,9 +18,11 @@ pub struct Case {
 }
 
 impl Case {
-    /// Reads a line such as `  ADD(type=f32,ne=[1,1]): OK`. Remarks on a failure come before the two spaces.
+    /// Reads a line of `test-backend-ops` such as `  ADD(type=f32,ne=[1,1]): OK`, or gives `None` if it is not a case's.
+    /// Remarks on a failure come before the two spaces.
     pub fn parse(line: &str) -> Option<Self> {
         let (before, verdict) = line.rsplit_once("): ")?;
+        // The first that matches counts, so `NOT SUPPORTED` must come before `SUPPORTED`.
         let verdicts = [
             ("not supported", Outcome::Declined),
             ("NOT SUPPORTED", Outcome::Declined),
@@ -36,7 +38,8 @@ impl Case {
         self.name.split('(').next().unwrap_or_default()
     }
 
-    /// Whether it is in the quick sample. That depends on its name alone, so the sample is the same everywhere.
+    /// Whether the case is in the quick sample, which has about an eighth of those that are not too large. That depends on a
+    /// hash of its name, so the sample is the same everywhere.
     pub fn is_sampled(&self) -> bool {
         const FNV_OFFSET_BASIS: u32 = 0x811c_9dc5;
         const FNV_PRIME: u32 = 0x0100_0193;
@@ -48,7 +51,7 @@ impl Case {
         hash.leading_zeros() >= SAMPLE_BITS && self.size() <= MAX_SIZE
     }
 
-    /// A rough measure of its work: the product of the numbers in its shape parameters.
+    /// A rough measure of the case's work: the product of those numbers in its name whose keys give a tensor's dimensions.
     fn size(&self) -> u64 {
         const SHAPES: [&str; 28] = [
             "m",
@@ -104,6 +107,7 @@ impl Case {
 pub fn declared_support(csv: &str) -> BTreeMap<String, usize> {
     let mut counts = BTreeMap::new();
     for line in csv.lines() {
+        // The quoted columns are the device, the op, its parameters, the test's mode, and 1 if the case is accepted.
         if let [_, op, _, "support", "1", ..] = line.split("\",\"").collect::<Vec<_>>()[..] {
             *counts.entry(op.to_owned()).or_default() += 1;
         }

@@ -50,7 +50,10 @@ pub struct Args {
     npus: u8,
 }
 
+/// Runs llama.cpp's `test-backend-ops` on each target, in full or on a sample, and prints a table of the cases of each op. It
+/// fails if any case does, or if none ran on some target.
 pub fn run(args: &Args) -> Result<()> {
+    // Each target comes with whether it is run in full, unless `--sample` is given.
     let named = args.target.iter().map(|target| (target.as_str(), true));
     let targets: Vec<_> = if args.target.is_empty() { DEFAULT_TARGETS.into() } else { named.collect() };
     let plugins = targets
@@ -68,7 +71,7 @@ pub fn run(args: &Args) -> Result<()> {
         let op = args.op.as_deref();
         if args.sample || !in_full { suite.sample(op) } else { suite.run("test", op) }
     };
-    // A full run takes too much memory to have company.
+    // Only samples run in parallel. A full run takes too much memory for that.
     let runs: Vec<_> = match args.sample {
         true => targets.par_iter().zip(&plugins).map(run).collect(),
         false => targets.iter().zip(&plugins).map(run).collect(),
@@ -107,11 +110,14 @@ struct Suite<'a> {
 }
 
 impl Suite<'_> {
+    /// Tests a fixed sample of the cases, of the ops in `op` or of all. It first asks which cases the backend accepts, and
+    /// leaves out the ops of which it accepts none.
     fn sample(&self, op: Option<&str>) -> Result<Vec<Case>> {
         let all = self.run("support", op)?;
         let taken: BTreeSet<_> = all.iter().filter(|case| case.outcome != Outcome::Declined).map(Case::op).collect();
         let chosen = all.iter().filter(|case| taken.contains(case.op()) && case.is_sampled());
         let names: BTreeSet<_> = chosen.map(|case| case.name.as_str()).collect();
+        // The cases are named in one argument, whose length is limited. So they take several runs.
         let runs = Vec::from_iter(names)
             .chunks(CASES_PER_RUN)
             .map(|names| self.run("test", Some(&names.join(","))))
@@ -119,7 +125,8 @@ impl Suite<'_> {
         Ok(runs.into_iter().flatten().collect())
     }
 
-    /// Runs the program in one of its modes, and shows each failure as it comes.
+    /// Runs `test-backend-ops` on the plug-in's device, shows each failure as it comes, and gives all the cases. `mode` is
+    /// `test`, or `support` to ask only which are accepted. `filter` lists ops or whole cases, with commas.
     fn run(&self, mode: &str, filter: Option<&str>) -> Result<Vec<Case>> {
         let device = &self.plugin.device;
         let mut command = self.build.test_backend_ops(&self.plugin.path);
@@ -140,7 +147,8 @@ impl Suite<'_> {
         }
         let status = child.wait()?;
         ensure!(found, "test-backend-ops found no device {device} in {} ({status})", self.plugin.path.display());
-        // It prints no line for a case that it cannot allocate, nor for one that crashes it.
+        // A failed case explains the status 1. Any other bad status is an error, since the program prints no line for a case
+        // that it cannot allocate, nor for one that crashes it.
         let explained = status.code() == Some(1) && cases.iter().any(|case| case.outcome == Outcome::Failed);
         let last = cases.last().map_or("the start", |case| &case.name);
         ensure!(status.success() || explained, "test-backend-ops ended with {status} after {last}");
@@ -148,8 +156,10 @@ impl Suite<'_> {
     }
 }
 
-/// Prints a row for each op that was taken at all, and one for all the others.
+/// Prints a Markdown table that counts the cases by outcome. An op has a row if any of its cases ran, and all other ops share
+/// one. `declared`, if it is given, has how many cases of each op the C backend says that it accepts.
 fn print_table(cases: &[Case], declared: Option<&BTreeMap<String, usize>>) {
+    // The counts are in the order of the columns. An `Outcome` is the index of one of the first three.
     let mut by_op = BTreeMap::<&str, [usize; 4]>::new();
     for case in cases {
         let theirs = declared.and_then(|declared| declared.get(case.op())).copied().unwrap_or(0);
@@ -165,7 +175,8 @@ fn print_table(cases: &[Case], declared: Option<&BTreeMap<String, usize>>) {
     print("Op", ["Passed", "Failed", "Declined", "C backend declares"].map(String::from));
     print("---", ["---:"; 4].map(String::from));
     let rows = Vec::from_iter(by_op);
-    let (taken, declined): (Vec<_>, Vec<_>) = rows.iter().copied().partition(|(_, counts)| counts[0] + counts[1] > 0);
+    let (taken, declined): (Vec<_>, Vec<_>) =
+        rows.iter().copied().partition(|&(_, [passed, failed, ..])| passed + failed > 0);
     taken.iter().for_each(|&row| print_sum(row.0, &[row]));
     if !declined.is_empty() {
         print_sum(&format!("{} other ops", declined.len()), &declined);

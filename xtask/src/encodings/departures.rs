@@ -12,13 +12,15 @@ const PRIVILEGED_OPERANDS: [&str; 5] = ["SysRegs", "SysRegs64", "GuestRegs", "Gu
 /// which is right, so they get the stricter: a multiplier.
 const TAKE_A_MULTIPLIER: [&str; 2] = ["V6_vassign_tmp", "V6_vcombine_tmp"];
 
-/// Whether the tables have no line for it, so that the decoder stops there.
+/// Whether one of LLVM's instructions is kept out of the simulator's tables of encodings, so that its decoder does not know
+/// it.
 pub fn is_left_out(instruction: &Instruction) -> bool {
     let needs_absent_unit = instruction.requires.iter().any(|unit| ABSENT_UNITS.contains(unit));
     let is_privileged = instruction.operands.iter().any(|operand| PRIVILEGED_OPERANDS.contains(&operand.kind));
     // Old encodings of instructions that have another, which is what assemblers emit.
     let is_deprecated = instruction.syntax.ends_with(":deprecated");
-    // The decoder folds an extender into the next instruction before it looks in the tables.
+    // An extender is a word with the upper bits of the next instruction's constant. The decoder folds it into that instruction
+    // before it looks in the tables.
     let is_extender = instruction.kind == "TypeEXTENDER";
     needs_absent_unit || is_privileged || is_deprecated || is_extender
 }

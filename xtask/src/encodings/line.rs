@@ -35,7 +35,7 @@ const SECOND_SLOT: &str = "SLOT1";
 /// The tables that the decoder reads.
 pub const TABLES: [&str; 7] = ["alu", "control", "duplex", "hvx", "hvx-memory", "memory", "multiply"];
 
-/// The one of [`TABLES`] that holds it.
+/// Names the one of the decoder's [`TABLES`] in which an instruction belongs, by LLVM's type for it.
 pub fn table(instruction: &Instruction) -> Result<&'static str> {
     let is_access = instruction.has("mayLoad") || instruction.has("mayStore");
     Ok(match instruction.kind {
@@ -50,7 +50,9 @@ pub fn table(instruction: &Instruction) -> Result<&'static str> {
     })
 }
 
-/// Its line, with no line break.
+/// Makes an instruction's line for the decoder's tables: its bits from the highest, the slots of a packet that can issue it,
+/// its class, the first version that has it, and its syntax. `itineraries` are LLVM's records of the slots and units that
+/// instructions take, for each simulated version.
 pub fn line(instruction: &Instruction, itineraries: &Itineraries) -> Result<String> {
     let since = first_version(instruction);
     let name = instruction.itinerary;
@@ -59,6 +61,7 @@ pub fn line(instruction: &Instruction, itineraries: &Itineraries) -> Result<Stri
     let itineraries = found.collect::<Result<Vec<_>>>()?;
     ensure!(!itineraries.is_empty(), "it is new in v{since}, which is not simulated");
 
+    // A duplex is a word with two short instructions. Such a half has fewer bits, and its group in place of slots.
     let group = instruction.property("DecoderNamespace").and_then(|space| space.strip_prefix("SUBINSN_"));
     let (bits, slots) = match group {
         Some(group) => (&instruction.bits[..HALF_BITS], group.to_owned()),
@@ -85,7 +88,8 @@ fn common_slots(itineraries: &[&Itinerary]) -> String {
     itineraries[0].slots.chars().filter(is_common).collect()
 }
 
-/// `itineraries` are those of the versions from `since` on.
+/// Names what an instruction needs besides a slot in its packet, as the decoder's tables spell it. For HVX that is mostly the
+/// units that it takes. `itineraries` are LLVM's records of those, for each version from `since`, its first, on.
 fn class(instruction: &Instruction, since: u32, itineraries: &[&Itinerary]) -> Result<&'static str> {
     if let Some(class) = departures::class(instruction) {
         return Ok(class);
@@ -101,6 +105,7 @@ fn class(instruction: &Instruction, since: u32, itineraries: &[&Itinerary]) -> R
 
     let (first, later) = (&itineraries[0].units, &itineraries[1..]);
     let later_all_take = |units: &[&str]| later.iter().all(|itinerary| itinerary.units == units);
+    // These take both multipliers on the oldest version, and either one on all later ones.
     if since == VERSIONS[0] && *first == [BOTH_MULTIPLIERS] && later_all_take(&[MULTIPLIER]) {
         return Ok("mpywide");
     }
@@ -133,7 +138,8 @@ fn symbol(bit: Bit) -> Result<char> {
     }
 }
 
-/// The letter of an operand's field: `d` for `Rdd32`, and `i` and `j` for the two immediates.
+/// The letter that marks an operand's bits in the decoder's tables, from LLVM's name for it. That is `d` for the register
+/// `Rdd32`, and `i` and `j` for an instruction's first and second immediate.
 fn letter(operand: &str) -> Result<char> {
     match operand {
         "Ii" => Ok('i'),
@@ -144,7 +150,8 @@ fn letter(operand: &str) -> Result<char> {
     }
 }
 
-/// `$Rd32 = abs($Rs32)` becomes `{Rd}=abs({Rs})`.
+/// Rewrites an instruction's assembly syntax from LLVM's notation into that of the decoder's tables, so that `$Rd32 =
+/// abs($Rs32)` becomes `{Rd}=abs({Rs})`.
 fn syntax(instruction: &Instruction) -> Result<String> {
     let mut pieces = instruction.syntax.split('$');
     let mut text = pieces.next().unwrap_or_default().to_owned();
@@ -159,10 +166,14 @@ fn syntax(instruction: &Instruction) -> Result<String> {
     Ok(OPERATORS.iter().fold(text, tighten))
 }
 
+/// Writes the operand that LLVM calls `name` in the notation of the decoder's tables. `{Rs}` is a register of the file R that
+/// the bits `s` number, and `{RRs}` a pair. `{is2x}` is an immediate in the bits `i`: signed (`s`), unsigned (`u`) or relative
+/// to the packet (`r`), shifted left by 2, and with `x` if an extender word may give it more bits.
 fn operand(instruction: &Instruction, name: &str) -> Result<String> {
     let index = instruction.operands.iter().position(|operand| operand.name == name);
     let index = index.with_context(|| format!("its syntax has an undeclared operand, {name}"))?;
     let kind = instruction.operands[index].kind;
+    // LLVM makes an operand of the constant -1, which has no bits.
     if kind == "n1Const" {
         return Ok("-1".into());
     }

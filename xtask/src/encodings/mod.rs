@@ -29,6 +29,8 @@ pub struct Args {
     check: bool,
 }
 
+/// Makes the Hexagon decoder's tables of encodings from LLVM's source, prints the lines that differ from those in the
+/// checkout, and writes them there. With `--check` it writes nothing, and fails if any differ.
 pub fn run(args: &Args) -> Result<()> {
     let hexagon = match &args.llvm {
         Some(dir) if dir.join(sources::LLVM_HEXAGON).is_dir() => dir.join(sources::LLVM_HEXAGON),
@@ -57,13 +59,14 @@ pub fn run(args: &Args) -> Result<()> {
     Ok(())
 }
 
-/// Each table's lines, by the name of its file.
+/// Makes the decoder's tables from `hexagon`, the directory of LLVM's Hexagon target. It gives each table's lines, one for
+/// each instruction, by the name of its file.
 fn tables(hexagon: &Path) -> Result<BTreeMap<String, BTreeSet<String>>> {
     let sources = Sources::read(hexagon)?;
     let itineraries = line::VERSIONS.map(|version| sources.itineraries(version));
     let itineraries = itineraries.into_iter().collect::<Result<Vec<_>>>()?;
 
-    // Every table is listed, so that files with too few instructions cannot pass for the right ones.
+    // Every table starts empty, so that one for which LLVM's files have no instruction is noticed below.
     let mut tables = BTreeMap::from(line::TABLES.map(|name| (name, BTreeSet::new())));
     for instruction in sources.instructions()?.iter().filter(|instruction| !departures::is_left_out(instruction)) {
         let context = || format!("cannot make a line for {}", instruction.name);

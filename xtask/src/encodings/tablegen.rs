@@ -59,6 +59,7 @@ pub struct Sources {
 }
 
 impl Sources {
+    /// Reads LLVM's TableGen files of Hexagon's instructions, of their formats, and of the slots and units that they take.
     /// `dir` is `llvm/lib/Target/Hexagon`.
     pub fn read(dir: &Path) -> Result<Self> {
         let read = |name: &str| {
@@ -74,7 +75,7 @@ impl Sources {
         })
     }
 
-    /// All but the pseudo-instructions, which are other spellings or the compiler's own.
+    /// Parses all of LLVM's Hexagon instructions but the pseudo-instructions, which are other spellings or the compiler's own.
     pub fn instructions(&self) -> Result<Vec<Instruction<'_>>> {
         let formats = HashMap::from_iter(records(&self.formats, "\nclass "));
         let real = records(&self.instructions, "\ndef ").filter(|(_, text)| !text.contains("let isPseudo = 1;"));
@@ -84,7 +85,8 @@ impl Sources {
         real.map(parse).collect()
     }
 
-    /// The itineraries of one version, by name.
+    /// Parses the itineraries of one Hexagon version, such as 79, and gives them by name. An itinerary is LLVM's record of the
+    /// slots in a packet, and of the units, that some instructions take.
     pub fn itineraries(&self, version: u32) -> Result<HashMap<&str, Itinerary<'_>>> {
         let mut itineraries = HashMap::new();
         for (file, family) in self.itineraries.iter().zip(["Scalar", "HVX"]) {
@@ -101,7 +103,8 @@ impl Sources {
 }
 
 impl<'a> Instruction<'a> {
-    /// `text` has the operands, the syntax in quotes, `ITINERARY, TYPE>, FORMAT, Requires<[…]>`, and `let`s in braces.
+    /// Parses an instruction's TableGen record. `text` has the operands, the syntax in quotes, `ITINERARY, TYPE>, FORMAT,
+    /// Requires<[…]>`, and `let`s in braces. `formats` has the text of each format's record, by its name.
     fn parse(name: &'a str, text: &'a str, formats: &HashMap<&str, &'a str>) -> Result<Self> {
         let (declarations, rest) = text.split_once('"').context("it has no syntax")?;
         let (syntax, rest) = rest.split_once('"').context("its syntax does not end")?;
@@ -115,7 +118,7 @@ impl<'a> Instruction<'a> {
         let operands = declarations.map(|(kind, name)| Operand { kind, name }).collect();
         let requires = between(parents, "Requires<[", "]").map_or(Vec::new(), |list| list.split(',').collect());
 
-        // The format places the operands, and the instruction the opcode.
+        // The format's `let`s say which bits hold the operands, and the instruction's own give the bits of the opcode.
         let format = parent("Enc_")?;
         let format = formats.get(format).with_context(|| format!("there is no format {format}"))?;
         let mut bits = [Bit::Ignored; 32];
@@ -158,7 +161,8 @@ impl<'a> Itinerary<'a> {
     }
 }
 
-/// Fills a range such as `13-5` with a binary number, or with part of an operand such as `Ii{8-0}`.
+/// Records what a `range` such as `13-5` holds in the `bits` of an instruction word, which are lowest first. `value` is a
+/// binary number, or part of an operand such as `Ii{8-0}`, of which only the name is kept.
 fn place<'a>(bits: &mut [Bit<'a>], range: &str, value: &'a str) -> Result<()> {
     let bits = bit_range(range).and_then(|range| bits.get_mut(range)).context("the range is not one of a word")?;
     if let Some(digits) = value.strip_prefix("0b") {

@@ -34,7 +34,8 @@ const SCALAR_REGISTERS: u32 = 32;
 /// A newline, as LLVM escapes it in a string.
 const NEWLINE: &str = r"\0A";
 
-/// Rewrites a whole module.
+/// Rewrites the inline assembly in a module of LLVM's text form, so that upstream LLVM can assemble it. HMX instructions,
+/// which that does not know, become their encoded words.
 pub fn rewrite(module: &str) -> Result<String> {
     let mut out = String::with_capacity(module.len());
     for line in module.lines() {
@@ -42,13 +43,14 @@ pub fn rewrite(module: &str) -> Result<String> {
             Some((head, (text, tail))) if is_hmx(text) => {
                 out += &format!("{head} asm sideeffect \"{}\"{tail}", words(text)?)
             }
-            // Nor does LLVM know the performance counters' names. The simulator has none to read.
+            // Nor does LLVM know the performance counters' names. The simulator has none, so a read of one gives 0.
             Some((head, (text, tail))) if text.contains("= upmucnt") => out += &format!("{head} asm \"$0 = #0\"{tail}"),
             _ => out += line,
         }
         out.push('\n');
     }
-    // An operand prints as a register's name. These symbols turn that into its number.
+    // The words refer to `.Lhmx_` and an operand, which LLVM prints as a register's name, such as `r5`. These symbols give the
+    // assembler that register's number.
     for number in 0..SCALAR_REGISTERS {
         out += &format!("module asm \".set .Lhmx_r{number}, {number}\"\n");
     }
@@ -59,9 +61,10 @@ fn is_hmx(text: &str) -> bool {
     ["mxmem", "mxclracc", "mxswapacc", "acc("].iter().any(|word| text.contains(word))
 }
 
-/// Rewrites one block of inline assembly, with a `.word` for each HMX instruction.
+/// Rewrites the text of one inline assembly statement, as LLVM escapes it, with a `.word` for each HMX instruction.
 fn words(text: &str) -> Result<String> {
-    // Only an activation and its weight share a packet, and their words say so, which makes the braces needless.
+    // `\09` is a tab, and `$(` and `$)` are escaped braces. Braces, which enclose a packet, are dropped: only the loads of an
+    // activation and its weight share one, and the bits of their words say so.
     let text = text.replace(r"\09", " ").replace("$(", "").replace("$)", "").replace(['{', '}'], "");
     let statements =
         text.split(NEWLINE).flat_map(|line| line.split(';')).map(str::trim).filter(|line| !line.is_empty());
@@ -69,13 +72,16 @@ fn words(text: &str) -> Result<String> {
     Ok(lines.collect::<Result<Vec<_>>>()?.join(NEWLINE))
 }
 
-/// Encodes one HMX instruction as a `.word`, to which the assembler adds the registers.
+/// Encodes one HMX instruction as a `.word`. Its registers are not chosen yet, so the assembler adds their numbers, from the
+/// `.Lhmx_` symbols that `rewrite` defines.
 fn word(statement: &str) -> Result<String> {
     let compact = statement.replace(' ', "");
     let operands = compact.split(['(', ')']).nth(1).into_iter().flat_map(|list| list.split(','));
+    // The instruction without its operands, such as `weight.hf=mxmem(,)`.
     let form = operands.clone().fold(compact.clone(), |form, operand| form.replacen(operand, "", 1));
     let known = FORMS.iter().find(|(known, _)| *known == form);
     let (_, base) = known.with_context(|| format!("the encoding of the HMX instruction `{statement}` is not known"))?;
+    // A word's parse bits say whether its packet ends there. An activation's load is followed by its weight's.
     let parse = if form.starts_with("activation") { PACKET_CONTINUES } else { PACKET_ENDS };
     let registers = operands.zip(REGISTER_SHIFTS).map(|(operand, shift)| format!(" + (.Lhmx_{operand} << {shift})"));
     Ok(format!(".word {:#x}{}", base | parse, registers.collect::<String>()))

@@ -1,4 +1,4 @@
-//! Builds the C backend and the programs that drive it. Products are cached under a hash of what they are made from.
+//! Builds the C backend and the programs that drive it. The results are cached under a hash of what they are made from.
 
 use super::{asm, idl};
 use crate::{ggml, shell};
@@ -34,7 +34,8 @@ pub struct Workshop<'a> {
 }
 
 impl Workshop<'_> {
-    /// Builds the C backend's host plug-in.
+    /// Builds the C backend's host plug-in into the cache, and gives its path. The FastRPC stub is generated here, and our
+    /// stand-ins take the place of the headers of Qualcomm's SDK.
     pub fn plugin(&self) -> Result<PathBuf> {
         let interface = self.interface()?;
         let inputs = (contents(&self.backend())?, contents(&stand_ins())?, &interface.stub, &self.ggml.bin_dir);
@@ -49,7 +50,8 @@ impl Workshop<'_> {
         })
     }
 
-    /// Builds the C backend's DSP library.
+    /// Builds the C backend's DSP library for one Hexagon version into the cache, and gives its path. It uses upstream clang,
+    /// a generated FastRPC skeleton, and our stand-ins for the headers of Qualcomm's SDK.
     pub fn dsp_library(&self, arch: Arch) -> Result<PathBuf> {
         let dir = self.backend().join("htp");
         let interface = self.interface()?;
@@ -58,6 +60,7 @@ impl Workshop<'_> {
         cached(&format!("dsp-{arch}"), inputs, &arch.library_name(), |scratch, output| {
             fs::write(scratch.join("htp_iface.h"), &interface.header)?;
             fs::write(scratch.join("skeleton.c"), &interface.skeleton)?;
+            // There is no C library for the DSP here. `prelude.h` declares what the sources use of these headers.
             EMPTY_LIBC_HEADERS.iter().try_for_each(|name| fs::write(scratch.join(name), ""))?;
 
             let sources = [files(&dir, "c")?, vec![scratch.join("skeleton.c")]].concat();
@@ -95,7 +98,8 @@ impl Workshop<'_> {
         self.program("measure", &[], &[])
     }
 
-    /// Builds `libllama`, and gives it with the flag that finds its header. A ggml that comes alone gets the llama.cpp that hexrock links.
+    /// Builds `libllama` into the cache, and gives its path and the `-I` flag for its header. If this tree is ggml alone, the
+    /// sources are those of the llama.cpp that hexrock links.
     pub fn llama(&self) -> Result<(PathBuf, String)> {
         let has_llama = self.tree.dir.with_file_name("include").join("llama.h").exists();
         let ggml_dir = if has_llama { self.tree.dir.clone() } else { Tree::pinned()?.dir };
@@ -106,6 +110,7 @@ impl Workshop<'_> {
         let library = cached("llama", (contents(&src)?, &self.ggml.bin_dir), "libllama.so", |scratch, output| {
             fs::copy(src.join("llama-version.h.in"), scratch.join("llama-version.h"))?;
             let mut sources = files(&src, "cpp")?;
+            // Several models' files are compiled as one, so that their headers are read less often.
             for (index, models) in files(&src.join("models"), "cpp")?.chunks(MODELS_PER_UNIT).enumerate() {
                 let lines = models.iter().map(|model| format!("#include \"{}\"\n", model.display()));
                 let batch = scratch.join(format!("models-{index}.cpp"));
@@ -124,6 +129,7 @@ impl Workshop<'_> {
         self.program(name, &[include], &[library])
     }
 
+    /// Builds `xtask/peer/NAME.cpp` into the cache, with these further compiler `flags` and `libraries`, and gives its path.
     fn program(&self, name: &str, flags: &[String], libraries: &[PathBuf]) -> Result<PathBuf> {
         let source = asset(&format!("{name}.cpp"));
         cached(name, (fs::read(&source)?, libraries, &self.ggml.bin_dir), name, |scratch, output| {
@@ -144,7 +150,8 @@ impl Workshop<'_> {
         sources.par_iter().map(compile).collect()
     }
 
-    /// The command that links against the shared ggml.
+    /// Makes the command that links `inputs` into `output`, against the shared ggml libraries, whose directory it records for
+    /// the loader.
     pub fn host_link(&self, inputs: &[PathBuf], output: &Path) -> Command {
         let mut command = Command::new("clang++-22");
         command.args(inputs).arg("-o").arg(output).arg("-L").arg(&self.ggml.bin_dir);
@@ -171,8 +178,9 @@ impl Workshop<'_> {
     }
 }
 
-/// Makes an archive of division and the like, from the library that our own DSP code uses. Its plain `memcpy` and
-/// mathematics are hidden, so that the backend imports the DSP's own, as it does on a device.
+/// Makes a static library of the routines that compiled code calls, such as division, and gives its path. It is the
+/// `compiler_builtins` of our own DSP build. Its `memcpy` and mathematics are hidden, so that the C backend imports the DSP's
+/// own, as it does on a device.
 fn compiler_helpers(scratch: &Path) -> Result<PathBuf> {
     let builder = crate::dsp::builder()?;
     builder.build(Arch::V79, &scratch.join("ours.so"))?;
@@ -180,12 +188,14 @@ fn compiler_helpers(scratch: &Path) -> Result<PathBuf> {
     let archive = archives.into_iter().find(|path| path.to_string_lossy().contains("libcompiler_builtins-"));
     let archive = archive.context("the DSP build has no compiler_builtins")?;
     let copy = scratch.join("helpers.a");
+    // The C library's names start with a lower-case letter, and the compiler's routines with underscores.
     let hide = ["--regex", "--localize-symbol=[a-z].*"];
     shell::run(Command::new("llvm-objcopy-22").args(hide).arg(archive).arg(&copy))?;
     Ok(copy)
 }
 
-/// The cached `file` for these inputs. If there is none, `make` gets a scratch directory and the path to write.
+/// Gives the path of a built `file` in the cache, in a directory that is named by `kind` and a hash of `inputs`. If it is not
+/// there, `make` gets a scratch directory and the path to write. The file is moved into place only once `make` has succeeded.
 pub fn cached(
     kind: &str,
     inputs: impl Hash,
@@ -194,18 +204,19 @@ pub fn cached(
 ) -> Result<PathBuf> {
     let dir = ggml::dir_for(&format!("peer-{kind}"), inputs)?;
     let _lock = ggml::lock(&dir)?;
-    let product = dir.join(file);
+    let path = dir.join(file);
     let scratch = dir.join("scratch");
-    if !product.exists() {
-        eprintln!("Building {}", product.display());
+    if !path.exists() {
+        eprintln!("Building {}", path.display());
         fs::create_dir_all(&scratch)?;
         make(&scratch, &scratch.join(file))?;
-        fs::rename(scratch.join(file), &product)?;
+        fs::rename(scratch.join(file), &path)?;
         fs::remove_dir_all(scratch)?;
     }
-    Ok(product)
+    Ok(path)
 }
 
+/// Lists the files in `dir` that have this extension, sorted by name.
 fn files(dir: &Path, extension: &str) -> Result<Vec<PathBuf>> {
     let entries = fs::read_dir(dir).with_context(|| format!("cannot list {}", dir.display()))?;
     let mut paths = entries.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
@@ -214,7 +225,8 @@ fn files(dir: &Path, extension: &str) -> Result<Vec<PathBuf>> {
     Ok(paths)
 }
 
-/// Reads the C and C++ sources in a directory, and in its `htp` and `models`, for hashing.
+/// Reads the C and C++ sources in a directory, so that a cache's key changes with them. Two subdirectories count too: `htp`,
+/// which has the C backend's DSP code, and `models`, which has llama.cpp's architectures.
 fn contents(dir: &Path) -> Result<Vec<Vec<u8>>> {
     let mut found = Vec::new();
     for extension in ["c", "cpp", "h"] {

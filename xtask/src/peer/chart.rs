@@ -7,7 +7,7 @@ use std::fmt::Write;
 /// Where the bars start. The labels are to the left of that.
 const LEFT: f64 = 170.0;
 /// The length of a bar for the C backend's own speed.
-const UNIT: f64 = 170.0;
+const PIXELS_PER_RATIO: f64 = 170.0;
 const BAR_HEIGHT: usize = 6;
 /// The space between the groups of bars.
 const GROUP_GAP: usize = 5;
@@ -18,19 +18,24 @@ const BOTTOM_MARGIN: usize = 8;
 const BASELINE: usize = 10;
 /// The room for the numbers, to the right of the bars.
 const NUMBERS_WIDTH: f64 = 110.0;
+/// The spaces between the bars and the text on either side.
+const LABEL_GAP: f64 = 6.0;
+const NUMBERS_GAP: f64 = 8.0;
 const LEGEND_LEFT: usize = 330;
 const LEGEND_PITCH: usize = 50;
 /// Longer bars are cut off, and keep their number.
 const MAX_RATIO: f64 = 3.0;
 /// Where a bar of that ratio ends.
-const RIGHT: f64 = LEFT + MAX_RATIO * UNIT;
+const RIGHT: f64 = LEFT + MAX_RATIO * PIXELS_PER_RATIO;
 const COLOURS: [&str; 4] = ["#d9822b", "#2b6cb0", "#2f855a", "#805ad5"];
 
 fn colour(series: usize) -> &'static str {
     COLOURS[series % COLOURS.len()]
 }
 
-/// Draws an SVG with a group of bars for each work that the first version has. A series has each work's name and speed-up.
+/// Draws a bar chart of speed-ups over the C backend, as the text of an SVG file. A series is a Hexagon version, with each
+/// workload's name and speed-up. Each workload of the first series gets a group of bars, with one bar for each series.
+/// All positions and lengths are in pixels.
 pub fn draw(series: &[(Arch, Vec<(String, f64)>)]) -> String {
     let works = series.first().map_or(&[][..], |(_, works)| works);
     let pitch = BAR_HEIGHT * series.len() + GROUP_GAP;
@@ -56,7 +61,7 @@ pub fn draw(series: &[(Arch, Vec<(String, f64)>)]) -> String {
 
     // The scale comes last, so that its lines lie over the bars.
     for times in 1..=MAX_RATIO as u32 {
-        let x = LEFT + f64::from(times) * UNIT;
+        let x = LEFT + f64::from(times) * PIXELS_PER_RATIO;
         _ = writeln!(
             svg,
             r#"<path d="M{x} 38V{height}" stroke="gray"/><text x="{x}" y="34" text-anchor="middle">{times}×</text>"#
@@ -65,17 +70,18 @@ pub fn draw(series: &[(Arch, Vec<(String, f64)>)]) -> String {
     svg + "</svg>\n"
 }
 
-/// Draws one work's label, its bars and their numbers.
+/// Appends one workload's part of the chart, from `top` pixels down: its name on the left, a bar for each of its speed-ups in
+/// `ratios`, and their numbers on the right.
 fn draw_group(svg: &mut String, top: usize, work: &str, ratios: &[f64]) {
     let baseline = top + BASELINE;
     let label = work.replace('&', "&amp;").replace('<', "&lt;");
-    _ = write!(svg, r#"<text x="{}" y="{baseline}" text-anchor="end">{label}</text>"#, LEFT - 6.0);
+    _ = write!(svg, r#"<text x="{}" y="{baseline}" text-anchor="end">{label}</text>"#, LEFT - LABEL_GAP);
     for (index, ratio) in ratios.iter().enumerate() {
         let y = top + index * BAR_HEIGHT;
-        let length = ratio.min(MAX_RATIO) * UNIT;
+        let length = ratio.min(MAX_RATIO) * PIXELS_PER_RATIO;
         let fill = colour(index);
         _ = write!(svg, r#"<rect x="{LEFT}" y="{y}" width="{length:.0}" height="{BAR_HEIGHT}" fill="{fill}"/>"#);
     }
     let numbers = Vec::from_iter(ratios.iter().map(|ratio| format!("{ratio:.2}"))).join(", ");
-    _ = writeln!(svg, r#"<text x="{}" y="{baseline}">{numbers}</text>"#, RIGHT + 8.0);
+    _ = writeln!(svg, r#"<text x="{}" y="{baseline}">{numbers}</text>"#, RIGHT + NUMBERS_GAP);
 }

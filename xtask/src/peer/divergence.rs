@@ -11,11 +11,14 @@ const TEXT: &str = "cli/src/command/check/essay.txt";
 /// Both round activations to 8 bits. With its rotation, our `w8a8` may lose only one part in so many of what the C backend does.
 const LEAST_ADVANTAGE: f64 = 3.0;
 
-/// Prints a table of the mean KL divergences that the `program` of `divergence.cpp` finds.
+/// Prints a table of a model's mean KL divergence from the exact result, on the C backend and on ours in two precisions.
+/// `program` is built from `divergence.cpp`. It fails unless ours, with 8-bit activations as the C backend has, is
+/// `LEAST_ADVANTAGE` times as near.
 pub fn compare(program: &Path, model: &Path, ours: &Plugin, theirs: &Plugin) -> Result<()> {
     let scratch = tempfile::tempdir()?;
     let measure = |label: &str, plugin: &Plugin, precision: Option<&str>| {
         let mut command = command(program, plugin);
+        // The program writes the model in F32 to the last path, for the exact result.
         command.arg(model).arg(shell::workspace_root().join(TEXT)).arg(scratch.path().join("f32.gguf"));
         command.envs(precision.map(|precision| ("GGML_HEXAGON_PRECISION", precision)));
         let printed = shell::output(&mut command)?;

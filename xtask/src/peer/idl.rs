@@ -23,6 +23,8 @@ struct Param<'a> {
 }
 
 impl<'a> Param<'a> {
+    /// Reads a parameter of an IDL method, such as `in uint32 count`. `rout` marks an output. Its type must have a fixed size:
+    /// an integer, or one of the `structs` that the file has defined.
     fn parse(text: &'a str, structs: &[&str]) -> Result<Self> {
         match text.split_whitespace().collect::<Vec<_>>()[..] {
             [way @ ("in" | "rout"), ty, name]
@@ -34,7 +36,7 @@ impl<'a> Param<'a> {
         }
     }
 
-    /// What turns the C parameter into its value.
+    /// `*` if C passes the parameter by pointer, as it does outputs and structs, and otherwise nothing.
     fn star(&self) -> &'static str {
         if self.output || self.is_struct { "*" } else { "" }
     }
@@ -49,6 +51,7 @@ struct Method<'a> {
 }
 
 impl<'a> Method<'a> {
+    /// Reads a method of the interface `iface`, such as `AEEResult start(in uint32 id)`. Calls name it by `number`.
     fn parse(text: &'a str, iface: &str, number: u32, structs: &[&str]) -> Result<Self> {
         let (head, list) = text.trim().trim_end_matches(')').split_once('(').context("an IDL method has no `(`")?;
         let name = format!("{iface}_{}", head.split_whitespace().last().unwrap_or_default());
@@ -78,6 +81,7 @@ impl<'a> Method<'a> {
         self.number << 24 | self.input_buffers() << 16 | self.output_buffers() << 8
     }
 
+    /// The declaration of its C function, which is the same on the host and on the DSP.
     fn signature(&self) -> String {
         let mut declared = String::new();
         for param @ Param { output, ty, name, .. } in &self.params {
@@ -95,7 +99,8 @@ impl<'a> Method<'a> {
         format!("struct {{ {}}} in = {{}}; struct {{ {}}} out = {{}};", fields(false), fields(true))
     }
 
-    /// The host's function, which packs the inputs, makes the call, and unpacks the outputs.
+    /// Generates the method's C function for the host. That packs the inputs into a struct `in`, makes the FastRPC call, and
+    /// unpacks the outputs from a struct `out`. `scalars` is the word that names the method and counts its buffers.
     fn stub(&self) -> String {
         let mut pack = String::new();
         let mut unpack = String::new();
@@ -117,7 +122,9 @@ impl<'a> Method<'a> {
         )
     }
 
-    /// Its case in the DSP's skeleton, which checks the buffers and calls the implementation.
+    /// Generates the method's `case` in the skeleton, the C function that receives FastRPC calls on the DSP. The case checks
+    /// the buffers' sizes, copies the inputs into a struct `in`, calls the implementation, and copies the outputs from a
+    /// struct `out`. Its label, `scalars`, is the word that names the method and counts its buffers.
     fn skeleton_case(&self) -> String {
         let mut checks = String::new();
         for (index, side) in self.buffers().iter().enumerate() {
@@ -126,6 +133,7 @@ impl<'a> Method<'a> {
         let mut passed = String::new();
         for param in &self.params {
             let side = if param.output { "out" } else { "in" };
+            // A parameter that is declared as a pointer gets its field's address.
             passed += &format!(", {}{side}.{}", param.star().replace('*', "&"), param.name);
         }
         let name = &self.name;
@@ -141,7 +149,8 @@ impl<'a> Method<'a> {
     }
 }
 
-/// Generates the C files from the text of an IDL file, which has some structs and then one interface.
+/// Generates the C files of a FastRPC interface: its header, the host's stub and the DSP's skeleton. `idl` is the text of an
+/// IDL file, which has some structs and then one interface.
 pub fn generate(idl: &str) -> Result<Generated> {
     // Without its directives and comments, the file can be taken as one line.
     let lines = idl.lines().filter(|line| !line.starts_with('#'));
@@ -172,7 +181,8 @@ pub fn generate(idl: &str) -> Result<Generated> {
         cases += &method.skeleton_case();
     }
 
-    // The first two cases are the scalars of the runtime's own calls.
+    // `scalars` is the word that names a call's method and counts its arguments. The two literal cases are FastRPC's own
+    // calls: method 0, which opens the library, and method 1, which closes it.
     let skeleton = format!(
         "#include \"{iface}.h\"\n\
          int {iface}_skel_handle_invoke(remote_handle64 h, uint32_t scalars, remote_arg *args) {{\nswitch (scalars) {{\n\

@@ -91,7 +91,9 @@ enum Task {
     },
 }
 
-/// The C backend, on the simulator.
+/// Builds the C backend for one Hexagon version, and our simulated driver. It gives the backend's plug-in, with the
+/// environment that runs it on the simulator. The hazards that it is known to have only warn, unless the user has chosen
+/// others.
 fn theirs(workshop: &Workshop, arch: Arch) -> Result<Plugin> {
     let driver_dir = shell::release_dir().join("plugins/simulator");
     plugin::build_libraries(&[("cdsprpc-sim", &driver_dir.join("libcdsprpc.so"))])?;
@@ -115,7 +117,8 @@ fn command(program: &Path, plugin: &Plugin) -> Command {
     command
 }
 
-/// Builds what is missing, and runs the task.
+/// Runs `cargo xtask peer`. Without a subcommand it compares the two backends' modelled times. What each subcommand needs is
+/// fetched and built first, unless it is in the cache.
 pub fn run(args: &Args) -> Result<()> {
     for tool in ["clang-22", "llvm-objcopy-22"] {
         ensure!(
@@ -128,7 +131,7 @@ pub fn run(args: &Args) -> Result<()> {
         None if args.socs => {
             let tree = tree(sources::NEWEST)?;
             let workshop = Workshop { tree: &tree, ggml: &ggml::Build::libraries_of(&tree)? };
-            // The name of an SoC, unlike a version's, gets every library.
+            // Any SoC's name would do here. Unlike a version's, it has all the DSP libraries built.
             socs::print(&workshop.measure()?, &args.for_timing(Plugin::for_target("sim:x-elite")?))
         }
         None => compare(args, &tree(sources::NEWEST)?),
@@ -199,13 +202,16 @@ fn model_or_default(model: Option<&Path>) -> Result<PathBuf> {
     Ok(model)
 }
 
+/// Prints a table of our modelled times beside the C backend's for each Hexagon version, and with `--chart` draws the
+/// speed-ups.
 fn compare(args: &Args, tree: &Tree) -> Result<()> {
     let workshop = Workshop { tree, ggml: &ggml::Build::libraries_of(tree)? };
     let mut series = Vec::new();
     args.on_each_arch(&workshop, &[Arch::V73, Arch::V79], |arch, theirs| {
         let [ours, theirs] = [Plugin::for_target(&format!("sim:{arch}"))?, theirs].map(|side| args.for_timing(side));
         let mut speed_ups = tables::compare(&workshop.measure()?, &ours, &theirs, &args.work)?;
-        // The whole of the usual list would not fit a screen.
+        // Unless the user has chosen the workloads, the chart has only the models. All of the default list would not fit a
+        // screen.
         speed_ups.retain(|(work, _)| !args.work.is_empty() || tables::is_model(work));
         series.push((arch, speed_ups));
         Ok(())
@@ -216,21 +222,23 @@ fn compare(args: &Args, tree: &Tree) -> Result<()> {
 }
 
 impl Args {
-    /// Runs `task` with the C backend on each chosen version, or else on the `usual` ones.
+    /// Calls `run` with each Hexagon version of `--arch`, or else of `defaults`, and with the C backend as built for it. A
+    /// heading is printed before each.
     fn on_each_arch(
         &self,
         workshop: &Workshop,
-        usual: &[Arch],
-        mut task: impl FnMut(Arch, Plugin) -> Result<()>,
+        defaults: &[Arch],
+        mut run: impl FnMut(Arch, Plugin) -> Result<()>,
     ) -> Result<()> {
-        for &arch in if self.arch.is_empty() { usual } else { &self.arch } {
+        for &arch in if self.arch.is_empty() { defaults } else { &self.arch } {
             let theirs = theirs(workshop, arch)?;
             println!("The C backend of ggml {}, built with clang 22, on a simulated {arch}.\n", workshop.tree.version);
-            task(arch, theirs)?;
+            run(arch, theirs)?;
         }
         Ok(())
     }
 
+    /// Turns off the costs that the simulator only assumes, unless `--assumptions` keeps them.
     fn for_timing(&self, mut plugin: Plugin) -> Plugin {
         if !self.assumptions {
             plugin.environment.extend(MEASURED_ONLY.map(|(name, value)| (name, value.into())));

@@ -58,8 +58,11 @@ fn extrapolate([one, two]: [f64; 2], layers: u32) -> f64 {
 }
 
 impl Model {
-    /// Tokens a second in prefill and in decode. Both take the head for one token.
+    /// Gives the model's modelled tokens a second in prefill and in decode, with Q4_0 weights. `program` is built from
+    /// `measure.cpp`. Only one layer and two are simulated, and their difference counts for each further layer. The output
+    /// head, in Q6_K, is timed apart and counts for one token in both.
     fn speeds(&self, program: &Path, backend: &Plugin) -> Result<[f64; 2]> {
+        // The time of a workload, in microseconds.
         let time = |work: String| tables::micros_unchecked(program, backend, &work.parse()?);
         let [columns, rows] = self.head;
         let head = time(format!("q6_K:{columns}:{rows}:1"))?;
@@ -78,7 +81,9 @@ fn with_comma(value: f64) -> String {
     if whole < 1000 { whole.to_string() } else { format!("{},{:03}", whole / 1000, whole % 1000) }
 }
 
-/// Prints a table for each model. `on_any_soc` is our backend with all its DSP libraries.
+/// Prints a table for each model, with our modelled speeds on each SoC beside those published for QAIRT, Qualcomm's own
+/// runtime, and for the C backend. `program` is built from `measure.cpp`, and `on_any_soc` is our backend with all its DSP
+/// libraries.
 pub fn print(program: &Path, on_any_soc: &Plugin) -> Result<()> {
     for model in &MODELS {
         let row = |chip: &Chip| {

@@ -16,7 +16,7 @@ use std::str::FromStr;
 /// `test-backend-ops`' bound on the normalised squared error, for products and attention.
 const TOLERANCE: f64 = 5e-4;
 
-const USUAL: &str = "q4_0:4096:4096:1 q8_0:4096:4096:1 q4_K:4096:4096:1 q6_K:4096:4096:1 q4_1:4096:4096:1 \
+const DEFAULT_WORKLOADS: &str = "q4_0:4096:4096:1 q8_0:4096:4096:1 q4_K:4096:4096:1 q6_K:4096:4096:1 q4_1:4096:4096:1 \
     q5_0:4096:4096:1 q5_K:4096:4096:1 iq4_nl:4096:4096:1 mxfp4:4096:4096:1 q3_K:4096:4096:1 q2_K:4096:4096:1 \
     q2_0:4096:4096:1 q1_0:4096:4096:1 nvfp4:4096:4096:1 tq2_0:4096:4096:1 tq1_0:4096:4096:1 iq3_s:4096:4096:1 \
     iq3_xxs:4096:4096:1 iq2_s:4096:4096:1 iq2_xs:4096:4096:1 iq2_xxs:4096:4096:1 iq1_m:4096:4096:1 iq1_s:4096:4096:1 \
@@ -75,8 +75,11 @@ pub struct Work(String);
 impl FromStr for Work {
     type Err = anyhow::Error;
 
+    /// Checks the form of a workload's name, and keeps it as it is. It names some layers of a model, attention with a type for
+    /// its cache, another op, or else a product.
     fn from_str(text: &str) -> Result<Self> {
         let fields = Vec::from_iter(text.split(':'));
+        // The fields that must be numbers, and how many of them there may be.
         let (sizes, counts) = match fields[..] {
             [model, "q4_0" | "q4_k_m", ..] if MODELS.contains(&model) => (&fields[2..], 2..=3),
             ["attention", _, _, cache] if cache.starts_with(char::is_alphabetic) => (&fields[1..3], 2..=2),
@@ -130,7 +133,8 @@ fn measure(program: &Path, backend: &Plugin, work: &Work, hazards: &mut Hazards)
     measure_by(super::command(program, backend), backend, work, hazards)
 }
 
-/// The time of a work whose results need only be finite. That spares the CPU's run, which takes longer than the simulator's.
+/// Gives our backend's modelled time for a workload, in microseconds. `program` is built from `measure.cpp`. The results need
+/// only be finite, which spares the run on the CPU that would take longer than the simulator's.
 pub fn micros_unchecked(program: &Path, backend: &Plugin, work: &Work) -> Result<f64> {
     let mut command = super::command(program, backend);
     command.env("MEASURE_UNCHECKED", "1");
@@ -140,6 +144,8 @@ pub fn micros_unchecked(program: &Path, backend: &Plugin, work: &Work) -> Result
     Ok(cost.micros)
 }
 
+/// Runs a workload with `command`, which starts the program of `measure.cpp` on `backend`, and works out its modelled cost
+/// from the simulator's counters. It gives `None` if the backend declines it. The simulator's warnings are added to `hazards`.
 fn measure_by(mut command: Command, backend: &Plugin, work: &Work, hazards: &mut Hazards) -> Result<Option<Cost>> {
     let output = command.args(work.0.split(':')).output()?;
     let name = format!("{} on {}", work.0, backend.path.display());
@@ -155,16 +161,20 @@ fn measure_by(mut command: Command, backend: &Plugin, work: &Work, hazards: &mut
         hazards.entry(check).or_insert(first);
     }
     let read = |stats: &Value, key| stats[key].as_i64().with_context(|| format!("the simulator gave no `{key}`"));
+    // From `start` to `middle` a tiny product runs alone, and from there to `end` it runs again with `copies` of the workload.
+    // So the difference of the two stretches is what the workload adds to a batch, without the cost of the call.
     let added = |key| anyhow::Ok((read(&end, key)? - 2 * read(&middle, key)? + read(&start, key)?) / copies);
     let micros = added("cycles")? as f64 / read(&end, "clock_mhz")? as f64;
     let rate = |key: &str| end[key].as_f64().with_context(|| format!("the simulator gave no `{key}`"));
-    let tiles = products.iter().map(|[_, k, n, _]| k * n / 1024).sum();
+    // The tiles of 32 × 32 weights.
+    let tiles = products.iter().map(|[_, k, n, _]| k * n / (32 * 32)).sum();
     let float_rate = rate("hmx_macs_per_cycle")?;
     let integer_rate = rate("hmx_integer_macs_per_cycle")?;
     let integer_macs = added("hmx_integer_macs")? as f64;
     // An activation of 16 bits is two bytes to HMX.
     let is_w8a8 = std::env::var("GGML_HEXAGON_PRECISION").is_ok_and(|name| name.eq_ignore_ascii_case("w8a8"));
     let activation_bytes = if is_w8a8 { 1.0 } else { 2.0 };
+    // The roofline in cycles: fetching attention's caches, and for each product the longer of fetching and multiplying.
     let mut least = cache_bytes / rate("dma_bytes_per_cycle")?;
     for [id, k, n, tokens] in products {
         let data_type = DataType::from_id(id as u32).with_context(|| format!("{name}: unknown type {id}"))?;
@@ -194,24 +204,26 @@ fn print_hazards(hazards: &Hazards) {
     hazards.values().for_each(|first| println!("Warning: {first}"));
 }
 
-/// Prints ours beside theirs, and gives each work's speed-up.
+/// Prints a table of our modelled costs beside the C backend's, for the `chosen` workloads or else the default list. It gives
+/// the name and speed-up of each that both accept. `program` is built from `measure.cpp`.
 pub fn compare(program: &Path, ours: &Plugin, theirs: &Plugin, chosen: &[Work]) -> Result<Vec<(String, f64)>> {
-    let usual = USUAL.split(' ').map(str::parse).collect::<Result<Vec<_>>>()?;
+    let defaults = DEFAULT_WORKLOADS.split(' ').map(str::parse).collect::<Result<Vec<_>>>()?;
     let (mut hazards, mut speed_ups) = (Hazards::new(), Vec::new());
     println!(
         "| Work | µs | C | Speed-up | Roofline | HMX busy | Packets | C | DMA, MB | C |\n|---|{}",
         "---:|".repeat(9)
     );
-    for work in if chosen.is_empty() { &usual } else { chosen } {
+    for work in if chosen.is_empty() { &defaults } else { chosen } {
         let side = |backend: &&Plugin| {
             let mut hazards = Hazards::new();
             Ok((measure(program, backend, work, &mut hazards)?, hazards))
         };
+        // `costs[0]` is ours and `costs[1]` the C backend's. One is `None` if that backend declines the workload.
         let (costs, warnings): (Vec<_>, Vec<_>) =
             [ours, theirs].par_iter().map(side).collect::<Result<Vec<_>>>()?.into_iter().unzip();
         hazards.extend(warnings.into_iter().flatten());
         costs[0].iter().try_for_each(|ours| ours.verify("hexrock", &work.0))?;
-        // That is no fault of ours, so it does not end the table.
+        // A wrong result of the C backend's is no fault of ours, so it is only a warning.
         let wrong = costs[1].iter().filter_map(|theirs| theirs.verify("the C backend", &work.0).err());
         hazards.extend(wrong.map(|error| (work.0.clone(), error.to_string())));
         let both = |show: &dyn Fn(&Cost) -> String| {
@@ -227,6 +239,7 @@ pub fn compare(program: &Path, ours: &Plugin, theirs: &Plugin, chosen: &[Work]) 
             speed_up.map_or("-".into(), |ratio| format!("{ratio:.2}")),
             roofline.unwrap_or_default(),
             costs[0].as_ref().map_or(String::new(), |cost| format!("{:.0}%", 100.0 * cost.hmx_busy)),
+            // Packets are given for each tile of weights, if there are any.
             both(&|cost| if cost.tiles == 0 {
                 cost.packets.to_string()
             } else {
@@ -240,8 +253,9 @@ pub fn compare(program: &Path, ours: &Plugin, theirs: &Plugin, chosen: &[Work]) 
     Ok(speed_ups)
 }
 
-/// The model beside the phone. For a ggml version, `build` gives `measure.cpp`'s program, the C backend, and the version
-/// that it has really taken.
+/// Prints the C backend's modelled times beside those published for a phone, to show how good the simulator's timing is. The
+/// timing may be fitted to the first `FIT_ROWS` rows, and the rest test it. `only_fit_rows` leaves those out.
+/// For a ggml version, `build` gives the program of `measure.cpp`, the C backend, and the version that it has really taken.
 pub fn published(only_fit_rows: bool, build: impl Fn(&str) -> Result<(PathBuf, Plugin, String)>) -> Result<()> {
     let mut hazards = Hazards::new();
     let mut lines = Vec::new();
@@ -278,7 +292,8 @@ pub fn published(only_fit_rows: bool, build: impl Fn(&str) -> Result<(PathBuf, P
     Ok(())
 }
 
-/// Runs `test-backend-ops`, which also succeeds when no case ran, and counts the cases.
+/// Runs `command`, a `test-backend-ops`, and passes on its output without the declined cases. It then prints the counts of
+/// cases and of the simulator's multiply-adds. It fails if no case ran, which that program counts as success.
 pub fn ops(command: &mut Command) -> Result<()> {
     let stats = crate::shell::release_dir().join(format!("peer-stats-{}.json", std::process::id()));
     let mut child = command.env("HEXROCK_SIM_STATS", &stats).stdout(Stdio::piped()).spawn()?;
@@ -311,7 +326,9 @@ mod tests {
 
     #[test]
     fn the_lists_parse_and_malformed_work_does_not() {
-        for work in USUAL.split(' ').chain(PUBLISHED.iter().flat_map(|(_, rows)| rows.iter().map(|row| row.0))) {
+        for work in
+            DEFAULT_WORKLOADS.split(' ').chain(PUBLISHED.iter().flat_map(|(_, rows)| rows.iter().map(|row| row.0)))
+        {
             assert!(work.parse::<Work>().is_ok(), "{work}");
         }
         for work in ["", "q4_0", "q4_0:1:2", "q4_0:0:1:1", "q4_0:x:1:1", "q4_0:32:9999999:1", "attention:1:2:3"] {

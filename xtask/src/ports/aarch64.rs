@@ -13,6 +13,7 @@ const OLD_CORE: &str = "cortex-a72";
 /// Where Debian has the C library for QEMU. Without it, QEMU takes the machine's own.
 pub const LIBRARIES: &str = "/usr/aarch64-linux-gnu";
 
+/// Tries the archive for AArch64 Linux under QEMU, and then runs the host libraries' tests there, with `test_args`.
 pub fn run(test_args: &[String]) -> Result<()> {
     let has_libraries = std::env::consts::ARCH == "aarch64" || Path::new(LIBRARIES).exists();
     ensure!(
@@ -25,6 +26,7 @@ pub fn run(test_args: &[String]) -> Result<()> {
     harness::run(cargo_test, &options, &[])
 }
 
+/// Makes the `cargo test` command that builds the host libraries' tests for AArch64 Linux, and runs them under QEMU.
 fn cargo_test() -> Result<Command> {
     let mut cargo = AARCH64_LINUX.cargo("test")?;
     cargo
@@ -34,6 +36,9 @@ fn cargo_test() -> Result<Command> {
     Ok(cargo)
 }
 
+/// Builds the archive for AArch64 Linux, and runs its `hexrock` and `llama-completion` under QEMU, on a core with the
+/// dot-product and fp16 instructions and on one without. Both must continue a prompt rightly, and `hexrock` must use those
+/// instructions exactly where the core has them.
 fn try_archive() -> Result<()> {
     let archive = dist::build(&dist::Args::of(AARCH64_LINUX))?;
     let scratch = tempfile::tempdir()?;

@@ -16,6 +16,8 @@ const SHARED: [&str; 4] = ["ggml-hexagon-plugin", "ggml-rknpu-plugin", "ggml-aut
 const STATIC: [(&str, &str); 2] = [("ggml-hexagon-static", "hexrock_hexagon"), ("ggml-rknpu-static", "hexrock_rknpu")];
 const IMPORTS: &str = include_str!("android-imports.txt");
 
+/// Lints our libraries for Android, and sees that they link there, without the NDK. They are linked against stand-ins for the
+/// system's libraries, which have only symbols that Android 12 has. Nothing is run.
 pub fn run() -> Result<()> {
     super::lint(ANDROID.cargo_without_tools("clippy")?, &SHARED)?;
     let stand_ins = ANDROID.release_dir().with_file_name("stand-ins");
@@ -28,7 +30,7 @@ pub fn run() -> Result<()> {
     let mut flags = Vec::from(link_args.map(|argument| format!("-Clink-arg={argument}")));
     flags.push(format!("-L{}", stand_ins.display()));
     cargo.arg("--config").arg(format!("target.{}.rustflags={flags:?}", ANDROID.triple));
-    // The one C file includes no header of the system's.
+    // The build's only C file includes no system header, so a plain Clang will do.
     let zig = Zig::get()?;
     let target = format!("{}{ANDROID_API}", ANDROID.triple);
     let clang = zig.tool("clang", &target)?;
@@ -52,7 +54,8 @@ pub fn run() -> Result<()> {
     Ok(())
 }
 
-/// Writes a library for each heading of [`IMPORTS`], and gives their names.
+/// Writes stand-ins for Android's system libraries into `dir`, and gives their file names. They have symbols and no code.
+/// [`IMPORTS`] lists each library's name with a colon, and then its symbols.
 fn write_stand_ins(dir: &Path) -> Result<Vec<&'static str>> {
     let mut libraries: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
     let mut current = None;
@@ -64,7 +67,8 @@ fn write_stand_ins(dir: &Path) -> Result<Vec<&'static str>> {
     }
     fs::create_dir_all(dir)?;
     for (&name, symbols) in &libraries {
-        // A linker script defines the symbols. It is all that a static library needs.
+        // A linker script defines the symbols. For a static library the script itself serves, since the linker takes one in an
+        // archive's place.
         let script = |define: fn(&&str) -> String| String::from_iter(symbols.iter().map(define));
         if name.ends_with(".a") {
             fs::write(dir.join(name), script(|symbol| format!("HIDDEN({symbol} = .);\n")))?;

@@ -24,6 +24,7 @@ pub struct Args {
     test_args: Vec<String>,
 }
 
+/// Tries each chosen platform in turn, and stops at the first failure. clap has checked the names, so the last is `aarch64`.
 pub fn run(args: &Args) -> Result<()> {
     args.parts.iter().try_for_each(|part| match part.as_str() {
         "windows" => windows::run(),

@@ -12,9 +12,12 @@ use std::process::Command;
 /// The chip of the Windows laptops.
 const TARGET: &str = "sim:x-elite";
 
+/// Builds the archive for x86-64 Windows, and tries it under Wine on a simulated laptop: `hexrock doctor`, `hexrock check`,
+/// and then llama.cpp's own program with the plug-in, which must write what it does on the CPU.
 pub fn run() -> Result<()> {
     ensure!(shell::is_installed("wine"), "wine is missing; on Debian, install wine and wine64");
     let archive = dist::build(&dist::Args::of(X86_64_WINDOWS))?;
+    // Users' paths have spaces and accents.
     let scratch = tempfile::Builder::new().prefix("hexrock déjà vu ").tempdir()?;
     let bin = dist::unpack(&archive, scratch.path())?.join("bin");
 
@@ -22,7 +25,8 @@ pub fn run() -> Result<()> {
     let mut cc = Command::new(Zig::get()?.tool("cc", "x86_64-windows-gnu")?);
     cc.arg("-shared").arg(shell::workspace_root().join("xtask/src/ports/bcryptprimitives.c"));
     shell::run(cc.arg("-o").arg(bin.join("bcryptprimitives.dll")))?;
-    // Windows programs get their arguments in a narrow character set, so llama.cpp's cannot open a path with accents.
+    // llama.cpp's programs get their arguments in a narrow character set on Windows, and cannot open a path with accents. So
+    // the model has a plain, relative name.
     let model = Path::new("model.gguf");
     std::fs::copy(default_model()?, scratch.path().join(model))?;
     let hexrock = || {

@@ -85,7 +85,9 @@ impl Setup {
         Counters::of(command, self.dir.join(format!("{name}.json")))
     }
 
-    /// Does some `work` with a program on the CPU, and on each simulator. Its text must have the `word`, and be the same on all.
+    /// Runs `program` under `hexrock exec`, on the CPU and then on each simulator. `work` adds its arguments to the command,
+    /// runs it, and gives the text that it wrote. That must contain `word` and be the same on all, and each simulator must
+    /// have done `least_macs` multiply-adds or more.
     fn compare(
         &self,
         program: &Path,
@@ -96,7 +98,9 @@ impl Setup {
         self.compare_commands(program, |target| self.exec(target, program), word, least_macs, work)
     }
 
-    /// As [`compare`](Self::compare), for a program that `command_for` starts on a target in a way of its own.
+    /// Runs a program on the CPU and then on each simulator. `command_for` makes its command for a target's name, and `work`
+    /// runs that and gives the text that it wrote. The text must contain `word` and be the same on all, and each simulator
+    /// must have done `least_macs` multiply-adds or more. `program` only names it in messages.
     fn compare_commands(
         &self,
         program: &Path,
@@ -151,6 +155,8 @@ fn quietly(command: &mut Command) -> Result<String> {
     Ok(String::from_utf8_lossy(&output.stdout).trim().into())
 }
 
+/// Unpacks a release archive, which is built unless one is given, and tries the chosen programs and packages of other people
+/// with it. It goes on after one has failed, and fails at the end.
 pub fn run(args: &Args) -> Result<()> {
     let build = || dist::build(&dist::Args { llama_cpp: args.llama_cpp.clone(), ..Default::default() });
     let archive = args.archive.clone().map_or_else(build, Ok)?;

@@ -25,6 +25,7 @@ fn installed(package: &str, install: impl FnOnce(&Path) -> Result<()>) -> Result
     Ok(place)
 }
 
+/// Installs a `package` from conda-forge into the cache, unless it is there, and gives the path of its `program`.
 fn from_conda(package: &str, program: &str) -> Result<PathBuf> {
     let create = |place: &Path| {
         let mut micromamba = Command::new("micromamba");
@@ -35,7 +36,8 @@ fn from_conda(package: &str, program: &str) -> Result<PathBuf> {
     Ok(installed(package, create)?.join("bin").join(program))
 }
 
-/// Gives a Python that has the package.
+/// Installs a package from PyPI into a virtual environment in the cache, unless it is there, and gives the path of that
+/// Python.
 fn from_pypi(package: &str) -> Result<PathBuf> {
     /// For a package that is built here. Its C++ takes many minutes to optimise, and does none of the arithmetic.
     const QUICK: &str = "-DLLAVA_BUILD=OFF -DCMAKE_CXX_FLAGS_RELEASE=-DNDEBUG";
@@ -52,7 +54,8 @@ pub fn conda_llama(setup: &Setup) -> Result<()> {
     setup.compare(&program, PROMPTS[0].1, PROMPT_MACS, |command| complete(command, &setup.model))
 }
 
-/// Tries conda-forge's whisper.cpp, which has ggml 0.9.5.
+/// Has conda-forge's whisper.cpp, which has ggml 0.9.5, transcribe a spoken sentence on the CPU and on each simulator. All
+/// must agree.
 pub fn conda_whisper(setup: &Setup) -> Result<()> {
     let program = from_conda("whisper.cpp=1.8.3", "whisper-cli")?;
     let model = whisper::model()?;
@@ -62,7 +65,8 @@ pub fn conda_whisper(setup: &Setup) -> Result<()> {
     })
 }
 
-/// Tries llama-cpp-python, which has ggml 1.0.0 and loads it late.
+/// Has llama-cpp-python continue a prompt on the CPU and on each simulator. All must agree. It has ggml 1.0.0, which is loaded
+/// only once Python imports the package.
 pub fn llama_cpp_python(setup: &Setup) -> Result<()> {
     const SCRIPT: &str = "import sys, llama_cpp
 model = llama_cpp.Llama(sys.argv[1], n_gpu_layers=-1, n_threads=1, n_threads_batch=1)
@@ -72,7 +76,8 @@ print(model(sys.argv[2], max_tokens=4, temperature=0)['choices'][0]['text'])";
     })
 }
 
-/// Tries pywhispercpp, which has ggml 0.13.1 in files with a hash in their names.
+/// Has pywhispercpp transcribe a spoken sentence on the CPU and on each simulator. All must agree, and on Hexagon no op may be
+/// left to the CPU. It has ggml 0.13.1, in libraries with a hash in their file names.
 pub fn pywhispercpp(setup: &Setup) -> Result<()> {
     const SCRIPT: &str = "import sys
 from pywhispercpp.model import Model
@@ -100,8 +105,8 @@ model.transcribe(sys.argv[2])";
     Ok(())
 }
 
-/// Tries node-llama-cpp, which has ggml 0.29.0. By itself it gives layers only to Metal, Vulkan and CUDA, so it is tried with and
-/// without being told.
+/// Has node-llama-cpp, which has ggml 0.29.0, continue a prompt on the CPU and on each simulator. All must agree. By itself it
+/// offloads layers only to Metal, Vulkan and CUDA, so it is tried both with its default and with `gpuLayers` at `max`.
 pub fn node_llama_cpp(setup: &Setup) -> Result<()> {
     const VERSION: &str = "3.22.3";
     const SCRIPT: &str = "import { getLlama, LlamaCompletion } from 'node-llama-cpp';
@@ -128,14 +133,16 @@ console.log(await completion.generateCompletion(process.argv[3], { maxTokens: 4 
     })
 }
 
-/// Tries the newest ggml's own test program, which compares each device with the CPU.
+/// Runs a few small products of the newest ggml's `test-backend-ops`, which compares each device with the CPU, on each
+/// simulator.
 pub fn newest_ggml(setup: &Setup) -> Result<()> {
     const CASES: &str = "type_a=q4_0,type_b=f32,m=16,n=[2-9],k=256,bs=.1,1.,nr=.1,1.";
-    /// Twice what either backend does for its known answers as it opens.
+    /// Twice the multiply-adds with which either backend tests itself as it opens, so that those alone cannot pass.
     const MACS: u64 = 2 << 16;
     let program = ggml::Build::of(&sources::tree(sources::NEWEST.as_ref())?)?.bin_dir.join("test-backend-ops");
     setup.compare(&program, "OK", MACS, |command| {
         let report = quietly(command.args(["test", "-o", "MUL_MAT", "-p", CASES]))?;
+        // The report names the devices, and so differs between targets. Only its verdict is compared.
         Ok(if report.contains("FAIL") { report } else { "OK".into() })
     })
 }

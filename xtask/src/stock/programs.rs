@@ -7,6 +7,8 @@ use serde_json::{Value, json};
 use std::path::Path;
 use std::process::{Command, Stdio};
 
+/// Tries the llama.cpp programs that the archive carries, on the CPU and on each simulator. They get the default model split
+/// in two files, with an accent in their names.
 pub fn run(setup: &Setup) -> Result<()> {
     let mut split = Command::new(setup.bundled("llama-gguf-split"));
     quietly(split.args(["--split-max-tensors", "150"]).arg(&setup.model).arg(setup.dir.join("modèle")))?;
@@ -16,6 +18,7 @@ pub fn run(setup: &Setup) -> Result<()> {
     setup.compare(&setup.bundled("llama-completion"), word, PROMPT_MACS, |command| complete(command, &model))?;
     setup.compare(&setup.bundled("llama-cli"), "Paris", PROMPT_MACS, |command| chat(command, &model))?;
     setup.compare(&setup.bundled("llama-server"), word, PROMPT_MACS, |command| serve(command, &model))?;
+    // These are the names under which ggml knows each target's backend.
     for (target, backend) in TARGETS.into_iter().zip(["HTP", "RKNPU"]) {
         bench(setup, target, backend, &model)?;
     }
@@ -36,9 +39,11 @@ fn chat(command: &mut Command, model: &Path) -> Result<String> {
     Ok(reply.with_context(|| format!("llama-cli wrote {screen:?}"))?.into())
 }
 
-/// Has `llama-server` continue both prompts at once.
+/// Starts `llama-server` with `command`, has it continue both of `PROMPTS` at once, and stops it. It gives the two texts,
+/// joined.
 fn serve(command: &mut Command, model: &Path) -> Result<String> {
     let agent = ureq::builder().timeout(PATIENCE).build();
+    // The server gets two slots, each of which serves one request at a time, and one thread.
     command.arg("-m").arg(model).args(["-np", "2", "-t", "1"]).stderr(Stdio::null());
     let server = Server::start(command, |address| agent.get(&format!("http://{address}/health")).call().is_ok())?;
     let ask = |slot: usize| {
@@ -58,14 +63,15 @@ fn serve(command: &mut Command, model: &Path) -> Result<String> {
     server.stop().map(|()| texts)
 }
 
-/// Runs `llama-bench` as on a device, where no `exec` is needed: the simulator stands in for the driver, and nothing names the
-/// plug-in.
+/// Runs `llama-bench` as on a device, where it must find the plug-in by itself. `hexrock exec` only puts the simulator in the
+/// driver's place, and `env` removes the variable that names the plug-in. `backend` is the name that the results must show.
 fn bench(setup: &Setup, target: &str, backend: &str, model: &Path) -> Result<()> {
     let mut command = setup.exec(target, "env");
     command.args(["-u", "GGML_BACKEND_PATH"]).arg(setup.bundled("llama-bench"));
     let counters = setup.counters(&mut command, "counters")?;
     let output =
         quietly(command.arg("-m").arg(model).args(["-p", "32", "-n", "2", "-r", "1", "-t", "1", "-o", "json"]))?;
+    // There is one row for the prompt and one for decoding. `avg_ts` is their tokens a second.
     let rows: Vec<Value> = serde_json::from_str(&output)?;
     let is_good = |row: &Value| row["avg_ts"].as_f64() > Some(0.0) && row["backends"].to_string().contains(backend);
     ensure!(rows.len() == 2 && rows.iter().all(is_good), "llama-bench gave {output}");

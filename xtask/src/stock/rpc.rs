@@ -30,7 +30,12 @@ const EXIT_ON_SIGNAL: &str = "
 const TILED_ONCE: &str = "bytes of weights are in tiles now";
 const TILED_AGAIN: &str = "for one use";
 
+/// Divides the default model between two of llama.cpp's RPC servers on this machine, for each simulator. The client must write
+/// what it does on the CPU, and both servers' NPUs must have worked. On Hexagon a server must lay its weights out in tiles
+/// just once, and not for each use.
 pub fn run(setup: &Setup) -> Result<()> {
+    // A simulator writes its counters only at a regular exit. This preloaded library makes one of the signal that stops a
+    // server.
     fs::write(setup.dir.join("end.c"), EXIT_ON_SIGNAL)?;
     shell::run(
         Command::new("cc").args(["-shared", "-fPIC", "-pthread", "end.c", "-o", "end.so"]).current_dir(&setup.dir),
@@ -55,7 +60,7 @@ pub fn run(setup: &Setup) -> Result<()> {
         println!("  two servers on {target}: {text:?}, as on the CPU");
         for (server, counters, log) in servers {
             server.stop()?;
-            // Each has about half of the layers.
+            // Each server has about half of the layers, so it must have done a third of the work at least.
             println!("    {}", counters.require(PROMPT_MACS / 3)?);
             let log = fs::read_to_string(log)?;
             let is_tiled_once = log.contains(TILED_ONCE) && !log.contains(TILED_AGAIN);

@@ -19,6 +19,7 @@ pub struct Server {
 impl Server {
     /// Starts one of llama.cpp's servers, and waits until `is_ready` holds for its address.
     pub fn start(command: &mut Command, is_ready: impl Fn(&str) -> bool) -> Result<Self> {
+        // Binding to port 0 has the system pick a free one, which is released again for the server.
         let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port().to_string();
         let child = command.args(["--host", "127.0.0.1", "--port", &port]).spawn()?;
         let mut server = Self { child, address: format!("127.0.0.1:{port}") };

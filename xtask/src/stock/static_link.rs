@@ -16,10 +16,13 @@ const QUICK: [&str; 5] = [
     "-DGGML_OPENMP=OFF",
 ];
 
+/// Builds the archive's example, which links llama.cpp and our backends statically through the CMake package, and compares its
+/// two programs on the CPU and on each simulator. It then does the same for a ggml whose symbols have a prefix.
 pub fn run(setup: &Setup) -> Result<()> {
     let dir = ggml::dir_for("static", QUICK)?;
     let _lock = ggml::lock(&dir)?;
-    // CMake remembers paths, so the archive gets a lasting one. The files' new dates make it link again.
+    // CMake remembers paths, so the archive's files are copied to one that is the same in every run. The copies' new dates
+    // make it link again.
     let archive = dir.join("archive");
     fs::create_dir_all(&archive)?;
     shell::run(
@@ -42,9 +45,11 @@ pub fn run(setup: &Setup) -> Result<()> {
     with_a_prefix(setup, &dir, &prefix_path)
 }
 
-/// Compares a static program on the CPU and on each simulator.
+/// Runs a statically linked program with `args`, on the CPU and on each simulator. Its text must contain `word` and be the
+/// same on all, and each simulator must have done `least_macs` multiply-adds or more.
 ///
-/// `exec` is only for its simulators here. `env` keeps it from seeing a static program, and from naming the plug-in.
+/// `hexrock exec` sets up the simulator, but would refuse a static program. So it starts `env`, which also removes the
+/// variables that name the plug-in and the DSP libraries.
 fn on_each_target(setup: &Setup, program: &Path, args: &[&str], word: &str, least_macs: u64) -> Result<()> {
     let command_for = |target: &str| {
         let mut command = setup.exec(target, "env");
@@ -54,12 +59,15 @@ fn on_each_target(setup: &Setup, program: &Path, args: &[&str], word: &str, leas
     setup.compare_commands(program, command_for, word, least_macs, quietly)
 }
 
-/// Tries llama.rn's own ggml, whose symbols start with `lm_`, with the DSP libraries as files.
+/// Builds and runs a small program on llama.rn's own ggml, whose symbols start with `lm_`. It has the DSP libraries as files,
+/// and not embedded. `prefix_path` is the CMake option that finds our package.
 fn with_a_prefix(setup: &Setup, dir: &Path, prefix_path: &str) -> Result<()> {
+    /// The depth, width and tokens of the program's one product.
     const MACS: u64 = 256 * 128 * 128;
     let build = dir.join("prefixed");
     let llama_rn = format!("-DLLAMA_RN={}", sources::llama_rn()?.display());
     let project = shell::workspace_root().join("xtask/prefixed");
+    // The first three options spare optimising C++. The others are for ggml's own CMake project, which is not used here.
     ggml::cmake(&project, &build, &[&QUICK[..3], &[prefix_path, &llama_rn]].concat(), &["all"])?;
     on_each_target(setup, &build.join("multiply-with-llama-rn"), &[], "all 16384 sums are right", MACS)
 }

@@ -59,7 +59,7 @@ pub fn speech(dir: &Path) -> Result<PathBuf> {
     spoken.context("on Debian, install flite").map(|()| path)
 }
 
-/// Gives the model's file, which is fetched and converted once.
+/// Gives the cached file of OpenAI's smallest Whisper in whisper.cpp's format, which is fetched and converted if need be.
 pub fn model() -> Result<PathBuf> {
     let dir = ggml::dir_for("whisper", REPOSITORY)?;
     let _lock = ggml::lock(&dir)?;
@@ -73,6 +73,8 @@ pub fn model() -> Result<PathBuf> {
     Ok(path)
 }
 
+/// Downloads the file `name` of Whisper's repository on the Hugging Face hub, through a temporary file in `dir`, and gives its
+/// bytes. curl gives up on a transfer that stalls for 60 seconds.
 fn fetch(name: &str, dir: &Path) -> Result<Vec<u8>> {
     let hub = std::env::var("HF_ENDPOINT").unwrap_or("https://huggingface.co".into());
     let file = tempfile::NamedTempFile::new_in(dir)?;
@@ -87,7 +89,8 @@ fn put(out: &mut Vec<u8>, numbers: impl IntoIterator<Item = usize>) {
     out.extend(numbers.into_iter().flat_map(|number| (number as u32).to_le_bytes()));
 }
 
-/// Makes whisper.cpp's file, which has a header, the mel filters, the vocabulary and the tensors. Downloads pass through `dir`.
+/// Fetches Whisper's checkpoint, and makes the bytes of whisper.cpp's model file from it: a header, the mel filters, the
+/// vocabulary and the tensors. `put` writes numbers as 32-bit words. Downloads pass through `dir`.
 fn convert(dir: &Path) -> Result<Vec<u8>> {
     /// "ggml".
     const MAGIC: usize = 0x6767_6d6c;
@@ -108,6 +111,7 @@ fn convert(dir: &Path) -> Result<Vec<u8>> {
 
     let ids: HashMap<String, usize> = serde_json::from_value(json("vocab.json")?)?;
     let tokens = BTreeMap::from_iter(ids.iter().map(|(token, id)| (id, token)));
+    // The vocabulary spells each byte as a letter, and the file has the bytes themselves.
     let byte_of = bytes_by_letter();
     put(&mut out, [tokens.len()]);
     for token in tokens.values() {
@@ -116,9 +120,10 @@ fn convert(dir: &Path) -> Result<Vec<u8>> {
     }
 
     for (name, tensor) in SafeTensors::deserialize(&fetch("model.safetensors", dir)?)?.iter() {
+        // A tensor gets whisper.cpp's name for it. The checkpoint is in F32, and its matrices become F16.
         let name = NAMES.iter().fold(name.to_owned(), |name, (theirs, ours)| name.replacen(theirs, ours, 1));
         let is_f16 = tensor.shape().len() > 1 && !name.ends_with("positional_embedding");
-        // Innermost first. A convolution's bias is a column.
+        // The file has the dimensions innermost first. A convolution's bias is a column.
         let mut shape = Vec::from_iter(tensor.shape().iter().rev().copied());
         if name.contains("conv") && name.ends_with("bias") {
             shape.insert(0, 1);

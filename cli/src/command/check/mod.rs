@@ -55,12 +55,12 @@ struct References {
 
 impl References {
     /// Evaluates the start of `text` with the model at `path`, on the CPU and then exactly. It takes the tokens that
-    /// `--tokens` asks for, or else `usual_tokens` or as many as there is room and text for.
+    /// `--tokens` asks for, or else `default_tokens` or as many as there is room and text for.
     /// llama.cpp uses any accelerator that it knows of, so this must be done before the target is registered.
-    fn compute(args: &Args, path: &Path, text: &str, batching: llama::Args, usual_tokens: usize) -> Result<Self> {
+    fn compute(args: &Args, path: &Path, text: &str, batching: llama::Args, default_tokens: usize) -> Result<Self> {
         let cpu_target = Target::cpu()?;
         let model = Model::load_any(path, &cpu_target, batching.split_mode)?;
-        let wanted = args.tokens.map_or(usual_tokens, |count| count as usize);
+        let wanted = args.tokens.map_or(default_tokens, |count| count as usize);
         let mut tokens = model.tokenise(model.start_beyond(text, wanted.min(model.context_limit())));
         let available = tokens.len().min(model.context_limit());
         ensure!(
@@ -83,7 +83,7 @@ impl References {
         let cpu = evaluate(model, args.cpu_ubatch.unwrap_or(batching.ubatch), "Evaluating on the CPU")?;
         // While this lives, a model that is loaded for the CPU has its products computed in fp32.
         let _device = Exact::register();
-        // It expands the weights for each batch, so small ones would be slow.
+        // That device expands the weights anew for each batch, so it gets long batches whatever `--ubatch` is.
         let exact = evaluate(
             Model::load_any(path, &cpu_target, batching.split_mode)?,
             FULL_TOKENS as u32,
@@ -102,6 +102,7 @@ pub fn run(args: &Args, output: &mut Output) -> Result<()> {
     let path = args.model.path()?;
     let tolerance = target.tolerance();
     let batching = args.batching.resolved(&target);
+    // By default, a slow simulator or short batches get fewer tokens.
     let is_full = tolerance.full_length && batching.ubatch as usize >= FULL_TOKENS;
     let references =
         References::compute(args, &path, &text, batching, if is_full { FULL_TOKENS } else { SHORT_TOKENS })?;
