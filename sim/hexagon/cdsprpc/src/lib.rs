@@ -23,6 +23,8 @@ unsafe extern "C" {
     safe fn atexit(function: extern "C" fn()) -> c_int;
 }
 
+/// The simulator's settings, from the environment. `variable` and `switch` read `HEXROCK_SIM` with the given suffix, so the
+/// empty suffix is the variable that names the chip.
 fn config_from_variables() -> Result<Config, Box<dyn Error>> {
     let mut config = Config::new(variable("")?.unwrap_or(Chip::V79));
     config.platform = config.platform.with_variables()?;
@@ -52,7 +54,8 @@ fn config_from_variables() -> Result<Config, Box<dyn Error>> {
     Ok(config)
 }
 
-/// Makes the simulator, and arranges its mishaps and its report at exit.
+/// Makes the simulator, and arranges its report at exit. Each entry of `HEXROCK_SIM_INJECT`, such as `crash@40`, injects a
+/// fault after that many calls of the library.
 fn start() -> Result<Simulator, Box<dyn Error>> {
     let simulator = Simulator::new(config_from_variables()?)?;
     for entry in variable::<String>("_INJECT")?.iter().flat_map(|entries| entries.split(',')) {
@@ -88,7 +91,8 @@ fn report(simulator: &Simulator) -> String {
     Value::Object(report).to_string()
 }
 
-/// Prints the warnings and the profile, and writes the statistics.
+/// Runs at exit. It prints the warnings and the profile, and writes the statistics to the file that `HEXROCK_SIM_STATS`
+/// names.
 extern "C" fn finish() {
     let Some(simulator) = simulator() else { return };
     for warning in simulator.warnings() {

@@ -52,7 +52,8 @@ impl CodeCache {
         Some(&self.recent[bucket(pc)]).filter(|packet| packet.pc == pc)
     }
 
-    /// Makes [`Self::get`] find the packet at `pc`, which is translated if it is new.
+    /// Makes [`Self::get`] find the packet at `pc`, which is translated if it is new. `all` keeps every translated packet,
+    /// and `recent` is the direct-mapped table in front of it, in which `get` looks.
     #[cold]
     #[inline(never)]
     pub(crate) fn fill<B: Bus>(&mut self, bus: &mut B, pc: u32) -> Result<(), Fault<B::Error>> {
@@ -68,7 +69,8 @@ impl CodeCache {
         Ok(())
     }
 
-    /// Translates a packet, or a host call if there are no words.
+    /// Translates the packet at `pc`, and appends its steps to `ops`. With no `words`, `pc` is the address of a function
+    /// that the simulator implements itself (a host call).
     fn translate(&mut self, words: &[u32], pc: u32) -> Result<Packet, CodeError> {
         let (packet, ops) = if words.is_empty() {
             lower::host_call()
@@ -81,7 +83,7 @@ impl CodeCache {
     }
 }
 
-/// The words of the packet at `pc`; none for a host call.
+/// Reads the words of the packet at `pc`. There are none if `pc` is a function that the simulator implements itself.
 fn fetch<B: Bus>(bus: &mut B, pc: u32) -> Result<Vec<u32>, Fault<B::Error>> {
     if !pc.is_multiple_of(4) {
         return Err(Fault::Code(CodeError::MisalignedPc));

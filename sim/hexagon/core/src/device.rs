@@ -7,7 +7,9 @@ use crate::{Bus, CacheOp, DmaOp, Hazard, HmxWord, Thread};
 const LINE: u32 = 32;
 
 impl Thread {
-    /// Runs one such step. Those that have no result return from the middle.
+    /// Runs one of the rarer steps that need the bus: an atomic access, cache control, DMA, HMX or a counter. `a` and `b`
+    /// are the instruction's first two operands. `op.aux` is an atomic's size, the count of HMX instructions, or the
+    /// counter's register. A step with a result reaches the end, where that is written, and the others return early.
     #[inline(never)]
     pub(crate) fn device<B: Bus>(&mut self, device: Device, op: &Op, bus: &mut B) -> Result<(), B::Error> {
         let a = self.word(op, 0);

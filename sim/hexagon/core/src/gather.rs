@@ -6,7 +6,8 @@ use crate::{Bus, Thread};
 use bytemuck::{cast, cast_ref};
 
 impl Thread {
-    /// Lines up an offset with each element, and moves the elements.
+    /// Runs an HVX gather or scatter, whose source 2 has a byte offset for each element. `op.aux` is the element's size in
+    /// bytes, plus `WIDE_OFFSETS` if halfwords have 32-bit offsets in a pair of vectors.
     pub(crate) fn gather_or_scatter<B: Bus>(&mut self, device: Device, op: &Op, bus: &mut B) -> Result<(), B::Error> {
         let offsets: [&[u32; 32]; 2] = op.src[2].map(|index| cast_ref(&self.v[vector_index(index)]));
         if op.aux == 4 {
@@ -21,7 +22,9 @@ impl Thread {
         self.move_elements::<B, 2>(device, op, bus, &offsets)
     }
 
-    /// Moves elements of `SIZE` bytes. The mask enables single bytes, and an element beyond the region is dropped.
+    /// Gathers or scatters elements of `SIZE` bytes, each at its offset into a region of VTCM. Source 0 is the region's
+    /// address, source 1 its last offset, and source 3 the mask and the data. The mask enables single bytes, and an element
+    /// beyond the region is dropped.
     fn move_elements<B: Bus, const SIZE: usize>(
         &mut self,
         device: Device,

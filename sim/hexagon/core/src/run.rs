@@ -30,6 +30,9 @@ impl Thread {
         self.run_packets(code, bus)
     }
 
+    /// The simulator's inner loop. It runs packets, translating each on first use, until the deadline, a fault, or a
+    /// function that the simulator implements itself. A step with a handler computes, a guard skips `aux` steps if its
+    /// condition fails, and the others use the bus.
     #[inline(always)]
     fn run_packets<B: Bus>(&mut self, code: &mut CodeCache, bus: &mut B) -> Result<Stop<B::Error>, Fault<B::Error>> {
         let timing = code.config.timing;
@@ -80,7 +83,8 @@ impl Thread {
         }
     }
 
-    /// Where a packet with a branch or the end of a loop goes, unless it is to the next.
+    /// Where a packet with a branch or the end of a hardware loop goes, or `None` for the next packet. A taken branch costs
+    /// `branch_cycles`. The field `LPCFG` counts down the trips of a pipelined loop's prologue.
     #[inline(always)]
     fn follow(&mut self, packet: &Packet, branch_cycles: u32) -> Option<u32> {
         if let Some(target) = self.branch.take() {
@@ -106,6 +110,9 @@ impl Thread {
         None
     }
 
+    /// Runs a step that uses the bus. Source 2 is the data of a store, and source 3 its mask. A vector's address is source
+    /// 0, aligned by the mask in `aux`. Vector loads and stores are noted, so that a qfloat that went through memory is
+    /// recognised.
     #[inline(always)]
     fn access<B: Bus>(&mut self, op: &Op, bus: &mut B) -> Result<(), B::Error> {
         match op.kind {

@@ -99,7 +99,7 @@ impl Default for Thread {
 }
 
 impl Thread {
-    /// A thread whose registers and clock are all zero.
+    /// A thread whose registers and clock are all zero, and whose vectors hold no qfloat.
     pub fn new() -> Self {
         Self {
             v: Zeroable::zeroed(),
@@ -178,7 +178,8 @@ impl Thread {
         Counters { bus_cycles: self.at.stalled, ..self.counters }
     }
 
-    /// A hash of the PC and the general, predicate and loop registers. A loop that keeps it is making no progress.
+    /// A hash of the PC and the general, predicate and loop registers. A loop that keeps it is making no progress. Each
+    /// register is multiplied by its own odd key.
     pub fn fingerprint(&self) -> u64 {
         let hash = |words: &[u32], keys: &[u64]| {
             words.iter().zip(keys).fold(0u64, |sum, (&word, key)| sum.wrapping_add(key.wrapping_mul(word.into())))
@@ -226,7 +227,9 @@ impl Thread {
         }
     }
 
-    /// Remembers that a qfloat was stored, or forgets the one that plain data has now replaced.
+    /// Notes that vector register `index` was stored at `address`. A qfloat loses its hidden bits in memory, so the store
+    /// is remembered, with a hash of the data, for a later load to recognise. Plain data replaces what was remembered
+    /// there.
     fn note_spill(&mut self, address: u32, index: usize) {
         self.spills.resize(SPILLS, Spill::default());
         let origin = self.moved(self.origin[index]);
@@ -247,7 +250,9 @@ impl Thread {
         };
     }
 
-    /// Notes a `pause`, `dmpoll` or `dmwait`. A loop may hold two of them.
+    /// Notes a `pause`, `dmpoll` or `dmwait`, and decides whether the thread is spinning: back at the same one within a few
+    /// packets, with no work in between. A loop may hold two of them, so `waits` has the address and packet count of the
+    /// last two.
     pub(crate) fn note_wait(&mut self) {
         let pc = self.at.pc;
         let packet = self.counters.packets;

@@ -86,7 +86,9 @@ pub(crate) fn first_not_finite(set: &BiasSet) -> Option<usize> {
     floats.find(|offset| is_not_finite(set[offset + 1]))
 }
 
-/// A set for floats from before v73, in the later form. It has no scale, and only zeros and an fp16 bias are understood.
+/// Rewrites a bias set for floats from before v73 in the later form, by giving each column a scale of 1. A set has a low
+/// word for each column, and then a high one. The old form has no scale, and is refused unless all is zero but an fp16 bias
+/// in the top of each low word.
 pub(crate) fn modernise(set: &BiasSet) -> Result<BiasSet, Refusal> {
     let mut modern = *set;
     for (index, word) in modern.as_chunks_mut::<4>().0.iter_mut().enumerate() {
@@ -105,7 +107,8 @@ pub(crate) fn modernise(set: &BiasSet) -> Result<BiasSet, Refusal> {
     Ok(modern)
 }
 
-/// An fp16 among a column's parameters, with its further fraction bits. The top exponent is read like any other.
+/// A number among a column's 64 bits of `parameters`: the fp16 in the field `half`, whose fraction goes on in the field
+/// `extra`. The top exponent is read like any other, so there is no infinity or NaN.
 #[inline(always)]
 fn long_half(parameters: u64, [half, extra]: [Field; 2]) -> f64 {
     const HALF_FRACTION: u64 = 10;
@@ -131,8 +134,9 @@ fn cut(value: f64, digits: u32) -> f64 {
     f64::from_bits((bits | ((bits & lost) + lost)) & !lost)
 }
 
-/// Writes `±scale · shape(sum + input bias) + output bias` as fp16. `overflow` is the magnitude that stands for a
-/// result too large.
+/// Converts a float accumulator into a tile of fp16: `±scale · shape(sum + input bias) + output bias`, with each column's
+/// parameters from `set`. With `clamp`, negative results become 0. `overflow` is the magnitude that stands for a result too
+/// large, and the first such result is reported.
 pub(crate) fn halves(
     sums: &Accumulator,
     set: &BiasSet,
@@ -189,8 +193,10 @@ fn cell(sum: f64) -> i32 {
     (sum + (3u64 << 51) as f64).to_bits() as i32
 }
 
-/// The `2x1` convert. It joins each odd row's sum to a 256th of the even row's, and writes about
-/// `(that + input bias) · 2^(E − 16) · S / 2048` in 16 bits, truncated unless [`integer::ROUNDS`] is set.
+/// Converts an integer accumulator into a tile of 16-bit results, as the `2x1` store does for activations that were split
+/// into two rows of bytes. It adds a 256th of each even row's sum to the odd row's, and writes about
+/// `(that + input bias) · 2^(E − 16) · S / 2048`, truncated unless [`integer::ROUNDS`] is set. E and S are the column's
+/// exponent and scale in `set`. With `clamp` the result saturates, and otherwise it wraps.
 pub(crate) fn halfwords(sums: &Accumulator, set: &BiasSet, clamp: bool, to: &mut [u8; TILE]) -> Result<(), Refusal> {
     /// The bits of the intermediate below its point. 1 stands for 65,536 steps of the result.
     const FRACTION: u32 = 24;
@@ -228,9 +234,12 @@ pub(crate) fn halfwords(sums: &Accumulator, set: &BiasSet, clamp: bool, to: &mut
     Ok(())
 }
 
-/// Gives about `(sum + input bias) · 2^(E − 24) · S / 2048`, truncated to a byte, row after row.
+/// Converts an integer accumulator into bytes, row after row: about `(sum + input bias) · 2^(E − 24) · S / 2048`,
+/// truncated. E and S are the column's exponent and scale in `set`. With `clamp` the result saturates, and otherwise it
+/// wraps.
 ///
-/// `cvt.ub` works from the middle of a step of the 13-bit intermediate (`centred`); the fused stores do not.
+/// The hardware shifts the sum to an intermediate of 13 bits and a sign before it scales it. `cvt.ub` adds half a step to
+/// that (`centred`), and the stores that convert by themselves do not.
 pub(crate) fn bytes(sums: &Accumulator, set: &BiasSet, clamp: bool, centred: bool) -> Result<[u8; TILE], Refusal> {
     /// The exponent that leaves a sum unshifted.
     const NEUTRAL_EXPONENT: u64 = 20;
@@ -276,7 +285,8 @@ pub(crate) fn bytes(sums: &Accumulator, set: &BiasSet, clamp: bool, centred: boo
     Ok(result)
 }
 
-/// Writes the result of [`bytes`] in the given order.
+/// Writes a tile of bytes, given row after row, in `layout`. Unless that is the same, each 128 bytes hold four rows, with a
+/// word for each channel.
 pub(crate) fn arrange(rows: &[u8; TILE], layout: Layout, to: &mut [u8; TILE]) {
     if layout == Layout::ByteRows {
         return to.copy_from_slice(rows);

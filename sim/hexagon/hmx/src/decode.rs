@@ -65,6 +65,8 @@ pub fn first_version(word: u32) -> Option<u32> {
     Some(if is_split { 73 } else { 68 })
 }
 
+/// What an HMX instruction word asks for, unless the simulator lacks it. `LOADS` is the major opcode of those that read
+/// memory. The number of a bias load or store is its bytes. A store that retains leaves the accumulator as it is.
 pub(crate) fn decode(word: u32) -> Result<Opcode, Refusal> {
     use {Element::*, Layout::*, Opcode::*};
 

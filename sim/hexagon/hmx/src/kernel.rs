@@ -59,7 +59,7 @@ pub(crate) fn round_to_halves(singles: &[f32; TILE / 2], to: &mut [u8; TILE]) {
     dispatch!(round_to_halves(singles, to))
 }
 
-/// The offset of the first halfword that has all the bits of `infinity`.
+/// The byte offset of the first 16-bit float that is an infinity or a NaN. `infinity` is the mask of the format's exponent.
 pub(crate) fn first_not_finite(bytes: &[u8], infinity: u16) -> Option<usize> {
     let exponents = bytes.as_chunks().0.iter().map(|&pair| u16::from_le_bytes(pair) & infinity);
     // A maximum has no early exit, so it compiles to SIMD.
@@ -84,6 +84,8 @@ mod portable {
         body()
     }
 
+    /// Widens a tile of activations to `f32`, in memory order. `element` is the type of the weights that they are to meet:
+    /// floats go with the same type, and integers with unsigned bytes.
     #[inline(always)]
     pub fn load_activations(to: &mut Activations, element: Element, tile: &[u8; TILE]) {
         let halves = to.0.iter_mut().zip(tile.as_chunks().0.iter().map(|&pair| u16::from_le_bytes(pair)));
@@ -94,6 +96,8 @@ mod portable {
         }
     }
 
+    /// Widens a tile of weights to `f32`, by channel and then column. A word holds 2, 4 or 8 consecutive channels of a
+    /// column.
     #[inline(always)]
     pub fn load_weights(to: &mut Weights, element: Element, bytes: &[u8]) {
         match element {
@@ -113,7 +117,8 @@ mod portable {
             .for_each(|(to, &single)| *to = f16::from_f32(single).to_le_bytes());
     }
 
-    /// `weight` takes the `k`th of the `PER_WORD` channels in a word.
+    /// Widens a tile of weights, in which each 128 bytes have a word for each of the 32 columns, with `PER_WORD`
+    /// consecutive channels. `weight` gives the value of the `k`th of those in a word.
     #[inline(always)]
     fn unpack<const PER_WORD: usize>(to: &mut Weights, bytes: &[u8], weight: impl Fn(i32, usize) -> f32) {
         for (channels, vector) in to.0.as_chunks_mut::<PER_WORD>().0.iter_mut().zip(bytes.as_chunks::<128>().0) {
@@ -125,6 +130,8 @@ mod portable {
         }
     }
 
+    /// Adds the product of a tile of activations and one of weights to `sums`. A cell's 32 products are summed in `f32`, in
+    /// the order of the channels, so that the bits are those of the AVX2 form.
     pub fn multiply_add(layout: Layout, activations: &Activations, weights: &Weights, sums: &mut Accumulator) {
         for (row, cells) in sums.0[..layout.rows()].iter_mut().enumerate() {
             let mut partial = [0f32; CHANNELS];
@@ -154,6 +161,7 @@ mod avx2 {
         body()
     }
 
+    /// Widens a tile of activations to `f32`, in memory order. Only fp16 has a loop of its own in AVX2.
     #[target_feature(enable = "avx2,fma,f16c")]
     pub fn load_activations(to: &mut Activations, element: Element, tile: &[u8; TILE]) {
         if element != Element::Half {
@@ -164,6 +172,7 @@ mod avx2 {
         }
     }
 
+    /// Widens a tile of weights to `f32`, by channel and then column. Only fp16 has a loop of its own in AVX2.
     #[target_feature(enable = "avx2,fma,f16c")]
     pub fn load_weights(to: &mut Weights, element: Element, bytes: &[u8]) {
         if element != Element::Half {
@@ -197,8 +206,9 @@ mod avx2 {
         }
     }
 
-    /// Two rows at a time: eight sums hide the latency of two multiply-add units. Neighbouring channels are `STEP`
-    /// elements apart, and an odd row starts `ODD` after the even one.
+    /// Adds the product of a tile of activations and one of weights to `sums`, two rows at a time: their eight vectors of
+    /// sums hide the latency of two multiply-add units. Among the activations, neighbouring channels are `STEP` elements
+    /// apart, and an odd row starts `ODD` after the even one.
     #[target_feature(enable = "avx2,fma,f16c")]
     fn product<const STEP: usize, const ODD: usize>(
         layout: Layout,

@@ -60,7 +60,9 @@ impl Layout {
         }
     }
 
-    /// The row and channel of an offset. The low bits of the activation's registers are packed the same way.
+    /// The row and channel of the element at a byte offset in a tile, of which only the bits within a tile count. Where two
+    /// or four rows share words, each 128 bytes have a word for each channel. The low bits of a multiply's registers are
+    /// packed the same way.
     pub fn position(self, bits: u32) -> (usize, usize) {
         let offset = bits as usize % TILE;
         match self {

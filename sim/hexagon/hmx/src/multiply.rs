@@ -95,7 +95,9 @@ impl Multiply {
         (self.element.kind() == Kind::Float).then(|| kernel::first_not_finite(bytes, infinity))?
     }
 
-    /// Converts a tile, moved up by `down` rows and zero outside `channels`.
+    /// Widens activation tile number `tile` into `scratch`, with zeros outside `channels`. For a convolution's tap along y,
+    /// each row is taken from `down` steps further along y, which may be in the tile below. Gives the place in VTCM of the
+    /// first value that is not finite.
     fn load_activations(
         &self,
         vtcm: &[u8],
@@ -127,7 +129,8 @@ impl Multiply {
         Some(("activation", start + layout.offset(row, channel)))
     }
 
-    /// Converts the weights of `channels`, which are all of `bytes`, and makes the rest zero.
+    /// Widens a tile of weights into `scratch`, negated if the instruction says so. `bytes` has only those of `channels`,
+    /// and the other channels become zero.
     fn load_weights(&self, bytes: &[u8], channels: &Range<usize>, scratch: &mut Scratch) {
         if channels.len() == CHANNELS {
             scratch.weights.load(self.element, bytes);
@@ -141,7 +144,9 @@ impl Multiply {
         }
     }
 
-    /// Adds the product to the current accumulator, which comes first, and to the other.
+    /// Carries out the multiply, tile by tile, and adds it to `sums`: HMX's current accumulator and its other one. In
+    /// general it is a convolution, whose filter has taps along x and y, and a product of matrices has just one. Gives the
+    /// place in VTCM of the first operand that is not finite.
     pub fn run(&self, vtcm: &[u8], mut sums: [&mut Accumulator; 2], scratch: &mut Scratch) -> Option<NotFinite> {
         let weights = &vtcm[self.weights..][..self.weight_bytes()];
         let mut found = self.first_not_finite(weights).map(|offset| ("weight", self.weights + offset));
@@ -170,7 +175,9 @@ impl Multiply {
         found
     }
 
-    /// Adds a tile product `right` steps further along x.
+    /// Adds the product of the tiles in `scratch` to accumulator `group`, for a convolution's tap along x: each row's terms
+    /// go to the row `right` steps further along x. Those that pass the tile's edge go to the other accumulator, or are
+    /// dropped.
     #[inline(never)]
     fn add_moved(&self, group: usize, right: usize, scratch: &Scratch, sums: &mut [&mut Accumulator; 2]) {
         let mut product = Accumulator::ZERO;

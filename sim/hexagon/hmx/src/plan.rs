@@ -86,7 +86,8 @@ pub struct Operation {
 }
 
 impl Operation {
-    /// Decodes and checks the HMX instructions of one packet, given in address order. `vtcm` is where VTCM is mapped.
+    /// Decodes and checks the HMX instructions of one packet, given in address order. `vtcm` is where VTCM is mapped. A
+    /// packet has one of them, or the activation and the weights of a multiply, and they must end it.
     pub fn plan(capabilities: Capabilities, words: &[Word], vtcm: Range<u32>) -> Result<Self, Refusal> {
         for &Word { word, .. } in words {
             if let Some(since) = first_version(word).filter(|&since| since > capabilities.version) {
@@ -129,7 +130,8 @@ impl Operation {
         }
     }
 
-    /// If it is a multiply, its mode and how many products of 32 × 32 × 32 it makes. Its time follows from those.
+    /// If it is a multiply, its mode and how many products of 32 × 32 × 32 it makes. Its time follows from those. `passes`
+    /// is how often each activation is used: once for each tap of the filter and each 32 columns of weights.
     pub fn products(&self) -> Option<(Mode, u32)> {
         let Action::Multiply(multiply) = &self.action else { return None };
         let mode = match (multiply.layout.kind(), multiply.columns) {
@@ -160,7 +162,9 @@ fn require(holds: bool, operand: &'static str, value: u32, reason: &'static str)
 }
 
 impl Planner {
-    /// The offset of an operand in VTCM.
+    /// The offset in VTCM of `length` bytes at `address`, which `operand` names in reports. An operand that crosses a
+    /// multiple of `OLD_PAGE` can fault before v73, and is refused there. Crossing one of `PAGE` is only noted, as chips
+    /// may differ.
     fn locate(&mut self, operand: &'static str, address: u32, length: u64) -> Result<usize, Refusal> {
         let end = u64::from(address) + length;
         if address < self.vtcm.start || end > self.vtcm.end.into() {
@@ -194,7 +198,8 @@ impl Planner {
         self.locate("output", rs, TILE as u64)
     }
 
-    /// Reads the register of a `cvt`.
+    /// Reads the control bits in `rs`, the register of a `cvt` instruction, which converts an accumulator of that `kind`.
+    /// Bits whose effect is not simulated are refused.
     fn conversion(&self, kind: Kind, rs: u32) -> Result<Conversion, Refusal> {
         let of_this_kind = if kind == Kind::Float { control::FINITE } else { control::IGNORED };
         let known = control::RETAIN | control::NO_CLAMP | control::BIAS_SET | of_this_kind;
@@ -209,7 +214,9 @@ impl Planner {
         })
     }
 
-    /// An instruction that is alone in its packet, as all are but the two of a multiply.
+    /// Plans an instruction that is the only one of HMX's in its packet, as all are but the two of a multiply. `rs` is the
+    /// value of its first register: an address, or the control bits of `cvt`. A store that converts by itself always uses
+    /// bias set 0.
     fn single(&mut self, Word { word, rs, .. }: Word) -> Result<Action, Refusal> {
         Ok(match decode(word)? {
             Opcode::Activation(..) | Opcode::Weight(..) => return Err(Refusal::Unpaired),
@@ -232,6 +239,8 @@ impl Planner {
         })
     }
 
+    /// Plans a multiply, which is two instructions in one packet: one names the activations, and the next the weights. Both
+    /// must be floats, or both integers.
     fn multiply(&mut self, activation: Word, weight: Word) -> Result<Multiply, Refusal> {
         let (layout, reach, element, columns) = match (decode(activation.word)?, decode(weight.word)?) {
             (Opcode::Activation(layout, reach), Opcode::Weight(element, columns)) => (layout, reach, element, columns),
@@ -248,7 +257,12 @@ impl Planner {
         Ok(multiply)
     }
 
-    /// Fills in all but the weights' own fields.
+    /// Reads the registers Rs and Rt of a multiply's activation instruction. The weights' address and sign are left for
+    /// `weights`.
+    ///
+    /// HMX is made for convolutions: a tile's rows are places in an image, whose x and y share the bits of a row's number.
+    /// `reach` says whether it reads one tile with every tap of a filter, one with a single tap, or several as further
+    /// channels.
     fn activation(
         &mut self,
         Word { rs, rt, .. }: Word,
@@ -310,7 +324,9 @@ impl Planner {
         })
     }
 
-    /// Fills in the rest. Rs is the address of the weights, and Rt the offset of their last byte.
+    /// Completes `multiply` from the registers of its weight instruction. Rs is the address of the weights, with flags in
+    /// its low bits, and Rt the offset of their last byte. It is refused if that range has fewer bytes than the activations
+    /// call for.
     fn weights(&mut self, Word { rs, rt, .. }: Word, multiply: &mut Multiply) -> Result<(), Refusal> {
         let known = match multiply.element.kind() {
             Kind::Float if self.version >= 81 => NEGATE | BFLOAT,

@@ -57,7 +57,8 @@ pub struct Unit {
 }
 
 impl Unit {
-    /// A unit in which nothing has been cleared or loaded.
+    /// A matrix unit in which nothing has been cleared or loaded. It has a bank of two accumulators for floats and one for
+    /// integers, and four bias sets.
     pub fn new(capabilities: Capabilities) -> Self {
         Self {
             capabilities,
@@ -76,7 +77,8 @@ impl Unit {
         self.converted_kind = None;
     }
 
-    /// Carries out an operation, and returns the first thing about it, if any, that a strict simulator should stop on.
+    /// Carries out an operation on `vtcm`. Gives the first doubt about it, if there is one: something after which a chip
+    /// might differ from the simulator, such as an overflow or an accumulator that was never cleared.
     ///
     /// # Panics
     ///
@@ -113,6 +115,8 @@ impl Unit {
         Ok(operation.doubt.or(doubt))
     }
 
+    /// Adds a multiply to the accumulators of its kind, and reports any operand that is not finite. `base` is the address
+    /// of `vtcm`. On a chip without float multipliers, a float multiply silently adds nothing.
     fn multiply(&mut self, multiply: &Multiply, base: u32, vtcm: &[u8]) -> Option<Doubt> {
         let kind = multiply.layout.kind();
         if kind == Kind::Float && !self.capabilities.float {
@@ -127,6 +131,8 @@ impl Unit {
         Some(Doubt::NotFinite { operand, address: base + offset as u32 })
     }
 
+    /// Makes the other accumulator of this kind, float or integer, the current one. A program can then rely on those of the
+    /// other kind only if both are zero.
     fn swap(&mut self, kind: Kind) {
         let bank = &mut self.banks[kind as usize];
         bank.sums.swap(0, 1);
@@ -138,7 +144,10 @@ impl Unit {
         }
     }
 
-    /// Reads the current accumulator out. `fused` is the order of a store that converts; `cvt` has none.
+    /// Converts the current accumulator into a tile, and then clears it and swaps unless it is to be retained. `fused` is
+    /// the layout of a store that converts by itself, and `None` for `cvt`. Gives any reason why a chip might differ: state
+    /// that was never set, or else a value that is not finite. A float overflow saturates from v73 to v79, and is a NaN on
+    /// other chips.
     fn convert(
         &mut self,
         how: Conversion,

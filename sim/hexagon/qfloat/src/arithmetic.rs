@@ -5,7 +5,8 @@ use crate::lanes::{build_qfloat, read};
 use crate::simd::{Words, specialise};
 use crate::{Flavour, Qfloat, Source, Vector, parallel};
 
-/// Computes a register. A widening multiply takes the even operand lanes if `parity` is 0 and the odd ones if it is 1.
+/// Applies a qfloat operation to whole registers, `W::LANES` words at a time. A widening multiply takes the even operand
+/// lanes if `parity` is 0 and the odd ones if it is 1. For any other operation `parity` is 0.
 #[inline(always)]
 fn compute<W: Words>(flavour: Flavour, operation: Operation, a: Source<'_>, b: Source<'_>, parity: u32) -> Qfloat {
     build_qfloat::<W>(

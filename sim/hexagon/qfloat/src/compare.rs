@@ -30,6 +30,8 @@ enum Test {
     Equal,
 }
 
+/// Compares two vectors of IEEE floats, lane by lane. The predicate has a bit for each byte, which is set in the lanes that
+/// pass `test`. A NaN passes none.
 #[inline(always)]
 fn compare<W: Words>(flavour: Flavour, format: Format, u: &Vector, v: &Vector, test: Test) -> Predicate {
     let masks = build(
@@ -51,7 +53,7 @@ fn compare<W: Words>(flavour: Flavour, format: Format, u: &Vector, v: &Vector, t
     predicate
 }
 
-/// The larger or smaller of each pair of lanes, with −0 below +0. A lone NaN wins.
+/// The larger or smaller of each pair of lanes of IEEE floats, with −0 below +0. If just one is a NaN, that is the result.
 #[inline(always)]
 fn extreme<W: Words>(flavour: Flavour, format: Format, u: &Vector, v: &Vector, larger: bool) -> Vector {
     build(

@@ -60,7 +60,8 @@ pub fn vconv_hf_h(u: &Vector) -> Vector {
     map!(HF, u, |lane| integer_to_half(lane.bits))
 }
 
-/// No halfword is subnormal or too large, so this is its `f32` with the last 13 bits rounded off.
+/// The fp16 nearest to each 16-bit integer. None is subnormal or too large, so this is its `f32` with the exponent's bias
+/// changed and the last 13 bits rounded off.
 #[inline(always)]
 fn integer_to_half<W: Words>(integer: W) -> W {
     const DROPPED: u32 = SF.fraction - HF.fraction;
@@ -73,7 +74,8 @@ fn integer_to_half<W: Words>(integer: W) -> W {
     rounded.max(0) | integer & !HF.magnitude()
 }
 
-/// IEEE lanes as integers of the same width. Infinity and NaN saturate like any other large number.
+/// IEEE lanes as integers of the same width. Infinity and NaN saturate like any other large number. It rounds to `nearest`
+/// even, or else toward zero. The lanes are read by the legacy rules, which know no special values.
 #[inline(always)]
 fn to_integer<W: Words>(format: Format, lane: Lane<W>, nearest: bool) -> W {
     let Number { held, exponent, negative, .. } = Number::read(Flavour::Legacy, format, lane);

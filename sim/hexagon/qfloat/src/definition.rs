@@ -37,6 +37,9 @@ struct Number {
 }
 
 impl Number {
+    /// Takes one lane of IEEE float or qfloat apart, into an exact significand and exponent. `residue` is the side of that
+    /// on which the value lay before it was rounded, which only an extended `qf32` knows: it was inexact if Q differs from
+    /// R.
     fn read(flavour: Flavour, format: Format, lane: Lane) -> Self {
         let (One(bits), One(hidden)) = (lane.bits, lane.hidden);
         let negative = bits < 0;
@@ -81,6 +84,8 @@ impl Number {
         number
     }
 
+    /// −0 at that exponent, as a negative IEEE operand is read. Adding it changes no value, so unary operations are such
+    /// sums.
     fn negative_zero(exponent: i32) -> Self {
         Self {
             class: Class::Finite,
@@ -118,7 +123,8 @@ struct Exact {
     deferred: bool,
 }
 
-/// One lane of an instruction with a qfloat result.
+/// The reference for one lane of an instruction with a qfloat result. A unary one ignores `b`, and adds −0 so as to
+/// normalise.
 pub(crate) fn compute(flavour: Flavour, operation: Operation, a: Lane, b: Lane) -> Lane {
     let a = Number::read(flavour, operation.a, a);
     let b = Number::read(flavour, operation.b, b);
@@ -133,6 +139,8 @@ pub(crate) fn compute(flavour: Flavour, operation: Operation, a: Lane, b: Lane) 
     }
 }
 
+/// The reference for one lane of a qfloat product, which is formed exactly and then rounded. `deferred` says that the
+/// hardware rounds the negated value, and complements the bits afterwards. Zero times infinity is a NaN.
 fn multiply(flavour: Flavour, operation: Operation, a: Number, b: Number) -> Lane {
     let format = operation.result;
     let negative = a.negative != b.negative;
@@ -151,6 +159,8 @@ fn multiply(flavour: Flavour, operation: Operation, a: Number, b: Number) -> Lan
     }
 }
 
+/// The reference for one lane of a qfloat sum, in `format`. The operands are aligned at one exponent, with `GUARD` bits
+/// below the last place, and their sum is rounded. The negation is deferred only if both operands defer theirs.
 fn add(flavour: Flavour, format: Format, a: Number, b: Number) -> Lane {
     if a.class != Class::Finite || b.class != Class::Finite {
         let either = |class, negative| a.is(class, negative) || b.is(class, negative);
@@ -187,7 +197,8 @@ fn add(flavour: Flavour, format: Format, a: Number, b: Number) -> Lane {
     }
 }
 
-/// Picks the nearest odd multiple of the last place, at this exponent or the next.
+/// Rounds an exact result to a legacy qfloat, whose significand always ends in an implied 1. So it picks the nearest odd
+/// multiple of the last place, at this exponent or the next. `value` has `GUARD` bits below that place.
 fn round_legacy(format: Format, Exact { value, exponent, deferred }: Exact) -> Lane {
     let (lowest, highest) = format.exponents(Flavour::Legacy);
     let value = negate_if(deferred, value);
@@ -216,7 +227,8 @@ fn round_legacy(format: Format, Exact { value, exponent, deferred }: Exact) -> L
     format.legacy_lane(One(if deferred { !stored } else { stored } as i32), One(exponent))
 }
 
-/// Truncates, and records in R the increment that rounding to nearest even calls for.
+/// Rounds an exact result to an extended qfloat. The significand is truncated, and the hidden bit R records the increment
+/// that rounding to nearest even calls for. `value` has `GUARD` bits below its last place.
 fn round_extended(format: Format, Exact { value, mut exponent, deferred }: Exact) -> Lane {
     let (lowest, highest) = format.exponents(Flavour::Extended);
     let negative = value < 0;
@@ -248,7 +260,8 @@ fn special(format: Format, lrq: i32, negative: bool) -> Lane {
     format.special_lane(One(lrq), One(-i32::from(negative)))
 }
 
-/// One lane of a conversion from qfloat to IEEE: nearest even, unless the operand knows which way it was rounded.
+/// The reference for one lane of a conversion from qfloat to IEEE. It rounds to nearest, and a tie goes to even unless the
+/// operand's `residue` tells on which side its unrounded value lay.
 pub(crate) fn to_ieee(flavour: Flavour, from: Format, to: Format, lane: Lane) -> One {
     let number = Number::read(flavour, from, lane);
     let all_ones = to.magnitude();

@@ -80,7 +80,8 @@ impl Format {
         if self.width == 32 { 0b1010 } else { 0b10 }
     }
 
-    /// A qfloat's exponent.
+    /// A qfloat's exponent, without its bias. That of an extended `qf32` is wide: a hidden bit makes it nine bits, whose
+    /// codes wrap.
     #[inline(always)]
     pub fn read_exponent<W: Words>(self, flavour: Flavour, lane: Lane<W>) -> W {
         let field = lane.bits & self.top_field();

@@ -6,7 +6,9 @@ use crate::format::{Format, Lane};
 use crate::simd::{WORDS, Words};
 use crate::{Qfloat, Source, Vector};
 
-/// The lanes in the words from `first` on. `half` chooses the even or odd ones if the format has 16 bits.
+/// As many lanes of a register as `W` holds, from its 32-bit word `first` on, with their hidden bits. If the format has 16
+/// bits, `half` is 0 for the even lanes or 1 for the odd. Each is then sign-extended, and has two of its word's four hidden
+/// bits.
 #[inline(always)]
 pub(crate) fn read<W: Words>(source: Source<'_>, format: Format, first: usize, half: u32) -> Lane<W> {
     let bits = W::load(source.data, first);
@@ -18,7 +20,8 @@ pub(crate) fn read<W: Words>(source: Source<'_>, format: Format, first: usize, h
     }
 }
 
-/// Builds a register from `lanes(first, half)`, whose arguments are those of [`read`].
+/// Builds a register with its hidden bits. `lanes(first, half)` gives as many lanes as `W` holds, from word `first` on. If
+/// the format has 16 bits, `half` is 0 for the even lanes and 1 for the odd.
 #[inline(always)]
 pub(crate) fn build_qfloat<W: Words>(format: Format, mut lanes: impl FnMut(usize, u32) -> Lane<W>) -> Qfloat {
     let mut data = [0; 128];
@@ -37,7 +40,8 @@ pub(crate) fn build_qfloat<W: Words>(format: Format, mut lanes: impl FnMut(usize
     Qfloat { data, hidden: W::narrow(&hidden) }
 }
 
-/// [`build_qfloat`] for results without hidden bits.
+/// Builds a register without hidden bits. `lanes(first, half)` gives as many lanes as `W` holds, from word `first` on. If
+/// the format has 16 bits, `half` is 0 for the even lanes and 1 for the odd.
 #[inline(always)]
 pub(crate) fn build<W: Words>(format: Format, lanes: impl Fn(usize, u32) -> W) -> Vector {
     build_qfloat(

@@ -35,6 +35,8 @@ pub(crate) fn log2<W: Words>(value: W) -> W {
 }
 
 impl<W: Words> Number<W> {
+    /// Takes lanes of IEEE float or qfloat apart. `held` is the significand, negated where `deferred` is set. That,
+    /// `negative` and `topmost` (which marks the exponent of infinity and NaN) are masks, of 0 or −1 in each lane.
     #[inline(always)]
     pub fn read(flavour: Flavour, format: Format, lane: Lane<W>) -> Self {
         let negative = lane.bits >> 31;
@@ -61,7 +63,8 @@ impl<W: Words> Number<W> {
         Self { held, exponent, negative, deferred, topmost: exponent.equals(format.exponents(flavour).1) }
     }
 
-    /// Masks of the NaNs and of the infinities.
+    /// Masks of the lanes that are NaN, and of those that are infinite. Both have the top exponent, which `topmost` marks.
+    /// A qfloat has them as the two outermost significands of each sign.
     #[inline(always)]
     pub fn specials(self, format: Format) -> (W, W) {
         let one = 1 << format.fraction;
@@ -93,7 +96,8 @@ fn choose<W: Words>(mask: W, yes: Lane<W>, no: Lane<W>) -> Lane<W> {
     Lane { bits: mask.select(yes.bits, no.bits), hidden: mask.select(yes.hidden, no.hidden) }
 }
 
-/// Some lanes of an instruction with a qfloat result.
+/// An instruction with a qfloat result, for as many lanes as `W` holds. A unary one adds −0, which normalises. Overflows,
+/// infinities and NaNs are dealt with only if some lane may have one.
 #[inline(always)]
 pub(crate) fn compute<W: Words>(flavour: Flavour, operation: Operation, a: Lane<W>, b: Lane<W>) -> Lane<W> {
     let format = operation.result;
@@ -136,6 +140,9 @@ pub(crate) fn compute<W: Words>(flavour: Flavour, operation: Operation, a: Lane<
     if rare { propagate(operation, a, b, overflow_extended(format, unrounded, lane)) } else { lane }
 }
 
+/// The products of some lanes before rounding, with `GUARD` bits below the last place. The lowest is sticky: it is set if
+/// anything below it was lost. `long_product` gives the high bits of a product that does not fit in 32. An extended zero
+/// gets the lowest exponent.
 #[inline(always)]
 fn multiply<W: Words>(flavour: Flavour, operation: Operation, a: Number<W>, b: Number<W>) -> Unrounded<W> {
     // Bring the product from the fraction bits that it has to those that are wanted, with a sticky bit for any that go.
@@ -159,7 +166,8 @@ fn multiply<W: Words>(flavour: Flavour, operation: Operation, a: Number<W>, b: N
     if operation.a.ieee && operation.b.ieee {
         return Unrounded { held: product, exponent, deferred: owed };
     }
-    // The hardware defers by the rule in the definition, which may differ from the negation that the product owes.
+    // The hardware defers a negation if the signs differ, and the other way round if both held significands are negative.
+    // That may differ from the negation that the product owes.
     let deferred = a.negative ^ b.negative ^ (a.held & b.held) >> 31;
     Unrounded { held: product.negated_where(owed ^ deferred), exponent, deferred }
 }
@@ -174,6 +182,8 @@ fn long_product<W: Words>(a: W, b: W, low: W, shift: u32) -> W {
     estimate + (error >> shift)
 }
 
+/// The sums of some lanes before rounding, with `GUARD` bits below the last place. The lowest is sticky: it is set if
+/// anything below it was lost. Conditions are masks of 0 or −1, so adding one takes 1 off where it holds.
 #[inline(always)]
 fn add<W: Words>(flavour: Flavour, format: Format, a: Number<W>, b: Number<W>) -> Unrounded<W> {
     let deferred = a.deferred & b.deferred;
@@ -208,7 +218,10 @@ fn outside<W: Words>(format: Format, held: W, limit: i32) -> W {
     (held ^ held >> 31).above((limit << (format.fraction + GUARD)) - 1)
 }
 
-/// Picks the nearest odd multiple of the last place, at this exponent or the next. It does not see an overflow.
+/// Rounds some lanes to legacy qfloat, whose significand always ends in an implied 1. So it picks the nearest odd multiple
+/// of the last place, at this exponent or the next. A significand of 2 or more is halved, and a zero or an underflow
+/// becomes the smallest number. Overflows are left to `saturate_legacy`. A mask is 0 or −1, so subtracting one adds 1 where
+/// it holds.
 #[inline(always)]
 fn round_legacy<W: Words>(format: Format, unrounded: Unrounded<W>, may_underflow: bool) -> Lane<W> {
     let Unrounded { held, exponent, deferred } = unrounded;
@@ -232,7 +245,9 @@ fn round_legacy<W: Words>(format: Format, unrounded: Unrounded<W>, may_underflow
     format.legacy_lane(stored ^ deferred, vanishes.select(lowest, exponent - (halve | between)))
 }
 
-/// Replaces the lanes at or beyond the highest exponent.
+/// Corrects `lane`, the rounding of `unrounded` to legacy qfloat, where the exponent is the highest or beyond. An overflow
+/// gets the largest significand of its sign. Any other gets the nearest odd multiple of the last place: `held` is in
+/// quarters of a place, and each span of 16 has such multiples at 4 and 12.
 #[inline(always)]
 fn saturate_legacy<W: Words>(format: Format, unrounded: Unrounded<W>, lane: Lane<W>) -> Lane<W> {
     let Unrounded { held, exponent, deferred } = unrounded;
@@ -253,7 +268,8 @@ fn halve_if_big<W: Words>(format: Format, Unrounded { held, exponent, deferred }
     Unrounded { held: big.select(held >> 1 | held & 1, held), exponent: exponent - big, deferred }
 }
 
-/// Truncates, and records the rounding in R and Q. It does not see an overflow.
+/// Rounds some lanes to extended qfloat. The significand is truncated, and the two guard bits below it become the hidden
+/// bits R and Q, which record the rounding. Overflows are left to `overflow_extended`.
 #[inline(always)]
 fn round_extended<W: Words>(format: Format, unrounded: Unrounded<W>, may_underflow: bool) -> Lane<W> {
     let Unrounded { held, exponent, deferred } = unrounded;
@@ -277,7 +293,8 @@ fn overflow_extended<W: Words>(format: Format, unrounded: Unrounded<W>, lane: La
     choose(overflows, format.special_lane(OVERFLOW.into(), held >> 31 ^ deferred), lane)
 }
 
-/// Replaces the lanes that have an infinite or NaN operand.
+/// Corrects the result `lane` where an operand is infinite or NaN. It becomes a NaN for a NaN, for zero times infinity and
+/// for a sum of opposite infinities, and otherwise an infinity. Conditions are masks of 0 or −1.
 #[inline(always)]
 fn propagate<W: Words>(operation: Operation, a: Number<W>, b: Number<W>, lane: Lane<W>) -> Lane<W> {
     let (a_nan, a_infinite) = a.specials(operation.a);
@@ -296,7 +313,7 @@ fn propagate<W: Words>(operation: Operation, a: Number<W>, b: Number<W>, lane: L
     choose(either_nan | a_infinite | b_infinite, special, lane)
 }
 
-/// Some lanes of a conversion from qfloat to IEEE.
+/// Converts some lanes from qfloat to IEEE, to nearest even. Conditions are masks of 0 or −1.
 #[inline(always)]
 pub(crate) fn to_ieee<W: Words>(flavour: Flavour, from: Format, to: Format, lane: Lane<W>) -> W {
     let number = Number::read(flavour, from, lane);
@@ -305,13 +322,13 @@ pub(crate) fn to_ieee<W: Words>(flavour: Flavour, from: Format, to: Format, lane
     let field = (normal >> SF.fraction) + number.exponent + (to.bias() - SF.bias() - from.fraction as i32);
     let mut fraction = (normal & (SF_ONE - 1)) << GUARD;
     if from.is_wide(flavour) {
-        // An inexact value lay just above the held significand, which breaks a tie.
+        // If the hidden bits R and Q differ, the exact value lay just above the held significand, which breaks a tie.
         let inexact = (lane.hidden >> 2 ^ lane.hidden) & 1;
         fraction = fraction + inexact.negated_where(number.held >> 31);
     }
     let sign = number.negative & !to.magnitude();
     // The bits that a normal result drops.
-    let usual = SF.fraction + GUARD - to.fraction;
+    let normal_drop = SF.fraction + GUARD - to.fraction;
 
     // Nearly always, each lane is zero or normal. What a legacy chip has for zero is its smallest number.
     let zero = match flavour {
@@ -323,15 +340,15 @@ pub(crate) fn to_ieee<W: Words>(flavour: Flavour, from: Format, to: Format, lane
             normal & (SF_ONE - 1)
         } else {
             // Just under a half, and the last kept bit: a tie goes to even.
-            (fraction + (fraction >> usual & 1) + ((1 << (usual - 1)) - 1)) >> usual
+            (fraction + (fraction >> normal_drop & 1) + ((1 << (normal_drop - 1)) - 1)) >> normal_drop
         };
         return ((field << to.fraction) + rounded) & (zero ^ -1) | sign;
     }
 
     // Otherwise some lane is extreme. A subnormal drops one more bit for each step by which its field is below 1.
     let significand = fraction + (SF_ONE << GUARD);
-    let usual = usual as i32;
-    let dropped = (W::from(1 + usual) - field).max(usual).min(30);
+    let normal_drop = normal_drop as i32;
+    let dropped = (W::from(1 + normal_drop) - field).max(normal_drop).min(30);
     let bias = W::from(1).shift_left(dropped - 1) - 1 + (significand.shift_right(dropped) & 1);
     let rounded = (significand + bias).shift_right(dropped);
 

@@ -61,6 +61,9 @@ pub(crate) struct ThreadBus<'a> {
 }
 
 impl<'a> ThreadBus<'a> {
+    /// The way to the machine for one turn of a thread. It keeps raw pointers to the tables of the fast path, by which an
+    /// access that has nothing to check or to wait for goes straight to memory. `vtcm_limit` bounds the offsets at which a
+    /// whole vector fits.
     pub fn new(machine: &'a mut Machine, thread: usize) -> ThreadBus<'a> {
         let process = machine.threads[thread].process;
         let owner = &machine.processes[process];
@@ -105,7 +108,9 @@ impl<'a> ThreadBus<'a> {
         std::ptr::with_exposed_provenance_mut(offset.wrapping_add(address as usize))
     }
 
-    /// The host's pointer for an aligned scalar. A line on the fast path is mapped, and writable if it is dirty.
+    /// The simulator's pointer for an aligned scalar access. It skips all checks if the cache line's state allows: such a
+    /// line is mapped, and writable if it is dirty. `watches_more` records that the thread looks at more than DMA
+    /// descriptors.
     #[inline(always)]
     fn scalar(&mut self, at: &mut Issue, address: u32, size: u32, write: bool) -> Result<*mut u8, Fault> {
         let state = self.state(address as usize);
@@ -117,7 +122,8 @@ impl<'a> ThreadBus<'a> {
         self.slow_path(at, address, size, Access { write, wide: false })
     }
 
-    /// The host's pointer for a vector, if it can take the fast path.
+    /// The simulator's pointer for a vector access that needs no checks, or else `None`. That is one in the session's VTCM
+    /// on lines without a mark against it, or one that hits in L2.
     #[inline(always)]
     fn vector(&mut self, at: &mut Issue, address: u32, write: bool) -> Option<*mut u8> {
         let offset = address.wrapping_sub(self.vtcm) as usize;
@@ -146,7 +152,8 @@ impl<'a> ThreadBus<'a> {
         }
     }
 
-    /// Counts a load from VTCM, or a store over what was recently loaded.
+    /// Counts a vector load from VTCM, or a store over what was recently loaded. A loop that works in place is slower on a
+    /// device, so the scheduler charges for the share of loads that were overwritten.
     #[inline(always)]
     fn note_vtcm_access(&mut self, address: u32, write: bool) {
         let recent = &mut self.recent_loads[(address / LINE) as usize % RECENT_LOADS];
@@ -158,7 +165,8 @@ impl<'a> ThreadBus<'a> {
         }
     }
 
-    /// Makes an access with all checks, and stalls the thread for any miss. Gives the host's pointer.
+    /// Makes an access with all checks, and stalls the thread for any miss. Gives the simulator's pointer to the bytes. An
+    /// access is `wide` if it is a vector's.
     #[cold]
     #[inline(never)]
     fn slow_path(&mut self, at: &mut Issue, address: u32, len: u32, access: Access) -> Result<*mut u8, Fault> {
@@ -171,7 +179,8 @@ impl<'a> ThreadBus<'a> {
         Ok(pointer)
     }
 
-    /// Stores the bytes that a mask enables. Only the span from the first of those to the last counts as touched.
+    /// Stores the bytes of a vector for which `mask` has 0xFF. Only the span from the first of those to the last counts as
+    /// touched.
     #[inline(never)]
     fn store_masked(
         &mut self,
@@ -184,7 +193,8 @@ impl<'a> ThreadBus<'a> {
             return Ok(());
         };
         let len = last + 1 - first;
-        let start = match self.vector(at, address, true) {
+        let write = true;
+        let start = match self.vector(at, address, write) {
             Some(pointer) => pointer.wrapping_add(first),
             None => self.slow_path(at, address.wrapping_add(first as u32), len as u32, Access::WIDE_STORE)?,
         };
@@ -200,6 +210,7 @@ impl<'a> ThreadBus<'a> {
 impl Bus for ThreadBus<'_> {
     type Error = Fault;
 
+    /// Reads a word of code. An imported function has an address but no code, as the simulator runs it itself: a host call.
     fn fetch(&mut self, address: u32) -> Result<Fetch, Fault> {
         if imports::is_entry(address) {
             return Ok(Fetch::HostCall);
@@ -211,9 +222,11 @@ impl Bus for ThreadBus<'_> {
             .ok_or_else(|| Fault::new(Hazard::Instruction, format!("jump to {address:#010x}, where there is no code")))
     }
 
+    /// Loads a scalar of 1, 2, 4 or 8 bytes, zero-extended.
     #[inline(always)]
     fn load(&mut self, at: &mut Issue, address: u32, size: u32) -> Result<u64, Fault> {
-        let pointer = self.scalar(at, address, size, false)?;
+        let write = false;
+        let pointer = self.scalar(at, address, size, write)?;
         // SAFETY: the pointer is valid for `size` bytes: the core stops on a misaligned address.
         Ok(unsafe {
             match size {
@@ -225,10 +238,13 @@ impl Bus for ThreadBus<'_> {
         })
     }
 
+    /// Stores the low `size` bytes of `value`. A turn that stores has changed something, and so is no part of an endless
+    /// wait.
     #[inline(always)]
     fn store(&mut self, at: &mut Issue, address: u32, size: u32, value: u64) -> Result<(), Fault> {
         self.turn.changed = true;
-        let pointer = self.scalar(at, address, size, true)?;
+        let write = true;
+        let pointer = self.scalar(at, address, size, write)?;
         // SAFETY: as in `load`.
         unsafe {
             match size {
@@ -246,6 +262,8 @@ impl Bus for ThreadBus<'_> {
         self.load(at, address, size)
     }
 
+    /// Stores only if this turn's last locked load was from `address`, and says whether it did. No other thread runs during
+    /// a turn, so none can have stored in between.
     fn store_conditional(&mut self, at: &mut Issue, address: u32, size: u32, value: u64) -> Result<bool, Fault> {
         self.turn.changed = true;
         let held = self.reserved.take() == Some(address);
@@ -262,6 +280,7 @@ impl Bus for ThreadBus<'_> {
         Ok(unsafe { &*pointer.cast() })
     }
 
+    /// Stores a vector, or those of its bytes that `mask` enables.
     #[inline(always)]
     fn store_vector(
         &mut self,
@@ -273,12 +292,14 @@ impl Bus for ThreadBus<'_> {
         if let Some(mask) = mask {
             return self.store_masked(at, address, data, mask);
         }
-        let pointer = self.vector_by_either_path(at, address, true)?;
+        let write = true;
+        let pointer = self.vector_by_either_path(at, address, write)?;
         // SAFETY: either path gave a pointer to 128 writable bytes.
         unsafe { *pointer.cast() = *data };
         Ok(())
     }
 
+    /// The bytes that a gather reads or a scatter writes, after all checks. They must be in VTCM.
     fn gather_region(&mut self, at: &mut Issue, address: u32, len: u32, write: bool) -> Result<&mut [u8], Fault> {
         if !self.machine.in_vtcm(address) {
             return Err(Fault::new(Hazard::Unmapped, format!("a gather or scatter at {address:#010x}, outside VTCM")));
@@ -288,6 +309,9 @@ impl Bus for ThreadBus<'_> {
         Ok(unsafe { std::slice::from_raw_parts_mut(pointer, len as usize) })
     }
 
+    /// Runs a cache or ordering instruction, and stalls the thread for its time. Cleaning and invalidating take the line of
+    /// one byte. `syncht` waits for HMX. The others that order accesses have nothing to do, as the simulator makes those in
+    /// order.
     fn cache(&mut self, at: &mut Issue, op: CacheOp) -> Result<(), Fault> {
         let who = self.who(at);
         let mut maintain = |address, clean, invalidate| {
@@ -315,6 +339,8 @@ impl Bus for ThreadBus<'_> {
         Ok(())
     }
 
+    /// Runs a DMA instruction on the thread's engine, and gives its status. If the thread must then wait, its turn ends.
+    /// `watches_more` says whether it has touched anything but descriptors since its last DMA instruction.
     fn dma(&mut self, at: &mut Issue, op: DmaOp) -> Result<u32, Fault> {
         let polls = matches!(op, DmaOp::Poll | DmaOp::Wait);
         // A loop that looks only at its engine may sleep until that has something to show.
@@ -341,6 +367,7 @@ impl Bus for ThreadBus<'_> {
         Ok(())
     }
 
+    /// Stalls the thread for a `pause` instruction, which lasts a little longer than the `cycles` that it asks for.
     fn pause(&mut self, at: &mut Issue, cycles: u32) -> Result<(), Fault> {
         at.stall(u64::from(cycles) + PAUSE_EXTRA);
         // A wait loop has nothing to gain from the rest of its turn.
@@ -355,6 +382,8 @@ impl Bus for ThreadBus<'_> {
         self.machine.timing.ticks(at.now())
     }
 
+    /// Reports a hazard that the instruction-set simulator has found, under this crate's name for its kind. For a qfloat
+    /// that has lost its hidden bits, the report also names the function that lost them.
     fn hazard(&mut self, at: &mut Issue, hazard: hexagon_core::Hazard) -> Result<(), Fault> {
         let who = self.who(at);
         let (kind, cause) = match hazard {

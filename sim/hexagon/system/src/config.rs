@@ -54,7 +54,8 @@ pub struct Config {
 }
 
 impl Config {
-    /// That SoC as it is sold, with seed 0 and all checks on.
+    /// That SoC as it is sold, with seed 0 and all checks on. The period of DMA's TLB misses and the limit on one engine's
+    /// bandwidth are assumptions, as no figures are published.
     pub fn new(chip: Chip) -> Self {
         let soc = chip.soc();
         Config {
@@ -79,6 +80,7 @@ impl Config {
         }
     }
 
+    /// Checks that the sizes and counts are within what the simulator supports.
     pub(crate) fn validate(&self) -> Result<(), Error> {
         let limits = [
             ("vtcm_bytes", self.vtcm_bytes, VTCM_STEP, 16 << 20),

@@ -40,6 +40,7 @@ pub(crate) struct Hmx {
 }
 
 impl Hmx {
+    /// The chip's matrix unit, idle and unlocked.
     pub fn new(chip: Chip) -> Hmx {
         let capabilities = Capabilities { version: chip.version(), float: chip.has_fp16_hmx() };
         let unit = Box::new(Unit::new(capabilities));
@@ -99,7 +100,9 @@ impl Machine {
         Ok(start - who.now)
     }
 
-    /// How long an operation that is issued now occupies the unit.
+    /// How long an operation that is issued now occupies the matrix unit. A multiply is slowed by the share of DMA's
+    /// bandwidth that is in use. The time of a store depends on the last multiply's mode, which is remembered here. All
+    /// else is free.
     fn hmx_cycles(&mut self, npu: usize, operation: &Operation) -> u64 {
         let npu = &mut self.npus[npu];
         let timing = &self.timing.hmx;
@@ -120,7 +123,8 @@ impl Machine {
         }
     }
 
-    /// A thread has run vector code during `cycles`. If it holds the unit, that has slowed the work that it had issued.
+    /// Delays HMX because a thread has run vector code during `cycles`, if that thread holds its lock. Work that runs
+    /// beside such code takes longer by the share `beside_hvx` of its own time.
     pub fn slow_hmx(&mut self, thread: usize, cycles: Range<u64>) {
         let hmx = &mut self.npus[self.threads[thread].npu].hmx;
         if hmx.owner == Some(thread) {
@@ -131,7 +135,8 @@ impl Machine {
         }
     }
 
-    /// Checks an operand against the DMA transfers in flight, and marks its lines as HMX's.
+    /// Checks an operand that HMX is to read or `write` against the DMA transfers in flight, and marks its lines of VTCM as
+    /// in HMX's use. It is listed with its packet's address, for reports and to take the marks off again.
     fn use_operand(&mut self, who: Who, area: Area, write: bool) -> Result<(), Fault> {
         if self.claim_vtcm(who, area, write, "HMX")? & !mark::HMX != 0 {
             self.check_transfers(who, area, write, "HMX")?;
@@ -150,7 +155,8 @@ impl Machine {
         Ok(())
     }
 
-    /// Carries out the operations that take effect by `time`.
+    /// Carries out the queued HMX operations that take effect by `time`. A doubt, which is something that a chip might do
+    /// otherwise, is reported as a hazard of the packet that issued the operation.
     pub fn run_hmx(&mut self, npu: usize, time: u64) -> Result<(), Fault> {
         while let Some(pending) = self.npus[npu].hmx.queue.pop_front_if(|pending| pending.due <= time) {
             let Pending { operation, issuer: who, .. } = pending;
@@ -169,7 +175,8 @@ impl Machine {
         Ok(())
     }
 
-    /// Waits for the unit if this thread holds it, as `syncht` does. Gives the cycles that takes.
+    /// Finishes all of HMX's queued work if this thread holds its lock, as `syncht` does, after which its operands are free
+    /// for others. Gives the cycles that the thread waits.
     pub fn sync_hmx(&mut self, who: Who) -> Result<u64, Fault> {
         let npu = self.processes[who.process].npu;
         if self.npus[npu].hmx.owner != Some(who.thread) {
@@ -188,7 +195,8 @@ impl Machine {
         }
     }
 
-    /// Takes the lock from a thread, if it has it, and drops its unfinished work.
+    /// Takes the HMX lock from a thread, if it has it, drops its unfinished work, and wakes the threads that may want the
+    /// lock.
     pub fn drop_hmx(&mut self, thread: usize, time: u64) {
         let npu = self.threads[thread].npu;
         if self.npus[npu].hmx.owner.take_if(|owner| *owner == thread).is_some() {
@@ -198,7 +206,9 @@ impl Machine {
         }
     }
 
-    /// The core or DMA is about to touch an operand. The issuing thread's own accesses wait for the unit.
+    /// Handles an access by the core, or by `dma`, to an `area` that HMX is using. The core's accesses on the thread that
+    /// holds the lock just wait until HMX is done. Any other is a hazard. If that does not stop the process, HMX's work is
+    /// finished first.
     pub fn check_hmx(&mut self, who: Who, area: Area, write: bool, dma: bool) -> Result<(), Fault> {
         let npu = self.processes[who.process].npu;
         if self.npus[npu].hmx.owner == Some(who.thread) && !dma {

@@ -99,7 +99,8 @@ impl Simulator {
         self.device.lock().stats
     }
 
-    /// The addresses of the packets that the live processes have executed, for fuzzers. One that is running is left out.
+    /// The addresses of the packets that the DSP processes have executed, for fuzzers. A process that is in the middle of a
+    /// turn is left out, as its translated code is lent to the running thread.
     pub fn packets_reached(&self) -> Vec<u32> {
         let machine = self.device.lock();
         machine

@@ -87,7 +87,8 @@ fn malformed(error: impl std::fmt::Display) -> String {
     format!("it is malformed or cut short: {error}")
 }
 
-/// Checks the headers, and lays the two segments out as in memory. Gives also where the writable one starts.
+/// Checks a DSP library's ELF headers as a device's loader would, and lays its two segments out as in memory. Gives also
+/// where the writable one starts. Some chips demand a section that holds "SWIV" and a CRC-32 of the segments.
 fn lay_out(file: &[u8], header: &FileHeader32<LE>, soc: &Soc) -> Result<(Vec<u8>, u32), String> {
     if header.e_type(LE) != elf::ET_DYN || header.e_machine(LE) != elf::EM_HEXAGON || header.e_ident.os_abi != 0 {
         return Err("it is not a Hexagon shared object with OS ABI 0".into());
@@ -143,6 +144,8 @@ struct Dynamic<'a> {
 }
 
 impl<'a> Dynamic<'a> {
+    /// Finds a library's symbols, their names and its relocations in `memory`, its laid-out image, by the entries of its
+    /// dynamic segment. It refuses the entries that a device's loader is not known to take.
     fn read(file: &[u8], segments: &[ProgramHeader32<LE>], memory: &'a [u8]) -> Result<Dynamic<'a>, String> {
         let entries = segments.iter().find_map(|segment| segment.dynamic(LE, file).transpose());
         let entries = entries.ok_or("it has no dynamic segment")?.map_err(malformed)?;
@@ -181,6 +184,8 @@ impl<'a> Dynamic<'a> {
         if missing.is_empty() { Ok(()) } else { Err(format!("undefined symbol {}", missing.join(", "))) }
     }
 
+    /// Applies the relocations to the library in `block`, which the DSP sees at `base`. Each must lie among the `writable`
+    /// offsets. An import gets its address in the firmware, or 0 if it is missing, which by now only a weak one can be.
     fn relocate(&self, block: &Block, base: u32, writable: std::ops::Range<usize>, soc: &Soc) -> Result<(), String> {
         for relocation in &self.relocations {
             let symbol = self.symbols.get(relocation.r_sym(LE) as usize).ok_or(malformed("no such symbol"))?;
@@ -203,7 +208,8 @@ impl<'a> Dynamic<'a> {
     }
 }
 
-/// Maps a library into a process. The error says why it is refused.
+/// Loads the ELF `file` into a DSP process, and collects its exports and the functions that reports name. The error says
+/// why it is refused.
 pub(crate) fn load(process: &mut Process, name: &str, file: &[u8], soc: &Soc) -> Result<Image, String> {
     let header = FileHeader32::<LE>::parse(file).ok().filter(|header| header.is_little_endian());
     let header = header.ok_or("it is not a 32-bit little-endian ELF file")?;

@@ -85,6 +85,7 @@ pub(crate) struct Machine {
 }
 
 impl Machine {
+    /// A chip at cycle 0, with idle NPUs and no session. It fails if there is no memory for their VTCM.
     pub fn new(config: Config) -> Result<Machine, Error> {
         let npu = |_| {
             let vtcm = Vtcm::new(config.vtcm_bytes)?;
@@ -125,7 +126,7 @@ impl Machine {
         })
     }
 
-    /// A number for a handle, descriptor, queue, thread or call. None is given twice, so a stale one is noticed.
+    /// A number for a handle, reservation, queue, thread or call. None is given twice, so a stale one is noticed.
     pub fn new_id(&mut self) -> u32 {
         self.last_id += 1;
         self.last_id
@@ -144,12 +145,13 @@ impl Machine {
         self.activity += 1;
     }
 
-    /// Whether the host waits for an answer from that process.
+    /// Whether a queue of that process has a request without a response.
     pub fn owes_answer(&self, process: usize) -> bool {
         self.queues.values().any(|queue| queue.process == Some(process) && queue.unanswered > 0)
     }
 
-    /// Counts a request from the host, and gives the time at which it reaches the DSP.
+    /// Counts a request from the host, and gives the time at which it reaches the DSP. If the DSP has no other work
+    /// meanwhile, the journey counts as the cost of calls, and not as working cycles.
     pub fn send(&mut self) -> u64 {
         let arrival = self.now + self.timing.cycles(self.timing.call_us);
         let working = self.processes.iter().any(|(process, _)| self.owes_answer(process))

@@ -92,7 +92,8 @@ fn core_config(soc: &Soc) -> hexagon_core::Config {
 }
 
 impl Machine {
-    /// Makes a process with an empty heap, and gives its index. It gives `None` if the host is out of memory.
+    /// Makes a DSP process on that NPU, with an empty heap, and gives its index. `call_threads` is the priority and stack
+    /// size of the threads that will serve its calls. It gives `None` if the simulator is out of memory.
     pub fn start_process(&mut self, npu: usize, call_threads: CallThreads) -> Option<usize> {
         let mut space = Space::new()?;
         let heap = space.map(Arc::new(Block::new(HEAP_BYTES as usize)?), RegionKind::Private, 0)?;
@@ -112,7 +113,8 @@ impl Machine {
         }))
     }
 
-    /// Puts an attached buffer in the address space unless it is there, and gives its address.
+    /// Maps the host's buffer `fd` into a process with which it is registered, unless it is mapped, and gives its address.
+    /// The session may have only so many bytes mapped at once. An error is a FastRPC code.
     pub fn map_shared(&mut self, process: usize, fd: i32) -> Result<u32, i32> {
         let owner = &mut self.processes[process];
         if let Some(region) = owner.space.shared(fd) {

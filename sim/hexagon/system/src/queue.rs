@@ -62,7 +62,8 @@ impl Ring {
         Ring { capacity: capacity as usize, packets: VecDeque::new() }
     }
 
-    /// Whether a packet fits now. One that never could is an error.
+    /// Whether a queue entry with so many `buffers` and bytes of `message` fits now. One that never could is an error. A
+    /// header's worth of the ring always stays empty.
     pub fn has_room(&self, buffers: u32, message: u32) -> Result<bool, i32> {
         let needed = packet_bytes(buffers as usize, message as usize) + HEADER_BYTES;
         if buffers > MOST_BUFFERS || message > MOST_MESSAGE_BYTES || needed > self.capacity {
@@ -76,7 +77,8 @@ impl Ring {
         self.packets.front().filter(|packet| packet.arrival <= now)
     }
 
-    /// Takes the first packet, if it has arrived. It stays if the reader's room is too small.
+    /// Takes the first entry of the ring, if it has arrived by `now`. If it has more buffers or bytes of message than the
+    /// reader has room for, it stays, and that is an error.
     pub fn take(&mut self, now: u64, most_buffers: u32, most_bytes: u32) -> Result<Option<Packet>, i32> {
         match self.front(now) {
             None => Ok(None),
@@ -120,7 +122,8 @@ impl Queue {
 }
 
 impl Machine {
-    /// Checks the buffers of a packet against what the host has mapped, and fills in sizes of 0.
+    /// Checks that the buffers to which a queue entry refers are registered with the process, and that each range lies
+    /// within its buffer. A size of 0 stands for the whole buffer, and is filled in.
     pub fn check_buffers(&self, process: usize, buffers: &mut [Buffer]) -> Result<(), i32> {
         for buffer in buffers {
             let len = self.processes[process].attachments.get(&buffer.fd).ok_or(code::NO_SUCH_MAP)?.block.len();
@@ -134,7 +137,8 @@ impl Machine {
         Ok(())
     }
 
-    /// Puts a packet on its way, to the DSP if it is a `request`.
+    /// Adds an entry to a queue: for the DSP if it is a `request`, and otherwise for the host. An alarm tells the scheduler
+    /// of its arrival.
     pub fn post(&mut self, queue: u32, request: bool, packet: Packet) {
         self.alarms.push(Reverse(packet.arrival));
         let Some(queue) = self.queues.get_mut(&queue) else { return };
@@ -148,7 +152,8 @@ impl Machine {
         }
     }
 
-    /// Wakes the threads and runs the callbacks of queues whose requests have arrived.
+    /// Tells the DSP of the requests that have arrived in its queues by `time`. It wakes the threads that wait for them,
+    /// and calls each queue's callback with the queue, no error and its context.
     pub fn notify_readers(&mut self, time: u64) {
         let ready = self.queues.iter().filter(|(_, queue)| queue.requests.front(time).is_some());
         for id in ready.map(|(&id, _)| id).collect::<Vec<_>>() {

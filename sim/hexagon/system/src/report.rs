@@ -58,6 +58,7 @@ pub(crate) struct Journal {
 }
 
 impl Machine {
+    /// Adds a line to the simulator's log, which keeps only the latest.
     pub fn log(&mut self, line: String) {
         if self.config.echo_log {
             eprintln!("hexagon-sim: {line}");
@@ -77,7 +78,8 @@ impl Machine {
         self.journal.last_fault = Some(text);
     }
 
-    /// Stops on a hazard, counts it or lets it pass, as the settings say.
+    /// Stops on a hazard, counts it or lets it pass, as the settings say. `text` is called only if a report is needed. A
+    /// counted hazard is a warning, of which each function has one for each kind.
     pub fn hazard(&mut self, who: Who, hazard: Hazard, text: impl FnOnce(&Self) -> String) -> Result<(), Fault> {
         if hazard.always_stops() || (self.config.checks && !self.config.warn_only.contains(&hazard)) {
             return Err(Fault::new(hazard, text(self)));
@@ -100,7 +102,8 @@ impl Machine {
         format!("{hazard}: {text}, in {place} on thread {:?}", self.threads[who.thread].name)
     }
 
-    /// Ends a process. The host gets the codes of a dead DSP from then on.
+    /// Ends a process for a fault, and records that with a backtrace. It is laid to the packet that the fault names, or
+    /// else to `who`. The host gets the codes of a dead DSP from then on.
     pub fn crash(&mut self, who: Who, fault: Fault) {
         let Details { hazard, text, blamed } = *fault.0;
         let who = blamed.unwrap_or(who);

@@ -39,8 +39,9 @@ fn from_core(fault: hexagon_core::Fault<Fault>) -> Fault {
 }
 
 impl Machine {
-    /// Runs one turn or event, and says whether there was one. Time in which the whole DSP sleeps is taken from `sleep_left`, and
-    /// there is nothing more to run once that is used up.
+    /// Runs one thread's turn, or one event (of DMA, a message's arrival or a timeout), and says whether there was one.
+    /// Cycles in which the whole DSP sleeps are taken from `sleep_left`, and there is nothing more to run once that is used
+    /// up. `advance` moves the clock on, and is told whether those cycles count as work.
     pub fn step(&mut self, sleep_left: &mut u64) -> bool {
         if std::mem::take(&mut self.reschedule) {
             (0..self.npus.len()).for_each(|npu| self.assign_hardware_threads(npu));
@@ -109,7 +110,8 @@ impl Machine {
         self.now = self.now.max(time);
     }
 
-    /// Gives the hardware threads to the threads of highest priority. Among equals, whoever has one keeps it.
+    /// Gives an NPU's hardware threads to the most urgent threads that want one, which have the lowest priority numbers.
+    /// Among equals, whoever has one keeps it.
     fn assign_hardware_threads(&mut self, npu: usize) {
         let wanting = self.threads.iter().filter(|(_, thread)| thread.npu == npu && thread.wants_hardware_thread());
         let mut order: Vec<_> =
@@ -124,7 +126,8 @@ impl Machine {
         }
     }
 
-    /// Runs a thread for one turn, and deals with whatever stopped it.
+    /// Runs a thread for one turn, and deals with whatever stopped it. A turn's length is random, so that the seed varies
+    /// how threads interleave.
     fn run_turn(&mut self, id: usize) {
         let budget = TURN + self.random(TURN);
 
@@ -175,7 +178,7 @@ impl Machine {
         let who = Who { thread: id, process, pc, now: thread.clock };
         self.note_spin(id, fingerprint, &turn);
 
-        // The core checks `allocframe` only, and large frames are made by subtraction.
+        // The core checks only `allocframe`, and a constant that is taken off SP. This finds a frame made in any other way.
         let limit = self.threads[id].stack.start;
         if sp < limit && !matches!(stop, Stop::Fault { .. }) {
             let text = format!("SP is {sp:#010x}, below the stack at {limit:#010x}");
@@ -214,7 +217,8 @@ impl Machine {
         Who { pc: caller.unwrap_or(who.pc), ..who }
     }
 
-    /// The cycles that a turn's vector packets lose to the NPU's other busy HVX threads.
+    /// The cycles that a turn's vector packets lose to the NPU's other busy HVX threads. Each of those adds
+    /// `hvx_contention` thousandths to their time.
     fn contention(&self, id: usize, vector_packets: u64) -> u64 {
         if self.timing.hvx_contention == 0 {
             return 0;
@@ -235,8 +239,9 @@ impl Machine {
         (cycles as f64 * share * self.timing.hvx_in_place) as u64
     }
 
-    /// Finds out whether a thread is in an endless loop. `fingerprint` is that of the registers after a turn that
-    /// changed nothing else.
+    /// Finds out whether a thread is in a loop that only something else can end: its registers repeat, while the machine's
+    /// count of `activity` stands still. `fingerprint` is their hash after this turn, or `None` if the turn changed
+    /// anything else. A loop that invalidates cache lines may be watching for a write by the host or another session.
     fn note_spin(&mut self, id: usize, fingerprint: Option<u64>, turn: &Turn) {
         self.activity += u64::from(fingerprint.is_none());
         let spin = &mut self.threads[id].spin;
@@ -257,7 +262,8 @@ impl Machine {
         }
     }
 
-    /// Stops a process that the host waits for, unless something may yet wake it. `timers` says whether a timer may.
+    /// Crashes a process that the host waits for, with a report of a deadlock, unless something may yet wake it. The DSP
+    /// has nothing to run when this is called. `timers` says whether a thread's timeout may still come.
     pub fn check_deadlock(&mut self, process: usize, timers: bool) {
         if self.processes[process].hung {
             return;
@@ -267,7 +273,7 @@ impl Machine {
         let own = || self.threads.iter().filter(|(_, thread)| thread.process == process);
         let in_call = own().any(|(_, thread)| thread.call.is_some());
         let may_wake = own().any(|(_, thread)| match thread.state {
-            // A packet cannot help a remote call that waits for something else.
+            // A request in a queue cannot help a remote call that waits for something else.
             State::Waiting(Wait::Queue(_)) if !in_call || thread.call.is_some() => true,
             State::Ready => thread.spin.watches_memory,
             _ => timers && thread.timer().is_some(),

@@ -82,6 +82,7 @@ pub struct Rates {
 }
 
 impl Rates {
+    /// The peak rates that follow from a chip's timing, which has HMX's as the cycles of one product of tiles.
     pub(crate) fn of(timing: &Timing) -> Rates {
         Rates {
             clock_hz: timing.clock_mhz as f64 * 1e6,

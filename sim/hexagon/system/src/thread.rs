@@ -132,7 +132,8 @@ impl Thread {
         self.waits_for().and(self.deadline)
     }
 
-    /// Points it at a function, whose return comes back to [`Machine::thread_returned`].
+    /// Sets the thread's registers to call `function` with `arguments` on an empty stack. Its return comes back to
+    /// [`Machine::thread_returned`].
     pub fn enter(&mut self, function: u32, arguments: &[u32]) {
         let cpu = self.cpu.get_or_insert_default();
         for (n, &argument) in arguments.iter().enumerate() {
@@ -147,7 +148,7 @@ impl Thread {
 }
 
 impl Machine {
-    /// Makes a parked thread, and gives its index.
+    /// Makes a thread that is parked, which means that it has nothing to run yet, and gives its index.
     pub fn new_thread(&mut self, process: usize, name: String, role: Role, priority: u32, stack: Range<u32>) -> usize {
         let id = self.new_id();
         self.threads.insert(Thread {
@@ -173,7 +174,8 @@ impl Machine {
         })
     }
 
-    /// A parked thread of the system's, made if there is none. `None` if the heap has no room for its stack.
+    /// An idle (parked) thread of those that FastRPC keeps for remote calls or callbacks, made if there is none. It is
+    /// `None` if the heap has no room for its stack.
     pub fn system_thread(&mut self, process: usize, role: Role) -> Option<usize> {
         let parked =
             self.threads.iter().find(|(_, t)| t.process == process && t.role == role && t.state == State::Parked);
@@ -186,7 +188,8 @@ impl Machine {
         Some(self.new_thread(process, name.into(), role, priority, stack..stack + stack_bytes))
     }
 
-    /// Has one of the system's threads call a function of the program.
+    /// Has one of FastRPC's own threads call a function of the DSP program, soon after `time`. `queue` is the one whose
+    /// callback it is, if any.
     pub fn call_back(&mut self, process: usize, queue: Option<u32>, function: u32, arguments: &[u32], time: u64) {
         match self.system_thread(process, Role::Callbacks(queue)) {
             Some(thread) => {
@@ -197,7 +200,7 @@ impl Machine {
         }
     }
 
-    /// Lets a thread run, no earlier than `time`.
+    /// Lets a thread run, no earlier than `time`. If an injected fault has hung its process, it is frozen instead.
     pub fn resume(&mut self, thread: usize, time: u64) {
         if self.processes[self.threads[thread].process].hung {
             return self.freeze(thread);
@@ -234,7 +237,8 @@ impl Machine {
         }
     }
 
-    /// Gives a thread an HVX unit if it has one or one is free.
+    /// Gives a thread an HVX unit if it has one or one is free, and says whether it did. `how` is whether it locks the
+    /// unit, or claims it only until it blocks.
     pub fn take_hvx(&mut self, thread: usize, how: Hvx) -> bool {
         let npu = self.threads[thread].npu;
         let others = self.threads.iter().filter(|&(id, t)| id != thread && t.npu == npu && t.hvx != Hvx::None);
@@ -259,7 +263,9 @@ impl Machine {
         }
     }
 
-    /// The thread's outermost function has returned `status`, or it has called `qurt_thread_exit`.
+    /// Deals with a thread whose outermost function has returned `status`, or which has called `qurt_thread_exit`. One of
+    /// the program's own ends, and gives up all that it holds. One of FastRPC's delivers any result, and waits for more
+    /// work.
     pub fn thread_returned(&mut self, who: Who, status: u32) -> Result<(), Fault> {
         let thread = &self.threads[who.thread];
         match thread.role {

@@ -29,6 +29,8 @@ unsafe impl Kernel for Simulated {
         self.0.close(fd);
     }
 
+    /// Passes a request to the simulated board, and logs its complaints, which say why a job hung or went wrong. Without a
+    /// log they stay with the board.
     unsafe fn ioctl(&self, fd: i32, request: u32, arg: *mut c_void) -> io::Result<()> {
         // SAFETY: the trait's obligations 1 and 2 are the board's.
         let outcome = unsafe { self.0.ioctl(fd, request, arg) };

@@ -34,6 +34,8 @@ static BOARD: LazyLock<Option<Board>> = LazyLock::new(|| {
     Some(Board::new(config))
 });
 
+/// Runs at exit, and writes the simulated board's counters as JSON to the file that `HEXROCK_SIM_STATS` names, if it is
+/// set.
 extern "C" fn write_stats() {
     let Some((board, path)) = BOARD.as_ref().zip(std::env::var_os("HEXROCK_SIM_STATS").filter(|path| !path.is_empty()))
     else {
@@ -67,7 +69,8 @@ fn simulated(fd: c_int) -> Option<i32> {
     slot(fd).map(|slot| slot.load(SeqCst)).filter(|&inner| inner != 0)
 }
 
-/// Calls the board in C's way: a failure, or a panic, sets `errno` and gives `failed`.
+/// Makes a `call` on the simulated board in C's way: a failure, or a panic, sets `errno` and gives `failed`. The board's
+/// complaints go to standard error. Before the call, an NPU that has been idle for long enough powers down.
 fn on_board<T>(failed: T, call: impl FnOnce(&Board) -> Result<T, Errno>) -> T {
     let outcome = catch_unwind(AssertUnwindSafe(|| {
         let board = BOARD.as_ref().ok_or(libc::ENODEV)?;
@@ -97,7 +100,8 @@ fn memory_file(contents: &[u8]) -> Result<c_int, Errno> {
     }
 }
 
-/// The program gets a real descriptor, so that its number is given to nothing else.
+/// Opens a file or a device node of the simulated board. For a node the program gets a real descriptor of an empty file, so
+/// that its number is given to nothing else, and the board's own descriptor is kept in a table under that number.
 fn open_on_board(board: &Board, path: &str) -> Result<c_int, Errno> {
     if let Some(contents) = board.read_file(path) {
         return memory_file(&contents);
@@ -110,6 +114,9 @@ fn open_on_board(board: &Board, path: &str) -> Result<c_int, Errno> {
     opened.inspect_err(|_| board.close(inner))
 }
 
+/// Stands in for the C library's `openat`. The NPU's nodes, and the files that describe the board, are the simulator's. Any
+/// other path goes to the kernel.
+///
 /// # Safety
 /// 1. `path` must be null or a C string.
 #[unsafe(no_mangle)]
@@ -128,6 +135,8 @@ pub unsafe extern "C" fn openat(dir: c_int, path: *const c_char, flags: c_int, m
     }
 }
 
+/// Stands in for the C library's `close`. If the simulated board has a descriptor behind `fd`, that is closed too.
+///
 /// # Safety
 /// 1. The descriptor must be the caller's, and not be used afterwards.
 #[unsafe(no_mangle)]
@@ -142,6 +151,9 @@ pub unsafe extern "C" fn close(fd: c_int) -> c_int {
     unsafe { libc::syscall(libc::SYS_close, fd) as c_int }
 }
 
+/// Stands in for the C library's `ioctl`. A request on a simulated device node goes to the board, and any other to the
+/// kernel.
+///
 /// # Safety
 /// 1. `arg` must be what `ioctl(2)` takes for this request, with valid pointers in it.
 #[unsafe(no_mangle)]
@@ -154,6 +166,9 @@ pub unsafe extern "C" fn ioctl(fd: c_int, request: c_ulong, arg: *mut c_void) ->
     }
 }
 
+/// Stands in for the C library's `mmap`. A simulated device node maps a buffer of the board's, whose address is kept in a
+/// free entry of `MAPPINGS` for `munmap` to recognise. Any other call goes to the kernel.
+///
 /// # Safety
 /// 1. With `MAP_FIXED`, nothing may still use the memory that is replaced.
 #[unsafe(no_mangle)]
@@ -184,6 +199,9 @@ pub unsafe extern "C" fn mmap(
     })
 }
 
+/// Stands in for the C library's `munmap`. An address in `MAPPINGS` is taken out of that and goes to the simulated board,
+/// and any other to the kernel. The search takes no lock, since allocators call this.
+///
 /// # Safety
 /// 1. The mapping must be the caller's, and not be used afterwards.
 #[unsafe(no_mangle)]

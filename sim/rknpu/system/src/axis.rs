@@ -25,7 +25,8 @@ impl Axis {
     }
 }
 
-/// For each output position, line by line, the input position under each tap of the kernel.
+/// For each output position of a convolution or pooling, line by line, the index of the input position under each tap of
+/// the kernel. It is `None` where a tap meets padding.
 pub fn windows(x: Axis, y: Axis) -> impl Iterator<Item = Vec<Option<usize>>> {
     (0..y.output * x.output).map(move |position| {
         let source = |tap: usize| {

@@ -48,8 +48,8 @@ pub fn spoil(bytes: &mut [u8]) {
     }
 }
 
-/// The entries of a line. What a position has beyond whole entries shares one with its neighbours if that is one atom
-/// or two. Three atoms take an entry to themselves.
+/// How many of the CBUF's 64-byte entries one line of the input takes. What a position has beyond whole entries shares one
+/// with its neighbours if that is one atom or two. Three atoms take an entry to themselves.
 fn line_entries(conv: &Conv) -> usize {
     const ENTRY_ATOMS: usize = ENTRY / ATOM;
     let width = conv.x.input;
@@ -62,6 +62,9 @@ fn line_entries(conv: &Conv) -> usize {
 }
 
 impl Banks {
+    /// Reads how a task uses the CBUF: its banks for features and for weights, the entries of one line of features, the
+    /// lines that are buffered before work starts (grains), the bank that is read first, and which operand it keeps from
+    /// the task before.
     pub fn decode(r: &Registers) -> Result<Self, String> {
         Ok(Self {
             data: r.bits(CNA_CBUF_CON0, 3, 0)?,
@@ -74,7 +77,9 @@ impl Banks {
         })
     }
 
-    /// Why the task would not finish, if it would not.
+    /// Why the task's use of the CBUF would hang it or is not established, if that is so. The limits are what boards have
+    /// shown. `entries` is the 64-byte entries that it gives a line of features, and `grains` the lines that it buffers
+    /// before work starts.
     pub fn objection(self, conv: &Conv) -> Option<&'static str> {
         let unshared_entries = conv.x.input * conv.position_bytes().div_ceil(ENTRY);
         let is_line =
@@ -99,7 +104,9 @@ impl Banks {
         conv.group_bytes().div_ceil(BANK_BYTES).max(least)
     }
 
-    /// Why the task hangs the whole NPU until it is power-cycled, if it does.
+    /// Why the task hangs the whole NPU until it is power-cycled, if it does. The rules are what boards have shown.
+    /// `weight` is its banks for weights, `grains` the lines that it buffers before work starts, and `group_line_off` says
+    /// that its features are rows and no cube.
     pub fn freeze(self, conv: &Conv) -> Option<String> {
         let needed = Self::needed_for_weights(conv);
         // The one such task that is known to pass is a cube that is buffered whole, with weights that leave room in the bank.
@@ -114,7 +121,9 @@ impl Banks {
         }
     }
 
-    /// Spoils the features that silicon gets wrong. The task finishes all the same.
+    /// Spoils the features, from some line on, where a board gives wrong sums for this use of the CBUF. The task finishes
+    /// all the same. `grains` is the lines that it buffers before work starts, and `group_line_off` says that its features
+    /// are in row form.
     pub fn corrupt(self, conv: &Conv, state: &mut State, features: &mut [u8]) {
         let lines = conv.y.input;
         let line_bytes = conv.x.input * conv.position_bytes();

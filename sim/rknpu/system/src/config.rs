@@ -66,7 +66,8 @@ impl Config {
     /// The variable of [`with_ram_from_env`](Self::with_ram_from_env).
     pub const RAM_VARIABLE: &str = "HEXROCK_SIM_RAM_MIB";
 
-    /// An RK3588 with 16 GiB, under the vendor's driver 0.9.8 at 1 GHz.
+    /// An RK3588 with 16 GiB, under the vendor's driver 0.9.8 at 1 GHz. Each of the NPU's 32-bit address spaces (windows)
+    /// has 4000 MiB for buffers.
     pub fn vendor() -> Self {
         Self {
             driver: Driver::Vendor { version: 908 },
@@ -108,6 +109,8 @@ impl Config {
         }
     }
 
+    /// The text of a file by which programs recognise the board, if `path` is one. `live_bytes` is the memory that buffers
+    /// take.
     pub(crate) fn file(&self, path: &str, live_bytes: u64) -> Option<String> {
         let soc = self.soc.name();
         match path {

@@ -63,7 +63,8 @@ pub struct Conv {
 }
 
 impl Conv {
-    /// Reads a register set. An error says why the core would hang, or what is not known about silicon.
+    /// Reads a convolution from the registers, whose fields `bits` takes by their high and low bit. `rdma` says whether the
+    /// task enables DPU_RDMA. An error says why the core would hang, or what is not known about silicon.
     pub fn decode(r: &Registers, rdma: bool) -> Result<Self, String> {
         r.check_fixed(FIXED)?;
         let precision = r.bits(CNA_CONV_CON1, 6, 4)?;
@@ -152,7 +153,9 @@ impl Conv {
             && self.y.input > 1
     }
 
-    /// Why the task would hang, or is beyond what boards have shown.
+    /// Why the task would hang, or is beyond what boards have shown. `group_line_off` says that its features are rows and
+    /// no cube. It is tall if it is int4 in lines of eight positions. The weights come in runs of channels by groups of
+    /// kernels.
     fn objection(&self) -> Option<&'static str> {
         let &Self { input, x, y, channels, kernels, .. } = self;
         let sizes = [x.input, y.input, x.output, self.taps(), x.stride, y.stride, channels, kernels];
@@ -194,11 +197,12 @@ impl Conv {
         ])
     }
 
-    /// Each block has its own copy of the sizes. If they differ, one block waits for data that never comes.
+    /// Checks the copies of the sizes that the CNA, CORE and DPU each have, as (register, high bit, low bit, value). If
+    /// they differ, one of those waits for data that never comes. `precision` is the registers' code for the input's type.
     fn check_agreement(&self, r: &Registers, precision: usize) -> Result<(), String> {
         let &Self { x, y, channels, kernels, depthwise, .. } = self;
 
-        // The vendor's int8 programs count only the channels of the last entry here.
+        // The vendor's int8 programs count only the channels in a position's last 64-byte entry of the CBUF here.
         let real_channels = r.bits(CNA_DATA_SIZE1, 29, 16)?;
         let short_count = self.input == Input::Int8 && real_channels == (channels - 1) % 64;
         // The DPU has no tf32, and takes its sums as fp32.
@@ -225,6 +229,8 @@ impl Conv {
         ])
     }
 
+    /// Runs the convolution, from its operands through the DPU to memory, and gives the counts from which its time is
+    /// modelled. An error is the reason why the core hangs. Reports call the weights B.
     pub fn execute(&self, state: &mut State, job: &Running) -> Result<Work, String> {
         if let Some(why) = self.banks.freeze(self) {
             state.frozen = true;
@@ -264,7 +270,8 @@ impl Conv {
         Ok(Work { macs, macs_per_cycle, bytes: bytes + output.bytes, ..output })
     }
 
-    /// The features, and the weights unless they are to stream from memory.
+    /// The task's features, and its weights if it reuses those in the CBUF; otherwise they are to stream from memory. An
+    /// operand that it reuses is arbitrary rubbish unless the task before, in the same job, left it there whole.
     fn fill_banks(&self, state: &mut State, job: &Running) -> Result<(Vec<u8>, Option<Vec<u8>>), String> {
         let left = self.banks.inherit(state.cores[job.core].cbuf.take(), job.id);
         let (left_features, left_weights) = left.map_or((None, None), |left| (Some(left.features), left.weights));
@@ -284,8 +291,8 @@ impl Conv {
         Ok((features, weights))
     }
 
-    /// A product with very many kernels is right itself, but int8 tasks on its core then fail: after floats they hang,
-    /// and after int4 half of each sum is missing. Says whether that is so of this one.
+    /// Tracks a fault of the silicon. A product with very many kernels is right itself, but later int8 tasks on its core
+    /// fail: after floats they hang, and after int4 half of each sum is missing. Gives whether this task loses that half.
     fn follow_wide_products(&self, state: &mut State, job: &Running) -> Result<bool, String> {
         let too_wide = &mut state.cores[job.core].too_wide;
         match (self.input, *too_wide) {
@@ -314,7 +321,9 @@ impl Conv {
         (0..self.position_bytes()).map(byte).collect()
     }
 
-    /// The bits of the sums, as `[output position][kernel]`.
+    /// Convolves `features`, as `[position][channel]`, with `weights`. Gives the bits of the fp32 or int32 sums, as
+    /// `[output position][kernel]`. `padding` is the channels of a position outside the input, so its length is that of any
+    /// position.
     fn multiply(&self, features: &[u8], weights: &[u8]) -> Vec<u32> {
         if self.is_pointwise() {
             return mac::multiply(self.input, features, weights, self.channels);
@@ -338,7 +347,8 @@ impl Conv {
         mac::multiply(self.input, &rows, weights, self.channels * self.taps())
     }
 
-    /// The CNA's gather: every position's channels, contiguous.
+    /// Reads the input from memory as the CNA does, and gives it as `[position][channel]`. In memory each surface has one
+    /// atom of each position's channels. The strides are in atoms. Reports call the input A.
     fn load_features(&self, state: &mut State, job: &Running) -> Result<Vec<u8>, String> {
         // Unless GROUP_LINE_OFF is set, lines go in fours: the line stride is that of four, and four are added to the
         // surface stride.

@@ -35,6 +35,8 @@ pub struct Core {
 }
 
 impl Default for Core {
+    /// An NPU core as it powers up: its registers and look-up tables are zeros, and no earlier task has left anything
+    /// behind.
     fn default() -> Self {
         Self {
             sets: Default::default(),
@@ -65,7 +67,8 @@ impl Core {
         (self.turns + 1) % 2
     }
 
-    /// Moves the enabled blocks on to their other set.
+    /// Moves the blocks that a task's `enable` bits name on to their other set of registers. Each has two, so that one can
+    /// be written while the other runs. Its S_POINTER says whether they alternate, or restart and must be written again.
     pub fn change_sets(&mut self, enable: u32) -> Result<(), String> {
         let [now, next] = &mut self.sets;
         for (block, _) in BLOCKS.iter().filter(|(_, bit)| enable & bit != 0) {
@@ -82,7 +85,8 @@ impl Core {
         Ok(())
     }
 
-    /// `prefetched` says whether the word was read while the task before was running.
+    /// Writes a register in the current set. Two registers also load the DPU's look-up tables, one entry after another.
+    /// `prefetched` says whether the command was read while the task before was running (ping-pong).
     pub fn write(&mut self, offset: u16, value: u32, prefetched: bool) -> Result<(), String> {
         match (offset, &mut self.cursor) {
             (LUT_ACCESS, cursor) => {

@@ -30,7 +30,9 @@ impl Work {
     }
 }
 
-/// Seconds until the last of some cores, started together and sharing the memory bus evenly, has finished.
+/// Seconds until the last of some cores, started together and sharing the memory bus evenly, has finished. `cores` has the
+/// tasks of each. A task takes a fixed time, plus the longer of its arithmetic and its traffic, which widely spaced output
+/// lines slow.
 pub fn together(cores: &[Vec<Work>], clock_hz: u32) -> f64 {
     let busy = cores.iter().filter(|tasks| !tasks.is_empty()).count();
     let rate = CORE_BYTES_PER_SECOND.min(CHIP_BYTES_PER_SECOND / busy.max(1) as f64);

@@ -20,7 +20,9 @@ pub struct Domains {
     pub mismatched: bool,
 }
 
-/// Makes a domain the live one, as each request about its buffers or jobs does.
+/// Makes an IOMMU domain of the vendor's driver the live one, as each request about its buffers or jobs does. Two faults of
+/// that driver are simulated. Once an aborted job has released a reference too many, every switch times out. A switch while
+/// a job is being aborted succeeds, but makes all later ones fail.
 pub fn enter(state: &mut State, domain: u32) -> Result<(), Errno> {
     if domain == state.domains.live {
         return Ok(());

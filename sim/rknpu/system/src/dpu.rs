@@ -85,7 +85,10 @@ pub struct Dpu {
 }
 
 impl Dpu {
-    /// Without a `feed`, it is fed from memory.
+    /// Reads the DPU's part of a task from the registers, whose fields `bits` takes by their high and low bit. `feed` is
+    /// the convolution that gives it its input, which otherwise comes from memory. `rdma` says whether the task enables
+    /// DPU_RDMA. `notch` is the gap after each output line, in atoms. An error says why the core would hang, or what is not
+    /// established.
     pub fn decode(r: &Registers, rdma: bool, feed: Option<Feed>) -> Result<Self, String> {
         r.check_fixed(FIXED)?;
         let group = feed.map(|feed| feed.group);
@@ -138,7 +141,7 @@ impl Dpu {
             return Err(format!("{width}x{height} positions, {channels} channels: {why}"));
         }
 
-        // The copies of each size must agree. BS_OW_CFG has one in three fields of three bits.
+        // The copies of each size must agree. BS_OW_CFG repeats one in three fields of three bits, hence the octal factor.
         r.check_copies(&[
             (DPU_FEATURE_MODE_CFG, 0, 0, group.is_none().into()),
             (DPU_FEATURE_MODE_CFG, 4, 3, conv_mode),
@@ -177,7 +180,10 @@ impl Dpu {
         if rdma { dpu.check_reads(r, precision, conv_mode).map(|()| dpu) } else { Ok(dpu) }
     }
 
-    /// DPU_RDMA must read just what the stages take: a read that nothing takes, or a stage that is not fed, never ends.
+    /// Checks that DPU_RDMA is set to read just what the DPU takes: a read that nothing takes, or a stage that is not fed,
+    /// never ends. `source` is the main input if that is in memory, and `operand` the second operand. `precision` and
+    /// `conv_mode` are the codes that the DPU's own registers have. Fields are checked as (register, high bit, low bit,
+    /// value).
     fn check_reads(&self, r: &Registers, precision: usize, conv_mode: usize) -> Result<(), String> {
         r.check_fixed(FIXED_RDMA)?;
         let surface = ATOM * self.width * self.height;
@@ -219,14 +225,15 @@ impl Dpu {
         if self.channels * self.input_bytes > ATOM {
             r.check_copies(&[(RDMA_SURF_NOTCH, 31, 0, gap), (RDMA_EW_SURF_NOTCH, 31, 0, gap)])?;
         }
-        // Beside a product, the main channel reads the operand's even surfaces, and the other its odd ones.
+        // Beside a product, DPU_RDMA's main reader takes the operand's even surfaces, and its other reader the odd ones.
         let second = self
             .operand
             .map(|operand| [(RDMA_EW_SURF_STRIDE, 31, 0, surface), (RDMA_EW_BASE_ADDR, 31, 0, operand as usize + gap)]);
         second.map_or(Ok(()), |copies| r.check_copies(&copies))
     }
 
-    /// Reads a cube as fp32 or int32 bits, `[position][channel]`.
+    /// Reads a cube of int8 or fp16 at `address`, which `what` names in errors. Gives int32 or fp32 bits, as
+    /// `[position][channel]`.
     fn load(&self, state: &mut State, job: &Running, what: &str, address: u64) -> Result<Vec<u32>, String> {
         let positions = self.width * self.height;
         let lanes = ATOM / self.input_bytes;
@@ -246,7 +253,8 @@ impl Dpu {
         Ok(values)
     }
 
-    /// Each channel's bias and multiplier.
+    /// Reads each channel's bias and multiplier at `address`. Memory has just the biases, whose multiplier is then 1, or
+    /// else records for eight channels each.
     fn load_channels(&self, state: &mut State, job: &Running, address: u64) -> Result<Vec<[i64; 2]>, String> {
         let what = "the channels' biases";
         if self.stage.affine == Affine::PerChannelBias {
@@ -261,7 +269,9 @@ impl Dpu {
         Ok(channels.map(|(bias, multiplier)| [bias.into(), multiplier.into()]).collect())
     }
 
-    /// Takes a product's sums, or else its input in memory, through the stages and out.
+    /// Takes a product's sums, or else its input in memory, through the stages and out. Gives the counts from which its
+    /// time is modelled. A channel without a bias and multiplier of its own gets 0 and 1. An error is the reason why the
+    /// core hangs.
     pub fn execute(&self, state: &mut State, job: &Running, sums: Option<Vec<u32>>) -> Result<Work, String> {
         let mut values = sums.map_or_else(|| self.load(state, job, "the input", self.source.unwrap_or(0)), Ok)?;
         let operand = self.operand.map(|address| self.load(state, job, "the second operand", address)).transpose()?;
@@ -285,7 +295,9 @@ impl Dpu {
         })
     }
 
-    /// Writes `[position][channel]` as atoms, where the strides put them.
+    /// Writes the results' bits, given as `[position][channel]`, to the output cube, which reports call C. Its surfaces
+    /// come in groups, with one stride within a group and another between groups, and `notch` is a gap after each line. All
+    /// are in atoms.
     fn store(&self, state: &mut State, job: &Running, values: &[u32]) -> Result<(), String> {
         let per_atom = ATOM / self.stage.output.bytes();
         let surface_at =
@@ -299,7 +311,7 @@ impl Dpu {
             return Err("writing over the second operand corrupts it".into());
         }
 
-        // That fault loses all that the first job writes to a buffer.
+        // The injected fault of a cold output loses all that the first job writes to a buffer.
         let cold = state.faults.cold_output;
         let buffer = state.buffer(id);
         if *buffer.first_writer.get_or_insert(job.id) == job.id && cold {

@@ -71,6 +71,8 @@ struct Fetched {
     writes: usize,
 }
 
+/// Counts a job of so many `tasks` on one core, and gives its context. `window` is the address space of its buffers. If an
+/// injected hang is due, it will strike before the last task.
 pub fn begin_job(state: &mut State, core: usize, window: WindowId, tasks: usize) -> Running {
     state.stats.jobs[core] += 1;
     Running {
@@ -82,7 +84,9 @@ pub fn begin_job(state: &mut State, core: usize, window: WindowId, tasks: usize)
     }
 }
 
-/// Walks `start.count` linked tasks, adding each to `done`. An error is the reason why the core hangs.
+/// Runs a chain of `start.count` tasks as a core's command fetcher does, and adds each to `done`. A task ends with a link:
+/// the address and the amount (the length) of the next. Gives the block that finishes last, whose interrupt is raised. An
+/// error is the reason why the core hangs.
 pub fn run(state: &mut State, job: &Running, start: Start, done: &mut Vec<Work>) -> Result<LastBlock, String> {
     match (state.config.soc, state.config.driver) {
         (Soc::Rk3588 | Soc::Rk3583, _) | (Soc::Rk3576, Driver::Rocket) => {}
@@ -112,7 +116,8 @@ pub fn run(state: &mut State, job: &Running, start: Start, done: &mut Vec<Work>)
     Ok(last_block)
 }
 
-/// Decodes the registers for the enabled blocks, moves those on to their other set, and runs the task.
+/// Runs a task whose registers have been written, by the blocks that its `enable` bits name: a convolution, the DPU alone,
+/// or a pooling. Those blocks move on to their other set of registers. `writes` is how many registers the task wrote.
 fn execute(state: &mut State, job: &Running, &Fetched { enable, writes, .. }: &Fetched) -> Result<Work, String> {
     let is_rocket = state.config.driver == Driver::Rocket;
     let core = &mut state.cores[job.core];
@@ -139,7 +144,8 @@ fn execute(state: &mut State, job: &Running, &Fetched { enable, writes, .. }: &F
             conv.execute(state, job)
         }
         DPU_ONLY => {
-            let dpu = Dpu::decode(core.registers(), true, None)?;
+            let has_rdma = true;
+            let dpu = Dpu::decode(core.registers(), has_rdma, None)?;
             core.change_sets(enable)?;
             dpu.execute(state, job, None)
         }
@@ -152,7 +158,9 @@ fn execute(state: &mut State, job: &Running, &Fetched { enable, writes, .. }: &F
     }
 }
 
-/// Applies one task's words to the core's registers.
+/// Applies one task's register commands, at `address`, to the core. `amount` is one less than their pairs. A command is 64
+/// bits: its target, a value, and a register's offset. The last ones link the next task and, after a marker, enable the
+/// blocks. `prefetched` says whether they are read while the task before runs.
 fn load(state: &mut State, job: &Running, address: u32, amount: u32, prefetched: bool) -> Result<Fetched, String> {
     if !address.is_multiple_of(16) {
         return Err(format!("the program at {address:#x} is not 16-byte aligned"));

@@ -77,7 +77,8 @@ impl Board {
         state.config.file(path, state.stats.live_bytes).map(String::into_bytes)
     }
 
-    /// Closes a descriptor and drops its buffer handles.
+    /// Closes a descriptor and drops its buffer handles. Jobs that `rocket` still has queued run first. One of this
+    /// descriptor's that was never waited for crashes the kernel, as it can a real one.
     pub fn close(&self, fd: i32) {
         let mut state = self.state();
         if state.files.get(&fd).is_some_and(|file| !file.in_flight.is_empty()) {
@@ -118,6 +119,8 @@ impl Board {
         outcome
     }
 
+    /// Serves the DRM request `number`, itself or through the board's driver. If that has aborted a job of the vendor's
+    /// driver, the abort is finished before it returns.
     fn dispatch(&self, fd: i32, number: u8, arg: &mut User) -> Result<(), Errno> {
         let mut state = self.state();
         if !state.files.contains_key(&fd) {
@@ -145,7 +148,8 @@ impl Board {
         outcome
     }
 
-    /// Maps the CPU's view of a buffer, by the offset that the driver gave for it.
+    /// Maps the CPU's view of a buffer, by the offset that the driver gave for it. That has the buffer's id in its high
+    /// bits. The mapping keeps the buffer alive.
     pub fn mmap(&self, fd: i32, len: usize, offset: u64) -> Result<NonNull<u8>, Errno> {
         let state = &mut *self.state();
         let id = (offset >> memory::MAP_SHIFT) as u32;
@@ -177,7 +181,8 @@ impl Board {
     }
 
     /// Lets an RK3576 [rest](Self::rest) if it has had no job for so long, by the real clock, that its driver would have
-    /// powered it down. Programs sleep for that to clear the hazard of a partly widened output stage.
+    /// powered it down. Programs sleep for that, since a core writes nothing until then once a task has set its output
+    /// stage only partly to int32.
     pub fn rest_if_idle(&self) {
         /// Twice `rocket`'s delay of autosuspend, after which boards have always written again.
         const IDLE: Duration = Duration::from_millis(100);

@@ -40,6 +40,7 @@ impl Input {
         !matches!(self, Self::Int8 | Self::Int4)
     }
 
+    /// The bytes that so many elements take.
     pub fn bytes(self, elements: usize) -> usize {
         match self {
             Self::Tf32 => 4 * elements,
@@ -65,6 +66,7 @@ impl Input {
     }
 }
 
+/// Whether `bytes`, as elements of type `input`, hold no infinity or NaN.
 pub fn all_finite(input: Input, bytes: &[u8]) -> bool {
     // With the sign cleared, the top 16 bits of a value that is not finite are at least its type's exponent mask.
     let larger = |most: i16, top: [u8; 2]| (i16::from_le_bytes(top) & i16::MAX).max(most);
@@ -76,9 +78,9 @@ pub fn all_finite(input: Input, bytes: &[u8]) -> bool {
     }
 }
 
-/// The bits of each channel's sum over the `taps` of one window, with weights as `[group][tap][channel]`.
-///
-/// `offset` is added to each int8 weight.
+/// A depthwise convolution at one output position: the bits of each channel's fp32 or int32 sum. `taps` has the channels
+/// under each tap of the kernel, and the weights are `[group of channels][tap][channel]`. `offset` is added to each int8
+/// weight.
 pub fn depthwise(input: Input, taps: &[&[u8]], weights: &[u8], offset: i32) -> Vec<u32> {
     let group = input.depthwise_group();
     let half = |bytes: &[u8], index: usize| f16::from_le_bytes(bytes.as_chunks().0[index]).to_f32();
@@ -95,8 +97,8 @@ pub fn depthwise(input: Input, taps: &[&[u8]], weights: &[u8], offset: i32) -> V
     (0..taps[0].len() / input.bytes(1)).map(sum).collect()
 }
 
-/// The bits of so many small sums that mean nothing. They differ from seed to seed, as real ones do from job to job, so no
-/// program finds its data unchanged and skips work.
+/// The bits of `count` small sums that mean nothing, for runs that skip the arithmetic and want only the time. They differ
+/// from seed to seed, as real ones do from job to job, so no program finds its data unchanged and skips work.
 pub fn noise(input: Input, count: usize, seed: u32) -> Vec<u32> {
     /// 2^32 over the golden ratio, whose multiples are spread evenly.
     const GOLDEN: u32 = 0x9e37_79b9;
@@ -109,7 +111,8 @@ pub fn noise(input: Input, count: usize, seed: u32) -> Vec<u32> {
     }
 }
 
-/// The bits of the fp32 or int32 sums, as `[row][kernel]`, for `features` as `[row][channel]`.
+/// Multiplies `features`, as `[row][channel]`, by `weights` in the NPU's layout. Gives the bits of the fp32 or int32 sums,
+/// as `[row][kernel]`.
 pub fn multiply(input: Input, features: &[u8], weights: &[u8], channels: usize) -> Vec<u32> {
     #[cfg(target_arch = "x86_64")]
     if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c") {
@@ -119,6 +122,8 @@ pub fn multiply(input: Input, features: &[u8], weights: &[u8], channels: usize) 
     portable(input, features, weights, channels)
 }
 
+/// The product of `features` and `weights` in plain loops, with the same bits as in AVX2. Each type of input has a function
+/// that widens it, and an inner loop: `half_block` serves all floats.
 fn portable(input: Input, features: &[u8], weights: &[u8], channels: usize) -> Vec<u32> {
     match input {
         Input::Fp16 => blocked(input, features, weights, channels, widen_halves, half_block),
@@ -129,8 +134,12 @@ fn portable(input: Input, features: &[u8], weights: &[u8], channels: usize) -> V
     }
 }
 
-/// The loops around an inner kernel. `T` is one float as an f64, or two integers as i16; rows go in the lanes, so
-/// that the weights, which are most of the data, need widening but no shuffling.
+/// Multiplies `features`, as `[row][channel]`, by `weights`, as `[group of kernels][run of channels][kernel][channel]`.
+/// Gives the bits of the sums, as `[row][kernel]`.
+///
+/// `widen` turns elements into `T`, which is one float as an f64, or two integers as i16, so `run` and `depth` count those.
+/// `block` multiplies `ROWS` rows by `KERNELS` kernels. Rows go in its SIMD lanes, so that the weights, which are most of
+/// the data, need widening but no shuffling.
 #[inline(always)]
 fn blocked<T: Copy + Default, const ROWS: usize>(
     input: Input,
@@ -187,7 +196,8 @@ fn widen_halves(from: &[u8], to: &mut [f64]) {
     }
 }
 
-/// Widens the types that are the top bits of an fp32. A run of tf32 is half as long as the loops', so zeros follow it.
+/// Widens bf16 or tf32, which are the top bits of an fp32, in runs of 64 bytes. The inner loop takes `RUN` channels for
+/// each, and tf32 has only half as many, so zeros follow those.
 #[inline(always)]
 fn widen_singles(input: Input, from: &[u8], to: &mut [f64]) {
     for (&from, to) in from.as_chunks::<FLOAT_RUN_BYTES>().0.iter().zip(to.as_chunks_mut::<RUN>().0) {
@@ -201,6 +211,7 @@ fn widen_singles(input: Input, from: &[u8], to: &mut [f64]) {
     }
 }
 
+/// Sign-extends int8 or int4 to pairs of i16. A byte of int4 has its first element in the low nibble.
 #[inline(always)]
 fn widen_integers(input: Input, from: &[u8], to: &mut [[i16; 2]]) {
     if input == Input::Int8 {
@@ -212,7 +223,8 @@ fn widen_integers(input: Input, from: &[u8], to: &mut [[i16; 2]]) {
     }
 }
 
-/// Some rows times some kernels of floats, as `[kernel][row]`.
+/// Multiplies some rows of floats, as `[channel][row]`, by some kernels, as `[run][kernel][channel]`. Gives the bits of the
+/// fp32 sums, as `[kernel][row]`. Silicon sums each run of channels exactly and then rounds it, so a run is summed in f64.
 fn half_block(lanes: &[[f64; HALF_ROWS]], weights: &[f64]) -> [[u32; HALF_ROWS]; KERNELS] {
     let mut totals = [[0f32; HALF_ROWS]; KERNELS];
     for (lanes, weights) in lanes.chunks_exact(RUN).zip(weights.chunks_exact(RUN * KERNELS)) {
@@ -227,7 +239,8 @@ fn half_block(lanes: &[[f64; HALF_ROWS]], weights: &[f64]) -> [[u32; HALF_ROWS];
     bytemuck::cast(totals)
 }
 
-/// The same for integers, two channels at a time.
+/// Multiplies some rows of integers, as `[pair of channels][row]`, by some kernels, as `[run][kernel][pair of channels]`.
+/// Gives the bits of the int32 sums, as `[kernel][row]`.
 fn integer_block(lanes: &[[[i16; 2]; INTEGER_ROWS]], weights: &[[i16; 2]]) -> [[u32; INTEGER_ROWS]; KERNELS] {
     let mut totals = [[0i32; INTEGER_ROWS]; KERNELS];
     for (lanes, weights) in lanes.chunks_exact(RUN / 2).zip(weights.chunks_exact(RUN / 2 * KERNELS)) {
@@ -247,6 +260,8 @@ mod avx2 {
     use bytemuck::cast;
     use std::arch::x86_64::*;
 
+    /// Multiplies `features`, as `[row][channel]`, by `weights` in AVX2. Gives the bits of the sums, as `[row][kernel]`.
+    /// Each type of input has a function that widens it, and an inner loop: `half_block` serves all floats.
     #[target_feature(enable = "avx2,fma,f16c")]
     pub fn multiply(input: Input, features: &[u8], weights: &[u8], channels: usize) -> Vec<u32> {
         if input == Input::Fp16 {
@@ -268,6 +283,9 @@ mod avx2 {
         }
     }
 
+    /// Multiplies some rows of floats, as `[channel][row]`, by some kernels, as `[run][kernel][channel]`, in AVX2. Gives
+    /// the bits of the fp32 sums, as `[kernel][row]`. Silicon sums each run of channels exactly and then rounds it, so a
+    /// run is summed in f64.
     #[target_feature(enable = "avx2,fma")]
     fn half_block(lanes: &[[f64; HALF_ROWS]], weights: &[f64]) -> [[u32; HALF_ROWS]; KERNELS] {
         let mut totals = [_mm256_setzero_ps(); KERNELS];
@@ -287,6 +305,8 @@ mod avx2 {
         cast(totals)
     }
 
+    /// Multiplies some rows of integers, as `[pair of channels][row]`, by some kernels, as
+    /// `[run][kernel][pair of channels]`, in AVX2. Gives the bits of the int32 sums, as `[kernel][row]`.
     #[target_feature(enable = "avx2")]
     fn integer_block(lanes: &[[[i16; 2]; INTEGER_ROWS]], weights: &[[i16; 2]]) -> [[u32; INTEGER_ROWS]; KERNELS] {
         const PAIRS: usize = RUN / 2;

@@ -18,7 +18,8 @@ pub fn map_offset(id: u32) -> u64 {
     u64::from(id) << MAP_SHIFT
 }
 
-/// Whether this process can have both views of a buffer, and still enough to run jobs. If not, the board is out of pages.
+/// Whether the simulator's own process has memory for a buffer of `len` bytes, in both the CPU's view and the device's, and
+/// still enough to run jobs. It tries an allocation to find out. If not, the board is out of pages.
 pub fn host_has_room(len: usize) -> bool {
     const WORKING_BYTES: usize = 64 << 20;
     let Ok(layout) = Layout::array::<u8>(len.saturating_mul(2).saturating_add(WORKING_BYTES)) else { return false };
@@ -92,6 +93,8 @@ pub struct Buffer {
 }
 
 impl Buffer {
+    /// A zeroed buffer at `address` of the NPU's address space `window`, with one reference. If it is `cached`, the CPU and
+    /// the device have separate copies, which stand for the CPU's cache and for memory.
     pub fn new(len: usize, cached: bool, window: WindowId, address: u64) -> Self {
         let cpu = Pages::new(len);
         let device = cached.then(|| Pages::new(len));
@@ -129,7 +132,9 @@ impl Buffer {
         self.device.as_ref().unwrap_or(&self.cpu).get(range)
     }
 
-    /// Lets the NPU write to `range`, then evicts the CPU's dirty lines over it.
+    /// Lets the NPU write to `range`, and then evicts the CPU's dirty cache lines over it, which is the worst moment for
+    /// that. A cached buffer has separate copies for the CPU and the device. From now on it also needs `clean`, the bytes
+    /// as of the last sync, to tell the lines that the CPU has changed from those that are merely stale.
     pub fn device_write(&mut self, range: Range<usize>, write: impl FnOnce(&mut [u8])) {
         let Some(device) = &mut self.device else { return write(self.cpu.get_mut(range)) };
         self.clean.get_or_insert_with(|| {
@@ -147,6 +152,9 @@ impl Buffer {
         self.evict(range);
     }
 
+    /// Copies the CPU's dirty cache lines in `range` to the device's view. They are those that differ from `clean`, the
+    /// bytes as of the last sync. Until the NPU has written there is no such copy, and any difference is the CPU's. An
+    /// uncached buffer has only one view.
     fn evict(&mut self, range: Range<usize>) {
         let range = whole_lines(range);
         let Some(device) = &mut self.device else { return };
@@ -160,7 +168,8 @@ impl Buffer {
         }
     }
 
-    /// Drops the CPU's lines. Dirty ones reach memory first: programs that pass on boards rely on that.
+    /// Drops the CPU's cache lines in `range`, so that it sees what the device sees. Dirty ones reach memory first:
+    /// programs that pass on boards rely on that.
     pub fn invalidate(&mut self, range: Range<usize>) {
         self.evict(range.clone());
         let range = whole_lines(range);

@@ -40,7 +40,8 @@ pub struct Pool {
 }
 
 impl Pool {
-    /// Reads a register set. An error says why the core would hang, or what is not known about silicon.
+    /// Reads a pooling from the registers, whose fields `bits` takes by their high and low bit. An error says why the core
+    /// would hang, or what is not known about silicon.
     pub fn decode(r: &Registers) -> Result<Self, String> {
         r.check_fixed(FIXED)?;
         // The fields of the width come first, and those of the height after them.
@@ -100,6 +101,7 @@ impl Pool {
         broken.map_or(Ok(pool), |why| Err(format!("a pooling of {}x{} positions: {why}", x.input, y.input)))
     }
 
+    /// Pools the values under one window. The PPU cannot divide, so for an average it multiplies the sum by a reciprocal.
     fn reduce(&self, window: impl Iterator<Item = f16>) -> f16 {
         let values = window.map(f16::to_f32);
         f16::from_f32(match self.method {
@@ -109,6 +111,8 @@ impl Pool {
         })
     }
 
+    /// Pools a cube of fp16 from memory to memory, and gives the counts from which its time is modelled. A surface has
+    /// `LANES` channels of each position. An error is the reason why the core hangs.
     pub fn execute(&self, state: &mut State, job: &Running) -> Result<Work, String> {
         let &Self { x, y, surfaces, .. } = self;
         let [read, written] = [x.input * y.input, x.output * y.output].map(|positions| ATOM * surfaces * positions);

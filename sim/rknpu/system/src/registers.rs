@@ -64,6 +64,8 @@ impl Registers {
         Ok(self.bits(offset, bit, bit)? == 1)
     }
 
+    /// Checks the bits that are simulated at one setting only. Each entry has a range of registers, a mask, the value that
+    /// they must have under it, and what any other would mean.
     pub fn check_fixed(&self, fixed: &[Fixed]) -> Result<(), String> {
         for &(first, last, mask, fixed, meaning) in fixed {
             for offset in (first..=last).step_by(4) {

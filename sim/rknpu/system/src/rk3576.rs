@@ -89,6 +89,9 @@ enum Output {
 }
 
 impl Output {
+    /// Tells what the DPU writes from the registers of its output stage, each of which has one value for int8 and one for
+    /// int32. The first is the data format. If only that asks for int32, the writer keeps to int8's sizes, and so writes a
+    /// quarter or a half of the sums.
     fn decode(r: &Registers) -> Result<Self, String> {
         let mut is_int8 = [false; OUTPUT_STAGE.len()];
         let mut is_int32 = is_int8;
@@ -147,6 +150,9 @@ pub struct Product {
     offset: i64,
 }
 
+/// The least and the greatest value that the DPU lets through. Each clamp is a register for its lower bound, and then one
+/// for its upper. Only the two of the BN stage have been seen to work, so they must agree and the others be wide open. Bit
+/// 0 of `DPU_BN_CFG` turns them off.
 fn clamp_of(r: &Registers) -> Result<(i64, i64), String> {
     let bounds = |offset: u16| Ok::<_, String>((r.get(offset)? as i32, r.get(offset + 4)? as i32));
     for offset in OPEN_CLAMPS {
@@ -161,7 +167,9 @@ fn clamp_of(r: &Registers) -> Result<(i64, i64), String> {
 }
 
 impl Product {
-    /// Reads a register set. An error says why the core would hang, or what is not known about silicon.
+    /// Reads an RK3576's product of int8 from the registers, whose fields `bits` takes by their high and low bit. An entry
+    /// is 64 bytes of the CBUF, and an S_POINTER of 0xe makes tasks alternate between the two sets of registers. An error
+    /// says why the core would hang, or what is not known about silicon.
     pub fn decode(r: &Registers) -> Result<Self, String> {
         r.check_fixed(FIXED)?;
         let width = r.bits(CNA_DATA_SIZE1, 31, 16)? + 1;
@@ -229,6 +237,9 @@ impl Product {
         product.objection().map_or(Ok(()), |why| Err(format!("{product}: {why}"))).map(|()| product)
     }
 
+    /// Why an RK3576's product would hang, or is beyond what boards have shown, from which all these limits come. The
+    /// strides and the gap between groups of kernels are in atoms. A quarter or a half of int32 is an output stage that is
+    /// otherwise set for int8.
     fn objection(&self) -> Option<&'static str> {
         let &Self { rows, depth, kernels, output, output_stride, group_gap, .. } = self;
         let Addresses { features, weights, output: results, coefficients, shifts } = self.addresses;
@@ -260,9 +271,10 @@ impl Product {
         ])
     }
 
-    /// Why the sums are wrong, although the task finishes.
+    /// Why an RK3576's sums are wrong although the task finishes, if they are. The limits are what boards have shown.
+    /// `entries` is the 64-byte entries of the CBUF that the input, A, takes.
     fn flaw(&self, job: &Running) -> Option<&'static str> {
-        // Boards have run one-row tasks with the whole int32 stage beyond the limits on kernels and weights.
+        // With the output stage wholly set for int32, boards have run tasks of one row beyond the limits on kernels and weights.
         let is_limited = self.output != Output::Int32;
         let overruns_writer = self.output == Output::HalfOfInt32 && self.rows * self.kernels >= HALF_OF_INT32_FAILS_AT;
         first_broken(&[
@@ -275,7 +287,8 @@ impl Product {
         ])
     }
 
-    /// The CNA's gather: every position's channels, contiguous.
+    /// Reads the input cube, which reports call A, and gives it as `[row][channel]`. Its surfaces are `input_stride` atoms
+    /// apart.
     fn load_features(&self, state: &mut State, job: &Running) -> Result<Vec<u8>, String> {
         let &Self { rows, input_stride, .. } = self;
         let surfaces = self.depth / ATOM;
@@ -285,7 +298,8 @@ impl Product {
         Ok(Vec::from_iter(atoms).into_flattened())
     }
 
-    /// Each kernel's bias.
+    /// Reads each kernel's bias, from records of coefficients for eight kernels each. With int32 output a board has been
+    /// seen to read further than those, so that much must be mapped.
     fn load_biases(&self, state: &mut State, job: &Running) -> Result<Vec<i64>, String> {
         if state.read(job.window, "the shifts", self.addresses.shifts, 4)? != [0; 4] {
             return Err("a shift of the coefficients is not simulated".into());
@@ -299,6 +313,9 @@ impl Product {
         Ok(Coefficients::all_in(bytes).flat_map(|eight| eight.biases.map(i64::from)).collect())
     }
 
+    /// Runs an RK3576's product, and gives the counts from which its time is modelled. Each sum gets its bias, and is
+    /// clamped and scaled. An output stage is partly widened if only some of its registers are set for int32, and the core
+    /// is mute after that: it writes nothing until it powers down. Reports call the weights B.
     pub fn execute(&self, state: &mut State, job: &Running) -> Result<Work, String> {
         let &Self { rows, depth, kernels, .. } = self;
         let mut features = self.load_features(state, job)?;
@@ -339,7 +356,8 @@ impl Product {
         })
     }
 
-    /// The byte of C at which a result starts, unless the stage drops it.
+    /// The byte of the output at which the result of `row` and `kernel` starts, unless it is dropped. An output stage that
+    /// is only partly set for int32 (partly widened) keeps a half or a quarter of the sums.
     fn place_of(&self, row: usize, kernel: usize) -> Option<usize> {
         const LANES: usize = ATOM / size_of::<i32>();
         const HALF_GROUP: usize = GROUP / 2;
@@ -367,6 +385,8 @@ impl Product {
         Some(ATOM * atom + size_of::<i32>() * (kernel % LANES))
     }
 
+    /// Writes `values`, as `[row][kernel]`, to their places in the output, which reports call C. They are saturated int8,
+    /// or int32. An injected early signal leaves the second half unwritten.
     fn store(&self, state: &mut State, job: &Running, values: &[i64]) -> Result<(), String> {
         let size = self.output.element_bytes();
         let last = (0..self.kernels).rev().find_map(|kernel| self.place_of(self.rows - 1, kernel));

@@ -62,6 +62,8 @@ pub struct Job {
     outputs: Vec<u32>,
 }
 
+/// Serves a request to the `rocket` driver. A new buffer is always cached, and lies in its descriptor's own address space.
+/// `PREP_BO` waits for a buffer and hands it to the CPU, and `FINI_BO` hands it back to the NPU.
 pub fn ioctl(state: &mut State, fd: i32, request: u8, arg: &mut User) -> Result<(), Errno> {
     match request {
         SUBMIT => submit(state, fd, arg),
@@ -84,7 +86,8 @@ pub fn ioctl(state: &mut State, fd: i32, request: u8, arg: &mut User) -> Result<
     }
 }
 
-/// A wait covers only the jobs that listed the buffer as an output, and those before them on their descriptor.
+/// Waits for the jobs that write `buffer`, which makes all queued jobs run. `deadline_ns` is an absolute time. Only the
+/// jobs that listed the buffer as an output, and those before them on their descriptor, then count as waited for.
 fn wait(state: &mut State, fd: i32, buffer: u32, deadline_ns: i64) -> Result<(), Errno> {
     if state.queue.iter().any(|job| job.outputs.contains(&buffer)) {
         // A deadline under a second after boot has passed: its sender took it for a duration.
@@ -101,6 +104,7 @@ fn wait(state: &mut State, fd: i32, buffer: u32, deadline_ns: i64) -> Result<(),
     Ok(())
 }
 
+/// Does the cache maintenance of a whole buffer: `PREP_BO` lets the CPU see the NPU's writes, and `FINI_BO` the reverse.
 fn sync(state: &mut State, id: u32, request: u8) {
     let buffer = state.buffer(id);
     let len = buffer.len();
@@ -112,6 +116,8 @@ fn sync(state: &mut State, id: u32, request: u8) {
     state.stats.synced_bytes += len as u64;
 }
 
+/// Serves `rocket`'s request to submit an array of jobs. They are only queued, each with a reference to its buffers, and
+/// run once something waits for them.
 fn submit(state: &mut State, fd: i32, arg: &User) -> Result<(), Errno> {
     state.stats.submits += 1;
     let count = arg.u32(submit::JOB_COUNT) as usize;
@@ -142,7 +148,8 @@ fn submit(state: &mut State, fd: i32, arg: &User) -> Result<(), Errno> {
     Ok(())
 }
 
-/// Reads the job that starts `at` an offset of the array, or says why the driver rejects it.
+/// Reads the job that starts `at` an offset of the array, or says why the driver rejects it. A task's amount, which the
+/// command fetcher takes for its length, is one less than its pairs of words. The driver starts each task by itself.
 fn read_job(state: &State, fd: i32, jobs: &User, at: usize) -> Result<Job, &'static str> {
     let count = jobs.u32(at + job::TASK_COUNT) as usize;
     let stride = jobs.u32(at + job::TASK_SIZE) as usize;
@@ -167,6 +174,8 @@ fn read_job(state: &State, fd: i32, jobs: &User, at: usize) -> Result<Job, &'sta
 }
 
 /// Runs the queued jobs. Each descriptor's jobs stay on one core, and descriptors are dealt to the cores in turn.
+/// `has_company` says that several descriptors have jobs, which would run at once. The time is that of the slowest core, or
+/// the watchdog's if a job hung.
 pub fn drain(state: &mut State) {
     if state.queue.is_empty() {
         return;

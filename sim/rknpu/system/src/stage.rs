@@ -56,6 +56,7 @@ pub enum Output {
 }
 
 impl Output {
+    /// The type that a register's code for a precision stands for.
     pub fn of(code: usize) -> Result<Self, String> {
         match code {
             INT8 => Ok(Self::Int8),
@@ -132,6 +133,10 @@ pub fn round(value: i64, shift: u32, ties_away: bool) -> i64 {
 }
 
 impl Stage {
+    /// Reads the DPU's arithmetic from the registers, whose fields `bits` takes by their high and low bit. A value goes
+    /// through the stages BS, BN and EW, and then the output converter, which scales, shifts and offsets it. Only the
+    /// settings that boards have shown are accepted. Bit 4 of `DPU_BS_CFG` is set where BS does not multiply, and so does
+    /// not shift.
     pub fn decode(r: &Registers) -> Result<Self, String> {
         let float = matches!(r.bits(DPU_DATA_FORMAT, 2, 0)?, FP16 | BF16 | FP32);
         let output = Output::of(r.bits(DPU_DATA_FORMAT, 31, 29)?)?;
@@ -188,7 +193,8 @@ impl Stage {
         stage.check_conversions(r).map(|()| stage)
     }
 
-    /// Refuses conversions of the second operand and of the output that no board has shown.
+    /// Refuses conversions of the second operand and of the output that no board has shown. A conversion is an offset, a
+    /// scale and a shift, and is plain if it changes nothing.
     fn check_conversions(&self, r: &Registers) -> Result<(), String> {
         let &Self { float, output, operation, .. } = self;
         let has_table = self.has_table();
@@ -238,8 +244,8 @@ impl Stage {
         same_type && self.affine == Affine::None && !self.has_table() && self.operation.is_none()
     }
 
-    /// Takes the fp32 or int32 bits of an element, its channel's bias and multiplier, and the second operand's bits.
-    /// Gives the bits of the output.
+    /// Takes one element through the DPU's arithmetic, and gives the bits of the output. `x` and the second `operand` are
+    /// fp32 or int32 bits, and `channel` is the bias and the multiplier of the element's channel, which only integers use.
     pub fn apply(&self, x: u32, channel: [i64; 2], operand: u32, tables: &Tables) -> Result<u32, &'static str> {
         if !self.float {
             return Ok(self.integer((x as i32).into(), channel, (operand as i32).into()));
@@ -261,7 +267,9 @@ impl Stage {
         Ok(if self.output == Output::Fp32 { y.to_bits() } else { f16::from_f32(y).to_bits().into() })
     }
 
-    /// The stages for an integer. Each saturates to 32 bits.
+    /// Takes an integer through the DPU's stages: the bias and multiplier, which may be its `channel`'s; a sum or product
+    /// with the second `operand`, after that has had its own offset, scale and shift; and the output's scale and offset.
+    /// The first two round ties to even, and saturate to 32 bits. Gives the bits of the output.
     fn integer(&self, x: i64, channel: [i64; 2], operand: i64) -> u32 {
         let int32 = |value: i64| value.clamp(i32::MIN.into(), i32::MAX.into());
         let [bias, multiplier] = match self.affine {
@@ -283,6 +291,9 @@ impl Stage {
         }
     }
 
+    /// Applies the DPU's look-up tables to `x`. It is scaled to an index, for which table 0 serves below zero and table 1
+    /// from there on. The result is interpolated between entries, and follows a slope beyond the tables. With
+    /// `fraction_bits`, it is fixed point with an offset.
     fn look_up(&self, lookup: &Lookup, x: f32, tables: &Tables) -> f32 {
         let index = x * lookup.multiplier + lookup.bias;
         let inside = index.clamp(-TABLE_REACH, TABLE_REACH);
@@ -301,6 +312,8 @@ impl Stage {
 }
 
 impl Lookup {
+    /// Reads how the DPU uses its two look-up tables, LE for negative indices and LO for the others: the multiplier and
+    /// bias that make the index, and the slopes beyond their ends. The low half of the multiplier's register must be zero.
     fn decode(r: &Registers) -> Result<Self, String> {
         // Only the vendor's geometry is known: two tables of 512 steps of 32, which meet at 0.
         let geometry = [

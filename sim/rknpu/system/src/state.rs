@@ -42,6 +42,7 @@ pub struct State {
 }
 
 impl State {
+    /// A board that has just been powered on. Its first descriptor will be 3, like a program's.
     pub fn new(config: Config) -> Self {
         Self {
             config,
@@ -84,6 +85,7 @@ impl State {
         EIO
     }
 
+    /// Arms a fault. A countdown lets so many events pass, and then strikes so many.
     pub fn inject(&mut self, fault: Fault) {
         match fault {
             Fault::Hang { after, jobs } => self.faults.hang = Countdown::new(after, jobs),
@@ -98,7 +100,9 @@ impl State {
         }
     }
 
-    /// Creates a buffer, and returns its handle and id. `ENOMEM` is for pages, and `ENOSPC` for addresses.
+    /// Creates a buffer for descriptor `fd` in the address space `window`, and returns its handle and id. The vendor's
+    /// driver fills the 32-bit addresses from the top, and `rocket` from 0. `ENOMEM` means no pages, and `ENOSPC` no
+    /// addresses.
     pub fn create(&mut self, fd: i32, window: WindowId, size: u64, cached: bool) -> Result<(u32, u32), Errno> {
         self.stats.allocations += 1;
         if size == 0 {
@@ -120,6 +124,7 @@ impl State {
         let id = self.fresh_id();
         let mut buffer = Buffer::new(len as usize, cached, window, address);
         if self.faults.dirty_pages && cached {
+            // Any bytes but zeros make the CPU's lines differ from memory, and so dirty.
             buffer.cpu(0..len as usize).fill(0x5b);
         }
         self.buffers.insert(id, buffer);
@@ -147,7 +152,8 @@ impl State {
         Ok(())
     }
 
-    /// Drops one handle or mapping of a buffer, and the buffer with the last.
+    /// Drops one handle or mapping of a buffer, and the buffer with the last. Its address space (window) goes with the last
+    /// buffer in it.
     pub fn release(&mut self, id: u32) {
         let buffer = self.buffer(id);
         buffer.references -= 1;
@@ -164,7 +170,10 @@ impl State {
         self.stats.live_windows = self.windows.len() as u64;
     }
 
-    /// Translates a device access. One that strays into a neighbouring buffer is a fault here, though not on silicon.
+    /// Finds the buffer that the NPU's access to `len` bytes `at` an address of the address space `window` reaches. Gives
+    /// its id, and the range in it. `what` names the data in the error. An access that strays into a neighbouring buffer is
+    /// a fault here, though not on silicon. Those to a buffer at address 0 are counted, since a register that was never set
+    /// points there too.
     pub fn resolve(
         &mut self,
         window: WindowId,

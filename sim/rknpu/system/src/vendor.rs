@@ -102,6 +102,8 @@ const PPU_DONE: u32 = 0xc00;
 /// `obj_addr` is a kernel pointer on a board; here it is this plus the buffer's id.
 const OBJECT_BASE: u64 = 0xffff_ff80_0000_0000;
 
+/// Serves a request to the vendor's `rknpu` driver, whose `version` is such as 908 for 0.9.8. `arg` is the request's
+/// structure.
 pub fn ioctl(state: &mut State, version: u32, fd: i32, request: u8, arg: &mut User) -> Result<(), Errno> {
     match request {
         ACTION => action(state, version, arg),
@@ -126,6 +128,8 @@ fn refuse(state: &mut State, why: String) -> Errno {
     EINVAL
 }
 
+/// Serves the driver's `ACTION` request, which reads or sets one value, or resets the NPU. Those that are not simulated,
+/// such as the counters of traffic, succeed and leave the value as it was given.
 fn action(state: &mut State, version: u32, arg: &mut User) -> Result<(), Errno> {
     let given = arg.u32(action::VALUE);
     let value = match arg.u32(action::KIND) {
@@ -154,6 +158,9 @@ fn enter_domain_of(state: &mut State, buffer: u32) -> Result<(), Errno> {
     domains::enter(state, domain)
 }
 
+/// Serves `MEM_CREATE`. It allocates a buffer in the IOMMU domain that is asked for, with its start in on-chip SRAM if that
+/// is wanted and free. It gives back the handle, the size, the NPU's address, and a made-up kernel pointer by which later
+/// requests name it.
 fn create(state: &mut State, version: u32, fd: i32, arg: &mut User) -> Result<(), Errno> {
     let flags = arg.u32(create::FLAGS);
     if version < LIMIT_ALIGNMENT_SINCE && flags & create::LIMIT_ALIGNMENT != 0 {
@@ -205,6 +212,8 @@ fn object(state: &mut State, pointer: u64) -> Result<u32, Errno> {
     }
 }
 
+/// Serves `MEM_SYNC`, which writes back or invalidates the CPU's cache for a range of a cached buffer. The buffer's first
+/// `sram` bytes are on the chip.
 fn sync(state: &mut State, arg: &User) -> Result<(), Errno> {
     let id = object(state, arg.u64(sync::OBJECT))?;
     let flags = arg.u32(sync::FLAGS);
@@ -231,6 +240,9 @@ fn sync(state: &mut State, arg: &User) -> Result<(), Errno> {
     Ok(())
 }
 
+/// Serves `SUBMIT`, which runs a job to its end. `table` is the buffer with the array of tasks, and each core in the mask
+/// has a slot of the request with its first task and their count. A job that hangs or outlasts its timeout is aborted,
+/// which the caller finishes.
 fn submit(state: &mut State, arg: &mut User) -> Result<(), Errno> {
     state.stats.submits += 1;
     let flags = arg.u32(submit::FLAGS);
@@ -310,7 +322,9 @@ pub fn finish_abort(state: &mut State) {
     state.reset(0..state.cores.len());
 }
 
-/// Starts one core as often as its task count needs. Of each start's descriptors, only the first and last are read.
+/// Runs some `tasks` on one core, and adds each to `work`. `table` is the buffer of their descriptors, and `window` the
+/// address space. With `ping_pong`, a task is fetched while the one before runs. The core is started as often as its limit
+/// on a chain's length needs. Tasks link to each other, so only the first and last descriptor of each start are read.
 fn run_core(
     state: &mut State,
     core: usize,
@@ -331,7 +345,7 @@ fn run_core(
         let address = field(first, descriptor::PROGRAM);
         let awaited = field(last, descriptor::INT_MASK);
 
-        // The amount is one less than the pairs of words, of which four are the trailer.
+        // The fetcher takes a length as its pairs of words, less one. Four words that end the task come after its writes.
         let start = Start { address, amount: writes.saturating_add(3) / 2, count, ping_pong };
         let done = if fetch::run(state, &job, start, work)? == LastBlock::Ppu { PPU_DONE } else { DPU_DONE };
         if awaited != done {

@@ -83,6 +83,7 @@ impl Disassembly {
 }
 
 impl fmt::Display for Disassembly {
+    /// Writes the packet as assembly, with a suffix for the hardware loops that it ends.
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "{{ {} }}", self.instructions().collect::<Vec<_>>().join("; "))?;
         f.write_str(match self.ends_loop {
@@ -112,7 +113,11 @@ pub(crate) fn illegal<T>(reason: impl Into<String>) -> Result<T, CodeError> {
     Err(CodeError::IllegalPacket(reason.into()))
 }
 
-/// Decodes exactly one packet.
+/// Disassembles `words`, which must be exactly one packet, at address `pc`.
+///
+/// Two parse bits in each word mark the end of the packet or of a hardware loop. A word is an instruction, a duplex (two
+/// short instructions), or an extender (the high bits of the next instruction's immediate). The tables lack HMX's
+/// instructions, which are kept as raw words.
 pub(crate) fn packet(words: &[u32], pc: u32) -> Result<Disassembly, CodeError> {
     if !words.last().copied().is_some_and(ends_packet) {
         return illegal("it does not end within four words");
@@ -146,6 +151,7 @@ pub(crate) fn packet(words: &[u32], pc: u32) -> Result<Disassembly, CodeError> {
             // An extender has 0 in its top four bits, and its 26 bits on both sides of the parse bits.
             extender = Some((word >> 16 << 14 | word & 0x3FFF) << UNEXTENDED_BITS);
         } else if let Some(encoding) = table::word(word, extender.is_some()) {
+            // The table lists the issue slots as digits.
             let slots = encoding.slots.bytes().fold(0, |mask, digit| mask | 1 << (digit - b'0'));
             packet.push(Instruction { slots, ..blank }, encoding, word, extender.take())?;
         } else if HMX_MAJOR_OPCODES.contains(&(word & MAJOR_OPCODE_MASK)) && extender.is_none() {
@@ -158,7 +164,12 @@ pub(crate) fn packet(words: &[u32], pc: u32) -> Result<Disassembly, CodeError> {
 }
 
 impl Disassembly {
-    /// Appends `instruction`, with the text that `encoding` gives to `bits`.
+    /// Appends `instruction`, with the text that `encoding` gives to `bits`. `extender` has the high bits of its immediate,
+    /// if an extender word came before it.
+    ///
+    /// In the syntax, `{is2x}` is an immediate from field `i`: signed (or `u`nsigned, or `r`elative to the packet), shifted
+    /// left by 2, and extendable. `{Rs}` is the register of file R that field `s` numbers. The files N and O are a scalar
+    /// and a vector that an earlier instruction of this packet produces.
     fn push(
         &mut self,
         mut instruction: Instruction,
@@ -219,7 +230,8 @@ impl Disassembly {
         Ok(())
     }
 
-    /// The register that a new-value operand names: `field / 2` instructions back, counting only HVX ones for a vector.
+    /// The register that a `.new` operand means: a result of the instruction `field / 2` back in the packet, counting only
+    /// HVX ones if it is a `vector`. The low bit of `field` chooses between that instruction's two results.
     fn producer(&self, field: u32, vector: bool) -> Result<String, CodeError> {
         let is_hvx = |instruction: &&Instruction| matches!(instruction.class, Class::Hvx { .. } | Class::Ieee);
         let mut earlier = self.instructions.iter().rev().filter(|instruction| !vector || is_hvx(instruction));
@@ -235,7 +247,8 @@ fn sign_extend(field: u32, width: u32) -> i32 {
     (field << (32 - width)) as i32 >> (32 - width)
 }
 
-/// Such as `r3` or `v5:4`. `file` has two letters for a pair.
+/// The name of the register that an instruction's `field` of `width` bits numbers, such as `r3` or `v5:4`. `file` is the
+/// letter of the register file, doubled for a pair.
 fn register_name(file: &str, field: u32, width: u32) -> String {
     // Short fields reach r0 to r7 and r16 to r23.
     let widen = |n: u32| if n < 8 { n } else { n + 8 };

@@ -43,6 +43,9 @@ const MULTIPLY0: u8 = 4;
 const MULTIPLY1: u8 = 8;
 
 impl Class {
+    /// Reads the column of an encoding table that says what an instruction needs to issue. For HVX, `units` lists the
+    /// alternatives, each a mask of functional units that are taken together. An instruction that is `early` reads its
+    /// vector operands a packet early, and so stalls if the packet before wrote them.
     fn parse(name: &str) -> Self {
         let (units, early): (&[u8], _) = match name {
             "-" => return Self::Scalar,
@@ -92,6 +95,8 @@ pub struct Encoding {
 }
 
 impl Encoding {
+    /// Reads a line of an encoding table: the bits, highest first (`0` and `1` are fixed, and letters belong to fields),
+    /// the issue slots, the class, the first version that has the instruction, and its syntax.
     fn parse(line: &'static str) -> Self {
         let mut rest = line;
         let [bits, slots, class, since] = std::array::from_fn(|_| {

@@ -202,7 +202,9 @@ fn nine_in_a_ring(high: i64, low: i64) -> bool {
     (0..16).any(|n| ((high << 8 | low) as u16).rotate_right(n) & 0x1FF == 0x1FF)
 }
 
-/// Advances a pointer in a circular buffer, which begins at `start` or, if M's K field is set, on a power of two.
+/// Advances a pointer by `step` in a circular buffer. The modifier register `m` has the buffer's length in bits 16:0, and a
+/// field K in bits 27:24. The buffer begins at `start`, unless K is set or the length is under 4: then it begins at the
+/// multiple of 2^(K + 2) at or below the pointer.
 fn circular(pointer: u32, step: i32, m: u32, start: u32) -> u32 {
     let length = m & 0x1_FFFF;
     let k = m >> 24 & 15;

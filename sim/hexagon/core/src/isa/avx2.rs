@@ -18,7 +18,8 @@ fn split<const SIGNED: bool>(bytes: __m256i) -> [__m256i; 2] {
     }
 }
 
-/// `Context::dot4`. One multiply-add of halfwords sums the even bytes' products in each word, and another the odd.
+/// Adds to each word of `x` the dot product of that word's four bytes in `u` and `v`, in AVX2. One multiply-add of
+/// halfwords sums the even bytes' products in each word, and another the odd.
 #[inline]
 #[target_feature(enable = "avx2")]
 pub fn dot4<const U_SIGNED: bool, const V_SIGNED: bool>(x: &Uw, u: &Uw, v: &Uw) -> Vector {
@@ -33,7 +34,8 @@ pub fn dot4<const U_SIGNED: bool, const V_SIGNED: bool>(x: &Uw, u: &Uw, v: &Uw) 
     cast(x)
 }
 
-/// `Context::look_up`. A shuffle has a table of 16, so each half of the table gets one, which gives 0 for the other's indices.
+/// Each index's entry of `table`, or 0 for an index beyond it, in AVX2. A shuffle has a table of only 16 bytes, so each
+/// half of the table gets a shuffle, which gives 0 for the other half's indices.
 #[inline]
 #[target_feature(enable = "avx2")]
 pub fn look_up(indices: &Ub, table: &[u8; 32]) -> Vector {

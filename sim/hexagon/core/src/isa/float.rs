@@ -130,7 +130,8 @@ impl Context {
         self.pack(SF, sum.scaled(power))
     }
 
-    /// Rounds to nearest and raises no flag; overflow gives the largest finite number, and ∞ − ∞ gives 0.
+    /// `x + a · b` on the bits of singles, as the `:lib` form of `sfmpy` computes it. It rounds to nearest and raises no
+    /// flag. An overflow gives the largest finite number, whose bits are one less than infinity's, and ∞ − ∞ gives 0.
     fn fused_for_library(&mut self, x: i64, a: i64, b: i64) -> i64 {
         let usr = self.usr;
         self.usr &= !ROUNDING;
@@ -145,7 +146,10 @@ impl Context {
         }
     }
 
-    /// The first step of `n / d`.
+    /// What `sffixupn`, `sffixupd` and `sfrecipa` give for the singles `n / d`, from which software divides by Newton's
+    /// iteration: both operands, scaled to keep that in range, and an estimate of the reciprocal with the power of two that
+    /// undoes the scaling. The limits on the exponents, the powers and the estimate's set low bit are the instructions'
+    /// own.
     fn prepare_division(&mut self, n: i64, d: i64) -> Division {
         let top = self.read(SF, n);
         let bottom = self.read(SF, d);
@@ -195,7 +199,9 @@ impl Context {
         Division { numerator, denominator, estimate: (estimate, d_power - n_power) }
     }
 
-    /// The first step of a square root.
+    /// What `sffixupr` and `sfinvsqrta` give for the single `a`, from which software iterates to a square root: the
+    /// radicand, perhaps scaled, and an estimate of its inverse root with the power of two that undoes the scaling. The
+    /// limit on the exponent, and the −∞ for +∞, are the instructions' own.
     fn prepare_root(&mut self, a: i64) -> Root {
         let number = self.read(SF, a);
         let settled = |radicand, estimate| Root { radicand, estimate: (estimate, 0) };
@@ -222,7 +228,9 @@ impl Context {
         Root { radicand, estimate: (field << SF_FRACTION | fraction << ESTIMATE_SHIFT, -power / 2) }
     }
 
-    /// Trades 2^52 between a subnormal factor and a huge one, so that both are normal.
+    /// `dfmpyfix`, which prepares the double `a` for a product with `b`. If one factor is subnormal and the other has an
+    /// exponent field of 512 or more, the first is scaled by 2^52 and the second by 2^−52, so both are normal and the
+    /// product is the same. It gives only the new `a`, so software runs it once for each factor.
     fn balance_factor(&mut self, a: i64, b: i64) -> i64 {
         let huge = |bits| DF.unpack(bits).class == Class::Normal && DF.exponent_field(bits) >= 512;
         let subnormal = |bits| DF.unpack(bits).class == Class::Subnormal;
@@ -235,7 +243,8 @@ impl Context {
         }
     }
 
-    /// Adds the product of the high words to `partial`, the other three products in units of 2^31, and rounds.
+    /// `dfmpyhh`, the last step of a product of doubles that software builds from the 32-bit words of their significands.
+    /// It adds the product of the high words to `partial`, which is the other three products in units of 2^31, and rounds.
     fn finish_product(&mut self, partial: u64, a: i64, b: i64) -> i64 {
         let [a, b] = [a, b].map(|bits| self.read(DF, bits));
         let mut product = self.product(a, b);
@@ -243,7 +252,7 @@ impl Context {
             product.significand = (((a.significand >> 32) * (b.significand >> 32)) << 33) + u128::from(partial);
             product.exponent += 31;
             if a.class == Class::Subnormal || b.class == Class::Subnormal {
-                // After `dfmpyfix`, a subnormal factor means that the product vanishes.
+                // After `dfmpyfix`, a subnormal factor means that the product vanishes. Any value far below the range will do.
                 product.significand = 1;
                 product.exponent = -4096;
             }

@@ -7,7 +7,9 @@ use crate::Thread;
 use crate::op::Op;
 use crate::thread::{PLAIN, vector_index};
 
-/// Calls `add` with the bin, of type `T`, and the weight of each enabled input of `width` bytes.
+/// The loop of HVX's histogram instructions, whose bins of type `T` fill v0 to v31. It calls `add` with the bin and the
+/// weight of each input that the mask enables. An input has `width` bytes: its value is the first, and its weight the last.
+/// Sources 0 and 1 are the inputs and the mask, and source 2 is the parity of the values to count, or negative for all.
 fn each_bin<T: bytemuck::Pod>(thread: &mut Thread, op: &Op, width: usize, add: impl Fn(&mut T, u8)) {
     let [input, mask] = [0, 1].map(|n| thread.v[vector_index(op.src[n][0])].0);
     for at in (0..128).step_by(width).filter(|&at| mask[at] != 0) {
@@ -20,6 +22,7 @@ fn each_bin<T: bytemuck::Pod>(thread: &mut Thread, op: &Op, width: usize, add: i
             add(&mut bins[offset / size_of::<T>()], weight);
         }
     }
+    // No register holds a qfloat any longer.
     thread.origin[..32].fill(PLAIN);
 }
 

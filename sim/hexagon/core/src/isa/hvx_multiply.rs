@@ -148,7 +148,9 @@ fn taps<T: Pod + Into<i32>, const N: usize>(u: [&[T; N]; 2], r: &B, half: usize,
     tap(0) * at(r, 2 * i) + tap(1) * at(r, 2 * i + 1) + tap(2) * last
 }
 
-/// The weighted sum of one lane of both registers of a pair.
+/// Lane `i` of register `half` of the result of `vmpa`. It takes the same narrow lane from both registers of `u`, and sums
+/// them with two weights from `r`. The low result has the even lanes and the first two weights, and the high one the
+/// others.
 #[inline(always)]
 fn across<T: Pod + Into<i32>, S: Copy + Into<i32>, const N: usize>(
     u: [&[T; N]; 2],
@@ -174,7 +176,10 @@ type Runs = [[[usize; 3]; 2]; 2];
 const VERTICAL: Runs = [[[1, 4, 5], [3, 6, 7]], [[0, 1, 4], [2, 3, 6]]];
 const HORIZONTAL: Runs = [[[6, 4, 2], [7, 5, 3]], [[4, 2, 0], [5, 3, 1]]];
 
-/// Slides two rows of three 10-bit coefficients, one row in each register of `v`, over the two runs.
+/// `v6mpy`: a small filter over the eight bytes that word `i` has in the pair `u`. Each register of `v` has a row of three
+/// 10-bit coefficients in each word. Bit 1 of `phase` chooses two runs of three bytes from `runs`, which numbers them 0
+/// to 7. Row `row` meets run `half + row − 1`, or the next if bit 0 of `phase` is set, and adds nothing if there is no such
+/// run.
 fn filter6(u: [&Ub; 2], v: [&W; 2], phase: u32, runs: &Runs) -> [Vector; 2] {
     // Coefficient `k` has byte `k` of the word as its low bits, and two signed bits of the top byte above them.
     let coefficient = |word: i32, k: usize| word << (6 - 2 * k) >> 30 << 8 | word >> (8 * k) & 0xFF;

@@ -86,7 +86,7 @@ fn exchanged<const DISTANCE: usize>(lanes: &V) -> V {
     }))
 }
 
-/// The bytes `k` of doubleword `i` for which `k & DISTANCE` is 0.
+/// A mask of the bytes in a vector's doubleword `i` whose index in the vector has the bit `DISTANCE` clear.
 #[inline(always)]
 fn lower_bytes<const DISTANCE: usize>(i: usize) -> u64 {
     match DISTANCE {
@@ -98,9 +98,12 @@ fn lower_bytes<const DISTANCE: usize>(i: usize) -> u64 {
     }
 }
 
-/// For each set bit of `control`, swaps the bytes of `high` with those of `low` that far further on.
+/// `vshuff` or, with the distances `descending`, `vdeal`. For each power of two that `control` has, the bytes of `high`
+/// whose index lacks that bit are swapped with the bytes of `low` that far further on. Gives the low register first.
 #[inline(always)]
 fn transpose(high: &V, low: &V, control: u32, descending: bool) -> [Vector; 2] {
+    /// If `control` has the bit `DISTANCE`, swaps byte `k` of `high` with byte `k + DISTANCE` of `low`, for each `k`
+    /// without it.
     #[inline(always)]
     fn stage<const DISTANCE: usize>(high: &mut V, low: &mut V, control: u32) {
         if control as usize & DISTANCE != 0 {
@@ -117,7 +120,8 @@ fn transpose(high: &V, low: &V, control: u32, descending: bool) -> [Vector; 2] {
     [vector(&low), vector(&high)]
 }
 
-/// At each distance, byte `k` takes byte `k ^ distance` if its byte of `control` has that bit.
+/// The permutation network of `vdelta` (`descending`) and `vrdelta`. For each distance, a power of two from 1 to 64, byte
+/// `k` takes byte `k ^ distance` if byte `k` of `control` has that bit.
 #[inline(always)]
 fn butterfly(data: &V, control: &V, descending: bool) -> Vector {
     #[inline(always)]
@@ -130,7 +134,8 @@ fn butterfly(data: &V, control: &V, descending: bool) -> Vector {
     vector(&data)
 }
 
-/// One of the four tables in a register: bit 0 of `segment` picks the half, and bit 1 the odd or even bytes.
+/// One of the four tables of 32 bytes that `vlut32` finds in a register. Bit 0 of `segment` picks the register's upper
+/// half, and bit 1 the odd bytes of that half in place of the even.
 #[inline(always)]
 fn byte_table(tables: &Uh, segment: u32) -> [u8; 32] {
     let half = &tables.as_chunks::<32>().0[segment as usize % 2];
@@ -153,7 +158,9 @@ impl Context {
         each(|i| table.get(usize::from(indices[i])).copied().unwrap_or(0))
     }
 
-    /// The same in a table of 16 halfwords, picked as by [`byte_table`]. Even indices fill the low register.
+    /// `vlut16`: each byte's entry in a table of 16 halfwords, or 0 for an index beyond it. `tables` holds four tables. Bit
+    /// 0 of `segment` picks its upper half, and bit 1 the odd halfwords of that. Even bytes of `indices` fill the low
+    /// register.
     #[inline(always)]
     fn look_up_halves(&self, indices: &Vector, tables: &Uw, segment: u32) -> [Vector; 2] {
         let half = &tables.as_chunks::<16>().0[segment as usize % 2];

@@ -126,7 +126,7 @@ pub fn each<T: Pod>(lane: impl Fn(usize) -> T) -> Vector {
     vector
 }
 
-/// A pair whose register `half` has `lane(half, i)` in lane `i`.
+/// A pair of vector registers, the low one first, whose register `half` has `lane(half, i)` in lane `i`.
 #[inline(always)]
 pub fn both<T: Pod>(lane: impl Fn(usize, usize) -> T) -> [Vector; 2] {
     [
@@ -150,7 +150,8 @@ pub fn widen<T: Pod>(lane: impl Fn(usize) -> T) -> [Vector; 2] {
     )
 }
 
-/// Byte or halfword `k`, read as part of a lane twice as wide. Unlike `u[k]`, that vectorises when `k` steps by two.
+/// Byte or halfword `k`, read as part of a lane twice as wide. Unlike `u[k]`, that vectorises when `k` steps by two. The
+/// vector `u` has `N` lanes: 128 bytes or 64 halfwords.
 #[inline(always)]
 pub fn at<T: Pod + Into<i32>, const N: usize>(u: &[T; N], k: usize) -> i32 {
     let bytes: &[u8] = bytemuck::cast_slice(u);
@@ -171,7 +172,7 @@ pub fn narrow<S: Copy, T: Into<i32>, const N: usize>(odd: &[S; N], even: &[S; N]
     }
 }
 
-/// Narrow lanes from two vectors of wide ones: all of `low`, then all of `high`.
+/// One vector of the lanes of two, each narrowed by `lane`: all those of `low`, and then all those of `high`.
 #[inline(always)]
 pub fn concatenate<S: Copy, T: Pod, const N: usize>(high: &[S; N], low: &[S; N], lane: impl Fn(S) -> T) -> Vector {
     let mut vector = Vector::zeroed();

@@ -54,7 +54,8 @@ pub mod modifier {
     /// The chip has extended qfloat.
     pub const EXTENDED: u32 = 256;
 
-    /// Splits the right side of a shape into the bare call and its modifier bits.
+    /// Splits the right side of an instruction, such as `cmpy(R,R*):<<1:sat`, into the bare call and the bits of its
+    /// modifiers. A `*` marks a conjugated operand.
     pub fn split(right: &str) -> (String, u32) {
         let mut parts = right.split(':');
         let call = parts.next().unwrap_or(right);
@@ -86,7 +87,7 @@ impl Entry {
     }
 }
 
-/// The entry with this key.
+/// The implementation of the instruction with this syntax, such as `R=add(R,R)`. All tables are indexed on first use.
 pub fn find(key: &str) -> Option<&'static Entry> {
     static INDEX: LazyLock<HashMap<&str, &Entry>> = LazyLock::new(|| {
         let tables = [
@@ -144,6 +145,9 @@ macro_rules! table {
             use $crate::op::{Op, reg::USR};
             use $crate::Thread;
 
+            /// Executes one line of a table of instructions: it reads the sources of `op`, evaluates the line, and writes
+            /// the result. A vector's origin says whether it is plain data, a qfloat, or (the greatest) a qfloat that has
+            /// lost its hidden bits by being copied, which is a hazard to use.
             #[inline(always)]
             #[allow(unused_assignments, reason = "the last increment of `n`")]
             fn run<const AVX2: bool>(thread: &mut Thread, op: &Op) {

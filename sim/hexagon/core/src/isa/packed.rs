@@ -144,7 +144,9 @@ fn rotate(z: &[i64], control: i64) -> [i64; 2] {
     [[z[0], z[1]], [z[1], -z[0]], [-z[1], z[0]], [-z[0], -z[1]]][control as usize % 4]
 }
 
-/// Carries on a search whose best value and its address are the low and high words of `state`.
+/// `vrmax` and `vrmin`: carries a search on through `N` more `lanes` of a doubleword, which lies at address `base`. The
+/// best value so far is lane 0 of `state`, and its address the high word, which is put together again if the lanes are
+/// halfwords. Gives the new best value in the low word, and its address in the high.
 fn search<const N: usize>(state: [i64; N], lanes: [i64; N], base: i64, better: fn(&i64, &i64) -> bool) -> i64 {
     let address = if N == 2 { state[1] } else { halves(|i| state[i % N]) >> 32 };
     let mut best = [state[0], address];

@@ -56,6 +56,7 @@ impl Format {
         1 - ones(self.exponent - 1) - self.fraction
     }
 
+    /// Takes a float's bits apart, into its class, its sign, and an integer significand with the exponent of its last bit.
     pub fn unpack(self, bits: i64) -> Number {
         let field = self.exponent_field(bits);
         let fraction = bits & ones(self.fraction);
@@ -118,7 +119,7 @@ impl Context {
         Number::NAN
     }
 
-    /// The exact product.
+    /// The exact product. Infinity times zero is a NaN, and raises the invalid flag.
     pub fn product(&mut self, a: Number, b: Number) -> Number {
         let class = match (a.class, b.class) {
             (Class::Nan, _) | (_, Class::Nan) => Class::Nan,
@@ -150,7 +151,8 @@ impl Context {
         }
     }
 
-    /// The magnitude of a finite number in whole units of 2^`exponent`, rounded, and whether that was inexact.
+    /// The magnitude of a finite number in whole units of 2^`exponent`, rounded, and whether that was inexact. It rounds
+    /// toward zero if `chop` is set, and otherwise by the mode in `USR`.
     fn round(&self, number: Number, exponent: i64, chop: bool) -> (u128, bool) {
         let quarters = number.in_units(exponent - 2);
         let whole = quarters >> 2;
@@ -169,7 +171,7 @@ impl Context {
         self.usr & ROUNDING == if number.negative { DOWNWARD } else { UPWARD }
     }
 
-    /// Rounds to `format`.
+    /// Rounds a number to the bits of `format`, by the mode in the status register `USR`, and raises that register's flags.
     pub fn pack(&mut self, format: Format, number: Number) -> i64 {
         match number.class {
             Class::Nan => return NAN,
@@ -196,11 +198,12 @@ impl Context {
         format.infinity(number.negative) - i64::from(self.usr & ROUNDING != TO_NEAREST && !self.outward(number))
     }
 
-    /// Converts to an integer from `low` to `high`. Every negative number is invalid for an unsigned result.
+    /// Converts a float's `bits` to an integer from `low` to `high`. What is out of range saturates and a NaN gives all
+    /// ones, and both raise the invalid flag. So does every negative number if the result is unsigned.
     pub fn integer(&mut self, format: Format, bits: i64, low: i128, high: i128) -> i64 {
         let number = format.unpack(bits);
         let limit = if number.negative { low } else { high };
-        // Anything larger fits no integer, and might not fit the arithmetic here.
+        // A magnitude of over 65 bits fits no integer, and might not fit the arithmetic here.
         let in_reach = number.class != Class::Infinite && number.top() <= 65 && limit != 0;
         let result = match number.class {
             Class::Zero => return 0,
@@ -219,7 +222,7 @@ impl Context {
         result
     }
 
-    /// `None` if either is NaN. The zeros are equal.
+    /// Compares the bits of two floats. It is `None` if either is NaN, and the zeros are equal.
     pub fn compare(&mut self, format: Format, a: i64, b: i64) -> Option<Ordering> {
         let [a, b] = [a, b].map(|bits| {
             let number = self.read(format, bits);
@@ -229,7 +232,8 @@ impl Context {
         Some(a?.cmp(&b?))
     }
 
-    /// The operand that is `wanted` relative to the other, with −0 below +0. A number beats a NaN.
+    /// The maximum of two floats if `wanted` is `Greater`, or the minimum if it is `Less`. −0 is below +0, and a number
+    /// beats a NaN.
     pub fn extreme(&mut self, format: Format, a: i64, b: i64, wanted: Ordering) -> i64 {
         let [x, y] = [a, b].map(|bits| format.unpack(bits));
         match self.compare(format, a, b) {

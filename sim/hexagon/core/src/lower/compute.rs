@@ -18,7 +18,7 @@ const COMBINERS: [(&str, [&str; 3]); 5] = [
 ];
 
 impl Lowering {
-    /// Lowers a statement that neither `control` nor `memory` has taken.
+    /// Lowers a statement that only computes, which is any that is no branch, control instruction, load or store.
     pub(super) fn compute(&mut self, shape: &str, operands: &[Operand]) -> Lowered {
         match (shape, operands) {
             ("nop", _) => return Ok(()),
@@ -26,10 +26,10 @@ impl Lowering {
             ("R=add(R,R)", &[d, s, size]) if d == Operand::scalar(reg::SP) && s == d && size.constant < 0 => {
                 self.push(Kind::Device(Device::CheckStack), 0, &[], &[s.plus(size.constant)]);
             }
-            // These make zero whatever the register held, so no lost qfloat passes through them.
-            ("V=vxor(V,V)", &[d, u, v]) if u == v => return self.call("V=vsplat(R)", &[d], &[Operand::constant(0)]),
+            // This is zero whatever the register held, so it must not pass for a copy of a qfloat.
+            ("V=vxor(V,V)", &[d, u, v]) if u == v => return self.emit("V=vsplat(R)", &[d], &[Operand::constant(0)]),
             ("vshuff(V,V,R)" | "vdeal(V,V,R)", &[high, low, _]) => {
-                return self.call(&format!("VV={shape}"), &[Operand::join(low, high)], operands);
+                return self.emit(&format!("VV={shape}"), &[Operand::join(low, high)], operands);
             }
             _ if shape.contains("hist") => return self.histogram(shape, operands),
             _ => {}
@@ -40,8 +40,8 @@ impl Lowering {
             let lane = &sum[.."V.w".len()];
             let result = self.temporary_like(x);
             let name = if sum.contains('+') { "vadd" } else { "vsub" };
-            self.call(&format!("{lane}={name}({lane},{lane})"), &[result], &[x, u])?;
-            return self.call("V=vmux(Q,V,V)", &[x], &if test == "Q" { [q, result, x] } else { [q, x, result] });
+            self.emit(&format!("{lane}={name}({lane},{lane})"), &[result], &[x, u])?;
+            return self.emit("V=vmux(Q,V,V)", &[x], &if test == "Q" { [q, result, x] } else { [q, x, result] });
         }
 
         // Any other is an assignment, whose results are the operands on its left. A carry is both read and written.
@@ -58,6 +58,9 @@ impl Lowering {
         self.assign(target, assignment, &right, &results, &sources)
     }
 
+    /// Lowers `vhist`, `vwhist256` and `vwhist128`. Their input is the result of the packet's `.tmp` load, which they do
+    /// not name, so `IMPLIED` stands for it until the packet is scheduled. They may have a mask, and the parity of the
+    /// values to count, for which −1 means both.
     fn histogram(&mut self, shape: &str, operands: &[Operand]) -> Lowered {
         let input = Operand { is_new: [true, false], ..Operand::single(Register::Vector(vreg::IMPLIED)) };
         let mask = self.mask_or_all(operands.first().copied().filter(|_| shape.contains('Q')))?;
@@ -71,19 +74,24 @@ impl Lowering {
         Ok(())
     }
 
-    /// Replaces each `R.h` and `R.l` by the kind H: that half, sign-extended.
+    /// Makes each source that `right`, the right side of a shape, takes as `R.h` or `R.l` a temporary with that half,
+    /// sign-extended. Gives `right` with the letter H for such operands, as the tables of instructions have them.
     fn select_halves(&mut self, right: &str, sources: &mut [Operand]) -> Result<String, Unsupported> {
         for (argument, source) in right.split(',').zip(sources) {
             for (half, key) in [("R.h", "R=asrh(R)"), ("R.l", "R=sxth(R)")] {
                 if argument.contains(half) {
-                    *source = self.value(key, &[*source])?;
+                    *source = self.evaluate(key, &[*source])?;
                 }
             }
         }
         Ok(right.replace("R.h", "H").replace("R.l", "H"))
     }
 
-    /// Lowers `target` `assignment` `right`, such as `R` `+=` `mpyi(R,R)`.
+    /// Lowers a statement whose shape is `target`, `assignment` and `right` in a row, such as `R`, `+=` and `mpyi(R,R)`.
+    ///
+    /// In the keys of the tables, `#` is an immediate, `:*` stands for any modifiers, and `*=` for any of `=`, `+=` and
+    /// `-=`. An entry that takes one more source than the statement has gets the accumulator first: the result's old value,
+    /// or 0.
     fn assign(
         &mut self,
         target: &str,
@@ -118,19 +126,19 @@ impl Lowering {
             let term = self.temporary_like(result);
             self.assign(target, "=", right, &[term], sources)?;
             if target.starts_with('R') {
-                return self.call(combiners[usize::from(result.is_pair())], results, &[result, term]);
+                return self.emit(combiners[usize::from(result.is_pair())], results, &[result, term]);
             }
             let lane = target.replace("VV", "V").replace(".u", ".");
             let key = if assignment == "+=" { format!("{lane}=vadd({lane},{lane})") } else { combiners[2].into() };
             return (0..result.count())
-                .try_for_each(|n| self.call(&key, &[result.half(n)], &[result.half(n), term.half(n)]));
+                .try_for_each(|n| self.emit(&key, &[result.half(n)], &[result.half(n), term.half(n)]));
         }
 
         // A sum or difference of pairs is one for each half.
         match sources {
             [u, v] if right.starts_with("vadd(VV") || right.starts_with("vsub(VV") => {
                 let key = format!("{target}={right}").replace("VV", "V");
-                (0..2).try_for_each(|n| self.call(&key, &[result.half(n)], &[u.half(n), v.half(n)]))
+                (0..2).try_for_each(|n| self.emit(&key, &[result.half(n)], &[u.half(n), v.half(n)]))
             }
             _ => Err(Unsupported),
         }

@@ -66,16 +66,18 @@ impl Lowering {
         let (shape, operands) = operand::split(text.trim_start_matches('!'), self.pc);
         let (predicate, negated) = match shape.as_str() {
             "P" => (operands[0], false),
-            "R==R" | "R!=R" => (self.value("P=cmp.eq(R,R)", &operands)?, shape == "R!=R"),
-            "R<=R" => (self.value("P=cmp.gt(R,R)", &operands)?, true),
-            "R>=R" => (self.value("P=cmp.gt(R,R)", &[operands[1], operands[0]])?, true),
-            _ => (self.value(&format!("P={shape}"), &operands)?, false),
+            "R==R" | "R!=R" => (self.evaluate("P=cmp.eq(R,R)", &operands)?, shape == "R!=R"),
+            "R<=R" => (self.evaluate("P=cmp.gt(R,R)", &operands)?, true),
+            "R>=R" => (self.evaluate("P=cmp.gt(R,R)", &[operands[1], operands[0]])?, true),
+            _ => (self.evaluate(&format!("P={shape}"), &operands)?, false),
         };
         // Adding 1 flips bit 0, so a negation needs no step.
         Ok(predicate.plus(i32::from(negated != text.starts_with('!'))))
     }
 
-    /// `None` if the statement is of another family.
+    /// Lowers a branch, the start of a hardware loop, a stack frame, a move of a control register, or an instruction that
+    /// just goes to the bus. It is `None` for any other statement. The last argument of `start_loop` is the count of trips
+    /// after which a pipelined loop sets p3, which only loop 0 has.
     pub(super) fn control(&mut self, shape: &str, operands: &[Operand]) -> Option<Lowered> {
         if let Some(&(_, device, size)) = DEVICES.iter().find(|(known, ..)| *known == shape) {
             let (results, sources) = operands.split_at(usize::from(shape.contains('=')));
@@ -85,14 +87,15 @@ impl Lowering {
         Some(match (shape, operands) {
             ("jump R" | "jumpr R" | "jumprh R", &[target]) => self.jump(target),
             ("call R" | "callr R" | "callrh R", &[target]) => {
-                self.jump(target).and_then(|()| self.call("R=R", &[LR], &[Operand::constant(self.next as i32)]))
+                self.jump(target).and_then(|()| self.emit("R=R", &[LR], &[Operand::constant(self.next as i32)]))
             }
             ("hintjr(R)" | "trace(R)" | "unpause", _) => Ok(()),
             ("loop0(R,R)", _) => self.start_loop(reg::SA0, operands, Some(0)),
             ("loop1(R,R)", _) => self.start_loop(reg::SA1, operands, None),
             ("P=sp1loop0(R,R)" | "P=sp2loop0(R,R)" | "P=sp3loop0(R,R)", [p3, setup @ ..]) => {
                 let trips = u32::from(shape.as_bytes()["P=sp".len()] - b'0');
-                self.start_loop(reg::SA0, setup, Some(trips)).and_then(|()| self.call("R=R", &[*p3], &[]))
+                // A move without a source writes 0, which clears p3.
+                self.start_loop(reg::SA0, setup, Some(trips)).and_then(|()| self.emit("R=R", &[*p3], &[]))
             }
             ("allocframe(R)", &[size]) => self.allocate_frame(SP, size.constant),
             ("allocframe(R,R):raw", &[sp, size]) => self.allocate_frame(sp, size.constant),
@@ -126,34 +129,39 @@ impl Lowering {
             self.push_handler(set_loop_prologue, trips, &[], &[]);
         }
         let registers = Operand::pair(Register::Scalar(start), Register::Scalar(start + 1));
-        self.call("RR=combine(R,R)", &[registers], &[setup[1], word_aligned(setup[0])])
+        self.emit("RR=combine(R,R)", &[registers], &[setup[1], word_aligned(setup[0])])
     }
 
+    /// Lowers `allocframe`. It pushes FP and LR below `sp`, points FP at them, and takes `size` more bytes, which are
+    /// checked against the stack's limit. LR is saved XORed with `FRAMEKEY`, as the hardware does.
     fn allocate_frame(&mut self, sp: Operand, size: i32) -> Lowered {
         let zero = Operand::constant(0);
         let new_fp = sp.plus(-FRAME_RECORD_BYTES);
         let new_sp = new_fp.plus(-size);
         self.push(Kind::Device(Device::CheckStack), 0, &[], &[new_sp]);
-        let scrambled = self.value("R=xor(R,R)", &[LR, FRAMEKEY])?;
+        let scrambled = self.evaluate("R=xor(R,R)", &[LR, FRAMEKEY])?;
         self.push(Kind::StoreDouble, 0, &[], &[new_fp, zero, Operand::join(FP, scrambled)]);
-        self.call("RR=combine(R,R)", &[Operand::join(sp, FP)], &[new_fp, new_sp])
+        self.emit("RR=combine(R,R)", &[Operand::join(sp, FP)], &[new_fp, new_sp])
     }
 
-    /// Loads the record at `fp` into the pair `frame`, and puts SP just above it.
+    /// Lowers `deallocframe`, or `dealloc_return` if it `returns`. It loads the FP and LR that are saved at `fp` into the
+    /// pair `frame`, and puts SP just above them. LR was saved XORed with `FRAMEKEY`.
     fn free_frame(&mut self, frame: Operand, fp: Operand, returns: bool) -> Lowered {
-        let saved = self.temporary(true);
+        let saved = self.temporary_pair();
         self.push(Kind::LoadDouble, 0, &[saved], &[fp]);
-        let link = self.value("R=xor(R,R)", &[saved.half(1), FRAMEKEY])?;
-        self.call("R=R", &[SP], &[fp.plus(FRAME_RECORD_BYTES)])?;
-        self.call("RR=combine(R,R)", &[frame], &[link, saved.half(0)])?;
+        let link = self.evaluate("R=xor(R,R)", &[saved.half(1), FRAMEKEY])?;
+        self.emit("R=R", &[SP], &[fp.plus(FRAME_RECORD_BYTES)])?;
+        self.emit("RR=combine(R,R)", &[frame], &[link, saved.half(0)])?;
         if returns { self.jump(link) } else { Ok(()) }
     }
 
+    /// Lowers a move from a control register, or a pair of them. The counters, the PC and the register that joins the four
+    /// predicates have no storage, so their values are made here.
     fn read_control(&mut self, to: Operand, from: Operand) -> Lowered {
         // A counter is a pair of registers without storage. It is read whole, into a temporary.
         let counter = from.index() & !1;
         let from = if matches!(counter, reg::UPCYCLE | reg::PKTCOUNT | reg::UTIMER) {
-            let count = self.temporary(true);
+            let count = self.temporary_pair();
             self.push(Kind::Device(Device::Counter), counter.into(), &[count], &[]);
             if from.is_pair() { count } else { count.half(usize::from(from.index() & 1)) }
         } else {
@@ -161,29 +169,31 @@ impl Lowering {
         };
         (0..to.count()).try_for_each(|n| match from.half(n).index() {
             reg::PREDICATES => {
-                self.call("R=bytes(P,P,P,P)", &[to.half(n)], &[0, 1, 2, 3].map(|p| Operand::scalar(reg::P0 + p)))
+                self.emit("R=bytes(P,P,P,P)", &[to.half(n)], &[0, 1, 2, 3].map(|p| Operand::scalar(reg::P0 + p)))
             }
-            reg::PC => self.call("R=R", &[to.half(n)], &[Operand::constant(self.pc as i32)]),
-            _ => self.call("R=R", &[to.half(n)], &[from.half(n)]),
+            reg::PC => self.emit("R=R", &[to.half(n)], &[Operand::constant(self.pc as i32)]),
+            _ => self.emit("R=R", &[to.half(n)], &[from.half(n)]),
         })
     }
 
+    /// Lowers a move to one control register. That of the predicates is split into its four bytes, and `USR` and `GP` keep
+    /// only their writable bits. From v81, `USR` has a mode that is not simulated, so the new value is checked for it.
     fn write_control(&mut self, to: Operand, from: Operand) -> Lowered {
         match to.index() {
             reg::PREDICATES => (0..4).try_for_each(|p| {
                 let field = [from, Operand::constant(8), Operand::constant(8 * i32::from(p))];
-                self.call("R=extractu(R,R,R)", &[Operand::scalar(reg::P0 + p)], &field)
+                self.emit("R=extractu(R,R,R)", &[Operand::scalar(reg::P0 + p)], &field)
             }),
             reg::USR => {
                 if self.config.arch >= Arch::V81 {
                     self.push(Kind::Device(Device::CheckModes), 0, &[], &[from]);
                 }
-                self.call("R=and(R,R)", &[to], &[from, Operand::constant(usr::WRITABLE as i32)])
+                self.emit("R=and(R,R)", &[to], &[from, Operand::constant(usr::WRITABLE as i32)])
             }
-            reg::GP => self.call("R=and(R,R)", &[to], &[from, Operand::constant(!(GP_ALIGNMENT - 1))]),
+            reg::GP => self.emit("R=and(R,R)", &[to], &[from, Operand::constant(!(GP_ALIGNMENT - 1))]),
             // Read-only.
             index if index == reg::PC || matches!(index & !1, reg::UPCYCLE | reg::UTIMER) => Ok(()),
-            _ => self.call("R=R", &[to], &[from]),
+            _ => self.emit("R=R", &[to], &[from]),
         }
     }
 }

@@ -5,7 +5,8 @@ use super::operand::Operand;
 use crate::decode::{Class, Instruction, SLOT_0, SLOT_1, illegal};
 use crate::{Arch, CodeError};
 
-/// Checks that every instruction can have a slot and its HVX resources.
+/// Checks that a packet's instructions can issue together: each needs one of the four issue slots and, if it is HVX's,
+/// functional units that no other takes. `fits` looks for such an assignment, with none taken at first.
 pub fn check(instructions: &[Instruction], arch: Arch) -> Result<(), CodeError> {
     let real = instructions.iter().filter(|instruction| instruction.text != "nop");
     if let Some(solo) = instructions.iter().find(|instruction| instruction.class == Class::Solo)
@@ -47,7 +48,8 @@ fn fits(choices: &[Vec<u8>], taken: u8) -> bool {
 }
 
 impl Lowering {
-    /// Adds a statement's share of the packet's cost and counts.
+    /// Adds to the packet what one statement means for its timing: whether it uses HVX, any extra cycles, its
+    /// multiply-adds, and the vectors that it reads a packet early, which stall it if the packet before wrote them.
     pub(super) fn note_timing(&mut self, shape: &str, operands: &[Operand], class: Class) {
         let packet = &mut self.packet;
         if shape.contains("vextract") {
@@ -68,7 +70,8 @@ impl Lowering {
     }
 }
 
-/// The products that an integer HVX multiply forms: one for each element of its first operand, with few exceptions.
+/// How many products the integer HVX multiply with this shape forms, such as 128 for `V.w=vrmpy(V.ub,R.b)`. That is one for
+/// each element of its first operand, with few exceptions. It is `None` for any other instruction.
 fn multiply_adds(shape: &str) -> Option<u16> {
     let (name, arguments) = shape.split_once('=')?.1.split_once('(')?;
     let (kind, lane) = arguments.split([',', ')']).next()?.split_once('.')?;

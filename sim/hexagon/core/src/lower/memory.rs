@@ -56,7 +56,7 @@ struct Address {
 }
 
 impl Lowering {
-    /// `None` if the statement is of another family.
+    /// Lowers a load, store, gather or scatter. It is `None` for any other statement.
     pub(super) fn memory(&mut self, shape: &str, operands: &[Operand]) -> Option<Lowered> {
         // A mask comes with whether it is negated.
         let (mask, shape, operands) = match shape.strip_prefix("if (").and_then(|rest| rest.split_once(") ")) {
@@ -79,26 +79,30 @@ impl Lowering {
         })
     }
 
+    /// Lowers a load into `to`. `mode` is the shape of its address, such as `R++R`, and `operands` are those of the
+    /// address. Some loads have an operation that finishes the value, and some modes then update the base register.
     fn load(&mut self, mut access: Access, to: Operand, mode: &str, operands: &[Operand]) -> Lowered {
         // `membh` and `memubh` load twice as much for a pair.
         if access.name.ends_with("bh") && to.is_pair() {
             access = Access { size: 4, load: Kind::LoadWord, ..access };
         }
         let address = self.address(mode, operands, access.size)?;
-        let loaded = if access.finish.is_none() { to } else { self.temporary(false) };
+        let loaded = if access.finish.is_none() { to } else { self.temporary_word() };
         self.push(access.load, aux(access.name, &address), &[loaded], &[address.base, address.index]);
         match access.finish {
             // The loaded value goes in at the top, and pushes as much out at the bottom.
             Some(key) if access.name.ends_with("fifo") => {
-                self.call(key, &[to], &[loaded, to, Operand::constant(access.size)])?;
+                self.emit(key, &[to], &[loaded, to, Operand::constant(access.size)])?;
             }
-            Some(key) => self.call(key, &[to], &[loaded])?,
+            Some(key) => self.emit(key, &[to], &[loaded])?,
             None => {}
         }
         self.update(address)
     }
 
-    /// `rest` is what follows the address, such as `=R` or `+=R`.
+    /// Lowers a store, or an operation on memory. `mode` is the shape of the address, and `rest` what follows it, such as
+    /// `=R` or `+=R`. `operands` are those of the address, and then the value. A vector's `mask` comes with whether it is
+    /// negated. A name that ends in `_rl` is a store with release ordering.
     fn store(
         &mut self,
         Access { name, size, load, .. }: Access,
@@ -126,11 +130,11 @@ impl Lowering {
             _ => "",
         };
         let value = if !modifier.is_empty() {
-            let old = self.temporary(false);
+            let old = self.temporary_word();
             self.push(load, address.shift, &[old], &[address.base, address.index]);
-            self.value(modifier, &[old, value])?
+            self.evaluate(modifier, &[old, value])?
         } else if rest == "=R.h" {
-            self.value("R=asrh(R)", &[value])?
+            self.evaluate("R=asrh(R)", &[value])?
         } else {
             value
         };
@@ -139,7 +143,7 @@ impl Lowering {
         let mask = match mask {
             Some((mask, true)) => {
                 let inverse = self.temporary_like(mask);
-                self.call("Q=not(Q)", &[inverse], &[mask])?;
+                self.emit("Q=not(Q)", &[inverse], &[mask])?;
                 Some(inverse)
             }
             Some((mask, false)) => Some(mask),
@@ -166,7 +170,9 @@ impl Lowering {
         self.update(address)
     }
 
-    /// Resolves the addressing `mode` of an access of `size` bytes.
+    /// Turns the addressing `mode` of an access of `size` bytes into a base, an index and its shift, and any operation that
+    /// updates a register afterwards. `++` is a post-increment and M a modifier register. `:brev` reverses the address's
+    /// low bits, and `:circ` wraps in a circular buffer, where I is the step that M holds.
     fn address(&mut self, mode: &str, operands: &[Operand], size: i32) -> Result<Address, Unsupported> {
         // The text gives vector offsets in vectors.
         let bytes = |offset: Operand| if size == VECTOR_BYTES { offset.constant * size } else { offset.constant };
@@ -184,15 +190,15 @@ impl Lowering {
             ("R=R", &[register, base]) => simple(base, Some(("R=R", register, vec![base]))),
             ("R++R", &[x, step]) if step.is_constant() => simple(x, Some(("R=R", x, vec![x.plus(bytes(step))]))),
             ("R++M", &[x, m]) => simple(x, Some(("R=add(R,R)", x, vec![x, m]))),
-            ("R++M:brev", &[x, m]) => simple(self.value("R=brev.l(R)", &[x])?, Some(("R=add(R,R)", x, vec![x, m]))),
+            ("R++M:brev", &[x, m]) => simple(self.evaluate("R=brev.l(R)", &[x])?, Some(("R=add(R,R)", x, vec![x, m]))),
             ("R++R:circ(M)", &[x, step, m]) => circular(x, step, m),
-            ("R++I:circ(M)", &[x, m]) => circular(x, self.value("R=step(M,R)", &[m, Operand::constant(size)])?, m),
+            ("R++I:circ(M)", &[x, m]) => circular(x, self.evaluate("R=step(M,R)", &[m, Operand::constant(size)])?, m),
             _ => return Err(Unsupported),
         })
     }
 
     fn update(&mut self, address: Address) -> Lowered {
-        address.update.map_or(Ok(()), |(key, result, sources)| self.call(key, &[result], &sources))
+        address.update.map_or(Ok(()), |(key, result, sources)| self.emit(key, &[result], &sources))
     }
 
     /// An instruction's vector predicate, or one that enables every byte.
@@ -201,10 +207,12 @@ impl Lowering {
             return Ok(mask);
         }
         let all = self.temporary_like(Operand::single(Register::Vector(0)));
-        self.call("V=vsplat(R)", &[all], &[Operand::constant(-1)])?;
+        self.emit("V=vsplat(R)", &[all], &[Operand::constant(-1)])?;
         Ok(all)
     }
 
+    /// Lowers `vgather` or `vscatter`, of words or halfwords. `base` is the region's address, and `last` its last offset. A
+    /// gather leaves its data, and the mask of the bytes that it read, in two internal registers for the packet's store.
     fn gather_or_scatter(&mut self, shape: &str, operands: &[Operand], mask: Option<Operand>) -> Lowered {
         let mask = self.mask_or_all(mask)?;
         let element_bytes = if shape.contains(").w") { 4 } else { 2 };

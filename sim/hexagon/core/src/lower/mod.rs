@@ -65,7 +65,8 @@ pub fn host_call() -> (Packet, Vec<Op>) {
     (Packet::default(), vec![Step::new(Kind::HostCall, 0, &[], &[]).finish()])
 }
 
-/// Translates a packet. The caller fills in where it and its steps lie.
+/// Translates a disassembled packet into its summary, and the steps that run one after another in its place. `avx2` chooses
+/// their AVX2 builds. The caller fills in the packet's address and where its steps are kept.
 pub fn packet(source: &Disassembly, config: Config, avx2: bool) -> Result<(Packet, Vec<Op>), CodeError> {
     let mut lowering = Lowering {
         pc: source.pc,
@@ -114,7 +115,8 @@ pub fn packet(source: &Disassembly, config: Config, avx2: bool) -> Result<(Packe
     Ok((packet, ops))
 }
 
-/// Refuses what a user program cannot run on this chip.
+/// Refuses an instruction that a user program cannot run on this chip: one that is too new, a trap, or one of HVX's
+/// optional IEEE unit.
 fn check_chip(instruction: &Instruction, chip: Arch) -> Result<(), CodeError> {
     let address = instruction.address;
     let text = || instruction.text.clone();
@@ -129,7 +131,7 @@ fn check_chip(instruction: &Instruction, chip: Arch) -> Result<(), CodeError> {
 }
 
 impl Lowering {
-    /// Lowers one statement into the group in hand.
+    /// Lowers one statement, with its condition, and appends its steps to the current group.
     fn statement(&mut self, text: &str, class: Class) -> Lowered {
         // Branch and cache hints change nothing here.
         let text = text.replace(":nt", "").replace(":t", "");
@@ -167,13 +169,15 @@ impl Lowering {
         Ok(())
     }
 
-    /// Temporaries to hold a `.tmp` result. If it is conditional, they start as the registers that they stand in for.
+    /// Temporaries to hold a `.tmp` result, which the packet's other instructions see in place of the register `real`,
+    /// though that is never written. If it is `conditional`, they start as exact copies of `real`, in case the condition
+    /// fails.
     fn stand_in(&mut self, real: Operand, conditional: bool) -> Result<Operand, Unsupported> {
         let temporary = self.temporary_like(real);
         for n in 0..real.count() {
             self.group.stand_ins.push((real.registers[n], temporary.registers[n]));
             if conditional {
-                self.call("V=exactly(V)", &[temporary.half(n)], &[real.half(n)])?;
+                self.emit("V=exactly(V)", &[temporary.half(n)], &[real.half(n)])?;
             }
         }
         Ok(temporary)
@@ -203,7 +207,7 @@ impl Lowering {
     }
 
     /// Appends the operation that the tables hold under `key`.
-    fn call(&mut self, key: &str, results: &[Operand], sources: &[Operand]) -> Lowered {
+    fn emit(&mut self, key: &str, results: &[Operand], sources: &[Operand]) -> Lowered {
         self.push_entry(isa::find(key).ok_or(Unsupported)?, 0, results, sources);
         Ok(())
     }
@@ -213,14 +217,14 @@ impl Lowering {
         self.push_handler(entry.handler(self.avx2), modifiers | flavour, results, sources);
     }
 
-    /// Like [`Self::call`], into a new scalar temporary.
-    fn value(&mut self, key: &str, sources: &[Operand]) -> Result<Operand, Unsupported> {
+    /// Like [`Self::emit`], into a new scalar temporary.
+    fn evaluate(&mut self, key: &str, sources: &[Operand]) -> Result<Operand, Unsupported> {
         let result = self.temporary(key.starts_with("RR"));
-        self.call(key, &[result], sources)?;
+        self.emit(key, &[result], sources)?;
         Ok(result)
     }
 
-    /// A new temporary in the same file as `like`.
+    /// A new temporary register, which lives for this packet. It is a scalar or a vector, as `like` is.
     fn allocate(&mut self, like: Register) -> Register {
         let (file, free): (fn(u8) -> Register, _) = match like {
             Register::Scalar(_) => (Register::Scalar, &mut self.free_scalar),
@@ -233,6 +237,14 @@ impl Lowering {
     fn temporary_like(&mut self, like: Operand) -> Operand {
         let low = self.allocate(like.registers[0]);
         if like.is_pair() { Operand::pair(low, self.allocate(low)) } else { Operand::single(low) }
+    }
+
+    fn temporary_word(&mut self) -> Operand {
+        self.temporary(false)
+    }
+
+    fn temporary_pair(&mut self) -> Operand {
+        self.temporary(true)
     }
 
     fn temporary(&mut self, pair: bool) -> Operand {
@@ -260,6 +272,7 @@ impl Step {
         !matches!(self.kind, Kind::Compute | Kind::Guard)
     }
 
+    /// Whether it may write to memory, itself or by setting DMA or HMX to work.
     fn changes_memory(&self) -> bool {
         use crate::op::{Device::*, Kind::*};
         matches!(
@@ -274,7 +287,8 @@ impl Step {
         )
     }
 
-    /// Its final form. A missing result goes to the sink, and a missing source reads 0.
+    /// The form that runs, with registers as indices. `dst` is the low and high register of the first result, and then the
+    /// second result. A missing result goes to `SINK`, a register that nothing reads, and a missing source reads 0.
     fn finish(&self) -> Op {
         let result = |n: usize, half: usize| match self.results.get(n).map(|result| result.registers[half]) {
             None | Some(Register::Scalar(reg::ZERO)) => reg::SINK,

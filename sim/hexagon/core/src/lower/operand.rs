@@ -39,6 +39,8 @@ impl Register {
 }
 
 impl std::fmt::Display for Register {
+    /// Writes its name in assembly. The scalar file holds the general registers, then the control registers, and then the
+    /// predicates. The vector file holds the vectors, then their predicates, and then a gather's result.
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         match *self {
             Self::Scalar(n @ ..reg::CONTROL) => write!(f, "r{n}"),
@@ -111,7 +113,8 @@ impl Operand {
     }
 }
 
-/// Splits a statement of the packet at `pc` into its shape and operands.
+/// Splits a statement of the packet at `pc` into its shape and operands: `r1=add(r2,#3)` gives `R=add(R,R)`, and r1, r2
+/// and 3.
 pub fn split(text: &str, pc: u32) -> (String, Vec<Operand>) {
     let mut shape = String::new();
     let mut operands = Vec::new();
@@ -140,7 +143,8 @@ fn span(text: &str, wanted: impl Fn(char) -> bool) -> &str {
     &text[..text.find(|c| !wanted(c)).unwrap_or(text.len())]
 }
 
-/// The kind, value and length of the operand at the start of `text`, whose first word is `word`.
+/// Reads the operand at the start of `text`, whose first word is `word`, if there is one. Gives the letters that stand for
+/// it in a shape (an immediate is an R too), its value, and the length of its text.
 fn operand(text: &str, word: &str, pc: u32) -> Option<(&'static str, Operand, usize)> {
     if let Some(number) = text.strip_prefix('#') {
         let digits = span(number, |c| c.is_ascii_digit() || c == '-');

@@ -27,8 +27,9 @@ impl Group {
         read.any(|register| other.stand_ins.iter().any(|&(_, temporary)| temporary == register))
     }
 
-    /// Whether it must run after `other`, which the packet lists first if `listed_first`. Branches keep their order,
-    /// and so do accesses unless both only read, except that a vector load sees memory as it was before the packet.
+    /// Whether this statement must run after `other`, which comes before it in the packet if `listed_first`. Branches keep
+    /// their order, and so do accesses unless both only read, except that a vector load sees memory as it was before the
+    /// packet.
     fn follows(&self, other: &Self, listed_first: bool) -> bool {
         let any = |group: &Self, test: fn(&Step) -> bool| group.steps.iter().any(test);
         let loads_vector = |group| any(group, |step| step.kind == Kind::LoadVector);
@@ -48,7 +49,8 @@ fn rename_reads(step: &mut Step, mut rename: impl FnMut(&mut Register, &mut bool
 }
 
 impl Lowering {
-    /// The packet's steps, in the order in which they run.
+    /// Orders the packet's steps so that running them one by one gives the result of running them all at once. A read of a
+    /// register's old value that has to follow the write gets a copy, which is made at the start.
     pub(super) fn schedule(&mut self) -> Result<Vec<Op>, CodeError> {
         let mut groups = std::mem::take(&mut self.groups);
         self.forward(&mut groups);
@@ -70,8 +72,8 @@ impl Lowering {
                 // Several writes to one predicate are ANDed.
                 for result in &mut step.results {
                     if result.registers[0].is_predicate() && written.contains(&result.registers[0]) {
-                        let predicate = std::mem::replace(result, self.temporary(false));
-                        self.fixed_call("P=and(P,P)", predicate, &[predicate, *result]);
+                        let predicate = std::mem::replace(result, self.temporary_word());
+                        self.emit_known("P=and(P,P)", predicate, &[predicate, *result]);
                     }
                 }
                 let merges = std::mem::take(&mut self.group.steps);
@@ -81,10 +83,10 @@ impl Lowering {
             }
         }
 
-        // The copies go into the group in hand, which is empty by now, and run first.
+        // The copies go into the current group, which is empty by now, and run first. A vector's keeps its hidden bits.
         for (original, copy) in copies {
             let key = if matches!(original, Register::Scalar(_)) { "R=R" } else { "V=exactly(V)" };
-            self.fixed_call(key, Operand::single(copy), &[Operand::single(original)]);
+            self.emit_known(key, Operand::single(copy), &[Operand::single(original)]);
         }
         if usize::from(self.free_vector) > vreg::COUNT {
             return illegal("it needs more vector temporaries than the simulator has");
@@ -103,12 +105,13 @@ impl Lowering {
         copy
     }
 
-    /// [`Self::call`] for a key that is certain to exist.
-    fn fixed_call(&mut self, key: &str, result: Operand, sources: &[Operand]) {
-        assert!(self.call(key, &[result], sources).is_ok(), "the tables lack {key}");
+    /// [`Self::emit`] for a key that is certain to exist.
+    fn emit_known(&mut self, key: &str, result: Operand, sources: &[Operand]) {
+        assert!(self.emit(key, &[result], sources).is_ok(), "the tables lack {key}");
     }
 
-    /// Points the readers of a `.cur` or `.tmp` register at its value in this packet.
+    /// Points the readers of a `.cur` or `.tmp` register at its value in this packet. Those are vector results that the
+    /// packet's other statements see at once, without a stall. A histogram reads the `.tmp` one under the name `IMPLIED`.
     fn forward(&mut self, groups: &mut [Group]) {
         for producer in 0..groups.len() {
             if !groups[producer].forwards {
@@ -134,7 +137,8 @@ impl Lowering {
     }
 }
 
-/// The group to run next: one that waits for no other and, if possible, overwrites nothing still to be read.
+/// The index of the statement to run next. It needs no `.new` or `.tmp` result of another that is left, and need not follow
+/// one. Among such, it overwrites what the fewest others have yet to read. It is `None` if all wait for each other.
 fn pick(groups: &[Group]) -> Option<usize> {
     let others = |this: usize| groups.iter().enumerate().filter(move |&(index, _)| index != this);
     let waits = |this: usize| {
@@ -147,7 +151,8 @@ fn pick(groups: &[Group]) -> Option<usize> {
     (0..groups.len()).filter(|&this| !waits(this)).min_by_key(overwrites)
 }
 
-/// Refuses a `.new` operand that nothing produces, and two writes to one register that can both happen.
+/// Refuses a `.new` operand that nothing produces, and two writes to one register that can both happen. Predicates are
+/// exempt, since several writes to one are ANDed.
 fn check_registers(groups: &[Group]) -> Result<(), CodeError> {
     for (index, group) in groups.iter().enumerate() {
         for (register, is_new) in group.steps.iter().flat_map(Step::reads) {

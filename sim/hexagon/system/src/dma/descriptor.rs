@@ -68,7 +68,9 @@ pub(super) fn word_count(control: u32) -> u32 {
 }
 
 impl Descriptor {
-    /// Reads a descriptor's words. An error says what is wrong, as the end of a sentence about the descriptor.
+    /// Reads the words of a DMA descriptor. It is linear (1D), or 2D in the form that the chip has: narrow, with 16-bit
+    /// fields, or wide, with 24-bit widths and strides and a count of rows that is split between two words. An error says
+    /// what is wrong, as the end of a sentence about the descriptor.
     pub fn decode(words: [u32; 8], soc: &Soc) -> Result<Self, String> {
         let control = words[CONTROL];
         let kind = words[TYPE];
@@ -133,8 +135,9 @@ impl Descriptor {
         self.words[CONTROL] & BYPASS[usize::from(write)] != 0
     }
 
-    /// Its words once `moved` bytes have gone. Short of the end they describe the rest. At the end the done bit is set
-    /// and nothing is left, so a descriptor cannot be used again as it stands.
+    /// The descriptor's words as the engine writes them back once `moved` bytes have gone. Short of the end they describe
+    /// the rest. At the end the done bit is set and nothing is left, so a descriptor cannot be used again as it stands. The
+    /// wide form has the low byte of its count of rows in `SHAPE`, and the high byte in `STRIDES`.
     pub fn written_back(&self, moved: u64) -> [u32; 8] {
         let Area { width, rows, .. } = self.sides[0];
         let ended = moved == self.bytes();

@@ -80,6 +80,9 @@ fn bad_descriptor(address: u32, why: &str) -> Fault {
 impl Machine {
     /// A DMA instruction. Gives the status, and what the thread must now wait for. `only_waits` says that the thread is in
     /// a loop that nothing but its engine can end.
+    ///
+    /// The engine's queue starts with the transfers that have `ended`. They count as in flight until the program has seen
+    /// that, and are then retired. A poll also restarts an engine that a TLB miss has stalled.
     pub fn dma(&mut self, who: Who, op: DmaOp, only_waits: bool) -> Result<(u32, Option<Wait>), Fault> {
         if matches!(op, DmaOp::Poll | DmaOp::Wait) {
             self.refill_tlb(who.thread, who.now);
@@ -135,6 +138,9 @@ impl Machine {
         Ok(())
     }
 
+    /// Checks a transfer that has just been linked, both its source and its destination, and adds it to its thread's
+    /// engine. That starts it at once if it is idle. The first `ended` transfers of its queue are done, but the program has
+    /// not seen so.
     fn queue_transfer(&mut self, transfer: Transfer) -> Result<(), Fault> {
         let who = transfer.linked;
         let engine = &self.threads[who.thread].engine;
@@ -160,18 +166,20 @@ impl Machine {
         Ok(())
     }
 
-    /// Checks the destination (`write`) or the source of a new transfer against memory, the caches, HMX and other transfers.
+    /// Checks the destination (`write`) or the source of a new transfer against memory, the caches, HMX and other
+    /// transfers.
     fn check_side(&mut self, transfer: &Transfer, write: bool) -> Result<(), Fault> {
         let who = transfer.linked;
         let area = transfer.side(write);
-        // The marks and counts tell cheaply whether another transfer may be in the way.
+        // VTCM's marks, and the counts that each region of DDR keeps, tell cheaply whether another transfer may be in the way.
         let busy = if self.in_vtcm(area.address) {
             if transfer.descriptor.bypasses(write) && !self.config.chip.soc().dma_bypass_in_vtcm {
                 return Err(bad_descriptor(transfer.address, "bypasses the caches in VTCM, which faults before v73"));
             }
             let marks = self.claim_vtcm(who, area, write, "DMA")?;
             if marks & mark::HMX != 0 {
-                self.check_hmx(who, area, write, true)?;
+                let by_dma = true;
+                self.check_hmx(who, area, write, by_dma)?;
             }
             marks & !mark::HMX != 0
         } else {
@@ -190,7 +198,8 @@ impl Machine {
         }
     }
 
-    /// The host's pointer to one side of a transfer, valid for its whole extent.
+    /// The simulator's pointer to a transfer's destination (`write`) or source, valid for its whole extent. In DDR, all of
+    /// that must be mapped, and writable if it is written.
     fn dma_pointer(&self, process: usize, area: Area, write: bool) -> Result<*mut u8, Fault> {
         let process = &self.processes[process];
         if self.in_vtcm(area.address) {
@@ -206,7 +215,9 @@ impl Machine {
         })
     }
 
-    /// Adds a transfer to the marks of VTCM and the counts of regions, or with -1 takes it off.
+    /// Adds `by`, which is 1 or −1, to the counts of transfers that read this one's source and that write its destination.
+    /// VTCM has such counts in each line's mark, and DDR for each mapped region. They tell cheaply whether an access may
+    /// race with DMA.
     fn count_in_flight(&mut self, transfer: &Transfer, by: i32) {
         if !self.config.checks {
             return;
@@ -232,7 +243,8 @@ impl Machine {
         })
     }
 
-    /// Reports that an access by `user` races with what [`Machine::conflict`] found.
+    /// Reports that an access by `user` (the core, HMX or DMA) to `area` races with `other`, a transfer in flight. Each
+    /// comes with whether it writes there.
     fn report_conflict(
         &mut self,
         who: Who,
@@ -265,7 +277,9 @@ impl Machine {
         }
     }
 
-    /// The core touches a line that has held descriptors: it may be reading a done bit, or spoiling a queued one.
+    /// Handles the core's access to a cache line that has held DMA descriptors. A store must not change a queued one, but
+    /// for its link. A load of the done bit shows the program that a transfer has ended, so that no longer counts as in
+    /// flight.
     pub fn touch_descriptor(&mut self, who: Who, address: u32, len: u32, write: bool) -> Result<(), Fault> {
         let covers = |from: u32, to: u32| address < to && from < address + len;
         if write {
@@ -289,7 +303,8 @@ impl Machine {
         Ok(())
     }
 
-    /// Forgets up to `count` transfers that have ended.
+    /// Forgets up to `count` of the thread's oldest transfers that have ended. Until then they count as in flight, so that
+    /// a missing wait is a hazard whatever the timing.
     fn retire(&mut self, thread: usize, count: usize) {
         for _ in 0..count.min(self.threads[thread].engine.ended) {
             let engine = &mut self.threads[thread].engine;
@@ -308,7 +323,8 @@ impl Machine {
         }
     }
 
-    /// Has the engine begin its next transfer, if it has one.
+    /// Has the thread's DMA engine begin its next transfer, if it has one, no sooner than cycle `not_before`. About one in
+    /// `period` misses the TLB at a random byte, and so at first gets only that far.
     fn start_transfer(&mut self, thread: usize, not_before: u64) {
         let engine = &self.threads[thread].engine;
         let Some(&transfer) = engine.queue.get(engine.ended) else { return };
@@ -328,7 +344,9 @@ impl Machine {
         }
     }
 
-    /// Puts those bytes of the transfer in hand on the path.
+    /// Starts those `bytes` of the engine's current transfer on the path to memory, whose bandwidth the NPU's engines
+    /// share. Their time on it is counted in `PARTS` of a cycle. Apart from that, the engine needs a least time for each
+    /// row, and the seed adds a small delay. Side 0 is the source, and side 1 the destination.
     fn start_stream(&mut self, thread: usize, bytes: Range<u64>, not_before: u64) {
         let engine = &self.threads[thread].engine;
         let timing = &self.timing;
@@ -336,7 +354,7 @@ impl Machine {
         let count = bytes.end - bytes.start;
         let rows = count.div_ceil(descriptor.sides[0].width.into());
 
-        // Its time with the path to itself. That to DDR has a rate for bytes and one for rows, and the slower decides.
+        // Find their time with the path to themselves. DDR has a rate for bytes and one for rows, and the slower decides.
         let in_ddr = |write: bool| !self.in_vtcm(descriptor.sides[usize::from(write)].address);
         let cycles = if in_ddr(false) || in_ddr(true) {
             let is_cached = [false, true].into_iter().any(|write| in_ddr(write) && !descriptor.bypasses(write));
@@ -352,7 +370,9 @@ impl Machine {
         self.npus[self.threads[thread].npu].dma.add(Stream { thread, start, left, earliest_end: start + row_time });
     }
 
-    /// Handles the NPU's next DMA event, which is due now.
+    /// Handles the NPU's next DMA event, which is due at `time`: an engine starts to move bytes, or stops. It stops after
+    /// `reach` bytes of its transfer, which is short of all if it has missed the TLB. The data is copied only at the very
+    /// end.
     pub fn dma_event(&mut self, npu: usize, time: u64) {
         let Some(thread) = self.npus[npu].dma.advance(time) else { return };
         let engine = &mut self.threads[thread].engine;
@@ -390,7 +410,7 @@ impl Machine {
         self.note_activity();
     }
 
-    /// Writes a transfer's progress into its descriptor. Word 0, the link, is the program's.
+    /// Writes into a transfer's descriptor that `moved` bytes have gone. Word 0, the link, is left as the program has it.
     fn write_back(&mut self, transfer: &Transfer, moved: u64) -> Result<(), Fault> {
         let words = transfer.descriptor.written_back(moved).map(u32::to_le_bytes);
         let changed = &words.as_flattened()[LINK_BYTES as usize..transfer.descriptor.size() as usize];
@@ -400,6 +420,7 @@ impl Machine {
         }
     }
 
+    /// Copies all rows of a transfer that has ended, and counts it. Cached copies of a destination in DDR may become stale.
     fn move_bytes(&mut self, transfer: &Transfer) -> Result<(), Fault> {
         let [source, destination] = transfer.descriptor.sides;
         let process = transfer.linked.process;

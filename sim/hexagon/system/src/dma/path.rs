@@ -51,7 +51,8 @@ impl SharedPath {
         self.plan();
     }
 
-    /// Works out the next event, at the present shares.
+    /// Works out when a stream (an engine's current transfer) next starts or ends, if the bandwidth stays cut into as many
+    /// equal shares. `left` is the time that one would still need with the path to itself, in `PARTS` of a cycle.
     fn plan(&mut self) {
         let shares = self.shares();
         let events = self.streams.iter().map(|stream| match stream.left {
@@ -62,7 +63,9 @@ impl SharedPath {
         self.next_event = events.min();
     }
 
-    /// Moves on to `time`, which is no later than the next event, and gives a thread whose stream has ended.
+    /// Moves on to `time`, which is no later than the next event. Each stream (an engine's current transfer) that has
+    /// started gets an equal share of the cycles, counted in `PARTS`. If one has ended, it is removed, and its thread is
+    /// given.
     pub(super) fn advance(&mut self, time: u64) -> Option<usize> {
         let share = (time - self.time) * PARTS / self.shares();
         for stream in self.streams.iter_mut().filter(|stream| stream.start <= self.time) {

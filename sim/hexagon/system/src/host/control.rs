@@ -139,7 +139,8 @@ impl Machine {
         npu.filter(|&npu| known && npu < self.npus.len()).ok_or(code::BAD_PARAMETER)
     }
 
-    /// The session of an effective domain, which its first use brings about.
+    /// The session of an effective domain, which is FastRPC's number for one session on one NPU. It is made on first use.
+    /// `npu_of` refuses a number that names none.
     pub fn session(&mut self, domain: i32) -> Result<&mut Session, i32> {
         self.npu_of(domain)?;
         Ok(self.sessions.entry(domain).or_insert(Session {
@@ -185,6 +186,8 @@ impl Machine {
         }
     }
 
+    /// The value of an attribute in FastRPC's query of capabilities. VTCM is one page. The architecture has the version's
+    /// two decimal digits as hex digits, below further bits that devices set too.
     fn capability(&self, asked: u32) -> Result<u32, i32> {
         let config = &self.config;
         let version = config.chip.version();
@@ -201,6 +204,8 @@ impl Machine {
         })
     }
 
+    /// Sets the priority and the stack size of the threads on which FastRPC is to serve the session's calls. An error is a
+    /// FastRPC code.
     fn set_call_threads(&mut self, domain: i32, priority: i32, stack_bytes: i32) -> Result<(), i32> {
         let choose = |value: i32, default: u32, allowed: RangeInclusive<i32>| match value {
             DEFAULT => Ok(default),
@@ -215,7 +220,8 @@ impl Machine {
         Ok(())
     }
 
-    /// Takes the first free session of an NPU, and gives its number and effective domain. Session 0 needs no reserving.
+    /// Takes the first free session of an NPU. Gives its number, and its effective domain, by which FastRPC's other calls
+    /// name it. Session 0 needs no reserving.
     fn reserve_session(&mut self, npu_name: &str) -> Result<(u32, i32), i32> {
         let first = self.domain_of(npu_name, 0)?;
         let mut domains = (1..SESSIONS).map(|session| (session, first + SESSION_STEP * session as i32));
@@ -228,6 +234,9 @@ impl Machine {
 
 /// Each method is the C function of its name.
 impl Device {
+    /// FastRPC's function of this name, which sets a session up or kills its process. `data` is the request's structure, as
+    /// in `remote.h`, and takes any results too. An effective domain is the number of one session on one NPU.
+    ///
     /// # Safety
     ///
     /// 1. `data` is null, or holds `len` bytes that nothing else touches during the call.
@@ -277,6 +286,9 @@ impl Device {
         Ok(())
     }
 
+    /// FastRPC's function of this name. It accepts a vote for low latency, and answers a query of capabilities in its last
+    /// word.
+    ///
     /// # Safety
     ///
     /// 1. `data` is null, or holds `len` bytes that nothing else touches during the call.
@@ -284,7 +296,7 @@ impl Device {
         // SAFETY: obligation 1, and the types are of integers.
         unsafe {
             match request {
-                // The model's calls always take the time that they take with this vote.
+                // The modelled time of a call already assumes this vote.
                 handle_request::LATENCY => request_data::<[u32; 2]>(data, len).map(drop),
                 handle_request::CAPABILITY => {
                     let [domain, attribute, value] = request_data::<[u32; 3]>(data, len)?;
@@ -298,6 +310,8 @@ impl Device {
         }
     }
 
+    /// FastRPC's function of this name. Once the handle is found to be open, it is `remote_handle_control`.
+    ///
     /// # Safety
     ///
     /// 1. `data` is null, or holds `len` bytes that nothing else touches during the call.

@@ -63,6 +63,9 @@ static NEXT: Mutex<usize> = Mutex::new(0);
 pub(crate) struct Slot(usize);
 
 impl Slot {
+    /// Claims a free copy of the C entry points for a simulator's `device`. Those take no context, so each simulator needs
+    /// a copy of its own. They are taken in rotation, so that a stale pointer to one is unlikely to reach a newer
+    /// simulator.
     pub fn take(device: Arc<Device>) -> Result<Slot, Error> {
         let mut next = NEXT.lock().unwrap_or_else(PoisonError::into_inner);
         let slot = (*next..*next + SLOTS).map(|slot| slot % SLOTS).find(|&slot| self::device(slot).is_none());
@@ -72,6 +75,8 @@ impl Slot {
         Ok(Slot(slot))
     }
 
+    /// The address of this simulator's copy of the C function `name`. Each copy has its number as a const parameter, so all
+    /// are listed.
     pub fn symbol(&self, name: &str) -> Option<*mut c_void> {
         macro_rules! copies {
             ($($slot:literal)*) => { [$(symbol::<$slot>),*] };
@@ -131,7 +136,8 @@ impl Reply<()> for () {
     fn of((): ()) {}
 }
 
-/// Calls a method of a slot's device. A panic stops all of its DSP processes, and goes no further.
+/// Runs a C entry point: calls `method` on the simulator that has copy `slot` of those, and makes its result C's. The call
+/// is counted first, which may inject a fault that refuses it. A panic stops all DSP processes, and does not unwind into C.
 fn guarded<T, R: Reply<T>>(slot: usize, method: impl FnOnce(&Device) -> T) -> R {
     let Some(device) = device(slot) else { return R::FAILURE };
     let call = || {
@@ -154,6 +160,8 @@ fn guarded<T, R: Reply<T>>(slot: usize, method: impl FnOnce(&Device) -> T) -> R 
 /// 32 of them cost little code. Each has the obligations of the [`Device`] method of its name.
 macro_rules! define {
     ($($name:ident($($argument:ident: $type:ty),*) -> $result:ty;)*) => {
+        /// The address of the C function `name` for simulator number `SLOT`. It only passes that number on to a body that
+        /// all copies share, which calls the device's method of the same name.
         fn symbol<const SLOT: usize>(name: &str) -> Option<*mut c_void> {
             $(
                 #[allow(clippy::unused_unit, reason = "every signature has a result")]

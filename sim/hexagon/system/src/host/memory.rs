@@ -18,7 +18,8 @@ const MAP_FD_DELAYED: u32 = 3;
 const MAP_FD_NOMAP: u32 = 16;
 
 impl Machine {
-    /// Takes IOVA space for a buffer, unless the process has some for it.
+    /// Takes IOVA space for the buffer `fd`, unless the process has some for it. On some platforms all processes share one
+    /// space.
     fn take_iova(&mut self, process: usize, fd: i32, bytes: u64) -> Result<(), i32> {
         let platform = self.config.platform;
         let rivals = self.processes.iter().filter(|&(other, _)| platform.iova_shared || other == process);
@@ -31,7 +32,8 @@ impl Machine {
         Ok(())
     }
 
-    /// Makes a buffer reachable for a process. If that fails, the process is left without it.
+    /// Registers the host's buffer `fd` with a DSP process, and maps it there at once if it is pinned. If that fails, the
+    /// process is left without it.
     fn attach(&mut self, process: usize, fd: i32, attachment: Attachment) -> Result<(), i32> {
         let pinned = attachment.pinned;
         self.take_iova(process, fd, attachment.block.len() as u64)?;
@@ -60,7 +62,8 @@ impl Device {
         self.rpcmem_alloc2(heap, flags, size.try_into().ok()?)
     }
 
-    /// As in a kernel, a buffer gets the lowest free descriptor, which a mapping of a freed one may still go by.
+    /// FastRPC's function of this name, which allocates memory that the DSP can map. As in a kernel, the buffer gets the
+    /// lowest free descriptor, even if a mapping of a freed buffer still goes by that number.
     pub fn rpcmem_alloc2(&self, _heap: i32, _flags: u32, size: usize) -> Option<*mut u8> {
         let block = Block::new(size).filter(|_| size > 0)?;
         let start = block.start();
@@ -70,7 +73,8 @@ impl Device {
         Some(start)
     }
 
-    /// As with a dma-buf, the pages live on while a session has them mapped.
+    /// FastRPC's function of this name, which frees a shared buffer. As with a dma-buf, the pages live on while a session
+    /// has them mapped. `uses` counts the DSP's own `HAP_mmap` calls that it has not undone.
     pub fn rpcmem_free(&self, buffer: *mut u8) {
         let Some(fd) = self.rpcmem_to_fd(buffer) else { return };
         let mut machine = self.lock();
@@ -93,6 +97,9 @@ impl Device {
         self.lock().buffers.iter().find(|(_, block)| block.start() == buffer).map(|(&fd, _)| fd)
     }
 
+    /// FastRPC's function of this name, which registers the buffer `fd` with the session `domain`. Some flags map it on the
+    /// DSP at once (it is pinned), and the others leave that to the DSP's `HAP_mmap`. `open_library` means that the
+    /// platform has the open-source FastRPC library, which starts no process for this.
     pub fn fastrpc_mmap(
         &self,
         domain: i32,
@@ -121,6 +128,8 @@ impl Device {
         machine.attach(process, fd, attachment).map_err(|error| machine.mapping_error(error))
     }
 
+    /// FastRPC's function of this name, which takes the buffer `fd` from the session `domain`. It fails while a live
+    /// process has a `HAP_mmap` of it. On some platforms its IOVA space comes back only when the buffer is freed.
     pub fn fastrpc_munmap(&self, domain: i32, fd: i32, _: *mut u8, _len: usize) -> Result<(), i32> {
         let mut machine = self.lock_when_awake(domain);
         let frees_iova = machine.config.platform.unmap_frees_iova;

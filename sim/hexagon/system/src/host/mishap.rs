@@ -31,7 +31,8 @@ pub enum Mishap {
 impl FromStr for Mishap {
     type Err = Error;
 
-    /// A variant's name in lower case. Those of an NPU may end in its number.
+    /// Reads the name of a fault to inject, which is a variant's in lower case. Those that strike an NPU may end in its
+    /// number, as in `crash1`, and otherwise mean NPU 0.
     fn from_str(text: &str) -> Result<Self, Error> {
         let name = text.trim_end_matches(|letter: char| letter.is_ascii_digit());
         let npu = if name == text { Some(0) } else { text[name.len()..].parse().ok() };
@@ -80,7 +81,9 @@ impl Machine {
         mishap.inspect(|&mishap| self.strike(mishap))
     }
 
-    /// Lets a mishap of the DSP's happen now.
+    /// Applies an injected fault to the live processes of its NPU, now. A hang freezes all their threads, a stall only
+    /// those that the program made, and a wake lets them go on. A fault that concerns a call of the host's does nothing
+    /// here.
     pub fn strike(&mut self, mishap: Mishap) {
         let (Mishap::Crash(npu) | Mishap::Hang(npu) | Mishap::Stall(npu) | Mishap::Wake(npu)) = mishap else { return };
         let victims = self.processes.iter().filter(|(_, process)| process.npu == npu as usize && !process.dead);
@@ -116,6 +119,7 @@ impl Machine {
         self.set_state(thread, State::Waiting(Wait::Nothing));
     }
 
+    /// Counts what the program has taken and not given back, by which tests find leaks.
     pub fn holdings(&self) -> Holdings {
         Holdings {
             buffers: self.buffers.len(),

@@ -63,6 +63,8 @@ pub(crate) struct Device {
 }
 
 impl Device {
+    /// Wraps a machine so that the host's threads can share it. The DSP runs only inside their calls, unless the settings
+    /// ask for a thread that runs it while they stay away. That thread ends when the device is dropped.
     pub fn new(machine: Machine) -> Arc<Device> {
         let unattended = machine.config.run_unattended_after;
         let device = Arc::new_cyclic(|myself| Device {
@@ -99,7 +101,9 @@ impl Device {
         machine
     }
 
-    /// Works on unanswered requests if the host has not come for them since the last time this was called.
+    /// Runs the DSP on unanswered queue requests, unless a call of the host's has attended to it since the last time. It
+    /// stops as soon as another thread wants the lock. Shared memory is compared before, and copied after, to find the
+    /// host's writes.
     fn run_unattended(&self) {
         if self.attended.swap(false, Relaxed) {
             return;
@@ -115,6 +119,9 @@ impl Device {
     }
 
     /// Runs the DSP until `ready` has a result, which may be an error, or time is up. `process` is the one awaited.
+    ///
+    /// `ready` gives `None` to go on waiting. A look is a check of the wall clock and of other host threads, after a batch
+    /// of turns. Whenever the host may run, shared memory is copied first and compared afterwards, to find what it wrote.
     fn wait<T>(
         &self,
         mut machine: Guard<'_>,

@@ -25,7 +25,8 @@ fn find(machine: &mut Machine, id: usize) -> Result<&mut Queue, i32> {
     u32::try_from(id).ok().and_then(|id| machine.queues.get_mut(&id)).ok_or(code::BAD_PARAMETER)
 }
 
-/// The thread that runs the DSP for a host that waits for callbacks. It ends with the queue.
+/// The body of a host thread that runs the DSP, and calls `on_packet` while queue `id` has a response. If the DSP process
+/// dies, it calls `on_error` and ends. It also ends with the queue or the simulator.
 fn serve_callbacks(device: Weak<Device>, id: usize, on_packet: Callback, on_error: Callback, context: usize) {
     while let Some(device) = device.upgrade() {
         let mut machine = device.lock();
@@ -56,6 +57,10 @@ fn serve_callbacks(device: Weak<Device>, id: usize, on_packet: Callback, on_erro
 
 /// Each `dspqueue_` method is the C function of its name.
 impl Device {
+    /// FastRPC's function of this name. It makes a queue to the session `domain`, with a ring of so many bytes in each
+    /// direction (0 for the default), and stores its handle at `out`. With `on_packet`, a thread is started that waits for
+    /// responses.
+    ///
     /// # Safety
     ///
     /// 1. `out` is null, or valid for a write.
@@ -117,6 +122,8 @@ impl Device {
         Ok(())
     }
 
+    /// FastRPC's function of this name. It removes a queue once the DSP has closed its own end, and ends the session if
+    /// nothing else keeps that open.
     pub fn dspqueue_close(&self, queue: usize) -> Result<(), i32> {
         let domain = find(&mut self.lock(), queue)?.domain;
         let mut machine = self.lock_when_awake(domain);
@@ -130,6 +137,9 @@ impl Device {
         Ok(())
     }
 
+    /// FastRPC's function of this name. It sends the DSP a request, of a message and references to buffers, and waits for
+    /// room for up to `timeout` microseconds.
+    ///
     /// # Safety
     ///
     /// 1. `buffers` is null or holds `count` of [`Buffer`], and `message` is null or holds `len` bytes.
@@ -149,6 +159,9 @@ impl Device {
         }
     }
 
+    /// FastRPC's function of this name. It sends the DSP a request, of a message and references to buffers, or fails if
+    /// there is no room.
+    ///
     /// # Safety
     ///
     /// 1. `buffers` is null or holds `count` of [`Buffer`], and `message` is null or holds `len` bytes.
@@ -165,6 +178,9 @@ impl Device {
         unsafe { self.write(queue, (buffers.cast(), count), (message, len), Timeout::Poll) }
     }
 
+    /// FastRPC's function of this name. It waits up to `timeout` microseconds for a response, and copies out its flags, its
+    /// references to buffers with their `count`, and its message with its `len`.
+    ///
     /// # Safety
     ///
     /// 1. `flags`, `count` and `len` are each null, or valid for a write.
@@ -187,6 +203,9 @@ impl Device {
         unsafe { self.read(queue, flags, buffers, message, self.read_timeout("dspqueue_read", timeout)?) }
     }
 
+    /// FastRPC's function of this name. If there is a response, it copies out its flags, its references to buffers with
+    /// their `count`, and its message with its `len`. The DSP runs a little meanwhile, so that a host that polls gets on.
+    ///
     /// # Safety
     ///
     /// 1. `flags`, `count` and `len` are each null, or valid for a write.
@@ -208,7 +227,8 @@ impl Device {
         unsafe { self.read(queue, flags, buffers, message, Timeout::Poll) }
     }
 
-    /// Reads the timeout of a call, which some platforms do not allow.
+    /// Interprets the `timeout`, in microseconds, that the queue call `function` was given. Some platforms allow only
+    /// `FOREVER`.
     fn read_timeout(&self, function: &str, timeout: u32) -> Result<Timeout, i32> {
         if timeout == FOREVER {
             return Ok(Timeout::Forever);
@@ -223,7 +243,8 @@ impl Device {
         Ok(Timeout::Microseconds(timeout))
     }
 
-    /// Waits for room in the ring of requests, and puts a packet there.
+    /// Waits for room among the requests of queue `id`, and sends one: a message, and references to shared buffers. On a
+    /// platform whose queues do not deliver, it is silently lost.
     ///
     /// # Safety
     ///
@@ -253,14 +274,16 @@ impl Device {
             machine.check_buffers(process, &mut buffers)?;
             let arrival = machine.send();
             if machine.config.platform.queues.deliver() {
-                machine.post(id as u32, true, Packet { arrival, buffers, message });
+                let is_request = true;
+                machine.post(id as u32, is_request, Packet { arrival, buffers, message });
             }
             self.attended.store(true, std::sync::atomic::Ordering::Relaxed);
             Ok(Some(()))
         })
     }
 
-    /// Waits for a response, and copies it out.
+    /// Waits for a response on queue `id`, and copies it out. It fails if an injected signal interrupts the wait, or if the
+    /// DSP process is gone and has left nothing to read.
     ///
     /// Each triple is where to put the items, how many fit, and where to put their number.
     ///

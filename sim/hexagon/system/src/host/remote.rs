@@ -48,7 +48,8 @@ struct Signature {
 }
 
 impl Signature {
-    /// Below the method's number, `scalars` has a count for each kind: of 8, 8, 4 and 4 bits.
+    /// Reads `scalars`, the word that describes a FastRPC call. Below the method's number, it counts the arguments of each
+    /// kind, in 8, 8, 4 and 4 bits. Gives each kind's indices in the array of arguments.
     fn of(scalars: u32) -> Signature {
         let after = |start: usize, count: u32| start..start + count as usize;
         let inputs = after(0, scalars >> 16 & 0xFF);
@@ -74,6 +75,8 @@ impl Uri<'_> {
         self.file.contains('/')
     }
 
+    /// Reads `file:///FILE?SYMBOL&_modver=1.0&_dom=DOMAIN&_session=SESSION`, by which FastRPC names a library, its entry
+    /// point and the NPU. `_modver=1.0` says that the entry point takes a handle, and the session is 0 unless it is given.
     fn parse(uri: &str) -> Option<Uri<'_>> {
         let (file, query) = uri.strip_prefix("file:///")?.split_once('?')?;
         let value = |key: &str| query.split('&').find_map(|part| part.strip_prefix(key));
@@ -92,7 +95,8 @@ impl Machine {
         u32::try_from(handle).ok().and_then(|handle| self.handles.get(&handle)).copied().ok_or(code::BAD_PARAMETER)
     }
 
-    /// Looks in each directory of the search path: in its subdirectory for the domain, and then in itself.
+    /// Reads the DSP library that `uri` names. It looks in each directory of the search path: in its subdirectory for the
+    /// NPU, such as `cdsp`, and then in itself. Last, where the platform allows, it takes the name as an absolute path.
     fn read_library(&self, uri: &Uri) -> Result<Vec<u8>, String> {
         let variable = std::env::var("DSP_LIBRARY_PATH").or_else(|_| std::env::var("ADSP_LIBRARY_PATH"));
         let listed = variable.iter().flat_map(|list| list.split(';')).filter(|directory| !directory.is_empty());
@@ -108,7 +112,8 @@ impl Machine {
         std::fs::read(&path).map_err(|error| format!("{}: {error}", path.display()))
     }
 
-    /// Loads the library unless the process has it, and takes a use of it.
+    /// Loads a library into the session `domain` unless its process has it, counts one more use of it, and finds its entry
+    /// point. The handle's `remote` is 0 until the library's own `open` has given one. No library here is signed.
     fn load(&mut self, domain: i32, uri: &Uri) -> Result<Handle, i32> {
         let process = self.live_process_of(domain)?;
         let soc = self.config.chip.soc();
@@ -156,7 +161,8 @@ impl Machine {
         }
     }
 
-    /// Gives up a use of a library, and unmaps it after the last.
+    /// Counts one use less of the library that is loaded at `base`. After the last it is unmapped, and all translated code
+    /// is dropped.
     fn unload(&mut self, domain: i32, base: u32) {
         let Some(process) = self.process_of(domain) else { return };
         let process = &mut self.processes[process];
@@ -170,6 +176,8 @@ impl Machine {
 
 /// Each `remote_` method is the C function of its name.
 impl Device {
+    /// FastRPC's function of this name. It loads the DSP library that `uri` names, and stores a handle to it at `out`.
+    ///
     /// # Safety
     ///
     /// 1. `uri` is null, or ends in a NUL.
@@ -212,6 +220,10 @@ impl Device {
         Ok(())
     }
 
+    /// FastRPC's function of this name: a remote call, whose method and counts of arguments are in `scalars`. An injected
+    /// signal makes it fail while the DSP works on. After an injected suspension, some platforms make the call twice. The
+    /// open-source FastRPC library has a code of its own for a process that died.
+    ///
     /// # Safety
     ///
     /// 1. `arguments` is null, or has as many elements as `scalars` counts.
@@ -234,7 +246,8 @@ impl Device {
         })
     }
 
-    /// The session ends with its last handle.
+    /// FastRPC's function of this name. It calls the library's own `close`, and gives the library up. The session ends with
+    /// its last handle. The open library is the open-source build of FastRPC, which some platforms have.
     pub fn remote_handle64_close(&self, id: u64) -> Result<(), i32> {
         let handle = self.lock().handle(id)?;
         let machine = self.lock_when_awake(handle.domain);
@@ -259,7 +272,9 @@ impl Device {
         closed
     }
 
-    /// Copies the arguments to the DSP, and starts the entry point. If the call is `awaited`, copies the outputs back.
+    /// Makes a remote call, whose method and counts of arguments are in `scalars`. It copies the arguments to the DSP, and
+    /// starts the library's entry point. If the call is `awaited`, it runs the DSP until that returns, and copies the
+    /// outputs back.
     ///
     /// # Safety
     ///

@@ -117,7 +117,8 @@ fn with_resource(call: &mut Call, action: impl FnOnce(&mut Call, usize) -> Reply
     }
 }
 
-/// Reports all of VTCM through `r1` and `r2`, and what is free through `r3` and `r4`.
+/// `compute_resource_query_VTCM`. It stores the size and layout of all VTCM through the pointers in `r1` and `r2`, and
+/// those of what is free through `r3` and `r4`. Any of them may be null.
 fn query(call: &mut Call) -> Reply {
     let npu = call.process().npu;
     let total = call.machine.config.vtcm_bytes;
@@ -139,7 +140,8 @@ fn place(call: &Call, size: u32, chosen: impl Fn(&Resource) -> bool) -> Option<u
     starts.filter(|&offset| !others().any(|other| other.overlaps(offset, size))).min()
 }
 
-/// Calls the release callback of each holder in the way that the calling thread outranks.
+/// Asks for `size` bytes of VTCM at `offset`: each reservation that holds some of them gets its release callback called,
+/// once, if the calling thread is more urgent than its holder. A lower priority number is more urgent.
 fn ask_for(call: &mut Call, offset: u32, size: u32) {
     let npu = call.process().npu;
     let priority = call.thread().priority;
@@ -156,7 +158,8 @@ fn ask_for(call: &mut Call, offset: u32, size: u32) {
     }
 }
 
-/// Lets the calling thread use a reservation. Whatever its VTCM held before is gone.
+/// Lets the calling thread use reservation `index` of VTCM or HMX. Its VTCM is filled with garbage, so that no program
+/// relies on what it held before.
 fn grant(call: &mut Call, index: usize) {
     let priority = call.thread().priority;
     let resource = &mut call.machine.resources[index];
@@ -166,7 +169,9 @@ fn grant(call: &mut Call, index: usize) {
     call.machine.npus[resource.npu].vtcm.bytes()[resource.offset as usize..][..resource.size as usize].fill(GARBAGE);
 }
 
-/// Makes a reservation as the attributes at `r0` ask, within the timeout in `r1`. It returns the id, or 0 if it fails.
+/// `compute_resource_acquire`. It reserves VTCM, HMX or both as the attributes at `r0` ask, within the timeout in `r1`, and
+/// returns the id, or 0 if it fails. A reservation in cache mode keeps its address while it is released and acquired again,
+/// and is not held yet. `place` finds an offset that avoids the reservations that its closure chooses.
 fn acquire(call: &mut Call) -> Reply {
     let cached = get(call, Field::Cached)? != 0;
     let hmx = get(call, Field::Hmx)? != 0;
@@ -218,6 +223,8 @@ fn acquire(call: &mut Call) -> Reply {
     returns(id)
 }
 
+/// `compute_resource_acquire_cached`. It takes hold of a reservation in cache mode, which has kept its address in VTCM. If
+/// others hold some of that, they are asked to release it, and the thread waits for up to the microseconds in `r1`.
 fn acquire_cached(call: &mut Call, index: usize) -> Reply {
     let Resource { offset, size, npu, cached, held, .. } = call.machine.resources[index];
     if !cached || held {
@@ -231,7 +238,8 @@ fn acquire_cached(call: &mut Call, index: usize) -> Reply {
     if call.timed_out(call.r[1].into()) { returns_code(code::EXPIRED) } else { Ok(Outcome::Block(Wait::Resource)) }
 }
 
-/// Gives up holding a reservation. Unless that is `for_good`, it must be in cache mode, and keeps its address.
+/// Gives up holding a reservation of VTCM or HMX, which DMA and HMX must be done with. Unless that is `for_good`, it must
+/// be in cache mode, in which it keeps its address for the next time.
 fn release(call: &mut Call, index: usize, for_good: bool) -> Reply {
     let Resource { offset, size, cached, held, .. } = call.machine.resources[index];
     if !(for_good || cached && held) {
@@ -248,6 +256,8 @@ fn release(call: &mut Call, index: usize, for_good: bool) -> Reply {
     returns(0)
 }
 
+/// `compute_resource_hmx_lock`. It gives the calling thread the use of HMX, under reservation `index`, and blocks while
+/// another thread has it.
 fn lock_hmx(call: &mut Call, index: usize) -> Reply {
     let Resource { npu, hmx, held, .. } = call.machine.resources[index];
     if !(hmx && held) {
@@ -265,6 +275,7 @@ fn lock_hmx(call: &mut Call, index: usize) -> Reply {
     returns(0)
 }
 
+/// `compute_resource_hmx_unlock`. It waits for the calling thread's HMX work to end, and lets other threads have the lock.
 fn unlock_hmx(call: &mut Call, index: usize) -> Reply {
     if call.machine.npus[call.machine.resources[index].npu].hmx.owner != Some(call.who.thread) {
         return returns_code(code::BAD_PARAMETER);

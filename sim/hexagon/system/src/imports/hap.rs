@@ -30,6 +30,8 @@ pub(super) const IMPORTS: &[Import] = &[
     ("HAP_setFARFRuntimeLoggingParams", |_| returns(0)),
 ];
 
+/// `HAP_mmap`. It maps a buffer that the host has registered, and returns the DSP's address of `offset` in it. The whole
+/// buffer is mapped, once, and the calls are counted. The hint of an address, the protection and the flags are ignored.
 fn map(call: &mut Call) -> Reply {
     let [_, len, _, _, fd, offset] = call.r;
     let size = call.process().attachments.get(&(fd as i32)).map(|attachment| attachment.block.len());
@@ -42,6 +44,8 @@ fn map(call: &mut Call) -> Reply {
     returns(base + offset)
 }
 
+/// `HAP_munmap`. It undoes one `HAP_mmap` of the buffer that holds the address in `r0`. After the last the buffer is
+/// unmapped, unless it is pinned, which means that the host's `fastrpc_mmap` mapped it.
 fn unmap(call: &mut Call) -> Reply {
     let address = call.r[0];
     let process = call.process();
@@ -60,7 +64,8 @@ fn unmap(call: &mut Call) -> Reply {
     returns(0)
 }
 
-/// Clock votes are accepted and change nothing: the model runs at the highest corner.
+/// `HAP_power_set`, whose request is at `r1` and starts with its type. Only HMX's power matters. Votes for clocks are
+/// accepted and change nothing, as the simulator always runs at the highest clock.
 fn power(call: &mut Call) -> Reply {
     let request = call.read(call.r[1], REQUEST_BYTES)?;
     let has_hmx = call.machine.config.hmx_units > 0;

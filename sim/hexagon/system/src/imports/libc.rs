@@ -51,6 +51,8 @@ fn charge_bytes(call: &mut Call, len: u32) {
     call.charge(CALL_CYCLES + u64::from(len) / call.machine.timing.copy_bytes_per_cycle);
 }
 
+/// `malloc` and its relatives. It takes `len` bytes of the heap and fills them with `byte`, which is 0 only for `calloc`.
+/// It returns their address, or null.
 fn allocate(call: &mut Call, len: u32, align: u32, byte: u8) -> Reply {
     call.charge(call.machine.timing.system_call);
     match call.process().allocate(len, align, byte) {
@@ -68,6 +70,7 @@ fn free(call: &mut Call, address: u32) -> Result<(), Fault> {
     Ok(())
 }
 
+/// `realloc`, which always moves the allocation. If there is no room, it returns null and leaves the old one.
 fn reallocate(call: &mut Call) -> Reply {
     let [old, len, ..] = call.r;
     let Some(new) = call.process().allocate(len, HEAP_ALIGNMENT, GARBAGE) else { return returns(0) };
@@ -77,6 +80,7 @@ fn reallocate(call: &mut Call) -> Reply {
     returns(new)
 }
 
+/// `memcpy` and `memmove`, with their modelled time and all checks of the accesses. It returns `to`.
 fn copy(call: &mut Call, to: u32, from: u32, len: u32) -> Reply {
     charge_bytes(call, len);
     let source = call.memory(from, len, Access::WIDE_LOAD)?.as_ptr();

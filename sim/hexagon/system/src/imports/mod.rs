@@ -110,7 +110,8 @@ impl Call<'_> {
         &mut self.machine.threads[self.who.thread]
     }
 
-    /// The program's memory, through its cache and with all checks.
+    /// The bytes of the DSP program's memory that an imported function touches. The access goes through its cache, with all
+    /// checks, and any stall is charged to the call.
     fn memory(&mut self, address: u32, len: u32, access: Access) -> Result<&mut [u8], Fault> {
         if len == 0 {
             return Ok(&mut []);
@@ -144,7 +145,8 @@ impl Call<'_> {
         if address == 0 { Ok(()) } else { self.set_word(address, value) }
     }
 
-    /// The bytes before a NUL, and at most `most`.
+    /// Reads the C string at `address` of the DSP program, without its NUL and up to `most` bytes, and charges the call for
+    /// it.
     fn string(&mut self, address: u32, most: usize) -> Result<Vec<u8>, Fault> {
         let mut bytes = Vec::new();
         while bytes.len() < most.min(LONGEST_STRING) {
@@ -172,7 +174,9 @@ impl Call<'_> {
 }
 
 impl Machine {
-    /// A thread has reached an import, or has returned from its outermost function.
+    /// Runs the imported function (of QuRT, HAP or the C library) whose `address` a thread has reached. The imports lie a
+    /// word apart after `RETURN_ADDRESS`, to which a thread's outermost function returns. A thread that blocks makes the
+    /// same call again when it wakes, with `resumed` set.
     pub fn library_call(&mut self, who: Who, address: u32) -> Result<(), Fault> {
         let who = self.blame(who);
         let thread = &mut self.threads[who.thread];

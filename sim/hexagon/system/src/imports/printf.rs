@@ -67,7 +67,8 @@ fn run_of<'a>(rest: &mut &'a [u8], set: &[u8]) -> &'a [u8] {
     run
 }
 
-/// `printf`'s conversions. `%e` and `%g` give the right value in Rust's notation.
+/// Formats as `printf` does. `pattern` is the DSP's address of the format string, and `next` that of its arguments. `%e`
+/// and `%g` give the right value, but in Rust's notation.
 fn format(call: &mut Call, pattern: u32, mut next: u32) -> Result<Vec<u8>, Fault> {
     let pattern = call.string(pattern, usize::MAX)?;
     let mut rest = pattern.as_slice();

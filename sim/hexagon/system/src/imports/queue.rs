@@ -30,6 +30,8 @@ fn queue<'a>(call: &'a mut Call) -> Option<&'a mut Queue> {
     call.machine.queues.get_mut(&call.r[0]).filter(|queue| queue.process == process && queue.reader.is_some())
 }
 
+/// `dspqueue_import`, by which the DSP opens its end of a queue that the host has made. It stores the queue's handle at
+/// `out`. `callback`, unless it is null, is called with `context` when requests arrive, even those that are there already.
 fn import(call: &mut Call) -> Reply {
     // The id has 64 bits, and the error callback is never called.
     let [id, high, callback, _, context, out] = call.r;
@@ -57,6 +59,8 @@ fn wait(call: &mut Call, timeout: Option<u32>) -> Reply {
     }
 }
 
+/// `dspqueue_peek`. It stores the next request's flags, count of buffers and length of message through the pointers in `r1`
+/// to `r3`, and leaves it queued. `timeout` is in microseconds, and `None` for the call that does not block.
 fn peek(call: &mut Call, timeout: Option<u32>) -> Reply {
     let now = call.who.now;
     let Some(queue) = queue(call) else { return returns_code(code::BAD_PARAMETER) };
@@ -68,7 +72,8 @@ fn peek(call: &mut Call, timeout: Option<u32>) -> Reply {
     returns(0)
 }
 
-/// Does the cache maintenance that a buffer asks of this side, and gives its address, or 0 if it is not mapped.
+/// Flushes or invalidates the DSP's cache for a buffer that a queue's message refers to, if the buffer has the flags
+/// `flush` or `invalidate`, which are the sender's or the recipient's. Gives its address, or 0 if it is not mapped.
 fn hand_over(call: &mut Call, buffer: &Buffer, [flush, invalidate]: [u32; 2]) -> Result<u32, Fault> {
     let Some(address) = call.process().space.shared(buffer.fd).map(|region| region.base + buffer.offset) else {
         return Ok(0);
@@ -81,6 +86,8 @@ fn hand_over(call: &mut Call, buffer: &Buffer, [flush, invalidate]: [u32; 2]) ->
     Ok(address)
 }
 
+/// `dspqueue_read` on the DSP. It takes the next request, and copies out its references to buffers and its message. The
+/// last two pointers are arguments on the stack. `timeout` is in microseconds, and `None` for the call that does not block.
 fn read(call: &mut Call, timeout: Option<u32>) -> Reply {
     let [_, flags_out, most_buffers, count_out, buffers_out, most_bytes] = call.r;
     let now = call.who.now;
@@ -103,6 +110,8 @@ fn read(call: &mut Call, timeout: Option<u32>) -> Reply {
     returns(0)
 }
 
+/// `dspqueue_write` on the DSP. It sends the host a response, of a message and references to buffers. By then no shared
+/// memory may be dirty in the DSP's cache. `timeout` is in microseconds, and `None` for the call that does not block.
 fn write(call: &mut Call, timeout: Option<u32>) -> Reply {
     let [id, _, count, buffers, len, message] = call.r;
     let Some(queue) = queue(call) else { return returns_code(code::BAD_PARAMETER) };
@@ -124,6 +133,7 @@ fn write(call: &mut Call, timeout: Option<u32>) -> Reply {
     }
     let message = call.read(message, len)?;
     call.machine.check_published(call.who)?;
-    call.machine.post(id, false, Packet { arrival: call.who.now, buffers, message });
+    let is_request = false;
+    call.machine.post(id, is_request, Packet { arrival: call.who.now, buffers, message });
     returns(0)
 }

@@ -87,6 +87,8 @@ fn find(call: &Call, id: u32) -> Option<usize> {
     found.map(|(thread, _)| thread)
 }
 
+/// `qurt_thread_create`. It starts a thread at `entry`, with the name, priority and stack that its attributes give, and
+/// stores its id. The priority is the high half of its word.
 fn create(call: &mut Call) -> Reply {
     let [id_out, attributes, entry, argument, ..] = call.r;
     let name = String::from_utf8_lossy(&call.string(attributes, attribute::NAME_BYTES)?).into_owned();
@@ -109,6 +111,8 @@ fn create(call: &mut Call) -> Reply {
     returns(0)
 }
 
+/// `qurt_thread_join`. It waits for the thread whose id is in `r0` to end, removes it, and stores its status through `r1`.
+/// The call is made again after each wait, with `resumed` set.
 fn join(call: &mut Call) -> Reply {
     let Some(thread) = find(call, call.r[0]) else { return returns(NO_THREAD) };
     let State::Ended(status) = call.machine.threads[thread].state else {
@@ -123,7 +127,7 @@ fn join(call: &mut Call) -> Reply {
     returns(0)
 }
 
-/// Wakes up to `most` of the threads that wait on the address in `r0`, and gives their number.
+/// Wakes up to `most` of the process's threads that wait on the futex whose address is in `r0`, and gives their number.
 fn wake(call: &mut Call, most: u32) -> u32 {
     let process = call.who.process;
     let wait = Some(Wait::Futex(call.r[0]));
@@ -136,6 +140,7 @@ fn wake(call: &mut Call, most: u32) -> u32 {
     woken
 }
 
+/// `qurt_mem_cache_clean`, which flushes or invalidates a range or a whole cache. The instruction cache is not simulated.
 fn clean_cache(call: &mut Call) -> Reply {
     let [address, len, operation, cache, ..] = call.r;
     let cycles = match (cache, operation) {

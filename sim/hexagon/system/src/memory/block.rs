@@ -66,6 +66,7 @@ pub(crate) struct Block {
 }
 
 impl Block {
+    /// Zeroed, page-aligned memory of at least `len` bytes, in whole pages. It is `None` if there is not that much.
     pub fn new(len: usize) -> Option<Block> {
         let page = PAGE as usize;
         let len = len.max(1).checked_next_multiple_of(page)?;

@@ -94,6 +94,8 @@ impl Fifo {
 }
 
 impl Cache {
+    /// Empty caches that hold so many lines. The tables have an entry for each line of the address space, but take memory
+    /// only where they are touched. It is `None` if they cannot be allocated.
     pub fn new(l1_lines: usize, l2_lines: usize) -> Option<Cache> {
         let fifo = |capacity| Fifo { lines: VecDeque::new(), capacity };
         Some(Cache {
@@ -153,6 +155,8 @@ impl Cache {
         self.state[line] &= DESCRIPTOR | LISTED;
     }
 
+    /// Drops every line from the caches. `listed` has the lines whose state is not zero, and keeps only those that have
+    /// held a DMA descriptor, which is remembered.
     pub fn invalidate_all(&mut self) {
         let state = &mut self.state;
         self.listed.retain(|&line| {
@@ -180,12 +184,13 @@ impl Cache {
         self.listed.iter().map(|&line| line as usize).filter(move |&line| self.state[line] & bits == bits)
     }
 
-    /// The lines of shared buffers that are in L2 now, each once, though a line that came again is queued again.
+    /// The numbers of the lines of shared buffers that are in L2 now, each once. L2's queue may list a line twice, if it
+    /// was dropped and came again.
     pub fn resident_shared(&mut self) -> Vec<usize> {
         let mut lines = Vec::new();
         for line in self.l2.lines.iter().map(|&line| line as usize) {
             if self.state[line] & (SHARED | IN_L2) == SHARED | IN_L2 {
-                // The cleared bit marks it as taken.
+                // The bit is cleared for now, so that a second mention of the line is passed over.
                 self.state[line] &= !SHARED;
                 lines.push(line);
             }

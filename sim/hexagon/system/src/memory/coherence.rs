@@ -66,7 +66,9 @@ fn address_of(line: usize) -> u32 {
 }
 
 impl Machine {
-    /// Checks an access to DDR and brings its lines in. Gives the host's pointer, valid for `len` bytes, and the stall.
+    /// Checks the core's access to DDR for hazards, and brings its lines into the cache. Gives the simulator's pointer,
+    /// valid for `len` bytes, and the cycles of stall. A line is stale if memory has changed behind it, and peers are other
+    /// sessions.
     pub fn touch(&mut self, who: Who, address: u32, len: u32, access: Access) -> Result<(*mut u8, u64), Fault> {
         let Some(region) = self.processes[who.process].space.region_mut(address, len.into()) else {
             let text = format!("{len}-byte {} unmapped address {address:#010x}", access.verb());
@@ -97,7 +99,9 @@ impl Machine {
         Ok((self.processes[who.process].space.host(address), stall))
     }
 
-    /// Updates the caches for an access to one line, and gives the stall.
+    /// Updates the caches for an access to one line, and gives the cycles of stall. A wide access is a vector's, which
+    /// passes L1 by. `since` has the low bits of the cycle at which a line came, will come or became dirty. Misses queue on
+    /// the path to DDR, and a thread feels only the part of that queue beyond `MISS_BUFFER_CYCLES`.
     fn update_caches(&mut self, who: Who, line: usize, shared: bool, access: Access) -> u64 {
         let path_free = &mut self.npus[self.processes[who.process].npu].miss_path_free;
         let cache = &mut self.processes[who.process].cache;
@@ -145,7 +149,9 @@ impl Machine {
         stall
     }
 
-    /// Judges an access to some `bytes` of a line that has changed in memory since it was cached.
+    /// Reports a missing invalidation if an access depends on a line that has changed in memory since it was cached.
+    /// `bytes` has a bit for each byte that it touches. A handshake is let pass: a scalar load of a line that was cached
+    /// only just now and that another session changed, since sessions signal each other by such races.
     fn check_stale(&mut self, who: Who, line: usize, bytes: u128, access: Access) -> Result<(), Fault> {
         let cache = &mut self.processes[who.process].cache;
         let (changed, by) = cache.changed[&line];
@@ -166,7 +172,8 @@ impl Machine {
         })
     }
 
-    /// The same line in each other session that maps it.
+    /// Where other sessions may have cached the same line of a shared buffer: each one's process, and the line's number
+    /// there.
     fn peer_lines(&self, process: usize, line: usize) -> Vec<(usize, usize)> {
         let address = address_of(line);
         let Some(region) = self.processes[process].space.region(address, 1) else { return Vec::new() };
@@ -176,7 +183,9 @@ impl Machine {
         theirs.map(|(other, base)| (other, ((base + (address - region.base)) / LINE) as usize)).collect()
     }
 
-    /// Checks an access to a shared line against the other sessions' caches. A store makes their copies stale.
+    /// Checks an access to a shared line against the other sessions' caches. A store makes their copies stale. A line that
+    /// is dirty in one of them is a hazard, but for a handshake: a scalar load just after the other's store, since sessions
+    /// signal each other by such races.
     fn check_peers(&mut self, who: Who, line: usize, access: Access) -> Result<(), Fault> {
         for (peer, theirs) in self.peer_lines(who.process, line) {
             let cache = &mut self.processes[peer].cache;
@@ -200,7 +209,8 @@ impl Machine {
         format!("wrote in {} and has not flushed", process.locate(process.cache.writer[line]))
     }
 
-    /// Starts bringing lines into L2. Addresses that are not mapped are passed over.
+    /// Starts bringing the lines of `area` into L2, up to the first that is not mapped and no more than L2 holds. The
+    /// prefetcher takes them one after another, and `since` gets the cycle at which each will arrive.
     pub fn prefetch(&mut self, who: Who, area: Area) {
         if area.rows == 0 || u64::from(area.address) + area.extent() > u64::from(u32::MAX) {
             return;
@@ -223,7 +233,8 @@ impl Machine {
         }
     }
 
-    /// `dcfetch`: brings a line towards L1, at no cost to the thread.
+    /// `dcfetch`, which costs the thread nothing. A line that has arrived in L2 goes into L1, and one that is in neither is
+    /// asked for in L2.
     pub fn prefetch_to_l1(&mut self, who: Who, address: u32) {
         let cache = &mut self.processes[who.process].cache;
         let line = (address / LINE) as usize;
@@ -234,7 +245,8 @@ impl Machine {
         }
     }
 
-    /// Writes a line back if it is dirty, and gives the cycles that takes. Other sessions' copies then become stale.
+    /// Writes a line back if it is dirty, and gives the cycles that takes. Other sessions' copies then become stale. A line
+    /// that has left L2 costs nothing: it still counts as dirty only for finding hazards.
     fn clean(&mut self, process: usize, line: usize) -> u64 {
         let state = &mut self.processes[process].cache.state[line];
         let was = *state;
@@ -288,7 +300,8 @@ impl Machine {
         cycles + self.timing.flush_all
     }
 
-    /// The caches that may hold part of `area`, each with the area at that session's address.
+    /// The processes whose caches may hold part of `area`, which is at the addresses of `process`: itself, and any other
+    /// that maps the same shared buffer. Each comes with the area at its own addresses.
     fn holders(&self, process: usize, area: Area) -> Vec<(usize, Area)> {
         let Some(region) = self.processes[process].space.region(area.address, 1) else { return Vec::new() };
         let same = self.processes.iter().filter_map(|(other, holder)| match region.kind {
@@ -300,7 +313,9 @@ impl Machine {
         same.filter(|(_, theirs)| theirs.cached).map(|(other, theirs)| (other, moved(theirs.base))).collect()
     }
 
-    /// Checks one DDR side of a new transfer against the caches, and sends accesses to it down the slow path.
+    /// Checks the destination (`write`) or source of a new DMA transfer in DDR against the caches, which it may `bypass`.
+    /// Lines that the core could misuse meanwhile are taken out of L1 and L2, so that the next access to them gets all
+    /// checks.
     pub fn before_transfer(&mut self, who: Who, area: Area, write: bool, bypass: bool) -> Result<(), Fault> {
         for (holder, theirs) in self.holders(who.process, area) {
             // Find a dirty line, and slow down every line that the core could now misuse.
@@ -333,7 +348,8 @@ impl Machine {
         Ok(())
     }
 
-    /// Notes that DMA has written `area` in DDR.
+    /// Notes that DMA has written `area` in DDR. That makes cached copies of those bytes stale: other sessions' always, and
+    /// the process's own if the transfer was set to `bypass` its cache.
     pub fn after_transfer(&mut self, process: usize, area: Area, bypass: bool) {
         for (holder, theirs) in self.holders(process, area) {
             if bypass || holder != process {
@@ -347,10 +363,11 @@ impl Machine {
         }
     }
 
-    /// The host is about to be told that work is done, so no shared line may be dirty.
+    /// Reports a missing flush if a line of a shared buffer is still dirty, when the host is about to be told that work is
+    /// done.
     pub fn check_published(&mut self, who: Who) -> Result<(), Fault> {
         let Some(line) = self.processes[who.process].cache.lines_with(DIRTY | SHARED).next() else { return Ok(()) };
-        // A remote call that has returned has no place of its own.
+        // Once a remote call has returned, its PC is outside the library. The packet that wrote the line is blamed then.
         let process = &self.processes[who.process];
         let who = Who { pc: process.image_at(who.pc).map_or(process.cache.writer[line], |_| who.pc), ..who };
         self.hazard(who, Hazard::MissingFlush, |machine| {
@@ -368,8 +385,10 @@ impl Machine {
         }
     }
 
-    /// Marks what the host changed since [`Machine::snapshot_for_host`], and lets the loops that may wait for it look again.
-    /// A mere timeout of the host must disturb nothing, or counts would depend on wall time.
+    /// Finds what the host has written to shared buffers since [`Machine::snapshot_for_host`] copied their cached lines,
+    /// and marks those bytes stale. Raising `activity` lets wait loops look again. That is also done if the DSP had run out
+    /// of work while a loop watches memory. A mere timeout of the host must disturb nothing, or counts would depend on wall
+    /// time.
     pub fn find_host_writes(&mut self) {
         let watched = self.threads.iter().any(|(_, thread)| thread.state == State::Ready && thread.spin.watches_memory);
         self.activity += u64::from(std::mem::take(&mut self.starved) && watched);

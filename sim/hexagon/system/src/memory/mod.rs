@@ -59,7 +59,7 @@ impl Area {
         (0..runs).map(move |n| lines_of(self.row(n), len))
     }
 
-    /// Whether it has any of `len` bytes at `address`.
+    /// Whether one of its rows overlaps the `len` bytes at `address`.
     fn meets_bytes(&self, address: u32, len: u32) -> bool {
         let start = u64::from(address);
         let end = u64::from(address) + u64::from(len);

@@ -56,6 +56,8 @@ pub(crate) struct Space {
 }
 
 impl Space {
+    /// An empty 32-bit address space, with one range for the process's own memory and one for shared buffers. It is `None`
+    /// if its table of translations cannot be allocated.
     pub fn new() -> Option<Space> {
         Some(Space {
             regions: Vec::new(),
@@ -65,7 +67,9 @@ impl Space {
         })
     }
 
-    /// Maps a block, and gives its address. Its first `code` bytes are executable and read-only.
+    /// Maps a block of memory, and gives its address. Its first `code` bytes are executable and read-only. An unmapped
+    /// granule follows it, so that an overrun faults. `offsets` has, for each granule, what turns a DSP address into the
+    /// simulator's pointer.
     pub fn map(&mut self, block: Arc<Block>, kind: RegionKind, code: u32) -> Option<u32> {
         let len = u32::try_from(block.len()).ok()?;
         let ranges = if matches!(kind, RegionKind::Shared(_)) { &mut self.shared } else { &mut self.private };

@@ -65,7 +65,9 @@ impl Machine {
         address.wrapping_sub(VTCM_BASE) < self.config.vtcm_bytes
     }
 
-    /// Checks that the session holds all of `area`, which starts in VTCM, and gives the marks against using it.
+    /// Checks that the session holds all of `area`, which starts in VTCM, for an access by `user` (the core, HMX or DMA).
+    /// Gives the marks on its lines that conflict with the access: those of any DMA or HMX use for a `write`, and of their
+    /// writes for a read.
     pub fn claim_vtcm(&mut self, who: Who, area: Area, write: bool, user: &str) -> Result<u32, Fault> {
         let offset = u64::from(area.address - VTCM_BASE);
         let extent = area.extent();
@@ -82,7 +84,8 @@ impl Machine {
         Ok(self.npus[self.processes[who.process].npu].vtcm.marks_on(area) & mark::against(write))
     }
 
-    /// Checks an access of the core to VTCM. Gives the host's pointer, valid for `len` bytes.
+    /// Checks an access of the core to VTCM, against DMA and HMX where the marks on its lines show that they are using
+    /// them. Gives the simulator's pointer, valid for `len` bytes.
     pub fn touch_vtcm(&mut self, who: Who, address: u32, len: u32, access: Access) -> Result<*mut u8, Fault> {
         let area = Area::flat(address, len);
         let marks = self.claim_vtcm(who, area, access.write, "the core")?;
@@ -90,12 +93,13 @@ impl Machine {
             self.check_transfers(who, area, access.write, "the core")?;
         }
         if marks & mark::HMX != 0 {
-            self.check_hmx(who, area, access.write, false)?;
+            let by_dma = false;
+            self.check_hmx(who, area, access.write, by_dma)?;
         }
         Ok(self.npus[self.processes[who.process].npu].vtcm.host(address))
     }
 
-    /// VTCM is being released, so neither DMA nor HMX may be using it.
+    /// Reports a hazard if DMA or HMX has a mark on any of these bytes of VTCM, which are being released.
     pub fn check_vtcm_unused(&mut self, who: Who, address: u32, len: u32) -> Result<(), Fault> {
         let marks = self.npus[self.processes[who.process].npu].vtcm.marks_on(Area::flat(address, len));
         if marks == 0 {
@@ -105,7 +109,8 @@ impl Machine {
         self.hazard(who, Hazard::VtcmReleased, |_| format!("VTCM is released before the end of {user} in it was seen"))
     }
 
-    /// A scalar access, or one by the C library, to any address. Gives the host's pointer and the stall.
+    /// Checks a scalar access, or one by the C library, to any address. In VTCM, that is slow and a hazard. Gives the
+    /// simulator's pointer to the bytes, and the cycles of stall.
     pub fn touch_scalar(&mut self, who: Who, address: u32, len: u32, access: Access) -> Result<(*mut u8, u64), Fault> {
         if !self.in_vtcm(address) {
             return self.touch(who, address, len, access);
