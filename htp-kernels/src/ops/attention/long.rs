@@ -8,7 +8,7 @@ use super::mask::MASKED;
 use super::product::Tile;
 use super::short::ORIGIN;
 use super::softmax::{NONE, Peaks, REACH, UNIT, round_up, with_lane};
-use crate::hvx::{Q, V, Vector, fence};
+use crate::hvx::{ALL_LANES, Q, V, Vector, fence};
 use crate::math::{self, float, int};
 use core::f32::consts::LOG2_E;
 use fastrpc_idl::VECTOR_BYTES;
@@ -180,7 +180,7 @@ pub fn narrow(
     (tiles, at): (&mut [Tile], usize),
     peaks: &mut Peaks,
 ) {
-    let tops = tops.map(|top| round_up(top.spread_max(size_of::<i32>())));
+    let tops = tops.map(|top| round_up(top.spread_max(ALL_LANES)));
     // A mask of the wanted rows: the even row has the low half of each word, and the odd row the high one.
     let [even, odd] = wanted.map(|is_wanted| i32::from(is_wanted) * 0xffff);
     let own = int(even | (odd << 16));

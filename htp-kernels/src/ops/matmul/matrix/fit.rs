@@ -12,7 +12,7 @@ use super::super::float;
 use super::Pass;
 use super::scaling::ROW_SUM;
 use super::weights::{Extent, Rounding};
-use crate::hvx::{Sums, V, Vector, half_magnitudes, largest_halfword, unroll};
+use crate::hvx::{ALL_LANES, Sums, V, Vector, half_magnitudes, largest_halfword, unroll};
 use crate::math::{self, are_counts, int};
 use crate::ops::Shortfall;
 use crate::ops::row_set::RowSet;
@@ -181,7 +181,7 @@ impl Fit {
         let largest = largest_weights(first, second);
         // Reading a vector into a scalar register is slow, so one read brings both: `is_uneven` takes the place of the
         // largest weight's lowest bit.
-        let both = (largest.spread_max(size_of::<i32>()) & int(!1) | is_uneven).first();
+        let both = (largest.spread_max(ALL_LANES) & int(!1) | is_uneven).first();
         let largest = f32::from_bits(both as u32);
         let is_fine = both & 1 != 0 || wants_fine;
         let is_too_small = is_fine && (AS_GOOD_AS_ZERO..LEAST_FINE_WEIGHT).contains(&largest);
@@ -240,7 +240,7 @@ fn largest_weights(first: &Extent, second: &Extent) -> V<i32> {
 
 /// The greatest magnitude in any lane.
 fn greatest(values: V<f32>) -> f32 {
-    f32::from_bits(values.magnitude().spread_max(4).first() as u32)
+    f32::from_bits(values.magnitude().spread_max(ALL_LANES).first() as u32)
 }
 
 /// A segment's tile with that `index`: its number in the chunk, and a bit for each of the rows that it has.
