@@ -1,11 +1,12 @@
 //! How each format's tiles unpack on HVX. `docs/tiles.md` gives their bytes, and `docs/adding-a-format.md` shows how to add one.
 //!
 //! Each [`TileFormat`] has a type of its name here, which implements [`Format`] in the module of its family: `simple`, `compact`
-//! or `coded`. It does so once, for any [`Register`]. The DSP library runs that on real vectors, and `htp-packer` on symbolic ones.
+//! or `coded`. It does so once, for any [`Register`]. The DSP library runs that on real vectors, and `htp-packer` on symbolic
+//! ones.
 //!
-//! A kernel takes a stripe one *step* at a time: the vectors of some whole tiles. A *block* is 32 rows by 32 columns of that, and
-//! unpacks to eight vectors of *fields*, a byte for each weight. All arguments but `step` are constants once a kernel is inlined,
-//! so the offsets and shifts here cost nothing at run time.
+//! Each iteration of a kernel takes `tiles`: the vectors of some whole tiles of a stripe. A *block* is 32 rows by 32 columns
+//! of those, and unpacks to eight vectors of *fields*, a byte for each weight. All arguments but `tiles` are constants once a
+//! kernel is inlined, so the offsets and shifts here cost nothing at run time.
 #![no_std]
 
 mod books;
@@ -85,29 +86,29 @@ pub trait Format: Tiled {
     /// What each field stands for, if fields are not the codes themselves. A field's code is then its value plus `ZERO`.
     const VALUES: Option<[i8; 16]> = None;
 
-    /// Pairs of blocks in a step: at most eight.
+    /// Pairs of blocks in an iteration's `tiles`: at most eight.
     const PAIRS: usize = Self::TILES.step_columns() / 64;
-    /// Vectors in a step.
+    /// Vectors in an iteration's `tiles`.
     const VECTORS: usize = Self::TILES.stripe_bytes(Self::TILES.step_columns()) / VECTOR_BYTES;
 
     /// Vector `index` of a block's [`FIELDS`]: a word for each row, with four columns in `ORDER`.
-    fn fields<R: Register>(step: &[R], block: usize, index: usize) -> R;
+    fn fields<R: Register>(tiles: &[R], block: usize, index: usize) -> R;
 
     /// The scale and minimum of each row, for one group of a block.
-    fn scales<R: Register>(step: &[R], block: usize, group: usize) -> Scales<R>;
+    fn scales<R: Register>(tiles: &[R], block: usize, group: usize) -> Scales<R>;
 
     /// For formats with 12-bit activations: the bytes whose nibbles are fields `2 * index` and the next.
     #[inline(always)]
-    fn pairs<R: Register>(step: &[R], block: usize, index: usize) -> R {
-        Self::fields(step, block, 2 * index).add_shifted_words(Self::fields(step, block, 2 * index + 1), 4)
+    fn pairs<R: Register>(tiles: &[R], block: usize, index: usize) -> R {
+        Self::fields(tiles, block, 2 * index).add_shifted_words(Self::fields(tiles, block, 2 * index + 1), 4)
     }
 
     /// Vector `index` of the eight that hold a block's codes, a byte for each weight. They are its unpacked `fields`
     /// themselves, unless those are indices into the format's `VALUES`. Then a code is the value plus `ZERO`, which makes
     /// it unsigned.
     #[inline(always)]
-    fn codes<R: Register>(step: &[R], block: usize, index: usize) -> R {
-        let fields = Self::fields(step, block, index);
+    fn codes<R: Register>(tiles: &[R], block: usize, index: usize) -> R {
+        let fields = Self::fields(tiles, block, index);
         let table =
             &const { if let Some(values) = Self::VALUES { Some(Table::new(values, Self::ZERO)) } else { None } };
         match table {

@@ -11,18 +11,18 @@ pub const HALF_VECTOR: usize = VECTOR_BYTES / 2;
 /// For [`Register::exchange`]: pieces of every size from a halfword up, which alternates the halfwords of the two vectors.
 pub const INTERLEAVE_HALFWORDS: usize = VECTOR_BYTES - 2;
 
-/// Reads from the tiles of a step, wherever they start. Unless that is at a vector's start, a read takes an instruction.
+/// Reads from an iteration's `tiles`, wherever they start. Unless that is at a vector's start, a read takes an instruction.
 pub trait ReadTiles: Format {
     /// A vector that starts with the `len` bytes at `offset` in a tile.
     #[inline(always)]
-    fn bytes<R: Register>(step: &[R], tile: usize, offset: usize, len: usize) -> R {
-        R::window(step, tile * Self::TILES.bytes() + offset, len)
+    fn bytes<R: Register>(tiles: &[R], tile: usize, offset: usize, len: usize) -> R {
+        R::window(tiles, tile * Self::TILES.bytes() + offset, len)
     }
 
     /// The 128 bytes at `128 * index` in a tile.
     #[inline(always)]
-    fn vector<R: Register>(step: &[R], tile: usize, index: usize) -> R {
-        Self::bytes(step, tile, index * VECTOR_BYTES, VECTOR_BYTES)
+    fn vector<R: Register>(tiles: &[R], tile: usize, index: usize) -> R {
+        Self::bytes(tiles, tile, index * VECTOR_BYTES, VECTOR_BYTES)
     }
 }
 

@@ -1,4 +1,4 @@
-//! One step of the loop that turns a stripe into HMX's tiles of fp16.
+//! One iteration of the loop that turns a stripe into HMX's tiles of fp16.
 
 use crate::hvx::{V, Vector, store};
 use fastrpc_idl::matmul::HMX_TILE_VECTORS;
@@ -8,13 +8,13 @@ use htp_formats::{FIELDS, Format};
 /// The entries of a table of halfwords.
 const TABLE_ENTRIES: u32 = 16;
 
-/// Records the instructions that turn one step of a stripe into a tile of fp16 for each block. Gives the count of its totals,
-/// which is 0.
-pub fn trace<F: Format>(step: &[Vector]) -> usize {
+/// Records the instructions that turn an iteration's `tiles` into a tile of fp16 for each block. Gives the count of its
+/// accumulators, which is 0.
+pub fn trace<F: Format>(tiles: &[Vector]) -> usize {
     let blocks = 2 * F::PAIRS;
     for (block, index) in (0..blocks).flat_map(|block| (0..FIELDS).map(move |index| (block, index))) {
-        let scales = F::scales(step, block, index * F::GROUPS / FIELDS);
-        let fields = F::fields(step, block, index);
+        let scales = F::scales(tiles, block, index * F::GROUPS / FIELDS);
+        let fields = F::fields(tiles, block, index);
         let scale = scales.scale.get().to_halves();
         let min = F::MINS.then_some(scales.min.cast());
         // A vector of fields has four columns, and one of the tile has two. So the even fields make one, and the odd

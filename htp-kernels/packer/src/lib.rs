@@ -2,8 +2,8 @@
 //!
 //! LLVM fills about three of a packet's four slots in these loops, and spills in the longer ones. So a loop is made here:
 //!
-//! 1. A format of `htp-formats` is run on symbolic vectors (`hvx`), inside the arithmetic of one of the `kernels`: `dot`, `expand`,
-//!    `survey`, `requantise` or `rotate`. That records a `graph` of the instructions of one step.
+//! 1. A format of `htp-formats` is run on symbolic vectors (`hvx`), inside the arithmetic of one of the `kernels`: `dot`,
+//!    `expand`, `survey`, `requantise` or `rotate`. That records a `graph` of the instructions of one iteration.
 //! 2. `schedule` has `list`, `modulo` and `anneal` lay those into the fewest packets that they find, with their `registers`.
 //! 3. `emit` writes the result as assembly.
 //!
@@ -37,8 +37,8 @@ use problem::Bottleneck;
 use schedule::Schedule;
 use sweeps::Sweep;
 
-/// The columns of the shortest step, which is two tiles.
-const SHORT_STEP_COLUMNS: usize = 64;
+/// The columns of the shortest iteration, which is two tiles.
+const SHORT_ITERATION_COLUMNS: usize = 64;
 
 /// What a loop does with a stripe of tiles.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,14 +57,14 @@ pub enum Work {
     Survey {
         /// Whether it also finds how even they are, which does not matter to a rotation.
         with_evenness: bool,
-        /// The format's steps in one of the loop's. A short step is one chain of instructions, which leaves its packets half empty.
-        steps: usize,
+        /// The unroll factor. A short iteration is one chain of instructions, which leaves its packets half empty.
+        unrolling: usize,
     },
 }
 
 impl Work {
-    fn steps_at_once(self) -> usize {
-        if let Self::Survey { steps, .. } = self { steps } else { 1 }
+    fn unrolling(self) -> usize {
+        if let Self::Survey { unrolling, .. } = self { unrolling } else { 1 }
     }
 }
 
@@ -76,17 +76,17 @@ pub fn works(format: TileFormat) -> Vec<Work> {
     works.extend([1, 2, 4].into_iter().filter(|&rows| rows <= format.dot_rows()).map(Work::Dot));
     works.extend(format.pairs_stripes().then_some(Work::TwoStripes));
     works.extend(rotates(format).then_some(Work::Rotate));
-    // One short step would leave a survey's packets half empty, so such formats also get a survey that takes two at once.
-    for steps in 1..=if format.step_columns() == SHORT_STEP_COLUMNS { 2 } else { 1 } {
-        works.push(Work::Survey { with_evenness: true, steps });
-        works.extend(rotates(format).then_some(Work::Survey { with_evenness: false, steps }));
+    // One short iteration would leave a survey's packets half empty, so such formats also get a survey that takes two at once.
+    for unrolling in 1..=if format.step_columns() == SHORT_ITERATION_COLUMNS { 2 } else { 1 } {
+        works.push(Work::Survey { with_evenness: true, unrolling });
+        works.extend(rotates(format).then_some(Work::Survey { with_evenness: false, unrolling }));
     }
     works
 }
 
 /// A packed loop.
 pub struct Loop {
-    /// Its packets for 32 × 32 weights, or for a step of a sweep.
+    /// Its packets for 32 × 32 weights, or for an iteration of a sweep.
     pub packets: f64,
     /// The fewest that the slots and units allow for its instructions.
     pub bound: f64,
@@ -98,28 +98,28 @@ pub struct Loop {
 type Emit = fn(&str, &Graph, &Schedule) -> String;
 
 /// Schedules and writes the loop that does this `work` on stripes of that `format`. The result's `packets`, and their lower
-/// `bound`, are given for 32 × 32 weights and not for a step, so that formats can be compared.
+/// `bound`, are given for 32 × 32 weights and not for an iteration, so that formats can be compared.
 pub fn pack(format: TileFormat, work: Work) -> Loop {
     let (emit, stripes): (Emit, usize) = match work {
         Work::Dot(_) | Work::Expand => (emit::function, 1),
         Work::TwoStripes => (emit::function, 2),
         Work::Requantise | Work::Rotate | Work::Survey { .. } => (emit::sweep, 1),
     };
-    let step = pack_step(&name(format, work), emit, || kernels::trace(format, work));
-    // The blocks of 32 rows by 32 columns in one step of the loop.
-    let blocks = (stripes * work.steps_at_once() * format.step_columns() / 32) as f64;
-    Loop { packets: step.packets / blocks, bound: step.bound / blocks, ..step }
+    let packed = pack_loop(&name(format, work), emit, || kernels::trace(format, work));
+    // The blocks of 32 rows by 32 columns in one iteration of the loop.
+    let blocks = (stripes * work.unrolling() * format.step_columns() / 32) as f64;
+    Loop { packets: packed.packets / blocks, bound: packed.bound / blocks, ..packed }
 }
 
 fn pack_sweep(sweep: Sweep) -> Loop {
-    pack_step(&sweep.name(), emit::sweep, || sweep.trace())
+    pack_loop(&sweep.name(), emit::sweep, || sweep.trace())
 }
 
-/// Schedules the step that `trace` records, and has `emit` write its loop as a function of that `name`.
+/// Schedules the iteration that `trace` records, and has `emit` write its loop as a function of that `name`.
 ///
 /// If v68 and v69 cannot run it, they get a second function of the same name, and `cfg` picks one. The result's `packets`,
-/// and their lower `bound`, are those of one step on the newer chips.
-fn pack_step(name: &str, emit: Emit, trace: impl Fn() -> Graph) -> Loop {
+/// and their lower `bound`, are those of one iteration on the newer chips.
+fn pack_loop(name: &str, emit: Emit, trace: impl Fn() -> Graph) -> Loop {
     let graph = trace();
     let schedule = schedule::search(&graph);
     let mut function = emit(name, &graph, &schedule);
@@ -130,7 +130,7 @@ fn pack_step(name: &str, emit: Emit, trace: impl Fn() -> Graph) -> Loop {
         let versions = Vec::from_iter(chips.map(|chip| format!("htp_arch = \"v{}\"", chip.version))).join(", ");
         function = format!("#[cfg(not(any({versions})))]\n{function}#[cfg(any({versions}))]\n{substitute}");
     }
-    Loop { packets: schedule.period as f64, bound: Bottleneck::of(&graph).packets as f64, function }
+    Loop { packets: schedule.interval as f64, bound: Bottleneck::of(&graph).packets as f64, function }
 }
 
 /// The name of a loop's function.
@@ -141,8 +141,8 @@ fn name(format: TileFormat, work: Work) -> String {
         Work::Expand => format!("expand_{format:?}"),
         Work::Requantise => format!("requantise_{format:?}"),
         Work::Rotate => format!("rotate_{format:?}"),
-        Work::Survey { with_evenness: true, steps } => format!("survey_{format:?}_{steps}"),
-        Work::Survey { with_evenness: false, steps } => format!("survey_size_{format:?}_{steps}"),
+        Work::Survey { with_evenness: true, unrolling } => format!("survey_{format:?}_{unrolling}"),
+        Work::Survey { with_evenness: false, unrolling } => format!("survey_size_{format:?}_{unrolling}"),
     }
     .to_lowercase()
 }

@@ -29,7 +29,7 @@ thread_local!(static SPELLS_OUT: Cell<bool> = Cell::default());
 
 /// Whether a loop needs a second version.
 pub fn cannot_run(graph: &Graph) -> bool {
-    // A node's own instruction follows its brief load, if it has one.
+    // A node's own instruction follows its `.tmp` load, if it has one.
     let converts = |node: &Node| SPELLINGS.iter().any(|(text, _)| node.text.ends_with(text));
     (0..graph.nodes.len()).any(|index| converts(&graph.nodes[index]) || is_wide(graph, index))
 }
@@ -53,7 +53,7 @@ pub fn substitute(text: &str, operands: &[Value]) -> Option<Value> {
     Some(spelling(operands[0]))
 }
 
-/// Makes the version of a loop for v68 and v69, and schedules it. `trace` records the step of `original` again, now with
+/// Makes the version of a loop for v68 and v69, and schedules it. `trace` records the iteration of `original` again, now with
 /// integer arithmetic in place of the conversions between floats and integers that those chips lack.
 ///
 /// The search is short, since they wait for memory more than for HVX. Where registers run out, the conversions' constants

@@ -95,7 +95,7 @@ pub enum Class {
     ScalarLoad,
     Load,
     /// A load that only an instruction of its own packet reads: `.tmp` in assembly. It needs no unit.
-    BriefLoad,
+    TmpLoad,
     Store,
     /// Any unit will do.
     Alu,
@@ -117,7 +117,7 @@ impl Class {
             Self::Scalar | Self::Address => &[(Slot, 1)],
             Self::ScalarLoad => &[(Slot, 1), (MemorySlot, 1)],
             Self::Load => &[(Slot, 1), (MemorySlot, 1), (Unit, 1), (VectorLoad, 1)],
-            Self::BriefLoad => &[(Slot, 1), (MemorySlot, 1), (VectorLoad, 1)],
+            Self::TmpLoad => &[(Slot, 1), (MemorySlot, 1), (VectorLoad, 1)],
             Self::Store => &[(Slot, 1), (MemorySlot, 1), (Unit, 1), (VectorStore, 1)],
             Self::Alu => &[(Slot, 1), (Unit, 1)],
             Self::Shift => &[(Slot, 1), (Unit, 1), (ShiftUnit, 1)],

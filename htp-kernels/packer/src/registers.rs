@@ -15,7 +15,7 @@ const EVEN_REGISTERS: u32 = 0x5555_5555;
 /// What keeps its register through the whole loop, each with that register.
 #[derive(Clone)]
 pub struct Pinned {
-    /// The totals in their order, and then the constants.
+    /// The accumulators in their order, and then the constants.
     pub vectors: Vec<(Value, usize)>,
     pub numbers: Vec<(u32, usize)>,
     pub pointers: Vec<(Pointer, usize)>,
@@ -30,18 +30,18 @@ pub struct Registers {
 }
 
 impl Pinned {
-    /// Gives each of a graph's totals, constants, arguments and pointers a register of its own for the whole loop, which is
-    /// to *pin* it. Vectors get the highest registers. All `.tmp` loads, which are `Value::Brief`, share one.
+    /// Gives each of a graph's accumulators, constants, arguments and pointers a register of its own for the whole loop, which is
+    /// to *pin* it. Vectors get the highest registers. All `.tmp` loads, which are `Value::Tmp`, share one.
     pub fn of(graph: &Graph) -> Self {
-        let mut vectors = Vec::from_iter((0..graph.totals).map(Value::Total));
+        let mut vectors = Vec::from_iter((0..graph.accumulators).map(Value::Accumulator));
         let mut numbers = Vec::new();
         // Third operands come first, since a scalar there must be in one of the first eight registers.
         let at_position = |position: usize| graph.nodes.iter().filter_map(move |node| node.operands.get(position));
         for &operand in [2, 1, 0].into_iter().flat_map(at_position) {
             match operand {
-                Value::Node(..) | Value::Total(_) => {}
+                Value::Node(..) | Value::Accumulator(_) => {}
                 Value::Number(number) => push_if_new(&mut numbers, number),
-                Value::Splat(_) | Value::Table(..) | Value::Book(_) | Value::Argument(_) | Value::Brief => {
+                Value::Splat(_) | Value::Table(..) | Value::Book(_) | Value::Argument(_) | Value::Tmp => {
                     push_if_new(&mut vectors, operand)
                 }
             }
@@ -129,8 +129,8 @@ fn lifetimes(graph: &Graph, times: &[usize]) -> (Vec<Owner>, Vec<[usize; 2]>) {
     (owners, ends)
 }
 
-/// The registers for nodes at these `times`, in a loop of `period` packets, or how many values found none.
-pub fn allocate(graph: &Graph, pinned: &Pinned, times: &[usize], period: usize) -> Result<Registers, usize> {
+/// The registers for nodes at these `times`, in a loop of `interval` packets, or how many values found none.
+pub fn allocate(graph: &Graph, pinned: &Pinned, times: &[usize], interval: usize) -> Result<Registers, usize> {
     let (owners, ends) = lifetimes(graph, times);
 
     // Pairs are the harder to place, so they choose first.
@@ -139,7 +139,7 @@ pub fn allocate(graph: &Graph, pinned: &Pinned, times: &[usize], period: usize) 
 
     // Each value takes the lowest register that is free for all its life. `busy` has, for each file and packet, a bit for each
     // register that holds a value as the packet starts.
-    let mut busy = pinned.unavailable().map(|mask| vec![mask; period]);
+    let mut busy = pinned.unavailable().map(|mask| vec![mask; interval]);
     let mut registers = vec![0; times.len()];
     let mut failures = 0;
     for index in order {
@@ -148,16 +148,16 @@ pub fn allocate(graph: &Graph, pinned: &Pinned, times: &[usize], period: usize) 
         let (halves, mut free) = match node.home {
             Home::Vector | Home::Scalar => (1, u32::MAX),
             Home::VectorPair | Home::ScalarPair => (2, EVEN_REGISTERS),
-            Home::Nowhere | Home::InPlace | Home::Total(_) => continue,
+            Home::Nowhere | Home::InPlace | Home::Accumulator(_) => continue,
         };
         let busy = &mut busy[file(node)];
-        let life = |half: usize| (times[index] + 1..=ends[index][half]).map(|time| time % period);
+        let life = |half: usize| (times[index] + 1..=ends[index][half]).map(|time| time % interval);
         for half in 0..halves {
             // A pair that starts at register `r` has its second half in the next.
             free &= !(life(half).fold(0, |mask, packet| mask | busy[packet]) >> half);
         }
-        // The next step would overwrite a value that lives for longer than a period.
-        if free == 0 || ends[index].iter().any(|end| end - times[index] > period) {
+        // The next iteration would overwrite a value that lives for longer than an interval.
+        if free == 0 || ends[index].iter().any(|end| end - times[index] > interval) {
             failures += 1;
             continue;
         }
@@ -171,7 +171,7 @@ pub fn allocate(graph: &Graph, pinned: &Pinned, times: &[usize], period: usize) 
     }
 
     let register_of = |(node, owner): (&Node, Owner)| match node.home {
-        Home::Total(total) => pinned.vectors[total].1,
+        Home::Accumulator(accumulator) => pinned.vectors[accumulator].1,
         _ => registers[owner.node] + owner.half,
     };
     Ok(Registers { pinned: pinned.clone(), results: graph.nodes.iter().zip(owners).map(register_of).collect() })

@@ -1,4 +1,4 @@
-//! One step of the loop that rounds a stripe to integer HMX's bytes. `htp_formats::ByteRange` has its arithmetic.
+//! One iteration of the loop that rounds a stripe to integer HMX's bytes. `htp_formats::ByteRange` has its arithmetic.
 //!
 //! Each code goes into the top of a halfword, and is multiplied by its block's ratio. The product has eight bits below the
 //! weight's point, so there is just one rounding that counts.
@@ -14,12 +14,12 @@ use std::array::from_fn;
 const SCALE_FACTOR: usize = 0;
 const OFFSET_FACTOR: usize = 1;
 
-/// Records the instructions that round one step of a stripe to a tile of signed bytes for each block, as integer HMX takes
+/// Records the instructions that round an iteration's `tiles` to a tile of signed bytes for each block, as integer HMX takes
 /// them. Each code, less the *centre* of the codes and times a *gain* that fills a byte, is multiplied by a ratio that
 /// comes from its scale. With minimums, an offset is then added.
 ///
-/// Gives the count of its totals, which is 1: for each row of weights, which is a column to HMX, the sum of its bytes.
-pub fn trace<F: Format>(step: &[Vector]) -> usize {
+/// Gives the count of its accumulators, which is 1: for each row of weights, which is a column to HMX, the sum of its bytes.
+pub fn trace<F: Format>(tiles: &[Vector]) -> usize {
     let range = ByteRange::of::<F>();
     // The offset must put back the centre that is taken off the codes. If the centre times the gain is 128, what that adds in
     // fixed point is just the ratio, with no shift.
@@ -31,8 +31,8 @@ pub fn trace<F: Format>(step: &[Vector]) -> usize {
     let mut sum = None;
     // A block's groups share out its vectors of fields in order.
     for (block, index) in (0..2 * F::PAIRS).flat_map(|block| (0..FIELDS).map(move |index| (block, index))) {
-        let (ratio, offset) = block_factors::<F>(step, block, index * F::GROUPS / FIELDS, centre_shift);
-        let [even, odd] = spread::<F>(range, step, block, index).map(|codes| {
+        let (ratio, offset) = block_factors::<F>(tiles, block, index * F::GROUPS / FIELDS, centre_shift);
+        let [even, odd] = spread::<F>(range, tiles, block, index).map(|codes| {
             let product = times_fraction(codes, ratio);
             offset.map_or(product, |offset| saturating_add(product, offset))
         });
@@ -40,7 +40,7 @@ pub fn trace<F: Format>(step: &[Vector]) -> usize {
         let bytes: Vector = op(Class::Shift, "{d}.b=vround({0}.h,{1}.h):sat", &[odd.0, even.0]);
         sum = Some(keep::<F>(bytes, block, index, sum));
     }
-    add_to_total(sum);
+    add_to_accumulator(sum);
     1
 }
 
@@ -52,13 +52,13 @@ pub fn trace<F: Format>(step: &[Vector]) -> usize {
 /// The offset is the minimum plus the centre times the scale. In fixed point, that product is the ratio shifted right by
 /// `centre_shift`.
 pub fn block_factors<F: Format>(
-    step: &[Vector],
+    tiles: &[Vector],
     block: usize,
     group: usize,
     centre_shift: u32,
 ) -> (V<i16>, Option<V<i16>>) {
     let factor = |index: usize| v::<f32>(Value::Argument(index));
-    let scales = F::scales(step, block, group);
+    let scales = F::scales(tiles, block, group);
     let ratio = truncate((scales.scale.get() * factor(SCALE_FACTOR)).get());
     let offset = F::MINS.then(|| {
         let min = truncate((scales.min.cast::<f32>() * factor(OFFSET_FACTOR)).get());
@@ -77,7 +77,7 @@ pub fn saturating_add(first: V<i16>, second: V<i16>) -> V<i16> {
 }
 
 /// Stores `bytes` as vector `index` of a block's tile for HMX, and gives `sum` with them added. That is the sum so far of
-/// each row of weights, a word for each, and is `None` for a step's first vector. A dot product with ones adds up the four
+/// each row of weights, a word for each, and is `None` for an iteration's first vector. A dot product with ones adds up the four
 /// bytes of each word.
 pub fn keep<F: Format>(bytes: Vector, block: usize, index: usize, sum: Option<Value>) -> Value {
     store(block * HMX_TILE_VECTORS + index, 2 * F::PAIRS * HMX_TILE_VECTORS, bytes);
@@ -88,9 +88,14 @@ pub fn keep<F: Format>(bytes: Vector, block: usize, index: usize, sum: Option<Va
     }
 }
 
-/// Adds a step's sum to the loop's first total.
-pub fn add_to_total(sum: Option<Value>) {
-    op_into(Home::Total(0), Class::Alu, "{d}.w=vadd({0}.w,{1}.w)", &[sum.expect("a step has codes"), Value::Total(0)]);
+/// Adds an iteration's sum to the loop's first accumulator.
+pub fn add_to_accumulator(sum: Option<Value>) {
+    op_into(
+        Home::Accumulator(0),
+        Class::Alu,
+        "{d}.w=vadd({0}.w,{1}.w)",
+        &[sum.expect("an iteration has codes"), Value::Accumulator(0)],
+    );
 }
 
 fn truncate(value: V<f32>) -> V<i32> {
@@ -105,7 +110,7 @@ fn in_both_halves(words: V<i32>) -> V<i16> {
 /// Widens the even codes and the odd ones of a block's vector `index` to halfwords. Each has the `range`'s centre taken off
 /// and is multiplied by its gain, so that the codes fill a signed byte. That byte is the top of the halfword, and what the
 /// gain's fraction adds is below it. Each branch is the cheapest way for some formats.
-fn spread<F: Format>(range: ByteRange, step: &[Vector], block: usize, index: usize) -> [V<i16>; 2] {
+fn spread<F: Format>(range: ByteRange, tiles: &[Vector], block: usize, index: usize) -> [V<i16>; 2] {
     // Puts the even bytes, and the odd ones, in the top of halfwords over zeros.
     let split = |bytes: Vector| {
         [
@@ -117,7 +122,7 @@ fn spread<F: Format>(range: ByteRange, step: &[Vector], block: usize, index: usi
     if F::VALUES.is_none() && largest_field >= 16 {
         // A table has only 16 entries, so larger codes get their gain by a shift. They are too short to spill into the next byte.
         // The centre is then 128, and flipping the top bit takes that off.
-        let codes = F::codes(step, block, index);
+        let codes = F::codes(tiles, block, index);
         let filled = if range.gain == 1 { codes } else { codes.cast::<i32>().shift_left(range.gain.ilog2()).cast() };
         return split(filled ^ Vector::splat(0x80));
     }
@@ -126,7 +131,7 @@ fn spread<F: Format>(range: ByteRange, step: &[Vector], block: usize, index: usi
         let centred = F::VALUES.map_or(field as i16 - i16::from(range.centre), |values| values[field].into());
         centred.wrapping_mul(i16::from_be_bytes([range.gain, range.fraction])) as u16
     };
-    let fields = F::fields(step, block, index);
+    let fields = F::fields(tiles, block, index);
 
     // `vlut16` looks for each entry at the start of a word, so each is there twice.
     let table = Value::Table(from_fn(halfword), 2);

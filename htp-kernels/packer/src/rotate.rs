@@ -1,12 +1,12 @@
-//! One step of the loop that rounds a stripe to bytes after a rotation, for 8-bit activations that have had the same.
+//! One iteration of the loop that rounds a stripe to bytes after a rotation, for 8-bit activations that have had the same.
 //!
-//! The rotation is a Hadamard transform of the 16 weights of a block whose places agree in bit 1. They share their scale, so it is done
-//! on the codes. Three of its stages fit in bytes, and the fourth comes free with the widening to halfwords.
+//! The rotation is a Hadamard transform of the 16 weights of a block whose places agree in bit 1. They share their scale, so
+//! it is done on the codes. Three of its stages fit in bytes, and the fourth comes free with the widening to halfwords.
 
 use crate::graph::{Home, Value};
 use crate::hvx::{V, Vector, op, op_into};
 use crate::packet::Class;
-use crate::requantise::{add_to_total, block_factors, keep, saturating_add, times_fraction};
+use crate::requantise::{add_to_accumulator, block_factors, keep, saturating_add, times_fraction};
 use fastrpc_idl::matmul::rotation::{CODE_GAIN, FRACTION_BITS};
 use htp_formats::{ByteRange, Format};
 use std::ops::Range;
@@ -16,12 +16,12 @@ const VECTORS: usize = 8;
 /// What is added to each sum of eight centred codes, since the widening takes them as unsigned.
 const BIAS: u8 = 128;
 
-/// Records a step that *rotates* a stripe's weights and rounds them to tiles of bytes for HMX. The rotation is a Hadamard
+/// Records an iteration that *rotates* a stripe's weights and rounds them to tiles of bytes for HMX. The rotation is a Hadamard
 /// transform of each 16 weights of a block, in four stages of butterflies. A *frequency* is one of its outputs, and the
 /// lowest is the sum of all.
 ///
-/// Gives the count of its totals, which is 2: the sum of each row of weights, and the greatest magnitude in each byte lane.
-pub fn trace<F: Format>(step: &[Vector]) -> usize {
+/// Gives the count of its accumulators, which is 2: the sum of each row of weights, and the greatest magnitude in each byte lane.
+pub fn trace<F: Format>(tiles: &[Vector]) -> usize {
     // The transform is of the codes, so a block must have one scale, and a sum of eight centred codes must fit a byte.
     assert!(F::GROUPS == 1 && F::VALUES.is_none() && ByteRange::of::<F>().centre <= BIAS / VECTORS as u8);
     let greater = "{d}.ub=vmax({0}.ub,{1}.ub)";
@@ -29,11 +29,11 @@ pub fn trace<F: Format>(step: &[Vector]) -> usize {
     let mut peak = None::<Value>;
     for block in 0..2 * F::PAIRS {
         // Two stages within each half of the block's vectors, the third between the halves, and the fourth in `widen`.
-        let [lower, upper] = [0..VECTORS / 2, VECTORS / 2..VECTORS].map(|half| transform::<F>(step, block, half));
+        let [lower, upper] = [0..VECTORS / 2, VECTORS / 2..VECTORS].map(|half| transform::<F>(tiles, block, half));
         for frequency in 0..VECTORS / 2 {
             let [low, high] = butterfly([lower[frequency], upper[frequency]]);
             // Only the sum of all eight vectors is the lowest frequency. A difference never is.
-            let [even, odd] = [widen::<F>(step, block, low, frequency == 0), widen::<F>(step, block, high, false)];
+            let [even, odd] = [widen::<F>(tiles, block, low, frequency == 0), widen::<F>(tiles, block, high, false)];
             // The bits of the frequency are rotated left by one, as `sweeps/pack.rs` leaves those of the activations.
             for last_stage in 0..2 {
                 let operands = [odd[last_stage].0, even[last_stage].0, Value::Number(FRACTION_BITS)];
@@ -44,8 +44,8 @@ pub fn trace<F: Format>(step: &[Vector]) -> usize {
             }
         }
     }
-    add_to_total(sum);
-    op_into(Home::Total(1), Class::Alu, greater, &[peak.expect("a step has codes"), Value::Total(1)]);
+    add_to_accumulator(sum);
+    op_into(Home::Accumulator(1), Class::Alu, greater, &[peak.expect("an iteration has codes"), Value::Accumulator(1)]);
     2
 }
 
@@ -54,14 +54,14 @@ pub fn trace<F: Format>(step: &[Vector]) -> usize {
 ///
 /// The outputs are signed. Those that vector 0 goes into get `BIAS`, which is 128, added, since `widen` takes them as
 /// unsigned.
-fn transform<F: Format>(step: &[Vector], block: usize, indices: Range<usize>) -> Vec<Vector> {
+fn transform<F: Format>(tiles: &[Vector], block: usize, indices: Range<usize>) -> Vec<Vector> {
     if indices.len() == 1 {
-        let codes = F::codes(step, block, indices.start);
+        let codes = F::codes(tiles, block, indices.start);
         // The first input is added to every output. So flipping its top bit, which adds `BIAS`, gives them all the bias.
         return vec![if indices.start == 0 { codes ^ Vector::splat(BIAS) } else { codes }];
     }
     let middle = indices.start + indices.len() / 2;
-    let [lower, upper] = [indices.start..middle, middle..indices.end].map(|half| transform::<F>(step, block, half));
+    let [lower, upper] = [indices.start..middle, middle..indices.end].map(|half| transform::<F>(tiles, block, half));
     let butterflies = Vec::from_iter(lower.into_iter().zip(upper).map(|(lower, upper)| butterfly([lower, upper])));
     (0..2).flat_map(|half| butterflies.iter().map(move |both| both[half])).collect()
 }
@@ -77,7 +77,7 @@ fn butterfly([first, second]: [Vector; 2]) -> [Vector; 2] {
 ///
 /// What all codes have in common, their centre and any minimum, shows only in the transform's first output, the sum of all.
 /// `is_lowest` says that these bytes lead to that one, and so are sums of eight codes.
-fn widen<F: Format>(step: &[Vector], block: usize, bytes: Vector, is_lowest: bool) -> [V<i16>; 2] {
+fn widen<F: Format>(tiles: &[Vector], block: usize, bytes: Vector, is_lowest: bool) -> [V<i16>; 2] {
     let centre = ByteRange::of::<F>().centre;
     let bytes = if is_lowest { bytes - Vector::splat(centre * VECTORS as u8) } else { bytes };
     // `vdmpy` multiplies each two neighbours by two of these factors and adds them. That widens them, and applies the gain.
@@ -92,7 +92,7 @@ fn widen<F: Format>(step: &[Vector], block: usize, bytes: Vector, is_lowest: boo
     // ratio drops 15 bits, and the rest is a power of two, so that is the ratio shifted right by this.
     let centre_shift = 15 - (2 * VECTORS * usize::from(centre) * CODE_GAIN as usize).ilog2();
     // A block that is rotated has only group 0.
-    let (ratio, offset) = block_factors::<F>(step, block, 0, centre_shift);
+    let (ratio, offset) = block_factors::<F>(tiles, block, 0, centre_shift);
     let [sums, differences] = [sums, differences].map(|codes| times_fraction(codes, ratio));
     [offset.filter(|_| is_lowest).map_or(sums, |offset| saturating_add(sums, offset)), differences]
 }

@@ -1,6 +1,6 @@
 //! Chooses among the searches, which lay a graph's nodes into the packets of a loop.
 
-use crate::graph::{Graph, Stream};
+use crate::graph::{Array, Graph};
 use crate::problem::{Bottleneck, Problem};
 use crate::registers::Registers;
 use crate::{anneal, list, modulo};
@@ -12,14 +12,14 @@ const TOO_LONG: usize = 2 * LONG;
 
 /// When each node runs, and in which registers.
 pub struct Schedule {
-    /// The packets of the loop.
-    pub period: usize,
-    /// For each node, its packet from the start of its step. All are below two periods.
+    /// The initiation interval: the packets from the start of one iteration to that of the next, and so those of the loop.
+    pub interval: usize,
+    /// For each node, its packet from the start of its iteration. All are below two intervals.
     pub times: Vec<usize>,
     pub registers: Registers,
 }
 
-/// The schedule with the shortest period that the searches find.
+/// The schedule with the shortest initiation interval that the searches find.
 ///
 /// A long loop gets only list scheduling, unless that runs out of registers. Any other also gets the slower search for
 /// short loops.
@@ -31,7 +31,7 @@ pub fn search(graph: &Graph) -> Schedule {
         listed => {
             assert!(graph.nodes.len() < TOO_LONG, "a long loop needs more registers than there are");
             let searched = search_short(&problem, least);
-            listed.filter(|listed| listed.period < searched.period).unwrap_or(searched)
+            listed.filter(|listed| listed.interval < searched.interval).unwrap_or(searched)
         }
     }
 }
@@ -41,21 +41,22 @@ pub fn search_briefly(graph: &Graph, rounds: u64) -> Option<Schedule> {
     list::search_briefly(&Problem::new(graph), Bottleneck::of(graph).packets, rounds)
 }
 
-/// Schedules a loop of few instructions. It tries modulo scheduling with periods from the `least` that the resources allow
-/// up to four times that, until one works. Then it tries for a shorter period by simulated annealing.
+/// Schedules a loop of few instructions. It tries modulo scheduling with initiation intervals from the `least` that the
+/// resources allow up to four times that, until one works. Then it tries for a shorter interval by simulated annealing.
 fn search_short(problem: &Problem, least: usize) -> Schedule {
-    /// The most periods that are tried between the least and twice that. It sets the stride, which stays the same beyond.
+    /// The most intervals that are tried between the least and twice that. It sets the stride, which stays the same beyond.
     const TRIES: usize = 40;
 
-    let mut periods = (least..4 * least).step_by(least.div_ceil(TRIES));
-    let found =
-        periods.find_map(|period| modulo::search(problem, period)).expect("a long enough period has room for anything");
+    let mut intervals = (least..4 * least).step_by(least.div_ceil(TRIES));
+    let found = intervals
+        .find_map(|interval| modulo::search(problem, interval))
+        .expect("a long enough interval has room for anything");
 
-    // Only loops with one total or two, and no tiles to store, are squeezed. Those that store tiles, or have four rows and so
-    // four totals, are short of registers, and annealing seldom helps them.
+    // Only loops with one accumulator or two, and no tiles to store, are squeezed. Those that store tiles, or have four rows
+    // and so four accumulators, are short of registers, and annealing seldom helps them.
     let graph = problem.graph;
-    if !(1..=2).contains(&graph.totals) || graph.walks(|stream| stream == Stream::Output) {
+    if !(1..=2).contains(&graph.accumulators) || graph.accesses(|array| array == Array::Output) {
         return found;
     }
-    (least..found.period).find_map(|period| anneal::squeeze(problem, &found, period)).unwrap_or(found)
+    (least..found.interval).find_map(|interval| anneal::squeeze(problem, &found, interval)).unwrap_or(found)
 }

@@ -1,7 +1,7 @@
-//! One step of the loop that looks at a stripe's scales, before HMX meets its weights.
+//! One iteration of the loop that looks at a stripe's scales, before HMX meets its weights.
 //!
-//! A block's *bound* is the most that any of its weights can be. Without minimums it is left to the caller to multiply the bounds by
-//! the codes' reach.
+//! A block's *bound* is the most that any of its weights can be. Without minimums it is left to the caller to multiply the
+//! bounds by the codes' reach.
 
 use crate::graph::{Home, Value};
 use crate::hvx::{Q, V, Vector, op_into};
@@ -35,33 +35,39 @@ impl Summary {
         Self { greatest: self.greatest.max(earlier.greatest), sum: self.sum + earlier.sum }
     }
 
-    /// Adds it to two totals, from the `first` on.
-    fn add_to_totals(self, first: usize) {
-        op_into(Home::Total(first), Class::Alu, "{d}.w=vmax({0}.w,{1}.w)", &[self.greatest.0, Value::Total(first)]);
-        self.sum.add_into_total(Value::Total(first + 1).into(), first + 1);
+    /// Adds it to two accumulators, from the `first` on.
+    fn add_to_accumulators(self, first: usize) {
+        op_into(
+            Home::Accumulator(first),
+            Class::Alu,
+            "{d}.w=vmax({0}.w,{1}.w)",
+            &[self.greatest.0, Value::Accumulator(first)],
+        );
+        self.sum.add_into_accumulator(Value::Accumulator(first + 1).into(), first + 1);
     }
 }
 
-/// Records a loop's step that sums up a stripe's scales, before its weights are converted for HMX. `steps` has the vectors
-/// of one of the format's steps, or of several. A *bound* is the largest magnitude that a weight in some group can have.
+/// Records an iteration that sums up a stripe's scales, before its weights are converted for HMX. `unrolled` has the
+/// tiles of one iteration, or of several if the loop is unrolled. A *bound* is the largest magnitude that a weight in some
+/// group can have.
 ///
-/// Gives the count of the totals, which have a lane for each row. They are the greatest bound and the sum of the bounds'
+/// Gives the count of the accumulators, which have a lane for each row. They are the greatest bound and the sum of the bounds'
 /// squares. `with_evenness` adds two more: one that tells the least bound that is not zero, and the bounds' plain sum.
-pub fn trace<F: Format>(steps: &[Vector], with_evenness: bool) -> usize {
+pub fn trace<F: Format>(unrolled: &[Vector], with_evenness: bool) -> usize {
     let summarisers: &[fn(_) -> _] = if with_evenness { &[Summary::size, Summary::evenness] } else { &[Summary::size] };
 
-    // Combine all the bounds first, so that each total is touched once.
+    // Combine all the bounds first, so that each accumulator is touched once.
     let mut summaries = vec![None::<Summary>; summarisers.len()];
-    let pairs = steps.chunks(F::VECTORS).flat_map(|step| (0..F::PAIRS).map(move |pair| (step, pair)));
-    for (step, pair, group) in pairs.flat_map(|(step, pair)| (0..F::GROUPS).map(move |group| (step, pair, group))) {
-        let bounds = [2 * pair, 2 * pair + 1].map(|block| bound::<F>(step, block, group));
+    let pairs = unrolled.chunks(F::VECTORS).flat_map(|tiles| (0..F::PAIRS).map(move |pair| (tiles, pair)));
+    for (tiles, pair, group) in pairs.flat_map(|(tiles, pair)| (0..F::GROUPS).map(move |group| (tiles, pair, group))) {
+        let bounds = [2 * pair, 2 * pair + 1].map(|block| bound::<F>(tiles, block, group));
         for (summary, summarise) in summaries.iter_mut().zip(summarisers) {
             let own = summarise(bounds);
             *summary = Some(summary.map_or(own, |earlier| own.join(earlier)));
         }
     }
     for (index, summary) in summaries.into_iter().enumerate() {
-        summary.expect("a step has scales").add_to_totals(2 * index);
+        summary.expect("an iteration has scales").add_to_accumulators(2 * index);
     }
     2 * summarisers.len()
 }
@@ -69,8 +75,8 @@ pub fn trace<F: Format>(steps: &[Vector], with_evenness: bool) -> usize {
 /// The largest magnitude that a weight of a block's group can have, a row to a lane. It decides how coarsely the row is
 /// rounded to bytes. Without minimums this is only the scale's magnitude, which the caller multiplies by the codes'
 /// [reach](ByteRange::reach). The `centre` is the code that becomes a byte of zero.
-fn bound<F: Format>(step: &[Vector], block: usize, group: usize) -> Floats {
-    let scales = F::scales(step, block, group);
+fn bound<F: Format>(tiles: &[Vector], block: usize, group: usize) -> Floats {
+    let scales = F::scales(tiles, block, group);
     if !F::MINS {
         return scales.scale.get().magnitude();
     }

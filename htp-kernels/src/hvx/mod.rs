@@ -31,8 +31,8 @@ pub use scatter::{await_scatters, scatter};
 pub use shifted::{Shifted, strided_fours, strided_groups, zip_shifted};
 pub use softmax::{score_quads, weigh_quads};
 pub use sweeps::{
-    Measures, RowPair, SlabPair, Sums, Terms, add_steps, add_steps_in_place, scale_by_weights, scale_each_by_weights,
-    scale_each_in_place, scale_in_place, sum_squares, sum_squares_of_each,
+    Measures, RowPair, SlabPair, Sums, Terms, add_by_sweep, add_by_sweep_in_place, scale_by_weights,
+    scale_each_by_weights, scale_each_in_place, scale_in_place, sum_squares, sum_squares_of_each,
 };
 pub use transpose::{transpose, transpose_words};
 pub use wide::Pairs;

@@ -1,4 +1,5 @@
-//! The loops that go along rows of fp32, around HMX and between products, which `htp-packer` writes, behind checks of their arguments.
+//! The loops that go along rows of fp32, around HMX and between products, which `htp-packer` writes, behind checks of their
+//! arguments.
 
 use super::{Column, Permutation, V, Vector, cells, half_magnitudes};
 use crate::CHIP;
@@ -8,15 +9,15 @@ use core::ptr::{null, null_mut};
 use fastrpc_idl::VECTOR_BYTES;
 use fastrpc_idl::matmul::HMX_TILE_VECTORS as TILE;
 
-/// A generated loop that takes up to four `streams` of vectors through so many `steps`. It reads its `arguments` first,
-/// and leaves its totals there. `pitches` are the bytes between the rows of the first two streams, if it needs any.
+/// A generated loop that takes up to four `arrays` of vectors through so many `iterations`. It reads its `arguments` first,
+/// and leaves its accumulators there. `pitches` are the bytes between the rows of the first two arrays, if it needs any.
 ///
 /// # Safety
-/// 1. `steps` must not be 0.
-/// 2. Each stream that the sweep uses must be valid for that many steps.
-/// 3. `arguments` must hold the sweep's arguments, and have room for its totals.
+/// 1. `iterations` must not be 0.
+/// 2. Each array that the sweep uses must be valid for that many iterations.
+/// 3. `arguments` must hold the sweep's arguments, and have room for its accumulators.
 pub(super) type Sweep =
-    unsafe fn(streams: [*const Vector; 4], pitches: [usize; 2], arguments: *mut Vector, steps: usize);
+    unsafe fn(arrays: [*const Vector; 4], pitches: [usize; 2], arguments: *mut Vector, iterations: usize);
 
 include!(concat!(env!("OUT_DIR"), "/sweeps.rs"));
 
@@ -68,23 +69,23 @@ fn packing_arguments([even, odd]: [Vector; 2], order: &[Permutation; 2]) -> [Vec
 
 impl RowPair<'_> {
     /// Runs the first of `sweeps` along both rows, or the second if they are to be multiplied by a norm's weights. One
-    /// iteration takes `STEP` vectors of each row. The sweep reads constant vectors from `arguments`, and leaves there
-    /// the totals that it has summed up.
+    /// iteration takes `STRIDE` vectors of each row. The sweep reads constant vectors from `arguments`, and leaves there
+    /// its accumulators.
     ///
     /// # Safety
     /// 1. `output` must be valid for all that the sweep writes along rows of this length.
-    /// 2. `arguments` must hold the sweep's arguments, and have room for its totals.
+    /// 2. `arguments` must hold the sweep's arguments, and have room for its accumulators.
     #[inline(always)]
-    unsafe fn sweep<const STEP: usize>(self, sweeps: [Sweep; 2], output: *const Vector, arguments: *mut Vector) {
+    unsafe fn sweep<const STRIDE: usize>(self, sweeps: [Sweep; 2], output: *const Vector, arguments: *mut Vector) {
         let [even, odd] = self.rows;
-        // Without a norm the sweep does not read that stream, so a row stands in.
+        // Without a norm the sweep does not read that array, so a row stands in.
         let norm = self.norm.unwrap_or(self.rows[0]);
-        assert!(even.len() >= STEP && odd.len() >= even.len() && norm.len() >= even.len());
-        let streams = [even.as_ptr(), odd.as_ptr(), norm.as_ptr(), output];
+        assert!(even.len() >= STRIDE && odd.len() >= even.len() && norm.len() >= even.len());
+        let arrays = [even.as_ptr(), odd.as_ptr(), norm.as_ptr(), output];
         let sweep = if self.norm.is_some() { sweeps[1] } else { sweeps[0] };
-        // SAFETY: 1. There is a step. 2. The rows were just checked, and the caller vouches for the output.
+        // SAFETY: 1. There is an iteration. 2. The rows were just checked, and the caller vouches for the output.
         // 3. The caller vouches for the arguments.
-        unsafe { sweep(streams, NO_PITCHES, arguments, even.len() / STEP) }
+        unsafe { sweep(arrays, NO_PITCHES, arguments, even.len() / STRIDE) }
     }
 
     /// Measures both rows of activations lane by lane, so that their scales for HMX can be chosen. It finds the
@@ -96,7 +97,7 @@ impl RowPair<'_> {
             true => [measure_integers as Sweep, measure_normed_integers],
             false => [measure_floats as Sweep, measure_normed_floats],
         };
-        // SAFETY: 1. It has no output. 2. It has no arguments, and writes four totals, and with a norm two more.
+        // SAFETY: 1. It has no output. 2. It has no arguments, and writes four accumulators, and with a norm two more.
         unsafe { self.sweep::<2>(sweeps, null(), (&raw mut *measures).cast()) }
     }
 
@@ -124,12 +125,13 @@ impl RowPair<'_> {
     #[inline(always)]
     pub fn rotate(self, factors: [V<f32>; 2], order: &[Permutation; 2], rotated: &mut [Vector]) -> V<i16> {
         // Iterations of four vectors fill their packets better. The rows may then have two vectors left.
-        const LONG_STEP: usize = 4;
+        const LONG_STRIDE: usize = 4;
         let len = self.rows[0].len();
-        let long_len = len / LONG_STEP * LONG_STEP;
+        let long_len = len / LONG_STRIDE * LONG_STRIDE;
         let mut peaks = V::zero();
         if long_len > 0 {
-            peaks = self.rotate_from::<LONG_STEP>(0, [pack_rotated_4, pack_normed_rotated_4], factors, order, rotated);
+            peaks =
+                self.rotate_from::<LONG_STRIDE>(0, [pack_rotated_4, pack_normed_rotated_4], factors, order, rotated);
         }
         if long_len < len {
             let sweeps: [Sweep; 2] = [pack_rotated_2, pack_normed_rotated_2];
@@ -139,10 +141,10 @@ impl RowPair<'_> {
     }
 
     /// Does the work of `rotate`, which packs both rows after a Hadamard transform, from the vector `start` on. It goes
-    /// as far as the `sweeps` can, which take `STEP` vectors at a time. Gives the greatest magnitudes, which the sweep
+    /// as far as the `sweeps` can, which take `STRIDE` vectors at a time. Gives the greatest magnitudes, which the sweep
     /// leaves in place of its first argument.
     #[inline(always)]
-    fn rotate_from<const STEP: usize>(
+    fn rotate_from<const STRIDE: usize>(
         self,
         start: usize,
         sweeps: [Sweep; 2],
@@ -154,8 +156,8 @@ impl RowPair<'_> {
         let rest = Self { rows: [&even[start..], &odd[start..]], norm: self.norm.map(|norm| &norm[start..]), ..self };
         let mut arguments = packing_arguments(factors.map(V::cast), order);
         let output = rotated[start..even.len()].as_mut_ptr();
-        // SAFETY: 1. It writes no more vectors than a row has. 2. It reads six arguments, and has one total.
-        unsafe { rest.sweep::<STEP>(sweeps, output, arguments.as_mut_ptr()) };
+        // SAFETY: 1. It writes no more vectors than a row has. 2. It reads six arguments, and has one accumulator.
+        unsafe { rest.sweep::<STRIDE>(sweeps, output, arguments.as_mut_ptr()) };
         arguments[0].cast()
     }
 }
@@ -169,10 +171,10 @@ pub struct SlabPair<'a> {
 }
 
 impl SlabPair<'_> {
-    /// The tiles in a step of measuring.
+    /// The tiles in an iteration of measuring.
     const MEASURED_TILES: usize = 4;
 
-    /// Checks that the rows are whole steps within the slab, and points to their first vector.
+    /// Checks that the rows lie within the slab, for whole iterations, and points to their first vector.
     #[inline(always)]
     fn first(self) -> *const Vector {
         assert!(self.tiles > 0 && self.tiles.is_multiple_of(ROWS));
@@ -184,13 +186,13 @@ impl SlabPair<'_> {
     /// otherwise 0.
     #[inline(always)]
     pub fn measure(self, measures: &mut Measures) {
-        let streams = [self.first(), null(), null(), null()];
+        let arrays = [self.first(), null(), null(), null()];
         // The sweep writes three vectors: the OR of all values' bits, and then both sums. Starting one vector into the
         // measures puts the sums in `size`.
-        let totals = (&raw mut *measures).cast::<Vector>().wrapping_add(1);
-        // SAFETY: 1 and 2. `first` checked the span. 3. Its three totals are the second of `largest`, and both sizes.
-        unsafe { measure_slab(streams, NO_PITCHES, totals, self.tiles / Self::MEASURED_TILES) };
-        // The first total has the even row in its even halfwords, and the odd row in the others.
+        let accumulators = (&raw mut *measures).cast::<Vector>().wrapping_add(1);
+        // SAFETY: 1 and 2. `first` checked the span. 3. Its three accumulators are the second of `largest`, and both sizes.
+        unsafe { measure_slab(arrays, NO_PITCHES, accumulators, self.tiles / Self::MEASURED_TILES) };
+        // The first accumulator has the even row in its even halfwords, and the odd row in the others.
         let bits = half_magnitudes(measures.largest[1].cast()).to_high_halves();
         measures.largest = bits.map(|bits| bits.equals(V::zero()).choose(V::zero(), V::<f32>::splat(1.0).cast()));
     }
@@ -201,9 +203,9 @@ impl SlabPair<'_> {
     pub fn pack(self, fractions: [V<i32>; 2], lifts: V<i16>, order: &[Permutation; 2]) {
         let [a, b, c, d, e, f] = packing_arguments(fractions.map(V::cast), order);
         let mut arguments = [a, b, c, d, e, f, lifts.cast()];
-        let streams = [self.first(), self.first(), null(), null()];
+        let arrays = [self.first(), self.first(), null(), null()];
         // SAFETY: 1 and 2. `first` checked the span. 3. It reads seven arguments.
-        unsafe { pack_slab(streams, [TILE * VECTOR_BYTES; 2], arguments.as_mut_ptr(), self.tiles / ROWS) }
+        unsafe { pack_slab(arrays, [TILE * VECTOR_BYTES; 2], arguments.as_mut_ptr(), self.tiles / ROWS) }
     }
 }
 
@@ -237,9 +239,9 @@ impl Sums<'_> {
         Self { tiles: &self.tiles[first / 2..], scales: &self.scales[first..], ..self }
     }
 
-    /// Checks that the tiles and the scales have whole steps for so many rows, and points to both.
+    /// Checks that the tiles and the scales last for so many rows, in whole iterations, and points to both.
     #[inline(always)]
-    fn streams(&self, rows: usize) -> [*const Vector; 2] {
+    fn arrays(&self, rows: usize) -> [*const Vector; 2] {
         let rows = rows.next_multiple_of(ROWS);
         assert!(2 * self.tiles.len() >= rows && self.scales.len() >= rows);
         [self.tiles.as_ptr(), self.scales.as_ptr()]
@@ -260,15 +262,16 @@ impl Sums<'_> {
             (Some(Terms::Exact), true) => [add_floats_extended, add_integers_extended],
         };
         let sweep = sweeps[usize::from(self.is_integer)];
-        let [tiles, scales] = self.streams(results.rows());
+        let [tiles, scales] = self.arrays(results.rows());
         let mut factors = self.factors;
         // A vector of the tiles holds two rows, so row `first` is at half that index.
-        in_steps(terms.map(|terms| terms.0), results, |first, terms, results| {
-            // SAFETY: 1. There is a step. 2. All four streams have been checked for these steps. 3. It has at most one argument.
+        sweep_with_remainder(terms.map(|terms| terms.0), results, |first, terms, results| {
+            // SAFETY: 1. There is an iteration. 2. All four arrays have been checked for these iterations. 3. It has at most
+            // one argument.
             unsafe {
-                let streams = [results.as_ptr(), terms.as_ptr(), tiles.add(first / 2), scales.add(first)];
+                let arrays = [results.as_ptr(), terms.as_ptr(), tiles.add(first / 2), scales.add(first)];
                 let pitches = [results.pitch() * VECTOR_BYTES, terms.pitch() * VECTOR_BYTES];
-                sweep(streams, pitches, &raw mut factors, results.rows() / ROWS);
+                sweep(arrays, pitches, &raw mut factors, results.rows() / ROWS);
             }
         });
     }
@@ -281,15 +284,16 @@ impl Sums<'_> {
         let sweeps: [Sweep; 2] =
             if is_gelu { [geglu_floats, geglu_integers] } else { [swiglu_floats, swiglu_integers] };
         let sweep = sweeps[usize::from(self.is_integer)];
-        let [gates, scales] = self.streams(results.rows());
-        let [up_tiles, _] = ups.streams(results.rows());
+        let [gates, scales] = self.arrays(results.rows());
+        let [up_tiles, _] = ups.arrays(results.rows());
         let mut factors = [self.factors, ups.factors];
         // Nothing is added. A vector of the tiles holds two rows, so row `first` is at half that index.
-        in_steps(None, results, |first, _, results| {
-            // SAFETY: 1. There is a step. 2. All four streams have been checked for these steps. 3. It has two arguments.
+        sweep_with_remainder(None, results, |first, _, results| {
+            // SAFETY: 1. There is an iteration. 2. All four arrays have been checked for these iterations. 3. It has two
+            // arguments.
             unsafe {
-                let streams = [results.as_ptr(), gates.add(first / 2), up_tiles.add(first / 2), scales.add(first)];
-                sweep(streams, [results.pitch() * VECTOR_BYTES, 0], factors.as_mut_ptr(), results.rows() / ROWS);
+                let arrays = [results.as_ptr(), gates.add(first / 2), up_tiles.add(first / 2), scales.add(first)];
+                sweep(arrays, [results.pitch() * VECTOR_BYTES, 0], factors.as_mut_ptr(), results.rows() / ROWS);
             }
         });
     }
@@ -299,30 +303,28 @@ impl Sums<'_> {
     #[inline(never)]
     pub fn gate_for_slab(&self, ups: &Self, is_gelu: bool, rows: usize, pairs: &mut [Vector]) {
         let sweep: Sweep = if is_gelu { geglu_slab } else { swiglu_slab };
-        let [gates, scales] = self.streams(rows);
-        let [up_tiles, _] = ups.streams(rows);
+        let [gates, scales] = self.arrays(rows);
+        let [up_tiles, _] = ups.arrays(rows);
         let mut factors = [self.factors, ups.factors];
-        let steps = rows.div_ceil(ROWS);
-        assert!(steps > 0 && steps * ROWS / 2 <= pairs.len());
-        // SAFETY: 1. There is a step. 2. All four streams have been checked for these steps. 3. It has two arguments.
-        unsafe { sweep([pairs.as_mut_ptr(), gates, up_tiles, scales], NO_PITCHES, factors.as_mut_ptr(), steps) }
+        let iterations = rows.div_ceil(ROWS);
+        assert!(iterations > 0 && iterations * ROWS / 2 <= pairs.len());
+        // SAFETY: 1. There is an iteration. 2. All four arrays have been checked for these iterations. 3. It has two arguments.
+        unsafe { sweep([pairs.as_mut_ptr(), gates, up_tiles, scales], NO_PITCHES, factors.as_mut_ptr(), iterations) }
     }
 }
 
-/// Adds up the squares of a row's fp32, lane by lane. The row comes in *steps* of `ROWS` vectors, one for each
-/// iteration of the sweep.
+/// Adds up the squares of a row's fp32, lane by lane. Each iteration of the sweep takes `ROWS` vectors.
 #[inline(always)]
 pub fn sum_squares(row: &[[Vector; ROWS]]) -> V<f32> {
-    let mut total = Vector::zero();
+    let mut sum = Vector::zero();
     if !row.is_empty() {
-        // SAFETY: 1 and 2. The row has these steps, of which there is at least one. 3. It has no arguments, and one total.
-        unsafe { square_row([row.as_ptr().cast(), null(), null(), null()], NO_PITCHES, &raw mut total, row.len()) };
+        // SAFETY: 1 and 2. The row lasts for these iterations, and is not empty. 3. It has no arguments, and one accumulator.
+        unsafe { square_row([row.as_ptr().cast(), null(), null(), null()], NO_PITCHES, &raw mut sum, row.len()) };
     }
-    total.cast()
+    sum.cast()
 }
 
-/// Multiplies a row of fp32 by a `scale`, and then by a norm's `weights`. All come in *steps* of `ROWS` vectors, one
-/// for each iteration of the sweep.
+/// Multiplies a row of fp32 by a `scale`, and then by a norm's `weights`. Each iteration takes `ROWS` vectors of each.
 #[inline(always)]
 pub fn scale_by_weights(
     row: &[[Vector; ROWS]],
@@ -332,9 +334,9 @@ pub fn scale_by_weights(
 ) {
     assert!(weights.len() >= row.len() && results.len() >= row.len());
     if !row.is_empty() {
-        let streams = [row.as_ptr().cast(), weights.as_ptr().cast(), results.as_mut_ptr().cast_const().cast(), null()];
-        // SAFETY: 1 and 2. All three have these steps, of which there is at least one. 3. It has one argument.
-        unsafe { scale_row(streams, NO_PITCHES, &mut scale.cast(), row.len()) };
+        let arrays = [row.as_ptr().cast(), weights.as_ptr().cast(), results.as_mut_ptr().cast_const().cast(), null()];
+        // SAFETY: 1 and 2. All three last for these iterations, of which there is at least one. 3. It has one argument.
+        unsafe { scale_row(arrays, NO_PITCHES, &mut scale.cast(), row.len()) };
     }
 }
 
@@ -342,9 +344,9 @@ pub fn scale_by_weights(
 #[inline(always)]
 pub fn sum_squares_of_each(rows: &[[Vector; ROWS]], sums: &mut [Vector]) {
     assert!((1..=sums.len()).contains(&rows.len()));
-    let streams = [rows.as_ptr().cast(), sums.as_mut_ptr().cast_const(), null(), null()];
+    let arrays = [rows.as_ptr().cast(), sums.as_mut_ptr().cast_const(), null(), null()];
     // SAFETY: 1 and 2 were just checked. 3. It has no arguments.
-    unsafe { square_each_row(streams, NO_PITCHES, null_mut(), rows.len()) };
+    unsafe { square_each_row(arrays, NO_PITCHES, null_mut(), rows.len()) };
 }
 
 /// Multiplies each of some `rows` of fp32 by its own scale, and then by the `weights` that all share. The caller must
@@ -352,38 +354,38 @@ pub fn sum_squares_of_each(rows: &[[Vector; ROWS]], sums: &mut [Vector]) {
 #[inline(always)]
 pub fn scale_each_by_weights(rows: &[[Vector; ROWS]], weights: &[Vector; ROWS], results: &mut [[Vector; ROWS]]) {
     assert!((1..=results.len()).contains(&rows.len()));
-    // The streams are the rows, their scales and their results.
+    // The arrays are the rows, their scales and their results.
     let results = results.as_mut_ptr().cast_const().cast();
-    let streams = [rows.as_ptr().cast(), results, results, null()];
-    // SAFETY: 1 and 2 were just checked. 3. The weights are its arguments, and it has no totals to write over them.
-    unsafe { scale_each_row(streams, NO_PITCHES, weights.as_ptr().cast_mut(), rows.len()) };
+    let arrays = [rows.as_ptr().cast(), results, results, null()];
+    // SAFETY: 1 and 2 were just checked. 3. The weights are its arguments, and it has no accumulators to write over them.
+    unsafe { scale_each_row(arrays, NO_PITCHES, weights.as_ptr().cast_mut(), rows.len()) };
 }
 
-/// Adds two rows of fp32 with HVX's own rounding, in *steps* of `ROWS` vectors, as far as all three slices have whole
-/// ones. Gives the number of vectors that it has done.
+/// Adds two rows of fp32 with HVX's own rounding, `ROWS` vectors at a time, while all three slices have that many
+/// left. Gives the number of vectors that it has done.
 #[inline(always)]
-pub fn add_steps(first: &[Vector], second: &[Vector], sums: &mut [Vector]) -> usize {
-    let steps = first.len().min(second.len()).min(sums.len()) / ROWS;
-    if steps > 0 {
-        // SAFETY: 1 and 2. All three have these steps. 3. It has no arguments.
+pub fn add_by_sweep(first: &[Vector], second: &[Vector], sums: &mut [Vector]) -> usize {
+    let iterations = first.len().min(second.len()).min(sums.len()) / ROWS;
+    if iterations > 0 {
+        // SAFETY: 1 and 2. All three last for these iterations. 3. It has no arguments.
         unsafe {
-            add_rows([first.as_ptr(), second.as_ptr(), sums.as_mut_ptr(), null()], NO_PITCHES, null_mut(), steps)
+            add_rows([first.as_ptr(), second.as_ptr(), sums.as_mut_ptr(), null()], NO_PITCHES, null_mut(), iterations)
         };
     }
-    steps * ROWS
+    iterations * ROWS
 }
 
-/// Adds `terms` to `sums`, both fp32, in *steps* of `ROWS` vectors, as far as both have whole ones. Gives the number of
+/// Adds `terms` to `sums`, both fp32, `ROWS` vectors at a time, while both have that many left. Gives the number of
 /// vectors that it has done.
 #[inline(always)]
-pub fn add_steps_in_place(sums: &[Cell<Vector>], terms: &[Vector]) -> usize {
-    let steps = sums.len().min(terms.len()) / ROWS;
-    if steps > 0 {
+pub fn add_by_sweep_in_place(sums: &[Cell<Vector>], terms: &[Vector]) -> usize {
+    let iterations = sums.len().min(terms.len()) / ROWS;
+    if iterations > 0 {
         let first = sums.as_ptr().cast();
-        // SAFETY: 1 and 2. Both have these steps, and cells may be written. 3. It has no arguments.
-        unsafe { add_rows([first, terms.as_ptr(), first, null()], NO_PITCHES, null_mut(), steps) };
+        // SAFETY: 1 and 2. Both last for these iterations, and cells may be written. 3. It has no arguments.
+        unsafe { add_rows([first, terms.as_ptr(), first, null()], NO_PITCHES, null_mut(), iterations) };
     }
-    steps * ROWS
+    iterations * ROWS
 }
 
 /// Multiplies a row of fp32, in place, by a `scale` and then by its `weights`.
@@ -401,7 +403,7 @@ pub fn scale_in_place(row: &[[Cell<Vector>; ROWS]], scale: V<f32>, weights: &[[V
 pub fn scale_each_in_place(rows: &[[Cell<Vector>; ROWS]], scales: &[[Vector; ROWS]], weights: &[Vector; ROWS]) {
     assert!((1..=scales.len()).contains(&rows.len()));
     let first = rows.as_ptr().cast();
-    // SAFETY: 1 and 2 were just checked, and cells may be written. 3. The weights are its arguments, and it has no totals.
+    // SAFETY: 1 and 2 were just checked, and cells may be written. 3. The weights are its arguments, and it has no accumulators.
     unsafe {
         scale_each_row(
             [first, scales.as_ptr().cast(), first, null()],
@@ -418,7 +420,7 @@ pub fn scale_each_in_place(rows: &[[Cell<Vector>; ROWS]], scales: &[[Vector; ROW
 /// `sweep` is given the number of its first row, and its rows of the terms to add and of the results. With no terms,
 /// the results stand in for them.
 #[inline(always)]
-fn in_steps(terms: Option<&Column>, results: &Column, mut sweep: impl FnMut(usize, Column, Column)) {
+fn sweep_with_remainder(terms: Option<&Column>, results: &Column, mut sweep: impl FnMut(usize, Column, Column)) {
     let has_terms = terms.is_some();
     let terms = terms.unwrap_or(results);
     let whole = results.rows() / ROWS * ROWS;
@@ -427,7 +429,7 @@ fn in_steps(terms: Option<&Column>, results: &Column, mut sweep: impl FnMut(usiz
         sweep(0, terms.part(0, whole), results.part(0, whole));
     }
     if rest > 0 {
-        // A sweep writes whole steps, so it must not be let loose on the results themselves.
+        // A sweep writes `ROWS` rows at a time, so it must not be let loose on the results themselves.
         let mut spare = [terms.get(whole); ROWS];
         // Results that are only written need not be fetched.
         if has_terms {

@@ -91,7 +91,7 @@ pub fn combine(formula: &Formula, values: &[Vector], others: &[Vector], results:
                 // From v79 on, a sweep adds all but the last few vectors. `exactly` rounds as the CPU does, and takes a
                 // quick and a general form of the operation.
                 Some(Combine::Add) => {
-                    let done = if CHIP.extended_qfloat { hvx::add_steps(values, others, results) } else { 0 };
+                    let done = if CHIP.extended_qfloat { hvx::add_by_sweep(values, others, results) } else { 0 };
                     exactly(&values[done..], &others[done..], &mut results[done..], Span::add, ieee::add)
                 }
                 Some(Combine::Subtract) => exactly(

@@ -1,7 +1,7 @@
-//! The assembly that all loops have: their frame, their set-up and their steps.
+//! The assembly that all loops have: their frame, their set-up and their inner loop.
 
-use super::{OUTPUT, PITCH, PITCHES, ROWS, STEPS, STREAMS, TABLES, WEIGHTS};
-use crate::graph::{Graph, Node, Pointer, Stream, Value, is_short};
+use super::{ARRAYS, ITERATIONS, OUTPUT, PITCH, PITCHES, ROWS, TABLES, WEIGHTS};
+use crate::graph::{Array, Graph, Node, Pointer, Value, is_short};
 use crate::registers::Pinned;
 use crate::schedule::Schedule;
 use fastrpc_idl::VECTOR_BYTES;
@@ -51,9 +51,9 @@ impl<'a> Assembly<'a> {
         *self.lines.last_mut().expect("a loop has a packet") += &format!(":endloop{number}");
     }
 
-    /// The register of each total.
-    pub fn totals(&self) -> Vec<usize> {
-        self.pinned.vectors[..self.graph.totals].iter().map(|&(_, register)| register).collect()
+    /// The register of each accumulator.
+    pub fn accumulators(&self) -> Vec<usize> {
+        self.pinned.vectors[..self.graph.accumulators].iter().map(|&(_, register)| register).collect()
     }
 
     /// The register of a pointer.
@@ -99,13 +99,13 @@ impl<'a> Assembly<'a> {
         let Self { graph, pinned, .. } = *self;
 
         // The vectors and `m0` come first, since they go through `r0`, which may be pinned.
-        // A load of weights that moves its pointer on takes the bytes of a step from `m0`.
-        let steps_by_m0 =
-            |node: &Node| matches!(node.pointer, Some((Stream::Weights(_), _))) && node.text.contains("++m0");
-        if graph.nodes.iter().any(steps_by_m0) {
-            // Pointers are sorted by stream, so the first is into the weights.
-            let (_, step_bytes) = graph.pointers[0];
-            self.line(format!("r0=#{step_bytes}"));
+        // A load of weights that moves its pointer on takes the bytes of an iteration from `m0`.
+        let advances_by_m0 =
+            |node: &Node| matches!(node.pointer, Some((Array::Weights(_), _))) && node.text.contains("++m0");
+        if graph.nodes.iter().any(advances_by_m0) {
+            // Pointers are sorted by array, so the first is into the weights.
+            let (_, stride) = graph.pointers[0];
+            self.line(format!("r0=#{stride}"));
             self.line("m0=r0");
         }
         let mut tables = Vec::new();
@@ -120,13 +120,13 @@ impl<'a> Assembly<'a> {
                     tables.push(from_fn(|index| entries[index / repeats % entries.len()]))
                 }
                 Value::Book(number) => tables.push(halfwords(&graph.tables[number])),
-                // Totals, arguments and the register for `.tmp` loads hold no constants.
+                // Accumulators, arguments and the register for `.tmp` loads hold no constants.
                 _ => continue,
             }
             self.line(format!("v{register}=vmem(r{TABLES}++#1)"));
         }
-        // A loop that reloads a code book's tables in each step finds them after the constants above.
-        if graph.walks(|stream| stream == Stream::Tables) {
+        // A loop that reloads a code book's tables in each iteration finds them after the constants above.
+        if graph.accesses(|array| array == Array::Tables) {
             tables.extend(graph.tables.iter().map(halfwords));
         }
 
@@ -139,41 +139,46 @@ impl<'a> Assembly<'a> {
         tables
     }
 
-    /// Adds the code that clears the totals and runs all the steps, as hardware loop 0.
+    /// Adds the code that clears the accumulators and runs all the iterations, as hardware loop 0.
     ///
-    /// The loop's first packets hold the start of one step and the end of the one before. So the first step starts alone and joins
-    /// the loop in its middle, and the last one ends alone.
-    pub fn steps(&mut self) {
-        /// The instructions in each packet that clears totals or sets the loop up. This leaves one of the four slots unused.
+    /// The loop's first packets hold the start of one iteration and the end of the one before. So the first iteration starts
+    /// alone and joins the loop in its middle, and the last one ends alone.
+    pub fn inner_loop(&mut self) {
+        /// The instructions in each packet that clears accumulators or sets the loop up. This leaves one of the four slots
+        /// unused.
         const START_INSTRUCTIONS: usize = 3;
 
-        let Schedule { period, ref times, .. } = *self.schedule;
-        // The packets by which a step outlasts the period. Label 3 is the loop's top, and label 4 follows so many packets.
-        let overlap = times.iter().max().map_or(0, |last| (last + 1).saturating_sub(period));
+        let Schedule { interval, ref times, .. } = *self.schedule;
+        // The packets by which an iteration outlasts the initiation interval. Label 3 is the loop's top, and label 4 follows
+        // so many packets.
+        let overlap = times.iter().max().map_or(0, |last| (last + 1).saturating_sub(interval));
 
-        let clear = self.totals().into_iter().map(|total| format!("v{total}=vxor(v{total},v{total})"));
-        self.packets(clear.chain([format!("loop0(3f,r{STEPS})")]), START_INSTRUCTIONS);
+        let clear = self
+            .accumulators()
+            .into_iter()
+            .map(|accumulator| format!("v{accumulator}=vxor(v{accumulator},v{accumulator})"));
+        self.packets(clear.chain([format!("loop0(3f,r{ITERATIONS})")]), START_INSTRUCTIONS);
         if overlap > 0 {
             self.alone(0..overlap);
             self.line("jump 4f");
         }
 
         self.line("3:");
-        for time in 0..period {
+        for time in 0..interval {
             if time == overlap {
                 self.line("4:");
             }
-            self.packet(self.instructions_at(&[time, time + period]));
+            self.packet(self.instructions_at(&[time, time + interval]));
         }
         self.end_loop(0);
 
-        self.alone(period..period + overlap);
+        self.alone(interval..interval + overlap);
     }
 
-    /// Adds the packets that one step has at some `times`, with nothing of any other step, and without the empty ones.
+    /// Adds the packets that one iteration has at some `times`, with nothing of any other iteration, and without the empty ones.
     ///
-    /// Steps overlap within the loop, so this makes its prologue and its epilogue: the start of the first step, and the end of
-    /// the last. A time counts packets from the start of a step.
+    /// Iterations overlap within the loop, so this makes its prologue and its epilogue: the start of the first iteration, and
+    /// the end of the last. A time counts packets from the start of an iteration.
     fn alone(&mut self, times: Range<usize>) {
         for time in times {
             let instructions = self.instructions_at(&[time]);
@@ -223,22 +228,22 @@ impl<'a> Assembly<'a> {
     }
 }
 
-/// The packet that sets a pointer's `register` for the first step, from the register in which the function gets its
-/// `stream`. The `offset` is in bytes, or in rows if the stream is *pitched*: one whose rows lie a pitch apart that is
+/// The packet that sets a pointer's `register` for the first iteration, from the register in which the function gets its
+/// `array`. The `offset` is in bytes, or in rows if the array is *pitched*: one whose rows lie a pitch apart that is
 /// known only at run time.
-fn point((stream, offset): Pointer, register: usize) -> String {
-    match stream {
-        Stream::Weights(0) => format!("r{register}=add(r{WEIGHTS},#{offset})"),
+fn point((array, offset): Pointer, register: usize) -> String {
+    match array {
+        Array::Weights(0) => format!("r{register}=add(r{WEIGHTS},#{offset})"),
         // The second of two stripes lies one pitch after the first.
-        Stream::Weights(_) => format!("r{register}=add(r{WEIGHTS},add(r{PITCH},##{offset}))"),
-        Stream::Output => format!("r{register}=add(r{OUTPUT},#{offset})"),
+        Array::Weights(_) => format!("r{register}=add(r{WEIGHTS},add(r{PITCH},##{offset}))"),
+        Array::Output => format!("r{register}=add(r{OUTPUT},#{offset})"),
         // Pointers are sorted, so the rows come in their order. Each leaves the argument's register at the next row.
-        Stream::Row(_) => format!("{{ r{register}=r{ROWS}; r{ROWS}=add(r{ROWS},r{PITCH}) }}"),
-        Stream::Swept(number) => format!("r{register}=add(r{},#{offset})", STREAMS[number]),
-        Stream::Pitched(number) => {
-            format!("r{register}=add(r{},mpyi(r{},#{offset}))", STREAMS[number], PITCHES[number])
+        Array::Row(_) => format!("{{ r{register}=r{ROWS}; r{ROWS}=add(r{ROWS},r{PITCH}) }}"),
+        Array::Swept(number) => format!("r{register}=add(r{},#{offset})", ARRAYS[number]),
+        Array::Pitched(number) => {
+            format!("r{register}=add(r{},mpyi(r{},#{offset}))", ARRAYS[number], PITCHES[number])
         }
-        Stream::Tables => format!("r{register}=r{TABLES}"),
+        Array::Tables => format!("r{register}=r{TABLES}"),
     }
 }
 

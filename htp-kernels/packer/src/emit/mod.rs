@@ -1,8 +1,9 @@
-//! Writes a scheduled loop as a Rust function of one `asm!`. `loops.rs` and `sweeps.rs` in `htp-kernels/src/hvx` describe its arguments.
+//! Writes a scheduled loop as a Rust function of one `asm!`. `loops.rs` and `sweeps.rs` in `htp-kernels/src/hvx` describe its
+//! arguments.
 
 mod assembly;
 
-use crate::graph::{Graph, Home, Stream, Value};
+use crate::graph::{Array, Graph, Home, Value};
 use crate::schedule::Schedule;
 use crate::sweeps;
 use assembly::{Assembly, Halfwords};
@@ -13,53 +14,53 @@ const WEIGHTS: usize = 8;
 const ROWS: usize = 9;
 const PITCH: usize = 10;
 const OUTPUT: usize = 11;
-const STEPS: usize = 12;
+const ITERATIONS: usize = 12;
 const STRIPES: usize = 13;
 const TABLES: usize = 14;
 // Two of those serve other ends once the loop is set up.
 const RESULT_PITCH: usize = PITCH;
 const RESULT: usize = TABLES;
 
-// Those of a sweep, beside its steps. One with totals has no pitches, and one with pitches no tables.
-const STREAMS: [usize; sweeps::STREAMS] = [WEIGHTS, ROWS, PITCH, OUTPUT];
+// Those of a sweep, beside its count of iterations. One with accumulators has no pitches, and one with pitches no tables.
+const ARRAYS: [usize; sweeps::ARRAYS] = [WEIGHTS, ROWS, PITCH, OUTPUT];
 const ARGUMENTS: usize = 14;
 const PITCHES: [usize; 2] = [13, 14];
-const TOTALS: usize = 13;
+const ACCUMULATORS: usize = 13;
 /// It brings the second pitch or the tables. The loop needs it, so those take the place of the arguments once these are loaded.
 const LAST_ARGUMENT: usize = 15;
 
-/// The Rust source of a loop over stripes. It runs all the steps of each stripe in turn, and then stores that stripe's totals
-/// in fp32. `Loop` in `htp-kernels/src/hvx/loops.rs` describes its arguments.
+/// The Rust source of a loop over stripes. It runs all the iterations of each stripe in turn, and then stores that stripe's
+/// accumulators in fp32. `Loop` in `htp-kernels/src/hvx/loops.rs` describes its arguments.
 pub fn function(name: &str, graph: &Graph, schedule: &Schedule) -> String {
     let mut assembly = Assembly::new(graph, schedule);
     assembly.save_registers();
     let tables = assembly.set_up();
 
-    // The outer loop, hardware loop 1 from label 2, takes one stripe at a time. Each total's results are a vector for every
-    // stripe, and those of the next total follow.
+    // The outer loop, hardware loop 1 from label 2, takes one stripe at a time. Each accumulator's results are a vector for every
+    // stripe, and those of the next accumulator follow.
     assembly.packet([
         format!("r{RESULT_PITCH}=asl(r{STRIPES},#{})", VECTOR_BYTES.ilog2()),
         format!("loop1(2f,r{STRIPES})"),
     ]);
     assembly.line("2:");
-    assembly.steps();
+    assembly.inner_loop();
 
-    // Store each total, and take its row of activations back to its start.
-    for (index, total) in assembly.totals().into_iter().enumerate() {
-        let row = graph.pointers.iter().find(|((stream, _), _)| *stream == Stream::Row(index));
-        let rewind = row.map(|&(row, bytes)| format!("r{}-=mpyi(r{STEPS},##{bytes})", assembly.pointer(row)));
-        assembly.packet([from_qfloat(total)].into_iter().chain(rewind));
+    // Store each accumulator, and take its row of activations back to its start.
+    for (index, accumulator) in assembly.accumulators().into_iter().enumerate() {
+        let row = graph.pointers.iter().find(|((array, _), _)| *array == Array::Row(index));
+        let rewind = row.map(|&(row, bytes)| format!("r{}-=mpyi(r{ITERATIONS},##{bytes})", assembly.pointer(row)));
+        assembly.packet([from_qfloat(accumulator)].into_iter().chain(rewind));
 
-        // `RESULT` goes from one total's place to the next. After the last, `OUTPUT` moves on to the next stripe's vector.
+        // `RESULT` goes from one accumulator's place to the next. After the last, `OUTPUT` moves on to the next stripe's vector.
         let address = if index == 0 { OUTPUT } else { RESULT };
-        let advance = match index + 1 == graph.totals {
+        let advance = match index + 1 == graph.accumulators {
             true => format!("r{OUTPUT}=add(r{OUTPUT},#{VECTOR_BYTES})"),
             false => format!("r{RESULT}=add(r{address},r{RESULT_PITCH})"),
         };
-        assembly.packet([format!("vmem(r{address}+#0)=v{total}"), advance]);
+        assembly.packet([format!("vmem(r{address}+#0)=v{accumulator}"), advance]);
     }
     // The inner loop may have ended in the last packet, and the outer one needs a packet of its own.
-    if graph.totals == 0 {
+    if graph.accumulators == 0 {
         assembly.packet([]);
     }
     assembly.end_loop(1);
@@ -69,63 +70,63 @@ pub fn function(name: &str, graph: &Graph, schedule: &Schedule) -> String {
         Some(tables) => format!("inout(\"r{TABLES}\") {tables} => _"),
         None => format!("out(\"r{TABLES}\") _"),
     };
-    let parameters =
-        "weights: *const Vector, rows: *const Vector, pitch: usize, output: *mut Vector, steps: usize, stripes: usize";
+    let parameters = "weights: *const Vector, rows: *const Vector, pitch: usize, output: *mut Vector, \
+        iterations: usize, stripes: usize";
     let operands = format!(
         r#"inout("r{WEIGHTS}") weights => _, inout("r{ROWS}") rows => _, inout("r{PITCH}") pitch => _,
-            inout("r{OUTPUT}") output => _, in("r{STEPS}") steps, in("r{STRIPES}") stripes, {tables}, out("r15") _"#
+            inout("r{OUTPUT}") output => _, in("r{ITERATIONS}") iterations, in("r{STRIPES}") stripes, {tables}, out("r15") _"#
     );
     wrap(name, parameters, &assembly.lines, &operands)
 }
 
 /// The Rust source of a sweep: a function of that `name` with one loop and no outer one. It loads its argument vectors,
-/// runs its steps, and stores its totals over the arguments. `Sweep` in `htp-kernels/src/hvx/sweeps.rs` describes how it is
-/// called.
+/// runs its iterations, and stores its accumulators over the arguments. `Sweep` in `htp-kernels/src/hvx/sweeps.rs` describes
+/// how it is called.
 pub fn sweep(name: &str, graph: &Graph, schedule: &Schedule) -> String {
     let mut assembly = Assembly::new(graph, schedule);
     assembly.save_registers();
 
-    // Load the argument vectors. The totals will go where they were.
+    // Load the argument vectors. The accumulators will go where they were.
     for &(value, register) in &schedule.registers.pinned.vectors {
         if let Value::Argument(index) = value {
             assembly.line(format!("v{register}=vmem(r{ARGUMENTS}+#{index})"));
         }
     }
     // The arguments' register is also that of the tables and of the second pitch. One of those now takes it over.
-    let keep_address = (graph.totals > 0).then(|| format!("r{TOTALS}=r{ARGUMENTS}"));
+    let keep_address = (graph.accumulators > 0).then(|| format!("r{ACCUMULATORS}=r{ARGUMENTS}"));
     assembly.packet(keep_address.into_iter().chain([format!("r{ARGUMENTS}=r{LAST_ARGUMENT}")]));
 
-    // In a pitched stream, rows lie a pitch apart. Each access moves its pointer on by a step's rows, whose bytes it takes from
-    // the modifier register `m0` or `m1`.
+    // In a pitched array, rows lie a pitch apart. Each access moves its pointer on by an iteration's rows, whose bytes it
+    // takes from the modifier register `m0` or `m1`.
     for (number, pitch) in PITCHES.into_iter().enumerate() {
-        if graph.walks(|stream| stream == Stream::Pitched(number)) {
+        if graph.accesses(|array| array == Array::Pitched(number)) {
             assembly.line(format!("r0=asl(r{pitch},#{})", sweeps::ROWS.ilog2()));
             assembly.line(format!("m{number}=r0"));
         }
     }
     let tables = assembly.set_up();
-    assembly.steps();
+    assembly.inner_loop();
 
-    // Convert the totals that are qfloats, and store all.
-    for (index, total) in assembly.totals().into_iter().enumerate() {
-        if graph.nodes.iter().any(|node| node.home == Home::Total(index) && node.text.contains("qf32")) {
-            assembly.line(from_qfloat(total));
+    // Convert the accumulators that are qfloats, and store all.
+    for (index, accumulator) in assembly.accumulators().into_iter().enumerate() {
+        if graph.nodes.iter().any(|node| node.home == Home::Accumulator(index) && node.text.contains("qf32")) {
+            assembly.line(from_qfloat(accumulator));
         }
     }
-    for (index, total) in assembly.totals().into_iter().enumerate() {
-        assembly.line(format!("vmem(r{TOTALS}+#{index})=v{total}"));
+    for (index, accumulator) in assembly.accumulators().into_iter().enumerate() {
+        assembly.line(format!("vmem(r{ACCUMULATORS}+#{index})=v{accumulator}"));
     }
     assembly.restore_registers();
 
     // No sweep has both tables and a second pitch, so they arrive in the same register.
     let last_argument = constant(&tables).unwrap_or("pitches[1]".into());
-    let parameters = "streams: [*const Vector; 4], pitches: [usize; 2], arguments: *mut Vector, steps: usize";
-    let streams =
-        STREAMS.iter().enumerate().map(|(index, register)| format!("inout(\"r{register}\") streams[{index}] => _, "));
+    let parameters = "arrays: [*const Vector; 4], pitches: [usize; 2], arguments: *mut Vector, iterations: usize";
+    let arrays =
+        ARRAYS.iter().enumerate().map(|(index, register)| format!("inout(\"r{register}\") arrays[{index}] => _, "));
     let operands = format!(
-        r#"{}in("r{STEPS}") steps, inout("r{}") pitches[0] => _, inout("r{LAST_ARGUMENT}") {last_argument} => _,
+        r#"{}in("r{ITERATIONS}") iterations, inout("r{}") pitches[0] => _, inout("r{LAST_ARGUMENT}") {last_argument} => _,
             inout("r{ARGUMENTS}") arguments => _"#,
-        String::from_iter(streams),
+        String::from_iter(arrays),
         PITCHES[0],
     );
     wrap(name, parameters, &assembly.lines, &operands)

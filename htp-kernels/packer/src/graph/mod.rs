@@ -1,4 +1,4 @@
-//! One step of a loop, as instructions and the values between them.
+//! One iteration of a loop, as instructions and the values between them.
 
 mod recorder;
 mod rematerialise;
@@ -23,10 +23,10 @@ pub enum Value {
     Number(u32),
     /// One of a sweep's argument vectors.
     Argument(usize),
-    /// One of the vectors that each step hands to the next, such as the running sum for a row and a stripe.
-    Total(usize),
-    /// What the instruction's own brief load brings.
-    Brief,
+    /// One of the vectors that are carried from one iteration to the next, such as the sum for a row and a stripe.
+    Accumulator(usize),
+    /// What the instruction's own `.tmp` load brings.
+    Tmp,
 }
 
 /// Where a node's result goes.
@@ -40,8 +40,8 @@ pub enum Home {
     ScalarPair,
     /// The register of its first operand, which nothing else may read.
     InPlace,
-    /// The register of that [`Value::Total`].
-    Total(usize),
+    /// The register of that [`Value::Accumulator`].
+    Accumulator(usize),
 }
 
 impl Home {
@@ -54,9 +54,9 @@ impl Home {
     }
 }
 
-/// Memory that a loop walks through.
+/// An array that a loop reads or writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub enum Stream {
+pub enum Array {
     /// One of the stripes that are taken together.
     Weights(usize),
     /// One of the prepared rows of activations.
@@ -65,14 +65,14 @@ pub enum Stream {
     Output,
     /// One of a sweep's.
     Swept(usize),
-    /// One of a sweep's, which has a pointer for each row of a step.
+    /// One of a sweep's, which has a pointer for each row of an iteration.
     Pitched(usize),
-    /// The tables that it loads as it goes. They are the same in every step.
+    /// The tables that it loads as it goes. They are the same in every iteration.
     Tables,
 }
 
-/// A register that walks through a stream. It stands so many bytes into the step, or so many rows if that is pitched.
-pub type Pointer = (Stream, usize);
+/// A register that points into an array. It stands so many bytes into an iteration's share, or so many rows if that is pitched.
+pub type Pointer = (Array, usize);
 
 /// An instruction.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -87,18 +87,18 @@ pub struct Node {
 }
 
 impl Node {
-    /// What it takes of a packet, with its brief load or its constant extender if it has one.
+    /// What it takes of a packet, with its `.tmp` load or its constant extender if it has one.
     pub fn usage(&self) -> Usage {
         let extra = |has: bool, class: Class| if has { class.usage() } else { Usage::default() };
         self.class.usage()
-            + extra(self.operands.contains(&Value::Brief), Class::BriefLoad)
+            + extra(self.operands.contains(&Value::Tmp), Class::TmpLoad)
             + extra(self.text.contains("##"), Class::Scalar)
     }
 
     /// Packets from an operand's instruction to this one. With fewer, the thread would stall.
     pub fn latency(&self, operand: usize) -> usize {
-        let is_accumulator = operand == 0 && self.text.contains("+=");
-        let is_read_late = is_accumulator || matches!(self.class, Class::Alu | Class::Store);
+        let is_added_to = operand == 0 && self.text.contains("+=");
+        let is_read_late = is_added_to || matches!(self.class, Class::Alu | Class::Store);
         if is_read_late { 1 } else { 2 }
     }
 
@@ -116,21 +116,21 @@ impl Node {
     }
 }
 
-/// A step's instructions. Operands come before their users, and the nodes that move the pointers on come last.
+/// An iteration's instructions. Operands come before their users, and the nodes that move the pointers on come last.
 pub struct Graph {
     pub nodes: Vec<Node>,
-    /// Each pointer, and the bytes of its stream in a step.
+    /// Each pointer, and the bytes of its array in an iteration.
     pub pointers: Vec<(Pointer, usize)>,
-    /// The count of its [`Value::Total`]s.
-    pub totals: usize,
-    /// Those of a code book, which are also what [`Stream::Tables`] has.
+    /// The count of its [`Value::Accumulator`]s.
+    pub accumulators: usize,
+    /// Those of a code book, which are also what [`Array::Tables`] has.
     pub tables: Vec<[u8; VECTOR_BYTES]>,
 }
 
 impl Graph {
-    /// Whether it has a pointer into such a stream.
-    pub fn walks(&self, is_wanted: impl Fn(Stream) -> bool) -> bool {
-        self.pointers.iter().any(|&((stream, _), _)| is_wanted(stream))
+    /// Whether it has a pointer into such an array.
+    pub fn accesses(&self, is_wanted: impl Fn(Array) -> bool) -> bool {
+        self.pointers.iter().any(|&((array, _), _)| is_wanted(array))
     }
 }
 

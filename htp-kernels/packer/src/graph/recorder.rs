@@ -1,6 +1,6 @@
 //! Collects a thread's instructions as a kernel is traced, and makes a [`Graph`] of them.
 
-use super::{Graph, Home, Node, Stream, Value, immediate};
+use super::{Array, Graph, Home, Node, Value, immediate};
 use crate::packet::Class;
 use fastrpc_idl::VECTOR_BYTES;
 use std::cell::RefCell;
@@ -64,26 +64,26 @@ pub fn claim(value: Value) {
 
 impl Graph {
     /// Ends this thread's recording, and makes a graph of the instructions that lead to a store or to one of so many
-    /// `totals`.
+    /// `accumulators`.
     ///
     /// With `folds_loads`, a vector load that has one reader may join that reader's packet as a `.tmp` load, which takes no
-    /// HVX unit. `step_bytes` gives the bytes by which a stream's pointers move on in each step, or 0 if no instruction is
+    /// HVX unit. `stride` gives the bytes by which an array's pointers move on in each iteration, or 0 if no instruction is
     /// to be added for that.
-    pub fn finish(totals: usize, folds_loads: bool, step_bytes: impl Fn(Stream) -> usize) -> Self {
+    pub fn finish(accumulators: usize, folds_loads: bool, stride: impl Fn(Array) -> usize) -> Self {
         let Recording { mut nodes, tables, .. } = RECORDING.take();
         if folds_loads {
             fold_loads(&mut nodes);
         }
         let mut nodes = without_dead(nodes);
 
-        // Every step reads the same tables, so their pointer stays where it is.
-        let step_bytes = |stream| if stream == Stream::Tables { 0 } else { step_bytes(stream) };
+        // Every iteration reads the same tables, so their pointer stays where it is.
+        let stride = |array| if array == Array::Tables { 0 } else { stride(array) };
         let used = nodes.iter().filter_map(|node| node.pointer);
-        let mut pointers = Vec::from_iter(used.map(|pointer @ (stream, _)| (pointer, step_bytes(stream))));
+        let mut pointers = Vec::from_iter(used.map(|pointer @ (array, _)| (pointer, stride(array))));
         pointers.sort_unstable();
         pointers.dedup();
 
-        // Move each pointer on to the next step, unless an access does that.
+        // Move each pointer on to the next iteration, unless an access does that.
         for &(pointer, bytes) in &pointers {
             let pointer = Some(pointer);
             if bytes > 0 && !nodes.iter().any(|node| node.pointer == pointer && node.post_increments()) {
@@ -91,14 +91,14 @@ impl Graph {
                 nodes.push(Node { text, class: Class::Scalar, operands: vec![], home: Home::Nowhere, pointer });
             }
         }
-        Self { nodes, pointers, totals, tables }
+        Self { nodes, pointers, accumulators, tables }
     }
 }
 
-/// For each node, how often it is read on the way to a store or a total. A store or a total itself counts as read once, so
-/// 0 means that the node is dead.
+/// For each node, how often it is read on the way to a store or an accumulator. A store or an accumulator itself counts as
+/// read once, so 0 means that the node is dead.
 fn count_readers(nodes: &[Node]) -> Vec<usize> {
-    let ends = nodes.iter().map(|node| matches!(node.home, Home::Nowhere | Home::Total(_)).into());
+    let ends = nodes.iter().map(|node| matches!(node.home, Home::Nowhere | Home::Accumulator(_)).into());
     let mut readers = Vec::from_iter(ends);
     // Operands come before their users, so going backwards a node's count is complete when it is reached.
     for (index, node) in nodes.iter().enumerate().rev() {
@@ -126,8 +126,8 @@ fn without_dead(nodes: Vec<Node>) -> Vec<Node> {
     live
 }
 
-/// Makes each vector load that has one reader a brief load of that reader's: a `.tmp` load in the same packet, which needs no
-/// unit. A reader can have only one, and takes the last. The load's own node stays, but is then dead.
+/// Makes each vector load that has one reader a `.tmp` load in that reader's packet, which needs no unit. A reader can have only
+/// one, and takes the last. The load's own node stays, but is then dead.
 fn fold_loads(nodes: &mut [Node]) {
     let readers = count_readers(nodes);
     for index in (0..nodes.len()).filter(|&index| readers[index] > 0) {
@@ -141,7 +141,7 @@ fn fold_loads(nodes: &mut [Node]) {
         let load_text = load_text.replace("{d}", &format!("{{{position}}}.tmp"));
         reader.text = format!("{load_text}; {}", reader.text);
         reader.operands.extend(load.operands);
-        reader.operands[position] = Value::Brief;
+        reader.operands[position] = Value::Tmp;
         reader.pointer = load.pointer;
     }
 }

@@ -1,6 +1,6 @@
 //! Trades slots for registers, by making values anew just before each use.
 
-use super::{Graph, Home, Node, Stream, Value, immediate};
+use super::{Array, Graph, Home, Node, Value, immediate};
 use crate::packet::Class;
 
 /// The first operand that reaches only the first eight scalar registers. Those are pinned, so it cannot be made anew.
@@ -14,9 +14,7 @@ impl Graph {
             let node = &self.nodes[index];
             // A load that moves its pointer on would move it again.
             let is_repeatable = node.class == Class::Load && !node.post_increments();
-            is_repeatable
-                && matches!(node.pointer, Some((Stream::Weights(_), _)))
-                && is_chosen(Value::Node(index, None))
+            is_repeatable && matches!(node.pointer, Some((Array::Weights(_), _))) && is_chosen(Value::Node(index, None))
         };
 
         let mut nodes = Vec::new();
@@ -44,7 +42,7 @@ impl Graph {
             new_indices[index] = nodes.len();
             nodes.push(node);
         }
-        Self { nodes, pointers: self.pointers.clone(), totals: self.totals, tables: self.tables.clone() }
+        Self { nodes, pointers: self.pointers.clone(), accumulators: self.accumulators, tables: self.tables.clone() }
     }
 }
 

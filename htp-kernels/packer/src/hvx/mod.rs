@@ -311,8 +311,13 @@ impl Q {
         Self(op_into(Home::InPlace, Class::Multipliers, "{d}.qf32=vmpy({0}.qf32,{1}.qf32)", &[self.0, other.0]))
     }
 
-    /// Their sum, as the running total that the next step starts from.
-    pub fn add_into_total(self, other: Self, total: usize) -> Self {
-        Self(op_into(Home::Total(total), Class::Shift, "{d}.qf32=vadd({0}.qf32,{1}.qf32)", &[self.0, other.0]))
+    /// Their sum, as the accumulator that the next iteration starts from.
+    pub fn add_into_accumulator(self, other: Self, accumulator: usize) -> Self {
+        Self(op_into(
+            Home::Accumulator(accumulator),
+            Class::Shift,
+            "{d}.qf32=vadd({0}.qf32,{1}.qf32)",
+            &[self.0, other.0],
+        ))
     }
 }

@@ -1,9 +1,9 @@
 //! SwiGLU and GEGLU, straight from the sums of both products.
 //!
-//! Beside quantised weights, whose products on the CPU are good to about one part in a hundred, the sigmoid needs only one in a thousand. That fits
-//! halfwords, which take two rows at once.
+//! Beside quantised weights, whose products on the CPU are good to about one part in a hundred, the sigmoid needs only one in
+//! a thousand. That fits halfwords, which take two rows at once.
 
-use super::{GateForm, ROWS, Walk, argument};
+use super::{Access, GateForm, ROWS, argument};
 use crate::graph::Value;
 use crate::hvx::{V, narrow, op};
 use crate::packet::Class;
@@ -13,11 +13,11 @@ use half::f16;
 type F = V<f32>;
 type H = V<i16>;
 
-const RESULTS: Walk = Walk::Pitched(0);
-const SLAB_RESULTS: Walk = Walk::Dense(0, ROWS / 2);
-const GATES: Walk = Walk::Dense(1, ROWS / 2);
-const UPS: Walk = Walk::Dense(2, ROWS / 2);
-const SCALES: Walk = Walk::Dense(3, ROWS);
+const RESULTS: Access = Access::Pitched(0);
+const SLAB_RESULTS: Access = Access::Dense(0, ROWS / 2);
+const GATES: Access = Access::Dense(1, ROWS / 2);
+const UPS: Access = Access::Dense(2, ROWS / 2);
+const SCALES: Access = Access::Dense(3, ROWS);
 
 /// The bits below the point of a power of two's exponent.
 const POWER_FRACTION_BITS: u32 = 8;
@@ -31,16 +31,16 @@ const FALLING: [f32; 3] = [-0.691_83, 0.231_93, -0.040_16];
 /// The same for `1 / (1 + x)`.
 const RECIPROCAL: [f32; 4] = [-0.990_57, 0.890_48, -0.569_25, 0.169_59];
 
-/// Records one step of SwiGLU, or of GEGLU if `is_gelu`, on `ROWS` rows of HMX's sums for the gate and the up products.
-/// Gives the count of its totals, the vectors that one step hands to the next, which is 0. `form` says whether the sums are
+/// Records one iteration of SwiGLU, or of GEGLU if `is_gelu`, on `ROWS` rows of HMX's sums for the gate and the up products.
+/// Gives the count of its accumulators, which is 0. `form` says whether the sums are
 /// fp16 or integers, and the results fp32 or bf16.
 ///
 /// The gate's sums, times their row's scale and the loop's argument 0, are its value in the fixed point that the sigmoid
 /// takes: [`POWER_UNITS`] or [`GELU_UNITS`]. Argument 1 scales the up product's sums, and also undoes that fixed point and
 /// the sigmoid's 15 bits.
 pub fn trace(is_gelu: bool, form: GateForm) -> usize {
-    let load = |walk: Walk, rows: usize| {
-        if form == GateForm::Floats { walk.load(rows) } else { walk.load::<i16>(rows).to_f16() }
+    let load = |access: Access, rows: usize| {
+        if form == GateForm::Floats { access.load(rows) } else { access.load::<i16>(rows).to_f16() }
     };
     // `rows` numbers the pairs of rows, and `half` is one row of a pair.
     for rows in 0..ROWS / 2 {

@@ -1,6 +1,7 @@
-//! The loops that go along rows of fp32: those that pack HMX's activations, those that finish its sums, and those of norms and sums.
+//! The loops that go along rows of fp32: those that pack HMX's activations, those that finish its sums, and those of norms
+//! and sums.
 //!
-//! A sweep takes up to four streams, and an array of argument vectors, which also gets its totals.
+//! A sweep takes up to four arrays, and some argument vectors, over which it writes its accumulators.
 //! `htp-kernels/src/hvx/sweeps.rs` says what each one's are.
 
 mod gate;
@@ -9,14 +10,14 @@ mod rows;
 mod slab;
 mod widen;
 
-use crate::graph::{Graph, Home, Node, Stream, Value, record};
+use crate::graph::{Array, Graph, Home, Node, Value, record};
 use crate::hvx::{V, v};
 use crate::packet::Class;
 use fastrpc_idl::VECTOR_BYTES;
 use std::cell::Cell;
 
-/// The streams that a sweep can have. The first two may have a pitch that is known only as it runs.
-pub const STREAMS: usize = 4;
+/// The arrays that a sweep can have. The first two may have a pitch that is known only as it runs.
+pub const ARRAYS: usize = 4;
 
 /// One of the generated loops.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,7 +29,7 @@ pub enum Sweep {
     /// Scales a pair of rows into halfwords, and rotates those.
     PackRotated {
         is_normed: bool,
-        /// The vectors of each row in a step.
+        /// The vectors of each row in an iteration.
         blocks: usize,
     },
     /// As `Measure`, for a pair of rows in a slab.
@@ -49,7 +50,7 @@ pub enum Sweep {
     SquareRow,
     /// Scales that row, and multiplies it by the norm's weights.
     ScaleRow,
-    /// The same two, for rows that are one step each.
+    /// The same two, for rows that are one iteration each.
     SquareEachRow,
     ScaleEachRow,
     /// Adds two rows.
@@ -112,7 +113,8 @@ impl Sweep {
                 sums.into_iter().flatten().chain([Addend::None]).map(|addend| Self::Widen { is_integer, addend }),
             );
         }
-        // `blocks` is the vectors of each row in a step. Four fill their packets better, and two take what those leave of a row.
+        // `blocks` is the vectors of each row in an iteration. Four fill their packets better, and two take what those leave
+        // of a row.
         for blocks in [2, 4] {
             all.extend([false, true].map(|is_normed| Self::PackRotated { is_normed, blocks }));
         }
@@ -153,9 +155,9 @@ impl Sweep {
         }
     }
 
-    /// Records the graph of one step.
+    /// Records the graph of one iteration.
     pub(crate) fn trace(self) -> Graph {
-        let totals = match self {
+        let accumulators = match self {
             Self::Measure(rows) => pack::measure(rows),
             Self::Pack(rows) => pack::pack(rows),
             Self::PackRotated { is_normed, blocks } => pack::rotated(is_normed, blocks),
@@ -169,56 +171,57 @@ impl Sweep {
             Self::Widen { is_integer, addend } => widen::trace(is_integer, addend),
             Self::Gate { is_gelu, form } => gate::trace(is_gelu, form),
         };
-        // Tracing has noted how many vectors a step takes of each stream. The other streams, whose rows lie a pitch apart,
+        // Tracing has noted how many vectors an iteration takes of each array. The other arrays, whose rows lie a pitch apart,
         // move on as they are accessed, and so get 0.
-        let steps = STEP_VECTORS.take();
-        let bytes = |stream| if let Stream::Swept(number) = stream { steps[number] * VECTOR_BYTES } else { 0 };
+        let strides = STRIDES.take();
+        let bytes = |array| if let Array::Swept(number) = array { strides[number] * VECTOR_BYTES } else { 0 };
         let folds_loads = true;
-        Graph::finish(totals, folds_loads, bytes)
+        Graph::finish(accumulators, folds_loads, bytes)
     }
 }
 
-// The vectors that a step moves each stream on by, as the accesses of the sweep that is being traced have noted.
-thread_local!(static STEP_VECTORS: Cell<[usize; STREAMS]> = Cell::default());
+// The vectors that an iteration moves each array on by, as the accesses of the sweep that is being traced have noted.
+thread_local!(static STRIDES: Cell<[usize; ARRAYS]> = Cell::default());
 
-/// A stream, and how a step goes through it.
+/// An array, and how an iteration goes through it.
 #[derive(Clone, Copy)]
-enum Walk {
-    /// Its number, and the vectors in a step. They lie side by side, and are at most eight.
+enum Access {
+    /// Its number, and the vectors in an iteration. They lie side by side, and are at most eight.
     Dense(usize, usize),
-    /// Its number, the vectors in a step, and how many vectors apart they lie.
+    /// Its number, the vectors in an iteration, and how many vectors apart they lie.
     Spaced(usize, usize, usize),
-    /// Its number, which is 0 or 1. It has [`ROWS`] vectors in a step, a pitch apart.
+    /// Its number, which is 0 or 1. It has [`ROWS`] vectors in an iteration, a pitch apart.
     Pitched(usize),
 }
 
-/// The rows of results in a step. With fewer, a gate's long chain of operations would not fit in the two steps that overlap.
+/// The rows of results in an iteration. With fewer, a gate's long chain of operations would not fit in the two iterations
+/// that overlap.
 pub const ROWS: usize = 8;
 
-impl Walk {
-    /// Records a load or a store of this stream's vector `index` within the step, and gives what a load brings. In its
-    /// `text`, `{a}` stands for the address. A stream's vectors lie side by side, a fixed number `apart`, or a pitch apart
+impl Access {
+    /// Records a load or a store of this array's vector `index` within the iteration, and gives what a load brings. In its
+    /// `text`, `{a}` stands for the address. An array's vectors lie side by side, a fixed number `apart`, or a pitch apart
     /// that is known only at run time.
-    fn access(self, index: usize, class: Class, text: &str, operands: &[Value]) -> Value {
-        // Notes by how many vectors a step moves that stream on, for `Sweep::trace`.
-        let note_step = |number: usize, vectors: usize| {
-            let mut steps = STEP_VECTORS.get();
-            steps[number] = vectors;
-            STEP_VECTORS.set(steps);
+    fn record(self, index: usize, class: Class, text: &str, operands: &[Value]) -> Value {
+        // Notes by how many vectors an iteration moves that array on, for `Sweep::trace`.
+        let note_stride = |number: usize, vectors: usize| {
+            let mut strides = STRIDES.get();
+            strides[number] = vectors;
+            STRIDES.set(strides);
         };
         let (pointer, address) = match self {
             Self::Dense(number, count) => {
-                note_step(number, count);
-                ((Stream::Swept(number), 0), format!("vmem({{p}}+#{index})"))
+                note_stride(number, count);
+                ((Array::Swept(number), 0), format!("vmem({{p}}+#{index})"))
             }
-            // Each vector has a pointer of its own, so many bytes into the step.
+            // Each vector has a pointer of its own, so many bytes into the iteration's share.
             Self::Spaced(number, count, apart) => {
-                note_step(number, count * apart);
-                ((Stream::Swept(number), index * apart * VECTOR_BYTES), "vmem({p}+#0)".into())
+                note_stride(number, count * apart);
+                ((Array::Swept(number), index * apart * VECTOR_BYTES), "vmem({p}+#0)".into())
             }
             // Each row has a pointer of its own, so the accesses may come in any order. Each moves its pointer on to the
-            // next step, by the bytes in the stream's modifier register.
-            Self::Pitched(number) => ((Stream::Pitched(number), index), format!("vmem({{p}}++m{number})")),
+            // next iteration, by the bytes in the array's modifier register.
+            Self::Pitched(number) => ((Array::Pitched(number), index), format!("vmem({{p}}++m{number})")),
         };
         let home = if class == Class::Load { Home::Vector } else { Home::Nowhere };
         record(Node {
@@ -231,7 +234,7 @@ impl Walk {
     }
 
     fn load<T>(self, index: usize) -> V<T> {
-        v(self.access(index, Class::Load, "{d}={a}", &[]))
+        v(self.record(index, Class::Load, "{d}={a}", &[]))
     }
 
     /// Loads for one reader alone, which takes a slot but neither a unit nor a register.
@@ -242,7 +245,7 @@ impl Walk {
     }
 
     fn store<T>(self, index: usize, vector: V<T>) {
-        self.access(index, Class::Store, "{a}={0}", &[vector.0]);
+        self.record(index, Class::Store, "{a}={0}", &[vector.0]);
     }
 }
 

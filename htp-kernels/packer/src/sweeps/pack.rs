@@ -1,6 +1,6 @@
-//! Both passes over a pair of rows of activations. A step takes two vectors of each, which make two tiles' worth.
+//! Both passes over a pair of rows of activations. An iteration takes two vectors of each, which make two tiles' worth.
 
-use super::{Rows, Walk, argument};
+use super::{Access, Rows, argument};
 use crate::graph::{Home, Value};
 use crate::hvx::{Q, V, narrow, op, op_into, pair};
 use crate::packet::Class;
@@ -9,33 +9,34 @@ use fastrpc_idl::matmul::{ACTIVATION_FRACTION_BITS, HMX_TILE_VECTORS};
 type F = V<f32>;
 type H = V<i16>;
 
-/// The vectors of each row in a step.
+/// The vectors of each row in an iteration.
 const BLOCKS: usize = 2;
-/// Where the totals of `measure` for the size and for the power start, after those for the greatest magnitude. Each
+/// Where the accumulators of `measure` for the size and for the power start, after those for the greatest magnitude. Each
 /// kind has one for each row.
 const SIZES: usize = 2;
 const POWERS: usize = 4;
 /// Where the permutations start among the arguments, after the rows' factors. Each block has two.
 const PERMUTATIONS: usize = 2;
-const ROWS: [Walk; 2] = [Walk::Dense(0, BLOCKS), Walk::Dense(1, BLOCKS)];
-const NORM: Walk = Walk::Dense(2, BLOCKS);
-const TILES: Walk = Walk::Spaced(3, BLOCKS, HMX_TILE_VECTORS);
+const ROWS: [Access; 2] = [Access::Dense(0, BLOCKS), Access::Dense(1, BLOCKS)];
+const NORM: Access = Access::Dense(2, BLOCKS);
+const TILES: Access = Access::Spaced(3, BLOCKS, HMX_TILE_VECTORS);
 
-/// Records a step that measures two vectors of each of two rows of activations, from which their scales for HMX are worked
-/// out. If `is_normed`, the rows are multiplied by a norm's weights. Gives the count of its totals.
+/// Records an iteration that measures two vectors of each of two rows of activations, from which their scales for HMX are worked
+/// out. If `is_normed`, the rows are multiplied by a norm's weights. Gives the count of its accumulators.
 ///
-/// There are two totals of each kind, one for each row. First comes the greatest magnitude, before any norm. Those from
+/// There are two accumulators of each kind, one for each row. First comes the greatest magnitude, before any norm. Those from
 /// `SIZES` on sum the values as they are packed: their squares for integers, and their magnitudes for fp16. With a norm,
 /// those from `POWERS` on sum the squares before it.
 pub fn measure(Rows { is_integer, is_normed }: Rows) -> usize {
-    let add_up =
-        |[first, second]: [Q; 2], total: usize| (first + second).add_into_total(Value::Total(total).into(), total);
-    for (row, walk) in ROWS.into_iter().enumerate() {
-        let values: [F; 2] = [0, 1].map(|block| walk.load(block));
+    let add_up = |[first, second]: [Q; 2], accumulator: usize| {
+        (first + second).add_into_accumulator(Value::Accumulator(accumulator).into(), accumulator)
+    };
+    for (row, access) in ROWS.into_iter().enumerate() {
+        let values: [F; 2] = [0, 1].map(|block| access.load(block));
         let magnitudes = values.map(F::magnitude);
         // Positive floats compare as their bits do.
         let both = magnitudes[0].cast::<i32>().max(magnitudes[1].cast());
-        op_into(Home::Total(row), Class::Alu, "{d}.w=vmax({0}.w,{1}.w)", &[both.0, Value::Total(row)]);
+        op_into(Home::Accumulator(row), Class::Alu, "{d}.w=vmax({0}.w,{1}.w)", &[both.0, Value::Accumulator(row)]);
 
         let squares = || values.map(|value| value * value);
         let weighed = |block: usize| values[block] * NORM.load(block);
@@ -45,9 +46,8 @@ pub fn measure(Rows { is_integer, is_normed }: Rows) -> usize {
             (false, true) => {
                 add_up([0, 1].map(|block| magnitudes[block] * NORM.load::<f32>(block).magnitude()), SIZES + row)
             }
-            (false, false) => {
-                (magnitudes[0] + magnitudes[1]).add_into_total(Value::Total(SIZES + row).into(), SIZES + row)
-            }
+            (false, false) => (magnitudes[0] + magnitudes[1])
+                .add_into_accumulator(Value::Accumulator(SIZES + row).into(), SIZES + row),
         };
         if is_normed {
             add_up(squares(), POWERS + row);
@@ -56,8 +56,8 @@ pub fn measure(Rows { is_integer, is_normed }: Rows) -> usize {
     if is_normed { POWERS + ROWS.len() } else { SIZES + ROWS.len() }
 }
 
-/// Records a step that scales two rows of fp32 activations, and stores them in HMX's tiles as fp16 or as unsigned
-/// halfwords. A `block` is 32 columns of both rows, and becomes one vector of a tile. Gives the count of its totals, which
+/// Records an iteration that scales two rows of fp32 activations, and stores them in HMX's tiles as fp16 or as unsigned
+/// halfwords. A `block` is 32 columns of both rows, and becomes one vector of a tile. Gives the count of its accumulators, which
 /// is 0.
 ///
 /// The loop's arguments are what each row is multiplied by. Then come two vectors for each block, with which `arrange`
@@ -71,15 +71,15 @@ pub fn pack(rows: Rows) -> usize {
     0
 }
 
-/// Records a step that scales two rows of activations to signed halfwords, *rotates* them by a Hadamard transform, and
-/// stores the vectors side by side. It has the arguments of [`pack`], and takes `step_blocks` vectors of each row, an even
-/// number. A block is such a vector, of 32 columns. Gives the count of its totals, which is 1: the results' greatest
+/// Records an iteration that scales two rows of activations to signed halfwords, *rotates* them by a Hadamard transform, and
+/// stores the vectors side by side. It has the arguments of [`pack`], and takes `iteration_blocks` vectors of each row, an even
+/// number. A block is such a vector, of 32 columns. Gives the count of its accumulators, which is 1: the results' greatest
 /// magnitudes.
 ///
 /// One transform takes the 16 columns of a block whose places agree in bit 1, as it does for the weights in `rotate.rs`.
 /// Each stage first trades one bit of the places for the bit that tells two vectors apart, so its butterflies are whole
 /// vectors. That leaves the four bits of each output's number rotated left by one.
-pub fn rotated(is_normed: bool, step_blocks: usize) -> usize {
+pub fn rotated(is_normed: bool, iteration_blocks: usize) -> usize {
     /// The bytes from a word to its partner, in each stage.
     const STAGES: [usize; 4] = [4, 16, 32, 64];
     let rows = Rows { is_integer: true, is_normed };
@@ -89,32 +89,32 @@ pub fn rotated(is_normed: bool, step_blocks: usize) -> usize {
     };
     let greater = |first: Value, second: Value| op::<i16>(Class::Alu, "{d}.h=vmax({0}.h,{1}.h)", &[first, second]).0;
     let mut peak = None;
-    for start in (0..step_blocks).step_by(BLOCKS) {
-        let blocks = [0, 1].map(|block| arrange(to_integers(scale(rows, start + block, step_blocks)), block));
+    for start in (0..iteration_blocks).step_by(BLOCKS) {
+        let blocks = [0, 1].map(|block| arrange(to_integers(scale(rows, start + block, iteration_blocks)), block));
         let [first, second] = STAGES.into_iter().fold(blocks, stage);
         // One more trade makes the bit that tells the vectors apart the block's again.
         let blocks = first.exchange(second, STAGES[0]);
-        // The output is the last stream, number 3.
-        (0..BLOCKS).for_each(|block| Walk::Dense(3, step_blocks).store(start + block, blocks[block]));
+        // The output is the last array, number 3.
+        (0..BLOCKS).for_each(|block| Access::Dense(3, iteration_blocks).store(start + block, blocks[block]));
 
         let [first, second] = blocks.map(|block| op::<i16>(Class::Alu, "{d}.h=vabs({0}.h):sat", &[block.0]).0);
         let both = greater(first, second);
         peak = Some(peak.map_or(both, |earlier| greater(earlier, both)));
     }
     op_into(
-        Home::Total(0),
+        Home::Accumulator(0),
         Class::Alu,
         "{d}.h=vmax({0}.h,{1}.h)",
-        &[peak.expect("a step has blocks"), Value::Total(0)],
+        &[peak.expect("an iteration has blocks"), Value::Accumulator(0)],
     );
     1
 }
 
 /// Loads vector `block` of both rows of activations, and gives each times its row's factor and any norm's weights, as
-/// qfloats. The factor is the loop's argument with the row's number. A step has so many `blocks`, or vectors, of each row.
+/// qfloats. The factor is the loop's argument with the row's number. An iteration has so many `blocks`, or vectors, of each row.
 /// `is_integer` says that the results will become integers, and not fp16.
 fn scale(Rows { is_integer, is_normed }: Rows, block: usize, blocks: usize) -> [Q; 2] {
-    let [first_row, second_row, norm] = [0, 1, 2].map(|number| Walk::Dense(number, blocks));
+    let [first_row, second_row, norm] = [0, 1, 2].map(|number| Access::Dense(number, blocks));
     let values: [F; 2] = [first_row.load(block), second_row.load(block)];
     // Qfloats are narrowed to fp16 from one pair of registers. So for fp16 the rows are copied into a pair, and multiplied there.
     let values = match is_integer {

@@ -1,23 +1,24 @@
 //! Loops over rows of fp32 for the ops between products: both passes of a norm, and a sum.
 
-use super::{ROWS, Walk, argument};
+use super::{Access, ROWS, argument};
 use crate::graph::Value;
 use crate::hvx::{Q, V};
 use std::ops::Range;
 
 type F = V<f32>;
 
-const VALUES: Walk = Walk::Dense(0, ROWS);
-const OTHERS: Walk = Walk::Dense(1, ROWS);
-const RESULTS: Walk = Walk::Dense(2, ROWS);
+const VALUES: Access = Access::Dense(0, ROWS);
+const OTHERS: Access = Access::Dense(1, ROWS);
+const RESULTS: Access = Access::Dense(2, ROWS);
 
-/// Records a step that adds up squares, and gives the count of its totals, which is that sum alone.
+/// Records an iteration that adds up squares, and gives the count of its accumulators, which is that sum alone.
 pub fn square() -> usize {
-    sum_of_squares(0..ROWS).add_into_total(Q::from(Value::Total(0)), 0);
+    sum_of_squares(0..ROWS).add_into_accumulator(Q::from(Value::Accumulator(0)), 0);
     1
 }
 
-/// Records a step that multiplies by its one argument, and then by the weights in the second stream. Each product is rounded, as the CPU's is.
+/// Records an iteration that multiplies by its one argument, and then by the weights in the second array. Each product is
+/// rounded, as the CPU's is.
 pub fn scale() -> usize {
     for index in 0..ROWS {
         let scaled: F = (VALUES.load::<f32>(index) * argument::<f32>(0)).get();
@@ -26,17 +27,17 @@ pub fn scale() -> usize {
     0
 }
 
-/// Records a step that is a whole row, and stores the sum of its squares.
+/// Records an iteration that is a whole row, and stores the sum of its squares.
 pub fn square_each() -> usize {
-    Walk::Dense(1, 1).store(0, sum_of_squares(0..ROWS).get());
+    Access::Dense(1, 1).store(0, sum_of_squares(0..ROWS).get());
     0
 }
 
-/// Records the second pass of a norm, for rows that are just one step of `ROWS` vectors long. It multiplies a row by its
+/// Records the second pass of a norm, for rows that are just `ROWS` vectors long, one iteration. It multiplies a row by its
 /// scale, and then by the norm's weights, which are the loop's arguments. The scale is the first of every `ROWS` vectors in
-/// stream 1. Gives the count of its totals, which is 0.
+/// array 1. Gives the count of its accumulators, which is 0.
 pub fn scale_each() -> usize {
-    let scale: F = Walk::Dense(1, ROWS).load(0);
+    let scale: F = Access::Dense(1, ROWS).load(0);
     for index in 0..ROWS {
         let scaled: F = (VALUES.load::<f32>(index) * scale).get();
         RESULTS.store(index, (scaled * argument::<f32>(index)).get());
@@ -44,7 +45,7 @@ pub fn scale_each() -> usize {
     0
 }
 
-/// Adds up the squares of some of a step's vectors, by halves.
+/// Adds up the squares of some of an iteration's vectors, by halves.
 fn sum_of_squares(indices: Range<usize>) -> Q {
     if indices.len() == 1 {
         return VALUES.load::<f32>(indices.start) * VALUES.load::<f32>(indices.start);
@@ -53,7 +54,7 @@ fn sum_of_squares(indices: Range<usize>) -> Q {
     sum_of_squares(indices.start..middle) + sum_of_squares(middle..indices.end)
 }
 
-/// Records a step that adds the second stream to the first. Only from v79 on does that round as the CPU does.
+/// Records an iteration that adds the second array to the first. Only from v79 on does that round as the CPU does.
 pub fn add() -> usize {
     for index in 0..ROWS {
         RESULTS.store(index, (VALUES.load::<f32>(index) + OTHERS.load::<f32>(index)).get());

@@ -1,6 +1,6 @@
 //! Turns a stripe's sums into rows of fp32. Each vector of sums has two rows, in alternate halfwords.
 
-use super::{Addend, Floats, ROWS, Walk, argument};
+use super::{Access, Addend, Floats, ROWS, argument};
 use crate::hvx::{Q, V, op};
 use crate::packet::Class;
 use half::f16;
@@ -8,13 +8,13 @@ use half::f16;
 type F = V<f32>;
 type I = V<i32>;
 
-const RESULTS: Walk = Walk::Pitched(0);
-const TERMS: Walk = Walk::Pitched(1);
-const SUMS: Walk = Walk::Dense(2, ROWS / 2);
-const SCALES: Walk = Walk::Dense(3, ROWS);
+const RESULTS: Access = Access::Pitched(0);
+const TERMS: Access = Access::Pitched(1);
+const SUMS: Access = Access::Dense(2, ROWS / 2);
+const SCALES: Access = Access::Dense(3, ROWS);
 
-/// Records a step that turns `ROWS` rows of HMX's sums for a stripe into fp32 results. It multiplies each by its row's
-/// scale, and adds a term from memory if there is an `addend`. Gives the count of its totals, which is 0.
+/// Records an iteration that turns `ROWS` rows of HMX's sums for a stripe into fp32 results. It multiplies each by its row's
+/// scale, and adds a term from memory if there is an `addend`. Gives the count of its accumulators, which is 0.
 ///
 /// The sums are fp16, or halfwords if `is_integer`. Then the loop has one argument, a further factor for each column.
 pub fn trace(is_integer: bool, addend: Addend) -> usize {

@@ -39,7 +39,7 @@ pub(super) fn add_in_place(Tile { inputs: [a, b, ..], args, .. }: &mut Tile) -> 
     let rows = a.lent.cells();
     let terms = &b.source()[..rows.len()];
     // A sweep does all but the last few vectors.
-    let done = hvx::add_steps_in_place(rows, terms);
+    let done = hvx::add_by_sweep_in_place(rows, terms);
     for (sum, term) in rows[done..].iter().zip(&terms[done..]) {
         sum.set((sum.get().cast::<f32>() + term.cast::<f32>()).get().cast());
     }
