@@ -30,7 +30,7 @@ pub struct Params {
     /// HVX threads.
     pub threads: u32,
     /// Slots in each thread's pipeline.
-    pub depth: u32,
+    pub slots: u32,
     /// 1 to multiply on HMX.
     pub hmx: u32,
     /// Tokens in a unit.
@@ -215,8 +215,8 @@ impl Layout {
 
     /// One thread's whole area.
     pub fn thread(&self, params: &Params) -> usize {
-        let slots = params.depth as usize * self.slot.iter().sum::<usize>();
-        (self.private.iter().sum::<usize>() + slots).next_multiple_of(HMX_TILE_VECTORS)
+        let pipeline = params.slots as usize * self.slot.iter().sum::<usize>();
+        (self.private.iter().sum::<usize>() + pipeline).next_multiple_of(HMX_TILE_VECTORS)
     }
 
     /// All of it.

@@ -101,7 +101,7 @@ pub struct OpDesc {
     pub area: [u32; 2],
     /// For a product, the vectors at the end of VTCM that its weights arrive in.
     pub ring: u32,
-    /// As it starts, the [early](flags::EARLY) ops before this index may order their weights.
+    /// As it starts, the [early](flags::EARLY) ops before this index may request their weights.
     pub ahead: u32,
     /// The sum of some [`flags`].
     pub flags: u32,
@@ -118,7 +118,7 @@ pub mod flags {
     pub const FALLBACK: u32 = 2;
     /// It starts once all earlier [moves](super::Opcode::Move) have ended. So does any op that opens a group or is a fallback.
     pub const AWAITS_MOVES: u32 = 4;
-    /// It is a product that meets all its weights once and in order, so they can be ordered before it starts.
+    /// It is a product that meets all its weights once and in order, so they can be requested before it starts.
     pub const EARLY: u32 = 8;
 }
 

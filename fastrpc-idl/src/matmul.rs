@@ -18,8 +18,8 @@ pub const MAX_SEGMENTS: usize = 128;
 pub const MAX_EXPERTS: usize = 4096;
 /// Most targets of a product.
 pub const MAX_TARGETS: usize = 3;
-/// Most buffers in one thread's pipeline.
-pub const MAX_DEPTH: usize = 4;
+/// Most slots in one thread's pipeline.
+pub const MAX_SLOTS: usize = 4;
 /// Vectors of cached memory for quantised activations. They feed `vrmpy` from scalar registers, so VTCM will not do.
 pub const QUANTISED_VECTORS: usize = 2048;
 /// Vectors in an HMX tile of 32 × 32 fp16 values.
@@ -96,8 +96,8 @@ pub const fn rotates(tiles: TileFormat) -> bool {
 pub struct Blocking {
     /// HVX threads.
     pub threads: u32,
-    /// Buffers in each thread's pipeline.
-    pub depth: u32,
+    /// Slots in each thread's pipeline.
+    pub slots: u32,
     /// Columns in a pass: a multiple of [`column_multiple`].
     pub columns: u32,
     /// Activation rows in a chunk: a multiple of [`Engine::row_multiple`].
@@ -296,7 +296,7 @@ impl Layout {
     /// [`Params::features`], of which the direct ones say that an operand is used where it lies, and needs no buffer.
     ///
     /// The prepared activations are `cached` in ordinary memory, or `shared` in VTCM. Each thread has a `private` area, and
-    /// `blocking.depth` *slots*, the buffers of its pipeline, which each serve one job.
+    /// `blocking.slots` *slots*, the buffers of its pipeline, which each serve one job.
     pub fn new(
         engine: Engine,
         weights: DataType,
@@ -333,7 +333,7 @@ impl Layout {
         // Before that, the same slot takes the rows of fp32 that are fetched to be prepared.
         let fetched = blocking.prepare_rows as usize * (columns / 32);
         let slot = (results + extras).max(unless(features::DIRECT_ACTIVATIONS | features::IS_PREPARED, fetched));
-        let thread = (private + blocking.depth as usize * slot).next_multiple_of(HMX_TILE_VECTORS);
+        let thread = (private + blocking.slots as usize * slot).next_multiple_of(HMX_TILE_VECTORS);
         Self { cached, shared, private, results, slot, thread, total: shared + blocking.threads as usize * thread }
     }
 }

@@ -1,8 +1,8 @@
 //! Stencils: ops whose every result comes from a window on an image. They are convolutions and pooling.
 //!
 //! Results are made in *tiles* of some columns by some lines of one plane. The part of the input that a tile sees, its *field*, comes
-//! into VTCM with a row for each channel. A tile's pixels lie in lanes, in *blocks* of 32. Each *tap* of the window is then a
-//! shifted load or a gather from the field, and padding is a mask. So no patch of a convolution is ever in memory.
+//! into VTCM with a row for each channel. A tile's pixels lie in lanes, 32 to a *pixel vector*. Each *tap* of the window is
+//! then a shifted load or a gather from the field, and padding is a mask. So no patch of a convolution is ever in memory.
 //!
 //! A dense convolution goes in *passes*, each with a slice of the input channels and of the output channels. The threads share that
 //! part of the kernel. Every pass but the first of an output slice adds to the results.
@@ -86,7 +86,7 @@ pub struct Params {
     /// HVX threads.
     pub threads: u32,
     /// Slots in each thread's pipeline.
-    pub depth: u32,
+    pub slots: u32,
     /// Where the input is.
     pub input: Images,
     /// Where the result goes.
@@ -109,7 +109,7 @@ pub struct Params {
     pub field_lines: u32,
     /// Lanes from one line of a field to the next. It has as many columns, as far as the input does.
     pub field_pitch: FastDiv,
-    /// 1 if taps are gathered. Otherwise the neighbours in a block must be neighbours in the field.
+    /// 1 if taps are gathered. Otherwise the neighbours in a pixel vector must be neighbours in the field.
     pub gathers: u32,
     /// The radices of a unit's number: tiles across, tiles down, planes, and slices of channels that are apart. The rest is the image.
     pub radices: [FastDiv; 4],
@@ -118,15 +118,15 @@ pub struct Params {
 /// Where a stencil keeps things, in vectors.
 ///
 /// The op's area has a tile for HMX's bias sets, the `kernel` and its `factors`, and then each thread's area. That has `patches`,
-/// `sums`, `gathered`, a vector for each block, and the slots. A slot has the `field`, the `results` and the `extras`.
+/// `sums`, `gathered`, a mask for each pixel vector, and the slots. A slot has the `field`, the `results` and the `extras`.
 #[derive(Clone, Copy, Debug)]
 pub struct Layout {
     /// Taps in the window.
     pub taps: usize,
     /// Terms of a dense sum in one pass, made whole tiles.
     pub terms: usize,
-    /// Blocks in a tile.
-    pub blocks: usize,
+    /// Pixel vectors in a tile.
+    pub pixel_vectors: usize,
     /// One plane of one channel's field.
     pub plane: usize,
     /// All planes of it.
@@ -135,7 +135,7 @@ pub struct Layout {
     pub kernel: usize,
     /// What each row of that was divided by.
     pub factors: usize,
-    /// The terms of one block.
+    /// The terms of one pixel vector.
     pub patches: usize,
     /// HMX's results for them.
     pub sums: usize,
@@ -143,7 +143,7 @@ pub struct Layout {
     pub gathered: usize,
     /// That of an even number of channels, with its margins.
     pub field: usize,
-    /// A row of blocks for each channel.
+    /// A row of pixel vectors for each channel.
     pub results: usize,
     /// The results so far, or a depthwise kernel's rows.
     pub extras: usize,
@@ -159,18 +159,19 @@ impl Layout {
     /// Results are made in tiles of some columns by some lines. A tile's *field* is the part of the input that it sees, and
     /// a *tap* is one position in the window. A *dense* convolution sums over all input channels, a slice of them in each
     /// pass, and keeps a factor for each row of its kernel. A *slot* is one buffer of a thread's pipeline, which has
-    /// `params.depth` of them.
+    /// `params.slots` of them.
     pub fn new(kind: Kind, params: &Params) -> Self {
         let [inputs, outputs] = params.slice.map(|channels| channels as usize);
         let taps: usize = params.axes.iter().map(|axis| axis.taps.get() as usize).product();
-        // A tile's size is its columns and then its lines. Its pixels lie in lanes, line after line, in blocks of a vector each.
-        let blocks = ((params.tile[1] - 1) * params.tile_pitch.get() + params.tile[0]).div_ceil(LANES as u32) as usize;
+        // A tile's size is its columns and then its lines. Its pixels lie in lanes, line after line.
+        let pixel_vectors =
+            ((params.tile[1] - 1) * params.tile_pitch.get() + params.tile[0]).div_ceil(LANES as u32) as usize;
         let plane = (params.field_lines as usize * params.field_pitch.get() as usize).div_ceil(LANES);
         // The third axis is that of the planes. A field has one for each of the window's taps along it.
         let channel = plane * params.axes[2].taps.get() as usize;
 
-        // A dense sum is a product of the kernel, `rows` by `terms`, and the patches of a block, `terms` by 32 pixels.
-        // Input channels go in pairs. On HMX all is fp16, so a vector has two terms, or two rows, of a block.
+        // A dense sum is a product of the kernel, `rows` by `terms`, and the patches of a pixel vector, `terms` by 32 pixels.
+        // Input channels go in pairs. On HMX all is fp16, so a vector has two terms, or two rows, of a pixel vector.
         let terms = (inputs.next_multiple_of(2) * taps).next_multiple_of(HMX_TILE_ROWS);
         let rows = outputs.next_multiple_of(if kind == Kind::DenseHmx { HMX_TILE_ROWS } else { KERNEL_ROWS });
         let [kernel, patches, sums] = match kind {
@@ -184,7 +185,7 @@ impl Layout {
         // vectors cover that.
         let gathered = if params.gathers == 0 { 0 } else { inputs + 4 };
         let field = MARGINS[0] + inputs.next_multiple_of(2) * channel + MARGINS[1];
-        let results = outputs.next_multiple_of(KERNEL_ROWS) * blocks;
+        let results = outputs.next_multiple_of(KERNEL_ROWS) * pixel_vectors;
         let extras = match kind {
             // A shifted load may touch one vector past the last row.
             Kind::Depthwise => inputs * taps.div_ceil(LANES) + 1,
@@ -195,14 +196,14 @@ impl Layout {
         let slot = field + results + extras;
 
         // A thread first loads its share of the kernel and then streams tiles, both in the same area.
-        let streaming = patches + sums + gathered + blocks + params.depth as usize * slot;
+        let streaming = patches + sums + gathered + pixel_vectors + params.slots as usize * slot;
         let (factors, loading) =
-            if kind.is_dense() { (rows, params.depth as usize * Self::kernel_slot(terms)) } else { (0, 0) };
+            if kind.is_dense() { (rows, params.slots as usize * Self::kernel_slot(terms)) } else { (0, 0) };
         let thread = streaming.max(loading).next_multiple_of(TILE);
         Self {
             taps,
             terms,
-            blocks,
+            pixel_vectors,
             plane,
             channel,
             kernel,

@@ -228,7 +228,7 @@ pub struct Walk {
     /// HVX threads.
     pub threads: u32,
     /// Slots in each thread's pipeline.
-    pub depth: u32,
+    pub slots: u32,
     /// Vectors in a slot.
     pub slot: u32,
     /// Vectors that each thread keeps for the kernel, from one tile to the next.
@@ -266,7 +266,7 @@ pub struct Walk {
 impl Walk {
     /// The vectors of one thread: its private ones, and its slots.
     pub fn area(&self) -> usize {
-        let area = (self.depth as usize).saturating_mul(self.slot as usize).saturating_add(self.private as usize);
+        let area = (self.slots as usize).saturating_mul(self.slot as usize).saturating_add(self.private as usize);
         // HMX's operands start on tiles. This rounds up to one without overflowing, as the planner also asks about
         // walks that are far too large.
         if self.hmx == 0 { area } else { area.saturating_add(HMX_TILE_VECTORS - 1) & !(HMX_TILE_VECTORS - 1) }

@@ -3,7 +3,7 @@
 //! They run in *time slices*, during which VTCM and the vector units are held. A time slice ends early for another program that
 //! wants them, though not within a group, and at a barrier that takes long, since whoever is awaited may need them too.
 
-use crate::dma::Orders;
+use crate::dma::FeedRequests;
 use crate::failure::{Failure, catch, failure};
 use crate::fence::Fence;
 use crate::monitor::{Probe, Tables};
@@ -38,8 +38,8 @@ pub struct Progress<'a> {
     /// The fence for the batch's barriers, and the buffer of its board, which must stay mapped.
     fence: Option<(Fence, BufferDesc)>,
     group: Group,
-    /// The index of the first op that has not had its chance to order its weights early.
-    unordered: usize,
+    /// The index of the first op that has not had its chance to request its weights early.
+    unrequested: usize,
     /// The number of ops whose time has been recorded. Those that run again are not recorded again.
     timed: u32,
 }
@@ -62,7 +62,7 @@ impl<'a> Progress<'a> {
     pub fn new(reply: &'a mut Reply) -> Self {
         let lap = os::cycles();
         let start = os::ticks();
-        Self { reply, lap, start, fence: None, group: Group::default(), unordered: 0, timed: 0 }
+        Self { reply, lap, start, fence: None, group: Group::default(), unrequested: 0, timed: 0 }
     }
 
     /// Runs the ops of a request, in as many time slices as that takes. An *op* here is one step of the batch.
@@ -141,19 +141,18 @@ impl<'a> Progress<'a> {
                 shared.vtcm.take().map_err(|code| failure!(Resource, "another program keeps VTCM ({code:#x})"))?;
             (vtcm, core::slice::from_raw_parts_mut(shared.cached.as_ptr(), QUANTISED_VECTORS))
         };
-        // `orders` are the requests to the feed for weights. `compute` gives the context its `vtcm` and `units` op by
-        // op.
+        // `compute` gives the context its `vtcm` and `units` op by op.
         let run = |workers| {
             // SAFETY: 1. This is the one dispatcher. 2. It cancels in `settle`, which comes before any unmapping and
-            // below. 3. `compute` takes each op's area from the orders, and bounds its residents by that.
-            let orders = unsafe { Orders::new(&shared.pool, vtcm) };
+            // below. 3. `compute` takes each op's area from `feed_requests`, and bounds its residents by that.
+            let feed_requests = unsafe { FeedRequests::new(&shared.pool, vtcm) };
             let hmx = hmx::Unit::of(&shared.vtcm);
             let mut context = Context {
                 workers,
                 vtcm: &mut [],
                 cached,
                 hmx,
-                orders,
+                feed_requests,
                 units: 0..0,
                 is_fine: false,
                 shortfall: None,
@@ -162,7 +161,7 @@ impl<'a> Progress<'a> {
             let outcome = catch(|| self.run_ops(shared, &mut context, tables, mappings)).flatten();
 
             // No transfer may outlast the time slice, even after a failure, since another program may take VTCM next.
-            let is_settled = context.orders.is_empty() && !context.workers.dispatcher().dma.is_busy();
+            let is_settled = context.feed_requests.is_empty() && !context.workers.dispatcher().dma.is_busy();
             outcome.and(if is_settled { Ok(()) } else { catch(|| self.settle(&mut context)) })
         };
         // SAFETY: 1 to 3 follow from this function's own. The closure catches its panics.
@@ -180,7 +179,7 @@ impl<'a> Progress<'a> {
     ) -> Result<(), Failure> {
         let probe = context.workers.probe();
         let start = os::ticks();
-        self.unordered = 0;
+        self.unrequested = 0;
         while let Some(op) = tables.ops.get(self.reply.ops_done as usize) {
             let index = self.reply.ops_done;
             if op.flags & OPENS_GROUP != 0 && index != self.group.first_op {
@@ -247,12 +246,12 @@ impl<'a> Progress<'a> {
         }
     }
 
-    /// Ends all transfers that outlast an op. Weights that were on order may be ordered again.
+    /// Ends all transfers that outlast an op. Weights that were pending may be requested again.
     #[inline(never)]
     fn settle(&mut self, context: &mut Context) {
-        context.orders.cancel(context.workers.dispatcher());
+        context.feed_requests.cancel(context.workers.dispatcher());
         context.workers.dispatcher().dma.drain();
-        self.unordered = 0;
+        self.unrequested = 0;
     }
 
     /// Runs one op, other than a barrier or an unmapping. A *move*, which is a plain copy between two tensors, is only
@@ -268,7 +267,7 @@ impl<'a> Progress<'a> {
         // The op's `tensors`, `area` and `units` are each a start and an end. The area is in vectors.
         let descs = &tables.tensors[op.tensors[0] as usize..op.tensors[1] as usize];
         let area = op.area[0] as usize..op.area[1] as usize;
-        let residents = context.orders.below(area.start);
+        let residents = context.feed_requests.below(area.start);
         let mut tensors = Tensors::new();
         for desc in descs {
             let memory = match locate(desc, tables, mappings, &residents) {
@@ -289,17 +288,17 @@ impl<'a> Progress<'a> {
         }
 
         // Ask the feed for the weights of later ops now, so that DMA has work while this one runs. The host allows that
-        // for the ops before `ahead`, and `unordered` is the first that has not been looked at. A group that has gone
+        // for the ops before `ahead`, and `unrequested` is the first that has not been looked at. A group that has gone
         // over to its fallback asks for none.
         let later = current..if self.group.is_spoilt { 0 } else { op.ahead as usize };
-        if self.unordered.max(current) < later.end {
-            self.order_early(&mut context.orders, (later.clone(), 0), tables, mappings);
+        if self.unrequested.max(current) < later.end {
+            self.request_early(&mut context.feed_requests, (later.clone(), 0), tables, mappings);
         }
 
         // SAFETY: 1. The area is checked next. The feed leaves it alone, and the last op's borrow of it has ended.
         unsafe {
-            context.orders.serve(current, op.ring as usize);
-            context.vtcm = &mut *context.orders.area(area, op.ring as usize);
+            context.feed_requests.serve(current, op.ring as usize);
+            context.vtcm = &mut *context.feed_requests.area(area, op.ring as usize);
         }
         if let (Some(Opcode::Move), [from, to]) = (Opcode::from_id(op.opcode), &tensors[..]) {
             // SAFETY: `settle` comes before any mapping is dropped, and before the time slice ends.
@@ -310,30 +309,31 @@ impl<'a> Progress<'a> {
         context.is_fine = self.group.is_fine;
         // Asking for weights takes as long as starting an op does. So a product with time to spare calls this, which
         // looks one product further ahead.
-        let mut ahead = |orders: &mut Orders| self.order_early(orders, (later.clone(), 1), tables, mappings);
+        let mut ahead =
+            |feed_requests: &mut FeedRequests| self.request_early(feed_requests, (later.clone(), 1), tables, mappings);
         ops::run(context, op.opcode, &tables.words[op.params as usize..], &tensors, &mut ahead)
     }
 
     /// Asks the feed to fetch the weights of those `ops` that are marked as early, as far as they are mapped and the
     /// feed has room. It stops once there are enough to keep DMA busy through the first op, and through so many
-    /// `products` after that. The next call goes on from the op `unordered`.
+    /// `products` after that. The next call goes on from the op `unrequested`.
     #[inline(never)]
-    fn order_early(
+    fn request_early(
         &mut self,
-        orders: &mut Orders,
+        feed_requests: &mut FeedRequests,
         (ops, products): (Range<usize>, usize),
         tables: &Tables,
         mappings: &mut Mappings,
     ) {
-        self.unordered = self.unordered.max(ops.start);
-        while let Some(op) = tables.ops[..ops.end].get(self.unordered) {
+        self.unrequested = self.unrequested.max(ops.start);
+        while let Some(op) = tables.ops[..ops.end].get(self.unrequested) {
             if op.flags & EARLY != 0
-                && (orders.fills_ring_after(ops.start, products)
-                    || order(orders, (self.unordered, op), tables, mappings).is_none())
+                && (feed_requests.fills_ring_after(ops.start, products)
+                    || request_weights(feed_requests, (self.unrequested, op), tables, mappings).is_none())
             {
                 return;
             }
-            self.unordered += 1;
+            self.unrequested += 1;
         }
     }
 
@@ -424,11 +424,16 @@ fn locate(
 }
 
 /// Asks the feed to fetch the weights of the op with that index into its ring, before the op's turn. Gives `None` if that has to
-/// wait: the feed has no room for more orders, or one of the op's tensors is not mapped or not valid.
+/// wait: the feed has no room for more requests, or one of the op's tensors is not mapped or not valid.
 ///
 /// Whatever is amiss with the op is reported when its turn comes.
-fn order(orders: &mut Orders, (index, op): (usize, &OpDesc), tables: &Tables, mappings: &mut Mappings) -> Option<()> {
-    orders.has_room().then_some(())?;
+fn request_weights(
+    feed_requests: &mut FeedRequests,
+    (index, op): (usize, &OpDesc),
+    tables: &Tables,
+    mappings: &mut Mappings,
+) -> Option<()> {
+    feed_requests.has_room().then_some(())?;
     // Resident tensors are not read here, so only the size of their room matters: all that is below the op's area.
     let residents = 0..op.area[0] as usize * VECTOR_BYTES;
     let mut tensors = Tensors::new();
@@ -438,8 +443,8 @@ fn order(orders: &mut Orders, (index, op): (usize, &OpDesc), tables: &Tables, ma
         tensors.push(unsafe { Tensor::new(desc, locate(desc, tables, mappings, &residents)?) }.ok()?).ok()?;
     }
     // SAFETY: 1. `compute` checks the area afterwards.
-    unsafe { orders.serve(index, op.ring as usize) };
+    unsafe { feed_requests.serve(index, op.ring as usize) };
     let units = op.units[0] as usize..op.units[1] as usize;
-    ops::order_early(orders, tables.words.get(op.params as usize..)?, &tensors, &units);
+    ops::request_early(feed_requests, tables.words.get(op.params as usize..)?, &tensors, &units);
     Some(())
 }

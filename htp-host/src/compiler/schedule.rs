@@ -1,7 +1,7 @@
 //! Writes a region's steps: for each chunk its loads, members and stores, and then the plain steps that it falls back to.
 //!
 //! A load starts one or more members early, and a store as soon as it can. Both run beside the members. Weights are not scheduled
-//! here: the batch has them ordered as early as their ring is free.
+//! here: the batch has them requested as early as their ring is free.
 
 use super::flow::Flow;
 use super::graph::{Input, Value};

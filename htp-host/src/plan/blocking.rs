@@ -3,7 +3,7 @@
 use super::Device;
 use crate::{DataType, Precision, Tensor};
 use fastrpc_idl::matmul::{
-    Blocking, Engine, Epilogue, HMX_TILE_ROWS, Layout, MAX_CHUNK_ROWS, MAX_DEPTH, PACKED_ROWS, QUANTISED_VECTORS,
+    Blocking, Engine, Epilogue, HMX_TILE_ROWS, Layout, MAX_CHUNK_ROWS, MAX_SLOTS, PACKED_ROWS, QUANTISED_VECTORS,
     column_multiple, features, step_columns, stripe_bytes,
 };
 use fastrpc_idl::{Costs, FastDiv, TileFormat, VECTOR_BYTES};
@@ -73,7 +73,7 @@ impl Work {
         let stripes = blocking.stripes(self.epilogue);
         let pieces = match blocking.threads as usize {
             // One thread with one buffer is the last resort, in which nothing overlaps.
-            1 if blocking.depth == 1 => 1,
+            1 if blocking.slots == 1 => 1,
             // A thread holds a single pair of stripes only while it converts that for HMX, so a few pieces serve all.
             threads if engine.is_hmx() && stripes <= 2 => BRIEF_PIECES.min(threads + 1),
             // Each thread holds a piece, and another must be able to come meanwhile.
@@ -169,10 +169,9 @@ impl Work {
         let least = self.least_job(engine);
         let jobs = (least..=self.most_job(threads).max(least)).rev();
         // Where stripes go in pairs, as they also do on HMX, whose `least` is 2, a job has whole pairs or a single stripe.
-        // The blocking's `depth` is the buffers of each thread.
         let shapes = jobs.filter(|&job| !(in_pairs || least == 2) || job == 1 || job % 2 == 0).map(|job| Blocking {
             threads,
-            depth: 2,
+            slots: 2,
             columns: depth.next_multiple_of(column_multiple(data_type)) as u32,
             rows: self.rows_each.next_multiple_of(engine.row_multiple()) as u32,
             prepare_rows: engine.rows_in_vector() as u32,
@@ -218,15 +217,15 @@ impl Work {
         // then the buffering.
         let widths = || halves(depth.div_ceil(depth.div_ceil(MAX_COLUMNS)), multiple);
         let least_job = self.least_job(engine);
-        // A crew is its threads, the buffers of each, the rows of a chunk in the engine's multiples, and the stripes of a job.
+        // A crew is its threads, the slots of each, the rows of a chunk in the engine's multiples, and the stripes of a job.
         let crews = (1..=device.hvx_threads)
             .rev()
             .map(|threads| (threads, 2, FAIR_ROW_MULTIPLES, least_job))
             .chain([(1, 1, 1, 1)]);
-        let mut candidates = crews.flat_map(|(threads, buffers, rows, job)| {
+        let mut candidates = crews.flat_map(|(threads, slots, rows, job)| {
             widths().map(move |columns| Blocking {
                 threads,
-                depth: buffers,
+                slots,
                 columns: columns as u32,
                 rows: rows * row_multiple as u32,
                 prepare_rows,
@@ -261,8 +260,8 @@ impl Work {
             self.layout(engine, blocking).total + 2 * self.least_ring(engine, blocking) <= device.vtcm_vectors()
         };
         best = longer.into_iter().filter(fits).find(leaves_ring).unwrap_or(best);
-        let deeper = (best.depth..MAX_DEPTH as u32).rev().map(move |buffers| Blocking { depth: buffers, ..best });
-        Some((deeper.filter(fits).find(leaves_ring).unwrap_or(best), cycles))
+        let more_slots = (best.slots..MAX_SLOTS as u32).rev().map(move |slots| Blocking { slots, ..best });
+        Some((more_slots.filter(fits).find(leaves_ring).unwrap_or(best), cycles))
     }
 }
 
@@ -270,11 +269,11 @@ impl Work {
 type Priced = (Blocking, f32);
 
 /// The sizes for a product that takes all the depth in one pass and all `rows` in one chunk, as one in a region does. It has
-/// all threads, and the field `depth` gives each two buffers. A job has `job` stripes of results.
+/// all threads, each with two slots. A job has `job` stripes of results.
 fn whole_blocking(device: &Device, engine: Engine, weights: Tensor, rows: usize, job: usize) -> Blocking {
     Blocking {
         threads: device.hvx_threads,
-        depth: 2,
+        slots: 2,
         columns: weights.shape[0].next_multiple_of(column_multiple(weights.data_type)) as u32,
         rows: rows.next_multiple_of(engine.row_multiple()) as u32,
         prepare_rows: PACKED_ROWS as u32,

@@ -170,7 +170,8 @@ pub(crate) struct Step {
     pub ring: Range<usize>,
     /// Its [`flags`].
     pub flags: u32,
-    /// Whether all its threads wait for its first transfers. No weights are then ordered as it starts, which would hold those up.
+    /// Whether all its threads wait for its first transfers. No weights are then requested as it starts, which would
+    /// hold those up.
     pub needs_dma_first: bool,
     /// The part of a region that its time counts for, or `None` for that of the step before.
     pub part: Option<usize>,

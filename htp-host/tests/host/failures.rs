@@ -35,7 +35,7 @@ fn a_panic_names_its_place_and_the_session_lives() {
                 inputs: vec![w.flat(0), x.flat(0)],
                 outputs: vec![y.flat(0)],
             }]);
-            assert_says(outcome, &["MulMat of q8_0[4096, 256, 1, 1]", "panic at ", "orders.rs:"]);
+            assert_says(outcome, &["MulMat of q8_0[4096, 256, 1, 1]", "panic at ", "requests.rs:"]);
             small.check(&case, Engines::Hvx);
         }
     }

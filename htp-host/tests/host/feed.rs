@@ -48,7 +48,7 @@ fn rig(chip: Chip, seed: u64, feed: bool, [vtcm_bytes, threads]: [u32; 2], batch
     Rig::with(config, &options)
 }
 
-/// More products than can be on order at once. Some have too many rows to be fed, and take all of VTCM.
+/// More products than can have requests pending at once. Some have too many rows to be fed, and take all of VTCM.
 fn cases(random: &mut Random) -> Vec<Case> {
     let case = |_| {
         let rows = [1, 1, 1, 1, 2, 5, 40][random.below(7)];
@@ -87,7 +87,7 @@ fn a_chain_of_products_has_the_same_bits_with_the_feed() {
                 let rig = rig(chip, seed, feed, machine, batch_ops);
                 let links = Vec::from_iter(cases.iter().map(|case| Link::new(&rig, case)));
                 let tasks = Vec::from_iter(links.iter().map(Link::task));
-                // Only weights that have been mapped can be ordered early.
+                // Only weights that have been mapped can be requested early.
                 let report = rig.session.run(&tasks).and_then(|_| rig.session.run(&tasks)).unwrap();
                 // In the smaller rooms an op may need all the ring for itself.
                 assert!(fetches_ahead(&report) == feed || (feed && machine[0] < 1 << 20), "{chip}, {machine:?}");

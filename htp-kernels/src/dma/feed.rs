@@ -1,8 +1,8 @@
 //! The feed: the stream that brings every product's weights. It may run ahead of the ops, so that DMA works on through
 //! whatever lies between products.
 //!
-//! The dispatcher places [`Order`]s. They are cut into *pieces*, one for each job of a product, which lie in a circular
-//! part of VTCM and are numbered on through all orders. A thread with a free engine claims the next [`Part`] of a piece
+//! The dispatcher places [`FeedRequest`]s. They are cut into *pieces*, one for each job of a product, which lie in a circular
+//! part of VTCM and are numbered on through all requests. A thread with a free engine claims the next [`Part`] of a piece
 //! and fetches it; see `carrier`. A worker borrows a piece once all of it has arrived, and then gives its room back.
 
 use super::ring::{Side, most_rows};
@@ -17,8 +17,8 @@ use fastrpc_idl::VECTOR_BYTES;
 use fastrpc_idl::matmul::{MAX_SEGMENTS, MAX_TARGETS};
 use fastrpc_idl::trace::Phase;
 
-/// The most orders that may wait. One chunk of a product can place this many.
-const ORDERS: usize = (MAX_SEGMENTS * MAX_TARGETS).next_power_of_two();
+/// The most requests that may wait. One chunk of a product can place this many.
+const REQUESTS: usize = (MAX_SEGMENTS * MAX_TARGETS).next_power_of_two();
 /// The most pieces that may be in VTCM at once.
 const PIECES: usize = 256;
 
@@ -28,7 +28,7 @@ const AHEAD_BYTES: usize = 32 << 10;
 
 /// A request for weights: some lines from one *place* in memory, or as many from each of two.
 #[derive(Clone, Copy)]
-pub struct Order {
+pub struct FeedRequest {
     /// The first line of each place. The second is 0 if there is only one.
     pub addresses: [usize; 2],
     pub lines: usize,
@@ -38,15 +38,15 @@ pub struct Order {
     /// The bytes from one line to the next in a piece.
     pub pitch: usize,
     /// A piece has room for so many lines of each place, one after the other. The last may not be full.
-    pub step: usize,
+    pub piece_lines: usize,
 }
 
-impl Order {
+impl FeedRequest {
     fn places(&self) -> usize {
         if self.addresses[1] == 0 { 1 } else { 2 }
     }
 
-    /// Gives an order for the same bytes. If its lines have no gaps between them, in memory or in VTCM, each vector becomes
+    /// Gives a request for the same bytes. If its lines have no gaps between them, in memory or in VTCM, each vector becomes
     /// a line. A part is whole lines, and can then have any length.
     #[inline(always)]
     fn simplified(self) -> Self {
@@ -56,7 +56,7 @@ impl Order {
         let vectors = self.line_bytes / VECTOR_BYTES;
         Self {
             lines: self.lines * vectors,
-            step: self.step * vectors,
+            piece_lines: self.piece_lines * vectors,
             line_bytes: VECTOR_BYTES,
             stride: VECTOR_BYTES,
             pitch: VECTOR_BYTES,
@@ -120,12 +120,12 @@ struct Piece {
     missing: AtomicUsize,
 }
 
-/// How far the orders have been cut up.
+/// How far the requests have been cut up.
 struct Cursor {
     /// The start and the end of the room.
     room: [usize; 2],
-    /// What is left of the order in hand.
-    order: Order,
+    /// What is left of the request in hand.
+    request: FeedRequest,
     /// The most lines in one of its parts: for a later op, and for the current one.
     most_lines: [usize; 2],
     /// What nobody has claimed of the newest piece, for each of its places.
@@ -137,28 +137,28 @@ struct Cursor {
     head: usize,
 }
 
-/// The orders, and the pieces that they are cut into, as all threads share them.
+/// The requests, and the pieces that they are cut into, as all threads share them.
 ///
 /// The fields that every piece needs come first, where a load's own offset reaches them.
 #[repr(C)]
 pub struct Feed {
     /// Whoever sets `locked` to 1 has the cursor. It is a word, as Hexagon has no atomic bytes.
     locked: AtomicU32,
-    /// Cleared when a claim finds nothing, and set by a new order or new room. Idle threads then only read this.
+    /// Cleared when a claim finds nothing, and set by a new request or new room. Idle threads then only read this.
     may_have_work: AtomicBool,
-    /// Whether an order is being cut up. If none is, new room is no news.
-    has_order: AtomicBool,
+    /// Whether a request is being cut up. If none is, new room is no news.
+    has_request: AtomicBool,
     /// While it `is_held`, no piece from the number `held_from` on is given room.
     is_held: AtomicBool,
     held_from: AtomicU32,
     /// The number of the first piece that is [spread](Pieces::spread) over the engines, and how many are.
     spread: [AtomicU32; 2],
     cursor: UnsafeCell<Cursor>,
-    /// Counts of orders. An entry is the dispatcher's until it is placed, and again once it is taken.
+    /// Counts of requests. An entry is the dispatcher's until it is placed, and again once it is taken.
     placed: AtomicU32,
     taken: AtomicU32,
     pieces: [Piece; PIECES],
-    orders: [UnsafeCell<Order>; ORDERS],
+    requests: [UnsafeCell<FeedRequest>; REQUESTS],
 }
 
 // SAFETY: the cells are shared by the rules on their fields.
@@ -168,7 +168,7 @@ unsafe impl Sync for Feed {}
 unsafe impl Zeroable for Feed {}
 
 impl Feed {
-    /// Locks the cursor, which says how far the orders have been cut into pieces, and runs `change` on it. Gives `None` at
+    /// Locks the cursor, which says how far the requests have been cut into pieces, and runs `change` on it. Gives `None` at
     /// once if another thread has the lock. `change` must not panic, as that would leave it locked.
     #[inline(always)]
     fn try_with_cursor<T>(&self, change: impl FnOnce(&mut Cursor) -> T) -> Option<T> {
@@ -209,31 +209,31 @@ impl Feed {
         })
     }
 
-    pub fn has_room_for(&self, orders: usize) -> bool {
-        self.placed.load(Relaxed).wrapping_sub(self.taken.load(Acquire)) as usize + orders <= ORDERS
+    pub fn has_room_for(&self, requests: usize) -> bool {
+        self.placed.load(Relaxed).wrapping_sub(self.taken.load(Acquire)) as usize + requests <= REQUESTS
     }
 
-    /// Adds an order to the queue, from which the threads that carry the feed take it. It panics if too many wait, or if a
-    /// piece is larger than the ring in VTCM, which has `room_bytes`. A piece has `step` lines from each of the order's one
+    /// Adds a request to the queue, from which the threads that carry the feed take it. It panics if too many wait, or if a
+    /// piece is larger than the ring in VTCM, which has `room_bytes`. A piece has `piece_lines` from each of the request's one
     /// or two addresses.
     ///
     /// # Safety
     /// 1. Only the dispatcher may call this, and only after [`open`](Self::open).
     /// 2. The lines must stay mapped and unchanged until their pieces are used or cancelled.
     #[inline(always)]
-    pub unsafe fn place(&self, order: Order, room_bytes: usize) {
+    pub unsafe fn place(&self, request: FeedRequest, room_bytes: usize) {
         let placed = self.placed.load(Relaxed);
-        let piece_bytes = order.step as u64 * order.pitch as u64 * order.places() as u64;
-        let has_lines = order.lines > 0 && (1..=order.pitch).contains(&order.line_bytes);
-        let fits = order.pitch.is_multiple_of(VECTOR_BYTES) && (1..=room_bytes as u64).contains(&piece_bytes);
+        let piece_bytes = request.piece_lines as u64 * request.pitch as u64 * request.places() as u64;
+        let has_lines = request.lines > 0 && (1..=request.pitch).contains(&request.line_bytes);
+        let fits = request.pitch.is_multiple_of(VECTOR_BYTES) && (1..=room_bytes as u64).contains(&piece_bytes);
         assert!(has_lines && fits && self.has_room_for(1), "the feed cannot take pieces of {piece_bytes} bytes");
-        // SAFETY: there is room, so the entry's last order has been taken. By 1, no other thread writes it.
-        unsafe { *self.orders[placed as usize % ORDERS].get() = order.simplified() };
+        // SAFETY: there is room, so the entry's last request has been taken. By 1, no other thread writes it.
+        unsafe { *self.requests[placed as usize % REQUESTS].get() = request.simplified() };
         self.placed.store(placed.wrapping_add(1), SeqCst);
         self.may_have_work.store(true, SeqCst);
     }
 
-    /// Drops all orders and pieces, and waits for the parts that are on their way, some of which may be this `worker`'s.
+    /// Drops all requests and pieces, and waits for the parts that are on their way, some of which may be this `worker`'s.
     ///
     /// # Safety
     /// 1. Only the dispatcher may call this.
@@ -244,7 +244,7 @@ impl Feed {
 
         // Stop further claims. Lines that nobody has claimed will never come, so they no longer count as missing.
         let (mut oldest, end) = self.with_cursor(|cursor| {
-            cursor.order.lines = 0;
+            cursor.request.lines = 0;
             self.taken.store(self.placed.load(Relaxed), Release);
             let newest = self.piece(cursor.opened.wrapping_sub(1));
             for rest in &mut cursor.unclaimed {
@@ -277,14 +277,14 @@ impl Feed {
     pub(super) fn claim(&self, is_urgent: impl FnOnce(u32) -> bool) -> Option<Part> {
         self.try_with_cursor(|cursor| {
             if cursor.unclaimed[1].lines | cursor.unclaimed[0].lines == 0 {
-                // Cleared before the look, so that an order or room that comes meanwhile is not missed.
+                // Cleared before the look, so that a request or room that comes meanwhile is not missed.
                 self.may_have_work.store(false, SeqCst);
                 self.open_piece(cursor)?;
                 self.may_have_work.store(true, Relaxed);
             }
 
             // A piece has lines from one or two places in memory. Cut the part from the first that has any left.
-            let Order { line_bytes, stride, pitch, .. } = cursor.order;
+            let FeedRequest { line_bytes, stride, pitch, .. } = cursor.request;
             let piece = cursor.opened.wrapping_sub(1);
             let rest = &mut cursor.unclaimed[usize::from(cursor.unclaimed[0].lines == 0)];
             // Pieces that are spread over all engines come in short parts even if they are urgent. `spread` has the number
@@ -317,34 +317,34 @@ impl Feed {
         }
     }
 
-    /// Cuts the next piece from the current order, gives it room in the ring, and leaves its lines in `cursor` to be
+    /// Cuts the next piece from the current request, gives it room in the ring, and leaves its lines in `cursor` to be
     /// claimed. They come from one or two places in memory.
     ///
-    /// Gives `None` if `hold_after` has paused the feed before this piece, if there is no order, or if the ring or the
+    /// Gives `None` if `hold_after` has paused the feed before this piece, if there is no request, or if the ring or the
     /// table of pieces is full.
     #[inline(always)]
     fn open_piece(&self, cursor: &mut Cursor) -> Option<()> {
-        let order = &mut cursor.order;
+        let request = &mut cursor.request;
         // Pieces' numbers wrap, so the sign of their difference says which is later.
         if self.is_held.load(SeqCst) && cursor.opened.wrapping_sub(self.held_from.load(Relaxed)).cast_signed() >= 0 {
             return None;
         }
 
-        // Take up the next order once the last is all cut up.
-        if order.lines == 0 {
+        // Take up the next request once the last is all cut up.
+        if request.lines == 0 {
             let taken = self.taken.load(Relaxed);
-            let has_order = self.placed.load(SeqCst) != taken;
-            self.has_order.store(has_order, SeqCst);
-            if !has_order {
+            let has_request = self.placed.load(SeqCst) != taken;
+            self.has_request.store(has_request, SeqCst);
+            if !has_request {
                 return None;
             }
             // SAFETY: the entry has been placed.
-            *order = unsafe { *self.orders[taken as usize % ORDERS].get() };
+            *request = unsafe { *self.requests[taken as usize % REQUESTS].get() };
             self.taken.store(taken.wrapping_add(1), Release);
-            let most = most_rows(order.line_bytes, [order.stride, order.pitch]);
+            let most = most_rows(request.line_bytes, [request.stride, request.pitch]);
             // These are the most lines in a short part and in an urgent one. The shift stands in for a division by the
             // pitch, and gives up to twice as many lines.
-            cursor.most_lines = [(AHEAD_BYTES >> order.pitch.ilog2()).clamp(1, most), most];
+            cursor.most_lines = [(AHEAD_BYTES >> request.pitch.ilog2()).clamp(1, most), most];
         }
 
         // Pieces come back in any order, but their room is freed oldest first.
@@ -354,8 +354,8 @@ impl Feed {
 
         // The piece goes after the newest, or at the start of the room if it would pass the end.
         let in_ring = cursor.opened.wrapping_sub(cursor.freed) as usize;
-        let place_bytes = order.step * order.pitch;
-        let bytes = place_bytes * order.places();
+        let place_bytes = request.piece_lines * request.pitch;
+        let bytes = place_bytes * request.places();
         let [start, end] = cursor.room;
         let address = if in_ring == 0 || cursor.head + bytes > end { start } else { cursor.head };
         // Pieces lie in order, so the oldest is the first that this one could run into. If it lies beyond the newest,
@@ -366,20 +366,20 @@ impl Feed {
             return None;
         }
 
-        // Set up its entry, and move the order on past its lines.
+        // Set up its entry, and move the request on past its lines.
         let number = cursor.opened;
-        let lines = order.lines.min(order.step);
+        let lines = request.lines.min(request.piece_lines);
         let piece = self.piece(number);
         piece.address.store(address, Relaxed);
         piece.bytes.store(bytes, Relaxed);
-        piece.missing.store(lines * order.places(), Relaxed);
+        piece.missing.store(lines * request.places(), Relaxed);
         piece.state.store(Life::Coming.of(number), Relaxed);
-        for place in 0..order.places() {
-            let from = order.addresses[place];
+        for place in 0..request.places() {
+            let from = request.addresses[place];
             cursor.unclaimed[place] = Unclaimed { from, to: address + place * place_bytes, lines };
-            order.addresses[place] = from.wrapping_add(lines.wrapping_mul(order.stride));
+            request.addresses[place] = from.wrapping_add(lines.wrapping_mul(request.stride));
         }
-        order.lines -= lines;
+        request.lines -= lines;
         cursor.opened = number.wrapping_add(1);
         cursor.head = address + bytes;
         Some(())
@@ -398,7 +398,7 @@ impl<'a> Pieces<'a> {
     /// Stands for `count` pieces, numbered from `first` on.
     ///
     /// # Safety
-    /// 1. They must have been ordered.
+    /// 1. They must have been requested.
     /// 2. They must not be cancelled during `'a`.
     pub unsafe fn new(feed: &'a Feed, first: u32, count: u32) -> Self {
         Self { feed, first, count }
@@ -492,7 +492,7 @@ impl Drop for Loan<'_> {
     #[inline(always)]
     fn drop(&mut self) {
         self.feed.piece(self.number).state.store(Life::Returned.of(self.number), SeqCst);
-        if self.feed.has_order.load(SeqCst) {
+        if self.feed.has_request.load(SeqCst) {
             self.feed.may_have_work.store(true, SeqCst);
         }
     }

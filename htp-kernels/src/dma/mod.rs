@@ -4,14 +4,14 @@
 
 mod carrier;
 mod feed;
-mod orders;
 mod pipeline;
 mod queue;
+mod requests;
 mod ring;
 
 pub use carrier::Carrier;
-pub use feed::{Feed, Loan, Order, Pieces};
-pub use orders::{LookAhead, Orders};
+pub use feed::{Feed, FeedRequest, Loan, Pieces};
 pub use pipeline::{Stage, stream};
 pub use queue::{Lines, Queue, Rows, Transfers};
+pub use requests::{FeedRequests, LookAhead};
 pub use ring::{Direction, Ring};

@@ -3,7 +3,7 @@
 use super::Transfers;
 use crate::hvx::Vector;
 use crate::pool::Worker;
-use fastrpc_idl::matmul::MAX_DEPTH;
+use fastrpc_idl::matmul::MAX_SLOTS;
 use fastrpc_idl::trace::Phase;
 use heapless::Deque;
 
@@ -22,22 +22,22 @@ pub trait Stage {
     fn store(&self, _job: &Self::Job, _transfers: &mut Transfers) {}
 }
 
-/// Takes `jobs` through `stage`, in `depth` slots of `slot_len` vectors at the start of `area`.
+/// Takes `jobs` through `stage`, in so many `slots` of `slot_len` vectors at the start of `area`.
 ///
 /// While one slot is computed on, the others are being stored and refilled. All transfers are done on return.
 pub fn stream<S: Stage>(
     worker: &mut Worker,
     mut area: &mut [Vector],
-    (depth, slot_len): (usize, usize),
+    (slots, slot_len): (usize, usize),
     stage: &mut S,
     mut jobs: impl Iterator<Item = S::Job>,
 ) {
-    assert!((1..=MAX_DEPTH).contains(&depth), "a pipeline cannot have {depth} slots");
+    assert!((1..=MAX_SLOTS).contains(&slots), "a pipeline cannot have {slots} slots");
     let probe = worker.probe;
 
     // Start a fetch into every slot. A *flight* is a slot whose transfers are under way.
-    let mut flights = Deque::<_, MAX_DEPTH>::new();
-    for job in jobs.by_ref().take(depth) {
+    let mut flights = Deque::<_, MAX_SLOTS>::new();
+    for job in jobs.by_ref().take(slots) {
         let slot = area.split_off_mut(..slot_len).expect("the slots fit in their area");
         // SAFETY: the loop below pops every flight. A panic ends all of this thread's work, after which the pool drains the
         // queue.

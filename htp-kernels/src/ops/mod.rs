@@ -11,7 +11,7 @@ mod tiles;
 mod total;
 mod walk;
 
-use crate::dma::{LookAhead, Orders};
+use crate::dma::{FeedRequests, LookAhead};
 use crate::failure::{Failure, failure};
 use crate::hmx;
 use crate::hvx::Vector;
@@ -29,7 +29,7 @@ pub struct Context<'a, 'w> {
     pub cached: &'a mut [Vector],
     pub hmx: Option<hmx::Unit<'a>>,
     /// Where a product gets its weights.
-    pub orders: Orders<'a>,
+    pub feed_requests: FeedRequests<'a>,
     /// The units of the op that are this process's to compute.
     pub units: Range<usize>,
     /// Whether this is the group's second try, in which integer HMX gives all weights 16 bits.
@@ -70,9 +70,9 @@ pub fn run(
     }
 }
 
-/// Orders the weights of a later product.
-pub fn order_early(orders: &mut Orders, words: &[u32], tensors: &[Tensor], units: &Range<usize>) {
-    matmul::order_early(orders, params(words), tensors, units)
+/// Requests the weights of a later product.
+pub fn request_early(feed_requests: &mut FeedRequests, words: &[u32], tensors: &[Tensor], units: &Range<usize>) {
+    matmul::request_early(feed_requests, params(words), tensors, units)
 }
 
 fn params<P: Pod>(words: &[u32]) -> &P {

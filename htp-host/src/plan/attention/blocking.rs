@@ -148,7 +148,7 @@ impl Work<'_> {
     }
 
     /// Completes a `cut` of attention to fit `room` vectors of VTCM. It spends them on threads, then on a `window` of sweeps
-    /// that are under way at once, then on the `depth` of each thread's pipeline. It gives `None` if not even one thread
+    /// that are under way at once, then on the `slots` of each thread's pipeline. It gives `None` if not even one thread
     /// fits.
     fn fit(&self, cut: Params, layout: &Layout, room: usize) -> Option<Params> {
         let fits = |params: &Params| layout.total(params) <= room;
@@ -164,7 +164,7 @@ impl Work<'_> {
             // again for the loads to be ahead.
             let enough = (1 + (2 * threads).div_ceil(cut.units)).min(visits).min(MAX_WORKERS as u32);
             // The least is two slots for each thread, and one sweep at a time.
-            Params { threads, resident: if shares_blocks { enough } else { threads }, depth: 2, window: 1, ..cut }
+            Params { threads, resident: if shares_blocks { enough } else { threads }, slots: 2, window: 1, ..cut }
         };
         let least = (1..=self.device.hvx_threads.min(turns)).rev().map(with_threads).find(fits)?;
 
@@ -174,8 +174,8 @@ impl Work<'_> {
         let params = windows.filter(|params| params.states() <= MAX_STATES).find(fits)?;
 
         // A third slot has the next keys on their way while these values wait.
-        let deeper = Params { depth: 3, ..params };
-        Some(if fits(&deeper) { deeper } else { params })
+        let with_third = Params { slots: 3, ..params };
+        Some(if fits(&with_third) { with_third } else { params })
     }
 }
 

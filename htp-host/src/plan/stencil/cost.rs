@@ -15,13 +15,13 @@ mod packets {
     pub const TILE: f32 = 500.0;
     /// Queueing one transfer.
     pub const TRANSFER: f32 = 50.0;
-    /// Starting a block.
-    pub const BLOCK: f32 = 150.0;
+    /// Starting a pixel vector.
+    pub const PIXEL_VECTOR: f32 = 150.0;
     /// Starting one of its taps.
     pub const TAP: f32 = 70.0;
     /// One gather of 32 words.
     pub const GATHER: f32 = 12.0;
-    /// Handing a block to HMX, and getting it back.
+    /// Handing a pixel vector to HMX, and getting it back.
     pub const HAND_OVER: f32 = 300.0;
     /// Readying a term for HMX, and finishing a row of its sums.
     pub const HMX_TERM: f32 = 2.0;
@@ -55,7 +55,7 @@ pub(super) fn cycles(device: &Device, kind: Kind, params: &Params, layout: &Layo
     let input_passes = passes(0);
     let output_passes = passes(1);
 
-    // One tile, whose pixels go in blocks of 32. A dense kernel first looks through its *field*, the input that the tile
+    // One tile, whose pixels go in vectors of 32. A dense kernel first looks through its *field*, the input that the tile
     // sees, for the greatest value and any that is not finite.
     let Transfers { moving, queueing } = tile_transfers(device, params, input_passes);
     let survey = if kind.is_dense() { layout.field as f32 + layout.plane as f32 * packets::TAP } else { 0.0 };
@@ -63,16 +63,15 @@ pub(super) fn cycles(device: &Device, kind: Kind, params: &Params, layout: &Layo
         Kind::DenseHmx => (params.slice[1] as usize).div_ceil(HMX_TILE_ROWS) * layout.terms / HMX_TILE_ROWS,
         _ => 0,
     };
-    let multiplying = (layout.blocks * hmx_tiles) as f32 * costs.hmx_tile;
-    let blocks = layout.blocks as f32 * block_packets(kind, params, layout);
-    let computing = (packets::TILE + queueing + survey + blocks) * costs.packet + multiplying;
+    let multiplying = (layout.pixel_vectors * hmx_tiles) as f32 * costs.hmx_tile;
+    let pixels = layout.pixel_vectors as f32 * pixel_vector_packets(kind, params, layout);
+    let computing = (packets::TILE + queueing + survey + pixels) * costs.packet + multiplying;
 
     // One pass. The threads work side by side, but share DMA and HMX. With a single slot, a thread waits for its transfers.
     let all_tiles = params.radices.iter().map(|radix| radix.get() as usize).product::<usize>() * images;
     let tiles = all_tiles.div_ceil(device.npus as usize);
     let threads = params.threads as usize;
-    // `depth` is the slots of each thread.
-    let each_turn = if params.depth == 1 { computing + moving } else { computing };
+    let each_turn = if params.slots == 1 { computing + moving } else { computing };
     let busiest = (tiles.div_ceil(threads) as f32 * each_turn).max(tiles as f32 * moving.max(multiplying));
     // Nothing hides each thread's first tile. With more rounds than one, the threads also end about half a tile apart.
     let ragged_end = if tiles > threads { computing / 2.0 } else { 0.0 };
@@ -112,9 +111,9 @@ fn tile_transfers(device: &Device, params: &Params, input_passes: f32) -> Transf
     }
 }
 
-/// A thread's packets for one block of 32 pixels of a tile. A *term* is one tap of one input channel, and a *row* is an
+/// A thread's packets for one vector of 32 pixels of a tile. A *term* is one tap of one input channel, and a *row* is an
 /// output channel.
-fn block_packets(kind: Kind, params: &Params, layout: &Layout) -> f32 {
+fn pixel_vector_packets(kind: Kind, params: &Params, layout: &Layout) -> f32 {
     let [inputs, outputs] = params.slice.map(|channels| channels as usize);
     let terms = (inputs * layout.taps) as f32;
     let rows = outputs as f32;
@@ -128,7 +127,7 @@ fn block_packets(kind: Kind, params: &Params, layout: &Layout) -> f32 {
         _ => packets::SEPARATE_TERM * terms,
     };
     // `gathers` is 1 if each term is a gather, and else 0.
-    packets::BLOCK + taps + params.gathers as f32 * packets::GATHER * terms + arithmetic
+    packets::PIXEL_VECTOR + taps + params.gathers as f32 * packets::GATHER * terms + arithmetic
 }
 
 /// The cycles to load one pass's part of a dense convolution's weights, which are its kernel. They have a row for each output

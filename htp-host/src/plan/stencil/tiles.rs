@@ -33,9 +33,8 @@ pub(super) fn cheapest(device: &Device, kind: Kind, base: &Params, images: usize
             let apart = if kind.is_dense() { 1 } else { base.channels[0].div_ceil(slice[0]) };
             let mut params = Params { kind: kind as u32, slice, ..tiled };
             params.radices[3] = FastDiv::new(apart);
-            // `depth` is the buffers of each thread.
-            for depth in [2, 1] {
-                params.depth = depth;
+            for slots in [2, 1] {
+                params.slots = slots;
                 let layout = Layout::new(kind, &params);
                 // As many threads as fit beside what they share.
                 let room = device.vtcm_vectors().saturating_sub(layout.total(0));
@@ -101,18 +100,18 @@ struct Lanes {
 }
 
 /// The ways to lay out a tile of so many columns and lines of results in the lanes of vectors, with its *field*, the input
-/// that it sees. A pitch is the lanes from one line to the next, and a *block* is the 32 results in one vector.
+/// that it sees. A pitch is the lanes from one line to the next, and a *pixel vector* has 32 results.
 ///
-/// Gathers serve any. The quicker shifted loads need the neighbours in a block to be neighbours in the field.
+/// Gathers serve any. The quicker shifted loads need the neighbours in a pixel vector to be neighbours in the field.
 fn ways_to_lay_out([across, down, _]: &[Axis; 3], columns: u32, lines: u32) -> Vec<Lanes> {
     let width = extent(across, columns);
     let mut ways = vec![Lanes { tile_pitch: columns, field_pitch: width, gathers: true }];
-    // Each line starts a block, so that no block has two lines.
+    // Each line starts a pixel vector, so that none has two lines.
     if across.stride == 1 || columns == 1 && lines == 1 {
         let tile_pitch = if lines == 1 { columns } else { columns.next_multiple_of(LANES) };
         ways.push(Lanes { tile_pitch, field_pitch: width, gathers: false });
     }
-    // The tile and the field have one pitch, so that a block can run on from line to line in both.
+    // The tile and the field have one pitch, so that a pixel vector can run on from line to line in both.
     if across.stride == 1 && down.stride == 1 && lines > 1 {
         let pitch = columns.max(width);
         ways.push(Lanes { tile_pitch: pitch, field_pitch: pitch, gathers: false });

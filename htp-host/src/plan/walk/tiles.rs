@@ -219,7 +219,7 @@ impl Walker {
             kernel: self.kernel as u32,
             args: self.args,
             threads: threads.min(units) as u32,
-            depth: slots,
+            slots,
             descends: descends.into(),
             hmx: self.hmx.into(),
             slot: slot.try_into().unwrap_or(u32::MAX),

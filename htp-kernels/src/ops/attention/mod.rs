@@ -111,7 +111,7 @@ pub fn run(context: &mut Context, params: &Params, tensors: &[Tensor]) -> Result
         let jobs = Jobs::new(&op, sweeps.clone(), worker.probe.track);
         let mut thread =
             Thread { op: &op, private, outliers: Cells::default(), rows: Rows::default(), failed: worker.failed };
-        stream(worker, area, (params.depth as usize, layout.slot.iter().sum()), &mut thread, jobs);
+        stream(worker, area, (params.slots as usize, layout.slot.iter().sum()), &mut thread, jobs);
     })?;
     context.hmx_ops += params.hmx;
     Ok(())

@@ -2,7 +2,7 @@
 
 use super::Pass;
 use super::chunk::{Chunk, Segment};
-use crate::dma::{Loan, Order, Orders, Pieces, Rows, Transfers};
+use crate::dma::{FeedRequest, FeedRequests, Loan, Pieces, Rows, Transfers};
 use crate::hvx::zero_from;
 use crate::ops::convert;
 use crate::pool::Worker;
@@ -26,11 +26,11 @@ impl Pass<'_> {
     }
 }
 
-/// Orders from the feed a piece for each job of one matrix, which has these indices along dimensions 2 and 3. Each of the
-/// product's targets, a tensor of weights with its result, gets an order. A line is a stripe of tiles, or one row of
+/// Requests from the feed a piece for each job of one matrix, which has these indices along dimensions 2 and 3. Each of the
+/// product's targets, a tensor of weights with its result, gets a request. A line is a stripe of tiles, or one row of
 /// floats.
 #[inline(never)]
-pub fn order(orders: &mut Orders, pass: &Pass, [inner, outer]: [usize; 2]) {
+pub fn request_weights(feed_requests: &mut FeedRequests, pass: &Pass, [inner, outer]: [usize; 2]) {
     let lines_in_stripe = pass.lines_in_stripe();
     for (target, stripes, jobs) in pass.share.parts() {
         let [weights, _] = &pass.targets[target];
@@ -40,15 +40,15 @@ pub fn order(orders: &mut Orders, pass: &Pass, [inner, outer]: [usize; 2]) {
         let first = stripes.start * lines_in_stripe;
         let end = if pass.tiles.is_some() { stripes.end } else { weights.shape[1].min(stripes.end * STRIPE_ROWS) };
         let offset = |weights: &Tensor| weights.row([first, inner, outer]) + pass.skipped_bytes;
-        let order = Order {
+        let request = FeedRequest {
             addresses: [offset(weights), up.map_or(0, offset)],
             lines: end - first,
             line_bytes: pass.fetched_bytes,
             stride: weights.strides[0],
             pitch: pass.line_pitch() * VECTOR_BYTES,
-            step: pass.share.job * lines_in_stripe,
+            piece_lines: pass.share.job * lines_in_stripe,
         };
-        orders.place(weights, up, order, jobs);
+        feed_requests.place(weights, up, request, jobs);
     }
 }
 

@@ -18,7 +18,7 @@ mod skipped;
 mod vector;
 
 use super::Context;
-use crate::dma::{LookAhead, Orders, Pieces, stream};
+use crate::dma::{FeedRequests, LookAhead, Pieces, stream};
 use crate::failure::Failure;
 use crate::hmx::{self, HmxQueue, Packing};
 use crate::hvx::{Loops, Vector};
@@ -142,17 +142,17 @@ impl<'a> Product<'a> {
     }
 }
 
-/// Orders the weights of a product that has one pass, one chunk and one matrix. So the pass starts at column 0, and the
+/// Requests the weights of a product that has one pass, one chunk and one matrix. So the pass starts at column 0, and the
 /// matrix's indices are 0. `stripes` are this process's share.
-pub fn order_early(orders: &mut Orders, params: &Params, tensors: &[Tensor], stripes: &Range<usize>) {
+pub fn request_early(feed_requests: &mut FeedRequests, params: &Params, tensors: &[Tensor], stripes: &Range<usize>) {
     let operands = Operands::new(params, tensors);
     let pass = Pass::new(params, &operands, 0, stripes);
     assert!(pass.tiles.is_some(), "only tiles can be ordered early");
-    orders.begin();
-    jobs::order(orders, &pass, [0, 0]);
+    feed_requests.begin();
+    jobs::request_weights(feed_requests, &pass, [0, 0]);
 }
 
-/// Computes this process's share of a product, pass by pass and chunk by chunk. `ahead` orders later ops' weights
+/// Computes this process's share of a product, pass by pass and chunk by chunk. `ahead` requests later ops' weights
 /// meanwhile.
 ///
 /// If HMX's arithmetic will not do, that is no failure: it sets `context.shortfall`.
@@ -241,11 +241,11 @@ impl<'a> Pass<'a> {
         if context.shortfall.is_some() || chunk.segments.is_empty() {
             return Ok(());
         }
-        let Context { workers, vtcm, cached, orders, .. } = context;
-        // An earlier op may have ordered the weights already.
-        if !orders.is_ordered() {
-            orders.begin();
-            chunk.segments.iter().for_each(|segment| jobs::order(orders, self, segment.matrix));
+        let Context { workers, vtcm, cached, feed_requests, .. } = context;
+        // An earlier op may have requested the weights already.
+        if !feed_requests.is_requested() {
+            feed_requests.begin();
+            chunk.segments.iter().for_each(|segment| jobs::request_weights(feed_requests, self, segment.matrix));
         }
 
         let layout = &self.layout;
@@ -284,7 +284,7 @@ impl<'a> Pass<'a> {
         });
         let serve = hmx.map(|hmx| move |probe: Probe, duties: &mut Duties| hmx.hmx_queue.serve(probe, duties));
         let assistant = serve.as_ref().map(|serve| serve as &Assistant);
-        orders.with_pieces(ahead, |pieces, ahead| {
+        feed_requests.with_pieces(ahead, |pieces, ahead| {
             // Until the rows are packed, HMX can use only each thread's first piece. So the feed pauses after those, and
             // leaves DMA to the rows.
             if packing.is_some() && self.fetches_rows() {
@@ -326,7 +326,7 @@ impl<'a> Pass<'a> {
             return matrix::multiply((self, chunk), (staging, pieces), hmx, jobs, worker, [private, slots]);
         }
         let prepared = staging.fill(worker, |worker, to| prepare::run(self, chunk, None, worker, slots, to));
-        let pipeline = (self.blocking.depth as usize, self.layout.slot);
+        let pipeline = (self.blocking.slots as usize, self.layout.slot);
         stream(worker, slots, pipeline, &mut vector::Multiply { pass: self, chunk, prepared, pieces }, jobs);
     }
 }

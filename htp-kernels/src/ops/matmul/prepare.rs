@@ -78,8 +78,8 @@ pub fn run(
     if is_there {
         prepare.between_jobs(worker);
     }
-    let depth = if is_there { 1 } else { pass.blocking.depth as usize };
-    stream(worker, slots, (depth, pass.layout.slot), &mut prepare, jobs);
+    let slot_count = if is_there { 1 } else { pass.blocking.slots as usize };
+    stream(worker, slots, (slot_count, pass.layout.slot), &mut prepare, jobs);
 }
 
 /// Deals a chunk's rows out to the threads: as they claim them if HMX follows the packing, and otherwise in turn.

@@ -1,10 +1,10 @@
-//! Dense convolutions. The taps of a block become its *patches*: a matrix with a row for each term and a lane for each pixel, which the
-//! kernel multiplies.
+//! Dense convolutions. The taps of a pixel vector become its *patches*: a matrix with a row for each term and a lane for each
+//! pixel, which the kernel multiplies.
 //!
 //! Neither engine meets a value that is not finite. Such values become zeros, and the results that they would reach are *spoilt*: NaN.
 
 use super::kernel::WEIGHT_TOP;
-use super::taps::{Block, Tap, places};
+use super::taps::{PixelVector, Tap, places};
 use super::{Pass, Slot, Tile};
 use crate::hmx::{HmxQueue, Operands, SHRINKAGE_BITS, Scale};
 use crate::hvx::{ALL_LANES, V, Vector, fence, strided, strided_mut, unroll, zero_from, zip_shifted};
@@ -21,9 +21,9 @@ type I = V<i32>;
 const FIELD_TOP: i32 = 15 + SHRINKAGE_BITS as i32 - MAX_HMX_TERMS.ilog2() as i32 - WEIGHT_TOP;
 const INFINITY: i32 = f32::INFINITY.to_bits() as i32;
 
-/// Computes a tile of a dense convolution from its *field*, the part of the input that it sees. It goes by *blocks* of
-/// 32 pixels, one to a lane. What each tap of the window sees of a block makes its *patches*, which the kernel
-/// multiplies, on HMX or else on HVX. The results have a row of blocks for each output channel.
+/// Computes a tile of a dense convolution from its *field*, the part of the input that it sees. It goes by vectors of
+/// 32 pixels, one to a lane. What each tap of the window sees of a pixel vector makes its *patches*, which the kernel
+/// multiplies, on HMX or else on HVX. The results have a row of pixel vectors for each output channel.
 ///
 /// `kernel` is the pass's part of the weights, followed by a factor for each row, which undoes its scaling and is
 /// negative if the row is not finite. `private` is the thread's room to work in.
@@ -39,7 +39,7 @@ pub(super) fn compute(pass: &Pass, tile: &Tile, slot: Slot, private: &mut [Vecto
     // HMX's patches take the channels in pairs, so an odd count gets one more, of zeros.
     zero_from(&mut field[MARGINS[0]..][inputs * layout.channel..inputs.next_multiple_of(2) * layout.channel], 0);
 
-    // A pixel is *spoilt* if its window has a value that is not finite. Each block has a vector here, with all bits set
+    // A pixel is *spoilt* if its window has a value that is not finite. Each pixel vector has a mask here, with all bits set
     // in the lanes of such pixels. ORing that in makes a result NaN.
     zero_from(spoilt, 0);
     let mut largest = measure(pass, tile, field);
@@ -49,21 +49,21 @@ pub(super) fn compute(pass: &Pass, tile: &Tile, slot: Slot, private: &mut [Vecto
     }
     let scaling = Scaling::new(largest, FIELD_TOP);
 
-    for number in 0..tile.blocks(pass) {
-        let block = Block::new(pass, tile, field, number);
+    for number in 0..tile.pixel_vectors(pass) {
+        let pixels = PixelVector::new(pass, tile, field, number);
         let results = &mut results[number..];
         match pass.hmx_queue {
             Some(hmx_queue) => {
-                pack_patches(pass, &block, &scaling.down, gathered, patches);
+                pack_patches(pass, &pixels, &scaling.down, gathered, patches);
                 multiply_on_hmx(pass, hmx_queue, probe, [kernel, patches], sums);
-                widen(sums, factors, &[scaling.up, spoilt[number].cast()], results, [layout.blocks, outputs]);
+                widen(sums, factors, &[scaling.up, spoilt[number].cast()], results, [layout.pixel_vectors, outputs]);
             }
             None => {
-                copy_patches(pass, &block, gathered, patches);
+                copy_patches(pass, &pixels, gathered, patches);
                 for first in (0..outputs.div_ceil(KERNEL_ROWS)).map(|group| group * KERNEL_ROWS) {
                     let sums = multiply_on_hvx(&kernel[first * layout.terms / 32..], patches, inputs * layout.taps);
                     for (row, sum) in (first..).zip(sums) {
-                        results[row * layout.blocks] =
+                        results[row * layout.pixel_vectors] =
                             (sum.cast() | spoilt_by(factors[row]) | spoilt[number].cast()).cast();
                     }
                 }
@@ -72,7 +72,7 @@ pub(super) fn compute(pass: &Pass, tile: &Tile, slot: Slot, private: &mut [Vecto
     }
     // The extras are the results of the passes before.
     if pass.adds() {
-        for (result, earlier) in results[..outputs * layout.blocks].iter_mut().zip(extras) {
+        for (result, earlier) in results[..outputs * layout.pixel_vectors].iter_mut().zip(extras) {
             *result = math::sum(result.cast(), earlier.cast()).cast();
             fence();
         }
@@ -108,16 +108,16 @@ fn measure(pass: &Pass, tile: &Tile, field: &[Vector]) -> I {
 }
 
 /// Finds the pixels of a tile whose window has a value that is not finite, and then zeroes those values in the input,
-/// `field`. `spoilt` has a vector for each block of 32 pixels, and gets all bits set in those pixels' lanes. `gathered`
+/// `field`. `spoilt` has a mask for each vector of 32 pixels, and gets all bits set in those pixels' lanes. `gathered`
 /// is room for what one tap of the window sees.
 #[cold]
 fn set_aside(pass: &Pass, tile: &Tile, field: &mut [Vector], gathered: &mut [Vector], spoilt: &mut [Vector]) {
     let channels = tile.channels[0].len();
     let ones_if_not_finite = |x: F| x.magnitude().below(int(INFINITY)).choose(I::zero(), int(-1));
-    for number in 0..tile.blocks(pass) {
-        let block = Block::new(pass, tile, field, number);
+    for number in 0..tile.pixel_vectors(pass) {
+        let pixels = PixelVector::new(pass, tile, field, number);
         for index in 0..pass.layout.taps {
-            let Tap { values, inside } = block.tap(index, [0, 1, channels], gathered);
+            let Tap { values, inside } = pixels.tap(index, [0, 1, channels], gathered);
             // With a pitch of 0, all channels go into the one vector.
             zip_shifted::<1>([values; 2], (&mut spoilt[number..], 0), channels, |[x, _, marks]| {
                 (marks.cast() | (ones_if_not_finite(x) & inside)).cast()
@@ -127,11 +127,11 @@ fn set_aside(pass: &Pass, tile: &Tile, field: &mut [Vector], gathered: &mut [Vec
     field.iter_mut().for_each(|x| *x = Vector::zero().blend(*x, ones_if_not_finite(x.cast())));
 }
 
-/// Packs what a block of 32 pixels sees into `patches`, as HMX's weights in fp16, times `down`, with zeros up to a
+/// Packs what a vector of 32 pixels sees into `patches`, as HMX's weights in fp16, times `down`, with zeros up to a
 /// whole tile. They have a row for each *term* of the sum, which is one tap of the window in one input channel. Two
 /// terms share a vector, so the pattern of taps repeats with every two channels. `gathered` is room for two taps.
 #[inline(never)]
-fn pack_patches(pass: &Pass, block: &Block, &down: &F, gathered: &mut [Vector], patches: &mut [Vector]) {
+fn pack_patches(pass: &Pass, pixels: &PixelVector, &down: &F, gathered: &mut [Vector], patches: &mut [Vector]) {
     let taps = pass.layout.taps;
     let pairs = pass.channels[0].len().div_ceil(2);
     let (first_room, second_room) = gathered.split_at_mut(gathered.len() / 2);
@@ -141,7 +141,7 @@ fn pack_patches(pass: &Pass, block: &Block, &down: &F, gathered: &mut [Vector], 
     for vector in 0..taps {
         let [even, odd] = [2 * vector, 2 * vector + 1].map(tap_and_channel);
         let taps_of_pair =
-            [block.tap(even.0, [even.1, 2, pairs], first_room), block.tap(odd.0, [odd.1, 2, pairs], second_room)];
+            [pixels.tap(even.0, [even.1, 2, pairs], first_room), pixels.tap(odd.0, [odd.1, 2, pairs], second_room)];
         pack_taps(&taps_of_pair, &down, (&mut patches[vector..], taps), pairs);
     }
     zero_from(&mut patches[pairs * taps..(pairs * taps).next_multiple_of(TILE)], 0);
@@ -158,7 +158,7 @@ fn pack_taps([even, odd]: &[Tap; 2], &down: &F, to: (&mut [Vector], usize), coun
     });
 }
 
-/// Multiplies the convolution's kernel by the `patches` of one block of 32 pixels, which have a row for each tap of
+/// Multiplies the convolution's kernel by the `patches` of one vector of 32 pixels, which have a row for each tap of
 /// each input channel. The kernel's rows are HMX's activations, and the patches are its one stripe of weights. `sums`
 /// gets a tile for each 32 output channels, *shrunk* by a power of two to fit fp16.
 #[inline(never)]
@@ -182,7 +182,7 @@ fn multiply_on_hmx(
     hmx_queue.multiply(probe, operands, sums, &mut || {});
 }
 
-/// Turns HMX's `sums` for a block of 32 pixels into fp32 `results`, for so many output channels, the `rows`, which are
+/// Turns HMX's `sums` for a vector of 32 pixels into fp32 `results`, for so many output channels, the `rows`, which are
 /// `pitch` apart. It goes on to a multiple of four rows.
 ///
 /// Each row's factor undoes the scaling of its weights, and `up` that of the input. A result becomes NaN if its pixel
@@ -211,14 +211,14 @@ fn widen(
     }
 }
 
-/// Copies what a block of 32 pixels sees into `patches`, in fp32: a vector for each tap of the window, for one input
+/// Copies what a vector of 32 pixels sees into `patches`, in fp32: a vector for each tap of the window, for one input
 /// channel after another, with zeros outside the image. Vectors of zeros make their count a multiple of eight.
 /// `gathered` is room for one tap.
 #[inline(never)]
-fn copy_patches(pass: &Pass, block: &Block, gathered: &mut [Vector], patches: &mut [Vector]) {
+fn copy_patches(pass: &Pass, pixels: &PixelVector, gathered: &mut [Vector], patches: &mut [Vector]) {
     let (taps, channels) = (pass.layout.taps, pass.channels[0].len());
     for index in 0..taps {
-        let Tap { values, inside } = block.tap(index, [0, 1, channels], gathered);
+        let Tap { values, inside } = pixels.tap(index, [0, 1, channels], gathered);
         zip_shifted::<4>([values; 2], (&mut patches[index..], taps), channels, |[x, ..]| x.cast() & inside.cast());
     }
     zero_from(&mut patches[channels * taps..(channels * taps).next_multiple_of(8)], 0);

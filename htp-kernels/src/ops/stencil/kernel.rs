@@ -30,7 +30,7 @@ pub(super) fn load(pass: &Pass, worker: &mut Worker, area: &mut [Vector], shared
     let data_type = DataType::from_id(pass.params.kernel_type).expect("the kernel's type is known");
     let rows = pass.channels[1].len().next_multiple_of(if pass.kind == Kind::DenseHmx { ROWS } else { KERNEL_ROWS });
     let own = steps(KERNEL_ROWS * worker.probe.track..rows, KERNEL_ROWS * pass.params.threads as usize);
-    let slots = (pass.params.depth as usize, Layout::kernel_slot(pass.layout.terms));
+    let slots = (pass.params.slots as usize, Layout::kernel_slot(pass.layout.terms));
     stream(worker, area, slots, &mut Loader { pass, data_type, shared }, own.map(|rows| rows.start));
 }
 

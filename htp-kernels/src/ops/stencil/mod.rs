@@ -71,7 +71,7 @@ pub fn run(
                     false => staging.skip(worker),
                 };
                 let (private, slots) =
-                    area.split_at_mut(layout.patches + layout.sums + layout.gathered + layout.blocks);
+                    area.split_at_mut(layout.patches + layout.sums + layout.gathered + layout.pixel_vectors);
                 // A probe's track is its thread's number, so this has every `threads`th tile from the thread's own
                 // first.
                 let own_units = steps(units.start + worker.probe.track..units.end, threads);
@@ -79,7 +79,7 @@ pub fn run(
                 stream(
                     worker,
                     slots,
-                    (params.depth as usize, layout.slot),
+                    (params.slots as usize, layout.slot),
                     &mut Stencil { pass, kernel, private },
                     tiles,
                 );

@@ -1,6 +1,6 @@
 //! Stencils in which each channel keeps to itself: depthwise convolutions and pooling.
 
-use super::taps::{Block, Tap};
+use super::taps::{PixelVector, Tap};
 use super::{Pass, Slot, Tile};
 use crate::CHIP;
 use crate::hvx::{Shifted, V, Vector, fence, strided_mut, zip_shifted};
@@ -11,22 +11,22 @@ use fastrpc_idl::stencil::Kind;
 const WAYS: usize = if CHIP.extended_qfloat { 4 } else { 2 };
 
 /// Computes a tile of a depthwise convolution or a pooling from its `field`, the part of the input that it sees. It
-/// goes by *blocks* of 32 pixels, one to a lane, and in each through the taps of the window. The results have a row of
-/// blocks for each channel. `extras` has a depthwise kernel's rows, and `gathered` is room for what one tap sees.
+/// goes by vectors of 32 pixels, one to a lane, and in each through the taps of the window. The results have a row of
+/// pixel vectors for each channel. `extras` has a depthwise kernel's rows, and `gathered` is room for what one tap sees.
 #[inline(never)]
 pub(super) fn compute(pass: &Pass, tile: &Tile, Slot { field, results, extras }: Slot, gathered: &mut [Vector]) {
     let (layout, channels) = (pass.layout, tile.channels[0].len());
     let start = float(if pass.kind == Kind::Max { f32::MIN } else { 0.0 });
-    for number in 0..tile.blocks(pass) {
-        let block = Block::new(pass, tile, field, number);
+    for number in 0..tile.pixel_vectors(pass) {
+        let pixels = PixelVector::new(pass, tile, field, number);
         let results = &mut results[number..];
-        strided_mut(results, layout.blocks, channels).for_each(|result| *result = start.cast());
+        strided_mut(results, layout.pixel_vectors, channels).for_each(|result| *result = start.cast());
         let mut counts = V::<i32>::zero();
         for index in 0..layout.taps {
-            let tap = block.tap(index, [0, 1, channels], gathered);
+            let tap = pixels.tap(index, [0, 1, channels], gathered);
             // `inside` is −1 where the tap sees the image, so this counts such taps for each pixel.
             counts = counts - tap.inside;
-            let results = (&mut *results, layout.blocks);
+            let results = (&mut *results, layout.pixel_vectors);
             match pass.kind {
                 Kind::Max => keep_greatest(&tap, results, channels),
                 Kind::Depthwise => {
@@ -43,14 +43,14 @@ pub(super) fn compute(pass: &Pass, tile: &Tile, Slot { field, results, extras }:
             _ => continue,
         };
         let share = math::reciprocal(counts.to_f32());
-        for sum in strided_mut(results, layout.blocks, channels) {
+        for sum in strided_mut(results, layout.pixel_vectors, channels) {
             *sum = math::product(sum.cast(), share).cast();
             fence();
         }
     }
 }
 
-/// For each channel, raises a block's results to what one tap sees inside the image. A NaN counts as the greatest.
+/// For each channel, raises a pixel vector's results to what one tap sees inside the image. A NaN counts as the greatest.
 /// `results` comes with its pitch.
 #[inline(never)]
 fn keep_greatest(&Tap { values, inside }: &Tap, results: (&mut [Vector], usize), channels: usize) {
@@ -59,7 +59,7 @@ fn keep_greatest(&Tap { values, inside }: &Tap, results: (&mut [Vector], usize),
     });
 }
 
-/// For each channel, adds what one tap sees inside the image to a block's results, which come with their pitch.
+/// For each channel, adds what one tap sees inside the image to a pixel vector's results, which come with their pitch.
 #[inline(never)]
 fn add(&Tap { values, inside }: &Tap, results: (&mut [Vector], usize), channels: usize) {
     zip_shifted::<WAYS>([values; 2], results, channels, |[x, _, sum]| math::sum(x & inside.cast(), sum).cast());

@@ -1,4 +1,4 @@
-//! Finds what each tap of the window sees, for the 32 pixels of a block.
+//! Finds what each tap of the window sees, for the 32 pixels of a vector.
 
 use super::{Pass, Tile};
 use crate::hvx::{Shifted, V, Vector, gather};
@@ -19,7 +19,7 @@ pub(super) fn places(vector: usize, pitch: &FastDiv) -> ([I; 2], [usize; 2]) {
     ([columns, further + int(line as i32)], [column as usize, line as usize])
 }
 
-pub(super) struct Block<'a> {
+pub(super) struct PixelVector<'a> {
     pass: &'a Pass<'a>,
     tile: &'a Tile,
     field: &'a [Vector],
@@ -37,8 +37,8 @@ pub(super) struct Tap<'a> {
     pub inside: I,
 }
 
-impl<'a> Block<'a> {
-    /// Finds where the window of each pixel starts, for the tile's block of 32 pixels with that `number`. `starts` has
+impl<'a> PixelVector<'a> {
+    /// Finds where the window of each pixel starts, for the tile's vector of 32 pixels with that `number`. `starts` has
     /// those places in the image. `offsets` has them as lanes into the `field`, the part of the input that is in VTCM,
     /// which begins at the tile's `corner`. In each pair here, the column comes first and then the line.
     #[inline(never)]
@@ -66,7 +66,7 @@ impl<'a> Block<'a> {
         }
     }
 
-    /// Gives what one tap of the window sees for the block's 32 pixels, in `count` of the tile's channels, every
+    /// Gives what one tap of the window sees for these 32 pixels, in `count` of the tile's channels, every
     /// `step`th from `first` on. It also marks the lanes for which that is inside the image. If the pixels' inputs are
     /// neighbours, the values are unaligned loads from the field. Otherwise they are gathered into `gathered`.
     ///

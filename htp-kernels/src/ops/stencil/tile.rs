@@ -71,8 +71,8 @@ impl Tile {
         Self { first: first.map(|index| index as usize), size, corner, image: rest as usize, channels }
     }
 
-    /// The number of vectors, or *blocks* of 32 lanes, that the tile's pixels take in one channel.
-    pub fn blocks(&self, pass: &Pass) -> usize {
+    /// The number of vectors that the tile's pixels take in one channel.
+    pub fn pixel_vectors(&self, pass: &Pass) -> usize {
         ((self.size[1] - 1) * pass.params.tile_pitch.get() as usize + self.size[0]).div_ceil(32)
     }
 
@@ -136,7 +136,7 @@ impl Tile {
             size: self.size,
             channels: &self.channels[1],
             at,
-            channel_pitch: pass.layout.blocks,
+            channel_pitch: pass.layout.pixel_vectors,
             line_pitch: pass.params.tile_pitch.get() as usize,
         }
     }

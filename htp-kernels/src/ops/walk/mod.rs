@@ -104,7 +104,7 @@ pub fn run(context: &mut Context, walk: &Walk, tensors: &[Tensor]) -> Result<(),
     let words = (walk.index.access != Access::Absent as u32)
         .then(|| context.workers.probe().span(Phase::Flush, 0, || tensors[walk.index.tensor as usize].words()));
     let threads = walk.threads as usize;
-    let slots = (walk.depth as usize, walk.slot as usize);
+    let slots = (walk.slots as usize, walk.slot as usize);
     let (first, end) = (context.units.start, context.units.end);
     // A thread's area has its private vectors, which last from tile to tile, and then its slots. Room for HMX's biases
     // follows all the areas.
@@ -129,7 +129,7 @@ pub fn run(context: &mut Context, walk: &Walk, tensors: &[Tensor]) -> Result<(),
             kernel,
             hmx_queue,
             private,
-            fresh_slots: walk.depth.into(),
+            fresh_slots: walk.slots.into(),
             is_stored: false,
         };
         stream(worker, area, slots, &mut walker, places);

@@ -145,7 +145,7 @@ pub fn multiply<'a, 'w: 'a>(
         // fails, and that for HMX does not.
         stage.prepared.wait();
     }
-    stream(worker, slots, (pass.blocking.depth as usize, pass.layout.slot), &mut stage, jobs);
+    stream(worker, slots, (pass.blocking.slots as usize, pass.layout.slot), &mut stage, jobs);
 }
 
 /// The stage that takes one thread's jobs through a chunk.
