@@ -7,7 +7,7 @@ use crate::encode::{Columns, Encoding, Side};
 use crate::execute::{InputRows, Passes, Sums};
 use crate::float::FP32_BYTES;
 use crate::local::{self, with_row};
-use crate::plan::{Geometry, Needs, OVERLAP_CYCLES, Panel, Part, Piece, Plan, Setup, Stage, even_runs};
+use crate::plan::{Geometry, Needs, OVERLAP_CYCLES, Panel, Part, Plan, Setup, Stage, Subproduct, even_runs};
 use crate::product::Sink;
 use crate::{Chip, Device, Matrix, Output, Precision, Product, Result, Right};
 use rayon::prelude::*;
@@ -23,7 +23,7 @@ struct Origin {
     first_panel: usize,
 }
 
-/// Packs products into steps.
+/// Packs products into rounds.
 pub struct Planner<'a> {
     setup: &'a Setup<'a>,
     pub plan: Plan,
@@ -57,7 +57,7 @@ impl<'a> Planner<'a> {
             most_panels = most_panels.div_ceil(2);
         }
 
-        // Each run has a block for each chunk of the rows. Only the first chunk may share a step with earlier products.
+        // Each run has a block for each chunk of the rows. Only the first chunk may share a round with earlier products.
         for run in even_runs(panels.len(), most_panels, 1) {
             let columns = panels[run.clone()].iter().map(|panel| panel.columns.len()).sum::<usize>();
             let stages = [stage(&panels[run.clone()])];
@@ -68,7 +68,7 @@ impl<'a> Planner<'a> {
             let draining = stage.summing() + writing;
             for chunk in chunks {
                 if chunk.start > 0 || !self.has_room(stage, chunk.len()) {
-                    self.plan.open_step();
+                    self.plan.open_round();
                 }
                 let rows = chunk.len();
                 self.plan.add(rows, &stage.parts, encoding * rows + stage.packing(), draining * rows);
@@ -77,18 +77,18 @@ impl<'a> Planner<'a> {
         }
     }
 
-    /// Whether a row block of so many rows, with the products of `stage`, should join the last step. It must fit the
-    /// scratch, and some core must still be short of work. Once each has `OVERLAP_CYCLES`, a new step is better, as the
+    /// Whether a row block of so many rows, with the products of `stage`, should join the last round. It must fit the
+    /// scratch, and some core must still be short of work. Once each has `OVERLAP_CYCLES`, a new round is better, as the
     /// host's work can then overlap the NPU's.
     fn has_room(&self, stage: &Stage, rows: usize) -> bool {
-        let Some(step) = self.plan.steps.last() else { return false };
+        let Some(round) = self.plan.rounds.last() else { return false };
         let needs = Needs::of(&stage.parts);
-        let loads = || step.usage.iter().flat_map(|usage| usage.loads);
-        let busy = loads().filter(|load| load.cycles >= OVERLAP_CYCLES || load.tasks >= MAX_TASKS).count();
+        let demands = || round.usage.iter().flat_map(|usage| usage.demands);
+        let busy = demands().filter(|demand| demand.cycles >= OVERLAP_CYCLES || demand.tasks >= MAX_TASKS).count();
         busy < self.setup.cores.len()
-            && loads().all(|load| {
-                load.input + needs.fixed_input + rows * needs.row_input <= self.setup.scratch
-                    && load.output + rows * needs.row_output <= self.setup.scratch
+            && demands().all(|demand| {
+                demand.input + needs.fixed_input + rows * needs.row_input <= self.setup.scratch
+                    && demand.output + rows * needs.row_output <= self.setup.scratch
             })
     }
 }
@@ -113,7 +113,7 @@ struct Batch<'a> {
     origins: Vec<Origin>,
     /// By product, for a transient B. Resident weights keep their own.
     encodings: Vec<Option<Encoding>>,
-    /// By piece, for a transient B.
+    /// By subproduct, for a transient B.
     columns: Vec<OnceLock<Columns>>,
 }
 
@@ -152,17 +152,17 @@ impl Batch<'_> {
         let (_, b, results) = self.operands[product];
         // Such a row block has one part and one encoding, both number 0. `real` leaves out the columns that are padding,
         // and `columns` has the scale of each column.
-        for (number, piece, partials) in sums.of(0, row) {
-            let real = piece.columns.start..piece.columns.end.min(piece.geometry.columns);
+        for (number, subproduct, partials) in sums.of(0, row) {
+            let real = subproduct.columns.start..subproduct.columns.end.min(subproduct.geometry.columns);
             let columns = match b {
-                Right::Resident(weights) => &weights.columns[first_panel + piece.panel],
+                Right::Resident(weights) => &weights.columns[first_panel + subproduct.panel],
                 Right::Transient(_) => self.columns[number].get().expect("it was packed"),
             };
             let finish = |out: &mut [f32]| self.encoding(product).finish(partials, sums.scales(0, row), columns, out);
             match results {
                 Results::Dense(start, columns) => {
                     let first = (first_row + row) * columns + real.start;
-                    // SAFETY: `Product::new` has checked the length, and only this piece has these columns of the row.
+                    // SAFETY: `Product::new` has checked the length, and only this subproduct has these columns of the row.
                     finish(unsafe { std::slice::from_raw_parts_mut(start.add(first), real.len()) })
                 }
                 Results::Scattered(write) => with_row(&RESULTS, real.len(), |out| {
@@ -175,19 +175,19 @@ impl Batch<'_> {
 }
 
 impl Passes for Batch<'_> {
-    fn panel(&self, piece: &Piece) -> (&Buffer, usize) {
-        let origin = &self.origins[piece.block];
+    fn panel(&self, subproduct: &Subproduct) -> (&Buffer, usize) {
+        let origin = &self.origins[subproduct.block];
         let Right::Resident(weights) = self.operands[origin.product].1 else {
             unreachable!("it would be in the input")
         };
-        weights.panel(origin.first_panel + piece.panel)
+        weights.panel(origin.first_panel + subproduct.panel)
     }
 
-    fn pack(&self, index: usize, piece: &Piece, out: &mut [u8]) {
-        let product = self.origins[piece.block].product;
+    fn pack(&self, index: usize, subproduct: &Subproduct, out: &mut [u8]) {
+        let product = self.origins[subproduct.block].product;
         let Right::Transient(matrix) = self.operands[product].1 else { return };
         self.columns[index]
-            .get_or_init(|| self.encoding(product).panel(matrix, piece.geometry, piece.columns.clone(), out));
+            .get_or_init(|| self.encoding(product).panel(matrix, subproduct.geometry, subproduct.columns.clone(), out));
     }
 
     /// Either turns the sums `from` of some rows into the caller's results, or encodes those rows of the caller's A into
@@ -263,7 +263,7 @@ impl Device {
             };
             if batch.operands.iter().any(|(_, b, _)| matches!(b, Right::Transient(_))) {
                 batch.encodings = self.0.threads.install(|| batch.operands.par_iter().map(transient).collect());
-                batch.columns.resize_with(plan.pieces.len(), OnceLock::new);
+                batch.columns.resize_with(plan.subproducts.len(), OnceLock::new);
             }
             batch.origins = origins;
             self.0.execute(state, &plan, &batch)

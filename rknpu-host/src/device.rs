@@ -70,7 +70,7 @@ pub struct Info {
 /// What one call at a time may use.
 pub(crate) struct State {
     pub memory: Memory,
-    /// The bytes that a step keeps to.
+    /// The bytes that a round keeps to.
     pub scratch_bytes: usize,
     /// The modelled cost of all that has run.
     pub spent: Estimate,

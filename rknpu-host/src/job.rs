@@ -37,9 +37,9 @@ impl Chain<'_> {
         self.markers[0]..self.markers[self.markers.len() - 1] + UNWRITTEN.len()
     }
 
-    /// Leaves all of its output but the markers to [`Buffer::fetch_rest`], so that the next job need not wait for that.
-    pub fn fetch_later(mut self) -> Self {
-        self.job.fetched = self.marked();
+    /// Leaves all of its output but the markers to [`Buffer::sync_rest_for_cpu`], so that the next job need not wait for that.
+    pub fn sync_later(mut self) -> Self {
+        self.job.synced = self.marked();
         self
     }
 }
@@ -115,7 +115,7 @@ impl<'a> Writer<'a> {
         let Self { programs, output, written, entries, mut markers, start, end, loads_tables, .. } = self;
         programs.flush(start..end)?;
         markers.push(written.end - UNWRITTEN.len());
-        Ok(Chain { job: Job { tasks: entries, loads_tables, inputs, output, fetched: written }, markers })
+        Ok(Chain { job: Job { tasks: entries, loads_tables, inputs, output, synced: written }, markers })
     }
 }
 

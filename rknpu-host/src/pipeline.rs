@@ -6,7 +6,7 @@ use crate::driver::Buffer;
 use crate::encode::Side;
 use crate::execute::{InputRows, Passes, Scales, Sums};
 use crate::local::{self, with_row};
-use crate::plan::{self, Part, Piece};
+use crate::plan::{self, Part, Subproduct};
 use crate::{Device, Error, Result, Weights};
 use rayon::prelude::*;
 use std::ops::Range;
@@ -41,10 +41,10 @@ impl Row<'_, '_> {
         let weights = stage.weights[product];
         assert_eq!(out.len(), weights.geometry.columns);
         // `local` is the row's number within its chunk. `real` leaves out the columns that are padding.
-        for (_, piece, partials) in sums.of(product, self.local) {
-            let real = piece.columns.start..piece.columns.end.min(out.len());
-            let scales = sums.scales(piece.input, self.local);
-            weights.encoding.finish(partials, scales, &weights.columns[piece.panel], &mut out[real]);
+        for (_, subproduct, partials) in sums.of(product, self.local) {
+            let real = subproduct.columns.start..subproduct.columns.end.min(out.len());
+            let scales = sums.scales(subproduct.input, self.local);
+            weights.encoding.finish(partials, scales, &weights.columns[subproduct.panel], &mut out[real]);
         }
     }
 
@@ -87,8 +87,8 @@ struct Pipeline<'a> {
 }
 
 impl Passes for Pipeline<'_> {
-    fn panel(&self, piece: &Piece) -> (&Buffer, usize) {
-        self.stages[piece.block / self.starts.len()].weights[piece.part].panel(piece.panel)
+    fn panel(&self, subproduct: &Subproduct) -> (&Buffer, usize) {
+        self.stages[subproduct.block / self.starts.len()].weights[subproduct.part].panel(subproduct.panel)
     }
 
     /// Calls the caller's function for some rows of a chunk, between two stages of products. `from` has the sums of the

@@ -1,7 +1,7 @@
 //! The buffers that a core's jobs are staged in. They are kept from call to call.
 
 use crate::driver::{Buffer, Found, Space};
-use crate::plan::{Load, Slots};
+use crate::plan::{Demand, Slots};
 use crate::regcmd::rk3576;
 use crate::{Chip, Driver, Result};
 
@@ -52,9 +52,9 @@ impl Pool {
 /// One core's buffers in one address space.
 #[derive(Default)]
 pub struct Scratch {
-    /// One for each step whose rows the host has encoded, or is encoding.
+    /// One for each round whose rows the host has encoded, or is encoding.
     pub inputs: Vec<Pool>,
-    /// Steps alternate between these, so that the host works on one while the NPU has the other.
+    /// Rounds alternate between these, so that the host works on one while the NPU has the other.
     pub programs: [Pool; 2],
     pub outputs: [Pool; 2],
     /// On the RK3576, what [`rk3576::fill_coefficients`] writes for its widest task.
@@ -87,19 +87,19 @@ impl Scratch {
         Ok(scratch)
     }
 
-    /// Makes room for `load`, a core's part of a step. Steps take turns with the buffers, so `slots` says which input
+    /// Makes room for `demand`, which a round makes of this core. Rounds take turns with the buffers, so `slots` says which input
     /// buffer this one has, and which of the two for programs and for outputs. `alloc` makes a buffer of so many bytes.
     pub fn reserve(
         &mut self,
         alloc: impl Fn(usize) -> Result<Buffer> + Copy,
         found: &Found,
         slots: Slots,
-        load: Load,
+        demand: Demand,
     ) -> Result<()> {
         self.inputs.resize_with(self.inputs.len().max(slots.input + 1), Pool::default);
-        self.inputs[slots.input].reserve(load.input, found.driver, alloc)?;
-        self.programs[slots.parity].reserve(load.tasks * found.dialect().stride(), found.driver, alloc)?;
-        self.outputs[slots.parity].reserve(load.output, found.driver, alloc)
+        self.inputs[slots.input].reserve(demand.input, found.driver, alloc)?;
+        self.programs[slots.parity].reserve(demand.tasks * found.dialect().stride(), found.driver, alloc)?;
+        self.outputs[slots.parity].reserve(demand.output, found.driver, alloc)
     }
 
     pub fn bytes(&self) -> usize {

@@ -12,7 +12,7 @@ use crate::driver::Buffer;
 use crate::execute::{InputRows, Passes, Scales, Sums};
 use crate::float::{FP16_BYTES, power_of_two_within};
 use crate::local::{self, with_row};
-use crate::plan::Piece;
+use crate::plan::Subproduct;
 use crate::{Device, Error, Precision, Result, row, simd};
 use cache::Packed;
 use half::f16;
@@ -279,14 +279,14 @@ impl Running<'_, '_> {
             before.fill(f32::NEG_INFINITY);
             after.fill(f32::NEG_INFINITY);
 
-            // Collect the scores that are seen, from each piece that has some. The row block has one part and one encoding,
+            // Collect the scores that are seen, from each subproduct that has some. The row block has one part and one encoding,
             // both number 0, and a key is never deeper than one slice.
             let factor = scale * sums.scales(0, row).scale;
-            for (_, piece, partials) in sums.of(0, row) {
-                let shared = seen.start.max(piece.columns.start)..seen.end.min(piece.columns.end);
+            for (_, subproduct, partials) in sums.of(0, row) {
+                let shared = seen.start.max(subproduct.columns.start)..seen.end.min(subproduct.columns.end);
                 if !shared.is_empty() {
                     let products =
-                        bytemuck::cast_slice(&partials.bits[shared.start - piece.columns.start..][..shared.len()]);
+                        bytemuck::cast_slice(&partials.bits[shared.start - subproduct.columns.start..][..shared.len()]);
                     scale_into(products, factor, &mut scores[shared.start - seen.start..]);
                 }
             }
@@ -333,14 +333,14 @@ fn add_mask(scores: &mut [f32], mask: &[u16], slope: f32) {
 }
 
 impl Passes for Running<'_, '_> {
-    /// The buffer, and the offset in it, of the cached keys or values that a piece multiplies by. Its row block belongs to
+    /// The buffer, and the offset in it, of the cached keys or values that a subproduct multiplies by. Its row block belongs to
     /// a unit, which is some tokens' queries for one head of the cache. `rank` is that head's number within the buffer.
-    fn panel(&self, piece: &Piece) -> (&Buffer, usize) {
-        let unit = self.unit(piece.block);
+    fn panel(&self, subproduct: &Subproduct) -> (&Buffer, usize) {
+        let unit = self.unit(subproduct.block);
         let shape = self.packed.shape;
         let (buffer, rank) = self.packed.head(unit.head);
-        match self.schedule.roles[piece.block] {
-            Role::Scores(_) => (buffer, shape.keys(rank, piece.columns.start)),
+        match self.schedule.roles[subproduct.block] {
+            Role::Scores(_) => (buffer, shape.keys(rank, subproduct.columns.start)),
             Role::Values(_) => (buffer, shape.values(rank, unit.slices.start)),
         }
     }

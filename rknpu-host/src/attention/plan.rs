@@ -13,8 +13,8 @@ use std::ops::Range;
 const UNIT_ROWS: usize = 256;
 /// The most positions in one task on keys, which keeps its rows of scores 4 KiB apart.
 const PANEL_POSITIONS: usize = 1024;
-/// The scores that a step should give each core, so that a submit is a small part of it.
-const STEP_SCORES: usize = 150_000;
+/// The scores that a round should give each core, so that a submit is a small part of it.
+const ROUND_SCORES: usize = 150_000;
 
 pub struct Unit {
     pub head: usize,
@@ -54,7 +54,7 @@ impl Planner<'_> {
         // The positions in a kernel group. It has nothing to do with a group of heads.
         let group = Precision::Fp16.tile().columns;
         let farthest = self.visible.iter().map(|token| token.positions.end).max().unwrap_or(0);
-        // A row of softmax's weights has an fp16 for each position. The two factors of 2 leave room for other units: a step
+        // A row of softmax's weights has an fp16 for each position. The two factors of 2 leave room for other units: a round
         // has some for each core, and their weights may share one buffer.
         let row_bytes = 2 * FP16_BYTES * farthest.next_multiple_of(self.shape.slice).max(self.shape.slice);
         let rows = UNIT_ROWS.min(self.setup.scratch / 2 / row_bytes);
@@ -126,15 +126,15 @@ impl Planner<'_> {
     /// Plans attention, and gives what each of the plan's row blocks stands for.
     ///
     /// A unit is some tokens' queries for one head of the cache, and has two row blocks: its scores, and its product with
-    /// the values. Each step has the scores of some units, and the values of those whose softmax the host did during the
-    /// step before.
+    /// the values. Each round has the scores of some units, and the values of those whose softmax the host did during the
+    /// round before.
     pub fn plan(&self) -> (Plan, Schedule) {
         let units = self.units();
         let cores = self.setup.cores.len();
 
-        // Group the units into steps of enough work, with as many for each core. A score takes four bytes, so a step aims
+        // Group the units into rounds of enough work, with as many for each core. A score takes four bytes, so a round aims
         // to fill no more than a quarter of a core's scratch.
-        let most_scores = STEP_SCORES.min(self.setup.scratch / 16) * cores;
+        let most_scores = ROUND_SCORES.min(self.setup.scratch / 16) * cores;
         let mut groups = Vec::<Range<usize>>::new();
         let mut scores = 0;
         for (index, unit) in units.iter().enumerate() {
@@ -148,19 +148,19 @@ impl Planner<'_> {
             scores += unit.tokens.len() * self.heads.group * unit.slices.len() * self.shape.slice;
         }
 
-        // A group's values come two steps after its scores, so that the step between hides its softmax.
+        // A group's values come two rounds after its scores, so that the round between hides its softmax.
         let mut plan = Plan::new(self.setup);
         let mut roles = Vec::new();
         let mut score_blocks = Vec::new();
-        // A single group has no step between.
+        // A single group has no round between.
         let lag = groups.len().min(2);
-        for step in 0..groups.len() + lag {
-            plan.open_step();
-            for unit in groups.get(step).cloned().unwrap_or_default() {
+        for round in 0..groups.len() + lag {
+            plan.open_round();
+            for unit in groups.get(round).cloned().unwrap_or_default() {
                 score_blocks.push(self.add_scores(&mut plan, &units[unit]));
                 roles.push(Role::Scores(unit));
             }
-            for unit in step.checked_sub(lag).map(|earlier| groups[earlier].clone()).unwrap_or_default() {
+            for unit in round.checked_sub(lag).map(|earlier| groups[earlier].clone()).unwrap_or_default() {
                 let block = self.add_values(&mut plan, &units[unit]);
                 plan.feed(score_blocks[unit], block);
                 roles.push(Role::Values(unit));

@@ -16,7 +16,7 @@ use crate::driver::Buffer;
 use crate::float::FP16_BYTES;
 use crate::job::{self, Chain, Writer};
 use crate::memory::{Memory, OwnBuffers};
-use crate::plan::{Load, Slots};
+use crate::plan::{Demand, Slots};
 use crate::product::Elements;
 use crate::regcmd::{ATOM, Pass, Program, Sum};
 use crate::{Banks, CORES, Chip, Device, Driver, Error, Matrix, Precision, Result, simd};
@@ -209,27 +209,28 @@ impl Block {
             for round in self.recipe.rounds(rows, cores.len()) {
                 // Reserve each core's scratch. Both buffers end in the probes: known values that the job takes through the
                 // look-up table, to show that the core still has it.
-                let mut loads = [Load::default(); CORES];
+                let mut demands = [Demand::default(); CORES];
                 for (&core, rows) in cores.iter().zip(&round) {
-                    let load = self.recipe.load(rows.len());
-                    loads[core] = Load { input: load.input + PROBE_BYTES, output: load.output + PROBE_BYTES, ..load };
+                    let demand = self.recipe.demand(rows.len());
+                    demands[core] =
+                        Demand { input: demand.input + PROBE_BYTES, output: demand.output + PROBE_BYTES, ..demand };
                 }
-                let needed = loads.iter().map(|load| load.input + load.output).sum();
-                let reserved = state.memory.reserve(self.weights.space, Slots::FIRST, loads);
+                let needed = demands.iter().map(|demand| demand.input + demand.output).sum();
+                let reserved = state.memory.reserve(self.weights.space, Slots::FIRST, demands);
                 reserved.map_err(|error| state.memory.explain(error, needed))?;
 
                 // Encode each core's rows, with the probes after them.
                 let mut jobs = Vec::new();
                 for (&core, rows) in cores.iter().zip(round) {
-                    let job = CoreShare { block: self, core, rows, load: loads[core] };
+                    let job = CoreShare { block: self, core, rows, demand: demands[core] };
                     // The first of a core's buffers is its input.
                     let input = job.buffers(&state.memory)[0];
                     // SAFETY: the device is held, and no job is running.
                     let (values, probes) =
-                        unsafe { input.bytes_mut(0..job.load.input) }.split_at_mut(job.load.input - PROBE_BYTES);
+                        unsafe { input.bytes_mut(0..job.demand.input) }.split_at_mut(job.demand.input - PROBE_BYTES);
                     let factors = threads.install(|| encode(job.rows.clone(), values))?;
                     probes.copy_from_slice(bytemuck::cast_slice(&self.probes().map(|probe| probe.0.to_bits())));
-                    input.flush(0..job.load.input)?;
+                    input.flush(0..job.demand.input)?;
                     jobs.push((job, factors));
                 }
                 submit(state, &Vec::from_iter(jobs.iter().map(|job| &job.0)))?;
@@ -294,7 +295,7 @@ struct CoreShare<'a> {
     block: &'a Block,
     core: usize,
     rows: Range<usize>,
-    load: Load,
+    demand: Demand,
 }
 
 impl CoreShare<'_> {
@@ -304,15 +305,15 @@ impl CoreShare<'_> {
         let scratch = &memory.open_space(self.block.weights.space).scratch[self.core];
         let stride = memory.found.dialect().stride();
         [
-            scratch.inputs[0].get(self.load.input),
-            scratch.outputs[0].get(self.load.output),
-            scratch.programs[0].get(self.load.tasks * stride),
+            scratch.inputs[0].get(self.demand.input),
+            scratch.outputs[0].get(self.demand.output),
+            scratch.programs[0].get(self.demand.tasks * stride),
         ]
     }
 
     fn input<'m>(&self, memory: &'m Memory) -> &'m [u8] {
         // SAFETY: whoever has the memory holds the device, and the NPU only reads this buffer.
-        unsafe { self.buffers(memory)[0].bytes(0..self.load.input) }
+        unsafe { self.buffers(memory)[0].bytes(0..self.demand.input) }
     }
 
     /// Fails for the first row whose results may be too imprecise. The block's `accepts` judges that, with a function that
@@ -335,7 +336,7 @@ impl CoreShare<'_> {
 
     fn output<'m>(&self, memory: &'m Memory) -> &'m [u8] {
         // SAFETY: whoever has the memory holds the device, and jobs have ended when a submit returns.
-        unsafe { self.buffers(memory)[1].bytes(0..self.load.output) }
+        unsafe { self.buffers(memory)[1].bytes(0..self.demand.output) }
     }
 
     /// Writes this core's job: a task that loads the look-up table, if there is one and `load_table` is set, then the
@@ -348,7 +349,7 @@ impl CoreShare<'_> {
         let driver = memory.found.driver;
         let table = self.block.table.as_ref();
         let weights = self.block.weights.by_core[self.core].as_deref();
-        let probes = [input.address(self.load.input - PROBE_BYTES), output.address(self.load.output - PROBE_BYTES)];
+        let probes = [input.address(self.demand.input - PROBE_BYTES), output.address(self.demand.output - PROBE_BYTES)];
         let stage = table.map_or(crate::regcmd::OutputStage::PLAIN, Table::stage);
         let probe = Pass {
             precision: Precision::Fp16,
@@ -359,7 +360,7 @@ impl CoreShare<'_> {
             addresses: probes,
         };
 
-        let mut writer = Writer::new(programs, 0, driver, output, 0..self.load.output);
+        let mut writer = Writer::new(programs, 0, driver, output, 0..self.demand.output);
         let read: Vec<_> = [Some(input), weights].into_iter().flatten().collect();
         let bounds: Vec<_> = read.iter().map(|buffer| buffer.span(0..buffer.len())).collect();
         // SAFETY: the device is held, and no job is running.
@@ -379,7 +380,7 @@ impl CoreShare<'_> {
     /// Whether the probes, the known values that the job has taken through the look-up table last, have come out right.
     /// That shows that the core had the table to the end. Without a table they must be zeros.
     fn passed(&self, memory: &Memory) -> bool {
-        let results = self.output(memory)[self.load.output - PROBE_BYTES..]
+        let results = self.output(memory)[self.demand.output - PROBE_BYTES..]
             .as_chunks()
             .0
             .iter()

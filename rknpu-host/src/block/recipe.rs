@@ -4,7 +4,7 @@
 
 use crate::chip::{TILE_BYTES, TILE_DEPTH};
 
-use crate::plan::{Geometry, Load, SCRATCH_BYTES, even_runs};
+use crate::plan::{Demand, Geometry, SCRATCH_BYTES, even_runs};
 use crate::regcmd::{ATOM, Addresses, Affine, Form, MAX_COLUMNS, Matmul, Operation, OutputStage, Pass, Program, Sum};
 use crate::{Chip, Precision};
 use std::ops::Range;
@@ -198,18 +198,18 @@ impl Recipe {
 
     /// What so many rows ask of a core. The spare tasks leave room for the programs that load and test the look-up table.
     /// Here `streamed` counts the bytes of every operand, and not only the weights.
-    pub fn load(&self, rows: usize) -> Load {
+    pub fn demand(&self, rows: usize) -> Demand {
         let [input, output] = self.row_bytes().map(|bytes| rows * bytes);
-        let mut load = Load { input, output, tasks: SPARE_TASKS, ..Load::default() };
+        let mut demand = Demand { input, output, tasks: SPARE_TASKS, ..Demand::default() };
         // Only sizes are needed, so any addresses will do.
         for mut program in self.programs(rows, [0; 3]) {
-            load.tasks += 1;
-            load.streamed += program.operands().iter().map(|operand| operand.2).sum::<usize>();
+            demand.tasks += 1;
+            demand.streamed += program.operands().iter().map(|operand| operand.2).sum::<usize>();
             if let Program::Product(Matmul { precision, m, k, n, .. }) = program {
-                load.cycles += m * precision.bytes(k) * n / TILE_BYTES;
+                demand.cycles += m * precision.bytes(k) * n / TILE_BYTES;
             }
         }
-        load
+        demand
     }
 
     /// Cuts the rows into rounds. Each round has a range of rows for each of at most so many `cores`. A range fits one job,
@@ -217,7 +217,7 @@ impl Recipe {
     pub fn rounds(&self, rows: usize, cores: usize) -> Vec<Vec<Range<usize>>> {
         let mut most = rows.div_ceil(cores).min(SCRATCH_BYTES / 2 / self.row_bytes().iter().sum::<usize>()).max(1);
 
-        while most > 1 && !self.load(most).fits_a_job() {
+        while most > 1 && !self.demand(most).fits_a_job() {
             most = most.div_ceil(2);
         }
         Vec::from_iter(even_runs(rows, most, 1)).chunks(cores).map(<[_]>::to_vec).collect()

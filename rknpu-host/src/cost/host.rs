@@ -1,7 +1,7 @@
 //! What the host's passes take: the bytes that they move, and the instructions of their loops.
 
 use crate::Precision;
-use crate::plan::{Geometry, Order};
+use crate::plan::{FormKind, Geometry};
 use std::iter::Sum;
 use std::ops::{Add, Mul};
 
@@ -57,7 +57,7 @@ loops! {
     AddHalves = 2.02,
     /// The same for their first slice.
     JoinHalves = 1.02,
-    /// The same in the RK3576's order.
+    /// The same in the RK3576's cube form.
     AddCube = 1.71,
     /// Scales a sum.
     Scale = 1.29,
@@ -101,7 +101,7 @@ impl Work {
             Precision::Int8 => Loop::EncodeInt8,
             Precision::Int4 => Loop::EncodeInt4,
         };
-        let scattered = if geometry.order() == Order::Rows { 0 } else { geometry.a_bytes() };
+        let scattered = if geometry.form() == FormKind::Row { 0 } else { geometry.a_bytes() };
         let depth = geometry.padded_depth();
         let lead = Loop::Lead.over(if geometry.has_lead { depth } else { 0 });
         Loop::Copy.over(depth)
@@ -115,12 +115,12 @@ impl Work {
     /// weights that includes adding the product along the lead, the one direction that the host multiplies itself.
     pub(crate) fn to_sum(geometry: Geometry, columns: usize) -> Self {
         let partials = geometry.slices().len() * columns;
-        let adding = match geometry.order() {
-            Order::Rows => Loop::AddSlice.over(partials),
-            // In these orders the sums are first gathered into plain rows. int4 has two halves of each, for the
+        let adding = match geometry.form() {
+            FormKind::Row => Loop::AddSlice.over(partials),
+            // In these forms the sums are first gathered into plain rows. int4 has two halves of each, for the
             // activations' high and low nibbles, and its first slice has a quicker loop.
-            Order::Tall => Loop::JoinHalves.over(columns) + Loop::AddHalves.over(partials - columns),
-            Order::Cube => Loop::AddCube.over(partials) + Loop::AddSlice.over(columns),
+            FormKind::Tall => Loop::JoinHalves.over(columns) + Loop::AddHalves.over(partials - columns),
+            FormKind::Cube => Loop::AddCube.over(partials) + Loop::AddSlice.over(columns),
         };
         let lead = Loop::Arithmetic.over(if geometry.has_lead { columns } else { 0 });
         adding + lead + Loop::Scale.over(columns) + Self::of_bytes(geometry.sum_bytes() * partials)

@@ -10,7 +10,7 @@ pub use host::{Loop, Work};
 
 use crate::block::Recipe;
 use crate::float::{FP16_BYTES, FP32_BYTES};
-use crate::plan::{Geometry, PANEL_BYTES, Phase, Plan, SCRATCH_BYTES, Setup, Step};
+use crate::plan::{Geometry, PANEL_BYTES, Phase, Plan, Round, SCRATCH_BYTES, Setup};
 use crate::regcmd::{Form, Matmul, Program};
 use crate::{CORES, Chip, Layout, Options, Precision, attention, batch};
 use std::ops::AddAssign;
@@ -58,8 +58,8 @@ pub struct Estimate {
     pub host: f64,
     /// Seconds from call to return.
     pub total: f64,
-    /// Rounds of one job on each core.
-    pub steps: usize,
+    /// Submits, each of one job on each core.
+    pub submits: usize,
     /// Tasks on all cores.
     pub tasks: usize,
 }
@@ -69,7 +69,7 @@ impl AddAssign for Estimate {
         self.npu += more.npu;
         self.host += more.host;
         self.total += more.total;
-        self.steps += more.steps;
+        self.submits += more.submits;
         self.tasks += more.tasks;
     }
 }
@@ -204,7 +204,7 @@ impl Model {
             host.stream(Work::of_bytes(converted + checked), rows);
             host.stream(Loop::Task.over(tasks.len()), 1);
             host.sync(input + output);
-            estimate += Estimate { npu, host: host.seconds, total: npu + host.seconds, steps: 1, tasks: tasks.len() };
+            estimate += Estimate { npu, host: host.seconds, total: npu + host.seconds, submits: 1, tasks: tasks.len() };
         }
         estimate
     }
@@ -222,15 +222,16 @@ impl Model {
         for phase in plan.phases() {
             let host = host_work(plan, &phase);
             let mut npu = Span::default();
-            let submits = phase.run.map_or(&[][..], |step| &plan.steps[step].submits);
+            let submits = phase.run.map_or(&[][..], |round| &plan.rounds[round].submits);
             for submit in submits {
-                let pieces = submit.pieces.iter().map(|&piece| &plan.pieces[piece]);
-                let tasks =
-                    pieces.flat_map(|piece| piece.tasks().map(|(task, _)| (piece.core, Program::Product(task))));
-                let work = self.npu_work(submit.loads.iter().filter(|load| load.tasks > 0).count(), tasks);
+                let subproducts = submit.subproducts.iter().map(|&subproduct| &plan.subproducts[subproduct]);
+                let tasks = subproducts.flat_map(|subproduct| {
+                    subproduct.tasks().map(|(task, _)| (subproduct.core, Program::Product(task)))
+                });
+                let work = self.npu_work(submit.demands.iter().filter(|demand| demand.tasks > 0).count(), tasks);
                 npu.seconds += work.seconds;
                 npu.bytes += work.bytes;
-                estimate.tasks += submit.loads.iter().map(|load| load.tasks).sum::<usize>();
+                estimate.tasks += submit.demands.iter().map(|demand| demand.tasks).sum::<usize>();
             }
             let handing_over = HANDOVER_SECONDS * submits.len() as f64;
             let on_bus = (npu.bytes + host.bytes) / BUS_BYTES_PER_SECOND;
@@ -240,7 +241,7 @@ impl Model {
             estimate.total += handing_over + busy.max(on_bus);
             estimate.npu += npu.seconds;
             estimate.host += handing_over + host.seconds;
-            estimate.steps += submits.len();
+            estimate.submits += submits.len();
         }
         estimate
     }
@@ -291,17 +292,17 @@ fn slowdown(task: &Matmul) -> f64 {
 
 /// Whether the jobs and the syncs of a phase are in more than one address space.
 fn spans_spaces(plan: &Plan, phase: &Phase) -> bool {
-    let steps = [phase.run, phase.drain, phase.load].into_iter().flatten();
-    let mut spaces = steps.flat_map(|step| &plan.steps[step].usage).map(|usage| usage.space);
+    let rounds = [phase.run, phase.drain, phase.ready].into_iter().flatten();
+    let mut spaces = rounds.flat_map(|round| &plan.rounds[round].usage).map(|usage| usage.space);
     spaces.next().is_some_and(|first| spaces.any(|other| other != first))
 }
 
-/// The time and the memory traffic of the host's part of a phase, which is what it does while the NPU runs one step. It
-/// drains an earlier step, encodes row blocks, and flushes the next step's inputs, and meanwhile writes that step's
+/// The time and the memory traffic of the host's part of a phase, which is what it does while the NPU runs one round. It
+/// drains an earlier round, encodes row blocks, and flushes the next round's inputs, and meanwhile writes that round's
 /// programs.
 fn host_work(plan: &Plan, phase: &Phase) -> Span {
     let mut span = Span::default();
-    let loads = |step: &Step| Vec::from_iter(step.usage.iter().flat_map(|usage| usage.loads));
+    let demands = |round: &Round| Vec::from_iter(round.usage.iter().flat_map(|usage| usage.demands));
     // A row that several buffers hold is copied to each but the first.
     let copies = |block: usize| {
         let block = &plan.blocks[block];
@@ -310,21 +311,21 @@ fn host_work(plan: &Plan, phase: &Phase) -> Span {
     };
     let rows = |blocks: &[usize]| blocks.iter().map(|&block| plan.blocks[block].rows).sum::<usize>();
 
-    let loaded = phase.load.map_or(Vec::new(), |step| loads(&plan.steps[step]));
-    let tasks = || loaded.iter().map(|load| load.tasks);
+    let readied = phase.ready.map_or(Vec::new(), |round| demands(&plan.rounds[round]));
+    let tasks = || readied.iter().map(|demand| demand.tasks);
     // Writing the programs shares the threads with the draining, or if there is none, with the encoding. The last argument
     // of `stream` is how many threads the work could keep busy.
     let mut programs = Loop::Task.over(tasks().sum());
     let writers = tasks().filter(|&count| count > 0).count();
-    if let Some(step) = phase.drain.map(|step| &plan.steps[step]) {
-        span.sync(loads(step).iter().map(|load| load.output).sum());
-        let blocks = step.blocks.iter().map(|&block| &plan.blocks[block]);
+    if let Some(round) = phase.drain.map(|round| &plan.rounds[round]) {
+        span.sync(demands(round).iter().map(|demand| demand.output).sum());
+        let blocks = round.blocks.iter().map(|&block| &plan.blocks[block]);
         let work = blocks.map(|block| block.draining + block.feeds.map(copies).unwrap_or_default());
-        span.stream(work.sum::<Work>() + std::mem::take(&mut programs), rows(&step.blocks).max(writers));
+        span.stream(work.sum::<Work>() + std::mem::take(&mut programs), rows(&round.blocks).max(writers));
     }
     let encoding = phase.encode.iter().map(|&block| plan.blocks[block].encoding + copies(block));
     span.stream(encoding.sum::<Work>() + programs, rows(&phase.encode).max(writers));
-    span.sync(loaded.iter().map(|load| load.input).sum());
+    span.sync(readied.iter().map(|demand| demand.input).sum());
     // Each core's programs are written by one thread.
     span.seconds =
         span.seconds.max(Loop::Task.over(tasks().max().unwrap_or(0)).instructions / THREAD_INSTRUCTIONS_PER_SECOND);

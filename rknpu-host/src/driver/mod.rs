@@ -129,7 +129,7 @@ impl Buffer {
             Self { object, node: node.clone(), handle, start, len, address: address as u32, pending: Mutex::default() };
         // Recycled pages can still have dirty cache lines, which would land on top of the NPU's first result.
         buffer.flush(0..len)?;
-        buffer.fetch(0..len)?;
+        buffer.sync_for_cpu(0..len)?;
         Ok(buffer)
     }
 
@@ -205,13 +205,13 @@ impl Buffer {
     }
 
     /// Makes the NPU's writes visible to the CPU. On `rocket` this is also the wait for the job.
-    pub fn fetch(&self, range: Range<usize>) -> Result<()> {
+    pub fn sync_for_cpu(&self, range: Range<usize>) -> Result<()> {
         self.object.sync(range, false)
     }
 
-    /// The same after a job of whose output only a part was fetched.
-    pub fn fetch_rest(&self, range: Range<usize>) -> Result<()> {
-        if self.object.syncs_whole() { Ok(()) } else { self.fetch(range) }
+    /// The same after a job of whose output only a part was synced.
+    pub fn sync_rest_for_cpu(&self, range: Range<usize>) -> Result<()> {
+        if self.object.syncs_whole() { Ok(()) } else { self.sync_for_cpu(range) }
     }
 }
 
@@ -239,8 +239,8 @@ pub struct Job<'a> {
     /// The handles of the buffers that it reads, each once.
     pub inputs: Vec<u32>,
     pub output: &'a Buffer,
-    /// The bytes of `output` that are fetched as soon as it ends.
-    pub fetched: Range<usize>,
+    /// The bytes of `output` that are synced as soon as it ends.
+    pub synced: Range<usize>,
 }
 
 /// A 4 GiB address window for each core: one IOMMU domain for all, or a `rocket` descriptor each.
@@ -254,7 +254,7 @@ pub trait Space: Send + Sync {
         Ok((self.alloc(core, len)?, 0))
     }
 
-    /// Runs a job on each of some cores, side by side, and returns with their outputs fetched.
+    /// Runs a job on each of some cores, side by side, and returns with their outputs synced.
     ///
     /// # Safety
     /// 1. The programs must be validated, and flushed with their operands.
@@ -302,7 +302,7 @@ pub struct Ram {
     pub total: u64,
 }
 
-/// Fetches every job's output, even after a failure, and gives the first failure.
-fn fetch_outputs(jobs: &[Option<&Job>; CORES]) -> Result<()> {
-    jobs.map(|job| job.map_or(Ok(()), |job| job.output.fetch(job.fetched.clone()))).into_iter().collect()
+/// Syncs every job's output, even after a failure, and gives the first failure.
+fn sync_outputs(jobs: &[Option<&Job>; CORES]) -> Result<()> {
+    jobs.map(|job| job.map_or(Ok(()), |job| job.output.sync_for_cpu(job.synced.clone()))).into_iter().collect()
 }

@@ -1,6 +1,6 @@
 //! Mainline Linux's `rocket` driver.
 
-use super::{Buffer, Entry, Job, Node, Object, PAGE_BYTES, Space, abi, fetch_outputs};
+use super::{Buffer, Entry, Job, Node, Object, PAGE_BYTES, Space, abi, sync_outputs};
 use crate::regcmd::TRAILER;
 use crate::{CORES, Error, Kernel, Result};
 use std::ops::Range;
@@ -173,7 +173,7 @@ impl Space for Descriptors {
     unsafe fn run(&self, jobs: &[Option<&Job>; CORES]) -> Result<()> {
         let mut own_jobs = self.0.iter().zip(jobs).filter_map(|(descriptor, job)| Some((descriptor, (*job)?)));
         // SAFETY: obligations 1 and 2 of `Space::run`.
-        own_jobs.try_for_each(|(descriptor, job)| unsafe { descriptor.submit(job) }).and(fetch_outputs(jobs))
+        own_jobs.try_for_each(|(descriptor, job)| unsafe { descriptor.submit(job) }).and(sync_outputs(jobs))
     }
 
     fn settle(&self) -> Result<()> {

@@ -1,6 +1,6 @@
 //! Rockchip's `rknpu` driver.
 
-use super::{Buffer, Job, MAX_TASKS, Node, Object, PAGE_BYTES, Space, abi, fetch_outputs};
+use super::{Buffer, Job, MAX_TASKS, Node, Object, PAGE_BYTES, Space, abi, sync_outputs};
 use crate::kernel::errno;
 use crate::{CORES, Error, Result};
 use std::ops::Range;
@@ -222,7 +222,7 @@ impl Space for Domain {
         }
     }
 
-    /// Describes each core's job to the driver, runs them side by side, as a rule in one submit, and fetches their outputs,
+    /// Describes each core's job to the driver, runs them side by side, as a rule in one submit, and syncs their outputs,
     /// even after a failure.
     unsafe fn run(&self, jobs: &[Option<&Job>; CORES]) -> Result<()> {
         let mut mask = 0;
@@ -245,7 +245,7 @@ impl Space for Domain {
             }),
             _ => submit(mask),
         };
-        outcome.and(fetch_outputs(jobs))
+        outcome.and(sync_outputs(jobs))
     }
 
     /// Resets the NPU after a failed job, unless the failure shows that it has been reset already.

@@ -10,7 +10,7 @@ use crate::device::{Shared, State};
 use crate::driver::Buffer;
 use crate::job::{self, Chain};
 use crate::memory::Memory;
-use crate::plan::{Phase, Piece, Place, Plan, RowBlock, Setup, Submit};
+use crate::plan::{Phase, Place, Plan, RowBlock, Setup, Submit, Subproduct};
 use crate::regcmd::{Addresses, rk3576};
 use crate::scratch::FLOOR_BYTES;
 use crate::{Banks, CORES, Result};
@@ -23,11 +23,11 @@ const GRAIN: f64 = 50_000.0;
 
 /// The host's part in a plan.
 pub trait Passes: Sync {
-    /// The buffer that holds a piece's resident panel, and where that starts.
-    fn panel(&self, piece: &Piece) -> (&Buffer, usize);
+    /// The buffer that holds a subproduct's resident panel, and where that starts.
+    fn panel(&self, subproduct: &Subproduct) -> (&Buffer, usize);
 
-    /// Packs the transient panel of piece number `index`.
-    fn pack(&self, _index: usize, _piece: &Piece, _out: &mut [u8]) {}
+    /// Packs the transient panel of subproduct number `index`.
+    fn pack(&self, _index: usize, _subproduct: &Subproduct, _out: &mut [u8]) {}
 
     /// Takes some rows of a block `from` its sums, or `to` its input, or from one block's sums to the next one's input.
     /// It must write every one of those rows, in each of that block's encodings.
@@ -41,7 +41,7 @@ impl Shared {
     /// Has `build` make a plan, and reserves the scratch buffers for it. Gives the plan with whatever else `build` has
     /// made. `build` gets the setup, and whose turn it is among the cores to take a panel.
     ///
-    /// If memory is short, it halves the size of steps, for later calls too, and builds again.
+    /// If memory is short, it halves the size of rounds, for later calls too, and builds again.
     pub(crate) fn prepare<T>(
         &self,
         state: &mut State,
@@ -67,38 +67,38 @@ impl Shared {
     /// and notes the address space in which it ends.
     pub(crate) fn execute(&self, state: &mut State, plan: &Plan, passes: &dyn Passes) -> Result<()> {
         state.spent += self.model.price(plan);
-        let last_submit = plan.steps.iter().flat_map(|step| &step.submits).next_back();
+        let last_submit = plan.rounds.iter().flat_map(|round| &round.submits).next_back();
         state.memory.current = last_submit.map_or(state.memory.current, |submit| submit.space);
         // Each row's scales are kept here, as bits, from its encoding until its sums are drained.
         let scales = Vec::from_iter((0..plan.scales).map(|_| AtomicU64::new(0)));
         let run = Run { plan, memory: &state.memory, passes, scales: &scales };
 
-        // The jobs of the step that the NPU runs next.
-        let mut loaded = Vec::new();
+        // The jobs of the round that the NPU runs next.
+        let mut readied = Vec::new();
         for phase in plan.phases() {
-            let Some(step) = phase.run else {
-                loaded = self.threads.install(|| run.on_host(&phase))?;
+            let Some(round) = phase.run else {
+                readied = self.threads.install(|| run.on_host(&phase))?;
                 continue;
             };
 
             // This thread waits for the NPU, while the pool does the host's part.
             let mut next = Ok(Vec::new());
             self.threads.in_place_scope(|scope| {
-                if phase.drain.or(phase.load).is_some() || !phase.encode.is_empty() {
+                if phase.drain.or(phase.ready).is_some() || !phase.encode.is_empty() {
                     scope.spawn(|_| next = run.on_host(&phase));
                 }
-                plan.steps[step].submits.iter().zip(&loaded).try_for_each(|(submit, chains)| {
-                    // SAFETY: `on_host` has flushed the step's inputs, and the host is using other steps' buffers.
+                plan.rounds[round].submits.iter().zip(&readied).try_for_each(|(submit, chains)| {
+                    // SAFETY: `on_host` has flushed the round's inputs, and the host is using other rounds' buffers.
                     unsafe { job::run(run.memory.open_space(submit.space), chains) }
                 })
             })?;
-            loaded = next?;
+            readied = next?;
         }
         Ok(())
     }
 }
 
-/// A plan that is running. By its phases and slots, the host never has a buffer of the step that the NPU has.
+/// A plan that is running. By its phases and slots, the host never has a buffer of the round that the NPU has.
 struct Run<'a> {
     plan: &'a Plan,
     memory: &'a Memory,
@@ -108,53 +108,55 @@ struct Run<'a> {
 }
 
 impl<'a> Run<'a> {
-    /// The scratch buffer that holds a step's rows at a place.
-    fn input(&self, step: usize, Place { space, owner, .. }: Place) -> &'a Buffer {
-        let pool = &self.memory.open_space(space).scratch[owner].inputs[self.plan.slots(step).input];
-        pool.get(self.plan.steps[step].load(space, owner).input)
+    /// The scratch buffer that holds a round's rows at a place.
+    fn input(&self, round: usize, Place { space, owner, .. }: Place) -> &'a Buffer {
+        let pool = &self.memory.open_space(space).scratch[owner].inputs[self.plan.slots(round).input];
+        pool.get(self.plan.rounds[round].demand(space, owner).input)
     }
 
-    /// The scratch buffer that a core writes a step's sums to.
-    fn output(&self, step: usize, space: usize, core: usize) -> &'a Buffer {
-        let pool = &self.memory.open_space(space).scratch[core].outputs[self.plan.slots(step).parity];
-        pool.get(self.plan.steps[step].load(space, core).output)
+    /// The scratch buffer that a core writes a round's sums to.
+    fn output(&self, round: usize, space: usize, core: usize) -> &'a Buffer {
+        let pool = &self.memory.open_space(space).scratch[core].outputs[self.plan.slots(round).parity];
+        pool.get(self.plan.rounds[round].demand(space, core).output)
     }
 
-    /// Does the host's part of a phase, while the NPU runs a step. It drains an earlier step, encodes row blocks, and
-    /// readies the step `phase.load` by flushing its inputs and writing its programs. Gives that step's jobs.
+    /// Does the host's part of a phase, while the NPU runs a round. It drains an earlier round, encodes row blocks, and
+    /// readies the round `phase.ready` by flushing its inputs and writing its programs. Gives that round's jobs.
     fn on_host(&self, phase: &Phase) -> Result<Vec<Chains<'a>>> {
         let passes = || {
-            phase.drain.map_or(Ok(()), |step| self.drain(step))?;
+            phase.drain.map_or(Ok(()), |round| self.drain(round))?;
             phase.encode.par_iter().for_each(|&block| self.encode(block));
-            phase.load.map_or(Ok(()), |step| self.sync_inputs(step))
+            phase.ready.map_or(Ok(()), |round| self.sync_inputs(round))
         };
         // Programs name only addresses, and so need not wait for the rows.
-        let (passed, jobs) = rayon::join(passes, || phase.load.map_or(Ok(Vec::new()), |step| self.jobs(step)));
+        let (passed, jobs) = rayon::join(passes, || phase.ready.map_or(Ok(Vec::new()), |round| self.jobs(round)));
         passed.and(jobs)
     }
 
-    /// Fetches the sums of step number `index`, and has the host take each row block's to the caller, or into the later row
-    /// block that it feeds. Of each output, the end was fetched with the job, to see that it had been written.
+    /// Syncs the sums of round number `index`, and has the host take each row block's to the caller, or into the later row
+    /// block that it feeds. Of each output, the end was synced with the job, to see that it had been written.
     fn drain(&self, index: usize) -> Result<()> {
-        let step = &self.plan.steps[index];
-        step.usage.iter().try_for_each(|usage| {
-            let busy = usage.loads.par_iter().enumerate().filter(|(_, load)| load.output > 0);
-            busy.try_for_each(|(core, load)| self.output(index, usage.space, core).fetch_rest(0..load.output))
+        let round = &self.plan.rounds[index];
+        round.usage.iter().try_for_each(|usage| {
+            let busy = usage.demands.par_iter().enumerate().filter(|(_, demand)| demand.output > 0);
+            busy.try_for_each(|(core, demand)| {
+                self.output(index, usage.space, core).sync_rest_for_cpu(0..demand.output)
+            })
         })?;
-        step.blocks.par_iter().for_each(|&block| self.pass(Some(block), self.plan.blocks[block].feeds));
+        round.blocks.par_iter().for_each(|&block| self.pass(Some(block), self.plan.blocks[block].feeds));
         Ok(())
     }
 
-    /// Readies the input of row block number `index`: packs any transient weights, which lie at `piece.b` in the input
+    /// Readies the input of row block number `index`: packs any transient weights, which lie at `subproduct.b` in the input
     /// buffer, and encodes its rows from the caller's.
     fn encode(&self, index: usize) {
         let block = &self.plan.blocks[index];
-        block.pieces.clone().into_par_iter().for_each(|number| {
-            let piece = &self.plan.pieces[number];
-            let Some(start) = piece.b else { return };
-            let bytes = start..start + piece.columns.len() * piece.geometry.row_bytes();
-            // SAFETY: these bytes are the piece's own, and its step has not started.
-            self.passes.pack(number, piece, unsafe { self.input(block.step, piece.a).bytes_mut(bytes) });
+        block.subproducts.clone().into_par_iter().for_each(|number| {
+            let subproduct = &self.plan.subproducts[number];
+            let Some(start) = subproduct.b else { return };
+            let bytes = start..start + subproduct.columns.len() * subproduct.geometry.row_bytes();
+            // SAFETY: these bytes are the subproduct's own, and its round has not started.
+            self.passes.pack(number, subproduct, unsafe { self.input(block.round, subproduct.a).bytes_mut(bytes) });
         });
         self.pass(None, Some(index));
     }
@@ -173,10 +175,10 @@ impl<'a> Run<'a> {
         let least = (GRAIN * bands as f64 / work.instructions.max(1.0)) as usize;
         (0..bands).into_par_iter().with_min_len(least.max(1)).for_each(|index| {
             let rows = index * band..first.rows.min((index + 1) * band);
-            // SAFETY: no other band has these rows, and that block's step has not started.
+            // SAFETY: no other band has these rows, and that block's round has not started.
             let mut to = to.map(|block| unsafe { InputRows::new(self, block, rows.clone()) });
             match from {
-                // SAFETY: the block's step has ended and been fetched, and the next one writes other buffers.
+                // SAFETY: the block's round has ended and been synced, and the next one writes other buffers.
                 Some(block) => unsafe {
                     Sums::with(self, block, rows.clone(), |sums| self.passes.pass(rows, Some(sums), to.as_mut()))
                 },
@@ -185,50 +187,55 @@ impl<'a> Run<'a> {
         });
     }
 
-    /// Makes the input buffers of step number `index` visible to the NPU. `owner` is the core that a buffer belongs to,
+    /// Makes the input buffers of round number `index` visible to the NPU. `owner` is the core that a buffer belongs to,
     /// though others may read it too.
     fn sync_inputs(&self, index: usize) -> Result<()> {
-        for usage in &self.plan.steps[index].usage {
-            for (owner, load) in usage.loads.iter().enumerate().filter(|(_, load)| load.input > 0) {
-                self.input(index, Place { space: usage.space, owner, offset: 0 }).flush(0..load.input)?;
+        for usage in &self.plan.rounds[index].usage {
+            for (owner, demand) in usage.demands.iter().enumerate().filter(|(_, demand)| demand.input > 0) {
+                self.input(index, Place { space: usage.space, owner, offset: 0 }).flush(0..demand.input)?;
             }
         }
         Ok(())
     }
 
-    /// Writes the programs of step number `index`. For each of its submits, it gives a job for each core that has tasks.
+    /// Writes the programs of round number `index`. For each of its submits, it gives a job for each core that has tasks.
     fn jobs(&self, index: usize) -> Result<Vec<Chains<'a>>> {
-        let load_submit = |submit: &Submit| {
+        let write_submit = |submit: &Submit| {
             let mut chains = [None, None, None];
-            let busy = chains.par_iter_mut().enumerate().filter(|(core, _)| submit.loads[*core].tasks > 0);
-            busy.try_for_each(|(core, chain)| self.chain(index, submit, core).map(|loaded| *chain = Some(loaded)))?;
+            let busy = chains.par_iter_mut().enumerate().filter(|(core, _)| submit.demands[*core].tasks > 0);
+            busy.try_for_each(|(core, chain)| self.chain(index, submit, core).map(|readied| *chain = Some(readied)))?;
             Ok(chains)
         };
-        self.plan.steps[index].submits.iter().map(load_submit).collect()
+        self.plan.rounds[index].submits.iter().map(write_submit).collect()
     }
 
-    /// Writes and validates the programs of one core's part of a submit, which is of step number `index`. Its programs and
-    /// its sums follow those of the step's earlier submits in the same buffers.
+    /// Writes and validates the programs of one core's part of a submit, which is of round number `index`. Its programs and
+    /// its sums follow those of the round's earlier submits in the same buffers.
     fn chain(&self, index: usize, submit: &Submit, core: usize) -> Result<Chain<'a>> {
         let found = &self.memory.found;
-        let step = &self.plan.steps[index];
+        let round = &self.plan.rounds[index];
         let scratch = &self.memory.open_space(submit.space).scratch[core];
         let stride = found.dialect().stride();
         let programs =
-            scratch.programs[self.plan.slots(index).parity].get(step.load(submit.space, core).tasks * stride);
+            scratch.programs[self.plan.slots(index).parity].get(round.demand(submit.space, core).tasks * stride);
         let output = self.output(index, submit.space, core);
         let before = submit.before[core];
-        let written = before.output..before.output + submit.loads[core].output;
+        let written = before.output..before.output + submit.demands[core].output;
         let mut writer = job::Writer::new(programs, before.tasks * stride, found.driver, output, written);
 
         // `rocket` must be told every buffer that the job reads. Weights that were uploaded since the last job are
         // synced now.
         let coefficients = scratch.coefficients.as_ref();
         let mut handles = Vec::from_iter(coefficients.into_iter().chain([programs]).map(Buffer::handle));
-        for piece in submit.pieces.iter().map(|&piece| &self.plan.pieces[piece]).filter(|piece| piece.core == core) {
-            let input = self.input(index, piece.a);
+        for subproduct in submit
+            .subproducts
+            .iter()
+            .map(|&subproduct| &self.plan.subproducts[subproduct])
+            .filter(|subproduct| subproduct.core == core)
+        {
+            let input = self.input(index, subproduct.a);
             // A transient B lies in the input buffer, and the caller knows where a resident one is.
-            let (panel, start) = piece.b.map_or_else(|| self.passes.panel(piece), |start| (input, start));
+            let (panel, start) = subproduct.b.map_or_else(|| self.passes.panel(subproduct), |start| (input, start));
             for buffer in [input, panel] {
                 if !handles.contains(&buffer.handle()) {
                     buffer.flush_pending()?;
@@ -238,22 +245,22 @@ impl<'a> Run<'a> {
 
             // Each task is checked to read only within these.
             let bounds = [
-                input.span(0..step.load(submit.space, piece.a.owner).input),
-                panel.span(start..start + piece.columns.len() * piece.geometry.row_bytes()),
+                input.span(0..round.demand(submit.space, subproduct.a.owner).input),
+                panel.span(start..start + subproduct.columns.len() * subproduct.geometry.row_bytes()),
                 coefficients.map_or(0..0, |buffer| buffer.span(0..buffer.len())),
             ];
-            for (mut task, [a, b, c]) in piece.tasks() {
+            for (mut task, [a, b, c]) in subproduct.tasks() {
                 task.addresses = Addresses { a: input.address(a), b: panel.address(start + b), c: output.address(c) };
 
                 // An RK3576 reads a bias and a multiplier for each column, and then shifts that must follow those directly.
                 // One buffer serves all tasks, so a narrower task takes the last of its columns.
                 let skipped = rk3576::COLUMN_BYTES * (rk3576::MAX_COLUMNS - task.n);
                 task.coefficients = coefficients.map_or(0, |buffer| buffer.address(skipped));
-                // SAFETY: the running step has the other buffer of programs, and one thread writes each core's.
+                // SAFETY: the running round has the other buffer of programs, and one thread writes each core's.
                 unsafe { writer.push(&task.task(found.dialect())?, &bounds, Banks::Enforce) }?;
             }
         }
-        writer.finish(handles).map(Chain::fetch_later)
+        writer.finish(handles).map(Chain::sync_later)
     }
 
     fn block(&self, index: usize) -> &'a RowBlock {

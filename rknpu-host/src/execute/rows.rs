@@ -2,7 +2,7 @@
 
 use super::Run;
 use crate::local::{self, with_row};
-use crate::plan::{Input, Order, Piece};
+use crate::plan::{FormKind, Input, Subproduct};
 use crate::regcmd::{ATOM, TALL_WIDTH, rk3576};
 use crate::simd::Partials;
 use std::ops::Range;
@@ -48,32 +48,32 @@ impl<'a> InputRows<'a> {
         let input = &block.inputs[input];
         let len = input.geometry.a_bytes();
 
-        // A plain row is encoded straight into the first buffer, and copied to the others. In any other order it is encoded
+        // A plain row is encoded straight into the first buffer, and copied to the others. In any other form it is encoded
         // aside, and its atoms are scattered.
-        let scales = if input.geometry.order() == Order::Rows {
+        let scales = if input.geometry.form() == FormKind::Row {
             let mut copies = input.places.iter().map(|&place| {
                 let start = place.offset + row * len;
                 // SAFETY: only this value has the row, and each place is in another buffer.
-                unsafe { self.run.input(block.step, place).bytes_mut(start..start + len) }
+                unsafe { self.run.input(block.round, place).bytes_mut(start..start + len) }
             });
-            let first = copies.next().expect("an input has a piece that reads it");
+            let first = copies.next().expect("an input has a subproduct that reads it");
             let scales = fill(first);
             copies.for_each(|copy| copy.copy_from_slice(first));
             scales
         } else {
             with_row(&ENCODED, len, |bytes| {
                 let scales = fill(bytes);
-                self.scatter(block.step, input, row, bytes);
+                self.scatter(block.round, input, row, bytes);
                 scales
             })
         };
         self.run.scales[input.first_scale + row].store(bytemuck::cast(scales), Relaxed);
     }
 
-    /// Puts each atom of an encoded row among those of the other rows of its line, in each of a step's buffers that holds
+    /// Puts each atom of an encoded row among those of the other rows of its line, in each of a round's buffers that holds
     /// the input. The layout is `[slice][line][atom][row of the line]`.
-    fn scatter(&self, step: usize, Input { geometry, tiling, places, .. }: &Input, row: usize, bytes: &[u8]) {
-        let line = if geometry.order() == Order::Tall { TALL_WIDTH } else { tiling.height };
+    fn scatter(&self, round: usize, Input { geometry, tiling, places, .. }: &Input, row: usize, bytes: &[u8]) {
+        let line = if geometry.form() == FormKind::Tall { TALL_WIDTH } else { tiling.height };
         // A row that is split into high and low nibbles is two neighbouring rows to the NPU.
         for (half, bytes) in bytes.chunks(geometry.row_bytes()).enumerate() {
             let row = geometry.halves * row + half;
@@ -85,7 +85,7 @@ impl<'a> InputRows<'a> {
                 for &place in places {
                     let atoms = bytes[start..end].as_chunks().0;
                     // SAFETY: these atoms are those of one row, which only this value has.
-                    unsafe { self.run.input(step, place).scatter(place.offset + offset, line * ATOM, atoms) };
+                    unsafe { self.run.input(round, place).scatter(place.offset + offset, line * ATOM, atoms) };
                 }
             }
         }
@@ -97,9 +97,9 @@ pub struct Sums<'a> {
     run: &'a Run<'a>,
     pub block: usize,
     rows: Range<usize>,
-    /// For the pieces that are not in the order by rows: their whole sums, as `[piece][row][column]`.
+    /// For the subproducts that are not in row form: their whole sums, as `[subproduct][row][column]`.
     gathered: &'a [i32],
-    /// Where each piece's are among those; empty if there are none.
+    /// Where each subproduct's are among those; empty if there are none.
     starts: &'a [usize],
 }
 
@@ -108,48 +108,48 @@ impl<'a> Sums<'a> {
     /// first added up into plain rows in a buffer of this thread's.
     ///
     /// # Safety
-    /// 1. The block's outputs must have been fetched.
+    /// 1. The block's outputs must have been synced.
     /// 2. Nothing may write them during the call.
     pub(super) unsafe fn with(run: &Run, block: usize, rows: Range<usize>, work: impl FnOnce(&Sums)) {
         let bare = Sums { run, block, rows: rows.clone(), gathered: &[], starts: &[] };
-        if run.block(block).inputs.iter().all(|input| input.geometry.order() == Order::Rows) {
+        if run.block(block).inputs.iter().all(|input| input.geometry.form() == FormKind::Row) {
             return work(&bare);
         }
-        // These rows' sums share cache lines, so they are gathered together. `starts` has each piece's place in the buffer.
-        let pieces = &run.plan.pieces[run.block(block).pieces.clone()];
-        let mut starts = Vec::with_capacity(pieces.len());
+        // These rows' sums share cache lines, so they are gathered together. `starts` has each subproduct's place in the buffer.
+        let subproducts = &run.plan.subproducts[run.block(block).subproducts.clone()];
+        let mut starts = Vec::with_capacity(subproducts.len());
         let mut len = 0;
-        for piece in pieces {
+        for subproduct in subproducts {
             starts.push(len);
-            len += if piece.geometry.order() == Order::Rows { 0 } else { rows.len() * piece.columns.len() };
+            len += if subproduct.geometry.form() == FormKind::Row { 0 } else { rows.len() * subproduct.columns.len() };
         }
         with_row(&GATHERED, len, |gathered| {
-            for (piece, &start) in pieces.iter().zip(&starts) {
-                bare.gather(piece, &mut gathered[start..]);
+            for (subproduct, &start) in subproducts.iter().zip(&starts) {
+                bare.gather(subproduct, &mut gathered[start..]);
             }
             work(&Sums { gathered, starts: &starts, ..bare })
         })
     }
 
-    fn output(&self, piece: &Piece) -> &'a [u8] {
-        let buffer = self.run.output(self.run.block(self.block).step, piece.a.space, piece.core);
+    fn output(&self, subproduct: &Subproduct) -> &'a [u8] {
+        let buffer = self.run.output(self.run.block(self.block).round, subproduct.a.space, subproduct.core);
         // SAFETY: obligations 1 and 2 of `with`.
-        unsafe { buffer.bytes(piece.c.clone()) }
+        unsafe { buffer.bytes(subproduct.c.clone()) }
     }
 
-    /// Adds up the slices of these rows' sums for one piece, into `out` as `[row][column]`. It does nothing for a piece
+    /// Adds up the slices of these rows' sums for one subproduct, into `out` as `[row][column]`. It does nothing for a subproduct
     /// whose sums are plain rows already. With two `halves`, each row has separate sums for its high and its low nibbles.
-    fn gather(&self, piece: &Piece, out: &mut [i32]) {
-        let geometry = piece.geometry;
-        let height = piece.tiling.height;
-        let width = piece.columns.len();
-        if geometry.order() == Order::Rows {
+    fn gather(&self, subproduct: &Subproduct, out: &mut [i32]) {
+        let geometry = subproduct.geometry;
+        let height = subproduct.tiling.height;
+        let width = subproduct.columns.len();
+        if geometry.form() == FormKind::Row {
             return;
         }
         let tile_bytes = geometry.sum_bytes() * height * width;
-        let slice_bytes = geometry.sum_bytes() * piece.tiling.rows * width;
+        let slice_bytes = geometry.sum_bytes() * subproduct.tiling.rows * width;
         for (row, out) in self.rows.clone().zip(out.chunks_mut(width)) {
-            for (index, slice) in self.output(piece).chunks(slice_bytes).enumerate() {
+            for (index, slice) in self.output(subproduct).chunks(slice_bytes).enumerate() {
                 let tile = &slice[row / height * tile_bytes..][..tile_bytes];
 
                 // The first slice starts the sum. For int4 that has a quicker loop of its own.
@@ -159,8 +159,8 @@ impl<'a> Sums<'a> {
                 } else if index == 0 {
                     out.fill(0);
                 }
-                match (geometry.order(), geometry.halves) {
-                    (Order::Cube, _) => add_cube(bytemuck::cast_slice(tile), height, row % height, out),
+                match (geometry.form(), geometry.halves) {
+                    (FormKind::Cube, _) => add_cube(bytemuck::cast_slice(tile), height, row % height, out),
                     (_, 1) => add_halves::<1>(bytemuck::cast_slice(tile), height, row % height, out),
                     _ => add_halves::<2>(bytemuck::cast_slice(tile), height, row % height, out),
                 }
@@ -168,25 +168,25 @@ impl<'a> Sums<'a> {
         }
     }
 
-    /// The pieces of the row block's product number `part`, each with its number in the plan and with the partial sums of a
+    /// The subproducts of the row block's product number `part`, each with its number in the plan and with the partial sums of a
     /// `row`, which counts from the start of the block.
     ///
     /// A row has partial sums for each slice of the depth. Where the NPU has not left them as plain rows, they have been
     /// gathered and added up already, and are one slice.
-    pub fn of(&self, part: usize, row: usize) -> impl Iterator<Item = (usize, &'a Piece, Partials<'a>)> {
+    pub fn of(&self, part: usize, row: usize) -> impl Iterator<Item = (usize, &'a Subproduct, Partials<'a>)> {
         assert!(self.rows.contains(&row));
         let block = self.run.block(self.block);
         block.parts[part].clone().map(move |number| {
-            let piece = &self.run.plan.pieces[number];
-            let width = piece.columns.len();
-            let partials = if piece.geometry.order() == Order::Rows {
-                let bits = &bytemuck::cast_slice(self.output(piece))[row * width..];
-                Partials { bits, stride: piece.tiling.rows * width, count: piece.geometry.slices().len() }
+            let subproduct = &self.run.plan.subproducts[number];
+            let width = subproduct.columns.len();
+            let partials = if subproduct.geometry.form() == FormKind::Row {
+                let bits = &bytemuck::cast_slice(self.output(subproduct))[row * width..];
+                Partials { bits, stride: subproduct.tiling.rows * width, count: subproduct.geometry.slices().len() }
             } else {
-                let start = self.starts[number - block.pieces.start] + (row - self.rows.start) * width;
+                let start = self.starts[number - block.subproducts.start] + (row - self.rows.start) * width;
                 Partials { bits: bytemuck::cast_slice(&self.gathered[start..]), stride: 0, count: 1 }
             };
-            (number, piece, partials)
+            (number, subproduct, partials)
         })
     }
 

@@ -8,7 +8,7 @@ pub use arena::Extent;
 use crate::driver::{Buffer, Found, PAGE_BYTES, Space};
 use crate::error::Shortage;
 use crate::kernel::errno;
-use crate::plan::{Load, Plan, Slots};
+use crate::plan::{Demand, Plan, Slots};
 use crate::scratch::Scratch;
 use crate::{CORES, Driver, Error, Options, Result};
 use arena::Arena;
@@ -317,15 +317,15 @@ impl Memory {
 
     /// Makes sure of every scratch buffer that a plan needs.
     pub fn reserve_for(&mut self, plan: &Plan) -> Result<()> {
-        for (index, step) in plan.steps.iter().enumerate() {
-            step.usage.iter().try_for_each(|usage| self.reserve(usage.space, plan.slots(index), usage.loads))?;
+        for (index, round) in plan.rounds.iter().enumerate() {
+            round.usage.iter().try_for_each(|usage| self.reserve(usage.space, plan.slots(index), usage.demands))?;
         }
         Ok(())
     }
 
-    /// Sees that each core has scratch buffers in `space` that are large enough for its load in one step. `slots` says
-    /// which of its buffers that step uses.
-    pub fn reserve(&mut self, space: usize, slots: Slots, loads: [Load; CORES]) -> Result<()> {
+    /// Sees that each core has scratch buffers in `space` that are large enough for its demand in one round. `slots` says
+    /// which of its buffers that round uses.
+    pub fn reserve(&mut self, space: usize, slots: Slots, demands: [Demand; CORES]) -> Result<()> {
         let open_space = self.open_spaces[space].as_mut().expect("a space stays open while it holds anything");
         self.cores.iter().try_for_each(|&core| {
             let alloc = |len| {
@@ -333,7 +333,7 @@ impl Memory {
                 check_ram(&self.found, len, 2 * SPARE_RAM_SHARE)?;
                 open_space.space.alloc(core, len)
             };
-            open_space.scratch[core].reserve(alloc, &self.found, slots, loads[core])
+            open_space.scratch[core].reserve(alloc, &self.found, slots, demands[core])
         })
     }
 

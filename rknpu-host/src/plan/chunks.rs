@@ -1,6 +1,6 @@
 //! Cuts the rows of a chain of products into *chunks*, so that the host has one while the NPU has another.
 
-use super::{Load, MAX_CYCLES, MAX_STREAMED, OVERLAP_CYCLES, Part, Plan, even_runs};
+use super::{Demand, MAX_CYCLES, MAX_STREAMED, OVERLAP_CYCLES, Part, Plan, even_runs};
 use crate::CORES;
 use crate::chip::TILE_BYTES;
 use crate::cost::{Model, Work};
@@ -15,7 +15,7 @@ const LEAST_ROWS: usize = 16;
 pub struct Setup<'a> {
     pub model: Model,
     pub cores: &'a [usize],
-    /// The bytes that a step keeps to, of input and of output on each core, unless a single row needs more.
+    /// The bytes that a round keeps to, of input and of output on each core, unless a single row needs more.
     pub scratch: usize,
 }
 
@@ -102,11 +102,11 @@ impl Setup<'_> {
         let needs = Needs::of(&stage.parts);
         let by_input = self.scratch.saturating_sub(needs.fixed_input) / needs.row_input.max(1);
         let mut most = by_input.min(self.scratch / needs.row_output.max(1));
-        // No piece may be more than a job.
+        // No subproduct may be more than a job.
         for Part { geometry, panels, .. } in &stage.parts {
             for columns in panels.iter().map(|panel| panel.columns.len()) {
                 let height = geometry.most_tile_rows(columns);
-                let tile = Load::of(*geometry, geometry.tiling(height, columns), columns);
+                let tile = Demand::of(*geometry, geometry.tiling(height, columns), columns);
                 let tiles =
                     (MAX_TASKS / tile.tasks).min(MAX_STREAMED / tile.streamed).min(MAX_CYCLES / tile.cycles.max(1));
                 most = most.min(tiles.max(1) * height);
@@ -153,7 +153,7 @@ impl Setup<'_> {
     }
 
     /// The plan that takes `rows` rows through the stages, in chunks of at most `chunk`. A stage is the products that share
-    /// an input. Each chunk of each stage is a row block, in a step of its own. `last` is the host's work on a row of the
+    /// an input. Each chunk of each stage is a row block, in a round of its own. `last` is the host's work on a row of the
     /// last stage's results.
     fn in_chunks(&self, rows: usize, chunk: usize, stages: &[Stage], last: Work) -> Plan {
         let mut plan = Plan::new(self);
@@ -164,11 +164,11 @@ impl Setup<'_> {
             let packing = stage.packing();
             let draining = stage.summing() + stages.get(index + 1).map_or(last, making);
             for rows in chunks.clone() {
-                plan.open_step();
+                plan.open_round();
                 let block = plan.add(rows.len(), &stage.parts, encoding * rows.len() + packing, draining * rows.len());
 
                 // A chunk of a later stage is made from the same chunk of the stage before. Of the first stage's chunks,
-                // the first is encoded before step 0 and all others before step 1, so that the first pass has ended for all
+                // the first is encoded before round 0 and all others before round 1, so that the first pass has ended for all
                 // rows before the next starts.
                 match block.checked_sub(chunks.len()) {
                     Some(earlier) => plan.feed(earlier, block),

@@ -29,14 +29,14 @@ pub enum Layout {
     Decode,
 }
 
-/// How A and C lie in memory.
+/// How a whole product's A and C lie in memory: the kind of [`Form`](regcmd::Form) that its tasks have.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Order {
+pub enum FormKind {
     /// A is `[row]`, and C `[slice][row]`.
-    Rows,
+    Row,
     /// For int4: A is `[slice][line][atom][row of the line]`, and C `[slice][tile][atom][row of the tile]`.
     Tall,
-    /// On the RK3576: the same with a tile for a line, and each tile of C in that chip's order.
+    /// On the RK3576: the same with a tile for a line, and each tile of C as that chip arranges it.
     Cube,
 }
 
@@ -61,7 +61,7 @@ pub struct Geometry {
 pub struct Tiling {
     /// The rows of each but the last.
     pub height: usize,
-    /// Those of all. Unless the order is by rows, the last is padded to the same height with whatever lies there.
+    /// Those of all. Except in row form, the last is padded to the same height with whatever lies there.
     pub rows: usize,
 }
 
@@ -108,11 +108,11 @@ impl Geometry {
         Self::new(chip, precision, if rows == 1 { Layout::Decode } else { Layout::Prefill }, depth, columns)
     }
 
-    pub fn order(self) -> Order {
+    pub fn form(self) -> FormKind {
         match (self.chip, self.precision) {
-            (Chip::Rk3576, _) => Order::Cube,
-            (_, Precision::Int4) => Order::Tall,
-            _ => Order::Rows,
+            (Chip::Rk3576, _) => FormKind::Cube,
+            (_, Precision::Int4) => FormKind::Tall,
+            _ => FormKind::Row,
         }
     }
 
@@ -143,24 +143,24 @@ impl Geometry {
 
     /// The rows of A whose atoms share cache lines, and which one thread therefore takes together.
     pub fn band(self) -> usize {
-        match self.order() {
-            Order::Rows => 1,
-            Order::Tall => TALL_WIDTH / self.halves,
-            Order::Cube => *rk3576::ROWS.start(),
+        match self.form() {
+            FormKind::Row => 1,
+            FormKind::Tall => TALL_WIDTH / self.halves,
+            FormKind::Cube => *rk3576::ROWS.start(),
         }
     }
 
     /// The most rows of A in one task, for a slice of this `depth` and so many `columns`. This keeps inside what has run on
     /// boards, which can be less than the banks allow.
     ///
-    /// A is the activations, and B the weights, whose `columns` these are. `Cube` is the RK3576's order in memory, and `Tall`
+    /// A is the activations, and B the weights, whose `columns` these are. `Cube` is the RK3576's form, and `Tall`
     /// that for int4, where a row of int8 activations becomes two `halves`.
     pub fn tile_rows(self, depth: usize, columns: usize) -> usize {
         let by_banks = regcmd::max_rows(self.precision, depth);
         let in_proved_banks = by_banks.min(regcmd::rows_in(PROVED_DATA_BANKS, self.precision, depth));
-        match (self.order(), self.precision, depth) {
-            (Order::Cube, ..) => (rk3576::ENTRIES / depth.div_ceil(regcmd::ENTRY_BYTES)).min(*rk3576::ROWS.end()),
-            (Order::Tall, ..) => regcmd::tall_rows(depth) / self.halves,
+        match (self.form(), self.precision, depth) {
+            (FormKind::Cube, ..) => (rk3576::ENTRIES / depth.div_ceil(regcmd::ENTRY_BYTES)).min(*rk3576::ROWS.end()),
+            (FormKind::Tall, ..) => regcmd::tall_rows(depth) / self.halves,
             // Boards have run only four rows at these depths.
             (_, Precision::Int8, 3073..4096) => 4,
             // Deep int8, and any task with a narrow B, has been seen to run only with A in fewer banks.
@@ -177,16 +177,16 @@ impl Geometry {
 
     /// Cuts `rows` evenly into the fewest tiles that tasks can take, for a panel of so many `columns`.
     ///
-    /// With [`Order::Rows`] the last tile may be shorter. The other orders pad it, and ignore `columns`.
+    /// With [`FormKind::Row`] the last tile may be shorter. The other forms pad it, and ignore `columns`.
     pub fn tiling(self, rows: usize, columns: usize) -> Tiling {
         let count = rows.div_ceil(self.most_tile_rows(columns));
         // A tall tile is whole lines, of `band` rows each. An RK3576's tile has one row, or else at least the start of
         // `ROWS`, as boards have run none between.
-        let height = match (self.order(), rows.div_ceil(count)) {
-            (Order::Rows, height) => return Tiling { height, rows },
-            (Order::Tall, height) => height.next_multiple_of(self.band()),
-            (Order::Cube, 1) => 1,
-            (Order::Cube, height) => height.max(*rk3576::ROWS.start()),
+        let height = match (self.form(), rows.div_ceil(count)) {
+            (FormKind::Row, height) => return Tiling { height, rows },
+            (FormKind::Tall, height) => height.next_multiple_of(self.band()),
+            (FormKind::Cube, 1) => 1,
+            (FormKind::Cube, height) => height.max(*rk3576::ROWS.start()),
         };
         Tiling { height, rows: rows.next_multiple_of(height) }
     }

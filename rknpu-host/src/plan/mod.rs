@@ -1,10 +1,10 @@
 //! How products become tasks, and when the host works on each. This is pure arithmetic, shared by the executor and the
 //! cost model.
 //!
-//! A *row block*, or block, is some rows, encoded once, and the products that they go into. It has a *piece* for each panel
-//! that it meets, and a piece is a task for each slice and tile.
+//! A *row block*, or block, is some rows, encoded once, and the products that they go into. It has a *subproduct* for each panel
+//! that it meets, and a subproduct is a task for each slice and tile.
 //!
-//! A *step* is the blocks that the NPU computes together, as a rule in one submit. The host *drains* a block when it turns
+//! A *round* is the blocks that the NPU computes together, as a rule in one submit. The host *drains* a block when it turns
 //! its sums into results, or into the rows of a later block. A *phase* is what the NPU and the host do at the same time.
 
 mod chunks;
@@ -12,7 +12,7 @@ mod geometry;
 mod phases;
 
 pub use chunks::{Needs, Setup, Stage};
-pub use geometry::{Geometry, Layout, MAX_DEPTH, Order, PANEL_BYTES, Panel, Tiling, even_runs};
+pub use geometry::{FormKind, Geometry, Layout, MAX_DEPTH, PANEL_BYTES, Panel, Tiling, even_runs};
 pub use phases::Phase;
 
 use crate::CORES;
@@ -23,18 +23,18 @@ use crate::float::FP32_BYTES;
 use crate::regcmd::{Form, Matmul};
 use std::ops::Range;
 
-/// The bytes of one step's input, and of its output on one core, unless memory is short.
+/// The bytes of one round's input, and of its output on one core, unless memory is short.
 pub const SCRATCH_BYTES: usize = 64 << 20;
 /// One job's cycles: 250 ms at 200 MHz, which is half of what `rocket`'s watchdog allows.
 pub const MAX_CYCLES: usize = 50_000_000;
 /// The weights that one job streams, counting each pass: as long again, at 16 bytes a cycle.
 pub const MAX_STREAMED: usize = 16 * MAX_CYCLES;
-/// Once every core has this much, further work goes in a step of its own, so that the host's can hide behind it.
+/// Once every core has this much, further work goes in a round of its own, so that the host's can hide behind it.
 pub const OVERLAP_CYCLES: usize = 250_000;
 
 /// What is asked of one core.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Load {
+pub struct Demand {
     /// Bytes of its input buffer, and of its output buffer.
     pub input: usize,
     pub output: usize,
@@ -45,10 +45,10 @@ pub struct Load {
     pub streamed: usize,
 }
 
-impl Load {
-    /// The load of one piece: the rows of `tiling` times a panel of so many `columns`. Its input is left out, as pieces
-    /// share that. A core multiplies a row by `TILE_BYTES` of weights in a cycle, and streams all the weights once for each
-    /// tile of rows.
+impl Demand {
+    /// The demand of one subproduct: the rows of `tiling` times a panel of so many `columns`. Its input is left out, as
+    /// subproducts share that. A core multiplies a row by `TILE_BYTES` of weights in a cycle, and streams all the weights once
+    /// for each tile of rows.
     fn of(geometry: Geometry, tiling: Tiling, columns: usize) -> Self {
         let tiles = tiling.tiles().len();
         let slices = geometry.slices().len();
@@ -61,7 +61,7 @@ impl Load {
         }
     }
 
-    /// What both loads ask of a core together.
+    /// The sum of two demands on a core.
     fn plus(self, more: Self) -> Self {
         Self {
             input: self.input + more.input,
@@ -77,7 +77,7 @@ impl Load {
     }
 }
 
-/// Which of a core's scratch buffers a step has.
+/// Which of a core's scratch buffers a round has.
 #[derive(Clone, Copy)]
 pub struct Slots {
     pub input: usize,
@@ -100,26 +100,26 @@ pub struct Part<'a> {
     pub is_transient: bool,
 }
 
-/// What a step takes of the scratch buffers of one address space.
+/// What a round takes of the scratch buffers of one address space.
 #[derive(Debug)]
 pub struct Usage {
     pub space: usize,
-    pub loads: [Load; CORES],
+    pub demands: [Demand; CORES],
 }
 
 /// A job on each of some cores.
 #[derive(Debug)]
 pub struct Submit {
     pub space: usize,
-    pub pieces: Vec<usize>,
-    pub loads: [Load; CORES],
-    /// What the step's earlier submits have taken of the same buffers.
-    pub before: [Load; CORES],
+    pub subproducts: Vec<usize>,
+    pub demands: [Demand; CORES],
+    /// What the round's earlier submits have taken of the same buffers.
+    pub before: [Demand; CORES],
 }
 
 /// The blocks that the NPU computes together.
 #[derive(Debug, Default)]
-pub struct Step {
+pub struct Round {
     pub blocks: Vec<usize>,
     pub submits: Vec<Submit>,
     pub usage: Vec<Usage>,
@@ -148,13 +148,13 @@ pub struct Input {
 /// Some rows, and the products that they go into.
 #[derive(Debug)]
 pub struct RowBlock {
-    pub step: usize,
+    pub round: usize,
     pub rows: usize,
     pub inputs: Vec<Input>,
-    /// The pieces of each part.
+    /// The subproducts of each part.
     pub parts: Vec<Range<usize>>,
-    pub pieces: Range<usize>,
-    /// Unless another block feeds it: the step before which the host encodes it.
+    pub subproducts: Range<usize>,
+    /// Unless another block feeds it: the round before which the host encodes it.
     pub due: Option<usize>,
     /// The block whose rows the host makes as it drains this one.
     pub feeds: Option<usize>,
@@ -165,7 +165,7 @@ pub struct RowBlock {
 
 /// A block's rows times one panel, on one core.
 #[derive(Debug)]
-pub struct Piece {
+pub struct Subproduct {
     pub block: usize,
     pub part: usize,
     /// The index of its panel in the part.
@@ -185,14 +185,14 @@ pub struct Piece {
 
 /// All the work of one call. Its parts name one another by their indices here.
 pub struct Plan {
-    pub steps: Vec<Step>,
+    pub rounds: Vec<Round>,
     pub blocks: Vec<RowBlock>,
-    pub pieces: Vec<Piece>,
+    pub subproducts: Vec<Subproduct>,
     /// The rows of all inputs.
     pub scales: usize,
     /// The core whose input buffers all cores read, where they can.
     shared_owner: Option<usize>,
-    /// How many steps can have rows in input buffers at once.
+    /// How many rounds can have rows in input buffers at once.
     input_slots: usize,
 }
 
@@ -201,87 +201,93 @@ fn take(used: &mut usize, bytes: usize) -> usize {
     std::mem::replace(used, *used + bytes)
 }
 
-impl Step {
-    fn usage_mut(&mut self, space: usize) -> &mut [Load; CORES] {
+impl Round {
+    fn usage_mut(&mut self, space: usize) -> &mut [Demand; CORES] {
         let known = self.usage.iter().position(|usage| usage.space == space).unwrap_or_else(|| {
-            self.usage.push(Usage { space, loads: Default::default() });
+            self.usage.push(Usage { space, demands: Default::default() });
             self.usage.len() - 1
         });
-        &mut self.usage[known].loads
+        &mut self.usage[known].demands
     }
 
-    pub fn load(&self, space: usize, core: usize) -> Load {
-        self.usage.iter().find(|usage| usage.space == space).map_or(Load::default(), |usage| usage.loads[core])
+    pub fn demand(&self, space: usize, core: usize) -> Demand {
+        self.usage.iter().find(|usage| usage.space == space).map_or(Demand::default(), |usage| usage.demands[core])
     }
 
-    /// Gives piece number `piece` to the last submit in its space, or to a new one if its core's job there would be too
+    /// Gives subproduct number `subproduct` to the last submit in its space, or to a new one if its core's job there would be too
     /// large. Returns the range of bytes that its sums get in that core's output buffer.
-    fn take_piece(&mut self, piece: usize, panel: &Panel, load: Load) -> Range<usize> {
+    fn take_subproduct(&mut self, subproduct: usize, panel: &Panel, demand: Demand) -> Range<usize> {
         let before = *self.usage_mut(panel.space);
-        self.usage_mut(panel.space)[panel.core] = before[panel.core].plus(load);
+        self.usage_mut(panel.space)[panel.core] = before[panel.core].plus(demand);
         let last = self.submits.iter().rposition(|submit| submit.space == panel.space);
-        let index =
-            last.filter(|&last| self.submits[last].loads[panel.core].plus(load).fits_a_job()).unwrap_or_else(|| {
-                self.submits.push(Submit { space: panel.space, pieces: Vec::new(), loads: Default::default(), before });
+        let index = last
+            .filter(|&last| self.submits[last].demands[panel.core].plus(demand).fits_a_job())
+            .unwrap_or_else(|| {
+                self.submits.push(Submit {
+                    space: panel.space,
+                    subproducts: Vec::new(),
+                    demands: Default::default(),
+                    before,
+                });
                 self.submits.len() - 1
             });
         let submit = &mut self.submits[index];
-        submit.pieces.push(piece);
-        submit.loads[panel.core] = submit.loads[panel.core].plus(load);
-        before[panel.core].output..before[panel.core].output + load.output
+        submit.subproducts.push(subproduct);
+        submit.demands[panel.core] = submit.demands[panel.core].plus(demand);
+        before[panel.core].output..before[panel.core].output + demand.output
     }
 }
 
 impl Plan {
-    /// A plan with no steps yet.
+    /// A plan with no rounds yet.
     pub fn new(setup: &Setup) -> Self {
         Self {
-            steps: Vec::new(),
+            rounds: Vec::new(),
             blocks: Vec::new(),
-            pieces: Vec::new(),
+            subproducts: Vec::new(),
             scales: 0,
             shared_owner: setup.shared_owner(),
-            // The host fills one step's input while the NPU reads another's.
+            // The host fills one round's input while the NPU reads another's.
             input_slots: 2,
         }
     }
 
-    /// Starts another step, which gets the blocks that are added from now on.
-    pub fn open_step(&mut self) {
-        self.steps.push(Step::default());
+    /// Starts another round, which gets the blocks that are added from now on.
+    pub fn open_round(&mut self) {
+        self.rounds.push(Round::default());
     }
 
-    pub fn slots(&self, step: usize) -> Slots {
-        Slots { input: step % self.input_slots, parity: step % 2 }
+    pub fn slots(&self, round: usize) -> Slots {
+        Slots { input: round % self.input_slots, parity: round % 2 }
     }
 
-    /// Adds a row block of `rows` rows to the last step, and gives its number. It gets a piece for each panel of each of
-    /// `parts`, with places in the scratch buffers. Its rows are encoded just before its step, unless `encode_before` or
+    /// Adds a row block of `rows` rows to the last round, and gives its number. It gets a subproduct for each panel of each of
+    /// `parts`, with places in the scratch buffers. Its rows are encoded just before its round, unless `encode_before` or
     /// `feed` changes that.
     ///
     /// `encoding` and `draining` are the host's work on all its rows, before the NPU's and after it.
     pub fn add(&mut self, rows: usize, parts: &[Part], encoding: Work, draining: Work) -> usize {
-        let step_index = self.steps.len() - 1;
+        let round_index = self.rounds.len() - 1;
         let index = self.blocks.len();
-        let first_piece = self.pieces.len();
-        let step = &mut self.steps[step_index];
+        let first_subproduct = self.subproducts.len();
+        let round = &mut self.rounds[round_index];
         let mut inputs = Vec::<Input>::new();
         let mut ranges = Vec::new();
         for (part_index, &Part { geometry, panels, input, is_transient }) in parts.iter().enumerate() {
             // `input` is the number of the encoding in which a part takes the rows. The first part with a new one adds it.
             if input == inputs.len() {
-                // An input's tiling is used only by the orders that ignore the columns, so 0 will do for those.
+                // An input's tiling is used only by the forms that ignore the columns, so 0 will do for those.
                 let tiling = geometry.tiling(rows, 0);
                 let first_scale = take(&mut self.scales, rows);
                 inputs.push(Input { geometry, tiling, places: Vec::new(), first_scale });
             }
-            ranges.push(self.pieces.len()..self.pieces.len() + panels.len());
+            ranges.push(self.subproducts.len()..self.subproducts.len() + panels.len());
             for (panel_index, panel) in panels.iter().enumerate() {
-                // The rows go into this core's buffer, unless an earlier piece has put them there.
+                // The rows go into this core's buffer, unless an earlier subproduct has put them there.
                 let space = panel.space;
                 let owner = self.shared_owner.unwrap_or(panel.core);
                 let places = &mut inputs[input].places;
-                let used = &mut step.usage_mut(space)[owner].input;
+                let used = &mut round.usage_mut(space)[owner].input;
                 let tiling = geometry.tiling(rows, panel.columns.len());
                 let known = places.iter().find(|place| (place.space, place.owner) == (space, owner)).copied();
                 let a = known.unwrap_or_else(|| {
@@ -291,8 +297,12 @@ impl Plan {
 
                 // A transient panel follows the rows, and the sums go to the end of the core's output.
                 let b = is_transient.then(|| take(used, panel.columns.len() * geometry.row_bytes()));
-                let c = step.take_piece(self.pieces.len(), panel, Load::of(geometry, tiling, panel.columns.len()));
-                self.pieces.push(Piece {
+                let c = round.take_subproduct(
+                    self.subproducts.len(),
+                    panel,
+                    Demand::of(geometry, tiling, panel.columns.len()),
+                );
+                self.subproducts.push(Subproduct {
                     block: index,
                     part: part_index,
                     panel: panel_index,
@@ -307,14 +317,14 @@ impl Plan {
                 });
             }
         }
-        step.blocks.push(index);
+        round.blocks.push(index);
         self.blocks.push(RowBlock {
-            step: step_index,
+            round: round_index,
             rows,
             inputs,
             parts: ranges,
-            pieces: first_piece..self.pieces.len(),
-            due: Some(step_index),
+            subproducts: first_subproduct..self.subproducts.len(),
+            due: Some(round_index),
             feeds: None,
             encoding,
             draining,
@@ -322,23 +332,23 @@ impl Plan {
         index
     }
 
-    /// Has a block encoded before an earlier step than its own.
+    /// Has a block encoded before an earlier round than its own.
     pub fn encode_before(&mut self, block: usize, due: usize) {
         self.blocks[block].due = Some(due);
 
-        // Its rows hold a buffer from the step that runs meanwhile until its own.
-        self.input_slots = self.input_slots.max(self.blocks[block].step - due + 2);
+        // Its rows hold a buffer from the round that runs meanwhile until its own.
+        self.input_slots = self.input_slots.max(self.blocks[block].round - due + 2);
     }
 
-    /// Has the host make one block's rows as it drains another of as many, in an earlier step.
+    /// Has the host make one block's rows as it drains another of as many, in an earlier round.
     pub fn feed(&mut self, from: usize, to: usize) {
         self.blocks[from].feeds = Some(to);
         self.blocks[to].due = None;
-        self.input_slots = self.input_slots.max(self.blocks[to].step - self.blocks[from].step);
+        self.input_slots = self.input_slots.max(self.blocks[to].round - self.blocks[from].round);
     }
 }
 
-impl Piece {
+impl Subproduct {
     /// Its tasks, by slice, then by tile of rows, then by run of columns. Each comes without addresses, and with the
     /// offsets in bytes of its A in the input, its B in the panel and its C in the output.
     pub fn tasks(&self) -> impl Iterator<Item = (Matmul, [usize; 3])> {
@@ -361,16 +371,16 @@ impl Piece {
                 let slice_bytes = geometry.precision.bytes(k);
 
                 // Unless A is plain rows, it lies slice after slice, and within a slice tile after tile. So does C in every
-                // order. Beside int4 a row of A may be two `halves`, its high and its low nibbles.
+                // form. Beside int4 a row of A may be two `halves`, its high and its low nibbles.
                 let plain = Matmul::new(geometry.precision, m, k, n);
                 let by_slices = geometry.halves * (along * tiling.rows + tile.start * slice_bytes);
-                let (task, a_offset) = match geometry.order() {
-                    Order::Rows => {
+                let (task, a_offset) = match geometry.form() {
+                    FormKind::Row => {
                         let form = Form::Row { a_pitch: geometry.row_bytes(), c_pitch: FP32_BYTES * width };
                         (Matmul { form, ..plain }, tile.start * geometry.row_bytes() + along)
                     }
-                    Order::Tall => (Matmul { form: Form::Tall, ..plain }, by_slices),
-                    Order::Cube => (Matmul::rk3576(m, k, n), by_slices),
+                    FormKind::Tall => (Matmul { form: Form::Tall, ..plain }, by_slices),
+                    FormKind::Cube => (Matmul::rk3576(m, k, n), by_slices),
                 };
                 let sums_before = (index * tiling.rows + tile.start) * width + tile.len() * first_column;
                 let b_offset = along * width + first_column * slice_bytes;
@@ -410,28 +420,28 @@ mod tests {
             let plan = setup.plan(rows, &[Stage { parts, before: Work::default() }], Work::default());
 
             let mut macs = 0;
-            for step in &plan.steps {
+            for round in &plan.rounds {
                 let mut written = [0; CORES];
-                for submit in &step.submits {
+                for submit in &round.submits {
                     let mut tasks = [0; CORES];
-                    for piece in submit.pieces.iter().map(|&piece| &plan.pieces[piece]) {
-                        for (task, [a, _, c]) in piece.tasks() {
+                    for subproduct in submit.subproducts.iter().map(|&subproduct| &plan.subproducts[subproduct]) {
+                        for (task, [a, _, c]) in subproduct.tasks() {
                             task.task(regcmd::Dialect::Short).unwrap();
                             assert!(task.n <= 4096);
                             let is_narrow = task.extents()[1] <= 128 << 10;
                             assert!(task.m * precision.bytes(task.k) <= if is_narrow { 8 } else { 10 } * 32768);
-                            assert!(a + task.extents()[0] <= step.load(0, piece.a.owner).input);
-                            assert_eq!(c, written[piece.core], "outputs are dense and in order");
-                            written[piece.core] += task.extents()[2];
-                            tasks[piece.core] += 1;
+                            assert!(a + task.extents()[0] <= round.demand(0, subproduct.a.owner).input);
+                            assert_eq!(c, written[subproduct.core], "outputs are dense and in order");
+                            written[subproduct.core] += task.extents()[2];
+                            tasks[subproduct.core] += 1;
                             macs += task.m * task.k * task.n;
                         }
                     }
-                    assert_eq!(tasks, submit.loads.map(|load| load.tasks));
-                    assert!(submit.loads.iter().all(|load| load.fits_a_job()));
+                    assert_eq!(tasks, submit.demands.map(|demand| demand.tasks));
+                    assert!(submit.demands.iter().all(|demand| demand.fits_a_job()));
                 }
-                for (load, written) in step.usage[0].loads.iter().zip(written) {
-                    assert!(load.output == written && load.output.max(load.input) <= SCRATCH_BYTES);
+                for (demand, written) in round.usage[0].demands.iter().zip(written) {
+                    assert!(demand.output == written && demand.output.max(demand.input) <= SCRATCH_BYTES);
                 }
             }
             let padded = plan.blocks.iter().map(|block| block.inputs[0].tiling.rows).sum::<usize>();

@@ -66,7 +66,7 @@ impl Config {
     /// The variable of [`with_ram_from_env`](Self::with_ram_from_env).
     pub const RAM_VARIABLE: &str = "HEXROCK_SIM_RAM_MIB";
 
-    /// An RK3588 with 16 GiB, under the vendor's driver 0.9.8 at 1 GHz. Each of the NPU's 32-bit address spaces (windows)
+    /// An RK3588 with 16 GiB, under the vendor's driver 0.9.8 at 1 GHz. Each of the NPU's 32-bit address windows
     /// has 4000 MiB for buffers.
     pub fn vendor() -> Self {
         Self {

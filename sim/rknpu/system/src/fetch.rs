@@ -71,7 +71,7 @@ struct Fetched {
     writes: usize,
 }
 
-/// Counts a job of so many `tasks` on one core, and gives its context. `window` is the address space of its buffers. If an
+/// Counts a job of so many `tasks` on one core, and gives its context. `window` is the address window of its buffers. If an
 /// injected hang is due, it will strike before the last task.
 pub fn begin_job(state: &mut State, core: usize, window: WindowId, tasks: usize) -> Running {
     state.stats.jobs[core] += 1;

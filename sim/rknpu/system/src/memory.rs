@@ -93,7 +93,7 @@ pub struct Buffer {
 }
 
 impl Buffer {
-    /// A zeroed buffer at `address` of the NPU's address space `window`, with one reference. If it is `cached`, the CPU and
+    /// A zeroed buffer at `address` in the address window `window`, with one reference. If it is `cached`, the CPU and
     /// the device have separate copies, which stand for the CPU's cache and for memory.
     pub fn new(len: usize, cached: bool, window: WindowId, address: u64) -> Self {
         let cpu = Pages::new(len);
@@ -186,9 +186,9 @@ fn whole_lines(range: Range<usize>) -> Range<usize> {
 
 /// The buffers of one window, as start address → (end address, buffer id).
 #[derive(Default)]
-pub struct Window(pub BTreeMap<u64, (u64, u32)>);
+pub struct AddressWindow(pub BTreeMap<u64, (u64, u32)>);
 
-impl Window {
+impl AddressWindow {
     /// The address of a free run of `len` bytes in `span`: the highest or the lowest.
     pub fn find_room(&self, span: Range<u64>, len: u64, from_top: bool) -> Option<u64> {
         let starts = std::iter::once(span.start).chain(self.0.values().map(|&(end, _)| end));

@@ -62,7 +62,7 @@ pub struct Job {
     outputs: Vec<u32>,
 }
 
-/// Serves a request to the `rocket` driver. A new buffer is always cached, and lies in its descriptor's own address space.
+/// Serves a request to the `rocket` driver. A new buffer is always cached, and lies in its descriptor's own address window.
 /// `PREP_BO` waits for a buffer and hands it to the CPU, and `FINI_BO` hands it back to the NPU.
 pub fn ioctl(state: &mut State, fd: i32, request: u8, arg: &mut User) -> Result<(), Errno> {
     match request {

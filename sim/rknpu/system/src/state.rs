@@ -3,7 +3,7 @@
 use crate::config::{Config, Countdown, Driver, Fault, Faults, Stats};
 use crate::cores::Core;
 use crate::domains::Domains;
-use crate::memory::{Buffer, PAGE, Window, WindowId, host_has_room};
+use crate::memory::{AddressWindow, Buffer, PAGE, WindowId, host_has_room};
 use crate::user::{EBADF, EINVAL, EIO, ENOMEM, ENOSPC};
 use crate::{Errno, rocket};
 use std::collections::BTreeMap;
@@ -24,7 +24,7 @@ pub struct State {
     pub config: Config,
     pub files: BTreeMap<i32, File>,
     pub buffers: BTreeMap<u32, Buffer>,
-    pub windows: BTreeMap<WindowId, Window>,
+    pub windows: BTreeMap<WindowId, AddressWindow>,
     pub cores: [Core; 3],
     /// Jobs that `rocket` accepted and has not run yet.
     pub queue: Vec<rocket::Job>,
@@ -100,7 +100,7 @@ impl State {
         }
     }
 
-    /// Creates a buffer for descriptor `fd` in the address space `window`, and returns its handle and id. The vendor's
+    /// Creates a buffer for descriptor `fd` in the address window `window`, and returns its handle and id. The vendor's
     /// driver fills the 32-bit addresses from the top, and `rocket` from 0. `ENOMEM` means no pages, and `ENOSPC` no
     /// addresses.
     pub fn create(&mut self, fd: i32, window: WindowId, size: u64, cached: bool) -> Result<(u32, u32), Errno> {
@@ -117,7 +117,7 @@ impl State {
         let from_top = driver != Driver::Rocket;
         let usable = window_bytes.min(top) / PAGE as u64 * PAGE as u64;
         let span = if from_top { top - usable..top } else { 0..usable };
-        let empty = Window::default();
+        let empty = AddressWindow::default();
         let room = self.windows.get(&window).unwrap_or(&empty).find_room(span, len, from_top);
         let address = room.filter(|_| len <= largest_buffer && !self.domains.mismatched).ok_or(ENOSPC)?;
 
@@ -152,7 +152,7 @@ impl State {
         Ok(())
     }
 
-    /// Drops one handle or mapping of a buffer, and the buffer with the last. Its address space (window) goes with the last
+    /// Drops one handle or mapping of a buffer, and the buffer with the last. Its address window goes with the last
     /// buffer in it.
     pub fn release(&mut self, id: u32) {
         let buffer = self.buffer(id);
@@ -170,7 +170,7 @@ impl State {
         self.stats.live_windows = self.windows.len() as u64;
     }
 
-    /// Finds the buffer that the NPU's access to `len` bytes `at` an address of the address space `window` reaches. Gives
+    /// Finds the buffer that the NPU's access to `len` bytes `at` an address in `window` reaches. Gives
     /// its id, and the range in it. `what` names the data in the error. An access that strays into a neighbouring buffer is
     /// a fault here, though not on silicon. Those to a buffer at address 0 are counted, since a register that was never set
     /// points there too.

@@ -323,7 +323,7 @@ pub fn finish_abort(state: &mut State) {
 }
 
 /// Runs some `tasks` on one core, and adds each to `work`. `table` is the buffer of their descriptors, and `window` the
-/// address space. With `ping_pong`, a task is fetched while the one before runs. The core is started as often as its limit
+/// address window. With `ping_pong`, a task is fetched while the one before runs. The core is started as often as its limit
 /// on a chain's length needs. Tasks link to each other, so only the first and last descriptor of each start are read.
 fn run_core(
     state: &mut State,

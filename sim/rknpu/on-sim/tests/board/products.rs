@@ -140,7 +140,7 @@ fn a_pipeline_of_resident_and_transient_products_keeps_them_apart() {
             };
             rig.device.run(&mut outputs.iter_mut().enumerate().map(product).collect::<Vec<_>>()).unwrap();
             assert!(outputs == expected);
-            assert!(rig.board.stats().jobs[0] - before >= 3, "each large product is a step, with host work behind it");
+            assert!(rig.board.stats().jobs[0] - before >= 3, "each large product is a round, with host work behind it");
         }
     }
 }
