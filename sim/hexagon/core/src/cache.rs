@@ -1,6 +1,6 @@
 //! Translated packets, by address.
 
-use crate::op::{Op, Packet};
+use crate::op::{MicroOp, Packet};
 use crate::{Bus, CodeError, Config, Fault, Fetch, decode, lower};
 use std::collections::HashMap;
 
@@ -10,10 +10,10 @@ const BUCKETS: usize = 1 << 14;
 /// Decoded packets, by address. The threads of one address space share one.
 pub struct CodeCache {
     pub(crate) config: Config,
-    /// Whether packets are bound to the AVX2 builds of their operations.
+    /// Whether packets are bound to the AVX2 builds of their micro-ops.
     pub(crate) avx2: bool,
-    /// The steps of all packets, one after another.
-    pub(crate) ops: Vec<Op>,
+    /// The micro-ops of all packets, one after another.
+    pub(crate) ops: Vec<MicroOp>,
     /// The packet that was last reached at each [`bucket`].
     recent: Box<[Packet; BUCKETS]>,
     all: HashMap<u32, Packet>,
@@ -69,7 +69,7 @@ impl CodeCache {
         Ok(())
     }
 
-    /// Translates the packet at `pc`, and appends its steps to `ops`. With no `words`, `pc` is the address of a function
+    /// Translates the packet at `pc`, and appends its micro-ops to `ops`. With no `words`, `pc` is the address of a function
     /// that the simulator implements itself (a host call).
     fn translate(&mut self, words: &[u32], pc: u32) -> Result<Packet, CodeError> {
         let (packet, ops) = if words.is_empty() {
@@ -79,7 +79,7 @@ impl CodeCache {
         };
         let first = self.ops.len() as u32;
         self.ops.extend_from_slice(&ops);
-        Ok(Packet { pc, first, steps: ops.len() as u8, bytes: 4 * words.len() as u8, ..packet })
+        Ok(Packet { pc, first, op_count: ops.len() as u8, bytes: 4 * words.len() as u8, ..packet })
     }
 }
 

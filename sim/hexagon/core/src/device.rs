@@ -1,17 +1,17 @@
-//! The rarer steps that need the bus: atomics, cache control, DMA, HMX and counters.
+//! The rarer micro-ops that need the bus: atomics, cache control, DMA, HMX and counters.
 
-use crate::op::{Device, Op, TRUE, reg, usr};
+use crate::op::{Device, MicroOp, TRUE, reg, usr};
 use crate::{Bus, CacheOp, DmaOp, Hazard, HmxWord, Thread};
 
 /// Bytes that `dczeroa` clears.
 const LINE: u32 = 32;
 
 impl Thread {
-    /// Runs one of the rarer steps that need the bus: an atomic access, cache control, DMA, HMX or a counter. `a` and `b`
+    /// Runs one of the rarer micro-ops that need the bus: an atomic access, cache control, DMA, HMX or a counter. `a` and `b`
     /// are the instruction's first two operands. `op.aux` is an atomic's size, the count of HMX instructions, or the
-    /// counter's register. A step with a result reaches the end, where that is written, and the others return early.
+    /// counter's register. A micro-op with a result reaches the end, where that is written, and the others return early.
     #[inline(never)]
-    pub(crate) fn device<B: Bus>(&mut self, device: Device, op: &Op, bus: &mut B) -> Result<(), B::Error> {
+    pub(crate) fn device<B: Bus>(&mut self, device: Device, op: &MicroOp, bus: &mut B) -> Result<(), B::Error> {
         let a = self.word(op, 0);
         let b = self.word(op, 1);
         if matches!(device, Device::Pause | Device::DmaPoll | Device::DmaWait) {

@@ -1,6 +1,6 @@
 //! HVX gather and scatter.
 
-use crate::op::{Device, Op, WIDE_OFFSETS, vreg};
+use crate::op::{Device, MicroOp, WIDE_OFFSETS, vreg};
 use crate::thread::{PLAIN, vector_index};
 use crate::{Bus, Thread};
 use bytemuck::{cast, cast_ref};
@@ -8,7 +8,12 @@ use bytemuck::{cast, cast_ref};
 impl Thread {
     /// Runs an HVX gather or scatter, whose source 2 has a byte offset for each element. `op.aux` is the element's size in
     /// bytes, plus `WIDE_OFFSETS` if halfwords have 32-bit offsets in a pair of vectors.
-    pub(crate) fn gather_or_scatter<B: Bus>(&mut self, device: Device, op: &Op, bus: &mut B) -> Result<(), B::Error> {
+    pub(crate) fn gather_or_scatter<B: Bus>(
+        &mut self,
+        device: Device,
+        op: &MicroOp,
+        bus: &mut B,
+    ) -> Result<(), B::Error> {
         let offsets: [&[u32; 32]; 2] = op.src[2].map(|index| cast_ref(&self.v[vector_index(index)]));
         if op.aux == 4 {
             return self.move_elements::<B, 4>(device, op, bus, &{ *offsets[0] });
@@ -28,7 +33,7 @@ impl Thread {
     fn move_elements<B: Bus, const SIZE: usize>(
         &mut self,
         device: Device,
-        op: &Op,
+        op: &MicroOp,
         bus: &mut B,
         offsets: &[u32],
     ) -> Result<(), B::Error> {

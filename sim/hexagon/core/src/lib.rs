@@ -4,7 +4,7 @@
 //! share, against a [`Bus`], which supplies memory and devices.
 //!
 //! Each packet is translated once. `decode` turns its words into assembly text; `lower` turns the text into a list of
-//! operations that can run one after another; `isa` holds what each operation computes, keyed by its assembly syntax.
+//! micro-ops that can run one after another; `isa` holds what each micro-op computes, keyed by its assembly syntax.
 
 mod bus;
 mod cache;

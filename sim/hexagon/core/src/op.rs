@@ -78,17 +78,17 @@ pub mod vreg {
     pub const COUNT: usize = 64;
 }
 
-/// What a computing step runs.
+/// What a computing micro-op runs.
 ///
 /// # Safety
 ///
 /// 1. If it is the AVX2 build of an entry, the processor has AVX2.
-pub type Handler = unsafe fn(&mut Thread, &Op);
+pub type Handler = unsafe fn(&mut Thread, &MicroOp);
 
-/// One step of a packet. It reads all its sources before it writes.
+/// One micro-op of a packet. It reads all its sources before it writes.
 #[derive(Clone, Copy)]
-pub struct Op {
-    /// What to run, for [`Kind::Compute`]. Testing this, not the kind, spares most steps an indirect jump.
+pub struct MicroOp {
+    /// What to run, for [`Kind::Compute`]. Testing this, not the kind, spares most micro-ops an indirect jump.
     pub handler: Option<Handler>,
     pub kind: Kind,
     /// The result's low and high registers, then a second result.
@@ -101,12 +101,12 @@ pub struct Op {
     pub aux: u32,
 }
 
-/// The steps that the run loop tells apart. A scalar address is source 0 + (source 1 << `aux`), a vector address is
+/// The micro-ops that the run loop tells apart. A scalar address is source 0 + (source 1 << `aux`), a vector address is
 /// source 0 & `aux`, and stored data is source 2.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     Compute,
-    /// Skips `aux` steps unless bit 0 of source 0 is set.
+    /// Skips `aux` micro-ops unless bit 0 of source 0 is set.
     Guard,
     LoadByte,
     LoadUnsignedByte,
@@ -126,7 +126,7 @@ pub enum Kind {
     Device(Device),
 }
 
-/// The rarer steps that need the bus. Their sources are the instruction's operands, in order.
+/// The rarer micro-ops that need the bus. Their sources are the instruction's operands, in order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Device {
     /// `aux` is the size.
@@ -182,7 +182,7 @@ pub mod flow {
 #[repr(align(32))]
 pub struct Packet {
     pub pc: u32,
-    /// Where its steps start in the cache's list.
+    /// Where its micro-ops start in the cache's list.
     pub first: u32,
     /// Its time without any stall.
     pub cycles: u32,
@@ -192,7 +192,7 @@ pub struct Packet {
     pub writes: u32,
     /// Its integer multiply-adds.
     pub macs: u16,
-    pub steps: u8,
+    pub op_count: u8,
     pub bytes: u8,
     /// The [`flow`] bits, which are 0 if it always goes on to the next packet.
     pub flow: u8,

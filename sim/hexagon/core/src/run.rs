@@ -1,7 +1,7 @@
 //! The run loop.
 
 use crate::op::usr::LPCFG;
-use crate::op::{Kind, Op, Packet, TRUE, flow, reg};
+use crate::op::{Kind, MicroOp, Packet, TRUE, flow, reg};
 use crate::thread::vector_index;
 use crate::{Bus, CodeCache, Fault, Hazard, Stop, Thread};
 
@@ -31,7 +31,7 @@ impl Thread {
     }
 
     /// The simulator's inner loop. It runs packets, translating each on first use, until the deadline, a fault, or a
-    /// function that the simulator implements itself. A step with a handler computes, a guard skips `aux` steps if its
+    /// function that the simulator implements itself. A micro-op with a handler computes, a guard skips `aux` micro-ops if its
     /// condition fails, and the others use the bus.
     #[inline(always)]
     fn run_packets<B: Bus>(&mut self, code: &mut CodeCache, bus: &mut B) -> Result<Stop<B::Error>, Fault<B::Error>> {
@@ -43,8 +43,8 @@ impl Thread {
                 continue;
             };
 
-            // Lowering has ordered the steps so that each can write its result at once.
-            let mut ops = code.ops[packet.first as usize..][..packet.steps.into()].iter();
+            // Lowering has ordered the micro-ops so that each can write its result at once.
+            let mut ops = code.ops[packet.first as usize..][..packet.op_count.into()].iter();
             while let Some(op) = ops.next() {
                 if let Some(handler) = op.handler {
                     // SAFETY: the cache binds a handler that needs AVX2 only when the processor has it.
@@ -110,11 +110,11 @@ impl Thread {
         None
     }
 
-    /// Runs a step that uses the bus. Source 2 is the data of a store, and source 3 its mask. A vector's address is source
+    /// Runs a micro-op that uses the bus. Source 2 is the data of a store, and source 3 its mask. A vector's address is source
     /// 0, aligned by the mask in `aux`. Vector loads and stores are noted, so that a qfloat that went through memory is
     /// recognised.
     #[inline(always)]
-    fn access<B: Bus>(&mut self, op: &Op, bus: &mut B) -> Result<(), B::Error> {
+    fn access<B: Bus>(&mut self, op: &MicroOp, bus: &mut B) -> Result<(), B::Error> {
         match op.kind {
             Kind::LoadByte => self.load(op, bus, 1).map(|value| self.put_word(op, value as i8 as u32)),
             Kind::LoadUnsignedByte => self.load(op, bus, 1).map(|value| self.put_word(op, value as u32)),
@@ -146,19 +146,19 @@ impl Thread {
     }
 
     #[inline(always)]
-    fn load<B: Bus>(&mut self, op: &Op, bus: &mut B, size: u32) -> Result<u64, B::Error> {
+    fn load<B: Bus>(&mut self, op: &MicroOp, bus: &mut B, size: u32) -> Result<u64, B::Error> {
         let address = self.aligned(self.address(op), size, bus)?;
         bus.load(&mut self.at, address, size)
     }
 
     #[inline(always)]
-    fn store<B: Bus>(&mut self, op: &Op, bus: &mut B, size: u32, value: u64) -> Result<(), B::Error> {
+    fn store<B: Bus>(&mut self, op: &MicroOp, bus: &mut B, size: u32, value: u64) -> Result<(), B::Error> {
         let address = self.aligned(self.address(op), size, bus)?;
         bus.store(&mut self.at, address, size, value)
     }
 
     #[inline(always)]
-    fn address(&self, op: &Op) -> u32 {
+    fn address(&self, op: &MicroOp) -> u32 {
         self.word(op, 0).wrapping_add(self.word(op, 1).wrapping_shl(op.aux))
     }
 

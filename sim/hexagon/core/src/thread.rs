@@ -1,6 +1,6 @@
 //! One hardware thread's state.
 
-use crate::op::{Op, reg, vreg};
+use crate::op::{MicroOp, reg, vreg};
 use crate::{Hazard, Issue, VectorBytes};
 use bytemuck::{Pod, Zeroable};
 use hvx_qfloat::{HIDDEN_RESET, Hidden};
@@ -81,7 +81,7 @@ pub struct Thread {
     pub(crate) branch: Option<u32>,
     /// The vector registers that the previous packet wrote.
     pub(crate) last_writes: u32,
-    /// Found by a step that has no bus to tell.
+    /// Found by a micro-op that has no bus to tell.
     pub(crate) hazard: Option<Hazard>,
     pub(crate) counters: Counters,
     /// Whether any packet did work since the last wait instruction.
@@ -191,24 +191,24 @@ impl Thread {
 
     /// Source `n` of `op`, as 32 bits.
     #[inline(always)]
-    pub(crate) fn word(&self, op: &Op, n: usize) -> u32 {
+    pub(crate) fn word(&self, op: &MicroOp, n: usize) -> u32 {
         self.r[usize::from(op.src[n][0])].wrapping_add_signed(op.imm[n])
     }
 
     /// Source `n` of `op`, as 64 bits.
     #[inline(always)]
-    pub(crate) fn double(&self, op: &Op, n: usize) -> u64 {
+    pub(crate) fn double(&self, op: &MicroOp, n: usize) -> u64 {
         let [low, high] = op.src[n].map(|index| u64::from(self.r[usize::from(index)]));
         (high << 32 | low).wrapping_add_signed(op.imm[n].into())
     }
 
     #[inline(always)]
-    pub(crate) fn put_word(&mut self, op: &Op, value: u32) {
+    pub(crate) fn put_word(&mut self, op: &MicroOp, value: u32) {
         self.r[usize::from(op.dst[0])] = value;
     }
 
     #[inline(always)]
-    pub(crate) fn put_double(&mut self, op: &Op, value: u64) {
+    pub(crate) fn put_double(&mut self, op: &MicroOp, value: u64) {
         self.r[usize::from(op.dst[0])] = value as u32;
         self.r[usize::from(op.dst[1])] = (value >> 32) as u32;
     }

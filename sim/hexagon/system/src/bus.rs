@@ -14,17 +14,17 @@ use crate::{Hazard, imports};
 /// `pause(#n)` lasts this much longer than `n` cycles.
 const PAUSE_EXTRA: u64 = 8;
 
-/// How many of a turn's latest loads from VTCM a store is compared with, to tell a loop that works in place.
+/// How many of a quantum's latest loads from VTCM a store is compared with, to tell a loop that works in place.
 const RECENT_LOADS: usize = 32;
 
-/// What the scheduler must know of a turn.
+/// What the scheduler must know of a quantum.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Turn {
+pub(crate) struct Quantum {
     /// Whether it stored, started work or read the time.
     pub changed: bool,
     /// Whether it invalidated a cache line, as a loop does that watches memory.
     pub invalidated: bool,
-    /// What the thread waits for from the end of the turn on.
+    /// What the thread waits for from the end of the quantum on.
     pub wait: Option<Wait>,
     /// The vectors that it loaded from VTCM.
     pub vtcm_loads: u32,
@@ -32,13 +32,13 @@ pub(crate) struct Turn {
     pub overwritten: u32,
 }
 
-/// One thread's way to the machine, for the length of a turn.
+/// One thread's way to the machine, for the length of a quantum.
 pub(crate) struct ThreadBus<'a> {
     machine: &'a mut Machine,
     thread: usize,
     process: usize,
-    pub turn: Turn,
-    /// The address of the last locked load. A reservation ends with the turn, so no other thread can store while it
+    pub quantum: Quantum,
+    /// The address of the last locked load. A reservation ends with the quantum, so no other thread can store while it
     /// holds.
     reserved: Option<u32>,
     /// The stall of a vector load that hits in L2.
@@ -48,7 +48,7 @@ pub(crate) struct ThreadBus<'a> {
     watches_more: bool,
     /// The addresses of the latest loads from VTCM, each at its line's number modulo their count.
     recent_loads: [u32; RECENT_LOADS],
-    /// The tables of the cache and the address space. Neither moves, and no mapping changes during a turn.
+    /// The tables of the cache and the address space. Neither moves, and no mapping changes during a quantum.
     states: *const u16,
     offsets: *const usize,
     /// The address of the VTCM that the session holds.
@@ -61,7 +61,7 @@ pub(crate) struct ThreadBus<'a> {
 }
 
 impl<'a> ThreadBus<'a> {
-    /// The way to the machine for one turn of a thread. It keeps raw pointers to the tables of the fast path, by which an
+    /// The way to the machine for one quantum of a thread. It keeps raw pointers to the tables of the fast path, by which an
     /// access that has nothing to check or to wait for goes straight to memory. `vtcm_limit` bounds the offsets at which a
     /// whole vector fits.
     pub fn new(machine: &'a mut Machine, thread: usize) -> ThreadBus<'a> {
@@ -74,7 +74,7 @@ impl<'a> ThreadBus<'a> {
         ThreadBus {
             thread,
             process,
-            turn: Turn::default(),
+            quantum: Quantum::default(),
             reserved: None,
             l2_vector: machine.timing.l2_vector,
             watches_more: true,
@@ -158,9 +158,9 @@ impl<'a> ThreadBus<'a> {
     fn note_vtcm_access(&mut self, address: u32, write: bool) {
         let recent = &mut self.recent_loads[(address / LINE) as usize % RECENT_LOADS];
         if write {
-            self.turn.overwritten += u32::from(std::mem::take(recent) == address);
+            self.quantum.overwritten += u32::from(std::mem::take(recent) == address);
         } else {
-            self.turn.vtcm_loads += 1;
+            self.quantum.vtcm_loads += 1;
             *recent = address;
         }
     }
@@ -238,11 +238,11 @@ impl Bus for ThreadBus<'_> {
         })
     }
 
-    /// Stores the low `size` bytes of `value`. A turn that stores has changed something, and so is no part of an endless
+    /// Stores the low `size` bytes of `value`. A quantum that stores has changed something, and so is no part of an endless
     /// wait.
     #[inline(always)]
     fn store(&mut self, at: &mut Issue, address: u32, size: u32, value: u64) -> Result<(), Fault> {
-        self.turn.changed = true;
+        self.quantum.changed = true;
         let write = true;
         let pointer = self.scalar(at, address, size, write)?;
         // SAFETY: as in `load`.
@@ -262,10 +262,10 @@ impl Bus for ThreadBus<'_> {
         self.load(at, address, size)
     }
 
-    /// Stores only if this turn's last locked load was from `address`, and says whether it did. No other thread runs during
-    /// a turn, so none can have stored in between.
+    /// Stores only if this quantum's last locked load was from `address`, and says whether it did. No other thread runs during
+    /// a quantum, so none can have stored in between.
     fn store_conditional(&mut self, at: &mut Issue, address: u32, size: u32, value: u64) -> Result<bool, Fault> {
-        self.turn.changed = true;
+        self.quantum.changed = true;
         let held = self.reserved.take() == Some(address);
         if held {
             self.store(at, address, size, value)?;
@@ -315,9 +315,9 @@ impl Bus for ThreadBus<'_> {
     fn cache(&mut self, at: &mut Issue, op: CacheOp) -> Result<(), Fault> {
         let who = self.who(at);
         let mut maintain = |address, clean, invalidate| {
-            self.turn.invalidated |= invalidate;
+            self.quantum.invalidated |= invalidate;
             let cycles = self.machine.maintain(who.process, address, 1, Maintenance { clean, invalidate })?;
-            self.turn.changed |= cycles > 0;
+            self.quantum.changed |= cycles > 0;
             Ok::<_, Fault>(cycles)
         };
         let stall = match op {
@@ -339,7 +339,7 @@ impl Bus for ThreadBus<'_> {
         Ok(())
     }
 
-    /// Runs a DMA instruction on the thread's engine, and gives its status. If the thread must then wait, its turn ends.
+    /// Runs a DMA instruction on the thread's engine, and gives its status. If the thread must then wait, its quantum ends.
     /// `watches_more` says whether it has touched anything but descriptors since its last DMA instruction.
     fn dma(&mut self, at: &mut Issue, op: DmaOp) -> Result<u32, Fault> {
         let polls = matches!(op, DmaOp::Poll | DmaOp::Wait);
@@ -349,19 +349,19 @@ impl Bus for ThreadBus<'_> {
         let was_stalled = self.machine.threads[self.thread].engine.is_stalled();
         let (status, wait) = self.machine.dma(self.who(at), op, only_waits)?;
         // A poll changes nothing unless it gets the engine going again.
-        self.turn.changed |= !polls || was_stalled || wait.is_some();
+        self.quantum.changed |= !polls || was_stalled || wait.is_some();
         if polls {
             at.stall(self.machine.timing.dma_poll);
         }
         if wait.is_some() {
-            self.turn.wait = wait;
+            self.quantum.wait = wait;
             at.request_yield();
         }
         Ok(status)
     }
 
     fn hmx(&mut self, at: &mut Issue, words: &[HmxWord], _usr: u32) -> Result<(), Fault> {
-        self.turn.changed = true;
+        self.quantum.changed = true;
         let stall = self.machine.issue_hmx(self.who(at), words)?;
         at.stall(stall);
         Ok(())
@@ -370,7 +370,7 @@ impl Bus for ThreadBus<'_> {
     /// Stalls the thread for a `pause` instruction, which lasts a little longer than the `cycles` that it asks for.
     fn pause(&mut self, at: &mut Issue, cycles: u32) -> Result<(), Fault> {
         at.stall(u64::from(cycles) + PAUSE_EXTRA);
-        // A wait loop has nothing to gain from the rest of its turn.
+        // A wait loop has nothing to gain from the rest of its quantum.
         if at.spinning() {
             at.request_yield();
         }
@@ -378,7 +378,7 @@ impl Bus for ThreadBus<'_> {
     }
 
     fn timer(&mut self, at: &mut Issue) -> u64 {
-        self.turn.changed = true;
+        self.quantum.changed = true;
         self.machine.timing.ticks(at.now())
     }
 

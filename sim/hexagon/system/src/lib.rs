@@ -5,7 +5,7 @@
 //! is modelled and how that was checked.
 //!
 //! A call from the host enters at `host`, which locks the `Machine` and runs its `scheduler` until there is an answer.
-//! The scheduler gives each `thread` short *turns* on `hexagon_core`. From there a thread reaches `memory`, `dma` and `hmx`
+//! The scheduler gives each `thread` short *quanta* on `hexagon_core`. From there a thread reaches `memory`, `dma` and `hmx`
 //! through the `bus`, and the DSP's operating system through `imports`. Each of those calls `report` on a hazard.
 //!
 //! ```
@@ -100,7 +100,7 @@ impl Simulator {
     }
 
     /// The addresses of the packets that the DSP processes have executed, for fuzzers. A process that is in the middle of a
-    /// turn is left out, as its translated code is lent to the running thread.
+    /// quantum is left out, as its translated code is lent to the running thread.
     pub fn packets_reached(&self) -> Vec<u32> {
         let machine = self.device.lock();
         machine

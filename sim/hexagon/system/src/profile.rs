@@ -1,6 +1,6 @@
 //! Where the threads spend their time, by function.
 //!
-//! It is sampled: each turn of a thread, some hundred cycles, counts for the function that it ends in.
+//! It is sampled: each quantum of a thread, some hundred cycles, counts for the function that it ends in.
 
 use crate::process::Process;
 use std::collections::HashMap;
@@ -32,13 +32,13 @@ pub(crate) struct Spent {
 pub(crate) struct Profile(HashMap<String, Spent>);
 
 impl Profile {
-    /// Adds a turn to the function at `pc`.
-    pub fn add(&mut self, process: &Process, pc: u32, turn: Spent) {
+    /// Adds a quantum to the function at `pc`.
+    pub fn add(&mut self, process: &Process, pc: u32, spent: Spent) {
         let name = process.image_at(pc).and_then(|image| image.function_at(pc)).map_or("unnamed", |(_, name)| name);
         let total = self.0.entry(name.into()).or_default();
-        total.cycles += turn.cycles;
-        total.packets += turn.packets;
-        total.stalls += turn.stalls;
+        total.cycles += spent.cycles;
+        total.packets += spent.packets;
+        total.stalls += spent.stalls;
     }
 
     /// Lists the functions, those with the most packets first.

@@ -1,25 +1,25 @@
-//! One seeded scheduler for all sessions: the thread with the earliest clock runs for a short turn.
+//! One seeded scheduler for all sessions: the thread with the earliest clock runs for a short quantum.
 
 use std::cmp::Reverse;
 
 use hexagon_core::{CodeError, Stop};
 
 use crate::Hazard;
-use crate::bus::{ThreadBus, Turn};
+use crate::bus::{Quantum, ThreadBus};
 use crate::machine::Machine;
 use crate::profile::Spent;
 use crate::report::{Fault, Who};
 use crate::thread::{Hvx, LINK_REGISTER, STACK_POINTER, State, Wait};
 
-/// A turn lasts between this many cycles and twice as many, so threads' clocks differ by no more.
-const TURN: u64 = 160;
+/// A quantum lasts between this many cycles and twice as many, so threads' clocks differ by no more.
+const MIN_QUANTUM: u64 = 160;
 /// A call returns to the packet after its own, so the word before that is within the call's.
 const WORD_BYTES: u32 = 4;
 
-/// A loop is known to be endless if its registers repeat within this many turns.
+/// A loop is known to be endless if its registers repeat within this many quanta.
 const SPIN_STATES: usize = 16;
 
-/// Something that happens at a set time, other than a thread's turn.
+/// Something that happens at a set time, other than a thread's quantum.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Event {
     /// A transfer of that NPU starts or ends.
@@ -39,7 +39,7 @@ fn from_core(fault: hexagon_core::Fault<Fault>) -> Fault {
 }
 
 impl Machine {
-    /// Runs one thread's turn, or one event (of DMA, a message's arrival or a timeout), and says whether there was one.
+    /// Runs one thread's quantum, or one event (of DMA, a message's arrival or a timeout), and says whether there was one.
     /// Cycles in which the whole DSP sleeps are taken from `sleep_left`, and there is nothing more to run once that is used
     /// up. `advance` moves the clock on, and is told whether those cycles count as work.
     pub fn step(&mut self, sleep_left: &mut u64) -> bool {
@@ -66,7 +66,7 @@ impl Machine {
         // Whichever is earlier goes first. If no thread is working, time jumps to the event.
         if let Some((clock, thread)) = first.filter(|first| working && event.is_none_or(|event| first.0 < event.0)) {
             self.advance(clock, true);
-            self.run_turn(thread);
+            self.run_quantum(thread);
             return true;
         }
         let Some((time, event)) = event else {
@@ -126,10 +126,10 @@ impl Machine {
         }
     }
 
-    /// Runs a thread for one turn, and deals with whatever stopped it. A turn's length is random, so that the seed varies
+    /// Runs a thread for one quantum, and deals with whatever stopped it. A quantum's length is random, so that the seed varies
     /// how threads interleave.
-    fn run_turn(&mut self, id: usize) {
-        let budget = TURN + self.random(TURN);
+    fn run_quantum(&mut self, id: usize) {
+        let budget = MIN_QUANTUM + self.random(MIN_QUANTUM);
 
         // The core needs the registers and the code while its bus borrows the machine, so both are taken out.
         let thread = &mut self.threads[id];
@@ -143,26 +143,26 @@ impl Machine {
         let before = cpu.counters();
         let mut bus = ThreadBus::new(self, id);
         let stop = cpu.run(&mut code, &mut bus, budget);
-        let turn = bus.turn;
+        let quantum = bus.quantum;
         let after = cpu.counters();
         let pc = cpu.pc();
         let clock = cpu.now();
         let sp = cpu.reg(STACK_POINTER);
         let vector_packets = after.hvx_packets - before.hvx_packets;
-        let quiet = !turn.changed && vector_packets == 0 && matches!(stop, Stop::Budget | Stop::Yield);
+        let quiet = !quantum.changed && vector_packets == 0 && matches!(stop, Stop::Budget | Stop::Yield);
         let fingerprint = quiet.then(|| cpu.fingerprint());
         self.processes[process].code = Some(code);
 
-        // Count the turn, and add the delays that the core cannot know of.
+        // Count the quantum, and add the delays that the core cannot know of.
         let packets = after.packets - before.packets;
         let waited = after.wait_packets - before.wait_packets;
-        // A wait loop's packets are known as such only once it comes round, which may be a turn later.
+        // A wait loop's packets are known as such only once it comes round, which may be a quantum later.
         self.stats.packets = (self.stats.packets + packets).saturating_sub(waited);
         self.stats.wait_packets += waited;
         self.stats.hvx_macs += after.hvx_macs - before.hvx_macs;
         let mut contention = 0;
         if vector_packets > 0 {
-            contention = self.contention(id, vector_packets) + self.in_place_delay(&turn, clock - start);
+            contention = self.contention(id, vector_packets) + self.in_place_delay(&quantum, clock - start);
             self.slow_hmx(id, start..clock + contention);
         }
         if self.config.profile {
@@ -176,7 +176,7 @@ impl Machine {
         thread.clock = (clock + contention).max(thread.held_until);
         thread.vector_busy = vector_packets > 0;
         let who = Who { thread: id, process, pc, now: thread.clock };
-        self.note_spin(id, fingerprint, &turn);
+        self.note_spin(id, fingerprint, &quantum);
 
         // The core checks only `allocframe`, and a constant that is taken off SP. This finds a frame made in any other way.
         let limit = self.threads[id].stack.start;
@@ -188,7 +188,7 @@ impl Machine {
         // A thread claims an HVX unit by using one. If none is free, it waits before it goes any further.
         if vector_packets > 0 && self.threads[id].hvx == Hvx::None && !self.take_hvx(id, Hvx::Claimed) {
             // A library call that it has reached is made once it has a unit.
-            if !matches!(stop, Stop::Fault { .. }) && turn.wait.is_none() {
+            if !matches!(stop, Stop::Fault { .. }) && quantum.wait.is_none() {
                 return self.set_state(id, State::Waiting(Wait::HvxUnit));
             }
         }
@@ -196,7 +196,7 @@ impl Machine {
         // Let HMX catch up with the thread, and then act on why it stopped.
         let outcome = self.run_hmx(npu, who.now).and_then(|()| match stop {
             Stop::Budget | Stop::Yield => {
-                turn.wait.into_iter().for_each(|wait| self.set_state(id, State::Waiting(wait)));
+                quantum.wait.into_iter().for_each(|wait| self.set_state(id, State::Waiting(wait)));
                 Ok(())
             }
             Stop::HostCall(address) => self.library_call(who, address),
@@ -217,7 +217,7 @@ impl Machine {
         Who { pc: caller.unwrap_or(who.pc), ..who }
     }
 
-    /// The cycles that a turn's vector packets lose to the NPU's other busy HVX threads. Each of those adds
+    /// The cycles that a quantum's vector packets lose to the NPU's other busy HVX threads. Each of those adds
     /// `hvx_contention` thousandths to their time.
     fn contention(&self, id: usize, vector_packets: u64) -> u64 {
         if self.timing.hvx_contention == 0 {
@@ -232,17 +232,17 @@ impl Machine {
         issue_cycles * thousandths / 1000
     }
 
-    /// The cycles that a turn of that length loses by writing what it has just read from VTCM. The measured loop did so
+    /// The cycles that a quantum of that length loses by writing what it has just read from VTCM. The measured loop did so
     /// with every vector, so the delay is in proportion.
-    fn in_place_delay(&self, turn: &Turn, cycles: u64) -> u64 {
-        let share = f64::from(turn.overwritten) / f64::from(turn.vtcm_loads.max(1));
+    fn in_place_delay(&self, quantum: &Quantum, cycles: u64) -> u64 {
+        let share = f64::from(quantum.overwritten) / f64::from(quantum.vtcm_loads.max(1));
         (cycles as f64 * share * self.timing.hvx_in_place) as u64
     }
 
     /// Finds out whether a thread is in a loop that only something else can end: its registers repeat, while the machine's
-    /// count of `activity` stands still. `fingerprint` is their hash after this turn, or `None` if the turn changed
+    /// count of `activity` stands still. `fingerprint` is their hash after this quantum, or `None` if the quantum changed
     /// anything else. A loop that invalidates cache lines may be watching for a write by the host or another session.
-    fn note_spin(&mut self, id: usize, fingerprint: Option<u64>, turn: &Turn) {
+    fn note_spin(&mut self, id: usize, fingerprint: Option<u64>, quantum: &Quantum) {
         self.activity += u64::from(fingerprint.is_none());
         let spin = &mut self.threads[id].spin;
         // Anything that has happened since may have changed what the loop sees.
@@ -252,7 +252,7 @@ impl Machine {
             spin.endless = false;
             spin.watches_memory = false;
         }
-        spin.watches_memory |= turn.invalidated;
+        spin.watches_memory |= quantum.invalidated;
         if let Some(fingerprint) = fingerprint.filter(|_| !spin.endless) {
             spin.endless = spin.states.contains(&fingerprint);
             if spin.states.len() == SPIN_STATES {

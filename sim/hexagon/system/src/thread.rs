@@ -74,7 +74,7 @@ pub(crate) enum Hvx {
 /// What tells a wait loop that only another thread can end from one that counts.
 #[derive(Default)]
 pub(crate) struct Spin {
-    /// The registers at the ends of recent turns that changed nothing, as fingerprints.
+    /// The registers at the ends of recent quanta that changed nothing, as fingerprints.
     pub states: Vec<u64>,
     /// The value of [`Machine::activity`] that all else here holds for.
     pub activity: u64,
@@ -100,7 +100,7 @@ pub(crate) struct Thread {
     pub state: State,
     /// The cycle that it has run up to.
     pub clock: u64,
-    /// When HMX will have done the work that this thread has run into. Its clock moves on to this after its turn.
+    /// When HMX will have done the work that this thread has run into. Its clock moves on to this after its quantum.
     pub held_until: u64,
     /// When the library call that it is blocked in gives up.
     pub deadline: Option<u64>,
@@ -109,7 +109,7 @@ pub(crate) struct Thread {
     /// Whether it has a hardware thread.
     pub on_hardware_thread: bool,
     pub hvx: Hvx,
-    /// Whether its last turn used HVX.
+    /// Whether its last quantum used HVX.
     pub vector_busy: bool,
     pub spin: Spin,
     pub engine: Engine,

@@ -149,7 +149,7 @@ impl Context {
     /// What `sffixupn`, `sffixupd` and `sfrecipa` give for the singles `n / d`, from which software divides by Newton's
     /// iteration: both operands, scaled to keep that in range, and an estimate of the reciprocal with the power of two that
     /// undoes the scaling. The limits on the exponents, the powers and the estimate's set low bit are the instructions'
-    /// own.
+    /// own, as QEMU's `target/hexagon` has them.
     fn prepare_division(&mut self, n: i64, d: i64) -> Division {
         let top = self.read(SF, n);
         let bottom = self.read(SF, d);
@@ -172,7 +172,8 @@ impl Context {
             _ => {}
         }
 
-        // Scale the operands apart if the quotient is near an end of the range, or together if one of them is.
+        // Scale the operands apart if the quotient is near an end of the range, or together if one of them is. The limits
+        // are on biased exponents, and the first two are on the quotient's.
         let n_field = SF.exponent_field(n);
         let d_field = SF.exponent_field(d);
         let (n_power, d_power) = match n_field - d_field + SF_BIAS {
@@ -232,11 +233,11 @@ impl Context {
     /// exponent field of 512 or more, the first is scaled by 2^52 and the second by 2^−52, so both are normal and the
     /// product is the same. It gives only the new `a`, so software runs it once for each factor.
     fn balance_factor(&mut self, a: i64, b: i64) -> i64 {
-        let huge = |bits| DF.unpack(bits).class == Class::Normal && DF.exponent_field(bits) >= 512;
+        let can_shrink = |bits| DF.unpack(bits).class == Class::Normal && DF.exponent_field(bits) >= 512;
         let subnormal = |bits| DF.unpack(bits).class == Class::Subnormal;
-        if subnormal(a) && huge(b) {
+        if subnormal(a) && can_shrink(b) {
             self.convert(DF, a, DF, 52)
-        } else if huge(a) && subnormal(b) {
+        } else if can_shrink(a) && subnormal(b) {
             self.convert(DF, a, DF, -52)
         } else {
             a

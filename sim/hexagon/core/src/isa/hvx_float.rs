@@ -2,7 +2,7 @@
 
 use super::lanes::*;
 use super::{Argument, Context, Outcome, modifier};
-use crate::op::Op;
+use crate::op::MicroOp;
 use crate::thread::{LIVE, Origin, PLAIN, vector_index};
 use crate::{Hazard, Thread};
 use hvx_qfloat::{self as q, Flavour, HIDDEN_RESET, Predicate, Qfloat, Source};
@@ -127,7 +127,7 @@ impl Thread {
     }
 
     #[inline(always)]
-    fn put_qfloat(&mut self, op: &Op, n: usize, value: &Qfloat) {
+    fn put_qfloat(&mut self, op: &MicroOp, n: usize, value: &Qfloat) {
         self.put_vector(op.dst[n], Vector(value.data), if op.aux & modifier::EXTENDED != 0 { LIVE } else { PLAIN });
         self.hidden[vector_index(op.dst[n])] = value.hidden;
     }
@@ -137,12 +137,12 @@ impl Argument for Qf {
     type Value<'a> = Source<'a>;
 
     #[inline(always)]
-    fn get<'a>(thread: &'a Thread, op: &Op, n: usize) -> Source<'a> {
+    fn get<'a>(thread: &'a Thread, op: &MicroOp, n: usize) -> Source<'a> {
         thread.qfloat(op.src[n][0])
     }
 
     #[inline(always)]
-    fn check(thread: &mut Thread, op: &Op, n: usize) {
+    fn check(thread: &mut Thread, op: &MicroOp, n: usize) {
         thread.check_qfloat(op.src[n][0]);
     }
 }
@@ -151,12 +151,12 @@ impl Argument for QfPair {
     type Value<'a> = [Source<'a>; 2];
 
     #[inline(always)]
-    fn get<'a>(thread: &'a Thread, op: &Op, n: usize) -> [Source<'a>; 2] {
+    fn get<'a>(thread: &'a Thread, op: &MicroOp, n: usize) -> [Source<'a>; 2] {
         op.src[n].map(|index| thread.qfloat(index))
     }
 
     #[inline(always)]
-    fn check(thread: &mut Thread, op: &Op, n: usize) {
+    fn check(thread: &mut Thread, op: &MicroOp, n: usize) {
         op.src[n].into_iter().for_each(|index| thread.check_qfloat(index));
     }
 }
@@ -165,7 +165,7 @@ impl Argument for Whole {
     type Value<'a> = Self;
 
     #[inline(always)]
-    fn get(thread: &Thread, op: &Op, n: usize) -> Self {
+    fn get(thread: &Thread, op: &MicroOp, n: usize) -> Self {
         let Source { data, hidden } = thread.qfloat(op.src[n][0]);
         Self { value: Qfloat { data: *data, hidden: *hidden }, origin: thread.origin[vector_index(op.src[n][0])] }
     }
@@ -175,21 +175,21 @@ impl Argument for Moved {
     type Value<'a> = Self;
 
     #[inline(always)]
-    fn get(thread: &Thread, op: &Op, n: usize) -> Self {
+    fn get(thread: &Thread, op: &MicroOp, n: usize) -> Self {
         Self(thread.v[vector_index(op.src[n][0])], thread.moved(thread.origin[vector_index(op.src[n][0])]))
     }
 }
 
 impl Outcome for Qfloat {
     #[inline(always)]
-    fn put(self, thread: &mut Thread, op: &Op, _: Origin) {
+    fn put(self, thread: &mut Thread, op: &MicroOp, _: Origin) {
         thread.put_qfloat(op, 0, &self);
     }
 }
 
 impl Outcome for [Qfloat; 2] {
     #[inline(always)]
-    fn put(self, thread: &mut Thread, op: &Op, _: Origin) {
+    fn put(self, thread: &mut Thread, op: &MicroOp, _: Origin) {
         thread.put_qfloat(op, 0, &self[0]);
         thread.put_qfloat(op, 1, &self[1]);
     }
@@ -197,7 +197,7 @@ impl Outcome for [Qfloat; 2] {
 
 impl Outcome for Whole {
     #[inline(always)]
-    fn put(self, thread: &mut Thread, op: &Op, _: Origin) {
+    fn put(self, thread: &mut Thread, op: &MicroOp, _: Origin) {
         thread.put_qfloat(op, 0, &self.value);
         thread.origin[vector_index(op.dst[0])] = self.origin;
     }
@@ -205,7 +205,7 @@ impl Outcome for Whole {
 
 impl Outcome for [Moved; 2] {
     #[inline(always)]
-    fn put(self, thread: &mut Thread, op: &Op, _: Origin) {
+    fn put(self, thread: &mut Thread, op: &MicroOp, _: Origin) {
         thread.put_vector(op.dst[0], self[0].0, self[0].1);
         thread.put_vector(op.dst[1], self[1].0, self[1].1);
     }

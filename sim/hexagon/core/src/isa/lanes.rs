@@ -2,7 +2,7 @@
 
 use super::{Argument, Outcome};
 use crate::Thread;
-use crate::op::Op;
+use crate::op::MicroOp;
 pub(super) use crate::thread::Vector;
 use crate::thread::{Origin, vector_index};
 use bytemuck::{Pod, Zeroable};
@@ -41,12 +41,12 @@ where
     type Value<'a> = &'a [T; N];
 
     #[inline(always)]
-    fn get<'a>(thread: &'a Thread, op: &Op, n: usize) -> &'a [T; N] {
+    fn get<'a>(thread: &'a Thread, op: &MicroOp, n: usize) -> &'a [T; N] {
         bytemuck::cast_ref(&thread.v[vector_index(op.src[n][0])])
     }
 
     #[inline(always)]
-    fn origin(thread: &Thread, op: &Op, n: usize) -> Origin {
+    fn origin(thread: &Thread, op: &MicroOp, n: usize) -> Origin {
         thread.origin[vector_index(op.src[n][0])]
     }
 }
@@ -55,7 +55,7 @@ impl<T: Pod> Argument for Pair<T> {
     type Value<'a> = [&'a T; 2];
 
     #[inline(always)]
-    fn get<'a>(thread: &'a Thread, op: &Op, n: usize) -> [&'a T; 2] {
+    fn get<'a>(thread: &'a Thread, op: &MicroOp, n: usize) -> [&'a T; 2] {
         [
             bytemuck::cast_ref(&thread.v[vector_index(op.src[n][0])]),
             bytemuck::cast_ref(&thread.v[vector_index(op.src[n][1])]),
@@ -67,7 +67,7 @@ impl<T: Pod> Argument for R<T> {
     type Value<'a> = T;
 
     #[inline(always)]
-    fn get(thread: &Thread, op: &Op, n: usize) -> T {
+    fn get(thread: &Thread, op: &MicroOp, n: usize) -> T {
         bytemuck::cast(thread.word(op, n))
     }
 }
@@ -76,7 +76,7 @@ impl<T: Pod> Argument for Rr<T> {
     type Value<'a> = T;
 
     #[inline(always)]
-    fn get(thread: &Thread, op: &Op, n: usize) -> T {
+    fn get(thread: &Thread, op: &MicroOp, n: usize) -> T {
         bytemuck::cast(thread.double(op, n))
     }
 }
@@ -91,7 +91,7 @@ impl Thread {
 
 impl Outcome for Vector {
     #[inline(always)]
-    fn put(self, thread: &mut Thread, op: &Op, origin: Origin) {
+    fn put(self, thread: &mut Thread, op: &MicroOp, origin: Origin) {
         thread.put_vector(op.dst[0], self, origin);
     }
 }
@@ -99,7 +99,7 @@ impl Outcome for Vector {
 /// A pair, the low register first.
 impl Outcome for [Vector; 2] {
     #[inline(always)]
-    fn put(self, thread: &mut Thread, op: &Op, origin: Origin) {
+    fn put(self, thread: &mut Thread, op: &MicroOp, origin: Origin) {
         thread.put_vector(op.dst[0], self[0], origin);
         thread.put_vector(op.dst[1], self[1], origin);
     }
@@ -108,7 +108,7 @@ impl Outcome for [Vector; 2] {
 /// A vector and a predicate.
 impl Outcome for (Vector, Vector) {
     #[inline(always)]
-    fn put(self, thread: &mut Thread, op: &Op, origin: Origin) {
+    fn put(self, thread: &mut Thread, op: &MicroOp, origin: Origin) {
         thread.put_vector(op.dst[0], self.0, origin);
         thread.put_vector(op.dst[2], self.1, origin);
     }

@@ -2,7 +2,7 @@
 //!
 //! A line such as `"R=add(R,R)" => |a: U, b: U| (a + b) as u32` has keys, typed arguments and a result.
 //!
-//! A key is a shape (see `lower::operand`), where H is half a register, sign-extended, and a last `#` matches only an
+//! A key is a pattern (see `lower::operand`), where H is half a register, sign-extended, and a last `#` matches only an
 //! immediate. Two wildcards let one line serve a family, and the [`Context`], `c`, then applies the modifiers:
 //!
 //! - `R=f(R):*` takes any modifiers, such as `:sat` and `:rnd`.
@@ -28,12 +28,12 @@ mod scalar;
 mod softfloat;
 
 use crate::Thread;
-use crate::op::{Handler, Op};
+use crate::op::{Handler, MicroOp};
 use crate::thread::{Origin, PLAIN};
 use std::collections::HashMap;
 use std::sync::LazyLock;
 
-/// Bits of [`Op::aux`] for a computing step.
+/// Bits of [`MicroOp::aux`] for a computing micro-op.
 pub mod modifier {
     /// `:sat`.
     pub const SATURATE: u32 = 1;
@@ -118,22 +118,22 @@ pub struct Context {
 trait Argument {
     type Value<'a>;
 
-    fn get<'a>(thread: &'a Thread, op: &Op, n: usize) -> Self::Value<'a>;
+    fn get<'a>(thread: &'a Thread, op: &MicroOp, n: usize) -> Self::Value<'a>;
 
     /// Where the source's data came from.
     #[inline(always)]
-    fn origin(_thread: &Thread, _op: &Op, _n: usize) -> Origin {
+    fn origin(_thread: &Thread, _op: &MicroOp, _n: usize) -> Origin {
         PLAIN
     }
 
     /// Runs before any source is read.
     #[inline(always)]
-    fn check(_thread: &mut Thread, _op: &Op, _n: usize) {}
+    fn check(_thread: &mut Thread, _op: &MicroOp, _n: usize) {}
 }
 
 /// A result that can be written.
 trait Outcome {
-    fn put(self, thread: &mut Thread, op: &Op, origin: Origin);
+    fn put(self, thread: &mut Thread, op: &MicroOp, origin: Origin);
 }
 
 /// Defines `TABLE`. The first word is `scalar`, `vector`, or `moves` for vector instructions that pass data on
@@ -142,7 +142,7 @@ macro_rules! table {
     ($family:ident, $context:ident; $($($key:literal)|+ => |$($name:ident: $type:ty),*| $value:expr;)*) => {
         pub static TABLE: &[$crate::isa::Entry] = &[$({
             use $crate::isa::{Argument, Context, Outcome};
-            use $crate::op::{Op, reg::USR};
+            use $crate::op::{MicroOp, reg::USR};
             use $crate::Thread;
 
             /// Executes one line of a table of instructions: it reads the sources of `op`, evaluates the line, and writes
@@ -150,7 +150,7 @@ macro_rules! table {
             /// lost its hidden bits by being copied, which is a hazard to use.
             #[inline(always)]
             #[allow(unused_assignments, reason = "the last increment of `n`")]
-            fn run<const AVX2: bool>(thread: &mut Thread, op: &Op) {
+            fn run<const AVX2: bool>(thread: &mut Thread, op: &MicroOp) {
                 // Check the sources first, which needs the thread mutably. A move passes on the worst of their origins.
                 let mut origin = $crate::thread::PLAIN;
                 let mut n = 0;
@@ -186,7 +186,7 @@ macro_rules! table {
         ///
         /// 1. The processor has AVX2.
         #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2"))]
-        unsafe fn avx2(thread: &mut $crate::Thread, op: &$crate::op::Op) {
+        unsafe fn avx2(thread: &mut $crate::Thread, op: &$crate::op::MicroOp) {
             $run::<true>(thread, op)
         }
         avx2

@@ -2,7 +2,7 @@
 
 use super::{Argument, Context, Outcome, modifier};
 use crate::Thread;
-use crate::op::{Op, TRUE, usr};
+use crate::op::{MicroOp, TRUE, usr};
 use crate::thread::Origin;
 
 macro_rules! arguments {
@@ -14,7 +14,7 @@ macro_rules! arguments {
             type Value<'a> = $value;
 
             #[inline(always)]
-            fn get(thread: &Thread, op: &Op, n: usize) -> $value {
+            fn get(thread: &Thread, op: &MicroOp, n: usize) -> $value {
                 let $bits = thread.$read(op, n);
                 $convert
             }
@@ -51,28 +51,28 @@ arguments! {
 
 impl Outcome for i64 {
     #[inline(always)]
-    fn put(self, thread: &mut Thread, op: &Op, _: Origin) {
+    fn put(self, thread: &mut Thread, op: &MicroOp, _: Origin) {
         thread.put_double(op, self as u64);
     }
 }
 
 impl Outcome for u64 {
     #[inline(always)]
-    fn put(self, thread: &mut Thread, op: &Op, _: Origin) {
+    fn put(self, thread: &mut Thread, op: &MicroOp, _: Origin) {
         thread.put_double(op, self);
     }
 }
 
 impl Outcome for u32 {
     #[inline(always)]
-    fn put(self, thread: &mut Thread, op: &Op, _: Origin) {
+    fn put(self, thread: &mut Thread, op: &MicroOp, _: Origin) {
         thread.put_word(op, self);
     }
 }
 
 impl Outcome for bool {
     #[inline(always)]
-    fn put(self, thread: &mut Thread, op: &Op, _: Origin) {
+    fn put(self, thread: &mut Thread, op: &MicroOp, _: Origin) {
         thread.put_word(op, if self { TRUE } else { 0 });
     }
 }
@@ -80,7 +80,7 @@ impl Outcome for bool {
 /// A value and a predicate.
 impl Outcome for (i64, i64) {
     #[inline(always)]
-    fn put(self, thread: &mut Thread, op: &Op, _: Origin) {
+    fn put(self, thread: &mut Thread, op: &MicroOp, _: Origin) {
         thread.put_double(op, self.0 as u64);
         thread.r[usize::from(op.dst[2])] = self.1 as u32 & TRUE;
     }

@@ -1,6 +1,6 @@
-//! Lowers the instructions that only compute, by finding their shape in the tables of `isa`.
+//! Lowers the instructions that only compute, by finding their pattern in the tables of `isa`.
 //!
-//! Where the tables lack a shape, it is built from simpler ones: `x += f(..)` from `f` and an addition, and an
+//! Where the tables lack a pattern, it is built from simpler ones: `x += f(..)` from `f` and an addition, and an
 //! operation on vector pairs from the same on each half.
 
 use super::operand::{Operand, Register};
@@ -19,8 +19,8 @@ const COMBINERS: [(&str, [&str; 3]); 5] = [
 
 impl Lowering {
     /// Lowers a statement that only computes, which is any that is no branch, control instruction, load or store.
-    pub(super) fn compute(&mut self, shape: &str, operands: &[Operand]) -> Lowered {
-        match (shape, operands) {
+    pub(super) fn compute(&mut self, pattern: &str, operands: &[Operand]) -> Lowered {
+        match (pattern, operands) {
             ("nop", _) => return Ok(()),
             // A frame too large for `allocframe` is made like this, unseen by the hardware's check.
             ("R=add(R,R)", &[d, s, size]) if d == Operand::scalar(reg::SP) && s == d && size.constant < 0 => {
@@ -29,12 +29,12 @@ impl Lowering {
             // This is zero whatever the register held, so it must not pass for a copy of a qfloat.
             ("V=vxor(V,V)", &[d, u, v]) if u == v => return self.emit("V=vsplat(R)", &[d], &[Operand::constant(0)]),
             ("vshuff(V,V,R)" | "vdeal(V,V,R)", &[high, low, _]) => {
-                return self.emit(&format!("VV={shape}"), &[Operand::join(low, high)], operands);
+                return self.emit(&format!("VV={pattern}"), &[Operand::join(low, high)], operands);
             }
-            _ if shape.contains("hist") => return self.histogram(shape, operands),
+            _ if pattern.contains("hist") => return self.histogram(pattern, operands),
             _ => {}
         }
-        if let Some(masked) = shape.strip_prefix("if (") {
+        if let Some(masked) = pattern.strip_prefix("if (") {
             // `if (Q) V.w+=V.w` is a sum of all lanes, and then a choice between that and the old value.
             let (&[q, x, u], Some((test, sum))) = (operands, masked.split_once(") ")) else { return Err(Unsupported) };
             let lane = &sum[.."V.w".len()];
@@ -45,36 +45,36 @@ impl Lowering {
         }
 
         // Any other is an assignment, whose results are the operands on its left. A carry is both read and written.
-        let (left, right) = shape.split_once('=').ok_or(Unsupported)?;
+        let (left, right) = pattern.split_once('=').ok_or(Unsupported)?;
         let (results, sources) = operands.split_at_checked(1 + left.matches(',').count()).ok_or(Unsupported)?;
         let mut results = results.to_vec();
         let mut sources = sources.to_vec();
         if right.ends_with(":carry") && sources.len() == 3 {
             results.push(sources[2]);
         }
-        let right = if shape.contains('V') { right.to_owned() } else { self.select_halves(right, &mut sources)? };
+        let right = if pattern.contains('V') { right.to_owned() } else { self.select_halves(right, &mut sources)? };
         let target = left.trim_end_matches(['+', '-', '&', '|', '^']);
-        let assignment = &shape[target.len()..=left.len()];
+        let assignment = &pattern[target.len()..=left.len()];
         self.assign(target, assignment, &right, &results, &sources)
     }
 
     /// Lowers `vhist`, `vwhist256` and `vwhist128`. Their input is the result of the packet's `.tmp` load, which they do
     /// not name, so `IMPLIED` stands for it until the packet is scheduled. They may have a mask, and the parity of the
     /// values to count, for which −1 means both.
-    fn histogram(&mut self, shape: &str, operands: &[Operand]) -> Lowered {
+    fn histogram(&mut self, pattern: &str, operands: &[Operand]) -> Lowered {
         let input = Operand { is_new: [true, false], ..Operand::single(Register::Vector(vreg::IMPLIED)) };
-        let mask = self.mask_or_all(operands.first().copied().filter(|_| shape.contains('Q')))?;
-        let parity = operands.last().copied().filter(|_| shape.contains('R')).unwrap_or(Operand::constant(-1));
-        let handler = match shape.split(['(', ':']).next() {
+        let mask = self.mask_or_all(operands.first().copied().filter(|_| pattern.contains('Q')))?;
+        let parity = operands.last().copied().filter(|_| pattern.contains('R')).unwrap_or(Operand::constant(-1));
+        let handler = match pattern.split(['(', ':']).next() {
             Some("vhist") => hvx_histogram::count,
             Some("vwhist256") => hvx_histogram::weigh_in_halfwords,
             _ => hvx_histogram::weigh_in_words,
         };
-        self.push_handler(handler, modifier::split(shape).1, &[], &[input, mask, parity]);
+        self.push_handler(handler, modifier::split(pattern).1, &[], &[input, mask, parity]);
         Ok(())
     }
 
-    /// Makes each source that `right`, the right side of a shape, takes as `R.h` or `R.l` a temporary with that half,
+    /// Makes each source that `right`, the right side of a pattern, takes as `R.h` or `R.l` a temporary with that half,
     /// sign-extended. Gives `right` with the letter H for such operands, as the tables of instructions have them.
     fn select_halves(&mut self, right: &str, sources: &mut [Operand]) -> Result<String, Unsupported> {
         for (argument, source) in right.split(',').zip(sources) {
@@ -87,7 +87,7 @@ impl Lowering {
         Ok(right.replace("R.h", "H").replace("R.l", "H"))
     }
 
-    /// Lowers a statement whose shape is `target`, `assignment` and `right` in a row, such as `R`, `+=` and `mpyi(R,R)`.
+    /// Lowers a statement whose pattern is `target`, `assignment` and `right` in a row, such as `R`, `+=` and `mpyi(R,R)`.
     ///
     /// In the keys of the tables, `#` is an immediate, `:*` stands for any modifiers, and `*=` for any of `=`, `+=` and
     /// `-=`. An entry that takes one more source than the statement has gets the accumulator first: the result's old value,

@@ -3,7 +3,7 @@
 use super::operand::{self, Operand, Register};
 use super::{Lowered, Lowering, Unsupported};
 use crate::op::usr::{self, LPCFG};
-use crate::op::{Device, Kind, Op, flow, reg};
+use crate::op::{Device, Kind, MicroOp, flow, reg};
 use crate::{Arch, Thread};
 
 const SP: Operand = Operand::scalar(reg::SP);
@@ -44,7 +44,7 @@ const DEVICES: [(&str, Device, u32); 22] = [
 ];
 
 /// Of two branches in a packet, the first that is taken wins.
-fn jump(thread: &mut Thread, op: &Op) {
+fn jump(thread: &mut Thread, op: &MicroOp) {
     let target = thread.word(op, 0);
     thread.branch.get_or_insert(target);
 }
@@ -55,7 +55,7 @@ fn word_aligned(target: Operand) -> Operand {
 }
 
 /// Sets the number of trips, `aux`, after which a loop sets p3.
-fn set_loop_prologue(thread: &mut Thread, op: &Op) {
+fn set_loop_prologue(thread: &mut Thread, op: &MicroOp) {
     let usr = &mut thread.r[usize::from(reg::USR)];
     *usr = *usr & !LPCFG | op.aux << LPCFG.trailing_zeros();
 }
@@ -63,28 +63,28 @@ fn set_loop_prologue(thread: &mut Thread, op: &Op) {
 impl Lowering {
     /// An operand whose bit 0 is set when `text`, the inside of an `if (..)`, holds.
     pub(super) fn condition(&mut self, text: &str) -> Result<Operand, Unsupported> {
-        let (shape, operands) = operand::split(text.trim_start_matches('!'), self.pc);
-        let (predicate, negated) = match shape.as_str() {
+        let (pattern, operands) = operand::split(text.trim_start_matches('!'), self.pc);
+        let (predicate, negated) = match pattern.as_str() {
             "P" => (operands[0], false),
-            "R==R" | "R!=R" => (self.evaluate("P=cmp.eq(R,R)", &operands)?, shape == "R!=R"),
+            "R==R" | "R!=R" => (self.evaluate("P=cmp.eq(R,R)", &operands)?, pattern == "R!=R"),
             "R<=R" => (self.evaluate("P=cmp.gt(R,R)", &operands)?, true),
             "R>=R" => (self.evaluate("P=cmp.gt(R,R)", &[operands[1], operands[0]])?, true),
-            _ => (self.evaluate(&format!("P={shape}"), &operands)?, false),
+            _ => (self.evaluate(&format!("P={pattern}"), &operands)?, false),
         };
-        // Adding 1 flips bit 0, so a negation needs no step.
+        // Adding 1 flips bit 0, so a negation needs no micro-op.
         Ok(predicate.plus(i32::from(negated != text.starts_with('!'))))
     }
 
     /// Lowers a branch, the start of a hardware loop, a stack frame, a move of a control register, or an instruction that
     /// just goes to the bus. It is `None` for any other statement. The last argument of `start_loop` is the count of trips
     /// after which a pipelined loop sets p3, which only loop 0 has.
-    pub(super) fn control(&mut self, shape: &str, operands: &[Operand]) -> Option<Lowered> {
-        if let Some(&(_, device, size)) = DEVICES.iter().find(|(known, ..)| *known == shape) {
-            let (results, sources) = operands.split_at(usize::from(shape.contains('=')));
+    pub(super) fn control(&mut self, pattern: &str, operands: &[Operand]) -> Option<Lowered> {
+        if let Some(&(_, device, size)) = DEVICES.iter().find(|(known, ..)| *known == pattern) {
+            let (results, sources) = operands.split_at(usize::from(pattern.contains('=')));
             self.push(Kind::Device(device), size, results, sources);
             return Some(Ok(()));
         }
-        Some(match (shape, operands) {
+        Some(match (pattern, operands) {
             ("jump R" | "jumpr R" | "jumprh R", &[target]) => self.jump(target),
             ("call R" | "callr R" | "callrh R", &[target]) => {
                 self.jump(target).and_then(|()| self.emit("R=R", &[LR], &[Operand::constant(self.next as i32)]))
@@ -93,15 +93,15 @@ impl Lowering {
             ("loop0(R,R)", _) => self.start_loop(reg::SA0, operands, Some(0)),
             ("loop1(R,R)", _) => self.start_loop(reg::SA1, operands, None),
             ("P=sp1loop0(R,R)" | "P=sp2loop0(R,R)" | "P=sp3loop0(R,R)", [p3, setup @ ..]) => {
-                let trips = u32::from(shape.as_bytes()["P=sp".len()] - b'0');
+                let trips = u32::from(pattern.as_bytes()["P=sp".len()] - b'0');
                 // A move without a source writes 0, which clears p3.
                 self.start_loop(reg::SA0, setup, Some(trips)).and_then(|()| self.emit("R=R", &[*p3], &[]))
             }
             ("allocframe(R)", &[size]) => self.allocate_frame(SP, size.constant),
             ("allocframe(R,R):raw", &[sp, size]) => self.allocate_frame(sp, size.constant),
-            ("deallocframe" | "dealloc_return", []) => self.free_frame(FRAME, FP, shape.contains("return")),
+            ("deallocframe" | "dealloc_return", []) => self.free_frame(FRAME, FP, pattern.contains("return")),
             ("RR=deallocframe(R):raw" | "RR=dealloc_return(R):raw", &[frame, fp]) => {
-                self.free_frame(frame, fp, shape.contains("return"))
+                self.free_frame(frame, fp, pattern.contains("return"))
             }
             ("memw_locked(R,P)=R" | "memd_locked(R,P)=RR", &[address, done, value]) => {
                 let size = if value.is_pair() { 8 } else { 4 };
@@ -117,7 +117,7 @@ impl Lowering {
     }
 
     fn jump(&mut self, target: Operand) -> Lowered {
-        self.group.branches = true;
+        self.sequence.branches = true;
         self.packet.flow |= flow::BRANCH;
         self.push_handler(jump, 0, &[], &[word_aligned(target)]);
         Ok(())

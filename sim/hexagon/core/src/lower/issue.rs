@@ -50,30 +50,30 @@ fn fits(choices: &[Vec<u8>], taken: u8) -> bool {
 impl Lowering {
     /// Adds to the packet what one statement means for its timing: whether it uses HVX, any extra cycles, its
     /// multiply-adds, and the vectors that it reads a packet early, which stall it if the packet before wrote them.
-    pub(super) fn note_timing(&mut self, shape: &str, operands: &[Operand], class: Class) {
+    pub(super) fn note_timing(&mut self, pattern: &str, operands: &[Operand], class: Class) {
         let packet = &mut self.packet;
-        if shape.contains("vextract") {
+        if pattern.contains("vextract") {
             packet.hvx = true;
             packet.cycles += self.config.timing.vector_extract;
         }
         let Class::Hvx { early, .. } = class else { return };
         packet.hvx = true;
-        if shape.contains("vgather") || shape.contains("vscatter") {
+        if pattern.contains("vgather") || pattern.contains("vscatter") {
             packet.cycles += self.config.timing.gather;
         }
         if early {
             // The first operand is the result, or an accumulator, which is read late.
-            let inputs = &operands[usize::from(shape.starts_with(['V', 'Q']))..];
+            let inputs = &operands[usize::from(pattern.starts_with(['V', 'Q']))..];
             packet.early_reads |= inputs.iter().flat_map(|input| input.registers).fold(0, |m, r| m | r.vector_bit());
         }
-        packet.macs += multiply_adds(shape).unwrap_or(0);
+        packet.macs += multiply_adds(pattern).unwrap_or(0);
     }
 }
 
-/// How many products the integer HVX multiply with this shape forms, such as 128 for `V.w=vrmpy(V.ub,R.b)`. That is one for
+/// How many products the integer HVX multiply with this pattern forms, such as 128 for `V.w=vrmpy(V.ub,R.b)`. That is one for
 /// each element of its first operand, with few exceptions. It is `None` for any other instruction.
-fn multiply_adds(shape: &str) -> Option<u16> {
-    let (name, arguments) = shape.split_once('=')?.1.split_once('(')?;
+fn multiply_adds(pattern: &str) -> Option<u16> {
+    let (name, arguments) = pattern.split_once('=')?.1.split_once('(')?;
     let (kind, lane) = arguments.split([',', ')']).next()?.split_once('.')?;
     let lanes = match lane.trim_start_matches('u') {
         "b" => 128,
@@ -89,7 +89,7 @@ fn multiply_adds(shape: &str) -> Option<u16> {
         // Three runs of three bytes in each word.
         "v6mpy" => Some(3 * 3 * 32),
         // These use only some of their elements.
-        "vdmpy" if shape.starts_with("V.") && kind == "VV" => Some(64),
+        "vdmpy" if pattern.starts_with("V.") && kind == "VV" => Some(64),
         "vmpye" | "vmpyieo" => Some(32),
         _ => (name.contains("mpy") || name == "vmpa" || name == "vmps").then_some(elements),
     }

@@ -14,7 +14,7 @@ struct Access {
     name: &'static str,
     size: i32,
     load: Kind,
-    /// The operation that turns the loaded value into the result, if there is one.
+    /// The micro-op that turns the loaded value into the result, if there is one.
     finish: Option<&'static str>,
 }
 
@@ -47,7 +47,7 @@ const ACCESSES: [Access; 16] = [
     Access::new("vmemu", VECTOR_BYTES, Kind::LoadVector),
 ];
 
-/// `base + (index << shift)`, and the operation that then updates a register: its key, result and sources.
+/// `base + (index << shift)`, and the micro-op that then updates a register: its key, result and sources.
 struct Address {
     base: Operand,
     index: Operand,
@@ -57,18 +57,18 @@ struct Address {
 
 impl Lowering {
     /// Lowers a load, store, gather or scatter. It is `None` for any other statement.
-    pub(super) fn memory(&mut self, shape: &str, operands: &[Operand]) -> Option<Lowered> {
+    pub(super) fn memory(&mut self, pattern: &str, operands: &[Operand]) -> Option<Lowered> {
         // A mask comes with whether it is negated.
-        let (mask, shape, operands) = match shape.strip_prefix("if (").and_then(|rest| rest.split_once(") ")) {
+        let (mask, pattern, operands) = match pattern.strip_prefix("if (").and_then(|rest| rest.split_once(") ")) {
             Some((test, body)) => (Some((operands[0], test == "!Q")), body, &operands[1..]),
-            None => (None, shape, operands),
+            None => (None, pattern, operands),
         };
-        if shape.contains("vgather") || shape.contains("vscatter") {
-            return Some(self.gather_or_scatter(shape, operands, mask.map(|(mask, _)| mask)));
+        if pattern.contains("vgather") || pattern.contains("vscatter") {
+            return Some(self.gather_or_scatter(pattern, operands, mask.map(|(mask, _)| mask)));
         }
 
         // The addressing mode is what the first parentheses hold. A circular one has a pair of its own inside.
-        let (head, tail) = shape.split_once('(')?;
+        let (head, tail) = pattern.split_once('(')?;
         let loads = head.contains('=');
         let access = ACCESSES.into_iter().find(|access| Some(access.name) == head.rsplit('=').next())?;
         let (mode, rest) = tail.split_at(tail.find("))").map_or(tail.find(')')?, |inner| inner + 1));
@@ -79,8 +79,8 @@ impl Lowering {
         })
     }
 
-    /// Lowers a load into `to`. `mode` is the shape of its address, such as `R++R`, and `operands` are those of the
-    /// address. Some loads have an operation that finishes the value, and some modes then update the base register.
+    /// Lowers a load into `to`. `mode` is the pattern of its address, such as `R++R`, and `operands` are those of the
+    /// address. Some loads have a micro-op that finishes the value, and some modes then update the base register.
     fn load(&mut self, mut access: Access, to: Operand, mode: &str, operands: &[Operand]) -> Lowered {
         // `membh` and `memubh` load twice as much for a pair.
         if access.name.ends_with("bh") && to.is_pair() {
@@ -100,7 +100,7 @@ impl Lowering {
         self.update(address)
     }
 
-    /// Lowers a store, or an operation on memory. `mode` is the shape of the address, and `rest` what follows it, such as
+    /// Lowers a store, or an operation on memory. `mode` is the pattern of the address, and `rest` what follows it, such as
     /// `=R` or `+=R`. `operands` are those of the address, and then the value. A vector's `mask` comes with whether it is
     /// negated. A name that ends in `_rl` is a store with release ordering.
     fn store(
@@ -170,7 +170,7 @@ impl Lowering {
         self.update(address)
     }
 
-    /// Turns the addressing `mode` of an access of `size` bytes into a base, an index and its shift, and any operation that
+    /// Turns the addressing `mode` of an access of `size` bytes into a base, an index and its shift, and any micro-op that
     /// updates a register afterwards. `++` is a post-increment and M a modifier register. `:brev` reverses the address's
     /// low bits, and `:circ` wraps in a circular buffer, where I is the step that M holds.
     fn address(&mut self, mode: &str, operands: &[Operand], size: i32) -> Result<Address, Unsupported> {
@@ -213,17 +213,17 @@ impl Lowering {
 
     /// Lowers `vgather` or `vscatter`, of words or halfwords. `base` is the region's address, and `last` its last offset. A
     /// gather leaves its data, and the mask of the bytes that it read, in two internal registers for the packet's store.
-    fn gather_or_scatter(&mut self, shape: &str, operands: &[Operand], mask: Option<Operand>) -> Lowered {
+    fn gather_or_scatter(&mut self, pattern: &str, operands: &[Operand], mask: Option<Operand>) -> Lowered {
         let mask = self.mask_or_all(mask)?;
-        let element_bytes = if shape.contains(").w") { 4 } else { 2 };
-        let aux = element_bytes | if shape.contains("VV") { WIDE_OFFSETS } else { 0 };
+        let element_bytes = if pattern.contains(").w") { 4 } else { 2 };
+        let aux = element_bytes | if pattern.contains("VV") { WIDE_OFFSETS } else { 0 };
         match *operands {
-            [_, base, last, offsets] if shape.contains("vgather") => {
+            [_, base, last, offsets] if pattern.contains("vgather") => {
                 let gathered = Operand::pair(Register::Vector(vreg::GATHERED), Register::Vector(vreg::GATHERED + 1));
                 self.push(Kind::Device(Device::Gather), aux, &[gathered], &[base, last, offsets, mask]);
             }
             [base, last, offsets, data] => {
-                let device = if shape.contains("+=") { Device::ScatterAdd } else { Device::Scatter };
+                let device = if pattern.contains("+=") { Device::ScatterAdd } else { Device::Scatter };
                 self.push(Kind::Device(device), aux, &[], &[base, last, offsets, Operand::join(mask, data)]);
             }
             _ => return Err(Unsupported),
@@ -232,7 +232,7 @@ impl Lowering {
     }
 }
 
-/// The `aux` of an access's step: the mask of a vector address, or the shift of a scalar index.
+/// The `aux` of an access's micro-op: the mask of a vector address, or the shift of a scalar index.
 fn aux(name: &str, address: &Address) -> u32 {
     match name {
         "vmem" => !(VECTOR_BYTES as u32 - 1),

@@ -1,7 +1,8 @@
-//! From a packet's assembly text to steps that can run one after another.
+//! From a packet's assembly text to micro-ops that can run one after another.
 //!
-//! An instruction is one *statement*, or two if it is a compound such as a compare and jump. Each statement becomes a *group*
-//! of steps, in `control`, `memory` or `compute`. `schedule` then orders the groups, and `issue` checks and times the packet.
+//! An instruction is one *statement*, or two if it is a compound such as a compare and jump. Each statement becomes a
+//! *sequence* of micro-ops, in `control`, `memory` or `compute`. `schedule` then orders the sequences, and `issue` checks and
+//! times the packet.
 
 mod compute;
 mod control;
@@ -11,13 +12,13 @@ mod operand;
 mod schedule;
 
 use crate::decode::{Class, Disassembly, Instruction, illegal};
-use crate::op::{Device, Handler, Kind, Op, Packet, flow, reg, vreg};
+use crate::op::{Device, Handler, Kind, MicroOp, Packet, flow, reg, vreg};
 use crate::{Arch, CodeError, Config, isa};
 use operand::{Operand, Register};
 
-/// An [`Op`] whose registers the scheduler can still rename.
+/// A [`MicroOp`] in the intermediate representation, where the scheduler can still rename its registers.
 #[derive(Clone)]
-struct Step {
+struct IrOp {
     kind: Kind,
     handler: Option<Handler>,
     aux: u32,
@@ -25,10 +26,10 @@ struct Step {
     sources: Vec<Operand>,
 }
 
-/// The steps of one statement, which stay together and in order.
+/// The micro-ops of one statement, which stay together and in order.
 #[derive(Default)]
-struct Group {
-    steps: Vec<Step>,
+struct Sequence {
+    ops: Vec<IrOp>,
     /// The predicate that it depends on, with 1 added if negated.
     condition: Option<Operand>,
     branches: bool,
@@ -51,9 +52,9 @@ struct Lowering {
     config: Config,
     avx2: bool,
     /// Finished statements.
-    groups: Vec<Group>,
+    sequences: Vec<Sequence>,
     /// The statement in hand.
-    group: Group,
+    sequence: Sequence,
     /// The next free temporary of each file.
     free_scalar: u8,
     free_vector: u8,
@@ -61,20 +62,20 @@ struct Lowering {
 }
 
 /// The packet that stands at a host call's address.
-pub fn host_call() -> (Packet, Vec<Op>) {
-    (Packet::default(), vec![Step::new(Kind::HostCall, 0, &[], &[]).finish()])
+pub fn host_call() -> (Packet, Vec<MicroOp>) {
+    (Packet::default(), vec![IrOp::new(Kind::HostCall, 0, &[], &[]).finish()])
 }
 
-/// Translates a disassembled packet into its summary, and the steps that run one after another in its place. `avx2` chooses
-/// their AVX2 builds. The caller fills in the packet's address and where its steps are kept.
-pub fn packet(source: &Disassembly, config: Config, avx2: bool) -> Result<(Packet, Vec<Op>), CodeError> {
+/// Translates a disassembled packet into its summary, and the micro-ops that run one after another in its place. `avx2` chooses
+/// their AVX2 builds. The caller fills in the packet's address and where its micro-ops are kept.
+pub fn packet(source: &Disassembly, config: Config, avx2: bool) -> Result<(Packet, Vec<MicroOp>), CodeError> {
     let mut lowering = Lowering {
         pc: source.pc,
         next: source.pc.wrapping_add(4 * source.words() as u32),
         config,
         avx2,
-        groups: Vec::new(),
-        group: Group::default(),
+        sequences: Vec::new(),
+        sequence: Sequence::default(),
         free_scalar: reg::TEMPORARY,
         free_vector: vreg::TEMPORARY,
         packet: Packet::default(),
@@ -87,14 +88,14 @@ pub fn packet(source: &Disassembly, config: Config, avx2: bool) -> Result<(Packe
     }
     issue::check(&source.instructions, config.arch)?;
 
-    // Lower each statement. The HMX instructions go to the bus together, as one step.
+    // Lower each statement. The HMX instructions go to the bus together, as one micro-op.
     for instruction in others {
         let Instruction { address, word, text, .. } = instruction.clone();
         for statement in text.split(';') {
             if lowering.statement(statement, instruction.class).is_err() {
                 return Err(CodeError::Unsupported { address, word, text });
             }
-            lowering.end_group();
+            lowering.end_sequence();
         }
     }
     if !hmx.is_empty() {
@@ -131,7 +132,7 @@ fn check_chip(instruction: &Instruction, chip: Arch) -> Result<(), CodeError> {
 }
 
 impl Lowering {
-    /// Lowers one statement, with its condition, and appends its steps to the current group.
+    /// Lowers one statement, with its condition, and appends its micro-ops to the current sequence.
     fn statement(&mut self, text: &str, class: Class) -> Lowered {
         // Branch and cache hints change nothing here.
         let text = text.replace(":nt", "").replace(":t", "");
@@ -142,29 +143,29 @@ impl Lowering {
             _ => (None, text.as_str()),
         };
         let guard = condition.map(|condition| self.condition(condition)).transpose()?;
-        let (mut shape, mut operands) = operand::split(text, self.pc);
-        self.note_timing(&shape, &operands, class);
+        let (mut pattern, mut operands) = operand::split(text, self.pc);
+        self.note_timing(&pattern, &operands, class);
 
         // The packet's other statements see a `.cur` or `.tmp` result. The second never reaches its register.
-        if shape.contains(".tmp=") {
+        if pattern.contains(".tmp=") {
             operands[0] = self.stand_in(operands[0], guard.is_some())?;
         }
-        if let Some(mode) = [".cur=", ".tmp="].into_iter().find(|mode| shape.contains(mode)) {
-            self.group.forwards = true;
-            shape = shape.replace(mode, "=");
+        if let Some(mode) = [".cur=", ".tmp="].into_iter().find(|mode| pattern.contains(mode)) {
+            self.sequence.forwards = true;
+            pattern = pattern.replace(mode, "=");
         }
 
-        // The guard comes first, and learns afterwards how many steps it is to skip.
-        self.group.condition = guard;
+        // The guard comes first, and learns afterwards how many micro-ops it is to skip.
+        self.sequence.condition = guard;
         if let Some(predicate) = guard {
             self.push(Kind::Guard, 0, &[], &[predicate]);
         }
-        let body_start = self.group.steps.len();
-        self.control(&shape, &operands)
-            .or_else(|| self.memory(&shape, &operands))
-            .unwrap_or_else(|| self.compute(&shape, &operands))?;
+        let body_start = self.sequence.ops.len();
+        self.control(&pattern, &operands)
+            .or_else(|| self.memory(&pattern, &operands))
+            .unwrap_or_else(|| self.compute(&pattern, &operands))?;
         if guard.is_some() {
-            self.group.steps[body_start - 1].aux = (self.group.steps.len() - body_start) as u32;
+            self.sequence.ops[body_start - 1].aux = (self.sequence.ops.len() - body_start) as u32;
         }
         Ok(())
     }
@@ -175,7 +176,7 @@ impl Lowering {
     fn stand_in(&mut self, real: Operand, conditional: bool) -> Result<Operand, Unsupported> {
         let temporary = self.temporary_like(real);
         for n in 0..real.count() {
-            self.group.stand_ins.push((real.registers[n], temporary.registers[n]));
+            self.sequence.stand_ins.push((real.registers[n], temporary.registers[n]));
             if conditional {
                 self.emit("V=exactly(V)", &[temporary.half(n)], &[real.half(n)])?;
             }
@@ -189,24 +190,24 @@ impl Lowering {
         let sources: Vec<_> =
             instructions.iter().flat_map(|i| [register(i.word, 16).plus(i.word as i32), register(i.word, 8)]).collect();
         self.push(Kind::Device(Device::Hmx), instructions.len() as u32, &[], &sources);
-        self.end_group();
+        self.end_sequence();
     }
 
-    fn end_group(&mut self) {
-        self.groups.push(std::mem::take(&mut self.group));
+    fn end_sequence(&mut self) {
+        self.sequences.push(std::mem::take(&mut self.sequence));
     }
 
     fn push(&mut self, kind: Kind, aux: u32, results: &[Operand], sources: &[Operand]) {
-        let step = Step::new(kind, aux, results, sources);
-        self.packet.works |= step.changes_memory();
-        self.group.steps.push(step);
+        let op = IrOp::new(kind, aux, results, sources);
+        self.packet.works |= op.changes_memory();
+        self.sequence.ops.push(op);
     }
 
     fn push_handler(&mut self, handler: Handler, aux: u32, results: &[Operand], sources: &[Operand]) {
-        self.group.steps.push(Step { handler: Some(handler), ..Step::new(Kind::Compute, aux, results, sources) });
+        self.sequence.ops.push(IrOp { handler: Some(handler), ..IrOp::new(Kind::Compute, aux, results, sources) });
     }
 
-    /// Appends the operation that the tables hold under `key`.
+    /// Appends the micro-op that the tables hold under `key`.
     fn emit(&mut self, key: &str, results: &[Operand], sources: &[Operand]) -> Lowered {
         self.push_entry(isa::find(key).ok_or(Unsupported)?, 0, results, sources);
         Ok(())
@@ -253,7 +254,7 @@ impl Lowering {
     }
 }
 
-impl Step {
+impl IrOp {
     fn new(kind: Kind, aux: u32, results: &[Operand], sources: &[Operand]) -> Self {
         Self { kind, handler: None, aux, results: results.to_vec(), sources: sources.to_vec() }
     }
@@ -289,14 +290,14 @@ impl Step {
 
     /// The form that runs, with registers as indices. `dst` is the low and high register of the first result, and then the
     /// second result. A missing result goes to `SINK`, a register that nothing reads, and a missing source reads 0.
-    fn finish(&self) -> Op {
+    fn finish(&self) -> MicroOp {
         let result = |n: usize, half: usize| match self.results.get(n).map(|result| result.registers[half]) {
             None | Some(Register::Scalar(reg::ZERO)) => reg::SINK,
             Some(register) => register.index(),
         };
         let sources: [Operand; 4] =
             std::array::from_fn(|n| self.sources.get(n).copied().unwrap_or(Operand::constant(0)));
-        Op {
+        MicroOp {
             handler: self.handler,
             kind: self.kind,
             dst: [result(0, 0), result(0, 1), result(1, 0)],

@@ -1,6 +1,6 @@
-//! Operands, and the splitting of assembly text into operands and a *shape*.
+//! Operands, and the splitting of assembly text into operands and a *pattern*.
 //!
-//! A shape is the text with each operand replaced by its kind: `r1=add(r2,#3)` has the shape `R=add(R,R)`. The kinds
+//! A pattern is the text with each operand replaced by its kind: `r1=add(r2,#3)` has the pattern `R=add(R,R)`. The kinds
 //! are R (a register or an immediate), RR, P, M, C, CC, V, VV and Q.
 
 use crate::op::{reg, vreg};
@@ -113,10 +113,10 @@ impl Operand {
     }
 }
 
-/// Splits a statement of the packet at `pc` into its shape and operands: `r1=add(r2,#3)` gives `R=add(R,R)`, and r1, r2
+/// Splits a statement of the packet at `pc` into its pattern and operands: `r1=add(r2,#3)` gives `R=add(R,R)`, and r1, r2
 /// and 3.
 pub fn split(text: &str, pc: u32) -> (String, Vec<Operand>) {
-    let mut shape = String::new();
+    let mut pattern = String::new();
     let mut operands = Vec::new();
     let mut rest = text;
     while let Some(first) = rest.chars().next() {
@@ -127,15 +127,15 @@ pub fn split(text: &str, pc: u32) -> (String, Vec<Operand>) {
                 rest = tail;
                 operand.is_new = [true; 2];
             }
-            shape.push_str(kind);
+            pattern.push_str(kind);
             operands.push(operand);
         } else {
             let (copied, tail) = rest.split_at(word.len().max(first.len_utf8()));
-            shape.push_str(copied);
+            pattern.push_str(copied);
             rest = tail;
         }
     }
-    (shape, operands)
+    (pattern, operands)
 }
 
 /// The longest prefix of `text` whose characters are all `wanted`.
@@ -144,7 +144,7 @@ fn span(text: &str, wanted: impl Fn(char) -> bool) -> &str {
 }
 
 /// Reads the operand at the start of `text`, whose first word is `word`, if there is one. Gives the letters that stand for
-/// it in a shape (an immediate is an R too), its value, and the length of its text.
+/// it in a pattern (an immediate is an R too), its value, and the length of its text.
 fn operand(text: &str, word: &str, pc: u32) -> Option<(&'static str, Operand, usize)> {
     if let Some(number) = text.strip_prefix('#') {
         let digits = span(number, |c| c.is_ascii_digit() || c == '-');

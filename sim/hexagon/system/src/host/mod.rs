@@ -22,8 +22,8 @@ use std::time::{Duration, Instant};
 use crate::code;
 use crate::machine::Machine;
 
-/// Turns between looks at the wall clock and at other host threads.
-const TURNS_PER_LOOK: u32 = 256;
+/// Quanta between looks at the wall clock and at other host threads.
+const QUANTA_PER_LOOK: u32 = 256;
 /// A call that must not block lets the DSP work for so many looks, and sleep for so many simulated microseconds.
 const POLL_LOOKS: u32 = 8;
 const POLL_SLEEP: u64 = 100;
@@ -121,7 +121,7 @@ impl Device {
     /// Runs the DSP until `ready` has a result, which may be an error, or time is up. `process` is the one awaited.
     ///
     /// `ready` gives `None` to go on waiting. A look is a check of the wall clock and of other host threads, after a batch
-    /// of turns. Whenever the host may run, shared memory is copied first and compared afterwards, to find what it wrote.
+    /// of quanta. Whenever the host may run, shared memory is copied first and compared afterwards, to find what it wrote.
     fn wait<T>(
         &self,
         mut machine: Guard<'_>,
@@ -159,7 +159,7 @@ impl Device {
             self.attended.store(true, Relaxed);
             let mut is_idle = false;
             let mut outcome = None;
-            for _ in 0..TURNS_PER_LOOK {
+            for _ in 0..QUANTA_PER_LOOK {
                 is_idle = !machine.step(&mut sleep_left);
                 let running = |&process: &usize| machine.processes.contains(process) && !machine.is_stopped(process);
                 if is_idle && let Some(process) = process.filter(running) {
