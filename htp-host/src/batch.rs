@@ -4,7 +4,7 @@
 //! A batch is sent when its tables are full, when the DSP can reach no more buffers, or on [`Batch::send`].
 
 use crate::link::{Access, Board, Link, Memory, NextUses, Origin, Tables};
-use crate::plan::{Source, Step, Window};
+use crate::plan::{Source, Step, Subtensor};
 use crate::task::Located;
 use crate::tiling::Placement;
 use crate::{Buffer, DataType, Error, Plan, TaskRef, Tensor};
@@ -58,19 +58,18 @@ impl<'a> Bound<'a> {
         if let Place::Buffer(buffer) = self.place { Some(buffer) } else { None }
     }
 
-    /// Narrows the tensor to a view of it. A plan's `Window` is such a view: another tensor that starts `skipped` bytes into
-    /// this one. It has nothing to do with the DSP's mappings.
-    fn through(self, window: &'a Window) -> Self {
-        let Window { source, ref tensor, skipped, .. } = *window;
+    /// Narrows the tensor to a part of it: another tensor that starts `skipped` bytes into this one.
+    fn through(self, subtensor: &'a Subtensor) -> Self {
+        let Subtensor { source, ref tensor, skipped, .. } = *subtensor;
         let is_tiled = matches!(source, Source::Weights(_)) && tensor.data_type.tiles().is_some();
         if !is_tiled {
             let placement = Placement::flat(self.placement.offset + skipped, tensor);
             // An extent of 0 lets the DSP touch none of its bytes.
-            let extent = if window.is_shape_only { 0 } else { placement.extent };
+            let extent = if subtensor.is_shape_only { 0 } else { placement.extent };
             return Self { tensor: Some(tensor), placement: Placement { extent, ..placement }, ..self };
         }
 
-        // The window counts untiled bytes, but tiles can be skipped only by whole stripes. The tensor's `strides[1]` is an
+        // The subtensor counts untiled bytes, but tiles can be skipped only by whole stripes. The tensor's `strides[1]` is an
         // untiled row's bytes, and the placement's `strides[0]` a tiled stripe's.
         let Placement { offset, extent, strides } = self.placement;
         let untiled_stripe_bytes = (TileFormat::ROWS * tensor.strides[1]).max(1);
@@ -103,10 +102,10 @@ impl<'a> Binding<'a, '_> {
             // The scratch is absent only if the plan needs none of it. The constants then stand in as the place of no bytes.
             Source::Scratch => Bound::bytes(plan.scratch_bytes, self.scratch.map_or(Place::Constants, Place::Buffer)),
             Source::Constants => Bound::bytes(WORD_BYTES * plan.constants.len(), Place::Constants),
-            // VTCM is bound as no bytes at its start. A `Source::Window`, which is a view of another source, then gives a
+            // VTCM is bound as no bytes at its start. A `Source::Subtensor`, which is part of another source, then gives a
             // tensor its offset and its extent.
             Source::Vtcm => Bound::bytes(0, Place::Vtcm),
-            Source::Window(index) => self.bind(plan.windows[index].source).through(&plan.windows[index]),
+            Source::Subtensor(index) => self.bind(plan.subtensors[index].source).through(&plan.subtensors[index]),
         }
     }
 }

@@ -31,10 +31,10 @@
 mod batch;
 mod buffer;
 mod caller;
+mod collective;
 mod compiler;
 mod driver;
 mod error;
-mod group;
 mod known_answers;
 mod link;
 mod options;
@@ -49,12 +49,12 @@ mod tiling;
 pub mod variables;
 
 pub use buffer::{Buffer, Operand};
+pub use collective::{Collective, Term};
 pub use compiler::{BoundProgram, Fusion, Fusions, Graph, Home, Input, Part, Program, Step, Value};
 pub use driver::Driver;
 pub use error::Error;
 pub use fastrpc_idl::DataType;
 pub use fastrpc_idl::trace::Phase;
-pub use group::{Group, Term};
 pub use known_answers::{Engine, Verdict};
 pub use link::Transport;
 pub use options::{Clocks, Engines, Options, Precision, Trace};

@@ -5,7 +5,7 @@
 use crate::buffer::locate;
 use crate::device::Npu;
 use ggml_backend::{Event, Result, Tensor};
-use htp_host::{Group, Mark};
+use htp_host::{Collective, Mark};
 use std::collections::HashMap;
 use std::sync::Arc;
 
@@ -15,7 +15,7 @@ pub struct Pipeline {
     /// Its own device, and all whose results have come to it. It is empty until the stream has recorded an event or been sent a result.
     devices: Vec<Arc<Npu>>,
     /// For the copies from each device, by its name.
-    groups: HashMap<String, Group>,
+    collectives: HashMap<String, Collective>,
 }
 
 /// What a device had been given when the event was recorded.
@@ -54,7 +54,7 @@ impl Pipeline {
         earlier.devices.iter().chain([target]).for_each(|npu| self.add(npu));
         let places = [locate(from)?, locate(to)?];
         let ends = [(&source.session, places[0].operand()), (&target.session, places[1].operand())];
-        self.groups.entry(source.name.clone()).or_default().copy(ends, from.nbytes())?;
+        self.collectives.entry(source.name.clone()).or_default().copy(ends, from.nbytes())?;
         target.count(|totals| totals.device_copies += 1);
         Ok(true)
     }

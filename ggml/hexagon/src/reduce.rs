@@ -3,12 +3,12 @@
 use crate::buffer::locate;
 use crate::stream::Stream;
 use ggml_backend::{Backend, Communicator, Result, Tensor, Type};
-use htp_host::{Group, Term};
+use htp_host::{Collective, Term};
 use std::any::Any;
 
 /// Adds up the partial results of the devices of a tensor split.
 #[derive(Default)]
-pub struct Reducer(Group);
+pub struct Reducer(Collective);
 
 impl Communicator for Reducer {
     /// Starts to replace each backend's tensor by the sum of all. One that was not computed counts as zeros.

@@ -12,7 +12,7 @@ use crate::reduce::Reducer;
 use crate::schedule::{Piece, Schedules};
 use crate::verbose::{self, Profile};
 use ggml_backend::{Backend, Communicator, Event, Graph, Result, Tensor};
-use htp_host::{BoundProgram, Buffer, Error, Group, Operand, Part, Report, Step, TaskRef};
+use htp_host::{BoundProgram, Buffer, Collective, Error, Operand, Part, Report, Step, TaskRef};
 use std::any::Any;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Once};
@@ -316,7 +316,8 @@ impl Backend for Stream {
         let split: Vec<_> = streams.iter().map(|stream| stream.npu.clone()).collect();
         streams.into_iter().for_each(|stream| stream.split = split.clone());
         // All devices share their settings.
-        (split[0].settings.all_reduce && split.len() <= Group::MAX_SESSIONS).then(|| Box::new(Reducer::default()) as _)
+        (split[0].settings.all_reduce && split.len() <= Collective::MAX_SESSIONS)
+            .then(|| Box::new(Reducer::default()) as _)
     }
 }
 

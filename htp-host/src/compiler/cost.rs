@@ -87,11 +87,11 @@ fn chunk(rates: Rates, flow: &Flow, region: &Region, map: &Map, tokens: usize) -
     let moved_by_products = [map.loaded_by_first(flow, region), map.stored_by_last(flow, region)];
     let mut moves = 0.0;
     for placed in &map.tenants {
-        let (Tenant::Local(number) | Tenant::Reloaded(number)) = placed.tenant else { continue };
-        let local = &region.locals[number];
+        let (Tenant::Value(number) | Tenant::Reloaded(number)) = placed.tenant else { continue };
+        let info = &region.values[number];
         // A move runs beside a member, and so is hidden, unless it loads what the first member waits for or stores what the
         // last has made. A value with no maker is loaded, and one that is made and not stored does not move.
-        let is_at_edge = match local.maker {
+        let is_at_edge = match info.maker {
             _ if placed.tenant == Tenant::Reloaded(number) => false,
             None => map.awaiting_member(region, placed, number) == 0,
             Some(maker) if map.is_stored(region, number) => maker + 1 == region.members.len(),
@@ -100,7 +100,7 @@ fn chunk(rates: Rates, flow: &Flow, region: &Region, map: &Map, tokens: usize) -
         // A product that makes the move itself hides even that.
         let is_exposed = is_at_edge && !moved_by_products.contains(&Some(number));
         // Even a hidden move costs a share of its time, as it slows HMX down. One that is exposed costs all its time besides.
-        let cycles = rates.moving(local.rows(tokens).shape.iter().product());
+        let cycles = rates.moving(info.rows(tokens).shape.iter().product());
         moves += cycles * (rates.traffic_share() + f32::from(is_exposed));
     }
     members + moves
@@ -109,15 +109,15 @@ fn chunk(rates: Rates, flow: &Flow, region: &Region, map: &Map, tokens: usize) -
 /// Estimates the cycles of the member `at` of a region for so many tokens, which are dimension 1 of a product's operands.
 fn member(rates: Rates, flow: &Flow, region: &Region, map: &Map, at: usize, tokens: usize) -> f32 {
     let is_resident = |input: Input| map.find_value(region, input.value, at).is_some();
-    let Member::Product { group, pack, second } = region.members[at] else {
+    let Member::Product { group, packed, second } = region.members[at] else {
         return op(rates, flow, region.members[at].last_group(), tokens, is_resident);
     };
 
-    // Only a pack's first user packs the rows, and fetches them unless they are in VTCM by then.
-    let pack = &region.packs[pack];
-    let is_there = is_resident(pack.source) && !(at == 0 && map.loaded_by_first(flow, region).is_some());
-    let fetched = if is_there { 0 } else { bytes(&pack.rows, Some(1), tokens) };
-    let packing = (at == pack.users.start).then_some(fetched);
+    // Only the rows' first user packs them, and fetches them unless they are in VTCM by then.
+    let packed = &region.packed_rows[packed];
+    let is_there = is_resident(packed.source) && !(at == 0 && map.loaded_by_first(flow, region).is_some());
+    let fetched = if is_there { 0 } else { bytes(&packed.rows, Some(1), tokens) };
+    let packing = (at == packed.users.start).then_some(fetched);
     let Some(second) = second else {
         let traffic = Traffic { packing, packs_slab: false, rest: finishing(flow, group, tokens, is_resident) };
         return PRODUCT_START + product(rates, flow, group, tokens, traffic);
@@ -173,7 +173,7 @@ fn product(rates: Rates, flow: &Flow, group: usize, tokens: usize, traffic: Traf
     // HMX's cycles for each tile, and HVX's packets to convert one.
     let (multiplying, converting) = rates.hmx_tile(hmx, weights.data_type, tokens);
     // The packets to pack a vector of activations, by the engine.
-    let pack = match hmx.0 {
+    let per_vector = match hmx.0 {
         Engine::HmxBytes => PACK_BYTES,
         _ if traffic.packs_slab => PACK_SLAB,
         _ => PACK,
@@ -188,7 +188,7 @@ fn product(rates: Rates, flow: &Flow, group: usize, tokens: usize, traffic: Traf
         rates.moving(stripes * TileFormat::ROWS * weights.row_bytes()) + rates.scattering(traffic.rest, line_bytes);
     // A vector has 32 activations. Packing them overlaps their fetch.
     let packing =
-        |fetched: usize| rates.packets((tokens * weights.shape[0] / 32) as f32 * pack).max(rates.moving(fetched));
+        |fetched: usize| rates.packets((tokens * weights.shape[0] / 32) as f32 * per_vector).max(rates.moving(fetched));
     // Packing comes first. Then HMX, HVX and DMA overlap, so the slowest counts in full, and the latter two cost a
     // share besides.
     traffic.packing.map_or(0.0, packing)

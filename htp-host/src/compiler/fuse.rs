@@ -57,8 +57,8 @@ pub(super) fn run(
     late: &FxHashSet<usize>,
     planner: &mut Planner,
 ) -> Result<Vec<Group>, Refusal> {
-    let turns = graph.nodes.iter().map(|_| Turn::Alone).collect();
-    let mut pass = Pass { graph, fusions, late, planner, turns };
+    let entries = graph.nodes.iter().map(|_| Entry::Alone).collect();
+    let mut pass = Pass { graph, fusions, late, planner, entries };
     for node in 0..graph.nodes.len() {
         // The first rule that applies is taken. `gate` comes before `siblings`, which would join its two products without it.
         let rules = [Pass::norm_and_weight, Pass::gate, Pass::siblings, Pass::product_and_add];
@@ -67,23 +67,23 @@ pub(super) fn run(
         }
     }
     let mut groups = Vec::with_capacity(graph.nodes.len());
-    for (node, turn) in pass.turns.into_iter().enumerate() {
-        match turn {
-            Turn::Alone => groups.push(Group::of_node(graph, pass.planner, node)?),
-            Turn::Joined(group) => groups.push(*group),
-            Turn::Moved => {}
+    for (node, entry) in pass.entries.into_iter().enumerate() {
+        match entry {
+            Entry::Alone => groups.push(Group::of_node(graph, pass.planner, node)?),
+            Entry::Joined(group) => groups.push(*group),
+            Entry::Moved => {}
         }
     }
     Ok(groups)
 }
 
 /// What runs where a node stands in the graph.
-enum Turn {
+enum Entry {
     /// That node.
     Alone,
     /// A group, of which it is a member.
     Joined(Box<Group>),
-    /// Nothing, since the node has moved to another's turn.
+    /// Nothing, since the node has moved to another's position.
     Moved,
 }
 
@@ -94,7 +94,7 @@ struct Pass<'a, 'd> {
     late: &'a FxHashSet<usize>,
     planner: &'a mut Planner<'d>,
     /// One for each node.
-    turns: Vec<Turn>,
+    entries: Vec<Entry>,
 }
 
 /// The other side of a node that takes a value and one more operand.
@@ -180,7 +180,7 @@ impl Pass<'_, '_> {
 impl Pass<'_, '_> {
     /// Whether a node has not been fused with any other.
     fn is_alone(&self, node: usize) -> bool {
-        matches!(self.turns[node], Turn::Alone)
+        matches!(self.entries[node], Entry::Alone)
     }
 
     /// Finds the other operand of the binary op that alone reads a node's result.
@@ -201,25 +201,25 @@ impl Pass<'_, '_> {
         (self.fusions.contains(fusion) && is_alike && [a, b][side] == own.result).then_some(partner)
     }
 
-    /// Has a group run in place of its nodes, at the point in the graph's order where the one numbered `turn` stands. It
-    /// gives `None`, and changes nothing, if that might change a result.
-    fn take(&mut self, group: Group, turn: usize) -> Option<()> {
-        if !group.nodes.iter().all(|&member| self.can_move(&group, member, turn)) {
+    /// Has a group run in place of its nodes, at the `position` that one of them has in the graph's order. It gives
+    /// `None`, and changes nothing, if that might change a result.
+    fn take(&mut self, group: Group, position: usize) -> Option<()> {
+        if !group.nodes.iter().all(|&member| self.can_move(&group, member, position)) {
             return None;
         }
         if self.spoils_a_later_read(&group) || !self.writes_apart(&group) {
             return None;
         }
         for &member in &group.nodes {
-            self.turns[member] = Turn::Moved;
+            self.entries[member] = Entry::Moved;
         }
-        self.turns[turn] = Turn::Joined(Box::new(group));
+        self.entries[position] = Entry::Joined(Box::new(group));
         Some(())
     }
 
-    /// Whether the node `member` of a group can run where the node `turn` stands, without a conflict with what it passes.
-    fn can_move(&self, group: &Group, member: usize, turn: usize) -> bool {
-        let mut between = (member.min(turn)..member.max(turn)).filter(|other| !group.nodes.contains(other));
+    /// Whether the node `member` of a group can run at that `position`, without a conflict with what it passes.
+    fn can_move(&self, group: &Group, member: usize, position: usize) -> bool {
+        let mut between = (member.min(position)..member.max(position)).filter(|other| !group.nodes.contains(other));
         between.all(|other| !self.disturbs(member, other) && !self.disturbs(other, member))
     }
 
@@ -234,13 +234,13 @@ impl Pass<'_, '_> {
     /// group, or nothing if the node has moved into a group elsewhere.
     fn homes(&self, node: usize) -> [Few<&Home>; 2] {
         let own = &self.graph.nodes[node];
-        match &self.turns[node] {
-            Turn::Alone => [
+        match &self.entries[node] {
+            Entry::Alone => [
                 own.inputs.iter().map(|input| self.graph.home(input.value)).collect(),
                 smallvec![self.graph.home(own.output)],
             ],
-            Turn::Joined(group) => [group.reads(self.graph).collect(), group.writes(self.graph).collect()],
-            Turn::Moved => Default::default(),
+            Entry::Joined(group) => [group.reads(self.graph).collect(), group.writes(self.graph).collect()],
+            Entry::Moved => Default::default(),
         }
     }
 

@@ -1,13 +1,13 @@
 //! Lays a region out in VTCM, for chunks of some size.
 //!
-//! Resident values lie at the bottom, each for as long as it is needed. Above those that live is the area of the member whose turn
-//! it is, and at the top the feed's ring.
+//! Resident values lie at the bottom, each for as long as it is needed. Above those that live is the area of the member that is
+//! running, and at the top the feed's ring.
 
 use super::flow::Flow;
 use super::graph::{Input, Value};
 use super::group::{Stored, Work};
 use super::place::{self, Lifetime, Many, Order};
-use super::region::{Member, Pack, Region};
+use super::region::{Member, PackedRows, Region};
 use super::tenants::{self, Heir, Loading, Tenancies, Tenant, vectors};
 use crate::plan::Rates;
 use crate::{DataType, Device, Finish, Op, Tensor};
@@ -52,7 +52,7 @@ pub(super) struct Placed {
 /// The vectors that a member needs to work in.
 #[derive(Clone, Copy)]
 struct Needs {
-    /// Above its top.
+    /// Above the tenants.
     area: usize,
     /// At the end of VTCM, for its weights.
     ring: usize,
@@ -62,9 +62,9 @@ struct Needs {
 pub(super) struct Map {
     pub choice: Choice,
     pub tenants: Vec<Placed>,
-    /// For each member, the vector above all that lives.
-    pub tops: Many<usize>,
-    /// For each chain, the hidden columns of a slab, which lies at the member's top. Otherwise 0.
+    /// For each member, the first vector above all tenants that are live while it runs.
+    pub first_free: Many<usize>,
+    /// For each chain, the hidden columns of a slab, which starts at the member's `first_free`. Otherwise 0.
     pub slabs: Many<usize>,
     /// The vectors of the feed.
     pub ring: usize,
@@ -80,9 +80,9 @@ impl Map {
         // tenant there.
         let mut items = Many::from_iter(tenants.iter().map(|(_, lifetime)| lifetime.clone()));
         for &Heir { heir, first } in &heirs {
-            items[first].turns.end = items[heir].turns.end;
+            items[first].live.end = items[heir].live.end;
             items[first].size = items[first].size.max(items[heir].size);
-            items[heir] = Lifetime { size: 0, turns: 0..0 };
+            items[heir] = Lifetime { size: 0, live: 0..0 };
         }
         // Most maps that are tried fail here, which is much quicker than placing their tenants.
         if place::peak(&items) > vtcm {
@@ -95,24 +95,25 @@ impl Map {
                 starts[heir] = starts[first];
             }
 
-            // Each member works above the highest tenant that lives in its turn.
+            // Each member works above the highest tenant that is live while it runs.
             let mut placed = Vec::with_capacity(tenants.len());
-            let mut tops: Many<_> = smallvec![0; region.members.len()];
-            for (&(tenant, Lifetime { size, ref turns }), start) in tenants.iter().zip(starts) {
-                for top in &mut tops[turns.clone()] {
-                    *top = (start + size).max(*top);
+            let mut first_free: Many<_> = smallvec![0; region.members.len()];
+            for (&(tenant, Lifetime { size, ref live }), start) in tenants.iter().zip(starts) {
+                for highest in &mut first_free[live.clone()] {
+                    *highest = (start + size).max(*highest);
                 }
-                placed.push(Placed { tenant, vectors: start..start + size, members: turns.clone() });
+                placed.push(Placed { tenant, vectors: start..start + size, members: live.clone() });
             }
             // `fit_members` sets the slabs and the ring.
-            let mut map = Self { choice, tenants: placed, slabs: smallvec![0; tops.len()], tops, ring: 0 };
+            let mut map = Self { choice, tenants: placed, slabs: smallvec![0; first_free.len()], first_free, ring: 0 };
             map.fit_members(device, flow, region).map(|()| map)
         };
-        // Products that share a pack have their results in VTCM together, and the first works in more room than the others.
+        // Products that share packed rows have their results in VTCM together, and the first works in more room than the others.
         // So if they start the region, placing the earliest tenants lowest may fit where placing the longest-lived there does
         // not.
-        let shares_first_pack = region.packs.first().is_some_and(|pack| pack.users.start == 0 && pack.users.len() > 1);
-        lay_out(Order::Longest).or_else(|| shares_first_pack.then(|| lay_out(Order::Earliest))?)
+        let shares_first_rows =
+            region.packed_rows.first().is_some_and(|packed| packed.users.start == 0 && packed.users.len() > 1);
+        lay_out(Order::Longest).or_else(|| shares_first_rows.then(|| lay_out(Order::Earliest))?)
     }
 
     /// Where something starts, in bytes, if it is resident.
@@ -120,23 +121,23 @@ impl Map {
         self.place_of(tenant).map(|placed| placed.vectors.start * VECTOR_BYTES)
     }
 
-    /// Where a value starts, in bytes, if it is resident in the turn of the member `at`.
+    /// Where a value starts, in bytes, if it is resident while the member `at` runs.
     pub fn find_value(&self, region: &Region, value: Value, at: usize) -> Option<usize> {
-        let local = region.local(value)?;
-        let holds_it = |placed: &&Placed| [Tenant::Local(local), Tenant::Reloaded(local)].contains(&placed.tenant);
+        let number = region.number_of(value)?;
+        let holds_it = |placed: &&Placed| [Tenant::Value(number), Tenant::Reloaded(number)].contains(&placed.tenant);
         let placed = self.tenants.iter().filter(holds_it).find(|placed| placed.members.contains(&at))?;
         Some(placed.vectors.start * VECTOR_BYTES)
     }
 
-    /// Whether a local that a member makes has to reach memory: for after the region, or since it is parked there.
-    pub fn is_stored(&self, region: &Region, local: usize) -> bool {
-        region.locals[local].escapes || self.find(Tenant::Reloaded(local)).is_some()
+    /// Whether a value that a member makes has to reach memory: for after the region, or since it is parked there.
+    pub fn is_stored(&self, region: &Region, number: usize) -> bool {
+        region.values[number].escapes || self.find(Tenant::Reloaded(number)).is_some()
     }
 
-    /// The member that waits for a local to be loaded. The load runs beside the member before, if there is one.
-    /// `placed` is that local's place, whose first turn is that of the load.
-    pub fn awaiting_member(&self, region: &Region, placed: &Placed, local: usize) -> usize {
-        let first_user = region.locals[local].users.start;
+    /// The member that waits for a value to be loaded. The load runs beside the member before, if there is one.
+    /// `placed` is that value's place, which it has from the start of the load.
+    pub fn awaiting_member(&self, region: &Region, placed: &Placed, number: usize) -> usize {
+        let first_user = region.values[number].users.start;
         if first_user == 0 && placed.members.start == 0 { 0 } else { placed.members.start + 1 }
     }
 
@@ -146,7 +147,7 @@ impl Map {
     }
 
     /// Once the tenants have their places, chooses each chain's widest slab that fits, and the size of the ring. It gives
-    /// `None` if some member has too little room to work in above its `top`, the end of the tenants in its turn.
+    /// `None` if some member has too little room to work in above the tenants.
     fn fit_members(&mut self, device: &Device, flow: &Flow, region: &Region) -> Option<()> {
         let vtcm = device.vtcm_vectors();
         let rates = Rates::of(device);
@@ -159,8 +160,8 @@ impl Map {
         let chains = members.clone().filter(|&at| region.members[at].is_chain());
         let others = members.filter(|&at| !region.members[at].is_chain());
         for at in others.chain(chains) {
-            let top = self.tops[at];
-            let fits = |needs: Needs| highest.max(top + needs.area) + least_ring.max(needs.ring) <= vtcm;
+            let first_free = self.first_free[at];
+            let fits = |needs: Needs| highest.max(first_free + needs.area) + least_ring.max(needs.ring) <= vtcm;
             let needs = match region.members[at] {
                 Member::Op { group } => {
                     // A plain op is planned later, with all that is free. Here it is only left a least share of VTCM.
@@ -179,7 +180,7 @@ impl Map {
             if !fits(needs) {
                 return None;
             }
-            highest = highest.max(top + needs.area);
+            highest = highest.max(first_free + needs.area);
             least_ring = least_ring.max(needs.ring);
         }
         // Only products need a ring.
@@ -240,28 +241,30 @@ impl Map {
         }
     }
 
-    /// The local that the first member loads by itself. Nothing else could hide that load, but packing can go on beside it.
+    /// The value that the first member loads by itself. Nothing else could hide that load, but packing can go on beside it.
     pub fn loaded_by_first(&self, flow: &Flow, region: &Region) -> Option<usize> {
-        let Member::Product { group, pack, .. } = region.members[0] else { return None };
-        let Pack { source: input, rows, .. } = region.packs[pack];
-        let number = region.local(input.value)?;
-        let is_whole = input.skipped == 0 && region.locals[number].bytes == rows.row_bytes();
-        (is_whole && self.packs_directly(flow, region, group, pack)).then_some(number)
+        let Member::Product { group, packed, .. } = region.members[0] else { return None };
+        let PackedRows { source: input, rows, .. } = region.packed_rows[packed];
+        let number = region.number_of(input.value)?;
+        let is_whole = input.skipped == 0 && region.values[number].bytes == rows.row_bytes();
+        (is_whole && self.packs_directly(flow, region, group, packed)).then_some(number)
     }
 
-    /// The local that the last member stores by itself, as its jobs end.
+    /// The value that the last member stores by itself, as its jobs end.
     pub fn stored_by_last(&self, flow: &Flow, region: &Region) -> Option<usize> {
         let last @ Member::Product { .. } = *region.members.last()? else { return None };
         let [Stored { value, .. }] = flow.groups[last.last_group()].group.stored[..] else { return None };
-        region.local(value).filter(|&local| region.locals[local].escapes && self.find(Tenant::Local(local)).is_some())
+        region
+            .number_of(value)
+            .filter(|&number| region.values[number].escapes && self.find(Tenant::Value(number)).is_some())
     }
 
-    /// Whether a group can pack the rows of that `pack` from where they are. They must be resident F32, and a whole number of
-    /// the columns that the kernel takes at a time.
-    fn packs_directly(&self, flow: &Flow, region: &Region, group: usize, pack: usize) -> bool {
-        let Pack { source: input, rows, .. } = region.packs[pack];
+    /// Whether a group can pack the rows with the number `packed` from where they are. They must be resident F32, and a whole
+    /// number of the columns that the kernel takes at a time.
+    fn packs_directly(&self, flow: &Flow, region: &Region, group: usize, packed: usize) -> bool {
+        let PackedRows { source: input, rows, .. } = region.packed_rows[packed];
         let step = step_columns(flow.products(group).weights[0].data_type);
-        self.is_direct(region, input, region.packs[pack].users.start)
+        self.is_direct(region, input, region.packed_rows[packed].users.start)
             && rows.data_type == DataType::F32
             && rows.shape[0].is_multiple_of(step)
     }
@@ -275,14 +278,16 @@ impl Map {
     /// chain, the number is 0. They say how it gets its packed rows and where its results go. `DIRECT` ones mean that an
     /// operand is used where it lies in VTCM.
     pub fn features(&self, flow: &Flow, region: &Region, at: usize, slab: usize) -> u32 {
-        let Member::Product { group, pack, second } = region.members[at] else { return 0 };
-        let is_direct = self.packs_directly(flow, region, group, pack);
-        let pack = &region.packs[pack];
+        let Member::Product { group, packed, second } = region.members[at] else { return 0 };
+        let is_direct = self.packs_directly(flow, region, group, packed);
+        let packed = &region.packed_rows[packed];
         let loads = at == 0 && self.loaded_by_first(flow, region).is_some();
-        // Only the first step to use a pack prepares it.
-        let preparing = match at == pack.users.start && slab == 0 {
+        // Only the first step to use the packed rows prepares them.
+        let preparing = match at == packed.users.start && slab == 0 {
             true => {
-                flag(DIRECT_ACTIVATIONS, is_direct) | flag(NORMED, pack.norm.is_some()) | flag(LOADS_ACTIVATIONS, loads)
+                flag(DIRECT_ACTIVATIONS, is_direct)
+                    | flag(NORMED, packed.norm.is_some())
+                    | flag(LOADS_ACTIVATIONS, loads)
             }
             false => IS_PREPARED,
         };
@@ -291,8 +296,8 @@ impl Map {
             None => self.finishing(flow, region, at) | self.storing(flow, region, at),
         };
         // The gate's quicker loop does not pass infinities on. Quantised weights times a norm's rows make none.
-        let is_bounded = pack.norm.is_some() && pack.tiles.is_some();
-        flag(KEEPS_PREPARED, pack.is_kept) | flag(QUICK_GATE, is_bounded) | preparing | finishing
+        let is_bounded = packed.norm.is_some() && packed.tiles.is_some();
+        flag(KEEPS_PREPARED, packed.is_kept) | flag(QUICK_GATE, is_bounded) | preparing | finishing
     }
 
     /// The `features` that the DSP gets for the second product of the chain `at`, for the slab with that number and so many
@@ -355,8 +360,9 @@ pub(super) fn has_tiled_slabs(flow: &Flow, region: &Region, at: usize) -> bool {
 fn has_finite_sums(flow: &Flow, region: &Region, at: usize) -> bool {
     let last = region.members[at].last_group();
     let is_packed = |addend: Tensor| {
-        let mut packs = region.packs.iter().filter(|pack| pack.users.start <= at && pack.engine.is_integer_hmx());
-        packs.any(|pack| addend == pack.rows && flow.groups[last].group.inputs.last() == Some(&pack.source))
+        let mut packed_rows =
+            region.packed_rows.iter().filter(|packed| packed.users.start <= at && packed.engine.is_integer_hmx());
+        packed_rows.any(|packed| addend == packed.rows && flow.groups[last].group.inputs.last() == Some(&packed.source))
     };
     flow.groups[last].hmx.is_some_and(|(engine, _)| engine.is_integer_hmx())
         && !matches!(flow.products(last).finish, Finish::Add(addend) if !is_packed(addend))

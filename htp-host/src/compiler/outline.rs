@@ -47,11 +47,11 @@ impl Outline {
         let line = |(at, &member): (usize, &Member)| {
             let (groups, engine) = match member {
                 Member::Op { group } => (vec![group], None),
-                Member::Product { group, pack, second } => {
-                    let pack = &region.packs[pack];
+                Member::Product { group, packed, second } => {
+                    let packed = &region.packed_rows[packed];
                     // A norm that is applied during packing is named only with the member that packs its rows.
-                    let norm = pack.norm.filter(|_| pack.users.start == at).map(|norm| norm.group);
-                    (norm.into_iter().chain([group]).chain(second).collect(), Some(pack.engine))
+                    let norm = packed.norm.filter(|_| packed.users.start == at).map(|norm| norm.group);
+                    (norm.into_iter().chain([group]).chain(second).collect(), Some(packed.engine))
                 }
             };
             let names = groups.iter().map(|&group| flow.groups[group].group.work.name()).collect();
@@ -59,15 +59,15 @@ impl Outline {
             Line { names, results, engine, slab: map.slabs[at] }
         };
         let label = |tenant: Tenant| match tenant {
-            Tenant::Local(number) => {
-                let local = &region.locals[number];
+            Tenant::Value(number) => {
+                let info = &region.values[number];
                 let is_stored = map.is_stored(region, number);
-                Label::Value { value: local.value, is_loaded: local.maker.is_none(), is_stored }
+                Label::Value { value: info.value, is_loaded: info.maker.is_none(), is_stored }
             }
-            Tenant::Reloaded(number) => Label::Reloaded(region.locals[number].value),
-            Tenant::Pack(pack) => Label::Packed(region.packs[pack].source),
-            Tenant::NormWeight(pack) => {
-                let weight = region.packs[pack].norm.expect("it has a weight").weight;
+            Tenant::Reloaded(number) => Label::Reloaded(region.values[number].value),
+            Tenant::Packed(packed) => Label::Packed(region.packed_rows[packed].source),
+            Tenant::NormWeight(packed) => {
+                let weight = region.packed_rows[packed].norm.expect("it has a weight").weight;
                 Label::Value { value: weight.value, is_loaded: true, is_stored: false }
             }
         };
@@ -75,10 +75,10 @@ impl Outline {
         for placed in &map.tenants {
             tenants.push((label(placed.tenant), placed.vectors.clone(), placed.members.clone()));
         }
-        // A slab is no tenant of the map: it lies at its member's top, just above the tenants.
-        for (at, (&slab, &top)) in map.slabs.iter().zip(&map.tops).enumerate() {
+        // A slab is no tenant of the map: it lies just above the tenants that are live while its member runs.
+        for (at, (&slab, &start)) in map.slabs.iter().zip(&map.first_free).enumerate() {
             if slab > 0 {
-                tenants.push((Label::Slab, top..top + map.slab_vectors(flow, region, at, slab), at..at + 1));
+                tenants.push((Label::Slab, start..start + map.slab_vectors(flow, region, at, slab), at..at + 1));
             }
         }
         tenants.sort_by_key(|(_, vectors, members)| (vectors.start, members.start));

@@ -65,13 +65,13 @@ impl Program {
         let mut lifetimes = Vec::<Lifetime>::new();
         for (at, step) in steps.iter().enumerate() {
             for &number in step.inputs.iter().filter_map(|input| values.get(&input.value)) {
-                lifetimes[number].turns.end = at + 1;
+                lifetimes[number].live.end = at + 1;
             }
             for (&value, result) in step.outputs.iter().zip(&step.plan.outputs) {
                 if graph.is_private(value) && (step.outline.is_some() || displaced.contains(&value)) {
                     let size = result.extent().next_multiple_of(VECTOR_BYTES);
                     values.insert(value, lifetimes.len());
-                    lifetimes.push(Lifetime { size, turns: at..at + 1 });
+                    lifetimes.push(Lifetime { size, live: at..at + 1 });
                 }
             }
         }

@@ -18,8 +18,9 @@ pub(super) struct Region {
     pub groups: Range<usize>,
     pub tokens: usize,
     pub members: Vec<Member>,
-    pub packs: Vec<Pack>,
-    pub locals: Vec<Local>,
+    pub packed_rows: Vec<PackedRows>,
+    /// The values that members make or read. Within the region, each is known by its number here.
+    pub values: Vec<ValueInfo>,
 }
 
 /// One step of a region.
@@ -27,12 +28,12 @@ pub(super) struct Region {
 pub(super) enum Member {
     /// A group that is planned as it would be outside a region.
     Op { group: usize },
-    /// Products on HMX, with the number of their pack. In a chain, the group of the `second` reads their result.
-    Product { group: usize, pack: usize, second: Option<usize> },
+    /// Products on HMX, with the number of their packed rows. In a chain, the group of the `second` reads their result.
+    Product { group: usize, packed: usize, second: Option<usize> },
 }
 
 /// Activations as HMX takes them. All the products that want the same share them.
-pub(super) struct Pack {
+pub(super) struct PackedRows {
     /// The value that is packed. With a norm, it is that norm's input.
     pub source: Input,
     /// Its tensor.
@@ -55,8 +56,8 @@ pub(super) struct AbsorbedNorm {
     pub epsilon: f32,
 }
 
-/// A value that a member makes or reads.
-pub(super) struct Local {
+/// What a region knows of a value that a member makes or reads.
+pub(super) struct ValueInfo {
     pub value: Value,
     /// The bytes from one token to the next.
     pub stride: usize,
@@ -78,7 +79,7 @@ pub(super) struct Local {
     pub can_reside: bool,
 }
 
-impl Local {
+impl ValueInfo {
     /// Its rows for so many tokens, as bytes.
     pub fn rows(&self, tokens: usize) -> Tensor {
         rows_of_bytes(self.bytes, self.stride, if self.is_shared { 1 } else { tokens })
@@ -173,7 +174,7 @@ impl Region {
     pub fn new(flow: &Flow, groups: Range<usize>) -> Self {
         let tokens = flow.groups[groups.start].axes.as_ref().expect("a region's groups have tokens").tokens;
         let mut region =
-            Self { groups: groups.clone(), tokens, members: Vec::new(), packs: Vec::new(), locals: Vec::new() };
+            Self { groups: groups.clone(), tokens, members: Vec::new(), packed_rows: Vec::new(), values: Vec::new() };
         let mut group = groups.start;
         while group < groups.end {
             // A norm that its readers apply as they pack is no member, and a chain is one member of two groups.
@@ -186,9 +187,9 @@ impl Region {
         region
     }
 
-    /// The number of a value among the locals.
-    pub fn local(&self, value: Value) -> Option<usize> {
-        self.locals.iter().position(|local| local.value == value)
+    /// The number of a value among the region's `values`.
+    pub fn number_of(&self, value: Value) -> Option<usize> {
+        self.values.iter().position(|info| info.value == value)
     }
 
     /// Appends the member that begins with a group, and notes what it reads and makes. It is a plain op, or products on HMX,
@@ -202,21 +203,21 @@ impl Region {
             return self.members.push(Member::Op { group });
         };
         let second = flow.starts_chain(group, self.groups.end).then_some(group + 1);
-        let pack = self.pack_for(flow, group, engine);
+        let packed = self.packed_rows_for(flow, group, engine);
         // A chain goes through its activations again for each slab.
-        self.packs[pack].is_kept |= second.is_some();
+        self.packed_rows[packed].is_kept |= second.is_some();
         let last = second.unwrap_or(group);
         if matches!(flow.products(last).finish, Finish::Add(_)) {
             // The addend is the last input.
             self.note_read(flow, last, flow.groups[last].group.inputs.len() - 1);
         }
         self.note_results(flow, last);
-        self.members.push(Member::Product { group, pack, second });
+        self.members.push(Member::Product { group, packed, second });
     }
 
-    /// Finds or adds the *pack* that the next member needs: its group's activations in the form that `engine` multiplies.
-    /// Gives the pack's number.
-    fn pack_for(&mut self, flow: &Flow, group: usize, engine: Engine) -> usize {
+    /// Finds or adds the packed rows that the next member needs: its group's activations in the form that `engine` multiplies.
+    /// Gives their number.
+    fn packed_rows_for(&mut self, flow: &Flow, group: usize, engine: Engine) -> usize {
         let products = flow.products(group);
         let member = self.members.len();
         // The activations follow the weights among the inputs.
@@ -225,7 +226,7 @@ impl Region {
         let tiles = products.weights[0].data_type.tiles();
 
         // If the activations are a norm that is applied during packing, what is read is that norm's own input.
-        let mut pack = Pack {
+        let mut packed = PackedRows {
             source: input,
             rows: products.activations,
             norm: None,
@@ -240,27 +241,27 @@ impl Region {
         {
             // A norm's inputs are its rows and its weight.
             let inputs = &flow.groups[maker].group.inputs;
-            pack.source = inputs[0];
-            pack.rows = rows;
-            pack.norm = Some(AbsorbedNorm { group: maker, weight: inputs[1], epsilon });
+            packed.source = inputs[0];
+            packed.rows = rows;
+            packed.norm = Some(AbsorbedNorm { group: maker, weight: inputs[1], epsilon });
             reader = Reader { group: maker, input: 0 };
         }
 
-        // An earlier pack of the same contents serves, if nothing can have changed its source since.
-        let contents = |pack: &Pack| {
-            let norm = pack.norm.map(|norm| (norm.weight, norm.epsilon));
-            (pack.source, pack.rows, norm, pack.engine, pack.tiles)
+        // Rows that were packed earlier serve if they are the same, and nothing can have changed their source since.
+        let contents = |packed: &PackedRows| {
+            let norm = packed.norm.map(|norm| (norm.weight, norm.epsilon));
+            (packed.source, packed.rows, norm, packed.engine, packed.tiles)
         };
-        if let Some(known) = self.packs.iter().position(|known| contents(known) == contents(&pack))
-            && self.is_steady(flow, pack.source.value)
+        if let Some(known) = self.packed_rows.iter().position(|known| contents(known) == contents(&packed))
+            && self.is_steady(flow, packed.source.value)
         {
-            self.packs[known].users.end = member + 1;
-            self.packs[known].is_kept = true;
+            self.packed_rows[known].users.end = member + 1;
+            self.packed_rows[known].is_kept = true;
             return known;
         }
         self.note_read(flow, reader.group, reader.input);
-        self.packs.push(pack);
-        self.packs.len() - 1
+        self.packed_rows.push(packed);
+        self.packed_rows.len() - 1
     }
 
     /// Whether no group of the region writes another value into the memory of this one.
@@ -270,7 +271,7 @@ impl Region {
         lasting.all(|stored| !flow.graph.home(stored.value).overlaps(flow.graph.home(value)))
     }
 
-    /// Notes in `locals`, the region's values, that the next member reads a group's input of that `number`. It adds the value
+    /// Notes in `values` that the next member reads a group's input of that `number`. It adds the value
     /// if that is new, and finds whether it can still be resident.
     fn note_read(&mut self, flow: &Flow, group: usize, number: usize) {
         let own = &flow.groups[group].group;
@@ -285,11 +286,11 @@ impl Region {
         let read = flow.token_read(group, number).or(is_shared.then_some((end.next_multiple_of(VECTOR_BYTES), end)));
 
         // A value that is not known yet is an input of the region.
-        let index = self.local(value).unwrap_or_else(|| {
+        let index = self.number_of(value).unwrap_or_else(|| {
             let stride = read.map_or(0, |(stride, _)| stride);
             let can_reside = self.is_steady(flow, value);
             let users = member..member;
-            self.locals.push(Local {
+            self.values.push(ValueInfo {
                 value,
                 stride,
                 bytes: 0,
@@ -301,25 +302,25 @@ impl Region {
                 escapes: false,
                 can_reside,
             });
-            self.locals.len() - 1
+            self.values.len() - 1
         });
 
         // It can be resident only if every reader goes through it by the same tokens.
-        let local = &mut self.locals[index];
-        if local.reads > 0 && local.users.end <= member {
-            local.earlier_reader = Some(local.users.end - 1);
+        let info = &mut self.values[index];
+        if info.reads > 0 && info.users.end <= member {
+            info.earlier_reader = Some(info.users.end - 1);
         }
-        local.users.end = member + 1;
+        info.users.end = member + 1;
         // Attention goes through its mask once for each head of the cache.
         // So any input but its queries counts as two reads, which makes it worth loading.
-        local.reads += if matches!(*own.work, Work::Op(Op::Attention { .. })) && number > 0 { 2 } else { 1 };
-        local.bytes = local.bytes.max(read.map_or(0, |(_, end)| end));
-        local.can_reside &= read.is_some_and(|(stride, end)| stride == local.stride && end <= stride)
-            && is_shared == local.is_shared
-            && can_reside(&tensor, local.stride);
+        info.reads += if matches!(*own.work, Work::Op(Op::Attention { .. })) && number > 0 { 2 } else { 1 };
+        info.bytes = info.bytes.max(read.map_or(0, |(_, end)| end));
+        info.can_reside &= read.is_some_and(|(stride, end)| stride == info.stride && end <= stride)
+            && is_shared == info.is_shared
+            && can_reside(&tensor, info.stride);
     }
 
-    /// Adds a group's results to `locals`, the region's values, as made by the next member. One that `escapes` is needed
+    /// Adds a group's results to `values` as made by the next member. One that `escapes` is needed
     /// after the region.
     fn note_results(&mut self, flow: &Flow, group: usize) {
         let stage = &flow.groups[group];
@@ -333,7 +334,7 @@ impl Region {
             // A result that is not private may be read as another value with the same home. A later member would then miss
             // what is only in VTCM.
             let is_unshared = flow.graph.is_private(value) || group + 1 == self.groups.end;
-            self.locals.push(Local {
+            self.values.push(ValueInfo {
                 value,
                 stride,
                 bytes,

@@ -12,7 +12,7 @@ use super::planner::Planner;
 use super::region::{AbsorbedNorm, Member, Region, rows_of_bytes};
 use super::tenants::Tenant;
 use super::tokens::with_tokens;
-use crate::plan::{Call, Composer, Resident, Residents, Window};
+use crate::plan::{Call, Composer, Resident, Residents, Subtensor};
 use crate::{DataType, Device, Engines, Finish, Plan, Products, Refusal, Tensor};
 use fastrpc_idl::VECTOR_BYTES;
 use fastrpc_idl::batch::{MAX_OPS, MAX_TENSORS, MAX_WORDS, flags};
@@ -111,21 +111,21 @@ impl Operands {
             }
             for (&Stored { value, .. }, &result) in group.stored.iter().zip(group.results()) {
                 let is_in_memory =
-                    |local: usize| map.is_stored(region, local) || map.find(Tenant::Local(local)).is_none();
-                if region.local(value).is_some_and(is_in_memory) {
+                    |number: usize| map.is_stored(region, number) || map.find(Tenant::Value(number)).is_none();
+                if region.number_of(value).is_some_and(is_in_memory) {
                     outputs.push((value, result));
                     continue;
                 }
                 let size = with_tokens(result, axes.results, map.choice.chunk).extent().next_multiple_of(VECTOR_BYTES);
                 let last_reader = flow.uses(value).readers.last().map_or(at, |last| last.group);
                 spares.push(value);
-                lifetimes.push(Lifetime { size, turns: at..last_reader + 1 });
+                lifetimes.push(Lifetime { size, live: at..last_reader + 1 });
             }
         }
         // A load reads its value as rows of bytes, which is one more tensor.
-        for (number, local) in region.locals.iter().enumerate() {
-            if local.maker.is_none() && map.find(Tenant::Local(number)).is_some() {
-                inputs.push((local.value.into(), local.rows(region.tokens)));
+        for (number, info) in region.values.iter().enumerate() {
+            if info.maker.is_none() && map.find(Tenant::Value(number)).is_some() {
+                inputs.push((info.value.into(), info.rows(region.tokens)));
             }
         }
         let starts = place::in_order(&lifetimes);
@@ -149,7 +149,7 @@ struct Writer<'a, 'p> {
     member: usize,
     /// Whether the next step needs what is being loaded.
     awaits: bool,
-    /// A parked local that has been sent for in part, with the count of those rows.
+    /// A parked value that has been sent for in part, with the count of those rows.
     partly_reloaded: Option<(usize, usize)>,
 }
 
@@ -188,7 +188,7 @@ impl Writer<'_, '_> {
         for group in self.region.groups.clone() {
             let (work, results) = self.cut(group);
             let plan = self.planner.plan_on(Device { engines, ..self.device }, &work, &results, None)?;
-            let [inputs, outputs] = self.windows(group, Self::in_memory);
+            let [inputs, outputs] = self.subtensors(group, Self::in_memory);
             let flags = flags::FALLBACK;
             let part = group - self.region.groups.start;
             self.composer.call(&Call {
@@ -207,7 +207,7 @@ impl Writer<'_, '_> {
 
     /// Whether a value that is being stored gives its room up after a member.
     fn ends_a_store(&self, at: usize) -> bool {
-        let is_stored = |tenant| matches!(tenant, Tenant::Local(local) if self.region.locals[local].escapes);
+        let is_stored = |tenant| matches!(tenant, Tenant::Value(number) if self.region.values[number].escapes);
         self.map.tenants.iter().any(|placed| placed.members.end == at + 1 && is_stored(placed.tenant))
     }
 
@@ -217,13 +217,13 @@ impl Writer<'_, '_> {
         let region = self.region;
         let loaded_by_first = self.map.loaded_by_first(self.flow, region);
         let is_due = move |placed: &&Placed| match placed.tenant {
-            Tenant::Local(local) if Some(local) == loaded_by_first => false,
-            Tenant::Local(local) => {
-                region.locals[local].maker.is_none() && self.map.awaiting_member(region, placed, local) == at
+            Tenant::Value(number) if Some(number) == loaded_by_first => false,
+            Tenant::Value(number) => {
+                region.values[number].maker.is_none() && self.map.awaiting_member(region, placed, number) == at
             }
-            Tenant::Reloaded(local) => region.locals[local].users.end == at + 1,
-            Tenant::NormWeight(pack) => region.packs[pack].users.start == at,
-            Tenant::Pack(_) => false,
+            Tenant::Reloaded(number) => region.values[number].users.end == at + 1,
+            Tenant::NormWeight(packed) => region.packed_rows[packed].users.start == at,
+            Tenant::Packed(_) => false,
         };
         self.map.tenants.iter().filter(is_due).map(|placed| placed.tenant)
     }
@@ -231,52 +231,53 @@ impl Writer<'_, '_> {
     /// Adds a step that starts to copy a tenant from memory into VTCM, to run beside the member `at`.
     fn load(&mut self, tenant: Tenant, at: usize) {
         let from = match tenant {
-            Tenant::Local(local) => self.home_of(local),
-            Tenant::Reloaded(local) => return self.reload(local, self.chunk.len(), at),
-            Tenant::NormWeight(pack) | Tenant::Pack(pack) => {
+            Tenant::Value(number) => self.home_of(number),
+            Tenant::Reloaded(number) => return self.reload(number, self.chunk.len(), at),
+            Tenant::NormWeight(packed) | Tenant::Packed(packed) => {
                 // Packed rows are never loaded, only the weight of a norm that is applied as they are packed. That is the
                 // norm's second input, and has no tokens.
-                let AbsorbedNorm { group, weight, .. } = self.region.packs[pack].norm.expect("it has a weight");
+                let AbsorbedNorm { group, weight, .. } = self.region.packed_rows[packed].norm.expect("it has a weight");
                 let row = self.flow.groups[group].group.tensors()[1];
-                Window { tensor: rows_of_bytes(row.extent(), row.extent(), 1), ..self.in_memory(weight, row, None) }
+                Subtensor { tensor: rows_of_bytes(row.extent(), row.extent(), 1), ..self.in_memory(weight, row, None) }
             }
         };
-        let to = Window::resident(self.map.find(tenant).expect("it is resident"), from.tensor);
+        let to = Subtensor::resident(self.map.find(tenant).expect("it is resident"), from.tensor);
         let flags = self.take_flags();
-        self.composer.start_move(from, to, self.map.tops[at], flags);
+        self.composer.start_move(from, to, self.map.first_free[at], flags);
     }
 
-    /// Adds a step that starts to bring the parked value with the number `local` back into VTCM, to run beside the member
+    /// Adds a step that starts to bring the parked value with that `number` back into VTCM, to run beside the member
     /// `at`. It copies the chunk's rows before `end`, but for any that an earlier call has sent for.
-    fn reload(&mut self, local: usize, end: usize, at: usize) {
-        let first = self.partly_reloaded.take_if(|(begun, _)| *begun == local).map_or(0, |(_, rows)| rows);
-        let home = self.home_of(local);
+    fn reload(&mut self, number: usize, end: usize, at: usize) {
+        let first = self.partly_reloaded.take_if(|(begun, _)| *begun == number).map_or(0, |(_, rows)| rows);
+        let home = self.home_of(number);
         let rows = with_tokens(home.tensor, Some(1), end - first);
         let skipped = first * rows.strides[1];
-        let from = Window { tensor: rows, skipped: home.skipped + skipped, ..home };
-        let to = Window::resident(self.map.find(Tenant::Reloaded(local)).expect("it is parked") + skipped, rows);
+        let from = Subtensor { tensor: rows, skipped: home.skipped + skipped, ..home };
+        let to = Subtensor::resident(self.map.find(Tenant::Reloaded(number)).expect("it is parked") + skipped, rows);
         let flags = self.take_flags();
-        self.composer.start_move(from, to, self.map.tops[at], flags);
+        self.composer.start_move(from, to, self.map.first_free[at], flags);
     }
 
     /// Starts early to load the value that the chain `at` has parked. Once the last slab has been made, the chain's packed
     /// activations are done with, so those rows of the value that go in their room can come already. It gives `None` if there
     /// are no such rows.
-    fn reload_over_pack(&mut self, at: usize) -> Option<()> {
-        let Member::Product { pack, .. } = self.region.members[at] else { return None };
-        let local = self.parked(at)?;
-        let room = self.map.place_of(Tenant::Pack(pack)).filter(|pack| pack.members.end == at + 1)?.vectors.clone();
-        // The room must pass straight from the pack to the local. A member in between would use it for something else.
+    fn reload_over_packed_rows(&mut self, at: usize) -> Option<()> {
+        let Member::Product { packed, .. } = self.region.members[at] else { return None };
+        let number = self.parked(at)?;
+        let room =
+            self.map.place_of(Tenant::Packed(packed)).filter(|placed| placed.members.end == at + 1)?.vectors.clone();
+        // The room must pass straight from the packed rows to the value. A member in between would use it for something else.
         let reloaded =
-            self.map.place_of(Tenant::Reloaded(local)).filter(|reloaded| reloaded.members.start == at + 1)?;
+            self.map.place_of(Tenant::Reloaded(number)).filter(|reloaded| reloaded.members.start == at + 1)?;
         let start = reloaded.vectors.start;
         let rows =
-            room.contains(&start).then(|| (room.end - start) * VECTOR_BYTES / self.region.locals[local].stride)?;
+            room.contains(&start).then(|| (room.end - start) * VECTOR_BYTES / self.region.values[number].stride)?;
         // At least the last row is left to the value's own load, which is the one that its reader waits for.
         let rows = rows.min(self.chunk.len() - 1);
         (rows > 0).then(|| {
-            self.reload(local, rows, at);
-            self.partly_reloaded = Some((local, rows));
+            self.reload(number, rows, at);
+            self.partly_reloaded = Some((number, rows));
         })
     }
 
@@ -289,44 +290,44 @@ impl Writer<'_, '_> {
     /// the region, or because they are parked. It leaves out the one that the last member stores by itself.
     fn store_results(&mut self, at: usize) {
         let stored_by_last = self.map.stored_by_last(self.flow, self.region);
-        for (number, local) in self.region.locals.iter().enumerate() {
+        for (number, info) in self.region.values.iter().enumerate() {
             let is_due =
-                local.maker == Some(at) && self.map.is_stored(self.region, number) && Some(number) != stored_by_last;
-            let Some(start) = self.map.find(Tenant::Local(number)).filter(|_| is_due) else { continue };
+                info.maker == Some(at) && self.map.is_stored(self.region, number) && Some(number) != stored_by_last;
+            let Some(start) = self.map.find(Tenant::Value(number)).filter(|_| is_due) else { continue };
             let to = self.home_of(number);
             let flags = self.take_flags();
-            self.composer.start_move(Window::resident(start, to.tensor), to, self.map.tops[at], flags);
+            self.composer.start_move(Subtensor::resident(start, to.tensor), to, self.map.first_free[at], flags);
         }
     }
 
-    /// The chunk's rows of a local in memory, as bytes.
-    fn home_of(&self, local: usize) -> Window {
-        let local = &self.region.locals[local];
-        self.in_memory(local.value.into(), local.rows(self.region.tokens), (!local.is_shared).then_some(1))
+    /// The chunk's rows of a value in memory, as bytes.
+    fn home_of(&self, number: usize) -> Subtensor {
+        let info = &self.region.values[number];
+        self.in_memory(info.value.into(), info.rows(self.region.tokens), (!info.is_shared).then_some(1))
     }
 
     /// The homes that a product with these features loads from and stores to.
-    fn homes(&self, features: u32) -> impl Iterator<Item = Window> {
+    fn homes(&self, features: u32) -> impl Iterator<Item = Subtensor> {
         let loaded = self.map.loaded_by_first(self.flow, self.region).filter(|_| features & LOADS_ACTIVATIONS != 0);
         let stored = self.map.stored_by_last(self.flow, self.region).filter(|_| features & STORES_RESULTS != 0);
-        loaded.into_iter().chain(stored).map(|local| self.home_of(local))
+        loaded.into_iter().chain(stored).map(|number| self.home_of(number))
     }
 
     /// Finds the chunk's part of a tensor in memory, which is where the fallback has every value. It lies in an input or an
     /// output of the region's plan, or in scratch if it is a *spare*, which only the fallback stores.
     ///
     /// `axis` is the dimension that has the tokens. With `None` it gives the whole tensor.
-    fn in_memory(&self, input: Input, tensor: Tensor, axis: Option<usize>) -> Window {
+    fn in_memory(&self, input: Input, tensor: Tensor, axis: Option<usize>) -> Subtensor {
         let Operands { inputs, outputs, spares, .. } = &self.operands;
         let part = with_tokens(tensor, axis, self.chunk.len());
         let skipped = axis.map_or(0, |axis| self.chunk.start * tensor.strides[axis]);
         if let Some((_, start)) = spares.iter().find(|&&(value, _)| value == input.value) {
             // A spare holds just the one chunk, so no earlier tokens are skipped.
-            return Window::scratch(start + input.skipped, part);
+            return Subtensor::scratch(start + input.skipped, part);
         }
         match outputs.iter().position(|&(value, _)| value == input.value) {
-            Some(index) => Window::output(index, input.skipped + skipped, part),
-            None => Window::input(
+            Some(index) => Subtensor::output(index, input.skipped + skipped, part),
+            None => Subtensor::input(
                 inputs.iter().position(|&known| known == (input, tensor)).expect("it is an input"),
                 skipped,
                 part,
@@ -335,16 +336,20 @@ impl Writer<'_, '_> {
     }
 
     /// Finds the chunk's part of a tensor in VTCM if it is resident, and otherwise in memory.
-    fn anywhere(&self, input: Input, tensor: Tensor, axis: Option<usize>) -> Window {
+    fn anywhere(&self, input: Input, tensor: Tensor, axis: Option<usize>) -> Subtensor {
         match self.map.find_value(self.region, input.value, self.member) {
-            Some(start) => Window::resident(start + input.skipped, with_tokens(tensor, axis, self.chunk.len())),
+            Some(start) => Subtensor::resident(start + input.skipped, with_tokens(tensor, axis, self.chunk.len())),
             None => self.in_memory(input, tensor, axis),
         }
     }
 
     /// Gives where the chunk's part of each of a group's inputs lies, and that of each of its results. `find` is `in_memory`
     /// or `anywhere`, and gets each operand with its tensor and the dimension that has its tokens.
-    fn windows(&self, group: usize, find: fn(&Self, Input, Tensor, Option<usize>) -> Window) -> [Vec<Window>; 2] {
+    fn subtensors(
+        &self,
+        group: usize,
+        find: fn(&Self, Input, Tensor, Option<usize>) -> Subtensor,
+    ) -> [Vec<Subtensor>; 2] {
         let own = &self.flow.groups[group].group;
         let axes = self.flow.groups[group].axes.as_ref().expect("it has tokens");
         let inputs = own.inputs.iter().zip(own.tensors()).zip(&axes.inputs);
@@ -363,23 +368,23 @@ impl Writer<'_, '_> {
 
     /// Plans some work in the VTCM above the vector `base`, and adds its steps. In a profile, their time counts for `group`.
     ///
-    /// `resident` is for products on HMX, and says how they use what is in VTCM. `windows` says where the operands lie: the
+    /// `resident` is for products on HMX, and says how they use what is in VTCM. `subtensors` says where the operands lie: the
     /// inputs, the results, and any tensors that follow each step's own.
     fn call(
         &mut self,
         group: usize,
         base: usize,
         (work, resident): (&Work, Option<Resident>),
-        windows: [&[Window]; 3],
+        subtensors: [&[Subtensor]; 3],
     ) -> Result<(), Refusal> {
-        let [inputs, outputs, extras] = windows;
+        let [inputs, outputs, extras] = subtensors;
         // Products size a ring of their own within what they are given.
         let is_product = matches!(work, Work::Products(_));
         let free = self.device.vtcm_vectors() - base - if is_product { 0 } else { self.map.ring };
         let results = Vec::from_iter(outputs.iter().map(|output| output.tensor));
         let residents = Residents {
             inputs: inputs.iter().enumerate().map(|(index, input)| u32::from(input.is_resident()) << index).sum(),
-            outputs: outputs.iter().all(Window::is_resident),
+            outputs: outputs.iter().all(Subtensor::is_resident),
         };
         let device = Device { vtcm_bytes: free * VECTOR_BYTES, residents, ..self.device };
         let plan = self.planner.plan_on(device, work, &results, resident)?;
@@ -390,10 +395,10 @@ impl Writer<'_, '_> {
         Ok(())
     }
 
-    /// Writes a member that is planned as it would be outside a region, but in the VTCM above its top.
+    /// Writes a member that is planned as it would be outside a region, but in the VTCM above the tenants.
     fn op(&mut self, at: usize, group: usize) -> Result<(), Refusal> {
-        let [inputs, outputs] = self.windows(group, Self::anywhere);
-        self.call(group, self.map.tops[at], (&self.cut(group).0, None), [&inputs, &outputs, &[]])
+        let [inputs, outputs] = self.subtensors(group, Self::anywhere);
+        self.call(group, self.map.first_free[at], (&self.cut(group).0, None), [&inputs, &outputs, &[]])
     }
 
     /// Gives the work of a group on HMX for the chunk's tokens.
@@ -407,23 +412,23 @@ impl Writer<'_, '_> {
     /// Writes the step for the products of `group`, with which the member `at` begins. They pack their activations, or use
     /// those that an earlier step has packed. In a chain they make a `slab`, given as its number and its hidden columns.
     fn first_product(&mut self, at: usize, group: usize, slab: Option<(usize, Range<usize>)>) -> Result<(), Refusal> {
-        let Member::Product { pack: number, .. } = self.region.members[at] else { unreachable!("it has a pack") };
-        let pack = &self.region.packs[number];
+        let Member::Product { packed: number, .. } = self.region.members[at] else { unreachable!("it is a product") };
+        let packed = &self.region.packed_rows[number];
         let mut products = self.cut_products(group);
         let features = self.map.features(self.flow, self.region, at, slab.as_ref().map_or(0, |(number, _)| *number));
-        let [mut inputs, mut outputs] = self.windows(group, Self::anywhere);
+        let [mut inputs, mut outputs] = self.subtensors(group, Self::anywhere);
 
-        // The activations are the pack's source. Once they are packed, only their shape counts.
-        products.activations = with_tokens(pack.rows, Some(1), self.chunk.len());
+        // The activations are the source of the packed rows. Once they are packed, only their shape counts.
+        products.activations = with_tokens(packed.rows, Some(1), self.chunk.len());
         inputs[products.weights.len()] = match features & IS_PREPARED {
-            0 => self.anywhere(pack.source, pack.rows, Some(1)),
-            _ => Window::shape_only(products.activations),
+            0 => self.anywhere(packed.source, packed.rows, Some(1)),
+            _ => Subtensor::shape_only(products.activations),
         };
         // The extra operands are the weight of a norm that is applied during packing, the room of packed rows that outlast
         // the step, and the homes that the product loads from or stores to by itself.
         let tenants = [
             (features & NORMED != 0).then_some(Tenant::NormWeight(number)),
-            pack.is_kept.then_some(Tenant::Pack(number)),
+            packed.is_kept.then_some(Tenant::Packed(number)),
         ];
         let mut extras = Vec::new();
         for tenant in tenants.into_iter().flatten() {
@@ -433,14 +438,14 @@ impl Writer<'_, '_> {
 
         // A slab's hidden columns are made by those rows of the weights.
         if let Some((_, columns)) = &slab {
-            for (weights, window) in products.weights.iter_mut().zip(&mut inputs) {
+            for (weights, subtensor) in products.weights.iter_mut().zip(&mut inputs) {
                 weights.shape[1] = columns.len();
-                *window = Window { tensor: *weights, skipped: columns.start * weights.strides[1], ..*window };
+                *subtensor = Subtensor { tensor: *weights, skipped: columns.start * weights.strides[1], ..*subtensor };
             }
             outputs[0] = self.slab(at, columns.len(), features & MAKES_SLAB != 0, &mut extras);
         }
         let hmx = self.flow.groups[group].hmx.expect("it is on HMX");
-        let how = Resident { hmx, features, first_column: 0, epsilon: pack.norm.map_or(0.0, |norm| norm.epsilon) };
+        let how = Resident { hmx, features, first_column: 0, epsilon: packed.norm.map_or(0.0, |norm| norm.epsilon) };
         self.call(group, self.above_slab(at), (&Work::Products(products), Some(how)), [&inputs, &outputs, &extras])
     }
 
@@ -455,10 +460,10 @@ impl Writer<'_, '_> {
             // The results may take the room of a parked value, whose store must have ended.
             self.awaits |= number == 0 && self.parked(at).is_some();
             if columns.end == hidden {
-                self.reload_over_pack(at);
+                self.reload_over_packed_rows(at);
             }
             let mut products = self.cut_products(second);
-            let [mut inputs, outputs] = self.windows(second, Self::anywhere);
+            let [mut inputs, outputs] = self.subtensors(second, Self::anywhere);
             // The operand keeps all the columns of the weights. The product takes the slab's, from `first_column` on.
             products.weights[0].shape[0] = columns.len();
             let storing = if columns.end == hidden { self.map.storing(self.flow, self.region, at) } else { 0 };
@@ -487,32 +492,32 @@ impl Writer<'_, '_> {
         Ok(())
     }
 
-    /// The local that a member packs, if that is parked.
+    /// The value that a member packs, if that is parked.
     fn parked(&self, at: usize) -> Option<usize> {
-        let Member::Product { pack, .. } = self.region.members[at] else { return None };
-        let local = self.region.local(self.region.packs[pack].source.value);
-        local.filter(|&local| self.map.find(Tenant::Reloaded(local)).is_some())
+        let Member::Product { packed, .. } = self.region.members[at] else { return None };
+        let number = self.region.number_of(self.region.packed_rows[packed].source.value);
+        number.filter(|&number| self.map.find(Tenant::Reloaded(number)).is_some())
     }
 
     /// Describes a slab of the chain `at` as an operand: the chunk's rows of so many columns in fp32, just above the tenants.
     /// A slab that `is_tiled` lies as HMX's tiles instead. The operand then has only its shape, and its room is added to
     /// `extras`, the product's further tensors.
-    fn slab(&self, at: usize, columns: usize, is_tiled: bool, extras: &mut Vec<Window>) -> Window {
+    fn slab(&self, at: usize, columns: usize, is_tiled: bool, extras: &mut Vec<Subtensor>) -> Subtensor {
         let rows = Tensor::contiguous(DataType::F32, [columns, self.chunk.len(), 1, 1]);
         if !is_tiled {
-            return Window::resident(self.map.tops[at] * VECTOR_BYTES, rows);
+            return Subtensor::resident(self.map.first_free[at] * VECTOR_BYTES, rows);
         }
-        extras.push(room(self.map.tops[at]..self.above_slab(at)));
-        Window::shape_only(rows)
+        extras.push(room(self.map.first_free[at]..self.above_slab(at)));
+        Subtensor::shape_only(rows)
     }
 
     /// The first vector that a member may work in, above its slab if it has one.
     fn above_slab(&self, at: usize) -> usize {
-        self.map.tops[at] + self.map.slab_vectors(self.flow, self.region, at, self.map.slabs[at])
+        self.map.first_free[at] + self.map.slab_vectors(self.flow, self.region, at, self.map.slabs[at])
     }
 }
 
-/// Makes a window of some vectors of VTCM, as plain bytes.
-fn room(vectors: Range<usize>) -> Window {
-    Window::resident(vectors.start * VECTOR_BYTES, rows_of_bytes(vectors.len() * VECTOR_BYTES, 0, 1))
+/// Makes a subtensor of some vectors of VTCM, as plain bytes.
+fn room(vectors: Range<usize>) -> Subtensor {
+    Subtensor::resident(vectors.start * VECTOR_BYTES, rows_of_bytes(vectors.len() * VECTOR_BYTES, 0, 1))
 }

@@ -74,8 +74,9 @@ fn sink_to_last(
     displaced: &mut FxHashSet<Value>,
 ) -> Option<()> {
     let attention = groups.len() - 1;
-    let window = attention.saturating_sub(REACH)..attention;
-    let maker = |value: Value| window.clone().rfind(|&at| groups[at].stored.iter().any(|stored| stored.value == value));
+    let within_reach = attention.saturating_sub(REACH)..attention;
+    let maker =
+        |value: Value| within_reach.clone().rfind(|&at| groups[at].stored.iter().any(|stored| stored.value == value));
     let is_late =
         |at: &usize| groups[*at].stored.len() == 1 && groups[*at].nodes.iter().any(|node| late.contains(node));
 

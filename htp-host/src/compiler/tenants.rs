@@ -4,7 +4,7 @@ use super::flow::Flow;
 use super::group::Work;
 use super::map::Choice;
 use super::place::{Lifetime, Many};
-use super::region::{Local, Member, Region};
+use super::region::{Member, Region, ValueInfo};
 use crate::{Finish, Op, Tensor};
 use fastrpc_idl::VECTOR_BYTES;
 use fastrpc_idl::matmul::{HMX_TILE_VECTORS, column_multiple, hmx_prepared_vectors};
@@ -27,14 +27,14 @@ pub(super) enum Loading {
     None,
 }
 
-/// Something that lies in VTCM, by the number that its local or its pack has in the region.
+/// Something that lies in VTCM, by its number among the region's `values` or `packed_rows`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Tenant {
-    Local(usize),
-    /// A parked local, when it comes back.
+    Value(usize),
+    /// A parked value, when it comes back.
     Reloaded(usize),
-    Pack(usize),
-    /// The weight of a pack's norm.
+    Packed(usize),
+    /// The weight of the norm that is applied as those rows are packed.
     NormWeight(usize),
 }
 
@@ -46,7 +46,7 @@ pub(super) struct Heir {
     pub first: usize,
 }
 
-/// What is resident. A tenant's turns are the members during which it needs its room.
+/// What is resident. A tenant is live during the members for which it needs its room.
 #[derive(Default)]
 pub(super) struct Tenancies {
     pub tenants: Many<(Tenant, Lifetime)>,
@@ -58,7 +58,7 @@ pub(super) fn vectors(bytes: usize) -> usize {
     bytes.div_ceil(VECTOR_BYTES).next_multiple_of(HMX_TILE_VECTORS)
 }
 
-/// The turns of something that is loaded for these members. The load starts a member before.
+/// The live range of something that is loaded for these members. The load starts a member before.
 fn loaded_for(users: Range<usize>) -> Range<usize> {
     users.start.saturating_sub(1)..users.end
 }
@@ -68,54 +68,54 @@ fn loaded_for(users: Range<usize>) -> Range<usize> {
 pub(super) fn choose(flow: &Flow, region: &Region, choice: Choice, vtcm: usize) -> Tenancies {
     let mut tenancies = Tenancies::default();
     let is_thrifty = choice.loading == Loading::Thrifty;
-    for (number, local) in region.locals.iter().enumerate().filter(|(_, local)| local.can_reside) {
-        let size = vectors(local.stride * if local.is_shared { 1 } else { choice.chunk });
-        let users = local.users.clone();
+    for (number, info) in region.values.iter().enumerate().filter(|(_, info)| info.can_reside) {
+        let size = vectors(info.stride * if info.is_shared { 1 } else { choice.chunk });
+        let users = info.users.clone();
         let last_user = users.end - 1..users.end;
         let may_load = choice.loading != Loading::None && size <= vtcm / 16 * LOADED_SIXTEENTHS;
         let parked_at = parking_chain(flow, region, number).filter(|_| may_load && choice.loading == Loading::Late);
-        // The members during which it has room. A local with no maker is an input of the region, and one that is skipped stays in
-        // memory.
-        let turns = match (local.maker, parked_at) {
+        // The members during which it has room. A value with no maker is an input of the region, and one that is skipped stays
+        // in memory.
+        let live = match (info.maker, parked_at) {
             (None, Some(chain)) => loaded_for(users.start..chain + 1),
             (Some(_), Some(chain)) => users.start..chain + 1,
             (None, _) if !may_load => continue,
             // One row that serves all tokens. An op would fetch it on the dispatcher's DMA engine, which the loads and stores
             // use too, and so wait behind those.
-            (None, _) if local.is_shared => loaded_for(users),
-            (None, _) if is_thrifty && local.reads > 1 => loaded_for(users),
-            (None, _) if may_load_late(region, local) => late_load_turn(region, local)..users.end,
+            (None, _) if info.is_shared => loaded_for(users),
+            (None, _) if is_thrifty && info.reads > 1 => loaded_for(users),
+            (None, _) if may_load_late(region, info) => late_load_start(region, info)..users.end,
             // No member reads it. It keeps its room through the next member, while it is stored.
-            (Some(maker), _) if is_thrifty && local.reads == 0 && is_before_product(region, maker) => maker..maker + 2,
-            (Some(maker), _) if local.reads > 0 || (is_thrifty && region.members[maker].is_chain()) => {
+            (Some(maker), _) if is_thrifty && info.reads == 0 && is_before_product(region, maker) => maker..maker + 2,
+            (Some(maker), _) if info.reads > 0 || (is_thrifty && region.members[maker].is_chain()) => {
                 // A store may last to the end of the chunk.
-                users.start..if local.escapes { region.members.len() } else { users.end }
+                users.start..if info.escapes { region.members.len() } else { users.end }
             }
             _ => continue,
         };
-        if let Some(maker) = local.maker {
-            tenancies.inherit(flow, region, maker, local);
+        if let Some(maker) = info.maker {
+            tenancies.inherit(flow, region, maker, info);
         }
-        tenancies.tenants.push((Tenant::Local(number), Lifetime { size, turns }));
+        tenancies.tenants.push((Tenant::Value(number), Lifetime { size, live }));
         if parked_at.is_some() {
-            tenancies.tenants.push((Tenant::Reloaded(number), Lifetime { size, turns: loaded_for(last_user) }));
+            tenancies.tenants.push((Tenant::Reloaded(number), Lifetime { size, live: loaded_for(last_user) }));
         }
     }
 
-    // A pack needs its norm's weight while it is made, and room of its own if it outlasts that step.
-    for (number, pack) in region.packs.iter().enumerate() {
-        let columns = pack.rows.shape[0];
-        if pack.norm.is_some() {
+    // Packed rows need their norm's weight while they are made, and room of their own if they outlast that step.
+    for (number, packed) in region.packed_rows.iter().enumerate() {
+        let columns = packed.rows.shape[0];
+        if packed.norm.is_some() {
             let size = vectors(columns * size_of::<f32>());
-            let turns = loaded_for(pack.users.start..pack.users.start + 1);
-            tenancies.tenants.push((Tenant::NormWeight(number), Lifetime { size, turns }));
+            let live = loaded_for(packed.users.start..packed.users.start + 1);
+            tenancies.tenants.push((Tenant::NormWeight(number), Lifetime { size, live }));
         }
-        if pack.is_kept {
-            let Member::Product { group, .. } = region.members[pack.users.start] else { continue };
+        if packed.is_kept {
+            let Member::Product { group, .. } = region.members[packed.users.start] else { continue };
             let columns = columns.next_multiple_of(column_multiple(flow.products(group).weights[0].data_type));
-            let rows = choice.chunk.next_multiple_of(pack.engine.row_multiple());
-            let size = hmx_prepared_vectors(pack.engine, rows, columns);
-            tenancies.tenants.push((Tenant::Pack(number), Lifetime { size, turns: pack.users.clone() }));
+            let rows = choice.chunk.next_multiple_of(packed.engine.row_multiple());
+            let size = hmx_prepared_vectors(packed.engine, rows, columns);
+            tenancies.tenants.push((Tenant::Packed(number), Lifetime { size, live: packed.users.clone() }));
         }
     }
     tenancies
@@ -124,14 +124,14 @@ pub(super) fn choose(flow: &Flow, region: &Region, choice: Choice, vtcm: usize) 
 impl Tenancies {
     /// Lets the tenant that is added next, the result that the member `at` has `made`, take over the room of an input that
     /// the member is done with, if there is one. It is noted as an *heir* of the first tenant that had that room.
-    fn inherit(&mut self, flow: &Flow, region: &Region, at: usize, made: &Local) {
+    fn inherit(&mut self, flow: &Flow, region: &Region, at: usize, made: &ValueInfo) {
         let is_vacated = |input: usize, (tenant, lifetime): &(Tenant, Lifetime)| {
             let is_parked = self.tenants.iter().any(|(other, _)| *other == Tenant::Reloaded(input));
             // A value that is needed after the region may still be being stored from there. The store of a parked one is
             // awaited.
-            [Tenant::Local(input), Tenant::Reloaded(input)].contains(tenant)
-                && lifetime.turns.end == at + 1
-                && (is_parked || !region.locals[input].escapes)
+            [Tenant::Value(input), Tenant::Reloaded(input)].contains(tenant)
+                && lifetime.live.end == at + 1
+                && (is_parked || !region.values[input].escapes)
         };
         let mut inputs = input_in_place(flow, region, at, made).into_iter().chain(packed_input(flow, region, at));
         let Some(earlier) = inputs.find_map(|input| self.tenants.iter().position(|tenant| is_vacated(input, tenant)))
@@ -150,53 +150,55 @@ fn is_before_product(region: &Region, at: usize) -> bool {
 
 /// Whether [`Loading::Late`] would load or park anything.
 pub(super) fn has_late_loads(flow: &Flow, region: &Region) -> bool {
-    let mut locals = region.locals.iter().enumerate();
-    locals.any(|(number, local)| {
-        (local.maker.is_none() && may_load_late(region, local)) || parking_chain(flow, region, number).is_some()
+    let mut values = region.values.iter().enumerate();
+    values.any(|(number, info)| {
+        (info.maker.is_none() && may_load_late(region, info)) || parking_chain(flow, region, number).is_some()
     })
 }
 
-/// Whether a local's last reader is a `Member::Op`, and the member before does not need it, so that it can be loaded meanwhile.
-fn may_load_late(region: &Region, local: &Local) -> bool {
-    let last = local.users.end - 1;
-    local.can_reside
-        && !local.is_shared
+/// Whether a value's last reader is a `Member::Op`, and the member before does not need it, so that it can be loaded meanwhile.
+fn may_load_late(region: &Region, info: &ValueInfo) -> bool {
+    let last = info.users.end - 1;
+    info.can_reside
+        && !info.is_shared
         && matches!(region.members[last], Member::Op { .. })
-        && last > local.earlier_reader.map_or(0, |earlier| earlier + 1)
+        && last > info.earlier_reader.map_or(0, |earlier| earlier + 1)
 }
 
-/// The member beside which a local is loaded for its last reader: the latest product that does not read it, since that takes longer than
-/// the load does. Failing that, it is the member before.
-fn late_load_turn(region: &Region, local: &Local) -> usize {
-    let last = local.users.end - 1;
-    let mut free = local.earlier_reader.map_or(0, |earlier| earlier + 1)..last;
+/// The member beside which a value is loaded for its last reader: the latest product that does not read it, since that takes
+/// longer than the load does. Failing that, it is the member before.
+fn late_load_start(region: &Region, info: &ValueInfo) -> usize {
+    let last = info.users.end - 1;
+    let mut free = info.earlier_reader.map_or(0, |earlier| earlier + 1)..last;
     free.rfind(|&at| matches!(region.members[at], Member::Product { .. })).unwrap_or(last - 1)
 }
 
-/// The member during which the local of that `number` could be parked: a chain that packs it, and whose result a later member
+/// The member during which the value of that `number` could be parked: a chain that packs it, and whose result a later member
 /// reads.
 fn parking_chain(flow: &Flow, region: &Region, number: usize) -> Option<usize> {
-    let local = &region.locals[number];
-    let at = local.earlier_reader.filter(|&at| region.members[at].is_chain())?;
-    let result = region.locals.iter().find(|result| result.maker == Some(at))?;
+    let info = &region.values[number];
+    let at = info.earlier_reader.filter(|&at| region.members[at].is_chain())?;
+    let result = region.values.iter().find(|result| result.maker == Some(at))?;
     let needs_room = result.can_reside && result.reads > 0 && input_in_place(flow, region, at, result).is_none();
-    (needs_room && packed_input(flow, region, at) == Some(number) && may_load_late(region, local)).then_some(at)
+    (needs_room && packed_input(flow, region, at) == Some(number) && may_load_late(region, info)).then_some(at)
 }
 
-/// The number of the local that the member `at` packs, if that is not also its addend and the member has one result. All rows
-/// are packed before any of the result is written, so the result may take the local's room.
+/// The number of the value that the member `at` packs, if that is not also its addend and the member has one result. All rows
+/// are packed before any of the result is written, so the result may take the value's room.
 fn packed_input(flow: &Flow, region: &Region, at: usize) -> Option<usize> {
-    let member @ Member::Product { pack, .. } = region.members[at] else { return None };
-    let pack = &region.packs[pack];
+    let member @ Member::Product { packed, .. } = region.members[at] else { return None };
+    let packed = &region.packed_rows[packed];
     let last = &flow.groups[member.last_group()].group;
     let has_addend = matches!(flow.products(member.last_group()).finish, Finish::Add(_));
-    let is_addend = has_addend && last.inputs.last().is_some_and(|addend| addend.value == pack.source.value);
-    region.local(pack.source.value).filter(|_| pack.users.start == at && last.results().len() == 1 && !is_addend)
+    let is_addend = has_addend && last.inputs.last().is_some_and(|addend| addend.value == packed.source.value);
+    region
+        .number_of(packed.source.value)
+        .filter(|_| packed.users.start == at && last.results().len() == 1 && !is_addend)
 }
 
-/// Finds a local that the member `at` can write its one result, `made`, over in place, and gives its number. The member must
+/// Finds a value that the member `at` can write its one result, `made`, over in place, and gives its number. The member must
 /// read each element of it just where the result's goes, and nothing may need it afterwards.
-fn input_in_place(flow: &Flow, region: &Region, at: usize, made: &Local) -> Option<usize> {
+fn input_in_place(flow: &Flow, region: &Region, at: usize, made: &ValueInfo) -> Option<usize> {
     let group = &flow.groups[region.members[at].last_group()].group;
     let inputs = group.tensors();
     let &[result] = group.results() else { return None };
@@ -228,10 +230,10 @@ fn input_in_place(flow: &Flow, region: &Region, at: usize, made: &Local) -> Opti
         _ => false,
     };
     (0..inputs.len()).filter(is_candidate).filter(|&number| group.inputs[number].skipped == 0).find_map(|number| {
-        let local = region.local(group.inputs[number].value)?;
-        let earlier = &region.locals[local];
+        let candidate = region.number_of(group.inputs[number].value)?;
+        let earlier = &region.values[candidate];
         let is_free =
             earlier.users.end == at + 1 && !earlier.escapes && !earlier.is_shared && earlier.stride == made.stride;
-        is_free.then_some(local)
+        is_free.then_some(candidate)
     })
 }

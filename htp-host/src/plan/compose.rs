@@ -1,4 +1,4 @@
-//! Joins plans into that of a region. Each keeps its steps, which then see their operands through windows.
+//! Joins plans into that of a region. Each keeps its steps, which then have subtensors for their operands.
 
 use super::{Plan, Source, Split, Step};
 use crate::{DataType, Tensor};
@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 /// A tensor within some memory of a plan's.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Window {
+pub(crate) struct Subtensor {
     pub source: Source,
     pub tensor: Tensor,
     /// The bytes before it, as the source would lie if it were flat. In tiles they must be whole stripes.
@@ -17,7 +17,7 @@ pub(crate) struct Window {
     pub is_shape_only: bool,
 }
 
-impl Window {
+impl Subtensor {
     pub(super) fn new(source: Source, skipped: usize, tensor: Tensor) -> Self {
         Self { source, tensor, skipped, is_shape_only: false }
     }
@@ -43,7 +43,7 @@ impl Window {
         self.source == Source::Vtcm && self.skipped.is_multiple_of(VECTOR_BYTES)
     }
 
-    /// Makes a window for a step that needs only a tensor's shape. It counts as lying at the start of VTCM.
+    /// Makes a subtensor for a step that needs only a tensor's shape. It counts as lying at the start of VTCM.
     pub fn shape_only(tensor: Tensor) -> Self {
         Self { is_shape_only: true, ..Self::resident(0, tensor) }
     }
@@ -52,10 +52,10 @@ impl Window {
 /// One use of a plan within a region.
 pub(crate) struct Call<'a> {
     pub plan: &'a Arc<Plan>,
-    pub inputs: &'a [Window],
-    pub outputs: &'a [Window],
+    pub inputs: &'a [Subtensor],
+    pub outputs: &'a [Subtensor],
     /// Tensors that follow each step's own.
-    pub extras: &'a [Window],
+    pub extras: &'a [Subtensor],
     /// The vector of VTCM at which its area starts.
     pub base: usize,
     /// The vectors of the ring that its weights arrive in, if that is not of the plan's own size.
@@ -102,22 +102,22 @@ impl Composer {
         let bytes = |len: usize| Tensor::contiguous(DataType::I8, [len, 1, 1, 1]);
         for step in plan.steps.iter().filter(|step| step.flags & flags::FALLBACK == 0) {
             // Find where each of the step's tensors lies in the region's memory.
-            let mut windows = Vec::from_iter(step.tensors.iter().map(|&source| match source {
+            let mut subtensors = Vec::from_iter(step.tensors.iter().map(|&source| match source {
                 Source::Input(index) => inputs[index],
                 Source::Weights(index) => match inputs[index].source {
-                    Source::Input(outer) => Window { source: Source::Weights(outer), ..inputs[index] },
+                    Source::Input(outer) => Subtensor { source: Source::Weights(outer), ..inputs[index] },
                     _ => inputs[index],
                 },
                 Source::Output(index) => outputs[index],
-                Source::Scratch => Window::scratch(self.scratch_start, bytes(plan.scratch_bytes)),
-                Source::Constants => Window::new(
+                Source::Scratch => Subtensor::scratch(self.scratch_start, bytes(plan.scratch_bytes)),
+                Source::Constants => Subtensor::new(
                     Source::Constants,
                     self.constants_of(plan),
                     bytes(size_of::<u32>() * plan.constants.len()),
                 ),
                 _ => unreachable!("no op that is cut along its tokens has {source:?}"),
             }));
-            windows.extend(extras);
+            subtensors.extend(extras);
 
             // Its area moves up to `base`, and its ring ends where the region's VTCM does. Of its own flags it keeps only
             // `EARLY`, which lets the feed fetch its weights ahead. `part` says which of the region's groups its time counts
@@ -132,19 +132,19 @@ impl Composer {
                 part: (!is_fallback).then_some(part),
                 ..*step
             };
-            self.push(step, windows);
+            self.push(step, subtensors);
         }
     }
 
     /// Adds a *move*: a step that starts DMA to copy some rows of bytes, and does not wait for that. VTCM is in use below the
-    /// vector `top`. `flags` is `flags::AWAITS_MOVES` if earlier moves must end first, or else 0.
-    pub fn start_move(&mut self, from: Window, to: Window, top: usize, flags: u32) {
+    /// vector `first_free`. `flags` is `flags::AWAITS_MOVES` if earlier moves must end first, or else 0.
+    pub fn start_move(&mut self, from: Subtensor, to: Subtensor, first_free: usize, flags: u32) {
         let step = Step {
             opcode: Opcode::Move,
             tensors: Vec::new(),
             params: Arc::default(),
             split: Split::lines(1),
-            area: top..top,
+            area: first_free..first_free,
             ring: 0..0,
             flags,
             needs_dma_first: false,
@@ -157,9 +157,9 @@ impl Composer {
         self.plan
     }
 
-    /// Adds a step, whose tensors lie where these `windows` say. It opens a group if one is due.
-    fn push(&mut self, mut step: Step, windows: Vec<Window>) {
-        step.tensors.extend(self.plan.add_windows(windows));
+    /// Adds a step, whose tensors lie where these `subtensors` say. It opens a group if one is due.
+    fn push(&mut self, mut step: Step, subtensors: Vec<Subtensor>) {
+        step.tensors.extend(self.plan.add_subtensors(subtensors));
         if std::mem::take(&mut self.opens_group) {
             step.flags |= flags::OPENS_GROUP;
             // `part` says which of the region's nodes a step's time counts for. A move has none, and counts with the step

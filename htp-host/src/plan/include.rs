@@ -1,7 +1,7 @@
 //! Lets one op be a part of another.
 
 use super::view::View;
-use super::{Draft, Op, Refusal, Source, Step, Window};
+use super::{Draft, Op, Refusal, Source, Step, Subtensor};
 use crate::{DataType, Tensor};
 use fastrpc_idl::batch::flags;
 
@@ -10,19 +10,19 @@ impl Draft<'_> {
     /// [tensors](View::tensor). An input is in tiles only if its source is [`Source::Weights`].
     pub(super) fn include(&mut self, op: &Op, inputs: &[&View], result: &View) -> Result<(), Refusal> {
         let inner = self.device.plan(op, &result.tensor())?;
-        let window = |view: &View| Window::new(view.source, view.offset as usize, view.tensor());
+        let subtensor = |view: &View| Subtensor::new(view.source, view.offset as usize, view.tensor());
 
         // Its scratch and its constants become parts of ours.
-        let scratch = window(&self.scratch(DataType::I8, &[inner.scratch_bytes])?);
+        let scratch = subtensor(&self.scratch(DataType::I8, &[inner.scratch_bytes])?);
         let table = Tensor::contiguous(DataType::I32, [inner.constants.len(), 1, 1, 1]);
-        let constants = Window::new(Source::Constants, self.plan.append_constants(&inner), table);
+        let constants = Subtensor::new(Source::Constants, self.plan.append_constants(&inner), table);
 
-        // Its steps stay as they are, but each of their tensors becomes a `Window`, which says where it lies in our memory.
+        // Its steps stay as they are, but each of their tensors becomes a `Subtensor`, which says where it lies in our memory.
         self.plan.hmx |= inner.hmx;
         for step in inner.steps {
-            let tensors = self.plan.add_windows(step.tensors.iter().map(|&source| match source {
-                Source::Input(index) | Source::Weights(index) => window(inputs[index]),
-                Source::Output(_) => window(result),
+            let tensors = self.plan.add_subtensors(step.tensors.iter().map(|&source| match source {
+                Source::Input(index) | Source::Weights(index) => subtensor(inputs[index]),
+                Source::Output(_) => subtensor(result),
                 Source::Scratch => scratch,
                 Source::Constants => constants,
                 _ => unreachable!("no op that is included has {source:?}"),

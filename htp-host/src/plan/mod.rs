@@ -32,7 +32,7 @@ mod walk;
 pub use attention::Attention;
 pub(crate) use blocking::{EARLY_ROWS, Rates};
 pub(crate) use blocks::is_only_for_weights;
-pub(crate) use compose::{Call, Composer, Window};
+pub(crate) use compose::{Call, Composer, Subtensor};
 pub use copy::Place;
 pub(crate) use matmul::Resident;
 pub use matmul::{Finish, Products};
@@ -146,8 +146,8 @@ pub struct Plan {
     pub(crate) constants: Vec<u32>,
     /// The size of [`Source::Scratch`].
     pub(crate) scratch_bytes: usize,
-    /// What each [`Source::Window`] stands for.
-    pub(crate) windows: Vec<Window>,
+    /// What each [`Source::Subtensor`] stands for.
+    pub(crate) subtensors: Vec<Subtensor>,
     hmx: bool,
     is_region: bool,
     reads_first: bool,
@@ -189,9 +189,9 @@ pub(crate) enum Source {
     Scratch,
     /// [`Plan::constants`], which travel with the batch.
     Constants,
-    /// Some of another source, by its place in [`Plan::windows`].
-    Window(usize),
-    /// Only for a window.
+    /// Some of another source, by its place in [`Plan::subtensors`].
+    Subtensor(usize),
+    /// Only for a subtensor.
     Vtcm,
 }
 
@@ -231,7 +231,7 @@ impl Plan {
     /// Whether it reads an input as weights, which are fastest in a [`Tiling`](crate::Tiling). Others must be flat.
     pub fn takes_tiles(&self, input: usize) -> bool {
         self.steps.iter().any(|step| step.tensors.contains(&Source::Weights(input)))
-            || self.windows.iter().any(|window| window.source == Source::Weights(input))
+            || self.subtensors.iter().any(|subtensor| subtensor.source == Source::Weights(input))
     }
 
     /// Makes a plan with these operands, and no steps yet.
@@ -243,7 +243,7 @@ impl Plan {
             steps: Vec::new(),
             constants: Vec::new(),
             scratch_bytes: 0,
-            windows: Vec::new(),
+            subtensors: Vec::new(),
             hmx: false,
             is_region: false,
             reads_first: false,
@@ -259,11 +259,11 @@ impl Plan {
         start * size_of::<u32>()
     }
 
-    /// Adds some windows, and gives the sources that stand for them.
-    fn add_windows(&mut self, windows: impl IntoIterator<Item = Window>) -> Vec<Source> {
-        let first = self.windows.len();
-        self.windows.extend(windows);
-        (first..self.windows.len()).map(Source::Window).collect()
+    /// Adds some subtensors, and gives the sources that stand for them.
+    fn add_subtensors(&mut self, subtensors: impl IntoIterator<Item = Subtensor>) -> Vec<Source> {
+        let first = self.subtensors.len();
+        self.subtensors.extend(subtensors);
+        (first..self.subtensors.len()).map(Source::Subtensor).collect()
     }
 }
 

@@ -1,8 +1,8 @@
 //! Buffers that do not all fit the IOVA space.
 
 use crate::data::Data;
-use crate::groups::on_npus;
 use crate::rig::{assert_all_given_back, chips, driver};
+use crate::several_npus::on_npus;
 use hexagon_sim::{Platform, Simulator};
 use htp_host::{Binary, Buffer, DataType, Error, Op, Options, Session, Task};
 use proptest::prelude::*;

@@ -1,10 +1,10 @@
 //! Each FastRPC call of a short run goes wrong in turn.
 
 use crate::data::Data;
-use crate::groups::on_npus;
 use crate::rig::{assert_all_given_back, chips, driver, eventually};
+use crate::several_npus::on_npus;
 use hexagon_sim::{Holdings, Mishap, Platform, Simulator};
-use htp_host::{Binary, Buffer, DataType, Error, Group, Op, Session, Task, Term};
+use htp_host::{Binary, Buffer, Collective, DataType, Error, Op, Session, Task, Term};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
@@ -28,7 +28,8 @@ fn wake_unkillable(simulator: &Simulator) {
 /// Opens, computes, and closes. After an error it tries again, on the sessions and buffers that it has. Gives the errors.
 fn short_run(simulator: &Arc<Simulator>, layout: Layout, timeout: Duration) -> Vec<Error> {
     let (mut errors, mut sessions, mut buffers) = (Vec::new(), Vec::<Session>::new(), Vec::<[Buffer; 2]>::new());
-    let (row, mut group) = (Data::of(DataType::F32, [2048, 1, 1, 1], |[column, ..]| column as f32), Group::default());
+    let (row, mut collective) =
+        (Data::of(DataType::F32, [2048, 1, 1, 1], |[column, ..]| column as f32), Collective::default());
     let (driver, count) = (driver(simulator, &[]).unwrap(), if layout == Layout::AllReduce { 2 } else { 1 });
     let mut attempt = || -> Result<(), Error> {
         for index in sessions.len()..count {
@@ -57,7 +58,7 @@ fn short_run(simulator: &Arc<Simulator>, layout: Layout, timeout: Duration) -> V
         if layout == Layout::AllReduce {
             let terms =
                 sessions.iter().zip(&buffers).map(|(session, [_, y])| Term { session, place: y.flat(0), counts: true });
-            group.all_reduce(&Vec::from_iter(terms), 2048)?;
+            collective.all_reduce(&Vec::from_iter(terms), 2048)?;
         }
         Error::root(Vec::from_iter(sessions.iter().filter_map(|session| session.wait().err()))).map_or(Ok(()), Err)?;
         for [_, y] in &buffers {

@@ -1,10 +1,10 @@
 //! A lost DSP process under a driver that cannot kill it.
 
 use crate::data::Data;
-use crate::groups::on_npus;
 use crate::rig::{Rig, assert_all_given_back, chips, driver};
+use crate::several_npus::on_npus;
 use hexagon_sim::{Mishap, Platform, Queues, Simulator};
-use htp_host::{Binary, Buffer, Error, Group, Op, Options, Session, Task, Term};
+use htp_host::{Binary, Buffer, Collective, Error, Op, Options, Session, Task, Term};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -99,13 +99,13 @@ fn another_sessions_buffer_is_kept_from_its_ops_while_the_process_may_write_ther
         options.npus = vec![npu];
         Session::open(driver.clone(), &options).unwrap()
     });
-    let (buffers, spare, mut group) = (sessions.each_ref().map(ones), ones(&sessions[0]), Group::default());
+    let (buffers, spare, mut collective) = (sessions.each_ref().map(ones), ones(&sessions[0]), Collective::default());
     let terms = [0, 1].map(|at| Term { session: &sessions[at], place: buffers[at].flat(0), counts: true });
-    group.all_reduce(&terms, ELEMENTS).unwrap();
+    collective.all_reduce(&terms, ELEMENTS).unwrap();
     assert!(sessions.iter().all(|session| session.wait().is_ok()));
 
     simulator.strike(Mishap::Hang(1));
-    group.all_reduce(&terms, ELEMENTS).unwrap();
+    collective.all_reduce(&terms, ELEMENTS).unwrap();
     assert!(sessions.iter().rev().all(|session| session.wait().is_err()) && !sessions[0].is_lost());
     assert!(matches!(add(&sessions[0], &spare, &buffers[0]), Err(Error::Stuck)));
     add(&sessions[0], &spare, &spare).unwrap();

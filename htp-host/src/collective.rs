@@ -19,12 +19,12 @@ pub struct Term<'a> {
 
 /// Sessions that add up their results, or hand them to each other, on their NPUs, with no copy by the host.
 #[derive(Default)]
-pub struct Group {
+pub struct Collective {
     board: Option<Board>,
 }
 
-impl Group {
-    /// Most sessions in a group.
+impl Collective {
+    /// Most sessions that can take part.
     pub const MAX_SESSIONS: usize = MAX_OP_TENSORS;
 
     /// Replaces each term, a row of so many `elements` of F32, by the sum of all. They get the same bits. A term whose `counts`

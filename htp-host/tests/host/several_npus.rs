@@ -6,7 +6,7 @@ use crate::gguf::Random;
 use crate::rig::{BOTH_TRANSPORTS, Case, Rig, chips, driver, libraries, options};
 use hexagon_sim::{Chip, Config, Platform, Queues};
 use htp_host::DataType::*;
-use htp_host::{Binary, Engines, Error, Group, Op, Options, Session, Task, Tensor, Term, Trace};
+use htp_host::{Binary, Collective, Engines, Error, Op, Options, Session, Task, Tensor, Term, Trace};
 
 pub fn on_npus(chip: Chip, npus: u32) -> (Config, Options) {
     let (mut config, mut options) = (Config::new(chip), options());
@@ -174,7 +174,7 @@ fn an_all_reduce_follows_each_session_and_gives_all_the_same_bits() {
     for ((chip, npus), by_queue) in layouts.flat_map(|layout| [(layout, true), (layout, false)]) {
         let mut config = Config::new(chip);
         (config.npus, config.platform) = (4, phone(by_queue));
-        let (rig, mut group) = (Rig::with(config, &options()), Group::default());
+        let (rig, mut collective) = (Rig::with(config, &options()), Collective::default());
         let others = npus.map(|npu| beside(&rig, npu));
         let sessions: Vec<_> = others.iter().chain([&rig.session]).collect();
         for (elements, count) in [(1, 2), (576, 4), (100_001, 3), (576, 4)] {
@@ -189,7 +189,7 @@ fn an_all_reduce_follows_each_session_and_gives_all_the_same_bits() {
                 session.submit(&Vec::from_iter((0..times).map(task))).unwrap();
             }
             let term = |at: usize| Term { session: sessions[at], place: buffers[at].flat(0), counts: at != 2 };
-            group.all_reduce(&Vec::from_iter((0..count).map(term)), elements).unwrap();
+            collective.all_reduce(&Vec::from_iter((0..count).map(term)), elements).unwrap();
             let sums: Vec<Vec<f32>> =
                 buffers.iter().map(|buffer| buffer.read(|bytes| bytemuck::cast_slice(bytes).to_vec())).collect();
             let factor = [0.0, 1.0, 3.0, 3.0, 11.0][count];
@@ -199,7 +199,7 @@ fn an_all_reduce_follows_each_session_and_gives_all_the_same_bits() {
         }
         let buffer = rig.session.alloc(4).unwrap();
         let twice = [Term { session: &rig.session, place: buffer.flat(0), counts: true }; 2];
-        assert!(group.all_reduce(&twice, 1).unwrap_err().to_string().contains("one DSP process"));
+        assert!(collective.all_reduce(&twice, 1).unwrap_err().to_string().contains("one DSP process"));
     }
 }
 
@@ -245,14 +245,14 @@ fn a_copy_between_sessions_follows_the_work_of_both_and_a_mark_waits_for_it() {
     let (config, mut options) = on_npus(chips().last().unwrap(), 2);
     options.npus = vec![0];
     let rig = Rig::with(config, &options);
-    let (sessions, mut group) = ([&rig.session, &beside(&rig, 1)], Group::default());
+    let (sessions, mut collective) = ([&rig.session, &beside(&rig, 1)], Collective::default());
     let x = Tensor::contiguous(F32, [30_001, 1, 1, 1]);
     let buffers = sessions.map(|session| session.alloc(x.extent()).unwrap());
     for (value, (session, buffer)) in [7.0, 9.0].into_iter().zip(sessions.iter().zip(&buffers)) {
         let plan = session.device().plan(&Op::Fill { value }, &x).unwrap();
         session.submit(&[Task { plan: &plan, inputs: Vec::new(), outputs: vec![buffer.flat(0)] }]).unwrap();
     }
-    group.copy([0, 1].map(|end| (sessions[end], buffers[end].flat(0))), x.extent() - 4).unwrap();
+    collective.copy([0, 1].map(|end| (sessions[end], buffers[end].flat(0))), x.extent() - 4).unwrap();
     sessions[1].mark().wait();
     // SAFETY: the mark was after the last op, and the buffer holds so many aligned floats.
     let copied = unsafe { std::slice::from_raw_parts(buffers[1].as_ptr().cast::<f32>(), x.shape[0]) };
