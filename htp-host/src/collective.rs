@@ -80,7 +80,7 @@ fn members<'a>(parts: impl Iterator<Item = (&'a Session, Operand<'a>)>) -> Resul
     let mut least = None::<Device>;
     for (session, place) in parts {
         if !place.buffer.belongs_to(&session.team) || place.tiled.is_some() {
-            return Err(Error::Invalid("an operand of a group is not flat in its session's buffer".into()));
+            return Err(Error::Invalid("an operand of a collective is not flat in its session's buffer".into()));
         }
         links.extend(session.team.links()?);
         let least = least.get_or_insert(*session.device());
@@ -88,10 +88,10 @@ fn members<'a>(parts: impl Iterator<Item = (&'a Session, Operand<'a>)>) -> Resul
         least.vtcm_bytes = least.vtcm_bytes.min(session.device().vtcm_bytes);
     }
 
-    let mut device = Device { npus: links.len() as u32, ..least.expect("a group has a session") };
+    let mut device = Device { npus: links.len() as u32, ..least.expect("a collective has a session") };
     for (index, link) in links.iter().enumerate() {
         if links[..index].iter().any(|other| other.shares_process(link)) {
-            return Err(Error::Invalid("two sessions of a group are in one DSP process".into()));
+            return Err(Error::Invalid("two sessions of a collective are in one DSP process".into()));
         }
         // Two processes on one NPU could each hold some vector units and wait for the rest. With one thread each, they cannot.
         if links[..index].iter().any(|other| other.npu() == link.npu()) {

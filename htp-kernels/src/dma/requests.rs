@@ -168,7 +168,7 @@ impl<'a> FeedRequests<'a> {
         ahead: &mut LookAhead,
         work: impl FnOnce(Pieces, &mut dyn FnMut()) -> Result<(), E>,
     ) -> Result<(), E> {
-        assert!(self.is_requested(), "the weights on order are another op's");
+        assert!(self.is_requested(), "the requested weights are another op's");
         let count = self.waiting.front().map_or(0, |next| next.pieces);
         // SAFETY: 1. They were requested. 2. This borrow keeps them from being cancelled, which `ahead` has no worker for.
         let pieces = unsafe { Pieces::new(self.feed(), self.first, count) };

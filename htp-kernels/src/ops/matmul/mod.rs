@@ -147,7 +147,7 @@ impl<'a> Product<'a> {
 pub fn request_early(feed_requests: &mut FeedRequests, params: &Params, tensors: &[Tensor], stripes: &Range<usize>) {
     let operands = Operands::new(params, tensors);
     let pass = Pass::new(params, &operands, 0, stripes);
-    assert!(pass.tiles.is_some(), "only tiles can be ordered early");
+    assert!(pass.tiles.is_some(), "only tiles can be requested early");
     feed_requests.begin();
     jobs::request_weights(feed_requests, &pass, [0, 0]);
 }

@@ -101,23 +101,23 @@ struct Block {
     mins: V<f32>,
 }
 
-/// The most pairs of blocks in a step of any format.
+/// The most pairs of blocks that any format unpacks at once.
 const MAX_PAIRS: usize = 8;
 /// fp16's least number is two to the minus this.
 const LEAST_F16: i32 = 24;
 
-/// Fills `row` with the stripe's row number `lane` in fp32, a vector for each block. It goes by steps, each of which is the
-/// `F::PAIRS` pairs of blocks whose tiles fill whole vectors.
+/// Fills `row` with the stripe's row number `lane` in fp32, a vector for each block. It takes `F::PAIRS` pairs of blocks at a
+/// time, whose tiles fill whole vectors.
 #[inline(never)]
 fn unpack<F: Format>(stripe: &[Vector], lane: usize, row: &mut [Vector]) {
     let mut pairs = [[Block { codes: V::zero(), scales: V::zero(), mins: V::zero() }; 2]; MAX_PAIRS];
-    for (step, row) in stripe.chunks_exact(F::VECTORS).zip(row.chunks_mut(2 * F::PAIRS)) {
+    for (tiles, row) in stripe.chunks_exact(F::VECTORS).zip(row.chunks_mut(2 * F::PAIRS)) {
         if F::TILES.columns() == 256 {
             // Unrolled, the code for such tiles would be long. Hiding the count of pairs keeps the compiler from unrolling
             // the loop.
-            unpack_in_loop::<F>(step, lane, core::hint::black_box(&mut pairs[..F::PAIRS]));
+            unpack_in_loop::<F>(tiles, lane, core::hint::black_box(&mut pairs[..F::PAIRS]));
         } else {
-            unroll!(pair < F::PAIRS => unpack_pair::<F>(step, pair, lane, &mut pairs[pair]));
+            unroll!(pair < F::PAIRS => unpack_pair::<F>(tiles, pair, lane, &mut pairs[pair]));
         }
         // MXFP4's scales are powers of two. The others are multiples of two to the minus `least_power`, from which
         // `dequantise` can tell their exact values.
@@ -126,33 +126,33 @@ fn unpack<F: Format>(stripe: &[Vector], lane: usize, row: &mut [Vector]) {
     }
 }
 
-/// Unpacks row `lane` of a step's pairs of blocks. Unrolled, a step of 256 columns would be long. Its pairs differ only in
-/// offsets and shifts.
+/// Unpacks row `lane` of all the pairs of blocks in `tiles`. Unrolled, the code for 256 columns would be long. The pairs
+/// differ only in offsets and shifts.
 #[inline(never)]
-fn unpack_in_loop<F: Format>(step: &[Vector], lane: usize, pairs: &mut [[Block; 2]]) {
-    let step = &step[..F::VECTORS];
+fn unpack_in_loop<F: Format>(tiles: &[Vector], lane: usize, pairs: &mut [[Block; 2]]) {
+    let tiles = &tiles[..F::VECTORS];
     for (pair, blocks) in pairs.iter_mut().enumerate().take(F::PAIRS) {
-        unpack_pair::<F>(step, pair, lane, blocks);
+        unpack_pair::<F>(tiles, pair, lane, blocks);
     }
 }
 
-/// Unpacks row `lane` of both blocks of a `pair`, from a `step` of a stripe's tiles.
+/// Unpacks row `lane` of both blocks of a `pair`, from some `tiles` of a stripe.
 #[inline(always)]
-fn unpack_pair<F: Format>(step: &[Vector], pair: usize, lane: usize, blocks: &mut [Block; 2]) {
+fn unpack_pair<F: Format>(tiles: &[Vector], pair: usize, lane: usize, blocks: &mut [Block; 2]) {
     // Interleaved, the blocks would need more registers than there are, and a qfloat must not be spilled.
-    blocks[0] = unpack_block::<F>(step, 2 * pair, lane);
+    blocks[0] = unpack_block::<F>(tiles, 2 * pair, lane);
     fence();
-    blocks[1] = unpack_block::<F>(step, 2 * pair + 1, lane);
+    blocks[1] = unpack_block::<F>(tiles, 2 * pair + 1, lane);
     fence();
 }
 
-/// Unpacks one row of one `block`, from a `step`: some tiles of a stripe that fill whole vectors. There each of the 32 rows
+/// Unpacks one row of one `block`, from some `tiles` of a stripe that fill whole vectors. There each of the 32 rows
 /// has a `lane`. In the result each column has one, and the codes have the format's zero point taken off.
 #[inline(always)]
-fn unpack_block<F: Format>(step: &[Vector], block: usize, lane: usize) -> Block {
+fn unpack_block<F: Format>(tiles: &[Vector], block: usize, lane: usize) -> Block {
     // The row's codes are a word in each of eight vectors. Each word enters at the top, and pushes the earlier ones down.
     let mut words = Vector::zero();
-    unroll!(index < 8 => words = words.align(F::codes(step, block, index).rotate(4 * lane), 4));
+    unroll!(index < 8 => words = words.align(F::codes(tiles, block, index).rotate(4 * lane), 4));
     // The 32 codes are now the last 32 bytes. They move to the start and widen to words, whose sign extension the mask
     // drops.
     let [codes, _] = words.rotate(96).cast::<i8>().unpack()[0].unpack();
@@ -160,7 +160,7 @@ fn unpack_block<F: Format>(step: &[Vector], block: usize, lane: usize) -> Block 
     // A block has one scale, or one for each group of 16 columns. Each group sets the lanes from its own first on.
     let (mut scales, mut mins) = (V::zero(), V::zero());
     unroll!(group < F::GROUPS => {
-        let of_rows = F::scales(step, block, group);
+        let of_rows = F::scales(tiles, block, group);
         let is_earlier = V::<i32>::LANES.below(int(16 * group as i32));
         scales = is_earlier.choose(scales, of_rows.scale.get().spread(lane));
         mins = is_earlier.choose(mins, of_rows.min.cast().spread(lane));
