@@ -3,15 +3,14 @@
 #[cfg(feature = "sdk-check")]
 mod check;
 
-/// With the `sdk-check` feature, compares the crate's declarations with an SDK's headers. It also passes its own path and
-/// the host's triple to `tests/sdk_check.rs`, which runs this script again.
+/// With the `sdk-check` feature, compares the crate's declarations with an SDK's headers. It also passes on its own path,
+/// for `CHECK_SCRIPT`.
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
     #[cfg(feature = "sdk-check")]
     {
         let this = std::env::current_exe().expect("a build script has a path");
         println!("cargo::rustc-env=SDK_CHECK_SCRIPT={}", this.display());
-        println!("cargo::rustc-env=SDK_CHECK_HOST={}", std::env::var("HOST").expect("cargo sets HOST"));
         check::for_build_script();
     }
 }

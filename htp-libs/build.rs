@@ -19,6 +19,10 @@ fn main() -> ExitCode {
 
 /// Builds the versions that `HEXROCK_DSP_ARCHS` names, or all, and writes the entries of `LIBRARIES` as `libraries.rs`.
 fn build() -> Result<()> {
+    // These two are for `tests/sdk_check.rs`.
+    println!("cargo::rustc-env=SDK_CHECK_SCRIPT={}", hexagon_sdk_sys::CHECK_SCRIPT);
+    println!("cargo::rustc-env=SDK_CHECK_HOST={}", env::var("HOST").context("HOST is not set")?);
+
     println!("cargo::rerun-if-env-changed=HEXROCK_DSP_ARCHS");
     let archs = match env::var("HEXROCK_DSP_ARCHS") {
         Ok(list) if !list.is_empty() => {

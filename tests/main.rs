@@ -22,6 +22,7 @@ mod cli {
     mod split_files;
     mod trace;
 }
+mod features;
 mod fuzz;
 mod hexagon {
     mod blocks;

@@ -23,6 +23,10 @@ pub mod dsp;
 pub mod error;
 pub mod host;
 
+/// The path of this crate's build script, which a test can run on other headers.
+#[cfg(feature = "sdk-check")]
+pub const CHECK_SCRIPT: &str = env!("SDK_CHECK_SCRIPT");
+
 /// A buffer argument of a remote call.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]

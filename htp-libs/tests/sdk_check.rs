@@ -1,4 +1,5 @@
-//! Runs the build script as cargo would, with `HEXAGON_SDK_ROOT` naming the stand-in headers or a spoiled copy.
+//! Runs the build script of `hexagon-sdk-sys` as cargo would, with `HEXAGON_SDK_ROOT` naming the stand-in headers or a spoiled
+//! copy. This package is the one that turns its check on.
 
 use std::path::Path;
 use std::process::Command;
@@ -8,7 +9,9 @@ use std::{env, fs};
 fn check_with(from: &str, to: &str) -> String {
     let root = tempfile::tempdir().unwrap();
     fs::create_dir(root.path().join("incs")).unwrap();
-    for header in fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("stand-in/incs")).unwrap().flatten() {
+    for header in
+        fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("../hexagon-sdk-sys/stand-in/incs")).unwrap().flatten()
+    {
         let text = fs::read_to_string(header.path()).unwrap().replace(from, to);
         fs::write(root.path().join("incs").join(header.file_name()), text).unwrap();
     }
