@@ -84,9 +84,10 @@ impl Shape {
         (self.states as usize).div_ceil(HMX_TILE_ROWS)
     }
 
-    /// The lengths, in vectors, of what a thread keeps from one tile of Mamba's selective scan to the next. A stripe is 32
-    /// channels, one to a lane, and has a vector for each of their states. `rates` are the states' rates of decay, if each
-    /// has its own, and `steps` are the time steps of a chunk of tokens.
+    /// The lengths of the parts of a thread's private vectors in Mamba's selective scan. A stripe is 32 channels, one to a
+    /// lane. It has a vector for each of their states, and is padded to a multiple of 64 vectors. `rates` are the states'
+    /// rates of decay, if each has its own. `steps` are the time steps of a chunk of tokens, and as much room follows for
+    /// their decays.
     pub const fn parts(&self) -> Parts {
         let state = self.stripes() * self.stripe_len();
         Parts {

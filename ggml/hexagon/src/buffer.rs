@@ -153,7 +153,8 @@ impl Location {
     }
 }
 
-/// Finds a tensor for the DSP. A weight is put into tiles first, if it is not in them yet.
+/// Finds a tensor for the DSP. A quantised weight that is not in tiles yet is put into them first, if its buffer has room for
+/// that and is not one that the CPU reads. Other tensors, such as weights of floats, stay flat.
 pub fn locate(tensor: Tensor) -> Result<Location> {
     let buffer: &Shared = tensor.buffer().ok_or_else(|| format!("{tensor:?} is not in one of its buffers"))?;
     let root = tensor.root();

@@ -93,6 +93,9 @@ fn allocate(device: &HtpDevice, bytes: usize) -> Result<Arc<Buffer>> {
 
 impl Storage {
     /// Allocates `size` bytes on a device, which is restarted first if it was lost. Nothing is in tiles yet.
+    ///
+    /// Tiles may be longer than their tensor. At first each weight is taken to have *room* for them where ggml puts it. A
+    /// client of ggml's RPC server leaves none, so its weights get another layout later, from `move_out`.
     pub fn new(device: HtpDevice, size: usize) -> Result<Self> {
         let memory = allocate(&device, size)?;
         Ok(Self {

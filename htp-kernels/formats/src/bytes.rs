@@ -20,7 +20,8 @@ pub struct ByteRange {
 impl ByteRange {
     /// Works out how a format's codes, or the `VALUES` that they stand for, become signed bytes for HMX. A byte is the code
     /// less the `centre`, times the `gain`, which is the largest that fits. `ZERO` is the code of a weight of zero, and
-    /// formats with minimums, `MINS`, have none.
+    /// formats with minimums, `MINS`, have none. `LARGEST_CODE` is counted from `ZERO`, so without minimums it is the
+    /// farthest that a code lies from the centre. `fraction` adds 256ths to the gain, and only formats with `VALUES` use it.
     pub const fn of<F: Format>() -> Self {
         if let Some(values) = F::VALUES {
             return Self::of_values(F::ZERO, largest_magnitude(values));

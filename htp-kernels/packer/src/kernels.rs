@@ -13,6 +13,9 @@ pub fn trace(format: TileFormat, work: Work) -> Graph {
 }
 
 /// Records one iteration of a loop that does this `work` on the tiles of format `F`, and gives its graph.
+///
+/// Of the tables in which the format looks up its code book, the first `KEPT_TABLES` to be used stay in registers throughout
+/// the loop. The others are loaded at each use.
 fn trace_as<F: Format>(work: Work) -> Graph {
     keep_tables(F::KEPT_TABLES);
     // A kernel gets all of an iteration's vectors. The loads of those that it leaves unread are dropped.

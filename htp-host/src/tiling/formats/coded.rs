@@ -193,6 +193,9 @@ fn iq3_xxs(recipe: &mut Recipe) {
 /// at byte 74, and eight factors of four bits at byte 106.
 ///
 /// A tile has seven vectors for each two parts. Then come a vector of the odd parts' ninth bits, the factors, and the fp16.
+///
+/// An index costs the DSP many look-ups, and an entry that is written out takes more room. So half of the parts have each form.
+/// The DSP unpacks a part as eight vectors, its *fields*, each of which has a byte for four columns of every row.
 fn iq3_s(recipe: &mut Recipe) {
     /// Four of nibbles for an even part, and two of indices and one of signs for the next.
     const PAIR_VECTORS: usize = 4 + 2 + 1;

@@ -20,7 +20,8 @@ pub fn load(stripe: usize, index: usize, count: usize) -> Vector {
     let is_alone_in_window = index + 1 == count && index.is_multiple_of(WINDOW);
     if is_alone_in_window && count <= PINNED_VECTORS {
         // One pointer reaches a `WINDOW` of vectors, and this one's would serve no other. So the load itself can move it on to
-        // the next iteration, which saves an addition. `m0` holds the bytes of an iteration.
+        // the next iteration, which saves an addition. `m0` holds the bytes of an iteration. In an iteration of more than
+        // `PINNED_VECTORS`, windows have no pointers of their own: all addresses are worked out from a single one.
         return v(from_pointer("{d}=vmem({p}++m0)".into(), Class::Load, Home::Vector, (array, VECTOR_BYTES * index)));
     }
     v(access(array, index, count, Class::Load, "{d}={a}", &[]))
