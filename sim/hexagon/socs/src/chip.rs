@@ -14,7 +14,7 @@ pub struct Soc {
     /// All that [`FromStr`] takes for it. The first is the one that is printed. One SoC of each version stands for that
     /// version, and so also has a name such as `v79`.
     pub names: &'static [&'static str],
-    /// Whether it is a real product. If not, it is there for tests, and is no target of `hexrock`.
+    /// Whether `hexrock` offers it as a target, as it does every real product. The other rows are there for tests.
     pub is_sold: bool,
     /// The software that it is simulated with.
     pub platform: Platform,
