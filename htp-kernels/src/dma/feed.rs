@@ -233,7 +233,8 @@ impl Feed {
         self.may_have_work.store(true, SeqCst);
     }
 
-    /// Drops all requests and pieces, and waits for the parts that are on their way, some of which may be this `worker`'s.
+    /// Drops all requests and pieces, and waits for the parts that are on their way, some of which may be this `worker`'s. It
+    /// also ends any pause from `hold_after`, which would otherwise stop the next requests too.
     ///
     /// # Safety
     /// 1. Only the dispatcher may call this.
@@ -342,8 +343,9 @@ impl Feed {
             *request = unsafe { *self.requests[taken as usize % REQUESTS].get() };
             self.taken.store(taken.wrapping_add(1), Release);
             let most = most_rows(request.line_bytes, [request.stride, request.pitch]);
-            // These are the most lines in a short part and in an urgent one. The shift stands in for a division by the
-            // pitch, and gives up to twice as many lines.
+            // These are the most lines in a short part and in an urgent one, which is needed now. Short parts suit later ops,
+            // as they hold up the carrier's own transfers for less time. The shift stands in for a division by the pitch, and
+            // gives up to twice as many lines.
             cursor.most_lines = [(AHEAD_BYTES >> request.pitch.ilog2()).clamp(1, most), most];
         }
 

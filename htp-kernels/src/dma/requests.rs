@@ -84,7 +84,7 @@ impl<'a> FeedRequests<'a> {
             // the feed are awake: `begin` has woken the HMX thread, and the time slice the others.
             unsafe { self.feed().cancel(dispatcher) };
             self.waiting.clear();
-            // The next pieces' numbers are not known until the feed is opened again.
+            // `ring` is the ring's size. With 0 there, `begin` opens the feed again, and so learns the next piece's number.
             self.ring = 0;
         }
     }
@@ -118,7 +118,8 @@ impl<'a> FeedRequests<'a> {
     }
 
     /// Opens an account for the requests of the `requester`, which is the op that `serve` has named. If that wants a ring of
-    /// another size, at the end of VTCM, the feed is opened anew. Nothing may then be pending.
+    /// another size, at the end of VTCM, the feed is opened anew. Nothing may then be pending. `first` becomes the number
+    /// that the feed's next piece will have.
     pub fn begin(&mut self) {
         let (op, ring) = self.requester;
         if ring != self.ring {

@@ -99,8 +99,9 @@ impl Product {
     }
 
     /// Multiplies 16-bit activations by two stripes of bytes, a row of tiles at a time. Each two rows of an activation tile
-    /// are the low and the high bytes of one, which the store joins again. A run is the tiles that one instruction takes,
-    /// and during a long one the thread carries the feed.
+    /// are the low and the high bytes of one, which the store joins again. A run is the tiles that one instruction takes, and
+    /// during a long one the thread carries the feed. `pitches[0]` is the bytes between rows of tiles, and `::<true>` picks
+    /// the integer instructions.
     ///
     /// If there are `earlier` sums of another product, it first stores those, and calls `release` once they are in place.
     /// It leaves its own last sums in the accumulators, and gives where they must go. HMX thus works on this product while
@@ -167,8 +168,8 @@ impl Product {
                 duties.attend();
             }
             let mut run = first;
-            // Each turn finishes and stores the row before `row`. The next run is worked out before that store, to follow
-            // it at once.
+            // `::<true>` picks the integer instructions, which serve 8 and 16 bits alike. Each turn finishes and stores the
+            // row before `row`. The next run is worked out before that store, to follow it at once.
             for row in 1..=rows {
                 run.multiply_rest::<true>(depth);
                 run = Run::longest(first.activations + row * pitches[0], first.weights, depth);
@@ -211,13 +212,15 @@ pub struct Sums {
 }
 
 impl Sums {
-    /// Stores the two stripes' integer sums from HMX's two accumulators as halfwords, each with its own bias set.
+    /// Stores the two stripes' integer sums from HMX's two accumulators as halfwords, each with its own bias set. `2x1` is
+    /// the store that joins each two rows of sums, those of an activation's low and high bytes, into one. It writes a whole
+    /// tile, and its second register, r6, is left at 0.
     #[inline(always)]
     pub unsafe fn store(self) {
         let Self { bias, results } = self;
-        // SAFETY: the caller has locked HMX and cleared its accumulators, and all addresses are in VTCM. The words are, for
-        // each accumulator, `bias = mxmem2(r7 or r8)` and `mxmem(r4 or r5,r6):after.uh = acc:2x1`. That store takes the
-        // first bias set, which is v73's only one. It wraps, clears the accumulator, and goes over to the other.
+        // SAFETY: the caller has locked HMX, the accumulators have sums of its own, and all addresses are in VTCM. The words
+        // are, for each accumulator, `bias = mxmem2(r7 or r8)` and `mxmem(r4 or r5,r6):after.uh = acc:2x1`. That store takes
+        // the first bias set, which is v73's only one. It wraps, clears the accumulator, and goes over to the other.
         unsafe {
             asm!(
                 ".word 0x9207c3fe",
@@ -248,8 +251,10 @@ impl Run {
         Self { activations, weights, tiles: tiles.min(MAX_TILES).min(in_page(activations)).min(in_page(weights)) }
     }
 
-    /// Multiplies the run's tiles with one instruction, and adds the products to the accumulators. They are bytes if they
-    /// are `INTEGERS`, and otherwise fp16. HMX is given each operand as its address and the offset of its last byte.
+    /// Multiplies the run's tiles with one instruction, and adds the products to the accumulators. They are bytes if they are
+    /// `INTEGERS`, and otherwise fp16. HMX is given each operand as its address and the offset of its last byte. On
+    /// activations, `:deep` takes consecutive tiles as more of the depth. On weights it takes a second stripe, for the other
+    /// accumulator, and only integer products have one.
     #[inline(always)]
     unsafe fn multiply<const INTEGERS: bool>(self) {
         let last = self.tiles * TILE_BYTES - 1;
@@ -268,13 +273,14 @@ impl Run {
         }
     }
 
-    /// Stores the fp16 sums so far at the address `result`, which clears them, and then multiplies the run's tiles. Both
-    /// are in one `asm!`, so that HMX does not idle between them.
+    /// Stores the fp16 sums so far at the address `result`, which clears them, and then multiplies the run's tiles. Both are
+    /// in one `asm!`, so that HMX does not idle between them. The store writes a whole tile, and its second register, r5, is
+    /// left at 0.
     #[inline(always)]
     unsafe fn multiply_after_storing(self, result: usize) {
         let last = self.tiles * TILE_BYTES - 1;
-        // SAFETY: the caller has locked HMX and cleared its accumulators, and all addresses are in VTCM. The words are
-        // `mxmem(r4,r5):after.hf = acc`, and then those of `multiply` in fp16.
+        // SAFETY: the caller has locked HMX, the accumulator has sums of its own, and all addresses are in VTCM. The words
+        // are `mxmem(r4,r5):after.hf = acc`, and then those of `multiply` in fp16.
         unsafe {
             asm!(
                 ".word 0xa6e4e504",
@@ -287,12 +293,13 @@ impl Run {
     }
 
     /// Stores both stripes' integer sums so far at `results`, each with its bias set, which clears them. It then multiplies
-    /// the run's tiles. All is in one `asm!`, so that HMX does not idle in between.
+    /// the run's tiles. All is in one `asm!`, so that HMX does not idle in between. The stores write whole tiles, and their
+    /// second register, r6, is left at 0.
     #[inline(always)]
     unsafe fn multiply_after_storing_integers(self, Sums { bias, results }: Sums) {
         let last = self.tiles * TILE_BYTES - 1;
-        // SAFETY: the caller has locked HMX and cleared its accumulators, and all addresses are in VTCM. The words are
-        // those of `Sums::store`, and then of `multiply` in integers.
+        // SAFETY: the caller has locked HMX, the accumulators have sums of its own, and all addresses are in VTCM. The words
+        // are those of `Sums::store`, and then of `multiply` in integers.
         unsafe {
             asm!(
                 ".word 0x9207c3fe",

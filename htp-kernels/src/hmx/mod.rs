@@ -66,8 +66,8 @@ pub const EARLY_SHRINKAGE: f32 = (1 << (FULL_SHRINKAGE_BITS - SHRINKAGE_BITS)) a
 /// Readies tiles of `activations` for a product with [`Scale::Shrunk`], whose sums are to be divided by two to the
 /// [`FULL_SHRINKAGE_BITS`] so that they fit fp16.
 ///
-/// On a chip whose HMX scales its sums, this does nothing. On others it divides the activations instead, and the small ones
-/// become subnormal.
+/// On a chip whose HMX scales its sums, this does nothing. On others it divides the activations instead, by
+/// `EARLY_SHRINKAGE`, which there is all of that power, and the small ones become subnormal.
 #[inline(always)]
 pub fn prepare_to_shrink(activations: &mut [Vector]) {
     if const { !CHIP.hmx_float_scale } {
@@ -148,13 +148,14 @@ impl<'a> HmxQueue<'a> {
     /// Makes a queue for products in fp16. `bias` is a tile's room in VTCM, where it writes the bias sets.
     pub fn new(unit: Unit<'a>, bias: &'a mut [Vector]) -> Self {
         // Each `Scale` has a set of two vectors. The first has its factor in fp16 for each column, and the second is zeros.
-        // On a chip whose sets have no such factor, zeros leave the sums as they are. An fp16's exponent starts at bit 10,
-        // so that the subtraction makes 2^−power.
+        // On a chip whose sets have no such factor, zeros leave the sums as they are, and `prepare_to_shrink` divides the
+        // activations instead. An fp16's exponent starts at bit 10, so that the subtraction makes 2^−power.
         let bits =
             |power: u32| if CHIP.hmx_float_scale { i32::from(f16::ONE.to_bits()) - (power << 10) as i32 } else { 0 };
         let factor = |power: u32| V::<i32>::splat(bits(power)).cast();
         bias[..4].copy_from_slice(&[factor(0), V::zero(), factor(SHRINKAGE_BITS), V::zero()]);
         os::sync();
+        // Its activations are not bytes, and no `Packing` lets a product start before they are all there.
         Self::with_bias(unit, Some(address(bias)), false, None)
     }
 
@@ -237,7 +238,8 @@ impl<'a> HmxQueue<'a> {
 
     /// Describes a product in fp16 by its addresses, for the HMX thread. It panics if an operand or the `results` are too
     /// short. The product `is_one_run` if a single instruction can take the depth of any row and stripe, which needs each
-    /// operand to lie within a page.
+    /// operand to lie within a page. `scale` picks the bias set, and so what the sums are multiplied by. The second address
+    /// of results is unused: only integers have one for each stripe.
     #[inline(always)]
     fn in_floats<A>(&self, operands: Operands<A>, results: &mut [Vector]) -> Product {
         let Operands { activations, weights, pitches, rows, stripes, depth, scale } = operands;
@@ -292,7 +294,9 @@ impl<'a> HmxQueue<'a> {
     }
 
     /// Does the HMX thread's part in an op: it locks HMX, and multiplies the products that the workers post, in turn, until
-    /// they have all finished. The queue is for fp16 if it has a `bias`, and otherwise for activations of 8 or 16 bits.
+    /// they have all finished. The queue is for fp16 if it has a `bias`, and otherwise for activations of 8 or 16 bits. The
+    /// sums of 8-bit ones are converted and stored by separate instructions, which only a chip with `hmx_converts` has.
+    /// Meanwhile the thread's `duties` are to carry the feed and to watch for the workers' end.
     pub fn serve(&self, probe: Probe, duties: &mut Duties) -> Result<(), Failure> {
         if let Err(code) = self.unit.0.lock_hmx(true) {
             self.closed.store(true, Relaxed);
@@ -321,7 +325,9 @@ impl<'a> HmxQueue<'a> {
     /// Starts on the posted products while the workers are still packing the activations, by multiplying each row of tiles
     /// once it is whole. It returns when all are packed, or the workers have failed.
     ///
-    /// It leaves each product its last row, so that it finishes none, and the loop that follows hands them all back.
+    /// It leaves each product its last row, so that it finishes none, and the loop that follows hands them all back. Each
+    /// row's sums are stored at once, so `in_integers` gets no earlier sums to store and no worker to release. A queue that
+    /// `takes_bytes` has 8-bit activations.
     ///
     /// # Safety
     /// See [`serve`](Self::serve).
@@ -363,8 +369,9 @@ impl<'a> HmxQueue<'a> {
         }
     }
 
-    /// Runs `compute` on each posted product, for the workers in turn, until they have all finished. HMX is idle from the
-    /// end of one product to the start of the next, so little is done between them.
+    /// Runs `compute` on each posted product, for the workers in turn, until they have all finished. HMX is idle from the end
+    /// of one product to the start of the next, so little is done between them. A `sync` waits for HMX's stores to land
+    /// before the worker is released.
     ///
     /// # Safety
     /// See [`serve`](Self::serve).
@@ -396,6 +403,7 @@ impl<'a> HmxQueue<'a> {
     }
 
     /// Multiplies the posted products of 16-bit activations, for the workers in turn, until they have all finished.
+    /// `duties.attend` carries the feed, and tells whether any worker is still at work.
     ///
     /// Here HMX limits the speed, and handing a product back would idle it for 4% of its time. So a product's last sums are
     /// held in the accumulators, and if another is waiting, that one stores them as it starts.

@@ -78,6 +78,8 @@ pub(super) fn attend(
     // Positions go in groups of 64, which are two stripes of keys. Those that the mask hides at either end are skipped.
     let groups = masks.live(job.positions(op).len().div_ceil(64));
     let ticket = op.states.join(job.turn, failed);
+    // For HMX, the keys' room ends with a stripe of ones that totals the weights, and `values` starts with it. `owners` gives
+    // each row's head and token. `unusual_rows` is room for a set of rows, those that need another path than the usual one.
     let block = Block {
         op,
         probe,
@@ -162,10 +164,12 @@ impl Block<'_> {
     /// ALiBi's factors for the mask, a vector for each pair of rows. It is empty if the op is plain, with neither ALiBi nor
     /// a soft cap.
     ///
-    /// It also poisons the rows that see a cell which was not finite, or a NaN or +∞ in the mask.
+    /// It also poisons the rows that see a cell which was not finite, or a NaN or +∞ in the mask. `cached` tells of the keys
+    /// and then of the values, and `owners` gives each row's head and token, which pick its mask.
     #[inline(never)]
     fn weigh(&self, queries: &[Vector], slopes: &[Vector], rooms: &mut Rooms) {
         let Self { op, probe, header, cached: [cached, _], unusual_rows: hvx_rows, .. } = *self;
+        // `live` is the visible stripes of 32 positions. A vector of the mask covers two of them.
         let stripes = self.live.len();
         let masks = self.readers.masks.from(self.live.start / 2);
         self.cached.iter().for_each(|half| self.readers.find(&half.spoilt, &header.poisoned));
@@ -201,7 +205,8 @@ impl Block<'_> {
                 None => largest_bias = masks.largest(stripes / 2),
             })
         };
-        // Without outliers the scratch is free, so the mask is converted while HMX works.
+        // Without outliers the scratch is free, so the mask is converted while HMX works. What `on_hmx` gives is only a view
+        // of `rooms.weights`, and a span's 0 is only a label in a trace.
         match op.hmx_queue.filter(|_| self.large_keys.is_empty()) {
             Some(hmx_queue) => {
                 _ = self.by_keys(queries, self.keys).on_hmx(
@@ -239,11 +244,12 @@ impl Block<'_> {
     }
 
     /// Scores the rows of a band that need long scores, into `scores` and `peaks`. That is all of them, unless the band
-    /// `has_short` ones.
+    /// `has_short` ones. Only the `live` stripes of 32 positions are scored, of which a vector of the mask covers two.
     ///
-    /// `products` are the band's queries times the keys, if HMX is used. A row is multiplied on HVX if there is no HMX, if
-    /// it meets an outlier or something oversized, or if it sees a score so large that fp16's steps are too wide. `slopes`
-    /// has ALiBi's factors for each pair of rows, and `room` takes one pair's long scores.
+    /// `products` are the band's queries times the keys, if HMX is used. A row is multiplied on HVX if there is no HMX, if it
+    /// meets an outlier or something oversized, or if it sees a score so large that fp16's steps are too wide. `slopes` has
+    /// ALiBi's factors for each pair of rows, unless the op is `plain`, with neither ALiBi nor a soft cap. `room` takes one
+    /// pair's long scores.
     #[inline(never)]
     fn score_long(
         &self,
@@ -256,7 +262,7 @@ impl Block<'_> {
         let Self { op, header, cached: [cached, _], unusual_rows: hvx_rows, .. } = *self;
         let masks = self.readers.masks.from(self.live.start / 2);
         let mut owners = self.owners;
-        // Skip the pairs of the bands before.
+        // Skip the pairs of the bands before. `owners` gives each row's head and token, which pick its mask.
         (0..band * TILE).for_each(|_| _ = owners.next_pair());
         let products = op.hmx_queue.map(|_| products);
         if let Some(products) = products
@@ -398,9 +404,9 @@ impl Block<'_> {
         }
     }
 
-    /// Adds the outliers among the values, times their weights, to the `sums` of the rows that see any. The main product
-    /// has left them out. Here they are divided, so that HMX's sums of them fit fp16. Those that are also oversized are
-    /// left to `add_oversized`.
+    /// Adds the outliers among the values, times their weights, to the `sums` of the rows that see any. The main product has
+    /// left them out. Here they are divided, so that HMX's sums of them fit fp16. Those that are also oversized are left to
+    /// `add_oversized`. Without HMX no value is an outlier.
     #[cold]
     fn add_outliers(&self, rooms: &mut Rooms, sums: &mut [Vector]) {
         let Self { cached: [_, cached], unusual_rows: rows, .. } = *self;
@@ -415,9 +421,11 @@ impl Block<'_> {
             fence();
         }
         let product = self.by_values(rooms.weights, outliers);
+        // The thread has nothing else to do while HMX works.
         let products = product.on_hmx(hmx_queue, self.probe, Scale::Shrunk, rooms.products, &mut || {});
         let len = cached.shape.across;
         for row in rows.iter() {
+            // A band has `TILE`, or 16, pairs of rows.
             let (band, pair) = (row / 2 / TILE, row / 2 % TILE);
             for (tile, sum) in products[band * len..][..len].iter().zip(&mut sums[row * len..]) {
                 let [even, odd] = tile[pair].cast::<f16>().widen();

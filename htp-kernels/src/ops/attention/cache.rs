@@ -131,8 +131,9 @@ impl Cached {
 }
 
 impl Loader<'_> {
-    /// Turns the `rows` of some `positions` of the block, which have the type of `tensor`, into fp16 in place. Each then
-    /// takes `pitch` vectors, one for every two tiles across.
+    /// Turns the `rows` of some `positions` of the block, which have the type of `tensor`, into fp16 in place. A row has
+    /// `1 << joined` heads side by side. It arrives in `arrival_pitch` vectors, and then takes `pitch`, one for every two
+    /// tiles across.
     #[inline(never)]
     fn convert(&self, tensor: &Tensor, positions: Range<usize>, rows: &mut [Vector]) {
         let data_type = tensor.data_type;
@@ -165,9 +166,10 @@ impl Loader<'_> {
         if data_type == DataType::F32 { self.shape.across } else { self.shape.across / 2 }
     }
 
-    /// Converts the cells of `rows`' row number `row`, which is that of a `position` of the block, to fp16 one by one.
-    /// There is one for each joined head. Those that are beyond fp16 are divided, and noted as oversized. A quantised one
-    /// whose scale or minimum is not finite becomes NaN.
+    /// Converts the cells of `rows`' row number `row`, which is that of a `position` of the block, to fp16 one by one. There
+    /// is one for each of the `1 << joined` heads. The row is `across` tiles of 32 columns wide, and a vector of fp16 holds
+    /// two tiles' worth. Those that are beyond fp16 are divided, and noted as oversized. A quantised one whose scale or
+    /// minimum is not finite becomes NaN.
     #[cold]
     fn convert_cells(&self, tensor: &Tensor, position: usize, rows: &mut [Vector], row: usize) {
         let data_type = tensor.data_type;
@@ -237,7 +239,8 @@ impl Shape {
     }
 
     /// Finds the vectors of the tiles that hold the cell of a `position` and a joined `head`. Gives the first's index, the
-    /// step to the next, and their count.
+    /// step to the next, and their count. The block has `across` tiles along the columns of all `1 << joined` heads, and
+    /// `along` tiles along its positions.
     ///
     /// Values have a stripe for each 32 columns, with a vector for each two positions. Keys have a stripe for each 32
     /// positions, each of which has a word in every vector.
@@ -250,7 +253,8 @@ impl Shape {
         }
     }
 
-    /// Adds to `found` the cells of the `tiles` that have a magnitude of at least `least`, which is the bits of an fp16.
+    /// Adds to `found` the cells of the `tiles` that have a magnitude of at least `least`, which is the bits of an fp16. The
+    /// tiles have 32 × `along` positions, each with a cell for each of the `1 << joined` heads that lie side by side.
     #[cold]
     fn find(self, tiles: &[Vector], least: u16, found: &Cells) {
         // The positions that share a vector are looked at together.
@@ -312,7 +316,8 @@ fn tile_keys(rows: &[Vector], across: usize, tiles: &hvx::Cells) -> u16 {
 }
 
 /// Interleaves `rows` of values in fp16 two by two, into the places of these `pairs` of positions in the block's `tiles`.
-/// Gives the bits of their largest magnitude.
+/// Gives the bits of their largest magnitude. A row is `across` tiles of 32 columns wide. A stripe is `along` tiles of 32
+/// positions, with `TILE` vectors each.
 #[inline(never)]
 fn tile_values(rows: &[Vector], shape: Shape, pairs: Range<usize>, tiles: &hvx::Cells) -> u16 {
     let (pitch, stripe) = (shape.across / 2, shape.along * TILE);

@@ -66,12 +66,12 @@ impl Readers<'_> {
         }
     }
 
-    /// Adds to `found` the rows whose mask leaves any of `cells` visible, among those of the cache's head that the row
-    /// reads.
+    /// Adds to `found` the rows whose mask leaves any of `cells` visible, among those of the cache's head that the row reads.
+    /// The unit has `1 << joined` such heads.
     #[cold]
     fn search(&self, cells: &Cells, found: &Rows) {
-        // For each head of the cache, a 1 in the places that its cells have in a mask. That has a halfword for each
-        // position, and so 64 in a vector.
+        // For each head of the cache, a 1 in the places that its cells have in a mask. That has a halfword for each position,
+        // and so 64 in a vector. The cells come in rising order, so the last one sets `groups`, the count of vectors in use.
         let mut flags = [[V::<i16>::zero(); MAX_BLOCK / 64]; MAX_JOINED];
         let mut groups = 0;
         for (position, cached_head) in cells.iter().map(|cell| self.shape.place(cell)) {

@@ -81,8 +81,10 @@ struct Cursor {
 }
 
 impl Cursor {
-    /// Starts at the `thread`'s first item in the `sweeps`. Each visit has so many `items`, which are its loads or its
-    /// units. Threads that share blocks take items in turn, and others take whole visits in turn.
+    /// Starts at the `thread`'s first item in the `sweeps`. Each visit has so many `items`, which are its loads or its units.
+    /// Threads that share blocks take items in turn, and others take whole visits in turn. Items that run past a visit's last
+    /// go on in the very next visit, hence the 1. `round` counts the windows of sweeps, `place` is the sweep's in its window,
+    /// and `issue` names the room of the visit's tiles.
     fn new(params: &Params, sweeps: Range<usize>, items: usize, thread: usize) -> Self {
         let issue = Issue { slot: 0, round: 0 };
         let mut cursor = Self { sweeps, round: 0, block: 0, place: 0, visit: 0, issue, item: 0, items };
@@ -149,6 +151,8 @@ impl Cursor {
         let (rest, head_group) = params.radices[0].div_rem((self.sweeps.start + self.place) as u32);
         let (sequence, token_group) = params.radices[1].div_rem(rest);
         let first_token = (token_group as usize * units + unit) * tokens;
+        // `round` is the number of the window of sweeps. `issue` has the room of the block's tiles, and counts that room's
+        // earlier uses.
         Job {
             task,
             piece,
@@ -178,8 +182,10 @@ pub struct Jobs<'a> {
 }
 
 impl<'a> Jobs<'a> {
-    /// Lists a `thread`'s jobs in the `sweeps`. A visit has a load of keys and one of values for each run of positions that
-    /// a block is fetched in, and then a job for each unit.
+    /// Lists a `thread`'s jobs in the `sweeps`. A visit has a load of keys and one of values for each run of positions that a
+    /// block is fetched in, and then a job for each unit. `is_started` says whether the next unit's state has been set up.
+    /// `own_turn` is for a cache of one block, where the thread has a state of its own: its `slot` is the thread's number,
+    /// its `round` counts the units so far, and its `step` is the block, 0.
     pub fn new(op: &'a Op<'a>, sweeps: Range<usize>, thread: usize) -> Self {
         Self {
             op,
@@ -205,7 +211,8 @@ impl Iterator for Jobs<'_> {
         let shares_blocks = op.params.shares_blocks != 0;
 
         // Choose the task. A load is due once the units have come within `lead` of its visit. A unit's state is set up at
-        // block 0, and a thread with blocks of its own does that before the loads, whose data takes longer to come.
+        // block 0, as a rule in the job that attends. A thread with blocks of its own sets up a visit's first unit before the
+        // loads, whose data takes longer to come.
         let is_load_due = !loads.sweeps.is_empty()
             && (units.sweeps.is_empty()
                 || loads.visit * units.items <= units.visit * units.items + units.item + self.lead);

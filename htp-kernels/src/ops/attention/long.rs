@@ -71,11 +71,12 @@ pub struct Long<'a> {
 }
 
 impl Long<'_> {
-    /// Makes the long `scores` of one pair of rows, from vector `at` of each tile of HMX's `products` of queries and keys.
-    /// `scores` gets a vector of each row for every tile. Gives each row's greatest, lane by lane.
+    /// Makes the long `scores` of one pair of rows, from their masks and vector `at` of each tile of HMX's `products` of
+    /// queries and keys. `scores` gets a vector of each row for every tile. Gives each row's greatest, lane by lane.
     #[inline(always)]
     pub fn of_tiles(&self, products: &[Tile], at: usize, scores: &mut [[Vector; 2]]) -> [V<i32>; 2] {
-        // A cap of zero means that there is none.
+        // `cap` has the soft cap and its reciprocal, or zeros if there is none. `gain` is the power of two that takes a
+        // product to units of ln 2.
         if self.op.params.cap[0].to_bits() == 0 {
             return self.of_halves(products, at, f16::from_f32(UNIT * self.op.params.gain), scores);
         }
@@ -87,8 +88,9 @@ impl Long<'_> {
         self.of_floats(scores)
     }
 
-    /// Makes the long `scores` of the pair of rows in vector `at` of each tile of `products`, which are fp16, where there
-    /// is no soft cap. `unit` is the factor that takes a product to a long score. Gives each row's greatest, lane by lane.
+    /// Makes the long `scores` of the pair of rows in vector `at` of each tile of `products`, which are fp16, where there is
+    /// no soft cap. `unit` is the factor that takes a product to a long score, and the masks are then added. Gives each row's
+    /// greatest, lane by lane.
     #[inline(never)]
     fn of_halves(&self, products: &[Tile], at: usize, unit: f16, scores: &mut [[Vector; 2]]) -> [V<i32>; 2] {
         let unit = short(unit.to_bits() as i16).cast();
@@ -107,7 +109,8 @@ impl Long<'_> {
         if self.op.params.cap[0].to_bits() != 0 {
             cap(scores, self.op.params.cap);
         }
-        // The gain takes a product to units of ln 2, and `UNIT` to 1024ths of those.
+        // The gain takes a product to units of ln 2, and `UNIT` to 1024ths of those. `compress` makes integers of the sums,
+        // in such a way that huge ones fit a word and keep their order.
         let unit = float(UNIT * self.op.params.gain);
         let widen = |(): &(), rows: &[[Vector; 2]; 2], stripe: usize| {
             // Both stripes at once are more than the registers hold.
@@ -118,13 +121,15 @@ impl Long<'_> {
     }
 
     /// Makes the long `scores` of a pair of rows: it adds their masks, times their slopes, to their products, and converts
-    /// the sums with `to_integer`. Gives each row's greatest, lane by lane.
+    /// the sums with `to_integer`. The slopes include the factor that makes long scores. Gives each row's greatest, lane by
+    /// lane.
     ///
     /// It takes two stripes of keys at a time, for which `products` has one item. `widen` is given that item, the two
     /// stripes' present `scores`, and 0 or 1 for the stripe. It gives both rows' products in that stripe, in the units of
     /// long scores.
     ///
-    /// A masked score is about the least integer, which is so far below [`NONE`] that its weight is zero.
+    /// A score whose mask is `MASKED`, or −∞, is about the least integer. That is so far below [`NONE`], the maximum of −2^30
+    /// that a row starts with, that its weight is zero.
     #[inline(always)]
     fn score<T>(
         &self,
@@ -180,6 +185,7 @@ pub fn narrow(
     (tiles, at): (&mut [Tile], usize),
     peaks: &mut Peaks,
 ) {
+    // Each maximum is rounded up to a whole ln 2, so that blocks are merged by powers of two, which add no error.
     let tops = tops.map(|top| round_up(top.spread_max(ALL_LANES)));
     // A mask of the wanted rows: the even row has the low half of each word, and the odd row the high one.
     let [even, odd] = wanted.map(|is_wanted| i32::from(is_wanted) * 0xffff);
@@ -190,8 +196,8 @@ pub fn narrow(
         tile[at % TILE] = (gaps + short(ORIGIN)).cast().blend(tile[at % TILE], own);
     }
 
-    // Note the rows' peaks. Their greatest score is now `ORIGIN`, and the floor, at which no weight is left, lies `REACH`
-    // below that. The halfwords have all the fraction bits of a long score, so they need no shift.
+    // Note the rows' peaks. Their maximum is now `ORIGIN`, or 2^15, and the floor, at which no weight is left, lies `REACH`,
+    // or 25 halvings, below that. The halfwords have all the fraction bits of a long score, so they need no shift.
     for row in (0..2).filter(|&row| wanted[row]) {
         peaks.tops[row] = with_lane(peaks.tops[row], at, tops[row]);
     }

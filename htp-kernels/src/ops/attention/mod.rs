@@ -148,9 +148,9 @@ impl Stage for Thread<'_> {
         self.op.fetch(job, transfers);
     }
 
-    /// Does a job's task. A load puts some positions of the keys or the values into the block's tiles, which are looked
-    /// over once all positions are there. The other tasks set up the unit's state, or take the unit through the block, or
-    /// do both.
+    /// Does a job's task. A load puts some positions of the keys or the values into the block's tiles, which are looked over
+    /// once all positions are there. The other tasks set up the unit's state, or take the unit through the block, or do both.
+    /// `job.issue` names the room of the block's tiles, and `job.turn` the unit's state and the block's turn at it.
     fn compute(&mut self, job: &Job, slot: &mut [Vector], worker: &mut Worker) {
         let probe = worker.probe;
         let load = |half: usize, rows: &mut [Vector]| {

@@ -35,7 +35,8 @@ pub fn size(data_type: DataType, rows: &[Vector], [count, pitch]: [usize; 2], co
     let largest_in =
         |column: usize| strided(&rows[column..], pitch, count).map(half_magnitudes).fold(V::zero(), V::<i16>::max);
     let Some(kind) = Kind::of(data_type) else {
-        // They are F32 or BF16, and are judged by their top 16 bits. One that is not finite counts as oversized.
+        // They are F32 or BF16, and are judged by their top 16 bits. One that is not finite counts as oversized. So does any
+        // from `LEAST_FLOAT`, or 65,280, on: an F32 that starts with those bits may be beyond fp16.
         let vector = |column: usize| column.div_ceil(64) * data_type.block_bytes() / 2;
         let largest = (vector(columns.start)..vector(columns.end)).map(largest_in).fold(V::zero(), V::<i16>::max);
         let top_halves = int(if data_type == DataType::F32 { -1 << 16 } else { -1 });

@@ -40,7 +40,8 @@ pub struct Product<'a> {
 
 impl Product<'_> {
     /// Computes the whole product on HMX into `room`, and gives the tiles: for each 32 rows, one for each stripe. The sums
-    /// are multiplied by `scale`, and must then fit fp16. The thread does `meanwhile` while HMX works.
+    /// are multiplied by `scale`, and must then fit fp16. The thread does `meanwhile` while HMX works. `pairs` counts pairs
+    /// of rows, of which a tile has `TILE`, one in each vector. `probe` names the thread, and traces its wait.
     #[inline(never)]
     pub fn on_hmx<'t>(
         &self,
@@ -73,6 +74,8 @@ impl Product<'_> {
                 let [first, second] = stripes.map(|stripe| &stripe[tile * TILE..][..TILE]);
                 for (index, (first, second)) in first.iter().zip(second).enumerate() {
                     let both = [words.spread(2 * index), words.spread(2 * index + 1)];
+                    // Before v79, zero times a value keeps that value's sign, which can change a sum's last bit. So weights
+                    // that meet a zero are cleared, or a masked cell would have an effect.
                     let add = |sums: [V<f32>; 2], weights: &Vector| {
                         [0, 1].map(|row| {
                             let [even, odd] =

@@ -98,7 +98,8 @@ impl<'a> Biases<'a> {
 }
 
 /// Converts a vector of a mask, in fp16, to short scores, to which the products can then be added. They are unsigned:
-/// `ORIGIN` stands for zero, and 0 for a position that is hidden.
+/// `ORIGIN` stands for zero, and 0 for a position that is hidden. Large values overflow, but the caller uses the results only
+/// if all are below `LARGE_BIAS`.
 #[inline(always)]
 fn bias(mask: Vector) -> V<i16> {
     /// Fraction bits on the way, beyond those of the result.

@@ -88,7 +88,8 @@ pub fn start(sinks: Option<ByRow<f32>>) -> Statistics {
     let scores = sinks.map(|sink| compress(math::product(sink, float(NATURAL))));
     let tops = scores.map(round_up);
     // The total is the sink's own weight. That is worked out from its height above the score at which no weight is left,
-    // which lies `REACH` below the maximum.
+    // which lies `REACH` below the maximum. The gaps, `REACH` and the argument of `exp2_to_half` are all in 1024ths of ln 2,
+    // as long scores are.
     let gaps = V::<i16>::saturate(scores[0] - tops[0], scores[1] - tops[1]);
     let totals = math::exp2_to_half(gaps + V::<i16>::splat(REACH)).widen();
     [tops[0].cast(), tops[1].cast(), totals[0].cast(), totals[1].cast()]
@@ -114,8 +115,8 @@ pub fn totals_of_product(tile: &Tile) -> ByRow<f32> {
     greatest_by_pair(tile, V::cast).cast::<f16>().widening_mul(lift.cast()).map(|total| total.get())
 }
 
-/// Adds up each row of the softmax's `weights` on HVX, for a band's first so many `pairs`. Gives a vector for the even rows
-/// and one for the odd, in which lane `n` belongs to pair `n`.
+/// Adds up each row of the softmax's `weights` on HVX, for a band's first so many `pairs`. The tiles come in twos, as
+/// positions go in groups of 64. Gives a vector for the even rows and one for the odd, in which lane `n` belongs to pair `n`.
 #[inline(never)]
 pub fn totals_of_weights(weights: &[Tile], pairs: usize) -> ByRow<f32> {
     let mut totals = [V::zero(); 2];

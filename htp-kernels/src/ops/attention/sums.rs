@@ -56,7 +56,8 @@ impl Sums<'_> {
     }
 
     /// Adds a block's weighted values to the sums of the band's pair number `pair`. `products` has them from HVX, with a
-    /// vector of each row in fp32 for every stripe of 32 columns. `factors.own` brings them to the rows' new maxima.
+    /// vector of each row in fp32 for every stripe of 32 columns, of which there are `len`, an even number. `factors.own`
+    /// brings them to the rows' new maxima.
     #[inline(never)]
     pub fn add_pair(&mut self, pair: usize, products: &[[Vector; 2]]) {
         let factors = self.factors;

@@ -26,7 +26,8 @@ impl Op<'_> {
         if piece.is_empty() {
             return;
         }
-        // Several heads or sequences of the queries may share one of the cache.
+        // Several heads or sequences of the queries may share one of the cache. A tensor's strides start with that of its
+        // rows, which here are positions.
         let head = params.head_shares[half].div_rem(job.first_head as u32).0 as usize;
         let sequence = params.sequence_shares[half].div_rem(job.sequence as u32).0 as usize;
         let blocks = tensor.shape[0] >> tensor.data_type.block_columns().ilog2();
@@ -42,7 +43,7 @@ impl Op<'_> {
     }
 
     /// Fetches what a unit's task needs: the fp16 mask of its block if it attends, and if it starts, its queries and each
-    /// head's slope and sink.
+    /// head's slope and sink. `Task::StartAndAttend` does both.
     ///
     /// They lie in the slot in the order queries, mask, heads. An element of the mask has two bytes, and all others four.
     #[inline(never)]

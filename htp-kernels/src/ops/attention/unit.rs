@@ -111,7 +111,7 @@ pub fn start(op: &Op, job: &Job, query_rows: &mut [Vector], per_head: &[Vector],
     header.has_sums.store(0, Relaxed);
     let statistics = &mut statistics.as_chunks_mut().0[..pairs.div_ceil(TILE)];
     if op.params.plain != 0 && op.sinks.is_none() {
-        // With no ALiBi and no sinks, all heads start alike.
+        // A plain op has neither ALiBi nor a soft cap. With no sinks either, all heads start alike.
         return statistics.iter_mut().for_each(|statistics| *statistics = softmax::start(None));
     }
     let mut owners = Owners::of(op, job);
@@ -132,6 +132,7 @@ pub fn start(op: &Op, job: &Job, query_rows: &mut [Vector], per_head: &[Vector],
         *statistics = softmax::start(op.sinks.map(|_| sinks));
     }
     if op.sinks.is_some() {
+        // A long score cannot be NaN, so the rows whose sink is NaN are poisoned.
         header.admit_sinks(per_head, job.tokens);
     }
 }

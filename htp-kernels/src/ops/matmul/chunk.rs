@@ -61,8 +61,9 @@ impl<'a> Chunk<'a> {
         Self { pass, segments: empty(), runs: empty(), delicate: RowSet::default(), shrunk: RowSet::default() }
     }
 
-    /// Adds a `run` of consecutive rows of activations, which meet the weight `matrix` with these indices along dimensions
-    /// 2 and 3. Whenever the chunk has no more room, it goes to `execute` and starts afresh.
+    /// Adds a `run` of consecutive rows of activations, which meet the weight `matrix` with these indices along dimensions 2
+    /// and 3. Whenever the chunk has no more room, it goes to `execute` and starts afresh. That also forgets which rows were
+    /// `delicate`, and which of those were `shrunk` so that no sum overflows.
     pub fn add(&mut self, matrix: [usize; 2], mut run: Run, execute: &mut Execute) -> Result<(), Failure> {
         let capacity = self.pass.blocking.rows as usize;
         let padding = self.pass.engine.row_multiple() - 1;
@@ -95,9 +96,9 @@ impl<'a> Chunk<'a> {
         Ok(())
     }
 
-    /// Adds `rows` of activations that meet one weight `matrix`, as [`add`](Self::add) does, where each run is a single
-    /// row. The other threads wait meanwhile, so after a segment's first row, as many as fit are pushed without further
-    /// checks.
+    /// Adds `rows` of activations that meet the weight `matrix` with these indices along dimensions 2 and 3, as
+    /// [`add`](Self::add) does, where each run is a single row. The other threads wait meanwhile, so after a segment's first
+    /// row, as many as fit are pushed without further checks.
     #[inline(always)]
     pub fn add_rows(
         &mut self,

@@ -61,6 +61,8 @@ struct Operands<'a> {
 impl<'a> Operands<'a> {
     /// Tells the `tensors` apart. The activations come first. Then come the targets, each a tensor of weights that they are
     /// multiplied by and its result, and then those of the others that `params` asks for, in the order of the fields.
+    /// `source` is the memory that resident activations are loaded from. `destination` is the memory that resident results
+    /// are stored to, or the slab that they make; `has` asks for either feature.
     #[inline(always)]
     fn new(params: &Params, tensors: &'a [Tensor<'a>]) -> Self {
         let (targets, mut rest) = tensors[1..].split_at(2 * params.targets as usize);
@@ -197,6 +199,7 @@ impl<'a> Pass<'a> {
         let blocking = &params.blocking;
         let weights = &targets[0][0];
         let depth = activations.shape[0];
+        // Weights are multiplied in this type, but for floats of one byte, which become F16 as they arrive.
         let data_type = weights.data_type;
         let gated = epilogue == Epilogue::Gate;
         let columns = (depth - first_column).min(blocking.columns as usize);
@@ -224,6 +227,8 @@ impl<'a> Pass<'a> {
             loops: tiles.map(|tiles| Loops::new(tiles, width)),
             // 64 activations take two vectors in fp32, and once they are quantised, a vector for each byte of their codes.
             row_pitch: blocking.columns as usize / 64 * tiles.map_or(2, TileFormat::activation_bytes),
+            // `params.first_column` is the weights' column that meets the activations' first. A chain's later slabs start
+            // beyond 0.
             skipped_bytes: bytes(params.first_column as usize + first_column),
             fetched_bytes: bytes(columns),
             stripe_len: stripe_bytes(data_type, width) / VECTOR_BYTES,
@@ -236,7 +241,8 @@ impl<'a> Pass<'a> {
     }
 
     /// Prepares a chunk's rows, and multiplies them by their weights, on all workers. It sets `context.shortfall` if HMX's
-    /// arithmetic proves not to do, and does nothing if an earlier chunk has set that.
+    /// arithmetic proves not to do, and does nothing if an earlier chunk has set that. `ahead` requests later ops' weights
+    /// meanwhile.
     fn execute(&self, context: &mut Context, chunk: &Chunk, ahead: &mut LookAhead) -> Result<(), Failure> {
         if context.shortfall.is_some() || chunk.segments.is_empty() {
             return Ok(());
@@ -269,6 +275,7 @@ impl<'a> Pass<'a> {
             Engine::HmxBytes => Some(HmxQueue::for_bytes(unit()?, packing)),
             _ => Some(HmxQueue::for_integers(unit()?, packing)),
         };
+        // Prepared rows may be kept in a resident tensor, to outlast the op. With `IS_PREPARED`, an earlier op has filled it.
         let staging = match self.operands.prepared {
             Some(kept) => kept.staging(threads, self.params.has(IS_PREPARED)),
             None => Staging::new(prepared, threads),
@@ -307,8 +314,8 @@ impl<'a> Pass<'a> {
         Ok(())
     }
 
-    /// One thread's part in a chunk: it prepares its share of the rows into `staging`, and then does its jobs. With no
-    /// `hmx` it multiplies on HVX. `area` is its own VTCM.
+    /// One thread's part in a chunk: it prepares its share of the rows into `staging`, and then does its jobs. With no `hmx`
+    /// it multiplies on HVX. `area` is its own VTCM, and `worker.probe.track` its number.
     #[inline(always)]
     fn work(
         &self,

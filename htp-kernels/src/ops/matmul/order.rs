@@ -50,8 +50,10 @@ impl Order {
         }
     }
 
-    /// Works out the permutations that put activations in the order in which a format's columns are unpacked. `ColumnOrder`
-    /// describes each such order, and the first loop has it as a formula.
+    /// Works out the permutations that put activations in the order in which a format's columns are unpacked. The first loop
+    /// has each such order as a formula. It is whatever the quickest unpacking leaves: `Nibbles` has each eight columns' low
+    /// nibbles before their high ones, the exchanged orders come of interleaving two vectors to give each row a word, and
+    /// `Transposed` has every fourth of 16 columns together.
     ///
     /// Where tiles end half way through a vector, the first and the last `straddle` columns of every second block share a
     /// vector. They then come last in their block, and the others move up.
@@ -65,7 +67,7 @@ impl Order {
                     within % 2 * 8 + within / 8 * 4 + within / 2 % 2 * 2 + within / 4 % 2
                 }
                 Unpacking::Nibbles | Unpacking::ExchangedNibbles => within / 8 * 8 + within % 4 * 2 + within / 4 % 2,
-                // The last eight columns of the two blocks are not exchanged.
+                // The last eight columns of the two blocks are not exchanged, as their vectors have no partners.
                 Unpacking::ExchangedPairs if place < 56 => within / 8 * 8 + [0, 1, 4, 5, 2, 3, 6, 7][within % 8],
                 Unpacking::Plain | Unpacking::ExchangedPairs => within,
                 Unpacking::Transposed => within / 16 * 16 + within % 4 * 4 + within / 4 % 4,

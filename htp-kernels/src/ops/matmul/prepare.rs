@@ -47,7 +47,8 @@ pub fn run(
     let packing = for_hmx.as_ref().and_then(|for_hmx| for_hmx.hmx.packing);
     let pieces = for_hmx.as_ref().map(|for_hmx| for_hmx.pieces);
     // With a `packing`, HMX takes rows as they are packed, and otherwise it waits for all. If there are enough, the early
-    // threads then leave the last rows to the others, and convert their first weights meanwhile.
+    // threads then leave the last rows to the others, and convert their first weights meanwhile. That takes about as long as
+    // packing `ROWS_IN_CONVERSION` rows.
     let hmx_waits = for_hmx.is_some() && packing.is_none();
     let has_head_start = hmx_waits && threads > EARLY_THREADS && chunk.end() >= threads * ROWS_IN_CONVERSION;
     let early_threads = if has_head_start { EARLY_THREADS } else { 0 };
@@ -73,7 +74,8 @@ pub fn run(
         job
     });
 
-    // Rows that are in VTCM already need no pipeline, so a thread claims a job only as it starts on that.
+    // Rows that are in VTCM already need no pipeline, so a thread claims a job only as it starts on that. With no fetch to
+    // start first, `between_jobs` tries at once to start on the thread's first weights.
     let is_there = !pass.fetches_rows();
     if is_there {
         prepare.between_jobs(worker);
@@ -163,8 +165,10 @@ impl Prepare<'_, '_> {
     #[inline(always)]
     fn for_hvx(&self, fetched: &mut [Vector], first_row: usize) {
         let (pass, pitch) = (self.pass, self.pitch());
-        // Note the delicate rows, which HVX's own arithmetic is not good enough for, so that their results are put right
-        // later. From v79 on, that is needed only for weights with minimums.
+        // Note the delicate rows, which HVX's own arithmetic is not good enough for: those that are huge or not finite, and
+        // beside float weights those whose sums may be exact on the CPU. With float weights their results are computed again.
+        // With quantised ones, `admit` divides a huge row in place, and its results are multiplied back. From v79 on, that is
+        // needed only for weights with minimums.
         if !CHIP.extended_qfloat || pass.tiles.is_some_and(quantised::sums_blocks) {
             for (row, values) in (first_row..).zip(fetched.chunks_mut(pitch)) {
                 match pass.tiles {
@@ -181,7 +185,8 @@ impl Prepare<'_, '_> {
     }
 
     /// Packs some rows of a segment into HMX's tiles. They are read from a slab or a resident tensor where the op has one,
-    /// and otherwise from the `slot` that they have arrived in.
+    /// and otherwise from the `slot` that they have arrived in. `spare` is room to work in, and `fit` is told if a row is out
+    /// of HMX's range.
     #[inline(never)]
     fn pack(&mut self, (segment, rows): &(&Segment, Range<usize>), slot: &mut [Vector]) {
         let pass = self.pass;
@@ -210,7 +215,7 @@ impl<'a> Stage for Prepare<'a, '_> {
     /// Some rows of a segment.
     type Job = (&'a Segment, Range<usize>);
 
-    /// Fetches the pass's columns of a job's rows of activations, into the slot.
+    /// Fetches the pass's columns of a job's rows of activations, into the slot, where they lie `pitch` vectors apart.
     fn fetch(&self, (segment, rows): &Self::Job, transfers: &mut Transfers) {
         let Pass { activations, first_column, columns, params, .. } = *self.pass;
         // Direct activations are read from a resident tensor, and need no slot. If they are not resident yet, they come

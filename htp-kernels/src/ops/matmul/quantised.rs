@@ -103,7 +103,9 @@ pub fn prepare(pass: &Pass, format: TileFormat, rows: Chunks<Vector>, first_row:
 /// Quantises rows of activations to so many `BITS`, into `prepared` from its row `first_row` on. A format `IS_PLAIN` if it
 /// takes 8 bits, and its blocks have one scale and no minimum.
 ///
-/// Four blocks of 32 activations go at a time, and make two vectors for each byte that a code has.
+/// Four blocks of 32 activations go at a time, and make two vectors for each byte that a code has. `low` is the vector of the
+/// first two blocks, and `high` that of the others: each has codes, in the `order` of the weights' columns, and then scales
+/// and sums. `zero` is the weights' zero point, which the sums take out of a dot product.
 #[inline(never)]
 fn prepare_as<const BITS: usize, const IS_PLAIN: bool>(
     pass: &Pass,
@@ -153,7 +155,8 @@ fn encode(blocks: &[Vector; 4], order: &Order, zero: u8, (bits, mins, groups): (
     let (codes, finer, mut sums) = match bits {
         12 => {
             let (codes, shared, sums) = share_codes(fixed);
-            // Once they are arranged, the shared codes are in the even words. This brings those together.
+            // Each two neighbouring activations have a byte of their own each, and share a third. Once they are arranged, the
+            // shared codes are in the even words. This brings those together.
             (codes, arrange(order, shared, V::zero()).map(|pair| pair.unzip_words(pair)[0]), sums)
         }
         16 => {
@@ -169,7 +172,8 @@ fn encode(blocks: &[Vector; 4], order: &Order, zero: u8, (bits, mins, groups): (
         }
     };
 
-    // A block's words are 16 bytes apart. Three rounds add up all eight, and two add up each half.
+    // A block's words are 16 bytes apart. Three rounds add up all eight, and two add up each half. Those two swap, since a
+    // rotation would mix the halves.
     for bytes in [16, 32, 64].into_iter().take(4 - groups) {
         sums = sums + if groups == 1 { sums.rotate(bytes.into()) } else { sums.swap_pieces(bytes) };
     }
@@ -181,9 +185,10 @@ fn encode(blocks: &[Vector; 4], order: &Order, zero: u8, (bits, mins, groups): (
     [low, finer[0], high, finer[1]]
 }
 
-/// Rounds activations to 12 bits, for weights that have two nibbles in a byte. The two activations for such a byte, `low`
-/// and `high`, are written as three bytes with `low = 16 a + c` and `high = b + 16 c`. So `a` and `b` multiply the nibbles,
-/// and `c` the whole byte.
+/// Rounds activations to 12 bits, for weights that have two nibbles in a byte. The two activations for such a byte, `low` and
+/// `high`, are written as three bytes with `low = 16 a + c` and `high = b + 16 c`. For nibbles `x` and `y`, the product is
+/// then `16 xa + yb + (x + 16y) c`, in which `x + 16y` is the whole byte. The loop sums the `xa` apart, and multiplies that
+/// sum by 16.
 ///
 /// Each vector has one of every four columns, with 15 fraction bits. The even columns are `low`, and the odd ones `high`.
 /// Gives `a` and `b` in alternate bytes, `c` in the places of `a`, and the sum of each word's four activations.

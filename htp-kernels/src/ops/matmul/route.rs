@@ -64,7 +64,8 @@ impl Lists {
     const END: u16 = u16::MAX;
 
     /// Adds all listed rows to a chunk, expert by expert, and empties the lists. Each expert has a linked list of entries,
-    /// which starts at its `head`. An entry's `slot` is its row among its token's results.
+    /// which starts at its `head`. An entry's `slice` is the byte offset of its token's results, and its `slot` is its row
+    /// among those. Experts lie along the weights' dimension 2, and the index along dimension 3 is always 0.
     #[inline(never)]
     fn flush(&mut self, chunk: &mut Chunk, execute: &mut Execute) -> Result<(), Failure> {
         for (expert, head) in self.heads.iter_mut().enumerate() {
@@ -79,9 +80,10 @@ impl Lists {
     }
 }
 
-/// Adds all rows of a routed product to the chunk, which goes to `execute` whenever it is full. Each token has some ids,
-/// and each id picks an expert's matrix. A `slot` here is an id's place among its token's. The rows are first sorted into a
-/// linked list for each expert, so that they share its weights.
+/// Adds all rows of a routed product to the chunk, which goes to `execute` whenever it is full. Each token has some ids, and
+/// each id picks an expert's matrix. A `slot` here is an id's place among its token's. The rows are first sorted into a
+/// linked list for each expert, so that they share its weights. A target is a tensor of weights and its result. All results
+/// here have the same shape and strides, so the first's offsets serve all.
 ///
 /// Tells whether any id is [`NO_EXPERT`].
 #[inline(never)]

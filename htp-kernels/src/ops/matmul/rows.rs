@@ -29,6 +29,7 @@ pub fn run(
     let threads = threads as usize;
     let width = width as usize;
     let format = weights.data_type.tiles().expect("the weights are tiles");
+    // `words` refreshes the core's cache of the ids, which is traced as a flush.
     let ids = context.workers.probe().span(Phase::Flush, 0, || ids.map(|ids| (ids, ids.words())));
     let stripe_len = format.stripe_bytes(width) / VECTOR_BYTES;
     let [columns, rows, ..] = weights.shape;
@@ -50,6 +51,7 @@ pub fn run(
                 columns: width.min(columns - first),
             })
         });
+        // The threads take the jobs in turn, and `track` is this one's number.
         let jobs = jobs.skip(worker.probe.track).step_by(threads);
         stream(worker, area, (2, slot_len), &mut Unpack { weights, result, format, stripe_len }, jobs);
     })

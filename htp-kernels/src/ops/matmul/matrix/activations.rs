@@ -150,6 +150,7 @@ impl Packer<'_> {
 
     /// Packs so many `pairs` of a slab's rows in place, from row `first` on. They are bf16, and lie where their tiles will.
     /// Each row's factor in `scaling.downs` is split into a power of two, its lift, and a fraction from a half to one.
+    /// `order` puts the columns in the order in which the weights' are unpacked.
     #[inline(never)]
     fn pack_slab(&self, first: usize, pairs: usize, scaling: &mut Scaling) {
         const HIDDEN_BIT: i32 = 1 << EXPONENT_SHIFT;
@@ -187,7 +188,8 @@ impl Packer<'_> {
         let len = self.len();
         let order = self.order();
 
-        // Rotate into `spare`, and note each row's greatest magnitude.
+        // Rotate into `spare`, with the columns in the weights' `order`, and note each row's greatest magnitude. A row then
+        // has the Euclidean length `ROW_LENGTH`.
         let downs = ByRows((scaling.downs.0 * float(SHRINKAGE)).get());
         for (pair, measures) in measures.iter_mut().enumerate() {
             let peaks = self.row_pair(first + 2 * pair).rotate(downs.of_pair(pair), order, &mut spare[pair * len..]);

@@ -127,7 +127,9 @@ impl Fit {
     /// Refuses HMX if a weight of these stripes is too large for fp16's sums. Quantised weights come with a `rounding`, and
     /// are judged by their scales.
     ///
-    /// Gives the least sum that resolves a row, as the bits of an fp16, or `None` if any thread has refused HMX.
+    /// Gives the least sum that resolves a row, as the bits of an fp16, or `None` if any thread has refused HMX. That sum is
+    /// `RESOLUTION`, which is 256 times what an operand can lose among fp16's subnormals, times the most that such a loss is
+    /// multiplied by.
     pub fn admit_floats(&self, pass: &Pass, rounding: Option<&Rounding>, stripes: &[&[Vector]]) -> Option<u16> {
         // The most that the rounding errors of one operand are multiplied by in a sum. Each row of activations is scaled so
         // that its magnitudes add up to at most `ROW_SUM`.
@@ -141,11 +143,13 @@ impl Fit {
             if !(..=LARGEST_FLOAT_WEIGHT).contains(&largest) {
                 self.refuse();
             }
-            // Counts are multiples of 1/256. If both operands are such, the CPU's result is exact, and HMX's will not do.
+            // Counts are multiples of 1/256. `has_counts` tells of the activations. If both operands are such, the CPU's
+            // result is exact, and HMX's will not do.
             if self.has_counts.load(Relaxed) && float::start_with_counts(pass.weight_type, stripe) {
                 self.has_counting_weights.store(true, Relaxed);
             }
             // The weights' errors are multiplied by at most the row's sum. Those of the activations add up as a random walk.
+            // The pass's `width` is its depth, in columns.
             let root_of_depth = 1 << pass.width.ilog2().div_ceil(2);
             gain = gain.max((largest * root_of_depth as f32) as u32);
         }
@@ -156,7 +160,8 @@ impl Fit {
     /// least and mean bound that the blocks' scales put on each column's weights. They are fine if those are uneven, or if
     /// the caller `wants_fine`, and then come with the least sum that resolves a row.
     ///
-    /// It refuses HMX if the largest weight is out of range. Gives `None` if any thread has refused HMX.
+    /// It refuses HMX if the largest weight is out of range. That range starts higher for fine weights, since they pass
+    /// through fp16. Gives `None` if any thread has refused HMX.
     #[inline(never)]
     pub fn admit_integers(&self, [first, second]: [&Extent; 2], wants_fine: bool) -> Option<Grain> {
         const COLUMNS: f32 = 32.0;
@@ -171,8 +176,8 @@ impl Fit {
         };
         let ([a, b], [c, d]) = (excess(first), excess(second));
         let [uneven, thin] = [(a + c).get(), (b + d).get()].map(V::spread_sum);
-        // A sum counts as positive from 1/32 on. As integers, the bits of negative floats are below those of any positive
-        // one.
+        // A sum counts as positive above 1/32, a small margin that is a choice. As integers, the bits of negative floats are
+        // below those of any positive one.
         let is_uneven = math::float(1.0 / COLUMNS)
             .cast::<i32>()
             .below(uneven.cast::<i32>().max(thin.cast()))

@@ -110,6 +110,7 @@ pub fn multiply<'a, 'w: 'a>(
     let parts = HmxParts::new(pass.engine, epilogue, pass.blocking.rows as usize, pass.blocking.columns as usize);
     let (weights, rest) = private.split_at_mut(parts.weights);
     let (sums, rest) = rest.split_at_mut(parts.sums);
+    // `skip` gives a handle by which to wait for the packed rows, and writes none of them.
     let mut stage = Multiply {
         pass,
         chunk,
@@ -141,8 +142,8 @@ pub fn multiply<'a, 'w: 'a>(
     // packing, and otherwise it is started here.
     stage.start_first(worker);
     if hmx.packing.is_some() {
-        // HMX may still be waiting for other workers' rows. Wait for those here, since this wait ends at once if a worker
-        // fails, and that for HMX does not.
+        // `packing` counts the rows that are packed, so that HMX can start on the first. HMX may still be waiting for other
+        // workers' rows. Wait for those here, since this wait ends at once if a worker fails, and that for HMX does not.
         stage.prepared.wait();
     }
     stream(worker, slots, (pass.blocking.slots as usize, pass.layout.slot), &mut stage, jobs);
@@ -253,9 +254,10 @@ impl<'a> Multiply<'a> {
         self.next = (first < job.count).then_some((job, loan, first));
     }
 
-    /// Starts HMX on the weights in `memory` and the rows of the job's segment, unless some thread has refused HMX. The
-    /// sums go to these `places` in `memory.sums`: 0 and 1 are those of a pair's stripes, and `LOW` is a third. `outlook`
-    /// is kept, to read the sums by.
+    /// Starts HMX on the weights in `memory` and the rows of the job's segment, unless some thread has refused HMX. The sums
+    /// go to these `places` in `memory.sums`: 0 and 1 are those of a pair's stripes, and `LOW` is a third, for the sums of a
+    /// fine stripe's low bytes. With 8-bit activations the stripes take 1 and `LOW`. `outlook` is kept, to read the sums by:
+    /// it names any stripe whose low sums must still be added, and the least sum that resolves a row.
     ///
     /// It first waits until all rows are packed, unless this thread is still packing. HMX then waits for each row itself.
     #[inline(never)]
@@ -286,10 +288,10 @@ impl<'a> Multiply<'a> {
     }
 
     /// Waits for HMX to finish the pair of stripes that was `started`. Gives the memory back, and how to read its sums if
-    /// there are any.
+    /// there are any. There are none if HMX was refused, or if a first pair was put off until the thread had packed its rows.
     ///
     /// A fine stripe has separate sums for its weights' high and low bytes, which are added here. A vector has two rows of
-    /// them.
+    /// them. Such stripes go to HMX one at a time, so only one is ever `unjoined`.
     #[inline(never)]
     fn collect(&self, job: &Job, started: Started<'a>, worker: &mut Worker) -> (Loaned<'a>, Option<Outlook>) {
         let (memory, outlook) = match started {
@@ -328,6 +330,8 @@ impl<'a> Multiply<'a> {
             if number == stripes.len() {
                 return started;
             }
+            // Its outlook is not needed: `collect` has joined its sums, and the last stripe's has the same `least`. A refusal
+            // holds for that stripe too.
             (memory, _) = self.collect(job, started, worker);
         }
     }
@@ -417,7 +421,9 @@ impl<'a> Multiply<'a> {
             weights::rotate(rounding, (stripes.get(number).copied(), number), extent, &mut memory);
         }
         worker.probe.span_from(start, Phase::Expand, job.first);
-        // The sums come as high and low bytes, in places 1 and 2, which is `LOW`. `finish` joins them into places 0 and 1.
+        // A set of sums has three places. The first stripe's go to 1 and the second's to `LOW`, or 2, each as tiles of high
+        // and of low bytes in turn. `finish` joins those into places 0 and 1, so `collect` has none to join. `least` is the
+        // least sum that resolves a row.
         self.post(job, [1, LOW], memory, Outlook { unjoined: None, least: fit::LEAST_BYTE_SUM }, worker)
     }
 }
@@ -432,8 +438,9 @@ impl<'a> Stage for Multiply<'a> {
         }
     }
 
-    /// Turns a job's pairs of stripes into results in the `slot`, one after another. HMX has been started on each
-    /// beforehand. A pair that was refused has no `outlook`, and gives no results.
+    /// Turns a job's pairs of stripes into results in the `slot`, one after another. HMX has been started on each beforehand.
+    /// Its `outlook` has the `least` sum that resolves a row. A pair has none, and gives no results, if some thread has
+    /// refused HMX for an operand that is out of range.
     fn compute(&mut self, job: &Job<'a>, slot: &mut [Vector], worker: &mut Worker) {
         for first in super::steps(job.count, self.results_of_pair()) {
             // The thread has two sets of sums. Take this pair's and give HMX the other, so that it works on the next pair

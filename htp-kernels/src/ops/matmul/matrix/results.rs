@@ -82,7 +82,9 @@ impl Multiply<'_> {
             note(job.target, stripe - first);
             let sums = sums(stripe - first);
             // Over the first columns, what is added is a fused `ADD`'s operand. That sum is rounded as the CPU's is, unless
-            // the plan allows less. Later it is the product so far, whose last place does not matter.
+            // the plan allows less. Later it is the product so far, whose last place does not matter. `Finite` is `Rough` for
+            // terms that are known to be finite. `params.first_column` is where this step starts in the weights' depth, as
+            // for a slab, and `pass.first_column` is where the pass starts in the step.
             let is_first = pass.params.first_column == 0 && pass.first_column == 0;
             let terms = match is_first && !pass.params.has(ROUGH_ADD) {
                 true => Terms::Exact,

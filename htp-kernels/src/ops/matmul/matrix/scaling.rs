@@ -101,7 +101,7 @@ impl Scaling {
     /// bring a row's Euclidean length to `ROW_LENGTH`, and for fp16 the sum of its magnitudes to just below `ROW_SUM`, so
     /// that no sum can overflow. The results of `NORMED` rows are also divided by the root of their mean square.
     ///
-    /// `strays` has bits set for the rows that are out of range.
+    /// Each row has four lanes, which hold the same. `strays` has bits set for the rows that are out of range.
     #[inline(never)]
     fn of<const INTEGER: bool, const NORMED: bool>(pass: &Pass, measures: &[Measures]) -> Self {
         let pairs = measures.len();

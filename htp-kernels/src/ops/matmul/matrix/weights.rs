@@ -83,8 +83,9 @@ impl<'a> Rounding<'a> {
         /// The length of a row whose sums fit unshifted, beside a column of length 1.
         const FULL_ROW: f32 = 32_768.0;
         // `reach` takes a scale to its block's bound, the most that a weight of it can be. With minimums, the survey of the
-        // scales gives the bounds themselves. `ratio_units` is the fixed point in which the loops take a scale's ratio to a
-        // step, over the gain that they give the codes.
+        // scales gives the bounds themselves. A step is the weight that a byte of 1 stands for. The loops multiply the codes
+        // by `full_gain` to fill a byte, and `ratio_units` is the fixed point in which they take a scale's ratio to a step,
+        // over that gain.
         let (groups, reach, ratio_units) = with_format!(pass.tiles?, F => const {
             let range = ByteRange::of::<F>();
             (F::GROUPS, if F::MINS { 1.0 } else { range.reach() }, (1u32 << 31) as f32 / range.full_gain())
@@ -93,13 +94,15 @@ impl<'a> Rounding<'a> {
         let group_columns = (32 >> groups.ilog2()) as f32;
 
         // Sums are rounded by adding half of their last place in the bias set, so they must be shifted by at least 1. For
-        // 16-bit activations that addend counts in units of 256, which takes 8 more.
+        // 16-bit activations that addend counts in units of 256, which takes 8 more. Rounding adds to the length of a row of
+        // bytes, as it does to a column's below.
         let (row_length, least_shift) = match pass.engine {
             Engine::HmxBytes => (pass.byte_row_length() + pass.root_of_width(), 1),
             _ => (FULL_ROW, 9),
         };
-        // Rounding may add half a step to each weight, and so up to `root_of_width` to a column's length. For any N, (a +
-        // b)² is at most (1 + 1/N) a² + (1 + N) b², which bounds the new square without a root.
+        // Rounding may add half a step to each weight, and so half the root of the width to a column's length.
+        // `root_of_width` is not halved, and so covers that. For any N, (a + b)² is at most (1 + 1/N) a² + (1 + N) b², which
+        // bounds the new square without a root.
         const N: f32 = 32.0;
         let row_square = row_length * row_length * (1.0 / (FULL_ROW * FULL_ROW));
         Some(Self {
@@ -138,7 +141,9 @@ impl Extent {
             Some(stripe) => rounding.loops.survey(stripe).map(Vector::cast::<f32>),
             None => [V::zero(), V::zero(), V::zero(), V::zero()],
         };
-        // The survey finds the least bound as the greatest in a reversed order. This turns its bits back.
+        // The survey finds the least bound as the greatest in a reversed order. This turns its bits back. `reach` then takes
+        // what the survey has found to a bound. The other two factors include that, and count each bound for all its columns,
+        // of which `mean_factor` takes the mean.
         let least = ((V::<i32>::zero() - reversed.cast()) & int(i32::MAX)).cast::<f32>();
         Self {
             largest: (largest * float(rounding.reach)).get(),
@@ -182,6 +187,7 @@ impl Extent {
         let least = super::fit::LEAST_WEIGHT;
         // Beside a positive float, others compare as their bits do.
         let greater = |positive: F, other: F| positive.cast::<i32>().max(other.cast()).cast::<f32>();
+        // `square` has a squared bound for each weight, and `column_share` is one over their number.
         let mean_square = greater(float(least * least), (self.square * float(rounding.column_share)).get());
         // Halving the exponent gives a root within 4%.
         let usual = (mean_square.cast::<i32>().shift_right(1) + int(HALF_OF_ONE)).cast::<f32>();
@@ -189,9 +195,10 @@ impl Extent {
         greater(greater((usual * float(FOR_NORMAL)).get(), between), self.largest)
     }
 
-    /// Gives the bits by which each column's sums must be shifted down for the largest possible one to fit 16 bits, once
-    /// its weights have been multiplied by `per_step` and rounded to integers. `self.square` bounds the sum of their
-    /// squares before that.
+    /// Gives the bits by which each column's sums must be shifted down for the largest possible one to fit 16 bits, once its
+    /// weights have been multiplied by `per_step` and rounded to integers. `self.square` bounds the sum of their squares
+    /// before that. `sum_slack` allows for what that rounding adds. The shift is at least `least_shift`, so that a bias set
+    /// can add half of the result's last place.
     #[inline(always)]
     fn shift(&self, rounding: &Rounding, per_step: F) -> V<i32> {
         let factor = (per_step * float(rounding.sum_factor)).get();
@@ -220,8 +227,9 @@ fn write_bias_set(set: &mut [Vector], shift: V<i32>, total: V<i32>) {
 }
 
 /// Writes the two bias sets that make HMX divide its sums of 8-bit activations by `2^shift`, to the nearest, for columns
-/// whose bytes of weights add up to `total`. One is for the high bytes of the sums, which are shifted by 8 more, and one
-/// for the low. Each has a vector with the power of two, and one that is added to the sums.
+/// whose bytes of weights add up to `total`. One is for the high bytes of the sums, which are shifted by 8 more, and one for
+/// the low. Each has a vector with the power of two, and one that is added to the sums. At a power of `UNSHIFTED`, or 24, HMX
+/// stores a sum's lowest byte.
 #[inline(always)]
 fn write_byte_sets(sets: &mut [Vector], shift: V<i32>, total: V<i32>) {
     // `half` is half of the result's last place, for which a negative count shifts left. Each activation has 128 added, so
@@ -260,6 +268,8 @@ pub fn requantise(
     let per_step = (math::reciprocal_above(extent.largest, super::fit::LEAST_WEIGHT) * float(STEPS)).get();
     // The loop multiplies each block's scale by the first factor and its offset by the second, to count them in steps. Both
     // end up in the high half of a word: the scale with 15 bits below its point, and the offset with 8, which makes 24.
+    // `ratio_units` is the scale's 2^31, over the gain that the loop gives the codes. `total` is each column's sum of bytes,
+    // by which the bias set takes off the offset that makes the activations unsigned.
     let factors = [(per_step * float(rounding.ratio_units)).get().cast(), times_two_to(per_step, int(24)).cast()];
     let total = rounding.loops.requantise(stripe, factors, &mut weights[number * TILE / 2..]).cast();
 
@@ -269,8 +279,8 @@ pub fn requantise(
 }
 
 /// Rotates stripe `number` of a pair, 0 or 1, by the Hadamard transform of 16 columns that 8-bit activations have had, and
-/// rounds it to bytes in `memory.weights`. Its two bias sets, which take four vectors, and the factors that take its sums
-/// to results, go to `memory.sums`. Nobody reads the sums of a stripe that is not there.
+/// rounds it to bytes in `memory.weights`. Its two bias sets, which take four vectors, and the factors that take its sums to
+/// results, go to `memory.sums`. Nobody reads the sums of a stripe that is not there, so any valid shift will do.
 ///
 /// The scales do not tell how large a rotated weight will be: at worst four times the largest, but mostly no larger. So the
 /// step, which is the weight that a byte of 1 stands for, starts from a guess, and a stripe that proves to have clipped is
@@ -280,14 +290,16 @@ pub fn rotate(rounding: &Rounding, (stripe, number): (Option<&[Vector]>, usize),
     /// After so many, nothing can clip.
     const MOST_DOUBLINGS: usize = 2;
     // The loop multiplies each block's scale and offset by `per_step` times two to these, and takes the high half of the
-    // word. The transform's sum of 16 codes is four times the rotated weight, hence the − 2. It has 16 offsets, hence the +
-    // 2.
+    // word. The transform's sum of 16 codes is four times the rotated weight, hence the − 2. It has 16 offsets, hence
+    // the + 2. The loop also multiplies that sum by `CODE_GAIN`, which is taken out here.
     const RATIO_BITS: i32 = 31 + FRACTION_BITS as i32 - 2 - CODE_GAIN.ilog2() as i32;
     const OFFSET_BITS: i32 = 16 + FRACTION_BITS as i32 + 2;
     let Loaned { weights, sums } = memory;
     let Some(stripe) = stripe else {
         return write_byte_sets(&mut sums[4 * number..], int(8), V::zero());
     };
+    // The guess becomes `STEPS`, the largest byte. `total` is each column's sum of bytes, by which the bias sets take off the
+    // 128 that makes the activations unsigned.
     let mut step = (extent.rotated_level(rounding) * float(1.0 / STEPS)).get();
     let mut per_step = math::reciprocal(step);
     let mut doublings = 0;
@@ -344,8 +356,9 @@ pub fn split(rounding: &Rounding, (stripe, number): (&[Vector], usize), extent: 
     memory.sums[FACTORS + number] = times_two_to(float(1.0), shift + int(8) - lift).cast();
 }
 
-/// Multiplies each tile of fp16 weights by both factors, truncates it to 16-bit integers, and replaces it by a tile of high
-/// bytes and one of low bytes. Gives each column's sum of the low bytes, and of the high ones.
+/// Multiplies each tile of fp16 weights by both factors, whose product may be beyond fp16, truncates it to 16-bit integers,
+/// and replaces it by a tile of high bytes and one of low bytes. Gives each column's sum of the low bytes, and of the high
+/// ones.
 #[inline(never)]
 fn split_tiles(tiles: &mut [Vector], [first, second]: [V<f16>; 2]) -> [V<i32>; 2] {
     let mut totals = [V::<i32>::zero(); 2];
