@@ -89,6 +89,7 @@ impl<'a> Progress<'a> {
         if seat.members > 0 {
             let board = tables.buffers[seat.buffer as usize];
             assert!(board.bytes as usize >= PAGE_BYTES);
+            // Only the board must stay mapped so far, and there is no transfer to end before another buffer is dropped.
             let address = mappings.map(tables.buffers, seat.buffer as usize, &[board], &mut || {})?;
             // SAFETY: 1. The board is among what every op needs, and `unmap` leaves it.
             self.fence = Some((unsafe { Fence::new(address, seat) }, board));
@@ -99,6 +100,8 @@ impl<'a> Progress<'a> {
             match Opcode::from_id(op.opcode) {
                 Some(Opcode::Unmap) => probe.span(Phase::Map, 0, || self.unmap(op, tables, mappings)),
                 Some(Opcode::Barrier) => {
+                    // VTCM is *contested* if any program has ever waited for it, or if the firmware would not tell us.
+                    // It is *wanted* only while one is known to wait.
                     let idle = || {
                         if vtcm.is_contested() {
                             vtcm.lend()
@@ -123,7 +126,8 @@ impl<'a> Progress<'a> {
         Ok(())
     }
 
-    /// Takes VTCM, wakes the workers, and runs ops until the batch ends or has to give way.
+    /// Takes VTCM, wakes the workers, and runs ops until the batch ends or has to give way. `tables` has the batch's
+    /// descriptors.
     ///
     /// # Safety
     /// 1. Only the dispatcher may call this, with its own worker, while the pool's other threads run `serve`.
@@ -141,7 +145,9 @@ impl<'a> Progress<'a> {
                 shared.vtcm.take().map_err(|code| failure!(Resource, "another program keeps VTCM ({code:#x})"))?;
             (vtcm, core::slice::from_raw_parts_mut(shared.cached.as_ptr(), QUANTISED_VECTORS))
         };
-        // `compute` gives the context its `vtcm` and `units` op by op.
+        // `compute` gives the context its `vtcm` and `units` op by op, and `is_fine`, which asks for 16-bit weights on
+        // a group's second try. An op sets `shortfall` if HMX's arithmetic will not do. `cached` is DDR for quantised
+        // activations, which the scalar core reads.
         let run = |workers| {
             // SAFETY: 1. This is the one dispatcher. 2. It cancels in `settle`, which comes before any unmapping and
             // below. 3. `compute` takes each op's area from `feed_requests`, and bounds its residents by that.
@@ -179,11 +185,13 @@ impl<'a> Progress<'a> {
     ) -> Result<(), Failure> {
         let probe = context.workers.probe();
         let start = os::ticks();
+        // A time slice starts with an empty feed, so no op counts as having requested its weights.
         self.unrequested = 0;
         while let Some(op) = tables.ops.get(self.reply.ops_done as usize) {
             let index = self.reply.ops_done;
             if op.flags & OPENS_GROUP != 0 && index != self.group.first_op {
-                // A group that starts again keeps its state, as its first op is the same.
+                // A group that starts again keeps its state, as its first op is the same. The count of HMX ops is saved
+                // for `fall_back` to restore.
                 self.group = Group { first_op: index, hmx_ops: self.reply.hmx_ops, ..Group::default() };
             }
             match Opcode::from_id(op.opcode) {

@@ -15,7 +15,8 @@ use hexagon_sdk_sys::{RemoteArg, Scalars};
 type State = Lock<Option<Session>>;
 
 /// Serves one remote call. Gives 0, or an error code in the DSP's range. FastRPC finds it by its name. `scalars` packs
-/// the method's number and the counts of its arguments.
+/// the method's number and the counts of its arguments. `guarded` turns a panic into an error code, and `close` uses it
+/// too, inside its lock.
 ///
 /// # Safety
 /// 1. `args` must hold the arguments that `scalars` announces.

@@ -101,7 +101,8 @@ pub fn unless_nan(x: F, result: F) -> F {
     x.is_nan().choose(x, result)
 }
 
-/// `result`, but NaN where `a` or `b` is not finite. From v79 on, arithmetic sees to that itself.
+/// Before v79, `result` but NaN where `a` or `b` is not finite. From v79 on it is just `result`, as arithmetic there
+/// gives an infinity or a NaN itself.
 #[inline(always)]
 pub fn carrying(result: F, a: F, b: F) -> F {
     if CHIP.extended_qfloat {
@@ -202,6 +203,7 @@ pub fn reciprocal_sqrt(x: F) -> F {
 }
 
 /// `2^power`, for a power from −127 to 128 with 23 fraction bits. Its whole part is then in the place of an exponent.
+/// If `CROWDED`, each coefficient is made where it is used, so that it holds no register.
 #[inline(always)]
 fn exp2<const CROWDED: bool>(power: I) -> F {
     /// `(2^f − 1) / f`, for `f` from 0 to 1.
@@ -220,6 +222,7 @@ fn quick_exp2(power: I) -> F {
     const POWER: [i32; 5] = fixed([0.6931475775, 0.240206874, 0.0556586642, 0.009196802, 0.001789665]);
     let fraction = (power & int(FRACTION)).shift_left(8);
     // The higher terms are small, so 15 of the fraction's 31 bits do for them. The sum has 30, and is cut to 23.
+    // `splat_afresh` makes a constant where it is used, so that it holds no register.
     let upper = [3, 2, 1]
         .into_iter()
         .fold(I::splat_afresh(&POWER[4]), |sum, index| sum.times_short_fraction(fraction) + int(POWER[index]));
@@ -254,6 +257,7 @@ pub fn expm1(x: F) -> F {
     /// `(eˣ − 1) / x`. It serves within a half of zero, where the difference would lose bits.
     const RATIO: [i32; 7] =
         fixed([0.9999999999, 0.5000000426, 0.1666666775, 0.0416653039, 0.0083331171, 0.0013997784, 0.0001997950]);
+    // `true` has the coefficients made where they are used, so that they hold no registers.
     let power = unless_nan(x, exponential::<true>(x));
     let near = (x * from_fixed(polynomial::<true>(to_fixed(x, 31), &RATIO), 30)).get();
     // A large power loses nothing by 1. Leaving it alone lets an infinity or a NaN through.
@@ -301,7 +305,8 @@ fn gate(x: F, power: Q) -> F {
     let power = power.get().truncate();
     let small = quick_exp2(power);
     // Two steps of Newton's method for the reciprocal, from the best straight line. They would fall short by up to
-    // 1.2e-5, so their 2 is a little more.
+    // 1.2e-5, so their 2 is a little more. `float_afresh!` makes a constant where it is used, so that it holds no
+    // register.
     let negated = (float(-1.0) - small).get();
     let two = float(2.000_006);
     let guess = negated * float_afresh!(8.0 / 17.0) + float(24.0 / 17.0);
@@ -353,7 +358,7 @@ pub fn tanh(x: F) -> F {
     unless_nan(x, x.is_zero().choose(x, signed_as(magnitude, x)))
 }
 
-/// `ln(1 + eˣ)`. Worst error: 2.3e-7.
+/// `ln(1 + eˣ)`. Its error is relative to the true value, or to 1e-28 if that is more. Worst error: 2.3e-7.
 #[inline(always)]
 pub fn softplus(x: F) -> F {
     #[rustfmt::skip]
@@ -361,7 +366,8 @@ pub fn softplus(x: F) -> F {
         0.9999999705, -0.4999950152, 0.3331927134, -0.2484436989, 0.1911143106, -0.1367476967, 0.0783616676,
         -0.0295885071, 0.0052534577,
     ]);
-    // It is `max(x, 0) + ln(1 + small)`, where `small` is `e^−|x|`. `RATIO` is that logarithm over `small`.
+    // It is `max(x, 0) + ln(1 + small)`, where `small` is `e^−|x|`. `RATIO` is that logarithm over `small`. `true` has
+    // the coefficients made where they are used, so that they hold no registers.
     let small = exponential::<true>(x | float(-0.0));
     let tail = product(small, from_fixed(polynomial::<true>(to_fixed(small, 31), &RATIO), 30));
     // From 20 on the tail is lost in the sum.
@@ -388,6 +394,7 @@ pub fn gelu_erf(x: F) -> F {
     ]);
     // From 14 on, Φ(−a) is below the least normal number.
     let a = x.magnitude().min(float_afresh!(14.0).cast()).cast::<f32>();
+    // `float_afresh!` and `true` have constants made where they are used, so that they hold no registers.
     let t = to_fixed(reciprocal((a * float_afresh!(0.25) + float(1.0)).get()), 31);
     let density = exponential::<true>((a * (a * float_afresh!(-0.5)).get()).get());
     let tail = product(from_fixed(polynomial::<true>(t, &TAIL).times_fraction(t), 30), density);
@@ -418,6 +425,7 @@ pub fn sine(phase: I, scale: F) -> F {
     // quarters, with 31 fraction bits. The sine has 30.
     let folded = phase.abs().below(int(1 << 30)).choose(phase, int(i32::MIN) - phase);
     let quarters = folded.min(int((1 << 30) - 1)).shift_left(1);
+    // `false` lets the compiler keep the coefficients in registers.
     let sine = polynomial::<false>(quarters.times_fraction(quarters), &RATIO).times_fraction(quarters);
     (sine.to_f32() * (scale * float(1.0 / (1 << 30) as f32)).get()).get()
 }
@@ -436,6 +444,7 @@ pub fn cosine_and_sine(phase: I, scale: F) -> [F; 2] {
     let centred = phase + int(EIGHTH_TURN);
     let rest = centred.shift_left(2) ^ int(i32::MIN);
     let square = rest.times_fraction(rest);
+    // `false` lets the compiler keep the coefficients in registers.
     let cosine = polynomial::<false>(square, &COSINE);
     let sine = polynomial::<false>(square, &SINE).times_fraction(rest);
 
@@ -484,10 +493,12 @@ pub fn sin(x: F, quarter: bool) -> F {
     const QUARTER_TURN: i32 = 1 << 30;
     let phase = phase_of_radians(x);
     crate::hvx::fence();
+    // The 1 is the factor on the sine.
     let value = sine(phase + int(QUARTER_TURN * i32::from(quarter)), float(1.0));
     crate::hvx::fence();
-    // Where a term of the series is lost in the rounding, the value is the CPU's exactly.
-    // Below 1/32 a sine is `x − x³/6`. Below 1/4096 it is `x`, and a cosine is 1.
+    // Where a term of the series is lost in the rounding, the value is the CPU's exactly. Below 1/32 a sine is
+    // `x − x³/6`. Below 1/4096 it is `x`, and a cosine is 1. `float_afresh!` makes a constant where it is used, so that
+    // it holds no register.
     let (flat, near) = if quarter {
         (float(1.0), value)
     } else {

@@ -40,8 +40,9 @@ impl Monitor {
         self.mapping.address as *mut Control
     }
 
-    /// Begins a request: resets the trace, and gives the request's tables of descriptors, fresh from the memory that
-    /// the host shares. Each batch in flight has its own set, which its sequence number picks.
+    /// Begins a request: resets the trace, for the tracks that have a bit in `request.trace`, and gives the request's
+    /// tables of descriptors, fresh from the memory that the host shares. Each batch in flight has its own set, which
+    /// its sequence number picks.
     ///
     /// # Safety
     /// 1. The tables must be out of use before the reply is sent, since the host then writes others there.

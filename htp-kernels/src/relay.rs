@@ -68,9 +68,10 @@ impl<'a, H: Default> Relay<'a, H> {
         &self.slots[slot].header
     }
 
-    /// Begins the turn's round in its slot, once all steps of the round before are over. `write` sets up the fixed part,
-    /// which the steps only read, and the running part, which they update. It panics if a worker has `failed` while it
-    /// waits.
+    /// Begins the turn's round in its slot, once all steps of the round before are over. A *round* is one use of a
+    /// slot: this opening, and then some updates in a fixed order, its *steps*. A *turn* names a slot, a round and a
+    /// step. A *ticket* lets a thread read the slot until it takes its step. `write` sets up the fixed part, which the
+    /// steps only read, and the running part, which they update. It panics if a worker has `failed` while it waits.
     #[inline(always)]
     pub fn open(&self, turn: Turn, failed: &AtomicBool, write: impl FnOnce(&mut [Vector], &mut [Vector])) {
         self.hold(turn.slot, self.opening(turn), failed, || {

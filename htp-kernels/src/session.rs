@@ -48,8 +48,9 @@ pub struct Session {
 }
 
 impl Session {
-    /// Claims power, VTCM and memory, and starts the threads. On failure, whatever was claimed is released again.
-    /// The error is the step that failed, and its code. A request for 0 workers gets as many as the chip can run.
+    /// Claims power, VTCM and memory, and starts the threads. On failure, whatever was claimed is released again. The
+    /// error is the step that failed, and its code. A request for 0 workers gets as many as the chip can run. Its
+    /// `corner` is the firmware's level of voltage and frequency to vote for.
     pub fn start(request: &Start) -> Result<Self, (StartStep, i32)> {
         let no_memory = (StartStep::Heap, on_dsp(AEE_ENOMEMORY));
         let votes = Votes::cast(request.hmx != 0, request.corner as u8).map_err(|code| (StartStep::Power, code))?;
@@ -75,7 +76,8 @@ impl Session {
             ..Started::default()
         };
 
-        // The threads borrow this, so it goes on the heap, where it stays when the session moves.
+        // The threads borrow this, so it goes on the heap, where it stays when the session moves. `cached` is DDR for
+        // quantised activations, which the scalar core reads.
         let shared = Shared {
             stopping: AtomicBool::new(false),
             pool: Pool::new(workers as usize, threads > workers).ok_or(no_memory)?,

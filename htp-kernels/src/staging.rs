@@ -106,7 +106,7 @@ impl<'a> Staged<'a, '_> {
         unsafe { &*(self.staging.vectors as *const Cells) }
     }
 
-    /// Waits until the other workers have finished too, and gives the contents.
+    /// Waits until every worker has cleared its bit in `unfinished`, and gives the contents.
     #[inline(always)]
     pub fn wait(&self) -> &'a [Vector] {
         os::spin_until("the other workers", || {

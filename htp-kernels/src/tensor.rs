@@ -149,7 +149,8 @@ impl Words<'_> {
         let is_aligned = (first | stride).is_multiple_of(4);
         (0..count).map(move |index| {
             let at = |half: usize| (first + index * stride + 4 * half) as *const i32;
-            // SAFETY: the words are within the extent.
+            // SAFETY: the words are within the extent. A volatile read must be aligned. The compiler keeps it as one
+            // load of a word, which an unaligned read need not be.
             let word = |half| unsafe { if is_aligned { at(half).read_volatile() } else { at(half).read_unaligned() } };
             if long { i64::from(word(1)) << 32 | i64::from(word(0) as u32) } else { word(0).into() }
         })

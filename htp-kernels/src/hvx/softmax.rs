@@ -24,7 +24,8 @@ const TO_NEXT_TILE: usize = (TILE - QUAD + 1) * VECTOR_BYTES;
 #[allow(inline_always_mismatching_target_features, reason = "a chip takes only the branch that it can run")]
 impl V<i16> {
     intrinsics! {
-        /// The product of unsigned numbers, of which the second has 16 fraction bits. It is rounded down.
+        /// The product of unsigned numbers, of which the second has 16 fraction bits. It is rounded down. `intrinsics!`
+        /// makes the expression after `=` the body of an inlined function.
         pub fn times_unsigned_fraction(self, fraction: Self) -> Self = if const { CHIP.high_products } {
             v(q6_vuh_vmpy_vuhvuh_rs16(self.0, fraction.0))
         } else {
@@ -223,9 +224,10 @@ macro_rules! weigh_four {
 ///
 /// Each weight is `2^(x − 15)` in fp16, by `exp2_to_half`. `x` is how far the score is above its floor, or 0, shifted
 /// left by its shift. Vector `n` of a tile has two rows, whose floors and shifts are the halves of word `n` of `floors`
-/// and `shifts`.
+/// and `shifts`. A shift gives `x` its ten fraction bits: it is 1 for a row of short scores, and 0 for one of long ones.
 #[inline(always)]
 pub fn weigh_quads(scores: &[Tile], quads: usize, [floors, shifts]: [&V<i16>; 2], weights: &mut [Tile]) {
+    // The assembly needs the instruction that gives the high halves of products of unsigned halfwords.
     if const { !CHIP.high_products } {
         return softmax_plain::weigh_quads(scores, quads, [floors, shifts], weights);
     }

@@ -102,7 +102,8 @@ impl RowPair<'_> {
     }
 
     /// Packs both rows of activations for HMX, each times its factor. Two vectors of fp32, one from each row, become
-    /// one vector of a tile, at `start` and at the same place in each following tile.
+    /// one vector of a tile, at `start` and at the same place in each following tile. An iteration takes 2 vectors of
+    /// each row.
     ///
     /// `order` puts the columns in the order of the weights': one permutation is for the even tiles, and one for the
     /// odd. Integers have `ACTIVATION_FRACTION_BITS` bits below the point, once multiplied by the factor.
@@ -187,10 +188,11 @@ impl SlabPair<'_> {
     #[inline(always)]
     pub fn measure(self, measures: &mut Measures) {
         let arrays = [self.first(), null(), null(), null()];
-        // The sweep writes three vectors: the OR of all values' bits, and then both sums. Starting one vector into the
-        // measures puts the sums in `size`.
+        // An iteration takes `MEASURED_TILES` tiles. The sweep writes three vectors: the OR of all values' bits, and
+        // then both sums. Starting one vector into the measures puts the sums in `size`.
         let accumulators = (&raw mut *measures).cast::<Vector>().wrapping_add(1);
-        // SAFETY: 1 and 2. `first` checked the span. 3. Its three accumulators are the second of `largest`, and both sizes.
+        // SAFETY: of `Sweep`: 1 and 2. `first` checked that there is an iteration, and the span. 3. Its three
+        // accumulators are the second of `largest`, and both sizes.
         unsafe { measure_slab(arrays, NO_PITCHES, accumulators, self.tiles / Self::MEASURED_TILES) };
         // The first accumulator has the even row in its even halfwords, and the odd row in the others.
         let bits = half_magnitudes(measures.largest[1].cast()).to_high_halves();
@@ -248,7 +250,9 @@ impl Sums<'_> {
     }
 
     /// Turns a stripe's sums from HMX into fp32 `results`, times each row's scale and each column's factor. It adds any
-    /// `terms`, which may be in the same place as the results. They come with how exact that addition must be.
+    /// `terms`, which may be in the same place as the results. They come with how exact that addition must be: `Exact`
+    /// rounds as the CPU does, `Rough` may be off in the last place, and `Finite` is as `Rough` for terms that have no
+    /// infinity or NaN to pass on.
     #[inline(never)]
     pub fn widen(&self, terms: Option<(&Column, Terms)>, results: &Column) {
         // Each choice has the sweep for fp16 sums, and then that for integers. The `legacy` ones are for before v79.
@@ -299,7 +303,9 @@ impl Sums<'_> {
     }
 
     /// Writes SwiGLU or GEGLU of these integer sums and of `ups` into a slab, as bf16. Each vector of `pairs` gets two
-    /// rows. It goes on past so many `rows`, to the next multiple of `ROWS`.
+    /// rows. It goes on past so many `rows`, to the next multiple of `ROWS`. Sums are first multiplied by their
+    /// column's `factors` and their row's `scales`. Both products have the same activations, so the gates' scales serve
+    /// the ups too.
     #[inline(never)]
     pub fn gate_for_slab(&self, ups: &Self, is_gelu: bool, rows: usize, pairs: &mut [Vector]) {
         let sweep: Sweep = if is_gelu { geglu_slab } else { swiglu_slab };
@@ -349,20 +355,22 @@ pub fn sum_squares_of_each(rows: &[[Vector; ROWS]], sums: &mut [Vector]) {
     unsafe { square_each_row(arrays, NO_PITCHES, null_mut(), rows.len()) };
 }
 
-/// Multiplies each of some `rows` of fp32 by its own scale, and then by the `weights` that all share. The caller must
-/// have put each row's scale in the first vector of its `results`.
+/// Multiplies each of some `rows` of fp32 by its own scale, and then by the `weights` that all share. A row here is
+/// exactly `ROWS` vectors, which is one iteration of the sweep. The caller must have put each row's scale in the first
+/// vector of its `results`.
 #[inline(always)]
 pub fn scale_each_by_weights(rows: &[[Vector; ROWS]], weights: &[Vector; ROWS], results: &mut [[Vector; ROWS]]) {
     assert!((1..=results.len()).contains(&rows.len()));
     // The arrays are the rows, their scales and their results.
     let results = results.as_mut_ptr().cast_const().cast();
     let arrays = [rows.as_ptr().cast(), results, results, null()];
-    // SAFETY: 1 and 2 were just checked. 3. The weights are its arguments, and it has no accumulators to write over them.
+    // SAFETY: of `Sweep`: 1 and 2. There is a row, and results for each. 3. The weights are its arguments, and it has
+    // no accumulators to write over them.
     unsafe { scale_each_row(arrays, NO_PITCHES, weights.as_ptr().cast_mut(), rows.len()) };
 }
 
-/// Adds two rows of fp32 with HVX's own rounding, `ROWS` vectors at a time, while all three slices have that many
-/// left. Gives the number of vectors that it has done.
+/// Adds two rows of fp32 with HVX's own rounding, which is the CPU's from v79 on. It goes `ROWS` vectors at a time,
+/// while all three slices have that many left. Gives the number of vectors that it has done.
 #[inline(always)]
 pub fn add_by_sweep(first: &[Vector], second: &[Vector], sums: &mut [Vector]) -> usize {
     let iterations = first.len().min(second.len()).min(sums.len()) / ROWS;
@@ -397,8 +405,10 @@ pub fn scale_in_place(row: &[[Cell<Vector>; ROWS]], scale: V<f32>, weights: &[[V
     unsafe { scale_row([first, weights.as_ptr().cast(), first, null()], NO_PITCHES, &mut scale.cast(), row.len()) };
 }
 
-/// Multiplies each of some `rows` of fp32, in place, by its own scale and then by the `weights` that all share. A row's
-/// scale is the first vector of its entry in `scales`.
+/// Multiplies each of some `rows` of fp32, in place, by its own scale and then by the `weights` that all share. A row
+/// here is exactly `ROWS` vectors, which is one iteration of the sweep. Its scale is the first vector of its entry in
+/// `scales`. The entries are as long as rows because `scale_each_by_weights`, which shares the sweep, keeps the scales
+/// in its results.
 #[inline(always)]
 pub fn scale_each_in_place(rows: &[[Cell<Vector>; ROWS]], scales: &[[Vector; ROWS]], weights: &[Vector; ROWS]) {
     assert!((1..=scales.len()).contains(&rows.len()));

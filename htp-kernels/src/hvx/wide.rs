@@ -12,7 +12,8 @@ impl<T> V<T> {
 
 impl V<i32> {
     intrinsics! {
-        /// The low word of the product, and the high one.
+        /// The low word of the 64-bit product, and the high one. `intrinsics!` makes the expression after `=` the body
+        /// of an inlined function.
         pub fn wide_mul(self, other: Self) -> [Self; 2] =
             Self::halves(q6_w_vmpyoacc_wvwvh(q6_w_vmpye_vwvuh(self.0, other.0), self.0, other.0));
     }

@@ -169,6 +169,8 @@ pub fn multiply(a: F, b: F) -> F {
     }
     let most = a.magnitude().max(b.magnitude());
     let least = a.magnitude().min(b.magnitude());
+    // A significand is a whole number of 24 bits, so `BIAS` is 127 + 23. To fit a word, `times` drops the low 18 bits
+    // of their product, the `DROPPED_BITS`.
     let product = Parts::of_normal(most).times(&Parts::of_normal(least));
 
     // The significands' product, as a float, still lacks both operands' exponents, and its own is too high by
@@ -277,7 +279,8 @@ fn round(number: I, power: I) -> I {
     /// It is past the powers at which all results are zero or infinite, and keeps the exponent within a word.
     const POWER_LIMIT: i32 = 200;
     let negated_power = (V::zero() - power).min(int(POWER_LIMIT)).max(int(-POWER_LIMIT));
-    // The conversion rounds a normal result. A subnormal one counts units of 2^(1 − BIAS), and is rounded by hand.
+    // The conversion rounds a normal result. A subnormal one counts units of 2^(1 − BIAS), where `BIAS` is 127 + 23,
+    // and is rounded by hand.
     let normal = number.to_f32().cast::<i32>().saturating_sub(negated_power.shift_left(FRACTION_BITS));
     let subnormal = round_off(number, (negated_power - int(BIAS - 1)).min(int(MAX_SHIFT)));
     normal.below(int(LEADING_ONE)).choose(subnormal, normal.min(int(INFINITY)))

@@ -87,7 +87,8 @@ impl Span {
         let [low, high] = significand(a).wide_mul(significand(b));
         let product = (high | low.abs().min(int(1))).to_f32();
 
-        // The signs add up too, which is their exclusive or. What carries into them from the exponents, the excess takes back.
+        // The signs add up too, which is their exclusive or. What carries into them from the exponents, the excess
+        // takes back. A zero's exponent field is 0, so with one nothing carries, and the sign is right as it is.
         let exponents = (a.cast() & int(!FRACTION)) + (b.cast() & int(!FRACTION));
         let nonzero = product.cast() + (exponents - int(EXCESS << FRACTION_BITS));
         least.equals(V::zero()).choose(exponents & int(SIGN), nonzero).cast()

@@ -28,6 +28,7 @@ pub fn apply(formula: &Formula, values: &mut [Vector]) {
         return;
     }
     if formula.function == Function::Xielu as u32 {
+        // It is `p2 x`, plus `p1 x²` above zero, or else `p0 × lower`.
         return each::<1>(values, move |x| {
             let lower = (math::expm1(x.min(float(p3))) - x).get();
             xielu_terms(x, lower, [p0, p1, p2])
@@ -64,6 +65,7 @@ pub fn apply(formula: &Formula, values: &mut [Vector]) {
         Tanh * 1: |x| math::tanh(x),
         Sigmoid * 1: |x| math::sigmoid(x),
         Softplus: |x| math::softplus(x),
+        // `FALLING` is −log₂ e with 23 fraction bits, which `silu` wants in its slope.
         Swish * 3: |x| math::silu(x, float(p0 * math::FALLING)),
         Gelu: |x| math::gelu(x),
         GeluErf * 1: |x| math::gelu_erf(x),
@@ -163,7 +165,8 @@ fn both<const WAYS: usize>(values: &[Vector], others: &[Vector], results: &mut [
 
 /// Sets `results` to a function of `values` and `others`, rounded as the CPU does. `general` serves for all numbers.
 /// Before v79 there is a `quick` form too, which holds only for *moderate* ones: zero, and magnitudes from 2^−62 to
-/// 2^62. Each run of `BLOCK` vectors tries that first, and is done again if it had others.
+/// 2^62. Each run of `BLOCK` vectors tries that first, and is done again if its `Span`, the range of the magnitudes
+/// that mattered, shows others. `general` takes `EXACT_WAYS` vectors at once.
 #[inline(always)]
 fn exactly(
     values: &[Vector],

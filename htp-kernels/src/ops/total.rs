@@ -21,6 +21,7 @@ pub fn run(context: &mut Context, [threads, len, present]: [u32; 3], terms: &[Te
     let units = context.units.clone();
     // A slot has room for the sum, and then for each term. The threads take the units in turn.
     let slot_len = (1 + terms.len()) * len;
+    // `None` gives the HMX thread no work.
     context.workers.run(threads, context.vtcm, SLOTS * slot_len, None, &|worker, area| {
         let first = units.start + worker.probe.track;
         let jobs = (0..).map(|round| first + round * threads).take_while(|&unit| unit < units.end);

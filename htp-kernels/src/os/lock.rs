@@ -27,8 +27,8 @@ impl<T> Lock<T> {
         // SAFETY: the lock is held.
         let result = body(unsafe { &mut *self.value.get() });
         self.state.store(FREE, Release);
-        // The next holder may have deallocated the lock by now. That is harmless, as a wake uses only the word's
-        // address.
+        // All waiters wake, and try again. The next holder may have deallocated the lock by now. That is harmless, as a
+        // wake uses only the word's address.
         thread::wake(&self.state);
         result
     }

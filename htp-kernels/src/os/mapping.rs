@@ -102,6 +102,7 @@ impl Mappings {
         // The total of pages that the firmware has last refused, or 0.
         let mut refused = 0;
         loop {
+            // A refusal may be for the moment only, so it asks again before it makes room.
             let mut tries = (0..if self.mapped.is_full() { 0 } else { MAP_TRIES }).filter_map(|_| Mapping::new(buffer));
             if let Some(mapping) = tries.next() {
                 let address = mapping.address;

@@ -36,7 +36,8 @@ impl Kind {
     /// Describes the blocks of one of the simple types of 32 columns that a cache may have. Gives `None` for any other
     /// type.
     pub const fn of(data_type: DataType) -> Option<Self> {
-        // The bits of a code, and the code that stands for zero. Q8_0's codes are signed.
+        // The bits of a code, and the code that stands for zero. Q8_0's codes are signed. IQ4_NL's index a table, whose
+        // entries are its signed values plus `IQ4_ZERO`.
         let (bits, zero, has_min) = match data_type {
             DataType::Q8_0 => (8, 0, false),
             DataType::Q4_0 => (4, 8, false),
@@ -168,6 +169,7 @@ impl Reader {
             codes = codes | (self.fifth_bits.apply(pair).shift_bits_right_by(FIFTH_SHIFTS) & short(0x10));
         }
         if kind.is_indexed {
+            // The table's entries are unsigned: each is its level plus `kind.zero`.
             codes = codes.cast::<u8>().look_up(V::from_bytes(IQ4_TABLE.0)).cast() & short(0xff);
         }
         codes - short(kind.zero)
@@ -190,9 +192,9 @@ impl Reader {
     }
 }
 
-/// Turns the blocks at the start of each of `count` rows into the fp16 that fill it. It goes on to the next multiple of
-/// four rows. A row is `pitch` vectors, one for each *pair* of blocks. The last pair goes first, so that no block is
-/// overwritten unread.
+/// Turns the blocks at the start of each of `count` rows into the fp16 that fill it, with no factor on them (`None`).
+/// It goes on to the next multiple of four rows. A row is `pitch` vectors, one for each *pair* of blocks. The last pair
+/// goes first, so that no block is overwritten unread.
 #[inline(never)]
 pub fn rows_to_f16(data_type: DataType, rows: &mut [Vector], [count, pitch]: [usize; 2]) {
     /// The rows that go at once. With more, the compiler would copy qfloats, which loses bits.

@@ -39,6 +39,7 @@ pub(super) fn from_f32(data_type: DataType, row: &mut [Vector]) {
     let mut writer = Writer::new();
     for first in (0..row.len()).step_by(QUAD) {
         // The row may end with only two blocks. The last is then repeated, and its copies end up in the row's padding.
+        // The transposition moves pieces of 4 bytes.
         let mut values = V::transpose(from_fn(|block| row[(first + block).min(row.len() - 1)].cast()), 4);
         // IQ4_NL then fits its scale again, to the codes that it has found.
         let (scale, min) = normalise(kind, &mut values);

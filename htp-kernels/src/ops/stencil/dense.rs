@@ -26,7 +26,8 @@ const INFINITY: i32 = f32::INFINITY.to_bits() as i32;
 /// multiplies, on HMX or else on HVX. The results have a row of pixel vectors for each output channel.
 ///
 /// `kernel` is the pass's part of the weights, followed by a factor for each row, which undoes its scaling and is
-/// negative if the row is not finite. `private` is the thread's room to work in.
+/// negative if the row is not finite. `private` is the thread's room to work in. `probe` is the thread's handle on the
+/// trace and the heartbeat.
 #[inline(never)]
 pub(super) fn compute(pass: &Pass, tile: &Tile, slot: Slot, private: &mut [Vector], kernel: &[Vector], probe: Probe) {
     let (layout, Slot { field, results, extras }) = (pass.layout, slot);
@@ -47,6 +48,7 @@ pub(super) fn compute(pass: &Pass, tile: &Tile, slot: Slot, private: &mut [Vecto
         set_aside(pass, tile, field, gathered, spoilt);
         largest = measure(pass, tile, field);
     }
+    // For HMX, the greatest value is scaled to just below `2^FIELD_TOP`, which keeps every sum within fp16.
     let scaling = Scaling::new(largest, FIELD_TOP);
 
     for number in 0..tile.pixel_vectors(pass) {
@@ -108,8 +110,8 @@ fn measure(pass: &Pass, tile: &Tile, field: &[Vector]) -> I {
 }
 
 /// Finds the pixels of a tile whose window has a value that is not finite, and then zeroes those values in the input,
-/// `field`. `spoilt` has a mask for each vector of 32 pixels, and gets all bits set in those pixels' lanes. `gathered`
-/// is room for what one tap of the window sees.
+/// `field`. `spoilt` has a mask for each vector of 32 pixels, and gets all bits set in those pixels' lanes, which later
+/// makes their results NaN. `gathered` is room for what one tap of the window sees.
 #[cold]
 fn set_aside(pass: &Pass, tile: &Tile, field: &mut [Vector], gathered: &mut [Vector], spoilt: &mut [Vector]) {
     let channels = tile.channels[0].len();
@@ -117,6 +119,7 @@ fn set_aside(pass: &Pass, tile: &Tile, field: &mut [Vector], gathered: &mut [Vec
     for number in 0..tile.pixel_vectors(pass) {
         let pixels = PixelVector::new(pass, tile, field, number);
         for index in 0..pass.layout.taps {
+            // The tap is read in all channels: from channel 0, in steps of 1.
             let Tap { values, inside } = pixels.tap(index, [0, 1, channels], gathered);
             // With a pitch of 0, all channels go into the one vector.
             zip_shifted::<1>([values; 2], (&mut spoilt[number..], 0), channels, |[x, _, marks]| {
@@ -160,7 +163,8 @@ fn pack_taps([even, odd]: &[Tap; 2], &down: &F, to: (&mut [Vector], usize), coun
 
 /// Multiplies the convolution's kernel by the `patches` of one vector of 32 pixels, which have a row for each tap of
 /// each input channel. The kernel's rows are HMX's activations, and the patches are its one stripe of weights. `sums`
-/// gets a tile for each 32 output channels, *shrunk* by a power of two to fit fp16.
+/// gets a tile for each 32 output channels, *shrunk* by a power of two to fit fp16, on chips whose HMX can scale its
+/// sums. `probe` is the thread's handle on the trace and the heartbeat.
 #[inline(never)]
 fn multiply_on_hmx(
     pass: &Pass,
@@ -179,6 +183,7 @@ fn multiply_on_hmx(
         depth: (pass.channels[0].len() * pass.layout.taps).div_ceil(ROWS),
         scale: Scale::Shrunk,
     };
+    // The closure is work to do while HMX runs, of which there is none.
     hmx_queue.multiply(probe, operands, sums, &mut || {});
 }
 
@@ -218,7 +223,10 @@ fn widen(
 fn copy_patches(pass: &Pass, pixels: &PixelVector, gathered: &mut [Vector], patches: &mut [Vector]) {
     let (taps, channels) = (pass.layout.taps, pass.channels[0].len());
     for index in 0..taps {
+        // The tap is read in all channels: from channel 0, in steps of 1.
         let Tap { values, inside } = pixels.tap(index, [0, 1, channels], gathered);
+        // Four channels go at once. The loop takes two operands, so `values` stands in for the second, which is not
+        // loaded.
         zip_shifted::<4>([values; 2], (&mut patches[index..], taps), channels, |[x, ..]| x.cast() & inside.cast());
     }
     zero_from(&mut patches[channels * taps..(channels * taps).next_multiple_of(8)], 0);

@@ -67,8 +67,8 @@ impl Loader<'_> {
     }
 
     /// Packs two rows of a convolution's fp16 kernel, the even `row` and the next, into HMX's tiles. Each is scaled by
-    /// a power of two, which needs no rounding, and `keep_factor` stores the inverse for the results. A row that is not
-    /// finite becomes zeros, by its mask in `kept`.
+    /// a power of two that takes its greatest weight to below `2^WEIGHT_TOP`, so that the sums fit fp16, and
+    /// `keep_factor` stores the inverse for the results. A row that is not finite becomes zeros, by its mask in `kept`.
     #[inline(never)]
     fn pack_halves(&self, row: usize, [even, odd]: [&[Vector]; 2]) {
         /// 2^−9. The factor for anything smaller would be beyond fp16.
@@ -100,9 +100,9 @@ impl Loader<'_> {
     }
 
     /// Packs two rows of a convolution's fp32 kernel, the even `row` and the next, into the memory that the threads
-    /// share. For HMX each is scaled by a power of two and rounded into tiles, and `keep_factor` stores the inverse for
-    /// the results. For HVX they are copied, and their factors are 1. A row that is not finite becomes zeros, by its
-    /// mask in `kept`.
+    /// share. For HMX each is scaled by a power of two that takes its greatest weight to just below `2^WEIGHT_TOP`, so
+    /// that the sums fit fp16, and is rounded into tiles. `keep_factor` stores the inverse for the results. For HVX
+    /// they are copied, and their factors are 1. A row that is not finite becomes zeros, by its mask in `kept`.
     #[inline(never)]
     fn pack_floats(&self, row: usize, rows: [&[Vector]; 2]) {
         let is_hmx = self.pass.kind == Kind::DenseHmx;

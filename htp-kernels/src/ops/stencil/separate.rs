@@ -15,6 +15,7 @@ const WAYS: usize = if CHIP.extended_qfloat { 4 } else { 2 };
 /// pixel vectors for each channel. `extras` has a depthwise kernel's rows, and `gathered` is room for what one tap sees.
 #[inline(never)]
 pub(super) fn compute(pass: &Pass, tile: &Tile, Slot { field, results, extras }: Slot, gathered: &mut [Vector]) {
+    // Index 0 has the channels of the input, which here are also those of the result.
     let (layout, channels) = (pass.layout, tile.channels[0].len());
     let start = float(if pass.kind == Kind::Max { f32::MIN } else { 0.0 });
     for number in 0..tile.pixel_vectors(pass) {
@@ -23,6 +24,7 @@ pub(super) fn compute(pass: &Pass, tile: &Tile, Slot { field, results, extras }:
         strided_mut(results, layout.pixel_vectors, channels).for_each(|result| *result = start.cast());
         let mut counts = V::<i32>::zero();
         for index in 0..layout.taps {
+            // The tap is read in all channels: from channel 0, in steps of 1.
             let tap = pixels.tap(index, [0, 1, channels], gathered);
             // `inside` is −1 where the tap sees the image, so this counts such taps for each pixel.
             counts = counts - tap.inside;

@@ -84,8 +84,9 @@ impl Tile {
     }
 
     /// Fetches the tile's *field*, the part of the input that it sees: a plane for each tap along the third axis, but
-    /// for those that are padding. In the slot, room for the results follows. After that go the results so far, if the
-    /// pass adds to them, or the tile's rows of a depthwise kernel.
+    /// for those that are padding. In the slot it starts after `MARGINS[0]` vectors, which an unaligned load may touch,
+    /// and room for the results follows. After that go the results so far, if a dense pass adds to them, or else the
+    /// tile's rows of a depthwise kernel. `channels[0]` is the input's channels.
     #[inline(never)]
     pub fn fetch(&self, pass: &Pass, transfers: &mut Transfers) {
         let Pass { params, layout, .. } = *pass;

@@ -57,6 +57,8 @@ pub(super) fn attend(Tile { inputs, outputs: [y, next], private, at, args }: Til
             head.state[stripe * head.stripe_len + key] = start.vectors[key * start.pitch + stripe];
         }
     }
+    // `trim` zeroes the lanes past the columns. Before v79, an operand that is huge or not finite then picks the slow
+    // arithmetic, which passes on infinities and NaNs.
     let [rs, decays, ks, vs] = [&mut *r, decay, k, v].map(|grid| grid.trim(at.rows, size));
     let arithmetic = Arithmetic::for_operands(&[rs, decays, ks, vs, head.state]);
     if bonus.is_present() {
@@ -112,6 +114,8 @@ pub(super) fn rwkv7(Tile { inputs, outputs: [y, next], private, at, .. }: Tile) 
         // second write.
         fill_from(head.spreads[5], 0, float(1.0).cast());
     }
+    // `trim` zeroes the lanes past the columns. Before v79, an operand that is huge or not finite then picks the slow
+    // arithmetic, which passes on infinities and NaNs.
     let [rs, decays, ks, vs, r#as, bs] = [&mut *r, decay, k, v, a, b].map(|grid| grid.trim(at.rows, size));
     let arithmetic = Arithmetic::for_operands(&[rs, decays, ks, vs, r#as, bs, head.state]);
 

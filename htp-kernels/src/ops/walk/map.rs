@@ -85,6 +85,7 @@ pub(super) fn ramp(Tile { outputs: [y, _], at, args, .. }: Tile) {
     for y in &mut *y {
         (*y, columns) = (columns.to_f32().cast(), columns + int(32));
     }
+    // `combine` is 0 for none, and `apply` does not look at it.
     pointwise::apply(
         &Formula { function: Function::Affine as u32, combine: 0, parameters: [step, start, 0.0, 0.0] },
         y,

@@ -118,10 +118,14 @@ pub fn run(context: &mut Context, walk: &Walk, tensors: &[Tensor]) -> Result<(),
         context.hmx_ops += 1;
     }
     let serve = hmx_queue.map(|hmx_queue| move |probe: Probe, duties: &mut Duties| hmx_queue.serve(probe, duties));
+    // The HMX thread serves the queue beside the workers.
     let assistant = serve.as_ref().map(|serve| serve as &Assistant);
     context.workers.run(threads, areas, walk.area(), assistant, &move |worker, area| {
         let (private, area) = area.split_at_mut(walk.private as usize);
+        // A probe's track is its thread's number.
         let places = Places::new(walk, first + worker.probe.track..end);
+        // `fresh_slots` counts the slots that have yet to be filled for the first time. `is_stored` is set when a
+        // kernel has written its results in place.
         let mut walker = Walker {
             walk,
             tensors,
@@ -224,6 +228,7 @@ impl Walker<'_> {
         if place.sweeps.end < self.walk.sweeps as u8 {
             return 0;
         }
+        // Only a walk that descends has rows below. `ends` says that the tile has its row's last column.
         if place.has_rows_below {
             return self.following(outputs);
         }
@@ -271,6 +276,7 @@ impl Stage for Walker<'_> {
         });
         let (inputs, outputs) = grids.split_first_chunk_mut().expect("there are so many");
         let outputs = outputs.first_chunk_mut().expect("there are so many");
+        // In such a walk a negative index picks no row, and gives zeros.
         if walk.index_skips != 0 {
             self.clear_skipped(place, inputs);
         }
@@ -287,6 +293,8 @@ impl Stage for Walker<'_> {
             }
         });
 
+        // Before v79, a kernel that `misses_exact_results` has their last bits rounded off first, so that ties stay
+        // ties.
         for port in numbers(self.finished(place)).map(|number| &walk.ports[number]).filter(|port| port.converted != 0) {
             probe.span(Phase::Output, place.first_row, || {
                 port::leave(port, place, walk.misses_exact_results(), &mut slot[port.at as usize..])

@@ -35,6 +35,7 @@ pub(super) fn normalise(
     if is_centred || at.sweeps != (0..2) {
         (0..at.rows).for_each(|row| norm.one_row(row));
     } else {
+        // Before v79 this needs finite weights, so there is then nothing for `carry_weights` to do.
         let is_in_place = may_be_in_place && norm.can_scale_in_place();
         (0..at.rows).step_by(BATCH).for_each(|first| norm.batch(first..at.rows.min(first + BATCH), is_in_place));
         if is_in_place {
@@ -43,7 +44,7 @@ pub(super) fn normalise(
     }
     // Only a tile that has made the last sweep has results.
     if !CHIP.extended_qfloat && at.sweeps.end > 1 + u8::from(is_centred) && norm.weight.is_present() {
-        // Before v79, a weight that is not finite does not make its result NaN by itself.
+        // Before v79, a weight that is not finite could leave a finite result.
         norm.carry_weights();
     }
     false
@@ -220,7 +221,9 @@ impl Norm<'_, '_> {
             update(self.x.row(row, at.len()), |x| (x - mean).get());
         }
 
-        // Sum the squares.
+        // Sum the squares. The loops take whole pairs of vectors, which are 64 columns, so any lanes beyond must be
+        // zeros. `row` is in the slot, while `source_row` also finds an input that is resident, which has no such
+        // lanes.
         if sweeps(0) && !at.columns.is_multiple_of(64) {
             zero_from(self.x.row(row, at.len()), LANE_BYTES * at.columns);
         }
@@ -252,7 +255,8 @@ impl Norm<'_, '_> {
         }
     }
 
-    /// Sets the results to NaN wherever their weights are not finite, as the arithmetic itself does from v79 on.
+    /// Sets the results to NaN wherever their weights are not finite. It is for before v79, where the arithmetic takes
+    /// those for large numbers.
     #[inline(never)]
     fn carry_weights(&mut self) {
         let rows = self.at.rows;
@@ -353,7 +357,8 @@ fn scale_group<const LEN: usize>(x: &[Vector; LEN], scale: F, weights: Option<&[
     unroll!(index < LEN => y[index] = results[index].cast());
 }
 
-/// Multiplies each row of `LEN` vectors by its own lane of `scales`, and by any weights, which all rows share.
+/// Multiplies each row of `LEN` vectors by its own lane of `scales`, and by any weights, which all rows share. `LEN` is
+/// 2, 4 or 8, and so never more than `SWEPT`.
 #[inline(never)]
 fn scale_short_rows<const LEN: usize>(
     x: &[[Vector; LEN]],

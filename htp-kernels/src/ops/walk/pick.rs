@@ -36,6 +36,7 @@ pub(super) fn weave(Tile { inputs: [x, ..], outputs: [y, _], at, args, .. }: Til
     let mut places = I::LANES + int(args.words[1]);
     for y in y.row(0, at.columns.div_ceil(32)) {
         let [columns, rows] = math::divide_lanes(places, args.words[0] as usize);
+        // The offsets count from byte 0 of `x`.
         gather(
             y,
             x.vectors,

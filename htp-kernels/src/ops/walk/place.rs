@@ -47,7 +47,8 @@ impl<'a> Places<'a> {
     /// Moves `place` to the thread's next tile. A *unit* is the tiles that one thread must do in order. They go down
     /// the rows if the walk `descends`, or else along them, once for each of its `sweeps`. With neither, a unit is one
     /// tile. After that comes the thread's next unit, and the threads take those in turn. The walk's `size` and `tile`
-    /// are columns and then rows.
+    /// are columns and then rows. `place.sweeps` is a range, since a tile with whole rows makes all sweeps in one
+    /// visit.
     #[inline(never)]
     fn advance(&mut self) {
         let (walk, place) = (self.walk, &mut self.place);

@@ -138,17 +138,19 @@ impl Walker<'_> {
         let Part { columns, rows, .. } = Part::of(port, place);
         let access = access(port);
         let tensor = &self.tensors[port.tensor as usize];
+        // The bytes of an element.
         let size = port.block[0] as usize;
         let column_stride = port.column_stride as usize;
         let row_stride = port.row_stride as usize;
         let mut send = |lines| transfers.lines(direction, tensor, lines);
         let lines = if access == Access::Splat { Lines { bytes: size, ..lines } } else { lines };
-        // A row's index, which is 0 for a port that has none, or `None` if the row is skipped.
+        // A row's index, which is 0 for a port that has none, or `None` if the row is skipped, as it is for a negative
+        // index in a walk that allows those.
         let picked = |row: usize| if port.index_stride == 0 { Some(0) } else { self.index(place, row) };
         match access {
             Access::GatherRows | Access::GatherColumns => {
-                // Whole rows, or whole columns, come with their gaps into the staging vectors after the port's rows,
-                // where `arrive` picks from them. Each direction is a count and a stride in bytes.
+                // Whole rows, or whole columns, come with their gaps into the `staging[0]` vectors after the port's
+                // rows, where `arrive` picks from them. Each direction is a count and a stride in bytes.
                 let mut along = (columns, column_stride);
                 let mut across = (rows, row_stride);
                 if access == Access::GatherColumns {

@@ -30,6 +30,7 @@ pub(super) fn solve(Tile { inputs: [b, a, ..], outputs: [x, _], at, .. }: Tile) 
         let entry = |column: usize| a.vectors[row * a.pitch + column / 32].cast::<f32>().spread(column % 32);
         let inverse = math::reciprocal(entry(row));
         for column in 0..at.columns.div_ceil(32) {
+            // Before v79 `multiply_add` is told to take its careful form, which passes on infinities and NaNs.
             let add = |sum: F, earlier| {
                 multiply_add::<{ !CHIP.extended_qfloat }>(
                     entry(earlier),
@@ -47,7 +48,8 @@ pub(super) fn solve(Tile { inputs: [b, a, ..], outputs: [x, _], at, .. }: Tile) 
 /// many tokens are taken, of which `words[0]` came before this tile's. The new state goes to `next`.
 ///
 /// The state is transposed while the tokens pass, so that no sum goes across lanes. The private vectors hold it, in a
-/// *stripe* for each 32 of its rows, and then three vectors for each column of a token.
+/// *stripe* for each 32 of its rows, and then three vectors for each column of a token, which its decay, `k` and `q`
+/// fill.
 #[inline(never)]
 pub(super) fn delta_net(Tile { inputs, outputs: [y, next], private, at, args }: Tile) {
     let [q, k, v, gate, beta, state, count] = inputs;

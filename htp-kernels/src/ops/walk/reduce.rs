@@ -38,8 +38,8 @@ pub(super) fn add_up(total: &mut Vector, at: &Place, values: &mut [Vector]) {
 }
 
 /// Adds the tile's part of a row to its `total`, which starts afresh at the first column, and at the row's end is in
-/// every lane. Unlike in [`add_up`], a sum that has no rounding error on the CPU has none here, so it can serve as a
-/// count.
+/// every lane. Unlike in [`add_up`], each addition rounds as IEEE's does on every chip, though their order is not the
+/// CPU's. So a sum of small whole numbers is exact, and can serve as a count.
 #[inline(never)]
 fn add_up_exactly(total: &mut Vector, at: &Place, values: &mut [Vector]) {
     if CHIP.extended_qfloat {
@@ -165,8 +165,8 @@ pub(super) fn sum(Tile { inputs: [x, ..], outputs: [y, _], private, at, .. }: Ti
     }
 }
 
-/// Gives each column the sum of its row up to there.
-/// The first private vector carries that sum from one tile of a row to the next.
+/// Gives each column the sum of its row up to there. The first private vector carries that sum from one tile of a row
+/// to the next. One is enough, as the planner cuts rows only in tiles that have a single row.
 #[inline(never)]
 pub(super) fn running_sum(Tile { inputs: [x, ..], outputs: [y, _], private, at, .. }: Tile) {
     for row in 0..at.rows {

@@ -63,6 +63,7 @@ pub(super) fn resample(Tile { inputs: [x, ..], outputs: [y, _], private, at, arg
                 for (sum, term) in strided_mut(&mut results[first * line_pitch..], line_pitch, batch.len()).zip(&*batch)
                 {
                     let so_far = if tap == 0 { F::zero() } else { sum.cast() };
+                    // Before v79 `multiply_add` is told to take its careful form, which passes on infinities and NaNs.
                     *sum = multiply_add::<{ !CHIP.extended_qfloat }>(term.cast(), weights, so_far).cast();
                     fence();
                 }
@@ -105,7 +106,8 @@ impl Taps {
     }
 
     /// For each lane's result, the filter's weight for the element of the source that is `tap` after its first. That
-    /// depends on the element's distance from the result's place.
+    /// depends on the element's distance from the result's place. The linear filter falls to zero at a distance of 1.
+    /// The triangle falls by `slope`, which is 1 over its reach, and its `gain` makes its weights add up to 1.
     #[inline(never)]
     fn weights(&self, tap: i32) -> F {
         /// The cubic's slope at a distance of 1.

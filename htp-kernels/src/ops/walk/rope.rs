@@ -216,9 +216,9 @@ impl Turner<'_, '_> {
         }
     }
 
-    /// The general way of RoPE. It rotates each column with its *partner*, at any distance, and gives NaN where either
-    /// is not finite. `column` counts a head's vectors. An angle is a column's step times the position, as a fraction
-    /// of a turn with 32 bits.
+    /// The general way of RoPE. It rotates each column with its *partner*, at any distance, and where either is not
+    /// finite, neither is the result: before v79 it is NaN. `column` counts a head's vectors. An angle is a column's
+    /// step times the position, as a fraction of a turn with 32 bits.
     #[inline(never)]
     fn turn_any(&self, x: &[Vector], y: &mut [Vector]) {
         let len = self.steps.len();

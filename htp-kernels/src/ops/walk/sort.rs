@@ -12,7 +12,9 @@ const PADDING: i32 = i32::MAX;
 /// Sorts each row by a bitonic sort, for `Kernel::Sort`. A value's *key* is an integer in the same order. The outputs
 /// are the keys in rising order, if they are wanted, and the column that each came from.
 ///
-/// Row `r` numbers its columns from `first + r × step`. The keys are `padded` to so many, a power of two.
+/// Row `r` numbers its columns from `first + r × step`. `step` is 0 unless the rows are blocks of one long row, which
+/// are merged later. The keys are `padded` to so many, a power of two, with `PADDING`, which is `i32::MAX` and above
+/// every real key.
 #[inline(never)]
 pub(super) fn sort(Tile { inputs: [x, ..], outputs, private, at, args }: Tile) {
     let [flip, first, step, padded, _] = args.words;
@@ -30,6 +32,7 @@ pub(super) fn sort(Tile { inputs: [x, ..], outputs, private, at, args }: Tile) {
 
         // Sort runs of 2 keys, then of 4, and so on up to the whole row.
         (1..=at.columns.next_power_of_two().ilog2()).for_each(|level| merge_runs(keys, columns, 1 << level));
+        // An output that is not wanted has a pitch of 0, and so gets nothing.
         for (sorted, output) in [&*keys, &*columns].into_iter().zip(outputs.iter_mut()) {
             hvx::copy(sorted, output.row(row, output.pitch));
         }

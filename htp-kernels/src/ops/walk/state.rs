@@ -188,7 +188,8 @@ fn write_and_read<const CAREFUL: bool>(
 
 /// Visits each vector of a stripe of a recurrence's state, one for each key, with the vectors of `a` and `b` for that
 /// key. The keys go eight at a time, and must be a multiple of that, or one at a time for the long `CAREFUL`
-/// arithmetic. The fences keep LLVM from pipelining the loop, which it gets wrong.
+/// arithmetic, which passes on infinities and NaNs before v79. The fences keep LLVM from pipelining the loop, which it
+/// gets wrong.
 #[inline(always)]
 fn by_keys<const CAREFUL: bool>(
     stripe: &mut [Vector],

@@ -115,7 +115,8 @@ impl Group<'_> {
     /// leaves the codes in `codes`, and gives the step. Each lane is another block.
     ///
     /// A *trial* at a ratio gives each value the level that is nearest to that ratio times the value. The ratios take
-    /// the value of the greatest magnitude to about the least level.
+    /// the value of the greatest magnitude to about the least level. No floor is taken from the values first, hence the
+    /// `None`.
     #[inline(never)]
     pub fn fit_through_zero(&mut self) -> Real {
         let extreme = extreme(self.values);
@@ -161,8 +162,8 @@ impl Group<'_> {
         terms.fold(Moments { cross: real(0.0), square: real(0.0) }, Moments::plus)
     }
 
-    /// Rounds the values to levels after multiplying them by the ratio `first`, and again by each of the `others`.
-    /// Keeps the codes that fit best, and gives their step.
+    /// Rounds the values to levels after multiplying them by the ratio `first`, and again by each of the `others`. No
+    /// floor is taken from them first, hence the `None`. Keeps the codes that fit best, and gives their step.
     ///
     /// For values `x`, levels `l` and weights `w`, the step of least squares is `cross / square`, where `cross` is
     /// `Σ w x l` and `square` is `Σ w l l`. The error is then least where the *merit*, `cross² / square`, is greatest.

@@ -92,6 +92,8 @@ pub(super) fn quantise(Tile { inputs: [x, ..], outputs: [blocks, _], private, at
     let (spare, room) = rest.split_at_mut(LANES);
     zero_from(words, 0);
     let mut fields = Fields::new(data_type(args), words);
+    // `held` is the number of the square that has been transposed, and `largest` each block's greatest magnitude so
+    // far.
     let mut values = Values { grid: x, rows: at.rows, held: None, square, spare, largest: real(0.0) };
     rules::choose(&mut fields, &mut values, room);
     for (index, words) in word_squares(&mut fields) {

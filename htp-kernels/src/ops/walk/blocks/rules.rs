@@ -35,8 +35,9 @@ const MAX_GROUPS: usize = 16;
 #[inline(never)]
 pub fn choose(fields: &mut Fields, values: &mut Values, room: &mut [Vector]) {
     // Each group of columns stores a small *factor* on its block's scale. The number after `room` is the greatest that
-    // the type can store, or for signed factors the least. `Spans` has the trials of ggml's search. The last arm is
-    // Q3_K and IQ4_XS.
+    // the type can store, or for signed factors the least. `Spans` has the trials of ggml's search: trial `k` of
+    // `count` stretches a group's range over `first + 0.1 k` levels more than the greatest. With `squares` errors are
+    // squared, and otherwise their magnitudes count. The last arm is Q3_K and IQ4_XS.
     match fields.data_type {
         Q1_0 => signs(fields, values),
         Q2_0 | TQ1_0 | TQ2_0 => ternary(fields, values),
@@ -145,7 +146,9 @@ fn e4m3(largest: Real) -> I {
 }
 
 /// Runs the search `fit` on each *group*, the columns of a block that share a step, and stores the codes that it finds.
-/// `fit` is also given the group's number. `room` holds the group's codes and the weights of its errors meanwhile.
+/// `fit` is also given the group's number. `room` holds the group's codes and the weights of its errors meanwhile. Each
+/// column is a vector, with a lane for each of 32 blocks. `trial` is room for the codes that are being tried, and
+/// `levels` says which number each code stands for.
 #[inline(never)]
 fn fit_groups(fields: &mut Fields, values: &mut Values, room: &mut [Vector], fit: &mut dyn FnMut(usize, &mut Group)) {
     let (codes, rest) = room.split_at_mut(fields.layout.group);
@@ -172,7 +175,8 @@ fn recode(fields: &mut Fields, values: &mut Values) {
 }
 
 /// Quantises blocks of Q2_K, Q4_K and Q5_K. It fits `step × level + floor` to each group of columns, by the trials in
-/// `spans`. The floor, negated, is the group's minimum.
+/// `spans`, each of which stretches the group's range over a few tenths of a level more or less. The floor, negated, is
+/// the group's minimum.
 ///
 /// The steps are stored as whole factors, up to `top_factor`, of one scale for the block, and the minimums as factors
 /// of another. The codes are then chosen again for what is stored.
@@ -193,7 +197,8 @@ fn with_floors(fields: &mut Fields, values: &mut Values, room: &mut [Vector], to
 
 /// Stores some `numbers`, one for each group of a block's columns, as whole multiples of one fp16 scale, so that the
 /// greatest is `top_factor` times that. The scale goes to the block's byte `at`, and the multiples to its factors from
-/// number `first` on.
+/// number `first` on. `at` is an `Option` as it is in a layout, where `None` means that the type has no such scale, and
+/// nothing is stored.
 #[inline(never)]
 fn share_scale(fields: &mut Fields, numbers: &[Vector], top_factor: i32, first: usize, at: Option<usize>) {
     let largest = greatest(real(0.0), numbers.iter().copied().map(Real));
@@ -227,7 +232,8 @@ fn through_zero(fields: &mut Fields, values: &mut Values, room: &mut [Vector], l
     };
     fields.set_half(fields.layout.scale, scale);
 
-    // A block of zeros has only zero bytes in Q3_K, which there stand for the least factor.
+    // A block of zeros gets factors of 0, except in Q3_K. That gets only zero bytes, which there stand for the least
+    // factor.
     let blank_factor = int(if fields.data_type == Q3_K { least_factor } else { 0 });
     for (group, &step) in steps.iter().enumerate() {
         let factor = (ratio * Real(step)).nearest(least_factor, -least_factor - 1);

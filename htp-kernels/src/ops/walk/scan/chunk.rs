@@ -97,7 +97,8 @@ pub(super) fn pass<'a>(
 impl Chunk<'_> {
     /// Finds the greatest magnitude of each channel's inputs, and of its states, and keeps those two in `largest` for
     /// each *stripe* of 32 channels. Gives the powers of two that scale the writers and the readers, Mamba's B and C,
-    /// for fp16. Gives `None` if any of these is `MODERATE` or more, or not finite.
+    /// both to just below `2^READER_TOP`, so that their dot products fit fp16. Gives `None` if any of these magnitudes
+    /// is `MODERATE` or more, or not finite, or if a decay is above 1.
     #[inline(never)]
     fn measure(&mut self, tokens: &Tokens) -> Option<[Scaling; 2]> {
         let stripe_len = tokens.shape.stripe_len();
@@ -121,7 +122,8 @@ impl Chunk<'_> {
     ///
     /// For more bits than fp16 has, each is split into a rounded `set` of tiles and the rest. The readers go as
     /// rounded, rest, rounded, and the writers as rounded, rounded, rest. So one product of thrice the depth has all
-    /// terms but that of both rests.
+    /// terms but that of both rests. HMX still rounds each sum to fp16, before it is widened. The split only keeps the
+    /// operands' own rounding errors out of it.
     #[inline(never)]
     fn overlap(&mut self, tokens: &mut Tokens, writer_down: &F, reader_down: &F) {
         let (depth, set) = (self.state_tiles, self.state_tiles * TILE);
@@ -159,7 +161,8 @@ impl Chunk<'_> {
             depth: 3 * depth,
             scale: Scale::One,
         };
-        // The room of the decayed overlaps is free until a head needs it, so it takes the sums.
+        // The room of the decayed overlaps is free until a head needs it, so it takes the sums. The closure is work to
+        // do while HMX runs, of which there is none.
         multiply(self.hmx_queue, self.probe, operands, self.decayed, &mut || {});
         for (pairs, rows) in self.decayed.as_chunks::<TILE>().0.iter().zip(self.overlaps.as_chunks_mut::<ROWS>().0) {
             for (&pair, rows) in pairs.iter().zip(rows.as_chunks_mut::<2>().0) {
@@ -171,7 +174,8 @@ impl Chunk<'_> {
     /// For one head of Mamba 2's scan, finds the part of each token's result that comes from the chunk's own inputs,
     /// and not from the state before it. That is the product of the inputs with a triangular matrix, which says how
     /// much each token reads of each earlier one after the decay between them. It goes into the head's lanes of
-    /// `own_parts`, where a *stripe* is 32 channels.
+    /// `own_parts`, where a *stripe* is 32 channels. The matrix is the `overlaps`, the dot products of Mamba's C and B,
+    /// times those decays.
     #[inline(never)]
     fn read_own(&mut self, tokens: &Tokens, head: usize) {
         decay_overlaps(self.overlaps, tokens.decays, head, self.decayed);
@@ -186,6 +190,8 @@ impl Chunk<'_> {
             depth: CHUNK_TILES,
             scale: Scale::Shrunk,
         };
+        // HMX leaves the sums *shrunk* by `2^SHRINKAGE_BITS`, to fit fp16, which `finish` undoes. The closure is work
+        // to do while it runs, of which there is none.
         multiply(self.hmx_queue, self.probe, operands, self.work, &mut || {});
         let mut sums = self.work.as_chunks::<TILE>().0.iter();
         for tile in 0..CHUNK_TILES {
@@ -214,6 +220,8 @@ impl Chunk<'_> {
         let set = self.state_tiles * TILE;
         let largest = &self.largest[first..][..2];
         let (weights, sums) = self.work.split_at_mut(self.weights_len);
+        // These take each channel's greatest input to just below `2^INPUT_TOP`, and its greatest state to just below
+        // `2^STATE_TOP`, so that the sums fit fp16.
         let of_inputs = |number: usize| Scaling::new(largest[number][0].cast(), INPUT_TOP);
         let of_state = |number: usize| Scaling::new(largest[number][1].cast(), STATE_TOP);
         for number in 0..2 {
@@ -222,6 +230,8 @@ impl Chunk<'_> {
             tiles::pack(&tokens.state[(first + number) * stripe_len..], 1, &of_state(number).down, tiles);
             hvx::copy(tiles, again);
         }
+        // The readers have three sets of tiles, of which only `overlap` needs the last. HMX leaves the sums *shrunk* by
+        // `2^SHRINKAGE_BITS`, which `finish` undoes.
         let operands = Operands {
             activations: self.readers,
             weights,
@@ -231,7 +241,8 @@ impl Chunk<'_> {
             depth: 2 * self.state_tiles,
             scale: Scale::Shrunk,
         };
-        // Meanwhile the inputs decay to the end of the chunk. Their tiles take the place of the plain ones, which have been used.
+        // Meanwhile the inputs decay to the end of the chunk. Their tiles take the place of the plain ones, which have
+        // been used. The room of the results holds the decays until `finish`.
         let pitch = tokens.inputs.pitch;
         let decayed = &mut self.inputs[first * STRIPE..][..2 * STRIPE];
         // Each stripe's decay over the whole chunk.
@@ -312,8 +323,9 @@ fn decay_overlaps(overlaps: &[Vector], decays: &[Vector], head: usize, tiles: &m
 }
 
 /// Packs the inputs of 32 channels of Mamba 2's scan into `tiles`, each times `down` and times the decays of all the
-/// tokens after it. Gives the decay over the whole chunk. `inputs` and `decays` have a row for each token, `pitch`
-/// apart. It goes from the last token back, four at a time.
+/// tokens after it. `down` is a power of two that brings each channel into fp16's range. Gives the decay over the whole
+/// chunk. `inputs` and `decays` have a row for each token, `pitch` apart. It goes from the last token back, four at a
+/// time.
 #[inline(never)]
 fn decay_inputs([inputs, decays]: [&[Vector]; 2], pitch: usize, &down: &F, tiles: &mut [Vector; STRIPE]) -> F {
     let mut after = float(1.0);

@@ -74,7 +74,7 @@ pub(super) fn scan(
     uncrowd(steps, [heads, at.rows]);
 
     // Multiply each channel's inputs by its head's steps, and leave its decays in the room of the results. If each
-    // state has a rate, its steps are left there instead.
+    // state has a rate, its steps are left there instead. `trim` zeroes the lanes past the columns, and gives the rows.
     let inputs = x.trim(at.rows, at.columns);
     // The quick way takes a pair of stripes, which is 64 channels, if one head has them all.
     let is_plain = !has_rates_by_state && head_vectors == 1 && at.rows.is_multiple_of(4);

@@ -17,10 +17,12 @@ type Group = [Vector; GROUP];
 impl Tokens<'_, '_> {
     /// Takes Mamba's state from `start` to `next` through a single token, without transposing it, and says whether it
     /// could. It needs a multiple of 32 channels, which go in *stripes* of so many, and 128 or 256 states, as models
-    /// have. Before v79 all operands must also be below `MODERATE`.
+    /// have. Before v79, whose quick arithmetic knows no infinity or NaN, all operands must also be below `MODERATE`,
+    /// 2^36, so that nothing overflows. The `writers` and `readers` are Mamba's B and C.
     #[inline(never)]
     pub(super) fn pass_single(&mut self, start: &Grid, next: &mut Grid) -> bool {
         let channels = (self.shape.heads * self.shape.width) as usize;
+        // The constant counts the groups of four vectors in a channel's states.
         let update_stripe = match self.shape.states {
             128 if channels.is_multiple_of(LANES) => update_stripe::<1>,
             256 if channels.is_multiple_of(LANES) => update_stripe::<2>,
