@@ -100,6 +100,7 @@ impl Params {
     /// rows of queries, which go through the softmax together. The rows are those of one unit of work: so many `tokens` of
     /// each of its heads.
     pub fn bias_quads(&self, tokens: usize) -> usize {
+        // `QUAD` counts a quad's four pairs of rows.
         const ROWS: usize = 2 * QUAD;
         let all = (tokens * self.heads as usize).div_ceil(ROWS);
         // The first period is the mask's count of heads. Without a mask, all quads are alike.
@@ -166,7 +167,8 @@ impl Layout {
         let bias_quads = params.bias_quads(tokens).max(params.bias_quads(params.last_tokens as usize));
         let biases = usize::from(params.has_short_scores()) * bias_quads * QUAD * stripes;
 
-        // A block is in fp16. The scratch is the largest of what it holds in turn.
+        // A block is in fp16. The scratch holds, in turn, a copy of the keys without their outliers, a band's scores with the
+        // biases, and a copy of the ones and the values without the large ones. So it is the largest of those.
         let [keys, values] = widths.map(|width| block * (width / HALF_LANES));
         // HMX also multiplies the softmax's weights by ones, which gives each row's total.
         let ones = hmx * stripes * TILE;
@@ -195,6 +197,7 @@ impl Layout {
             fixed: [bands * TILE * (key / HMX_TILE_ROWS), if params.plain == 0 { pairs } else { 0 }],
             running: [if params.blocks > 1 { results } else { 0 }, bands * STATISTICS],
             tiles: [keys + ones, values],
+            // The tiles of the softmax's weights, the scratch, and the statistics of one block alone.
             private: [bands * stripes * TILE, scratch, padded(bands * STATISTICS, scratch)],
             ones,
             operands,

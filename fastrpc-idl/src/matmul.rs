@@ -310,6 +310,7 @@ impl Layout {
         let unless = |feature: u32, vectors: usize| if features & feature == 0 { vectors } else { 0 };
         // On HVX, quantised activations take a vector for each byte of 64 columns, and those in fp32 one for 32
         // columns. On HMX, the prepared rows are followed by a tile's room for the bias sets, which control its stores.
+        // With `KEEPS_PREPARED` those rows are a resident tensor that outlasts the op, and take no room here.
         let (cached, shared, private) = match (engine, weights.tiles()) {
             (Engine::Hvx, Some(tiles)) => (rows * (columns / 64) * tiles.activation_bytes(), 0, 0),
             (Engine::Hvx, None) => (0, rows * (columns / 32), 0),
@@ -319,7 +320,8 @@ impl Layout {
             }
         };
         // HMX applies a gate in the private area. HVX keeps both its products in the slot, each in an even number of
-        // vectors, which is why their sum is made a multiple of four.
+        // vectors, which is why their sum is made a multiple of four. `job` counts the stripes of results, and `stripes`
+        // those of weights, which are twice as many for a gate.
         let stripes = if engine.is_hmx() { blocking.job.get() as usize } else { blocking.stripes(epilogue) };
         let per_job = (rows * stripes).next_multiple_of(4);
         let results = unless(features::DIRECT_RESULTS, per_job);

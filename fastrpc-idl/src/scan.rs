@@ -116,14 +116,15 @@ impl Shape {
         // A head that does not start a stripe reaches into one more.
         let head_stripes = self.width.div_ceil(32) as usize + 1;
         HmxParts {
-            // A split operand has two sets of tiles: its fp16, and what rounding left over. The readers repeat the first.
+            // A split operand has two sets of tiles: its fp16, and what rounding left over. The readers repeat the first, which
+            // meets both sets of the writers. One product then has all terms but that of both remainders.
             readers: 3 * states * chunk,
             writers_by_state: 2 * states * chunk,
             // A row of fp32 for each token, with a column for each token.
             overlaps: CHUNK * CHUNK_TILES,
             decayed: CHUNK_TILES * chunk,
             inputs: self.stripes() * chunk,
-            // Two stripes, each twice over.
+            // Two stripes. They are not split, but each is there twice, to meet both sets of the readers or of the writers.
             weights: 2 * 2 * longer * TILE,
             // Room for two such stripes, or for a chunk of each stripe that one head reaches into.
             sums: if 2 * longer * TILE > head_stripes * chunk { 2 * longer * TILE } else { head_stripes * chunk },

@@ -180,10 +180,12 @@ impl Layout {
             _ => [0; 3],
         };
 
-        // A slot, and what a thread keeps beside its slots. For HMX, two taps are gathered at once, each into half the
+        // A slot, and what a thread keeps beside its slots. A tap is a shifted load from the field, unless neighbours in a
+        // pixel vector are not neighbours there, when it `gathers`. For HMX, two taps are gathered at once, each into half the
         // room. A half needs a vector for each pair of channels, and one more that a shifted load may touch. Four extra
         // vectors cover that.
         let gathered = if params.gathers == 0 { 0 } else { inputs + 4 };
+        // The margins are what a shifted load may touch before the field's first row, and after its last.
         let field = MARGINS[0] + inputs.next_multiple_of(2) * channel + MARGINS[1];
         let results = outputs.next_multiple_of(KERNEL_ROWS) * pixel_vectors;
         let extras = match kind {
@@ -195,7 +197,8 @@ impl Layout {
         };
         let slot = field + results + extras;
 
-        // A thread first loads its share of the kernel and then streams tiles, both in the same area.
+        // A thread first loads its share of the kernel and then streams tiles, both in the same area. Each pixel vector has a
+        // mask there, in which a dense convolution marks the pixels whose window has a value that is not finite.
         let streaming = patches + sums + gathered + pixel_vectors + params.slots as usize * slot;
         let (factors, loading) =
             if kind.is_dense() { (rows, params.slots as usize * Self::kernel_slot(terms)) } else { (0, 0) };

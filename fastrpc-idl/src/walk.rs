@@ -278,7 +278,8 @@ impl Walk {
     }
 
     /// Whether a result that is exact on the CPU may be a few units in the last place off here, as HVX's own arithmetic leaves it
-    /// before v79. If so, an output's last bits are rounded off before it is converted from fp32, so that ties stay ties.
+    /// before v79. The answer is the same for all chips, but only those older ones act on it: they round off an output's last
+    /// bits before they convert it from fp32, so that ties stay ties.
     pub fn misses_exact_results(&self) -> bool {
         // Only the kernels listed here keep such results exact, and those only without a gate.
         let is_gate =

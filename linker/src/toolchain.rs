@@ -114,6 +114,7 @@ impl Toolchain {
         command.args(["-flavor", "gnu"]).args(LINK_FLAGS).arg("-soname").arg(soname);
         stdout(command.arg("--version-script").arg(&script).args(inputs).arg("-o").arg(&linked))?;
 
+        // `finish` records the ABI version as Qualcomm's tools do, and adds the checksum section that some v81 firmware demands.
         fs::write(&linked, crate::finish::finish(fs::read(&linked)?)?)?;
         fs::rename(&linked, output).with_context(|| format!("cannot write {}", output.display()))
     }

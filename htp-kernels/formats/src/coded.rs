@@ -72,10 +72,10 @@ impl Format for IQ1_S {
     const KEPT_TABLES: usize = 2;
     const VALUES: Option<[i8; 16]> = Some(IQ1_VALUES);
 
-    /// Vector `index` of the eight that hold the IQ1_S codes of a `block` of 32 columns, from the tile in `tiles`. Each row has
-    /// a word with four codes. A code is a level of 0, 1 or 2 for −1, 0 or 1. Its `LOWERED` bit takes an eighth off, or else
-    /// one is added. A *coded* block has indices into a code book, and the others have their levels as base-3 digits, or
-    /// *trits*.
+    /// Vector `index` of the eight that hold the IQ1_S fields of a `block` of 32 columns, from the tile in `tiles`. Each row has
+    /// a word with four, which index `VALUES`. A field is 0, 1 or 2 for −1, 0 or 1, under a `LOWERED` bit that takes an eighth
+    /// off, where otherwise one is added. A *coded* block has 12 bits for each entry of the code book, and the others have their
+    /// levels as base-3 digits, or *trits*.
     #[inline(always)]
     fn fields<R: Register>(tiles: &[R], block: usize, index: usize) -> R {
         // This sets the `LOWERED` bit in both nibbles, as coded blocks need. Trits fill only the low one, but a mask of their own
@@ -163,10 +163,10 @@ impl Format for IQ1_M {
     const ORDER: ColumnOrder = ColumnOrder::Transposed;
     const VALUES: Option<[i8; 16]> = Some(IQ1_VALUES);
 
-    /// Vector `index` of the eight that hold the IQ1_M codes of a `block` of 32 columns, from the tile in `tiles`. Each row has
-    /// a word with four codes. A code is a level of 0, 1 or 2 for −1, 0 or 1. Its `LOWERED` bit takes an eighth off, or else
-    /// one is added. The tile has the levels as base-3 digits, or *trits*, and then a vector with one such bit for every eight
-    /// columns.
+    /// Vector `index` of the eight that hold the IQ1_M fields of a `block` of 32 columns, from the tile in `tiles`. Each row has
+    /// a word with four, which index `VALUES`. A field is 0, 1 or 2 for −1, 0 or 1, under a `LOWERED` bit that takes an eighth
+    /// off, where otherwise one is added. The tile has the levels as base-3 digits, or *trits*, and then a vector with one such
+    /// bit for every eight columns.
     #[inline(always)]
     fn fields<R: Register>(tiles: &[R], block: usize, index: usize) -> R {
         let levels = Self::trits(tiles, block, index);
@@ -220,7 +220,8 @@ impl Format for IQ2_XS {
 
     /// Vector `index` of the eight that hold the fields of a `block` of 32 columns in `tiles`, a byte for each weight. A
     /// field is a level from the code book, with its sign at bit 3. An index of nine bits gives an entry of two bytes,
-    /// which are looked up apart.
+    /// which are looked up apart. Each row has a word, with every fourth of the block's first 16 columns from column `index`
+    /// on. Vectors 4 to 7 have the other 16 in the same way.
     ///
     /// The book is reordered so that each *shelf* of eight entries has at most two different second bytes. A tenth bit says
     /// which, so a second byte is looked up by the shelf and that bit, in a table a quarter as long.
@@ -230,7 +231,7 @@ impl Format for IQ2_XS {
         const SHELF_BITS: u32 = 8 - SHELF.ilog2();
 
         // A block has a vector of indices and then one of signs. After all blocks come the top bits: two of each byte
-        // for a block, so that a vector serves four.
+        // for a block, so that a vector serves four. `moved` takes the bit to move from, the bit to move to, and a mask.
         let indices = tiles[2 * block];
         let top_bits = tiles[2 * BLOCKS + block / 4];
         let ninth_bit = 2 * (block as u32 % 4);

@@ -69,8 +69,8 @@ impl Work {
 }
 
 /// Lists the loops that are generated for a format. They expand weights to fp16, or round them to bytes with or without a
-/// Hadamard rotation, for HMX; take dot products with 1, 2 or 4 rows on HVX; or *survey* a stripe's scales, to find how
-/// large and how even its weights are. Evenness does not matter to weights that are rotated.
+/// Hadamard rotation, for HMX; take dot products on HVX, of one stripe with 1, 2 or 4 rows, or of `TwoStripes` with one row; or
+/// *survey* a stripe's scales, to find how large and how even its weights are. Evenness does not matter to rotated weights.
 pub fn works(format: TileFormat) -> Vec<Work> {
     let mut works = vec![Work::Expand, Work::Requantise];
     works.extend([1, 2, 4].into_iter().filter(|&rows| rows <= format.dot_rows()).map(Work::Dot));

@@ -97,7 +97,7 @@ impl<'a> Queue<'a> {
     fn new(problem: &'a Problem, packets: usize, random: &mut fastrand::Rng) -> Self {
         let nodes = &problem.graph.nodes;
         let disturbance = MAX_DISTURBANCE * random.f32();
-        // A pointer moves on as soon as it may, since the next iteration waits for that.
+        // A pointer moves on as soon as it may, since the next iteration waits for that. `turns` still keeps it behind its uses.
         let disturb = |(time, node): (f32, &Node)| match node.class {
             Class::Scalar => f32::MIN,
             _ => time + disturbance * random.f32(),
@@ -235,7 +235,9 @@ fn search_queues(problem: &Problem, least: usize, queues: impl Iterator<Item = (
         let queue = Queue::new(problem, packets, &mut fastrand::Rng::with_seed(seed));
         // The packets of an iteration that overlaps no other. Its end stands in for that of the iteration before.
         let (_, alone) = queue.fill(&[]);
-        // Try each even overlap that could beat the best so far, the longest first. None is more than half the iteration.
+        // Try each even overlap that could beat the best so far, the longest first. None is more than half the iteration,
+        // or `OVERLAP` packets times the `lookahead`, which is 4 for the long chains of a sweep and otherwise 1. Skipping the
+        // odd ones is a choice, which halves the search.
         let max_overlap = (OVERLAP * lookahead(problem)).min(alone.len() / 4 * 2);
         for overlap in (0..=max_overlap).rev().step_by(2) {
             let limit = best.as_ref().map_or(usize::MAX, |best| best.interval);

@@ -45,7 +45,8 @@ pub fn search(problem: &Problem, interval: usize) -> Option<Schedule> {
         }
 
         // Go on from these preferred times unless they are worse, so that the search can cross level ground.
-        // Of preferred times with as many faults, those with the shorter iteration are better.
+        // Of preferred times with as many faults, those with the shorter iteration are better. The weights are a choice, by
+        // which a fault costs as much as 16 packets of length.
         let cost = FAULT * faults + length / 2;
         if cost <= best_cost {
             best_cost = cost;

@@ -107,7 +107,7 @@ struct Owner {
 ///
 /// First it gives each node's *owner*, the node whose register holds its result: itself, or if it overwrites its first
 /// operand, that one's owner. Then it gives the last time at which each owner's register is needed, for both halves of a
-/// pair. A result that is no pair has only half 0.
+/// pair. A result that is no pair has only half 0. No operand is a whole pair: one that reads both halves names each.
 fn lifetimes(graph: &Graph, times: &[usize]) -> (Vec<Owner>, Vec<[usize; 2]>) {
     let mut owners = Vec::<Owner>::with_capacity(times.len());
     // A result holds its register into the next packet even if nothing reads it. So does one that is made in place.

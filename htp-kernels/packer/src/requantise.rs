@@ -77,9 +77,10 @@ pub fn saturating_add(first: V<i16>, second: V<i16>) -> V<i16> {
 }
 
 /// Stores `bytes` as vector `index` of a block's tile for HMX, and gives `sum` with them added. That is the sum so far of
-/// each row of weights, a word for each, and is `None` for an iteration's first vector. A dot product with ones adds up the four
-/// bytes of each word.
+/// each row of weights, a word for each, and is `None` for an iteration's first vector. A dot product with a 1 in every byte adds
+/// up the four bytes of each word.
 pub fn keep<F: Format>(bytes: Vector, block: usize, index: usize, sum: Option<Value>) -> Value {
+    // An iteration has `PAIRS` pairs of blocks, and each block has a tile's room in its output.
     store(block * HMX_TILE_VECTORS + index, 2 * F::PAIRS * HMX_TILE_VECTORS, bytes);
     let ones = Vector::splat(1);
     match sum {
@@ -118,6 +119,7 @@ fn spread<F: Format>(range: ByteRange, tiles: &[Vector], block: usize, index: us
             bytes.cast() & V::<i16>::splat(-0x100),
         ]
     };
+    // Without minimums, codes run from 0 to twice `ZERO` less one. Those of one or two bits go further, but stay far below 16.
     let largest_field = if F::MINS { F::LARGEST_CODE } else { F::ZERO - 1 + F::ZERO };
     if F::VALUES.is_none() && largest_field >= 16 {
         // A table has only 16 entries, so larger codes get their gain by a shift. They are too short to spill into the next byte.
@@ -147,8 +149,8 @@ fn spread<F: Format>(range: ByteRange, tiles: &[Vector], block: usize, index: us
         let operands = [bytes.0, table, Value::Number(0)];
         return pair(Class::ShiftAndPermute, "{d}.h=vlut16({0}.b,{1}.h,{2}):nomatch", &operands).map(v);
     }
-    // A look-up of halfwords takes the fewest slots, but also the shift unit. So unless there are minimums to add, every other
-    // vector looks up bytes.
+    // A look-up of halfwords takes the fewest slots, but also the shift unit. So every other vector looks up bytes, which
+    // takes two more slots to `split` them. Formats with minimums do not, as they already spend two on adding their offsets.
     if !F::MINS && range.fraction == 0 && index.is_multiple_of(2) {
         return split(fields.look_up(Vector::table(from_fn(|field| (halfword(field) >> 8) as u8))));
     }

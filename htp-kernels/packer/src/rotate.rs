@@ -18,15 +18,17 @@ const BIAS: u8 = 128;
 
 /// Records an iteration that *rotates* a stripe's weights and rounds them to tiles of bytes for HMX. The rotation is a Hadamard
 /// transform of each 16 weights of a block, in four stages of butterflies. A *frequency* is one of its outputs, and the
-/// lowest is the sum of all.
+/// lowest is the sum of all. Only that one keeps what all codes have in common, their centre and any minimum.
 ///
 /// Gives the count of its accumulators, which is 2: the sum of each row of weights, and the greatest magnitude in each byte lane.
 pub fn trace<F: Format>(tiles: &[Vector]) -> usize {
-    // The transform is of the codes, so a block must have one scale, and a sum of eight centred codes must fit a byte.
+    // The transform is of the codes, so a block must have one scale, and a sum of eight centred codes must fit a byte. `BIAS`
+    // is 128, which is added to make such a sum unsigned.
     assert!(F::GROUPS == 1 && F::VALUES.is_none() && ByteRange::of::<F>().centre <= BIAS / VECTORS as u8);
     let greater = "{d}.ub=vmax({0}.ub,{1}.ub)";
     let mut sum = None;
     let mut peak = None::<Value>;
+    // An iteration has `PAIRS` pairs of blocks.
     for block in 0..2 * F::PAIRS {
         // Two stages within each half of the block's vectors, the third between the halves, and the fourth in `widen`.
         let [lower, upper] = [0..VECTORS / 2, VECTORS / 2..VECTORS].map(|half| transform::<F>(tiles, block, half));
@@ -36,6 +38,7 @@ pub fn trace<F: Format>(tiles: &[Vector]) -> usize {
             let [even, odd] = [widen::<F>(tiles, block, low, frequency == 0), widen::<F>(tiles, block, high, false)];
             // The bits of the frequency are rotated left by one, as `sweeps/pack.rs` leaves those of the activations.
             for last_stage in 0..2 {
+                // `widen` has applied the scale, and left `FRACTION_BITS` below the point to be rounded away.
                 let operands = [odd[last_stage].0, even[last_stage].0, Value::Number(FRACTION_BITS)];
                 let bytes: Vector = op(Class::Shift, "{d}.b=vasr({0}.h,{1}.h,{2}):rnd:sat", &operands);
                 sum = Some(keep::<F>(bytes, block, 2 * frequency + last_stage, sum));
@@ -52,12 +55,12 @@ pub fn trace<F: Format>(tiles: &[Vector]) -> usize {
 /// The Hadamard transform across some of a block's vectors of codes, byte by byte. Their count is a power of two, and it gives as
 /// many vectors, the sum of all first.
 ///
-/// The outputs are signed. Those that vector 0 goes into get `BIAS`, which is 128, added, since `widen` takes them as
-/// unsigned.
+/// The outputs are signed. Only if `indices` start at 0 do they get `BIAS`, which is 128, added, since `widen` takes bytes as
+/// unsigned. The transform of the other half has none, so the caller's sums and differences of both have it once.
 fn transform<F: Format>(tiles: &[Vector], block: usize, indices: Range<usize>) -> Vec<Vector> {
     if indices.len() == 1 {
         let codes = F::codes(tiles, block, indices.start);
-        // The first input is added to every output. So flipping its top bit, which adds `BIAS`, gives them all the bias.
+        // Vector 0 is added to every output that it goes into. So flipping its top bit, which adds `BIAS`, gives it to them all.
         return vec![if indices.start == 0 { codes ^ Vector::splat(BIAS) } else { codes }];
     }
     let middle = indices.start + indices.len() / 2;

@@ -50,8 +50,8 @@ fn tq1_0(recipe: &mut Recipe) {
 /// part's weights by an eighth.
 ///
 /// A tile has five parts' entries as base-3 digits, and the others' as codes of 12 bits. `derive` puts those codes after
-/// the block, in a halfword each, in the order 0, 2, 1, 3 of each part's runs. The tile ends with a vector of factors, and
-/// the fp16.
+/// the block, in a halfword each, in the order 0, 2, 1, 3 of each part's runs, as the DSP takes the even bytes first. The
+/// tile ends with a vector of factors, and the fp16.
 fn iq1_s(recipe: &mut Recipe) {
     let halfword = |part: usize| 8 * 34 + 16 * part;
     let indices = Indices::new(&books::IQ1, 32, |run| (2 + run, halfword(run / 4) + run % 4 * 3));
@@ -65,6 +65,7 @@ fn iq1_s(recipe: &mut Recipe) {
     for (number, byte) in (0..short_iq1::CODED_PARTS.len()).flat_map(|number| (0..4).map(move |byte| (number, byte))) {
         let code = codes + 2 * (4 * number + byte);
         // The first coded part has its top nibbles in the last vector, beside the fp16. The other two share a vector.
+        // The DSP spreads the first's nibbles 0, 2, 1 and 3 over a word's bytes, so here they go back into the runs' order.
         let nibble = match number {
             0 => Section::vector(last).bit(4 * EVEN_FIRST[byte]),
             _ => Section::vector(short_iq1::NIBBLE_VECTOR).byte(byte).plus(4 * (number - 1)),
@@ -73,7 +74,8 @@ fn iq1_s(recipe: &mut Recipe) {
         recipe.bits(8 * (code + 1), 4, nibble);
     }
 
-    // The factors leave the top bit of each nibble free. The parts' lowering bits take those, from the highest down.
+    // The factors leave the top bit of each nibble free. The parts' lowering bits take those, from the highest down,
+    // since the DSP shifts a word left by a nibble for each part, and then reads its sign.
     recipe.factors(PARTS, 3, |part| halfword(part) + 12);
     (0..PARTS).for_each(|part| recipe.bit(halfword(part) + 15, Section::vector(last - 1).bit(31 - 4 * part)));
     recipe.scale(0, Section::vector(last).byte(2));
@@ -96,7 +98,8 @@ fn iq1_m(recipe: &mut Recipe) {
     // The lowering bits of even runs go to the low half of a row's word, and those of odd runs to the high half.
     (0..32).for_each(|run| recipe.bit(nibble(run) + 3, Section::vector(TRIT_VECTORS).bit(run % 2 * 16 + run / 2)));
 
-    // Two bits of each factor fill a vector, and the third bits half of the last. Each `four` factors go in the order 0, 2, 1, 3.
+    // Two bits of each factor fill a vector, and the third bits half of the last. Each `four` factors go in the order 0, 2, 1, 3,
+    // since the DSP takes the even bytes first.
     for (four, byte) in (0..4).flat_map(|four| (0..4).map(move |byte| (four, byte))) {
         let factor = halfword(four) + 3 * EVEN_FIRST[byte];
         recipe.bits(factor, 2, Section::vector(last - 1).byte(byte).plus(2 * four));
@@ -112,8 +115,8 @@ fn iq1_m(recipe: &mut Recipe) {
 /// `second_word` gives, has seven signs for each run and then a factor of four bits. The eighth sign is the parity of the
 /// seven.
 ///
-/// A tile has two vectors for each part: its indices in the order 0, 2, 1, 3, and all its signs. Then come the factors and
-/// the fp16.
+/// A tile has two vectors for each part: its indices in the order 0, 2, 1, 3, as the DSP takes the even bytes first, and all
+/// its signs. Then come the factors and the fp16.
 fn iq2_xxs(recipe: &mut Recipe) {
     let second_word = |part: usize| 8 * (6 + 8 * part);
     let sign_of = recipe.signs_with_parities(|octet| second_word(octet / 4) + octet % 4 * 7);
@@ -123,6 +126,7 @@ fn iq2_xxs(recipe: &mut Recipe) {
         }
         recipe.signs(part, &sign_of, 2 * part + 1);
     }
+    // These are the count of the factors, one for each part, and their bits.
     recipe.factors(PARTS, 4, |part| second_word(part) + 28);
     recipe.last_scale(0);
 }
@@ -155,6 +159,7 @@ fn iq2_xs(recipe: &mut Recipe) {
         }
         recipe.signs(part, &sign_of, 2 * part + 1);
     }
+    // These are the count of the factors, two for each part, and their bits.
     recipe.factors(2 * PARTS, 4, |group| 8 * 66 + 4 * group);
     recipe.last_scale(0);
 }

@@ -159,8 +159,8 @@ impl Derivation for Trits {
         4 * self.vectors()
     }
 
-    /// Looks up the code book's entries for a block's `parts`, and writes their levels as base-3 digits, five to a byte. A
-    /// byte holds its digits' number as a fraction of 256.
+    /// Looks up the code book's entries for the parts of 32 columns that `self.parts` lists, and writes their levels as base-3
+    /// digits, five to a byte. A byte holds its digits' number as a fraction of 256.
     ///
     /// An entry has eight levels of two bits, so a pair of entries is a word with four levels in each byte. A `field` is
     /// the same level of all four bytes, and five fields make a word of `derived`.

@@ -14,6 +14,10 @@ use fastrpc_idl::blocks::{self, Array, Layout};
 /// The number that makes a `Section` or a `Part` is an offset in the block's tiles, in bytes, and a section's `byte` picks one
 /// of a row's there. An array's `at`, the first argument of the recipe's `scale` and `byte`, and the range to `keep` are bytes
 /// of the GGUF block. Where a type has two arrays of codes, the first has the low bits.
+///
+/// An array's first `run` numbers are in the lowest bits of consecutive bytes, and the next `run` in the bits above. In a tile,
+/// `Words` gives each row a word in every vector, each of whose bytes has every fourth column. `Pairs` gives it a byte for every
+/// two columns, and `BytePairs` a halfword.
 pub(super) fn recipe(data_type: DataType) -> Option<Recipe> {
     let mut recipe = Recipe::new(data_type);
     let tile_bytes = recipe.tiles.bytes();
@@ -80,6 +84,7 @@ pub(super) fn recipe(data_type: DataType) -> Option<Recipe> {
         Q3_K_WIDE => {
             let [low_bits, top_bits] = [0, 1].map(|part| blocks::Q3_K.codes[part]);
             recipe.codes(low_bits, Part::Words(0));
+            // This is the tile of llama.cpp's Hexagon backend, which has the top bits inverted. The DSP flips them back.
             for column in 0..data_type.block_columns() {
                 recipe.inverted_bit(top_bits.start(column), recipe.place_of(column, 1, Part::Words(256)));
             }
@@ -163,7 +168,8 @@ impl Recipe {
     }
 
     /// Has the scales and minimums of Q4_K or Q5_K multiplied out into an fp16 each. A block starts with `d` at byte 0,
-    /// `dmin` at byte 2, and 12 bytes of factors. A `Formula` is its sign, times the fp16 at byte `common`, times a factor.
+    /// `dmin` at byte 2, and 12 bytes of factors. A `Formula` is its sign, times the fp16 at byte `common`, times a factor
+    /// to which `bias` is added. These factors are stored as they are, and need none.
     ///
     /// Each of a block's eight tiles has a word for each row after its 512 bytes of nibbles: the scale, and the negated
     /// minimum. Those are rounded, so the block's first 16 bytes are also kept apart, for reading back.

@@ -176,7 +176,8 @@ impl Move {
 impl Product {
     /// Multiplies out one scale for all 32 rows: an fp16 that the whole GGUF block shares, times a small integer factor. A
     /// plane is one byte of each row. The fp16 is in two planes of `block`. The factor has been gathered into one of
-    /// `planes`, and the result goes to two others as an fp16.
+    /// `planes`, and the result goes to two others as an fp16. The `sign` is −1 only for the minimums of wide Q4_K and Q5_K,
+    /// which GGUF subtracts and the DSP adds.
     fn apply(&self, block: &[Plane], planes: &mut [Plane]) {
         let Self { formula, factor_plane, result_plane } = self;
         let mut halves: [f16; ROWS] = bytemuck::cast(interleave::<2>(&block[formula.common..]));

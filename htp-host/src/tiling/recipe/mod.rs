@@ -80,6 +80,10 @@ struct Move {
 
 impl Recipe {
     /// An empty recipe for a quantised type. The caller then adds where each bit of a GGUF block goes in the type's tiles.
+    ///
+    /// `derivations` work out further bytes that follow the block, and `extended_bytes` counts those with its own. `products`
+    /// multiply out scales, and `exponent_planes` say where to check that each fp16 is finite. `odd_rotation` is the bytes by
+    /// which every second block's tiles are rotated, to keep their vectors aligned.
     pub fn new(data_type: DataType) -> Self {
         Self {
             data_type,

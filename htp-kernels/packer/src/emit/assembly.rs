@@ -144,8 +144,8 @@ impl<'a> Assembly<'a> {
     /// The loop's first packets hold the start of one iteration and the end of the one before. So the first iteration starts
     /// alone and joins the loop in its middle, and the last one ends alone.
     pub fn inner_loop(&mut self) {
-        /// The instructions in each packet that clears accumulators or sets the loop up. This leaves one of the four slots
-        /// unused.
+        /// The instructions in each packet that clears accumulators or sets the loop up. That is a choice, which leaves one
+        /// of the four slots free.
         const START_INSTRUCTIONS: usize = 3;
 
         let Schedule { interval, ref times, .. } = *self.schedule;

@@ -72,6 +72,7 @@ pub fn function(name: &str, graph: &Graph, schedule: &Schedule) -> String {
     };
     let parameters = "weights: *const Vector, rows: *const Vector, pitch: usize, output: *mut Vector, \
         iterations: usize, stripes: usize";
+    // `r15` brings no argument here, but the loop may use it for a constant, a pointer or a result.
     let operands = format!(
         r#"inout("r{WEIGHTS}") weights => _, inout("r{ROWS}") rows => _, inout("r{PITCH}") pitch => _,
             inout("r{OUTPUT}") output => _, in("r{ITERATIONS}") iterations, in("r{STRIPES}") stripes, {tables}, out("r15") _"#

@@ -27,6 +27,7 @@ pub fn record(node: Node) -> Value {
         if index == nodes.len() {
             nodes.push(node);
         }
+        // `None` means the whole result, and not one half of a pair of registers.
         Value::Node(index, None)
     })
 }
@@ -109,7 +110,7 @@ fn count_readers(nodes: &[Node]) -> Vec<usize> {
     readers
 }
 
-/// Drops the nodes that nothing reads, and numbers the others anew.
+/// Drops the nodes that lead to no store or accumulator, and numbers the others anew. Those two count as read, and so stay.
 fn without_dead(nodes: Vec<Node>) -> Vec<Node> {
     let readers = count_readers(&nodes);
     let mut new_indices = vec![0; nodes.len()];
@@ -127,7 +128,8 @@ fn without_dead(nodes: Vec<Node>) -> Vec<Node> {
 }
 
 /// Makes each vector load that has one reader a `.tmp` load in that reader's packet, which needs no unit. A reader can have only
-/// one, and takes the last. The load's own node stays, but is then dead.
+/// one, and takes the last. The load's own node stays, but is then dead. Dead readers are skipped, but not stores, which count
+/// as read. The reader takes over the load's `pointer`, the pinned register that its address comes from.
 fn fold_loads(nodes: &mut [Node]) {
     let readers = count_readers(nodes);
     for index in (0..nodes.len()).filter(|&index| readers[index] > 0) {

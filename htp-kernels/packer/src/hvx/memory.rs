@@ -34,8 +34,10 @@ pub fn store<T>(index: usize, count: usize, vector: V<T>) {
 
 /// Records the load of word `index` of a row's activations in this iteration, and gives its scalar register.
 ///
-/// `with_partner` loads the aligned pair of words that it is in. That saves a slot, and takes a register for longer.
+/// `with_partner` loads the aligned pair of words that it is in. Equal loads are recorded once, so both words share it. That
+/// saves a slot, and takes a register for longer.
 pub fn word(row: usize, index: usize, with_partner: bool) -> Value {
+    // A row has one pointer, which stands 0 bytes into the iteration's share.
     let load = |text: String, home: Home| from_pointer(text, Class::ScalarLoad, home, (Array::Row(row), 0));
     if with_partner {
         let pair = load(format!("{{d}}=memd({{p}}+#{})", index / 2 * size_of::<u64>()), Home::ScalarPair);

@@ -157,7 +157,7 @@ impl V<u8> {
         op(Class::Shift, "{d}.ub=vlsr({0}.ub,{1})", &[self.0, Value::Number(bits)])
     }
 
-    /// From each byte, the `width` bits at bit `from`, moved to bit `to`, by the fewest instructions.
+    /// From each byte, the `width` bits at bit `from`, moved to bit `to`, with zeros elsewhere. It takes one or two instructions.
     pub fn field(self, from: u32, width: u32, to: u32) -> Self {
         let mask = ((1 << width) - 1) << to;
         match from {
@@ -311,7 +311,7 @@ impl Q {
         Self(op_into(Home::InPlace, Class::Multipliers, "{d}.qf32=vmpy({0}.qf32,{1}.qf32)", &[self.0, other.0]))
     }
 
-    /// Their sum, as the accumulator that the next iteration starts from.
+    /// Their sum, as the accumulator that the next iteration starts from. Like every sum of qfloats, it takes HVX's shift unit.
     pub fn add_into_accumulator(self, other: Self, accumulator: usize) -> Self {
         Self(op_into(
             Home::Accumulator(accumulator),

@@ -101,6 +101,9 @@ impl Sweep {
     /// Lists every sweep that is generated. Some measure activations and pack them for HMX, some *widen* its sums to fp32
     /// results or take them through a gate, and the others serve norms and additions. `Legacy` floats are those of chips
     /// before v79.
+    ///
+    /// An `Earlier` addend is the result of earlier passes, whose last place does not matter. An `Exact` one is that of a fused
+    /// `ADD`, which must round as on the CPU. *Rotated* rows have been through a Hadamard transform.
     pub fn all() -> Vec<Self> {
         let mut all = Vec::new();
         for is_integer in [false, true] {
@@ -175,6 +178,7 @@ impl Sweep {
         // move on as they are accessed, and so get 0.
         let strides = STRIDES.take();
         let bytes = |array| if let Array::Swept(number) = array { strides[number] * VECTOR_BYTES } else { 0 };
+        // A load that has one reader becomes a `.tmp` load in that reader's packet, which takes no HVX unit.
         let folds_loads = true;
         Graph::finish(accumulators, folds_loads, bytes)
     }

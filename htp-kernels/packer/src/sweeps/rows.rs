@@ -36,6 +36,8 @@ pub fn square_each() -> usize {
 /// Records the second pass of a norm, for rows that are just `ROWS` vectors long, one iteration. It multiplies a row by its
 /// scale, and then by the norm's weights, which are the loop's arguments. The scale is the first of every `ROWS` vectors in
 /// array 1. Gives the count of its accumulators, which is 0.
+///
+/// `ROWS` is 8, and is named for the sweeps that take a vector from each of so many rows. `get` rounds each product to fp32.
 pub fn scale_each() -> usize {
     let scale: F = Access::Dense(1, ROWS).load(0);
     for index in 0..ROWS {

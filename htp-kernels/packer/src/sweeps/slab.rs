@@ -46,6 +46,7 @@ pub fn measure() -> usize {
 pub fn pack() -> usize {
     /// The argument that is added to the exponents. Two fractions and four vectors of permutations come before it.
     const LIFTS: usize = 6;
+    // An iteration has `ROWS`, or 8, vectors of any pitched array. In other sweeps those are rows, but here the pitch is a tile.
     for tile in 0..ROWS {
         let lifted: H =
             op(Class::Alu, "{d}.h=vadd({0}.h,{1}.h)", &[UNPACKED.load::<i16>(tile).0, Value::Argument(LIFTS)]);

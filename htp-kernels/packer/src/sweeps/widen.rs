@@ -17,6 +17,9 @@ const SCALES: Access = Access::Dense(3, ROWS);
 /// scale, and adds a term from memory if there is an `addend`. Gives the count of its accumulators, which is 0.
 ///
 /// The sums are fp16, or halfwords if `is_integer`. Then the loop has one argument, a further factor for each column.
+///
+/// An `Earlier` term is the result of earlier passes, whose last place does not matter. An `Exact` one is the operand of a fused
+/// `ADD`, and the sum must round as the CPU's does.
 pub fn trace(is_integer: bool, addend: Addend) -> usize {
     for row in 0..ROWS {
         let sums = if is_integer { SUMS.load::<i16>(row / 2).to_f16() } else { SUMS.load(row / 2) };
