@@ -136,7 +136,8 @@ fn member(rates: Rates, flow: &Flow, region: &Region, map: &Map, at: usize, toke
         packs_slab: has_tiled_slabs(flow, region, at),
         rest: finishing(flow, second, tokens, is_resident) + moved_sums,
     };
-    // The last term is a share of HVX's time to add those sums.
+    // The last term is HVX's time to add those sums, at `FINISH` packets for each vector. It overlaps HMX's work, and is
+    // charged at `traffic_share`, as hidden DMA is. That share is a choice.
     2.0 * slabs as f32 * PRODUCT_START
         + product(rates, flow, group, tokens, first_traffic)
         + product(rates, flow, second, tokens, second_traffic)
@@ -197,8 +198,9 @@ fn product(rates: Rates, flow: &Flow, group: usize, tokens: usize, traffic: Traf
         + VECTOR_SHARE * on_hvx
 }
 
-/// Estimates the cycles for so many tokens of a group that is no product on HMX. Its arithmetic takes the same time in a
-/// region or out of one, so that counts only as a flat rate for each vector. What differs is the bytes that DMA moves.
+/// Estimates the cycles for so many tokens of a group that is no product on HMX, or is one too deep for a single pass. Its
+/// arithmetic takes the same time in a region or out of one, so that counts only as a flat rate for each vector. What differs
+/// is the bytes that DMA moves.
 fn op(rates: Rates, flow: &Flow, group: usize, tokens: usize, is_resident: impl Fn(Input) -> bool) -> f32 {
     let own = &flow.groups[group].group;
     let axes = flow.groups[group].axes.as_ref().expect("it has tokens");
@@ -222,5 +224,6 @@ fn op(rates: Rates, flow: &Flow, group: usize, tokens: usize, is_resident: impl 
         count(stored.value.into(), written);
     }
     let moving = rates.moving(moved);
+    // DMA overlaps the arithmetic. Even hidden, it is charged its `traffic_share`, which favours plans that move less.
     OP_START + rates.packets(POINTWISE * (all / VECTOR_BYTES) as f32).max(moving) + rates.traffic_share() * moving
 }

@@ -127,8 +127,8 @@ impl Pass<'_, '_> {
     fn gate(&mut self, node: usize) -> Option<()> {
         let first = Product::of_node(self.graph, node)?;
         let Partner { reader, operation, is_right, input, .. } = self.partner(node, Fusion::Gate)?;
-        // The op's other operand must be a later product that differs only in its weights, and which nothing else reads
-        // either.
+        // The op's other operand must be a later product that differs only in its weights, which nothing else reads either, and
+        // which is still *alone*: in no fused group.
         let other = (node + 1..reader).find(|&other| Input::from(self.graph.nodes[other].output) == input)?;
         self.partner(other, Fusion::Gate).filter(|_| self.is_alone(other))?;
         let second = Product::of_node(self.graph, other).filter(|second| second.is_sibling_of(&first))?;
@@ -159,6 +159,7 @@ impl Pass<'_, '_> {
                 continue;
             }
             members.push(sibling);
+            // Each stores its own result, so no gate or addition comes last.
             let group = Product::join(self.graph, self.planner, &members, Finish::Store, None);
             if group.ok().and_then(|group| self.take(group, node)).is_none() {
                 members.pop();
@@ -185,8 +186,8 @@ impl Pass<'_, '_> {
 
     /// Finds the other operand of the binary op that alone reads a node's result.
     ///
-    /// It gives `None` unless `fusion` is allowed, and the op reads the whole result into one of the same shape and
-    /// type.
+    /// It gives `None` unless `fusion` is allowed, and the op is not fused yet and reads the whole result into one of the same
+    /// shape and type. The op must also be within `REACH` nodes, which bounds the pass's time.
     fn partner(&self, node: usize, fusion: Fusion) -> Option<Partner> {
         let own = &self.graph.nodes[node];
         let reader =

@@ -90,6 +90,7 @@ impl Map {
         }
 
         let lay_out = |order: Order| {
+            // Tenants of up to that share of VTCM go below all others, so that none is left above a large hole.
             let mut starts = place::lowest_first(&items, vtcm / SMALL_SHARE, order);
             for &Heir { heir, first } in &heirs {
                 starts[heir] = starts[first];
@@ -230,8 +231,8 @@ impl Map {
         Needs { area: self.slab_vectors(flow, region, at, slab) + most.area, ..most }
     }
 
-    /// The vectors that a slab of so many columns takes for the member `at`, with a row for each token of a chunk. It is in
-    /// the form of packed tiles, or else rows of fp32.
+    /// The vectors that a slab of so many columns takes for the member `at`, with a row for each token of a chunk. It is rows
+    /// of fp32, or else packed tiles for `HmxInteger`, the only engine that takes a tiled slab.
     pub fn slab_vectors(&self, flow: &Flow, region: &Region, at: usize, columns: usize) -> usize {
         match has_tiled_slabs(flow, region, at) {
             true => {
@@ -342,9 +343,10 @@ impl Map {
 /// Whether the member `at` is a chain whose slabs are bf16, already in the places of the second product's tiles. They then
 /// take a third of the room that fp32 and its packed copy would.
 ///
-/// The first products must end in a gate that has a quick loop, and all must be on integer HMX with coarse weights, for which
-/// the second field of `hmx` is 0. bf16 rounds a value by about 0.15%, which is lost beside 8-bit weights, but would not be
-/// beside finer ones.
+/// The first products must end in a gate that has a quick loop, and may be on `HmxInteger` or `HmxBytes`. The second must be on
+/// `HmxInteger`, whose layout such a slab has. The kernels take slabs only in multiples of `SLAB_COLUMNS`, so its depth must be
+/// one too. All weights must be coarse, for which the second field of `hmx` is 0. bf16 rounds a value by about 0.15%, which is
+/// lost beside 8-bit weights, but would not be beside finer ones.
 pub(super) fn has_tiled_slabs(flow: &Flow, region: &Region, at: usize) -> bool {
     let Member::Product { group, second: Some(second), .. } = region.members[at] else { return false };
     let weights = flow.products(second).weights[0];

@@ -44,8 +44,9 @@ impl Device {
         let has_regions = fusions.contains(Fusion::Regions) && self.npus == 1;
 
         // Form the groups, in their final order, and plan each as if it ran alone. Only that can refuse the graph. The `late`
-        // nodes make attention's queries, and `sink` moves them down to it. That adds values, so only then is the graph
-        // copied.
+        // nodes make attention's queries, and `sink` moves them down to it, so that they need not wait in memory for all the
+        // keys and values. That adds values, so only then is the graph copied. The `displaced` values are the results of what
+        // has moved, whose homes may be in use at the new time.
         let mut planner = Planner::new(self);
         let late = if has_regions { sink::late_nodes(self, graph) } else { FxHashSet::default() };
         let mut groups = fuse::run(graph, fusions, &late, &mut planner)?;

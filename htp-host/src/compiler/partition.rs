@@ -55,6 +55,7 @@ struct Runs {
 /// This is dynamic programming: it works back from the last group, so that the best way on from each later one is known.
 pub(super) fn run(device: &Device, flow: &Flow) -> Vec<Piece> {
     let count = flow.groups.len();
+    // Groups that cost the same, as in repeated layers, have one *likeness*. `runs` remembers the price of each run of those.
     let likenesses = number_likenesses(flow);
     let mut runs = Runs::default();
 
@@ -65,7 +66,8 @@ pub(super) fn run(device: &Device, flow: &Flow) -> Vec<Piece> {
         let alone = Piece { groups: start..start + 1, choice: None, end: Boundary::NotByTokens };
         best[start] = (f64::from(cost::alone(device, flow, start)) + best[start + 1].0, alone);
 
-        // Try each run of groups from `start` on, one group longer each time.
+        // Try each run of groups from `start` on, one group longer each time. A region has at most `LONGEST` groups, and the
+        // one after those is looked at only to note why it ends. A group with no `axes` cannot be cut along tokens.
         let mut run = Runs::EMPTY;
         // Whether the run may have several chunks. If no choice fits it, `cut_limit` is the reason that is printed.
         let mut may_be_cut = true;
@@ -163,7 +165,7 @@ fn likeness(flow: &Flow, at: usize) -> Likeness {
         |other: Option<usize>| other.map(|other| other.abs_diff(at)).filter(|&far| far < LONGEST).unwrap_or(LONGEST);
     let mut numbers = Vec::new();
 
-    // For each input: who makes it, and who has read it last.
+    // For each input: the bytes of its value that are `skipped` before it, who makes it, and who has read it last.
     for (number, input) in group.inputs.iter().enumerate() {
         let uses = flow.uses(input.value);
         let own = Reader { group: at, input: number };
@@ -196,7 +198,7 @@ fn offers_for(device: &Device, flow: &Flow, groups: Range<usize>) -> Offers {
     sizes.dedup();
 
     // For each size, compare loading inputs into VTCM with loading none. `Thrifty` loads all that pays. If that does not fit,
-    // `Late` loads an input only for the op that reads it last.
+    // `Late` keeps fewer inputs, and for less time.
     let has_late_loads = tenants::has_late_loads(flow, &region);
     let best_for = |chunk: usize| {
         let price = |loading: Loading| {

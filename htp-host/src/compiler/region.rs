@@ -115,8 +115,9 @@ impl Flow<'_> {
         }
     }
 
-    /// Whether a group's one result is private, and is read only by products on HMX before the group `end`, each of which
-    /// takes all of it as its activations.
+    /// Whether a group's one result is private, and is read only by products on HMX before the group `end`, each of which takes
+    /// all of it as its activations. Only such a result can be left unmade as a whole, as that of an absorbed norm or a chain's
+    /// first products is.
     fn feeds_only_products(&self, group: usize, end: usize) -> bool {
         let group = &self.groups[group].group;
         let ([stored], [result]) = (&group.stored[..], group.results()) else { return false };
@@ -124,7 +125,7 @@ impl Flow<'_> {
             if reader.group >= end || self.groups[reader.group].hmx.is_none() {
                 return false;
             }
-            // The activations come after the weights.
+            // The activations come after the weights. They must start where the value does, with no bytes `skipped`.
             let products = self.products(reader.group);
             let input = self.groups[reader.group].group.inputs[reader.input];
             reader.input == products.weights.len() && products.activations == *result && input.skipped == 0
@@ -192,8 +193,8 @@ impl Region {
         self.values.iter().position(|info| info.value == value)
     }
 
-    /// Appends the member that begins with a group, and notes what it reads and makes. It is a plain op, or products on HMX,
-    /// which take in the next group too if the two are a chain.
+    /// Appends the member that begins with a group, and notes what it reads and makes. It is a plain op, or products on HMX in
+    /// one pass, which take in the next group too if the two are a chain.
     fn add_member(&mut self, flow: &Flow, group: usize) {
         let Some((engine, _)) = flow.groups[group].hmx else {
             for number in 0..flow.groups[group].group.inputs.len() {
@@ -285,7 +286,8 @@ impl Region {
         let end = own.inputs[number].skipped + tensor.extent();
         let read = flow.token_read(group, number).or(is_shared.then_some((end.next_multiple_of(VECTOR_BYTES), end)));
 
-        // A value that is not known yet is an input of the region.
+        // A value that is not known yet is an input of the region. A copy of it in VTCM is valid only if it is *steady*: no
+        // group of the region writes another value into its memory.
         let index = self.number_of(value).unwrap_or_else(|| {
             let stride = read.map_or(0, |(stride, _)| stride);
             let can_reside = self.is_steady(flow, value);
@@ -331,8 +333,9 @@ impl Region {
             let (stride, bytes) = axis.map_or((0, 0), |axis| token_bytes(result, axis));
             let is_read_later = flow.uses(value).readers.iter().any(|reader| reader.group >= self.groups.end);
             let is_packed = *result == Tensor::contiguous(result.data_type, result.shape) && stride == bytes;
-            // A result that is not private may be read as another value with the same home. A later member would then miss
-            // what is only in VTCM.
+            // A result that is not private may be read as another value with the same home. A later member would then miss what
+            // is only in VTCM. This has nothing to do with `is_shared`, which marks one row that serves all tokens, as no
+            // result is.
             let is_unshared = flow.graph.is_private(value) || group + 1 == self.groups.end;
             self.values.push(ValueInfo {
                 value,

@@ -49,6 +49,8 @@ pub(super) fn run(
         operands.outputs.iter().map(|&(_, tensor)| tensor).collect(),
     ];
     let composer = Composer::new(name, tensors, operands.scratch_bytes, device.vtcm_vectors());
+    // At first no step `awaits` a load or a store, and no parked value is `partly_reloaded`, with some of its rows sent for
+    // early.
     let mut writer = Writer {
         planner,
         device,
@@ -183,7 +185,9 @@ impl Writer<'_, '_> {
             self.store_results(at);
         }
 
-        // The fallback computes the same chunk group by group, without HMX, and with every value in memory.
+        // The fallback computes the same chunk group by group, without HMX, and with every value in memory. `Engines::None`
+        // turns products off, and stays as it is. `part` numbers the region's groups for profiles, which the fallback's steps
+        // do not use.
         let engines = if self.device.engines == Engines::None { Engines::None } else { Engines::Hvx };
         for group in self.region.groups.clone() {
             let (work, results) = self.cut(group);
@@ -242,6 +246,8 @@ impl Writer<'_, '_> {
             }
         };
         let to = Subtensor::resident(self.map.find(tenant).expect("it is resident"), from.tensor);
+        // The flags say whether it waits for earlier moves. `first_free` is the first vector above the member's tenants. The
+        // feed must not fetch weights to below that while they are live.
         let flags = self.take_flags();
         self.composer.start_move(from, to, self.map.first_free[at], flags);
     }
@@ -251,10 +257,12 @@ impl Writer<'_, '_> {
     fn reload(&mut self, number: usize, end: usize, at: usize) {
         let first = self.partly_reloaded.take_if(|(begun, _)| *begun == number).map_or(0, |(_, rows)| rows);
         let home = self.home_of(number);
+        // The tokens are its rows, dimension 1.
         let rows = with_tokens(home.tensor, Some(1), end - first);
         let skipped = first * rows.strides[1];
         let from = Subtensor { tensor: rows, skipped: home.skipped + skipped, ..home };
         let to = Subtensor::resident(self.map.find(Tenant::Reloaded(number)).expect("it is parked") + skipped, rows);
+        // The flags say whether it waits for earlier moves. The member's tenants end at `first_free`.
         let flags = self.take_flags();
         self.composer.start_move(from, to, self.map.first_free[at], flags);
     }
@@ -325,6 +333,8 @@ impl Writer<'_, '_> {
             // A spare holds just the one chunk, so no earlier tokens are skipped.
             return Subtensor::scratch(start + input.skipped, part);
         }
+        // `input.skipped` is the bytes from the start of the value to the tensor. A plan's input is bound with those skipped
+        // already.
         match outputs.iter().position(|&(value, _)| value == input.value) {
             Some(index) => Subtensor::output(index, input.skipped + skipped, part),
             None => Subtensor::input(
@@ -418,7 +428,8 @@ impl Writer<'_, '_> {
         let features = self.map.features(self.flow, self.region, at, slab.as_ref().map_or(0, |(number, _)| *number));
         let [mut inputs, mut outputs] = self.subtensors(group, Self::anywhere);
 
-        // The activations are the source of the packed rows. Once they are packed, only their shape counts.
+        // The activations are the source of the packed rows, with their tokens in dimension 1. `anywhere` finds them in VTCM,
+        // or else in memory. Once they are packed, only their shape counts.
         products.activations = with_tokens(packed.rows, Some(1), self.chunk.len());
         inputs[products.weights.len()] = match features & IS_PREPARED {
             0 => self.anywhere(packed.source, packed.rows, Some(1)),
@@ -445,6 +456,7 @@ impl Writer<'_, '_> {
             outputs[0] = self.slab(at, columns.len(), features & MAKES_SLAB != 0, &mut extras);
         }
         let hmx = self.flow.groups[group].hmx.expect("it is on HMX");
+        // It takes all the depth, from column 0 of the weights on, and works in the VTCM above the tenants and any slab.
         let how = Resident { hmx, features, first_column: 0, epsilon: packed.norm.map_or(0.0, |norm| norm.epsilon) };
         self.call(group, self.above_slab(at), (&Work::Products(products), Some(how)), [&inputs, &outputs, &extras])
     }
@@ -466,10 +478,12 @@ impl Writer<'_, '_> {
             let [mut inputs, outputs] = self.subtensors(second, Self::anywhere);
             // The operand keeps all the columns of the weights. The product takes the slab's, from `first_column` on.
             products.weights[0].shape[0] = columns.len();
+            // With the last slab, a product that ends the region may store its result to memory by itself. `homes` gives where.
             let storing = if columns.end == hidden { self.map.storing(self.flow, self.region, at) } else { 0 };
             let features = self.map.second_features(self.flow, self.region, at, number, columns.len()) | storing;
             let mut extras = Vec::new();
-            // The second product has one tensor of weights, so input 1 is its activations.
+            // The second product has one tensor of weights, so input 1 is its activations. With `TAKES_SLAB`, they lie as bf16
+            // in HMX's tiles.
             inputs[1] = self.slab(at, columns.len(), features & TAKES_SLAB != 0, &mut extras);
             extras.extend(self.homes(features));
             products.activations = inputs[1].tensor;
@@ -480,7 +494,7 @@ impl Writer<'_, '_> {
                 products.finish = Finish::Add(outputs[0].tensor);
             }
             let hmx = self.flow.groups[second].hmx.expect("it is on HMX");
-            // It applies no norm, and so has no epsilon.
+            // It applies no norm, and so has no epsilon. It works in the VTCM above the slab.
             let how = Resident { hmx, features, first_column: start, epsilon: 0.0 };
             self.call(
                 second,

@@ -63,10 +63,12 @@ pub(super) fn run(graph: &mut Graph, groups: &mut Vec<Group>, late: &FxHashSet<u
     displaced
 }
 
-/// Moves the groups that make the queries of the last group, an attention, to just before that. They must have `late` nodes,
-/// and lead back to a product. It adds their results to `displaced`, or gives `None` if they cannot move.
+/// Moves the groups that make the queries of the last group, an attention, to just before that, so that the queries can stay in
+/// VTCM. They must have `late` nodes, those on the way from a product to large queries. It gives `None` if they cannot move.
+/// Otherwise it adds their results to `displaced`, the values that get scratch because their homes may now be in use.
 ///
-/// If that product reads a norm that others read too, the norm stays, and a second copy of it goes with the product.
+/// If that product reads a norm that others read too, the norm stays, and a second copy of it goes with the product. Where that
+/// would not pay, nothing moves.
 fn sink_to_last(
     graph: &mut Graph,
     groups: &mut Vec<Group>,
@@ -126,7 +128,8 @@ fn sink_to_last(
     Some(())
 }
 
-/// Whether any node adds `value` to the result of a product, as most models do with their residual.
+/// Whether any addition reads both `value` and the result of a product, as in most models one does with the residual. The two
+/// may be the same value.
 fn is_added_to_product(graph: &Graph, value: Value) -> bool {
     let is_product = |input: &Input| {
         graph.maker(input.value).is_some_and(|maker| matches!(graph.nodes[maker].op, Op::MulMat { .. }))

@@ -64,7 +64,9 @@ fn loaded_for(users: Range<usize>) -> Range<usize> {
 }
 
 /// Chooses what a region keeps in a VTCM of so many vectors, and during which members. `choice` has the size of a chunk, and
-/// says which inputs are loaded: `Thrifty` loads all that pays, and `Late` only what a plain op is the last to read.
+/// says which inputs are loaded: `Thrifty` loads all that pays, and `Late` what a plain op is the last to read. Both load a row
+/// that serves all tokens. A loaded value has its room from a member early, as `loaded_for` gives it, since its load runs
+/// beside that member.
 pub(super) fn choose(flow: &Flow, region: &Region, choice: Choice, vtcm: usize) -> Tenancies {
     let mut tenancies = Tenancies::default();
     let is_thrifty = choice.loading == Loading::Thrifty;
@@ -85,7 +87,8 @@ pub(super) fn choose(flow: &Flow, region: &Region, choice: Choice, vtcm: usize) 
             (None, _) if info.is_shared => loaded_for(users),
             (None, _) if is_thrifty && info.reads > 1 => loaded_for(users),
             (None, _) if may_load_late(region, info) => late_load_start(region, info)..users.end,
-            // No member reads it. It keeps its room through the next member, while it is stored.
+            // No member reads it. Rather than the op waiting to store it, the product that follows hides that. It keeps its
+            // room meanwhile.
             (Some(maker), _) if is_thrifty && info.reads == 0 && is_before_product(region, maker) => maker..maker + 2,
             (Some(maker), _) if info.reads > 0 || (is_thrifty && region.members[maker].is_chain()) => {
                 // A store may last to the end of the chunk.
@@ -232,6 +235,7 @@ fn input_in_place(flow: &Flow, region: &Region, at: usize, made: &ValueInfo) -> 
     (0..inputs.len()).filter(is_candidate).filter(|&number| group.inputs[number].skipped == 0).find_map(|number| {
         let candidate = region.number_of(group.inputs[number].value)?;
         let earlier = &region.values[candidate];
+        // A *shared* value is one row that serves all tokens. `stride` is the bytes from one token to the next.
         let is_free =
             earlier.users.end == at + 1 && !earlier.escapes && !earlier.is_shared && earlier.stride == made.stride;
         is_free.then_some(candidate)

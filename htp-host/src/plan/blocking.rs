@@ -260,6 +260,7 @@ impl Work {
             self.layout(engine, blocking).total + 2 * self.least_ring(engine, blocking) <= device.vtcm_vectors()
         };
         best = longer.into_iter().filter(fits).find(leaves_ring).unwrap_or(best);
+        // This stops one short of `MAX_SLOTS`. That is a choice, as the pipeline could take so many.
         let more_slots = (best.slots..MAX_SLOTS as u32).rev().map(move |slots| Blocking { slots, ..best });
         Some((more_slots.filter(fits).find(leaves_ring).unwrap_or(best), cycles))
     }
@@ -322,8 +323,9 @@ impl<'a> Rates<'a> {
         (rows.div_ceil(HMX_TILE_ROWS) as f32 * hmx_cycles(&self.costs, hmx), tile_packets(hmx, data_type).0)
     }
 
-    /// The vectors of VTCM that [`Device::plan_resident`] will take for a product with so many `rows` of activations: the
-    /// area that it works in, and the least ring. Of `weights`, only the type and the depth count.
+    /// The vectors of VTCM that [`Device::plan_resident`] will take for a product with so many `rows` of activations: the area
+    /// that it works in, and the least ring. Of `weights`, only the type and the depth count. `features` are the bits that its
+    /// step will get, which say among other things what it finds in VTCM and so needs no room for.
     pub fn resident_needs(
         &self,
         engine: Engine,
@@ -332,6 +334,7 @@ impl<'a> Rates<'a> {
         epilogue: Epilogue,
         features: u32,
     ) -> [usize; 2] {
+        // `stripes`, and `run`, the rows that follow one another in memory, matter only for cycles, which are not wanted here.
         let work = Work { weights, stripes: Vec::new(), epilogue, matrices: 1, rows_each: rows, run: rows, features };
         let blocking = whole_blocking(self.device, engine, weights, rows, work.least_job(engine));
         [work.layout(engine, &blocking).total, work.least_ring(engine, &blocking)]
@@ -341,8 +344,8 @@ impl<'a> Rates<'a> {
     pub const MAX_COLUMNS: usize = MAX_COLUMNS;
 }
 
-/// Cycles for HMX to multiply a tile of weights by 32 rows, or 0 on HVX. Fine weights take two bytes, and so twice the time.
-/// Activations of one byte take half.
+/// Cycles for HMX to multiply a tile of weights by 32 rows, or 0 on HVX. `fine` is the bit `features::FINE` or 0. Fine weights
+/// take two bytes, and so twice the time. Activations of one byte take half.
 fn hmx_cycles(costs: &Costs, (engine, fine): (Engine, u32)) -> f32 {
     match engine {
         Engine::HmxFloat => costs.hmx_tile,

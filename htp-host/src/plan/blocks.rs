@@ -30,7 +30,7 @@ pub(super) fn convert(draft: &mut Draft, from: View, to: View) -> Result<(), Ref
     let from = packed(draft, from.clone(), from.data_type)?;
     let room = if to.is_packed() { to.clone() } else { draft.scratch(to.data_type, &to.shape())? };
 
-    // A row of the walk is one block.
+    // A row of the walk is one block. `Need::Lanes` gives a tile 32 rows, one for each lane.
     let columns = block_type.block_columns();
     let count = to.shape().iter().product::<usize>() / columns;
     let values = |view: &View| view.reshaped(&[columns, count]).port();
@@ -55,6 +55,7 @@ pub(super) fn as_cache(draft: &mut Draft, input: usize) -> Result<View, Refusal>
     if !is_only_for_weights(view.data_type) {
         return Ok(view);
     }
+    // A type with a *layout* has kernels that convert its flat blocks.
     if has_layout(view.data_type) {
         return packed(draft, view, DataType::F32);
     }

@@ -139,6 +139,8 @@ impl Composer {
     /// Adds a *move*: a step that starts DMA to copy some rows of bytes, and does not wait for that. VTCM is in use below the
     /// vector `first_free`. `flags` is `flags::AWAITS_MOVES` if earlier moves must end first, or else 0.
     pub fn start_move(&mut self, from: Subtensor, to: Subtensor, first_free: usize, flags: u32) {
+        // It is a single unit of work, and no thread waits for its transfers as it starts. With no `part`, its time in a
+        // profile counts with the step before.
         let step = Step {
             opcode: Opcode::Move,
             tensors: Vec::new(),

@@ -114,7 +114,8 @@ impl Device {
     }
 
     /// Whether some products may have 8-bit activations. For that both operands are *rotated*: a Hadamard transform spreads the
-    /// outliers, and leaves the product as it is.
+    /// outliers, and leaves the product as it is. The chip must have `hmx_converts`: separate instructions to convert HMX's
+    /// sums and to store them, which that arithmetic uses.
     ///
     /// Products with at most half as many rows of weights as their depth keep 16 bits. Such wide activations come from a gate,
     /// and have the worst outliers; and rotating them would cost more than so few results save. Experts keep 16 bits too, as
@@ -162,7 +163,8 @@ pub(super) fn dense(
     )
 }
 
-/// Plans [`Op::MulMatId`](super::Op::MulMatId), a routed product, as a group of one. To be `precise` rules out HMX.
+/// Plans [`Op::MulMatId`](super::Op::MulMatId), a routed product, as a group of one that is resident in no region. To be
+/// `precise` rules out HMX.
 pub(super) fn routed(
     draft: &mut Draft,
     weights: Tensor,
@@ -264,8 +266,9 @@ fn lower(
     let first_way = &ways[0];
     let rows = results[0].shape[1..].iter().product::<usize>();
     draft.plan.hmx = first_way.engine.is_hmx();
-    // `reads_first` promises that all activations are read before any result is written. That takes one pass and one chunk.
-    // It also takes one NPU, as another might still be reading, and HVX, as a product on HMX may have to run again.
+    // `reads_first` promises that all activations are read before any result is written. That takes one pass and one chunk. A
+    // chunk also ends after `MAX_SEGMENTS` matrices, and each row might meet another. It also takes one NPU, as another might
+    // still be reading, and HVX, as a product on HMX may have to run again.
     draft.plan.reads_first = npus == 1
         && !draft.plan.hmx
         && first_way.blocking.columns as usize >= depth
@@ -276,6 +279,8 @@ fn lower(
     let rest = (count + 1..draft.plan.inputs.len()).map(Source::Input);
     let tensors = Vec::from_iter([Source::Input(count)].into_iter().chain(targets).chain(rest));
     for (number, cut) in ways.iter().enumerate() {
+        // In a region, `first_column` is where a slab starts along the weights' depth, and `epsilon` is that of a norm which is
+        // applied to the activations as they are packed.
         let params = Params {
             engine: cut.engine as u32,
             features: cut.features,
@@ -293,7 +298,8 @@ fn lower(
         if number > 0 {
             step.flags = flags::FALLBACK;
         } else if device.feed && work.is_met_once(&cut.blocking) {
-            // It reads its weights once and in order, so the feed can fetch them before it starts.
+            // Its weights are one quantised matrix, which it reads once and in order, so the feed can fetch them before it
+            // starts.
             step.flags |= flags::EARLY;
         }
     }
@@ -327,7 +333,8 @@ pub(super) fn tiled_rows(
     if threads == 0 {
         return Err(draft.too_little_vtcm());
     }
-    // NPUs divide the rows of the result, whose elements are 4 bytes apart.
+    // NPUs divide the rows of the result. `digits` is the bytes between those along each outer dimension, and `within` the
+    // bytes between the elements of one.
     let digits = result.strides[1..].iter().map(|&stride| stride as isize).collect();
     let split = Split::new(&result.shape[1..], &[Footprint { offset: 0, digits, within: vec![4] }]);
     draft.step(

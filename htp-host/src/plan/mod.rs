@@ -283,6 +283,8 @@ impl Draft<'_> {
     /// Adds a step that is a group by itself, and works in the first `vtcm` vectors of VTCM. Its `tensors` and `params` are
     /// those that the opcode takes, and `split` says how NPUs may share it.
     fn step(&mut self, opcode: Opcode, tensors: Vec<Source>, params: &impl Pod, split: Split, vtcm: usize) {
+        // Unless the caller sets `needs_dma_first`, the feed may start transfers as it begins. `part` is only for the profile
+        // of a region.
         self.plan.steps.push(Step {
             opcode,
             tensors,

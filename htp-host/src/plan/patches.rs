@@ -48,6 +48,7 @@ pub(super) fn of_volumes(
         "{volumes} has no {channels} channels"
     );
     let count = volumes.shape[3] / channels;
+    // The result's last dimension has each volume's planes of patches, one for each place of the window along the depth.
     unfold(draft, draft.input(0).split(3, channels), kernel, sliding, result.shape[3] / count)
 }
 
@@ -113,6 +114,7 @@ pub(super) fn overlap_add(
     padding: usize,
     result: &Tensor,
 ) -> Result<(), Refusal> {
+    // The empty list exempts no input from being floats.
     check_floats(draft, &[])?;
     let ([terms, _, 1, 1], [_, channels, 1, 1]) = (patches.shape, result.shape) else {
         return Err(Refusal(format!("{patches} or {result} is no matrix")));
@@ -132,6 +134,7 @@ pub(super) fn convolve_transposed(
     stride: [usize; 2],
     result: &Tensor,
 ) -> Result<(), Refusal> {
+    // The empty list exempts no input from being floats.
     check_floats(draft, &[])?;
     let [across, down, outputs, inputs] = kernel.shape;
     let [width, height, channels, count] = images.shape;

@@ -200,10 +200,12 @@ pub(super) fn binary(
     let is_narrow = a.data_type == DataType::F8_E4M3 || a.data_type.block_columns() > 1;
     let is_merge = is_narrow && operation == Binary::Add && b.data_type == DataType::F32;
     if !(is_merge && [a.data_type, DataType::F32].contains(&result.data_type)) {
+        // The empty list exempts no input from being floats.
         check_floats(draft, &[])?;
     }
     if has_layout(a.data_type) {
-        // No port converts this quantised type, which only weights have, so the sum is made in an F32 copy.
+        // No port converts this quantised type, but it has a *layout*, and so kernels that do. The sum is made in an F32 copy.
+        // A type with a code book has no layout, and the walk below refuses it.
         require!(a.shape == result.shape, "{a} does not make {result}");
         let sums = packed(draft, draft.input(0), DataType::F32)?;
         map(draft, operation.formula(), sums.clone(), Some(draft.input(1)), sums.clone())?;

@@ -65,11 +65,13 @@ fn in_windows(image: &View, side: usize) -> View {
 /// Plans [`Op::Windows`](super::Op::Windows), which cuts an image into squares. It is a copy, from an image that is padded
 /// with zeros if the squares overhang.
 pub(super) fn windows(draft: &mut Draft, image: Tensor, result: &Tensor) -> Result<(), Refusal> {
+    // The empty list exempts no input from being floats.
     check_floats(draft, &[])?;
     let mut from = draft.input(0);
     let (padded, to) = cover(&from, &draft.output())?;
     if padded != image.shape {
         let room = draft.scratch(result.data_type, &padded)?;
+        // No zeros come before the image, only after it.
         surround(draft, from, &[], room.clone())?;
         from = room;
     }

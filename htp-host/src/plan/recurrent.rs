@@ -43,6 +43,7 @@ pub(super) fn convolve(draft: &mut Draft, x: Tensor, taps: Tensor, result: &Tens
 /// Plans [`Op::Solve`](super::Op::Solve), which solves `a x = b` for a lower triangular `a`. Each row of the result needs
 /// those before it, so a tile has all rows, and all of `a`.
 pub(super) fn solve(draft: &mut Draft, a: Tensor, b: Tensor, result: &Tensor) -> Result<(), Refusal> {
+    // The empty list exempts no input from being floats.
     check_floats(draft, &[])?;
     require!(a.shape[..2] == [b.shape[1]; 2] && result.shape == b.shape, "{a} and {b} do not make {result}");
     // The kernel takes `b` first.
@@ -76,7 +77,8 @@ struct DeltaTokens {
 
 impl DeltaTokens {
     /// Collects the operands of the gated delta rule from the plan's first five inputs: queries, keys, values, gate and beta.
-    /// It checks them against the state, which is the sixth. `outputs` is where the tokens' outputs go.
+    /// It checks them against the state, which is the sixth. `outputs` is where the tokens' outputs go. There are no `counts`,
+    /// so every sequence takes all the tokens.
     fn of(draft: &Draft, outputs: View) -> Result<Self, Refusal> {
         let [queries, keys, values, _, _, state, ..] = draft.plan.inputs[..] else { unreachable!("it has six inputs") };
         let [size, heads, tokens, sequences] = values.shape;
@@ -107,7 +109,8 @@ impl DeltaTokens {
         let snapshot = |index: usize| by_sequence(snapshots.slice(4, index..index + 1).pick([0, 1, 2, 3]));
         let outputs = by_token(&self.outputs);
 
-        // The kernel keeps the state, transposed, and three vectors for each column of a token.
+        // The kernel keeps the state, transposed, and three vectors for each column of a token. It transposes 32 rows at a
+        // time, so the state's port needs room for whole squares.
         let state_vectors = size.next_multiple_of(LANES) * row_vectors(size);
         let private = state_vectors + 3 * size;
         // What that leaves of a thread's VTCM is two slots. Each has the state before and after, and for each token five
@@ -304,7 +307,8 @@ fn recur(
     );
     let (outputs, next) = outputs_and_states(draft, &queries.shape, &state.shape)?;
 
-    // One thread takes a head of a sequence through all its tokens, which become the rows.
+    // One thread takes a head of a sequence through all its tokens, which become the rows. It descends them in tiles of at most
+    // `LINEAR_TOKENS`.
     let tokens = all_tokens / sequences;
     let by_sequence = |view: View| view.split(2, tokens).pick([0, 2, 1, 3]);
     let outputs = by_sequence(outputs);
@@ -314,6 +318,7 @@ fn recur(
     walker.private = state_vectors + SPREAD_ROWS * size.next_multiple_of(SPREAD_STEP);
     walker.args.constants[0] = scale;
     let inputs = (0..by_token).map(|index| Some(by_sequence(draft.input(index)).port()));
+    // The kernel may transpose the state, which takes room for whole squares of 32 by 32.
     let state = draft.input(last).port().own_rows().room_for_squares();
     walker
         .inputs(inputs.chain(others.iter().cloned()).chain([Some(state)]))

@@ -50,6 +50,7 @@ pub(super) fn resize(
     aligns_corners: bool,
     result: &Tensor,
 ) -> Result<(), Refusal> {
+    // The empty list exempts no input from being floats.
     check_floats(draft, &[])?;
     require!(!x.is_empty(), "an empty tensor cannot be resized");
     let ratio = |dim: usize| result.shape[dim] as f32 / x.shape[dim] as f32;
@@ -92,8 +93,10 @@ pub(super) fn resize(
 /// Plans [`Op::Reflect`](super::Op::Reflect), which pads each row with its mirror image: `before` elements at its start, and
 /// at its end as many as fill the result.
 pub(super) fn reflect(draft: &mut Draft, x: Tensor, before: usize, result: &Tensor) -> Result<(), Refusal> {
-    // This reverses a row. Each result is one element, and nothing is scaled or shifted.
+    // This reverses a row. Each result is one element, and nothing is scaled or shifted. `reach` is only for the triangle
+    // filter.
     const MIRROR: Sampling = Sampling { filter: Filter::Mirror, taps: 1, scale: 1.0, offset: 0.0, reach: 1.0 };
+    // The empty list exempts no input from being floats.
     check_floats(draft, &[])?;
     let size = x.shape[0];
     let end = before.saturating_add(size);
@@ -119,7 +122,7 @@ pub(super) fn reflect(draft: &mut Draft, x: Tensor, before: usize, result: &Tens
 }
 
 /// Adds a walk that resamples the first view into the second along the dimension `dim`. A tile has all of the source along
-/// that.
+/// that. `reach` is how many elements of the source a triangle filter covers to each side.
 fn resample(draft: &mut Draft, views: [View; 2], dim: usize, sampling: Sampling) -> Result<(), Refusal> {
     let Sampling { filter, taps, scale, offset, reach } = sampling;
     // The kernel goes along the columns or down the rows, so an outer dimension changes places with the rows.
@@ -138,6 +141,7 @@ fn resample(draft: &mut Draft, views: [View; 2], dim: usize, sampling: Sampling)
     };
 
     let from = if is_vertical { from.port().own_rows() } else { from.port().own_columns() };
+    // The kernel could take some rows of the result at a time, but each such tile would fetch all rows of the source again.
     let rows = if is_vertical { Need::Whole } else { Need::Any };
     let mut walker = Walker::new(Kernel::Resample, to.shape(), [Need::Pieces, rows]);
     walker.args.words = bytemuck::cast(resampling);

@@ -118,7 +118,8 @@ pub(super) fn plan(
     // Input 1, the positions, is of integers.
     check_floats(draft, &[1])?;
     let [columns, _, tokens, _] = result.shape;
-    // The pairs that are rotated, and the lists of positions, each of which has an entry for every token.
+    // The pairs that are rotated, and the lists of positions, each of which has an entry for every token. In the vision mode,
+    // `columns` counts the pairs, as it does in ggml. `SECTION_LIMIT` keeps the sum of the sections from overflowing.
     let (pairs, lists) = match rope.mode {
         RopeMode::Adjacent | RopeMode::Halves => (rope.columns / 2, 1),
         RopeMode::Sections(sections) | RopeMode::Interleaved(sections) | RopeMode::Vision(sections) => {
@@ -185,6 +186,7 @@ pub(super) fn plan(
     walker.args.words = bytemuck::cast(layout);
     // The kernel multiplies the rotated columns by this.
     walker.args.constants[0] = rope.magnitude * yarn;
+    // There it keeps the frequency of each of a head's columns, divided by any factor, as a fraction of a turn.
     walker.private = layout.head_vectors as usize;
     let inputs = [Some(x.port()), Some(table), factors].into_iter().chain((0..lists).map(list));
     walker.inputs(inputs).output(0, y).add_to(draft)

@@ -34,6 +34,7 @@ pub(super) fn plan(draft: &mut Draft, x: Tensor, descending: bool, result: &Tens
     // A walk that sorts each row of `values`, padded to `padded` keys. It numbers the columns of row `r` from
     // `first + r × step`.
     let sort = |values: View, first: usize, step: usize, padded: usize| {
+        // With a step, a row's number counts, so the rows must not be merged or swapped with another dimension.
         let rows = if step == 0 { Need::Any } else { Need::Pieces };
         let mut walker = Walker::new(Kernel::Sort, values.shape(), [Need::Whole, rows]);
         // All ones in word 0 reverse the order of the keys.
@@ -62,7 +63,8 @@ pub(super) fn plan(draft: &mut Draft, x: Tensor, descending: bool, result: &Tens
         let values = draft.input(0).slice(0, part.clone()).split(0, block);
         sort(values, part.start, block, block).output(0, plane(0)).output(1, plane(1)).add_to(draft)?;
     }
-    // The blocks that make their count up to a power of two have the greatest key, and so sort last.
+    // The blocks that make their count up to a power of two have the greatest key, and so sort last. A fill converts from fp32,
+    // so they are viewed as F32 to get the bits as they are.
     fill_view(draft, i32::MAX, blocks.slice(2, used..count).cast(DataType::F32))?;
 
     if kept <= block {
@@ -99,7 +101,7 @@ pub(super) fn plan(draft: &mut Draft, x: Tensor, descending: bool, result: &Tens
 }
 
 /// Plans top-k: the numbers of the columns that have each row's greatest values. It sorts them, and then swaps the first two,
-/// as ggml's CPU backend does to show that their order means nothing.
+/// as ggml's CPU backend does. A sampler with a seed draws by that order, and so picks the same token here.
 pub(super) fn top(draft: &mut Draft, x: Tensor, result: &Tensor) -> Result<(), Refusal> {
     // The greatest comes first.
     plan(draft, x, true, result)?;

@@ -41,9 +41,10 @@ pub(super) fn score(
         "{queries}, {keys}, {weights} and {mask} do not make {result}"
     );
 
-    // The keys are the weights of a product, with a row for each position.
+    // The keys are the weights of a product, with a row for each position. A quantised type that no cache has is expanded into
+    // F32.
     let mut rows = as_cache(draft, 1)?.pick([0, 2, NONE, 3]);
-    // A product takes quantised weights only in tiles.
+    // A product takes quantised weights only in tiles, so the other quantised types become F16.
     if rows.data_type.block_columns() > 1 {
         let room = draft.scratch(DataType::F16, &rows.shape())?;
         copy(draft, rows, room.clone())?;

@@ -117,6 +117,7 @@ pub(super) fn mixing(
     turns: usize,
     result: &Tensor,
 ) -> Result<(), Refusal> {
+    // The empty list exempts no input from being floats.
     check_floats(draft, &[])?;
     let square = STREAMS * STREAMS;
     let tokens = logits.shape[1];

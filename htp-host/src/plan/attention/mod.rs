@@ -97,8 +97,9 @@ pub(super) fn plan(
     require!(scores.max_bias <= MAX_BIAS, "a greatest bias of {}; {MAX_BIAS} is the limit", scores.max_bias);
     draft.plan.inputs.iter().chain([result]).try_for_each(|tensor| check_rows("its", tensor))?;
 
-    // The softmax works in powers of two, so its scores take a factor of log₂ e. What the whole scale has above 1 is
-    // split off as a power of two, the gain. The rest goes into the queries, which thus do not grow on their way to fp16.
+    // The softmax works in powers of two, so its scores take a factor of log₂ e. What the whole scale has above 1 is split off
+    // as a power of two, the gain. The rest goes into the queries, which thus do not grow on their way to fp16, unless the gain
+    // stops at `MAX_GAIN`. That is the most that fp16 holds in the 1024ths in which the kernel applies it.
     let gain = (scores.scale.abs() * LOG2_E).log2().ceil().exp2().clamp(1.0, MAX_GAIN);
     let cap = scores.cap.abs() * LOG2_E / gain;
 
@@ -130,6 +131,7 @@ pub(super) fn plan(
     let tensors = tensors.into_iter().chain((3..draft.plan.inputs.len()).map(Source::Input)).collect();
     let vtcm = Layout::new(&params, [depth, values.shape[0]]).total(&params);
     draft.step(Opcode::Attention, tensors, &params, split_sweeps(&params, result), vtcm);
+    // If the threads share each block of the cache, all wait for the first. The feed must then not start transfers ahead of it.
     draft.plan.steps.last_mut().expect("it was just added").needs_dma_first = params.shares_blocks != 0;
     Ok(())
 }

@@ -55,8 +55,9 @@ pub(super) fn cycles(device: &Device, kind: Kind, params: &Params, layout: &Layo
     let input_passes = passes(0);
     let output_passes = passes(1);
 
-    // One tile, whose pixels go in vectors of 32. A dense kernel first looks through its *field*, the input that the tile
-    // sees, for the greatest value and any that is not finite.
+    // One tile, whose pixels go in vectors of 32. A dense kernel first looks through its *field*, the input that the tile sees,
+    // for the greatest value and any that is not finite. That costs a packet for each vector of the field. For each vector of
+    // one `plane` of a channel it also masks the lanes, which is taken to cost as much as starting a tap.
     let Transfers { moving, queueing } = tile_transfers(device, params, input_passes);
     let survey = if kind.is_dense() { layout.field as f32 + layout.plane as f32 * packets::TAP } else { 0.0 };
     let hmx_tiles = match kind {
@@ -85,7 +86,8 @@ pub(super) fn cycles(device: &Device, kind: Kind, params: &Params, layout: &Layo
 /// input channels.
 fn tile_transfers(device: &Device, params: &Params, input_passes: f32) -> Transfers {
     let rates = Rates::of(device);
-    // One plane of some channels. Lines that have no gaps, in memory or in VTCM, travel as one.
+    // One plane of some channels. A transfer takes a line of all those channels. Lines that have gaps neither in memory nor in
+    // VTCM travel as one.
     let plane = |[columns, lines]: [u32; 2], pitch: &FastDiv, line_bytes: u32, channels: u32| {
         let row_bytes = size_of::<f32>() * columns as usize;
         let has_no_gaps = columns == pitch.get() && row_bytes == line_bytes as usize;
@@ -118,6 +120,7 @@ fn pixel_vector_packets(kind: Kind, params: &Params, layout: &Layout) -> f32 {
     let terms = (inputs * layout.taps) as f32;
     let rows = outputs as f32;
     let taps = layout.taps as f32 * packets::TAP;
+    // HMX's patches take the channels in pairs, and start each tap once for either of the two. So the taps count twice there.
     let arithmetic = match kind {
         Kind::DenseHmx => packets::HAND_OVER + taps + packets::HMX_TERM * terms + packets::HMX_ROW * rows,
         Kind::DenseHvx => {

@@ -134,6 +134,7 @@ pub(super) fn convolve_channels(
     sliding: Sliding,
     result: &Tensor,
 ) -> Result<(), Refusal> {
+    // The empty list exempts no input from being floats.
     check_floats(draft, &[])?;
     let [width, height, ..] = kernel.shape;
     let channels = images.shape[2];
@@ -148,7 +149,7 @@ pub(super) fn convolve_channels(
 }
 
 /// Plans [`Op::Pool`](super::Op::Pool): the mean or the greatest of each sliding `window`, of that width and height, in each
-/// channel.
+/// channel. `Mean` counts padding as zeros, and `MeanInside` leaves it out of the divisor.
 pub(super) fn pool(
     draft: &mut Draft,
     images: Tensor,
@@ -185,6 +186,7 @@ fn has_plain_lines(view: &View) -> bool {
 impl Stencil {
     /// Adds it as a dense convolution, one that sums over all input channels, whose weights are the plan's first input.
     fn convolve(self, draft: &mut Draft) -> Result<(), Refusal> {
+        // The empty list exempts no input from being floats.
         check_floats(draft, &[])?;
         let kernel = draft.input(0);
         let terms = self.taps.iter().product::<usize>() * self.input.dim(3).size;
@@ -201,6 +203,8 @@ impl Stencil {
     /// output channel. To be `precise` rules out HMX, which multiplies in fp16.
     pub fn add_dense(self, draft: &mut Draft, kernel: View, precise: bool) -> Result<(), Refusal> {
         let has_hmx = draft.device.hmx && !precise;
+        // The planner takes the quickest of these, or the first that fits if HMX is insisted on. The other is no fallback at
+        // run time.
         let kinds: &[Kind] = match draft.device.engines {
             Engines::Fastest | Engines::Hmx if has_hmx => &[Kind::DenseHmx, Kind::DenseHvx],
             _ => &[Kind::DenseHvx],
@@ -240,6 +244,7 @@ impl Stencil {
         draft.plan.hmx |= kind == Kind::DenseHmx;
         let tensors = [&self.input, &self.result].into_iter().chain(&kernel).map(|view| view.source).collect();
         let vtcm = Layout::new(kind, &params).total(params.threads as usize);
+        // `split` says how NPUs may share the tiles.
         draft.step(Opcode::Stencil, tensors, &params, self.split(&params), vtcm);
         if has_plain_lines(&wanted) { Ok(()) } else { copy(draft, made, wanted) }
     }

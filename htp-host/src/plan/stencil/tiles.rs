@@ -119,8 +119,9 @@ fn ways_to_lay_out([across, down, _]: &[Axis; 3], columns: u32, lines: u32) -> V
     ways
 }
 
-/// Gives `base` with each shape of tile, some columns by some lines of the result, and each layout of it that is worth
-/// trying. A tile's *field* is the input that it sees, and a pitch is the lanes from one line to the next.
+/// Gives `base` with each shape of tile, some columns by some lines of the result, and each layout of it that is worth trying.
+/// A tile's *field* is the input that it sees, and a pitch is the lanes from one line to the next. A layout that `gathers`
+/// picks each tap's pixels out of the field lane by lane, where the others load a shifted vector.
 fn tilings(base: &Params) -> Vec<Params> {
     let [across, down, deep] = &base.axes;
     let mut found = Vec::new();

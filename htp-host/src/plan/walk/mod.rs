@@ -102,7 +102,7 @@ pub(super) struct Walker {
     ports: Vec<(usize, Port)>,
     /// The indices, and what they must be less than.
     index: Option<(View, usize)>,
-    /// Whether an index of −1 stands for a row of zeros.
+    /// Whether a negative index stands for a row of zeros.
     pub skips: bool,
     /// Vectors for the kernel's own use.
     pub private: usize,
@@ -112,7 +112,8 @@ pub(super) struct Walker {
 
 impl Walker {
     /// Starts a walk over `shape`, with no ports yet. `needs` says how the kernel lets the columns, and the rows, be cut into
-    /// tiles.
+    /// tiles. It has no `index` yet, which would pick each row of some ports, and `skips` is off, which would let a negative
+    /// index give a row of zeros.
     pub fn new(kernel: Kernel, shape: Vec<usize>, needs: [Need; 2]) -> Self {
         Self {
             kernel,

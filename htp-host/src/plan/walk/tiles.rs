@@ -75,7 +75,8 @@ impl Walker {
         let transposed = self.ports.iter().filter(|(number, port)| self.access(*number, port) == Access::GatherColumns);
         let most_rows = transposed.filter(|(_, port)| !port.own[1]).map(|(_, port)| line_rows(port)).min();
 
-        // The best tile is as wide as the target allows beside the rows that it must have, and then as tall.
+        // The best tile is as wide as the target allows beside the rows that it must have, and then as tall. With `Sweeps`, one
+        // thread goes along each row several times. A whole row is best for that, but it may be cut if it does not fit.
         let even = |size: usize, most: usize| even_piece(size, most.max(1));
         let width = move |wanted: usize| wanted.next_multiple_of(COLUMN_STEP).min(columns);
         let best_columns = match column_need {
@@ -95,7 +96,8 @@ impl Walker {
             }
         };
 
-        // The others have half the rows of the one before, and once those are spent, half the columns.
+        // The others have half the rows of the one before, and once those are spent, half the columns. Unless they are
+        // resident, a row that must be cut drops at once to at most `SHORT_WORK_ELEMENTS`. That is a choice.
         let keeps_rows = matches!(row_need, Need::Whole | Need::Lanes) || self.hmx;
         let most_columns = if is_resident { usize::MAX } else { SHORT_WORK_ELEMENTS };
         successors(Some([best_columns, best_rows]), move |&[columns, rows]| {
@@ -127,6 +129,9 @@ impl Walker {
 
         // It is transposed if its rows are closer together than its columns. Each column is then fetched whole for a gather.
         // That has room for `line_rows`, which must cover the rows of a tile: all of them, unless they can be chosen to fit.
+        // Those are set if they are the port's own, or the kernel needs them whole, in a descent, or one to each of the
+        // `Lanes`. A `halo` is further rows that a tile reads. The gaps between rows are fetched too, so `MAX_ROW_STEP` bounds
+        // them; its value is a choice.
         let is_transposed =
             height + port.halo > 1 && (1..columns.stride.min(MAX_ROW_STEP * element)).contains(&rows.stride);
         let has_set_rows = port.own[1] || matches!(self.needs[1], Need::Whole | Need::Lanes | Need::Descent(_));
@@ -200,6 +205,7 @@ impl Walker {
             require!(matches!(view.data_type, DataType::I32 | DataType::I64), "{} indices", view.data_type);
             walk.index = walk::Port { columns: 1, ..locate(view) };
             walk.index_limit = *limit as u32;
+            // With this, a negative index gives a row of zeros. Any other that is out of range is an error.
             walk.index_skips = self.skips.into();
         }
 
@@ -215,6 +221,7 @@ impl Walker {
         let descends = matches!(self.needs[1], Need::Descent(_));
         radices[1] = if descends { 1 } else { radices[1].div_ceil(tile[1]) };
         let units = radices.iter().product::<usize>();
+        // `hmx` says that the kernel multiplies on HMX.
         let walk = Walk {
             kernel: self.kernel as u32,
             args: self.args,
@@ -249,7 +256,8 @@ impl Walker {
         let row_bytes = columns * if port.raw { element } else { size_of::<f32>() };
         let pitch = row_bytes.div_ceil(VECTOR_BYTES).next_multiple_of(2);
 
-        // A gather also needs room for what it picks from.
+        // A gather also needs room for what it picks from. `staging` is the vectors of that, and the bytes from line to line in
+        // it.
         let along_row = Dim { size: columns, ..view.dims[0] };
         let along_column = Dim { size: rows, ..view.dims[1] };
         let staging = match access {
