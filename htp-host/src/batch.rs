@@ -272,6 +272,7 @@ pub(crate) struct Batch<'a> {
 
 impl<'a> Batch<'a> {
     /// An empty batch for the processes of `links`, which meet at `board` if there is one. Its steps will be those of `tasks`.
+    /// `last` will describe its latest step, and the two spare lists are working room that `push_group` reuses.
     pub fn new(links: &'a [Arc<Link>], board: Option<&'a Board>, tasks: &'a [TaskRef<'a>]) -> Self {
         Self {
             links,

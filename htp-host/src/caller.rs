@@ -82,7 +82,7 @@ impl CallThread {
     }
 }
 
-/// Runs `body` while no signal from outside can reach this thread.
+/// Runs `body` while this thread blocks every signal but those of faults and the one that the driver needs.
 #[cfg(unix)]
 pub(crate) fn without_signals<T>(body: impl FnOnce() -> T) -> T {
     use libc::{SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP, SIGUSR1};

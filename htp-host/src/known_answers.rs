@@ -198,7 +198,8 @@ impl Session {
     /// With `Precision::W8a8` the activations are bytes, and the weights Q4_0. Otherwise they have 16 bits, and the weights are
     /// Q8_0.
     fn test_integers(&self, precision: Precision) -> Result<(), Failure> {
-        /// Added to each activation, so that none is a whole number.
+        /// Added to each activation, so that none is a whole number. That is a choice: HMX takes whole numbers too, beside
+        /// quantised weights.
         const FRACTION: f32 = 0.37;
         /// The margin for a sum grows by the sum's magnitude over this.
         const SUM_PER_MARGIN: f32 = 256.0;
@@ -217,8 +218,8 @@ impl Session {
             return Err(Failure::Wrong("there is too little VTCM to run it".into()));
         }
 
-        // For HMX, the DSP rounds Q8_0's range of 128 to 127 steps. That leaves codes up to 64 as they are, and these are at
-        // most 60.
+        // For HMX, the DSP rounds Q8_0's range of 128 to 127 steps. That leaves codes up to 64 as they are, and these, from -4
+        // to 3 times a `WEIGHT_UNIT` of 15, are at most 60 in magnitude.
         let w = Vec::from_iter(values(WEIGHT_SEED, DEPTH * n).into_iter().map(|w| w * WEIGHT_UNIT));
         let bytes = if is_in_bytes { as_q4_0(&w) } else { as_q8_0(&w) };
         let x = Vec::from_iter(values(ACTIVATION_SEED, DEPTH * tokens).into_iter().map(|x| x + FRACTION));
@@ -227,9 +228,10 @@ impl Session {
         // Each of those steps stands for 128/127, so Q8_0's sums come out larger by that factor.
         let gain = if is_in_bytes { 1.0 } else { 128.0 / 127.0 };
         let expected = Vec::from_iter(products(&w, &x).into_iter().map(|sum| sum * gain));
-        // A sum may be off by `TOLERANCE` times its margin. It leaves HMX in 16 bits, which costs it less than 1 here. It is
-        // then rounded to 11 significant bits, which `SUM_PER_MARGIN` allows for. With `W8a8` both operands are also rounded
-        // after a Hadamard rotation. That costs it up to 100, whereas a wrong byte would cost hundreds.
+        // A sum may be off by `TOLERANCE`, a quarter, times its margin: by at least 2, or 160 with `W8a8`. It leaves HMX in 16
+        // bits, which costs it less than 1 here. It is then rounded to 11 significant bits, which `SUM_PER_MARGIN` allows for.
+        // With `W8a8` both operands are also rounded after a Hadamard rotation. That costs it up to 100, whereas a wrong byte
+        // would cost hundreds.
         let margin = if is_in_bytes { 640.0 } else { 8.0 };
         let in_units = |(sum, expected): (f32, &f32)| sum / (margin + expected.abs() / SUM_PER_MARGIN);
         compare(floats(&results).zip(&expected).map(in_units), expected.iter().copied().zip(&expected).map(in_units))

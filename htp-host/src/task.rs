@@ -70,8 +70,9 @@ pub(crate) struct Located<'a> {
 
 /// Sends `tasks`, and does not wait for the last batches.
 ///
-/// Weights that are not in tiles are tiled into `scratch` on the way. A task is unfit if a result overlaps another operand, or
-/// if its weights have a scale that tiles cannot hold. At such a task, it sends those before it and fails with `Error::Unfit`.
+/// Quantised weights that are flat, or are a view that cuts through stripes, are tiled into `scratch` on the way. Float weights
+/// are read as they lie. A task is unfit if a result overlaps another operand, or if its weights have a scale that tiles cannot
+/// hold. At such a task, it sends those before it and fails with `Error::Unfit`.
 pub(crate) fn submit(team: &Arc<Team>, scratch: &mut Scratch, tasks: &[TaskRef]) -> Result<(), Error> {
     // Check all tasks before any is sent, and learn what memory of its own the session needs for them.
     let mut located = Vec::with_capacity(tasks.iter().map(TaskRef::operand_count).sum());
@@ -228,7 +229,8 @@ impl<'a> Located<'a> {
         if offset.saturating_add(stored) > buffer.len() {
             return Err(format!("{tensor} needs {stored} bytes at {offset}, but its buffer has {}", buffer.len()));
         }
-        // Weights that are flat, or are a view that cuts through stripes, get no place in tiles here. `submit` tiles them.
+        // Quantised weights that are flat, or are a view that cuts through stripes, get no place in tiles here. `submit` tiles
+        // them.
         let tiles = tiled.filter(|_| is_weights).and_then(|(tiling, start)| tiling.place(offset, tensor, start));
         Ok(Self { buffer, placement: tiles.unwrap_or(flat), stored, lacks_tiles: is_weights && tiles.is_none() })
     }

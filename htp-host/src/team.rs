@@ -65,6 +65,7 @@ impl Team {
         // A process starts afresh only once its last handle is closed, so the old links are dropped first.
         *links = Ok(Vec::new());
         *links = self.restart().and_then(|Started { links, device: new, transport }| {
+            // No known-answer test has run on `new`, so its `hmx` says that HMX has been granted, for integers as well as fp16.
             let lacks_hmx = (device.hmx || device.integer_hmx) && !new.hmx;
             if new.hvx_threads < device.hvx_threads || new.vtcm_bytes < device.vtcm_bytes || lacks_hmx {
                 return Err(Error::Invalid(format!("the DSP came back with less than it had: {new:?}")));
@@ -147,6 +148,7 @@ fn start(driver: &Driver, options: &Options) -> Result<Started, Error> {
         least = Some(Device {
             arch: link.arch(),
             npus: npus.len() as u32,
+            // The chip's hardware threads, as the last NPU reports them. Plans count on `hvx_threads` instead.
             threads: started.threads,
             feed: options.feed,
             hvx_threads: started.granted_workers.min(other.map_or(u32::MAX, |other| other.hvx_threads)),
@@ -154,6 +156,7 @@ fn start(driver: &Driver, options: &Options) -> Result<Started, Error> {
             hmx: started.granted_hmx != 0 && other.is_none_or(|other| other.hmx),
             integer_hmx: started.granted_hmx != 0 && other.is_none_or(|other| other.integer_hmx),
             precision: options.precision,
+            // No operand is in VTCM. Only a copy that plans an op of a region has any.
             residents: Default::default(),
             vtcm_bytes: (started.granted_vtcm_bytes as usize).min(other.map_or(usize::MAX, |other| other.vtcm_bytes)),
             engines: options.engines,

@@ -192,6 +192,8 @@ extern "C" fn alloc_buffer(buft: *mut RawBufferType, size: usize) -> *mut RawBuf
             buffer,
             base,
             owner,
+            // No access has failed yet, no write is recorded from which to guess that it holds weights, and it has no second
+            // ggml buffer for the weights that the CPU repacks.
             failed: AtomicBool::new(false),
             contents: Contents::default(),
             companion: Companion::default(),
@@ -388,7 +390,8 @@ unsafe extern "C" fn fill_tensor(
     });
 }
 
-/// Sets every byte of a buffer to `value`, and drops what was known of its tensors.
+/// Sets every byte of a buffer to `value`, and drops what was known of its tensors. If we had guessed that it holds weights,
+/// for a program with no scheduler to say so, that is undone first, since the guess may have moved them to other memory.
 ///
 /// Programs clear buffers of state, such as a KV cache, and never buffers of weights. ggml aborts if state lies where
 /// no backend can run the op that updates it, so a cleared buffer is relabelled with the device's host type, if it

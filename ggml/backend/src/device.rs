@@ -104,9 +104,9 @@ pub(crate) struct DeviceEntry {
 impl DeviceEntry {
     /// Builds the table of function pointers that ggml knows a device by. ggml never frees one.
     ///
-    /// An accelerator also gets a twin: a second table that has the CPU's buffer type, and is in no registry's list. ggml takes
-    /// a stream's buffer type from its device, so streams are opened on the twin when they are to keep their results in the
-    /// CPU's buffers.
+    /// A `Kind::Accelerator`, though not a `SeparateAccelerator`, also gets a twin: a second table that has the CPU's buffer
+    /// type, and is in no registry's list. ggml takes a stream's buffer type from its device, so streams are opened on the twin
+    /// when they are to keep their results in the CPU's buffers.
     pub(crate) fn leak(device: Box<dyn Device>, registry_name: &str, registry: *mut RawRegistry) -> *mut RawDevice {
         let device = Arc::<dyn Device>::from(device);
         let info = device.info();

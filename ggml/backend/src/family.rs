@@ -103,7 +103,8 @@ impl Family {
     }
 
     /// Makes the registry, which is ggml's list of this family's devices. It is empty if `HEXROCK_REQUIRE_BACKEND` names
-    /// another family, or if `open` fails. If it names this one, that failure ends the process instead.
+    /// another family, or if `open` fails. If it names this one, that failure ends the process instead, and a program that
+    /// opens a stream but computes no graph is warned at exit.
     fn open(&self, open: fn() -> Result<Registry>) -> Registry {
         if required().is_some_and(|name| name != self.name) {
             return Registry::new(self.name, Vec::new());

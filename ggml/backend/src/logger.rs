@@ -39,7 +39,8 @@ impl log::Log for Logger {
     fn flush(&self) {}
 }
 
-/// Logs through ggml from now on, as "`prefix`: message". Does nothing if the program has a logger of its own.
+/// Logs through ggml from now on, as "`prefix`: message". A logger of the program's own stays in place. Backends that are
+/// linked together share ours, which gives each record the prefix that matches its module, or else the first.
 pub fn log_to_ggml(prefix: &'static str) {
     let mut prefixes = PREFIXES.write().unwrap_or_else(PoisonError::into_inner);
     if !prefixes.contains(&prefix) {

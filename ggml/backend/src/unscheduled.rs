@@ -82,7 +82,8 @@ impl Contents {
 }
 
 /// Notes that a buffer holds more than weights. If it has been *adopted*, which is to be treated as weights although the
-/// program did not mark it so, that is undone. It is never adopted from now on.
+/// program did not mark it so, that is undone. It is never adopted from now on, since `leaves`, the list of tensors written to
+/// it that could be weights, is dropped.
 ///
 /// # Safety
 /// 1. The buffer must be live.
@@ -160,7 +161,8 @@ pub(crate) fn share_with_cpu(
     Ok(())
 }
 
-/// Has the CPU compute nodes that the device declines. The device must be idle.
+/// Has the CPU compute nodes that the device declines. The device must be idle. It fails if a tensor that has elements is not
+/// in host memory, or if the CPU declines a node too.
 fn compute_declined(part: Graph, cpu: &mut Cpu) -> Result<()> {
     if let Some(tensor) = part.nodes().flat_map(|node| node.sources().chain([node])).find(is_out_of_reach) {
         return Err(format!("{tensor:?} is not in host memory").into());

@@ -86,7 +86,8 @@ unsafe impl Buffer for Shared {
         self.size
     }
 
-    /// Writes `data` from `offset` in the tensor on, both in ggml's own layout. A quantised weight is stored in tiles.
+    /// Writes `data` from `offset` in the tensor on, both in ggml's own layout. A quantised weight is stored in tiles, unless
+    /// its buffer is host memory or has no room for them.
     unsafe fn set_tensor(&self, tensor: Tensor, offset: usize, data: &[u8]) -> Result<()> {
         let root = tensor.root();
         // If the whole root is being written, its present bytes need not be carried over into tiles.

@@ -99,6 +99,7 @@ impl Compiled {
         for (&node, inputs) in nodes.iter().zip(&all_inputs) {
             check_tiled_operands(npu, node, inputs)?;
         }
+        // `plain`, the same program without regions, is compiled from `graph` only if it is needed.
         Ok(Self { program, graph, plain: OnceCell::new(), places })
     }
 

@@ -19,8 +19,9 @@ pub fn is_needed() -> bool {
 pub struct Matrices(pub HtpDevice);
 
 impl Device for Matrices {
-    /// The device's own description, under another name and as an accelerator that offers no host memory. llama.cpp offers
-    /// every accelerator the weights of the layers that are on the CPU.
+    /// The device's own description, under another name and as an accelerator that offers no host memory. It is a *separate*
+    /// one, which reads only its own buffers, where a plain one reads any host memory. llama.cpp offers every accelerator the
+    /// weights of the layers that are on the CPU.
     fn info(&self) -> DeviceInfo {
         let info = self.0.info();
         DeviceInfo {

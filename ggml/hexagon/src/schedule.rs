@@ -75,6 +75,8 @@ fn cut(npu: &Npu, graph: Graph, nodes: &[Tensor]) -> Result<Vec<Piece>> {
         Compiled::new(npu, graph, &nodes[range.clone()])
             .map(|compiled| Piece::Dsp { nodes: range, compiled: compiled.into() })
     };
+    // A copy goes stale only through a node that writes in another backend's memory. Such a node does not compile, so a graph
+    // that compiles whole has none.
     if let Ok(whole) = for_dsp(0..nodes.len()) {
         return Ok(vec![whole]);
     }

@@ -144,6 +144,8 @@ impl Settings {
     /// to log.
     fn read(lookup: impl Fn(&str) -> Option<String>) -> Result<(Self, Vec<String>), Error> {
         let lookup = |name: &str| lookup(name).filter(|value| !value.is_empty());
+        // The defaults. With `reported` at 0, a device tells ggml its share of the system's memory. No op is declined by its
+        // name (`filter`), and `GATED_DELTA_NET` is taken (`delta_net`).
         let limits = Limits { buffer: BUFFER_BYTES, reported: 0, host_buffers: true };
         let mut settings =
             Self { limits, all_reduce: true, verbose: false, fusions: Fusions::ALL, filter: None, delta_net: true };

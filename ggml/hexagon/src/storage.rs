@@ -142,7 +142,8 @@ impl Storage {
         Ok(Stored { memory: self.memory.clone(), start, tiling })
     }
 
-    /// Says where `root` is, after putting it into tiles if it is a weight and is not in them yet.
+    /// Says where `root` is, after putting it into tiles if it is a quantised weight that is not in them yet. One in host
+    /// memory, or in a buffer with no room for tiles, stays flat.
     ///
     /// Its present bytes are carried over unless they are all about to be `overwritten`. That also serves a program that marks its
     /// weights only after it has loaded them.

@@ -255,6 +255,7 @@ impl Backend for Stream {
         for piece in self.schedules.of(&nodes) {
             match *piece {
                 Piece::Dsp { nodes: ref range, ref compiled } => self.run(&nodes[range.clone()], compiled)?,
+                // The first list is of the nodes to compute, and the second of those whose results are written back.
                 // SAFETY: (1) it is a node of this graph, and (2) an access to a buffer waits for the DSP.
                 Piece::Cpu(at) => unsafe { ggml_backend::compute_on_cpu(&[nodes[at]], &[nodes[at]]) }?,
                 // ggml's scheduler has copied a view of a tensor that a node has since changed in place. Copy it again.

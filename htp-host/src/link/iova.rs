@@ -63,8 +63,8 @@ impl Link {
     /// Leases memory for a batch, which keeps it registered until that has ended. If IOVA space is short, it waits for the
     /// batches in flight, and withdraws idle buffers, which are those that nobody has on lease.
     ///
-    /// The leases are added to `leases`. `next_uses` is asked only if a buffer must be withdrawn. It fails with `Error::Iova`
-    /// if no link has an idle buffer left.
+    /// The leases are added to `leases`. `next_uses` says how soon the coming tasks need each buffer, and is asked only to
+    /// choose one to withdraw. It fails with `Error::Iova` if no link has an idle buffer left.
     pub fn lease(
         self: &Arc<Self>,
         used: &[Access],

@@ -50,7 +50,8 @@ pub(super) struct Process {
 
 impl Process {
     /// Takes a `domain` from `Driver::prepare_domain`, in which no library is open yet, and starts the two threads that make
-    /// the driver's blocking calls. If they cannot start, the driver keeps the domain for the next attempt.
+    /// the driver's blocking calls. If they cannot start, the driver keeps the domain for the next attempt. A call that is
+    /// waited for at once may take `timeout`, after which the process is given up as lost.
     pub fn new(driver: Driver, domain: Domain, timeout: Duration) -> Result<Self, Error> {
         let new_thread = || CallThread::new().inspect_err(|_| driver.put_back(domain));
         let resources = Resources {
@@ -199,6 +200,8 @@ impl Process {
         control.cancel();
         batches.cancel();
         let stage = if kill && self.kill() { Stage::Stopped } else { Stage::Running };
+        // Others wait for the closing for at most the grace: `GRACE`, or the timeout if that is shorter. The driver records it,
+        // so that no library is opened in this domain until it has ended.
         let ending = self.close(cause, stage, self.grace());
         self.driver.note_ending(self.domain, ending);
     }

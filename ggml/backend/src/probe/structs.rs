@@ -26,7 +26,7 @@ pub(crate) struct Structs {
 /// # Safety
 /// 1. The functions must be one ggml's.
 pub(super) unsafe fn probe(functions: &Functions) -> Result<Structs> {
-    /// More than the checks make.
+    /// More tensors than the checks make, and so also enough nodes for their graph.
     const TENSORS: usize = 16;
     let context = Context::new(functions, TENSORS, TENSORS)?;
     // SAFETY: for each, (1) is our obligation 1, and (2), where it has one, is that the check before it has passed.

@@ -64,7 +64,8 @@ impl Reader<'_> {
             GgmlOp::COL2IM_1D => {
                 Op::OverlapAdd { patches: self.take(0)?, stride: self.size(0)?, padding: self.size(2)? }
             }
-            // A signal is an image of one line here too. Parameter 0 is the kind of pooling, in both.
+            // A signal is an image of one line here too. Parameter 0 is the kind of pooling, in both. `MeanInside` leaves the
+            // padding out of the mean, as ggml's `POOL_1D` does. Its `POOL_2D` counts it.
             GgmlOp::POOL_1D => {
                 let [window, stride, padding] = self.sizes([1, 2, 3])?;
                 self.pool([window, 1], [stride, 1], [padding, 0], Pooling::MeanInside)?

@@ -69,8 +69,8 @@ pub fn plan(device: Device, node: Tensor) -> Result<Plan, Refusal> {
 
 /// Declines a node whose quantised weights are not stored as its plan needs them.
 ///
-/// `inputs` are the sources that its plan reads, in the plan's order. Quantised weights are in tiles unless they lie in host
-/// memory.
+/// `inputs` are the sources that its plan reads, in the plan's order. Quantised weights count as being in tiles unless they lie
+/// in host memory, even if their buffer has had no room to tile them.
 pub fn check_tiles(node: Tensor, inputs: &[Input], plan: &Plan) -> Result<(), Refusal> {
     let sources = inputs.iter().filter_map(|input| node.src(input.source));
     let wishes = sources.enumerate().map(|(index, tensor)| (tensor, plan.takes_tiles(index)));
@@ -178,6 +178,8 @@ impl Reader<'_> {
             // Both write a tensor into a part of another. The flag says whether it is added to what is there.
             GgmlOp::SET => self.insert(false)?,
             GgmlOp::ACC => self.insert(true)?,
+            // A *doubt* is why a known op counts as `OTHER`: it has failed its probe, or the node has a source or a parameter
+            // that no probe has seen.
             _ => return Err(self.node.doubt().unwrap_or(NO_KERNEL)),
         })
     }
