@@ -250,12 +250,16 @@ impl Device {
             (*a, *b, results)
         }));
         let mut batch = Batch { chip, operands, origins: Vec::new(), encodings: Vec::new(), columns: Vec::new() };
+        // A worker of the caller's rayon pool could deadlock, by taking up a job that wants the device while it holds that.
         outside_pools(move || {
             let state = &mut *self.0.settled_state()?;
             let space = state.memory.current;
+            // `turn` says which core gets the next panel. `origins` has the product, first row and first panel of each row
+            // block.
             let (plan, origins) = self.0.prepare(state, |setup, turn| batch.plan(setup, space, turn))?;
 
-            // An operand that is packed for this call needs an encoding, chosen from its values.
+            // An operand that is packed for this call needs an encoding, chosen from its values. `columns` will keep the
+            // scales of each subproduct's columns, from when they are packed.
             let transient = |&(_, b, _): &(Matrix, Right, Results)| match b {
                 Right::Transient(matrix) if matrix.is_exact() => Some(Encoding::Exact),
                 Right::Transient(matrix) => Some(Encoding::half(matrix)),

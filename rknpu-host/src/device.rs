@@ -36,7 +36,8 @@ impl Options {
 
 impl Default for Options {
     /// All three cores, a thread for each CPU up to the four big ones that a board has, and the largest budget for a
-    /// window.
+    /// window. The `timeout` limits each job, and `stages` the chunks into which rows are cut so that the host and the NPU
+    /// overlap.
     fn default() -> Self {
         let threads = std::thread::available_parallelism().map_or(1, |cpus| cpus.get().min(4));
         Self {
@@ -166,6 +167,8 @@ impl Device {
                 .map(|pool| pool.on_chip)
                 .sum(),
         };
+        // `stages` is the most chunks that a plan may cut rows into for overlap. It has nothing to do with a pipeline's
+        // stages.
         let model = Model::new(memory.cores.len(), found.clock_hz).with_stages(stages);
         let shares_spaces = found.driver != Driver::Rocket;
         let model = model.on(found.chip, shares_spaces);
@@ -174,6 +177,7 @@ impl Device {
             memory,
             scratch_bytes: SCRATCH_BYTES,
             spent: Estimate::default(),
+            // The index, among the cores in use, of the one that gets the next panel of weights.
             turn: 0,
             panel_bytes: PANEL_BYTES,
             tables: Default::default(),

@@ -274,6 +274,7 @@ impl Encoding {
                 f32::NAN
             }
             (Precision::Fp16, _) => {
+                // The peak is put between 128 and 256, so that sums stay within fp32 and far smaller values are still normal.
                 let scale = power_of_two_within(peak) / FP16_PEAK;
                 simd::to_fp16(row, scale.recip(), out);
                 scale
@@ -282,6 +283,7 @@ impl Encoding {
                 simd::to_int8(row, INT8_PEAK / peak, out);
                 peak / INT8_PEAK
             }
+            // `WHOLE` is this thread's buffer for the row in int8, before it is split.
             (Precision::Int4, Side::A) => with_row(&WHOLE, row.len(), |whole| {
                 simd::to_int8(row, int4::MAX_SPLIT / peak, whole);
                 int4::split(bytemuck::cast_slice(whole), out);
@@ -296,7 +298,8 @@ impl Encoding {
     /// of `matrix`. Those beyond its last are padding, which gets zeros and no scale.
     ///
     /// It gives what the host needs to finish their sums: each column's scale, and its part along the lead, if there is
-    /// such a direction that the host multiplies itself.
+    /// one. That is a direction which the rows of int4 weights have in common. The host takes it out and multiplies it
+    /// itself, so that it does not use up their few levels.
     pub fn panel(&self, matrix: Matrix, geometry: Geometry, columns: Range<usize>, out: &mut [u8]) -> Columns {
         let precision = geometry.precision;
         let mut kept = Vec::with_capacity(columns.len());

@@ -61,8 +61,9 @@ impl Weights {
         Ok(())
     }
 
-    /// Cuts the weights into panels of at most `panel_bytes`, and finds each an extent. After an error, the caller must
-    /// release those that it has found.
+    /// Cuts the weights into panels of at most `panel_bytes`, and finds each an extent in the address spaces that `spaces`
+    /// allows. The cores take the panels in turn, from `state.turn` on. After an error, the caller must release those that
+    /// it has found.
     fn place_panels(&mut self, state: &mut State, panel_bytes: usize, spaces: Spaces) -> Result<()> {
         self.panels = self.geometry.panels(&state.memory.cores, panel_bytes, &mut state.turn).collect();
         for panel in &mut self.panels {
@@ -143,6 +144,7 @@ impl Device {
             geometry.halves = 1;
             geometry.slice_depth = int4::longest_safe_slice(&Vec::from_iter(integers), geometry);
         }
+        // A worker of the caller's rayon pool could deadlock, by taking up a job that wants the device while it holds that.
         outside_pools(|| {
             let encoding = Arc::new(self.0.threads.install(|| encoding_for(matrices, geometry))?);
             self.place_and_pack(matrices, geometry, &encoding)
@@ -157,6 +159,7 @@ impl Device {
         geometry: Geometry,
         encoding: &Arc<Encoding>,
     ) -> Result<Vec<Weights>> {
+        // A lead is a direction of int4 weights that the host multiplies itself. The geometry notes it for the cost model.
         let unplaced = |matrix: &Matrix| {
             let geometry = Geometry { columns: matrix.rows, has_lead: encoding.has_lead(), ..geometry };
             Weights {
@@ -199,7 +202,8 @@ fn place_together(all: &mut [Weights], state: &mut State) -> Result<()> {
     place_all(state, Spaces::Any)
 }
 
-/// The encoding that suits the rows of all these matrices, taken as one.
+/// The encoding that suits the rows of all these matrices, taken as one. The caller has checked that all hold integers or
+/// none does. Floats for int8 or int4 are rotated, by Hadamard's matrix, which spreads their outliers.
 fn encoding_for(matrices: &[Matrix], geometry: Geometry) -> Result<Encoding> {
     if matrices[0].is_exact() {
         return Ok(Encoding::Exact);

@@ -165,6 +165,7 @@ impl Cache {
             unsafe { buffer.bytes_mut(0..buffer.len()) }.fill(0);
             buffer.flush(0..buffer.len())?;
         }
+        // Each run of `RUN` positions has a record of the length and the hash that it was packed with. None is packed yet.
         let runs = vec![Run::default(); shape.capacity / RUN];
         Ok(self.0.insert(Packed { shape, buffers, runs, cores, device: device.clone() }))
     }

@@ -172,7 +172,7 @@ impl Attention<'_> {
     }
 
     /// What each token sees, at the index `token × planes + plane`. The mask has a plane for all heads, or several that the
-    /// heads take in turn.
+    /// heads take in turn. `is_plain` says that the mask is zero throughout the range that is seen.
     fn visible(&self) -> Vec<Visible> {
         let planes = self.planes();
         let positions = self.cached.positions;
@@ -258,6 +258,7 @@ impl Running<'_, '_> {
     fn weigh(&self, sums: &Sums, row: usize, out: &mut [u8]) -> Scales {
         let &Attention { scale, cap, mask, sinks, .. } = self.attention;
         let (token, head) = self.query_of(sums.block, row);
+        // The heads take the mask's planes in turn. `is_plain` says that the mask is zero throughout `seen`.
         let planes = self.attention.planes();
         let Visible { positions: seen, is_plain } = self.visible[token * planes + head % planes].clone();
         if seen.is_empty() {
@@ -380,7 +381,8 @@ impl Device {
             let by_token = Vec::from_iter(visible.chunks(attention.planes()).map(Visible::union));
             let seen = Visible::union(&by_token).positions;
 
-            // Bring the copy of those positions up to date.
+            // Bring the copy of those positions up to date. An unfit one has a key or a value that is not finite in fp16,
+            // and is an error only if some token sees it.
             let packed = cache.fit(&self.0, state, heads, positions)?;
             let updating = self.0.threads.install(|| packed.update(attention.cached, seen.clone()))?;
             state.spent += self.0.model.host(plan::scanning(visible.len(), positions) + updating, positions);
@@ -388,7 +390,8 @@ impl Device {
                 return Err(Error::Cached { position });
             }
 
-            // Plan the products, and run them.
+            // Plan the products, and run them. Each head has its core already, so the cores' turn to take a panel is
+            // ignored.
             let space = packed.space();
             let shape = packed.shape;
             let plan = |setup: &crate::plan::Setup, _: &mut usize| {

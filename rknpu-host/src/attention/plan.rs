@@ -84,6 +84,8 @@ impl Planner<'_> {
     fn add_scores(&self, plan: &mut Plan, unit: &Unit) -> usize {
         let depth = self.heads.key_depth;
         let Range { start, end } = unit.positions;
+        // The panels number their columns from position 0, so B has `end` columns, of which those before `start` are not
+        // used.
         let geometry = Geometry::new(self.setup.model.chip(), Precision::Fp16, Layout::Prefill, depth, end);
         let runs = even_runs(end - start, PANEL_POSITIONS, Precision::Fp16.tile().columns);
         let panels = Vec::from_iter(runs.map(|run| self.panel(unit, start + run.start..start + run.end)));
@@ -113,10 +115,12 @@ impl Planner<'_> {
         let depth = unit.slices.len() * self.shape.slice;
         let columns = self.heads.value_depth;
         let geometry = Geometry::new(self.setup.model.chip(), Precision::Fp16, Layout::Prefill, depth, columns);
-        // The depth is the positions, and must be cut as the cache has cut them.
+        // The depth is the positions, and must be cut as the cache has cut them. `value_columns` pads the columns to whole
+        // kernel groups.
         let geometry = Geometry { slice_depth: self.shape.slice, ..geometry };
         let panels = [self.panel(unit, 0..self.shape.value_columns())];
         let parts = vec![Part { geometry, panels: &panels, input: 0, is_transient: false }];
+        // The stage only prices the summing. Its `before`, the host's work to make a row, is not needed for that.
         let stage = Stage { parts, before: Work::default() };
         let rows = unit.tokens.len() * self.heads.group;
         let draining = stage.summing() + Work::of_bytes(FP32_BYTES * columns) + Loop::Copy.over(columns);
@@ -178,12 +182,14 @@ pub fn scanning(rows: usize, positions: usize) -> Work {
 /// The modelled cost of attention for the last `tokens` of `positions`, each of which sees itself and all before it. The
 /// whole cache is hashed, and only those tokens are packed. See [`Model::attention`].
 pub fn estimate(model: &Model, heads: Heads, tokens: usize, positions: usize) -> Estimate {
+    // Such a mask is zero wherever it does not hide, which is called plain, and need not be added to the scores.
     let seen = |token: usize| 0..(positions + token + 1).saturating_sub(tokens).max(1);
     let visible = Vec::from_iter((0..tokens).map(|token| Visible { positions: seen(token), is_plain: true }));
     let shape = CacheLayout::new(heads, positions);
     let (plan, _) = Planner { setup: &model.setup(), space: 0, heads, shape, visible: &visible }.plan();
     let updating = shape.updating(tokens.min(positions), positions * heads.count * shape.position_bytes());
     let mut estimate = model.price(&plan);
+    // The threads are taken to share this work by position.
     estimate += model.host(scanning(tokens, positions) + updating, positions);
     estimate
 }

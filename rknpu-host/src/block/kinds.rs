@@ -204,14 +204,15 @@ impl Device {
             _ => row[0] = weight.get(column).map_or(0.0, |weight| weight / size),
         })?;
 
-        // A norm does not depend on its row's scale, so the host can put the largest element from 1/2 to 1.
+        // A norm does not depend on its row's scale, so the host can put the largest element from 1/2 to 1. That leaves
+        // nothing to undo, so the factor for its results is 1.
         let prepare = move |rows: &mut [Vec<f32>]| {
             rows[0][columns] = (count * epsilon).sqrt();
             let factor = 0.5 / floor_power(simd::peak(&rows[0]));
             rows[0].iter_mut().for_each(|value| *value *= factor);
             Some(1.0)
         };
-        // The NPU's mean was over `n`, and the norm's is over `count`.
+        // The NPU's mean was over `n`, and the norm's is over `count`. The host's scale corrects that, and its shift is 0.
         let results = vec![(result, columns, [size * (count / n as f32).sqrt(), 0.0])];
         Block::new(self, recipe, Some(table), &packed, HostSteps::new(1, columns, prepare, results))
     }
@@ -259,6 +260,8 @@ impl Device {
         check_channels("biases", Some(bias.len()), columns)?;
         check_channels("scales", Some(scales.len()), columns)?;
         let largest = scales.iter().map(|scale| scale.abs()).max_by(f32::total_cmp).unwrap_or(0.0);
+        // These limits are a choice. They keep `first_shift` above 0, and `last_shift` below the 48 that the output stage
+        // refuses.
         if !(1e-9..=128.0).contains(&largest) {
             return Err(Error::Invalid(format!("the largest scale is {largest}; it must be from 1e-9 to 128")));
         }

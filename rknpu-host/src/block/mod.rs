@@ -52,11 +52,13 @@ struct HostSteps {
 }
 
 impl HostSteps {
-    /// Describes what the host does before and after a `Block`'s tasks, for `inputs` matrices with rows of `depth`.
+    /// Describes what the host does before and after a `Block`, a chain of tasks for one submit. The caller gives `inputs`
+    /// matrices with rows of `depth`. The block's recipe lists its steps, each of which makes a numbered matrix, a value.
     ///
-    /// `prepare` may change a row of each input. It gives a factor by which that row's results are multiplied, or `None` to
-    /// refuse it. Each of `results` is the number of one of the recipe's values, its columns without padding, and the scale
-    /// and the shift that the host applies to it.
+    /// `prepare` may change a row of each of the recipe's inputs, and fills any that the caller does not give. It gives a
+    /// factor by which that row's results are multiplied, or `None` to refuse it, which fails the call with `Error::Range`.
+    /// Each of `results` is the number of one of the recipe's values, its columns without padding, and the scale and the
+    /// shift that the host applies to it.
     fn new(
         inputs: usize,
         depth: usize,
@@ -82,8 +84,9 @@ impl Block {
     /// The longest row at any of its steps.
     pub const MAX_WIDTH: usize = recipe::MAX_WIDTH;
 
-    /// Makes a block that runs the tasks of `recipe`, with any look-up `table` that those use. It uploads `packed`, the
-    /// weights of the recipe's products, which is empty if it has none. Fails on any chip but the RK3588.
+    /// Makes a block, a chain of tasks for one submit, from the steps that `recipe` lists and any look-up `table` that
+    /// those use. It uploads `packed`, the weights of the recipe's products, which is empty if it has none. `host_steps` is
+    /// what the host does to each row before and after. Fails on any chip but the RK3588.
     fn new(
         device: &Device,
         recipe: Recipe,
@@ -95,6 +98,7 @@ impl Block {
             return Err(Error::Unsupported(format!("blocks are not established on the {}", device.info().chip)));
         }
         let weights = upload(&mut device.0.state().memory, packed)?;
+        // `accepts` would test each row's precision after a run. Without one, all rows pass.
         Ok(Self { recipe, table, host_steps, accepts: None, weights, device: device.0.clone() })
     }
 
@@ -165,6 +169,8 @@ impl Block {
             );
             all.collect()
         };
+        // Each result has a fixed scale and shift in `host_steps`, which undo such things as a table's mapping of its
+        // values.
         self.execute(rows, output, encode, |bytes, factor, [scale, shift], out| {
             for (out, half) in out.iter_mut().zip(bytes.as_chunks().0) {
                 *out = f16::from_le_bytes(*half).to_f32() * factor * scale + shift;
@@ -202,6 +208,7 @@ impl Block {
         encode: impl Fn(Range<usize>, &mut [u8]) -> Result<Vec<f32>> + Sync,
         decode: impl Fn(&[u8], f32, [f32; 2], &mut [T]) + Sync,
     ) -> Result<()> {
+        // A worker of the caller's rayon pool could deadlock, by taking up a job that wants the device while it holds that.
         outside_pools(|| {
             let state = &mut *self.device.settled_state()?;
             let cores = state.memory.cores.clone();
@@ -360,6 +367,8 @@ impl CoreShare<'_> {
             addresses: probes,
         };
 
+        // The programs start at byte 0 of their buffer. `Banks::Enforce` refuses any product that boards are known to get
+        // wrong, such as one with too few banks of the CBUF.
         let mut writer = Writer::new(programs, 0, driver, output, 0..self.demand.output);
         let read: Vec<_> = [Some(input), weights].into_iter().flatten().collect();
         let bounds: Vec<_> = read.iter().map(|buffer| buffer.span(0..buffer.len())).collect();
@@ -386,7 +395,8 @@ impl CoreShare<'_> {
             .iter()
             .map(|&half| f16::from_le_bytes(half).to_f32());
 
-        // A probe may be off by four units of the table's entries, and by a part in 256 for the rounding of fp16.
+        // A probe may be off by four units of the table's entries, and by a part in 256 for the rounding of fp16. `count`
+        // is what one such unit comes out as. A table's entries are positive, so `expected` is never negative.
         let count = self.block.table.as_ref().map_or(0.0, Table::count);
         results
             .zip(self.block.probes())

@@ -59,6 +59,7 @@ fn tiles(whole: Matmul, Addresses { a, b, c }: Addresses) -> impl Iterator<Item 
     let Matmul { precision, m, k, n, .. } = whole;
     let a_pitch = precision.bytes(k);
     let c_pitch = precision.bytes(n);
+    // The columns are padded to a multiple of `TILE_DEPTH`, which is also whole kernel groups in both fp16 and int8.
     even_runs(n, MAX_COLUMNS, TILE_DEPTH).flat_map(move |columns| {
         let mut stage = whole.stage;
         if let Some(Affine::PerChannel { address, .. }) = &mut stage.affine {
@@ -206,6 +207,7 @@ impl Recipe {
             demand.tasks += 1;
             demand.streamed += program.operands().iter().map(|operand| operand.2).sum::<usize>();
             if let Program::Product(Matmul { precision, m, k, n, .. }) = program {
+                // A core multiplies one row by `TILE_BYTES` of weights in a cycle.
                 demand.cycles += m * precision.bytes(k) * n / TILE_BYTES;
             }
         }

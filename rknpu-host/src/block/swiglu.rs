@@ -69,13 +69,15 @@ impl ErrorBound {
         if row(self.values.result)[..self.columns].iter().any(|&bits| !half::f16::from_bits(bits).is_finite()) {
             return false;
         }
-        // Value 0 is the gate's input, and value 1 is up's. A row of zeros is exact.
+        // Value 0 is the gate's input. Value 1 is up's, a copy that is scaled to keep the later values within fp16. A row
+        // of zeros is exact.
         let input_sums = [0, 1].map(row).map(|x| sum(x.len(), |at| magnitude(x[at])));
         if input_sums == [0.0; 2] {
             return true;
         }
         // `LEAST_ROUNDING` is half the step between subnormals. Each input and each weight may be off by that, and the 2
-        // allows for the rounding of the sum.
+        // allows for the rounding of the sum. `weight_sums` has the largest sum of magnitudes in a row of the gate's
+        // weights, and of up's.
         let [gate_error, up_error] = [0, 1].map(|at| LEAST_ROUNDING * (input_sums[at] + self.weight_sums[at] + 2.0));
         let SwigluValues { gate, up, middle, result } = self.values;
         let [gate, up, middle, result] = [gate, up, middle, result].map(row);
@@ -134,7 +136,8 @@ impl Device {
         })?;
 
         // The gate must see the row as it is. Up gets a copy that is scaled to bring the later bounds to `LIMIT`, half of
-        // fp16's range. `prepare` gives the factor that undoes this scaling and down's.
+        // fp16's range. The caller gives only the first of those two inputs. `prepare` fills the second, and gives the
+        // factor that undoes this scaling and down's.
         let prepare = move |rows: &mut [Vec<f32>]| {
             let [x, scaled] = rows else { unreachable!("the recipe has two inputs") };
             let length = length(x);
@@ -144,7 +147,8 @@ impl Device {
             Some((factor * down_scale).recip()).filter(|back| back.is_normal() && length * gate_bound <= LIMIT)
         };
 
-        // Each row is checked afterwards for what fp16's smallest values and the table have cost it.
+        // Each row is checked afterwards for what fp16's smallest values and the table have cost it. `reach` weights each
+        // middle channel's error by the length of down's weights that read it.
         let weight_sums =
             [gate, up].map(|weights| largest(&each_row(weights, |row| row.iter().map(|weight| weight.abs()).sum())));
         let error_bound =

@@ -93,6 +93,7 @@ impl Table {
 fn sample(range: &RangeInclusive<f32>, function: impl Fn(f64) -> f64) -> Result<(Lookup, [f64; TABLE_ENTRIES])> {
     let start = f64::from(*range.start());
     let end = f64::from(*range.end());
+    // These limits are a choice. They keep the inputs, and the multiplier below, within fp16's range.
     if !((0.5..=1e5).contains(&(end - start)) && start.abs().max(end.abs()) <= 6e4) {
         return Err(Error::Invalid(format!(
             "a table's range is {range:?}; it must be at least 0.5 wide, and within ±60000"
@@ -116,6 +117,7 @@ fn sample(range: &RangeInclusive<f32>, function: impl Fn(f64) -> f64) -> Result<
     let [.., before, last] = &mut samples;
     let reached = (end - input(TABLE_ENTRIES - 2)) * multiplier.to_f64() / TABLE_STEP as f64;
     *last = *before + (*last - *before) / reached;
+    // A slope is a scale and a shift. The fraction bits say where the point lies in an entry, and `Table::of` sets them.
     Ok((
         Lookup { multiplier: multiplier.to_bits(), bias: bias.to_bits(), slopes: [(0, 0); 2], fraction_bits: None },
         samples,

@@ -14,6 +14,7 @@ use std::hint::black_box;
 const LEN: usize = 2048;
 /// That of a head, which is how RoPE and some norms meet it.
 const HEAD: usize = 128;
+/// The rows of a tile of sums.
 const HEIGHT: usize = 4;
 
 /// QEMU's log shows this name.
@@ -46,6 +47,8 @@ fn run(which: Loop) -> usize {
         let geometry = Geometry::new(Chip::Rk3588, precision, Layout::Prefill, LEN, 4);
         let encoding = match precision {
             Precision::Fp16 => Encoding::Half { gains: None },
+            // The geometry decides how a row is rounded. An encoding that is made for int8 has no lead, which is counted
+            // apart.
             _ => Encoding::rotated(Matrix::f32(&other[..LEN], LEN).unwrap(), Precision::Int8, LEN),
         };
         counted(|| _ = black_box(encoding.floats(row, Side::A, geometry, &mut out[..geometry.a_bytes()])));
@@ -54,11 +57,15 @@ fn run(which: Loop) -> usize {
         Loop::EncodeFp16 => encode(Precision::Fp16),
         Loop::EncodeInt8 => encode(Precision::Int8),
         Loop::EncodeInt4 => encode(Precision::Int4),
+        // This takes out of a row its part along the lead, the direction of int4 weights that the host multiplies itself.
         Loop::Lead => counted(|| _ = black_box(remove_lead(row, &other[..LEN]))),
+        // This loop, `AddHalves` and `AddCube` each take row 1 of a tile of `HEIGHT` rows of sums.
         Loop::JoinHalves => {
             counted(|| simd::join_halves(bytemuck::cast_slice(other), black_box(HEIGHT), 1, &mut integers))
         }
         Loop::Copy => counted(|| black_box(&mut *row).copy_from_slice(&other[..LEN])),
+        // It is counted by the byte, and `LEN / 4` floats are `LEN` bytes. In a line of eight rows, a row's atoms lie 8
+        // apart.
         Loop::Scatter => counted(|| {
             let atoms = black_box(&mut *out).as_chunks_mut::<16>().0.iter_mut().step_by(black_box(8));
             atoms.zip(bytemuck::cast_slice(&other[..LEN / 4])).for_each(|(to, from)| *to = *from);

@@ -112,7 +112,8 @@ impl Work {
     }
 
     /// The host's work to add up one row's partial sums for so many columns, and scale them to floats. For some int4
-    /// weights that includes adding the product along the lead, the one direction that the host multiplies itself.
+    /// weights that includes adding the product along the lead, a direction that their rows have in common. It is taken out
+    /// of both operands before they are rounded, and costs the host one multiply-add for each column.
     pub(crate) fn to_sum(geometry: Geometry, columns: usize) -> Self {
         let partials = geometry.slices().len() * columns;
         let adding = match geometry.form() {

@@ -297,9 +297,9 @@ fn spans_spaces(plan: &Plan, phase: &Phase) -> bool {
     spaces.next().is_some_and(|first| spaces.any(|other| other != first))
 }
 
-/// The time and the memory traffic of the host's part of a phase, which is what it does while the NPU runs one round. It
-/// drains an earlier round, encodes row blocks, and flushes the next round's inputs, and meanwhile writes that round's
-/// programs.
+/// The time and the memory traffic of the host's part of a phase, which is what it does while the NPU runs one round, or
+/// waits. It drains an earlier round, encodes row blocks, and flushes the next round's inputs, and meanwhile writes that
+/// round's programs.
 fn host_work(plan: &Plan, phase: &Phase) -> Span {
     let mut span = Span::default();
     let demands = |round: &Round| Vec::from_iter(round.usage.iter().flat_map(|usage| usage.demands));

@@ -120,8 +120,9 @@ impl<'a> Run<'a> {
         pool.get(self.plan.rounds[round].demand(space, core).output)
     }
 
-    /// Does the host's part of a phase, while the NPU runs a round. It drains an earlier round, encodes row blocks, and
-    /// readies the round `phase.ready` by flushing its inputs and writing its programs. Gives that round's jobs.
+    /// Does the host's part of a phase, during which the NPU runs a round or waits. It drains an earlier round, encodes row
+    /// blocks, and readies the round `phase.ready` by flushing its inputs and writing its programs. Gives that round's
+    /// jobs.
     fn on_host(&self, phase: &Phase) -> Result<Vec<Chains<'a>>> {
         let passes = || {
             phase.drain.map_or(Ok(()), |round| self.drain(round))?;
@@ -134,7 +135,8 @@ impl<'a> Run<'a> {
     }
 
     /// Syncs the sums of round number `index`, and has the host take each row block's to the caller, or into the later row
-    /// block that it feeds. Of each output, the end was synced with the job, to see that it had been written.
+    /// block that it feeds. Under the vendor's driver the job has synced only enough to see that it had ended, so all the
+    /// sums are synced here. `rocket` has synced the whole buffers already.
     fn drain(&self, index: usize) -> Result<()> {
         let round = &self.plan.rounds[index];
         round.usage.iter().try_for_each(|usage| {
@@ -243,7 +245,8 @@ impl<'a> Run<'a> {
                 }
             }
 
-            // Each task is checked to read only within these.
+            // Each task is checked to read only within these. `Banks::Enforce` also refuses one that boards are known to
+            // get wrong, such as one with too few banks of the CBUF.
             let bounds = [
                 input.span(0..round.demand(submit.space, subproduct.a.owner).input),
                 panel.span(start..start + subproduct.columns.len() * subproduct.geometry.row_bytes()),
@@ -260,6 +263,7 @@ impl<'a> Run<'a> {
                 unsafe { writer.push(&task.task(found.dialect())?, &bounds, Banks::Enforce) }?;
             }
         }
+        // Syncing the sums for the CPU is left to `drain`, so that the next job need not wait for it.
         writer.finish(handles).map(Chain::sync_later)
     }
 

@@ -72,7 +72,8 @@ impl OpenSpace {
     }
 
     /// Finds `len` bytes in a core's arenas, and allocates another arena if none has room. That has no more than `wanted`
-    /// bytes, unless `len` is more.
+    /// bytes, unless `len` is more. `wanted` is the core's part of the weights that this space still expects, or
+    /// `usize::MAX` if that is not known. `found` is the NPU with its driver.
     fn place(&mut self, found: &Found, core: usize, len: usize, wanted: usize) -> Result<Extent> {
         if let Some(extent) = self.arenas[core].iter_mut().find_map(|arena| arena.take(len)) {
             return Ok(extent);
@@ -159,7 +160,9 @@ pub struct Memory {
 }
 
 impl Memory {
-    /// Opens the first address space that has room for the scratch of `cores`. That becomes the home, which stays open.
+    /// Opens the first address space that has room for the scratch of `cores`. That becomes the home, which stays open. It
+    /// is also the `current` space, for work that could run in any, and the `cursor`, where the search for room for weights
+    /// starts. No bytes of weights are `placed` yet, and there is no `forecast` of how many will come.
     pub fn new(found: Found, cores: Vec<usize>, options: &Options) -> Result<Self> {
         let mut memory = Self {
             open_spaces: (0..MAX_SPACES).map(|_| None).collect(),
@@ -181,7 +184,8 @@ impl Memory {
         self.open_spaces[index].as_ref().expect("a space stays open while it holds anything")
     }
 
-    /// Opens address space number `index`, with the first scratch buffers of each core in use.
+    /// Opens address space number `index`, with the first scratch buffers of each core in use. It has no arenas yet, and
+    /// has `lent` no buffers to caches or blocks.
     fn open(&self, index: usize) -> Result<OpenSpace> {
         let space = self.found.space(index, self.timeout)?;
         let mut scratch: [Scratch; CORES] = Default::default();
@@ -305,7 +309,7 @@ impl Memory {
     }
 
     /// Closes the spaces that hold nothing any more, but for the home space, which stays open. Dropping [`OwnBuffers`] does
-    /// not tell the memory, so each call of the device starts with this.
+    /// not tell the memory, so each call that runs jobs or uploads `Weights` starts with this.
     pub fn close_unused_spaces(&mut self) {
         for (index, open_space) in self.open_spaces.iter_mut().enumerate() {
             open_space.take_if(|open_space| index != self.home && open_space.is_unused());

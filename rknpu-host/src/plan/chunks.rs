@@ -102,7 +102,7 @@ impl Setup<'_> {
         let needs = Needs::of(&stage.parts);
         let by_input = self.scratch.saturating_sub(needs.fixed_input) / needs.row_input.max(1);
         let mut most = by_input.min(self.scratch / needs.row_output.max(1));
-        // No subproduct may be more than a job.
+        // No subproduct may be more than a job. `streamed` is the bytes of weights that it reads, once for each tile.
         for Part { geometry, panels, .. } in &stage.parts {
             for columns in panels.iter().map(|panel| panel.columns.len()) {
                 let height = geometry.most_tile_rows(columns);
@@ -157,6 +157,7 @@ impl Setup<'_> {
     /// last stage's results.
     fn in_chunks(&self, rows: usize, chunk: usize, stages: &[Stage], last: Work) -> Plan {
         let mut plan = Plan::new(self);
+        // A chunk may end at any row. `before` is the host's work to make a row for a stage, ahead of encoding it.
         let chunks = even_runs(rows, chunk, 1);
         let making = |stage: &Stage| stage.before + stage.encoding();
         for (index, stage) in stages.iter().enumerate() {

@@ -88,7 +88,8 @@ pub fn even_runs(len: usize, most: usize, unit: usize) -> impl ExactSizeIterator
 
 impl Geometry {
     /// How weights are packed for activations that come as floats, with K as `depth` and N as `columns`. Prefill gets short
-    /// slices, which leave the CBUF room for many rows, and decode the longest that a task takes.
+    /// slices, which leave the CBUF room for many rows, and decode the longest that a task takes. int4's are the same in
+    /// both layouts.
     ///
     /// Beside int4 weights, a row of A is rounded to 8 bits and split into two `halves`, a row of high nibbles and one of
     /// low.
@@ -100,6 +101,8 @@ impl Geometry {
             (_, Layout::Decode, _) => regcmd::MAX_SIDE,
         };
         let halves = if precision == Precision::Int4 { 2 } else { 1 };
+        // A lead is a direction of int4 weights that the host multiplies itself. The caller sets this if their encoding has
+        // one.
         Self { chip, precision, layout, depth, columns, halves, slice_depth, has_lead: false }
     }
 
@@ -205,7 +208,7 @@ impl Geometry {
         let groups = self.columns.div_ceil(group);
 
         // The fewest panels that keep to the limits on columns and on bytes. Panels for many rows are narrower, as rows of
-        // C that lie far apart slow the NPU down.
+        // C that lie far apart slow the NPU down. An RK3576 gets the narrower ones in both layouts, which is a choice.
         let is_wide = self.layout == Layout::Decode && self.chip != Chip::Rk3576;
         let widest = (if is_wide { regcmd::MAX_COLUMNS } else { PANEL_COLUMNS }).min(most_bytes / self.row_bytes());
         let fewest = groups.div_ceil((widest / group).max(1));

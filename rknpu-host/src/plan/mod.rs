@@ -56,12 +56,14 @@ impl Demand {
             input: 0,
             output: geometry.sum_bytes() * slices * tiling.rows * columns,
             tasks: slices * tiles * columns.div_ceil(geometry.task_columns(tiling.height)),
+            // `row_bytes` is one column's weights. `a_bytes` is twice that where a row of A is split in two, and so meets
+            // them twice.
             cycles: tiling.rows * geometry.a_bytes() * columns / TILE_BYTES,
             streamed: tiles * geometry.row_bytes() * columns,
         }
     }
 
-    /// The sum of two demands on a core.
+    /// The sum of two demands on a core. `streamed` is the bytes that it reads, counting each pass over the weights.
     fn plus(self, more: Self) -> Self {
         Self {
             input: self.input + more.input,
@@ -239,7 +241,8 @@ impl Round {
 }
 
 impl Plan {
-    /// A plan with no rounds yet.
+    /// A plan with no rounds yet. `scales` counts the encoded rows, whose scales the host keeps. `shared_owner` is the core
+    /// whose input buffers all cores read, if the driver lets them.
     pub fn new(setup: &Setup) -> Self {
         Self {
             rounds: Vec::new(),
@@ -276,14 +279,16 @@ impl Plan {
         for (part_index, &Part { geometry, panels, input, is_transient }) in parts.iter().enumerate() {
             // `input` is the number of the encoding in which a part takes the rows. The first part with a new one adds it.
             if input == inputs.len() {
-                // An input's tiling is used only by the forms that ignore the columns, so 0 will do for those.
+                // An input's tiling serves only to scatter its atoms in tall and cube form. Their tiles do not depend on
+                // the columns, so 0 will do for those.
                 let tiling = geometry.tiling(rows, 0);
                 let first_scale = take(&mut self.scales, rows);
                 inputs.push(Input { geometry, tiling, places: Vec::new(), first_scale });
             }
             ranges.push(self.subproducts.len()..self.subproducts.len() + panels.len());
             for (panel_index, panel) in panels.iter().enumerate() {
-                // The rows go into this core's buffer, unless an earlier subproduct has put them there.
+                // The rows go into the buffer that all cores share, or if the driver allows none, into this core's. An
+                // earlier subproduct may have put them there.
                 let space = panel.space;
                 let owner = self.shared_owner.unwrap_or(panel.core);
                 let places = &mut inputs[input].places;

@@ -95,7 +95,8 @@ impl Matmul {
             return self.refuse(format_args!("FEATURE_GRAINS is {grains}, and only {required} is established"));
         }
         // Deep fp16 with several lines needs all of them buffered, and more banks for B. Depths that are powers of two are
-        // exempt, as the vendor's runtime runs those with fewer of both.
+        // exempt, as the vendor's runtime runs those with fewer of both. Deep is beyond `BANK_DEPTH`, at which a kernel
+        // group's weights fill one bank. Only row form is held to more banks, as cubes have passed with fewer.
         let is_at_risk = precision == Precision::Fp16 && k > BANK_DEPTH && !k.is_power_of_two() && lines > 1;
         let safe_banks = if matches!(self.form, Form::Row { .. }) { banks::safe_weight_banks(precision, k) } else { 0 };
         if is_at_risk && grains <= lines {

@@ -89,7 +89,8 @@ pub struct Matmul {
 
 impl Matmul {
     /// An RK3588's product of dense rows, M × K by N × K, with the widest sum. Its addresses are 0, and nothing is checked
-    /// yet.
+    /// yet. Only an RK3576 needs `coefficients`, the address of its columns' biases and multipliers. Only a program that
+    /// was read has `found`, its own way to buffer A.
     pub fn new(precision: Precision, m: usize, k: usize, n: usize) -> Self {
         let sum = match precision {
             Precision::Fp16 => Sum::Fp32,
@@ -159,7 +160,8 @@ impl Matmul {
         }
     }
 
-    /// The bytes from the start of C to one atom of a row. `atom` counts along the row.
+    /// The bytes from the start of C to one atom of a row. `atom` counts along the row. A `FoldTile` is some rows of a
+    /// taller tensor in fold form, so its surfaces are as far apart as that has rows.
     pub(crate) fn c_offset(&self, row: usize, atom: usize) -> usize {
         match self.form {
             _ if self.chip == Chip::Rk3576 => ATOM * rk3576::place_of(self.m, row, atom),
@@ -308,6 +310,8 @@ impl Matmul {
         v.set(&[BYTES_PER_KERNEL], precision.bytes(k))?;
         v.set(&[WEIGHT_BYTES], precision.bytes(k) * n)?;
 
+        // DATA_ENTRIES is the entries that a line of A takes, and FEATURE_GRAINS the lines that are buffered before the
+        // product starts.
         let data = self.data_banks();
         let (for_a, for_b) = self.banks.unwrap_or((data, BANKS.saturating_sub(data)));
         v.set(&[DATA_ENTRIES], self.entries())?;
@@ -322,7 +326,10 @@ impl Matmul {
         let m = self.m as i64;
         // From one atom of a row of C to its next.
         let surface_bytes = self.c_offset(0, 1);
-        // Unless GROUP_LINE_OFF is set, the CNA takes lines in fours, and adds four lines to the surface stride itself.
+        // Unless GROUP_LINE_OFF is set, the CNA takes lines in fours, and adds four lines to the surface stride itself. If
+        // it is set, the CNA adds one line. So 0 makes a line's surfaces follow one another, and a tile of a taller tensor
+        // skips that tensor's other rows. A fold's one line never uses the line stride, and fp16 has the value that boards
+        // have run.
         let (line_off, line_stride, surface_stride) = match self.form {
             Form::Row { a_pitch, .. } => (true, a_pitch / ATOM, 0),
             Form::Cube => (false, 4, m - 4),
@@ -364,7 +371,9 @@ impl Matmul {
         }
         let (precision, sum) = stage::types(v, CNA_IN_PRECISION)?;
 
-        // Tell the form from the strides, as the inverse of `set_strides`.
+        // Tell the form from the strides, as the inverse of `set_strides`. GROUP_LINE_OFF stops the CNA from taking lines
+        // in fours. The notch is the atoms that are skipped between two lines of C, which only row form does. A `FoldTile`
+        // is some rows of a taller tensor in fold form.
         let is_tall = precision == Precision::Int4
             && v.get(SURF_STRIDE) == 0
             && ATOM * v.get(LINE_STRIDE) == precision.bytes(TALL_WIDTH * v.get(IN_CHANNELS));
@@ -377,7 +386,7 @@ impl Matmul {
         };
         let [a, b, c] = [A_ADDRESS, B_ADDRESS, C_ADDRESS].map(|field| v.get(field) as u32);
 
-        // Others' programs buffer A in other ways than ours, so theirs is kept if it makes sense.
+        // Others' programs buffer A in other ways than ours, so theirs is kept. One that makes no sense is refused.
         let found = Buffering { entries: v.get(DATA_ENTRIES), grains: v.get(FEATURE_GRAINS) };
         let line_entries = [banks::entries, banks::shared_entries];
         if !line_entries.iter().any(|count| count(precision, v.get(IN_WIDTH), v.get(IN_CHANNELS)) == found.entries) {
@@ -387,6 +396,7 @@ impl Matmul {
         }
         Ok(Self {
             chip: Chip::Rk3588,
+            // Only an RK3576 reads these biases and multipliers.
             coefficients: 0,
             precision,
             sum,
@@ -406,9 +416,11 @@ impl Matmul {
     pub(super) fn free_fields(&self, found: &Values) -> [(Field, bool); 4] {
         // The vendor's int8 programs count only the channels of the last 64-byte entry.
         let short_count = self.precision == Precision::Int8 && found.get(IN_CHANNEL_REAL) == (self.k - 1) % 64;
-        // A single line never uses the stride between lines. Programs have that of four lines, or a fixed value.
+        // A single line never uses the stride between lines. Programs have that of four lines, or a fixed value. With
+        // GROUP_LINE_OFF set, `read` takes the form from that stride, so it is not free.
         let is_one_line = self.plane().1 == 1 && found.get(GROUP_LINE_OFF) == 0;
-        // Nothing is padded, so the value for that does not matter.
+        // Nothing is padded, so the value for that does not matter. QD_EN is a flag of CORE that working programs have both
+        // set and clear.
         [
             (QD_EN, true),
             (PAD_VALUE, true),

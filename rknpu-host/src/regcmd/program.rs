@@ -67,7 +67,9 @@ impl Pass {
         let surfaces = sum.bytes() / precision.bytes(1);
         stage.set(&mut v, self.cube())?;
         stage.set_reads(&mut v, self.cube(), Some(input))?;
-        // Flying mode makes the DPU take its input from memory, and not from a product.
+        // Flying mode makes the DPU take its input from memory, and not from a product. There are no weights, so their
+        // zero-point term is bypassed. The three SIZE_E fields are copies of one number: the surfaces that the DPU writes
+        // as a group, less one.
         v.set(&[DPU_FLYING_MODE, ZERO_POINT_BYPASS], 1)?;
         v.set(&[SIZE_E_0, SIZE_E_1, SIZE_E_2], surfaces - 1)?;
         v.set(&[DST_SURF_ATOMS], width)?;
@@ -206,6 +208,7 @@ impl Program {
                 let at = &mut product.addresses;
                 let mut operands =
                     vec![(Operand::A, &mut at.a, a), (Operand::B, &mut at.b, b), (Operand::C, &mut at.c, c)];
+                // That chip always reads a bias and a multiplier for each column, and shifts after those.
                 if product.chip == Chip::Rk3576 {
                     operands.push((
                         Operand::Coefficients,

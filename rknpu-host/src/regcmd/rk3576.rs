@@ -190,7 +190,8 @@ pub fn task(product: &Matmul) -> Result<Task> {
     Ok(Task::new(values, Dialect::Rk3576))
 }
 
-/// Sets all that depends on the shape. Most sizes are a count less one, and strides count atoms of 16 bytes.
+/// Sets all that depends on the shape. Most sizes are a count less one, and strides count atoms of 16 bytes. The operands
+/// are int8, so a kernel has `k` bytes.
 fn set_sizes(product: &Matmul, v: &mut Values) -> Result<()> {
     let &Matmul { m, k, n, .. } = product;
     let (width, height) = product.plane();
@@ -210,6 +211,7 @@ fn set_sizes(product: &Matmul, v: &mut Values) -> Result<()> {
     // The CNA takes lines in fours.
     v.set(&[LINE_STRIDE], 4 * width)?;
     v.set(&[SURF_STRIDE, DST_SURF_ATOMS], m)?;
+    // The programs that boards have run round this one up. Why is not known.
     v.set(&[SURF_ATOMS], m.next_multiple_of(4))?;
     // The gap between kernel groups in C. Boards have run only this value for a dense C of int32.
     v.set(&[GROUP_GAP], 3 * m)
@@ -263,6 +265,7 @@ pub fn read(v: &Values) -> Matmul {
     Matmul {
         form: if v.get(IN_HEIGHT) == 0 { Form::Fold } else { Form::Cube },
         addresses: Addresses { a, b, c },
+        // The address of each column's bias and multiplier, which this chip always reads.
         coefficients: v.get(BS_ADDRESS) as u32,
         ..Matmul::rk3576(v.get(LAST_POSITION) + 1, v.get(IN_CHANNEL) + 1, v.get(LAST_KERNEL) + 1)
     }

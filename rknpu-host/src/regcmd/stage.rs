@@ -314,6 +314,7 @@ impl OutputStage {
     pub fn set_reads(&self, v: &mut Values, cube: Cube, source: Option<u32>) -> Result<()> {
         let Cube { precision, sum, width, height, channels } = cube;
         let surface = ATOM * cube.width * cube.height;
+        // The unit has two sets of registers, which tasks take in turn.
         v.set(&[RDMA_POINTER], ALTERNATE_SETS)?;
         v.set(&[RDMA_WIDTH], width - 1)?;
         v.set(&[RDMA_HEIGHT], height - 1)?;
@@ -322,6 +323,7 @@ impl OutputStage {
         // The unit has four channels for reading, which get equal weights.
         v.set(&[E_WEIGHT, N_WEIGHT, B_WEIGHT, M_WEIGHT], 1)?;
         if let Some(Affine::PerChannel { address, .. }) = self.affine {
+            // The third is a zero-point term, which lies between the biases and the multipliers.
             v.set(&[BS_READS], READS_ALL_THREE)?;
             v.set(&[BS_ADDRESS], address as usize)?;
         }
@@ -331,6 +333,8 @@ impl OutputStage {
         let second = self.second.map(|second| second.address);
         v.set(&[ERDMA_DISABLE], second.is_none().into())?;
         let Some(main) = source.or(second) else {
+            // With the channel off, this has nothing to convert. Even so, a program that is read must have it set in the
+            // same way.
             v.set(&[FP16_TO_FP32], (sum == Sum::Fp16).into())?;
             return v.set(&[MAIN_READ_OFF], 1);
         };

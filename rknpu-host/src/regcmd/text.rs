@@ -19,8 +19,8 @@ fn hexadecimal(cell: &str) -> Option<u32> {
     u32::from_str_radix(cell.strip_prefix("0x").or(cell.strip_prefix("0X"))?, 16).ok()
 }
 
-/// Reads register commands from text, with one to a line as its block, offset and value in hexadecimal. It also takes them
-/// as editors and spreadsheets save them.
+/// Reads register commands from text, with one to a line as its block, offset and value in hexadecimal, each after `0x`. It
+/// also takes them as editors and spreadsheets save them.
 ///
 /// Cells may be quoted, and parted by blanks, commas, semicolons or bars. Lines may end in LF, CRLF or CR. Blank lines, `#`
 /// comments, the header line and a byte-order mark are skipped.
@@ -113,7 +113,8 @@ pub fn describe(word: Word) -> (String, Vec<(&'static str, i64)>) {
 
 /// A word's register, and its fields with their values. Bits that no field names come last, as `OTHER_BITS`.
 ///
-/// A register without named fields has one value for all its bits.
+/// A register without named fields has one value for all its bits. That is called `VALUE`, or `NEXT_ADDRESS` for the
+/// trailer's link to the next task's program.
 pub fn describe_for(chip: Chip, word: Word) -> (String, Vec<(&'static str, i64)>) {
     let fields = register(chip, word).map_or(&[][..], |register| register.fields);
     let mut values: Vec<_> = fields.iter().map(|field| (field.name, field.of(word.value()))).collect();
@@ -150,7 +151,8 @@ impl Difference {
 /// Compares two streams of register commands, task by task and field by field. The order of writes is not compared, and
 /// words for block 0, which do nothing, are left out.
 pub fn diff(left: &[Word], right: &[Word]) -> Vec<Difference> {
-    // Key each side's last writes by task, offset, block and entry of a table.
+    // Key each side's last writes by task, offset, block and entry of a table. `completed` gives a task the registers that
+    // it inherits too.
     let sides = [left, right].map(|words| {
         let numbered = completed(words).into_iter().enumerate().flat_map(|(task, words)| {
             // The entries of a table go to one register, and each counts.

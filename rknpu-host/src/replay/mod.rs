@@ -139,7 +139,8 @@ fn replay(memory: &Memory, core: usize, task: Task, seed: u64, banks: Banks, run
     case.tables = task.tables.as_deref().copied().unwrap_or(case.tables);
     load.tables = Some(Box::new(case.tables));
     // The end of a job's output gets a marker, a value that must be gone once the job has run. Only a plain product's
-    // output can never look like it. Any other task is followed by a copy of zeros, which takes the marker instead.
+    // output can never look like it, and only if that output is wider than int8. Any other task is followed by a copy of
+    // zeros, which takes the marker instead.
     let is_plain =
         matches!(program, Program::Product(product) if product.stage == OutputStage::PLAIN && product.sum != Sum::Int8);
     let tasks = [

@@ -32,6 +32,7 @@ fn tables(stage: &OutputStage) -> Tables {
     /// That table reaches this far to either side of 0, and its entries are SiLU times `SILU_COUNTS`.
     const SILU_REACH: f64 = 5.802;
     const SILU_COUNTS: f64 = 5664.6;
+    // Fraction bits switch the output converter to unsigned fixed point.
     let unsigned = stage.lookup.is_some_and(|lookup| lookup.fraction_bits.is_some());
     // The table for negative indices ends at 0, and the other starts there. `first` counts entries from 0.
     [1.0 - TABLE_ENTRIES as f64, 0.0].map(|first| {
@@ -60,7 +61,8 @@ impl Case {
             Operand::Coefficients => return rk3576::fill_coefficients(channels, memory),
             Operand::C => return,
         };
-        // Floats are drawn from ±`reach`, and kept within fp16. As the input of a table, they go a quarter beyond both of
+        // Floats are drawn from ±`reach`, and kept within fp16. A table is looked up at `x × multiplier + bias`, and covers
+        // the indices within ±`TABLE_REACH`. So without a product, and if the bias is 0, they go a quarter beyond both of
         // its ends.
         let reach = match (self.program, self.program.stage().lookup) {
             (Program::Pass(_), Some(lookup)) => {
@@ -100,6 +102,7 @@ impl Case {
     }
 
     /// Makes up each channel's bias and multiplier, and lays them out in `memory`. As numbers, they are kept in pairs.
+    /// Their ranges are a choice.
     fn fill_channels(&mut self, rng: &mut fastrand::Rng, memory: &mut [u8]) {
         let channels = (0..self.program.cube().channels).map(|_| (rng.i32(-50_000..50_000), rng.i16(1..16_384)));
         let channels: Vec<_> = channels.collect();
@@ -185,7 +188,8 @@ impl Case {
         let Cube { sum, width, height, channels, .. } = self.program.cube();
         let stage = self.program.stage();
         // How a table interpolates, and how a scaled operand is rounded, is known only to one unit in the last place.
-        // `count` is that unit, or 0 for a task with neither.
+        // `count` is that unit, or 0 for a task with neither. A scale is a multiplier and a right shift, and rounds only if
+        // that shift is above 0.
         let count = stage.lookup.map(|lookup| 0.5f64.powi(lookup.fraction_bits.unwrap_or(0).into()));
         let count = count.or(stage.second.filter(|second| second.scale.1 > 0).map(|_| 1.0)).unwrap_or(0.0);
         let mut outcome = Replay { program: self.program, mismatches: 0, max_error: 0.0 };
