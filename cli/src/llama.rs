@@ -124,7 +124,8 @@ pub struct Model<'a> {
 }
 
 impl<'a> Model<'a> {
-    /// Loads the GGUF file of a [decoder](Kind::Decoder). The target must have been [registered](Target::register).
+    /// Loads the GGUF file of a [decoder](Kind::Decoder), and refuses any model with an encoder, even if it has a decoder too.
+    /// The target must have been [registered](Target::register).
     pub fn load(path: &Path, target: &'a Target, split: SplitMode) -> Result<Self> {
         let model = Self::load_any(path, target, split)?;
         let name = path.display();
@@ -321,6 +322,7 @@ impl Session<'_> {
     /// Appends tokens, and passes the logits after each to `receive`; from an encoder, each one's embedding. An
     /// encoder-decoder model encodes the tokens, and its decoder is then given the same ones as if it had written them.
     pub fn evaluate(&mut self, tokens: &[LlamaToken], receive: impl FnMut(&[f32])) -> Result<()> {
+        // The 0 that `append` is given is the index of the first token whose output is wanted.
         if self.model.kind != Kind::EncoderDecoder {
             return self.append(tokens, 0, receive);
         }

@@ -151,7 +151,8 @@ pub struct Placement {
     pub(crate) cpu_work: Vec<CpuWork>,
 }
 
-/// Gives what has run on the NPU and on the CPU since `start` or the last call, and counts afresh from here.
+/// Gives what has run on the NPU and on the CPU since `start` or the last call, and counts afresh from here. Only `npu`,
+/// the target's backend, is kept. `cpu_work` has the multiply-adds and bytes of each op on the CPU, for a cost model.
 pub fn take() -> Placement {
     let Tally { on_npu, on_cpu, npu_graphs, npu_ops, cpu_ops, npu_products, cpu_work, npu } = TALLY.take();
     TALLY.set(Tally { npu, ..Tally::default() });

@@ -31,7 +31,7 @@ impl Args {
     }
 
     /// The prompt from `-p`, `-f`, the arguments or standard input. The default serves if no option gives one and nothing
-    /// is piped in. An empty prompt is wrong usage.
+    /// is piped in. `-f -` reads standard input too. An empty prompt is wrong usage.
     pub fn text(&self) -> Result<String> {
         let text = match (&self.prompt, &self.file) {
             (Some(text), _) => text.clone(),

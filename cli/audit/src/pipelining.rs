@@ -34,9 +34,9 @@ fn around(function: &Function, index: usize, before: usize, after: usize) -> imp
     packets.flat_map(|packet| &packet.instructions)
 }
 
-/// If the last write of `register` before packet `index` is a store's post-increment, as in `memw(r4++#4)=r0`, gives the bytes
-/// that it adds. It gives `None` if something else wrote it last, or nothing has within `REACH` packets and since the end of a
-/// loop.
+/// If the last write of `register` before packet `index` is a store's post-increment, as in `memw(r4++#4)=r0`, gives the step
+/// as it is written, which counts vectors for `vmem` and bytes otherwise. It gives `None` if something else wrote it last, or
+/// nothing has within `REACH` packets and since the end of a loop.
 fn last_step(function: &Function, index: usize, register: &str) -> Option<i64> {
     let earlier = function.packets[index.saturating_sub(REACH)..index].iter().rev();
     let since_last_loop = earlier.take_while(|packet| packet.ends_loop == [false; 2]);

@@ -184,7 +184,8 @@ impl State {
         }
     }
 
-    /// Records in `next` where the scalar registers that an instruction writes now point.
+    /// Records in `next` where the scalar registers that an instruction writes now point on the stack. `address` is that of
+    /// its packet, and serves to name the place that aligning a pointer gives.
     fn update_pointers(&self, next: &mut Self, assignment: &Assignment, address: u32) {
         let &Assignment { text, result, value, is_conditional } = assignment;
         // Only a plain assignment to one register is followed: no pair, no `+=` and no condition.

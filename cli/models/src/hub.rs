@@ -61,7 +61,7 @@ pub fn fetch(repository: &str, name: &str, scratch_dir: &Path) -> Result<Mmap> {
     map(staged.file())
 }
 
-/// Copies all that is at `url` into `file`. `name` labels the progress bar.
+/// Copies all that is at `url`, from byte 0 on, into `file`. `name` labels the progress bar.
 fn download(url: &str, name: &str, mut file: &File) -> Result<()> {
     let response = get(url, 0)?;
     let bar = progress::bytes(name, response.header("Content-Length").and_then(|length| length.parse().ok()));

@@ -137,7 +137,8 @@ fn cached(base: Base, quant: Quant) -> Result<PathBuf> {
     Ok(path)
 }
 
-/// Writes a model's F16 file from its checkpoint on the hub. The downloads are held in `dir` meanwhile.
+/// Writes a model's F16 file from its checkpoint on the hub. Files that the hub's own tools have not cached are downloaded,
+/// and held in `dir` meanwhile.
 fn fetch_and_convert(base: Base, dir: &Path, out: &Staged) -> Result<()> {
     say(format_args!("Fetching and converting {} into {}", base.repository(), dir.display()));
     let fetch = |file| hub::fetch(base.repository(), file, dir);

@@ -133,6 +133,7 @@ impl Choice {
         let kept = dir.join("files.json");
         let ask = || {
             let mut bytes = Vec::new();
+            // The 0 is the first byte that is wanted.
             hub::get(&url, 0)?.into_reader().take(MAX_LISTING_BYTES).read_to_end(&mut bytes)?;
             anyhow::Ok((serde_json::from_slice(&bytes).context("its answer is not a list of files")?, bytes))
         };

@@ -143,6 +143,7 @@ fn matmul(args: &Matmul, output: &mut Output) -> Result<()> {
     backend.compute(result).map_err(|error| target.explain(error))?;
     let wall_seconds = started.elapsed().as_secs_f64();
     let cost = target.cost(product, &before);
+    // This includes the host's part. The list is of the ops that ran on the CPU, and here there are none.
     let whole = target.whole_seconds(&before, &[]);
 
     let (weights, scratch) = (Context::new(), Context::new());

@@ -102,6 +102,7 @@ pub fn run(args: &Args, output: &mut Output) -> Result<()> {
     }
     let functions = Vec::from_iter(image.functions.iter().filter(|function| function.name.contains(&args.func)));
     ensure!(!functions.is_empty(), Usage(format!("no function's name contains {:?}", args.func)));
+    // A promotion is a use of f64, which HVX lacks.
     let is_wanted = |kind| match kind {
         Kind::Spill if args.spills => true,
         Kind::Promotion if args.promotions => true,

@@ -82,7 +82,8 @@ pub struct Replay {
     probe_banks: bool,
 }
 
-/// Runs a subcommand of `regcmd`, which makes, explains, compares or runs a Rockchip NPU's register programs.
+/// Runs a subcommand of `regcmd`, which makes, explains, compares or runs a Rockchip NPU's register programs. With `addresses`,
+/// a comparison includes where the operands and the next task lie.
 pub fn run(command: &Command, output: &mut Output) -> Result<()> {
     match command {
         Command::Synth(args) => synth(args, output),
@@ -210,6 +211,7 @@ fn replay(args: &Replay, output: &mut Output) -> Result<()> {
     // `matched` stays false if a task ends the command with an error.
     output.fields(json!({ "target": target, "simulated": simulated, "matched": false }))?;
     let (mut tasks, mut wrong) = (Vec::new(), 0);
+    // `completed` cuts the words into tasks, and fills in the registers that a short task inherits, so that it can run alone.
     for (index, words) in regcmd::completed(&words).iter().enumerate() {
         // `--probe-banks` sends even a task that breaks a limit beyond which boards are known to fail.
         let banks = if args.probe_banks { Banks::Probe } else { Banks::Enforce };

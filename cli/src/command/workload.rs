@@ -75,8 +75,10 @@ impl Args {
             Usage(format!("{} tokens do not fit this model's context of {limit}", prompt + steps))
         );
         let tokens = model.random_tokens(prompt + steps);
+        // The `None` means that no hidden states are recorded.
         let mut session = model.session(prompt + steps, &self.batching, None)?;
 
+        // The prompt and the decode have at least one token each, which is enough for the warm-up.
         session.feed(&tokens[..WARM_UP_TOKENS])?;
         session.restart();
         done(Stage::WarmUp, WARM_UP_TOKENS)?;

@@ -89,7 +89,8 @@ impl Checklist<'_> {
     }
 }
 
-/// Checks a target until one failure makes the rest pointless. If the first check has failed, there is no such NPU.
+/// Checks a target until one failure makes the rest pointless. If the first check has failed, there is no such NPU, or its
+/// simulator could not be set up.
 pub fn examine(target: &str, args: &target::Args, show: &mut dyn FnMut(&Check)) -> Vec<Check> {
     let mut checklist = Checklist { target, checks: Vec::new(), show };
     _ = if target::is_rockchip(target) {

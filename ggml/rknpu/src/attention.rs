@@ -225,7 +225,8 @@ impl Caches {
         &mut self.common
     }
 
-    /// Computes a node on the NPU, or on the CPU if that is quicker or the NPU cannot.
+    /// Computes a node on the NPU, or on the CPU if the NPU cannot. Unless the NPU is set to take all it can, the CPU also gets
+    /// a node that the cost model finds quicker there.
     pub fn attend(&mut self, npu: &Npu, node: Flash) -> Result<()> {
         if !npu.prefers_npu_for_attention(node, node.positions_in_use()?) {
             return npu.on_cpu(&[node.node]);

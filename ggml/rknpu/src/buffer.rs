@@ -35,7 +35,7 @@ impl BufferType for HostType {
         true
     }
 
-    /// Allocates zeroed host memory. If llama.cpp's loader has asked about weights since the last buffer was allocated,
+    /// Allocates zeroed host memory. If we have accepted weights from llama.cpp's loader since the last buffer was allocated,
     /// this buffer is taken to be for them, and gets a `Load` that copies them to the NPU as they are written.
     fn alloc(&self, size: usize) -> Result<Box<dyn Buffer>> {
         Ok(Box::new(HostBuffer {
@@ -114,6 +114,7 @@ impl HostBuffer {
         if current.is_some() || self.leaves_out(weight) {
             return Ok(current);
         }
+        // No bytes were `kept` aside, so they are read from the buffer.
         // SAFETY: obligation 1.
         unsafe { self.copy(&[Original { grid: grid.clone(), kept: None }], self.precision_of(weight)) }?;
         Ok(lock(&self.copies).get(&grid).map(|copy| copy.resident.clone()))

@@ -160,7 +160,8 @@ impl Npu {
         }
     }
 
-    /// Whether the NPU takes a node of attention, or else why not. It never does for one token.
+    /// Whether the NPU takes a node of attention, or else why not. It never does for one token. Nor does it if set to take
+    /// only prefill, which means a prompt's products and the row ops that follow them, but not its attention.
     ///
     /// Unless it is set to take all it can, it also declines llama.cpp's trial graph for `-fa auto`, since flash attention is
     /// turned off if the CPU does not get that.
@@ -171,7 +172,8 @@ impl Npu {
             Placement::Prefill => Err("the NPU is set to take only prefill".into()),
             Placement::Npu if flash.tokens > 1 => Ok(()),
             _ if flash.tokens == 1 || is_probe => Err("attention for one token stays with the CPU".into()),
-            // Declining would cut the graph at each layer. The stream still gives it to the CPU if that is quicker.
+            // Within `FOLLOWERS` ops of a product on the NPU, declining would cut the graph at each layer. The stream still gives
+            // it to the CPU if that is quicker.
             _ if self.follows_a_product(flash.node, FOLLOWERS) => Ok(()),
             _ if self.prefers_npu_for_attention(flash, flash.positions) => Ok(()),
             _ => Err("attention: the cost model finds the CPU quicker".into()),
@@ -218,7 +220,8 @@ impl Npu {
         *answers.entry(question).or_insert_with_key(|question| self.ask_cost_model(question))
     }
 
-    /// Whether the NPU is modelled to take fewer seconds than the CPU.
+    /// Whether the NPU is modelled to take fewer seconds than the CPU. A `count` of products may be at most `PRICED`, to which
+    /// `place_product` cuts it.
     fn ask_cost_model(&self, question: &Question) -> bool {
         let model = self.device.cost_model();
         match *question {

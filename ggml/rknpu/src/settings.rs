@@ -70,10 +70,13 @@ impl Settings {
         settings.set_precision(precision);
         let Self { keeps_file_layout, layout, placement, options, .. } = &mut settings;
         choose(keeps_file_layout, "GGML_RKNPU_REPACK", &[("0", true), ("1", false)])?;
+        // For prefill the weights' depth is cut into slices, to leave room for many rows. For decode it is whole, up to a limit.
         choose(layout, "GGML_RKNPU_LAYOUT", &[("prefill", Layout::Prefill), ("decode", Layout::Decode)])?;
+        // Beside a prefill's products, the NPU takes what the cost model finds quicker, next to nothing, or all that it can.
         let placements = [("auto", Placement::Auto), ("prefill", Placement::Prefill), ("npu", Placement::Npu)];
         choose(placement, "GGML_RKNPU_PLACEMENT", &placements)?;
-        // The mask has a bit for each of up to three cores. The longest timeout is an hour.
+        // The mask has a bit for each of up to three cores. `stages` is the most chunks into which rows are cut, so that the
+        // host works on one while the NPU has another. The longest timeout is an hour.
         let up_to = |most: u32| move |text: &str| text.parse().ok().filter(|number| (1..=most).contains(number));
         read(&mut options.core_mask, "GGML_RKNPU_CORE_MASK", "from 1 to 7", up_to(7))?;
         read(&mut options.threads, "GGML_RKNPU_THREADS", "from 1 to 256", |text| Some(up_to(256)(text)? as usize))?;

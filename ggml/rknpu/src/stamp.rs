@@ -61,9 +61,9 @@ impl Stamped {
         }
     }
 
-    /// Whether some bytes are as they were when `stamp` recorded their hash. If the kernel's page map shows that their
-    /// whole pages are still sealed, and so have not been written, only the bytes before and after those are hashed.
-    /// Otherwise all are.
+    /// Whether some bytes are as they were when `stamp` recorded their hash. Sealed pages are mapped privately from a file in
+    /// RAM, so a write makes a copy, which the kernel's page map shows. If the whole pages among the bytes are still sealed,
+    /// only the bytes before and after those are hashed. Otherwise all are.
     ///
     /// # Safety
     /// 1. Nothing may write those bytes during the call.

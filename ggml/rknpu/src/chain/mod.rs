@@ -177,7 +177,8 @@ impl<'a> Chain<'a> {
         let rows = |tensor: Tensor<'a>| Rows::of(tensor, self.tokens).filter(|rows| rows.width == tensor.ne()[0]);
         let (Some(input), Some(result)) = (rows(a), rows(c)) else { return Ok(false) };
 
-        // It needs resident weights, and operands that are complete when its stage starts.
+        // It needs resident weights, and operands that are complete when its stage starts. The `owner` is our buffer, if the
+        // weights lie in one and can be resident.
         let is_shared =
             self.stages.last().is_some_and(|last| last.input.id() == a.id() && last.weights.len() < MAX_SHARING);
         let suits = product.owner().is_some() && !product.has_experts() && result.width <= MAX_COLUMNS;

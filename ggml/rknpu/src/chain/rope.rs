@@ -25,8 +25,8 @@ pub struct Rope<'a>(Tensor<'a>);
 
 impl<'a> Rope<'a> {
     /// Takes a `ROPE` node if it turns a whole number of pairs within each head, and a pair is two neighbours or the same
-    /// place in two halves. The parameter `UNTRUNCATED` is 0 unless `ggml_rope_set_truncate` has turned truncation off,
-    /// which is not supported.
+    /// place in two halves. The bounds of YaRN's blend must be rounded to whole pairs. They are unless
+    /// `ggml_rope_set_truncate` has turned that off, which sets the parameter `UNTRUNCATED`.
     ///
     /// Its source 1 has the position of each token. Source 2, if it is there, has a divisor for the frequency of each pair.
     pub fn of(node: Tensor<'a>) -> Option<Self> {

@@ -68,6 +68,7 @@ impl Npu {
             all.products.insert(description, None);
             return Err("the NPU has no memory left for its weights".into());
         }
+        // The NPU has its own copy. Only the CPU multiplies from our buffer, as in decode, so that gets the CPU's faster layout.
         let is_repacked = !self.settings.keeps_file_layout && ggml_backend::cpu_repacks(node);
         all.products.insert(description, Some(if is_repacked { Layout::Repacked } else { Layout::Plain }));
         all.copy_bytes = copy_bytes;
@@ -109,6 +110,8 @@ pub struct Load {
 impl Load {
     /// Starts the load of a model into a new buffer, with the weights that llama.cpp's loader has asked about since the
     /// last buffer was allocated. It gives `None` unless some weight was accepted.
+    ///
+    /// Later, `admit` lists the `weights`, with their indices by address in `numbers`, and `choice` gets their precisions.
     pub fn begin(npu: &Arc<Npu>) -> Option<Self> {
         let announced = std::mem::take(&mut *lock(&npu.announcements));
         announced.products.values().any(Option::is_some).then(|| Self {
@@ -183,6 +186,7 @@ impl Load {
     /// weights that multiply the same activations, have been written.
     pub fn note_write(&mut self, tensor: Tensor, data: &[u8]) -> Vec<(Precision, Vec<Original>)> {
         let Some(&number) = self.numbers.get(&tensor.data().addr()) else { return Vec::new() };
+        // A grid has a tensor's addresses, type, shape and strides. Another view that starts at this address does not count.
         if self.weights[number].grid != Grid::of(tensor) || self.choose().each[number].is_none() {
             return Vec::new();
         }
@@ -193,7 +197,7 @@ impl Load {
         weight.progress = Progress::Written(Original { grid: weight.grid.clone(), kept });
 
         // A family's input is scaled and rounded in one way that suits all members, so they are copied once the last has
-        // come.
+        // come. After `end`, which is called when a graph first needs the weights, none is waited for.
         let family = weight.family.clone();
         let members = Vec::from_iter((0..self.weights.len()).filter(|&other| self.weights[other].family == family));
         let is_complete = self.has_ended
@@ -206,6 +210,8 @@ impl Load {
     /// Ends the load, and gives the weights that are still to be copied, in groups with their precision. Later calls give none.
     ///
     /// A loader that does not map its file reads plain weights straight into place, so those still awaited count as written.
+    /// Their `grid` says where in the buffer to read them, so no bytes are `kept` aside. A repacked one that is still awaited is
+    /// copied only if it is written later.
     pub fn end(&mut self) -> Vec<(Precision, Vec<Original>)> {
         if std::mem::replace(&mut self.has_ended, true) || self.weights.is_empty() {
             return Vec::new();
