@@ -85,18 +85,22 @@ impl Table {
     }
 }
 
+/// The least width of a table's range, which keeps the look-up's multiplier within fp16.
+const LEAST_WIDTH: f64 = 0.5;
+/// The largest magnitude in a table's range, a round number within fp16.
+const LARGEST_INPUT: f64 = 60_000.0;
+
 /// Gives the look-up that maps a range onto the table's indices, as `x × multiplier + bias`, and the function's value at
 /// each entry. There is an entry every `TABLE_STEP` indices, from 0 to `TABLE_REACH`.
 ///
-/// The look-up has no slope beyond the ends. Fails for a range that is too narrow, too wide or too far out, and for a
+/// The look-up has no slope beyond the ends. Fails for a range that is too narrow or too far out, and for a
 /// function that is not finite there.
 fn sample(range: &RangeInclusive<f32>, function: impl Fn(f64) -> f64) -> Result<(Lookup, [f64; TABLE_ENTRIES])> {
     let start = f64::from(*range.start());
     let end = f64::from(*range.end());
-    // These limits are a choice. They keep the inputs, and the multiplier below, within fp16's range.
-    if !((0.5..=1e5).contains(&(end - start)) && start.abs().max(end.abs()) <= 6e4) {
+    if !(end - start >= LEAST_WIDTH && start.abs().max(end.abs()) <= LARGEST_INPUT) {
         return Err(Error::Invalid(format!(
-            "a table's range is {range:?}; it must be at least 0.5 wide, and within ±60000"
+            "a table's range is {range:?}; it must be at least {LEAST_WIDTH} wide, and within ±{LARGEST_INPUT}"
         )));
     }
     // The multiplier is fp16. It is rounded down, so that the table reaches the end of the range or a little further.

@@ -94,6 +94,20 @@ fn a_table_is_right_to_both_ends_of_any_range() {
     }
 }
 
+/// The error for a range names its limits, so every range that meets those must work.
+#[test]
+fn a_table_may_reach_the_limits_that_its_error_names() {
+    let rig = Rig::new(Config::vendor());
+    for [start, end] in [[-60_000.0, 60_000.0], [-60_000.0, 0.0], [0.0, 60_000.0], [-0.25, 0.25]] {
+        let block = pointwise(&rig, Activation::Table(Table::new(start..=end, |x| -x).unwrap()));
+        let x = [start, start / 2.0, end / 2.0, end].repeat(16);
+        assert_close("line", &run(&block, &[&x], 64), x.iter().map(|x| -x), (end - start) / 3000.0, 0.0);
+    }
+    for beyond in [-60_001.0..=0.0, 0.0..=60_001.0, 0.0..=0.49, f32::NAN..=1.0] {
+        assert_mentions(Table::new(beyond, |x| x).unwrap_err(), &["0.5 wide", "±60000"]);
+    }
+}
+
 #[test]
 fn a_table_that_was_lost_is_loaded_again() {
     for rig in both_drivers().map(Rig::new) {
