@@ -84,6 +84,7 @@ fn stall_timeout() -> Result<Duration> {
 
 /// Asks the hub for what is at `url`, from byte `first` on.
 /// Unless the status is [`PARTIAL_CONTENT`], the answer starts at byte 0.
+/// It fails without asking if `HF_HUB_OFFLINE` has a value that means yes, such as `1`. Others, such as `0`, are ignored.
 pub fn get(url: &str, first: u64) -> Result<ureq::Response> {
     ensure!(!is_offline(), "HF_HUB_OFFLINE is set");
     let patience = stall_timeout()?;
