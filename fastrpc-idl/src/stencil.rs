@@ -158,8 +158,8 @@ impl Layout {
     ///
     /// Results are made in tiles of some columns by some lines. A tile's *field* is the part of the input that it sees, and
     /// a *tap* is one position in the window. A *dense* convolution sums over all input channels, a slice of them in each
-    /// pass, and keeps a factor for each row of its kernel. A *slot* is one buffer of a thread's pipeline, which has
-    /// `params.slots` of them.
+    /// pass. Each row of its kernel has a *factor*, which fills a vector. That undoes the row's scaling for HMX, and is
+    /// negative if the row is not finite. A *slot* is one buffer of a thread's pipeline, which has `params.slots` of them.
     pub fn new(kind: Kind, params: &Params) -> Self {
         let [inputs, outputs] = params.slice.map(|channels| channels as usize);
         let taps: usize = params.axes.iter().map(|axis| axis.taps.get() as usize).product();

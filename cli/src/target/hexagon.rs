@@ -176,7 +176,8 @@ impl Npu for Hexagon {
         Tolerance { full_length, coarse_kl_limit: is_coarse.then_some(W8A8_KL_LIMIT) }
     }
 
-    /// The backend's totals, and on a simulator that one's counts too.
+    /// All of the backend's totals, and on a simulator that one's counts too. The pattern has `..` only because `Totals` is
+    /// `non_exhaustive`.
     fn counters(&self) -> Counters {
         let ggml_hexagon::Totals {
             batches,

@@ -196,7 +196,8 @@ unsafe impl Buffer for HostBuffer {
             (unsafe { tensor.bytes_mut() })[offset..][..data.len()].copy_from_slice(data);
         }
 
-        // A loader has written a whole weight, so its copy can be made now, and not during the first prompt.
+        // Copying as the model loads saves the first prompt that work. Weights that multiply the same activations are copied
+        // together, once the last of them has been written. Some tensors get no copy.
         if data.len() == tensor.nbytes() && lock(&self.load).is_some() {
             self.advance_load(|load| load.note_write(tensor, data))?;
             // If the bytes came from the model's mapped file, the process need not hold those pages too.

@@ -313,8 +313,8 @@ impl Region {
             info.earlier_reader = Some(info.users.end - 1);
         }
         info.users.end = member + 1;
-        // Attention goes through its mask once for each head of the cache.
-        // So any input but its queries counts as two reads, which makes it worth loading.
+        // Attention goes through its mask once for each head of the cache, so that counts as two reads, which makes it worth
+        // loading. The count does nothing for the keys and values, which are not read by tokens.
         info.reads += if matches!(*own.work, Work::Op(Op::Attention { .. })) && number > 0 { 2 } else { 1 };
         info.bytes = info.bytes.max(read.map_or(0, |(_, end)| end));
         info.can_reside &= read.is_some_and(|(stride, end)| stride == info.stride && end <= stride)
