@@ -237,7 +237,7 @@ impl Driver {
         const PLACE: &str = "preparing a session";
         let thread = CallThread::new()?;
 
-        // Looking for the first domain also shows whether there is such an NPU.
+        // Looking for the first domain also shows whether an NPU beyond the first two exists.
         let driver = self.clone();
         let domain = thread.run(PLACE, timeout, move || {
             let first = driver.first_domain(npu)?;
@@ -288,7 +288,7 @@ impl Driver {
     }
 
     /// Finds an NPU's first domain: the place for a DSP process that exists without being reserved, which the driver calls
-    /// session 0. It fails if there is no such NPU.
+    /// session 0. It fails for an NPU beyond the first two that does not exist, and never for those two.
     fn first_domain(&self, npu: u32) -> Result<Domain, Error> {
         let name = domain_name(npu);
         let mut query = EffectiveDomain {

@@ -53,13 +53,13 @@ pub(super) fn alone(device: &Device, flow: &Flow, group: usize) -> f32 {
     let stage = &flow.groups[group];
     let rates = Rates::of(device);
     let Some(axes) = &stage.axes else { return 0.0 };
-    // Outside a region, no operand is resident.
+    // Outside a region, no operand is resident. A product that is too deep for one pass has no `hmx`, and counts as an op.
     if stage.hmx.is_none() {
         return op(rates, flow, group, axes.tokens, |_| false);
     }
     let rows = flow.products(group).activations;
     // A product whose prepared rows do not all fit takes them in chunks, and reads its weights again for each.
-    // They take two bytes for each element. Their tokens are dimension 1.
+    // They count as two bytes for each element, though `HmxBytes` takes one. Their tokens are dimension 1.
     let prepared_bytes = axes.tokens * rows.shape[0] * size_of::<u16>();
     let chunks = (prepared_bytes as f32 / (PREPARED_SHARE * device.vtcm_bytes as f32)).ceil();
     let tokens = axes.tokens.div_ceil(chunks as usize);
@@ -163,7 +163,8 @@ fn finishing(flow: &Flow, group: usize, tokens: usize, is_resident: impl Fn(Inpu
 
 /// Estimates the cycles of a group of products on HMX for so many tokens, apart from its start. `traffic` has the bytes that
 /// it moves beside its weights: `packing` is those that it fetches to pack its rows, or `None` if they are packed already,
-/// and `rest` is its results and addend.
+/// and `rest` is its results and addend. `packs_slab` says that the rows are a chain's slab which is in tiles already, and so
+/// is quicker to pack.
 fn product(rates: Rates, flow: &Flow, group: usize, tokens: usize, traffic: Traffic) -> f32 {
     let products = flow.products(group);
     let weights = products.weights[0];

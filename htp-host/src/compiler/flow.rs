@@ -87,7 +87,8 @@ impl fmt::Display for Boundary {
 
 impl<'a> Flow<'a> {
     /// Takes the groups in their order, and notes who makes and reads each value. For each group it finds its `axes`, the
-    /// dimensions that have its tokens; its engine on HMX; and its `limits`, how far back a region that has it may start.
+    /// dimensions that have its tokens; its engine on HMX; and its `limits`, how far back a region that has it may start. One
+    /// limit is for a region of one chunk. The other is for several chunks, where no group may need all tokens of an earlier one.
     ///
     /// Without `has_regions`, none gets axes, and so none can be in a region.
     pub fn new(device: &Device, graph: &'a Graph, groups: Vec<Group>, has_regions: bool) -> Self {
@@ -201,7 +202,7 @@ impl<'a> Flow<'a> {
     /// any.
     fn reads_by_tokens(&self, at: usize, maker: usize) -> bool {
         let made = &self.groups[maker];
-        // A result whose rows are scattered by ids has no tokens to compare. `meets_writes_of` looks at those.
+        // A result whose rows are scattered by ids has no tokens to compare. `meets_writes_of` looks at it, unless it is private.
         let Some(axis) = made.axes.as_ref().and_then(|axes| axes.results) else { return true };
         for (stored, result) in made.group.stored.iter().zip(made.group.results()) {
             let (stride, bytes) = token_bytes(result, axis);

@@ -48,7 +48,7 @@ impl Fusions {
 }
 
 /// Fuses what nodes it can, and gives the groups in the order in which they are to run. The `late` nodes make attention's
-/// queries and are to be moved, so they are not fused with other products of the same activations.
+/// queries and are to be moved, so the rule for `siblings` leaves them out.
 ///
 /// It fails if the planner refuses a node that is left alone.
 pub(super) fn run(

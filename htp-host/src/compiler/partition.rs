@@ -32,7 +32,7 @@ pub(super) struct Piece {
 /// The best choice for a run of groups with its cycles: if it must be one chunk, and if it may be more.
 type Offers = [Option<(Choice, f32)>; 2];
 
-/// All that the cost of a region takes from one of its groups. Other groups count by their distance, so that the same
+/// What the cost of a region takes from one of its groups. Other groups count by their distance, so that the same
 /// group in another layer is alike.
 #[derive(PartialEq, Eq, Hash)]
 struct Likeness {
@@ -67,7 +67,8 @@ pub(super) fn run(device: &Device, flow: &Flow) -> Vec<Piece> {
         best[start] = (f64::from(cost::alone(device, flow, start)) + best[start + 1].0, alone);
 
         // Try each run of groups from `start` on, one group longer each time. A region has at most `LONGEST` groups, and the
-        // one after those is looked at only to note why it ends. A group with no `axes` cannot be cut along tokens.
+        // one after those, which its `limits` always bar, is looked at only to note why it ends. A group with no `axes` cannot
+        // be cut along tokens.
         let mut run = Runs::EMPTY;
         // Whether the run may have several chunks. If no choice fits it, `cut_limit` is the reason that is printed.
         let mut may_be_cut = true;
@@ -156,8 +157,9 @@ fn number_likenesses(flow: &Flow) -> Vec<usize> {
     numbers
 }
 
-/// Describes a group by its plan, and by how far away the makers and the readers of its values are. That is all that a
-/// region's cost takes from it, so it is the key under which the same group of another layer shares its price.
+/// Describes a group by its plan, and by how far away the makers and the readers of its values are. That is the key under
+/// which the same group of another layer shares its price. It leaves out which homes overlap, though that can keep a value out of
+/// VTCM. So a shared price may be off, but each region that is chosen gets a map of its own.
 fn likeness(flow: &Flow, at: usize) -> Likeness {
     let group = &flow.groups[at].group;
     // Any group that is too far away to share a region is as good as none.

@@ -112,6 +112,8 @@ impl Operands {
                 }
             }
             for (&Stored { value, .. }, &result) in group.stored.iter().zip(group.results()) {
+                // The result of a norm that is applied during packing, and a chain's hidden values, have no number in the
+                // region. Only the fallback makes them whole, so they are spares too.
                 let is_in_memory =
                     |number: usize| map.is_stored(region, number) || map.find(Tenant::Value(number)).is_none();
                 if region.number_of(value).is_some_and(is_in_memory) {
@@ -185,9 +187,9 @@ impl Writer<'_, '_> {
             self.store_results(at);
         }
 
-        // The fallback computes the same chunk group by group, without HMX, and with every value in memory. `Engines::None`
-        // turns products off, and stays as it is. `part` numbers the region's groups for profiles, which the fallback's steps
-        // do not use.
+        // The fallback computes the same chunk group by group, with its products on HVX and every value in memory. Attention
+        // has its own choice of engines, and may still use HMX. `Engines::None` turns products off, and stays as it is. `part`
+        // numbers the region's groups for profiles, which the fallback's steps do not use.
         let engines = if self.device.engines == Engines::None { Engines::None } else { Engines::Hvx };
         for group in self.region.groups.clone() {
             let (work, results) = self.cut(group);
@@ -262,7 +264,8 @@ impl Writer<'_, '_> {
         let skipped = first * rows.strides[1];
         let from = Subtensor { tensor: rows, skipped: home.skipped + skipped, ..home };
         let to = Subtensor::resident(self.map.find(Tenant::Reloaded(number)).expect("it is parked") + skipped, rows);
-        // The flags say whether it waits for earlier moves. The member's tenants end at `first_free`.
+        // The flags say whether it waits for earlier moves. The member's tenants end at `first_free`, which the step notes so
+        // that the feed fetches no weights over them.
         let flags = self.take_flags();
         self.composer.start_move(from, to, self.map.first_free[at], flags);
     }
@@ -303,6 +306,8 @@ impl Writer<'_, '_> {
                 info.maker == Some(at) && self.map.is_stored(self.region, number) && Some(number) != stored_by_last;
             let Some(start) = self.map.find(Tenant::Value(number)).filter(|_| is_due) else { continue };
             let to = self.home_of(number);
+            // The flags say whether it waits for earlier moves. The member's tenants end at `first_free`, which the step notes so
+            // that the feed fetches no weights over them.
             let flags = self.take_flags();
             self.composer.start_move(Subtensor::resident(start, to.tensor), to, self.map.first_free[at], flags);
         }
@@ -321,8 +326,9 @@ impl Writer<'_, '_> {
         loaded.into_iter().chain(stored).map(|number| self.home_of(number))
     }
 
-    /// Finds the chunk's part of a tensor in memory, which is where the fallback has every value. It lies in an input or an
-    /// output of the region's plan, or in scratch if it is a *spare*, which only the fallback stores.
+    /// Finds the chunk's part of a tensor in memory: for a load or a store, for a member's operand that is not resident, or for
+    /// any operand of the fallback. It lies in an input or an output of the region's plan, or in scratch if it is a *spare*,
+    /// which only the fallback stores.
     ///
     /// `axis` is the dimension that has the tokens. With `None` it gives the whole tensor.
     fn in_memory(&self, input: Input, tensor: Tensor, axis: Option<usize>) -> Subtensor {
@@ -469,8 +475,10 @@ impl Writer<'_, '_> {
             let columns = start..hidden.min(start + self.map.slabs[at]);
             self.first_product(at, group, Some((number, columns.clone())))?;
 
-            // The results may take the room of a parked value, whose store must have ended.
+            // The second product's results may take the room of a parked value, so it first waits for that value's store.
             self.awaits |= number == 0 && self.parked(at).is_some();
+            // The packed rows are now done with. Any of the parked value's first rows that go in their room can come early, and
+            // the rest follow after the chain.
             if columns.end == hidden {
                 self.reload_over_packed_rows(at);
             }

@@ -72,9 +72,11 @@ pub(super) fn choose(flow: &Flow, region: &Region, choice: Choice, vtcm: usize) 
     let is_thrifty = choice.loading == Loading::Thrifty;
     for (number, info) in region.values.iter().enumerate().filter(|(_, info)| info.can_reside) {
         let size = vectors(info.stride * if info.is_shared { 1 } else { choice.chunk });
+        // The members that use it, from its maker on if it has one.
         let users = info.users.clone();
         let last_user = users.end - 1..users.end;
         let may_load = choice.loading != Loading::None && size <= vtcm / 16 * LOADED_SIXTEENTHS;
+        // Parking saves room at the price of another load. So it is left to `Late`, which is tried if `Thrifty` does not fit.
         let parked_at = parking_chain(flow, region, number).filter(|_| may_load && choice.loading == Loading::Late);
         // The members during which it has room. A value with no maker is an input of the region, and one that is skipped stays
         // in memory.
@@ -90,6 +92,7 @@ pub(super) fn choose(flow: &Flow, region: &Region, choice: Choice, vtcm: usize) 
             // No member reads it. Rather than the op waiting to store it, the product that follows hides that. It keeps its
             // room meanwhile.
             (Some(maker), _) if is_thrifty && info.reads == 0 && is_before_product(region, maker) => maker..maker + 2,
+            // A chain's result is worth its room even if no member reads it, as each slab after the first adds to it.
             (Some(maker), _) if info.reads > 0 || (is_thrifty && region.members[maker].is_chain()) => {
                 // A store may last to the end of the chunk.
                 users.start..if info.escapes { region.members.len() } else { users.end }
