@@ -125,8 +125,9 @@ impl Link {
         }
     }
 
-    /// Withdraws the idle buffer whose next use is furthest off, to make IOVA space for one that is `wanted`. That is `None` if
-    /// the room is for another link. Says whether it could.
+    /// Withdraws a buffer that nobody has on lease, to make IOVA space for one that is `wanted`. That is `None` if the room is
+    /// for another link. It takes the one that is needed last, but one that an op has written only if there is no other. Says
+    /// whether it could.
     fn evict(&self, wanted: Option<BufferDesc>, next_uses: &NextUses) -> bool {
         let state = &mut self.state();
         // Wait until no batch is in flight. The only batches that then hold leases are those that the host is still building.

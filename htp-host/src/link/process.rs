@@ -248,10 +248,12 @@ impl Drop for Process {
             ending.reaches(Stage::Closed);
             return;
         }
-        // Its owner has stopped the library. If closing outlasts the timeout, the process is killed.
+        // Its owner has stopped the library. No call can follow, so nobody sees the cause that is given here. If closing
+        // outlasts the timeout, it tries to kill the process.
         let ending = self.close(&Error::Invalid("it is closed".into()), Stage::Stopped, self.timeout);
         if !ending.reaches(Stage::Closed) {
             log::warn!("the DSP did not close its library in {:?}", self.timeout);
+            // No library may be opened in this domain until the closing has ended, as that would withdraw its buffers too.
             self.driver.note_ending(self.domain, ending.clone());
             if self.kill() {
                 ending.reaches_within(Stage::Closed, self.grace());

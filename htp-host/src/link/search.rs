@@ -61,7 +61,7 @@ pub(super) fn with_search_path<T>(directory: Option<&Path>, open: impl FnOnce() 
 fn set_variable(name: &str, value: Option<&OsString>) {
     // SAFETY: Rust's own readers take a lock, and Windows has one for all. C code that reads the environment on another thread
     // at this moment would race. The open-source FastRPC library has no other way to be given a directory, so this is done only
-    // after an absolute path has failed.
+    // if an absolute path has failed, or cannot be put in a URI.
     unsafe {
         match value {
             Some(value) => std::env::set_var(name, value),

@@ -105,9 +105,9 @@ impl Window {
 
     /// Chooses which of some buffers to give up for another that is `wanted`, or gives `None` if there are none.
     ///
-    /// Decoding goes through the weights in a cycle, so the wanted one was last used one cycle ago. A buffer that has not been
-    /// used since, and is not in `next_uses`, counts as idle, and goes before others. If the wanted one has no last use, none
-    /// is idle.
+    /// One that an op has written is chosen only if there is no other. Apart from that, idle ones go first. Decoding goes
+    /// through the weights in a cycle, so the wanted one was last used one cycle ago. A buffer is idle if it has not been used
+    /// since, and is not in `next_uses`. If the wanted one has no last use, none is idle.
     pub fn needed_last(
         &self,
         buffers: impl Iterator<Item = BufferDesc>,

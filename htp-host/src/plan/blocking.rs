@@ -138,13 +138,13 @@ impl Work {
         (self.fits(device, engine, &blocking) && self.rows_each <= MAX_CHUNK_ROWS).then(cut)
     }
 
-    /// The way to cut the product up that should be quickest on an engine, or `None` if none fits. It prefers one that leaves
-    /// half of VTCM to the feed. `fine` is `features::FINE` or 0.
+    /// The way to cut the product up that should be quickest on an engine, or `None` if none fits. For at most `EARLY_ROWS` rows
+    /// by one matrix of tiles, it prefers one that leaves half of VTCM to the feed. `fine` is `features::FINE` or 0.
     pub fn cheapest(&self, device: &Device, engine: Engine, fine: u32) -> Option<Cut> {
         let price = |blocking: Blocking| (blocking, cycles(device, (engine, fine), self, &blocking));
         let general = self.search(device, engine, price)?;
-        // The way in half of VTCM must have the same passes as the general one, since they set the order of additions, which
-        // must not depend on the number of rows.
+        // The way in half of VTCM must have the same passes as the general one, since they set the order of additions. On HVX
+        // that must not depend on the number of rows. On HMX it may, as the search there trades a pass's width for rows.
         let in_half = self.in_half(device, engine, price).filter(|(blocking, _)| blocking.columns == general.0.columns);
         let (blocking, cycles) = in_half.unwrap_or(general);
         Some(self.cut(device, (engine, fine), blocking, cycles))
@@ -154,7 +154,8 @@ impl Work {
     /// around it. Only the stripes of a job are free to choose. The cycles that it gives are the least `price` of any such
     /// blocking.
     ///
-    /// It gives `None` if none fits, or unless the weights are one matrix of tiles that takes one pass.
+    /// It gives `None` if none fits, or unless the weights are one matrix of tiles whose depth takes one pass, and is a whole
+    /// number of the kernel's steps.
     fn in_half(&self, device: &Device, engine: Engine, price: impl Fn(Blocking) -> Priced) -> Option<Priced> {
         let data_type = self.weights.data_type;
         let depth = self.weights.shape[0];
@@ -202,7 +203,7 @@ impl Work {
         // These three are choices that bound the search, and no limits of the kernels.
         /// The rows that a chunk should have room for, in multiples of those that the engine takes at once.
         const FAIR_ROW_MULTIPLES: u32 = 4;
-        /// The widths of a pass that are priced on HMX, each half the one before.
+        /// How many widths of a pass are priced on HMX: the widest that fits, and then each about half the one before.
         const HMX_WIDTHS: usize = 4;
         /// The most rows of activations in one transfer.
         const MOST_TRANSFER_ROWS: usize = 16;
@@ -250,7 +251,8 @@ impl Work {
         // Spend what VTCM is left on longer transfers of activations, then on keeping more of them in flight.
         // `share` is the rows of one transfer: half of a thread's part of the chunk, up to the limit.
         let share = self.rows_each.min(best.rows as usize).div_ceil(2 * best.threads as usize).min(MOST_TRANSFER_ROWS);
-        // HMX's rows are scaled `PACKED_ROWS` at a time, which costs the same for fewer.
+        // HMX's rows are scaled `PACKED_ROWS` at a time, which costs the same for fewer. So a share of more than half as many is
+        // rounded up, and a smaller one stays.
         let share =
             if engine.is_hmx() && share > PACKED_ROWS / 2 { share.next_multiple_of(PACKED_ROWS) } else { share };
         let longer =

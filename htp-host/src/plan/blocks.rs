@@ -59,7 +59,7 @@ pub(super) fn as_cache(draft: &mut Draft, input: usize) -> Result<View, Refusal>
     if has_layout(view.data_type) {
         return packed(draft, view, DataType::F32);
     }
-    // The other types have code books, and the DSP reads those only in tiles.
+    // The other types have code books, or are the wide forms of K-quants. The DSP reads those only in tiles.
     let room = draft.scratch(DataType::F32, &view.shape())?;
     draft.include(&Op::Copy { x: view.tensor() }, &[&View { source: Source::Weights(input), ..view }], &room)?;
     Ok(room)

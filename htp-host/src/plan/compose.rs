@@ -164,8 +164,8 @@ impl Composer {
         step.tensors.extend(self.plan.add_subtensors(subtensors));
         if std::mem::take(&mut self.opens_group) {
             step.flags |= flags::OPENS_GROUP;
-            // `part` says which of the region's nodes a step's time counts for. A move has none, and counts with the step
-            // before. The first step of a group has no such step, so it counts for the first part.
+            // `part` says which of the region's groups a step's time counts for. A move has none, and counts with the step
+            // before. A step that opens a group of steps may begin a batch, with none before it, so it counts for part 0.
             step.part.get_or_insert(0);
         }
         self.plan.steps.push(step);

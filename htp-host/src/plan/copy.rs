@@ -239,7 +239,7 @@ pub(super) fn set_rows(draft: &mut Draft, rows: Tensor, _: Tensor, result: &Tens
     if has_layout(result.data_type) {
         // No port can write this quantised type, but it has a *layout*, and so kernels that make its blocks. Those are made in
         // the scratch, and their rows then move as bytes, so a row of the result must have no gaps. A type with a code book has
-        // no layout, and the walk refuses it.
+        // no layout, nor has a wide one, and the walk refuses those.
         check_rows("result", result)?;
         let row = Dim { size: result.row_bytes(), stride: 1 };
         let blocks = packed(draft, source, result.data_type)?;

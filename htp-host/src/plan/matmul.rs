@@ -117,9 +117,9 @@ impl Device {
     /// outliers, and leaves the product as it is. The chip must have `hmx_converts`: separate instructions to convert HMX's
     /// sums and to store them, which that arithmetic uses.
     ///
-    /// Products with at most half as many rows of weights as their depth keep 16 bits. Such wide activations come from a gate,
-    /// and have the worst outliers; and rotating them would cost more than so few results save. Experts keep 16 bits too, as
-    /// their time goes to converting their weights.
+    /// Products with at most half as many rows of weights as their depth keep 16 bits. Such wide activations often come from a
+    /// gate, and then have the worst outliers; and rotating them would cost more than so few results save. Experts keep 16 bits
+    /// too, as their time goes to converting their weights.
     fn may_rotate(&self, products: &Products) -> bool {
         let [depth, rows, ..] = products.weights[0].shape;
         self.precision == Precision::W8a8
@@ -147,7 +147,8 @@ impl Device {
     }
 }
 
-/// Plans [`Op::MulMat`](super::Op::MulMat), a product with no ids, as a group of one. To be `precise` rules out HMX.
+/// Plans [`Op::MulMat`](super::Op::MulMat), a product with no ids, as a group of one. The last argument of `lower` says that it
+/// is resident in no region. To be `precise` rules out HMX.
 pub(super) fn dense(
     draft: &mut Draft,
     weights: Tensor,
@@ -258,6 +259,7 @@ fn lower(
         features: resident.map_or(0, |how| how.features) | if ids.is_some() { features::ROUTED } else { 0 },
     };
     let device = draft.device;
+    // Outside a region a way on HVX must fit, even if HMX is to be used, since it is the fallback.
     let ways = match resident {
         Some(Resident { hmx: (engine, fine), .. }) => work.whole(device, engine, fine).map(|cut| vec![cut]),
         None => choose(device, &work, device.hmx_for(products)),
@@ -298,7 +300,7 @@ fn lower(
         if number > 0 {
             step.flags = flags::FALLBACK;
         } else if device.feed && work.is_met_once(&cut.blocking) {
-            // Its weights are one quantised matrix, which it reads once and in order, so the feed can fetch them before it
+            // Each of its weights is one quantised matrix, which it reads once and in order, so the feed can fetch them before it
             // starts.
             step.flags |= flags::EARLY;
         }

@@ -83,6 +83,7 @@ impl Work<'_> {
         // Some heads that use one head of the keys and one of the values, by as many tokens as there is room for, or fewer.
         let use_one_head = move |&heads: &usize| key_share.is_multiple_of(heads) && value_share.is_multiple_of(heads);
         let single = (1..=all_heads.min(MAX_ROWS)).filter(use_one_head).flat_map(move |heads| {
+            // The tokens are spread as equally as they can be over the fewest units. A unit may have an odd number.
             let most_tokens = even_piece(all_tokens, MAX_ROWS / heads);
             // Fewer rows than a tile's make sense only where VTCM is short, and then with one head.
             halves(most_tokens)

@@ -120,7 +120,8 @@ impl Work<'_> {
         let first_block = (2.0 * pieces / threads as f32).ceil() * piece;
         let loading = first_block + visit.load * (visits - 1) as f32 / threads as f32;
 
-        // There is work only for the units whose running sums are in VTCM at once, at each block.
+        // There is work only for the units whose running sums, their *states*, are in VTCM at once. Several threads can take one
+        // unit through different blocks together, since only the merging into its state must wait for the blocks before.
         let busy_threads = threads.min(params.states() * params.blocks as usize);
         let rounds = (visits * params.units as usize).div_ceil(busy_threads);
         loading + rounds as f32 * visit.attend
