@@ -81,6 +81,7 @@ pub(super) fn windows(draft: &mut Draft, image: Tensor, result: &Tensor) -> Resu
 /// Plans [`Op::JoinWindows`](super::Op::JoinWindows), which puts an image together from its squares. It is a copy, by way of
 /// a padded image if they overhang.
 pub(super) fn join_windows(draft: &mut Draft, windows: Tensor, result: &Tensor) -> Result<(), Refusal> {
+    // The empty list exempts no input from being floats.
     check_floats(draft, &[])?;
     let (padded, from) = cover(&draft.output(), &draft.input(0))?;
     if padded == result.shape {

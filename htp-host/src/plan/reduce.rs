@@ -118,6 +118,7 @@ pub(super) fn softmax(
 
 /// Plans [`Op::Sum`](super::Op::Sum): the sum of each row, or of everything if the result is one element.
 pub(super) fn sum(draft: &mut Draft, x: Tensor, result: &Tensor) -> Result<(), Refusal> {
+    // The empty list exempts no input from being floats.
     check_floats(draft, &[])?;
     let [_, rows, matrices, batches] = x.shape;
     let one_for_each_row = [1, rows, matrices, batches];

@@ -65,7 +65,8 @@ pub(super) fn resize(
         let results = result.shape[dim];
         require!(size.max(results) < MAX_SIZE, "a size that changes is beyond 2^23");
 
-        // Where the centres of the corners meet, it is the gaps between elements that are stretched.
+        // Where the centres of the corners meet, it is the gaps between elements that are stretched. That is only in the first
+        // two dimensions, and only if both the source and the result have such a gap. Otherwise the scale is the sizes' ratio.
         let has_corners = aligns_corners && dim < 2 && size > 1 && results > 1;
         let scale = if has_corners { (results - 1) as f32 / (size - 1) as f32 } else { ratio(dim) };
         // Antialiasing weights the source by a triangle. That covers one element to each side, or where the image shrinks, as
@@ -122,7 +123,11 @@ pub(super) fn reflect(draft: &mut Draft, x: Tensor, before: usize, result: &Tens
 }
 
 /// Adds a walk that resamples the first view into the second along the dimension `dim`. A tile has all of the source along
-/// that. `reach` is how many elements of the source a triangle filter covers to each side.
+/// that.
+///
+/// Result `j` has the place `(j + offset) / scale − offset` in the source. So `scale` is the results for each element of the
+/// source, and `offset` how far into its cell an element counts as being. `reach` is how many elements of the source a triangle
+/// filter covers to each side.
 fn resample(draft: &mut Draft, views: [View; 2], dim: usize, sampling: Sampling) -> Result<(), Refusal> {
     let Sampling { filter, taps, scale, offset, reach } = sampling;
     // The kernel goes along the columns or down the rows, so an outer dimension changes places with the rows.

@@ -96,9 +96,11 @@ impl Rope {
         let high = if self.whole_ramp { high.ceil() } else { high }.min(columns - 1.0);
         let ramp = 1.0 - ((pair as f64 - low) / (high - low).max(NARROWEST_RAMP)).clamp(0.0, 1.0);
 
-        // The frequency is a blend of the stretched one and the original.
+        // The frequency is a blend of the stretched one and the original. An `extrapolation` of 0 turns YaRN off, and no pair is
+        // spared. The ramp is never NaN, so that case only spells out what the product would give.
         let spared = if self.extrapolation == 0.0 { 0.0 } else { ramp * f64::from(self.extrapolation) };
         let stretch = f64::from(self.frequency_scale) * (1.0 - spared) + spared;
+        // This is `pair`, except in the vision mode, where each section starts again from 0, the highest frequency.
         let (_, steps_down) = self.source(pair);
         let turns = base.powf(-2.0 * steps_down as f64 / columns) * stretch / TAU;
         (if self.inverse { -turns } else { turns }) as f32

@@ -123,7 +123,7 @@ pub(super) fn keep(
 
 /// Plans [`Op::SparseAttention`] as plain attention, after steps that prepare its operands. `rows` lists the rows of the
 /// cache that each sequence attends to. `bins` pick one of each head's `biases` for each position, which is added to the
-/// mask.
+/// mask. `scores` has the scale, the soft cap and ALiBi's `max_bias`, for the plain attention.
 #[allow(clippy::too_many_arguments)]
 pub(super) fn attend(
     draft: &mut Draft,
@@ -140,6 +140,7 @@ pub(super) fn attend(
 ) -> Result<(), Refusal> {
     // The queries, the keys, the values and the mask are inputs 0 to 3.
     let [sinks, rows, biases, bins] = optional_inputs(draft, 4, [sinks, rows, biases, bins]);
+    // Attention cannot read the quantised types that only weights have, so those are expanded into F32. Others stay as they are.
     let mut keys = as_cache(draft, 1)?;
     let mut values = as_cache(draft, 2)?;
     let mut mask = draft.input(3);

@@ -60,6 +60,8 @@ pub(super) fn cycles(device: &Device, kind: Kind, params: &Params, layout: &Layo
     // one `plane` of a channel it also masks the lanes, which is taken to cost as much as starting a tap.
     let Transfers { moving, queueing } = tile_transfers(device, params, input_passes);
     let survey = if kind.is_dense() { layout.field as f32 + layout.plane as f32 * packets::TAP } else { 0.0 };
+    // The tiles of weights that HMX multiplies each pixel vector by. `terms` is the depth of a pass's sums: its input channels
+    // times the taps, padded to whole tiles.
     let hmx_tiles = match kind {
         Kind::DenseHmx => (params.slice[1] as usize).div_ceil(HMX_TILE_ROWS) * layout.terms / HMX_TILE_ROWS,
         _ => 0,
@@ -69,6 +71,7 @@ pub(super) fn cycles(device: &Device, kind: Kind, params: &Params, layout: &Layo
     let computing = (packets::TILE + queueing + survey + pixels) * costs.packet + multiplying;
 
     // One pass. The threads work side by side, but share DMA and HMX. With a single slot, a thread waits for its transfers.
+    // The `radices` count an image's tiles across, down and along the planes, and then its slices of channels if it is not dense.
     let all_tiles = params.radices.iter().map(|radix| radix.get() as usize).product::<usize>() * images;
     let tiles = all_tiles.div_ceil(device.npus as usize);
     let threads = params.threads as usize;

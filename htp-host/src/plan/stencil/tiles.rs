@@ -21,8 +21,8 @@ pub(super) struct Way {
 }
 
 /// The quickest way to cut up a convolution or a pooling of so many images, or `None` if none fits VTCM. `base` has the
-/// parameters that do not depend on that. It tries each shape of tile with each *slice*, the input and output channels that
-/// are taken at once.
+/// parameters that do not depend on that. It tries a selection of tile shapes, each with a selection of *slices*, the input
+/// and output channels that are taken at once.
 pub(super) fn cheapest(device: &Device, kind: Kind, base: &Params, images: usize) -> Option<Way> {
     let slices = slices(kind, base);
     let mut best = None::<Way>;
@@ -119,12 +119,13 @@ fn ways_to_lay_out([across, down, _]: &[Axis; 3], columns: u32, lines: u32) -> V
     ways
 }
 
-/// Gives `base` with each shape of tile, some columns by some lines of the result, and each layout of it that is worth trying.
+/// Gives `base` with each of some shapes of tile, in columns by lines of the result, and each layout of it that is worth trying.
 /// A tile's *field* is the input that it sees, and a pitch is the lanes from one line to the next. A layout that `gathers`
 /// picks each tap's pixels out of the field lane by lane, where the others load a shifted vector.
 fn tilings(base: &Params) -> Vec<Params> {
     let [across, down, deep] = &base.axes;
     let mut found = Vec::new();
+    // Not every size is tried. `pieces` starts with the whole, and each next size makes about one and a half times as many parts.
     for columns in pieces(across.results, LANES) {
         for lines in pieces(down.results, 1) {
             for Lanes { tile_pitch, field_pitch, gathers } in ways_to_lay_out(&base.axes, columns, lines) {

@@ -98,6 +98,7 @@ impl Walker {
 
         // The others have half the rows of the one before, and once those are spent, half the columns. Unless they are
         // resident, a row that must be cut drops at once to at most `SHORT_WORK_ELEMENTS`. That is a choice.
+        // The one kernel that uses HMX, Mamba's scan, always works on a whole chunk of rows, so its tiles must keep that room.
         let keeps_rows = matches!(row_need, Need::Whole | Need::Lanes) || self.hmx;
         let most_columns = if is_resident { usize::MAX } else { SHORT_WORK_ELEMENTS };
         successors(Some([best_columns, best_rows]), move |&[columns, rows]| {
@@ -248,7 +249,7 @@ impl Walker {
         let element = view.data_type.block_bytes();
         // Along a dimension that is its `own`, every tile has all of the port. Its `halo` is rows beyond the tile's.
         let [columns, rows] = [0, 1].map(|dim| if port.own[dim] { view.dims[dim].size } else { tile[dim] });
-        // Where an input is the same in all rows, one of them serves.
+        // If the walk has several rows, and an input is the same in all, one of them serves. Only then is its pitch given as 0.
         let shared = number < INPUTS && view.dims[1].stride == 0 && port.index_stride == 0 && self.shape[1] > 1;
         let rows = if shared { 1 } else { rows + port.halo };
         // A row takes whole pairs of vectors, which is what a vector of halfwords widens to. It is fp32, unless the port is
@@ -308,8 +309,8 @@ impl Walker {
     /// Whether the input of that `number` is the same in every tile, and is left as it arrives. It is then fetched only once
     /// into each of a thread's buffers. `tile` is the columns and the rows of a tile.
     fn stays(&self, number: usize, port: &walk::Port, tile: [usize; 2]) -> bool {
-        // A kernel may write over its inputs. These it leaves alone: a norm's weight, RoPE's table and factors, and the lists
-        // of columns of `Keep`.
+        // A kernel may write over its inputs. These it leaves alone: a norm's weight, RoPE's table and factors, and the blocks
+        // of `Keep`, which list the columns that each pick stands for. Its picks and its extras never stay.
         let is_only_read =
             matches!((self.kernel, number), (Kernel::Normalise, 1) | (Kernel::Rope, 1 | 2) | (Kernel::Keep, 3));
         // A port that counts its columns or rows has the same ones in every tile. With a pitch of 0, one row serves for all.
