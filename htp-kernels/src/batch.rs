@@ -214,6 +214,8 @@ impl<'a> Progress<'a> {
                     probe.beat(Some(index as usize));
                     self.compute(context, op, tables, mappings)?;
                     self.reply.hmx_ops += core::mem::take(&mut context.hmx_ops);
+                    // If HMX's arithmetic would not do, the group either starts again with finer weights, or goes on from
+                    // here to its fallback.
                     if let Some(shortfall) = context.shortfall.take() {
                         self.fall_back(context, shortfall);
                         continue;
@@ -303,6 +305,8 @@ impl<'a> Progress<'a> {
             self.request_early(&mut context.feed_requests, (later.clone(), 0), tables, mappings);
         }
 
+        // `serve` only names this op as the one that further requests are for. A product places its own as it runs, unless
+        // that was done early.
         // SAFETY: 1. The area is checked next. The feed leaves it alone, and the last op's borrow of it has ended.
         unsafe {
             context.feed_requests.serve(current, op.ring as usize);
@@ -323,8 +327,8 @@ impl<'a> Progress<'a> {
     }
 
     /// Asks the feed to fetch the weights of those `ops` that are marked as early, as far as they are mapped and the
-    /// feed has room. It stops once there are enough to keep DMA busy through the first op, and through so many
-    /// `products` after that. The next call goes on from the op `unrequested`.
+    /// feed has room. It stops once the weights that are pending for the ops after the first would fill the ring,
+    /// not counting those of the next so many `products`. The next call goes on from the op `unrequested`.
     #[inline(never)]
     fn request_early(
         &mut self,
@@ -434,7 +438,8 @@ fn locate(
 /// Asks the feed to fetch the weights of the op with that index into its ring, before the op's turn. Gives `None` if that has to
 /// wait: the feed has no room for more requests, or one of the op's tensors is not mapped or not valid.
 ///
-/// Whatever is amiss with the op is reported when its turn comes.
+/// It maps nothing, and a tensor that is not valid is reported when the op's turn comes. Parameters that do not suit an
+/// early product make it panic at once.
 fn request_weights(
     feed_requests: &mut FeedRequests,
     (index, op): (usize, &OpDesc),

@@ -90,7 +90,7 @@ impl<'a, H: Default> Broadcast<'a, H> {
     /// threads write theirs meanwhile.
     ///
     /// The thread that ends the part's last piece runs `finish` on the whole part, and releases it to the readers.
-    /// `failed` ends any wait here.
+    /// If another worker has `failed`, the wait panics, and nothing is written.
     #[inline(always)]
     pub fn write(
         &self,
@@ -133,7 +133,7 @@ impl<'a, H: Default> Broadcast<'a, H> {
     }
 
     /// Waits until both parts of a slot are finished for the round that `issue` names, and shows `read` their headers
-    /// and the whole slot. `failed` ends the wait.
+    /// and the whole slot. If another worker has `failed`, the wait panics, and nothing is read.
     #[inline(always)]
     pub fn read(&self, issue: Issue, failed: &AtomicBool, read: impl FnOnce(&[H; PARTS], &[Vector])) {
         let Slot { counters, headers } = &self.slots[issue.slot];

@@ -89,8 +89,8 @@ impl Dispatcher<'_> {
         // next.
         let outcome = catch(|| unsafe { batch.run(self.shared, &mut self.worker, &mut self.mappings, request) });
         batch.end(outcome.flatten());
-        // The host learns how many pages the batch has mapped, the total of pages at which the firmware last refused a
-        // mapping (or 0), and the number of trace events on each thread's track.
+        // The host learns how many pages the batch has mapped, and the number of trace events on each thread's track.
+        // If a mapping succeeded only after others were dropped, it also learns the total of pages that proved too many.
         reply.mapped_pages = self.mappings.mapped_pages;
         reply.refused_pages = self.mappings.refused_pages;
         reply.events = self.shared.monitor.finish();

@@ -170,8 +170,8 @@ impl<'a> Queue<'a> {
                 let freed = self.reads[node].iter().filter(|&&part| layout.readers[part] == 1);
                 freed.for_each(|part| growth[file(&graph.nodes[part / 2])] -= 1);
 
-                // A node in its turn goes without a check. One that passes others must leave them their registers, in both
-                // files, unless it frees as many as it takes.
+                // A node in its turn goes without a check. One that passes others must leave them their registers, in each
+                // file of which it takes more than it frees.
                 let left = |file: usize| self.room[file] - earlier_iteration.live[file] - live[file];
                 let leaves_room = |peak: Count| (0..2).all(|file| growth[file] <= (left(file) - peak[file]).max(0));
                 if peak.is_none_or(leaves_room) {

@@ -62,6 +62,8 @@ pub fn pack(original: &Graph, trace: impl FnOnce() -> Graph) -> (Graph, Schedule
     SPELLS_OUT.set(true);
     let mut graph = trace();
     SPELLS_OUT.set(false);
+    // A multiply is *wide* if it saturates, or is a `vrmpy` of two vectors that accumulates. On v68 those take both multipliers,
+    // and not one as on later chips, so no other multiply may share their packet.
     for index in 0..graph.nodes.len() {
         if is_wide(&graph, index) {
             graph.nodes[index].class = Class::Multipliers;

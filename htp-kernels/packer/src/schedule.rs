@@ -42,7 +42,8 @@ pub fn search_briefly(graph: &Graph, rounds: u64) -> Option<Schedule> {
 }
 
 /// Schedules a loop of few instructions. It tries modulo scheduling with initiation intervals from the `least` that the
-/// resources allow up to four times that, until one works. Then it tries for a shorter interval by simulated annealing.
+/// resources allow up to four times that, until one works. For some loops it then tries for a shorter interval by simulated
+/// annealing.
 fn search_short(problem: &Problem, least: usize) -> Schedule {
     /// The most intervals that are tried between the least and twice that. It sets the stride, which stays the same beyond.
     const TRIES: usize = 40;
@@ -52,8 +53,9 @@ fn search_short(problem: &Problem, least: usize) -> Schedule {
         .find_map(|interval| modulo::search(problem, interval))
         .expect("a long enough interval has room for anything");
 
-    // Only loops with one accumulator or two, and no tiles to store, are squeezed. Those that store tiles, or have four rows
-    // and so four accumulators, are short of registers, and annealing seldom helps them.
+    // Only loops with one accumulator or two, and no `Output` of weights' tiles, are squeezed. Those that store such tiles, or
+    // have four rows and so four accumulators, are short of registers, and annealing seldom helps them. The rule also leaves
+    // out most sweeps and some surveys, whether or not they have registers to spare.
     let graph = problem.graph;
     if !(1..=2).contains(&graph.accumulators) || graph.accesses(|array| array == Array::Output) {
         return found;

@@ -69,7 +69,8 @@ impl<'a> Carrier<'a> {
     }
 
     /// Claims a part of the feed and starts its transfer, if there is one and the engine's ring of descriptors has room.
-    /// The `urgent` pieces, which are a first number and a count, may be claimed whole. Others come in short parts.
+    /// The `urgent` pieces, which are a first number and a count, come in parts as long as a descriptor allows, unless they
+    /// are spread over all engines. Others come in short parts.
     #[inline(never)]
     fn start_next(&mut self, dma: &mut Queue) {
         if dma.ring.is_full() {

@@ -180,6 +180,7 @@ impl Ring {
         let progress = progress_of(Linked(&raw const self.slots[mark.wrapping_sub(1) % SLOTS]));
         if progress == Progress::Ended {
             // A thread that only fetches for the feed never calls `wait`, so nothing else would free its descriptors.
+            // If this one is the oldest, it alone is freed, though later ones may be outstanding.
             if mark.wrapping_sub(self.retired) == 1 {
                 self.retired = mark;
             } else {
@@ -201,7 +202,7 @@ impl Ring {
     /// free to be used again.
     #[inline(always)]
     pub(super) fn wait(&mut self, mark: usize) {
-        // Most often there is one, and it has ended.
+        // Most often just one before the mark is not yet retired, and it has ended.
         if mark.wrapping_sub(self.retired) == 1 && is_done(self.oldest()) {
             self.retired = mark;
         } else if self.has_unretired(mark) {

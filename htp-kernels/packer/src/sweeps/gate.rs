@@ -32,8 +32,8 @@ const FALLING: [f32; 3] = [-0.691_83, 0.231_93, -0.040_16];
 const RECIPROCAL: [f32; 4] = [-0.990_57, 0.890_48, -0.569_25, 0.169_59];
 
 /// Records one iteration of SwiGLU, or of GEGLU if `is_gelu`, on `ROWS` rows of HMX's sums for the gate and the up products.
-/// Gives the count of its accumulators, which is 0. `form` says whether the sums are
-/// fp16 or integers, and the results fp32 or bf16.
+/// Gives the count of its accumulators, which is 0. The `form` `Floats` turns sums in fp16 into rows of fp32, `Integers` does
+/// so with 16-bit integer sums, and `Slab` turns those into pairs of rows in bf16.
 ///
 /// The gate's sums, times their row's scale and the loop's argument 0, are its value in the fixed point that the sigmoid
 /// takes: [`POWER_UNITS`] or [`GELU_UNITS`]. Argument 1 scales the up product's sums, and also undoes that fixed point and
@@ -103,6 +103,7 @@ fn sigmoid(power: H, signs: H) -> (H, [Value; 2]) {
     // loses to `falling`; otherwise it gives that largest fraction, which stands for 1 and wins.
     let is_shut = right(signs, FRACTION_BITS);
     let numerator = op(Class::Alu, "{d}.h=vmax({0}.h,{1}.h)", &[falling.0, (is_shut ^ H::splat(i16::MAX)).0]);
+    // This file's `EXPONENT_SHIFT` is 7, where an fp32's exponent lies within its high halfword.
     let exponents = left(whole & is_shut, EXPONENT_SHIFT);
     // These put the even lanes' exponents, and the odd lanes', in the high halves of words.
     let spread = ["{d}.h=vshuffe({0}.h,{1}.h)", "{d}.h=vshuffo({0}.h,{1}.h)"];

@@ -82,7 +82,7 @@ pub struct Rows {
 pub enum Addend {
     /// Nothing.
     None,
-    /// The product over earlier columns. The last place does not matter.
+    /// The product over earlier columns, or any other term for which the sum's last place does not matter.
     Earlier(Floats),
     /// The operand of a fused `ADD`, which must round as the CPU's does.
     Exact(Floats),
@@ -102,8 +102,8 @@ impl Sweep {
     /// results or take them through a gate, and the others serve norms and additions. `Legacy` floats are those of chips
     /// before v79.
     ///
-    /// An `Earlier` addend is the result of earlier passes, whose last place does not matter. An `Exact` one is that of a fused
-    /// `ADD`, which must round as on the CPU. *Rotated* rows have been through a Hadamard transform.
+    /// The sum with an `Earlier` addend, such as the result of earlier passes, may be off in its last place. That with an
+    /// `Exact` one rounds as the CPU's `ADD` does. *Rotated* rows have been through a Hadamard transform.
     pub fn all() -> Vec<Self> {
         let mut all = Vec::new();
         for is_integer in [false, true] {
@@ -178,7 +178,8 @@ impl Sweep {
         // move on as they are accessed, and so get 0.
         let strides = STRIDES.take();
         let bytes = |array| if let Array::Swept(number) = array { strides[number] * VECTOR_BYTES } else { 0 };
-        // A load that has one reader becomes a `.tmp` load in that reader's packet, which takes no HVX unit.
+        // A load that has one reader becomes a `.tmp` load in that reader's packet, which takes no HVX unit. A reader of
+        // two such loads takes in only the last.
         let folds_loads = true;
         Graph::finish(accumulators, folds_loads, bytes)
     }

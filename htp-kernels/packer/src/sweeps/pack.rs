@@ -58,7 +58,7 @@ pub fn measure(Rows { is_integer, is_normed }: Rows) -> usize {
 
 /// Records an iteration that scales two rows of fp32 activations, and stores them in HMX's tiles as fp16 or as unsigned
 /// halfwords. A `block` is 32 columns of both rows, and becomes one vector of a tile. Gives the count of its accumulators, which
-/// is 0.
+/// is 0. If the rows are normed, they are also multiplied by the norm's weights.
 ///
 /// The loop's arguments are what each row is multiplied by. Then come two vectors for each block, with which `arrange`
 /// permutes its columns into the order in which the weights unpack.

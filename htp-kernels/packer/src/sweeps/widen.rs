@@ -18,8 +18,8 @@ const SCALES: Access = Access::Dense(3, ROWS);
 ///
 /// The sums are fp16, or halfwords if `is_integer`. Then the loop has one argument, a further factor for each column.
 ///
-/// An `Earlier` term is the result of earlier passes, whose last place does not matter. An `Exact` one is the operand of a fused
-/// `ADD`, and the sum must round as the CPU's does.
+/// With an `Earlier` term the sum's last place does not matter. It is the result of earlier passes, or the operand of a fused
+/// `ADD` if the plan allows that. With an `Exact` one, which is such an operand, the sum must round as the CPU's does.
 pub fn trace(is_integer: bool, addend: Addend) -> usize {
     for row in 0..ROWS {
         let sums = if is_integer { SUMS.load::<i16>(row / 2).to_f16() } else { SUMS.load(row / 2) };
