@@ -61,6 +61,7 @@ impl Fence {
     }
 
     /// Arrives at the barrier with that `number` unless it has, and says whether the others have too. It does not wait.
+    /// It fails if this process has failed before, if a late member has, or if the host says that a member has died.
     fn look(&mut self, number: u32) -> Result<bool, Failure> {
         let mut wait = match self.wait.take() {
             Some(wait) => wait,
@@ -72,8 +73,8 @@ impl Fence {
             }
         };
         loop {
-            // Read the other members' entries on the board one by one. At one that has yet to arrive, keep the wait for
-            // the next call.
+            // Read the members' entries on the board one by one. At one that has yet to arrive, read the host's too, and
+            // keep the wait for the next call.
             match wait.step(self.read(wait.wants())) {
                 Verdict::Pass => return Ok(true),
                 Verdict::Next => {}

@@ -144,8 +144,8 @@ pub fn are_finite(values: &[Vector]) -> bool {
 }
 
 /// Whether some fp32 are all *counts*: whole multiples of 1/256, such as indices, ones and halves. The CPU's sums of their
-/// products are exact, so a graph may rely on that. Ordinary activations fail within the first few
-/// vectors, so it checks four at a time and stops early.
+/// products are exact, so a graph may rely on that. Infinities and NaNs pass too. Ordinary activations fail within the first
+/// few vectors, so it checks four at a time and stops early.
 #[inline(never)]
 pub fn are_counts(values: &[Vector]) -> bool {
     const FRACTION_BITS: i32 = 8;
@@ -333,7 +333,8 @@ pub fn sigmoid(x: F) -> F {
     // `small` is `e^−|x|`, and `upper` the sigmoid of `|x|`. That of a negative `x` is their product.
     let small = exp_of_number(x | float(-0.0));
     let upper = (small + float(1.0)).get().reciprocal_of_significand();
-    // The values that the CPU gets exactly: a half at 0, and 1 once `small` is lost in the sum.
+    // The values that the CPU gets exactly: a half at 0, and 1 once `small` is lost in the sum. `float_afresh!` is `float`,
+    // but makes its constant where it is used, so that it holds no register. Which constants get that is a choice.
     let upper = x.magnitude().below(int(SIGMOID_IS_HALF)).choose(float(0.5), upper);
     let upper = x.magnitude().below(float_afresh!(17.0).cast()).choose(upper, float(1.0));
     unless_nan(x, x.is_negative().choose(product(small, upper), upper))

@@ -99,9 +99,9 @@ impl Product {
     }
 
     /// Multiplies 16-bit activations by two stripes of bytes, a row of tiles at a time. Each two rows of an activation tile
-    /// are the low and the high bytes of one, which the store joins again. A run is the tiles that one instruction takes, and
-    /// during a long one the thread carries the feed. `pitches[0]` is the bytes between rows of tiles, and `::<true>` picks
-    /// the integer instructions.
+    /// are the low and the high bytes of one, which the store joins again. A run is the tiles that one instruction takes. If
+    /// a row starts with a long one, the thread carries the feed during it. `pitches[0]` is the bytes between rows of tiles,
+    /// and `::<true>` picks the integer instructions.
     ///
     /// If there are `earlier` sums of another product, it first stores those, and calls `release` once they are in place.
     /// It leaves its own last sums in the accumulators, and gives where they must go. HMX thus works on this product while

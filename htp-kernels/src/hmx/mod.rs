@@ -212,6 +212,8 @@ impl<'a> HmxQueue<'a> {
             // The two stripes' tiles alternate, so they have no pitch. Their bias sets are at the start of the sums.
             let weights = address(memory.weights);
             let bias = address(memory.sums);
+            // A run is the tiles that one instruction takes, and the first is worked out here to save HMX's time. Only fp16
+            // heeds `is_one_run`. `first_row` tells the HMX thread which rows must be packed before it can start.
             let first = Run::longest(address(activations), weights, depth);
             Product {
                 first,
@@ -297,6 +299,9 @@ impl<'a> HmxQueue<'a> {
     /// they have all finished. The queue is for fp16 if it has a `bias`, and otherwise for activations of 8 or 16 bits. The
     /// sums of 8-bit ones are converted and stored by separate instructions, which only a chip with `hmx_converts` has.
     /// Meanwhile the thread's `duties` are to carry the feed and to watch for the workers' end.
+    ///
+    /// Integer products may be posted while the workers are still packing the activations. `follow_packing` multiplies their
+    /// rows of tiles as those become ready, until all are packed.
     pub fn serve(&self, probe: Probe, duties: &mut Duties) -> Result<(), Failure> {
         if let Err(code) = self.unit.0.lock_hmx(true) {
             self.closed.store(true, Relaxed);

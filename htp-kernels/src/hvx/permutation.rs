@@ -79,7 +79,7 @@ pub struct Spread(Vector);
 
 impl Spread {
     /// Finds the control of HVX's `vdelta` that takes byte `source[i]` to place `i`. Compiling fails if two bytes would
-    /// meet on their way. They do not if the sources of any aligned run of places are no further apart than the run is
+    /// meet on their way. They do not if the sources of every aligned run of places are less far apart than the run is
     /// long.
     ///
     /// Each stage of `vdelta` settles one bit of a byte's place, from the highest down. A place takes the byte that is

@@ -135,7 +135,9 @@ pub fn score_quads<'g>(
 /// goes through the `quads`. The first quad's biases are at `biases`. Once that pointer has passed `last`, it goes back
 /// to `first`. `greatest` gets the greatest magnitudes of the products, and the greatest scores of these quads.
 ///
-/// The compiler cannot allot vector registers here, so constants number them.
+/// `score_two!` finishes two vectors of a quad, and with `if true` also loads the products of the next two. The last tile is
+/// done after the inner loop and ends with `if false`, so that nothing beyond the row is loaded. The compiler cannot allot
+/// vector registers here, so constants number them.
 ///
 /// # Safety
 /// Both rows must have so many `tiles`, at least 2. Biases for as many must follow `biases`, and each address from `first` to `last`.

@@ -89,8 +89,8 @@ impl RowPair<'_> {
     }
 
     /// Measures both rows of activations lane by lane, so that their scales for HMX can be chosen. It finds the
-    /// greatest magnitude, the sum of the squares (for integers) or of the magnitudes (for fp16), and with a norm the
-    /// sum of the squares before it.
+    /// greatest magnitude before any norm's weights, and the sum of the squares (for integers) or of the magnitudes (for
+    /// fp16) after them. With a norm it also sums the squares before them. An iteration takes 2 vectors of each row.
     #[inline(always)]
     pub fn measure(self, measures: &mut Measures) {
         let sweeps = match self.is_integer {
@@ -142,8 +142,8 @@ impl RowPair<'_> {
     }
 
     /// Does the work of `rotate`, which packs both rows after a Hadamard transform, from the vector `start` on. It goes
-    /// as far as the `sweeps` can, which take `STRIDE` vectors at a time. Gives the greatest magnitudes, which the sweep
-    /// leaves in place of its first argument.
+    /// as far as the `sweeps` can, which take `STRIDE` vectors at a time. The first is for rows without a norm, and the
+    /// second for those with one. Gives the greatest magnitudes, which the sweep leaves in place of its first argument.
     #[inline(always)]
     fn rotate_from<const STRIDE: usize>(
         self,
@@ -183,8 +183,8 @@ impl SlabPair<'_> {
     }
 
     /// Measures two rows of a slab, which are bf16 in alternate halfwords, lane by lane. `size` gets the sums of their
-    /// squares. `largest` only tells whether there is anything but zeros: it gets the bits of 1.0 if so, and
-    /// otherwise 0.
+    /// squares. The odd row's may be a little too high, as its values are read with the even row's bits below them.
+    /// `largest` only tells whether there is anything but zeros: it gets the bits of 1.0 if so, and otherwise 0.
     #[inline(always)]
     pub fn measure(self, measures: &mut Measures) {
         let arrays = [self.first(), null(), null(), null()];
@@ -249,10 +249,10 @@ impl Sums<'_> {
         [self.tiles.as_ptr(), self.scales.as_ptr()]
     }
 
-    /// Turns a stripe's sums from HMX into fp32 `results`, times each row's scale and each column's factor. It adds any
-    /// `terms`, which may be in the same place as the results. They come with how exact that addition must be: `Exact`
-    /// rounds as the CPU does, `Rough` may be off in the last place, and `Finite` is as `Rough` for terms that have no
-    /// infinity or NaN to pass on.
+    /// Turns a stripe's sums from HMX into fp32 `results`, times each row's scale and, for integer sums, each column's
+    /// factor. It adds any `terms`, which may be in the same place as the results. They come with how exact that addition
+    /// must be: `Exact` rounds as the CPU does, but for subnormals before v79. `Rough` may be off in the last place, and
+    /// `Finite` is as `Rough` for terms that have no infinity or NaN to pass on.
     #[inline(never)]
     pub fn widen(&self, terms: Option<(&Column, Terms)>, results: &Column) {
         // Each choice has the sweep for fp16 sums, and then that for integers. The `legacy` ones are for before v79.

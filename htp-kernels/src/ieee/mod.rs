@@ -252,7 +252,7 @@ pub fn sqrt(x: F) -> F {
     // The root's leading one adds 1 to the exponent.
     let finite = root + (power.shift_right(1) + int(EXPONENT_OF_ONE - 1)).shift_left(FRACTION_BITS);
 
-    // Infinity, NaN and both zeros are their own roots, and anything else with a sign has none.
+    // Both zeros are their own roots. Anything else with a sign has none, and +∞ and NaN pass through.
     let positive = x.magnitude().below(int(INFINITY)).choose(finite.cast(), x);
     x.is_zero().choose(x, x.is_negative().choose(int(NAN).cast(), positive))
 }

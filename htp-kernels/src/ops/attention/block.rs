@@ -36,7 +36,7 @@ struct Block<'a> {
     readers: Readers<'a>,
     owners: Owners,
     pairs: usize,
-    /// The stripes of 32 positions that are seen, which are whole groups.
+    /// The stripes of 32 positions from the first group that any row sees to the last. Some between may be masked.
     live: Range<usize>,
     /// Those that see an outlier, or have scores that HMX does not resolve.
     unusual_rows: &'a Rows,
@@ -121,15 +121,15 @@ impl Block<'_> {
         band * TILE..self.pairs.min((band + 1) * TILE)
     }
 
-    /// Describes the product of the `queries` by those stripes of `keys` that the mask leaves visible.
+    /// Describes the product of the `queries` by the `live` stripes of `keys`.
     fn by_keys<'p>(&self, queries: &'p [Vector], keys: &'p [Vector]) -> Product<'p> {
         let depth = self.cached[KEYS].shape.across;
         let weights = &keys[self.live.start * depth * TILE..];
         Product { rows: queries, pairs: self.pairs, depth, weights, pitch: depth * TILE, stripes: self.live.len() }
     }
 
-    /// Describes the product of the softmax's `weights` by the tiles of `values`, over the stripes of positions that the
-    /// mask leaves visible. The values take the place of the product's weights.
+    /// Describes the product of the softmax's `weights` by the tiles of `values`, over the `live` stripes of positions.
+    /// Those leave out only what the mask hides at either end. The values take the place of the product's weights.
     fn by_values<'p>(&self, weights: &'p [Vector], values: &'p [Vector]) -> Product<'p> {
         let shape = self.cached[VALUES].shape;
         let depth = self.live.len();
@@ -159,7 +159,7 @@ impl Block<'_> {
         cells
     }
 
-    /// Multiplies the tiles of the `queries` by the keys that the mask leaves visible, and makes the softmax's weights of
+    /// Multiplies the tiles of the `queries` by the keys in the `live` stripes, and makes the softmax's weights of
     /// those scores in `rooms.weights`. Each band's maxima go to the first two vectors of its statistics. `slopes` has
     /// ALiBi's factors for the mask, a vector for each pair of rows. It is empty if the op is plain, with neither ALiBi nor
     /// a soft cap.
@@ -169,7 +169,7 @@ impl Block<'_> {
     #[inline(never)]
     fn weigh(&self, queries: &[Vector], slopes: &[Vector], rooms: &mut Rooms) {
         let Self { op, probe, header, cached: [cached, _], unusual_rows: hvx_rows, .. } = *self;
-        // `live` is the visible stripes of 32 positions. A vector of the mask covers two of them.
+        // `live` is the stripes of 32 positions, less those masked at either end. A vector of the mask covers two of them.
         let stripes = self.live.len();
         let masks = self.readers.masks.from(self.live.start / 2);
         self.cached.iter().for_each(|half| self.readers.find(&half.spoilt, &header.poisoned));
@@ -451,7 +451,8 @@ impl Block<'_> {
         let product = self.by_values(rooms.weights, oversized);
         let room = rooms.products.as_chunks_mut().0;
         let len = cached.shape.across;
-        // This undoes the values' division on their way into the tiles, and any shrinking of the weights for HMX.
+        // This undoes the values' division on their way into the tiles. Where HMX is used and cannot scale its sums, `mix`
+        // has divided the weights too. On other chips `EARLY_SHRINKAGE` is 1.
         let gain = oversized::DIVISOR * if self.op.hmx_queue.is_some() { hmx::EARLY_SHRINKAGE } else { 1.0 };
         for row in rows.iter() {
             product.on_hvx(row / 2, room);
