@@ -176,6 +176,7 @@ impl Loader<'_> {
         let width = tensor.shape[0];
         let joined = self.shape.joined;
         let pitch = self.shape.across / 2;
+        // Only F32 arrives at a greater pitch. For BF16 and quantised rows the two pitches are equal.
         let arrival_pitch = self.arrival_pitch(data_type);
         let len = pitch >> joined;
         let is_float = data_type.block_columns() == 1;
@@ -203,7 +204,7 @@ impl Loader<'_> {
     }
 
     /// Pads `count` rows of so many `columns` of fp16 with zeros, to a multiple of 64 columns, and clears the rest of
-    /// `rows`.
+    /// `rows`. A row is `across` tiles of 32 columns wide, which is half as many vectors.
     #[inline(always)]
     fn pad(&self, columns: usize, count: usize, rows: &mut [Vector]) {
         let pitch = self.shape.across / 2;

@@ -203,7 +203,8 @@ impl Iterator for Jobs<'_> {
     type Item = Job;
 
     /// Gives the thread's next load of keys or values if that is due, and otherwise its next unit's task. `loads` and
-    /// `units` go through the same visits, and the loads keep `lead` units ahead.
+    /// `units` go through the same visits, and the loads keep `lead` units ahead. `units.items` is the number of units in a
+    /// visit, those of all threads together.
     #[inline(never)]
     fn next(&mut self) -> Option<Job> {
         let Self { op, ref mut loads, ref mut units, .. } = *self;
@@ -219,7 +220,8 @@ impl Iterator for Jobs<'_> {
         let must_start = units.block == 0 && !self.is_started;
         let task = match is_load_due {
             true if must_start && !shares_blocks => Task::Start,
-            // Keys take longer than values, so threads that share them change places from round to round.
+            // Keys take longer than values, so threads that share them change places from round to round. `issue.round`
+            // counts the earlier visits that have used the same room in VTCM.
             true if (loads.item ^ (loads.issue.round & params.shares_blocks) as usize) % 2 == KEYS => Task::LoadKeys,
             true => Task::LoadValues,
             false if units.sweeps.is_empty() => return None,
@@ -232,7 +234,8 @@ impl Iterator for Jobs<'_> {
         let (unit, cursor) = if is_load { (0, loads) } else { (units.item, units) };
         // Each run of a block's positions has two loads, of its keys and of its values.
         let mut job = cursor.job(op, task, (cursor.item / 2) as u8, unit);
-        // With one block no other thread has a part in a unit, so the thread's own state serves.
+        // With one block no other thread has a part in a unit, so the thread's own state serves. A turn names a state,
+        // and its `round` counts the units that have had that state before.
         if params.blocks == 1 {
             job.turn = self.own_turn;
         }

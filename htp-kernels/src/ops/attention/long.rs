@@ -42,7 +42,7 @@ pub fn slopes([even, odd]: [V<f32>; 2]) -> Vector {
     Q::narrow(even * float(NATURAL), odd * float(NATURAL)).cast()
 }
 
-/// Rounds a `score` of any size, which is in 1024ths of ln 2, to a long one. Beyond a knee at 2^28 the result rises only
+/// Truncates a `score` of any size, which is in 1024ths of ln 2, to a long one. Beyond a knee at 2^28 the result rises only
 /// with the logarithm, so huge scores fit a word and keep their order. Two that differ by more than the rounding of a query
 /// to fp16 still get weights that differ by 8 halvings.
 #[inline(always)]

@@ -61,7 +61,7 @@ struct Op<'a> {
 }
 
 /// Computes this process's sweeps of an attention op. After the five tensors that it always has come the mask and then the
-/// sinks, if it has those.
+/// sinks, if it has those. `slopes` has an fp32 for each head: ALiBi's factor for its mask, which is 1 without ALiBi.
 ///
 /// The workers share two things in VTCM: the units' states, which they update block by block in order, and the blocks that
 /// are loaded, which one or more of them write and all may read. The HMX thread is their assistant.
@@ -160,7 +160,8 @@ impl Stage for Thread<'_> {
             self.op.blocks.write((job.issue, half), self.failed, write, |cached, tiles| {
                 cached.finish(self.op, half, job, tiles);
                 // HMX adds up the softmax's weights by multiplying them by a stripe of ones, which follows the keys. No
-                // later block overwrites that, so it is written only in round 0, the first use of this room.
+                // later block overwrites that, so it is written only in round 0, the first use of this room. Without HMX
+                // the stripe is empty.
                 if half == KEYS && job.issue.round == 0 {
                     let one = V::<i16>::splat(f16::ONE.to_bits() as i16);
                     fill_from(tiles, (tiles.len() - self.op.layout.ones) * VECTOR_BYTES, one.cast());

@@ -66,8 +66,8 @@ pub fn size(data_type: DataType, rows: &[Vector], [count, pitch]: [usize; 2], co
     }
 }
 
-/// Divides the oversized `rows` among some `queries`, so that fp16 holds them. The queries are fp32, and have `len` vectors
-/// each.
+/// Divides the oversized `rows` among some `queries` by `DIVISOR`, to bring them within fp16. The caller poisons any that are
+/// still beyond it. The queries are fp32, and have `len` vectors each.
 #[cold]
 pub fn divide_queries(rows: &Rows, queries: &mut [Vector], len: usize) {
     for (_, query) in queries.chunks_mut(len).enumerate().filter(|&(row, _)| rows.contains(row)) {

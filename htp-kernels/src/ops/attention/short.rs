@@ -61,6 +61,8 @@ impl<'a> Biases<'a> {
     /// Converts a unit's mask to short scores in `room`, laid out as the tiles are, for so many `stripes` of 32 positions
     /// and so many `quads` of rows. `owners` gives each row's head and token, which pick its mask. Also gives the fp16 bits
     /// of the mask's largest magnitude, apart from the −∞ that hides a position.
+    ///
+    /// `quads` may be fewer than the unit has, as it ends where the rows' masks start to repeat.
     #[inline(never)]
     pub fn new(masks: Masks, mut owners: Owners, [quads, stripes]: [usize; 2], room: &'a mut [Vector]) -> (Self, u16) {
         let all = &mut room.as_chunks_mut::<QUAD>().0[..quads * stripes];

@@ -27,7 +27,7 @@ pub struct Sums<'a> {
 /// Where the sums of the blocks before are.
 #[derive(Clone, Copy)]
 pub enum Earlier<'a> {
-    /// This is the first block, so there are none.
+    /// There are none, as this is the first block, or the mask has hidden all those before.
     Nowhere,
     /// They are in the rows that this block writes.
     InPlace,
@@ -42,7 +42,7 @@ impl Sums<'_> {
     pub fn add_tiles(&mut self, pairs: usize, products: &[Tile]) {
         let factors = self.factors;
         // `factors.own` brings the block to the rows' new maxima. `LIFT` undoes the division that made HMX's products fit
-        // fp16.
+        // fp16. A band has at most `TILE` pairs, so `% TILE` changes no index, and only shows the compiler that it is in bounds.
         let own = Q::narrow(factors.own[0] * float(LIFT), factors.own[1] * float(LIFT));
         let products = products.as_chunks::<2>().0;
         for (two, tiles) in products.iter().enumerate() {

@@ -162,8 +162,10 @@ fn pad_queries(op: &Op, count: usize, rows: &mut [Vector]) {
     }
 }
 
-/// Multiplies `count` rows of queries in fp32 by the op's scale, into tiles of fp16, a quad of eight rows at a time. The
+/// Multiplies `count` rows of queries in fp32 by `params.scale`, into tiles of fp16, a quad of eight rows at a time. The
 /// rows that fill up the last band are zeros, so that they give nothing that is out of range.
+///
+/// That factor is attention's scale times log₂ e, over the gain, a power of two that is applied to the products later.
 #[inline(never)]
 fn tile_queries(op: &Op, count: usize, rows: &[Vector], tiles: &mut [Vector]) {
     // Columns go 64 at a time: two vectors of a row, which go to two tiles. The pitch counts such twos.

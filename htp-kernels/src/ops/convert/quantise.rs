@@ -216,6 +216,9 @@ pub fn iq4_levels(codes: I) -> I {
 /// For four blocks of IQ4_NL, whose `values` have been divided by `scale`: gives the codes of the nearest levels, and
 /// the scale that fits those best if each error is weighted by its value squared. The CPU adds in another order, so
 /// that now and then its scale rounds to the next fp16.
+///
+/// Lane `4g + b` of vector `i` has column `4g + i` of block `b`, so a block has eight lanes of each vector. The codes lie
+/// in the same way, and a block's scale is in all its lanes.
 #[inline(never)]
 fn nearest_values(values: &[F; QUAD], scale: F) -> ([I; QUAD], F) {
     /// ggml gives a scale of zero to a block whose magnitudes are all below this.
@@ -328,9 +331,9 @@ fn byte_scale(largest: V<f32>) -> Vector {
     to_f16([(largest * float(1.0 / 127.0)).get().cast(); 2])
 }
 
-/// Q8_0's codes: `values × (127 / largest)`, rounded to whole numbers. The CPU rounds both the quotient and the product
-/// to fp32 on the way. This does the same in integers, since those roundings decide the ties, which are common in a
-/// block that came from fp16 or bf16.
+/// Q8_0's codes: `values × (127 / largest)`, rounded to whole numbers. ggml's code for x86 rounds both the quotient and the
+/// product to fp32 on the way. This does the same in integers, since those roundings decide the ties, which are common in a
+/// block that came from fp16 or bf16. ggml's code for ARM multiplies by `1 / (largest / 127)`, so its ties may fall otherwise.
 #[inline(always)]
 fn byte_codes(values: V<f32>, largest: V<f32>) -> V<i32> {
     let significand = |x: V<f32>| (x.cast() & int(0x7f_ffff)) | int(1 << 23);

@@ -152,8 +152,9 @@ impl<'a> Chunk<'a> {
         self.runs[segment.runs.start].first + row
     }
 
-    /// Gives what is left of a run of consecutive rows after its first so many `rows`. `activations` is a byte offset, and
-    /// `first` a row's number in the result.
+    /// Gives what is left of a run of consecutive rows after its first so many `rows`. `activations` is a byte offset, and a
+    /// tensor's strides start with that of its rows. `slice` is the byte offset in the result of the matrix that the rows go
+    /// to, and `first` is the first one's number in that matrix.
     fn skip(&self, run: Run, rows: usize) -> Run {
         Run {
             activations: run.activations + rows * self.pass.activations.strides[0],

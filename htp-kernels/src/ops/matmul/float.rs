@@ -1,7 +1,7 @@
 //! F32, F16 and BF16 weights on HVX, read in their plain rows and multiplied in fp32.
 //!
 //! Before v79 that arithmetic is a unit off here and there, and has no infinity or NaN. Where it would show, a result is
-//! computed again with the CPU's bits, which takes about twenty times as long.
+//! computed again with the CPU's rounding, which takes about twenty times as long.
 
 use super::chunk::Chunk;
 use super::{Pass, Product};
@@ -47,7 +47,7 @@ pub fn prepare(pass: &Pass, rows: Chunks<Vector>, first_row: usize, prepared: &S
 /// Multiplies stripes of float weights by prepared rows on HVX, sharing each widened weight between two rows. A row's
 /// result does not depend on the row that it goes with.
 ///
-/// Before v79 that arithmetic is not IEEE's. So a result is computed again as the CPU would, if its stripe has a huge
+/// Before v79 that arithmetic is not IEEE's. So a result is computed again with IEEE's rounding, if its stripe has a huge
 /// weight or its row is delicate: it is huge or not finite, or the CPU's sums of it may be exact.
 pub fn multiply(pass: &Pass, mut product: Product, chunk: &Chunk) {
     let kernels: [Kernel; 2] = match pass.weight_type {
@@ -75,7 +75,8 @@ pub fn multiply(pass: &Pass, mut product: Product, chunk: &Chunk) {
     });
 }
 
-/// Multiplies a stripe by one prepared row, with the CPU's arithmetic. Lane `n` gets the result for the stripe's row `n`.
+/// Multiplies a stripe by one prepared row. Lane `n` gets the result for the stripe's row `n`. Each product and sum is rounded
+/// to fp32 as IEEE has it, but the order of the sums is this kernel's own, so an inexact result may differ from the CPU's.
 #[cold]
 fn dot_exactly(data_type: DataType, stripe: &[Vector], values: &[Vector]) -> Vector {
     let mut results = Vector::zero();
@@ -86,7 +87,7 @@ fn dot_exactly(data_type: DataType, stripe: &[Vector], values: &[Vector]) -> Vec
     results
 }
 
-/// Multiplies one row of `weights` by a prepared row, with the CPU's arithmetic. Gives the sum in every lane.
+/// Multiplies one row of `weights` by a prepared row, with IEEE's rounding at each step. Gives the sum in every lane.
 #[inline(never)]
 fn dot_row_exactly(data_type: DataType, weights: &[Vector], values: &[Vector]) -> V<f32> {
     /// So many vectors of fp32 are multiplied, and only then added up. The registers do not hold what both steps need at

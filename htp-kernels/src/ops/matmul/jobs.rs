@@ -26,9 +26,11 @@ impl Pass<'_> {
     }
 }
 
-/// Requests from the feed a piece for each job of one matrix, which has these indices along dimensions 2 and 3. Each of the
-/// product's targets, a tensor of weights with its result, gets a request. A line is a stripe of tiles, or one row of
-/// floats.
+/// Requests from the feed a piece for each job of one matrix, which has these indices along dimensions 2 and 3. A line is a
+/// stripe of tiles, or one row of floats.
+///
+/// `pass.share` is the stripes that this NPU computes, of which a job takes `share.job`. Each target that has some of those gets
+/// a request. A target is a tensor of weights with its result.
 #[inline(never)]
 pub fn request_weights(feed_requests: &mut FeedRequests, pass: &Pass, [inner, outer]: [usize; 2]) {
     let lines_in_stripe = pass.lines_in_stripe();
@@ -89,7 +91,8 @@ impl<'a> Iterator for Jobs<'a> {
     /// Gives the thread's next job. The jobs of one segment after another are dealt to the threads in turn, and each has
     /// the feed's next piece.
     ///
-    /// Each segment meets all the stripes of this process's `share`, and `position` counts through those.
+    /// Each segment meets all the stripes of this process's `share`, and `position` counts through those, with each target's
+    /// padded to whole jobs.
     #[inline(always)]
     fn next(&mut self) -> Option<Job<'a>> {
         let share = &self.pass.share;

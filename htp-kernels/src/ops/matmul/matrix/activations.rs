@@ -124,8 +124,8 @@ impl Packer<'_> {
 
     /// Measures the chunk's row number `place` and the next, to find their scaling from.
     ///
-    /// With float weights and no norm, it also tells `fit` whether they are counts: multiples of 1/256, which the CPU
-    /// multiplies exactly and HMX would not.
+    /// With float weights and no norm, it also tells `fit` whether they are counts: multiples of 1/256. Depending on the
+    /// weights, the CPU's results for those may be exact, where HMX's would not be.
     #[inline(always)]
     fn measure(&self, place: usize, measures: &mut Measures) {
         if matches!(self.source, Source::Slab) {

@@ -64,7 +64,7 @@ pub struct Fit {
     /// Whether some weights had only 8 bits.
     is_coarse: AtomicBool,
     /// Beside float weights: whether some row of activations is [counts](are_counts), and whether some row is not. The CPU
-    /// multiplies counts exactly, so a chunk that has nothing else goes to HVX.
+    /// may give exact results for counts, so a chunk that has nothing else goes to HVX.
     has_counts: AtomicBool,
     has_fractions: AtomicBool,
     /// A chunk with both kinds of row goes there only if the weights are counts too. An image's white patches are counts.
@@ -85,8 +85,8 @@ impl Fit {
         };
         // The share names only the first of a gate's two targets.
         let mut targets = pass.share.parts().map(|(target, ..)| target).chain(pass.gated.then_some(1));
-        // Counts are multiples of 1/256, which the CPU multiplies exactly and HMX does not. That matters if all rows are
-        // counts, or if some are and the weights are too.
+        // Counts are multiples of 1/256. The CPU's results for them may be exact, where HMX's would not be. So HMX will not do
+        // if all rows but those of zeros are counts, or if some are and the weights are too.
         let is_counting = self.has_counts.load(Relaxed)
             && (!self.has_fractions.load(Relaxed) || self.has_counting_weights.load(Relaxed));
         if self.is_beyond() || is_counting {
@@ -143,8 +143,8 @@ impl Fit {
             if !(..=LARGEST_FLOAT_WEIGHT).contains(&largest) {
                 self.refuse();
             }
-            // Counts are multiples of 1/256. `has_counts` tells of the activations. If both operands are such, the CPU's
-            // result is exact, and HMX's will not do.
+            // Counts are multiples of 1/256. `has_counts` says that some row of activations is such. If the weights are too,
+            // the CPU's result may be exact, and HMX's will not do. Only a stripe's first vector is looked at.
             if self.has_counts.load(Relaxed) && float::start_with_counts(pass.weight_type, stripe) {
                 self.has_counting_weights.store(true, Relaxed);
             }
@@ -160,8 +160,9 @@ impl Fit {
     /// least and mean bound that the blocks' scales put on each column's weights. They are fine if those are uneven, or if
     /// the caller `wants_fine`, and then come with the least sum that resolves a row.
     ///
-    /// It refuses HMX if the largest weight is out of range. That range starts higher for fine weights, since they pass
-    /// through fp16. Gives `None` if any thread has refused HMX.
+    /// A column here is one of HMX's, and so a row of the weights. HMX is refused if any column's largest weight is too large,
+    /// or is below `LEAST_WEIGHT` without being as good as zero. Fine weights pass through fp16, so the pair's largest must then
+    /// also reach `LEAST_FINE_WEIGHT`, or be as good as zero. Gives `None` if any thread has refused HMX.
     #[inline(never)]
     pub fn admit_integers(&self, [first, second]: [&Extent; 2], wants_fine: bool) -> Option<Grain> {
         const COLUMNS: f32 = 32.0;
@@ -296,7 +297,8 @@ fn interleave_halves(word: u32) -> u32 {
     )
 }
 
-/// Gives a bit for each of the first tile's rows whose scale is zero, which means that its activations all were.
+/// Gives a bit for each of the first tile's rows whose scale is zero, which means that its activations all were. In fp16 with
+/// no norm, a row also counts as such if its magnitudes add up to less than fp32's least normal number.
 #[inline(never)]
 fn rows_of_zeros(sums: &Sums) -> u32 {
     let mut found = V::<i32>::zero();
