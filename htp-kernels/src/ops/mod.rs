@@ -51,7 +51,9 @@ pub enum Shortfall {
 
 /// Runs one step of a batch, whose parameters are at the start of `words`. A product calls `ahead` when it has time to
 /// ask the feed for the weights of later steps. `TiledRows` turns the rows of tiled weights that any ids pick into
-/// fp32. `Total` is the all-reduce, which replaces each of its tensors by their sum.
+/// fp32. `Total` is the all-reduce, which replaces each of its tensors by the sum of those that count.
+///
+/// Only the tensors of `TiledRows` and `Stencil` are counted here. The other ops get theirs unchecked.
 pub fn run(
     context: &mut Context,
     opcode: u32,

@@ -188,8 +188,9 @@ fn exactly(
     }
 }
 
-/// Sets `results` to a function of `values` and `others`, two vectors at a time. The function notes its operands'
-/// magnitudes in a `Span`. Says whether those were all zero or from 2^−62 to 2^62. If not, the results may be wrong.
+/// Sets `results` to a function of `values` and `others`, two vectors at a time. The function notes in a `Span` the
+/// magnitudes that matter: both operands' for a product, and the larger one's for a sum. Says whether those were all zero or
+/// from 2^−62 to 2^62. If not, the results may be wrong.
 #[inline(never)]
 fn both_moderate(
     values: &[Vector],

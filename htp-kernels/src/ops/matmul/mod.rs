@@ -257,8 +257,8 @@ impl<'a> Pass<'a> {
         let layout = &self.layout;
         let threads = self.blocking.threads as usize;
         let (shared, areas) = vtcm.split_at_mut(layout.shared);
-        // Quantised rows for HVX are kept in cached memory, and others in VTCM. For HMX, the last tile there is for its
-        // bias sets.
+        // Quantised rows for HVX are kept in cached memory, and others in VTCM. For HMX, the last tile there is kept
+        // for bias sets. Only fp16 uses it, as integers have theirs with each thread's sums.
         let (prepared, bias) = match self.engine {
             Engine::Hvx if layout.cached > 0 => (&mut cached[..layout.cached], &mut [][..]),
             Engine::Hvx => (shared, &mut [][..]),
@@ -292,14 +292,15 @@ impl<'a> Pass<'a> {
         let serve = hmx.map(|hmx| move |probe: Probe, duties: &mut Duties| hmx.hmx_queue.serve(probe, duties));
         let assistant = serve.as_ref().map(|serve| serve as &Assistant);
         feed_requests.with_pieces(ahead, |pieces, ahead| {
-            // Until the rows are packed, HMX can use only each thread's first piece. So the feed pauses after those, and
-            // leaves DMA to the rows.
+            // With a `packing`, HMX can use only each thread's first piece until the rows are packed. So the feed pauses
+            // after those, and leaves DMA to the rows.
             if packing.is_some() && self.fetches_rows() {
                 pieces.hold_after(threads);
             }
-            // Pieces that are spread over all DMA engines arrive one after another, and not all late together. With few
-            // rows that is done for the first ones, which are all that the threads wait for. With many rows from memory it
-            // is done for the last, as DMA is behind by then and HMX would get those jobs all at once.
+            // Pieces that are spread over all DMA engines arrive one after another, and not all late together. Only a
+            // product on HMX spreads any. With few rows it spreads the first ones, which are all that the threads wait for.
+            // With many rows that come from memory and go back there, it spreads the last, as DMA is behind by then and HMX
+            // would get those jobs all at once. `DIRECT_RESULTS` are written straight into a resident tensor instead.
             let one_for_each = threads.min(pieces.count());
             if hmx.is_some() && chunk.end() <= HMX_TILE_ROWS {
                 pieces.spread(0..one_for_each);

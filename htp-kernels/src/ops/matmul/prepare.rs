@@ -75,7 +75,7 @@ pub fn run(
     });
 
     // Rows that are in VTCM already need no pipeline, so a thread claims a job only as it starts on that. With no fetch to
-    // start first, `between_jobs` tries at once to start on the thread's first weights.
+    // start first, `between_jobs` is called at once. With a `packing`, it tries to start on the thread's first weights.
     let is_there = !pass.fetches_rows();
     if is_there {
         prepare.between_jobs(worker);

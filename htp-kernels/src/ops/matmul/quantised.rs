@@ -155,8 +155,9 @@ fn encode(blocks: &[Vector; 4], order: &Order, zero: u8, (bits, mins, groups): (
     let (codes, finer, mut sums) = match bits {
         12 => {
             let (codes, shared, sums) = share_codes(fixed);
-            // Each two neighbouring activations have a byte of their own each, and share a third. Once they are arranged, the
-            // shared codes are in the even words. This brings those together.
+            // Two neighbouring activations have a byte of their own each, `a` and `b`, and share a third, `c`. The even one
+            // is `16 a + c`, and the odd one `b + 16 c`. Once they are arranged, the shared codes are in the even words. This
+            // brings those together.
             (codes, arrange(order, shared, V::zero()).map(|pair| pair.unzip_words(pair)[0]), sums)
         }
         16 => {
@@ -217,7 +218,8 @@ fn arrange(order: &Order, codes: V<i8>, floats: V<f32>) -> [Vector; 2] {
 fn quantise(blocks: &[Vector; 4], (top, unit): (f32, f32)) -> ([V<i32>; 4], V<f32>) {
     let [a, b, c, d] = V::transpose(blocks.map(Vector::cast::<f32>), 4);
 
-    // A floor of 2^−90 keeps the factor finite. Blocks that small lose their precision.
+    // A floor of 2^−90 keeps the factor finite. Blocks that small lose their precision. `splat_afresh` makes the vector
+    // anew each time, so that the caller's loop need not keep one more constant in a register.
     const FLOOR: i32 = (F32_BIAS - 90) << F32_FRACTION_BITS;
     let floor = V::<i32>::splat_afresh(&FLOOR);
     let largest = a.magnitude().max(b.magnitude()).max(c.magnitude().max(d.magnitude())).max(floor).spread_max(16);

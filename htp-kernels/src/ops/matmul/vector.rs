@@ -110,7 +110,8 @@ impl<'a> Stage for Multiply<'a> {
     }
 }
 
-/// Adds `terms`, which repeat, to `results`. It stands for a fused `ADD`, and rounds as the CPU would for that.
+/// Adds `terms`, which repeat, to `results`. They are a fused `ADD`'s operand, or the results of earlier passes. It
+/// rounds as the CPU would for an `ADD`.
 #[inline(never)]
 fn add_repeating(results: &mut [Vector], terms: &[Vector]) {
     for (result, term) in results.iter_mut().zip(terms.iter().cycle()) {

@@ -133,6 +133,8 @@ fn set_aside(pass: &Pass, tile: &Tile, field: &mut [Vector], gathered: &mut [Vec
 /// Packs what a vector of 32 pixels sees into `patches`, as HMX's weights in fp16, times `down`, with zeros up to a
 /// whole tile. They have a row for each *term* of the sum, which is one tap of the window in one input channel. Two
 /// terms share a vector, so the pattern of taps repeats with every two channels. `gathered` is room for two taps.
+///
+/// With an odd number of channels it reads one more, which `compute` has filled with zeros.
 #[inline(never)]
 fn pack_patches(pass: &Pass, pixels: &PixelVector, &down: &F, gathered: &mut [Vector], patches: &mut [Vector]) {
     let taps = pass.layout.taps;
@@ -218,7 +220,7 @@ fn widen(
 
 /// Copies what a vector of 32 pixels sees into `patches`, in fp32: a vector for each tap of the window, for one input
 /// channel after another, with zeros outside the image. Vectors of zeros make their count a multiple of eight.
-/// `gathered` is room for one tap.
+/// `gathered` is room for one tap. `channels[0]` is the pass's input channels.
 #[inline(never)]
 fn copy_patches(pass: &Pass, pixels: &PixelVector, gathered: &mut [Vector], patches: &mut [Vector]) {
     let (taps, channels) = (pass.layout.taps, pass.channels[0].len());

@@ -99,10 +99,10 @@ impl Loader<'_> {
         }
     }
 
-    /// Packs two rows of a convolution's fp32 kernel, the even `row` and the next, into the memory that the threads
-    /// share. For HMX each is scaled by a power of two that takes its greatest weight to just below `2^WEIGHT_TOP`, so
-    /// that the sums fit fp16, and is rounded into tiles. `keep_factor` stores the inverse for the results. For HVX
-    /// they are copied, and their factors are 1. A row that is not finite becomes zeros, by its mask in `kept`.
+    /// Packs two rows of a convolution's kernel, the even `row` and the next, into the memory that the threads share. They
+    /// are fp32, or have been widened to that. For HMX each is scaled by a power of two that takes its greatest weight to just
+    /// below `2^WEIGHT_TOP`, so that the sums fit fp16, and is rounded into tiles. `keep_factor` stores the inverse for the
+    /// results. For HVX they are copied, and their factors are 1. A row that is not finite becomes zeros, by its mask in `kept`.
     #[inline(never)]
     fn pack_floats(&self, row: usize, rows: [&[Vector]; 2]) {
         let is_hmx = self.pass.kind == Kind::DenseHmx;

@@ -18,6 +18,7 @@ pub(super) fn blend(Tile { inputs: [a, b, addend, ..], outputs: [y, _], at, args
     for (column, y) in y.row(0, at.columns.div_ceil(32)).iter_mut().enumerate() {
         let terms =
             strided(&a.vectors[column..], a.pitch, at.rows).zip(strided(&b.vectors[column..], b.pitch, at.rows));
+        // Before v79 HVX takes an infinity or a NaN for a large number. The constant has `multiply_add` pass those through.
         let sum =
             terms.fold(F::zero(), |sum, (a, b)| multiply_add::<{ !CHIP.extended_qfloat }>(a.cast(), b.cast(), sum));
         let scaled = math::product(sum, float(args.constants[0]));

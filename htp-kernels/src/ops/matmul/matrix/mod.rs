@@ -355,8 +355,8 @@ impl<'a> Multiply<'a> {
     }
 
     /// Rounds a pair of `stripes` to integers in `memory`, and starts HMX on them and on 16-bit activations, unless HMX is
-    /// refused. Their extents, which are the bounds that their scales put on the weights, decide whether they are fine or
-    /// coarse.
+    /// refused. They are fine if the plan or a second try asks for that, or if their extents are uneven, and otherwise
+    /// coarse. Extents are the bounds that the scales put on the weights.
     ///
     /// A fine pair goes a stripe at a time, with a wait for HMX between. So it is postponed while the thread has rows to
     /// pack, which HMX may be waiting for.
@@ -391,13 +391,14 @@ impl<'a> Multiply<'a> {
             weights::requantise(rounding, (stripes.get(number).copied(), number), extent, &mut memory);
         }
         probe.span_from(start, Phase::Expand, job.first);
-        // HMX takes both stripes at once, and the sums of each go to its own place.
+        // HMX takes both stripes at once, and the sums of each go to its own place. A coarse weight is one byte, so there
+        // are no sums of low bytes for `collect` to join.
         self.post(job, [0, 1], memory, Outlook { unjoined: None, least: fit::LEAST_COARSE_SUM }, worker)
     }
 
     /// Rounds a pair of `stripes` to bytes in `memory`, and starts HMX on them and on 8-bit activations, unless HMX is
     /// refused. They are first rotated by the Hadamard transform that the activations have had. Their extents are the
-    /// bounds that their scales put on the weights.
+    /// bounds that their scales put on the weights. A second stripe that is not there gets only its bias sets.
     #[inline(never)]
     fn start_in_bytes(
         &self,

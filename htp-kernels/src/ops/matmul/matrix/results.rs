@@ -114,6 +114,7 @@ fn resident<'t>(tensor: &'t Tensor, stripe: usize, (first, rows): (usize, usize)
 fn join_bytes(bytes: &[Vector], halfwords: &mut [Vector]) {
     let both_tiles = bytes.as_chunks::<{ 2 * TILE }>().0.iter().zip(halfwords.as_chunks_mut::<{ 2 * TILE }>().0);
     for (bytes, halfwords) in both_tiles {
+        // A tile has 16 vectors, and one `unroll!` repeats at most eight times.
         unroll!(half < 2 => unroll!(within < TILE / 2 => {
             let index = half * TILE / 2 + within;
             let [even, odd] = bytes[TILE + index].cast::<i16>().split_bytes(bytes[index].cast());

@@ -123,7 +123,7 @@ impl Scaling {
             (down.get(), (length * float(1.0 / ROW_LENGTH)).get())
         } else {
             // Over its own power of two, a sum is from 1 to 2. This power leaves it from half of `ROW_SUM` to all of
-            // it.
+            // it. A sum below `TINY` is scaled as if it were that, which keeps both factors normal.
             let up = exponent.max(int(TINY)) - int((ROW_SUM.ilog2() as i32 - 1) << EXPONENT_SHIFT);
             // Exponents of reciprocals add up to twice the bias.
             ((int(2 * two_to(0)) - up).cast(), up.cast())
@@ -133,7 +133,8 @@ impl Scaling {
         let up = if NORMED { (up * math::reciprocal_sqrt(mean)).get() } else { up };
 
         // Find the rows that are out of range. Each difference is negative only outside its bound, so the sign of their
-        // OR tells.
+        // OR tells. The bounds are the bits of powers of two. Where squares are summed, `SQUARABLE` bounds the largest
+        // magnitude and `SQUARES` the sum, so that both stay well within fp32. Otherwise both need only be below `HUGE`.
         let (is_zero, outside) = if INTEGER || NORMED {
             let is_small = (largest - int(SQUARABLE.start)) | (exponent - int(SQUARES.start));
             let is_large = (int(SQUARABLE.end - 1) - largest) | (int(SQUARES.end) - exponent);

@@ -197,8 +197,9 @@ impl Extent {
 
     /// Gives the bits by which each column's sums must be shifted down for the largest possible one to fit 16 bits, once its
     /// weights have been multiplied by `per_step` and rounded to integers. `self.square` bounds the sum of their squares
-    /// before that. `sum_slack` allows for what that rounding adds. The shift is at least `least_shift`, so that a bias set
-    /// can add half of the result's last place.
+    /// before that. `sum_factor` is a little over the greatest squared length of a row of activations, divided by 32,768².
+    /// With `sum_slack`, that excess allows for what the rounding adds. The shift is at least `least_shift`, so that a bias
+    /// set can add half of the result's last place.
     #[inline(always)]
     fn shift(&self, rounding: &Rounding, per_step: F) -> V<i32> {
         let factor = (per_step * float(rounding.sum_factor)).get();

@@ -49,6 +49,9 @@ pub enum Levels {
 impl Levels {
     /// The *levels* of a type that has a layout, which are the numbers that its codes stand for before they are scaled.
     /// The types that are not named here are MXFP4 and NVFP4.
+    ///
+    /// `most` is the greatest level that quantising gives. Q2_0 and TQ2_0 have a fourth code, which is read as 2 but never
+    /// written, since their scale is the block's greatest magnitude.
     fn of(data_type: DataType) -> Self {
         let whole = |least, most| Self::Whole { least, most };
         match data_type {
@@ -146,7 +149,7 @@ impl<'a> Fields<'a> {
         if self.data_type != TQ1_0 {
             return self.number(&self.layout.code(column));
         }
-        // TQ1_0 keeps five digits of base 3 in a byte, as a fraction of 256. Multiplying by a power of three, modulo
+        // TQ1_0 keeps up to five digits of base 3 in a byte, as a fraction of 256. Multiplying by a power of three, modulo
         // 256, drops the digits before this one. One more factor of three lifts it above the point.
         let (byte, digit) = ternary_place(column);
         (self.bits(&byte).times(POWERS_OF_THREE[digit]) & int(0xff)).times(3).shift_right(8)
@@ -247,7 +250,7 @@ impl<'a> Fields<'a> {
 /// The bytes come in runs of 32, 16 and 4. Consecutive columns go along a run before they take its next digit.
 #[inline(always)]
 fn ternary_place(column: usize) -> (Range<usize>, usize) {
-    // A byte has five digits, so the runs start at the columns 0, 160 and 240.
+    // The first two runs have five digits in a byte, and the last has four. So they start at the columns 0, 160 and 240.
     let (first_byte, run) = match column {
         ..160 => (0, 32usize),
         160..240 => (32, 16),

@@ -115,8 +115,8 @@ impl Group<'_> {
     /// leaves the codes in `codes`, and gives the step. Each lane is another block.
     ///
     /// A *trial* at a ratio gives each value the level that is nearest to that ratio times the value. The ratios take
-    /// the value of the greatest magnitude to about the least level. No floor is taken from the values first, hence the
-    /// `None`.
+    /// the value of the greatest magnitude to about the least level, but for IQ4_XS's first, which has the other sign. No
+    /// floor is taken from the values first, hence the `None`.
     #[inline(never)]
     pub fn fit_through_zero(&mut self) -> Real {
         let extreme = extreme(self.values);
@@ -224,8 +224,8 @@ impl Group<'_> {
     /// the search that ggml's CPU backend makes. It leaves the codes in `codes`, and gives the step and the floor. Each
     /// lane is another block.
     ///
-    /// The first trial stretches the values' range over exactly `top` levels. Each of the `spans` stretches it over a
-    /// few tenths more or less, rounds to levels, and fits a line to those. The least weighted error wins.
+    /// The first trial stretches the values' range over exactly `top` levels. Each of the `spans` stretches it over up
+    /// to one level more or fewer, rounds to levels, and fits a line to those. The least weighted error wins.
     #[inline(never)]
     pub fn fit_with_floor(&mut self, top: i32, spans: &Spans) -> Line {
         // Weigh the values.
