@@ -141,6 +141,7 @@ pub fn run(context: &mut Context, walk: &Walk, tensors: &[Tensor]) -> Result<(),
 }
 
 /// Runs a kernel on a tile. `Kernel::Normalise` is not here, as it may work in place, so the walker calls it itself.
+/// `probe` is this thread's access to the monitor, through which the scan traces its products on HMX.
 #[inline(always)]
 fn apply(kernel: Kernel, tile: Tile, hmx_queue: Option<&HmxQueue>, probe: Probe) {
     match kernel {
@@ -228,7 +229,8 @@ impl Walker<'_> {
         if place.sweeps.end < self.walk.sweeps as u8 {
             return 0;
         }
-        // Only a walk that descends has rows below. `ends` says that the tile has its row's last column.
+        // Only a walk that descends has rows below. `following` keeps the ports that have no fixed number of `rows`,
+        // whatever their columns. `ends` says that the tile has its row's last column.
         if place.has_rows_below {
             return self.following(outputs);
         }

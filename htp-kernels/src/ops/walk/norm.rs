@@ -201,7 +201,8 @@ impl Norm<'_, '_> {
     #[inline(never)]
     fn one_row(&mut self, row: usize) {
         let at = self.at;
-        // The factor multiplies the sum, for the mean, and likewise the sum of the squares.
+        // The factor is 1 over the row's length, which makes means of the sum and of the sum of the squares. In an L2
+        // norm it is 1, and the squares are only summed.
         let factor = self.args.constants[0];
         let centred = self.args.words[0] != 0;
         let [sum, squares] = self.private.first_chunk_mut().expect("there is room for the sums");

@@ -94,6 +94,7 @@ pub(super) fn delta_net(Tile { inputs, outputs: [y, next], private, at, args }: 
         start(transposed);
         tokens.pass::<true>(transposed, spread, y);
     }
+    // The old state has been read, so its room serves as the spare that the transposing needs.
     state::store_transposed(transposed, [size, size], state.vectors, next);
 }
 

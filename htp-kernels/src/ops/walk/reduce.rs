@@ -82,7 +82,7 @@ pub(super) fn softmax(Tile { inputs: [x, mask, slope, sink, ..], outputs: [y, _]
         let sink =
             if sink.is_present() { nan_if_invalid(sink.first(row).cast(), sink.first(row).cast()) } else { lowest };
 
-        // Every sweep begins by making the scores, in the room of the results.
+        // Make the scores, in the room of the results. A whole row needs that once, and a row in pieces in every sweep.
         if mask.is_present() {
             let slope = if slope.is_present() { slope.first(row).cast() } else { float(1.0) };
             for ((x, mask), y) in x.iter().zip(mask.row(row, at.len())).zip(&mut *y) {
@@ -115,7 +115,7 @@ pub(super) fn softmax(Tile { inputs: [x, mask, slope, sink, ..], outputs: [y, _]
             add_up_exactly(total, at, y);
         }
         if at.sweeps.end > 2 {
-            // `share` is 1 over the total. A row in which all is masked is NaN too, as on the CPU.
+            // `share` is 1 over the total. A row in which all is masked, with no sink, is NaN too, as on the CPU.
             let has_top = top.magnitude().below(float(f32::INFINITY).cast());
             let share = has_top.choose(share_of_top(total.cast(), (sink - top).get()), float(f32::NAN));
             apportion(y, share);
@@ -135,7 +135,8 @@ fn exponentiate(scores: &mut [Vector], top: F) {
 }
 
 /// Multiplies a softmax's exponentials by `share`, which is 1 over their total. Ones and zeros give exact results even
-/// before v79, so that a row whose greatest scores leave nothing to the others is exact.
+/// before v79, so that a row whose greatest scores leave nothing to the others is exact. `powers` must be an even
+/// number of vectors, as a tile's row always is.
 #[inline(never)]
 fn apportion(powers: &mut [Vector], share: F) {
     let weight = |power: Vector| {

@@ -87,6 +87,8 @@ impl Taps {
             Self { filter, places, first: I::zero(), bounds: [I::zero(), last], slope: float(1.0), gain: float(1.0) };
         // A place is above −1, so with 1 added it is positive, and truncating rounds it down.
         let floor = || add(&places, 1.0).truncate() - int(1);
+        // The last arm is the triangle alone. Its ends are measured from `centres`, before `offset` is taken away. That
+        // is 0.5, so adding it rounds them to the nearest index; or 0 if the corners are aligned, and they round down.
         taps.first = match filter {
             Filter::Nearest => places.truncate(),
             Filter::Mirror => last - numbers,

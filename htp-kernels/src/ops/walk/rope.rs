@@ -99,16 +99,18 @@ impl Turner<'_, '_> {
     /// of each head at a time, and copies those outside. The two columns that are rotated together are `ADJACENT`
     /// lanes, or else the same lane of both vectors.
     ///
-    /// Says whether the results stand, which before v79 they do only if all values were finite.
+    /// Says whether the tile's results stand, which before v79 they do only if all rotated values were finite.
     #[inline(always)]
     fn turn_whole_vectors<const ADJACENT: bool>(&self, x: &[Vector], y: &mut [Vector]) -> bool {
         let start = self.layout.first_vector as usize;
         let count = self.layout.whole_pairs as usize;
         let mut largest = V::zero();
+        // `prepare` leaves the cosines and sines in `y`, where `turn_pairs` reads them and then writes the results.
         for column in start..start + count {
             self.prepare::<ADJACENT>(column, count, &mut y[column..]);
             self.turn_pairs::<ADJACENT>(count, &x[column..], &mut y[column..], &mut largest);
         }
+        // There are as many `steps` as a head has vectors.
         self.copy(0..start, x, y);
         self.copy(start + 2 * count..self.steps.len(), x, y);
         // `largest` has the high halves of the magnitudes, which compare as bf16 do.
@@ -186,6 +188,7 @@ impl Turner<'_, '_> {
             } else {
                 [[first, math::negate(second)], [first, second]]
             };
+            // Four heads go at once, to fill the packets.
             pairs.map::<4>(
                 x,
                 y,

@@ -76,7 +76,8 @@ pub(super) fn scan(
     // Multiply each channel's inputs by its head's steps, and leave its decays in the room of the results. If each
     // state has a rate, its steps are left there instead. `trim` zeroes the lanes past the columns, and gives the rows.
     let inputs = x.trim(at.rows, at.columns);
-    // The quick way takes a pair of stripes, which is 64 channels, if one head has them all.
+    // The quick way takes a pair of stripes, which is 64 channels, if one head has them all. Its loops are unrolled for
+    // four tokens, and have no code for a remainder.
     let is_plain = !has_rates_by_state && head_vectors == 1 && at.rows.is_multiple_of(4);
     let is_plain = is_plain && !Arithmetic::for_operands(&[inputs, &steps[..at.rows]]).is_careful();
     for pair in 0..shape.stripes() / 2 {
@@ -174,7 +175,8 @@ fn channels_of(shape: &Shape, head: usize) -> Range<usize> {
 
 /// Gives each of the 32 channels in a `stripe` the value of its head, for `count` tokens. `by_head` has a lane for each
 /// head of each token, and the tokens' `rows` are `pitch` apart. Lanes past the last channel get the last head's value,
-/// or anything if a head has only one channel.
+/// or anything if a head has only one channel. Unless it has only one, the planner gives a tile at most 32 heads, so
+/// that `by_head` has one vector for each token.
 #[inline(never)]
 fn expand(shape: &Shape, stripe: usize, by_head: &[Vector], rows: &mut [Vector], pitch: usize, count: usize) {
     let head_vectors = shape.heads.div_ceil(32) as usize;
