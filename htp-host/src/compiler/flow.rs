@@ -202,7 +202,7 @@ impl<'a> Flow<'a> {
     /// any.
     fn reads_by_tokens(&self, at: usize, maker: usize) -> bool {
         let made = &self.groups[maker];
-        // A result whose rows are scattered by ids has no tokens to compare. `meets_writes_of` looks at it, unless it is private.
+        // A result whose rows are scattered by ids has no tokens to compare. It is never private, so `meets_writes_of` looks at it.
         let Some(axis) = made.axes.as_ref().and_then(|axes| axes.results) else { return true };
         for (stored, result) in made.group.stored.iter().zip(made.group.results()) {
             let (stride, bytes) = token_bytes(result, axis);

@@ -103,8 +103,11 @@ impl Graph {
 
     /// Promises that nothing reads a result but the nodes that name it. It then need not be stored, or may be
     /// stored elsewhere than in its home.
+    ///
+    /// This does nothing to the result of [`Op::SetRows`], whose other rows are those that its home already holds.
     pub fn make_private(&mut self, value: Value) {
-        self.values[value.0].is_private = true;
+        let keeps_other_rows = self.maker(value).is_some_and(|node| matches!(self.nodes[node].op, Op::SetRows { .. }));
+        self.values[value.0].is_private = !keeps_other_rows;
     }
 
     pub(super) fn home(&self, value: Value) -> &Home {

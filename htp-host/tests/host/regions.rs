@@ -4,7 +4,9 @@ use crate::gguf::{Random, value};
 use crate::rig::{Rig, chips, every_chip, options};
 use hexagon_sim::{Chip, Config};
 use htp_host::DataType::{self, F32, Q4_0, Q4_K, Q5_1, Q8_0};
-use htp_host::{Binary, Engines, Fusions, Graph, Home, Norm, Op, Precision, Report, Tensor, Tiling, Unary, Value};
+use htp_host::{
+    Binary, Engines, Fusions, Graph, Home, Input, Norm, Op, Precision, Report, Tensor, Tiling, Unary, Value,
+};
 
 const WIDTH: usize = 256;
 const EPSILON: f32 = 1e-5;
@@ -280,6 +282,50 @@ fn rows_that_stay_in_their_place_get_the_same_results() {
             });
             assert!(program.starts_with("nodes 0, 1, 2, 3, 4: a region"), "{program}");
             assert!(in_region == in_memory, "{stray} in input {input}, with {columns} columns on {chip}:\n{program}");
+        }
+    }
+}
+
+/// Ids may send the last token's row to where the first token's is read, and leave other rows as they were. So a reader must wait for
+/// all chunks and read the table's own memory, even if the table is said to be private.
+#[test]
+fn rows_that_ids_scatter_are_read_only_when_all_are_there() {
+    const TOKENS: usize = 700;
+    let x = Tensor::contiguous(F32, [256, TOKENS, 1, 1]);
+    let ids = Tensor::contiguous(DataType::I32, [TOKENS, 1, 1, 1]);
+    let numbers = Vec::from_iter((0..x.extent() / size_of::<f32>()).map(|number| number as f32));
+    // The rows go in reverse to the start of a table that has one more.
+    let table = Tensor::contiguous(F32, [256, TOKENS + 1, 1, 1]);
+    let reversed = Vec::from_iter((0..TOKENS as i32).rev());
+    let mut rows = Vec::from_iter(numbers.chunks(256).rev());
+    rows.push(&[0.0; 256]);
+
+    for (is_private, first_row) in [(false, 0), (true, 0), (true, 1)] {
+        let mut graph = Graph::default();
+        let mut homes = (0..).map(|buffer| Home { buffer, bytes: 0..table.extent() });
+        let [source, places] = [(); 2].map(|()| graph.input(homes.next().unwrap()));
+        let copy = graph.add(Op::Copy { x }, [source], x, homes.next().unwrap());
+        let scattered = graph.add(Op::SetRows { rows: x, ids }, [copy, places], table, homes.next().unwrap());
+        let read = Input { value: scattered, skipped: first_row * table.strides[1] };
+        let result = graph.add(Op::Copy { x }, [read], x, homes.next().unwrap());
+        graph.make_private(copy);
+        if is_private {
+            graph.make_private(scattered);
+        }
+
+        for (chip, vtcm_bytes) in chips().flat_map(|chip| [0, 512 << 10].map(|bytes| (chip, bytes))) {
+            let rig = rig(chip, Precision::W8a16, vtcm_bytes);
+            let program = rig.session.device().compile(&graph, Fusions::ALL).unwrap();
+            let mut buffers =
+                vec![rig.upload(bytemuck::cast_slice(&numbers)), rig.upload(bytemuck::cast_slice(&reversed))];
+            buffers.resize_with(result.index() + 1, || rig.upload(&vec![0; table.extent()]));
+            let operands = Vec::from_iter(buffers.iter().map(|buffer| buffer.flat(0)));
+            let scratch = rig.upload(&vec![0xff; program.scratch_bytes().max(1)]);
+            rig.session.run_borrowed(&program.bind(&operands, Some(&scratch)).tasks()).unwrap();
+            let expected = rows[first_row..][..TOKENS].concat();
+            let is_right = buffers[result.index()]
+                .read_range(0..x.extent(), |bytes| bytes == bytemuck::cast_slice::<_, u8>(&expected));
+            assert!(is_right, "with {vtcm_bytes} bytes of VTCM on {chip}:\n{graph}{program}");
         }
     }
 }
