@@ -215,8 +215,11 @@ fn heads_in_row(draft: &Draft) -> Option<usize> {
         return None;
     }
     let threads = device.hvx_threads as usize;
-    let share = result.shape.iter().product::<usize>() / (threads * device.npus as usize);
+    let elements = result.shape.iter().product::<usize>();
+    let share = elements / (threads * device.npus as usize);
     let wanted = match share {
+        // So small an op is done before a second thread would have started.
+        ..=TINY_ROW_ELEMENTS if elements <= SMALL_ROW_ELEMENTS => SMALL_ROW_ELEMENTS,
         ..=TINY_ROW_ELEMENTS => TINY_ROW_ELEMENTS,
         _ => share.clamp(SMALL_ROW_ELEMENTS, LARGEST_ROW_ELEMENTS),
     };
