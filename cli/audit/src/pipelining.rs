@@ -35,8 +35,8 @@ fn around(function: &Function, index: usize, before: usize, after: usize) -> imp
 }
 
 /// If the last write of `register` before packet `index` is a store's post-increment, as in `memw(r4++#4)=r0`, gives the step
-/// as it is written, which counts vectors for `vmem` and bytes otherwise. It gives `None` if something else wrote it last, or
-/// nothing has within `REACH` packets and since the end of a loop.
+/// as it is written, which counts vectors for `vmem` and bytes otherwise. It gives `None` if an assignment wrote it last, or
+/// nothing has within `REACH` packets and since the end of a loop. A load's post-increment and a write of a pair go unnoticed.
 fn last_step(function: &Function, index: usize, register: &str) -> Option<i64> {
     let earlier = function.packets[index.saturating_sub(REACH)..index].iter().rev();
     let since_last_loop = earlier.take_while(|packet| packet.ends_loop == [false; 2]);

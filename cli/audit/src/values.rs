@@ -212,8 +212,8 @@ impl State {
     }
 
     /// Gives what is known of the registers and the stack once `packet` has run. Its instructions see each other's results
-    /// only as `.cur`, `.tmp` and `.new`. `report` gets each access to a vector at a fixed place on the stack, and each use of
-    /// a qfloat that a copy or a spill has damaged.
+    /// only as `.cur`, `.tmp` and `.new`. `report` gets each access such as `vmem(r2+#3)` to a fixed place on the stack, and
+    /// each use of a qfloat that a copy or a spill may have damaged.
     fn after(&self, packet: &Packet, report: &mut dyn FnMut(Kind, String)) -> Self {
         // The state that the packet's own instructions read, and the one that it leaves.
         let mut visible = self.clone();
@@ -245,7 +245,8 @@ impl State {
 
             // A `.tmp` load is seen within its packet only, and a `.cur` load both there and afterwards.
             for register in registers(result.trim_end_matches(['+', '-', '|', '&', '^']), 'v') {
-                // A write with a condition may not happen, so the register may still hold what it did.
+                // A write with a condition may not happen, so the register may still hold what it did. A store to the stack,
+                // above, is taken to happen in any case.
                 let kept = if is_conditional { next.vectors[register] } else { Content::Plain };
                 if result.ends_with(".tmp") || result.ends_with(".cur") {
                     visible.vectors[register] = content;
@@ -306,7 +307,8 @@ pub fn trace(function: &Function, flow: &Flow) -> Vec<(Kind, usize, String)> {
         }
     }
 
-    // Only the final states are reported on, so that each finding comes once.
+    // Only the final states are reported on, so each packet is judged once. An instruction that reads several moved qfloats, as
+    // in a pair, still gets an entry for each.
     let mut found = Vec::new();
     for (index, state) in states.iter().enumerate() {
         if let Some(state) = state {

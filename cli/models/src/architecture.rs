@@ -180,7 +180,8 @@ fn describe_sizes(header: &mut Header, architecture: &str, sizes: Sizes) -> Resu
 }
 
 /// Lists the tensors of some modules, each of which has these `parameters`, such as `weight` and `bias`.
-/// `from_prefix` goes before their names in the checkpoint, and `to_prefix` before those in the GGUF file.
+/// `from_prefix` goes before their names in the checkpoint, and `to_prefix` before those in the GGUF file. A module's `layout`
+/// says how its matrix is rearranged on the way: not at all, by transposing, or by interleaving each head's rows for RoPE.
 fn mappings(modules: &[Module], from_prefix: &str, to_prefix: &str, parameters: &[&str]) -> Vec<Mapping> {
     let mut tensors = Vec::new();
     for &(from, to, layout) in modules {

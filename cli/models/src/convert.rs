@@ -115,7 +115,7 @@ fn rearrange(values: Vec<f32>, rows: usize, layout: Layout) -> Vec<f32> {
         }
         Layout::Interleaved(heads) => {
             // RoPE turns pairs of values. Transformers pairs a head's first half with its second, and ggml pairs neighbours.
-            // So rows 2i and 2i + 1 of a head become row i of its first half and row i of its second.
+            // So rows 2i and 2i + 1 of a head are taken from row i of its first half and row i of its second.
             let head_rows = rows / heads;
             let source = |row: usize| {
                 let head_start = row / head_rows * head_rows;

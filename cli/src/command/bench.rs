@@ -86,7 +86,8 @@ fn model(args: &Model, output: &mut Output) -> Result<()> {
         let wall_seconds = started.elapsed().as_secs_f64();
         let placement = placement::take();
         // Each cost has the NPU's time for the whole stage, and one product's least time as a share of that. So `modelled`
-        // takes the seconds from any of them, and adds up the shares.
+        // takes the seconds from any of them, and adds up the shares. Only `MUL_MAT`s with weights have one, so attention and
+        // products with experts add nothing to the roofline.
         let costs = Vec::from_iter(placement.npu_products.iter().filter_map(|&product| target.cost(product, &before)));
         let modelled = costs.first().map(|first| (first.modelled_seconds, costs.iter().map(|cost| cost.roofline_share).sum::<f64>()));
         // This has the host's part and the CPU's ops too. Only a Rockchip simulator models those.

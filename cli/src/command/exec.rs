@@ -22,7 +22,8 @@ pub struct Args {
     target: target::Args,
 }
 
-/// Runs `exec`: sets up the environment for the target, and becomes the program. It returns only with an error.
+/// Runs `exec`: sets up the environment for the target, and on Unix becomes the program. Elsewhere it waits for the program,
+/// and exits with its status. It returns only with an error.
 pub fn run(args: &Args, output: &Output) -> Result<()> {
     ensure!(!output.is_json(), Usage("exec has no --json, as standard output is the program's".into()));
     let path = program::find(&args.command[0])?;

@@ -105,6 +105,8 @@ fn synth(args: &Synth, output: &mut Output) -> Result<()> {
     let precision = args.precision.unwrap_or(chip.precisions()[0]);
     chip.require(precision).map_err(|error| Usage(error.to_string()))?;
     let mut product = Matmul::new(precision, args.m, args.k, args.n);
+    // `Matmul::new` starts in row form. The RK3576's default is fold or cube form, which its own constructor chooses. That takes
+    // no precision, as `require` allows only int8 on this chip.
     if chip == Chip::Rk3576 && args.form.as_deref() != Some("row") {
         product = Matmul::rk3576(args.m, args.k, args.n);
     }
@@ -114,6 +116,7 @@ fn synth(args: &Synth, output: &mut Output) -> Result<()> {
     product.coefficients = if chip == Chip::Rk3576 { 0x4000_0000 } else { 0 };
     product.sum = args.output.as_ref().map_or(product.sum, |name| if name == "fp16" { Sum::Fp16 } else { Sum::Fp32 });
     product.form = match (args.form.as_deref().unwrap_or_default(), args.tensor_rows, product.form) {
+        // The task takes `m` rows of a taller tensor, which has `tensor_rows` in all.
         ("fold", Some(tensor_rows), _) => Form::FoldTile { tensor_rows },
         (_, Some(_), _) => return Err(Usage("--tensor-rows needs --form fold".into()).into()),
         ("fold", ..) => Form::Fold,

@@ -125,7 +125,8 @@ pub fn run(args: &Args, output: &mut Output) -> Result<()> {
         show(prompt.as_bytes())?;
     }
 
-    // Decode. The last token is shown but not evaluated, since nothing is to follow it.
+    // Decode. A token that reaches the limit is shown but not evaluated, since nothing is to follow it. One that ends the text
+    // is neither shown nor evaluated.
     let mut text = Vec::new();
     let mut generated = 0;
     let mut evaluated = tokens.clone();

@@ -243,7 +243,8 @@ fn summarise(stage: Stage, graphs: &[Profile], megahertz: f64, output: &Output) 
     Ok(json!({ "cycles": total, "ops": ops, "phases": phases }))
 }
 
-/// Prints the DSP functions in which a simulator has spent most time, and gives all of them as JSON.
+/// Prints the first `TOP` of a simulator's DSP `functions`, and gives all of them as JSON. They come sorted by their packets
+/// outside wait loops, the most first, and not by their cycles.
 fn summarise_functions(functions: &[Hotspot], output: &Output) -> Result<Value> {
     if !functions.is_empty() {
         output

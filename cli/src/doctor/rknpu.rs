@@ -69,7 +69,8 @@ pub(super) fn examine(checklist: &mut Checklist, args: &target::Args) -> Option<
     // Bad settings of the backend are reported once the device is known to be there. Until then the defaults serve.
     let settings = rknpu::settings(args);
     let options = settings.as_ref().map(|settings| settings.options.clone()).unwrap_or_default();
-    // Opening goes through the `stages` in order, so its error tells how far it came.
+    // Opening goes through the `stages` in order, and the kind of its error is taken to tell how far it came. A core that gets
+    // its test wrong gives `Unsupported` too, and so fails the chip's check.
     let opened = rknpu::device(board.as_ref(), &options);
     let stages = [
         ("driver", "the kernel has an NPU driver"),
