@@ -63,6 +63,7 @@ enum Command {
 
 /// Runs the command line. The status is 0 for success, 1 for failure and 2 for wrong usage.
 pub fn main() -> ExitCode {
+    // llama.cpp's options of one hyphen and several letters, such as `-hf`, are first replaced by their long forms.
     let cli = Cli::parse_from(spelling::spelt_out(std::env::args_os().collect()));
     let mut output = Output::new(cli.json);
     out_of_memory::prepare(cli.json);

@@ -140,6 +140,8 @@ impl<'a> Model<'a> {
     pub fn load_any(path: &Path, target: &'a Target, split: SplitMode) -> Result<Self> {
         /// More than any model has.
         const ALL_LAYERS: u32 = 9999;
+        // Layers and splits are only for devices that ggml counts as GPUs, as Hexagon's are. A Rockchip NPU is an accelerator,
+        // which llama.cpp uses beside the CPU whatever these say.
         let by_tensor = split == SplitMode::Tensor && target.is_npu();
         let params = LlamaModelParams::default()
             .with_split_mode(if by_tensor { LlamaSplitMode::Tensor } else { LlamaSplitMode::Layer })

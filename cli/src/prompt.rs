@@ -30,8 +30,8 @@ impl Args {
         self.file.as_deref().filter(|path| *path != "-")
     }
 
-    /// The prompt from `-p`, `-f`, the arguments or standard input. The default serves if no option gives one and nothing
-    /// is piped in. `-f -` reads standard input too. An empty prompt is wrong usage.
+    /// The prompt from `-p`, `-f` or the arguments, of which clap allows only one. With none it is what is piped in, or the
+    /// default if that is nothing. `-f -` reads standard input too. An empty prompt is wrong usage.
     pub fn text(&self) -> Result<String> {
         let text = match (&self.prompt, &self.file) {
             (Some(text), _) => text.clone(),

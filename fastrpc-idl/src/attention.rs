@@ -161,9 +161,11 @@ impl Layout {
         let hmx = params.hmx as usize;
         let (pairs, bands) = (rows.div_ceil(2), rows.div_ceil(HMX_TILE_ROWS));
 
-        // The mask has a row for each token, or if it differs from head to head, for each row of the unit. Without a mask,
-        // one row of zeros stands in. Short scores take it as integers, the *biases*.
+        // The mask has a row for each token, or for each row of the unit if its count of heads, `mask_periods[0]`, is above 1.
+        // Without a mask, one row of zeros stands in. Short scores take it as integers, the *biases*.
         let mask_rows = (params.masked as usize * if params.mask_periods[0].get() > 1 { rows } else { tokens }).max(1);
+        // The last unit has the `last_tokens` that are left over. Fewer tokens may need more quads before the mask's pattern
+        // repeats: eight repeat after one quad, but seven only after seven.
         let bias_quads = params.bias_quads(tokens).max(params.bias_quads(params.last_tokens as usize));
         let biases = usize::from(params.has_short_scores()) * bias_quads * QUAD * stripes;
 

@@ -247,8 +247,8 @@ pub struct HmxParts {
 
 impl HmxParts {
     /// Sizes a thread's private buffers for a product on HMX, in vectors, for chunks of so many `rows` and passes of so
-    /// many `columns`. They hold a stripe of converted weights, the sums, a gate's operands, and scratch for packing
-    /// activations. Packing borrows one set of sums and the gate's room, so only what it needs beyond those counts.
+    /// many `columns`. They hold a stripe of converted weights, two sets of `sums`, a gate's operands, and scratch for
+    /// packing activations. Packing borrows one of those sets and the gate's room, so only what it needs beyond them counts.
     pub const fn new(engine: Engine, epilogue: Epilogue, rows: usize, columns: usize) -> Self {
         /// A row is scaled by its greatest magnitude and two sums, which take a vector each.
         const MEASURES: usize = 3 * PACKED_ROWS;

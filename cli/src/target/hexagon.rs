@@ -166,7 +166,7 @@ impl Npu for Hexagon {
         format!("Hexagon v{arch} with {hvx_threads} HVX threads, {hmx} and {vtcm} MiB of VTCM{names}{checks}")
     }
 
-    /// A check is of full length on a device, and on one simulated v79 with one NPU.
+    /// By default, a check is of full length on a device, and on one simulated v79 with one NPU.
     /// Only 8-bit activations have a limit of their own.
     fn tolerance(&self) -> Tolerance {
         let is_plain = matches!(self.htp.devices()[..], [(_, htp_host::Device { npus: 1, .. })]);
@@ -218,7 +218,8 @@ impl Npu for Hexagon {
         let npus = f64::from(self.htp.devices()[0].1.npus);
         // This and `multiplying` are in cycles.
         let streaming = weight_bytes as f64 / rates.dma_bytes_per_cycle / npus;
-        // Integer HMX multiplies bytes, so an activation of 16 bits halves its rate.
+        // Integer HMX multiplies bytes, so an activation of 16 bits halves its rate. In w8a8 the roofline always has the full
+        // rate, even for a product whose activations the planner has left at 16 bits.
         let activation_bytes = if self.htp.devices()[0].1.precision == Precision::W8a8 { 1.0 } else { 2.0 };
         let rate = if spent["hmx_integer_macs"] > 0 {
             rates.hmx_integer_macs_per_cycle / activation_bytes

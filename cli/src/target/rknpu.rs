@@ -169,7 +169,10 @@ impl Npu for Rk3588 {
     }
 
     /// What `hexrock check` allows. int8 and w4a8 round more than the CPU does, so each has a fixed limit on the mean KL
-    /// divergence. In fp16 the limit follows from the CPU's own error. Every check is of full length.
+    /// divergence. In fp16 the limit follows from the CPU's own error.
+    ///
+    /// `full_length` is true in all three, as it is the default. It lets a check go over 512 tokens of text, not 128, unless the
+    /// user asks for another number or for shorter batches.
     fn tolerance(&self) -> Tolerance {
         let coarse = |limit| Tolerance { coarse_kl_limit: Some(limit), full_length: true };
         match self.backend.precision() {

@@ -179,6 +179,7 @@ unsafe extern "C" fn graph_compute(backend: *mut RawBackend, graph: *mut RawGrap
     let opened: &mut Opened = unsafe { &mut *Object::entry(backend) };
     // SAFETY: (1) is our obligation 2.
     let graph = unsafe { Graph::from_raw(graph) };
+    // This prevents the warning at exit that the program has opened an NPU and given it no work.
     family::note_computed();
     guard(&opened.device.name, "compute", || opened.compute(graph)).map_or(status::FAILED, |()| status::SUCCESS)
 }

@@ -319,7 +319,8 @@ unsafe extern "C" fn init_tensor(buffer: *mut RawBuffer, tensor: *mut RawTensor)
     status::SUCCESS
 }
 
-/// A buffer's `set_tensor`: writes `size` bytes of `data` to a tensor, from its byte `offset` on.
+/// A buffer's `set_tensor`: writes `size` bytes of `data` to a tensor, from its byte `offset` on. For a program without a
+/// scheduler, the write is also noted, to help us guess later whether the buffer holds weights.
 ///
 /// # Safety
 /// 1. `tensor` must be live, and lie in `buffer`, which `alloc_buffer` has made.
@@ -393,9 +394,9 @@ unsafe extern "C" fn fill_tensor(
 /// Sets every byte of a buffer to `value`, and drops what was known of its tensors. If we had guessed that it holds weights,
 /// for a program with no scheduler to say so, that is undone first, since the guess may have moved them to other memory.
 ///
-/// Programs clear buffers of state, such as a KV cache, and never buffers of weights. ggml aborts if state lies where
-/// no backend can run the op that updates it, so a cleared buffer is relabelled with the device's host type, if it
-/// has one. The CPU can then run there whatever the device declines.
+/// llama.cpp clears its buffers of state, such as a KV cache, and some others, but not those of a model's weights. ggml
+/// aborts if state lies where no backend can run the op that updates it, so a cleared buffer is relabelled with the device's
+/// host type, if it has one. The CPU can then run there whatever the device declines.
 ///
 /// # Safety
 /// 1. `buffer` must be what `alloc_buffer` has made.

@@ -118,7 +118,8 @@ impl DeviceEntry {
     }
 
     /// Builds one table of function pointers, which shows a device to ggml as `info` says. Each goes in the slot where the
-    /// running ggml looks for it. `twin` is the same device's table with the CPU's buffer type, or null.
+    /// running ggml looks for it. `twin` is the same device's table with the CPU's buffer type, or null. Streams that are to
+    /// keep their results in the CPU's buffers are opened on that one.
     fn leak_as(
         device: Arc<dyn Device>,
         info: DeviceInfo,
@@ -161,6 +162,7 @@ impl DeviceEntry {
                 None => unsafe { (ggml().ggml_backend_cpu_buffer_type)() },
             },
             host_type: info.host_buffer_type.map_or(ptr::null_mut(), |kind| TypeEntry::leak(kind, raw)),
+            // ggml's first call of `supports_op` sets this, which we take to mean that the program has a scheduler.
             was_asked: AtomicBool::new(false),
         };
         Object::leak(|raw| (table, entry(raw)))
