@@ -38,7 +38,7 @@ fn home(tensor: Tensor) -> Home {
 fn check_tiled_operands(npu: &Npu, node: Tensor, inputs: &[node::Input]) -> Result<(), Refusal> {
     // Products take their weights in tiles, and nothing else of theirs can be quantised.
     let is_product = matches!(node.op(), Op::MUL_MAT | Op::MUL_MAT_ID);
-    // A type is quantised if its blocks have more than one element.
+    // A type is quantised if its blocks have more than one element. Weights in host memory count too, though they are flat.
     let is_tiled = |tensor: Tensor| tensor.ty().block_len() > 1 && tensor.is_weight();
     if is_product || !node.sources().chain([node]).any(is_tiled) {
         return Ok(());
@@ -65,7 +65,8 @@ impl Compiled {
             npu.settings.admit(node)?;
             let Translated { op, inputs, result } = node::translate(node)?;
 
-            // A source that no node here has made becomes an input of the graph, the first time that it is read.
+            // A source that is not itself one of these nodes becomes an input of the graph, the first time that it is read. That
+            // includes a view of a node's result, unless that result is private.
             let mut read = Vec::new();
             for &node::Input { source, skipped } in &inputs {
                 let tensor = node.src(source).ok_or("an input is missing")?;

@@ -167,9 +167,10 @@ impl Device for HtpDevice {
 
     /// Says whether ggml may give this device a node, or why not.
     ///
-    /// That is the planner's answer, with two exceptions. A node that works in place is declined if another backend is likely
-    /// to compute its root, the tensor whose memory it writes in. And a declined node is taken if the CPU's code can compute
-    /// it, and its result lies in a buffer of ours that is not host memory, or in a root that this device is likely to compute.
+    /// That is the answer of the user's settings and the planner, with two exceptions. A node that works in place is declined if
+    /// another backend is likely to compute its root, the tensor whose memory it writes in. And a declined node is taken if the
+    /// CPU's code can compute it, and its result lies in a buffer of ours that is not host memory, or in a root that this device
+    /// is likely to compute.
     fn supports_op(&self, node: Tensor) -> Result<(), Refusal> {
         let npu = self.npu()?;
         // It is `None` unless the node works in place in a result that has no memory yet. Otherwise it says whether this device

@@ -113,7 +113,8 @@ fn parse_number(text: &str) -> Option<u32> {
 }
 
 /// Reads `HTP<npu>[:<process>]`, or `HTP<label>[<npus>[:<process>]]` whose outer brackets are literal. The process is 0 unless
-/// it is given, and the name is the text without its spaces. It gives `None` if the text is malformed.
+/// it is given, and the name is the text without its spaces. It gives `None` if the text is malformed, or if any number in it
+/// is `MAX_NUMBER` or more.
 fn parse_entry(text: &str) -> Option<Entry> {
     let mut place = text.strip_prefix("HTP")?;
     let bracketed = place.split_once('[');

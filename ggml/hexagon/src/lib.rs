@@ -105,8 +105,8 @@ impl Htp {
         };
         let npus = entries.iter().map(open).collect::<Result<Vec<_>, _>>()?;
 
-        // ggml gets a device for each, and under node-llama-cpp, which gives those no layers, a second one for the first NPU
-        // that takes only products.
+        // ggml gets a device for each, and under node-llama-cpp, which by default gives those no layers, a second one for the
+        // first NPU that takes only products.
         let handle = |npu| HtpDevice::new(npu, npus.len());
         let mut handles = Vec::from_iter(npus.iter().map(|npu| Box::new(handle(npu)) as Box<dyn Device>));
         if matrices::is_needed() {

@@ -181,7 +181,8 @@ impl Storage {
     /// Moves weights, which are flat and are all that the buffer holds, to memory that has room for their tiles. That is for a
     /// client of ggml's RPC server, which leaves no such room.
     ///
-    /// They stay where they are if none has tiles, or if that memory cannot be had.
+    /// Those that have a tiling are tiled on the way, and the others, such as floats, are moved flat. All stay where they are if
+    /// none has a tiling, or if that memory cannot be had.
     pub fn move_out(&mut self, tensors: &[Loaded]) -> Result<()> {
         // However this ends, nothing may be tiled in place.
         self.layout = Layout::Tight;
@@ -216,8 +217,8 @@ impl Storage {
         Ok(())
     }
 
-    /// Undoes [`move_out`](Self::move_out), which gave the weights other places and tiled them. They are flat again, at ggml's
-    /// offsets, though in new memory at another address. It does nothing unless they were moved out.
+    /// Undoes [`move_out`](Self::move_out), which gave the weights other places and tiled the quantised ones. All are flat
+    /// again, at ggml's offsets, though in new memory at another address. It does nothing unless they were moved out.
     pub fn move_back(&mut self) -> Result<()> {
         let Layout::MovedOut(weights) = &self.layout else { return Ok(()) };
         let memory = allocate(&self.device, self.size)?;

@@ -83,7 +83,8 @@ impl Stream {
         Ok(self.npu.clone())
     }
 
-    /// The devices to wait for after handing over these nodes. ggml can hear of a failure only then.
+    /// The devices to wait for after handing over these nodes. Only a failure that is found by then fails this graph. One that
+    /// is found later fails a later graph.
     fn awaited(&self, nodes: &[Tensor]) -> &[Arc<Npu>] {
         let own = std::slice::from_ref(&self.npu);
 
@@ -251,6 +252,7 @@ impl Backend for Stream {
         }
         let npu = self.start()?;
         self.schedules.update(&npu, graph, &nodes)?;
+        // If there is no memory for the scratch, the programs that need it run without their regions.
         self.grow_scratch(self.schedules.of(&nodes).iter().map(Piece::scratch_bytes).max().unwrap_or(0));
         for piece in self.schedules.of(&nodes) {
             match *piece {

@@ -45,8 +45,8 @@ pub(super) unsafe fn probe(functions: &Functions) -> Result<Structs> {
 /// 1. The functions must be one ggml's.
 unsafe fn check_types(functions: &Functions) -> Result<()> {
     for &(ty, name) in Type::NAMED {
-        // SAFETY: the types are tried in rising order. A ggml with fewer gives a wrong name, which ends the loop, before a
-        // number is beyond its tables.
+        // SAFETY: every supported ggml has these types. They are tried in rising order, and the first wrong name ends the loop.
+        // A ggml with fewer may still be asked for one number beyond its tables, which only its own check can catch.
         let found = unsafe { text((functions.ggml_type_name)(ty)) };
         require(
             found.is_some_and(|found| found.eq_ignore_ascii_case(name)),
@@ -140,7 +140,8 @@ unsafe fn check_graphs(functions: &Functions, context: &Context) -> Result<Graph
         let flags = (*result).flags;
         require(flags == 0 || flags == flag::COMPUTE, "the flag of a node that is to be computed")?;
 
-        // Another layout would give wild pointers, so each table must lie in the context before any is read.
+        // Another layout would give wild pointers, so nothing is read unless the counts and the keys lie in the context, and
+        // the bits of the occupied slots start there.
         let RawGraph { nodes, use_counts, slots, occupied, keys, .. } = *graph;
         let holds = |start: usize, bytes_each: usize| {
             let end = start.saturating_add(slots.saturating_mul(bytes_each));

@@ -84,8 +84,8 @@ pub fn check_tiles(node: Tensor, inputs: &[Input], plan: &Plan) -> Result<(), Re
         if is_in_tiles && !takes_tiles {
             return Err("its quantised operand is a weight, and so is stored in tiles".into());
         }
-        // To look up rows of a table that is not in tiles, the whole table would be tiled for each token. The CPU reads the few
-        // rows in place.
+        // These ops only expand a table's rows: `GET_ROWS` those that its ids name, and a copy all of them. For the DSP, the host
+        // would first have to tile the whole table at each use, whereas the CPU reads it in place.
         if !is_in_tiles && takes_tiles && [GgmlOp::GET_ROWS, GgmlOp::CPY, GgmlOp::DUP].contains(&node.op()) {
             return Err("its table is in the CPU's memory".into());
         }
