@@ -194,7 +194,8 @@ impl Part {
     /// Whether the tables can take a group of steps, at the worst.
     ///
     /// The group uses `new_buffers` buffers, and `new_words` words of parameters and constants. The worst is that none of those
-    /// is in the tables yet, and that each step also needs a barrier and ops that drop mappings.
+    /// is in the tables yet, and that each step also needs a barrier and ops that drop mappings. `LAST_OPS` stay free for the
+    /// barrier that ends the batch, and an op that drops mappings before it.
     fn has_room(&self, group: &[Step], new_buffers: usize, new_words: usize) -> bool {
         let Tables { buffers, tensors, ops, words, .. } = &self.tables;
         let new_ops = group.len() * (1 + EXTRA_OPS) + LAST_OPS;
@@ -297,7 +298,7 @@ impl<'a> Batch<'a> {
         operands: &[Located<'a>],
         scratch: Option<&'a Buffer>,
     ) -> Result<(), Error> {
-        // The batch is empty, and may get all the tasks that are left.
+        // The batch is empty, and may get all the tasks that are left. Each of its parts is the tables for one DSP process.
         if self.last.is_none() {
             for part in &mut self.parts {
                 part.reserve(self.tasks.len() - number);
@@ -459,7 +460,7 @@ impl<'a> Batch<'a> {
     }
 
     /// Keeps `used`, the memory of the next group of task `number`, within reach of every process. If there is no IOVA space
-    /// for it, the batch so far is sent first.
+    /// for it, the batch so far is sent first, and idle buffers are withdrawn. If that is not enough, it gives `Error::Iova`.
     fn lease(&mut self, number: usize, used: &[Access]) -> Result<(), Error> {
         let mut has_room = true;
         for (link, part) in self.links.iter().zip(&mut self.parts) {

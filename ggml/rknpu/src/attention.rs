@@ -210,7 +210,7 @@ impl Caches {
         let address = node.keys.data().addr() + node.cached_sequence(sequence) * node.keys.nb()[3];
         let known = self.own.get(&address).map(|&(positions, _)| positions);
         let elements = node.positions * node.heads.count * (node.heads.key_depth + node.heads.value_depth);
-        // A copy grows to half as much again as it needs.
+        // Allow for a copy that is outgrown, which gets half as much again as it needs.
         let bytes = Precision::Fp16.bytes(elements) * 3 / 2;
         // A share of the board's memory is kept spare. If the memory is unknown, there is taken to be room.
         let has_room = || npu.device.ram().is_none_or(|ram| ram.available > bytes as u64 + ram.total / SPARE_PARTS);

@@ -184,7 +184,8 @@ unsafe impl Buffer for HostBuffer {
     }
 
     /// Writes `data` into a tensor, from byte `offset` on. A repacked tensor is converted to the CPU's own layout, and can
-    /// be written only as a whole. While a model loads, this also copies its weights to the NPU.
+    /// be written only as a whole. In a model's buffer, a weight that is written whole is also copied to the NPU, both during
+    /// the load and after it.
     unsafe fn set_tensor(&self, tensor: Tensor, offset: usize, data: &[u8]) -> Result<()> {
         if tensor.is_repacked() {
             // SAFETY: the trait's caller keeps all else off the tensor meanwhile.

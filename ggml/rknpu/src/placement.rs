@@ -63,7 +63,7 @@ impl AttentionProbe {
 fn ends_a_prefill(activations: Tensor) -> bool {
     const REACH: usize = 24;
 
-    // The activations are a product's second source, and any other op's first.
+    // Follow a `MUL_MAT`'s second source, and any other op's first. At a `MUL_MAT_ID` that is the weights, so the search ends.
     let ancestors = std::iter::successors(Some(activations), |node| node.src(usize::from(node.op() == Op::MUL_MAT)));
     // Rows that come from a leaf are embeddings, and no batch.
     let picks_from_a_batch = |node: Tensor| {
@@ -116,8 +116,9 @@ impl Npu {
         let MulMat { a, b, .. } = product;
         let owner = product.owner();
 
-        // First, whether the NPU can have the operands at all. `owner` is our buffer, if the weights lie in one. Any B but
-        // weights is packed for each call, in fp16.
+        // First, whether the NPU can have the operands at all. `owner` is our buffer, if the weights lie in one. There they may
+        // be repacked for the CPU, since the NPU's copy is made from the loader's bytes. Without an owner, a repacked operand
+        // cannot be read. Any B but weights is packed for each call, in fp16.
         if let Some(owner) = owner {
             owner.end_load().map_err(|error| format!("its weights cannot be copied: {error}"))?;
             if owner.leaves_out(b) {

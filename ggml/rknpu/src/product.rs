@@ -37,8 +37,8 @@ impl<'a> MulMat<'a> {
         };
         check_rows(a)?;
         check_rows(b)?;
-        // A node may ask that its activations keep more bits than the NPU gives them. That is heeded only for weights that
-        // are not quantised, whose blocks have one element. Beside quantised weights the CPU too would round the
+        // A node may ask for its activations in F32 or BF16, which have more range than fp16. That is heeded only for weights
+        // that are not quantised, whose blocks have one element. Beside quantised weights the CPU too would round the
         // activations to 8 bits, and each row's scale keeps their range.
         if node.asks_for_range(ACTIVATION_PRECISION) && b.ty().block_len() == 1 {
             return Err("it asks for activations in more bits than the NPU takes".into());
@@ -121,8 +121,9 @@ impl<'a> MulMat<'a> {
 
     /// Decides who multiplies. All that comes before the node must have been computed, as this reads `a`.
     ///
-    /// The CPU does if `a` holds values such as indices, whose sums must stay exact, or if the weights lie in our buffer
-    /// and get no copy on the NPU. Any other `b` is packed for this one call, if the chip has the fp16 that this takes.
+    /// The CPU does if `b` is not quantised and `a` holds only values such as indices, whose sums must stay exact. Otherwise
+    /// weights that our buffer can keep resident use their copy on the NPU, which is made now if it is missing or stale, and
+    /// go to the CPU only if they can get none. Any other `b` is packed for this one call, if the chip has the fp16 for that.
     pub fn route(&self, npu: &Npu) -> Result<Route> {
         Ok(match self.owner() {
             _ if self.multiplies_counts()? => Route::Cpu,

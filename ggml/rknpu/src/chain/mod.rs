@@ -50,8 +50,8 @@ impl<'a> Readers<'a> {
             return None;
         }
         let views = self.views.get(&value.id()).map_or(&[][..], Vec::as_slice);
-        // A tensor that no op reads is there for the application. ggml counts each view as a reader of what it was made
-        // from, so 1 is taken off for each.
+        // A tensor that no op reads is there for the application. So is one marked as an output, for which the graph gives no
+        // count. ggml counts each view as a reader of what it was made from, so 1 is taken off for each.
         let readers = |tensor: Tensor| self.graph.readers(tensor).filter(|&count| count > 0);
         views.iter().try_fold(readers(value)?, |sum, &view| Some(sum + readers(view)? - 1))
     }

@@ -79,7 +79,7 @@ impl Table {
         let slow = pair_with(slow_turns).ceil().min(dimensions - 1.0);
         let unstretched =
             |pair: usize| yarn * (1.0 - ((pair as f32 - fast) / (slow - fast).max(0.001)).clamp(0.0, 1.0));
-        // YaRN also lengthens the vectors by a tenth of the logarithm of the context's growth.
+        // YaRN also scales the vectors up, by a factor that rises with the context's growth, which is `1 / stretch`.
         let gain = if yarn == 0.0 { gain } else { gain * (1.0 + 0.1 * stretch.recip().ln()) };
 
         // Each pair's angle is the one before times this. The CPU too gets them by repeated multiplication.
