@@ -125,8 +125,8 @@ impl IQ1_S {
         };
 
         // A code stands for two bytes, and each of its eight levels is the sum of one bit of each. `short_iq1` defines them. The
-        // nibble's top bit is the ninth of the index into `IQ1_SECONDS`. That is looked up first, as only the first tables that
-        // are used stay in registers.
+        // nibble's top bit is the ninth of the index into `IQ1_SECONDS`. That is looked up first, as only the first two tables
+        // that are used stay in registers. They are two of its four, and all the others are loaded at each use.
         let unflipped = books::IQ1_SECONDS.look_up(low_bytes, nibbles.shift_bytes_right(3));
         let first = low_bytes ^ nibbles.look_up_segment(&books::IQ1_FIRST_FLIPS, 0);
         let second = unflipped ^ nibbles.look_up_segment(&books::IQ1_SECOND_FLIPS, 0);

@@ -71,7 +71,7 @@ impl Format for IQ4_XS {
     }
 
     /// IQ4_XS's scale for each of the 32 rows in one `block` of 32 columns, as a qfloat. It is the block's factor of six
-    /// bits, times the fp16 that all eight blocks of the tile share.
+    /// bits, less 32, times the fp16 that all eight blocks of the tile share.
     #[inline(always)]
     fn scales<R: Register>(tiles: &[R], block: usize, _: usize) -> Scales<R> {
         // A tile ends in two words for each row: three halfwords of factors, and the common fp16.

@@ -17,7 +17,8 @@ const PARTS: usize = 8;
 /// A bare number that is given for a scale is the byte of the GGUF block at which its fp16 starts.
 pub(super) fn recipe(data_type: DataType) -> Option<Recipe> {
     let mut recipe = Recipe::new(data_type);
-    // Columns take turns at the four bytes of a row's word.
+    // Columns take turns at the four bytes of a row's word. Each byte runs on through consecutive vectors, as a stream of
+    // codes. An order gives a column's number among the codes of its stream, and then which byte that stream is.
     let in_order = |column: usize| (column / 4, column % 4);
     match data_type {
         Q3_K => {

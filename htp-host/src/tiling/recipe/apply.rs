@@ -18,7 +18,7 @@ const EXPONENT_ONE: u8 = 0x04;
 const SIGN: u8 = 0x80;
 
 impl Recipe {
-    /// Turns up to 32 `rows` of GGUF blocks into one stripe's `tiles`, and gives whether any scale there is not finite.
+    /// Turns up to 32 `rows` of GGUF blocks into one stripe's `tiles`, and gives whether any fp16 scale there is not finite.
     /// `kept` gets the original bytes that cannot be read back from the tiles.
     ///
     /// Some tiles hold bytes that are *derived* from a block, such as its code book's entries. Each block is then first
@@ -61,7 +61,7 @@ impl Recipe {
     }
 
     /// Does the work of [`pack`](Self::pack), for blocks that are followed by any bytes that are derived from them. It too
-    /// gives whether any scale is not finite.
+    /// gives whether any fp16 scale is not finite.
     ///
     /// It takes a *span* of a few blocks at a time, and transposes it into planes, each the same byte of all 32 rows. For
     /// each block, the recipe's `moves` copy bits into the planes of its tiles, and its `products` multiply out scales.

@@ -243,6 +243,7 @@ fn point((array, offset): Pointer, register: usize) -> String {
         Array::Pitched(number) => {
             format!("r{register}=add(r{},mpyi(r{},#{offset}))", ARRAYS[number], PITCHES[number])
         }
+        // Loading the pinned constants has moved this register past them, to the code book's tables.
         Array::Tables => format!("r{register}=r{TABLES}"),
     }
 }

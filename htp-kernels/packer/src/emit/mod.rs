@@ -31,6 +31,9 @@ const LAST_ARGUMENT: usize = 15;
 
 /// The Rust source of a loop over stripes. It runs all the iterations of each stripe in turn, and then stores that stripe's
 /// accumulators in fp32. `Loop` in `htp-kernels/src/hvx/loops.rs` describes its arguments.
+///
+/// A loop for two stripes takes a second one along, a pitch further on. One that expands weights has no accumulators, and stores
+/// its results as it goes.
 pub fn function(name: &str, graph: &Graph, schedule: &Schedule) -> String {
     let mut assembly = Assembly::new(graph, schedule);
     assembly.save_registers();
@@ -45,7 +48,8 @@ pub fn function(name: &str, graph: &Graph, schedule: &Schedule) -> String {
     assembly.line("2:");
     assembly.inner_loop();
 
-    // Store each accumulator, and take its row of activations back to its start.
+    // Store each accumulator, and take the row of activations with the same number back to its start. Two stripes share one
+    // row, so their second accumulator has none.
     for (index, accumulator) in assembly.accumulators().into_iter().enumerate() {
         let row = graph.pointers.iter().find(|((array, _), _)| *array == Array::Row(index));
         let rewind = row.map(|&(row, bytes)| format!("r{}-=mpyi(r{ITERATIONS},##{bytes})", assembly.pointer(row)));

@@ -127,9 +127,9 @@ fn without_dead(nodes: Vec<Node>) -> Vec<Node> {
     live
 }
 
-/// Makes each vector load that has one reader a `.tmp` load in that reader's packet, which needs no unit. A reader can have only
-/// one, and takes the last. The load's own node stays, but is then dead. Dead readers are skipped, but not stores, which count
-/// as read. The reader takes over the load's `pointer`, the pinned register that its address comes from.
+/// Turns vector loads that have one reader into `.tmp` loads in that reader's packet, which need no unit. A reader takes only the
+/// last of its own, and any others stay plain loads. A folded load's node stays, but is then dead. Dead readers are skipped, but
+/// not stores, which count as read. The reader takes over the load's `pointer`, the pinned register that its address comes from.
 fn fold_loads(nodes: &mut [Node]) {
     let readers = count_readers(nodes);
     for index in (0..nodes.len()).filter(|&index| readers[index] > 0) {

@@ -3,7 +3,7 @@
 use super::{Array, Graph, Home, Node, Value, immediate};
 use crate::packet::Class;
 
-/// The first operand that reaches only the first eight scalar registers. Those are pinned, so it cannot be made anew.
+/// The operand that in some instructions reaches only the first eight scalar registers. A number there is pinned to one of those.
 const SHORT_REACH_POSITION: usize = 2;
 
 impl Graph {
@@ -12,7 +12,8 @@ impl Graph {
     pub fn rematerialised(&self, is_chosen: impl Fn(Value) -> bool) -> Self {
         let is_reloaded = |index: usize| {
             let node = &self.nodes[index];
-            // A load that moves its pointer on would move it again.
+            // A load that moves its pointer on would move it again. Those of a long iteration are not repeated either: they have
+            // no `pointer`, as another node works out their address.
             let is_repeatable = node.class == Class::Load && !node.post_increments();
             is_repeatable && matches!(node.pointer, Some((Array::Weights(_), _))) && is_chosen(Value::Node(index, None))
         };
@@ -32,7 +33,8 @@ impl Graph {
                         let scalar = push(set_scalar(word));
                         push(splat(scalar))
                     }
-                    // From the third operand on, only the first eight scalar registers will do, so such a number stays pinned.
+                    // Some instructions, such as `valign`, take their third operand only from the first eight scalar registers.
+                    // So every number in that position stays pinned.
                     Value::Number(word) if position < SHORT_REACH_POSITION && is_chosen(*operand) => {
                         push(set_scalar(word))
                     }

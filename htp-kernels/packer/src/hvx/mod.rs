@@ -158,6 +158,8 @@ impl V<u8> {
     }
 
     /// From each byte, the `width` bits at bit `from`, moved to bit `to`, with zeros elsewhere. It takes one or two instructions.
+    ///
+    /// A field may straddle the two nibbles only if it stays in place or goes to bit 0. No format asks for more.
     pub fn field(self, from: u32, width: u32, to: u32) -> Self {
         let mask = ((1 << width) - 1) << to;
         match from {
@@ -165,7 +167,7 @@ impl V<u8> {
             _ if from == to => self & Self::splat(mask),
             // A look-up as below would do here too, but the loops of Q2_K have no register to spare for its table.
             _ if to == 0 => self.shift_right(from) & Self::splat(mask),
-            // A look-up of a nibble, on the idle permute unit, does for a shift and a mask.
+            // A look-up of a nibble, on the permute unit, does for a shift and a mask.
             // A field from bit 4 on is first brought down into the low nibble.
             4.. => self.shift_right(4).field(from - 4, width, to),
             _ => self.look_up(Self::table(std::array::from_fn(|nibble| (nibble as u8) >> from << to & mask))),
