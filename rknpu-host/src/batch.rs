@@ -83,6 +83,8 @@ impl<'a> Planner<'a> {
     fn has_room(&self, stage: &Stage, rows: usize) -> bool {
         let Some(round) = self.plan.rounds.last() else { return false };
         let needs = Needs::of(&stage.parts);
+        // `usage` has an entry for each address space that the round uses, with a demand for each core. So a core that is
+        // busy in two spaces counts twice.
         let demands = || round.usage.iter().flat_map(|usage| usage.demands);
         let busy = demands().filter(|demand| demand.cycles >= OVERLAP_CYCLES || demand.tasks >= MAX_TASKS).count();
         busy < self.setup.cores.len()
@@ -128,7 +130,8 @@ impl Batch<'_> {
                 let is_transient = false;
                 planner.add(index, a.rows, geometry, &weights.panels, is_transient);
             } else {
-                // A transient panel shares the input buffer with the rows, and keeps to a quarter of it.
+                // A transient panel shares the input buffer with the rows, and keeps to a quarter of it, unless one kernel
+                // group is more.
                 let panels = geometry.panels(setup.cores, setup.scratch / 4, turn);
                 let panels = Vec::from_iter(panels.map(|panel| Panel { space, ..panel }));
                 let is_transient = true;
@@ -145,8 +148,8 @@ impl Batch<'_> {
         }
     }
 
-    /// Adds up and scales one row's partial sums, and writes them to the caller's results. `row` counts from the start of
-    /// the row block.
+    /// Adds up one row's partial sums, and writes them to the caller's results: as scaled floats, or for a product of
+    /// integers as the bits of exact int32. `row` counts from the start of the row block.
     fn finish(&self, sums: &Sums, row: usize) {
         let Origin { product, first_row, first_panel } = self.origins[sums.block];
         let (_, b, results) = self.operands[product];

@@ -17,7 +17,7 @@ fn vote(mut request: PowerRequest) -> Result<(), i32> {
 /// Fixes the clocks at a `corner`, which is one of the firmware's levels of voltage and frequency.
 /// `HAP_DCVS_VCORNER_DISABLE` hands them back to its dynamic scaling, DCVS.
 ///
-/// Fixed clocks also keep the DSP from sleeping. If the newer request is refused, the older is tried.
+/// With fixed clocks, the newer request also keeps the DSP from sleeping. If it is refused, the older is tried.
 fn clocks(corner: u8) -> Result<(), i32> {
     let corners = Corners::fixed(corner);
     let fixed = corner != dsp::HAP_DCVS_VCORNER_DISABLE;
@@ -40,9 +40,9 @@ fn clocks(corner: u8) -> Result<(), i32> {
     vote(PowerRequest::dcvs_v3(newer)).or_else(|_| vote(PowerRequest::dcvs_v2(older)))
 }
 
-/// Switches HMX's power on or off, by the best request that the firmware takes. That is the newer one, with a vote for
-/// HMX's highest clock, without which it is several times slower. Next come the same without that vote, and the older
-/// request.
+/// Switches HMX's power on or off, by the best request that the firmware takes. Where HMX has a clock of its own to vote
+/// for, that is the newer one with a vote for the highest, without which it is several times slower, and next the same
+/// without that vote. The older request comes last, and is the only one on other chips.
 fn hmx(on: bool) -> Result<(), i32> {
     let plain = HmxV2 { set_power: 1, power_up: on.into(), ..HmxV2::default() };
     let clocked = HmxV2 { set_clock: on.into(), corners: Corners::fixed(dsp::HAP_DCVS_EXP_VCORNER_MAX), ..plain };

@@ -192,6 +192,7 @@ impl Packed {
     /// if its length or its hash has changed. Gives the host's work that this was, for the cost model.
     pub fn update(&mut self, cached: Cached, positions: Range<usize>) -> Result<Work> {
         let runs = positions.start / RUN..positions.end.div_ceil(RUN);
+        // `unfit` has a bit for each position of the run at which some head's key or value is not finite in fp16.
         let refresh = |index: usize| {
             let positions = index * RUN..cached.positions.min((index + 1) * RUN);
             let packed = Some((positions.len(), (cached.hash)(positions.clone())));

@@ -376,7 +376,8 @@ impl Device {
         outside_pools(|| {
             let state = &mut *self.0.settled_state()?;
 
-            // Find what the mask lets through.
+            // Find what the mask lets through. It has a row for each token in each of its planes, which the query heads
+            // take in turn. Without a mask, `planes` is 1.
             let visible = self.0.threads.install(|| attention.visible());
             let by_token = Vec::from_iter(visible.chunks(attention.planes()).map(Visible::union));
             let seen = Visible::union(&by_token).positions;
@@ -385,6 +386,7 @@ impl Device {
             // and is an error only if some token sees it.
             let packed = cache.fit(&self.0, state, heads, positions)?;
             let updating = self.0.threads.install(|| packed.update(attention.cached, seen.clone()))?;
+            // The cost model takes the threads to share this work by position, so `positions` limits their number.
             state.spent += self.0.model.host(plan::scanning(visible.len(), positions) + updating, positions);
             if let Some(position) = packed.unfit(seen).find(|&position| attention.sees(position)) {
                 return Err(Error::Cached { position });

@@ -136,8 +136,8 @@ impl Planner<'_> {
         let units = self.units();
         let cores = self.setup.cores.len();
 
-        // Group the units into rounds of enough work, with as many for each core. A score takes four bytes, so a round aims
-        // to fill no more than a quarter of a core's scratch.
+        // Group the units into rounds of enough work, with as many for each core. A round is closed once it has reached
+        // `most_scores`, and so may exceed that. At four bytes a score, that is at most a quarter of each core's scratch.
         let most_scores = ROUND_SCORES.min(self.setup.scratch / 16) * cores;
         let mut groups = Vec::<Range<usize>>::new();
         let mut scores = 0;

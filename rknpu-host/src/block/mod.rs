@@ -138,7 +138,8 @@ impl Block {
     /// Takes each row of `inputs` through the block's tasks in fp16, and writes its results to `output`. That is one submit
     /// on each core, unless the rows are very many.
     ///
-    /// A row that is not finite, or too large or too small for fp16, is [`Error::Range`].
+    /// A row that is not finite in fp16, once the host has prepared it, is [`Error::Range`]. A SwiGLU block also refuses a
+    /// row whose sums might overflow, or whose results may be too imprecise. No other kind checks its results.
     pub fn run(&self, inputs: &[Matrix], output: &mut [f32]) -> Result<()> {
         let rows = self.check(Precision::Fp16, inputs, output.len())?;
         let width = self.recipe.widths[0];

@@ -128,7 +128,8 @@ impl Device {
         let [gate_bound, up_bound, middle_bound] = [&gates, &ups, &middle].map(|bounds| largest(bounds));
         let down_scale = floor_power(middle_bound / largest(&last));
 
-        // Down's weights, which are those of product 2, are scaled so that the result's bound is the middle's.
+        // Down's weights, which are those of product 2, are scaled by a power of two that brings the result's bound near
+        // the middle's.
         let table = sigmoid();
         let (recipe, values) = Recipe::swiglu_with(table.stage(), depth, hidden, columns);
         let packed = pack(&recipe, |product, column, row| {
@@ -154,6 +155,7 @@ impl Device {
         let error_bound =
             ErrorBound { values, weight_sums, reach: column_lengths(down, recipe.widths[values.middle]), columns };
 
+        // The result has a fixed scale of 1 and a shift of 0, since each row's factor undoes all the scaling.
         let results = vec![(values.result, columns, [1.0, 0.0])];
         let host_steps = HostSteps::new(1, depth, prepare, results);
         let block = Block::new(self, recipe, Some(table), &packed, host_steps)?;
