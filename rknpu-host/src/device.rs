@@ -147,7 +147,8 @@ impl Device {
             )));
         }
 
-        // Find the NPU, and keep the cores that get a known product right.
+        // Find the NPU, and run a known product on each core. A core that gets it wrong twice fails the whole call. The test
+        // leaves out only a third core that the driver refuses, as some chips have two.
         let found = probe(&kernel)?;
         let cores = (0..CORES).filter(|core| core_mask >> core & 1 != 0).take(found.chip.usable_cores()).collect();
         let mut memory = Memory::new(found, cores, options)?;

@@ -76,16 +76,17 @@ pub fn split(values: &[i8], out: &mut [u8]) {
     }
 }
 
-/// Rounds a row of weights to levels from −8 to 7, and packs those into `out`. `peak` is the row's largest magnitude.
+/// Rounds a row of weights to levels from −8 to 7, and packs those into `out`. The row must be padded to whole tiles.
+/// `peak` is its largest magnitude, which the caller keeps finite and above 0, even for a row of zeros.
 ///
-/// It gives the step, by which a level is multiplied to get its weight back. Of those that are tried and keep every slice's
-/// sums from saturating, it is the one with the least squared error. With so few levels it pays to clip. A negative step
-/// gives the level −8 to the other side.
+/// It gives the step, by which a level is multiplied to get its weight back. Of the candidates that keep every slice's
+/// sums from saturating, it is the one with the least squared error. If none does, fewer levels are used. With so few levels
+/// it pays to clip. A negative step gives the level −8 to the other side.
 pub fn quantise(row: &[f32], peak: f32, geometry: Geometry, out: &mut [u8]) -> f32 {
     // Adding `ROUNDER` and taking it away rounds to the nearest integer.
     let level = |value: f32, inverse: f32| ((value * inverse).clamp(-8.0, 7.0) + ROUNDER) - ROUNDER;
     // By least squares, the step for weights w and levels q is Σwq / Σq², and it keeps (Σwq)² / Σq² of their power. The sums
-    // are in lanes, so that they vectorise.
+    // are in lanes, so that they vectorise. A padded row is a multiple of 32, so nothing is left over.
     let fit = |inverse: f32| {
         let mut cross = [0f32; 8];
         let mut squares = [0f32; 8];

@@ -172,6 +172,7 @@ fn check(a: Matrix, b: Right, is_exact: bool) -> Result<usize> {
     if a.is_exact() != is_exact || has_integers != is_exact {
         return Err(Error::Invalid("A, B and C must be all floats, or all integers".into()));
     }
+    // Only integers that meet int4 weights can be out of range. A transient B of integers is always int8, which holds any.
     if let Right::Resident(weights) = b {
         a.check_range(weights.geometry.precision)?;
     }

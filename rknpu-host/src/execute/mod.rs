@@ -225,8 +225,8 @@ impl<'a> Run<'a> {
         let written = before.output..before.output + submit.demands[core].output;
         let mut writer = job::Writer::new(programs, before.tasks * stride, found.driver, output, written);
 
-        // `rocket` must be told every buffer that the job reads. Weights that were uploaded since the last job are
-        // synced now.
+        // `rocket` must be told every buffer that the job reads. Uploads leave the flush of their weights pending,
+        // and it is made here. The input buffers are flushed by `sync_inputs`.
         let coefficients = scratch.coefficients.as_ref();
         let mut handles = Vec::from_iter(coefficients.into_iter().chain([programs]).map(Buffer::handle));
         for subproduct in submit

@@ -176,6 +176,7 @@ impl Memory {
             window_budget: options.window_budget,
             found,
         };
+        // Opening a space allocates several scratch buffers for each core. `FLOOR_BYTES` is only the size that an error reports.
         let (home, ()) = memory.first_space_with(0..MAX_SPACES, crate::scratch::FLOOR_BYTES, |_, _| Ok(()))?;
         Ok(Self { home, current: home, cursor: home, ..memory })
     }
@@ -303,13 +304,14 @@ impl Memory {
             !arena.is_unused()
         });
         self.placed -= extent.bytes.len();
-        // That space has room again, so the cursor, where the search for the next weights' space starts, goes back to it.
+        // That space has room again. The search for the next weights' space starts at the cursor, which goes back to this one
+        // if it has passed it, and otherwise stays.
         self.cursor = self.cursor.min(space);
         self.close_unused_spaces();
     }
 
-    /// Closes the spaces that hold nothing any more, but for the home space, which stays open. Dropping [`OwnBuffers`] does
-    /// not tell the memory, so each call that runs jobs or uploads `Weights` starts with this.
+    /// Closes the spaces that hold nothing but scratch, which is freed with them. The home space stays open. Dropping
+    /// [`OwnBuffers`] does not tell the memory, so each call that runs jobs or uploads `Weights` starts with this.
     pub fn close_unused_spaces(&mut self) {
         for (index, open_space) in self.open_spaces.iter_mut().enumerate() {
             open_space.take_if(|open_space| index != self.home && open_space.is_unused());

@@ -170,7 +170,8 @@ impl Setup<'_> {
 
                 // A chunk of a later stage is made from the same chunk of the stage before. Of the first stage's chunks,
                 // the first is encoded before round 0 and all others before round 1, so that the first pass has ended for all
-                // rows before the next starts.
+                // rows before the next starts. `Device::pipeline` promises that, so a pass may read or overwrite memory that
+                // an earlier pass has used for other rows.
                 match block.checked_sub(chunks.len()) {
                     Some(earlier) => plan.feed(earlier, block),
                     None => plan.encode_before(block, block.min(1)),
