@@ -89,6 +89,7 @@ impl Scratch {
 
     /// Makes room for `demand`, which a round makes of this core. Rounds take turns with the buffers, so `slots` says which input
     /// buffer this one has, and which of the two for programs and for outputs. `alloc` makes a buffer of so many bytes.
+    /// `found` is the NPU with its driver, which decide how long a task's program is, and which sizes of buffer are kept.
     pub fn reserve(
         &mut self,
         alloc: impl Fn(usize) -> Result<Buffer> + Copy,

@@ -15,8 +15,8 @@ pub(crate) struct Threads {
 struct Handles(Vec<JoinHandle<()>>);
 
 impl Threads {
-    /// Starts `count` threads. They are spawned here and not by rayon, so that each keeps to the big cores and can be
-    /// joined.
+    /// Starts `count` threads. They are spawned here and not by rayon, so that each can be joined, and keeps to the big
+    /// cores if the CPU also has little ones.
     pub fn start(count: usize) -> Result<Self> {
         let mut handles = Handles(Vec::new());
         let big_cores = big_cores::find();

@@ -205,6 +205,8 @@ impl<K: Kernel, W: Write> Tracer<K, W> {
             };
             for (task, index) in tasks.iter().zip(first..) {
                 _ = writeln!(text, "# Core {core}, descriptor {index}, interrupt mask {:#x}", task.int_mask);
+                // A descriptor counts only the register writes. The `TRAILER` words after them link to the next program and
+                // start the units.
                 text += &self.program(objects, (fd, domain), task.program, task.writes as usize + TRAILER);
             }
         }

@@ -61,9 +61,9 @@ impl Weights {
         Ok(())
     }
 
-    /// Cuts the weights into panels of at most `panel_bytes`, and finds each an extent in the address spaces that `spaces`
-    /// allows. The cores take the panels in turn, from `state.turn` on. After an error, the caller must release those that
-    /// it has found.
+    /// Cuts the weights into panels of at most `panel_bytes`, or of one kernel group if that is more. It finds each an extent in
+    /// the address spaces that `spaces` allows. The cores take the panels in turn, from `state.turn` on. After an error, the
+    /// caller must release the extents that it has found.
     fn place_panels(&mut self, state: &mut State, panel_bytes: usize, spaces: Spaces) -> Result<()> {
         self.panels = self.geometry.panels(&state.memory.cores, panel_bytes, &mut state.turn).collect();
         for panel in &mut self.panels {
@@ -82,7 +82,8 @@ impl Weights {
         }
     }
 
-    /// Encodes `matrix` into the panels, which must have been placed, and keeps each column's scales.
+    /// Encodes `matrix` into the panels, which must have been placed, and keeps each column's scale. For int4 it may also keep
+    /// each column's part along the lead, a direction that the host multiplies itself.
     fn pack(&mut self, matrix: Matrix) {
         let pack = |(panel, extent): (&Panel, &Extent)| {
             // SAFETY: the extent is this panel's alone, and no job can name it before the upload returns.

@@ -29,8 +29,8 @@ impl Pass {
     /// A width of 8191 is known to corrupt some positions, and this one not to.
     pub(crate) const MAX_WIDTH: usize = 4096;
 
-    /// A task that does next to nothing: it copies one atom, from the first address to the second. A load of the look-up
-    /// tables must be part of some task, and this is that task.
+    /// A task that does next to nothing: it copies one atom, from the first address to the second. It carries a load of the
+    /// look-up tables, which must be part of some task. A replay may also end in one, whose output shows that the job has run.
     pub(crate) fn idle(addresses: [u32; 2]) -> Self {
         Self {
             precision: Precision::Int8,

@@ -242,8 +242,8 @@ fn set_modes(v: &mut Values) -> Result<()> {
         (EW_READ_MODE, 0x41),
         (RDMA_MODE, 0x4000_0010),
     ];
-    // These make the output int32, and go together. With only some of them, part of C is missing, and no later job writes
-    // anything until the NPU has powered down.
+    // The six fields of this second list make the output int32, and go together. With only some of the six, part of C is
+    // missing, and no later job writes anything until the NPU has powered down.
     let of_wide_output = [
         (OUT_PRECISION, 5),
         (DPU_PROC_PRECISION, 2),

@@ -177,7 +177,7 @@ impl OutputStage {
     }
 
     /// Why boards have not been seen to run this stage from an input of `precision` to an output of `sum`, or `None` if
-    /// they have.
+    /// they have. A table after int8 is not refused here, but by `read`.
     pub fn objection(&self, precision: Precision, sum: Sum) -> Option<&'static str> {
         // A scale is a multiplier and a shift, so `(1, 0)` changes nothing. A table with fraction bits has unsigned
         // entries. The reasons name the register fields that are at fault.
@@ -220,6 +220,7 @@ impl OutputStage {
         v.set(&[CUBE_CHANNEL, CUBE_CHANNEL_REAL, WDMA_CHANNEL], channels - 1)?;
         v.set(&[DPU_IN_PRECISION, DPU_PROC_PRECISION], code_of(&INPUT_CODES, precision))?;
         v.set(&[OUT_PRECISION], code_of(&Sum::CODES, sum))?;
+        // This bit narrows the output to fp16. The vendor's programs leave it set when a table gives fp32, so ours do too.
         v.set(&[FP32_TO_FP16], (sum == Sum::Fp16 || self.lookup.is_some()).into())?;
         v.set(&[OUT_SCALE], (self.scale.0 as u16).into())?;
         v.set(&[OUT_SHIFT], self.scale.1.into())?;
@@ -294,7 +295,7 @@ impl OutputStage {
         // Mode 1 is an operand for each element, and not one that is broadcast.
         v.set(&[EW_DATA_MODE, EW_FROM_MEMORY], 1)?;
         v.set(&[EW_DATA_SIZE], precision.bytes(1))?;
-        // The operand's converter adds an offset to an integer before it scales it. Boards have run products of floats with
+        // The operand's converter adds an offset to an integer before it scales it. Boards have multiplied floats with
         // that converter bypassed.
         v.set(&[EW_ADD_FIRST], (!is_float).into())?;
         v.set(&[EW_MULTIPLY], (operation == Operation::Multiply).into())?;
@@ -333,8 +334,8 @@ impl OutputStage {
         let second = self.second.map(|second| second.address);
         v.set(&[ERDMA_DISABLE], second.is_none().into())?;
         let Some(main) = source.or(second) else {
-            // With the channel off, this has nothing to convert. Even so, a program that is read must have it set in the
-            // same way.
+            // With the channel off, this bit has nothing to convert, and no reason is known why it should follow the output's
+            // type. Even so, `Program::of` compares it, and refuses a recorded program that sets it otherwise.
             v.set(&[FP16_TO_FP32], (sum == Sum::Fp16).into())?;
             return v.set(&[MAIN_READ_OFF], 1);
         };
@@ -372,6 +373,8 @@ impl OutputStage {
                 multiplier: (v.get(BS_MUL_BYPASS) == 0).then(|| scale(BS_MULTIPLIER, BS_SHIFT)),
             },
         };
+        // Below the table for negative indices, LE, and above the other, LO, the result goes on along a slope. OUT_CVT_TYPE 1
+        // makes a table's result unsigned fixed point, with MINUS_EXP fraction bits.
         let lookup = Lookup {
             multiplier: v.get(BN_MULTIPLIER) as u16,
             bias: v.get(BN_ALU_OPERAND) as u32,

@@ -65,6 +65,9 @@ impl Word {
 }
 
 /// The code by which a register command addresses the unit that owns a register. Each unit has 4 KiB of offsets.
+///
+/// Our maps have the registers of these four units only, with DPU_RDMA's from 0x5000. For an offset of any other unit, such as
+/// the PPU, the result means nothing.
 pub fn block_of(offset: u16) -> u16 {
     match offset >> 12 {
         1 => CNA,
@@ -213,7 +216,7 @@ impl Task {
         // A load of the tables comes after the registers.
         let starts_load = |word: &Word| word.offset() == LUT_WRITE.offset && word.value() != 0;
         let (writes, load) = writes.split_at(writes.iter().position(starts_load).unwrap_or(writes.len()));
-        // Each table is one word that selects it, and then its entries. Words for block 0 do nothing.
+        // Each table is one word that selects it, and then its entries. Words for block 0 do nothing, and may follow both.
         let entry = |table: usize, index: usize| {
             load.get(table * (1 + TABLE_ENTRIES) + 1 + index).map_or(0, |word| word.value() as i16)
         };

@@ -61,6 +61,8 @@ pub(crate) fn working_cores(memory: &Memory) -> Result<Vec<usize>> {
             _ => Matmul::new(Precision::Fp16, 4, 64, 32),
         };
         let task = || known.task(memory.found.dialect());
+        // `Banks::Enforce` refuses a product that boards are known to get wrong. `job::attempt` submits just once, while
+        // `job::run` lets the driver recover from a failure and submits again.
         let outcome = match replay(memory, core, task()?, SEED, Banks::Enforce, job::attempt) {
             // The device tree calls a chip with its third core fused off an RK3588, but the driver refuses the mask.
             Err(error) if core == CORES - 1 && error.errno() == Some(errno::EINVAL) => {
