@@ -76,6 +76,25 @@ fn weights_whose_scales_are_beyond_fp16() {
     }
 }
 
+/// The steps after such a product are sent to the DSP a second time.
+#[test]
+fn fused_nodes_count_once_if_the_cpu_takes_a_step_before_them() {
+    let rig = Rig::new(Chip::V79, Engines::Fastest);
+    let mut random = fastrand::Rng::with_seed(1);
+    for size in [1.0, 1e7] {
+        let values = Vec::from_iter((0..256 * 64).map(|_| size * (2.0 * random.f32() - 1.0)));
+        let bytes = quantise(Type::Q6_K, 256, &values);
+        let spent = rig.check("a product and a norm", Role::Weights, |graph| {
+            let product =
+                graph.ops.mul_mat(graph.blocks(Type::Q6_K, &[256, 64], &bytes), graph.data(Type::F32, &[256]));
+            let norm = op!(graph.ops, ggml_rms_norm(product; 1e-5));
+            op!(graph.ops, ggml_mul(norm, graph.weights(Type::F32, &[64])))
+        });
+        let is_on_dsp = spent["hvx_macs"] >= 256 * 64;
+        assert_eq!((is_on_dsp, spent["fused_nodes"]), (size == 1.0, 1), "weights of {size}");
+    }
+}
+
 #[test]
 fn a_nan_among_weights_of_any_type_reaches_its_results() {
     for (chip, engines) in CHIPS.into_iter().flat_map(|chip| [(chip, Engines::Hvx), (chip, Engines::Hmx)]) {

@@ -153,6 +153,7 @@ impl Stream {
         let bound = self.bind(compiled, &operands)?;
         let program = bound.program();
         let tasks = bound.tasks();
+        self.announce(nodes, program.steps());
 
         // The DSP is sent all that is left, up to the first task that is unfit. The CPU computes that, and the loop goes on.
         let mut steps = program.steps();
@@ -177,12 +178,9 @@ impl Stream {
         Ok(())
     }
 
-    /// Sends the tasks of some steps, and waits for the [devices that it should](Self::awaited).
-    ///
-    /// These are a program's steps, and `tasks` has one for each. A step has parts, each of which is some nodes that are
-    /// computed as one, given by their indices in `nodes`. If several devices fail, the error is the one that the others follow
-    /// from.
-    fn run_on_dsp(&self, nodes: &[Tensor], steps: &[Step], tasks: &[TaskRef]) -> Result<()> {
+    /// Counts the fused nodes of some `steps` that are about to run, and logs each node if that is asked for. It is done once for
+    /// a program, though steps after an unfit task are sent again.
+    fn announce(&self, nodes: &[Tensor], steps: &[Step]) {
         let npu = &self.npu;
         let parts = || steps.iter().flat_map(Step::parts);
         for part in parts().filter(|_| npu.settings.verbose) {
@@ -190,6 +188,15 @@ impl Stream {
         }
         // All of a part's nodes but one count as fused.
         npu.count(|totals| totals.fused_nodes += parts().map(|part| part.nodes.len() as u64 - 1).sum::<u64>());
+    }
+
+    /// Sends the tasks of some steps, and waits for the [devices that it should](Self::awaited).
+    ///
+    /// These are a program's steps, and `tasks` has one for each. A step has parts, each of which is some nodes that are
+    /// computed as one, given by their indices in `nodes`. If several devices fail, the error is the one that the others follow
+    /// from.
+    fn run_on_dsp(&self, nodes: &[Tensor], steps: &[Step], tasks: &[TaskRef]) -> Result<()> {
+        let npu = &self.npu;
 
         // There is a report if this device has been waited for, as it always is for a profile.
         let awaited = self.awaited(nodes);
