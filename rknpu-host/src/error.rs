@@ -20,6 +20,9 @@ pub enum Error {
     /// There is an NPU, but its chip or driver is not one that this crate drives.
     #[error("unsupported NPU: {0}")]
     Unsupported(String),
+    /// A job whose result is known has run, and given another. The NPU does not compute as this crate expects.
+    #[error("the NPU has failed a test: {0}")]
+    WrongAnswer(String),
     /// The arguments do not describe a product that can run.
     #[error("{0}")]
     Invalid(String),

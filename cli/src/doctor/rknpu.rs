@@ -5,6 +5,8 @@ use crate::graph::Difference;
 use crate::target::{self, rknpu};
 use ggml_rknpu::PRECISIONS;
 use rknpu_host::{Device, Driver, Error, Layout, Matrix, Precision};
+use rknpu_sim::Board;
+use std::sync::Arc;
 use std::time::Instant;
 
 const NO_DRIVER: Advice = Advice(
@@ -40,6 +42,7 @@ fn advise(error: &Error) -> Advice {
         Error::NoDevice(_) => NO_DRIVER,
         Error::NoAccess(_) => NO_ACCESS,
         Error::Unsupported(_) => UNSUPPORTED,
+        Error::WrongAnswer(_) => WRONG_ANSWER,
         Error::Invalid(_) => BAD_SETTING,
         Error::OutOfRam { .. } | Error::OutOfAddresses { .. } => NO_ROOM,
         _ => JOB_FAILED,
@@ -66,11 +69,15 @@ pub(super) fn examine(checklist: &mut Checklist, args: &target::Args) -> Option<
     // This is `None` for the machine's own NPU, and fails only if the simulator's settings are bad.
     let board = rknpu::board(checklist.target);
     let board = if board.is_err() { checklist.need("settings", board, advise)? } else { board.ok()? };
+    examine_device(checklist, args, board)
+}
+
+/// Records those checks for a simulated `board`, or without one for the machine's own NPU.
+fn examine_device(checklist: &mut Checklist, args: &target::Args, board: Option<Arc<Board>>) -> Option<()> {
     // Bad settings of the backend are reported once the device is known to be there. Until then the defaults serve.
     let settings = rknpu::settings(args);
     let options = settings.as_ref().map(|settings| settings.options.clone()).unwrap_or_default();
-    // Opening goes through the `stages` in order, and the kind of its error is taken to tell how far it came. A core that gets
-    // its test wrong gives `Unsupported` too, and so fails the chip's check.
+    // Opening goes through the `stages` in order, and the kind of its error tells how far it came.
     let opened = rknpu::device(board.as_ref(), &options);
     let stages = [
         ("driver", "the kernel has an NPU driver"),
@@ -158,4 +165,29 @@ fn benchmark(device: &Device, (name, precision): (&str, Precision), now: &dyn Fn
         device.matmul(Matrix::f32(&a, k)?, &weights, &mut c[..]).map(|()| least.min(now() - start))
     })?;
     Ok(format!("{:.0} in {name}", (m * k * n) as f64 / seconds / 1e9))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use clap::{Args as _, FromArgMatches};
+    use rknpu_sim::Fault;
+
+    #[test]
+    fn a_core_that_is_wrong_or_hangs_is_not_taken_for_an_unknown_chip() {
+        let matches = target::Args::augment_args(clap::Command::new("doctor")).get_matches_from(["doctor"]);
+        let args = target::Args::from_arg_matches(&matches).unwrap();
+        for target in ["sim:rk3588", "sim:rk3588-rocket", "sim:rk3576"] {
+            let hang = Fault::Hang { after: 0, jobs: u32::MAX };
+            for (fault, Advice(meaning, _)) in [(Fault::NoArithmetic, WRONG_ANSWER), (hang, JOB_FAILED)] {
+                let board = rknpu::board(target).unwrap();
+                board.as_ref().unwrap().inject(fault);
+                let mut checklist = Checklist { target, checks: Vec::new(), show: &mut |_| {} };
+                examine_device(&mut checklist, &args, board);
+                let last = checklist.checks.last().unwrap();
+                assert!(last.status == Status::Failed, "{target}: {}", last.detail);
+                assert_eq!((last.name, last.meaning), ("cores", Some(meaning)), "{target}: {}", last.detail);
+            }
+        }
+    }
 }

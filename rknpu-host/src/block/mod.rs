@@ -435,5 +435,5 @@ fn submit(state: &mut State, jobs: &[&CoreShare]) -> Result<()> {
     jobs.iter().filter(|_| table.is_some()).for_each(|job| tables[job.core] = table.cloned());
     // SAFETY: as above.
     unsafe { job::run(open_space, &chains(true)?) }?;
-    passed().then_some(()).ok_or_else(|| Error::Unsupported("a table that was just loaded gives wrong values".into()))
+    passed().then_some(()).ok_or_else(|| Error::WrongAnswer("a table that was just loaded gives wrong values".into()))
 }

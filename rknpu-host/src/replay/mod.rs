@@ -83,7 +83,7 @@ pub(crate) fn working_cores(memory: &Memory) -> Result<Vec<usize>> {
             }
         };
         if outcome.mismatches > 0 {
-            return Err(Error::Unsupported(format!(
+            return Err(Error::WrongAnswer(format!(
                 "core {core} gets a known product wrong, by {}",
                 outcome.max_error
             )));
