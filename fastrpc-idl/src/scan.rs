@@ -128,7 +128,8 @@ impl Shape {
             weights: 2 * 2 * longer * TILE,
             // Room for two such stripes, or for a chunk of each stripe that one head reaches into.
             sums: if 2 * longer * TILE > head_stripes * chunk { 2 * longer * TILE } else { head_stripes * chunk },
-            // For each stripe, a vector for the greatest of its inputs, and one for that of its states.
+            // For each stripe, a vector for the greatest of its inputs, and one for that of its states. HMX does not read them.
+            // The padding only makes the total whole tiles, as each of the other parts is.
             largest: (2 * self.stripes()).next_multiple_of(TILE),
         }
     }

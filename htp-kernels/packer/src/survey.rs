@@ -73,8 +73,8 @@ pub fn trace<F: Format>(unrolled: &[Vector], with_evenness: bool) -> usize {
 }
 
 /// The largest magnitude that a weight of a block's group can have, a row to a lane. It decides how coarsely the row is
-/// rounded to bytes. Without minimums this is only the scale's magnitude, which the caller multiplies by the codes'
-/// [reach](ByteRange::reach). The `centre` is the code that becomes a byte of zero.
+/// rounded to bytes. Without minimums this is only the scale's magnitude. The DSP code that runs the loop then applies the
+/// codes' [reach](ByteRange::reach) to the loop's results. The `centre` is the code that becomes a byte of zero.
 fn bound<F: Format>(tiles: &[Vector], block: usize, group: usize) -> Floats {
     let scales = F::scales(tiles, block, group);
     if !F::MINS {

@@ -72,9 +72,10 @@ pub fn pack(rows: Rows) -> usize {
 }
 
 /// Records an iteration that scales two rows of activations to signed halfwords, *rotates* them by a Hadamard transform, and
-/// stores the vectors side by side. It has the arguments of [`pack`], and takes `iteration_blocks` vectors of each row, an even
-/// number. A block is such a vector, of 32 columns. Gives the count of its accumulators, which is 1: the results' greatest
-/// magnitudes.
+/// stores the vectors side by side. If `is_normed`, the rows are also multiplied by a norm's weights, before the transform.
+/// It takes `iteration_blocks` vectors of each row, an even number. A block is such a vector, of 32 columns. The recorded
+/// loop's arguments are as for [`pack`]: each row's factor, and then the permutations for `arrange`. Gives the count of its
+/// accumulators, which is 1: the results' greatest magnitudes.
 ///
 /// One transform takes the 16 columns of a block whose places agree in bit 1, as it does for the weights in `rotate.rs`.
 /// Each stage first trades one bit of the places for the bit that tells two vectors apart, so its butterflies are whole
