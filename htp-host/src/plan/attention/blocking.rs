@@ -5,10 +5,10 @@
 use crate::plan::blocking::EARLY_ROWS;
 use crate::plan::{Device, even_piece};
 use crate::{Engines, Tensor};
-use fastrpc_idl::attention::{Layout, MAX_BLOCK, MAX_CELLS, MAX_JOINED, MAX_ROWS, MAX_STATES, Params};
+use fastrpc_idl::attention::{Layout, MAX_BLOCK, MAX_CELLS, MAX_JOINED, MAX_ROWS, MAX_STATES, Params, QUAD};
 use fastrpc_idl::matmul::HMX_TILE_ROWS;
 use fastrpc_idl::{FastDiv, HALF_LANES, MAX_WORKERS};
-use std::iter::successors;
+use std::iter::{once, successors};
 
 /// Heads are joined only for so few rows. With more, DMA is not what takes the time.
 const JOINED_ROWS: usize = 32;
@@ -42,6 +42,16 @@ struct Unit {
 /// `most`, half of it, and so on down to 1, each rounded up.
 fn halves(most: usize) -> impl Iterator<Item = usize> + Clone {
     successors(Some(most), |&count| (count > 1).then(|| count.div_ceil(2)))
+}
+
+/// A count of `tokens`, and the nearest counts below and above it that fill whole quads of rows. With those, each head's rows start
+/// on a quad, so the heads share one conversion of the mask. Fewer than two quads stay as they are, since units that short
+/// lose more to their calls of HMX.
+fn with_whole_quads(tokens: usize) -> impl Iterator<Item = usize> {
+    const QUAD_ROWS: usize = 2 * QUAD;
+    let below = tokens / QUAD_ROWS * QUAD_ROWS;
+    let nearest = (below > QUAD_ROWS && below < tokens).then_some([below, below + QUAD_ROWS]);
+    once(tokens).chain(nearest.into_iter().flatten())
 }
 
 impl Work<'_> {
@@ -88,6 +98,8 @@ impl Work<'_> {
             // Fewer rows than a tile's make sense only where VTCM is short, and then with one head.
             halves(most_tokens)
                 .filter(move |&tokens| tokens == most_tokens || heads == 1 || heads * tokens >= HMX_TILE_ROWS)
+                .flat_map(with_whole_quads)
+                .filter(move |&tokens| tokens <= all_tokens && heads * tokens <= MAX_ROWS)
                 .map(move |tokens| Unit { heads, tokens, joined: 0 })
         });
 

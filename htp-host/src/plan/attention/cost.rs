@@ -80,7 +80,7 @@ impl Work<'_> {
         let units = params.units as f32;
         let visits = (self.sweeps(params) * params.blocks as usize) as f32;
         // For one unit of queries at one block: a worker's cycles, and those for which it holds HMX.
-        let Attending { worker: attend, hmx } = self.attending(params, layout);
+        let Attending { worker: attend, hmx } = self.attending_on_average(params, layout);
         let load = self.loading(params, layout);
         let visit =
             Visit { load, attend, total: load + units * attend, position: self.fetching_position(params, layout) };
@@ -143,11 +143,23 @@ impl Work<'_> {
         first_blocks + rounds as f32 * visit.total + pauses as f32 * visit.attend / 2.0
     }
 
-    /// The cycles that one unit of queries takes at one block, once that is loaded: a worker's, and those for which HMX is
+    /// The mean of [`attending`](Self::attending) over the units along the tokens, of which the last may be shorter.
+    fn attending_on_average(&self, params: &Params, layout: &Layout) -> Attending {
+        let whole = self.attending(params, layout, params.tokens as usize);
+        if params.last_tokens == params.tokens {
+            return whole;
+        }
+        let last = self.attending(params, layout, params.last_tokens as usize);
+        let last_share = 1.0 / self.queries.shape[1].div_ceil(params.tokens as usize) as f32;
+        let mean = |whole: f32, last: f32| whole + last_share * (last - whole);
+        Attending { worker: mean(whole.worker, last.worker), hmx: mean(whole.hmx, last.hmx) }
+    }
+
+    /// The cycles that a unit of so many `tokens` takes at one block, once that is loaded: a worker's, and those for which HMX is
     /// taken.
-    fn attending(&self, params: &Params, layout: &Layout) -> Attending {
+    fn attending(&self, params: &Params, layout: &Layout, tokens: usize) -> Attending {
         let Costs { hmx_tile, packet, .. } = self.device.chip().costs;
-        let rows = (params.tokens * params.heads) as usize;
+        let rows = tokens * params.heads as usize;
         let [key_tiles, value_tiles] = layout.widths.map(|width| (width / HMX_TILE_ROWS) as f32);
         let block = params.block as f32;
         let stripes = block / HMX_TILE_ROWS as f32;
@@ -175,8 +187,13 @@ impl Work<'_> {
         let by_values = on_hmx(value_tiles + 1.0, stripes);
 
         // The mask is converted while HMX multiplies by the keys.
-        let [_, mask_vectors, _] = layout.operands;
-        let mask = packet * mask_vectors as f32 * packets::MASK;
+        let mask_vectors = match params.has_short_scores() {
+            // A vector is made for each pair of rows and stripe, until the mask's pattern repeats.
+            true => (params.bias_quads(tokens) * QUAD) as f32 * stripes,
+            // Long scores take it as it has arrived, as the second of the operands.
+            false => layout.operands[1] as f32,
+        };
+        let mask = packet * mask_vectors * packets::MASK;
         Attending {
             worker: on_hvx + mask.max(by_keys) + by_values,
             // Half of each of the two calls is the worker's alone. `params.hmx` is 1 or 0.
