@@ -182,7 +182,8 @@ impl Layout {
         let operands = [
             products.max(rows.next_multiple_of(2 * QUAD) * (key / LANES)),
             mask_rows * (block / HALF_LANES),
-            // A slope and a sink for each head.
+            // A slope and a sink for each head. Each is one fp32 that arrives in the first lane of a vector of its own, from
+            // where it is later spread over all lanes.
             2 * heads,
         ];
         // A slot, one buffer of a thread's pipeline, takes those operands or a piece of a block. If the cache is F32, which is
@@ -195,6 +196,7 @@ impl Layout {
         let padded = |len: usize, before: usize| len + hmx * ((before + len).wrapping_neg() % TILE);
         Self {
             // The queries' tiles and the mask's slopes. Attention is `plain` if all slopes are 1, and then keeps none.
+            // Otherwise a pair of rows has one vector of them in fp16, with the two rows in alternate lanes, as in a tile.
             // A cache of one block needs no running sums.
             fixed: [bands * TILE * (key / HMX_TILE_ROWS), if params.plain == 0 { pairs } else { 0 }],
             running: [if params.blocks > 1 { results } else { 0 }, bands * STATISTICS],

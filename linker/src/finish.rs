@@ -55,6 +55,7 @@ fn append_checksum(file: &mut Vec<u8>, header: &FileHeader32<Le>, segments: &[Pr
     // The header's words are name, type, flags, address, offset, size, link, info, alignment and entry size.
     let content_offset = (table_end + header_bytes) as u32;
     let section = [0, SHT_CHECKSUM, 0, 0, content_offset, CHECKSUM_BYTES, 0, 0, 0, 0];
+    // The content's last two words carry nothing of ours. They fill it to the section's size.
     let content = [CHECKSUM_MAGIC, crc.finalize(), 0, 0];
     file.extend(section.into_iter().chain(content).flat_map(u32::to_le_bytes));
     Ok(())

@@ -225,8 +225,9 @@ impl Caches {
         &mut self.common
     }
 
-    /// Computes a node on the NPU, or on the CPU if the NPU cannot. Unless the NPU is set to take all it can, the CPU also gets
-    /// a node that the cost model finds quicker there.
+    /// Computes a node on the NPU. The CPU takes it if the NPU has no fp16 or runs out of memory, or if a key or a value is not
+    /// finite in fp16. Any other failure is passed on. Unless the NPU is set to take all it can, the CPU also gets a node that
+    /// the cost model finds quicker there.
     pub fn attend(&mut self, npu: &Npu, node: Flash) -> Result<()> {
         if !npu.prefers_npu_for_attention(node, node.positions_in_use()?) {
             return npu.on_cpu(&[node.node]);

@@ -39,10 +39,12 @@ impl BufferType for HostType {
     /// this buffer is taken to be for them, and gets a `Load` that copies them to the NPU as they are written.
     fn alloc(&self, size: usize) -> Result<Box<dyn Buffer>> {
         Ok(Box::new(HostBuffer {
+            // Stamps tell whether a weight's bytes have changed since it was copied to the NPU.
             memory: Stamped::new(Pages::new(size)?),
             load: Load::begin(&self.0).into(),
             npu: self.0.clone(),
             copies: Mutex::default(),
+            // This is set once the NPU lacks the memory for a weight. Those with no copy then stay with the CPU.
             is_full: AtomicBool::new(false),
         }))
     }

@@ -49,7 +49,8 @@ impl Summary {
 
 /// Records an iteration that sums up a stripe's scales, before its weights are converted for HMX. `unrolled` has the
 /// tiles of one iteration, or of several if the loop is unrolled. A *bound* is the largest magnitude that a weight in some
-/// group can have.
+/// group can have, if the format has minimums. Otherwise it is only the magnitude of the group's scale, and the code that runs
+/// the loop allows for the size of the codes afterwards.
 ///
 /// Gives the count of the accumulators, which have a lane for each row. They are the greatest bound and the sum of the bounds'
 /// squares. `with_evenness` adds two more: one that tells the least bound that is not zero, and the bounds' plain sum.
