@@ -628,6 +628,19 @@ fn a_q8_cache_keeps_its_whole_range_in_any_piece_of_a_block() {
     }
 }
 
+/// Units have whole quads of tokens where that is quicker, which may leave the last with very few.
+#[test]
+fn a_few_tokens_beyond_whole_quads_are_right() {
+    let mut random = Random(19);
+    for tokens in [33, 59, 101, 129] {
+        let case = Case::new(&mut random, [64, tokens, 4, 600]).masked(|token, at| at + tokens <= 600 + token);
+        let expected = case.reference();
+        for rig in chips().map(Rig::new) {
+            case.compare(&rig, Engines::Hmx, [&case.run(&rig, Engines::Hmx), &expected], 4e-3);
+        }
+    }
+}
+
 #[test]
 fn many_queries_read_a_long_cache_once() {
     let case = Case::new(&mut Random(17), [64, 192, 2, 3000]).masked(|token, at| at <= 2800 + token);
