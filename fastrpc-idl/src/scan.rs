@@ -86,8 +86,8 @@ impl Shape {
 
     /// The lengths of the parts of a thread's private vectors in Mamba's selective scan. A stripe is 32 channels, one to a
     /// lane. It has a vector for each of their states, and is padded to a multiple of 64 vectors. `rates` are the states'
-    /// rates of decay, if each has its own. `steps` are the time steps of a chunk of tokens, and as much room follows for
-    /// their decays.
+    /// rates of decay, if each has its own. `steps` are the time steps of a chunk of tokens. Their decays follow them and
+    /// take as much room, but have no field: [`Parts::total`] and the kernel count `steps` twice.
     pub const fn parts(&self) -> Parts {
         let state = self.stripes() * self.stripe_len();
         Parts {

@@ -146,6 +146,7 @@ impl Part {
         const OPS_PER_TASK: usize = 2;
         let ops = MAX_OPS.min(OPS_PER_TASK * tasks);
         self.tables.ops.reserve(ops);
+        // This table has an entry for each op, which names the task that the op is for.
         self.tables.tasks.reserve(ops);
         self.tables.tensors.reserve(MAX_TENSORS.min(TENSORS_PER_TASK * tasks));
     }

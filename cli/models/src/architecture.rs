@@ -121,7 +121,7 @@ impl Llama {
 }
 
 impl Gpt2 {
-    /// Checks the settings and writes them into `header`, and lists the tensors to convert.
+    /// Writes the settings into `header`, and lists the tensors to convert. Only the sizes are checked.
     fn describe(&self, header: &mut Header) -> Result<Vec<Mapping>> {
         /// How many times as wide as the model GPT-2's feed-forward layers are.
         const EXPANSION: u32 = 4;

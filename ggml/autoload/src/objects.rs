@@ -50,7 +50,8 @@ fn matching(mut is_wanted: impl FnMut(&libc::dl_phdr_info) -> bool) -> Vec<Objec
         if is_wanted(info) {
             // SAFETY: a name is terminated.
             let name = unsafe { info.dlpi_name.as_ref().map(|name| CStr::from_ptr(name)) }.unwrap_or_default().into();
-            // ELF lists the segments in the order of their addresses.
+            // ELF lists the segments in the order of their addresses. Each counts only as far as it comes from the file, so
+            // the span leaves out the zero-filled data at the object's end.
             let span = segments(info).map(|(addresses, _)| addresses).reduce(|first, last| first.start..last.end);
             let is_program = info.dlpi_phdr.addr() == program_headers;
             objects.push(Object { name, is_program, addresses: span.unwrap_or_default() });

@@ -109,7 +109,7 @@ impl Npu {
         add(&mut self.totals.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
-    /// Adds a report of the DSP's to the totals.
+    /// Adds a report of the DSP's to the totals, which all devices share.
     pub fn record(&self, report: &Report) {
         if self.settings.verbose && report.repacked_bytes > 0 {
             log::debug!("{} has tiled {} bytes of weights for one use", self.name, report.repacked_bytes);

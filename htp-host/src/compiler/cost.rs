@@ -53,7 +53,8 @@ pub(super) fn alone(device: &Device, flow: &Flow, group: usize) -> f32 {
     let stage = &flow.groups[group];
     let rates = Rates::of(device);
     let Some(axes) = &stage.axes else { return 0.0 };
-    // Outside a region, no operand is resident. A product that is too deep for one pass has no `hmx`, and counts as an op.
+    // Outside a region, no operand is resident. A product has no `hmx`, and counts as an op, if it runs on HVX or is too deep
+    // for one pass.
     if stage.hmx.is_none() {
         return op(rates, flow, group, axes.tokens, |_| false);
     }

@@ -136,8 +136,10 @@ impl State {
     }
 
     /// Makes one trial of simulated annealing. It moves a random node by a packet or two, or has two that lie close
-    /// together change places. `order` has the nodes sorted by their packets. The higher the `temperature`,
-    /// the likelier a move for the worse is to stay.
+    /// together change places. The higher the `temperature`, the likelier a move for the worse is to stay.
+    ///
+    /// `order` has the nodes by their times modulo the interval, as those were when the round began. Trials since then have
+    /// moved them, so it is only a guide to which lie close together.
     fn try_move(&mut self, random: &mut fastrand::Rng, order: &[usize], temperature: i32) {
         let place = random.u32(..order.len() as u32) as usize;
         let node = order[place];

@@ -47,7 +47,7 @@ pub fn trace<F: Format>(tiles: &[Vector]) -> usize {
 /// Records the two numbers that take a `group` of a `block` from its codes to HMX's bytes. The *ratio* multiplies the
 /// codes, from which their centre has been taken. In formats with minimums, an *offset* is then added. Each row has them in
 /// fixed point, in both halves of its word. The loop's two arguments are what a scale and a minimum are multiplied by for
-/// that.
+/// that. Both numbers are worked out as integers of 32 bits, of which only the top 16 are given.
 ///
 /// The offset is the minimum plus the centre times the scale. In fixed point, that product is the ratio shifted right by
 /// `centre_shift`.

@@ -16,7 +16,10 @@ pub struct Case {
     pub tables: Tables,
 }
 
-/// The bytes from the start of an operand to one atom of a row. All but a product's A and C lie surface after surface.
+/// The bytes from the start of an operand to one atom of a row. A product's A and C lie as its form has them. Those of a task
+/// without a product, and the second operand of an element-wise op, lie surface after surface.
+///
+/// It is not for B, which is in tiles, nor for the channels' biases and multipliers, which have layouts of their own.
 fn offset(program: &Program, operand: Operand, row: usize, atom: usize) -> usize {
     let Cube { width, height, .. } = program.cube();
     match (program, operand) {

@@ -169,6 +169,8 @@ impl Writer<'_, '_> {
 
     /// Where an operand is read. If an earlier op of this pass has computed it, that is in a register, a run of floats in
     /// the thread's own buffer, which then has one use fewer left. Otherwise it is in ggml's memory.
+    ///
+    /// A register is never freed. Its uses are counted so that the last one can change it in place, without a copy.
     fn place(&mut self, rows: Rows) -> Result<Place> {
         let Some((register, uses)) = self.registers.get_mut(&rows.tensor.root().id()) else {
             // It is a read, and goes token by token unless all tokens share one row.

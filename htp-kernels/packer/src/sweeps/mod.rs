@@ -147,6 +147,7 @@ impl Sweep {
             Self::SquareEachRow => "square_each_row".into(),
             Self::ScaleEachRow => "scale_each_row".into(),
             Self::AddRows => "add_rows".into(),
+            // `floats` is how the chip adds, and not the addend's type: `Legacy` before v79, and `Extended` from then on.
             Self::Widen { is_integer, addend } => match addend {
                 Addend::None => format!("widen_{}", arithmetic(is_integer)),
                 Addend::Earlier(floats) => format!("accumulate_{}_{floats:?}", arithmetic(is_integer)).to_lowercase(),
