@@ -8,7 +8,7 @@ use std::process::Command;
 fn crates_with_features(selection: &[&str]) -> BTreeSet<String> {
     let output = Command::new(env!("CARGO"))
         .current_dir(env!("CARGO_MANIFEST_DIR"))
-        .args(["tree", "--frozen", "--prefix=none", "--format={p} with [{f}]"])
+        .args(["tree", "--locked", "--prefix=none", "--format={p} with [{f}]"])
         .args(selection)
         .output()
         .unwrap();
