@@ -189,7 +189,8 @@ impl Layout {
         let field = MARGINS[0] + inputs.next_multiple_of(2) * channel + MARGINS[1];
         let results = outputs.next_multiple_of(KERNEL_ROWS) * pixel_vectors;
         let extras = match kind {
-            // A shifted load may touch one vector past the last row.
+            // Each channel's weights come with the field, as a row of fp32 that starts a vector. A shifted load may touch one
+            // vector past the last row.
             Kind::Depthwise => inputs * taps.div_ceil(LANES) + 1,
             // If a pass has only some of the input channels, it fetches the results so far.
             _ if kind.is_dense() && params.slice[0] < params.channels[0] => results,
@@ -202,6 +203,8 @@ impl Layout {
         let streaming = patches + sums + gathered + pixel_vectors + params.slots as usize * slot;
         let (factors, loading) =
             if kind.is_dense() { (rows, params.slots as usize * Self::kernel_slot(terms)) } else { (0, 0) };
+        // `TILE` is the vectors of one of HMX's tiles, to which its operands must be aligned. The threads' areas follow one
+        // another, and each starts with two such operands, the patches and the sums.
         let thread = streaming.max(loading).next_multiple_of(TILE);
         Self {
             taps,

@@ -27,7 +27,8 @@ struct Product<'a> {
 pub fn trace<F: Format>(stripes: &[Vec<Vector>], rows: usize) -> usize {
     let products = Vec::from_iter(stripes.iter().flat_map(|tiles| (0..rows).map(move |row| Product { tiles, row })));
     let mut accumulators = Vec::from_iter((0..products.len()).map(|index| Q::from(Value::Accumulator(index))));
-    // Where a block's two groups are unpacked together, finishing it first frees their registers.
+    // A block is 32 columns, and a *group* is the 16 or 32 of them that share a scale. Where a block's two groups are unpacked
+    // together, finishing it first frees their registers.
     let is_by_blocks = F::GROUPS == 2 && matches!(F::ORDER, ColumnOrder::Transposed);
 
     // Two terms are added together before they join an accumulator, which halves that chain of additions. A round has both
@@ -35,7 +36,9 @@ pub fn trace<F: Format>(stripes: &[Vec<Vector>], rows: usize) -> usize {
     for (pair, round) in (0..F::PAIRS).flat_map(|pair| (0..F::GROUPS).map(move |round| (pair, round))) {
         let [first, second] = [0, 1].map(|half| {
             let (block, group) = if is_by_blocks { (2 * pair + round, half) } else { (2 * pair + half, round) };
-            // With the next block's look-ups recorded first, this one's arithmetic fills their packets.
+            // With the next block's look-ups recorded first, this one's arithmetic fills their packets. They are not done twice,
+            // as an instruction that is recorded again gives the earlier one's result. With more rows, each look-up has more
+            // arithmetic beside it already. No format that goes by blocks has a loop for two stripes.
             if is_by_blocks && rows == 1 && block + 1 < 2 * F::PAIRS {
                 _ = [block, block + 1].map(|block| F::fields(&stripes[0], block, 0));
             }
