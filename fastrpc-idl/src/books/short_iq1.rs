@@ -10,8 +10,8 @@
 //! - the second is `SECONDS[256 * (n / 8) + b] ^ SECOND_FLIPS[n]`.
 //!
 //! So each byte of [`SECONDS`] serves eight codes, and an entry with `z` levels of 1 can be split in 2^`z` ways. Any tables will do
-//! that give every entry a code, which the host checks as it inverts them. These come from a local search: it takes an entry that
-//! has no code, and changes the byte of `SECONDS` that gives it one at the least loss to the others.
+//! that give every entry a code, which the host checks as it inverts them. `SECONDS` comes from a local search: it takes an
+//! entry that has no code, and changes the byte that gives it one at the least loss to the others.
 
 /// Bits in a code.
 pub const BITS: usize = 12;
@@ -68,8 +68,9 @@ pub const SECONDS: [u8; 512] = [
 ];
 
 /// Decodes one of our 12-bit codes for the entries of IQ1's code book. An entry is eight levels, each 0, 1 or 2 in two
-/// bits, with the first column's lowest. The tables come from a search for any that give every entry a code. About half of
-/// all codes give an entry that is not in the book, or that another gives too.
+/// bits, with the first column's lowest. The flips are chosen to keep apart the eight entries that share a byte of `SECONDS`.
+/// Those bytes come from a search for any that give every entry a code. About half of all codes give an entry that is not in
+/// the book, or that another gives too.
 pub fn entry(code: u16) -> u16 {
     /// Each column's bit in the two bytes. This order lets the DSP unpack their sum as it does an entry of IQ2.
     const BIT_OF_COLUMN: [u8; 8] = [0, 4, 2, 6, 1, 5, 3, 7];
