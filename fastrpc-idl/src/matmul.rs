@@ -319,13 +319,14 @@ impl Layout {
                 (0, prepared + HMX_TILE_VECTORS, HmxParts::new(engine, epilogue, rows, columns).total())
             }
         };
-        // HMX applies a gate in the private area. HVX keeps both its products in the slot, each in an even number of
-        // vectors, which is why their sum is made a multiple of four. `job` counts the stripes of results, and `stripes`
-        // those of weights, which are twice as many for a gate.
+        // HMX applies a gate in the private area. HVX makes its two products in `extras`, and combines them into `results`,
+        // which has the same size but needs only half. The pointwise kernels take vectors in pairs, so each product has an even
+        // number, and both a multiple of four. `job` counts stripes of results. A gate has twice as many `stripes` of weights.
         let stripes = if engine.is_hmx() { blocking.job.get() as usize } else { blocking.stripes(epilogue) };
         let per_job = (rows * stripes).next_multiple_of(4);
         let results = unless(features::DIRECT_RESULTS, per_job);
-        // What follows the results in a slot: those of earlier passes, an addend, or a gate's two products.
+        // What follows the results in a slot: those of earlier passes, an addend, or a gate's two products. One area serves all,
+        // as only the first pass takes the addend, and the planner gives a gate a single pass.
         let extras = match epilogue {
             _ if depth > columns => per_job,
             Epilogue::Add => unless(features::DIRECT_ADDEND, per_job),

@@ -68,9 +68,9 @@ pub const SECONDS: [u8; 512] = [
 ];
 
 /// Decodes one of our 12-bit codes for the entries of IQ1's code book. An entry is eight levels, each 0, 1 or 2 in two
-/// bits, with the first column's lowest. The flips are chosen to keep apart the eight entries that share a byte of `SECONDS`.
-/// Those bytes come from a search for any that give every entry a code. About half of all codes give an entry that is not in
-/// the book, or that another gives too.
+/// bits, with the first column's lowest. Eight codes share each byte of `SECONDS`. The flips vary their entries, though some
+/// still coincide, as flipping both bits of a level of 1 changes nothing. Those bytes come from a search for any that give every
+/// entry a code. About half of all codes give an entry that is not in the book, or that another gives too.
 pub fn entry(code: u16) -> u16 {
     /// Each column's bit in the two bytes. This order lets the DSP unpack their sum as it does an entry of IQ2.
     const BIT_OF_COLUMN: [u8; 8] = [0, 4, 2, 6, 1, 5, 3, 7];
