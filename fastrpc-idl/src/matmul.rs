@@ -247,8 +247,11 @@ pub struct HmxParts {
 
 impl HmxParts {
     /// Sizes a thread's private buffers for a product on HMX, in vectors, for chunks of so many `rows` and passes of so
-    /// many `columns`. They hold a stripe of converted weights, two sets of `sums`, a gate's operands, and scratch for
-    /// packing activations. Packing borrows one of those sets and the gate's room, so only what it needs beyond them counts.
+    /// many `columns`. They hold converted weights, two sets of `sums`, a gate's operands, and scratch for packing
+    /// activations. Packing borrows one of those sets and the gate's room, so only what it needs beyond them counts.
+    ///
+    /// The weights are one stripe if they take 16 bits each, as fp16 or as fine integers. Otherwise they are rounded to bytes,
+    /// and the same room holds both stripes of a pair.
     pub const fn new(engine: Engine, epilogue: Epilogue, rows: usize, columns: usize) -> Self {
         /// A row is scaled by its greatest magnitude and two sums, which take a vector each.
         const MEASURES: usize = 3 * PACKED_ROWS;
@@ -257,8 +260,8 @@ impl HmxParts {
         let sums = HMX_TILE_VECTORS + rows / 2 * if engine.is_integer_hmx() { 3 } else { 2 };
         // A tile's rows of both products and of their result, a vector for each.
         let gate = if matches!(epilogue, Epilogue::Gate) { 3 * HMX_TILE_ROWS } else { 0 };
-        // A vector holds 64 halfwords: two columns of a stripe of weights, or 64 of a row that waits in 16 bits, after its
-        // Hadamard rotation, to be rounded to bytes.
+        // A vector holds 64 halfwords: two columns of a stripe of 16-bit weights, or 64 of a row of activations that waits,
+        // after its Hadamard rotation, to be rounded to bytes.
         let rotated_rows = if matches!(engine, Engine::HmxBytes) { PACKED_ROWS * columns / 64 } else { 0 };
         Self { weights: columns / 2, sums, gate, packing: (MEASURES + rotated_rows).saturating_sub(sums + gate) }
     }
