@@ -2,7 +2,7 @@
 //!
 //! The descriptors lie in a [`Control`] block in shared memory. The packets themselves are a [`Request`] and a [`Reply`].
 
-use crate::fence::Seat;
+use crate::fence::Membership;
 use crate::trace::{Event, TRACK_EVENTS, TRACKS};
 use crate::{LANES, VECTOR_BYTES, wire_enum};
 use bytemuck::{Pod, Zeroable};
@@ -180,7 +180,7 @@ pub struct Request {
     /// A bit for each track that is to record events.
     pub trace: u32,
     /// Where its barriers are.
-    pub seat: Seat,
+    pub membership: Membership,
 }
 
 wire_enum! {

@@ -29,7 +29,7 @@ pub struct Line {
 /// A DSP process's place on a board.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
-pub struct Seat {
+pub struct Membership {
     /// How many members the board has, or 0 if the batch has no board.
     pub members: u32,
     /// Which of them this is.

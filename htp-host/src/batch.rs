@@ -13,7 +13,7 @@ use fastrpc_idl::batch::{
     MAX_BUFFERS, MAX_MAPPINGS, MAX_OPS, MAX_TENSORS, MAX_WORDS, OpDesc, Opcode, TensorDesc, VTCM_BUFFER, WORDS_BUFFER,
     flags,
 };
-use fastrpc_idl::fence::Seat;
+use fastrpc_idl::fence::Membership;
 use fastrpc_idl::{TileFormat, VECTOR_BYTES};
 use rustc_hash::FxHashMap;
 use std::sync::Arc;
@@ -496,9 +496,10 @@ impl<'a> Batch<'a> {
             if !victims.is_empty() {
                 part.tables.unmap(&victims, task.clone());
             }
-            // The seat tells the process where the board is, and which member it is. The link fills in `patience_ms`, the
-            // longest wait at a barrier, as it sends the batch.
-            part.tables.seat = Seat { members, member, buffer: part.add_buffer(&board.memory), patience_ms: 0 };
+            // This tells the process where the board is, and which member it is. The link fills in `patience_ms`, the longest
+            // wait at a barrier, as it sends the batch.
+            part.tables.membership =
+                Membership { members, member, buffer: part.add_buffer(&board.memory), patience_ms: 0 };
             part.tables.board = board.downgrade();
             part.tables.ops.push(OpDesc { opcode: Opcode::Barrier as u32, units, ..OpDesc::zeroed() });
             part.tables.tasks.push(task);

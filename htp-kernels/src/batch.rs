@@ -82,17 +82,17 @@ impl<'a> Progress<'a> {
         let tables = &unsafe { shared.monitor.begin(request) }?;
         let probe = worker.probe;
         let vtcm = &shared.vtcm;
-        let seat = request.seat;
+        let membership = request.membership;
         mappings.begin(tables.buffers.len());
 
         // A process that shares its work with others meets them at barriers, on a board that all of them map.
-        if seat.members > 0 {
-            let board = tables.buffers[seat.buffer as usize];
+        if membership.members > 0 {
+            let board = tables.buffers[membership.buffer as usize];
             assert!(board.bytes as usize >= PAGE_BYTES);
             // Only the board must stay mapped so far, and there is no transfer to end before another buffer is dropped.
-            let address = mappings.map(tables.buffers, seat.buffer as usize, &[board], &mut || {})?;
+            let address = mappings.map(tables.buffers, membership.buffer as usize, &[board], &mut || {})?;
             // SAFETY: 1. The board is among what every op needs, and `unmap` leaves it.
-            self.fence = Some((unsafe { Fence::new(address, seat) }, board));
+            self.fence = Some((unsafe { Fence::new(address, membership) }, board));
         }
 
         // Unmapping and barriers need neither VTCM nor the vector units. Any other op begins a time slice.

@@ -1,9 +1,9 @@
-//! This process's seat on a board, as `fastrpc_idl::fence` describes it.
+//! This process's membership of a board, as `fastrpc_idl::fence` describes it.
 
 use crate::failure::{Failure, failure};
 use crate::os::{self, cache, thread};
 use fastrpc_idl::VECTOR_BYTES;
-use fastrpc_idl::fence::{Line, MAX_MEMBERS, Seat, Verdict, Wait};
+use fastrpc_idl::fence::{Line, MAX_MEMBERS, Membership, Verdict, Wait};
 
 /// How often [`Fence::try_pass`] looks at the board before it gives up: about 100 µs.
 const SPINS: usize = 512;
@@ -16,19 +16,22 @@ const LONGEST_NAP_US: u64 = 10_000;
 pub struct Fence {
     /// The address of the board, which has one line for each member.
     board: usize,
-    seat: Seat,
+    membership: Membership,
     /// Set from arriving at a barrier until it is passed.
     wait: Option<Wait>,
 }
 
 impl Fence {
-    /// Takes a seat on the board at an address.
+    /// Joins the board at an address.
     ///
     /// # Safety
     /// 1. A page must be mapped at `board` for as long as the result is used.
-    pub unsafe fn new(board: usize, seat: Seat) -> Self {
-        assert!(seat.member < seat.members && seat.members as usize <= MAX_MEMBERS, "the seat is not on the board");
-        Self { board, seat, wait: None }
+    pub unsafe fn new(board: usize, membership: Membership) -> Self {
+        assert!(
+            membership.member < membership.members && membership.members as usize <= MAX_MEMBERS,
+            "the member is not on the board"
+        );
+        Self { board, membership, wait: None }
     }
 
     fn line(&self, index: usize) -> *mut Line {
@@ -46,13 +49,13 @@ impl Fence {
 
     fn own(&self) -> Line {
         // SAFETY: the line is on the board, and only this process writes it.
-        unsafe { self.line(self.seat.member as usize).read_volatile() }
+        unsafe { self.line(self.membership.member as usize).read_volatile() }
     }
 
     /// Sets this process's entry on the board, and flushes it from the cache for the others to see.
     #[inline(never)]
     fn write(&self, line: Line) {
-        let own = self.line(self.seat.member as usize);
+        let own = self.line(self.membership.member as usize);
         // SAFETY: the line is on the board, and only this process writes it.
         unsafe {
             own.write_volatile(line);
@@ -66,7 +69,7 @@ impl Fence {
         let mut wait = match self.wait.take() {
             Some(wait) => wait,
             None => {
-                let (wait, line) = Wait::begin(self.own(), number, self.seat.members as usize)
+                let (wait, line) = Wait::begin(self.own(), number, self.membership.members as usize)
                     .ok_or_else(|| failure!(Peer, "an earlier batch has failed"))?;
                 self.write(line);
                 wait
@@ -104,9 +107,9 @@ impl Fence {
     pub fn pass(&mut self, number: u32, idle: impl Fn()) -> Result<(), Failure> {
         let mut slept_us = 0u64;
         while !self.look(number)? {
-            if slept_us > 1000 * u64::from(self.seat.patience_ms) {
+            if slept_us > 1000 * u64::from(self.membership.patience_ms) {
                 let member = self.wait.map_or(0, |wait| wait.awaited());
-                let ms = self.seat.patience_ms;
+                let ms = self.membership.patience_ms;
                 return Err(failure!(Peer, "member {member} of its group did not come to a barrier in {ms} ms"));
             }
             idle();

@@ -261,7 +261,7 @@ impl Target {
     /// Lets llama.cpp use it for every model loaded from now on.
     ///
     /// # Safety
-    /// No other thread may be using llama.cpp.
+    /// 1. No other thread may be using llama.cpp.
     pub unsafe fn register(&self) {
         if let Some(registry) = self.registry() {
             // SAFETY: the caller's promise.

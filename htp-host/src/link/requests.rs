@@ -10,7 +10,7 @@ use bytemuck::Zeroable;
 use fastrpc_idl::batch::{
     BufferDesc, Control, Heartbeat, MAX_IN_FLIGHT, OpDesc, Opcode, PAGE_BYTES, Reply, Request, Status, TensorDesc,
 };
-use fastrpc_idl::fence::Seat;
+use fastrpc_idl::fence::Membership;
 use fastrpc_idl::trace::TRACK_EVENTS;
 use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
@@ -29,7 +29,7 @@ pub(crate) struct Tables {
     /// For each op.
     pub tasks: Vec<Origin>,
     /// The process's place on the batch's board, if that has one.
-    pub seat: Seat,
+    pub membership: Membership,
     pub board: Weak<Fences>,
     /// Keeps the buffers registered until the reply.
     pub leases: Leases,
@@ -198,9 +198,12 @@ impl Link {
             ops: tables.ops.len() as u32,
             words: tables.words.len() as u32,
             trace: self.trace,
-            // The seat is the process's place on its board. Its wait at a barrier is half the timeout, so that it gives up
-            // before the host does, and can name the process that it waited for.
-            seat: Seat { patience_ms: (self.timeout / 2).as_millis().try_into().unwrap_or(u32::MAX), ..tables.seat },
+            // The process's wait at a barrier is half the timeout, so that it gives up before the host does, and can name the
+            // process that it waited for.
+            membership: Membership {
+                patience_ms: (self.timeout / 2).as_millis().try_into().unwrap_or(u32::MAX),
+                ..tables.membership
+            },
         };
         let reply = Awaited::send(&state.process, request).map_err(|error| state.lose(error))?;
         let Tables { tasks, board, leases, .. } = tables;

@@ -218,12 +218,12 @@ impl Work {
         // then the buffering.
         let widths = || halves(depth.div_ceil(depth.div_ceil(MAX_COLUMNS)), multiple);
         let least_job = self.least_job(engine);
-        // A crew is its threads, the slots of each, the rows of a chunk in the engine's multiples, and the stripes of a job.
-        let crews = (1..=device.hvx_threads)
+        // A tuple is the threads, the slots of each, the rows of a chunk in the engine's multiples, and the stripes of a job.
+        let least_sizes = (1..=device.hvx_threads)
             .rev()
             .map(|threads| (threads, 2, FAIR_ROW_MULTIPLES, least_job))
             .chain([(1, 1, 1, 1)]);
-        let mut candidates = crews.flat_map(|(threads, slots, rows, job)| {
+        let mut candidates = least_sizes.flat_map(|(threads, slots, rows, job)| {
             widths().map(move |columns| Blocking {
                 threads,
                 slots,

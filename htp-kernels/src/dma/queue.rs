@@ -62,8 +62,8 @@ impl<'a> Queue<'a> {
     /// Starts the transfers that `describe` asks for, to and from `buffer`. They run in any order among themselves.
     ///
     /// # Safety
-    /// The result must be popped, or the queue drained, before the buffer is used in any other way. Dropping or forgetting it
-    /// would end the borrow, but not the transfers.
+    /// 1. The result must be popped, or the queue drained, before the buffer is used in any other way. Dropping or forgetting
+    ///    it would end the borrow, but not the transfers.
     pub(super) unsafe fn push<'v>(
         &mut self,
         buffer: &'v mut [Vector],
@@ -96,7 +96,7 @@ impl<'a> Queue<'a> {
     /// and then the rows.
     ///
     /// # Safety
-    /// Both must stay mapped until the queue is drained.
+    /// 1. Both must stay mapped until the queue is drained.
     pub unsafe fn start_move(&mut self, from: &Tensor, to: &Tensor) {
         let [bytes, rows, ..] = from.shape;
         let side = |tensor: &Tensor| {

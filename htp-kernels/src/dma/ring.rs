@@ -88,7 +88,8 @@ impl Ring {
     /// either side go as one.
     ///
     /// # Safety
-    /// Both sides must be mapped, and be left alone until `wait` has returned for a `mark` that is taken after this call.
+    /// 1. Both sides must be mapped.
+    /// 2. They must be left alone until `wait` has returned for a `mark` that is taken after this call.
     #[inline(always)]
     pub(super) unsafe fn copy(
         &mut self,

@@ -335,7 +335,8 @@ impl<'a> HmxQueue<'a> {
     /// `takes_bytes` has 8-bit activations.
     ///
     /// # Safety
-    /// See [`serve`](Self::serve).
+    /// 1. This thread must have HMX's lock, and have cleared the accumulators since.
+    /// 2. The memory that posted work names must be in VTCM.
     #[inline(never)]
     unsafe fn follow_packing(&self, probe: Probe, duties: &mut Duties) {
         let Some(packing) = self.packing else { return };
@@ -359,9 +360,9 @@ impl<'a> HmxQueue<'a> {
 
             let start = os::cycles();
             match row {
-                // SAFETY: as for `serve`.
+                // SAFETY: by 1 and 2.
                 Some(row) if CHIP.hmx_converts && self.takes_bytes => unsafe { row.in_bytes(duties) },
-                // SAFETY: as for `serve`.
+                // SAFETY: by 1 and 2.
                 Some(row) => unsafe { row.in_integers(None, || {}, duties).store() },
                 // No row is ready. `attend` carries the feed, and tells whether any worker is still at work.
                 None if duties.attend() => os::pause(),
@@ -379,7 +380,8 @@ impl<'a> HmxQueue<'a> {
     /// before the worker is released.
     ///
     /// # Safety
-    /// See [`serve`](Self::serve).
+    /// 1. This thread must have HMX's lock, and have cleared the accumulators since.
+    /// 2. The memory that posted work names must be in VTCM.
     #[inline(always)]
     unsafe fn serve_with(&self, probe: Probe, duties: &mut Duties, compute: impl Fn(&Product, &mut Duties)) {
         let mut worker = MAX_WORKERS;
@@ -414,7 +416,8 @@ impl<'a> HmxQueue<'a> {
     /// held in the accumulators, and if another is waiting, that one stores them as it starts.
     ///
     /// # Safety
-    /// See [`serve`](Self::serve).
+    /// 1. This thread must have HMX's lock, and have cleared the accumulators since.
+    /// 2. The memory that posted work names must be in VTCM.
     #[inline(always)]
     unsafe fn serve_integers(&self, probe: Probe, duties: &mut Duties) {
         let mut worker = MAX_WORKERS;
@@ -431,7 +434,7 @@ impl<'a> HmxQueue<'a> {
                 held = Some(unsafe { self.work_of(worker).in_integers(held, || _ = self.release(earlier), duties) });
                 probe.span_from(start, Phase::HmxCompute, worker);
             } else if let Some(sums) = held.take() {
-                // SAFETY: as for `serve`.
+                // SAFETY: by 1 and 2.
                 unsafe { sums.store() };
                 os::sync();
                 self.release(worker);

@@ -140,7 +140,8 @@ pub fn score_quads<'g>(
 /// vector registers here, so constants number them.
 ///
 /// # Safety
-/// Both rows must have so many `tiles`, at least 2. Biases for as many must follow `biases`, and each address from `first` to `last`.
+/// 1. Both rows must have so many `tiles`, at least 2.
+/// 2. Biases for as many must follow `biases`, and each address from `first` to `last`.
 #[inline(never)]
 unsafe fn score(
     products: *const Vector,
@@ -248,7 +249,8 @@ pub fn weigh_quads(scores: &[Tile], quads: usize, [floors, shifts]: [&V<i16>; 2]
 /// goes through the `quads`. The compiler cannot allot vector registers here, so constants number them.
 ///
 /// # Safety
-/// Both rows must have so many `tiles`, at least 2, and a tile must have so many `quads`, at least 1.
+/// 1. Both rows must have so many `tiles`, at least 2.
+/// 2. A tile must have so many `quads`, at least 1.
 #[inline(never)]
 unsafe fn weigh(
     scores: *const Vector,

@@ -91,7 +91,8 @@ impl Vtcm {
     /// Acquires the reserved memory unless we hold it already, and gives all of it. That may wait for another program.
     ///
     /// # Safety
-    /// The slice that the last call gave must be out of use. This one must be out of use before [`lend`](Self::lend) is called.
+    /// 1. The slice that the last call gave must be out of use.
+    /// 2. This one must be out of use before [`lend`](Self::lend) is called.
     pub unsafe fn take<'a>(&self) -> Result<&'a mut [Vector], i32> {
         // SAFETY: the id is live, and once it is acquired the memory is ours. Any bytes are valid vectors.
         unsafe {
