@@ -80,9 +80,8 @@ pub struct Jobs<'a> {
 }
 
 impl<'a> Jobs<'a> {
-    /// Those of the thread whose `turn` it is, from 0, in each round of the deal.
-    pub fn new(pass: &'a Pass<'a>, chunk: &'a Chunk<'a>, turn: usize) -> Self {
-        Self { pass, segments: &chunk.segments, position: turn * pass.share.job, piece: turn }
+    pub fn new(pass: &'a Pass<'a>, chunk: &'a Chunk<'a>, thread: usize) -> Self {
+        Self { pass, segments: &chunk.segments, position: thread * pass.share.job, piece: thread }
     }
 }
 

@@ -329,13 +329,7 @@ impl<'a> Pass<'a> {
         // This op's pieces are needed now, so the thread fetches them whole, and not in short parts.
         pieces.make_urgent(worker);
         let (private, slots) = area.split_at_mut(self.layout.private);
-        // On HVX the dispatcher is dealt its jobs last, and so gets the fewest, since it must also request the next op's weights.
-        let turn = match worker.probe.track {
-            track if hmx.is_some() => track,
-            0 => self.blocking.threads as usize - 1,
-            track => track - 1,
-        };
-        let jobs = Jobs::new(self, chunk, turn);
+        let jobs = Jobs::new(self, chunk, worker.probe.track);
         if let Some(hmx) = hmx {
             return matrix::multiply((self, chunk), (staging, pieces), hmx, jobs, worker, [private, slots]);
         }
