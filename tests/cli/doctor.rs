@@ -103,6 +103,40 @@ fn each_ailment_is_named() {
 }
 
 #[test]
+fn a_setting_that_stops_a_model_fails_the_doctor() {
+    for (name, value, expected) in [
+        ("DEVICES", "GPU0", "settings:failed"),
+        ("NDEV", "0", "settings:failed"),
+        ("OPFILTER", "(", "settings:failed"),
+        ("MBUF", "large", "settings:failed"),
+        ("NHVX", "many", "settings:failed"),
+        // The chip has one NPU, with room for four processes.
+        ("DEVICES", "HTP1", "devices:failed"),
+        ("DEVICES", "HTP0[0-1]", "devices:failed"),
+        ("DEVICES", "5", "devices:failed"),
+    ] {
+        let variable = format!("GGML_HEXAGON_{name}");
+        let report = on_chip("v79").env(&variable, value).json_with_status(1);
+        assert_eq!(findings(&report), expected, "{variable}={value}");
+    }
+}
+
+#[test]
+fn every_npu_of_the_devices_is_examined() {
+    const OF_AN_NPU: &str = "library transport dma hvx hmx-fp16 hmx-int8 benchmark";
+    let examine = |devices| on_chip("v79").env("HEXROCK_SIM_NPUS", "2").env("GGML_HEXAGON_DEVICES", devices).json();
+    for devices in ["HTP1", "HTP0[0-1:0],HTP1[0-1:1]"] {
+        let report = examine(devices);
+        assert_eq!(names(&report), format!("driver permissions chip {OF_AN_NPU} devices {OF_AN_NPU}"));
+        let last = report["checks"].as_array().unwrap().last().unwrap();
+        assert!(findings(&report).is_empty() && last["detail"].as_str().unwrap().starts_with("NPU 1: "), "{report:#}");
+    }
+    let report = examine("HTP0,GPU0");
+    assert_eq!(names(&report), format!("driver permissions chip {OF_AN_NPU} devices"));
+    assert_eq!(findings(&report), "devices:warning");
+}
+
+#[test]
 fn a_crash_is_laid_to_the_check_that_met_it() {
     let crash_at = |call: usize| {
         let outcome = on_chip("v79").env("HEXROCK_SIM_INJECT", format!("crash@{call}")).arg("--json").outcome();

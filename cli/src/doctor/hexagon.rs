@@ -2,7 +2,8 @@
 
 use super::{Advice, BAD_SETTING, Checklist, Status, WRONG_ANSWER};
 use crate::target::{self, hexagon};
-use htp_host::{DataType, Engine, Error, Op, Session, Task, Tensor, Tiling, Verdict};
+use ggml_hexagon::Devices;
+use htp_host::{DataType, Driver, Engine, Error, Op, Options, Session, Task, Tensor, Tiling, Verdict};
 
 const NO_DRIVER: Advice = Advice(
     "this is no Snapdragon, or Qualcomm's FastRPC library cannot be loaded",
@@ -34,6 +35,13 @@ const NO_ROOM: Advice = Advice(
     "memory or the DSP's resources are taken",
     "close other programs that use the NPU or the camera, and try again",
 );
+const NO_DEVICES: Advice = Advice(
+    "the first NPU works, but the devices of GGML_HEXAGON_DEVICES cannot all be opened. Most chips have one NPU, and each NPU has \
+     room for four processes",
+    "name fewer devices in GGML_HEXAGON_DEVICES, or unset it",
+);
+const ODD_DEVICES: Advice =
+    Advice("models will run, but perhaps not on all the devices that were meant", "correct the variable");
 const DIED: Advice = Advice(
     "the DSP crashed or hung",
     "reboot if it stays so. Try GGML_HEXAGON_DSPQUEUE=0, GGML_HEXAGON_NHMX=0 and GGML_HEXAGON_FEED=0, and file a \
@@ -81,10 +89,37 @@ pub(super) fn examine(checklist: &mut Checklist, args: &target::Args) -> Option<
     );
     permissions(checklist)?;
     let options = checklist.need("settings", hexagon::options(args), advise_any)?;
+    let devices = checklist.need("settings", Devices::from_env(), advise)?;
+    checklist.need("settings", ggml_hexagon::check_settings(), advise)?;
     let arch = checklist.need("chip", options.arch.map_or_else(|| driver.arch(), Ok), |_| NO_CHIP)?;
     checklist.need("chip", fastrpc_idl::Chip::for_version(arch).ok_or(Error::OldChip(arch)), advise)?;
     checklist.pass("chip", format_args!("Hexagon v{arch}"));
-    let session = checklist.need("library", Session::open(driver, &options), advise)?;
+
+    // Every chip has NPU 0. It comes first, so that a fault of the installation is not laid to the list of devices.
+    examine_npu(checklist, &driver, &options, 0)?;
+    if devices != Devices::default() {
+        open_together(checklist, &driver, &options, &devices)?;
+    }
+    let mut other_npus = devices.named_npus().into_iter().filter(|&npu| npu != 0);
+    other_npus.try_for_each(|npu| examine_npu(checklist, &driver, &options, npu))
+}
+
+/// Checks that all of `devices` can be open at once, as they are for a model.
+fn open_together(checklist: &mut Checklist, driver: &Driver, options: &Options, devices: &Devices) -> Option<()> {
+    checklist.need("devices", hexagon::open(driver.clone(), options.clone(), devices), |_| NO_DEVICES)?;
+    match devices.warnings() {
+        [] => checklist.pass("devices", "those of GGML_HEXAGON_DEVICES open together"),
+        warnings => checklist.note("devices", Status::Warning, warnings.join(". "), Some(ODD_DEVICES)),
+    }
+    Some(())
+}
+
+/// Records the checks of the NPU with the number `npu`, from loading the library to a benchmark.
+fn examine_npu(checklist: &mut Checklist, driver: &Driver, options: &Options, npu: u32) -> Option<()> {
+    checklist.further_npu = (npu != 0).then_some(npu);
+    let mut options = options.clone();
+    options.npus = vec![npu];
+    let session = checklist.need("library", Session::open(driver.clone(), &options), advise)?;
     let htp_host::Device { arch, hvx_threads, vtcm_bytes, .. } = *session.device();
     checklist.pass(
         "library",

@@ -57,13 +57,19 @@ const WRONG_ANSWER: Advice = Advice(
 struct Checklist<'a> {
     target: &'a str,
     checks: Vec<Check>,
+    /// The number of the NPU that is being checked, unless it is the chip's first. Each detail then starts with it.
+    further_npu: Option<u32>,
     show: &'a mut dyn FnMut(&Check),
 }
 
 impl Checklist<'_> {
     fn note(&mut self, name: &'static str, status: Status, detail: impl Display, advice: Option<Advice>) {
         let (meaning, remedy) = advice.map(|Advice(meaning, remedy)| (meaning, remedy)).unzip();
-        let check = Check { target: self.target.into(), name, status, detail: format!("{detail:#}"), meaning, remedy };
+        let detail = match self.further_npu {
+            Some(npu) => format!("NPU {npu}: {detail:#}"),
+            None => format!("{detail:#}"),
+        };
+        let check = Check { target: self.target.into(), name, status, detail, meaning, remedy };
         (self.show)(&check);
         self.checks.push(check);
     }
@@ -92,7 +98,7 @@ impl Checklist<'_> {
 /// Checks a target until one failure makes the rest pointless. If the first check has failed, there is no such NPU, or its
 /// simulator could not be set up.
 pub fn examine(target: &str, args: &target::Args, show: &mut dyn FnMut(&Check)) -> Vec<Check> {
-    let mut checklist = Checklist { target, checks: Vec::new(), show };
+    let mut checklist = Checklist { target, checks: Vec::new(), further_npu: None, show };
     _ = if target::is_rockchip(target) {
         rknpu::examine(&mut checklist, args)
     } else {

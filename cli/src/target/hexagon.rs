@@ -93,7 +93,9 @@ pub(super) fn equip(name: &str, args: &Args, plugins: &Plugins, command: &mut Co
     Ok(())
 }
 
-fn open(driver: Driver, options: Options, devices: &Devices) -> Result<Htp> {
+/// Opens the ggml backend on `devices`, with the embedded DSP libraries unless the options name others.
+pub(crate) fn open(driver: Driver, options: Options, devices: &Devices) -> Result<Htp> {
+    crate::llama::start()?;
     ggml_backend::log_to_ggml(ggml_hexagon::LOG_PREFIX);
     Ok(Htp::open(driver, with_libraries(options)?, devices)?)
 }
@@ -110,7 +112,6 @@ pub struct Hexagon {
 impl Hexagon {
     /// Powers up a simulated chip and opens it.
     pub fn simulated(config: Config, options: Options, devices: &Devices) -> Result<Self> {
-        crate::llama::start()?;
         let simulator = Arc::new(Simulator::new(config)?);
         let driver = driver_of(simulator.clone())?;
         // Several places are tried for the DSP library, so the last fault may not be the one that matters.

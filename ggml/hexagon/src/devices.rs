@@ -1,6 +1,7 @@
 //! `GGML_HEXAGON_DEVICES`: which ggml devices there are, and the NPUs of each.
 
 use htp_host::{Error, variables};
+use std::collections::BTreeSet;
 
 const MAX_DEVICES: usize = 16;
 /// NPUs and processes are numbered below this.
@@ -32,7 +33,7 @@ impl Entry {
 pub struct Devices {
     pub(crate) entries: Vec<Entry>,
     /// To be logged when they are opened.
-    pub(crate) warnings: Vec<String>,
+    warnings: Vec<String>,
 }
 
 impl Default for Devices {
@@ -99,7 +100,17 @@ impl Devices {
 
     /// How many NPUs a chip needs for them.
     pub fn npus(&self) -> u32 {
-        self.entries.iter().flat_map(|entry| &entry.npus).max().map_or(0, |last| last + 1)
+        self.named_npus().last().map_or(0, |last| last + 1)
+    }
+
+    /// The numbers of the NPUs that any of them runs on.
+    pub fn named_npus(&self) -> BTreeSet<u32> {
+        self.entries.iter().flat_map(|entry| &entry.npus).copied().collect()
+    }
+
+    /// What was amiss in the variables that they were read from, such as an entry that is skipped.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
     }
 }
 

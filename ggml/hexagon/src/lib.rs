@@ -55,6 +55,11 @@ pub fn open_system(
     Ok(Box::leak(Box::new(Htp::open(driver, options, &Devices::from_env()?)?)).registry())
 }
 
+/// Fails if one of the variables that [`Htp::open`] reads is malformed. It needs no driver.
+pub fn check_settings() -> Result<(), Error> {
+    Settings::from_env().map(drop)
+}
+
 /// Open NPUs. Once this is dropped, its ggml devices decline all new work.
 pub struct Htp {
     npus: Vec<Arc<Npu>>,
@@ -86,7 +91,7 @@ impl Htp {
     ///
     /// Each device gets `options` with its own NPUs and process. The backend's other settings come from the environment.
     pub fn open(driver: Driver, options: Options, devices: &Devices) -> Result<Self, Error> {
-        devices.warnings.iter().for_each(|warning| log::warn!("{warning}"));
+        devices.warnings().iter().for_each(|warning| log::warn!("{warning}"));
         let settings = Arc::new(Settings::from_env()?);
         let totals = Arc::default();
         let entries = &devices.entries;
