@@ -3,7 +3,8 @@
 use super::{search, spoil_word};
 use crate::hexagon::rig::library_dir;
 use fastrand::Rng;
-use fastrpc_idl::batch::{Control, MAX_IN_FLIGHT, Request};
+use fastrpc_idl::batch::{Control, MAX_IN_FLIGHT, Opcode, Request, Tables};
+use fastrpc_idl::walk::Kernel;
 use hexagon_sdk_sys::error::AEE_ENOSUCH;
 use hexagon_sdk_sys::{Queue, QueueBuffer, host as sys};
 use hexagon_sim::{Config, Hazard, Simulator};
@@ -16,7 +17,7 @@ use std::cell::RefCell;
 use std::ffi::c_void;
 use std::ptr::{NonNull, null_mut};
 use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering::SeqCst};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, PoisonError};
 
 /// What garbage may cause and do no harm by: it spoils only the batch's own results.
 const HARMLESS: [Hazard; 5] =
@@ -29,10 +30,29 @@ const BUFFER_BYTES: usize = 1 << 18;
 static SIMULATOR: Mutex<Option<Arc<Simulator>>> = Mutex::new(None);
 static CONTROL: AtomicPtr<Control> = AtomicPtr::new(null_mut());
 static DEADLINE: AtomicU64 = AtomicU64::new(u64::MAX);
+/// Held by a test, since all share the above.
+static TURN: Mutex<()> = Mutex::new(());
+
+/// A mutation of a batch.
+enum Spoiler {
+    /// Changes up to three words, in any of its tables.
+    Random(Rng),
+    /// Sets one word of its parameters and constants.
+    Word { index: usize, value: u32 },
+}
+
+/// A batch as the host wrote it.
+#[derive(Default)]
+struct Sent {
+    words: Vec<u32>,
+    /// The places among those that name the kernels of its walks.
+    kernels: Vec<usize>,
+}
 
 thread_local! {
     /// The mutations of the next batch.
-    static SPOILERS: RefCell<Vec<Rng>> = const { RefCell::new(Vec::new()) };
+    static SPOILERS: RefCell<Vec<Spoiler>> = const { RefCell::new(Vec::new()) };
+    static LAST_SENT: RefCell<Sent> = RefCell::default();
     static CHANGES: RefCell<String> = const { RefCell::new(String::new()) };
 }
 
@@ -55,6 +75,28 @@ unsafe extern "C" fn allocate(heap: i32, flags: u32, size: usize) -> *mut c_void
     memory
 }
 
+/// Sets a word of the table called `name`, and notes that for a failure's message.
+fn change(name: &str, words: &mut [u32], index: usize, value: u32) {
+    CHANGES.with_borrow_mut(|changes| *changes += &format!(" {name}[{index}] {} -> {value};", words[index]));
+    words[index] = value;
+}
+
+/// `counts` is the request as the host wrote it, which says how much of each table is in use.
+fn spoil_at_random(random: &mut Rng, request: &mut Request, tables: &mut Tables, counts: Request) {
+    for _ in 0..random.u8(1..4) {
+        let (name, words): (_, &mut [u32]) = match random.u8(0..16) {
+            0 => ("request", &mut bytemuck::cast_slice_mut(std::slice::from_mut(request))[1..]),
+            1 => ("buffers", bytemuck::cast_slice_mut(&mut tables.buffers[..counts.buffers as usize])),
+            2..5 => ("ops", bytemuck::cast_slice_mut(&mut tables.ops[..counts.ops as usize])),
+            5..10 => ("tensors", bytemuck::cast_slice_mut(&mut tables.tensors[..counts.tensors as usize])),
+            _ => ("words", &mut tables.words[..counts.words as usize]),
+        };
+        let index = random.usize(..words.len());
+        let value = spoil_word(random, words[index]);
+        change(name, words, index, value);
+    }
+}
+
 unsafe extern "C" fn write(
     queue: Queue,
     flags: u32,
@@ -66,20 +108,16 @@ unsafe extern "C" fn write(
 ) -> i32 {
     // SAFETY: every message is a request, and the control block is live and not in the DSP's hands.
     let (mut request, control) = unsafe { (message.cast::<Request>().read_unaligned(), &mut *CONTROL.load(SeqCst)) };
-    let (tables, counts) = (&mut control.tables[request.sequence as usize % MAX_IN_FLIGHT], request);
-    for mut random in SPOILERS.take() {
-        for _ in 0..random.u8(1..4) {
-            let (name, words): (_, &mut [u32]) = match random.u8(0..16) {
-                0 => ("request", &mut bytemuck::cast_slice_mut(std::slice::from_mut(&mut request))[1..]),
-                1 => ("buffers", bytemuck::cast_slice_mut(&mut tables.buffers[..counts.buffers as usize])),
-                2..5 => ("ops", bytemuck::cast_slice_mut(&mut tables.ops[..counts.ops as usize])),
-                5..10 => ("tensors", bytemuck::cast_slice_mut(&mut tables.tensors[..counts.tensors as usize])),
-                _ => ("words", &mut tables.words[..counts.words as usize]),
-            };
-            let index = random.usize(..words.len());
-            let new = spoil_word(&mut random, words[index]);
-            CHANGES.with_borrow_mut(|changes| *changes += &format!(" {name}[{index}] {} -> {new};", words[index]));
-            words[index] = new;
+    let tables = &mut control.tables[request.sequence as usize % MAX_IN_FLIGHT];
+    let counts = request;
+    let walks = tables.ops[..counts.ops as usize].iter().filter(|op| op.opcode == Opcode::Walk as u32);
+    // A walk's first parameter is its kernel.
+    let kernels = walks.map(|op| op.params as usize).collect();
+    LAST_SENT.set(Sent { words: tables.words[..counts.words as usize].into(), kernels });
+    for spoiler in SPOILERS.take() {
+        match spoiler {
+            Spoiler::Random(mut random) => spoil_at_random(&mut random, &mut request, tables, counts),
+            Spoiler::Word { index, value } => change("words", &mut tables.words, index, value),
         }
     }
     DEADLINE.store(simulator().stats().cycles + MAX_CYCLES, SeqCst);
@@ -172,7 +210,7 @@ impl Bench {
     }
 
     /// Runs two ops on zeros, so that the feed has something to look ahead to.
-    fn run(&self, chosen: [usize; 2], spoilers: Vec<Rng>) -> Result<(), Error> {
+    fn run(&self, chosen: [usize; 2], spoilers: Vec<Spoiler>) -> Result<(), Error> {
         self.buffers.iter().for_each(|buffer| buffer.write(|bytes| bytes.fill(0)));
         let task = |index: usize| {
             let (plan, inputs, tiling) = &self.plans[index];
@@ -183,10 +221,27 @@ impl Bench {
         SPOILERS.set(spoilers);
         self.session.run(&chosen.map(task)).map(drop)
     }
+
+    /// Runs a spoilt batch, which must be answered, and then good work, whose test of `engine` must come out right. It gives
+    /// whether the spoilt batch was taken.
+    fn survive(&self, chosen: [usize; 2], spoilers: Vec<Spoiler>, engine: Engine) -> bool {
+        let outcome = self.run(chosen, spoilers);
+        let [first, second] = chosen.map(|index| &self.plans[index].0);
+        let context = format!("{first}; {second};{} {outcome:?}", CHANGES.take());
+        assert!(
+            matches!(outcome, Ok(()) | Err(Error::Dsp { .. } | Error::Peer { .. })),
+            "{context}; {:?}",
+            simulator().last_fault()
+        );
+        let after = self.run(chosen, Vec::new()).and_then(|()| self.session.test(engine));
+        assert!(matches!(after, Ok(Verdict::Right)), "{context}; then {after:?}; {:?}", simulator().last_fault());
+        outcome.is_ok()
+    }
 }
 
 #[test]
 fn batches() {
+    let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
     let mut kept = None;
     search(1500, |input, coverage| {
         let random = &mut input.start();
@@ -194,19 +249,34 @@ fn batches() {
         allocation_counter::opt_out(|| _ = kept.get_or_insert_with(Bench::new));
         let bench = kept.take().unwrap();
         let chosen = [(); 2].map(|()| random.usize(..bench.plans.len()));
-        let outcome = bench.run(chosen, input.mutations().collect());
-        coverage.add_dsp_packets(|| simulator().packets_reached());
-        let [first, second] = chosen.map(|index| &bench.plans[index].0);
-        let context = format!("{first}; {second};{} {outcome:?}", CHANGES.take());
-        assert!(
-            matches!(outcome, Ok(()) | Err(Error::Dsp { .. } | Error::Peer { .. })),
-            "{context}; {:?}",
-            simulator().last_fault()
-        );
         let engine = random.choice([Engine::Hvx, Engine::HmxFloat]).unwrap();
-        let after = bench.run(chosen, Vec::new()).and_then(|()| bench.session.test(engine));
-        assert!(matches!(after, Ok(Verdict::Right)), "{context}; then {after:?}; {:?}", simulator().last_fault());
+        let is_taken = bench.survive(chosen, input.mutations().map(Spoiler::Random).collect(), engine);
+        coverage.add_dsp_packets(|| simulator().packets_reached());
         kept = Some(bench);
-        outcome.is_ok()
+        is_taken
     });
+}
+
+/// A count or a step of 0 is what makes a loop endless. So each parameter is made 0 in turn, and each walk gets every other
+/// kernel, which then finds some of its ports absent.
+#[test]
+fn no_zero_and_no_wrong_kernel_hangs_the_dsp() {
+    let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+    let bench = Bench::new();
+    let all_kernels = Vec::from_iter((0..).take_while(|&id| Kernel::from_id(id).is_some()));
+    let mut refused = 0;
+    for plan in 0..bench.plans.len() {
+        bench.run([plan; 2], Vec::new()).unwrap();
+        let Sent { words, mut kernels } = LAST_SENT.take();
+        // Both tasks have the one plan, and share its words.
+        kernels.sort_unstable();
+        kernels.dedup();
+        let zeros = (0..words.len()).filter(|&index| words[index] != 0).map(|index| Spoiler::Word { index, value: 0 });
+        let swaps =
+            kernels.iter().flat_map(|&index| all_kernels.iter().map(move |&value| Spoiler::Word { index, value }));
+        for spoiler in zeros.chain(swaps) {
+            refused += usize::from(!bench.survive([plan; 2], vec![spoiler], Engine::Hvx));
+        }
+    }
+    assert!(refused > bench.plans.len(), "only {refused} batches were refused, so the changes reach too little");
 }

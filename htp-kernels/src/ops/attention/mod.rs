@@ -69,6 +69,8 @@ pub fn run(context: &mut Context, params: &Params, tensors: &[Tensor]) -> Result
     let [queries, keys, values, result, slopes, rest @ ..] = tensors else {
         return Err(failure!(Invalid, "attention cannot have {} tensors", tensors.len()));
     };
+    // A job numbers its piece in a byte. An empty block would wrap round to millions of pieces.
+    assert!(params.pieces() <= u8::MAX.into(), "a block has too many pieces");
     let layout = &Layout::new(params, [keys.shape[0], values.shape[0]]);
     let state_count = params.states();
     let (bias, rest_of_vtcm) = context.vtcm.split_at_mut(HMX_TILE_VECTORS);
