@@ -39,12 +39,15 @@ enum Spoiler {
     Random(Rng),
     /// Sets one word of its parameters and constants.
     Word { index: usize, value: u32 },
+    /// Makes a dimension of one of its tensors 0, and all the higher ones huge.
+    Hollow { tensor: usize, dim: usize },
 }
 
 /// A batch as the host wrote it.
 #[derive(Default)]
 struct Sent {
     words: Vec<u32>,
+    tensors: usize,
     /// The places among those that name the kernels of its walks.
     kernels: Vec<usize>,
 }
@@ -113,11 +116,21 @@ unsafe extern "C" fn write(
     let walks = tables.ops[..counts.ops as usize].iter().filter(|op| op.opcode == Opcode::Walk as u32);
     // A walk's first parameter is its kernel.
     let kernels = walks.map(|op| op.params as usize).collect();
-    LAST_SENT.set(Sent { words: tables.words[..counts.words as usize].into(), kernels });
+    LAST_SENT.set(Sent {
+        words: tables.words[..counts.words as usize].into(),
+        tensors: counts.tensors as usize,
+        kernels,
+    });
     for spoiler in SPOILERS.take() {
         match spoiler {
             Spoiler::Random(mut random) => spoil_at_random(&mut random, &mut request, tables, counts),
             Spoiler::Word { index, value } => change("words", &mut tables.words, index, value),
+            Spoiler::Hollow { tensor, dim } => {
+                let name = format!("tensors[{tensor}].shape");
+                let shape = &mut tables.tensors[tensor].shape;
+                change(&name, shape, dim, 0);
+                (dim + 1..shape.len()).for_each(|higher| change(&name, shape, higher, i32::MAX as u32));
+            }
         }
     }
     DEADLINE.store(simulator().stats().cycles + MAX_CYCLES, SeqCst);
@@ -257,24 +270,27 @@ fn batches() {
     });
 }
 
-/// A count or a step of 0 is what makes a loop endless. So each parameter is made 0 in turn, and each walk gets every other
-/// kernel, which then finds some of its ports absent.
+/// A loop runs on for good if its step is 0, or if its count is huge and its body reaches no bound. So each parameter is made 0
+/// and then large, each tensor is made empty, and each walk gets every other kernel, which finds some of its ports absent.
 #[test]
-fn no_zero_and_no_wrong_kernel_hangs_the_dsp() {
+fn no_count_or_kernel_hangs_the_dsp() {
+    const LARGE: u32 = 1 << 16;
     let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
     let bench = Bench::new();
     let all_kernels = Vec::from_iter((0..).take_while(|&id| Kernel::from_id(id).is_some()));
     let mut refused = 0;
     for plan in 0..bench.plans.len() {
         bench.run([plan; 2], Vec::new()).unwrap();
-        let Sent { words, mut kernels } = LAST_SENT.take();
-        // Both tasks have the one plan, and share its words.
+        // Both tasks have the one plan, and share its words. The first half of the tensors is the first task's.
+        let Sent { words, tensors, mut kernels } = LAST_SENT.take();
         kernels.sort_unstable();
         kernels.dedup();
-        let zeros = (0..words.len()).filter(|&index| words[index] != 0).map(|index| Spoiler::Word { index, value: 0 });
+        let used = (0..words.len()).filter(|&index| words[index] != 0);
+        let counts = used.flat_map(|index| [0, LARGE].map(|value| Spoiler::Word { index, value }));
+        let shapes = (0..tensors / 2).flat_map(|tensor| [0, 1, 2].map(|dim| Spoiler::Hollow { tensor, dim }));
         let swaps =
             kernels.iter().flat_map(|&index| all_kernels.iter().map(move |&value| Spoiler::Word { index, value }));
-        for spoiler in zeros.chain(swaps) {
+        for spoiler in counts.chain(shapes).chain(swaps) {
             refused += usize::from(!bench.survive([plan; 2], vec![spoiler], Engine::Hvx));
         }
     }
