@@ -3,8 +3,9 @@
 use super::{search, spoil_word};
 use crate::hexagon::rig::library_dir;
 use fastrand::Rng;
+use fastrpc_idl::FastDiv;
 use fastrpc_idl::batch::{Control, MAX_IN_FLIGHT, Opcode, Request, Tables};
-use fastrpc_idl::walk::Kernel;
+use fastrpc_idl::walk::{Kernel, OUTER, Walk};
 use hexagon_sdk_sys::error::AEE_ENOSUCH;
 use hexagon_sdk_sys::{Queue, QueueBuffer, host as sys};
 use hexagon_sim::{Config, Hazard, Simulator};
@@ -15,6 +16,7 @@ use htp_host::{
 };
 use std::cell::RefCell;
 use std::ffi::c_void;
+use std::mem::offset_of;
 use std::ptr::{NonNull, null_mut};
 use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -41,6 +43,8 @@ enum Spoiler {
     Word { index: usize, value: u32 },
     /// Makes a dimension of one of its tensors 0, and all the higher ones huge.
     Hollow { tensor: usize, dim: usize },
+    /// Gives its first op a huge range of units.
+    ManyUnits,
 }
 
 /// A batch as the host wrote it.
@@ -125,6 +129,7 @@ unsafe extern "C" fn write(
         match spoiler {
             Spoiler::Random(mut random) => spoil_at_random(&mut random, &mut request, tables, counts),
             Spoiler::Word { index, value } => change("words", &mut tables.words, index, value),
+            Spoiler::ManyUnits => change("ops[0].units", &mut tables.ops[0].units, 1, i32::MAX as u32),
             Spoiler::Hollow { tensor, dim } => {
                 let name = format!("tensors[{tensor}].shape");
                 let shape = &mut tables.tensors[tensor].shape;
@@ -292,6 +297,15 @@ fn no_count_or_kernel_hangs_the_dsp() {
             kernels.iter().flat_map(|&index| all_kernels.iter().map(move |&value| Spoiler::Word { index, value }));
         for spoiler in counts.chain(shapes).chain(swaps) {
             refused += usize::from(!bench.survive([plan; 2], vec![spoiler], Engine::Hvx));
+        }
+        // A walk's radices are what limits its units, so each of their words is spoilt along with those.
+        let first_radix = offset_of!(Walk, radices) / size_of::<u32>();
+        let radix_words = size_of::<[FastDiv; 2 + OUTER]>() / size_of::<u32>();
+        for index in kernels.first().into_iter().flat_map(|walk| (walk + first_radix..).take(radix_words)) {
+            // The first word of a divider is its divisor, and a huge one makes a valid walk of that many units.
+            let is_divisor = (index - kernels[0] - first_radix).is_multiple_of(size_of::<FastDiv>() / size_of::<u32>());
+            let value = if is_divisor { 0 } else { u32::MAX };
+            bench.survive([plan; 2], vec![Spoiler::ManyUnits, Spoiler::Word { index, value }], Engine::Hvx);
         }
     }
     assert!(refused > bench.plans.len(), "only {refused} batches were refused, so the changes reach too little");
