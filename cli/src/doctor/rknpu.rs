@@ -182,7 +182,7 @@ mod tests {
             for (fault, Advice(meaning, _)) in [(Fault::NoArithmetic, WRONG_ANSWER), (hang, JOB_FAILED)] {
                 let board = rknpu::board(target).unwrap();
                 board.as_ref().unwrap().inject(fault);
-                let mut checklist = Checklist { target, checks: Vec::new(), show: &mut |_| {} };
+                let mut checklist = Checklist { target, checks: Vec::new(), further_npu: None, show: &mut |_| {} };
                 examine_device(&mut checklist, &args, board);
                 let last = checklist.checks.last().unwrap();
                 assert!(last.status == Status::Failed, "{target}: {}", last.detail);
