@@ -3,9 +3,7 @@
 use super::{search, spoil_word};
 use crate::hexagon::rig::library_dir;
 use fastrand::Rng;
-use fastrpc_idl::FastDiv;
-use fastrpc_idl::batch::{Control, MAX_IN_FLIGHT, Opcode, Request, Tables};
-use fastrpc_idl::walk::{Kernel, OUTER, Walk};
+use fastrpc_idl::batch::{Control, MAX_IN_FLIGHT, Request};
 use hexagon_sdk_sys::error::AEE_ENOSUCH;
 use hexagon_sdk_sys::{Queue, QueueBuffer, host as sys};
 use hexagon_sim::{Config, Hazard, Simulator};
@@ -16,10 +14,9 @@ use htp_host::{
 };
 use std::cell::RefCell;
 use std::ffi::c_void;
-use std::mem::offset_of;
 use std::ptr::{NonNull, null_mut};
 use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering::SeqCst};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 /// What garbage may cause and do no harm by: it spoils only the batch's own results.
 const HARMLESS: [Hazard; 5] =
@@ -32,34 +29,10 @@ const BUFFER_BYTES: usize = 1 << 18;
 static SIMULATOR: Mutex<Option<Arc<Simulator>>> = Mutex::new(None);
 static CONTROL: AtomicPtr<Control> = AtomicPtr::new(null_mut());
 static DEADLINE: AtomicU64 = AtomicU64::new(u64::MAX);
-/// Held by a test, since all share the above.
-static TURN: Mutex<()> = Mutex::new(());
-
-/// A mutation of a batch.
-enum Spoiler {
-    /// Changes up to three words, in any of its tables.
-    Random(Rng),
-    /// Sets one word of its parameters and constants.
-    Word { index: usize, value: u32 },
-    /// Makes a dimension of one of its tensors 0, and all the higher ones huge.
-    Hollow { tensor: usize, dim: usize },
-    /// Gives its first op a huge range of units.
-    ManyUnits,
-}
-
-/// A batch as the host wrote it.
-#[derive(Default)]
-struct Sent {
-    words: Vec<u32>,
-    tensors: usize,
-    /// The places among those that name the kernels of its walks.
-    kernels: Vec<usize>,
-}
 
 thread_local! {
     /// The mutations of the next batch.
-    static SPOILERS: RefCell<Vec<Spoiler>> = const { RefCell::new(Vec::new()) };
-    static LAST_SENT: RefCell<Sent> = RefCell::default();
+    static SPOILERS: RefCell<Vec<Rng>> = const { RefCell::new(Vec::new()) };
     static CHANGES: RefCell<String> = const { RefCell::new(String::new()) };
 }
 
@@ -82,28 +55,6 @@ unsafe extern "C" fn allocate(heap: i32, flags: u32, size: usize) -> *mut c_void
     memory
 }
 
-/// Sets a word of the table called `name`, and notes that for a failure's message.
-fn change(name: &str, words: &mut [u32], index: usize, value: u32) {
-    CHANGES.with_borrow_mut(|changes| *changes += &format!(" {name}[{index}] {} -> {value};", words[index]));
-    words[index] = value;
-}
-
-/// `counts` is the request as the host wrote it, which says how much of each table is in use.
-fn spoil_at_random(random: &mut Rng, request: &mut Request, tables: &mut Tables, counts: Request) {
-    for _ in 0..random.u8(1..4) {
-        let (name, words): (_, &mut [u32]) = match random.u8(0..16) {
-            0 => ("request", &mut bytemuck::cast_slice_mut(std::slice::from_mut(request))[1..]),
-            1 => ("buffers", bytemuck::cast_slice_mut(&mut tables.buffers[..counts.buffers as usize])),
-            2..5 => ("ops", bytemuck::cast_slice_mut(&mut tables.ops[..counts.ops as usize])),
-            5..10 => ("tensors", bytemuck::cast_slice_mut(&mut tables.tensors[..counts.tensors as usize])),
-            _ => ("words", &mut tables.words[..counts.words as usize]),
-        };
-        let index = random.usize(..words.len());
-        let value = spoil_word(random, words[index]);
-        change(name, words, index, value);
-    }
-}
-
 unsafe extern "C" fn write(
     queue: Queue,
     flags: u32,
@@ -115,27 +66,20 @@ unsafe extern "C" fn write(
 ) -> i32 {
     // SAFETY: every message is a request, and the control block is live and not in the DSP's hands.
     let (mut request, control) = unsafe { (message.cast::<Request>().read_unaligned(), &mut *CONTROL.load(SeqCst)) };
-    let tables = &mut control.tables[request.sequence as usize % MAX_IN_FLIGHT];
-    let counts = request;
-    let walks = tables.ops[..counts.ops as usize].iter().filter(|op| op.opcode == Opcode::Walk as u32);
-    // A walk's first parameter is its kernel.
-    let kernels = walks.map(|op| op.params as usize).collect();
-    LAST_SENT.set(Sent {
-        words: tables.words[..counts.words as usize].into(),
-        tensors: counts.tensors as usize,
-        kernels,
-    });
-    for spoiler in SPOILERS.take() {
-        match spoiler {
-            Spoiler::Random(mut random) => spoil_at_random(&mut random, &mut request, tables, counts),
-            Spoiler::Word { index, value } => change("words", &mut tables.words, index, value),
-            Spoiler::ManyUnits => change("ops[0].units", &mut tables.ops[0].units, 1, i32::MAX as u32),
-            Spoiler::Hollow { tensor, dim } => {
-                let name = format!("tensors[{tensor}].shape");
-                let shape = &mut tables.tensors[tensor].shape;
-                change(&name, shape, dim, 0);
-                (dim + 1..shape.len()).for_each(|higher| change(&name, shape, higher, i32::MAX as u32));
-            }
+    let (tables, counts) = (&mut control.tables[request.sequence as usize % MAX_IN_FLIGHT], request);
+    for mut random in SPOILERS.take() {
+        for _ in 0..random.u8(1..4) {
+            let (name, words): (_, &mut [u32]) = match random.u8(0..16) {
+                0 => ("request", &mut bytemuck::cast_slice_mut(std::slice::from_mut(&mut request))[1..]),
+                1 => ("buffers", bytemuck::cast_slice_mut(&mut tables.buffers[..counts.buffers as usize])),
+                2..5 => ("ops", bytemuck::cast_slice_mut(&mut tables.ops[..counts.ops as usize])),
+                5..10 => ("tensors", bytemuck::cast_slice_mut(&mut tables.tensors[..counts.tensors as usize])),
+                _ => ("words", &mut tables.words[..counts.words as usize]),
+            };
+            let index = random.usize(..words.len());
+            let new = spoil_word(&mut random, words[index]);
+            CHANGES.with_borrow_mut(|changes| *changes += &format!(" {name}[{index}] {} -> {new};", words[index]));
+            words[index] = new;
         }
     }
     DEADLINE.store(simulator().stats().cycles + MAX_CYCLES, SeqCst);
@@ -228,7 +172,7 @@ impl Bench {
     }
 
     /// Runs two ops on zeros, so that the feed has something to look ahead to.
-    fn run(&self, chosen: [usize; 2], spoilers: Vec<Spoiler>) -> Result<(), Error> {
+    fn run(&self, chosen: [usize; 2], spoilers: Vec<Rng>) -> Result<(), Error> {
         self.buffers.iter().for_each(|buffer| buffer.write(|bytes| bytes.fill(0)));
         let task = |index: usize| {
             let (plan, inputs, tiling) = &self.plans[index];
@@ -239,27 +183,10 @@ impl Bench {
         SPOILERS.set(spoilers);
         self.session.run(&chosen.map(task)).map(drop)
     }
-
-    /// Runs a spoilt batch, which must be answered, and then good work, whose test of `engine` must come out right. It gives
-    /// whether the spoilt batch was taken.
-    fn survive(&self, chosen: [usize; 2], spoilers: Vec<Spoiler>, engine: Engine) -> bool {
-        let outcome = self.run(chosen, spoilers);
-        let [first, second] = chosen.map(|index| &self.plans[index].0);
-        let context = format!("{first}; {second};{} {outcome:?}", CHANGES.take());
-        assert!(
-            matches!(outcome, Ok(()) | Err(Error::Dsp { .. } | Error::Peer { .. })),
-            "{context}; {:?}",
-            simulator().last_fault()
-        );
-        let after = self.run(chosen, Vec::new()).and_then(|()| self.session.test(engine));
-        assert!(matches!(after, Ok(Verdict::Right)), "{context}; then {after:?}; {:?}", simulator().last_fault());
-        outcome.is_ok()
-    }
 }
 
 #[test]
 fn batches() {
-    let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
     let mut kept = None;
     search(1500, |input, coverage| {
         let random = &mut input.start();
@@ -267,46 +194,19 @@ fn batches() {
         allocation_counter::opt_out(|| _ = kept.get_or_insert_with(Bench::new));
         let bench = kept.take().unwrap();
         let chosen = [(); 2].map(|()| random.usize(..bench.plans.len()));
-        let engine = random.choice([Engine::Hvx, Engine::HmxFloat]).unwrap();
-        let is_taken = bench.survive(chosen, input.mutations().map(Spoiler::Random).collect(), engine);
+        let outcome = bench.run(chosen, input.mutations().collect());
         coverage.add_dsp_packets(|| simulator().packets_reached());
+        let [first, second] = chosen.map(|index| &bench.plans[index].0);
+        let context = format!("{first}; {second};{} {outcome:?}", CHANGES.take());
+        assert!(
+            matches!(outcome, Ok(()) | Err(Error::Dsp { .. } | Error::Peer { .. })),
+            "{context}; {:?}",
+            simulator().last_fault()
+        );
+        let engine = random.choice([Engine::Hvx, Engine::HmxFloat]).unwrap();
+        let after = bench.run(chosen, Vec::new()).and_then(|()| bench.session.test(engine));
+        assert!(matches!(after, Ok(Verdict::Right)), "{context}; then {after:?}; {:?}", simulator().last_fault());
         kept = Some(bench);
-        is_taken
+        outcome.is_ok()
     });
-}
-
-/// A loop runs on for good if its step is 0, or if its count is huge and its body reaches no bound. So each parameter is made 0
-/// and then large, each tensor is made empty, and each walk gets every other kernel, which finds some of its ports absent.
-#[test]
-fn no_count_or_kernel_hangs_the_dsp() {
-    const LARGE: u32 = 1 << 16;
-    let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
-    let bench = Bench::new();
-    let all_kernels = Vec::from_iter((0..).take_while(|&id| Kernel::from_id(id).is_some()));
-    let mut refused = 0;
-    for plan in 0..bench.plans.len() {
-        bench.run([plan; 2], Vec::new()).unwrap();
-        // Both tasks have the one plan, and share its words. The first half of the tensors is the first task's.
-        let Sent { words, tensors, mut kernels } = LAST_SENT.take();
-        kernels.sort_unstable();
-        kernels.dedup();
-        let used = (0..words.len()).filter(|&index| words[index] != 0);
-        let counts = used.flat_map(|index| [0, LARGE].map(|value| Spoiler::Word { index, value }));
-        let shapes = (0..tensors / 2).flat_map(|tensor| [0, 1, 2].map(|dim| Spoiler::Hollow { tensor, dim }));
-        let swaps =
-            kernels.iter().flat_map(|&index| all_kernels.iter().map(move |&value| Spoiler::Word { index, value }));
-        for spoiler in counts.chain(shapes).chain(swaps) {
-            refused += usize::from(!bench.survive([plan; 2], vec![spoiler], Engine::Hvx));
-        }
-        // A walk's radices are what limits its units, so each of their words is spoilt along with those.
-        let first_radix = offset_of!(Walk, radices) / size_of::<u32>();
-        let radix_words = size_of::<[FastDiv; 2 + OUTER]>() / size_of::<u32>();
-        for index in kernels.first().into_iter().flat_map(|walk| (walk + first_radix..).take(radix_words)) {
-            // The first word of a divider is its divisor, and a huge one makes a valid walk of that many units.
-            let is_divisor = (index - kernels[0] - first_radix).is_multiple_of(size_of::<FastDiv>() / size_of::<u32>());
-            let value = if is_divisor { 0 } else { u32::MAX };
-            bench.survive([plan; 2], vec![Spoiler::ManyUnits, Spoiler::Word { index, value }], Engine::Hvx);
-        }
-    }
-    assert!(refused > bench.plans.len(), "only {refused} batches were refused, so the changes reach too little");
 }

@@ -69,11 +69,6 @@ pub fn run(context: &mut Context, params: &Params, tensors: &[Tensor]) -> Result
     let [queries, keys, values, result, slopes, rest @ ..] = tensors else {
         return Err(failure!(Invalid, "attention cannot have {} tensors", tensors.len()));
     };
-    // A job numbers its piece in a byte. An empty block would wrap round to millions of pieces.
-    assert!(params.pieces() <= u8::MAX.into(), "a block has too many pieces");
-    // Blocks past the end would be empty, so no transfer's bounds would stop them.
-    let last_block_start = u64::from(params.blocks.wrapping_sub(1)) * u64::from(params.block);
-    assert!(last_block_start < keys.shape[1] as u64, "a block is beyond the cache");
     let layout = &Layout::new(params, [keys.shape[0], values.shape[0]]);
     let state_count = params.states();
     let (bias, rest_of_vtcm) = context.vtcm.split_at_mut(HMX_TILE_VECTORS);

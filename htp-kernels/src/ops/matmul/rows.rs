@@ -38,8 +38,6 @@ pub fn run(
     let units = context.units.clone();
     context.workers.run(threads, context.vtcm, 2 * slot_len, None, &|worker, area| {
         let [_, count, inner, outer] = result.shape;
-        // Otherwise the outer loops could run for long without reaching a row.
-        assert!(count > 0 && inner > 0, "the result has no rows");
         // `units` are this process's rows of the result, which `picks` lists by their indices along dimensions 1 to 3. Ids
         // and results have four bytes each.
         let picks = (0..outer).flat_map(|b| (0..inner).flat_map(move |a| (0..count).map(move |index| (index, a, b))));

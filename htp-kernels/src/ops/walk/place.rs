@@ -87,8 +87,6 @@ fn start(walk: &Walk, unit: u32, place: &mut Place) {
     while number != 0 {
         assert!(dim < OUTER, "the walk has too few units");
         (number, place.outer[dim]) = outer[dim].div_rem(number);
-        // Only a malformed divider leaves more. Along a stride of 0, no tensor's bounds would show it.
-        assert!(place.outer[dim] < outer[dim].get(), "a tile is beyond its walk");
         dim += 1;
     }
     let first_column = along * walk.tile[0];

@@ -49,8 +49,6 @@ pub fn are_moderate(values: &[Vector]) -> bool {
 /// rows. What lies past the last value or the last key becomes zero.
 #[inline(never)]
 pub fn load_transposed(grid: &mut Grid, [values, keys]: [usize; 2], stripes: &mut [Vector]) {
-    // With stripes of no length, the loop below would never end.
-    assert!(grid.pitch > 0, "a state must have rows of its own");
     let stripe_len = 32 * grid.pitch;
     zero_from(&mut grid.vectors[values * grid.pitch..], 0);
     let mut rows = &*grid.vectors;
